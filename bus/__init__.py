@@ -1,0 +1,1 @@
+"""A reliable broadcast of signed text events over encrypted links. It knows nothing of files."""

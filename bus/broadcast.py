@@ -1,0 +1,299 @@
+"""The reliable broadcast: every event reaches its audience once, in its author's order.
+
+Neighbours tell each other how far they hold each chain, and send what the other lacks, whoever
+wrote it. Nothing is sent or acknowledged before it is synced here. This core does no I/O: it asks
+for the log to be written and read, and is told when that is done.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from msgspec import Struct
+
+from bus import streams, wire
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.keys import SecretKey
+from bus.lines import timestamp
+from bus.names import Ids
+from bus.streams import Batch, Chain, Position, Topic
+
+BATCH_BYTES = 1 << 20
+STREAM_BYTES = 4 << 20  # Keeps log files small.
+_UNACKNOWLEDGED_BYTES = 8 << 20
+_RETRY_S = 1.0
+
+
+class Policy(Protocol):
+    def key_of(self, node: str) -> bytes | None: ...
+
+    def reaches(self, chain: Chain, node: str) -> bool:
+        """Whether the node may hold the chain, and so also pass it on."""
+
+
+class Have(Struct, tag="have"):
+    positions: list[tuple[Chain, Position]]
+    trouble: str = ""  # Why this node cannot write its log. No event could say that.
+
+
+class Events(Struct, tag="events"):
+    text: bytes
+
+
+class Tell(Struct):
+    link: int
+    message: bytes
+
+
+class Append(Struct):
+    """Write and sync these, then call `appended` or `append_failed`."""
+
+    batches: list[Batch]
+
+
+class Fetch(Struct):
+    """Read the batches that follow a position, then call `fetched`."""
+
+    link: int
+    chain: Chain
+    after: Position
+
+
+class Heard(Struct):
+    """A batch to act on: another node's as it arrives, our own once it is synced."""
+
+    batch: Batch
+
+
+class Troubled(Struct):
+    node: str
+    reason: str
+
+
+Action = Tell | Append | Fetch | Heard | Troubled
+
+
+class _Neighbour:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.greeted = False
+        self.fetching = False
+        self.sent: dict[Chain, Position] = {}
+        self.lacks: dict[Chain, None] = {}
+        self.unacknowledged: deque[tuple[Chain, Position, int]] = deque()
+        self.unacknowledged_bytes = 0
+        self.unsynced_bytes = 0
+
+
+class Broadcast:
+    def __init__(
+        self,
+        name: str,
+        key: SecretKey,
+        policy: Policy,
+        held: dict[Chain, Position],
+        clock: Clock,
+        ids: Ids,
+        emit: Callable[[Action], None],
+    ) -> None:
+        self._name, self._key, self._policy = name, key, policy
+        self._clock, self._ids, self._emit = clock, ids, emit
+        self._synced = dict(held)
+        self._accepted = dict(held)
+        self._own_streams: dict[Chain, str] = {}
+        self._neighbours: dict[int, _Neighbour] = {}
+        self._posted: dict[Topic, list[bytes]] = {}
+        self._unwritten: list[Batch] = []
+        self._writing: list[Batch] = []
+        self._await_next: list[Callable[[], None]] = []
+        self._await_writing: list[Callable[[], None]] = []
+        self._retry_at_s: float | None = None
+        for chain, position in held.items():
+            if chain.author == name:
+                ids.move_past(position.stream)
+
+    def post(self, topic: Topic, lines: bytes) -> None:
+        self._posted.setdefault(topic, []).append(lines)
+
+    def when_synced(self, then: Callable[[], None]) -> None:
+        """Call back once all that was posted so far is on our disk."""
+        if self._posted:
+            self._await_next.append(then)
+        elif self._writing:
+            self._await_writing.append(then)
+        else:
+            then()
+
+    def is_synced(self) -> bool:
+        return not (self._posted or self._unwritten or self._writing)
+
+    def is_current(self, link: int) -> bool:
+        """Whether all that the neighbour should hold has been put on this link."""
+        neighbour = self._neighbours.get(link)
+        return neighbour is not None and neighbour.greeted and not neighbour.lacks
+
+    def is_acknowledged(self, link: int) -> bool:
+        return self.is_current(link) and not self._neighbours[link].unacknowledged
+
+    def link_up(self, link: int, name: str) -> None:
+        self._neighbours[link] = neighbour = _Neighbour(name)
+        self._say_how_far(link, [c for c in self._synced if self._policy.reaches(c, name)])
+        neighbour.lacks = {c: None for c in self._synced if self._is_for(c, neighbour)}
+
+    def link_down(self, link: int) -> None:
+        self._neighbours.pop(link, None)
+
+    def on_message(self, link: int, data: bytes | memoryview) -> None:
+        """Raises BusError if the neighbour misbehaves; the caller then cuts the link."""
+        neighbour = self._neighbours.get(link)
+        if neighbour is None:
+            return
+        match wire.decode(data, Have | Events):
+            case Have() as have:
+                self._on_have(link, neighbour, have)
+            case Events(text):
+                for batch in streams.batches(text):
+                    self._on_batch(link, neighbour, batch)
+
+    def flush(self) -> None:
+        """Start the next write. What gathers during one write shares the sync of the next."""
+        if self._retry_at_s is not None and self._clock.now_s >= self._retry_at_s:
+            self._retry_at_s = None
+            self._emit(Append(self._writing))
+        if self._writing or self.is_synced():
+            return
+        for topic, posted in self._posted.items():
+            for lines in _cut(b"".join(posted)):
+                self._seal(Chain(topic, self._name), lines)
+        self._posted = {}
+        self._writing, self._unwritten = self._unwritten, []
+        self._await_writing, self._await_next = self._await_next, []
+        self._emit(Append(self._writing))
+
+    def appended(self) -> None:
+        written, self._writing = self._writing, []
+        for batch in written:
+            before = self._synced.get(batch.chain, Position())
+            self._synced[batch.chain] = batch.end
+            if batch.chain.author == self._name:
+                self._emit(Heard(batch))
+            for link, neighbour in self._neighbours.items():
+                if self._is_for(batch.chain, neighbour):
+                    self._offer(link, neighbour, batch, before)
+        foreign = dict.fromkeys(b.chain for b in written if b.chain.author != self._name)
+        for link, neighbour in self._neighbours.items():
+            if chains := [c for c in foreign if self._policy.reaches(c, neighbour.name)]:
+                neighbour.unsynced_bytes = 0
+                self._say_how_far(link, chains)
+            self._catch_up(link, neighbour)
+        waiting, self._await_writing = self._await_writing, []
+        for then in waiting:
+            then()
+
+    def append_failed(self, reason: str) -> None:
+        self._retry_at_s = self._clock.now_s + _RETRY_S
+        self._emit(Troubled(self._name, reason))
+        for link in self._neighbours:
+            self._emit(Tell(link, wire.encode(Have([], reason))))
+
+    def fetched(self, link: int, chain: Chain, found: list[Batch]) -> None:
+        neighbour = self._neighbours.get(link)
+        if neighbour is None:
+            return
+        neighbour.fetching = False
+        for batch in found:
+            if batch.end <= self._synced[chain]:
+                self._send(link, neighbour, batch)
+        if not found:  # The rest is pruned or damaged, so the neighbour must do without.
+            neighbour.lacks.pop(chain, None)
+            if chain.author == self._name:
+                self._own_streams.pop(chain, None)
+        self._catch_up(link, neighbour)
+
+    def _seal(self, chain: Chain, lines: bytes) -> None:
+        start = self._accepted.get(chain, Position())
+        if start.stream != self._own_streams.get(chain) or start.offset >= STREAM_BYTES:
+            start = Position(self._ids.next())
+            self._own_streams[chain] = start.stream
+        batch = streams.seal(chain, start, lines, timestamp(self._clock.utc_us), self._key)
+        self._accepted[chain] = batch.end
+        self._unwritten.append(batch)
+
+    def _on_have(self, link: int, neighbour: _Neighbour, have: Have) -> None:
+        neighbour.greeted = True
+        if have.trouble:
+            self._emit(Troubled(neighbour.name, have.trouble))
+        held = {c: at for c, at in have.positions if self._policy.reaches(c, neighbour.name)}
+        for chain, position in held.items():
+            if chain.author == self._name and position > self._accepted.get(chain, Position()):
+                # We were restored from a backup. Carry on above what we once wrote.
+                self._ids.move_past(position.stream)
+                self._own_streams.pop(chain, None)
+            neighbour.sent[chain] = max(position, neighbour.sent.get(chain, position))
+        waiting = [s for s in neighbour.unacknowledged if s[1] > held.get(s[0], Position())]
+        neighbour.unacknowledged = deque(waiting)
+        neighbour.unacknowledged_bytes = sum(size for _, _, size in waiting)
+        self._catch_up(link, neighbour)
+
+    def _on_batch(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
+        chain = batch.chain
+        if chain.author == self._name or batch.key != self._policy.key_of(chain.author):
+            raise BusError(f"events in the name of {chain.author} are signed by an unknown key")
+        if not all(self._policy.reaches(chain, node) for node in (self._name, neighbour.name)):
+            raise BusError(f"events on {chain.topic} do not belong on this link")
+        neighbour.sent[chain] = max(batch.end, neighbour.sent.get(chain, batch.end))
+        held = self._accepted.get(chain, Position())
+        if batch.end <= held:
+            self._say_how_far(link, [chain] if chain in self._synced else [])
+            return
+        if not batch.follows(held):
+            raise BusError(f"events of {chain.author} came with a gap")
+        neighbour.unsynced_bytes += len(batch.text)
+        if neighbour.unsynced_bytes > 4 * _UNACKNOWLEDGED_BYTES:
+            raise BusError("events came faster than they were acknowledged")
+        self._accepted[chain] = batch.end
+        self._unwritten.append(batch)
+        self._emit(Heard(batch))
+
+    def _is_for(self, chain: Chain, neighbour: _Neighbour) -> bool:
+        return chain.author != neighbour.name and self._policy.reaches(chain, neighbour.name)
+
+    def _offer(self, link: int, neighbour: _Neighbour, batch: Batch, before: Position) -> None:
+        """Send a fresh batch from memory, if the neighbour is ready for just that one."""
+        sent = neighbour.sent.get(batch.chain, Position())
+        if self._may_send(neighbour) and sent >= before and batch.follows(sent):
+            self._send(link, neighbour, batch)
+        else:
+            neighbour.lacks[batch.chain] = None
+
+    def _catch_up(self, link: int, neighbour: _Neighbour) -> None:
+        for chain in list(neighbour.lacks):
+            sent = neighbour.sent.get(chain, Position())
+            if sent >= self._synced[chain]:
+                del neighbour.lacks[chain]
+            elif self._may_send(neighbour):
+                neighbour.fetching = True
+                self._emit(Fetch(link, chain, sent))
+
+    def _may_send(self, neighbour: _Neighbour) -> bool:
+        has_room = neighbour.unacknowledged_bytes < _UNACKNOWLEDGED_BYTES
+        return neighbour.greeted and has_room and not neighbour.fetching
+
+    def _send(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
+        neighbour.sent[batch.chain] = max(batch.end, neighbour.sent.get(batch.chain, batch.end))
+        neighbour.unacknowledged.append((batch.chain, batch.end, len(batch.text)))
+        neighbour.unacknowledged_bytes += len(batch.text)
+        self._emit(Tell(link, wire.encode(Events(batch.text))))
+
+    def _say_how_far(self, link: int, chains: list[Chain]) -> None:
+        self._emit(Tell(link, wire.encode(Have([(c, self._synced[c]) for c in chains]))))
+
+
+def _cut(lines: bytes) -> Iterator[bytes]:
+    """Whole lines, about a batch at a time."""
+    begin = 0
+    while begin < len(lines):
+        end = lines.find(b"\n", begin + BATCH_BYTES) + 1 or len(lines)
+        yield lines[begin:end]
+        begin = end

@@ -1,0 +1,28 @@
+"""Page-aligned buffers that are used again, because touching fresh memory costs more than a copy.
+
+A buffer returns to the pool when the last view of it dies. So nobody can overwrite one that
+ZeroMQ or a worker still reads.
+"""
+
+import ctypes
+import mmap
+import weakref
+from collections import deque
+
+# Room for a usual packet and its writer's margins. Pages never touched cost nothing.
+_POOLED_BYTES = 14 << 20
+_Lease = ctypes.c_char * _POOLED_BYTES
+_free: deque[mmap.mmap] = deque(maxlen=12)
+
+
+def take(size: int) -> memoryview:
+    """A writable buffer of this size, with arbitrary contents."""
+    if size > _POOLED_BYTES:
+        return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    try:
+        memory = _free.pop()
+    except IndexError:
+        memory = mmap.mmap(-1, _POOLED_BYTES, flags=mmap.MAP_PRIVATE)
+    lease = _Lease.from_buffer(memory)
+    weakref.finalize(lease, _free.append, memory).atexit = False
+    return memoryview(lease).cast("B")[:size]

@@ -1,0 +1,1 @@
+"""Encrypted connections with flow control and priority lanes, for opaque frames."""

@@ -1,0 +1,183 @@
+"""The DEALER socket to one peer: dials, joins by invitation, and dials again after any failure.
+
+Each attempt has a socket of its own. libzmq's reconnection would carry stale messages over, and
+stops for good after a protocol error.
+"""
+
+import threading
+from collections.abc import Iterator
+
+import zmq
+from msgspec import Struct
+
+from bus import keys, wire
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.link import connections
+from bus.link.connections import Address, Context, Handler, Socket
+from bus.link.messages import JOIN_PURPOSE, Join, Joined
+from bus.link.session import SILENCE_S, Frames
+
+_FIRST_RETRY_S = 0.1
+_LONGEST_RETRY_S = 2.0
+_MESSAGES_A_TURN = 16
+_HANDSHAKE_FAILED = (zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+
+
+class Dial(Struct, frozen=True):
+    peer: str
+    key: bytes
+    address: Address
+    refusals: dict[int, str]  # What to say for each ZAP status.
+    invitation: keys.SecretKey | None = None
+    is_known: bool = True  # The peer should remember us, so the invitation is tried second.
+
+
+class Dialler:
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        key: keys.SecretKey,
+        dial: Dial,
+        clock: Clock,
+        links: Iterator[int],
+    ) -> None:
+        self._context, self._name, self._key = context, name, key
+        self._dial, self._clock, self._links = dial, clock, links
+        # The keys left to try. None left means that the peer has refused us for good.
+        self._keys = [key] if dial.invitation is None else [dial.invitation, key]
+        if dial.is_known:
+            self._keys.reverse()
+        self._refusal = connections.UNKNOWN_KEY
+        self._dealer: Socket | None = None
+        self._monitor: Socket | None = None
+        self._link: int | None = None
+        self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
+        self._retry_s = _FIRST_RETRY_S
+        self._addresses: list[Address] | OSError = []
+        self._resolver: threading.Thread | None = None
+
+    def sockets(self) -> list[Socket]:
+        # In this order, so that a goodbye is read before the disconnection that follows it.
+        return [socket for socket in (self._dealer, self._monitor) if socket is not None]
+
+    def owns(self, link: int) -> bool:
+        return link == self._link
+
+    def send(self, link: int, frames: Frames) -> bool:
+        assert self._dealer is not None
+        return connections.send(self._dealer, frames)
+
+    def close(self, link: int) -> None:
+        self._hang_up(linger_ms=100)  # Long enough for the goodbye to leave.
+
+    def tick(self, handler: Handler) -> None:
+        if self._link is not None or not self._keys or self._clock.now_s < self._due_s:
+            return
+        if self._dealer is not None:
+            self._fail(handler, "no answer")
+        elif self._is_resolved():
+            addresses, self._addresses = self._addresses, []
+            if isinstance(addresses, OSError):
+                self._fail(handler, f"its address cannot be looked up ({addresses.strerror})")
+            else:
+                self._addresses = addresses[1:]
+                self._connect(addresses[0])
+
+    def read(self, socket: Socket, handler: Handler) -> None:
+        for _ in range(_MESSAGES_A_TURN):
+            if socket.closed or (frames := connections.receive(socket)) is None:
+                return
+            if socket is self._monitor:
+                event = frames[0].buffer
+                self._on_event(event[:2].cast("H")[0], event[2:6].cast("I")[0], handler)
+            elif self._link is not None:
+                handler.received(self._link, [frame.buffer for frame in frames])
+            else:
+                self._on_joined(frames[0].bytes, handler)
+
+    def _is_resolved(self) -> bool:
+        """A name server may take many seconds, and other links must not wait for it."""
+        if not self._addresses and self._resolver is None:
+            self._resolver = threading.Thread(target=self._resolve, daemon=True)
+            self._resolver.start()
+            self._resolver.join(0.02)
+        if self._addresses:
+            self._resolver = None
+        return self._resolver is None
+
+    def _resolve(self) -> None:
+        try:
+            self._addresses = self._dial.address.resolve()
+        except OSError as error:
+            self._addresses = error
+
+    def _connect(self, address: Address) -> None:
+        self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER, address)
+        dealer.curve_serverkey = keys.curve_public(self._dial.key)
+        dealer.curve_publickey = keys.curve_public(self._keys[0].public)
+        dealer.curve_secretkey = self._keys[0].curve_secret()
+        dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
+        self._monitor = dealer.get_monitor_socket(addr=f"inproc://monitor-{next(self._links)}")
+        dealer.connect(f"tcp://{address}")
+        self._due_s = self._clock.now_s + SILENCE_S
+
+    def _on_event(self, event: int, value: int, handler: Handler) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._on_handshake(handler)
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            if self._keys[0] is not self._key and value in self._dial.refusals:
+                self._refusal = value
+            self._next_key(self._keys[1:])
+            if not self._keys:
+                handler.unreachable(self._dial.peer, self._dial.refusals[self._refusal], True)
+        elif event in _HANDSHAKE_FAILED:
+            hint = "another node, or one with a new key, may be at that address"
+            self._fail(handler, f"the handshake fails; {hint}")
+        elif event == zmq.EVENT_DISCONNECTED:
+            self._fail(handler, "the connection was lost")
+        elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
+            self._fail(handler, "nothing accepts connections there; is `xfer recv` running?")
+
+    def _on_handshake(self, handler: Handler) -> None:
+        assert self._dealer is not None
+        if self._keys[0] is self._key:
+            self._retry_s = _FIRST_RETRY_S
+            self._link = next(self._links)
+            handler.connected(self._link, self._dial.peer)
+        else:
+            proof = self._key.sign(JOIN_PURPOSE, keys.curve_public(self._keys[0].public))
+            connections.send(self._dealer, [wire.encode(Join(self._name, self._key.public, proof))])
+
+    def _on_joined(self, message: bytes, handler: Handler) -> None:
+        try:
+            refusal = wire.decode(message, Joined).refusal
+        except BusError as error:
+            refusal = str(error)
+        self._next_key([] if refusal else [self._key])
+        if refusal:
+            handler.unreachable(self._dial.peer, f"it refused this node: {refusal}", True)
+
+    def _next_key(self, left: list[keys.SecretKey]) -> None:
+        self._hang_up()
+        self._keys, self._due_s, self._retry_s = left, 0.0, _FIRST_RETRY_S
+
+    def _fail(self, handler: Handler, reason: str) -> None:
+        link = self._link
+        self._hang_up()
+        if link is not None:
+            handler.disconnected(link, reason)
+        handler.unreachable(self._dial.peer, f"no link to {self._dial.address}: {reason}", False)
+
+    def _hang_up(self, linger_ms: int = 0) -> None:
+        if self._dealer is not None and self._monitor is not None:
+            self._dealer.disable_monitor()
+            self._monitor.close(0)
+            self._dealer.close(linger_ms)
+        self._dealer = self._monitor = self._link = None
+        if not self._addresses:  # Else the host's next address is tried at once.
+            self._due_s = self._clock.now_s + self._retry_s
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+        else:
+            self._due_s = 0.0

@@ -1,0 +1,123 @@
+"""The ROUTER socket that others dial, and the check of their keys.
+
+CURVE alone admits any client. Here a key gets a connection only if the gate knows it, and the
+key of an invitation can do nothing but join.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import zmq
+from msgspec import Struct
+
+from bus import keys, wire
+from bus.errors import BusError
+from bus.link import connections
+from bus.link.connections import Address, Context, Handler, Socket
+from bus.link.messages import JOIN_PURPOSE, Join, Joined
+from bus.link.session import Frames
+
+_MESSAGES_A_TURN = 16
+
+
+class Gate(Protocol):
+    def peer_with(self, curve_key: bytes) -> str | None: ...
+
+    def refusal_of(self, curve_key: bytes) -> int | None:
+        """For a key that is no peer's: the status to refuse it with, unless it may join."""
+
+    def join(self, curve_key: bytes, name: str, key: bytes) -> None:
+        """Spend the invitation on this node, or raise BusError."""
+
+
+class _Connection(Struct):
+    link: int
+    user: str
+
+
+class Listener:
+    def __init__(
+        self,
+        context: Context,
+        key: keys.SecretKey,
+        address: Address,
+        gate: Gate,
+        links: Iterator[int],
+    ) -> None:
+        self._gate, self._links = gate, links
+        self._connections: dict[bytes, _Connection] = {}
+        self._routes: dict[int, bytes] = {}
+        numeric = address.resolve()[0]
+        self._zap = context.socket(zmq.REP)
+        self._zap.linger = 0
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._router = connections.open_socket(context, zmq.ROUTER, numeric)
+        self._router.router_mandatory = True
+        self._router.curve_server = True
+        self._router.curve_secretkey = key.curve_secret()
+        # Only with both does libzmq refuse clients should the handler ever be missing.
+        self._router.zap_domain = b"xfer"
+        self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        try:
+            self._router.bind(f"tcp://{numeric}")
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+        endpoint = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = Address(address.host, int(endpoint.rpartition(":")[2]))
+
+    def sockets(self) -> list[Socket]:
+        return [self._zap, self._router]
+
+    def owns(self, link: int) -> bool:
+        return link in self._routes
+
+    def send(self, link: int, frames: Frames) -> bool:
+        return connections.send(self._router, [self._routes[link], *frames])
+
+    def close(self, link: int) -> None:
+        del self._connections[self._routes.pop(link)]
+
+    def read(self, socket: Socket, handler: Handler) -> None:
+        for _ in range(_MESSAGES_A_TURN):
+            frames = connections.receive(socket)
+            if frames is None:
+                return
+            if socket is self._zap:
+                self._authenticate([frame.bytes for frame in frames])
+            else:
+                self._dispatch(frames, handler)
+
+    def _authenticate(self, request: list[bytes]) -> None:
+        version, serial, _domain, _address, _identity, _mechanism, key = request
+        refusal = None if self._gate.peer_with(key) else self._gate.refusal_of(key)
+        status = b"%d" % (refusal or 200)
+        self._zap.send_multipart([version, serial, status, b"", key.hex().encode(), b""])
+
+    def _dispatch(self, frames: list[zmq.Frame], handler: Handler) -> None:
+        # The client chooses its routing id. Only User-Id says who it is.
+        route, user = frames[0].bytes, str(frames[1].get("User-Id"))
+        connection = self._connections.get(route)
+        if connection and connection.user != user:
+            self.close(connection.link)
+            handler.disconnected(connection.link, "the connection was lost")
+            connection = None
+        if connection is None:
+            peer = self._gate.peer_with(bytes.fromhex(user))
+            if peer is None:
+                reply = self._join(bytes.fromhex(user), frames[1].bytes)
+                connections.send(self._router, [route, wire.encode(reply)])
+                return
+            connection = self._connections[route] = _Connection(next(self._links), user)
+            self._routes[connection.link] = route
+            handler.connected(connection.link, peer)
+        handler.received(connection.link, [frame.buffer for frame in frames[1:]])
+
+    def _join(self, curve_key: bytes, message: bytes) -> Joined:
+        try:
+            join: Join = wire.decode(message, Join)
+            if not keys.verify(join.key, JOIN_PURPOSE, curve_key, join.signature):
+                raise BusError("the request to join has a bad signature")
+            self._gate.join(curve_key, join.name, join.key)
+        except BusError as error:
+            return Joined(str(error))
+        return Joined()

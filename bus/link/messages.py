@@ -1,0 +1,62 @@
+"""What crosses a link: a msgpack header, and after a `Chunk` one frame of bytes."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+CHUNK_BYTES = 1 << 20
+CONTROL_LIMIT = 4 << 20
+PACKET_LIMIT = 64 << 20
+JOIN_PURPOSE = b"xfer join"
+
+Count = Annotated[int, Meta(ge=0)]
+Lane = Literal[0, 1]  # The lower lane overtakes the higher, between any two chunks.
+CONTROL: Lane = 0
+PACKETS: Lane = 1
+
+
+class Hello(Struct, tag="hello"):
+    version: int
+    name: str
+    room: Count  # Bytes of packets that the speaker will hold before it has taken them.
+
+
+class Chunk(Struct, tag="chunk"):
+    lane: Lane
+    size: Count
+    offset: Count
+    label: bytes = b""  # With the first chunk of a packet.
+
+
+class Ack(Struct, tag="ack"):
+    """How many chunks have arrived. Also the heartbeat."""
+
+    chunks: Count
+
+
+class Taken(Struct, tag="taken"):
+    """A hop's acknowledgement of the nth packet on this link. It is never a receipt."""
+
+    serial: Count
+    kept: bool
+
+
+class Bye(Struct, tag="bye"):
+    reason: str = ""
+    final: bool = False  # Dialling again will not help.
+
+
+class Join(Struct, tag="join"):
+    """Sent under an invitation's key: asks that the sender's own key be remembered."""
+
+    name: str
+    key: bytes
+    signature: bytes  # Of the invitation's CURVE key, to prove that `key` is the sender's.
+
+
+class Joined(Struct, tag="joined"):
+    refusal: str = ""
+
+
+Message = Hello | Chunk | Ack | Taken | Bye

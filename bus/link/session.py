@@ -1,0 +1,264 @@
+"""The protocol of one connection, with no socket: greeting, chunks, credit and heartbeats.
+
+A session lasts as long as its connection, so nothing stale can cross into the next one. Whatever
+the peer does wrong ends the session and nothing else.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from bus import buffers, wire
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.link import messages
+from bus.link.messages import CONTROL, PACKETS, Ack, Bye, Chunk, Hello, Lane, Taken
+from bus.link.window import Window
+
+ROOM_BYTES = 48 << 20
+SILENCE_S = 15.0
+_HEARTBEAT_S = 1.0
+_CHUNKS_IN_FLIGHT = 256
+_LEAST_WEIGHT = 256 << 10  # So that room also bounds the number of tiny packets.
+_LIMITS = {CONTROL: messages.CONTROL_LIMIT, PACKETS: messages.PACKET_LIMIT}
+
+Frames = list[bytes | memoryview]
+
+
+class Transmit(Struct):
+    link: int
+    frames: Frames
+
+
+class Up(Struct):
+    link: int
+    peer: str
+
+
+class Down(Struct):
+    """The session is over, and its connection is to be closed. No reason means a goodbye."""
+
+    link: int
+    peer: str
+    reason: str
+    final: bool
+
+
+class ControlArrived(Struct):
+    link: int
+    data: memoryview
+
+
+class PacketArrived(Struct):
+    """Holds room until `Session.take` is called with its serial."""
+
+    link: int
+    peer: str
+    serial: int
+    label: bytes
+    data: memoryview
+
+
+class PacketTaken(Struct):
+    link: int
+    serial: int
+    kept: bool
+
+
+class Moved(Struct):
+    """Part of something long has reached the peer."""
+
+    peer: str
+    packet_bytes: int
+
+
+Action = Transmit | Up | Down | ControlArrived | PacketArrived | PacketTaken | Moved
+
+
+class _Transfer(Struct):
+    label: bytes
+    data: memoryview
+    offset: int = 0
+
+
+class _InFlight(Struct):
+    sent_at_s: float
+    size: int
+    lane: Lane
+    is_all: bool
+
+
+class Session:
+    def __init__(
+        self, link: int, name: str, peer: str, clock: Clock, emit: Callable[[Action], None]
+    ) -> None:
+        self.link, self.peer = link, peer
+        self._clock, self._emit = clock, emit
+        self._is_over = False
+        self._heard_at_s = self._spoke_at_s = clock.now_s
+        self._peer_room: int | None = None  # Known from its greeting.
+
+        self._window = Window()
+        self._lanes: dict[Lane, deque[_Transfer]] = {CONTROL: deque(), PACKETS: deque()}
+        self._in_flight: deque[_InFlight] = deque()
+        self._chunks_acknowledged = 0
+        self._packets_sent = 0
+        self._untaken_there: dict[int, int] = {}
+
+        self._arriving: dict[Lane, _Transfer] = {}
+        self._chunks_received = 0
+        self._owes_ack = False
+        self._packets_received = 0
+        self._untaken_here: dict[int, int] = {}
+
+        self._say(Hello(messages.VERSION, name, ROOM_BYTES))
+
+    def send_control(self, data: bytes) -> None:
+        self._lanes[CONTROL].append(_Transfer(b"", memoryview(data)))
+
+    def wants_packet(self, size: int) -> bool:
+        """Packets are chosen as late as possible, so that an urgent one can still go first."""
+        if self._peer_room is None or self._lanes[PACKETS]:
+            return False
+        return _fits(size, self._untaken_there, self._peer_room)
+
+    def send_packet(self, label: bytes, data: memoryview) -> int:
+        self._packets_sent += 1
+        self._untaken_there[self._packets_sent] = len(data)
+        self._lanes[PACKETS].append(_Transfer(label, data))
+        self._send_chunks()
+        return self._packets_sent
+
+    def take(self, serial: int, kept: bool) -> None:
+        del self._untaken_here[serial]
+        self._say(Taken(serial, kept))
+
+    def close(self, reason: str = "", final: bool = False) -> None:
+        self._say(Bye(reason, final))
+        self.end(reason, final)
+
+    def end(self, reason: str, final: bool = False) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._emit(Down(self.link, self.peer, reason, final))
+
+    def flush(self) -> None:
+        now_s = self._clock.now_s
+        if now_s - self._heard_at_s > SILENCE_S:
+            self.close(f"the link was silent for {SILENCE_S:.0f} s")
+        if self._owes_ack or now_s - self._spoke_at_s >= _HEARTBEAT_S:
+            self._owes_ack = False
+            self._say(Ack(self._chunks_received))
+        self._send_chunks()
+
+    def on_frames(self, frames: Frames) -> None:
+        if self._is_over:
+            return
+        self._heard_at_s = self._clock.now_s
+        try:
+            self._on_message(wire.decode(frames[0], messages.Message), frames[1:])
+        except BusError as error:
+            self.close(str(error))
+
+    def _on_message(self, message: messages.Message, rest: Frames) -> None:
+        if len(rest) != isinstance(message, Chunk):
+            raise BusError("a message has the wrong number of frames")
+        match message:
+            case Bye(reason, final):
+                self.end(reason, final)
+            case Hello() if self._peer_room is None:
+                self._on_hello(message)
+            case Chunk() if self._peer_room is not None:
+                self._on_chunk(message, memoryview(rest[0]))
+            case Ack(chunks) if self._peer_room is not None:
+                self._on_ack(chunks)
+            case Taken(serial, kept) if serial in self._untaken_there:
+                del self._untaken_there[serial]
+                self._emit(PacketTaken(self.link, serial, kept))
+            case _:
+                raise BusError("a message came out of turn")
+
+    def _on_hello(self, hello: Hello) -> None:
+        if hello.version != messages.VERSION:
+            versions = f"{hello.version} and {messages.VERSION}"
+            self.close(f"the two ends speak link versions {versions}; upgrade the older", True)
+        elif hello.name != self.peer:
+            renamed = f"the key of {self.peer} now goes by the name {hello.name[:63]}"
+            self.close(f"{renamed}; give it its old name back in its xfer.toml", True)
+        else:
+            self._peer_room = hello.room
+            self._emit(Up(self.link, self.peer))
+
+    def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
+        self._chunks_received += 1
+        self._owes_ack = True
+        transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
+        end = chunk.offset + len(data)
+        if (chunk.offset, chunk.size) != (transfer.offset, len(transfer.data)) or end > chunk.size:
+            raise BusError("a chunk does not continue the one before")
+        if transfer.data is not data:
+            transfer.data[chunk.offset : end] = data
+        transfer.offset = end
+        if end < chunk.size:
+            return
+        del self._arriving[chunk.lane]
+        if chunk.lane == CONTROL:
+            self._emit(ControlArrived(self.link, transfer.data))
+        else:
+            serial = self._packets_received
+            self._emit(PacketArrived(self.link, self.peer, serial, transfer.label, transfer.data))
+
+    def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:
+        if chunk.size > _LIMITS[chunk.lane]:
+            what = "control message" if chunk.lane == CONTROL else "packet"
+            raise BusError(f"a {what} is past the limit of {_LIMITS[chunk.lane] >> 20} MiB")
+        if chunk.lane == PACKETS:
+            if not _fits(chunk.size, self._untaken_here, ROOM_BYTES):
+                raise BusError("a packet came with no room granted for it")
+            self._packets_received += 1
+            self._untaken_here[self._packets_received] = chunk.size
+        if len(data) == chunk.size:
+            buffer = data
+        elif chunk.size <= messages.CHUNK_BYTES:
+            buffer = memoryview(bytearray(chunk.size))
+        else:
+            buffer = buffers.take(chunk.size)
+        self._arriving[chunk.lane] = _Transfer(chunk.label, buffer)
+        return self._arriving[chunk.lane]
+
+    def _on_ack(self, chunks: int) -> None:
+        count = chunks - self._chunks_acknowledged
+        if not 0 <= count <= len(self._in_flight):
+            raise BusError("chunks were acknowledged that were never sent")
+        self._chunks_acknowledged = chunks
+        arrived = [self._in_flight.popleft() for _ in range(count)]
+        for chunk in arrived:
+            self._window.acknowledged(chunk.size, self._clock.now_s - chunk.sent_at_s)
+        if any(chunk.lane == PACKETS or not chunk.is_all for chunk in arrived):
+            self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane == PACKETS)))
+
+    def _send_chunks(self) -> None:
+        while self._window.is_open() and len(self._in_flight) < _CHUNKS_IN_FLIGHT:
+            lane = CONTROL if self._lanes[CONTROL] else PACKETS
+            if not self._lanes[lane]:
+                return
+            transfer = self._lanes[lane][0]
+            size, offset = len(transfer.data), transfer.offset
+            data = transfer.data[offset : offset + self._window.chunk_bytes()]
+            self._say(Chunk(lane, size, offset, b"" if offset else transfer.label), data)
+            self._window.sent(len(data))
+            self._in_flight.append(_InFlight(self._clock.now_s, len(data), lane, len(data) == size))
+            transfer.offset += len(data)
+            if transfer.offset == size:
+                self._lanes[lane].popleft()
+
+    def _say(self, message: messages.Message, *data: memoryview) -> None:
+        if not self._is_over:
+            self._spoke_at_s = self._clock.now_s
+            self._emit(Transmit(self.link, [wire.encode(message), *data]))
+
+
+def _fits(size: int, untaken: dict[int, int], room: int) -> bool:
+    """One packet always fits, however large."""
+    return not untaken or sum(max(n, _LEAST_WEIGHT) for n in (size, *untaken.values())) <= room

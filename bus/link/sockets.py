@@ -1,0 +1,65 @@
+"""All of a node's ZeroMQ sockets, for the one thread that owns them."""
+
+import itertools
+from typing import Any
+
+import zmq
+
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.keys import SecretKey
+from bus.link.connections import Address, Context, Handler
+from bus.link.dialler import Dial, Dialler
+from bus.link.listener import Gate, Listener
+from bus.link.session import Frames
+
+
+class Sockets:
+    def __init__(self, name: str, key: SecretKey, clock: Clock) -> None:
+        if not zmq.has("curve"):
+            raise BusError("this pyzmq has no CURVE encryption. Install its binary wheel.")
+        self._name, self._key, self._clock = name, key, clock
+        self._context: Context = zmq.Context()
+        self._links = itertools.count(1)
+        self._ends: list[Listener | Dialler] = []
+
+    def listen(self, address: Address, gate: Gate) -> Address:
+        listener = Listener(self._context, self._key, address, gate, self._links)
+        self._ends.append(listener)
+        return listener.address
+
+    def dial(self, dial: Dial) -> None:
+        self._ends.append(
+            Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
+        )
+
+    def send(self, link: int, frames: Frames, handler: Handler) -> None:
+        for end in self._ends:
+            if end.owns(link) and not end.send(link, frames):
+                end.close(link)
+                handler.disconnected(link, "the connection was lost")
+
+    def close(self, link: int) -> None:
+        for end in self._ends:
+            if end.owns(link):
+                end.close(link)
+
+    def tick(self, handler: Handler) -> None:
+        for end in self._ends:
+            if isinstance(end, Dialler):
+                end.tick(handler)
+
+    def wait(self, wake_fd: int, timeout_s: float) -> list[object]:
+        """Sleep until a socket or the descriptor can be read, and return those that can."""
+        watched: list[Any] = [wake_fd, *(socket for end in self._ends for socket in end.sockets())]
+        ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in watched], int(timeout_s * 1000))
+        return [item for item, _ in ready]
+
+    def read(self, ready: list[object], handler: Handler) -> None:
+        for end in self._ends:
+            for socket in end.sockets():
+                if socket in ready:
+                    end.read(socket, handler)
+
+    def shut_down(self) -> None:
+        self._context.destroy(linger=100)

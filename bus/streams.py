@@ -1,0 +1,108 @@
+"""Signed streams of event lines.
+
+An author's events on one topic form a chain of numbered streams. It opens a new stream at each
+start, so a stream cannot fork. A stream is a run of batches, each ending in a `sealed` line that
+signs it. Every node holds the same bytes, so a place in a chain is a stream and a byte offset.
+"""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from bus import keys
+from bus.errors import BusError
+from bus.lines import TIME, UNSAFE
+from bus.names import ID, NODE
+
+FORMAT = 1
+_PURPOSE = b"xfer events"
+_SEAL = re.compile(
+    rf"\n(?P<signed>{TIME} (?P<author>{NODE}) sealed format={FORMAT}"
+    rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?:,{NODE})*)?)"
+    rf" stream=(?P<stream>{ID}) offset=(?P<offset>\d{{1,15}}) key=(?P<key>\w+))"
+    r" signature=(?P<signature>\w+)\n".encode()
+)
+_CONTROLS = bytes([*range(0x0A), *range(0x0B, 0x20), 0x7F])
+
+Node = Annotated[str, Meta(pattern=rf"\A{NODE}\Z")]
+
+
+class Topic(Struct, frozen=True, order=True, array_like=True):
+    """An origin with its sinks, sorted."""
+
+    origin: Node
+    sinks: tuple[Node, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.origin}:{','.join(self.sinks)}"
+
+
+class Chain(Struct, frozen=True, order=True, array_like=True):
+    topic: Topic
+    author: Node
+
+
+class Position(Struct, frozen=True, order=True, array_like=True):
+    stream: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+
+class Batch(Struct, frozen=True):
+    chain: Chain
+    start: Position
+    key: bytes
+    text: bytes  # The event lines, then the seal.
+
+    @property
+    def end(self) -> Position:
+        return Position(self.start.stream, self.start.offset + len(self.text))
+
+    def follows(self, position: Position) -> bool:
+        opens_later_stream = self.start.offset == 0 and self.start.stream > position.stream
+        return self.start == position or opens_later_stream
+
+    def lines(self) -> list[bytes]:
+        return self.text.split(b"\n")[:-2]
+
+
+def seal(chain: Chain, start: Position, lines: bytes, time: str, key: keys.SecretKey) -> Batch:
+    sealed = (
+        f"{time} {chain.author} sealed format={FORMAT} topic={chain.topic}"
+        f" stream={start.stream} offset={start.offset} key={keys.to_text(key.public)}"
+    )
+    signed = lines + sealed.encode()
+    signature = keys.to_text(key.sign(_PURPOSE, sha256(signed).digest()))
+    return Batch(chain, start, key.public, signed + f" signature={signature}\n".encode())
+
+
+def batches(text: bytes) -> Iterator[Batch]:
+    """Yield each batch that its own key has signed. Raises BusError at the first that is not."""
+    begin = 0
+    while begin < len(text):
+        found = _SEAL.search(text, begin)
+        if not found:
+            raise BusError("events are not sealed")
+        field = {name: value.decode() for name, value in found.groupdict().items()}
+        key = keys.from_text(field["key"])
+        digest = sha256(text[begin : found.end("signed")]).digest()
+        if not keys.verify(key, _PURPOSE, digest, keys.from_text(field["signature"])):
+            raise BusError(f"events in the name of {field['author']} have a bad signature")
+        _check_lines(text[begin : found.start()], field["author"])
+        topic = Topic(field["origin"], tuple(filter(None, field["sinks"].split(","))))
+        start = Position(field["stream"], int(field["offset"]))
+        yield Batch(Chain(topic, field["author"]), start, key, text[begin : found.end()])
+        begin = found.end()
+
+
+def _check_lines(lines: bytes, author: str) -> None:
+    """Logs are read with `cat` and `grep`, so each line must be safe and bear the right name."""
+    if re.search(rf"\n(?!{TIME} {re.escape(author)} )".encode(), b"\n" + lines):
+        raise BusError(f"{author} signed a line that does not bear its name")
+    unsafe = len(lines.translate(None, _CONTROLS)) != len(lines)
+    if unsafe or not lines.isascii():
+        text = lines.decode(errors="surrogateescape").replace("\n", "")
+        if re.search(f"[{UNSAFE}]", text):
+            raise BusError(f"{author} signed a line with control characters")

@@ -1,0 +1,20 @@
+"""Typed values as msgpack. Whatever is decoded has been checked against its type."""
+
+from typing import Any
+
+import msgpack
+import msgspec
+
+from bus.errors import BusError
+
+
+def encode(value: object) -> bytes:
+    packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+    return packed
+
+
+def decode(data: bytes | memoryview, kind: Any) -> Any:
+    try:
+        return msgspec.convert(msgpack.unpackb(data), kind, builtin_types=(bytes,))
+    except (ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise BusError(f"malformed message ({error})") from None

@@ -1,0 +1,1 @@
+"""The `xfer` command: one thin module for each subcommand, which imports the library late."""

@@ -1,0 +1,119 @@
+"""What the commands share: the home, typed options, and the way that lines are printed."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from bus.link.connections import Address
+    from xfer.actions import Report
+    from xfer.home import Home
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer clicks.
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from xfer.errors import EXPECTED
+
+        try:
+            return self._parse(value)
+        except EXPECTED as error:
+            self.fail(str(error), param, ctx)
+
+
+def _duration(text: str) -> float:
+    from xfer.units import parse_duration
+
+    return parse_duration(text)
+
+
+def _address(text: str) -> "Address":
+    from bus.link.connections import Address
+
+    return Address.parse(text)
+
+
+def _digest(text: str) -> str:
+    from xfer.packet import digests
+
+    return digests.named(text).name
+
+
+DURATION = _Parsed("duration", _duration)
+ADDRESS = _Parsed("host:port", _address)
+
+home_option = click.option(
+    "--home", type=Path, metavar="DIR", help="The node's home. Also XFER_HOME."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Report in JSON.")
+digest_option = click.option(
+    "--digest",
+    type=_Parsed("digest", _digest),
+    default="xxh3",
+    metavar="[xxh3|sha256|md5]",
+    show_default=True,
+    help="The digest of each file.",
+)
+expires_option = click.option(
+    "--expires", type=DURATION, default="1d", show_default=True, help="The invitation's lifetime."
+)
+
+
+def chosen_home(option: Path | None) -> Path | None:
+    chosen = option or click.get_current_context().obj or os.environ.get("XFER_HOME")
+    return Path(chosen) if chosen else None
+
+
+def home_path(option: Path | None) -> Path:
+    from xfer.home import default_path
+
+    return chosen_home(option) or default_path()
+
+
+def open_home(option: Path | None, name: str | None = None) -> "Home":
+    from xfer.home import Home
+
+    return Home(home_path(option), name)
+
+
+def say(text: str, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")
+    stream.flush()
+
+
+def complain(text: str) -> None:
+    from bus.lines import harmless
+
+    say(f"xfer: {harmless(text)}", err=True)
+
+
+def say_json(value: object) -> None:
+    import json
+
+    say(json.dumps(value))
+
+
+class Printer:
+    """Prints reports as they come. With `collect`, results are kept for a JSON report instead."""
+
+    def __init__(self, collect: bool = False) -> None:
+        self._collect = collect
+        self.kept: dict[str, list[str]] = {"result": [], "note": [], "problem": []}
+        self.status = 0
+
+    def __call__(self, report: "Report") -> None:
+        if self._collect:
+            self.kept[report.kind].append(report.text)
+        if report.kind == "problem":
+            self.status = 1
+        if report.kind != "result":
+            complain(report.text)
+        elif not self._collect:
+            say(report.text)

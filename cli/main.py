@@ -1,0 +1,62 @@
+"""The command group. It turns errors into one line and an exit status, in this one place."""
+
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from cli.common import complain
+
+COMMANDS = ("init", "inspect", "invite", "key", "log", "pack", "recv", "send", "trace", "unpack")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--home", type=Path, metavar="DIR", help="The node's home. Also XFER_HOME.")
+@click.version_option(package_name="xfer-toolkit", prog_name="xfer")
+@click.pass_context
+def xfer(context: click.Context, home: Path | None) -> None:
+    """Move data between sites, and delete nothing until it has arrived."""
+    context.obj = home
+
+
+def main() -> NoReturn:
+    status = _run()
+    try:
+        sys.stdout.flush()
+    except OSError:
+        status = status or 1
+    # Workers may be in the middle of a read. Nothing depends on their end, or on a tidy exit.
+    os._exit(status)
+
+
+def _run() -> int:
+    try:
+        return xfer.main(prog_name="xfer", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "xfer"
+        complain(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
+        return 2
+    except click.Abort:
+        return 130
+    except Exception as error:
+        from xfer.errors import EXPECTED, UsageError, cause, show
+
+        if not isinstance(error, EXPECTED):
+            raise
+        file = getattr(error, "filename", None)
+        complain(f"{show(file)}: {cause(error)}" if isinstance(file, str | bytes) else cause(error))
+        return 2 if isinstance(error, UsageError) else 1

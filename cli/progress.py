@@ -1,0 +1,63 @@
+"""The progress bar of a send, one for each sink."""
+
+import time
+from typing import TYPE_CHECKING
+
+from xfer.runtime.send import Send
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_DELAY_S = 0.3  # A send that is over by then pays neither for rich nor for a second scan.
+
+
+class ProgressBar:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._show_at_s = time.monotonic() + _DELAY_S
+        self._progress: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._progress:
+            self._progress.stop()
+
+    def update(self) -> None:
+        if time.monotonic() < self._show_at_s:
+            return
+        progress = self._progress = self._progress or self._start()
+        tally, measured = self._send.tally, self._send.total_bytes
+        # With --move, the measuring scan misses what has already gone.
+        total = None if measured is None else max(measured, tally.found.size)
+        for name, sink in tally.sinks.items():
+            done = max(sink.settled_bytes, 0)
+            progress.update(self._tasks[name], total=total, completed=done, trouble=sink.trouble)
+        progress.refresh()
+
+    def _start(self) -> "Progress":
+        from rich import progress as rich
+        from rich.console import Console
+        from rich.table import Column
+
+        self._send.measure()
+        clipped = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+        progress = rich.Progress(
+            rich.TextColumn("{task.description}", markup=False),
+            rich.BarColumn(bar_width=20),
+            rich.DownloadColumn(),
+            rich.TransferSpeedColumn(),
+            rich.TimeRemainingColumn(),
+            rich.TextColumn("{task.fields[trouble]}", markup=False, table_column=clipped),
+            console=Console(stderr=True, soft_wrap=True),
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stdout=False,
+        )
+        for name in self._send.tally.sinks:
+            self._tasks[name] = progress.add_task(name, total=None, trouble="")
+        progress.start()
+        return progress

@@ -1,0 +1,1 @@
+"""Runnable examples, the simulation and the benchmark. They talk only to loopback."""

@@ -1,0 +1,96 @@
+"""Real nodes: the installed `xfer` command, run as processes on loopback."""
+
+import os
+import stat
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+XFER = str(Path(sys.executable).with_name("xfer"))
+
+Argument = str | bytes | Path
+
+
+class Node:
+    def __init__(self, home: Path, name: str | None = None, **options: Any) -> None:
+        """`options` go to every process started for this node."""
+        self.home, self._options = home, options
+        if name:
+            self.run("init", name).check_returncode()
+
+    def command(self, *arguments: Argument) -> list[Argument]:
+        return [XFER, "--home", self.home, *arguments]
+
+    def start(self, *arguments: Argument, **options: Any) -> "subprocess.Popen[str]":
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            self.command(*arguments), text=True, **(pipes | self._options | options)
+        )
+
+    def run(self, *arguments: Argument, **options: Any) -> "subprocess.CompletedProcess[str]":
+        with self.start(*arguments, **options) as process:
+            try:
+                stdout, stderr = process.communicate()
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+class Receiver:
+    """A running `xfer recv`. It keeps its port when it is started again."""
+
+    def __init__(self, node: Node, inbox: Path, *arguments: Argument) -> None:
+        self.node, self.inbox, self._arguments = node, inbox, arguments
+        self.errors = node.home.with_name(f"{node.home.name}.stderr")
+        self.port = 0
+        self.start()
+
+    def start(self) -> None:
+        listen = ("--listen", f"127.0.0.1:{self.port}")
+        with self.errors.open("a") as errors:
+            self.process = self.node.start(
+                "recv", self.inbox, *listen, *self._arguments, stderr=errors
+            )
+        assert self.process.stdout is not None
+        with self.process.stdout:
+            self.invitation = self.process.stdout.readline().strip()
+        if not self.invitation:
+            raise RuntimeError(f"xfer recv did not start: {self.errors.read_text()}")
+        self.port = int(self.invitation.rpartition(":")[2].partition("/")[0])
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> "Receiver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        self.process.wait()
+
+
+def describe(root: Path, times: bool = True) -> dict[bytes, Sequence[object]]:
+    """Every name under the root with its type, mode, content and mtime, for comparing trees."""
+    found: dict[bytes, Sequence[object]] = {}
+    top = bytes(root)
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        status, content = os.lstat(path), b""
+        if stat.S_ISDIR(status.st_mode):
+            pending += [path + b"/" + name for name in os.listdir(path) if name != b".xfer"]
+        elif stat.S_ISLNK(status.st_mode):
+            content = os.readlink(path)
+        elif stat.S_ISREG(status.st_mode):
+            hasher = xxhash.xxh3_128()
+            with open(path, "rb") as file:
+                while part := file.read(1 << 20):
+                    hasher.update(part)
+            content = hasher.digest()
+        found[path[len(top) + 1 :]] = (status.st_mode, content, times and status.st_mtime_ns)
+    return found

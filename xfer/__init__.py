@@ -1,0 +1,1 @@
+"""Moves files between nodes, and deletes nothing until its sinks hold it."""

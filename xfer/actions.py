@@ -1,0 +1,87 @@
+"""What the cores ask of each other and of whoever drives them. They do no I/O themselves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from bus.streams import Topic
+from xfer.errors import EXPECTED
+from xfer.events import Event
+
+T = TypeVar("T")
+
+# Work in one lane runs in order, one at a time; only "write" runs several at once.
+# "now" is for work that cannot block, and needs no thread.
+Lane = Literal["now", "log", "read", "measure", "spool", "stage", "write", "commit", "free"]
+
+
+class Work(Struct, Generic[T]):
+    """A worker runs `call`. The cores' thread then runs `then`, or `failed` for a known error."""
+
+    lane: Lane
+    call: Callable[[], T]
+    then: Callable[[T], None] = lambda _: None
+    failed: Callable[[Exception], None] | None = None
+
+    def perform(self) -> Callable[[], None]:
+        """Do the work, and return what the cores' thread must call."""
+        try:
+            result = self.call()
+        except BaseException as error:
+            failure = error
+
+            def report() -> None:
+                if self.failed is None or not isinstance(failure, EXPECTED):
+                    raise failure
+                self.failed(failure)
+
+            return report
+        then = self.then
+        return lambda: then(result)
+
+
+class Post(Struct):
+    """Put events on the bus. `then` is called once they, and all before, are on our disk."""
+
+    topic: Topic
+    events: Sequence[Event] = ()
+    lines: str = ""  # Events that a worker has already written out.
+    then: Callable[[], None] | None = None
+
+
+class Arrived(Struct):
+    """A packet for this node. Call `done`, with whether it was kept, to make room for more."""
+
+    data: memoryview
+    via: str
+    hops: int
+    done: Callable[[bool], None]
+
+    def without_data(self) -> "Arrived":
+        """For keeping, without keeping the buffer from its pool."""
+        return Arrived(memoryview(b""), self.via, self.hops, self.done)
+
+
+class Passed(Struct):
+    """A packet has left its queue: the next hop kept it, or else it is lost."""
+
+    shipment: str
+    number: int
+    sink: str
+    kept: bool
+
+
+class Report(Struct):
+    """A line for the operator."""
+
+    kind: Literal["result", "note", "problem"]
+    text: str
+
+
+Action = Work[Any] | Post | Arrived | Passed | Report
+Emit = Callable[[Action], None]
+
+
+def ignore(_: object) -> None:
+    """For the failure of work that only tidies up, and that the next start does again."""

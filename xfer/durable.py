@@ -1,0 +1,178 @@
+"""The only place that syncs and renames.
+
+A failed sync is never tried again as it stands: Linux may have marked the pages clean. Whoever
+gets the error writes the data anew, or gives it up.
+"""
+
+import errno
+import fcntl
+import itertools
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from xfer import linux
+
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
+_FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
+_FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
+
+
+@contextmanager
+def opened(
+    path: bytes | Path, flags: int, mode: int = 0o666, dir_fd: int | None = None
+) -> Iterator[int]:
+    fd = os.open(path, flags, mode, dir_fd=dir_fd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def sync(fd: int) -> None:
+    if _FULL_FSYNC is None:
+        os.fsync(fd)
+    else:
+        fcntl.fcntl(fd, _FULL_FSYNC)
+
+
+def sync_path(path: bytes | Path) -> None:
+    with opened(path, os.O_RDONLY) as fd:
+        sync(fd)
+
+
+def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
+    """Fill the buffer. False if the file ends first."""
+    filled = 0
+    while filled < len(buffer):
+        count = os.preadv(fd, [buffer[filled:] if filled else buffer], offset + filled)
+        if not count:
+            return False
+        filled += count
+    return True
+
+
+def make_directories(path: Path, mode: int = 0o777) -> None:
+    if not path.is_dir():
+        make_directories(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        sync_path(path.parent)
+
+
+def write_file(
+    path: Path,
+    data: bytes | memoryview,
+    mode: int = 0o666,
+    replace: bool = True,
+    synced: bool = True,
+) -> None:
+    """The file shows whole or not at all. Unless synced, that holds only while the power does."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.draft")
+    try:
+        with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as fd:
+            write_at(fd, data, 0)
+            if synced:
+                sync(fd)
+        if replace:
+            os.rename(draft, path)
+        else:
+            rename_new(None, bytes(draft), None, bytes(path))
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if synced:
+        sync_path(path.parent)
+
+
+def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> None:
+    """Rename, but raise FileExistsError rather than overwrite."""
+    if linux.rename_no_replace(old_dir, old, new_dir, new):
+        return
+    try:
+        os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
+    except FileExistsError:
+        raise
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP):
+            raise
+        # No hard links either, as on FAT. Looking first is all that is left.
+        with suppress(FileNotFoundError):
+            os.lstat(new, dir_fd=new_dir)
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
+    else:
+        os.unlink(old, dir_fd=old_dir)
+
+
+def take_away(directory: int, name: bytes, private: bytes) -> None:
+    """Move whatever has the name to one that only we use, in a single step.
+
+    Unlike link and unlink, this cannot destroy a file that is renamed into place meanwhile.
+    """
+    os.rename(name, private, src_dir_fd=directory, dst_dir_fd=directory)
+
+
+class Descriptor:
+    """Closes itself once nobody refers to it, so that no worker is left using a closed one."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
+class Barrier(Descriptor):
+    """Makes many files and directories of one file system durable together.
+
+    Make it before the writes: syncfs reports only the errors since its descriptor was opened.
+    """
+
+    _serials = itertools.count()
+
+    def __init__(self, directory: int, expected: int = 0) -> None:
+        super().__init__(os.open(".", DIRECTORY, dir_fd=directory))
+        self._serial = next(self._serials)
+        self._can_syncfs = linux.can_syncfs(self.fd)
+        self._error: OSError | None = None
+        self._added = 0
+        self._is_wholesale = self._can_syncfs and expected > _FEW
+
+    def add(self, fd: int) -> None:
+        """Call after the last change to the file or directory. A failure is kept for `wait`."""
+        if self._is_wholesale:
+            return
+        self._added += 1
+        self._is_wholesale = self._can_syncfs and self._added > _FEW
+        try:
+            sync(fd)
+        except OSError as error:
+            self._error = error
+
+    @staticmethod
+    def wait(*barriers: "Barrier") -> None:
+        for barrier in barriers:
+            if barrier._error:
+                raise barrier._error
+        if wholesale := [barrier for barrier in barriers if barrier._is_wholesale]:
+            linux.syncfs(min(wholesale, key=lambda barrier: barrier._serial).fd)
+
+
+def lock(fd: int, kind: int) -> bool:
+    """Take flock until the descriptor is closed. False if another process holds it."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Some network file systems have no such lock. The checks made under it still run.
+        if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
+    return True

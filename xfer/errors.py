@@ -1,0 +1,31 @@
+"""Failures that an operator can act on. Our own bugs keep their tracebacks."""
+
+import os
+
+from bus.errors import BusError
+from bus.lines import quote
+
+
+class XferError(Exception):
+    """The message gives the cause, then the next step."""
+
+
+class UsageError(XferError):
+    """What was asked for cannot be right, whatever the state of disks and links."""
+
+
+class DamagedPacket(XferError):
+    """Bytes that are not a whole, signed packet."""
+
+
+EXPECTED = (OSError, XferError, BusError)
+
+
+def cause(error: BaseException) -> str:
+    """In the operating system's words, if it has any."""
+    return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+
+
+def show(path: bytes | str | os.PathLike[str]) -> str:
+    """A path as it stands in messages: quoted as in the log, so that it stays text."""
+    return quote(os.fsencode(path))

@@ -1,0 +1,267 @@
+"""Every verb of the log, and its passage to and from an event line.
+
+A class's name is its verb and its fields are the line's keys. A field at its default is left
+out, and unknown verbs and keys are passed over, so that versions can differ.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from msgspec import NODEFAULT, Struct, field, structs
+
+from bus import lines
+from bus.errors import BusError
+from xfer.ranges import Ranges
+
+Names = tuple[str, ...]
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class OfShipment(Event, frozen=True):
+    shipment: str
+
+
+class OfOrigin(OfShipment, frozen=True):
+    """Counts only if the shipment's origin wrote it."""
+
+
+class OfSink(OfShipment, frozen=True):
+    """Counts only if one of the shipment's sinks wrote it."""
+
+
+# What an origin says of a send, and of files that never got into a shipment.
+
+
+class Offered(Event, frozen=True):
+    job: str
+    to: Names
+    path: bytes
+    source: bytes
+
+
+class Stalled(Event, frozen=True):
+    job: str
+    sink: str
+    reason: str
+
+
+class Skipped(Event, frozen=True):
+    """Not a thing that xfer carries."""
+
+    path: bytes
+    source: bytes
+    reason: str
+
+
+class Failed(Event, frozen=True):
+    path: bytes
+    source: bytes
+    reason: str
+
+
+class Changed(Event, frozen=True):
+    """It changed while it was read, so that reading is void."""
+
+    path: bytes
+    source: bytes
+
+
+# What an origin says of a shipment.
+
+
+class Planned(OfOrigin, frozen=True):
+    to: Names
+    algorithm: str
+    packets: int = 1
+    compare: Names = ()  # Sinks that seem to hold it already, and get only its manifests.
+    # The rest is for a file in pieces, whose `file` line comes only once it has been read.
+    path: bytes = b""
+    source: bytes = b""
+    fingerprint: str = ""
+    resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
+
+
+class File(OfOrigin, frozen=True):
+    index: int
+    path: bytes
+    source: bytes
+    kind: str
+    size: int
+    digest: str
+
+
+class Asked(OfOrigin, frozen=True):
+    """What does the sink hold of it?"""
+
+    sink: str
+
+
+class Released(OfOrigin, frozen=True):
+    delete: Ranges = field(default_factory=Ranges)  # The originals for which the rule holds.
+    cancelled: str = ""
+
+
+class Kept(OfOrigin, frozen=True):
+    index: int
+    source: bytes
+    reason: str
+
+
+class Deleted(OfOrigin, frozen=True):
+    """Ends a release that had originals to delete."""
+
+    files: Ranges = field(default_factory=Ranges)
+    interrupted: bool = False
+
+
+# What a sink says.
+
+
+class Surveyed(OfSink, frozen=True):
+    """Judged by size and mtime, so it confirms nothing."""
+
+    inbox: bytes
+    marker: str
+    lacks: Ranges = field(default_factory=Ranges)
+    unsure: Ranges = field(default_factory=Ranges)
+
+
+class Received(OfSink, frozen=True):
+    via: str
+    hops: int
+
+
+class Holds(OfSink, frozen=True):
+    packets: Ranges = field(default_factory=Ranges)
+
+
+class Rechecked(OfSink, frozen=True):
+    """Pieces staged before an interruption were read back."""
+
+    good: Ranges = field(default_factory=Ranges)
+    bad: Ranges = field(default_factory=Ranges)
+
+
+class Waiting(OfSink, frozen=True):
+    reason: str
+
+
+class Refused(OfSink, frozen=True):
+    index: int
+    path: bytes
+    reason: str
+
+
+class Displaced(OfSink, frozen=True):
+    index: int
+    path: bytes
+    kept_as: bytes
+    late: bool = False  # What was set aside is this shipment's file, being the older.
+
+
+class Receipt(OfSink, frozen=True):
+    """Every file but those refused or lacking is verified and synced in the inbox."""
+
+    digest: str
+    inbox: bytes
+    marker: str
+    had: Ranges = field(default_factory=Ranges)
+    lacks: Ranges = field(default_factory=Ranges)  # Only compared, and found to differ.
+    refused: Ranges = field(default_factory=Ranges)
+
+
+# What a node notes for itself alone.
+
+
+class Admitted(Event, frozen=True):
+    peer: str
+    key: str
+
+
+class Disconnected(Event, frozen=True):
+    peer: str
+    reason: str
+
+
+class Dropped(Event, frozen=True):
+    via: str
+    reason: str
+
+
+def _kinds(base: type[Event]) -> list[type[Event]]:
+    return [leaf for kind in base.__subclasses__() for leaf in _kinds(kind) or [kind]]
+
+
+VERBS = {kind.__name__.lower(): kind for kind in _kinds(Event)}
+
+_READERS: dict[Any, Callable[[bytes], Any]] = {
+    bytes: bytes,
+    str: lambda raw: lines.harmless(raw.decode(errors="surrogateescape")),
+    int: int,
+    bool: lambda raw: raw == b"yes",
+    Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")),
+    Ranges: lambda raw: Ranges.parse(raw.decode()),
+}
+
+
+def to_line(time: str, node: str, event: Event) -> str:
+    values = {
+        info.name: _written(value)
+        for info in _fields(type(event))
+        if info.required | _is_set(value := getattr(event, info.name), info)
+    }
+    return f"{lines.Line(time, node, type(event).__name__.lower(), values)}\n"
+
+
+def file_line(
+    time: str,
+    node: str,
+    shipment: str,
+    index: int,
+    path: bytes,
+    source: bytes,
+    kind: str,
+    size: int,
+    digest: bytes,
+) -> str:
+    """What `to_line` makes of a `File`, several times faster: there is one for every file."""
+    return (
+        f"{time} {node} file shipment={shipment} index={index} path={lines.quote(path)}"
+        f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}\n"
+    )
+
+
+def from_line(line: lines.Line) -> Event | None:
+    """None for a verb that this version does not know."""
+    kind = VERBS.get(line.verb)
+    if kind is None:
+        return None
+    try:
+        known = [info for info in _fields(kind) if info.name in line.fields]
+        return kind(**{info.name: _READERS[info.type](line.fields[info.name]) for info in known})
+    except (TypeError, ValueError) as error:
+        raise BusError(f"a malformed `{line.verb}` event ({error})") from None
+
+
+@cache
+def _fields(kind: type[Event]) -> tuple[structs.FieldInfo, ...]:
+    return structs.fields(kind)
+
+
+def _is_set(value: object, info: structs.FieldInfo) -> bool:
+    return bool(value) if info.default is NODEFAULT else value != info.default
+
+
+def _written(value: object) -> bytes:
+    match value:
+        case bytes():
+            return value
+        case bool():
+            return b"yes" if value else b"no"
+        case tuple():
+            return ",".join(value).encode()
+    return str(value).encode(errors="surrogateescape")

@@ -1,0 +1,116 @@
+"""A node's home directory: its key, its name, the peers it remembers, and its lock."""
+
+import fcntl
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from bus import keys
+from bus.errors import BusError
+from bus.names import is_node
+from xfer import config, durable
+from xfer.config import Peer, Peers
+from xfer.errors import XferError, cause, show
+
+T = TypeVar("T")
+
+
+def default_path() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("xfer")
+
+
+class Home:
+    """Opening a home makes it, with a key and a name, if this is its first use."""
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.log = self.path / "log"
+        self.index = self.path / "index"
+        self._config = self.path / "xfer.toml"
+        try:
+            durable.make_directories(self.path, 0o700)
+            self.key = self._load_key()
+            if not self._config.exists():
+                # A host can have many homes, and many hosts are called localhost.
+                unique = f"{host_name()}-{keys.to_text(self.key.public)[:4]}"
+                with suppress(FileExistsError):
+                    self._write_name(name or unique, replace=False)
+            self.name = config.load(self._config).name
+        except OSError as error:
+            raise XferError(
+                f"cannot use {show(path)} as a home: {cause(error)}. Choose another with --home."
+            ) from None
+
+    def rename(self, name: str) -> None:
+        if self.peers().known:
+            raise XferError(
+                f"{show(self.path)} is already the node {self.name}, and its peers know it so. "
+                "For a new node, choose another --home."
+            )
+        self.lock()
+        self._write_name(name, replace=True)
+        self.name = name
+
+    def lock(self) -> None:
+        """Become the one process that runs this home, until it exits."""
+        fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            raise XferError(
+                f"another xfer is running in {show(self.path)}. "
+                "Wait for it to end, or choose another --home."
+            ) from None
+
+    def peers(self) -> Peers:
+        files = [file for file in (self.path / "peers").glob("*.json") if is_node(file.stem)]
+        return Peers({file.stem: read_json(file, Peer) for file in files})
+
+    def known_keys(self) -> dict[str, str]:
+        remembered = {name: peer.key for name, peer in self.peers().known.items()}
+        return remembered | {self.name: keys.to_text(self.key.public)}
+
+    def peer_file(self, name: str) -> Path:
+        return self.path / "peers" / f"{name}.json"
+
+    def remember(self, name: str, peer: Peer) -> None:
+        write_json(self.peer_file(name), peer)
+
+    def _load_key(self) -> keys.SecretKey:
+        file = self.path / "secret.key"
+        if not file.exists():
+            seed = keys.to_text(os.urandom(keys.KEY_BYTES))
+            with suppress(FileExistsError):
+                durable.write_file(file, f"{seed}\n".encode(), 0o600, replace=False)
+        try:
+            return keys.SecretKey(keys.from_text(file.read_text("utf-8-sig").strip()))
+        except (BusError, ValueError):
+            raise XferError(f"{show(file)} is damaged. Restore it from a backup.") from None
+
+    def _write_name(self, name: str, replace: bool) -> None:
+        text = f'name = "{config.check_name(name)}"\n'
+        durable.write_file(self._config, text.encode(), replace=replace)
+
+
+def host_name() -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]", "", os.uname().nodename.partition(".")[0])[:58]
+    return name if is_node(name) else "node"
+
+
+def read_json(file: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=kind)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise XferError(f"{show(file)} is damaged ({error}). Correct or delete it.") from None
+
+
+def write_json(file: Path, value: object) -> None:
+    durable.make_directories(file.parent)
+    durable.write_file(file, msgspec.json.encode(value) + b"\n")

@@ -1,0 +1,50 @@
+"""A saved ledger, so that a start folds only the log's newest events.
+
+It is only an index. If it is missing, damaged or ahead of the log, the whole log is folded.
+"""
+
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+
+from bus.streams import Position
+from xfer import durable
+from xfer.ledger.fold import Ledger
+from xfer.ledger.logfiles import LogFiles
+from xfer.ranges import Ranges
+
+_FILE = "ledger.1"  # A change of form takes a new number, and so a fresh fold.
+
+
+def encode(ledger: Ledger) -> bytes:
+    return msgspec.msgpack.encode(ledger, enc_hook=str)
+
+
+def save(index: Path, encoded: bytes) -> None:
+    with suppress(OSError):
+        index.mkdir(exist_ok=True)
+        durable.write_file(index / _FILE, sha256(encoded).digest() + encoded, synced=False)
+
+
+def load(node: str, index: Path, log: LogFiles) -> Ledger:
+    ledger = _read(index) or Ledger(node)
+    if ledger.node != node or not all(log.holds(*item) for item in ledger.positions.items()):
+        ledger = Ledger(node)
+    for chain in log.chains(known=ledger.positions):
+        for found in log.after(chain, ledger.positions.get(chain, Position())):
+            log.sync(chain, found[0].start.stream)
+            for batch in found:
+                ledger.fold(batch)
+    return ledger
+
+
+def _read(index: Path) -> Ledger | None:
+    with suppress(OSError, msgspec.DecodeError):
+        saved = (index / _FILE).read_bytes()
+        if sha256(saved[32:]).digest() == saved[:32]:
+            return msgspec.msgpack.decode(
+                saved[32:], type=Ledger, dec_hook=lambda _, text: Ranges.parse(text)
+            )
+    return None

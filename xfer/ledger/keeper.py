@@ -1,0 +1,45 @@
+"""Keeps a home's log and its ledger in step: loads them, and does the bus's reading and writing."""
+
+from functools import partial
+from typing import Any
+
+from bus.broadcast import Append, Broadcast, Fetch
+from xfer.actions import Work
+from xfer.errors import cause
+from xfer.home import Home
+from xfer.ledger import checkpoint
+from xfer.ledger.logfiles import LogFiles
+
+_CHECKPOINT_EVERY_BYTES = 4 << 20
+
+
+class Keeper:
+    def __init__(self, home: Home) -> None:
+        self._index = home.index
+        self.log = LogFiles(home.log)
+        self.ledger = checkpoint.load(home.name, home.index, self.log)
+        self.log.reserve_space()
+        self._unsaved_bytes = self._saved_bytes = 0
+
+    def work_for(self, action: Append | Fetch, bus: Broadcast) -> Work[Any]:
+        if isinstance(action, Fetch):
+            found = self.log.after(action.chain, action.after)
+            fetched = partial(bus.fetched, action.link, action.chain)
+            return Work("log", lambda: next(found, []), fetched, lambda _: fetched([]))
+        # What the ledger holds now is on disk once this write is done.
+        self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
+        state = None
+        if self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes):
+            state = checkpoint.encode(self.ledger)
+            self._unsaved_bytes, self._saved_bytes = 0, len(state)
+
+        def append() -> None:
+            self.log.append(action.batches)
+            if state:
+                checkpoint.save(self._index, state)
+
+        return Work("log", append, lambda _: bus.appended(), lambda e: bus.append_failed(cause(e)))
+
+    def save(self) -> None:
+        """At a clean stop, when every event folded is on disk."""
+        checkpoint.save(self._index, checkpoint.encode(self.ledger))

@@ -1,0 +1,111 @@
+"""The log on disk: `log/TOPIC/AUTHOR/STREAM.log`.
+
+Nothing is ever cut off. Readers stop at the first batch that is torn or damaged, and a writer
+puts each batch at its own offset, so writing it again mends the file.
+"""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from itertools import groupby
+from pathlib import Path
+
+from bus import streams
+from bus.errors import BusError
+from bus.streams import Batch, Chain, Position
+from xfer import durable, linux
+
+_RESERVE_BYTES = 2 << 20
+
+
+class LogFiles:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._reserve = root / ".reserve"
+
+    def reserve_space(self) -> None:
+        """Set space aside, so that releases can be logged on a disk that has filled."""
+        with suppress(OSError):
+            durable.make_directories(self._root)
+            with durable.opened(self._reserve, os.O_WRONLY | os.O_CREAT) as fd:
+                disk = os.fstatvfs(fd)
+                if disk.f_bavail * disk.f_frsize > 8 * _RESERVE_BYTES:
+                    linux.reserve(fd, _RESERVE_BYTES)
+
+    def append(self, batches: list[Batch]) -> None:
+        try:
+            self._write(batches)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._reserve.exists():
+                raise
+            self._reserve.unlink()
+            self._write(batches)
+
+    def chains(self, known: Iterable[Chain] = ()) -> list[Chain]:
+        """Each topic's origin comes before its other authors, whose events answer its own."""
+        found = list(known)
+        for directory in set(self._root.glob("*/*/")) - set(map(self._directory, found)):
+            batches = (next(_read(file, 0), None) for file in _streams_in(directory)[::-1])
+            if first := next(filter(None, batches), None):
+                found.append(first.chain)
+        return sorted(set(found), key=lambda c: (c.topic, c.author != c.topic.origin, c.author))
+
+    def holds(self, chain: Chain, position: Position) -> bool:
+        file = self._file(chain, position.stream)
+        return file.exists() and file.stat().st_size >= position.offset
+
+    def after(self, chain: Chain, position: Position) -> Iterator[list[Batch]]:
+        """The sound batches that follow the position, a file at a time."""
+        for file in _streams_in(self._directory(chain), position.stream):
+            stream = file.stem
+            end = position if stream == position.stream else Position(stream)
+            found = []
+            for batch in _read(file, end.offset):
+                if (batch.chain, batch.start) != (chain, end):
+                    break
+                found.append(batch)
+                end = batch.end
+            if found:
+                yield found
+
+    def sync(self, chain: Chain, stream: str) -> None:
+        """What a killed process wrote is visible, but need not be durable."""
+        durable.sync_path(self._file(chain, stream))
+        durable.sync_path(self._directory(chain))
+
+    def _write(self, batches: list[Batch]) -> None:
+        in_order = sorted(batches, key=lambda batch: (batch.chain, batch.start))
+        for (chain, stream), group in groupby(in_order, lambda b: (b.chain, b.start.stream)):
+            run = list(group)
+            file, offset = self._file(chain, stream), run[0].start.offset
+            if offset == 0:
+                durable.make_directories(file.parent)
+            with durable.opened(file, os.O_WRONLY | os.O_CREAT) as fd:
+                durable.write_at(fd, b"".join(batch.text for batch in run), offset)
+                durable.sync(fd)
+            if offset == 0:
+                durable.sync_path(file.parent)
+
+    def _directory(self, chain: Chain) -> Path:
+        topic = "+".join((chain.topic.origin, *chain.topic.sinks))
+        if len(topic) > 200:
+            topic = f"{topic[:180]}~{sha256(topic.encode()).hexdigest()[:16]}"
+        return self._root / topic / chain.author
+
+    def _file(self, chain: Chain, stream: str) -> Path:
+        return self._directory(chain) / f"{stream}.log"
+
+
+def _streams_in(directory: Path, first: str = "") -> list[Path]:
+    names = os.listdir(directory) if directory.is_dir() else []
+    return [directory / name for name in sorted(names) if name >= first and name.endswith(".log")]
+
+
+def _read(file: Path, offset: int) -> Iterator[Batch]:
+    with file.open("rb") as opened:
+        opened.seek(offset)
+        text = opened.read()
+    with suppress(BusError):
+        yield from streams.batches(text)

@@ -1,0 +1,144 @@
+"""Every call that only Linux has. Each says so when it is missing, and the caller does without."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import signal
+import sys
+from ctypes import c_char_p, c_int, c_int64, c_uint
+
+_IS_LINUX = sys.platform == "linux"
+_libc = ctypes.CDLL(None, use_errno=True)
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+_SYNC_FILE_RANGE_WRITE = 2
+# ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
+_SYNCFS_MAGIC = {0xEF53, 0x58465342, 0x9123683E, 0x01021994}
+# NFS, CIFS, SMB2. They deny a lease as if there were a writer whenever the server grants none.
+_NETWORK_MAGIC = {0x6969, 0xFF534D42, 0xFE534D42}
+
+Attributes = tuple[tuple[bytes, bytes], ...]
+
+
+def _bind(name: str, *argtypes: type) -> "ctypes._NamedFuncPointer | None":
+    function = getattr(_libc, name, None) if _IS_LINUX else None
+    if function is not None:
+        function.argtypes = argtypes
+    return function
+
+
+_renameat2 = _bind("renameat2", c_int, c_char_p, c_int, c_char_p, c_uint)
+_syncfs = _bind("syncfs", c_int)
+_fstatfs = _bind("fstatfs", c_int, c_char_p)
+_fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
+_sync_file_range = _bind("sync_file_range", c_int, c_int64, c_int64, c_uint)
+
+
+def _failure() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
+
+
+def _unsupported() -> bool:
+    """After a failed call: False if the file system lacks it. Raises any other error."""
+    if ctypes.get_errno() not in _UNSUPPORTED:
+        raise _failure()
+    return False
+
+
+def _file_system(fd: int) -> int | None:
+    statfs = ctypes.create_string_buffer(256)
+    if _fstatfs is None or _fstatfs(fd, statfs) != 0:
+        return None
+    return ctypes.c_ulong.from_buffer(statfs).value
+
+
+def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> bool:
+    if _renameat2 is None:
+        return False
+    old_dir = _AT_FDCWD if old_dir is None else old_dir
+    new_dir = _AT_FDCWD if new_dir is None else new_dir
+    return _renameat2(old_dir, old, new_dir, new, _RENAME_NOREPLACE) == 0 or _unsupported()
+
+
+def can_syncfs(fd: int) -> bool:
+    """Whether syncfs both flushes this file system and reports its errors (from Linux 5.8)."""
+    if _syncfs is None:
+        return False
+    release = tuple(int(n) for n in re.findall(r"\d+", os.uname().release)[:2])
+    return release >= (5, 8) and _file_system(fd) in _SYNCFS_MAGIC
+
+
+def syncfs(fd: int) -> None:
+    assert _syncfs is not None
+    if _syncfs(fd) != 0:
+        raise _failure()
+
+
+def reserve(fd: int, size: int) -> bool:
+    """Not posix_fallocate, which would write every block where the file system cannot reserve."""
+    return _fallocate is not None and (_fallocate(fd, 0, 0, size) == 0 or _unsupported())
+
+
+def start_writeback(fd: int, offset: int, length: int) -> None:
+    """Makes a later fsync short. It promises nothing itself."""
+    if _sync_file_range is not None:
+        _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
+
+
+def set_direct(fd: int, direct: bool) -> bool:
+    """Turn O_DIRECT on or off, and return whether that worked."""
+    if not _IS_LINUX:
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+    except OSError:
+        return False
+    return True
+
+
+def watch_for_writers(fd: int) -> bool | None:
+    """Take a read lease, which lasts until the descriptor is closed: so close it soon.
+
+    False means that a writer has the file open. None means that there is no telling.
+    """
+    if not _IS_LINUX:
+        return None
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us.
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return None if _file_system(fd) in _NETWORK_MAGIC else False
+    except OSError:
+        return None
+    return True
+
+
+def writer_came(fd: int) -> bool:
+    return fcntl.fcntl(fd, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+
+
+def read_attributes(file: int | bytes) -> Attributes:
+    """The `user.*` attributes, sorted."""
+    if not _IS_LINUX:
+        return ()
+    try:
+        names = os.listxattr(file)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            return ()
+        raise
+    if not names:
+        return ()
+    ours = sorted(os.fsencode(name) for name in names if name.startswith("user."))
+    return tuple((name, os.getxattr(file, name)) for name in ours)
+
+
+def write_attributes(fd: int, attributes: Attributes) -> None:
+    if attributes and not _IS_LINUX:
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+    for name, value in attributes:
+        os.setxattr(fd, name, value)

@@ -1,0 +1,1 @@
+"""The packet: an uncompressed jar whose signed manifest describes every entry."""

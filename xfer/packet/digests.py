@@ -1,0 +1,62 @@
+"""The digests that a shipment may use for its files."""
+
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Protocol
+
+import xxhash
+from msgspec import Struct
+
+from bus import buffers
+from xfer import durable
+from xfer.errors import UsageError
+
+_STRIDE = 1 << 20
+
+
+class Hasher(Protocol):
+    def update(self, data: bytes | memoryview, /) -> None: ...
+
+    def digest(self) -> bytes: ...
+
+
+class Algorithm(Struct, frozen=True):
+    name: str
+    jar_name: str
+    new: Callable[[], Hasher]
+    of: Callable[[bytes | memoryview], bytes]
+
+    def of_file(self, fd: int, offset: int, length: int) -> bytes | None:
+        """None if the file ends first."""
+        hasher = self.new()
+        buffer = buffers.take(_STRIDE) if length > 64 << 10 else memoryview(bytearray(length))
+        for start in range(0, length, _STRIDE):
+            part = buffer[: length - start]
+            if not durable.read_at(fd, part, offset + start):
+                return None
+            hasher.update(part)
+        return hasher.digest()
+
+
+@lru_cache(maxsize=8)
+def of_zeros(algorithm: Algorithm, length: int) -> bytes:
+    return algorithm.of(bytes(length))
+
+
+_md5 = partial(hashlib.md5, usedforsecurity=False)
+
+XXH3 = Algorithm("xxh3", "XXH3-128", xxhash.xxh3_128, xxhash.xxh3_128_digest)
+ALGORITHMS = {
+    "xxh3": XXH3,
+    "sha256": Algorithm("sha256", "SHA-256", hashlib.sha256, lambda b: hashlib.sha256(b).digest()),
+    "md5": Algorithm("md5", "MD5", _md5, lambda b: _md5(b).digest()),
+}
+
+
+def named(text: str) -> Algorithm:
+    name = text.lower().replace("-", "").replace("_", "")
+    found = XXH3 if name in ("xxh128", "xxh3128") else ALGORITHMS.get(name)
+    if found is None:
+        raise UsageError(f"{text!r} is not a digest. Choose xxh3, sha256 or md5.")
+    return found

@@ -1,0 +1,228 @@
+"""`META-INF/MANIFEST.MF`: what a packet is, and what each of its entries is.
+
+The same packet made again has the same manifest, byte for byte. Parsing raises DamagedPacket.
+"""
+
+import re
+from binascii import a2b_base64, b2a_base64
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from bus.lines import UNSAFE
+from bus.names import ID, NODE, owner
+from bus.streams import Node, Topic
+from xfer.errors import DamagedPacket
+from xfer.linux import Attributes
+from xfer.packet.digests import ALGORITHMS, Algorithm
+from xfer.paths import KINDS, Kind
+
+FORMAT = 1
+MANIFEST_LIMIT = 4 << 20
+LARGEST_FILE = (1 << 63) - 1
+
+Holes = Literal["", "some", "only"]
+Shipment = Annotated[str, Meta(pattern=rf"\A{NODE}/{ID}\Z")]
+Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
+
+_LINE_BYTES = 72
+_KINDS = {kind.encode(): kind for kind in KINDS.values()}
+_HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
+_LISTS = ("sinks", "topic", "names")
+_SECTION = (
+    rb"Name: ([^\r\n]+)\r\nKind: (file|directory|symlink)\r\nSize: (\d{1,19})\r\n"
+    rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
+    rb"(?:Offset: (\d{1,19})\r\nLength: (\d{1,9})\r\n)?(?:Holes: (some|only)\r\n)?"
+    rb"(?:Attributes: ([^\r\n]+)\r\n)?(?:%b-Digest: ([\w+/=]{24,44})\r\n)?\r\n"
+)
+_is_plain = re.compile(rb"(?!(?i:META-INF)(?:/|\Z))[ -$&-\[\]-~]*").fullmatch
+
+
+class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    shipment: Shipment
+    origin: Node
+    origin_key: str
+    sinks: tuple[Node, ...]
+    topic: tuple[Node, ...]  # All the sinks of its topic. It may be for fewer.
+    names: tuple[str, ...]
+    priority: Annotated[int, Meta(ge=0, le=9)]
+    packet: Annotated[int, Meta(ge=0)]
+    packets: Annotated[int, Meta(ge=1, le=1 << 40)]
+    algorithm: str
+    purpose: Literal["delivery", "survey"] = "delivery"
+    parent: Shipment | None = None  # The shipment whose packet this one carries.
+    # Directories that the sink must make get this mode, but for the first `into_depth` levels.
+    directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
+    into_depth: Annotated[int, Meta(ge=0)] = 0
+    # Only in the last packet of a file in pieces.
+    file_digest: Hex = ""
+    pieces_digest: Hex = ""
+
+    def bus_topic(self) -> Topic:
+        return Topic(self.origin, self.topic)
+
+    def digests(self) -> Algorithm:
+        return ALGORITHMS[self.algorithm]
+
+
+class Entry(Struct, gc=False):
+    name: bytes  # As in the jar.
+    path: bytes
+    kind: Kind
+    size: int  # Of the whole file.
+    mode: int
+    mtime_ns: int
+    offset: int
+    length: int
+    digest: bytes = b""
+    holes: Holes = ""
+    attributes: Attributes = ()
+
+
+def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
+    """The path as valid UTF-8 that cannot break the manifest or land in META-INF."""
+    name = path if _is_plain(path) else _percent_encode(path)
+    if kind == "directory":
+        return name + b"/"
+    return name + _piece_suffix(header) if header.packets > 1 else name
+
+
+def write_header(header: Header) -> bytes:
+    lines = ["Manifest-Version: 1.0", f"Xfer-Format: {FORMAT}"]
+    for key, value in msgspec.to_builtins(header).items():
+        text = " ".join(value) if key in _LISTS else value
+        lines.append(f"Xfer-{key.replace('_', '-').title()}: {text}")
+    return b"".join(_wrap(line.encode()) for line in lines) + b"\r\n"
+
+
+def write_entry(entry: Entry, digest_name: bytes) -> bytes:
+    name = entry.name
+    text = b"%bKind: %b\r\nSize: %d\r\nMode: %o\r\nMtime-Ns: %d\r\n" % (
+        b"Name: %b\r\n" % name if len(name) <= _LINE_BYTES - 8 else _wrap(b"Name: " + name),
+        entry.kind.encode(),
+        entry.size,
+        entry.mode,
+        entry.mtime_ns,
+    )
+    if entry.length != entry.size:
+        text += b"Offset: %d\r\nLength: %d\r\n" % (entry.offset, entry.length)
+    if entry.holes:
+        text += b"Holes: %b\r\n" % entry.holes.encode()
+    if entry.attributes:
+        pairs = (b"%b:%b" % (_base64(key), _base64(value)) for key, value in entry.attributes)
+        text += _wrap(b"Attributes: " + b" ".join(pairs))
+    if entry.digest:
+        return b"%b%b-Digest: %b\r\n\r\n" % (text, digest_name, _base64(entry.digest))
+    return text + b"\r\n"
+
+
+def read_header(manifest: bytes) -> Header:
+    main = manifest[: max(0, manifest.find(b"\r\n\r\n"))].replace(b"\r\n ", b"")
+    pairs = (line.partition(": ") for line in main.decode(errors="replace").split("\r\n"))
+    fields = {key[5:].lower().replace("-", "_"): v for key, _, v in pairs if key[:5] == "Xfer-"}
+    if "format" not in fields:
+        raise DamagedPacket("it is a jar, but xfer did not make it")
+    if fields["format"] != str(FORMAT):
+        raise DamagedPacket(f"it has format {fields['format'][:9]!r}, which needs a newer xfer")
+    lists = {key: fields.get(key, "").split() for key in _LISTS}
+    try:
+        header = msgspec.convert(fields | lists, Header, strict=False)
+    except msgspec.ValidationError as error:
+        raise DamagedPacket(f"its manifest is malformed ({error})") from None
+    is_own = owner(header.shipment) == header.origin
+    if not (is_own and header.packet < header.packets and header.algorithm in ALGORITHMS):
+        raise DamagedPacket("its manifest contradicts itself")
+    return header
+
+
+def read_entries(manifest: bytes, header: Header) -> list[Entry]:
+    sections = manifest[manifest.find(b"\r\n\r\n") + 4 :].replace(b"\r\n ", b"")
+    section = re.compile(_SECTION % header.digests().jar_name.encode())
+    suffix = _piece_suffix(header) if header.packets > 1 else b""
+    entries: list[Entry] = []
+    position = 0
+    try:
+        while position < len(sections):
+            match = section.match(sections, position)
+            if not match:
+                raise ValueError(f"entry {len(entries)} cannot be read")
+            position = match.end()
+            name, kind, size, mode, mtime, offset, length, holes, pairs, digest = match.groups(b"")
+            path = name.removesuffix(b"/" if kind == b"directory" else suffix)
+            entries.append(
+                Entry(
+                    name,
+                    _percent_decode(path) if b"%" in path else path,
+                    _KINDS[kind],
+                    int(size),
+                    int(mode, 8),
+                    int(mtime),
+                    int(offset) if offset else 0,
+                    int(length or size),
+                    a2b_base64(digest),
+                    _HOLES[holes],
+                    _read_attributes(pairs) if pairs else (),
+                )
+            )
+    except ValueError as error:
+        raise DamagedPacket(f"its manifest is malformed ({error})") from None
+    _check_entries(entries, header)
+    return entries
+
+
+def _check_entries(entries: list[Entry], header: Header) -> None:
+    if header.purpose == "survey":
+        return
+    if len({entry.path for entry in entries}) != len(entries):
+        raise DamagedPacket("its manifest names a path twice")
+    if header.packets == 1:
+        sound = all(e.length == e.size and not e.offset and e.digest for e in entries)
+    else:
+        sound = len(entries) == 1 and all(
+            e.kind == "file" and e.digest and 0 < e.length <= e.size - e.offset for e in entries
+        )
+        sound = sound and header.packets <= entries[0].size <= LARGEST_FILE
+    if not sound:
+        raise DamagedPacket("its manifest contradicts itself")
+
+
+def _read_attributes(text: bytes) -> Attributes:
+    pairs = (pair.split(b":") for pair in text.split(b" "))
+    attributes = tuple((a2b_base64(key), a2b_base64(value)) for key, value in pairs)
+    if not all(key.startswith(b"user.") and b"\0" not in key for key, _ in attributes):
+        raise ValueError("only user.* attributes are carried")
+    return attributes
+
+
+def _piece_suffix(header: Header) -> bytes:
+    """Of one width, so that `cat NAME.piece-*` puts the pieces in order."""
+    return b".piece-%0*d" % (len(str(header.packets - 1)), header.packet)
+
+
+def _percent_encode(path: bytes) -> bytes:
+    def encode(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogateescape"))
+
+    unsafe = rf"[{UNSAFE}%\\]|\A(?=(?i:META-INF)(?:/|\Z))."
+    return re.sub(unsafe, encode, path.decode(errors="surrogateescape")).encode()
+
+
+def _percent_decode(name: bytes) -> bytes:
+    return re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), name)
+
+
+def _base64(raw: bytes) -> bytes:
+    return b2a_base64(raw, newline=False)
+
+
+def _wrap(line: bytes) -> bytes:
+    """At most 72 bytes a line with its end, and never broken inside a character."""
+    parts, start, width = [], 0, _LINE_BYTES - 2
+    while len(line) - start > width:
+        end = start + width
+        while line[end] & 0xC0 == 0x80:
+            end -= 1
+        parts.append(line[start:end])
+        start, width = end, _LINE_BYTES - 3
+    return b"\r\n ".join([*parts, line[start:]]) + b"\r\n"

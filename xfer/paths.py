@@ -1,0 +1,47 @@
+"""The rules for paths inside an inbox, and how a file is known to be unchanged."""
+
+import os
+import stat
+from typing import Literal
+
+from xfer.errors import XferError
+
+STAGING = b".xfer"  # In an inbox. It also marks the directory as one.
+MARKER = b"id"  # In the staging directory: tells this inbox from every other.
+PATH_LIMIT = 4096
+_FORBIDDEN = {b"", b".", b"..", STAGING}
+
+Fingerprint = tuple[int, int, int, int, int]
+Kind = Literal["file", "directory", "symlink"]
+KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+# Setuid and setgid files would run as the sink's user.
+CARRIED_MODE: dict[Kind, int] = {"file": 0o1777, "directory": 0o3777, "symlink": 0}
+
+
+def fingerprint(status: os.stat_result) -> Fingerprint:
+    """Ends with ctime, which nobody can set back, and which our own renames move too."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def check_path(path: bytes) -> None:
+    """Raise unless the path stays inside an inbox and out of its staging directory."""
+    if len(path) > PATH_LIMIT:
+        raise XferError(f"the path is past the limit of {PATH_LIMIT:,} bytes")
+    # Lowered, because some file systems ignore case.
+    if not _FORBIDDEN.isdisjoint(path.lower().split(b"/")) or b"\0" in path:
+        raise XferError("the path must be relative, and have no part '..', '.' or '.xfer'")
+
+
+def lies_in(path: bytes, directory: bytes) -> bool:
+    """For paths already resolved. A directory lies in itself."""
+    return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
+
+
+def marker_of(inbox: bytes) -> str | None:
+    """The id of the inbox at this path, if there is one."""
+    try:
+        fd = os.open(b"/".join((inbox, STAGING, MARKER)), os.O_RDONLY | os.O_NONBLOCK)
+        with open(fd, "rb", buffering=0) as file:
+            return (file.read(64) or b"").decode("latin-1").strip()
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""Which packet takes which link."""

@@ -1,0 +1,1 @@
+"""The threads, sockets and clock. They perform the cores' actions and report the results."""

@@ -1,0 +1,87 @@
+"""Who may connect to a listening node: its remembered peers, and one sender per invitation.
+
+Invitations are files in the home, so that `xfer invite` works beside a running node.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from bus import keys
+from bus.errors import BusError
+from bus.link.connections import UNKNOWN_KEY, USED_INVITATION, Address
+from bus.names import is_node
+from xfer.config import Peer, Peers
+from xfer.errors import XferError, cause
+from xfer.home import Home, read_json, write_json
+from xfer.invitations import Invitation
+
+_FORGET_AFTER_S = 7 * 86400
+
+
+class _Issued(Struct):
+    expires_s: int
+    admitted: str = ""
+
+
+class Door:
+    def __init__(self, home: Home, peers: Peers, on_admitted: Callable[[str, str], None]) -> None:
+        self._home, self._peers, self._on_admitted = home, peers, on_admitted
+        self._names = {
+            keys.curve_public(keys.from_text(peer.key)): name
+            for name, peer in peers.known.items()
+            if peer.admitted
+        }
+
+    def peer_with(self, curve_key: bytes) -> str | None:
+        return self._names.get(curve_key)
+
+    def refusal_of(self, curve_key: bytes) -> int | None:
+        try:
+            issued = read_json(_file(self._home, curve_key), _Issued)
+        except (OSError, XferError):
+            return UNKNOWN_KEY
+        return USED_INVITATION if issued.admitted or time.time() >= issued.expires_s else None
+
+    def join(self, curve_key: bytes, name: str, key: bytes) -> None:
+        if self.refusal_of(curve_key):
+            raise BusError("that invitation is spent or has expired. Get a new one")
+        if not is_node(name):
+            raise BusError("its name is not a valid one")
+        text, own_curve_key = keys.to_text(key), keys.curve_public(key)
+        # Lowered, because names become file names, and some file systems ignore case.
+        for other, peer in [*self._peers.known.items(), (self._home.name, Peer(""))]:
+            if other.lower() == name.lower() and (other, peer.key) != (name, text):
+                raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
+            if peer.key == text and other != name:
+                raise BusError(f"this node's key is known there as {other}. Use that name")
+        peer = structs.replace(self._peers.known.get(name, Peer(text)), admitted=True)
+        file = _file(self._home, curve_key)
+        try:
+            # In this order, a crash wastes an invitation rather than admit two by it.
+            write_json(file, structs.replace(read_json(file, _Issued), admitted=name))
+            self._home.remember(name, peer)
+        except (OSError, XferError) as error:
+            raise BusError(f"it cannot write to its home: {cause(error)}") from None
+        self._peers.known[name], self._names[own_curve_key] = peer, name
+        self._on_admitted(name, text)
+
+
+def invite(home: Home, address: Address, lifetime_s: float) -> Invitation:
+    expires_s = math.ceil(time.time() + lifetime_s) if lifetime_s else int(time.time())
+    invitation = Invitation.new(home.name, address, home.key.public, expires_s)
+    file = _file(home, keys.curve_public(invitation.joining_key().public))
+    for old in file.parent.glob("*.json"):
+        with suppress(OSError, XferError):
+            if read_json(old, _Issued).expires_s < time.time() - _FORGET_AFTER_S:
+                old.unlink()
+    write_json(file, _Issued(expires_s))
+    return invitation
+
+
+def _file(home: Home, curve_key: bytes) -> Path:
+    return home.path / "invitations" / f"{keys.to_text(curve_key)}.json"

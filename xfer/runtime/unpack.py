@@ -1,0 +1,157 @@
+"""Verify, show and unpack packets by hand, with the code that a sink uses."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from bus import buffers
+from bus.link.messages import PACKET_LIMIT
+from bus.names import id_of
+from xfer import durable
+from xfer.actions import Report
+from xfer.errors import DamagedPacket, XferError, cause, show
+from xfer.events import Displaced, Refused
+from xfer.ledger.owners import Owners
+from xfer.packet import jar, pieces
+from xfer.packet.jar import NESTING_LIMIT, Packet
+from xfer.packet.manifest import Entry, Header
+from xfer.ranges import Ranges
+from xfer.sink import commit, staging
+from xfer.sink.assembly import Assembly
+from xfer.sink.inbox import Inbox
+from xfer.sink.staging import Staged
+
+KeyOf = Callable[[str], str | None]
+
+
+class Inspected(Struct):
+    header: Header
+    is_hollow: bool
+    is_origin_known: bool
+    entries: list[Entry]
+    nested: dict[int, "Inspected"]
+
+
+def packet_files(places: Sequence[Path]) -> list[Path]:
+    files = []
+    for place in places:
+        found = sorted(place.rglob("*.jar")) if place.is_dir() else [place]
+        if not found:
+            raise XferError(f"{show(place)} holds no .jar file; check the path")
+        files += found
+    return files
+
+
+def problem_with(file: Path, error: Exception) -> Report:
+    if isinstance(error, DamagedPacket):
+        return Report("problem", f"{show(file)}: damaged packet: {error}. Get another copy.")
+    return Report("problem", f"{show(file)}: {cause(error)}")
+
+
+def read_packet(file: Path, key_of: KeyOf) -> Packet:
+    with durable.opened(file, os.O_RDONLY | os.O_NONBLOCK) as fd:
+        size = os.fstat(fd).st_size
+        if size > PACKET_LIMIT:
+            raise DamagedPacket(f"it is past the limit of {PACKET_LIMIT >> 20} MiB for a packet")
+        data = buffers.take(size)
+        if not durable.read_at(fd, data, 0):
+            raise DamagedPacket("it is cut short")
+    return _opened(data, key_of)
+
+
+def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
+    """Verifies the packet, and every whole packet inside it."""
+    entries, payloads = packet.verify()
+    nested = {}
+    for index, payload in enumerate(payloads if packet.header.packets == 1 else ()):
+        if jar.looks_like_packet(payload):
+            if depth == NESTING_LIMIT:
+                raise XferError(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
+            try:
+                nested[index] = inspect(_opened(payload, key_of), key_of, depth + 1)
+            except DamagedPacket as error:
+                raise DamagedPacket(f"in {show(entries[index].path)}, {error}") from None
+    is_known = key_of(packet.header.origin) is not None
+    return Inspected(packet.header, packet.is_hollow, is_known, entries, nested)
+
+
+class Unpack:
+    def __init__(self, into: Path, key_of: KeyOf, on_report: Callable[[Report], None]) -> None:
+        self._inbox = Inbox(into, f"unpack-{os.urandom(4).hex()}")
+        self._key_of, self._on_report = key_of, on_report
+        self._owners = Owners(None)
+        self.files = 0
+
+    def run(self, files: Sequence[Path]) -> None:
+        marks = self._inbox.staging.parent
+        was_inbox = marks.exists()
+        try:
+            self._inbox.create()
+            self._unpack(files)
+        except OSError as error:
+            where = show(self._inbox.path)
+            raise XferError(f"cannot write to {where}: {cause(error)}") from None
+        finally:
+            shutil.rmtree(self._inbox.staging, ignore_errors=True)
+            if not was_inbox and not list(marks.glob("*.staging")):
+                shutil.rmtree(marks, ignore_errors=True)
+
+    def _unpack(self, files: Sequence[Path]) -> None:
+        shipments: dict[str, dict[int, Path]] = defaultdict(dict)
+        for file in files:
+            try:
+                header = read_packet(file, self._key_of).header
+                shipments[header.shipment][header.packet] = file
+            except (OSError, XferError) as error:
+                self._on_report(problem_with(file, error))
+        for shipment in sorted(shipments, key=id_of):
+            if staged := self._stage(shipments[shipment]):
+                self._commit(staged)
+
+    def _stage(self, files: dict[int, Path]) -> Staged | None:
+        digest, assembly = pieces.PiecesDigest(), None
+        try:
+            for _, file in sorted(files.items()):
+                packet = read_packet(file, self._key_of)
+                header = packet.header
+                if missing := Ranges.below(header.packets) - Ranges(files):
+                    raise XferError(f"packets {missing} of its file are missing; give them all")
+                if header.packets == 1:
+                    if packet.is_hollow:
+                        raise XferError("it is a hollow packet, and carries no payload")
+                    return staging.stage_bundle(self._inbox, packet)
+                assembly = assembly or Assembly(self._inbox, staging.stage_name(header.shipment))
+                entry = assembly.take(packet)
+                digest.add(header.packet, pieces.record(entry))
+            if assembly is None or not digest.make_up(entry.size, header.pieces_digest):
+                raise DamagedPacket("its pieces do not make up the file")
+            return assembly.finish(header, packet.manifest.text, entry)
+        except XferError as error:
+            self._on_report(problem_with(file, error))
+            return None
+
+    def _commit(self, staged: Staged) -> None:
+        committed = commit.commit(self._inbox, self._owners, [staged])
+        commit.tidy(self._inbox, committed.intent, [staged.stage])
+        refused = set()
+        for event in committed.shipments[0][1]:
+            if isinstance(event, Refused):
+                refused.add(event.index)
+                self._on_report(Report("problem", f"{show(event.path)}: {event.reason}"))
+            elif isinstance(event, Displaced):
+                text = f"{show(event.path)}: the older version is kept as {show(event.kept_as)}"
+                self._on_report(Report("note", text))
+        kinds = (entry.kind for index, entry in enumerate(staged.entries) if index not in refused)
+        self.files += sum(kind != "directory" for kind in kinds)
+
+
+def _opened(data: memoryview, key_of: KeyOf) -> Packet:
+    packet = Packet(data)
+    origin = packet.header.origin
+    if key_of(origin) not in (None, packet.header.origin_key):
+        raise XferError(f"it claims to be from {origin}, but is signed by another key; ask there")
+    return packet

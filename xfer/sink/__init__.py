@@ -1,0 +1,1 @@
+"""The sink's side: verify and stage what arrives, publish it, and give receipts."""

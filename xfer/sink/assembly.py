@@ -1,0 +1,112 @@
+"""A large file being put together from its pieces, on disk.
+
+Beside the file lies a journal of the pieces written. Neither is synced until the end, so after
+an interruption the journal is only a hint, and each piece that it lists is read back.
+"""
+
+import os
+import threading
+from contextlib import suppress
+
+from bus.link.messages import PACKET_LIMIT
+from xfer import durable, linux
+from xfer.durable import Barrier
+from xfer.errors import DamagedPacket
+from xfer.packet import digests, pieces
+from xfer.packet.digests import Algorithm
+from xfer.packet.jar import Packet
+from xfer.packet.manifest import Entry, Header
+from xfer.packet.pieces import RECORD
+from xfer.ranges import Ranges
+from xfer.sink import writing
+from xfer.sink.inbox import Inbox
+from xfer.sink.staging import Staged
+
+_DATA = b"0"
+_JOURNAL = b"pieces"
+
+
+class Assembly:
+    """Several workers may write pieces at once. Making one opens, or makes, its stage."""
+
+    def __init__(self, inbox: Inbox, stage: str) -> None:
+        self._inbox, self._stage = inbox, stage
+        self._reserving = threading.Lock()
+        self._size: int | None = None
+        with inbox.opened() as opened:
+            with suppress(FileExistsError):
+                os.mkdir(stage, dir_fd=opened.staging)
+            with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+                self._barrier = Barrier(fd)
+        with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
+            os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
+        # Open from before the first write, so that its fsync reports every failure since.
+        self._data = durable.Descriptor(self._open(_DATA))
+        self._journal = durable.Descriptor(self._open(_JOURNAL))
+
+    def journalled(self, packets: int) -> Ranges:
+        """Never the last piece, whose manifest is needed to finish."""
+        held, number = Ranges(), 0
+        while part := os.pread(self._journal.fd, RECORD.size * 4096, number * RECORD.size):
+            whole = part[: len(part) - len(part) % RECORD.size]
+            for _, length, _ in RECORD.iter_unpack(whole):
+                if length:
+                    held.add(number)
+                number += 1
+            if len(whole) < len(part):
+                break
+        return held & Ranges.below(packets - 1)
+
+    def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
+        """The records of those pieces whose bytes still match their digest."""
+        good = {}
+        for number in numbers:
+            record = os.pread(self._journal.fd, RECORD.size, number * RECORD.size)
+            offset, length, _ = RECORD.unpack(record.ljust(RECORD.size, b"\0"))
+            if length <= PACKET_LIMIT and offset + length <= os.fstat(self._data.fd).st_size:
+                digest = algorithm.of_file(self._data.fd, offset, length)
+                if digest and RECORD.pack(offset, length, digest) == record:
+                    good[number] = record
+        return good
+
+    def take(self, packet: Packet) -> Entry:
+        (entry,), payloads = packet.verify()
+        if packet.is_hollow and not (
+            entry.length <= PACKET_LIMIT
+            and entry.digest == digests.of_zeros(packet.header.digests(), entry.length)
+        ):
+            raise DamagedPacket("it has no payload")
+        with self._reserving:
+            if self._size is None:
+                self._reserve(entry)
+        if entry.size != self._size:
+            raise DamagedPacket("its pieces disagree on the size of the file")
+        # A descriptor of its own, because O_DIRECT is switched on and off for it.
+        with durable.opened(_DATA, os.O_WRONLY, dir_fd=self._barrier.fd) as fd:
+            if packet.is_hollow:
+                writing.write_hole(fd, entry)
+            else:
+                writing.write_payload(fd, entry, payloads[0])
+        at = packet.header.packet * RECORD.size
+        durable.write_at(self._journal.fd, pieces.record(entry), at)
+        return entry
+
+    def finish(self, header: Header, manifest: bytes, entry: Entry) -> Staged:
+        """Call with the last packet's parts, once every piece is in."""
+        writing.set_metadata(self._data.fd, entry)
+        self._barrier.add(self._data.fd)
+        self._barrier.add(self._barrier.fd)
+        return Staged(self._stage, header, manifest, [entry], self._barrier)
+
+    def _reserve(self, entry: Entry) -> None:
+        """Claim the space for all of it now, so that two half files cannot fill the disk."""
+        status = os.fstat(self._data.fd)
+        if not entry.holes:
+            with self._inbox.opened() as opened:
+                self._inbox.check_room(opened, entry.size - status.st_blocks * 512)
+            linux.reserve(self._data.fd, entry.size)
+        os.ftruncate(self._data.fd, entry.size)
+        self._size = entry.size
+
+    def _open(self, name: bytes) -> int:
+        return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)

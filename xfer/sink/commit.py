@@ -1,0 +1,137 @@
+"""Make staged shipments durable under their final names, several for the price of one.
+
+The order of writes that makes a crash safe:
+
+1. Sync the staged files and their directories.
+2. Write and sync the intent, which lists them.
+3. Rename them into place, and sync every directory on the way to them.
+4. The caller syncs the receipts in the log, and only then sends them.
+5. `tidy` removes the intent, and after it the stages.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from bus import wire
+from bus.errors import BusError
+from xfer import durable
+from xfer.durable import Barrier
+from xfer.errors import DamagedPacket, XferError, cause
+from xfer.events import OfSink
+from xfer.ledger.owners import Owners
+from xfer.packet import manifest
+from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.publishing import Publisher
+from xfer.sink.staging import Staged
+
+_INTENT = ".intent"
+
+
+class _Intended(Struct):
+    stage: str
+    manifest: bytes
+    refusals: list[tuple[int, str]]
+
+
+class Committed(Struct):
+    intent: str
+    shipments: list[tuple[Staged, list[OfSink]]]
+
+
+def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
+    """If this raises, nothing was published, and the stages are to be thrown away."""
+    intent = batch[0].stage + _INTENT
+    with inbox.opened() as opened:
+        barrier = Barrier(opened.root)
+        if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
+            for staged, on_stage in written:
+                found = os.stat(staged.stage, dir_fd=opened.staging)
+                if not os.path.samestat(found, os.fstat(on_stage.fd)):
+                    raise XferError("the inbox was replaced while files were staged in it")
+            Barrier.wait(*(on_stage for _, on_stage in written))
+            durable.sync(opened.staging)
+            intended = [
+                _Intended(s.stage, s.manifest, list(s.refusals.items())) for s, _ in written
+            ]
+            durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
+        return Committed(intent, _publish(inbox, opened, owners, barrier, batch, False))
+
+
+def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> list[Committed]:
+    """Finish what the intents say, for the shipments that still lack our receipt."""
+    done = []
+    with inbox.opened() as opened:
+        for intent in sorted(name for name in os.listdir(opened.staging) if name.endswith(_INTENT)):
+            batch = _read_intent(inbox, opened, intent)
+            batch = [staged for staged in batch if is_awaited(staged.header.shipment)]
+            barrier = Barrier(opened.root)
+            done.append(Committed(intent, _publish(inbox, opened, owners, barrier, batch, True)))
+    return done
+
+
+def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
+    """For a commit that failed too: an intent must never outlive the files that it lists."""
+    with inbox.opened() as opened:
+        with suppress(FileNotFoundError):
+            os.unlink(intent, dir_fd=opened.staging)
+            durable.sync(opened.staging)
+        for stage in stages:
+            remove_stage(opened, stage)
+
+
+def abandon(inbox: Inbox, batch: list[Staged]) -> None:
+    tidy(inbox, batch[0].stage + _INTENT, [staged.stage for staged in batch])
+
+
+def sweep(inbox: Inbox, wanted: set[str]) -> None:
+    """Remove what earlier processes left in the staging directory. Call once no intent is left."""
+    with inbox.opened() as opened:
+        for entry in list(os.scandir(inbox.staging)):
+            if not entry.is_dir(follow_symlinks=False):
+                os.unlink(entry.name, dir_fd=opened.staging)
+            elif entry.name not in wanted:
+                remove_stage(opened, entry.name)
+
+
+def _publish(
+    inbox: Inbox,
+    opened: Opened,
+    owners: Owners,
+    barrier: Barrier,
+    batch: list[Staged],
+    is_recovery: bool,
+) -> list[tuple[Staged, list[OfSink]]]:
+    tree = Tree(inbox, opened, barrier)
+    publishers = [Publisher(staged, tree, barrier, owners, opened.marker) for staged in batch]
+    try:
+        with tree:
+            for publisher in publishers:
+                publisher.publish(is_recovery)
+        Barrier.wait(barrier)
+        owners.sync()
+    except (OSError, XferError) as error:
+        # Some may show, but nothing says that they will last. The origin keeps them all.
+        for publisher in publishers:
+            publisher.refuse_all(cause(error))
+    return [(s, p.events(bytes(inbox.path))) for s, p in zip(batch, publishers, strict=True)]
+
+
+def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
+    """What is damaged or gone is left out: with no receipt, the origin sends it again."""
+    batch = []
+    with suppress(BusError):
+        for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
+            with (
+                suppress(FileNotFoundError, DamagedPacket),
+                durable.opened(item.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
+            ):
+                header = manifest.read_header(item.manifest)
+                entries = manifest.read_entries(item.manifest, header)
+                refusals = dict(item.refusals)
+                batch.append(
+                    Staged(item.stage, header, item.manifest, entries, Barrier(fd), refusals)
+                )
+    return batch

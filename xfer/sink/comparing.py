@@ -1,0 +1,117 @@
+"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes."""
+
+import os
+import stat
+
+from xfer import durable
+from xfer.errors import XferError
+from xfer.events import Surveyed
+from xfer.ledger.owners import Owners
+from xfer.packet.digests import Algorithm
+from xfer.packet.jar import Packet
+from xfer.packet.manifest import Entry, Header
+from xfer.paths import CARRIED_MODE, KINDS, Fingerprint, fingerprint
+from xfer.ranges import Ranges
+from xfer.sink.inbox import Inbox, Tree
+from xfer.sink.staging import Staged, stage_name
+
+
+class Differs(XferError):
+    """The inbox does not hold this file."""
+
+
+def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
+    entries, _ = packet.verify()
+    lacks, unsure, same = [], [], []
+    missing: bytes | None = None
+    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        for index, entry in enumerate(entries):
+            if missing is not None and entry.path.startswith(missing):
+                lacks.append(index)
+                continue
+            try:
+                directory, name = tree.parent_of(entry.path)
+            except (OSError, XferError):
+                missing = entry.path[: entry.path.rfind(b"/") + 1] or None
+                lacks.append(index)
+                continue
+            status = _status(directory, name, entry)
+            if status is None:
+                lacks.append(index)
+            elif (status.st_mtime_ns, status.st_mode & CARRIED_MODE[entry.kind]) != (
+                entry.mtime_ns,
+                entry.mode,
+            ):
+                unsure.append(index)
+            else:
+                same.append(index)
+        # Another origin's file may look the same by chance.
+        paths = [entries[index].path for index in same]
+        unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
+    shipment = packet.header.shipment
+    return Surveyed(shipment, bytes(inbox.path), opened.marker, Ranges(lacks), Ranges(unsure))
+
+
+def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
+    entries, _ = packet.verify()
+    algorithm = packet.header.digests()
+    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        found = {index: _match(tree, entry, algorithm) for index, entry in enumerate(entries)}
+    matches = {index: seen for index, seen in found.items() if seen}
+    return _compared(packet.header, packet.manifest.text, entries, matches)
+
+
+class Comparison:
+    """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._seen: set[Fingerprint] = set()
+
+    def take(self, packet: Packet) -> Entry:
+        (entry,), _ = packet.verify()
+        with self._inbox.opened() as opened, Tree(self._inbox, opened) as tree:
+            seen = _match(tree, entry, packet.header.digests())
+        if seen is None:
+            raise Differs
+        self._seen.add(seen)
+        return entry
+
+    def finish(self, header: Header, manifest: bytes, entry: Entry) -> Staged:
+        if len(self._seen) != 1:
+            raise Differs
+        return _compared(header, manifest, [entry], {0: next(iter(self._seen))})
+
+
+def _compared(
+    header: Header, manifest: bytes, entries: list[Entry], matches: dict[int, Fingerprint]
+) -> Staged:
+    return Staged(stage_name(header.shipment), header, manifest, entries, matches=matches)
+
+
+def _status(directory: int, name: bytes, entry: Entry) -> os.stat_result | None:
+    """None unless the name holds the same kind of thing, of the same size."""
+    try:
+        status = os.lstat(name, dir_fd=directory)
+    except OSError:
+        return None
+    if KINDS.get(stat.S_IFMT(status.st_mode)) != entry.kind:
+        return None
+    return status if entry.kind == "directory" or status.st_size == entry.size else None
+
+
+def _match(tree: Tree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
+    try:
+        directory, name = tree.parent_of(entry.path)
+        status = _status(directory, name, entry)
+        if status is None or entry.kind == "directory":
+            return None
+        if entry.kind == "symlink":
+            is_same = algorithm.of(os.readlink(name, dir_fd=directory)) == entry.digest
+        else:
+            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                is_same = algorithm.of_file(fd, entry.offset, entry.length) == entry.digest
+                is_same &= fingerprint(os.fstat(fd)) == fingerprint(status)
+    except (OSError, XferError):
+        return None
+    return fingerprint(status) if is_same else None

@@ -1,0 +1,189 @@
+"""An inbox on disk, and the only way into it: by descriptor, one directory at a time.
+
+No path can leave the inbox, pass through a symlink, or reach its staging directory.
+"""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from xfer import durable, paths
+from xfer.durable import Barrier
+from xfer.errors import XferError, show
+from xfer.packet.manifest import Header
+from xfer.paths import MARKER, STAGING
+
+_SUBDIRECTORY = durable.DIRECTORY | os.O_NOFOLLOW
+_LOG_MARGIN_BYTES = 4 << 20
+
+
+class InboxMissing(XferError):
+    def __init__(self, inbox: Path) -> None:
+        super().__init__(
+            f"{show(inbox)} has lost its .xfer directory, so nothing is delivered there. "
+            "If it is a mount point, mount it again. To use it as it is, make that directory."
+        )
+
+
+class Opened(Struct):
+    root: int
+    staging: int  # This node's own directory under `.xfer/`.
+    marker: str
+
+
+class Inbox:
+    def __init__(self, path: Path, node: str, home: Path | None = None) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.staging = self.path / STAGING.decode() / f"{node}.staging"
+        self._home = home
+        inside = home is not None and home.is_relative_to(self.path)
+        # If the node's home lies in the inbox, no sender may write there.
+        self.barred = bytes(home.relative_to(self.path)).lower() if home and inside else None
+
+    def create(self) -> None:
+        durable.make_directories(self.staging.parent)
+        with self.opened():
+            pass
+
+    @contextmanager
+    def opened(self) -> Iterator[Opened]:
+        """Looks the inbox up anew each time, to notice a lost mount."""
+        if not self.staging.parent.is_dir():
+            raise InboxMissing(self.path)
+        marker = paths.marker_of(bytes(self.path)) or self._make_marker()
+        with durable.opened(self.path, durable.DIRECTORY) as root:
+            inside = bytes(self.staging.relative_to(self.path))
+            with suppress(FileExistsError):
+                os.mkdir(inside, 0o700, dir_fd=root)
+                durable.sync_path(self.staging.parent)
+            with durable.opened(inside, _SUBDIRECTORY, dir_fd=root) as staging:
+                yield Opened(root, staging, marker)
+
+    def check_room(self, opened: Opened, size: int) -> None:
+        """Never take the last of a disk that also holds the log, which must say why we wait."""
+        disk = os.fstatvfs(opened.staging)
+        if self._home and self._home.stat().st_dev == os.fstat(opened.staging).st_dev:
+            size += _LOG_MARGIN_BYTES
+        free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+        if disk.f_blocks and free * disk.f_frsize < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def discard(self, stage: str) -> None:
+        with self.opened() as opened:
+            remove_stage(opened, stage)
+
+    def _make_marker(self) -> str:
+        file = self.staging.parent / MARKER.decode()
+        with suppress(FileExistsError):
+            durable.write_file(file, f"{os.urandom(12).hex()}\n".encode(), replace=False)
+        marker = paths.marker_of(bytes(self.path))
+        if not marker:
+            raise XferError(f"{show(file)} is empty or unreadable. Delete it.")
+        return marker
+
+
+def remove_stage(opened: Opened, stage: str) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(stage, dir_fd=opened.staging)
+
+
+class _Level(Struct):
+    name: bytes
+    fd: int
+    mode_to_restore: int | None = None
+
+
+class Tree:
+    """Holds open the directories down to the last path. With a barrier, it syncs all it enters."""
+
+    def __init__(self, inbox: Inbox, opened: Opened, barrier: Barrier | None = None) -> None:
+        self._barred, self._barrier = inbox.barred, barrier
+        self._levels = [_Level(b"", os.dup(opened.root))]
+        self._device = os.fstat(opened.root).st_dev
+        self._entered: bytes | None = None
+
+    def __enter__(self) -> "Tree":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave_to(0)
+
+    def parent_of(self, path: bytes, making: Header | None = None) -> tuple[int, bytes]:
+        """The directory and the name in it. With `making`, it is made, and made writable."""
+        self.check(path)
+        directory, _, name = path.rpartition(b"/")
+        if directory != self._entered:
+            self.enter(directory, making)
+        return self._levels[-1].fd, name
+
+    def check(self, path: bytes) -> None:
+        paths.check_path(path)
+        if self._barred and (self._barred == b"." or paths.lies_in(path.lower(), self._barred)):
+            raise XferError("the path leads into the sink's own home")
+
+    def enter(self, directory: bytes, making: Header | None) -> int:
+        names = directory.split(b"/") if directory else []
+        self._entered, depth = None, 0
+        for level, name in zip(self._levels[1:], names, strict=False):
+            if level.name != name:
+                break
+            depth += 1
+        self._leave_to(depth + 1)
+        for name in names[depth:]:
+            self._descend(name, making)
+        if making:
+            self._make_writable()
+        self._entered = directory
+        return self._levels[-1].fd
+
+    def keep_mode(self) -> None:
+        """The mode just given to the directory last entered is to stay."""
+        self._levels[-1].mode_to_restore, self._entered = None, None
+
+    def _descend(self, name: bytes, making: Header | None) -> None:
+        parent = self._levels[-1].fd
+        try:
+            fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
+        except FileNotFoundError:
+            if making is None:
+                raise
+            self._make_writable()
+            is_into = len(self._levels) <= making.into_depth
+            with suppress(FileExistsError):
+                mode = 0o777 if is_into else int(making.directory_mode, 8) | 0o700
+                os.mkdir(name, mode, dir_fd=parent)
+            fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
+        except NotADirectoryError:
+            raise XferError(
+                f"{show(name)} is a file or symlink there, not a directory; move it away"
+            ) from None
+        if os.fstat(fd).st_dev != self._device:
+            os.close(fd)
+            raise XferError(f"{show(name)} is another file system there; give it its own inbox")
+        self._levels.append(_Level(name, fd))
+
+    def _make_writable(self) -> None:
+        """A read-only directory still receives files. The inbox's own mode is the operator's."""
+        level = self._levels[-1]
+        status = os.fstat(level.fd)
+        is_ours = status.st_uid == os.geteuid() and len(self._levels) > 1
+        if is_ours and not status.st_mode & stat.S_IWUSR:
+            os.fchmod(level.fd, status.st_mode | stat.S_IWUSR)
+            level.mode_to_restore = status.st_mode
+
+    def _leave_to(self, depth: int) -> None:
+        while len(self._levels) > depth:
+            level = self._levels.pop()
+            try:
+                if level.mode_to_restore is not None:
+                    os.fchmod(level.fd, level.mode_to_restore)
+                if self._barrier:
+                    self._barrier.add(level.fd)
+            finally:
+                os.close(level.fd)

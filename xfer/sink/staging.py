@@ -1,0 +1,79 @@
+"""Verify a one-packet shipment, and write it under `.xfer/`. Nothing of it shows yet."""
+
+import os
+
+from msgspec import Struct
+
+from bus.names import id_of, owner
+from xfer import durable
+from xfer.durable import Barrier
+from xfer.errors import cause
+from xfer.packet.jar import Packet
+from xfer.packet.manifest import Entry, Header
+from xfer.paths import Fingerprint
+from xfer.sink import writing
+from xfer.sink.inbox import Inbox, remove_stage
+from xfer.sink.writing import Refusal
+
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+class Staged(Struct, eq=False):
+    """A whole shipment, verified and ready to be published. File n is `STAGE/n`."""
+
+    stage: str
+    header: Header  # Of its last packet.
+    manifest: bytes
+    entries: list[Entry]
+    barrier: Barrier | None = None  # On its stage directory.
+    refusals: dict[int, str] = {}
+    # If it was only compared: the files of the inbox found equal, as they looked then.
+    matches: dict[int, Fingerprint] | None = None
+
+
+def stage_name(shipment: str) -> str:
+    return f"{owner(shipment)}.{id_of(shipment)}"
+
+
+def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
+    entries, payloads = packet.verify()
+    stage = stage_name(packet.header.shipment)
+    staged = Staged(stage, packet.header, packet.manifest.text, entries)
+    with inbox.opened() as opened:
+        remove_stage(opened, stage)
+        inbox.check_room(opened, sum([entry.length for entry in entries if not entry.holes]))
+        os.mkdir(stage, dir_fd=opened.staging)
+        try:
+            with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+                staged.barrier = barrier = Barrier(fd, len(entries))
+            for index, entry in enumerate(entries):
+                try:
+                    _write(barrier, b"%d" % index, entry, payloads[index])
+                except (OSError, Refusal) as error:
+                    if not writing.is_refusal(error):
+                        raise
+                    staged.refusals[index] = cause(error)
+            barrier.add(barrier.fd)
+        except OSError:
+            remove_stage(opened, stage)
+            raise
+    return staged
+
+
+def _write(barrier: Barrier, name: bytes, entry: Entry, payload: memoryview) -> None:
+    if entry.kind == "file":
+        fd = os.open(name, _CREATE, 0o600, dir_fd=barrier.fd)
+        try:
+            writing.write_payload(fd, entry, payload)
+            if entry.holes:
+                os.ftruncate(fd, entry.size)
+            writing.set_metadata(fd, entry)
+            barrier.add(fd)
+        finally:
+            os.close(fd)
+    elif entry.kind == "symlink":
+        try:
+            os.symlink(payload.tobytes(), name, dir_fd=barrier.fd)
+        except (ValueError, FileNotFoundError, PermissionError) as error:
+            raise Refusal(f"the symlink cannot be made: {cause(error)}") from None
+        os.utime(name, ns=writing.times_of(entry), dir_fd=barrier.fd, follow_symlinks=False)

@@ -1,0 +1,1 @@
+"""The origin's side: find originals, pack them into shipments, and free them once released."""

@@ -1,0 +1,192 @@
+"""Delete released originals, and only if each is still exactly the file that was read.
+
+The release is synced in the log before this runs. Then, for each file and under its flock:
+check it, rename it to a private name, check that, unlink it. On a mismatch, and after a crash,
+the file is put back without overwriting anything.
+"""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import groupby
+
+from msgspec import Struct
+
+from bus.names import id_of
+from xfer import durable, linux
+from xfer.errors import XferError, cause, show
+from xfer.events import Deleted, File, Kept
+from xfer.packet.digests import Algorithm
+from xfer.paths import fingerprint
+from xfer.source.originals import Reading
+
+PRIVATE_PREFIX = b".xfer-deleting-"
+_HARD_LINKS_REMEMBERED = 50_000
+
+
+class _Differs(XferError):
+    def __init__(self) -> None:
+        super().__init__("it changed after it was read")
+
+
+class Freed(Struct):
+    deleted: Deleted
+    changed: list[Kept]  # These have a new version to ship.
+    kept: list[Kept]
+
+
+def private_name(shipment: str, index: int) -> bytes:
+    return b"%b%b-%d" % (PRIVATE_PREFIX, id_of(shipment).encode(), index)
+
+
+class Freer:
+    def __init__(self) -> None:
+        # Unlinking one hard link changes the ctime of the others. For each such file: the ctimes
+        # that only our own unlinks have led away from, the last being the one we left it with.
+        self._ctimes: dict[tuple[int, int], list[int]] = {}
+
+    def free(self, shipment: str, algorithm: Algorithm, readings: dict[int, Reading]) -> Freed:
+        freed = Freed(Deleted(shipment), [], [])
+        barriers: dict[int, durable.Barrier] = {}
+        by_parent = groupby(readings, lambda i: os.path.dirname(readings[i].original.source))
+        for parent, group in by_parent:
+            left = list(group)
+            try:
+                with durable.opened(parent, durable.DIRECTORY) as directory:
+                    device = os.fstat(directory).st_dev
+                    if device not in barriers:
+                        barriers[device] = durable.Barrier(directory)
+                    for index in left:
+                        self._free_one(directory, index, readings[index], algorithm, freed)
+                    barriers[device].add(directory)
+            except OSError as error:
+                sources = ((i, readings[i].original.source) for i in left)
+                freed.kept.extend(Kept(shipment, i, source, cause(error)) for i, source in sources)
+        # Or a power cut could bring back a private name that the log calls deleted.
+        for barrier in barriers.values():
+            with suppress(OSError):
+                durable.Barrier.wait(barrier)
+        return freed
+
+    def _free_one(
+        self, directory: int, index: int, reading: Reading, algorithm: Algorithm, freed: Freed
+    ) -> None:
+        shipment, original = freed.deleted.shipment, reading.original
+        name, private = os.path.basename(original.source), private_name(shipment, index)
+        try:
+            if original.kind == "file":
+                self._delete_file(directory, name, private, reading, algorithm)
+            elif original.kind == "symlink":
+                _delete_symlink(directory, name, private, reading, algorithm)
+            elif not _remove_if_empty(directory, name):
+                return
+            freed.deleted.files.add(index)
+        except _Differs as error:
+            freed.changed.append(Kept(shipment, index, original.source, cause(error)))
+        except FileNotFoundError:
+            pass  # Somebody else removed it.
+        except (OSError, XferError) as error:
+            freed.kept.append(Kept(shipment, index, original.source, cause(error)))
+
+    def _delete_file(
+        self, directory: int, name: bytes, private: bytes, reading: Reading, algorithm: Algorithm
+    ) -> None:
+        read = reading.original.status
+        if fingerprint(os.lstat(name, dir_fd=directory))[:4] != fingerprint(read)[:4]:
+            raise _Differs
+        with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+            if not durable.lock(fd, fcntl.LOCK_EX):
+                raise XferError("another process has it locked; run again when that is done")
+            before = os.fstat(fd)
+            ctimes = self._ctimes.pop((read.st_dev, read.st_ino), [])
+            if ctimes[-1:] != [before.st_ctime_ns]:
+                ctimes = [before.st_ctime_ns]
+            # A ctime that we did not cause may be a sink's, telling another node "already here".
+            is_same = (
+                fingerprint(before)[:4] == fingerprint(read)[:4] and read.st_ctime_ns in ctimes
+            )
+            if is_same and not (reading.is_settled and read.st_ctime_ns == before.st_ctime_ns):
+                is_same = (
+                    before.st_mode == read.st_mode
+                    and algorithm.of_file(fd, 0, read.st_size) == reading.digest
+                    and linux.read_attributes(fd) == reading.attributes
+                )
+            is_watched = linux.watch_for_writers(fd)
+            if is_watched is False:
+                raise XferError("a writer has it open; run again when that is done")
+            if not is_same or fingerprint(os.fstat(fd)) != fingerprint(before):
+                raise _Differs
+            _delete(directory, name, private, read, fd if is_watched else None)
+            if before.st_nlink > 1:
+                self._ctimes[read.st_dev, read.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
+                if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
+                    del self._ctimes[next(iter(self._ctimes))]
+
+
+def put_back(files: Iterable[File]) -> list[Kept]:
+    """After a crash: give their names back to the originals that were about to be unlinked."""
+    stuck = []
+    for file in files:
+        parent, name = os.path.split(file.source)
+        private = private_name(file.shipment, file.index)
+        try:
+            if os.path.lexists(os.path.join(parent, private)):
+                with durable.opened(parent, durable.DIRECTORY) as directory:
+                    _put_back(directory, private, name)
+        except (OSError, XferError) as error:
+            stuck.append(Kept(file.shipment, file.index, file.source, cause(error)))
+    return stuck
+
+
+def _delete_symlink(
+    directory: int, name: bytes, private: bytes, reading: Reading, algorithm: Algorithm
+) -> None:
+    with durable.opened(b".", durable.DIRECTORY, dir_fd=directory) as fd:
+        if not durable.lock(fd, fcntl.LOCK_EX):  # A symlink has no lock of its own.
+            raise XferError("another process has its directory locked; run again")
+        read = reading.original.status
+        if fingerprint(os.lstat(name, dir_fd=directory)) != fingerprint(read):
+            raise _Differs
+        if algorithm.of(os.readlink(name, dir_fd=directory)) != reading.digest:
+            raise _Differs
+        _delete(directory, name, private, read, None)
+
+
+def _delete(
+    directory: int, name: bytes, private: bytes, read: os.stat_result, watched: int | None
+) -> None:
+    durable.take_away(directory, name, private)
+    try:
+        is_same = fingerprint(os.lstat(private, dir_fd=directory))[:4] == fingerprint(read)[:4]
+        if not is_same or (watched is not None and linux.writer_came(watched)):
+            raise _Differs
+        os.unlink(private, dir_fd=directory)
+    except (OSError, _Differs):
+        _put_back(directory, private, name)
+        raise
+
+
+def _put_back(directory: int, private: bytes, name: bytes) -> None:
+    try:
+        durable.rename_new(directory, private, directory, name)
+    except FileExistsError:
+        taken = os.lstat(name, dir_fd=directory)
+        if not os.path.samestat(taken, os.lstat(private, dir_fd=directory)):
+            raise XferError(
+                f"a new file took its name, so the old one is kept as {show(private)}"
+            ) from None
+        os.unlink(private, dir_fd=directory)  # Putting it back was itself cut short.
+    durable.sync(directory)
+
+
+def _remove_if_empty(directory: int, name: bytes) -> bool:
+    try:
+        os.rmdir(name, dir_fd=directory)
+    except OSError as error:
+        # It holds what was kept, skipped or is new, or it is a mount point.
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+            raise
+        return False
+    return True

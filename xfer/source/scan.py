@@ -1,0 +1,154 @@
+"""Walk the roots of a send, a bounded lot at a time. Symlinks are never followed.
+
+A directory comes after all that it holds, because delivering into it would change its mtime.
+"""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from xfer import paths
+from xfer.actions import Report
+from xfer.errors import XferError, show
+from xfer.events import Failed, Skipped
+from xfer.source.freeing import PRIVATE_PREFIX
+from xfer.source.job import Job
+from xfer.source.originals import Original, Place, Root, advice, ancestors, find_roots
+
+LOT_FILES = 1000
+_LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
+_SORTED_NAMES = 20_000
+_SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
+
+Problem = Failed | Skipped
+
+
+class Found(Struct):
+    """Either files and symlinks, or directories."""
+
+    originals: list[Original]
+    problems: list[Problem]
+
+
+class Scanner:
+    def __init__(self, roots: Sequence[Root], home: bytes, job: str) -> None:
+        self._home = home
+        # Private names made since this job began are its own, and gone again in a moment.
+        self._own_private = PRIVATE_PREFIX + job.encode()
+        self._lots = self._in_lots(item for root in roots for item in self._walk(root))
+
+    def next(self) -> Found | None:
+        return next(self._lots, None)
+
+    def __iter__(self) -> Iterator[Found]:
+        return self._lots
+
+    def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[Found]:
+        files, directories = Found([], []), Found([], [])
+        file_names = directory_names = 0
+        most = LOT_FILES // 8  # Small at first, so that the sink starts early.
+        for item in items:
+            if not isinstance(item, Original):
+                files.problems.append(item)
+            elif item.kind == "directory":
+                directories.originals.append(item)
+                directory_names += len(item.source) + len(item.path)
+            else:
+                files.originals.append(item)
+                file_names += len(item.source) + len(item.path)
+            full = len(directories.originals) >= LOT_FILES or directory_names > _LOT_NAME_BYTES
+            if (
+                full
+                or len(files.originals) + len(files.problems) >= most
+                or (file_names > _LOT_NAME_BYTES)
+            ):
+                yield files
+                files, file_names, most = Found([], []), 0, min(2 * most, LOT_FILES)
+            if full:
+                yield directories
+                directories, directory_names = Found([], []), 0
+        yield files
+        yield directories
+
+    def _walk(self, root: Root) -> Iterator[Original | Problem]:
+        markers = frozenset(filter(None, map(paths.marker_of, ancestors(root.source))))
+        top = self._look(root.source, root.path, Place(root, 0o777, markers))
+        if isinstance(top, Skipped):  # It was asked for by name.
+            top = Failed(top.path, top.source, top.reason)
+        stack: list[Iterator[Original | Problem]] = [iter([top])]
+        open_directories: list[Original] = []
+        while stack:
+            for item in stack[-1]:
+                if isinstance(item, Original) and item.kind == "directory":
+                    stack.append(self._children(item))
+                    open_directories.append(item)
+                    break
+                yield item
+            else:
+                stack.pop()
+                if open_directories:
+                    directory = open_directories.pop()
+                    is_wanted = open_directories or not root.contents_only
+                    if is_wanted and os.access(directory.source, os.R_OK):
+                        yield directory
+
+    def _children(self, directory: Original) -> Iterator[Original | Problem]:
+        source, above = directory.source.rstrip(b"/") + b"/", directory.place
+        path = directory.path + b"/" if directory.path else b""
+        marker = paths.marker_of(directory.source)
+        place = Place(
+            above.root,
+            above.mode & directory.status.st_mode,
+            above.inboxes | {marker} if marker else above.inboxes,
+        )
+        directory.place = Place(above.root, above.mode, place.inboxes)
+        try:
+            with os.scandir(source) as entries:
+                while names := sorted(entry.name for entry in islice(entries, _SORTED_NAMES)):
+                    for name in names:
+                        if not name.startswith((b".x", b".X")):
+                            yield self._look(source + name, path + name, place)
+                        elif name != paths.STAGING or not marker:
+                            yield from self._look_reserved(source, path, name, place)
+        except OSError as error:
+            yield directory.failed(advice(error))
+
+    def _look_reserved(
+        self, source: bytes, path: bytes, name: bytes, place: Place
+    ) -> Iterator[Original | Problem]:
+        if name.lower() == paths.STAGING:
+            yield Skipped(path + name, source + name, "that name is reserved for inboxes")
+        elif not name.startswith(PRIVATE_PREFIX):
+            yield self._look(source + name, path + name, place)
+        elif name < self._own_private:
+            reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"
+            yield Failed(path + name, source + name, reason)
+
+    def _look(self, source: bytes, path: bytes, place: Place) -> Original | Problem:
+        try:
+            status = os.lstat(source)
+            if len(path) > paths.PATH_LIMIT:
+                paths.check_path(path)
+        except (OSError, XferError) as error:
+            return Failed(path, source, advice(error))
+        bits = status.st_mode & 0o170000
+        kind = paths.KINDS.get(bits)
+        if kind is None:
+            return Skipped(path, source, f"it is {_SPECIAL.get(bits, 'a device')}")
+        if source == self._home:
+            return Skipped(path, source, "it is this node's home, and holds its secret key")
+        return Original(source, path, kind, status, place)
+
+
+def report_of(problem: Problem) -> Report:
+    if isinstance(problem, Skipped):
+        return Report("note", f"{show(problem.source)}: skipped: {problem.reason}")
+    return Report("problem", f"{show(problem.source)}: {problem.reason}")
+
+
+def measure(job: Job, home: bytes) -> int:
+    roots, _ = find_roots(job.paths, job.into, job.move)
+    return sum(original.size for found in Scanner(roots, home, "") for original in found.originals)

@@ -1,0 +1,95 @@
+"""Ask the sinks which originals of a lot they lack, judging by size and mtime.
+
+The question is a hollow packet and the answer is an event, so it travels as everything else
+does. An answer only spares work. It never counts toward a release.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import Struct, structs
+
+from bus.clock import Clock
+from bus.keys import SecretKey
+from bus.names import Ids
+from xfer.actions import Emit, Passed, Work
+from xfer.events import Surveyed, Waiting
+from xfer.ledger.fold import Fact
+from xfer.packet.manifest import Header
+from xfer.source import packing
+from xfer.source.originals import Original
+from xfer.source.packing import Terms
+from xfer.spool.queues import Queues
+
+_FIRST_PATIENCE_S = 2.0
+_LONGEST_PATIENCE_S = 30.0
+
+
+class Survey(Struct, eq=False):
+    header: Header
+    on_answer: Callable[[str, Surveyed | Waiting], None]
+    # For each sink yet to answer: when to ask again, or None while the question is in its queue.
+    due_s: dict[str, float | None]
+    packet: memoryview | None = None
+    patience_s: float = _FIRST_PATIENCE_S
+
+
+class Surveyor:
+    def __init__(
+        self, name: str, key: SecretKey, queues: Queues, clock: Clock, ids: Ids, emit: Emit
+    ) -> None:
+        self._name, self._key, self._queues = name, key, queues
+        self._clock, self._ids, self._emit = clock, ids, emit
+        self._open: dict[str, Survey] = {}
+
+    def ask(
+        self,
+        terms: Terms,
+        sinks: tuple[str, ...],
+        originals: list[Original],
+        on_answer: Callable[[str, Surveyed | Waiting], None],
+    ) -> Survey:
+        header = terms.header(self._key, f"{self._name}/{self._ids.next()}", sinks, ())
+        header = structs.replace(header, purpose="survey", priority=9)
+        survey = self._open[header.shipment] = Survey(header, on_answer, dict.fromkeys(sinks))
+
+        def made(packet: memoryview) -> None:
+            survey.packet = packet
+            if survey.due_s:
+                self._queues.add(header, list(survey.due_s), packet)
+
+        self._emit(Work("read", partial(packing.survey, header, self._key, originals), made))
+        return survey
+
+    def withdraw(self, survey: Survey, sink: str) -> None:
+        survey.due_s.pop(sink, None)
+        self._queues.release(f"{survey.header.shipment}/{sink}")
+        if not survey.due_s:
+            self._open.pop(survey.header.shipment, None)
+
+    def link_up(self, sink: str) -> None:
+        for survey in self._open.values():
+            if survey.due_s.get(sink) is not None:
+                survey.due_s[sink] = self._clock.now_s
+
+    def tick(self) -> None:
+        for survey in self._open.values():
+            due = [
+                s for s, at in survey.due_s.items() if at is not None and at <= self._clock.now_s
+            ]
+            if due and survey.packet is not None:
+                survey.due_s |= dict.fromkeys(due)
+                survey.patience_s = min(2 * survey.patience_s, _LONGEST_PATIENCE_S)
+                self._queues.add(survey.header, due, survey.packet)
+
+    def on_passed(self, passed: Passed) -> None:
+        survey = self._open.get(passed.shipment)
+        if survey and passed.sink in survey.due_s:
+            survey.due_s[passed.sink] = self._clock.now_s + survey.patience_s
+
+    def on_fact(self, fact: Fact) -> None:
+        survey = self._open.get(fact.event.shipment)
+        if survey and fact.author in survey.due_s and isinstance(fact.event, Surveyed | Waiting):
+            if isinstance(fact.event, Surveyed):
+                self.withdraw(survey, fact.author)
+            survey.on_answer(fact.author, fact.event)

@@ -1,0 +1,81 @@
+"""Where queued packets lie. Both stores hold caches: the origin can make any packet again."""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from bus import buffers
+from xfer import durable
+from xfer.actions import Lane
+
+
+class Store(Protocol):
+    lane: Lane
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        """Queue one packet for each of the sinks, holding its bytes once."""
+
+    def get(self, name: str, sink: str) -> memoryview:
+        """Raises FileNotFoundError if it is not there."""
+
+    def remove(self, name: str, sink: str) -> None: ...
+
+    def held(self) -> list[tuple[str, str]]:
+        """The name and sink of all that is queued."""
+
+
+class MemoryStore:
+    lane: Lane = "now"
+
+    def __init__(self) -> None:
+        self._packets: dict[tuple[str, str], memoryview] = {}
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        self._packets |= {(name, sink): data for sink in sinks}
+
+    def get(self, name: str, sink: str) -> memoryview:
+        if (name, sink) not in self._packets:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return self._packets[name, sink]
+
+    def remove(self, name: str, sink: str) -> None:
+        self._packets.pop((name, sink), None)
+
+    def held(self) -> list[tuple[str, str]]:
+        return sorted(self._packets)
+
+
+class DirectoryStore:
+    """`queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
+
+    lane: Lane = "spool"
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        first, *others = files = [self._file(name, sink) for sink in sinks]
+        for file in files:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        durable.write_file(first, data, 0o600, synced=False)
+        for file in others:
+            file.unlink(missing_ok=True)
+            file.hardlink_to(first)
+
+    def get(self, name: str, sink: str) -> memoryview:
+        with durable.opened(self._file(name, sink), durable.READ) as fd:
+            data = buffers.take(os.fstat(fd).st_size)
+            if not durable.read_at(fd, data, 0):
+                raise OSError(errno.EIO, "the packet shrank while it was read")
+        return data
+
+    def remove(self, name: str, sink: str) -> None:
+        self._file(name, sink).unlink(missing_ok=True)
+
+    def held(self) -> list[tuple[str, str]]:
+        return sorted((file.stem, file.parent.name) for file in self._root.glob("*/*.jar"))
+
+    def _file(self, name: str, sink: str) -> Path:
+        return self._root / sink / f"{name}.jar"
