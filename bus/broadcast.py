@@ -23,6 +23,7 @@ BATCH_BYTES = 1 << 20
 STREAM_BYTES = 4 << 20  # Keeps log files small.
 _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
+_GATHER_S = 0.025
 
 
 class Policy(Protocol):
@@ -109,6 +110,7 @@ class Broadcast:
         self._await_next: list[Callable[[], None]] = []
         self._await_writing: list[Callable[[], None]] = []
         self._retry_at_s: float | None = None
+        self._wrote_at_s = -_GATHER_S
         for chain, position in held.items():
             if chain.author == name:
                 ids.move_past(position.stream)
@@ -156,13 +158,19 @@ class Broadcast:
                 for batch in streams.batches(text):
                     self._on_batch(link, neighbour, batch)
 
-    def flush(self) -> None:
-        """Start the next write. What gathers during one write shares the sync of the next."""
+    def flush(self, is_busy: bool = False) -> None:
+        """Start the next write. What gathers during one write shares the sync of the next.
+
+        While links are busy with packets anyway, more is left to gather.
+        """
         if self._retry_at_s is not None and self._clock.now_s >= self._retry_at_s:
             self._retry_at_s = None
             self._emit(Append(self._writing))
         if self._writing or self.is_synced():
             return
+        if is_busy and self._clock.now_s < self._wrote_at_s + _GATHER_S:
+            return
+        self._wrote_at_s = self._clock.now_s
         for topic, posted in self._posted.items():
             for lines in _cut(b"".join(posted)):
                 self._seal(Chain(topic, self._name), lines)

@@ -130,11 +130,14 @@ class Node:
         while True:
             while self._actions:
                 self._route(self._actions.popleft(), effects)
-            for core in (*self._sendings, self._shipper, self._router, self._sink):
-                if core and not self._is_winding_down:
+            is_busy = not self._is_winding_down and any(map(Session.is_busy, self._sessions.values()))
+            if not self._is_winding_down:
+                for core in (*self._sendings, self._shipper, self._router):
                     core.pump()
+                if self._sink:
+                    self._sink.pump(is_busy)
             if not self._actions:
-                self._bus.flush()
+                self._bus.flush(is_busy)
                 for link in self._sessions.values():
                     link.flush()
             if not self._actions:

@@ -26,6 +26,7 @@ class Chunk(Struct, tag="chunk"):
     lane: Lane
     size: Count
     offset: Count
+    wants_ack: bool
     label: bytes = b""  # With the first chunk of a packet.
 
 

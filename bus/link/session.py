@@ -123,6 +123,10 @@ class Session:
             return False
         return _fits(size, self._untaken_there, self._peer_room)
 
+    def is_busy(self) -> bool:
+        """Whether packets are streaming, one way or the other."""
+        return len(self._untaken_there) > 1 or PACKETS in self._arriving or len(self._untaken_here) > 1
+
     def send_packet(self, label: bytes, data: memoryview) -> int:
         self._packets_sent += 1
         self._untaken_there[self._packets_sent] = len(data)
@@ -192,7 +196,7 @@ class Session:
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
-        self._owes_ack = True
+        self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
         if (chunk.offset, chunk.size) != (transfer.offset, len(transfer.data)) or end > chunk.size:
@@ -233,8 +237,9 @@ class Session:
             raise BusError("chunks were acknowledged that were never sent")
         self._chunks_acknowledged = chunks
         arrived = [self._in_flight.popleft() for _ in range(count)]
-        for chunk in arrived:
-            self._window.acknowledged(chunk.size, self._clock.now_s - chunk.sent_at_s)
+        if arrived:
+            round_trip_s = self._clock.now_s - arrived[-1].sent_at_s
+            self._window.acknowledged(sum(chunk.size for chunk in arrived), round_trip_s)
         if any(chunk.lane == PACKETS or not chunk.is_all for chunk in arrived):
             self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane == PACKETS)))
 
@@ -246,8 +251,8 @@ class Session:
             transfer = self._lanes[lane][0]
             size, offset = len(transfer.data), transfer.offset
             data = transfer.data[offset : offset + self._window.chunk_bytes()]
-            self._say(Chunk(lane, size, offset, b"" if offset else transfer.label), data)
-            self._window.sent(len(data))
+            wants_ack = self._window.sent(len(data)) or offset + len(data) == size
+            self._say(Chunk(lane, size, offset, wants_ack, b"" if offset else transfer.label), data)
             self._in_flight.append(_InFlight(self._clock.now_s, len(data), lane, len(data) == size))
             transfer.offset += len(data)
             if transfer.offset == size:

@@ -14,7 +14,7 @@ _LARGEST = 32 << 20
 class Window:
     def __init__(self) -> None:
         self._size = 64 << 10
-        self._in_flight = 0
+        self._in_flight = self._unasked = 0
         self._best_round_trip_s = float("inf")
 
     def is_open(self) -> bool:
@@ -23,8 +23,14 @@ class Window:
     def chunk_bytes(self) -> int:
         return min(self._size // 4, CHUNK_BYTES)
 
-    def sent(self, size: int) -> None:
+    def sent(self, size: int) -> bool:
+        """Returns whether to ask for an acknowledgement: a few for each window are enough."""
         self._in_flight += size
+        self._unasked += size
+        if self._unasked < self._size // 4 and self.is_open():
+            return False
+        self._unasked = 0
+        return True
 
     def acknowledged(self, size: int, round_trip_s: float) -> None:
         self._in_flight -= size

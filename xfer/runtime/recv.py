@@ -48,7 +48,7 @@ class Recv:
         memory.address = str(self.address)
         write_json(_memory_file(home), memory)
         owners = Owners.open(home.index, home.name, loop.keeper.log)
-        loop.node.receive(Sink(inbox, loop.keeper.ledger, owners, loop.node.emit))
+        loop.node.receive(Sink(inbox, loop.keeper.ledger, owners, loop.clock, loop.node.emit))
         loop.stop_on_signals()
 
     def run(self) -> None:

@@ -7,6 +7,7 @@ shipment is delivered once, however late or often its packets come.
 from collections.abc import Callable
 from functools import partial
 
+from bus.clock import Clock
 from bus.names import is_shipment, owner
 from bus.streams import Topic
 from xfer.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
@@ -26,12 +27,14 @@ from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
+_GATHER_S = 0.2
 
 
 class Sink:
-    def __init__(self, inbox: Inbox, ledger: Ledger, owners: Owners, emit: Emit) -> None:
+    def __init__(self, inbox: Inbox, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit) -> None:
         self._inbox, self._ledger, self._owners, self._emit = inbox, ledger, owners, emit
-        self._name = ledger.node
+        self._name, self._clock = ledger.node, clock
+        self._committed_at_s = -_GATHER_S
         self._collectors: dict[str, Collector] = {}  # By stage.
         self._busy: dict[str, str] = {}  # Stages that a bundle or a commit is using, and for what.
         self._ready: list[Staged] = []
@@ -213,9 +216,13 @@ class Sink:
         # This also makes sure that its plan is on our disk before anything of it shows.
         self._emit(Post(shipment.topic, [Received(name, last.via, last.hops)], then=logged))
 
-    def pump(self) -> None:
+    def pump(self, is_busy: bool) -> None:
+        """Start the next commit. While packets stream in, more are left to share its syncs."""
         if self._is_committing or not self._ready:
             return
+        if is_busy and self._clock.now_s < self._committed_at_s + _GATHER_S:
+            return
+        self._committed_at_s = self._clock.now_s
         ready, self._ready = self._ready, []
         batch = [staged for staged in ready if self._awaited(staged.header.shipment)]
         if cancelled := [staged for staged in ready if staged not in batch]:
