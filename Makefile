@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# pip does this for an ordinary install, but not for an editable one.
+COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 
 .PHONY: demo test lint bench clean
 
@@ -17,6 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.xfer
+	@$(COMPILE)
 	$(BIN)/python -m scenarios.benchmark
 
 clean:
@@ -27,6 +30,7 @@ $(VENV)/.xfer: pyproject.toml
 	  "xfer needs Python 3.11 or later. Name one with: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.xfer

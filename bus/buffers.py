@@ -8,11 +8,13 @@ import ctypes
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 # Room for a usual packet and its writer's margins. Pages never touched cost nothing.
 _POOLED_BYTES = 14 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=12)
+on_new_memory: list[Callable[[mmap.mmap], None]] = []  # For advice that only one system takes.
 
 
 def take(size: int) -> memoryview:
@@ -23,6 +25,8 @@ def take(size: int) -> memoryview:
         memory = _free.pop()
     except IndexError:
         memory = mmap.mmap(-1, _POOLED_BYTES, flags=mmap.MAP_PRIVATE)
+        for prepare in on_new_memory:
+            prepare(memory)
     lease = _Lease.from_buffer(memory)
     weakref.finalize(lease, _free.append, memory).atexit = False
     return memoryview(lease).cast("B")[:size]

@@ -1,6 +1,7 @@
 """A node's one Ed25519 key. It signs, and the CURVE key of its links is derived from it."""
 
 import base64
+from functools import lru_cache
 
 from nacl import bindings as sodium
 from nacl.exceptions import CryptoError
@@ -40,13 +41,15 @@ def curve_public(public: bytes) -> bytes:
         raise BusError(f"{to_text(public)} is not a valid public key") from None
 
 
+@lru_cache(maxsize=256)
 def to_text(raw: bytes) -> str:
     """Base32, because it needs no quoting in a shell, a URL or TOML."""
     return base64.b32encode(raw).decode().rstrip("=").lower()
 
 
+@lru_cache(maxsize=256)
 def from_text(text: str) -> bytes:
     try:
         return base64.b32decode(text + "=" * (-len(text) % 8), casefold=True)
     except ValueError:
-        raise BusError("a key or signature is not valid base32") from None
+        raise BusError("a key is not valid base32") from None

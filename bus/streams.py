@@ -23,7 +23,7 @@ _SEAL = re.compile(
     rf"\n(?P<signed>{TIME} (?P<author>{NODE}) sealed format={FORMAT}"
     rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?:,{NODE})*)?)"
     rf" stream=(?P<stream>{ID}) offset=(?P<offset>\d{{1,15}}) key=(?P<key>\w+))"
-    r" signature=(?P<signature>\w+)\n".encode()
+    r" signature=(?P<signature>[0-9a-f]{128})\n".encode()
 )
 _CONTROLS = bytes([*range(0x0A), *range(0x0B, 0x20), 0x7F])
 
@@ -74,7 +74,7 @@ def seal(chain: Chain, start: Position, lines: bytes, time: str, key: keys.Secre
         f" stream={start.stream} offset={start.offset} key={keys.to_text(key.public)}"
     )
     signed = lines + sealed.encode()
-    signature = keys.to_text(key.sign(_PURPOSE, sha256(signed).digest()))
+    signature = key.sign(_PURPOSE, sha256(signed).digest()).hex()
     return Batch(chain, start, key.public, signed + f" signature={signature}\n".encode())
 
 
@@ -88,7 +88,7 @@ def batches(text: bytes) -> Iterator[Batch]:
         field = {name: value.decode() for name, value in found.groupdict().items()}
         key = keys.from_text(field["key"])
         digest = sha256(text[begin : found.end("signed")]).digest()
-        if not keys.verify(key, _PURPOSE, digest, keys.from_text(field["signature"])):
+        if not keys.verify(key, _PURPOSE, digest, bytes.fromhex(field["signature"])):
             raise BusError(f"events in the name of {field['author']} have a bad signature")
         _check_lines(text[begin : found.start()], field["author"])
         topic = Topic(field["origin"], tuple(filter(None, field["sinks"].split(","))))

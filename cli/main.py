@@ -1,5 +1,6 @@
 """The command group. It turns errors into one line and an exit status, in this one place."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -31,6 +32,7 @@ def xfer(context: click.Context, home: Path | None) -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # Or it runs all through the imports, and finds nothing.
     status = _run()
     try:
         sys.stdout.flush()

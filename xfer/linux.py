@@ -3,16 +3,19 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_uint
 
 _IS_LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
 _AT_FDCWD = -100
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
 # ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
@@ -31,10 +34,25 @@ def _bind(name: str, *argtypes: type) -> "ctypes._NamedFuncPointer | None":
 
 
 _renameat2 = _bind("renameat2", c_int, c_char_p, c_int, c_char_p, c_uint)
+_mallopt = _bind("mallopt", c_int, c_int)
 _syncfs = _bind("syncfs", c_int)
 _fstatfs = _bind("fstatfs", c_int, c_char_p)
 _fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
 _sync_file_range = _bind("sync_file_range", c_int, c_int64, c_int64, c_uint)
+
+
+def keep_freed_memory() -> None:
+    """libzmq allocates each frame anew. By default glibc hands that memory back at once, and
+    every frame then pays for fresh pages: a tenth of a transfer's time."""
+    if _mallopt is not None:
+        _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if _IS_LINUX:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _failure() -> OSError:

@@ -14,6 +14,8 @@ from bus.link.session import Frames
 UNKNOWN_KEY = 400
 USED_INVITATION = 500
 
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
@@ -81,7 +83,7 @@ def send(socket: Socket, frames: Frames) -> bool:
     """Never blocks: a peer that is gone, or reads nothing, must not stall the others."""
     try:
         for frame in frames[:-1]:
-            socket.send(frame, zmq.DONTWAIT | zmq.SNDMORE)
+            socket.send(frame, _MORE)
         socket.send(frames[-1], zmq.DONTWAIT, copy=False)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):

@@ -36,15 +36,15 @@ class Manifest:
         self.text = text
         self.digest = sha256(text).digest()
         if isinstance(signature, keys.SecretKey):
-            signature = f"{keys.to_text(signature.sign(_PURPOSE, self.digest))}\n".encode()
+            signature = f"{signature.sign(_PURPOSE, self.digest).hex()}\n".encode()
         self.signature = signature
 
     def is_signed_by(self, key: str) -> bool:
         try:
-            signature = keys.from_text(self.signature.decode("latin-1").strip())
-            is_exact = f"{keys.to_text(signature)}\n".encode() == self.signature
+            signature = bytes.fromhex(self.signature.decode())
+            is_exact = f"{signature.hex()}\n".encode() == self.signature
             return is_exact and keys.verify(keys.from_text(key), _PURPOSE, self.digest, signature)
-        except BusError:
+        except (BusError, ValueError):
             return False
 
     def head(self, aligned: bool) -> tuple[bytes, list[Member]]:

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from random import SystemRandom
 
+from bus import buffers
 from bus.clock import Clock
 from bus.link.session import Down, Transmit
 from bus.link.sockets import Sockets
+from xfer import linux
 from xfer.actions import Report
 from xfer.home import Home
 from xfer.ledger.keeper import Keeper
@@ -33,9 +35,7 @@ class Loop:
         self._on_report = on_report
         self._workers = Workers()
         self._tick_at_s = 0.0
-        # The collector would keep going over the objects that every file makes, for nothing.
-        gc.freeze()
-        gc.set_threshold(50_000)
+        _tune_memory()
 
     def stop_on_signals(self) -> None:
         def stop(number: int, _: object) -> None:
@@ -96,3 +96,9 @@ class Loop:
     def _set_clock(self) -> None:
         self.clock.now_s = time.monotonic()
         self.clock.utc_us = time.time_ns() // 1000
+
+
+def _tune_memory() -> None:
+    linux.keep_freed_memory()
+    buffers.on_new_memory[:] = [linux.prefer_huge_pages]
+    gc.freeze()  # The collector need never look at what the imports made.
