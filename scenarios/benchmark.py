@@ -84,6 +84,7 @@ def race(
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             into = f"{source.name}-{name}-{turn}"
             (inbox / into).mkdir()
+            describe(source)  # So that every tool finds it in the page cache.
             seconds[name].append(tools[name](into))
             times = name == "xfer"  # The others keep directories' mtimes less exactly, or not.
             if describe(inbox / into / source.name, times) != expected[times]:

@@ -41,7 +41,9 @@ def marker_of(inbox: bytes) -> str | None:
     """The id of the inbox at this path, if there is one."""
     try:
         fd = os.open(b"/".join((inbox, STAGING, MARKER)), os.O_RDONLY | os.O_NONBLOCK)
-        with open(fd, "rb", buffering=0) as file:
-            return (file.read(64) or b"").decode("latin-1").strip()
+        try:
+            return os.read(fd, 64).decode("latin-1").strip()
+        finally:
+            os.close(fd)
     except OSError:
         return None

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 VERSION = 1
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = (2 << 20) + (64 << 10)  # A full packet with its headers is four of these.
 CONTROL_LIMIT = 4 << 20
 PACKET_LIMIT = 64 << 20
 JOIN_PURPOSE = b"xfer join"

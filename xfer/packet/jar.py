@@ -92,7 +92,7 @@ class Writer:
             return False
         self._manifest_bytes += len(section)
         self._sections.append(section)
-        member = _member(entry, payload, self._end)
+        member = _member(entry, crc32(payload), self._end)
         self._members.append(member)
         self._body[self._end : self._start] = layout.local_header(member, self._start)
         self._end = self._start + entry.length
@@ -130,8 +130,11 @@ class Packet:
             raise DamagedPacket("its manifest does not match its signature")
         self.is_hollow = data[position : position + 4].tobytes() == b"PK\1\2"
 
-    def verify(self) -> tuple[list[Entry], list[memoryview]]:
-        """The entries, and unless the packet is hollow, the payload of each."""
+    def verify(self, crcs: bool = False) -> tuple[list[Entry], list[memoryview]]:
+        """The entries, and unless the packet is hollow, the payload of each.
+
+        The digests cover the payload, so its CRCs matter only if other tools may read the jar.
+        """
         entries = manifest.read_entries(self.manifest.text, self.header)
         carried = [] if self.is_hollow else entries
         if len(carried) > ENTRY_LIMIT:
@@ -143,11 +146,12 @@ class Packet:
         for entry in carried:
             start = layout.data_start(position, entry.name, entry.length >= ALIGNED_FROM)
             payload = body[start : start + entry.length]
-            if len(payload) != entry.length or len(entry.name) > 0xFFFF:
+            if start + entry.length > len(body) or len(entry.name) > 0xFFFF:
                 raise DamagedPacket(f"it is cut short in {show(entry.path)}")
             if digest_of(payload) != entry.digest:
                 raise DamagedPacket(f"{show(entry.path)} does not match its digest")
-            member = _member(entry, payload, position)
+            crc = crc32(payload) if crcs else layout.CRC.unpack_from(body, position)[0]
+            member = _member(entry, crc, position)
             sound &= body[position:start].tobytes() == layout.local_header(member, start)
             members.append(member)
             payloads.append(payload)
@@ -185,6 +189,6 @@ def _member_at(data: memoryview, position: int, name: bytes) -> tuple[int, int] 
     return name_at + name_length + extra_length, size
 
 
-def _member(entry: Entry, payload: memoryview, position: int) -> Member:
+def _member(entry: Entry, crc: int, position: int) -> Member:
     when = layout.dos_time(entry.mtime_ns // 1_000_000_000)
-    return entry.name, entry.length, crc32(payload), _TYPES[entry.kind] | entry.mode, when, position
+    return entry.name, entry.length, crc, _TYPES[entry.kind] | entry.mode, when, position

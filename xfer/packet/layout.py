@@ -11,6 +11,7 @@ from functools import lru_cache
 PAGE = 4096
 ALIGNED_FROM = 256 << 10  # Larger entries start on a page, so that O_DIRECT can write them.
 LOCAL = struct.Struct("<4sHHHIIIIHH")
+CRC = struct.Struct("<14xI")  # Within a local header.
 _CENTRAL = struct.Struct("<4sHHHHIIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
 _PADDING = struct.Struct("<HHH")  # The alignment field of Android's zipalign, which tools know.

@@ -25,6 +25,7 @@ _FAREWELL_S = 3.0
 class Loop:
     def __init__(self, home: Home, on_report: Callable[[Report], None]) -> None:
         home.lock()
+        _tune_process()
         self.clock = Clock()
         self._set_clock()
         self.peers = home.peers()
@@ -35,7 +36,6 @@ class Loop:
         self._on_report = on_report
         self._workers = Workers()
         self._tick_at_s = 0.0
-        _tune_memory()
 
     def stop_on_signals(self) -> None:
         def stop(number: int, _: object) -> None:
@@ -98,7 +98,8 @@ class Loop:
         self.clock.utc_us = time.time_ns() // 1000
 
 
-def _tune_memory() -> None:
+def _tune_process() -> None:
+    linux.schedule_as_batch()
     linux.keep_freed_memory()
     buffers.on_new_memory[:] = [linux.prefer_huge_pages]
     gc.freeze()  # The collector need never look at what the imports made.

@@ -65,7 +65,7 @@ def read_packet(file: Path, key_of: KeyOf) -> Packet:
 
 def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
     """Verifies the packet, and every whole packet inside it."""
-    entries, payloads = packet.verify()
+    entries, payloads = packet.verify(crcs=True)
     nested = {}
     for index, payload in enumerate(payloads if packet.header.packets == 1 else ()):
         if jar.looks_like_packet(payload):

@@ -20,9 +20,9 @@ from xfer.packet.pieces import RECORD
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Staged
+from xfer.sink.staging import Staged, staged_name
 
-_DATA = b"0"
+_DATA = staged_name(0)
 _JOURNAL = b"pieces"
 
 

@@ -41,7 +41,9 @@ class Inbox:
     def __init__(self, path: Path, node: str, home: Path | None = None) -> None:
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
-        self._home = home
+        self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
+        self._inside = bytes(self.staging.relative_to(self.path))
+        self._home_device = home.stat().st_dev if home else None
         inside = home is not None and home.is_relative_to(self.path)
         # If the node's home lies in the inbox, no sender may write there.
         self.barred = bytes(home.relative_to(self.path)).lower() if home and inside else None
@@ -54,21 +56,20 @@ class Inbox:
     @contextmanager
     def opened(self) -> Iterator[Opened]:
         """Looks the inbox up anew each time, to notice a lost mount."""
-        if not self.staging.parent.is_dir():
+        if not os.path.isdir(self._marks):
             raise InboxMissing(self.path)
-        marker = paths.marker_of(bytes(self.path)) or self._make_marker()
-        with durable.opened(self.path, durable.DIRECTORY) as root:
-            inside = bytes(self.staging.relative_to(self.path))
+        marker = paths.marker_of(self._root) or self._make_marker()
+        with durable.opened(self._root, durable.DIRECTORY) as root:
             with suppress(FileExistsError):
-                os.mkdir(inside, 0o700, dir_fd=root)
-                durable.sync_path(self.staging.parent)
-            with durable.opened(inside, _SUBDIRECTORY, dir_fd=root) as staging:
+                os.mkdir(self._inside, 0o700, dir_fd=root)
+                durable.sync_path(self._marks)
+            with durable.opened(self._inside, _SUBDIRECTORY, dir_fd=root) as staging:
                 yield Opened(root, staging, marker)
 
     def check_room(self, opened: Opened, size: int) -> None:
         """Never take the last of a disk that also holds the log, which must say why we wait."""
         disk = os.fstatvfs(opened.staging)
-        if self._home and self._home.stat().st_dev == os.fstat(opened.staging).st_dev:
+        if self._home_device == os.fstat(opened.staging).st_dev:
             size += _LOG_MARGIN_BYTES
         free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
         if disk.f_blocks and free * disk.f_frsize < size:
@@ -82,7 +83,7 @@ class Inbox:
         file = self.staging.parent / MARKER.decode()
         with suppress(FileExistsError):
             durable.write_file(file, f"{os.urandom(12).hex()}\n".encode(), replace=False)
-        marker = paths.marker_of(bytes(self.path))
+        marker = paths.marker_of(self._root)
         if not marker:
             raise XferError(f"{show(file)} is empty or unreadable. Delete it.")
         return marker

@@ -23,7 +23,7 @@ from xfer.paths import Fingerprint, fingerprint
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Tree
-from xfer.sink.staging import Staged
+from xfer.sink.staging import Staged, staged_name
 
 _NAME_BYTES = 255
 _STRIDE = 1 << 20
@@ -88,20 +88,20 @@ class Publisher:
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""
         assert self._staged.barrier is not None
-        stage, staged_name = self._staged.barrier.fd, b"%d" % index
+        stage, ours = self._staged.barrier.fd, staged_name(index)
         directory, name = self._tree.parent_of(entry.path, self._staged.header)
         try:
-            durable.rename_new(stage, staged_name, directory, name)
+            durable.rename_new(stage, ours, directory, name)
         except FileExistsError:
             return self._resolve(index, entry, stage, directory, name)
         except FileNotFoundError:
-            if not is_recovery or os.access(staged_name, 0, dir_fd=stage, follow_symlinks=False):
+            if not is_recovery or os.access(ours, 0, dir_fd=stage, follow_symlinks=False):
                 raise
         return True
 
     def _resolve(self, index: int, entry: Entry, stage: int, directory: int, name: bytes) -> bool:
         """The name is taken."""
-        ours, there = (stage, b"%d" % index), (directory, name)
+        ours, there = (stage, staged_name(index)), (directory, name)
         status = os.lstat(name, dir_fd=directory)
         if stat.S_ISDIR(status.st_mode):
             raise XferError(f"{os.strerror(errno.EISDIR)} there; move that directory away")

@@ -19,7 +19,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Staged(Struct, eq=False):
-    """A whole shipment, verified and ready to be published. File n is `STAGE/n`."""
+    """A whole shipment, verified and ready to be published."""
 
     stage: str
     header: Header  # Of its last packet.
@@ -35,6 +35,11 @@ def stage_name(shipment: str) -> str:
     return f"{owner(shipment)}.{id_of(shipment)}"
 
 
+def staged_name(index: int) -> bytes:
+    # Padded, because ext4 searches a directory block name by name, and short names crowd it.
+    return b"%032d" % index
+
+
 def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
     entries, payloads = packet.verify()
     stage = stage_name(packet.header.shipment)
@@ -48,7 +53,7 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
                 staged.barrier = barrier = Barrier(fd, len(entries))
             for index, entry in enumerate(entries):
                 try:
-                    _write(barrier, b"%d" % index, entry, payloads[index])
+                    _write(barrier, staged_name(index), entry, payloads[index])
                 except (OSError, Refusal) as error:
                     if not writing.is_refusal(error):
                         raise
