@@ -23,7 +23,7 @@ BATCH_BYTES = 1 << 20
 STREAM_BYTES = 4 << 20  # Keeps log files small.
 _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
-_GATHER_S = 0.025
+_GATHER_S = 0.05
 
 
 class Policy(Protocol):

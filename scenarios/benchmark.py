@@ -138,14 +138,18 @@ def memory(work: Path) -> bool:
     write_random(source, 10 * 1024 * MIB)
     with Receiver(Node(work / "memory-sink"), work / "memory-inbox") as receiver:
         origin_mib = 0.0
-        with Node(work / "memory-origin").start("send", source, "--to", receiver.invitation) as send:
+        with Node(work / "memory-origin").start(
+            "send", source, "--to", receiver.invitation
+        ) as send:
             while send.poll() is None:
                 origin_mib = max(origin_mib, peak_mib(send))
                 time.sleep(0.01)
         sink_mib = peak_mib(receiver.process)
     if send.returncode or describe(receiver.inbox / source.name) != describe(source):
         sys.exit("The 10 GiB file did not arrive whole.")
-    print(f"\nPeak memory on one file of 10 GiB: send {origin_mib:.0f} MiB, recv {sink_mib:.0f} MiB")
+    print(
+        f"\nPeak memory on one file of 10 GiB: send {origin_mib:.0f} MiB, recv {sink_mib:.0f} MiB"
+    )
     return max(origin_mib, sink_mib) < MEMORY_TARGET_MIB
 
 

@@ -12,12 +12,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from xfer import linux
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
 _FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
+_MOST_HELD = 128  # Descriptors kept open for a later fsync.
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
 
 
@@ -136,33 +138,45 @@ class Barrier(Descriptor):
     """
 
     _serials = itertools.count()
+    _all_held: ClassVar["weakref.WeakSet[Descriptor]"] = weakref.WeakSet()
 
     def __init__(self, directory: int, expected: int = 0) -> None:
         super().__init__(os.open(".", DIRECTORY, dir_fd=directory))
         self._serial = next(self._serials)
         self._can_syncfs = linux.can_syncfs(self.fd)
-        self._error: OSError | None = None
-        self._added = 0
         self._is_wholesale = self._can_syncfs and expected > _FEW
+        self._held: list[Descriptor] = []
+        self._error: OSError | None = None
 
     def add(self, fd: int) -> None:
         """Call after the last change to the file or directory. A failure is kept for `wait`."""
         if self._is_wholesale:
             return
-        self._added += 1
-        self._is_wholesale = self._can_syncfs and self._added > _FEW
         try:
-            sync(fd)
+            if len(self._all_held) < _MOST_HELD:
+                self._held.append(Descriptor(os.dup(fd)))
+                self._all_held.add(self._held[-1])
+            elif self._can_syncfs:
+                self._is_wholesale = True
+            else:
+                sync(fd)
         except OSError as error:
             self._error = error
 
     @staticmethod
     def wait(*barriers: "Barrier") -> None:
+        held = [descriptor for barrier in barriers for descriptor in barrier._held]
         for barrier in barriers:
-            if barrier._error:
-                raise barrier._error
-        if wholesale := [barrier for barrier in barriers if barrier._is_wholesale]:
-            linux.syncfs(min(wholesale, key=lambda barrier: barrier._serial).fd)
+            barrier._held = []
+        if error := next((barrier._error for barrier in barriers if barrier._error), None):
+            raise error
+        oldest = min(barriers, key=lambda barrier: barrier._serial)
+        is_many = len(held) > _FEW or any(barrier._is_wholesale for barrier in barriers)
+        if is_many and oldest._can_syncfs:
+            linux.syncfs(oldest.fd)
+        else:
+            for descriptor in held:
+                sync(descriptor.fd)
 
 
 def lock(fd: int, kind: int) -> bool:

@@ -130,7 +130,9 @@ class Node:
         while True:
             while self._actions:
                 self._route(self._actions.popleft(), effects)
-            is_busy = not self._is_winding_down and any(map(Session.is_busy, self._sessions.values()))
+            is_busy = not self._is_winding_down and any(
+                map(Session.is_busy, self._sessions.values())
+            )
             if not self._is_winding_down:
                 for core in (*self._sendings, self._shipper, self._router):
                     core.pump()

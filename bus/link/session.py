@@ -16,7 +16,7 @@ from bus.link import messages
 from bus.link.messages import CONTROL, PACKETS, Ack, Bye, Chunk, Hello, Lane, Taken
 from bus.link.window import Window
 
-ROOM_BYTES = 48 << 20
+ROOM_BYTES = 74 << 20
 SILENCE_S = 15.0
 _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
@@ -125,7 +125,9 @@ class Session:
 
     def is_busy(self) -> bool:
         """Whether packets are streaming, one way or the other."""
-        return len(self._untaken_there) > 1 or PACKETS in self._arriving or len(self._untaken_here) > 1
+        return (
+            len(self._untaken_there) > 1 or PACKETS in self._arriving or len(self._untaken_here) > 1
+        )
 
     def send_packet(self, label: bytes, data: memoryview) -> int:
         self._packets_sent += 1

@@ -31,7 +31,9 @@ _GATHER_S = 0.2
 
 
 class Sink:
-    def __init__(self, inbox: Inbox, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit) -> None:
+    def __init__(
+        self, inbox: Inbox, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit
+    ) -> None:
         self._inbox, self._ledger, self._owners, self._emit = inbox, ledger, owners, emit
         self._name, self._clock = ledger.node, clock
         self._committed_at_s = -_GATHER_S

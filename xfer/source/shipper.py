@@ -25,7 +25,7 @@ from xfer.source.packing import HasChanged, Made
 from xfer.source.shipment import Leg, Order, Outcome, Shipment
 from xfer.spool.queues import Queues
 
-AHEAD_BYTES = 64 << 20
+_AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
 _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
 
 
@@ -84,7 +84,7 @@ class Shipper:
 
     def pump(self) -> None:
         for state in self._sinks.values():
-            while state.wanting and state.ahead_bytes < AHEAD_BYTES:
+            while state.wanting and self._has_room(state):
                 shipment = next(iter(state.wanting))
                 if not shipment.name:
                     self._plan(shipment)
@@ -139,6 +139,9 @@ class Shipper:
                 self._end_leg(shipment, sink, delivered, had)
                 self._close_if_answered(shipment)
 
+    def _has_room(self, sink: _Sink) -> bool:
+        return sink.ahead_bytes < _AHEAD_BYTES // min(len(self._sinks), 3)
+
     def _plan(self, shipment: Shipment) -> None:
         order, first = shipment.order, shipment.order.originals[0]
         shipment.name = name = f"{self._name}/{self._ids.next()}"
@@ -168,7 +171,7 @@ class Shipper:
         sinks = [
             sink
             for sink, leg in shipment.legs.items()
-            if leg.wants(number) and self._sinks[sink].ahead_bytes < AHEAD_BYTES
+            if leg.wants(number) and self._has_room(self._sinks[sink])
         ]
         for sink in sinks:
             shipment.legs[sink].start(number, weight)
