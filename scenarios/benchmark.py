@@ -24,6 +24,8 @@ from scenarios.sshd import Sshd
 MIB = 1 << 20
 MEMORY_TARGET_MIB = 300
 
+Tools = dict[str, Callable[[str], float]]
+
 
 class Case(NamedTuple):
     title: str
@@ -73,9 +75,17 @@ def timed(*commands: Sequence[Argument]) -> float:
     return time.perf_counter() - began
 
 
-def race(
-    source: Path, inbox: Path, rounds: int, tools: dict[str, Callable[[str], float]]
-) -> dict[str, list[float]]:
+def tools(source: Path, sender: Node, receiver: Receiver, sshd: Sshd) -> Tools:
+    send = sender.command("send", source, "--to", receiver.invitation, "--into")
+    rsync: list[Argument] = ["rsync", "-a", "-e", sshd.ssh, source]
+    return {
+        "xfer": lambda into: timed([*send, into]),
+        "rsync": lambda into: timed([*rsync, f"127.0.0.1:{receiver.inbox / into}/"], ["sync"]),
+        "cp": lambda into: timed(["cp", "-r", source, receiver.inbox / into], ["sync"]),
+    }
+
+
+def race(source: Path, inbox: Path, rounds: int, tools: Tools) -> dict[str, list[float]]:
     """Each tool copies the source into a new directory of the inbox, whose name it is given."""
     expected = {times: describe(source, times) for times in (True, False)}
     seconds: dict[str, list[float]] = {name: [] for name in tools}
@@ -110,20 +120,10 @@ def compare(work: Path, cases: Sequence[str], rounds: int) -> bool:
         print("| Seconds: median (range) | xfer | rsync, sync | cp, sync | rsync / xfer | Target |")
         print("|---|---|---|---|---|---|")
         for name in cases:
-            source, inbox = work / name, receiver.inbox
-            CASES[name].make(source)
-            send = sender.command("send", source, "--to", receiver.invitation, "--into")
-            rsync = ["rsync", "-a", "-e", sshd.ssh, source]
-            tools: dict[str, Callable[[str], float]] = {
-                "xfer": lambda into, send=send: timed([*send, into]),
-                "rsync": lambda into, rsync=rsync, inbox=inbox: timed(
-                    [*rsync, f"127.0.0.1:{inbox / into}/"], ["sync"]
-                ),
-                "cp": lambda into, source=source, inbox=inbox: timed(
-                    ["cp", "-r", source, inbox / into], ["sync"]
-                ),
-            }
-            is_met &= row(CASES[name].title, race(source, inbox, rounds, tools), CASES[name].target)
+            case, source = CASES[name], work / name
+            case.make(source)
+            seconds = race(source, receiver.inbox, rounds, tools(source, sender, receiver, sshd))
+            is_met &= row(case.title, seconds, case.target)
     return is_met
 
 

@@ -26,7 +26,7 @@ class Node:
         return [XFER, "--home", self.home, *arguments]
 
     def start(self, *arguments: Argument, **options: Any) -> "subprocess.Popen[str]":
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             self.command(*arguments), text=True, **(pipes | self._options | options)
         )

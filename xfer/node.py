@@ -134,8 +134,10 @@ class Node:
                 map(Session.is_busy, self._sessions.values())
             )
             if not self._is_winding_down:
-                for core in (*self._sendings, self._shipper, self._router):
-                    core.pump()
+                for sending in self._sendings:
+                    sending.pump()
+                self._shipper.pump()
+                self._router.pump()
                 if self._sink:
                     self._sink.pump(is_busy)
             if not self._actions:

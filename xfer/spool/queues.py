@@ -38,6 +38,7 @@ class Queues:
         self._waiting: dict[str, list[Queued]] = {}  # Heaps, which may still list the released.
         self._holdings: Holdings[Queued] = Holdings()
         self._serials = itertools.count()
+        emit(Work(store.lane, self._clear, failed=ignore))
 
     def __len__(self) -> int:
         return len(self._holdings)
@@ -89,6 +90,11 @@ class Queues:
     def release(self, name: str) -> None:
         for packet in self._holdings.release(name):
             self._remove(packet)
+
+    def _clear(self) -> None:
+        """What an earlier process queued belongs to shipments that are made anew or cancelled."""
+        for name, sink in self._store.held():
+            self._store.remove(name, sink)
 
     def _remove(self, packet: Queued) -> None:
         remove = partial(self._store.remove, packet.name, packet.sink)

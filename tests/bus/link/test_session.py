@@ -1,0 +1,123 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bus import buffers, wire
+from bus.clock import Clock
+from bus.link import messages, session
+from bus.link.messages import Ack, Chunk, Hello, Taken
+from bus.link.session import ControlArrived, Down, PacketArrived, Session, Transmit
+
+
+class End:
+    def __init__(self, name, peer, clock):
+        self.actions = []
+        self.session = Session(1, name, peer, clock, self.actions.append)
+
+    def of(self, kind):
+        return [action for action in self.actions if isinstance(action, kind)]
+
+    def pass_to(self, other):
+        self.session.flush()
+        sent = self.of(Transmit)
+        self.actions[:] = [action for action in self.actions if not isinstance(action, Transmit)]
+        for transmit in sent:
+            other.session.on_frames(transmit.frames)
+        return bool(sent)
+
+
+def linked(clock=None):
+    clock = clock or Clock()
+    a, b = End("a", "b", clock), End("b", "a", clock)
+    exchange(a, b)
+    return a, b
+
+
+def exchange(a, b):
+    while a.pass_to(b) | b.pass_to(a):
+        pass
+
+
+@given(st.lists(st.integers(0, 5 << 20), max_size=4))
+def test_packets_of_any_size_arrive_whole_and_in_order(sizes):
+    a, b = linked()
+    packets = [random.randbytes(size) for size in sizes]
+    for number, packet in enumerate(packets):
+        a.session.send_packet(b"%d" % number, memoryview(packet))
+    exchange(a, b)
+    assert [(int(p.label), bytes(p.data)) for p in b.of(PacketArrived)] == list(enumerate(packets))
+
+
+def test_a_control_message_overtakes_a_packet_under_way():
+    a, b = linked()
+    a.session.send_packet(b"", memoryview(bytes(8 << 20)))
+    a.session.send_control(b"urgent")
+    exchange(a, b)
+    kinds = [type(action) for action in b.actions]
+    assert kinds.index(ControlArrived) < kinds.index(PacketArrived)
+
+
+def test_a_peer_that_takes_nothing_is_sent_no_more_than_its_room():
+    a, b = linked()
+    packet = memoryview(bytes(8 << 20))
+    while a.session.wants_packet(len(packet)):
+        a.session.send_packet(b"", packet)
+        exchange(a, b)
+    assert len(b.of(PacketArrived)) == session.ROOM_BYTES // len(packet)
+    b.session.take(1, True)
+    exchange(a, b)
+    assert a.session.wants_packet(len(packet))
+
+
+def test_heartbeats_keep_a_link_up_and_silence_ends_it():
+    clock = Clock()
+    a, b = linked(clock)
+    for clock.now_s in range(60):
+        exchange(a, b)
+    assert not a.of(Down)
+    clock.now_s += session.SILENCE_S + 1
+    a.session.flush()
+    assert "silent" in a.of(Down)[0].reason
+
+
+@pytest.mark.parametrize(
+    ("message", "rest", "cause"),
+    [
+        (Chunk(1, messages.PACKET_LIMIT + 1, 0, True), [b"x"], "limit of 64 MiB"),
+        (Chunk(0, messages.CONTROL_LIMIT + 1, 0, True), [b"x"], "limit of 4 MiB"),
+        (Chunk(0, 10, 5, True), [b"x"], "does not continue"),
+        (Chunk(0, 1, 0, True), [b"xx"], "does not continue"),
+        (Chunk(0, 1, 0, True), [], "number of frames"),
+        (Ack(5), [], "never sent"),
+        (Taken(1, True), [], "out of turn"),
+        (Hello(1, "a", 0), [], "out of turn"),
+        ({"type": "what"}, [], "malformed"),
+    ],
+)
+def test_a_peer_that_breaks_the_protocol_loses_its_link(message, rest, cause):
+    _, b = linked()
+    b.session.on_frames([wire.encode(message), *rest])
+    assert cause in b.of(Down)[0].reason
+
+
+@given(st.binary())
+def test_garbage_ends_the_link_and_nothing_else(data):
+    _, b = linked()
+    b.session.on_frames([data])
+    assert len(b.of(Down)) == 1
+
+
+def test_another_version_is_named_and_not_dialled_again():
+    end = End("a", "b", Clock())
+    end.session.on_frames([wire.encode(Hello(messages.VERSION + 1, "b", 0))])
+    assert end.of(Down)[0].final and "upgrade" in end.of(Down)[0].reason
+
+
+def test_a_buffer_is_not_used_again_while_any_view_of_it_lives():
+    view = buffers.take(100)[10:20]
+    view[:] = b"0123456789"
+    for other in [buffers.take(100) for _ in range(20)]:
+        other[:] = bytes(100)
+    assert view == b"0123456789"

@@ -1,0 +1,180 @@
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bus import broadcast, streams, wire
+from bus.broadcast import Broadcast, Events
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.keys import SecretKey
+from bus.names import Ids
+from bus.streams import Chain, Position, Topic
+
+TIME = "2027-01-01T00:00:00.000000Z"
+KEYS = {name: SecretKey(name.encode() * 32) for name in "abcx"}
+TOPIC = Topic("a", ("b", "c"))
+START = Position("00000000000001-00000000")
+
+
+class Policy:
+    def key_of(self, node):
+        return KEYS[node].public
+
+    def reaches(self, chain, node):
+        return node in (chain.topic.origin, *chain.topic.sinks)
+
+
+class Member:
+    """A broadcast with its log in a list."""
+
+    def __init__(self, name, log=(), seed=0):
+        self.name, self.log, self.actions, self.heard = name, list(log), [], []
+        held = {batch.chain: batch.end for batch in self.log}
+        ids = Ids(Clock(), Random(seed))
+        self.bus = Broadcast(name, KEYS[name], Policy(), held, Clock(), ids, self.actions.append)
+        self.links = {}
+
+    def post(self, number):
+        self.bus.post(TOPIC, f"{TIME} {self.name} count n={number}\n".encode())
+
+    def step(self):
+        self.bus.flush()
+        if not self.actions:
+            return False
+        match self.actions.pop(0):
+            case broadcast.Append(batches):
+                self.log += batches
+                self.bus.appended()
+            case broadcast.Fetch(link, chain, after):
+                self.bus.fetched(
+                    link, chain, [b for b in self.log if b.chain == chain and b.end > after]
+                )
+            case broadcast.Tell(link, message) if link in self.links:
+                self.links[link].bus.on_message(link, message)
+            case broadcast.Heard(batch):
+                self.heard.append(batch)
+        return True
+
+    def counted(self):
+        return [int(line.rpartition(b"=")[2]) for batch in self.log for line in batch.lines()]
+
+
+def connect(link, one, other):
+    one.links[link], other.links[link] = other, one
+    one.bus.link_up(link, other.name)
+    other.bus.link_up(link, one.name)
+
+
+def cut(member):
+    for link, other in member.links.items():
+        del other.links[link]
+        other.bus.link_down(link)
+        member.bus.link_down(link)
+    member.links = {}
+
+
+def settle(*members):
+    while sum(member.step() for member in members):
+        pass
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["post", "step", "step", "cut", "restart", "link"]),
+            st.sampled_from("abc"),
+        ),
+        max_size=120,
+    )
+)
+def test_every_event_arrives_once_and_in_order_through_a_neighbour(script):
+    members = {name: Member(name) for name in "abc"}
+    for serial, (move, name) in enumerate(script):
+        if move == "post":
+            members["a"].post(serial)
+        elif move == "step":
+            members[name].step()
+        elif move == "link" and name != "b" and not members[name].links:
+            connect(serial, members[name], members["b"])
+        elif move in ("cut", "restart"):
+            cut(members[name])
+            if move == "restart":
+                members[name] = Member(name, members[name].log, serial)
+    cut(members["b"])
+    connect(-1, members["a"], members["b"])
+    connect(-2, members["b"], members["c"])
+    settle(*members.values())
+    assert members["a"].counted() == sorted(set(members["a"].counted()))
+    assert members["c"].counted() == members["b"].counted() == members["a"].counted()
+    assert members["a"].bus.is_acknowledged(-1)
+
+
+def test_nothing_is_sent_or_acted_on_before_it_is_synced():
+    a, b = Member("a"), Member("b")
+    connect(1, a, b)
+    settle(a, b)
+    called = []
+    a.post(1)
+    a.bus.when_synced(lambda: called.append(True))
+    a.bus.flush()
+    assert [type(action) for action in a.actions] == [broadcast.Append] and not called
+    settle(a, b)
+    assert b.counted() == [1] and called
+
+
+def test_a_node_outside_the_topic_hears_nothing():
+    a, x = Member("a"), Member("x")
+    a.post(1)
+    settle(a)
+    connect(1, a, x)
+    a.post(2)
+    settle(a, x)
+    assert a.counted() == [1, 2] and x.counted() == []
+
+
+def test_an_author_restored_from_a_backup_is_still_heard():
+    a, b = Member("a"), Member("b")
+    for number in range(3):
+        cut(a)
+        a = Member("a", a.log)
+        connect(number, a, b)
+        a.post(number)
+        settle(a, b)
+    cut(a)
+    restored = Member("a")
+    connect(9, restored, b)
+    settle(restored, b)
+    restored.post(9)
+    settle(restored, b)
+    assert b.counted() == [0, 1, 2, 9]
+
+
+def sealed(line=f"{TIME} a count n=1\n", key="a", start=START, topic=TOPIC):
+    return streams.seal(Chain(topic, "a"), start, line.encode(), TIME, KEYS[key]).text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (sealed(key="c"), "unknown key"),
+        (sealed().replace(b"n=1", b"n=2"), "bad signature"),
+        (sealed(f"{TIME} b receipt n=1\n"), "does not bear its name"),
+        (sealed(f"{TIME} a count n=\x1b[2J\n"), "control characters"),
+        (sealed(start=Position(START.stream, 7)), "gap"),
+        (sealed(topic=Topic("a", ("x",))), "do not belong"),
+        (sealed()[:-5], "not sealed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_events_that_break_the_rules_are_refused(text, cause):
+    b = Member("b")
+    connect(1, Member("c"), b)
+    with pytest.raises(BusError, match=cause):
+        b.bus.on_message(1, wire.encode(Events(text)))
+    settle(b)
+    assert b.heard == b.log == []
+    b.bus.on_message(1, wire.encode(Events(sealed())))
+    settle(b)
+    assert len(b.heard) == 1

@@ -1,0 +1,74 @@
+import json
+import re
+import shutil
+
+import pytest
+import xxhash
+
+from tests.support import MIB, write
+
+JOURNEY = [
+    ("summit", "planned"),
+    ("summit", "file"),
+    ("archive", "received"),
+    ("archive", "receipt"),
+    ("summit", "released"),
+    ("summit", "deleted"),
+]
+
+
+def trace(node, *arguments):
+    result = node.run("trace", "--json", *arguments)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def journey(story):
+    return [(step["node"], step["event"]) for step in story["steps"]]
+
+
+@pytest.fixture
+def moved(net, tmp_path):
+    write(tmp_path / "night/a.fits", b"stars")
+    write(tmp_path / "night/data.fits")
+    write(tmp_path / "night/large", 9 * MIB)
+    net.send("night", "--move", "--into", "2027")
+
+
+def test_both_ends_find_a_file_by_path_name_or_digest(net, tmp_path, moved):
+    digest = xxhash.xxh128(b"stars").hexdigest().upper()
+    in_inbox = net.archive.inbox / "2027/night/a.fits"
+    for node in (net.summit, net.archive.node):
+        for query in ("a.fits", "./night/a.fits", tmp_path / "night/a.fits", in_inbox, digest):
+            (story,) = trace(node, query)
+            assert journey(story) == JOURNEY and story["path"] == "2027/night/a.fits"
+            assert story["state"] == "delivered to archive; the original is deleted"
+    assert journey(trace(net.summit, "large")[0]) == JOURNEY
+
+
+def test_copied_logs_are_enough_whatever_their_line_ends_and_clocks(net, tmp_path, moved):
+    for index, node in enumerate((net.summit, net.archive.node)):
+        for file in node.home.glob("log/**/*.log"):
+            text = re.sub(r"(?m)^\d{4}(\S+ archive )", r"1999\1", file.read_text())
+            write(
+                tmp_path / f"logs/{index}{file.name}",
+                text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+            )
+    elsewhere = net.node("elsewhere")
+    shutil.rmtree(elsewhere.home)
+    assert journey(trace(elsewhere, "a.fits", "--logs", "logs")[0]) == JOURNEY
+    assert not elsewhere.home.exists()
+
+
+def test_what_log_prints_can_be_traced_too(net, tmp_path, moved):
+    write(tmp_path / "saved.txt", net.summit.run("log").stdout.encode())
+    assert journey(trace(net.summit, "a.fits", "--logs", "saved.txt")[0]) == JOURNEY
+
+
+def test_a_refusal_is_told_of_its_own_file_only(net, tmp_path):
+    (net.archive.inbox / "bad").mkdir()
+    net.try_send(write(tmp_path / "bad"), write(tmp_path / "good"), "--move")
+    bad, good = (net.summit.run("trace", name).stdout for name in ("bad", "good"))
+    assert "refused it: Is a directory" in bad and "signed a receipt" not in bad
+    assert "Now: not delivered to archive; the original is kept." in bad
+    assert "refused" not in good and "deleted the original" in good

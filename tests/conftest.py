@@ -1,0 +1,104 @@
+import json
+import shutil
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from scenarios.nodes import Node, Receiver
+from scenarios.proxy import Proxy
+from tests.support import as_ordinary_user
+
+settings.register_profile("xfer", deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("xfer")
+
+
+class Network:
+    """Real nodes for one test: `summit` sends to `archive`, and more can be made."""
+
+    def __init__(self, root, stack):
+        self.root, self._stack = root, stack
+        self._nodes = {}
+        self._receivers = []
+
+    def node(self, name, **options):
+        if name not in self._nodes:
+            options = {"preexec_fn": as_ordinary_user, "cwd": self.root} | options
+            self._nodes[name] = Node(self.root / f"{name}.home", name, **options)
+        return self._nodes[name]
+
+    def receiver(self, name, inbox=None, *arguments, **options):
+        receiver = Receiver(self.node(name, **options), inbox or self.root / name, *arguments)
+        self._receivers.append(self._stack.enter_context(receiver))
+        return receiver
+
+    @property
+    def archive(self):
+        return self._receivers[0] if self._receivers else self.receiver("archive")
+
+    @property
+    def summit(self):
+        return self.node("summit")
+
+    def proxy(self, receiver=None, **options):
+        """A proxy in front of the receiver, and the invitation that leads through it."""
+        receiver = receiver or self.archive
+        proxy = Proxy(receiver.port, **options)
+        self._stack.callback(proxy.close)
+        return proxy, receiver.invitation.replace(f":{receiver.port}/", f":{proxy.port}/")
+
+    def start(self, *arguments, to=None, node=None):
+        process = (node or self.summit).start(
+            "send", "--to", to or self.archive.invitation, *arguments
+        )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def finish(self, process):
+        stdout, stderr = process.communicate()
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def try_send(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def send(self, *arguments, **options):
+        """A send that must succeed. Returns its JSON report."""
+        result = self.try_send("--json", *arguments, **options)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def events(self, verb, node=None):
+        lines = (node or self.summit).run("log", "--json").stdout.splitlines()
+        return [event for event in map(json.loads, lines) if event["event"] == verb]
+
+
+@pytest.fixture
+def net(tmp_path):
+    with ExitStack() as stack:
+        network = Network(tmp_path, stack)
+        yield network
+    for errors in tmp_path.glob("*.stderr"):
+        assert "Traceback" not in errors.read_text(), errors.read_text()
+    shutil.rmtree(tmp_path, ignore_errors=True)  # Some tests leave gigabytes.
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Makes a real file system of the given size, where the machine allows it."""
+    mounted = []
+
+    def make(name, size):
+        path = tmp_path / name
+        path.mkdir()
+        mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path]
+        if subprocess.run(mount, capture_output=True).returncode:
+            pytest.skip("this user cannot mount a file system")
+        mounted.append(path)
+        return path
+
+    yield make
+    for path in mounted:
+        subprocess.run(["umount", "--lazy", path], capture_output=True)

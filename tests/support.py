@@ -1,0 +1,75 @@
+"""What the tests share."""
+
+import ctypes
+import os
+import random
+import time
+from pathlib import Path
+
+from bus.keys import SecretKey
+from bus.streams import Topic
+from xfer.source import packing
+from xfer.source.originals import find_roots
+from xfer.source.scan import Scanner
+
+MIB = 1 << 20
+KEY = SecretKey(b"k" * 32)
+TOPIC = Topic("summit", ("archive",))
+
+_PR_CAPBSET_DROP = 24
+_PERMISSION_OVERRIDES = (1, 2, 3)  # CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER
+_prctl = ctypes.CDLL(None).prctl
+
+
+def as_ordinary_user():
+    """For a child process, so that permissions bind it even when the tests run as root."""
+    if os.geteuid() == 0:
+        for capability in _PERMISSION_OVERRIDES:
+            assert _prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0) == 0
+
+
+def write(path, content=b"data", mode=None):
+    """`content` may be a size, for that many random bytes."""
+    path = Path(os.fsdecode(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(random.randbytes(content) if isinstance(content, int) else content)
+    if mode is not None:
+        path.chmod(mode)
+    return path
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def one_line(result, status):
+    """The only line of a failure's message."""
+    assert result.returncode == status, result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("xfer: ")
+    return line
+
+
+def shipment(number=1, origin="summit"):
+    return f"{origin}/{number:014x}-00000000"
+
+
+def scan(*paths):
+    roots, failures = find_roots([os.fsencode(path) for path in paths], b"", move=False)
+    assert not failures
+    return [original for found in Scanner(roots, b"", "") for original in found.originals]
+
+
+def packer(*paths, number=1, origin="summit", algorithm="xxh3"):
+    originals = scan(*paths)
+    terms = packing.Terms(Topic(origin, ("archive",)), algorithm)
+    header = terms.header(KEY, shipment(number, origin), ("archive",), originals)
+    return packing.packer(header, KEY, originals)
+
+
+def pack(*paths, **options):
+    return packer(*paths, **options).make(0, time.time_ns() // 1000)

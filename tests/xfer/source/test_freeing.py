@@ -1,0 +1,84 @@
+import fcntl
+import mmap
+import os
+
+import pytest
+
+from tests.support import pack, shipment, write
+from xfer import durable
+from xfer.events import File
+from xfer.packet.digests import XXH3
+from xfer.source import freeing
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write(tmp_path / "a", b"read")
+
+
+def free(made):
+    return freeing.Freer().free(shipment(), XXH3, dict(enumerate(made.contents.readings)))
+
+
+def test_an_unchanged_original_is_deleted(file):
+    assert list(free(pack(file)).deleted.files) == [0]
+    assert not os.listdir(file.parent)
+
+
+def test_a_write_that_moved_no_timestamp_is_noticed(file):
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapped:
+        mapped[0:1] = b"r"  # Only the first write to a page moves the times.
+        made = pack(file)
+        mapped[:] = b"anew"
+    assert free(made).changed and file.read_bytes() == b"anew"
+
+
+def test_a_file_that_a_sink_touched_is_kept(file):
+    made, status = pack(file), file.stat()
+    while file.stat().st_ctime_ns == status.st_ctime_ns:
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert free(made).changed and file.exists()
+
+
+def test_a_file_with_a_writer_or_a_lock_is_kept(file):
+    made = pack(file)
+    with file.open("ab"):
+        assert "writer" in free(made).kept[0].reason
+    with file.open("rb") as reader:
+        fcntl.flock(reader, fcntl.LOCK_SH)
+        assert "locked" in free(made).kept[0].reason
+    assert file.exists()
+
+
+def test_a_file_swapped_in_after_the_first_check_is_put_back(file, monkeypatch):
+    made, take_away = pack(file), durable.take_away
+
+    def swap_first(*arguments):
+        write(file.with_name("new"), b"swap").rename(file)
+        take_away(*arguments)
+
+    monkeypatch.setattr(durable, "take_away", swap_first)
+    assert free(made).changed
+    assert os.listdir(file.parent) == ["a"] and file.read_bytes() == b"swap"
+
+
+def test_a_writer_that_comes_at_the_last_moment_saves_the_file(file, monkeypatch):
+    made, take_away = pack(file), durable.take_away
+
+    def open_first(*arguments):
+        with pytest.raises(BlockingIOError):  # A blocking writer would wait for us here.
+            os.open(file, os.O_WRONLY | os.O_NONBLOCK)
+        take_away(*arguments)
+
+    monkeypatch.setattr(durable, "take_away", open_first)
+    assert free(made).changed and file.read_bytes() == b"read"
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_after_a_crash_a_file_is_put_back_without_overwriting(file, is_taken):
+    private = file.rename(file.with_name(freeing.private_name(shipment(), 7).decode()))
+    if is_taken:
+        write(file, b"newer")
+    stuck = freeing.put_back([File(shipment(), 7, b"a", bytes(file), "file", 4, "")])
+    assert file.read_bytes() == (b"newer" if is_taken else b"read")
+    assert private.exists() == bool(stuck) == is_taken

@@ -1,0 +1,85 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from bus import lines
+from bus.keys import SecretKey
+from bus.link.connections import Address
+from xfer import events, units
+from xfer.errors import UsageError, XferError
+from xfer.invitations import Invitation
+from xfer.paths import check_path
+from xfer.ranges import Ranges
+
+TIME = "2027-01-01T00:00:00.000000Z"
+numbers = st.sets(st.integers(0, 40))
+VALUES = {
+    bytes: st.binary(),
+    str: st.text().map(lines.harmless),
+    int: st.integers(0, 1 << 63),
+    bool: st.booleans(),
+    events.Names: st.lists(st.sampled_from(["a", "b.c"]), min_size=1).map(tuple),
+    Ranges: numbers.map(Ranges),
+}
+any_event = st.one_of(
+    st.builds(kind, **{field.name: VALUES[field.type] for field in structs.fields(kind)})
+    for kind in events.VERBS.values()
+)
+
+
+@given(any_event)
+def test_every_event_comes_back_from_its_line(event):
+    line = events.to_line(TIME, "summit", event)
+    assert events.from_line(lines.parse(line.removesuffix("\n"))) == event
+
+
+@given(st.binary(), st.binary(), st.binary(min_size=1))
+def test_the_quick_file_line_is_the_ordinary_one(path, source, digest):
+    event = events.File("s/1", 3, path, source, "file", 9, digest.hex())
+    quick = events.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest)
+    assert quick == events.to_line(TIME, "s", event)
+
+
+def test_unknown_verbs_and_keys_are_passed_over():
+    assert events.from_line(lines.parse(f"{TIME} s teleported to=mars")) is None
+    line = lines.parse(f"{TIME} s asked shipment=s/1 sink=a politely=yes")
+    assert events.from_line(line) == events.Asked("s/1", "a")
+
+
+@given(numbers, numbers, st.integers(0, 40))
+def test_ranges_behave_as_sets(a, b, number):
+    first, second = Ranges(a), Ranges(b)
+    assert Ranges.parse(str(first)) == first and list(first) == sorted(a)
+    assert (first | second, first - second, first & second) == tuple(
+        map(Ranges, (a | b, a - b, a & b))
+    )
+    assert (number in first, len(first)) == (number in a, len(a))
+    first.add(number)
+    second.discard(number)
+    assert (first, second) == (Ranges(a | {number}), Ranges(b - {number}))
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("10s", 10), ("5M", 300), (" 2 d ", 172800), ("1.5h", 5400), ("30", 30)]
+)
+def test_durations_are_read_as_typed(text, seconds):
+    assert units.parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "path", [b"", b"/a", b"a/../b", b"a//b", b"./a", b"a/.XFER/b", b"a\0", b"a" * 4097]
+)
+def test_paths_that_could_leave_an_inbox_are_refused(path):
+    with pytest.raises(XferError):
+        check_path(path)
+
+
+@given(st.integers(1, 96), st.sampled_from(["example.org", "::1"]))
+def test_an_invitation_comes_back_whole_and_any_typo_is_noticed(place, host):
+    invitation = Invitation.new("archive", Address(host, 7337), SecretKey(bytes(32)).public, 99)
+    text = str(invitation)
+    assert Invitation.parse(f" {text}\r\n") == invitation
+    at = len(text) - place
+    with pytest.raises(UsageError):
+        Invitation.parse(text[:at] + "ab"[text[at] == "a"] + text[at + 1 :])
