@@ -27,10 +27,11 @@ _GATHER_S = 0.05
 
 
 class Policy(Protocol):
-    def key_of(self, node: str) -> bytes | None: ...
-
     def reaches(self, chain: Chain, node: str) -> bool:
-        """Whether the node may hold the chain, and so also pass it on."""
+        """Whether that neighbour is to be told the chain."""
+
+    def admits(self, batch: Batch, neighbour: str) -> bool:
+        """Whether to believe a batch from that neighbour. May raise BusError to cut the link."""
 
 
 class Have(Struct, tag="have"):
@@ -119,8 +120,8 @@ class Broadcast:
         self._posted.setdefault(topic, []).append(lines)
 
     def when_synced(self, then: Callable[[], None]) -> None:
-        """Call back once all that was posted so far is on our disk."""
-        if self._posted:
+        """Call back once all that was posted or heard so far is on our disk."""
+        if self._posted or self._unwritten:
             self._await_next.append(then)
         elif self._writing:
             self._await_writing.append(then)
@@ -138,10 +139,19 @@ class Broadcast:
     def is_acknowledged(self, link: int) -> bool:
         return self.is_current(link) and not self._neighbours[link].unacknowledged
 
+    def have_for(self, name: str) -> Have:
+        return Have([item for item in self._synced.items() if self._policy.reaches(item[0], name)])
+
     def link_up(self, link: int, name: str) -> None:
-        self._neighbours[link] = neighbour = _Neighbour(name)
-        self._say_how_far(link, [c for c in self._synced if self._policy.reaches(c, name)])
-        neighbour.lacks = {c: None for c in self._synced if self._is_for(c, neighbour)}
+        self._neighbours[link] = _Neighbour(name)
+        self._emit(Tell(link, wire.encode(self.have_for(name))))
+        self._find_lacks(self._neighbours[link])
+
+    def reconsider(self) -> None:
+        """The policy has changed."""
+        for link, neighbour in self._neighbours.items():
+            self._find_lacks(neighbour)
+            self._catch_up(link, neighbour)
 
     def link_down(self, link: int) -> None:
         self._neighbours.pop(link, None)
@@ -232,9 +242,10 @@ class Broadcast:
         neighbour.greeted = True
         if have.trouble:
             self._emit(Troubled(neighbour.name, have.trouble))
-        held = {c: at for c, at in have.positions if self._policy.reaches(c, neighbour.name)}
+        held = dict(have.positions)
         for chain, position in held.items():
-            if chain.author == self._name and position > self._accepted.get(chain, Position()):
+            is_ours = chain.author == self._name and self._is_for(chain, neighbour)
+            if is_ours and position.stream and position > self._accepted.get(chain, Position()):
                 # We were restored from a backup. Carry on above what we once wrote.
                 self._ids.move_past(position.stream)
                 self._own_streams.pop(chain, None)
@@ -246,10 +257,9 @@ class Broadcast:
 
     def _on_batch(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
         chain = batch.chain
-        if chain.author == self._name or batch.key != self._policy.key_of(chain.author):
-            raise BusError(f"events in the name of {chain.author} are signed by an unknown key")
-        if not all(self._policy.reaches(chain, node) for node in (self._name, neighbour.name)):
-            raise BusError(f"events on {chain.topic} do not belong on this link")
+        if not self._policy.admits(batch, neighbour.name):
+            self._emit(Tell(link, wire.encode(Have([(chain, batch.end)]))))  # So that it goes on.
+            return
         neighbour.sent[chain] = max(batch.end, neighbour.sent.get(chain, batch.end))
         held = self._accepted.get(chain, Position())
         if batch.end <= held:
@@ -263,6 +273,11 @@ class Broadcast:
         self._accepted[chain] = batch.end
         self._unwritten.append(batch)
         self._emit(Heard(batch))
+
+    def _find_lacks(self, neighbour: _Neighbour) -> None:
+        """An origin's own events go first, since the others' answer them."""
+        chains = [chain for chain in self._synced if self._is_for(chain, neighbour)]
+        neighbour.lacks = dict.fromkeys(sorted(chains, key=lambda c: c.author != c.topic.origin))
 
     def _is_for(self, chain: Chain, neighbour: _Neighbour) -> bool:
         return chain.author != neighbour.name and self._policy.reaches(chain, neighbour.name)

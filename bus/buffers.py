@@ -1,4 +1,4 @@
-"""Page-aligned buffers that are used again, because touching fresh memory costs more than a copy.
+"""Large buffers start on a page and are used again: touching fresh memory costs more than a copy.
 
 A buffer returns to the pool when the last view of it dies. So nobody can overwrite one that
 ZeroMQ or a worker still reads.
@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 # Room for a usual packet and its writer's margins. Pages never touched cost nothing.
 _POOLED_BYTES = 14 << 20
+_SMALL_BYTES = 1 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=14)
 on_new_memory: list[Callable[[mmap.mmap], None]] = []  # For advice that only one system takes.
@@ -19,6 +20,8 @@ on_new_memory: list[Callable[[mmap.mmap], None]] = []  # For advice that only on
 
 def take(size: int) -> memoryview:
     """A writable buffer of this size, with arbitrary contents."""
+    if size <= _SMALL_BYTES:
+        return memoryview(bytearray(size))
     if size > _POOLED_BYTES:
         return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
     try:

@@ -60,6 +60,9 @@ class Holdings(Generic[R]):
     def __len__(self) -> int:
         return len(self._freed_by)
 
+    def under(self, name: str) -> list[R]:
+        return list(self._under.get(name, ()))
+
     def hold(self, resource: R, names: Iterable[str]) -> None:
         above = {up for name in names for up in accumulate(name.split("/"), "{}/{}".format)}
         self._freed_by.setdefault(resource, set()).update(above)
@@ -73,7 +76,7 @@ class Holdings(Generic[R]):
                 del self._under[name]
 
     def release(self, name: str) -> list[R]:
-        freed = list(self._under.get(name, ()))
+        freed = self.under(name)
         for resource in freed:
             self.drop(resource)
         return freed

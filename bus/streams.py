@@ -31,7 +31,7 @@ Node = Annotated[str, Meta(pattern=rf"\A{NODE}\Z")]
 
 
 class Topic(Struct, frozen=True, order=True, array_like=True):
-    """An origin with its sinks, sorted."""
+    """An origin with its sinks, sorted. Its monitors are listed with them."""
 
     origin: Node
     sinks: tuple[Node, ...] = ()
@@ -95,6 +95,11 @@ def batches(text: bytes) -> Iterator[Batch]:
         start = Position(field["stream"], int(field["offset"]))
         yield Batch(Chain(topic, field["author"]), start, key, text[begin : found.end()])
         begin = found.end()
+
+
+def sealed_length(text: bytes) -> int:
+    """How much of the text is whole batches, if it starts with one."""
+    return max((found.end() for found in _SEAL.finditer(text)), default=0)
 
 
 def _check_lines(lines: bytes, author: str) -> None:

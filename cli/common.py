@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
-    from bus.link.connections import Address
+    from bus.link.address import Address
     from xfer.actions import Report
     from xfer.home import Home
 
@@ -34,7 +35,7 @@ def _duration(text: str) -> float:
 
 
 def _address(text: str) -> "Address":
-    from bus.link.connections import Address
+    from bus.link.address import Address
 
     return Address.parse(text)
 
@@ -92,6 +93,11 @@ def complain(text: str) -> None:
     from bus.lines import harmless
 
     say(f"xfer: {harmless(text)}", err=True)
+
+
+def tell_operator(report: "Report") -> None:
+    with suppress(OSError):  # A closed terminal is no reason for a node to stop.
+        complain(report.text)
 
 
 def say_json(value: object) -> None:

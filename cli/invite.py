@@ -8,7 +8,7 @@ import click
 from cli.common import ADDRESS, expires_option, home_option, open_home, say
 
 if TYPE_CHECKING:
-    from bus.link.connections import Address
+    from bus.link.address import Address
 
 
 @click.command()
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def invite(address: "Address | None", expires: float, home: Path | None) -> None:
     """Print an invitation, which admits one more sender."""
     from xfer.runtime import door
-    from xfer.runtime.recv import last_address
+    from xfer.runtime.station import last_address
 
     node = open_home(home)
     say(str(door.invite(node, address or last_address(node), expires)))

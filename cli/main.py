@@ -11,7 +11,10 @@ import click
 
 from cli.common import complain
 
-COMMANDS = ("init", "inspect", "invite", "key", "log", "pack", "recv", "send", "trace", "unpack")
+COMMANDS = (
+    "carry", "check", "init", "inspect", "invite", "key",
+    "log", "pack", "recv", "run", "send", "trace", "unpack",
+)  # fmt: skip
 
 
 class _Commands(click.Group):
@@ -55,10 +58,14 @@ def _run() -> int:
     except click.Abort:
         return 130
     except Exception as error:
-        from xfer.errors import EXPECTED, UsageError, cause, show
+        from xfer.errors import EXPECTED, BadConfig, UsageError, cause, show
 
         if not isinstance(error, EXPECTED):
             raise
+        if isinstance(error, BadConfig):
+            for mistake in error.mistakes:
+                complain(mistake)
+            return 2
         file = getattr(error, "filename", None)
         complain(f"{show(file)}: {cause(error)}" if isinstance(file, str | bytes) else cause(error))
         return 2 if isinstance(error, UsageError) else 1

@@ -1,9 +1,12 @@
 """The progress bar of a send, one for each sink."""
 
+import threading
 import time
 from typing import TYPE_CHECKING
 
-from xfer.runtime.send import Send
+from xfer.home import Home
+from xfer.source.job import Job, Tally
+from xfer.source.scan import measure
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -12,9 +15,10 @@ _DELAY_S = 0.3  # A send that is over by then pays neither for rich nor for a se
 
 
 class ProgressBar:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._show_at_s = time.monotonic() + _DELAY_S
+    def __init__(self, job: Job, home: Home, is_shown: bool) -> None:
+        self._job, self._home = job, home
+        self._measured: int | None = None
+        self._show_at_s = time.monotonic() + (_DELAY_S if is_shown else float("inf"))
         self._progress: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
 
@@ -25,11 +29,11 @@ class ProgressBar:
         if self._progress:
             self._progress.stop()
 
-    def update(self) -> None:
-        if time.monotonic() < self._show_at_s:
+    def update(self, tally: object) -> None:
+        if time.monotonic() < self._show_at_s or not isinstance(tally, Tally):
             return
-        progress = self._progress = self._progress or self._start()
-        tally, measured = self._send.tally, self._send.total_bytes
+        progress = self._progress = self._progress or self._start(tally)
+        measured = self._measured
         # With --move, the measuring scan misses what has already gone.
         total = None if measured is None else max(measured, tally.found.size)
         for name, sink in tally.sinks.items():
@@ -37,12 +41,16 @@ class ProgressBar:
             progress.update(self._tasks[name], total=total, completed=done, trouble=sink.trouble)
         progress.refresh()
 
-    def _start(self) -> "Progress":
+    def _measure(self) -> None:
+        """The send itself never scans far enough ahead to know its total."""
+        self._measured = measure(self._job, bytes(self._home.path))
+
+    def _start(self, tally: Tally) -> "Progress":
         from rich import progress as rich
         from rich.console import Console
         from rich.table import Column
 
-        self._send.measure()
+        threading.Thread(target=self._measure, daemon=True).start()
         clipped = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         progress = rich.Progress(
             rich.TextColumn("{task.description}", markup=False),
@@ -57,7 +65,7 @@ class ProgressBar:
             expand=True,
             redirect_stdout=False,
         )
-        for name in self._send.tally.sinks:
+        for name in tally.sinks:
             self._tasks[name] = progress.add_task(name, total=None, trouble="")
         progress.start()
         return progress

@@ -1,16 +1,22 @@
 """`xfer recv`: receive into a directory until stopped."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import ADDRESS, chosen_home, complain, expires_option, home_option, open_home, say
+from cli.common import (
+    ADDRESS,
+    chosen_home,
+    expires_option,
+    home_option,
+    open_home,
+    say,
+    tell_operator,
+)
 
 if TYPE_CHECKING:
-    from bus.link.connections import Address
-    from xfer.actions import Report
+    from bus.link.address import Address
 
 
 @click.command()
@@ -34,15 +40,10 @@ def recv(
     """
     from xfer.home import host_name
     from xfer.runtime.door import invite
-    from xfer.runtime.recv import Recv
+    from xfer.runtime.standing import Standing
 
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
-    receiver = Recv(node, directory, listen, address, _note)
-    say(str(invite(node, receiver.address, expires)))
-    receiver.run()
-
-
-def _note(report: "Report") -> None:
-    with suppress(OSError):  # A closed terminal is no reason to stop receiving.
-        complain(report.text)
+    standing = Standing(node, tell_operator, directory, listen)
+    say(str(invite(node, standing.address(address), expires)))
+    standing.run()

@@ -28,7 +28,7 @@ from cli.common import (
     multiple=True,
     required=True,
     metavar="SINK",
-    help="An invitation, or the name of a sink sent to before. May be repeated.",
+    help="An invitation, or the name of a peer or of a sink sent to before. May be repeated.",
 )
 @click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
 @click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
@@ -41,6 +41,7 @@ from cli.common import (
     show_default=True,
     help="Give up on a sink after this long without progress.",
 )
+@click.option("--no-wait", is_flag=True, help="Return once the running node has the job.")
 @digest_option
 @home_option
 @json_option
@@ -52,6 +53,7 @@ def send(
     checksum: bool,
     dry_run: bool,
     timeout: float,
+    no_wait: bool,
     digest: str,
     home: Path | None,
     as_json: bool,
@@ -61,17 +63,18 @@ def send(
     Run again, it resumes what was unfinished and sends only what a sink lacks.
     """
     from cli import summary
-    from xfer.runtime.send import Send, dials_for
-    from xfer.source.job import Job, subdirectory
+    from cli.progress import ProgressBar
+    from xfer.runtime.tasks import SendRequest, perform
+    from xfer.source.job import Job, Tally, subdirectory
 
     if not timeout:
         raise click.BadParameter("it must be longer than 0s", param_hint="'--timeout'")
+    if no_wait and dry_run:
+        raise click.UsageError("--no-wait and --dry-run do not go together")
     began_s = time.monotonic()
     node = open_home(home)
-    dials = dials_for(node, targets)
     job = Job(
         paths=tuple(map(os.fsencode, paths)),
-        sinks=tuple(dial.peer for dial in dials),
         into=subdirectory(os.fsencode(into)),
         move=move,
         checksum=checksum,
@@ -79,21 +82,20 @@ def send(
         algorithm=digest,
         timeout_s=timeout,
     )
-    printer = Printer(collect=as_json)
-    running = Send(node, job, dials, printer)
-    if sys.stderr.isatty() and not dry_run:
-        from cli.progress import ProgressBar
-
-        with ProgressBar(running) as bar:
-            signal = running.run(bar.update)
-    else:
-        signal = running.run(lambda: None)
+    for path in job.paths if no_wait else ():
+        os.lstat(path)  # Nobody would be there to be told.
+    printer, request = Printer(collect=as_json), SendRequest(job, targets, not no_wait)
+    with ProgressBar(job, node, sys.stderr.isatty() and not dry_run) as bar:
+        tally, was_interrupted = perform(node, request, printer, bar.update)
     seconds = time.monotonic() - began_s
-    if as_json:
-        say_json(summary.as_json(job, running.tally, seconds, printer, signal is not None))
-    elif running.tally.found.files or not printer.status:
-        say(summary.as_line(job, running.tally, seconds))
-    if signal is not None:
+    if not isinstance(tally, Tally):
+        if not was_interrupted:
+            say('{"ok": true}' if as_json else "the running node has the job")
+    elif as_json:
+        say_json(summary.as_json(job, tally, seconds, printer, was_interrupted))
+    elif tally.found.files or not printer.status:
+        say(summary.as_line(job, tally, seconds))
+    if was_interrupted:
         complain("interrupted. Nothing is lost, and running the same command again resumes.")
         return 1
     return printer.status

@@ -28,7 +28,7 @@ def as_json(
         name: {
             "sent_files": sink.delivered.files,
             "sent_bytes": sink.delivered.size,
-            "already_there": max(sink.already_there, 0),
+            "already_there": sink.already_there.files,
             "wire_bytes": sink.wire_bytes,
             "given_up": sink.given_up,
         }
@@ -49,5 +49,5 @@ def as_json(
 
 def _of_sink(name: str, sink: SinkTally, dry_run: bool) -> str:
     what = f"{counted(sink.delivered.files, 'file')} ({format_size(sink.delivered.size)})"
-    there = f", {sink.already_there:,} already there" if sink.already_there > 0 else ""
+    there = f", {sink.already_there.files:,} already there" if sink.already_there.files else ""
     return f"{'would send' if dry_run else 'sent'} {what} to {name}{there}"

@@ -16,20 +16,18 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from bus import keys
 from bus.clock import Clock
 from bus.link.session import Down, Frames, Transmit
 from xfer.actions import Report, Work
-from xfer.config import Peer, Peers
+from xfer.config import Config, Peer
 from xfer.home import Home
 from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.node import Node
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.sink.inbox import Inbox
-from xfer.sink.sink import Sink
+from xfer.sink.sinks import Sinks
 from xfer.source.job import Job, Tally
-from xfer.spool.stores import DirectoryStore, MemoryStore, Store
 
 _STEPS_WITH_FAULTS = 1500
 _STEP_LIMIT = 60_000
@@ -38,11 +36,11 @@ _STEP_LIMIT = 60_000
 class Process:
     """One run of a node. Killing it is dropping this object, with all its unfinished work."""
 
-    def __init__(self, home: Home, peers: Peers, clock: Clock, random: Random) -> None:
+    def __init__(self, home: Home, peers: dict[str, Peer], clock: Clock, random: Random) -> None:
         self.keeper = Keeper(home)
-        stores: list[Store] = [MemoryStore(), DirectoryStore(home.path / "queue")]
-        self.store = random.choice(stores)
-        self.node = Node(home, peers, self.keeper, self.store, clock, Random(random.random()))
+        self.node = Node(home, self.keeper, clock, Random(random.random()))
+        config = Config(home.name, spool_bytes=random.choice([0, None]), min_free_bytes=0)
+        self.node.configure(config, {n: p for n, p in peers.items() if n != home.name}, False)
         self.waiting: dict[str, deque[Work[Any]]] = {}
         self.done: deque[Callable[[], None]] = deque()
         self.arriving: deque[tuple[int, Frames]] = deque()
@@ -72,8 +70,7 @@ class Simulation:
         self._clock.utc_us = 1_800_000_000_000_000
         self.source, self.inbox = scratch / "night", scratch / "inbox"
         self._homes = {name: Home(scratch / name, name) for name in ("summit", "archive")}
-        known = {n: Peer(keys.to_text(h.key.public), admitted=True) for n, h in self._homes.items()}
-        self._peers = Peers(known)
+        self._peers = {name: Peer(home.key.public) for name, home in self._homes.items()}
         self._links = itertools.count(1)
         self._is_silent = False
         self._job = Job(
@@ -129,7 +126,7 @@ class Simulation:
                 other.arriving.append((link, [bytes(frame) for frame in frames]))
             case Down(link) if link == process.link:
                 process.link = None
-            case Report(_, text):
+            case Report(kind, text) if kind != "status":
                 self.history.append(text.replace(str(self.source.parent), ""))
             case Work():
                 process.waiting.setdefault(effect.lane, deque()).append(effect)
@@ -165,7 +162,8 @@ class Simulation:
 
     def _start_origin(self) -> None:
         self._origin = Process(self._homes["summit"], self._peers, self._clock, self._random)
-        self._tally: Tally = self._origin.node.send(self._job)
+        node = self._origin.node
+        self._tally: Tally = node.origin.send(self._job, node.emit).account.tally
 
     def _start_sink(self) -> None:
         home = self._homes["archive"]
@@ -175,9 +173,8 @@ class Simulation:
         self._owners = Owners.open(home.index, home.name, sink.keeper.log)
         inbox = Inbox(self.inbox, home.name)
         inbox.create()
-        sink.node.receive(
-            Sink(inbox, sink.keeper.ledger, self._owners, self._clock, sink.node.emit)
-        )
+        sink.node.sinks = Sinks(sink.keeper.ledger, self._owners, self._clock, sink.node.emit)
+        sink.node.sinks.configure([inbox], lambda _: inbox.path)
 
     def _write(self, name: str) -> None:
         """A new version: in place and with the old size and mtime, if there is an old one."""
@@ -217,7 +214,9 @@ class Simulation:
         assert not list(self.inbox.glob(".xfer/*/*")), "something is still staged"
         for process in (self._origin, self._sink):
             assert not process.keeper.ledger.shipments, "a shipment is still open"
-            assert not process.store.held(), "a packet is still queued"
+            assert not (len(process.node.queues) or process.node.spool.held()), (
+                "a packet is still queued"
+            )
 
 
 def simulate(seed: int) -> list[str]:

@@ -6,8 +6,11 @@ import random
 import time
 from pathlib import Path
 
+from msgspec import structs
+
 from bus.keys import SecretKey
 from bus.streams import Topic
+from xfer.packet.manifest import header_of
 from xfer.source import packing
 from xfer.source.originals import find_roots
 from xfer.source.scan import Scanner
@@ -61,15 +64,21 @@ def shipment(number=1, origin="summit"):
 def scan(*paths):
     roots, failures = find_roots([os.fsencode(path) for path in paths], b"", move=False)
     assert not failures
-    return [original for found in Scanner(roots, b"", "") for original in found.originals]
+    return [original for found in Scanner(roots, b"") for original in found.originals]
 
 
-def packer(*paths, number=1, origin="summit", algorithm="xxh3"):
+def header(originals=(), sinks=("archive",), number=1, origin="summit", algorithm="xxh3"):
+    terms = packing.Terms(Topic(origin, sinks), algorithm)
+    plan = structs.replace(terms.plan(originals, sinks), shipment=shipment(number, origin))
+    return header_of(plan, terms.topic, KEY.public)
+
+
+def packer(*paths, **options):
+    """Returns a function that makes the nth packet."""
     originals = scan(*paths)
-    terms = packing.Terms(Topic(origin, ("archive",)), algorithm)
-    header = terms.header(KEY, shipment(number, origin), ("archive",), originals)
-    return packing.packer(header, KEY, originals)
+    cargo, first = packing.cargo(originals), header(originals, **options)
+    return lambda number: cargo.make(first, KEY, number, time.time_ns() // 1000)
 
 
 def pack(*paths, **options):
-    return packer(*paths, **options).make(0, time.time_ns() // 1000)
+    return packer(*paths, **options)(0)

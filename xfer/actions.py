@@ -13,7 +13,9 @@ T = TypeVar("T")
 
 # Work in one lane runs in order, one at a time; only "write" runs several at once.
 # "now" is for work that cannot block, and needs no thread.
-Lane = Literal["now", "log", "read", "measure", "spool", "stage", "write", "commit", "free"]
+Lane = Literal[
+    "now", "log", "read", "measure", "watch", "disk", "spool", "stage", "write", "commit", "free"
+]
 
 
 class Work(Struct, Generic[T]):
@@ -51,35 +53,55 @@ class Post(Struct):
 
 
 class Arrived(Struct):
-    """A packet for this node. Call `done`, with whether it was kept, to make room for more."""
+    """A packet has come. Call `done`, with whether it was kept, to make room for more."""
 
     data: memoryview
-    via: str
-    hops: int
+    came_by: tuple[str, ...]  # From its origin to our neighbour.
+    sinks: tuple[str, ...]
     done: Callable[[bool], None]
+    is_rebuilt: bool = False
+
+    @property
+    def via(self) -> str:
+        return self.came_by[-1]
 
     def without_data(self) -> "Arrived":
         """For keeping, without keeping the buffer from its pool."""
-        return Arrived(memoryview(b""), self.via, self.hops, self.done)
+        return Arrived(memoryview(b""), self.came_by, self.sinks, self.done)
 
 
 class Passed(Struct):
-    """A packet has left its queue: the next hop kept it, or else it is lost."""
+    """A packet has left its queue: the hop `via` kept it, or else it is lost."""
 
     shipment: str
     number: int
     sink: str
-    kept: bool
+    via: str | None
+    loaded_us: int = 0  # If it went onto a disk.
+
+
+class Lost(Struct):
+    """A queued packet was dropped."""
+
+    shipment: str
+    sink: str
+    reason: str
+
+
+class Rerouted(Struct):
+    """One of several ways to the sink has gone."""
+
+    sink: str
 
 
 class Report(Struct):
     """A line for the operator."""
 
-    kind: Literal["result", "note", "problem"]
+    kind: Literal["result", "status", "note", "problem"]
     text: str
 
 
-Action = Work[Any] | Post | Arrived | Passed | Report
+Action = Work[Any] | Post | Arrived | Passed | Lost | Rerouted | Report
 Emit = Callable[[Action], None]
 
 

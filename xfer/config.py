@@ -1,45 +1,65 @@
-"""`xfer.toml`, and the peers that a node knows."""
+"""A node's configuration, as the cores see it. `configfile.py` reads it from `xfer.toml`."""
 
-import tomllib
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from bus import keys
+from bus.link.address import Address
+from bus.link.rates import Timetable
 from bus.names import is_node
-from bus.streams import Chain
-from xfer.errors import UsageError, show
+from bus.rules import Rule
+from xfer.errors import UsageError
 
 
-class Config(Struct, frozen=True, forbid_unknown_fields=True):
+class Peer(Struct, frozen=True):
+    key: bytes
+    address: Address | None = None
+    via: tuple[str, ...] = ()
+    fallback: tuple[str, ...] = ()
+    rate: Timetable = Timetable()
+    split: int = 0
+    min_priority: int = 0
+    disk: bool = False
+    # False for one that is only remembered, from an invitation. It neither relays nor is relayed.
+    is_configured: bool = True
+    is_admitted: bool = False  # By our invitation, so it may deliver to `recv`.
+
+
+class Watch(Struct, frozen=True):
+    dir: bytes
+    to: tuple[str, ...]  # Sorted.
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    growing: tuple[str, ...] = ()
+    settle_s: float | None = None  # By default it depends on the file system.
+    delete_after_s: float | None = None  # None keeps the originals.
+    move_to: bytes = b""
+    rule: Rule | None = None  # None is `all`.
+    grace_s: float = 86400.0
+    priority: int = 5
+    newest_first: bool = False
+    algorithm: str = "xxh3"
+
+
+class InboxRule(Struct, frozen=True):
+    dir: Path
+    conflict: str = "keep"
+
+
+class Config(Struct, frozen=True):
     name: str
+    listen: Address | None = None
+    peers: dict[str, Peer] = {}
+    watches: tuple[Watch, ...] = ()
+    inboxes: dict[str, InboxRule] = {}  # By origin.
+    monitors: tuple[str, ...] = ()
+    spool_bytes: int | None = None  # None is bounded by `min_free` alone, and 0 is memory.
+    min_free_bytes: int | None = None
 
-
-class Peer(Struct, frozen=True, omit_defaults=True):
-    key: str
-    address: str = ""  # Known if we have sent to it.
-    admitted: bool = False  # It came by our invitation, and may deliver here.
-
-
-class Peers:
-    """Whom this node knows, and who may hear what on the bus."""
-
-    def __init__(self, known: dict[str, Peer]) -> None:
-        self.known = known
-
-    def key_of(self, node: str) -> bytes | None:
-        return keys.from_text(self.known[node].key) if node in self.known else None
-
-    def may_deliver(self, node: str) -> bool:
-        return node in self.known and self.known[node].admitted
-
-    def reaches(self, chain: Chain, node: str) -> bool:
-        origin, sinks = chain.topic.origin, chain.topic.sinks
-        if chain.author == origin:
-            return node == origin or node in sinks
-        # Sinks need not know each other's keys, so a sink's events go to the origin alone.
-        return chain.author in sinks and node in (origin, chain.author)
+    def min_free_of(self, disk_bytes: int) -> int:
+        if self.min_free_bytes is None:
+            return min(disk_bytes // 20, 1_000_000_000)
+        return self.min_free_bytes
 
 
 def check_name(name: str) -> str:
@@ -49,12 +69,3 @@ def check_name(name: str) -> str:
             "starting with a letter or digit."
         )
     return name
-
-
-def load(path: Path) -> Config:
-    try:
-        config = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), Config)
-        check_name(config.name)
-    except (ValueError, msgspec.ValidationError, UsageError) as error:
-        raise UsageError(f"{show(path)}: {str(error).rstrip('.')}. Correct that file.") from None
-    return config

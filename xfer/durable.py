@@ -18,6 +18,7 @@ from xfer import linux
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
+_NAME_BYTES = 255
 _FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
 _MOST_HELD = 128  # Descriptors kept open for a later fsync.
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
@@ -113,6 +114,21 @@ def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes)
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
     else:
         os.unlink(old, dir_fd=old_dir)
+
+
+def rename_to_free_name(
+    what: tuple[int, bytes], directory: int, name: bytes, first: int = 0
+) -> bytes:
+    """To the name, or else `NAME.~N~`, shortened to fit. With `first=1`, never the name itself."""
+    for number in itertools.count(first):
+        suffix = b".~%d~" % number if number else b""
+        stem = name[: _NAME_BYTES - len(suffix)]
+        while stem != name and len(stem) > 1 and name[len(stem)] & 0xC0 == 0x80:
+            stem = stem[:-1]  # Not in the middle of a character.
+        with suppress(FileExistsError):
+            rename_new(*what, directory, stem + suffix)
+            break
+    return stem + suffix
 
 
 def take_away(directory: int, name: bytes, private: bytes) -> None:

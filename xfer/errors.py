@@ -14,6 +14,12 @@ class UsageError(XferError):
     """What was asked for cannot be right, whatever the state of disks and links."""
 
 
+class BadConfig(UsageError):
+    def __init__(self, mistakes: list[str]) -> None:
+        super().__init__(mistakes[0])
+        self.mistakes = mistakes
+
+
 class DamagedPacket(XferError):
     """Bytes that are not a whole, signed packet."""
 

@@ -15,6 +15,7 @@ from bus.errors import BusError
 from xfer.ranges import Ranges
 
 Names = tuple[str, ...]
+Holders = dict[str, Ranges]
 
 
 class Event(Struct, frozen=True):
@@ -31,6 +32,10 @@ class OfOrigin(OfShipment, frozen=True):
 
 class OfSink(OfShipment, frozen=True):
     """Counts only if one of the shipment's sinks wrote it."""
+
+
+class OfHolder(OfShipment, frozen=True):
+    """From any node on the way. It can only move the time at which packets are sent again."""
 
 
 # What an origin says of a send, and of files that never got into a shipment.
@@ -78,11 +83,32 @@ class Planned(OfOrigin, frozen=True):
     algorithm: str
     packets: int = 1
     compare: Names = ()  # Sinks that seem to hold it already, and get only its manifests.
-    # The rest is for a file in pieces, whose `file` line comes only once it has been read.
+    held_by: Names = ()  # Sinks whose receipts for these very versions came in earlier shipments.
+    priority: int = 5
+    rank: int = 0  # Within a priority, the lowest goes first.
+    watch: bytes = b""
+    growing: bool = False
+    stays: bool = False  # Its originals are never freed.
+    directory_mode: str = "777"
+    into_depth: int = 0
+    inboxes: Names = ()  # The markers of the inboxes that the originals lie in.
+    # For a child shipment: the names that it inherits, its parent's first, and where that goes.
+    inherits: Names = ()
+    onward_to: Names = ()
+    came_by: Names = ()
+    # For a file in pieces, whose `file` line comes only once it has been read.
     path: bytes = b""
     source: bytes = b""
-    fingerprint: str = ""
+    status: str = ""
     resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
+
+
+class Packed(OfOrigin, frozen=True):
+    """All of it has been read. Its `file` lines follow, and a receipt must quote this digest."""
+
+    digest: str
+    files: int
+    size: int
 
 
 class File(OfOrigin, frozen=True):
@@ -92,17 +118,42 @@ class File(OfOrigin, frozen=True):
     kind: str
     size: int
     digest: str
+    status: str
+
+
+class Sent(OfOrigin, frozen=True):
+    sink: str
+    via: Names
+    packets: Ranges
+    loaded_us: int = 0  # When the last of them went onto a disk.
 
 
 class Asked(OfOrigin, frozen=True):
-    """What does the sink hold of it?"""
+    """Who holds these packets, which left for the sink?"""
 
     sink: str
+    serial: int
+    packets: Ranges
+
+    def answer(self, held: Ranges, unloaded: Names) -> "Holds":
+        """The sink's."""
+        return Holds(
+            self.shipment, self.sink, self.serial, held, self.packets - held, unloaded=unloaded
+        )
+
+
+class Satisfied(OfOrigin, frozen=True):
+    """The release rule holds, and the other sinks have until then."""
+
+    grace_ends_us: int
 
 
 class Released(OfOrigin, frozen=True):
     delete: Ranges = field(default_factory=Ranges)  # The originals for which the rule holds.
     cancelled: str = ""
+    holders: Holders = field(default_factory=dict)  # The files that each sink has confirmed.
+    skipped: Names = ()
+    held_before: Names = ()
 
 
 class Kept(OfOrigin, frozen=True):
@@ -135,8 +186,8 @@ class Received(OfSink, frozen=True):
     hops: int
 
 
-class Holds(OfSink, frozen=True):
-    packets: Ranges = field(default_factory=Ranges)
+class Lacks(OfSink, frozen=True):
+    """It compared a hollow shipment with its inbox, and needs the payload."""
 
 
 class Rechecked(OfSink, frozen=True):
@@ -164,14 +215,48 @@ class Displaced(OfSink, frozen=True):
 
 
 class Receipt(OfSink, frozen=True):
-    """Every file but those refused or lacking is verified and synced in the inbox."""
+    """Every file but those refused is verified and synced in the inbox."""
 
     digest: str
     inbox: bytes
     marker: str
     had: Ranges = field(default_factory=Ranges)
-    lacks: Ranges = field(default_factory=Ranges)  # Only compared, and found to differ.
     refused: Ranges = field(default_factory=Ranges)
+
+
+# What relays say. Sinks say `holds` and `started` too.
+
+
+class Relayed(OfHolder, frozen=True):
+    via: str
+    hops: int
+    to: Names
+
+
+class Holds(OfHolder, frozen=True):
+    sink: str
+    serial: int  # Of the question.
+    packets: Ranges = field(default_factory=Ranges)
+    lacks: Ranges = field(default_factory=Ranges)  # From the sink.
+    passed: Ranges = field(default_factory=Ranges)  # From a relay: handed to the next hop.
+    stuck: bool = False  # From a relay: it has no live route onward.
+    loaded_us: int = 0  # From a relay: when the last of those passed went onto a disk.
+    unloaded: Names = ()  # `PEER:TIME` of the newest disk load taken in from each peer.
+
+
+class Dropped(OfHolder, frozen=True):
+    sink: str
+    reason: str
+
+
+class Started(Event, frozen=True):
+    """This process has taken up the topic, and may lack what an earlier one held."""
+
+
+class Carried(Event, frozen=True):
+    """The topic came from this neighbour, so its events go back that way."""
+
+    by: str
 
 
 # What a node notes for itself alone.
@@ -187,7 +272,16 @@ class Disconnected(Event, frozen=True):
     reason: str
 
 
-class Dropped(Event, frozen=True):
+class Unloaded(Event, frozen=True):
+    peer: str
+    loaded_us: int
+
+
+class Noted(Event, frozen=True):
+    text: str
+
+
+class Rejected(Event, frozen=True):
     via: str
     reason: str
 
@@ -198,13 +292,26 @@ def _kinds(base: type[Event]) -> list[type[Event]]:
 
 VERBS = {kind.__name__.lower(): kind for kind in _kinds(Event)}
 
+
+def _read_int(raw: bytes) -> int:
+    if len(raw) > 20 or not -(1 << 63) <= int(raw) < 1 << 63:
+        raise ValueError("a number is out of range")
+    return int(raw)
+
+
+def _read_holders(raw: bytes) -> Holders:
+    pairs = (pair.split(":") for pair in raw.decode().split("+"))
+    return {lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
+
+
 _READERS: dict[Any, Callable[[bytes], Any]] = {
     bytes: bytes,
     str: lambda raw: lines.harmless(raw.decode(errors="surrogateescape")),
-    int: int,
+    int: _read_int,
     bool: lambda raw: raw == b"yes",
     Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")),
     Ranges: lambda raw: Ranges.parse(raw.decode()),
+    Holders: _read_holders,
 }
 
 
@@ -227,11 +334,13 @@ def file_line(
     kind: str,
     size: int,
     digest: bytes,
+    status: str,
 ) -> str:
     """What `to_line` makes of a `File`, several times faster: there is one for every file."""
     return (
         f"{time} {node} file shipment={shipment} index={index} path={lines.quote(path)}"
-        f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}\n"
+        f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
+        f" status={status}\n"
     )
 
 
@@ -262,6 +371,8 @@ def _written(value: object) -> bytes:
             return value
         case bool():
             return b"yes" if value else b"no"
+        case dict():
+            return "+".join(f"{sink}:{files}" for sink, files in value.items()).encode()
         case tuple():
             return ",".join(value).encode()
     return str(value).encode(errors="surrogateescape")

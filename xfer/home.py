@@ -11,12 +11,19 @@ import msgspec
 
 from bus import keys
 from bus.errors import BusError
+from bus.link.address import Address
 from bus.names import is_node
-from xfer import config, durable
-from xfer.config import Peer, Peers
+from xfer import config, configfile, durable
+from xfer.config import Config, Peer
 from xfer.errors import XferError, cause, show
 
 T = TypeVar("T")
+
+
+class _Remembered(msgspec.Struct, omit_defaults=True):
+    key: str
+    address: str = ""  # Known if we have sent to it.
+    admitted: bool = False  # It came by our invitation.
 
 
 def default_path() -> Path:
@@ -41,47 +48,75 @@ class Home:
                 unique = f"{host_name()}-{keys.to_text(self.key.public)[:4]}"
                 with suppress(FileExistsError):
                     self._write_name(name or unique, replace=False)
-            self.name = config.load(self._config).name
+            self.config = self.read_config()
+            self.name = self.config.name
         except OSError as error:
             raise XferError(
                 f"cannot use {show(path)} as a home: {cause(error)}. Choose another with --home."
             ) from None
 
     def rename(self, name: str) -> None:
-        if self.peers().known:
+        if self.config != Config(self.name) or self.peers(self.config):
             raise XferError(
                 f"{show(self.path)} is already the node {self.name}, and its peers know it so. "
                 "For a new node, choose another --home."
             )
-        self.lock()
+        if not self.try_lock():
+            raise self.in_use()
         self._write_name(name, replace=True)
         self.name = name
 
-    def lock(self) -> None:
+    def read_config(self) -> Config:
+        return configfile.load(self._config, self.key.public)
+
+    def try_lock(self) -> bool:
         """Become the one process that runs this home, until it exits."""
         fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(fd)
-            raise XferError(
-                f"another xfer is running in {show(self.path)}. "
-                "Wait for it to end, or choose another --home."
-            ) from None
+            return False
+        return True
 
-    def peers(self) -> Peers:
-        files = [file for file in (self.path / "peers").glob("*.json") if is_node(file.stem)]
-        return Peers({file.stem: read_json(file, Peer) for file in files})
+    def in_use(self) -> XferError:
+        return XferError(
+            f"another xfer is running in {show(self.path)}. "
+            "Wait for it to end, or choose another --home."
+        )
+
+    def peers(self, configured: Config) -> dict[str, Peer]:
+        """The remembered and the configured. The configuration has the last word."""
+        peers = {}
+        for file in (file for file in (self.path / "peers").glob("*.json") if is_node(file.stem)):
+            saved = read_json(file, _Remembered)
+            try:
+                key, address = (
+                    keys.from_text(saved.key),
+                    saved.address and Address.parse(saved.address),
+                )
+                keys.curve_public(key)
+            except BusError as error:
+                raise XferError(
+                    f"{show(file)} is damaged ({error}). Correct or delete it."
+                ) from None
+            peers[file.stem] = Peer(
+                key, address or None, is_configured=False, is_admitted=saved.admitted
+            )
+        return peers | configured.peers
 
     def known_keys(self) -> dict[str, str]:
-        remembered = {name: peer.key for name, peer in self.peers().known.items()}
-        return remembered | {self.name: keys.to_text(self.key.public)}
+        known = {name: peer.key for name, peer in self.peers(self.config).items()}
+        return {
+            name: keys.to_text(key) for name, key in (known | {self.name: self.key.public}).items()
+        }
 
     def peer_file(self, name: str) -> Path:
         return self.path / "peers" / f"{name}.json"
 
     def remember(self, name: str, peer: Peer) -> None:
-        write_json(self.peer_file(name), peer)
+        saved = _Remembered(keys.to_text(peer.key), str(peer.address or ""), peer.is_admitted)
+        write_json(self.peer_file(name), saved)
 
     def _load_key(self) -> keys.SecretKey:
         file = self.path / "secret.key"

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from bus import keys
 from bus.errors import BusError
-from bus.link.connections import Address
+from bus.link.address import Address
 from bus.names import NODE
 from xfer.errors import UsageError
 

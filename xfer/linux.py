@@ -22,6 +22,8 @@ _SYNC_FILE_RANGE_WRITE = 2
 _SYNCFS_MAGIC = {0xEF53, 0x58465342, 0x9123683E, 0x01021994}
 # NFS, CIFS, SMB2. They deny a lease as if there were a writer whenever the server grants none.
 _NETWORK_MAGIC = {0x6969, 0xFF534D42, 0xFE534D42}
+# Those, and FUSE, Ceph, Lustre and GPFS.
+_REMOTE_MAGIC = _NETWORK_MAGIC | {0x65735546, 0x00C36400, 0x0BD00BD0, 0x47504653}
 
 Attributes = tuple[tuple[bytes, bytes], ...]
 
@@ -143,6 +145,14 @@ def watch_for_writers(fd: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+def is_remote(fd: int) -> bool:
+    return _file_system(fd) in _REMOTE_MAGIC
+
+
+def short_path(fd: int) -> str | None:
+    return f"/proc/self/fd/{fd}" if _IS_LINUX and os.path.isdir("/proc/self/fd") else None
 
 
 def writer_came(fd: int) -> bool:

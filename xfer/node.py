@@ -4,9 +4,11 @@ Whoever drives a node, the runtime or a simulation, sets its clock, feeds it wha
 workers report, calls `tick` a few times a second, and performs what `drain` returns.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -16,82 +18,138 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.lines import harmless, timestamp
 from bus.link import session
-from bus.link.session import Down, Frames, Session, Transmit
+from bus.link.session import Down, Frames, Neighbour, Session, Transmit
 from bus.names import Ids, owner
 from bus.streams import Topic
 from xfer import actions, events
-from xfer.actions import Arrived, Passed, Post, Report, Work
-from xfer.config import Peers
-from xfer.errors import DamagedPacket, cause
+from xfer.actions import Arrived, Post, Report, Work
+from xfer.config import Config, Peer
 from xfer.home import Home
 from xfer.ledger.fold import Fact
 from xfer.ledger.keeper import Keeper
+from xfer.nest import Rebuilder, Splitter
 from xfer.packet.jar import Packet
-from xfer.route.router import Router
-from xfer.source.job import Job, Tally
-from xfer.source.leftovers import Leftovers
-from xfer.source.sending import Sending
-from xfer.source.shipper import Shipper
-from xfer.source.surveyor import Surveyor
+from xfer.route.audience import Audience
+from xfer.route.relay import Relay
+from xfer.route.router import ADVERT, Router
+from xfer.route.routes import Routes
+from xfer.source.origin import Origin
+from xfer.spool.queued import parse_name
 from xfer.spool.queues import Queues
-from xfer.spool.stores import Store
+from xfer.spool.stores import DirectoryStore
 
 if TYPE_CHECKING:
-    from xfer.sink.sink import Sink
+    from xfer.carrying import Carrying
+    from xfer.sink.sinks import Sinks
 
+Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
 
 
 class Node:
-    def __init__(
-        self, home: Home, peers: Peers, keeper: Keeper, store: Store, clock: Clock, random: Random
-    ) -> None:
-        name, key = home.name, home.key
-        self._home, self._peers, self._keeper, self._clock = home, peers, keeper, clock
-        self._actions: deque[actions.Action | session.Action | broadcast.Action] = deque()
-        self.emit = emit = self._actions.append
-        self._ids = ids = Ids(clock, random)
-        if keeper.ledger.last_id:
-            ids.move_past(keeper.ledger.last_id)
-        self._sessions: dict[int, Session] = {}
-        self._bus = Broadcast(name, key, peers, keeper.ledger.positions, clock, ids, emit)
-        self.queues = Queues(store, emit)
-        self._router = Router(name, self.queues, self._bus.is_current, emit)
-        self._leftovers = Leftovers(keeper.ledger, keeper.log, emit)
-        self._surveyor = Surveyor(name, key, self.queues, clock, ids, emit)
-        self._shipper = Shipper(name, key, self.queues, self._leftovers, clock, ids, emit)
-        self._sendings: list[Sending] = []
-        self._sink: Sink | None = None
-        self._is_winding_down = False
+    def __init__(self, home: Home, keeper: Keeper, clock: Clock, random: Random) -> None:
+        name, ledger = home.name, keeper.ledger
+        self._home, self._keeper, self._clock = home, keeper, clock
+        self._actions: deque[Action] = deque()
+        self.emit: Callable[[Any], None] = self._actions.append
+        emit, ids = self.emit, Ids(clock, random)
+        if ledger.last_id:
+            ids.move_past(ledger.last_id)
+        self.routes = Routes(name, clock)
+        self._audience = Audience(ledger, self.routes, emit)
+        self.bus = Broadcast(name, home.key, self._audience, ledger.positions, clock, ids, emit)
+        self.spool = DirectoryStore(home.path / "queue")
+        self.queues = Queues(self.spool, clock, emit)
+        self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
+        self._relay = Relay(
+            ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit
+        )
+        self._rebuilder = Rebuilder(ledger, emit)
+        self.origin = Origin(home, keeper, self.queues, self.routes.count, clock, ids, emit)
+        self.sinks: Sinks | None = None
         self.on_link_up: Callable[[str], None] = actions.ignore
+        self._sessions: dict[int, Session] = {}
+        self._neighbours: dict[str, Neighbour] = {}
+        self._splitters: dict[str, Splitter] = {}
+        self._disks: dict[int, Carrying] = {}
+        self._own_links = itertools.count(-1, -1)  # Sockets count up.
+        self._held_questions: list[Fact] | None = None
+        self._troubles: dict[str, str] = {}
+        self._is_winding_down = False
+        self._audience.announce()
 
-    def send(self, job: Job) -> Tally:
-        home = self._home
-        sending = Sending(
-            job, home.name, bytes(home.path), self._surveyor, self._shipper, self._leftovers,
-            self._clock, self._ids, self.emit,
-        )  # fmt: skip
-        self._sendings.append(sending)
-        if job.dry_run:
-            sending.start()
-        else:
-            self._leftovers.settle(sending.start)
-        return sending.tally
+    def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
+        """`peers` are the configured and the remembered."""
+        self.set_peers(peers)
+        self._audience.monitors = config.monitors
+        self.queues.limit_bytes = config.spool_bytes
+        self.spool.min_free_of = config.min_free_of
+        self.origin.configure(config, with_watches)
 
-    def receive(self, sink: "Sink") -> None:
-        self._sink = sink
-        self._leftovers.settle(sink.recover)
+    def set_peers(self, peers: dict[str, Peer]) -> None:
+        before = self.routes.peers
+        self.routes.configure(peers)
+        self._audience.has_grown = True
+        for link in list(self._sessions.values()):
+            if link.peer not in peers or peers[link.peer].key != before[link.peer].key:
+                link.close("its key is no longer known here")
+        for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
+            self.router.link_down(self._splitters[name].link)
+            self._splitters.pop(name).close()
+        for name, peer in peers.items():
+            if name in self._neighbours:
+                self._neighbours[name].throttle.timetable = peer.rate
+            if peer.split and name not in self._splitters:
+                shipper = self.origin.child_shipper
+                splitter = Splitter(
+                    next(self._own_links), self._home.name, name, shipper, self.emit
+                )
+                self._splitters[name] = splitter
+                self.router.link_up(splitter, is_split=True)
+            if peer.split:
+                self._splitters[name].piece_bytes = peer.split
+
+    def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
+        from xfer.carrying import Carrying
+
+        link, key = next(self._own_links), self.routes.peers[peer].key
+        self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
+        self._disks[link] = Carrying(
+            link, self, self._home, peer, key, directory, self._clock.utc_us, report
+        )
+        self.origin.hint(None)
+        return self._disks[link]
+
+    def hold_questions(self, is_holding: bool) -> None:
+        held, self._held_questions = self._held_questions, [] if is_holding else None
+        for fact in held or ():
+            self._on_fact(fact)
+        if held is not None:
+            self._audience.announce()
+
+    def is_digested(self) -> bool:
+        """Whether all that has arrived is delivered or queued, and logged."""
+        is_delivered = self.sinks is None or self.sinks.is_idle()
+        return is_delivered and self.queues.is_settled() and self.bus.is_synced()
+
+    def is_awaited(self, packet: str) -> bool:
+        parts = parse_name(packet)
+        return parts is not None and parts[0] in self._keeper.ledger.shipments
+
+    def has_more_for(self, peer: str) -> bool:
+        return self.origin.has_more_for(self.routes.served_by(peer))
+
+    def log_progress(self) -> None:
+        self.origin.log_progress()
 
     def is_flushed(self) -> bool:
         """Whether every event is on our disk, and on the disk of each neighbour that is up."""
-        return self._bus.is_synced() and all(map(self._bus.is_acknowledged, self._sessions))
-
-    def is_synced(self) -> bool:
-        return self._bus.is_synced()
+        return self.bus.is_synced() and all(map(self.bus.is_acknowledged, self._sessions))
 
     def wind_down(self) -> None:
         """Start nothing new. What is under way still reports."""
         self._is_winding_down = True
+        self.log_progress()
 
     def say_goodbye(self) -> None:
         for link in list(self._sessions.values()):
@@ -102,7 +160,9 @@ class Node:
         self.emit(Post(Topic(self._home.name), [event]))
 
     def connected(self, link: int, peer: str) -> None:
-        self._sessions[link] = Session(link, self._home.name, peer, self._clock, self.emit)
+        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock))
+        neighbour.throttle.timetable = self.routes.peers[peer].rate
+        self._sessions[link] = Session(link, self._home.name, neighbour, self._clock, self.emit)
 
     def received(self, link: int, frames: Frames) -> None:
         if link in self._sessions:
@@ -113,43 +173,46 @@ class Node:
             self._sessions[link].end(reason)
 
     def unreachable(self, peer: str, reason: str, final: bool) -> None:
-        for sending in self._sendings:
-            if final:
-                sending.give_up(peer, harmless(reason))
-            else:
-                sending.troubled(peer, harmless(reason))
+        reason = harmless(reason)
+        if all(link.peer != peer for link in self._sessions.values()):
+            self.origin.troubled(set(self.routes.served_by(peer)) - {peer}, f"{peer}: {reason}")
+            self.origin.troubled([peer], reason, final and self.routes.count(peer) == 1)
+            self._tell_once(peer, reason)
 
     def tick(self) -> None:
-        self._surveyor.tick()
-        self._shipper.tick()
-        for sending in self._sendings:
-            sending.tick()
+        self.origin.tick()
+        self.queues.tick()
+        self.router.tick()
+        if self.sinks:
+            self.sinks.tick()
 
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
         while True:
             while self._actions:
                 self._route(self._actions.popleft(), effects)
-            is_busy = not self._is_winding_down and any(
-                map(Session.is_busy, self._sessions.values())
-            )
+            is_busy = any(map(Session.is_busy, self._sessions.values()))
             if not self._is_winding_down:
-                for sending in self._sendings:
-                    sending.pump()
-                self._shipper.pump()
-                self._router.pump()
-                if self._sink:
-                    self._sink.pump(is_busy)
+                self._pump(is_busy)
             if not self._actions:
-                self._bus.flush(is_busy)
+                self.bus.flush(is_busy and not self._is_winding_down)
                 for link in self._sessions.values():
                     link.flush()
             if not self._actions:
                 return effects
 
-    def _route(
-        self, action: actions.Action | session.Action | broadcast.Action, effects: list[Effect]
-    ) -> None:
+    def _pump(self, is_busy: bool) -> None:
+        if self._audience.has_grown:
+            self._audience.has_grown = False
+            self.bus.reconsider()
+        self.origin.pump()
+        self.router.pump()
+        if self.sinks:
+            self.sinks.pump(is_busy)
+        for visit in self._disks.values() if not self._actions else ():
+            visit.pump()
+
+    def _route(self, action: Action, effects: list[Effect]) -> None:
         match action:
             case Transmit() | Report():
                 effects.append(action)
@@ -160,21 +223,30 @@ class Node:
                     effects.append(action)
             case Post():
                 self._post(action)
-            case Passed():
-                self._surveyor.on_passed(action)
-                self._shipper.on_passed(action)
+            case actions.Passed():
+                is_own = owner(action.shipment) == self._home.name
+                (self.origin if is_own else self._relay).on_passed(action)
             case Arrived():
-                self._on_arrived(action)
+                self._relay.on_arrived(action)
+            case actions.Lost():
+                self._relay.on_lost(action)
+            case actions.Rerouted(sink):
+                self.origin.rerouted(sink)
             case broadcast.Tell(link, message):
-                if link in self._sessions:
-                    self._sessions[link].send_control(message)
+                if target := self._sessions.get(link) or self._disks.get(link):
+                    target.send_control(message)
             case broadcast.Append() | broadcast.Fetch():
-                effects.append(self._keeper.work_for(action, self._bus))
+                effects.append(self._keeper.work_for(action, self.bus))
             case broadcast.Heard(batch):
                 for fact in self._keeper.ledger.fold(batch):
                     self._on_fact(fact)
             case broadcast.Troubled(node, reason):
-                self._on_troubled(node, f"{node} cannot write its log: {harmless(reason)}")
+                reason = f"{node} cannot write its log: {harmless(reason)}"
+                sinks = (
+                    self.routes.peers if node == self._home.name else self.routes.served_by(node)
+                )
+                self.origin.troubled(sinks, reason)
+                self._tell_once(node, reason)
             case _:
                 self._route_link(action, effects)
 
@@ -182,65 +254,77 @@ class Node:
         match action:
             case session.Up(link, peer):
                 self.on_link_up(peer)
-                self._bus.link_up(link, peer)
-                self._router.link_up(self._sessions[link])
-                self._surveyor.link_up(peer)
-                self._shipper.link_up(peer)
-                for sending in self._sendings:
-                    sending.troubled(peer, "")
+                self.bus.link_up(link, peer)
+                self.router.link_up(self._sessions[link])
+                self.origin.troubled(self.routes.served_by(peer), "")
+                self._tell_once(peer, "linked")
             case Down(link, peer, reason, final):
                 del self._sessions[link]
-                self._bus.link_down(link)
-                self._router.link_down(link)
+                self.bus.link_down(link)
+                self.router.link_down(link)
                 effects.append(action)
                 if reason:
                     self.note(events.Disconnected(peer, reason[:1000]))
                     self.unreachable(peer, reason[:1000], final)
-            case session.ControlArrived(link, data):
+            case session.ControlArrived(link, label, data):
                 try:
-                    self._bus.on_message(link, data)
+                    if label == ADVERT:
+                        self.router.on_advert(self._sessions[link], data)
+                    else:
+                        self.bus.on_message(link, data)
                 except BusError as error:
                     self._sessions[link].close(str(error))
             case session.PacketArrived():
-                self._router.on_packet(action)
+                self.router.on_packet(self._sessions[action.link], action)
             case session.PacketTaken():
-                self._router.on_taken(action)
+                self.router.on_taken(action)
             case session.Moved(peer, packet_bytes):
-                for sending in self._sendings:
-                    sending.moved(peer, packet_bytes)
+                self.routes.moved(peer)
+                self.origin.moved(self.routes.served_by(peer), packet_bytes)
 
     def _post(self, post: Post) -> None:
         time, name = timestamp(self._clock.utc_us), self._home.name
-        if text := post.lines + "".join([events.to_line(time, name, e) for e in post.events]):
-            self._bus.post(post.topic, text.encode())
+        if text := "".join([events.to_line(time, name, e) for e in post.events]) + post.lines:
+            self.bus.post(post.topic, text.encode())
         if post.then:
             # Behind the facts of that sync, so that the ledger knows them by then.
-            self._bus.when_synced(partial(self.emit, Work("now", post.then)))
+            self.bus.when_synced(partial(self.emit, Work("now", post.then)))
 
     def _on_fact(self, fact: Fact) -> None:
-        if isinstance(fact.event, events.Released):
-            self.queues.release(fact.event.shipment)
-        elif isinstance(fact.event, events.Receipt):
-            self.queues.release(f"{fact.event.shipment}/{fact.author}")
-        if owner(fact.event.shipment) == self._home.name:
-            self._surveyor.on_fact(fact)
-            self._shipper.on_fact(fact)
-        elif self._sink:
-            self._sink.on_fact(fact)
+        event = fact.event
+        if isinstance(event, events.Asked) and self._held_questions is not None:
+            self._held_questions.append(fact)
+            return
+        if isinstance(event, events.Released):
+            self.queues.release(event.shipment)
+        elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
+            self.queues.release(f"{event.shipment}/{fact.author}")
+        self._relay.on_fact(fact)
+        self._rebuilder.on_fact(fact)
+        if fact.topic.origin == self._home.name:
+            self.origin.on_fact(fact)
+        elif fact.shipment and not fact.shipment.plan.inherits:
+            if sink := self.sinks and self.sinks.of(fact.topic.origin):
+                sink.on_fact(fact)
+            elif isinstance(event, events.Asked) and event.sink == self._home.name:
+                self._turn_away(fact.topic, event.shipment)
 
-    def _on_arrived(self, arrived: Arrived) -> None:
-        try:
-            packet = Packet(arrived.data)
-            if self._sink is None:
-                raise DamagedPacket("this node has no inbox")
-            self._sink.check_sender(packet.header, self._peers)
-        except DamagedPacket as error:
-            self.note(events.Dropped(arrived.via, cause(error)))
-            arrived.done(False)
+    def _deliver(self, packet: Packet, arrived: Arrived) -> None:
+        if packet.header.parent:
+            self._rebuilder.on_packet(packet, arrived)
+        elif sink := self.sinks and self.sinks.of(packet.header.origin):
+            sink.on_packet(packet, arrived)
         else:
-            self._sink.on_packet(packet, arrived)
+            self._turn_away(packet.header.bus_topic(), packet.header.shipment)
+            arrived.done(False)
 
-    def _on_troubled(self, node: str, reason: str) -> None:
-        for sending in self._sendings:
-            for sink in sending.job.sinks if node == self._home.name else [node]:
-                sending.troubled(sink, reason)
+    def _turn_away(self, topic: Topic, shipment: str) -> None:
+        reason = f"it has no inbox for {topic.origin}. List that under `from` in an [[inbox]] there"
+        self.emit(Post(topic, [events.Waiting(shipment, reason)]))
+
+    def _tell_once(self, peer: str, text: str) -> None:
+        """For the operator of a standing node. A send reports for itself."""
+        is_standing = peer == self._home.name or self.routes.is_configured(peer)
+        if is_standing and self._troubles.get(peer) != text:
+            self._troubles[peer] = text
+            self.emit(Report("status", f"{peer}: {text}"))

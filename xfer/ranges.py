@@ -63,6 +63,9 @@ class Ranges:
     def __and__(self, other: "Ranges") -> "Ranges":
         return self - (self - other)
 
+    def copy(self) -> "Ranges":
+        return self | Ranges()
+
     def first(self) -> int:
         return self._edges[0]
 

@@ -15,6 +15,15 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
+def parse_size(text: str) -> int:
+    """`15M` is decimal and `256KiB` binary. Bits are refused, lest they be taken for bytes."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgtp])(i?))?b?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{text!r} is not a number of bytes. Write it like 15M or 256KiB.")
+    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
 def format_duration(seconds: float) -> str:
     for unit, length in _SECONDS.items():
         if seconds >= length and seconds % length == 0:

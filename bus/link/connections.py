@@ -1,12 +1,9 @@
 """What the listener and the dialler share: their socket options, and the news that they bring."""
 
-import re
 from typing import Protocol
 
 import zmq
-from msgspec import Struct
 
-from bus.errors import BusError
 from bus.link.messages import CHUNK_BYTES
 from bus.link.session import Frames
 
@@ -20,33 +17,6 @@ Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
 
-class Address(Struct, frozen=True):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Address":
-        match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text.strip(), re.ASCII)
-        if not match or int(match[3]) > 65535:
-            raise BusError(f"{text!r} is not an address. Write HOST:PORT, as in 0.0.0.0:7337.")
-        return cls(match[1] or match[2], int(match[3]))
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    def resolve(self) -> list["Address"]:
-        """libzmq would do this in its I/O thread, stall every link, and hide a failure."""
-        if re.fullmatch(r"\d+\.\d+\.\d+\.\d+", self.host):
-            return [self]
-        import socket
-
-        try:
-            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        except UnicodeError:
-            raise OSError(0, "not a valid host name") from None
-        return [Address(str(info[4][0]), self.port) for info in found]
-
-
 class Handler(Protocol):
     def connected(self, link: int, peer: str) -> None: ...
 
@@ -57,10 +27,9 @@ class Handler(Protocol):
     def unreachable(self, peer: str, reason: str, final: bool) -> None: ...
 
 
-def open_socket(context: Context, kind: int, address: Address) -> Socket:
+def open_socket(context: Context, kind: int) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
-    socket.ipv6 = ":" in address.host
     # A stranger can make us allocate one frame, for as long as a handshake may last.
     socket.maxmsgsize = CHUNK_BYTES + 1024
     socket.handshake_ivl = 10_000

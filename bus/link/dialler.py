@@ -14,7 +14,8 @@ from bus import keys, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import connections
-from bus.link.connections import Address, Context, Handler, Socket
+from bus.link.address import Address
+from bus.link.connections import Context, Handler, Socket
 from bus.link.messages import JOIN_PURPOSE, Join, Joined
 from bus.link.session import SILENCE_S, Frames
 
@@ -31,6 +32,7 @@ class Dial(Struct, frozen=True):
     refusals: dict[int, str]  # What to say for each ZAP status.
     invitation: keys.SecretKey | None = None
     is_known: bool = True  # The peer should remember us, so the invitation is tried second.
+    insists: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
 
 
 class Dialler:
@@ -44,7 +46,7 @@ class Dialler:
         links: Iterator[int],
     ) -> None:
         self._context, self._name, self._key = context, name, key
-        self._dial, self._clock, self._links = dial, clock, links
+        self.dial, self._clock, self._links = dial, clock, links
         # The keys left to try. None left means that the peer has refused us for good.
         self._keys = [key] if dial.invitation is None else [dial.invitation, key]
         if dial.is_known:
@@ -71,6 +73,12 @@ class Dialler:
 
     def close(self, link: int) -> None:
         self._hang_up(linger_ms=100)  # Long enough for the goodbye to leave.
+
+    def stop(self, handler: Handler) -> None:
+        link = self._link
+        self._hang_up(linger_ms=100)
+        if link is not None:
+            handler.disconnected(link, "")
 
     def tick(self, handler: Handler) -> None:
         if self._link is not None or not self._keys or self._clock.now_s < self._due_s:
@@ -109,13 +117,14 @@ class Dialler:
 
     def _resolve(self) -> None:
         try:
-            self._addresses = self._dial.address.resolve()
+            self._addresses = self.dial.address.resolve()
         except OSError as error:
             self._addresses = error
 
     def _connect(self, address: Address) -> None:
-        self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER, address)
-        dealer.curve_serverkey = keys.curve_public(self._dial.key)
+        self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER)
+        dealer.ipv6 = ":" in address.host
+        dealer.curve_serverkey = keys.curve_public(self.dial.key)
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
         dealer.curve_secretkey = self._keys[0].curve_secret()
         dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
@@ -127,25 +136,27 @@ class Dialler:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._on_handshake(handler)
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            if self._keys[0] is not self._key and value in self._dial.refusals:
+            if self._keys[0] is not self._key and value in self.dial.refusals:
                 self._refusal = value
             self._next_key(self._keys[1:])
             if not self._keys:
-                handler.unreachable(self._dial.peer, self._dial.refusals[self._refusal], True)
+                handler.unreachable(self.dial.peer, self.dial.refusals[self._refusal], True)
+            if not self._keys and self.dial.insists:
+                self._keys, self._due_s = [self._key], self._clock.now_s + _LONGEST_RETRY_S
         elif event in _HANDSHAKE_FAILED:
             hint = "another node, or one with a new key, may be at that address"
             self._fail(handler, f"the handshake fails; {hint}")
         elif event == zmq.EVENT_DISCONNECTED:
             self._fail(handler, "the connection was lost")
         elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
-            self._fail(handler, "nothing accepts connections there; is `xfer recv` running?")
+            self._fail(handler, "nothing accepts connections there; is xfer running?")
 
     def _on_handshake(self, handler: Handler) -> None:
         assert self._dealer is not None
         if self._keys[0] is self._key:
             self._retry_s = _FIRST_RETRY_S
             self._link = next(self._links)
-            handler.connected(self._link, self._dial.peer)
+            handler.connected(self._link, self.dial.peer)
         else:
             proof = self._key.sign(JOIN_PURPOSE, keys.curve_public(self._keys[0].public))
             connections.send(self._dealer, [wire.encode(Join(self._name, self._key.public, proof))])
@@ -157,7 +168,7 @@ class Dialler:
             refusal = str(error)
         self._next_key([] if refusal else [self._key])
         if refusal:
-            handler.unreachable(self._dial.peer, f"it refused this node: {refusal}", True)
+            handler.unreachable(self.dial.peer, f"it refused this node: {refusal}", True)
 
     def _next_key(self, left: list[keys.SecretKey]) -> None:
         self._hang_up()
@@ -168,7 +179,7 @@ class Dialler:
         self._hang_up()
         if link is not None:
             handler.disconnected(link, reason)
-        handler.unreachable(self._dial.peer, f"no link to {self._dial.address}: {reason}", False)
+        handler.unreachable(self.dial.peer, f"no link to {self.dial.address}: {reason}", False)
 
     def _hang_up(self, linger_ms: int = 0) -> None:
         if self._dealer is not None and self._monitor is not None:

@@ -4,6 +4,7 @@ CURVE alone admits any client. Here a key gets a connection only if the gate kno
 key of an invitation can do nothing but join.
 """
 
+import time
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -13,7 +14,8 @@ from msgspec import Struct
 from bus import keys, wire
 from bus.errors import BusError
 from bus.link import connections
-from bus.link.connections import Address, Context, Handler, Socket
+from bus.link.address import Address
+from bus.link.connections import Context, Handler, Socket
 from bus.link.messages import JOIN_PURPOSE, Join, Joined
 from bus.link.session import Frames
 
@@ -40,30 +42,50 @@ class Listener:
         self,
         context: Context,
         key: keys.SecretKey,
-        address: Address,
         gate: Gate,
         links: Iterator[int],
     ) -> None:
         self._gate, self._links = gate, links
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
-        numeric = address.resolve()[0]
+        self._endpoint = ""
         self._zap = context.socket(zmq.REP)
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
-        self._router = connections.open_socket(context, zmq.ROUTER, numeric)
+        self._router = connections.open_socket(context, zmq.ROUTER)
         self._router.router_mandatory = True
         self._router.curve_server = True
         self._router.curve_secretkey = key.curve_secret()
         # Only with both does libzmq refuse clients should the handler ever be missing.
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+
+    def bind(self, address: Address | None) -> Address | None:
+        """Listen there, and no longer where we did. If this raises, nothing has changed."""
+        before, bound = self._endpoint, None
+        if before:
+            self._router.unbind(before)
+        self._endpoint = ""
         try:
-            self._router.bind(f"tcp://{numeric}")
+            if address:
+                numeric = address.resolve()[0]
+                self._bind(f"tcp://{numeric}", patient=bool(before))
+                bound = Address(address.host, int(self._endpoint.rpartition(":")[2]))
+        except OSError:
+            if before:
+                self._bind(before, patient=True)
+            raise
+        return bound
+
+    def _bind(self, endpoint: str, patient: bool) -> None:
+        self._router.ipv6 = "[" in endpoint
+        if patient:
+            time.sleep(0.05)  # libzmq lets go of a port a moment after `unbind` returns.
+        try:
+            self._router.bind(endpoint)
         except zmq.ZMQError as error:
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
-        endpoint = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.address = Address(address.host, int(endpoint.rpartition(":")[2]))
+        self._endpoint = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def sockets(self) -> list[Socket]:
         return [self._zap, self._router]

@@ -1,6 +1,6 @@
 """What crosses a link: a msgpack header, and after a `Chunk` one frame of bytes."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -11,15 +11,16 @@ PACKET_LIMIT = 64 << 20
 JOIN_PURPOSE = b"xfer join"
 
 Count = Annotated[int, Meta(ge=0)]
-Lane = Literal[0, 1]  # The lower lane overtakes the higher, between any two chunks.
-CONTROL: Lane = 0
-PACKETS: Lane = 1
+# Between any two chunks, the higher lane overtakes the lower. A packet's lane is its priority.
+Lane = Annotated[int, Meta(ge=0, le=10)]
+CONTROL = 10
 
 
 class Hello(Struct, tag="hello"):
     version: int
     name: str
     room: Count  # Bytes of packets that the speaker will hold before it has taken them.
+    partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
 
 
 class Chunk(Struct, tag="chunk"):
@@ -27,7 +28,9 @@ class Chunk(Struct, tag="chunk"):
     size: Count
     offset: Count
     wants_ack: bool
-    label: bytes = b""  # With the first chunk of a packet.
+    # With the first chunk on this connection.
+    serial: Count = 0
+    label: bytes = b""
 
 
 class Ack(Struct, tag="ack"):

@@ -6,6 +6,7 @@ the peer does wrong ends the session and nothing else.
 
 from collections import deque
 from collections.abc import Callable
+from hashlib import sha256
 
 from msgspec import Struct
 
@@ -13,7 +14,8 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages
-from bus.link.messages import CONTROL, PACKETS, Ack, Bye, Chunk, Hello, Lane, Taken
+from bus.link.messages import CONTROL, Ack, Bye, Chunk, Hello, Taken
+from bus.link.rates import Throttle
 from bus.link.window import Window
 
 ROOM_BYTES = 74 << 20
@@ -21,7 +23,8 @@ SILENCE_S = 15.0
 _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
 _LEAST_WEIGHT = 256 << 10  # So that room also bounds the number of tiny packets.
-_LIMITS = {CONTROL: messages.CONTROL_LIMIT, PACKETS: messages.PACKET_LIMIT}
+_RESUMABLE_FROM = 16 << 10
+_PARTIALS_KEPT = 3
 
 Frames = list[bytes | memoryview]
 
@@ -47,6 +50,7 @@ class Down(Struct):
 
 class ControlArrived(Struct):
     link: int
+    label: bytes
     data: memoryview
 
 
@@ -80,61 +84,77 @@ class _Transfer(Struct):
     label: bytes
     data: memoryview
     offset: int = 0
+    serial: int = 0
+    has_begun: bool = False
 
 
 class _InFlight(Struct):
     sent_at_s: float
     size: int
-    lane: Lane
+    lane: int
     is_all: bool
+
+
+class Neighbour:
+    """What outlasts the sessions with one peer."""
+
+    def __init__(self, name: str, clock: Clock) -> None:
+        self.name, self.throttle = name, Throttle(clock)
+        self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
 
 
 class Session:
     def __init__(
-        self, link: int, name: str, peer: str, clock: Clock, emit: Callable[[Action], None]
+        self, link: int, name: str, peer: Neighbour, clock: Clock, emit: Callable[[Action], None]
     ) -> None:
-        self.link, self.peer = link, peer
+        self.link, self.peer, self._neighbour = link, peer.name, peer
         self._clock, self._emit = clock, emit
         self._is_over = False
         self._heard_at_s = self._spoke_at_s = clock.now_s
         self._peer_room: int | None = None  # Known from its greeting.
 
         self._window = Window()
-        self._lanes: dict[Lane, deque[_Transfer]] = {CONTROL: deque(), PACKETS: deque()}
+        self._lanes: dict[int, deque[_Transfer]] = {}  # Only those with something to send.
+        self._peer_partial: dict[bytes, int] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._chunks_acknowledged = 0
         self._packets_sent = 0
         self._untaken_there: dict[int, int] = {}
 
-        self._arriving: dict[Lane, _Transfer] = {}
+        self._arriving: dict[int, _Transfer] = {}
         self._chunks_received = 0
         self._owes_ack = False
-        self._packets_received = 0
         self._untaken_here: dict[int, int] = {}
 
-        self._say(Hello(messages.VERSION, name, ROOM_BYTES))
+        partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
+        self._say(Hello(messages.VERSION, name, ROOM_BYTES, partial))
 
-    def send_control(self, data: bytes) -> None:
-        self._lanes[CONTROL].append(_Transfer(b"", memoryview(data)))
+    def send_control(self, data: bytes, label: bytes = b"") -> None:
+        if len(data) >= _RESUMABLE_FROM:
+            label += b"/" + sha256(data).digest()
+        self._enqueue(CONTROL, _Transfer(label, memoryview(data)))
 
-    def wants_packet(self, size: int) -> bool:
+    def wants_packet(self, size: int, priority: int) -> bool:
         """Packets are chosen as late as possible, so that an urgent one can still go first."""
-        if self._peer_room is None or self._lanes[PACKETS]:
+        if self._peer_room is None or any(priority <= lane < CONTROL for lane in self._lanes):
             return False
-        return _fits(size, self._untaken_there, self._peer_room)
+        is_shut = self._neighbour.throttle.rate() == 0
+        return not is_shut and _fits(size, self._untaken_there, self._peer_room)
 
     def is_busy(self) -> bool:
         """Whether packets are streaming, one way or the other."""
-        return (
-            len(self._untaken_there) > 1 or PACKETS in self._arriving or len(self._untaken_here) > 1
-        )
+        return len(self._untaken_there) > 1 or len(self._untaken_here) > 1
 
-    def send_packet(self, label: bytes, data: memoryview) -> int:
+    def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
+        """The same label must always mean the same bytes."""
         self._packets_sent += 1
         self._untaken_there[self._packets_sent] = len(data)
-        self._lanes[PACKETS].append(_Transfer(label, data))
+        self._enqueue(priority, _Transfer(label, data, serial=self._packets_sent))
         self._send_chunks()
         return self._packets_sent
+
+    def withdraw(self, serial: int) -> None:
+        """What has begun is finished: the peer has set room aside for it."""
 
     def take(self, serial: int, kept: bool) -> None:
         del self._untaken_here[serial]
@@ -193,7 +213,7 @@ class Session:
             renamed = f"the key of {self.peer} now goes by the name {hello.name[:63]}"
             self.close(f"{renamed}; give it its old name back in its xfer.toml", True)
         else:
-            self._peer_room = hello.room
+            self._peer_room, self._peer_partial = hello.room, dict(hello.partial)
             self._emit(Up(self.link, self.peer))
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
@@ -209,29 +229,36 @@ class Session:
         if end < chunk.size:
             return
         del self._arriving[chunk.lane]
+        self._neighbour.partial.pop(transfer.label, None)
+        label, data = transfer.label, transfer.data
         if chunk.lane == CONTROL:
-            self._emit(ControlArrived(self.link, transfer.data))
+            self._emit(ControlArrived(self.link, label.partition(b"/")[0], data))
         else:
-            serial = self._packets_received
-            self._emit(PacketArrived(self.link, self.peer, serial, transfer.label, transfer.data))
+            self._emit(PacketArrived(self.link, self.peer, transfer.serial, label, data))
 
     def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:
-        if chunk.size > _LIMITS[chunk.lane]:
-            what = "control message" if chunk.lane == CONTROL else "packet"
-            raise BusError(f"a {what} is past the limit of {_LIMITS[chunk.lane] >> 20} MiB")
-        if chunk.lane == PACKETS:
-            if not _fits(chunk.size, self._untaken_here, ROOM_BYTES):
+        is_control, partial = chunk.lane == CONTROL, self._neighbour.partial
+        limit = messages.CONTROL_LIMIT if is_control else messages.PACKET_LIMIT
+        if chunk.size > limit:
+            what = "control message" if is_control else "packet"
+            raise BusError(f"a {what} is past the limit of {limit >> 20} MiB")
+        if not is_control:
+            is_new = chunk.serial not in self._untaken_here
+            if not (is_new and _fits(chunk.size, self._untaken_here, ROOM_BYTES)):
                 raise BusError("a packet came with no room granted for it")
-            self._packets_received += 1
-            self._untaken_here[self._packets_received] = chunk.size
-        if len(data) == chunk.size:
-            buffer = data
-        elif chunk.size <= messages.CHUNK_BYTES:
-            buffer = memoryview(bytearray(chunk.size))
-        else:
-            buffer = buffers.take(chunk.size)
-        self._arriving[chunk.lane] = _Transfer(chunk.label, buffer)
-        return self._arriving[chunk.lane]
+            self._untaken_here[chunk.serial] = chunk.size
+        buffer = data if len(data) == chunk.size else buffers.take(chunk.size)
+        transfer = self._arriving[chunk.lane] = _Transfer(chunk.label, buffer, 0, chunk.serial)
+        earlier = partial.pop(chunk.label, None)
+        if earlier and len(earlier.data) == chunk.size and 0 < chunk.offset <= earlier.offset:
+            if buffer is not data:  # A copy, since the session that was cut may not know it yet.
+                buffer[: chunk.offset] = earlier.data[: chunk.offset]
+            transfer.offset = chunk.offset
+        if chunk.size >= _RESUMABLE_FROM and len(chunk.label) < 4096:
+            partial[chunk.label] = transfer
+            if len(partial) > _PARTIALS_KEPT:
+                del partial[next(iter(partial))]
+        return transfer
 
     def _on_ack(self, chunks: int) -> None:
         count = chunks - self._chunks_acknowledged
@@ -242,23 +269,33 @@ class Session:
         if arrived:
             round_trip_s = self._clock.now_s - arrived[-1].sent_at_s
             self._window.acknowledged(sum(chunk.size for chunk in arrived), round_trip_s)
-        if any(chunk.lane == PACKETS or not chunk.is_all for chunk in arrived):
-            self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane == PACKETS)))
+        if any(chunk.lane != CONTROL or not chunk.is_all for chunk in arrived):
+            self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane != CONTROL)))
+
+    def _enqueue(self, lane: int, transfer: _Transfer) -> None:
+        held = self._peer_partial.pop(transfer.label, 0)
+        transfer.offset = held if held < len(transfer.data) else 0
+        self._lanes.setdefault(lane, deque()).append(transfer)
 
     def _send_chunks(self) -> None:
-        while self._window.is_open() and len(self._in_flight) < _CHUNKS_IN_FLIGHT:
-            lane = CONTROL if self._lanes[CONTROL] else PACKETS
-            if not self._lanes[lane]:
+        throttle = self._neighbour.throttle
+        while self._lanes and self._window.is_open() and len(self._in_flight) < _CHUNKS_IN_FLIGHT:
+            lane, allowed = max(self._lanes), throttle.allowance(self._window.chunk_bytes())
+            if not allowed or (lane != CONTROL and throttle.rate() == 0):
                 return
             transfer = self._lanes[lane][0]
             size, offset = len(transfer.data), transfer.offset
-            data = transfer.data[offset : offset + self._window.chunk_bytes()]
+            data = transfer.data[offset : offset + allowed]
             wants_ack = self._window.sent(len(data)) or offset + len(data) == size
-            self._say(Chunk(lane, size, offset, wants_ack, b"" if offset else transfer.label), data)
+            opening = () if transfer.has_begun else (transfer.serial, transfer.label)
+            self._say(Chunk(lane, size, offset, wants_ack, *opening), data)
+            throttle.spend(len(data))
             self._in_flight.append(_InFlight(self._clock.now_s, len(data), lane, len(data) == size))
-            transfer.offset += len(data)
+            transfer.offset, transfer.has_begun = offset + len(data), True
             if transfer.offset == size:
                 self._lanes[lane].popleft()
+                if not self._lanes[lane]:
+                    del self._lanes[lane]
 
     def _say(self, message: messages.Message, *data: memoryview) -> None:
         if not self._is_over:

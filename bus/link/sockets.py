@@ -1,6 +1,7 @@
 """All of a node's ZeroMQ sockets, for the one thread that owns them."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import zmq
@@ -8,7 +9,8 @@ import zmq
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
-from bus.link.connections import Address, Context, Handler
+from bus.link.address import Address
+from bus.link.connections import Context, Handler
 from bus.link.dialler import Dial, Dialler
 from bus.link.listener import Gate, Listener
 from bus.link.session import Frames
@@ -22,16 +24,26 @@ class Sockets:
         self._context: Context = zmq.Context()
         self._links = itertools.count(1)
         self._ends: list[Listener | Dialler] = []
+        self._listener: Listener | None = None
 
-    def listen(self, address: Address, gate: Gate) -> Address:
-        listener = Listener(self._context, self._key, address, gate, self._links)
-        self._ends.append(listener)
-        return listener.address
+    def listen(self, address: Address | None, gate: Gate) -> Address | None:
+        if self._listener is None:
+            self._listener = Listener(self._context, self._key, gate, self._links)
+            self._ends.append(self._listener)
+        return self._listener.bind(address)
 
-    def dial(self, dial: Dial) -> None:
-        self._ends.append(
-            Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
-        )
+    def dial(self, dials: list[Dial], handler: Handler) -> None:
+        """These, and no others."""
+        kept = []
+        for end in [end for end in self._ends if isinstance(end, Dialler)]:
+            if end.dial in dials:
+                kept.append(end.dial)
+            else:
+                self._ends.remove(end)
+                end.stop(handler)
+        for dial in (dial for dial in dials if dial not in kept):
+            new = Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
+            self._ends.append(new)
 
     def send(self, link: int, frames: Frames, handler: Handler) -> None:
         for end in self._ends:
@@ -49,14 +61,14 @@ class Sockets:
             if isinstance(end, Dialler):
                 end.tick(handler)
 
-    def wait(self, wake_fd: int, timeout_s: float) -> list[object]:
-        """Sleep until a socket or the descriptor can be read, and return those that can."""
-        watched: list[Any] = [wake_fd, *(socket for end in self._ends for socket in end.sockets())]
+    def wait(self, fds: Iterable[int], timeout_s: float) -> list[object]:
+        """Sleep until a socket or a descriptor can be read, and return those that can."""
+        watched: list[Any] = [*fds, *(socket for end in self._ends for socket in end.sockets())]
         ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in watched], int(timeout_s * 1000))
         return [item for item, _ in ready]
 
     def read(self, ready: list[object], handler: Handler) -> None:
-        for end in self._ends:
+        for end in list(self._ends):
             for socket in end.sockets():
                 if socket in ready:
                     end.read(socket, handler)

@@ -13,7 +13,7 @@ _LARGEST = 32 << 20
 
 class Window:
     def __init__(self) -> None:
-        self._size = 64 << 10
+        self._size = 48 << 10
         self._in_flight = self._unasked = 0
         self._best_round_trip_s = float("inf")
 

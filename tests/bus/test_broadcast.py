@@ -19,8 +19,8 @@ START = Position("00000000000001-00000000")
 
 
 class Policy:
-    def key_of(self, node):
-        return KEYS[node].public
+    def admits(self, batch, neighbour):
+        return batch.key == KEYS[batch.chain.author].public
 
     def reaches(self, chain, node):
         return node in (chain.topic.origin, *chain.topic.sinks)
@@ -158,12 +158,10 @@ def sealed(line=f"{TIME} a count n=1\n", key="a", start=START, topic=TOPIC):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (sealed(key="c"), "unknown key"),
         (sealed().replace(b"n=1", b"n=2"), "bad signature"),
         (sealed(f"{TIME} b receipt n=1\n"), "does not bear its name"),
         (sealed(f"{TIME} a count n=\x1b[2J\n"), "control characters"),
         (sealed(start=Position(START.stream, 7)), "gap"),
-        (sealed(topic=Topic("a", ("x",))), "do not belong"),
         (sealed()[:-5], "not sealed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -47,7 +47,7 @@ def test_an_original_that_cannot_be_deleted_is_named(net, tmp_path):
 def test_an_unreachable_sink(net, file):
     net.archive.kill()
     line = one_line(net.try_send(file, "--move", "--timeout", "1s"), 1)
-    assert f"127.0.0.1:{net.archive.port}" in line and "is `xfer recv` running?" in line
+    assert f"127.0.0.1:{net.archive.port}" in line and "is xfer running?" in line
     assert "gave up on archive" in net.summit.run("trace", file).stdout
 
 

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from bus import lines
 from bus.keys import SecretKey
-from bus.link.connections import Address
+from bus.link.address import Address
 from xfer import events, units
 from xfer.errors import UsageError, XferError
 from xfer.invitations import Invitation
@@ -17,10 +17,11 @@ numbers = st.sets(st.integers(0, 40))
 VALUES = {
     bytes: st.binary(),
     str: st.text().map(lines.harmless),
-    int: st.integers(0, 1 << 63),
+    int: st.integers(0, (1 << 63) - 1),
     bool: st.booleans(),
     events.Names: st.lists(st.sampled_from(["a", "b.c"]), min_size=1).map(tuple),
     Ranges: numbers.map(Ranges),
+    events.Holders: st.dictionaries(st.sampled_from("ab"), numbers.map(Ranges)),
 }
 any_event = st.one_of(
     st.builds(kind, **{field.name: VALUES[field.type] for field in structs.fields(kind)})
@@ -36,15 +37,15 @@ def test_every_event_comes_back_from_its_line(event):
 
 @given(st.binary(), st.binary(), st.binary(min_size=1))
 def test_the_quick_file_line_is_the_ordinary_one(path, source, digest):
-    event = events.File("s/1", 3, path, source, "file", 9, digest.hex())
-    quick = events.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest)
+    event = events.File("s/1", 3, path, source, "file", 9, digest.hex(), "1:2")
+    quick = events.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest, "1:2")
     assert quick == events.to_line(TIME, "s", event)
 
 
 def test_unknown_verbs_and_keys_are_passed_over():
     assert events.from_line(lines.parse(f"{TIME} s teleported to=mars")) is None
-    line = lines.parse(f"{TIME} s asked shipment=s/1 sink=a politely=yes")
-    assert events.from_line(line) == events.Asked("s/1", "a")
+    line = lines.parse(f"{TIME} s asked shipment=s/1 sink=a serial=1 packets=0 politely=yes")
+    assert events.from_line(line) == events.Asked("s/1", "a", 1, Ranges([0]))
 
 
 @given(numbers, numbers, st.integers(0, 40))

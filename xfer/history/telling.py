@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct
 
+from bus.lines import timestamp
 from xfer import events as ev
 from xfer.errors import show
 from xfer.history.trace import Episode, History, Step
@@ -58,6 +59,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"could not send it: {reason}"
         case ev.Changed():
             return "saw it change while reading it, and dropped that reading"
+        case ev.Planned(shipment, (), held_by=held_by):
+            return f"planned {shipment} only to free it, since {', '.join(held_by)} confirmed it"
         case ev.Planned(shipment, sinks, _, packets, resumes=resumes):
             cut = f", in {packets:,} packets" if packets > 1 else ""
             resuming = f", resuming {resumes}" if resumes else ""
@@ -69,31 +72,48 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"read and packed the {kind}: {format_size(size)}, {algorithm} {digest}"
         case ev.Asked(sink=sink):
             return f"asked {sink} what it holds"
-        case ev.Holds(packets=packets):
-            return f"holds {counted(len(packets), 'packet')} of the shipment"
+        case ev.Sent(sink=sink, via=via, loaded_us=loaded_us) if via != (sink,) or loaded_us:
+            onto = "onto a disk for" if loaded_us else "to"
+            return f"handed it {onto} {', '.join(via)}" + (
+                f", for {sink}" if via != (sink,) else ""
+            )
+        case ev.Relayed(via=via, to=sinks):
+            return f"received and verified it from {via}, and queued it for {', '.join(sinks)}"
+        case ev.Dropped(sink=sink, reason=reason):
+            return f"dropped its copy for {sink}: {reason}"
+        case ev.Satisfied(grace_ends_us=ends_us):
+            until = timestamp(min(max(ends_us, 0), 1 << 57))
+            return f"found that the release rule holds; other sinks have until {until}"
+        case ev.Holds(sink=sink, packets=packets):
+            whose = "of the shipment" if sink == step.node else f"for {sink}"
+            return f"holds {counted(len(packets), 'packet')} {whose}"
         case ev.Rechecked(bad=bad) if bad:
             return f"found {counted(len(bad), 'staged piece')} damaged, and needs them again"
         case ev.Waiting(reason=reason):
             return f"is waiting: {reason}"
         case ev.Received(via=via):
-            only = plan is not None and step.node in plan.compare
+            lacked = any(
+                isinstance(s.event, ev.Lacks) and s.node == step.node for s in episode.steps
+            )
+            only = plan is not None and step.node in plan.compare and not lacked
             return f"received {'its digest' if only else 'and verified it'} from {via}"
         case ev.Refused(reason=reason):
             return f"refused it: {reason}"
         case ev.Displaced(kept_as=kept_as, late=late):
             what = "it, being older than the version there," if late else "the file that was there"
             return f"kept {what} as {show(kept_as)}"
-        case ev.Receipt(lacks=lacks) if index in lacks:
-            return "does not hold these bytes"
+        case ev.Lacks():
+            return "compared it with its inbox, and needs the payload"
         case ev.Receipt(inbox=inbox, had=had, refused=refused) if index not in refused:
             where = show(os.path.join(inbox, history.path))
             did = "already held these bytes" if index in had else "delivered it"
             return f"{did} as {where}, synced it, and signed a receipt"
         case ev.Released(cancelled=reason) if reason:
             return f"cancelled the shipment: {reason}"
-        case ev.Released(delete=delete):
+        case ev.Released(delete=delete, skipped=skipped):
             fate = "may be deleted" if index in delete else "stays"
-            return f"released the shipment; the original {fate}"
+            without = f", and skipped {', '.join(skipped)}" if skipped else ""
+            return f"released the shipment{without}; the original {fate}"
         case ev.Kept(reason=reason):
             return f"kept the original: {reason}"
         case ev.Deleted(files=files) if index in files:
@@ -116,7 +136,7 @@ def _state(history: History) -> str:
         if episode is last or (version and _digest(episode) == version):
             for step in episode.steps:
                 if isinstance(step.event, ev.Receipt):
-                    holders[step.node] = episode.index not in step.event.refused | step.event.lacks
+                    holders[step.node] = episode.index not in step.event.refused
     events = [step.event for step in last.steps]
     delivered = sorted(sink for sink, holds in holders.items() if holds)
     parts = [f"delivered to {', '.join(delivered)}"] if delivered else []

@@ -22,9 +22,12 @@ from xfer.history.reading import lines_with
 
 _STAGES: list[tuple[type[ev.Event], ...]] = [
     (ev.Planned,),
-    (ev.Asked, ev.Holds, ev.Rechecked, ev.Waiting, ev.File),
+    (ev.Asked, ev.Holds, ev.Rechecked, ev.Waiting, ev.Lacks, ev.Dropped, ev.File),
+    (ev.Sent,),
+    (ev.Relayed,),
     (ev.Received,),
     (ev.Refused, ev.Displaced, ev.Receipt),
+    (ev.Satisfied,),
     (ev.Released,),
     (ev.Kept, ev.Deleted),
 ]
@@ -147,9 +150,10 @@ def _episode(steps: list[Step], index: int) -> Episode:
     ]
     is_bundle = any(isinstance(s.event, ev.Planned) and s.event.packets == 1 for s in own)
 
-    def place(step: Step) -> tuple[int, bool, str]:
+    def place(step: Step) -> tuple[int, int, bool, str]:
         is_first = is_bundle and isinstance(step.event, ev.File)
-        return _STAGE[type(step.event)], not is_first, step.time
+        hops = step.event.hops if isinstance(step.event, ev.Relayed) else 0
+        return _STAGE[type(step.event)], hops, not is_first, step.time
 
     return Episode(sorted(own, key=place), index)
 

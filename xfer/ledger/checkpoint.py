@@ -33,10 +33,11 @@ def load(node: str, index: Path, log: LogFiles) -> Ledger:
     if ledger.node != node or not all(log.holds(*item) for item in ledger.positions.items()):
         ledger = Ledger(node)
     for chain in log.chains(known=ledger.positions):
-        for found in log.after(chain, ledger.positions.get(chain, Position())):
-            log.sync(chain, found[0].start.stream)
-            for batch in found:
-                ledger.fold(batch)
+        synced = ""
+        for batch in log.after(chain, ledger.positions.get(chain, Position())):
+            if batch.start.stream != synced:
+                log.sync(chain, synced := batch.start.stream)
+            ledger.fold(batch)
     return ledger
 
 

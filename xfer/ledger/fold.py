@@ -13,7 +13,7 @@ from bus.errors import BusError
 from bus.names import id_of, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
-from xfer.events import Deleted, OfOrigin, OfShipment, Planned, Receipt, Released
+from xfer.events import Event, Packed, Planned, Receipt, Sent
 from xfer.ranges import Ranges
 
 _TIME_BYTES = len(lines.timestamp(0))
@@ -22,16 +22,36 @@ _TIME_BYTES = len(lines.timestamp(0))
 class OpenShipment(Struct):
     topic: Topic
     plan: Planned
-    planned_at: Position  # Its `file` lines follow, in the origin's chain.
     receipts: dict[str, Receipt] = {}
+    lacking: list[str] = []  # Sinks that compared it, and need its payload.
+    # The rest is kept at the origin only.
+    packed: Packed | None = None
+    packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
+    sent: dict[str, Sent] = {}
+    grace_ends_us: int = 0
     deleting: Ranges | None = None  # Released here, and its originals not yet dealt with.
+
+    def holders(self) -> dict[str, Ranges]:
+        """The files that each sink has confirmed."""
+        digest, every = (
+            (self.packed.digest, Ranges.below(self.packed.files))
+            if self.packed
+            else (None, Ranges())
+        )
+        held = {s: every - r.refused for s, r in self.receipts.items() if r.digest == digest}
+        return {
+            s: files
+            for s, files in (dict.fromkeys(self.plan.held_by, every) | held).items()
+            if files
+        }
 
 
 class Fact(Struct):
     """An event that counts."""
 
+    topic: Topic
     author: str
-    event: OfShipment
+    event: Event
     shipment: OpenShipment | None  # None for a survey, and once the shipment has closed.
 
 
@@ -39,51 +59,86 @@ class Ledger(Struct):
     node: str
     positions: dict[Chain, Position] = {}
     shipments: dict[str, OpenShipment] = {}
+    keys: dict[Chain, bytes] = {}  # As first seen, for authors that are not our peers.
+    carriers: dict[Topic, list[str]] = {}
+    loads: dict[str, int] = {}  # When the newest disk unloaded from each peer was loaded.
     last_id: str = ""  # The highest that this node has given a shipment.
 
     def fold(self, batch: Batch) -> list[Fact]:
-        self.positions[batch.chain] = batch.end
+        chain = batch.chain
+        self.positions[chain], self.keys[chain] = batch.end, batch.key
         return [
-            Fact(batch.chain.author, event, self._apply(batch, event))
+            Fact(chain.topic, chain.author, event, self._apply(batch, event))
             for event in events_in(batch)
-            if self._counts(batch.chain, event)
+            if self._counts(chain, event)
         ]
 
-    def _counts(self, chain: Chain, event: OfShipment) -> bool:
+    def unloaded(self) -> tuple[str, ...]:
+        return tuple(f"{peer}:{loaded_us}" for peer, loaded_us in self.loads.items())
+
+    def _counts(self, chain: Chain, event: Event) -> bool:
+        if not isinstance(event, events.OfShipment):
+            is_own = chain.author == self.node
+            return isinstance(event, events.Carried | events.Unloaded if is_own else events.Started)
         topic, shipment = chain.topic, self.shipments.get(event.shipment)
         if not is_shipment(event.shipment) or owner(event.shipment) != topic.origin:
             return False
         if shipment is not None and shipment.topic != topic:
             return False
-        if isinstance(event, OfOrigin):
+        if isinstance(event, events.OfOrigin):
             return chain.author == topic.origin
-        return chain.author in (shipment.plan.to if shipment else topic.sinks)
+        if isinstance(event, events.Lacks) and shipment and chain.author in shipment.lacking:
+            return False
+        is_sink = chain.author in (shipment.plan.to if shipment else topic.sinks)
+        return is_sink or isinstance(event, events.OfHolder)
 
-    def _apply(self, batch: Batch, event: OfShipment) -> OpenShipment | None:
-        shipment = self.shipments.get(event.shipment)
+    def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
+        topic, author = batch.chain.topic, batch.chain.author
+        if isinstance(event, events.Carried) and event.by not in self.carriers.get(topic, ()):
+            self.carriers.setdefault(topic, []).append(event.by)
+        if isinstance(event, events.Unloaded):
+            self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
+        if not isinstance(event, events.OfShipment):
+            return None
+        shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node
+        if shipment is None:
+            if isinstance(event, Planned):
+                shipment = self.shipments[event.shipment] = OpenShipment(topic, event)
+                self.last_id = max(self.last_id, id_of(event.shipment) if is_own else "")
+            return shipment
         match event:
-            case Planned() if shipment is None:
-                shipment = OpenShipment(batch.chain.topic, event, batch.start)
-                self.shipments[event.shipment] = shipment
-                if shipment.topic.origin == self.node:
-                    self.last_id = max(self.last_id, id_of(event.shipment))
-            case Receipt() if shipment:
-                shipment.receipts.setdefault(batch.chain.author, event)
-            case Released() if shipment and event.delete and shipment.topic.origin == self.node:
+            case Packed() if is_own:
+                shipment.packed, shipment.packed_at = event, batch.start
+            case Sent() if is_own:
+                shipment.sent[event.sink] = event
+            case events.Satisfied() if is_own:
+                shipment.grace_ends_us = event.grace_ends_us
+            case events.Lacks():
+                shipment.lacking.append(author)
+                shipment.sent.pop(author, None)
+            case Receipt():
+                shipment.receipts.setdefault(author, event)
+            case events.Released() if event.delete and is_own:
                 shipment.deleting = event.delete
-            case Released() | Deleted() if shipment:
+            case events.Released() | events.Deleted():
                 del self.shipments[event.shipment]
         return shipment
 
 
-def events_in(batch: Batch, with_files: bool = False) -> Iterator[OfShipment]:
-    """`file` lines are most of a log, and state never depends on them, so they go unparsed."""
+def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
+    """All but the `file` lines, which are most of a log; or else all that contain some text."""
+    for _, event in timed_events_in(batch, containing):
+        yield event
+
+
+def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[str, Event]]:
     verb_at = _TIME_BYTES + len(batch.chain.author) + 2
     for text in batch.lines():
-        if with_files or not text.startswith(b"file ", verb_at):
+        if not text.startswith(b"file ", verb_at) if containing is None else containing in text:
             try:
-                event = events.from_line(lines.parse(text.decode()))
+                line = lines.parse(text.decode())
+                event = events.from_line(line)
             except BusError:
                 continue
-            if isinstance(event, OfShipment):
-                yield event
+            if event is not None:
+                yield line.time, event

@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from bus.broadcast import Append, Broadcast, Fetch
+from bus.broadcast import BATCH_BYTES, Append, Broadcast, Fetch
+from bus.streams import Batch
 from xfer.actions import Work
 from xfer.errors import cause
 from xfer.home import Home
@@ -23,9 +24,8 @@ class Keeper:
 
     def work_for(self, action: Append | Fetch, bus: Broadcast) -> Work[Any]:
         if isinstance(action, Fetch):
-            found = self.log.after(action.chain, action.after)
             fetched = partial(bus.fetched, action.link, action.chain)
-            return Work("log", lambda: next(found, []), fetched, lambda _: fetched([]))
+            return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
         # What the ledger holds now is on disk once this write is done.
         self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
         state = None
@@ -39,6 +39,14 @@ class Keeper:
                 checkpoint.save(self._index, state)
 
         return Work("log", append, lambda _: bus.appended(), lambda e: bus.append_failed(cause(e)))
+
+    def _fetch(self, fetch: Fetch) -> list[Batch]:
+        found, size = [], 0
+        for batch in self.log.after(fetch.chain, fetch.after):
+            found.append(batch)
+            if (size := size + len(batch.text)) >= BATCH_BYTES:
+                break
+        return found
 
     def save(self) -> None:
         """At a clean stop, when every event folded is on disk."""

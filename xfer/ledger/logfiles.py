@@ -47,7 +47,7 @@ class LogFiles:
         """Each topic's origin comes before its other authors, whose events answer its own."""
         found = list(known)
         for directory in set(self._root.glob("*/*/")) - set(map(self._directory, found)):
-            batches = (next(_read(file, 0), None) for file in _streams_in(directory)[::-1])
+            batches = (next(batches_in(file), None) for file in _streams_in(directory)[::-1])
             if first := next(filter(None, batches), None):
                 found.append(first.chain)
         return sorted(set(found), key=lambda c: (c.topic, c.author != c.topic.origin, c.author))
@@ -56,19 +56,15 @@ class LogFiles:
         file = self._file(chain, position.stream)
         return file.exists() and file.stat().st_size >= position.offset
 
-    def after(self, chain: Chain, position: Position) -> Iterator[list[Batch]]:
-        """The sound batches that follow the position, a file at a time."""
-        for file in _streams_in(self._directory(chain), position.stream):
-            stream = file.stem
-            end = position if stream == position.stream else Position(stream)
-            found = []
-            for batch in _read(file, end.offset):
+    def after(self, chain: Chain, position: Position) -> Iterator[Batch]:
+        """The sound batches that follow the position."""
+        for file in self._streams_from(chain, position.stream):
+            end = position if file.stem == position.stream else Position(file.stem)
+            for batch in batches_in(file, end.offset):
                 if (batch.chain, batch.start) != (chain, end):
                     break
-                found.append(batch)
+                yield batch
                 end = batch.end
-            if found:
-                yield found
 
     def sync(self, chain: Chain, stream: str) -> None:
         """What a killed process wrote is visible, but need not be durable."""
@@ -88,6 +84,12 @@ class LogFiles:
             if offset == 0:
                 durable.sync_path(file.parent)
 
+    def _streams_from(self, chain: Chain, first: str) -> Iterator[Path]:
+        """Most readers stop in the first, and need no listing."""
+        if first and self._file(chain, first).exists():
+            yield self._file(chain, first)
+        yield from _streams_in(self._directory(chain), after=f"{first}.log" if first else "")
+
     def _directory(self, chain: Chain) -> Path:
         topic = "+".join((chain.topic.origin, *chain.topic.sinks))
         if len(topic) > 200:
@@ -98,14 +100,18 @@ class LogFiles:
         return self._directory(chain) / f"{stream}.log"
 
 
-def _streams_in(directory: Path, first: str = "") -> list[Path]:
+def _streams_in(directory: Path, after: str = "") -> list[Path]:
     names = os.listdir(directory) if directory.is_dir() else []
-    return [directory / name for name in sorted(names) if name >= first and name.endswith(".log")]
+    return [directory / name for name in sorted(names) if name > after and name.endswith(".log")]
 
 
-def _read(file: Path, offset: int) -> Iterator[Batch]:
+def batches_in(file: Path, offset: int = 0) -> Iterator[Batch]:
     with file.open("rb") as opened:
         opened.seek(offset)
-        text = opened.read()
-    with suppress(BusError):
-        yield from streams.batches(text)
+        text, size = b"", 16 << 10
+        with suppress(BusError):
+            while part := opened.read(size):
+                text, size = text + part, min(2 * size, 1 << 20)
+                end = streams.sealed_length(text)
+                yield from streams.batches(text[:end])
+                text = text[end:]

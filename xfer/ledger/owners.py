@@ -5,7 +5,6 @@ It is only an index: if it is missing or damaged, it is rebuilt from the log.
 """
 
 import json
-import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ from pathlib import Path
 
 from bus.names import id_of, owner
 from bus.streams import Chain, Position
-from xfer.errors import XferError, show
-from xfer.events import File, OfShipment, Receipt
+from xfer.events import Event, File, Receipt
+from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.logfiles import LogFiles
 
@@ -22,7 +21,7 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
 _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_each(:paths) WHERE true
-    ON CONFLICT DO UPDATE SET origin = :origin, id = :id
+    ON CONFLICT (inbox, path) DO UPDATE SET origin = :origin, id = :id
     WHERE CASE origin WHEN :origin THEN :id > id ELSE :takes_over END"""
 _OTHERS = """SELECT json_group_array(key) FROM json_each(?) AS asked CROSS JOIN owners
     ON inbox = ? AND owners.path = value WHERE origin != ?"""
@@ -30,33 +29,15 @@ _OTHERS = """SELECT json_group_array(key) FROM json_each(?) AS asked CROSS JOIN 
 
 class Owners:
     def __init__(self, file: Path | None) -> None:
-        """With no file, nothing is remembered past this process."""
-        self._file = file
-        self._lock = threading.Lock()
-        self._db = sqlite3.connect(file or ":memory:", check_same_thread=False)
-        # Only the process that holds the home's lock comes here.
-        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = FULL")
-        self._db.execute(_SCHEMA)
+        self._file, self._lock = file, threading.Lock()
+        self._db = database.connect(file, _SCHEMA, "FULL")
 
     @classmethod
     def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
-        file = index / "owners.1.db"
-        try:
-            index.mkdir(exist_ok=True)
-            try:
-                owners = cls(file)
-            except sqlite3.OperationalError:
-                raise
-            except sqlite3.DatabaseError:
-                for part in index.glob(f"{file.name}*"):
-                    part.unlink()
-                owners = cls(file)
+        owners = cls(index / "owners.1.db")
+        with database.explained(owners._file):
             if not owners._db.execute("PRAGMA user_version").fetchone()[0]:
                 owners._rebuild(node, log)
-        except sqlite3.Error as error:
-            raise _failure(file, error) from None
         return owners
 
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
@@ -90,17 +71,13 @@ class Owners:
 
     @contextmanager
     def _using(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except sqlite3.Error as error:
-            raise _failure(self._file, error) from None
+        with database.explained(self._file), self._lock:
+            yield
 
     def _rebuild(self, node: str, log: LogFiles) -> None:
-        def events(chain: Chain) -> Iterator[OfShipment]:
-            for found in log.after(chain, Position()):
-                for batch in found:
-                    yield from events_in(batch, with_files=True)
+        def events(chain: Chain) -> Iterator[Event]:
+            for batch in log.after(chain, Position()):
+                yield from events_in(batch, b" shipment=")
 
         # A temporary table, because the log may name more files than memory holds.
         self._db.execute("CREATE TEMP TABLE files (shipment TEXT, n INTEGER, path BLOB)")
@@ -118,8 +95,7 @@ class Owners:
         for name in sorted(receipts, key=id_of):
             receipt = receipts[name]
             rows = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
-            unconfirmed = receipt.refused | receipt.lacks
-            held = [(n in receipt.had, path) for n, path in rows if n not in unconfirmed]
+            held = [(n in receipt.had, path) for n, path in rows if n not in receipt.refused]
             for had in (True, False):
                 self.record(receipt.marker, name, [p for h, p in held if h == had], not had)
         self._db.execute("DROP TABLE files")
@@ -133,10 +109,3 @@ def _text(path: bytes) -> str:
 
 def _json(paths: Sequence[bytes]) -> str:
     return json.dumps(list(map(_text, paths)))
-
-
-def _failure(file: Path | None, error: sqlite3.Error) -> XferError:
-    return XferError(
-        f"cannot use {show(file or 'the index')}: {error}. "
-        "If it is damaged, stop the node and delete it; it is then rebuilt."
-    )

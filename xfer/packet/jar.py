@@ -26,6 +26,7 @@ _SIGNATURE = b"META-INF/XFER-SIGNATURE"
 _PURPOSE = b"xfer manifest"
 _HEADER_BYTES = 64 << 10  # Kept free in the manifest for its main section.
 _HEAD_ROOM = MANIFEST_LIMIT + 2 * PAGE
+_COPIED_BYTES = 512 << 10
 _TYPES = {kind: bits for bits, kind in KINDS.items()}
 
 
@@ -71,10 +72,11 @@ class Writer:
         """`name_bytes` bounds the total length of the entries' paths."""
         self._digest_name = header.digests().jar_name.encode()
         padding = (payload_bytes // ALIGNED_FROM + 2) * 2 * PAGE
-        self._buffer = buffers.take(
-            _HEAD_ROOM + payload_bytes + padding + 128 * count + 6 * name_bytes
-        )
-        self._body = self._buffer[_HEAD_ROOM:]
+        # A small packet is put together by copying. That spares it a large buffer.
+        self._head_room = _HEAD_ROOM if payload_bytes > _COPIED_BYTES else 0
+        body_bytes = payload_bytes + padding + 128 * count + 6 * name_bytes
+        self._buffer = buffers.take(self._head_room + body_bytes)
+        self._body = self._buffer[self._head_room :]
         self._members: list[Member] = []
         self._sections: list[bytes] = []
         self._manifest_bytes = _HEADER_BYTES
@@ -104,9 +106,11 @@ class Writer:
         if len(self._members) > ENTRY_LIMIT:
             raise XferError(f"a packet holds at most {ENTRY_LIMIT:,} entries")
         tail = layout.directory(meta, self._members, len(head), len(head) + self._end)
-        jar = self._buffer[_HEAD_ROOM - len(head) : _HEAD_ROOM + self._end + len(tail)]
-        if len(jar) > PACKET_LIMIT:
+        if len(head) + self._end + len(tail) > PACKET_LIMIT:
             raise XferError(f"a packet holds at most {PACKET_LIMIT >> 20} MiB")
+        if not self._head_room:
+            return signed, memoryview(b"".join((head, self._body[: self._end], tail)))
+        jar = self._buffer[_HEAD_ROOM - len(head) : _HEAD_ROOM + self._end + len(tail)]
         jar[: len(head)] = head
         jar[-len(tail) :] = tail
         return signed, jar
@@ -129,6 +133,10 @@ class Packet:
         if not self.manifest.is_signed_by(self.header.origin_key):
             raise DamagedPacket("its manifest does not match its signature")
         self.is_hollow = data[position : position + 4].tobytes() == b"PK\1\2"
+
+    def may_be_hole(self) -> bool:
+        """A piece that is all hole needs no payload to be delivered."""
+        return self.is_hollow and b"\r\nHoles: only\r\n" in self.manifest.text
 
     def verify(self, crcs: bool = False) -> tuple[list[Entry], list[memoryview]]:
         """The entries, and unless the packet is hollow, the payload of each.

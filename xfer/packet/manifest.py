@@ -10,10 +10,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from bus import keys
 from bus.lines import UNSAFE
 from bus.names import ID, NODE, owner
 from bus.streams import Node, Topic
 from xfer.errors import DamagedPacket
+from xfer.events import Planned
 from xfer.linux import Attributes
 from xfer.packet.digests import ALGORITHMS, Algorithm
 from xfer.paths import KINDS, Kind
@@ -29,7 +31,7 @@ Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
 _LINE_BYTES = 72
 _KINDS = {kind.encode(): kind for kind in KINDS.values()}
 _HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
-_LISTS = ("sinks", "topic", "names")
+_LISTS = ("sinks", "topic", "names", "inboxes")
 _SECTION = (
     rb"Name: ([^\r\n]+)\r\nKind: (file|directory|symlink)\r\nSize: (\d{1,19})\r\n"
     rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
@@ -47,6 +49,7 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     topic: tuple[Node, ...]  # All the sinks of its topic. It may be for fewer.
     names: tuple[str, ...]
     priority: Annotated[int, Meta(ge=0, le=9)]
+    rank: int = 0
     packet: Annotated[int, Meta(ge=0)]
     packets: Annotated[int, Meta(ge=1, le=1 << 40)]
     algorithm: str
@@ -55,6 +58,7 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Directories that the sink must make get this mode, but for the first `into_depth` levels.
     directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
     into_depth: Annotated[int, Meta(ge=0)] = 0
+    inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
     # Only in the last packet of a file in pieces.
     file_digest: Hex = ""
     pieces_digest: Hex = ""
@@ -78,6 +82,27 @@ class Entry(Struct, gc=False):
     digest: bytes = b""
     holes: Holes = ""
     attributes: Attributes = ()
+
+
+def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
+    """Of a shipment's first packet. It follows from the log, so the packet can be made again."""
+    return Header(
+        shipment=plan.shipment,
+        origin=topic.origin,
+        origin_key=keys.to_text(key),
+        sinks=plan.to,
+        topic=topic.sinks,
+        names=(plan.shipment, *plan.inherits),
+        priority=plan.priority,
+        rank=plan.rank,
+        packet=0,
+        packets=plan.packets,
+        algorithm=plan.algorithm,
+        parent=plan.inherits[0] if plan.inherits else None,
+        directory_mode=plan.directory_mode,
+        into_depth=plan.into_depth,
+        inboxes=plan.inboxes,
+    )
 
 
 def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:

@@ -1,4 +1,4 @@
-"""Who may connect to a listening node: its remembered peers, and one sender per invitation.
+"""Who may connect to a listening node: its peers, and one sender per invitation.
 
 Invitations are files in the home, so that `xfer invite` works beside a running node.
 """
@@ -13,9 +13,10 @@ from msgspec import Struct, structs
 
 from bus import keys
 from bus.errors import BusError
-from bus.link.connections import UNKNOWN_KEY, USED_INVITATION, Address
+from bus.link.address import Address
+from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
 from bus.names import is_node
-from xfer.config import Peer, Peers
+from xfer.config import Peer
 from xfer.errors import XferError, cause
 from xfer.home import Home, read_json, write_json
 from xfer.invitations import Invitation
@@ -29,18 +30,26 @@ class _Issued(Struct):
 
 
 class Door:
-    def __init__(self, home: Home, peers: Peers, on_admitted: Callable[[str, str], None]) -> None:
-        self._home, self._peers, self._on_admitted = home, peers, on_admitted
+    def __init__(self, home: Home, on_admitted: Callable[[str, Peer], None]) -> None:
+        self._home, self._on_admitted = home, on_admitted
+        self._peers: dict[str, Peer] = {}
+        self._names: dict[bytes, str] = {}
+        self._takes_guests = False
+
+    def admit(self, peers: dict[str, Peer], takes_guests: bool) -> None:
+        self._peers, self._takes_guests = peers, takes_guests
         self._names = {
-            keys.curve_public(keys.from_text(peer.key)): name
-            for name, peer in peers.known.items()
-            if peer.admitted
+            keys.curve_public(peer.key): name
+            for name, peer in peers.items()
+            if peer.is_configured or (peer.is_admitted and takes_guests)
         }
 
     def peer_with(self, curve_key: bytes) -> str | None:
         return self._names.get(curve_key)
 
     def refusal_of(self, curve_key: bytes) -> int | None:
+        if not self._takes_guests:
+            return UNKNOWN_KEY
         try:
             issued = read_json(_file(self._home, curve_key), _Issued)
         except (OSError, XferError):
@@ -52,14 +61,16 @@ class Door:
             raise BusError("that invitation is spent or has expired. Get a new one")
         if not is_node(name):
             raise BusError("its name is not a valid one")
-        text, own_curve_key = keys.to_text(key), keys.curve_public(key)
+        keys.curve_public(key)
         # Lowered, because names become file names, and some file systems ignore case.
-        for other, peer in [*self._peers.known.items(), (self._home.name, Peer(""))]:
-            if other.lower() == name.lower() and (other, peer.key) != (name, text):
+        for other, peer in [*self._peers.items(), (self._home.name, Peer(b""))]:
+            if other.lower() == name.lower() and (other, peer.key) != (name, key):
                 raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
-            if peer.key == text and other != name:
+            if peer.key == key and other != name:
                 raise BusError(f"this node's key is known there as {other}. Use that name")
-        peer = structs.replace(self._peers.known.get(name, Peer(text)), admitted=True)
+        peer = structs.replace(
+            self._peers.get(name, Peer(key, is_configured=False)), is_admitted=True
+        )
         file = _file(self._home, curve_key)
         try:
             # In this order, a crash wastes an invitation rather than admit two by it.
@@ -67,8 +78,7 @@ class Door:
             self._home.remember(name, peer)
         except (OSError, XferError) as error:
             raise BusError(f"it cannot write to its home: {cause(error)}") from None
-        self._peers.known[name], self._names[own_curve_key] = peer, name
-        self._on_admitted(name, text)
+        self._on_admitted(name, peer)
 
 
 def invite(home: Home, address: Address, lifetime_s: float) -> Invitation:

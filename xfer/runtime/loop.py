@@ -3,6 +3,7 @@
 import gc
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from random import SystemRandom
 
@@ -16,7 +17,6 @@ from xfer.home import Home
 from xfer.ledger.keeper import Keeper
 from xfer.node import Node
 from xfer.runtime.workers import Workers
-from xfer.spool.stores import MemoryStore
 
 _TICK_S = 0.1
 _FAREWELL_S = 3.0
@@ -24,18 +24,23 @@ _FAREWELL_S = 3.0
 
 class Loop:
     def __init__(self, home: Home, on_report: Callable[[Report], None]) -> None:
-        home.lock()
         _tune_process()
         self.clock = Clock()
         self._set_clock()
-        self.peers = home.peers()
         self.keeper = Keeper(home)
-        self.node = Node(home, self.peers, self.keeper, MemoryStore(), self.clock, SystemRandom())
+        self.node = Node(home, self.keeper, self.clock, SystemRandom())
         self.sockets = Sockets(home.name, home.key, self.clock)
         self.stopped_by: int | None = None
         self._on_report = on_report
         self._workers = Workers()
         self._tick_at_s = 0.0
+        self._later: deque[tuple[float, Callable[[], None]]] = deque()
+        self.readers: dict[int, Callable[[], None]] = {self._workers.wake_fd: self._workers.report}
+        self.after_each_turn: list[Callable[[], None]] = []
+        self.from_another_thread = self._workers.hand_over
+
+    def later(self, call: Callable[[], None]) -> None:
+        self._later.append((self.clock.now_s + _FAREWELL_S, call))
 
     def stop_on_signals(self) -> None:
         def stop(number: int, _: object) -> None:
@@ -53,11 +58,11 @@ class Loop:
         node.wind_down()
 
         def is_quiet() -> bool:
-            is_settled = node.is_synced() if self.stopped_by else node.is_flushed()
+            is_settled = node.bus.is_synced() if self.stopped_by else node.is_flushed()
             return is_settled and not self._workers.is_busy("free", "commit")
 
         self._run(lambda: is_quiet() or self.clock.now_s > deadline_s, on_tick)
-        if node.is_synced():
+        if node.bus.is_synced():
             self.keeper.save()
         node.say_goodbye()
         self._perform()
@@ -70,15 +75,20 @@ class Loop:
                 self._tick_at_s = self.clock.now_s + _TICK_S
                 self.node.tick()
                 on_tick()
+                while self._later and self._later[0][0] <= self.clock.now_s:
+                    self._later.popleft()[1]()
             self._perform()
+            for call in self.after_each_turn:
+                call()
             if is_over():
                 return
             timeout_s = max(0.001, self._tick_at_s - self.clock.now_s)
-            ready = self.sockets.wait(self._workers.wake_fd, timeout_s)
+            ready = self.sockets.wait(self.readers, timeout_s)
             self._set_clock()
             self.sockets.read(ready, self.node)
-            if self._workers.wake_fd in ready:
-                self._workers.report()
+            for fd in ready:
+                if isinstance(fd, int) and fd in self.readers:
+                    self.readers[fd]()
 
     def _perform(self) -> None:
         while effects := self.node.drain():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import SystemRandom
 
+from msgspec import structs
+
 from bus.clock import Clock
 from bus.link.messages import PACKET_LIMIT
 from bus.names import Ids
@@ -15,11 +17,11 @@ from xfer.actions import Report
 from xfer.errors import XferError, cause, show
 from xfer.home import Home
 from xfer.packet.jar import ENTRY_LIMIT
-from xfer.packet.manifest import Header
+from xfer.packet.manifest import Header, header_of
 from xfer.paths import lies_in
 from xfer.source import packing
 from xfer.source.originals import Original, advice, find_roots
-from xfer.source.packing import Bundle, Cutter, HasChanged, Terms
+from xfer.source.packing import Bundle, Cargo, HasChanged, Terms
 from xfer.source.scan import Problem, Scanner, report_of
 
 _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
@@ -43,45 +45,48 @@ class Pack:
                 limits = f"{PACKET_LIMIT >> 20} MiB and {ENTRY_LIMIT:,} entries"
                 raise XferError(f"a packet holds at most {limits}. {_ONE_JAR}")
         if originals:
-            bundle = Bundle(self._header(originals), self._home.key, originals)
-            self._write(bundle, originals, lambda _: output, is_all=True)
+            header = structs.replace(self._header(originals), packets=1)
+            self._write(header, Bundle(originals), lambda _: output, is_all=True)
 
     def into_directory(self, paths: Sequence[bytes], output: Path) -> None:
         for lot in self._scan(paths, output):
             for originals in packing.in_shipments(lot):
                 while originals:
-                    packer = packing.packer(self._header(originals), self._home.key, originals)
-                    stem = packer.header.shipment.replace("/", ".")
+                    header = self._header(originals)
+                    stem = header.shipment.replace("/", ".")
                     originals = self._write(
-                        packer, originals, lambda n, stem=stem: output / f"{stem}.{n:06d}.jar"
+                        header,
+                        packing.cargo(originals),
+                        lambda n, stem=stem: output / f"{stem}.{n:06d}.jar",
                     )
 
     def _header(self, originals: list[Original]) -> Header:
         shipment = f"{self._home.name}/{self._ids.next()}"
-        return self._terms.header(self._home.key, shipment, (), originals)
+        plan = structs.replace(self._terms.plan(originals, ()), shipment=shipment, inboxes=())
+        return header_of(plan, self._terms.topic, self._home.key.public)
 
     def _scan(self, paths: Sequence[bytes], output: Path) -> Iterator[list[Original]]:
         roots, failures = find_roots(paths, b"", move=False)
         self._report(failures)
         own = os.path.realpath(bytes(output))
-        for found in Scanner(roots, bytes(self._home.path), ""):
+        for found in Scanner(roots, bytes(self._home.path)):
             self._report(found.problems)
             yield [original for original in found.originals if not lies_in(original.source, own)]
 
     def _write(
         self,
-        packer: Bundle | Cutter,
-        originals: list[Original],
+        header: Header,
+        cargo: Cargo,
         file_of: Callable[..., Path],
         is_all: bool = False,
     ) -> list[Original]:
         """Returns the originals that need another packet."""
         spare: list[Original] = []
-        for number in range(packer.header.packets):
+        for number in range(header.packets):
             try:
-                made = packer.make(number, self._clock.utc_us)
+                made = cargo.make(header, self._home.key, number, self._clock.utc_us)
             except (OSError, HasChanged) as error:
-                self._report([originals[0].failed(advice(error))])
+                self._report([cargo.originals()[0].failed(advice(error))])
                 for written in range(number):
                     file_of(written).unlink()
                 break

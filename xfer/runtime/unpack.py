@@ -137,6 +137,8 @@ class Unpack:
     def _commit(self, staged: Staged) -> None:
         committed = commit.commit(self._inbox, self._owners, [staged])
         commit.tidy(self._inbox, committed.intent, [staged.stage])
+        for _, error in committed.unfinished:
+            raise error
         refused = set()
         for event in committed.shipments[0][1]:
             if isinstance(event, Refused):

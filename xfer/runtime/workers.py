@@ -36,6 +36,12 @@ class Workers:
     def is_busy(self, *lanes: Lane) -> bool:
         return any(self._pending[lane] for lane in lanes)
 
+    def hand_over(self, call: Callable[[], None], lane: Lane = "now") -> None:
+        """From any thread: have the cores' thread make this call."""
+        self._results.put((lane, call))
+        with suppress(BlockingIOError):
+            os.write(self.waker_fd, b"\0")
+
     def report(self) -> None:
         """Hand the cores what has been done."""
         with suppress(BlockingIOError):
@@ -48,7 +54,5 @@ class Workers:
     def _run(self, queue: SimpleQueue[Work[Any]]) -> None:
         while True:
             work = queue.get()
-            self._results.put((work.lane, work.perform()))
+            self.hand_over(work.perform(), work.lane)
             del work  # It may hold a buffer.
-            with suppress(BlockingIOError):
-                os.write(self.waker_fd, b"\0")

@@ -24,6 +24,7 @@ from xfer.sink.staging import Staged, staged_name
 
 _DATA = staged_name(0)
 _JOURNAL = b"pieces"
+_LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 
 
 class Assembly:
@@ -76,6 +77,8 @@ class Assembly:
             and entry.digest == digests.of_zeros(packet.header.digests(), entry.length)
         ):
             raise DamagedPacket("it has no payload")
+        if entry.offset < packet.header.packet * _LEAST_PIECE_BYTES:
+            raise DamagedPacket("its pieces are smaller than 1 MiB")
         with self._reserving:
             if self._size is None:
                 self._reserve(entry)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from xfer.actions import Arrived, Emit, Post, Work
 from xfer.errors import XferError
-from xfer.events import Holds, Rechecked
+from xfer.events import Asked, Rechecked
 from xfer.ledger.fold import OpenShipment
 from xfer.packet import pieces
 from xfer.packet.digests import ALGORITHMS
@@ -15,7 +15,7 @@ from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.ranges import Ranges
 from xfer.sink.assembly import Assembly
-from xfer.sink.comparing import Comparison
+from xfer.sink.comparing import Comparison, Differs
 from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
 
@@ -45,6 +45,7 @@ class Collector:
         self._owner, self._inbox, self._emit = owner, inbox, emit
         self.shipment, self.stage = shipment, stage
         self.is_cancelled = False
+        self.idle_s = 0.0
         self._file: Assembly | Comparison | None = Comparison(inbox) if is_comparison else None
         self._when_open: list[Callable[[], None]] = []
         self._undo_if_unopened: list[Callable[[], None]] = []
@@ -56,7 +57,7 @@ class Collector:
         self._is_finishing = False
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
-        number = packet.header.packet
+        number, self.idle_s = packet.header.packet, 0.0
         if self._file is None:
             self._open(partial(self.on_packet, packet, arrived), partial(arrived.done, False))
         elif self.is_cancelled or number in self._held or number in self._writing:
@@ -66,12 +67,15 @@ class Collector:
             taken = partial(self._on_taken, packet, arrived)
             self._emit(Work("write", partial(self._file.take, packet), taken, taken))
 
-    def on_asked(self) -> None:
+    def on_asked(self, asked: Asked, unloaded: tuple[str, ...]) -> None:
         if self._file is None:
-            self._open(self.on_asked, lambda: None)
+            self._open(partial(self.on_asked, asked, unloaded), lambda: None)
         else:
             held = self._held | Ranges(self._writing)
-            self._emit(Post(self.shipment.topic, [Holds(self.shipment.plan.shipment, held)]))
+            self._emit(Post(self.shipment.topic, [asked.answer(held, unloaded)]))
+
+    def is_at_work(self) -> bool:
+        return bool(self._when_open or self._writing or self._unchecked or self._is_finishing)
 
     def _open(self, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         self._when_open.append(then)
@@ -91,7 +95,7 @@ class Collector:
                 waiting = undo
             else:
                 self._file, self._held = result
-                self._unchecked = self._held | Ranges()
+                self._unchecked = self._held.copy()
                 self._recheck()
             for call in waiting:
                 call()
@@ -108,6 +112,7 @@ class Collector:
         def rechecked(good: dict[int, bytes]) -> None:
             for number, record in good.items():
                 self._digest.add(number, record)
+            self.idle_s = 0.0
             bad = numbers - Ranges(good)
             self._held -= bad
             self._unchecked -= numbers
@@ -122,7 +127,7 @@ class Collector:
         self._writing.remove(header.packet)
         if isinstance(entry, Exception):
             self._fail(arrived.via, entry)
-            arrived.done(False)
+            arrived.done(isinstance(entry, Differs))
             return
         arrived.done(True)
         self._held.add(header.packet)

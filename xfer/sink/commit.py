@@ -30,6 +30,10 @@ from xfer.sink.staging import Staged
 _INTENT = ".intent"
 
 
+class StageGone(XferError):
+    pass
+
+
 class _Intended(Struct):
     stage: str
     manifest: bytes
@@ -39,25 +43,23 @@ class _Intended(Struct):
 class Committed(Struct):
     intent: str
     shipments: list[tuple[Staged, list[OfSink]]]
+    unfinished: list[tuple[Staged, OSError]]  # The intent must stay until these are `resume`d.
 
 
 def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
     """If this raises, nothing was published, and the stages are to be thrown away."""
-    intent = batch[0].stage + _INTENT
+    intent = intent_of(batch)
     with inbox.opened() as opened:
         barrier = Barrier(opened.root)
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
-            for staged, on_stage in written:
-                found = os.stat(staged.stage, dir_fd=opened.staging)
-                if not os.path.samestat(found, os.fstat(on_stage.fd)):
-                    raise XferError("the inbox was replaced while files were staged in it")
+            _check_stages(opened, batch)
             Barrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
             intended = [
                 _Intended(s.stage, s.manifest, list(s.refusals.items())) for s, _ in written
             ]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
-        return Committed(intent, _publish(inbox, opened, owners, barrier, batch, False))
+        return _publish(inbox, opened, owners, barrier, intent, batch, False)
 
 
 def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> list[Committed]:
@@ -68,8 +70,14 @@ def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> 
             batch = _read_intent(inbox, opened, intent)
             batch = [staged for staged in batch if is_awaited(staged.header.shipment)]
             barrier = Barrier(opened.root)
-            done.append(Committed(intent, _publish(inbox, opened, owners, barrier, batch, True)))
+            done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
     return done
+
+
+def resume(inbox: Inbox, owners: Owners, intent: str, batch: list[Staged]) -> Committed:
+    with inbox.opened() as opened:
+        _check_stages(opened, batch)
+        return _publish(inbox, opened, owners, Barrier(opened.root), intent, batch, True)
 
 
 def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
@@ -77,23 +85,36 @@ def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
     with inbox.opened() as opened:
         with suppress(FileNotFoundError):
             os.unlink(intent, dir_fd=opened.staging)
-            durable.sync(opened.staging)
+        durable.sync(opened.staging)
         for stage in stages:
             remove_stage(opened, stage)
 
 
-def abandon(inbox: Inbox, batch: list[Staged]) -> None:
-    tidy(inbox, batch[0].stage + _INTENT, [staged.stage for staged in batch])
+def intent_of(batch: list[Staged]) -> str:
+    return batch[0].stage + _INTENT
 
 
 def sweep(inbox: Inbox, wanted: set[str]) -> None:
-    """Remove what earlier processes left in the staging directory. Call once no intent is left."""
+    """Remove what earlier processes left in the staging directory, but for their intents."""
     with inbox.opened() as opened:
         for entry in list(os.scandir(inbox.staging)):
+            if entry.name.endswith(_INTENT):
+                continue
             if not entry.is_dir(follow_symlinks=False):
                 os.unlink(entry.name, dir_fd=opened.staging)
             elif entry.name not in wanted:
                 remove_stage(opened, entry.name)
+
+
+def _check_stages(opened: Opened, batch: list[Staged]) -> None:
+    for staged in batch:
+        with suppress(FileNotFoundError):
+            found = staged.barrier and os.stat(staged.stage, dir_fd=opened.staging)
+            if not (found and staged.barrier) or os.path.samestat(
+                found, os.fstat(staged.barrier.fd)
+            ):
+                continue
+        raise StageGone("the inbox was replaced while files were staged in it")
 
 
 def _publish(
@@ -101,11 +122,14 @@ def _publish(
     opened: Opened,
     owners: Owners,
     barrier: Barrier,
+    intent: str,
     batch: list[Staged],
     is_recovery: bool,
-) -> list[tuple[Staged, list[OfSink]]]:
+) -> Committed:
     tree = Tree(inbox, opened, barrier)
-    publishers = [Publisher(staged, tree, barrier, owners, opened.marker) for staged in batch]
+    publishers = [
+        Publisher(staged, tree, barrier, owners, opened.marker, inbox.conflict) for staged in batch
+    ]
     try:
         with tree:
             for publisher in publishers:
@@ -116,7 +140,9 @@ def _publish(
         # Some may show, but nothing says that they will last. The origin keeps them all.
         for publisher in publishers:
             publisher.refuse_all(cause(error))
-    return [(s, p.events(bytes(inbox.path))) for s, p in zip(batch, publishers, strict=True)]
+    pairs = list(zip(batch, publishers, strict=True))
+    said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
+    return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
 
 
 def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:

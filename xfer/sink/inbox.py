@@ -38,7 +38,10 @@ class Opened(Struct):
 
 
 class Inbox:
-    def __init__(self, path: Path, node: str, home: Path | None = None) -> None:
+    def __init__(
+        self, path: Path, node: str, home: Path | None = None, conflict: str = "keep"
+    ) -> None:
+        self.conflict = conflict
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
@@ -108,6 +111,7 @@ class Tree:
         self._levels = [_Level(b"", os.dup(opened.root))]
         self._device = os.fstat(opened.root).st_dev
         self._entered: bytes | None = None
+        self._made: list[bytes] = []
 
     def __enter__(self) -> "Tree":
         return self
@@ -139,9 +143,14 @@ class Tree:
         for name in names[depth:]:
             self._descend(name, making)
         if making:
-            self._make_writable()
+            self._grant(stat.S_IRWXU)
         self._entered = directory
         return self._levels[-1].fd
+
+    def take_made(self) -> list[bytes]:
+        """The directories made since the last call."""
+        made, self._made = self._made, []
+        return made
 
     def keep_mode(self) -> None:
         """The mode just given to the directory last entered is to stay."""
@@ -149,16 +158,19 @@ class Tree:
 
     def _descend(self, name: bytes, making: Header | None) -> None:
         parent = self._levels[-1].fd
+        if making:
+            self._grant(stat.S_IXUSR)
         try:
             fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
         except FileNotFoundError:
             if making is None:
                 raise
-            self._make_writable()
+            self._grant(stat.S_IRWXU)
             is_into = len(self._levels) <= making.into_depth
             with suppress(FileExistsError):
                 mode = 0o777 if is_into else int(making.directory_mode, 8) | 0o700
                 os.mkdir(name, mode, dir_fd=parent)
+                self._made.append(b"/".join([*(level.name for level in self._levels[1:]), name]))
             fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
         except NotADirectoryError:
             raise XferError(
@@ -169,14 +181,14 @@ class Tree:
             raise XferError(f"{show(name)} is another file system there; give it its own inbox")
         self._levels.append(_Level(name, fd))
 
-    def _make_writable(self) -> None:
+    def _grant(self, bits: int) -> None:
         """A read-only directory still receives files. The inbox's own mode is the operator's."""
         level = self._levels[-1]
         status = os.fstat(level.fd)
         is_ours = status.st_uid == os.geteuid() and len(self._levels) > 1
-        if is_ours and not status.st_mode & stat.S_IWUSR:
-            os.fchmod(level.fd, status.st_mode | stat.S_IWUSR)
-            level.mode_to_restore = status.st_mode
+        if is_ours and status.st_mode & bits != bits:
+            os.fchmod(level.fd, status.st_mode | bits)
+            level.mode_to_restore = level.mode_to_restore or status.st_mode
 
     def _leave_to(self, depth: int) -> None:
         while len(self._levels) > depth:

@@ -5,7 +5,6 @@ Running it again after a crash finishes the job: a staged file that has gone was
 
 import errno
 import fcntl
-import itertools
 import os
 import stat
 import time
@@ -16,33 +15,42 @@ from bus.names import id_of, owner
 from xfer import durable
 from xfer.durable import Barrier
 from xfer.errors import XferError, cause
-from xfer.events import Displaced, OfSink, Receipt, Refused
+from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
-from xfer.paths import Fingerprint, fingerprint
+from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Tree
 from xfer.sink.staging import Staged, staged_name
 
-_NAME_BYTES = 255
+_DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 _STRIDE = 1 << 20
 
 
 class Publisher:
     def __init__(
-        self, staged: Staged, tree: Tree, barrier: Barrier, owners: Owners, marker: str
+        self,
+        staged: Staged,
+        tree: Tree,
+        barrier: Barrier,
+        owners: Owners,
+        marker: str,
+        conflict: str,
     ) -> None:
         self._staged, self._tree, self._barrier = staged, tree, barrier
-        self._owners, self._marker = owners, marker
+        self._owners, self._marker, self._conflict = owners, marker, conflict
         self._shipment = staged.header.shipment
         self._refusals = dict(staged.refusals)
         self._displaced: list[Displaced] = []
         self._had: set[int] = set()
-        self._lacks: set[int] = set()
+        self._lacks = False
+        self.trouble: OSError | None = None  # The disk is full or failing: try again later.
 
     def publish(self, is_recovery: bool) -> None:
         staged, delivered = self._staged, []
+        if self._marker in staged.header.inboxes:
+            self.refuse_all(IN_OWN_INBOX)
         for index, entry in enumerate(staged.entries):
             if index in self._refusals:
                 continue
@@ -54,36 +62,49 @@ class Publisher:
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)
             except (OSError, XferError) as error:
+                if isinstance(error, OSError) and error.errno in _DISK_TROUBLE:
+                    self.trouble = error
+                    break
                 self._refusals[index] = cause(error)
+        delivered += self._tree.take_made()
         had = [staged.entries[index].path for index in self._had]
         self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
         self._owners.record(self._marker, self._shipment, had, takes_over=False)
 
     def refuse_all(self, reason: str) -> None:
         self._refusals = dict.fromkeys(range(len(self._staged.entries)), reason)
-        self._had, self._lacks = set(), set()
+        self._had, self._lacks, self.trouble = set(), False, None
 
     def events(self, inbox: bytes) -> list[OfSink]:
         """What to say, once all of it is durable."""
         name, entries = self._shipment, self._staged.entries
+        if self._lacks or self.trouble:
+            return [*self._displaced] if self.trouble else [Lacks(name)]
         refused = [
             Refused(name, i, entries[i].path[:4096], why) for i, why in self._refusals.items()
         ]
         digest = sha256(self._staged.manifest).hexdigest()
-        outcome = map(Ranges, (self._had, self._lacks, self._refusals))
+        outcome = map(Ranges, (self._had, self._refusals))
         return [*refused, *self._displaced, Receipt(name, digest, inbox, self._marker, *outcome)]
 
     def _make_directory(self, entry: Entry) -> None:
         self._tree.check(entry.path)
-        writing.set_metadata(self._tree.enter(entry.path, self._staged.header), entry)
-        self._tree.keep_mode()
+        fd = self._tree.enter(entry.path, self._staged.header)
+        made = self._tree.take_made()
+        self._owners.record(self._marker, self._shipment, made, takes_over=True)
+        self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
+        # Origins may share a directory, but only the first says who may look into it.
+        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
+        if owner(earlier) == owner(self._shipment):
+            writing.set_metadata(fd, entry)
+            self._tree.keep_mode()
 
     def _confirm(self, index: int, entry: Entry, seen: Fingerprint | None) -> None:
         with suppress(OSError, XferError):
             if seen and self._adopt(*self._tree.parent_of(entry.path), entry, seen):
                 self._had.add(index)
                 return
-        self._lacks.add(index)
+        self._lacks = True
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""
@@ -109,18 +130,25 @@ class Publisher:
         is_equal = extends and status.st_size == entry.size
         earlier = self._owners.shipment_of(self._marker, entry.path)
         is_strangers = earlier is not None and owner(earlier) != owner(self._shipment)
-        is_late = earlier is not None and id_of(earlier) > id_of(self._shipment)
-        with suppress(OSError):
-            if is_equal and self._adopt(directory, name, entry, fingerprint(status)):
-                self._had.add(index)
-                return False
-        if is_strangers:
+        is_late = (
+            earlier is not None and not is_strangers and id_of(earlier) > id_of(self._shipment)
+        )
+        if is_equal and self._touch(directory, name, entry, status):
+            self._had.add(index)
+            return False
+        if self._conflict == "refuse" and not is_equal:
+            raise XferError("a file of that name is there, and this inbox replaces none")
+        if is_strangers and self._conflict != "replace":
             raise XferError("another origin delivered a file of that name; send it with --into")
         if is_late:
-            # Even a mere prefix is kept: nothing says that the newer version will stay as it is.
-            self._note(index, entry, _set_aside(ours, directory, name), late=True)
+            if _is_prefix(ours, there) and self._touch(directory, name, entry, status):
+                self._had.add(index)
+            else:
+                aside = durable.rename_to_free_name(ours, directory, name, 1)
+                self._note(index, entry, aside, late=True)
             return False
-        aside = _set_aside(there, directory, name)
+        is_same_name = self._conflict == "replace" and _is_listed(directory, name)
+        aside = durable.rename_to_free_name(there, directory, name, 1)
         try:
             durable.rename_new(*ours, directory, name)
         except OSError:
@@ -128,7 +156,9 @@ class Publisher:
                 durable.rename_new(directory, aside, directory, name)
             raise
         moved = os.lstat(aside, dir_fd=directory)
-        if extends and fingerprint(moved)[:4] == fingerprint(status)[:4]:
+        # Where case is ignored, the file there may be one of another name, which must stay.
+        may_go = extends or is_same_name
+        if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
             durable.sync(directory)  # Its bytes must be durable under the new name first.
             os.unlink(aside, dir_fd=directory)
         else:
@@ -138,6 +168,11 @@ class Publisher:
     def _note(self, index: int, entry: Entry, aside: bytes, late: bool) -> None:
         kept_as = os.path.join(os.path.dirname(entry.path), aside)
         self._displaced.append(Displaced(self._shipment, index, entry.path, kept_as, late))
+
+    def _touch(self, directory: int, name: bytes, entry: Entry, status: os.stat_result) -> bool:
+        with suppress(OSError, writing.Refusal):
+            return self._adopt(directory, name, entry, fingerprint(status))
+        return False
 
     def _adopt(self, directory: int, name: bytes, entry: Entry, seen: Fingerprint) -> bool:
         """Answer "already here" for a file that had the right bytes when it looked like `seen`.
@@ -154,7 +189,7 @@ class Publisher:
                 return False
             earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
             is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
-            times = writing.times_of(entry) if is_newest else (status.st_atime_ns, seen[3])
+            times = writing.times_of(entry) if is_newest else (status.st_atime_ns, seen[2])
             if is_newest and not is_link:
                 writing.set_metadata(fd, entry)
             for delay_s in (0, 0.005, 0.02, 0.1, 2.0):  # Until the file system's clock has ticked.
@@ -167,16 +202,26 @@ class Publisher:
         return False
 
 
-def _set_aside(what: tuple[int, bytes], directory: int, name: bytes) -> bytes:
-    for number in itertools.count(1):
-        suffix = b".~%d~" % number
-        stem = name[: _NAME_BYTES - len(suffix)]
-        while stem != name and len(stem) > 1 and name[len(stem)] & 0xC0 == 0x80:
-            stem = stem[:-1]  # Not in the middle of a character.
-        with suppress(FileExistsError):
-            durable.rename_new(*what, directory, stem + suffix)
-            break
-    return stem + suffix
+def _is_listed(directory: int, name: bytes) -> bool:
+    """Only where another case of the name is the same file need the directory be read."""
+    try:
+        other = os.lstat(os.fsdecode(name).swapcase(), dir_fd=directory)
+    except OSError:
+        return True
+    is_folded = os.path.samestat(other, os.lstat(name, dir_fd=directory))
+    return not is_folded or os.fsdecode(name) in os.listdir(directory)
+
+
+def _open_to_read(directory: int, name: bytes) -> int:
+    """Also a file of ours whose carried mode denies us that."""
+    try:
+        return os.open(name, durable.READ, dir_fd=directory)
+    except PermissionError:
+        mode = os.lstat(name, dir_fd=directory).st_mode
+        os.chmod(name, mode | stat.S_IRUSR, dir_fd=directory)
+        fd = os.open(name, durable.READ, dir_fd=directory)
+        os.fchmod(fd, mode)
+        return fd
 
 
 def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:
@@ -187,13 +232,10 @@ def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:
             return os.readlink(short[1], dir_fd=short[0]) == os.readlink(long[1], dir_fd=long[0])
         if not (stat.S_ISREG(first.st_mode) and stat.S_ISREG(second.st_mode)):
             return False
-        with (
-            durable.opened(short[1], durable.READ, dir_fd=short[0]) as a,
-            durable.opened(long[1], durable.READ, dir_fd=long[0]) as b,
-        ):
+        with open(_open_to_read(*short), "rb") as a, open(_open_to_read(*long), "rb") as b:
             offset = 0
-            while first.st_size <= second.st_size and (part := os.pread(a, _STRIDE, offset)):
-                if os.pread(b, len(part), offset) != part:
+            while first.st_size <= second.st_size and (part := a.read(_STRIDE)):
+                if b.read(len(part)) != part:
                     return False
                 offset += len(part)
             return offset == first.st_size

@@ -40,7 +40,9 @@ def write_hole(fd: int, entry: Entry) -> None:
 def set_metadata(fd: int, entry: Entry) -> None:
     if entry.attributes:
         try:
-            linux.write_attributes(fd, entry.attributes)
+            if linux.read_attributes(fd) != entry.attributes:
+                os.fchmod(fd, os.fstat(fd).st_mode | 0o200)
+                linux.write_attributes(fd, entry.attributes)
         except OSError as error:
             raise Refusal(f"its attributes cannot be stored: {cause(error)}") from None
     os.fchmod(fd, entry.mode & CARRIED_MODE[entry.kind])

@@ -8,21 +8,28 @@ the file is put back without overwriting anything.
 import errno
 import fcntl
 import os
-from collections.abc import Iterable
+import re
+import shutil
+import stat
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
 
 from msgspec import Struct
 
-from bus.names import id_of
+from bus.names import ID, id_of
 from xfer import durable, linux
 from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, File, Kept
 from xfer.packet.digests import Algorithm
-from xfer.paths import fingerprint
-from xfer.source.originals import Reading
+from xfer.paths import CARRIED_MODE, fingerprint, lies_in
+from xfer.source.originals import Original, Reading
 
-PRIVATE_PREFIX = b".xfer-deleting-"
+_QUIET_S = 5.0
+is_private = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode()).fullmatch
+_freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
 _HARD_LINKS_REMEMBERED = 50_000
 
 
@@ -38,7 +45,12 @@ class Freed(Struct):
 
 
 def private_name(shipment: str, index: int) -> bytes:
-    return b"%b%b-%d" % (PRIVATE_PREFIX, id_of(shipment).encode(), index)
+    return b".xfer-deleting-%b-%d" % (id_of(shipment).encode(), index)
+
+
+def is_in_use(private: bytes) -> bool:
+    match = is_private(private)
+    return match is not None and match[1] in _freeing_now
 
 
 class Freer:
@@ -46,8 +58,25 @@ class Freer:
         # Unlinking one hard link changes the ctime of the others. For each such file: the ctimes
         # that only our own unlinks have led away from, the last being the one we left it with.
         self._ctimes: dict[tuple[int, int], list[int]] = {}
+        self._move_to, self._began_s = b"", 0.0
+        self._covered: Sequence[bytes] = ()
 
-    def free(self, shipment: str, algorithm: Algorithm, readings: dict[int, Reading]) -> Freed:
+    def free(
+        self,
+        shipment: str,
+        algorithm: Algorithm,
+        readings: dict[int, Reading],
+        move_to: bytes = b"",
+        covered: Sequence[bytes] = (),
+    ) -> Freed:
+        self._move_to, self._covered, self._began_s = move_to, covered, time.monotonic()
+        _freeing_now.add(id_of(shipment).encode())
+        try:
+            return self._free(shipment, algorithm, readings)
+        finally:
+            _freeing_now.discard(id_of(shipment).encode())
+
+    def _free(self, shipment: str, algorithm: Algorithm, readings: dict[int, Reading]) -> Freed:
         freed = Freed(Deleted(shipment), [], [])
         barriers: dict[int, durable.Barrier] = {}
         by_parent = groupby(readings, lambda i: os.path.dirname(readings[i].original.source))
@@ -75,12 +104,15 @@ class Freer:
     ) -> None:
         shipment, original = freed.deleted.shipment, reading.original
         name, private = os.path.basename(original.source), private_name(shipment, index)
+        target = os.path.join(self._move_to, original.path) if self._move_to else b""
         try:
+            if any(lies_in(original.source, path) for path in self._covered):
+                raise XferError("another send or a watch is still shipping from there; run again")
             if original.kind == "file":
-                self._delete_file(directory, name, private, reading, algorithm)
+                self._delete_file(directory, name, private, reading, algorithm, target)
             elif original.kind == "symlink":
-                _delete_symlink(directory, name, private, reading, algorithm)
-            elif not _remove_if_empty(directory, name):
+                _delete_symlink(directory, name, private, reading, algorithm, target)
+            elif _stays(original) or not _remove_if_empty(directory, name):
                 return
             freed.deleted.files.add(index)
         except _Differs as error:
@@ -91,38 +123,50 @@ class Freer:
             freed.kept.append(Kept(shipment, index, original.source, cause(error)))
 
     def _delete_file(
-        self, directory: int, name: bytes, private: bytes, reading: Reading, algorithm: Algorithm
+        self,
+        directory: int,
+        name: bytes,
+        private: bytes,
+        reading: Reading,
+        algorithm: Algorithm,
+        target: bytes,
     ) -> None:
         read = reading.original.status
-        if fingerprint(os.lstat(name, dir_fd=directory))[:4] != fingerprint(read)[:4]:
+        if fingerprint(os.lstat(name, dir_fd=directory))[:3] != fingerprint(read)[:3]:
             raise _Differs
         with durable.opened(name, durable.READ, dir_fd=directory) as fd:
             if not durable.lock(fd, fcntl.LOCK_EX):
                 raise XferError("another process has it locked; run again when that is done")
             before = os.fstat(fd)
-            ctimes = self._ctimes.pop((read.st_dev, read.st_ino), [])
+            ctimes = self._ctimes.pop((before.st_dev, before.st_ino), [])
             if ctimes[-1:] != [before.st_ctime_ns]:
                 ctimes = [before.st_ctime_ns]
             # A ctime that we did not cause may be a sink's, telling another node "already here".
             is_same = (
-                fingerprint(before)[:4] == fingerprint(read)[:4] and read.st_ctime_ns in ctimes
+                fingerprint(before)[:3] == fingerprint(read)[:3] and read.st_ctime_ns in ctimes
             )
             if is_same and not (reading.is_settled and read.st_ctime_ns == before.st_ctime_ns):
                 is_same = (
                     before.st_mode == read.st_mode
                     and algorithm.of_file(fd, 0, read.st_size) == reading.digest
-                    and linux.read_attributes(fd) == reading.attributes
                 )
             is_watched = linux.watch_for_writers(fd)
             if is_watched is False:
                 raise XferError("a writer has it open; run again when that is done")
+            if is_watched is None:
+                self._wait_for_quiet(read)
             if not is_same or fingerprint(os.fstat(fd)) != fingerprint(before):
                 raise _Differs
-            _delete(directory, name, private, read, fd if is_watched else None)
+            _delete(directory, name, private, read, fd if is_watched else None, target)
             if before.st_nlink > 1:
-                self._ctimes[read.st_dev, read.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
+                self._ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
                 if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
                     del self._ctimes[next(iter(self._ctimes))]
+
+    def _wait_for_quiet(self, read: os.stat_result) -> None:
+        """Only a file's owner can ask for its writers. Give one that is at work time to show."""
+        quiet_s = max(time.time() - read.st_ctime_ns / 1e9, time.monotonic() - self._began_s)
+        time.sleep(max(0.0, _QUIET_S - quiet_s))
 
 
 def put_back(files: Iterable[File]) -> list[Kept]:
@@ -141,7 +185,12 @@ def put_back(files: Iterable[File]) -> list[Kept]:
 
 
 def _delete_symlink(
-    directory: int, name: bytes, private: bytes, reading: Reading, algorithm: Algorithm
+    directory: int,
+    name: bytes,
+    private: bytes,
+    reading: Reading,
+    algorithm: Algorithm,
+    target: bytes,
 ) -> None:
     with durable.opened(b".", durable.DIRECTORY, dir_fd=directory) as fd:
         if not durable.lock(fd, fcntl.LOCK_EX):  # A symlink has no lock of its own.
@@ -151,21 +200,79 @@ def _delete_symlink(
             raise _Differs
         if algorithm.of(os.readlink(name, dir_fd=directory)) != reading.digest:
             raise _Differs
-        _delete(directory, name, private, read, None)
+        _delete(directory, name, private, read, None, target)
 
 
 def _delete(
-    directory: int, name: bytes, private: bytes, read: os.stat_result, watched: int | None
+    directory: int,
+    name: bytes,
+    private: bytes,
+    read: os.stat_result,
+    watched: int | None,
+    target: bytes,
 ) -> None:
     durable.take_away(directory, name, private)
     try:
-        is_same = fingerprint(os.lstat(private, dir_fd=directory))[:4] == fingerprint(read)[:4]
+        is_same = fingerprint(os.lstat(private, dir_fd=directory))[:3] == fingerprint(read)[:3]
         if not is_same or (watched is not None and linux.writer_came(watched)):
             raise _Differs
-        os.unlink(private, dir_fd=directory)
+        if target:
+            _move(directory, private, target, read, watched)
+        else:
+            os.unlink(private, dir_fd=directory)
     except (OSError, _Differs):
         _put_back(directory, private, name)
         raise
+
+
+def _move(
+    directory: int, private: bytes, target: bytes, read: os.stat_result, watched: int | None
+) -> None:
+    parent, name = os.path.split(target)
+    durable.make_directories(Path(os.fsdecode(parent)))
+    with durable.opened(parent, durable.DIRECTORY) as there:
+        try:
+            durable.rename_to_free_name((directory, private), there, name)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _copy(directory, private, there, name, read)
+            now = os.lstat(private, dir_fd=directory)
+            if fingerprint(now)[:3] != fingerprint(read)[:3] or (
+                watched is not None and linux.writer_came(watched)
+            ):
+                raise _Differs from None
+            os.unlink(private, dir_fd=directory)
+        durable.sync(there)
+
+
+def _copy(directory: int, private: bytes, there: int, name: bytes, read: os.stat_result) -> None:
+    """To another file system. It shows there only when whole and synced."""
+    try:
+        if stat.S_ISLNK(read.st_mode):
+            os.symlink(os.readlink(private, dir_fd=directory), private, dir_fd=there)
+        else:
+            with (
+                open(os.open(private, durable.READ, dir_fd=directory), "rb") as source,
+                open(os.open(private, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=there), "wb") as copy,
+            ):
+                shutil.copyfileobj(source, copy, 1 << 20)
+                copy.flush()
+                linux.write_attributes(copy.fileno(), linux.read_attributes(source.fileno()))
+                os.fchmod(copy.fileno(), read.st_mode & CARRIED_MODE["file"])
+                os.utime(copy.fileno(), ns=(time.time_ns(), read.st_mtime_ns))
+                durable.sync(copy.fileno())
+        durable.rename_to_free_name((there, private), there, name)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(private, dir_fd=there)
+        raise
+    durable.sync(there)
+
+
+def _stays(directory: Original) -> bool:
+    root = directory.place.root
+    return root.stays and directory.source == root.source
 
 
 def _put_back(directory: int, private: bytes, name: bytes) -> None:

@@ -9,7 +9,7 @@ from xfer.source.originals import Original
 
 class Job(Struct, frozen=True, kw_only=True):
     paths: tuple[bytes, ...]
-    sinks: tuple[str, ...]  # Sorted.
+    sinks: tuple[str, ...] = ()  # Sorted.
     into: bytes = b""
     move: bool = False
     checksum: bool = False
@@ -35,15 +35,16 @@ class Amount(Struct):
     files: int = 0
     size: int = 0
 
-    def add(self, originals: list[Original]) -> None:
+    def add(self, originals: list[Original]) -> "Amount":
         if originals and originals[0].kind != "directory":
             self.files += len(originals)
             self.size += sum([original.status.st_size for original in originals])
+        return self
 
 
 class SinkTally(Struct):
     delivered: Amount
-    already_there: int = 0
+    already_there: Amount
     settled_bytes: int = 0  # Sent, compared or found not to need either: for a progress bar.
     wire_bytes: int = 0  # Of packets, their manifests included.
     trouble: str = ""
@@ -60,4 +61,4 @@ class Tally(Struct):
 
     @classmethod
     def of(cls, job: Job) -> "Tally":
-        return cls({sink: SinkTally(Amount()) for sink in job.sinks}, Amount(), Amount())
+        return cls({sink: SinkTally(Amount(), Amount()) for sink in job.sinks}, Amount(), Amount())

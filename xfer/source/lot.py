@@ -1,167 +1,167 @@
-"""One lot of originals on its way through a send: surveyed, ordered, and tried again."""
+"""One lot of originals on its way through a send: surveyed, ordered, and answered."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol
 
 from xfer.events import Surveyed, Waiting
 from xfer.source import packing
-from xfer.source.job import Job, Tally
+from xfer.source.account import Account
 from xfer.source.originals import Original
 from xfer.source.packing import Terms
-from xfer.source.shipment import Observer, Order, Outcome
+from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 from xfer.source.surveyor import Survey, Surveyor
 
 _NOTHING, _COMPARE, _SEND = range(3)
 
-Need = tuple[tuple[str, ...], tuple[str, ...]]  # The sinks to send to, and those to compare at.
 
-
-class Send(Observer, Protocol):
+class Send(Protocol):
     """What a lot needs of the send that it belongs to."""
 
-    job: Job
     terms: Terms
-    tally: Tally
-    load: dict[str, int]
+    account: Account
+    shipper: Shipper
+    surveyor: Surveyor
+    load: Counter[str]
+    sent_to: set[str]
 
     def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
 
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]: ...
 
-    def would(self, originals: list[Original], need: Need, delete: bool) -> None: ...
-
     def try_again(self, lot: "Lot", changed: list[Original]) -> None: ...
 
-    def ended(self, lot: "Lot") -> None: ...
+    def review(self) -> None: ...
 
 
 class Lot:
-    def __init__(
-        self,
-        send: Send,
-        surveyor: Surveyor,
-        shipper: Shipper,
-        serial: int,
-        originals: list[Original],
-        attempt: int = 0,
-    ) -> None:
-        self._send, self._surveyor, self._shipper = send, surveyor, shipper
-        self.serial, self.originals, self.attempt = serial, originals, attempt
-        self.sinks: tuple[str, ...] = ()
-        self.unanswered: list[str] = []
-        self.answers: dict[str, Surveyed] = {}
-        self._survey: Survey | None = None
-        self._open_orders = 0
+    def __init__(self, send: Send, originals: list[Original], attempt: int) -> None:
+        self._send, self._job = send, send.account.job
+        self.attempt = attempt
+        self.is_directories = originals[0].kind == "directory"
+        self.unanswered = list(send.account.live_sinks())
+        self.first_answer_s: float | None = None
+        self.is_ordered = False
+        self.retries = 0
+        self.open_orders: dict[Order, None] = {}
+        self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
+        self.gated: list[str] = []
+        self._originals = originals
+        self._answers: dict[str, Surveyed] = {}
+        self._survey: Survey = send.surveyor.ask(
+            send.terms, tuple(self.unanswered), originals, self._on_answer
+        )
+        send.load.update(dict.fromkeys(self.unanswered, len(originals)))
 
-    def start(self, sinks: tuple[str, ...]) -> None:
-        self.sinks, self.unanswered = sinks, list(sinks)
-        for sink in sinks:
-            self._send.load[sink] += len(self.originals)
-        self._survey = self._surveyor.ask(self._send.terms, sinks, self.originals, self._on_answer)
+    def is_over(self) -> bool:
+        return self.is_ordered and not (self.open_orders or self.retries)
 
-    def leave_out(self, sink: str) -> None:
-        assert self._survey is not None
-        self.sinks = tuple(other for other in self.sinks if other != sink)
-        self.answers.pop(sink, None)
+    def has_answers(self) -> bool:
+        return bool(self._answers)
+
+    def do_without(self, sink: str) -> None:
+        """The sink is late or given up, so stop waiting for its answer."""
         if sink in self.unanswered:
-            self._surveyor.withdraw(self._survey, sink)
+            self._send.surveyor.withdraw(self._survey, sink)
             self._heard_from(sink)
 
-    def answered(self, order: Order, sink: str, delivered: list[Original], had: int) -> None:
-        self._send.load[sink] -= len(order.originals)
-        tally = self._send.tally.sinks[sink]
-        tally.delivered.add(delivered)
-        if order.originals[0].kind != "directory":
-            tally.already_there += had
+    def order(self) -> None:
+        """Group the originals by what each sink needs, and order their shipments."""
+        self.is_ordered = True
+        send, originals, self._originals = self._send, self._originals, []
+        sinks = send.account.live_sinks()
+        deletes = self._job.move and sinks == self._job.sinks
+        verdicts = [list(self._verdicts(sink, len(originals), deletes)) for sink in sinks]
+        alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
+        clear = send.clear_of_inboxes(originals)
+        for original, is_clear, *verdict in zip(originals, clear, *verdicts, strict=True):
+            if is_clear:
+                alike[tuple(verdict)].append(original)
+        for key, group in alike.items():
+            nothing, compare, full = (
+                tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
+                for wanted in (_NOTHING, _COMPARE, _SEND)
+            )
+            for sink in nothing:
+                send.account.found_there(sink, group)
+            if compare or full:
+                self._ship(group, full, compare)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None:
+        self._send.load[sink] -= order.files
+        self.awaited[sink] -= 1
+        self._send.review()
+
+    def logged(self, order: Order) -> None:
+        pass
 
     def closed(self, order: Order, outcome: Outcome) -> None:
-        self._send.tally.deleted.add(outcome.deleted)
+        self._send.account.tally.deleted.add(outcome.deleted)
+        del self.open_orders[order]
         if outcome.changed:
             self._send.try_again(self, outcome.changed)
-        needs: dict[Need, list[Original]] = defaultdict(list)
-        needs[order.send_to, order.compare_at] += outcome.spare
-        for original, lacking in outcome.lacking:
-            for sink in lacking:
-                self._send.tally.sinks[sink].settled_bytes -= original.size
-            if order.delete:  # One shipment must bring the receipts of all.
-                send_to = tuple(sorted(order.send_to + lacking))
-                compare_at = tuple(sink for sink in order.compare_at if sink not in lacking)
-                needs[send_to, compare_at].append(original)
-            else:
-                needs[lacking, ()].append(original)
-        self._open_orders -= 1
-        self._order(needs)
+        if outcome.spare:
+            full = tuple(sink for sink in order.plan.to if sink not in order.plan.compare)
+            self._ship(outcome.spare, full, order.plan.compare)
+        self._send.review()
+
+    def open_gate(self, sink: str) -> None:
+        self.gated.remove(sink)
+        for order in self.open_orders:
+            self._send.shipper.open_gate(order, sink)
 
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
-            self._send.troubled(sink, answer.reason)
+            self._send.account.troubled(sink, answer.reason)
         else:
-            self._send.progressed(sink, 0)
+            self._send.account.progressed(sink, 0)
             self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
 
     def _on_vetted(self, sink: str, answer: Surveyed) -> None:
         if sink in self.unanswered:
-            self.answers[sink] = answer
+            self._answers[sink] = answer
             self._heard_from(sink)
 
     def _heard_from(self, sink: str) -> None:
         self.unanswered.remove(sink)
-        self._send.load[sink] -= len(self.originals)
-        if not self.unanswered:
-            self._order(self._needs())
+        self._send.load[sink] -= len(self._originals)
+        self._send.review()
 
-    def _deletes(self, sinks: tuple[str, ...]) -> bool:
-        return self._send.job.move and len(sinks) == len(self._send.job.sinks)
+    def _verdicts(self, sink: str, count: int, deletes: bool) -> Iterator[int]:
+        answer = self._answers.get(sink)
+        if self.is_directories:
+            # They cost nothing to send, one shipment keeps them in order, and any file delivered
+            # has changed some of their mtimes.
+            is_settled = answer and not (answer.lacks or answer.unsure)
+            needed = deletes or sink in self._send.sent_to or not is_settled
+            yield from [_SEND if needed else _NOTHING] * count
+        elif answer is None:
+            yield from [_COMPARE] * count
+        else:
+            lacks, unsure, verify = answer.lacks, answer.unsure, deletes or self._job.checksum
+            for n in range(count):
+                yield _SEND if n in lacks else _COMPARE if verify or n in unsure else _NOTHING
 
-    def _needs(self) -> dict[Need, list[Original]]:
-        is_directories = self.originals[0].kind == "directory"
-        verify = self._deletes(self.sinks) or (self._send.job.checksum and not is_directories)
-        verdicts = [list(self._verdicts(self.answers[sink], verify)) for sink in self.sinks]
-        if is_directories:  # They cost nothing to send, and one shipment keeps them in order.
-            verdicts = [[_SEND if any(each) else _NOTHING] * len(each) for each in verdicts]
-        alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
-        clear = self._send.clear_of_inboxes(self.originals)
-        for original, is_clear, *verdict in zip(self.originals, clear, *verdicts, strict=True):
-            if is_clear:
-                alike[tuple(verdict)].append(original)
-        needs = {}
-        for key, originals in alike.items():
-            nothing, compare, send = (
-                tuple(sink for sink, got in zip(self.sinks, key, strict=True) if got == wanted)
-                for wanted in (_NOTHING, _COMPARE, _SEND)
-            )
-            for tally in (self._send.tally.sinks[sink] for sink in nothing if not is_directories):
-                tally.already_there += len(originals)
-                tally.settled_bytes += sum(original.size for original in originals)
-            needs[send, compare] = originals
-        return needs
-
-    def _verdicts(self, answer: Surveyed, verify: bool) -> Iterator[int]:
-        lacks, unsure = answer.lacks, answer.unsure
-        for index in range(len(self.originals)):
-            yield _SEND if index in lacks else _COMPARE if verify or index in unsure else _NOTHING
-
-    def _order(self, needs: dict[Need, list[Original]]) -> None:
+    def _ship(
+        self, originals: list[Original], full: tuple[str, ...], compare: tuple[str, ...]
+    ) -> None:
         send = self._send
-        for need, originals in needs.items():
-            send_to, compare_at = (
-                tuple(sink for sink in sinks if not send.tally.sinks[sink].given_up)
-                for sinks in need
-            )
-            if not (originals and (send_to or compare_at)):
-                continue
-            delete = self._deletes(send_to + compare_at)
-            if send.job.dry_run:
-                send.would(originals, (send_to, compare_at), delete)
-                continue
-            for together in packing.in_shipments(originals):
-                order = Order(self, send, send.terms, together, send_to, compare_at, delete)
-                for sink in order.sinks:
-                    send.load[sink] += len(together)
-                self._open_orders += 1
-                self._shipper.ship(order)
-        if not self._open_orders:
-            send.ended(self)
+        sinks = tuple(sink for sink in send.account.live_sinks() if sink in full + compare)
+        release = Release(self._job.sinks, self._job.move and sinks == self._job.sinks)
+        send.sent_to.update(sinks)
+        if self._job.dry_run:
+            send.account.would(originals, full, compare, release.delete)
+            return
+        if self.is_directories:
+            self.gated = list(sinks)
+        for together in packing.in_shipments(originals) if sinks else ():
+            plan = send.terms.plan(together, sinks, compare)
+            cargo, count = packing.cargo(together), len(together)
+            order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
+            order.is_gated = self.is_directories
+            self.open_orders[order] = None
+            self.awaited.update(sinks)
+            send.load.update(dict.fromkeys(sinks, count))
+            send.shipper.ship(order)

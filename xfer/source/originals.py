@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from xfer import linux, paths
+from xfer import paths
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
 from xfer.paths import Kind
@@ -32,6 +32,7 @@ class Original(Struct, gc=False):
     kind: Kind
     status: os.stat_result
     place: Place
+    known_digest: bytes = b""  # What earlier receipts for this version were for.
 
     @property
     def size(self) -> int:
@@ -49,7 +50,6 @@ class Reading(Struct, gc=False):
 
     original: Original
     digest: bytes
-    attributes: linux.Attributes
     is_settled: bool = False  # Any write since would show in the fingerprint.
 
 

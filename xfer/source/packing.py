@@ -6,20 +6,22 @@ is made a second time, for a sink that lags, must come out the same.
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Protocol
 
 from msgspec import Struct, structs
 
-from bus import keys
 from bus.keys import SecretKey
 from bus.lines import timestamp
 from bus.streams import Topic
 from xfer import durable, events, linux
 from xfer.errors import XferError
-from xfer.events import Failed
+from xfer.events import Failed, Planned
 from xfer.packet import digests, manifest, pieces
+from xfer.packet.digests import Hasher
 from xfer.packet.jar import PAYLOAD_BYTES, Manifest, Writer
 from xfer.packet.manifest import Entry, Header, Holes
-from xfer.paths import CARRIED_MODE, fingerprint
+from xfer.paths import CARRIED_MODE, fingerprint, has_holes, status_text
 from xfer.source.originals import Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
@@ -38,26 +40,32 @@ class Terms(Struct, frozen=True):
     algorithm: str
     into_depth: int = 0
     priority: int = 5
+    rank: int = 0
 
-    def header(
-        self, key: SecretKey, shipment: str, sinks: tuple[str, ...], originals: Sequence[Original]
-    ) -> Header:
-        mode = 0o777
-        for original in originals:
-            mode &= original.place.mode
-        return Header(
-            shipment=shipment,
-            origin=self.topic.origin,
-            origin_key=keys.to_text(key.public),
-            sinks=sinks,
-            topic=self.topic.sinks,
-            names=(shipment,),
+    def plan(
+        self, originals: Sequence[Original], sinks: tuple[str, ...], compare: tuple[str, ...] = ()
+    ) -> Planned:
+        mode, inboxes = 0o777, set[str]()
+        for place in {id(original.place): original.place for original in originals}.values():
+            mode &= place.mode
+            inboxes |= place.inboxes
+        plan = Planned(
+            "",
+            sinks,
+            self.algorithm,
+            compare=compare,
             priority=self.priority,
-            packet=0,
-            packets=1,
-            algorithm=self.algorithm,
+            rank=self.rank,
             directory_mode=f"{mode | 0o700:03o}",
             into_depth=self.into_depth,
+            inboxes=tuple(sorted(marker for marker in inboxes if marker.isalnum())),
+        )
+        if len(originals) != 1 or originals[0].size <= PAYLOAD_BYTES:
+            return plan
+        (file,) = originals
+        packets, status = -(-file.size // PAYLOAD_BYTES), status_text(file.status)
+        return structs.replace(
+            plan, packets=packets, path=file.path, source=file.source, status=status
         )
 
 
@@ -65,8 +73,10 @@ class Contents(Struct):
     """What a shipment turned out to hold, once all of it has been read."""
 
     digest: str  # Of its last manifest, which covers all before it. A receipt must quote it.
-    readings: list[Reading]
-    lines: str
+    files: int = 0
+    size: int = 0
+    readings: list[Reading] = []
+    lines: str = ""
     changed: list[Original] = []
     failed: list[Failed] = []
     spare: list[Original] = []  # The manifest had no room for their attributes.
@@ -78,6 +88,16 @@ class Made(Struct):
     jar: memoryview
     contents: Contents | None = None  # The first time that the last packet is made.
     is_hole: bool = False  # Then its manifest says everything.
+
+
+class Cargo(Protocol):
+    """Makes the packets of one shipment. Only `make` may block."""
+
+    def originals(self) -> list[Original]: ...
+
+    def payload_bytes(self, number: int) -> int: ...
+
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made: ...
 
 
 def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
@@ -98,14 +118,10 @@ def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
         yield bundle
 
 
-def packet_count(originals: Sequence[Original]) -> int:
-    return max(1, -(-originals[0].size // PAYLOAD_BYTES))
-
-
-def packer(header: Header, key: SecretKey, originals: list[Original]) -> "Bundle | Cutter":
-    if packet_count(originals) > 1:
-        return Cutter(header, key, originals[0])
-    return Bundle(header, key, originals)
+def cargo(originals: list[Original], growing: bool = False) -> Cargo:
+    if originals[0].size > PAYLOAD_BYTES:
+        return Cutter(originals[0], growing)
+    return Bundle(originals, growing)
 
 
 def survey(header: Header, key: SecretKey, originals: Sequence[Original]) -> memoryview:
@@ -117,119 +133,124 @@ def survey(header: Header, key: SecretKey, originals: Sequence[Original]) -> mem
 class Bundle:
     """A shipment of one packet. A file that changes or cannot be read is left out of it."""
 
-    def __init__(self, header: Header, key: SecretKey, originals: list[Original]) -> None:
-        self.header, self._key, self._originals = header, key, originals
+    def __init__(
+        self, originals: list[Original], growing: bool = False, digest: str | None = None
+    ) -> None:
+        self._originals, self._growing, self._digest = originals, growing, digest
         self._size = sum(original.size for original in originals)
-        self._digest: str | None = None
+
+    def originals(self) -> list[Original]:
+        return self._originals
 
     def payload_bytes(self, number: int) -> int:
         return self._size
 
-    def make(self, number: int, utc_us: int) -> Made:
-        header, digest_of = self.header, self.header.digests().of
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        digest_of = header.digests().of
         name_bytes = sum(len(original.path) for original in self._originals)
         writer = Writer(header, self._size, len(self._originals), name_bytes)
-        contents = Contents("", [], "")
+        contents = Contents("")
         for original in self._originals:
             try:
                 entry = _entry(header, original)
                 payload = writer.place(entry.name, entry.length)
                 status, entry.attributes = _read(original, payload, 0)
-                if fingerprint(status) != fingerprint(original.status):
-                    original, entry = self._read_anew(original, status, payload)
+                if not _is_as_planned(original, status, self._growing):
+                    original, entry = _read_anew(header, original, status, payload)
+                entry.digest = digest_of(payload)
+                if original.known_digest not in (b"", entry.digest):
+                    raise HasChanged
             except HasChanged:
                 contents.changed.append(original)
                 continue
             except OSError as error:
                 contents.failed.append(original.failed(advice(error)))
                 continue
-            entry.digest = digest_of(payload)
             if writer.add(entry, payload):
-                contents.readings.append(Reading(original, entry.digest, entry.attributes))
+                contents.readings.append(Reading(original, entry.digest))
             elif contents.readings:
                 contents.spare.append(original)
             else:
                 contents.failed.append(original.failed("its attributes do not fit a manifest"))
-        signed, jar = writer.finish(header, self._key)
-        contents.digest = signed.digest.hex()
+        signed, jar = writer.finish(header, key)
         if self._digest is not None:
-            if contents.digest != self._digest:
+            if signed.digest.hex() != self._digest:
                 raise HasChanged
             return Made(header, signed, jar)
-        self._digest = contents.digest
+        self._digest = contents.digest = signed.digest.hex()
         self._originals = [reading.original for reading in contents.readings]
-        contents.lines = _file_lines(header, utc_us, contents.readings)
-        return Made(header, signed, jar, contents)
-
-    def _read_anew(
-        self, original: Original, status: os.stat_result, payload: memoryview
-    ) -> tuple[Original, Entry]:
-        """It was touched since the scan, perhaps by our deleting another of its hard links."""
-        if fingerprint(status)[:3] != fingerprint(original.status)[:3]:
-            raise HasChanged
-        original = original.with_status(status)
-        entry = _entry(self.header, original)
-        entry.attributes = _read_unchanged(original, payload, 0)
-        return original, entry
+        return Made(header, signed, jar, _completed(contents, header, utc_us))
 
 
 class Cutter:
     """A shipment of one large file. It gets its last packet only if the file never changed."""
 
-    def __init__(self, header: Header, key: SecretKey, original: Original) -> None:
-        self.header = structs.replace(header, packets=packet_count([original]))
-        self._key, self._original = key, original
-        self._whole = header.digests().new()
+    def __init__(
+        self, original: Original, growing: bool = False, digest: str | None = None
+    ) -> None:
+        self._original, self._growing, self._digest = original, growing, digest
+        self._whole: Hasher | None = None
         self._pieces = pieces.PiecesDigest()
+        self._seen = bytearray()  # The first bytes of each piece's digest.
         self._is_settled = False
-        self._last: bytes | None = None
+
+    def originals(self) -> list[Original]:
+        return [self._original]
 
     def payload_bytes(self, number: int) -> int:
         return min(PAYLOAD_BYTES, self._original.size - number * PAYLOAD_BYTES)
 
-    def make(self, number: int, utc_us: int) -> Made:
-        if self._pieces.count == 0:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        if self._whole is None:
             self._is_settled = _is_settled(self._original, utc_us)
+            self._whole = header.digests().new()
         while self._pieces.count < number:  # No sink needs these, but the file's digest does.
-            self._read_piece(self._pieces.count)
-        header, writer, entry, payload = self._read_piece(number)
+            self._read_piece(header, self._pieces.count, self._whole)
+        header, writer, entry, payload = self._read_piece(header, number, self._whole)
         if entry.holes and entry.digest == digests.of_zeros(header.digests(), entry.length):
             entry.holes = "only"
-        is_last = number == header.packets - 1
+        is_last, whole = number == header.packets - 1, self._whole.digest()
         if is_last:
-            file_digest, pieces_digest = self._whole.digest().hex(), self._pieces.hexdigest()
-            header = structs.replace(header, file_digest=file_digest, pieces_digest=pieces_digest)
+            if self._original.known_digest not in (b"", whole):
+                raise HasChanged
+            digest = self._pieces.hexdigest()
+            header = structs.replace(header, file_digest=whole.hex(), pieces_digest=digest)
         if not writer.add(entry, payload):
             raise XferError("its attributes do not fit a manifest")
-        signed, jar = writer.finish(header, self._key)
+        signed, jar = writer.finish(header, key)
         made = Made(header, signed, jar, is_hole=entry.holes == "only")
-        if is_last and self._last is None:
-            self._last = signed.digest
-            read = [
-                Reading(self._original, self._whole.digest(), entry.attributes, self._is_settled)
-            ]
-            made.contents = Contents(signed.digest.hex(), read, _file_lines(header, utc_us, read))
-        elif is_last and signed.digest != self._last:
+        if is_last and self._digest is None:
+            self._digest = signed.digest.hex()
+            readings = [Reading(self._original, whole, self._is_settled)]
+            made.contents = _completed(Contents(self._digest, readings=readings), header, utc_us)
+        elif is_last and signed.digest.hex() != self._digest:
             raise HasChanged
         return made
 
-    def _read_piece(self, number: int) -> tuple[Header, Writer, Entry, memoryview]:
-        header = structs.replace(self.header, packet=number)
+    def _read_piece(
+        self, header: Header, number: int, whole: Hasher
+    ) -> tuple[Header, Writer, Entry, memoryview]:
+        header = structs.replace(header, packet=number)
         entry = _entry(header, self._original)
         entry.offset, entry.length = number * PAYLOAD_BYTES, self.payload_bytes(number)
         writer = Writer(header, entry.length, 1, len(entry.path))
         payload = writer.place(entry.name, entry.length)
-        entry.attributes = _read_unchanged(self._original, payload, entry.offset)
+        status, entry.attributes = _read(self._original, payload, entry.offset)
+        if not _is_as_planned(self._original, status, self._growing):
+            raise HasChanged
         entry.digest = header.digests().of(payload)
         if number == self._pieces.count:
-            self._whole.update(payload)
+            whole.update(payload)
             self._pieces.add(number, pieces.record(entry))
+            self._seen += entry.digest[:8]
+        elif not self._seen.startswith(entry.digest[:8], 8 * number):
+            raise HasChanged
         return header, writer, entry, payload
 
 
 def _entry(header: Header, original: Original) -> Entry:
     path, kind, status, size = original.path, original.kind, original.status, original.size
-    holes: Holes = "some" if status.st_blocks * 512 + 4096 <= size else ""
+    holes: Holes = "some" if kind == "file" and has_holes(status) else ""
     name = manifest.entry_name(header, path, kind)
     mode = status.st_mode & CARRIED_MODE[kind]
     return Entry(name, path, kind, size, mode, status.st_mtime_ns, 0, size, b"", holes)
@@ -256,11 +277,25 @@ def _read(
         os.close(fd)
 
 
-def _read_unchanged(original: Original, payload: memoryview, offset: int) -> linux.Attributes:
-    status, attributes = _read(original, payload, offset)
-    if fingerprint(status) != fingerprint(original.status):
+def _is_as_planned(original: Original, status: os.stat_result, growing: bool) -> bool:
+    if growing:  # Only the bytes planned must stay the same, which their digest checks.
+        return status.st_ino == original.status.st_ino
+    return fingerprint(status) == fingerprint(original.status)
+
+
+def _read_anew(
+    header: Header, original: Original, status: os.stat_result, payload: memoryview
+) -> tuple[Original, Entry]:
+    """It was touched since the scan, perhaps by our deleting another of its hard links."""
+    # A touch voids earlier receipts: it may be a sink's, saying "already here" to another node.
+    if original.known_digest or fingerprint(status)[:2] != fingerprint(original.status)[:2]:
         raise HasChanged
-    return attributes
+    original = original.with_status(status)
+    entry = _entry(header, original)
+    after, entry.attributes = _read(original, payload, 0)
+    if fingerprint(after) != fingerprint(status):
+        raise HasChanged
+    return original, entry
 
 
 def _is_settled(original: Original, utc_us: int) -> bool:
@@ -271,12 +306,14 @@ def _is_settled(original: Original, utc_us: int) -> bool:
         return linux.watch_for_writers(fd) is True
 
 
-def _file_lines(header: Header, utc_us: int, readings: list[Reading]) -> str:
-    time, node, shipment, line = timestamp(utc_us), header.origin, header.shipment, events.file_line
-    return "".join(
-        [
-            line(time, node, shipment, index, o.path, o.source, o.kind, o.size, reading.digest)
-            for index, reading in enumerate(readings)
-            for o in [reading.original]
-        ]
-    )
+def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
+    line = partial(events.file_line, timestamp(utc_us), header.origin, header.shipment)
+    lines = []
+    for index, reading in enumerate(contents.readings):
+        o, size = reading.original, reading.original.size
+        contents.size += size
+        lines.append(
+            line(index, o.path, o.source, o.kind, size, reading.digest, status_text(o.status))
+        )
+    contents.files, contents.lines = len(lines), "".join(lines)
+    return contents

@@ -5,7 +5,7 @@ A directory comes after all that it holds, because delivering into it would chan
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -14,12 +14,12 @@ from xfer import paths
 from xfer.actions import Report
 from xfer.errors import XferError, show
 from xfer.events import Failed, Skipped
-from xfer.source.freeing import PRIVATE_PREFIX
+from xfer.source import freeing
 from xfer.source.job import Job
 from xfer.source.originals import Original, Place, Root, advice, ancestors, find_roots
 
 LOT_FILES = 1000
-_LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
+LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
 _SORTED_NAMES = 20_000
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
@@ -34,10 +34,21 @@ class Found(Struct):
 
 
 class Scanner:
-    def __init__(self, roots: Sequence[Root], home: bytes, job: str) -> None:
-        self._home = home
-        # Private names made since this job began are its own, and gone again in a moment.
-        self._own_private = PRIVATE_PREFIX + job.encode()
+    def __init__(
+        self,
+        roots: Sequence[Root],
+        home: bytes,
+        is_pruned: Callable[[Original], bool] = lambda _: False,
+        only: Collection[bytes] | None = None,
+    ) -> None:
+        """With `only`, it goes straight to those paths, and walks what lies under them."""
+        self._home, self._is_pruned = home, is_pruned
+        self._only: dict[bytes, set[bytes]] = {}
+        for path in only or ():
+            above = ancestors(path)
+            if set(above).isdisjoint(only or ()):
+                for child, parent in zip([path, *above], above, strict=False):
+                    self._only.setdefault(parent, set()).add(os.path.basename(child))
         self._lots = self._in_lots(item for root in roots for item in self._walk(root))
 
     def next(self) -> Found | None:
@@ -59,11 +70,11 @@ class Scanner:
             else:
                 files.originals.append(item)
                 file_names += len(item.source) + len(item.path)
-            full = len(directories.originals) >= LOT_FILES or directory_names > _LOT_NAME_BYTES
+            full = len(directories.originals) >= LOT_FILES or directory_names > LOT_NAME_BYTES
             if (
                 full
                 or len(files.originals) + len(files.problems) >= most
-                or (file_names > _LOT_NAME_BYTES)
+                or (file_names > LOT_NAME_BYTES)
             ):
                 yield files
                 files, file_names, most = Found([], []), 0, min(2 * most, LOT_FILES)
@@ -83,6 +94,8 @@ class Scanner:
         while stack:
             for item in stack[-1]:
                 if isinstance(item, Original) and item.kind == "directory":
+                    if open_directories and self._is_pruned(item):
+                        continue
                     stack.append(self._children(item))
                     open_directories.append(item)
                     break
@@ -99,20 +112,19 @@ class Scanner:
         source, above = directory.source.rstrip(b"/") + b"/", directory.place
         path = directory.path + b"/" if directory.path else b""
         marker = paths.marker_of(directory.source)
+        is_carried = directory.source != above.root.source or not above.root.contents_only
         place = Place(
             above.root,
-            above.mode & directory.status.st_mode,
+            above.mode & directory.status.st_mode if is_carried else above.mode,
             above.inboxes | {marker} if marker else above.inboxes,
         )
         directory.place = Place(above.root, above.mode, place.inboxes)
         try:
-            with os.scandir(source) as entries:
-                while names := sorted(entry.name for entry in islice(entries, _SORTED_NAMES)):
-                    for name in names:
-                        if not name.startswith((b".x", b".X")):
-                            yield self._look(source + name, path + name, place)
-                        elif name != paths.STAGING or not marker:
-                            yield from self._look_reserved(source, path, name, place)
+            for name in self._only.get(directory.source) or _names_in(source):
+                if not name.startswith((b".x", b".X")):
+                    yield self._look(source + name, path + name, place)
+                elif name != paths.STAGING or not marker:
+                    yield from self._look_reserved(source, path, name, place)
         except OSError as error:
             yield directory.failed(advice(error))
 
@@ -121,9 +133,9 @@ class Scanner:
     ) -> Iterator[Original | Problem]:
         if name.lower() == paths.STAGING:
             yield Skipped(path + name, source + name, "that name is reserved for inboxes")
-        elif not name.startswith(PRIVATE_PREFIX):
+        elif not freeing.is_private(name):
             yield self._look(source + name, path + name, place)
-        elif name < self._own_private:
+        elif not freeing.is_in_use(name) and os.path.lexists(source + name):
             reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"
             yield Failed(path + name, source + name, reason)
 
@@ -143,6 +155,12 @@ class Scanner:
         return Original(source, path, kind, status, place)
 
 
+def _names_in(directory: bytes) -> Iterator[bytes]:
+    with os.scandir(directory) as entries:
+        while names := sorted(entry.name for entry in islice(entries, _SORTED_NAMES)):
+            yield from names
+
+
 def report_of(problem: Problem) -> Report:
     if isinstance(problem, Skipped):
         return Report("note", f"{show(problem.source)}: skipped: {problem.reason}")
@@ -151,4 +169,4 @@ def report_of(problem: Problem) -> Report:
 
 def measure(job: Job, home: bytes) -> int:
     roots, _ = find_roots(job.paths, job.into, job.move)
-    return sum(original.size for found in Scanner(roots, home, "") for original in found.originals)
+    return sum(original.size for found in Scanner(roots, home) for original in found.originals)

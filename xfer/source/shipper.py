@@ -1,9 +1,14 @@
-"""Turn orders into shipments, keep each sink's queue a bounded way ahead, and release.
+"""Turn orders into shipments, and keep each sink's queue a bounded way ahead.
 
-The order of things: the plan is synced before a packet is queued, and the release is synced
-before an original is touched. Deleting starts only when the bus hands our own release back.
+A plan is synced before its first packet is queued. A packet is read once for all the sinks that
+have room for it, and again for one that lags. What a shipment knows of its files is dropped from
+memory when too much piles up, and is read back from the log when it is needed.
 """
 
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import structs
@@ -13,266 +18,361 @@ from bus.keys import SecretKey
 from bus.names import Ids
 from xfer import events
 from xfer.actions import Emit, Passed, Post, Work
-from xfer.events import Asked, Changed, Failed, Planned, Released
-from xfer.ledger.fold import Fact
-from xfer.packet.digests import ALGORITHMS
-from xfer.ranges import Ranges
-from xfer.source import packing
-from xfer.source.freeing import Freed, Freer
-from xfer.source.leftovers import Leftovers, fingerprint_text
-from xfer.source.originals import Original, advice
+from xfer.events import Changed, Packed, Sent
+from xfer.ledger.fold import Fact, OpenShipment
+from xfer.ledger.keeper import Keeper
+from xfer.packet.manifest import header_of
+from xfer.source import recall
+from xfer.source.leftovers import Leftovers
+from xfer.source.leg import Leg
+from xfer.source.originals import advice
 from xfer.source.packing import HasChanged, Made
-from xfer.source.shipment import Leg, Order, Outcome, Shipment
+from xfer.source.releaser import Releaser
+from xfer.source.shipment import Observer, Order, Shipment
 from xfer.spool.queues import Queues
 
 _AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
 _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
+FILES_IN_MEMORY = 20_000  # Of those read. As many again may wait to be read.
+_FEW_FILES = 2  # A shipment of so few is no smaller without them.
+_LOG_SENT_EVERY = 128
 
 
 class _Sink:
     def __init__(self) -> None:
         self.legs: dict[Shipment, Leg] = {}
-        self.wanting: dict[Shipment, None] = {}
-        self.ahead_bytes = 0
+        self.wanting: list[Shipment] = []  # A heap, which may still list the finished.
+        self.ahead_bytes: Counter[int] = Counter()  # By priority.
         self.making = 0
 
 
 class Shipper:
     def __init__(
         self,
-        name: str,
         key: SecretKey,
+        keeper: Keeper,
         queues: Queues,
         leftovers: Leftovers,
+        route_count: Callable[[str], int],
+        covered: Callable[[Observer], list[bytes]],
         clock: Clock,
         ids: Ids,
         emit: Emit,
     ) -> None:
-        self._name, self._key, self._queues, self._leftovers = name, key, queues, leftovers
-        self._clock, self._ids, self._emit = clock, ids, emit
+        self._key, self._keeper, self._queues, self._leftovers = key, keeper, queues, leftovers
+        self._route_count, self._clock, self._ids, self._emit = route_count, clock, ids, emit
+        self._releaser = Releaser(self._end_leg, self._forget, leftovers, covered, clock, emit)
+        self._serials = itertools.count()
         self._sinks: dict[str, _Sink] = {}
+        self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
-        self._freer = Freer()
+        self._timed: dict[tuple[Shipment, str], None] = {}
+        self._unread: dict[Shipment, None] = {}
+        self._in_memory: dict[Shipment, None] = {}
+        self._unread_files = self._files_in_memory = 0
 
     def ship(self, order: Order) -> None:
-        shipment = Shipment(order)
-        for sink in order.sinks:
-            shipment.legs[sink] = leg = Leg(packing.packet_count(order.originals))
-            state = self._sinks.setdefault(sink, _Sink())
-            state.legs[shipment], state.wanting[shipment] = leg, None
+        shipment = self._add(order)
+        if order.files > _FEW_FILES:
+            self._unread[shipment] = None
+            self._unread_files += order.files
+        if (
+            not shipment.legs or 0 < order.grace_ends_us <= self._clock.utc_us
+        ):  # Its release may need nothing but this.
+            self._make(shipment, order.plan.packets - 1, [])
+
+    def restore(self, order: Order, known: OpenShipment) -> None:
+        """Carry on with a shipment of an earlier process."""
+        shipment = self._planned[order.plan.shipment] = self._add(order)
+        shipment.packed = known.packed
+        if known.packed:
+            shipment.readings = partial(recall.readings, self._keeper.log, known)
+        for sink, leg in list(shipment.legs.items()):
+            if sink in known.receipts:
+                shipment.on_receipt(sink, known.receipts[sink])
+                self._end_leg(shipment, sink)
+                continue
+            if sink in known.lacking:
+                leg.send_in_full()
+            if sent := known.sent.get(sink):
+                leg.gone, leg.todo = sent.packets & leg.todo, leg.todo - sent.packets
+                leg.vias, leg.loaded_us = set(sent.via), sent.loaded_us
+            if sent or order.plan.packets > 1:
+                self._ask(shipment, leg)
+        self._releaser.review(shipment)
+
+    def open_gate(self, order: Order, sink: str) -> None:
+        shipment = self._shipments.get(order)
+        if shipment and sink in shipment.legs:
+            shipment.legs[sink].is_gated = False
+            self._update(shipment, shipment.legs[sink])
+
+    def cancel(self, order: Order, reason: str) -> None:
+        if shipment := self._shipments.get(order):
+            self._releaser.close(shipment, reason)
+
+    def give_up(self, sink: str, observer: Observer) -> None:
+        for shipment in list(self._sinks.get(sink, _Sink()).legs):
+            if shipment.order.observer is observer and sink in shipment.legs:
+                shipment.given_up.append(sink)
+                self._end_leg(shipment, sink)
+                self._releaser.review(shipment)
+
+    def hurry(self, observer: Observer) -> None:
+        """The disk runs short, so the grace of this observer's shipments ends now."""
+        self._releaser.hurry(observer)
 
     def is_reading_for(self, sink: str) -> bool:
         return sink in self._sinks and self._sinks[sink].making > 0
 
-    def give_up(self, sink: str) -> None:
-        for shipment in list(self._sinks.get(sink, _Sink()).legs):
-            shipment.given_up.append(sink)
-            self._end_leg(shipment, sink, [], 0)
-            self._close_if_answered(shipment)
+    def has_more_for(self, sink: str) -> bool:
+        return any(
+            leg.out or leg.is_ready() or leg.decide_at_s is not None
+            for leg in self._sinks.get(sink, _Sink()).legs.values()
+        )
 
-    def link_up(self, sink: str) -> None:
-        """The sink may have restarted, and lost what it had taken."""
-        for leg in self._sinks.get(sink, _Sink()).legs.values():
-            if leg.may_have_lost():
-                leg.ask_at_s = self._clock.now_s
+    def disturbed(self, sink: str, by_relay: bool = False) -> None:
+        """Something on the way to the sink has restarted or been cut off."""
+        for shipment, leg in self._sinks.get(sink, _Sink()).legs.items():
+            leg.disturbed(self._clock.now_s, by_relay)
+            self._update(shipment, leg)
+
+    def log_progress(self) -> None:
+        """So that the next process does not send again what has gone."""
+        for shipment in self._planned.values():
+            for leg in shipment.legs.values():
+                self._log_sent(shipment, leg)
 
     def tick(self) -> None:
-        for shipment in self._planned.values():
-            for sink, leg in shipment.legs.items():
-                if leg.ask_at_s is not None and leg.ask_at_s <= self._clock.now_s:
-                    self._ask(shipment, sink)
+        now_s = self._clock.now_s
+        timed, self._timed = self._timed, {}
+        for shipment, sink in timed:
+            if leg := shipment.legs.get(sink):
+                if leg.decide_at_s is not None and leg.decide_at_s <= now_s:
+                    self._decide(leg)
+                if leg.ask_at_s is not None and leg.ask_at_s <= now_s:
+                    self._ask(shipment, leg)
+                self._update(shipment, leg)
+        self._releaser.tick()
 
     def pump(self) -> None:
-        for state in self._sinks.values():
-            while state.wanting and self._has_room(state):
-                shipment = next(iter(state.wanting))
-                if not shipment.name:
+        for sink, state in self._sinks.items():
+            while state.wanting and self._has_room(state, state.wanting[0]):
+                shipment = state.wanting[0]
+                leg = shipment.legs.get(sink)
+                if leg and leg.is_ready():
                     self._plan(shipment)
-                leg = state.legs[shipment]
-                if leg.todo and not leg.is_paused:
-                    self._make(shipment, leg.todo.first())
-                else:
-                    del state.wanting[shipment]
+                if leg and leg.is_ready():
+                    self._make(shipment, leg.todo.first(), self._takers(shipment, leg.todo.first()))
+                    continue
+                heapq.heappop(state.wanting)
+                if leg:
+                    leg.is_listed = False
+        # Only a sink that lags wants these. Once they are in the log, memory can let them go.
+        if self._unread_files > FILES_IN_MEMORY and len(self._sinks) > 1:
+            self._make(next(iter(self._unread)), 0, [])
 
     def on_passed(self, passed: Passed) -> None:
         shipment = self._planned.get(passed.shipment)
         leg = shipment.legs.get(passed.sink) if shipment else None
-        if shipment and shipment.packer and leg and passed.number in leg.out:
-            self._sinks[passed.sink].ahead_bytes -= leg.out[passed.number]
-            if leg.passed(passed.number, passed.kept, self._clock.now_s):
-                size = shipment.packer.payload_bytes(passed.number)
-                shipment.order.observer.progressed(passed.sink, size)
+        if not (shipment and leg and passed.number in leg.out):
+            return
+        order = shipment.order
+        self._sinks[leg.sink].ahead_bytes[order.plan.priority] -= leg.out[passed.number]
+        leg.loaded_us = max(leg.loaded_us, passed.loaded_us)
+        if leg.passed(passed.number, passed.via, self._clock.now_s):
+            order.observer.progressed(leg.sink, order.cargo.payload_bytes(passed.number))
+        if leg.unlogged >= _LOG_SENT_EVERY or not (leg.todo or leg.out):
+            self._log_sent(shipment, leg)
+        self._update(shipment, leg)
 
     def on_fact(self, fact: Fact) -> None:
-        shipment = self._planned.get(fact.event.shipment)
-        if shipment is None:
+        event = fact.event
+        if isinstance(event, events.Started):
+            for sink in fact.topic.sinks:
+                self.disturbed(sink, by_relay=fact.author not in fact.topic.sinks)
+        if not isinstance(event, events.OfShipment) or event.shipment not in self._planned:
             return
-        if isinstance(fact.event, Released):
-            self._free(shipment, fact.event.delete)
-        elif fact.author in shipment.legs:
-            self._on_answer(shipment, fact.author, fact.event)
+        shipment = self._planned[event.shipment]
+        sink = event.sink if isinstance(event, events.Holds | events.Dropped) else fact.author
+        if isinstance(event, events.Released):
+            self._releaser.on_released(shipment, event)
+        elif isinstance(event, Packed) and fact.shipment:
+            self._on_logged(shipment)
+        elif not isinstance(event, events.OfOrigin) and (leg := shipment.legs.get(sink)):
+            self._on_answer(shipment, leg, fact.author, event)
+            self._update(shipment, leg)
 
-    def _on_answer(self, shipment: Shipment, sink: str, event: events.Event) -> None:
-        leg, observer = shipment.legs[sink], shipment.order.observer
-        assert shipment.packer is not None
+    def _on_answer(self, shipment: Shipment, leg: Leg, author: str, event: events.Event) -> None:
+        order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
         match event:
-            case events.Holds(_, packets):
-                if spared := leg.on_holds(packets):
-                    observer.progressed(sink, sum(map(shipment.packer.payload_bytes, spared)))
-                self._sinks[sink].wanting[shipment] = None
-            case events.Rechecked(_, _, bad):
-                leg.lost(bad)
-                observer.progressed(sink, 0)
-                self._sinks[sink].wanting[shipment] = None
-            case events.Waiting(_, reason):
-                leg.pause(self._clock.now_s)
-                observer.troubled(sink, reason)
-            case events.Refused(_, index, _, reason) if index < len(shipment.order.originals):
+            case events.Holds():
+                if spared := leg.on_holds(author, event, now_s):
+                    order.observer.progressed(sink, sum(map(order.cargo.payload_bytes, spared)))
+                if leg.decide_at_s == now_s:
+                    self._decide(leg)
+            case events.Lacks() if leg.is_hollow:
+                order.observer.progressed(sink, -sum(map(order.cargo.payload_bytes, leg.gone)))
+                self._sinks[sink].ahead_bytes[order.plan.priority] -= sum(leg.out.values())
+                leg.send_in_full()
+                self._ask_before_resuming(shipment, leg)
+            case events.Rechecked(bad=bad):
+                leg.lose(bad)
+                order.observer.progressed(sink, 0)
+            case events.Waiting(reason=reason) | events.Dropped(reason=reason):
+                leg.pause(now_s)
+                if author != order.topic.origin:  # What we drop ourselves is reported already.
+                    order.observer.troubled(
+                        sink, reason if author == sink else f"{author}: {reason}"
+                    )
+            case events.Refused(index=index, reason=reason) if index < order.files:
                 shipment.refusals[sink, index] = reason
             case events.Displaced():
-                observer.displaced(sink, event)
+                order.observer.displaced(sink, event)
             case events.Receipt():
-                delivered, had, failures = shipment.on_receipt(sink, event)
-                for failure in failures:
-                    observer.failed(failure)
-                observer.progressed(sink, 0)
-                self._end_leg(shipment, sink, delivered, had)
-                self._close_if_answered(shipment)
+                self._releaser.on_receipt(shipment, sink, event)
 
-    def _has_room(self, sink: _Sink) -> bool:
-        return sink.ahead_bytes < _AHEAD_BYTES // min(len(self._sinks), 3)
+    def _add(self, order: Order) -> Shipment:
+        shipment = self._shipments[order] = Shipment(order, next(self._serials))
+        for sink, leg in shipment.legs.items():
+            self._sinks.setdefault(sink, _Sink()).legs[shipment] = leg
+            leg.is_gated = order.is_gated
+            self._update(shipment, leg)
+        return shipment
+
+    def _update(self, shipment: Shipment, leg: Leg) -> None:
+        """Call after any change to a leg, so that `pump` and `tick` need not search."""
+        if leg.sink not in shipment.legs:
+            return
+        if leg.is_ready() and not leg.is_listed:
+            leg.is_listed = True
+            heapq.heappush(self._sinks[leg.sink].wanting, shipment)
+        if leg.ask_at_s is not None or leg.decide_at_s is not None:
+            self._timed[shipment, leg.sink] = None
+
+    def _decide(self, leg: Leg) -> None:
+        leg.decide(self._keeper.ledger.node, self._route_count(leg.sink) > 1, self._clock)
+
+    def _has_room(self, sink: _Sink, shipment: Shipment) -> bool:
+        """What is less urgent takes no room from it."""
+        priority = shipment.order.plan.priority
+        ahead = sum(size for level, size in sink.ahead_bytes.items() if level >= priority)
+        return ahead < _AHEAD_BYTES // min(len(self._sinks), 3)
+
+    def _takers(self, shipment: Shipment, number: int) -> list[Leg]:
+        ready = (leg for leg in shipment.legs.values() if leg.is_ready() and number in leg.todo)
+        return [leg for leg in ready if self._has_room(self._sinks[leg.sink], shipment)]
 
     def _plan(self, shipment: Shipment) -> None:
-        order, first = shipment.order, shipment.order.originals[0]
-        shipment.name = name = f"{self._name}/{self._ids.next()}"
-        header = order.terms.header(self._key, name, order.sinks, order.originals)
-        shipment.packer = packing.packer(header, self._key, order.originals)
+        if shipment.name:
+            return
+        order = shipment.order
+        name = f"{order.topic.origin}/{self._ids.next()}"
+        resumes = self._leftovers.resumed_by(order.plan)
+        order.plan = structs.replace(order.plan, shipment=name, resumes=resumes)
         self._planned[name] = shipment
-        packets = shipment.packer.header.packets
-        plan = Planned(name, order.sinks, header.algorithm, packets, order.compare_at)
-        if packets > 1:
-            version = fingerprint_text(first.status)
-            plan = structs.replace(plan, path=first.path, source=first.source, fingerprint=version)
-            plan = structs.replace(plan, resumes=self._leftovers.resumed_by(plan))
-        self._emit(Post(order.terms.topic, [plan]))
-        for sink in order.send_to if plan.resumes else ():
-            if sink in shipment.legs:
-                shipment.legs[sink].is_paused = True
-                self._ask(shipment, sink)
+        self._emit(Post(order.topic, [order.plan]))
+        for leg in shipment.legs.values():
+            self._ask_before_resuming(shipment, leg)
 
-    def _ask(self, shipment: Shipment, sink: str) -> None:
-        shipment.legs[sink].ask(self._clock.now_s)
-        self._emit(Post(shipment.order.terms.topic, [Asked(shipment.name, sink)]))
+    def _ask_before_resuming(self, shipment: Shipment, leg: Leg) -> None:
+        if shipment.order.plan.resumes and not leg.is_hollow:
+            leg.is_paused = True
+            self._ask(shipment, leg)
 
-    def _make(self, shipment: Shipment, number: int) -> None:
-        """Read a packet once, for every sink that has room for it."""
-        assert shipment.packer is not None
-        weight = max(shipment.packer.payload_bytes(number), _LEAST_WEIGHT)
-        sinks = [
-            sink
-            for sink, leg in shipment.legs.items()
-            if leg.wants(number) and self._has_room(self._sinks[sink])
-        ]
-        for sink in sinks:
-            shipment.legs[sink].start(number, weight)
-            self._sinks[sink].ahead_bytes += weight
-            self._sinks[sink].making += 1
-        make = partial(shipment.packer.make, number, self._clock.utc_us)
-        made = partial(self._on_made, shipment, sinks)
+    def _ask(self, shipment: Shipment, leg: Leg) -> None:
+        self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
+
+    def _log_sent(self, shipment: Shipment, leg: Leg) -> None:
+        if leg.unlogged:
+            leg.unlogged = 0
+            sent = Sent(
+                shipment.name, leg.sink, tuple(sorted(leg.vias)), leg.gone.copy(), leg.loaded_us
+            )
+            self._emit(Post(shipment.order.topic, [sent]))
+
+    def _make(self, shipment: Shipment, number: int, legs: list[Leg]) -> None:
+        self._plan(shipment)
+        order = shipment.order
+        if shipment in self._unread:
+            del self._unread[shipment]
+            self._unread_files -= order.files
+        weight = max(order.cargo.payload_bytes(number), _LEAST_WEIGHT)
+        for leg in legs:
+            leg.start(number, weight)
+            self._sinks[leg.sink].ahead_bytes[order.plan.priority] += weight
+            self._sinks[leg.sink].making += 1
+        header = header_of(order.plan, order.topic, self._key.public)
+        make = partial(order.cargo.make, header, self._key, number, self._clock.utc_us)
+        # A leg that turns from hollow to full meanwhile starts over, with another `out`.
+        made = partial(self._on_made, shipment, [(leg, leg.out) for leg in legs])
         self._emit(Work("read", make, made, made))
 
-    def _on_made(self, shipment: Shipment, sinks: list[str], made: Made | Exception) -> None:
-        for sink in sinks:
-            self._sinks[sink].making -= 1
+    def _on_made(
+        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made | Exception
+    ) -> None:
+        for leg, _ in takers:
+            self._sinks[leg.sink].making -= 1
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
-            self._cancel(shipment, made)
+            self._releaser.void(shipment, isinstance(made, HasChanged), advice(made))
             return
-        topic, contents = shipment.order.terms.topic, made.contents
-        if contents:
-            shipment.contents = contents
+        order, contents = shipment.order, made.contents
+        if contents and shipment.packed is None:
+            shipment.readings = contents.readings
+            shipment.outcome.changed, shipment.outcome.spare = contents.changed, contents.spare
+            shipment.packed = Packed(shipment.name, contents.digest, contents.files, contents.size)
             for failure in contents.failed:
-                shipment.order.observer.failed(failure)
-            self._emit(Post(topic, [*contents.failed, *_changes(contents.changed)], contents.lines))
-            if not contents.readings:
-                self._close(shipment, "none of its files could be read")
+                order.observer.failed(failure)
+            changes = [Changed(original.path, original.source) for original in contents.changed]
+            self._emit(
+                Post(order.topic, [*contents.failed, *changes, shipment.packed], contents.lines)
+            )
+            if not contents.files:
+                self._releaser.close(shipment, "none of its files could be read")
                 return
-        self._emit(Post(topic, then=partial(self._enqueue, shipment, sinks, made)))
+        self._emit(Post(order.topic, then=partial(self._enqueue, shipment, takers, made)))
 
-    def _enqueue(self, shipment: Shipment, sinks: list[str], made: Made) -> None:
-        live = [sink for sink in sinks if sink in shipment.legs]
-        full = [sink for sink in live if sink in shipment.order.send_to and not made.is_hole]
-        if full:
+    def _enqueue(
+        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
+    ) -> None:
+        live = [leg for leg, out in takers if leg.sink in shipment.legs and leg.out is out]
+        if full := [leg.sink for leg in live if not (leg.is_hollow or made.is_hole)]:
             self._queues.add(made.header, full, made.jar)
-        if hollow := [sink for sink in live if sink not in full]:
-            self._queues.add(made.header, hollow, made.manifest.hollow())
+        if hollow := [leg.sink for leg in live if leg.sink not in full]:
+            self._queues.add(made.header, hollow, made.manifest.hollow(), is_hollow=True)
 
-    def _cancel(self, shipment: Shipment, error: Exception) -> None:
-        originals, topic = shipment.originals(), shipment.order.terms.topic
-        if isinstance(error, HasChanged):
-            shipment.voided = originals
-            self._emit(Post(topic, _changes(originals) if len(originals) == 1 else []))
-        else:
-            failures = [original.failed(advice(error)) for original in originals]
-            for failure in failures:
-                shipment.order.observer.failed(failure)
-            self._emit(Post(topic, failures))
-        self._close(shipment, advice(error))
+    def _on_logged(self, shipment: Shipment) -> None:
+        shipment.order.client.logged(shipment.order)
+        if shipment.order.files > _FEW_FILES:
+            self._in_memory[shipment] = None
+            self._files_in_memory += shipment.order.files
+        while self._files_in_memory > FILES_IN_MEMORY:
+            oldest = next(iter(self._in_memory))
+            self._leave_memory(oldest)
+            if known := self._keeper.ledger.shipments.get(oldest.name):
+                oldest.readings = partial(recall.readings, self._keeper.log, known)
+                oldest.order.cargo = recall.cargo(self._keeper.log, known)
+        self._releaser.review(shipment)
 
-    def _end_leg(self, shipment: Shipment, sink: str, delivered: list[Original], had: int) -> None:
-        state = self._sinks[sink]
-        state.ahead_bytes -= sum(shipment.legs.pop(sink).out.values())
-        state.wanting.pop(shipment, None)
+    def _leave_memory(self, shipment: Shipment) -> None:
+        if shipment in self._in_memory:
+            del self._in_memory[shipment]
+            self._files_in_memory -= shipment.order.files
+
+    def _end_leg(self, shipment: Shipment, sink: str) -> None:
+        state, order = self._sinks[sink], shipment.order
+        state.ahead_bytes[order.plan.priority] -= sum(shipment.legs.pop(sink).out.values())
         del state.legs[shipment]
         if shipment.name:
             self._queues.release(f"{shipment.name}/{sink}")
-        shipment.order.client.answered(shipment.order, sink, delivered, had)
+        order.client.answered(order, sink, bool(shipment.confirmed.get(sink)))
 
-    def _close_if_answered(self, shipment: Shipment) -> None:
-        if shipment.legs:
-            return
-        if not shipment.given_up:
-            self._close(shipment)
-        elif shipment.packer and shipment.packer.header.packets == 1:
-            self._close(shipment, f"gave up on {', '.join(shipment.given_up)}")
-        else:  # Never planned, or left open so that the sink keeps its pieces for the next send.
-            shipment.is_closed = True
-            self._finish(shipment, shipment.outcome())
-
-    def _close(self, shipment: Shipment, cancelled: str = "") -> None:
-        shipment.is_closed = True
-        for sink in list(shipment.legs):
-            self._end_leg(shipment, sink, [], 0)
-        delete = Ranges() if cancelled else shipment.deletable()
-        self._emit(Post(shipment.order.terms.topic, [Released(shipment.name, delete, cancelled)]))
-
-    def _free(self, shipment: Shipment, delete: Ranges) -> None:
-        outcome, order = shipment.outcome(), shipment.order
-        if not delete or shipment.contents is None:
-            self._finish(shipment, outcome)
-            return
-        readings = {index: shipment.contents.readings[index] for index in delete}
-
-        def freed(result: Freed) -> None:
-            outcome.deleted = [readings[index].original for index in result.deleted.files]
-            outcome.changed += [readings[kept.index].original for kept in result.changed]
-            for kept in result.kept:
-                path = readings[kept.index].original.path
-                reason = f"delivered, but not deleted: {kept.reason}"
-                order.observer.failed(Failed(path, kept.source, reason))
-            self._emit(Post(order.terms.topic, [*result.changed, *result.kept, result.deleted]))
-            self._finish(shipment, outcome)
-
-        algorithm = ALGORITHMS[order.terms.algorithm]
-        self._emit(
-            Work("free", partial(self._freer.free, shipment.name, algorithm, readings), freed)
-        )
-
-    def _finish(self, shipment: Shipment, outcome: Outcome) -> None:
+    def _forget(self, shipment: Shipment) -> None:
         self._planned.pop(shipment.name, None)
-        shipment.order.client.closed(shipment.order, outcome)
-
-
-def _changes(originals: list[Original]) -> list[Changed]:
-    return [Changed(original.path, original.source) for original in originals]
+        del self._shipments[shipment.order]
+        self._leave_memory(shipment)
+        if shipment in self._unread:
+            del self._unread[shipment]
+            self._unread_files -= shipment.order.files

@@ -12,17 +12,17 @@ from msgspec import Struct, structs
 from bus.clock import Clock
 from bus.keys import SecretKey
 from bus.names import Ids
-from xfer.actions import Emit, Passed, Work
-from xfer.events import Surveyed, Waiting
+from xfer.actions import Emit, Passed, Post, Work
+from xfer.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.ledger.fold import Fact
-from xfer.packet.manifest import Header
+from xfer.packet.manifest import Header, header_of
 from xfer.source import packing
 from xfer.source.originals import Original
 from xfer.source.packing import Terms
 from xfer.spool.queues import Queues
 
 _FIRST_PATIENCE_S = 2.0
-_LONGEST_PATIENCE_S = 30.0
+_LONGEST_PATIENCE_S = 60.0
 
 
 class Survey(Struct, eq=False):
@@ -31,14 +31,13 @@ class Survey(Struct, eq=False):
     # For each sink yet to answer: when to ask again, or None while the question is in its queue.
     due_s: dict[str, float | None]
     packet: memoryview | None = None
+    is_relayed: bool = False
     patience_s: float = _FIRST_PATIENCE_S
 
 
 class Surveyor:
-    def __init__(
-        self, name: str, key: SecretKey, queues: Queues, clock: Clock, ids: Ids, emit: Emit
-    ) -> None:
-        self._name, self._key, self._queues = name, key, queues
+    def __init__(self, key: SecretKey, queues: Queues, clock: Clock, ids: Ids, emit: Emit) -> None:
+        self._key, self._queues = key, queues
         self._clock, self._ids, self._emit = clock, ids, emit
         self._open: dict[str, Survey] = {}
 
@@ -49,28 +48,37 @@ class Surveyor:
         originals: list[Original],
         on_answer: Callable[[str, Surveyed | Waiting], None],
     ) -> Survey:
-        header = terms.header(self._key, f"{self._name}/{self._ids.next()}", sinks, ())
-        header = structs.replace(header, purpose="survey", priority=9)
+        name = f"{terms.topic.origin}/{self._ids.next()}"
+        plan = Planned(name, sinks, terms.algorithm, priority=9)
+        header = structs.replace(header_of(plan, terms.topic, self._key.public), purpose="survey")
         survey = self._open[header.shipment] = Survey(header, on_answer, dict.fromkeys(sinks))
 
         def made(packet: memoryview) -> None:
             survey.packet = packet
             if survey.due_s:
-                self._queues.add(header, list(survey.due_s), packet)
+                self._queues.add(header, list(survey.due_s), packet, is_hollow=True)
 
-        self._emit(Work("read", partial(packing.survey, header, self._key, originals), made))
+        def after_the_log(packet: memoryview) -> None:
+            """Relays learn the origin's key and the way back from its events."""
+            self._emit(Post(terms.topic, then=partial(made, packet)))
+
+        make = partial(packing.survey, header, self._key, originals)
+        self._emit(Work("read", make, after_the_log))
         return survey
 
     def withdraw(self, survey: Survey, sink: str) -> None:
         survey.due_s.pop(sink, None)
         self._queues.release(f"{survey.header.shipment}/{sink}")
-        if not survey.due_s:
-            self._open.pop(survey.header.shipment, None)
+        if survey.due_s or survey.header.shipment not in self._open:
+            return
+        if self._open.pop(survey.header.shipment).is_relayed:
+            released = Released(survey.header.shipment)  # A relay may still hold the question.
+            self._emit(Post(survey.header.bus_topic(), [released]))
 
-    def link_up(self, sink: str) -> None:
+    def disturbed(self, sink: str) -> None:
         for survey in self._open.values():
-            if survey.due_s.get(sink) is not None:
-                survey.due_s[sink] = self._clock.now_s
+            if (due_s := survey.due_s.get(sink)) is not None:
+                survey.due_s[sink] = min(due_s, self._clock.now_s + _FIRST_PATIENCE_S)
 
     def tick(self) -> None:
         for survey in self._open.values():
@@ -80,16 +88,20 @@ class Surveyor:
             if due and survey.packet is not None:
                 survey.due_s |= dict.fromkeys(due)
                 survey.patience_s = min(2 * survey.patience_s, _LONGEST_PATIENCE_S)
-                self._queues.add(survey.header, due, survey.packet)
+                self._queues.add(survey.header, due, survey.packet, is_hollow=True)
 
     def on_passed(self, passed: Passed) -> None:
         survey = self._open.get(passed.shipment)
         if survey and passed.sink in survey.due_s:
             survey.due_s[passed.sink] = self._clock.now_s + survey.patience_s
+            survey.is_relayed |= passed.via not in (None, passed.sink)
 
     def on_fact(self, fact: Fact) -> None:
-        survey = self._open.get(fact.event.shipment)
-        if survey and fact.author in survey.due_s and isinstance(fact.event, Surveyed | Waiting):
+        event = fact.event
+        survey = self._open.get(event.shipment) if isinstance(event, OfShipment) else None
+        if survey and isinstance(event, Dropped) and event.sink in survey.due_s:
+            survey.on_answer(event.sink, Waiting(event.shipment, f"{fact.author}: {event.reason}"))
+        elif survey and fact.author in survey.due_s and isinstance(fact.event, Surveyed | Waiting):
             if isinstance(fact.event, Surveyed):
                 self.withdraw(survey, fact.author)
             survey.on_answer(fact.author, fact.event)

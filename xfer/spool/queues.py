@@ -1,101 +1,278 @@
-"""What waits for each sink, and what goes next. It holds handles; the store holds the bytes.
+"""What waits for each sink. It holds handles; the stores hold the bytes.
 
-A packet leaves its queue when the next hop has taken it, or when one of its names is released.
+A packet starts in memory, and goes to the spool's disk only if it has to wait. Its sender is
+acknowledged when it has gone there or onward, so a full spool pushes back. It leaves its queue
+when the next hop has taken it, or when one of its names is released.
 """
 
-import heapq
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
 
+from bus.clock import Clock
 from bus.names import Holdings
-from xfer.actions import Emit, Passed, Work, ignore
+from xfer.actions import Emit, Lost, Passed, Work, ignore
+from xfer.errors import DamagedPacket, cause
+from xfer.events import Planned
+from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
-from xfer.spool.stores import Store
+from xfer.ranges import Ranges
+from xfer.spool.queued import Line, Queued, parse_name
+from xfer.spool.selection import Selection
+from xfer.spool.stores import DirectoryStore, MemoryStore, Store
+
+_LINGER_S = 0.5
+_RETRY_S = 5.0
+_STALLED_S = 60.0
 
 
-class Queued(Struct, eq=False):
-    shipment: str
-    number: int
-    sink: str
-    hops: int
-    size: int
-    rank: tuple[int, int]  # The lowest goes first.
+class _Copy(Struct, eq=False):
+    """One packet's bytes, shared by the queues of its sinks."""
 
-    @property
-    def name(self) -> str:
-        return f"{self.shipment.replace('/', '.')}.{self.number:06d}"
-
-    def __lt__(self, other: "Queued") -> bool:
-        return self.rank < other.rank
+    packets: list[Queued]
+    done: Callable[[bool], None] | None = None
+    spill_at_s: float = 0.0
+    is_spilling: bool = False
+    is_stored: bool = False
 
 
 class Queues:
-    def __init__(self, store: Store, emit: Emit) -> None:
-        self._store, self._emit = store, emit
-        self._waiting: dict[str, list[Queued]] = {}  # Heaps, which may still list the released.
+    def __init__(self, disk: DirectoryStore, clock: Clock, emit: Emit) -> None:
+        self._memory: Store = MemoryStore()
+        self._disk, self._clock, self._emit = disk, clock, emit
+        self.limit_bytes: int | None = None
+        self.line_of: Callable[[str, bool, Sequence[str]], Line] = lambda s, cut, _: Line(s, cut)
+        self.is_open: Callable[[Line], bool] = lambda _: True
+        self.selection = Selection()
         self._holdings: Holdings[Queued] = Holdings()
+        self._copies: dict[Queued, _Copy] = {}
+        self._by_name: dict[tuple[str, str], Queued] = {}
+        self._in_memory: dict[_Copy, None] = {}
+        self._stored_bytes = 0
+        self._moved_at_s: dict[str, float] = {}
+        self._full_until_s: dict[str, float] = {}
         self._serials = itertools.count()
-        emit(Work(store.lane, self._clear, failed=ignore))
 
     def __len__(self) -> int:
         return len(self._holdings)
 
-    def add(self, header: Header, sinks: Sequence[str], data: memoryview, hops: int = 0) -> None:
-        rank = (-header.priority, next(self._serials))
-        packets = [Queued(header.shipment, header.packet, s, hops, len(data), rank) for s in sinks]
+    def __contains__(self, packet: Queued) -> bool:
+        return packet in self._holdings
+
+    def reload(self, plan_for: Callable[[str, str], Planned | None]) -> None:
+        """Take up what an earlier process queued for others. Our own are made again."""
+
+        def listed(found: list[tuple[str, str, int]]) -> None:
+            for name, held in itertools.groupby(found, lambda item: item[0]):
+                parts, packets = parse_name(name), []
+                for _, sink, size in held:
+                    plan = plan_for(parts[0], sink) if parts else None
+                    if (name, sink) in self._by_name or not parts:
+                        continue
+                    if plan and parts[3]:
+                        line, came_by = self.line_of(sink, False, ()), ("?",) * parts[3]
+                        rank = (plan.rank, next(self._serials))
+                        packet = Queued(*parts[:3], line, came_by, size, plan.priority, rank)
+                        self._hold(packet, plan.inherits)
+                        packets.append(packet)
+                    else:
+                        lost = partial(self._on_damaged, parts[0], sink)
+                        discard = partial(self._discard, name, sink, plan is not None)
+                        self._emit(Work(self._disk.lane, discard, failed=lost))
+                if packets:
+                    self._on_stored(self._share(packets))
+
+        self._emit(Work(self._disk.lane, self._disk.held, listed, ignore))
+
+    def add(
+        self,
+        header: Header,
+        sinks: Sequence[str],
+        data: memoryview,
+        is_hollow: bool = False,
+        came_by: tuple[str, ...] = (),
+        done: Callable[[bool], None] | None = None,
+    ) -> None:
+        rank, packets = (header.rank, next(self._serials)), []
+        for sink in sinks:
+            line = self.line_of(sink, header.parent is not None and not came_by, came_by)
+            where = (header.shipment, header.packet, is_hollow, line, came_by)
+            packet = Queued(*where, len(data), header.priority, rank)
+            if (packet.name, sink) not in self._by_name:
+                self._hold(packet, header.names)
+                packets.append(packet)
+        if not packets:
+            (done or ignore)(True)
+            return
+        self._memory.put(packets[0].name, [packet.sink for packet in packets], data)
+        copy = self._share(packets)
+        copy.done, copy.spill_at_s = done, self._clock.now_s + _LINGER_S
+        self._in_memory[copy] = None
+        if done and not all(self.is_open(packet.line) for packet in packets):
+            self._spill(copy)
+
+    def tick(self) -> None:
+        for copy in list(self._in_memory):
+            if copy.spill_at_s <= self._clock.now_s and not copy.is_spilling:
+                self._spill(copy)
+
+    def is_settled(self) -> bool:
+        return not any(copy.done for copy in self._in_memory)
+
+    def full_for(self) -> list[str]:
+        return [sink for sink, until_s in self._full_until_s.items() if until_s > self._clock.now_s]
+
+    def numbers(self, shipment: str, sink: str) -> Ranges:
+        held = self._holdings.under(f"{shipment}/{sink}")
+        return Ranges(packet.number for packet in held if packet.shipment == shipment)
+
+    def take(
+        self,
+        first: Queued,
+        is_served: Callable[[Line], bool],
+        then: Callable[[list[Queued], memoryview | None], None],
+    ) -> None:
+        """Load a packet for all its sinks that one link serves, so that it crosses that once.
+
+        It stays held until it is `passed` or `put_back`.
+        """
+        copy = self._copies[first]
+        packets = [p for p in copy.packets if p.is_waiting and (p is first or is_served(p.line))]
         for packet in packets:
-            self._holdings.hold(packet, [f"{header.shipment}/{packet.sink}", *header.names])
+            packet.is_waiting = False
+        self.selection.charge(first)
+        if not copy.is_stored:
+            then(packets, self._memory.get(first.name, first.sink))
+            return
 
-        def stored(_: None) -> None:
-            for packet in packets:
-                self.put_back(packet)
+        def failed(error: Exception) -> None:
+            for packet in [packet for packet in packets if packet in self]:
+                self._on_damaged(packet.shipment, packet.sink, error)
+                self.passed(packet, None)
+            then(packets, None)
 
-        def failed(_: Exception) -> None:
-            for packet in packets:
-                self.passed(packet, kept=False)
-
-        put = partial(self._store.put, packets[0].name, sinks, data)
-        self._emit(Work(self._store.lane, put, stored, failed))
-
-    def peek(self, sink: str) -> Queued | None:
-        waiting = self._waiting.get(sink)
-        while waiting and waiting[0] not in self._holdings:
-            heapq.heappop(waiting)
-        return waiting[0] if waiting else None
-
-    def take(self, sink: str, then: Callable[[Queued, memoryview | None], None]) -> None:
-        """Load what `peek` showed. It stays held until it is `passed` or `put_back`."""
-        packet = heapq.heappop(self._waiting[sink])
-
-        def failed(_: Exception) -> None:
-            self.passed(packet, kept=False)
-            then(packet, None)
-
-        get = partial(self._store.get, packet.name, sink)
-        self._emit(Work(self._store.lane, get, partial(then, packet), failed))
+        load = partial(self._load, first.name, first.sink)
+        self._emit(Work(self._disk.lane, load, partial(then, packets), failed))
 
     def put_back(self, packet: Queued) -> None:
-        if packet in self._holdings:
-            heapq.heappush(self._waiting.setdefault(packet.sink, []), packet)
+        if packet in self:
+            self.selection.add(packet)
 
-    def passed(self, packet: Queued, kept: bool) -> None:
-        if packet in self._holdings:
+    def passed(self, packet: Queued, via: str | None, loaded_us: int = 0) -> None:
+        if packet in self:
             self._holdings.drop(packet)
             self._remove(packet)
-            self._emit(Passed(packet.shipment, packet.number, packet.sink, kept))
+            if via:
+                self._moved_at_s[packet.sink] = self._clock.now_s
+            self._emit(Passed(packet.shipment, packet.number, packet.sink, via, loaded_us))
+
+    def drop(self, packet: Queued, reason: str) -> None:
+        self._emit(Lost(packet.shipment, packet.sink, reason))
+        self.passed(packet, None)
 
     def release(self, name: str) -> None:
         for packet in self._holdings.release(name):
             self._remove(packet)
 
-    def _clear(self) -> None:
-        """What an earlier process queued belongs to shipments that are made anew or cancelled."""
-        for name, sink in self._store.held():
-            self._store.remove(name, sink)
+    def _hold(self, packet: Queued, names: Sequence[str]) -> None:
+        self._holdings.hold(packet, [f"{packet.shipment}/{packet.sink}", *names])
+        self._by_name[packet.name, packet.sink] = packet
+        self._moved_at_s.setdefault(packet.sink, self._clock.now_s)
+        self.selection.add(packet)
+
+    def _share(self, packets: list[Queued]) -> _Copy:
+        copy = _Copy(packets)
+        self._copies |= dict.fromkeys(packets, copy)
+        return copy
+
+    def _spill(self, copy: _Copy) -> None:
+        first, sinks = copy.packets[0], [packet.sink for packet in copy.packets]
+
+        def spilled(error: Exception | None) -> None:
+            copy.is_spilling = False
+            self._stored_bytes -= first.size
+            if error:
+                self._on_no_room(copy, cause(error))
+                return
+            for sink in sinks:
+                self._memory.remove(first.name, sink)
+                if all(packet.sink != sink for packet in copy.packets):
+                    self._unlink(first.name, sink)
+            if copy.packets:
+                self._on_stored(copy)
+
+        if self.limit_bytes is not None and self._stored_bytes + first.size > self.limit_bytes:
+            self._on_no_room(copy, "it has reached its size")
+            return
+        copy.is_spilling = True
+        self._stored_bytes += first.size
+        put = partial(self._disk.put, first.name, sinks, self._memory.get(first.name, first.sink))
+        self._emit(Work(self._disk.lane, put, spilled, spilled))
+
+    def _on_stored(self, copy: _Copy) -> None:
+        copy.is_stored = True
+        self._stored_bytes += copy.packets[0].size
+        self._leave_memory(copy)
+
+    def _on_no_room(self, copy: _Copy, reason: str) -> None:
+        """A packet that can move stays in memory. One that cannot must not hold up its link."""
+        copy.spill_at_s = self._clock.now_s + _LINGER_S
+        if not (copy.done and copy.packets) or self._evict_for(copy.packets[0]):
+            return
+        for packet in [packet for packet in copy.packets if not self.is_open(packet.line)]:
+            self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S
+            self.drop(packet, f"{packet.sink} is out of reach, and the spool is full: {reason}")
+
+    def _evict_for(self, packet: Queued) -> bool:
+        """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
+        before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
+        stalled = {sink for sink, at_s in self._moved_at_s.items() if at_s < before_s}
+        for old, copy in reversed([*self._copies.items()] if stalled else []):
+            if freed >= 4 * packet.size:
+                break
+            if old.sink in stalled and copy.is_stored and old.is_waiting and old.came_by:
+                self.drop(old, f"evicted from a full spool, since {old.sink} has stalled")
+                freed += old.size
+        return freed > 0
+
+    def _leave_memory(self, copy: _Copy) -> None:
+        self._in_memory.pop(copy, None)
+        done, copy.done = copy.done, None
+        if done:
+            done(True)
 
     def _remove(self, packet: Queued) -> None:
-        remove = partial(self._store.remove, packet.name, packet.sink)
-        self._emit(Work(self._store.lane, remove, failed=ignore))
+        copy = self._copies.pop(packet)
+        copy.packets.remove(packet)
+        packet.is_waiting = False
+        del self._by_name[packet.name, packet.sink]
+        self._memory.remove(packet.name, packet.sink)
+        if copy.is_stored:
+            self._unlink(packet.name, packet.sink)
+            self._stored_bytes -= 0 if copy.packets else packet.size
+        if not copy.packets:
+            self._leave_memory(copy)
+
+    def _unlink(self, name: str, sink: str) -> None:
+        self._emit(Work(self._disk.lane, partial(self._disk.remove, name, sink), failed=ignore))
+
+    def _on_damaged(self, shipment: str, sink: str, error: Exception) -> None:
+        self._emit(Lost(shipment, sink, f"a queued packet is damaged: {cause(error)}"))
+
+    def _load(self, name: str, sink: str) -> memoryview:
+        data = self._disk.get(name, sink)
+        try:
+            Packet(data).verify()
+        except DamagedPacket:
+            self._disk.set_aside(name, sink)
+            raise
+        return data
+
+    def _discard(self, name: str, sink: str, is_worth_checking: bool) -> None:
+        try:
+            if is_worth_checking:  # Damage is worth knowing of, though the packet is made anew.
+                self._load(name, sink)
+        finally:
+            self._disk.remove(name, sink)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -22,8 +22,8 @@ class Store(Protocol):
 
     def remove(self, name: str, sink: str) -> None: ...
 
-    def held(self) -> list[tuple[str, str]]:
-        """The name and sink of all that is queued."""
+    def held(self) -> list[tuple[str, str, int]]:
+        """The name, sink and size of all that is queued."""
 
 
 class MemoryStore:
@@ -43,8 +43,8 @@ class MemoryStore:
     def remove(self, name: str, sink: str) -> None:
         self._packets.pop((name, sink), None)
 
-    def held(self) -> list[tuple[str, str]]:
-        return sorted(self._packets)
+    def held(self) -> list[tuple[str, str, int]]:
+        return sorted((*key, len(data)) for key, data in self._packets.items())
 
 
 class DirectoryStore:
@@ -54,11 +54,16 @@ class DirectoryStore:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.min_free_of: Callable[[int], int] = lambda _: 0
 
     def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
         first, *others = files = [self._file(name, sink) for sink in sinks]
         for file in files:
             file.parent.mkdir(parents=True, exist_ok=True)
+        disk = os.statvfs(self._root)
+        min_free = self.min_free_of(disk.f_blocks * disk.f_frsize)
+        if disk.f_bavail * disk.f_frsize - len(data) < min_free:
+            raise OSError(errno.ENOSPC, "its disk is down to `min_free`")
         durable.write_file(first, data, 0o600, synced=False)
         for file in others:
             file.unlink(missing_ok=True)
@@ -74,8 +79,14 @@ class DirectoryStore:
     def remove(self, name: str, sink: str) -> None:
         self._file(name, sink).unlink(missing_ok=True)
 
-    def held(self) -> list[tuple[str, str]]:
-        return sorted((file.stem, file.parent.name) for file in self._root.glob("*/*.jar"))
+    def held(self) -> list[tuple[str, str, int]]:
+        for draft in self._root.glob("*/.*.draft"):
+            draft.unlink()
+        return sorted((f.stem, f.parent.name, f.stat().st_size) for f in self._root.glob("*/*.jar"))
+
+    def set_aside(self, name: str, sink: str) -> None:
+        """Keep the last damaged packet as evidence, beside the queues."""
+        durable.write_file(self._root.with_name("damaged.jar"), self.get(name, sink), synced=False)
 
     def _file(self, name: str, sink: str) -> Path:
         return self._root / sink / f"{name}.jar"

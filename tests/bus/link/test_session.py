@@ -8,13 +8,13 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.link import messages, session
 from bus.link.messages import Ack, Chunk, Hello, Taken
-from bus.link.session import ControlArrived, Down, PacketArrived, Session, Transmit
+from bus.link.session import ControlArrived, Down, Neighbour, PacketArrived, Session, Transmit
 
 
 class End:
-    def __init__(self, name, peer, clock):
-        self.actions = []
-        self.session = Session(1, name, peer, clock, self.actions.append)
+    def __init__(self, name, peer, clock, neighbour=None):
+        self.actions, self.neighbour = [], neighbour or Neighbour(peer, clock)
+        self.session = Session(1, name, self.neighbour, clock, self.actions.append)
 
     def of(self, kind):
         return [action for action in self.actions if isinstance(action, kind)]
@@ -45,14 +45,14 @@ def test_packets_of_any_size_arrive_whole_and_in_order(sizes):
     a, b = linked()
     packets = [random.randbytes(size) for size in sizes]
     for number, packet in enumerate(packets):
-        a.session.send_packet(b"%d" % number, memoryview(packet))
+        a.session.send_packet(b"%d" % number, memoryview(packet), 5)
     exchange(a, b)
     assert [(int(p.label), bytes(p.data)) for p in b.of(PacketArrived)] == list(enumerate(packets))
 
 
 def test_a_control_message_overtakes_a_packet_under_way():
     a, b = linked()
-    a.session.send_packet(b"", memoryview(bytes(8 << 20)))
+    a.session.send_packet(b"", memoryview(bytes(8 << 20)), 5)
     a.session.send_control(b"urgent")
     exchange(a, b)
     kinds = [type(action) for action in b.actions]
@@ -62,13 +62,13 @@ def test_a_control_message_overtakes_a_packet_under_way():
 def test_a_peer_that_takes_nothing_is_sent_no_more_than_its_room():
     a, b = linked()
     packet = memoryview(bytes(8 << 20))
-    while a.session.wants_packet(len(packet)):
-        a.session.send_packet(b"", packet)
+    while a.session.wants_packet(len(packet), 5):
+        a.session.send_packet(b"", packet, 5)
         exchange(a, b)
     assert len(b.of(PacketArrived)) == session.ROOM_BYTES // len(packet)
     b.session.take(1, True)
     exchange(a, b)
-    assert a.session.wants_packet(len(packet))
+    assert a.session.wants_packet(len(packet), 5)
 
 
 def test_heartbeats_keep_a_link_up_and_silence_ends_it():
@@ -86,7 +86,7 @@ def test_heartbeats_keep_a_link_up_and_silence_ends_it():
     ("message", "rest", "cause"),
     [
         (Chunk(1, messages.PACKET_LIMIT + 1, 0, True), [b"x"], "limit of 64 MiB"),
-        (Chunk(0, messages.CONTROL_LIMIT + 1, 0, True), [b"x"], "limit of 4 MiB"),
+        (Chunk(10, messages.CONTROL_LIMIT + 1, 0, True), [b"x"], "limit of 4 MiB"),
         (Chunk(0, 10, 5, True), [b"x"], "does not continue"),
         (Chunk(0, 1, 0, True), [b"xx"], "does not continue"),
         (Chunk(0, 1, 0, True), [], "number of frames"),

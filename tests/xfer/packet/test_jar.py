@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import KEY, TOPIC, shipment
+from tests import support
+from tests.support import KEY
 from xfer.errors import DamagedPacket
 from xfer.packet import manifest
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet, Writer
 from xfer.packet.layout import ALIGNED_FROM, PAGE
 from xfer.packet.manifest import Entry
-from xfer.source.packing import Terms
 
 paths = st.one_of(
     st.binary(min_size=1, max_size=200),
@@ -35,7 +35,7 @@ files = st.dictionaries(
 
 
 def build(files, algorithm="xxh3", repeat=1):
-    header = Terms(TOPIC, algorithm).header(KEY, shipment(), TOPIC.sinks, ())
+    header = support.header(algorithm=algorithm)
     size = sum(len(content) for content, *_ in files.values())
     writer = Writer(header, size * repeat, len(files) * repeat, sum(map(len, files)) * repeat)
     entries = []

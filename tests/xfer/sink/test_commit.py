@@ -7,7 +7,7 @@ import os
 import pytest
 from msgspec import structs
 
-from tests.support import KEY, pack, packer, write
+from tests.support import KEY, header, pack, scan, write
 from xfer import durable, linux
 from xfer.events import Receipt, Refused
 from xfer.ledger.owners import Owners
@@ -138,11 +138,9 @@ def test_no_path_leaves_the_inbox_or_enters_what_is_ours(tmp_path, path):
     inbox = Inbox(tmp_path / "inbox", "archive", home)
     inbox.create()
     (inbox.path / "link").symlink_to(tmp_path)
-    honest = packer(write(tmp_path / "a"), write(tmp_path / "b"))
-    bad, good = honest._originals
-    refused, receipt = deliver(
-        inbox, Bundle(honest.header, KEY, [structs.replace(bad, path=path), good]).make(0, 0)
-    )
+    bad, good = scan(write(tmp_path / "a"), write(tmp_path / "b"))
+    bundle = Bundle([structs.replace(bad, path=path), good])
+    refused, receipt = deliver(inbox, bundle.make(header(), KEY, 0, 0))
     assert isinstance(refused, Refused) and list(receipt.refused) == [0]
     assert sorted(os.listdir(tmp_path)) == ["a", "b", "inbox"] and (inbox.path / "b").exists()
     assert (home / "key").read_bytes() == b"secret"

@@ -79,6 +79,6 @@ def test_after_a_crash_a_file_is_put_back_without_overwriting(file, is_taken):
     private = file.rename(file.with_name(freeing.private_name(shipment(), 7).decode()))
     if is_taken:
         write(file, b"newer")
-    stuck = freeing.put_back([File(shipment(), 7, b"a", bytes(file), "file", 4, "")])
+    stuck = freeing.put_back([File(shipment(), 7, b"a", bytes(file), "file", 4, "", "")])
     assert file.read_bytes() == (b"newer" if is_taken else b"read")
     assert private.exists() == bool(stuck) == is_taken

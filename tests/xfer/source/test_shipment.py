@@ -2,57 +2,93 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus.streams import Topic
-from tests.support import MIB, pack, packer, scan, write
-from xfer.events import Receipt
+from bus import rules
+from bus.clock import Clock
+from tests.support import MIB, packer, write
+from xfer.events import Holds, Packed, Planned, Receipt
 from xfer.ranges import Ranges
-from xfer.source.packing import HasChanged, Terms
-from xfer.source.shipment import Leg, Order, Shipment
+from xfer.source.leg import Leg
+from xfer.source.packing import HasChanged
+from xfer.source.shipment import Order, Release, Shipment
 
 files = st.sets(st.integers(0, 2))
-answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files, files))
+answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files))
 
 
-@pytest.fixture(scope="module")
-def three(tmp_path_factory):
-    paths = [write(tmp_path_factory.mktemp("three") / name) for name in "xyz"]
-    return scan(*paths), pack(*paths).contents
-
-
-@given(answers, st.booleans())
-def test_a_file_may_go_only_when_every_sink_confirms_it_with_the_right_digest(three, answers, move):
-    originals, contents = three
+@given(answers, st.sampled_from([None, "a or b", "2 of (a, b)"]))
+def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, text):
+    release = Release(("a", "b"), True, rule=text and rules.parse(text))
     shipment = Shipment(
-        Order(None, None, Terms(Topic("s", ("a", "b")), "xxh3"), originals, ("a",), ("b",), move)
+        Order(None, None, None, Planned("s/1", ("a", "b"), "xxh3"), None, release, 3), 0
     )
-    shipment.contents = contents
-    allowed = {0, 1, 2} if move and len(answers) == 2 else set()
-    for sink, (is_right, lacks, refused) in answers.items():
-        digest = contents.digest if is_right else "other"
-        shipment.on_receipt(
-            sink, Receipt("s/1", digest, b"", "", Ranges(), Ranges(lacks), Ranges(refused))
-        )
-        allowed = allowed - lacks - refused if is_right else set()
-    assert set(shipment.deletable()) == allowed
+    shipment.packed = Packed("s/1", "right", 3, 0)
+    held = {"a": set(), "b": set()}
+    for sink, (is_right, refused) in answers.items():
+        digest = "right" if is_right else "other"
+        shipment.on_receipt(sink, Receipt("s/1", digest, b"", "", refused=Ranges(refused)))
+        held[sink] = {0, 1, 2} - refused if is_right else set()
+    assert set(shipment.held_by_all()) == held["a"] & held["b"]
+    assert set(shipment.satisfied()) == (
+        held["a"] | held["b"] if text == "a or b" else held["a"] & held["b"]
+    )
 
 
-def test_only_what_was_missed_in_the_answer_is_sent_again():
-    leg = Leg(5)
-    for number in range(4):
+def gone(via, count=4):
+    """A leg whose first packets have left, and the question about them."""
+    leg = Leg(Planned("s/1", ("sink",), "xxh3", 6), "sink")
+    for number in range(count):
         leg.start(number, 1)
-    for number in range(3):
-        leg.passed(number, True, 0)
-    leg.ask(0)
-    leg.passed(3, True, 0)  # After the question, so the answer need not have it.
-    leg.on_holds(Ranges([0, 2]))
-    assert list(leg.todo) == [1, 4]
+        leg.passed(number, via, 0)
+    return leg, leg.ask("s/1", 100)
+
+
+def resent(leg, answers, has_other_route=False):
+    before, clock = leg.todo.copy(), Clock()
+    clock.utc_us = 200
+    for node, holds in answers.items():
+        leg.on_holds(node, holds, 0)
+    leg.decide("s", has_other_route, clock)
+    return list(leg.todo - before)
+
+
+def test_only_what_the_sink_missed_is_sent_again():
+    leg, asked = gone("sink")
+    leg.start(4, 1)
+    leg.passed(4, "sink", 0)  # After the question, so the answer need not have it.
+    assert resent(leg, {"sink": asked.answer(Ranges([0, 2]), ())}) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("sink_answers", "stuck", "has_other_route", "expected"),
+    [
+        (False, True, False, [3]),
+        (True, False, True, [1, 3]),
+        (True, True, False, [1, 3]),
+        (True, True, True, [1, 2, 3]),
+    ],
+)
+def test_what_a_relay_holds_is_not_sent_again_unless_it_is_cut_off_and_there_is_another_way(
+    sink_answers, stuck, has_other_route, expected
+):
+    leg, asked = gone("relay")
+    answers = {"relay": Holds("s/1", "sink", 100, Ranges([2]), passed=Ranges([0, 1]), stuck=stuck)}
+    if sink_answers:
+        answers["sink"] = asked.answer(Ranges([0]), ())
+    assert resent(leg, answers, has_other_route) == expected
+
+
+@pytest.mark.parametrize(("unloaded", "expected"), [("s:49", []), ("s:50", [0]), ("other:60", [])])
+def test_a_disk_counts_as_lost_once_a_later_one_has_arrived(unloaded, expected):
+    leg, asked = gone("sink", 1)
+    leg.loaded_us = 50
+    assert resent(leg, {"sink": asked.answer(Ranges(), (unloaded,))}) == expected
 
 
 def test_a_small_file_that_changes_is_left_out_of_its_packet(tmp_path):
     growing, steady = write(tmp_path / "growing"), write(tmp_path / "steady")
     bundle = packer(growing, steady)
     growing.write_bytes(b"data and more")
-    contents = bundle.make(0, 0).contents
+    contents = bundle(0).contents
     assert [reading.original.path for reading in contents.readings] == [b"steady"]
     assert [original.path for original in contents.changed] == [b"growing"]
 
@@ -60,17 +96,17 @@ def test_a_small_file_that_changes_is_left_out_of_its_packet(tmp_path):
 def test_a_packet_made_again_is_the_same_or_not_made(tmp_path):
     file = write(tmp_path / "a")
     bundle = packer(file)
-    assert bytes(bundle.make(0, 0).jar) == bytes(bundle.make(0, 1).jar)
+    assert bytes(bundle(0).jar) == bytes(bundle(0).jar)
     file.write_bytes(b"DATA")
     with pytest.raises(HasChanged):
-        bundle.make(0, 2)
+        bundle(0)
 
 
 def test_a_large_file_that_changes_gets_no_last_packet(tmp_path):
     file = write(tmp_path / "a", 9 * MIB)
     cutter = packer(file)
-    cutter.make(0, 0)
+    cutter(0)
     with file.open("ab") as opened:
         opened.write(b"more")
     with pytest.raises(HasChanged):
-        cutter.make(1, 0)
+        cutter(1)

@@ -3,91 +3,153 @@
 import pytest
 from msgspec import structs
 
-from tests.support import KEY, TOPIC, shipment
-from xfer.actions import Passed, Work
-from xfer.source.packing import Terms
+from bus.clock import Clock
+from tests.support import KEY, header, shipment
+from xfer.actions import Lost, Passed, Work
+from xfer.packet.jar import Manifest, Packet
+from xfer.packet.manifest import write_header
 from xfer.spool.queues import Queues
 from xfer.spool.stores import DirectoryStore, MemoryStore
 
 
+class Spool:
+    def __init__(self, root, limit_bytes=None):
+        self.root, self.clock, self.said = root, Clock(), []
+        self.queues = Queues(DirectoryStore(root), self.clock, self._perform)
+        self.queues.limit_bytes = limit_bytes
+
+    def _perform(self, action):
+        action.perform()() if isinstance(action, Work) else self.said.append(action)
+
+    def add(self, number, sinks=("a",), origin="summit", done=None, **changes):
+        first = structs.replace(header(sinks=sinks, number=number, origin=origin), **changes)
+        came_by = (origin,) if done else ()
+        self.queues.add(
+            first, sinks, Manifest(write_header(first), KEY).hollow(), False, came_by, done
+        )
+        self.clock.now_s += 1
+        self.queues.tick()
+
+    def take(self, *sinks):
+        """All that a link to these sinks would get: the handles, and the shipment's number."""
+        taken = []
+
+        def got(packets, data):
+            taken.append((packets, data and int(Packet(data).header.shipment[-23:-9], 16)))
+
+        def is_served(line):
+            return line.sink in (sinks or "a")
+
+        while best := self.queues.selection.best(is_served, 0):
+            self.queues.take(best, is_served, got)
+        return taken
+
+    def numbers(self, *sinks):
+        return [number for _, number in self.take(*sinks)]
+
+    def jars(self):
+        return sorted(self.root.glob("*/*.jar"))
+
+
 @pytest.fixture(params=["memory", "directory"])
-def store(request, tmp_path):
-    return MemoryStore() if request.param == "memory" else DirectoryStore(tmp_path)
+def spool(request, tmp_path):
+    spool = Spool(tmp_path / "queue", 0 if request.param == "memory" else None)
+    yield spool
+    for origin in ("summit", "ship"):
+        spool.queues.release(origin)
+    assert not len(spool.queues) and not spool.jars()
 
 
-@pytest.fixture
-def passed():
-    return []
+@pytest.mark.parametrize("kind", [MemoryStore, DirectoryStore])
+def test_a_store_gives_back_what_was_put_until_it_is_removed(kind, tmp_path):
+    store = kind() if kind is MemoryStore else kind(tmp_path)
+    store.put("p", ["a", "b"], memoryview(b"jar"))
+    store.remove("p", "a")
+    assert store.get("p", "b") == b"jar" and store.held() == [("p", "b", 3)]
+    with pytest.raises(FileNotFoundError):
+        store.get("p", "a")
 
 
-@pytest.fixture
-def queues(store, passed):
-    return Queues(
-        store, lambda act: act.perform()() if isinstance(act, Work) else passed.append(act)
+def test_packets_go_by_priority_and_then_by_rank(spool):
+    spool.add(1)
+    spool.add(2, priority=9)
+    spool.add(3)
+    spool.add(4, rank=-1)
+    assert spool.numbers() == [2, 4, 1, 3]
+
+
+def test_origins_take_turns(spool):
+    for number in (1, 2, 3, 4):
+        spool.add(number)
+    for number in (5, 6):
+        spool.add(number, origin="ship")
+    assert set(spool.numbers()[:4]) == {1, 2, 5, 6}
+
+
+def test_a_packet_stays_until_the_next_hop_has_it(spool):
+    spool.add(1)
+    (([packet], _),) = spool.take()
+    spool.queues.put_back(packet)
+    assert spool.take() == [([packet], 1)]
+    spool.queues.passed(packet, "relay")
+    assert spool.said == [Passed(shipment(1), 0, "a", "relay")] and not len(spool.queues)
+
+
+def test_a_packet_for_two_sinks_crosses_a_shared_link_once(spool):
+    spool.add(1, ("a", "b", "c"))
+    assert [[packet.sink for packet in packets] for packets, _ in spool.take("a", "b")] == [
+        ["a", "b"]
+    ]
+    assert spool.numbers("c") == [1]
+
+
+def test_releasing_one_sinks_name_leaves_the_others_copy(spool):
+    spool.add(1, ("a", "b"))
+    spool.queues.release(f"{shipment(1)}/a")
+    assert (spool.numbers("a"), spool.numbers("b")) == ([], [1])
+
+
+def test_a_child_is_freed_alone_or_with_its_parent(spool):
+    spool.add(1)
+    for child in (2, 3):
+        spool.add(
+            child, origin="ship", names=(shipment(child, "ship"), shipment(1)), parent=shipment(1)
+        )
+    spool.queues.release(shipment(2, "ship"))
+    assert len(spool.queues) == 2
+    spool.queues.release(shipment(1))
+    assert len(spool.queues) == 0
+
+
+def test_a_packet_released_in_flight_does_not_come_back(spool):
+    spool.add(1)
+    (([packet], _),) = spool.take()
+    spool.queues.release(shipment(1))
+    spool.queues.put_back(packet)
+    assert spool.take() == []
+
+
+def test_on_disk_two_sinks_share_one_file_and_damage_is_set_aside(tmp_path):
+    spool = Spool(tmp_path / "queue")
+    spool.add(1, ("a", "b"))
+    one, other = spool.jars()
+    assert one.samefile(other)
+    one.write_bytes(one.read_bytes()[:-5])
+    assert spool.numbers() == [None] and (tmp_path / "damaged.jar").exists()
+    assert "cut short" in spool.said[0].reason and spool.said[1] == Passed(
+        shipment(1), 0, "a", None
     )
 
 
-def add(queues, number, sinks=("a",), **changes):
-    header = Terms(TOPIC, "xxh3").header(KEY, shipment(number), sinks, ())
-    queues.add(structs.replace(header, **changes), sinks, memoryview(b"jar %d" % number))
-
-
-def take(queues, sink="a"):
-    taken = []
-    while queues.peek(sink):
-        queues.take(sink, lambda packet, data: taken.append((packet, data and bytes(data))))
-    return taken
-
-
-def test_packets_go_by_priority_and_then_in_order(queues):
-    add(queues, 1)
-    add(queues, 2, priority=9)
-    add(queues, 3)
-    assert [data for _, data in take(queues)] == [b"jar 2", b"jar 1", b"jar 3"]
-
-
-def test_a_packet_stays_until_the_next_hop_has_it(queues, store, passed):
-    add(queues, 1)
-    ((packet, _),) = take(queues)
-    queues.put_back(packet)
-    assert take(queues) == [(packet, b"jar 1")] and store.held()
-    queues.passed(packet, kept=True)
-    assert passed == [Passed(shipment(1), 0, "a", True)] and not store.held()
-
-
-def test_releasing_one_sinks_name_leaves_the_others_copy(queues, store):
-    add(queues, 1, ("a", "b"))
-    queues.release(f"{shipment(1)}/a")
-    assert take(queues, "a") == [] and take(queues, "b")[0][1] == b"jar 1"
-    queues.release(shipment(1))
-    assert not store.held() and not len(queues)
-
-
-def test_a_child_is_freed_alone_or_with_its_parent(queues):
-    add(queues, 1)
-    for child in (2, 3):
-        add(queues, child, names=(shipment(child), shipment(1)), parent=shipment(1))
-    queues.release(shipment(2))
-    assert len(queues) == 2
-    queues.release(shipment(1))
-    assert len(queues) == 0
-
-
-def test_a_packet_released_in_flight_does_not_come_back(queues):
-    add(queues, 1)
-    ((packet, _),) = take(queues)
-    queues.release(shipment(1))
-    queues.put_back(packet)
-    assert queues.peek("a") is None
-
-
-def test_a_packet_that_vanished_is_reported_lost(queues, store, passed):
-    add(queues, 1)
-    store.remove(*store.held()[0])
-    assert take(queues)[0][1] is None
-    assert passed == [Passed(shipment(1), 0, "a", False)]
-
-
-def test_a_directory_holds_one_copy_for_two_sinks(tmp_path):
-    DirectoryStore(tmp_path).put("p", ["a", "b"], memoryview(b"jar"))
-    assert (tmp_path / "a/p.jar").samefile(tmp_path / "b/p.jar")
+def test_a_full_spool_pushes_back_on_a_live_sink_and_evicts_for_it_from_a_stalled_one(tmp_path):
+    spool, acknowledged = Spool(tmp_path / "queue", 1000), []
+    spool.add(1, ("dead",), done=acknowledged.append)
+    spool.add(2, done=acknowledged.append)
+    assert acknowledged == [True] and [jar.parent.name for jar in spool.jars()] == ["dead"]
+    spool.clock.now_s += 100
+    spool.queues.passed(spool.take()[0][0][0], "a")
+    spool.add(3, done=acknowledged.append)
+    spool.clock.now_s += 1
+    spool.queues.tick()
+    assert acknowledged == [True] * 3 and [jar.parent.name for jar in spool.jars()] == ["a"]
+    assert any(isinstance(said, Lost) and "evicted" in said.reason for said in spool.said)

@@ -1,0 +1,34 @@
+"""A host and a port."""
+
+import re
+
+from msgspec import Struct
+
+from bus.errors import BusError
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text.strip(), re.ASCII)
+        if not match or int(match[3]) > 65535:
+            raise BusError(f"{text!r} is not an address. Write HOST:PORT, as in 0.0.0.0:7337.")
+        return cls(match[1] or match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolve(self) -> list["Address"]:
+        """libzmq would do this in its I/O thread, stall every link, and hide a failure."""
+        if re.fullmatch(r"\d+\.\d+\.\d+\.\d+", self.host):
+            return [self]
+        import socket
+
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise OSError(0, "not a valid host name") from None
+        return [Address(str(info[4][0]), self.port) for info in found]

@@ -1,0 +1,48 @@
+"""How many bytes a second we may send to a peer, by the time of day."""
+
+import datetime
+
+from msgspec import Struct
+
+from bus.clock import Clock
+
+_BURST_S = 0.25  # Longer than the tick of whoever drives the clock.
+
+
+class Timetable(Struct, frozen=True):
+    # Minute of the day and rate, sorted. None is unlimited. The last one runs past midnight.
+    steps: tuple[tuple[int, int | None], ...] = ((0, None),)
+    zone: datetime.tzinfo = datetime.UTC
+
+    def rate_at(self, utc_us: int) -> int | None:
+        if len(self.steps) == 1:
+            return self.steps[0][1]
+        now = datetime.datetime.fromtimestamp(utc_us // 1_000_000, self.zone)
+        begun = [step for step in self.steps if step[0] <= now.hour * 60 + now.minute]
+        return (begun or self.steps)[-1][1]
+
+
+class Throttle:
+    """Shared by all the sessions with one peer."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.timetable = Timetable()
+        self._clock = clock
+        self._credit = 0.0
+        self._counted_at_s = clock.now_s
+
+    def rate(self) -> int | None:
+        return self.timetable.rate_at(self._clock.utc_us)
+
+    def allowance(self, wanted: int) -> int:
+        """How much to send now, and charge for with `spend`."""
+        rate = self.rate()
+        if not rate:  # At 0, packets wait and the bus goes on.
+            return wanted
+        elapsed_s, self._counted_at_s = self._clock.now_s - self._counted_at_s, self._clock.now_s
+        self._credit = min(self._credit + elapsed_s * rate, rate * _BURST_S)
+        return min(wanted, max(rate // 20, 512)) if self._credit > 0 else 0
+
+    def spend(self, size: int) -> None:
+        if self.rate():
+            self._credit -= size

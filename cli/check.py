@@ -1,0 +1,36 @@
+"""`xfer check`: validate a node's configuration."""
+
+import os
+from pathlib import Path
+
+import click
+
+from cli.common import complain, home_option, home_path, json_option, open_home, say, say_json
+
+
+@click.command()
+@home_option
+@json_option
+def check(home: Path | None, as_json: bool) -> int:
+    """Check xfer.toml, and name each mistake with its place and a fix."""
+    from xfer.errors import BadConfig, UsageError, show
+    from xfer.units import counted
+
+    file = home_path(home) / "xfer.toml"
+    if not file.exists():
+        raise UsageError(f"there is no {show(file)}. Run `xfer init NAME`, or give --home.")
+    try:
+        config = open_home(home).config
+    except BadConfig as error:
+        if as_json:
+            say_json({"ok": False, "mistakes": error.mistakes})
+        raise
+    for watch in (watch for watch in config.watches if not os.path.isdir(watch.dir)):
+        complain(f"the watched {show(watch.dir)} is not there yet; the node will wait for it")
+    if as_json:
+        say_json({"ok": True, "mistakes": []})
+    else:
+        inboxes = len({rule.dir for rule in config.inboxes.values()})
+        parts = f"{counted(len(config.peers), 'peer')}, {len(config.watches)} watched"
+        say(f"{show(file)} is sound: {config.name}, {parts} and {inboxes} inbox directories")
+    return 0

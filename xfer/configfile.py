@@ -1,0 +1,260 @@
+"""Read and check `xfer.toml`. Either all of it is sound, or every mistake is named."""
+
+import datetime
+import os
+import re
+import tomllib
+from pathlib import Path
+
+from bus import keys, rules
+from bus.link.address import Address
+from bus.link.rates import Timetable
+from xfer import tables
+from xfer.config import Config, InboxRule, Peer, Watch, check_name
+from xfer.errors import BadConfig, UsageError, show
+from xfer.paths import lies_in
+from xfer.tables import Table, one_of, quantity, suggestion, text, texts
+from xfer.units import parse_duration, parse_size
+
+_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors")
+_SPLITS = range(4 << 10, (8 << 20) + 1)
+
+
+def load(file: Path, own_key: bytes | None = None) -> Config:
+    try:
+        source = file.read_text("utf-8-sig")
+        top = Table(tomllib.loads(source), source, [])
+    except UnicodeDecodeError:
+        raise BadConfig([f"{show(file)}: it is not UTF-8 text. Save it as UTF-8"]) from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadConfig([f"{show(file)}: {error}. Correct the TOML there"]) from None
+    config = _Reader(top, file.parent, own_key).config()
+    if top.mistakes:
+        raise BadConfig([f"{show(file)}: {mistake}" for mistake in top.mistakes])
+    return config
+
+
+class _Reader:
+    def __init__(self, top: Table, home: Path, own_key: bytes | None) -> None:
+        self._top, self._home, self._own_key = top, home, own_key
+        if "name" not in top.values:
+            top.require("name", '"summit"')
+        self._name = top.take("name", lambda value: check_name(text(value)), "")
+        self._peer_tables = top.named_tables("peers")
+
+    def config(self) -> Config:
+        top = self._top
+        peers = {name: self._peer(name, table) for name, table in self._peer_tables.items()}
+        self._check_peers(peers)
+        watch_tables = top.listed_tables("watch")
+        watches = tuple(map(self._watch, watch_tables))
+        for watch, table in zip(watches, watch_tables, strict=True):
+            if watch.move_to and any(lies_in(watch.move_to, other.dir) for other in watches):
+                table.complain("after", "files moved there would be shipped again. Move elsewhere")
+        inboxes: dict[str, InboxRule] = {}
+        for table in top.listed_tables("inbox"):
+            self._inbox(table, inboxes)
+        config = Config(
+            self._name,
+            top.take("listen", _address, None),
+            peers,
+            watches,
+            inboxes,
+            top.take("monitors", self._peer_names, ()),
+            top.take("spool", lambda v: 0 if quantity(v).lower() == "memory" else _size(v), None),
+            top.take("min_free", _size, None),
+        )
+        top.finish()
+        return config
+
+    def _peer(self, name: str, table: Table) -> Peer:
+        try:
+            if check_name(name).lower() == self._name.lower():
+                raise UsageError("that is this node's own name. Remove the table")
+        except UsageError as error:
+            table.complain("", str(error))
+        table.require("key", '"what `xfer key` prints on that node"')
+        peer = Peer(
+            table.take("key", _key, b""),
+            table.take("address", _address, None),
+            table.take("via", self._peer_names, ()),
+            table.take("fallback", self._peer_names, ()),
+            table.take("rate", _timetable, Timetable()),
+            table.take("split", _split, 0),
+            table.take("min_priority", _priority, 0),
+            table.take("disk", tables.flag, False),
+        )
+        table.finish(_TOP_KEYS)
+        return peer
+
+    def _check_peers(self, peers: dict[str, Peer]) -> None:
+        holders = {self._own_key: "this node"}
+        for name, peer in peers.items():
+            table = self._peer_tables[name]
+            if peer.key and holders.setdefault(peer.key, name) != name:
+                table.complain("key", f"{holders[peer.key]} has that key. Run `xfer key` on {name}")
+            reached, frontier = set[str](), {name}
+            while frontier:
+                frontier = {hop for n in frontier for hop in peers[n].via + peers[n].fallback}
+                frontier -= reached
+                reached |= frontier
+            if name in reached:
+                table.complain("via", f"the route to {name} leads through itself. Name a neighbour")
+            has_way = peer.address or peer.via or peer.fallback or peer.disk
+            is_dialled = "listen" in self._top.values or "address" in table.values
+            if not (has_way or is_dialled) and self._is_destination(name):
+                table.complain("", "there is no route to it. Add `address`, `via` or `disk = true`")
+
+    def _is_destination(self, name: str) -> bool:
+        watches = self._top.values.get("watch")
+        users = (
+            [w.get("to") for w in watches if isinstance(w, dict)]
+            if isinstance(watches, list)
+            else []
+        )
+        users += [
+            t.values.get(key) for t in self._peer_tables.values() for key in ("via", "fallback")
+        ]
+        return any(name == user or (isinstance(user, list) and name in user) for user in users)
+
+    def _watch(self, table: Table) -> Watch:
+        from xfer.packet import digests
+
+        table.require("dir", '"/data/out"')
+        table.require("to", '["archive"]')
+        to = tuple(sorted(table.take("to", self._some_peer_names, ())))
+        delete_after_s, move_to = table.take("after", self._after, (None, b""))
+        watch = Watch(
+            table.take("dir", lambda value: bytes(self._directory(value)), b"?"),
+            to,
+            table.take("include", texts, ()),
+            table.take("exclude", texts, ()),
+            table.take("growing", texts, ()),
+            table.take("settle", _duration, None),
+            delete_after_s,
+            move_to,
+            table.take("release", lambda value: _rule(value, to), None),
+            table.take("grace", _duration, 86400.0),
+            table.take("priority", _priority, 5),
+            table.take("order", one_of("oldest", "newest"), "oldest") == "newest",
+            table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
+        )
+        if watch.dir == bytes(self._home):
+            table.complain("dir", "that is the node's home. Choose another directory")
+        table.finish(_TOP_KEYS)
+        return watch
+
+    def _inbox(self, table: Table, inboxes: dict[str, InboxRule]) -> None:
+        table.require("dir", '"/data/in"')
+        table.require("from", '["summit"]')
+        template = str(table.take("dir", self._directory, "?"))
+        conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
+        if re.search(r"[{}]", template.replace("{from}", "")):
+            table.complain("dir", "the only placeholder is {from}")
+        for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
+            rule = InboxRule(Path(template.replace("{from}", origin)), conflict)
+            if rule.dir == self._home:
+                table.complain("dir", "that is the node's home. Choose another directory")
+            if any(other.dir == rule.dir and other != rule for other in inboxes.values()):
+                table.complain("conflict", "that directory has another setting above. Use one")
+            if inboxes.setdefault(origin, rule) is not rule:
+                table.complain("from", f"{origin} has an inbox above already. List it once")
+        table.finish(_TOP_KEYS)
+
+    def _peer_names(self, value: object, *others: str) -> tuple[str, ...]:
+        for name in texts(value):
+            if name not in (*self._peer_tables, *others):
+                close = suggestion(name, self._peer_tables)
+                fix = close if close.endswith("?") else f"Add a table [peers.{name}] with its key"
+                raise UsageError(f"{name!r} is not listed under [peers]. {fix}")
+        return texts(value)
+
+    def _some_peer_names(self, value: object, *others: str) -> tuple[str, ...]:
+        if value == []:
+            raise UsageError("the list is empty. Name at least one node")
+        return self._peer_names(value, *others)
+
+    def _directory(self, value: object) -> Path:
+        return Path(os.path.realpath(self._home / os.path.expanduser(text(value))))
+
+    def _after(self, value: object) -> tuple[float | None, bytes]:
+        match value:
+            case str() if text(value).lower() in ("keep", "delete"):
+                return (0.0 if text(value).lower() == "delete" else None), b""
+            case {"delete": delay, **others} if not others:
+                return _duration(delay), b""
+            case {"move": directory, **others} if not others:
+                return 0.0, bytes(self._directory(directory))
+        forms = '"keep", "delete", { delete = "2d" } or { move = "/data/sent" }'
+        raise UsageError(f"{value!r} is not known. Write {forms}")
+
+
+def _key(value: object) -> bytes:
+    if not re.fullmatch("[A-Za-z2-7]{52}", text(value)):
+        # Not quoted, in case a secret was pasted by mistake.
+        raise UsageError("that is not a public key. Paste what `xfer key` prints on that node")
+    key = keys.from_text(text(value))
+    keys.curve_public(key)
+    return key
+
+
+def _address(value: object) -> Address:
+    return Address.parse(quantity(value))
+
+
+def _size(value: object) -> int:
+    return parse_size(quantity(value))
+
+
+def _duration(value: object) -> float:
+    return parse_duration(quantity(value))
+
+
+def _split(value: object) -> int:
+    if _size(value) not in _SPLITS:
+        raise UsageError(f"{value!r} is out of range. Choose from 4KiB to 8MiB")
+    return _size(value)
+
+
+def _priority(value: object) -> int:
+    if not re.fullmatch("[0-9]", quantity(value)):
+        raise UsageError(f"{value!r} is not a priority. Choose from 0 to 9")
+    return int(quantity(value))
+
+
+def _rule(value: object, to: tuple[str, ...]) -> rules.Rule | None:
+    if text(value).lower() == "all":
+        return None
+    rule = rules.parse(text(value))
+    for name in sorted(rule.names() - set(to)) if to else ():
+        raise UsageError(f"{name!r} is not in `to`. {suggestion(name, to)}")
+    return rule
+
+
+def _timetable(value: object) -> Timetable:
+    def rate(word: str) -> int | None:
+        return None if word.lower() == "unlimited" else parse_size(word.removesuffix("/s"))
+
+    whole = quantity(value)
+    if ":" not in whole:
+        return Timetable(((0, rate(whole)),))
+    steps: dict[int, int | None] = {}
+    zone: datetime.tzinfo | None = None
+    for word in re.sub(r"\s*,\s*", ",", whole).split():
+        if step := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d),(.+)", word):
+            if steps.setdefault(int(step[1]) * 60 + int(step[2]), rate(step[3])) != rate(step[3]):
+                raise UsageError(f"{step[1]}:{step[2]} has two rates. Remove one")
+        elif ":" in word or zone:
+            raise UsageError(f'{word!r} is not a step. Write it like "08:00,2M 18:00,unlimited"')
+        else:
+            zone = _zone(word)
+    return Timetable(tuple(sorted(steps.items())), zone or datetime.UTC)
+
+
+def _zone(name: str) -> datetime.tzinfo:
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise UsageError(f"{name!r} is not a time zone. Name one like America/Santiago") from None

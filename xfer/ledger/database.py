@@ -1,0 +1,42 @@
+"""An SQLite file that only makes look-ups fast. If it is damaged, it is made anew."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from xfer.errors import XferError, show
+
+
+def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connection:
+    """With no file, nothing is remembered past this process."""
+
+    def attempt() -> sqlite3.Connection:
+        database = sqlite3.connect(file or ":memory:", check_same_thread=False)
+        # Only the process that holds the home's lock comes here.
+        settings = f"locking_mode = EXCLUSIVE; journal_mode = WAL; synchronous = {synchronous}"
+        database.executescript(f"PRAGMA {settings.replace('; ', '; PRAGMA ')}; {schema}")
+        return database
+
+    with explained(file):
+        if file:
+            file.parent.mkdir(exist_ok=True)
+        try:
+            return attempt()
+        except sqlite3.DatabaseError as error:
+            if file is None or isinstance(error, sqlite3.OperationalError):
+                raise
+            for part in file.parent.glob(f"{file.name}*"):
+                part.unlink()
+            return attempt()
+
+
+@contextmanager
+def explained(file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise XferError(
+            f"cannot use {show(file or 'the index')}: {error}. "
+            "If it is damaged, stop the node and delete it; it is then rebuilt."
+        ) from None

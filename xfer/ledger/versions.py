@@ -1,0 +1,143 @@
+"""The newest version of each watched file that has been shipped, and which sinks hold it.
+
+It follows this node's own events in the log, so it is right after any crash, and is rebuilt if
+it is deleted. One worker uses it.
+"""
+
+import datetime
+import heapq
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from bus.streams import Batch, Chain, Position
+from xfer import events
+from xfer.ledger import database
+from xfer.ledger.fold import timed_events_in
+from xfer.ledger.logfiles import LogFiles
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS versions (
+    source BLOB PRIMARY KEY, status TEXT, digest TEXT, holders TEXT, held_us INTEGER,
+    state TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
+CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
+"""
+_SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?) ON CONFLICT (source) DO
+    UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
+    held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
+    shipment = excluded.shipment, n = excluded.n"""
+_OPEN = "state = 'open' AND shipment = ?"
+_CHUNK = 500
+
+
+class Version(Struct, gc=False):
+    source: bytes
+    status: str
+    digest: str
+    holders: str  # Joined by commas.
+    held_us: int  # When the last of them was added.
+    state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
+
+
+class Versions:
+    def __init__(self, index: Path, log: LogFiles) -> None:
+        self._file, self._log = index / "versions.1.db", log
+        self._connection: sqlite3.Connection | None = None
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection = database.connect(self._file, _SCHEMA, "NORMAL")
+        return self._connection
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        """Topics are merged by time, so that the newest version of a file is folded last."""
+        with database.explained(self._file), self._db:
+            plans = {name for (name,) in self._db.execute("SELECT shipment FROM plans")}
+            unread = [self._unread(chain, end) for chain, end in synced.items()]
+            for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
+                self._fold(batch, plans)
+                place = (str(batch.chain.topic), batch.end.stream, batch.end.offset)
+                self._db.execute("REPLACE INTO positions VALUES (?, ?, ?)", place)
+
+    def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
+        found: dict[bytes, Version] = {}
+        with database.explained(self._file):
+            for start in range(0, len(sources), _CHUNK):
+                part = sources[start : start + _CHUNK]
+                query = f"SELECT * FROM versions WHERE source IN ({','.join('?' * len(part))})"
+                found |= {row[0]: Version(*row[:6]) for row in self._db.execute(query, part)}
+        return found
+
+    def restate(self, source: bytes, status: str) -> None:
+        """It was touched, but still has its logged digest."""
+        with database.explained(self._file), self._db:
+            self._db.execute("UPDATE versions SET status = ? WHERE source = ?", (status, source))
+
+    def closed_under(self, directory: bytes) -> Iterator[bytes]:
+        query = "SELECT source FROM versions WHERE source > ? AND source < ? AND state != 'open'"
+        with database.explained(self._file):
+            yield from (
+                row[0] for row in self._db.execute(query, (directory + b"/", directory + b"0"))
+            )
+
+    def forget(self, sources: Sequence[bytes]) -> None:
+        with database.explained(self._file), self._db:
+            self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _unread(self, chain: Chain, end: Position) -> Iterator[Batch]:
+        query = "SELECT stream, at FROM positions WHERE topic = ?"
+        start = Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())
+        for batch in self._log.after(chain, start) if start < end else ():
+            if batch.end > end:
+                return
+            yield batch
+
+    def _fold(self, batch: Batch, plans: set[str]) -> None:
+        run = self._db.execute
+        is_of_a_watch = bool(plans) or b" watch=" in batch.text
+        for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
+            match event:
+                case events.Planned(shipment=name, watch=watch) if watch:
+                    plans.add(name)
+                    run("INSERT OR IGNORE INTO plans VALUES (?)", (name,))
+                case events.File(shipment=name) if name in plans:
+                    run(_SHIPPED, (event.source, event.status, event.digest, name, event.index))
+                case events.Changed(source=source):
+                    run("DELETE FROM versions WHERE source = ? AND state != 'open'", (source,))
+                case events.Released(shipment=name) if name in plans:
+                    self._on_released(event, time)
+                    if not event.delete:
+                        self._close(name, "closed", plans)
+                case events.Deleted(shipment=name) if name in plans:
+                    rows = run(f"SELECT n, source FROM versions WHERE {_OPEN}", (name,)).fetchall()
+                    gone = [(source,) for n, source in rows if n in event.files]
+                    self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
+                    self._close(name, "put back" if event.interrupted else "closed", plans)
+
+    def _on_released(self, event: events.Released, time: str) -> None:
+        now_us = int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
+        rows = self._db.execute(
+            f"SELECT n, source, held_us FROM versions WHERE {_OPEN}", (event.shipment,)
+        )
+        changes = []
+        for index, source, held_us in rows.fetchall():
+            holders = [sink for sink, files in event.holders.items() if index in files]
+            has_grown = not held_us or bool(set(holders) - set(event.held_before))
+            changes.append((",".join(holders), now_us if has_grown else held_us, source))
+        self._db.executemany(
+            "UPDATE versions SET holders = ?, held_us = ? WHERE source = ?", changes
+        )
+
+    def _close(self, shipment: str, state: str, plans: set[str]) -> None:
+        plans.discard(shipment)
+        self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
+        self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))

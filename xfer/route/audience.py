@@ -1,0 +1,68 @@
+"""Who may hear a topic, and whose events are believed.
+
+A topic's events go to its members, along the routes to them, back the way that the topic came,
+and to this node's monitors. Nobody else learns that it exists.
+"""
+
+from bus.errors import BusError
+from bus.streams import Batch, Chain, Topic
+from xfer.actions import Emit, Post
+from xfer.events import Carried, Started
+from xfer.ledger.fold import Ledger
+from xfer.route.routes import Routes
+
+
+class Audience:
+    def __init__(self, ledger: Ledger, routes: Routes, emit: Emit) -> None:
+        self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
+        self.monitors: tuple[str, ...] = ()
+        self.has_grown = False  # So the bus must look again at who lacks what.
+        self._carriers = {topic: set(names) for topic, names in ledger.carriers.items()}
+        self._pinned = dict(ledger.keys)
+        self._started: set[Topic] = set()
+
+    def announce(self) -> None:
+        """Tell the origins of all that is open here to ask again what we hold."""
+        self._started = set()
+        for shipment in self._ledger.shipments.values():
+            self._start(shipment.topic)
+
+    def key_of(self, chain: Chain) -> bytes | None:
+        """A relay need not know an origin. It then holds to the first key that it saw."""
+        peer = self._routes.peers.get(chain.author)
+        return peer.key if peer else self._pinned.get(chain)
+
+    def reaches(self, chain: Chain, node: str) -> bool:
+        topic, toward = chain.topic, self._routes.toward
+        if any(node in toward(monitor) for monitor in self.monitors):
+            return True
+        origin = self._routes.peers.get(topic.origin)
+        if origin and not origin.is_configured:  # We relay nothing for one that was only invited.
+            return node == topic.origin
+        members = (member for member in (topic.origin, *topic.sinks) if member != self._name)
+        return node in self._carriers.get(topic, ()) or any(node in toward(m) for m in members)
+
+    def admits(self, batch: Batch, neighbour: str) -> bool:
+        """Raises if the neighbour is at fault. What it only passes on is ignored instead."""
+        chain, topic = batch.chain, batch.chain.topic
+        if chain.author == self._name or self.key_of(chain) not in (None, batch.key):
+            if chain.author in (neighbour, self._name):
+                raise BusError(f"events in the name of {chain.author} are signed by another key")
+            return False
+        if not self.reaches(chain, neighbour):
+            peer = self._routes.peers.get(neighbour)
+            # Holding the origin's own events shows that a neighbour is on the topic's way.
+            if not (chain.author == topic.origin and peer and peer.is_configured):
+                return False
+            self._carriers.setdefault(topic, set()).add(neighbour)
+            self._emit(Post(topic, [Carried(neighbour)]))
+            self.has_grown = True
+        self._pinned[chain] = batch.key
+        if chain.author == topic.origin:
+            self._start(topic)
+        return True
+
+    def _start(self, topic: Topic) -> None:
+        if topic.origin != self._name and topic.sinks and topic not in self._started:
+            self._started.add(topic)
+            self._emit(Post(topic, [Started()]))

@@ -1,0 +1,202 @@
+"""Check what arrives, hand over what is for this node, and queue the rest for its sinks.
+
+A relay's copies are caches. It never speaks for a sink: it only says what it holds when the
+origin asks, and says so when it drops something.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from bus import keys
+from bus.clock import Clock
+from bus.names import owner
+from bus.streams import Chain, Topic
+from xfer.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
+from xfer.errors import DamagedPacket, cause
+from xfer.events import Asked, Dropped, Holds, Planned, Rejected, Relayed, Released
+from xfer.ledger.fold import Fact, Ledger
+from xfer.packet.jar import NESTING_LIMIT, Packet
+from xfer.ranges import Ranges
+from xfer.route.audience import Audience
+from xfer.route.routes import Routes
+from xfer.spool.queues import Queues
+
+_REPEAT_AFTER_S = 1.0
+
+
+class _Passing(Struct):
+    """What this process has done for one shipment."""
+
+    vias: set[str] = set()
+    is_logged: bool = False
+    passed: dict[str, Ranges] = {}
+    loaded_us: int = 0
+    dropped_at_s: dict[str, float] = {}
+
+
+class Relay:
+    def __init__(
+        self,
+        ledger: Ledger,
+        routes: Routes,
+        audience: Audience,
+        queues: Queues,
+        deliver: Callable[[Packet, Arrived], None],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._name, self._ledger, self._routes, self._audience = (
+            ledger.node,
+            ledger,
+            routes,
+            audience,
+        )
+        self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
+        self._passing: dict[str, _Passing] = {}
+        self._last_note = ""
+        queues.reload(self._plan_for)
+
+    def on_arrived(self, arrived: Arrived) -> None:
+        try:
+            packet = self._opened(arrived)
+        except DamagedPacket as error:
+            self._emit(Post(Topic(self._name), [Rejected(arrived.via, cause(error))]))
+            self._note(f"a packet from {arrived.via} is damaged: {error}")
+            arrived.done(False)
+            return
+        onward = [sink for sink in arrived.sinks if sink != self._name]
+        if onward and self._name in arrived.sinks:
+            arrived.done = _after_both(arrived.done)
+        if self._name in arrived.sinks:
+            self._deliver(packet, arrived)
+        if onward:
+            self._forward(packet, arrived, onward)
+
+    def on_passed(self, passed: Passed) -> None:
+        if passed.via and self._plan_for(passed.shipment, passed.sink):
+            passing = self._passing.setdefault(passed.shipment, _Passing())
+            passing.passed.setdefault(passed.sink, Ranges()).add(passed.number)
+            passing.loaded_us = max(passing.loaded_us, passed.loaded_us)
+
+    def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
+        shipment = self._ledger.shipments.get(lost.shipment)
+        if shipment:
+            said_at_s = self._passing.setdefault(lost.shipment, _Passing()).dropped_at_s
+            if self._clock.now_s < said_at_s.get(lost.sink, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
+                return
+            said_at_s[lost.sink], topic = self._clock.now_s, shipment.topic
+        if topic:
+            self._emit(Post(topic, [Dropped(lost.shipment, lost.sink, lost.reason)]))
+            self._note(f"dropped a packet of {owner(lost.shipment)}: {lost.reason}")
+
+    def on_fact(self, fact: Fact) -> None:
+        event = fact.event
+        if isinstance(event, Released):
+            self._passing.pop(event.shipment, None)
+        if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
+            return
+        if self._plan_for(event.shipment, event.sink) and self._routes.is_configured(event.sink):
+            passing = self._passing.get(event.shipment, _Passing())
+            holds = Holds(
+                event.shipment,
+                event.sink,
+                event.serial,
+                self._queues.numbers(event.shipment, event.sink),
+                passed=passing.passed.get(event.sink, Ranges()).copy(),
+                stuck=not self._routes.is_live(event.sink),
+                loaded_us=passing.loaded_us,
+                unloaded=self._ledger.unloaded(),
+            )
+            self._emit(Post(fact.topic, [holds]))
+        elif (
+            fact.shipment
+            and event.sink not in fact.shipment.receipts
+            and event.shipment in self._passing
+        ):
+            self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
+
+    def _opened(self, arrived: Arrived) -> Packet:
+        packet = Packet(arrived.data)
+        header, topic = packet.header, packet.header.bus_topic()
+        key = self._audience.key_of(Chain(topic, header.origin))
+        is_own_loop = header.origin == self._name and self._name in arrived.came_by
+        if not is_own_loop and (key is None or keys.to_text(key) != header.origin_key):
+            raise DamagedPacket(f"it is not signed by the key of {header.origin}")
+        shipment = self._ledger.shipments.get(header.shipment)
+        is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)
+        if not is_addressed or (shipment and shipment.topic != topic):
+            raise DamagedPacket("it is not meant for where it was sent")
+        if len(header.names) > NESTING_LIMIT + 1:
+            raise DamagedPacket(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
+        is_direct = arrived.sinks == (self._name,) and header.origin == arrived.via
+        # A rebuilt packet came in pieces that were each checked here.
+        is_trusted = arrived.is_rebuilt or self._routes.is_configured(arrived.via)
+        if not (is_trusted or (is_direct and not header.parent)):
+            raise DamagedPacket(f"{arrived.via} was only invited, and may only deliver here")
+        return packet
+
+    def _forward(self, packet: Packet, arrived: Arrived, onward: list[str]) -> None:
+        header, topic, sinks = packet.header, packet.header.bus_topic(), []
+        for sink in onward:
+            if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
+                continue
+            if reason := self._routes.refusal(sink, arrived.came_by):
+                self.on_lost(Lost(header.shipment, sink, reason), topic)
+            else:
+                sinks.append(sink)
+        if not sinks:
+            arrived.done(False)
+            return
+
+        def queue() -> None:
+            passing.is_logged = True
+            is_survey = header.purpose == "survey"
+            wanted = [s for s in sinks if is_survey or self._plan_for(header.shipment, s)]
+            data, is_hollow = arrived.data, packet.is_hollow
+            self._queues.add(header, wanted, data, is_hollow, arrived.came_by, arrived.done)
+
+        def verified(_: object) -> None:
+            said = [Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))]
+            is_news = header.purpose != "survey" and arrived.via not in passing.vias
+            passing.vias.add(arrived.via)
+            # The first must wait until its plan is on our disk, and so ahead of it on every link.
+            self._emit(
+                Post(topic, said if is_news else [], then=None if passing.is_logged else queue)
+            )
+            if passing.is_logged:
+                queue()
+
+        def damaged(error: Exception) -> None:
+            reason = f"a packet from {arrived.via} is damaged: {cause(error)}"
+            for sink in sinks:
+                self.on_lost(Lost(header.shipment, sink, reason), topic)
+            arrived.done(False)
+
+        passing = _Passing()
+        if header.shipment in self._ledger.shipments:
+            passing = self._passing.setdefault(header.shipment, passing)
+        self._emit(Work("write", packet.verify, verified, damaged))
+
+    def _plan_for(self, name: str, sink: str) -> Planned | None:
+        """The plan, if the sink still needs that shipment."""
+        shipment = self._ledger.shipments.get(name)
+        if shipment and sink in shipment.plan.to and sink not in shipment.receipts:
+            return shipment.plan
+        return None
+
+    def _note(self, text: str) -> None:
+        if text != self._last_note:
+            self._last_note = text
+            self._emit(Report("note", text))
+
+
+def _after_both(done: Callable[[bool], None]) -> Callable[[bool], None]:
+    results: list[bool] = []
+
+    def collect(kept: bool) -> None:
+        results.append(kept)
+        if len(results) == 2:
+            done(any(results))
+
+    return collect

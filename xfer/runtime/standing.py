@@ -1,0 +1,90 @@
+"""A node that runs until it is stopped: `xfer run`, or `xfer recv` with its one inbox."""
+
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bus.link.address import Address
+from xfer.actions import Report
+from xfer.config import Config
+from xfer.errors import EXPECTED, BadConfig, UsageError, cause
+from xfer.events import Noted
+from xfer.home import Home
+from xfer.runtime.control import Server
+from xfer.runtime.hints import Hints
+from xfer.runtime.station import Station
+
+
+class Standing:
+    def __init__(
+        self,
+        home: Home,
+        on_report: Callable[[Report], None],
+        inbox: Path | None = None,
+        listen: Address | None = None,
+    ) -> None:
+        if not home.try_lock():
+            raise home.in_use()
+        if inbox and os.path.realpath(inbox) == str(home.path):
+            raise UsageError("the inbox cannot be the node's home. Choose another directory.")
+        self.station = station = Station(home, on_report)
+        station.guest_inbox, self._listen = inbox, listen
+        self._hints: list[Hints] = []
+        self._must_reload = False
+        station.loop.stop_on_signals()
+        if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, self._on_hangup)
+        self._apply(home.config)
+        self._server = Server(station)
+
+    def address(self, given: Address | None) -> Address:
+        """What senders should dial."""
+        assert self.station.bound is not None
+        address = given or _as_others_see(self.station.bound)
+        self.station.advertise(address)
+        return address
+
+    def run(self) -> None:
+        self.station.loop.run(lambda: False, self._tick)
+
+    def _on_hangup(self, *_: object) -> None:
+        self._must_reload = True
+
+    def _tick(self) -> None:
+        self._server.tick()
+        if not self._must_reload:
+            return
+        self._must_reload = False
+        try:
+            self._apply(self.station.home.read_config())
+            said = ["reloaded the configuration"]
+        except EXPECTED as error:
+            said = error.mistakes if isinstance(error, BadConfig) else [cause(error)]
+            said = [*said, "the running configuration stays in force"]
+        for text in said:
+            self.station.node.note(Noted(text))
+            self.station.on_report(Report("note", text))
+
+    def _apply(self, config: Config) -> None:
+        station, runs_watches = self.station, self.station.guest_inbox is None
+        station.apply(config, runs_watches, network=True, listen=self._listen or config.listen)
+        for hints in self._hints:
+            hints.stop()
+
+        def tell(paths: list[bytes] | None) -> None:
+            station.loop.from_another_thread(partial(station.node.origin.hint, paths))
+
+        directories = {watch.dir for watch in config.watches if runs_watches}
+        self._hints = [Hints(directory, tell) for directory in directories]
+
+
+def _as_others_see(bound: Address) -> Address:
+    if bound.host not in ("0.0.0.0", "::"):
+        return bound
+    import socket
+
+    full = socket.getfqdn()
+    is_useful = full.startswith(socket.gethostname())
+    return Address(full if is_useful else socket.gethostname(), bound.port)

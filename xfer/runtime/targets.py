@@ -1,0 +1,66 @@
+"""What `--to` names: an invitation, a remembered sink, or a peer of the configuration."""
+
+import time
+from collections.abc import Sequence
+
+from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
+from bus.link.dialler import Dial
+from xfer.config import Peer
+from xfer.errors import UsageError, XferError, show
+from xfer.home import Home
+from xfer.invitations import Invitation
+
+_NEW_INVITATION = "Get a new one with `xfer invite` there"
+
+
+def dials_for(
+    home: Home, peers: dict[str, Peer], targets: Sequence[str]
+) -> tuple[tuple[str, ...], list[Dial]]:
+    """The sinks' names, sorted, and how to reach those that the configuration does not name."""
+    keys: dict[str, bytes] = {}
+    dials: dict[str, Dial] = {}
+    for target in targets:
+        dial = _by_invitation(home, peers, target) if "/" in target else _by_name(peers, target)
+        name, key = (dial.peer, dial.key) if dial else (target.strip(), peers[target.strip()].key)
+        if keys.setdefault(name, key) != key:
+            raise UsageError(f"two sinks are called {name}. Rename one with `xfer init NAME`.")
+        if dial and not (name in peers and peers[name].is_configured):
+            dials.setdefault(name, dial)
+    return tuple(sorted(keys)), list(dials.values())
+
+
+def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
+    sinks = {name: peer for name, peer in peers.items() if peer.address or peer.is_configured}
+    name = target.strip()
+    if name not in sinks:
+        names = f"It knows {', '.join(sorted(sinks))}. " if sinks else ""
+        raise UsageError(
+            f"this node knows no sink called {name[:63]!r}. {names}"
+            "The first time, give --to the invitation that `xfer recv` prints."
+        )
+    refusal = "it does not know this node's key. Get an invitation with `xfer invite` there"
+    peer = sinks[name]
+    return Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}) if peer.address else None
+
+
+def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
+    invitation = Invitation.parse(target)
+    name, key = invitation.name, invitation.key
+    if key == home.key.public:
+        raise UsageError("that invitation is this node's own. Send from another --home.")
+    if name == home.name:
+        raise XferError(f"this node and the sink are both called {name}. Run `xfer init NEW-NAME`.")
+    if name in known and known[name].key != key:
+        raise XferError(
+            f"this node remembers another key for {name}. "
+            f"If that sink was set up anew, delete {show(home.peer_file(name))} and run again."
+        )
+    unknown = "it does not know that invitation"
+    used = "that invitation is spent: it has admitted another sender"
+    if time.time() >= invitation.expires_s:
+        unknown = used = "that invitation has expired"
+    refusals = {
+        UNKNOWN_KEY: f"{unknown}. {_NEW_INVITATION}",
+        USED_INVITATION: f"{used}. {_NEW_INVITATION}",
+    }
+    return Dial(name, key, invitation.address, refusals, invitation.joining_key(), name in known)

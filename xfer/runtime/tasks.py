@@ -1,0 +1,97 @@
+"""A send or a disk's visit, done by the running node if there is one, and else by this process."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct, structs
+
+from xfer.actions import Report
+from xfer.errors import UsageError, XferError, show
+from xfer.home import Home
+from xfer.runtime.station import Station
+from xfer.runtime.targets import dials_for
+from xfer.source.job import Job
+
+
+class SendRequest(Struct, tag="send"):
+    job: Job
+    targets: tuple[str, ...]
+    wait: bool = True
+
+
+class CarryRequest(Struct, tag="carry"):
+    directory: bytes
+    peer: str = ""
+
+
+Request = SendRequest | CarryRequest
+OnReport = Callable[[Report], None]
+
+
+class Progress(Protocol):
+    is_done: bool
+
+
+class Task(Struct):
+    progress: Progress
+    abandon: Callable[[], None]
+    finish: Callable[[], None] = lambda: None
+
+
+def begin(station: Station, request: Request, report: OnReport) -> Task:
+    node = station.node
+    if isinstance(request, CarryRequest):
+        directory = Path(os.fsdecode(request.directory))
+        visit = node.carry(directory, _disk_peer(station, directory, request.peer), report)
+        return Task(visit.tally, visit.abandon)
+    sinks, dials = dials_for(station.home, node.routes.peers, request.targets)
+    station.add_dials(dials)
+    sending = node.origin.send(structs.replace(request.job, sinks=sinks), report)
+    return Task(sending.account.tally, sending.abandon, lambda: station.remove_dials(dials))
+
+
+def perform(
+    home: Home, request: Request, on_report: OnReport, on_progress: Callable[[Progress], None]
+) -> tuple[Progress | None, bool]:
+    """Returns how far it got, and whether a signal cut it short."""
+    is_waiting = isinstance(request, CarryRequest) or request.wait
+    patience_s = request.job.timeout_s if isinstance(request, SendRequest) else 60.0
+    deadline_s = time.monotonic() + patience_s
+    while not home.try_lock():
+        from xfer.runtime import control
+
+        if connection := control.connect(home):
+            return control.follow(connection, request, on_report, on_progress)
+        if time.monotonic() > deadline_s:
+            raise home.in_use()
+        time.sleep(0.05)  # It is starting up, or is another one-off command.
+    if not is_waiting:
+        raise UsageError("--no-wait needs a running node. Start `xfer run`, or leave it out.")
+    station = Station(home, lambda report: None if report.kind == "status" else on_report(report))
+    is_send, config = isinstance(request, SendRequest), home.config
+    if not config.peers:  # It relays nothing, and its own packets need no disk.
+        config = structs.replace(config, spool_bytes=0)
+    station.apply(config, watches=not is_send, network=is_send, listen=config.listen)
+    task = begin(station, request, on_report)
+    station.loop.stop_on_signals()
+    station.loop.run(lambda: task.progress.is_done, lambda: on_progress(task.progress))
+    return task.progress, not task.progress.is_done
+
+
+def _disk_peer(station: Station, directory: Path, chosen: str) -> str:
+    if not directory.is_dir():
+        raise XferError(f"{show(directory)} is not a directory. Mount the disk, and give its path.")
+    names = [name for name, peer in station.config.peers.items() if peer.disk]
+    if not names or (chosen and chosen not in names):
+        who = f"[peers.{chosen or 'NAME'}]"
+        raise UsageError(f"no such peer is reached by disk. Add `disk = true` under {who}.")
+    senders = [name for name in names if (directory / f"xfer-{name}+{station.home.name}").exists()]
+    candidates = [chosen] if chosen else senders or names
+    if len(candidates) > 1:
+        raise UsageError(
+            f"this disk could be for {' or '.join(candidates)}. Say which with --peer."
+        )
+    return candidates[0]

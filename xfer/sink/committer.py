@@ -1,0 +1,137 @@
+"""Run an inbox's commits one at a time, give their receipts, and clear up after them.
+
+A stage is busy from when a packet is staged in it until its intent is gone for certain. Used
+again any sooner, it could make an old intent vouch for files that were never delivered.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from bus.clock import Clock
+from bus.streams import Topic
+from xfer.actions import Emit, Post, Report, Work
+from xfer.errors import show
+from xfer.events import Refused
+from xfer.ledger.owners import Owners
+from xfer.sink import commit
+from xfer.sink.commit import Committed
+from xfer.sink.inbox import Inbox
+from xfer.sink.staging import Staged
+
+_GATHER_S = 0.2
+_RETRY_S = 2.0
+_READY_FILES = 16_000
+
+
+class Committer:
+    def __init__(
+        self,
+        name: str,
+        inbox: Inbox,
+        owners: Owners,
+        is_awaited: Callable[[str], object],
+        wait: Callable[[Topic, str, Exception], None],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._name, self._inbox, self._owners = name, inbox, owners
+        self._is_awaited, self._wait, self._clock, self._emit = is_awaited, wait, clock, emit
+        self.busy: dict[str, str] = {}  # For each stage, the shipment that it holds, if any.
+        self._ready: list[Staged] = []
+        self._held_back: list[Callable[[], None]] = []
+        self._retries: list[tuple[float, Callable[[], None]]] = []
+        self._is_committing = False
+        self._committed_at_s = -_GATHER_S
+
+    def when_there_is_room(self, then: Callable[[], None]) -> None:
+        """Staging must not run away from a slow disk's commits."""
+        if sum(len(staged.entries) for staged in self._ready) < _READY_FILES:
+            then()
+        else:
+            self._held_back.append(then)
+
+    def add(self, staged: Staged) -> None:
+        self._ready.append(staged)
+
+    def is_idle(self) -> bool:
+        return not self.busy or bool(self._retries)
+
+    def tick(self) -> None:
+        while self._retries and self._retries[0][0] <= self._clock.now_s:
+            self._retries.pop(0)[1]()
+
+    def pump(self, is_busy: bool) -> None:
+        """Start the next commit. While packets stream in, more are left to share its syncs."""
+        if self._is_committing or not self._ready:
+            return
+        if is_busy and self._clock.now_s < self._committed_at_s + _GATHER_S:
+            return
+        self._committed_at_s = self._clock.now_s
+        ready, held_back, self._ready, self._held_back = self._ready, self._held_back, [], []
+        for then in held_back:
+            then()
+        batch = [staged for staged in ready if self._is_awaited(staged.header.shipment)]
+        if cancelled := [staged for staged in ready if staged not in batch]:
+            self._tidy(commit.intent_of(cancelled), cancelled)
+        if not batch:
+            return
+
+        def committed(result: Committed | Exception) -> None:
+            self._is_committing = False
+            if isinstance(result, Committed):
+                self.conclude(result)
+            else:
+                self._all_wait(batch, result)
+                self._tidy(commit.intent_of(batch), batch)
+
+        self._is_committing = True
+        work = partial(commit.commit, self._inbox, self._owners, batch)
+        self._emit(Work("commit", work, committed, committed))
+
+    def conclude(self, committed: Committed, batch: list[Staged] | None = None) -> None:
+        batch = batch or [staged for staged, _ in committed.shipments]
+        for staged, events in committed.shipments:
+            self.busy[staged.stage] = staged.header.shipment
+            self._emit(Post(staged.header.bus_topic(), events))
+            for refused in (event for event in events if isinstance(event, Refused)):
+                text = f"refused {show(refused.path)} from {staged.header.origin}: {refused.reason}"
+                self._emit(Report("note", text))
+        for staged, error in committed.unfinished:
+            self._all_wait([staged], error)
+        if unfinished := [staged for staged, _ in committed.unfinished]:
+            self._later(partial(self._resume, committed.intent, unfinished, batch))
+        else:
+            self._emit(Post(Topic(self._name), then=partial(self._tidy, committed.intent, batch)))
+
+    def _resume(self, intent: str, unfinished: list[Staged], batch: list[Staged]) -> None:
+        def failed(error: Exception) -> None:
+            if isinstance(error, commit.StageGone):
+                self._tidy(intent, batch)
+            else:
+                self._later(partial(self._resume, intent, unfinished, batch))
+
+        awaited = [staged for staged in unfinished if self._is_awaited(staged.header.shipment)]
+        work = partial(commit.resume, self._inbox, self._owners, intent, awaited)
+        self._emit(Work("commit", work, lambda done: self.conclude(done, batch), failed))
+
+    def _tidy(self, intent: str, batch: list[Staged]) -> None:
+        stages = [staged.stage for staged in batch]
+        self.busy |= dict.fromkeys(stages, "")
+
+        def tidied(_: None) -> None:
+            for stage in stages:
+                self.busy.pop(stage, None)
+
+        def failed(_: Exception) -> None:
+            self._later(partial(self._tidy, intent, batch))
+
+        self._emit(
+            Work("commit", partial(commit.tidy, self._inbox, intent, stages), tidied, failed)
+        )
+
+    def _all_wait(self, batch: list[Staged], error: Exception) -> None:
+        for staged in batch:
+            self._wait(staged.header.bus_topic(), staged.header.shipment, error)
+
+    def _later(self, retry: Callable[[], None]) -> None:
+        self._retries.append((self._clock.now_s + _RETRY_S, retry))

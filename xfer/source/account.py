@@ -1,0 +1,86 @@
+"""The running account of a send: its tally, what it reports, and how long each sink is quiet."""
+
+from collections.abc import Callable, Sequence
+
+from bus.streams import Topic
+from xfer.actions import Emit, Post, Report
+from xfer.errors import show
+from xfer.events import Displaced, Event, Skipped
+from xfer.source.job import Amount, Job, Tally
+from xfer.source.originals import Original
+from xfer.source.scan import Problem, report_of
+
+
+class Account:
+    def __init__(
+        self, job: Job, topic: Topic, report: Callable[[Report], None], emit: Emit
+    ) -> None:
+        self.job, self.tally = job, Tally.of(job)
+        self.quiet_s = dict.fromkeys(job.sinks, 0.0)
+        self.report, self._topic, self._emit = report, topic, emit
+        self._reported: set[tuple[bytes, str]] = set()
+
+    def live_sinks(self) -> tuple[str, ...]:
+        return tuple(sink for sink, tally in self.tally.sinks.items() if not tally.given_up)
+
+    def moved(self, sink: str, packet_bytes: int) -> None:
+        """On a thin link one packet may take longer than the timeout."""
+        if tally := self.tally.sinks.get(sink):
+            tally.wire_bytes += packet_bytes
+            if not tally.trouble:
+                self.quiet_s[sink] = 0.0
+
+    def progressed(self, sink: str, payload_bytes: int) -> None:
+        self.quiet_s[sink] = 0.0
+        self.tally.sinks[sink].trouble = ""
+        self.tally.sinks[sink].settled_bytes += payload_bytes
+
+    def troubled(self, sink: str, reason: str) -> None:
+        if sink in self.tally.sinks:
+            self.tally.sinks[sink].trouble = reason
+
+    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
+        self.tally.sinks[sink].delivered.add(originals)
+        self.tally.sinks[sink].already_there.add(had)
+
+    def found_there(self, sink: str, originals: list[Original]) -> None:
+        self.delivered(sink, [], originals)
+        self.tally.sinks[sink].settled_bytes += Amount().add(originals).size
+
+    def failed(self, failure: Problem) -> bool:
+        """Returns whether it is news."""
+        if (failure.source, failure.reason) in self._reported:
+            return False
+        self._reported.add((failure.source, failure.reason))
+        if isinstance(failure, Skipped):
+            self.tally.skipped += 1
+        else:
+            self.tally.problems += 1
+        self.report(report_of(failure))
+        return True
+
+    def displaced(self, sink: str, event: Displaced) -> None:
+        which = "a newer version, so this one" if event.late else "other content, which"
+        text = f"{show(event.path)}: {sink} held {which} is kept as {show(event.kept_as)}"
+        self.report(Report("note", text))
+
+    def would(
+        self, originals: list[Original], full: Sequence[str], compare: Sequence[str], delete: bool
+    ) -> None:
+        for sink in full:
+            self.delivered(sink, originals, [])
+        if delete:
+            self.tally.deleted.add(originals)
+        needs = (("send to", full), ("compare at", compare))
+        steps = [f"{verb} {', '.join(sinks)}" for verb, sinks in needs if sinks]
+        what = "; ".join([*steps, "delete"] if delete else steps)
+        for original in originals:
+            slash = b"/" if original.kind == "directory" else b""
+            self.report(Report("result", f"{show(original.path + slash)}: {what}"))
+
+    def on_problems(self, problems: Sequence[Problem]) -> None:
+        self.post([problem for problem in problems if self.failed(problem)])
+
+    def post(self, events: Sequence[Event]) -> None:
+        if events and not self.job.dry_run:
+            self._emit(Post(self._topic, events))

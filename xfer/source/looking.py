@@ -1,0 +1,233 @@
+"""Look into a watched directory for what needs shipping or freeing. This runs in a worker."""
+
+import fnmatch
+import heapq
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from bus.streams import Chain, Position
+from xfer import durable, linux
+from xfer.config import Config, Watch
+from xfer.errors import XferError, cause, show
+from xfer.events import Failed
+from xfer.ledger.versions import Version, Versions
+from xfer.packet.digests import ALGORITHMS
+from xfer.paths import fingerprint, lies_in, status_from, status_text
+from xfer.source.originals import Original, Root, ancestors
+from xfer.source.scan import Problem, Scanner
+
+MOST_IN_HAND = 15_000  # For each set of sinks.
+
+
+class Need(Struct, frozen=True):
+    """What is to be done for an original. Those with the same need can share a shipment."""
+
+    send_to: tuple[str, ...]
+    held_by: tuple[str, ...] = ()
+    compare: bool = False
+    growing: bool = False
+    stays: bool = False  # Whatever the watch does after a release.
+    is_due: bool = False  # Free it as soon as the rule and the grace allow.
+    grace_ends_us: int = 0
+
+
+class Seen(Struct):
+    wanted: list[tuple[Original, Need]]
+    problems: list[Problem]
+    has_more: bool
+    is_short_of_space: bool
+    is_remote: bool
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
+    """A pattern is tried on the name, or with a slash in it, on the path within the watch."""
+    named = [fnmatch.translate(p.rstrip("/")) for p in patterns if "/" not in p.rstrip("/")]
+    rooted = [fnmatch.translate(p.strip("/")) for p in patterns if "/" in p.rstrip("/")]
+    name, path = (re.compile("|".join(each) or "(?!)").match for each in (named, rooted))
+    return lambda raw: path(text := os.fsdecode(raw)) or name(text.rpartition("/")[2])
+
+
+class _Filter:
+    def __init__(self, watch: Watch) -> None:
+        self.excludes, self.grows = matcher(watch.exclude), matcher(watch.growing)
+        self._includes = matcher(watch.include) if watch.include else None
+        self._has_patterns = bool(watch.exclude or watch.include)
+
+    def takes(self, path: bytes) -> bool:
+        if not self._has_patterns:
+            return True
+        is_included = self._includes is None or self._includes(path)
+        return bool(is_included) and not any(map(self.excludes, [path, *ancestors(path)[:-1]]))
+
+
+class Looker:
+    def __init__(self, watch: Watch, config: Config, home: bytes, versions: Versions) -> None:
+        self._watch, self._config, self._home, self._versions = watch, config, home, versions
+        earlier = config.watches[: config.watches.index(watch)]
+        # A file belongs to the deepest watch, and there to the first that matches.
+        self._rivals = [_Filter(other) for other in earlier if other.dir == watch.dir]
+        self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
+        self._filter = _Filter(watch)
+        self._identity: tuple[int, int] | None = None
+
+    def look(
+        self,
+        only: Collection[bytes] | None,
+        busy: Collection[bytes],
+        synced: dict[Chain, Position],
+        utc_us: int,
+    ) -> Seen:
+        """At the whole directory, or only at some paths. `busy` ones are passed over."""
+        watch = self._watch
+        is_short, is_remote = self._check_directory()
+        self._versions.catch_up(synced)
+        seen = Seen([], [], False, is_short, is_remote)
+        best: dict[tuple[str, ...], list[tuple[int, bytes, Original, Need]]] = defaultdict(list)
+        root = Root(watch.dir, b"", contents_only=True, stays=True)
+        for found in Scanner([root], self._home, self._is_pruned, only):
+            seen.problems += filter(self._is_real, found.problems)
+            ours = [o for o in found.originals if o.source not in busy and self._owns(o.path)]
+            versions = self._versions.of([original.source for original in ours])
+            for original in ours:
+                if need := self._need(original, versions.get(original.source), utc_us, is_short):
+                    mtime_ns, heap = original.status.st_mtime_ns, best[need.send_to]
+                    item = (mtime_ns if watch.newest_first else -mtime_ns, original.source)
+                    heapq.heappush(heap, (*item, original, need))
+                    if len(heap) > MOST_IN_HAND:
+                        heapq.heappop(heap)
+                        seen.has_more = True
+        seen.wanted = [item[2:] for heap in best.values() for item in sorted(heap, reverse=True)]
+        return seen
+
+    def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | bool]:
+        """For each: the original if it is ready, else whether it is worth looking at again."""
+        return [self._confirm(original, need) for original, need in wanted]
+
+    def prune(self) -> None:
+        """Forget the files that have gone, unless the whole directory seems to have."""
+        self._check_directory()
+        with os.scandir(self._watch.dir) as entries:
+            if next(entries, None) is None:
+                return
+        closed = self._versions.closed_under(self._watch.dir)
+        self._versions.forget([source for source in closed if _is_gone(source)])
+
+    def _check_directory(self) -> tuple[bool, bool]:
+        where = show(self._watch.dir)
+        try:
+            with durable.opened(self._watch.dir, durable.DIRECTORY) as fd:
+                status, disk, is_remote = os.fstat(fd), os.fstatvfs(fd), linux.is_remote(fd)
+        except OSError as error:
+            raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
+        self._identity = self._identity or (status.st_dev, status.st_ino)
+        is_remounted = self._identity[1] == status.st_ino and os.path.ismount(self._watch.dir)
+        if self._identity != (status.st_dev, status.st_ino) and not is_remounted:
+            raise XferError(
+                f"the watched {where} is unavailable: another directory has taken its place. "
+                "If it is a mount point, mount it again. To watch the new one, send SIGHUP."
+            )
+        min_free = self._config.min_free_of(disk.f_blocks * disk.f_frsize)
+        return disk.f_bavail * disk.f_frsize < min_free, is_remote
+
+    def _is_pruned(self, directory: Original) -> bool:
+        return directory.source in self._deeper or bool(self._filter.excludes(directory.path))
+
+    def _owns(self, path: bytes) -> bool:
+        return self._filter.takes(path) and not any(rival.takes(path) for rival in self._rivals)
+
+    def _is_real(self, problem: Problem) -> bool:
+        has_vanished = isinstance(problem, Failed) and _is_gone(problem.source)
+        return not has_vanished and self._owns(problem.path)
+
+    def _need(
+        self, original: Original, version: Version | None, utc_us: int, is_short: bool
+    ) -> Need | None:
+        watch, is_directory = self._watch, original.kind == "directory"
+        if is_directory and version is None and not _is_empty(original.source):
+            return None  # It comes about at the sinks when its files do.
+        growing = original.kind == "file" and bool(
+            watch.growing and self._filter.grows(original.path)
+        )
+        stays = growing or is_directory
+        frees = watch.delete_after_s is not None and not stays
+        is_due = frees and not watch.delete_after_s
+        if version is None or not (is_directory or self._is_same(original, version, frees)):
+            was_touched = version is not None and _is_only_touched(original, version)
+            return Need(watch.to, (), was_touched, growing, stays, is_due)
+        if version.state == "open":
+            return None
+        held_by = tuple(sink for sink in watch.to if sink in version.holders.split(","))
+        lacking = tuple(sink for sink in watch.to if sink not in held_by)
+        grace_ends_us = 0
+        if frees and held_by:
+            is_due = utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
+            if lacking and watch.rule and watch.rule.holds(set(held_by)):
+                grace_ends_us = 1 if is_short else version.held_us + int(watch.grace_s * 1e6)
+        is_skipped = 0 < grace_ends_us <= utc_us
+        if not is_due and (is_skipped or not lacking):
+            return None
+        if held_by and not is_directory:
+            original.known_digest = bytes.fromhex(version.digest)
+        return Need(lacking, held_by, False, growing, stays, is_due, grace_ends_us)
+
+    def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
+        if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
+            return True
+        # Before a deletion, a touch that we did not cause voids the receipts. It may be a sink's,
+        # saying "already here" to a node that will now delete its own copy.
+        if not _is_only_touched(original, version) or (frees and version.state != "put back"):
+            return False
+        if _digest(original, self._watch.algorithm) != bytes.fromhex(version.digest):
+            return False
+        self._versions.restate(original.source, status_text(original.status))
+        return True
+
+    def _confirm(self, original: Original, need: Need) -> Original | bool:
+        try:
+            status = os.lstat(original.source)
+            if need.growing and not need.held_by and status.st_ino == original.status.st_ino:
+                return original.with_status(status)
+            if fingerprint(status) != fingerprint(original.status):
+                return True
+            if original.kind == "file" and not need.growing:
+                with durable.opened(original.source, durable.READ) as fd:
+                    return linux.watch_for_writers(fd) is False or original
+        except FileNotFoundError:
+            return False
+        except OSError:
+            pass  # Reading it will name the cause.
+        return original
+
+
+def _is_only_touched(original: Original, version: Version) -> bool:
+    logged = status_from(version.status)
+    is_same_mode = logged.st_mode == original.status.st_mode
+    return is_same_mode and fingerprint(logged)[1:3] == fingerprint(original.status)[1:3]
+
+
+def _digest(original: Original, algorithm: str) -> bytes | None:
+    with suppress(OSError):
+        if original.kind == "symlink":
+            return ALGORITHMS[algorithm].of(os.readlink(original.source))
+        with durable.opened(original.source, durable.READ) as fd:
+            return ALGORITHMS[algorithm].of_file(fd, 0, original.size)
+    return None
+
+
+def _is_empty(directory: bytes) -> bool:
+    with suppress(OSError), os.scandir(directory) as entries:
+        return next(entries, None) is None
+    return False
+
+
+def _is_gone(path: bytes) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,62 @@
+"""Read a shipment's originals back from the log, so that memory need not hold them."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from bus.keys import SecretKey
+from bus.streams import Chain
+from xfer.errors import XferError
+from xfer.events import File
+from xfer.ledger.fold import OpenShipment, events_in
+from xfer.ledger.logfiles import LogFiles
+from xfer.packet.manifest import Header
+from xfer.paths import KINDS, status_from
+from xfer.source.originals import Original, Place, Reading, Root
+from xfer.source.packing import Bundle, Cargo, Cutter, Made
+
+_NOWHERE = Place(Root(b"", b""), 0o777, frozenset())
+
+
+def files(log: LogFiles, shipment: OpenShipment) -> list[File]:
+    def logged() -> Iterator[File]:
+        name = shipment.plan.shipment
+        for batch in log.after(Chain(shipment.topic, shipment.topic.origin), shipment.packed_at):
+            yield from (e for e in events_in(batch, name.encode()) if isinstance(e, File))
+
+    return list(islice(logged(), shipment.packed.files if shipment.packed else 0))
+
+
+def readings(log: LogFiles, shipment: OpenShipment) -> list[Reading]:
+    found = files(log, shipment)
+    if not shipment.packed or [file.index for file in found] != [*range(shipment.packed.files)]:
+        raise XferError("the log has lost some of its files' lines, so they are sent anew")
+    return [Reading(_original(f.source, f.path, f.status), bytes.fromhex(f.digest)) for f in found]
+
+
+def cargo(log: LogFiles, shipment: OpenShipment) -> Cargo:
+    plan, digest = shipment.plan, shipment.packed.digest if shipment.packed else None
+    if plan.packets > 1:
+        return Cutter(_original(plan.source, plan.path, plan.status), plan.growing, digest)
+    return _LoggedBundle(log, shipment)
+
+
+class _LoggedBundle:
+    def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
+        assert shipment.packed is not None
+        self._log, self._shipment, self._packed = log, shipment, shipment.packed
+
+    def originals(self) -> list[Original]:
+        return []
+
+    def payload_bytes(self, number: int) -> int:
+        return self._packed.size
+
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        originals = [reading.original for reading in readings(self._log, self._shipment)]
+        bundle = Bundle(originals, self._shipment.plan.growing, self._packed.digest)
+        return bundle.make(header, key, number, utc_us)
+
+
+def _original(source: bytes, path: bytes, text: str) -> Original:
+    status = status_from(text)
+    return Original(source, path, KINDS[status.st_mode & 0o170000], status, _NOWHERE)

@@ -1,0 +1,187 @@
+"""Decide when a shipment is released, and have its originals freed.
+
+The release is synced before an original is touched: deleting starts only when the bus hands our
+own `released` event back.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from bus.clock import Clock
+from xfer.actions import Emit, Lane, Post, Work
+from xfer.errors import cause
+from xfer.events import Changed, Deleted, Event, Failed, Receipt, Released, Satisfied
+from xfer.packet.digests import ALGORITHMS
+from xfer.ranges import Ranges
+from xfer.source.freeing import Freed, Freer
+from xfer.source.leftovers import Leftovers
+from xfer.source.originals import Original, Reading
+from xfer.source.shipment import Observer, Shipment
+
+
+class Releaser:
+    def __init__(
+        self,
+        end_leg: Callable[[Shipment, str], None],
+        forget: Callable[[Shipment], None],
+        leftovers: Leftovers,
+        covered: Callable[[Observer], list[bytes]],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._end_leg, self._forget, self._leftovers = end_leg, forget, leftovers
+        self._covered, self._clock, self._emit = covered, clock, emit
+        self._freer = Freer()
+        self._in_grace: dict[Shipment, None] = {}
+        self._reviewed_at_s = 0.0
+
+    def on_receipt(self, shipment: Shipment, sink: str, receipt: Receipt) -> None:
+        shipment.on_receipt(sink, receipt)
+        observer, confirmed = shipment.order.observer, shipment.confirmed[sink]
+
+        def report(originals: list[Original]) -> None:
+            every = Ranges.below(len(originals))
+            sent = [originals[index] for index in every & confirmed - receipt.had]
+            had = [originals[index] for index in every & confirmed & receipt.had]
+            observer.delivered(sink, sent, had)
+            for index in every - confirmed:
+                reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
+                observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
+
+        observer.progressed(sink, 0)
+        self._with_originals(shipment, report)
+        self._end_leg(shipment, sink)
+        self.review(shipment)
+
+    def review(self, shipment: Shipment) -> None:
+        order = shipment.order
+        if shipment.is_closed:
+            return
+        if shipment.legs:
+            self._watch_grace(shipment)
+        elif not shipment.given_up:
+            if shipment.packed or order.plan.to:  # Else it is only being read, to be freed.
+                self.close(shipment)
+        elif shipment.name and order.plan.packets > 1:
+            # Left open, so that the sink keeps its pieces for the next send.
+            shipment.is_closed = True
+            self._leftovers.keep(order.topic, order.plan)
+            self._with_originals(shipment, lambda _: self._finish(shipment))
+        else:
+            self.close(shipment, f"gave up on {', '.join(shipment.given_up)}")
+
+    def hurry(self, observer: Observer) -> None:
+        for shipment in self._in_grace:
+            if shipment.order.observer is observer:
+                shipment.order.grace_ends_us = 1
+
+    def tick(self) -> None:
+        if self._clock.now_s - self._reviewed_at_s >= 1:
+            self._reviewed_at_s = self._clock.now_s
+            for shipment in [s for s in self._in_grace if self._is_grace_over(s)]:
+                self.close(shipment)
+
+    def void(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
+        """A packet cannot be made, or not as it was before."""
+        order = shipment.order
+
+        def report(originals: list[Original]) -> None:
+            said: list[Event] = []
+            if has_changed:
+                shipment.outcome.changed += originals
+                said += [Changed(o.path, o.source) for o in originals if len(originals) == 1]
+            else:
+                said += (failures := [original.failed(reason) for original in originals])
+                for failure in failures:
+                    order.observer.failed(failure)
+            self._emit(Post(order.topic, said))
+
+        self._with_originals(shipment, report)
+        self.close(shipment, reason)
+
+    def close(self, shipment: Shipment, cancelled: str = "") -> None:
+        if shipment.is_closed:
+            return
+        shipment.is_closed = True
+        self._in_grace.pop(shipment, None)
+        order, skipped = shipment.order, () if cancelled else tuple(shipment.legs)
+        for sink in list(shipment.legs):
+            self._end_leg(shipment, sink)
+        if not shipment.name:
+            self._finish(shipment)
+            return
+        delete = Ranges()
+        if order.release.delete and not cancelled:
+            delete = (
+                shipment.satisfied() if self._is_grace_over(shipment) else shipment.held_by_all()
+            )
+        holders = {sink: held for sink, held in shipment.holders().items() if held}
+        self._emit(
+            Post(
+                order.topic,
+                [Released(shipment.name, delete, cancelled, holders, skipped, order.plan.held_by)],
+            )
+        )
+
+    def on_released(self, shipment: Shipment, released: Released) -> None:
+        order, outcome, source = shipment.order, shipment.outcome, shipment.readings
+        covered = self._covered(order.observer) if released.delete else []
+
+        def free() -> tuple[dict[int, Reading], Freed]:
+            every = source if isinstance(source, list) else source()
+            readings = {index: every[index] for index in released.delete}
+            algorithm, move_to = ALGORITHMS[order.plan.algorithm], order.release.move_to
+            return readings, self._freer.free(shipment.name, algorithm, readings, move_to, covered)
+
+        def freed(result: tuple[dict[int, Reading], Freed]) -> None:
+            readings, done = result
+            outcome.deleted = [readings[index].original for index in done.deleted.files]
+            outcome.changed += [readings[kept.index].original for kept in done.changed]
+            for kept in done.kept:
+                reason = f"delivered, but not deleted: {kept.reason}"
+                order.observer.failed(readings[kept.index].original.failed(reason))
+            self._emit(Post(order.topic, [*done.changed, *done.kept, done.deleted]))
+            self._finish(shipment)
+
+        def failed(error: Exception) -> None:
+            self._cannot_recall(shipment, error)
+            freed(({}, Freed(Deleted(shipment.name), [], [])))
+
+        if released.delete:
+            self._emit(Work("free", free, freed, failed))
+        else:  # Behind any report that is waiting for the log to be read.
+            self._emit(Work(self._lane(shipment), lambda: None, lambda _: self._finish(shipment)))
+
+    def _watch_grace(self, shipment: Shipment) -> None:
+        order = shipment.order
+        if order.release.rule is None or shipment in self._in_grace or not shipment.satisfied():
+            return
+        if not order.grace_ends_us:
+            order.grace_ends_us = self._clock.utc_us + order.release.grace_us
+            self._emit(Post(order.topic, [Satisfied(shipment.name, order.grace_ends_us)]))
+        self._in_grace[shipment] = None
+
+    def _is_grace_over(self, shipment: Shipment) -> bool:
+        order = shipment.order
+        has_none = order.release.rule is not None and not order.release.grace_us
+        return has_none or 0 < order.grace_ends_us <= self._clock.utc_us
+
+    def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
+        source, cargo = shipment.readings, shipment.order.cargo
+        if shipment.packed is None:
+            then(cargo.originals())
+        elif isinstance(source, list):
+            then([reading.original for reading in source])
+        else:
+            failed = partial(self._cannot_recall, shipment)
+            self._emit(Work("free", lambda: [r.original for r in source()], then, failed))
+
+    def _lane(self, shipment: Shipment) -> Lane:
+        return "now" if isinstance(shipment.readings, list) else "free"
+
+    def _cannot_recall(self, shipment: Shipment, error: Exception) -> None:
+        shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
+
+    def _finish(self, shipment: Shipment) -> None:
+        self._forget(shipment)
+        shipment.order.client.closed(shipment.order, shipment.outcome)

@@ -1,0 +1,339 @@
+"""One watch: ships each version of each file once it has settled.
+
+Scanning is the mechanism, and file events only hurry it. What has been shipped is known from the
+log, never from a file's age.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from msgspec import Struct, structs
+
+from bus.clock import Clock
+from bus.streams import Chain, Position, Topic
+from xfer.actions import Emit, Post, Report, Work, ignore
+from xfer.config import Watch
+from xfer.errors import cause, show
+from xfer.events import Displaced, Failed, Noted, Planned
+from xfer.paths import Fingerprint, fingerprint
+from xfer.source import packing
+from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.originals import Original
+from xfer.source.packing import Cargo, Terms
+from xfer.source.scan import LOT_FILES, LOT_NAME_BYTES, report_of
+from xfer.source.shipment import Order, Outcome, Release
+from xfer.source.shipper import Shipper
+
+RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
+_SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
+_WRITER_POLL_S = 1.0
+_GROWING_S, _GROWING_BYTES_PER_S = 10.0, 1e6
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
+_PRUNE_S = 3600.0
+_MOST_HINTS = 2000
+
+
+class _Settling(Struct):
+    original: Original
+    need: Need
+    due_s: float
+    has_waited: bool = False  # It has missed its turn once, so nobody should wait for it.
+    is_blocked: bool = False
+
+
+class _Retry(Struct):
+    due_s: float
+    delay_s: float
+    reason: str
+    version: Fingerprint | None = None
+
+
+class Watcher:
+    def __init__(
+        self,
+        identity: bytes,
+        topic: Topic,
+        shipper: Shipper,
+        synced: Callable[[], dict[Chain, Position]],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._identity, self._topic, self._shipper = identity, topic, shipper
+        self._synced, self._clock, self._emit = synced, clock, emit
+        self._is_working = self._has_more = self._is_stopped = False
+        self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
+        self._hints: set[bytes] = set()
+        self._settling: dict[bytes, _Settling] = {}
+        self._blocked: list[bytes] = []
+        self._poll_at_s = 0.0
+        self._due: list[tuple[float, bytes]] = []
+        # Ordered, but not yet in the log, where a look would find them.
+        self._pending: set[bytes] = set()
+        self._unlogged: dict[Order, list[bytes]] = {}
+        self._logged: list[bytes] = []
+        self._in_hand: Counter[tuple[str, ...]] = Counter()
+        self.orders: dict[Order, None] = {}
+        self._growing: dict[bytes, tuple[float, dict[str, Order]]] = {}
+        self._retries: dict[bytes, _Retry] = {}
+        self._reported: set[tuple[bytes, str]] = set()
+        self._troubles: dict[str, str] = {}
+
+    def configure(self, watch: Watch, looker: Looker) -> None:
+        self.watch, self._looker, self._scan_at_s = watch, looker, 0.0
+        self._settling, self._due = {}, []
+        for order in self.orders:
+            order.release = self._release(order.plan, order.release.delete)
+
+    def adopt(self, plan: Planned, cargo: Cargo, files: int) -> Order:
+        """The order for a shipment that an earlier process left open."""
+        order = self._order(plan, cargo, files or 1, is_due=not self.watch.delete_after_s)
+        if not files:
+            self._await_logging(order, [plan.source])
+        return order
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for order in list(self.orders):
+            self._shipper.cancel(order, "its watch was changed or removed")
+
+    def hint(self, paths: Iterable[bytes] | None) -> None:
+        self._hints.update(paths or ())
+        if paths is None or len(self._hints) > _MOST_HINTS:
+            self._scan_at_s, self._hints = 0.0, set()
+
+    def is_idle(self) -> bool:
+        """Whether all is ordered that can be without waiting for a writer."""
+        is_settling = not all(item.has_waited for item in self._settling.values())
+        return not (self._is_working or is_settling or self._scan_at_s <= self._clock.now_s)
+
+    def tick(self) -> None:
+        now_s = self._clock.now_s
+        for source, retry in self._retries.items():
+            if 0 < retry.due_s <= now_s:
+                retry.due_s = 0.0
+                self.hint([source])
+        if now_s >= self._poll_at_s and self._blocked:
+            self._poll_at_s = now_s + _WRITER_POLL_S
+            for source in self._blocked:
+                if (item := self._settling.get(source)) and item.due_s == float("inf"):
+                    item.due_s = now_s + _WRITER_POLL_S  # So that one that has gone is dropped.
+                    self._settle(item)
+                    self.hint([source])
+            self._blocked = []
+        if now_s >= self._prune_at_s:
+            self._prune_at_s = now_s + _PRUNE_S
+            self._retries = {source: r for source, r in self._retries.items() if r.due_s}
+            self._emit(Work("watch", self._looker.prune, failed=ignore))
+
+    def pump(self) -> None:
+        if self._is_working or self._is_stopped:
+            return
+        self._pending.difference_update(self._logged)  # No look is under way that predates them.
+        self._logged = []
+        now_s = self._clock.now_s
+        if self._due and self._due[0][0] <= now_s:
+            self._confirm()
+        elif now_s >= self._scan_at_s:
+            self._look(None)
+        elif self._hints:
+            self._look(self._hints)
+        elif (
+            self._has_more and not self._due and min(self._in_hand.values(), default=0) < LOT_FILES
+        ):
+            self._has_more, self._scan_at_s = False, min(self._scan_at_s, now_s + 1)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None:
+        for _, orders in self._growing.values() if order.plan.growing else ():
+            if orders.get(sink) is order:
+                del orders[sink]
+        if not confirmed:
+            self._scan_at_s = min(self._scan_at_s, self._clock.now_s + _FIRST_RETRY_S)
+
+    def logged(self, order: Order) -> None:
+        if order in self._unlogged:
+            sources = self._unlogged.pop(order)
+            self._in_hand[order.plan.to] -= len(sources)
+            self._emit(Post(self._topic, then=lambda: self._logged.extend(sources)))
+
+    def closed(self, order: Order, outcome: Outcome) -> None:
+        self.logged(order)
+        del self.orders[order]
+        again = [original.source for original in outcome.changed + outcome.spare]
+        self._emit(Post(self._topic, then=partial(self.hint, again)))
+
+    def progressed(self, sink: str, payload_bytes: int) -> None:
+        self._troubles.pop(sink, None)
+
+    def troubled(self, sink: str, reason: str) -> None:
+        if self._troubles.get(sink) != reason:
+            self._troubles[sink] = reason
+            self._emit(Report("note", f"{sink}: {reason}" if sink else reason))
+
+    def failed(self, failure: Failed) -> None:
+        last = self._retries.get(failure.source)
+        delay_s = min(2 * last.delay_s, _LONGEST_RETRY_S) if last else _FIRST_RETRY_S
+        self._retries[failure.source] = _Retry(self._clock.now_s + delay_s, delay_s, failure.reason)
+        if last is None or last.reason != failure.reason:
+            self._emit(report_of(failure))
+
+    def displaced(self, sink: str, event: Displaced) -> None:
+        """It is in the log, and is no trouble."""
+
+    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
+        """Nothing to count."""
+
+    def _look(self, only: set[bytes] | None) -> None:
+        began_s, looker = self._clock.now_s, self._looker
+
+        def looked(seen: Seen | Exception) -> None:
+            self._is_working = False
+            if only is None and self._scan_at_s:  # Else another was asked for meanwhile.
+                pause_s = max(RESCAN_S, 100 * (self._clock.now_s - began_s))
+                self._scan_at_s = min(self._scan_at_s, self._clock.now_s + min(pause_s, 600))
+            if isinstance(seen, Exception):
+                self._on_unavailable(cause(seen))
+            elif looker is self._looker:
+                self._on_seen(seen)
+
+        self._is_working, self._hints = True, set()
+        if only is None:
+            self._scan_at_s = float("inf")
+        look = partial(looker.look, only, self._pending, self._synced(), self._clock.utc_us)
+        self._emit(Work("watch", look, looked, looked))
+
+    def _on_unavailable(self, reason: str) -> None:
+        if self._troubles.get("") != reason:
+            self._emit(Post(Topic(self._topic.origin), [Noted(reason)]))
+        self.troubled("", reason)
+        self._scan_at_s = self._clock.now_s + _WRITER_POLL_S
+
+    def _on_seen(self, seen: Seen) -> None:
+        now_s = self._clock.now_s
+        if self._troubles.pop("", None):
+            self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
+        if seen.is_short_of_space:
+            self._shipper.hurry(self)
+        self._has_more |= seen.has_more
+        for problem in seen.problems:
+            if (problem.source, problem.reason) not in self._reported:
+                self._reported.add((problem.source, problem.reason))
+                self._emit(Post(self._topic, [problem]))
+                self._emit(report_of(problem))
+        default_s = _REMOTE_SETTLE_S if seen.is_remote else _SETTLE_S
+        settle_s = default_s if self.watch.settle_s is None else self.watch.settle_s
+        for original, need in seen.wanted:
+            source, version = original.source, fingerprint(original.status)
+            before, retry = self._settling.get(source), self._retries.get(source)
+            if retry and retry.due_s:
+                retry.version = retry.version or version
+                if retry.version == version:
+                    continue
+            due_s = now_s + (0 if need.held_by or need.growing else settle_s)
+            has_waited = before is not None and before.has_waited
+            if need.growing:
+                due_s = max(due_s, self._growing.get(source, (0.0,))[0])
+                has_waited = due_s > now_s
+            elif before and fingerprint(before.original.status) == version:
+                due_s = now_s if before.is_blocked else before.due_s
+            self._settle(_Settling(original, need, due_s, has_waited), before)
+
+    def _settle(self, item: _Settling, before: _Settling | None = None) -> None:
+        self._settling[item.original.source] = item
+        if before is None or before.due_s != item.due_s:
+            heapq.heappush(self._due, (item.due_s, item.original.source))
+
+    def _confirm(self) -> None:
+        items: dict[bytes, _Settling] = {}
+        while self._due and self._due[0][0] <= self._clock.now_s and len(items) < MOST_IN_HAND:
+            due_s, source = heapq.heappop(self._due)
+            if (item := self._settling.get(source)) and item.due_s == due_s:
+                items[source] = item
+        looker = self._looker
+
+        def confirmed(results: list[Original | bool]) -> None:
+            self._is_working = False
+            ready: dict[tuple[Need, int, bool], list[Original]] = defaultdict(list)
+            for (source, item), result in zip(items.items(), results, strict=True):
+                if looker is not self._looker or self._is_stopped:
+                    return
+                if isinstance(result, Original):
+                    ready[item.need, result.place.mode, result.kind == "directory"].append(result)
+                if result is True:  # It has a writer, or has changed.
+                    item.has_waited = item.is_blocked = True
+                    item.due_s = float("inf")
+                    self._blocked.append(source)
+                else:
+                    del self._settling[source]
+            for (need, *_), originals in ready.items():
+                self._ship(need, originals)
+
+        self._is_working = True
+        wanted = [(item.original, item.need) for item in items.values()]
+        self._emit(Work("watch", partial(looker.confirm, wanted), confirmed))
+
+    def _ship(self, need: Need, originals: list[Original]) -> None:
+        watch = self.watch
+        originals.sort(key=lambda o: o.status.st_mtime_ns, reverse=watch.newest_first)
+        if not watch.newest_first or len(originals) > LOT_FILES:
+            room = max(0, MOST_IN_HAND - self._in_hand[need.send_to])
+            self._has_more |= len(originals) > room
+            del originals[room:]
+        groups = ([o] for o in originals) if need.growing else _in_shipments(originals)
+        for together in groups:
+            first, sinks = together[0], need.send_to
+            if need.growing:  # A sink that is still getting one version is not sent the next.
+                busy = self._growing.get(first.source, (0.0, {}))[1]
+                sinks = tuple(sink for sink in sinks if sink not in busy)
+                if not sinks:
+                    continue
+            micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
+            rank = -micros if watch.newest_first else micros
+            terms = Terms(self._topic, watch.algorithm, 0, watch.priority, rank)
+            plan = structs.replace(
+                terms.plan(together, sinks, sinks if need.compare else ()),
+                held_by=need.held_by,
+                watch=self._identity,
+                growing=need.growing,
+                stays=need.stays,
+            )
+            order = self._order(
+                plan, packing.cargo(together, need.growing), len(together), need.is_due
+            )
+            order.grace_ends_us = need.grace_ends_us
+            self._await_logging(order, [original.source for original in together])
+            if need.growing:
+                next_s = self._clock.now_s + max(_GROWING_S, first.size / _GROWING_BYTES_PER_S)
+                self._growing[first.source] = (next_s, busy | dict.fromkeys(sinks, order))
+            self._shipper.ship(order)
+
+    def _order(self, plan: Planned, cargo: Cargo, files: int, is_due: bool) -> Order:
+        order = Order(self, self, self._topic, plan, cargo, self._release(plan, is_due), files)
+        self.orders[order] = None
+        return order
+
+    def _await_logging(self, order: Order, sources: list[bytes]) -> None:
+        self._unlogged[order] = sources
+        self._pending.update(sources)
+        self._in_hand[order.plan.to] += len(sources)
+
+    def _release(self, plan: Planned, is_due: bool) -> Release:
+        watch = self.watch
+        if watch.delete_after_s is None or plan.stays:
+            return Release(watch.to)  # No sink is ever skipped.
+        # With a delay, only a later shipment of files that sinks hold already may delete.
+        delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
+        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6))
+
+
+def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:
+    lot: list[Original] = []
+    name_bytes = 0
+    for original in originals:
+        lot.append(original)
+        name_bytes += len(original.source) + len(original.path)
+        if len(lot) >= LOT_FILES or name_bytes > LOT_NAME_BYTES:
+            yield from packing.in_shipments(lot)
+            lot, name_bytes = [], 0
+    yield from packing.in_shipments(lot)

@@ -1,0 +1,54 @@
+"""The handle of a queued packet, and its name in a store."""
+
+import re
+
+from msgspec import Struct
+
+from bus.names import ID, NODE, owner
+
+_NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
+
+
+class Line(Struct, frozen=True):
+    """Packets that may all take the same ways out."""
+
+    sink: str
+    is_cut: bool  # They are our own child packets, and need no splitting for this sink.
+    avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
+
+
+class Queued(Struct, eq=False):
+    shipment: str
+    number: int
+    is_hollow: bool
+    line: Line
+    came_by: tuple[str, ...]
+    size: int
+    priority: int
+    rank: tuple[int, int]  # Within a priority, the lowest goes first.
+    is_waiting: bool = False
+
+    @property
+    def name(self) -> str:
+        form = ".hollow" if self.is_hollow else ""
+        hops = f".hop{len(self.came_by)}" if self.came_by else ""
+        return f"{self.shipment.replace('/', '.')}.{self.number:06d}{form}{hops}"
+
+    @property
+    def sink(self) -> str:
+        return self.line.sink
+
+    @property
+    def origin(self) -> str:
+        return owner(self.shipment)
+
+    def __lt__(self, other: "Queued") -> bool:
+        return self.rank < other.rank
+
+
+def parse_name(name: str) -> tuple[str, int, bool, int] | None:
+    """The shipment, the packet's number, whether it is hollow, and its hops so far."""
+    match = _NAME.fullmatch(name)
+    if not match:
+        return None
+    return f"{match[1]}/{match[2]}", int(match[3]), bool(match[4]), min(int(match[5] or 0), 99)
