@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SCENARIO ?= two-sinks
 VENV := .venv
 BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
@@ -7,7 +8,7 @@ COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 .PHONY: demo test lint bench clean
 
 demo: $(VENV)/.xfer
-	@$(BIN)/python -m scenarios.demo $(if $(DIR),"$$DIR")
+	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto

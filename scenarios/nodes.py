@@ -1,10 +1,12 @@
 """Real nodes: the installed `xfer` command, run as processes on loopback."""
 
 import os
+import secrets
+import socket
 import stat
 import subprocess
 import sys
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,14 @@ import xxhash
 XFER = str(Path(sys.executable).with_name("xfer"))
 
 Argument = str | bytes | Path
+
+
+def free_port() -> int:
+    """Below the ports that the kernel hands out, so that no connection takes it meanwhile."""
+    while True:
+        port = 10_000 + secrets.randbelow(22_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Node:
@@ -46,7 +56,7 @@ class Receiver:
     def __init__(self, node: Node, inbox: Path, *arguments: Argument) -> None:
         self.node, self.inbox, self._arguments = node, inbox, arguments
         self.errors = node.home.with_name(f"{node.home.name}.stderr")
-        self.port = 0
+        self.port = free_port()
         self.start()
 
     def start(self) -> None:
@@ -60,7 +70,6 @@ class Receiver:
             self.invitation = self.process.stdout.readline().strip()
         if not self.invitation:
             raise RuntimeError(f"xfer recv did not start: {self.errors.read_text()}")
-        self.port = int(self.invitation.rpartition(":")[2].partition("/")[0])
 
     def kill(self) -> None:
         self.process.kill()
@@ -74,9 +83,9 @@ class Receiver:
         self.process.wait()
 
 
-def describe(root: Path, times: bool = True) -> dict[bytes, Sequence[object]]:
+def describe(root: Path, times: bool = True) -> dict[bytes, tuple[int, bytes, int]]:
     """Every name under the root with its type, mode, content and mtime, for comparing trees."""
-    found: dict[bytes, Sequence[object]] = {}
+    found: dict[bytes, tuple[int, bytes, int]] = {}
     top = bytes(root)
     pending = [top]
     while pending:

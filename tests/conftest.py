@@ -6,9 +6,10 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from scenarios import network
 from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
-from tests.support import as_ordinary_user
+from tests.support import as_ordinary_user, wait_until, write
 
 settings.register_profile("xfer", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("xfer")
@@ -71,18 +72,68 @@ class Network:
         return json.loads(result.stdout)
 
     def events(self, verb, node=None):
-        lines = (node or self.summit).run("log", "--json").stdout.splitlines()
-        return [event for event in map(json.loads, lines) if event["event"] == verb]
+        return events(node or self.summit, verb)
 
 
 @pytest.fixture
 def net(tmp_path):
     with ExitStack() as stack:
-        network = Network(tmp_path, stack)
-        yield network
+        yield Network(tmp_path, stack)
     for errors in tmp_path.glob("*.stderr"):
         assert "Traceback" not in errors.read_text(), errors.read_text()
     shutil.rmtree(tmp_path, ignore_errors=True)  # Some tests leave gigabytes.
+
+
+class Site(network.Network):
+    def put(self, path, content=b"data"):
+        """Make a file elsewhere and rename it into place, as a careful producer does."""
+        draft, file = write(self.root / "draft", content), self.root / path
+        content = draft.read_bytes()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.rename(file)
+        return content
+
+    def held(self, directory):
+        top = self.root / directory
+        return {str(file.relative_to(top)): file.read_bytes() for file in self.files(directory)}
+
+    def edit(self, name, old, new):
+        assert old in self.texts[name]
+        self.configure(name, self.texts[name].replace(old, new))
+
+    def events(self, verb, name="summit"):
+        return events(self.nodes[name], verb)
+
+    def await_said(self, name, text):
+        wait_until(lambda: text in self.said(name))
+
+    def await_files(self, directory, count):
+        wait_until(lambda: len(self.files(directory)) == count)
+
+    def await_freed(self):
+        self.await_files("summit/out", 0)
+        wait_until(lambda: not self.queued() and not list(self.root.glob("*/*/.xfer/*/*")))
+
+
+def events(node, verb):
+    lines = node.run("log", "--json").stdout.splitlines()
+    return [event for event in map(json.loads, lines) if event["event"] == verb]
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Makes standing nodes from a scenario's files, and more given by name. None is started."""
+    with ExitStack() as stack:
+
+        def make(scenario, **more):
+            texts = network.configurations(scenario) | more
+            return stack.enter_context(Site(tmp_path, texts, preexec_fn=as_ordinary_user))
+
+        yield make
+    for errors in tmp_path.glob("*.stderr"):
+        print(errors.name, errors.read_text()[-3000:], sep="\n")
+        assert "Traceback" not in errors.read_text()
+    shutil.rmtree(tmp_path, ignore_errors=True)
 
 
 @pytest.fixture

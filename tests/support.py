@@ -10,6 +10,7 @@ from msgspec import structs
 
 from bus.keys import SecretKey
 from bus.streams import Topic
+from scenarios.network import wait_until as wait_until
 from xfer.packet.manifest import header_of
 from xfer.source import packing
 from xfer.source.originals import find_roots
@@ -39,14 +40,6 @@ def write(path, content=b"data", mode=None):
     if mode is not None:
         path.chmod(mode)
     return path
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return result
 
 
 def one_line(result, status):

@@ -1,0 +1,86 @@
+"""Carried disks."""
+
+import shutil
+
+import pytest
+
+from tests.support import MIB, one_line, wait_until
+
+
+@pytest.fixture
+def ship(site):
+    ship = site("ship-with-disk")
+    (ship.root / "disk").mkdir()
+    return ship
+
+
+def carry(ship, *names, disk="disk"):
+    for name in names:
+        result = ship.nodes[name].run("carry", ship.root / disk)
+        assert result.returncode == 0 and "safe to unplug" in result.stdout, result.stderr
+    return result.stdout
+
+
+def cargo(ship, large=120 * MIB):
+    return {name: ship.put(f"summit/out/{name}", size) for name, size in (("a", 9), ("d/b", large))}
+
+
+def test_with_no_link_and_no_running_node_a_round_trip_frees_the_originals(ship):
+    sent = cargo(ship)
+    carry(ship, "summit", "archive")
+    assert ship.held("archive/in") == ship.held("summit/out") == sent
+    carry(ship, "summit")
+    assert not ship.files("summit/out") and not list(ship.root.glob("disk/*/*.jar"))
+
+
+def test_only_urgent_files_take_the_thin_link_and_a_disk_on_its_way_is_not_loaded_again(ship):
+    sent = cargo(ship, 20 * MIB)
+    ship.start()
+    sent["x.alert"] = ship.put("summit/out/x.alert")
+    ship.await_files("archive/in", 1)
+    carry(ship, "summit")
+    wait_until(lambda: len(ship.events("holds")) >= 2)
+    (ship.root / "second").mkdir()
+    assert "; loaded 0 packets" in carry(ship, "summit", disk="second")
+    carry(ship, "archive")
+    ship.await_freed()  # The receipts take the link.
+    assert ship.held("archive/in") == sent
+
+
+@pytest.mark.parametrize("loser", ["summit", "archive"])
+def test_a_lost_disk_loses_nothing(ship, loser):
+    sent = cargo(ship, 20 * MIB)
+    carry(ship, *["summit", "archive"][: 1 + (loser == "archive")])
+    shutil.rmtree(ship.root / "disk")
+    (ship.root / "disk").mkdir()
+    assert ship.held("summit/out") == sent
+    carry(ship, "summit", "archive", "summit", "archive", "summit")
+    assert ship.held("archive/in") == sent and not ship.files("summit/out")
+
+
+def test_a_file_larger_than_the_disk_goes_over_several_trips(small_disk, ship):
+    small_disk("small", 40 * MIB)
+    sent = cargo(ship, 70 * MIB)
+    assert "The disk is full" in carry(ship, "summit", disk="small")
+    carry(ship, *["archive", "summit"] * 3, disk="small")
+    assert ship.held("archive/in") == sent and not ship.files("summit/out")
+
+
+def test_a_damaged_packet_on_the_disk_is_named_and_comes_again(ship):
+    sent = cargo(ship, 20 * MIB)
+    carry(ship, "summit")
+    jar = sorted(ship.root.glob("disk/*/*.jar"))[1]
+    jar.write_bytes(jar.read_bytes()[:-100])
+    assert "damaged packet" in one_line(ship.nodes["archive"].run("carry", ship.root / "disk"), 1)
+    carry(ship, *["summit", "archive"] * 2, "summit")
+    assert ship.held("archive/in") == sent and not ship.files("summit/out")
+
+
+def test_carry_names_what_is_wrong(ship):
+    summit = ship.nodes["summit"]
+    assert "not a directory" in one_line(summit.run("carry", ship.root / "unmounted"), 1)
+    (ship.root / "disk").chmod(0o555)
+    result = summit.run("carry", ship.root / "disk")
+    assert "Permission denied" in one_line(result, 1) and "safe" not in result.stdout
+    ship.edit("summit", "disk = true", "")
+    assert "disk = true" in one_line(summit.run("carry", ship.root / "disk"), 2)

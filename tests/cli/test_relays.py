@@ -1,0 +1,407 @@
+"""Standing nodes with relays between them."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from scenarios.network import configurations
+from scenarios.proxy import UP
+from tests.support import MIB, one_line, wait_until, write
+
+
+def night(site, large=30 * MIB):
+    files = {f"frames/{number}.fits": 5000 for number in range(30)} | {"large.fits": large}
+    return {name: site.put(f"summit/out/{name}", size) for name, size in files.items()}
+
+
+def journey(site, name, node="summit"):
+    (story,) = json.loads(site.nodes[node].run("trace", "--json", name).stdout)
+    return [(step["node"], step["event"]) for step in story["steps"]]
+
+
+def delivered_once(site, sink, sent):
+    assert site.held(f"{sink}/in") == sent
+    receipts = {
+        event["shipment"] for event in site.events("receipt", sink) if event["node"] == sink
+    }
+    lines = [event for event in site.events("file") if event["shipment"] in receipts]
+    assert sorted(event["path"] for event in lines if event["kind"] == "file") == sorted(sent)
+
+
+def test_a_sink_that_is_down_delays_no_other_and_keeps_the_originals(site):
+    site = site("two-sinks")
+    sent = night(site, 120 * MIB)
+    site.start("summit", "base", "archive")
+    wait_until(lambda: len(site.files("archive/in")) == len(sent))
+    wait_until(
+        lambda: (
+            sum(jar.stat().st_size for jar in site.root.glob("base/queue/mirror/*.jar")) > 120 * MIB
+        )
+    )
+    assert site.held("archive/in") == site.held("summit/out") == sent
+    assert (
+        "waiting for a receipt from mirror"
+        in site.nodes["summit"].run("trace", "large.fits").stdout
+    )
+    site.start("mirror")
+    site.await_freed()
+    delivered_once(site, "mirror", sent)
+    wait_until(lambda: ("summit", "deleted") in journey(site, "large.fits"))
+    hops = [
+        step for step in journey(site, "large.fits") if step[1] in ("relayed", "receipt", "deleted")
+    ]
+    assert hops == [
+        ("base", "relayed"),
+        ("archive", "receipt"),
+        ("mirror", "receipt"),
+        ("summit", "deleted"),
+    ]
+
+
+def test_a_packet_crosses_a_shared_link_once(site):
+    site = site("broadcast")
+    proxy = site.proxy("summit", 7001)
+    site.start()
+    wait_until(lambda: site.said("base").count("linked") == 4)
+    sent = night(site, 100 * MIB)
+    site.await_freed()
+    assert all(site.held(f"{sink}/in") == sent for sink in ("archive", "mirror", "cloud"))
+    assert proxy.passed[UP] < 110 * MIB
+
+
+@pytest.mark.parametrize("sink_is_up", [True, False])
+def test_a_relay_that_is_killed_and_wiped_loses_nothing(site, sink_is_up):
+    site = site("two-sinks")
+    onward = site.proxy("base", 7002)
+    onward.hold(UP, 20 * MIB)
+    sent = night(site, 60 * MIB)
+    site.start("summit", "base", "mirror", *["archive"] * sink_is_up)
+
+    def queued():
+        return sum(jar.stat().st_size for jar in site.root.glob("base/queue/archive/*.jar"))
+
+    wait_until(lambda: len(site.files("mirror/in")) == len(sent) and queued() > 30 * MIB)
+    site.stop("base", signal.SIGKILL)
+    for part in ("queue", "log"):
+        shutil.rmtree(site.root / "base" / part)
+    onward.cut()
+    site.start("base")
+    if not sink_is_up:
+        wait_until(lambda: queued() > 60 * MIB)
+        site.start("archive")
+    site.await_freed()
+    delivered_once(site, "archive", sent)
+    delivered_once(site, "mirror", sent)
+
+
+def test_links_need_never_be_up_together_and_nothing_is_sent_twice(site):
+    site = site("relay-chain")
+    first, sent = site.proxy("summit", 7001), night(site)
+    site.start("summit", "base")
+    wait_until(lambda: len({event["shipment"] for event in site.events("sent")}) == 2)
+    wait_until(lambda: not list(site.root.glob("summit/queue/*/*.jar")))
+    for leaving, coming, is_done in [
+        ("summit", "city", lambda: not list(site.root.glob("base/queue/*/*.jar"))),
+        ("base", "archive", lambda: len(site.events("receipt", "city")) >= 2),
+        ("archive", "base", lambda: len(site.events("receipt", "base")) >= 2),
+        ("city", "summit", lambda: not site.files("summit/out")),
+    ]:
+        assert site.stop(leaving) == 0
+        site.start(coming)
+        wait_until(is_done)
+    delivered_once(site, "archive", sent)
+    assert first.passed[UP] < 33 * MIB
+
+
+@pytest.mark.parametrize(("dialler", "port"), [("summit", 7001), ("summit", 7002), ("south", 7003)])
+def test_one_file_takes_two_routes_and_cutting_either_loses_nothing(site, dialler, port):
+    site = site("two-routes")
+    proxy = site.proxy(dialler, port)
+    site.start()
+    wait_until(lambda: site.said("archive").count("linked") == 2)
+    proxy.hold(UP, 10 * MIB)
+    sent = {"a": site.put("summit/out/a", 100 * MIB)}
+    wait_until(lambda: proxy.passed[UP] >= 10 * MIB)
+    proxy.close()
+    site.await_freed()
+    delivered_once(site, "archive", sent)
+
+
+def test_a_fallback_is_used_only_while_the_usual_route_is_down(site):
+    site = site("two-routes")
+    site.edit("summit", 'via = ["north", "south"]', 'via = ["north"]\nfallback = ["south"]')
+    spare = site.proxy("summit", 7002)
+    site.start()
+    site.await_said("north", "archive: linked")
+    site.put("summit/out/first", 20 * MIB)
+    site.await_freed()
+    assert spare.passed[UP] < MIB
+    site.stop("north")
+    site.put("summit/out/second", 2 * MIB)
+    site.await_freed()
+    assert spare.passed[UP] > 2 * MIB and len(site.files("archive/in")) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (('address = "127.0.0.1:7002"', 'via = ["base"]'), "city: the route to archive is a loop"),
+        (("[peers.archive]", "[peers.other]"), "city: there is no route to archive"),
+    ],
+)
+def test_a_loop_or_a_missing_route_is_reported_at_the_origin_until_it_is_mended(
+    site, change, cause
+):
+    site = site("relay-chain")
+    sound = site.texts["city"]
+    site.edit("city", *change)
+    site.start("summit", "base", "city")
+    site.put("summit/out/a")
+    site.await_said("summit", cause)
+    assert cause.removeprefix("city: ") in site.nodes["summit"].run("trace", "a").stdout
+    assert site.files("summit/out") and not list(site.root.glob("city/queue/*/*"))
+    site.configure("city", sound)
+    site.processes["city"].send_signal(signal.SIGHUP)
+    site.start("archive")
+    site.await_freed()
+
+
+def test_f3_only_the_failing_sinks_own_receipt_frees_the_original(site):
+    site = site("two-sinks")
+    site.start()
+    (site.root / "mirror/in").chmod(0o555)
+    site.put("summit/out/a")
+    wait_until(lambda: len(site.events("refused")) >= 2)
+    assert {event["node"] for event in site.events("refused")} == {"mirror"}
+    assert "mirror refused it: Permission denied" in site.said("summit") and site.files(
+        "summit/out"
+    )
+    (site.root / "archive/in/a").unlink()  # A consumer takes it, and must not get it again.
+    (site.root / "mirror/in").chmod(0o755)
+    site.await_freed()
+    assert (site.held("mirror/in"), site.held("archive/in")) == ({"a": b"data"}, {})
+
+
+def test_a_weaker_rule_frees_the_disk_only_after_the_grace_and_logs_who_was_skipped(site):
+    site = site("broadcast")
+    site.start("summit", "base", "archive")
+    site.put("summit/out/a")
+    site.await_files("archive/in", 1)
+    assert not site.events("satisfied")
+    site.start("mirror")
+    wait_until(lambda: site.events("satisfied"))
+    assert site.files("summit/out")
+    site.stop("summit")
+    site.edit(
+        "summit", 'name = "summit"', 'name = "summit"\nmin_free = "1000T"'
+    )  # The disk runs short.
+    site.start("summit")
+    site.await_freed()
+    assert site.events("released")[0]["skipped"] == "cloud"
+
+
+def test_the_grace_ends_by_itself_but_never_for_files_that_are_kept(site):
+    site = site("broadcast")
+    kept = (
+        site.texts["summit"]
+        .partition("[[watch]]")[2]
+        .replace('"out"', '"kept"')
+        .replace('"delete"', '"keep"')
+    )
+    site.configure("summit", f"{site.texts['summit']}[[watch]]{kept}".replace('"1d"', '"1s"'))
+    site.start("summit", "base", "archive", "mirror")
+    site.put("summit/kept/k")
+    site.await_files("mirror/in", 1)
+    site.put("summit/out/a")
+    site.await_files("summit/out", 0)
+    site.start("cloud")
+    site.await_freed()
+    assert list(site.held("cloud/in")) == ["k"]
+
+
+def test_f18_a_half_open_link_is_noticed_and_replaced(site):
+    site = site("single-hop")
+    proxy = site.proxy("summit", 7001)
+    site.start()
+    proxy.hold(UP, 10 * MIB)
+    sent = {"a": site.put("summit/out/a", 30 * MIB)}
+    wait_until(lambda: proxy.passed[UP] >= 10 * MIB)
+    proxy.silence()
+    proxy.release()
+    site.await_freed()
+    assert "silent" in site.events("disconnected")[0]["reason"]
+    proxy.silence()
+    site.stop("summit", signal.SIGKILL)
+    sent["b"] = site.put("summit/out/b")
+    site.start("summit")
+    site.await_freed()
+    delivered_once(site, "archive", sent)
+
+
+@pytest.mark.parametrize(
+    ("node", "restarts"), [("base", False), ("base", True), ("summit", False), ("summit", True)]
+)
+def test_f20_a_truncated_packet_and_a_blocked_name_stop_no_other_file(site, node, restarts):
+    site = site("two-sinks")
+    site.edit("summit", '["archive", "mirror"]', '["archive"]')
+    sent = {f"{number:02d}": site.put(f"summit/out/{number:02d}", 200_000) for number in range(100)}
+    obstacle = site.root / "archive/in/00"
+    obstacle.mkdir(parents=True)
+    site.start(*{"summit", node})
+    wait_until(lambda: len(list(site.root.glob(f"{node}/queue/archive/*.jar"))) == 3)
+    if restarts:
+        site.stop(node)
+    jar = sorted(site.root.glob(f"{node}/queue/archive/*.jar"))[1]
+    jar.write_bytes(jar.read_bytes()[:-1000])
+    site.start(*(name for name in ("summit", "base", "archive") if name not in site.processes))
+    site.await_files("summit/out", 1)
+    assert "cut short" in site.events("dropped")[0]["reason"] and "Is a directory" in site.said(
+        "summit"
+    )
+    obstacle.rmdir()
+    site.await_freed()
+    assert site.held("archive/in") == sent
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_f21_a_late_attempt_on_another_route_changes_nothing(site, finishes):
+    site = site("two-routes")
+    late = site.proxy("north", 7003)
+    late.hold(UP, 100_000)
+    site.start("summit", "north", "archive")
+    site.await_said("north", "archive: linked")
+    sent = {"a": site.put("summit/out/a", 2 * MIB)}
+    wait_until(lambda: late.passed[UP] >= 100_000)
+    site.processes["north"].send_signal(signal.SIGSTOP)
+    site.start("south")
+    site.await_files("summit/out", 0)
+    before = (site.root / "archive/in/a").stat()
+    late.release() if finishes else late.cut()
+    site.processes["north"].send_signal(signal.SIGCONT)
+    wait_until(lambda: site.events("released", "north"))
+    site.await_freed()
+    after = (site.root / "archive/in/a").stat()
+    assert (before.st_ino, before.st_ctime_ns) == (after.st_ino, after.st_ctime_ns)
+    delivered_once(site, "archive", sent)
+
+
+def test_a_cut_inside_a_packet_loses_only_what_was_in_flight(site):
+    site = site("single-hop")
+    proxy = site.proxy("summit", 7001, bytes_per_s=2e6)
+    sent = {"a": site.put("summit/out/a", 6 * MIB)}
+    site.start()
+    for cut_at in (2, 4):
+        wait_until(lambda cut_at=cut_at: proxy.passed[UP] > cut_at * MIB)
+        proxy.cut()
+    site.await_freed()
+    assert site.held("archive/in") == sent and proxy.passed[UP] < 7.5 * MIB
+
+
+def test_an_urgent_file_overtakes_bulk_data_inside_a_packet(site):
+    site = site("single-hop")
+    urgent = '[[watch]]\ndir = "urgent"\nto = "archive"\nsettle = "0s"\npriority = 9\n'
+    site.configure("summit", site.texts["summit"].replace('7001"', '7001"\nrate = "200k"') + urgent)
+    proxy = site.proxy("summit", 7001)
+    site.put("summit/out/bulk", 150 * MIB)
+    site.start()
+    wait_until(lambda: proxy.passed[UP] > 100_000)
+    site.put("summit/urgent/alert", 100_000)
+    site.await_files("archive/in", 1)
+    assert proxy.passed[UP] < 8 * MIB
+
+
+def test_senders_to_one_sink_learn_nothing_of_each_other_but_a_monitor_does(site):
+    texts = configurations("two-sinks")
+    monitor = 'name = "noc"\n[peers.base]\nkey = "KEY OF base"\naddress = "127.0.0.1:7001"\n'
+    site = site("two-sinks", ship=texts["summit"].replace("summit", "ship"), noc=monitor)
+    for name in ("base", "archive", "mirror"):
+        site.edit(name, "[peers.summit]", '[peers.ship]\nkey = "KEY OF ship"\n[peers.summit]')
+    for name in ("archive", "mirror"):
+        site.edit(
+            name, 'dir = "in"\nfrom = ["summit"]', 'dir = "in/{from}"\nfrom = ["summit", "ship"]'
+        )
+    site.edit("base", "[peers.ship]", '[peers.noc]\nkey = "KEY OF noc"\n[peers.ship]')
+    site.edit(
+        "summit",
+        "[peers.base]",
+        'monitors = ["noc"]\n[peers.noc]\nkey = "KEY OF noc"\nvia = "base"\n[peers.base]',
+    )
+    site.start()
+    for name in ("summit", "ship"):
+        site.put(f"{name}/out/secret-of-{name}")
+        site.await_files(f"{name}/out", 0)
+    wait_until(lambda: site.events("deleted", "noc"))
+    assert list(site.held("archive/in")) == ["ship/secret-of-ship", "summit/secret-of-summit"]
+    assert ("archive", "receipt") in journey(site, "secret-of-summit", "noc")
+    for name, other in (("summit", "ship"), ("ship", "summit"), ("noc", "ship")):
+        stored = b"".join(file.read_bytes() for file in site.files(name) if file.is_file())
+        assert f"secret-of-{other}".encode() not in stored and f" {other} ".encode() not in stored
+
+
+def test_an_origin_without_an_inbox_is_told_so(site):
+    site = site("two-sinks")
+    site.edit("mirror", 'from = ["summit"]', 'from = ["base"]')
+    site.start()
+    site.put("summit/out/a")
+    site.await_said("summit", "mirror: it has no inbox for summit")
+    assert site.files("summit/out") and not site.files("mirror/in")
+
+
+@pytest.mark.parametrize("spool", ["memory", "10M"])
+def test_a_full_spool_holds_up_no_live_sink(site, spool):
+    site = site("two-sinks")
+    site.edit("base", 'name = "base"', f'name = "base"\nspool = "{spool}"')
+    sent = night(site, 150 * MIB)
+    site.start("summit", "base", "archive")
+    wait_until(lambda: len(site.files("archive/in")) == len(sent))
+    assert sum(jar.stat().st_size for jar in site.root.glob("base/queue/*/*.jar")) <= 10e6 * (
+        spool != "memory"
+    )
+    site.start("mirror")
+    site.await_freed()
+    delivered_once(site, "mirror", sent)
+
+
+def test_packets_nest_three_deep_and_a_parents_release_frees_its_children(site):
+    site = site("nested-split")
+    site.put("summit/out/a", 3 * MIB)
+    site.start("summit", "north", "south")
+    wait_until(lambda: list(site.root.glob("[ns]o*th/queue/city/*.jar")))
+    assert max(len(event.get("inherits", "").split(",")) for event in site.events("planned")) == 3
+    jar = next(site.root.glob("[ns]o*th/queue/city/*.jar"))
+    (packet,) = json.loads(site.nodes["summit"].run("inspect", "--json", jar).stdout)
+    assert packet["names"][-1] == site.events("file")[0]["shipment"] and len(packet["names"]) == 3
+    site.configure("summit", site.texts["summit"].partition("[[watch]]")[0])
+    site.processes["summit"].send_signal(signal.SIGHUP)  # Its watch has gone, so it cancels.
+    wait_until(lambda: not site.queued())
+    assert site.files("summit/out")
+
+
+def test_a_split_hop_survives_the_loss_of_its_far_end(site):
+    site = site("nested-split")
+    proxy = site.proxy("city", 7004)
+    proxy.hold(UP, 12 * MIB)
+    sent = night(site)
+    site.start()
+    wait_until(lambda: proxy.passed[UP] >= 12 * MIB)
+    for name in ("archive", "city"):
+        site.stop(name, signal.SIGKILL)
+    proxy.cut()
+    site.start("archive", "city")
+    site.await_freed()
+    delivered_once(site, "archive", sent)
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_send_goes_through_the_configured_relays(site, tmp_path, is_running):
+    site = site("two-sinks")
+    site.start("base", "archive", "mirror", *["summit"] * is_running)
+    sent = {"d/a": write(tmp_path / "d/a", 20 * MIB).read_bytes()}
+    arguments = ("send", "d", "--to", "archive", "--to", "mirror")
+    result = site.nodes["summit"].run(*arguments, cwd=tmp_path)
+    assert result.returncode == 0 and not result.stderr and "sent 1 file" in result.stdout
+    assert site.held("archive/in") == site.held("mirror/in") == sent
+    result = site.nodes["summit"].run(*arguments, "missing", "--move", cwd=tmp_path)
+    assert "No such file" in one_line(result, 1) and not (tmp_path / "d").exists()

@@ -1,0 +1,317 @@
+"""Watched directories, and the running of a standing node."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import MIB, one_line, wait_until, write
+
+
+@pytest.fixture
+def hop(site):
+    hop = site("single-hop")
+    hop.edit("summit", 'settle = "1s"', 'settle = "0s"')
+    return hop
+
+
+def shipped(hop):
+    return [event["path"] for event in hop.events("file") if event["kind"] != "directory"]
+
+
+def sync_point(hop, name="marker"):
+    """Once this has arrived, the node has looked at all that came before."""
+    hop.put(f"summit/out/{name}")
+    wait_until((hop.root / "archive/in" / name).exists)
+
+
+@pytest.mark.parametrize("settle", ["0s", "1s"])
+def test_a_file_waits_for_its_writer(hop, settle):
+    hop.edit("summit", 'settle = "0s"', f'settle = "{settle}"')
+    hop.start()
+    with (hop.root / "summit/out/a").open("wb", buffering=0) as file:
+        file.write(b"half")
+        sync_point(hop)
+        assert shipped(hop) == ["marker"]
+        file.write(b" and half")
+    hop.await_freed()
+    assert hop.held("archive/in")["a"] == b"half and half" and shipped(hop) == ["marker", "a"]
+
+
+def test_a_file_waits_until_it_has_settled(hop):
+    quick = '[[watch]]\ndir = "quick"\nto = "archive"\nsettle = "0s"\n'
+    hop.configure("summit", hop.texts["summit"].replace('"0s"', '"1h"') + quick)
+    hop.put("summit/out/a")
+    hop.start()
+    hop.put("summit/quick/b")
+    hop.await_files("archive/in", 1)
+    assert shipped(hop) == ["b"]
+
+
+@pytest.mark.parametrize("loses_index", [False, True])
+def test_each_version_of_a_kept_file_ships_once_though_a_consumer_takes_it(hop, loses_index):
+    hop.edit("summit", '"delete"', '"keep"')
+    hop.start()
+    hop.put("summit/out/a", b"first")
+    wait_until(lambda: hop.events("released"))
+    (hop.root / "archive/in/a").unlink()
+    hop.stop("summit", signal.SIGKILL)
+    if loses_index:
+        shutil.rmtree(hop.root / "summit/index")
+    os.link(hop.root / "summit/out/a", hop.root / "moves its ctime")
+    hop.start("summit")
+    sync_point(hop)
+    status = (hop.root / "summit/out/a").stat()
+    write(hop.root / "summit/out/a", b"other")
+    os.utime(hop.root / "summit/out/a", ns=(0, status.st_mtime_ns))
+    wait_until(lambda: hop.held("archive/in").get("a") == b"other")
+    assert shipped(hop)[:3] == ["a", "marker", "a"] and len(hop.files("summit/out")) == 2
+
+
+def test_a_growing_file_ships_what_it_holds_and_is_never_deleted(hop):
+    hop.edit("summit", "after =", 'growing = ["*.log"]\nafter =')
+    hop.start()
+    with (hop.root / "summit/out/night.log").open("wb", buffering=0) as file:
+        for content in (b"dusk\n", b"dusk\ndawn\n"):
+            file.write(content[file.tell() :])
+            wait_until(lambda content=content: hop.held("archive/in") == {"night.log": content})
+    sync_point(hop)
+    hop.await_files("summit/out", 1)
+    assert list(hop.held("summit/out")) == ["night.log"]
+
+
+def test_deleting_can_wait(hop):
+    hop.edit("summit", '"delete"', '{ delete = "1h" }')
+    hop.start()
+    hop.put("summit/out/a")
+    wait_until(lambda: hop.events("released"))
+    (hop.root / "archive/in/a").unlink()
+    hop.processes["summit"].send_signal(signal.SIGHUP)
+    sync_point(hop)
+    assert len(hop.files("summit/out")) == 2
+    hop.edit("summit", '"1h"', '"1s"')
+    hop.processes["summit"].send_signal(signal.SIGHUP)
+    hop.await_freed()
+    assert list(hop.held("archive/in")) == ["marker"]
+
+
+@pytest.mark.parametrize("is_other_disk", [False, True])
+def test_released_files_can_be_moved_and_overwrite_nothing(small_disk, hop, is_other_disk):
+    sent = small_disk("sent", 10 * MIB) if is_other_disk else hop.root / "sent"
+    hop.edit("summit", '"delete"', f'{{ move = "{sent}" }}')
+    hop.start()
+    for content in (b"first", b"second"):
+        hop.put("summit/out/d/a", content)
+        hop.await_freed()
+    assert hop.held("sent") == {"d/a": b"first", "d/a.~1~": b"second"}
+
+
+def test_a_file_belongs_to_the_deepest_watch_and_then_the_first_that_matches(site):
+    site = site("two-sinks")
+    watches = """[[watch]]\ndir = "out"\nto = "archive"\ninclude = ["*.fits"]\nexclude = ["skip"]\nsettle = 0
+[[watch]]\ndir = "out"\nto = "mirror"\nexclude = ["*.tmp", "logs/old"]\nsettle = 0
+[[watch]]\ndir = "out/deep"\nto = "mirror"\nexclude = ["x.*"]\nsettle = 0"""
+    site.configure("summit", site.texts["summit"].partition("[[watch]]")[0] + watches)
+    for name in (
+        "a.fits",
+        "skip/b.fits",
+        "c.txt",
+        "d.tmp",
+        "logs/old/e",
+        "deep/f.fits",
+        "deep/x.fits",
+    ):
+        site.put(f"summit/out/{name}")
+    (site.root / "summit/out/empty").mkdir()
+    site.start()
+    site.await_files("mirror/in", 3)
+    site.await_files("archive/in", 1)
+    wait_until((site.root / "mirror/in/empty").is_dir)
+    assert list(site.held("mirror/in")) == ["c.txt", "f.fits", "skip/b.fits"]
+    assert sorted(shipped(site)) == ["a.fits", "c.txt", "f.fits", "skip/b.fits"]
+
+
+@pytest.mark.parametrize("order", ["oldest", "newest"])
+def test_a_backlog_goes_in_the_order_asked_for(hop, order):
+    hop.edit("summit", "after =", f'order = "{order}"\nafter =')
+    hop.edit("summit", '7001"', '7001"\nrate = "20M"')
+    for name, age in (("b", 1), ("c", 3), ("a", 2)):
+        hop.put(f"summit/out/{name}", 5 * MIB)
+        os.utime(hop.root / "summit/out" / name, (0, 1000 - age))
+    hop.start("summit")
+    wait_until(lambda: len(hop.queued()) == 3)
+    hop.start("archive")
+    hop.await_freed()
+    names = {event["shipment"]: event["path"] for event in hop.events("file")}
+    arrived = "".join(names[event["shipment"]] for event in hop.events("received"))
+    assert arrived == {"oldest": "cab", "newest": "bac"}[order]
+
+
+def test_f1_a_watch_on_the_inbox_that_it_sends_to_deletes_nothing(hop):
+    hop.edit("archive", 'dir = "in"', 'dir = "../summit/out"')
+    hop.start("archive")
+    hop.put("summit/out/a")
+    hop.start("summit")
+    hop.await_said("summit", "the very inbox")
+    assert hop.held("summit/out") == {"a": b"data"}
+
+
+def test_f5_the_watched_directory_disappears(hop):
+    out = hop.root / "summit/out"
+    hop.put("summit/out/pending")
+    hop.start("summit")
+    wait_until(hop.queued)
+    out.rename(hop.root / "away")
+    hop.put("summit/out/on-the-stand-in")
+    hop.await_said("summit", "is unavailable")
+    hop.start("archive")
+    hop.await_files("archive/in", 1)
+    assert "unavailable" in hop.events("noted")[0]["text"]
+    out.rename(hop.root / "stand-in")
+    (hop.root / "away").rename(out)
+    hop.await_freed()
+    assert list(hop.held("archive/in")) == ["pending"] and hop.files("stand-in")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_f5_the_inbox_disappears(hop, restarts):
+    inbox = hop.root / "archive/in"
+    hop.start()
+    inbox.rename(hop.root / "away")
+    inbox.mkdir()
+    if restarts:
+        hop.stop("archive")
+        hop.start("archive")
+    hop.put("summit/out/a")
+    hop.await_said("summit", "mount it again")
+    assert not os.listdir(inbox) and hop.files("summit/out")
+    (hop.root / "away").rename(inbox)
+    hop.await_freed()
+    assert list(hop.held("archive/in")) == ["a"]
+
+
+def test_f9_more_files_than_the_kernel_has_room_for_events(hop):
+    hop.start()
+    sync_point(hop)
+    limit = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    names = [f"{n % 3}/{n}" if n % 2 else f"{n}.dat" for n in range(min(limit, 16384) + 2000)]
+    hop.processes["summit"].send_signal(signal.SIGSTOP)
+    for name in names:
+        write(hop.root / "summit/out" / name)
+    hop.processes["summit"].send_signal(signal.SIGCONT)
+    hop.await_freed()
+    assert sorted(shipped(hop)) == sorted(hop.held("archive/in")) == sorted([*names, "marker"])
+
+
+def test_f10_a_directory_is_moved_in(hop):
+    hop.start()
+    for name in ("a", "b/c", "b/d/e"):
+        write(hop.root / "tree" / name)
+    (hop.root / "tree").rename(hop.root / "summit/out/tree")
+    hop.await_freed()
+    hop.put("summit/out/tree/b/d/late")
+    hop.await_freed()
+    assert (
+        sorted(shipped(hop))
+        == list(hop.held("archive/in"))
+        == ["tree/a", "tree/b/c", "tree/b/d/e", "tree/b/d/late"]
+    )
+
+
+def test_f11_no_events_at_all(hop):
+    shim = write(
+        hop.root / "shim/watchfiles.py", b"Change = None\ndef watch(*_, **__): raise OSError"
+    )
+    hop.nodes["summit"]._options["env"] = os.environ | {"PYTHONPATH": str(shim.parent)}
+    hop.put("summit/out/first")
+    hop.start()
+    hop.await_freed()
+    hop.put("summit/out/second")
+    hop.await_freed()
+    assert shipped(hop) == ["first", "second"]
+
+
+def test_f12_written_under_a_temporary_name(hop):
+    hop.start()
+    for content in (b"first", b"second"):
+        draft = write(hop.root / "summit/out/a.dat.tmp", content)
+        sync_point(hop, content.decode())
+        draft.rename(draft.with_suffix(""))
+        hop.await_freed()
+        assert hop.held("archive/in")["a.dat"] == content
+    assert shipped(hop) == ["first", "a.dat", "second", "a.dat"]
+
+
+def test_f13_age_never_decides_what_has_been_handled(hop):
+    def move_in_old(name):
+        os.utime(write(hop.root / name), (0, 1e9))
+        (hop.root / name).rename(hop.root / "summit/out" / name)
+
+    hop.start()
+    sync_point(hop)
+    move_in_old("old")
+    hop.await_freed()
+    assert hop.stop("summit") == 0
+    move_in_old("older")
+    hop.start("summit")
+    hop.await_freed()
+    assert shipped(hop) == ["marker", "old", "older"]
+
+
+@pytest.mark.parametrize(("conflict", "held"), [("replace", b"ours"), ("refuse", b"theirs")])
+def test_an_inbox_can_replace_or_refuse(hop, conflict, held):
+    hop.edit("archive", 'dir = "in"', f'dir = "in"\nconflict = "{conflict}"')
+    hop.put("archive/in/a", b"theirs")
+    hop.put("summit/out/a", b"ours")
+    hop.start()
+    wait_until(lambda: hop.events("released"))
+    assert hop.held("archive/in") == {"a": held}
+
+
+def test_a_reload_takes_a_good_file_and_survives_a_bad_one(hop):
+    hop.start()
+    sound = hop.texts["summit"]
+    hop.edit("summit", "settle", "setle")
+    hop.processes["summit"].send_signal(signal.SIGHUP)
+    hop.await_said("summit", "stays in force")
+    assert "Did you mean `settle`?" in hop.said("summit")
+    sync_point(hop)
+    for name, text in (
+        ("summit", sound.replace('"delete"', '"keep"')),
+        ("archive", hop.texts["archive"]),
+    ):
+        hop.configure(name, text.replace("7001", "7002"))
+        hop.processes[name].send_signal(signal.SIGHUP)
+        hop.await_said(name, "reloaded")
+    sync_point(hop, "kept")
+    wait_until(lambda: len(hop.events("released")) == 2)
+    assert "delete" not in hop.events("released")[1] and (hop.root / "summit/out/kept").exists()
+
+
+def test_a_job_handed_over_with_no_wait_outlasts_a_restart(hop):
+    summit, file = hop.nodes["summit"], write(hop.root / "a")
+    arguments = ("send", file, "--to", "archive", "--move", "--no-wait")
+    assert "needs a running node" in one_line(summit.run(*arguments), 2)
+    hop.start("summit")
+    assert summit.run(*arguments).returncode == 0
+    assert "no sink called" in one_line(summit.run("send", file, "--to", "nobody"), 2)
+    hop.stop("summit", signal.SIGKILL)
+    hop.start()
+    wait_until(lambda: not file.exists() and not hop.files("summit/jobs"))
+    assert hop.held("archive/in") == {"a": b"data"}
+
+
+def test_a_send_beside_a_running_node_takes_invitations_and_stops_with_ctrl_c(hop, net):
+    hop.start("summit")
+    summit, file, guest = hop.nodes["summit"], write(hop.root / "a"), net.receiver("guest")
+    stuck = net.start(file, "--move", to="archive", node=summit)
+    wait_until(lambda: hop.events("offered"))
+    result = net.try_send(file, "--move", to=guest.invitation, node=summit)
+    assert "another send" in one_line(result, 1) and (guest.inbox / "a").exists()
+    stuck.send_signal(signal.SIGINT)
+    assert "again resumes" in one_line(net.finish(stuck), 1)
+    wait_until(lambda: hop.events("stalled"))
+    net.send(file, "--move", to="guest", node=summit)
+    assert not file.exists()
