@@ -14,6 +14,7 @@ class Proxy:
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = int(self._server.getsockname()[1])
         self.passed = [0, 0]
+        self.swallowed = 0  # Sent to the proxy, and lost in it.
         self.recorded: bytearray | None = None
         self._hold: tuple[int, int] | None = None
         self._silenced: set[socket.socket] = set()
@@ -73,7 +74,8 @@ class Proxy:
             while data := source.recv(size):
                 with self._changed:
                     self._changed.wait_for(lambda: not self._is_held(direction))
-                if source in self._silenced:
+                if source in self._silenced or source not in self._sockets:
+                    self.swallowed += len(data)
                     continue
                 if self._bytes_per_s:
                     time.sleep(len(data) / self._bytes_per_s)

@@ -110,7 +110,8 @@ def test_released_files_can_be_moved_and_overwrite_nothing(small_disk, hop, is_o
 
 def test_a_file_belongs_to_the_deepest_watch_and_then_the_first_that_matches(site):
     site = site("two-sinks")
-    watches = """[[watch]]\ndir = "out"\nto = "archive"\ninclude = ["*.fits"]\nexclude = ["skip"]\nsettle = 0
+    watches = """[[watch]]\ndir = "out"\nto = "archive"\ninclude = ["*.fits"]
+exclude = ["skip"]\nsettle = 0
 [[watch]]\ndir = "out"\nto = "mirror"\nexclude = ["*.tmp", "logs/old"]\nsettle = 0
 [[watch]]\ndir = "out/deep"\nto = "mirror"\nexclude = ["x.*"]\nsettle = 0"""
     site.configure("summit", site.texts["summit"].partition("[[watch]]")[0] + watches)

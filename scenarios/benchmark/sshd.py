@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from scenarios.nodes import free_port
+from scenarios.nodes import Argument, free_port
 
 
 class Sshd:
@@ -39,13 +39,16 @@ class Sshd:
         self._process = subprocess.Popen([sshd, "-D", "-f/dev/null", *options])
         client = ["ssh", "-F/dev/null", f"-p{port}", f"-i{directory}/user", "-oBatchMode=yes"]
         client += ["-caes128-gcm@openssh.com", f"-oUserKnownHostsFile={directory}/known_hosts"]
-        self.ssh = shlex.join(client)
+        self._ssh = shlex.join(client)
         for _ in range(50):
             if not subprocess.run([*client, "127.0.0.1", "true"], capture_output=True).returncode:
                 return
             time.sleep(0.1)
         self.__exit__()
         sys.exit("The benchmark's sshd does not let us in.")
+
+    def rsync(self, source: Path, into: Path) -> list[Argument]:
+        return ["rsync", "-a", "-e", self._ssh, source, f"127.0.0.1:{into}/"]
 
     def __enter__(self) -> "Sshd":
         return self
