@@ -14,7 +14,10 @@ from scenarios.benchmark import direct, standing
 
 Cases = dict[str, Callable[[Path, int], bool]]
 
-RACES: Cases = {**direct.SHAPES, "relay": standing.relay}
+RACES: Cases = {
+    **{name: shape.run for name, shape in direct.SHAPES.items()},
+    "relay": standing.relay,
+}
 FIGURES: Cases = {
     "memory": direct.memory,
     "resume": direct.resume,

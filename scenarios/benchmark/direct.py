@@ -46,7 +46,7 @@ class Shape(NamedTuple):
     make: Callable[[Path], object]
     target: float | None  # How many times rsync's speed.
 
-    def __call__(self, work: Path, rounds: int) -> bool:
+    def run(self, work: Path, rounds: int) -> bool:
         source, sender = work / "data", Node(work / "summit")
         self.make(source)
         with Sshd(work / "ssh") as sshd, Receiver(Node(work / "archive"), work / "in") as receiver:

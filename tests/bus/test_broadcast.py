@@ -176,3 +176,12 @@ def test_events_that_break_the_rules_are_refused(text, cause):
     b.bus.on_message(1, wire.encode(Events(sealed())))
     settle(b)
     assert len(b.heard) == 1
+
+
+def test_a_position_in_no_stream_is_harmless():
+    a = Member("a")
+    connect(1, a, b := Member("b"))
+    a.bus.on_message(1, wire.encode(broadcast.Have([(Chain(TOPIC, "a"), Position("", 1))])))
+    a.post(1)
+    settle(a, b)
+    assert b.counted() == [1]

@@ -15,6 +15,7 @@ import xxhash
 from scenarios.nodes import describe
 from scenarios.proxy import UP
 from tests.support import MIB, wait_until, write
+from xfer.source.shipper import FILES_IN_MEMORY
 
 
 @pytest.fixture
@@ -258,3 +259,80 @@ def test_a_receiver_holds_no_more_descriptors_after_many_sends(net, night):
     for number in range(1, 4):
         net.send(night, "--into", f"{number}")
     wait_until(lambda: descriptors() <= before)
+
+
+def test_a_late_sink_makes_no_other_get_a_file_twice(net, tmp_path):
+    archive, mirror = net.archive, net.receiver("mirror")
+    mirror.kill()
+    file = write(tmp_path / "a")
+    sending = net.start(file, "--move", "--to", mirror.invitation)
+    wait_until((archive.inbox / "a").exists)
+    (archive.inbox / "a").unlink()
+    mirror.start()
+    assert net.finish(sending).returncode == 0 and not file.exists()
+    assert (mirror.inbox / "a").exists() and not (archive.inbox / "a").exists()
+
+
+def test_what_a_lagging_sink_needs_is_read_back_from_the_log(net, tmp_path):
+    archive, mirror = net.archive, net.receiver("mirror")
+    mirror.kill()
+    for number in range(FILES_IN_MEMORY + 3000):
+        write(tmp_path / f"d/{number // 1000:02d}/{number}", b"%d" % number)
+    sending = net.start("d", "--move", "--json", "--to", mirror.invitation, "--timeout", "5m")
+    before = describe(tmp_path / "d")
+    wait_until(lambda: (archive.inbox / "d").exists() and describe(archive.inbox / "d") == before)
+    mirror.start()
+    assert json.loads(net.finish(sending).stdout)["deleted"] == FILES_IN_MEMORY + 3000
+    assert describe(mirror.inbox / "d") == before and not (tmp_path / "d").exists()
+
+
+def test_only_a_directorys_first_origin_sets_its_mode(net, tmp_path):
+    write(tmp_path / "1/d/a").parent.chmod(0o700)
+    write(tmp_path / "2/d/b").parent.chmod(0o777)
+    net.send("1/d")
+    net.send("2/d", to=net.archive.node.run("invite").stdout, node=net.node("ship"))
+    assert (net.archive.inbox / "d").stat().st_mode & 0o777 == 0o700
+    assert sorted(os.listdir(net.archive.inbox / "d")) == ["a", "b"]
+
+
+def test_a_read_only_file_with_attributes_can_be_confirmed_later(net, tmp_path):
+    os.setxattr(file := write(tmp_path / "a"), "user.night", b"1")
+    file.chmod(0o444)
+    net.send(file)
+    assert sent(net.send(file, "--move")) == 0 and not file.exists()
+
+
+def test_only_a_true_leftover_of_a_deletion_is_held_back_and_it_is_named(net, tmp_path):
+    write(tmp_path / "d/.xfer-deleting-notes")
+    leftover = write(tmp_path / f"d/.xfer-deleting-{'f' * 14}-00000000-3")
+    result = net.try_send("d", "--move")
+    assert result.returncode == 1 and "interrupted --move" in result.stderr and leftover.exists()
+    assert os.listdir(net.archive.inbox / "d") == [".xfer-deleting-notes"]
+
+
+def test_a_large_file_starts_over_if_its_staging_directory_is_replaced(net, tmp_path):
+    file, (proxy, invitation) = write(tmp_path / "a", 40 * MIB), net.proxy()
+    proxy.hold(UP, 20 * MIB)
+    sending = net.start(file, to=invitation)
+    wait_until(
+        lambda: proxy.passed[UP] >= 20 * MIB and list(net.archive.inbox.glob(".xfer/*/*/pieces"))
+    )
+    shutil.rmtree(net.archive.inbox / ".xfer")
+    (net.archive.inbox / ".xfer").mkdir()
+    proxy.release()
+    assert net.finish(sending).returncode == 0 and describe(net.archive.inbox / "a") == describe(
+        file
+    )
+
+
+def test_an_original_is_put_back_after_a_crash_between_its_rename_and_its_unlink(net, tmp_path):
+    crash = (
+        b"import os; os.unlink = lambda name, real=os.unlink, **k: os._exit(9) if k else real(name)"
+    )
+    shim, file = write(tmp_path / "shim/sitecustomize.py", crash), write(tmp_path / "d/a")
+    arguments = ("send", file, "--move", "--to", net.archive.invitation)
+    net.summit.run(*arguments, env=os.environ | {"PYTHONPATH": str(shim.parent)})
+    (private,) = file.parent.iterdir()
+    assert private != file and "d/a" in net.summit.run("trace", private).stdout
+    net.send(write(tmp_path / "other"))
+    assert os.listdir(file.parent) == ["a"] and file.read_bytes() == b"data"

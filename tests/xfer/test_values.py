@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from bus import lines
+from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link.address import Address
 from xfer import events, units
@@ -84,3 +85,10 @@ def test_an_invitation_comes_back_whole_and_any_typo_is_noticed(place, host):
     at = len(text) - place
     with pytest.raises(UsageError):
         Invitation.parse(text[:at] + "ab"[text[at] == "a"] + text[at + 1 :])
+
+
+def test_a_number_that_no_index_could_store_makes_an_event_malformed():
+    with pytest.raises(BusError, match="out of range"):
+        events.from_line(
+            lines.parse(f"{TIME} s planned shipment=s/1 to=a algorithm=md5 packets={10**30}")
+        )

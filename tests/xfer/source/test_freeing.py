@@ -1,11 +1,12 @@
 import fcntl
 import mmap
 import os
+import time
 
 import pytest
 
 from tests.support import pack, shipment, write
-from xfer import durable
+from xfer import durable, linux
 from xfer.events import File
 from xfer.packet.digests import XXH3
 from xfer.source import freeing
@@ -82,3 +83,10 @@ def test_after_a_crash_a_file_is_put_back_without_overwriting(file, is_taken):
     stuck = freeing.put_back([File(shipment(), 7, b"a", bytes(file), "file", 4, "", "")])
     assert file.read_bytes() == (b"newer" if is_taken else b"read")
     assert private.exists() == bool(stuck) == is_taken
+
+
+def test_where_writers_cannot_be_seen_one_that_is_at_work_has_time_to_show(file, monkeypatch):
+    made = pack(file)
+    monkeypatch.setattr(linux, "watch_for_writers", lambda _: None)
+    monkeypatch.setattr(time, "sleep", lambda seconds: seconds > 1 and file.write_bytes(b"read on"))
+    assert free(made).changed and file.exists()

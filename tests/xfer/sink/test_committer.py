@@ -1,0 +1,84 @@
+"""The core that runs commits, with real work done in line and a disk that fails on request."""
+
+import errno
+import os
+
+import pytest
+
+from bus.clock import Clock
+from tests.support import pack, write
+from xfer import durable
+from xfer.actions import Post, Work
+from xfer.events import Receipt
+from xfer.ledger.owners import Owners
+from xfer.packet.jar import Packet
+from xfer.sink import staging
+from xfer.sink.committer import Committer
+from xfer.sink.inbox import Inbox
+
+
+class Rig:
+    def __init__(self, root):
+        self.inbox, self.clock, self.events, self.waits = (
+            Inbox(root / "in", "archive"),
+            Clock(),
+            [],
+            [],
+        )
+        self.inbox.create()
+        self.committer = Committer(
+            "archive", self.inbox, Owners(None), lambda _: True,
+            lambda *said: self.waits.append(said[2]), self.clock, self._perform,
+        )  # fmt: skip
+        made = pack(write(root / "a"), write(root / "b"))
+        self.committer.add(staging.stage_bundle(self.inbox, Packet(made.jar)))
+
+    def _perform(self, action):
+        if isinstance(action, Work):
+            action.perform()()
+        elif isinstance(action, Post):
+            self.events += action.events
+            if action.then:
+                action.then()
+
+    def later(self):
+        self.clock.now_s += 10
+        self.committer.tick()
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+def fail(monkeypatch, module, name, code, when):
+    real = getattr(module, name)
+
+    def failing(*arguments, **options):
+        if when(*arguments):
+            raise OSError(code, os.strerror(code))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(module, name, failing)
+
+
+def test_a_stage_is_not_used_again_while_its_intent_cannot_be_removed(rig, monkeypatch):
+    fail(monkeypatch, durable, "sync_path", errno.EIO, lambda _: True)
+    fail(monkeypatch, os, "unlink", errno.EIO, lambda name: str(name).endswith(".intent"))
+    rig.committer.pump(False)
+    rig.later()
+    assert list(rig.inbox.staging.glob("*.intent")) and rig.committer.busy and not rig.events
+    monkeypatch.undo()
+    rig.later()
+    assert not rig.committer.busy and not os.listdir(rig.inbox.staging)
+
+
+def test_a_disk_that_fills_between_two_renames_means_waiting_not_refusing(rig, monkeypatch):
+    fail(monkeypatch, durable, "rename_new", errno.ENOSPC, lambda *arguments: arguments[3] == b"b")
+    rig.committer.pump(False)
+    assert rig.waits[0].errno == errno.ENOSPC and not rig.events
+    monkeypatch.undo()
+    rig.later()
+    (receipt,) = rig.events
+    assert isinstance(receipt, Receipt) and not receipt.refused
+    assert sorted(os.listdir(rig.inbox.path)) == [".xfer", "a", "b"]
