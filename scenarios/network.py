@@ -35,7 +35,7 @@ class Network:
         self.root, self.texts = root, dict(texts)
         self.nodes = {name: Node(root / name, **options) for name in texts}
         inits = {name: node.start("init", name) for name, node in self.nodes.items()}
-        self._keys = {name: init.communicate()[0].strip() for name, init in inits.items()}
+        self.keys = {name: init.communicate()[0].strip() for name, init in inits.items()}
         self._ports: dict[str, int] = {}
         self._proxies: dict[tuple[str, str], Proxy] = {}
         self.processes: dict[str, subprocess.Popen[str]] = {}
@@ -48,7 +48,7 @@ class Network:
             return f"127.0.0.1:{proxy.port if proxy else self._port(match[1])}"
 
         self.texts[name] = text
-        text = re.sub(r"KEY OF ([\w.-]+)", lambda match: self._keys[match[1]], text)
+        text = re.sub(r"KEY OF ([\w.-]+)", lambda match: self.keys[match[1]], text)
         (self.root / name / "xfer.toml").write_text(re.sub(r"127\.0\.0\.1:(70\d\d)", port, text))
         for directory in re.findall(r'\[\[watch\]\]\ndir = "(.*)"', text):
             (self.root / name / directory).mkdir(parents=True, exist_ok=True)

@@ -143,7 +143,7 @@ def small_disk(tmp_path):
 
     def make(name, size):
         path = tmp_path / name
-        path.mkdir()
+        path.mkdir(exist_ok=True)
         mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path]
         if subprocess.run(mount, capture_output=True).returncode:
             pytest.skip("this user cannot mount a file system")

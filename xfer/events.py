@@ -145,6 +145,7 @@ class Asked(OfOrigin, frozen=True):
 class Satisfied(OfOrigin, frozen=True):
     """The release rule holds, and the other sinks have until then."""
 
+    since_us: int
     grace_ends_us: int
 
 
@@ -154,12 +155,14 @@ class Released(OfOrigin, frozen=True):
     holders: Holders = field(default_factory=dict)  # The files that each sink has confirmed.
     skipped: Names = ()
     held_before: Names = ()
+    satisfied_us: int = 0
 
 
 class Kept(OfOrigin, frozen=True):
     index: int
     source: bytes
     reason: str
+    status: str = ""  # If it was renamed and put back, which moved its ctime.
 
 
 class Deleted(OfOrigin, frozen=True):
@@ -233,6 +236,14 @@ class Relayed(OfHolder, frozen=True):
     to: Names
 
 
+class Loaded(OfHolder, frozen=True):
+    """A relay put these packets on a disk."""
+
+    sink: str
+    packets: Ranges
+    loaded_us: int
+
+
 class Holds(OfHolder, frozen=True):
     sink: str
     serial: int  # Of the question.
@@ -240,6 +251,7 @@ class Holds(OfHolder, frozen=True):
     lacks: Ranges = field(default_factory=Ranges)  # From the sink.
     passed: Ranges = field(default_factory=Ranges)  # From a relay: handed to the next hop.
     stuck: bool = False  # From a relay: it has no live route onward.
+    forks: bool = False  # From a relay: it has several routes onward.
     loaded_us: int = 0  # From a relay: when the last of those passed went onto a disk.
     unloaded: Names = ()  # `PEER:TIME` of the newest disk load taken in from each peer.
 
@@ -254,9 +266,10 @@ class Started(Event, frozen=True):
 
 
 class Carried(Event, frozen=True):
-    """The topic came from this neighbour, so its events go back that way."""
+    """This neighbour has had a part in the topic, and so hears its events."""
 
     by: str
+    onward: bool = False  # We handed it packets. Else the topic came from it.
 
 
 # What a node notes for itself alone.
@@ -309,7 +322,7 @@ _READERS: dict[Any, Callable[[bytes], Any]] = {
     str: lambda raw: lines.harmless(raw.decode(errors="surrogateescape")),
     int: _read_int,
     bool: lambda raw: raw == b"yes",
-    Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")),
+    Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")) if raw else (),
     Ranges: lambda raw: Ranges.parse(raw.decode()),
     Holders: _read_holders,
 }

@@ -79,10 +79,15 @@ class Splitter:
         self._topic, self._shipper, self._emit = Topic(name, (peer,)), shipper, emit
         self._serials = itertools.count(1)
         self._orders: dict[int, tuple[Order, int]] = {}
+        self._unsent_bytes = 0
         self._last_trouble = ""
 
     def wants_packet(self, size: int, priority: int) -> bool:
         ahead = [n for order, n in self._orders.values() if order.plan.priority >= priority]
+        if (
+            ahead and self._unsent_bytes > size
+        ):  # Else a slow hop would hoard what others could take.
+            return False
         return not ahead or (sum(ahead) + size <= _WINDOW_BYTES and len(ahead) < _WINDOW_PACKETS)
 
     def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
@@ -103,12 +108,13 @@ class Splitter:
         order = Order(self, self, self._topic, plan, cargo, Release(), 1)
         serial = next(self._serials)
         self._orders[serial] = (order, len(data))
+        self._unsent_bytes += len(data)
         self._shipper.ship(order)
         return serial
 
     def withdraw(self, serial: int) -> None:
         if serial in self._orders:
-            self._shipper.cancel(self._orders[serial][0], "its parent was released")
+            self._shipper.cancel(self._orders[serial][0], "its parent no longer needs it")
 
     def close(self) -> None:
         for serial in list(self._orders):
@@ -117,7 +123,11 @@ class Splitter:
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         serial = next(serial for serial, (other, _) in self._orders.items() if other is order)
         del self._orders[serial]
+        self._unsent_bytes = min(self._unsent_bytes, sum(n for _, n in self._orders.values()))
         self._emit(PacketTaken(self.link, serial, confirmed))
+
+    def progressed(self, sink: str, payload_bytes: int) -> None:
+        self._unsent_bytes -= payload_bytes
 
     def troubled(self, sink: str, reason: str) -> None:
         if reason != self._last_trouble:
@@ -129,8 +139,6 @@ class Splitter:
     def logged(self, order: Order) -> None: ...
 
     def closed(self, order: Order, outcome: Outcome) -> None: ...
-
-    def progressed(self, sink: str, payload_bytes: int) -> None: ...
 
     def failed(self, failure: Failed) -> None: ...
 

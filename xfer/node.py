@@ -65,7 +65,7 @@ class Node:
             ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit
         )
         self._rebuilder = Rebuilder(ledger, emit)
-        self.origin = Origin(home, keeper, self.queues, self.routes.count, clock, ids, emit)
+        self.origin = Origin(home, keeper, self.queues, self.routes.has_another, clock, ids, emit)
         self.sinks: Sinks | None = None
         self.on_link_up: Callable[[str], None] = actions.ignore
         self._sessions: dict[int, Session] = {}
@@ -141,6 +141,7 @@ class Node:
 
     def log_progress(self) -> None:
         self.origin.log_progress()
+        self._relay.log_progress()
 
     def is_flushed(self) -> bool:
         """Whether every event is on our disk, and on the disk of each neighbour that is up."""
@@ -224,6 +225,8 @@ class Node:
             case Post():
                 self._post(action)
             case actions.Passed():
+                if action.via and (known := self._keeper.ledger.shipments.get(action.shipment)):
+                    self._audience.handed(known.topic, action.via)
                 is_own = owner(action.shipment) == self._home.name
                 (self.origin if is_own else self._relay).on_passed(action)
             case Arrived():

@@ -84,3 +84,30 @@ def test_carry_names_what_is_wrong(ship):
     assert "Permission denied" in one_line(result, 1) and "safe" not in result.stdout
     ship.edit("summit", "disk = true", "")
     assert "disk = true" in one_line(summit.run("carry", ship.root / "disk"), 2)
+
+
+def test_a_disk_takes_packets_whole_though_the_hop_is_split(ship):
+    ship.edit("summit", "disk = true", 'disk = true\nsplit = "256KiB"')
+    sent = cargo(ship, MIB)
+    carry(ship, "summit", "archive", "summit")
+    assert ship.held("archive/in") == sent and not ship.files("summit/out")
+
+
+def test_a_relay_remembers_across_a_restart_what_it_put_on_a_disk(site):
+    site = site("two-sinks")
+    site.edit("summit", '["archive", "mirror"]', '["archive"]')
+    site.edit("base", '7002"', '7002"\ndisk = true\nmin_priority = 9')
+    site.edit("archive", 'KEY OF base"', 'KEY OF base"\ndisk = true')
+    first = site.proxy("summit", 7001)
+    site.start("summit", "base", "archive")
+    site.put("summit/out/a", 5 * MIB)
+    wait_until(lambda: list(site.root.glob("base/queue/*/*.jar")))
+    (site.root / "disk").mkdir()
+    carry(site, "base")
+    site.stop("base")
+    answers = len(site.events("holds"))
+    site.start("base")
+    wait_until(lambda: len(site.events("holds")) > answers + 3)
+    carry(site, "archive")
+    site.await_freed()
+    assert first.passed[0] < 6 * MIB

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -405,3 +406,112 @@ def test_send_goes_through_the_configured_relays(site, tmp_path, is_running):
     assert site.held("archive/in") == site.held("mirror/in") == sent
     result = site.nodes["summit"].run(*arguments, "missing", "--move", cwd=tmp_path)
     assert "No such file" in one_line(result, 1) and not (tmp_path / "d").exists()
+
+
+def test_a_split_hop_that_dies_gives_its_packets_to_another_route(site):
+    site = site("two-routes")
+    site.edit("summit", 'rate = "20M"', 'rate = "1M"\nsplit = "256KiB"')
+    site.start("summit", "north", "archive")
+    sent = {"a": site.put("summit/out/a", 20 * MIB)}
+    wait_until(lambda: len(site.events("planned")) > 1)
+    site.stop("north", signal.SIGKILL)
+    site.start("south")
+    site.await_files("summit/out", 0)
+    assert site.held("archive/in") == sent
+
+
+def test_a_fork_after_the_first_hop_fails_over(site):
+    texts = configurations("two-routes")
+    summit = configurations("relay-chain")["summit"].replace("7001", "7004")
+    base = (
+        texts["summit"]
+        .partition("[[watch]]")[0]
+        .replace('"summit"', '"base"\nlisten = "127.0.0.1:7004"')
+    )
+    relays = {name: texts[name].replace("summit", "base") for name in ("north", "south")}
+    site = site(
+        "two-routes", summit=summit, base=f'{base}[peers.summit]\nkey = "KEY OF summit"', **relays
+    )
+    site.proxy("north", 7003).close()
+    site.start("summit", "base", "north", "archive")
+    site.put("summit/out/a")
+    wait_until(lambda: list(site.root.glob("north/queue/*/*.jar")))
+    site.start("south")
+    site.await_freed()
+
+
+def test_bulk_data_avoids_a_route_with_a_thin_link_further_on(site):
+    site = site("two-routes")
+    site.edit("north", '7003"', '7003"\nmin_priority = 8')
+    site.start()
+    wait_until(lambda: site.said("archive").count("linked") == 2)
+    site.put("summit/out/a", 40 * MIB)
+    site.await_freed()
+
+
+def test_a_fallback_may_store_and_forward_too(site):
+    site = site("two-routes")
+    site.edit("summit", 'via = ["north", "south"]', 'via = ["north"]\nfallback = ["south"]')
+    site.proxy("north", 7003).close()
+    site.start("summit", "north", "south")
+
+    def has_fallen_back():
+        site.put(f"summit/out/{time.monotonic()}")
+        time.sleep(0.5)
+        return list(site.root.glob("south/queue/*/*.jar"))
+
+    wait_until(has_fallen_back)
+    site.start("archive")
+    site.await_freed()
+
+
+def test_a_relay_keeps_its_queue_while_the_sink_cannot_take_it(site):
+    site = site("two-sinks")
+    first, inbox = site.proxy("summit", 7001), site.root / "archive/in"
+    site.start()
+    inbox.rename(site.root / "away")
+    sent = {"a": site.put("summit/out/a", 20 * MIB)}
+    wait_until(lambda: len(site.events("waiting")) > 6)
+    (site.root / "away").rename(inbox)
+    site.await_freed()
+    assert site.held("archive/in") == sent and first.passed[UP] < 22 * MIB
+
+
+def test_a_relay_taken_out_of_the_route_still_frees_what_it_holds(site):
+    site = site("two-routes")
+    site.edit("summit", '["north", "south"]', '["north"]')
+    site.proxy("north", 7003).close()
+    site.start()
+    site.put("summit/out/a")
+    wait_until(lambda: list(site.root.glob("north/queue/*/*.jar")))
+    site.edit("summit", '["north"]', '["south"]')
+    site.processes["summit"].send_signal(signal.SIGHUP)
+    site.await_freed()
+
+
+def test_an_origin_set_up_anew_passes_a_relay_that_does_not_list_it(site):
+    site = site("relay-chain")
+    site.start()
+    site.put("summit/out/a")
+    site.await_freed()
+    site.stop("summit")
+    shutil.rmtree(site.root / "summit")
+    site.keys["summit"] = site.nodes["summit"].run("init", "summit").stdout.strip()
+    for name, text in site.texts.items():
+        site.configure(name, text)
+    for name in ("base", "archive"):
+        site.processes[name].send_signal(signal.SIGHUP)
+    site.start("summit")
+    site.put("summit/out/b")
+    site.await_freed()
+
+
+def test_a_delayed_deletion_goes_on_without_a_dead_sink_however_large_the_file(site):
+    site = site("two-sinks")
+    site.edit(
+        "summit", 'after = "delete"', 'after = { delete = "3s" }\nrelease = "archive"\ngrace = "1s"'
+    )
+    site.edit("base", 'name = "base"', 'name = "base"\nspool = "memory"')
+    site.start("summit", "base", "archive")
+    site.put("summit/out/a", 120 * MIB)
+    site.await_freed()

@@ -316,3 +316,81 @@ def test_a_send_beside_a_running_node_takes_invitations_and_stops_with_ctrl_c(ho
     wait_until(lambda: hop.events("stalled"))
     net.send(file, "--move", to="guest", node=summit)
     assert not file.exists()
+
+
+def test_a_reload_while_files_are_being_moved_deletes_none(hop):
+    hop.edit("summit", '"delete"', '{ move = "sent" }')
+    for number in range(6000):
+        write(hop.root / f"summit/out/{number}")
+    hop.start()
+    hop.edit("summit", '{ move = "sent" }', '"keep"')
+    wait_until((hop.root / "summit/sent").exists)
+    hop.processes["summit"].send_signal(signal.SIGHUP)
+    hop.await_files("archive/in", 6000)
+    wait_until(
+        lambda: len(hop.events("deleted")) == sum("delete" in e for e in hop.events("released"))
+    )
+    hop.stop("summit")
+    assert len(hop.files("summit/out")) + len(hop.files("summit/sent")) == 6000
+
+
+def test_a_move_that_fails_is_tried_again_without_delivering_again(hop):
+    hop.edit("summit", '"delete"', '{ move = "sent" }')
+    obstacle = write(hop.root / "summit/sent")
+    hop.start()
+    hop.put("summit/out/a")
+    hop.await_files("archive/in", 1)
+    (hop.root / "archive/in/a").unlink()
+    wait_until(lambda: len(hop.events("kept")) == 2)
+    obstacle.unlink()
+    hop.await_files("summit/sent", 1)
+    assert not hop.files("archive/in")
+
+
+def test_a_delayed_deletion_outlasts_a_new_digest_and_a_crash_in_its_reading(hop):
+    hop.edit("summit", '"delete"', '{ delete = "1h" }')
+    hop.start()
+    hop.put("summit/out/a", 20 * MIB)
+    wait_until(lambda: hop.events("released"))
+    (hop.root / "archive/in/a").unlink()
+    hop.stop("summit")
+    hop.edit("summit", '"1h" }', '"1s" }\ndigest = "sha256"')
+    crash = b"import os, time; os.preadv = lambda *_: (time.sleep(1), os._exit(9))"
+    shim = write(hop.root / "shim/sitecustomize.py", crash)
+    assert (
+        hop.nodes["summit"].run("run", env=os.environ | {"PYTHONPATH": str(shim.parent)}).returncode
+        == 9
+    )
+    hop.start("summit")
+    hop.await_freed()
+    assert not hop.files("archive/in") and not hop.events("changed")
+
+
+def test_new_patterns_let_an_open_shipment_finish_but_delete_only_what_is_still_watched(site):
+    site = site("two-sinks")
+    site.start("summit", "base")
+    for name in ("a", "b.mine"):
+        site.put(f"summit/out/{name}")
+    wait_until(
+        lambda: (
+            len(site.events("file")) == 2
+            and len(site.events("sent")) == 2 * len(site.events("planned"))
+        )
+    )
+    site.stop("summit")
+    site.start("archive", "mirror")
+    for sink in ("archive", "mirror"):
+        site.await_files(f"{sink}/in", 2)
+        (site.root / sink / "in/a").unlink()
+    site.edit("summit", "after =", 'exclude = ["*.mine"]\nafter =')
+    site.start("summit")
+    site.await_files("summit/out", 1)
+    assert list(site.held("summit/out")) == list(site.held("archive/in")) == ["b.mine"]
+
+
+def test_a_watch_takes_a_disk_that_is_mounted_after_the_start(small_disk, hop):
+    hop.start()
+    sync_point(hop)
+    hop.await_freed()
+    write(small_disk("summit/out", MIB) / "a")
+    wait_until((hop.root / "archive/in/a").exists)

@@ -20,7 +20,7 @@ VALUES = {
     str: st.text().map(lines.harmless),
     int: st.integers(0, (1 << 63) - 1),
     bool: st.booleans(),
-    events.Names: st.lists(st.sampled_from(["a", "b.c"]), min_size=1).map(tuple),
+    events.Names: st.lists(st.sampled_from(["a", "b.c"])).map(tuple),
     Ranges: numbers.map(Ranges),
     events.Holders: st.dictionaries(st.sampled_from("ab"), numbers.map(Ranges)),
 }

@@ -79,6 +79,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             )
         case ev.Relayed(via=via, to=sinks):
             return f"received and verified it from {via}, and queued it for {', '.join(sinks)}"
+        case ev.Loaded(sink=sink):
+            return f"put it on a disk, for {sink}"
         case ev.Dropped(sink=sink, reason=reason):
             return f"dropped its copy for {sink}: {reason}"
         case ev.Satisfied(grace_ends_us=ends_us):

@@ -25,6 +25,7 @@ _STAGES: list[tuple[type[ev.Event], ...]] = [
     (ev.Asked, ev.Holds, ev.Rechecked, ev.Waiting, ev.Lacks, ev.Dropped, ev.File),
     (ev.Sent,),
     (ev.Relayed,),
+    (ev.Loaded,),
     (ev.Received,),
     (ev.Refused, ev.Displaced, ev.Receipt),
     (ev.Satisfied,),

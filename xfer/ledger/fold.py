@@ -24,11 +24,11 @@ class OpenShipment(Struct):
     plan: Planned
     receipts: dict[str, Receipt] = {}
     lacking: list[str] = []  # Sinks that compared it, and need its payload.
+    sent: dict[str, Sent] = {}  # By this node.
     # The rest is kept at the origin only.
     packed: Packed | None = None
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
-    sent: dict[str, Sent] = {}
-    grace_ends_us: int = 0
+    satisfied_us: int = 0
     deleting: Ranges | None = None  # Released here, and its originals not yet dealt with.
 
     def holders(self) -> dict[str, Ranges]:
@@ -60,7 +60,7 @@ class Ledger(Struct):
     positions: dict[Chain, Position] = {}
     shipments: dict[str, OpenShipment] = {}
     keys: dict[Chain, bytes] = {}  # As first seen, for authors that are not our peers.
-    carriers: dict[Topic, list[str]] = {}
+    carriers: dict[Topic, dict[str, bool]] = {}  # With whether the topic came from it.
     loads: dict[str, int] = {}  # When the newest disk unloaded from each peer was loaded.
     last_id: str = ""  # The highest that this node has given a shipment.
 
@@ -94,8 +94,9 @@ class Ledger(Struct):
 
     def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
         topic, author = batch.chain.topic, batch.chain.author
-        if isinstance(event, events.Carried) and event.by not in self.carriers.get(topic, ()):
-            self.carriers.setdefault(topic, []).append(event.by)
+        if isinstance(event, events.Carried):
+            carriers = self.carriers.setdefault(topic, {})
+            carriers[event.by] = carriers.get(event.by, False) or not event.onward
         if isinstance(event, events.Unloaded):
             self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
         if not isinstance(event, events.OfShipment):
@@ -111,8 +112,11 @@ class Ledger(Struct):
                 shipment.packed, shipment.packed_at = event, batch.start
             case Sent() if is_own:
                 shipment.sent[event.sink] = event
+            case events.Loaded() if author == self.node:
+                sent = Sent(event.shipment, event.sink, (), event.packets, event.loaded_us)
+                shipment.sent[event.sink] = sent
             case events.Satisfied() if is_own:
-                shipment.grace_ends_us = event.grace_ends_us
+                shipment.satisfied_us = event.since_us
             case events.Lacks():
                 shipment.lacking.append(author)
                 shipment.sent.pop(author, None)

@@ -21,15 +21,15 @@ from xfer.ledger.logfiles import LogFiles
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS versions (
     source BLOB PRIMARY KEY, status TEXT, digest TEXT, holders TEXT, held_us INTEGER,
-    state TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
+    state TEXT, algorithm TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
-CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
 """
-_SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?) ON CONFLICT (source) DO
+_SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON CONFLICT (source) DO
     UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
     held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
-    shipment = excluded.shipment, n = excluded.n"""
+    algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
 _CHUNK = 500
 
@@ -39,8 +39,9 @@ class Version(Struct, gc=False):
     status: str
     digest: str
     holders: str  # Joined by commas.
-    held_us: int  # When the last of them was added.
+    held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
+    algorithm: str
 
 
 class Versions:
@@ -57,7 +58,7 @@ class Versions:
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         """Topics are merged by time, so that the newest version of a file is folded last."""
         with database.explained(self._file), self._db:
-            plans = {name for (name,) in self._db.execute("SELECT shipment FROM plans")}
+            plans = dict(self._db.execute("SELECT * FROM plans").fetchall())
             unread = [self._unread(chain, end) for chain, end in synced.items()]
             for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
                 self._fold(batch, plans)
@@ -70,7 +71,7 @@ class Versions:
             for start in range(0, len(sources), _CHUNK):
                 part = sources[start : start + _CHUNK]
                 query = f"SELECT * FROM versions WHERE source IN ({','.join('?' * len(part))})"
-                found |= {row[0]: Version(*row[:6]) for row in self._db.execute(query, part)}
+                found |= {row[0]: Version(*row[:7]) for row in self._db.execute(query, part)}
         return found
 
     def restate(self, source: bytes, status: str) -> None:
@@ -101,16 +102,24 @@ class Versions:
                 return
             yield batch
 
-    def _fold(self, batch: Batch, plans: set[str]) -> None:
+    def _fold(self, batch: Batch, plans: dict[str, str]) -> None:
         run = self._db.execute
         is_of_a_watch = bool(plans) or b" watch=" in batch.text
         for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
-                    plans.add(name)
-                    run("INSERT OR IGNORE INTO plans VALUES (?)", (name,))
+                    plans[name] = event.algorithm
+                    run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
                 case events.File(shipment=name) if name in plans:
-                    run(_SHIPPED, (event.source, event.status, event.digest, name, event.index))
+                    run(
+                        _SHIPPED,
+                        (event.source, event.status, event.digest, plans[name], name, event.index),
+                    )
+                case events.Kept(shipment=name, status=status) if status and name in plans:
+                    run(
+                        f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
+                        (status, name, event.index),
+                    )
                 case events.Changed(source=source):
                     run("DELETE FROM versions WHERE source = ? AND state != 'open'", (source,))
                 case events.Released(shipment=name) if name in plans:
@@ -124,7 +133,7 @@ class Versions:
                     self._close(name, "put back" if event.interrupted else "closed", plans)
 
     def _on_released(self, event: events.Released, time: str) -> None:
-        now_us = int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
+        now_us = event.satisfied_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
         rows = self._db.execute(
             f"SELECT n, source, held_us FROM versions WHERE {_OPEN}", (event.shipment,)
         )
@@ -137,7 +146,7 @@ class Versions:
             "UPDATE versions SET holders = ?, held_us = ? WHERE source = ?", changes
         )
 
-    def _close(self, shipment: str, state: str, plans: set[str]) -> None:
-        plans.discard(shipment)
+    def _close(self, shipment: str, state: str, plans: dict[str, str]) -> None:
+        del plans[shipment]
         self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))

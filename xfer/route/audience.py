@@ -5,7 +5,7 @@ and to this node's monitors. Nobody else learns that it exists.
 """
 
 from bus.errors import BusError
-from bus.streams import Batch, Chain, Topic
+from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
 from xfer.events import Carried, Started
 from xfer.ledger.fold import Ledger
@@ -17,7 +17,7 @@ class Audience:
         self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
         self.monitors: tuple[str, ...] = ()
         self.has_grown = False  # So the bus must look again at who lacks what.
-        self._carriers = {topic: set(names) for topic, names in ledger.carriers.items()}
+        self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
         self._pinned = dict(ledger.keys)
         self._started: set[Topic] = set()
 
@@ -28,7 +28,7 @@ class Audience:
             self._start(shipment.topic)
 
     def key_of(self, chain: Chain) -> bytes | None:
-        """A relay need not know an origin. It then holds to the first key that it saw."""
+        """A relay need not know an origin. It then holds to the key that it has seen."""
         peer = self._routes.peers.get(chain.author)
         return peer.key if peer else self._pinned.get(chain)
 
@@ -45,7 +45,8 @@ class Audience:
     def admits(self, batch: Batch, neighbour: str) -> bool:
         """Raises if the neighbour is at fault. What it only passes on is ignored instead."""
         chain, topic = batch.chain, batch.chain.topic
-        if chain.author == self._name or self.key_of(chain) not in (None, batch.key):
+        is_believed = self.key_of(chain) in (None, batch.key) or self._is_new_key(batch, neighbour)
+        if chain.author == self._name or not is_believed:
             if chain.author in (neighbour, self._name):
                 raise BusError(f"events in the name of {chain.author} are signed by another key")
             return False
@@ -54,13 +55,28 @@ class Audience:
             # Holding the origin's own events shows that a neighbour is on the topic's way.
             if not (chain.author == topic.origin and peer and peer.is_configured):
                 return False
-            self._carriers.setdefault(topic, set()).add(neighbour)
+            self._carriers.setdefault(topic, {})[neighbour] = True
             self._emit(Post(topic, [Carried(neighbour)]))
             self.has_grown = True
         self._pinned[chain] = batch.key
         if chain.author == topic.origin:
             self._start(topic)
         return True
+
+    def handed(self, topic: Topic, neighbour: str) -> None:
+        """It holds packets now, and must hear of their release even if the routes change."""
+        if neighbour not in topic.sinks and neighbour not in self._carriers.get(topic, ()):
+            self._carriers.setdefault(topic, {})[neighbour] = False
+            self._emit(Post(topic, [Carried(neighbour, onward=True)]))
+
+    def _is_new_key(self, batch: Batch, neighbour: str) -> bool:
+        """Whether an unlisted origin was set up anew, by the word of its topic's carrier."""
+        chain = batch.chain
+        is_unlisted = chain.author == chain.topic.origin and chain.author not in self._routes.peers
+        is_newer = batch.start > self._ledger.positions.get(chain, Position())
+        return (
+            is_unlisted and is_newer and self._carriers.get(chain.topic, {}).get(neighbour, False)
+        )
 
     def _start(self, topic: Topic) -> None:
         if topic.origin != self._name and topic.sinks and topic not in self._started:

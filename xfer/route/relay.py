@@ -14,7 +14,7 @@ from bus.names import owner
 from bus.streams import Chain, Topic
 from xfer.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
 from xfer.errors import DamagedPacket, cause
-from xfer.events import Asked, Dropped, Holds, Planned, Rejected, Relayed, Released
+from xfer.events import Asked, Dropped, Holds, Loaded, Planned, Rejected, Relayed, Released
 from xfer.ledger.fold import Fact, Ledger
 from xfer.packet.jar import NESTING_LIMIT, Packet
 from xfer.ranges import Ranges
@@ -31,6 +31,7 @@ class _Passing(Struct):
     vias: set[str] = set()
     is_logged: bool = False
     passed: dict[str, Ranges] = {}
+    onward: dict[str, set[str]] = {}  # For each sink, the next hops used.
     loaded_us: int = 0
     dropped_at_s: dict[str, float] = {}
 
@@ -55,6 +56,12 @@ class Relay:
         self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
         self._passing: dict[str, _Passing] = {}
         self._last_note = ""
+        self._unlogged: dict[tuple[str, str], None] = {}
+        for name, shipment in ledger.shipments.items():
+            if shipment.sent and owner(name) != self._name:
+                passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
+                loaded_us = max(sent.loaded_us for sent in shipment.sent.values())
+                self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -77,7 +84,18 @@ class Relay:
         if passed.via and self._plan_for(passed.shipment, passed.sink):
             passing = self._passing.setdefault(passed.shipment, _Passing())
             passing.passed.setdefault(passed.sink, Ranges()).add(passed.number)
+            passing.onward.setdefault(passed.sink, set()).add(passed.via)
             passing.loaded_us = max(passing.loaded_us, passed.loaded_us)
+            if passed.loaded_us:
+                self._unlogged[passed.shipment, passed.sink] = None
+
+    def log_progress(self) -> None:
+        """What went onto a disk must be remembered for as long as that travels."""
+        unlogged, self._unlogged = self._unlogged, {}
+        for name, sink in unlogged:
+            if passing := self._passing.get(name):
+                loaded = Loaded(name, sink, passing.passed[sink].copy(), passing.loaded_us)
+                self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
 
     def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
         shipment = self._ledger.shipments.get(lost.shipment)
@@ -96,7 +114,8 @@ class Relay:
             self._passing.pop(event.shipment, None)
         if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
             return
-        if self._plan_for(event.shipment, event.sink) and self._routes.is_configured(event.sink):
+        plan = self._plan_for(event.shipment, event.sink)
+        if plan and self._routes.is_configured(event.sink):
             passing = self._passing.get(event.shipment, _Passing())
             holds = Holds(
                 event.shipment,
@@ -104,7 +123,8 @@ class Relay:
                 event.serial,
                 self._queues.numbers(event.shipment, event.sink),
                 passed=passing.passed.get(event.sink, Ranges()).copy(),
-                stuck=not self._routes.is_live(event.sink),
+                stuck=not self._routes.is_live(event.sink, plan.priority),
+                forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us,
                 unloaded=self._ledger.unloaded(),
             )

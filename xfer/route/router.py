@@ -63,7 +63,7 @@ class Router:
         self._is_current, self._emit = is_current, emit
         self._ways: dict[int, _Way] = {}
         self._chosen: dict[str, list[Exit]] = {}
-        queues.line_of = routes.line_of
+        queues.avoided = routes.avoided
         queues.is_open = lambda line: bool(routes.chosen(line))
 
     def link_up(self, link: Link, is_split: bool = False, loaded_us: int = 0) -> None:
@@ -87,7 +87,12 @@ class Router:
     def on_taken(self, taken: PacketTaken) -> None:
         if way := self._ways.get(taken.link):
             for packet in way.untaken.pop(taken.serial, ()):
-                self._queues.passed(packet, way.exit.peer if taken.kept else None, way.loaded_us)
+                if taken.kept or not packet.came_by or packet.is_hollow:
+                    self._queues.passed(
+                        packet, way.exit.peer if taken.kept else None, way.loaded_us
+                    )
+                else:  # An origin can make it again, but it may have been days on its way to us.
+                    self._queues.refused(packet)
 
     def on_packet(self, session: Session, arrived: PacketArrived) -> None:
         try:
@@ -108,11 +113,14 @@ class Router:
         self._advertise()
         for way in self._ways.values():
             for serial, packets in list(way.untaken.items()):
-                if not any(packet in self._queues for packet in packets):
+                wanted = [packet for packet in packets if packet in self._queues]
+                if not wanted or (way.exit.is_split and self._is_bypassed(way, wanted[0].line)):
                     del way.untaken[serial]
                     way.link.withdraw(serial)
-        for sink in [sink for sink in self._routes.peers if self._routes.count(sink) > 1]:
-            before, now = self._chosen.get(sink, []), self._routes.chosen(Line(sink, True))
+                    for packet in wanted:
+                        self._queues.put_back(packet)
+        for sink in [sink for sink in self._routes.peers if self._routes.peers[sink].via]:
+            before, now = self._chosen.get(sink, []), self._routes.chosen(Line(sink, True, 9))
             if now:  # Only then is there another way for what the lost one may have held.
                 self._chosen[sink] = now
                 if not set(before) <= set(now):
@@ -135,6 +143,10 @@ class Router:
 
     def _serves(self, way: _Way, line: Line) -> bool:
         return way.exit in self._routes.chosen(line)
+
+    def _is_bypassed(self, way: _Way, line: Line) -> bool:
+        """A split hop has no link to lose, so it gives its packets back when others are chosen."""
+        return bool(self._routes.chosen(line)) and not self._serves(way, line)
 
     def _send(self, way: _Way, packets: list[Queued], data: memoryview | None) -> None:
         way.is_loading = False

@@ -5,7 +5,7 @@ there is none, packets go to the relays that are up, which hold them. Fallbacks 
 usual ways make no progress.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from msgspec import Struct
 
@@ -23,9 +23,14 @@ class Exit(Struct, frozen=True):
     is_split: bool = False  # Through child shipments to that peer, and not a link to it.
 
 
+class Way(Struct):
+    least_priority: int
+    nodes: list[Node]  # Between here and the sink.
+
+
 class Advert(Struct):
     asks: list[Node] = []  # The sinks that the speaker reaches through the hearer.
-    live: dict[Node, list[Node]] = {}  # Of those asked for: the nodes on a live way there.
+    live: dict[Node, Way] = {}  # Of those asked for.
     full: list[Node] = []
 
 
@@ -53,6 +58,10 @@ class Routes:
             return 0
         return len(peer.via + peer.fallback) + (bool(peer.address) or not peer.via)
 
+    def has_another(self, sink: str, used: Set[str]) -> bool:
+        """Whether what went by those first hops could take another way now."""
+        return self.count(sink) > 1 or not used <= self.toward(sink)
+
     def toward(self, node: str) -> frozenset[str]:
         """The peers that something for the node may pass through, itself included."""
         if node not in self._toward:
@@ -67,8 +76,8 @@ class Routes:
     def is_configured(self, name: str) -> bool:
         return name in self.peers and self.peers[name].is_configured
 
-    def line_of(self, sink: str, is_cut: bool, came_by: Sequence[str]) -> Line:
-        return Line(sink, is_cut, self.toward(sink).intersection(came_by))
+    def avoided(self, sink: str, came_by: Sequence[str]) -> frozenset[str]:
+        return self.toward(sink).intersection(came_by)
 
     def refusal(self, sink: str, came_by: Sequence[str]) -> str | None:
         """Why a packet that came this way cannot go on."""
@@ -107,15 +116,16 @@ class Routes:
     def moved(self, peer: str) -> None:
         self._moved_at_s[peer] = self._clock.now_s
 
-    def is_live(self, sink: str) -> bool:
-        return self._live_way(sink) is not None
+    def is_live(self, sink: str, priority: int) -> bool:
+        way = self._live_way(sink)
+        return way is not None and way.least_priority <= priority
 
     def tick(self, is_waiting: Callable[[str], bool]) -> None:
         now_s, before = self._clock.now_s, set(self._falling_back)
         for sink, peer in self.peers.items():
             if not peer.fallback:
                 continue
-            live = [way for way in self._exits(sink, True)[0] if self._is_live(way, sink)]
+            live = [way for way in self._exits(sink, True)[0] if self._is_live(way, sink, 9)]
             fine_at_s = self._fine_at_s.setdefault(sink, now_s)
             hops = frozenset().union(*(self.toward(way.peer) for way in live)) - set(peer.fallback)
             if live and not is_waiting(sink):
@@ -134,14 +144,14 @@ class Routes:
 
     def _choose(self, line: Line) -> list[Exit]:
         usual, spare = (
-            [way for way in ways if way.peer not in line.avoid and self._is_up(way, line.sink)]
+            [way for way in ways if way.peer not in line.avoid and self._is_up(way, line)]
             for ways in self._exits(line.sink, line.is_cut)
         )
-        disks = [way for way in usual + spare if not way.is_split and way.peer in self._at_hand]
-        live = [way for way in usual if self._is_live(way, line.sink)]
-        live_spare = [way for way in spare if self._is_live(way, line.sink)]
+        disks = [Exit(peer) for peer in sorted(self._at_hand & self.toward(line.sink) - line.avoid)]
+        live = [way for way in usual if self._is_live(way, line.sink, line.priority)]
+        live_spare = [way for way in spare if self._is_live(way, line.sink, line.priority)]
         if line.sink in self._falling_back:
-            return disks + (live + live_spare or usual or spare)
+            return disks + (live + live_spare or spare or usual)
         return disks + (live if live or live_spare else usual)
 
     def _exits(self, sink: str, is_cut: bool) -> tuple[list[Exit], list[Exit]]:
@@ -156,27 +166,41 @@ class Routes:
             self._ways[sink, is_cut] = usual, spare
         return self._ways[sink, is_cut]
 
-    def _is_up(self, way: Exit, sink: str) -> bool:
-        if way.is_split:
-            return bool(self.chosen(Line(way.peer, True)))
-        if way.peer in self._at_hand:
-            return True
+    def _is_up(self, way: Exit, line: Line) -> bool:
+        if way.is_split:  # A disk takes packets whole.
+            onward = self.chosen(Line(way.peer, True, line.priority))
+            return any(
+                other.is_split or other.peer in self._linked
+                for other in onward
+                if self._admits(other, line)
+            )
         advert = self._adverts.get(way.peer)
-        takes_it = way.peer == sink or (advert is not None and sink not in advert.full)
-        return way.peer in self._linked and takes_it
+        takes_it = way.peer == line.sink or (advert is not None and line.sink not in advert.full)
+        return way.peer in self._linked and takes_it and self._admits(way, line)
 
-    def _is_live(self, way: Exit, sink: str) -> bool:
+    def _admits(self, way: Exit, line: Line) -> bool:
+        return way.is_split or line.priority >= self._least_priority(way.peer)
+
+    def _least_priority(self, neighbour: str) -> int:
+        return self.peers[neighbour].min_priority if neighbour in self.peers else 0
+
+    def _is_live(self, way: Exit, sink: str, priority: int) -> bool:
         if way.is_split and way.peer not in self._linked:
-            return self.is_live(way.peer)
-        return self._way_through(way.peer, sink) is not None
+            return self.is_live(way.peer, priority)
+        found = self._way_through(way.peer, sink)
+        return found is not None and found.least_priority <= priority
 
-    def _way_through(self, peer: str, sink: str) -> list[str] | None:
+    def _way_through(self, peer: str, sink: str) -> Way | None:
+        least = self._least_priority(peer)
         if peer == sink:
-            return [] if peer in self._linked else None
+            return Way(least, []) if peer in self._linked else None
         way = self._adverts.get(peer, Advert()).live.get(sink)
-        is_sound = way is not None and self._name not in way and len(way) < HOP_LIMIT
-        return [peer, *way] if way is not None and is_sound else None
+        if way is None or self._name in way.nodes or len(way.nodes) >= HOP_LIMIT:
+            return None
+        return Way(max(least, way.least_priority), [peer, *way.nodes])
 
-    def _live_way(self, sink: str, without: str = "") -> list[str] | None:
+    def _live_way(self, sink: str, without: str = "") -> Way | None:
+        """The one that takes the most."""
         ways = (self._way_through(peer, sink) for peer in sorted(self.toward(sink)))
-        return min((w for w in ways if w is not None and without not in w), key=len, default=None)
+        usable = (way for way in ways if way is not None and without not in way.nodes)
+        return min(usable, key=lambda way: (way.least_priority, len(way.nodes)), default=None)

@@ -9,13 +9,10 @@ import errno
 import fcntl
 import os
 import re
-import shutil
-import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -24,7 +21,8 @@ from xfer import durable, linux
 from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, File, Kept
 from xfer.packet.digests import Algorithm
-from xfer.paths import CARRIED_MODE, fingerprint, lies_in
+from xfer.paths import fingerprint, lies_in, status_text
+from xfer.source import moving
 from xfer.source.originals import Original, Reading
 
 _QUIET_S = 5.0
@@ -36,6 +34,14 @@ _HARD_LINKS_REMEMBERED = 50_000
 class _Differs(XferError):
     def __init__(self) -> None:
         super().__init__("it changed after it was read")
+
+
+class _PutBack(XferError):
+    """Unlinking or moving failed. Our own renames have moved its ctime, under its lock."""
+
+    def __init__(self, reason: str, status: os.stat_result) -> None:
+        super().__init__(reason)
+        self.status = status
 
 
 class Freed(Struct):
@@ -117,6 +123,10 @@ class Freer:
             freed.deleted.files.add(index)
         except _Differs as error:
             freed.changed.append(Kept(shipment, index, original.source, cause(error)))
+        except _PutBack as error:
+            is_same = fingerprint(error.status)[:3] == fingerprint(original.status)[:3]
+            status = status_text(error.status) if is_same else ""
+            freed.kept.append(Kept(shipment, index, original.source, cause(error), status))
         except FileNotFoundError:
             pass  # Somebody else removed it.
         except (OSError, XferError) as error:
@@ -157,7 +167,10 @@ class Freer:
                 self._wait_for_quiet(read)
             if not is_same or fingerprint(os.fstat(fd)) != fingerprint(before):
                 raise _Differs
-            _delete(directory, name, private, read, fd if is_watched else None, target)
+            try:
+                _delete(directory, name, private, read, fd if is_watched else None, target)
+            except OSError as error:
+                raise _PutBack(cause(error), os.fstat(fd)) from None
             if before.st_nlink > 1:
                 self._ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
                 if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
@@ -211,63 +224,21 @@ def _delete(
     watched: int | None,
     target: bytes,
 ) -> None:
-    durable.take_away(directory, name, private)
-    try:
+    def check() -> None:
         is_same = fingerprint(os.lstat(private, dir_fd=directory))[:3] == fingerprint(read)[:3]
         if not is_same or (watched is not None and linux.writer_came(watched)):
             raise _Differs
+
+    durable.take_away(directory, name, private)
+    try:
+        check()
         if target:
-            _move(directory, private, target, read, watched)
+            moving.move(directory, private, target, read, check)
         else:
             os.unlink(private, dir_fd=directory)
     except (OSError, _Differs):
         _put_back(directory, private, name)
         raise
-
-
-def _move(
-    directory: int, private: bytes, target: bytes, read: os.stat_result, watched: int | None
-) -> None:
-    parent, name = os.path.split(target)
-    durable.make_directories(Path(os.fsdecode(parent)))
-    with durable.opened(parent, durable.DIRECTORY) as there:
-        try:
-            durable.rename_to_free_name((directory, private), there, name)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            _copy(directory, private, there, name, read)
-            now = os.lstat(private, dir_fd=directory)
-            if fingerprint(now)[:3] != fingerprint(read)[:3] or (
-                watched is not None and linux.writer_came(watched)
-            ):
-                raise _Differs from None
-            os.unlink(private, dir_fd=directory)
-        durable.sync(there)
-
-
-def _copy(directory: int, private: bytes, there: int, name: bytes, read: os.stat_result) -> None:
-    """To another file system. It shows there only when whole and synced."""
-    try:
-        if stat.S_ISLNK(read.st_mode):
-            os.symlink(os.readlink(private, dir_fd=directory), private, dir_fd=there)
-        else:
-            with (
-                open(os.open(private, durable.READ, dir_fd=directory), "rb") as source,
-                open(os.open(private, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=there), "wb") as copy,
-            ):
-                shutil.copyfileobj(source, copy, 1 << 20)
-                copy.flush()
-                linux.write_attributes(copy.fileno(), linux.read_attributes(source.fileno()))
-                os.fchmod(copy.fileno(), read.st_mode & CARRIED_MODE["file"])
-                os.utime(copy.fileno(), ns=(time.time_ns(), read.st_mtime_ns))
-                durable.sync(copy.fileno())
-        durable.rename_to_free_name((there, private), there, name)
-    except OSError:
-        with suppress(OSError):
-            os.unlink(private, dir_fd=there)
-        raise
-    durable.sync(there)
 
 
 def _stays(directory: Original) -> bool:

@@ -110,6 +110,7 @@ class Leg:
         answers = {node: a for node, a in self._answers.items() if a.serial >= serial}
         self._answers.pop(self.sink, None)
         answers[origin] = Holds("", "", serial, passed=self.gone, loaded_us=self.loaded_us)
+        has_other_route |= any(answer.forks for answer in answers.values())
         for node, answer in answers.items():
             if not (of_sink and answer.stuck and has_other_route):
                 lost -= answer.packets

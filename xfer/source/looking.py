@@ -33,13 +33,14 @@ class Need(Struct, frozen=True):
     growing: bool = False
     stays: bool = False  # Whatever the watch does after a release.
     is_due: bool = False  # Free it as soon as the rule and the grace allow.
-    grace_ends_us: int = 0
+    satisfied_us: int = 0
+    algorithm: str = ""  # That of the receipts in hand, if there are any.
 
 
 class Seen(Struct):
     wanted: list[tuple[Original, Need]]
     problems: list[Problem]
-    has_more: bool
+    has_more_for: set[tuple[str, ...]]
     is_short_of_space: bool
     is_remote: bool
 
@@ -78,20 +79,20 @@ class Looker:
     def look(
         self,
         only: Collection[bytes] | None,
-        busy: Collection[bytes],
+        is_busy: Callable[[Original], bool],
         synced: dict[Chain, Position],
         utc_us: int,
     ) -> Seen:
-        """At the whole directory, or only at some paths. `busy` ones are passed over."""
+        """At the whole directory, or only at some paths."""
         watch = self._watch
         is_short, is_remote = self._check_directory()
         self._versions.catch_up(synced)
-        seen = Seen([], [], False, is_short, is_remote)
+        seen = Seen([], [], set(), is_short, is_remote)
         best: dict[tuple[str, ...], list[tuple[int, bytes, Original, Need]]] = defaultdict(list)
         root = Root(watch.dir, b"", contents_only=True, stays=True)
         for found in Scanner([root], self._home, self._is_pruned, only):
             seen.problems += filter(self._is_real, found.problems)
-            ours = [o for o in found.originals if o.source not in busy and self._owns(o.path)]
+            ours = [o for o in found.originals if not is_busy(o) and self._owns(o.path)]
             versions = self._versions.of([original.source for original in ours])
             for original in ours:
                 if need := self._need(original, versions.get(original.source), utc_us, is_short):
@@ -100,7 +101,7 @@ class Looker:
                     heapq.heappush(heap, (*item, original, need))
                     if len(heap) > MOST_IN_HAND:
                         heapq.heappop(heap)
-                        seen.has_more = True
+                        seen.has_more_for.add(need.send_to)
         seen.wanted = [item[2:] for heap in best.values() for item in sorted(heap, reverse=True)]
         return seen
 
@@ -124,9 +125,9 @@ class Looker:
                 status, disk, is_remote = os.fstat(fd), os.fstatvfs(fd), linux.is_remote(fd)
         except OSError as error:
             raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
-        self._identity = self._identity or (status.st_dev, status.st_ino)
-        is_remounted = self._identity[1] == status.st_ino and os.path.ismount(self._watch.dir)
-        if self._identity != (status.st_dev, status.st_ino) and not is_remounted:
+        if self._identity is None or os.path.ismount(self._watch.dir):  # Mounted late, or anew.
+            self._identity = (status.st_dev, status.st_ino)
+        if self._identity != (status.st_dev, status.st_ino):
             raise XferError(
                 f"the watched {where} is unavailable: another directory has taken its place. "
                 "If it is a mount point, mount it again. To watch the new one, send SIGHUP."
@@ -163,17 +164,26 @@ class Looker:
             return None
         held_by = tuple(sink for sink in watch.to if sink in version.holders.split(","))
         lacking = tuple(sink for sink in watch.to if sink not in held_by)
-        grace_ends_us = 0
+        satisfied_us = 0
         if frees and held_by:
             is_due = utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
             if lacking and watch.rule and watch.rule.holds(set(held_by)):
-                grace_ends_us = 1 if is_short else version.held_us + int(watch.grace_s * 1e6)
-        is_skipped = 0 < grace_ends_us <= utc_us
+                satisfied_us = version.held_us
+        is_skipped = satisfied_us and (is_short or utc_us >= satisfied_us + watch.grace_s * 1e6)
         if not is_due and (is_skipped or not lacking):
             return None
         if held_by and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)
-        return Need(lacking, held_by, False, growing, stays, is_due, grace_ends_us)
+        return Need(
+            lacking,
+            held_by,
+            False,
+            growing,
+            stays,
+            is_due,
+            satisfied_us,
+            version.algorithm if held_by else "",
+        )
 
     def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
@@ -182,7 +192,7 @@ class Looker:
         # saying "already here" to a node that will now delete its own copy.
         if not _is_only_touched(original, version) or (frees and version.state != "put back"):
             return False
-        if _digest(original, self._watch.algorithm) != bytes.fromhex(version.digest):
+        if _digest(original, version.algorithm) != bytes.fromhex(version.digest):
             return False
         self._versions.restate(original.source, status_text(original.status))
         return True

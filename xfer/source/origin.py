@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from msgspec import structs
-
 from bus.clock import Clock
 from bus.names import Ids
 from bus.streams import Chain, Position, Topic
@@ -13,7 +11,7 @@ from xfer.actions import Emit, Passed, Post, Report
 from xfer.config import Config, Watch
 from xfer.events import Released, Started
 from xfer.home import Home
-from xfer.ledger.fold import Fact
+from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.paths import lies_in
 from xfer.source import recall
@@ -37,7 +35,7 @@ class Origin:
         home: Home,
         keeper: Keeper,
         queues: Queues,
-        route_count: Callable[[str], int],
+        has_another_route: Callable[[str, set[str]], bool],
         clock: Clock,
         ids: Ids,
         emit: Emit,
@@ -58,7 +56,7 @@ class Origin:
                 keeper,
                 queues,
                 self._leftovers,
-                route_count,
+                has_another_route,
                 self._covered,
                 clock,
                 ids,
@@ -171,43 +169,63 @@ class Origin:
         return {chain: at for chain, at in positions if chain.author == own == chain.topic.origin}
 
     def _configure_watches(self, config: Config) -> None:
+        """Open shipments go on under a changed watch, as long as all their sinks are wanted."""
         old, self._watchers = self._watchers, {}
-        for watch in config.watches:
-            self._start_watch(watch, config, old)
+        watches = {self._identity(watch, config): watch for watch in reversed(config.watches)}
+        heirs = {identity: old.pop(identity) for identity in watches if identity in old}
         for watcher in old.values():
-            watcher.stop()
+            free = (
+                i
+                for i, w in watches.items()
+                if i not in heirs and _goes_on(w, watcher.watch.dir, watcher.watch.to)
+            )
+            if identity := next(free, None):
+                heirs[identity] = watcher
+            else:
+                watcher.stop()
+        for identity, watch in watches.items():
+            self._start_watch(identity, watch, config, heirs.get(identity))
         leftovers, self._leftovers.of_watches = self._leftovers.of_watches, []
         for known in leftovers:
-            if heir := self._watchers.get(known.plan.watch):
-                cargo = recall.cargo(self._keeper.log, known)
-                order = heir.adopt(known.plan, cargo, known.packed.files if known.packed else 0)
-                order.topic, order.grace_ends_us = known.topic, known.grace_ends_us
-                self._shipper.restore(order, known)
-            else:
-                released = Released(
-                    known.plan.shipment, cancelled="its watch was changed or removed"
-                )
-                self._emit(Post(known.topic, [structs.replace(released, holders=known.holders())]))
+            self._restore(known)
 
-    def _start_watch(self, watch: Watch, config: Config, old: "dict[bytes, Watcher]") -> None:
+    def _identity(self, watch: Watch, config: Config) -> bytes:
+        """Covers all that decides which files are the watch's own, and where they go."""
+        kin = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
+        kin += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
+        terms = [(w.dir, w.include, w.exclude, w.growing) for w in kin], watch.to
+        return b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
+
+    def _start_watch(
+        self, identity: bytes, watch: Watch, config: Config, heir: "Watcher | None"
+    ) -> None:
         from xfer.ledger.versions import Versions
         from xfer.source.looking import Looker
         from xfer.source.watcher import Watcher
 
-        # All that decides which files are its own and where they go. The rest may change freely.
-        kin = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
-        kin += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
-        terms = (
-            [(w.dir, w.include, w.exclude, w.growing) for w in kin],
-            self._topic(watch.to),
-            watch.to,
-        )
-        identity = b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
-        if identity in self._watchers:
-            return
         self.versions = self.versions or Versions(self._home.index, self._keeper.log)
-        watcher = old.pop(identity, None) or Watcher(
-            identity, self._topic(watch.to), self._shipper, self._synced, self._clock, self._emit
-        )
-        watcher.configure(watch, Looker(watch, config, bytes(self._home.path), self.versions))
+        watcher = heir or Watcher(self._shipper, self._synced, self._clock, self._emit)
+        looker = Looker(watch, config, bytes(self._home.path), self.versions)
+        watcher.configure(identity, self._topic(watch.to), watch, looker)
         self._watchers[identity] = watcher
+
+    def _restore(self, known: OpenShipment) -> None:
+        plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
+        others = (w for w in self._watchers.values() if _goes_on(w.watch, directory, plan.to))
+        if heir := self._watchers.get(plan.watch) or next(others, None):
+            cargo = recall.cargo(self._keeper.log, known)
+            order = heir.adopt(plan, cargo, known.packed.files if known.packed else 0)
+            order.topic, order.satisfied_us = known.topic, known.satisfied_us
+            self._shipper.restore(order, known)
+        else:
+            reason = "its watch was changed or removed"
+            self._emit(
+                Post(
+                    known.topic,
+                    [Released(plan.shipment, cancelled=reason, holders=known.holders())],
+                )
+            )
+
+
+def _goes_on(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:
+    return watch.dir == directory and set(sinks) <= set(watch.to)

@@ -24,6 +24,7 @@ class Releaser:
         self,
         end_leg: Callable[[Shipment, str], None],
         forget: Callable[[Shipment], None],
+        read: Callable[[Shipment], None],
         leftovers: Leftovers,
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
@@ -31,7 +32,7 @@ class Releaser:
     ) -> None:
         self._end_leg, self._forget, self._leftovers = end_leg, forget, leftovers
         self._covered, self._clock, self._emit = covered, clock, emit
-        self._freer = Freer()
+        self._read, self._freer = read, Freer()
         self._in_grace: dict[Shipment, None] = {}
         self._reviewed_at_s = 0.0
 
@@ -60,8 +61,7 @@ class Releaser:
         if shipment.legs:
             self._watch_grace(shipment)
         elif not shipment.given_up:
-            if shipment.packed or order.plan.to:  # Else it is only being read, to be freed.
-                self.close(shipment)
+            (self.close if order.plan.to else self._close_when_read)(shipment)
         elif shipment.name and order.plan.packets > 1:
             # Left open, so that the sink keeps its pieces for the next send.
             shipment.is_closed = True
@@ -72,14 +72,13 @@ class Releaser:
 
     def hurry(self, observer: Observer) -> None:
         for shipment in self._in_grace:
-            if shipment.order.observer is observer:
-                shipment.order.grace_ends_us = 1
+            shipment.is_hurried |= shipment.order.observer is observer
 
     def tick(self) -> None:
         if self._clock.now_s - self._reviewed_at_s >= 1:
             self._reviewed_at_s = self._clock.now_s
             for shipment in [s for s in self._in_grace if self._is_grace_over(s)]:
-                self.close(shipment)
+                self._close_when_read(shipment)
 
     def void(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
         """A packet cannot be made, or not as it was before."""
@@ -110,7 +109,7 @@ class Releaser:
         if not shipment.name:
             self._finish(shipment)
             return
-        delete = Ranges()
+        delete, shipment.move_to = Ranges(), order.release.move_to
         if order.release.delete and not cancelled:
             delete = (
                 shipment.satisfied() if self._is_grace_over(shipment) else shipment.held_by_all()
@@ -119,7 +118,17 @@ class Releaser:
         self._emit(
             Post(
                 order.topic,
-                [Released(shipment.name, delete, cancelled, holders, skipped, order.plan.held_by)],
+                [
+                    Released(
+                        shipment.name,
+                        delete,
+                        cancelled,
+                        holders,
+                        skipped,
+                        order.plan.held_by,
+                        order.satisfied_us,
+                    )
+                ],
             )
         )
 
@@ -130,7 +139,7 @@ class Releaser:
         def free() -> tuple[dict[int, Reading], Freed]:
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
-            algorithm, move_to = ALGORITHMS[order.plan.algorithm], order.release.move_to
+            algorithm, move_to = ALGORITHMS[order.plan.algorithm], shipment.move_to
             return readings, self._freer.free(shipment.name, algorithm, readings, move_to, covered)
 
         def freed(result: tuple[dict[int, Reading], Freed]) -> None:
@@ -152,19 +161,33 @@ class Releaser:
         else:  # Behind any report that is waiting for the log to be read.
             self._emit(Work(self._lane(shipment), lambda: None, lambda _: self._finish(shipment)))
 
+    def _close_when_read(self, shipment: Shipment) -> None:
+        """Earlier receipts count only for bytes that have just been found to be the same."""
+        if shipment.packed:
+            self.close(shipment)
+        elif not shipment.is_being_read:
+            shipment.is_being_read = True
+            self._read(shipment)
+
     def _watch_grace(self, shipment: Shipment) -> None:
         order = shipment.order
-        if order.release.rule is None or shipment in self._in_grace or not shipment.satisfied():
+        if not shipment.is_rule_met():
             return
-        if not order.grace_ends_us:
-            order.grace_ends_us = self._clock.utc_us + order.release.grace_us
-            self._emit(Post(order.topic, [Satisfied(shipment.name, order.grace_ends_us)]))
         self._in_grace[shipment] = None
+        if not order.satisfied_us:
+            order.satisfied_us = self._clock.utc_us
+        if shipment.name and not shipment.has_said_satisfied:
+            shipment.has_said_satisfied = True
+            ends_us = order.satisfied_us + order.release.grace_us
+            self._emit(Post(order.topic, [Satisfied(shipment.name, order.satisfied_us, ends_us)]))
 
     def _is_grace_over(self, shipment: Shipment) -> bool:
-        order = shipment.order
-        has_none = order.release.rule is not None and not order.release.grace_us
-        return has_none or 0 < order.grace_ends_us <= self._clock.utc_us
+        """By the watch as it is now, so that a reload can lengthen the grace or end the rule."""
+        order, release = shipment.order, shipment.order.release
+        if release.rule is None or not (order.satisfied_us or not release.grace_us):
+            return False
+        is_over = self._clock.utc_us >= order.satisfied_us + release.grace_us
+        return (is_over or shipment.is_hurried) and shipment.is_rule_met()
 
     def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
         source, cargo = shipment.readings, shipment.order.cargo

@@ -67,7 +67,7 @@ class Order(Struct, eq=False):
     cargo: Cargo
     release: Release
     files: int
-    grace_ends_us: int = 0  # If the rule has come to hold.
+    satisfied_us: int = 0  # When the rule came to hold, if it has.
     is_gated: bool = False  # Nothing goes to a sink until the client opens its gate.
 
 
@@ -80,7 +80,8 @@ class Shipment:
         # In memory for a while. After that they are read back from the log, by a worker.
         self.readings: list[Reading] | Callable[[], list[Reading]] = []
         self.outcome = Outcome()
-        self.is_closed = False
+        self.is_closed = self.is_hurried = self.is_being_read = self.has_said_satisfied = False
+        self.move_to = b""  # Fixed at its release, whatever a reload does after that.
         self.given_up: list[str] = []
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
@@ -114,6 +115,13 @@ class Shipment:
             index
             for index in self._every()
             if rule.holds({sink for sink, held in holders.items() if index in held})
+        )
+
+    def is_rule_met(self) -> bool:
+        """Whether a weaker rule holds for any of its files."""
+        rule = self.order.release.rule
+        return rule is not None and (
+            rule.holds(set(self.order.plan.held_by)) or bool(self.satisfied())
         )
 
     def _every(self) -> Ranges:

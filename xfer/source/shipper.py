@@ -53,15 +53,22 @@ class Shipper:
         keeper: Keeper,
         queues: Queues,
         leftovers: Leftovers,
-        route_count: Callable[[str], int],
+        has_another_route: Callable[[str, set[str]], bool],
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
         ids: Ids,
         emit: Emit,
     ) -> None:
         self._key, self._keeper, self._queues, self._leftovers = key, keeper, queues, leftovers
-        self._route_count, self._clock, self._ids, self._emit = route_count, clock, ids, emit
-        self._releaser = Releaser(self._end_leg, self._forget, leftovers, covered, clock, emit)
+        self._has_another_route, self._clock, self._ids, self._emit = (
+            has_another_route,
+            clock,
+            ids,
+            emit,
+        )
+        self._releaser = Releaser(
+            self._end_leg, self._forget, self._read, leftovers, covered, clock, emit
+        )
         self._serials = itertools.count()
         self._sinks: dict[str, _Sink] = {}
         self._shipments: dict[Order, Shipment] = {}
@@ -76,15 +83,12 @@ class Shipper:
         if order.files > _FEW_FILES:
             self._unread[shipment] = None
             self._unread_files += order.files
-        if (
-            not shipment.legs or 0 < order.grace_ends_us <= self._clock.utc_us
-        ):  # Its release may need nothing but this.
-            self._make(shipment, order.plan.packets - 1, [])
+        self._releaser.review(shipment)
 
     def restore(self, order: Order, known: OpenShipment) -> None:
         """Carry on with a shipment of an earlier process."""
         shipment = self._planned[order.plan.shipment] = self._add(order)
-        shipment.packed = known.packed
+        shipment.packed, shipment.has_said_satisfied = known.packed, bool(known.satisfied_us)
         if known.packed:
             shipment.readings = partial(recall.readings, self._keeper.log, known)
         for sink, leg in list(shipment.legs.items()):
@@ -111,6 +115,10 @@ class Shipper:
         if shipment := self._shipments.get(order):
             self._releaser.close(shipment, reason)
 
+    def reconsider(self, order: Order) -> None:
+        """Its terms of release have changed."""
+        self._releaser.review(self._shipments[order])
+
     def give_up(self, sink: str, observer: Observer) -> None:
         for shipment in list(self._sinks.get(sink, _Sink()).legs):
             if shipment.order.observer is observer and sink in shipment.legs:
@@ -126,10 +134,15 @@ class Shipper:
         return sink in self._sinks and self._sinks[sink].making > 0
 
     def has_more_for(self, sink: str) -> bool:
-        return any(
-            leg.out or leg.is_ready() or leg.decide_at_s is not None
-            for leg in self._sinks.get(sink, _Sink()).legs.values()
+        """Whether more packets are about to be queued for it."""
+        state = self._sinks.get(sink, _Sink())
+        is_deciding = any(
+            s.legs[to].decide_at_s is not None
+            for s, to in self._timed
+            if to == sink and to in s.legs
         )
+        has_room = bool(state.wanting) and self._has_room(state, state.wanting[0])
+        return state.making > 0 or has_room or is_deciding
 
     def disturbed(self, sink: str, by_relay: bool = False) -> None:
         """Something on the way to the sink has restarted or been cut off."""
@@ -170,7 +183,7 @@ class Shipper:
                     leg.is_listed = False
         # Only a sink that lags wants these. Once they are in the log, memory can let them go.
         if self._unread_files > FILES_IN_MEMORY and len(self._sinks) > 1:
-            self._make(next(iter(self._unread)), 0, [])
+            self._read(next(iter(self._unread)))
 
     def on_passed(self, passed: Passed) -> None:
         shipment = self._planned.get(passed.shipment)
@@ -251,7 +264,9 @@ class Shipper:
             self._timed[shipment, leg.sink] = None
 
     def _decide(self, leg: Leg) -> None:
-        leg.decide(self._keeper.ledger.node, self._route_count(leg.sink) > 1, self._clock)
+        leg.decide(
+            self._keeper.ledger.node, self._has_another_route(leg.sink, leg.vias), self._clock
+        )
 
     def _has_room(self, sink: _Sink, shipment: Shipment) -> bool:
         """What is less urgent takes no room from it."""
@@ -290,6 +305,10 @@ class Shipper:
                 shipment.name, leg.sink, tuple(sorted(leg.vias)), leg.gone.copy(), leg.loaded_us
             )
             self._emit(Post(shipment.order.topic, [sent]))
+
+    def _read(self, shipment: Shipment) -> None:
+        """To its end, for no sink."""
+        self._make(shipment, shipment.order.plan.packets - 1, [])
 
     def _make(self, shipment: Shipment, number: int, legs: list[Leg]) -> None:
         self._plan(shipment)

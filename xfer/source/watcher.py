@@ -17,7 +17,7 @@ from xfer.actions import Emit, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Noted, Planned
-from xfer.paths import Fingerprint, fingerprint
+from xfer.paths import fingerprint
 from xfer.source import packing
 from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.originals import Original
@@ -47,22 +47,22 @@ class _Retry(Struct):
     due_s: float
     delay_s: float
     reason: str
-    version: Fingerprint | None = None
+    failed_ns: int
 
 
 class Watcher:
     def __init__(
         self,
-        identity: bytes,
-        topic: Topic,
         shipper: Shipper,
         synced: Callable[[], dict[Chain, Position]],
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._identity, self._topic, self._shipper = identity, topic, shipper
+        self.watch: Watch
+        self._shipper = shipper
         self._synced, self._clock, self._emit = synced, clock, emit
-        self._is_working = self._has_more = self._is_stopped = False
+        self._is_working = self._is_stopped = False
+        self._more_for: set[tuple[str, ...]] = set()  # Sets of sinks whose backlog was cut short.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
         self._settling: dict[bytes, _Settling] = {}
@@ -77,14 +77,21 @@ class Watcher:
         self.orders: dict[Order, None] = {}
         self._growing: dict[bytes, tuple[float, dict[str, Order]]] = {}
         self._retries: dict[bytes, _Retry] = {}
-        self._reported: set[tuple[bytes, str]] = set()
+        self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
 
-    def configure(self, watch: Watch, looker: Looker) -> None:
-        self.watch, self._looker, self._scan_at_s = watch, looker, 0.0
-        self._settling, self._due = {}, []
-        for order in self.orders:
-            order.release = self._release(order.plan, order.release.delete)
+    def configure(self, identity: bytes, topic: Topic, watch: Watch, looker: Looker) -> None:
+        is_no_later = self.orders and (watch.delete_after_s or 0) <= (
+            self.watch.delete_after_s or 0
+        )
+        self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
+        self._settling, self._due, self._scan_at_s = {}, [], 0.0
+        for order in list(self.orders):
+            order.release = self._release(order.plan, bool(is_no_later) and order.release.delete)
+            if order.plan.shipment or order.plan.watch == identity:
+                self._shipper.reconsider(order)
+            else:
+                self._shipper.cancel(order, "its watch was changed")
 
     def adopt(self, plan: Planned, cargo: Cargo, files: int) -> Order:
         """The order for a shipment that an earlier process left open."""
@@ -125,6 +132,12 @@ class Watcher:
         if now_s >= self._prune_at_s:
             self._prune_at_s = now_s + _PRUNE_S
             self._retries = {source: r for source, r in self._retries.items() if r.due_s}
+            self._growing = {
+                s: kept for s, kept in self._growing.items() if kept[1] or kept[0] > now_s
+            }
+            self._reported = {
+                key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
+            }
             self._emit(Work("watch", self._looker.prune, failed=ignore))
 
     def pump(self) -> None:
@@ -139,16 +152,14 @@ class Watcher:
             self._look(None)
         elif self._hints:
             self._look(self._hints)
-        elif (
-            self._has_more and not self._due and min(self._in_hand.values(), default=0) < LOT_FILES
-        ):
-            self._has_more, self._scan_at_s = False, min(self._scan_at_s, now_s + 1)
+        elif not self._due and any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for):
+            self._more_for, self._scan_at_s = set(), min(self._scan_at_s, now_s + 1)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         for _, orders in self._growing.values() if order.plan.growing else ():
             if orders.get(sink) is order:
                 del orders[sink]
-        if not confirmed:
+        if not (confirmed and order.plan.watch == self._identity):
             self._scan_at_s = min(self._scan_at_s, self._clock.now_s + _FIRST_RETRY_S)
 
     def logged(self, order: Order) -> None:
@@ -174,7 +185,9 @@ class Watcher:
     def failed(self, failure: Failed) -> None:
         last = self._retries.get(failure.source)
         delay_s = min(2 * last.delay_s, _LONGEST_RETRY_S) if last else _FIRST_RETRY_S
-        self._retries[failure.source] = _Retry(self._clock.now_s + delay_s, delay_s, failure.reason)
+        self._retries[failure.source] = _Retry(
+            self._clock.now_s + delay_s, delay_s, failure.reason, self._clock.utc_us * 1000
+        )
         if last is None or last.reason != failure.reason:
             self._emit(report_of(failure))
 
@@ -200,8 +213,14 @@ class Watcher:
         self._is_working, self._hints = True, set()
         if only is None:
             self._scan_at_s = float("inf")
-        look = partial(looker.look, only, self._pending, self._synced(), self._clock.utc_us)
+        look = partial(looker.look, only, self._is_busy, self._synced(), self._clock.utc_us)
         self._emit(Work("watch", look, looked, looked))
+
+    def _is_busy(self, original: Original) -> bool:
+        """Called by the worker. A file that failed rests, unless it has changed since."""
+        retry = self._retries.get(original.source)
+        is_resting = retry and retry.due_s and original.status.st_ctime_ns <= retry.failed_ns
+        return bool(is_resting) or original.source in self._pending
 
     def _on_unavailable(self, reason: str) -> None:
         if self._troubles.get("") != reason:
@@ -215,21 +234,17 @@ class Watcher:
             self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
         if seen.is_short_of_space:
             self._shipper.hurry(self)
-        self._has_more |= seen.has_more
+        self._more_for |= seen.has_more_for
         for problem in seen.problems:
             if (problem.source, problem.reason) not in self._reported:
-                self._reported.add((problem.source, problem.reason))
                 self._emit(Post(self._topic, [problem]))
                 self._emit(report_of(problem))
+            self._reported[problem.source, problem.reason] = now_s
         default_s = _REMOTE_SETTLE_S if seen.is_remote else _SETTLE_S
         settle_s = default_s if self.watch.settle_s is None else self.watch.settle_s
         for original, need in seen.wanted:
             source, version = original.source, fingerprint(original.status)
-            before, retry = self._settling.get(source), self._retries.get(source)
-            if retry and retry.due_s:
-                retry.version = retry.version or version
-                if retry.version == version:
-                    continue
+            before = self._settling.get(source)
             due_s = now_s + (0 if need.held_by or need.growing else settle_s)
             has_waited = before is not None and before.has_waited
             if need.growing:
@@ -278,7 +293,7 @@ class Watcher:
         originals.sort(key=lambda o: o.status.st_mtime_ns, reverse=watch.newest_first)
         if not watch.newest_first or len(originals) > LOT_FILES:
             room = max(0, MOST_IN_HAND - self._in_hand[need.send_to])
-            self._has_more |= len(originals) > room
+            self._more_for.update([need.send_to] if len(originals) > room else [])
             del originals[room:]
         groups = ([o] for o in originals) if need.growing else _in_shipments(originals)
         for together in groups:
@@ -290,7 +305,7 @@ class Watcher:
                     continue
             micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
             rank = -micros if watch.newest_first else micros
-            terms = Terms(self._topic, watch.algorithm, 0, watch.priority, rank)
+            terms = Terms(self._topic, need.algorithm or watch.algorithm, 0, watch.priority, rank)
             plan = structs.replace(
                 terms.plan(together, sinks, sinks if need.compare else ()),
                 held_by=need.held_by,
@@ -301,7 +316,7 @@ class Watcher:
             order = self._order(
                 plan, packing.cargo(together, need.growing), len(together), need.is_due
             )
-            order.grace_ends_us = need.grace_ends_us
+            order.satisfied_us = need.satisfied_us
             self._await_logging(order, [original.source for original in together])
             if need.growing:
                 next_s = self._clock.now_s + max(_GROWING_S, first.size / _GROWING_BYTES_PER_S)
@@ -324,6 +339,8 @@ class Watcher:
             return Release(watch.to)  # No sink is ever skipped.
         # With a delay, only a later shipment of files that sinks hold already may delete.
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
+        # Under other patterns its files may be another watch's. The next scan decides.
+        delete &= plan.watch == self._identity
         return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6))
 
 

@@ -14,6 +14,7 @@ class Line(Struct, frozen=True):
 
     sink: str
     is_cut: bool  # They are our own child packets, and need no splitting for this sink.
+    priority: int
     avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
 
 
@@ -24,9 +25,9 @@ class Queued(Struct, eq=False):
     line: Line
     came_by: tuple[str, ...]
     size: int
-    priority: int
     rank: tuple[int, int]  # Within a priority, the lowest goes first.
     is_waiting: bool = False
+    refusals: int = 0
 
     @property
     def name(self) -> str:
@@ -37,6 +38,10 @@ class Queued(Struct, eq=False):
     @property
     def sink(self) -> str:
         return self.line.sink
+
+    @property
+    def priority(self) -> int:
+        return self.line.priority
 
     @property
     def origin(self) -> str:

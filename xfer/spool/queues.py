@@ -26,6 +26,7 @@ from xfer.spool.stores import DirectoryStore, MemoryStore, Store
 _LINGER_S = 0.5
 _RETRY_S = 5.0
 _STALLED_S = 60.0
+_LONGEST_REST_S = 30.0
 
 
 class _Copy(Struct, eq=False):
@@ -43,13 +44,14 @@ class Queues:
         self._memory: Store = MemoryStore()
         self._disk, self._clock, self._emit = disk, clock, emit
         self.limit_bytes: int | None = None
-        self.line_of: Callable[[str, bool, Sequence[str]], Line] = lambda s, cut, _: Line(s, cut)
+        self.avoided: Callable[[str, Sequence[str]], frozenset[str]] = lambda *_: frozenset()
         self.is_open: Callable[[Line], bool] = lambda _: True
         self.selection = Selection()
         self._holdings: Holdings[Queued] = Holdings()
         self._copies: dict[Queued, _Copy] = {}
         self._by_name: dict[tuple[str, str], Queued] = {}
         self._in_memory: dict[_Copy, None] = {}
+        self._resting: dict[Queued, float] = {}
         self._stored_bytes = 0
         self._moved_at_s: dict[str, float] = {}
         self._full_until_s: dict[str, float] = {}
@@ -72,9 +74,9 @@ class Queues:
                     if (name, sink) in self._by_name or not parts:
                         continue
                     if plan and parts[3]:
-                        line, came_by = self.line_of(sink, False, ()), ("?",) * parts[3]
+                        line, came_by = Line(sink, False, plan.priority), ("?",) * parts[3]
                         rank = (plan.rank, next(self._serials))
-                        packet = Queued(*parts[:3], line, came_by, size, plan.priority, rank)
+                        packet = Queued(*parts[:3], line, came_by, size, rank)
                         self._hold(packet, plan.inherits)
                         packets.append(packet)
                     else:
@@ -97,9 +99,10 @@ class Queues:
     ) -> None:
         rank, packets = (header.rank, next(self._serials)), []
         for sink in sinks:
-            line = self.line_of(sink, header.parent is not None and not came_by, came_by)
+            is_cut = header.parent is not None and not came_by
+            line = Line(sink, is_cut, header.priority, self.avoided(sink, came_by))
             where = (header.shipment, header.packet, is_hollow, line, came_by)
-            packet = Queued(*where, len(data), header.priority, rank)
+            packet = Queued(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
                 self._hold(packet, header.names)
                 packets.append(packet)
@@ -114,6 +117,10 @@ class Queues:
             self._spill(copy)
 
     def tick(self) -> None:
+        self.selection.now_s = now_s = self._clock.now_s
+        for packet in [packet for packet, due_s in self._resting.items() if due_s <= now_s]:
+            del self._resting[packet]
+            self.put_back(packet)
         for copy in list(self._in_memory):
             if copy.spill_at_s <= self._clock.now_s and not copy.is_spilling:
                 self._spill(copy)
@@ -165,8 +172,18 @@ class Queues:
             self._holdings.drop(packet)
             self._remove(packet)
             if via:
+                self.selection.accepted(packet)
                 self._moved_at_s[packet.sink] = self._clock.now_s
             self._emit(Passed(packet.shipment, packet.number, packet.sink, via, loaded_us))
+
+    def refused(self, packet: Queued) -> None:
+        """The next hop cannot take it now. We keep it, and its shipment rests so that others go."""
+        packet.refusals += 1
+        due_s = self._clock.now_s + min(2.0 ** min(packet.refusals - 1, 9), _LONGEST_REST_S)
+        for other in self._holdings.under(f"{packet.shipment}/{packet.sink}"):
+            if other is packet or other.is_waiting:
+                other.is_waiting, self._resting[other] = False, due_s
+        self.selection.refused(packet, self._clock.now_s)
 
     def drop(self, packet: Queued, reason: str) -> None:
         self._emit(Lost(packet.shipment, packet.sink, reason))
@@ -196,9 +213,12 @@ class Queues:
             if error:
                 self._on_no_room(copy, cause(error))
                 return
-            for sink in sinks:
-                self._memory.remove(first.name, sink)
-                if all(packet.sink != sink for packet in copy.packets):
+            for sink in sinks:  # Meanwhile it may have left, and even have come again.
+                packet = self._by_name.get((first.name, sink))
+                other = self._copies[packet] if packet and packet not in copy.packets else None
+                if packet in copy.packets:
+                    self._memory.remove(first.name, sink)
+                elif not (other and (other.is_spilling or other.is_stored)):
                     self._unlink(first.name, sink)
             if copy.packets:
                 self._on_stored(copy)
@@ -221,7 +241,7 @@ class Queues:
         copy.spill_at_s = self._clock.now_s + _LINGER_S
         if not (copy.done and copy.packets) or self._evict_for(copy.packets[0]):
             return
-        for packet in [packet for packet in copy.packets if not self.is_open(packet.line)]:
+        for packet in [p for p in copy.packets if p in self._resting or not self.is_open(p.line)]:
             self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S
             self.drop(packet, f"{packet.sink} is out of reach, and the spool is full: {reason}")
 

@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from xfer.spool.queued import Line, Queued
 
+_REFUSALS_IN_A_ROW = 12
+_PAUSE_S = 5.0
+
 
 class Selection:
     def __init__(self) -> None:
@@ -13,6 +16,8 @@ class Selection:
         self._heaps: dict[Line, dict[tuple[int, str], list[Queued]]] = {}
         self._served: Counter[str] = Counter()
         self._floor = 0
+        self._refusals: dict[tuple[str, str], tuple[int, float]] = {}  # In a row, and the pause.
+        self.now_s = 0.0
 
     def add(self, packet: Queued) -> None:
         packet.is_waiting = True
@@ -25,7 +30,11 @@ class Selection:
     def best(self, is_served: Callable[[Line], bool], min_priority: int) -> Queued | None:
         heads = (p for line in list(self._heaps) if is_served(line) for p in self._heads(line))
         return min(
-            (packet for packet in heads if packet.priority >= min_priority),
+            (
+                packet
+                for packet in heads
+                if packet.priority >= min_priority and not self._is_paused(packet)
+            ),
             key=lambda p: (-p.priority, max(self._served[p.origin], self._floor), p.rank),
             default=None,
         )
@@ -34,6 +43,18 @@ class Selection:
         """An origin that has been quiet starts level with the others, not ahead of them."""
         self._floor = max(self._floor, self._served[packet.origin])
         self._served[packet.origin] = self._floor + packet.size
+
+    def refused(self, packet: Queued, now_s: float) -> None:
+        """A sink that takes nothing of an origin is offered one packet now and then, not all."""
+        count = self._refusals.get((packet.sink, packet.origin), (0, 0.0))[0] + 1
+        pause_s = _PAUSE_S if count > _REFUSALS_IN_A_ROW else 0.0
+        self._refusals[packet.sink, packet.origin] = (count, now_s + pause_s)
+
+    def accepted(self, packet: Queued) -> None:
+        self._refusals.pop((packet.sink, packet.origin), None)
+
+    def _is_paused(self, packet: Queued) -> bool:
+        return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self.now_s
 
     def _heads(self, line: Line) -> list[Queued]:
         heaps = self._heaps[line]
