@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 # Room for a usual packet and its writer's margins. Pages never touched cost nothing.
 _POOLED_BYTES = 14 << 20
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 3 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=14)
 on_new_memory: list[Callable[[mmap.mmap], None]] = []  # For advice that only one system takes.

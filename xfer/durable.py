@@ -19,6 +19,8 @@ from xfer import linux
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
 _NAME_BYTES = 255
+_PAGE = 4096
+_LARGE_BYTES = 4 << 20
 _FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
 _MOST_HELD = 128  # Descriptors kept open for a later fsync.
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
@@ -53,6 +55,21 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         written += os.pwrite(fd, memoryview(data)[written:], offset + written)
 
 
+def write_large(fd: int, payload: memoryview, offset: int) -> None:
+    """Past the page cache if possible: that saves a copy, and leaves fsync little to do."""
+    written = 0
+    if linux.set_direct(fd, True):
+        try:
+            written = os.pwrite(fd, payload[: len(payload) // _PAGE * _PAGE], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Else the buffer or the disk is aligned otherwise.
+                raise
+        linux.set_direct(fd, False)
+    if written < len(payload):
+        write_at(fd, payload[written:], offset + written)
+        linux.start_writeback(fd, offset + written, len(payload) - written)
+
+
 def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
     """Fill the buffer. False if the file ends first."""
     filled = 0
@@ -82,7 +99,10 @@ def write_file(
     draft = path.with_name(f".{os.urandom(8).hex()}.draft")
     try:
         with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as fd:
-            write_at(fd, data, 0)
+            if synced and len(data) > _LARGE_BYTES:
+                write_large(fd, memoryview(data), 0)
+            else:
+                write_at(fd, data, 0)
             if synced:
                 sync(fd)
         if replace:

@@ -33,6 +33,7 @@ from xfer.source.shipper import Shipper
 
 _WINDOW_BYTES = 48 << 20
 _WINDOW_PACKETS = 64
+_UNSENT_BYTES = 9 << 20
 _REBUILDING_BYTES = 256 << 20
 
 
@@ -85,7 +86,7 @@ class Splitter:
     def wants_packet(self, size: int, priority: int) -> bool:
         ahead = [n for order, n in self._orders.values() if order.plan.priority >= priority]
         if (
-            ahead and self._unsent_bytes > size
+            ahead and self._unsent_bytes > _UNSENT_BYTES
         ):  # Else a slow hop would hoard what others could take.
             return False
         return not ahead or (sum(ahead) + size <= _WINDOW_BYTES and len(ahead) < _WINDOW_PACKETS)

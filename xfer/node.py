@@ -187,12 +187,16 @@ class Node:
         if self.sinks:
             self.sinks.tick()
 
+    def is_busy(self) -> bool:
+        """Syncs gather meanwhile, so `drain` must be called again as soon as there is a lull."""
+        return any(map(Session.is_busy, self._sessions.values()))
+
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
         while True:
             while self._actions:
                 self._route(self._actions.popleft(), effects)
-            is_busy = any(map(Session.is_busy, self._sessions.values()))
+            is_busy = self.is_busy()
             if not self._is_winding_down:
                 self._pump(is_busy)
             if not self._actions:

@@ -20,6 +20,7 @@ from bus.link.window import Window
 
 ROOM_BYTES = 74 << 20
 SILENCE_S = 15.0
+LULL_S = 0.01
 _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
 _LEAST_WEIGHT = 256 << 10  # So that room also bounds the number of tiny packets.
@@ -110,7 +111,7 @@ class Session:
         self.link, self.peer, self._neighbour = link, peer.name, peer
         self._clock, self._emit = clock, emit
         self._is_over = False
-        self._heard_at_s = self._spoke_at_s = clock.now_s
+        self._heard_at_s = self._spoke_at_s = self._chunk_at_s = clock.now_s
         self._peer_room: int | None = None  # Known from its greeting.
 
         self._window = Window()
@@ -143,7 +144,8 @@ class Session:
 
     def is_busy(self) -> bool:
         """Whether packets are streaming, one way or the other."""
-        return len(self._untaken_there) > 1 or len(self._untaken_here) > 1
+        has_several = len(self._untaken_there) > 1 or len(self._untaken_here) > 1
+        return has_several and self._clock.now_s - self._chunk_at_s < LULL_S
 
     def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
         """The same label must always mean the same bytes."""
@@ -218,6 +220,7 @@ class Session:
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
+        self._chunk_at_s = self._clock.now_s
         self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
@@ -270,6 +273,7 @@ class Session:
             round_trip_s = self._clock.now_s - arrived[-1].sent_at_s
             self._window.acknowledged(sum(chunk.size for chunk in arrived), round_trip_s)
         if any(chunk.lane != CONTROL or not chunk.is_all for chunk in arrived):
+            self._chunk_at_s = self._clock.now_s
             self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane != CONTROL)))
 
     def _enqueue(self, lane: int, transfer: _Transfer) -> None:

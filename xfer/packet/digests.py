@@ -30,7 +30,7 @@ class Algorithm(Struct, frozen=True):
     def of_file(self, fd: int, offset: int, length: int) -> bytes | None:
         """None if the file ends first."""
         hasher = self.new()
-        buffer = buffers.take(min(length, 2 * _STRIDE))[:_STRIDE]
+        buffer = buffers.take(min(length, 4 * _STRIDE))[:_STRIDE]
         for start in range(0, length, _STRIDE):
             part = buffer[: length - start]
             if not durable.read_at(fd, part, offset + start):

@@ -26,7 +26,7 @@ _SIGNATURE = b"META-INF/XFER-SIGNATURE"
 _PURPOSE = b"xfer manifest"
 _HEADER_BYTES = 64 << 10  # Kept free in the manifest for its main section.
 _HEAD_ROOM = MANIFEST_LIMIT + 2 * PAGE
-_COPIED_BYTES = 512 << 10
+_COPIED_BYTES = 2 << 20
 _TYPES = {kind: bits for bits, kind in KINDS.items()}
 
 

@@ -9,7 +9,7 @@ from random import SystemRandom
 
 from bus import buffers
 from bus.clock import Clock
-from bus.link.session import Down, Transmit
+from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from xfer import linux
 from xfer.actions import Report
@@ -82,7 +82,7 @@ class Loop:
                 call()
             if is_over():
                 return
-            timeout_s = max(0.001, self._tick_at_s - self.clock.now_s)
+            timeout_s = LULL_S if self.node.is_busy() else max(0.001, self._tick_at_s - self.clock.now_s)
             ready = self.sockets.wait(self.readers, timeout_s)
             self._set_clock()
             self.sockets.read(ready, self.node)

@@ -27,7 +27,7 @@ def write_payload(fd: int, entry: Entry, payload: memoryview) -> None:
     if entry.holes and _is_hole(fd, entry.offset, entry.length):
         _write_around_zeros(fd, payload, entry.offset)
     elif entry.length >= ALIGNED_FROM:
-        _write_large(fd, payload, entry.offset)
+        durable.write_large(fd, payload, entry.offset)
     else:
         durable.write_at(fd, payload, entry.offset)
 
@@ -53,21 +53,6 @@ def times_of(entry: Entry) -> tuple[int, int]:
     if abs(entry.mtime_ns) >= 1 << 92:
         raise Refusal("its mtime is out of range")
     return time.time_ns(), entry.mtime_ns
-
-
-def _write_large(fd: int, payload: memoryview, offset: int) -> None:
-    """Past the page cache if possible: that saves a copy, and leaves fsync little to do."""
-    written = 0
-    if linux.set_direct(fd, True):
-        try:
-            written = os.pwrite(fd, payload[: len(payload) // PAGE * PAGE], offset)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Else the buffer or the disk is aligned otherwise.
-                raise
-        linux.set_direct(fd, False)
-    if written < len(payload):
-        durable.write_at(fd, payload[written:], offset + written)
-        linux.start_writeback(fd, offset + written, len(payload) - written)
 
 
 def _is_hole(fd: int, offset: int, length: int) -> bool:
