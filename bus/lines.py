@@ -52,7 +52,7 @@ def quote(value: bytes) -> str:
 
 def harmless(text: str) -> str:
     """Text from elsewhere, made fit for one line of a terminal."""
-    return re.sub(f"[{UNSAFE}]", _escape, text)
+    return text if text.isascii() and text.isprintable() else re.sub(f"[{UNSAFE}]", _escape, text)
 
 
 def parse(text: str) -> Line:

@@ -299,7 +299,9 @@ class Shipper:
         self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
 
     def _log_sent(self, shipment: Shipment, leg: Leg) -> None:
-        if leg.unlogged:
+        plan = shipment.order.plan
+        # A restart needs it only of a watch, and a trace only where there is a hop to show.
+        if leg.unlogged and (plan.watch or (leg.vias != {leg.sink} and not plan.inherits)):
             leg.unlogged = 0
             sent = Sent(
                 shipment.name, leg.sink, tuple(sorted(leg.vias)), leg.gone.copy(), leg.loaded_us
