@@ -59,7 +59,7 @@ class Process:
         if self.done:
             moves.append(lambda: self.done.popleft()())
         if self.arriving:
-            moves += 3 * [lambda: self.node.received(*self.arriving.popleft())]
+            moves += 3 * [lambda: self.node.links.received(*self.arriving.popleft())]
         return moves
 
 
@@ -137,8 +137,8 @@ class Simulation:
         if self._origin.link is None:
             self._is_silent = False
             self._origin.link = self._sink.link = link = next(self._links)
-            self._origin.node.connected(link, "archive")
-            self._sink.node.connected(link, "summit")
+            self._origin.node.links.connected(link, "archive")
+            self._sink.node.links.connected(link, "summit")
         self._origin.node.tick()
         self._sink.node.tick()
 
@@ -158,7 +158,7 @@ class Simulation:
                 self._start_sink()
             for process in (self._origin, self._sink):
                 if process.link is not None:
-                    process.node.disconnected(process.link, "cut")
+                    process.node.links.disconnected(process.link, "cut")
 
     def _start_origin(self) -> None:
         self._origin = Process(self._homes["summit"], self._peers, self._clock, self._random)

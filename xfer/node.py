@@ -1,10 +1,9 @@
 """Builds the cores and routes messages between them. It decides nothing.
 
-Whoever drives a node, the runtime or a simulation, sets its clock, feeds it what links and
-workers report, calls `tick` a few times a second, and performs what `drain` returns.
+Whoever drives a node, the runtime or a simulation, sets its clock, feeds `links` and hands over
+what workers report, calls `tick` a few times a second, and performs what `drain` returns.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -15,23 +14,24 @@ from typing import TYPE_CHECKING, Any
 from bus import broadcast
 from bus.broadcast import Broadcast
 from bus.clock import Clock
-from bus.errors import BusError
-from bus.lines import harmless, timestamp
+from bus.lines import timestamp
 from bus.link import session
-from bus.link.session import Down, Frames, Neighbour, Session, Transmit
+from bus.link.session import Down, Transmit
 from bus.names import Ids, owner
 from bus.streams import Topic
 from xfer import actions, events
 from xfer.actions import Arrived, Post, Report, Work
 from xfer.config import Config, Peer
+from xfer.errors import XferError
 from xfer.home import Home
 from xfer.ledger.fold import Fact
 from xfer.ledger.keeper import Keeper
-from xfer.nest import Rebuilder, Splitter
+from xfer.links import Links
+from xfer.nest import Rebuilder
 from xfer.packet.jar import Packet
 from xfer.route.audience import Audience
 from xfer.route.relay import Relay
-from xfer.route.router import ADVERT, Router
+from xfer.route.router import Router
 from xfer.route.routes import Routes
 from xfer.source.origin import Origin
 from xfer.spool.queued import parse_name
@@ -67,14 +67,9 @@ class Node:
         self._rebuilder = Rebuilder(ledger, emit)
         self.origin = Origin(home, keeper, self.queues, self.routes.has_another, clock, ids, emit)
         self.sinks: Sinks | None = None
-        self.on_link_up: Callable[[str], None] = actions.ignore
-        self._sessions: dict[int, Session] = {}
-        self._neighbours: dict[str, Neighbour] = {}
-        self._splitters: dict[str, Splitter] = {}
+        self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
         self._disks: dict[int, Carrying] = {}
-        self._own_links = itertools.count(-1, -1)  # Sockets count up.
         self._held_questions: list[Fact] | None = None
-        self._troubles: dict[str, str] = {}
         self._is_winding_down = False
         self._audience.announce()
 
@@ -87,33 +82,16 @@ class Node:
         self.origin.configure(config, with_watches)
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
-        before = self.routes.peers
-        self.routes.configure(peers)
+        self.links.set_peers(peers)
         self._audience.has_grown = True
-        for link in list(self._sessions.values()):
-            if link.peer not in peers or peers[link.peer].key != before[link.peer].key:
-                link.close("its key is no longer known here")
-        for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
-            self.router.link_down(self._splitters[name].link)
-            self._splitters.pop(name).close()
-        for name, peer in peers.items():
-            if name in self._neighbours:
-                self._neighbours[name].throttle.timetable = peer.rate
-            if peer.split and name not in self._splitters:
-                shipper = self.origin.child_shipper
-                splitter = Splitter(
-                    next(self._own_links), self._home.name, name, shipper, self.emit
-                )
-                self._splitters[name] = splitter
-                self.router.link_up(splitter, is_split=True)
-            if peer.split:
-                self._splitters[name].piece_bytes = peer.split
 
     def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
         from xfer.carrying import Carrying
 
-        link, key = next(self._own_links), self.routes.peers[peer].key
+        link, key = next(self.links.own_numbers), self.routes.peers[peer].key
         self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
+        if self._disks:
+            raise XferError("another disk is being served. Run this again when that is done.")
         self._disks[link] = Carrying(
             link, self, self._home, peer, key, directory, self._clock.utc_us, report
         )
@@ -145,40 +123,16 @@ class Node:
 
     def is_flushed(self) -> bool:
         """Whether every event is on our disk, and on the disk of each neighbour that is up."""
-        return self.bus.is_synced() and all(map(self.bus.is_acknowledged, self._sessions))
+        return self.bus.is_synced() and all(map(self.bus.is_acknowledged, self.links.sessions))
 
     def wind_down(self) -> None:
         """Start nothing new. What is under way still reports."""
         self._is_winding_down = True
         self.log_progress()
 
-    def say_goodbye(self) -> None:
-        for link in list(self._sessions.values()):
-            link.close()
-
     def note(self, event: events.Event) -> None:
         """Log something that concerns no other node."""
         self.emit(Post(Topic(self._home.name), [event]))
-
-    def connected(self, link: int, peer: str) -> None:
-        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock))
-        neighbour.throttle.timetable = self.routes.peers[peer].rate
-        self._sessions[link] = Session(link, self._home.name, neighbour, self._clock, self.emit)
-
-    def received(self, link: int, frames: Frames) -> None:
-        if link in self._sessions:
-            self._sessions[link].on_frames(frames)
-
-    def disconnected(self, link: int, reason: str) -> None:
-        if link in self._sessions:
-            self._sessions[link].end(reason)
-
-    def unreachable(self, peer: str, reason: str, final: bool) -> None:
-        reason = harmless(reason)
-        if all(link.peer != peer for link in self._sessions.values()):
-            self.origin.troubled(set(self.routes.served_by(peer)) - {peer}, f"{peer}: {reason}")
-            self.origin.troubled([peer], reason, final and self.routes.count(peer) == 1)
-            self._tell_once(peer, reason)
 
     def tick(self) -> None:
         self.origin.tick()
@@ -187,21 +141,17 @@ class Node:
         if self.sinks:
             self.sinks.tick()
 
-    def is_busy(self) -> bool:
-        """Syncs gather meanwhile, so `drain` must be called again as soon as there is a lull."""
-        return any(map(Session.is_busy, self._sessions.values()))
-
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
         while True:
             while self._actions:
                 self._route(self._actions.popleft(), effects)
-            is_busy = self.is_busy()
+            is_busy = self.links.is_busy()
             if not self._is_winding_down:
                 self._pump(is_busy)
             if not self._actions:
                 self.bus.flush(is_busy and not self._is_winding_down)
-                for link in self._sessions.values():
+                for link in self.links.sessions.values():
                     link.flush()
             if not self._actions:
                 return effects
@@ -240,7 +190,7 @@ class Node:
             case actions.Rerouted(sink):
                 self.origin.rerouted(sink)
             case broadcast.Tell(link, message):
-                if target := self._sessions.get(link) or self._disks.get(link):
+                if target := self.links.sessions.get(link) or self._disks.get(link):
                     target.send_control(message)
             case broadcast.Append() | broadcast.Fetch():
                 effects.append(self._keeper.work_for(action, self.bus))
@@ -248,46 +198,11 @@ class Node:
                 for fact in self._keeper.ledger.fold(batch):
                     self._on_fact(fact)
             case broadcast.Troubled(node, reason):
-                reason = f"{node} cannot write its log: {harmless(reason)}"
-                sinks = (
-                    self.routes.peers if node == self._home.name else self.routes.served_by(node)
-                )
-                self.origin.troubled(sinks, reason)
-                self._tell_once(node, reason)
+                self.links.on_log_trouble(node, reason)
             case _:
-                self._route_link(action, effects)
-
-    def _route_link(self, action: session.Action, effects: list[Effect]) -> None:
-        match action:
-            case session.Up(link, peer):
-                self.on_link_up(peer)
-                self.bus.link_up(link, peer)
-                self.router.link_up(self._sessions[link])
-                self.origin.troubled(self.routes.served_by(peer), "")
-                self._tell_once(peer, "linked")
-            case Down(link, peer, reason, final):
-                del self._sessions[link]
-                self.bus.link_down(link)
-                self.router.link_down(link)
-                effects.append(action)
-                if reason:
-                    self.note(events.Disconnected(peer, reason[:1000]))
-                    self.unreachable(peer, reason[:1000], final)
-            case session.ControlArrived(link, label, data):
-                try:
-                    if label == ADVERT:
-                        self.router.on_advert(self._sessions[link], data)
-                    else:
-                        self.bus.on_message(link, data)
-                except BusError as error:
-                    self._sessions[link].close(str(error))
-            case session.PacketArrived():
-                self.router.on_packet(self._sessions[action.link], action)
-            case session.PacketTaken():
-                self.router.on_taken(action)
-            case session.Moved(peer, packet_bytes):
-                self.routes.moved(peer)
-                self.origin.moved(self.routes.served_by(peer), packet_bytes)
+                self.links.route(action)
+                if isinstance(action, Down):
+                    effects.append(action)
 
     def _post(self, post: Post) -> None:
         time, name = timestamp(self._clock.utc_us), self._home.name
@@ -328,10 +243,3 @@ class Node:
     def _turn_away(self, topic: Topic, shipment: str) -> None:
         reason = f"it has no inbox for {topic.origin}. List that under `from` in an [[inbox]] there"
         self.emit(Post(topic, [events.Waiting(shipment, reason)]))
-
-    def _tell_once(self, peer: str, text: str) -> None:
-        """For the operator of a standing node. A send reports for itself."""
-        is_standing = peer == self._home.name or self.routes.is_configured(peer)
-        if is_standing and self._troubles.get(peer) != text:
-            self._troubles[peer] = text
-            self.emit(Report("status", f"{peer}: {text}"))

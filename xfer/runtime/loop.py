@@ -64,13 +64,13 @@ class Loop:
         self._run(lambda: is_quiet() or self.clock.now_s > deadline_s, on_tick)
         if node.bus.is_synced():
             self.keeper.save()
-        node.say_goodbye()
+        node.links.say_goodbye()
         self._perform()
         self.sockets.shut_down()
 
     def _run(self, is_over: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while True:
-            self.sockets.tick(self.node)
+            self.sockets.tick(self.node.links)
             if self.clock.now_s >= self._tick_at_s:
                 self._tick_at_s = self.clock.now_s + _TICK_S
                 self.node.tick()
@@ -82,10 +82,14 @@ class Loop:
                 call()
             if is_over():
                 return
-            timeout_s = LULL_S if self.node.is_busy() else max(0.001, self._tick_at_s - self.clock.now_s)
+            timeout_s = (
+                LULL_S
+                if self.node.links.is_busy()
+                else max(0.001, self._tick_at_s - self.clock.now_s)
+            )
             ready = self.sockets.wait(self.readers, timeout_s)
             self._set_clock()
-            self.sockets.read(ready, self.node)
+            self.sockets.read(ready, self.node.links)
             for fd in ready:
                 if isinstance(fd, int) and fd in self.readers:
                     self.readers[fd]()
@@ -95,7 +99,7 @@ class Loop:
             for effect in effects:
                 match effect:
                     case Transmit(link, frames):
-                        self.sockets.send(link, frames, self.node)
+                        self.sockets.send(link, frames, self.node.links)
                     case Down(link):
                         self.sockets.close(link)
                     case Report():

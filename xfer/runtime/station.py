@@ -39,7 +39,7 @@ class Station:
         self._guest_dials: dict[str, list[Dial]] = {}
         self._unsaved: dict[str, Peer] = {}
         self._is_networked = False
-        self.node.on_link_up = self._remember
+        self.node.links.on_up = self._remember
 
     def apply(self, config: Config, watches: bool, network: bool, listen: Address | None) -> None:
         """Put a configuration in force. If this raises, the old one still is."""
@@ -93,7 +93,7 @@ class Station:
                 dials.append(
                     Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}, insists=True)
                 )
-        self.loop.sockets.dial(dials, self.node)
+        self.loop.sockets.dial(dials, self.node.links)
 
     def _on_admitted(self, name: str, peer: Peer) -> None:
         self.node.set_peers(self.node.routes.peers | {name: peer})

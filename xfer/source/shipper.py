@@ -46,6 +46,27 @@ class _Sink:
         self.making = 0
 
 
+class _Burden:
+    """Shipments whose files are in memory, oldest first."""
+
+    def __init__(self) -> None:
+        self._shipments: dict[Shipment, None] = {}
+        self._files = 0
+
+    def add(self, shipment: Shipment) -> None:
+        if shipment.order.files > _FEW_FILES:
+            self._shipments[shipment] = None
+            self._files += shipment.order.files
+
+    def discard(self, shipment: Shipment) -> None:
+        if shipment in self._shipments:
+            del self._shipments[shipment]
+            self._files -= shipment.order.files
+
+    def excess(self) -> Shipment | None:
+        return next(iter(self._shipments)) if self._files > FILES_IN_MEMORY else None
+
+
 class Shipper:
     def __init__(
         self,
@@ -74,15 +95,11 @@ class Shipper:
         self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
         self._timed: dict[tuple[Shipment, str], None] = {}
-        self._unread: dict[Shipment, None] = {}
-        self._in_memory: dict[Shipment, None] = {}
-        self._unread_files = self._files_in_memory = 0
+        self._unread, self._in_memory = _Burden(), _Burden()
 
     def ship(self, order: Order) -> None:
         shipment = self._add(order)
-        if order.files > _FEW_FILES:
-            self._unread[shipment] = None
-            self._unread_files += order.files
+        self._unread.add(shipment)
         self._releaser.review(shipment)
 
     def restore(self, order: Order, known: OpenShipment) -> None:
@@ -182,8 +199,8 @@ class Shipper:
                 if leg:
                     leg.is_listed = False
         # Only a sink that lags wants these. Once they are in the log, memory can let them go.
-        if self._unread_files > FILES_IN_MEMORY and len(self._sinks) > 1:
-            self._read(next(iter(self._unread)))
+        if len(self._sinks) > 1 and (oldest := self._unread.excess()):
+            self._read(oldest)
 
     def on_passed(self, passed: Passed) -> None:
         shipment = self._planned.get(passed.shipment)
@@ -315,9 +332,7 @@ class Shipper:
     def _make(self, shipment: Shipment, number: int, legs: list[Leg]) -> None:
         self._plan(shipment)
         order = shipment.order
-        if shipment in self._unread:
-            del self._unread[shipment]
-            self._unread_files -= order.files
+        self._unread.discard(shipment)
         weight = max(order.cargo.payload_bytes(number), _LEAST_WEIGHT)
         for leg in legs:
             leg.start(number, weight)
@@ -366,21 +381,13 @@ class Shipper:
 
     def _on_logged(self, shipment: Shipment) -> None:
         shipment.order.client.logged(shipment.order)
-        if shipment.order.files > _FEW_FILES:
-            self._in_memory[shipment] = None
-            self._files_in_memory += shipment.order.files
-        while self._files_in_memory > FILES_IN_MEMORY:
-            oldest = next(iter(self._in_memory))
-            self._leave_memory(oldest)
+        self._in_memory.add(shipment)
+        while oldest := self._in_memory.excess():
+            self._in_memory.discard(oldest)
             if known := self._keeper.ledger.shipments.get(oldest.name):
                 oldest.readings = partial(recall.readings, self._keeper.log, known)
                 oldest.order.cargo = recall.cargo(self._keeper.log, known)
         self._releaser.review(shipment)
-
-    def _leave_memory(self, shipment: Shipment) -> None:
-        if shipment in self._in_memory:
-            del self._in_memory[shipment]
-            self._files_in_memory -= shipment.order.files
 
     def _end_leg(self, shipment: Shipment, sink: str) -> None:
         state, order = self._sinks[sink], shipment.order
@@ -393,7 +400,5 @@ class Shipper:
     def _forget(self, shipment: Shipment) -> None:
         self._planned.pop(shipment.name, None)
         del self._shipments[shipment.order]
-        self._leave_memory(shipment)
-        if shipment in self._unread:
-            del self._unread[shipment]
-            self._unread_files -= shipment.order.files
+        self._in_memory.discard(shipment)
+        self._unread.discard(shipment)

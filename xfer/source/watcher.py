@@ -4,7 +4,6 @@ Scanning is the mechanism, and file events only hurry it. What has been shipped 
 log, never from a file's age.
 """
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,30 +16,22 @@ from xfer.actions import Emit, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Noted, Planned
-from xfer.paths import fingerprint
 from xfer.source import packing
 from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
 from xfer.source.scan import LOT_FILES, LOT_NAME_BYTES, report_of
+from xfer.source.settling import Settling
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
 _SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
-_WRITER_POLL_S = 1.0
+_UNAVAILABLE_POLL_S = 1.0
 _GROWING_S, _GROWING_BYTES_PER_S = 10.0, 1e6
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 _PRUNE_S = 3600.0
 _MOST_HINTS = 2000
-
-
-class _Settling(Struct):
-    original: Original
-    need: Need
-    due_s: float
-    has_waited: bool = False  # It has missed its turn once, so nobody should wait for it.
-    is_blocked: bool = False
 
 
 class _Retry(Struct):
@@ -65,10 +56,7 @@ class Watcher:
         self._more_for: set[tuple[str, ...]] = set()  # Sets of sinks whose backlog was cut short.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
-        self._settling: dict[bytes, _Settling] = {}
-        self._blocked: list[bytes] = []
-        self._poll_at_s = 0.0
-        self._due: list[tuple[float, bytes]] = []
+        self._settling = Settling()
         # Ordered, but not yet in the log, where a look would find them.
         self._pending: set[bytes] = set()
         self._unlogged: dict[Order, list[bytes]] = {}
@@ -85,7 +73,7 @@ class Watcher:
             self.watch.delete_after_s or 0
         )
         self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
-        self._settling, self._due, self._scan_at_s = {}, [], 0.0
+        self._settling, self._scan_at_s = Settling(), 0.0
         for order in list(self.orders):
             order.release = self._release(order.plan, bool(is_no_later) and order.release.delete)
             if order.plan.shipment or order.plan.watch == identity:
@@ -112,8 +100,8 @@ class Watcher:
 
     def is_idle(self) -> bool:
         """Whether all is ordered that can be without waiting for a writer."""
-        is_settling = not all(item.has_waited for item in self._settling.values())
-        return not (self._is_working or is_settling or self._scan_at_s <= self._clock.now_s)
+        is_looking = self._is_working or self._scan_at_s <= self._clock.now_s
+        return not (is_looking or self._settling.is_expecting())
 
     def tick(self) -> None:
         now_s = self._clock.now_s
@@ -121,14 +109,7 @@ class Watcher:
             if 0 < retry.due_s <= now_s:
                 retry.due_s = 0.0
                 self.hint([source])
-        if now_s >= self._poll_at_s and self._blocked:
-            self._poll_at_s = now_s + _WRITER_POLL_S
-            for source in self._blocked:
-                if (item := self._settling.get(source)) and item.due_s == float("inf"):
-                    item.due_s = now_s + _WRITER_POLL_S  # So that one that has gone is dropped.
-                    self._settle(item)
-                    self.hint([source])
-            self._blocked = []
+        self.hint(self._settling.to_poll(now_s))
         if now_s >= self._prune_at_s:
             self._prune_at_s = now_s + _PRUNE_S
             self._retries = {source: r for source, r in self._retries.items() if r.due_s}
@@ -146,13 +127,13 @@ class Watcher:
         self._pending.difference_update(self._logged)  # No look is under way that predates them.
         self._logged = []
         now_s = self._clock.now_s
-        if self._due and self._due[0][0] <= now_s:
+        if self._settling.is_due(now_s):
             self._confirm()
         elif now_s >= self._scan_at_s:
             self._look(None)
         elif self._hints:
             self._look(self._hints)
-        elif not self._due and any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for):
+        elif self._is_hungry() and not self._settling.is_expecting():
             self._more_for, self._scan_at_s = set(), min(self._scan_at_s, now_s + 1)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
@@ -197,6 +178,9 @@ class Watcher:
     def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
         """Nothing to count."""
 
+    def _is_hungry(self) -> bool:
+        return any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for)
+
     def _look(self, only: set[bytes] | None) -> None:
         began_s, looker = self._clock.now_s, self._looker
 
@@ -226,7 +210,7 @@ class Watcher:
         if self._troubles.get("") != reason:
             self._emit(Post(Topic(self._topic.origin), [Noted(reason)]))
         self.troubled("", reason)
-        self._scan_at_s = self._clock.now_s + _WRITER_POLL_S
+        self._scan_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
 
     def _on_seen(self, seen: Seen) -> None:
         now_s = self._clock.now_s
@@ -243,49 +227,27 @@ class Watcher:
         default_s = _REMOTE_SETTLE_S if seen.is_remote else _SETTLE_S
         settle_s = default_s if self.watch.settle_s is None else self.watch.settle_s
         for original, need in seen.wanted:
-            source, version = original.source, fingerprint(original.status)
-            before = self._settling.get(source)
-            due_s = now_s + (0 if need.held_by or need.growing else settle_s)
-            has_waited = before is not None and before.has_waited
+            wait_s = 0 if need.held_by else settle_s
             if need.growing:
-                due_s = max(due_s, self._growing.get(source, (0.0,))[0])
-                has_waited = due_s > now_s
-            elif before and fingerprint(before.original.status) == version:
-                due_s = now_s if before.is_blocked else before.due_s
-            self._settle(_Settling(original, need, due_s, has_waited), before)
-
-    def _settle(self, item: _Settling, before: _Settling | None = None) -> None:
-        self._settling[item.original.source] = item
-        if before is None or before.due_s != item.due_s:
-            heapq.heappush(self._due, (item.due_s, item.original.source))
+                wait_s = max(0, self._growing.get(original.source, (0.0,))[0] - now_s)
+            self._settling.add(original, need, now_s, wait_s)
 
     def _confirm(self) -> None:
-        items: dict[bytes, _Settling] = {}
-        while self._due and self._due[0][0] <= self._clock.now_s and len(items) < MOST_IN_HAND:
-            due_s, source = heapq.heappop(self._due)
-            if (item := self._settling.get(source)) and item.due_s == due_s:
-                items[source] = item
-        looker = self._looker
+        wanted, looker = self._settling.take_due(self._clock.now_s, MOST_IN_HAND), self._looker
 
         def confirmed(results: list[Original | bool]) -> None:
             self._is_working = False
+            if looker is not self._looker or self._is_stopped:
+                return
             ready: dict[tuple[Need, int, bool], list[Original]] = defaultdict(list)
-            for (source, item), result in zip(items.items(), results, strict=True):
-                if looker is not self._looker or self._is_stopped:
-                    return
+            for (original, need), result in zip(wanted, results, strict=True):
                 if isinstance(result, Original):
-                    ready[item.need, result.place.mode, result.kind == "directory"].append(result)
-                if result is True:  # It has a writer, or has changed.
-                    item.has_waited = item.is_blocked = True
-                    item.due_s = float("inf")
-                    self._blocked.append(source)
-                else:
-                    del self._settling[source]
+                    ready[need, result.place.mode, result.kind == "directory"].append(result)
+                (self._settling.block if result is True else self._settling.done)(original.source)
             for (need, *_), originals in ready.items():
                 self._ship(need, originals)
 
         self._is_working = True
-        wanted = [(item.original, item.need) for item in items.values()]
         self._emit(Work("watch", partial(looker.confirm, wanted), confirmed))
 
     def _ship(self, need: Need, originals: list[Original]) -> None:

@@ -1,0 +1,141 @@
+"""A node's links: its sessions and its split hops, joined to the bus, the router and the origin.
+
+Sockets, or a simulation, report to this.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from bus.broadcast import Broadcast
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.lines import harmless
+from bus.link import session
+from bus.link.session import Frames, Neighbour, Session
+from bus.streams import Topic
+from xfer.actions import Post, Report, ignore
+from xfer.config import Peer
+from xfer.events import Disconnected
+from xfer.nest import Splitter
+from xfer.route.router import ADVERT, Router
+from xfer.route.routes import Routes
+from xfer.source.origin import Origin
+
+
+class Links:
+    def __init__(
+        self,
+        name: str,
+        bus: Broadcast,
+        routes: Routes,
+        router: Router,
+        origin: Origin,
+        clock: Clock,
+        emit: Callable[[Any], None],
+    ) -> None:
+        self._name, self._bus, self._routes, self._router = name, bus, routes, router
+        self._origin, self._clock, self._emit = origin, clock, emit
+        self.sessions: dict[int, Session] = {}
+        self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
+        self.on_up: Callable[[str], None] = ignore
+        self._neighbours: dict[str, Neighbour] = {}
+        self._splitters: dict[str, Splitter] = {}
+        self._said: dict[str, str] = {}
+
+    def set_peers(self, peers: dict[str, Peer]) -> None:
+        before = self._routes.peers
+        self._routes.configure(peers)
+        for link in list(self.sessions.values()):
+            peer = peers.get(link.peer)
+            if peer is None or peer.key != before.get(link.peer, peer).key:
+                link.close("its key is no longer known here")
+        for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
+            self._router.link_down(self._splitters[name].link)
+            self._splitters.pop(name).close()
+        for name, peer in peers.items():
+            if name in self._neighbours:
+                self._neighbours[name].throttle.timetable = peer.rate
+            if peer.split:
+                self._splitter(name).piece_bytes = peer.split
+
+    def connected(self, link: int, peer: str) -> None:
+        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock))
+        neighbour.throttle.timetable = self._routes.peers[peer].rate
+        self.sessions[link] = Session(link, self._name, neighbour, self._clock, self._emit)
+
+    def received(self, link: int, frames: Frames) -> None:
+        if link in self.sessions:
+            self.sessions[link].on_frames(frames)
+
+    def disconnected(self, link: int, reason: str) -> None:
+        if link in self.sessions:
+            self.sessions[link].end(reason)
+
+    def unreachable(self, peer: str, reason: str, final: bool) -> None:
+        reason = harmless(reason)
+        if all(link.peer != peer for link in self.sessions.values()):
+            self._origin.troubled(set(self._routes.served_by(peer)) - {peer}, f"{peer}: {reason}")
+            self._origin.troubled([peer], reason, final and self._routes.count(peer) == 1)
+            self._tell_once(peer, reason)
+
+    def on_log_trouble(self, node: str, cause: str) -> None:
+        reason = f"{node} cannot write its log: {harmless(cause)}"
+        is_ours = node == self._name
+        self._origin.troubled(
+            self._routes.peers if is_ours else self._routes.served_by(node), reason
+        )
+        self._tell_once(node, reason)
+
+    def is_busy(self) -> bool:
+        """Syncs gather meanwhile, so the node must be drained as soon as there is a lull."""
+        return any(map(Session.is_busy, self.sessions.values()))
+
+    def say_goodbye(self) -> None:
+        for link in list(self.sessions.values()):
+            link.close()
+
+    def route(self, action: session.Action) -> None:
+        match action:
+            case session.Up(link, peer):
+                self.on_up(peer)
+                self._bus.link_up(link, peer)
+                self._router.link_up(self.sessions[link])
+                self._origin.troubled(self._routes.served_by(peer), "")
+                self._tell_once(peer, "linked")
+            case session.Down(link, peer, reason, final):
+                del self.sessions[link]
+                self._bus.link_down(link)
+                self._router.link_down(link)
+                if reason:
+                    self._emit(Post(Topic(self._name), [Disconnected(peer, reason[:1000])]))
+                    self.unreachable(peer, reason[:1000], final)
+            case session.ControlArrived(link, label, data):
+                try:
+                    if label == ADVERT:
+                        self._router.on_advert(self.sessions[link], data)
+                    else:
+                        self._bus.on_message(link, data)
+                except BusError as error:
+                    self.sessions[link].close(str(error))
+            case session.PacketArrived():
+                self._router.on_packet(self.sessions[action.link], action)
+            case session.PacketTaken():
+                self._router.on_taken(action)
+            case session.Moved(peer, packet_bytes):
+                self._routes.moved(peer)
+                self._origin.moved(self._routes.served_by(peer), packet_bytes)
+
+    def _splitter(self, peer: str) -> Splitter:
+        if peer not in self._splitters:
+            number, shipper = next(self.own_numbers), self._origin.child_shipper
+            self._splitters[peer] = Splitter(number, self._name, peer, shipper, self._emit)
+            self._router.link_up(self._splitters[peer], is_split=True)
+        return self._splitters[peer]
+
+    def _tell_once(self, peer: str, text: str) -> None:
+        """For the operator of a standing node. A send reports for itself."""
+        is_standing = peer == self._name or self._routes.is_configured(peer)
+        if is_standing and self._said.get(peer) != text:
+            self._said[peer] = text
+            self._emit(Report("status", f"{peer}: {text}"))
