@@ -394,3 +394,32 @@ def test_a_watch_takes_a_disk_that_is_mounted_after_the_start(small_disk, hop):
     hop.await_freed()
     write(small_disk("summit/out", MIB) / "a")
     wait_until((hop.root / "archive/in/a").exists)
+
+
+def test_f27_deleting_one_hard_link_does_not_ship_another_twice(site):
+    site = site("two-sinks")
+    other = '[[watch]]\ndir = "other"\nto = "archive"\nsettle = "0s"\nafter = "delete"\n'
+    site.configure("summit", site.texts["summit"] + other)
+    site.put("summit/out/a")
+    (site.root / "summit/other/b").hardlink_to(site.root / "summit/out/a")
+    site.start("summit", "base")
+    wait_until(lambda: len(site.events("file")) == 2)
+    site.start("archive")
+    site.await_files("summit/other", 0)
+    site.processes["summit"].send_signal(signal.SIGHUP)  # For a scan.
+    site.await_said("summit", "reloaded")
+    sync_point(site)
+    site.start("mirror")
+    site.await_freed()
+    assert sorted(shipped(site)) == ["a", "b", "marker"]
+
+
+def test_f22_a_watch_takes_names_that_are_not_text(hop):
+    hop.start()
+    sync_point(hop)
+    names = [os.fsdecode(name) for name in (b"caf\xe9", b"new\nline", b"dir\xe8/a")]
+    for name in names:
+        hop.put(f"summit/out/{name}")
+    hop.await_freed()
+    assert sorted(hop.held("archive/in")) == sorted([*names, "marker"])
+    assert all(line.startswith("xfer: ") for line in hop.said("summit").splitlines())

@@ -74,6 +74,7 @@ class Looker:
         self._rivals = [_Filter(other) for other in earlier if other.dir == watch.dir]
         self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
         self._filter = _Filter(watch)
+        self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
         self._identity: tuple[int, int] | None = None
 
     def look(
@@ -111,6 +112,7 @@ class Looker:
 
     def prune(self) -> None:
         """Forget the files that have gone, unless the whole directory seems to have."""
+        self._touched = set()
         self._check_directory()
         with os.scandir(self._watch.dir) as entries:
             if next(entries, None) is None:
@@ -189,12 +191,18 @@ class Looker:
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
             return True
         # Before a deletion, a touch that we did not cause voids the receipts. It may be a sink's,
-        # saying "already here" to a node that will now delete its own copy.
-        if not _is_only_touched(original, version) or (frees and version.state != "put back"):
+        # saying "already here" to a node that will now delete its own copy. While its shipment is
+        # open, the deletion itself tells the two apart.
+        if not _is_only_touched(original, version) or (frees and version.state == "closed"):
             return False
-        if _digest(original, version.algorithm) != bytes.fromhex(version.digest):
-            return False
-        self._versions.restate(original.source, status_text(original.status))
+        touched = (original.source, original.status.st_ctime_ns)
+        if touched not in self._touched:
+            if _digest(original, version.algorithm) != bytes.fromhex(version.digest):
+                return False
+            self._touched.add(touched)
+        if not (frees and version.state == "open"):
+            self._touched.discard(touched)
+            self._versions.restate(original.source, status_text(original.status))
         return True
 
     def _confirm(self, original: Original, need: Need) -> Original | bool:
