@@ -1,9 +1,11 @@
 """The rules for paths inside an inbox, and how a file is known to be unchanged."""
 
 import os
+import re
 import stat
 from typing import Literal
 
+from bus.names import ID
 from xfer.errors import XferError
 
 STAGING = b".xfer"  # In an inbox. It also marks the directory as one.
@@ -11,6 +13,9 @@ MARKER = b"id"  # In the staging directory: tells this inbox from every other.
 PATH_LIMIT = 4096
 IN_OWN_INBOX = "it lies in, or contains, the very inbox that it would go to; choose another"
 _FORBIDDEN = {b"", b".", b"..", STAGING}
+
+# The name that an original has for a moment before it is unlinked.
+is_private = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode()).fullmatch
 
 Fingerprint = tuple[int, int, int, int]
 Kind = Literal["file", "directory", "symlink"]

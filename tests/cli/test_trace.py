@@ -46,17 +46,17 @@ def test_both_ends_find_a_file_by_path_name_or_digest(net, tmp_path, moved):
     assert journey(trace(net.summit, "large")[0]) == JOURNEY
 
 
-def test_copied_logs_are_enough_whatever_their_line_ends_and_clocks(net, tmp_path, moved):
+@pytest.mark.parametrize("year", ["1999", "2999"])
+def test_copied_logs_are_enough_whatever_their_line_ends_and_clocks(net, tmp_path, moved, year):
     for index, node in enumerate((net.summit, net.archive.node)):
         for file in node.home.glob("log/**/*.log"):
-            text = re.sub(r"(?m)^\d{4}(\S+ archive )", r"1999\1", file.read_text())
-            write(
-                tmp_path / f"logs/{index}{file.name}",
-                text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-            )
+            text = re.sub(r"(?m)^\d{4}(?=\S+ archive )", year, file.read_text())
+            saved = text.replace("\n", "\r\n\r\n").encode("utf-8-sig")
+            write(tmp_path / f"logs/{index}{file.name}", saved)
     elsewhere = net.node("elsewhere")
     shutil.rmtree(elsewhere.home)
-    assert journey(trace(elsewhere, "a.fits", "--logs", "logs")[0]) == JOURNEY
+    for name in ("a.fits", "large"):
+        assert journey(trace(elsewhere, name, "--logs", "logs")[0]) == JOURNEY
     assert not elsewhere.home.exists()
 
 

@@ -7,7 +7,8 @@ from msgspec import Struct
 from bus.lines import timestamp
 from xfer import events as ev
 from xfer.errors import show
-from xfer.history.trace import Episode, History, Step
+from xfer.history.causality import Step
+from xfer.history.trace import Episode, History
 from xfer.units import counted, format_size
 
 
@@ -72,15 +73,12 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"read and packed the {kind}: {format_size(size)}, {algorithm} {digest}"
         case ev.Asked(sink=sink):
             return f"asked {sink} what it holds"
-        case ev.Sent(sink=sink, via=via, loaded_us=loaded_us) if via != (sink,) or loaded_us:
-            onto = "onto a disk for" if loaded_us else "to"
-            return f"handed it {onto} {', '.join(via)}" + (
-                f", for {sink}" if via != (sink,) else ""
-            )
+        case (
+            ev.Sent(sink=sink, loaded_us=loaded_us) | ev.Loaded(sink=sink, loaded_us=loaded_us)
+        ) if loaded_us:
+            return f"put it on a disk, for {sink}"
         case ev.Relayed(via=via, to=sinks):
             return f"received and verified it from {via}, and queued it for {', '.join(sinks)}"
-        case ev.Loaded(sink=sink):
-            return f"put it on a disk, for {sink}"
         case ev.Dropped(sink=sink, reason=reason):
             return f"dropped its copy for {sink}: {reason}"
         case ev.Satisfied(grace_ends_us=ends_us):

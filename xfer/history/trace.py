@@ -1,8 +1,4 @@
-"""Gather all that the logs say about a file, in causal order.
-
-Sites' clocks may disagree, so the order never rests on them where it matters: one origin's
-shipments sort by their ids, and a shipment's events by the stage that each belongs to.
-"""
+"""Gather all that the logs say about a file, shipment by shipment."""
 
 import os
 import re
@@ -18,30 +14,10 @@ from bus.errors import BusError
 from bus.names import ID, id_of, owner
 from xfer import events as ev
 from xfer import paths
+from xfer.history.causality import Step, in_causal_order
 from xfer.history.reading import lines_with
 
-_STAGES: list[tuple[type[ev.Event], ...]] = [
-    (ev.Planned,),
-    (ev.Asked, ev.Holds, ev.Rechecked, ev.Waiting, ev.Lacks, ev.Dropped, ev.File),
-    (ev.Sent,),
-    (ev.Relayed,),
-    (ev.Loaded,),
-    (ev.Received,),
-    (ev.Refused, ev.Displaced, ev.Receipt),
-    (ev.Satisfied,),
-    (ev.Released,),
-    (ev.Kept, ev.Deleted),
-]
-_STAGE = {kind: stage for stage, kinds in enumerate(_STAGES) for kind in kinds}
-_PRIVATE = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode())
-
 Mention = ev.File | ev.Planned | ev.Skipped | ev.Failed | ev.Changed
-
-
-class Step(Struct):
-    time: str
-    node: str
-    event: ev.Event
 
 
 class Episode(Struct):
@@ -67,7 +43,7 @@ class _Query:
         self.absolute = os.path.join(os.path.realpath(parent), self.name)
         is_hex = re.fullmatch(rb"[0-9a-fA-F]{32}|[0-9a-fA-F]{64}", text.strip())
         self.digest = text.strip().decode().lower() if is_hex else None
-        self.private = _PRIVATE.fullmatch(self.name)
+        self.private = paths.is_private(self.name)
 
     def needles(self) -> list[str]:
         if self.private:
@@ -146,17 +122,8 @@ def _histories(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list
 
 
 def _episode(steps: list[Step], index: int) -> Episode:
-    own = [
-        s for s in steps if type(s.event) in _STAGE and getattr(s.event, "index", index) == index
-    ]
-    is_bundle = any(isinstance(s.event, ev.Planned) and s.event.packets == 1 for s in own)
-
-    def place(step: Step) -> tuple[int, int, bool, str]:
-        is_first = is_bundle and isinstance(step.event, ev.File)
-        hops = step.event.hops if isinstance(step.event, ev.Relayed) else 0
-        return _STAGE[type(step.event)], hops, not is_first, step.time
-
-    return Episode(sorted(own, key=place), index)
+    own = [step for step in steps if getattr(step.event, "index", index) == index]
+    return Episode(in_causal_order(own), index)
 
 
 def _add_stalled_sends(query: _Query, histories: list[History], files: list[Path]) -> None:

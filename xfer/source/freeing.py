@@ -8,7 +8,6 @@ the file is put back without overwriting anything.
 import errno
 import fcntl
 import os
-import re
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,17 +15,16 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from bus.names import ID, id_of
+from bus.names import id_of
 from xfer import durable, linux
 from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, File, Kept
 from xfer.packet.digests import Algorithm
-from xfer.paths import fingerprint, lies_in, status_text
+from xfer.paths import fingerprint, is_private, lies_in, status_text
 from xfer.source import moving
 from xfer.source.originals import Original, Reading
 
 _QUIET_S = 5.0
-is_private = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode()).fullmatch
 _freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
 _HARD_LINKS_REMEMBERED = 50_000
 

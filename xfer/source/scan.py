@@ -133,7 +133,7 @@ class Scanner:
     ) -> Iterator[Original | Problem]:
         if name.lower() == paths.STAGING:
             yield Skipped(path + name, source + name, "that name is reserved for inboxes")
-        elif not freeing.is_private(name):
+        elif not paths.is_private(name):
             yield self._look(source + name, path + name, place)
         elif not freeing.is_in_use(name) and os.path.lexists(source + name):
             reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"

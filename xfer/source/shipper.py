@@ -316,9 +316,8 @@ class Shipper:
         self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
 
     def _log_sent(self, shipment: Shipment, leg: Leg) -> None:
-        plan = shipment.order.plan
-        # A restart needs it only of a watch, and a trace only where there is a hop to show.
-        if leg.unlogged and (plan.watch or (leg.vias != {leg.sink} and not plan.inherits)):
+        # A restart needs it only of a watch, and a trace only of a disk.
+        if leg.unlogged and (shipment.order.plan.watch or leg.loaded_us):
             leg.unlogged = 0
             sent = Sent(
                 shipment.name, leg.sink, tuple(sorted(leg.vias)), leg.gone.copy(), leg.loaded_us
