@@ -1,4 +1,4 @@
-"""Time xfer, and exit 1 if it misses a target. With no CASES, all of them run: about 15 minutes.
+"""Time xfer, and exit 1 if it misses a target. With no CASES, all of them run: about 12 minutes.
 
 Needs rsync, ssh and sshd, and 25 GiB free in the work directory.
 """
