@@ -1,9 +1,11 @@
+import os
+
 import pytest
 
 from bus import streams
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
-from xfer import events
+from xfer import durable, events
 from xfer.events import Planned, Receipt, Released
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import Ledger
@@ -81,3 +83,10 @@ def test_a_torn_batch_does_not_count_and_writing_it_again_mends_it(log, tmp_path
 def test_a_checkpoint_ahead_of_the_log_is_not_believed(log, tmp_path):
     next(tmp_path.glob("log/*/summit/*.log")).unlink()
     assert checkpoint.load("summit", tmp_path, log).shipments == {}
+
+
+def test_an_append_syncs_its_file_and_every_directory_that_it_made(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(durable, "sync", lambda fd: synced.add(os.fstat(fd).st_ino))
+    LogFiles(tmp_path / "log").append([batch("summit", plan())])
+    assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}

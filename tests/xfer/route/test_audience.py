@@ -1,0 +1,97 @@
+"""Whose events and packets a node believes."""
+
+import pytest
+from msgspec import structs
+
+from bus import keys, streams
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.keys import SecretKey
+from bus.streams import Chain, Position, Topic
+from tests.support import KEY, TOPIC, header
+from xfer.actions import Arrived, ignore
+from xfer.config import Peer
+from xfer.ledger.fold import Ledger
+from xfer.packet.jar import Manifest
+from xfer.packet.manifest import write_header
+from xfer.route.audience import Audience
+from xfer.route.relay import Relay
+from xfer.route.routes import Routes
+from xfer.spool.queues import Queues
+from xfer.spool.stores import DirectoryStore
+
+SHIP, GUEST = SecretKey(b"s" * 32), SecretKey(b"g" * 32)
+PEERS = {
+    "summit": Peer(KEY.public),
+    "ship": Peer(SHIP.public),
+    "guest": Peer(GUEST.public, is_configured=False, is_admitted=True),
+}
+
+
+@pytest.fixture
+def routes():
+    routes = Routes("archive", Clock())
+    routes.configure(PEERS)
+    return routes
+
+
+@pytest.fixture
+def audience(routes):
+    return Audience(Ledger("archive"), routes, ignore)
+
+
+def batch(author, key, topic=TOPIC):
+    start = Position("00000000000001-00000000")
+    return streams.seal(Chain(topic, author), start, b"", "2027-01-01T00:00:00.000000Z", key)
+
+
+@pytest.mark.parametrize(
+    ("events", "neighbour"),
+    [
+        (batch("summit", SHIP), "ship"),  # In the origin's name, with another key.
+        (batch("ship", SHIP), "ship"),  # Its own words, in a topic where it has no part.
+        (batch("summit", KEY), "guest"),  # One that was only invited relays nothing.
+    ],
+)
+def test_a_neighbour_cannot_talk_its_way_into_a_topic(audience, events, neighbour):
+    assert not audience.admits(events, neighbour)
+    assert not audience.reaches(Chain(TOPIC, "archive"), neighbour)
+    assert audience.admits(batch("summit", KEY), "summit")
+
+
+def test_events_in_our_own_name_cut_the_link(audience):
+    with pytest.raises(BusError):
+        audience.admits(batch("archive", KEY), "summit")
+
+
+def test_an_invited_senders_topic_reaches_nobody_that_it_names(audience):
+    assert not audience.reaches(Chain(Topic("guest", ("archive", "ship")), "guest"), "ship")
+
+
+@pytest.mark.parametrize(
+    ("key", "via", "sinks", "is_delivered"),
+    [
+        (KEY, "summit", ("archive",), True),
+        (KEY, "ship", ("archive",), True),
+        (SHIP, "ship", ("archive",), False),
+        (KEY, "guest", ("archive",), False),
+        (KEY, "summit", ("archive", "ship"), False),
+    ],
+)
+def test_a_packet_must_bear_its_origins_key_and_go_where_it_says(
+    routes, audience, tmp_path, key, via, sinks, is_delivered
+):
+    delivered, clock = [], Clock()
+    queues = Queues(DirectoryStore(tmp_path), clock, ignore)
+    relay = Relay(
+        Ledger("archive"),
+        routes,
+        audience,
+        queues,
+        lambda *got: delivered.append(got),
+        clock,
+        ignore,
+    )
+    claimed = structs.replace(header(), origin_key=keys.to_text(key.public))
+    relay.on_arrived(Arrived(Manifest(write_header(claimed), key).hollow(), (via,), sinks, ignore))
+    assert bool(delivered) == is_delivered
