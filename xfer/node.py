@@ -56,7 +56,7 @@ class Node:
         if ledger.last_id:
             ids.move_past(ledger.last_id)
         self.routes = Routes(name, clock)
-        self._audience = Audience(ledger, self.routes, emit)
+        self._audience = Audience(ledger, home.key.public, self.routes, emit)
         self.bus = Broadcast(name, home.key, self._audience, ledger.positions, clock, ids, emit)
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)

@@ -13,12 +13,12 @@ from xfer.route.routes import Routes
 
 
 class Audience:
-    def __init__(self, ledger: Ledger, routes: Routes, emit: Emit) -> None:
+    def __init__(self, ledger: Ledger, key: bytes, routes: Routes, emit: Emit) -> None:
         self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
         self.monitors: tuple[str, ...] = ()
         self.has_grown = False  # So the bus must look again at who lacks what.
         self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
-        self._pinned = dict(ledger.keys)
+        self._key, self._pinned = key, dict(ledger.keys)
         self._started: set[Topic] = set()
 
     def announce(self) -> None:
@@ -29,6 +29,8 @@ class Audience:
 
     def key_of(self, chain: Chain) -> bytes | None:
         """A relay need not know an origin. It then holds to the key that it has seen."""
+        if chain.author == self._name:
+            return self._key
         peer = self._routes.peers.get(chain.author)
         return peer.key if peer else self._pinned.get(chain)
 

@@ -140,8 +140,7 @@ class Relay:
         packet = Packet(arrived.data)
         header, topic = packet.header, packet.header.bus_topic()
         key = self._audience.key_of(Chain(topic, header.origin))
-        is_own_loop = header.origin == self._name and self._name in arrived.came_by
-        if not is_own_loop and (key is None or keys.to_text(key) != header.origin_key):
+        if key is None or keys.to_text(key) != header.origin_key:
             raise DamagedPacket(f"it is not signed by the key of {header.origin}")
         shipment = self._ledger.shipments.get(header.shipment)
         is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)

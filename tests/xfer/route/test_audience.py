@@ -20,7 +20,7 @@ from xfer.route.routes import Routes
 from xfer.spool.queues import Queues
 from xfer.spool.stores import DirectoryStore
 
-SHIP, GUEST = SecretKey(b"s" * 32), SecretKey(b"g" * 32)
+ARCHIVE, SHIP, GUEST = SecretKey(b"a" * 32), SecretKey(b"s" * 32), SecretKey(b"g" * 32)
 PEERS = {
     "summit": Peer(KEY.public),
     "ship": Peer(SHIP.public),
@@ -37,7 +37,31 @@ def routes():
 
 @pytest.fixture
 def audience(routes):
-    return Audience(Ledger("archive"), routes, ignore)
+    return Audience(Ledger("archive"), ARCHIVE.public, routes, ignore)
+
+
+@pytest.fixture
+def arrive(routes, audience, tmp_path):
+    """Returns a function that tells whether a packet signed with that key is delivered."""
+    delivered, clock = [], Clock()
+    queues = Queues(DirectoryStore(tmp_path), clock, ignore)
+    relay = Relay(
+        Ledger("archive"),
+        routes,
+        audience,
+        queues,
+        lambda *got: delivered.append(got),
+        clock,
+        ignore,
+    )
+
+    def is_delivered(header, key, came_by, sinks):
+        claimed = structs.replace(header, origin_key=keys.to_text(key.public))
+        packet = Manifest(write_header(claimed), key).hollow()
+        relay.on_arrived(Arrived(packet, came_by, sinks, ignore))
+        return bool(delivered)
+
+    return is_delivered
 
 
 def batch(author, key, topic=TOPIC):
@@ -79,19 +103,10 @@ def test_an_invited_senders_topic_reaches_nobody_that_it_names(audience):
     ],
 )
 def test_a_packet_must_bear_its_origins_key_and_go_where_it_says(
-    routes, audience, tmp_path, key, via, sinks, is_delivered
+    arrive, key, via, sinks, is_delivered
 ):
-    delivered, clock = [], Clock()
-    queues = Queues(DirectoryStore(tmp_path), clock, ignore)
-    relay = Relay(
-        Ledger("archive"),
-        routes,
-        audience,
-        queues,
-        lambda *got: delivered.append(got),
-        clock,
-        ignore,
-    )
-    claimed = structs.replace(header(), origin_key=keys.to_text(key.public))
-    relay.on_arrived(Arrived(Manifest(write_header(claimed), key).hollow(), (via,), sinks, ignore))
-    assert bool(delivered) == is_delivered
+    assert arrive(header(), key, (via,), sinks) == is_delivered
+
+
+def test_a_packet_in_our_own_name_must_bear_our_key(arrive):
+    assert not arrive(header(origin="archive"), SHIP, ("archive", "ship"), ("archive",))
