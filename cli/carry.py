@@ -17,13 +17,13 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
     """Unload what the disk at DIRECTORY holds for this node, and load what waits."""
     import msgspec
 
-    from xfer.carrying import Carried
+    from xfer.carrying import Visited
     from xfer.runtime.tasks import CarryRequest, perform
     from xfer.units import counted, format_size
 
     printer, request = Printer(), CarryRequest(os.path.abspath(bytes(directory)), peer)
     done, was_interrupted = perform(open_home(home), request, printer, lambda _: None)
-    if was_interrupted or not isinstance(done, Carried):
+    if was_interrupted or not isinstance(done, Visited):
         complain("interrupted. Nothing is lost; run this again before the disk leaves.")
         return 1
     if as_json:

@@ -30,7 +30,7 @@ from xfer.route.router import Label, Router
 _AT_ONCE = 4
 
 
-class Carried(Struct):
+class Visited(Struct):
     peer: str
     unloaded: int = 0
     unloaded_bytes: int = 0
@@ -72,7 +72,7 @@ class Carrying:
         utc_us: int,
         report: Callable[[Report], None],
     ) -> None:
-        self.link, self.peer, self.tally = link, peer, Carried(peer)
+        self.link, self.peer, self.tally = link, peer, Visited(peer)
         self._host, self._home, self._key, self._report = host, home, key, report
         self._in, self._out = Hold(directory, peer, home.name), Hold(directory, home.name, peer)
         self._remembered = home.path / "disks" / f"{peer}.load"

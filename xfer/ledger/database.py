@@ -14,8 +14,10 @@ def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connect
     def attempt() -> sqlite3.Connection:
         database = sqlite3.connect(file or ":memory:", check_same_thread=False)
         # Only the process that holds the home's lock comes here.
-        settings = f"locking_mode = EXCLUSIVE; journal_mode = WAL; synchronous = {synchronous}"
-        database.executescript(f"PRAGMA {settings.replace('; ', '; PRAGMA ')}; {schema}")
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute(f"PRAGMA synchronous = {synchronous}")
+        database.executescript(schema)
         return database
 
     with explained(file):

@@ -90,10 +90,6 @@ class Versions:
         with database.explained(self._file), self._db:
             self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
 
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-
     def _unread(self, chain: Chain, end: Position) -> Iterator[Batch]:
         query = "SELECT stream, at FROM positions WHERE topic = ?"
         start = Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())

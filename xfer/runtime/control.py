@@ -20,7 +20,7 @@ from bus import wire
 from bus.link.messages import CONTROL_LIMIT
 from xfer import durable, linux
 from xfer.actions import Report
-from xfer.carrying import Carried
+from xfer.carrying import Visited
 from xfer.errors import EXPECTED, UsageError, XferError, cause
 from xfer.home import Home
 from xfer.runtime import tasks
@@ -191,7 +191,7 @@ def follow(
                 progress = (
                     msgspec.convert(reply.progress, Tally)
                     if is_send
-                    else msgspec.convert(reply.progress, Carried)
+                    else msgspec.convert(reply.progress, Visited)
                 )
                 if progress.is_done:
                     return progress, False

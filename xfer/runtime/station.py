@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from bus import keys
 from bus.link.address import Address
 from bus.link.connections import UNKNOWN_KEY
 from bus.link.dialler import Dial
@@ -98,7 +99,7 @@ class Station:
     def _on_admitted(self, name: str, peer: Peer) -> None:
         self.node.set_peers(self.node.routes.peers | {name: peer})
         self._on_peers_changed()
-        self.node.note(Admitted(name, self.home.known_keys()[name]))
+        self.node.note(Admitted(name, keys.to_text(peer.key)))
         self.on_report(Report("note", f"admitted {name}"))
 
     def _remember(self, name: str) -> None:

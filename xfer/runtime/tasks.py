@@ -82,13 +82,15 @@ def perform(
 
 
 def _disk_peer(station: Station, directory: Path, chosen: str) -> str:
+    from xfer.route.disk import Hold
+
     if not directory.is_dir():
         raise XferError(f"{show(directory)} is not a directory. Mount the disk, and give its path.")
     names = [name for name, peer in station.config.peers.items() if peer.disk]
     if not names or (chosen and chosen not in names):
         who = f"[peers.{chosen or 'NAME'}]"
         raise UsageError(f"no such peer is reached by disk. Add `disk = true` under {who}.")
-    senders = [name for name in names if (directory / f"xfer-{name}+{station.home.name}").exists()]
+    senders = [name for name in names if Hold(directory, name, station.home.name).path.exists()]
     candidates = [chosen] if chosen else senders or names
     if len(candidates) > 1:
         raise UsageError(

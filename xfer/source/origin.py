@@ -68,7 +68,7 @@ class Origin:
         self._monitors: tuple[str, ...] = ()
         self._sendings: list[Sending] = []
         self._watchers: dict[bytes, Watcher] = {}
-        self.versions: Versions | None = None
+        self._versions: Versions | None = None
 
     def configure(self, config: Config, with_watches: bool) -> None:
         self._monitors = config.monitors
@@ -203,9 +203,9 @@ class Origin:
         from xfer.source.looking import Looker
         from xfer.source.watcher import Watcher
 
-        self.versions = self.versions or Versions(self._home.index, self._keeper.log)
+        self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         watcher = heir or Watcher(self._shipper, self._synced, self._clock, self._emit)
-        looker = Looker(watch, config, bytes(self._home.path), self.versions)
+        looker = Looker(watch, config, bytes(self._home.path), self._versions)
         watcher.configure(identity, self._topic(watch.to), watch, looker)
         self._watchers[identity] = watcher
 
