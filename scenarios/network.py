@@ -63,13 +63,17 @@ class Network:
         """These nodes, or all. Returns when they are running."""
         runs = {name: self.said(name).count(" is running") for name in names or self.nodes}
         for name in runs:
-            with (self.root / f"{name}.stderr").open("a") as errors:
-                self.processes[name] = self.nodes[name].start("run", stdout=errors, stderr=errors)
+            self.launch(name)
         for name, before in runs.items():
             while self.said(name).count(" is running") == before:
                 if self.processes[name].poll() is not None:
                     raise RuntimeError(f"{name} did not start: {self.said(name)}")
                 time.sleep(0.01)
+
+    def launch(self, name: str) -> None:
+        """Start a node without waiting for it."""
+        with (self.root / f"{name}.stderr").open("a") as errors:
+            self.processes[name] = self.nodes[name].start("run", stdout=errors, stderr=errors)
 
     def stop(self, name: str, how: signal.Signals = signal.SIGTERM) -> int:
         process = self.processes.pop(name)

@@ -1,0 +1,137 @@
+"""What goes wrong: kills, wiped relays, partitions and full disks."""
+
+import shutil
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from scenarios.disks import Ballast
+from scenarios.network import Network
+from scenarios.soak.hosts import Loopback, Namespaces
+from scenarios.soak.layout import LINKS, NODES, ORIGIN, RELAYS, SINKS, WATCHED, inbox_of
+from scenarios.soak.turns import Activity
+
+_KILLERS = 2  # So that two nodes are sometimes down together.
+_PATIENCE_S = 20.0
+
+
+class Faults:
+    def __init__(self, network: Network, dice: Random, counts: Counter[str]) -> None:
+        self._network, self._dice, self._counts = network, dice, counts
+        self._runs = dict.fromkeys(NODES, 1)  # How often each will have said so, once it runs.
+        self._victims: set[str] = set()
+        self._start_up_s = 0.3
+        self.deaths: list[str] = []
+
+    def killers(self, kills: int) -> list[Activity]:
+        return [self._kill_until(kills) for _ in range(_KILLERS)]
+
+    def partition(self, hosts: Namespaces | Loopback) -> Activity:
+        dice = self._dice
+        while True:
+            node = dice.choice(NODES)
+            links = dice.choice([[dice.choice(LINKS)], [link for link in LINKS if node in link]])
+            ways = dice.choice([(1,), (-1,), (1, -1), (1, -1)])
+            self._counts["partitions"] += 1
+            try:
+                for link in links:
+                    for way in ways:
+                        hosts.cut(*link[::way])
+                # Some outlast the 15 s after which a silent link is given up.
+                yield dice.uniform(16, 20) if dice.random() < 0.15 else dice.uniform(0.5, 5)
+            finally:
+                hosts.heal()
+            yield dice.uniform(2, 12)
+
+    def fill(self, disk: Path) -> Activity:
+        dice = self._dice
+        while True:
+            yield dice.uniform(0, 3)
+            with Ballast(disk) as ballast:
+                self._counts["full disks"] += 1
+                room = dice.choice([0, 0, 50_000, 3_000_000, 12_000_000])
+                for _ in range(dice.randint(5, 30)):
+                    ballast.fill(room)  # Again and again, since the node frees space too.
+                    yield 0.2
+            yield dice.uniform(3, 20)
+
+    def revive(self) -> None:
+        """Start the nodes that are down. One that ended by itself is a fault of the product's."""
+        for node in NODES:
+            if node in self._network.processes and self._network.processes[node].poll() is not None:
+                self._stop(node)
+            if node not in self._network.processes:
+                self._launch(node)
+
+    def _kill_until(self, kills: int) -> Activity:
+        dice = self._dice
+        while self._counts["kills"] < kills:
+            node = dice.choice([node for node in NODES if node not in self._victims])
+            self._victims.add(node)
+            yield dice.uniform(0, 1.5)
+            if node not in RELAYS and dice.random() < 0.6:
+                # Chance alone would seldom hit a window of a few milliseconds.
+                yield from _until(partial(self._delicate_step, node), 1.5, 0.002)
+            while self._counts["kills"] < kills:
+                self._kill(node)
+                yield dice.choice([0, 0, 0, dice.uniform(0, 1.5)])
+                launched_at = self._launch(node)
+                if dice.random() > 0.45:
+                    yield from _until(partial(self._is_up, node), _PATIENCE_S, 0.02)
+                    self._start_up_s += (time.monotonic() - launched_at - self._start_up_s) / 4
+                    break
+                # Again: late in its start-up, when it reads its home, or in its recovery.
+                yield self._start_up_s * dice.uniform(0.5, 1.3)
+            self._victims.remove(node)
+
+    def _kill(self, node: str) -> None:
+        if not self._stop(node):
+            return
+        self._counts["kills"] += 1
+        if self._network.said(node).count(" is running") < self._runs[node]:
+            self._counts["kills in start-up"] += 1
+        elif step := self._delicate_step(node):
+            self._counts[f"kills in {step}"] += 1
+        if node in RELAYS and self._dice.random() < 0.15:
+            self._wipe(node)
+
+    def _stop(self, node: str) -> bool:
+        status = self._network.stop(node, signal.SIGKILL)
+        if status != -signal.SIGKILL:
+            last_words = self._network.said(node).splitlines()[-1:]
+            self.deaths.append(f"ended by itself: {node}, with status {status}: {last_words}")
+        return status == -signal.SIGKILL
+
+    def _launch(self, node: str) -> float:
+        self._runs[node] = self._network.said(node).count(" is running") + 1
+        self._network.launch(node)
+        return time.monotonic()
+
+    def _is_up(self, node: str) -> bool:
+        has_ended = self._network.processes[node].poll() is not None
+        return has_ended or self._network.said(node).count(" is running") >= self._runs[node]
+
+    def _delicate_step(self, node: str) -> str | None:
+        if node in SINKS and any((self._network.root / inbox_of(node)).glob(".xfer/*/*.intent")):
+            return "a commit"
+        if node == ORIGIN and any((self._network.root / WATCHED).glob("*/*/.xfer-deleting-*")):
+            return "a deletion"
+        return None
+
+    def _wipe(self, relay: str) -> None:
+        self._counts["relays wiped"] += 1
+        for path in (self._network.root / relay).iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name not in ("secret.key", "xfer.toml"):
+                path.unlink()
+
+
+def _until(condition: Callable[[], object], seconds: float, step_s: float) -> Activity:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        yield step_s
