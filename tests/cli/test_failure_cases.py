@@ -1,6 +1,7 @@
 """Ways in which a transfer loses, damages, repeats or stalls data. Originals are moved."""
 
 import os
+import random
 import shutil
 import socket
 
@@ -9,6 +10,15 @@ import pytest
 from scenarios.nodes import describe
 from scenarios.proxy import DOWN, UP
 from tests.support import MIB, one_line, wait_until, write
+
+
+def write_large(path, size):
+    """Much cheaper than random bytes throughout. The odd length keeps any two pieces unlike."""
+    block = random.randbytes(MIB + 1)
+    with path.open("wb") as file:
+        while left := size - file.tell():
+            file.write(block[:left])
+    return path
 
 
 @pytest.mark.parametrize(
@@ -40,6 +50,8 @@ def test_f2_the_same_name_from_two_origins(net, tmp_path, options, loses_index):
     result = net.try_send(second, *options, to=invitation, node=net.node("ship"))
     assert "another origin" in one_line(result, 1) and second.read_bytes() == b"other"
     assert [file.read_bytes() for file in net.archive.inbox.glob("a*")] == [b"first"]
+    (refusal,) = net.events("refused", net.node("ship"))
+    assert refusal["path"] == "a.dat" and "another origin" in refusal["reason"]
 
 
 def test_f2_the_same_name_twice_in_one_send(net, tmp_path):
@@ -49,7 +61,7 @@ def test_f2_the_same_name_twice_in_one_send(net, tmp_path):
 
 
 def test_f6_a_file_grows_while_it_is_packed(net, tmp_path):
-    file, (proxy, invitation) = write(tmp_path / "a.dat", 150 * MIB), net.proxy()
+    file, (proxy, invitation) = write_large(tmp_path / "a.dat", 150 * MIB), net.proxy()
     proxy.hold(UP, MIB)
     sending = net.start(file, "--move", to=invitation)
     wait_until(lambda: proxy.passed[UP] >= MIB)
@@ -91,12 +103,16 @@ def test_f7_f8_a_file_changes_while_its_receipt_is_held_back(net, tmp_path, chan
         "a.dat": new,
         "a.dat.~1~": old,
     }
+    assert len(net.events("planned")) == 2
 
 
-@pytest.mark.parametrize("fault", ["cut", "kill sink", "kill origin", "kill both", "spoil"])
-def test_f19_an_interrupted_file_resumes(net, tmp_path, fault):
-    size, (proxy, invitation) = 30 * 8 * MIB, net.proxy()
-    file, inbox = write(tmp_path / "a.dat", size), net.archive.inbox
+@pytest.mark.parametrize(
+    ("fault", "pieces"),
+    [("cut", 100), ("kill sink", 30), ("kill origin", 30), ("kill both", 30), ("spoil", 30)],
+)
+def test_f19_an_interrupted_file_resumes(net, tmp_path, fault, pieces):
+    size, (proxy, invitation) = pieces * 8 * MIB, net.proxy()
+    file, inbox = write_large(tmp_path / "a.dat", size), net.archive.inbox
     before = describe(file)
     proxy.hold(UP, size * 6 // 10)
     sending = net.start(file, "--move", to=invitation)
@@ -118,6 +134,7 @@ def test_f19_an_interrupted_file_resumes(net, tmp_path, fault):
     assert proxy.passed[UP] < size + 80 * MIB
     wait_until(lambda: not list(inbox.glob(".xfer/*/*")))
     assert len(net.events("released")) == len(net.events("planned"))
+    assert net.events("file")[-1]["digest"] == before[b""][1].hex()
 
 
 def test_f19_pieces_of_a_file_that_has_since_changed_are_freed(net, tmp_path):
@@ -187,7 +204,8 @@ def test_f25_leading_dashes(net, tmp_path):
         write(tmp_path / "d" / name)
     moved_intact(net, tmp_path / "d")
     net.send("--move", "--", *names)
-    assert all((net.archive.inbox / n).exists() and not (tmp_path / n).exists() for n in names)
+    for name in names:
+        assert (net.archive.inbox / name).read_bytes() == b"data" and not (tmp_path / name).exists()
 
 
 def test_f26_symlinks(net, tmp_path):
@@ -239,4 +257,5 @@ def test_f30_unusual_times(net, tmp_path):
     net.node("summit", env=os.environ | {"TZ": "WEST+9"})
     for seconds in (-31_536_000, 0, 283_996_800, 2_208_988_800, 4_417_977_600, 1_700_000_001):
         os.utime(write(tmp_path / f"d/{seconds}"), ns=(0, seconds * 10**9 + 123_456_789))
+    os.utime(write(tmp_path / "d/epoch"), ns=(0, 0))
     moved_intact(net, tmp_path / "d")

@@ -1,14 +1,16 @@
 """Standing nodes with relays between them."""
 
 import json
+import os
 import shutil
 import signal
 import time
+from datetime import datetime
 
 import pytest
 
 from scenarios.network import configurations
-from scenarios.proxy import UP
+from scenarios.proxy import DOWN, UP
 from tests.support import MIB, one_line, wait_until, write
 
 
@@ -171,9 +173,18 @@ def test_a_loop_or_a_missing_route_is_reported_at_the_origin_until_it_is_mended(
 
 def test_f3_only_the_failing_sinks_own_receipt_frees_the_original(site):
     site = site("two-sinks")
+    answers = site.proxy("base", 7002)
+    answers.hold(DOWN, 100_000)  # So the archive is asked again, and confirms twice.
     site.start()
     (site.root / "mirror/in").chmod(0o555)
-    site.put("summit/out/a")
+    content = site.put("summit/out/a", 100_000)
+
+    def receipts(heard_by):
+        return [event for event in site.events("receipt", heard_by) if event["node"] == "archive"]
+
+    wait_until(lambda: len(receipts("archive")) >= 2)
+    answers.release()
+    wait_until(lambda: len(receipts("summit")) >= 2)
     wait_until(lambda: len(site.events("refused")) >= 2)
     assert {event["node"] for event in site.events("refused")} == {"mirror"}
     assert "mirror refused it: Permission denied" in site.said("summit") and site.files(
@@ -182,7 +193,69 @@ def test_f3_only_the_failing_sinks_own_receipt_frees_the_original(site):
     (site.root / "archive/in/a").unlink()  # A consumer takes it, and must not get it again.
     (site.root / "mirror/in").chmod(0o755)
     site.await_freed()
-    assert (site.held("mirror/in"), site.held("archive/in")) == ({"a": b"data"}, {})
+    assert (site.held("mirror/in"), site.held("archive/in")) == ({"a": content}, {})
+
+
+@pytest.mark.parametrize("has_hole", [False, True])
+def test_f4_a_sinks_disk_fills_in_the_middle_of_a_file(small_disk, site, has_hole):
+    """Space is reserved at the first piece, but not for a file with holes: that gets half way."""
+    site = site("single-hop")
+    ballast = write(small_disk("disk", 32 * MIB) / "ballast", bytes(20 * MIB))
+    site.edit("archive", 'dir = "in"', 'dir = "../disk/in"')
+    file = write(site.root / "summit/out/a", 20_000_000)
+    os.truncate(file, 20_000_000 + has_hole * MIB)
+    sent = {"a": file.read_bytes()}
+    site.start()
+    site.await_said("summit", "No space left on device")
+    site.stop("archive", signal.SIGKILL)
+    (staged,) = site.root.glob("disk/in/.xfer/*/*/0*")
+    assert (staged.stat().st_blocks * 512 > 3 * MIB) == has_hole
+    assert not site.files("disk/in") and not site.events("receipt", "archive")
+    assert "No space left on device" in site.events("waiting", "archive")[0]["reason"]
+    assert site.held("summit/out") == sent
+    ballast.unlink()
+    site.start("archive")
+    site.await_freed()
+    assert site.held("disk/in") == sent and len(site.events("received", "archive")) == 1
+    wait_until(lambda: not staged.parent.exists())
+
+
+def test_f4_a_relays_disk_fills_in_the_middle_of_a_file(small_disk, site):
+    ballast = write(small_disk("base", 40 * MIB) / "ballast", bytes(26 * MIB))
+    site = site("two-sinks")
+    site.edit("summit", '["archive", "mirror"]', '["archive"]')
+    sent = {"a": site.put("summit/out/a", 20_000_000)}
+    site.start("summit", "base")
+    site.await_said("summit", "the spool is full")
+    wait_until(lambda: list(site.root.glob("base/queue/archive/*.jar")))
+    site.stop("base", signal.SIGKILL)
+    jars = list(site.root.glob("base/queue/archive/*.jar"))
+    assert len(jars) < 3 and site.nodes["base"].run("inspect", *jars).returncode == 0
+    assert "the spool is full" in site.events("dropped", "base")[0]["reason"]
+    assert site.held("summit/out") == sent and not site.events("receipt")
+    ballast.unlink()
+    site.start("base", "archive")
+    site.await_freed()
+    delivered_once(site, "archive", sent)
+
+
+def test_f7_a_late_packet_of_the_old_version_does_not_overwrite_the_new(site):
+    site = site("two-routes")
+    site.edit("archive", 'dir = "in"', 'dir = "in"\nconflict = "replace"')
+    site.start("summit", "north")
+    site.put("summit/out/a", b"old")
+    wait_until(lambda: list(site.root.glob("north/queue/*/*.jar")))
+    site.stop("north")
+    new = site.put("summit/out/a", b"the new one")
+    site.start("south", "archive")
+    site.await_files("summit/out", 0)
+    for name in ("summit", "south"):
+        site.stop(name)
+    site.start("north")
+    wait_until(lambda: not list(site.root.glob("north/queue/*/*.jar")))
+    site.start("summit")
+    wait_until(lambda: len(site.events("released", "archive")) == 2)
+    assert site.held("archive/in") in ({"a": new}, {"a": new, "a.~1~": b"old"})
 
 
 def test_a_weaker_rule_frees_the_disk_only_after_the_grace_and_logs_who_was_skipped(site):
@@ -226,16 +299,25 @@ def test_f18_a_half_open_link_is_noticed_and_replaced(site):
     site = site("single-hop")
     proxy = site.proxy("summit", 7001)
     site.start()
-    proxy.hold(UP, 10 * MIB)
-    sent = {"a": site.put("summit/out/a", 30 * MIB)}
-    wait_until(lambda: proxy.passed[UP] >= 10 * MIB)
-    proxy.silence()
-    proxy.release()
+    sent = {}
+
+    def go_silent_in_the_middle_of(name):
+        midway = proxy.passed[UP] + 10 * MIB
+        proxy.hold(UP, midway)
+        sent[name] = site.put(f"summit/out/{name}", 20 * MIB)
+        wait_until(lambda: proxy.passed[UP] >= midway)
+        proxy.silence()
+        proxy.release()
+        return time.time()
+
+    silent_since = go_silent_in_the_middle_of("a")
     site.await_freed()
-    assert "silent" in site.events("disconnected")[0]["reason"]
-    proxy.silence()
+    noticed = site.events("disconnected")[0]
+    assert "silent" in noticed["reason"]
+    # It is documented as 15 s. The rest is for a busy machine.
+    assert datetime.fromisoformat(noticed["time"]).timestamp() < silent_since + 25
+    go_silent_in_the_middle_of("b")
     site.stop("summit", signal.SIGKILL)
-    sent["b"] = site.put("summit/out/b")
     site.start("summit")
     site.await_freed()
     delivered_once(site, "archive", sent)
@@ -256,11 +338,13 @@ def test_f20_a_truncated_packet_and_a_blocked_name_stop_no_other_file(site, node
         site.stop(node)
     jar = sorted(site.root.glob(f"{node}/queue/archive/*.jar"))[1]
     jar.write_bytes(jar.read_bytes()[:-1000])
+    assert site.held("summit/out") == sent
     site.start(*(name for name in ("summit", "base", "archive") if name not in site.processes))
     site.await_files("summit/out", 1)
     assert "cut short" in site.events("dropped")[0]["reason"] and "Is a directory" in site.said(
         "summit"
     )
+    assert site.held("archive/in") | site.held("summit/out") == sent and obstacle.is_dir()
     obstacle.rmdir()
     site.await_freed()
     assert site.held("archive/in") == sent
@@ -285,6 +369,7 @@ def test_f21_a_late_attempt_on_another_route_changes_nothing(site, finishes):
     site.await_freed()
     after = (site.root / "archive/in/a").stat()
     assert (before.st_ino, before.st_ctime_ns) == (after.st_ino, after.st_ctime_ns)
+    assert len(site.events("received", "archive")) == 1
     delivered_once(site, "archive", sent)
 
 

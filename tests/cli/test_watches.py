@@ -3,10 +3,15 @@
 import os
 import shutil
 import signal
+import socket
+import time
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
 
 
@@ -150,12 +155,15 @@ def test_a_backlog_goes_in_the_order_asked_for(hop, order):
     assert arrived == {"oldest": "cab", "newest": "bac"}[order]
 
 
-def test_f1_a_watch_on_the_inbox_that_it_sends_to_deletes_nothing(hop):
-    hop.edit("archive", 'dir = "in"', 'dir = "../summit/out"')
+@pytest.mark.parametrize("inbox", ["../summit/out", "link"])
+def test_f1_a_watch_on_the_inbox_that_it_sends_to_deletes_nothing(hop, inbox):
+    (hop.root / "archive/link").symlink_to("../summit/out")
+    hop.edit("archive", 'dir = "in"', f'dir = "{inbox}"')
     hop.start("archive")
     hop.put("summit/out/a")
     hop.start("summit")
     hop.await_said("summit", "the very inbox")
+    wait_until(lambda: "the very inbox" in hop.nodes["summit"].run("log").stdout)
     assert hop.held("summit/out") == {"a": b"data"}
 
 
@@ -188,6 +196,8 @@ def test_f5_the_inbox_disappears(hop, restarts):
     hop.put("summit/out/a")
     hop.await_said("summit", "mount it again")
     assert not os.listdir(inbox) and hop.files("summit/out")
+    assert "mount it again" in hop.events("waiting", "archive")[0]["reason"]
+    assert not hop.events("receipt", "archive")
     (hop.root / "away").rename(inbox)
     hop.await_freed()
     assert list(hop.held("archive/in")) == ["a"]
@@ -226,12 +236,18 @@ def test_f11_no_events_at_all(hop):
         hop.root / "shim/watchfiles.py", b"Change = None\ndef watch(*_, **__): raise OSError"
     )
     hop.nodes["summit"]._options["env"] = os.environ | {"PYTHONPATH": str(shim.parent)}
-    hop.put("summit/out/first")
+    hop.edit("summit", 'settle = "0s"', "")
+    os.mkfifo(hop.root / "summit/out/fifo")
     hop.start()
-    hop.await_freed()
-    hop.put("summit/out/second")
-    hop.await_freed()
-    assert shipped(hop) == ["first", "second"]
+    hop.await_said("summit", "fifo")  # The first scan is over.
+
+    def seconds_to_arrive(name):
+        began = time.monotonic()
+        sync_point(hop, name)
+        return time.monotonic() - began
+
+    # A scan every 10 s, and 5 s to settle. A busy machine may spoil a try.
+    assert any(5 <= seconds_to_arrive(name) < 18 for name in "abc")
 
 
 def test_f12_written_under_a_temporary_name(hop):
@@ -259,6 +275,77 @@ def test_f13_age_never_decides_what_has_been_handled(hop):
     hop.start("summit")
     hop.await_freed()
     assert shipped(hop) == ["marker", "old", "older"]
+
+
+def test_f20_a_refused_file_is_tried_ever_more_slowly_and_named_again_after_a_restart(hop):
+    (obstacle := hop.root / "archive/in/a").mkdir(parents=True)
+    hop.put("summit/out/a")
+    hop.start()
+    wait_until(lambda: hop.said("archive").count("refused a from") >= 3)
+    wait_until(lambda: len(hop.events("refused")) >= 3)
+    times = [datetime.fromisoformat(event["time"]) for event in hop.events("refused")]
+    first, second = ((b - a).total_seconds() for a, b in pairwise(times[:3]))
+    assert first > 1.5 and second > 3.5
+    hop.stop("summit", signal.SIGKILL)
+    hop.start("summit")
+    wait_until(lambda: "Is a directory" in hop.said("summit").rpartition(" is running")[2])
+    assert hop.held("summit/out") == {"a": b"data"}
+    obstacle.rmdir()
+    hop.await_freed()
+    assert hop.held("archive/in") == {"a": b"data"}
+
+
+def test_f26_a_watch_ships_symlinks_as_links(hop):
+    outside = write(hop.root / "outside/keep").parent
+    before = describe(outside)
+    targets = {"f": f"{outside}/keep", "out": f"{outside}", "none": "nothing", "up": "."}
+    hop.start()
+    for name, target in targets.items():
+        (hop.root / "summit/out" / name).symlink_to(target)
+    hop.await_freed()
+    assert {link.name: os.readlink(link) for link in hop.files("archive/in")} == targets
+    assert describe(outside) == before and sorted(shipped(hop)) == sorted(targets)
+
+
+def test_f27_a_watch_notices_hard_links_to_a_file_outside(hop):
+    outside = write(hop.root / "outside", 100_000)
+    before = describe(outside)
+    hop.start()
+    sync_point(hop)
+    for name in "ab":
+        (hop.root / "summit/out" / name).hardlink_to(outside)
+    hop.await_freed()
+    assert all(describe(hop.root / "archive/in" / name) == before for name in "ab")
+    assert describe(outside) == before and outside.stat().st_nlink == 1
+
+
+def test_f28_a_watch_names_a_pipe_or_a_socket_once_however_often_it_looks(hop, monkeypatch):
+    monkeypatch.chdir(hop.root / "summit/out")
+    os.mkfifo("fifo")
+    with socket.socket(socket.AF_UNIX) as unix:
+        unix.bind("socket")
+    sent = {f"{number}": hop.put(f"summit/out/{number}", 100) for number in range(10)}
+    hop.start()
+    hop.await_files("summit/out", 2)
+    assert hop.held("archive/in") == sent
+    hop.processes["summit"].send_signal(signal.SIGHUP)  # For another scan.
+    hop.await_said("summit", "reloaded")
+    sync_point(hop)
+    hop.await_files("summit/out", 2)
+    assert sorted(os.listdir()) == ["fifo", "socket"]
+    assert sorted(event["path"] for event in hop.events("skipped")) == ["fifo", "socket"]
+
+
+def test_f29_f30_a_watch_takes_empty_things_and_waits_for_no_date(hop):
+    hop.edit("summit", 'settle = "0s"', 'settle = "1s"')
+    for seconds in (-31_536_000, 0, 283_996_800, 2_208_988_800, 4_417_977_600):
+        os.utime(write(hop.root / f"summit/out/{seconds}", 0), (0, seconds))
+    before = {file.name: describe(file) for file in hop.files("summit/out")}
+    hop.start()
+    hop.await_freed()
+    assert {file.name: describe(file) for file in hop.files("archive/in")} == before
+    (hop.root / "summit/out/hollow").mkdir()
+    wait_until((hop.root / "archive/in/hollow").is_dir)
 
 
 @pytest.mark.parametrize(("conflict", "held"), [("replace", b"ours"), ("refuse", b"theirs")])
