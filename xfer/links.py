@@ -12,7 +12,8 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.lines import harmless
 from bus.link import session
-from bus.link.session import Frames, Neighbour, Session
+from bus.link.room import Room
+from bus.link.session import Frames, Neighbour, Session, trim_partials
 from bus.streams import Topic
 from xfer.actions import Post, Report, ignore
 from xfer.config import Peer
@@ -39,6 +40,7 @@ class Links:
         self.sessions: dict[int, Session] = {}
         self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
         self.on_up: Callable[[str], None] = ignore
+        self._room = Room()
         self._neighbours: dict[str, Neighbour] = {}
         self._splitters: dict[str, Splitter] = {}
         self._said: dict[str, str] = {}
@@ -60,7 +62,7 @@ class Links:
                 self._splitter(name).piece_bytes = peer.split
 
     def connected(self, link: int, peer: str) -> None:
-        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock))
+        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))
         neighbour.throttle.timetable = self._routes.peers[peer].rate
         self.sessions[link] = Session(link, self._name, neighbour, self._clock, self._emit)
 
@@ -105,6 +107,8 @@ class Links:
                 self._tell_once(peer, "linked")
             case session.Down(link, peer, reason, final):
                 del self.sessions[link]
+                linked = {other.peer for other in self.sessions.values()}
+                trim_partials(n for n in self._neighbours.values() if n.name not in linked)
                 self._bus.link_down(link)
                 self._router.link_down(link)
                 if reason:

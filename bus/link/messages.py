@@ -21,6 +21,7 @@ class Hello(Struct, tag="hello"):
     name: str
     room: Count  # Bytes of packets that the speaker will hold before it has taken them.
     partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
+    lends: Count = 0  # If both ends say so, this replaces `room`, and each packet needs credit.
 
 
 class Chunk(Struct, tag="chunk"):
@@ -46,6 +47,19 @@ class Taken(Struct, tag="taken"):
     kept: bool
 
 
+class Want(Struct, tag="want"):
+    """Gives back unused credit, and asks for enough for the next packet, if there is one."""
+
+    size: Annotated[int, Meta(ge=0, le=PACKET_LIMIT)]
+    repaid: Count
+
+
+class Lend(Struct, tag="lend"):
+    """More credit. None says that the hearer is in line for it, and that the line is moving."""
+
+    size: Count
+
+
 class Bye(Struct, tag="bye"):
     reason: str = ""
     final: bool = False  # Dialling again will not help.
@@ -63,4 +77,4 @@ class Joined(Struct, tag="joined"):
     refusal: str = ""
 
 
-Message = Hello | Chunk | Ack | Taken | Bye
+Message = Hello | Chunk | Ack | Taken | Want | Lend | Bye

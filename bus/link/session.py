@@ -5,7 +5,7 @@ the peer does wrong ends the session and nothing else.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from msgspec import Struct
@@ -14,18 +14,18 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages
-from bus.link.messages import CONTROL, Ack, Bye, Chunk, Hello, Taken
+from bus.link.messages import CONTROL, Ack, Bye, Chunk, Hello, Lend, Taken, Want
 from bus.link.rates import Throttle
+from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, Share, weight
 from bus.link.window import Window
 
-ROOM_BYTES = 74 << 20
 SILENCE_S = 15.0
 LULL_S = 0.01
 _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
-_LEAST_WEIGHT = 256 << 10  # So that room also bounds the number of tiny packets.
 _RESUMABLE_FROM = 16 << 10
 _PARTIALS_KEPT = 3
+_PARTIAL_BYTES = NODE_BYTES // 2
 
 Frames = list[bytes | memoryview]
 
@@ -72,7 +72,7 @@ class PacketTaken(Struct):
 
 
 class Moved(Struct):
-    """Part of something long has reached the peer."""
+    """Part of something long has reached the peer, or our turn there has come nearer."""
 
     peer: str
     packet_bytes: int
@@ -99,9 +99,18 @@ class _InFlight(Struct):
 class Neighbour:
     """What outlasts the sessions with one peer."""
 
-    def __init__(self, name: str, clock: Clock) -> None:
-        self.name, self.throttle = name, Throttle(clock)
+    def __init__(self, name: str, clock: Clock, room: Room | None = None) -> None:
+        self.name, self.throttle, self.room = name, Throttle(clock), room or Room()
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
+
+
+def trim_partials(gone: Iterable[Neighbour]) -> None:
+    """Bound what is kept for peers that may never return. Those that got furthest keep theirs."""
+    kept, spent = [(n.partial, transfer) for n in gone for transfer in n.partial.values()], 0
+    for partial, transfer in sorted(kept, key=lambda pair: -pair[1].offset):
+        spent += len(transfer.data)
+        if spent > _PARTIAL_BYTES:
+            del partial[transfer.label]
 
 
 class Session:
@@ -113,6 +122,7 @@ class Session:
         self._is_over = False
         self._heard_at_s = self._spoke_at_s = self._chunk_at_s = clock.now_s
         self._peer_room: int | None = None  # Known from its greeting.
+        self._review_at_s = clock.now_s + _HEARTBEAT_S
 
         self._window = Window()
         self._lanes: dict[int, deque[_Transfer]] = {}  # Only those with something to send.
@@ -121,14 +131,19 @@ class Session:
         self._chunks_acknowledged = 0
         self._packets_sent = 0
         self._untaken_there: dict[int, int] = {}
+        self._credit: Credit | None = None  # Nor a share, if the peer knows only fixed room.
 
         self._arriving: dict[int, _Transfer] = {}
         self._chunks_received = 0
         self._owes_ack = False
         self._untaken_here: dict[int, int] = {}
+        self._onward: set[int] = set()
+        self._room, self._own_room = peer.room, peer.room.fixed_room()
+        self._share: Share | None = None
+        self._used_room_at_s = clock.now_s
 
         partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
-        self._say(Hello(messages.VERSION, name, ROOM_BYTES, partial))
+        self._say(Hello(messages.VERSION, name, self._own_room, partial, LINK_BYTES))
 
     def send_control(self, data: bytes, label: bytes = b"") -> None:
         if len(data) >= _RESUMABLE_FROM:
@@ -144,8 +159,8 @@ class Session:
 
     def is_busy(self) -> bool:
         """Whether packets are streaming, one way or the other."""
-        has_several = len(self._untaken_there) > 1 or len(self._untaken_here) > 1
-        return has_several and self._clock.now_s - self._chunk_at_s < LULL_S
+        is_recent = self._clock.now_s - self._chunk_at_s < LULL_S
+        return is_recent and (len(self._untaken_there) > 1 or len(self._untaken_here) > 1)
 
     def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
         """The same label must always mean the same bytes."""
@@ -158,8 +173,17 @@ class Session:
     def withdraw(self, serial: int) -> None:
         """What has begun is finished: the peer has set room aside for it."""
 
+    def pass_on(self, serial: int) -> None:
+        """That packet is for another node, so it may have to wait for another link."""
+        if self._share:
+            self._onward.add(serial)
+            self._room.pass_on(self._share, self._untaken_here[serial])
+
     def take(self, serial: int, kept: bool) -> None:
-        del self._untaken_here[serial]
+        size = self._untaken_here.pop(serial)
+        if self._share:
+            self._room.take(self._share, size, serial in self._onward)
+        self._onward.discard(serial)
         self._say(Taken(serial, kept))
 
     def close(self, reason: str = "", final: bool = False) -> None:
@@ -169,16 +193,24 @@ class Session:
     def end(self, reason: str, final: bool = False) -> None:
         if not self._is_over:
             self._is_over = True
+            self._room.fixed.discard(self.link)
+            share, self._share = self._share, None
+            if share:
+                self._room.leave(share)
             self._emit(Down(self.link, self.peer, reason, final))
 
     def flush(self) -> None:
         now_s = self._clock.now_s
         if now_s - self._heard_at_s > SILENCE_S:
             self.close(f"the link was silent for {SILENCE_S:.0f} s")
+        if now_s >= self._review_at_s:
+            self._review_at_s = now_s + _HEARTBEAT_S
+            self._review_room()
         if self._owes_ack or now_s - self._spoke_at_s >= _HEARTBEAT_S:
             self._owes_ack = False
             self._say(Ack(self._chunks_received))
-        self._send_chunks()
+        if self._lanes:
+            self._send_chunks()
 
     def on_frames(self, frames: Frames) -> None:
         if self._is_over:
@@ -204,6 +236,10 @@ class Session:
             case Taken(serial, kept) if serial in self._untaken_there:
                 del self._untaken_there[serial]
                 self._emit(PacketTaken(self.link, serial, kept))
+            case Want() if self._share:
+                self._room.on_want(self._share, message)
+            case Lend(size) if self._credit:
+                self._credit.lent(size) if size else self._emit(Moved(self.peer, 0))
             case _:
                 raise BusError("a message came out of turn")
 
@@ -215,12 +251,35 @@ class Session:
             renamed = f"the key of {self.peer} now goes by the name {hello.name[:63]}"
             self.close(f"{renamed}; give it its old name back in its xfer.toml", True)
         else:
-            self._peer_room, self._peer_partial = hello.room, dict(hello.partial)
+            self._peer_room, self._peer_partial = hello.lends or hello.room, dict(hello.partial)
+            if hello.lends:
+                self._credit, self._own_room = Credit(self._clock, self._say), LINK_BYTES
+                self._share = Share(self.peer, self._lend)
+            elif self._own_room:
+                self._room.fixed.add(self.link)
             self._emit(Up(self.link, self.peer))
+
+    def _lend(self, size: int) -> None:
+        self._used_room_at_s = self._clock.now_s
+        self._say(Lend(size))
+
+    def _review_room(self) -> None:
+        share, room, now_s = self._share, self._room, self._clock.now_s
+        if not (share and self._credit):
+            return
+        self._credit.repay_if_idle()
+        if room.is_waiting(share) and now_s - room.moved_at_s < SILENCE_S:
+            self._say(Lend(0))
+        is_begun = any(lane != CONTROL for lane in self._arriving)
+        is_stalled = now_s - self._used_room_at_s > SILENCE_S
+        if is_stalled and (is_begun or share.credit > weight(0)) and room.is_wanted_from(share):
+            self.close(f"room that others wait for went unused for {SILENCE_S:.0f} s")
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
-        self._chunk_at_s = self._clock.now_s
+        self._chunk_at_s = self._used_room_at_s = self._clock.now_s
+        if chunk.lane != CONTROL:
+            self._room.moved_at_s = self._clock.now_s
         self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
@@ -247,7 +306,8 @@ class Session:
             raise BusError(f"a {what} is past the limit of {limit >> 20} MiB")
         if not is_control:
             is_new = chunk.serial not in self._untaken_here
-            if not (is_new and _fits(chunk.size, self._untaken_here, ROOM_BYTES)):
+            fits = is_new and _fits(chunk.size, self._untaken_here, self._own_room)
+            if not fits or (self._share and not self._room.begin(self._share, chunk.size)):
                 raise BusError("a packet came with no room granted for it")
             self._untaken_here[chunk.serial] = chunk.size
         buffer = data if len(data) == chunk.size else buffers.take(chunk.size)
@@ -284,8 +344,8 @@ class Session:
     def _send_chunks(self) -> None:
         throttle = self._neighbour.throttle
         while self._lanes and self._window.is_open() and len(self._in_flight) < _CHUNKS_IN_FLIGHT:
-            lane, allowed = max(self._lanes), throttle.allowance(self._window.chunk_bytes())
-            if not allowed or (lane != CONTROL and throttle.rate() == 0):
+            lane, allowed = self._next_lane(), throttle.allowance(self._window.chunk_bytes())
+            if lane is None or not allowed:
                 return
             transfer = self._lanes[lane][0]
             size, offset = len(transfer.data), transfer.offset
@@ -294,12 +354,28 @@ class Session:
             opening = () if transfer.has_begun else (transfer.serial, transfer.label)
             self._say(Chunk(lane, size, offset, wants_ack, *opening), data)
             throttle.spend(len(data))
+            if self._credit and lane != CONTROL:
+                self._credit.used_at_s = self._clock.now_s
+                if not transfer.has_begun:
+                    self._credit.spend(size)
             self._in_flight.append(_InFlight(self._clock.now_s, len(data), lane, len(data) == size))
             transfer.offset, transfer.has_begun = offset + len(data), True
             if transfer.offset == size:
                 self._lanes[lane].popleft()
                 if not self._lanes[lane]:
                     del self._lanes[lane]
+
+    def _next_lane(self) -> int | None:
+        """A packet that waits for credit must not hold up one that has room already."""
+        if CONTROL in self._lanes:
+            return CONTROL
+        for lane in (
+            sorted(self._lanes, reverse=True) if self._neighbour.throttle.rate() != 0 else ()
+        ):
+            first = self._lanes[lane][0]
+            if first.has_begun or not self._credit or self._credit.covers(len(first.data)):
+                return lane
+        return None
 
     def _say(self, message: messages.Message, *data: memoryview) -> None:
         if not self._is_over:
@@ -309,4 +385,4 @@ class Session:
 
 def _fits(size: int, untaken: dict[int, int], room: int) -> bool:
     """One packet always fits, however large."""
-    return not untaken or sum(max(n, _LEAST_WEIGHT) for n in (size, *untaken.values())) <= room
+    return not untaken or sum(map(weight, (size, *untaken.values()))) <= room

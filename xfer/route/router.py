@@ -100,6 +100,8 @@ class Router:
         except BusError as error:
             session.close(str(error))
             return
+        if label.sinks != (self._name,):
+            session.pass_on(arrived.serial)
         done = partial(session.take, arrived.serial)
         self._emit(Arrived(arrived.data, (*label.came_by[:-1], session.peer), label.sinks, done))
 

@@ -8,6 +8,7 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.link import messages, session
 from bus.link.messages import Ack, Chunk, Hello, Taken
+from bus.link.room import LINK_BYTES
 from bus.link.session import ControlArrived, Down, Neighbour, PacketArrived, Session, Transmit
 
 
@@ -65,7 +66,7 @@ def test_a_peer_that_takes_nothing_is_sent_no_more_than_its_room():
     while a.session.wants_packet(len(packet), 5):
         a.session.send_packet(b"", packet, 5)
         exchange(a, b)
-    assert len(b.of(PacketArrived)) == session.ROOM_BYTES // len(packet)
+    assert len(b.of(PacketArrived)) == LINK_BYTES // len(packet)
     b.session.take(1, True)
     exchange(a, b)
     assert a.session.wants_packet(len(packet), 5)

@@ -1,0 +1,199 @@
+"""Many senders and one receiver, joined with no sockets."""
+
+import pytest
+
+from bus import wire
+from bus.clock import Clock
+from bus.link import session
+from bus.link.messages import Chunk, Hello, Taken, Want
+from bus.link.room import LINK_BYTES, NODE_BYTES, SMALL_BYTES, Room
+from bus.link.session import Down, Moved, Neighbour, PacketArrived, Transmit
+from tests.bus.link.test_session import End, exchange
+
+PACKET = memoryview(bytes(1 << 20))
+FULL = 8 << 20
+
+
+@pytest.fixture(autouse=True)
+def no_copying(monkeypatch):
+    """Packets of the real size, all in one buffer."""
+    memory = memoryview(bytearray(FULL))
+    monkeypatch.setattr(session.buffers, "take", lambda size: memory[:size])
+
+
+class Hub:
+    def __init__(self):
+        self.clock, self.room, self.links = Clock(), Room(), []
+
+    def link(self, name=None):
+        name = name or f"sender{len(self.links)}"
+        near = End("hub", name, self.clock, Neighbour(name, self.clock, self.room))
+        far = End(name, "hub", self.clock)
+        exchange(far, near)
+        self.links.append((far, near))
+        return far, near
+
+    def push(self, far, near, size=FULL):
+        """As much as the link will carry."""
+        exchange(far, near)
+        while far.session.wants_packet(size, 5):
+            far.session.send_packet(b"", memoryview(bytes(size)), 5)
+            exchange(far, near)
+
+    def fill(self):
+        while not self.links or self.links[-1][1].of(PacketArrived):
+            self.push(*self.link())
+
+    def held(self):
+        return [(near, packet) for _, near in self.links for packet in near.of(PacketArrived)]
+
+    def take(self, near, packet):
+        near.actions[:] = [action for action in near.actions if action is not packet]
+        near.session.take(packet.serial, True)
+
+    def wait(self, seconds, links=None):
+        for _ in range(int(seconds)):
+            self.clock.now_s += 1
+            for far, near in links or self.links:
+                exchange(far, near)
+
+
+def test_many_senders_hold_no_more_than_the_nodes_room_and_each_gets_a_turn():
+    hub, served = Hub(), []
+    for _ in range(40):
+        hub.link()
+    for _ in range(3):
+        for link in hub.links:
+            hub.push(*link)
+        held = hub.held()
+        assert NODE_BYTES - 2 * FULL <= len(held) * FULL <= NODE_BYTES
+        for near, packet in held:
+            served.append(packet.peer)
+            hub.take(near, packet)
+    assert len(set(served)) == 40
+
+
+def test_a_lone_sender_asks_once_and_then_never_waits():
+    hub = Hub()
+    far, near = hub.link()
+    hub.push(far, near)
+    assert len(hub.held()) == LINK_BYTES // FULL
+    for _ in range(12):
+        hub.take(*hub.held()[0])
+        near.pass_to(far)
+        far.session.send_packet(b"", memoryview(bytes(FULL)), 5)
+        assert wire.decode(far.of(Transmit)[0].frames[0], Chunk).size == FULL
+        exchange(far, near)
+
+
+def test_a_small_packet_and_events_pass_a_packet_that_waits_in_line():
+    hub = Hub()
+    hub.fill()
+    far, near = hub.links[-1]
+    far.session.send_packet(b"urgent", PACKET[:SMALL_BYTES], 9)
+    far.session.send_control(b"event")
+    exchange(far, near)
+    assert [packet.label for packet in near.of(PacketArrived)] == [b"urgent"]
+    assert near.of(session.ControlArrived)
+
+
+def test_a_sender_in_line_sees_progress_only_while_the_line_moves():
+    hub = Hub()
+    hub.fill()
+    far, _ = hub.links[-1]
+    hub.wait(2)
+    assert far.of(Moved)
+    hub.wait(session.SILENCE_S)
+    far.actions.clear()
+    hub.wait(5)
+    assert not far.of(Moved) and not any(near.of(Down) for _, near in hub.links)
+
+
+def test_packets_that_wait_for_another_link_keep_nobody_out():
+    hub = Hub()
+    hub.fill()
+    for near, packet in hub.held():
+        near.session.pass_on(packet.serial)
+    hub.push(*hub.links[-1])
+    assert len(hub.links[-1][1].of(PacketArrived)) == 1
+
+
+def test_credit_that_is_not_used_is_given_back():
+    hub = Hub()
+    far, near = hub.link()
+    far.session.send_packet(b"", PACKET, 5)
+    exchange(far, near)
+    hub.take(*hub.held()[0])
+    hub.wait(2)
+    hub.push(*hub.link())
+    assert len(hub.held()) == LINK_BYTES // FULL
+
+
+@pytest.mark.parametrize("begins", [True, False])
+def test_peers_that_sit_on_room_lose_their_links_once_another_waits(begins):
+    hub, size = Hub(), FULL
+    stallers = [hub.link()[1] for _ in range(NODE_BYTES // size)]
+    for near in stallers:
+        near.session.on_frames([wire.encode(Want(size, 0))])
+        if begins:
+            near.session.on_frames([wire.encode(Chunk(5, size, 0, False, 1)), b"x"])
+    far, near = hub.link()
+    hub.push(far, near)
+    assert not near.of(PacketArrived)
+    for _ in range(int(session.SILENCE_S) + 2):
+        hub.wait(1, [(far, near)])
+        for staller in stallers:
+            staller.session.on_frames([wire.encode({"type": "ack", "chunks": 0})])
+            staller.session.flush()
+    assert near.of(PacketArrived) and "went unused" in stallers[0].of(Down)[0].reason
+
+
+def test_one_peer_cannot_take_all_the_room_by_opening_links():
+    hub = Hub()
+    for _ in range(12):
+        hub.push(*hub.link("greedy"))
+    far, near = hub.link()
+    hub.push(far, near)
+    assert near.of(PacketArrived)
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        ([wire.encode(Chunk(5, SMALL_BYTES + 1, 0, True, 1)), b"x"], "no room granted"),
+        ([wire.encode(Want(0, 1))], "never lent"),
+        ([wire.encode(Want(65 << 20, 0))], "malformed"),
+    ],
+)
+def test_a_peer_that_oversteps_its_credit_loses_its_link(frames, cause):
+    _, near = Hub().link()
+    near.session.on_frames(frames)
+    assert cause in near.of(Down)[0].reason
+
+
+def test_peers_that_know_no_credit_hear_of_none_and_only_two_get_a_whole_room():
+    clock, shared, rooms = Clock(), Room(), []
+    for link in range(4):
+        said = []
+        near = session.Session(link, "hub", Neighbour("old", clock, shared), clock, said.append)
+        near.on_frames([wire.encode({"type": "hello", "version": 1, "name": "old", "room": FULL})])
+        near.on_frames([wire.encode(Chunk(5, len(PACKET), 0, False, 1)), PACKET])
+        near.take(1, True)
+        near.send_packet(b"", PACKET, 5)
+        hello, taken, *chunks = (action for action in said if isinstance(action, Transmit))
+        rooms.append(wire.decode(hello.frames[0], Hello).room)
+        assert wire.decode(taken.frames[0], Taken).kept
+        assert chunks and all(wire.decode(chunk.frames[0], Chunk) for chunk in chunks)
+    assert rooms == [LINK_BYTES, LINK_BYTES, 0, 0]
+
+
+def test_what_is_kept_of_cut_packets_is_bounded_and_the_furthest_stay():
+    hub = Hub()
+    for number in range(1, 21):
+        _, near = hub.link()
+        near.session.on_frames([wire.encode(Want(FULL, 0))])
+        near.session.on_frames([wire.encode(Chunk(5, FULL, 0, False, 1, b"p")), bytes(number)])
+        near.session.end("cut")
+    neighbours = [near.neighbour for _, near in hub.links]
+    session.trim_partials(neighbours)
+    assert [bool(each.partial) for each in neighbours] == [False] * 8 + [True] * 12
