@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.xfer
 	@$(COMPILE)
 	$(BIN)/python -m scenarios.benchmark
+
+scale: $(VENV)/.xfer
+	@$(COMPILE)
+	$(BIN)/python -m scenarios.benchmark.scale $(CASE)
 
 clean:
 	rm -rf $(VENV) .hypothesis .*_cache

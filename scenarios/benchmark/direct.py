@@ -3,8 +3,6 @@
 import os
 import random
 import shutil
-import subprocess
-import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +13,8 @@ from scenarios.benchmark.measuring import (
     Tools,
     check,
     figure_row,
+    peak_mib,
+    peak_mib_until_exit,
     race,
     race_row,
     timed,
@@ -68,20 +68,12 @@ SHAPES = {
 }
 
 
-def _peak_mib(process: "subprocess.Popen[str]") -> float:
-    """Read from /proc while it lives: getrusage would count what it inherited from us."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024 if "VmHWM:" in status else 0
-
-
 def memory(work: Path, rounds: int) -> bool:
-    source, origin_mib = write_random(work / "a", 10 * 1024 * MIB), 0.0
+    source = write_random(work / "a", 10 * 1024 * MIB)
     with Receiver(Node(work / "archive"), work / "in") as receiver:
         with Node(work / "summit").start("send", source, "--to", receiver.invitation) as send:
-            while send.poll() is None:
-                origin_mib = max(origin_mib, _peak_mib(send))
-                time.sleep(0.01)
-        sink_mib = _peak_mib(receiver.process)
+            origin_mib = peak_mib_until_exit(send)
+        sink_mib = peak_mib(receiver.process)
     check(describe(receiver.inbox / "a") == describe(source), "the 10 GiB file")
     figure = f"`send` {origin_mib:.0f} MiB, `recv` {sink_mib:.0f} MiB"
     is_met = max(origin_mib, sink_mib) < 300

@@ -2,12 +2,16 @@
 
 import mmap
 import os
+import stat
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from xxhash import xxh3_128_intdigest
 
 from scenarios.nodes import Argument, describe
 
@@ -25,11 +29,29 @@ def write_random(file: Path, size: int) -> Path:
     return file
 
 
-def timed(*commands: Sequence[Argument]) -> float:
-    """From a clean start: nothing waits to be written, and the machine's free pages are warm."""
+def write_many(root: Path, numbers: range, per_directory: int = 1000) -> Path:
+    """Files of 100 bytes. Their names come in no order, as in a directory that has grown."""
+    for number in numbers:
+        if number == numbers.start or number % per_directory == 0:
+            (directory := root / f"{number // per_directory:04d}").mkdir(
+                parents=True, exist_ok=True
+            )
+        content = os.urandom(100)
+        fd = os.open(f"{directory}/{content[:4].hex()}-{number}", os.O_WRONLY | os.O_CREAT, 0o644)
+        os.write(fd, content)
+        os.close(fd)
+    return root
+
+
+def start_clean(warm_mib: int = 2560) -> None:
+    """Nothing waits to be written, and the machine's free pages are warm."""
     os.sync()
-    with mmap.mmap(-1, 2560 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+    with mmap.mmap(-1, warm_mib * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         pass
+
+
+def timed(*commands: Sequence[Argument]) -> float:
+    start_clean()
     began = time.perf_counter()
     for command in commands:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -57,6 +79,52 @@ def race(source: Path, inbox: Path, rounds: int, tools: Tools) -> dict[str, list
 def check(is_same: bool, what: str) -> None:
     if not is_same:
         sys.exit(f"Wrong result: {what} differs from its source.")
+
+
+def check_copies(source: Path, *copies: Path) -> None:
+    """For trees so large that both cores should read them."""
+    with ProcessPoolExecutor(2) as pool:
+        expected, *found = pool.map(_digest_of_tree, (source, *copies))
+    for copy, digest in zip(copies, found, strict=True):
+        check(digest == expected, str(copy))
+
+
+def check_watched(source: Path, copy: Path) -> None:
+    """A watch ships files, and leaves their directories to come about."""
+    expected, found = (
+        {name: facts for name, facts in describe(root).items() if not stat.S_ISDIR(facts[0])}
+        for root in (source, copy)
+    )
+    check(found == expected, str(copy))
+
+
+def _digest_of_tree(root: Path) -> int:
+    return sum(xxh3_128_intdigest(repr(item).encode()) for item in describe(root).items())
+
+
+def remove(*trees: Path) -> None:
+    subprocess.run(["rm", "-rf", *trees], check=True)
+
+
+def peak_mib(process: "subprocess.Popen[str]") -> float:
+    """Read from /proc while it lives: getrusage would count what it inherited from us."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024 if "VmHWM:" in status else 0
+
+
+def peak_mib_until_exit(process: "subprocess.Popen[str]") -> float:
+    peak = 0.0
+    while process.poll() is None:
+        peak = max(peak, peak_mib(process))
+        time.sleep(0.01)
+    return peak
+
+
+def processor_s(process: "subprocess.Popen[str]") -> tuple[float, float]:
+    """In the program, and in the kernel."""
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    ticks_per_s = os.sysconf("SC_CLK_TCK")
+    return int(fields[11]) / ticks_per_s, int(fields[12]) / ticks_per_s
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

@@ -1,0 +1,47 @@
+"""A node with nothing to do but watch the files that it has shipped."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from scenarios.benchmark.measuring import check_watched, figure_row, processor_s, write_many
+from scenarios.network import Network, configurations, wait_until
+
+_STEP_S = 0.5
+_BUSY_SHARE = 0.1
+_LONGEST_S = 700  # A watch scans at least every ten minutes.
+
+
+def is_busy(*processes: "subprocess.Popen[str]") -> bool:
+    """Takes a moment to tell."""
+    before_s = sum(sum(processor_s(process)) for process in processes)
+    time.sleep(_STEP_S)
+    after_s = sum(sum(processor_s(process)) for process in processes)
+    return after_s - before_s >= _BUSY_SHARE * _STEP_S
+
+
+def await_rest(*processes: "subprocess.Popen[str]", steps: int = 4) -> None:
+    wait_until(lambda: not any(is_busy(*processes) for _ in range(steps)), _LONGEST_S)
+
+
+def idle(work: Path, size: float) -> bool:
+    count, texts = int(100_000 * size), configurations("single-hop")
+    texts["summit"] = texts["summit"].replace('after = "delete"', 'after = "keep"')
+    with Network(work, texts) as network:
+        source = write_many(work / "summit/out/data", range(count))
+        network.start()
+        while len(network.files("archive/in")) < count:
+            await_rest(*network.processes.values())
+        # A new start scans at once. From there, one whole pause and the scan that ends it.
+        network.stop("summit")
+        network.start("summit")
+        summit = network.processes["summit"]
+        await_rest(summit)
+        began, before_s = time.perf_counter(), sum(processor_s(summit))
+        wait_until(lambda: is_busy(summit), _LONGEST_S)
+        await_rest(summit, steps=1)
+        ended, after_s = time.perf_counter(), sum(processor_s(summit))
+    check_watched(source, work / "archive/in/data")
+    share = (after_s - before_s) / (ended - began)
+    figure = f"{share:.1%} of a core, over a pause and a scan: {ended - began:.0f} s"
+    return figure_row(f"An idle watch of {count:,} files", figure, "under 2%", share < 0.02)
