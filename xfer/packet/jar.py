@@ -15,7 +15,7 @@ from xfer.errors import DamagedPacket, XferError, show
 from xfer.packet import layout, manifest
 from xfer.packet.layout import ALIGNED_FROM, LOCAL, PAGE, Member
 from xfer.packet.manifest import MANIFEST_LIMIT, Entry, Header
-from xfer.paths import KINDS
+from xfer.paths import KINDS, PATH_LIMIT
 
 PAYLOAD_BYTES = 8 << 20
 ENTRY_LIMIT = 65_000  # Short of where zip needs its 64-bit form.
@@ -133,6 +133,8 @@ class Packet:
         if not self.manifest.is_signed_by(self.header.origin_key):
             raise DamagedPacket("its manifest does not match its signature")
         self.is_hollow = data[position : position + 4].tobytes() == b"PK\1\2"
+        if self.header.purpose == "survey" and not self.is_hollow:
+            raise DamagedPacket("it is a survey, and yet has a payload")
 
     def may_be_hole(self) -> bool:
         """A piece that is all hole needs no payload to be delivered."""
@@ -154,7 +156,9 @@ class Packet:
         for entry in carried:
             start = layout.data_start(position, entry.name, entry.length >= ALIGNED_FROM)
             payload = body[start : start + entry.length]
-            if start + entry.length > len(body) or len(entry.name) > 0xFFFF:
+            if len(entry.name) > 0xFFFF:
+                raise DamagedPacket(f"a path in it is past the limit of {PATH_LIMIT:,} bytes")
+            if start + entry.length > len(body):
                 raise DamagedPacket(f"it is cut short in {show(entry.path)}")
             if digest_of(payload) != entry.digest:
                 raise DamagedPacket(f"{show(entry.path)} does not match its digest")

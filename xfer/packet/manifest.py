@@ -8,13 +8,13 @@ from binascii import a2b_base64, b2a_base64
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from bus import keys
 from bus.lines import UNSAFE
 from bus.names import ID, NODE, owner
-from bus.streams import Node, Topic
-from xfer.errors import DamagedPacket
+from bus.streams import Node, Sinks, Topic
+from xfer.errors import DamagedPacket, show
 from xfer.events import Planned
 from xfer.linux import Attributes
 from xfer.packet.digests import ALGORITHMS, Algorithm
@@ -41,15 +41,15 @@ _SECTION = (
 _is_plain = re.compile(rb"(?!(?i:META-INF)(?:/|\Z))[ -$&-\[\]-~]*").fullmatch
 
 
-class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Header(Struct, frozen=True, kw_only=True):
     shipment: Shipment
     origin: Node
-    origin_key: str
-    sinks: tuple[Node, ...]
-    topic: tuple[Node, ...]  # All the sinks of its topic. It may be for fewer.
-    names: tuple[str, ...]
+    origin_key: Annotated[str, Meta(pattern=r"\A[a-z2-7]{52}\Z")]
+    sinks: Sinks
+    topic: Sinks  # All the sinks of its topic. It may be for fewer.
+    names: tuple[Shipment, ...]
     priority: Annotated[int, Meta(ge=0, le=9)]
-    rank: int = 0
+    rank: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] = 0
     packet: Annotated[int, Meta(ge=0)]
     packets: Annotated[int, Meta(ge=1, le=1 << 40)]
     algorithm: str
@@ -68,6 +68,14 @@ class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def digests(self) -> Algorithm:
         return ALGORITHMS[self.algorithm]
+
+
+# By value, so that a header made from the log is written as the first one was.
+_LEFT_OUT = {
+    field.name: field.default
+    for field in structs.fields(Header)
+    if not field.required and field.name != "directory_mode"
+}
 
 
 class Entry(Struct, gc=False):
@@ -115,7 +123,9 @@ def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
 
 def write_header(header: Header) -> bytes:
     lines = ["Manifest-Version: 1.0", f"Xfer-Format: {FORMAT}"]
-    for key, value in msgspec.to_builtins(header).items():
+    for key, value in structs.asdict(header).items():
+        if key in _LEFT_OUT and value == _LEFT_OUT[key]:
+            continue
         text = " ".join(value) if key in _LISTS else value
         lines.append(f"Xfer-{key.replace('_', '-').title()}: {text}")
     return b"".join(_wrap(line.encode()) for line in lines) + b"\r\n"
@@ -156,7 +166,8 @@ def read_header(manifest: bytes) -> Header:
     except msgspec.ValidationError as error:
         raise DamagedPacket(f"its manifest is malformed ({error})") from None
     is_own = owner(header.shipment) == header.origin
-    if not (is_own and header.packet < header.packets and header.algorithm in ALGORITHMS):
+    is_sound = is_own and header.packet < header.packets and header.algorithm in ALGORITHMS
+    if not is_sound or (header.purpose == "survey" and (header.parent or header.packets > 1)):
         raise DamagedPacket("its manifest contradicts itself")
     return header
 
@@ -197,9 +208,14 @@ def read_entries(manifest: bytes, header: Header) -> list[Entry]:
 
 
 def _check_entries(entries: list[Entry], header: Header) -> None:
+    for entry in entries:  # Other tools go by the name, and we by the path.
+        if entry.name != entry_name(header, entry.path, entry.kind):
+            raise DamagedPacket(
+                f"the name {show(entry.name[:80])} is not written as xfer writes it"
+            )
     if header.purpose == "survey":
         return
-    if len({entry.path for entry in entries}) != len(entries):
+    if not len({e.path for e in entries}) == len({e.name for e in entries}) == len(entries):
         raise DamagedPacket("its manifest names a path twice")
     if header.packets == 1:
         sound = all(e.length == e.size and not e.offset and e.digest for e in entries)
