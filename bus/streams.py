@@ -18,23 +18,25 @@ from bus.lines import TIME, UNSAFE
 from bus.names import ID, NODE
 
 FORMAT = 1
+SINK_LIMIT = 1000
 _PURPOSE = b"xfer events"
 _SEAL = re.compile(
     rf"\n(?P<signed>{TIME} (?P<author>{NODE}) sealed format={FORMAT}"
-    rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?:,{NODE})*)?)"
-    rf" stream=(?P<stream>{ID}) offset=(?P<offset>\d{{1,15}}) key=(?P<key>\w+))"
+    rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?:,{NODE})*+)?)"
+    rf" stream=(?P<stream>{ID}) offset=(?P<offset>\d{{1,15}}) key=(?P<key>[a-z2-7]{{52}}))"
     r" signature=(?P<signature>[0-9a-f]{128})\n".encode()
 )
 _CONTROLS = bytes([*range(0x0A), *range(0x0B, 0x20), 0x7F])
 
 Node = Annotated[str, Meta(pattern=rf"\A{NODE}\Z")]
+Sinks = Annotated[tuple[Node, ...], Meta(max_length=SINK_LIMIT)]
 
 
 class Topic(Struct, frozen=True, order=True, array_like=True):
     """An origin with its sinks, sorted. Its monitors are listed with them."""
 
     origin: Node
-    sinks: tuple[Node, ...] = ()
+    sinks: Sinks = ()
 
     def __str__(self) -> str:
         return f"{self.origin}:{','.join(self.sinks)}"
@@ -47,7 +49,7 @@ class Chain(Struct, frozen=True, order=True, array_like=True):
 
 class Position(Struct, frozen=True, order=True, array_like=True):
     stream: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""
-    offset: Annotated[int, Meta(ge=0)] = 0
+    offset: Annotated[int, Meta(ge=0, lt=1 << 60)] = 0
 
 
 class Batch(Struct, frozen=True):
@@ -86,6 +88,8 @@ def batches(text: bytes) -> Iterator[Batch]:
         if not found:
             raise BusError("events are not sealed")
         field = {name: value.decode() for name, value in found.groupdict().items()}
+        if field["sinks"].count(",") >= SINK_LIMIT:
+            raise BusError(f"a topic is past the limit of {SINK_LIMIT:,} sinks")
         key = keys.from_text(field["key"])
         digest = sha256(text[begin : found.end("signed")]).digest()
         if not keys.verify(key, _PURPOSE, digest, bytes.fromhex(field["signature"])):

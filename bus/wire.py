@@ -8,6 +8,8 @@ import msgspec
 
 from bus.errors import BusError
 
+_QUOTED_CHARACTERS = 200
+
 
 def encode(value: object) -> bytes:
     packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
@@ -15,13 +17,13 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes | memoryview, kind: Any) -> Any:
+    """Checks as it reads, so nothing is built in memory that the type has no place for."""
     try:
-        return msgspec.convert([msgpack.unpackb(data)], _holder(kind), builtin_types=(bytes,)).value
-    except (ValueError, msgpack.UnpackException, msgspec.ValidationError) as error:
-        raise BusError(f"malformed message ({error})") from None
+        return _decoder(kind).decode(data)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise BusError(f"malformed message ({str(error)[:_QUOTED_CHARACTERS]})") from None
 
 
 @cache
-def _holder(kind: Any) -> Any:
-    """msgspec works out a union afresh at each call, but a struct only once."""
-    return msgspec.defstruct("Holder", [("value", kind)], array_like=True)
+def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(kind)

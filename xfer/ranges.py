@@ -4,6 +4,8 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
+_SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15}))?")
+
 
 class Ranges:
     __slots__ = ("_edges",)
@@ -25,11 +27,9 @@ class Ranges:
     @classmethod
     def parse(cls, text: str) -> "Ranges":
         ranges = cls()
-        for part in text.split(",") if text else ():
-            match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", part)
-            if not match or int(match[2] or match[1]) < int(match[1]):
-                raise ValueError(f"{part!r} is not a range")
-            ranges._set(int(match[1]), int(match[2] or match[1]) + 1, True)
+        # In order, each span goes on the end. In any other, each would move all the rest.
+        for start, end in sorted(map(_span, text.split(",")) if text else ()):
+            ranges._set(start, end, True)
         return ranges
 
     def __str__(self) -> str:
@@ -79,12 +79,23 @@ class Ranges:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
     def _with(self, other: "Ranges", present: bool) -> "Ranges":
-        result = Ranges()
-        result._edges = self._edges.copy()
+        """Copies our edges only as far as each span reaches, so that it changes only the end."""
+        result, copied = Ranges(), 0
         for start, end in other._spans():
+            reached = bisect_right(self._edges, end, copied)
+            result._edges += self._edges[copied:reached]
             result._set(start, end, present)
+            copied = reached
+        result._edges += self._edges[copied:]
         return result
 
     def _set(self, start: int, end: int, present: bool) -> None:
         low, high = bisect_left(self._edges, start), bisect_right(self._edges, end)
         self._edges[low:high] = [e for e, at in ((start, low), (end, high)) if at % 2 != present]
+
+
+def _span(text: str) -> tuple[int, int]:
+    match = _SPAN.fullmatch(text)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(f"{text[:40]!r} is not a range")
+    return int(match[1]), int(match[2] or match[1]) + 1

@@ -11,6 +11,7 @@ from bus.link.session import Frames
 UNKNOWN_KEY = 400
 USED_INVITATION = 500
 
+_FRAMES_KEPT = 8  # More than any true message has, so one that is cut to this is still refused.
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
@@ -44,7 +45,7 @@ def receive(socket: Socket) -> list[zmq.Frame] | None:
     except zmq.Again:
         return None
     while frames[-1].more:
-        frames.append(socket.recv(copy=False))
+        frames[_FRAMES_KEPT:] = [socket.recv(copy=False)]
     return frames
 
 

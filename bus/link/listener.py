@@ -20,6 +20,7 @@ from bus.link.messages import JOIN_PURPOSE, Join, Joined
 from bus.link.session import Frames
 
 _MESSAGES_A_TURN = 16
+_CONNECTIONS_A_KEY = 3  # Each may hold a session's room. A peer needs one, and others may be dead.
 
 
 class Gate(Protocol):
@@ -129,10 +130,17 @@ class Listener:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
+            self._make_room(user, handler)
             connection = self._connections[route] = _Connection(next(self._links), user)
             self._routes[connection.link] = route
             handler.connected(connection.link, peer)
         handler.received(connection.link, [frame.buffer for frame in frames[1:]])
+
+    def _make_room(self, user: str, handler: Handler) -> None:
+        links = [other.link for other in self._connections.values() if other.user == user]
+        if len(links) >= _CONNECTIONS_A_KEY:
+            self.close(links[0])
+            handler.disconnected(links[0], f"it has more than {_CONNECTIONS_A_KEY} connections")
 
     def _join(self, curve_key: bytes, message: bytes) -> Joined:
         try:
