@@ -4,12 +4,20 @@ A topic's events go to its members, along the routes to them, back the way that 
 and to this node's monitors. Nobody else learns that it exists.
 """
 
+from collections import Counter
+
 from bus.errors import BusError
+from bus.link.messages import CONTROL_LIMIT
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
-from xfer.events import Carried, Started
+from xfer.events import Carried, Rejected, Started
 from xfer.ledger.fold import Ledger
 from xfer.route.routes import Routes
+
+# How much in new chains one peer may bring in one run, by their size in a `have` message.
+_CHAIN_BYTES = 40  # Besides the names.
+_LISTED_BYTES = CONTROL_LIMIT
+_INVITED_BYTES = 128 << 10
 
 
 class Audience:
@@ -20,6 +28,8 @@ class Audience:
         self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
         self._key, self._pinned = key, dict(ledger.keys)
         self._started: set[Topic] = set()
+        self._brought_bytes: Counter[str] = Counter()
+        self._rejected: set[tuple[str, str]] = set()
 
     def announce(self) -> None:
         """Tell the origins of all that is open here to ask again what we hold."""
@@ -41,7 +51,8 @@ class Audience:
         origin = self._routes.peers.get(topic.origin)
         if origin and not origin.is_configured:  # We relay nothing for one that was only invited.
             return node == topic.origin
-        members = (member for member in (topic.origin, *topic.sinks) if member != self._name)
+        # Only peers have routes, and the routes remember each name that they are asked about.
+        members = (m for m in (topic.origin, *topic.sinks) if m in self._routes.peers)
         return node in self._carriers.get(topic, ()) or any(node in toward(m) for m in members)
 
     def admits(self, batch: Batch, neighbour: str) -> bool:
@@ -49,14 +60,18 @@ class Audience:
         chain, topic = batch.chain, batch.chain.topic
         is_believed = self.key_of(chain) in (None, batch.key) or self._is_new_key(batch, neighbour)
         if chain.author == self._name or not is_believed:
-            if chain.author in (neighbour, self._name):
-                raise BusError(f"events in the name of {chain.author} are signed by another key")
+            reason = f"events in the name of {chain.author} are signed by another key"
+            return self._reject(chain, neighbour, reason)
+        is_listed = self._routes.is_configured(neighbour)
+        if not (is_listed or topic.origin in (neighbour, self._name)):
+            return False  # Or one that was only invited could name itself a sink of any topic.
+        is_known_way = self.reaches(chain, neighbour)
+        # Holding the origin's own events shows that a neighbour is on the topic's way.
+        if not (is_known_way or (chain.author == topic.origin and is_listed)):
             return False
-        if not self.reaches(chain, neighbour):
-            peer = self._routes.peers.get(neighbour)
-            # Holding the origin's own events shows that a neighbour is on the topic's way.
-            if not (chain.author == topic.origin and peer and peer.is_configured):
-                return False
+        if chain not in self._pinned and (spent := self._charge(chain, neighbour)):
+            return self._reject(chain, neighbour, f"{spent} is past the limit on new topics")
+        if not is_known_way:
             self._carriers.setdefault(topic, {})[neighbour] = True
             self._emit(Post(topic, [Carried(neighbour)]))
             self.has_grown = True
@@ -70,6 +85,24 @@ class Audience:
         if neighbour not in topic.sinks and neighbour not in self._carriers.get(topic, ()):
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
+
+    def _reject(self, chain: Chain, neighbour: str, reason: str) -> bool:
+        if chain.author in (neighbour, self._name):
+            raise BusError(reason)
+        if (neighbour, reason) not in self._rejected:
+            self._rejected.add((neighbour, reason))
+            self._emit(Post(Topic(self._name), [Rejected(neighbour, reason)]))
+        return False
+
+    def _charge(self, chain: Chain, neighbour: str) -> str | None:
+        """Each chain costs memory and files. Returns who has brought too many, if anyone has.
+
+        A listed author pays for its own, so that it cannot use up the share of an honest relay.
+        """
+        payer = chain.author if self._routes.is_configured(chain.author) else neighbour
+        self._brought_bytes[payer] += len(f"{chain.topic}{chain.author}") + _CHAIN_BYTES
+        limit = _LISTED_BYTES if self._routes.is_configured(payer) else _INVITED_BYTES
+        return payer if self._brought_bytes[payer] > limit else None
 
     def _is_new_key(self, batch: Batch, neighbour: str) -> bool:
         """Whether an unlisted origin was set up anew, by the word of its topic's carrier."""
