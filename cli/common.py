@@ -80,7 +80,10 @@ def home_path(option: Path | None) -> Path:
 def open_home(option: Path | None, name: str | None = None) -> "Home":
     from xfer.home import Home
 
-    return Home(home_path(option), name)
+    home = Home(home_path(option), name)
+    if home.warning:
+        complain(home.warning)
+    return home
 
 
 def say(text: str, err: bool = False) -> None:
@@ -91,8 +94,9 @@ def say(text: str, err: bool = False) -> None:
 
 def complain(text: str) -> None:
     from bus.lines import harmless
+    from xfer.invitations import without_secrets
 
-    say(f"xfer: {harmless(text)}", err=True)
+    say(f"xfer: {harmless(without_secrets(text))}", err=True)
 
 
 def tell_operator(report: "Report") -> None:

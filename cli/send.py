@@ -64,6 +64,7 @@ def send(
     """
     from cli import summary
     from cli.progress import ProgressBar
+    from xfer.invitations import without_secrets
     from xfer.runtime.tasks import SendRequest, perform
     from xfer.source.job import Job, Tally, subdirectory
 
@@ -71,6 +72,8 @@ def send(
         raise click.BadParameter("it must be longer than 0s", param_hint="'--timeout'")
     if no_wait and dry_run:
         raise click.UsageError("--no-wait and --dry-run do not go together")
+    if any(without_secrets(text) != text for text in (*paths, into)):  # Paths go into the log.
+        raise click.UsageError("an invitation stands where a path should. Put --to before each")
     began_s = time.monotonic()
     node = open_home(home)
     job = Job(

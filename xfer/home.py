@@ -19,6 +19,9 @@ from xfer.errors import XferError, cause, show
 
 T = TypeVar("T")
 
+# Whoever can write the configuration, a peer or an invitation can admit a node. No umask allows it.
+_FILE_MODE, _DIRECTORY_MODE = 0o644, 0o755
+
 
 class _Remembered(msgspec.Struct, omit_defaults=True):
     key: str
@@ -40,6 +43,7 @@ class Home:
         self.log = self.path / "log"
         self.index = self.path / "index"
         self._config = self.path / "xfer.toml"
+        self.warning = ""  # For the operator.
         try:
             durable.make_directories(self.path, 0o700)
             self.key = self._load_key()
@@ -124,14 +128,32 @@ class Home:
             seed = keys.to_text(os.urandom(keys.KEY_BYTES))
             with suppress(FileExistsError):
                 durable.write_file(file, f"{seed}\n".encode(), 0o600, replace=False)
+        self._close_to_others(file)
         try:
             return keys.SecretKey(keys.from_text(file.read_text("utf-8-sig").strip()))
         except (BusError, ValueError):
             raise XferError(f"{show(file)} is damaged. Restore it from a backup.") from None
 
+    def _close_to_others(self, key_file: Path) -> None:
+        """A copy or a restore may have lost the key's mode."""
+        if not key_file.stat().st_mode & 0o077:
+            return
+        with suppress(OSError):
+            os.chmod(key_file, 0o600)
+        if not self.path.stat().st_mode & 0o011:  # Nobody else could reach it.
+            return
+        if key_file.stat().st_mode & 0o077:
+            raise XferError(
+                f"other users can read {show(key_file)}. Give it mode 600, or its home mode 700."
+            )
+        self.warning = (
+            f"{show(key_file)} was open to other users, and now has mode 600. "
+            "If one may have read it, delete it and give this node's peers the new key."
+        )
+
     def _write_name(self, name: str, replace: bool) -> None:
         text = f'name = "{config.check_name(name)}"\n'
-        durable.write_file(self._config, text.encode(), replace=replace)
+        durable.write_file(self._config, text.encode(), _FILE_MODE, replace=replace)
 
 
 def host_name() -> str:
@@ -147,5 +169,5 @@ def read_json(file: Path, kind: type[T]) -> T:
 
 
 def write_json(file: Path, value: object) -> None:
-    durable.make_directories(file.parent)
-    durable.write_file(file, msgspec.json.encode(value) + b"\n")
+    durable.make_directories(file.parent, _DIRECTORY_MODE)
+    durable.write_file(file, msgspec.json.encode(value) + b"\n", _FILE_MODE)

@@ -18,6 +18,8 @@ from bus.names import NODE
 from xfer.errors import UsageError
 
 _TOKEN = struct.Struct(">32s16sQ")  # Then four bytes of checksum: 60 in all, so no spare bits.
+# A token with its key and some of its secret, even if it is cut short or mistyped.
+_SECRET = re.compile(r"(?i)(xfer:/+[^/\s]{1,400}/)\w{52,}")
 
 
 class Invitation(Struct, frozen=True):
@@ -58,3 +60,8 @@ class Invitation(Struct, frozen=True):
         # The address is left out of the checksum: behind NAT or a tunnel, people must edit it.
         body = _TOKEN.pack(self.key, self.secret, self.expires_s)
         return body + sha256(body + self.name.encode()).digest()[:4]
+
+
+def without_secrets(text: str) -> str:
+    """For a message that quotes what was typed, where an invitation may be in the wrong place."""
+    return _SECRET.sub(r"\1...", text)

@@ -34,8 +34,8 @@ def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
     name = target.strip()
     if name not in sinks:
         names = f"It knows {', '.join(sorted(sinks))}. " if sinks else ""
-        raise UsageError(
-            f"this node knows no sink called {name[:63]!r}. {names}"
+        raise UsageError(  # Cut where the secret would begin, should it be an invitation's token.
+            f"this node knows no sink called {name[:51]!r}. {names}"
             "The first time, give --to the invitation that `xfer recv` prints."
         )
     refusal = "it does not know this node's key. Get an invitation with `xfer invite` there"
