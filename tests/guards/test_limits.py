@@ -1,0 +1,173 @@
+"""What is past a limit is refused by name. What is absurd but within them costs only its size."""
+
+import pytest
+from msgspec import structs
+
+from bus import wire
+from bus.broadcast import Events, Have
+from bus.link.messages import CONTROL, CONTROL_LIMIT, PACKET_LIMIT, Chunk
+from bus.streams import Chain, Position, Topic
+from tests import forging, support
+from tests.guards.mock import SITE
+from tests.support import MIB
+from xfer.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
+from xfer.packet.jar import NESTING_LIMIT
+from xfer.packet.manifest import MANIFEST_LIMIT
+from xfer.ranges import Ranges
+from xfer.route.routes import HOP_LIMIT
+
+EVERY = Ranges.parse("0-999999999999999")
+
+
+@pytest.mark.parametrize(
+    ("lane", "limit", "cause"),
+    [
+        (5, PACKET_LIMIT, "a packet is past the limit of 64 MiB"),
+        (CONTROL, CONTROL_LIMIT, "a control message is past the limit of 4 MiB"),
+    ],
+)
+def test_a_transfer_past_its_limit_is_refused_at_its_first_byte(node, lane, limit, cause):
+    for size in (limit + 1, 1 << 63):
+        guest = node.mock("guest")
+        guest.dealer.send_multipart([wire.encode(Chunk(lane, size, 0, True, 1)), b"x"])
+        assert guest.cut_off() == cause
+    assert node.is_unharmed() and cause in node.logged()
+
+
+def test_a_manifest_past_its_limit(node):
+    guest = node.mock("guest")
+    header = structs.replace(guest.plan(), inboxes=("x" * MANIFEST_LIMIT,))
+    assert not guest.is_kept(guest.jar(header))
+    assert node.is_unharmed() and "its manifest is past the limit of 4 MiB" in node.logged()
+
+
+def nested(mock, depth, inherits=()):
+    """A packet, inside a child packet, and so on. Each one names all that lie within it."""
+    header = mock.plan()
+    jar = mock.jar(header)
+    for _ in range(depth):
+        names = inherits or header.names
+        header = mock.plan(inherits=names, onward_to=(SITE,), came_by=(mock.name,))
+        jar = forging.jar(header, mock.key, [forging.entry(header, b"parent.jar", jar)])
+    return jar
+
+
+def test_nesting_past_its_limit(node):
+    rogue = node.mock("rogue")
+    assert not rogue.is_kept(nested(rogue, NESTING_LIMIT + 1))
+    assert node.is_unharmed() and "past the limit of packets nested 8 deep" in node.logged()
+    assert rogue.is_kept(nested(rogue, NESTING_LIMIT))
+    rogue.until((node.inbox / "a").exists)
+
+
+def test_a_route_past_its_limit(node):
+    rogue, hops = node.mock("rogue"), tuple(f"hop{n}" for n in range(HOP_LIMIT - 1))
+    packet = rogue.jar(rogue.plan(("mirror",)))
+    assert not rogue.is_kept(packet, ("mirror",), hops)
+    assert "past the limit of 16 hops" in rogue.hear(Dropped).reason
+    rogue.offer(packet, ("mirror",), (*hops, "more"))
+    assert "length <= 16 - at `$.came_by`" in rogue.cut_off()
+    assert node.is_unharmed() and not list(node.home.path.glob("queue/*/*"))
+
+
+def test_a_header_that_a_relay_could_not_use(node):
+    rogue = node.mock("rogue")
+    header = rogue.plan(("mirror",))
+    for field, value in {
+        "names": (header.shipment, "a/" * (MIB // 2)),  # Each prefix of a name is held.
+        "priority": 10,  # The lane of control messages.
+        "rank": 1 << 63,  # A child's plan must quote it.
+        "packets": (1 << 40) + 1,
+        "sinks": ("../outside",),
+        "origin_key": "a" * MIB,
+    }.items():
+        assert not rogue.is_kept(rogue.jar(structs.replace(header, **{field: value})), ("mirror",))
+        node.await_logged(f"at `$.{field}")
+    assert node.is_unharmed()
+
+
+def test_a_survey_cannot_pass_for_a_piece_of_a_packet(node):
+    rogue = node.mock("rogue")
+    header = structs.replace(rogue.plan(inherits=(support.shipment(),)), purpose="survey")
+    beyond = forging.entry(header, b"parent.jar", size=5, offset=4)
+    assert not rogue.is_kept(forging.jar(header, rogue.key, [beyond]))
+    assert node.is_unharmed() and "its manifest contradicts itself" in node.logged()
+
+
+def test_huge_counts_and_ranges_at_a_sink(node):
+    guest = node.mock("guest")
+    header = guest.plan(packets=1 << 40)
+    topic, name = header.bus_topic(), header.shipment
+    guest.say(topic, Asked(name, SITE, 1, EVERY))
+    assert guest.hear(Holds).lacks == EVERY
+    piece = forging.entry(header, b"huge", size=1 << 62)
+    assert not guest.is_kept(forging.jar(header, guest.key, [piece]))
+    assert "No space left on device" in guest.hear(Waiting).reason
+    guest.say(topic, Packed(name, "", 1 << 62, 1 << 62), Released(name, EVERY))
+    guest.settle()
+    node.restart()
+    assert node.is_unharmed()
+
+
+def test_huge_counts_and_ranges_at_an_origin(guarded):
+    node = guarded.start(watch_to=["rogue"])
+    rogue = node.mock("rogue")
+    header = rogue.receive().header
+    name, digest = header.shipment, rogue.hear(Packed).digest
+    rogue.say(
+        header.bus_topic(),
+        Holds(name, "rogue", 1 << 62, EVERY, EVERY, EVERY),
+        f"rechecked shipment={name} good={EVERY} bad={EVERY}",
+        f"refused shipment={name} index={1 << 62} path=a reason=none",
+        Receipt(name, digest, b"\0", "", had=EVERY, refused=EVERY),
+    )
+    assert not rogue.hear(Released).delete
+    assert node.is_unharmed() and node.original.exists()
+
+
+def test_a_place_past_the_end_of_any_stream(node):
+    guest = node.mock("guest")
+    guest.settle()
+    chain = Chain(Topic("guest", (SITE,)), SITE)
+    stream = guest.until(lambda: [b.start.stream for b in guest.batches if b.chain == chain])[0]
+    node.restart()
+    (guest := node.mock("guest")).settle()
+    guest.until(lambda: any(b.chain == chain and b.start.stream > stream for b in guest.batches))
+    guest = node.mock("guest", have=Have([(chain, Position(stream, (1 << 64) - 1))]))
+    assert "at `$.positions[0][1][1]`" in guest.cut_off()
+    assert node.is_unharmed()
+
+
+def test_a_message_that_would_swell_in_memory(node):
+    guest, count = node.mock("guest"), CONTROL_LIMIT - 8
+    guest.session.send_control(b"\xdd" + count.to_bytes(4) + (b"\x81\xa0" * 400 + b"\0") * 5000)
+    assert "malformed message" in guest.cut_off()
+    guest = node.mock("guest")
+    batch = guest.author.batch(Topic("guest", ("a",) * MIB), "hello")
+    guest.tell(Events(batch.text))
+    assert "past the limit of 1,000 sinks" in guest.cut_off()
+    assert node.is_unharmed()
+
+
+def test_endless_topics(node):
+    guest, sinks = node.mock("guest"), tuple(f"{n:063}" for n in range(500))
+    for number in range(100):
+        guest.say(Topic("guest", (*sinks, f"s{number}")), "hello")
+    assert "past the limit" in guest.cut_off()
+    assert node.is_unharmed() and len(list(node.home.log.glob("guest*"))) < 20
+
+
+def test_many_connections_hold_no_more_than_a_few(node):
+    mocks = []
+    for _ in range(12):
+        mocks.append(guest := node.mock("guest"))
+        guest.dealer.send_multipart([wire.encode(Chunk(5, PACKET_LIMIT, 0, True, 1)), b"x"])
+        assert guest.dealer.poll(30_000)
+    assert node.is_unharmed() and "more than 3 connections" in node.logged()
+
+
+def test_a_message_of_many_frames(node):
+    guest = node.mock("guest")
+    guest.dealer.send_multipart([wire.encode(Chunk(5, 1, 0, True, 1)), *[b""] * 20_000])
+    assert guest.cut_off() == "a message has the wrong number of frames"
+    assert node.is_unharmed()
