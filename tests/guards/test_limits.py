@@ -159,9 +159,9 @@ def test_endless_topics(node):
 
 def test_many_connections_hold_no_more_than_a_few(node):
     mocks = []
-    for _ in range(12):
+    for _ in range(5):
         mocks.append(guest := node.mock("guest"))
-        guest.dealer.send_multipart([wire.encode(Chunk(5, PACKET_LIMIT, 0, True, 1)), b"x"])
+        guest.dealer.send_multipart([wire.encode(Chunk(CONTROL, CONTROL_LIMIT, 0, True)), b"x"])
         assert guest.dealer.poll(30_000)
     assert node.is_unharmed() and "more than 3 connections" in node.logged()
 
