@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -22,6 +23,7 @@ from xfer.home import Home, read_json, write_json
 from xfer.invitations import Invitation
 
 _FORGET_AFTER_S = 7 * 86400
+_curve_key = cache(keys.curve_public)  # Each admission goes through all the peers again.
 
 
 class _Issued(Struct):
@@ -39,7 +41,7 @@ class Door:
     def admit(self, peers: dict[str, Peer], takes_guests: bool) -> None:
         self._peers, self._takes_guests = peers, takes_guests
         self._names = {
-            keys.curve_public(peer.key): name
+            _curve_key(peer.key): name
             for name, peer in peers.items()
             if peer.is_configured or (peer.is_admitted and takes_guests)
         }

@@ -1,10 +1,12 @@
 """The one thread that owns a node's cores and its sockets."""
 
 import gc
+import resource
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from random import SystemRandom
 
 from bus import buffers
@@ -20,6 +22,7 @@ from xfer.runtime.workers import Workers
 
 _TICK_S = 0.1
 _FAREWELL_S = 3.0
+_DESCRIPTORS = 65_536
 
 
 class Loop:
@@ -27,8 +30,9 @@ class Loop:
         _tune_process()
         self.clock = Clock()
         self._set_clock()
-        self.keeper = Keeper(home)
-        self.node = Node(home, self.keeper, self.clock, SystemRandom())
+        with _out_of_the_collectors_sight():
+            self.keeper = Keeper(home)
+            self.node = Node(home, self.keeper, self.clock, SystemRandom())
         self.sockets = Sockets(home.name, home.key, self.clock)
         self.stopped_by: int | None = None
         self._on_report = on_report
@@ -116,4 +120,18 @@ def _tune_process() -> None:
     linux.schedule_as_batch()
     linux.keep_freed_memory()
     buffers.on_new_memory[:] = [linux.prefer_huge_pages]
-    gc.freeze()  # The collector need never look at what the imports made.
+    # A sink keeps a few descriptors for each file that is arriving, and may have many senders.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+
+
+@contextmanager
+def _out_of_the_collectors_sight() -> Iterator[None]:
+    """It need never look at what the imports and the ledger made. Those die by their counts."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -4,6 +4,7 @@ Scanning is the mechanism, and file events only hurry it. What has been shipped 
 log, never from a file's age.
 """
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -64,7 +65,9 @@ class Watcher:
         self._in_hand: Counter[tuple[str, ...]] = Counter()
         self.orders: dict[Order, None] = {}
         self._growing: dict[bytes, tuple[float, dict[str, Order]]] = {}
+        self._growing_of: dict[Order, dict[str, Order]] = {}  # Its file's entry in `_growing`.
         self._retries: dict[bytes, _Retry] = {}
+        self._retry_times: list[tuple[float, bytes]] = []  # A heap.
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
 
@@ -105,8 +108,9 @@ class Watcher:
 
     def tick(self) -> None:
         now_s = self._clock.now_s
-        for source, retry in self._retries.items():
-            if 0 < retry.due_s <= now_s:
+        while self._retry_times and self._retry_times[0][0] <= now_s:
+            _, source = heapq.heappop(self._retry_times)
+            if (retry := self._retries.get(source)) and 0 < retry.due_s <= now_s:
                 retry.due_s = 0.0
                 self.hint([source])
         self.hint(self._settling.to_poll(now_s))
@@ -137,9 +141,8 @@ class Watcher:
             self._more_for, self._scan_at_s = set(), min(self._scan_at_s, now_s + 1)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
-        for _, orders in self._growing.values() if order.plan.growing else ():
-            if orders.get(sink) is order:
-                del orders[sink]
+        if (orders := self._growing_of.get(order, {})).get(sink) is order:
+            del orders[sink]
         if not (confirmed and order.plan.watch == self._identity):
             self._scan_at_s = min(self._scan_at_s, self._clock.now_s + _FIRST_RETRY_S)
 
@@ -152,6 +155,7 @@ class Watcher:
     def closed(self, order: Order, outcome: Outcome) -> None:
         self.logged(order)
         del self.orders[order]
+        self._growing_of.pop(order, None)
         again = [original.source for original in outcome.changed + outcome.spare]
         self._emit(Post(self._topic, then=partial(self.hint, again)))
 
@@ -169,6 +173,7 @@ class Watcher:
         self._retries[failure.source] = _Retry(
             self._clock.now_s + delay_s, delay_s, failure.reason, self._clock.utc_us * 1000
         )
+        heapq.heappush(self._retry_times, (self._clock.now_s + delay_s, failure.source))
         if last is None or last.reason != failure.reason:
             self._emit(report_of(failure))
 
@@ -282,7 +287,8 @@ class Watcher:
             self._await_logging(order, [original.source for original in together])
             if need.growing:
                 next_s = self._clock.now_s + max(_GROWING_S, first.size / _GROWING_BYTES_PER_S)
-                self._growing[first.source] = (next_s, busy | dict.fromkeys(sinks, order))
+                busy |= dict.fromkeys(sinks, order)
+                self._growing[first.source], self._growing_of[order] = (next_s, busy), busy
             self._shipper.ship(order)
 
     def _order(self, plan: Planned, cargo: Cargo, files: int, is_due: bool) -> Order:

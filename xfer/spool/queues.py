@@ -5,6 +5,7 @@ acknowledged when it has gone there or onward, so a full spool pushes back. It l
 when the next hop has taken it, or when one of its names is released.
 """
 
+import heapq
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,7 @@ from xfer.events import Planned
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
+from xfer.spool.backlog import Backlog
 from xfer.spool.queued import Line, Queued, parse_name
 from xfer.spool.selection import Selection
 from xfer.spool.stores import DirectoryStore, MemoryStore, Store
@@ -27,6 +29,9 @@ _LINGER_S = 0.5
 _RETRY_S = 5.0
 _STALLED_S = 60.0
 _LONGEST_REST_S = 30.0
+_RELOAD_SLICE = 200
+
+PlanFor = Callable[[str, str], Planned | None]
 
 
 class _Copy(Struct, eq=False):
@@ -51,7 +56,10 @@ class Queues:
         self._copies: dict[Queued, _Copy] = {}
         self._by_name: dict[tuple[str, str], Queued] = {}
         self._in_memory: dict[_Copy, None] = {}
+        self._backlog = Backlog({})
+        self._evictable: dict[str, dict[Queued, None]] = {}  # By sink: others', on our disk.
         self._resting: dict[Queued, float] = {}
+        self._rests: list[tuple[float, Queued]] = []  # A heap, which may list earlier times too.
         self._stored_bytes = 0
         self._moved_at_s: dict[str, float] = {}
         self._full_until_s: dict[str, float] = {}
@@ -63,30 +71,13 @@ class Queues:
     def __contains__(self, packet: Queued) -> bool:
         return packet in self._holdings
 
-    def reload(self, plan_for: Callable[[str, str], Planned | None]) -> None:
-        """Take up what an earlier process queued for others. Our own are made again."""
+    def reload(self, plan_for: PlanFor) -> None:
+        """At start-up: take up what an earlier process queued for others. Our own are made again.
 
-        def listed(found: list[tuple[str, str, int]]) -> None:
-            for name, held in itertools.groupby(found, lambda item: item[0]):
-                parts, packets = parse_name(name), []
-                for _, sink, size in held:
-                    plan = plan_for(parts[0], sink) if parts else None
-                    if (name, sink) in self._by_name or not parts:
-                        continue
-                    if plan and parts[3]:
-                        line, came_by = Line(sink, False, plan.priority), ("?",) * parts[3]
-                        rank = (plan.rank, next(self._serials))
-                        packet = Queued(*parts[:3], line, came_by, size, rank)
-                        self._hold(packet, plan.inherits)
-                        packets.append(packet)
-                    else:
-                        lost = partial(self._on_damaged, parts[0], sink)
-                        discard = partial(self._discard, name, sink, plan is not None)
-                        self._emit(Work(self._disk.lane, discard, failed=lost))
-                if packets:
-                    self._on_stored(self._share(packets))
-
-        self._emit(Work(self._disk.lane, self._disk.held, listed, ignore))
+        That goes on a slice at a time, so that a long queue does not delay what arrives meanwhile.
+        """
+        self._backlog = Backlog(self._disk.held())
+        self._reload_slice(plan_for)
 
     def add(
         self,
@@ -118,22 +109,25 @@ class Queues:
 
     def tick(self) -> None:
         self.selection.now_s = now_s = self._clock.now_s
-        for packet in [packet for packet, due_s in self._resting.items() if due_s <= now_s]:
-            del self._resting[packet]
-            self.put_back(packet)
+        while self._rests and self._rests[0][0] <= now_s:
+            due_s, packet = heapq.heappop(self._rests)
+            if self._resting.get(packet) == due_s:
+                del self._resting[packet]
+                self.put_back(packet)
         for copy in list(self._in_memory):
             if copy.spill_at_s <= self._clock.now_s and not copy.is_spilling:
                 self._spill(copy)
 
     def is_settled(self) -> bool:
-        return not any(copy.done for copy in self._in_memory)
+        return not (self._backlog or any(copy.done for copy in self._in_memory))
 
     def full_for(self) -> list[str]:
         return [sink for sink, until_s in self._full_until_s.items() if until_s > self._clock.now_s]
 
     def numbers(self, shipment: str, sink: str) -> Ranges:
         held = self._holdings.under(f"{shipment}/{sink}")
-        return Ranges(packet.number for packet in held if packet.shipment == shipment)
+        numbers = [packet.number for packet in held if packet.shipment == shipment]
+        return Ranges(numbers + self._backlog.numbers(shipment, sink))
 
     def take(
         self,
@@ -183,6 +177,7 @@ class Queues:
         for other in self._holdings.under(f"{packet.shipment}/{packet.sink}"):
             if other is packet or other.is_waiting:
                 other.is_waiting, self._resting[other] = False, due_s
+                heapq.heappush(self._rests, (due_s, other))
         self.selection.refused(packet, self._clock.now_s)
 
     def drop(self, packet: Queued, reason: str) -> None:
@@ -192,6 +187,40 @@ class Queues:
     def release(self, name: str) -> None:
         for packet in self._holdings.release(name):
             self._remove(packet)
+
+    def _reload_slice(self, plan_for: PlanFor) -> None:
+        def measured(sizes: list[int | None]) -> None:
+            self._backlog.remove(names)
+            for (name, sinks), size in zip(names.items(), sizes, strict=True):
+                self._take_up(name, sinks, size, plan_for)
+            self._reload_slice(plan_for)
+
+        def measure() -> list[int | None]:
+            return [self._disk.size(name, sinks[0]) for name, sinks in names.items()]
+
+        if names := self._backlog.first(_RELOAD_SLICE):
+            self._emit(Work(self._disk.lane, measure, measured))
+
+    def _take_up(self, name: str, sinks: list[str], size: int | None, plan_for: PlanFor) -> None:
+        parts, packets = parse_name(name), []
+        if parts is None:
+            return
+        for sink in sinks:
+            plan = plan_for(parts[0], sink)
+            if again := self._by_name.get((name, sink)):
+                if not (self._copies[again].is_stored or self._copies[again].is_spilling):
+                    self._unlink(name, sink)
+            elif plan and parts[3] and size is not None:
+                line, came_by = Line(sink, False, plan.priority), ("?",) * parts[3]
+                packet = Queued(*parts[:3], line, came_by, size, (plan.rank, next(self._serials)))
+                self._hold(packet, plan.inherits)
+                packets.append(packet)
+            else:
+                lost = partial(self._on_damaged, parts[0], sink)
+                discard = partial(self._discard, name, sink, bool(plan and size is not None))
+                self._emit(Work(self._disk.lane, discard, failed=lost))
+        if packets:
+            self._on_stored(self._share(packets))
 
     def _hold(self, packet: Queued, names: Sequence[str]) -> None:
         self._holdings.hold(packet, [f"{packet.shipment}/{packet.sink}", *names])
@@ -223,6 +252,9 @@ class Queues:
             if copy.packets:
                 self._on_stored(copy)
 
+        if self.limit_bytes is not None and self._backlog:
+            copy.spill_at_s = 0.0  # As soon as it is known how full the spool is.
+            return
         if self.limit_bytes is not None and self._stored_bytes + first.size > self.limit_bytes:
             self._on_no_room(copy, "it has reached its size")
             return
@@ -234,6 +266,8 @@ class Queues:
     def _on_stored(self, copy: _Copy) -> None:
         copy.is_stored = True
         self._stored_bytes += copy.packets[0].size
+        for packet in copy.packets if copy.packets[0].came_by else ():
+            self._evictable.setdefault(packet.sink, {})[packet] = None
         self._leave_memory(copy)
 
     def _on_no_room(self, copy: _Copy, reason: str) -> None:
@@ -248,13 +282,14 @@ class Queues:
     def _evict_for(self, packet: Queued) -> bool:
         """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
-        stalled = {sink for sink, at_s in self._moved_at_s.items() if at_s < before_s}
-        for old, copy in reversed([*self._copies.items()] if stalled else []):
-            if freed >= 4 * packet.size:
+        stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
+        evicted = []
+        for old in (old for queue in stalled for old in reversed(queue) if old.is_waiting):
+            evicted.append(old)
+            if (freed := freed + old.size) >= 4 * packet.size:
                 break
-            if old.sink in stalled and copy.is_stored and old.is_waiting and old.came_by:
-                self.drop(old, f"evicted from a full spool, since {old.sink} has stalled")
-                freed += old.size
+        for old in evicted:
+            self.drop(old, f"evicted from a full spool, since {old.sink} has stalled")
         return freed > 0
 
     def _leave_memory(self, copy: _Copy) -> None:
@@ -270,6 +305,7 @@ class Queues:
         del self._by_name[packet.name, packet.sink]
         self._memory.remove(packet.name, packet.sink)
         if copy.is_stored:
+            self._evictable.get(packet.sink, {}).pop(packet, None)
             self._unlink(packet.name, packet.sink)
             self._stored_bytes -= 0 if copy.packets else packet.size
         if not copy.packets:

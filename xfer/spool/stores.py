@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -22,8 +23,8 @@ class Store(Protocol):
 
     def remove(self, name: str, sink: str) -> None: ...
 
-    def held(self) -> list[tuple[str, str, int]]:
-        """The name, sink and size of all that is queued."""
+    def held(self) -> dict[str, list[str]]:
+        """For each sink with anything queued, the names in order."""
 
 
 class MemoryStore:
@@ -43,8 +44,11 @@ class MemoryStore:
     def remove(self, name: str, sink: str) -> None:
         self._packets.pop((name, sink), None)
 
-    def held(self) -> list[tuple[str, str, int]]:
-        return sorted((*key, len(data)) for key, data in self._packets.items())
+    def held(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, sink in sorted(self._packets):
+            found.setdefault(sink, []).append(name)
+        return found
 
 
 class DirectoryStore:
@@ -79,10 +83,23 @@ class DirectoryStore:
     def remove(self, name: str, sink: str) -> None:
         self._file(name, sink).unlink(missing_ok=True)
 
-    def held(self) -> list[tuple[str, str, int]]:
-        for draft in self._root.glob("*/.*.draft"):
-            draft.unlink()
-        return sorted((f.stem, f.parent.name, f.stat().st_size) for f in self._root.glob("*/*.jar"))
+    def held(self) -> dict[str, list[str]]:
+        found = {}
+        for queue in sorted(self._root.glob("*/")):
+            with suppress(OSError):
+                names = os.listdir(queue)
+                if jars := sorted(name[:-4] for name in names if name.endswith(".jar")):
+                    found[queue.name] = jars
+                for name in names:
+                    if name.endswith(".draft") and name.startswith("."):
+                        (queue / name).unlink()
+        return found
+
+    def size(self, name: str, sink: str) -> int | None:
+        try:
+            return os.stat(f"{self._root}/{sink}/{name}.jar").st_size
+        except OSError:
+            return None
 
     def set_aside(self, name: str, sink: str) -> None:
         """Keep the last damaged packet as evidence, beside the queues."""

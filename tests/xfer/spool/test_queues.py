@@ -65,7 +65,7 @@ def test_a_store_gives_back_what_was_put_until_it_is_removed(kind, tmp_path):
     store = kind() if kind is MemoryStore else kind(tmp_path)
     store.put("p", ["a", "b"], memoryview(b"jar"))
     store.remove("p", "a")
-    assert store.get("p", "b") == b"jar" and store.held() == [("p", "b", 3)]
+    assert store.get("p", "b") == b"jar" and store.held() == {"b": ["p"]}
     with pytest.raises(FileNotFoundError):
         store.get("p", "a")
 
