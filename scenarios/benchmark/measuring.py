@@ -102,10 +102,6 @@ def _digest_of_tree(root: Path) -> int:
     return sum(xxh3_128_intdigest(repr(item).encode()) for item in describe(root).items())
 
 
-def remove(*trees: Path) -> None:
-    subprocess.run(["rm", "-rf", *trees], check=True)
-
-
 def peak_mib(process: "subprocess.Popen[str]") -> float:
     """Read from /proc while it lives: getrusage would count what it inherited from us."""
     status = Path(f"/proc/{process.pid}/status").read_text()

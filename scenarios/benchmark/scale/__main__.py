@@ -1,19 +1,21 @@
 """Measure xfer at scale, and exit 1 if it misses a target. With no CASES, all of them run.
 
-Needs 10 GiB and 2.2 million inodes free in the work directory, and 12 GiB of memory.
+Needs 12 GiB of disk and 16 GiB of memory. As root, each case gets a file system of its own.
 """
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
 
-from scenarios.benchmark.measuring import remove
+from scenarios import disks
 from scenarios.benchmark.scale import crowd, files, history, rest
 
-# The cases that leave a million files to delete come last: that slows the making of new ones.
+_DISK_BYTES = 48 << 30  # Sparse. It is so large for the sake of its inodes.
+
 CASES: dict[str, Callable[[Path, float], bool]] = {
     "sends": history.sends,
     "senders": crowd.senders,
@@ -24,6 +26,19 @@ CASES: dict[str, Callable[[Path, float], bool]] = {
 }
 
 
+@contextmanager
+def _scratch(work: Path | None) -> Iterator[Path]:
+    """A new file system if we may mount one. Deleting two million files can take 20 minutes."""
+    with tempfile.TemporaryDirectory(prefix="xfer-scale-", dir=work) as name, ExitStack() as stack:
+        if work is None and (kind := disks.mount(Path(name), _DISK_BYTES)):
+            stack.callback(disks.unmount, Path(name))
+            if kind != "ext4":
+                print(f"Measured on {kind}. Name a directory on a disk with --work.")
+            # Or every page would be cached twice.
+            disks.succeeds("sh", "-c", 'losetup --direct-io=on "$(findmnt -no SOURCE "$0")"', name)
+        yield Path(name)
+
+
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--size", default=1.0, help="Multiplies every count: 0.1 gives a quick look.")
@@ -32,11 +47,8 @@ def main(cases: tuple[str, ...], size: float, work: Path | None) -> None:
     is_met = True
     print("| Case | Measured | Target |\n|---|---|---|", flush=True)
     for name in cases or CASES:
-        directory = Path(tempfile.mkdtemp(prefix="xfer-scale-", dir=work))
-        try:
+        with _scratch(work) as directory:
             is_met &= CASES[name](directory, size)
-        finally:
-            remove(directory)
     sys.exit(0 if is_met else "A target was missed.")
 
 

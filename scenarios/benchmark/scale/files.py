@@ -11,7 +11,6 @@ from scenarios.benchmark.measuring import (
     peak_mib,
     peak_mib_until_exit,
     processor_s,
-    remove,
     start_clean,
     write_many,
 )
@@ -48,7 +47,6 @@ def _send(source: Path, count: int, work: Path) -> _Cost:
 def _grow(work: Path, size: float, per_directory: int, shape: str) -> bool:
     few, many, source = int(100_000 * size), int(1_000_000 * size), work / "data"
     small = _send(write_many(source, range(few), per_directory), few, work / "few")
-    remove(work / "few")
     large = _send(write_many(source, range(few, many), per_directory), many, work / "many")
     growth = large.us / small.us
     figure = (

@@ -6,6 +6,7 @@ from msgspec import structs
 from bus.clock import Clock
 from tests.support import KEY, header, shipment
 from xfer.actions import Lost, Passed, Work
+from xfer.events import Planned
 from xfer.packet.jar import Manifest, Packet
 from xfer.packet.manifest import write_header
 from xfer.spool.queues import Queues
@@ -153,3 +154,86 @@ def test_a_full_spool_pushes_back_on_a_live_sink_and_evicts_for_it_from_a_stalle
     spool.queues.tick()
     assert acknowledged == [True] * 3 and [jar.parent.name for jar in spool.jars()] == ["a"]
     assert any(isinstance(said, Lost) and "evicted" in said.reason for said in spool.said)
+
+
+class Restarted(Spool):
+    """Over what a relay had queued. Its work waits to be stepped."""
+
+    def __init__(self, root, count, sinks=("a",), limit_bytes=None):
+        before = Spool(root)
+        for number in range(1, count + 1):
+            before.add(number, sinks, done=lambda _: None)
+        self.work, self.released = [], set()
+        super().__init__(root, limit_bytes)
+        self.queues.reload(
+            lambda name, _: None if name in self.released else Planned(name, sinks, "xxh3")
+        )
+
+    def _perform(self, action):
+        (self.work if isinstance(action, Work) else self.said).append(action)
+
+    def step(self):
+        self.work.pop(0).perform()()
+
+    def finish(self):
+        while self.work:
+            self.step()
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    monkeypatch.setattr("xfer.spool.queues._RELOAD_SLICE", 2)
+
+
+def test_a_long_queue_is_taken_up_in_slices_and_is_never_said_to_be_lost(tmp_path, short_slices):
+    spool, lengths = Restarted(tmp_path, 5, ("a", "b")), []
+    while spool.work:
+        assert not spool.queues.is_settled()
+        assert [list(spool.queues.numbers(shipment(n), "b")) for n in range(1, 7)] == [
+            *5 * [[0]],
+            [],
+        ]
+        spool.step()
+        lengths.append(len(spool.queues))
+    assert lengths == [4, 8, 10] and spool.queues.is_settled()
+    first = spool.queues.selection.best(lambda _: True, 0)
+    taken = []
+    spool.queues.take(first, lambda _: True, lambda packets, _: taken.extend(packets))
+    spool.finish()
+    assert [(p.shipment, p.sink) for p in taken] == [(shipment(1), "a"), (shipment(1), "b")]
+
+
+def test_what_is_released_or_comes_again_before_it_is_taken_up_leaves_no_file(
+    tmp_path, short_slices
+):
+    spool = Restarted(tmp_path, 4)
+    spool.released.add(shipment(3))
+    again = header(sinks=("a",), number=4, origin="summit")
+    data = Manifest(write_header(again), KEY).hollow()
+    spool.queues.add(again, ["a"], data, False, ("summit",), lambda _: None)
+    spool.finish()
+    assert len(spool.queues) == 3
+    spool.queues.release("summit")
+    spool.finish()
+    assert not spool.jars()
+
+
+def test_a_spool_keeps_to_its_size_while_it_is_being_taken_up(tmp_path, short_slices):
+    spool = Restarted(tmp_path, 4, limit_bytes=1000)
+    spool.add(5, done=lambda _: None)
+    spool.finish()
+    assert len(spool.jars()) == 4
+
+
+def test_a_refused_packet_rests_for_longer_each_time(spool):
+    spool.add(1)
+    rests_s = []
+    (([packet], _),) = spool.take()
+    for _ in range(3):
+        spool.queues.refused(packet)
+        rests_s.append(0)
+        while not spool.take():
+            spool.clock.now_s += 1
+            spool.queues.tick()
+            rests_s[-1] += 1
+    assert rests_s == [1, 2, 4]
