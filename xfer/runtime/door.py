@@ -60,6 +60,8 @@ class Door:
 
     def join(self, curve_key: bytes, name: str, key: bytes) -> None:
         if self.refusal_of(curve_key):
+            if self._has_admitted(curve_key, name, key):
+                return  # It asks again because we were slow to answer.
             raise BusError("that invitation is spent or has expired. Get a new one")
         if not is_node(name):
             raise BusError("its name is not a valid one")
@@ -81,6 +83,12 @@ class Door:
         except (OSError, XferError) as error:
             raise BusError(f"it cannot write to its home: {cause(error)}") from None
         self._on_admitted(name, peer)
+
+    def _has_admitted(self, curve_key: bytes, name: str, key: bytes) -> bool:
+        with suppress(OSError, XferError):
+            is_its_own = read_json(_file(self._home, curve_key), _Issued).admitted == name
+            return is_its_own and name in self._peers and self._peers[name].key == key
+        return False
 
 
 def invite(home: Home, address: Address, lifetime_s: float) -> Invitation:

@@ -70,12 +70,10 @@ def sends(work: Path, size: float) -> bool:
 
 def restart(work: Path, size: float) -> bool:
     """`base` is the sink of the million, and a relay to a dead mirror and a live archive."""
-    packets, texts = int(100_000 * size), configurations("two-sinks")
-    texts["summit"] = texts["summit"].partition("[[watch]]")[0] + _WATCHES
-    texts["base"] += _INBOX
-    with Network(work, texts) as network:
+    packets = int(100_000 * size)
+    with Network(work, _texts()) as network:
         source = write_many(work / "data", range(packets))
-        network.start("base", "archive", "summit")
+        network.start("archive", "summit", "base")
         for turn in range(10):
             send = ("send", source, "--to", "base", "--into", str(turn))
             network.nodes["summit"].run(*send).check_returncode()
@@ -92,6 +90,16 @@ def restart(work: Path, size: float) -> bool:
     figure = ", ".join(f"{each:.1f} s after {how}" for how, each in seconds.items())
     title = f"A node with {10 * packets:,} files delivered and {packets:,} packets queued serves"
     return figure_row(title, figure, "within 3 s", max(seconds.values()) <= 3)
+
+
+def _texts() -> dict[str, str]:
+    """`base` dials all its links, so that no neighbour's pause between redials is measured."""
+    texts, address = configurations("two-sinks"), 'address = "127.0.0.1:7001"\n'
+    summit = texts["summit"].partition("[[watch]]")[0].replace(address, "")
+    texts["summit"] = 'listen = "127.0.0.1:7004"\n' + summit + _WATCHES
+    dialled = '[peers.summit]\naddress = "127.0.0.1:7004"'
+    texts["base"] = texts["base"].replace("[peers.summit]", dialled) + _INBOX
+    return texts
 
 
 def _await_queue(network: Network, queue: Path, packets: int) -> None:
