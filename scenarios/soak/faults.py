@@ -24,6 +24,7 @@ class Faults:
         self._network, self._dice, self._counts = network, dice, counts
         self._runs = dict.fromkeys(NODES, 1)  # How often each will have said so, once it runs.
         self._victims: set[str] = set()
+        self._wiped_at_run: dict[str, int] = {}
         self._start_up_s = 0.3
         self.deaths: list[str] = []
 
@@ -92,7 +93,7 @@ class Faults:
         if not self._stop(node):
             return
         self._counts["kills"] += 1
-        if self._network.said(node).count(" is running") < self._runs[node]:
+        if self._runs_so_far(node) < self._runs[node]:
             self._counts["kills in start-up"] += 1
         elif step := self._delicate_step(node):
             self._counts[f"kills in {step}"] += 1
@@ -101,19 +102,27 @@ class Faults:
 
     def _stop(self, node: str) -> bool:
         status = self._network.stop(node, signal.SIGKILL)
-        if status != -signal.SIGKILL:
-            last_words = self._network.said(node).splitlines()[-1:]
+        if status == -signal.SIGKILL:
+            return True
+        last_words = self._network.said(node).rstrip().rpartition("\n")[2]
+        is_bare = self._wiped_at_run.get(node) == self._runs_so_far(node)
+        if is_bare and status == 1 and "No space left on device" in last_words:
+            self._counts["starts refused, to a wiped relay on a full disk"] += 1
+        else:
             self.deaths.append(f"ended by itself: {node}, with status {status}: {last_words}")
-        return status == -signal.SIGKILL
+        return False
 
     def _launch(self, node: str) -> float:
-        self._runs[node] = self._network.said(node).count(" is running") + 1
+        self._runs[node] = self._runs_so_far(node) + 1
         self._network.launch(node)
         return time.monotonic()
 
     def _is_up(self, node: str) -> bool:
         has_ended = self._network.processes[node].poll() is not None
-        return has_ended or self._network.said(node).count(" is running") >= self._runs[node]
+        return has_ended or self._runs_so_far(node) >= self._runs[node]
+
+    def _runs_so_far(self, node: str) -> int:
+        return self._network.said(node).count(" is running")
 
     def _delicate_step(self, node: str) -> str | None:
         if node in SINKS and any((self._network.root / inbox_of(node)).glob(".xfer/*/*.intent")):
@@ -124,6 +133,7 @@ class Faults:
 
     def _wipe(self, relay: str) -> None:
         self._counts["relays wiped"] += 1
+        self._wiped_at_run[relay] = self._runs_so_far(relay)
         for path in (self._network.root / relay).iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
