@@ -11,8 +11,14 @@ from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
 from tests.support import as_ordinary_user, wait_until, write
 
-settings.register_profile("xfer", deadline=None, suppress_health_check=list(HealthCheck))
-settings.load_profile("xfer")
+_ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("xfer", derandomize=True, **_ALWAYS)
+# On demand, with new examples each time: `pytest tests/fuzz --hypothesis-profile=long`.
+settings.register_profile("long", derandomize=False, max_examples=2500, **_ALWAYS)
+
+
+def pytest_configure(config):
+    settings.load_profile(config.getoption("hypothesis_profile") or "xfer")
 
 
 class Network:
