@@ -3,9 +3,13 @@
 Neighbours tell each other how far they hold each chain, and send what the other lacks, whoever
 wrote it. Nothing is sent or acknowledged before it is synced here. This core does no I/O: it asks
 for the log to be written and read, and is told when that is done.
+
+A reader takes any later stream of a chain, and may thus miss some. So each stream opens with its
+author's preface. An author that finds a neighbour ahead of it on its own chain is overtaken: it has
+lost its log, or a copy of it is running. It goes on in a stream above that, so as to be heard.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -24,6 +28,8 @@ STREAM_BYTES = 4 << 20  # Keeps log files small.
 _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
 _GATHER_S = 0.05
+# Before going on after each overtaking, so that two copies of a node do not flood the log.
+_PAUSES_S = (0, 1, 4, 16, 64, 256, 1024, 3600)
 
 
 class Policy(Protocol):
@@ -52,6 +58,7 @@ class Append(Struct):
     """Write and sync these, then call `appended` or `append_failed`."""
 
     batches: list[Batch]
+    is_retry: bool = False
 
 
 class Fetch(Struct):
@@ -73,7 +80,14 @@ class Troubled(Struct):
     reason: str
 
 
-Action = Tell | Append | Fetch | Heard | Troubled
+class Overtaken(Struct):
+    """Some of what we wrote on the topic may never be heard. What we post from now on will be."""
+
+    topic: Topic
+    times: int
+
+
+Action = Tell | Append | Fetch | Heard | Troubled | Overtaken
 
 
 class _Neighbour:
@@ -98,12 +112,15 @@ class Broadcast:
         clock: Clock,
         ids: Ids,
         emit: Callable[[Action], None],
+        preface: Callable[[Topic], bytes] = lambda _: b"",
     ) -> None:
-        self._name, self._key, self._policy = name, key, policy
+        self._name, self._key, self._policy, self._preface = name, key, policy, preface
         self._clock, self._ids, self._emit = clock, ids, emit
         self._synced = dict(held)
         self._accepted = dict(held)
         self._own_streams: dict[Chain, str] = {}
+        self._overtakings: Counter[Topic] = Counter()
+        self._go_on_at_s: dict[Topic, float] = {}
         self._neighbours: dict[int, _Neighbour] = {}
         self._posted: dict[Topic, list[bytes]] = {}
         self._unwritten: list[Batch] = []
@@ -114,10 +131,14 @@ class Broadcast:
         self._wrote_at_s = -_GATHER_S
         for chain, position in held.items():
             if chain.author == name:
-                ids.move_past(position.stream)
+                ids.move_past(position.stream, is_from_own_log=True)
 
     def post(self, topic: Topic, lines: bytes) -> None:
         self._posted.setdefault(topic, []).append(lines)
+
+    def end_stream(self, topic: Topic) -> None:
+        """What is posted next opens a new one."""
+        self._own_streams.pop(Chain(topic, self._name), None)
 
     def when_synced(self, then: Callable[[], None]) -> None:
         """Call back once all that was posted or heard so far is on our disk."""
@@ -150,6 +171,8 @@ class Broadcast:
     def reconsider(self) -> None:
         """The policy has changed."""
         for link, neighbour in self._neighbours.items():
+            # A wiped node learns only from a topic's events who has a part in it.
+            self._notice_overtaking(neighbour, neighbour.sent)
             self._find_lacks(neighbour)
             self._catch_up(link, neighbour)
 
@@ -175,15 +198,20 @@ class Broadcast:
         """
         if self._retry_at_s is not None and self._clock.now_s >= self._retry_at_s:
             self._retry_at_s = None
-            self._emit(Append(self._writing))
-        if self._writing or self.is_synced():
+            self._emit(Append(self._writing, is_retry=True))
+        if self._writing or (is_busy and self._clock.now_s < self._wrote_at_s + _GATHER_S):
             return
-        if is_busy and self._clock.now_s < self._wrote_at_s + _GATHER_S:
+        if due := [topic for topic, at_s in self._go_on_at_s.items() if at_s <= self._clock.now_s]:
+            for topic in due:
+                del self._go_on_at_s[topic]
+                self.end_stream(topic)
+                self._emit(Overtaken(topic, self._overtakings[topic]))
+            return  # So that what is posted in answer shares the write.
+        if self.is_synced():
             return
         self._wrote_at_s = self._clock.now_s
         for topic, posted in self._posted.items():
-            for lines in _cut(b"".join(posted)):
-                self._seal(Chain(topic, self._name), lines)
+            self._seal(Chain(topic, self._name), b"".join(posted))
         self._posted = {}
         self._writing, self._unwritten = self._unwritten, []
         self._await_writing, self._await_next = self._await_next, []
@@ -226,17 +254,20 @@ class Broadcast:
         if not found:  # The rest is pruned or damaged, so the neighbour must do without.
             neighbour.lacks.pop(chain, None)
             if chain.author == self._name:
-                self._own_streams.pop(chain, None)
+                self.end_stream(chain.topic)
         self._catch_up(link, neighbour)
 
     def _seal(self, chain: Chain, lines: bytes) -> None:
+        """A stream opens only here, where all that went before has been `Heard`."""
         start = self._accepted.get(chain, Position())
         if start.stream != self._own_streams.get(chain) or start.offset >= STREAM_BYTES:
             start = Position(self._ids.next())
             self._own_streams[chain] = start.stream
-        batch = streams.seal(chain, start, lines, timestamp(self._clock.utc_us), self._key)
-        self._accepted[chain] = batch.end
-        self._unwritten.append(batch)
+            lines = self._preface(chain.topic) + lines
+        for part in _cut(lines):
+            batch = streams.seal(chain, start, part, timestamp(self._clock.utc_us), self._key)
+            self._accepted[chain] = start = batch.end
+            self._unwritten.append(batch)
 
     def _on_have(self, link: int, neighbour: _Neighbour, have: Have) -> None:
         neighbour.greeted = True
@@ -244,16 +275,22 @@ class Broadcast:
             self._emit(Troubled(neighbour.name, have.trouble))
         held = dict(have.positions)
         for chain, position in held.items():
-            is_ours = chain.author == self._name and self._is_for(chain, neighbour)
-            if is_ours and position.stream and position > self._accepted.get(chain, Position()):
-                # We were restored from a backup. Carry on above what we once wrote.
-                self._ids.move_past(position.stream)
-                self._own_streams.pop(chain, None)
             neighbour.sent[chain] = max(position, neighbour.sent.get(chain, position))
+        self._notice_overtaking(neighbour, held)
         waiting = [s for s in neighbour.unacknowledged if s[1] > held.get(s[0], Position())]
         neighbour.unacknowledged = deque(waiting)
         neighbour.unacknowledged_bytes = sum(size for _, _, size in waiting)
         self._catch_up(link, neighbour)
+
+    def _notice_overtaking(self, neighbour: _Neighbour, held: dict[Chain, Position]) -> None:
+        for chain, position in held.items():
+            is_ours = chain.author == self._name and self._is_for(chain, neighbour)
+            if is_ours and position.stream and position > self._accepted.get(chain, Position()):
+                self._ids.move_past(position.stream)
+                if (topic := chain.topic) not in self._go_on_at_s:
+                    pause_s = _PAUSES_S[min(self._overtakings[topic], len(_PAUSES_S) - 1)]
+                    self._go_on_at_s[topic] = self._clock.now_s + pause_s
+                    self._overtakings[topic] += 1
 
     def _on_batch(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
         chain = batch.chain

@@ -15,6 +15,7 @@ NODE = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 ID = r"[0-9a-f]{14}-[0-9a-f]{8}"
 
 is_node = re.compile(NODE).fullmatch
+is_id = re.compile(ID).fullmatch
 is_shipment = re.compile(f"{NODE}/{ID}").fullmatch
 
 # The year 3111. A peer that quotes a higher counter must not make ours overflow its 14 digits.
@@ -43,8 +44,9 @@ class Ids:
         self._last = max(self._last + 1, self._clock.utc_us)
         return f"{self._last:014x}-{self._random.getrandbits(32):08x}"
 
-    def move_past(self, used: str) -> None:
-        self._last = max(self._last, min(int(used[:14], 16), _HIGHEST_COUNTER))
+    def move_past(self, used: str, is_from_own_log: bool = False) -> None:
+        counter = int(used[:14], 16) if is_id(used) else 0
+        self._last = max(self._last, counter if is_from_own_log else min(counter, _HIGHEST_COUNTER))
 
 
 class Holdings(Generic[R]):

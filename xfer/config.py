@@ -46,6 +46,9 @@ class InboxRule(Struct, frozen=True):
     conflict: str = "keep"
 
 
+KEEP_LOG_S = 400 * 86400.0  # So that last year's whole season can still be traced.
+
+
 class Config(Struct, frozen=True):
     name: str
     listen: Address | None = None
@@ -55,6 +58,7 @@ class Config(Struct, frozen=True):
     monitors: tuple[str, ...] = ()
     spool_bytes: int | None = None  # None is bounded by `min_free` alone, and 0 is memory.
     min_free_bytes: int | None = None
+    keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
 
     def min_free_of(self, disk_bytes: int) -> int:
         if self.min_free_bytes is None:

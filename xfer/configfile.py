@@ -10,13 +10,13 @@ from bus import keys, rules
 from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer import tables
-from xfer.config import Config, InboxRule, Peer, Watch, check_name
+from xfer.config import KEEP_LOG_S, Config, InboxRule, Peer, Watch, check_name
 from xfer.errors import BadConfig, UsageError, show
 from xfer.paths import lies_in
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
 
-_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors")
+_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log")
 _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
@@ -63,6 +63,7 @@ class _Reader:
             top.take("monitors", self._peer_names, ()),
             top.take("spool", lambda v: 0 if quantity(v).lower() == "memory" else _size(v), None),
             top.take("min_free", _size, None),
+            top.take("keep_log", _retention, KEEP_LOG_S),
         )
         top.finish()
         return config
@@ -208,6 +209,17 @@ def _size(value: object) -> int:
 
 def _duration(value: object) -> float:
     return parse_duration(quantity(value))
+
+
+def _retention(value: object) -> float | None:
+    if quantity(value).lower() == "forever":
+        return None
+    # Elsewhere a bare number is seconds. Here it would be meant as days, and cost the history.
+    if not quantity(value).strip()[-1:].isalpha() or _duration(value) < 1:
+        raise UsageError(
+            f'{value!r} is not a time to keep the log. Write it like "90d" or "forever"'
+        )
+    return _duration(value)
 
 
 def _split(value: object) -> int:

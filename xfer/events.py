@@ -89,7 +89,9 @@ class Planned(OfOrigin, frozen=True):
     watch: bytes = b""
     growing: bool = False
     stays: bool = False  # Its originals are never freed.
-    directory_mode: str = "777"
+    # Not the literal: a header leaves out a value that `is` its default, and a plan that is read
+    # back from the log must give the same manifest as the one that was written.
+    directory_mode: str = f"{0o777:o}"
     into_depth: int = 0
     inboxes: Names = ()  # The markers of the inboxes that the originals lie in.
     # For a child shipment: the names that it inherits, its parent's first, and where that goes.
@@ -170,6 +172,13 @@ class Deleted(OfOrigin, frozen=True):
 
     files: Ranges = field(default_factory=Ranges)
     interrupted: bool = False
+
+
+class Restated(Event, frozen=True):
+    """Opens a stream. Of all the topic's shipments so far, only those with these ids are open."""
+
+    open: Names = ()
+    highest: str = ""  # The id of the last one planned.
 
 
 # What a sink says.
@@ -261,8 +270,20 @@ class Dropped(OfHolder, frozen=True):
     reason: str
 
 
+class Unknown(OfHolder, frozen=True):
+    """It is not open here. From a sink, which will never take it, this has it shipped anew."""
+
+    highest: str = ""  # The highest id that this node has heard on the topic.
+
+
 class Started(Event, frozen=True):
     """This process has taken up the topic, and may lack what an earlier one held."""
+
+
+class Pruned(Event, frozen=True):
+    """This node deletes the streams that it last wrote to before that time."""
+
+    before: str
 
 
 class Carried(Event, frozen=True):

@@ -5,7 +5,7 @@ what workers report, calls `tick` a few times a second, and performs what `drain
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -24,8 +24,10 @@ from xfer.actions import Arrived, Post, Report, Work
 from xfer.config import Config, Peer
 from xfer.errors import XferError
 from xfer.home import Home
+from xfer.ledger import restating
 from xfer.ledger.fold import Fact
 from xfer.ledger.keeper import Keeper
+from xfer.ledger.pruner import Pruner
 from xfer.links import Links
 from xfer.nest import Rebuilder
 from xfer.packet.jar import Packet
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
 Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
 
+_CLASH_OVERTAKINGS = 3  # A restored backup explains one or two.
+
 
 class Node:
     def __init__(self, home: Home, keeper: Keeper, clock: Clock, random: Random) -> None:
@@ -53,11 +57,15 @@ class Node:
         self._actions: deque[Action] = deque()
         self.emit: Callable[[Any], None] = self._actions.append
         emit, ids = self.emit, Ids(clock, random)
-        if ledger.last_id:
-            ids.move_past(ledger.last_id)
+        for topic, highest in ledger.highest.items():
+            if topic.origin == name:
+                ids.move_past(highest, is_from_own_log=True)
         self.routes = Routes(name, clock)
         self._audience = Audience(ledger, home.key.public, self.routes, emit)
-        self.bus = Broadcast(name, home.key, self._audience, ledger.positions, clock, ids, emit)
+        self.bus = Broadcast(
+            name, home.key, self._audience, ledger.positions, clock, ids, emit, self._preface
+        )
+        self._pruner = Pruner(home.index, keeper, self.bus, clock, emit)
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)
         self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
@@ -79,6 +87,7 @@ class Node:
         self._audience.monitors = config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.spool.min_free_of = config.min_free_of
+        self._pruner.keep_s = config.keep_log_s
         self.origin.configure(config, with_watches)
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
@@ -123,7 +132,8 @@ class Node:
 
     def is_flushed(self) -> bool:
         """Whether every event is on our disk, and on the disk of each neighbour that is up."""
-        return self.bus.is_synced() and all(map(self.bus.is_acknowledged, self.links.sessions))
+        is_written = self.bus.is_synced() and not self._pruner.is_busy
+        return is_written and all(map(self.bus.is_acknowledged, self.links.sessions))
 
     def wind_down(self) -> None:
         """Start nothing new. What is under way still reports."""
@@ -138,6 +148,8 @@ class Node:
         self.origin.tick()
         self.queues.tick()
         self.router.tick()
+        if not self._is_winding_down:
+            self._pruner.tick()
         if self.sinks:
             self.sinks.tick()
 
@@ -197,6 +209,8 @@ class Node:
             case broadcast.Heard(batch):
                 for fact in self._keeper.ledger.fold(batch):
                     self._on_fact(fact)
+            case broadcast.Overtaken(topic, times):
+                self._on_overtaken(topic, times)
             case broadcast.Troubled(node, reason):
                 self.links.on_log_trouble(node, reason)
             case _:
@@ -205,12 +219,31 @@ class Node:
                     effects.append(action)
 
     def _post(self, post: Post) -> None:
-        time, name = timestamp(self._clock.utc_us), self._home.name
-        if text := "".join([events.to_line(time, name, e) for e in post.events]) + post.lines:
+        if text := self._lines(post.events) + post.lines:
             self.bus.post(post.topic, text.encode())
         if post.then:
             # Behind the facts of that sync, so that the ledger knows them by then.
             self.bus.when_synced(partial(self.emit, Work("now", post.then)))
+
+    def _lines(self, said: Iterable[events.Event]) -> str:
+        time, name = timestamp(self._clock.utc_us), self._home.name
+        return "".join([events.to_line(time, name, event) for event in said])
+
+    def _preface(self, topic: Topic) -> bytes:
+        return self._lines(restating.preface(self._keeper.ledger, topic)).encode()
+
+    def _on_overtaken(self, topic: Topic, times: int) -> None:
+        """Questions and answers may have gone unheard, so they are all put again."""
+        self.emit(Post(topic, [events.Started()]))
+        for sink in topic.sinks if topic.origin == self._home.name else ():
+            self.origin.rerouted(sink)
+        if times == _CLASH_OVERTAKINGS:
+            text = (
+                f"a copy of {self._home.name} seems to be running elsewhere, so the two must take "
+                "turns. Stop one, and give it a home of its own with `xfer init`."
+            )
+            self.note(events.Noted(text))
+            self.emit(Report("note", text))
 
     def _on_fact(self, fact: Fact) -> None:
         event = fact.event
@@ -221,6 +254,8 @@ class Node:
             self.queues.release(event.shipment)
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
+        if replies := restating.replies(self._keeper.ledger, fact):
+            self.emit(Post(fact.topic, replies))
         self._relay.on_fact(fact)
         self._rebuilder.on_fact(fact)
         if fact.topic.origin == self._home.name:

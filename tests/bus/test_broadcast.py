@@ -32,8 +32,9 @@ class Member:
     def __init__(self, name, log=(), seed=0):
         self.name, self.log, self.actions, self.heard = name, list(log), [], []
         held = {batch.chain: batch.end for batch in self.log}
-        ids = Ids(Clock(), Random(seed))
-        self.bus = Broadcast(name, KEYS[name], Policy(), held, Clock(), ids, self.actions.append)
+        self.clock = Clock()
+        ids, emit = Ids(self.clock, Random(seed)), self.actions.append
+        self.bus = Broadcast(name, KEYS[name], Policy(), held, self.clock, ids, emit)
         self.links = {}
 
     def post(self, number):
@@ -55,6 +56,8 @@ class Member:
                 self.links[link].bus.on_message(link, message)
             case broadcast.Heard(batch):
                 self.heard.append(batch)
+            case broadcast.Overtaken():
+                self.post(-1)
         return True
 
     def counted(self):
@@ -148,7 +151,19 @@ def test_an_author_restored_from_a_backup_is_still_heard():
     settle(restored, b)
     restored.post(9)
     settle(restored, b)
-    assert b.counted() == [0, 1, 2, 9]
+    assert b.counted() == [0, 1, 2, -1, 9]
+
+
+def test_two_copies_of_an_author_take_turns_ever_more_slowly():
+    one, other, b = Member("a", seed=1), Member("a", seed=2), Member("b")
+    for link, copy in enumerate((one, other)):
+        connect(link, copy, b)
+        copy.post(link)
+    for _ in range(3600):
+        for copy in (one, other):
+            copy.clock.now_s += 1
+        settle(one, other, b)
+    assert 10 < len(b.counted()) < 20
 
 
 def sealed(line=f"{TIME} a count n=1\n", key="a", start=START, topic=TOPIC):

@@ -53,6 +53,17 @@ def test_every_key_is_read(load):
     assert watch.rule.holds({"base"}) and str(config.inboxes["archive"].dir) == "/data/in/archive"
 
 
+def test_the_log_is_kept_for_over_a_year_unless_a_time_with_a_unit_is_given(load):
+    kept = [
+        load(line + SOUND).keep_log_s
+        for line in ("", 'keep_log = "2d"\n', 'keep_log = "Forever"\n')
+    ]
+    assert kept == [400 * 86400, 2 * 86400, None]
+    for value in ("90", '"90"', '"0d"', '"never"', '""', "true"):
+        with pytest.raises(BadConfig, match="keep_log"):
+            load(f"keep_log = {value}\n{SOUND}")
+
+
 def test_a_file_as_people_save_it_means_the_same(load):
     typed = (
         SOUND.replace(A, f" {A.upper()} ").replace('"oldest"', '"Oldest"').replace('"5s"', '"5 S"')

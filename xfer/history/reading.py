@@ -26,7 +26,7 @@ def lines_with(files: Iterable[Path], needles: Iterable[str]) -> Iterator[Line]:
     """The lines that hold any of the texts. Only those are parsed, since logs are long."""
     pattern = re.compile("|".join(map(re.escape, needles)) or r"(?!)")
     for file in files:
-        with file.open(encoding="utf-8-sig", errors="replace") as opened:
+        with _unless_pruned(), file.open(encoding="utf-8-sig", errors="replace") as opened:
             while text := opened.read(4 << 20) + opened.readline():
                 end = 0
                 while match := pattern.search(text, end):
@@ -42,11 +42,17 @@ def in_time_order(log: Path) -> Iterator[str]:
     return heapq.merge(*[_events(list(files)) for _, files in chains], key=lambda text: text[:27])
 
 
+def _unless_pruned() -> suppress:
+    """A running node may delete a file after it has been listed."""
+    return suppress(FileNotFoundError)
+
+
 def _events(files: list[Path]) -> Iterator[str]:
     for file in files:
         offset = 0
         while True:  # Opened anew for each part, since a node may hold thousands of chains.
-            with file.open("rb") as opened:
+            part: list[bytes] = []
+            with _unless_pruned(), file.open("rb") as opened:
                 opened.seek(offset)
                 part = opened.readlines(64 << 10)
                 offset = opened.tell()

@@ -102,6 +102,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Displaced(kept_as=kept_as, late=late):
             what = "it, being older than the version there," if late else "the file that was there"
             return f"kept {what} as {show(kept_as)}"
+        case ev.Unknown():
+            return "did not have the shipment open"
         case ev.Lacks():
             return "compared it with its inbox, and needs the payload"
         case ev.Receipt(inbox=inbox, had=had, refused=refused) if index not in refused:
@@ -125,11 +127,10 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
 
 def _state(history: History) -> str:
     """Where the newest version stands, as far as these logs know."""
-    shipped = [episode for episode in history.episodes if _plan(episode)]
+    shipped = [episode for episode in history.episodes if _plan(episode) or _digest(episode)]
     if not shipped:
         return "not sent"
     last, plan = shipped[-1], _plan(shipped[-1])
-    assert plan is not None
     version = _digest(last)
     holders: dict[str, bool] = {}
     for episode in shipped:
@@ -137,10 +138,13 @@ def _state(history: History) -> str:
             for step in episode.steps:
                 if isinstance(step.event, ev.Receipt):
                     holders[step.node] = episode.index not in step.event.refused
+                elif isinstance(step.event, ev.Released):  # Its receipts may have been pruned.
+                    held = step.event.holders.items()
+                    holders |= {sink: True for sink, files in held if episode.index in files}
     events = [step.event for step in last.steps]
     delivered = sorted(sink for sink, holds in holders.items() if holds)
     parts = [f"delivered to {', '.join(delivered)}"] if delivered else []
-    if missing := [sink for sink in plan.to if sink not in delivered]:
+    if missing := [sink for sink in (plan.to if plan else ()) if sink not in delivered]:
         is_closed = any(isinstance(event, ev.Released) for event in events)
         verb = "not delivered to" if is_closed else "waiting for a receipt from"
         parts.append(f"{verb} {', '.join(missing)}")
@@ -152,6 +156,8 @@ def _state(history: History) -> str:
         parts.append("the original is released")
     else:
         parts.append("the original is kept")
+    if history.pruned_before:
+        parts.append(f"its history before {history.pruned_before[:19]}Z was pruned")
     return "; ".join(parts)
 
 

@@ -14,6 +14,7 @@ from bus.errors import BusError
 from bus.names import ID, id_of, owner
 from xfer import events as ev
 from xfer import paths
+from xfer.errors import XferError, show
 from xfer.history.causality import Step, in_causal_order
 from xfer.history.reading import lines_with
 
@@ -32,6 +33,7 @@ class History(Struct):
     source: bytes
     path: bytes
     episodes: list[Episode] = []
+    pruned_before: str = ""  # If steps of it may be missing.
 
 
 class _Query:
@@ -71,7 +73,10 @@ class _Query:
 
 
 def trace(text: bytes, files: list[Path]) -> list[History]:
+    """Raises if nothing is found, and that may be because it was pruned."""
     query = _Query(text)
+    pruned = (step.event for step in _steps(files, [" pruned before="]))
+    before = max((event.before for event in pruned if isinstance(event, ev.Pruned)), default="")
     mentions = [
         step
         for step in _steps(files, query.needles())
@@ -87,8 +92,14 @@ def trace(text: bytes, files: list[Path]) -> list[History]:
             by_shipment[step.event.shipment].append(step)
     histories = [h for h in _histories(mentions, by_shipment) if query.matches(h)]
     _add_stalled_sends(query, histories, files)
+    if before and not histories:
+        raise XferError(
+            f"the log does not mention {show(text)}. If it was sent before {before[:19]}Z, its "
+            "history was pruned; see keep_log. Else try its name alone, or its digest."
+        )
     for history in histories:
         history.episodes.sort(key=_began)
+        history.pruned_before = before if any(map(_has_gaps, history.episodes)) else ""
     return sorted(histories, key=lambda history: (history.path, history.origin, history.source))
 
 
@@ -149,6 +160,18 @@ def _add_stalled_sends(query: _Query, histories: list[History], files: list[Path
             if step.node == history.origin and paths.lies_in(history.source, offer.source):
                 history.episodes.append(Episode([step]))
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
+
+
+def _has_gaps(episode: Episode) -> bool:
+    """Chains are pruned one by one, so a file's line may outlast its plan or its receipts."""
+    events = [step.event for step in episode.steps]
+    gave = {step.node for step in episode.steps if isinstance(step.event, ev.Receipt)}
+    kinds = set(map(type, events))
+    return (ev.File in kinds and ev.Planned not in kinds) or any(
+        set(event.holders) - set(event.held_before) - gave
+        for event in events
+        if isinstance(event, ev.Released)
+    )
 
 
 def _began(episode: Episode) -> tuple[str, str]:

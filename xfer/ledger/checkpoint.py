@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from bus.streams import Position
+from bus.streams import Batch, Position
 from xfer import durable
 from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
 from xfer.ranges import Ranges
 
-_FILE = "ledger.1"  # A change of form takes a new number, and so a fresh fold.
+_FILE = "ledger.2"  # A change of form takes a new number, and so a fresh fold.
 
 
 def encode(ledger: Ledger) -> bytes:
@@ -32,12 +32,17 @@ def load(node: str, index: Path, log: LogFiles) -> Ledger:
     ledger = _read(index) or Ledger(node)
     if ledger.node != node or not all(log.holds(*item) for item in ledger.positions.items()):
         ledger = Ledger(node)
+    log.rooted.update(ledger.positions)
     for chain in log.chains(known=ledger.positions):
-        synced = ""
+        tail: list[Batch] = []
         for batch in log.after(chain, ledger.positions.get(chain, Position())):
-            if batch.start.stream != synced:
-                log.sync(chain, synced := batch.start.stream)
+            if batch.start.offset == 0:
+                tail = []  # No stream is begun before the one before it is synced.
+            tail.append(batch)
             ledger.fold(batch)
+        # After a kill it is visible, but need not be durable. Nor would a sync alone make it so:
+        # after one has failed, Linux takes the lost pages for written.
+        log.append(tail)
     return ledger
 
 

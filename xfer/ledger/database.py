@@ -1,10 +1,14 @@
-"""An SQLite file that only makes look-ups fast. If it is damaged, it is made anew."""
+"""An SQLite file that only makes look-ups fast. If it is damaged, it is made anew.
+
+Each has a twin in `log/.kept/` that stands for the pruned streams, and from which it is begun.
+"""
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from xfer import durable
 from xfer.errors import XferError, show
 
 
@@ -31,6 +35,23 @@ def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connect
             for part in file.parent.glob(f"{file.name}*"):
                 part.unlink()
             return attempt()
+
+
+def copy(kept: Path, database: sqlite3.Connection, *tables: str) -> None:
+    """Make the tables equal to the twin's, within the caller's transaction."""
+    with explained(kept), closing(connect(kept, "", "FULL")) as twin:
+        present = {name for (name,) in twin.execute("SELECT name FROM sqlite_master")}
+        for table in present.intersection(tables):
+            rows = twin.execute(f"SELECT * FROM {table}")
+            database.execute(f"DELETE FROM {table}")
+            marks = ",".join("?" * len(rows.description))
+            database.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
+
+
+def sync_names(kept: Path) -> None:
+    """SQLite syncs a file's content, but not the way to it."""
+    durable.sync_path(kept.parent)
+    durable.sync_path(kept.parent.parent)
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from bus import lines
 from bus.errors import BusError
-from bus.names import id_of, is_shipment, owner
+from bus.names import id_of, is_id, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
-from xfer.events import Event, Packed, Planned, Receipt, Sent
+from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.ranges import Ranges
 
 _TIME_BYTES = len(lines.timestamp(0))
@@ -25,6 +25,7 @@ class OpenShipment(Struct):
     receipts: dict[str, Receipt] = {}
     lacking: list[str] = []  # Sinks that compared it, and need its payload.
     sent: dict[str, Sent] = {}  # By this node.
+    since: dict[str, str] = {}  # The stream in which each author first spoke of it.
     # The rest is kept at the origin only.
     packed: Packed | None = None
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
@@ -62,21 +63,36 @@ class Ledger(Struct):
     keys: dict[Chain, bytes] = {}  # As first seen, for authors that are not our peers.
     carriers: dict[Topic, dict[str, bool]] = {}  # With whether the topic came from it.
     loads: dict[str, int] = {}  # When the newest disk unloaded from each peer was loaded.
-    last_id: str = ""  # The highest that this node has given a shipment.
+    highest: dict[Topic, str] = {}  # Of its shipments' ids.
+    has_watched: bool = False  # Whether a watch of this node has shipped anything.
+    restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
         self.positions[chain], self.keys[chain] = batch.end, batch.key
         return [
             Fact(chain.topic, chain.author, event, self._apply(batch, event))
-            for event in events_in(batch)
-            if self._counts(chain, event)
+            for said in events_in(batch)
+            if self._counts(chain, said)
+            for event in (self._releases(batch, said) if isinstance(said, Restated) else [said])
         ]
+
+    def open_in(self, topic: Topic) -> list[str]:
+        """The ids."""
+        return [id_of(name) for name, shipment in self.shipments.items() if shipment.topic == topic]
+
+    def own_positions(self) -> dict[Chain, Position]:
+        """Of this node's chains as an origin. They hold only what is synced."""
+        return {
+            c: at for c, at in self.positions.items() if c.author == self.node == c.topic.origin
+        }
 
     def unloaded(self) -> tuple[str, ...]:
         return tuple(f"{peer}:{loaded_us}" for peer, loaded_us in self.loads.items())
 
     def _counts(self, chain: Chain, event: Event) -> bool:
+        if isinstance(event, Restated):
+            return chain.author == chain.topic.origin
         if not isinstance(event, events.OfShipment):
             is_own = chain.author == self.node
             return isinstance(event, events.Carried | events.Unloaded if is_own else events.Started)
@@ -92,6 +108,28 @@ class Ledger(Struct):
         is_sink = chain.author in (shipment.plan.to if shipment else topic.sinks)
         return is_sink or isinstance(event, events.OfHolder)
 
+    def _releases(self, batch: Batch, restated: Restated) -> list[Event]:
+        """A restatement stands for each release that this node has missed."""
+        topic = batch.chain.topic
+        self.restated[topic] = batch.start.stream
+        if is_id(restated.highest):
+            self.highest[topic] = max(restated.highest, self.highest.get(topic, ""))
+        closed = sorted(set(self.open_in(topic)) - set(restated.open))
+        return [Released(f"{topic.origin}/{each}", cancelled="restated") for each in closed]
+
+    def _open(self, topic: Topic, plan: Planned) -> OpenShipment | None:
+        """A sink takes ids only in rising order.
+
+        So it never delivers a closed shipment again, nor takes a new version for a late one.
+        An origin that does not restate would not understand why, and is taken at its word.
+        """
+        new, highest = id_of(plan.shipment), self.highest.get(topic, "")
+        is_sink = self.node in plan.to and self.node != topic.origin
+        if new <= highest and is_sink and topic in self.restated:
+            return None
+        self.highest[topic] = max(new, highest)
+        return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan))
+
     def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
         topic, author = batch.chain.topic, batch.chain.author
         if isinstance(event, events.Carried):
@@ -102,12 +140,14 @@ class Ledger(Struct):
         if not isinstance(event, events.OfShipment):
             return None
         shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node
+        if shipment is None and isinstance(event, Planned):
+            shipment = self._open(topic, event)
         if shipment is None:
-            if isinstance(event, Planned):
-                shipment = self.shipments[event.shipment] = OpenShipment(topic, event)
-                self.last_id = max(self.last_id, id_of(event.shipment) if is_own else "")
-            return shipment
+            return None
+        shipment.since.setdefault(author, batch.start.stream)
         match event:
+            case Planned(watch=watch) if watch and is_own:
+                self.has_watched = True
             case Packed() if is_own:
                 shipment.packed, shipment.packed_at = event, batch.start
             case Sent() if is_own:
@@ -122,9 +162,9 @@ class Ledger(Struct):
                 shipment.sent.pop(author, None)
             case Receipt():
                 shipment.receipts.setdefault(author, event)
-            case events.Released() if event.delete and is_own:
+            case Released() if event.delete and is_own:
                 shipment.deleting = event.delete
-            case events.Released() | events.Deleted():
+            case Released() | events.Deleted():
                 del self.shipments[event.shipment]
         return shipment
 

@@ -6,7 +6,7 @@ from typing import Any
 from bus.broadcast import BATCH_BYTES, Append, Broadcast, Fetch
 from bus.streams import Batch
 from xfer.actions import Work
-from xfer.errors import cause
+from xfer.errors import XferError, cause, show
 from xfer.home import Home
 from xfer.ledger import checkpoint
 from xfer.ledger.logfiles import LogFiles
@@ -18,7 +18,12 @@ class Keeper:
     def __init__(self, home: Home) -> None:
         self._index = home.index
         self.log = LogFiles(home.log)
-        self.ledger = checkpoint.load(home.name, home.index, self.log)
+        try:
+            self.ledger = checkpoint.load(home.name, home.index, self.log)
+        except OSError as error:
+            raise XferError(
+                f"cannot use the log in {show(home.log)}: {cause(error)}. Check that disk."
+            ) from None
         self.log.reserve_space()
         self._unsaved_bytes = self._saved_bytes = 0
 
@@ -26,10 +31,11 @@ class Keeper:
         if isinstance(action, Fetch):
             fetched = partial(bus.fetched, action.link, action.chain)
             return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
-        # What the ledger holds now is on disk once this write is done.
         self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
         state = None
-        if self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes):
+        is_due = self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes)
+        # What the ledger holds now is on disk once this write is done, unless more came meanwhile.
+        if is_due and not action.is_retry:
             state = checkpoint.encode(self.ledger)
             self._unsaved_bytes, self._saved_bytes = 0, len(state)
 

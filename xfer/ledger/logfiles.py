@@ -1,6 +1,6 @@
 """The log on disk: `log/TOPIC/AUTHOR/STREAM.log`.
 
-Nothing is ever cut off. Readers stop at the first batch that is torn or damaged, and a writer
+No file is ever cut off. Readers stop at the first batch that is torn or damaged, and a writer
 puts each batch at its own offset, so writing it again mends the file.
 """
 
@@ -24,11 +24,13 @@ class LogFiles:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._reserve = root / ".reserve"
+        self.kept = root / ".kept"  # What pruned streams said of each path.
+        self.rooted: set[Chain] = set()  # Those whose directories are known to be durable.
 
     def reserve_space(self) -> None:
         """Set space aside, so that releases can be logged on a disk that has filled."""
         with suppress(OSError):
-            durable.make_directories(self._root)
+            self._root.mkdir(exist_ok=True)
             with durable.opened(self._reserve, os.O_WRONLY | os.O_CREAT) as fd:
                 disk = os.fstatvfs(fd)
                 if disk.f_bavail * disk.f_frsize > 8 * _RESERVE_BYTES:
@@ -60,16 +62,15 @@ class LogFiles:
         """The sound batches that follow the position."""
         for file in self._streams_from(chain, position.stream):
             end = position if file.stem == position.stream else Position(file.stem)
-            for batch in batches_in(file, end.offset):
-                if (batch.chain, batch.start) != (chain, end):
-                    break
-                yield batch
-                end = batch.end
+            with suppress(FileNotFoundError):  # Pruned meanwhile.
+                for batch in batches_in(file, end.offset):
+                    if (batch.chain, batch.start) != (chain, end):
+                        break
+                    yield batch
+                    end = batch.end
 
-    def sync(self, chain: Chain, stream: str) -> None:
-        """What a killed process wrote is visible, but need not be durable."""
-        durable.sync_path(self._file(chain, stream))
-        durable.sync_path(self._directory(chain))
+    def files(self, chain: Chain) -> list[Path]:
+        return _streams_in(self._directory(chain))
 
     def _write(self, batches: list[Batch]) -> None:
         in_order = sorted(batches, key=lambda batch: (batch.chain, batch.start))
@@ -77,12 +78,21 @@ class LogFiles:
             run = list(group)
             file, offset = self._file(chain, stream), run[0].start.offset
             if offset == 0:
-                durable.make_directories(file.parent)
+                self._make_directory(chain)
             with durable.opened(file, os.O_WRONLY | os.O_CREAT) as fd:
                 durable.write_at(fd, b"".join(batch.text for batch in run), offset)
                 durable.sync(fd)
             if offset == 0:
                 durable.sync_path(file.parent)
+
+    def _make_directory(self, chain: Chain) -> None:
+        """One that is there may have been made just before a kill or a failed sync."""
+        directory = self._directory(chain)
+        if chain not in self.rooted or not directory.is_dir():
+            directory.mkdir(parents=True, exist_ok=True)
+            for parent in (directory.parent, self._root, self._root.parent):
+                durable.sync_path(parent)
+            self.rooted.add(chain)
 
     def _streams_from(self, chain: Chain, first: str) -> Iterator[Path]:
         """Most readers stop in the first, and need no listing."""

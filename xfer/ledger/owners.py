@@ -1,22 +1,24 @@
 """Which origin delivered each path of an inbox, and in which shipment.
 
 A sink asks when a name is taken, to tell a newer version from a late one or a stranger's file.
-It is only an index: if it is missing or damaged, it is rebuilt from the log.
+It is only an index: if it is missing or damaged, it is rebuilt from its kept twin and the log.
 """
 
 import json
+import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bus.names import id_of, owner
-from bus.streams import Chain, Position
-from xfer.events import Event, File, Receipt
+from bus.streams import Batch, Chain, Position, Topic
+from xfer.events import File, Receipt
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.logfiles import LogFiles
 
+_FILE = "owners.1.db"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
@@ -25,6 +27,8 @@ _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_eac
     WHERE CASE origin WHEN :origin THEN :id > id ELSE :takes_over END"""
 _OTHERS = """SELECT json_group_array(key) FROM json_each(?) AS asked CROSS JOIN owners
     ON inbox = ? AND owners.path = value WHERE origin != ?"""
+_SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
+_TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log is pruned.
 
 
 class Owners:
@@ -34,10 +38,14 @@ class Owners:
 
     @classmethod
     def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
-        owners = cls(index / "owners.1.db")
-        with database.explained(owners._file):
+        owners = cls(index / _FILE)
+        with database.explained(owners._file), _TWIN_LOCK:
             if not owners._db.execute("PRAGMA user_version").fetchone()[0]:
-                owners._rebuild(node, log)
+                if (log.kept / _FILE).exists():
+                    database.copy(log.kept / _FILE, owners._db, "owners")
+                owners._replay(node, log, [c.topic for c in log.chains() if c.author == node])
+                owners._db.execute("PRAGMA user_version = 1")
+                owners.sync()
         return owners
 
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
@@ -74,33 +82,51 @@ class Owners:
         with database.explained(self._file), self._lock:
             yield
 
-    def _rebuild(self, node: str, log: LogFiles) -> None:
-        def events(chain: Chain) -> Iterator[Event]:
-            for batch in log.after(chain, Position()):
-                yield from events_in(batch, b" shipment=")
+    def _replay(
+        self,
+        node: str,
+        log: LogFiles,
+        topics: list[Topic],
+        ends: dict[Chain, Position] | None = None,
+    ) -> None:
+        """All, or only the files whose lines or receipts lie before the `ends`."""
+
+        def is_wanted(batch: Batch) -> bool:
+            return ends is None or batch.start < ends.get(batch.chain, Position())
 
         # A temporary table, because the log may name more files than memory holds.
         self._db.execute("CREATE TEMP TABLE files (shipment TEXT, n INTEGER, path BLOB)")
         self._db.execute("CREATE INDEX temp.by_shipment ON files (shipment)")
         receipts: dict[str, Receipt] = {}
-        for chain in log.chains():
-            if chain.author == node and node in chain.topic.sinks:
-                receipts |= {e.shipment: e for e in events(chain) if isinstance(e, Receipt)}
-                origin = chain.topic.origin
-                files = (e for e in events(Chain(chain.topic, origin)) if isinstance(e, File))
-                self._db.executemany(
-                    "INSERT INTO files VALUES (?, ?, ?)",
-                    ((f.shipment, f.index, f.path) for f in files if owner(f.shipment) == origin),
-                )
+        for topic in (topic for topic in topics if node in topic.sinks):
+            wanted: set[bytes] = set()
+            for batch in log.after(Chain(topic, node), Position()):
+                given = {e.shipment: e for e in events_in(batch) if isinstance(e, Receipt)}
+                receipts |= given
+                wanted.update(name.encode() for name in given if is_wanted(batch))
+            for batch in log.after(Chain(topic, topic.origin), Position()):
+                if is_wanted(batch) or wanted.intersection(_SHIPMENTS_OF_FILES.findall(batch.text)):
+                    files = (e for e in events_in(batch, b" file ") if isinstance(e, File))
+                    own = (file for file in files if owner(file.shipment) == topic.origin)
+                    rows = ((file.shipment, file.index, file.path) for file in own)
+                    self._db.executemany("INSERT INTO files VALUES (?, ?, ?)", rows)
         for name in sorted(receipts, key=id_of):
             receipt = receipts[name]
-            rows = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
-            held = [(n in receipt.had, path) for n, path in rows if n not in receipt.refused]
+            found = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
+            held = [(n in receipt.had, path) for n, path in found if n not in receipt.refused]
             for had in (True, False):
                 self.record(receipt.marker, name, [p for h, p in held if h == had], not had)
         self._db.execute("DROP TABLE files")
-        self._db.execute("PRAGMA user_version = 1")
-        self.sync()
+
+
+def keep(log: LogFiles, node: str, ends: dict[Chain, Position]) -> None:
+    """Before each chain is pruned up to its end."""
+    if topics := sorted({chain.topic for chain in ends if node in chain.topic.sinks}):
+        file = log.kept / _FILE
+        with database.explained(file), _TWIN_LOCK, closing(Owners(file)) as twin:
+            twin._replay(node, log, topics, ends)
+            twin.sync()
+        database.sync_names(file)
 
 
 def _text(path: bytes) -> str:

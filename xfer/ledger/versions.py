@@ -1,13 +1,14 @@
 """The newest version of each watched file that has been shipped, and which sinks hold it.
 
-It follows this node's own events in the log, so it is right after any crash, and is rebuilt if
-it is deleted. One worker uses it.
+It follows this node's own events in the log, so it is right after any crash. If it is deleted, or
+has yet to read a stream that is pruned, it is begun again from its kept twin. One worker uses it.
 """
 
 import datetime
 import heapq
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ CREATE TABLE IF NOT EXISTS versions (
 CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
+CREATE TABLE IF NOT EXISTS pruned (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
 """
 _SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON CONFLICT (source) DO
     UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
@@ -32,6 +34,7 @@ _SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON C
     algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
 _CHUNK = 500
+_FILE = "versions.1.db"
 
 
 class Version(Struct, gc=False):
@@ -46,24 +49,36 @@ class Version(Struct, gc=False):
 
 class Versions:
     def __init__(self, index: Path, log: LogFiles) -> None:
-        self._file, self._log = index / "versions.1.db", log
+        self._file, self._log = index / _FILE, log
         self._connection: sqlite3.Connection | None = None
 
     @property
     def _db(self) -> sqlite3.Connection:
         if self._connection is None:
-            self._connection = database.connect(self._file, _SCHEMA, "NORMAL")
+            synchronous = "FULL" if self._file.parent == self._log.kept else "NORMAL"
+            self._connection = database.connect(self._file, _SCHEMA, synchronous)
         return self._connection
 
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
     def catch_up(self, synced: dict[Chain, Position]) -> None:
-        """Topics are merged by time, so that the newest version of a file is folded last."""
         with database.explained(self._file), self._db:
-            plans = dict(self._db.execute("SELECT * FROM plans").fetchall())
-            unread = [self._unread(chain, end) for chain, end in synced.items()]
-            for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
-                self._fold(batch, plans)
-                place = (str(batch.chain.topic), batch.end.stream, batch.end.offset)
-                self._db.execute("REPLACE INTO positions VALUES (?, ?, ?)", place)
+            if self._has_missed_pruned(synced):
+                database.copy(self._log.kept / _FILE, self._db, "versions", "plans", "positions")
+            self._read(synced, lambda: False)
+
+    def stand_in_for(self, synced: dict[Chain, Position], ends: dict[Chain, Position]) -> None:
+        """As the twin: read as far as it takes to pass those ends."""
+
+        def has_passed() -> bool:
+            return all(self._position(chain) >= end for chain, end in ends.items())
+
+        with database.explained(self._file), self._db:
+            self._read(synced, has_passed)
+            for chain, end in ends.items():
+                self._set_position(chain, max(end, self._position(chain, "pruned")), "pruned")
 
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
         found: dict[bytes, Version] = {}
@@ -90,9 +105,36 @@ class Versions:
         with database.explained(self._file), self._db:
             self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
 
+    def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
+        """Topics are merged by time, so that the newest version of a file is folded last."""
+        plans = dict(self._db.execute("SELECT * FROM plans").fetchall())
+        unread = [self._unread(chain, end) for chain, end in synced.items()]
+        for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
+            if is_enough():
+                return
+            self._fold(batch, plans)
+            self._set_position(batch.chain, batch.end)
+
+    def _position(self, chain: Chain, table: str = "positions") -> Position:
+        query = f"SELECT stream, at FROM {table} WHERE topic = ?"
+        return Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())
+
+    def _set_position(self, chain: Chain, position: Position, table: str = "positions") -> None:
+        row = (str(chain.topic), position.stream, position.offset)
+        self._db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", row)
+
+    def _has_missed_pruned(self, synced: dict[Chain, Position]) -> bool:
+        """The newest stream is never pruned, so most calls need not look."""
+        behind = [c for c, end in synced.items() if self._position(c).stream < end.stream]
+        if not (behind and (self._log.kept / _FILE).exists()):
+            return False
+        with closing(Versions(self._log.kept, self._log)) as twin:
+            return any(self._position(c) < twin._position(c, "pruned") for c in behind)
+
     def _unread(self, chain: Chain, end: Position) -> Iterator[Batch]:
-        query = "SELECT stream, at FROM positions WHERE topic = ?"
-        start = Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())
+        start = self._position(chain)
+        if start > end:  # The log was lost, and begun again with the clock set back.
+            start = Position()
         for batch in self._log.after(chain, start) if start < end else ():
             if batch.end > end:
                 return
@@ -146,3 +188,14 @@ class Versions:
         del plans[shipment]
         self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))
+
+
+def keep(
+    log: LogFiles, synced: dict[Chain, Position], ends: dict[Chain, Position], has_watched: bool
+) -> None:
+    """Before each chain is pruned up to its end. A home that only sends has nothing to keep."""
+    own, file = {chain: end for chain, end in ends.items() if chain in synced}, log.kept / _FILE
+    if own and (has_watched or file.exists()):
+        with closing(Versions(log.kept, log)) as twin:
+            twin.stand_in_for(synced, own)
+        database.sync_names(file)

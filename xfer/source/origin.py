@@ -5,11 +5,11 @@ from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from bus.clock import Clock
-from bus.names import Ids
-from bus.streams import Chain, Position, Topic
+from bus.names import Ids, id_of
+from bus.streams import Topic
 from xfer.actions import Emit, Passed, Post, Report
 from xfer.config import Config, Watch
-from xfer.events import Released, Started
+from xfer.events import OfSink, Released, Started, Unknown
 from xfer.home import Home
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
@@ -130,6 +130,11 @@ class Origin:
     def on_fact(self, fact: Fact) -> None:
         for sink in fact.topic.sinks if isinstance(fact.event, Started) else ():
             self._surveyor.disturbed(sink)
+        # Whatever the clock says, a new version must rank above all that a sink has had from us.
+        if isinstance(fact.event, OfSink) and fact.shipment is None:
+            self._ids.move_past(id_of(fact.event.shipment))
+        elif isinstance(fact.event, Unknown):
+            self._ids.move_past(fact.event.highest)
         self._surveyor.on_fact(fact)
         for shipper in self._shippers:
             shipper.on_fact(fact)
@@ -162,11 +167,6 @@ class Origin:
         if observer not in self._watchers.values():
             covered += [watcher.watch.dir for watcher in self._watchers.values() if watcher.orders]
         return covered
-
-    def _synced(self) -> dict[Chain, Position]:
-        own = self._home.name
-        positions = self._keeper.ledger.positions.items()
-        return {chain: at for chain, at in positions if chain.author == own == chain.topic.origin}
 
     def _configure_watches(self, config: Config) -> None:
         """Open shipments go on under a changed watch, as long as all their sinks are wanted."""
@@ -204,7 +204,9 @@ class Origin:
         from xfer.source.watcher import Watcher
 
         self._versions = self._versions or Versions(self._home.index, self._keeper.log)
-        watcher = heir or Watcher(self._shipper, self._synced, self._clock, self._emit)
+        watcher = heir or Watcher(
+            self._shipper, self._keeper.ledger.own_positions, self._clock, self._emit
+        )
         looker = Looker(watch, config, bytes(self._home.path), self._versions)
         watcher.configure(identity, self._topic(watch.to), watch, looker)
         self._watchers[identity] = watcher

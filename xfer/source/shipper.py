@@ -18,6 +18,7 @@ from bus.keys import SecretKey
 from bus.names import Ids
 from xfer import events
 from xfer.actions import Emit, Passed, Post, Work
+from xfer.errors import cause
 from xfer.events import Changed, Packed, Sent
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
@@ -25,7 +26,7 @@ from xfer.packet.manifest import header_of
 from xfer.source import recall
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
-from xfer.source.originals import advice
+from xfer.source.originals import Reading, advice
 from xfer.source.packing import HasChanged, Made
 from xfer.source.releaser import Releaser
 from xfer.source.shipment import Observer, Order, Shipment
@@ -229,6 +230,11 @@ class Shipper:
             self._releaser.on_released(shipment, event)
         elif isinstance(event, Packed) and fact.shipment:
             self._on_logged(shipment)
+        elif isinstance(event, events.Unknown) and not shipment.is_closed:
+            if fact.author in shipment.legs:
+                self._ship_anew(shipment, f"{fact.author} does not know it, as after a restore")
+            else:  # A relay has missed the plan. Its word must not have anything delivered twice.
+                self._emit(Post(shipment.order.topic, [shipment.order.plan]))
         elif not isinstance(event, events.OfOrigin) and (leg := shipment.legs.get(sink)):
             self._on_answer(shipment, leg, fact.author, event)
             self._update(shipment, leg)
@@ -261,6 +267,23 @@ class Shipper:
                 order.observer.displaced(sink, event)
             case events.Receipt():
                 self._releaser.on_receipt(shipment, sink, event)
+
+    def _ship_anew(self, shipment: Shipment, reason: str) -> None:
+        readings, order = shipment.readings, shipment.order
+
+        def hand_back(read: list[Reading]) -> None:
+            shipment.outcome.spare += [reading.original for reading in read]
+
+        def failed(error: Exception) -> None:
+            order.observer.failed(events.Failed(b"", shipment.name.encode(), cause(error)))
+
+        if shipment.packed is None:
+            shipment.outcome.spare += order.cargo.originals()
+        elif isinstance(readings, list):
+            hand_back(readings)
+        else:
+            self._emit(Work("free", readings, hand_back, failed))
+        self._releaser.close(shipment, reason)
 
     def _add(self, order: Order) -> Shipment:
         shipment = self._shipments[order] = Shipment(order, next(self._serials))

@@ -1,15 +1,20 @@
+import errno
 import os
 
 import pytest
+from msgspec import structs
 
 from bus import streams
+from bus.names import id_of
 from bus.streams import Chain, Position, Topic
-from tests.support import KEY, TOPIC, shipment
+from tests.support import KEY, TOPIC, scan, shipment, write
 from xfer import durable, events
-from xfer.events import Planned, Receipt, Released
-from xfer.ledger import checkpoint
+from xfer.events import Asked, Planned, Receipt, Released, Restated, Unknown
+from xfer.ledger import checkpoint, restating
 from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
+from xfer.packet.manifest import header_of, write_header
+from xfer.source.packing import Terms
 
 TIME = "2027-01-01T00:00:00.000000Z"
 START = Position("00000000000001-00000000")
@@ -52,6 +57,40 @@ def test_a_receipt_counts_and_a_release_closes():
     assert ledger.shipments == {}
 
 
+def test_a_restatement_releases_all_but_the_open_and_only_on_its_origins_own_topic():
+    ledger, other = Ledger("relay"), Topic("summit", ("mirror",))
+    for number, topic in ((1, TOPIC), (2, TOPIC), (3, other)):
+        ledger.fold(batch("summit", plan(number), topic))
+    restated = Restated((id_of(shipment(2)),))
+    assert ledger.fold(batch("archive", restated)) == []
+    (fact,) = ledger.fold(batch("summit", restated))
+    assert isinstance(fact.event, Released) and not fact.event.delete
+    assert fact.shipment.plan == plan(1) and list(ledger.shipments) == [shipment(2), shipment(3)]
+
+
+@pytest.mark.parametrize("node", ["archive", "relay"])
+def test_a_sink_never_opens_a_shipment_below_one_it_has_heard_of_but_a_relay_does(node):
+    ledger, highest = Ledger(node), id_of(shipment(5))
+    ledger.fold(batch("summit", Restated((), highest)))
+    said = [plan(5), Asked(shipment(5), "archive", 1, RECEIPT.had), plan(6)]
+    facts = [fact for event in said for fact in ledger.fold(batch("summit", event))]
+    unknown = [Unknown(shipment(5), highest)] if node == "archive" else []
+    assert [restating.replies(Ledger(node, highest={TOPIC: highest}), f) for f in facts] == [
+        unknown,
+        unknown,
+        [],
+    ]
+    assert (shipment(5) in ledger.shipments) == (node == "relay")
+
+
+def test_a_plan_that_is_read_back_from_the_log_gives_the_same_manifest(tmp_path):
+    planned = Terms(TOPIC, "xxh3").plan(scan(write(tmp_path / "file")), TOPIC.sinks)
+    planned = structs.replace(planned, shipment=NAME)
+    (fact,) = Ledger("summit").fold(batch("summit", planned))
+    first, again = (write_header(header_of(p, TOPIC, KEY.public)) for p in (planned, fact.event))
+    assert first == again
+
+
 @pytest.fixture
 def log(tmp_path):
     """Two plans and a receipt, with a checkpoint after the first plan."""
@@ -68,7 +107,7 @@ def log(tmp_path):
 def test_the_ledger_is_the_same_with_or_without_its_checkpoint(log, tmp_path, spoil):
     quick = checkpoint.load("summit", tmp_path, log)
     assert list(quick.shipments) == [NAME, shipment(2)] and quick.shipments[NAME].receipts
-    spoil(tmp_path / "ledger.1")
+    spoil(tmp_path / "ledger.2")
     assert checkpoint.load("summit", tmp_path, log) == quick
 
 
@@ -90,3 +129,51 @@ def test_an_append_syncs_its_file_and_every_directory_that_it_made(tmp_path, mon
     monkeypatch.setattr(durable, "sync", lambda fd: synced.add(os.fstat(fd).st_ino))
     LogFiles(tmp_path / "log").append([batch("summit", plan())])
     assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
+
+
+def test_what_a_failed_sync_left_visible_is_written_again_before_it_counts(
+    log, tmp_path, monkeypatch
+):
+    """As Linux does it: the failure drops the dirty pages, and the next sync has nothing to say."""
+    dirty, lasting, write_at = {}, {}, durable.write_at
+
+    def write_pages(fd, data, offset):
+        write_at(fd, data, offset)
+        dirty[os.fstat(fd).st_ino] = bytes(data)
+
+    def fail(fd):
+        if dirty.pop(os.fstat(fd).st_ino, None):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(durable, "write_at", write_pages)
+    monkeypatch.setattr(durable, "sync", fail)
+    late = batch("summit", plan(3), start=Position("00000000000002-00000000"))
+    with pytest.raises(OSError, match="Input/output"):
+        log.append([late])
+    monkeypatch.setattr(
+        durable, "sync", lambda fd: lasting.update({dirty.pop(os.fstat(fd).st_ino, None): True})
+    )
+    assert shipment(3) in checkpoint.load("summit", tmp_path, LogFiles(tmp_path / "log")).shipments
+    assert late.text in lasting
+
+
+@pytest.mark.parametrize("failing", range(5))
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_way_to_a_file_is_synced_though_a_sync_of_it_failed(
+    tmp_path, monkeypatch, failing, is_killed
+):
+    synced, log = [], LogFiles(tmp_path / "log")
+
+    def sync(fd):
+        synced.append(None if len(synced) == failing else os.fstat(fd).st_ino)
+        if synced[-1] is None:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(durable, "sync", sync)
+    with pytest.raises(OSError, match="Input/output"):
+        log.append([batch("summit", plan())])
+    if is_killed:
+        log = LogFiles(tmp_path / "log")
+    if not (is_killed and checkpoint.load("summit", tmp_path, log).shipments):
+        log.append([batch("summit", plan())])
+    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= set(synced)

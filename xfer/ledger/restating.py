@@ -1,0 +1,30 @@
+"""What a node says so that no reader needs the whole of its chain.
+
+A reader may miss streams: they were pruned, or their author lost them to a restored backup or a
+wiped disk. So each stream opens by restating what still holds of all before it. And whoever is
+asked about a shipment that it does not have open says so.
+"""
+
+from bus.streams import Topic
+from xfer.events import Asked, Carried, Event, Planned, Restated, Unknown, Unloaded
+from xfer.ledger.fold import Fact, Ledger
+
+_MOST_OPEN = 10_000  # A line of 240 kB. With more, it is left to a later stream.
+
+
+def preface(ledger: Ledger, topic: Topic) -> list[Event]:
+    """The ledger must have folded all that this node has written on the topic."""
+    carriers = ledger.carriers.get(topic, {})
+    said: list[Event] = [Carried(name, onward=not came) for name, came in carriers.items()]
+    if topic == Topic(ledger.node):
+        said += [Unloaded(peer, loaded_us) for peer, loaded_us in ledger.loads.items()]
+    elif topic.origin == ledger.node and len(ids := ledger.open_in(topic)) <= _MOST_OPEN:
+        said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
+    return said
+
+
+def replies(ledger: Ledger, fact: Fact) -> list[Event]:
+    event, is_ours = fact.event, fact.topic.origin == ledger.node
+    if isinstance(event, Planned | Asked) and not (fact.shipment or is_ours):
+        return [Unknown(event.shipment, ledger.highest.get(fact.topic, ""))]
+    return []
