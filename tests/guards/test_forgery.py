@@ -4,7 +4,8 @@ import pytest
 from msgspec import structs
 
 from bus import keys
-from bus.streams import Topic
+from bus.broadcast import Have
+from bus.streams import Chain, Position, Topic
 from tests import forging
 from tests.guards.mock import SITE, author
 from tests.support import write
@@ -153,3 +154,18 @@ def test_an_invited_sender_reaches_nobody_else(node):
     mirror.settle()
     assert {batch.chain.topic.origin for batch in mirror.batches} <= {"mirror"}
     assert "honest" not in str(guest.batches) and not mirror.packets
+
+
+def test_a_false_claim_to_have_read_far_ahead_does_not_silence_a_node(node):
+    """The node moves its counter past what it is told. It must still be ahead after a restart."""
+    chain = Chain(Topic("guest", (SITE,)), SITE)
+    node.mock("guest", have=Have([(chain, Position("f" * 14 + "-ffffffff"))])).settle()
+    streams = []
+    for name in ("before", "after"):
+        rogue = node.mock("rogue")
+        header = rogue.plan()
+        assert rogue.is_kept(rogue.jar(header, name.encode()))
+        rogue.hear(Receipt, header.shipment)
+        streams.append(rogue.batches[-1].start.stream)
+        node.restart()
+    assert streams[0] < streams[1] and node.is_unharmed("before", "after")

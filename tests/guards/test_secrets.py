@@ -105,3 +105,23 @@ def test_no_secret_reaches_any_output_or_any_other_file(net, tmp_path):
     assert [where for where, text in written.items() if any(is_in(s, text) for s in secrets)] == []
     assert is_in(invitation.secret, text.encode())  # The search does find them where they are.
     assert is_in(secrets_of(summit.home)[0], (summit.home / "secret.key").read_bytes())
+
+
+def test_a_waiting_job_keeps_its_invitation_from_others_and_only_until_it_is_done(net, tmp_path):
+    invitation, home = net.archive.invitation, net.node("summit", preexec_fn=without_umask).home
+    secret = Invitation.parse(invitation).secret
+    net.archive.kill()
+    net.receiver("summit")
+    net.summit.run(
+        "send", write(tmp_path / "a"), "--to", invitation, "--no-wait"
+    ).check_returncode()
+
+    def holders():
+        files = [file for file in home.rglob("*") if file.is_file() and file.suffix != ".draft"]
+        return [file for file in files if is_in(secret, file.read_bytes().strip(b"\0"))]
+
+    (job,) = holders()
+    assert (mode_of(job), mode_of(job.parent)) == (0o600, 0o700)
+    net.archive.start()
+    wait_until(lambda: not job.exists())
+    assert not holders() and (net.archive.inbox / "a").exists()
