@@ -21,9 +21,7 @@ _WORD = r"[a-z][a-z0-9_]*"
 _VALUE = r'"(?:[^"\\]|\\[\\"nrt]|\\x[0-9a-f]{2})*+"|[^ "\\]+'
 _LINE = re.compile(rf"({TIME}) ({NODE}) ({_WORD})((?: {_WORD}=(?:{_VALUE}))*+)")
 _FIELD = re.compile(rf" ({_WORD})=({_VALUE})")
-_ESCAPE = re.compile(rb"\\(x..|.)")
 _SHORT = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-_UNSHORT = {short[1:].encode(): char.encode() for char, short in _SHORT.items()}
 _is_bare = re.compile(rb"[A-Za-z0-9_./:,+@%~-]+").fullmatch
 
 
@@ -72,4 +70,4 @@ def _unquote(value: str) -> bytes:
     raw = value.encode(errors="surrogateescape")
     if value[0] != '"':
         return raw
-    return _ESCAPE.sub(lambda m: _UNSHORT.get(m[1]) or bytes([int(m[1][1:], 16)]), raw[1:-1])
+    return raw[1:-1].decode("unicode_escape").encode("latin-1")  # Our escapes are some of Python's.
