@@ -15,7 +15,6 @@ import xxhash
 from scenarios.nodes import describe
 from scenarios.proxy import UP
 from tests.support import MIB, wait_until, write
-from xfer.source.shipper import FILES_IN_MEMORY
 
 
 @pytest.fixture
@@ -276,13 +275,22 @@ def test_a_late_sink_makes_no_other_get_a_file_twice(net, tmp_path):
 def test_what_a_lagging_sink_needs_is_read_back_from_the_log(net, tmp_path):
     archive, mirror = net.archive, net.receiver("mirror")
     mirror.kill()
-    for number in range(FILES_IN_MEMORY + 3000):
+    little_memory = b"""from xfer.source import recall, shipper
+shipper.FILES_IN_MEMORY //= 20
+def readings(*arguments, real=recall.readings):
+    open("read back", "w").close()
+    return real(*arguments)
+recall.readings = readings"""
+    shim = write(tmp_path / "shim/sitecustomize.py", little_memory)
+    net.node("summit", env=os.environ | {"PYTHONPATH": str(shim.parent)})
+    for number in range(3000):
         write(tmp_path / f"d/{number // 1000:02d}/{number}", b"%d" % number)
     sending = net.start("d", "--move", "--json", "--to", mirror.invitation, "--timeout", "5m")
     before = describe(tmp_path / "d")
     wait_until(lambda: (archive.inbox / "d").exists() and describe(archive.inbox / "d") == before)
     mirror.start()
-    assert json.loads(net.finish(sending).stdout)["deleted"] == FILES_IN_MEMORY + 3000
+    assert json.loads(net.finish(sending).stdout)["deleted"] == 3000
+    assert (tmp_path / "read back").exists()
     assert describe(mirror.inbox / "d") == before and not (tmp_path / "d").exists()
 
 
