@@ -6,7 +6,6 @@ A directory comes after all that it holds, because delivering into it would chan
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice
 
 from msgspec import Struct
 
@@ -20,7 +19,8 @@ from xfer.source.originals import Original, Place, Root, advice, ancestors, find
 
 LOT_FILES = 1000
 LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
-_SORTED_NAMES = 20_000
+_FIRST_SORTED_BYTES, _SORTED_BYTES = 2 << 20, 32 << 20
+_NAME_OVERHEAD_BYTES = 56
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 Problem = Failed | Skipped
@@ -156,9 +156,20 @@ class Scanner:
 
 
 def _names_in(directory: bytes) -> Iterator[bytes]:
+    """In sorted runs, short at first so that shipping starts early.
+
+    Each run makes a sink write its index of the whole directory anew, so later ones are long.
+    """
+    most = _FIRST_SORTED_BYTES
     with os.scandir(directory) as entries:
-        while names := sorted(entry.name for entry in islice(entries, _SORTED_NAMES)):
-            yield from names
+        names, size = [], 0
+        for entry in entries:
+            names.append(entry.name)
+            size += len(entry.name) + _NAME_OVERHEAD_BYTES
+            if size > most:
+                yield from sorted(names)
+                names, size, most = [], 0, min(4 * most, _SORTED_BYTES)
+    yield from sorted(names)
 
 
 def report_of(problem: Problem) -> Report:
