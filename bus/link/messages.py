@@ -57,7 +57,7 @@ class Want(Struct, tag="want"):
 class Lend(Struct, tag="lend"):
     """More credit. None says that the hearer is in line for it, and that the line is moving."""
 
-    size: Count
+    size: Annotated[int, Meta(ge=0, le=2 * PACKET_LIMIT)]  # Credit adds up, and is quoted back.
 
 
 class Bye(Struct, tag="bye"):

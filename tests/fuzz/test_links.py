@@ -4,7 +4,7 @@ import typing
 from random import Random
 
 import pytest
-from hypothesis import event, given
+from hypothesis import event, example, given
 from hypothesis import strategies as st
 from msgspec import structs
 
@@ -14,7 +14,7 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link import messages, session
-from bus.link.messages import CONTROL, Chunk, Hello, Join, Joined
+from bus.link.messages import CONTROL, Chunk, Hello, Join, Joined, Lend
 from bus.link.session import Neighbour, Session
 from bus.names import Ids
 from bus.streams import Chain, Position, Topic
@@ -113,6 +113,7 @@ steps = st.one_of(
 
 @many
 @given(st.lists(steps, max_size=12), any_of(Hello))
+@example([(Lend(1),), (Lend((1 << 64) - 1),), "tick"], Hello(0, "b", 0, lends=1))
 def test_any_run_of_frames(steps, hello):
     """A session that ends is followed by another, which may resume what that one left."""
     clock, actions = Clock(), []
