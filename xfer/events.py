@@ -89,9 +89,7 @@ class Planned(OfOrigin, frozen=True):
     watch: bytes = b""
     growing: bool = False
     stays: bool = False  # Its originals are never freed.
-    # Not the literal: a header leaves out a value that `is` its default, and a plan that is read
-    # back from the log must give the same manifest as the one that was written.
-    directory_mode: str = f"{0o777:o}"
+    directory_mode: str = "777"
     into_depth: int = 0
     inboxes: Names = ()  # The markers of the inboxes that the originals lie in.
     # For a child shipment: the names that it inherits, its parent's first, and where that goes.
