@@ -61,6 +61,21 @@ def test_one_off_sends_prune_their_home_and_a_trace_says_so(net):
     assert "delivered to archive" in net.archive.node.run("trace", "old").stdout
 
 
+def test_a_trace_says_when_only_the_receipts_were_pruned(net):
+    config = net.summit.home / "xfer.toml"
+    config.write_text(KEEP + config.read_text())
+    net.send(write(net.root / "old"))
+    net.archive.kill()  # So that its receipts are no longer in its newest stream.
+    net.archive.start()
+    net.send(write(net.root / "middle"))
+    age(net.summit.home)
+    for file in net.summit.home.glob("log/*/summit/*.log"):
+        file.touch()
+    net.send(write(net.root / "new"))
+    told = net.summit.run("trace", "old").stdout
+    assert "Now: delivered to archive; the original is kept; its history before" in told
+
+
 def test_versions_and_owners_outlive_their_lines_and_the_index(site):
     texts = configurations("single-hop")
     summit = KEEP + texts["summit"].replace('"1s"', '"0s"').replace('"delete"', '"keep"')

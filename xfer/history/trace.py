@@ -75,8 +75,6 @@ class _Query:
 def trace(text: bytes, files: list[Path]) -> list[History]:
     """Raises if nothing is found, and that may be because it was pruned."""
     query = _Query(text)
-    pruned = (step.event for step in _steps(files, [" pruned before="]))
-    before = max((event.before for event in pruned if isinstance(event, ev.Pruned)), default="")
     mentions = [
         step
         for step in _steps(files, query.needles())
@@ -92,14 +90,17 @@ def trace(text: bytes, files: list[Path]) -> list[History]:
             by_shipment[step.event.shipment].append(step)
     histories = [h for h in _histories(mentions, by_shipment) if query.matches(h)]
     _add_stalled_sends(query, histories, files)
+    with_gaps = [history for history in histories if any(map(_has_gaps, history.episodes))]
+    before = _pruned_before(files) if with_gaps or not histories else ""
     if before and not histories:
         raise XferError(
             f"the log does not mention {show(text)}. If it was sent before {before[:19]}Z, its "
             "history was pruned; see keep_log. Else try its name alone, or its digest."
         )
+    for history in with_gaps:
+        history.pruned_before = before
     for history in histories:
         history.episodes.sort(key=_began)
-        history.pruned_before = before if any(map(_has_gaps, history.episodes)) else ""
     return sorted(histories, key=lambda history: (history.path, history.origin, history.source))
 
 
@@ -160,6 +161,11 @@ def _add_stalled_sends(query: _Query, histories: list[History], files: list[Path
             if step.node == history.origin and paths.lies_in(history.source, offer.source):
                 history.episodes.append(Episode([step]))
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
+
+
+def _pruned_before(files: list[Path]) -> str:
+    said = (step.event for step in _steps(files, [" pruned before="]))
+    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
 def _has_gaps(episode: Episode) -> bool:
