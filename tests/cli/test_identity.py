@@ -76,23 +76,24 @@ def test_f15_a_restored_origin_delivers_new_files_under_old_names(site, days, co
 def test_f15_what_the_backup_never_knew_is_freed_at_every_hop(site, days):
     site = site("relay-chain")
     back_up(site)
-    last_hop = site.proxy("city", 7002)
+    first_hop, last_hop = site.proxy("summit", 7001), site.proxy("city", 7002)
+    first_hop.hold(UP, 23 * MIB)  # So that it can never be finished.
     last_hop.hold(UP, 10 * MIB)
-    site.put("summit/out/large", 20 * MIB)
+    site.put("summit/out/large", 24 * MIB)
     site.start()
     wait_until(lambda: staged(site) and list(site.root.glob("city/queue/*/*.jar")))
     for name in ("summit", "city"):
         site.stop(name)
+    first_hop.cut()
     last_hop.cut()
     (site.root / "summit/out/large").unlink()
     restore(site, days)
-    shutil.rmtree(site.root / "base/log")  # So its neighbour cannot tell the origin either.
     site.stop("base", signal.SIGKILL)
+    shutil.rmtree(site.root / "base/log")  # So its neighbour cannot tell the origin either.
     new = put(site, ["new"])
     site.start("summit", "base")
     wait_until(lambda: site.events("relayed", "base"))
     assert staged(site) and site.queued()
-    last_hop.release()
     site.start("city")
     site.await_freed()
     assert site.held("archive/in") == new
@@ -129,6 +130,26 @@ def test_f15_a_send_from_a_restored_home_with_its_clock_behind_is_the_newer(net)
     clocks.shift(net.summit, -1)
     net.send(write(file, b"the third"), "--move")
     assert (net.archive.inbox / "file").read_bytes() == b"the third" and not file.exists()
+
+
+def test_a_relay_that_missed_a_plan_is_told_it_again_and_cancels_nothing(site):
+    site = site("relay-chain")
+    site.edit("base", "[peers.city]", '[peers.city]\nrate = "0"')
+    sent = put(site, ["a"])
+    site.start()
+    wait_until(lambda: site.queued() and site.events("planned", "archive"))
+    site.stop("summit")
+    site.start("summit")
+    wait_until(lambda: len(site.events("restated", "base")) == 2)
+    for name in ("summit", "base"):
+        site.stop(name)
+    min(site.root.glob("base/log/summit+archive/summit/*.log")).unlink()
+    shutil.rmtree(site.root / "base/index")
+    site.edit("base", 'rate = "0"', "")
+    site.start("base", "summit")
+    site.await_freed()
+    plans = [event["shipment"] for event in site.events("planned")]
+    assert site.held("archive/in") == sent and len(plans) > len(set(plans)) == 1
 
 
 def test_f16_with_packets_queued_a_clock_jumps_back_a_day_and_forward_a_year(site):

@@ -1,6 +1,7 @@
 """An SQLite file that only makes look-ups fast. If it is damaged, it is made anew.
 
 Each has a twin in `log/.kept/` that stands for the pruned streams, and from which it is begun.
+A twin cannot be rebuilt, so a change of its name or tables must convert the old one.
 """
 
 import sqlite3

@@ -60,6 +60,7 @@ class Ledger(Struct):
     node: str
     positions: dict[Chain, Position] = {}
     shipments: dict[str, OpenShipment] = {}
+    open_ids: dict[Topic, dict[str, None]] = {}  # So that no origin pays for another's backlog.
     keys: dict[Chain, bytes] = {}  # As first seen, for authors that are not our peers.
     carriers: dict[Topic, dict[str, bool]] = {}  # With whether the topic came from it.
     loads: dict[str, int] = {}  # When the newest disk unloaded from each peer was loaded.
@@ -76,10 +77,6 @@ class Ledger(Struct):
             if self._counts(chain, said)
             for event in (self._releases(batch, said) if isinstance(said, Restated) else [said])
         ]
-
-    def open_in(self, topic: Topic) -> list[str]:
-        """The ids."""
-        return [id_of(name) for name, shipment in self.shipments.items() if shipment.topic == topic]
 
     def own_positions(self) -> dict[Chain, Position]:
         """Of this node's chains as an origin. They hold only what is synced."""
@@ -114,7 +111,7 @@ class Ledger(Struct):
         self.restated[topic] = batch.start.stream
         if is_id(restated.highest):
             self.highest[topic] = max(restated.highest, self.highest.get(topic, ""))
-        closed = sorted(set(self.open_in(topic)) - set(restated.open))
+        closed = sorted(set(self.open_ids.get(topic, ())) - set(restated.open))
         return [Released(f"{topic.origin}/{each}", cancelled="restated") for each in closed]
 
     def _open(self, topic: Topic, plan: Planned) -> OpenShipment | None:
@@ -128,6 +125,7 @@ class Ledger(Struct):
         if new <= highest and is_sink and topic in self.restated:
             return None
         self.highest[topic] = max(new, highest)
+        self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan))
 
     def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
@@ -165,7 +163,7 @@ class Ledger(Struct):
             case Released() if event.delete and is_own:
                 shipment.deleting = event.delete
             case Released() | events.Deleted():
-                del self.shipments[event.shipment]
+                del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
 
 

@@ -112,7 +112,7 @@ class LogFiles:
 
 def _streams_in(directory: Path, after: str = "") -> list[Path]:
     names = os.listdir(directory) if directory.is_dir() else []
-    return [directory / name for name in sorted(names) if name > after and name.endswith(".log")]
+    return [directory / name for name in sorted(n for n in names if n > after and n[-4:] == ".log")]
 
 
 def batches_in(file: Path, offset: int = 0) -> Iterator[Batch]:
