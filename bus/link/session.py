@@ -240,6 +240,10 @@ class Session:
                 self._room.on_want(self._share, message)
             case Lend(size) if self._credit:
                 self._credit.lent(size) if size else self._emit(Moved(self.peer, 0))
+            case _ if self._peer_room is None:
+                # Left over from a session that we ended. There may be hundreds, and none is news.
+                self._say(Bye("the connection was lost"))
+                self.end("")
             case _:
                 raise BusError("a message came out of turn")
 

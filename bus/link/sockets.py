@@ -15,6 +15,8 @@ from bus.link.dialler import Dial, Dialler
 from bus.link.listener import Gate, Listener
 from bus.link.session import Frames
 
+_LINKS_A_READ = 16
+
 
 class Sockets:
     def __init__(self, name: str, key: SecretKey, clock: Clock) -> None:
@@ -67,11 +69,16 @@ class Sockets:
         ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in watched], int(timeout_s * 1000))
         return [item for item, _ in ready]
 
-    def read(self, ready: list[object], handler: Handler) -> None:
+    def read(self, ready: list[object], handler: Handler, links: int = 1) -> None:
+        """Enough to hear each of so many links, or a busy node would take some for silent.
+
+        That also spreads what a turn costs for each link over as many messages.
+        """
         for end in list(self._ends):
             for socket in end.sockets():
                 if socket in ready:
-                    end.read(socket, handler)
+                    for _ in range(1 + links // _LINKS_A_READ if end is self._listener else 1):
+                        end.read(socket, handler)
 
     def shut_down(self) -> None:
         self._context.destroy(linger=100)

@@ -84,7 +84,7 @@ def check(is_same: bool, what: str) -> None:
 def check_copies(source: Path, *copies: Path) -> None:
     """For trees so large that both cores should read them."""
     with ProcessPoolExecutor(2) as pool:
-        expected, *found = pool.map(_digest_of_tree, (source, *copies))
+        expected, *found = pool.map(digest_of_tree, (source, *copies))
     for copy, digest in zip(copies, found, strict=True):
         check(digest == expected, str(copy))
 
@@ -98,7 +98,7 @@ def check_watched(source: Path, copy: Path) -> None:
     check(found == expected, str(copy))
 
 
-def _digest_of_tree(root: Path) -> int:
+def digest_of_tree(root: Path) -> int:
     return sum(xxh3_128_intdigest(repr(item).encode()) for item in describe(root).items())
 
 

@@ -129,7 +129,9 @@ class Router:
                     self._emit(Rerouted(sink))
 
     def pump(self) -> None:
-        for way in list(self._ways.values()):
+        # Of many links, most lead nowhere that a packet wants to go.
+        exits = {exit for line in self._queues.selection for exit in self._routes.chosen(line)}
+        for way in [way for way in self._ways.values() if way.exit in exits] if exits else ():
             packet = None if way.is_loading else self._best(way)
             if not (packet and way.link.wants_packet(packet.size, packet.priority)):
                 continue

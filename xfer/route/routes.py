@@ -47,9 +47,11 @@ class Routes:
         self._ways: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
         self._chosen: dict[Line, list[Exit]] = {}
         self._toward: dict[str, frozenset[str]] = {}
+        self._served: dict[str, tuple[str, ...]] = {}
 
     def configure(self, peers: dict[str, Peer]) -> None:
         self.peers, self._ways, self._chosen, self._toward = peers, {}, {}, {}
+        self._served = {}
 
     def count(self, sink: str) -> int:
         """Of the first hops that the configuration names for it."""
@@ -70,8 +72,10 @@ class Routes:
             self._toward[node] = frozenset([node]).union(*map(self.toward, hops))
         return self._toward[node]
 
-    def served_by(self, peer: str) -> list[str]:
-        return [sink for sink in self.peers if peer in self.toward(sink)]
+    def served_by(self, peer: str) -> tuple[str, ...]:
+        if peer not in self._served:
+            self._served[peer] = tuple(sink for sink in self.peers if peer in self.toward(sink))
+        return self._served[peer]
 
     def is_configured(self, name: str) -> bool:
         return name in self.peers and self.peers[name].is_configured

@@ -93,7 +93,7 @@ class Loop:
             )
             ready = self.sockets.wait(self.readers, timeout_s)
             self._set_clock()
-            self.sockets.read(ready, self.node.links)
+            self.sockets.read(ready, self.node.links, len(self.node.links.sessions))
             for fd in ready:
                 if isinstance(fd, int) and fd in self.readers:
                     self.readers[fd]()

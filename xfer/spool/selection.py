@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from xfer.spool.queued import Line, Queued
 
@@ -18,6 +18,10 @@ class Selection:
         self._floor = 0
         self._refusals: dict[tuple[str, str], tuple[int, float]] = {}  # In a row, and the pause.
         self.now_s = 0.0
+
+    def __iter__(self) -> Iterator[Line]:
+        """Cheaper than `lines`, but may name some that have just emptied."""
+        return iter(self._heaps)
 
     def add(self, packet: Queued) -> None:
         packet.is_waiting = True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scenarios.benchmark.measuring import (
     check,
-    check_copies,
+    digest_of_tree,
     figure_row,
     peak_mib,
     peak_mib_until_exit,
@@ -30,6 +30,7 @@ class _Cost(NamedTuple):
 def _send(source: Path, count: int, work: Path) -> _Cost:
     """Between new homes."""
     work.mkdir()
+    expected = digest_of_tree(source)  # So the source is in the page cache, too.
     with Receiver(Node(work / "archive"), work / "in") as receiver:
         start_clean(2560 + count // 200)  # The page cache takes 5 kB for each copy.
         before_s, began = processor_s(receiver.process), time.perf_counter()
@@ -38,7 +39,7 @@ def _send(source: Path, count: int, work: Path) -> _Cost:
         seconds, after_s = time.perf_counter() - began, processor_s(receiver.process)
         sink_mib = peak_mib(receiver.process)
     check(send.returncode == 0, "the copy of a send that failed")
-    check_copies(source, receiver.inbox / source.name)
+    check(digest_of_tree(receiver.inbox / source.name) == expected, "the copy")
     spent = seconds, after_s[0] - before_s[0], after_s[1] - before_s[1]
     us, own_us, kernel_us = (1e6 * each / count for each in spent)
     return _Cost(us, own_us, kernel_us, origin_mib, sink_mib)

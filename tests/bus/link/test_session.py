@@ -110,6 +110,14 @@ def test_garbage_ends_the_link_and_nothing_else(data):
     assert len(b.of(Down)) == 1
 
 
+def test_what_is_left_over_from_an_ended_session_is_turned_away_and_not_logged():
+    a, _ = linked()
+    again = End("b", "a", Clock())
+    a.session.send_control(b"late")
+    a.pass_to(again)
+    assert [down.reason for down in again.of(Down)] == [""] and not again.of(ControlArrived)
+
+
 def test_another_version_is_named_and_not_dialled_again():
     end = End("a", "b", Clock())
     end.session.on_frames([wire.encode(Hello(messages.VERSION + 1, "b", 0))])
