@@ -71,7 +71,9 @@ class Audience:
             return False
         if chain not in self._pinned and (spent := self._charge(chain, neighbour)):
             return self._reject(chain, neighbour, f"{spent} is past the limit on new topics")
-        if not is_known_way:
+        # The way back is kept even if, for now, a route to some sink leads there too.
+        is_first = chain.author == topic.origin and chain not in self._pinned
+        if not is_known_way or (is_first and neighbour not in self._routes.toward(topic.origin)):
             self._carriers.setdefault(topic, {})[neighbour] = True
             self._emit(Post(topic, [Carried(neighbour)]))
             self.has_grown = True

@@ -110,3 +110,19 @@ def test_a_packet_must_bear_its_origins_key_and_go_where_it_says(
 
 def test_a_packet_in_our_own_name_must_bear_our_key(arrive):
     assert not arrive(header(origin="archive"), SHIP, ("archive", "ship"), ("archive",))
+
+
+def test_the_way_that_a_topic_came_outlasts_a_change_of_routes(routes, audience):
+    """`ship` is at first also on the way onward, as in a loop that is then mended."""
+    topic = Topic("unlisted", ("summit",))
+    routes.configure(PEERS | {"summit": Peer(KEY.public, via=("ship",))})
+    assert audience.admits(batch("unlisted", GUEST, topic), "ship")
+    routes.configure(PEERS)
+    assert audience.reaches(Chain(topic, "summit"), "ship")
+
+
+def test_a_sink_that_repeats_an_origins_events_cannot_give_it_a_new_key(audience):
+    topic = Topic("unlisted", ("summit",))
+    for neighbour in ("ship", "summit"):
+        assert audience.admits(batch("unlisted", GUEST, topic), neighbour)
+    assert not audience.admits(batch("unlisted", KEY, topic), "summit")
