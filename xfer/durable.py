@@ -23,6 +23,7 @@ _PAGE = 4096
 _LARGE_BYTES = 4 << 20
 _FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
 _MOST_HELD = 128  # Descriptors kept open for a later fsync.
+_NOT_OURS = (errno.EACCES, errno.EINVAL, errno.EROFS)  # We cannot have made anything there.
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
 
 
@@ -82,10 +83,16 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
 
 
 def make_directories(path: Path, mode: int = 0o777) -> None:
-    if not path.is_dir():
+    """Each is synced before the next is made, so only the deepest that is there can be in doubt."""
+    is_there = path.is_dir()
+    if not is_there:
         make_directories(path.parent)
         path.mkdir(mode, exist_ok=True)
+    try:
         sync_path(path.parent)
+    except OSError as error:
+        if not is_there or error.errno not in _NOT_OURS:
+            raise
 
 
 def write_file(
@@ -123,7 +130,9 @@ def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes)
     try:
         os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
     except FileExistsError:
-        raise
+        if not os.path.samestat(os.lstat(old, dir_fd=old_dir), os.lstat(new, dir_fd=new_dir)):
+            raise
+        os.unlink(old, dir_fd=old_dir)  # An earlier try was cut short between its two steps.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP):
             raise

@@ -19,7 +19,7 @@ from bus import wire
 from bus.errors import BusError
 from xfer import durable
 from xfer.durable import Barrier
-from xfer.errors import DamagedPacket, XferError, cause
+from xfer.errors import DamagedPacket, XferError
 from xfer.events import OfSink
 from xfer.ledger.owners import Owners
 from xfer.packet import manifest
@@ -43,7 +43,7 @@ class _Intended(Struct):
 class Committed(Struct):
     intent: str
     shipments: list[tuple[Staged, list[OfSink]]]
-    unfinished: list[tuple[Staged, OSError]]  # The intent must stay until these are `resume`d.
+    unfinished: list[tuple[Staged, Exception]]  # The intent must stay until these are `resume`d.
 
 
 def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
@@ -137,9 +137,9 @@ def _publish(
         Barrier.wait(barrier)
         owners.sync()
     except (OSError, XferError) as error:
-        # Some may show, but nothing says that they will last. The origin keeps them all.
+        # Some may show, and a consumer may take them. To refuse them would have them come twice.
         for publisher in publishers:
-            publisher.refuse_all(cause(error))
+            publisher.trouble = error
     pairs = list(zip(batch, publishers, strict=True))
     said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])

@@ -46,26 +46,32 @@ class Inbox:
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
         self._inside = bytes(self.staging.relative_to(self.path))
+        self._is_new = self._is_synced = False
         self._home_device = home.stat().st_dev if home else None
         inside = home is not None and home.is_relative_to(self.path)
         # If the node's home lies in the inbox, no sender may write there.
         self.barred = bytes(home.relative_to(self.path)).lower() if home and inside else None
 
     def create(self) -> None:
-        durable.make_directories(self.staging.parent)
+        """If this fails, each later use of the inbox tries again."""
+        self._is_new = True
         with self.opened():
             pass
 
     @contextmanager
     def opened(self) -> Iterator[Opened]:
         """Looks the inbox up anew each time, to notice a lost mount."""
+        if self._is_new:
+            durable.make_directories(self.staging.parent)
+            self._is_new = False
         if not os.path.isdir(self._marks):
             raise InboxMissing(self.path)
         marker = paths.marker_of(self._root) or self._make_marker()
         with durable.opened(self._root, durable.DIRECTORY) as root:
-            with suppress(FileExistsError):
-                os.mkdir(self._inside, 0o700, dir_fd=root)
-                durable.sync_path(self._marks)
+            if not (self._is_synced and os.access(self._inside, os.F_OK, dir_fd=root)):
+                self._is_synced = False
+                durable.make_directories(self.staging, 0o700)
+                self._is_synced = True
             with durable.opened(self._inside, _SUBDIRECTORY, dir_fd=root) as staging:
                 yield Opened(root, staging, marker)
 
@@ -101,6 +107,7 @@ class _Level(Struct):
     name: bytes
     fd: int
     mode_to_restore: int | None = None
+    listed: frozenset[str] = frozenset()
 
 
 class Tree:
@@ -147,6 +154,25 @@ class Tree:
         self._entered = directory
         return self._levels[-1].fd
 
+    def check_spelling(self, name: bytes) -> None:
+        """Raise if, in the directory last entered, the name leads to an entry spelt otherwise.
+
+        Only where another case of it exists too need the directory be read. Inode numbers cannot
+        tell: FUSE and SMB may give one file another for each spelling.
+        """
+        level, text = self._levels[-1], os.fsdecode(name)
+        other = text.swapcase()
+        if other == text or text in level.listed:
+            return
+        if os.access(other, os.F_OK, dir_fd=level.fd, follow_symlinks=False):
+            level.listed = frozenset(os.listdir(level.fd))
+            if text not in level.listed and os.access(
+                name, os.F_OK, dir_fd=level.fd, follow_symlinks=False
+            ):
+                raise XferError(
+                    f"that disk ignores case, and holds {show(name)} in another spelling; rename it"
+                )
+
     def take_made(self) -> list[bytes]:
         """The directories made since the last call."""
         made, self._made = self._made, []
@@ -160,6 +186,7 @@ class Tree:
         parent = self._levels[-1].fd
         if making:
             self._grant(stat.S_IXUSR)
+            self.check_spelling(name)
         try:
             fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
         except FileNotFoundError:

@@ -45,12 +45,12 @@ class Publisher:
         self._displaced: list[Displaced] = []
         self._had: set[int] = set()
         self._lacks = False
-        self.trouble: OSError | None = None  # The disk is full or failing: try again later.
+        self.trouble: Exception | None = None  # The disk is full or failing: try again later.
 
     def publish(self, is_recovery: bool) -> None:
         staged, delivered = self._staged, []
         if self._marker in staged.header.inboxes:
-            self.refuse_all(IN_OWN_INBOX)
+            self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
         for index, entry in enumerate(staged.entries):
             if index in self._refusals:
                 continue
@@ -70,10 +70,6 @@ class Publisher:
         had = [staged.entries[index].path for index in self._had]
         self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
         self._owners.record(self._marker, self._shipment, had, takes_over=False)
-
-    def refuse_all(self, reason: str) -> None:
-        self._refusals = dict.fromkeys(range(len(self._staged.entries)), reason)
-        self._had, self._lacks, self.trouble = set(), False, None
 
     def events(self, inbox: bytes) -> list[OfSink]:
         """What to say, once all of it is durable."""
@@ -114,7 +110,9 @@ class Publisher:
         try:
             durable.rename_new(stage, ours, directory, name)
         except FileExistsError:
-            return self._resolve(index, entry, stage, directory, name)
+            with suppress(FileNotFoundError):
+                return self._resolve(index, entry, stage, directory, name)
+            return self._deliver(index, entry, True)  # A consumer took what was there.
         except FileNotFoundError:
             if not is_recovery or os.access(ours, 0, dir_fd=stage, follow_symlinks=False):
                 raise
@@ -126,6 +124,7 @@ class Publisher:
         status = os.lstat(name, dir_fd=directory)
         if stat.S_ISDIR(status.st_mode):
             raise XferError(f"{os.strerror(errno.EISDIR)} there; move that directory away")
+        self._tree.check_spelling(name)
         extends = _is_prefix(there, ours)
         is_equal = extends and status.st_size == entry.size
         earlier = self._owners.shipment_of(self._marker, entry.path)
@@ -147,7 +146,6 @@ class Publisher:
                 aside = durable.rename_to_free_name(ours, directory, name, 1)
                 self._note(index, entry, aside, late=True)
             return False
-        is_same_name = self._conflict == "replace" and _is_listed(directory, name)
         aside = durable.rename_to_free_name(there, directory, name, 1)
         try:
             durable.rename_new(*ours, directory, name)
@@ -156,8 +154,7 @@ class Publisher:
                 durable.rename_new(directory, aside, directory, name)
             raise
         moved = os.lstat(aside, dir_fd=directory)
-        # Where case is ignored, the file there may be one of another name, which must stay.
-        may_go = extends or is_same_name
+        may_go = extends or self._conflict == "replace"
         if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
             durable.sync(directory)  # Its bytes must be durable under the new name first.
             os.unlink(aside, dir_fd=directory)
@@ -200,16 +197,6 @@ class Publisher:
                     self._barrier.add(fd)
                     return os.path.samestat(touched, status)
         return False
-
-
-def _is_listed(directory: int, name: bytes) -> bool:
-    """Only where another case of the name is the same file need the directory be read."""
-    try:
-        other = os.lstat(os.fsdecode(name).swapcase(), dir_fd=directory)
-    except OSError:
-        return True
-    is_folded = os.path.samestat(other, os.lstat(name, dir_fd=directory))
-    return not is_folded or os.fsdecode(name) in os.listdir(directory)
 
 
 def _open_to_read(directory: int, name: bytes) -> int:

@@ -121,13 +121,13 @@ def test_no_failed_sync_leads_to_a_confirmation(tmp_path, monkeypatch):
             intercept(patch, fail)
             try:
                 staged = staging.stage_bundle(inbox, Packet(made.jar))
-                receipt = commit.commit(inbox, Owners(None), [staged]).shipments[0][1][-1]
+                committed = commit.commit(inbox, Owners(None), [staged])
             except OSError:
                 continue
         if next(syncs) <= fail_at:
             break
-        assert list(receipt.refused) == [0]
-    assert fail_at > 4 and not receipt.refused
+        assert committed.unfinished and committed.shipments == [(staged, [])]
+    assert fail_at > 4 and not committed.shipments[0][1][-1].refused
 
 
 @pytest.mark.parametrize(
