@@ -119,6 +119,12 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
+def drop_clean_pages(fd: int) -> None:
+    """Pages that could not be written count as clean too. After this, reads tell the truth."""
+    if _IS_LINUX:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def set_direct(fd: int, direct: bool) -> bool:
     """Turn O_DIRECT on or off, and return whether that worked."""
     if not _IS_LINUX:

@@ -43,6 +43,7 @@ class Assembly:
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
         # Open from before the first write, so that its fsync reports every failure since.
         self._data = durable.Descriptor(self._open(_DATA))
+        linux.drop_clean_pages(self._data.fd)  # An earlier process may have been told of one.
         self._journal = durable.Descriptor(self._open(_JOURNAL))
 
     def journalled(self, packets: int) -> Ranges:

@@ -5,6 +5,7 @@ is made a second time, for a sink that lags, must come out the same.
 """
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Protocol
@@ -26,6 +27,7 @@ from xfer.source.originals import Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
+_KERNEL_TICK_NS = 10_000_000
 
 
 class HasChanged(XferError):
@@ -150,6 +152,7 @@ class Bundle:
         name_bytes = sum(len(original.path) for original in self._originals)
         writer = Writer(header, self._size, len(self._originals), name_bytes)
         contents = Contents("")
+        _outwait_tick(max((o.status.st_ctime_ns for o in self._originals), default=0))
         for original in self._originals:
             try:
                 entry = _entry(header, original)
@@ -202,6 +205,7 @@ class Cutter:
 
     def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
         if self._whole is None:
+            _outwait_tick(self._original.status.st_ctime_ns)
             self._is_settled = _is_settled(self._original, utc_us)
             self._whole = header.digests().new()
         while self._pieces.count < number:  # No sink needs these, but the file's digest does.
@@ -292,10 +296,17 @@ def _read_anew(
         raise HasChanged
     original = original.with_status(status)
     entry = _entry(header, original)
+    _outwait_tick(status.st_ctime_ns)
     after, entry.attributes = _read(original, payload, 0)
     if fingerprint(after) != fingerprint(status):
         raise HasChanged
     return original, entry
+
+
+def _outwait_tick(ctime_ns: int) -> None:
+    """A write in the same tick as the last moves no time, so it must not come after our read."""
+    if 0 < (left_ns := ctime_ns + _KERNEL_TICK_NS - time.time_ns()) <= _KERNEL_TICK_NS:
+        time.sleep(left_ns / 1e9)
 
 
 def _is_settled(original: Original, utc_us: int) -> bool:
