@@ -124,7 +124,7 @@ class Carrying:
         older_events, loads = yield from self._result(self._survey)
         host.hold_questions(True)  # Their answer is on this very disk.
         bus.link_up(self.link, self.peer)
-        newest = max(filter(None, loads), key=lambda load: load.loaded_us, default=None)
+        newest = loads[0] or loads[1]  # Not by time: a restored node may now hold less.
         bus.on_message(self.link, wire.encode(newest.have if newest else Have([])))
         yield from self._unload_events()
         yield from self._unload_packets()
@@ -150,10 +150,10 @@ class Carrying:
         self._end()
 
     def _survey(self) -> tuple[list[Path], list[Load | None]]:
-        """In a worker. The far end's newest note is kept, for disks that come back blank."""
+        """In a worker. The far end's last note is kept, for disks that come back blank."""
         files = (self._in.note, self._remembered)
         new, old = (disk.read_load(file, self._key, self._home.name) for file in files)
-        if new and not (old and old.loaded_us > new.loaded_us):
+        if new:
             durable.make_directories(self._remembered.parent)
             durable.write_file(self._remembered, self._in.note.read_bytes())
         return self._out.event_files(), [new, old]

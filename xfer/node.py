@@ -101,8 +101,13 @@ class Node:
         self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
         if self._disks:
             raise XferError("another disk is being served. Run this again when that is done.")
+        # A load must count as later than all that are on their way, whatever the clock has done.
+        sent = (
+            each for known in self._keeper.ledger.shipments.values() for each in known.sent.values()
+        )
+        loaded_us = max([self._clock.utc_us, *(each.loaded_us + 1 for each in sent)])
         self._disks[link] = Carrying(
-            link, self, self._home, peer, key, directory, self._clock.utc_us, report
+            link, self, self._home, peer, key, directory, loaded_us, report
         )
         self.origin.hint(None)
         return self._disks[link]

@@ -231,3 +231,18 @@ def test_f17_two_copies_of_a_home_watch_at_once_and_say_so(site):
     assert sorted(site.held("archive/in").values()) == sorted([*sent.values(), theirs])
     wait_until(lambda: "a copy of summit" in site.said("summit") + site.said("twin"))
     assert len(site.events("restated", "archive")) < 12
+
+
+def test_f15_a_standing_sink_believes_the_disk_of_an_origin_whose_clock_is_behind(site):
+    site = site("ship-with-disk")
+    site.edit("summit", 'address = "127.0.0.1:7001"', "")
+    (site.root / "disk").mkdir()
+    back_up(site)
+    site.start("archive")
+    sent = put(site, ["a"])
+    carry(site, "summit", "archive", "summit", "archive")
+    restore(site, -1)
+    sent |= put(site, ["b"])
+    for _ in range(4):
+        carry(site, "summit", "archive")
+    assert site.held("archive/in") == sent and not site.files("summit/out")
