@@ -16,6 +16,7 @@ from xfer.ranges import Ranges
 
 Names = tuple[str, ...]
 Holders = dict[str, Ranges]
+UNLINK = b"unlink"
 
 
 class Event(Struct, frozen=True):
@@ -89,6 +90,7 @@ class Planned(OfOrigin, frozen=True):
     watch: bytes = b""
     growing: bool = False
     stays: bool = False  # Its originals are never freed.
+    beside: bool = False  # It makes up for one sink what a shipment that is still open did not.
     directory_mode: str = "777"
     into_depth: int = 0
     inboxes: Names = ()  # The markers of the inboxes that the originals lie in.
@@ -134,12 +136,25 @@ class Asked(OfOrigin, frozen=True):
     sink: str
     serial: int
     packets: Ranges
+    # All its files, if the origin cannot send them again. The sink must then give its last word.
+    withdrawn: Ranges = field(default_factory=Ranges)
+
+    def refusal(self) -> "Receipt":
+        """The sink's last word on what is withdrawn, unless it has delivered it."""
+        return Receipt(self.shipment, "", b"", "", refused=self.withdrawn)
 
     def answer(self, held: Ranges, unloaded: Names) -> "Holds":
         """The sink's."""
         return Holds(
             self.shipment, self.sink, self.serial, held, self.packets - held, unloaded=unloaded
         )
+
+
+class Answered(OfOrigin, frozen=True):
+    """These sinks are done with it, some without every file, while others have yet to answer."""
+
+    sinks: Names
+    holders: Holders = field(default_factory=dict)
 
 
 class Satisfied(OfOrigin, frozen=True):
@@ -156,6 +171,10 @@ class Released(OfOrigin, frozen=True):
     skipped: Names = ()
     held_before: Names = ()
     satisfied_us: int = 0
+    fate: bytes = b""  # Of those to delete: `unlink`, or the directory to move them to.
+
+    def move_to(self) -> bytes:
+        return b"" if self.fate == UNLINK else self.fate
 
 
 class Kept(OfOrigin, frozen=True):

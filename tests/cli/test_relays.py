@@ -373,6 +373,28 @@ def test_f21_a_late_attempt_on_another_route_changes_nothing(site, finishes):
     delivered_once(site, "archive", sent)
 
 
+def test_a_file_arrives_once_though_another_of_its_packet_has_changed(site):
+    site = site("two-sinks")
+    site.edit("base", 'name = "base"', 'name = "base"\nspool = "memory"')
+    receipts = site.proxy("base", 7002)
+    receipts.hold(DOWN, 100_000)
+    steady = site.put("summit/out/steady", 100_000)
+    site.put("summit/out/rewritten", b"old")
+    site.start("archive", "base")
+    site.await_said("base", "archive: linked")
+    site.start("summit")
+    site.await_files("archive/in", 2)
+    (site.root / "archive/in/steady").unlink()  # A consumer takes it.
+    site.put("summit/out/rewritten", b"new")
+    site.start("mirror")  # The packet cannot be made again for it.
+    site.await_files("mirror/in", 2)
+    assert any("withdrawn" in event for event in site.events("asked"))
+    receipts.release()
+    site.await_freed()
+    assert site.held("mirror/in") == {"steady": steady, "rewritten": b"new"}
+    assert site.held("archive/in") == {"rewritten": b"new", "rewritten.~1~": b"old"}
+
+
 def test_a_cut_inside_a_packet_loses_only_what_was_in_flight(site):
     site = site("single-hop")
     proxy = site.proxy("summit", 7001, bytes_per_s=2e6)

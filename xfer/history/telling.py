@@ -71,6 +71,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.File(kind=kind, size=size, digest=digest):
             algorithm = plan.algorithm if plan else "digest"
             return f"read and packed the {kind}: {format_size(size)}, {algorithm} {digest}"
+        case ev.Asked(sink=sink, withdrawn=withdrawn) if withdrawn:
+            return f"could not make its packet again, and asked {sink} whether it had arrived"
         case ev.Asked(sink=sink):
             return f"asked {sink} what it holds"
         case (
@@ -110,6 +112,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             where = show(os.path.join(inbox, history.path))
             did = "already held these bytes" if index in had else "delivered it"
             return f"{did} as {where}, synced it, and signed a receipt"
+        case ev.Receipt(inbox=b""):
+            return "had not received it, and will take it only from another shipment"
         case ev.Released(cancelled=reason) if reason:
             return f"cancelled the shipment: {reason}"
         case ev.Released(delete=delete, skipped=skipped):
@@ -137,7 +141,8 @@ def _state(history: History) -> str:
         if episode is last or (version and _digest(episode) == version):
             for step in episode.steps:
                 if isinstance(step.event, ev.Receipt):
-                    holders[step.node] = episode.index not in step.event.refused
+                    is_held = episode.index not in step.event.refused
+                    holders[step.node] = is_held or holders.get(step.node, False)
                 elif isinstance(step.event, ev.Released):  # Its receipts may have been pruned.
                     held = step.event.holders.items()
                     holders |= {sink: True for sink, files in held if episode.index in files}

@@ -42,7 +42,7 @@ def copy(kept: Path, database: sqlite3.Connection, *tables: str) -> None:
     """Make the tables equal to the twin's, within the caller's transaction."""
     with explained(kept), closing(connect(kept, "", "FULL")) as twin:
         present = {name for (name,) in twin.execute("SELECT name FROM sqlite_master")}
-        for table in present.intersection(tables):
+        for table in (table for table in tables if table in present):
             rows = twin.execute(f"SELECT * FROM {table}")
             database.execute(f"DELETE FROM {table}")
             marks = ",".join("?" * len(rows.description))

@@ -30,7 +30,7 @@ class OpenShipment(Struct):
     packed: Packed | None = None
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
     satisfied_us: int = 0
-    deleting: Ranges | None = None  # Released here, and its originals not yet dealt with.
+    deleting: Released | None = None  # Released here, and its originals not yet dealt with.
 
     def holders(self) -> dict[str, Ranges]:
         """The files that each sink has confirmed."""
@@ -161,7 +161,7 @@ class Ledger(Struct):
             case Receipt():
                 shipment.receipts.setdefault(author, event)
             case Released() if event.delete and is_own:
-                shipment.deleting = event.delete
+                shipment.deleting = event
             case Released() | events.Deleted():
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment

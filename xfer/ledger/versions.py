@@ -24,6 +24,15 @@ CREATE TABLE IF NOT EXISTS versions (
     source BLOB PRIMARY KEY, status TEXT, digest TEXT, holders TEXT, held_us INTEGER,
     state TEXT, algorithm TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
+-- Sinks that are done with a version's open shipment and lack it, and what is making that up.
+CREATE TABLE IF NOT EXISTS owed (
+    source BLOB, sink TEXT, shipment TEXT, n INTEGER, PRIMARY KEY (source, sink)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS owed_by_shipment ON owed (shipment);
+CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON versions
+    BEGIN DELETE FROM owed WHERE source = old.source; END;
+CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
+    BEGIN DELETE FROM owed WHERE source = old.source; END;
+CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
 CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
 CREATE TABLE IF NOT EXISTS pruned (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
@@ -33,6 +42,13 @@ _SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON C
     held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
     algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
+_OF_SHIPMENT = f"SELECT n, source, holders, held_us FROM versions WHERE {_OPEN}"
+_OF_BESIDE = """SELECT owed.n, source, holders, held_us FROM owed JOIN versions USING (source)
+    WHERE owed.shipment = ?"""
+_MADE_UP = "UPDATE owed SET shipment = ?, n = ? WHERE source = ? AND sink = ?"
+_CHANGED = """DELETE FROM versions WHERE source = :source
+    AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
+_TABLES = ("versions", "owed", "besides", "plans", "positions")
 _CHUNK = 500
 _FILE = "versions.1.db"
 
@@ -45,6 +61,9 @@ class Version(Struct, gc=False):
     held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
+    # If some sinks did not take it while others have yet to answer: those, each with whether a
+    # shipment of its own is under way or has arrived.
+    owed: dict[str, bool] | None = None
 
 
 class Versions:
@@ -66,7 +85,7 @@ class Versions:
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         with database.explained(self._file), self._db:
             if self._has_missed_pruned(synced):
-                database.copy(self._log.kept / _FILE, self._db, "versions", "plans", "positions")
+                database.copy(self._log.kept / _FILE, self._db, *_TABLES)
             self._read(synced, lambda: False)
 
     def stand_in_for(self, synced: dict[Chain, Position], ends: dict[Chain, Position]) -> None:
@@ -85,8 +104,12 @@ class Versions:
         with database.explained(self._file):
             for start in range(0, len(sources), _CHUNK):
                 part = sources[start : start + _CHUNK]
-                query = f"SELECT * FROM versions WHERE source IN ({','.join('?' * len(part))})"
-                found |= {row[0]: Version(*row[:7]) for row in self._db.execute(query, part)}
+                among = f"WHERE source IN ({','.join('?' * len(part))})"
+                rows = self._db.execute(f"SELECT * FROM versions {among}", part)
+                found |= {row[0]: Version(*row[:7]) for row in rows}
+                for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
+                    version = found[source]
+                    version.owed = (version.owed or {}) | {sink: name != ""}
         return found
 
     def restate(self, source: bytes, status: str) -> None:
@@ -143,11 +166,17 @@ class Versions:
     def _fold(self, batch: Batch, plans: dict[str, str]) -> None:
         run = self._db.execute
         is_of_a_watch = bool(plans) or b" watch=" in batch.text
+        besides = dict(run("SELECT * FROM besides").fetchall()) if plans else {}
         for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
                     plans[name] = event.algorithm
                     run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
+                    if event.beside:
+                        besides[name] = event.to[0]
+                        run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
+                case events.File(shipment=name) if name in besides:
+                    run(_MADE_UP, (name, event.index, event.source, besides[name]))
                 case events.File(shipment=name) if name in plans:
                     run(
                         _SHIPPED,
@@ -159,9 +188,22 @@ class Versions:
                         (status, name, event.index),
                     )
                 case events.Changed(source=source):
-                    run("DELETE FROM versions WHERE source = ? AND state != 'open'", (source,))
+                    run(_CHANGED, {"source": source})
+                case events.Answered(shipment=name) if name in plans:
+                    for source, holders in self._add_holders(_OF_SHIPMENT, event, time):
+                        owed = [(source, sink) for sink in event.sinks if sink not in holders]
+                        self._db.executemany(
+                            "INSERT OR IGNORE INTO owed VALUES (?, ?, '', 0)", owed
+                        )
+                case events.Released(shipment=name) if name in besides:
+                    sink = besides.pop(name)
+                    for source, holders in self._add_holders(_OF_BESIDE, event, time):
+                        if sink not in holders:
+                            run(_MADE_UP, ("", 0, source, sink))
+                    run("DELETE FROM besides WHERE shipment = ?", (name,))
+                    self._close(name, "closed", plans)
                 case events.Released(shipment=name) if name in plans:
-                    self._on_released(event, time)
+                    self._add_holders(_OF_SHIPMENT, event, time)
                     if not event.delete:
                         self._close(name, "closed", plans)
                 case events.Deleted(shipment=name) if name in plans:
@@ -170,19 +212,24 @@ class Versions:
                     self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
                     self._close(name, "put back" if event.interrupted else "closed", plans)
 
-    def _on_released(self, event: events.Released, time: str) -> None:
-        now_us = event.satisfied_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
-        rows = self._db.execute(
-            f"SELECT n, source, held_us FROM versions WHERE {_OPEN}", (event.shipment,)
-        )
-        changes = []
-        for index, source, held_us in rows.fetchall():
-            holders = [sink for sink, files in event.holders.items() if index in files]
-            has_grown = not held_us or bool(set(holders) - set(event.held_before))
-            changes.append((",".join(holders), now_us if has_grown else held_us, source))
+    def _add_holders(
+        self, query: str, event: events.Released | events.Answered, time: str
+    ) -> list[tuple[bytes, list[str]]]:
+        """Returns each file of the shipment with all that hold it now."""
+        now_us, before = int(datetime.datetime.fromisoformat(time).timestamp() * 1e6), set[str]()
+        if isinstance(event, events.Released):
+            now_us, before = event.satisfied_us or now_us, set(event.held_before)
+        held, changes = [], []
+        for index, source, text, held_us in self._db.execute(query, (event.shipment,)).fetchall():
+            known = text.split(",") if text else []
+            new = [s for s, files in event.holders.items() if index in files and s not in known]
+            has_grown = not held_us or not before.issuperset(new)
+            held.append((source, known + new))
+            changes.append((",".join(known + new), now_us if has_grown else held_us, source))
         self._db.executemany(
             "UPDATE versions SET holders = ?, held_us = ? WHERE source = ?", changes
         )
+        return held
 
     def _close(self, shipment: str, state: str, plans: dict[str, str]) -> None:
         del plans[shipment]

@@ -256,6 +256,9 @@ class Sink:
             self._emit(Post(shipment.topic, [asked.answer(asked.packets, self._ledger.unloaded())]))
         elif stage in self._busy:
             self._wait(shipment.topic, name, XferError("an earlier attempt is being cleared up"))
+        elif asked.withdrawn:
+            self._discard(stage)
+            self._say_and_rest(shipment, [asked.refusal()])
         elif shipment.plan.packets > 1 and (collector := self._collector(shipment)):
             collector.on_asked(asked, self._ledger.unloaded())
         else:

@@ -9,7 +9,7 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
 
@@ -18,9 +18,9 @@ from msgspec import Struct
 from bus.names import id_of
 from xfer import durable, linux
 from xfer.errors import XferError, cause, show
-from xfer.events import Deleted, File, Kept
+from xfer.events import Deleted, File, Kept, Released
 from xfer.packet.digests import Algorithm
-from xfer.paths import fingerprint, is_private, lies_in, status_text
+from xfer.paths import fingerprint, is_private, lies_in, status_from, status_text
 from xfer.source import moving
 from xfer.source.originals import Original, Reading
 
@@ -99,8 +99,12 @@ class Freer:
                 freed.kept.extend(Kept(shipment, i, source, cause(error)) for i, source in sources)
         # Or a power cut could bring back a private name that the log calls deleted.
         for barrier in barriers.values():
-            with suppress(OSError):
+            try:
                 durable.Barrier.wait(barrier)
+            except OSError:  # The fault may lie in anybody's data on that disk.
+                for parent in {os.path.dirname(r.original.source) for r in readings.values()}:
+                    with suppress(OSError):
+                        durable.sync_path(parent)
         return freed
 
     def _free_one(
@@ -180,19 +184,40 @@ class Freer:
         time.sleep(max(0.0, _QUIET_S - quiet_s))
 
 
-def put_back(files: Iterable[File]) -> list[Kept]:
+def put_back(files: Iterable[File], released: Released, algorithm: Algorithm) -> list[Kept]:
     """After a crash: give their names back to the originals that were about to be unlinked."""
     stuck = []
     for file in files:
         parent, name = os.path.split(file.source)
         private = private_name(file.shipment, file.index)
+        target = os.path.join(released.move_to(), file.path) if released.move_to() else b""
         try:
-            if os.path.lexists(os.path.join(parent, private)):
-                with durable.opened(parent, durable.DIRECTORY) as directory:
+            if not os.path.lexists(os.path.join(parent, private)):
+                continue
+            if target:
+                moving.clear_up(private, target)
+            with durable.opened(parent, durable.DIRECTORY) as directory:
+                try:
                     _put_back(directory, private, name)
+                except XferError:  # The name is taken, but if this is what was released it may go.
+                    if not (released.fate and _is_as_logged(directory, private, file, algorithm)):
+                        raise
+                    _dispose(directory, private, target, status_from(file.status), lambda: None)
+                    durable.sync(directory)
         except (OSError, XferError) as error:
             stuck.append(Kept(file.shipment, file.index, file.source, cause(error)))
     return stuck
+
+
+def _is_as_logged(directory: int, private: bytes, file: File, algorithm: Algorithm) -> bool:
+    if file.kind != "file":
+        return False
+    with durable.opened(private, durable.READ, dir_fd=directory) as fd:
+        return (
+            linux.watch_for_writers(fd) is not False
+            and fingerprint(os.fstat(fd))[:3] == fingerprint(status_from(file.status))[:3]
+            and algorithm.of_file(fd, 0, file.size) == bytes.fromhex(file.digest)
+        )
 
 
 def _delete_symlink(
@@ -230,13 +255,19 @@ def _delete(
     durable.take_away(directory, name, private)
     try:
         check()
-        if target:
-            moving.move(directory, private, target, read, check)
-        else:
-            os.unlink(private, dir_fd=directory)
+        _dispose(directory, private, target, read, check)
     except (OSError, _Differs):
         _put_back(directory, private, name)
         raise
+
+
+def _dispose(
+    directory: int, private: bytes, target: bytes, read: os.stat_result, check: Callable[[], None]
+) -> None:
+    if target:
+        moving.move(directory, private, target, read, check)
+    else:
+        os.unlink(private, dir_fd=directory)
 
 
 def _stays(directory: Original) -> bool:
@@ -248,12 +279,9 @@ def _put_back(directory: int, private: bytes, name: bytes) -> None:
     try:
         durable.rename_new(directory, private, directory, name)
     except FileExistsError:
-        taken = os.lstat(name, dir_fd=directory)
-        if not os.path.samestat(taken, os.lstat(private, dir_fd=directory)):
-            raise XferError(
-                f"a new file took its name, so the old one is kept as {show(private)}"
-            ) from None
-        os.unlink(private, dir_fd=directory)  # Putting it back was itself cut short.
+        raise XferError(
+            f"a new file took its name, so the old one is kept as {show(private)}"
+        ) from None
     durable.sync(directory)
 
 

@@ -14,6 +14,7 @@ from xfer.errors import cause, show
 from xfer.events import Deleted, Kept, Planned, Released
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.keeper import Keeper
+from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, status_from
 from xfer.source import freeing, recall
 
@@ -63,7 +64,8 @@ class Leftovers:
         plan = shipment.plan
         try:
             if shipment.deleting is not None:
-                return freeing.put_back(recall.files(self._log, shipment))
+                files = recall.files(self._log, shipment)
+                return freeing.put_back(files, shipment.deleting, ALGORITHMS[plan.algorithm])
             if plan.watch or not plan.source:
                 return bool(plan.watch and (shipment.packed or plan.source))
             return fingerprint(os.lstat(plan.source)) == fingerprint(status_from(plan.status))

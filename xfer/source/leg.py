@@ -26,6 +26,7 @@ class Leg:
         self.gone = Ranges()  # At the sink, or on the way there.
         self.vias: set[str] = set()
         self.loaded_us = 0
+        self.withdrawn = Ranges()  # Its files, once its packets cannot be made again.
         self.unlogged = 0  # Packets gone since the last `sent` event.
         self.is_gated = self.is_paused = self.is_listed = False
         self.ask_at_s: float | None = None
@@ -65,6 +66,20 @@ class Leg:
         due_s = now_s + min(self._patience_s, _LONGEST_PAUSE_S)
         self.is_paused, self.ask_at_s = True, min(self.ask_at_s or due_s, due_s)
 
+    def withdraw(self, files: int) -> None:
+        """The sink may have all that it needs already. Only it can say."""
+        self.withdrawn, self.todo, self.out = Ranges.below(files), Ranges(), {}
+        self.gone, self.is_paused, self.decide_at_s = Ranges.below(self._packets), False, None
+        self._decided = self._question.serial if self._question else self._decided
+
+    def is_turned_down(self, node: str, holds: Holds, now_s: float) -> bool:
+        """For a withdrawn leg. A sink of an older release says what it lacks, and no more."""
+        if node != self.sink or holds.serial <= self._decided:
+            return False
+        self.is_paused = False
+        self._await_receipt(now_s)
+        return bool(holds.lacks)
+
     def disturbed(self, now_s: float, by_relay: bool = False) -> None:
         if self.gone or self.is_paused:
             self.ask_at_s = now_s
@@ -81,7 +96,7 @@ class Leg:
     def ask(self, shipment: str, utc_us: int) -> Asked:
         serial = max(utc_us, self._question.serial + 1 if self._question else 0)
         # What leaves after the question cannot be missed in its answers.
-        self._question = Asked(shipment, self.sink, serial, self.gone.copy())
+        self._question = Asked(shipment, self.sink, serial, self.gone.copy(), self.withdrawn)
         self._patience_s = min(2 * self._patience_s, _LONGEST_PATIENCE_S)
         self.ask_at_s = None
         return self._question
@@ -104,7 +119,8 @@ class Leg:
         if of_sink:
             serial, lost = of_sink.serial, of_sink.lacks
         elif question and any(a.serial == question.serial for a in self._answers.values()):
-            serial, lost = question.serial, question.packets
+            # Relays never saw what went straight to the sink, or went there as child packets.
+            serial, lost = question.serial, question.packets if self._is_relayed() else Ranges()
         else:
             return
         answers = {node: a for node, a in self._answers.items() if a.serial >= serial}
@@ -127,6 +143,9 @@ class Leg:
     def lose(self, numbers: Ranges) -> None:
         self.todo |= numbers & self.gone
         self.gone -= numbers
+
+    def _is_relayed(self) -> bool:
+        return self.vias != {self.sink}
 
     def _await_receipt(self, now_s: float) -> None:
         if not (self.todo or self.out or self.is_paused):

@@ -34,6 +34,7 @@ class Need(Struct, frozen=True):
     stays: bool = False  # Whatever the watch does after a release.
     is_due: bool = False  # Free it as soon as the rule and the grace allow.
     satisfied_us: int = 0
+    beside: bool = False  # Its shipment is still open, for other sinks.
     algorithm: str = ""  # That of the receipts in hand, if there are any.
 
 
@@ -162,7 +163,7 @@ class Looker:
         if version is None or not (is_directory or self._is_same(original, version, frees)):
             was_touched = version is not None and _is_only_touched(original, version)
             return Need(watch.to, (), was_touched, growing, stays, is_due)
-        if version.state == "open":
+        if version.state == "open" and not version.owed:
             return None
         held_by = tuple(sink for sink in watch.to if sink in version.holders.split(","))
         lacking = tuple(sink for sink in watch.to if sink not in held_by)
@@ -174,18 +175,23 @@ class Looker:
         is_skipped = satisfied_us and (is_short or utc_us >= satisfied_us + watch.grace_s * 1e6)
         if not is_due and (is_skipped or not lacking):
             return None
-        if held_by and not is_directory:
+        if is_skipped:  # It may have a receipt on its way, and must not get the file again.
+            lacking = ()
+        owed = version.owed or {}
+        is_beside = version.state == "open" or any(owed.get(sink) for sink in lacking)
+        if is_beside and not is_skipped:
+            lacking = tuple(sink for sink in lacking if owed.get(sink) is False)[:1]
+            if not lacking:
+                return None
+            need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)
+        else:
+            algorithm = version.algorithm if held_by else ""
+            need = Need(
+                lacking, held_by, False, growing, stays, is_due, satisfied_us, False, algorithm
+            )
+        if need.algorithm and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)
-        return Need(
-            lacking,
-            held_by,
-            False,
-            growing,
-            stays,
-            is_due,
-            satisfied_us,
-            version.algorithm if held_by else "",
-        )
+        return need
 
     def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031

@@ -33,6 +33,12 @@ def move(
                 durable.sync(there)
 
 
+def clear_up(private: bytes, target: bytes) -> None:
+    """Remove what a crash left of a copy to another file system."""
+    with suppress(OSError):
+        os.unlink(os.path.join(os.path.dirname(target), private))
+
+
 def _copy(directory: int, private: bytes, there: int, name: bytes, read: os.stat_result) -> None:
     """To another file system. It shows there only when whole and synced."""
     try:

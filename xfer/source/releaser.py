@@ -10,7 +10,17 @@ from functools import partial
 from bus.clock import Clock
 from xfer.actions import Emit, Lane, Post, Work
 from xfer.errors import cause
-from xfer.events import Changed, Deleted, Event, Failed, Receipt, Released, Satisfied
+from xfer.events import (
+    UNLINK,
+    Answered,
+    Changed,
+    Deleted,
+    Event,
+    Failed,
+    Receipt,
+    Released,
+    Satisfied,
+)
 from xfer.packet.digests import ALGORITHMS
 from xfer.ranges import Ranges
 from xfer.source.freeing import Freed, Freer
@@ -39,26 +49,40 @@ class Releaser:
     def on_receipt(self, shipment: Shipment, sink: str, receipt: Receipt) -> None:
         shipment.on_receipt(sink, receipt)
         observer, confirmed = shipment.order.observer, shipment.confirmed[sink]
+        is_withdrawn = bool(shipment.legs[sink].withdrawn) and not receipt.digest
 
         def report(originals: list[Original]) -> None:
             every = Ranges.below(len(originals))
             sent = [originals[index] for index in every & confirmed - receipt.had]
             had = [originals[index] for index in every & confirmed & receipt.had]
             observer.delivered(sink, sent, had)
-            for index in every - confirmed:
+            for index in () if is_withdrawn else every - confirmed:
                 reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
                 observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
 
         observer.progressed(sink, 0)
         self._with_originals(shipment, report)
+        self.do_without(shipment, sink)
+
+    def do_without(self, shipment: Shipment, sink: str) -> None:
+        """The sink is done with it, whatever it has confirmed."""
         self._end_leg(shipment, sink)
         self.review(shipment)
+
+    def ship_anew(self, shipment: Shipment, sink: str) -> None:
+        """The sink will never take it, because of its id."""
+        if shipment.order.plan.watch and shipment.packed:
+            self.do_without(shipment, sink)
+        else:
+            self._with_originals(shipment, shipment.outcome.spare.extend)
+            self.close(shipment, f"{sink} does not know it, as after a restore")
 
     def review(self, shipment: Shipment) -> None:
         order = shipment.order
         if shipment.is_closed:
             return
         if shipment.legs:
+            self._log_answers(shipment)
             self._watch_grace(shipment)
         elif not shipment.given_up:
             (self.close if order.plan.to else self._close_when_read)(shipment)
@@ -80,7 +104,7 @@ class Releaser:
             for shipment in [s for s in self._in_grace if self._is_grace_over(s)]:
                 self._close_when_read(shipment)
 
-    def void(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
+    def report_unmade(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
         """A packet cannot be made, or not as it was before."""
         order = shipment.order
 
@@ -96,7 +120,6 @@ class Releaser:
             self._emit(Post(order.topic, said))
 
         self._with_originals(shipment, report)
-        self.close(shipment, reason)
 
     def close(self, shipment: Shipment, cancelled: str = "") -> None:
         if shipment.is_closed:
@@ -109,28 +132,23 @@ class Releaser:
         if not shipment.name:
             self._finish(shipment)
             return
-        delete, shipment.move_to = Ranges(), order.release.move_to
+        delete = Ranges()
         if order.release.delete and not cancelled:
-            delete = (
-                shipment.satisfied() if self._is_grace_over(shipment) else shipment.held_by_all()
-            )
-        holders = {sink: held for sink, held in shipment.holders().items() if held}
-        self._emit(
-            Post(
-                order.topic,
-                [
-                    Released(
-                        shipment.name,
-                        delete,
-                        cancelled,
-                        holders,
-                        skipped,
-                        order.plan.held_by,
-                        order.satisfied_us,
-                    )
-                ],
-            )
+            is_over = self._is_grace_over(shipment)
+            delete = shipment.satisfied() if is_over else shipment.held_by_all()
+            left_out = set(order.release.sinks) - {*order.plan.to, *order.plan.held_by}
+            skipped += tuple(sorted(left_out)) if delete else ()
+        released = Released(
+            shipment.name,
+            delete,
+            cancelled,
+            shipment.holders(),
+            skipped,
+            order.plan.held_by,
+            order.satisfied_us,
+            (order.release.move_to or UNLINK) if delete else b"",
         )
+        self._emit(Post(order.topic, [released]))
 
     def on_released(self, shipment: Shipment, released: Released) -> None:
         order, outcome, source = shipment.order, shipment.outcome, shipment.readings
@@ -139,7 +157,7 @@ class Releaser:
         def free() -> tuple[dict[int, Reading], Freed]:
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
-            algorithm, move_to = ALGORITHMS[order.plan.algorithm], shipment.move_to
+            algorithm, move_to = ALGORITHMS[order.plan.algorithm], released.move_to()
             return readings, self._freer.free(shipment.name, algorithm, readings, move_to, covered)
 
         def freed(result: tuple[dict[int, Reading], Freed]) -> None:
@@ -168,6 +186,16 @@ class Releaser:
         elif not shipment.is_being_read:
             shipment.is_being_read = True
             self._read(shipment)
+
+    def _log_answers(self, shipment: Shipment) -> None:
+        """So that a watch sends again what a sink did not take, and waits for no other sink."""
+        plan = shipment.order.plan
+        done = tuple(sink for sink in plan.to if sink not in shipment.legs)
+        if plan.watch and done != shipment.said_done and shipment.leaves_out(done):
+            shipment.said_done = done
+            self._emit(
+                Post(shipment.order.topic, [Answered(shipment.name, done, shipment.holders())])
+            )
 
     def _watch_grace(self, shipment: Shipment) -> None:
         order = shipment.order

@@ -81,7 +81,7 @@ class Shipment:
         self.readings: list[Reading] | Callable[[], list[Reading]] = []
         self.outcome = Outcome()
         self.is_closed = self.is_hurried = self.is_being_read = self.has_said_satisfied = False
-        self.move_to = b""  # Fixed at its release, whatever a reload does after that.
+        self.said_done: tuple[str, ...] = ()
         self.given_up: list[str] = []
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
@@ -98,7 +98,12 @@ class Shipment:
         self.confirmed[sink] = self._every() - receipt.refused if is_right else Ranges()
 
     def holders(self) -> dict[str, Ranges]:
-        return dict.fromkeys(self.order.plan.held_by, self._every()) | self.confirmed
+        held = dict.fromkeys(self.order.plan.held_by, self._every()) | self.confirmed
+        return {sink: files for sink, files in held.items() if files}
+
+    def leaves_out(self, sinks: tuple[str, ...]) -> bool:
+        """Whether any of them has not confirmed every file."""
+        return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)
 
     def held_by_all(self) -> Ranges:
         files, holders = self._every(), self.holders()

@@ -18,7 +18,6 @@ from bus.keys import SecretKey
 from bus.names import Ids
 from xfer import events
 from xfer.actions import Emit, Passed, Post, Work
-from xfer.errors import cause
 from xfer.events import Changed, Packed, Sent
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
@@ -26,7 +25,7 @@ from xfer.packet.manifest import header_of
 from xfer.source import recall
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
-from xfer.source.originals import Reading, advice
+from xfer.source.originals import advice
 from xfer.source.packing import HasChanged, Made
 from xfer.source.releaser import Releaser
 from xfer.source.shipment import Observer, Order, Shipment
@@ -232,7 +231,7 @@ class Shipper:
             self._on_logged(shipment)
         elif isinstance(event, events.Unknown) and not shipment.is_closed:
             if fact.author in shipment.legs:
-                self._ship_anew(shipment, f"{fact.author} does not know it, as after a restore")
+                self._releaser.ship_anew(shipment, fact.author)
             else:  # A relay has missed the plan. Its word must not have anything delivered twice.
                 self._emit(Post(shipment.order.topic, [shipment.order.plan]))
         elif not isinstance(event, events.OfOrigin) and (leg := shipment.legs.get(sink)):
@@ -242,6 +241,11 @@ class Shipper:
     def _on_answer(self, shipment: Shipment, leg: Leg, author: str, event: events.Event) -> None:
         order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
         match event:
+            case events.Holds() if leg.withdrawn:
+                if leg.is_turned_down(author, event, now_s):
+                    self._releaser.do_without(shipment, sink)
+            case events.Lacks() | events.Rechecked() if leg.withdrawn:
+                self._ask(shipment, leg)
             case events.Holds():
                 if spared := leg.on_holds(author, event, now_s):
                     order.observer.progressed(sink, sum(map(order.cargo.payload_bytes, spared)))
@@ -267,23 +271,6 @@ class Shipper:
                 order.observer.displaced(sink, event)
             case events.Receipt():
                 self._releaser.on_receipt(shipment, sink, event)
-
-    def _ship_anew(self, shipment: Shipment, reason: str) -> None:
-        readings, order = shipment.readings, shipment.order
-
-        def hand_back(read: list[Reading]) -> None:
-            shipment.outcome.spare += [reading.original for reading in read]
-
-        def failed(error: Exception) -> None:
-            order.observer.failed(events.Failed(b"", shipment.name.encode(), cause(error)))
-
-        if shipment.packed is None:
-            shipment.outcome.spare += order.cargo.originals()
-        elif isinstance(readings, list):
-            hand_back(readings)
-        else:
-            self._emit(Work("free", readings, hand_back, failed))
-        self._releaser.close(shipment, reason)
 
     def _add(self, order: Order) -> Shipment:
         shipment = self._shipments[order] = Shipment(order, next(self._serials))
@@ -374,7 +361,7 @@ class Shipper:
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
-            self._releaser.void(shipment, isinstance(made, HasChanged), advice(made))
+            self._on_unmade(shipment, takers, made)
             return
         order, contents = shipment.order, made.contents
         if contents and shipment.packed is None:
@@ -392,10 +379,25 @@ class Shipper:
                 return
         self._emit(Post(order.topic, then=partial(self._enqueue, shipment, takers, made)))
 
+    def _on_unmade(
+        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], error: Exception
+    ) -> None:
+        """A watch ships each version once, so it cancels nothing that a sink may be delivering."""
+        legs = _still_waiting(shipment, takers)
+        if not (shipment.order.plan.watch and shipment.packed):
+            self._releaser.report_unmade(shipment, isinstance(error, HasChanged), advice(error))
+            self._releaser.close(shipment, advice(error))
+        elif legs:
+            self._releaser.report_unmade(shipment, isinstance(error, HasChanged), advice(error))
+            for leg in legs:
+                self._clear_queue(shipment, leg)
+                leg.withdraw(shipment.packed.files)
+                self._ask(shipment, leg)
+
     def _enqueue(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
     ) -> None:
-        live = [leg for leg, out in takers if leg.sink in shipment.legs and leg.out is out]
+        live = _still_waiting(shipment, takers)
         if full := [leg.sink for leg in live if not (leg.is_hollow or made.is_hole)]:
             self._queues.add(made.header, full, made.jar)
         if hollow := [leg.sink for leg in live if leg.sink not in full]:
@@ -412,15 +414,21 @@ class Shipper:
         self._releaser.review(shipment)
 
     def _end_leg(self, shipment: Shipment, sink: str) -> None:
-        state, order = self._sinks[sink], shipment.order
-        state.ahead_bytes[order.plan.priority] -= sum(shipment.legs.pop(sink).out.values())
-        del state.legs[shipment]
+        self._clear_queue(shipment, shipment.legs.pop(sink))
+        del self._sinks[sink].legs[shipment]
+        shipment.order.client.answered(shipment.order, sink, bool(shipment.confirmed.get(sink)))
+
+    def _clear_queue(self, shipment: Shipment, leg: Leg) -> None:
+        self._sinks[leg.sink].ahead_bytes[shipment.order.plan.priority] -= sum(leg.out.values())
         if shipment.name:
-            self._queues.release(f"{shipment.name}/{sink}")
-        order.client.answered(order, sink, bool(shipment.confirmed.get(sink)))
+            self._queues.release(f"{shipment.name}/{leg.sink}")
 
     def _forget(self, shipment: Shipment) -> None:
         self._planned.pop(shipment.name, None)
         del self._shipments[shipment.order]
         self._in_memory.discard(shipment)
         self._unread.discard(shipment)
+
+
+def _still_waiting(shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]]) -> list[Leg]:
+    return [leg for leg, out in takers if leg.sink in shipment.legs and leg.out is out]

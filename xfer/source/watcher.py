@@ -232,7 +232,7 @@ class Watcher:
         default_s = _REMOTE_SETTLE_S if seen.is_remote else _SETTLE_S
         settle_s = default_s if self.watch.settle_s is None else self.watch.settle_s
         for original, need in seen.wanted:
-            wait_s = 0 if need.held_by else settle_s
+            wait_s = 0 if need.held_by or need.beside else settle_s
             if need.growing:
                 wait_s = max(0, self._growing.get(original.source, (0.0,))[0] - now_s)
             self._settling.add(original, need, now_s, wait_s)
@@ -279,6 +279,7 @@ class Watcher:
                 watch=self._identity,
                 growing=need.growing,
                 stays=need.stays,
+                beside=need.beside,
             )
             order = self._order(
                 plan, packing.cargo(together, need.growing), len(together), need.is_due

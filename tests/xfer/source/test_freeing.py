@@ -7,8 +7,9 @@ import pytest
 
 from tests.support import pack, shipment, write
 from xfer import durable, linux
-from xfer.events import File
+from xfer.events import UNLINK, File, Released
 from xfer.packet.digests import XXH3
+from xfer.paths import status_text
 from xfer.source import freeing
 
 
@@ -75,14 +76,39 @@ def test_a_writer_that_comes_at_the_last_moment_saves_the_file(file, monkeypatch
     assert free(made).changed and file.read_bytes() == b"read"
 
 
-@pytest.mark.parametrize("is_taken", [False, True])
-def test_after_a_crash_a_file_is_put_back_without_overwriting(file, is_taken):
+@pytest.fixture
+def crashed(file):
+    """Leaves the file under its private name. Returns that, and what recovers from it."""
+    status, digest = status_text(file.stat()), XXH3.of(b"read").hex()
+    logged = File(shipment(), 7, b"a", bytes(file), "file", 4, digest, status)
     private = file.rename(file.with_name(freeing.private_name(shipment(), 7).decode()))
-    if is_taken:
-        write(file, b"newer")
-    stuck = freeing.put_back([File(shipment(), 7, b"a", bytes(file), "file", 4, "", "")])
-    assert file.read_bytes() == (b"newer" if is_taken else b"read")
-    assert private.exists() == bool(stuck) == is_taken
+    return private, lambda fate: freeing.put_back([logged], Released(shipment(), fate=fate), XXH3)
+
+
+def test_after_a_crash_a_file_is_put_back(file, crashed):
+    private, recover = crashed
+    assert not recover(UNLINK)
+    assert file.read_bytes() == b"read" and not private.exists()
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_released_file_whose_name_is_taken_meanwhile_is_freed(file, crashed, tmp_path, moves):
+    private, recover = crashed
+    write(file, b"newer")
+    assert not recover(bytes(tmp_path / "sent") if moves else UNLINK)
+    assert file.read_bytes() == b"newer" and not private.exists()
+    assert [moved.read_bytes() for moved in tmp_path.glob("sent/*")] == [b"read"] * moves
+
+
+@pytest.mark.parametrize(("content", "fate"), [(b"READ", UNLINK), (b"read", b"")])
+def test_it_stays_if_it_differs_or_the_log_does_not_say_where_it_goes(file, crashed, content, fate):
+    private, recover = crashed
+    before = private.stat()
+    private.write_bytes(content)
+    os.utime(private, ns=(0, before.st_mtime_ns))
+    write(file, b"newer")
+    assert "a new file took its name" in recover(fate)[0].reason
+    assert (file.read_bytes(), private.read_bytes()) == (b"newer", content)
 
 
 def test_where_writers_cannot_be_seen_one_that_is_at_work_has_time_to_show(file, monkeypatch):
