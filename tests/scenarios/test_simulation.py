@@ -1,25 +1,38 @@
+"""Each runs in a process of its own, because a simulation stands in for the whole kernel."""
+
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from scenarios.simulation import simulate
-from xfer.source import freeing
+from scenarios.simulation.bugs import BUGS
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_promises_hold_through_cuts_kills_and_rewrites(seed):
-    simulate(seed)
+def simulate(*arguments, passes=True):
+    command = [sys.executable, "-m", "scenarios.simulation", "--jobs=1", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert (result.returncode, result.stderr) == (not passes, ""), result.stdout + result.stderr
+    return result.stdout
 
 
-def test_a_seed_replays_exactly():
-    histories = [(simulate(seed), simulate(seed)) for seed in range(4)]
-    assert all(first == second for first, second in histories)
-    assert any(first for first, _ in histories)
+@pytest.mark.parametrize("first", range(0, 300, 30))
+def test_the_promises_hold(first):
+    assert "30 runs kept every promise" in simulate(first, first + 29)
 
 
-def test_it_catches_an_origin_that_deletes_without_looking(monkeypatch):
-    def blindly(self, directory, name, *_):
-        freeing.os.unlink(name, dir_fd=directory)
+@pytest.mark.parametrize("fault", ["power_loss", "kill", "failed_sync", "full_disk"])
+def test_f14_no_crash_point_loses_or_doubles_a_file(fault):
+    assert "freed: 0" not in simulate(1, "--nodes=2", "--every-point", f"--fault={fault}")
 
-    monkeypatch.setattr(freeing.Freer, "_delete_file", blindly)
-    with pytest.raises(AssertionError, match="is lost"):
-        for seed in range(200):
-            simulate(seed)
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_deliberate_bug_is_caught(bug):
+    assert simulate(0, 1000, f"--bug={bug}").startswith("Caught by seed")
+
+
+def test_a_failing_seed_replays_exactly():
+    bug = ("--bug=no-intent", "--nodes=4", "--fault=kill", "--fault=power_loss", "--fault=stall")
+    seed, verdict = simulate(5, 1000, *bug).removeprefix("Caught by seed ").split(": ", 1)
+    first, second = (simulate(seed, *bug, passes=False) for _ in range(2))
+    assert first == second and first.endswith(verdict) and " FAULT " in first

@@ -1,0 +1,93 @@
+"""Run the seeds from FIRST to LAST, and name each that fails. With FIRST alone, tell its story."""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import click
+
+from scenarios.simulation import seeds
+from scenarios.simulation.bugs import BUGS
+from scenarios.simulation.faults import KINDS
+from scenarios.simulation.seeds import Outcome, Setup
+
+
+@click.command(help=__doc__)
+@click.argument("first", type=int)
+@click.argument("last", type=int, required=False)
+@click.option("--nodes", type=click.IntRange(2, 12), help="Networks of only this size.")
+@click.option("--fault", "faults", type=click.Choice(KINDS), multiple=True, help="Only these.")
+@click.option("--every-point", is_flag=True, help="Each --fault alone, before each call in turn.")
+@click.option("--bug", type=click.Choice(list(BUGS)), help="Run until this bug is caught.")
+@click.option("--keep", type=Path, help="Copy the files of one seed's machines here.")
+@click.option("--jobs", default=os.cpu_count(), help="Processes to use.")
+def main(
+    first: int,
+    last: int | None,
+    nodes: int | None,
+    faults: tuple[str, ...],
+    every_point: bool,
+    bug: str | None,
+    keep: Path | None,
+    jobs: int,
+) -> None:
+    if bug:
+        nodes, faults = nodes or BUGS[bug].nodes, faults or BUGS[bug].faults
+    if every_point and not (nodes and faults):
+        raise click.UsageError("--every-point needs --nodes and --fault.")
+    numbers = range(first, (first if last is None else last) + 1)
+    setups = [Setup(n, nodes or 0, faults, bug or "", keeps_files=bool(keep)) for n in numbers]
+    if every_point:
+        is_good = _sum_up(each for setup in setups for each in seeds.run_at_every_point(setup))
+    elif last is None:
+        is_good = _tell(seeds.run(setups[0]), keep)
+    elif bug:
+        is_good = _catch(BUGS[bug].verdict, map(seeds.run, setups))
+    else:
+        with ProcessPoolExecutor(jobs) as pool:
+            is_good = _sum_up(pool.map(seeds.run, setups))
+    sys.exit(not is_good)
+
+
+def _tell(outcome: Outcome, keep: Path | None) -> bool:
+    for path, data in outcome.files.items():
+        file = Path(keep or ".", path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+    click.echo("\n".join([*outcome.story, outcome.failure or "Every promise was kept."]))
+    return not outcome.failure
+
+
+def _catch(verdict: str, outcomes: Iterable[Outcome]) -> bool:
+    caught = next((each for each in outcomes if re.search(verdict, each.failure)), None)
+    click.echo(f"Caught by {_describe(caught)}" if caught else "It was not caught.")
+    return caught is not None
+
+
+def _sum_up(outcomes: Iterable[Outcome]) -> bool:
+    tally: Counter[str] = Counter()
+    kept = broken = 0
+    for outcome in outcomes:
+        tally += outcome.tally
+        kept, broken = kept + (not outcome.failure), broken + bool(outcome.failure)
+        if outcome.failure:
+            click.echo(_describe(outcome))
+    click.echo(", ".join(f"{kind}: {count:,}" for kind, count in sorted(tally.items())))
+    click.echo(f"{kept:,} runs kept every promise, and {broken:,} did not.")
+    return kept > 0 and not broken
+
+
+def _describe(outcome: Outcome) -> str:
+    setup = outcome.setup
+    point = " ({} at node {}, call {})".format(*setup.faults, *setup.point) if setup.point else ""
+    return f"seed {setup.seed}{point}: {outcome.failure.splitlines()[-1]}"
+
+
+if __name__ == "__main__":
+    if os.environ.get("PYTHONHASHSEED") != "0":  # Or sets of names would iterate in another order.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+    main()

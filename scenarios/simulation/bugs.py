@@ -1,0 +1,147 @@
+"""Deliberate bugs, each of which the simulation must catch. They show that it can fail.
+
+A bug is an edit to the text of a shipped module. If that text has gone, applying it raises.
+"""
+
+from importlib import import_module
+from inspect import getsource
+from textwrap import dedent
+from typing import Any
+
+from msgspec import Struct
+
+from scenarios.simulation.standins import Patch
+
+
+class Bug(Struct, frozen=True):
+    function: str  # `module:Class.method` or `module:function`.
+    right: str
+    wrong: str
+    verdict: str  # What the oracle must say.
+    # Where to look, which only makes the search short.
+    faults: tuple[str, ...] = ("kill",)
+    nodes: int = 2
+
+    def patch(self) -> Patch:
+        module_name, _, path = self.function.partition(":")
+        module = import_module(module_name)
+        *above, name = path.split(".")
+        owner = getattr(module, above[0]) if above else module
+        source = getsource(getattr(owner, name))
+        assert self.right in source, f"{self.function} no longer holds {self.right!r}"
+        made: dict[str, Any] = {}
+        exec(dedent(source.replace(self.right, self.wrong)), vars(module), made)
+        return owner, name, made[name]
+
+
+BUGS = {
+    "no-data-sync": Bug(
+        "xfer.sink.commit:commit",
+        "Barrier.wait(*(on_stage for _, on_stage in written))",
+        "pass",
+        "before it is synced",
+    ),
+    "no-directory-sync": Bug(
+        "xfer.sink.commit:_publish", "Barrier.wait(barrier)", "pass", "is lost"
+    ),
+    "no-intent": Bug(
+        "xfer.sink.commit:commit",
+        "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
+        "pass",
+        "delivered twice",
+    ),
+    "failed-sync-ignored": Bug(
+        "xfer.durable:sync",
+        "os.fsync(fd)",
+        "with suppress(OSError): os.fsync(fd)",
+        "before it is synced|is lost",
+        ("failed_write_back",),
+    ),
+    "log-not-synced": Bug(
+        "xfer.ledger.logfiles:LogFiles._write",
+        "durable.sync(fd)",
+        "pass",
+        "delivered twice|no end in sight|the log does not tell",
+        ("power_loss",),
+    ),
+    "acknowledgement-as-receipt": Bug(
+        "xfer.source.shipper:Shipper.on_passed",
+        "        self._update(shipment, leg)",
+        "        if shipment.packed and not (leg.todo or leg.out):\n"
+        "            receipt = events.Receipt(shipment.name, shipment.packed.digest, b'', '')\n"
+        "            self._releaser.on_receipt(shipment, leg.sink, receipt)",
+        "is lost",
+    ),
+    "one-sink-is-enough": Bug(
+        "xfer.source.shipment:Shipment.satisfied",
+        "rule.holds({sink for sink, held in holders.items() if index in held})",
+        "True",
+        "is lost",
+        ("partition",),
+        4,
+    ),
+    "no-second-check": Bug(
+        "xfer.source.freeing:_delete", "        check()\n", "", "is lost|in use"
+    ),
+    "no-check-of-ctime-or-bytes": Bug(
+        "xfer.source.freeing:Freer._delete_file",
+        "if not is_same or fingerprint",
+        "if False and fingerprint",
+        "is lost",
+    ),
+    "not-put-back": Bug(
+        "xfer.source.freeing:put_back", "for file in files:", "for file in ():", "is not freed"
+    ),
+    "payload-not-verified": Bug(
+        "xfer.packet.jar:Packet.verify",
+        "digest_of(payload) != entry.digest",
+        "False",
+        "content that it never had",
+        ("flipped_bit", "flipped_bit", "partition"),
+        3,
+    ),
+    "staged-pieces-trusted": Bug(
+        "xfer.sink.assembly:Assembly.recheck",
+        "digest and RECORD.pack(offset, length, digest) == record",
+        "True",
+        "content that it never had",
+        ("failed_write_back",),
+    ),
+    "other-content-overwritten": Bug(
+        "xfer.sink.publishing:Publisher._resolve", "extends or is_same_name", "True", "destroyed"
+    ),
+    "late-version-wins": Bug(
+        "xfer.sink.publishing:Publisher._resolve",
+        "if is_late:",
+        "if False:",
+        "has displaced",
+        ("stall",),
+        4,
+    ),
+    "own-receipt-forgotten": Bug(
+        "xfer.sink.sink:Sink._awaited",
+        " and self._name not in shipment.receipts",
+        "",
+        "delivered twice",
+        ("duplicate", "partition"),
+        3,
+    ),
+    "nothing-sent-again": Bug(
+        "xfer.source.leg:Leg.decide", "self.lose(lost)", "pass", "has not reached", ("wipe",), 3
+    ),
+    "queue-not-freed": Bug(
+        "xfer.spool.queues:Queues.release",
+        "self._holdings.release(name)",
+        "()",
+        "still (keeps|holds)",
+        ("partition",),
+        4,
+    ),
+    "everybody-hears": Bug(
+        "xfer.route.audience:Audience.reaches",
+        "return node in self._carriers",
+        "return True or node in self._carriers",
+        "has no part",
+        nodes=6,
+    ),
+}

@@ -1,0 +1,198 @@
+"""One node's machine: its process, the workers that it waits for, and the ways that it dies."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any, Protocol
+
+from bus import wire
+from bus.clock import Clock
+from bus.link import session
+from bus.link.session import ControlArrived, Down, PacketArrived, Transmit
+from scenarios.simulation.kernel import Host, Kernel, Killed, Process
+from scenarios.simulation.volume import Change, Inode
+from xfer.actions import Arrived, Report, Work, ignore
+from xfer.errors import EXPECTED
+from xfer.home import Home
+from xfer.ledger.keeper import Keeper
+from xfer.node import Node
+from xfer.route.router import Label
+from xfer.runtime.station import Station
+
+HOME = Path("/home")
+_WRITE_THREADS = 3
+
+
+class Surroundings(Protocol):
+    kernel: Kernel
+    random: Random
+
+    def on_effect(self, machine: "Machine", effect: Transmit | Down) -> None: ...
+
+    def on_call(self, machine: "Machine", inode: Inode) -> None: ...
+
+    def on_change(self, machine: "Machine", change: Change) -> None: ...
+
+    def on_death(self, machine: "Machine", lost_power: bool) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+
+class Loop:
+    """What a station needs of its loop. The machine and the wires do the rest."""
+
+    def __init__(self, home: Home, on_report: object) -> None:
+        self.clock, self.sockets = Clock(), self
+        set_clock(self.clock)
+        self.keeper = Keeper(home)
+        self.node = Node(home, self.keeper, self.clock, Random(os.urandom(8)))
+
+    def listen(self, *_: object) -> None: ...
+
+    def dial(self, *_: object) -> None: ...
+
+
+def set_clock(clock: Clock) -> None:
+    clock.now_s, clock.utc_us = time.monotonic(), time.time_ns() // 1000
+
+
+class Machine:
+    def __init__(self, host: Host, world: Surroundings) -> None:
+        self.name, self.host, self._world = host.name, host, world
+        self.station: Station | None = None
+        self.process = Process(host)
+        self.changes = 0  # Calls that could change a disk, over all its runs.
+        self.trap: tuple[int, Callable[[], None]] | None = None  # Springs at that count.
+        self.tasks: deque[Callable[[], None]] = deque()  # For the cores' thread.
+        self.arrived: list[PacketArrived | ControlArrived] = []
+        self._lanes: dict[str, deque[Work[Any]]] = {}
+        self._working: list[str] = []
+
+    def start(self) -> None:
+        self.process = process = Process(self.host)
+        process.before = self._before
+        process.after = lambda change: self._world.on_change(self, change)
+
+        def run() -> None:
+            try:
+                home = Home(HOME)
+                station = Station(home, self.report)
+                station.apply(home.config, True, True, home.config.listen)
+            except EXPECTED as error:
+                self._world.say(f"{self.name} cannot start: {error}")
+                self.kill()
+            else:
+                self.station = None if process.is_dead else station
+                station.node.links.route = partial(self._route, station.node.links.route)  # type: ignore[method-assign]
+
+        self._as_process(run)
+        self.act(lambda _: None)
+
+    def kill(self, lose_power: bool = False) -> None:
+        self._world.kernel.kill(self.process)
+        self.station, self._lanes, self.trap = None, {}, None
+        self.tasks.clear()
+        for volume in (self.host.volume, *self.host.mounts.values()) if lose_power else ():
+            volume.lose_power(self._world.random)
+        self._world.on_death(self, lose_power)
+
+    def act(self, call: Callable[[Station], object]) -> None:
+        """On the cores' thread, if the node runs."""
+        station = self.station
+
+        def run() -> None:
+            assert station is not None
+            set_clock(station.loop.clock)
+            call(station)
+            while effects := station.node.drain():
+                for effect in effects:
+                    if isinstance(effect, Work):
+                        self._lanes.setdefault(effect.lane, deque()).append(effect)
+                    elif isinstance(effect, Report):
+                        self.report(effect)
+                    elif self.station:
+                        self._world.on_effect(self, effect)
+
+        if station:
+            self._as_process(run)
+
+    def report(self, report: Report) -> None:
+        if report.kind != "status":
+            self._world.say(f"{self.name} says: {report.text}")
+
+    def arrive_again(self, old: PacketArrived | ControlArrived) -> None:
+        """As if by another route, or from a disk that has lain in a drawer."""
+
+        def repeat(station: Station) -> None:
+            node = station.node
+            if isinstance(old, PacketArrived):
+                label: Label = wire.decode(old.label, Label)
+                node.emit(Arrived(old.data, label.came_by, label.sinks, ignore))
+            elif old.link in node.links.sessions:
+                node.emit(old)
+
+        self.act(repeat)
+
+    def is_busy(self) -> bool:
+        return bool(self._lanes or self.tasks)
+
+    def step(self) -> None:
+        if self._lanes and not (self.tasks and self._world.random.random() < 0.5):
+            self._work(self._world.random.choice(list(self._lanes)))
+            if self._world.random.random() < 0.2:
+                return
+        self.act(self._run_tasks)
+
+    def _route(self, route: Callable[[session.Action], None], action: session.Action) -> None:
+        is_of_the_bus = isinstance(action, ControlArrived) and not action.label
+        if isinstance(action, PacketArrived | ControlArrived) and (
+            is_of_the_bus or isinstance(action, PacketArrived)
+        ):
+            self.arrived.append(action)
+        route(action)
+
+    def _run_tasks(self, _: Station) -> None:
+        while self.tasks:
+            self.tasks.popleft()()
+
+    def _work(self, lane: str) -> None:
+        queue, process = self._lanes[lane], self.process
+        place = self._world.random.randrange(
+            min(len(queue), _WRITE_THREADS if lane == "write" else 1)
+        )
+        work = queue[place]
+        del queue[place]
+        if not queue:
+            del self._lanes[lane]
+        self._working.append(lane)
+        with self._world.kernel.running(process):
+            then = work.perform()
+        self._working.pop()
+        if not process.is_dead:
+            self.tasks.append(then)
+
+    def _as_process(self, call: Callable[[], None]) -> None:
+        process = self.process
+        try:
+            with self._world.kernel.running(process):
+                call()
+        except Killed:
+            assert process.is_dead
+
+    def _before(self, is_change: bool, inode: Inode | None) -> None:
+        """Between any two of its calls, a worker may be overtaken by another, or by a fault."""
+        world = self._world
+        self.changes += is_change
+        if self.trap and self.changes >= self.trap[0]:
+            spring, self.trap = self.trap[1], None
+            spring()
+        elif self._lanes and len(self._working) == 1 and world.random.random() < 0.02:
+            lane = world.random.choice(list(self._lanes))
+            if lane not in self._working and not world.kernel.locks_held:
+                self._work(lane)
+        if inode and not inode.is_directory and not self.process.is_dead:
+            world.on_call(self, inode)

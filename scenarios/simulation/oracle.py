@@ -1,0 +1,217 @@
+"""Judges the promises. It knows what producers wrote and consumers took, and looks at the disks.
+
+It imports nothing of xfer, and believes nothing that a node says.
+"""
+
+import hashlib
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable
+
+import xxhash
+
+from scenarios.simulation.kernel import Host
+from scenarios.simulation.layout import INBOX, OUT, Flow
+from scenarios.simulation.volume import Change, Inode
+
+_IN, _OUT = f"{INBOX}/".encode(), f"{OUT}/".encode()
+_ASIDE = re.compile(rb"\.~\d+~$")
+_DIGESTS: dict[str, Callable[[bytes], str]] = {
+    "xxh3": xxhash.xxh3_128_hexdigest,
+    "sha256": lambda data: hashlib.sha256(data).hexdigest(),
+    "md5": lambda data: hashlib.md5(data).hexdigest(),
+}
+
+
+class Broken(AssertionError):
+    """A promise was not kept."""
+
+
+class History:
+    """Every state that one path of an origin has had, oldest first."""
+
+    def __init__(self, flow: Flow, path: bytes) -> None:
+        self.flow, self.path = flow, path
+        self.states: list[bytes] = []
+        self.freed: list[bytes] = []
+        self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
+        self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
+
+    def name(self, content: bytes) -> str:
+        return f"{self.path.decode()} (state {self.states.index(content)})"
+
+
+class Oracle:
+    def __init__(self, flows: dict[str, Flow], hosts: dict[str, Host]) -> None:
+        self._flows, self._hosts = flows, hosts
+        self.histories: dict[bytes, History] = {}
+        self.originals: dict[Inode, History] = {}
+        self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
+
+    # What people did
+
+    def wrote(self, flow: Flow, path: bytes, inode: Inode, content: bytes) -> None:
+        history = self.histories.setdefault(path, History(flow, path))
+        history.states.append(content)
+        self.originals[inode] = history
+        if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
+            self.excuse_repeats(flow.origin)
+
+    def took(self, sink: str, path: bytes, content: bytes) -> None:
+        if history := self._check_whole(sink, path, content):
+            history.taken[sink, content] += 1
+
+    def excuse_repeats(self, origin: str | None = None) -> None:
+        """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
+        for history in self.histories.values():
+            if origin in (None, history.flow.origin):
+                history.excused.update(history.states)
+
+    # Safety, at every change that a node makes
+
+    def on_change(self, node: str, change: Change) -> None:
+        old, new = change.paths()
+        if change.inode.is_directory:
+            return
+        if change.replaced and (new.startswith(_OUT) or _shows(new)):
+            self._fail(f"{node} overwrote {new.decode()}")
+        if old.startswith(_OUT) and not new.startswith(_OUT) and not self._is_out(change.inode):
+            self._on_freed(change.inode)
+        if _shows(old) and not new and not change.inode.links:
+            self._check_superseded(node, old[len(_IN) :], change.inode.data)
+        if _shows(new) and not _shows(old) and not _is_a_second_name(change):
+            self._on_shown(node, new[len(_IN) :], change.inode)
+
+    def after_power_loss(self, node: str) -> None:
+        for path, content in self._shown(node).items():
+            self._check_whole(node, path, content)
+        self._check_nothing_lost()
+
+    # The end
+
+    def owed_by(self, origin: str, without: str = "") -> str:
+        """What that origin has yet to do, if anything. One sink may be left out."""
+        flow, present = self._flows[origin], dict(self._hosts[origin].volume.root.walk(b"/"))
+        for history in (h for h in self.histories.values() if h.flow is flow):
+            newest = history.states[-1]
+            if newest in history.freed:  # Judged then. Under a weak rule it may skip a sink.
+                continue
+            for sink in flow.sinks:
+                if sink != without and not self._holds(sink, history, newest):
+                    return f"{history.name(newest)} has not reached {sink}"
+        for path, inode in present.items() if flow.frees and without not in flow.sinks else ():
+            if path.startswith(_OUT) and not inode.is_directory:
+                return f"{path.decode()} is not freed"
+        return ""
+
+    def unfinished(self, without: str = "") -> str:
+        for origin in self._flows:
+            if owed := self.owed_by(origin, without):
+                return owed
+        for node, host in () if without else self._hosts.items():
+            for path, _ in host.volume.root.walk(b"/"):
+                if re.match(rb"/home/queue/.*/|/in/\.xfer/.*/|/(out|sent)/.*\.xfer", path):
+                    return f"{node} still keeps {path.decode()}"
+        return ""
+
+    def check_the_end(self, forgetful: set[str]) -> None:
+        """The logs of forgetful origins are not expected to be whole."""
+        self._check_nothing_lost()
+        for history in self.histories.values():
+            flow, newest = history.flow, history.states[-1]
+            for sink in flow.sinks:
+                shown = self._shown(sink)
+                is_set_aside = newest in (c for p, c in shown.items() if p.startswith(history.path))
+                if is_set_aside and shown.get(history.path, newest) != newest:
+                    self._fail(f"at {sink}, an older state has displaced {history.name(newest)}")
+            if flow.origin not in forgetful:
+                self._check_explained(history)
+        for node, host in self._hosts.items():
+            for path, _ in host.volume.root.walk(b"/"):
+                match = re.fullmatch(rb"/home/log/(\w+)\+[^/]*", path)
+                flow_heard = self._flows.get(match[1].decode()) if match else None
+                if flow_heard and node not in flow_heard.nodes:
+                    self._fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
+
+    def _is_out(self, inode: Inode) -> bool:
+        """Whether it has another name there, as between a link and an unlink."""
+        files = inode.volume.root.walk(b"/")
+        return any(other is inode and path.startswith(_OUT) for path, other in files)
+
+    def _on_freed(self, inode: Inode) -> None:
+        history = self.originals[inode]
+        if not history.flow.frees or inode.writers:
+            self._fail(f"{history.name(inode.data)} was freed, though it was to be kept or in use")
+        history.freed.append(inode.data)
+        self._check_held(history, inode.data)
+
+    def _on_shown(self, sink: str, path: bytes, inode: Inode) -> None:
+        history, content = self._check_whole(sink, path, inode.data), inode.data
+        if history is None:
+            return
+        if inode.stored != content:
+            self._fail(f"{history.name(content)} shows at {sink} before it is synced")
+        shown = self._shown(sink)
+        copies = sum(c == content and _ASIDE.sub(b"", p) == history.path for p, c in shown.items())
+        if copies + history.taken[sink, content] > 1 + history.excused[content]:
+            self._fail(f"{history.name(content)} was delivered twice to {sink}")
+
+    def _check_whole(self, sink: str, path: bytes, content: bytes) -> History | None:
+        history = self.histories.get(_ASIDE.sub(b"", path))
+        if history and content in history.states and sink in history.flow.sinks:
+            return history
+        self._fail(f"{path.decode()} shows at {sink} with content that it never had")
+        return None
+
+    def _check_superseded(self, sink: str, path: bytes, content: bytes) -> None:
+        history = self.histories[_ASIDE.sub(b"", path)]
+        copies = [*self._shown(sink).values(), *(c for at, c in history.taken if at == sink)]
+        if not any(copy.startswith(content) for copy in copies):
+            self._fail(f"{sink} destroyed {history.name(content)}")
+        self._check_nothing_lost()
+
+    def _check_nothing_lost(self) -> None:
+        for history in self.histories.values():
+            for content in history.freed:
+                self._check_held(history, content)
+
+    def _check_held(self, history: History, content: bytes) -> None:
+        holders = {sink for sink in history.flow.sinks if self._holds(sink, history, content)}
+        if not any(enough <= holders for enough in history.flow.enough):
+            self._fail(
+                f"{history.name(content)} is lost: it is freed, and safe at {sorted(holders)}"
+            )
+
+    def _check_explained(self, history: History) -> None:
+        files = self._hosts[history.flow.origin].volume.root.walk(b"/")
+        log = b"".join(inode.data for path, inode in files if path.endswith(b".log"))
+        for content in () if b" pruned " in log else history.freed:
+            digest = _DIGESTS[history.flow.digest](content).encode()
+            if not re.search(rb" path=%b .* digest=%b " % (re.escape(history.path), digest), log):
+                self._fail(f"the log does not tell of {history.name(content)}")
+
+    def _holds(self, sink: str, history: History, content: bytes) -> bool:
+        """Whether those bytes would outlast a power loss now, if only as the start of more."""
+        directory, name = posixpath.split(_IN + history.path)
+        lasting = self._hosts[sink].volume.lasting(directory)
+        copies = [data for other, data in lasting.items() if _ASIDE.sub(b"", other) == name]
+        copies += [data for where, data in history.taken if where == sink]
+        return any(copy.startswith(content) for copy in copies)
+
+    def _shown(self, sink: str) -> dict[bytes, bytes]:
+        inbox = self._hosts[sink].volume.root.entries.get(INBOX[1:].encode())
+        files = inbox.walk() if inbox else ()
+        return {p: inode.data for p, inode in files if _shows(_IN + p) and not inode.is_directory}
+
+    def _fail(self, reason: str) -> None:
+        self.verdict = self.verdict or Broken(reason)
+
+
+def _is_a_second_name(change: Change) -> bool:
+    place = change.before[1]
+    return not change.old and place is not None and _shows(place[0].path() + b"/")
+
+
+def _shows(path: bytes) -> bool:
+    return path.startswith(_IN) and not path.startswith(_IN + b".xfer")

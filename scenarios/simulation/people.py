@@ -1,0 +1,186 @@
+"""Those who use the network: producers, consumers, whoever runs `send`, and couriers."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from scenarios.simulation.kernel import Kernel, Process
+from scenarios.simulation.layout import INBOX, OUT, Flow
+from scenarios.simulation.machine import Machine
+from scenarios.simulation.oracle import Oracle
+from scenarios.simulation.volume import Inode, Volume
+from xfer.errors import EXPECTED
+from xfer.runtime import tasks
+from xfer.runtime.station import Station
+from xfer.source.job import Job
+
+PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
+_DISK = b"disk"
+
+
+@contextmanager
+def by_hand(kernel: Kernel, machine: Machine) -> Iterator[None]:
+    """Faults are for xfer to meet. What people do succeeds."""
+    host, volume = machine.host, machine.host.volume
+    before = host.fails_next_sync, volume.free_bytes
+    host.fails_next_sync = False
+    volume.make_room()
+    with kernel.running(Process(host)):
+        yield
+    host.fails_next_sync, volume.free_bytes = before
+
+
+def _sync_up_from(kernel: Kernel, path: Path) -> None:
+    for inode in (kernel.find(each) for each in (path, *path.parents) if each.exists()):
+        inode.write_back()
+        inode.volume.sync_directory(inode)
+
+
+class Producer:
+    """Whatever it has written is synced at once, so only xfer can lose it."""
+
+    def __init__(self, flow: Flow, machine: Machine, kernel: Kernel, oracle: Oracle) -> None:
+        self._flow, self._machine, self._kernel, self._oracle = flow, machine, kernel, oracle
+        self._random = kernel.random
+        self._paths: list[str] = []
+        self._unfinished: dict[str, int] = {}
+        self._serial = 0
+        self._has_events = self._random.random() < 0.8
+
+    def add(self) -> None:
+        directory = self._random.choice(["", "", "a/", "a/b/"])
+        self._paths.append(f"{self._flow.origin}/{directory}{len(self._paths):02}.dat")
+        self.rewrite(self._paths[-1])
+
+    def rewrite(self, path: str | None = None) -> None:
+        path, random = path or self._random.choice(self._paths), self._random
+        file = Path(OUT, path)
+        with by_hand(self._kernel, self._machine):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if path in self._unfinished:
+                self._write(path, fd := self._unfinished.pop(path), self._content(), is_more=True)
+            elif file.exists() and (way := random.choice(["", "over", "on"])):
+                status, fd = file.stat(), os.open(file, os.O_WRONLY)
+                size = status.st_size if way == "over" else None
+                self._write(path, fd, self._content(size), is_more=way == "on")
+                if way == "over" and random.random() < 0.5:
+                    os.utime(fd, ns=(0, status.st_mtime_ns))
+            else:
+                fd = os.open("/draft", os.O_WRONLY | os.O_CREAT)
+                self._write(path, fd, self._content())
+                os.rename("/draft", file)
+                if random.random() < 0.1:
+                    self._unfinished[path] = fd
+            _sync_up_from(self._kernel, file)
+            if path not in self._unfinished:
+                os.close(fd)
+        if self._has_events and (station := self._machine.station):
+            self._machine.tasks.append(partial(station.node.origin.hint, [bytes(file)]))
+
+    def finish(self) -> None:
+        for path in list(self._unfinished):
+            self.rewrite(path)
+
+    def _content(self, size: int | None = None) -> bytes:
+        """No two begin alike."""
+        random = self._random
+        self._serial += 1
+        large = random.randint(PIECE_BYTES + 1, 4 * PIECE_BYTES)
+        size = size or random.choice([12, 300, 300, 3000, PIECE_BYTES, large, large])
+        return b"%08d" % self._serial + random.randbytes(size - 8)
+
+    def _write(self, path: str, fd: int, data: bytes, is_more: bool = False) -> None:
+        inode = self._kernel.inode_of(fd)
+        os.pwrite(fd, data, len(inode.data) if is_more else 0)
+        inode.write_back()
+        self._oracle.wrote(self._flow, path.encode(), inode, inode.data)
+
+
+class Consumer:
+    def __init__(self, machine: Machine, kernel: Kernel, oracle: Oracle) -> None:
+        self._machine, self._kernel, self._oracle = machine, kernel, oracle
+
+    def take_all(self) -> None:
+        inbox = self._machine.host.volume.root.entries.get(INBOX[1:].encode())
+        for _, inode in list(inbox.walk() if inbox else ()):
+            self.take(inode)
+
+    def take(self, inode: Inode) -> None:
+        file = Path(os.fsdecode(inode.path()))
+        with by_hand(self._kernel, self._machine):
+            if file.is_relative_to(INBOX) and ".xfer" not in file.parts and file.is_file():
+                path = bytes(file.relative_to(INBOX))
+                self._oracle.took(self._machine.name, path, file.read_bytes())
+                file.unlink()
+                _sync_up_from(self._kernel, file)
+
+
+class Errand:
+    """A command that is run beside a node, and dies with it."""
+
+    def __init__(self, machine: Machine, request: tasks.Request) -> None:
+        self._machine, self._station = machine, machine.station
+        self._task: tasks.Task | None = None
+        machine.act(partial(self._begin, request))
+
+    def is_over(self) -> bool:
+        is_dead = self._machine.station is not self._station
+        return is_dead or self._task is None or self._task.progress.is_done
+
+    def abandon(self) -> None:
+        if self._task and not self.is_over():
+            self._machine.act(lambda _, abandon=self._task.abandon: abandon())  # type: ignore[misc]
+
+    def _begin(self, request: tasks.Request, station: Station) -> None:
+        try:
+            self._task = tasks.begin(station, request, self._machine.report)
+        except EXPECTED:
+            self._task = None
+
+
+class Sender:
+    """Runs `send` again whenever the last one is over."""
+
+    def __init__(self, flow: Flow, machine: Machine, oracle: Oracle, timeout_s: float) -> None:
+        self._flow, self._machine, self._oracle = flow, machine, oracle
+        self._timeout_s = timeout_s
+        self.errand: Errand | None = None
+
+    def go_on(self) -> None:
+        flow = self._flow
+        if self._machine.station and (self.errand is None or self.errand.is_over()):
+            self._oracle.excuse_repeats(flow.origin)
+            paths = (f"{OUT}/.".encode(),)
+            job = Job(
+                paths=paths,
+                move=flow.frees,
+                checksum=True,
+                algorithm=flow.digest,
+                timeout_s=self._timeout_s,
+            )
+            self.errand = Errand(self._machine, tasks.SendRequest(job, tuple(flow.sinks)))
+
+
+class Courier:
+    """Takes one disk to and fro."""
+
+    def __init__(self, ends: list[Machine], random: Random, new_disk: Callable[[], Volume]) -> None:
+        self._ends, self._random, self._new_disk = ends, random, new_disk
+        self._disk = new_disk()
+        self._errand: Errand | None = None
+
+    def lose_the_disk(self) -> None:
+        if self._errand is None:
+            self._disk = self._new_disk()
+
+    def go_on(self) -> None:
+        here, there = self._ends
+        if self._errand is None and here.station and _DISK not in here.host.mounts:
+            here.host.mounts[_DISK] = self._disk
+            self._errand = Errand(here, tasks.CarryRequest(b"/" + _DISK, there.name))
+        elif self._errand and self._errand.is_over():
+            here.host.mounts.pop(_DISK).lose_power(self._random)  # It is simply unplugged.
+            self._ends, self._errand = [there, here], None

@@ -1,0 +1,115 @@
+"""Run one seed, with the product's sizes scaled down so that a few small files meet every limit."""
+
+import gc
+import itertools
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from importlib import import_module
+from pkgutil import walk_packages
+from random import Random
+
+from msgspec import Struct, structs
+
+import xfer
+from bus import broadcast, keys, rules
+from scenarios.simulation import machine
+from scenarios.simulation.bugs import BUGS
+from scenarios.simulation.kernel import Kernel
+from scenarios.simulation.layout import Layout
+from scenarios.simulation.oracle import Broken
+from scenarios.simulation.people import PIECE_BYTES
+from scenarios.simulation.standins import Patch, patched, patches_for
+from scenarios.simulation.world import World
+from xfer import durable
+from xfer.ledger import keeper
+from xfer.runtime import station
+from xfer.sink import assembly
+from xfer.source import packing, shipper
+
+_verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
+
+
+class Setup(Struct, frozen=True):
+    seed: int
+    nodes: int = 0  # By default, the seed chooses this and the faults.
+    faults: tuple[str, ...] = ()
+    bug: str = ""
+    point: tuple[int, int] | None = None  # A node and one of its calls: the only fault is there.
+    keeps_files: bool = False
+
+
+class Outcome(Struct):
+    setup: Setup
+    failure: str  # Empty if every promise was kept.
+    story: list[str]
+    tally: Counter[str]
+    files: dict[str, bytes] = {}
+
+
+def run(setup: Setup) -> Outcome:
+    _load_everything()
+    kernel, failure = Kernel(random := Random(setup.seed)), None
+    bug = [BUGS[setup.bug].patch()] if setup.bug else []
+    gc.disable()  # It closes descriptors, at moments that depend on earlier seeds.
+    with patched([*patches_for(kernel), *_scaled_down(random), *bug]):
+        world = World(kernel, Layout(random, setup.nodes), setup.faults)
+        try:
+            if setup.point:
+                node, call = setup.point
+                world.run_with_one_fault(setup.faults[0], world.layout.names[node], call)
+            else:
+                world.run()
+        except Exception as error:
+            failure = error
+        for each in world.machines.values():
+            kernel.kill(each.process)
+    gc.enable()
+    outcome = Outcome(setup, str(failure or ""), world.story, world.tally)
+    if failure and not isinstance(failure, Broken):
+        outcome.failure = "".join(traceback.format_exception(failure)).strip()
+    freed = sum(len(history.freed) for history in world.oracle.histories.values())
+    world.tally.update(nodes=len(world.machines), seconds=int(world.now_s), freed=freed)
+    for name, each in world.machines.items() if setup.keeps_files else ():
+        files = each.host.volume.root.walk(f"{name}/".encode())
+        outcome.files |= {path.decode(): i.data for path, i in files if not i.is_directory}
+    return outcome
+
+
+def run_at_every_point(setup: Setup) -> Iterator[Outcome]:
+    """Once for each fault, each node, and each call of that node that changes a disk."""
+    for fault, node in itertools.product(setup.faults, range(setup.nodes)):
+        for call in itertools.count(1):
+            outcome = run(structs.replace(setup, faults=(fault,), point=(node, call)))
+            if not any(" FAULT " in line for line in outcome.story):
+                break
+            yield outcome
+
+
+def _scaled_down(random: Random) -> list[Patch]:
+    def sometimes(module: object, name: str, small: int) -> list[Patch]:
+        return [(module, name, small)] if random.random() < 0.4 else []
+
+    return [
+        (station, "Loop", machine.Loop),
+        (keys, "verify", _verify),
+        (durable.Barrier, "_all_held", weakref.WeakSet()),
+        (packing, "PAYLOAD_BYTES", PIECE_BYTES),
+        (assembly, "_LEAST_PIECE_BYTES", PIECE_BYTES),
+        *sometimes(shipper, "_AHEAD_BYTES", 3 << 20),
+        *sometimes(shipper, "FILES_IN_MEMORY", 2),
+        *sometimes(durable, "_FEW", 1),
+        *sometimes(broadcast, "STREAM_BYTES", 3000),
+        *sometimes(keeper, "_CHECKPOINT_EVERY_BYTES", 2000),
+    ]
+
+
+@cache
+def _load_everything() -> None:
+    """Whatever is loaded late would look for its files on a simulated disk."""
+    for module in walk_packages(xfer.__path__, "xfer."):
+        import_module(module.name)
+    rules.parse("a")
+    "".encode("utf-8-sig")

@@ -1,0 +1,234 @@
+"""One seed's run: a stormy time with faults and work, and then a calm in which all must finish."""
+
+import heapq
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bus import keys
+from bus.link.session import Down, Transmit
+from scenarios.simulation.faults import Faults
+from scenarios.simulation.kernel import Host, Kernel
+from scenarios.simulation.layout import OUT, Layout
+from scenarios.simulation.machine import HOME, Machine
+from scenarios.simulation.oracle import Broken, Oracle
+from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
+from scenarios.simulation.volume import Change, Inode, Volume
+from scenarios.simulation.wires import Wires
+from xfer.home import Home
+
+_PATIENCE_S = 2 * 3600
+_STEP_LIMIT = 60_000
+_LONGEST_TICK_S = 6.0  # Well short of the silence that ends a link.
+
+
+class World:
+    def __init__(self, kernel: Kernel, layout: Layout, faults: tuple[str, ...]) -> None:
+        self.kernel, self.layout, self.random = kernel, layout, kernel.random
+        self.story: list[str] = []
+        self.tally: Counter[str] = Counter()
+        self._devices, self._serials = itertools.count(1), itertools.count()
+        self._agenda: list[tuple[float, int, Callable[[], object]]] = []
+        hosts = {name: Host(name, next(self._devices), self.random) for name in layout.names}
+        self.machines = machines = {name: Machine(host, self) for name, host in hosts.items()}
+        self.oracle = oracle = Oracle(layout.flows, hosts)
+        self.wires = Wires([(machines[a], machines[b]) for a, b in layout.wires], self.random)
+        flows = layout.flows.items()
+        self.producers = {n: Producer(flow, machines[n], kernel, oracle) for n, flow in flows}
+        timeout_s = 600 if layout.disks else 60
+        self.senders = {
+            n: Sender(f, machines[n], oracle, timeout_s) for n, f in flows if not f.is_watched
+        }
+        self.consumers = {
+            name: Consumer(machines[name], kernel, oracle)
+            for name in layout.sinks
+            if self.random.random() < 0.6
+        }
+        self.couriers = [
+            Courier([machines[a], machines[b]], self.random, lambda: Volume(next(self._devices)))
+            for a, b in layout.disks
+        ]
+        self.faults = Faults(self, faults)
+        self._races = 0  # How many more times people may act in the middle of a node's work.
+        self._dead = ""
+        self._quiet_s = 0.0
+        self._install()
+
+    @property
+    def now_s(self) -> float:
+        return self.kernel.monotonic()
+
+    def run(self) -> None:
+        random = self.random
+        self._produce()
+        self._races = random.choice([0, 2, 6])
+        for _ in range(random.randint(1, 12)):
+            # Most faults meet a network at work. The others pile up on one that is still down.
+            if random.random() < 0.6:
+                while not all(machine.station for machine in self.machines.values()):
+                    self.step()
+                self._work()
+            self.faults.strike()
+            for _ in range(random.randint(1, random.choice([3, 10, 25]) * len(self.machines))):
+                self.step()
+        self._calm_down()
+        self._finish()
+
+    def run_with_one_fault(self, fault: str, node: str, call: int) -> None:
+        """It comes just before that node's nth call that changes a disk, if it makes so many."""
+        self._produce()
+        self.faults.at_call = call
+        getattr(self.faults, fault)(self.machines[node])
+        for producer in self.producers.values():
+            producer.finish()
+        self._finish()
+
+    def _produce(self) -> None:
+        for producer in self.producers.values():
+            for _ in range(self.random.randint(1, 5)):
+                producer.add()
+
+    def _finish(self) -> None:
+        self._run_until(self._unfinished)
+        for consumer in self.consumers.values():
+            consumer.take_all()
+        if self.random.random() < 0.3:  # Nothing may come again, not even after a restart.
+            self.random.choice(list(self.machines.values())).kill(lose_power=True)
+        until_s = self.now_s + 12
+        self._run_until(lambda: "time" if self.now_s < until_s else self._unfinished())
+        self.oracle.check_the_end(self.faults.restored)
+        self._judge()
+
+    def step(self) -> bool:
+        """Returns whether time passed, because there was nothing else to do."""
+        moves = self.wires.deliveries(self.now_s)
+        moves += [machine.step for machine in self.machines.values() if machine.is_busy()]
+        if moves and self.random.random() < 0.99:
+            self.random.choice(moves)()
+        else:
+            self._pass_time(0.05 if moves else min(0.2 + self._quiet_s / 2, _LONGEST_TICK_S))
+        self.tally["steps"] += 1
+        self._judge()
+        return not moves
+
+    def later(self, seconds: float, call: Callable[[], object]) -> None:
+        heapq.heappush(self._agenda, (self.now_s + seconds, next(self._serials), call))
+
+    def say(self, text: str) -> None:
+        self.story.append(f"{self.now_s:11.6f} {text}")
+
+    def on_effect(self, machine: Machine, effect: Transmit | Down) -> None:
+        self.wires.on_effect(machine, effect)
+
+    def on_call(self, machine: Machine, inode: Inode) -> None:
+        """The worst time to touch a file is just as the node does."""
+        if not self._races or self.random.random() > 0.03:
+            return
+        if history := self.oracle.originals.get(inode):
+            self._races -= 1
+            self.say(f"race for {history.path.decode()}")
+            self.producers[machine.name].rewrite(history.path.decode())
+        elif consumer := self.consumers.get(machine.name):
+            consumer.take(inode)
+
+    def on_change(self, machine: Machine, change: Change) -> None:
+        old, new = change.paths()
+        if re.match(rb"/(out|sent|in)/(?!\.xfer/)", new or old):
+            self.say(f"{machine.name}: {old.decode() or '+'} > {new.decode() or '-'}")
+            self._quiet_s = 0.0
+        self.oracle.on_change(machine.name, change)
+
+    def on_death(self, machine: Machine, lost_power: bool) -> None:
+        self.wires.on_death(machine, lost_power)
+        if lost_power:
+            self.oracle.after_power_loss(machine.name)
+        if machine.name in self.consumers and self.random.random() < 0.7:
+            self.later(0, self.consumers[machine.name].take_all)
+        if not machine.host.has_noreplace and machine.name in self.layout.sinks:
+            self.oracle.excuse_repeats()  # Linking and unlinking are two steps.
+        self.later(self.random.choice([0, 0, 3, 20]), partial(self._revive, machine))
+
+    def _install(self) -> None:
+        public = {}
+        for name, machine in self.machines.items():
+            with by_hand(self.kernel, machine):
+                public[name] = keys.to_text(Home(HOME, name).key.public)
+                os.mkdir(OUT)
+        for name, machine in self.machines.items():
+            with by_hand(self.kernel, machine):
+                Path(HOME, "xfer.toml").write_bytes(self.layout.text_for(name, public).encode())
+            machine.host.volume.flush()
+            self.later(self.random.choice([0, 0, 0, 0, 8]), partial(self._revive, machine))
+
+    def _revive(self, machine: Machine) -> None:
+        if not machine.station and machine.name != self._dead:
+            self.say(f"{machine.name} starts")
+            machine.start()
+
+    def _work(self) -> None:
+        producer = self.random.choice(list(self.producers.values()))
+        takers = [consumer.take_all for consumer in self.consumers.values()]
+        self.random.choice(
+            [producer.add, producer.add, producer.rewrite, producer.rewrite, *takers]
+        )()
+
+    def _calm_down(self) -> None:
+        self.say("the faults stop")
+        self._races = 0
+        for machine in self.machines.values():
+            machine.trap, machine.host.fails_next_sync = None, False
+        for producer in self.producers.values():
+            producer.finish()
+        leaves = [sink for sink in self.layout.sinks if not self.layout.is_on_the_way(sink)]
+        if leaves and len(self.layout.sinks) > 1 and self.random.random() < 0.3:
+            self._dead = self.random.choice(leaves)
+            self.say(f"{self._dead} stays dead, and must delay no other")
+            self.machines[self._dead].kill()
+            self._run_until(partial(self.oracle.unfinished, self._dead))
+            dead, self._dead = self._dead, ""
+            self._revive(self.machines[dead])
+
+    def _run_until(self, unfinished: Callable[[], str]) -> None:
+        deadline_s, self._quiet_s = self.now_s + _PATIENCE_S, 0.0
+        while True:
+            if self.step() and not unfinished():
+                return
+            if self.now_s > deadline_s or self.tally["steps"] > _STEP_LIMIT:
+                raise Broken(f"no end in sight: {unfinished()}")
+
+    def _unfinished(self) -> str:
+        if reason := self.oracle.unfinished():
+            return reason
+        for name, machine in self.machines.items():
+            if machine.station is None:
+                return f"{name} is down"
+            if len(machine.station.node.queues):
+                return f"{name} still holds packets in memory"
+            for shipment in machine.station.loop.keeper.ledger.shipments:
+                return f"{name} still has {shipment} open"
+        return ""
+
+    def _pass_time(self, seconds: float) -> None:
+        self.kernel.sleep(seconds)
+        self._quiet_s += seconds
+        while self._agenda and self._agenda[0][0] <= self.now_s:
+            heapq.heappop(self._agenda)[2]()
+        self.wires.dial(self.now_s)
+        for machine in self.machines.values():
+            if self.random.random() < seconds / 30:
+                machine.host.volume.flush()
+            machine.act(lambda station: station.node.tick())
+        for name, sender in self.senders.items():
+            if self.random.random() < seconds / 3 and self.oracle.owed_by(name, self._dead):
+                sender.go_on()
+        for courier in self.couriers:
+            if self.random.random() < seconds / 3:
+                courier.go_on()
+
+    def _judge(self) -> None:
+        if self.oracle.verdict:
+            raise self.oracle.verdict
