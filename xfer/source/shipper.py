@@ -383,16 +383,17 @@ class Shipper:
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], error: Exception
     ) -> None:
         """A watch ships each version once, so it cancels nothing that a sink may be delivering."""
-        legs = _still_waiting(shipment, takers)
+        has_changed, legs = isinstance(error, HasChanged), _still_waiting(shipment, takers)
         if not (shipment.order.plan.watch and shipment.packed):
-            self._releaser.report_unmade(shipment, isinstance(error, HasChanged), advice(error))
+            self._releaser.report_unmade(shipment, has_changed, advice(error))
             self._releaser.close(shipment, advice(error))
-        elif legs:
-            self._releaser.report_unmade(shipment, isinstance(error, HasChanged), advice(error))
-            for leg in legs:
-                self._clear_queue(shipment, leg)
-                leg.withdraw(shipment.packed.files)
-                self._ask(shipment, leg)
+            return
+        if legs and not has_changed:  # A change is the next scan's business.
+            self._releaser.report_unmade(shipment, False, advice(error))
+        for leg in legs:
+            self._clear_queue(shipment, leg)
+            leg.withdraw(shipment.packed.files)
+            self._ask(shipment, leg)
 
     def _enqueue(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
