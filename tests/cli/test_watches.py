@@ -155,7 +155,7 @@ def test_a_backlog_goes_in_the_order_asked_for(hop, order):
     assert arrived == {"oldest": "cab", "newest": "bac"}[order]
 
 
-@pytest.mark.parametrize("inbox", ["../summit/out", "link"])
+@pytest.mark.parametrize("inbox", ["../summit/out", "link", "../summit/out/below"])
 def test_f1_a_watch_on_the_inbox_that_it_sends_to_deletes_nothing(hop, inbox):
     (hop.root / "archive/link").symlink_to("../summit/out")
     hop.edit("archive", 'dir = "in"', f'dir = "{inbox}"')

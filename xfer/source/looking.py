@@ -44,6 +44,7 @@ class Seen(Struct):
     has_more_for: set[tuple[str, ...]]
     is_short_of_space: bool
     is_remote: bool
+    inboxes: set[str]  # The markers of those that were walked through.
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
@@ -89,11 +90,12 @@ class Looker:
         watch = self._watch
         is_short, is_remote = self._check_directory()
         self._versions.catch_up(synced)
-        seen = Seen([], [], set(), is_short, is_remote)
+        seen = Seen([], [], set(), is_short, is_remote, set())
         best: dict[tuple[str, ...], list[tuple[int, bytes, Original, Need]]] = defaultdict(list)
         root = Root(watch.dir, b"", contents_only=True, stays=True)
         for found in Scanner([root], self._home, self._is_pruned, only):
             seen.problems += filter(self._is_real, found.problems)
+            seen.inboxes.update(*{o.place.inboxes for o in found.originals})
             ours = [o for o in found.originals if not is_busy(o) and self._owns(o.path)]
             versions = self._versions.of([original.source for original in ours])
             for original in ours:

@@ -43,11 +43,12 @@ class Terms(Struct, frozen=True):
     into_depth: int = 0
     priority: int = 5
     rank: int = 0
+    inboxes: frozenset[str] = frozenset()  # Barred, besides those that the originals lie in.
 
     def plan(
         self, originals: Sequence[Original], sinks: tuple[str, ...], compare: tuple[str, ...] = ()
     ) -> Planned:
-        mode, inboxes = 0o777, set[str]()
+        mode, inboxes = 0o777, set(self.inboxes)
         for place in {id(original.place): original.place for original in originals}.values():
             mode &= place.mode
             inboxes |= place.inboxes

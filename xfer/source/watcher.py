@@ -58,6 +58,7 @@ class Watcher:
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
         self._settling = Settling()
+        self._inboxes: set[str] = set()  # Nothing may go to one that the directory contains.
         # Ordered, but not yet in the log, where a look would find them.
         self._pending: set[bytes] = set()
         self._unlogged: dict[Order, list[bytes]] = {}
@@ -197,6 +198,7 @@ class Watcher:
             if isinstance(seen, Exception):
                 self._on_unavailable(cause(seen))
             elif looker is self._looker:
+                self._inboxes = seen.inboxes if only is None else self._inboxes | seen.inboxes
                 self._on_seen(seen)
 
         self._is_working, self._hints = True, set()
@@ -272,7 +274,8 @@ class Watcher:
                     continue
             micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
             rank = -micros if watch.newest_first else micros
-            terms = Terms(self._topic, need.algorithm or watch.algorithm, 0, watch.priority, rank)
+            algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
+            terms = Terms(self._topic, algorithm, 0, watch.priority, rank, inboxes)
             plan = structs.replace(
                 terms.plan(together, sinks, sinks if need.compare else ()),
                 held_by=need.held_by,
