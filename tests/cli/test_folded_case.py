@@ -51,3 +51,14 @@ def test_f24_names_that_differ_only_in_case(exfat, site, conflict, sends):
     shutil.rmtree(site.root / "d")
     assert move({"Night/a": b"newer"}).returncode == 0
     assert (exfat / "in/d/Night/a").read_bytes() == b"newer"
+
+
+def test_f24_another_spelling_is_not_already_there_by_its_size_and_time(exfat, net):
+    net.receiver("archive", exfat / "in")
+    files = [write(net.root / name, name.encode()) for name in ("Run.dat", "run.dat")]
+    net.send(files[0])
+    there = (exfat / "in/Run.dat").stat()
+    files[1].chmod(there.st_mode)
+    os.utime(files[1], ns=(0, there.st_mtime_ns))
+    result = net.try_send(files[1])
+    assert result.returncode == 1 and "ignores case" in result.stderr

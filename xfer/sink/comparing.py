@@ -10,7 +10,7 @@ from xfer.ledger.owners import Owners
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
-from xfer.paths import CARRIED_MODE, KINDS, Fingerprint, fingerprint
+from xfer.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ranges import Ranges
 from xfer.sink.inbox import Inbox, Tree
 from xfer.sink.staging import Staged, stage_name
@@ -45,6 +45,8 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 unsure.append(index)
             else:
                 same.append(index)
+        if os.access(STAGING.upper(), os.F_OK, dir_fd=opened.root):
+            unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
         # Another origin's file may look the same by chance.
         paths = [entries[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
