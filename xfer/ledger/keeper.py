@@ -33,7 +33,8 @@ class Keeper:
             return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
         self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
         state = None
-        is_due = self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes)
+        # A byte of log takes ten times as long to fold as a byte of the checkpoint to read.
+        is_due = self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes // 8)
         # What the ledger holds now is on disk once this write is done, unless more came meanwhile.
         if is_due and not action.is_retry:
             state = checkpoint.encode(self.ledger)

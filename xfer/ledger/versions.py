@@ -66,6 +66,28 @@ class Version(Struct, gc=False):
     owed: dict[str, bool] | None = None
 
 
+class _Plans(dict[str, str]):
+    """The algorithm of each open shipment of a watch, or "". There may be too many to read all."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._run = db.execute
+
+    def __missing__(self, name: str) -> str:
+        row = self._run("SELECT algorithm FROM plans WHERE shipment = ?", (name,)).fetchone()
+        return self.setdefault(name, row[0] if row else "")
+
+    def is_empty(self) -> bool:
+        return self._run("SELECT 1 FROM plans LIMIT 1").fetchone() is None
+
+    def add(self, name: str, algorithm: str) -> None:
+        self[name] = algorithm
+        self._run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, algorithm))
+
+    def remove(self, name: str) -> None:
+        self.pop(name, None)
+        self._run("DELETE FROM plans WHERE shipment = ?", (name,))
+
+
 class Versions:
     def __init__(self, index: Path, log: LogFiles) -> None:
         self._file, self._log = index / _FILE, log
@@ -130,12 +152,11 @@ class Versions:
 
     def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
         """Topics are merged by time, so that the newest version of a file is folded last."""
-        plans = dict(self._db.execute("SELECT * FROM plans").fetchall())
         unread = [self._unread(chain, end) for chain, end in synced.items()]
         for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
             if is_enough():
                 return
-            self._fold(batch, plans)
+            self._fold(batch, _Plans(self._db))
             self._set_position(batch.chain, batch.end)
 
     def _position(self, chain: Chain, table: str = "positions") -> Position:
@@ -163,33 +184,32 @@ class Versions:
                 return
             yield batch
 
-    def _fold(self, batch: Batch, plans: dict[str, str]) -> None:
+    def _fold(self, batch: Batch, plans: _Plans) -> None:
         run = self._db.execute
-        is_of_a_watch = bool(plans) or b" watch=" in batch.text
-        besides = dict(run("SELECT * FROM besides").fetchall()) if plans else {}
+        is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
+        besides = dict(run("SELECT * FROM besides").fetchall())
         for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
-                    plans[name] = event.algorithm
-                    run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
+                    plans.add(name, event.algorithm)
                     if event.beside:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
                 case events.File(shipment=name) if name in besides:
                     run(_MADE_UP, (name, event.index, event.source, besides[name]))
-                case events.File(shipment=name) if name in plans:
+                case events.File(shipment=name) if plans[name]:
                     run(
                         _SHIPPED,
                         (event.source, event.status, event.digest, plans[name], name, event.index),
                     )
-                case events.Kept(shipment=name, status=status) if status and name in plans:
+                case events.Kept(shipment=name, status=status) if status and plans[name]:
                     run(
                         f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
                         (status, name, event.index),
                     )
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
-                case events.Answered(shipment=name) if name in plans:
+                case events.Answered(shipment=name) if plans[name]:
                     for source, holders in self._add_holders(_OF_SHIPMENT, event, time):
                         owed = [(source, sink) for sink in event.sinks if sink not in holders]
                         self._db.executemany(
@@ -202,11 +222,11 @@ class Versions:
                             run(_MADE_UP, ("", 0, source, sink))
                     run("DELETE FROM besides WHERE shipment = ?", (name,))
                     self._close(name, "closed", plans)
-                case events.Released(shipment=name) if name in plans:
+                case events.Released(shipment=name) if plans[name]:
                     self._add_holders(_OF_SHIPMENT, event, time)
                     if not event.delete:
                         self._close(name, "closed", plans)
-                case events.Deleted(shipment=name) if name in plans:
+                case events.Deleted(shipment=name) if plans[name]:
                     rows = run(f"SELECT n, source FROM versions WHERE {_OPEN}", (name,)).fetchall()
                     gone = [(source,) for n, source in rows if n in event.files]
                     self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
@@ -231,9 +251,8 @@ class Versions:
         )
         return held
 
-    def _close(self, shipment: str, state: str, plans: dict[str, str]) -> None:
-        del plans[shipment]
-        self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
+    def _close(self, shipment: str, state: str, plans: _Plans) -> None:
+        plans.remove(shipment)
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))
 
 

@@ -23,6 +23,7 @@ from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.packet.manifest import header_of
 from xfer.source import recall
+from xfer.source.agenda import Agenda
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
 from xfer.source.originals import advice
@@ -94,7 +95,7 @@ class Shipper:
         self._sinks: dict[str, _Sink] = {}
         self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
-        self._timed: dict[tuple[Shipment, str], None] = {}
+        self._agenda = Agenda()
         self._unread, self._in_memory = _Burden(), _Burden()
 
     def ship(self, order: Order) -> None:
@@ -118,7 +119,10 @@ class Shipper:
             if sent := known.sent.get(sink):
                 leg.gone, leg.todo = sent.packets & leg.todo, leg.todo - sent.packets
                 leg.vias, leg.loaded_us = set(sent.via), sent.loaded_us
-            if sent or order.plan.packets > 1:
+            if sent and not leg.todo:  # There may be very many of these, so they take turns.
+                leg.disturbed(self._clock.now_s)
+                self._update(shipment, leg)
+            elif sent or order.plan.packets > 1:
                 self._ask(shipment, leg)
         self._releaser.review(shipment)
 
@@ -153,11 +157,7 @@ class Shipper:
     def has_more_for(self, sink: str) -> bool:
         """Whether more packets are about to be queued for it."""
         state = self._sinks.get(sink, _Sink())
-        is_deciding = any(
-            s.legs[to].decide_at_s is not None
-            for s, to in self._timed
-            if to == sink and to in s.legs
-        )
+        is_deciding = any(leg.decide_at_s is not None for leg in state.legs.values())
         has_room = bool(state.wanting) and self._has_room(state, state.wanting[0])
         return state.making > 0 or has_room or is_deciding
 
@@ -175,8 +175,7 @@ class Shipper:
 
     def tick(self) -> None:
         now_s = self._clock.now_s
-        timed, self._timed = self._timed, {}
-        for shipment, sink in timed:
+        for shipment, sink in self._agenda.take_due(now_s):
             if leg := shipment.legs.get(sink):
                 if leg.decide_at_s is not None and leg.decide_at_s <= now_s:
                     self._decide(leg)
@@ -287,8 +286,9 @@ class Shipper:
         if leg.is_ready() and not leg.is_listed:
             leg.is_listed = True
             heapq.heappush(self._sinks[leg.sink].wanting, shipment)
-        if leg.ask_at_s is not None or leg.decide_at_s is not None:
-            self._timed[shipment, leg.sink] = None
+        for at_s in (leg.ask_at_s, leg.decide_at_s):
+            if at_s is not None:
+                self._agenda.add(at_s, shipment, leg.sink)
 
     def _decide(self, leg: Leg) -> None:
         leg.decide(
@@ -417,6 +417,7 @@ class Shipper:
     def _end_leg(self, shipment: Shipment, sink: str) -> None:
         self._clear_queue(shipment, shipment.legs.pop(sink))
         del self._sinks[sink].legs[shipment]
+        self._agenda.discard(shipment, sink)
         shipment.order.client.answered(shipment.order, sink, bool(shipment.confirmed.get(sink)))
 
     def _clear_queue(self, shipment: Shipment, leg: Leg) -> None:
