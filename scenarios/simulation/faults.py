@@ -28,6 +28,7 @@ class Faults:
         self._world, self._random = world, world.random
         self._backups: dict[Machine, dict[bytes, bytes]] = {}
         self.at_call = 0  # If set, when the next fault comes.
+        self._latest_ns: dict[Machine, int] = {}
         self.restored: set[str] = set()
         kinds = [*KINDS, "kill", "power_loss"]
         self._kinds = only or self._random.sample(kinds, self._random.randint(1, len(kinds)))
@@ -36,6 +37,14 @@ class Faults:
         machines = list(self._world.machines.values())
         busy = [machine for machine in machines if machine.is_busy()]
         getattr(self, self._random.choice(self._kinds))(self._random.choice(2 * busy + machines))
+
+    def stop(self) -> None:
+        """Clocks stay wrong, unless a delay before deleting would then last a year."""
+        for name, machine in self._world.machines.items():
+            host, flow = machine.host, self._world.layout.flows.get(name)
+            machine.trap, host.fails_next_sync = None, False
+            if flow and flow.waits_by_the_clock:
+                host.clock_offset_ns = max(host.clock_offset_ns, self._latest_ns.get(machine, 0))
 
     def cut(self, machine: Machine, seconds: float = 0) -> None:
         wires = self._world.wires
@@ -134,6 +143,9 @@ class Faults:
     def clock_jump(self, machine: Machine) -> None:
         days = self._random.choice([-365, -1, -0.001, 0.001, 1, 365])
         self._note("clock jump", machine, days)
+        self._latest_ns[machine] = max(
+            machine.host.clock_offset_ns, self._latest_ns.get(machine, 0)
+        )
         machine.host.clock_offset_ns += int(days * _DAY_NS)
 
     def lost_disk(self, _: Machine) -> None:

@@ -9,6 +9,8 @@ from msgspec import Struct
 OUT, INBOX, SENT = "/out", "/in", "/sent"
 _SIZES = {2: 16, 3: 24, 4: 22, 5: 14, 6: 8, 7: 5, 8: 4, 9: 2, 10: 2, 11: 1, 12: 2}  # Weights.
 
+_DELAYED = {"delete": "20s"}
+
 Table = dict[str, object]
 
 
@@ -22,6 +24,7 @@ class Flow(Struct):
     enough: list[set[str]]  # The sets of sinks that allow an original to be freed.
     digest: str
     nodes: set[str]  # All that have a part in it.
+    waits_by_the_clock: bool = False
 
 
 class Layout:
@@ -79,7 +82,8 @@ class Layout:
             self._peer(sink, origin)
             self._route(origin, sink)
         if is_watched:
-            after = random.choice(["delete"] * 4 + [{"delete": "20s"}, {"move": SENT}])
+            after = random.choice(["delete"] * 4 + [_DELAYED, {"move": SENT}])
+            flow.waits_by_the_clock = after == _DELAYED
             watch: Table = {
                 "dir": OUT,
                 "to": sinks,

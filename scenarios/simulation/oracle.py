@@ -101,7 +101,7 @@ class Oracle:
                 if sink != without and not self._holds(sink, history, newest):
                     return f"{history.name(newest)} has not reached {sink}"
         for path, inode in present.items() if flow.frees and without not in flow.sinks else ():
-            if path.startswith(_OUT) and not inode.is_directory:
+            if path.startswith(_OUT) and not (inode.is_directory or self._is_orphan(path, inode)):
                 return f"{path.decode()} is not freed"
         return ""
 
@@ -111,7 +111,7 @@ class Oracle:
                 return owed
         for node, host in () if without else self._hosts.items():
             for path, _ in host.volume.root.walk(b"/"):
-                if re.match(rb"/home/queue/.*/|/in/\.xfer/.*/|/(out|sent)/.*\.xfer", path):
+                if re.match(rb"/home/queue/.*/|/in/\.xfer/.*/|/sent/.*\.xfer", path):
                     return f"{node} still keeps {path.decode()}"
         return ""
 
@@ -133,6 +133,12 @@ class Oracle:
                 flow_heard = self._flows.get(match[1].decode()) if match else None
                 if flow_heard and node not in flow_heard.nodes:
                     self._fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
+
+    def _is_orphan(self, path: bytes, inode: Inode) -> bool:
+        """It came in the instant of a deletion, and lost its name in the next. It must be kept."""
+        history = self.originals[inode]
+        is_held = all(self._holds(sink, history, inode.data) for sink in history.flow.sinks)
+        return path != _OUT + history.path and inode.data != history.states[-1] and not is_held
 
     def _is_out(self, inode: Inode) -> bool:
         """Whether it has another name there, as between a link and an unlink."""

@@ -179,8 +179,7 @@ class World:
     def _calm_down(self) -> None:
         self.say("the faults stop")
         self._races = 0
-        for machine in self.machines.values():
-            machine.trap, machine.host.fails_next_sync = None, False
+        self.faults.stop()
         for producer in self.producers.values():
             producer.finish()
         leaves = [sink for sink in self.layout.sinks if not self.layout.is_on_the_way(sink)]
