@@ -116,7 +116,7 @@ def test_huge_counts_and_ranges_at_an_origin(guarded):
     name, digest = header.shipment, rogue.hear(Packed).digest
     rogue.say(
         header.bus_topic(),
-        Holds(name, "rogue", 1 << 62, EVERY, EVERY, EVERY),
+        Holds(name, "rogue", 1 << 62, EVERY, EVERY, EVERY, unloaded=("site:" + "9" * 5000,)),
         f"rechecked shipment={name} good={EVERY} bad={EVERY}",
         f"refused shipment={name} index={1 << 62} path=a reason=none",
         Receipt(name, digest, b"\0", "", had=EVERY, refused=EVERY),

@@ -156,5 +156,5 @@ class Leg:
 def _is_on_its_way(loader: str, loaded_us: int, answers: dict[str, Holds], utc_us: int) -> bool:
     """A disk counts as lost once it, or one loaded later, has been unloaded; or after two weeks."""
     marks = (mark.partition(":") for answer in answers.values() for mark in answer.unloaded)
-    unloaded = [int(at) for peer, _, at in marks if peer == loader and at.isdecimal()]
+    unloaded = [int(at[:20]) for peer, _, at in marks if peer == loader and at.isdecimal()]
     return max([0, utc_us - _DISK_JOURNEY_US, *unloaded]) < loaded_us
