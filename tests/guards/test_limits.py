@@ -171,3 +171,13 @@ def test_a_message_of_many_frames(node):
     guest.dealer.send_multipart([wire.encode(Chunk(5, 1, 0, True, 1)), *[b""] * 20_000])
     assert guest.cut_off() == "a message has the wrong number of frames"
     assert node.is_unharmed()
+
+
+def test_many_unfinished_files_do_not_use_up_a_sinks_descriptors(node):
+    guest = node.mock("guest")
+    for _ in range(400):
+        header = guest.plan(packets=2)
+        guest.say(header.bus_topic(), Asked(header.shipment, SITE, 1, EVERY))
+    guest.settle()
+    guest.until(lambda: len(guest.events(Holds)) + len(guest.events(Waiting)) == 400)
+    assert not guest.events(Waiting) and node.is_unharmed()

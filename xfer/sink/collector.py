@@ -77,6 +77,10 @@ class Collector:
     def is_at_work(self) -> bool:
         return bool(self._when_open or self._writing or self._unchecked or self._is_finishing)
 
+    def idleness(self) -> tuple[bool, float]:
+        """One that holds no piece costs nothing to open again."""
+        return not self._held, self.idle_s
+
     def _open(self, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
         self._when_open.append(then)
         self._undo_if_unopened.append(otherwise)

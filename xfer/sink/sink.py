@@ -27,6 +27,7 @@ from xfer.sink.staging import Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _IDLE_S = 600.0
+_COLLECTORS_AN_ORIGIN = 32  # Each holds three descriptors.
 
 
 class Sink:
@@ -194,6 +195,8 @@ class Sink:
     def _collector(self, shipment: OpenShipment) -> Collector | None:
         stage = self._stage_of(shipment)
         collector = self._collectors.get(stage)
+        if collector is None and not self._has_room_for(shipment.topic.origin):
+            return None
         if collector is None or collector.shipment.plan.shipment < shipment.plan.shipment:
             if collector:
                 collector.is_cancelled = True
@@ -201,6 +204,16 @@ class Sink:
             collector = Collector(self, self.inbox, shipment, stage, compares, self._emit)
             self._collectors[stage] = collector
         return collector if collector.shipment is shipment else None
+
+    def _has_room_for(self, origin: str) -> bool:
+        """Closes the origin's idlest collector if need be. Its pieces stay on disk."""
+        own = [c for c in self._collectors.values() if c.shipment.topic.origin == origin]
+        if len(own) < _COLLECTORS_AN_ORIGIN:
+            return True
+        idlest = max((c for c in own if not c.is_at_work()), key=Collector.idleness, default=None)
+        if idlest:
+            self._collectors.pop(idlest.stage).is_cancelled = True
+        return idlest is not None
 
     def _survey(self, packet: Packet, arrived: Arrived) -> None:
         topic = packet.header.bus_topic()
