@@ -181,3 +181,22 @@ def test_many_unfinished_files_do_not_use_up_a_sinks_descriptors(node):
     guest.settle()
     guest.until(lambda: len(guest.events(Holds)) + len(guest.events(Waiting)) == 400)
     assert not guest.events(Waiting) and node.is_unharmed()
+
+
+@pytest.mark.parametrize(
+    "plan", [{"priority": 99}, {"inherits": ("a/" * (MIB // 2),)}], ids=["priority", "names"]
+)
+def test_a_plan_that_a_relay_could_not_use_after_a_restart(node, plan):
+    rogue = node.mock("rogue")
+    header = rogue.plan(("mirror",), **plan)
+    header = structs.replace(header, names=(header.shipment,), parent=None)
+    assert not rogue.is_kept(rogue.jar(header), ("mirror",))
+    node.restart()
+    assert node.is_unharmed()
+
+
+def test_a_label_that_the_next_hop_would_refuse(node):
+    rogue = node.mock("rogue")
+    rogue.offer(rogue.jar(rogue.plan(("mirror",))), ("mirror",), came_by=("x" * MIB,))
+    assert "at `$.came_by[0]`" in rogue.cut_off()
+    assert node.is_unharmed()

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from bus import lines
 from bus.errors import BusError
-from bus.names import id_of, is_id, is_shipment, owner
+from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
 from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sent
@@ -98,6 +98,8 @@ class Ledger(Struct):
             return False
         if shipment is not None and shipment.topic != topic:
             return False
+        if isinstance(event, Planned) and not _is_sound(event):
+            return False
         if isinstance(event, events.OfOrigin):
             return chain.author == topic.origin
         if isinstance(event, events.Lacks) and shipment and chain.author in shipment.lacking:
@@ -165,6 +167,12 @@ class Ledger(Struct):
             case Released() | events.Deleted():
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
+
+
+def _is_sound(plan: Planned) -> bool:
+    """A relay queues by the plan after a restart, and labels a rebuilt packet by it."""
+    hops = (hop == "?" or is_node(hop) for hop in plan.came_by)
+    return 0 <= plan.priority <= 9 and all(hops) and all(map(is_shipment, plan.inherits))
 
 
 def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:

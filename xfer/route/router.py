@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from bus import wire
 from bus.errors import BusError
 from bus.link.session import PacketArrived, PacketTaken, Session
-from bus.streams import Node
+from bus.names import NODE
+from bus.streams import Sinks
 from xfer.actions import Arrived, Emit, Rerouted
 from xfer.route.routes import HOP_LIMIT, Advert, Exit, Routes
 from xfer.spool.queued import Line, Queued
@@ -17,13 +18,15 @@ from xfer.spool.queues import Queues
 
 ADVERT = b"routes"  # The label of these control messages.
 
+_Hop = Annotated[str, Meta(pattern=rf"\A(?:{NODE}|\?)\Z")]  # A restart forgets their names.
+
 
 class Label(Struct):
     """What changes from hop to hop, and so cannot stand in the signed manifest."""
 
     packet: str
-    sinks: tuple[Node, ...]
-    came_by: Annotated[tuple[str, ...], Meta(min_length=1, max_length=HOP_LIMIT)]
+    sinks: Sinks
+    came_by: Annotated[tuple[_Hop, ...], Meta(min_length=1, max_length=HOP_LIMIT)]
 
 
 class Link(Protocol):
