@@ -270,10 +270,12 @@ class Broadcast:
             self._unwritten.append(batch)
 
     def _on_have(self, link: int, neighbour: _Neighbour, have: Have) -> None:
-        neighbour.greeted = True
+        is_greeting, neighbour.greeted = not neighbour.greeted, True
         if have.trouble:
             self._emit(Troubled(neighbour.name, have.trouble))
         held = dict(have.positions)
+        if not is_greeting:  # Only that may name chains that we lack, or they would never end.
+            held = {c: at for c, at in held.items() if c in self._accepted or c in neighbour.sent}
         for chain, position in held.items():
             neighbour.sent[chain] = max(position, neighbour.sent.get(chain, position))
         self._notice_overtaking(neighbour, held)

@@ -200,3 +200,12 @@ def test_a_label_that_the_next_hop_would_refuse(node):
     rogue.offer(rogue.jar(rogue.plan(("mirror",))), ("mirror",), came_by=("x" * MIB,))
     assert "at `$.came_by[0]`" in rogue.cut_off()
     assert node.is_unharmed()
+
+
+def test_endless_chains_in_have(node):
+    guest = node.mock("guest")
+    for turn in range(12):
+        topic = Topic(f"o{turn}", tuple(f"s{n}" for n in range(900)))
+        guest.tell(Have([(Chain(topic, f"a{n}"), Position()) for n in range(900)]))
+        guest.settle()
+    assert node.is_unharmed()
