@@ -20,11 +20,13 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.lines import timestamp
+from bus.link.messages import CONTROL_LIMIT
 from bus.names import Ids
 from bus.streams import Batch, Chain, Position, Topic
 
 BATCH_BYTES = 1 << 20
 STREAM_BYTES = 4 << 20  # Keeps log files small.
+_LINE_BYTES = CONTROL_LIMIT - (128 << 10)  # Leaves room for the longest seal.
 _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
 _GATHER_S = 0.05
@@ -165,7 +167,7 @@ class Broadcast:
 
     def link_up(self, link: int, name: str) -> None:
         self._neighbours[link] = _Neighbour(name)
-        self._emit(Tell(link, wire.encode(self.have_for(name))))
+        self._emit(Tell(link, _greeting(self.have_for(name))))
         self._find_lacks(self._neighbours[link])
 
     def reconsider(self) -> None:
@@ -352,10 +354,23 @@ class Broadcast:
         self._emit(Tell(link, wire.encode(Have([(c, self._synced[c]) for c in chains]))))
 
 
+def _greeting(have: Have) -> bytes:
+    """As much as one message holds. Of a chain left out, the neighbour sends what we have."""
+    while len(message := wire.encode(have)) > CONTROL_LIMIT:
+        have = Have(have.positions[: len(have.positions) * CONTROL_LIMIT // len(message) * 7 // 8])
+    return message
+
+
 def _cut(lines: bytes) -> Iterator[bytes]:
-    """Whole lines, about a batch at a time."""
+    """Whole lines, a batch at a time.
+
+    A line that no message could carry is left out, or it would cut every link that tried, for good.
+    Only an answer that quotes absurd input is so long.
+    """
     begin = 0
     while begin < len(lines):
-        end = lines.find(b"\n", begin + BATCH_BYTES) + 1 or len(lines)
-        yield lines[begin:end]
+        end = lines.rfind(b"\n", begin, begin + BATCH_BYTES) + 1
+        end = end or lines.find(b"\n", begin) + 1 or len(lines)
+        if end - begin <= _LINE_BYTES:
+            yield lines[begin:end]
         begin = end

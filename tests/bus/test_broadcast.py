@@ -9,6 +9,7 @@ from bus.broadcast import Broadcast, Events
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
+from bus.link.messages import CONTROL_LIMIT
 from bus.names import Ids
 from bus.streams import Chain, Position, Topic
 
@@ -200,3 +201,20 @@ def test_a_position_in_no_stream_is_harmless():
     a.post(1)
     settle(a, b)
     assert b.counted() == [1]
+
+
+def test_no_message_is_past_the_limit_however_long_the_lines_or_many_the_chains():
+    wide = Topic("c", ("a", "b", *(f"{n:063}" for n in range(900))))
+    others = [streams.Batch(Chain(wide, f"n{n}"), START, b"", b"x") for n in range(100)]
+    a = Member("a", others)
+    a.bus.link_up(2, "c")
+    assert len(a.actions.pop().message) <= CONTROL_LIMIT
+    a, b = Member("a"), Member("b")
+    for size in (900_000, 3_900_000, 5_000_000):
+        a.bus.post(TOPIC, f"{TIME} a count text={'x' * size} n={size}\n".encode())
+    a.post(1)
+    connect(1, a, b)
+    while a.step() | b.step():
+        pass
+    assert b.counted() == [900_000, 3_900_000, 1]
+    assert all(len(wire.encode(Events(batch.text))) <= CONTROL_LIMIT for batch in a.log)
