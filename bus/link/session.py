@@ -25,6 +25,8 @@ _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
 _RESUMABLE_FROM = 16 << 10
 _PARTIALS_KEPT = 3
+_UNSENT_CONTROL_BYTES = 32 << 20  # The bus itself keeps well under half of this waiting.
+_TRANSFER_BYTES = 512  # What a waiting message costs besides its data.
 _PARTIAL_BYTES = NODE_BYTES // 2
 
 Frames = list[bytes | memoryview]
@@ -126,6 +128,7 @@ class Session:
 
         self._window = Window()
         self._lanes: dict[int, deque[_Transfer]] = {}  # Only those with something to send.
+        self._unsent_control_bytes = 0
         self._peer_partial: dict[bytes, int] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._chunks_acknowledged = 0
@@ -149,6 +152,7 @@ class Session:
         if len(data) >= _RESUMABLE_FROM:
             label += b"/" + sha256(data).digest()
         self._enqueue(CONTROL, _Transfer(label, memoryview(data)))
+        self._unsent_control_bytes += len(data) + _TRANSFER_BYTES
 
     def wants_packet(self, size: int, priority: int) -> bool:
         """Packets are chosen as late as possible, so that an urgent one can still go first."""
@@ -211,6 +215,8 @@ class Session:
             self._say(Ack(self._chunks_received))
         if self._lanes:
             self._send_chunks()
+        if self._unsent_control_bytes > _UNSENT_CONTROL_BYTES:
+            self.close("it asks for answers faster than it reads them")
 
     def on_frames(self, frames: Frames) -> None:
         if self._is_over:
@@ -366,6 +372,8 @@ class Session:
             transfer.offset, transfer.has_begun = offset + len(data), True
             if transfer.offset == size:
                 self._lanes[lane].popleft()
+                if lane == CONTROL:
+                    self._unsent_control_bytes -= size + _TRANSFER_BYTES
                 if not self._lanes[lane]:
                     del self._lanes[lane]
 

@@ -130,3 +130,12 @@ def test_a_buffer_is_not_used_again_while_any_view_of_it_lives():
     for other in [buffers.take(100) for _ in range(20)]:
         other[:] = bytes(100)
     assert view == b"0123456789"
+
+
+def test_answers_do_not_pile_up_for_a_peer_that_reads_none():
+    a, b = linked()
+    for is_read in [True] * 40 + [False] * 70:
+        a.session.send_control(bytes(1 << 20))
+        exchange(a, b) if is_read else a.session.flush()
+        assert not (is_read and a.of(Down))
+    assert "faster than it reads" in a.of(Down)[0].reason
