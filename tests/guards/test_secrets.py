@@ -43,6 +43,7 @@ def test_without_a_umask_nobody_else_reads_the_key_or_admits_a_peer(net, tmp_pat
     home = tmp_path / "archive.home"
     if exists:
         home.mkdir(0o755)
+        (home / "control").mkdir(0o755)
     net.receiver("archive", preexec_fn=without_umask)
     net.send(write(tmp_path / "a"))
     assert mode_of(home) == (0o755 if exists else 0o700)

@@ -214,4 +214,6 @@ def _address(home: Home) -> Iterator[str]:
     directory = home.path / "control"
     directory.mkdir(0o700, exist_ok=True)
     with durable.opened(directory, durable.DIRECTORY) as fd:
+        if os.fstat(fd).st_mode & 0o077:  # A copy or a restore may have lost its mode.
+            os.fchmod(fd, 0o700)
         yield f"{linux.short_path(fd) or directory}/socket"  # An address has room for 107 bytes.
