@@ -9,7 +9,7 @@ from bus.link.messages import CONTROL, CONTROL_LIMIT, PACKET_LIMIT, Chunk
 from bus.streams import Chain, Position, Topic
 from tests import forging, support
 from tests.guards.mock import SITE
-from tests.support import MIB
+from tests.support import MIB, write
 from xfer.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
 from xfer.packet.jar import NESTING_LIMIT
 from xfer.packet.manifest import MANIFEST_LIMIT
@@ -208,4 +208,19 @@ def test_endless_chains_in_have(node):
         topic = Topic(f"o{turn}", tuple(f"s{n}" for n in range(900)))
         guest.tell(Have([(Chain(topic, f"a{n}"), Position()) for n in range(900)]))
         guest.settle()
+    assert node.is_unharmed()
+
+
+def test_a_piece_with_a_huge_number_does_not_hold_up_a_sink(small_disk, guarded):
+    small_disk("inbox", 8 * MIB)  # Unlike ext4, it allows a file of exabytes.
+    write(guarded.inbox / "there")
+    node = guarded.start()
+    guest = node.mock("guest")
+    header = structs.replace(guest.plan(packets=1 << 40), packet=1 << 39)
+    piece = forging.entry(header, b"huge", size=1 << 62, offset=1 << 61, holes="some")
+    assert guest.is_kept(forging.jar(header, guest.key, [piece]))
+    guest.settle()
+    node.restart()
+    (guest := node.mock("guest")).say(header.bus_topic(), Asked(header.shipment, SITE, 1, EVERY))
+    assert guest.hear(Holds).packets == Ranges([1 << 39])
     assert node.is_unharmed()

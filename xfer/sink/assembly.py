@@ -49,14 +49,15 @@ class Assembly:
     def journalled(self, packets: int) -> Ranges:
         """Never the last piece, whose manifest is needed to finish."""
         held, number = Ranges(), 0
-        while part := os.pread(self._journal.fd, RECORD.size * 4096, number * RECORD.size):
-            whole = part[: len(part) - len(part) % RECORD.size]
-            for _, length, _ in RECORD.iter_unpack(whole):
+        while True:
+            number = self._next_written(number)
+            part = os.pread(self._journal.fd, RECORD.size * 256, number * RECORD.size)
+            if len(part) < RECORD.size:
+                break
+            for _, length, _ in RECORD.iter_unpack(part[: len(part) - len(part) % RECORD.size]):
                 if length:
                     held.add(number)
                 number += 1
-            if len(whole) < len(part):
-                break
         return held & Ranges.below(packets - 1)
 
     def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
@@ -101,6 +102,12 @@ class Assembly:
         self._barrier.add(self._data.fd)
         self._barrier.add(self._barrier.fd)
         return Staged(self._stage, header, manifest, [entry], self._barrier)
+
+    def _next_written(self, number: int) -> int:
+        """One piece with a high number makes a journal that is terabytes of hole."""
+        with suppress(OSError):
+            return os.lseek(self._journal.fd, number * RECORD.size, os.SEEK_DATA) // RECORD.size
+        return number
 
     def _reserve(self, entry: Entry) -> None:
         """Claim the space for all of it now, so that two half files cannot fill the disk."""
