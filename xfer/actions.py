@@ -59,7 +59,7 @@ class Arrived(Struct):
     came_by: tuple[str, ...]  # From its origin to our neighbour.
     sinks: tuple[str, ...]
     done: Callable[[bool], None]
-    is_rebuilt: bool = False
+    nesting: int = 0  # How many packets it was inside, if it was rebuilt here.
 
     @property
     def via(self) -> str:

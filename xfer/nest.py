@@ -15,6 +15,7 @@ from bus import buffers, wire
 from bus.keys import SecretKey
 from bus.link.messages import PACKET_LIMIT
 from bus.link.session import PacketTaken
+from bus.names import owner
 from bus.streams import Topic
 from xfer.actions import Arrived, Emit, Post, Report, Work
 from xfer.errors import DamagedPacket, cause
@@ -153,6 +154,7 @@ class _Rebuilding(Struct):
     held: Ranges
     digest: str = ""
     is_whole: bool = False
+    nesting: int = 0
 
 
 class Rebuilder:
@@ -205,6 +207,7 @@ class Rebuilder:
             arrived.done(False)
             return
         arrived.done(True)
+        rebuilding.nesting = max(rebuilding.nesting, arrived.nesting + 1)
         if header.packet == header.packets - 1:
             rebuilding.digest = packet.manifest.digest.hex()
         if len(rebuilding.held) == child.plan.packets and not rebuilding.is_whole:
@@ -212,7 +215,7 @@ class Rebuilder:
             came_by = (*child.plan.came_by[:-1][: HOP_LIMIT - 1], child.topic.origin)
             done = partial(self._on_taken, child, rebuilding.digest)
             self._emit(
-                Arrived(rebuilding.data, came_by, child.plan.onward_to, done, is_rebuilt=True)
+                Arrived(rebuilding.data, came_by, child.plan.onward_to, done, rebuilding.nesting)
             )
 
     def _put_in(
@@ -226,7 +229,10 @@ class Rebuilder:
             raise DamagedPacket("a child packet does not match its plan")
         (entry,), rebuilding = entries, self._children.get(header.shipment)
         if rebuilding is None:  # Space for all of it is claimed at its first piece.
-            if sum(len(r.data) for r in self._children.values()) + entry.size > _REBUILDING_BYTES:
+            sizes = [(owner(name), len(r.data)) for name, r in self._children.items()]
+            own = sum(size for origin, size in sizes if origin == header.origin)
+            # One origin's count twice, so that it can take no more than half of what is left.
+            if sum(size for _, size in sizes) + own + entry.size > _REBUILDING_BYTES:
                 raise DamagedPacket(f"{self._name} is rebuilding too many packets at once")
             rebuilding = _Rebuilding(buffers.take(entry.size), Ranges())
             self._children[header.shipment] = rebuilding

@@ -224,3 +224,21 @@ def test_a_piece_with_a_huge_number_does_not_hold_up_a_sink(small_disk, guarded)
     (guest := node.mock("guest")).say(header.bus_topic(), Asked(header.shipment, SITE, 1, EVERY))
     assert guest.hear(Holds).packets == Ranges([1 << 39])
     assert node.is_unharmed()
+
+
+def test_nesting_that_understates_its_depth(node):
+    rogue = node.mock("rogue")
+    rogue.is_kept(nested(rogue, NESTING_LIMIT + 1, inherits=(support.shipment(),)))
+    node.await_logged("past the limit of packets nested 8 deep")
+    assert node.is_unharmed()
+
+
+def test_one_peer_cannot_take_all_the_room_for_rebuilding(node):
+    def is_begun(mock):
+        header = mock.plan(packets=2, inherits=(support.shipment(),))
+        piece = forging.entry(header, b"parent.jar", size=PACKET_LIMIT)
+        return mock.is_kept(forging.jar(header, mock.key, [piece]))
+
+    rogue = node.mock("rogue")
+    assert [is_begun(rogue) for _ in range(4)] == [True, True, False, False]
+    assert is_begun(node.mock("mirror")) and node.is_unharmed()

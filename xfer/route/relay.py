@@ -146,11 +146,11 @@ class Relay:
         is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)
         if not is_addressed or (shipment and shipment.topic != topic):
             raise DamagedPacket("it is not meant for where it was sent")
-        if len(header.names) > NESTING_LIMIT + 1:
+        if max(len(header.names) - 1, arrived.nesting) > NESTING_LIMIT:
             raise DamagedPacket(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
         is_direct = arrived.sinks == (self._name,) and header.origin == arrived.via
         # A rebuilt packet came in pieces that were each checked here.
-        is_trusted = arrived.is_rebuilt or self._routes.is_configured(arrived.via)
+        is_trusted = arrived.nesting or self._routes.is_configured(arrived.via)
         if not (is_trusted or (is_direct and not header.parent)):
             raise DamagedPacket(f"{arrived.via} was only invited, and may only deliver here")
         return packet
