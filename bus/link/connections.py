@@ -49,6 +49,16 @@ def receive(socket: Socket) -> list[zmq.Frame] | None:
     return frames
 
 
+def event_in(frames: list[zmq.Frame]) -> tuple[int, int]:
+    """What a monitor reports, and its value."""
+    event = frames[0].buffer
+    return event[:2].cast("H")[0], event[2:6].cast("I")[0]
+
+
+def descriptor_of(frame: zmq.Frame) -> int:
+    return int(frame.get(zmq.SRCFD))
+
+
 def send(socket: Socket, frames: Frames) -> bool:
     """Never blocks: a peer that is gone, or reads nothing, must not stall the others."""
     try:

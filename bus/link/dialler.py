@@ -13,7 +13,7 @@ from msgspec import Struct
 from bus import keys, wire
 from bus.clock import Clock
 from bus.errors import BusError
-from bus.link import connections
+from bus.link import connections, intake
 from bus.link.address import Address
 from bus.link.connections import Context, Handler, Socket
 from bus.link.messages import JOIN_PURPOSE, Join, Joined
@@ -55,6 +55,7 @@ class Dialler:
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
         self._link: int | None = None
+        self._intake = intake.Intake()
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._retry_s = _FIRST_RETRY_S
         self._addresses: list[Address] | OSError = []
@@ -81,6 +82,8 @@ class Dialler:
             handler.disconnected(link, "")
 
     def tick(self, handler: Handler) -> None:
+        if self._intake.cut_overfull(self._clock.now_s):
+            self._fail(handler, intake.REASON)
         if self._link is not None or not self._keys or self._clock.now_s < self._due_s:
             return
         if self._dealer is not None:
@@ -98,9 +101,9 @@ class Dialler:
             if socket.closed or (frames := connections.receive(socket)) is None:
                 return
             if socket is self._monitor:
-                event = frames[0].buffer
-                self._on_event(event[:2].cast("H")[0], event[2:6].cast("I")[0], handler)
+                self._on_event(*connections.event_in(frames), handler)
             elif self._link is not None:
+                self._intake.heard(connections.descriptor_of(frames[0]))
                 handler.received(self._link, [frame.buffer for frame in frames])
             else:
                 self._on_joined(frames[0].bytes, handler)
@@ -133,7 +136,9 @@ class Dialler:
         self._due_s = self._clock.now_s + SILENCE_S
 
     def _on_event(self, event: int, value: int, handler: Handler) -> None:
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        if event == zmq.EVENT_CONNECTED:
+            self._intake.opened(value)
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._on_handshake(handler)
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             if self._keys[0] is not self._key and value in self.dial.refusals:
@@ -187,6 +192,7 @@ class Dialler:
             self._monitor.close(0)
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
+        self._intake = intake.Intake()
         if not self._addresses:  # Else the host's next address is tried at once.
             self._due_s = self._clock.now_s + self._retry_s
             self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)

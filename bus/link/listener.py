@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from bus import keys, wire
 from bus.errors import BusError
-from bus.link import connections
+from bus.link import connections, intake
 from bus.link.address import Address
 from bus.link.connections import Context, Handler, Socket
 from bus.link.messages import JOIN_PURPOSE, Join, Joined
@@ -36,6 +36,7 @@ class Gate(Protocol):
 class _Connection(Struct):
     link: int
     user: str
+    fd: int
 
 
 class Listener:
@@ -60,6 +61,10 @@ class Listener:
         # Only with both does libzmq refuse clients should the handler ever be missing.
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        self._intake = intake.Intake()
+        self._monitor = self._router.get_monitor_socket(
+            zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED, "inproc://monitor-listener"
+        )
 
     def bind(self, address: Address | None) -> Address | None:
         """Listen there, and no longer where we did. If this raises, nothing has changed."""
@@ -89,7 +94,7 @@ class Listener:
         self._endpoint = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def sockets(self) -> list[Socket]:
-        return [self._zap, self._router]
+        return [self._monitor, self._zap, self._router]
 
     def owns(self, link: int) -> bool:
         return link in self._routes
@@ -100,6 +105,12 @@ class Listener:
     def close(self, link: int) -> None:
         del self._connections[self._routes.pop(link)]
 
+    def tick(self, now_s: float, handler: Handler) -> None:
+        for fd in self._intake.cut_overfull(now_s):
+            for link in [c.link for c in self._connections.values() if c.fd == fd]:
+                self.close(link)
+                handler.disconnected(link, intake.REASON)
+
     def read(self, socket: Socket, handler: Handler) -> None:
         for _ in range(_MESSAGES_A_TURN):
             frames = connections.receive(socket)
@@ -107,6 +118,9 @@ class Listener:
                 return
             if socket is self._zap:
                 self._authenticate([frame.bytes for frame in frames])
+            elif socket is self._monitor:
+                event, fd = connections.event_in(frames)
+                (self._intake.opened if event == zmq.EVENT_ACCEPTED else self._intake.closed)(fd)
             else:
                 self._dispatch(frames, handler)
 
@@ -119,6 +133,7 @@ class Listener:
     def _dispatch(self, frames: list[zmq.Frame], handler: Handler) -> None:
         # The client chooses its routing id. Only User-Id says who it is.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
+        self._intake.heard(fd := connections.descriptor_of(frames[1]))
         connection = self._connections.get(route)
         if connection and connection.user != user:
             self.close(connection.link)
@@ -131,7 +146,7 @@ class Listener:
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
             self._make_room(user, handler)
-            connection = self._connections[route] = _Connection(next(self._links), user)
+            connection = self._connections[route] = _Connection(next(self._links), user, fd)
             self._routes[connection.link] = route
             handler.connected(connection.link, peer)
         handler.received(connection.link, [frame.buffer for frame in frames[1:]])

@@ -62,6 +62,8 @@ class Sockets:
         for end in self._ends:
             if isinstance(end, Dialler):
                 end.tick(handler)
+            else:
+                end.tick(self._clock.now_s, handler)
 
     def wait(self, fds: Iterable[int], timeout_s: float) -> list[object]:
         """Sleep until a socket or a descriptor can be read, and return those that can."""

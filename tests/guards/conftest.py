@@ -1,13 +1,14 @@
 import os
 import resource
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import zmq
 
 from bus import keys
 from scenarios.nodes import Node, describe, free_port
+from scenarios.proxy import Proxy
 from tests.guards.mock import SITE, Mock, key_of
 from tests.support import MIB, as_ordinary_user, wait_until, write
 from xfer.config import Peer
@@ -79,8 +80,11 @@ class Guarded:
         self.process.wait()
         self._launch()
 
-    def mock(self, name, **options):
-        return Mock(self._context, name, self._port, self.home.key.public, **options)
+    def mock(self, name, bytes_per_s=None, **options):
+        port = self._port
+        if bytes_per_s:
+            port = self._stack.enter_context(closing(Proxy(port, bytes_per_s))).port
+        return Mock(self._context, name, port, self.home.key.public, **options)
 
     def said(self):
         return self._errors.read_text()

@@ -1,16 +1,23 @@
 """What is past a limit is refused by name. What is absurd but within them costs only its size."""
 
+from contextlib import closing
+
 import pytest
+import zmq
 from msgspec import structs
 
 from bus import wire
 from bus.broadcast import Events, Have
+from bus.link.address import Address
 from bus.link.messages import CONTROL, CONTROL_LIMIT, PACKET_LIMIT, Chunk
 from bus.streams import Chain, Position, Topic
+from scenarios.proxy import DOWN, Proxy
 from tests import forging, support
-from tests.guards.mock import SITE
-from tests.support import MIB, write
+from tests.guards.mock import SITE, key_of
+from tests.support import MIB, wait_until, write
+from xfer.config import Peer
 from xfer.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
+from xfer.home import Home
 from xfer.packet.jar import NESTING_LIMIT
 from xfer.packet.manifest import MANIFEST_LIMIT
 from xfer.ranges import Ranges
@@ -242,3 +249,24 @@ def test_one_peer_cannot_take_all_the_room_for_rebuilding(node):
     rogue = node.mock("rogue")
     assert [is_begun(rogue) for _ in range(4)] == [True, True, False, False]
     assert is_begun(node.mock("mirror")) and node.is_unharmed()
+
+
+def test_a_message_that_would_not_fit_in_memory(node):
+    """The link is slowed, so that this holds however late a busy machine lets the node look."""
+    guest = node.mock("guest", bytes_per_s=100e6)
+    guest.dealer.send_multipart([bytes(MIB)] * 500, copy=False)
+    assert guest.monitor.poll(30_000)
+    assert node.is_unharmed() and "past the limit of 40 MiB in all its frames" in node.logged()
+
+
+def test_a_sink_cannot_fill_the_memory_of_the_node_that_dials_it(net, tmp_path):
+    sink, file = key_of("sink"), write(tmp_path / "a")
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.linger, router.curve_server, router.curve_secretkey = 0, True, sink.curve_secret()
+        with closing(Proxy(router.bind_to_random_port("tcp://127.0.0.1"), 100e6)) as proxy:
+            peer = Peer(sink.public, Address("127.0.0.1", proxy.port))
+            Home(net.summit.home).remember("sink", peer)
+            net.start(file, "--move", to="sink")
+            router.send_multipart([router.recv_multipart()[0], *[bytes(MIB)] * 500], copy=False)
+            wait_until(lambda: "in all its frames" in str(net.events("disconnected")))
+            assert proxy.passed[DOWN] < 250 * MIB and file.exists()

@@ -1,0 +1,59 @@
+"""Cut a connection whose message never ends.
+
+libzmq holds every frame of a message until the last has come, bounds their number by nothing, and
+shows us none of them. The kernel does count a connection's bytes, and an honest peer sends no more
+than its window before we have read a message. Only Linux tells that count.
+"""
+
+import sys
+from contextlib import suppress
+
+MESSAGE_LIMIT = 40 << 20  # Above the largest window.
+REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its frames"
+
+_EVERY_S = 0.09  # Under the tick of whoever drives us.
+_BYTES_RECEIVED = slice(128, 136)  # Of `struct tcp_info`.
+
+
+class Intake:
+    """Connections go by their descriptors, which stay libzmq's."""
+
+    def __init__(self) -> None:
+        self._explained: dict[int, int] = {}  # The count when a message was last read.
+        self._heard: set[int] = set()
+        self._check_at_s = 0.0
+
+    def opened(self, fd: int) -> None:
+        self._explained[fd] = 0
+
+    def closed(self, fd: int) -> None:
+        self._explained.pop(fd, None)
+
+    def heard(self, fd: int) -> None:
+        self._heard.add(fd)
+
+    def cut_overfull(self, now_s: float) -> list[int]:
+        if now_s < self._check_at_s or sys.platform != "linux":
+            return []
+        self._check_at_s, heard, self._heard = now_s + _EVERY_S, self._heard, set()
+        cut = [fd for fd in self._explained if self._cut_if_overfull(fd, fd in heard)]
+        for fd in cut:
+            self.closed(fd)
+        return cut
+
+    def _cut_if_overfull(self, fd: int, was_heard: bool) -> bool:
+        import socket
+
+        with suppress(OSError):  # libzmq may have closed it a moment ago.
+            borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
+            try:
+                info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                count = int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder)
+                if was_heard:
+                    self._explained[fd] = count
+                if count - self._explained[fd] > MESSAGE_LIMIT:
+                    borrowed.shutdown(socket.SHUT_RDWR)
+                    return True
+            finally:
+                borrowed.detach()
+        return False
