@@ -32,6 +32,7 @@ _RETRY_S = 1.0
 _GATHER_S = 0.05
 # Before going on after each overtaking, so that two copies of a node do not flood the log.
 _PAUSES_S = (0, 1, 4, 16, 64, 256, 1024, 3600)
+_LOST_TOPICS = 256  # That we take up on a neighbour's word alone, which could name any number.
 
 
 class Policy(Protocol):
@@ -291,7 +292,8 @@ class Broadcast:
             is_ours = chain.author == self._name and self._is_for(chain, neighbour)
             if is_ours and position.stream and position > self._accepted.get(chain, Position()):
                 self._ids.move_past(position.stream)
-                if (topic := chain.topic) not in self._go_on_at_s:
+                is_likely = chain in self._accepted or len(self._overtakings) < _LOST_TOPICS
+                if (topic := chain.topic) not in self._go_on_at_s and is_likely:
                     pause_s = _PAUSES_S[min(self._overtakings[topic], len(_PAUSES_S) - 1)]
                     self._go_on_at_s[topic] = self._clock.now_s + pause_s
                     self._overtakings[topic] += 1

@@ -218,3 +218,12 @@ def test_no_message_is_past_the_limit_however_long_the_lines_or_many_the_chains(
         pass
     assert b.counted() == [900_000, 3_900_000, 1]
     assert all(len(wire.encode(Events(batch.text))) <= CONTROL_LIMIT for batch in a.log)
+
+
+def test_a_greeting_cannot_make_a_node_open_endless_topics():
+    a = Member("a")
+    a.bus.link_up(1, "b")
+    claims = [(Chain(Topic("b", (f"s{n}",)), "a"), START) for n in range(5000)]
+    a.bus.on_message(1, wire.encode(broadcast.Have(claims)))
+    a.bus.flush()
+    assert sum(isinstance(action, broadcast.Overtaken) for action in a.actions) == 256
