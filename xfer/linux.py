@@ -10,6 +10,10 @@ import signal
 import sys
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_uint
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from socket import socket
 
 _IS_LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -18,6 +22,7 @@ _AT_FDCWD = -100
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
+_IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 # ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
 _SYNCFS_MAGIC = {0xEF53, 0x58465342, 0x9123683E, 0x01021994}
 # NFS, CIFS, SMB2. They deny a lease as if there were a writer whenever the server grants none.
@@ -151,6 +156,11 @@ def watch_for_writers(fd: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+def bytes_received(connection: "socket") -> int:
+    info = connection.getsockopt(_IPPROTO_TCP, _TCP_INFO, 256) if _IS_LINUX else b""
+    return int.from_bytes(info[_TCPI_BYTES_RECEIVED], sys.byteorder)
 
 
 def is_remote(fd: int) -> bool:

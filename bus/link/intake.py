@@ -2,17 +2,23 @@
 
 libzmq holds every frame of a message until the last has come, bounds their number by nothing, and
 shows us none of them. The kernel does count a connection's bytes, and an honest peer sends no more
-than its window before we have read a message. Only Linux tells that count.
+than its window before we have read a message.
 """
 
-import sys
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from socket import socket
 
 MESSAGE_LIMIT = 40 << 20  # Above the largest window.
 REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its frames"
 
 _EVERY_S = 0.09  # Under the tick of whoever drives us.
-_BYTES_RECEIVED = slice(128, 136)  # Of `struct tcp_info`.
+
+# Not every system can tell, so whoever drives us sets this.
+bytes_received: Callable[["socket"], int] = lambda _: 0  # noqa: E731
 
 
 class Intake:
@@ -33,7 +39,7 @@ class Intake:
         self._heard.add(fd)
 
     def cut_overfull(self, now_s: float) -> list[int]:
-        if now_s < self._check_at_s or sys.platform != "linux":
+        if now_s < self._check_at_s:
             return []
         self._check_at_s, heard, self._heard = now_s + _EVERY_S, self._heard, set()
         cut = [fd for fd in self._explained if self._cut_if_overfull(fd, fd in heard)]
@@ -47,8 +53,7 @@ class Intake:
         with suppress(OSError):  # libzmq may have closed it a moment ago.
             borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
             try:
-                info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                count = int.from_bytes(info[_BYTES_RECEIVED], sys.byteorder)
+                count = bytes_received(borrowed)
                 if was_heard:
                     self._explained[fd] = count
                 if count - self._explained[fd] > MESSAGE_LIMIT:
