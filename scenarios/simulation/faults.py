@@ -29,6 +29,7 @@ class Faults:
         self._backups: dict[Machine, dict[bytes, bytes]] = {}
         self.at_call = 0  # If set, when the next fault comes.
         self._latest_ns: dict[Machine, int] = {}
+        self._are_over = False
         self.restored: set[str] = set()
         kinds = [*KINDS, "kill", "power_loss"]
         self._kinds = only or self._random.sample(kinds, self._random.randint(1, len(kinds)))
@@ -40,6 +41,7 @@ class Faults:
 
     def stop(self) -> None:
         """Clocks stay wrong, unless a delay before deleting would then last a year."""
+        self._are_over = True
         for name, machine in self._world.machines.items():
             host, flow = machine.host, self._world.layout.flows.get(name)
             machine.trap, host.fails_next_sync = None, False
@@ -106,20 +108,25 @@ class Faults:
 
         self._soon("failed write-back", machine, fail)
 
-    def flipped_bit(self, machine: Machine) -> None:
-        volumes = (machine.host.volume, *machine.host.mounts.values())
+    def flipped_bit(self, machine: Machine, tries: int = 30) -> None:
+        """In a packet that waits, on any machine or disk, as soon as there is one."""
+        hosts = [each.host for each in self._world.machines.values()]
+        volumes = (volume for host in hosts for volume in (host.volume, *host.mounts.values()))
         files = (pair for volume in volumes for pair in volume.root.walk())
         if jars := [inode for path, inode in files if path.endswith(b".jar") and inode.data]:
-            self._note("flipped bit", machine)
+            self._note("flipped bit")
             jar = self._random.choice(jars)
             data = bytearray(jar.data)
             data[self._random.randrange(len(data))] ^= 1 << self._random.randrange(8)
             jar.data = jar.stored = bytes(data)
+        elif tries:
+            self._later(0.1, partial(self.flipped_bit, machine, tries - 1))
 
-    def wipe(self, machine: Machine) -> None:
-        if machine.name in self._world.layout.relays:
-            self._note("wiped relay", machine)
+    def wipe(self, _: Machine) -> None:
+        if relays := self._world.layout.relays:
+            machine = self._world.machines[self._random.choice(relays)]
             kept = (b"secret.key", b"xfer.toml")
+            self._note("wiped relay", machine)
             self._replace_home(machine, {p: d for p, d in _home(machine).items() if p in kept})
 
     def lost_index(self, machine: Machine) -> None:
@@ -128,17 +135,22 @@ class Faults:
         with by_hand(self._world.kernel, machine):
             shutil.rmtree(HOME / "index", ignore_errors=True)
 
-    def restore(self, machine: Machine) -> None:
-        """The first time makes the backup."""
-        if machine.name not in self._world.layout.flows:
-            return
-        if machine not in self._backups:
-            self._backups[machine] = _home(machine)
+    def restore(self, _: Machine) -> None:
+        """The backup is made now, and is put back by the next such fault or a little later."""
+        machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
+
+        def put_back() -> None:
+            if backup := self._backups.pop(machine, None):
+                self._note("restored origin", machine)
+                self.restored.add(machine.name)
+                self._world.oracle.excuse_repeats(machine.name)
+                self._replace_home(machine, backup)
+
+        if machine in self._backups:
+            put_back()
         else:
-            self._note("restored origin", machine)
-            self.restored.add(machine.name)
-            self._world.oracle.excuse_repeats(machine.name)
-            self._replace_home(machine, self._backups[machine])
+            self._backups[machine] = _home(machine)
+            self._later(self._random.choice([0.1, 1, 10]), put_back)
 
     def clock_jump(self, machine: Machine) -> None:
         days = self._random.choice([-365, -1, -0.001, 0.001, 1, 365])
@@ -157,6 +169,9 @@ class Faults:
         if (sender := self._world.senders.get(machine.name)) and sender.errand:
             self._note("interrupted send", machine)
             sender.errand.abandon()
+
+    def _later(self, seconds: float, fault: Callable[[], None]) -> None:
+        self._world.later(seconds, lambda: None if self._are_over else fault())
 
     def _maybe_die_before_noticing(self, machine: Machine) -> None:
         if self._random.random() < 0.3:

@@ -26,7 +26,7 @@ from scenarios.simulation.world import World
 from xfer import durable
 from xfer.ledger import keeper
 from xfer.runtime import station
-from xfer.sink import assembly
+from xfer.sink import assembly, sink
 from xfer.source import packing, shipper
 
 _verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
@@ -100,6 +100,7 @@ def _scaled_down(random: Random) -> list[Patch]:
         (assembly, "_LEAST_PIECE_BYTES", PIECE_BYTES),
         *sometimes(shipper, "_AHEAD_BYTES", 3 << 20),
         *sometimes(shipper, "FILES_IN_MEMORY", 2),
+        *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),
         *sometimes(durable, "_FEW", 1),
         *sometimes(broadcast, "STREAM_BYTES", 3000),
         *sometimes(keeper, "_CHECKPOINT_EVERY_BYTES", 2000),
