@@ -166,9 +166,9 @@ class Faults:
             courier.lose_the_disk()
 
     def interrupted_send(self, machine: Machine) -> None:
-        if (sender := self._world.senders.get(machine.name)) and sender.errand:
+        if sender := self._world.senders.get(machine.name):
             self._note("interrupted send", machine)
-            sender.errand.abandon()
+            sender.interrupt()
 
     def _later(self, seconds: float, fault: Callable[[], None]) -> None:
         self._world.later(seconds, lambda: None if self._are_over else fault())

@@ -47,6 +47,7 @@ class Oracle:
         self._flows, self._hosts = flows, hosts
         self.histories: dict[bytes, History] = {}
         self.originals: dict[Inode, History] = {}
+        self._overtaken: set[Inode] = set()
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -57,6 +58,11 @@ class Oracle:
         self.originals[inode] = history
         if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
             self.excuse_repeats(flow.origin)
+
+    def raced(self, inode: Inode) -> None:
+        """Its producer writes to its path in the middle of a node's work on it."""
+        if inode.path() != _OUT + self.originals[inode].path:
+            self._overtaken.add(inode)
 
     def took(self, sink: str, path: bytes, content: bytes) -> None:
         if history := self._check_whole(sink, path, content):
@@ -135,10 +141,11 @@ class Oracle:
                     self._fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
 
     def _is_orphan(self, path: bytes, inode: Inode) -> bool:
-        """It came in the instant of a deletion, and lost its name in the next. It must be kept."""
+        """Its deletion was called off, and a newer file has its name. It must then be kept."""
         history = self.originals[inode]
         is_held = all(self._holds(sink, history, inode.data) for sink in history.flow.sinks)
-        return path != _OUT + history.path and inode.data != history.states[-1] and not is_held
+        is_stuck = not is_held or inode in self._overtaken
+        return path != _OUT + history.path and inode.data != history.states[-1] and is_stuck
 
     def _is_out(self, inode: Inode) -> bool:
         """Whether it has another name there, as between a link and an unlink."""

@@ -147,11 +147,15 @@ class Sender:
     def __init__(self, flow: Flow, machine: Machine, oracle: Oracle, timeout_s: float) -> None:
         self._flow, self._machine, self._oracle = flow, machine, oracle
         self._timeout_s = timeout_s
-        self.errand: Errand | None = None
+        self._errand: Errand | None = None
+
+    def interrupt(self) -> None:
+        if self._errand:
+            self._errand.abandon()
 
     def go_on(self) -> None:
         flow = self._flow
-        if self._machine.station and (self.errand is None or self.errand.is_over()):
+        if self._machine.station and (self._errand is None or self._errand.is_over()):
             self._oracle.excuse_repeats(flow.origin)
             paths = (f"{OUT}/.".encode(),)
             job = Job(
@@ -161,7 +165,7 @@ class Sender:
                 algorithm=flow.digest,
                 timeout_s=self._timeout_s,
             )
-            self.errand = Errand(self._machine, tasks.SendRequest(job, tuple(flow.sinks)))
+            self._errand = Errand(self._machine, tasks.SendRequest(job, tuple(flow.sinks)))
 
 
 class Courier:

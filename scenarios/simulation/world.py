@@ -130,6 +130,7 @@ class World:
             return
         if history := self.oracle.originals.get(inode):
             self._races -= 1
+            self.oracle.raced(inode)
             self.say(f"race for {history.path.decode()}")
             self.producers[machine.name].rewrite(history.path.decode())
         elif consumer := self.consumers.get(machine.name):
@@ -187,6 +188,8 @@ class World:
             self._dead = self.random.choice(leaves)
             self.say(f"{self._dead} stays dead, and must delay no other")
             self.machines[self._dead].kill()
+            for sender in self.senders.values():  # Rather than wait for its timeout.
+                sender.interrupt()
             self._run_until(partial(self.oracle.unfinished, self._dead))
             dead, self._dead = self._dead, ""
             self._revive(self.machines[dead])
