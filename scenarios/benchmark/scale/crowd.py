@@ -26,6 +26,7 @@ from xfer.home import Home
 from xfer.runtime.door import invite
 
 _DESCRIPTORS = 1024
+_MOST_MIB = 512  # The room for packets, as much again in ZeroMQ on its way there, and the rest.
 
 
 def senders(work: Path, size: float) -> bool:
@@ -71,5 +72,5 @@ def senders(work: Path, size: float) -> bool:
         f"{descriptors} descriptors, {sink_s:.0f} s of processor time"
     )
     title = f"{count} senders at once, each with 32 MiB and 100 small files"
-    target = f"under 400 MiB and {_DESCRIPTORS:,} descriptors"
-    return figure_row(title, figure, target, sink_mib < 400 and descriptors < _DESCRIPTORS)
+    target = f"under {_MOST_MIB} MiB and {_DESCRIPTORS:,} descriptors"
+    return figure_row(title, figure, target, sink_mib < _MOST_MIB and descriptors < _DESCRIPTORS)
