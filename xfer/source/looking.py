@@ -5,7 +5,7 @@ import heapq
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -22,6 +22,7 @@ from xfer.source.originals import Original, Root, ancestors
 from xfer.source.scan import Problem, Scanner
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
+_LOTS_AT_A_TIME = 3
 
 
 class Need(Struct, frozen=True):
@@ -85,15 +86,18 @@ class Looker:
         is_busy: Callable[[Original], bool],
         synced: dict[Chain, Position],
         utc_us: int,
-    ) -> Seen:
-        """At the whole directory, or only at some paths."""
+    ) -> Iterator[Seen | None]:
+        """At the whole directory, or only at some paths.
+
+        It pauses with None now and then, so that a large watch does not hold up the others.
+        """
         watch = self._watch
         is_short, is_remote = self._check_directory()
         self._versions.catch_up(synced)
         seen = Seen([], [], set(), is_short, is_remote, set())
         best: dict[tuple[str, ...], list[tuple[int, bytes, Original, Need]]] = defaultdict(list)
         root = Root(watch.dir, b"", contents_only=True, stays=True)
-        for found in Scanner([root], self._home, self._is_pruned, only):
+        for lots, found in enumerate(Scanner([root], self._home, self._is_pruned, only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
             ours = [o for o in found.originals if not is_busy(o) and self._owns(o.path)]
@@ -106,8 +110,10 @@ class Looker:
                     if len(heap) > MOST_IN_HAND:
                         heapq.heappop(heap)
                         seen.has_more_for.add(need.send_to)
+            if lots % _LOTS_AT_A_TIME == 0:
+                yield None
         seen.wanted = [item[2:] for heap in best.values() for item in sorted(heap, reverse=True)]
-        return seen
+        yield seen
 
     def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | bool]:
         """For each: the original if it is ready, else whether it is worth looking at again."""

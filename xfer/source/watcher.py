@@ -190,7 +190,10 @@ class Watcher:
     def _look(self, only: set[bytes] | None) -> None:
         began_s, looker = self._clock.now_s, self._looker
 
-        def looked(seen: Seen | Exception) -> None:
+        def looked(seen: Seen | Exception | None) -> None:
+            if seen is None:
+                self._emit(Work("watch", steps.__next__, looked, looked))
+                return
             self._is_working = False
             if only is None and self._scan_at_s:  # Else another was asked for meanwhile.
                 pause_s = max(RESCAN_S, 100 * (self._clock.now_s - began_s))
@@ -204,8 +207,8 @@ class Watcher:
         self._is_working, self._hints = True, set()
         if only is None:
             self._scan_at_s = float("inf")
-        look = partial(looker.look, only, self._is_busy, self._synced(), self._clock.utc_us)
-        self._emit(Work("watch", look, looked, looked))
+        steps = looker.look(only, self._is_busy, self._synced(), self._clock.utc_us)
+        looked(None)
 
     def _is_busy(self, original: Original) -> bool:
         """Called by the worker. A file that failed rests, unless it has changed since."""
