@@ -6,6 +6,7 @@ has yet to read a stream that is pruned, it is begun again from its kept twin. O
 
 import datetime
 import heapq
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -50,6 +51,7 @@ _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
 _TABLES = ("versions", "owed", "besides", "plans", "positions")
 _CHUNK = 500
+_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed )").search
 _FILE = "versions.1.db"
 
 
@@ -156,7 +158,9 @@ class Versions:
         for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
             if is_enough():
                 return
-            self._fold(batch, _Plans(self._db))
+            # A relay's restart brings a question for each shipment, and none changes a version.
+            if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
+                self._fold(batch, _Plans(self._db))
             self._set_position(batch.chain, batch.end)
 
     def _position(self, chain: Chain, table: str = "positions") -> Position:

@@ -7,6 +7,7 @@ most urgent first, or their questions would stand on the bus in front of all new
 import heapq
 import math
 
+from bus.clock import Clock
 from xfer.source.shipment import Shipment
 
 _MOST_AT_A_TICK = 400
@@ -15,7 +16,8 @@ _Rank = tuple[int, int, int]
 
 
 class Agenda:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._entries: dict[tuple[_Rank, str], tuple[float, Shipment]] = {}
         # Heaps, which may list what has been put earlier or discarded. So they hold no shipment.
         self._coming: list[tuple[float, tuple[_Rank, str]]] = []
@@ -26,7 +28,10 @@ class Agenda:
         key = shipment.rank, sink
         if at_s < self._entries.get(key, (math.inf,))[0]:
             self._entries[key] = at_s, shipment
-            heapq.heappush(self._coming, (at_s, key))
+            if at_s <= self._clock.now_s:
+                heapq.heappush(self._due, key)
+            else:
+                heapq.heappush(self._coming, (at_s, key))
 
     def discard(self, shipment: Shipment, sink: str) -> None:
         self._entries.pop((shipment.rank, sink), None)

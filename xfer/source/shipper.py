@@ -95,7 +95,7 @@ class Shipper:
         self._sinks: dict[str, _Sink] = {}
         self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
-        self._agenda = Agenda()
+        self._agenda = Agenda(clock)
         self._unread, self._in_memory = _Burden(), _Burden()
 
     def ship(self, order: Order) -> None:
