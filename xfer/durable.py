@@ -1,7 +1,8 @@
 """The only place that syncs and renames.
 
-A failed sync is never tried again as it stands: Linux may have marked the pages clean. Whoever
-gets the error writes the data anew, or gives it up.
+A file's failed sync is never tried again as it stands: Linux may have marked the pages clean.
+Whoever gets the error writes the data anew, or gives it up. A directory's may be: names go through
+the journal, and a file system that fails to write that fails every later sync too.
 """
 
 import errno

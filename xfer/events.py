@@ -155,6 +155,7 @@ class Answered(OfOrigin, frozen=True):
 
     sinks: Names
     holders: Holders = field(default_factory=dict)
+    held_before: Names = ()
 
 
 class Satisfied(OfOrigin, frozen=True):

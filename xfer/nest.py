@@ -184,7 +184,7 @@ class Rebuilder:
                 else Ranges()
             )
             answer = child.receipts.get(self._name) or event.answer(
-                held.copy(), self._ledger.unloaded()
+                held.copy(), self._ledger.unloaded(child.topic)
             )
             self._emit(Post(child.topic, [answer]))
 

@@ -108,7 +108,10 @@ BUGS = {
         ("failed_write_back",),
     ),
     "other-content-overwritten": Bug(
-        "xfer.sink.publishing:Publisher._resolve", "extends or is_same_name", "True", "destroyed"
+        "xfer.sink.publishing:Publisher._resolve",
+        "may_go = extends or",
+        "may_go = True or",
+        "destroyed",
     ),
     "late-version-wins": Bug(
         "xfer.sink.publishing:Publisher._resolve",

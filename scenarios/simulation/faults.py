@@ -40,7 +40,7 @@ class Faults:
         getattr(self, self._random.choice(self._kinds))(self._random.choice(2 * busy + machines))
 
     def stop(self) -> None:
-        """Clocks stay wrong, unless a delay before deleting would then last a year."""
+        """Clocks stay wrong, unless a grace or a delay would then last a year."""
         self._are_over = True
         for name, machine in self._world.machines.items():
             host, flow = machine.host, self._world.layout.flows.get(name)

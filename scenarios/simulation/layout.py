@@ -24,6 +24,8 @@ class Flow(Struct):
     enough: list[set[str]]  # The sets of sinks that allow an original to be freed.
     digest: str
     nodes: set[str]  # All that have a part in it.
+    moves: bool = False
+    has_short_grace: bool = False
     waits_by_the_clock: bool = False
 
 
@@ -83,7 +85,6 @@ class Layout:
             self._route(origin, sink)
         if is_watched:
             after = random.choice(["delete"] * 4 + [_DELAYED, {"move": SENT}])
-            flow.waits_by_the_clock = after == _DELAYED
             watch: Table = {
                 "dir": OUT,
                 "to": sinks,
@@ -96,7 +97,10 @@ class Layout:
             self._watches[origin] = watch
             if len(sinks) > 1 and random.random() < 0.5:
                 watch["release"], flow.enough = self._rule(sinks)
-                watch["grace"] = random.choice(["0s", "30s", "1d"])
+                watch["grace"] = grace = random.choice(["0s", "30s", "1d"])
+                flow.has_short_grace = grace != "1d"
+            flow.moves = frees and after == {"move": SENT}
+            flow.waits_by_the_clock = after == _DELAYED or flow.has_short_grace
         return flow
 
     def _rule(self, sinks: list[str]) -> tuple[str, list[set[str]]]:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import xxhash
 
 from scenarios.simulation.kernel import Host
-from scenarios.simulation.layout import INBOX, OUT, Flow
+from scenarios.simulation.layout import INBOX, OUT, SENT, Flow
 from scenarios.simulation.volume import Change, Inode
 
-_IN, _OUT = f"{INBOX}/".encode(), f"{OUT}/".encode()
+_IN, _OUT, _SENT = (f"{directory}/".encode() for directory in (INBOX, OUT, SENT))
 _ASIDE = re.compile(rb"\.~\d+~$")
 _DIGESTS: dict[str, Callable[[bytes], str]] = {
     "xxh3": xxhash.xxh3_128_hexdigest,
@@ -38,8 +38,11 @@ class History:
         self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
         self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
 
+    def number(self, content: bytes) -> int:
+        return self.states.index(content) if content in self.states else -1
+
     def name(self, content: bytes) -> str:
-        return f"{self.path.decode()} (state {self.states.index(content)})"
+        return f"{self.path.decode()} (state {self.number(content)})"
 
 
 class Oracle:
@@ -48,6 +51,7 @@ class Oracle:
         self.histories: dict[bytes, History] = {}
         self.originals: dict[Inode, History] = {}
         self._overtaken: set[Inode] = set()
+        self._set_aside: dict[tuple[str, bytes], int] = {}  # The state that has just made way.
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -68,11 +72,18 @@ class Oracle:
         if history := self._check_whole(sink, path, content):
             history.taken[sink, content] += 1
 
-    def excuse_repeats(self, origin: str | None = None) -> None:
+    def excuse_repeats(self, origin: str) -> None:
         """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
         for history in self.histories.values():
-            if origin in (None, history.flow.origin):
+            if history.flow.origin == origin:
                 history.excused.update(history.states)
+
+    def excuse_staged(self, sink: str) -> None:
+        """Where a rename is a link and an unlink, a crash can come between the two."""
+        files = self._hosts[sink].volume.root.walk(b"/")
+        staged = {inode.data for path, inode in files if path.startswith(_IN)}
+        for history in self.histories.values():
+            history.excused.update(staged.intersection(history.states))
 
     # Safety, at every change that a node makes
 
@@ -80,12 +91,14 @@ class Oracle:
         old, new = change.paths()
         if change.inode.is_directory:
             return
-        if change.replaced and (new.startswith(_OUT) or _shows(new)):
+        if change.replaced and (new.startswith((_OUT, _SENT)) or _shows(new)):
             self._fail(f"{node} overwrote {new.decode()}")
         if old.startswith(_OUT) and not new.startswith(_OUT) and not self._is_out(change.inode):
             self._on_freed(change.inode)
         if _shows(old) and not new and not change.inode.links:
             self._check_superseded(node, old[len(_IN) :], change.inode.data)
+        if _shows(old) and (history := self.histories.get(old[len(_IN) :])):
+            self._set_aside[node, history.path] = history.number(change.inode.data)
         if _shows(new) and not _shows(old) and not _is_a_second_name(change):
             self._on_shown(node, new[len(_IN) :], change.inode)
 
@@ -106,7 +119,9 @@ class Oracle:
             for sink in flow.sinks:
                 if sink != without and not self._holds(sink, history, newest):
                     return f"{history.name(newest)} has not reached {sink}"
-        for path, inode in present.items() if flow.frees and without not in flow.sinks else ():
+        can_skip = flow.has_short_grace and any(without not in sinks for sinks in flow.enough)
+        frees = flow.frees and (can_skip or without not in flow.sinks)
+        for path, inode in present.items() if frees else ():
             if path.startswith(_OUT) and not (inode.is_directory or self._is_orphan(path, inode)):
                 return f"{path.decode()} is not freed"
         return ""
@@ -125,12 +140,11 @@ class Oracle:
         """The logs of forgetful origins are not expected to be whole."""
         self._check_nothing_lost()
         for history in self.histories.values():
-            flow, newest = history.flow, history.states[-1]
-            for sink in flow.sinks:
-                shown = self._shown(sink)
-                is_set_aside = newest in (c for p, c in shown.items() if p.startswith(history.path))
-                if is_set_aside and shown.get(history.path, newest) != newest:
-                    self._fail(f"at {sink}, an older state has displaced {history.name(newest)}")
+            flow, volume = history.flow, self._hosts[history.flow.origin].volume
+            moved = [inode.data for path, inode in volume.root.walk(b"/") if path.startswith(_SENT)]
+            for content in history.freed if flow.moves else ():
+                if content not in moved:
+                    self._fail(f"{history.name(content)} was to be moved, and is gone")
             if flow.origin not in forgetful:
                 self._check_explained(history)
         for node, host in self._hosts.items():
@@ -169,6 +183,9 @@ class Oracle:
         copies = sum(c == content and _ASIDE.sub(b"", p) == history.path for p, c in shown.items())
         if copies + history.taken[sink, content] > 1 + history.excused[content]:
             self._fail(f"{history.name(content)} was delivered twice to {sink}")
+        if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
+            self._fail(f"at {sink}, {history.name(content)} has displaced a newer state")
+        self._set_aside.pop((sink, path), None)
 
     def _check_whole(self, sink: str, path: bytes, content: bytes) -> History | None:
         history = self.histories.get(_ASIDE.sub(b"", path))

@@ -150,7 +150,7 @@ class World:
         if machine.name in self.consumers and self.random.random() < 0.7:
             self.later(0, self.consumers[machine.name].take_all)
         if not machine.host.has_noreplace and machine.name in self.layout.sinks:
-            self.oracle.excuse_repeats()  # Linking and unlinking are two steps.
+            self.oracle.excuse_staged(machine.name)
         self.later(self.random.choice([0, 0, 3, 20]), partial(self._revive, machine))
 
     def _install(self) -> None:

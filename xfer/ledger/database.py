@@ -11,6 +11,7 @@ from pathlib import Path
 
 from xfer import durable
 from xfer.errors import XferError, show
+from xfer.ledger.logfiles import KEPT
 
 
 def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connection:
@@ -31,7 +32,7 @@ def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connect
         try:
             return attempt()
         except sqlite3.DatabaseError as error:
-            if file is None or isinstance(error, sqlite3.OperationalError):
+            if file is None or _is_kept(file) or isinstance(error, sqlite3.OperationalError):
                 raise
             for part in file.parent.glob(f"{file.name}*"):
                 part.unlink()
@@ -60,7 +61,13 @@ def explained(file: Path | None) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
+        fix = "stop the node and delete it; it is then rebuilt"
+        if file and _is_kept(file):
+            fix = "restore it from a backup, or delete it to forget what the pruned log said"
         raise XferError(
-            f"cannot use {show(file or 'the index')}: {error}. "
-            "If it is damaged, stop the node and delete it; it is then rebuilt."
+            f"cannot use {show(file or 'the index')}: {error}. If it is damaged, {fix}."
         ) from None
+
+
+def _is_kept(file: Path) -> bool:
+    return file.parent.name == KEPT

@@ -84,8 +84,10 @@ class Ledger(Struct):
             c: at for c, at in self.positions.items() if c.author == self.node == c.topic.origin
         }
 
-    def unloaded(self) -> tuple[str, ...]:
-        return tuple(f"{peer}:{loaded_us}" for peer, loaded_us in self.loads.items())
+    def unloaded(self, topic: Topic) -> tuple[str, ...]:
+        """Only of those with a part in the topic. Its origin must learn of no others."""
+        loads = self.loads.items()
+        return tuple(f"{peer}:{at}" for peer, at in loads if Chain(topic, peer) in self.positions)
 
     def _counts(self, chain: Chain, event: Event) -> bool:
         if isinstance(event, Restated):

@@ -17,6 +17,7 @@ from bus.errors import BusError
 from bus.streams import Batch, Chain, Position
 from xfer import durable, linux
 
+KEPT = ".kept"
 _RESERVE_BYTES = 2 << 20
 
 
@@ -24,7 +25,7 @@ class LogFiles:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._reserve = root / ".reserve"
-        self.kept = root / ".kept"  # What pruned streams said of each path.
+        self.kept = root / KEPT  # What pruned streams said of each path.
         self.rooted: set[Chain] = set()  # Those whose directories are known to be durable.
 
     def reserve_space(self) -> None:

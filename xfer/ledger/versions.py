@@ -240,9 +240,9 @@ class Versions:
         self, query: str, event: events.Released | events.Answered, time: str
     ) -> list[tuple[bytes, list[str]]]:
         """Returns each file of the shipment with all that hold it now."""
-        now_us, before = int(datetime.datetime.fromisoformat(time).timestamp() * 1e6), set[str]()
-        if isinstance(event, events.Released):
-            now_us, before = event.satisfied_us or now_us, set(event.held_before)
+        since_us = event.satisfied_us if isinstance(event, events.Released) else 0
+        now_us = since_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
+        before = set(event.held_before)
         held, changes = [], []
         for index, source, text, held_us in self._db.execute(query, (event.shipment,)).fetchall():
             known = text.split(",") if text else []

@@ -126,7 +126,7 @@ class Relay:
                 stuck=not self._routes.is_live(event.sink, plan.priority),
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us,
-                unloaded=self._ledger.unloaded(),
+                unloaded=self._ledger.unloaded(fact.topic),
             )
             self._emit(Post(fact.topic, [holds]))
         elif (

@@ -112,7 +112,7 @@ class Publisher:
         except FileExistsError:
             with suppress(FileNotFoundError):
                 return self._resolve(index, entry, stage, directory, name)
-            return self._deliver(index, entry, True)  # A consumer took what was there.
+            return self._deliver(index, entry, is_recovery)  # A consumer took what was there.
         except FileNotFoundError:
             if not is_recovery or os.access(ours, 0, dir_fd=stage, follow_symlinks=False):
                 raise
@@ -153,13 +153,14 @@ class Publisher:
             with suppress(OSError):
                 durable.rename_new(directory, aside, directory, name)
             raise
-        moved = os.lstat(aside, dir_fd=directory)
-        may_go = extends or self._conflict == "replace"
-        if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
-            durable.sync(directory)  # Its bytes must be durable under the new name first.
-            os.unlink(aside, dir_fd=directory)
-        else:
-            self._note(index, entry, aside, late=False)
+        with suppress(FileNotFoundError):  # A consumer has taken the older one.
+            moved = os.lstat(aside, dir_fd=directory)
+            may_go = extends or self._conflict == "replace"
+            if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
+                durable.sync(directory)  # Its bytes must be durable under the new name first.
+                os.unlink(aside, dir_fd=directory)
+            else:
+                self._note(index, entry, aside, late=False)
         return True
 
     def _note(self, index: int, entry: Entry, aside: bytes, late: bool) -> None:

@@ -261,21 +261,22 @@ class Sink:
 
     def _on_asked(self, shipment: OpenShipment, asked: Asked) -> None:
         name, stage = shipment.plan.shipment, self._stage_of(shipment)
+        unloaded = self._ledger.unloaded(shipment.topic)
         if receipt := shipment.receipts.get(self._name):
             self._emit(Post(shipment.topic, [receipt]))
         elif self._awaited(name) is None:
             return
         elif self._busy.get(stage) == name:
-            self._emit(Post(shipment.topic, [asked.answer(asked.packets, self._ledger.unloaded())]))
+            self._emit(Post(shipment.topic, [asked.answer(asked.packets, unloaded)]))
         elif stage in self._busy:
             self._wait(shipment.topic, name, XferError("an earlier attempt is being cleared up"))
         elif asked.withdrawn:
             self._discard(stage)
             self._say_and_rest(shipment, [asked.refusal()])
         elif shipment.plan.packets > 1 and (collector := self._collector(shipment)):
-            collector.on_asked(asked, self._ledger.unloaded())
+            collector.on_asked(asked, unloaded)
         else:
-            self._emit(Post(shipment.topic, [asked.answer(Ranges(), self._ledger.unloaded())]))
+            self._emit(Post(shipment.topic, [asked.answer(Ranges(), unloaded)]))
 
     def _on_cancelled(self, shipment: OpenShipment) -> None:
         stage = self._stage_of(shipment)

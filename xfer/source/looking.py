@@ -188,7 +188,7 @@ class Looker:
         owed = version.owed or {}
         is_beside = version.state == "open" or any(owed.get(sink) for sink in lacking)
         if is_beside and not is_skipped:
-            lacking = tuple(sink for sink in lacking if owed.get(sink) is False)[:1]
+            lacking = tuple(sink for sink in lacking if owed.get(sink) is False)
             if not lacking:
                 return None
             need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)

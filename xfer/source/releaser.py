@@ -69,13 +69,9 @@ class Releaser:
         self._end_leg(shipment, sink)
         self.review(shipment)
 
-    def ship_anew(self, shipment: Shipment, sink: str) -> None:
-        """The sink will never take it, because of its id."""
-        if shipment.order.plan.watch and shipment.packed:
-            self.do_without(shipment, sink)
-        else:
-            self._with_originals(shipment, shipment.outcome.spare.extend)
-            self.close(shipment, f"{sink} does not know it, as after a restore")
+    def ship_anew(self, shipment: Shipment, reason: str) -> None:
+        self._with_originals(shipment, shipment.outcome.spare.extend)
+        self.close(shipment, reason)
 
     def review(self, shipment: Shipment) -> None:
         order = shipment.order
@@ -193,9 +189,8 @@ class Releaser:
         done = tuple(sink for sink in plan.to if sink not in shipment.legs)
         if plan.watch and done != shipment.said_done and shipment.leaves_out(done):
             shipment.said_done = done
-            self._emit(
-                Post(shipment.order.topic, [Answered(shipment.name, done, shipment.holders())])
-            )
+            answered = Answered(shipment.name, done, shipment.holders(), plan.held_by)
+            self._emit(Post(shipment.order.topic, [answered]))
 
     def _watch_grace(self, shipment: Shipment) -> None:
         order = shipment.order

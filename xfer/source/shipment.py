@@ -80,7 +80,8 @@ class Shipment:
         # In memory for a while. After that they are read back from the log, by a worker.
         self.readings: list[Reading] | Callable[[], list[Reading]] = []
         self.outcome = Outcome()
-        self.is_closed = self.is_hurried = self.is_being_read = self.has_said_satisfied = False
+        self.is_closed = self.is_being_read = self.has_said_satisfied = False
+        self.is_hurried = bool(order.satisfied_us) and not order.plan.to  # The rest are skipped.
         self.said_done: tuple[str, ...] = ()
         self.given_up: list[str] = []
         self.refusals: dict[tuple[str, int], str] = {}
@@ -92,6 +93,10 @@ class Shipment:
     @property
     def name(self) -> str:
         return self.order.plan.shipment
+
+    def must_not_be_cancelled(self) -> bool:
+        """A watch ships each version once, and a sink may be delivering this one."""
+        return bool(self.order.plan.watch) and self.packed is not None
 
     def on_receipt(self, sink: str, receipt: Receipt) -> None:
         is_right = self.packed is not None and receipt.digest == self.packed.digest

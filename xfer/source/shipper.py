@@ -101,6 +101,8 @@ class Shipper:
     def ship(self, order: Order) -> None:
         shipment = self._add(order)
         self._unread.add(shipment)
+        if order.plan.beside:  # Until they are in the log, its files can go to no other sink.
+            self._read(shipment)
         self._releaser.review(shipment)
 
     def restore(self, order: Order, known: OpenShipment) -> None:
@@ -230,8 +232,9 @@ class Shipper:
             self._on_logged(shipment)
         elif isinstance(event, events.Unknown) and not shipment.is_closed:
             if fact.author in shipment.legs:
-                self._releaser.ship_anew(shipment, fact.author)
-            else:  # A relay has missed the plan. Its word must not have anything delivered twice.
+                self._on_unknown(shipment, fact.author)
+            elif fact.author not in shipment.order.plan.to:
+                # A relay has missed the plan. Its word must not have anything delivered twice.
                 self._emit(Post(shipment.order.topic, [shipment.order.plan]))
         elif not isinstance(event, events.OfOrigin) and (leg := shipment.legs.get(sink)):
             self._on_answer(shipment, leg, fact.author, event)
@@ -382,14 +385,26 @@ class Shipper:
     def _on_unmade(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], error: Exception
     ) -> None:
-        """A watch ships each version once, so it cancels nothing that a sink may be delivering."""
         has_changed, legs = isinstance(error, HasChanged), _still_waiting(shipment, takers)
-        if not (shipment.order.plan.watch and shipment.packed):
+        if not shipment.must_not_be_cancelled():
             self._releaser.report_unmade(shipment, has_changed, advice(error))
             self._releaser.close(shipment, advice(error))
             return
         if legs and not has_changed:  # A change is the next scan's business.
             self._releaser.report_unmade(shipment, False, advice(error))
+        self._withdraw(shipment, legs)
+
+    def _on_unknown(self, shipment: Shipment, sink: str) -> None:
+        """That sink will never take it, nor pass it on to the others."""
+        if not shipment.must_not_be_cancelled():
+            self._releaser.ship_anew(shipment, f"{sink} does not know it, as after a restore")
+            return
+        others = [leg for leg in shipment.legs.values() if leg.sink != sink and not leg.withdrawn]
+        self._withdraw(shipment, others)
+        self._releaser.do_without(shipment, sink)
+
+    def _withdraw(self, shipment: Shipment, legs: list[Leg]) -> None:
+        assert shipment.packed is not None
         for leg in legs:
             self._clear_queue(shipment, leg)
             leg.withdraw(shipment.packed.files)

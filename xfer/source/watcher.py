@@ -53,14 +53,14 @@ class Watcher:
         self.watch: Watch
         self._shipper = shipper
         self._synced, self._clock, self._emit = synced, clock, emit
-        self._is_working = self._is_stopped = False
+        self._is_working = self._is_stopped = self._owes_scan = False
         self._more_for: set[tuple[str, ...]] = set()  # Sets of sinks whose backlog was cut short.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
         self._settling = Settling()
         self._inboxes: set[str] = set()  # Nothing may go to one that the directory contains.
         # Ordered, but not yet in the log, where a look would find them.
-        self._pending: set[bytes] = set()
+        self._pending: Counter[bytes] = Counter()
         self._unlogged: dict[Order, list[bytes]] = {}
         self._logged: list[bytes] = []
         self._in_hand: Counter[tuple[str, ...]] = Counter()
@@ -104,7 +104,7 @@ class Watcher:
 
     def is_idle(self) -> bool:
         """Whether all is ordered that can be without waiting for a writer."""
-        is_looking = self._is_working or self._scan_at_s <= self._clock.now_s
+        is_looking = self._is_working or self._owes_scan or self._scan_at_s <= self._clock.now_s
         return not (is_looking or self._settling.is_expecting())
 
     def tick(self) -> None:
@@ -129,7 +129,10 @@ class Watcher:
     def pump(self) -> None:
         if self._is_working or self._is_stopped:
             return
-        self._pending.difference_update(self._logged)  # No look is under way that predates them.
+        for source in self._logged:  # No look is under way that predates them.
+            self._pending[source] -= 1
+            if not self._pending[source]:
+                del self._pending[source]
         self._logged = []
         now_s = self._clock.now_s
         if self._settling.is_due(now_s):
@@ -146,6 +149,7 @@ class Watcher:
             del orders[sink]
         if not (confirmed and order.plan.watch == self._identity):
             self._scan_at_s = min(self._scan_at_s, self._clock.now_s + _FIRST_RETRY_S)
+            self._owes_scan = True
 
     def logged(self, order: Order) -> None:
         if order in self._unlogged:
@@ -206,7 +210,7 @@ class Watcher:
 
         self._is_working, self._hints = True, set()
         if only is None:
-            self._scan_at_s = float("inf")
+            self._scan_at_s, self._owes_scan = float("inf"), False
         steps = looker.look(only, self._is_busy, self._synced(), self._clock.utc_us)
         looked(None)
 
@@ -255,7 +259,8 @@ class Watcher:
                     ready[need, result.place.mode, result.kind == "directory"].append(result)
                 (self._settling.block if result is True else self._settling.done)(original.source)
             for (need, *_), originals in ready.items():
-                self._ship(need, originals)
+                for sinks in zip(need.send_to) if need.beside else [need.send_to]:
+                    self._ship(structs.replace(need, send_to=sinks), originals.copy())
 
         self._is_working = True
         self._emit(Work("watch", partial(looker.confirm, wanted), confirmed))

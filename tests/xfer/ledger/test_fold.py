@@ -9,10 +9,12 @@ from bus.names import id_of
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
 from xfer import durable, events
+from xfer.errors import XferError
 from xfer.events import Asked, Planned, Receipt, Released, Restated, Unknown
 from xfer.ledger import checkpoint, restating
 from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
+from xfer.ledger.owners import Owners
 from xfer.packet.manifest import header_of, write_header
 from xfer.source.packing import Terms
 
@@ -177,3 +179,15 @@ def test_the_way_to_a_file_is_synced_though_a_sync_of_it_failed(
     if not (is_killed and checkpoint.load("summit", tmp_path, log).shipments):
         log.append([batch("summit", plan())])
     assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= set(synced)
+
+
+def test_a_topic_is_told_only_of_its_own_disk_peers():
+    ledger = Ledger("archive", {Chain(TOPIC, "summit"): Position()}, loads={"summit": 1, "ship": 2})
+    assert ledger.unloaded(TOPIC) == ("summit:1",)
+
+
+def test_a_damaged_record_of_pruned_logs_is_not_thrown_away(tmp_path):
+    kept = write(tmp_path / ".kept/owners.1.db", b"damaged" * 1000)
+    with pytest.raises(XferError, match="restore it from a backup"):
+        Owners(kept)
+    assert kept.read_bytes() == b"damaged" * 1000

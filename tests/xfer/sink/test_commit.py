@@ -12,7 +12,7 @@ from xfer import durable, linux
 from xfer.events import Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
-from xfer.sink import commit, staging
+from xfer.sink import commit, publishing, staging
 from xfer.sink.inbox import Inbox
 from xfer.source.packing import Bundle
 
@@ -180,3 +180,18 @@ def test_delivery_works_where_the_file_system_cannot_rename_without_replacing(
     write(inbox.path / "a", b"old")
     deliver(inbox, pack(write(tmp_path / "a", b"new")))
     assert {f.name: f.read_bytes() for f in inbox.path.glob("a*")} == {"a": b"new", "a.~1~": b"old"}
+
+
+@pytest.mark.parametrize("taken", ["old", "staged"])
+def test_a_file_that_goes_while_a_taken_name_is_resolved(inbox, tmp_path, monkeypatch, taken):
+    there, is_prefix = write(inbox.path / "a", b"old"), publishing._is_prefix
+
+    def take(*files):
+        for file in [there] if taken == "old" else inbox.staging.glob("*/0*"):
+            file.unlink()
+        return is_prefix(*files)
+
+    monkeypatch.setattr(publishing, "_is_prefix", take)
+    receipt = deliver(inbox, pack(write(tmp_path / "a", b"new")))[-1]
+    outcome = (there.read_bytes(), list(receipt.refused))
+    assert outcome == ((b"new", []) if taken == "old" else (b"old", [0]))
