@@ -108,7 +108,8 @@ class Links:
             case session.Down(link, peer, reason, final):
                 del self.sessions[link]
                 linked = {other.peer for other in self.sessions.values()}
-                trim_partials(n for n in self._neighbours.values() if n.name not in linked)
+                gone = (n for n in self._neighbours.values() if n.name not in linked)
+                trim_partials(gone, self._clock.now_s)
                 self._bus.link_down(link)
                 self._router.link_down(link)
                 if reason:

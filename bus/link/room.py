@@ -3,6 +3,10 @@
 A sender spends credit on each packet that it begins. It always has enough for one small packet,
 and asks for more. Links are served in the order that they asked. While half of the memory is free,
 a link is lent more than it asked for, so that a lone sender never waits.
+
+A slow link would hold its room for minutes, so what it has yet to fill does not count. On a node
+that is itself the bottleneck every link looks slow. That shows when letting more in has slowed the
+earlier ones, and then no more are excused.
 """
 
 from collections import Counter
@@ -17,7 +21,11 @@ LINK_BYTES = 74 << 20
 SMALL_BYTES = 256 << 10  # No packet counts for less, so that room also bounds their number.
 _PLENTY_BYTES = NODE_BYTES // 2
 _FIXED_ROOMS = 2
+_LESSER_ROOM_BYTES = 18 << 20  # One packet can travel while another is being taken.
 _REPAY_AFTER_S = 1.0
+_REVIEW_S = 2.0
+_SLOW_BYTES_PER_S = 4 << 20
+_SLOW_CREDIT_BYTES = 9 << 20  # So that the next packet need not wait for a round trip.
 
 
 def weight(size: int) -> int:
@@ -31,7 +39,7 @@ class Credit:
         self._clock, self._say = clock, say
         self._bytes = SMALL_BYTES
         self._is_asking = False
-        self.used_at_s = clock.now_s
+        self.used_at_s = self._begun_at_s = clock.now_s
 
     def covers(self, size: int) -> bool:
         """Asks for more if it does not."""
@@ -42,17 +50,22 @@ class Credit:
 
     def spend(self, size: int) -> None:
         self._bytes -= weight(size)
+        self._begun_at_s = self._clock.now_s
 
     def lent(self, size: int) -> None:
         self._bytes += size
-        self._is_asking, self.used_at_s = False, self._clock.now_s
+        self._is_asking = False
+        self.used_at_s = self._begun_at_s = self._clock.now_s
 
     def repay_if_idle(self) -> None:
-        if self._bytes > SMALL_BYTES and self._clock.now_s - self.used_at_s >= _REPAY_AFTER_S:
+        now_s = self._clock.now_s
+        if self._bytes > SMALL_BYTES and now_s - self.used_at_s >= _REPAY_AFTER_S:
             self._repay(0)
+        elif self._bytes > _SLOW_CREDIT_BYTES and now_s - self._begun_at_s >= _REVIEW_S:
+            self._repay(0, kept=_SLOW_CREDIT_BYTES)
 
-    def _repay(self, wanted: int) -> None:
-        repaid = max(0, self._bytes - SMALL_BYTES)
+    def _repay(self, wanted: int, kept: int = SMALL_BYTES) -> None:
+        repaid = max(0, self._bytes - kept)
         self._bytes -= repaid
         self._say(Want(wanted, repaid))
 
@@ -65,10 +78,15 @@ class Share:
         self.credit = SMALL_BYTES
         self.held = 0  # By packets that have begun, and are not yet taken.
         self.onward = 0  # Of that, by those that wait for another link.
+        self.arriving = 0  # And by those that are not yet whole.
         self.is_streaming = False
+        self.moved = 0  # Bytes of packets since the last review.
 
     def borrowed(self) -> int:
         return self.credit + self.held - SMALL_BYTES
+
+    def unfilled(self) -> int:
+        return max(0, self.credit + self.arriving - SMALL_BYTES)
 
 
 class Room:
@@ -78,10 +96,31 @@ class Room:
         self._lent = self._onward = 0
         self._lent_to: Counter[str] = Counter()
         self._line: dict[Share, int] = {}
+        self._shares: list[Share] = []
+        self._slow: dict[Share, float] = {}  # With the best rate of each.
+        self._unhindered: set[Share] = set()  # Free to send ever since the last review.
+        self._reviewed_at_s = 0.0
+        self._top_rate = 0.0  # All that this node can take in, while it is the bottleneck.
+
+    def join(self, peer: str, lend: Callable[[int], None]) -> Share:
+        self._shares.append(share := Share(peer, lend))
+        return share
+
+    def review(self, now_s: float) -> None:
+        elapsed_s = now_s - self._reviewed_at_s
+        if elapsed_s < _REVIEW_S:
+            return
+        if elapsed_s < 2 * _REVIEW_S:  # Or else it was this node that stood still.
+            self._find_slow({share: share.moved / elapsed_s for share in self._shares})
+            self._serve_line()
+        self._reviewed_at_s = now_s
+        self._unhindered = {share for share in self._shares if share.unfilled()}
+        for share in self._shares:
+            share.moved = 0
 
     def fixed_room(self) -> int:
-        """For a peer that knows no credit. With none, it sends one packet at a time."""
-        return LINK_BYTES if len(self.fixed) < _FIXED_ROOMS else 0
+        """For a peer that knows no credit."""
+        return LINK_BYTES if len(self.fixed) < _FIXED_ROOMS else _LESSER_ROOM_BYTES
 
     def is_waiting(self, share: Share) -> bool:
         return share in self._line
@@ -95,6 +134,8 @@ class Room:
         share.credit -= want.repaid
         self._count(share, -want.repaid)
         share.is_streaming = want.size > 0
+        if not share.arriving:
+            self._unhindered.discard(share)
         if want.size:
             self._line[share] = want.size
         else:
@@ -106,7 +147,11 @@ class Room:
             return False
         share.credit -= weight(size)
         share.held += weight(size)
+        share.arriving += weight(size)
         return True
+
+    def finish(self, share: Share, size: int) -> None:
+        share.arriving -= weight(size)
 
     def pass_on(self, share: Share, size: int) -> None:
         share.onward += weight(size)
@@ -121,31 +166,61 @@ class Room:
         self._serve(share, least=SMALL_BYTES)
 
     def leave(self, share: Share) -> None:
+        self._shares.remove(share)
+        self._slow.pop(share, None)
         self._line.pop(share, None)
         self._onward -= share.onward
         self._count(share, -share.borrowed())
         share.is_streaming = False
         self._serve(share)
 
+    def _find_slow(self, rates: dict[Share, float]) -> None:
+        slow = self._slow = {
+            share: max(best, rates[share])
+            for share, best in self._slow.items()
+            if rates[share] < _SLOW_BYTES_PER_S
+        }
+        slowed = sum(share.unfilled() for share in slow if rates[share] < slow[share] * 2 / 3)
+        intake = sum(rates.values())
+        if slowed > max(_PLENTY_BYTES, self._excused() // 2):
+            self._top_rate = intake
+        elif not self._line or intake < self._top_rate * 3 / 4:
+            self._top_rate = 0.0
+        if self._top_rate >= _SLOW_BYTES_PER_S:
+            for share in self._line:
+                slow.pop(share, None)
+            return
+        for share, rate in rates.items():
+            if rate < _SLOW_BYTES_PER_S and share in self._unhindered and share.unfilled():
+                slow.setdefault(share, rate)
+
+    def _excused(self) -> int:
+        return sum(map(Share.unfilled, self._slow))
+
     def _serve(self, last: Share, least: int = 0) -> None:
         """First those in line, and then the link that has just acted."""
+        self._serve_line()
+        if last.is_streaming and not self._line:
+            most = _SLOW_CREDIT_BYTES if last in self._slow else LINK_BYTES - last.held
+            free = _PLENTY_BYTES - self._lent + self._excused()
+            least = max(least, min(most, last.credit + free))
+        self._raise(last, least)
+
+    def _serve_line(self) -> None:
         served = []
         for share, size in self._line.items():
             if self._lent_to[share.peer] > _PLENTY_BYTES:  # However many links it opens.
                 continue
-            if self._lent - self._onward + size > NODE_BYTES:
+            needed = self._lent - self._excused() + size
+            if needed - self._onward > NODE_BYTES:
                 break
             # Packets that wait for another link never keep out a link's first. If they did, one
             # slow sink would stop the rest, and two full relays would wait for each other for ever.
-            if not share.held or self._lent + size <= NODE_BYTES:
+            if not share.held or needed <= NODE_BYTES:
                 self._raise(share, size + SMALL_BYTES)
                 served.append(share)
         for share in served:
             del self._line[share]
-        if last.is_streaming and not self._line:
-            spare = min(LINK_BYTES - last.held, last.credit + _PLENTY_BYTES - self._lent)
-            least = max(least, spare)
-        self._raise(last, least)
 
     def _raise(self, share: Share, credit: int) -> None:
         if (more := credit - share.credit) > 0:

@@ -28,6 +28,7 @@ _PARTIALS_KEPT = 3
 _UNSENT_CONTROL_BYTES = 32 << 20  # The bus itself keeps well under half of this waiting.
 _TRANSFER_BYTES = 512  # What a waiting message costs besides its data.
 _PARTIAL_BYTES = NODE_BYTES // 2
+_PARTIAL_IDLE_S = 300.0
 
 Frames = list[bytes | memoryview]
 
@@ -89,6 +90,7 @@ class _Transfer(Struct):
     offset: int = 0
     serial: int = 0
     has_begun: bool = False
+    moved_at_s: float = 0.0
 
 
 class _InFlight(Struct):
@@ -106,10 +108,14 @@ class Neighbour:
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
 
 
-def trim_partials(gone: Iterable[Neighbour]) -> None:
-    """Bound what is kept for peers that may never return. Those that got furthest keep theirs."""
+def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
+    """Bound what is kept for peers that have gone. The idle go first, then the least done."""
+
+    def rank(transfer: _Transfer) -> tuple[float, int]:
+        return max(now_s - transfer.moved_at_s, _PARTIAL_IDLE_S), -transfer.offset
+
     kept, spent = [(n.partial, transfer) for n in gone for transfer in n.partial.values()], 0
-    for partial, transfer in sorted(kept, key=lambda pair: -pair[1].offset):
+    for partial, transfer in sorted(kept, key=lambda pair: rank(pair[1])):
         spent += len(transfer.data)
         if spent > _PARTIAL_BYTES:
             del partial[transfer.label]
@@ -235,6 +241,8 @@ class Session:
                 self.end(reason, final)
             case Hello() if self._peer_room is None:
                 self._on_hello(message)
+            case Hello():  # The peer has forgotten this session, and begun another.
+                self.close("the connection was lost")
             case Chunk() if self._peer_room is not None:
                 self._on_chunk(message, memoryview(rest[0]))
             case Ack(chunks) if self._peer_room is not None:
@@ -264,8 +272,8 @@ class Session:
             self._peer_room, self._peer_partial = hello.lends or hello.room, dict(hello.partial)
             if hello.lends:
                 self._credit, self._own_room = Credit(self._clock, self._say), LINK_BYTES
-                self._share = Share(self.peer, self._lend)
-            elif self._own_room:
+                self._share = self._room.join(self.peer, self._lend)
+            elif self._own_room == LINK_BYTES:
                 self._room.fixed.add(self.link)
             self._emit(Up(self.link, self.peer))
 
@@ -278,6 +286,7 @@ class Session:
         if not (share and self._credit):
             return
         self._credit.repay_if_idle()
+        room.review(now_s)
         if room.is_waiting(share) and now_s - room.moved_at_s < SILENCE_S:
             self._say(Lend(0))
         is_begun = any(lane != CONTROL for lane in self._arriving)
@@ -287,9 +296,11 @@ class Session:
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
-        self._chunk_at_s = self._used_room_at_s = self._clock.now_s
+        self._chunk_at_s = now_s = self._clock.now_s
         if chunk.lane != CONTROL:
-            self._room.moved_at_s = self._clock.now_s
+            self._room.moved_at_s = self._used_room_at_s = now_s
+            if self._share:
+                self._share.moved += len(data)
         self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
@@ -297,7 +308,7 @@ class Session:
             raise BusError("a chunk does not continue the one before")
         if transfer.data is not data:
             transfer.data[chunk.offset : end] = data
-        transfer.offset = end
+        transfer.offset, transfer.moved_at_s = end, now_s
         if end < chunk.size:
             return
         del self._arriving[chunk.lane]
@@ -306,6 +317,8 @@ class Session:
         if chunk.lane == CONTROL:
             self._emit(ControlArrived(self.link, label.partition(b"/")[0], data))
         else:
+            if self._share:
+                self._room.finish(self._share, chunk.size)
             self._emit(PacketArrived(self.link, self.peer, transfer.serial, label, data))
 
     def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:

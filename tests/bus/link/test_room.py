@@ -5,8 +5,8 @@ import pytest
 from bus import wire
 from bus.clock import Clock
 from bus.link import session
-from bus.link.messages import Chunk, Hello, Taken, Want
-from bus.link.room import LINK_BYTES, NODE_BYTES, SMALL_BYTES, Room
+from bus.link.messages import CONTROL, Chunk, Hello, Taken, Want
+from bus.link.room import LINK_BYTES, NODE_BYTES, SMALL_BYTES, Credit, Room
 from bus.link.session import Down, Moved, Neighbour, PacketArrived, Transmit
 from tests.bus.link.test_session import End, exchange
 
@@ -129,23 +129,91 @@ def test_credit_that_is_not_used_is_given_back():
     assert len(hub.held()) == LINK_BYTES // FULL
 
 
-@pytest.mark.parametrize("begins", [True, False])
-def test_peers_that_sit_on_room_lose_their_links_once_another_waits(begins):
-    hub, size = Hub(), FULL
-    stallers = [hub.link()[1] for _ in range(NODE_BYTES // size)]
+def sit_on_room(hub, names, begins, seconds):
+    """Each holds a packet's room and sends only events, while `site` has a packet to send."""
+    stallers = [hub.link(name)[1] for name in names]
     for near in stallers:
-        near.session.on_frames([wire.encode(Want(size, 0))])
+        near.session.on_frames([wire.encode(Want(FULL, 0))])
         if begins:
-            near.session.on_frames([wire.encode(Chunk(5, size, 0, False, 1)), b"x"])
-    far, near = hub.link()
+            near.session.on_frames([wire.encode(Chunk(5, FULL, 0, False, 1)), b"x"])
+    far, near = hub.link("site")
     hub.push(far, near)
     assert not near.of(PacketArrived)
-    for _ in range(int(session.SILENCE_S) + 2):
+    for _ in range(seconds):
         hub.wait(1, [(far, near)])
         for staller in stallers:
-            staller.session.on_frames([wire.encode({"type": "ack", "chunks": 0})])
+            staller.session.on_frames([wire.encode(Chunk(CONTROL, 1, 0, False)), b"x"])
             staller.session.flush()
+    return near, stallers
+
+
+@pytest.mark.parametrize("begins", [True, False])
+def test_peers_that_sit_on_room_keep_nobody_out(begins):
+    near, _ = sit_on_room(Hub(), [None] * 23, begins, 5)
+    assert near.of(PacketArrived)
+
+
+@pytest.mark.parametrize("begins", [True, False])
+def test_links_that_sit_on_their_peers_room_are_cut_once_another_waits(begins):
+    near, stallers = sit_on_room(Hub(), ["site"] * 12, begins, int(session.SILENCE_S) + 2)
     assert near.of(PacketArrived) and "went unused" in stallers[0].of(Down)[0].reason
+
+
+class Stream:
+    """A sender that always has another packet, played straight to the room."""
+
+    def __init__(self, room, name, clock):
+        self.credit = Credit(clock, lambda want: room.on_want(self.share, want))
+        self.room, self.share, self.clock = room, room.join(name, self.credit.lent), clock
+        self.left = self.sent = 0
+
+    def send(self, budget, is_taken):
+        room, share = self.room, self.share
+        self.credit.repay_if_idle()
+        while budget:
+            if not self.left:
+                if not self.credit.covers(FULL):
+                    return
+                self.credit.spend(FULL)
+                assert room.begin(share, FULL)
+                self.left = FULL
+            step = min(budget, self.left)
+            budget, self.left, self.sent = budget - step, self.left - step, self.sent + step
+            share.moved, self.credit.used_at_s = share.moved + step, self.clock.now_s
+            if not self.left:
+                room.finish(share, FULL)
+                if is_taken:
+                    room.take(share, FULL, False)
+
+
+def stream(rates, node_rate=1e12, is_taken=True, seconds=120):
+    """Returns the share of its rate that each got in the second half, and the most memory held."""
+    room, clock, most = Room(), Clock(), 0
+    streams = [Stream(room, f"s{number}", clock) for number in range(len(rates))]
+    for tick in range(4 * seconds):
+        clock.now_s = tick / 4
+        room.review(clock.now_s)
+        fair = node_rate / max(1, sum(bool(each.left) for each in streams))
+        for each, rate in zip(streams, rates, strict=True):
+            each.sent *= tick != 2 * seconds
+            each.send(int(min(rate, fair) / 4), is_taken)
+        most = max(most, sum(each.share.held for each in streams))
+    return [2 * each.sent / seconds / rate for each, rate in zip(streams, rates, strict=True)], most
+
+
+@pytest.mark.parametrize("slow", [[1e5] * 24, [1e5] * 200, [1e6] * 60, [3e6] * 10 + [1e4] * 40])
+def test_slow_links_hold_back_neither_a_fast_one_nor_each_other(slow):
+    got, most = stream([*slow, 40e6])
+    assert min(got) > 0.95 and most <= NODE_BYTES + len(slow) * FULL
+
+
+@pytest.mark.parametrize(("node_rate", "rooms"), [(300e6, 1), (60e6, 3), (10e6, 3)])
+def test_fast_links_do_not_all_pass_for_slow_at_a_node_that_is_the_bottleneck(node_rate, rooms):
+    assert stream([100e6] * 200, node_rate)[1] <= rooms * NODE_BYTES
+
+
+def test_slow_links_stop_when_their_packets_are_not_taken():
+    assert stream([1e6] * 30, is_taken=False)[1] <= NODE_BYTES + 2 * 30 * FULL
 
 
 def test_one_peer_cannot_take_all_the_room_by_opening_links():
@@ -184,16 +252,18 @@ def test_peers_that_know_no_credit_hear_of_none_and_only_two_get_a_whole_room():
         rooms.append(wire.decode(hello.frames[0], Hello).room)
         assert wire.decode(taken.frames[0], Taken).kept
         assert chunks and all(wire.decode(chunk.frames[0], Chunk) for chunk in chunks)
-    assert rooms == [LINK_BYTES, LINK_BYTES, 0, 0]
+    assert rooms == [LINK_BYTES, LINK_BYTES, 18 << 20, 18 << 20]
 
 
-def test_what_is_kept_of_cut_packets_is_bounded_and_the_furthest_stay():
+@pytest.mark.parametrize(("pause_s", "kept"), [(0, range(8, 20)), (600, range(9, 21))])
+def test_what_is_kept_of_cut_packets_is_bounded_and_the_idle_go_first(pause_s, kept):
     hub = Hub()
-    for number in range(1, 21):
+    for number in [*range(2, 22), 1]:
+        hub.clock.now_s += pause_s * (number == 1)
         _, near = hub.link()
         near.session.on_frames([wire.encode(Want(FULL, 0))])
         near.session.on_frames([wire.encode(Chunk(5, FULL, 0, False, 1, b"p")), bytes(number)])
         near.session.end("cut")
     neighbours = [near.neighbour for _, near in hub.links]
-    session.trim_partials(neighbours)
-    assert [bool(each.partial) for each in neighbours] == [False] * 8 + [True] * 12
+    session.trim_partials(neighbours, hub.clock.now_s)
+    assert [place for place, each in enumerate(neighbours) if each.partial] == list(kept)

@@ -93,7 +93,7 @@ def test_heartbeats_keep_a_link_up_and_silence_ends_it():
         (Chunk(0, 1, 0, True), [], "number of frames"),
         (Ack(5), [], "never sent"),
         (Taken(1, True), [], "out of turn"),
-        (Hello(1, "a", 0), [], "out of turn"),
+        (Hello(1, "a", 0), [], "the connection was lost"),
         ({"type": "what"}, [], "malformed"),
     ],
 )
