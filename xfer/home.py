@@ -143,9 +143,10 @@ class Home:
         if not self.path.stat().st_mode & 0o011:  # Nobody else could reach it.
             return
         if key_file.stat().st_mode & 0o077:
-            raise XferError(
+            self.warning = (  # Some file systems keep no modes, and some are read-only.
                 f"other users can read {show(key_file)}. Give it mode 600, or its home mode 700."
             )
+            return
         self.warning = (
             f"{show(key_file)} was open to other users, and now has mode 600. "
             "If one may have read it, delete it and give this node's peers the new key."

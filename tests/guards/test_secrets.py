@@ -64,13 +64,13 @@ def test_a_key_that_others_could_read_is_closed_to_them_and_that_is_said(net):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
-def test_a_key_that_cannot_be_closed_to_others_is_not_used(net):
+def test_a_key_that_cannot_be_closed_to_others_is_used_with_a_warning(net):
     home = net.summit.home
     (home / "secret.key").chmod(0o644)
     os.chown(home / "secret.key", 12345, 12345)
     assert not net.summit.run("key").stderr  # The home itself keeps them out.
     home.chmod(0o755)
-    assert "other users can read" in one_line(net.summit.run("key"), 1)
+    assert "other users can read" in one_line(net.summit.run("key"), 0)
 
 
 def test_no_secret_reaches_any_output_or_any_other_file(net, tmp_path):

@@ -4,20 +4,20 @@ A topic's events go to its members, along the routes to them, back the way that 
 and to this node's monitors. Nobody else learns that it exists.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from bus.errors import BusError
-from bus.link.messages import CONTROL_LIMIT
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
 from xfer.events import Carried, Rejected, Started
 from xfer.ledger.fold import Ledger
 from xfer.route.routes import Routes
 
-# How much in new chains one peer may bring in one run, by their size in a `have` message.
+# How much in new chains a peer may bring for one origin in one run, by their size in a `have`.
 _CHAIN_BYTES = 40  # Besides the names.
-_LISTED_BYTES = CONTROL_LIMIT
+_LISTED_BYTES = 8 << 20
 _INVITED_BYTES = 128 << 10
+_ACCOUNTS = 4  # For all origins together, a peer may bring that many times as much.
 
 
 class Audience:
@@ -28,7 +28,8 @@ class Audience:
         self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
         self._key, self._pinned = key, dict(ledger.keys)
         self._started: set[Topic] = set()
-        self._brought_bytes: Counter[str] = Counter()
+        self._brought_bytes: dict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
+        self._total_bytes: Counter[str] = Counter()
         self._rejected: set[tuple[str, str]] = set()
 
     def announce(self) -> None:
@@ -48,6 +49,8 @@ class Audience:
         topic, toward = chain.topic, self._routes.toward
         if any(node in toward(monitor) for monitor in self.monitors):
             return True
+        if not (self._routes.is_configured(node) or topic.origin in (node, self._name)):
+            return False  # A guest chooses its own name, and could choose a member's.
         origin = self._routes.peers.get(topic.origin)
         if origin and not origin.is_configured:  # We relay nothing for one that was only invited.
             return node == topic.origin
@@ -61,7 +64,7 @@ class Audience:
         is_believed = self.key_of(chain) in (None, batch.key) or self._is_new_key(batch, neighbour)
         if chain.author == self._name or not is_believed:
             reason = f"events in the name of {chain.author} are signed by another key"
-            return self._reject(chain, neighbour, reason)
+            return self._reject(neighbour, reason, chain.author in (neighbour, self._name))
         is_listed = self._routes.is_configured(neighbour)
         if not (is_listed or topic.origin in (neighbour, self._name)):
             return False  # Or one that was only invited could name itself a sink of any topic.
@@ -70,7 +73,8 @@ class Audience:
         if not (is_known_way or (chain.author == topic.origin and is_listed)):
             return False
         if chain not in self._pinned and (spent := self._charge(chain, neighbour)):
-            return self._reject(chain, neighbour, f"{spent} is past the limit on new topics")
+            reason = f"{spent} is past the limit on new topics"
+            return self._reject(neighbour, reason, neighbour == topic.origin == chain.author)
         # The way back is kept even if, for now, a route to some sink leads there too.
         is_first = chain.author == topic.origin and chain not in self._pinned
         if not is_known_way or (is_first and neighbour not in self._routes.toward(topic.origin)):
@@ -88,8 +92,8 @@ class Audience:
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
 
-    def _reject(self, chain: Chain, neighbour: str, reason: str) -> bool:
-        if chain.author in (neighbour, self._name):
+    def _reject(self, neighbour: str, reason: str, is_at_fault: bool) -> bool:
+        if is_at_fault:
             raise BusError(reason)
         if (neighbour, reason) not in self._rejected:
             self._rejected.add((neighbour, reason))
@@ -99,12 +103,20 @@ class Audience:
     def _charge(self, chain: Chain, neighbour: str) -> str | None:
         """Each chain costs memory and files. Returns who has brought too many, if anyone has.
 
-        A listed author pays for its own, so that it cannot use up the share of an honest relay.
+        No one node can use up an honest relay's share. A listed author pays for its own, each
+        origin has an account, and what others say on its topics has another.
         """
         payer = chain.author if self._routes.is_configured(chain.author) else neighbour
-        self._brought_bytes[payer] += len(f"{chain.topic}{chain.author}") + _CHAIN_BYTES
+        origin, size = chain.topic.origin, len(f"{chain.topic}{chain.author}") + _CHAIN_BYTES
         limit = _LISTED_BYTES if self._routes.is_configured(payer) else _INVITED_BYTES
-        return payer if self._brought_bytes[payer] > limit else None
+        accounts, account = self._brought_bytes[payer], (origin, chain.author == origin)
+        if self._total_bytes[payer] + size > _ACCOUNTS * limit:
+            return payer
+        if accounts[account] + size > limit:
+            return payer if payer == origin else f"{payer}, for {origin},"
+        accounts[account] += size
+        self._total_bytes[payer] += size
+        return None
 
     def _is_new_key(self, batch: Batch, neighbour: str) -> bool:
         """Whether an unlisted origin was set up anew, by the word of its topic's carrier."""

@@ -5,7 +5,7 @@ Invitations are files in the home, so that `xfer invite` works beside a running 
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from xfer.config import Peer
 from xfer.errors import XferError, cause
 from xfer.home import Home, read_json, write_json
 from xfer.invitations import Invitation
+from xfer.ledger.fold import Ledger
 
 _FORGET_AFTER_S = 7 * 86400
 _curve_key = cache(keys.curve_public)  # Each admission goes through all the peers again.
@@ -32,8 +33,10 @@ class _Issued(Struct):
 
 
 class Door:
-    def __init__(self, home: Home, on_admitted: Callable[[str, Peer], None]) -> None:
-        self._home, self._on_admitted = home, on_admitted
+    def __init__(
+        self, home: Home, ledger: Ledger, on_admitted: Callable[[str, Peer], None]
+    ) -> None:
+        self._home, self._ledger, self._on_admitted = home, ledger, on_admitted
         self._peers: dict[str, Peer] = {}
         self._names: dict[bytes, str] = {}
         self._takes_guests = False
@@ -67,7 +70,7 @@ class Door:
             raise BusError("its name is not a valid one")
         keys.curve_public(key)
         # Lowered, because names become file names, and some file systems ignore case.
-        for other, peer in [*self._peers.items(), (self._home.name, Peer(b""))]:
+        for other, peer in [*self._peers.items(), *self._heard_of(), (self._home.name, Peer(b""))]:
             if other.lower() == name.lower() and (other, peer.key) != (name, key):
                 raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
             if peer.key == key and other != name:
@@ -83,6 +86,18 @@ class Door:
         except (OSError, XferError) as error:
             raise BusError(f"it cannot write to its home: {cause(error)}") from None
         self._on_admitted(name, peer)
+
+    def _heard_of(self) -> Iterator[tuple[str, Peer]]:
+        """The nodes that we know only through others. A forgotten peer's name is free again."""
+        for chain, key in self._ledger.keys.items():
+            author, origin = chain.author, chain.topic.origin
+            if origin in self._peers and not self._peers[origin].is_configured:
+                continue  # A guest could make up any number of names.
+            carriers = self._ledger.carriers.get(chain.topic, {})
+            is_relayed = any(came and name != author for name, came in carriers.items())
+            is_far = is_relayed if author == origin else origin != self._home.name
+            if is_far and author not in self._peers:
+                yield author, Peer(key)
 
     def _has_admitted(self, curve_key: bytes, name: str, key: bytes) -> bool:
         with suppress(OSError, XferError):

@@ -35,7 +35,7 @@ class Station:
         self.config = home.config
         self.bound: Address | None = None
         self.guest_inbox: Path | None = None  # For the senders that invitations admit.
-        self._door = Door(home, self._on_admitted)
+        self._door = Door(home, self.loop.keeper.ledger, self._on_admitted)
         self._listening: Address | None = None
         self._guest_dials: dict[str, list[Dial]] = {}
         self._unsaved: dict[str, Peer] = {}

@@ -126,3 +126,44 @@ def test_a_sink_that_repeats_an_origins_events_cannot_give_it_a_new_key(audience
     for neighbour in ("ship", "summit"):
         assert audience.admits(batch("unlisted", GUEST, topic), neighbour)
     assert not audience.admits(batch("unlisted", KEY, topic), "summit")
+
+
+def test_a_guest_that_bears_a_members_name_hears_only_its_own_topics_and_ours(audience):
+    for origin, hears in {"summit": False, "guest": True, "archive": True}.items():
+        assert (
+            audience.reaches(Chain(Topic(origin, ("archive", "guest")), origin), "guest") == hears
+        )
+
+
+def unsigned(topic, author, key=GUEST):
+    return streams.Batch(Chain(topic, author), Position(), key.public, b"")
+
+
+def large_topics(origin):
+    sinks = tuple(f"{number:063}" for number in range(990))
+    return [Topic(origin, ("archive", f"s{number}", *sinks)) for number in range(150)]
+
+
+def test_an_origin_with_endless_topics_costs_a_relay_neither_its_link_nor_other_origins(audience):
+    for author, key in [("rogue", GUEST), ("ship", SHIP)]:
+        admitted = [
+            audience.admits(unsigned(t, author, key), "ship") for t in large_topics("rogue")
+        ]
+        assert admitted[0] and not admitted[-1]
+    assert audience.admits(unsigned(large_topics("honest")[0], "honest"), "ship")
+    with pytest.raises(BusError, match="past the limit"):
+        for topic in large_topics("ship"):
+            audience.admits(unsigned(topic, "ship", SHIP), "ship")
+
+
+def test_a_neighbour_gains_little_by_making_up_origins(audience):
+    sinks = large_topics("any")[0].sinks
+    made_up = [unsigned(Topic(f"o{number}", sinks), f"o{number}") for number in range(600)]
+    assert 500 < sum(audience.admits(each, "ship") for each in made_up) < 550
+
+
+def test_ten_topics_of_two_hundred_sinks_are_within_the_limit(audience):
+    for number in range(10):
+        topic = Topic("far", tuple(f"observatory-{number}-{sink}" for sink in range(200)))
+        for author in ("far", *topic.sinks):
+            assert audience.admits(unsigned(topic, author), "ship")
