@@ -49,7 +49,7 @@ class Releaser:
     def on_receipt(self, shipment: Shipment, sink: str, receipt: Receipt) -> None:
         shipment.on_receipt(sink, receipt)
         observer, confirmed = shipment.order.observer, shipment.confirmed[sink]
-        is_withdrawn = bool(shipment.legs[sink].withdrawn) and not receipt.digest
+        is_withdrawn = not receipt.inbox
 
         def report(originals: list[Original]) -> None:
             every = Ranges.below(len(originals))

@@ -24,6 +24,7 @@ from xfer.ledger.keeper import Keeper
 from xfer.packet.manifest import header_of
 from xfer.source import recall
 from xfer.source.agenda import Agenda
+from xfer.source.chaser import Chaser
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
 from xfer.source.originals import advice
@@ -82,14 +83,12 @@ class Shipper:
         emit: Emit,
     ) -> None:
         self._key, self._keeper, self._queues, self._leftovers = key, keeper, queues, leftovers
-        self._has_another_route, self._clock, self._ids, self._emit = (
-            has_another_route,
-            clock,
-            ids,
-            emit,
-        )
+        self._clock, self._ids, self._emit = clock, ids, emit
         self._releaser = Releaser(
             self._end_leg, self._forget, self._read, leftovers, covered, clock, emit
+        )
+        self._chaser = Chaser(
+            keeper.ledger.node, self._releaser, self._clear_queue, has_another_route, clock, emit
         )
         self._serials = itertools.count()
         self._sinks: dict[str, _Sink] = {}
@@ -125,7 +124,7 @@ class Shipper:
                 leg.disturbed(self._clock.now_s)
                 self._update(shipment, leg)
             elif sent or order.plan.packets > 1:
-                self._ask(shipment, leg)
+                self._chaser.ask(shipment, leg)
         self._releaser.review(shipment)
 
     def open_gate(self, order: Order, sink: str) -> None:
@@ -176,13 +175,9 @@ class Shipper:
                 self._log_sent(shipment, leg)
 
     def tick(self) -> None:
-        now_s = self._clock.now_s
-        for shipment, sink in self._agenda.take_due(now_s):
+        for shipment, sink in self._agenda.take_due(self._clock.now_s):
             if leg := shipment.legs.get(sink):
-                if leg.decide_at_s is not None and leg.decide_at_s <= now_s:
-                    self._decide(leg)
-                if leg.ask_at_s is not None and leg.ask_at_s <= now_s:
-                    self._ask(shipment, leg)
+                self._chaser.on_due(shipment, leg)
                 self._update(shipment, leg)
         self._releaser.tick()
 
@@ -225,54 +220,14 @@ class Shipper:
         if not isinstance(event, events.OfShipment) or event.shipment not in self._planned:
             return
         shipment = self._planned[event.shipment]
-        sink = event.sink if isinstance(event, events.Holds | events.Dropped) else fact.author
         if isinstance(event, events.Released):
             self._releaser.on_released(shipment, event)
         elif isinstance(event, Packed) and fact.shipment:
             self._on_logged(shipment)
-        elif isinstance(event, events.Unknown) and not shipment.is_closed:
-            if fact.author in shipment.legs:
-                self._on_unknown(shipment, fact.author)
-            elif fact.author not in shipment.order.plan.to:
-                # A relay has missed the plan. Its word must not have anything delivered twice.
-                self._emit(Post(shipment.order.topic, [shipment.order.plan]))
-        elif not isinstance(event, events.OfOrigin) and (leg := shipment.legs.get(sink)):
-            self._on_answer(shipment, leg, fact.author, event)
+        elif not isinstance(event, events.OfOrigin) and (
+            leg := self._chaser.on_word(shipment, fact.author, event)
+        ):
             self._update(shipment, leg)
-
-    def _on_answer(self, shipment: Shipment, leg: Leg, author: str, event: events.Event) -> None:
-        order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
-        match event:
-            case events.Holds() if leg.withdrawn:
-                if leg.is_turned_down(author, event, now_s):
-                    self._releaser.do_without(shipment, sink)
-            case events.Lacks() | events.Rechecked() if leg.withdrawn:
-                self._ask(shipment, leg)
-            case events.Holds():
-                if spared := leg.on_holds(author, event, now_s):
-                    order.observer.progressed(sink, sum(map(order.cargo.payload_bytes, spared)))
-                if leg.decide_at_s == now_s:
-                    self._decide(leg)
-            case events.Lacks() if leg.is_hollow:
-                order.observer.progressed(sink, -sum(map(order.cargo.payload_bytes, leg.gone)))
-                self._sinks[sink].ahead_bytes[order.plan.priority] -= sum(leg.out.values())
-                leg.send_in_full()
-                self._ask_before_resuming(shipment, leg)
-            case events.Rechecked(bad=bad):
-                leg.lose(bad)
-                order.observer.progressed(sink, 0)
-            case events.Waiting(reason=reason) | events.Dropped(reason=reason):
-                leg.pause(now_s)
-                if author != order.topic.origin:  # What we drop ourselves is reported already.
-                    order.observer.troubled(
-                        sink, reason if author == sink else f"{author}: {reason}"
-                    )
-            case events.Refused(index=index, reason=reason) if index < order.files:
-                shipment.refusals[sink, index] = reason
-            case events.Displaced():
-                order.observer.displaced(sink, event)
-            case events.Receipt():
-                self._releaser.on_receipt(shipment, sink, event)
 
     def _add(self, order: Order) -> Shipment:
         shipment = self._shipments[order] = Shipment(order, next(self._serials))
@@ -292,11 +247,6 @@ class Shipper:
         for at_s in (leg.ask_at_s, leg.decide_at_s):
             if at_s is not None:
                 self._agenda.add(at_s, shipment, leg.sink)
-
-    def _decide(self, leg: Leg) -> None:
-        leg.decide(
-            self._keeper.ledger.node, self._has_another_route(leg.sink, leg.vias), self._clock
-        )
 
     def _has_room(self, sink: _Sink, shipment: Shipment) -> bool:
         """What is less urgent takes no room from it."""
@@ -318,15 +268,7 @@ class Shipper:
         self._planned[name] = shipment
         self._emit(Post(order.topic, [order.plan]))
         for leg in shipment.legs.values():
-            self._ask_before_resuming(shipment, leg)
-
-    def _ask_before_resuming(self, shipment: Shipment, leg: Leg) -> None:
-        if shipment.order.plan.resumes and not leg.is_hollow:
-            leg.is_paused = True
-            self._ask(shipment, leg)
-
-    def _ask(self, shipment: Shipment, leg: Leg) -> None:
-        self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
+            self._chaser.ask_before_resuming(shipment, leg)
 
     def _log_sent(self, shipment: Shipment, leg: Leg) -> None:
         # A restart needs it only of a watch, and a trace only of a disk.
@@ -392,23 +334,7 @@ class Shipper:
             return
         if legs and not has_changed:  # A change is the next scan's business.
             self._releaser.report_unmade(shipment, False, advice(error))
-        self._withdraw(shipment, legs)
-
-    def _on_unknown(self, shipment: Shipment, sink: str) -> None:
-        """That sink will never take it, nor pass it on to the others."""
-        if not shipment.must_not_be_cancelled():
-            self._releaser.ship_anew(shipment, f"{sink} does not know it, as after a restore")
-            return
-        others = [leg for leg in shipment.legs.values() if leg.sink != sink and not leg.withdrawn]
-        self._withdraw(shipment, others)
-        self._releaser.do_without(shipment, sink)
-
-    def _withdraw(self, shipment: Shipment, legs: list[Leg]) -> None:
-        assert shipment.packed is not None
-        for leg in legs:
-            self._clear_queue(shipment, leg)
-            leg.withdraw(shipment.packed.files)
-            self._ask(shipment, leg)
+        self._chaser.withdraw(shipment, legs)
 
     def _enqueue(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
