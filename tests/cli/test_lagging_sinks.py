@@ -84,3 +84,16 @@ def test_f15_a_sink_that_has_closed_a_restored_shipment_is_not_told_it_for_ever(
     site.put("summit/out/g")
     site.await_files("a/in", 2)
     assert len(site.events("planned")) < 5
+
+
+def test_the_last_sink_to_refuse_does_not_wait_for_an_earlier_one_that_has_died(fan):
+    site = fan()
+    obstruct(site, "ab")
+    site.start("summit", "a", "c")
+    wait_until(lambda: site.events("refused"))
+    site.stop("a")
+    wait_until(lambda: len(site.events("planned")) > len(site.events("refused")))
+    site.start("b")
+    wait_until(lambda: any(event["node"] == "b" for event in site.events("refused")))
+    (site.root / "b/in/f").rmdir()
+    site.await_files("b/in", 1)

@@ -46,7 +46,8 @@ _OPEN = "state = 'open' AND shipment = ?"
 _OF_SHIPMENT = f"SELECT n, source, holders, held_us FROM versions WHERE {_OPEN}"
 _OF_BESIDE = """SELECT owed.n, source, holders, held_us FROM owed JOIN versions USING (source)
     WHERE owed.shipment = ?"""
-_MADE_UP = "UPDATE owed SET shipment = ?, n = ? WHERE source = ? AND sink = ?"
+_MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
+_OWED_AGAIN = "UPDATE owed SET shipment = '' WHERE source = ? AND sink = ?"
 _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
 _TABLES = ("versions", "owed", "besides", "plans", "positions")
@@ -200,7 +201,7 @@ class Versions:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
                 case events.File(shipment=name) if name in besides:
-                    run(_MADE_UP, (name, event.index, event.source, besides[name]))
+                    run(_MADE_UP, (besides[name], name, event.index, event.source, event.digest))
                 case events.File(shipment=name) if plans[name]:
                     run(
                         _SHIPPED,
@@ -223,7 +224,7 @@ class Versions:
                     sink = besides.pop(name)
                     for source, holders in self._add_holders(_OF_BESIDE, event, time):
                         if sink not in holders:
-                            run(_MADE_UP, ("", 0, source, sink))
+                            run(_OWED_AGAIN, (source, sink))
                     run("DELETE FROM besides WHERE shipment = ?", (name,))
                     self._close(name, "closed", plans)
                 case events.Released(shipment=name) if plans[name]:

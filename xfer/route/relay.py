@@ -32,7 +32,7 @@ class _Passing(Struct):
     is_logged: bool = False
     passed: dict[str, Ranges] = {}
     onward: dict[str, set[str]] = {}  # For each sink, the next hops used.
-    loaded_us: int = 0
+    loaded_us: dict[str, int] = {}  # For each sink, when its last packet went onto a disk.
     dropped_at_s: dict[str, float] = {}
 
 
@@ -60,7 +60,7 @@ class Relay:
         for name, shipment in ledger.shipments.items():
             if shipment.sent and owner(name) != self._name:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
-                loaded_us = max(sent.loaded_us for sent in shipment.sent.values())
+                loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
                 self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
         queues.reload(self._plan_for)
 
@@ -85,8 +85,8 @@ class Relay:
             passing = self._passing.setdefault(passed.shipment, _Passing())
             passing.passed.setdefault(passed.sink, Ranges()).add(passed.number)
             passing.onward.setdefault(passed.sink, set()).add(passed.via)
-            passing.loaded_us = max(passing.loaded_us, passed.loaded_us)
             if passed.loaded_us:
+                passing.loaded_us[passed.sink] = passed.loaded_us
                 self._unlogged[passed.shipment, passed.sink] = None
 
     def log_progress(self) -> None:
@@ -94,7 +94,7 @@ class Relay:
         unlogged, self._unlogged = self._unlogged, {}
         for name, sink in unlogged:
             if passing := self._passing.get(name):
-                loaded = Loaded(name, sink, passing.passed[sink].copy(), passing.loaded_us)
+                loaded = Loaded(name, sink, passing.passed[sink].copy(), passing.loaded_us[sink])
                 self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
 
     def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
@@ -125,7 +125,7 @@ class Relay:
                 passed=passing.passed.get(event.sink, Ranges()).copy(),
                 stuck=not self._routes.is_live(event.sink, plan.priority),
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
-                loaded_us=passing.loaded_us,
+                loaded_us=passing.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
             )
             self._emit(Post(fact.topic, [holds]))

@@ -148,6 +148,7 @@ class Sink:
     def on_collected(self, collector: Collector, staged: Staged, last: Arrived) -> None:
         if not collector.is_cancelled:
             del self._collectors[collector.stage]
+            staged.stage = collector.stage  # A comparison too must clear the one that it took over.
             self._on_staged(collector.shipment, staged, last)
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None:

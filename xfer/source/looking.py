@@ -186,9 +186,10 @@ class Looker:
         if is_skipped:  # It may have a receipt on its way, and must not get the file again.
             lacking = ()
         owed = version.owed or {}
-        is_beside = version.state == "open" or any(owed.get(sink) for sink in lacking)
+        is_open = version.state == "open"  # Then the sinks that are not listed have yet to answer.
+        is_beside = is_open or any(owed.get(sink) for sink in lacking)
         if is_beside and not is_skipped:
-            lacking = tuple(sink for sink in lacking if owed.get(sink) is False)
+            lacking = tuple(sink for sink in lacking if not owed.get(sink, is_open))
             if not lacking:
                 return None
             need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)
