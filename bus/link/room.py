@@ -23,8 +23,9 @@ _PLENTY_BYTES = NODE_BYTES // 2
 _FIXED_ROOMS = 2
 _LESSER_ROOM_BYTES = 18 << 20  # One packet can travel while another is being taken.
 _REPAY_AFTER_S = 1.0
-_REVIEW_S = 2.0
-_SLOW_BYTES_PER_S = 4 << 20
+_REVIEW_S = 5.0
+_SLOW_BYTES_PER_S = 2 << 20
+_BRISK_BYTES_PER_S = 48 << 20  # At this intake the room turns over in seconds, so a line moves.
 _SLOW_CREDIT_BYTES = 9 << 20  # So that the next packet need not wait for a round trip.
 
 
@@ -186,7 +187,7 @@ class Room:
             self._top_rate = intake
         elif not self._line or intake < self._top_rate * 3 / 4:
             self._top_rate = 0.0
-        if self._top_rate >= _SLOW_BYTES_PER_S:
+        if self._top_rate >= _SLOW_BYTES_PER_S or (self._line and intake >= _BRISK_BYTES_PER_S):
             for share in self._line:
                 slow.pop(share, None)
             return

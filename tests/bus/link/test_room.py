@@ -149,7 +149,7 @@ def sit_on_room(hub, names, begins, seconds):
 
 @pytest.mark.parametrize("begins", [True, False])
 def test_peers_that_sit_on_room_keep_nobody_out(begins):
-    near, _ = sit_on_room(Hub(), [None] * 23, begins, 5)
+    near, _ = sit_on_room(Hub(), [None] * 23, begins, 12)
     assert near.of(PacketArrived)
 
 
@@ -201,13 +201,13 @@ def stream(rates, node_rate=1e12, is_taken=True, seconds=120):
     return [2 * each.sent / seconds / rate for each, rate in zip(streams, rates, strict=True)], most
 
 
-@pytest.mark.parametrize("slow", [[1e5] * 24, [1e5] * 200, [1e6] * 60, [3e6] * 10 + [1e4] * 40])
+@pytest.mark.parametrize("slow", [[1e5] * 24, [1e5] * 200, [1e6] * 40, [1.5e6] * 10 + [1e4] * 40])
 def test_slow_links_hold_back_neither_a_fast_one_nor_each_other(slow):
     got, most = stream([*slow, 40e6])
     assert min(got) > 0.95 and most <= NODE_BYTES + len(slow) * FULL
 
 
-@pytest.mark.parametrize(("node_rate", "rooms"), [(300e6, 1), (60e6, 3), (10e6, 3)])
+@pytest.mark.parametrize(("node_rate", "rooms"), [(300e6, 1), (60e6, 1), (30e6, 3), (10e6, 3)])
 def test_fast_links_do_not_all_pass_for_slow_at_a_node_that_is_the_bottleneck(node_rate, rooms):
     assert stream([100e6] * 200, node_rate)[1] <= rooms * NODE_BYTES
 
