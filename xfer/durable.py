@@ -132,8 +132,7 @@ def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes)
         os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
     except FileExistsError:
         if not os.path.samestat(os.lstat(old, dir_fd=old_dir), os.lstat(new, dir_fd=new_dir)):
-            raise
-        os.unlink(old, dir_fd=old_dir)  # An earlier try was cut short between its two steps.
+            raise  # Else an earlier try was cut short after this step.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP):
             raise
@@ -142,8 +141,22 @@ def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes)
             os.lstat(new, dir_fd=new_dir)
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
-    else:
-        os.unlink(old, dir_fd=old_dir)
+        return
+    # Or a power loss could keep the unlink, and drop the link or a new directory above it.
+    _sync_upward(new_dir, os.path.dirname(new) or b".")
+    os.unlink(old, dir_fd=old_dir)
+
+
+def _sync_upward(start: int | None, directory: bytes) -> None:
+    """To the top of its file system, or as far as we may read."""
+    with suppress(PermissionError):
+        here = Descriptor(os.open(directory, DIRECTORY, dir_fd=start))
+        while True:
+            sync(here.fd)
+            status, above = os.fstat(here.fd), os.stat(b"..", dir_fd=here.fd)
+            if status.st_dev != above.st_dev or status.st_ino == above.st_ino:
+                return
+            here = Descriptor(os.open(b"..", DIRECTORY, dir_fd=here.fd))
 
 
 def rename_to_free_name(

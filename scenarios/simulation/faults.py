@@ -145,6 +145,7 @@ class Faults:
                 self.restored.add(machine.name)
                 self._world.oracle.excuse_repeats(machine.name)
                 self._replace_home(machine, backup)
+                self._world.oracle.excuse_private_names(machine.name)
 
         if machine in self._backups:
             put_back()

@@ -52,6 +52,7 @@ class Oracle:
         self.originals: dict[Inode, History] = {}
         self._overtaken: set[Inode] = set()
         self._set_aside: dict[tuple[str, bytes], int] = {}  # The state that has just made way.
+        self._forgotten: set[Inode] = set()
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -77,6 +78,11 @@ class Oracle:
         for history in self.histories.values():
             if history.flow.origin == origin:
                 history.excused.update(history.states)
+
+    def excuse_private_names(self, origin: str) -> None:
+        """An origin that is restored after a crash cannot know what it was deleting."""
+        files = self._hosts[origin].volume.root.walk(b"/")
+        self._forgotten.update(inode for path, inode in files if b"/.xfer-deleting-" in path)
 
     def excuse_staged(self, sink: str) -> None:
         """Where a rename is a link and an unlink, a crash can come between the two."""
@@ -156,6 +162,8 @@ class Oracle:
 
     def _is_orphan(self, path: bytes, inode: Inode) -> bool:
         """Its deletion was called off, and a newer file has its name. It must then be kept."""
+        if inode in self._forgotten:
+            return True
         history = self.originals[inode]
         is_held = all(self._holds(sink, history, inode.data) for sink in history.flow.sinks)
         is_stuck = not is_held or inode in self._overtaken

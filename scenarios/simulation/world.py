@@ -225,11 +225,17 @@ class World:
                 machine.host.volume.flush()
             machine.act(lambda station: station.node.tick())
         for name, sender in self.senders.items():
-            if self.random.random() < seconds / 3 and self.oracle.owed_by(name, self._dead):
+            if self.random.random() < seconds / 3 and self._has_to_send(name):
                 sender.go_on()
         for courier in self.couriers:
             if self.random.random() < seconds / 3:
                 courier.go_on()
+
+    def _has_to_send(self, origin: str) -> bool:
+        """An interrupted send leaves its large files open, for the next one to resume."""
+        station = self.machines[origin].station
+        has_leftovers = station and not self._dead and station.loop.keeper.ledger.shipments
+        return bool(has_leftovers or self.oracle.owed_by(origin, self._dead))
 
     def _judge(self) -> None:
         if self.oracle.verdict:

@@ -41,7 +41,14 @@ def senders(work: Path, size: float) -> bool:
         start_clean()
         sends = {}
         for home in homes:
-            to = ("--to", str(invite(issuer, address, 3600)), "--into", home.name, "--timeout", "10m")
+            to = (
+                "--to",
+                str(invite(issuer, address, 3600)),
+                "--into",
+                home.name,
+                "--timeout",
+                "10m",
+            )
             send = sends[home.name] = stack.enter_context(
                 Node(home.path).start("send", source, *to)
             )

@@ -1,4 +1,3 @@
-
 from bus.clock import Clock
 from bus.streams import Topic
 from tests.support import KEY, shipment

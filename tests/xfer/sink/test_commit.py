@@ -195,3 +195,12 @@ def test_a_file_that_goes_while_a_taken_name_is_resolved(inbox, tmp_path, monkey
     receipt = deliver(inbox, pack(write(tmp_path / "a", b"new")))[-1]
     outcome = (there.read_bytes(), list(receipt.refused))
     assert outcome == ((b"new", []) if taken == "old" else (b"old", [0]))
+
+
+def test_a_link_that_stands_for_a_rename_is_synced_before_the_unlink(tmp_path, monkeypatch):
+    old, new, synced = write(tmp_path / "a/f"), write(tmp_path / "b/g").with_name("f"), []
+    monkeypatch.setattr(linux, "rename_no_replace", lambda *_: False)
+    monkeypatch.setattr(durable, "sync", lambda fd: synced.append((os.listdir(fd), old.exists())))
+    durable.rename_new(None, bytes(old), None, bytes(new))
+    (inside, above, *_), had_old_name = zip(*synced, strict=True)
+    assert "f" in inside and "b" in above and all(had_old_name) and not old.exists()
