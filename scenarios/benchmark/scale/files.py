@@ -1,5 +1,6 @@
 """One send of a million files, beside one of a tenth as many."""
 
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class _Cost(NamedTuple):
 def _send(source: Path, count: int, work: Path) -> _Cost:
     """Between new homes."""
     work.mkdir()
-    expected = digest_of_tree(source)  # So the source is in the page cache, too.
+    expected = digest_of_tree(source)
     with Receiver(Node(work / "archive"), work / "in") as receiver:
         start_clean(2560 + count // 200)  # The page cache takes 5 kB for each copy.
         before_s, began = processor_s(receiver.process), time.perf_counter()
@@ -46,9 +47,12 @@ def _send(source: Path, count: int, work: Path) -> _Cost:
 
 
 def _grow(work: Path, size: float, per_directory: int, shape: str) -> bool:
-    few, many, source = int(100_000 * size), int(1_000_000 * size), work / "data"
-    small = _send(write_many(source, range(few), per_directory), few, work / "few")
-    large = _send(write_many(source, range(few, many), per_directory), many, work / "many")
+    few, many = int(100_000 * size), int(1_000_000 * size)
+    # A machine that reclaims idle pages would keep the few in its page cache, but not the many.
+    with tempfile.TemporaryDirectory(prefix="xfer-scale-", dir="/dev/shm") as memory:
+        source = Path(memory, "data")
+        small = _send(write_many(source, range(few), per_directory), few, work / "few")
+        large = _send(write_many(source, range(few, many), per_directory), many, work / "many")
     growth = large.us / small.us
     figure = (
         f"{small.us:.0f} to {large.us:.0f} µs: {growth:.2f} times. The sink's processor time: "
