@@ -1,12 +1,13 @@
 """What the cores ask of each other and of whoever drives them. They do no I/O themselves."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
 from bus.streams import Topic
-from xfer.errors import EXPECTED
+from xfer.errors import EXPECTED, bare
 from xfer.events import Event
 
 T = TypeVar("T")
@@ -31,16 +32,15 @@ class Work(Struct, Generic[T]):
         try:
             result = self.call()
         except BaseException as error:
-            failure = error
-
-            def report() -> None:
-                if self.failed is None or not isinstance(failure, EXPECTED):
-                    raise failure
-                self.failed(failure)
-
-            return report
+            if self.failed is None or not isinstance(error, EXPECTED):
+                return partial(_raise, error)
+            return partial(self.failed, bare(error))
         then = self.then
         return lambda: then(result)
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 class Post(Struct):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from xfer import linux
+from xfer.errors import bare
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
@@ -220,7 +221,7 @@ class Barrier(Descriptor):
             else:
                 sync(fd)
         except OSError as error:
-            self._error = error
+            self._error = bare(error)
 
     @staticmethod
     def wait(*barriers: "Barrier") -> None:

@@ -1,9 +1,12 @@
 """Failures that an operator can act on. Our own bugs keep their tracebacks."""
 
 import os
+from typing import TypeVar
 
 from bus.errors import BusError
 from bus.lines import quote
+
+E = TypeVar("E", bound=BaseException)
 
 
 class XferError(Exception):
@@ -25,6 +28,12 @@ class DamagedPacket(XferError):
 
 
 EXPECTED = (OSError, XferError, BusError)
+
+
+def bare(error: E) -> E:
+    """For an error that is kept. Its frames would keep buffers and deleted files in being."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def cause(error: BaseException) -> str:

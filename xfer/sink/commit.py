@@ -19,7 +19,7 @@ from bus import wire
 from bus.errors import BusError
 from xfer import durable
 from xfer.durable import Barrier
-from xfer.errors import DamagedPacket, XferError
+from xfer.errors import DamagedPacket, XferError, bare
 from xfer.events import OfSink
 from xfer.ledger.owners import Owners
 from xfer.packet import manifest
@@ -139,7 +139,7 @@ def _publish(
     except (OSError, XferError) as error:
         # Some may show, and a consumer may take them. To refuse them would have them come twice.
         for publisher in publishers:
-            publisher.trouble = error
+            publisher.trouble = bare(error)
     pairs = list(zip(batch, publishers, strict=True))
     said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])

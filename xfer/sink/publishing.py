@@ -14,7 +14,7 @@ from hashlib import sha256
 from bus.names import id_of, owner
 from xfer import durable
 from xfer.durable import Barrier
-from xfer.errors import XferError, cause
+from xfer.errors import XferError, bare, cause
 from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
@@ -63,7 +63,7 @@ class Publisher:
                     delivered.append(entry.path)
             except (OSError, XferError) as error:
                 if isinstance(error, OSError) and error.errno in _DISK_TROUBLE:
-                    self.trouble = error
+                    self.trouble = bare(error)
                     break
                 self._refusals[index] = cause(error)
         delivered += self._tree.take_made()
