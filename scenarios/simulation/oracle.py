@@ -99,7 +99,7 @@ class Oracle:
             return
         if change.replaced and (new.startswith((_OUT, _SENT)) or _shows(new)):
             self._fail(f"{node} overwrote {new.decode()}")
-        if old.startswith(_OUT) and not new.startswith(_OUT) and not self._is_out(change.inode):
+        if old.startswith(_OUT) and not new.startswith(_OUT) and not _was_put_back(change):
             self._on_freed(change.inode)
         if _shows(old) and not new and not change.inode.links:
             self._check_superseded(node, old[len(_IN) :], change.inode.data)
@@ -168,11 +168,6 @@ class Oracle:
         is_held = all(self._holds(sink, history, inode.data) for sink in history.flow.sinks)
         is_stuck = not is_held or inode in self._overtaken
         return path != _OUT + history.path and inode.data != history.states[-1] and is_stuck
-
-    def _is_out(self, inode: Inode) -> bool:
-        """Whether it has another name there, as between a link and an unlink."""
-        files = inode.volume.root.walk(b"/")
-        return any(other is inode and path.startswith(_OUT) for path, other in files)
 
     def _on_freed(self, inode: Inode) -> None:
         history = self.originals[inode]
@@ -244,6 +239,12 @@ class Oracle:
 
     def _fail(self, reason: str) -> None:
         self.verdict = self.verdict or Broken(reason)
+
+
+def _was_put_back(change: Change) -> bool:
+    """By a link, of which this is the unlink. Its producer may have replaced it since."""
+    newest_name = change.inode.path()
+    return newest_name.startswith(_OUT) and newest_name != change.paths()[0]
 
 
 def _is_a_second_name(change: Change) -> bool:

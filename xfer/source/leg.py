@@ -94,7 +94,8 @@ class Leg:
         self._answers, self.ask_at_s, self.decide_at_s = {}, None, None
 
     def ask(self, shipment: str, utc_us: int) -> Asked:
-        serial = max(utc_us, self._question.serial + 1 if self._question else 0)
+        # An earlier process, with its clock ahead of ours, may have asked what was last decided.
+        serial = max(utc_us, self._decided + 1, self._question.serial + 1 if self._question else 0)
         # What leaves after the question cannot be missed in its answers.
         self._question = Asked(shipment, self.sink, serial, self.gone.copy(), self.withdrawn)
         self._patience_s = min(2 * self._patience_s, _LONGEST_PATIENCE_S)

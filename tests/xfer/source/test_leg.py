@@ -1,0 +1,19 @@
+from bus.clock import Clock
+from tests.support import shipment
+from xfer.events import Asked, Planned
+from xfer.ranges import Ranges
+from xfer.source.leg import Leg
+
+
+def test_answers_count_after_a_restart_with_the_clock_set_back():
+    leg = Leg(Planned(shipment(), ("archive",), "xxh3"), "archive")
+
+    def lose(question):
+        leg.start(0, 1)
+        leg.passed(0, "archive", 0)
+        leg.on_holds("archive", question().answer(Ranges(), ()), 0)
+        leg.decide("summit", False, Clock())
+        return list(leg.todo)
+
+    assert lose(lambda: Asked(shipment(), "archive", 2000, Ranges([0]))) == [0]
+    assert lose(lambda: leg.ask(shipment(), 1000)) == [0]
