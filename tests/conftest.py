@@ -1,7 +1,7 @@
 import json
 import shutil
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -100,8 +100,11 @@ class Site(network.Network):
         return content
 
     def held(self, directory):
-        top = self.root / directory
-        return {str(file.relative_to(top)): file.read_bytes() for file in self.files(directory)}
+        top, found = self.root / directory, {}
+        for file in self.files(directory):
+            with suppress(FileNotFoundError):  # A running node may have just moved it.
+                found[str(file.relative_to(top))] = file.read_bytes()
+        return found
 
     def edit(self, name, old, new):
         assert old in self.texts[name]
