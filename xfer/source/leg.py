@@ -36,6 +36,7 @@ class Leg:
         self._question: Asked | None = None
         self._answers: dict[str, Holds] = {}
         self._decided = 0  # Answers to questions up to this one are stale.
+        self._withdrawals: set[int] = set()  # The questions that asked for the sink's last word.
         self._doubts_relays = False
 
     def is_ready(self) -> bool:
@@ -70,11 +71,10 @@ class Leg:
         """The sink may have all that it needs already. Only it can say."""
         self.withdrawn, self.todo, self.out = Ranges.below(files), Ranges(), {}
         self.gone, self.is_paused, self.decide_at_s = Ranges.below(self._packets), False, None
-        self._decided = self._question.serial if self._question else self._decided
 
     def is_turned_down(self, node: str, holds: Holds, now_s: float) -> bool:
         """For a withdrawn leg. A sink of an older release says what it lacks, and no more."""
-        if node != self.sink or holds.serial <= self._decided:
+        if node != self.sink or holds.serial not in self._withdrawals:
             return False
         self.is_paused = False
         self._await_receipt(now_s)
@@ -90,7 +90,7 @@ class Leg:
         self.is_hollow = self.is_paused = False
         self.todo, self.out = Ranges.below(self._packets), {}
         self.gone, self._ever_kept = Ranges(), Ranges()
-        self._decided = self._question.serial if self._question else self._decided
+        self._decided = max(self._decided, self._question.serial if self._question else 0)
         self._answers, self.ask_at_s, self.decide_at_s = {}, None, None
 
     def ask(self, shipment: str, utc_us: int) -> Asked:
@@ -98,6 +98,8 @@ class Leg:
         serial = max(utc_us, self._decided + 1, self._question.serial + 1 if self._question else 0)
         # What leaves after the question cannot be missed in its answers.
         self._question = Asked(shipment, self.sink, serial, self.gone.copy(), self.withdrawn)
+        if self.withdrawn:
+            self._withdrawals.add(serial)
         self._patience_s = min(2 * self._patience_s, _LONGEST_PATIENCE_S)
         self.ask_at_s = None
         return self._question

@@ -17,3 +17,12 @@ def test_answers_count_after_a_restart_with_the_clock_set_back():
 
     assert lose(lambda: Asked(shipment(), "archive", 2000, Ranges([0]))) == [0]
     assert lose(lambda: leg.ask(shipment(), 1000)) == [0]
+
+
+def test_only_an_answer_to_the_withdrawal_turns_a_withdrawn_shipment_down():
+    leg = Leg(Planned(shipment(), ("archive",), "xxh3"), "archive")
+    of_an_earlier_process = Asked(shipment(), "archive", 2000, Ranges([0]))
+    leg.withdraw(1)
+    withdrawal = leg.ask(shipment(), 1000)
+    assert not leg.is_turned_down("archive", of_an_earlier_process.answer(Ranges(), ()), 0)
+    assert leg.is_turned_down("archive", withdrawal.answer(Ranges(), ()), 0)
