@@ -22,8 +22,8 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
     from xfer.units import counted, format_size
 
     printer, request = Printer(), CarryRequest(os.path.abspath(bytes(directory)), peer)
-    done, was_interrupted = perform(open_home(home), request, printer, lambda _: None)
-    if was_interrupted or not isinstance(done, Visited):
+    done, was_interrupted = perform(open_home(home), request, Visited, printer)
+    if was_interrupted or done is None:
         complain("interrupted. Nothing is lost; run this again before the disk leaves.")
         return 1
     if as_json:

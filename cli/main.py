@@ -11,18 +11,21 @@ import click
 
 from cli.common import complain
 
-COMMANDS = (
-    "carry", "check", "init", "inspect", "invite", "key",
-    "log", "pack", "recv", "run", "send", "trace", "unpack",
-)  # fmt: skip
-
 
 class _Commands(click.Group):
+    """Each is in the module of its name, which is imported only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [name for name in _modules() if self.get_command(ctx, name)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f"cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+        module = import_module(f"cli.{cmd_name}") if cmd_name in _modules() else None
+        found = getattr(module, cmd_name, None)
+        return found if isinstance(found, click.Command) else None
+
+
+def _modules() -> list[str]:
+    return sorted(file.stem for file in Path(__file__).parent.glob("[a-z]*.py"))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

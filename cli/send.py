@@ -62,8 +62,8 @@ def send(
 
     Run again, it resumes what was unfinished and sends only what a sink lacks.
     """
-    from cli import summary
-    from cli.progress import ProgressBar
+    from cli.display import summary
+    from cli.display.progress import ProgressBar
     from xfer.invitations import without_secrets
     from xfer.runtime.tasks import SendRequest, perform
     from xfer.source.job import Job, Tally, subdirectory
@@ -89,9 +89,9 @@ def send(
         os.lstat(path)  # Nobody would be there to be told.
     printer, request = Printer(collect=as_json), SendRequest(job, targets, not no_wait)
     with ProgressBar(job, node, sys.stderr.isatty() and not dry_run) as bar:
-        tally, was_interrupted = perform(node, request, printer, bar.update)
+        tally, was_interrupted = perform(node, request, Tally, printer, bar.update)
     seconds = time.monotonic() - began_s
-    if not isinstance(tally, Tally):
+    if tally is None:
         if not was_interrupted:
             say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:

@@ -64,6 +64,8 @@ class Version(Struct, gc=False):
     held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
+    shipment: str
+    index: int
     # If some sinks did not take it while others have yet to answer: those, each with whether a
     # shipment of its own is under way or has arrived.
     owed: dict[str, bool] | None = None
@@ -131,7 +133,7 @@ class Versions:
                 part = sources[start : start + _CHUNK]
                 among = f"WHERE source IN ({','.join('?' * len(part))})"
                 rows = self._db.execute(f"SELECT * FROM versions {among}", part)
-                found |= {row[0]: Version(*row[:7]) for row in rows}
+                found |= {row[0]: Version(*row) for row in rows}
                 for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
                     version = found[source]
                     version.owed = (version.owed or {}) | {sink: name != ""}

@@ -1,16 +1,18 @@
-"""A send or a disk's visit, done by the running node if there is one, and else by this process."""
+"""A command's task, done by the running node if there is one, and else by this process."""
 
 import os
+import signal
+import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import Struct, structs
 
-from xfer.actions import Report
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
+from xfer.runtime import asking
+from xfer.runtime.asking import OnReport, P, Progress
 from xfer.runtime.station import Station
 from xfer.runtime.targets import dials_for
 from xfer.source.job import Job
@@ -28,17 +30,13 @@ class CarryRequest(Struct, tag="carry"):
 
 
 Request = SendRequest | CarryRequest
-OnReport = Callable[[Report], None]
-
-
-class Progress(Protocol):
-    is_done: bool
 
 
 class Task(Struct):
     progress: Progress
     abandon: Callable[[], None]
     finish: Callable[[], None] = lambda: None
+    is_logged: bool = True  # It is over only once its events are on disk.
 
 
 def begin(station: Station, request: Request, report: OnReport) -> Task:
@@ -54,31 +52,62 @@ def begin(station: Station, request: Request, report: OnReport) -> Task:
 
 
 def perform(
-    home: Home, request: Request, on_report: OnReport, on_progress: Callable[[Progress], None]
-) -> tuple[Progress | None, bool]:
+    home: Home,
+    request: Request,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None] = lambda _: None,
+) -> tuple[P | None, bool]:
     """Returns how far it got, and whether a signal cut it short."""
-    is_waiting = isinstance(request, CarryRequest) or request.wait
     patience_s = request.job.timeout_s if isinstance(request, SendRequest) else 60.0
     deadline_s = time.monotonic() + patience_s
     while not home.try_lock():
-        from xfer.runtime import control
-
-        if connection := control.connect(home):
-            return control.follow(connection, request, on_report, on_progress)
+        if connection := asking.connect(home.path):
+            return _follow(connection, _anchored(request), kind, on_report, on_progress)
         if time.monotonic() > deadline_s:
             raise home.in_use()
         time.sleep(0.05)  # It is starting up, or is another one-off command.
-    if not is_waiting:
+    if isinstance(request, SendRequest) and not request.wait:
         raise UsageError("--no-wait needs a running node. Start `xfer run`, or leave it out.")
     station = Station(home, lambda report: None if report.kind == "status" else on_report(report))
     is_send, config = isinstance(request, SendRequest), home.config
     if not config.peers:  # It relays nothing, and its own packets need no disk.
         config = structs.replace(config, spool_bytes=0)
     station.apply(config, watches=not is_send, network=is_send, listen=config.listen)
-    task = begin(station, request, on_report)
+    progress = begin(station, request, on_report).progress
+    assert isinstance(progress, kind)
     station.loop.stop_on_signals()
-    station.loop.run(lambda: task.progress.is_done, lambda: on_progress(task.progress))
-    return task.progress, not task.progress.is_done
+    station.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
+    return progress, not progress.is_done
+
+
+def _follow(
+    connection: socket.socket,
+    request: Request,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None],
+) -> tuple[P | None, bool]:
+    last: P | None = None
+
+    def note(progress: P) -> None:
+        nonlocal last
+        on_progress(last := progress)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return asking.follow(connection, request, kind, on_report, note), False
+    except KeyboardInterrupt:
+        return last, True
+
+
+def _anchored(request: Request) -> Request:
+    """The node has another working directory."""
+    if not isinstance(request, SendRequest):
+        return request
+    paths = tuple(path and os.path.join(os.getcwdb(), path) for path in request.job.paths)
+    return structs.replace(request, job=structs.replace(request.job, paths=paths))
 
 
 def _disk_peer(station: Station, directory: Path, chosen: str) -> str:

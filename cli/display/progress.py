@@ -29,8 +29,8 @@ class ProgressBar:
         if self._progress:
             self._progress.stop()
 
-    def update(self, tally: object) -> None:
-        if time.monotonic() < self._show_at_s or not isinstance(tally, Tally):
+    def update(self, tally: Tally) -> None:
+        if time.monotonic() < self._show_at_s:
             return
         progress = self._progress = self._progress or self._start(tally)
         measured = self._measured

@@ -1,0 +1,86 @@
+"""A command's end of the socket to the running node, which only the home's user can reach.
+
+It imports little, so that a command that only asks starts quickly.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import msgpack
+import msgspec
+from msgspec import Struct
+
+from bus import wire
+from xfer import durable, linux
+from xfer.actions import Report
+from xfer.errors import UsageError, XferError
+
+OnReport = Callable[[Report], None]
+
+
+class Progress(Protocol):
+    is_done: bool
+
+
+P = TypeVar("P", bound=Progress)
+
+
+class Reply(Struct):
+    reports: list[Report] = []
+    progress: Any = None
+    error: str = ""
+    is_usage: bool = False
+
+
+def connect(home: Path) -> socket.socket | None:
+    """None if no node runs there."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with address(home) as path:
+            connection.connect(path)
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def follow(
+    connection: socket.socket,
+    request: Struct,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None] = lambda _: None,
+) -> P | None:
+    """Returns the task's last progress, or None if the node goes on with it alone."""
+    with connection, suppress(ConnectionError):
+        connection.sendall(wire.encode(request))
+        for raw in msgpack.Unpacker(connection.makefile("rb", buffering=0), read_size=1 << 16):
+            reply = msgspec.convert(raw, Reply)
+            if reply.error:
+                raise (UsageError if reply.is_usage else XferError)(reply.error)
+            for report in reply.reports:
+                on_report(report)
+            if reply.progress is None:
+                return None
+            progress = msgspec.convert(reply.progress, kind)
+            if progress.is_done:
+                return progress
+            on_progress(progress)
+    raise XferError(
+        "the running node stopped, or is older than this command. "
+        "Nothing is lost; start it and run this again."
+    )
+
+
+@contextmanager
+def address(home: Path) -> Iterator[str]:
+    directory = home / "control"
+    directory.mkdir(0o700, exist_ok=True)
+    with durable.opened(directory, durable.DIRECTORY) as fd:
+        if os.fstat(fd).st_mode & 0o077:  # A copy or a restore may have lost its mode.
+            os.fchmod(fd, 0o700)
+        yield f"{linux.short_path(fd) or directory}/socket"  # An address has room for 107 bytes.
