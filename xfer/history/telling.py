@@ -2,30 +2,13 @@
 
 import os
 
-from msgspec import Struct
-
 from bus.lines import timestamp
 from xfer import events as ev
 from xfer.errors import show
 from xfer.history.causality import Step
+from xfer.history.story import Sentence, Story
 from xfer.history.trace import Episode, History
 from xfer.units import counted, format_size
-
-
-class Sentence(Struct):
-    time: str
-    node: str
-    event: str
-    text: str
-    shipment: str | None
-
-
-class Story(Struct):
-    origin: str
-    source: str
-    path: str
-    steps: list[Sentence]
-    state: str
 
 
 def tell(history: History) -> Story:
