@@ -294,6 +294,12 @@ class Unknown(OfHolder, frozen=True):
     highest: str = ""  # The highest id that this node has heard on the topic.
 
 
+class Reordered(OfHolder, frozen=True):
+    """Its priority in every queue, if the origin says so. Else only in the author's own."""
+
+    priority: int
+
+
 class Started(Event, frozen=True):
     """This process has taken up the topic, and may lack what an earlier one held."""
 
@@ -336,6 +342,52 @@ class Noted(Event, frozen=True):
 class Rejected(Event, frozen=True):
     via: str
     reason: str
+
+
+# What a node's operator decides. Each stream restates those that stand, with their first time.
+
+
+class Decision(Event, frozen=True, kw_only=True):
+    since_us: int = 0
+    by: str = ""
+
+
+class Paused(Decision, frozen=True):
+    peer: str = ""
+    watch: bytes = b""
+
+
+class Resumed(Decision, frozen=True):
+    """Undoes a pause, or a sink's retirement."""
+
+    peer: str = ""
+    watch: bytes = b""
+
+
+class Retired(Decision, frozen=True):
+    sink: str
+
+
+class Mark(Decision, frozen=True):
+    """On the files at or under the path that have not changed since."""
+
+    path: bytes = b""
+
+
+class Cancelled(Mark, frozen=True):
+    pass
+
+
+class Retried(Mark, frozen=True):
+    pass
+
+
+class Prioritised(Mark, frozen=True):
+    priority: int = 5
+
+
+class Lapsed(Mark, frozen=True):
+    """Nothing is at that path any more, so the node forgets its marks."""
 
 
 def _kinds(base: type[Event]) -> list[type[Event]]:

@@ -6,7 +6,7 @@ a shipment gives a receipt for it. Anything else stays in the log as text and mo
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from bus import lines
 from bus.errors import BusError
@@ -14,6 +14,7 @@ from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
 from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sent
+from xfer.ledger.decisions import Decisions
 from xfer.ranges import Ranges
 
 _TIME_BYTES = len(lines.timestamp(0))
@@ -26,11 +27,15 @@ class OpenShipment(Struct):
     lacking: list[str] = []  # Sinks that compared it, and need its payload.
     sent: dict[str, Sent] = {}  # By this node.
     since: dict[str, str] = {}  # The stream in which each author first spoke of it.
+    reordered: int | None = None  # The priority that an operator has given it.
     # The rest is kept at the origin only.
     packed: Packed | None = None
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
     satisfied_us: int = 0
     deleting: Released | None = None  # Released here, and its originals not yet dealt with.
+
+    def priority(self) -> int:
+        return self.plan.priority if self.reordered is None else self.reordered
 
     def holders(self) -> dict[str, Ranges]:
         """The files that each sink has confirmed."""
@@ -67,6 +72,7 @@ class Ledger(Struct):
     highest: dict[Topic, str] = {}  # Of its shipments' ids.
     has_watched: bool = False  # Whether a watch of this node has shipped anything.
     restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
+    decisions: Decisions = field(default_factory=Decisions)
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
@@ -93,8 +99,9 @@ class Ledger(Struct):
         if isinstance(event, Restated):
             return chain.author == chain.topic.origin
         if not isinstance(event, events.OfShipment):
-            is_own = chain.author == self.node
-            return isinstance(event, events.Carried | events.Unloaded if is_own else events.Started)
+            if chain.author != self.node:
+                return isinstance(event, events.Started)
+            return isinstance(event, events.Carried | events.Unloaded | events.Decision)
         topic, shipment = chain.topic, self.shipments.get(event.shipment)
         if not is_shipment(event.shipment) or owner(event.shipment) != topic.origin:
             return False
@@ -102,6 +109,8 @@ class Ledger(Struct):
             return False
         if isinstance(event, Planned) and not _is_sound(event):
             return False
+        if isinstance(event, events.Reordered):
+            return chain.author in (topic.origin, self.node) and 0 <= event.priority <= 9
         if isinstance(event, events.OfOrigin):
             return chain.author == topic.origin
         if isinstance(event, events.Lacks) and shipment and chain.author in shipment.lacking:
@@ -139,6 +148,8 @@ class Ledger(Struct):
             carriers[event.by] = carriers.get(event.by, False) or not event.onward
         if isinstance(event, events.Unloaded):
             self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
+        if isinstance(event, events.Decision):
+            self.decisions.fold(event)
         if not isinstance(event, events.OfShipment):
             return None
         shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node
@@ -159,6 +170,8 @@ class Ledger(Struct):
                 shipment.sent[event.sink] = sent
             case events.Satisfied() if is_own:
                 shipment.satisfied_us = event.since_us
+            case events.Reordered():
+                shipment.reordered = event.priority
             case events.Lacks():
                 shipment.lacking.append(author)
                 shipment.sent.pop(author, None)

@@ -18,6 +18,7 @@ def preface(ledger: Ledger, topic: Topic) -> list[Event]:
     said: list[Event] = [Carried(name, onward=not came) for name, came in carriers.items()]
     if topic == Topic(ledger.node):
         said += [Unloaded(peer, loaded_us) for peer, loaded_us in ledger.loads.items()]
+        said += ledger.decisions.standing()
     elif topic.origin == ledger.node and len(ids := ledger.open_ids.get(topic, {})) <= _MOST_OPEN:
         said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
     return said

@@ -109,7 +109,7 @@ def log(tmp_path):
 def test_the_ledger_is_the_same_with_or_without_its_checkpoint(log, tmp_path, spoil):
     quick = checkpoint.load("summit", tmp_path, log)
     assert list(quick.shipments) == [NAME, shipment(2)] and quick.shipments[NAME].receipts
-    spoil(tmp_path / "ledger.3")
+    spoil(*tmp_path.glob("ledger.*"))
     assert checkpoint.load("summit", tmp_path, log) == quick
 
 
