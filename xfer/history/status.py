@@ -1,0 +1,138 @@
+"""How a node stands: the one snapshot behind `xfer status`, the page, the metrics and the monitors.
+
+`station.lookout.snapshot()` builds it, on the cores' thread. It is plain data, which any thread
+may then read. Ages are seconds before `taken_us`, so they need no agreement between clocks. Paths
+are quoted as in the log. Monitors keep it in their logs, so a field is never renamed, and a new
+one has a default.
+"""
+
+from msgspec import Struct, field
+
+# Why an original is still on the disk, in the order shown.
+REASONS = {
+    "waiting": "waiting for",
+    "refused": "refused by",
+    "unreadable": "unreadable",
+    "undeletable": "delivered, but cannot be deleted",
+    "cancelled": "cancelled by the operator",
+    "paused": "its watch is paused",
+    "grace": "safe, waiting out the grace for",
+    "writing": "open for writing",
+    "settling": "settling",
+    "delay": "delivered, waiting out the delay before deletion",
+    "freeing": "delivered, about to be freed",
+    "kept": "delivered, and kept",
+    "excluded": "excluded by the patterns",
+    "skipped": "not a thing that xfer carries",
+}
+
+
+class Amount(Struct):
+    files: int = 0
+    bytes: int = 0
+    age_s: float = 0.0  # Of the oldest.
+
+    def add(self, other: "Amount") -> None:
+        self.files += other.files
+        self.bytes += other.bytes
+        self.age_s = max(self.age_s, other.age_s)
+
+
+class Peer(Struct):
+    """Also an edge of the map: a link if `is_neighbour`, and a route through each of `via`."""
+
+    name: str
+    # "up" or "down" for a neighbour; "reachable" or "unreachable" through others; "disk";
+    # "away" if it dials us, or only its events come; "paused"; "retired".
+    state: str
+    is_neighbour: bool = False
+    via: tuple[str, ...] = ()
+    fallback: tuple[str, ...] = ()
+    silent_s: float | None = None  # Since the last contact, if there has been one.
+    send_rate: float = 0.0  # Bytes of packets a second, over the last few.
+    receive_rate: float = 0.0
+    sent_bytes: int = 0  # Since this node started.
+    received_bytes: int = 0
+    rate_limit: int | None = None  # By the timetable, now.
+    trouble: str = ""
+
+
+class Mishap(Struct):
+    """How many files it has befallen, as far back as the log goes, and the latest case."""
+
+    files: int = 0
+    ago_s: float = 0.0
+    detail: str = ""
+
+
+class Queue(Struct):
+    """What one origin has for one sink that the sink has yet to confirm."""
+
+    origin: str
+    sink: str
+    waiting: Amount = field(default_factory=Amount)
+    packets: int = 0  # Queued at this node, in memory or on disk.
+    packet_bytes: int = 0
+    delivered_files: int = 0  # As far back as the log goes.
+    delivered_bytes: int = 0
+    refusals: Mishap | None = None
+    skips: Mishap | None = None  # Freed without this sink, under a weaker rule.
+    trouble: str = ""
+
+
+class Held(Struct):
+    """Originals that are on the disk for one reason."""
+
+    reason: str  # One of `REASONS`.
+    sinks: tuple[str, ...]  # Those that block them.
+    amount: Amount
+    example: str = ""  # For a failure: one of the files, with the cause.
+
+
+class Watch(Struct):
+    dir: str
+    to: tuple[str, ...]
+    frees: bool  # It deletes or moves what is delivered.
+    held: list[Held] = []
+    counted_s: float | None = None  # Since the scan that counted them, if one has ended.
+    is_paused: bool = False
+    trouble: str = ""
+
+
+class Disk(Struct):
+    """One file system."""
+
+    path: str  # The first of this node's directories on it.
+    uses: list[str] = []  # "home", "watch DIR", "inbox DIR"
+    total_bytes: int = 0
+    free_bytes: int = 0
+    used_percent: float = 0.0  # As `df` has it.
+    fill_rate: float = 0.0  # Net bytes a second, over `observed_s`.
+    observed_s: float = 0.0
+    full_in_s: float | None = None
+    trouble: str = ""
+
+
+class Finding(Struct):
+    """Something that an operator should know. A breach makes `--check` fail."""
+
+    check: str
+    subject: str
+    text: str
+    advice: str = ""
+    is_breach: bool = True
+
+
+class Snapshot(Struct):
+    node: str
+    taken_us: int
+    state: str = "running"  # Or "stopped" or "unresponsive", with the last figures that it saved.
+    uptime_s: float = 0.0
+    peers: list[Peer] = []
+    queues: list[Queue] = []
+    watches: list[Watch] = []
+    sends: list[Held] = []  # Of the sends under way, as far as they have scanned.
+    disks: list[Disk] = []
+    log_trouble: str = ""
+    findings: list[Finding] = []
+    network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.
