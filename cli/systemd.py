@@ -1,0 +1,29 @@
+"""`xfer systemd`: a unit that runs this node."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from cli.common import home_option, home_path, open_home, say
+
+
+@click.command()
+@click.option("--user", is_flag=True, help="For `systemctl --user`, not for the system.")
+@home_option
+def systemd(user: bool, home: Path | None) -> None:
+    """Print a systemd unit that runs this node, with this xfer, as the home's owner."""
+    from xfer.errors import UsageError, show
+    from xfer.runtime.systemd import unit
+
+    file = home_path(home) / "xfer.toml"
+    if not file.exists():  # Under sudo the default home is root's, and none should be made there.
+        raise UsageError(f"there is no {show(file)}. Run `xfer init NAME`, or give --home.")
+    node = open_home(home)
+    try:
+        owner = node.path.owner()
+    except KeyError:
+        owner = str(node.path.stat().st_uid)
+    program = Path(os.path.abspath(sys.argv[0]))
+    say(unit(node.name, program, node.path, None if user else owner).rstrip())
