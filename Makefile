@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 
-.PHONY: demo test lint bench scale clean
+.PHONY: demo test lint reference bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.xfer
+	$(BIN)/python -m scenarios.reference
 
 bench: $(VENV)/.xfer
 	@$(COMPILE)

@@ -49,6 +49,10 @@ def main() -> NoReturn:
 
 
 def _run() -> int:
+    if "_XFER_COMPLETE" in os.environ:
+        from cli.completing import equip
+
+        equip(xfer)
     try:
         return xfer.main(prog_name="xfer", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:

@@ -15,6 +15,7 @@ from xfer.home import Home
 from xfer.runtime.control import Server
 from xfer.runtime.hints import Hints
 from xfer.runtime.station import Station
+from xfer.runtime.systemd import Notifier
 
 
 class Standing:
@@ -33,6 +34,7 @@ class Standing:
         station.guest_inbox, self._listen = inbox, listen
         self._hints: list[Hints] = []
         self._must_reload = False
+        self._notifier = Notifier(station.loop.clock)
         station.loop.stop_on_signals()
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
@@ -47,16 +49,19 @@ class Standing:
         return address
 
     def run(self) -> None:
+        self._notifier.ready()
         self.station.loop.run(lambda: False, self._tick)
 
     def _on_hangup(self, *_: object) -> None:
         self._must_reload = True
 
     def _tick(self) -> None:
+        self._notifier.feed_watchdog()
         self._server.tick()
         if not self._must_reload:
             return
         self._must_reload = False
+        self._notifier.reloading()
         try:
             self._apply(self.station.home.read_config())
             said = ["reloaded the configuration"]
@@ -66,6 +71,7 @@ class Standing:
         for text in said:
             self.station.node.note(Noted(text))
             self.station.on_report(Report("note", text))
+        self._notifier.ready()
 
     def _apply(self, config: Config) -> None:
         station, runs_watches = self.station, self.station.guest_inbox is None
