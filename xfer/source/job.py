@@ -4,10 +4,12 @@ from msgspec import Struct
 
 from xfer.errors import UsageError, XferError, show
 from xfer.paths import check_path
-from xfer.source.originals import Original
+from xfer.source.originals import Original, Root
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A node refuses a job that uses a field it does not know, rather than do something else."""
+
     paths: tuple[bytes, ...]
     sinks: tuple[str, ...] = ()  # Sorted.
     into: bytes = b""
@@ -16,6 +18,17 @@ class Job(Struct, frozen=True, kw_only=True):
     dry_run: bool = False
     algorithm: str = "xxh3"
     timeout_s: float = 60.0
+    rules: tuple[bytes, ...] = ()  # As `filters.py` reads them.
+    listed: str = ""  # A file of `lists.py`. Its names are in the one directory of `paths`.
+    recursive: bool = False  # Into the directories that are listed.
+    rate: int = 0  # Bytes a second, or 0 for no limit.
+    roots: tuple[Root, ...] = ()  # Besides `paths`, each under a path of its own.
+
+    def is_plain(self) -> bool:
+        """Whether the first release, which ignores the fields after `timeout_s`, would obey it."""
+        fields = self.__struct_fields__
+        first = fields[: fields.index("timeout_s") + 1]
+        return self == Job(**{name: getattr(self, name) for name in first})
 
 
 def subdirectory(into: bytes) -> bytes:

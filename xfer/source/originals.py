@@ -16,6 +16,7 @@ class Root(Struct, frozen=True):
     path: bytes  # In the inbox.
     contents_only: bool = False  # Given as `DIR/.`
     stays: bool = False  # Never removed: the user named it through `.` or a symlink.
+    has_slash: bool = False  # Given as `DIR/`, which moves the anchor of patterns into it.
 
 
 class Place(Struct, frozen=True):
@@ -33,6 +34,7 @@ class Original(Struct, gc=False):
     status: os.stat_result
     place: Place
     known_digest: bytes = b""  # What earlier receipts for this version were for.
+    stays: bool = False  # A directory that only leads to what was chosen.
 
     @property
     def size(self) -> int:
@@ -126,9 +128,10 @@ def _root(argument: bytes, into: bytes) -> Root:
     path = os.path.join(into, name)
     paths.check_path(path)
     source = os.path.join(os.path.realpath(parent), name)
-    if argument.endswith(b"/") and os.path.islink(source):
-        return Root(os.path.realpath(source), path, stays=True)
-    return Root(source, path)
+    has_slash = argument.endswith(b"/")
+    if has_slash and os.path.islink(source):
+        return Root(os.path.realpath(source), path, stays=True, has_slash=True)
+    return Root(source, path, has_slash=has_slash)
 
 
 def _same_name(rival: Root) -> str:

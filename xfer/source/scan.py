@@ -24,6 +24,7 @@ _NAME_OVERHEAD_BYTES = 56
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 Problem = Failed | Skipped
+Look = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
 
 
 class Found(Struct):
@@ -85,8 +86,7 @@ class Scanner:
         yield directories
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
-        markers = frozenset(filter(None, map(paths.marker_of, ancestors(root.source))))
-        top = self._look(root.source, root.path, Place(root, 0o777, markers))
+        top = self._look(root.source, root.path, Place(root, 0o777, inboxes_above(root.source)))
         if isinstance(top, Skipped):  # It was asked for by name.
             top = Failed(top.path, top.source, top.reason)
         stack: list[Iterator[Original | Problem]] = [iter([top])]
@@ -119,25 +119,33 @@ class Scanner:
             above.inboxes | {marker} if marker else above.inboxes,
         )
         directory.place = Place(above.root, above.mode, place.inboxes)
+
+        def look(name: bytes) -> Original | Problem | None:
+            if not name.startswith((b".x", b".X")):
+                return self._look(source + name, path + name, place)
+            is_staging = marker and name == paths.STAGING
+            return None if is_staging else self._look_reserved(source, path, name, place)
+
         try:
-            for name in self._only.get(directory.source) or _names_in(source):
-                if not name.startswith((b".x", b".X")):
-                    yield self._look(source + name, path + name, place)
-                elif name != paths.STAGING or not marker:
-                    yield from self._look_reserved(source, path, name, place)
+            yield from self._entries(directory, look)
         except OSError as error:
             yield directory.failed(advice(error))
 
+    def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
+        names = self._only.get(directory.source) or names_in(directory.source)
+        return filter(None, map(look, names))
+
     def _look_reserved(
         self, source: bytes, path: bytes, name: bytes, place: Place
-    ) -> Iterator[Original | Problem]:
+    ) -> Original | Problem | None:
         if name.lower() == paths.STAGING:
-            yield Skipped(path + name, source + name, "that name is reserved for inboxes")
-        elif not paths.is_private(name):
-            yield self._look(source + name, path + name, place)
-        elif not freeing.is_in_use(name) and os.path.lexists(source + name):
-            reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"
-            yield Failed(path + name, source + name, reason)
+            return Skipped(path + name, source + name, "that name is reserved for inboxes")
+        if not paths.is_private(name):
+            return self._look(source + name, path + name, place)
+        if freeing.is_in_use(name) or not os.path.lexists(source + name):
+            return None
+        reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"
+        return Failed(path + name, source + name, reason)
 
     def _look(self, source: bytes, path: bytes, place: Place) -> Original | Problem:
         try:
@@ -155,7 +163,11 @@ class Scanner:
         return Original(source, path, kind, status, place)
 
 
-def _names_in(directory: bytes) -> Iterator[bytes]:
+def inboxes_above(source: bytes) -> frozenset[str]:
+    return frozenset(filter(None, map(paths.marker_of, ancestors(source))))
+
+
+def names_in(directory: bytes) -> Iterator[bytes]:
     """In sorted runs, short at first so that shipping starts early.
 
     Each run makes a sink write its index of the whole directory anew, so later ones are long.
@@ -178,6 +190,20 @@ def report_of(problem: Problem) -> Report:
     return Report("problem", f"{show(problem.source)}: {problem.reason}")
 
 
+def roots_of(job: Job) -> tuple[list[Root], list[Failed]]:
+    arguments = [path + b"/." for path in job.paths] if job.listed else job.paths
+    roots, failures = find_roots(arguments, job.into, job.move)
+    return [*roots, *job.roots], failures
+
+
+def scanner_for(job: Job, roots: Sequence[Root], home: bytes) -> Scanner:
+    if not (job.rules or job.listed):
+        return Scanner(roots, home)
+    from xfer.source.choosing import Filtered, Listed
+
+    return (Listed if job.listed else Filtered)(job, roots, home)
+
+
 def measure(job: Job, home: bytes) -> int:
-    roots, _ = find_roots(job.paths, job.into, job.move)
-    return sum(original.size for found in Scanner(roots, home) for original in found.originals)
+    scanner = scanner_for(job, roots_of(job)[0], home)
+    return sum(original.size for found in scanner for original in found.originals)

@@ -1,0 +1,97 @@
+"""The names of `--files-from`. They may be millions, so a job holds only the name of their file.
+
+That file, `jobs/*.list`, is a run of msgpack strings, sorted and each once. A NUL stands for each
+slash, so that what lies in a directory comes straight after it. One at the end asks for a
+directory's contents.
+"""
+
+import codecs
+import fcntl
+import heapq
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby, islice
+from pathlib import Path
+from typing import IO
+
+import msgpack
+
+from xfer import durable
+from xfer.errors import UsageError, show
+from xfer.paths import PATH_LIMIT
+
+_SORTED_AT_ONCE = 200_000
+_READ_BYTES = 1 << 16
+
+
+def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
+    """The lines of a file of names or of patterns, but for blank ones and comments."""
+    ends = re.compile(rb"\0" if from0 else rb"[\r\n]")
+    rest, part = b"", file.read(_READ_BYTES).removeprefix(codecs.BOM_UTF8)
+    while part or rest:
+        if not from0 and b"\0" in part:
+            raise UsageError(f"{show(name)} holds NUL bytes. Give --from0, or save it as UTF-8.")
+        *entries, rest = ends.split(rest + part) if part else (rest, b"")
+        if len(rest) > PATH_LIMIT:
+            raise UsageError(f"{show(name)} has an entry past the limit of {PATH_LIMIT:,} bytes.")
+        yield from (entry for entry in entries if entry and entry[0] not in b"#;")
+        part = part and file.read(_READ_BYTES)
+
+
+@contextmanager
+def kept(home: Path, names: Iterable[bytes]) -> Iterator[str]:
+    """Keep the names for as long as this lasts, and after that if a stored job refers to them."""
+    directory, name = home / "jobs", f"{os.urandom(8).hex()}.list"
+    durable.make_directories(directory, 0o700)
+    try:
+        with durable.opened(directory, durable.DIRECTORY) as fd:
+            fcntl.flock(fd, fcntl.LOCK_SH)  # No sweep comes between making it and locking it.
+            file = (directory / name).open("xb")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        with file:
+            file.writelines(map(msgpack.Packer().pack, _sorted(map(_key, names), directory)))
+            file.flush()
+            durable.sync(file.fileno())
+            yield name
+    finally:
+        sweep(home)
+
+
+def read(home: bytes, name: str) -> Iterator[bytes]:
+    with open(os.path.join(home, b"jobs", os.fsencode(name)), "rb") as file:
+        yield from msgpack.Unpacker(file, read_size=_READ_BYTES)
+
+
+def sweep(home: Path) -> None:
+    """Remove the lists that no command holds and no job needs."""
+    with suppress(OSError), durable.opened(home / "jobs", durable.DIRECTORY) as directory:
+        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for path in (home / "jobs").glob("*.list"):
+            with suppress(OSError), path.open("rb+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                jobs = path.parent.glob("*.job")
+                if not any(path.name.encode() in job.read_bytes() for job in jobs):
+                    path.unlink()
+
+
+def _key(name: bytes) -> bytes:
+    path = os.path.normpath(name.lstrip(b"/"))
+    if not name or b"\0" in name or (path + b"/").startswith(b"../"):
+        raise UsageError(f"the listed name {show(name)} is not inside the directory to send.")
+    if path == b".":
+        return b""
+    return path.replace(b"/", b"\0") + b"\0" * name.endswith((b"/", b"/."))
+
+
+def _sorted(keys: Iterator[bytes], directory: Path) -> Iterator[bytes]:
+    with ExitStack() as stack:
+        runs = []
+        while run := sorted(islice(keys, _SORTED_AT_ONCE)):
+            file = stack.enter_context(tempfile.TemporaryFile(dir=directory))
+            file.writelines(map(msgpack.Packer().pack, run))
+            file.seek(0)
+            runs.append(msgpack.Unpacker(file, read_size=_READ_BYTES))
+        yield from (key for key, _ in groupby(heapq.merge(*runs)))
