@@ -22,6 +22,7 @@ from xfer.runtime import tasks
 from xfer.runtime.asking import Reply, address
 from xfer.runtime.station import Station
 from xfer.runtime.tasks import Request, SendRequest, Task
+from xfer.source import lists
 
 
 class _Client:
@@ -49,7 +50,9 @@ class Server:
         station.loop.after_each_turn.append(self._conclude)
         for file in sorted(self._jobs.glob("*.job")):
             try:
-                self._detach(wire.decode(file.read_bytes(), SendRequest), file)
+                self._detach(
+                    wire.decode(file.read_bytes(), SendRequest | tasks.NewerSendRequest), file
+                )
             except EXPECTED as error:
                 station.on_report(Report("problem", f"the job {file.name} cannot go on: {error}"))
 
@@ -114,6 +117,7 @@ class Server:
                 self._station.loop.later(task.finish)  # Its last events should cross first.
                 if client.kept:
                     client.kept.unlink(missing_ok=True)
+                    lists.sweep(self._station.home.path)
                 self._reply(client, Reply(client.reports, task.progress))
 
     def _reply(self, client: _Client, reply: Reply) -> None:

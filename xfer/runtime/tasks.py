@@ -24,12 +24,16 @@ class SendRequest(Struct, tag="send"):
     wait: bool = True
 
 
+class NewerSendRequest(SendRequest, tag="send-2"):
+    """For a job that is not plain. A node of the first release refuses it by its tag."""
+
+
 class CarryRequest(Struct, tag="carry"):
     directory: bytes
     peer: str = ""
 
 
-Request = SendRequest | CarryRequest
+Request = SendRequest | NewerSendRequest | CarryRequest
 
 
 class Task(Struct):
@@ -107,7 +111,8 @@ def _anchored(request: Request) -> Request:
     if not isinstance(request, SendRequest):
         return request
     paths = tuple(path and os.path.join(os.getcwdb(), path) for path in request.job.paths)
-    return structs.replace(request, job=structs.replace(request.job, paths=paths))
+    kind = SendRequest if request.job.is_plain() else NewerSendRequest
+    return kind(structs.replace(request.job, paths=paths), request.targets, request.wait)
 
 
 def _disk_peer(station: Station, directory: Path, chosen: str) -> str:

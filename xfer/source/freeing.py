@@ -272,7 +272,7 @@ def _dispose(
 
 def _stays(directory: Original) -> bool:
     root = directory.place.root
-    return root.stays and directory.source == root.source
+    return directory.stays or (root.stays and directory.source == root.source)
 
 
 def _put_back(directory: int, private: bytes, name: bytes) -> None:

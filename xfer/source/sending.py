@@ -21,7 +21,7 @@ from xfer.source.leftovers import Leftovers
 from xfer.source.lot import Lot
 from xfer.source.originals import Original, Root
 from xfer.source.packing import Terms
-from xfer.source.scan import Found, Scanner
+from xfer.source.scan import Found, Scanner, roots_of, scanner_for
 from xfer.source.shipper import Shipper
 from xfer.source.surveyor import Surveyor
 from xfer.units import format_duration
@@ -72,9 +72,9 @@ class Sending:
             offers = [Offered(self._id, job.sinks, root.path, root.source) for root in self.roots]
             self._emit(Post(self.terms.topic, offers))
             self.account.on_problems(failures)
-            self._scanner, self._is_scanning = Scanner(self.roots, self._home), False
+            self._scanner, self._is_scanning = scanner_for(job, self.roots, self._home), False
 
-        self._emit(Work("read", partial(finding.find_roots, job.paths, job.into, job.move), found))
+        self._emit(Work("read", partial(roots_of, job), found))
 
     def review(self) -> None:
         self._needs_review = True
