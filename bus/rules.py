@@ -33,6 +33,12 @@ class Rule(Struct, frozen=True):
         )
         return sum(held) >= self.needed
 
+    def without(self, sinks: Set[str]) -> "Rule | None":
+        """As if it had never named them. That never makes a part true, as a receipt would."""
+        parts = (p.without(sinks) if isinstance(p, Rule) else p for p in self.parts)
+        left = tuple(part for part in parts if part and part not in sinks)
+        return Rule(min(self.needed, len(left)), left) if left else None
+
     def names(self) -> set[str]:
         return {
             n for part in self.parts for n in ([part] if isinstance(part, str) else part.names())

@@ -86,6 +86,15 @@ def open_home(option: Path | None, name: str | None = None) -> "Home":
     return home
 
 
+def existing_home(option: Path | None) -> "Home":
+    """For a command that would mean nothing to a new node, as after a slip in --home."""
+    from xfer.errors import UsageError, show
+
+    if not (home_path(option) / "xfer.toml").exists():
+        raise UsageError(f"{show(home_path(option))} is no node's home. Name one with --home.")
+    return open_home(option)
+
+
 def say(text: str, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")

@@ -8,14 +8,19 @@ from cli.common import home_option, json_option, open_home, say, say_json
 
 
 @click.command()
+@click.option("--next", "is_next", is_flag=True, help="Make the key to change to, and print that.")
+@click.option("--rotate", is_flag=True, help="Change to the next key. Stop the node first.")
 @home_option
 @json_option
-def key(home: Path | None, as_json: bool) -> None:
-    """Print this node's public key."""
+def key(is_next: bool, rotate: bool, home: Path | None, as_json: bool) -> None:
+    """Print this node's public key, or change it."""
     from bus import keys
 
     node = open_home(home)
-    text = keys.to_text(node.key.public)
+    public = (node.next_key() if is_next else node.key).public
+    if rotate:
+        node.rotate_key()
+    text = keys.to_text(node.key.public if rotate else public)
     if as_json:
         say_json({"name": node.name, "key": text})
     else:

@@ -113,6 +113,16 @@ class Site(network.Network):
     def events(self, verb, name="summit"):
         return events(self.nodes[name], verb)
 
+    def do(self, *arguments, at="summit", **options):
+        """A command that must succeed, run in the node's home. Returns its output."""
+        result = self.nodes[at].run(*arguments, cwd=self.root / at, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def await_logged(self, text, name="summit", times=1):
+        logs = self.root / name / "log"
+        wait_until(lambda: sum(f.read_text().count(text) for f in logs.rglob("*.log")) >= times)
+
     def await_said(self, name, text):
         wait_until(lambda: text in self.said(name))
 

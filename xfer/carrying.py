@@ -67,13 +67,13 @@ class Carrying:
         host: Host,
         home: Home,
         peer: str,
-        key: bytes,
+        keys: tuple[bytes, ...],
         directory: Path,
         utc_us: int,
         report: Callable[[Report], None],
     ) -> None:
         self.link, self.peer, self.tally = link, peer, Visited(peer)
-        self._host, self._home, self._key, self._report = host, home, key, report
+        self._host, self._home, self._keys, self._report = host, home, keys, report
         self._in, self._out = Hold(directory, peer, home.name), Hold(directory, home.name, peer)
         self._remembered = home.path / "disks" / f"{peer}.load"
         self._loaded_us = utc_us
@@ -152,7 +152,7 @@ class Carrying:
     def _survey(self) -> tuple[list[Path], list[Load | None]]:
         """In a worker. The far end's last note is kept, for disks that come back blank."""
         files = (self._in.note, self._remembered)
-        new, old = (disk.read_load(file, self._key, self._home.name) for file in files)
+        new, old = (disk.read_load(file, self._keys, self._home.name) for file in files)
         if new:
             durable.make_directories(self._remembered.parent)
             durable.write_file(self._remembered, self._in.note.read_bytes())

@@ -1,8 +1,9 @@
 """A node's configuration, as the cores see it. `configfile.py` reads it from `xfer.toml`."""
 
+from collections.abc import Set
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.link.address import Address
 from bus.link.rates import Timetable
@@ -23,6 +24,11 @@ class Peer(Struct, frozen=True):
     # False for one that is only remembered, from an invitation. It neither relays nor is relayed.
     is_configured: bool = True
     is_admitted: bool = False  # By our invitation, so it may deliver to `recv`.
+    second_key: bytes = b""  # While it rotates.
+
+    @property
+    def keys(self) -> tuple[bytes, ...]:
+        return (self.key, self.second_key) if self.second_key else (self.key,)
 
 
 class Watch(Struct, frozen=True):
@@ -39,6 +45,10 @@ class Watch(Struct, frozen=True):
     priority: int = 5
     newest_first: bool = False
     algorithm: str = "xxh3"
+
+    def without(self, retired: Set[str]) -> "Watch":
+        to = tuple(sink for sink in self.to if sink not in retired)
+        return structs.replace(self, to=to, rule=self.rule and self.rule.without(retired))
 
 
 class InboxRule(Struct, frozen=True):
@@ -59,6 +69,9 @@ class Config(Struct, frozen=True):
     spool_bytes: int | None = None  # None is bounded by `min_free` alone, and 0 is memory.
     min_free_bytes: int | None = None
     keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
+
+    def without(self, retired: Set[str]) -> "Config":
+        return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))
 
     def min_free_of(self, disk_bytes: int) -> int:
         if self.min_free_bytes is None:

@@ -75,8 +75,9 @@ class _Reader:
         except UsageError as error:
             table.complain("", str(error))
         table.require("key", '"what `xfer key` prints on that node"')
+        key, *others = table.take("key", _keys, [b""])
         peer = Peer(
-            table.take("key", _key, b""),
+            key,
             table.take("address", _address, None),
             table.take("via", self._peer_names, ()),
             table.take("fallback", self._peer_names, ()),
@@ -84,6 +85,7 @@ class _Reader:
             table.take("split", _split, 0),
             table.take("min_priority", _priority, 0),
             table.take("disk", tables.flag, False),
+            second_key=b"".join(others),
         )
         table.finish(_TOP_KEYS)
         return peer
@@ -92,8 +94,9 @@ class _Reader:
         holders = {self._own_key: "this node"}
         for name, peer in peers.items():
             table = self._peer_tables[name]
-            if peer.key and holders.setdefault(peer.key, name) != name:
-                table.complain("key", f"{holders[peer.key]} has that key. Run `xfer key` on {name}")
+            for key in filter(None, peer.keys):
+                if holders.setdefault(key, name) != name:
+                    table.complain("key", f"{holders[key]} has that key. Run `xfer key` on {name}")
             reached, frontier = set[str](), {name}
             while frontier:
                 frontier = {hop for n in frontier for hop in peers[n].via + peers[n].fallback}
@@ -188,6 +191,13 @@ class _Reader:
                 return 0.0, bytes(self._directory(directory))
         forms = '"keep", "delete", { delete = "2d" } or { move = "/data/sent" }'
         raise UsageError(f"{value!r} is not known. Write {forms}")
+
+
+def _keys(value: object) -> list[bytes]:
+    listed = value if isinstance(value, list) else [value]
+    if len(listed) not in (1, 2):
+        raise UsageError("a peer has one key, or two while it changes to a new one")
+    return list(map(_key, listed))
 
 
 def _key(value: object) -> bytes:

@@ -125,6 +125,12 @@ def write_file(
         sync_path(path.parent)
 
 
+def replace(old: Path, new: Path) -> None:
+    """Within one directory."""
+    os.rename(old, new)
+    sync_path(new.parent)
+
+
 def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> None:
     """Rename, but raise FileExistsError rather than overwrite."""
     if linux.rename_no_replace(old_dir, old, new_dir, new):

@@ -15,12 +15,13 @@ from bus.link.address import Address
 from bus.names import is_node
 from xfer import config, configfile, durable
 from xfer.config import Config, Peer
-from xfer.errors import XferError, cause, show
+from xfer.errors import UsageError, XferError, cause, show
 
 T = TypeVar("T")
 
 # Whoever can write the configuration, a peer or an invitation can admit a node. No umask allows it.
 _FILE_MODE, _DIRECTORY_MODE = 0o644, 0o755
+_KEY, _NEXT_KEY = "secret.key", "next.key"
 
 
 class _Remembered(msgspec.Struct, omit_defaults=True):
@@ -46,7 +47,7 @@ class Home:
         self.warning = ""  # For the operator.
         try:
             durable.make_directories(self.path, 0o700)
-            self.key = self._load_key()
+            self.key = self._load_key(self.path / _KEY)
             if not self._config.exists():
                 # A host can have many homes, and many hosts are called localhost.
                 unique = f"{host_name()}-{keys.to_text(self.key.public)[:4]}"
@@ -74,14 +75,18 @@ class Home:
         return configfile.load(self._config, self.key.public)
 
     def try_lock(self) -> bool:
-        """Become the one process that runs this home, until it exits."""
+        """Become the one process that runs this home, until it exits or unlocks it."""
         fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(fd)
             return False
+        self._lock = fd
         return True
+
+    def unlock(self) -> None:
+        os.close(self._lock)
 
     def in_use(self) -> XferError:
         return XferError(
@@ -109,11 +114,21 @@ class Home:
             )
         return peers | configured.peers
 
-    def known_keys(self) -> dict[str, str]:
-        known = {name: peer.key for name, peer in self.peers(self.config).items()}
-        return {
-            name: keys.to_text(key) for name, key in (known | {self.name: self.key.public}).items()
-        }
+    def known_keys(self) -> dict[str, list[str]]:
+        known = self.peers(self.config) | {self.name: Peer(self.key.public)}
+        return {name: list(map(keys.to_text, peer.keys)) for name, peer in known.items()}
+
+    def next_key(self) -> keys.SecretKey:
+        """The one that `rotate_key` will put in force. It is made if there is none yet."""
+        return self._load_key(self.path / _NEXT_KEY)
+
+    def rotate_key(self) -> None:
+        if not (self.path / _NEXT_KEY).exists():
+            raise UsageError("there is no next key. Make one with `xfer key --next`.")
+        if not self.try_lock():
+            raise XferError("the node is running. Stop it first, and start it again afterwards.")
+        self.key = self.next_key()
+        durable.replace(self.path / _NEXT_KEY, self.path / _KEY)
 
     def peer_file(self, name: str) -> Path:
         return self.path / "peers" / f"{name}.json"
@@ -122,8 +137,7 @@ class Home:
         saved = _Remembered(keys.to_text(peer.key), str(peer.address or ""), peer.is_admitted)
         write_json(self.peer_file(name), saved)
 
-    def _load_key(self) -> keys.SecretKey:
-        file = self.path / "secret.key"
+    def _load_key(self, file: Path) -> keys.SecretKey:
         if not file.exists():
             seed = keys.to_text(os.urandom(keys.KEY_BYTES))
             with suppress(FileExistsError):

@@ -4,7 +4,7 @@ Sockets, or a simulation, report to this.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from bus.broadcast import Broadcast
@@ -50,7 +50,7 @@ class Links:
         self._routes.configure(peers)
         for link in list(self.sessions.values()):
             peer = peers.get(link.peer)
-            if peer is None or peer.key != before.get(link.peer, peer).key:
+            if peer is None or set(before.get(link.peer, peer).keys) - set(peer.keys):
                 link.close("its key is no longer known here")
         for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
             self._router.link_down(self._splitters[name].link)
@@ -60,6 +60,17 @@ class Links:
                 self._neighbours[name].throttle.timetable = peer.rate
             if peer.split:
                 self._splitter(name).piece_bytes = peer.split
+
+    def cut(self, peers: Container[str], reason: str) -> None:
+        for link in [link for link in self.sessions.values() if link.peer in peers]:
+            link.close(reason)
+
+    def tick(self) -> None:
+        """A send that a pause holds up should say so."""
+        for peer, where in self._routes.pauses().items():
+            held = [s for s in self._routes.served_by(peer) if not self._routes.is_live(s, 9)]
+            whom = self._name if where == peer else peer
+            self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
 
     def connected(self, link: int, peer: str) -> None:
         neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))

@@ -61,6 +61,7 @@ class Node:
             if topic.origin == name:
                 ids.move_past(highest, is_from_own_log=True)
         self.routes = Routes(name, clock)
+        self.routes.pause(ledger.decisions.paused_peers)
         self._audience = Audience(ledger, home.key.public, self.routes, emit)
         self.bus = Broadcast(
             name, home.key, self._audience, ledger.positions, clock, ids, emit, self._preface
@@ -83,7 +84,10 @@ class Node:
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
         """`peers` are the configured and the remembered."""
+        before = self.routes.peers
         self.set_peers(peers)
+        if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
+            self.links.cut(self._audience.give_another_hearing(), "the keys known here changed")
         self._audience.monitors = config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.spool.min_free_of = config.min_free_of
@@ -97,7 +101,7 @@ class Node:
     def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
         from xfer.carrying import Carrying
 
-        link, key = next(self.links.own_numbers), self.routes.peers[peer].key
+        link, keys = next(self.links.own_numbers), self.routes.peers[peer].keys
         self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
         if self._disks:
             raise XferError("another disk is being served. Run this again when that is done.")
@@ -107,7 +111,7 @@ class Node:
         )
         loaded_us = max([self._clock.utc_us, *(each.loaded_us + 1 for each in sent)])
         self._disks[link] = Carrying(
-            link, self, self._home, peer, key, directory, loaded_us, report
+            link, self, self._home, peer, keys, directory, loaded_us, report
         )
         self.origin.hint(None)
         return self._disks[link]
@@ -149,7 +153,14 @@ class Node:
         """Log something that concerns no other node."""
         self.emit(Post(Topic(self._home.name), [event]))
 
+    def retry(self) -> None:
+        """Whatever waits for its next attempt makes it now."""
+        self.origin.retry()
+        self.queues.end_rests()
+        self._audience.announce()
+
     def tick(self) -> None:
+        self.links.tick()
         self.origin.tick()
         self.queues.tick()
         self.router.tick()
@@ -259,6 +270,8 @@ class Node:
             self.queues.release(event.shipment)
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
+        elif isinstance(event, events.Paused | events.Resumed):
+            self.routes.pause(self._keeper.ledger.decisions.paused_peers)
         if replies := restating.replies(self._keeper.ledger, fact):
             self.emit(Post(fact.topic, replies))
         self._relay.on_fact(fact)

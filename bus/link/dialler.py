@@ -33,6 +33,7 @@ class Dial(Struct, frozen=True):
     invitation: keys.SecretKey | None = None
     is_known: bool = True  # The peer should remember us, so the invitation is tried second.
     insists: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
+    second_key: bytes = b""  # The peer may have changed to this one.
 
 
 class Dialler:
@@ -51,6 +52,7 @@ class Dialler:
         self._keys = [key] if dial.invitation is None else [dial.invitation, key]
         if dial.is_known:
             self._keys.reverse()
+        self._its_keys = [key for key in (dial.key, dial.second_key) if key]
         self._refusal = connections.UNKNOWN_KEY
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
@@ -127,7 +129,7 @@ class Dialler:
     def _connect(self, address: Address) -> None:
         self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER)
         dealer.ipv6 = ":" in address.host
-        dealer.curve_serverkey = keys.curve_public(self.dial.key)
+        dealer.curve_serverkey = keys.curve_public(self._its_keys[0])
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
         dealer.curve_secretkey = self._keys[0].curve_secret()
         dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
@@ -149,9 +151,12 @@ class Dialler:
             if not self._keys and self.dial.insists:
                 self._keys, self._due_s = [self._key], self._clock.now_s + _LONGEST_RETRY_S
         elif event in _HANDSHAKE_FAILED:
+            self._its_keys.reverse()
             hint = "another node, or one with a new key, may be at that address"
             self._fail(handler, f"the handshake fails; {hint}")
         elif event == zmq.EVENT_DISCONNECTED:
+            if self._link is None:  # A wrong key can look like this too.
+                self._its_keys.reverse()
             self._fail(handler, "the connection was lost")
         elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
             self._fail(handler, "nothing accepts connections there; is xfer running?")

@@ -84,6 +84,9 @@ class Ledger(Struct):
             for event in (self._releases(batch, said) if isinstance(said, Restated) else [said])
         ]
 
+    def own_shipments(self) -> list[OpenShipment]:
+        return [known for known in self.shipments.values() if known.topic.origin == self.node]
+
     def own_positions(self) -> dict[Chain, Position]:
         """Of this node's chains as an origin. They hold only what is synced."""
         return {

@@ -6,11 +6,13 @@ and to this node's monitors. Nobody else learns that it exists.
 
 from collections import Counter, defaultdict
 
+from bus import keys
 from bus.errors import BusError
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
 from xfer.events import Carried, Rejected, Started
 from xfer.ledger.fold import Ledger
+from xfer.packet.manifest import Header
 from xfer.route.routes import Routes
 
 # How much in new chains a peer may bring for one origin in one run, by their size in a `have`.
@@ -38,12 +40,22 @@ class Audience:
         for shipment in self._ledger.shipments.values():
             self._start(shipment.topic)
 
-    def key_of(self, chain: Chain) -> bytes | None:
+    def keys_of(self, chain: Chain) -> tuple[bytes, ...]:
         """A relay need not know an origin. It then holds to the key that it has seen."""
         if chain.author == self._name:
-            return self._key
-        peer = self._routes.peers.get(chain.author)
-        return peer.key if peer else self._pinned.get(chain)
+            return (self._key,)
+        if peer := self._routes.peers.get(chain.author):
+            return peer.keys
+        return (self._pinned[chain],) if chain in self._pinned else ()
+
+    def is_signed_by_origin(self, header: Header) -> bool:
+        known = self.keys_of(Chain(header.bus_topic(), header.origin))
+        return header.origin_key in map(keys.to_text, known)
+
+    def give_another_hearing(self) -> set[str]:
+        """The neighbours whose events were ignored. They say them again only on a new link."""
+        rejected, self._rejected = self._rejected, set()
+        return {neighbour for neighbour, _ in rejected}
 
     def reaches(self, chain: Chain, node: str) -> bool:
         topic, toward = chain.topic, self._routes.toward
@@ -61,10 +73,12 @@ class Audience:
     def admits(self, batch: Batch, neighbour: str) -> bool:
         """Raises if the neighbour is at fault. What it only passes on is ignored instead."""
         chain, topic = batch.chain, batch.chain.topic
-        is_believed = self.key_of(chain) in (None, batch.key) or self._is_new_key(batch, neighbour)
+        known = self.keys_of(chain)
+        is_believed = not known or batch.key in known or self._is_new_key(batch, neighbour)
         if chain.author == self._name or not is_believed:
             reason = f"events in the name of {chain.author} are signed by another key"
-            return self._reject(neighbour, reason, chain.author in (neighbour, self._name))
+            # A neighbour's own log may begin with what it signed before it changed its key.
+            return self._reject(neighbour, reason, chain.author == self._name)
         is_listed = self._routes.is_configured(neighbour)
         if not (is_listed or topic.origin in (neighbour, self._name)):
             return False  # Or one that was only invited could name itself a sink of any topic.

@@ -86,10 +86,11 @@ class Hold:
             durable.sync_path(self.path)
 
 
-def read_load(file: Path, key: bytes, to: str) -> Load | None:
+def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> Load | None:
     with suppress(OSError, BusError), file.open("rb") as opened:
         signed: _Signed = wire.decode(opened.read(CONTROL_LIMIT), _Signed)
-        if keys.verify(key, _PURPOSE, sha256(signed.load).digest(), signed.signature):
+        digest = sha256(signed.load).digest()
+        if any(keys.verify(key, _PURPOSE, digest, signed.signature) for key in its_keys):
             load: Load = wire.decode(signed.load, Load)
             return load if load.to == to else None
     return None

@@ -8,21 +8,33 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from bus import keys
 from bus.clock import Clock
 from bus.names import owner
-from bus.streams import Chain, Topic
+from bus.streams import Topic
 from xfer.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
 from xfer.errors import DamagedPacket, cause
-from xfer.events import Asked, Dropped, Holds, Loaded, Planned, Rejected, Relayed, Released
+from xfer.events import (
+    Asked,
+    Dropped,
+    Holds,
+    Loaded,
+    Planned,
+    Rejected,
+    Relayed,
+    Released,
+    Reordered,
+    Retired,
+)
 from xfer.ledger.fold import Fact, Ledger
 from xfer.packet.jar import NESTING_LIMIT, Packet
+from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
 from xfer.route.audience import Audience
 from xfer.route.routes import Routes
 from xfer.spool.queues import Queues
 
 _REPEAT_AFTER_S = 1.0
+_RETIRED = "its operator has retired {}"
 
 
 class _Passing(Struct):
@@ -62,6 +74,7 @@ class Relay:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
                 loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
                 self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
+        queues.is_signed, queues.priority_of = audience.is_signed_by_origin, self._priority_of
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -70,6 +83,13 @@ class Relay:
         except DamagedPacket as error:
             self._emit(Post(Topic(self._name), [Rejected(arrived.via, cause(error))]))
             self._note(f"a packet from {arrived.via} is damaged: {error}")
+            arrived.done(False)
+            return
+        header = packet.header
+        if header.origin in self._ledger.decisions.paused_peers:
+            for sink in arrived.sinks:
+                lost = Lost(header.shipment, sink, f"its operator has paused {header.origin}")
+                self.on_lost(lost, header.bus_topic())
             arrived.done(False)
             return
         onward = [sink for sink in arrived.sinks if sink != self._name]
@@ -112,8 +132,14 @@ class Relay:
         event = fact.event
         if isinstance(event, Released):
             self._passing.pop(event.shipment, None)
+        elif isinstance(event, Reordered):
+            self._queues.reorder(event.shipment, event.priority)
+        elif isinstance(event, Retired):
+            self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
         if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
             return
+        if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
+            self._queues.release(f"{event.shipment}/{event.sink}")
         plan = self._plan_for(event.shipment, event.sink)
         if plan and self._routes.is_configured(event.sink):
             passing = self._passing.get(event.shipment, _Passing())
@@ -123,7 +149,7 @@ class Relay:
                 event.serial,
                 self._queues.numbers(event.shipment, event.sink),
                 passed=passing.passed.get(event.sink, Ranges()).copy(),
-                stuck=not self._routes.is_live(event.sink, plan.priority),
+                stuck=not self._routes.is_live(event.sink, self._priority_of(plan)),
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
@@ -139,8 +165,7 @@ class Relay:
     def _opened(self, arrived: Arrived) -> Packet:
         packet = Packet(arrived.data)
         header, topic = packet.header, packet.header.bus_topic()
-        key = self._audience.key_of(Chain(topic, header.origin))
-        if key is None or keys.to_text(key) != header.origin_key:
+        if not self._audience.is_signed_by_origin(header):
             raise DamagedPacket(f"it is not signed by the key of {header.origin}")
         shipment = self._ledger.shipments.get(header.shipment)
         is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)
@@ -160,7 +185,9 @@ class Relay:
         for sink in onward:
             if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
                 continue
-            if reason := self._routes.refusal(sink, arrived.came_by):
+            if sink in self._ledger.decisions.retired:
+                self.on_lost(Lost(header.shipment, sink, _RETIRED.format(sink)), topic)
+            elif reason := self._routes.refusal(sink, arrived.came_by):
                 self.on_lost(Lost(header.shipment, sink, reason), topic)
             else:
                 sinks.append(sink)
@@ -203,6 +230,10 @@ class Relay:
         if shipment and sink in shipment.plan.to and sink not in shipment.receipts:
             return shipment.plan
         return None
+
+    def _priority_of(self, planned: Planned | Header) -> int:
+        shipment = self._ledger.shipments.get(planned.shipment)
+        return planned.priority if shipment is None else shipment.priority()
 
     def _note(self, text: str) -> None:
         if text != self._last_note:

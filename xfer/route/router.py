@@ -170,8 +170,9 @@ class Router:
     def _advertise(self) -> None:
         full = self._queues.full_for()
         for way in self._ways.values():
-            if isinstance(way.link, Session) and self._routes.is_configured(way.exit.peer):
+            if isinstance(way.link, Session):
                 advert = self._routes.advert_for(way.exit.peer, full)
-                if advert != way.advert:
+                is_due = way.advert or advert.pauses or self._routes.is_configured(way.exit.peer)
+                if is_due and advert != way.advert:
                     way.advert = advert
                     way.link.send_control(wire.encode(advert), ADVERT)

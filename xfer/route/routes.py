@@ -5,7 +5,7 @@ there is none, packets go to the relays that are up, which hold them. Fallbacks 
 usual ways make no progress.
 """
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from msgspec import Struct
 
@@ -32,12 +32,14 @@ class Advert(Struct):
     asks: list[Node] = []  # The sinks that the speaker reaches through the hearer.
     live: dict[Node, Way] = {}  # Of those asked for.
     full: list[Node] = []
+    pauses: bool = False  # The speaker's operator has paused the hearer, who should send nothing.
 
 
 class Routes:
     def __init__(self, name: str, clock: Clock) -> None:
         self._name, self._clock = name, clock
         self.peers: dict[str, Peer] = {}
+        self._paused: frozenset[str] = frozenset()
         self._linked: dict[str, int] = {}
         self._at_hand: set[str] = set()  # Peers whose disk is plugged in.
         self._adverts: dict[str, Advert] = {}
@@ -52,6 +54,15 @@ class Routes:
     def configure(self, peers: dict[str, Peer]) -> None:
         self.peers, self._ways, self._chosen, self._toward = peers, {}, {}, {}
         self._served = {}
+
+    def pause(self, peers: Iterable[str]) -> None:
+        """These, and no others."""
+        self._paused, self._chosen = frozenset(peers), {}
+
+    def pauses(self) -> dict[str, str]:
+        """The peers with which no packets pass, each with the node where that was decided."""
+        theirs = {peer: peer for peer, advert in self._adverts.items() if advert.pauses}
+        return theirs | dict.fromkeys(self._paused, self._name)
 
     def count(self, sink: str) -> int:
         """Of the first hops that the configuration names for it."""
@@ -111,6 +122,8 @@ class Routes:
         self._adverts[peer], self._chosen = advert, {}
 
     def advert_for(self, neighbour: str, full: Sequence[str]) -> Advert:
+        if neighbour in self._paused or not self.is_configured(neighbour):
+            return Advert(pauses=neighbour in self._paused)
         asks = [sink for sink in self.served_by(neighbour) if sink != neighbour]
         asked = self._adverts.get(neighbour, Advert()).asks
         ways = {sink: self._live_way(sink, neighbour) for sink in asked if sink in self.peers}
@@ -146,12 +159,18 @@ class Routes:
             self._chosen[line] = self._choose(line)
         return self._chosen[line]
 
+    def _is_paused(self, peer: str) -> bool:
+        return peer in self._paused or (peer in self._adverts and self._adverts[peer].pauses)
+
     def _choose(self, line: Line) -> list[Exit]:
+        if line.sink in self._paused:
+            return []
         usual, spare = (
             [way for way in ways if way.peer not in line.avoid and self._is_up(way, line)]
             for ways in self._exits(line.sink, line.is_cut)
         )
-        disks = [Exit(peer) for peer in sorted(self._at_hand & self.toward(line.sink) - line.avoid)]
+        at_hand = self._at_hand - line.avoid - self._paused
+        disks = [Exit(peer) for peer in sorted(at_hand & self.toward(line.sink))]
         live = [way for way in usual if self._is_live(way, line.sink, line.priority)]
         live_spare = [way for way in spare if self._is_live(way, line.sink, line.priority)]
         if line.sink in self._falling_back:
@@ -171,6 +190,8 @@ class Routes:
         return self._ways[sink, is_cut]
 
     def _is_up(self, way: Exit, line: Line) -> bool:
+        if self._is_paused(way.peer):
+            return False
         if way.is_split:  # A disk takes packets whole.
             onward = self.chosen(Line(way.peer, True, line.priority))
             return any(
@@ -195,6 +216,8 @@ class Routes:
         return found is not None and found.least_priority <= priority
 
     def _way_through(self, peer: str, sink: str) -> Way | None:
+        if self._is_paused(peer) or sink in self._paused:
+            return None
         least = self._least_priority(peer)
         if peer == sink:
             return Way(least, []) if peer in self._linked else None

@@ -44,9 +44,10 @@ class Door:
     def admit(self, peers: dict[str, Peer], takes_guests: bool) -> None:
         self._peers, self._takes_guests = peers, takes_guests
         self._names = {
-            _curve_key(peer.key): name
+            _curve_key(key): name
             for name, peer in peers.items()
             if peer.is_configured or (peer.is_admitted and takes_guests)
+            for key in peer.keys
         }
 
     def peer_with(self, curve_key: bytes) -> str | None:
@@ -73,7 +74,7 @@ class Door:
         for other, peer in [*self._peers.items(), *self._heard_of(), (self._home.name, Peer(b""))]:
             if other.lower() == name.lower() and (other, peer.key) != (name, key):
                 raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
-            if peer.key == key and other != name:
+            if key in peer.keys and other != name:
                 raise BusError(f"this node's key is known there as {other}. Use that name")
         peer = structs.replace(
             self._peers.get(name, Peer(key, is_configured=False)), is_admitted=True

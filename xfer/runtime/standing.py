@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class Standing:
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
         self.station = station = Station(home, on_report)
-        station.guest_inbox, self._listen = inbox, listen
+        station.guest_inbox, station.reload, self._listen = inbox, self._reload, listen
         self._hints: list[Hints] = []
         self._must_reload = False
         self._notifier = Notifier(station.loop.clock)
@@ -58,20 +59,27 @@ class Standing:
     def _tick(self) -> None:
         self._notifier.feed_watchdog()
         self._server.tick()
-        if not self._must_reload:
-            return
-        self._must_reload = False
+        if self._must_reload:
+            self._must_reload = False
+            with suppress(*EXPECTED):
+                self._reload()
+
+    def _reload(self) -> None:
         self._notifier.reloading()
         try:
             self._apply(self.station.home.read_config())
-            said = ["reloaded the configuration"]
+            self._say("reloaded the configuration")
         except EXPECTED as error:
-            said = error.mistakes if isinstance(error, BadConfig) else [cause(error)]
-            said = [*said, "the running configuration stays in force"]
-        for text in said:
+            mistakes = error.mistakes if isinstance(error, BadConfig) else [cause(error)]
+            self._say(*mistakes, "the running configuration stays in force")
+            raise
+        finally:
+            self._notifier.ready()
+
+    def _say(self, *texts: str) -> None:
+        for text in texts:
             self.station.node.note(Noted(text))
             self.station.on_report(Report("note", text))
-        self._notifier.ready()
 
     def _apply(self, config: Config) -> None:
         station, runs_watches = self.station, self.station.guest_inbox is None

@@ -35,6 +35,7 @@ class Station:
         self.config = home.config
         self.bound: Address | None = None
         self.guest_inbox: Path | None = None  # For the senders that invitations admit.
+        self.reload: Callable[[], None] = lambda: None  # A standing node's.
         self._door = Door(home, self.loop.keeper.ledger, self._on_admitted)
         self._listening: Address | None = None
         self._guest_dials: dict[str, list[Dial]] = {}
@@ -91,9 +92,8 @@ class Station:
         for name, peer in peers.items():
             if peer.is_configured and peer.address and self._is_networked:
                 refusal = f"it does not know this node's key. Add [peers.{self.home.name}] there"
-                dials.append(
-                    Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}, insists=True)
-                )
+                dial = Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}, insists=True)
+                dials.append(structs.replace(dial, second_key=peer.second_key))
         self.loop.sockets.dial(dials, self.node.links)
 
     def _on_admitted(self, name: str, peer: Peer) -> None:

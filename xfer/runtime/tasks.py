@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct, structs
 
@@ -33,7 +34,20 @@ class CarryRequest(Struct, tag="carry"):
     peer: str = ""
 
 
-Request = SendRequest | NewerSendRequest | CarryRequest
+Verb = Literal["pause", "resume", "cancel", "priority", "retry", "foresee", "retire", "reload"]
+
+
+class SteerRequest(Struct, tag="steer"):
+    verb: Verb
+    targets: tuple[bytes, ...] = ()  # Names of peers and shipments, and resolved paths.
+    priority: int = 5
+    by: str = ""
+
+    def needs_a_node(self) -> bool:
+        return self.verb in ("cancel", "priority", "retry", "reload")
+
+
+Request = SendRequest | NewerSendRequest | CarryRequest | SteerRequest
 
 
 class Task(Struct):
@@ -45,6 +59,10 @@ class Task(Struct):
 
 def begin(station: Station, request: Request, report: OnReport) -> Task:
     node = station.node
+    if isinstance(request, SteerRequest):
+        from xfer.runtime.steering import Steering
+
+        return Task(Steering(station, request, report).progress, lambda: None, is_logged=False)
     if isinstance(request, CarryRequest):
         directory = Path(os.fsdecode(request.directory))
         visit = node.carry(directory, _disk_peer(station, directory, request.peer), report)
@@ -73,15 +91,20 @@ def perform(
         time.sleep(0.05)  # It is starting up, or is another one-off command.
     if isinstance(request, SendRequest) and not request.wait:
         raise UsageError("--no-wait needs a running node. Start `xfer run`, or leave it out.")
+    if isinstance(request, SteerRequest) and request.needs_a_node():
+        raise XferError(f"no node is running in {show(home.path)}. Start `xfer run` first.")
     station = Station(home, lambda report: None if report.kind == "status" else on_report(report))
     is_send, config = isinstance(request, SendRequest), home.config
     if not config.peers:  # It relays nothing, and its own packets need no disk.
         config = structs.replace(config, spool_bytes=0)
-    station.apply(config, watches=not is_send, network=is_send, listen=config.listen)
+    is_carry = isinstance(request, CarryRequest)
+    station.apply(config, watches=is_carry, network=is_send, listen=config.listen)
     progress = begin(station, request, on_report).progress
     assert isinstance(progress, kind)
     station.loop.stop_on_signals()
     station.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
+    if isinstance(request, SteerRequest):  # `retire` goes on to a second task.
+        home.unlock()
     return progress, not progress.is_done
 
 

@@ -25,7 +25,7 @@ from xfer.sink.assembly import Assembly
 from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
 
-KeyOf = Callable[[str], str | None]
+KeyOf = Callable[[str], list[str] | None]
 
 
 class Inspected(Struct):
@@ -154,6 +154,6 @@ class Unpack:
 def _opened(data: memoryview, key_of: KeyOf) -> Packet:
     packet = Packet(data)
     origin = packet.header.origin
-    if key_of(origin) not in (None, packet.header.origin_key):
+    if (known := key_of(origin)) and packet.header.origin_key not in known:
         raise XferError(f"it claims to be from {origin}, but is signed by another key; ask there")
     return packet

@@ -51,13 +51,13 @@ class Leftovers:
                 return old.resumes or old.shipment
         return ""
 
-    def supersede(self, is_dealt_with: Callable[[Planned], bool]) -> None:
+    def supersede(
+        self, is_dealt_with: Callable[[Planned], bool], reason: str = "a later send took over"
+    ) -> None:
         for kept in self._resumable.values():
             for topic, plan in [pair for pair in kept if is_dealt_with(pair[1])]:
                 kept.remove((topic, plan))
-                self._emit(
-                    Post(topic, [Released(plan.shipment, cancelled="a later send took over")])
-                )
+                self._emit(Post(topic, [Released(plan.shipment, cancelled=reason)]))
 
     def _inspect(self, shipment: OpenShipment) -> list[Kept] | bool:
         """In a worker. What could not be put back, or else whether it can go on."""

@@ -85,6 +85,10 @@ class Leg:
             self.ask_at_s = now_s
             self._doubts_relays |= by_relay
 
+    def retry(self, now_s: float) -> None:
+        self._patience_s = _FIRST_PATIENCE_S
+        self.disturbed(now_s)
+
     def send_in_full(self) -> None:
         """The sink compared it, and holds other bytes."""
         self.is_hollow = self.is_paused = False

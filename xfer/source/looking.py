@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.streams import Chain, Position
 from xfer import durable, linux
 from xfer.config import Config, Watch
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
+from xfer.ledger.decisions import Marks
 from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
@@ -37,6 +38,7 @@ class Need(Struct, frozen=True):
     satisfied_us: int = 0
     beside: bool = False  # Its shipment is still open, for other sinks.
     algorithm: str = ""  # That of the receipts in hand, if there are any.
+    priority: int | None = None  # If the operator has given it one.
 
 
 class Seen(Struct):
@@ -46,6 +48,7 @@ class Seen(Struct):
     is_short_of_space: bool
     is_remote: bool
     inboxes: set[str]  # The markers of those that were walked through.
+    marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
@@ -70,7 +73,10 @@ class _Filter:
 
 
 class Looker:
-    def __init__(self, watch: Watch, config: Config, home: bytes, versions: Versions) -> None:
+    def __init__(
+        self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
+    ) -> None:
+        self.marks = marks
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
         # A file belongs to the deepest watch, and there to the first that matches.
@@ -91,43 +97,83 @@ class Looker:
 
         It pauses with None now and then, so that a large watch does not hold up the others.
         """
-        watch = self._watch
+        watch, has_marks = self._watch, bool(self.marks)
         is_short, is_remote = self._check_directory()
         self._versions.catch_up(synced)
         seen = Seen([], [], set(), is_short, is_remote, set())
-        best: dict[tuple[str, ...], list[tuple[int, bytes, Original, Need]]] = defaultdict(list)
-        root = Root(watch.dir, b"", contents_only=True, stays=True)
-        for lots, found in enumerate(Scanner([root], self._home, self._is_pruned, only), 1):
+        best: dict[tuple[str, ...], list[tuple[int, int, bytes, Original, Need]]]
+        best = defaultdict(list)
+        for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
             ours = [o for o in found.originals if not is_busy(o) and self._owns(o.path)]
             versions = self._versions.of([original.source for original in ours])
             for original in ours:
-                if need := self._need(original, versions.get(original.source), utc_us, is_short):
+                version = versions.get(original.source)
+                need = self._need(original, version, utc_us, is_short)
+                if has_marks:
+                    need = self._as_marked(original, version, need, seen)
+                if need:
                     mtime_ns, heap = original.status.st_mtime_ns, best[need.send_to]
-                    item = (mtime_ns if watch.newest_first else -mtime_ns, original.source)
-                    heapq.heappush(heap, (*item, original, need))
+                    priority = watch.priority if need.priority is None else need.priority
+                    age = mtime_ns if watch.newest_first else -mtime_ns
+                    heapq.heappush(heap, (priority, age, original.source, original, need))
                     if len(heap) > MOST_IN_HAND:
                         heapq.heappop(heap)
                         seen.has_more_for.add(need.send_to)
             if lots % _LOTS_AT_A_TIME == 0:
                 yield None
-        seen.wanted = [item[2:] for heap in best.values() for item in sorted(heap, reverse=True)]
+        seen.wanted = [item[3:] for heap in best.values() for item in sorted(heap, reverse=True)]
         yield seen
+
+    def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
+        """Each file that could be freed, with its version if it was shipped as it is now."""
+        self._check_directory()
+        self._versions.catch_up(synced)
+        for found in self._scan(None):
+            ours = [o for o in found.originals if o.kind != "directory" and self._owns(o.path)]
+            versions = self._versions.of([original.source for original in ours])
+            for original in (o for o in ours if not self._filter.grows(o.path)):
+                version = versions.get(original.source)
+                yield original, version if version and _is_only_touched(original, version) else None
 
     def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | bool]:
         """For each: the original if it is ready, else whether it is worth looking at again."""
         return [self._confirm(original, need) for original, need in wanted]
 
-    def prune(self) -> None:
-        """Forget the files that have gone, unless the whole directory seems to have."""
+    def prune(self) -> list[bytes]:
+        """Forget the files that have gone, unless the whole directory seems to have.
+
+        Returns the marked paths that have gone.
+        """
         self._touched = set()
         self._check_directory()
         with os.scandir(self._watch.dir) as entries:
             if next(entries, None) is None:
-                return
+                return []
         closed = self._versions.closed_under(self._watch.dir)
         self._versions.forget([source for source in closed if _is_gone(source)])
+        return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and _is_gone(p))
+
+    def _scan(self, only: Collection[bytes] | None) -> Scanner:
+        root = Root(self._watch.dir, b"", contents_only=True, stays=True)
+        return Scanner([root], self._home, self._is_pruned, only)
+
+    def _as_marked(
+        self, original: Original, version: Version | None, need: Need | None, seen: Seen
+    ) -> Need | None:
+        what = (original.source, original.status.st_ctime_ns)
+        shipment = version.shipment if version and version.state == "open" else ""
+        if self.marks.is_cancelled(*what):
+            if shipment:
+                seen.marked[shipment] = None
+            return None if need and need.send_to else need
+        priority = self.marks.priority(*what)
+        if priority is None:
+            return need
+        if shipment and (before := seen.marked.get(shipment, 0)) is not None:
+            seen.marked[shipment] = max(before, priority)
+        return need and structs.replace(need, priority=priority)
 
     def _check_directory(self) -> tuple[bool, bool]:
         where = show(self._watch.dir)

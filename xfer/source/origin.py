@@ -1,15 +1,19 @@
 """This node as an origin: its sends and its watches, and the shipper that they share."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from bus.clock import Clock
 from bus.names import Ids, id_of
 from bus.streams import Topic
 from xfer.actions import Emit, Passed, Post, Report
 from xfer.config import Config, Watch
-from xfer.events import OfSink, Released, Started, Unknown
+from xfer.errors import UsageError
+from xfer.events import Decision, OfSink, Planned, Released, Started, Unknown
 from xfer.home import Home
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
@@ -26,6 +30,7 @@ from xfer.spool.queues import Queues
 
 if TYPE_CHECKING:
     from xfer.ledger.versions import Versions
+    from xfer.source.looking import Looker
     from xfer.source.watcher import Watcher
 
 
@@ -65,23 +70,31 @@ class Origin:
             for _ in range(2)
         )
         self._shippers = (self._shipper, self.child_shipper)
-        self._monitors: tuple[str, ...] = ()
-        self._sendings: list[Sending] = []
+        self._config, self._runs_watches = Config(home.name), False
+        self._decisions, self._has_news = keeper.ledger.decisions, False
+        self.sendings: list[Sending] = []
         self._watchers: dict[bytes, Watcher] = {}
         self._versions: Versions | None = None
 
     def configure(self, config: Config, with_watches: bool) -> None:
-        self._monitors = config.monitors
+        self._config, self._runs_watches, self._has_news = config, with_watches, False
         if with_watches:
             self._leftovers.settle(lambda: self._configure_watches(config))
+        for sink in self._decisions.retired:
+            for sending in self.sendings:
+                sending.give_up(sink, "it is retired")
+            self._leftovers.supersede(partial(_goes_to, sink), f"{sink} is retired")
+            self._shipper.retire(sink)
 
     def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
+        for sink in self._decisions.retired.keys() & job.sinks:
+            raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
         terms = Terms(self._topic(job.sinks), job.algorithm, rank=self._clock.utc_us)
         sending = Sending(
             job, terms, self._ids.next(), bytes(self._home.path), self._surveyor, self._shipper,
             self._leftovers, report, self._clock, self._emit,
         )  # fmt: skip
-        self._sendings.append(sending)
+        self.sendings.append(sending)
         if job.dry_run:
             sending.start()
         else:
@@ -108,14 +121,49 @@ class Origin:
             shipper.tick()
         for watcher in self._watchers.values():
             watcher.tick()
-        self._sendings = [
-            sending for sending in self._sendings if not sending.account.tally.is_done
-        ]
-        for sending in self._sendings:
+        self.sendings = [sending for sending in self.sendings if not sending.account.tally.is_done]
+        for sending in self.sendings:
             sending.tick()
 
+    def retry(self) -> None:
+        for shipper in self._shippers:
+            shipper.retry()
+        for watcher in self._watchers.values():
+            watcher.retry()
+
+    def cancel_sends(self, sendings: list[Sending], paths: list[bytes]) -> None:
+        """Also the unfinished files of earlier sends, for which the sinks keep space."""
+        for sending in sendings:
+            for sink in sending.account.live_sinks():
+                sending.give_up(sink, "cancelled by the operator")
+
+        def is_named(plan: Planned) -> bool:
+            return any(lies_in(plan.source, path) for path in paths)
+
+        self._leftovers.settle(partial(self._leftovers.supersede, is_named, "by the operator"))
+
+    def reorder_sends(self, sendings: list[Sending], priority: int) -> None:
+        for sending in sendings:
+            sending.terms = structs.replace(sending.terms, priority=priority)
+            self._shipper.reorder(dict.fromkeys(self._shipper.orders_of(sending.account), priority))
+
+    def unfinished(self) -> list[bytes]:
+        """The files that earlier sends left half sent."""
+        plans = (known.plan for known in self._keeper.ledger.own_shipments())
+        return [plan.source for plan in plans if plan.source and not plan.watch]
+
+    def looker(self, watch: Watch, config: Config) -> "Looker":
+        from xfer.ledger.versions import Versions
+        from xfer.source.looking import Looker
+
+        self._versions = self._versions or Versions(self._home.index, self._keeper.log)
+        marks = self._decisions.marks.copy()
+        return Looker(watch, config, bytes(self._home.path), self._versions, marks)
+
     def pump(self) -> None:
-        for sending in self._sendings:
+        if self._has_news:
+            self.configure(self._config, self._runs_watches)
+        for sending in self.sendings:
             sending.pump()
         for watcher in self._watchers.values():
             watcher.pump()
@@ -128,6 +176,7 @@ class Origin:
             shipper.on_passed(passed)
 
     def on_fact(self, fact: Fact) -> None:
+        self._has_news |= isinstance(fact.event, Decision)
         for sink in fact.topic.sinks if isinstance(fact.event, Started) else ():
             self._surveyor.disturbed(sink)
         # Whatever the clock says, a new version must rank above all that a sink has had from us.
@@ -145,12 +194,12 @@ class Origin:
             shipper.disturbed(sink)
 
     def moved(self, sinks: Iterable[str], packet_bytes: int) -> None:
-        for sending in self._sendings:
+        for sending in self.sendings:
             for sink in sinks:
                 sending.account.moved(sink, packet_bytes)
 
     def troubled(self, sinks: Iterable[str], reason: str, is_final: bool = False) -> None:
-        for sending in self._sendings:
+        for sending in self.sendings:
             for sink in sinks:
                 if is_final:
                     sending.give_up(sink, reason)
@@ -158,11 +207,11 @@ class Origin:
                     sending.account.troubled(sink, reason)
 
     def _topic(self, sinks: tuple[str, ...]) -> Topic:
-        return Topic(self._home.name, tuple(sorted({*sinks, *self._monitors})))
+        return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))
 
     def _covered(self, observer: Observer) -> list[bytes]:
         """The paths that others are shipping, which this one must therefore not delete."""
-        sendings = [s for s in self._sendings if s.account is not observer]
+        sendings = [s for s in self.sendings if s.account is not observer]
         covered = [root.source for s in sendings if not s.account.tally.is_done for root in s.roots]
         if observer not in self._watchers.values():
             covered += [watcher.watch.dir for watcher in self._watchers.values() if watcher.orders]
@@ -199,21 +248,22 @@ class Origin:
     def _start_watch(
         self, identity: bytes, watch: Watch, config: Config, heir: "Watcher | None"
     ) -> None:
-        from xfer.ledger.versions import Versions
-        from xfer.source.looking import Looker
         from xfer.source.watcher import Watcher
 
-        self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         watcher = heir or Watcher(
             self._shipper, self._keeper.ledger.own_positions, self._clock, self._emit
         )
-        looker = Looker(watch, config, bytes(self._home.path), self._versions)
-        watcher.configure(identity, self._topic(watch.to), watch, looker)
+        retired = self._decisions.retired.keys()
+        left = watch.without(retired)
+        is_paused = watch.dir in self._decisions.paused_watches or not left.to
+        looker = self.looker(left, config.without(retired))
+        watcher.configure(identity, self._topic(watch.to), left, looker, is_paused)
         self._watchers[identity] = watcher
 
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
-        others = (w for w in self._watchers.values() if _goes_on(w.watch, directory, plan.to))
+        sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
+        others = (w for w in self._watchers.values() if _goes_on(w.watch, directory, sinks))
         if heir := self._watchers.get(plan.watch) or next(others, None):
             cargo = recall.cargo(self._keeper.log, known)
             order = heir.adopt(plan, cargo, known.packed.files if known.packed else 0)
@@ -227,6 +277,10 @@ class Origin:
                     [Released(plan.shipment, cancelled=reason, holders=known.holders())],
                 )
             )
+
+
+def _goes_to(sink: str, plan: Planned) -> bool:
+    return sink in plan.to
 
 
 def _goes_on(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:

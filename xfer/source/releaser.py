@@ -122,7 +122,7 @@ class Releaser:
             return
         shipment.is_closed = True
         self._in_grace.pop(shipment, None)
-        order, skipped = shipment.order, () if cancelled else tuple(shipment.legs)
+        order, skipped = shipment.order, () if cancelled else (*shipment.retired, *shipment.legs)
         for sink in list(shipment.legs):
             self._end_leg(shipment, sink)
         if not shipment.name:

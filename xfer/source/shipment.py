@@ -72,9 +72,9 @@ class Order(Struct, eq=False):
 
 
 class Shipment:
-    def __init__(self, order: Order, serial: int) -> None:
+    def __init__(self, order: Order, priority: int, serial: int) -> None:
         self.order = order
-        self.rank = (-order.plan.priority, order.plan.rank, serial)
+        self.rank = (-priority, order.plan.rank, serial)
         self.legs = {sink: Leg(order.plan, sink) for sink in order.plan.to}
         self.packed: Packed | None = None
         # In memory for a while. After that they are read back from the log, by a worker.
@@ -84,11 +84,17 @@ class Shipment:
         self.is_hurried = bool(order.satisfied_us) and not order.plan.to  # The rest are skipped.
         self.said_done: tuple[str, ...] = ()
         self.given_up: list[str] = []
+        self.retired: tuple[str, ...] = ()
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
 
     def __lt__(self, other: "Shipment") -> bool:
         return self.rank < other.rank
+
+    @property
+    def priority(self) -> int:
+        """An operator may have changed it from the plan's, which stands in each manifest."""
+        return -self.rank[0]
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ memory when too much piles up, and is read back from the log when it is needed.
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from msgspec import structs
@@ -18,7 +18,7 @@ from bus.keys import SecretKey
 from bus.names import Ids
 from xfer import events
 from xfer.actions import Emit, Passed, Post, Work
-from xfer.events import Changed, Packed, Sent
+from xfer.events import Changed, Packed, Reordered, Sent
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.packet.manifest import header_of
@@ -98,7 +98,7 @@ class Shipper:
         self._unread, self._in_memory = _Burden(), _Burden()
 
     def ship(self, order: Order) -> None:
-        shipment = self._add(order)
+        shipment = self._add(order, order.plan.priority)
         self._unread.add(shipment)
         if order.plan.beside:  # Until they are in the log, its files can go to no other sink.
             self._read(shipment)
@@ -106,7 +106,7 @@ class Shipper:
 
     def restore(self, order: Order, known: OpenShipment) -> None:
         """Carry on with a shipment of an earlier process."""
-        shipment = self._planned[order.plan.shipment] = self._add(order)
+        shipment = self._planned[order.plan.shipment] = self._add(order, known.priority())
         shipment.packed, shipment.has_said_satisfied = known.packed, bool(known.satisfied_us)
         if known.packed:
             shipment.readings = partial(recall.readings, self._keeper.log, known)
@@ -114,6 +114,9 @@ class Shipper:
             if sink in known.receipts:
                 shipment.on_receipt(sink, known.receipts[sink])
                 self._end_leg(shipment, sink)
+                continue
+            if sink in self._keeper.ledger.decisions.retired:
+                self._retire(shipment, sink)
                 continue
             if sink in known.lacking:
                 leg.send_in_full()
@@ -128,10 +131,59 @@ class Shipper:
         self._releaser.review(shipment)
 
     def open_gate(self, order: Order, sink: str) -> None:
+        self.set_gate(order, sink, is_closed=False)
+
+    def set_gate(self, order: Order, sink: str, is_closed: bool) -> None:
         shipment = self._shipments.get(order)
         if shipment and sink in shipment.legs:
-            shipment.legs[sink].is_gated = False
+            shipment.legs[sink].is_gated = is_closed
             self._update(shipment, shipment.legs[sink])
+
+    def order_of(self, name: str) -> Order | None:
+        return self._planned[name].order if name in self._planned else None
+
+    def orders_of(self, observer: Observer) -> list[Order]:
+        return [order for order in self._shipments if order.observer is observer]
+
+    def withdraw(self, order: Order) -> None:
+        """Stop it. What a watch's sinks may be delivering is left to their last word."""
+        shipment = self._shipments[order]
+        if shipment.must_not_be_cancelled():
+            self._chaser.withdraw(shipment, [g for g in shipment.legs.values() if not g.withdrawn])
+        else:
+            self._releaser.close(shipment, "by the operator")
+
+    def reorder(self, priorities: Mapping[Order, int]) -> None:
+        changed = [(self._shipments[order], new) for order, new in priorities.items()]
+        changed = [(s, new) for s, new in changed if s.priority != new and not s.is_closed]
+        for shipment, priority in changed:
+            order, before = shipment.order, shipment.priority
+            for sink, leg in shipment.legs.items():
+                self._agenda.discard(shipment, sink)
+                self._sinks[sink].ahead_bytes[before] -= sum(leg.out.values())
+                self._sinks[sink].ahead_bytes[priority] += sum(leg.out.values())
+            shipment.rank = (-priority, *shipment.rank[1:])
+            if shipment.name:
+                self._emit(Post(order.topic, [Reordered(shipment.name, priority)]))
+            else:
+                order.plan = structs.replace(order.plan, priority=priority)
+        for state in self._sinks.values() if changed else ():
+            heapq.heapify(state.wanting)
+        for shipment, _ in changed:
+            for leg in shipment.legs.values():
+                self._update(shipment, leg)
+
+    def retire(self, sink: str) -> None:
+        """Wait for it no longer. That confirms nothing: only receipts free originals."""
+        for shipment in list(self._sinks.get(sink, _Sink()).legs):
+            self._retire(shipment, sink)
+            self._releaser.review(shipment)
+
+    def retry(self) -> None:
+        for state in self._sinks.values():
+            for shipment, leg in state.legs.items():
+                leg.retry(self._clock.now_s)
+                self._update(shipment, leg)
 
     def cancel(self, order: Order, reason: str) -> None:
         if shipment := self._shipments.get(order):
@@ -204,7 +256,7 @@ class Shipper:
         if not (shipment and leg and passed.number in leg.out):
             return
         order = shipment.order
-        self._sinks[leg.sink].ahead_bytes[order.plan.priority] -= leg.out[passed.number]
+        self._sinks[leg.sink].ahead_bytes[shipment.priority] -= leg.out[passed.number]
         leg.loaded_us = max(leg.loaded_us, passed.loaded_us)
         if leg.passed(passed.number, passed.via, self._clock.now_s):
             order.observer.progressed(leg.sink, order.cargo.payload_bytes(passed.number))
@@ -229,8 +281,8 @@ class Shipper:
         ):
             self._update(shipment, leg)
 
-    def _add(self, order: Order) -> Shipment:
-        shipment = self._shipments[order] = Shipment(order, next(self._serials))
+    def _add(self, order: Order, priority: int) -> Shipment:
+        shipment = self._shipments[order] = Shipment(order, priority, next(self._serials))
         for sink, leg in shipment.legs.items():
             self._sinks.setdefault(sink, _Sink()).legs[shipment] = leg
             leg.is_gated = order.is_gated
@@ -250,8 +302,7 @@ class Shipper:
 
     def _has_room(self, sink: _Sink, shipment: Shipment) -> bool:
         """What is less urgent takes no room from it."""
-        priority = shipment.order.plan.priority
-        ahead = sum(size for level, size in sink.ahead_bytes.items() if level >= priority)
+        ahead = sum(size for level, size in sink.ahead_bytes.items() if level >= shipment.priority)
         return ahead < _AHEAD_BYTES // min(len(self._sinks), 3)
 
     def _takers(self, shipment: Shipment, number: int) -> list[Leg]:
@@ -290,7 +341,7 @@ class Shipper:
         weight = max(order.cargo.payload_bytes(number), _LEAST_WEIGHT)
         for leg in legs:
             leg.start(number, weight)
-            self._sinks[leg.sink].ahead_bytes[order.plan.priority] += weight
+            self._sinks[leg.sink].ahead_bytes[shipment.priority] += weight
             self._sinks[leg.sink].making += 1
         header = header_of(order.plan, order.topic, self._key.public)
         make = partial(order.cargo.make, header, self._key, number, self._clock.utc_us)
@@ -361,8 +412,12 @@ class Shipper:
         self._agenda.discard(shipment, sink)
         shipment.order.client.answered(shipment.order, sink, bool(shipment.confirmed.get(sink)))
 
+    def _retire(self, shipment: Shipment, sink: str) -> None:
+        shipment.retired += (sink,)
+        self._end_leg(shipment, sink)
+
     def _clear_queue(self, shipment: Shipment, leg: Leg) -> None:
-        self._sinks[leg.sink].ahead_bytes[shipment.order.plan.priority] -= sum(leg.out.values())
+        self._sinks[leg.sink].ahead_bytes[shipment.priority] -= sum(leg.out.values())
         if shipment.name:
             self._queues.release(f"{shipment.name}/{leg.sink}")
 

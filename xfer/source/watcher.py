@@ -16,7 +16,7 @@ from bus.streams import Chain, Position, Topic
 from xfer.actions import Emit, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
-from xfer.events import Displaced, Failed, Noted, Planned
+from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
 from xfer.source import packing
 from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.originals import Original
@@ -72,13 +72,19 @@ class Watcher:
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
 
-    def configure(self, identity: bytes, topic: Topic, watch: Watch, looker: Looker) -> None:
+    def configure(
+        self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
+    ) -> None:
+        """While paused it goes on looking, but makes no packet and begins no deletion."""
+        self._is_paused = is_paused
         is_no_later = self.orders and (watch.delete_after_s or 0) <= (
             self.watch.delete_after_s or 0
         )
         self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
         self._settling, self._scan_at_s = Settling(), 0.0
         for order in list(self.orders):
+            for sink in order.plan.to:
+                self._shipper.set_gate(order, sink, is_paused)
             order.release = self._release(order.plan, bool(is_no_later) and order.release.delete)
             if order.plan.shipment or order.plan.watch == identity:
                 self._shipper.reconsider(order)
@@ -102,6 +108,9 @@ class Watcher:
         if paths is None or len(self._hints) > _MOST_HINTS:
             self._scan_at_s, self._hints = 0.0, set()
 
+    def retry(self) -> None:
+        self._retries, self._retry_times, self._scan_at_s = {}, [], 0.0
+
     def is_idle(self) -> bool:
         """Whether all is ordered that can be without waiting for a writer."""
         is_looking = self._is_working or self._owes_scan or self._scan_at_s <= self._clock.now_s
@@ -124,7 +133,7 @@ class Watcher:
             self._reported = {
                 key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
             }
-            self._emit(Work("watch", self._looker.prune, failed=ignore))
+            self._emit(Work("watch", self._looker.prune, self._on_pruned, ignore))
 
     def pump(self) -> None:
         if self._is_working or self._is_stopped:
@@ -232,6 +241,10 @@ class Watcher:
             self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
         if seen.is_short_of_space:
             self._shipper.hurry(self)
+        if self._looker.marks:
+            self._heed_marks(seen)
+        if self._is_paused:
+            return
         self._more_for |= seen.has_more_for
         for problem in seen.problems:
             if (problem.source, problem.reason) not in self._reported:
@@ -245,6 +258,25 @@ class Watcher:
             if need.growing:
                 wait_s = max(0, self._growing.get(original.source, (0.0,))[0] - now_s)
             self._settling.add(original, need, now_s, wait_s)
+
+    def _on_pruned(self, unmarked: list[bytes]) -> None:
+        self._emit(Post(Topic(self._topic.origin), [Lapsed(path) for path in unmarked]))
+
+    def _heed_marks(self, seen: Seen) -> None:
+        """A look knows the files that are in the log. The others are known only here."""
+        marks, shipper = self._looker.marks, self._shipper
+        named = ((shipper.order_of(name), new) for name, new in seen.marked.items())
+        changes = {order: new for order, new in named if order in self.orders and order}
+        for order in self._unlogged:
+            files = [(o.source, o.status.st_ctime_ns) for o in order.cargo.originals()]
+            given = [p for file in files if (p := marks.priority(*file)) is not None]
+            if order.plan.to and any(marks.is_cancelled(*file) for file in files):
+                changes[order] = None
+            elif given:
+                changes[order] = max(given)
+        shipper.reorder({order: new for order, new in changes.items() if new is not None})
+        for order in [order for order, new in changes.items() if new is None]:
+            shipper.withdraw(order)
 
     def _confirm(self) -> None:
         wanted, looker = self._settling.take_due(self._clock.now_s, MOST_IN_HAND), self._looker
@@ -268,8 +300,10 @@ class Watcher:
     def _ship(self, need: Need, originals: list[Original]) -> None:
         watch = self.watch
         originals.sort(key=lambda o: o.status.st_mtime_ns, reverse=watch.newest_first)
+        priority = watch.priority if need.priority is None else need.priority
         if not watch.newest_first or len(originals) > LOT_FILES:
-            room = max(0, MOST_IN_HAND - self._in_hand[need.send_to])
+            most = 2 * MOST_IN_HAND if priority > watch.priority else MOST_IN_HAND
+            room = max(0, most - self._in_hand[need.send_to])
             self._more_for.update([need.send_to] if len(originals) > room else [])
             del originals[room:]
         groups = ([o] for o in originals) if need.growing else _in_shipments(originals)
@@ -283,7 +317,7 @@ class Watcher:
             micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
             rank = -micros if watch.newest_first else micros
             algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
-            terms = Terms(self._topic, algorithm, 0, watch.priority, rank, inboxes)
+            terms = Terms(self._topic, algorithm, 0, priority, rank, inboxes)
             plan = structs.replace(
                 terms.plan(together, sinks, sinks if need.compare else ()),
                 held_by=need.held_by,
@@ -305,7 +339,7 @@ class Watcher:
 
     def _order(self, plan: Planned, cargo: Cargo, files: int, is_due: bool) -> Order:
         order = Order(self, self, self._topic, plan, cargo, self._release(plan, is_due), files)
-        self.orders[order] = None
+        order.is_gated, self.orders[order] = self._is_paused, None
         return order
 
     def _await_logging(self, order: Order, sources: list[bytes]) -> None:
@@ -315,7 +349,7 @@ class Watcher:
 
     def _release(self, plan: Planned, is_due: bool) -> Release:
         watch = self.watch
-        if watch.delete_after_s is None or plan.stays:
+        if watch.delete_after_s is None or plan.stays or self._is_paused:
             return Release(watch.to)  # No sink is ever skipped.
         # With a delay, only a later shipment of files that sinks hold already may delete.
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))

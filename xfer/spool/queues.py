@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.clock import Clock
 from bus.names import Holdings
@@ -51,6 +51,8 @@ class Queues:
         self.limit_bytes: int | None = None
         self.avoided: Callable[[str, Sequence[str]], frozenset[str]] = lambda *_: frozenset()
         self.is_open: Callable[[Line], bool] = lambda _: True
+        self.is_signed: Callable[[Header], bool] = lambda _: True
+        self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
         self.selection = Selection()
         self._holdings: Holdings[Queued] = Holdings()
         self._copies: dict[Queued, _Copy] = {}
@@ -91,7 +93,7 @@ class Queues:
         rank, packets = (header.rank, next(self._serials)), []
         for sink in sinks:
             is_cut = header.parent is not None and not came_by
-            line = Line(sink, is_cut, header.priority, self.avoided(sink, came_by))
+            line = Line(sink, is_cut, self.priority_of(header), self.avoided(sink, came_by))
             where = (header.shipment, header.packet, is_hollow, line, came_by)
             packet = Queued(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
@@ -154,8 +156,16 @@ class Queues:
                 self.passed(packet, None)
             then(packets, None)
 
+        def loaded(found: tuple[Header, memoryview]) -> None:
+            if self.is_signed(found[0]):
+                then(packets, found[1])
+                return
+            for packet in [packet for packet in packets if packet in self]:
+                self.drop(packet, f"it is signed by a key that is no longer {packet.origin}'s")
+            then(packets, None)
+
         load = partial(self._load, first.name, first.sink)
-        self._emit(Work(self._disk.lane, load, partial(then, packets), failed))
+        self._emit(Work(self._disk.lane, load, loaded, failed))
 
     def put_back(self, packet: Queued) -> None:
         if packet in self:
@@ -184,6 +194,23 @@ class Queues:
         self._emit(Lost(packet.shipment, packet.sink, reason))
         self.passed(packet, None)
 
+    def drop_all(self, sink: str, reason: str) -> None:
+        """Of what we hold for others."""
+        for packet in [p for p in self._copies if p.sink == sink and p.came_by]:
+            self.drop(packet, reason)
+
+    def reorder(self, shipment: str, priority: int) -> None:
+        for packet in self._holdings.under(shipment):
+            packet.line = structs.replace(packet.line, priority=priority)
+            if packet.is_waiting:
+                self.selection.add(packet)
+
+    def end_rests(self) -> None:
+        self._rests = [(0.0, packet) for packet in self._resting]
+        self._resting = dict.fromkeys(self._resting, 0.0)
+        heapq.heapify(self._rests)
+        self.selection.forget_refusals()
+
     def release(self, name: str) -> None:
         for packet in self._holdings.release(name):
             self._remove(packet)
@@ -211,7 +238,7 @@ class Queues:
                 if not (self._copies[again].is_stored or self._copies[again].is_spilling):
                     self._unlink(name, sink)
             elif plan and parts[3] and size is not None:
-                line, came_by = Line(sink, False, plan.priority), ("?",) * parts[3]
+                line, came_by = Line(sink, False, self.priority_of(plan)), ("?",) * parts[3]
                 packet = Queued(*parts[:3], line, came_by, size, (plan.rank, next(self._serials)))
                 self._hold(packet, plan.inherits)
                 packets.append(packet)
@@ -317,14 +344,15 @@ class Queues:
     def _on_damaged(self, shipment: str, sink: str, error: Exception) -> None:
         self._emit(Lost(shipment, sink, f"a queued packet is damaged: {cause(error)}"))
 
-    def _load(self, name: str, sink: str) -> memoryview:
+    def _load(self, name: str, sink: str) -> tuple[Header, memoryview]:
         data = self._disk.get(name, sink)
         try:
-            Packet(data).verify()
+            packet = Packet(data)
+            packet.verify()
         except DamagedPacket:
             self._disk.set_aside(name, sink)
             raise
-        return data
+        return packet.header, data
 
     def _discard(self, name: str, sink: str, is_worth_checking: bool) -> None:
         try:

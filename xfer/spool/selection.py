@@ -12,7 +12,7 @@ _PAUSE_S = 5.0
 
 class Selection:
     def __init__(self) -> None:
-        # Heaps, which may still list packets that no longer wait.
+        # Heaps, which may still list packets that no longer wait, or wait in another.
         self._heaps: dict[Line, dict[tuple[int, str], list[Queued]]] = {}
         self._served: Counter[str] = Counter()
         self._floor = 0
@@ -57,13 +57,16 @@ class Selection:
     def accepted(self, packet: Queued) -> None:
         self._refusals.pop((packet.sink, packet.origin), None)
 
+    def forget_refusals(self) -> None:
+        self._refusals = {}
+
     def _is_paused(self, packet: Queued) -> bool:
         return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self.now_s
 
     def _heads(self, line: Line) -> list[Queued]:
         heaps = self._heaps[line]
         for key, heap in list(heaps.items()):
-            while heap and not heap[0].is_waiting:
+            while heap and not (heap[0].is_waiting and heap[0].priority == line.priority):
                 heapq.heappop(heap)
             if not heap:
                 del heaps[key]

@@ -19,7 +19,7 @@ answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files)
 def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, text):
     release = Release(("a", "b"), True, rule=text and rules.parse(text))
     shipment = Shipment(
-        Order(None, None, None, Planned("s/1", ("a", "b"), "xxh3"), None, release, 3), 0
+        Order(None, None, None, Planned("s/1", ("a", "b"), "xxh3"), None, release, 3), 5, 0
     )
     shipment.packed = Packed("s/1", "right", 3, 0)
     held = {"a": set(), "b": set()}

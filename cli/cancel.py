@@ -1,0 +1,20 @@
+"""`xfer cancel`: stop files on their way."""
+
+from pathlib import Path
+
+import click
+
+from cli.common import home_option, say
+from cli.steering import files_or_shipments, steer
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
+@home_option
+def cancel(targets: tuple[str, ...], home: Path | None) -> None:
+    """Stop sending these files. The originals stay.
+
+    A watch ships such a file again only if it changes, or after `xfer retry PATH`.
+    """
+    steer(home, "cancel", files_or_shipments(targets))
+    say("cancelled, for the sinks that do not have it yet")

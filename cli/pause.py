@@ -1,0 +1,21 @@
+"""`xfer pause`: hold a peer's packets, or a watch."""
+
+from pathlib import Path
+
+import click
+
+from cli.common import home_option, say
+from cli.steering import peer_or_watch, steer
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="PEER-OR-DIR...")
+@home_option
+def pause(targets: tuple[str, ...], home: Path | None) -> None:
+    """Pause a peer or a watch until `xfer resume`, also across restarts.
+
+    No packets pass to or from a paused peer, though events do. A paused watch, which is named by
+    its directory, ships and deletes nothing.
+    """
+    steer(home, "pause", map(peer_or_watch, targets))
+    say("paused")

@@ -1,0 +1,68 @@
+"""What the commands that steer a node share."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cli.common import Printer, existing_home
+
+if TYPE_CHECKING:
+    from xfer.runtime.asking import OnReport
+    from xfer.runtime.steering import Steered
+    from xfer.runtime.tasks import Verb
+
+
+def steer(
+    home: Path | None,
+    verb: "Verb",
+    targets: Iterable[bytes] = (),
+    priority: int = 5,
+    on_report: "OnReport | None" = None,
+) -> "Steered":
+    """Returns once the node has logged it. Raises if it has not."""
+    from xfer.actions import Report
+    from xfer.errors import XferError
+    from xfer.runtime.steering import Steered
+    from xfer.runtime.tasks import SteerRequest, perform
+
+    def hear(report: Report) -> None:
+        if report.kind == "problem":
+            raise XferError(report.text)
+        (on_report or Printer())(report)
+
+    by = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
+    request = SteerRequest(verb, tuple(targets), priority, by)
+    done, was_interrupted = perform(existing_home(home), request, Steered, hear)
+    if was_interrupted or done is None:
+        raise XferError("interrupted. `xfer status` shows what is in force.")
+    return done
+
+
+def peer_or_watch(text: str) -> bytes:
+    """A watch is named by its directory, with a slash in it."""
+    return os.path.realpath(os.fsencode(text)) if "/" in text else os.fsencode(text)
+
+
+def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
+    from bus.names import is_shipment
+    from xfer.errors import XferError, show
+
+    targets = []
+    for text in texts:
+        if is_shipment(text):
+            targets.append(text.encode())
+            continue
+        paths = [text] if os.path.lexists(text) else glob.glob(text, recursive=True)
+        if not paths:
+            raise XferError(f"{show(text)}: no such file. Give its path, or a shipment's name.")
+        targets += map(_resolved, map(os.fsencode, paths))
+    return targets
+
+
+def _resolved(path: bytes) -> bytes:
+    """A link to a file is shipped as a link, so it stands for itself."""
+    if os.path.isdir(path):
+        return os.path.realpath(path)
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))

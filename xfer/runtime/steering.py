@@ -1,0 +1,170 @@
+"""An operator's commands to a node. Each is checked whole, then logged, and the log does the rest.
+
+So a decision takes effect only once it is on disk, and is the same after a restart.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from msgspec import Struct, structs
+
+from bus.names import is_shipment, owner
+from bus.streams import Topic
+from xfer import events
+from xfer.actions import Post, Report, Work
+from xfer.errors import UsageError, XferError, cause, show
+from xfer.ledger.fold import OpenShipment
+from xfer.paths import lies_in
+from xfer.runtime.asking import OnReport
+from xfer.runtime.station import Station
+from xfer.runtime.tasks import SteerRequest, Verb
+from xfer.source import recall, retiring
+from xfer.source.retiring import Forecast
+from xfer.source.sending import Sending
+from xfer.tables import suggestion
+
+
+class Steered(Struct):
+    forecasts: list[Forecast] = []
+    is_done: bool = False
+
+
+class Steering:
+    def __init__(self, station: Station, request: SteerRequest, report: OnReport) -> None:
+        """Raises, having done nothing, if any target is wrong."""
+        self._station, self._node, self._request = station, station.node, request
+        self._ledger, self._report = station.loop.keeper.ledger, report
+        self._decided: list[events.Decision] = []
+        self.progress = Steered()
+        names = [os.fsdecode(target) for target in request.targets]
+        match request.verb:
+            case "pause":
+                self._decided += [events.Paused(*self._pausable(name)) for name in names]
+            case "resume":
+                self._decided += [events.Resumed(*self._pausable(name)) for name in names]
+            case "retire":
+                self._decided += [events.Retired(self._peer(name)) for name in names]
+            case "foresee":
+                self._continue(self._foresee({self._peer(name) for name in names}))
+                return
+            case "reload":
+                station.reload()
+            case _:
+                self._find_files(names)
+                return
+        self._conclude()
+
+    def _conclude(self) -> None:
+        now_us, by = self._station.loop.clock.utc_us, self._request.by
+        decided = [structs.replace(each, since_us=now_us, by=by) for each in self._decided]
+        self._node.emit(Post(Topic(self._ledger.node), decided, then=self._on_logged))
+
+    def _on_logged(self) -> None:
+        if self._request.verb in ("retry", "resume"):
+            self._node.retry()
+        self.progress.is_done = True
+
+    def _fail(self, error: Exception) -> None:
+        self._report(Report("problem", cause(error)))
+        self.progress.is_done = True
+
+    def _peer(self, name: str, hint: str = "") -> str:
+        decisions = self._ledger.decisions
+        known = [*self._node.routes.peers, *decisions.paused_peers, *decisions.retired]
+        if name not in known:
+            close = suggestion(name, known)
+            raise UsageError(f"this node has no peer called {name!r}.{hint} {close}")
+        return name
+
+    def _pausable(self, name: str) -> tuple[str, bytes]:
+        if not name.startswith("/"):
+            return self._peer(name, " A watch's path needs a slash."), b""
+        watched = [watch.dir for watch in self._station.config.watches]
+        if os.fsencode(name) not in [*watched, *self._ledger.decisions.paused_watches]:
+            choices = ", ".join(map(show, dict.fromkeys(watched))) or "none"
+            raise UsageError(f"{show(name)} is not a watch's directory. This node has: {choices}.")
+        return "", os.fsencode(name)
+
+    def _foresee(self, sinks: set[str]) -> Iterator[list[bytes]]:
+        """What is read of the cores is read here, before a worker takes over."""
+        config = self._station.config
+        after = config.without(sinks | self._ledger.decisions.retired.keys())
+        synced = self._ledger.own_positions()
+        receipts = {known.plan.shipment: known.holders() for known in self._ledger.own_shipments()}
+        steps = []
+        for before, watch in zip(config.watches, after.watches, strict=True):
+            if sinks.intersection(before.to) and watch.delete_after_s is not None:
+                forecast = Forecast(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
+                looker = self._node.origin.looker(watch, after)
+                steps.append(retiring.foresee(forecast, watch, looker, synced, receipts))
+                self.progress.forecasts.append(forecast)
+        return (paths for each in steps for paths in each)
+
+    def _continue(self, steps: Iterator[list[bytes]]) -> None:
+        def found(paths: list[bytes] | None) -> None:
+            self.progress.is_done = paths is None
+            for path in paths or ():
+                self._report(Report("result", show(path)))
+            if paths is not None:
+                self._continue(steps)
+
+        self._node.emit(Work("watch", lambda: next(steps, None), found, self._fail))
+
+    def _find_files(self, names: list[str]) -> None:
+        paths = [os.fsencode(name) for name in names if not is_shipment(name)]
+        shipments = list(map(self._shipment, filter(is_shipment, names)))
+        log = self._station.loop.keeper.log
+
+        def sources() -> list[bytes]:
+            own = [known for known in shipments if known.topic.origin == self._ledger.node]
+            files = [file.source for known in own for file in recall.files(log, known)]
+            return files + [known.plan.source for known in own if known.plan.source]
+
+        def found(more: list[bytes]) -> None:
+            try:
+                act = self._for_files(list(dict.fromkeys(paths + more)))
+            except XferError as error:
+                self._fail(error)
+                return
+            act()
+            for known in shipments if self._request.verb == "priority" else ():
+                reordered = events.Reordered(known.plan.shipment, self._request.priority)
+                self._node.emit(Post(known.topic, [reordered]))
+            self._conclude()
+
+        self._node.emit(Work("watch" if shipments else "now", sources, found, self._fail))
+
+    def _shipment(self, name: str) -> OpenShipment:
+        if name not in self._ledger.shipments:
+            raise XferError(f"{name} is not open here. `xfer trace {name}` says what became of it.")
+        if owner(name) != self._ledger.node and self._request.verb == "cancel":
+            raise XferError(f"only its origin can cancel {name}. Run this on {owner(name)}.")
+        return self._ledger.shipments[name]
+
+    def _for_files(self, paths: list[bytes]) -> Callable[[], None]:
+        """Raises unless each path is a watch's, or takes in a whole argument of a send."""
+        origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
+        watches = self._station.config.watches
+        roots = [(root.source, sending) for sending in origin.sendings for root in sending.roots]
+        unfinished = origin.unfinished()
+        sendings: dict[Sending, None] = {}
+        for path in paths:
+            is_watched = any(lies_in(path, w.dir) or lies_in(w.dir, path) for w in watches)
+            whole = {sending: None for root, sending in roots if lies_in(root, path)}
+            sendings |= whole
+            if is_watched:
+                self._decided.append(_mark(verb, path, priority))
+            elif not (whole or verb == "retry" or any(lies_in(s, path) for s in unfinished)):
+                for root in (root for root, _ in roots if lies_in(path, root)):
+                    raise XferError(f"{show(path)} is only part of a send. Name {show(root)}.")
+                raise XferError(f"{show(path)} is in no watch, and is not being sent.")
+        if verb == "cancel":
+            return partial(origin.cancel_sends, list(sendings), paths)
+        return partial(origin.reorder_sends, list(sendings) if verb == "priority" else [], priority)
+
+
+def _mark(verb: Verb, path: bytes, priority: int) -> events.Mark:
+    if verb == "priority":
+        return events.Prioritised(path, priority)
+    return events.Cancelled(path) if verb == "cancel" else events.Retried(path)
