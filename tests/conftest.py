@@ -119,9 +119,9 @@ class Site(network.Network):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def await_logged(self, text, name="summit", times=1):
+    def await_logged(self, text, name="summit"):
         logs = self.root / name / "log"
-        wait_until(lambda: sum(f.read_text().count(text) for f in logs.rglob("*.log")) >= times)
+        wait_until(lambda: any(text in file.read_text() for file in logs.rglob("*.log")))
 
     def await_said(self, name, text):
         wait_until(lambda: text in self.said(name))

@@ -69,6 +69,7 @@ class Node:
         self._pruner = Pruner(home.index, keeper, self.bus, clock, emit)
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)
+        self.queues.is_signed = self._audience.is_signed_by_origin
         self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
         self._relay = Relay(
             ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit

@@ -1,9 +1,10 @@
 from random import Random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import names
+from bus import names, rules
 from bus.clock import Clock
 from bus.names import Holdings, Ids
 
@@ -37,3 +38,20 @@ def test_no_quoted_counter_makes_ids_overflow():
     ids = Ids(Clock(), Random(0))
     ids.move_past("f" * 14 + "-00000000")
     assert names.is_shipment(f"summit/{ids.next()}")
+
+
+@pytest.mark.parametrize(
+    ("rule", "enough"),
+    [
+        ("a and gone", [{"a"}]),
+        ("a or gone", [{"a"}]),
+        ("2 of (a, b, gone)", [{"a", "b"}]),
+        ("2 of (a, gone)", [{"a"}]),
+        ("gone or (a and b)", [{"a", "b"}]),
+        ("(gone and a) or b", [{"a"}, {"b"}]),
+    ],
+)
+def test_a_retired_sink_never_counts_as_a_copy(rule, enough):
+    left = rules.parse(rule).without({"gone"})
+    for holders in (set(), {"a"}, {"b"}, {"a", "b"}):
+        assert left.holds(holders | {"gone"}) == any(holders >= each for each in enough)

@@ -132,7 +132,7 @@ def test_retire_shows_asks_and_frees_only_what_another_sink_holds(site):
     net.start("summit", "base", "archive")
     net.put("summit/out/safe", 1000)
     net.put("summit/out/large", 9 * MIB)
-    net.await_logged(" archive receipt ", times=2)
+    wait_until(lambda: len({event["shipment"] for event in net.events("receipt")}) == 2)
     net.stop("archive")
     only_copy = net.put("summit/out/nowhere")
     net.await_logged("path=nowhere")

@@ -74,7 +74,7 @@ class Relay:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
                 loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
                 self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
-        queues.is_signed, queues.priority_of = audience.is_signed_by_origin, self._priority_of
+        queues.priority_of = self._priority_of
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
