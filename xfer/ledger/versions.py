@@ -50,6 +50,9 @@ _MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source 
 _OWED_AGAIN = "UPDATE owed SET shipment = '' WHERE source = ? AND sink = ?"
 _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
+_DOUBTED = """UPDATE versions SET holders =
+    trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
+    WHERE instr(holders, :sink)"""
 _TABLES = ("versions", "owed", "besides", "plans", "positions")
 _CHUNK = 500
 _OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed )").search
@@ -60,7 +63,7 @@ class Version(Struct, gc=False):
     source: bytes
     status: str
     digest: str
-    holders: str  # Joined by commas.
+    holders: str  # Joined by commas. A `?` follows one that has been restored since its receipt.
     held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
@@ -69,6 +72,13 @@ class Version(Struct, gc=False):
     # If some sinks did not take it while others have yet to answer: those, each with whether a
     # shipment of its own is under way or has arrived.
     owed: dict[str, bool] | None = None
+
+    def is_held_by(self, sink: str, to_free_it: bool) -> bool:
+        holders = self.holders.split(",")
+        return sink in holders or (not to_free_it and f"{sink}?" in holders)
+
+    def is_in_doubt_at(self, sink: str) -> bool:
+        return self.is_held_by(sink, False) and not self.is_held_by(sink, True)
 
 
 class _Plans(dict[str, str]):
@@ -214,6 +224,8 @@ class Versions:
                         f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
                         (status, name, event.index),
                     )
+                case events.Doubted(sink=sink, restated=False):
+                    run(_DOUBTED, {"sink": sink})
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
                 case events.Answered(shipment=name) if plans[name]:

@@ -1,0 +1,1 @@
+"""What comes after a receipt: restored sinks, audits, repairs, and fetching files back."""
