@@ -317,6 +317,40 @@ class Carried(Event, frozen=True):
     onward: bool = False  # We handed it packets. Else the topic came from it.
 
 
+# What shows that a sink was restored from a backup.
+
+
+class OfRestore(Event, frozen=True):
+    pass
+
+
+class Continued(OfRestore, frozen=True):
+    """Opens a sink's stream. It holds its own chain up to that place."""
+
+    after: str = ""
+
+
+class Restored(OfRestore, frozen=True):
+    """A sink found this inbox older than its last receipt."""
+
+    inbox: bytes
+
+
+class Doubted(OfRestore, frozen=True):
+    """The origin deletes nothing on the receipts that it has from that sink so far."""
+
+    sink: str
+    at: str  # The place in the sink's chain that showed it.
+    reason: str
+    restated: bool = False
+
+
+class Cleared(OfRestore, frozen=True):
+    sink: str
+    at: str
+    restated: bool = False
+
+
 # What a node notes for itself alone.
 
 

@@ -31,6 +31,7 @@ from xfer.ledger.pruner import Pruner
 from xfer.links import Links
 from xfer.nest import Rebuilder
 from xfer.packet.jar import Packet
+from xfer.repair.restores import Restores
 from xfer.route.audience import Audience
 from xfer.route.relay import Relay
 from xfer.route.router import Router
@@ -42,6 +43,7 @@ from xfer.spool.stores import DirectoryStore
 
 if TYPE_CHECKING:
     from xfer.carrying import Carrying
+    from xfer.sink.inbox import Inbox
     from xfer.sink.sinks import Sinks
 
 Action = actions.Action | session.Action | broadcast.Action
@@ -77,6 +79,7 @@ class Node:
         self._rebuilder = Rebuilder(ledger, emit)
         self.origin = Origin(home, keeper, self.queues, self.routes.has_another, clock, ids, emit)
         self.sinks: Sinks | None = None
+        self.restores = Restores(home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit)
         self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
         self._disks: dict[int, Carrying] = {}
         self._held_questions: list[Fact] | None = None
@@ -116,6 +119,10 @@ class Node:
         )
         self.origin.hint(None)
         return self._disks[link]
+
+    def inbox_of(self, origin: str) -> "Inbox | None":
+        sink = self.sinks.of(origin) if self.sinks else None
+        return sink.inbox if sink else None
 
     def hold_questions(self, is_holding: bool) -> None:
         held, self._held_questions = self._held_questions, [] if is_holding else None
@@ -169,6 +176,7 @@ class Node:
             self._pruner.tick()
         if self.sinks:
             self.sinks.tick()
+            self.restores.tick()
 
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
@@ -277,6 +285,7 @@ class Node:
             self.emit(Post(fact.topic, replies))
         self._relay.on_fact(fact)
         self._rebuilder.on_fact(fact)
+        self.restores.on_fact(fact)
         if fact.topic.origin == self._home.name:
             self.origin.on_fact(fact)
         elif fact.shipment and not fact.shipment.plan.inherits:

@@ -14,7 +14,9 @@ from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
 from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sent
+from xfer.ledger import doubts
 from xfer.ledger.decisions import Decisions
+from xfer.ledger.doubts import Doubts
 from xfer.ranges import Ranges
 
 _TIME_BYTES = len(lines.timestamp(0))
@@ -73,6 +75,7 @@ class Ledger(Struct):
     has_watched: bool = False  # Whether a watch of this node has shipped anything.
     restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
     decisions: Decisions = field(default_factory=Decisions)
+    doubts: Doubts = field(default_factory=Doubts)
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
@@ -101,6 +104,8 @@ class Ledger(Struct):
     def _counts(self, chain: Chain, event: Event) -> bool:
         if isinstance(event, Restated):
             return chain.author == chain.topic.origin
+        if isinstance(event, events.OfRestore):
+            return doubts.counts(chain, event)
         if not isinstance(event, events.OfShipment):
             if chain.author != self.node:
                 return isinstance(event, events.Started)
@@ -151,6 +156,8 @@ class Ledger(Struct):
             carriers[event.by] = carriers.get(event.by, False) or not event.onward
         if isinstance(event, events.Unloaded):
             self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
+        if isinstance(event, events.OfRestore | Receipt):
+            self.doubts.fold(self.node, batch, event)
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
         if not isinstance(event, events.OfShipment):

@@ -5,7 +5,7 @@ wiped disk. So each stream opens by restating what still holds of all before it.
 asked about a shipment that it does not have open says so.
 """
 
-from bus.streams import Topic
+from bus.streams import Chain, Position, Topic
 from xfer.events import Asked, Carried, Event, Planned, Restated, Unknown, Unloaded
 from xfer.ledger.fold import Fact, Ledger
 
@@ -21,7 +21,8 @@ def preface(ledger: Ledger, topic: Topic) -> list[Event]:
         said += ledger.decisions.standing()
     elif topic.origin == ledger.node and len(ids := ledger.open_ids.get(topic, {})) <= _MOST_OPEN:
         said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
-    return said
+    own = ledger.positions.get(Chain(topic, ledger.node), Position())
+    return [*said, *ledger.doubts.restated(ledger.node, topic, own)]
 
 
 def replies(ledger: Ledger, fact: Fact) -> list[Event]:

@@ -219,7 +219,7 @@ class Looker:
             return Need(watch.to, (), was_touched, growing, stays, is_due)
         if version.state == "open" and not version.owed:
             return None
-        held_by = tuple(sink for sink in watch.to if sink in version.holders.split(","))
+        held_by = tuple(sink for sink in watch.to if version.is_held_by(sink, frees))
         lacking = tuple(sink for sink in watch.to if sink not in held_by)
         satisfied_us = 0
         if frees and held_by:
@@ -241,8 +241,9 @@ class Looker:
             need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)
         else:
             algorithm = version.algorithm if held_by else ""
+            compare = any(map(version.is_in_doubt_at, lacking))
             need = Need(
-                lacking, held_by, False, growing, stays, is_due, satisfied_us, False, algorithm
+                lacking, held_by, compare, growing, stays, is_due, satisfied_us, False, algorithm
             )
         if need.algorithm and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)

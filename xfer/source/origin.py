@@ -112,6 +112,9 @@ class Origin:
         )
         return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
 
+    def doubt(self, sink: str) -> None:
+        self._shipper.doubt(sink)
+
     def log_progress(self) -> None:
         self._shipper.log_progress()
 

@@ -55,6 +55,7 @@ class Release(Struct, frozen=True):
     move_to: bytes = b""  # Instead of unlinking.
     rule: Rule | None = None  # One weaker than `all`.
     grace_us: int = 0
+    frees_later: bool = False  # A later shipment may delete on this one's receipts.
 
 
 class Order(Struct, eq=False):
@@ -87,6 +88,7 @@ class Shipment:
         self.retired: tuple[str, ...] = ()
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
+        self.doubted: set[str] = set()
 
     def __lt__(self, other: "Shipment") -> bool:
         return self.rank < other.rank
@@ -110,7 +112,17 @@ class Shipment:
 
     def holders(self) -> dict[str, Ranges]:
         held = dict.fromkeys(self.order.plan.held_by, self._every()) | self.confirmed
-        return {sink: files for sink, files in held.items() if files}
+        return {sink: files for sink, files in held.items() if files and sink not in self.doubted}
+
+    def doubt(self, sink: str) -> None:
+        """It was restored, so what it has confirmed until now must free nothing."""
+        order, release = self.order, self.order.release
+        is_relied_on = sink in self.confirmed or sink in order.plan.held_by
+        if is_relied_on and (release.delete or release.frees_later) and not self.is_closed:
+            self.doubted.add(sink)
+            if not order.plan.watch:
+                reason = f"nothing of it is deleted, since {sink} was restored; run again"
+                order.observer.failed(Failed(b"", self.name.encode(), reason))
 
     def leaves_out(self, sinks: tuple[str, ...]) -> bool:
         """Whether any of them has not confirmed every file."""

@@ -128,7 +128,13 @@ class Shipper:
                 self._update(shipment, leg)
             elif sent or order.plan.packets > 1:
                 self._chaser.ask(shipment, leg)
+        for sink in self._keeper.ledger.doubts.of(known.topic.origin):
+            shipment.doubt(sink)
         self._releaser.review(shipment)
+
+    def doubt(self, sink: str) -> None:
+        for shipment in self._shipments.values():
+            shipment.doubt(sink)
 
     def open_gate(self, order: Order, sink: str) -> None:
         self.set_gate(order, sink, is_closed=False)

@@ -355,7 +355,7 @@ class Watcher:
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
         # Under other patterns its files may be another watch's. The next scan decides.
         delete &= plan.watch == self._identity
-        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6))
+        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6), True)
 
 
 def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:
