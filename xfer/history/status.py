@@ -6,7 +6,13 @@ are quoted as in the log. Monitors keep it in their logs, so a field is never re
 one has a default.
 """
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+REPORT_EVERY_S = 3600.0  # The longest that a running node keeps its monitors waiting.
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]  # A report is another node's word.
 
 # Why an original is still on the disk, in the order shown.
 REASONS = {
@@ -15,7 +21,6 @@ REASONS = {
     "unreadable": "unreadable",
     "undeletable": "delivered, but cannot be deleted",
     "cancelled": "cancelled by the operator",
-    "paused": "its watch is paused",
     "grace": "safe, waiting out the grace for",
     "writing": "open for writing",
     "settling": "settling",
@@ -28,8 +33,8 @@ REASONS = {
 
 
 class Amount(Struct):
-    files: int = 0
-    bytes: int = 0
+    files: Count = 0
+    bytes: Count = 0
     age_s: float = 0.0  # Of the oldest.
 
     def add(self, other: "Amount") -> None:
@@ -51,16 +56,17 @@ class Peer(Struct):
     silent_s: float | None = None  # Since the last contact, if there has been one.
     send_rate: float = 0.0  # Bytes of packets a second, over the last few.
     receive_rate: float = 0.0
-    sent_bytes: int = 0  # Since this node started.
-    received_bytes: int = 0
-    rate_limit: int | None = None  # By the timetable, now.
+    sent_bytes: Count = 0  # Since this node started.
+    received_bytes: Count = 0
+    rate_limit: Count | None = None  # By the timetable, now.
+    paused_at: str = ""  # This node, or the peer itself if it has paused this one.
     trouble: str = ""
 
 
 class Mishap(Struct):
     """How many files it has befallen, as far back as the log goes, and the latest case."""
 
-    files: int = 0
+    files: Count = 0
     ago_s: float = 0.0
     detail: str = ""
 
@@ -71,12 +77,13 @@ class Queue(Struct):
     origin: str
     sink: str
     waiting: Amount = field(default_factory=Amount)
-    packets: int = 0  # Queued at this node, in memory or on disk.
-    packet_bytes: int = 0
-    delivered_files: int = 0  # As far back as the log goes.
-    delivered_bytes: int = 0
+    packets: Count = 0  # Queued at this node, in memory or on disk.
+    packet_bytes: Count = 0
+    delivered_files: Count = 0  # As far back as the log goes.
+    delivered_bytes: Count = 0
     refusals: Mishap | None = None
     skips: Mishap | None = None  # Freed without this sink, under a weaker rule.
+    restored: str = ""  # Why the sink seems restored from a backup, until an audit clears it.
     trouble: str = ""
 
 
@@ -87,6 +94,9 @@ class Held(Struct):
     sinks: tuple[str, ...]  # Those that block them.
     amount: Amount
     example: str = ""  # For a failure: one of the files, with the cause.
+
+    def describe(self) -> str:
+        return f"{REASONS.get(self.reason, self.reason)} {', '.join(self.sinks)}".rstrip()
 
 
 class Watch(Struct):
@@ -104,8 +114,8 @@ class Disk(Struct):
 
     path: str  # The first of this node's directories on it.
     uses: list[str] = []  # "home", "watch DIR", "inbox DIR"
-    total_bytes: int = 0
-    free_bytes: int = 0
+    total_bytes: Count = 0
+    free_bytes: Count = 0
     used_percent: float = 0.0  # As `df` has it.
     fill_rate: float = 0.0  # Net bytes a second, over `observed_s`.
     observed_s: float = 0.0
@@ -122,10 +132,13 @@ class Finding(Struct):
     advice: str = ""
     is_breach: bool = True
 
+    def describe(self) -> str:
+        return " ".join(f"{part.rstrip('.')}." for part in (self.text, self.advice) if part)
+
 
 class Snapshot(Struct):
     node: str
-    taken_us: int
+    taken_us: Annotated[int, Meta(ge=0, lt=1 << 57)]
     state: str = "running"  # Or "stopped" or "unresponsive", with the last figures that it saved.
     uptime_s: float = 0.0
     peers: list[Peer] = []

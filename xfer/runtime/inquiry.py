@@ -1,0 +1,78 @@
+"""Get a home's status: from its running node, or else from what that left behind.
+
+It changes nothing in the home, and imports little.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, structs
+
+from xfer.errors import XferError, show
+from xfer.history.status import Snapshot
+from xfer.runtime import asking
+
+_PATIENCE_S = 10.0
+
+
+class StatusRequest(Struct, tag="status"):
+    pass
+
+
+class Answer(Struct):
+    snapshot: str = ""  # In JSON, as it is everywhere else.
+    is_done: bool = False
+
+
+def status(home: Path) -> Snapshot:
+    if not os.access(home, os.F_OK) or (os.access(home, os.X_OK) and _is_no_home(home)):
+        raise XferError(
+            f"there is no node in {show(home)}. Choose its home with --home or XFER_HOME."
+        )
+    try:
+        os.stat(home / "control" / "socket")
+    except FileNotFoundError:
+        return _left_behind(home, "stopped")
+    except PermissionError:
+        raise XferError(f"{show(home)} is another user's. Run this as that user.") from None
+    connection = asking.connect(home)
+    if connection is None:
+        return _left_behind(home, "stopped")
+    connection.settimeout(_PATIENCE_S)
+    try:
+        answer = asking.follow(connection, StatusRequest(), Answer, lambda _: None)
+    except (XferError, TimeoutError):
+        answer = None
+    if answer:
+        return msgspec.json.decode(answer.snapshot, type=Snapshot)
+    if again := asking.connect(home):
+        again.close()
+    return _left_behind(home, "unresponsive" if again else "stopped")
+
+
+def _is_no_home(path: Path) -> bool:
+    return not (path / "xfer.toml").exists()
+
+
+def _left_behind(home: Path, state: str) -> Snapshot:
+    """Its last figures, with the disks as they are now."""
+    from xfer import configfile
+    from xfer.history import findings, saved
+    from xfer.runtime import gauges
+
+    home = Path(os.path.realpath(home))
+    config, last = configfile.load(home / "xfer.toml"), saved.read(home / "index")
+    limits = config.limits
+    if limits.running is None:
+        is_carried = bool(config.peers) and all(peer.disk for peer in config.peers.values())
+        has_work = bool(last or config.watches or config.inboxes or config.listen)
+        limits = structs.replace(limits, running=has_work and not is_carried)
+    snapshot = last or Snapshot(config.name, time.time_ns() // 1000)
+    snapshot.node, snapshot.state, snapshot.log_trouble = config.name, state, ""
+    snapshot.disks = gauges.read_disks(gauges.places(bytes(home), config))
+    for peer in snapshot.peers:
+        peer.send_rate = peer.receive_rate = 0.0
+    snapshot.findings = findings.of(snapshot, limits)
+    return snapshot
