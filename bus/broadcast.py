@@ -132,6 +132,7 @@ class Broadcast:
         self._await_writing: list[Callable[[], None]] = []
         self._retry_at_s: float | None = None
         self._wrote_at_s = -_GATHER_S
+        self.trouble = ""  # Why the log cannot be written.
         for chain, position in held.items():
             if chain.author == name:
                 ids.move_past(position.stream, is_from_own_log=True)
@@ -221,7 +222,7 @@ class Broadcast:
         self._emit(Append(self._writing))
 
     def appended(self) -> None:
-        written, self._writing = self._writing, []
+        written, self._writing, self.trouble = self._writing, [], ""
         for batch in written:
             before = self._synced.get(batch.chain, Position())
             self._synced[batch.chain] = batch.end
@@ -241,7 +242,7 @@ class Broadcast:
             then()
 
     def append_failed(self, reason: str) -> None:
-        self._retry_at_s = self._clock.now_s + _RETRY_S
+        self._retry_at_s, self.trouble = self._clock.now_s + _RETRY_S, reason
         self._emit(Troubled(self._name, reason))
         for link in self._neighbours:
             self._emit(Tell(link, wire.encode(Have([], reason))))

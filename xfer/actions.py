@@ -15,7 +15,18 @@ T = TypeVar("T")
 # Work in one lane runs in order, one at a time; only "write" runs several at once.
 # "now" is for work that cannot block, and needs no thread.
 Lane = Literal[
-    "now", "log", "read", "measure", "watch", "disk", "spool", "stage", "write", "commit", "free"
+    "now",
+    "log",
+    "read",
+    "measure",
+    "watch",
+    "disk",
+    "spool",
+    "stage",
+    "write",
+    "commit",
+    "free",
+    "status",
 ]
 
 

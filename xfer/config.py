@@ -56,6 +56,16 @@ class InboxRule(Struct, frozen=True):
     conflict: str = "keep"
 
 
+class Limits(Struct, frozen=True):
+    """The thresholds of `xfer status --check`. None is no limit."""
+
+    disk_used: float | None = 90.0  # Percent. The others are seconds.
+    disk_full_in: float | None = 3600.0
+    waiting: float | None = 6 * 3600.0
+    silent: float | None = 900.0
+    running: bool | None = None  # By default, if it is a standing node.
+
+
 KEEP_LOG_S = 400 * 86400.0  # So that last year's whole season can still be traced.
 
 
@@ -69,6 +79,7 @@ class Config(Struct, frozen=True):
     spool_bytes: int | None = None  # None is bounded by `min_free` alone, and 0 is memory.
     min_free_bytes: int | None = None
     keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
+    limits: Limits = Limits()
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))

@@ -4,13 +4,14 @@ import datetime
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
 from bus import keys, rules
 from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer import tables
-from xfer.config import KEEP_LOG_S, Config, InboxRule, Peer, Watch, check_name
+from xfer.config import KEEP_LOG_S, Config, InboxRule, Limits, Peer, Watch, check_name
 from xfer.errors import BadConfig, UsageError, show
 from xfer.paths import lies_in
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
@@ -64,6 +65,7 @@ class _Reader:
             top.take("spool", lambda v: 0 if quantity(v).lower() == "memory" else _size(v), None),
             top.take("min_free", _size, None),
             top.take("keep_log", _retention, KEEP_LOG_S),
+            limits=_limits(top.table("check")),
         )
         top.finish()
         return config
@@ -230,6 +232,31 @@ def _retention(value: object) -> float | None:
             f'{value!r} is not a time to keep the log. Write it like "90d" or "forever"'
         )
     return _duration(value)
+
+
+def _limits(table: Table) -> Limits:
+    def limit(key: str, parse: Callable[[object], float]) -> float | None:
+        def or_off(value: object) -> float | None:
+            return None if value is False or quantity(value).lower() == "off" else parse(value)
+
+        return table.take(key, or_off, getattr(Limits(), key))
+
+    limits = Limits(
+        limit("disk_used", _percent),
+        limit("disk_full_in", _duration),
+        limit("waiting", _duration),
+        limit("silent", _duration),
+        table.take("running", tables.flag, None),
+    )
+    table.finish(_TOP_KEYS)
+    return limits
+
+
+def _percent(value: object) -> float:
+    match = re.fullmatch(r"(100|\d\d?(?:\.\d+)?) *%", quantity(value))
+    if not match:
+        raise UsageError(f'{value!r} is not a percentage. Write it like "90%", or "off"')
+    return float(match[1])
 
 
 def _split(value: object) -> int:

@@ -351,6 +351,12 @@ class Cleared(OfRestore, frozen=True):
     restated: bool = False
 
 
+class Reported(Event, frozen=True):
+    """To this node's monitors: its status, as `xfer status --json` has it."""
+
+    status: bytes
+
+
 # What a node notes for itself alone.
 
 

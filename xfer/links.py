@@ -41,7 +41,7 @@ class Links:
         self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
         self.on_up: Callable[[str], None] = ignore
         self._room = Room()
-        self._neighbours: dict[str, Neighbour] = {}
+        self.neighbours: dict[str, Neighbour] = {}
         self._splitters: dict[str, Splitter] = {}
         self._said: dict[str, str] = {}
 
@@ -56,8 +56,8 @@ class Links:
             self._router.link_down(self._splitters[name].link)
             self._splitters.pop(name).close()
         for name, peer in peers.items():
-            if name in self._neighbours:
-                self._neighbours[name].throttle.timetable = peer.rate
+            if name in self.neighbours:
+                self.neighbours[name].throttle.timetable = peer.rate
             if peer.split:
                 self._splitter(name).piece_bytes = peer.split
 
@@ -73,7 +73,7 @@ class Links:
             self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
 
     def connected(self, link: int, peer: str) -> None:
-        neighbour = self._neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))
+        neighbour = self.neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))
         neighbour.throttle.timetable = self._routes.peers[peer].rate
         self.sessions[link] = Session(link, self._name, neighbour, self._clock, self._emit)
 
@@ -100,6 +100,10 @@ class Links:
         )
         self._tell_once(node, reason)
 
+    def trouble_of(self, peer: str) -> str:
+        said = self._said.get(peer, "")
+        return "" if said == "linked" else said
+
     def is_busy(self) -> bool:
         """Syncs gather meanwhile, so the node must be drained as soon as there is a lull."""
         return any(map(Session.is_busy, self.sessions.values()))
@@ -119,7 +123,7 @@ class Links:
             case session.Down(link, peer, reason, final):
                 del self.sessions[link]
                 linked = {other.peer for other in self.sessions.values()}
-                gone = (n for n in self._neighbours.values() if n.name not in linked)
+                gone = (n for n in self.neighbours.values() if n.name not in linked)
                 trim_partials(gone, self._clock.now_s)
                 self._bus.link_down(link)
                 self._router.link_down(link)

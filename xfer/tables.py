@@ -33,6 +33,14 @@ class Table:
         if not get_close_matches(key, map(str.lower, self.values), 1, 0.75):
             self.complain("", f"`{key}` is missing. Add a line like: {key} = {example}")
 
+    def table(self, key: str) -> "Table":
+        def parse(value: object) -> dict[str, Any]:
+            if not isinstance(value, dict):
+                raise UsageError(f"write it as a table [{key}]")
+            return value
+
+        return Table(self.take(key, parse, {}), self._text, self.mistakes, f"[{key}]")
+
     def named_tables(self, key: str) -> dict[str, "Table"]:
         def parse(value: object) -> dict[str, Table]:
             if not isinstance(value, dict) or not all(isinstance(v, dict) for v in value.values()):

@@ -106,6 +106,8 @@ class Neighbour:
     def __init__(self, name: str, clock: Clock, room: Room | None = None) -> None:
         self.name, self.throttle, self.room = name, Throttle(clock), room or Room()
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
+        self.heard_at_s = clock.now_s
+        self.sent_bytes = self.received_bytes = 0  # Of packets.
 
 
 def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
@@ -227,7 +229,7 @@ class Session:
     def on_frames(self, frames: Frames) -> None:
         if self._is_over:
             return
-        self._heard_at_s = self._clock.now_s
+        self._heard_at_s = self._neighbour.heard_at_s = self._clock.now_s
         try:
             self._on_message(wire.decode(frames[0], messages.Message), frames[1:])
         except BusError as error:
@@ -299,6 +301,7 @@ class Session:
         self._chunk_at_s = now_s = self._clock.now_s
         if chunk.lane != CONTROL:
             self._room.moved_at_s = self._used_room_at_s = now_s
+            self._neighbour.received_bytes += len(data)
             if self._share:
                 self._share.moved += len(data)
         self._owes_ack |= chunk.wants_ack
@@ -357,7 +360,9 @@ class Session:
             self._window.acknowledged(sum(chunk.size for chunk in arrived), round_trip_s)
         if any(chunk.lane != CONTROL or not chunk.is_all for chunk in arrived):
             self._chunk_at_s = self._clock.now_s
-            self._emit(Moved(self.peer, sum(c.size for c in arrived if c.lane != CONTROL)))
+            size = sum(chunk.size for chunk in arrived if chunk.lane != CONTROL)
+            self._neighbour.sent_bytes += size
+            self._emit(Moved(self.peer, size))
 
     def _enqueue(self, lane: int, transfer: _Transfer) -> None:
         held = self._peer_partial.pop(transfer.label, 0)

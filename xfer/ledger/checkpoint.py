@@ -15,7 +15,7 @@ from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
 from xfer.ranges import Ranges
 
-_FILE = "ledger.6"  # A change of form takes a new number, and so a fresh fold.
+_FILE = "ledger.7"  # A change of form takes a new number, and so a fresh fold.
 
 
 def encode(ledger: Ledger) -> bytes:

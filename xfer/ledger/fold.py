@@ -17,8 +17,10 @@ from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sen
 from xfer.ledger import doubts
 from xfer.ledger.decisions import Decisions
 from xfer.ledger.doubts import Doubts
+from xfer.ledger.flows import Flows
 from xfer.ranges import Ranges
 
+REPORT_BYTES = 64 << 10
 _TIME_BYTES = len(lines.timestamp(0))
 
 
@@ -76,10 +78,14 @@ class Ledger(Struct):
     restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
     decisions: Decisions = field(default_factory=Decisions)
     doubts: Doubts = field(default_factory=Doubts)
+    flows: Flows = field(default_factory=Flows)
+    heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
+    reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
         self.positions[chain], self.keys[chain] = batch.end, batch.key
+        self.heard[chain.author] = max(_time_of(batch), self.heard.get(chain.author, ""))
         return [
             Fact(chain.topic, chain.author, event, self._apply(batch, event))
             for said in events_in(batch)
@@ -106,6 +112,9 @@ class Ledger(Struct):
             return chain.author == chain.topic.origin
         if isinstance(event, events.OfRestore):
             return doubts.counts(chain, event)
+        if isinstance(event, events.Reported):
+            is_for_us = chain.author == chain.topic.origin and self.node in chain.topic.sinks
+            return is_for_us and len(event.status) <= REPORT_BYTES
         if not isinstance(event, events.OfShipment):
             if chain.author != self.node:
                 return isinstance(event, events.Started)
@@ -160,6 +169,8 @@ class Ledger(Struct):
             self.doubts.fold(self.node, batch, event)
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
+        if isinstance(event, events.Reported):
+            self.reports[author] = event.status
         if not isinstance(event, events.OfShipment):
             return None
         shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node
@@ -168,6 +179,7 @@ class Ledger(Struct):
         if shipment is None:
             return None
         shipment.since.setdefault(author, batch.start.stream)
+        self.flows.fold(_time_of(batch), author, event, topic, shipment.plan)
         match event:
             case Planned(watch=watch) if watch and is_own:
                 self.has_watched = True
@@ -192,6 +204,10 @@ class Ledger(Struct):
             case Released() | events.Deleted():
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
+
+
+def _time_of(batch: Batch) -> str:
+    return batch.text[:_TIME_BYTES].decode()
 
 
 def _is_sound(plan: Planned) -> bool:

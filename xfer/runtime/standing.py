@@ -52,12 +52,14 @@ class Standing:
     def run(self) -> None:
         self._notifier.ready()
         self.station.loop.run(lambda: False, self._tick)
+        self.station.lookout.save()
 
     def _on_hangup(self, *_: object) -> None:
         self._must_reload = True
 
     def _tick(self) -> None:
         self._notifier.feed_watchdog()
+        self.station.lookout.tick()
         self._server.tick()
         if self._must_reload:
             self._must_reload = False

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -17,6 +19,9 @@ from xfer.events import Admitted
 from xfer.home import Home, read_json, write_json
 from xfer.runtime.door import Door
 from xfer.runtime.loop import Loop
+
+if TYPE_CHECKING:
+    from xfer.runtime.lookout import Lookout
 
 
 class _Memory(Struct):
@@ -42,6 +47,12 @@ class Station:
         self._unsaved: dict[str, Peer] = {}
         self._is_networked = False
         self.node.links.on_up = self._remember
+
+    @cached_property
+    def lookout(self) -> "Lookout":
+        from xfer.runtime.lookout import Lookout  # A one-off send does without.
+
+        return Lookout(self)
 
     def apply(self, config: Config, watches: bool, network: bool, listen: Address | None) -> None:
         """Put a configuration in force. If this raises, the old one still is."""

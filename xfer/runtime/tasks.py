@@ -14,6 +14,7 @@ from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
 from xfer.runtime import asking
 from xfer.runtime.asking import OnReport, P, Progress
+from xfer.runtime.inquiry import StatusRequest
 from xfer.runtime.station import Station
 from xfer.runtime.targets import dials_for
 from xfer.source.job import Job
@@ -47,7 +48,7 @@ class SteerRequest(Struct, tag="steer"):
         return self.verb in ("cancel", "priority", "retry", "reload")
 
 
-Request = SendRequest | NewerSendRequest | CarryRequest | SteerRequest
+Request = SendRequest | NewerSendRequest | CarryRequest | SteerRequest | StatusRequest
 
 
 class Task(Struct):
@@ -63,6 +64,8 @@ def begin(station: Station, request: Request, report: OnReport) -> Task:
         from xfer.runtime.steering import Steering
 
         return Task(Steering(station, request, report).progress, lambda: None, is_logged=False)
+    if isinstance(request, StatusRequest):
+        return Task(station.lookout.ask(), lambda: None, is_logged=False)
     if isinstance(request, CarryRequest):
         directory = Path(os.fsdecode(request.directory))
         visit = node.carry(directory, _disk_peer(station, directory, request.peer), report)
@@ -103,6 +106,8 @@ def perform(
     assert isinstance(progress, kind)
     station.loop.stop_on_signals()
     station.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
+    if isinstance(request, CarryRequest):  # Such a node may never run in any other way.
+        station.lookout.save()
     if isinstance(request, SteerRequest):  # `retire` goes on to a second task.
         home.unlock()
     return progress, not progress.is_done

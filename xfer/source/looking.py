@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 
 from msgspec import Struct, structs
 
@@ -19,11 +20,13 @@ from xfer.ledger.decisions import Marks
 from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
+from xfer.source.census import Census
 from xfer.source.originals import Original, Root, ancestors
 from xfer.source.scan import Problem, Scanner
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
 _LOTS_AT_A_TIME = 3
+_SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
 
 
 class Need(Struct, frozen=True):
@@ -46,7 +49,7 @@ class Seen(Struct):
     problems: list[Problem]
     has_more_for: set[tuple[str, ...]]
     is_short_of_space: bool
-    is_remote: bool
+    settle_s: float
     inboxes: set[str]  # The markers of those that were walked through.
     marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
 
@@ -83,6 +86,7 @@ class Looker:
         self._rivals = [_Filter(other) for other in earlier if other.dir == watch.dir]
         self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
         self._filter = _Filter(watch)
+        self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
         self._identity: tuple[int, int] | None = None
 
@@ -92,6 +96,7 @@ class Looker:
         is_busy: Callable[[Original], bool],
         synced: dict[Chain, Position],
         utc_us: int,
+        census: Census | None = None,
     ) -> Iterator[Seen | None]:
         """At the whole directory, or only at some paths.
 
@@ -100,15 +105,20 @@ class Looker:
         watch, has_marks = self._watch, bool(self.marks)
         is_short, is_remote = self._check_directory()
         self._versions.catch_up(synced)
-        seen = Seen([], [], set(), is_short, is_remote, set())
+        default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
+        settle_s = default_s if watch.settle_s is None else watch.settle_s
+        seen = Seen([], [], set(), is_short, settle_s, set())
         best: dict[tuple[str, ...], list[tuple[int, int, bytes, Original, Need]]]
         best = defaultdict(list)
         for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
-            ours = [o for o in found.originals if not is_busy(o) and self._owns(o.path)]
+            ours = [o for o in found.originals if self._owns(o.path)]
             versions = self._versions.of([original.source for original in ours])
-            for original in ours:
+            if census:
+                census.count(ours, versions, settle_s, self._filter.grows)
+                census.count_excluded(self._unowned(found.originals, ours))
+            for original in filterfalse(is_busy, ours):
                 version = versions.get(original.source)
                 need = self._need(original, version, utc_us, is_short)
                 if has_marks:
@@ -124,6 +134,8 @@ class Looker:
             if lots % _LOTS_AT_A_TIME == 0:
                 yield None
         seen.wanted = [item[3:] for heap in best.values() for item in sorted(heap, reverse=True)]
+        if census:
+            census.count_problems(seen.problems)
         yield seen
 
     def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
@@ -197,6 +209,13 @@ class Looker:
 
     def _owns(self, path: bytes) -> bool:
         return self._filter.takes(path) and not any(rival.takes(path) for rival in self._rivals)
+
+    def _unowned(self, found: list[Original], ours: list[Original]) -> list[Original]:
+        """Those of no watch at all. The last watch of a directory counts them."""
+        if len(found) == len(ours) or not self._is_last:
+            return []
+        filters = [self._filter, *self._rivals]
+        return [o for o in found if not any(each.takes(o.path) for each in filters)]
 
     def _is_real(self, problem: Problem) -> bool:
         has_vanished = isinstance(problem, Failed) and _is_gone(problem.source)

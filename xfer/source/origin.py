@@ -101,6 +101,9 @@ class Origin:
             self._leftovers.settle(sending.start)
         return sending
 
+    def watchers(self) -> list["Watcher"]:
+        return list(reversed(self._watchers.values()))
+
     def hint(self, paths: Iterable[bytes] | None) -> None:
         """These paths may have changed. None means that any may have."""
         for watcher in self._watchers.values():
@@ -253,9 +256,7 @@ class Origin:
     ) -> None:
         from xfer.source.watcher import Watcher
 
-        watcher = heir or Watcher(
-            self._shipper, self._keeper.ledger.own_positions, self._clock, self._emit
-        )
+        watcher = heir or Watcher(self._shipper, self._keeper.ledger, self._clock, self._emit)
         retired = self._decisions.retired.keys()
         left = watch.without(retired)
         is_paused = watch.dir in self._decisions.paused_watches or not left.to

@@ -45,6 +45,10 @@ class Settling:
         """Whether any is still in its first wait."""
         return not all(item.has_waited for item in self._items.values())
 
+    def is_blocked(self, source: bytes) -> bool:
+        item = self._items.get(source)
+        return item is not None and item.is_blocked
+
     def take_due(self, now_s: float, most: int) -> list[tuple[Original, Need]]:
         """Each must then be `done` or `block`ed."""
         due: dict[bytes, _Item] = {}

@@ -6,18 +6,20 @@ log, never from a file's age.
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec import Struct, structs
 
 from bus.clock import Clock
-from bus.streams import Chain, Position, Topic
+from bus.streams import Topic
 from xfer.actions import Emit, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
+from xfer.ledger.fold import Ledger
 from xfer.source import packing
+from xfer.source.census import Census
 from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
@@ -27,12 +29,12 @@ from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
-_SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
 _UNAVAILABLE_POLL_S = 1.0
 _GROWING_S, _GROWING_BYTES_PER_S = 10.0, 1e6
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 _PRUNE_S = 3600.0
 _MOST_HINTS = 2000
+_RECOUNT_SHARE, _QUICK_SCAN_S = 0.05, 0.05
 
 
 class _Retry(Struct):
@@ -46,13 +48,13 @@ class Watcher:
     def __init__(
         self,
         shipper: Shipper,
-        synced: Callable[[], dict[Chain, Position]],
+        ledger: Ledger,
         clock: Clock,
         emit: Emit,
     ) -> None:
         self.watch: Watch
         self._shipper = shipper
-        self._synced, self._clock, self._emit = synced, clock, emit
+        self._ledger, self._clock, self._emit = ledger, clock, emit
         self._is_working = self._is_stopped = self._owes_scan = False
         self._more_for: set[tuple[str, ...]] = set()  # Sets of sinks whose backlog was cut short.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
@@ -71,6 +73,8 @@ class Watcher:
         self._retry_times: list[tuple[float, bytes]] = []  # A heap.
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
+        self.census: Census | None = None  # By the last whole scan.
+        self._scan_began_s = self._scan_took_s = self._recount_at_s = 0.0
 
     def configure(
         self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
@@ -110,6 +114,21 @@ class Watcher:
 
     def retry(self) -> None:
         self._retries, self._retry_times, self._scan_at_s = {}, [], 0.0
+
+    def recount(self) -> None:
+        """For somebody who looks at the status. It may take only a small share of the time."""
+        now_s = self._clock.now_s
+        if self.census and (now_s - self._scan_began_s) * _RECOUNT_SHARE >= self._scan_took_s:
+            self._recount_at_s = now_s
+            if self._scan_at_s < float("inf"):  # Else one is under way.
+                self.hint(None)
+
+    def is_counting(self) -> bool:
+        """Whether a recount is about to end."""
+        return self._scan_took_s < _QUICK_SCAN_S and self._recount_at_s > 0
+
+    def trouble(self) -> str:
+        return self._troubles.get("", "")
 
     def is_idle(self) -> bool:
         """Whether all is ordered that can be without waiting for a writer."""
@@ -211,16 +230,22 @@ class Watcher:
             if only is None and self._scan_at_s:  # Else another was asked for meanwhile.
                 pause_s = max(RESCAN_S, 100 * (self._clock.now_s - began_s))
                 self._scan_at_s = min(self._scan_at_s, self._clock.now_s + min(pause_s, 600))
+            if only is None:
+                self._scan_began_s, self._scan_took_s = began_s, self._clock.now_s - began_s
+                self._recount_at_s = 0.0
             if isinstance(seen, Exception):
                 self._on_unavailable(cause(seen))
             elif looker is self._looker:
                 self._inboxes = seen.inboxes if only is None else self._inboxes | seen.inboxes
+                self.census = census or self.census
                 self._on_seen(seen)
 
         self._is_working, self._hints = True, set()
+        ledger, utc_us, census = self._ledger, self._clock.utc_us, None
         if only is None:
             self._scan_at_s, self._owes_scan = float("inf"), False
-        steps = looker.look(only, self._is_busy, self._synced(), self._clock.utc_us)
+            census = Census(self.watch, ledger, self._retries, self._settling.is_blocked, utc_us)
+        steps = looker.look(only, self._is_busy, ledger.own_positions(), utc_us, census)
         looked(None)
 
     def _is_busy(self, original: Original) -> bool:
@@ -251,10 +276,8 @@ class Watcher:
                 self._emit(Post(self._topic, [problem]))
                 self._emit(report_of(problem))
             self._reported[problem.source, problem.reason] = now_s
-        default_s = _REMOTE_SETTLE_S if seen.is_remote else _SETTLE_S
-        settle_s = default_s if self.watch.settle_s is None else self.watch.settle_s
         for original, need in seen.wanted:
-            wait_s = 0 if need.held_by or need.beside else settle_s
+            wait_s = 0 if need.held_by or need.beside else seen.settle_s
             if need.growing:
                 wait_s = max(0, self._growing.get(original.source, (0.0,))[0] - now_s)
             self._settling.add(original, need, now_s, wait_s)

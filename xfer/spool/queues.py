@@ -63,6 +63,7 @@ class Queues:
         self._resting: dict[Queued, float] = {}
         self._rests: list[tuple[float, Queued]] = []  # A heap, which may list earlier times too.
         self._stored_bytes = 0
+        self.sizes: dict[tuple[str, str], tuple[int, int]] = {}  # By origin and sink.
         self._moved_at_s: dict[str, float] = {}
         self._full_until_s: dict[str, float] = {}
         self._serials = itertools.count()
@@ -252,8 +253,15 @@ class Queues:
     def _hold(self, packet: Queued, names: Sequence[str]) -> None:
         self._holdings.hold(packet, [f"{packet.shipment}/{packet.sink}", *names])
         self._by_name[packet.name, packet.sink] = packet
+        self._count(packet, 1)
         self._moved_at_s.setdefault(packet.sink, self._clock.now_s)
         self.selection.add(packet)
+
+    def _count(self, packet: Queued, change: int) -> None:
+        key = packet.origin, packet.sink
+        packets, size = self.sizes.pop(key, (0, 0))
+        if packets + change:
+            self.sizes[key] = packets + change, size + change * packet.size
 
     def _share(self, packets: list[Queued]) -> _Copy:
         copy = _Copy(packets)
@@ -330,6 +338,7 @@ class Queues:
         copy.packets.remove(packet)
         packet.is_waiting = False
         del self._by_name[packet.name, packet.sink]
+        self._count(packet, -1)
         self._memory.remove(packet.name, packet.sink)
         if copy.is_stored:
             self._evictable.get(packet.sink, {}).pop(packet, None)
