@@ -1,0 +1,47 @@
+"""One search, as a process: the home as its argument, the query on stdin, and JSON on stdout."""
+
+import signal
+import sys
+from pathlib import Path
+
+from msgspec import json, to_builtins
+
+from bus.lines import harmless
+from xfer.errors import EXPECTED, cause
+from xfer.history.stories import stories
+
+_FILES = 20
+_ITEMS = 200  # Of one file's steps or hops. A growing file may have shipped many thousand times.
+_LIMIT_S = 60
+
+
+def search(query: bytes, home: Path) -> dict[str, object]:
+    try:
+        found = stories(query, home, limit=_FILES + 1)
+    except EXPECTED as error:
+        return {"stories": [], "note": harmless(cause(error))}
+    notes = [f"Only {_FILES} of the matching files are shown."] if len(found) > _FILES else []
+    del found[_FILES:]
+    if any(len(story.steps) > _ITEMS for story in found):
+        notes.append(f"Only a file's last {_ITEMS} steps are shown. `xfer trace` has them all.")
+    if not found:
+        notes.append("The log does not mention it. Try its name alone, a glob, or its digest.")
+    return {"stories": _fit_to_show(to_builtins(found)), "note": " ".join(notes)}
+
+
+def _fit_to_show(value: object) -> object:
+    """A name may hold bytes that are not UTF-8, or marks that would turn the line around."""
+    match value:
+        case str():
+            return harmless(value)
+        case list() | tuple():
+            return list(map(_fit_to_show, value[-_ITEMS:]))
+        case dict():
+            return {key: _fit_to_show(each) for key, each in value.items()}
+    return value
+
+
+if __name__ == "__main__":
+    signal.alarm(_LIMIT_S)  # It ends by itself, even if the node is killed.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    sys.stdout.buffer.write(json.encode(search(sys.stdin.buffer.read(), Path(sys.argv[1]))))

@@ -1,0 +1,154 @@
+"""A small HTTP server on a thread of its own: one GET a connection, and a bound on everything.
+
+`http.server` would spend a thread on each slow client, and read megabytes of headers from it.
+"""
+
+import asyncio
+import ipaddress
+import re
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from http import HTTPStatus
+from urllib.parse import parse_qsl
+
+from msgspec import Struct
+
+from bus.link.address import Address
+
+HEAD_BYTES = 32 << 10  # Room for the longest path, percent-encoded, and for other sites' cookies.
+CONNECTIONS = 64
+_PATIENCE_S = 10.0  # For the request, and again for the client to take the answer.
+_PACE_S = 0.005  # Between connections. This thread shares the interpreter with the cores.
+
+_REQUEST = re.compile(r"([A-Z]+) (/[!->@-~]*)(?:\?([!-~]*))? HTTP/1\.[01]\r?\n")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+    "Allow": "GET",
+    "Connection": "close",
+}
+
+
+class Response(Struct):
+    body: bytes
+    kind: str = "application/json"
+    status: HTTPStatus = HTTPStatus.OK
+
+
+class Refusal(Exception):
+    def __init__(self, status: HTTPStatus, text: str) -> None:
+        self.response = Response(f"{text}\n".encode(), "text/plain; charset=utf-8", status)
+
+
+class Server:
+    def __init__(
+        self,
+        address: Address,
+        answer: Callable[[str, dict[str, str]], Awaitable[Response]],
+        meanwhile: Callable[[], Coroutine[None, None, None]],
+    ) -> None:
+        """`answer` is given the path and the query. It and `meanwhile` run on the new thread."""
+        host = min((each.host for each in address.resolve()), key=lambda host: ":" in host)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._socket = socket.create_server((host, address.port), family=family)
+        self._socket.setblocking(False)
+        self.address = Address(host, self._socket.getsockname()[1])
+        self.is_local = _is_loopback(host)
+        self._answer = answer
+        self._loop = asyncio.new_event_loop()
+        self._main = self._loop.create_task(self._accept(meanwhile))
+        self._thread = threading.Thread(target=self._run, name="web", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once the port is free."""
+        self._loop.call_soon_threadsafe(self._main.cancel)
+        self._thread.join(1)
+
+    def _run(self) -> None:
+        with self._socket, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._main]))
+
+    async def _accept(self, meanwhile: Callable[[], Coroutine[None, None, None]]) -> None:
+        background = asyncio.create_task(meanwhile())
+        visits: list[asyncio.Task[None]] = []
+        try:
+            while True:
+                with suppress(OSError):  # Out of descriptors, perhaps.
+                    connection, _ = await self._loop.sock_accept(self._socket)
+                    visits = [visit for visit in visits if not visit.done()]
+                    if len(visits) >= CONNECTIONS:  # The oldest goes, so idlers shut nobody out.
+                        visits.pop(0).cancel()
+                    visits.append(asyncio.create_task(self._visit(connection)))
+                await asyncio.sleep(_PACE_S)
+        finally:
+            background.cancel()
+
+    async def _visit(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):  # TimeoutError is one.
+            try:
+                async with asyncio.timeout(_PATIENCE_S):
+                    head = await self._read_head(connection)
+                response = await self._answer(*self._parse(head))
+            except Refusal as refusal:
+                response = refusal.response
+            async with asyncio.timeout(_PATIENCE_S):
+                await self._loop.sock_sendall(connection, _head_of(response))
+                await self._loop.sock_sendall(connection, response.body)
+                connection.shutdown(socket.SHUT_WR)
+                # A close with input unread is a reset, which can overtake the answer.
+                await self._loop.sock_recv(connection, HEAD_BYTES)
+
+    async def _read_head(self, connection: socket.socket) -> str:
+        head = b""
+        while (end := head.find(b"\r\n\r\n")) < 0:
+            if len(head) >= HEAD_BYTES:
+                status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+                raise Refusal(status, f"A request may be {HEAD_BYTES:,} bytes long.")
+            if head:
+                await asyncio.sleep(0.05)  # Or a client could wake us for every byte.
+            if not (more := await self._loop.sock_recv(connection, HEAD_BYTES - len(head))):
+                raise ConnectionAbortedError
+            head += more
+        return head[: end + 2].decode("latin-1")
+
+    def _parse(self, head: str) -> tuple[str, dict[str, str]]:
+        if not (request := _REQUEST.match(head)):
+            raise Refusal(HTTPStatus.BAD_REQUEST, "That is not an HTTP/1 request.")
+        method, path, query = request.groups("")
+        if method != "GET":
+            raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "The page is read-only. Use GET.")
+        # A site can point its own name at 127.0.0.1, and a browser would then let it read us.
+        hosts = [re.sub(r":\d+$", "", host).strip("[]") for host in _values(head, "host")]
+        if self.is_local and not (len(hosts) == 1 and _is_loopback(hosts[0])):
+            raise Refusal(HTTPStatus.FORBIDDEN, "Ask for this page as localhost or 127.0.0.1.")
+        if path != "/" and set(_values(head, "sec-fetch-site")) - {"same-origin", "none"}:
+            raise Refusal(HTTPStatus.FORBIDDEN, "Other sites may link only to the page itself.")
+        return path, dict(parse_qsl(query, errors="surrogateescape"))
+
+
+def _values(head: str, name: str) -> list[str]:
+    return [value.strip() for value in re.findall(f"\n{name}:(.*)", head.lower())]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _head_of(response: Response) -> bytes:
+    headers = _HEADERS | {"Content-Type": response.kind, "Content-Length": len(response.body)}
+    lines = [f"HTTP/1.1 {response.status.value} {response.status.phrase}"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return "\r\n".join([*lines, "", ""]).encode()

@@ -1,0 +1,107 @@
+// The network that a snapshot describes, in layers from the origins to the sinks.
+
+import { byName, count, standing, urgency } from "./words.js";
+
+const STRENGTH = { unknown: 0, route: 1, link: 2 };
+
+/** A layer with more than `room` nodes ends with one that stands for the rest. */
+export function layered(status, room) {
+  const { nodes, edges } = survey(status);
+  const layers = arrange(status, nodes, edges);
+  const standIn = new Map();
+  for (const layer of layers.filter((each) => each.length > room)) {
+    layer.sort((a, b) => b.isSelf - a.isSelf || urgency(a.state) - urgency(b.state)
+      || (b.rate > 0) - (a.rate > 0) || byName(a.name, b.name));
+    const rest = layer.splice(room - 1);
+    const alike = rest.filter((node) => node.state === rest[0].state).length;
+    const group = { name: `${count(rest.length)} more`, state: rest[0].state, isGroup: true };
+    group.detail = `${alike === rest.length ? "all" : count(alike)} ${group.state}`;
+    layer.push(group);
+    for (const node of rest) standIn.set(node.name, group);
+  }
+  const shown = (name) => standIn.get(name) ?? nodes.get(name);
+  layers.forEach((layer, depth) =>
+    layer.forEach((node, place) => Object.assign(node, { depth, place, among: layer.length })));
+  const merged = new Map();
+  for (const edge of edges) {
+    let [from, to, forth, back] = [shown(edge.from), shown(edge.to), edge.forth, edge.back];
+    if (from === to) continue;
+    if ((from.depth - to.depth || from.place - to.place) > 0) {
+      [from, to, forth, back] = [to, from, back, forth];
+    }
+    const key = [from.depth, from.place, to.depth, to.place].join();
+    const line = merged.get(key) ?? { ...edge, from, to, forth: 0, back: 0 };
+    line.forth += forth;
+    line.back += back;
+    if (edge.state === "up") Object.assign(line, { kind: edge.kind, state: edge.state });
+    merged.set(key, line);
+  }
+  return { layers, edges: [...merged.values()] };
+}
+
+/** This node's own view comes first, and a monitor's reports fill in the rest. */
+function survey(status) {
+  const nodes = new Map(), edges = new Map();
+  const meet = (name, state) => {
+    if (!nodes.has(name)) nodes.set(name, { name, state, rate: 0, isSelf: name === status.node });
+    return nodes.get(name);
+  };
+  const join = (from, to, kind, state, forth = 0, back = 0) => {
+    const key = [from, to].sort().join(" "), known = edges.get(key);
+    if (!known || STRENGTH[kind] > STRENGTH[known.kind]) {
+      edges.set(key, { from, to, kind, state, forth, back });
+    }
+  };
+  const reports = [status, ...status.network];
+  meet(status.node, "running");
+  for (const peer of status.peers.filter((each) => each.state !== "away")) meet(peer.name, peer.state);
+  for (const report of status.network) meet(report.node, standing(report, status));
+  for (const report of reports.filter((each) => standing(each, status) !== "silent")) {
+    for (const peer of report.peers) {
+      meet(peer.name, peer.state).rate += peer.send_rate + peer.receive_rate;
+      if (peer.is_neighbour || peer.state === "disk") {
+        join(report.node, peer.name, "link", peer.state, peer.send_rate, peer.receive_rate);
+      }
+      for (const hop of [...peer.via, ...peer.fallback]) join(hop, peer.name, "route", peer.state);
+    }
+  }
+  const known = [...edges.values()].filter(({ from, to }) => nodes.has(from) && nodes.has(to));
+  const joined = new Set(known.flatMap(({ from, to }) => [from, to]));
+  for (const { name, state, isSelf } of nodes.values()) {
+    if (!joined.has(name) && !isSelf) {
+      known.push({ from: name, to: status.node, kind: "unknown", state, forth: 0, back: 0 });
+    }
+  }
+  return { nodes, edges: known };
+}
+
+function arrange(status, nodes, edges) {
+  const queues = [status, ...status.network].flatMap((report) => report.queues);
+  const sinks = new Set(queues.map((queue) => queue.sink));
+  const next = new Map([...nodes.keys()].map((name) => [name, []]));
+  const feeders = status.peers.filter((peer) => peer.is_neighbour && peer.received_bytes);
+  for (const { from, to, kind } of edges) {
+    // One whose way here is not known lies beyond the neighbours that packets have come from.
+    for (const end of kind === "unknown" && feeders.length ? feeders.map((p) => p.name) : [to]) {
+      next.get(from).push(end);
+      next.get(end).push(from);
+    }
+  }
+  const left = new Set(nodes.keys()), layers = [];
+  let front = queues.map((queue) => queue.origin).filter((name) => !sinks.has(name));
+  // At a sink, all its senders belong on one side, whether or not they have sent anything yet.
+  if (sinks.size === 1 && sinks.has(status.node) && !status.network.length) {
+    front.push(...[...left].filter((name) => name !== status.node && next.get(name).length === 1));
+  }
+  for (let depth = 0; left.size; depth++) {
+    front = front.filter((name) => left.delete(name));
+    if (!front.length) {
+      left.delete((front = [[...left][0]])[0]);
+      depth = 0;
+    }
+    if (!depth) front.sort(byName);
+    (layers[depth] ??= []).push(...front.map((name) => nodes.get(name)));
+    front = front.flatMap((name) => next.get(name).sort(byName));
+  }
+  return layers;
+}

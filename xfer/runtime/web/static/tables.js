@@ -1,0 +1,105 @@
+// The figures of the snapshot, as `xfer status` has them.
+
+import { html, quiet, remark, table } from "./dom.js";
+import { age, byName, count, counted, rate, size, standing, sum, tone, urgency } from "./words.js";
+
+/** At a monitor, the rows of every node that reports to it, each marked with that node. */
+const everywhere = (status, rowsOf) =>
+  [status, ...status.network].flatMap((report) =>
+    rowsOf(report).map((row) => ({ ...row, node: report.node })));
+const nodeColumn = (status) => (status.network.length ? { Node: (row) => row.node } : {});
+const badge = (state) => html(`span.dot.${tone(state)}`, state);
+
+export function totals({ status: { peers, queues } }) {
+  const figure = (title, value, detail) =>
+    html("div", html("dt", title), html("dd", value), html("dd.quiet", detail));
+  const well = peers.filter((peer) => tone(peer.state) === "good").length;
+  const ill = peers.filter((peer) => tone(peer.state) === "bad").length;
+  const files = sum(queues, (queue) => queue.waiting.files);
+  const oldest = Math.max(0, ...queues.map((queue) => queue.waiting.age_s));
+  const traffic = (title, now, ever) =>
+    figure(title, rate(sum(peers, now)), `${size(sum(peers, ever))} since the start`);
+  return html("dl",
+    figure("Backlog, over all sinks", size(sum(queues, (queue) => queue.waiting.bytes)),
+      files ? `${counted(files, "file")}, oldest ${age(oldest)}` : "nothing waits"),
+    traffic("Sending", (peer) => peer.send_rate, (peer) => peer.sent_bytes),
+    traffic("Receiving", (peer) => peer.receive_rate, (peer) => peer.received_bytes),
+    figure("Peers in contact", `${count(well)} of ${count(peers.length)}`,
+      `${ill ? count(ill) : "none"} down`));
+}
+
+export function findings({ status }) {
+  const rows = status.findings.map(({ text, advice, is_breach }) =>
+    html(is_breach ? "li.bad" : "li.warn", text, remark(advice)));
+  return rows.length > 0 && html("ul.scroll", rows);
+}
+
+export function held({ status, reasons }) {
+  const rows = everywhere(status, ({ watches, sends }) =>
+    [...watches, { dir: "xfer send", held: sends }].flatMap((watch) =>
+      watch.held.map((group) => ({ ...group, watch }))));
+  const troubles = everywhere(status, (report) => report.watches.filter((watch) => watch.trouble));
+  if (!rows.length && !troubles.length) return status.watches.length > 0 && quiet("None.");
+  return [
+    troubles.map((watch) => html("p.bad", `${watch.dir}: ${watch.trouble}`)),
+    rows.length > 0 && table(rows.sort((a, b) => b.amount.bytes - a.amount.bytes), {
+      ...nodeColumn(status),
+      Why: ({ reason, sinks, watch, example }) =>
+        [`${reasons[reason] ?? reason} `, html("b", sinks.join(", ")), remark(watch.dir), remark(example)],
+      "#Files": ({ amount }) => count(amount.files),
+      "#Size": ({ amount }) => size(amount.bytes),
+      "#Oldest": ({ amount }) => age(amount.age_s),
+    }),
+  ];
+}
+
+export function disks({ status }) {
+  return table(everywhere(status, (report) => report.disks), {
+    ...nodeColumn(status),
+    Disk: (disk) => [disk.path, remark(disk.uses.join(", ")), remark(disk.trouble, "bad")],
+    "#Used": ({ used_percent: value }) =>
+      [`${Math.ceil(value)}%`, html("meter", { value, max: 100, low: 80, high: 90, optimum: 0 })],
+    "#Free": (disk) => size(disk.free_bytes),
+    "#Full in": (disk) => (disk.full_in_s === null ? "–" : age(disk.full_in_s)),
+  });
+}
+
+export function queues({ status }) {
+  const mishap = (verb, it) => it?.files > 0 &&
+    remark(`${counted(it.files, "file")} ${verb}, last ${age(it.ago_s)} ago: ${it.detail}`, "warn");
+  const rows = [...status.queues].sort((a, b) =>
+    b.waiting.bytes - a.waiting.bytes || byName(a.origin, b.origin) || byName(a.sink, b.sink));
+  return rows.length > 0 && table(rows, {
+    "Origin → sink": (queue) => [
+      `${queue.origin} → ${queue.sink}`, remark(queue.trouble, "bad"), remark(queue.restored, "bad"),
+      mishap("refused", queue.refusals), mishap("skipped", queue.skips),
+    ],
+    "#Files": ({ waiting }) => count(waiting.files),
+    "#Size": ({ waiting }) => size(waiting.bytes),
+    "#Oldest": ({ waiting }) => (waiting.files ? age(waiting.age_s) : "–"),
+    "#Delivered": (queue) => [size(queue.delivered_bytes), remark(counted(queue.delivered_files, "file"))],
+  });
+}
+
+export function peers({ status }) {
+  const rows = [...status.peers].sort((a, b) =>
+    urgency(a.state) - urgency(b.state) || byName(a.name, b.name));
+  const flow = (bytes) => (bytes >= 1 ? rate(bytes) : "–");
+  return rows.length > 0 && table(rows, {
+    Peer: (peer) =>
+      [peer.name, remark(peer.via.length && `via ${peer.via.join(", ")}`), remark(peer.trouble, "bad")],
+    State: (peer) => badge(peer.state),
+    "#Heard": (peer) => (peer.silent_s === null ? "never" : `${age(peer.silent_s)} ago`),
+    "#Out": (peer) =>
+      [flow(peer.send_rate), remark(peer.rate_limit !== null && `limit ${rate(peer.rate_limit)}`)],
+    "#In": (peer) => flow(peer.receive_rate),
+  });
+}
+
+export function reports({ status }) {
+  return status.network.length > 0 && table(status.network, {
+    Node: (report) => report.node,
+    State: (report) => badge(standing(report, status)),
+    "#Reported": (report) => `${age((status.taken_us - report.taken_us) / 1e6)} ago`,
+  });
+}
