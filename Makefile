@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 
-.PHONY: demo test lint reference bench scale clean
+.PHONY: demo test lint reference installs screenshot bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
@@ -21,6 +21,12 @@ lint: $(VENV)/.dev
 
 reference: $(VENV)/.xfer
 	$(BIN)/python -m scenarios.reference
+
+installs: $(VENV)/.xfer
+	$(BIN)/python -m scenarios.installs
+
+screenshot: $(VENV)/.dev
+	$(BIN)/python -m scenarios.screenshot
 
 bench: $(VENV)/.xfer
 	@$(COMPILE)

@@ -80,6 +80,7 @@ class Config(Struct, frozen=True):
     min_free_bytes: int | None = None
     keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
     limits: Limits = Limits()
+    web: Address | None = None  # Of the page and the metrics.
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))

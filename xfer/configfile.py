@@ -12,12 +12,12 @@ from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer import tables
 from xfer.config import KEEP_LOG_S, Config, InboxRule, Limits, Peer, Watch, check_name
-from xfer.errors import BadConfig, UsageError, show
+from xfer.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.paths import lies_in
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
 
-_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log")
+_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log", "web")
 _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
@@ -66,6 +66,7 @@ class _Reader:
             top.take("min_free", _size, None),
             top.take("keep_log", _retention, KEEP_LOG_S),
             limits=_limits(top.table("check")),
+            web=top.take("web", _web, None),
         )
         top.finish()
         return config
@@ -213,6 +214,15 @@ def _key(value: object) -> bytes:
 
 def _address(value: object) -> Address:
     return Address.parse(quantity(value))
+
+
+def _web(value: object) -> Address | None:
+    if isinstance(value, bool):
+        return Address("127.0.0.1", 7380) if value else None
+    try:
+        return _address(f"127.0.0.1:{value}" if quantity(value).isdecimal() else value)
+    except EXPECTED:
+        raise UsageError(f'{value!r} is not known. Write true, a port, or "HOST:PORT"') from None
 
 
 def _size(value: object) -> int:

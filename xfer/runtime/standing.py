@@ -17,6 +17,7 @@ from xfer.runtime.control import Server
 from xfer.runtime.hints import Hints
 from xfer.runtime.station import Station
 from xfer.runtime.systemd import Notifier
+from xfer.runtime.web.page import Page
 
 
 class Standing:
@@ -36,6 +37,7 @@ class Standing:
         self._hints: list[Hints] = []
         self._must_reload = False
         self._notifier = Notifier(station.loop.clock)
+        self._page = Page(station)
         station.loop.stop_on_signals()
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
@@ -86,6 +88,7 @@ class Standing:
     def _apply(self, config: Config) -> None:
         station, runs_watches = self.station, self.station.guest_inbox is None
         station.apply(config, runs_watches, network=True, listen=self._listen or config.listen)
+        self._page.serve_at(config.web)
         for hints in self._hints:
             hints.stop()
 
