@@ -13,6 +13,7 @@ from xfer.units import counted, format_age, format_size
 Row = Sequence[str]
 
 _EVERY_S = 1.0
+_SHOWN_S = 30 * 86400  # Older refusals and skips are only in the JSON.
 
 
 def render(snapshot: Snapshot) -> str:
@@ -81,10 +82,10 @@ def _peer(peer: Peer) -> Row:
 
 def _queue(queue: Queue) -> Row:
     notes = []
-    if refusals := queue.refusals:
+    if (refusals := queue.refusals) and refusals.ago_s < _SHOWN_S:
         when = format_age(refusals.ago_s)
         notes.append(f"{counted(refusals.files, 'refusal')}, last {when} ago: {refusals.detail}")
-    if skips := queue.skips:
+    if (skips := queue.skips) and skips.ago_s < _SHOWN_S:
         notes.append(f"{skips.files:,} skipped, last {format_age(skips.ago_s)} ago")
     return (
         f"{queue.origin} > {queue.sink}",
@@ -99,6 +100,7 @@ def _originals(snapshot: Snapshot) -> Iterator[Row]:
     for watch in snapshot.watches:
         is_old = (watch.counted_s or 0) >= 5
         note = f" (counted {format_age(watch.counted_s or 0)} ago)" if is_old else ""
+        note += " (paused)" if watch.is_paused else ""
         for held in watch.held:
             yield watch.dir, *_amount(held.amount), held.describe() + note
         if watch.counted_s is None:

@@ -1,6 +1,5 @@
 """Read a snapshot as an operator would: what is wrong, why, and what to do next."""
 
-import shlex
 from collections.abc import Iterator
 
 from xfer.config import Limits
@@ -22,16 +21,17 @@ def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
     found = list(_of_node(snapshot, limits))
     for disk in snapshot.disks:
         found += _of_disk(disk, snapshot, limits)
+    found += _of_decisions(snapshot)
     if snapshot.state == "running":
         peers = {peer.name: peer for peer in snapshot.peers}
-        for peer in snapshot.peers:
-            found += _of_peer(peer, snapshot, limits)
+        for peer in _missed(snapshot):
+            found.append(_of_absence(peer, snapshot, peers, limits))
         for queue in snapshot.queues:
             found += _of_queue(queue, snapshot.node, peers, limits)
         for watch in snapshot.watches:
             found += _of_watch(watch)
         for report in snapshot.network:
-            found += _of_report(report, snapshot.taken_us, limits)
+            found += _of_report(report, snapshot.taken_us, report.node in peers, limits)
     return sorted(found, key=lambda finding: not finding.is_breach)
 
 
@@ -71,9 +71,10 @@ def _why_full(disk: Disk, snapshot: Snapshot) -> tuple[str, str]:
         for held in watch.held
         if f"watch {watch.dir}" in disk.uses
     ]
-    for queue in snapshot.queues if "home" in disk.uses else ():
+    relayed = (queue for queue in snapshot.queues if queue.origin != snapshot.node)
+    for queue in relayed if "home" in disk.uses else ():  # Our own are few, and may be in memory.
         advice = "Lower `spool`, or raise `min_free`"
-        causes.append((queue.packet_bytes, f"packets queued for {queue.sink}", advice))
+        causes.append((queue.packet_bytes, f"of packets for {queue.sink}", advice))
     size, what, advice = max(causes, default=(0, "", ""))
     if size > (disk.total_bytes - disk.free_bytes) / 100:
         return f". The most that xfer holds there is {format_size(size)} {what}", advice
@@ -121,9 +122,10 @@ def _about_sink(sink: str, peers: dict[str, Peer], is_ours: bool) -> tuple[str, 
         return f"{sink} is out of reach", f"Bring {sink} back{retire}"
     if peer.state == "disk":
         return f"{sink} is reached by disk", "Load one with `xfer carry DIR`"
-    if peer.rate_limit is not None and peer.send_rate >= 0.8 * peer.rate_limit:
-        limit = f"{format_size(peer.rate_limit)}/s"
-        return f"the link is at its limit of {limit}", f"Raise `rate` under [peers.{sink}]"
+    for hop in (peers[name] for name in (sink, *peer.via) if name in peers):
+        if hop.rate_limit is not None and hop.send_rate >= 0.8 * hop.rate_limit:
+            why = f"the link to {hop.name} is at its limit of {format_size(hop.rate_limit)}/s"
+            return why, f"Raise `rate` under [peers.{hop.name}]"
     return "", ""
 
 
@@ -133,24 +135,42 @@ def _pause(peer: Peer) -> tuple[str, str]:
     return f"{peer.name} is paused", f"Run `xfer resume {peer.name}`"
 
 
-def _of_peer(peer: Peer, snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
-    name = peer.name
-    if peer.state == "paused":
-        yield Finding("paused", name, *_pause(peer), is_breach=False)
-    elif peer.state == "retired":
-        advice = f"Remove it from xfer.toml, or if it is back, run `xfer resume {name}`"
-        yield Finding("retired", name, f"{name} is retired", advice, is_breach=False)
-    # One that dials us, or only sends here, is missed only while something waits for it.
-    is_needed = peer.state == "down" or any(
-        queue.sink == name and _is_held_here(queue, snapshot.node) for queue in snapshot.queues
-    )
-    if peer.state in _OUT_OF_TOUCH and is_needed:
-        silent_s = snapshot.uptime_s if peer.silent_s is None else peer.silent_s
-        since = "never reached" if peer.silent_s is None else f"silent for {format_age(silent_s)}"
-        text = f"{name} is {peer.state}, {since}{f': {peer.trouble}' if peer.trouble else ''}"
-        is_ours = any(name in watch.to for watch in snapshot.watches)
-        advice = _about_sink(name, {each.name: each for each in snapshot.peers}, is_ours)[1]
-        yield Finding("silent", name, text, advice, _is_past(silent_s, limits.silent))
+def _of_decisions(snapshot: Snapshot) -> Iterator[Finding]:
+    """They are meant, so none is a breach. What piles up behind one may be."""
+    for peer in snapshot.peers:
+        name = peer.name
+        if peer.state == "paused":
+            yield Finding("paused", name, *_pause(peer), is_breach=False)
+        elif peer.state == "retired":
+            advice = f"Remove it from xfer.toml, or if it is back, run `xfer resume {name}`"
+            yield Finding("retired", name, f"{name} is retired", advice, is_breach=False)
+    for watch in snapshot.watches:
+        if watch.is_paused:
+            text = f"the watch of {watch.dir} is paused"
+            yield Finding("paused", watch.dir, text, _resume(watch), is_breach=False)
+
+
+def _missed(snapshot: Snapshot) -> list[Peer]:
+    """A peer that we do not dial is missed only if something waits for it, or it reports here."""
+    awaited = {queue.sink for queue in snapshot.queues if _is_held_here(queue, snapshot.node)}
+    reporting = {report.node for report in snapshot.network}
+    return [
+        peer
+        for peer in snapshot.peers
+        if peer.state in _OUT_OF_TOUCH
+        if peer.state == "down"
+        or peer.name in awaited
+        or (peer.name in reporting and peer.is_neighbour)
+    ]
+
+
+def _of_absence(peer: Peer, snapshot: Snapshot, peers: dict[str, Peer], limits: Limits) -> Finding:
+    silent_s = snapshot.uptime_s if peer.silent_s is None else peer.silent_s
+    since = "with no contact yet" if peer.silent_s is None else f"silent for {format_age(silent_s)}"
+    text = f"{peer.name} is {peer.state}, {since}{f': {peer.trouble}' if peer.trouble else ''}"
+    is_ours = any(peer.name in watch.to for watch in snapshot.watches)
+    is_breach = _is_past(silent_s, limits.silent)
+    return Finding("silent", peer.name, text, _about_sink(peer.name, peers, is_ours)[1], is_breach)
 
 
 def _is_held_here(queue: Queue, node: str) -> bool:
@@ -187,9 +207,6 @@ def _of_queue(queue: Queue, node: str, peers: dict[str, Peer], limits: Limits) -
 def _of_watch(watch: Watch) -> Iterator[Finding]:
     if watch.trouble:
         yield Finding("watch", watch.dir, watch.trouble)
-    if watch.is_paused:
-        text = f"the watch of {watch.dir} is paused"
-        yield Finding("paused", watch.dir, text, _resume(watch), is_breach=False)
     for held in watch.held:
         if held.reason in _FAILURES:
             text = f"{counted(held.amount.files, 'file')} {held.describe()}, such as {held.example}"
@@ -197,15 +214,26 @@ def _of_watch(watch: Watch) -> Iterator[Finding]:
 
 
 def _resume(watch: Watch) -> str:
-    return f"Run `xfer resume {shlex.quote(watch.dir.strip(chr(34)))}`"
+    return f"Run `xfer resume {_for_a_shell(watch.dir)}`"
 
 
-def _of_report(report: Snapshot, now_us: int, limits: Limits) -> Iterator[Finding]:
+def _for_a_shell(shown: str) -> str:
+    """The log's quotes and escapes are those of `$'...'`, in which nothing is expanded."""
+    if not shown.startswith('"'):
+        return shown
+    return "$'{}'".format(shown[1:-1].replace("'", r"\'"))
+
+
+def _of_report(report: Snapshot, now_us: int, is_listed: bool, limits: Limits) -> Iterator[Finding]:
     """Each node is judged by its own thresholds."""
     node, age_s = report.node, (now_us - report.taken_us) / 1e6
     if _is_past(age_s - REPORT_EVERY_S, limits.silent):
         text = f"{node} has not reported for {format_age(age_s)}"
-        yield Finding("report", node, text, f"If it is gone for good, run `xfer retire {node}`")
+        advice = f"If it is gone for good, run `xfer retire {node}`" if is_listed else ""
+        yield Finding("report", node, text, advice)
+    elif _is_past(-age_s, limits.silent):  # It could then die unnoticed.
+        text = f"the clock of {node} is {format_age(-age_s)} ahead of this node's"
+        yield Finding("report", node, text, "Set the one that is wrong")
     for each in report.findings:
         subject, text = f"{node}: {each.subject}", f"at {node}: {each.text}"
         yield Finding(each.check, subject, text, each.advice, each.is_breach)

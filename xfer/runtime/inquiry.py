@@ -27,17 +27,13 @@ class Answer(Struct):
 
 
 def status(home: Path) -> Snapshot:
-    if not os.access(home, os.F_OK) or (os.access(home, os.X_OK) and _is_no_home(home)):
-        raise XferError(
-            f"there is no node in {show(home)}. Choose its home with --home or XFER_HOME."
-        )
     try:
-        os.stat(home / "control" / "socket")
-    except FileNotFoundError:
-        return _left_behind(home, "stopped")
+        has_socket = (home / "control" / "socket").exists()
     except PermissionError:
         raise XferError(f"{show(home)} is another user's. Run this as that user.") from None
-    connection = asking.connect(home)
+    if not (has_socket or (home / "xfer.toml").exists()):
+        raise XferError(f"there is no node in {show(home)}. Choose one with --home or XFER_HOME.")
+    connection = asking.connect(home) if has_socket else None
     if connection is None:
         return _left_behind(home, "stopped")
     connection.settimeout(_PATIENCE_S)
@@ -50,10 +46,6 @@ def status(home: Path) -> Snapshot:
     if again := asking.connect(home):
         again.close()
     return _left_behind(home, "unresponsive" if again else "stopped")
-
-
-def _is_no_home(path: Path) -> bool:
-    return not (path / "xfer.toml").exists()
 
 
 def _left_behind(home: Path, state: str) -> Snapshot:
@@ -73,6 +65,7 @@ def _left_behind(home: Path, state: str) -> Snapshot:
     snapshot.node, snapshot.state, snapshot.log_trouble = config.name, state, ""
     snapshot.disks = gauges.read_disks(gauges.places(bytes(home), config))
     for peer in snapshot.peers:
+        peer.state = {"up": "down", "reachable": "unreachable"}.get(peer.state, peer.state)
         peer.send_rate = peer.receive_rate = 0.0
     snapshot.findings = findings.of(snapshot, limits)
     return snapshot

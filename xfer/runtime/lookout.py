@@ -108,6 +108,18 @@ class Lookout:
         with suppress(OSError):
             saved.write(self._station.home.index, self.snapshot())
 
+    def save_decisions(self) -> None:
+        """After a command has steered a stopped node. The last run's figures are still the best."""
+        index, decisions = self._station.home.index, self._ledger.decisions
+        if last := saved.read(index):
+            states = {peer.name: peer for peer in self.snapshot().peers}
+            for peer in (peer for peer in last.peers if peer.name in states):
+                peer.state, peer.paused_at = states[peer.name].state, states[peer.name].paused_at
+            for watch in last.watches:
+                watch.is_paused = watch.dir in map(show, decisions.paused_watches)
+            with suppress(OSError):
+                saved.write(index, last)
+
     def _answer(self) -> None:
         if not self._asked:
             return

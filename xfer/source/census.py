@@ -46,6 +46,8 @@ class Census:
         self.utc_us = utc_us
         self._watch, self._shipments, self._failures = watch, ledger.shipments, failures
         self._marks, self._is_being_written = ledger.decisions.marks.copy(), is_being_written
+        self._has_marks = bool(self._marks)
+        self._held_by: dict[tuple[str, bool], tuple[str, ...]] = {}
         self._lacking: dict[tuple[str, ...], tuple[tuple[str, ...], bool]] = {}
 
     def count(
@@ -87,11 +89,12 @@ class Census:
         is_settling: bool,
     ) -> Why:
         frees = self._watch.delete_after_s is not None and not is_growing
-        lacking, is_safe = self._lacks(self._holders(version) if version else ())
+        lacking, is_safe = self._lacks(self._holders(version, frees) if version else ())
         is_delivered = bool(self._watch.to) and not lacking  # Every sink may have been retired.
         if is_delivered and not frees:
             return "kept", ()
-        if self._marks and self._marks.is_cancelled(original.source, original.status.st_ctime_ns):
+        is_marked = self._has_marks and not is_delivered
+        if is_marked and self._marks.is_cancelled(original.source, original.status.st_ctime_ns):
             return "cancelled", ()
         if version and cause.startswith(_UNDELETED):
             return "undeletable", ()
@@ -119,9 +122,12 @@ class Census:
         example = cause and f"{show(source)}: {cause}"
         return self.piles.setdefault(why, Pile(self.utc_us * 1000, example=example))
 
-    def _holders(self, version: Version) -> tuple[str, ...]:
+    def _holders(self, version: Version, frees: bool) -> tuple[str, ...]:
         """The index learns of receipts only when their shipment closes."""
-        holders = tuple(version.holders.split(","))
+        key = version.holders, frees
+        if key not in self._held_by:
+            self._held_by[key] = tuple(s for s in self._watch.to if version.is_held_by(s, frees))
+        holders = self._held_by[key]
         if version.state != "open":
             return holders
         shipment = self._shipments.get(version.shipment)
