@@ -109,6 +109,7 @@ def perform(
     if isinstance(request, CarryRequest):  # Such a node may never run in any other way.
         station.lookout.save()
     if isinstance(request, SteerRequest):  # `retire` goes on to a second task.
+        station.lookout.save_decisions()
         home.unlock()
     return progress, not progress.is_done
 

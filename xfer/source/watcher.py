@@ -74,7 +74,8 @@ class Watcher:
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
         self.census: Census | None = None  # By the last whole scan.
-        self._scan_began_s = self._scan_took_s = self._recount_at_s = 0.0
+        self._scan_began_s = self._scan_took_s = 0.0
+        self._is_recounting = False
 
     def configure(
         self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
@@ -119,13 +120,13 @@ class Watcher:
         """For somebody who looks at the status. It may take only a small share of the time."""
         now_s = self._clock.now_s
         if self.census and (now_s - self._scan_began_s) * _RECOUNT_SHARE >= self._scan_took_s:
-            self._recount_at_s = now_s
+            self._is_recounting = True
             if self._scan_at_s < float("inf"):  # Else one is under way.
                 self.hint(None)
 
     def is_counting(self) -> bool:
         """Whether a recount is about to end."""
-        return self._scan_took_s < _QUICK_SCAN_S and self._recount_at_s > 0
+        return self._scan_took_s < _QUICK_SCAN_S and self._is_recounting
 
     def trouble(self) -> str:
         return self._troubles.get("", "")
@@ -232,7 +233,7 @@ class Watcher:
                 self._scan_at_s = min(self._scan_at_s, self._clock.now_s + min(pause_s, 600))
             if only is None:
                 self._scan_began_s, self._scan_took_s = began_s, self._clock.now_s - began_s
-                self._recount_at_s = 0.0
+                self._is_recounting = False
             if isinstance(seen, Exception):
                 self._on_unavailable(cause(seen))
             elif looker is self._looker:
