@@ -3,7 +3,7 @@
 import { html, hue, quiet, svg } from "./dom.js";
 import { byName, size, sum } from "./words.js";
 
-const [HEIGHT, LEFT, TOP, BOTTOM] = [190, 62, 8, 22];
+const [HEIGHT, LEFT, TOP, BOTTOM] = [220, 62, 8, 22];
 
 export function chart({ backlog, choices }, width) {
   const chosen = Number(choices.span ?? 0), { samples } = backlog[chosen];

@@ -41,12 +41,19 @@ function morph(old, fresh) {
   });
 }
 
-/** `columns` maps each heading to a function of the row. One that starts with # is for numbers. */
-export function table(rows, columns) {
+/**
+ * `columns` maps each heading to a function of the row. One that starts with # is for numbers.
+ * `notes` gives the remarks that stand under a row, across the table.
+ */
+export function table(rows, columns, notes = () => []) {
   const cells = (tag, content) =>
     Object.entries(columns).map(([title, value]) =>
       html(title[0] === "#" ? `${tag}.number` : tag, content(title.replace("#", ""), value)));
-  const body = rows.map((row) => html("tr", cells("td", (_, value) => value(row))));
+  const colspan = Object.keys(columns).length;
+  const body = rows.map((row) => [
+    html("tr", cells("td", (_, value) => value(row))),
+    notes(row).filter(Boolean).map((note) => html("tr.note", html("td", { colspan }, note))),
+  ]);
   const head = html("tr", cells("th", (title) => title));
   return html("div.scroll", { tabindex: 0 }, html("table", html("thead", head), html("tbody", body)));
 }

@@ -42,8 +42,9 @@ export function layered(status, room) {
 /** This node's own view comes first, and a monitor's reports fill in the rest. */
 function survey(status) {
   const nodes = new Map(), edges = new Map();
-  const meet = (name, state) => {
-    if (!nodes.has(name)) nodes.set(name, { name, state, rate: 0, isSelf: name === status.node });
+  const meet = (name, state, knownTo) => {
+    const isSelf = name === status.node;
+    if (!nodes.has(name)) nodes.set(name, { name, state, knownTo, isSelf, rate: 0 });
     return nodes.get(name);
   };
   const join = (from, to, kind, state, forth = 0, back = 0) => {
@@ -52,24 +53,24 @@ function survey(status) {
       edges.set(key, { from, to, kind, state, forth, back });
     }
   };
-  const reports = [status, ...status.network];
-  meet(status.node, "running");
-  for (const peer of status.peers.filter((each) => each.state !== "away")) meet(peer.name, peer.state);
-  for (const report of status.network) meet(report.node, standing(report, status));
-  for (const report of reports.filter((each) => standing(each, status) !== "silent")) {
-    for (const peer of report.peers) {
-      meet(peer.name, peer.state).rate += peer.send_rate + peer.receive_rate;
-      if (peer.is_neighbour || peer.state === "disk") {
-        join(report.node, peer.name, "link", peer.state, peer.send_rate, peer.receive_rate);
-      }
+  const newestFirst = [...status.network].sort((a, b) => b.taken_us - a.taken_us);
+  for (const report of [status, ...newestFirst]) {
+    const state = standing(report, status), known = meet(report.node, state, status.node);
+    if (known.state === "away") known.state = state;
+    for (const peer of state === "silent" ? [] : report.peers) {
+      const rates = peer.state === "up" ? [peer.send_rate, peer.receive_rate] : [0, 0];
+      const node = meet(peer.name, peer.state, report.node);
+      if (node.state === "away") node.state = peer.state;
+      node.rate += rates[0] + rates[1];
+      if (peer.is_neighbour) join(report.node, peer.name, "link", peer.state, ...rates);
       for (const hop of [...peer.via, ...peer.fallback]) join(hop, peer.name, "route", peer.state);
     }
   }
   const known = [...edges.values()].filter(({ from, to }) => nodes.has(from) && nodes.has(to));
   const joined = new Set(known.flatMap(({ from, to }) => [from, to]));
-  for (const { name, state, isSelf } of nodes.values()) {
+  for (const { name, state, knownTo, isSelf } of nodes.values()) {
     if (!joined.has(name) && !isSelf) {
-      known.push({ from: name, to: status.node, kind: "unknown", state, forth: 0, back: 0 });
+      known.push({ from: name, to: knownTo, kind: "unknown", state, forth: 0, back: 0 });
     }
   }
   return { nodes, edges: known };
@@ -77,18 +78,20 @@ function survey(status) {
 
 function arrange(status, nodes, edges) {
   const queues = [status, ...status.network].flatMap((report) => report.queues);
+  const origins = new Set(queues.map((queue) => queue.origin));
   const sinks = new Set(queues.map((queue) => queue.sink));
+  const feeders = status.peers.filter((peer) => peer.is_neighbour && !origins.has(peer.name)
+    && !sinks.has(peer.name)).map((peer) => peer.name);
   const next = new Map([...nodes.keys()].map((name) => [name, []]));
-  const feeders = status.peers.filter((peer) => peer.is_neighbour && peer.received_bytes);
   for (const { from, to, kind } of edges) {
-    // One whose way here is not known lies beyond the neighbours that packets have come from.
-    for (const end of kind === "unknown" && feeders.length ? feeders.map((p) => p.name) : [to]) {
+    // An origin whose way here is not known lies beyond the neighbours that only relay.
+    for (const end of kind === "unknown" && origins.has(from) && feeders.length ? feeders : [to]) {
       next.get(from).push(end);
       next.get(end).push(from);
     }
   }
   const left = new Set(nodes.keys()), layers = [];
-  let front = queues.map((queue) => queue.origin).filter((name) => !sinks.has(name));
+  let front = [...origins].filter((name) => !sinks.has(name));
   // At a sink, all its senders belong on one side, whether or not they have sent anything yet.
   if (sinks.size === 1 && sinks.has(status.node) && !status.network.length) {
     front.push(...[...left].filter((name) => name !== status.node && next.get(name).length === 1));

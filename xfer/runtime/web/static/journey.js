@@ -36,10 +36,12 @@ function hops(story) {
 function steps(story) {
   return html("ol.steps", story.steps.map((step, index) => {
     const before = story.steps[index - 1], day = step.time.slice(0, 10);
-    return html(`li.${hue(step.node)}`,
-      html("time", { datetime: step.time },
-        day !== before?.time.slice(0, 10) && html("small", `${day} UTC`), step.time.slice(11, 23)),
-      html("p", html("b", step.node), " ", step.text));
+    return [
+      day !== before?.time.slice(0, 10) && html("li.day", `${day} UTC`),
+      html(`li.${hue(step.node)}`,
+        html("time", { datetime: step.time }, step.time.slice(11, 23)),
+        html("p", html("b", step.node), " ", step.text)),
+    ];
   }));
 }
 

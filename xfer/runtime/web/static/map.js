@@ -8,12 +8,13 @@ const HEIGHT = 44;
 
 export function map({ status }, width) {
   let graph = layered(status, 7);
-  const isTall = width < graph.layers.length * 220 - 100;
+  const isTall = width < graph.layers.length * 210 - 90;
   if (isTall) graph = layered(status, Math.max(3, Math.floor(width / 130)));
   const depths = graph.layers.length, widest = Math.max(...graph.layers.map((l) => l.length));
-  const box = isTall ? Math.min(124, width / widest - 8) : 124;
-  const height = isTall ? depths * 112 - 64 : Math.max(widest * 58, 190);
-  const stride = Math.min((width - box - 4) / Math.max(depths - 1, 1), 380);
+  const box = isTall ? Math.min(124, width / widest - 8) : 116;
+  const bow = graph.edges.some(({ from, to }) => from.depth === depths - 1 && to.depth === from.depth);
+  const height = isTall ? depths * 112 - 64 + (bow ? 36 : 0) : Math.max(widest * 56, 220);
+  const stride = Math.min((width - box - (bow ? 72 : 4)) / Math.max(depths - 1, 1), 380);
   const centre = ({ depth, place, among }) => {
     const across = place - (among - 1) / 2;
     return isTall
@@ -51,15 +52,20 @@ function line({ kind, state, forth, back }, [start, ...rest]) {
 function label({ from, to, forth, back }, points, isTall) {
   const arrows = isTall ? "↓↑" : "→←";
   const texts = [forth, back].flatMap((each, i) => (each >= 1 ? `${arrows[i]} ${rate(each)}` : []));
-  // Nearer the end at which the lines have fanned out.
-  const t = 0.5 + 0.24 * Math.sign(to.among - from.among), u = 1 - t;
+  // Nearer the end at which the lines have fanned out, where there is room for that.
+  const t = 0.5 + (isTall ? 0.2 * Math.sign(to.among - from.among) : 0), u = 1 - t;
   const weights = [u ** 3, 3 * u * u * t, 3 * u * t * t, t ** 3];
   const [x, y] = [0, 1].map((axis) => weights.reduce((at, w, i) => at + w * points[i][axis], 0));
-  return texts.map((text, row) => svg("text.rate", { x, y: y + (isTall ? 4 : -9) + row * 26 }, text));
+  return texts.map((text, row) => {
+    const width = text.length * 6 + 10, down = (row - (texts.length - 1) / 2) * 20;
+    return svg("g.rate", { transform: `translate(${x} ${y + down})` },
+      svg("rect", { x: -width / 2, y: -9, width, height: 18, rx: 9 }),
+      svg("text", { y: 3.5 }, text));
+  });
 }
 
 function card({ name, state, detail, isSelf, isGroup }, [x, y], width) {
-  const room = Math.floor((width - 32) / 8);
+  const room = Math.floor((width - 30) / 7.7);
   const short = name.length > room ? `${name.slice(0, room - 5)}…${name.slice(-4)}` : name;
   return svg(`g.node.${tone(state)}${isSelf ? ".self" : ""}${isGroup ? ".group" : ""}`,
     { transform: `translate(${x - width / 2} ${y - HEIGHT / 2})` },

@@ -9,6 +9,7 @@ const everywhere = (status, rowsOf) =>
     rowsOf(report).map((row) => ({ ...row, node: report.node })));
 const nodeColumn = (status) => (status.network.length ? { Node: (row) => row.node } : {});
 const badge = (state) => html(`span.dot.${tone(state)}`, state);
+const withCommands = (text) => text.split("`").map((part, i) => (i % 2 ? html("code", part) : part));
 
 export function totals({ status: { peers, queues } }) {
   const figure = (title, value, detail) =>
@@ -30,7 +31,7 @@ export function totals({ status: { peers, queues } }) {
 
 export function findings({ status }) {
   const rows = status.findings.map(({ text, advice, is_breach }) =>
-    html(is_breach ? "li.bad" : "li.warn", text, remark(advice)));
+    html(is_breach ? "li.bad" : "li.warn", text, remark(advice && withCommands(advice))));
   return rows.length > 0 && html("ul.scroll", rows);
 }
 
@@ -44,24 +45,26 @@ export function held({ status, reasons }) {
     troubles.map((watch) => html("p.bad", `${watch.dir}: ${watch.trouble}`)),
     rows.length > 0 && table(rows.sort((a, b) => b.amount.bytes - a.amount.bytes), {
       ...nodeColumn(status),
-      Why: ({ reason, sinks, watch, example }) =>
-        [`${reasons[reason] ?? reason} `, html("b", sinks.join(", ")), remark(watch.dir), remark(example)],
+      Why: ({ reason, sinks }) => [`${reasons[reason] ?? reason} `, html("b", sinks.join(", "))],
       "#Files": ({ amount }) => count(amount.files),
       "#Size": ({ amount }) => size(amount.bytes),
       "#Oldest": ({ amount }) => age(amount.age_s),
-    }),
+    }, ({ watch, example }) => [
+      remark(watch.dir + (watch.counted_s >= 5 ? `, counted ${age(watch.counted_s)} ago` : "")),
+      remark(example, "warn"),
+    ]),
   ];
 }
 
 export function disks({ status }) {
   return table(everywhere(status, (report) => report.disks), {
     ...nodeColumn(status),
-    Disk: (disk) => [disk.path, remark(disk.uses.join(", ")), remark(disk.trouble, "bad")],
+    Disk: (disk) => disk.path,
     "#Used": ({ used_percent: value }) =>
-      [`${Math.ceil(value)}%`, html("meter", { value, max: 100, low: 80, high: 90, optimum: 0 })],
+      [html("meter", { value, max: 100, low: 80, high: 90, optimum: 0 }), `${value.toFixed(0)}%`],
     "#Free": (disk) => size(disk.free_bytes),
     "#Full in": (disk) => (disk.full_in_s === null ? "–" : age(disk.full_in_s)),
-  });
+  }, (disk) => [remark(disk.uses.join(", ")), remark(disk.trouble, "bad")]);
 }
 
 export function queues({ status }) {
@@ -70,30 +73,30 @@ export function queues({ status }) {
   const rows = [...status.queues].sort((a, b) =>
     b.waiting.bytes - a.waiting.bytes || byName(a.origin, b.origin) || byName(a.sink, b.sink));
   return rows.length > 0 && table(rows, {
-    "Origin → sink": (queue) => [
-      `${queue.origin} → ${queue.sink}`, remark(queue.trouble, "bad"), remark(queue.restored, "bad"),
-      mishap("refused", queue.refusals), mishap("skipped", queue.skips),
-    ],
+    "Origin → sink": (queue) => `${queue.origin} → ${queue.sink}`,
     "#Files": ({ waiting }) => count(waiting.files),
     "#Size": ({ waiting }) => size(waiting.bytes),
     "#Oldest": ({ waiting }) => (waiting.files ? age(waiting.age_s) : "–"),
     "#Delivered": (queue) => [size(queue.delivered_bytes), remark(counted(queue.delivered_files, "file"))],
-  });
+  }, (queue) => [
+    remark(queue.trouble, "bad"), remark(queue.restored, "bad"),
+    mishap("refused", queue.refusals), mishap("skipped", queue.skips),
+  ]);
 }
 
 export function peers({ status }) {
   const rows = [...status.peers].sort((a, b) =>
     urgency(a.state) - urgency(b.state) || byName(a.name, b.name));
-  const flow = (bytes) => (bytes >= 1 ? rate(bytes) : "–");
+  const flow = (bytes, way) => bytes >= 1 && html("div", `${rate(bytes)} ${way}`);
   return rows.length > 0 && table(rows, {
-    Peer: (peer) =>
-      [peer.name, remark(peer.via.length && `via ${peer.via.join(", ")}`), remark(peer.trouble, "bad")],
+    Peer: (peer) => [peer.name, remark(peer.via.length && `via ${peer.via.join(", ")}`)],
     State: (peer) => badge(peer.state),
     "#Heard": (peer) => (peer.silent_s === null ? "never" : `${age(peer.silent_s)} ago`),
-    "#Out": (peer) =>
-      [flow(peer.send_rate), remark(peer.rate_limit !== null && `limit ${rate(peer.rate_limit)}`)],
-    "#In": (peer) => flow(peer.receive_rate),
-  });
+    "#Rate": (peer) => [
+      flow(peer.send_rate, "out"), flow(peer.receive_rate, "in"),
+      remark(peer.rate_limit !== null && `limit ${rate(peer.rate_limit)}`),
+    ],
+  }, (peer) => [remark(peer.trouble, "bad")]);
 }
 
 export function reports({ status }) {
