@@ -8,7 +8,7 @@ const HEIGHT = 44;
 
 export function map({ status }, width) {
   let graph = layered(status, 7);
-  const isTall = width < graph.layers.length * 210 - 90;
+  const isTall = width < graph.layers.length * 205 - 90;
   if (isTall) graph = layered(status, Math.max(3, Math.floor(width / 130)));
   const depths = graph.layers.length, widest = Math.max(...graph.layers.map((l) => l.length));
   const box = isTall ? Math.min(124, width / widest - 8) : 116;
@@ -28,7 +28,7 @@ export function map({ status }, width) {
       graph.edges.map((edge, index) => line(edge, curves[index])),
       graph.layers.flat().map((node) => card(node, centre(node), box)),
       graph.edges.map((edge, index) => label(edge, curves[index], isTall))),
-    html("p.legend", html("span.key.link", "link"), html("span.key.route", "route through others"),
+    html("p.legend", html("span.key.link", "link"), html("span.key.route", "through others, or not known"),
       status.network.length > 0 && "Other nodes' links are as they last reported."),
   ];
 }
