@@ -22,6 +22,7 @@ from scenarios.simulation.seeds import Outcome, Setup
 @click.option("--nodes", type=click.IntRange(2, 12), help="Networks of only this size.")
 @click.option("--fault", "faults", type=click.Choice(KINDS), multiple=True, help="Only these.")
 @click.option("--every-point", is_flag=True, help="Each --fault alone, before each call in turn.")
+@click.option("--atomic", is_flag=True, help="Every origin ships atomic sets.")
 @click.option("--bug", type=click.Choice(list(BUGS)), help="Run until this bug is caught.")
 @click.option("--keep", type=Path, help="Copy the files of one seed's machines here.")
 @click.option("--jobs", default=os.cpu_count(), help="Processes to use.")
@@ -31,16 +32,18 @@ def main(
     nodes: int | None,
     faults: tuple[str, ...],
     every_point: bool,
+    atomic: bool,
     bug: str | None,
     keep: Path | None,
     jobs: int,
 ) -> None:
     if bug:
         nodes, faults = nodes or BUGS[bug].nodes, faults or BUGS[bug].faults
+        atomic |= BUGS[bug].atomic
     if every_point and not (nodes and faults):
         raise click.UsageError("--every-point needs --nodes and --fault.")
     numbers = range(first, (first if last is None else last) + 1)
-    setups = [Setup(n, nodes or 0, faults, bug or "", keeps_files=bool(keep)) for n in numbers]
+    setups = [Setup(n, nodes or 0, faults, bug or "", None, bool(keep), atomic) for n in numbers]
     if every_point:
         is_good = _sum_up(each for setup in setups for each in seeds.run_at_every_point(setup))
     elif last is None:

@@ -21,6 +21,7 @@ class Bug(Struct, frozen=True):
     # Where to look, which only makes the search short.
     faults: tuple[str, ...] = ("kill",)
     nodes: int = 2
+    atomic: bool = False
 
     def patch(self) -> Patch:
         module_name, _, path = self.function.partition(":")
@@ -139,6 +140,20 @@ BUGS = {
         "still (keeps|holds)",
         ("partition",),
         4,
+    ),
+    "set-not-finished": Bug(
+        "xfer.sink.commit:_read_intent",
+        "entries = entries_in(fd, header) if",
+        "entries = entries_in(fd, header)[:1] if",
+        "without the rest of its set",
+        atomic=True,
+    ),
+    "notice-before-its-files": Bug(
+        "xfer.sink.showing:SetPublisher._show_one_by_one",
+        "Barrier.wait(self._barrier)",
+        "pass",
+        "before the rest of its set is safe",
+        atomic=True,
     ),
     "everybody-hears": Bug(
         "xfer.route.audience:Audience.reaches",

@@ -175,6 +175,11 @@ class Kernel:
     def ftruncate(self, fd: int, size: int) -> None:
         inode = self._file(fd, True).inode
         inode.touch(self._stamp())
+        if size < inode.reserved:
+            inode.volume.free_bytes, inode.reserved = (
+                inode.volume.free_bytes + inode.reserved - size,
+                size,
+            )
         inode.data, inode.mtime_ns = inode.data[:size].ljust(size, b"\0"), inode.ctime_ns
 
     def reserve(self, fd: int, size: int) -> bool:
@@ -285,6 +290,8 @@ class Kernel:
         dst_dir_fd: int | None = None,
         **_: bool,
     ) -> None:
+        if self.find(old, src_dir_fd).is_directory:
+            raise error(errno.EPERM)
         self.rename(old, new, src_dir_fd, dst_dir_fd, replaces=False, keeps_old=True)
 
     def rename_no_replace(

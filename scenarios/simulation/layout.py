@@ -24,6 +24,7 @@ class Flow(Struct):
     enough: list[set[str]]  # The sets of sinks that allow an original to be freed.
     digest: str
     nodes: set[str]  # All that have a part in it.
+    is_atomic: bool = False
     moves: bool = False
     has_short_grace: bool = False
     waits_by_the_clock: bool = False

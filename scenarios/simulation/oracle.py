@@ -45,6 +45,12 @@ class History:
         return f"{self.path.decode()} (state {self.number(content)})"
 
 
+class AtomicSet:
+    def __init__(self, members: list[tuple[History, bytes]], has_notice: bool) -> None:
+        self.members = members
+        self.notice = members[-1] if has_notice and members else None
+
+
 class Oracle:
     def __init__(self, flows: dict[str, Flow], hosts: dict[str, Host]) -> None:
         self._flows, self._hosts = flows, hosts
@@ -53,6 +59,10 @@ class Oracle:
         self._overtaken: set[Inode] = set()
         self._set_aside: dict[tuple[str, bytes], int] = {}  # The state that has just made way.
         self._forgotten: set[Inode] = set()
+        self._sets: list[AtomicSet] = []
+        # Each file that shows without its fellows, with its sink and the sets that it may be of.
+        self._begun: list[tuple[str, str, list[AtomicSet]]] = []
+        self.sets_shown = 0
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -63,6 +73,14 @@ class Oracle:
         self.originals[inode] = history
         if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
             self.excuse_repeats(flow.origin)
+
+    def sealed(self, digests: dict[bytes, str], has_notice: bool) -> None:
+        """Which files form a set is for their origin to say."""
+        members = [
+            (history, next(s for s in history.states if _DIGESTS[history.flow.digest](s) == digest))
+            for history, digest in ((self.histories[path], d) for path, d in digests.items())
+        ]
+        self._sets.append(AtomicSet(members, has_notice))
 
     def raced(self, inode: Inode) -> None:
         """Its producer writes to its path in the middle of a node's work on it."""
@@ -96,7 +114,12 @@ class Oracle:
     def on_change(self, node: str, change: Change) -> None:
         old, new = change.paths()
         if change.inode.is_directory:
+            inside = change.inode.walk(new + b"/") if old and _shows(new) else ()
+            for path, inode in [pair for pair in inside if not pair[1].is_directory]:
+                self._on_shown(node, path[len(_IN) :], inode, is_alone=False)
             return
+        if old.startswith(_IN) and not new:
+            self._check_begun()
         if change.replaced and (new.startswith((_OUT, _SENT)) or _shows(new)):
             self._fail(f"{node} overwrote {new.decode()}")
         if old.startswith(_OUT) and not new.startswith(_OUT) and not _was_put_back(change):
@@ -112,6 +135,7 @@ class Oracle:
         for path, content in self._shown(node).items():
             self._check_whole(node, path, content)
         self._check_nothing_lost()
+        self._check_begun()
 
     # The end
 
@@ -176,7 +200,7 @@ class Oracle:
         history.freed.append(inode.data)
         self._check_held(history, inode.data)
 
-    def _on_shown(self, sink: str, path: bytes, inode: Inode) -> None:
+    def _on_shown(self, sink: str, path: bytes, inode: Inode, is_alone: bool = True) -> None:
         history, content = self._check_whole(sink, path, inode.data), inode.data
         if history is None:
             return
@@ -189,6 +213,40 @@ class Oracle:
         if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
             self._fail(f"at {sink}, {history.name(content)} has displaced a newer state")
         self._set_aside.pop((sink, path), None)
+        if history.flow.is_atomic:
+            self._on_member_shown(sink, (history, content), is_alone)
+
+    def _on_member_shown(self, sink: str, member: tuple[History, bytes], is_alone: bool) -> None:
+        name, sets = member[0].name(member[1]), [s for s in self._sets if member in s.members]
+        self.sets_shown += 1
+        self._begun.append((sink, name, sets))
+        self._check_begun()
+
+        def is_early(whole: AtomicSet) -> bool:
+            others = (other for other in whole.members if other != member)
+            return whole.notice == member and not all(self._holds(sink, *o) for o in others)
+
+        if is_alone and sets and all(map(is_early, sets)):
+            self._fail(f"the notice {name} shows at {sink} before the rest of its set is safe")
+
+    def _check_begun(self) -> None:
+        """What does not show yet must be staged, and safe there, until it does."""
+        begun, self._begun = self._begun, []
+        for sink, name, sets in begun:
+            if any(all(self._holds(sink, *member) for member in s.members) for s in sets):
+                continue
+            self._begun.append((sink, name, sets))
+            files = self._hosts[sink].volume.root.walk(b"/")
+            copies = [inode.stored for path, inode in files if path.startswith(_IN)]
+            if not any(
+                all(
+                    any(copy.startswith(content) for copy in copies)
+                    or self._holds(sink, history, content)
+                    for history, content in whole.members
+                )
+                for whole in sets
+            ):
+                self._fail(f"{name} shows at {sink} without the rest of its set")
 
     def _check_whole(self, sink: str, path: bytes, content: bytes) -> History | None:
         history = self.histories.get(_ASIDE.sub(b"", path))

@@ -162,6 +162,7 @@ class Sender:
                 paths=paths,
                 move=flow.frees,
                 checksum=True,
+                atomic=flow.is_atomic,
                 algorithm=flow.digest,
                 timeout_s=self._timeout_s,
             )

@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 
 import xfer
 from bus import broadcast, keys, rules
-from scenarios.simulation import machine
+from scenarios.simulation import machine, sets
 from scenarios.simulation.bugs import BUGS
 from scenarios.simulation.kernel import Kernel
 from scenarios.simulation.layout import Layout
@@ -39,6 +39,7 @@ class Setup(Struct, frozen=True):
     bug: str = ""
     point: tuple[int, int] | None = None  # A node and one of its calls: the only fault is there.
     keeps_files: bool = False
+    atomic: bool = False  # Else one flow in four is.
 
 
 class Outcome(Struct):
@@ -55,13 +56,13 @@ def run(setup: Setup) -> Outcome:
     bug = [BUGS[setup.bug].patch()] if setup.bug else []
     gc.disable()  # It closes descriptors, at moments that depend on earlier seeds.
     with patched([*patches_for(kernel), *_scaled_down(random), *bug]):
-        world = World(kernel, Layout(random, setup.nodes), setup.faults)
+        layout = Layout(random, setup.nodes)
+        for number, flow in enumerate(layout.flows.values()):
+            flow.is_atomic = setup.atomic or (setup.seed + number) % 4 == 3
+        world = World(kernel, layout, setup.faults)
         try:
-            if setup.point:
-                node, call = setup.point
-                world.run_with_one_fault(setup.faults[0], world.layout.names[node], call)
-            else:
-                world.run()
+            with patched(sets.patches_for(world.layout.flows, world.oracle)):
+                _play(world, setup)
         except Exception as error:
             failure = error
         for each in world.machines.values():
@@ -72,6 +73,7 @@ def run(setup: Setup) -> Outcome:
         outcome.failure = "".join(traceback.format_exception(failure)).strip()
     freed = sum(len(history.freed) for history in world.oracle.histories.values())
     world.tally.update(nodes=len(world.machines), seconds=int(world.now_s), freed=freed)
+    world.tally.update(sets=world.oracle.sets_shown)
     for name, each in world.machines.items() if setup.keeps_files else ():
         files = each.host.volume.root.walk(f"{name}/".encode())
         outcome.files |= {path.decode(): i.data for path, i in files if not i.is_directory}
@@ -86,6 +88,14 @@ def run_at_every_point(setup: Setup) -> Iterator[Outcome]:
             if not any(" FAULT " in line for line in outcome.story):
                 break
             yield outcome
+
+
+def _play(world: World, setup: Setup) -> None:
+    if setup.point:
+        node, call = setup.point
+        world.run_with_one_fault(setup.faults[0], world.layout.names[node], call)
+    else:
+        world.run()
 
 
 def _scaled_down(random: Random) -> list[Patch]:

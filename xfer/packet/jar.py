@@ -137,8 +137,9 @@ class Packet:
             raise DamagedPacket("it is a survey, and yet has a payload")
 
     def may_be_hole(self) -> bool:
-        """A piece that is all hole needs no payload to be delivered."""
-        return self.is_hollow and b"\r\nHoles: only\r\n" in self.manifest.text
+        """A piece that is all hole needs no payload to be delivered. Nor does a set's seal."""
+        is_hole = b"\r\nHoles: only\r\n"
+        return self.is_hollow and (is_hole in self.manifest.text or self.header.is_seal())
 
     def verify(self, crcs: bool = False) -> tuple[list[Entry], list[memoryview]]:
         """The entries, and unless the packet is hollow, the payload of each.

@@ -20,7 +20,9 @@ from xfer.linux import Attributes
 from xfer.packet.digests import ALGORITHMS, Algorithm
 from xfer.paths import KINDS, Kind
 
-FORMAT = 1
+FORMAT, SET_FORMAT = 1, 2  # An older node must not take a set's packet for any other.
+SET_LIMIT = 250_000  # Both ends hold a set's entries in memory.
+SET_NAME_BYTES = 24 << 20
 MANIFEST_LIMIT = 4 << 20
 LARGEST_FILE = (1 << 63) - 1
 
@@ -59,9 +61,28 @@ class Header(Struct, frozen=True, kw_only=True):
     directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
     into_depth: Annotated[int, Meta(ge=0)] = 0
     inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
-    # Only in the last packet of a file in pieces.
+    # Only in the last packet of a file in pieces. A set's seal has the second.
     file_digest: Hex = ""
     pieces_digest: Hex = ""
+    # Only in a set.
+    set_files: Annotated[int, Meta(ge=0, le=SET_LIMIT)] = 0
+    notice: bool = False  # Its last entry shows last.
+    first: Annotated[int, Meta(ge=0)] = 0  # The index in the set of this packet's first entry.
+    piece: Annotated[int, Meta(ge=0)] = 0
+    pieces: Annotated[int, Meta(ge=1, le=1 << 40)] = 1
+
+    def piece_of(self) -> tuple[int, int]:
+        """Which piece of a large file this is, and of how many. Whole files are 0 of 1."""
+        return (self.piece, self.pieces) if self.set_files else (self.packet, self.packets)
+
+    def at_piece(self, number: int) -> "Header":
+        """From the header of a large file's first piece."""
+        piece = number if self.set_files else 0
+        return structs.replace(self, packet=self.packet + number, piece=piece)
+
+    def is_seal(self) -> bool:
+        """A set's last packet, which has no entries."""
+        return self.set_files > 0 and self.packet == self.packets - 1
 
     def bus_topic(self) -> Topic:
         return Topic(self.origin, self.topic)
@@ -110,6 +131,8 @@ def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
         directory_mode=plan.directory_mode,
         into_depth=plan.into_depth,
         inboxes=plan.inboxes,
+        set_files=plan.set_files,
+        notice=plan.notice,
     )
 
 
@@ -122,7 +145,7 @@ def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
 
 
 def write_header(header: Header) -> bytes:
-    lines = ["Manifest-Version: 1.0", f"Xfer-Format: {FORMAT}"]
+    lines = ["Manifest-Version: 1.0", f"Xfer-Format: {_format_of(header)}"]
     for key, value in structs.asdict(header).items():
         if key in _LEFT_OUT and value == _LEFT_OUT[key]:
             continue
@@ -158,7 +181,7 @@ def read_header(manifest: bytes) -> Header:
     fields = {key[5:].lower().replace("-", "_"): v for key, _, v in pairs if key[:5] == "Xfer-"}
     if "format" not in fields:
         raise DamagedPacket("it is a jar, but xfer did not make it")
-    if fields["format"] != str(FORMAT):
+    if fields["format"] not in (str(FORMAT), str(SET_FORMAT)):
         raise DamagedPacket(f"it has format {fields['format'][:9]!r}, which needs a newer xfer")
     lists = {key: fields.get(key, "").split() for key in _LISTS}
     try:
@@ -167,15 +190,20 @@ def read_header(manifest: bytes) -> Header:
         raise DamagedPacket(f"its manifest is malformed ({error})") from None
     is_own = owner(header.shipment) == header.origin
     is_sound = is_own and header.packet < header.packets and header.algorithm in ALGORITHMS
+    is_sound &= fields["format"] == str(_format_of(header))
+    if header.set_files:
+        is_sound &= header.piece < header.pieces < header.packets and not header.parent
+    else:
+        is_sound &= (header.notice, header.first, header.piece, header.pieces) == (False, 0, 0, 1)
     if not is_sound or (header.purpose == "survey" and (header.parent or header.packets > 1)):
         raise DamagedPacket("its manifest contradicts itself")
     return header
 
 
 def read_entries(manifest: bytes, header: Header) -> list[Entry]:
-    sections = manifest[manifest.find(b"\r\n\r\n") + 4 :].replace(b"\r\n ", b"")
+    sections = sections_of(manifest).replace(b"\r\n ", b"")
     section = re.compile(_SECTION % header.digests().jar_name.encode())
-    suffix = _piece_suffix(header) if header.packets > 1 else b""
+    suffix = _piece_suffix(header)
     entries: list[Entry] = []
     position = 0
     try:
@@ -207,6 +235,14 @@ def read_entries(manifest: bytes, header: Header) -> list[Entry]:
     return entries
 
 
+def sections_of(manifest: bytes) -> bytes:
+    return manifest[manifest.find(b"\r\n\r\n") + 4 :]
+
+
+def _format_of(header: Header) -> int:
+    return SET_FORMAT if header.set_files else FORMAT
+
+
 def _check_entries(entries: list[Entry], header: Header) -> None:
     for entry in entries:  # Other tools go by the name, and we by the path.
         if entry.name != entry_name(header, entry.path, entry.kind):
@@ -217,13 +253,17 @@ def _check_entries(entries: list[Entry], header: Header) -> None:
         return
     if not len({e.path for e in entries}) == len({e.name for e in entries}) == len(entries):
         raise DamagedPacket("its manifest names a path twice")
-    if header.packets == 1:
+    count = header.piece_of()[1]
+    if count == 1:
         sound = all(e.length == e.size and not e.offset and e.digest for e in entries)
     else:
         sound = len(entries) == 1 and all(
             e.kind == "file" and e.digest and 0 < e.length <= e.size - e.offset for e in entries
         )
-        sound = sound and header.packets <= entries[0].size <= LARGEST_FILE
+        sound = sound and count <= entries[0].size <= LARGEST_FILE
+    if header.set_files:
+        sound &= header.is_seal() != bool(entries)
+        sound &= header.first + len(entries) <= header.set_files
     if not sound:
         raise DamagedPacket("its manifest contradicts itself")
 
@@ -238,7 +278,8 @@ def _read_attributes(text: bytes) -> Attributes:
 
 def _piece_suffix(header: Header) -> bytes:
     """Of one width, so that `cat NAME.piece-*` puts the pieces in order."""
-    return b".piece-%0*d" % (len(str(header.packets - 1)), header.packet)
+    number, count = header.piece_of()
+    return b".piece-%0*d" % (len(str(count - 1)), number) if count > 1 else b""
 
 
 def _percent_encode(path: bytes) -> bytes:

@@ -7,13 +7,18 @@ those that the origin read in one go.
 import struct
 from hashlib import sha256
 
-from xfer.packet.manifest import Entry
+from xfer.packet.manifest import Entry, sections_of
 
 RECORD = struct.Struct(">QQ32s")  # Offset, length, and digest padded with zeros.
 
 
 def record(entry: Entry) -> bytes:
     return RECORD.pack(entry.offset, entry.length, entry.digest)
+
+
+def record_in_set(number: int, manifest: bytes) -> bytes:
+    """A set's packets are its pieces. The main section is left out: it names the shipment."""
+    return RECORD.pack(number, 1, sha256(sections_of(manifest)).digest())
 
 
 class PiecesDigest:

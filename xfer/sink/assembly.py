@@ -10,9 +10,8 @@ from contextlib import suppress
 
 from bus.link.messages import PACKET_LIMIT
 from xfer import durable, linux
-from xfer.durable import Barrier
 from xfer.errors import DamagedPacket
-from xfer.packet import digests, pieces
+from xfer.packet import digests, manifest, pieces
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
@@ -20,7 +19,7 @@ from xfer.packet.pieces import RECORD
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Staged, staged_name
+from xfer.sink.staging import Spoilt, Staged, open_stage, staged_name
 
 _DATA = staged_name(0)
 _JOURNAL = b"pieces"
@@ -34,11 +33,7 @@ class Assembly:
         self._inbox, self._stage = inbox, stage
         self._reserving = threading.Lock()
         self._size: int | None = None
-        with inbox.opened() as opened:
-            with suppress(FileExistsError):
-                os.mkdir(stage, dir_fd=opened.staging)
-            with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
-                self._barrier = Barrier(fd)
+        self._barrier = open_stage(inbox, stage)
         with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
         # Open from before the first write, so that its fsync reports every failure since.
@@ -72,15 +67,10 @@ class Assembly:
                     good[number] = record
         return good
 
-    def take(self, packet: Packet) -> Entry:
+    def take(self, packet: Packet) -> bytes:
+        """Returns the piece's record."""
         (entry,), payloads = packet.verify()
-        if packet.is_hollow and not (
-            entry.length <= PACKET_LIMIT
-            and entry.digest == digests.of_zeros(packet.header.digests(), entry.length)
-        ):
-            raise DamagedPacket("it has no payload")
-        if entry.offset < packet.header.packet * _LEAST_PIECE_BYTES:
-            raise DamagedPacket("its pieces are smaller than 1 MiB")
+        check_piece(packet.header, entry, payloads)
         with self._reserving:
             if self._size is None:
                 self._reserve(entry)
@@ -88,20 +78,18 @@ class Assembly:
             raise DamagedPacket("its pieces disagree on the size of the file")
         # A descriptor of its own, because O_DIRECT is switched on and off for it.
         with durable.opened(_DATA, os.O_WRONLY, dir_fd=self._barrier.fd) as fd:
-            if packet.is_hollow:
-                writing.write_hole(fd, entry)
-            else:
-                writing.write_payload(fd, entry, payloads[0])
+            write_piece(fd, entry, payloads)
         at = packet.header.packet * RECORD.size
         durable.write_at(self._journal.fd, pieces.record(entry), at)
-        return entry
+        return pieces.record(entry)
 
-    def finish(self, header: Header, manifest: bytes, entry: Entry) -> Staged:
+    def finish(self, header: Header, text: bytes, digest: pieces.PiecesDigest) -> Staged:
         """Call with the last packet's parts, once every piece is in."""
+        entry = last_entry(header, text, digest)
         writing.set_metadata(self._data.fd, entry)
         self._barrier.add(self._data.fd)
         self._barrier.add(self._barrier.fd)
-        return Staged(self._stage, header, manifest, [entry], self._barrier)
+        return Staged(self._stage, header, text, [entry], self._barrier)
 
     def _next_written(self, number: int) -> int:
         """One piece with a high number makes a journal that is terabytes of hole."""
@@ -121,3 +109,28 @@ class Assembly:
 
     def _open(self, name: bytes) -> int:
         return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)
+
+
+def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> None:
+    if not payloads and not (
+        entry.length <= PACKET_LIMIT
+        and entry.digest == digests.of_zeros(header.digests(), entry.length)
+    ):
+        raise DamagedPacket("it has no payload")
+    if entry.offset < header.piece_of()[0] * _LEAST_PIECE_BYTES:
+        raise DamagedPacket("its pieces are smaller than 1 MiB")
+
+
+def write_piece(fd: int, entry: Entry, payloads: list[memoryview]) -> None:
+    if payloads:
+        writing.write_payload(fd, entry, payloads[0])
+    else:
+        writing.write_hole(fd, entry)
+
+
+def last_entry(header: Header, text: bytes, digest: pieces.PiecesDigest) -> Entry:
+    """Of a large file's last packet. Raises unless the pieces taken make up that file."""
+    (entry,) = manifest.read_entries(text, header)
+    if not digest.make_up(entry.size, header.pieces_digest):
+        raise Spoilt("the staged pieces are not those that the origin read")
+    return entry

@@ -1,29 +1,25 @@
-"""Collect the pieces of one large file, in any order and over any number of interruptions."""
+"""Collect the packets of one large file or set, in any order and through interruptions."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from xfer.actions import Arrived, Emit, Post, Work
-from xfer.errors import XferError
+from xfer.actions import Arrived, Emit, Lane, Post, Work
 from xfer.events import Asked, Rechecked
 from xfer.ledger.fold import OpenShipment
 from xfer.packet import pieces
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet
-from xfer.packet.manifest import Entry, Header
+from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
 from xfer.sink.assembly import Assembly
 from xfer.sink.comparing import Comparison, Differs
+from xfer.sink.gathering import Gathering, Unmatched
 from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
 
 _RECHECK_PIECES = 32
-
-
-class Spoilt(XferError):
-    """What was staged cannot be trusted, and the file must come again from its start."""
 
 
 class Owner(Protocol):
@@ -46,14 +42,17 @@ class Collector:
         self.shipment, self.stage = shipment, stage
         self.is_cancelled = False
         self.idle_s = 0.0
-        self._file: Assembly | Comparison | None = Comparison(inbox) if is_comparison else None
+        self._compares = is_comparison
+        self._file: Assembly | Gathering | Comparison | None = None
+        if is_comparison and not shipment.plan.set_files:
+            self._file = Comparison(inbox)
         self._when_open: list[Callable[[], None]] = []
         self._undo_if_unopened: list[Callable[[], None]] = []
         self._held = Ranges()
         self._unchecked = Ranges()
         self._writing: set[int] = set()
         self._digest = pieces.PiecesDigest()
-        self._last: tuple[Header, bytes, Entry, Arrived] | None = None
+        self._last: tuple[Header, bytes, Arrived] | None = None
         self._is_finishing = False
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
@@ -65,7 +64,9 @@ class Collector:
         else:
             self._writing.add(number)
             taken = partial(self._on_taken, packet, arrived)
-            self._emit(Work("write", partial(self._file.take, packet), taken, taken))
+            # One at a time, and so behind any that an earlier collector of this stage began.
+            lane: Lane = "stage" if packet.header.piece_of()[1] == 1 else "write"
+            self._emit(Work(lane, partial(self._file.take, packet), taken, taken))
 
     def on_asked(self, asked: Asked, unloaded: tuple[str, ...]) -> None:
         if self._file is None:
@@ -87,11 +88,17 @@ class Collector:
         if len(self._when_open) > 1:
             return
 
-        def load() -> tuple[Assembly, Ranges]:
-            assembly = Assembly(self._inbox, self.stage)
-            return assembly, assembly.journalled(self.shipment.plan.packets)
+        def load() -> tuple[Assembly | Gathering, Ranges]:
+            plan, inbox = self.shipment.plan, self._inbox
+            size = plan.needs_bytes if self._compares else plan.set_bytes
+            file = (
+                Gathering(inbox, self.stage, size, self._compares)
+                if plan.set_files
+                else Assembly(inbox, self.stage)
+            )
+            return file, file.journalled(plan.packets)
 
-        def loaded(result: tuple[Assembly, Ranges] | Exception) -> None:
+        def loaded(result: tuple[Assembly | Gathering, Ranges] | Exception) -> None:
             waiting, undo = self._when_open, self._undo_if_unopened
             self._when_open, self._undo_if_unopened = [], []
             if isinstance(result, Exception):
@@ -108,7 +115,11 @@ class Collector:
 
     def _recheck(self) -> None:
         """A slice at a time, each reported, so that the origin sees progress."""
-        if self.is_cancelled or not self._unchecked or not isinstance(self._file, Assembly):
+        if (
+            self.is_cancelled
+            or not self._unchecked
+            or not isinstance(self._file, Assembly | Gathering)
+        ):
             self._finish_if_whole()
             return
         numbers, plan = Ranges(islice(self._unchecked, _RECHECK_PIECES)), self.shipment.plan
@@ -126,40 +137,44 @@ class Collector:
         recheck = partial(self._file.recheck, numbers, ALGORITHMS[plan.algorithm])
         self._emit(Work("write", recheck, rechecked, lambda _: rechecked({})))
 
-    def _on_taken(self, packet: Packet, arrived: Arrived, entry: Entry | Exception) -> None:
+    def _on_taken(self, packet: Packet, arrived: Arrived, record: bytes | Exception) -> None:
         header = packet.header
         self._writing.remove(header.packet)
-        if isinstance(entry, Exception):
-            self._fail(arrived.via, entry)
-            arrived.done(isinstance(entry, Differs))
+        if isinstance(record, Exception):
+            self._fail(arrived.via, record)
+            arrived.done(isinstance(record, Differs | Unmatched))
             return
         arrived.done(True)
         self._held.add(header.packet)
-        self._digest.add(header.packet, pieces.record(entry))
+        self._digest.add(header.packet, record)
         if header.packet == header.packets - 1:
-            self._last = (header, packet.manifest.text, entry, arrived.without_data())
+            self._last = (header, packet.manifest.text, arrived.without_data())
         self._finish_if_whole()
 
     def _finish_if_whole(self) -> None:
-        is_whole = self._digest.count == self.shipment.plan.packets
+        is_whole = self._digest.count == self.shipment.plan.packets == len(self._held)
         if self.is_cancelled or self._is_finishing or not (is_whole and self._last and self._file):
             return
         self._is_finishing = True
-        header, manifest, entry, arrived = self._last
-        if not self._digest.make_up(entry.size, header.pieces_digest):
-            self._fail("", Spoilt("the staged pieces are not those that the origin read"))
-            return
+        header, manifest, arrived = self._last
 
         def failed(error: Exception) -> None:
             self._is_finishing = False
-            self._held.discard(header.packet)  # So the last piece comes again, and we try again.
-            self._last = None
+            if not isinstance(error, Unmatched):
+                self._held.discard(header.packet)  # So it comes again, and we try again.
+                self._last = None
             self._fail("", error)
 
-        finish = partial(self._file.finish, header, manifest, entry)
+        finish = partial(self._file.finish, header, manifest, self._digest)
         finished = partial(self._owner.on_collected, self, last=arrived)
         self._emit(Work("write", finish, finished, failed))
 
     def _fail(self, via: str, error: Exception) -> None:
-        if not self.is_cancelled:
+        if self.is_cancelled:
+            return
+        if isinstance(error, Unmatched):
+            self._held -= error.packets
+            wanted = Rechecked(self.shipment.plan.shipment, bad=error.packets)
+            self._emit(Post(self.shipment.topic, [wanted]))
+        else:
             self._owner.on_failure(self.shipment, via, error)

@@ -7,6 +7,9 @@ The order of writes that makes a crash safe:
 3. Rename them into place, and sync every directory on the way to them.
 4. The caller syncs the receipts in the log, and only then sends them.
 5. `tidy` removes the intent, and after it the stages.
+
+An atomic set is committed alone. It is vetted before step 2, and marked as shown after step 3.
+In between it is finished even if its origin has cancelled it.
 """
 
 import os
@@ -23,9 +26,11 @@ from xfer.errors import DamagedPacket, XferError, bare
 from xfer.events import OfSink
 from xfer.ledger.owners import Owners
 from xfer.packet import manifest
+from xfer.sink.gathering import SHOWN, entries_in
 from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.publishing import Publisher
-from xfer.sink.staging import Staged
+from xfer.sink.showing import SetPublisher
+from xfer.sink.staging import Spoilt, Staged
 
 _INTENT = ".intent"
 
@@ -38,6 +43,7 @@ class _Intended(Struct):
     stage: str
     manifest: bytes
     refusals: list[tuple[int, str]]
+    had: list[int] = []  # The files of a set that the inbox was found to hold.
 
 
 class Committed(Struct):
@@ -53,10 +59,13 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
         barrier = Barrier(opened.root)
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
             _check_stages(opened, batch)
+            if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
+                return Committed(intent, [(batch[0], said)], [])
             Barrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
             intended = [
-                _Intended(s.stage, s.manifest, list(s.refusals.items())) for s, _ in written
+                _Intended(s.stage, s.manifest, list(s.refusals.items()), sorted(s.had))
+                for s, _ in written
             ]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
         return _publish(inbox, opened, owners, barrier, intent, batch, False)
@@ -68,7 +77,11 @@ def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> 
     with inbox.opened() as opened:
         for intent in sorted(name for name in os.listdir(opened.staging) if name.endswith(_INTENT)):
             batch = _read_intent(inbox, opened, intent)
-            batch = [staged for staged in batch if is_awaited(staged.header.shipment)]
+            batch = [
+                staged
+                for staged in batch
+                if is_awaited(staged.header.shipment) or _is_begun(staged)
+            ]
             barrier = Barrier(opened.root)
             done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
     return done
@@ -88,6 +101,12 @@ def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
         durable.sync(opened.staging)
         for stage in stages:
             remove_stage(opened, stage)
+
+
+def _is_begun(staged: Staged) -> bool:
+    """For what an intent lists: whether it is a set of which only a part may show."""
+    stage = staged.barrier if staged.header.set_files else None
+    return stage is not None and not os.access(SHOWN, os.F_OK, dir_fd=stage.fd)
 
 
 def intent_of(batch: list[Staged]) -> str:
@@ -117,6 +136,23 @@ def _check_stages(opened: Opened, batch: list[Staged]) -> None:
         raise StageGone("the inbox was replaced while files were staged in it")
 
 
+def _vet(inbox: Inbox, opened: Opened, owners: Owners, staged: Staged) -> list[OfSink]:
+    """What to say instead of delivering the set, if anything."""
+    barrier = Barrier(opened.root)
+    with Tree(inbox, opened, barrier) as tree:
+        publisher = SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        if not publisher.vet():
+            return publisher.events(bytes(inbox.path))
+    if staged.had:
+        Barrier.wait(barrier)
+    return []
+
+
+def _mark_shown(stage: Barrier) -> None:
+    os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stage.fd))
+    durable.sync(stage.fd)
+
+
 def _publish(
     inbox: Inbox,
     opened: Opened,
@@ -128,7 +164,10 @@ def _publish(
 ) -> Committed:
     tree = Tree(inbox, opened, barrier)
     publishers = [
-        Publisher(staged, tree, barrier, owners, opened.marker, inbox.conflict) for staged in batch
+        SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        if staged.header.set_files
+        else Publisher(staged, tree, barrier, owners, opened.marker, inbox.conflict)
+        for staged in batch
     ]
     try:
         with tree:
@@ -136,6 +175,9 @@ def _publish(
                 publisher.publish(is_recovery)
         Barrier.wait(barrier)
         owners.sync()
+        for staged in batch:
+            if staged.header.set_files and staged.barrier:
+                _mark_shown(staged.barrier)
     except (OSError, XferError) as error:
         # Some may show, and a consumer may take them. To refuse them would have them come twice.
         for publisher in publishers:
@@ -151,13 +193,13 @@ def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
             with (
-                suppress(FileNotFoundError, DamagedPacket),
+                suppress(FileNotFoundError, DamagedPacket, Spoilt),
                 durable.opened(item.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
             ):
                 header = manifest.read_header(item.manifest)
                 entries = manifest.read_entries(item.manifest, header)
-                refusals = dict(item.refusals)
-                batch.append(
-                    Staged(item.stage, header, item.manifest, entries, Barrier(fd), refusals)
-                )
+                entries = entries_in(fd, header) if header.set_files else entries
+                staged = Staged(item.stage, header, item.manifest, entries, Barrier(fd))
+                staged.refusals, staged.had = dict(item.refusals), set(item.had)
+                batch.append(staged)
     return batch

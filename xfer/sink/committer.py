@@ -67,7 +67,10 @@ class Committer:
         if is_busy and self._clock.now_s < self._committed_at_s + _GATHER_S:
             return
         self._committed_at_s = self._clock.now_s
-        ready, held_back, self._ready, self._held_back = self._ready, self._held_back, [], []
+        # A set goes alone, so that no other shipment takes a name between its vetting and its turn.
+        count = next((n or 1 for n, s in enumerate(self._ready) if s.header.set_files), None)
+        ready, held_back, self._held_back = self._ready[:count], self._held_back, []
+        del self._ready[:count]
         for then in held_back:
             then()
         batch = [staged for staged in ready if self._is_awaited(staged.header.shipment)]
@@ -110,7 +113,9 @@ class Committer:
             else:
                 self._later(partial(self._resume, intent, unfinished, batch))
 
-        awaited = [staged for staged in unfinished if self._is_awaited(staged.header.shipment)]
+        awaited = [
+            s for s in unfinished if s.header.set_files or self._is_awaited(s.header.shipment)
+        ]
         work = partial(commit.resume, self._inbox, self._owners, intent, awaited)
         self._emit(Work("commit", work, lambda done: self.conclude(done, batch), failed))
 

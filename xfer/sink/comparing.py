@@ -7,11 +7,13 @@ from xfer import durable
 from xfer.errors import XferError
 from xfer.events import Surveyed
 from xfer.ledger.owners import Owners
+from xfer.packet import pieces
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ranges import Ranges
+from xfer.sink.assembly import last_entry
 from xfer.sink.inbox import Inbox, Tree
 from xfer.sink.staging import Staged, stage_name
 
@@ -51,16 +53,23 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
         paths = [entries[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
     shipment = packet.header.shipment
-    return Surveyed(shipment, bytes(inbox.path), opened.marker, Ranges(lacks), Ranges(unsure))
+    return Surveyed(
+        shipment, bytes(inbox.path), opened.marker, Ranges(lacks), Ranges(unsure), sets=True
+    )
 
 
 def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
     entries, _ = packet.verify()
-    algorithm = packet.header.digests()
+    found = matches(inbox, packet.header, entries)
+    return _compared(packet.header, packet.manifest.text, entries, found)
+
+
+def matches(inbox: Inbox, header: Header, entries: list[Entry]) -> dict[int, Fingerprint]:
+    """Those whose bytes the inbox holds, with how its file looked then."""
+    algorithm = header.digests()
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
         found = {index: _match(tree, entry, algorithm) for index, entry in enumerate(entries)}
-    matches = {index: seen for index, seen in found.items() if seen}
-    return _compared(packet.header, packet.manifest.text, entries, matches)
+    return {index: seen for index, seen in found.items() if seen}
 
 
 class Comparison:
@@ -70,16 +79,16 @@ class Comparison:
         self._inbox = inbox
         self._seen: set[Fingerprint] = set()
 
-    def take(self, packet: Packet) -> Entry:
+    def take(self, packet: Packet) -> bytes:
         (entry,), _ = packet.verify()
-        with self._inbox.opened() as opened, Tree(self._inbox, opened) as tree:
-            seen = _match(tree, entry, packet.header.digests())
+        seen = matches(self._inbox, packet.header, [entry]).get(0)
         if seen is None:
             raise Differs
         self._seen.add(seen)
-        return entry
+        return pieces.record(entry)
 
-    def finish(self, header: Header, manifest: bytes, entry: Entry) -> Staged:
+    def finish(self, header: Header, manifest: bytes, digest: pieces.PiecesDigest) -> Staged:
+        entry = last_entry(header, manifest, digest)
         if len(self._seen) != 1:
             raise Differs
         return _compared(header, manifest, [entry], {0: next(iter(self._seen))})

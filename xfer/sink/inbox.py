@@ -99,8 +99,24 @@ class Inbox:
 
 
 def remove_stage(opened: Opened, stage: str) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(stage, dir_fd=opened.staging)
+    for tries_left in range(8, -1, -1):
+        try:
+            shutil.rmtree(stage, dir_fd=opened.staging)
+            return
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            # A set's directories may have their modes already, and a late piece may make a file.
+            if not tries_left or error.errno not in (errno.EACCES, errno.ENOTEMPTY):
+                raise
+            _unlock(opened.staging, stage)
+
+
+def _unlock(parent: int, name: str) -> None:
+    os.chmod(name, 0o700, dir_fd=parent)
+    with durable.opened(os.fsencode(name), _SUBDIRECTORY, dir_fd=parent) as fd:
+        for inner in [e.name for e in os.scandir(fd) if e.is_dir(follow_symlinks=False)]:
+            _unlock(fd, inner)
 
 
 class _Level(Struct):
@@ -118,6 +134,7 @@ class Tree:
         self._levels = [_Level(b"", os.dup(opened.root))]
         self._device = os.fstat(opened.root).st_dev
         self._entered: bytes | None = None
+        self._probed: tuple[bytes, bytes | None] | None = None
         self._made: list[bytes] = []
 
     def __enter__(self) -> "Tree":
@@ -133,6 +150,35 @@ class Tree:
         if directory != self._entered:
             self.enter(directory, making)
         return self._levels[-1].fd, name
+
+    def probe(self, path: bytes) -> int | None:
+        """Its directory, if that is there. Raises if the path could not be delivered to."""
+        self.check(path)
+        directory = path.rpartition(b"/")[0]
+        if self._probed == (directory, self._entered):
+            return self._levels[-1].fd if self._entered == directory else None
+        above, found = b"", True
+        fd = self.enter(above, None)
+        for name in directory.split(b"/") if directory else ():
+            self.check_spelling(name)
+            try:
+                fd = self.enter(above := os.path.join(above, name), None)
+            except FileNotFoundError:
+                found = False
+                break
+        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        if not (self._is_ours(os.fstat(fd)) or os.access(".", os.W_OK | os.X_OK, dir_fd=fd)):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        self._probed = (directory, self._entered)
+        return fd if found else None
+
+    def leave(self) -> None:
+        """So that the barrier has every directory entered so far."""
+        self._entered = None
+        self._leave_to(1)
+        if self._barrier:
+            self._barrier.add(self._levels[0].fd)
 
     def check(self, path: bytes) -> None:
         paths.check_path(path)
@@ -212,10 +258,12 @@ class Tree:
         """A read-only directory still receives files. The inbox's own mode is the operator's."""
         level = self._levels[-1]
         status = os.fstat(level.fd)
-        is_ours = status.st_uid == os.geteuid() and len(self._levels) > 1
-        if is_ours and status.st_mode & bits != bits:
+        if self._is_ours(status) and status.st_mode & bits != bits:
             os.fchmod(level.fd, status.st_mode | bits)
             level.mode_to_restore = level.mode_to_restore or status.st_mode
+
+    def _is_ours(self, status: os.stat_result) -> bool:
+        return status.st_uid == os.geteuid() and len(self._levels) > 1
 
     def _leave_to(self, depth: int) -> None:
         while len(self._levels) > depth:

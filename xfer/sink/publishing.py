@@ -62,14 +62,11 @@ class Publisher:
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)
             except (OSError, XferError) as error:
-                if isinstance(error, OSError) and error.errno in _DISK_TROUBLE:
+                if is_disk_trouble(error):
                     self.trouble = bare(error)
                     break
                 self._refusals[index] = cause(error)
-        delivered += self._tree.take_made()
-        had = [staged.entries[index].path for index in self._had]
-        self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
-        self._owners.record(self._marker, self._shipment, had, takes_over=False)
+        self._record(delivered)
 
     def events(self, inbox: bytes) -> list[OfSink]:
         """What to say, once all of it is durable."""
@@ -83,6 +80,22 @@ class Publisher:
         outcome = map(Ranges, (self._had, self._refusals))
         return [*refused, *self._displaced, Receipt(name, digest, inbox, self._marker, *outcome)]
 
+    def _record(self, delivered: list[bytes]) -> None:
+        delivered += self._tree.take_made()
+        had = [self._staged.entries[index].path for index in self._had]
+        self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
+        self._owners.record(self._marker, self._shipment, had, takes_over=False)
+
+    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
+        """Where it is staged."""
+        assert self._staged.barrier is not None
+        return self._staged.barrier.fd, staged_name(index)
+
+    def _is_first_at(self, entry: Entry) -> bool:
+        """Whether no other origin has delivered that path."""
+        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
+        return owner(earlier) == owner(self._shipment)
+
     def _make_directory(self, entry: Entry) -> None:
         self._tree.check(entry.path)
         fd = self._tree.enter(entry.path, self._staged.header)
@@ -90,8 +103,7 @@ class Publisher:
         self._owners.record(self._marker, self._shipment, made, takes_over=True)
         self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
         # Origins may share a directory, but only the first says who may look into it.
-        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
-        if owner(earlier) == owner(self._shipment):
+        if self._is_first_at(entry):
             writing.set_metadata(fd, entry)
             self._tree.keep_mode()
 
@@ -104,27 +116,47 @@ class Publisher:
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""
-        assert self._staged.barrier is not None
-        stage, ours = self._staged.barrier.fd, staged_name(index)
+        stage, ours = self._source(index, entry)
         directory, name = self._tree.parent_of(entry.path, self._staged.header)
         try:
             durable.rename_new(stage, ours, directory, name)
         except FileExistsError:
             with suppress(FileNotFoundError):
-                return self._resolve(index, entry, stage, directory, name)
+                return self._resolve(index, entry, (stage, ours), (directory, name))
             return self._deliver(index, entry, is_recovery)  # A consumer took what was there.
         except FileNotFoundError:
             if not is_recovery or os.access(ours, 0, dir_fd=stage, follow_symlinks=False):
                 raise
         return True
 
-    def _resolve(self, index: int, entry: Entry, stage: int, directory: int, name: bytes) -> bool:
-        """The name is taken."""
-        ours, there = (stage, staged_name(index)), (directory, name)
-        status = os.lstat(name, dir_fd=directory)
+    def _check_kind(self, name: bytes, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
             raise XferError(f"{os.strerror(errno.EISDIR)} there; move that directory away")
         self._tree.check_spelling(name)
+
+    def _why_not_displace(self, entry: Entry, is_equal: bool = False) -> str:
+        if self._conflict == "refuse" and not is_equal:
+            return "a file of that name is there, and this inbox replaces none"
+        if self._conflict != "replace" and not self._is_first_at(entry):
+            return "another origin delivered a file of that name; send it with --into"
+        return ""
+
+    def _check_taken(self, index: int, there: tuple[int, bytes], status: os.stat_result) -> None:
+        """Raises if `_resolve` would. It reads the files only if that depends on their bytes."""
+        entry = self._staged.entries[index]
+        self._check_kind(there[1], status)
+        if (reason := self._why_not_displace(entry)) and not (
+            status.st_size == entry.size and _is_prefix(there, self._source(index, entry))
+        ):
+            raise XferError(reason)
+
+    def _resolve(
+        self, index: int, entry: Entry, ours: tuple[int, bytes], there: tuple[int, bytes]
+    ) -> bool:
+        """The name is taken."""
+        directory, name = there
+        status = os.lstat(name, dir_fd=directory)
+        self._check_kind(name, status)
         extends = _is_prefix(there, ours)
         is_equal = extends and status.st_size == entry.size
         earlier = self._owners.shipment_of(self._marker, entry.path)
@@ -135,10 +167,8 @@ class Publisher:
         if is_equal and self._touch(directory, name, entry, status):
             self._had.add(index)
             return False
-        if self._conflict == "refuse" and not is_equal:
-            raise XferError("a file of that name is there, and this inbox replaces none")
-        if is_strangers and self._conflict != "replace":
-            raise XferError("another origin delivered a file of that name; send it with --into")
+        if reason := self._why_not_displace(entry, is_equal):
+            raise XferError(reason)
         if is_late:
             if _is_prefix(ours, there) and self._touch(directory, name, entry, status):
                 self._had.add(index)
@@ -198,6 +228,10 @@ class Publisher:
                     self._barrier.add(fd)
                     return os.path.samestat(touched, status)
         return False
+
+
+def is_disk_trouble(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in _DISK_TROUBLE
 
 
 def _open_to_read(directory: int, name: bytes) -> int:

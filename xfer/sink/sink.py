@@ -12,18 +12,19 @@ from bus.names import is_shipment, owner
 from bus.streams import Topic
 from xfer.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
 from xfer.errors import DamagedPacket, XferError, cause, show
-from xfer.events import Asked, Lacks, OfSink, Receipt, Received, Refused, Released, Waiting
+from xfer.events import Asked, Lacks, OfSink, Planned, Receipt, Received, Refused, Released, Waiting
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.owners import Owners
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet
+from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
 from xfer.sink import commit, comparing, staging, writing
-from xfer.sink.collector import Collector, Spoilt
+from xfer.sink.collector import Collector
 from xfer.sink.commit import Committed
 from xfer.sink.committer import Committer
 from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Staged
+from xfer.sink.staging import Spoilt, Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _IDLE_S = 600.0
@@ -112,11 +113,11 @@ class Sink:
             self._survey(packet, arrived)
         elif (shipment := self._awaited(header.shipment)) is None:
             arrived.done(header.shipment in self._ledger.shipments)
-        elif (header.packets, header.algorithm) != (shipment.plan.packets, shipment.plan.algorithm):
+        elif _shape(header) != _shape(shipment.plan):
             self.on_failure(shipment, arrived.via, DamagedPacket("it does not match its plan"))
             arrived.done(False)
-        elif packet.is_hollow != self._compares(shipment) and not packet.may_be_hole():
-            arrived.done(True)  # A straggler from before we said that we lack it.
+        elif self._is_straggler(packet, shipment):
+            arrived.done(True)
         elif self._stage_of(shipment) in self._busy:
             arrived.done(self._busy[self._stage_of(shipment)] == header.shipment)
         elif header.packets == 1:
@@ -158,7 +159,8 @@ class Sink:
             self._say_and_rest(shipment, [Lacks(plan.shipment)])
         elif plan.packets > 1 and writing.is_refusal(error):
             self._discard(stage)
-            receipt = Receipt(plan.shipment, "", bytes(self.inbox.path), "", refused=Ranges([0]))
+            every = Ranges.below(max(plan.set_files, 1))
+            receipt = Receipt(plan.shipment, "", bytes(self.inbox.path), "", refused=every)
             self._say_and_rest(
                 shipment, [Refused(plan.shipment, 0, plan.path, cause(error)), receipt]
             )
@@ -172,6 +174,12 @@ class Sink:
         stage = self._stage_of(shipment)
         self._busy[stage] = shipment.plan.shipment
         self._emit(Post(shipment.topic, events, then=partial(self._idle, stage)))
+
+    def _is_straggler(self, packet: Packet, shipment: OpenShipment) -> bool:
+        """From before we said that we lack it. A set may be compared in part."""
+        if packet.may_be_hole() or (packet.header.set_files and not packet.is_hollow):
+            return False
+        return packet.is_hollow != self._compares(shipment)
 
     def _compares(self, shipment: OpenShipment) -> bool:
         return self._name in shipment.plan.compare and self._name not in shipment.lacking
@@ -300,3 +308,7 @@ class Sink:
         if reason != self._last_trouble:
             self._last_trouble = reason
             self._emit(Report("note", reason))
+
+
+def _shape(of: Header | Planned) -> tuple[object, ...]:
+    return of.packets, of.algorithm, of.set_files, of.notice

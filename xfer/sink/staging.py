@@ -1,13 +1,14 @@
 """Verify a one-packet shipment, and write it under `.xfer/`. Nothing of it shows yet."""
 
 import os
+from contextlib import suppress
 
 from msgspec import Struct
 
 from bus.names import id_of, owner
 from xfer import durable
 from xfer.durable import Barrier
-from xfer.errors import cause
+from xfer.errors import XferError, cause
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.paths import Fingerprint
@@ -16,6 +17,10 @@ from xfer.sink.inbox import Inbox, remove_stage
 from xfer.sink.writing import Refusal
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+class Spoilt(XferError):
+    """What was staged cannot be trusted, and must come again from its start."""
 
 
 class Staged(Struct, eq=False):
@@ -29,6 +34,9 @@ class Staged(Struct, eq=False):
     refusals: dict[int, str] = {}
     # If it was only compared: the files of the inbox found equal, as they looked then.
     matches: dict[int, Fingerprint] | None = None
+    # Of a set: the same for those of its files that were only compared, and which are confirmed.
+    seen: dict[int, Fingerprint] = {}
+    had: set[int] = set()
 
 
 def stage_name(shipment: str) -> str:
@@ -38,6 +46,15 @@ def stage_name(shipment: str) -> str:
 def staged_name(index: int) -> bytes:
     # Padded, because ext4 searches a directory block name by name, and short names crowd it.
     return b"%032d" % index
+
+
+def open_stage(inbox: Inbox, stage: str, expected: int = 0) -> Barrier:
+    """Makes it if need be."""
+    with inbox.opened() as opened:
+        with suppress(FileExistsError):
+            os.mkdir(stage, dir_fd=opened.staging)
+        with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+            return Barrier(fd, expected)
 
 
 def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
@@ -53,7 +70,7 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
                 staged.barrier = barrier = Barrier(fd, len(entries))
             for index, entry in enumerate(entries):
                 try:
-                    _write(barrier, staged_name(index), entry, payloads[index])
+                    write_entry(barrier, barrier.fd, staged_name(index), entry, payloads[index])
                 except (OSError, Refusal) as error:
                     if not writing.is_refusal(error):
                         raise
@@ -65,9 +82,11 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
     return staged
 
 
-def _write(barrier: Barrier, name: bytes, entry: Entry, payload: memoryview) -> None:
+def write_entry(
+    barrier: Barrier, directory: int, name: bytes, entry: Entry, payload: memoryview
+) -> None:
     if entry.kind == "file":
-        fd = os.open(name, _CREATE, 0o600, dir_fd=barrier.fd)
+        fd = os.open(name, _CREATE, 0o600, dir_fd=directory)
         try:
             writing.write_payload(fd, entry, payload)
             if entry.holes:
@@ -78,7 +97,7 @@ def _write(barrier: Barrier, name: bytes, entry: Entry, payload: memoryview) -> 
             os.close(fd)
     elif entry.kind == "symlink":
         try:
-            os.symlink(payload.tobytes(), name, dir_fd=barrier.fd)
+            os.symlink(payload.tobytes(), name, dir_fd=directory)
         except (ValueError, FileNotFoundError, PermissionError) as error:
             raise Refusal(f"the symlink cannot be made: {cause(error)}") from None
-        os.utime(name, ns=writing.times_of(entry), dir_fd=barrier.fd, follow_symlinks=False)
+        os.utime(name, ns=writing.times_of(entry), dir_fd=directory, follow_symlinks=False)

@@ -18,6 +18,7 @@ class Account:
         self.job, self.tally = job, Tally.of(job)
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
+        self.has_failures = False
         self._reported: set[tuple[bytes, str]] = set()
 
     def live_sinks(self) -> tuple[str, ...]:
@@ -56,8 +57,13 @@ class Account:
             self.tally.skipped += 1
         else:
             self.tally.problems += 1
+            self.has_failures = True
         self.report(report_of(failure))
         return True
+
+    def problem(self, text: str) -> None:
+        self.tally.problems += 1
+        self.report(Report("problem", text))
 
     def displaced(self, sink: str, event: Displaced) -> None:
         which = "a newer version, so this one" if event.late else "other content, which"

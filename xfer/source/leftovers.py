@@ -1,8 +1,8 @@
 """The shipments that an earlier process of this node, or a send that has ended, left open.
 
-A watch's shipments carry on. Of a send's, a large file that has not changed stays open, so that
-the sinks keep its pieces for the next send to resume. All else is cancelled: no receipt from an
-earlier send ever deletes anything.
+A watch's shipments carry on. Of a send's, a large file or a set that seems unchanged stays open,
+so that the sinks keep its packets for the next send to resume. All else is cancelled: no receipt
+from an earlier send ever deletes anything.
 """
 
 import os
@@ -10,13 +10,14 @@ from collections.abc import Callable
 
 from bus.streams import Topic
 from xfer.actions import Emit, Post, Report, Work
-from xfer.errors import cause, show
+from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, Kept, Planned, Released
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, status_from
 from xfer.source import freeing, recall
+from xfer.source.packing import Cargo
 
 
 class Leftovers:
@@ -26,6 +27,7 @@ class Leftovers:
         self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
         self._waiting: list[Callable[[], None]] | None = []
         self.of_watches: list[OpenShipment] = []
+        self._unread_sets: dict[str, Cargo] = {}
 
     def settle(self, then: Callable[[], None]) -> None:
         """Must come before any scan, which would miss a file left under its private name."""
@@ -41,13 +43,18 @@ class Leftovers:
     def is_settled(self) -> bool:
         return self._waiting is None
 
+    def cargo_of(self, shipment: OpenShipment) -> Cargo:
+        """For one of `of_watches`."""
+        unread = self._unread_sets.pop(shipment.plan.shipment, None)
+        return unread or recall.cargo(self._log, shipment)
+
     def keep(self, topic: Topic, plan: Planned) -> None:
         self._resumable.setdefault(plan.source, []).append((topic, plan))
 
     def resumed_by(self, plan: Planned) -> str:
         """The shipment under whose name the sinks have staged this very file, if any."""
         for _, old in self._resumable.get(plan.source, ()):
-            if (old.path, old.status, old.algorithm) == (plan.path, plan.status, plan.algorithm):
+            if _identity(old) == _identity(plan):
                 return old.resumes or old.shipment
         return ""
 
@@ -66,12 +73,26 @@ class Leftovers:
             if shipment.deleting is not None:
                 files = recall.files(self._log, shipment)
                 return freeing.put_back(files, shipment.deleting, ALGORITHMS[plan.algorithm])
+            if plan.watch and plan.set_files:
+                return self._is_logged_whole(shipment)
             if plan.watch or not plan.source:
                 return bool(plan.watch and (shipment.packed or plan.source))
             return fingerprint(os.lstat(plan.source)) == fingerprint(status_from(plan.status))
         except OSError as error:
             stuck = Kept(plan.shipment, 0, plan.shipment.encode(), cause(error))
             return [stuck] if shipment.deleting is not None else False
+
+    def _is_logged_whole(self, shipment: OpenShipment) -> bool:
+        """A set's lines fill many batches. If a crash cut them short, its seal never left."""
+        if shipment.packed:
+            return bool(shipment.receipts) or (
+                len(recall.files(self._log, shipment)) == shipment.packed.files
+            )
+        try:
+            self._unread_sets[shipment.plan.shipment] = recall.listed(self._log, shipment)
+        except XferError:
+            return False
+        return True
 
     def _on_inspected(self, results: list[list[Kept] | bool]) -> None:
         for shipment, result in zip(self._own, results, strict=True):
@@ -91,3 +112,7 @@ class Leftovers:
         waiting, self._waiting, self._own = self._waiting or [], None, []
         for then in waiting:
             then()
+
+
+def _identity(plan: Planned) -> tuple[object, ...]:
+    return plan.path, plan.status, plan.algorithm, plan.listing

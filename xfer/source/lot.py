@@ -3,18 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from xfer.events import Surveyed, Waiting
+from xfer.events import Planned, Surveyed, Waiting
 from xfer.source import packing
 from xfer.source.account import Account
 from xfer.source.originals import Original
-from xfer.source.packing import Terms
+from xfer.source.packing import Cargo, Terms
+from xfer.source.sets import too_old
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 from xfer.source.surveyor import Survey, Surveyor
 
 _NOTHING, _COMPARE, _SEND = range(3)
+
+
+class Needs(NamedTuple):
+    """The sinks that need nothing of some originals, their digests, and their bytes."""
+
+    nothing: tuple[str, ...]
+    compare: tuple[str, ...]
+    full: tuple[str, ...]
 
 
 class Send(Protocol):
@@ -33,6 +42,10 @@ class Send(Protocol):
 
     def try_again(self, lot: "Lot", changed: list[Original]) -> None: ...
 
+    def set_aside(self, group: list[Original], needs: "Needs") -> None: ...
+
+    def give_up(self, sink: str, reason: str) -> None: ...
+
     def review(self) -> None: ...
 
 
@@ -40,8 +53,8 @@ class Lot:
     def __init__(self, send: Send, originals: list[Original], attempt: int) -> None:
         self._send, self._job = send, send.account.job
         self.attempt = attempt
-        self.is_directories = originals[0].kind == "directory"
-        self.unanswered = list(send.account.live_sinks())
+        self.is_directories = bool(originals) and originals[0].kind == "directory"
+        self.unanswered = list(send.account.live_sinks() if originals else ())
         self.first_answer_s: float | None = None
         self.is_ordered = False
         self.retries = 0
@@ -50,9 +63,10 @@ class Lot:
         self.gated: list[str] = []
         self._originals = originals
         self._answers: dict[str, Surveyed] = {}
-        self._survey: Survey = send.surveyor.ask(
-            send.terms, tuple(self.unanswered), originals, self._on_answer
-        )
+        if originals:
+            self._survey: Survey = send.surveyor.ask(
+                send.terms, tuple(self.unanswered), originals, self._on_answer
+            )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
 
     def is_over(self) -> bool:
@@ -84,6 +98,10 @@ class Lot:
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
                 for wanted in (_NOTHING, _COMPARE, _SEND)
             )
+            if self._job.atomic:
+                send.sent_to.update(compare + full)
+                send.set_aside(group, Needs(nothing, compare, full))
+                continue
             for sink in nothing:
                 send.account.found_there(sink, group)
             if compare or full:
@@ -115,6 +133,8 @@ class Lot:
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
             self._send.account.troubled(sink, answer.reason)
+        elif self._job.atomic and not answer.sets:
+            self._send.give_up(sink, too_old("it"))
         else:
             self._send.account.progressed(sink, 0)
             self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
@@ -149,19 +169,23 @@ class Lot:
     ) -> None:
         send = self._send
         sinks = tuple(sink for sink in send.account.live_sinks() if sink in full + compare)
-        release = Release(self._job.sinks, self._job.move and sinks == self._job.sinks)
         send.sent_to.update(sinks)
         if self._job.dry_run:
-            send.account.would(originals, full, compare, release.delete)
+            send.account.would(originals, full, compare, self._release(sinks).delete)
             return
         if self.is_directories:
             self.gated = list(sinks)
         for together in packing.in_shipments(originals) if sinks else ():
-            plan = send.terms.plan(together, sinks, compare)
-            cargo, count = packing.cargo(together), len(together)
-            order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
-            order.is_gated = self.is_directories
-            self.open_orders[order] = None
-            self.awaited.update(sinks)
-            send.load.update(dict.fromkeys(sinks, count))
-            send.shipper.ship(order)
+            self._place(send.terms.plan(together, sinks, compare), packing.cargo(together))
+
+    def _place(self, plan: Planned, cargo: Cargo) -> None:
+        send, count, release = self._send, len(cargo.originals()), self._release(plan.to)
+        order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
+        order.is_gated = self.is_directories
+        self.open_orders[order] = None
+        self.awaited.update(plan.to)
+        send.load.update(dict.fromkeys(plan.to, count))
+        send.shipper.ship(order)
+
+    def _release(self, sinks: tuple[str, ...]) -> Release:
+        return Release(self._job.sinks, self._job.move and sinks == self._job.sinks)

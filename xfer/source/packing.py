@@ -63,10 +63,10 @@ class Terms(Struct, frozen=True):
             into_depth=self.into_depth,
             inboxes=tuple(sorted(marker for marker in inboxes if marker.isalnum())),
         )
-        if len(originals) != 1 or originals[0].size <= PAYLOAD_BYTES:
+        if (packets := packets_of(originals)) == 1:
             return plan
         (file,) = originals
-        packets, status = -(-file.size // PAYLOAD_BYTES), status_text(file.status)
+        status = status_text(file.status)
         return structs.replace(
             plan, packets=packets, path=file.path, source=file.source, status=status
         )
@@ -119,6 +119,23 @@ def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
         room -= size
     if bundle:
         yield bundle
+
+
+def in_lots(originals: Sequence[Original], files: int, name_bytes: int) -> Iterator[list[Original]]:
+    """As `in_shipments`, for more originals than one manifest may hold."""
+    lot: list[Original] = []
+    size = 0
+    for original in originals:
+        lot.append(original)
+        size += len(original.source) + len(original.path)
+        if len(lot) >= files or size > name_bytes:
+            yield from in_shipments(lot)
+            lot, size = [], 0
+    yield from in_shipments(lot)
+
+
+def packets_of(originals: Sequence[Original]) -> int:
+    return max(1, -(-originals[0].size // PAYLOAD_BYTES)) if len(originals) == 1 else 1
 
 
 def cargo(originals: list[Original], growing: bool = False) -> Cargo:
@@ -214,7 +231,7 @@ class Cutter:
         header, writer, entry, payload = self._read_piece(header, number, self._whole)
         if entry.holes and entry.digest == digests.of_zeros(header.digests(), entry.length):
             entry.holes = "only"
-        is_last, whole = number == header.packets - 1, self._whole.digest()
+        is_last, whole = number == header.piece_of()[1] - 1, self._whole.digest()
         if is_last:
             if self._original.known_digest not in (b"", whole):
                 raise HasChanged
@@ -235,7 +252,7 @@ class Cutter:
     def _read_piece(
         self, header: Header, number: int, whole: Hasher
     ) -> tuple[Header, Writer, Entry, memoryview]:
-        header = structs.replace(header, packet=number)
+        header = header.at_piece(number)
         entry = _entry(header, self._original)
         entry.offset, entry.length = number * PAYLOAD_BYTES, self.payload_bytes(number)
         writer = Writer(header, entry.length, 1, len(entry.path))
@@ -321,7 +338,7 @@ def _is_settled(original: Original, utc_us: int) -> bool:
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
     line = partial(events.file_line, timestamp(utc_us), header.origin, header.shipment)
     lines = []
-    for index, reading in enumerate(contents.readings):
+    for index, reading in enumerate(contents.readings, header.first):
         o, size = reading.original, reading.original.size
         contents.size += size
         lines.append(

@@ -13,17 +13,19 @@ from msgspec import structs
 from bus.clock import Clock
 from xfer import paths
 from xfer.actions import Emit, Post, Report, Work
-from xfer.events import Failed, Offered, Stalled, Surveyed
+from xfer.errors import XferError
+from xfer.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.source import originals as finding
 from xfer.source.account import Account
 from xfer.source.job import Job
 from xfer.source.leftovers import Leftovers
-from xfer.source.lot import Lot
+from xfer.source.lot import Lot, Needs
 from xfer.source.originals import Original, Root
 from xfer.source.packing import Terms
 from xfer.source.scan import Found, Scanner, roots_of, scanner_for
 from xfer.source.shipper import Shipper
 from xfer.source.surveyor import Surveyor
+from xfer.source.whole import Whole
 from xfer.units import format_duration
 
 LOAD_LIMIT = 12_000  # Originals that a sink has yet to answer for.
@@ -63,6 +65,7 @@ class Sending:
         self._needs_review = False
         self._lots: list[Lot] = []  # In the order of the scan.
         self._retries: list[tuple[float, Work[tuple[list[Original], list[Failed]]]]] = []
+        self._whole = Whole(self, self._make_way_for, emit) if job.atomic else None
 
     def start(self) -> None:
         job = self._job
@@ -91,15 +94,14 @@ class Sending:
             if min(self.load[sink] for sink in sinks) < LOAD_LIMIT and surveys < 16:
                 self._is_scanning = True
                 self._emit(Work("read", self._scanner.next, self._on_found))
+        elif not self._lots and self._whole and sinks:
+            self._lots, self._whole = [self._whole], None
+            self.review()
+            self.pump()
         elif not self._lots:
             self.account.tally.is_done = True
             if not self._job.dry_run:
-                self._leftovers.supersede(
-                    lambda plan: (
-                        set(plan.to) <= set(sinks)
-                        and any(paths.lies_in(plan.source, root.source) for root in self.roots)
-                    )
-                )
+                self._leftovers.supersede(self._takes_over)
 
     def tick(self) -> None:
         now_s, account = self._clock.now_s, self.account
@@ -127,8 +129,7 @@ class Sending:
         if sink in self.account.live_sinks() and not self.account.tally.is_done:
             reason = reason.rstrip(".")
             stop = "" if reason.endswith("?") else "."
-            self.account.tally.problems += 1
-            self.account.report(Report("problem", f"{sink}: {reason}{stop} {advice}".rstrip()))
+            self.account.problem(f"{sink}: {reason}{stop} {advice}".rstrip())
             self._drop(sink, reason)
 
     def abandon(self) -> None:
@@ -179,6 +180,20 @@ class Sending:
         look = Work("read", partial(finding.look_again, changed), looked)
         self._retries.append((self._clock.now_s + _RETRY_DELAYS_S[lot.attempt], look))
 
+    def set_aside(self, group: list[Original], needs: Needs) -> None:
+        if self._whole:
+            self._whole.add(group, needs)
+
+    def _takes_over(self, plan: Planned) -> bool:
+        is_ours = any(paths.lies_in(plan.source, root.source) for root in self.roots)
+        return is_ours and set(plan.to) <= set(self.account.live_sinks())
+
+    def _make_way_for(self, new: Planned) -> None:
+        """An earlier set that cannot be resumed holds space that this one may need."""
+        self._leftovers.supersede(
+            lambda old: old.listing not in ("", new.listing) and self._takes_over(old)
+        )
+
     def _drop(self, sink: str, reason: str) -> None:
         self.account.tally.sinks[sink].given_up = True
         self.account.post([Stalled(self._id, sink, reason)])
@@ -215,6 +230,13 @@ class Sending:
         self.account.on_problems(found.problems)
         # A directory that changes while it is listed may give a name twice.
         originals = list({original.path: original for original in found.originals}.values())
+        try:
+            if self._whole:
+                self._whole.count(originals)
+        except XferError as error:
+            self.account.problem(f"{error}.")
+            self._scanner = self._whole = None
+            return
         if originals and self.account.live_sinks():
             self.account.tally.found.add(originals)
             self._lots.append(Lot(self, originals, 0))

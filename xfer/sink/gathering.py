@@ -1,0 +1,326 @@
+"""An atomic set being put together from its packets, on disk.
+
+Its stage holds `tree/`, laid out as the inbox will be; `manifests/`, one for each packet taken;
+and `ballast`, which claims the space of what has yet to come. Nothing is synced until the end, so
+after an interruption a manifest is only a hint, and what it lists is read back.
+"""
+
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from hashlib import sha256
+
+from msgspec import structs
+
+from xfer import durable, linux
+from xfer.durable import Barrier
+from xfer.errors import DamagedPacket, XferError, cause
+from xfer.packet import manifest, pieces
+from xfer.packet.digests import Algorithm
+from xfer.packet.jar import Packet
+from xfer.packet.manifest import MANIFEST_LIMIT, SET_NAME_BYTES, Entry, Header
+from xfer.paths import Fingerprint
+from xfer.ranges import Ranges
+from xfer.sink import assembly, comparing, staging, writing
+from xfer.sink.inbox import Inbox, InboxMissing, Opened, Tree
+from xfer.sink.staging import Spoilt, Staged
+
+TREE, SHOWN = b"tree", b"shown"
+_MANIFESTS, _BALLAST = b"manifests", b"ballast"
+_STAGED, _COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
+_DEPTH_LIMIT = 200  # A descriptor is held for each level.
+_MANIFESTS_LIMIT = 6 * SET_NAME_BYTES
+
+
+class Unmatched(XferError):
+    """These came hollow, and the inbox does not hold what they describe."""
+
+    def __init__(self, packets: Ranges) -> None:
+        self.packets = packets
+
+
+class Gathering:
+    """Workers may write pieces at once, but other packets one at a time."""
+
+    def __init__(self, inbox: Inbox, stage: str, needed_bytes: int, compares: bool) -> None:
+        self._needed_bytes = needed_bytes
+        self._inbox, self._stage, self._compares = inbox, stage, compares
+        self._lock = threading.Lock()
+        self._barrier = staging.open_stage(inbox, stage, expected=1 << 30)
+        for name in (TREE, _MANIFESTS):
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=self._barrier.fd)
+        with suppress(FileNotFoundError):  # Of the set that this one resumes.
+            os.unlink(SHOWN, dir_fd=self._barrier.fd)
+        self._refusals: dict[int, str] = {}
+        self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
+        self._written: set[int] = set()  # Large files that are staged, or must be.
+        self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
+
+    def journalled(self, packets: int) -> Ranges:
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            numbers = [int(name) for name in os.listdir(fd)]
+        if max(numbers, default=0) >= packets - 1:
+            raise Spoilt("its stage holds packets of another set")
+        return Ranges(n for n in numbers if _recall(self._barrier.fd, n)[0] == _STAGED)
+
+    def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
+        good = {}
+        for number in numbers:
+            with suppress(OSError, XferError), self._tree() as tree:
+                text = _recall(self._barrier.fd, number)[1]
+                header = manifest.read_header(text)
+                for entry in manifest.read_entries(text, header):
+                    self._read_back(tree, header, entry, algorithm)
+                self._keep(number, _STAGED, text)  # An earlier process may have failed to write it.
+                self._written.update([header.first] if header.pieces > 1 else [])
+                good[number] = pieces.record_in_set(number, text)
+        return good
+
+    def take(self, packet: Packet) -> bytes:
+        header, text = packet.header, packet.manifest.text
+        entries, payloads = packet.verify()
+        record = pieces.record_in_set(header.packet, text)
+        if not entries:
+            return record
+        earlier = _recall(self._barrier.fd, header.packet)[1]
+        if earlier and pieces.record_in_set(header.packet, earlier) != record:
+            raise Spoilt("the staged files are not those that the origin read")
+        if packet.is_hollow and self._is_in_inbox(header, entries):
+            self._keep(header.packet, _COMPARED, text)
+            return record
+        if packet.is_hollow and not (header.pieces > 1 and packet.may_be_hole()):
+            raise Unmatched(Ranges([header.packet]))
+        self._keep(header.packet, _STAGED, text)  # First, so that no file is staged unlisted.
+        if header.pieces == 1:  # A large file draws all of its space when it is made.
+            with self._lock:
+                self._draw(sum([e.size for e in entries if not e.holes]))
+        with self._tree() as tree:
+            for index, entry in enumerate(entries, header.first):
+                try:
+                    if entry.path.count(b"/") >= _DEPTH_LIMIT:
+                        raise XferError(f"it is past the limit of {_DEPTH_LIMIT} levels in a set")
+                    if header.pieces > 1:
+                        self._write_piece(tree, header, entry, payloads)
+                    else:
+                        self._seen.pop(index, None)
+                        self._write(tree, header, entry, payloads[index - header.first])
+                except (OSError, XferError) as error:
+                    self._refuse(index, error)
+        return record
+
+    def finish(self, header: Header, text: bytes, digest: pieces.PiecesDigest) -> Staged:
+        """Call with the seal, once every packet is in."""
+        for index in self._written:
+            self._seen.pop(index, None)
+        if mixed := [self._compared.pop(i) for i in self._written.intersection(self._compared)]:
+            raise Unmatched(Ranges(number for numbers in mixed for number in numbers))
+        entries = entries_in(self._barrier.fd, header)
+        with self._tree() as tree:
+            for index in sorted(self._written - self._refusals.keys()):
+                directory, name = tree.parent_of(entries[index].path, header)
+                with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                    try:
+                        writing.set_metadata(fd, entries[index])
+                    except (OSError, XferError) as error:
+                        self._refuse(index, error)
+                    self._barrier.add(fd)
+        with suppress(FileNotFoundError):
+            os.unlink(_BALLAST, dir_fd=self._barrier.fd)
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            self._barrier.add(fd)
+        self._barrier.add(self._barrier.fd)
+        return Staged(
+            self._stage, header, text, entries, self._barrier, self._refusals, seen=self._seen
+        )
+
+    def _tree(self) -> AbstractContextManager[Tree]:
+        return staged_tree(self._inbox, self._barrier)
+
+    def _refuse(self, index: int, error: Exception) -> None:
+        """The rest is staged all the same, so that every file at fault is named."""
+        is_disks = isinstance(error, OSError) and not writing.is_refusal(error)
+        if is_disks or isinstance(error, DamagedPacket | InboxMissing):
+            raise error
+        self._refusals[index] = cause(error)
+
+    def _keep(self, number: int, how: bytes, text: bytes) -> None:
+        name = b"%b/%d" % (_MANIFESTS, number)
+        with durable.opened(name, os.O_WRONLY | os.O_CREAT, 0o600, self._barrier.fd) as fd:
+            kept = how + sha256(text).digest() + text
+            durable.write_at(fd, kept, 0)
+            os.ftruncate(fd, len(kept))
+            self._barrier.add(fd)
+
+    def _is_in_inbox(self, header: Header, entries: list[Entry]) -> bool:
+        if not self._compares or header.first in self._written:
+            return False
+        seen = comparing.matches(self._inbox, header, entries)
+        with self._lock:
+            is_same = len(seen) == len(entries)
+            if header.pieces == 1:
+                self._seen |= {header.first + n: seen[n] for n in seen} if is_same else {}
+            elif is_same := is_same and self._seen.setdefault(header.first, seen[0]) == seen[0]:
+                self._compared.setdefault(header.first, Ranges()).add(header.packet)
+            else:
+                self._written.add(header.first)
+        return is_same
+
+    def _draw(self, size: int) -> None:
+        """Hand over space that was claimed. The first packet to need any claims it all."""
+        stage = self._barrier.fd
+        if not os.access(_BALLAST, os.F_OK, dir_fd=stage):
+            self._claim(self._needed_bytes)
+        with durable.opened(_BALLAST, os.O_WRONLY, dir_fd=stage) as fd:
+            left = os.fstat(fd).st_size
+            os.ftruncate(fd, max(0, left - size))
+        if size > left:
+            with self._inbox.opened() as opened:
+                self._inbox.check_room(opened, size)
+
+    def _claim(self, size: int) -> None:
+        with self._inbox.opened() as opened:
+            self._inbox.check_room(opened, size)
+        with durable.opened(_BALLAST, os.O_WRONLY | os.O_CREAT, 0o600, self._barrier.fd) as fd:
+            try:
+                if size > 0 and linux.reserve(fd, size):
+                    os.ftruncate(fd, size)
+            except OSError:
+                os.unlink(_BALLAST, dir_fd=self._barrier.fd)
+                raise
+
+    def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
+        if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
+            tree.check(entry.path)
+            writing.set_metadata(tree.enter(entry.path, header), structs.replace(entry, mode=0o700))
+            return
+        directory, name = tree.parent_of(entry.path, header)
+        try:
+            staging.write_entry(self._barrier, directory, name, entry, payload)
+        except FileExistsError:  # From an attempt that was cut short.
+            with self._lock:
+                _status_of_own(tree, directory, name, entry)
+                os.unlink(name, dir_fd=directory)
+            staging.write_entry(self._barrier, directory, name, entry, payload)
+
+    def _write_piece(
+        self, tree: Tree, header: Header, entry: Entry, payloads: list[memoryview]
+    ) -> None:
+        assembly.check_piece(header, entry, payloads)
+        with self._lock:
+            self._written.add(header.first)
+            directory, name = tree.parent_of(entry.path, header)
+            with suppress(FileNotFoundError):
+                if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
+                    os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory)
+            try:
+                self._make_room(fd, entry)
+            except BaseException:
+                os.close(fd)
+                raise
+        try:
+            assembly.write_piece(fd, entry, payloads)
+            self._barrier.add(fd)
+        finally:
+            os.close(fd)
+
+    def _make_room(self, fd: int, entry: Entry) -> None:
+        if os.fstat(fd).st_size != entry.size:
+            self._draw(0 if entry.holes else entry.size)
+            if not entry.holes:
+                linux.reserve(fd, entry.size)
+            os.ftruncate(fd, entry.size)
+
+    def _read_back(self, tree: Tree, header: Header, entry: Entry, algorithm: Algorithm) -> None:
+        """Raises unless it is as it was written. A power loss may have undone any step of that."""
+        if entry.kind == "directory":
+            self._write(tree, header, entry, memoryview(b""))
+            return
+        directory, name = tree.parent_of(entry.path, header)
+        is_whole = _status_of_own(tree, directory, name, entry).st_size == entry.size
+        if entry.kind == "symlink":
+            digest: bytes | None = algorithm.of(os.readlink(name, dir_fd=directory))
+            os.utime(name, ns=writing.times_of(entry), dir_fd=directory, follow_symlinks=False)
+        else:
+            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                linux.drop_clean_pages(fd)
+                digest = algorithm.of_file(fd, entry.offset, entry.length)
+                if header.pieces == 1:
+                    writing.set_metadata(fd, entry)
+                self._barrier.add(fd)
+        if not is_whole or digest != entry.digest:
+            raise DamagedPacket("what was staged is damaged")
+
+
+@contextmanager
+def staged_tree(inbox: Inbox, stage: Barrier, barrier: Barrier | None = None) -> Iterator[Tree]:
+    with (
+        _directory(stage.fd, TREE) as root,
+        Tree(inbox, Opened(root, stage.fd, ""), barrier or stage) as tree,
+    ):
+        yield tree
+
+
+def entries_in(stage: int, seal: Header) -> list[Entry]:
+    """Of the whole set. Raises Spoilt unless the kept manifests make up just what is sealed."""
+    entries: list[Entry] = []
+    digest, size = pieces.PiecesDigest(), 0
+    large: tuple[Header, Entry] | None = None  # The last piece, if its file has more.
+    for number in range(seal.packets - 1):
+        text = _recall(stage, number)[1]
+        if not text:
+            raise Spoilt("a manifest has gone from its stage")
+        header = manifest.read_header(text)
+        found = manifest.read_entries(text, header)
+        digest.add(number, pieces.record_in_set(number, text))
+        size += 0 if header.piece else len(text)
+        if size > _MANIFESTS_LIMIT:
+            raise Spoilt(f"its manifests are past the limit of {_MANIFESTS_LIMIT >> 20} MiB")
+        if large:
+            is_sound = _follows(*large, header, found[0])
+        else:
+            is_sound = (header.first, header.piece, found[0].offset) == (len(entries), 0, 0)
+            entries += found
+        large = (header, found[0]) if header.piece + 1 < header.pieces else None
+        if not is_sound or (not large and found[0].offset + found[0].length != found[0].size):
+            raise Spoilt("its packets do not fit together")
+        if header.pieces > 1:
+            entries[-1] = found[0]
+    if large or not len({entry.path for entry in entries}) == len(entries) == seal.set_files:
+        raise Spoilt("its packets do not hold each of its files once")
+    if digest.hexdigest() != seal.pieces_digest:
+        raise Spoilt("the staged files are not those that the origin read")
+    return entries
+
+
+def _follows(header: Header, entry: Entry, next_header: Header, following: Entry) -> bool:
+    expected = (header.first, header.piece + 1, header.pieces, entry.path, entry.size)
+    found = (next_header.first, next_header.piece, next_header.pieces)
+    is_next = following.offset == entry.offset + entry.length
+    return is_next and (*found, following.path, following.size) == expected
+
+
+def _recall(stage: int, number: int) -> tuple[bytes, bytes]:
+    """How the packet was taken, and its manifest. Nothing, if that is missing or torn."""
+    name = b"%b/%d" % (_MANIFESTS, number)
+    with suppress(FileNotFoundError), durable.opened(name, os.O_RDONLY, dir_fd=stage) as fd:
+        kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + 33), 0)
+        if sha256(kept[33:]).digest() == kept[1:33]:
+            return kept[:1], kept[33:]
+    return b"", b""
+
+
+def _status_of_own(tree: Tree, directory: int, name: bytes, entry: Entry) -> os.stat_result:
+    """Raises if the name is taken by another entry of the set."""
+    status = os.lstat(name, dir_fd=directory)
+    tree.check_spelling(name)
+    if (stat.S_ISREG if entry.kind == "file" else stat.S_ISLNK)(status.st_mode):
+        return status
+    raise XferError("its set holds another kind of thing under that name")
+
+
+def _directory(stage: int, name: bytes) -> AbstractContextManager[int]:
+    return durable.opened(name, durable.DIRECTORY, dir_fd=stage)

@@ -1,0 +1,201 @@
+"""Give a staged set its final names: all of them, or none.
+
+`vet` finds every reason to refuse before the intent is written. From then on the set is finished
+whatever happens: by one rename if its directory is new, else file by file with its notice last.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from msgspec import structs
+
+from xfer import durable
+from xfer.durable import Barrier
+from xfer.errors import XferError, cause, show
+from xfer.events import OfSink, Receipt
+from xfer.ledger.owners import Owners
+from xfer.packet.manifest import Entry
+from xfer.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
+from xfer.ranges import Ranges
+from xfer.sink import gathering, writing
+from xfer.sink.inbox import Inbox, Tree
+from xfer.sink.publishing import Publisher, is_disk_trouble
+from xfer.sink.staging import Staged
+
+
+class SetPublisher(Publisher):
+    def __init__(
+        self,
+        staged: Staged,
+        inbox: Inbox,
+        tree: Tree,
+        barrier: Barrier,
+        owners: Owners,
+        marker: str,
+    ) -> None:
+        super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
+        self._inbox, self._entries = inbox, staged.entries
+        self._had = staged.had
+        self._stage: Tree
+
+    def vet(self) -> bool:
+        """Whether it may show. If not, `events` says why. Raises if the disk fails."""
+        staged = self._staged
+        if self._marker in staged.header.inboxes:
+            self._refusals = dict.fromkeys(range(len(self._entries)), IN_OWN_INBOX)
+        with self._opened():
+            top = self._new_top()
+            is_clear = top and not _objection(partial(self._tree.probe, top))
+            for index in () if is_clear else range(len(self._entries)):
+                is_settled = index in self._refusals or index in staged.seen
+                if not is_settled and (objection := _objection(partial(self._vet, index))):
+                    self._refusals[index] = objection
+        for index, seen in () if self._refusals else sorted(staged.seen.items()):
+            self._confirm(index, self._entries[index], seen)
+        return not (self._refusals or self._lacks)
+
+    def publish(self, is_recovery: bool) -> None:
+        """Raises whatever stands in its way: it is too late to refuse."""
+        with self._opened():
+            if not self._show_at_once():
+                self._show_one_by_one(is_recovery)
+
+    def events(self, inbox: bytes) -> list[OfSink]:
+        said = super().events(inbox)
+        if self._refusals and said and isinstance(said[-1], Receipt):
+            said[-1] = structs.replace(said[-1], refused=Ranges.below(len(self._entries)))
+        return said
+
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
+        assert self._staged.barrier is not None
+        with gathering.staged_tree(self._inbox, self._staged.barrier, self._barrier) as self._stage:
+            yield
+
+    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
+        return self._stage.parent_of(entry.path, self._staged.header)
+
+    def _vet(self, index: int) -> None:
+        entry = self._entries[index]
+        directory = self._tree.probe(entry.path)
+        if directory is None:
+            return
+        name = os.path.basename(entry.path)
+        try:
+            status = os.lstat(name, dir_fd=directory)
+        except FileNotFoundError:
+            return
+        if entry.kind != "directory":
+            self._check_taken(index, (directory, name), status)
+            return
+        self._tree.check_spelling(name)
+        owned_by = os.fstat(self._tree.enter(entry.path, None)).st_uid
+        if self._is_first_at(entry) and os.geteuid() not in (0, owned_by):
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    def _levels(self) -> list[bytes]:
+        """The directories that hold all of the set, outermost first."""
+        paths = {
+            e.path if e.kind == "directory" else e.path.rpartition(b"/")[0] for e in self._entries
+        }
+        common: bytes = os.path.commonpath(list(paths))
+        names = common.split(b"/") if common else []
+        return [b"/".join(names[: n + 1]) for n in range(len(names))]
+
+    def _new_top(self) -> bytes:
+        """The outermost of those that the inbox lacks, if any."""
+        if self._staged.seen or self._had or self._refusals:
+            return b""
+        return _first_missing(self._tree, self._levels())
+
+    def _show_at_once(self) -> bool:
+        if self._had:
+            return False
+        top = _first_missing(self._stage, self._levels())  # It was renamed before a crash.
+        if not top and not ((top := self._new_top()) and self._rename(top)):
+            self._stage.leave()  # They have only looked so far, and made nothing writable.
+            self._tree.leave()
+            return False
+        with suppress(OSError, XferError):  # So that the way to it is synced.
+            self._tree.parent_of(top)
+        paths = {entry.path for entry in self._entries}
+        for directory in {path.rpartition(b"/")[0] for path in paths}:
+            while len(directory) >= len(top) and directory not in paths:
+                paths.add(directory)
+                directory = directory.rpartition(b"/")[0]
+        self._owners.record(self._marker, self._shipment, sorted(paths), takes_over=True)
+        return True
+
+    def _rename(self, top: bytes) -> bool:
+        """False if somebody has made that directory meanwhile."""
+        header, mode = self._staged.header, None
+        for entry in self._entries:
+            if entry.kind == "directory" and lies_in(entry.path, top):
+                # A directory must be writable to be moved.
+                is_top = entry.path == top and not entry.mode & stat.S_IWUSR
+                mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
+                as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
+                writing.set_metadata(self._stage.enter(entry.path, header), as_staged)
+                self._stage.keep_mode()
+        self._stage.leave()
+        self._tree.leave()
+        ours, name = self._stage.parent_of(top, header)
+        with durable.opened(name, durable.DIRECTORY, dir_fd=ours) as fd:
+            try:
+                durable.rename_new(ours, name, *self._tree.parent_of(top, header))
+            except FileExistsError:
+                return False
+            if mode is not None:
+                os.fchmod(fd, mode)
+                self._barrier.add(fd)
+        return True
+
+    def _show_one_by_one(self, is_recovery: bool) -> None:
+        entries, delivered = self._entries, []
+        notice = len(entries) - 1 if self._staged.header.notice else None
+        try:
+            for index, entry in enumerate(entries):
+                if index == notice:
+                    self._tree.leave()
+                    Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.
+                if entry.kind == "directory":
+                    self._make_directory(entry)
+                elif index in self._had:
+                    continue
+                elif self._deliver(index, entry, is_recovery):
+                    delivered.append(entry.path)
+            if notice is not None:  # It has moved its directory's mtime.
+                parent = os.path.dirname(entries[notice].path)
+                for entry in (e for e in entries if e.path == parent):
+                    self._make_directory(entry)
+        except (OSError, XferError) as error:
+            if is_disk_trouble(error):
+                raise
+            raise XferError(f"{show(entry.path)} holds up its set: {cause(error)}") from None
+        finally:
+            self._record(delivered)
+
+
+def _objection(check: Callable[[], object]) -> str:
+    try:
+        check()
+    except (OSError, XferError) as error:
+        if is_disk_trouble(error):
+            raise
+        return cause(error)
+    return ""
+
+
+def _first_missing(tree: Tree, directories: list[bytes]) -> bytes:
+    for directory in directories:
+        try:
+            tree.enter(directory, None)
+        except FileNotFoundError:
+            return directory
+        except (OSError, XferError):
+            break
+    return b""

@@ -1,0 +1,106 @@
+"""All the originals of a send that is atomic: set aside lot by lot, then ordered as one set."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from xfer.actions import Emit, Work
+from xfer.events import Failed, Planned
+from xfer.source import sets
+from xfer.source.lot import Lot, Needs, Send
+from xfer.source.originals import Original
+from xfer.source.sets import Group, SetCargo
+from xfer.source.shipment import Order, Outcome
+
+T = TypeVar("T")
+
+
+class Whole(Lot):
+    def __init__(self, send: Send, on_planned: Callable[[Planned], None], emit: Emit) -> None:
+        super().__init__(send, [], 0)
+        self._on_planned, self._emit = on_planned, emit
+        self._files: dict[Needs, list[Original]] = {}
+        self._directories: list[Original] = []
+        self._paths: set[bytes] = set()
+        self._count = self._name_bytes = 0
+        self._lacking: list[str] = []
+
+    def count(self, originals: list[Original]) -> None:
+        """Raises past the limit."""
+        self._count += len(originals)
+        self._name_bytes += sum([len(original.path) for original in originals])
+        sets.check_size(self._count, self._name_bytes)
+
+    def add(self, originals: list[Original], needs: Needs) -> None:
+        originals = [o for o in originals if o.path not in self._paths]  # A listing may repeat one.
+        self._paths.update([original.path for original in originals])
+        if originals and originals[0].kind == "directory":
+            self._directories += originals
+        else:
+            self._files.setdefault(needs, []).extend(originals)
+
+    def order(self) -> None:
+        self.is_ordered, self._paths = True, set()
+        send, account = self._send, self._send.account
+        sinks = tuple(sink for sink in account.live_sinks() if sink in send.sent_to)
+        # Lots are answered in any order, and a send can resume only the very same set.
+        groups = [
+            Group(sorted(originals, key=lambda original: original.path), needs.full)
+            for needs, originals in sorted(self._files.items())
+            if originals
+        ]
+        files = [original for group in groups for original in group.originals]
+        compare = tuple(s for s in sinks if any(s not in group.lacked_by for group in groups))
+        groups += [Group(self._directories, sinks)] if self._directories else []
+        if account.has_failures:
+            self._work(partial(sets.faults_in, files), self._refuse)
+            return
+        for sink in set(account.live_sinks()) - set(sinks):
+            account.found_there(sink, files)
+        if sinks and self._job.dry_run:
+            for group in groups:
+                full = [sink for sink in sinks if sink in group.lacked_by]
+                rest = [sink for sink in sinks if sink not in full]
+                account.would(group.originals, full, rest, self._release(sinks).delete)
+        elif sinks and groups:
+            self._work(partial(sets.make, send.terms, groups, sinks, compare), self._on_made)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None:
+        super().answered(order, sink, confirmed)
+        if not confirmed and sink in self._send.account.live_sinks():
+            self._lacking.append(sink)
+
+    def closed(self, order: Order, outcome: Outcome) -> None:
+        """Nothing is tried again: a part of it alone would be no set."""
+        account = self._send.account
+        why = "it changed after it was read, so it is not deleted; send it again"
+        account.on_problems([original.failed(why) for original in outcome.changed])
+        if self._lacking:
+            self._say_undelivered(self._lacking)
+        super().closed(order, Outcome(outcome.deleted))
+
+    def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
+        def done(result: T) -> None:
+            self.retries -= 1
+            then(result)
+            self._send.review()
+
+        self.retries += 1
+        self._emit(Work("read", call, done))
+
+    def _on_made(self, made: tuple[Planned, SetCargo]) -> None:
+        plan, cargo = made
+        self._on_planned(plan)
+        self._place(plan, cargo)
+        for sink in set(plan.to) - set(self._send.account.live_sinks()):
+            self._send.shipper.give_up(sink, self._send.account)
+
+    def _refuse(self, failures: list[Failed]) -> None:
+        self._send.account.on_problems(failures)
+        self._say_undelivered(self._job.sinks)
+
+    def _say_undelivered(self, sinks: Sequence[str]) -> None:
+        kept = ", and no original is deleted" if self._job.move else ""
+        self._send.account.problem(
+            f"the send is atomic, so none of it is delivered to {', '.join(sinks)}{kept}"
+        )
