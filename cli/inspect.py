@@ -45,21 +45,28 @@ def _as_lines(packet: "Inspected", indent: str) -> Iterator[str]:
 
     header = packet.header
     known = "known here" if packet.is_origin_known else "not known here"
-    hollow = " (hollow: no payload)" if packet.is_hollow else ""
+    hollow = " (hollow: no payload)" if packet.is_hollow and packet.entries else ""
     facts = {
         "shipment": f"{header.shipment}, packet {header.packet + 1} of {header.packets}{hollow}",
         "origin": f"{header.origin}, signed by {header.origin_key} ({known})",
         "sinks": ", ".join(header.sinks),
         "parent": header.parent,
+        "set": _place_in_set(packet) if header.set_files else "",
         "digest": f"{header.algorithm} {header.file_digest}".strip(),
     }
     yield from (f"{indent}{key:9}{harmless(value)}" for key, value in facts.items() if value)
     for index, entry in enumerate(packet.entries):
-        piece = f" (from byte {entry.offset} of {entry.size})" if header.packets > 1 else ""
+        piece = f" (from byte {entry.offset} of {entry.size})" if header.piece_of()[1] > 1 else ""
         columns = f"{entry.kind:9} {entry.mode:04o} {entry.length:>9} {entry.digest.hex()}"
         yield f"{indent}{columns} {show(entry.path)}{piece}"
         if index in packet.nested:
             yield from _as_lines(packet.nested[index], indent + "    ")
+
+
+def _place_in_set(packet: "Inspected") -> str:
+    header, count = packet.header, len(packet.entries)
+    here = f"entries {header.first + 1} to {header.first + count}" if count else "its seal"
+    return f"atomic, of {header.set_files} entries; this packet holds {here}"
 
 
 def _as_json(packet: "Inspected") -> dict[str, object]:

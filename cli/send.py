@@ -32,6 +32,7 @@ from cli.common import (
 )
 @click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
 @click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
+@click.option("--atomic", is_flag=True, help="Deliver all of it together, or nothing.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
 @click.option(
@@ -50,6 +51,7 @@ def send(
     targets: tuple[str, ...],
     move: bool,
     into: str,
+    atomic: bool,
     checksum: bool,
     dry_run: bool,
     timeout: float,
@@ -80,6 +82,7 @@ def send(
         paths=tuple(map(os.fsencode, paths)),
         into=subdirectory(os.fsencode(into)),
         move=move,
+        atomic=atomic,
         checksum=checksum,
         dry_run=dry_run,
         algorithm=digest,

@@ -103,6 +103,21 @@ class Planned(OfOrigin, frozen=True):
     source: bytes = b""
     status: str = ""
     resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
+    # For an atomic set. Its `path`, `source` and `status` are those of its first file.
+    set_files: int = 0
+    set_bytes: int = 0  # What a sink reserves.
+    notice: bool = False  # Its last file shows last, and is never freed.
+    listing: str = ""  # A digest of its files' paths and statuses, by which a send resumes it.
+    needs: Holders = field(default_factory=dict)  # Packets that a sink which compares gets in full.
+    needs_bytes: int = 0  # What such a sink reserves.
+
+
+class Listed(OfOrigin, frozen=True):
+    """A file of a watch's atomic set, before it is read. These follow the plan, in order."""
+
+    path: bytes
+    source: bytes
+    status: str
 
 
 class Packed(OfOrigin, frozen=True):
@@ -145,8 +160,9 @@ class Asked(OfOrigin, frozen=True):
 
     def answer(self, held: Ranges, unloaded: Names) -> "Holds":
         """The sink's."""
+        lacks = self.packets - held
         return Holds(
-            self.shipment, self.sink, self.serial, held, self.packets - held, unloaded=unloaded
+            self.shipment, self.sink, self.serial, held, lacks, unloaded=unloaded, sets=True
         )
 
 
@@ -209,6 +225,7 @@ class Surveyed(OfSink, frozen=True):
     marker: str
     lacks: Ranges = field(default_factory=Ranges)
     unsure: Ranges = field(default_factory=Ranges)
+    sets: bool = False  # It knows atomic sets.
 
 
 class Received(OfSink, frozen=True):
@@ -281,6 +298,7 @@ class Holds(OfHolder, frozen=True):
     forks: bool = False  # From a relay: it has several routes onward.
     loaded_us: int = 0  # From a relay: when the last of those passed went onto a disk.
     unloaded: Names = ()  # `PEER:TIME` of the newest disk load taken in from each peer.
+    sets: bool = False  # It knows atomic sets.
 
 
 class Dropped(OfHolder, frozen=True):

@@ -153,6 +153,7 @@ class Relay:
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
+                sets=True,
             )
             self._emit(Post(fact.topic, [holds]))
         elif (
@@ -160,7 +161,9 @@ class Relay:
             and event.sink not in fact.shipment.receipts
             and event.shipment in self._passing
         ):
-            self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
+            self._emit(
+                Post(fact.topic, [Holds(event.shipment, event.sink, event.serial, sets=True)])
+            )
 
     def _opened(self, arrived: Arrived) -> Packet:
         packet = Packet(arrived.data)

@@ -14,7 +14,7 @@ from bus.names import id_of
 from xfer import durable
 from xfer.actions import Report
 from xfer.errors import DamagedPacket, XferError, cause, show
-from xfer.events import Displaced, Refused
+from xfer.events import Displaced, Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet import jar, pieces
 from xfer.packet.jar import NESTING_LIMIT, Packet
@@ -22,6 +22,7 @@ from xfer.packet.manifest import Entry, Header
 from xfer.ranges import Ranges
 from xfer.sink import commit, staging
 from xfer.sink.assembly import Assembly
+from xfer.sink.gathering import Gathering
 from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
 
@@ -67,7 +68,7 @@ def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
     """Verifies the packet, and every whole packet inside it."""
     entries, payloads = packet.verify(crcs=True)
     nested = {}
-    for index, payload in enumerate(payloads if packet.header.packets == 1 else ()):
+    for index, payload in enumerate(payloads if packet.header.piece_of()[1] == 1 else ()):
         if jar.looks_like_packet(payload):
             if depth == NESTING_LIMIT:
                 raise XferError(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
@@ -113,36 +114,44 @@ class Unpack:
                 self._commit(staged)
 
     def _stage(self, files: dict[int, Path]) -> Staged | None:
-        digest, assembly = pieces.PiecesDigest(), None
+        digest = pieces.PiecesDigest()
+        assembly: Assembly | Gathering | None = None
         try:
             for _, file in sorted(files.items()):
                 packet = read_packet(file, self._key_of)
                 header = packet.header
+                if assembly and isinstance(assembly, Gathering) != bool(header.set_files):
+                    raise DamagedPacket("it does not belong with the other packets of its shipment")
                 if missing := Ranges.below(header.packets) - Ranges(files):
-                    raise XferError(f"packets {missing} of its file are missing; give them all")
+                    whole = "set" if header.set_files else "file"
+                    raise XferError(f"packets {missing} of its {whole} are missing; give them all")
+                if packet.is_hollow and not (header.packets > 1 and packet.may_be_hole()):
+                    raise XferError("it is a hollow packet, and carries no payload")
                 if header.packets == 1:
-                    if packet.is_hollow:
-                        raise XferError("it is a hollow packet, and carries no payload")
                     return staging.stage_bundle(self._inbox, packet)
-                assembly = assembly or Assembly(self._inbox, staging.stage_name(header.shipment))
-                entry = assembly.take(packet)
-                digest.add(header.packet, pieces.record(entry))
-            if assembly is None or not digest.make_up(entry.size, header.pieces_digest):
-                raise DamagedPacket("its pieces do not make up the file")
-            return assembly.finish(header, packet.manifest.text, entry)
+                assembly = assembly or self._assembly_for(header)
+                digest.add(header.packet, assembly.take(packet))
+            return assembly.finish(header, packet.manifest.text, digest) if assembly else None
         except XferError as error:
             self._on_report(problem_with(file, error))
             return None
+
+    def _assembly_for(self, header: Header) -> Assembly | Gathering:
+        stage = staging.stage_name(header.shipment)
+        if header.set_files:
+            return Gathering(self._inbox, stage, 0, compares=False)
+        return Assembly(self._inbox, stage)
 
     def _commit(self, staged: Staged) -> None:
         committed = commit.commit(self._inbox, self._owners, [staged])
         commit.tidy(self._inbox, committed.intent, [staged.stage])
         for _, error in committed.unfinished:
             raise error
-        refused = set()
+        refused = Ranges()
         for event in committed.shipments[0][1]:
-            if isinstance(event, Refused):
-                refused.add(event.index)
+            if isinstance(event, Receipt):
+                refused = event.refused
+            elif isinstance(event, Refused):
                 self._on_report(Report("problem", f"{show(event.path)}: {event.reason}"))
             elif isinstance(event, Displaced):
                 text = f"{show(event.path)}: the older version is kept as {show(event.kept_as)}"

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from bus.clock import Clock
 from xfer import events
 from xfer.actions import Emit, Post
+from xfer.ranges import Ranges
 from xfer.source.leg import Leg
 from xfer.source.releaser import Releaser
+from xfer.source.sets import too_old
 from xfer.source.shipment import Shipment
 
 
@@ -48,7 +50,8 @@ class Chaser:
         self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
 
     def ask_before_resuming(self, shipment: Shipment, leg: Leg) -> None:
-        if shipment.order.plan.resumes and not leg.is_hollow:
+        plan = shipment.order.plan
+        if plan.resumes and (plan.set_files or not leg.is_hollow):
             leg.is_paused = True
             self.ask(shipment, leg)
 
@@ -61,6 +64,8 @@ class Chaser:
 
     def _on_answer(self, shipment: Shipment, leg: Leg, author: str, event: events.Event) -> None:
         order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
+        if isinstance(event, events.Holds) and order.plan.set_files and not event.sets:
+            order.observer.troubled(sink, too_old(author))
         match event:
             case events.Holds() if leg.withdrawn:
                 if leg.is_turned_down(author, event, now_s):
@@ -79,6 +84,7 @@ class Chaser:
                 self.ask_before_resuming(shipment, leg)
             case events.Rechecked(bad=bad):
                 leg.lose(bad)
+                leg.in_full |= bad if order.plan.set_files else Ranges()
                 order.observer.progressed(sink, 0)
             case events.Waiting(reason=reason) | events.Dropped(reason=reason):
                 leg.pause(now_s)

@@ -16,6 +16,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     move: bool = False
     checksum: bool = False
     dry_run: bool = False
+    atomic: bool = False
     algorithm: str = "xxh3"
     timeout_s: float = 60.0
     rules: tuple[bytes, ...] = ()  # As `filters.py` reads them.
@@ -49,9 +50,9 @@ class Amount(Struct):
     size: int = 0
 
     def add(self, originals: list[Original]) -> "Amount":
-        if originals and originals[0].kind != "directory":
-            self.files += len(originals)
-            self.size += sum([original.status.st_size for original in originals])
+        sizes = [o.status.st_size for o in originals if o.kind != "directory"]
+        self.files += len(sizes)
+        self.size += sum(sizes)
         return self
 
 

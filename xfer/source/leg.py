@@ -21,6 +21,7 @@ class Leg:
     def __init__(self, plan: Planned, sink: str) -> None:
         self.sink, self._packets = sink, plan.packets
         self.is_hollow = sink in plan.compare
+        self.in_full = plan.needs.get(sink, Ranges())  # Of a set, though the rest go hollow.
         self.todo = Ranges.below(plan.packets)
         self.out: dict[int, int] = {}  # Being made or queued, with the weight of each.
         self.gone = Ranges()  # At the sink, or on the way there.
@@ -41,6 +42,9 @@ class Leg:
 
     def is_ready(self) -> bool:
         return bool(self.todo) and not (self.is_paused or self.is_gated)
+
+    def compares(self, number: int) -> bool:
+        return self.is_hollow and number not in self.in_full
 
     def start(self, number: int, weight: int) -> None:
         self.todo.discard(number)

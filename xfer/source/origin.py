@@ -18,7 +18,6 @@ from xfer.home import Home
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.paths import lies_in
-from xfer.source import recall
 from xfer.source.job import Job
 from xfer.source.leftovers import Leftovers
 from xfer.source.packing import Terms
@@ -269,7 +268,7 @@ class Origin:
         sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
         others = (w for w in self._watchers.values() if _goes_on(w.watch, directory, sinks))
         if heir := self._watchers.get(plan.watch) or next(others, None):
-            cargo = recall.cargo(self._keeper.log, known)
+            cargo = self._leftovers.cargo_of(known)
             order = heir.adopt(plan, cargo, known.packed.files if known.packed else 0)
             order.topic, order.satisfied_us = known.topic, known.satisfied_us
             self._shipper.restore(order, known)

@@ -56,7 +56,12 @@ class Releaser:
             sent = [originals[index] for index in every & confirmed - receipt.had]
             had = [originals[index] for index in every & confirmed & receipt.had]
             observer.delivered(sink, sent, had)
-            for index in () if is_withdrawn else every - confirmed:
+            at_fault = every - confirmed
+            if shipment.order.plan.set_files:  # The rest only share their fate.
+                at_fault = (
+                    every & Ranges(i for by, i in shipment.refusals if by == sink) or at_fault
+                )
+            for index in () if is_withdrawn else at_fault:
                 reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
                 observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
 
@@ -132,6 +137,8 @@ class Releaser:
         if order.release.delete and not cancelled:
             is_over = self._is_grace_over(shipment)
             delete = shipment.satisfied() if is_over else shipment.held_by_all()
+            if order.plan.notice:
+                delete -= Ranges([order.plan.set_files - 1])
             left_out = set(order.release.sinks) - {*order.plan.to, *order.plan.held_by}
             skipped += tuple(sorted(left_out)) if delete else ()
         released = Released(

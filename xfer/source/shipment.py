@@ -108,6 +108,7 @@ class Shipment:
 
     def on_receipt(self, sink: str, receipt: Receipt) -> None:
         is_right = self.packed is not None and receipt.digest == self.packed.digest
+        is_right &= not (self.order.plan.set_files and receipt.refused)
         self.confirmed[sink] = self._every() - receipt.refused if is_right else Ranges()
 
     def holders(self) -> dict[str, Ranges]:

@@ -22,7 +22,7 @@ from xfer.events import Changed, Packed, Reordered, Sent
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.packet.manifest import header_of
-from xfer.source import recall
+from xfer.source import recall, sets
 from xfer.source.agenda import Agenda
 from xfer.source.chaser import Chaser
 from xfer.source.leftovers import Leftovers
@@ -56,7 +56,8 @@ class _Burden:
         self._files = 0
 
     def add(self, shipment: Shipment) -> None:
-        if shipment.order.files > _FEW_FILES:
+        plan = shipment.order.plan  # Only a watch's set can be made again from the log.
+        if shipment.order.files > _FEW_FILES and (plan.watch or not plan.set_files):
             self._shipments[shipment] = None
             self._files += shipment.order.files
 
@@ -323,7 +324,7 @@ class Shipper:
         resumes = self._leftovers.resumed_by(order.plan)
         order.plan = structs.replace(order.plan, shipment=name, resumes=resumes)
         self._planned[name] = shipment
-        self._emit(Post(order.topic, [order.plan]))
+        self._emit(Post(order.topic, [order.plan, *sets.listed(order.plan, order.cargo)]))
         for leg in shipment.legs.values():
             self._chaser.ask_before_resuming(shipment, leg)
 
@@ -385,19 +386,23 @@ class Shipper:
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], error: Exception
     ) -> None:
         has_changed, legs = isinstance(error, HasChanged), _still_waiting(shipment, takers)
-        if not shipment.must_not_be_cancelled():
+        must_stay = shipment.must_not_be_cancelled()
+        if isinstance(error, sets.Faulty):
+            self._emit(Post(shipment.order.topic, error.failures))
+            for failure in error.failures:
+                shipment.order.observer.failed(failure)
+        elif not must_stay or (legs and not has_changed):  # Else it is the next scan's business.
             self._releaser.report_unmade(shipment, has_changed, advice(error))
+        if must_stay:
+            self._chaser.withdraw(shipment, legs)
+        else:
             self._releaser.close(shipment, advice(error))
-            return
-        if legs and not has_changed:  # A change is the next scan's business.
-            self._releaser.report_unmade(shipment, False, advice(error))
-        self._chaser.withdraw(shipment, legs)
 
     def _enqueue(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
     ) -> None:
-        live = _still_waiting(shipment, takers)
-        if full := [leg.sink for leg in live if not (leg.is_hollow or made.is_hole)]:
+        live, number = _still_waiting(shipment, takers), made.header.packet
+        if full := [leg.sink for leg in live if not (leg.compares(number) or made.is_hole)]:
             self._queues.add(made.header, full, made.jar)
         if hollow := [leg.sink for leg in live if leg.sink not in full]:
             self._queues.add(made.header, hollow, made.manifest.hollow(), is_hollow=True)

@@ -98,9 +98,10 @@ class Watcher:
 
     def adopt(self, plan: Planned, cargo: Cargo, files: int) -> Order:
         """The order for a shipment that an earlier process left open."""
-        order = self._order(plan, cargo, files or 1, is_due=not self.watch.delete_after_s)
-        if not files:
-            self._await_logging(order, [plan.source])
+        unread = [] if files else [original.source for original in cargo.originals()]
+        order = self._order(plan, cargo, files or len(unread), is_due=not self.watch.delete_after_s)
+        if unread:
+            self._await_logging(order, unread)
         return order
 
     def stop(self) -> None:
@@ -383,12 +384,4 @@ class Watcher:
 
 
 def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:
-    lot: list[Original] = []
-    name_bytes = 0
-    for original in originals:
-        lot.append(original)
-        name_bytes += len(original.source) + len(original.path)
-        if len(lot) >= LOT_FILES or name_bytes > LOT_NAME_BYTES:
-            yield from packing.in_shipments(lot)
-            lot, name_bytes = [], 0
-    yield from packing.in_shipments(lot)
+    return packing.in_lots(originals, LOT_FILES, LOT_NAME_BYTES)
