@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -87,6 +88,7 @@ def test_each_node_and_the_monitor_tell_of_a_dead_sink(site):
     relay = eventually(site, "base", lambda s: [q.packets for q in s.queues], [0, 3])
     assert waiting(relay) == {"mirror": (2, size)} and states(relay)["mirror"] == "down"
     assert relay.queues[1].packet_bytes > size and not breaches(relay) and not relay.network
+    eventually(site, "base", lambda s: [q.packet_age_s > 0 for q in s.queues], [False, True])
     sink = json.loads(site.nodes["archive"].run("status", "--json").stdout)
     assert (sink["queues"][0]["delivered_files"], sink["queues"][0]["delivered_bytes"]) == (2, size)
     assert sink["disks"][0]["uses"] == ["home", f"inbox {site.root}/archive/in"]
@@ -224,6 +226,21 @@ def test_a_send_under_way_is_in_its_queue_and_its_link_has_a_rate(site):
     assert stuck.state == "unresponsive" and ("running", "summit") in breaches(stuck)
     site.stop("summit", signal.SIGKILL)
     assert inquiry.status(site.root / "summit").state == "stopped"
+
+
+def test_a_sink_that_was_restored_fails_the_check(site):
+    site = site("single-hop")
+    shutil.copytree(site.root / "archive", site.root / "backup")
+    site.start()
+    site.put("summit/out/a")
+    site.await_freed()
+    site.stop("archive")
+    shutil.rmtree(site.root / "archive")
+    (site.root / "backup").rename(site.root / "archive")
+    site.start("archive")
+    site.put("summit/out/b")
+    eventually(site, "summit", lambda s: ("restored", "summit > archive") in breaches(s))
+    assert "xfer audit archive --repair" in site.nodes["summit"].run("status", "--check").stderr
 
 
 def test_it_makes_no_home_and_changes_none(tmp_path):

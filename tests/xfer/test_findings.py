@@ -99,8 +99,9 @@ def test_a_disk_that_fills_is_a_breach_once_that_is_a_trend():
 
 def test_a_restored_sink_is_a_breach_and_what_has_left_a_relay_is_not():
     old = Amount(1, 1, age_s=1e6)
-    assert breaches(Snapshot("base", 0, queues=[Queue("summit", "archive", old)])) == []
-    assert breaches(Snapshot("base", 0, queues=[Queue("summit", "archive", old, 1)])) == ["waiting"]
+    for age_s, expected in ((1, []), (1e6, ["waiting"])):
+        queue = Queue("summit", "archive", old, packets=1, packet_age_s=age_s)
+        assert breaches(Snapshot("base", 0, queues=[queue])) == expected
     restored = Queue("summit", "archive", restored="its log has lost receipts")
     assert breaches(Snapshot("summit", 0, queues=[restored])) == ["restored"]
 

@@ -180,11 +180,12 @@ def _is_held_here(queue: Queue, node: str) -> bool:
 def _of_queue(queue: Queue, node: str, peers: dict[str, Peer], limits: Limits) -> Iterator[Finding]:
     origin, sink, waiting = queue.origin, queue.sink, queue.waiting
     subject, is_ours = f"{origin} > {sink}", origin == node
-    if _is_held_here(queue, node) and _is_past(waiting.age_s, limits.waiting):
+    age_s = waiting.age_s if is_ours else queue.packet_age_s
+    if _is_past(age_s, limits.waiting):
         why, advice = _about_sink(sink, peers, is_ours)
         text = (
             f"{sink} lacks {counted(waiting.files, 'file')} ({format_size(waiting.bytes)}) "
-            f"from {origin}, the oldest for {format_age(waiting.age_s)}"
+            f"from {origin}, the oldest for {format_age(age_s)}"
         )
         yield Finding("waiting", subject, f"{text}: {why}" if why else text, advice)
     if queue.trouble:
@@ -236,7 +237,8 @@ def _of_report(report: Snapshot, now_us: int, is_listed: bool, limits: Limits) -
         yield Finding("report", node, text, "Set the one that is wrong")
     for each in report.findings:
         subject, text = f"{node}: {each.subject}", f"at {node}: {each.text}"
-        yield Finding(each.check, subject, text, each.advice, each.is_breach)
+        advice = each.advice and f"At {node}: {each.advice[0].lower()}{each.advice[1:]}"
+        yield Finding(each.check, subject, text, advice, each.is_breach)
 
 
 def _is_past(value: float, limit: float | None) -> bool:

@@ -79,6 +79,7 @@ class Queue(Struct):
     waiting: Amount = field(default_factory=Amount)
     packets: Count = 0  # Queued at this node, in memory or on disk.
     packet_bytes: Count = 0
+    packet_age_s: float = 0.0  # Of the oldest shipment that has one here.
     delivered_files: Count = 0  # As far back as the log goes.
     delivered_bytes: Count = 0
     refusals: Mishap | None = None

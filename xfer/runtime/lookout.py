@@ -1,13 +1,14 @@
 """Builds the status's snapshot, from the ledger and from what only a running node knows.
 
-Its cost grows with peers and watches, never with files or shipments. The last one is kept in the
-index, for when the node has stopped.
+It reads no file, and does no more for an open shipment than add up its size. The last snapshot is
+kept in the index, for when the node has stopped.
 """
 
 import datetime
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from xfer.actions import Work, ignore
 from xfer.errors import show
 from xfer.history import findings, saved
 from xfer.history.status import REASONS, Amount, Disk, Held, Mishap, Peer, Queue, Snapshot, Watch
-from xfer.ledger.flows import MOST, Cases
+from xfer.ledger.flows import MOST, Cases, Flow
 from xfer.runtime import gauges
 from xfer.runtime.inquiry import Answer
 from xfer.runtime.reports import Reports
@@ -32,6 +33,7 @@ _RATE_WINDOW_S = 5.0
 _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
 _SAVE_EVERY_S = 60.0
 _FRESH_WITHIN_S = 0.05
+_MOST_SEARCHED = 500
 _OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
 
 
@@ -227,8 +229,9 @@ class Lookout:
                 queue = queue_of(origin, sink)
                 if flow.open and not (origin == self._name and is_counted):
                     sums = (min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1))
-                    planned_us = int(id_of(next(iter(flow.open)))[:14], 16)
-                    queue.waiting = Amount(next(sums), next(sums), self._since(planned_us))
+                    queue.waiting = Amount(next(sums), next(sums), self._age(next(iter(flow.open))))
+                if (origin, sink) in self._node.queues.sizes:
+                    queue.packet_age_s = self._packet_age(flow, sink)
                 queue.delivered_files = flow.delivered_files
                 queue.delivered_bytes = flow.delivered_bytes
                 queue.refusals, queue.skips = self._mishap(flow.refusals), self._mishap(flow.skips)
@@ -244,6 +247,17 @@ class Lookout:
         for chain, doubt in self._ledger.doubts.standing.items():
             queue_of(chain.topic.origin, chain.author).restored = doubt.reason
         return [queues[key] for key in sorted(queues)]
+
+    def _packet_age(self, flow: Flow, sink: str) -> float:
+        """Older shipments may have gone on, or belong to a send that was never finished."""
+        name = ""
+        for name in islice(flow.open, _MOST_SEARCHED):
+            if self._node.queues.numbers(name, sink):
+                return self._age(name)
+        return self._age(name) if len(flow.open) > _MOST_SEARCHED else 0.0
+
+    def _age(self, shipment: str) -> float:
+        return self._since(int(id_of(shipment)[:14], 16))  # Its id counts microseconds.
 
     def _mishap(self, cases: Cases | None) -> Mishap | None:
         if cases is None:
