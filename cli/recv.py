@@ -10,6 +10,7 @@ from cli.common import (
     chosen_home,
     expires_option,
     home_option,
+    home_path,
     open_home,
     say,
     tell_operator,
@@ -29,15 +30,26 @@ if TYPE_CHECKING:
     help="Where to listen. Port 0 picks a free one.",
 )
 @click.option("--address", type=ADDRESS, help="What senders should dial, if not this host's name.")
+@click.option("--over-ssh", is_flag=True, hidden=True)  # How `send --to ssh://` starts it.
 @expires_option
 @home_option
 def recv(
-    directory: Path, listen: "Address", address: "Address | None", expires: float, home: Path | None
+    directory: Path,
+    listen: "Address",
+    address: "Address | None",
+    over_ssh: bool,
+    expires: float,
+    home: Path | None,
 ) -> None:
     """Receive files into DIRECTORY until stopped.
 
     The first line printed is an invitation, which admits one sender.
     """
+    if over_ssh:
+        from xfer.runtime.ssh.answering import answer
+
+        answer(home_path(home), tell_operator)
+        return
     from xfer.home import host_name
     from xfer.runtime.door import invite
     from xfer.runtime.standing import Standing

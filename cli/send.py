@@ -1,9 +1,11 @@
 """`xfer send`: send files, and return once their receipts are in."""
 
 import os
+import signal
 import sys
-import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,14 +15,33 @@ from cli.common import (
     complain,
     digest_option,
     home_option,
+    home_path,
     json_option,
     open_home,
     say,
     say_json,
 )
 
+if TYPE_CHECKING:
+    from xfer.actions import Report
+    from xfer.home import Home
+    from xfer.runtime.requests import SendRequest
+    from xfer.source.job import Tally
 
-@click.command()
+_RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
+_FILE = click.Path(dir_okay=False, allow_dash=True)
+
+
+class _InOrder(click.Command):
+    """Notes the order of the rules' options, of which click passes on only each one's values."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        order = self.make_parser(ctx).parse_args(list(args))[2]
+        ctx.meta["rules"] = [param.name for param in order if param.name in _RULE_OPTIONS]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_InOrder)
 @click.argument("paths", nargs=-1, required=True)
 @click.option(
     "--to",
@@ -28,7 +49,7 @@ from cli.common import (
     multiple=True,
     required=True,
     metavar="SINK",
-    help="An invitation, or the name of a peer or of a sink sent to before. May be repeated.",
+    help="An invitation, ssh://HOST/DIR, a peer, or a sink sent to before. May be repeated.",
 )
 @click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
 @click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
@@ -43,65 +64,107 @@ from cli.common import (
     help="Give up on a sink after this long without progress.",
 )
 @click.option("--no-wait", is_flag=True, help="Return once the running node has the job.")
+@click.option(
+    "--include", multiple=True, metavar="PATTERN", help="Send what matches. The first match wins."
+)
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out what matches.")
+@click.option("--include-from", multiple=True, type=_FILE, help="Patterns to include, one a line.")
+@click.option("--exclude-from", multiple=True, type=_FILE, help="Patterns to exclude, one a line.")
+@click.option("--files-from", type=_FILE, help="Send only these names in PATH. - is stdin.")
+@click.option("-0", "--from0", is_flag=True, help="Names and patterns in files end in NUL.")
+@click.option("-r", "--recursive", is_flag=True, help="Enter the directories of --files-from.")
+@click.option("--bwlimit", default="0", metavar="RATE", help="KiB a second, or as in 1.5M.")
+@click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh, with its options.")
+@click.option("--xfer-path", default="", metavar="COMMAND", help="The xfer that ssh starts.")
 @digest_option
 @home_option
 @json_option
 def send(
     paths: tuple[str, ...],
     targets: tuple[str, ...],
-    move: bool,
-    into: str,
-    atomic: bool,
-    checksum: bool,
-    dry_run: bool,
-    timeout: float,
     no_wait: bool,
-    digest: str,
+    files_from: str | None,
+    from0: bool,
     home: Path | None,
     as_json: bool,
+    **options: Any,
 ) -> int:
     """Send files and directories, as `cp -r` would copy them.
 
     Run again, it resumes what was unfinished and sends only what a sink lacks.
     """
+    from xfer.api.errand import Errand
+
+    given = {name: options.pop(name) for name in _RULE_OPTIONS}
+    if [files_from, *given["include_from"], *given["exclude_from"]].count("-") > 1:
+        raise click.UsageError("only one list can come from stdin")
+    names = None if files_from is None else _entries(files_from, from0)
+    path, rules = home_path(home), _rules(given, from0)
+    errand = Errand(
+        paths, targets, path, rules=rules, files_from=names, wait=not no_wait, **options
+    )
+
     from cli.display import summary
     from cli.display.progress import ProgressBar
-    from xfer.invitations import without_secrets
-    from xfer.runtime.tasks import SendRequest, perform
-    from xfer.source.job import Job, Tally, subdirectory
 
-    if not timeout:
-        raise click.BadParameter("it must be longer than 0s", param_hint="'--timeout'")
-    if no_wait and dry_run:
-        raise click.UsageError("--no-wait and --dry-run do not go together")
-    if any(without_secrets(text) != text for text in (*paths, into)):  # Paths go into the log.
-        raise click.UsageError("an invitation stands where a path should. Put --to before each")
-    began_s = time.monotonic()
-    node = open_home(home)
-    job = Job(
-        paths=tuple(map(os.fsencode, paths)),
-        into=subdirectory(os.fsencode(into)),
-        move=move,
-        atomic=atomic,
-        checksum=checksum,
-        dry_run=dry_run,
-        algorithm=digest,
-        timeout_s=timeout,
-    )
-    for path in job.paths if no_wait else ():
-        os.lstat(path)  # Nobody would be there to be told.
-    printer, request = Printer(collect=as_json), SendRequest(job, targets, not no_wait)
-    with ProgressBar(job, node, sys.stderr.isatty() and not dry_run) as bar:
-        tally, was_interrupted = perform(node, request, Tally, printer, bar.update)
-    seconds = time.monotonic() - began_s
-    if tally is None:
-        if not was_interrupted:
-            say('{"ok": true}' if as_json else "the running node has the job")
+    job, printer = errand.job, Printer(collect=as_json)
+    with ProgressBar(job, path, sys.stderr.isatty() and not job.dry_run) as bar:
+        result = errand.run(_ThisProcess(home), printer, bar.update, keeps_all=as_json)
+    if no_wait and result.ok:
+        say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:
-        say_json(summary.as_json(job, tally, seconds, printer, was_interrupted))
-    elif tally.found.files or not printer.status:
-        say(summary.as_line(job, tally, seconds))
-    if was_interrupted:
+        say_json(summary.as_json(job, result))
+    elif result.sinks and (result.files or not result.problems):
+        say(summary.as_line(job, result))
+    if result.interrupted:
         complain("interrupted. Nothing is lost, and running the same command again resumes.")
-        return 1
-    return printer.status
+    return 0 if result.ok else 1
+
+
+class _ThisProcess:
+    """The command owns its process, so it is itself the node unless one is running."""
+
+    def __init__(self, home: Path | None) -> None:
+        from xfer.runtime.tasks import perform  # Now, while ssh starts.
+
+        self._home, self._perform = open_home(home), perform
+
+    def home(self) -> "Home":
+        return self._home
+
+    def perform(
+        self,
+        request: "SendRequest",
+        on_report: Callable[["Report"], None],
+        on_tally: Callable[["Tally"], None],
+    ) -> tuple["Tally | None", bool]:
+        from xfer.source.job import Tally
+
+        return self._perform(self._home, request, Tally, on_report, on_tally)
+
+    def cancel(self) -> None:
+        signal.raise_signal(signal.SIGTERM)
+
+    def is_cancelled(self) -> bool:
+        return False  # A signal says so.
+
+
+def _entries(path: str, from0: bool) -> Iterator[bytes]:
+    from xfer.source.lists import entries_in
+
+    with click.open_file(path, "rb") as file:
+        yield from entries_in(file, path, from0)
+
+
+def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
+    order: list[str] = click.get_current_context().meta["rules"]
+    if not order:
+        return []
+    from xfer.source.filters import rules_from
+
+    values, signed = {name: iter(each) for name, each in given.items()}, []
+    for name in order:
+        value, sign = next(values[name]), b"+" if name.startswith("include") else b"-"
+        texts = _entries(value, from0) if name.endswith("from") else [os.fsencode(value)]
+        signed += [(sign, text) for text in texts]
+    return list(map(os.fsdecode, rules_from(signed)))

@@ -2,10 +2,11 @@
 
 import threading
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from xfer.home import Home
-from xfer.source.job import Job, Tally
+from xfer.api import results
+from xfer.source.job import Job
 from xfer.source.scan import measure
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ _DELAY_S = 0.3  # A send that is over by then pays neither for rich nor for a se
 
 
 class ProgressBar:
-    def __init__(self, job: Job, home: Home, is_shown: bool) -> None:
+    def __init__(self, job: Job, home: Path, is_shown: bool) -> None:
         self._job, self._home = job, home
         self._measured: int | None = None
         self._show_at_s = time.monotonic() + (_DELAY_S if is_shown else float("inf"))
@@ -29,23 +30,23 @@ class ProgressBar:
         if self._progress:
             self._progress.stop()
 
-    def update(self, tally: Tally) -> None:
+    def update(self, state: results.Progress) -> None:
         if time.monotonic() < self._show_at_s:
             return
-        progress = self._progress = self._progress or self._start(tally)
+        progress = self._progress = self._progress or self._start(state)
         measured = self._measured
         # With --move, the measuring scan misses what has already gone.
-        total = None if measured is None else max(measured, tally.found.size)
-        for name, sink in tally.sinks.items():
-            done = max(sink.settled_bytes, 0)
+        total = None if measured is None else max(measured, state.bytes)
+        for name, sink in state.sinks.items():
+            done = sink.done_bytes
             progress.update(self._tasks[name], total=total, completed=done, trouble=sink.trouble)
         progress.refresh()
 
     def _measure(self) -> None:
         """The send itself never scans far enough ahead to know its total."""
-        self._measured = measure(self._job, bytes(self._home.path))
+        self._measured = measure(self._job, bytes(self._home))
 
-    def _start(self, tally: Tally) -> "Progress":
+    def _start(self, state: results.Progress) -> "Progress":
         from rich import progress as rich
         from rich.console import Console
         from rich.table import Column
@@ -65,7 +66,7 @@ class ProgressBar:
             expand=True,
             redirect_stdout=False,
         )
-        for name in tally.sinks:
+        for name in state.sinks:
             self._tasks[name] = progress.add_task(name, total=None, trouble="")
         progress.start()
         return progress

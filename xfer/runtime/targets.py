@@ -1,32 +1,47 @@
-"""What `--to` names: an invitation, a remembered sink, or a peer of the configuration."""
+"""What `--to` names: an invitation, a remembered sink, a configured peer, or one met by ssh."""
 
+import re
 import time
 from collections.abc import Sequence
 
 from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
 from bus.link.dialler import Dial
+from bus.names import is_node
 from xfer.config import Peer
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
 from xfer.invitations import Invitation
+from xfer.runtime.requests import Met
 
 _NEW_INVITATION = "Get a new one with `xfer invite` there"
 
 
 def dials_for(
-    home: Home, peers: dict[str, Peer], targets: Sequence[str]
+    home: Home, peers: dict[str, Peer], targets: Sequence[str | Met]
 ) -> tuple[tuple[str, ...], list[Dial]]:
     """The sinks' names, sorted, and how to reach those that the configuration does not name."""
     keys: dict[str, bytes] = {}
     dials: dict[str, Dial] = {}
     for target in targets:
-        dial = _by_invitation(home, peers, target) if "/" in target else _by_name(peers, target)
-        name, key = (dial.peer, dial.key) if dial else (target.strip(), peers[target.strip()].key)
+        if isinstance(target, Met):
+            dial: Dial | None = _by_meeting(peers, target)
+        else:
+            dial = _by_invitation(home, peers, target) if "/" in target else _by_name(peers, target)
+        name = dial.peer if dial else str(target).strip()
+        key = dial.key if dial else peers[name].key
         if keys.setdefault(name, key) != key:
             raise UsageError(f"two sinks are called {name}. Rename one with `xfer init NAME`.")
         if dial and not (name in peers and peers[name].is_configured):
             dials.setdefault(name, dial)
     return tuple(sorted(keys)), list(dials.values())
+
+
+def _by_meeting(known: dict[str, Peer], met: Met) -> Dial:
+    """A host that ssh reaches must not pass for another peer."""
+    if not is_node(met.name) or (met.name in known and known[met.name].key != met.key):
+        raise XferError(f"the receiver started by ssh cannot be called {met.name[:63]!r} here.")
+    refusals = {UNKNOWN_KEY: "it does not know this node's key"}
+    return Dial(met.name, met.key, met.address, refusals, is_passing=True)
 
 
 def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
@@ -44,6 +59,8 @@ def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
 
 
 def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
+    if re.match(r"[\w.@-]+:(?!//)", target) and not target.lower().startswith("xfer:"):
+        raise UsageError("to send through ssh, write ssh://HOST/DIR or ssh://HOST/~/DIR.")
     invitation = Invitation.parse(target)
     name, key = invitation.name, invitation.key
     if key == home.key.public:

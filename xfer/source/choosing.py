@@ -51,9 +51,15 @@ class Listed(Filtered):
             self._key = next(self._keys, None)
         except OSError as error:
             yield Failed(root.path, root.source, f"its list of names is lost: {advice(error)}")
-        else:
-            self._is_whole = self._take(b"")
-            yield from super()._walk(root)
+            return
+        self._is_whole, last = self._take(b""), b""
+        for item in super()._walk(root):
+            if isinstance(item, Original):
+                # A directory comes straight after what it holds. It may have led to nothing.
+                if item.stays and not paths.lies_in(last, item.path):
+                    continue
+                last = item.path
+            yield item
 
     def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
         inside = directory.path[self._top_bytes :].replace(b"/", b"\0")

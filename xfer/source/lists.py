@@ -45,6 +45,7 @@ def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
 def kept(home: Path, names: Iterable[bytes]) -> Iterator[str]:
     """Keep the names for as long as this lasts, and after that if a stored job refers to them."""
     directory, name = home / "jobs", f"{os.urandom(8).hex()}.list"
+    durable.make_directories(home, 0o700)
     durable.make_directories(directory, 0o700)
     try:
         with durable.opened(directory, durable.DIRECTORY) as fd:

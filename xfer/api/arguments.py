@@ -1,0 +1,44 @@
+"""Arguments as programs and people give them."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_RATE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)(?:b()|([kmgtp])(i?b)?)?([+-]1)?")
+
+
+def home_path(given: AnyPath | None) -> Path:
+    if chosen := given or os.environ.get("XFER_HOME"):
+        return Path(os.path.realpath(os.fsdecode(chosen)))
+    import platformdirs
+
+    return platformdirs.user_state_path("xfer").resolve()
+
+
+def several(given: AnyPath | Iterable[AnyPath]) -> list[bytes]:
+    """One stands for a list of one."""
+    return list(
+        map(os.fsencode, [given] if isinstance(given, str | bytes | os.PathLike) else given)
+    )
+
+
+def texts(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def rate_of(bwlimit: str | float) -> int:
+    """Bytes a second, from rsync's notation: a bare number is KiB, `M` binary and `MB` decimal."""
+    from xfer.errors import UsageError
+
+    match = _RATE.fullmatch(str(bwlimit).strip().lower())
+    if not match:
+        raise UsageError(f"--bwlimit {bwlimit!r} is not a rate. Write it like 500 (KiB/s) or 1.5M.")
+    number, in_bytes, prefix, suffix, offset = match.groups()
+    power = 0 if in_bytes is not None else "kmgtp".index(prefix or "k") + 1
+    rate = int(float(number) * (1000 if suffix == "b" else 1024) ** power) + int(offset or 0)
+    if float(number) and rate < 512:
+        raise UsageError(f"--bwlimit {bwlimit!r} is below the least rate, of 512 bytes a second.")
+    return min(max(rate, 0), 1 << 60)

@@ -1,0 +1,196 @@
+"""`xfer.send` and its handle. Each send has one thread here, and its node is another process."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, Unpack
+
+from xfer.api import arguments
+from xfer.api.arguments import AnyPath
+from xfer.api.lease import Lease
+
+if TYPE_CHECKING:
+    from xfer.actions import Report
+    from xfer.api.errand import Errand
+    from xfer.api.results import Progress, Result
+    from xfer.home import Home
+    from xfer.runtime.requests import SendRequest
+    from xfer.source.job import Tally
+
+_PROGRESS_EVERY_S = 0.1
+
+
+class Options(TypedDict, total=False):
+    """As the options of `xfer send`. docs/python.md has the differences."""
+
+    move: bool
+    into: AnyPath
+    checksum: bool
+    dry_run: bool
+    timeout: float
+    digest: str
+    rules: str | Iterable[str]
+    exclude: str | Iterable[str]
+    files_from: Iterable[AnyPath] | None
+    recursive: bool
+    bwlimit: str | float
+    rsh: str
+    xfer_path: str
+
+
+def send(
+    paths: AnyPath | Iterable[AnyPath],
+    to: str | Iterable[str],
+    *,
+    home: AnyPath | None = None,
+    **options: Unpack[Options],
+) -> "Transfer":
+    """Start to send files and directories, as `xfer send` does, and return at once."""
+    path = arguments.home_path(home)
+    with ExitStack() as stack:
+        lease = stack.enter_context(closing(Lease(path)))  # The node starts while we import.
+        from xfer.api.errand import Errand
+
+        with as_xfer_errors():
+            transfer = Transfer(Errand(paths, to, path, **options), _Driver(path, lease))
+        stack.pop_all()
+    return transfer
+
+
+class Transfer:
+    """A send under way. Any thread may use it. `with` waits for it, or cancels it on an error."""
+
+    def __init__(self, errand: "Errand", driver: "_Driver") -> None:
+        from xfer.api.results import Progress
+
+        self.progress = Progress()  # Replaced several times a second.
+        self._driver = driver
+        self._outcome: Result | BaseException | None = None
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(errand,), name="xfer", daemon=True)
+        self._thread.start()
+
+    def done(self) -> bool:
+        return self._is_over.is_set()
+
+    def wait(
+        self,
+        timeout: float | None = None,
+        on_progress: Callable[["Progress"], object] | None = None,
+    ) -> "Result":
+        """Return once every receipt is in, or raise `SendFailed` or another `XferError`.
+
+        `on_progress` is called in this thread. After `TimeoutError` the send goes on.
+        """
+        from xfer.api.results import Cancelled, SendFailed
+
+        deadline_s = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._is_over.wait(min(deadline_s - time.monotonic(), _PROGRESS_EVERY_S)):
+            if on_progress:
+                on_progress(self.progress)
+            if time.monotonic() >= deadline_s:
+                raise TimeoutError(f"the send is not done after {timeout} s, and goes on")
+        self._thread.join()
+        assert self._outcome is not None
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        if on_progress:
+            on_progress(self.progress)
+        if not self._outcome.ok:
+            raise (Cancelled if self._outcome.interrupted else SendFailed)(self._outcome)
+        return self._outcome
+
+    def cancel(self) -> None:
+        """Stop it, if it is not done, and return once it has let go. Sending again resumes."""
+        self._driver.cancel()
+        self._thread.join()
+
+    def __enter__(self) -> "Transfer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None and not self._driver.is_cancelled():
+                self.wait()
+        finally:
+            self.cancel()
+
+    def _run(self, errand: "Errand") -> None:
+        try:
+            with closing(self._driver.lease), as_xfer_errors():
+                self._outcome = self.progress = errand.run(self._driver, lambda _: None, self._note)
+        except BaseException as error:
+            self._outcome = error
+        self._is_over.set()
+
+    def _note(self, progress: "Progress") -> None:
+        self.progress = progress
+
+
+class _Driver:
+    def __init__(self, home: Path, lease: Lease) -> None:
+        self._home, self.lease = home, lease
+        self._cancelled = threading.Event()
+        self._connection: socket.socket | None = None
+        self._lock = threading.Lock()
+
+    def home(self) -> "Home":
+        from xfer.home import Home
+
+        return Home(self._home)
+
+    def perform(
+        self,
+        request: "SendRequest",
+        on_report: Callable[["Report"], None],
+        on_tally: Callable[["Tally"], None],
+    ) -> tuple["Tally | None", bool]:
+        from xfer.errors import EXPECTED
+        from xfer.runtime import asking
+        from xfer.source.job import Tally
+
+        last = None
+
+        def note(tally: Tally) -> None:
+            nonlocal last
+            on_tally(last := tally)
+
+        while not (connection := self.lease.connect()):
+            if self._cancelled.wait(0.05):
+                return None, True
+        self._connection = connection.dup()  # Ours to close, so that `cancel` never hits another.
+        try:
+            if not self.is_cancelled():
+                return asking.follow(connection, request, Tally, on_report, note), False
+        except EXPECTED:
+            if not self.is_cancelled():
+                raise
+        finally:
+            connection.close()
+            with self._lock:
+                self._connection.close()
+        return last, True
+
+    def cancel(self) -> None:
+        """A node abandons a send when its connection ends."""
+        self._cancelled.set()
+        with self._lock, suppress(OSError):
+            if self._connection:
+                self._connection.shutdown(socket.SHUT_RDWR)
+
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+
+@contextmanager
+def as_xfer_errors() -> Iterator[None]:
+    from bus.errors import BusError
+    from xfer.errors import XferError
+
+    try:
+        yield
+    except (OSError, BusError) as error:
+        raise XferError(str(error)) from error

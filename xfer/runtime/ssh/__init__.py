@@ -1,0 +1,1 @@
+"""`send --to ssh://`: a receiver that lasts for one send, started through ssh."""

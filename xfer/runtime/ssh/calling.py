@@ -1,0 +1,229 @@
+"""The sender's end: run the user's ssh, meet the receiver, and keep it alive for the send."""
+
+import select
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from bus.lines import harmless
+from bus.link.address import Address
+from xfer.errors import XferError, cause, show
+from xfer.runtime.ssh.command import Url, command
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
+from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
+
+if TYPE_CHECKING:
+    from xfer.actions import Report
+    from xfer.home import Home
+    from xfer.runtime.requests import Met
+    from xfer.source.job import Job
+
+_LONGEST_PROBE_S = 2.0
+_FAREWELL_S = 5.0
+_GRACE_S = 1.0  # Ctrl-C reaches ssh too, and is not to be reported as its failure.
+_ADVICE = {
+    2: "the xfer there is too old to receive over ssh. Upgrade it",
+    126: "the xfer there cannot be run. Name another with --xfer-path",
+    127: "xfer is not found there. Install it, or say where it is with --xfer-path",
+    255: "ssh failed",
+}
+
+OnReport = Callable[["Report"], None]
+
+
+class Call:
+    def __init__(self, target: str, rsh: str, xfer_path: str) -> None:
+        self._url = Url(target)
+        self._command = command(self._url, rsh, xfer_path)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stack = ExitStack()
+        self._heard = self._said = b""  # On ssh's stdout and its stderr, and not yet dealt with.
+        self._lost_at_s: float | None = None
+        self.is_lost = False
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        """ssh keeps the terminal, to ask for a password."""
+        if self._process:
+            return self._process
+        # Sockets rather than pipes: shutting one down wakes the threads that use it.
+        (self._stream, its_stream), (self._errors, its_errors) = _pair(), _pair()
+        self._stack.enter_context(self._stream)
+        self._stack.enter_context(self._errors).setblocking(False)
+        self._began_s = time.monotonic()
+        with its_stream, its_errors:
+            try:
+                fd = its_stream.fileno()
+                self._process = subprocess.Popen(
+                    self._command, stdin=fd, stdout=fd, stderr=its_errors.fileno()
+                )
+            except OSError as error:
+                raise XferError(
+                    f"cannot run {show(self._command[0])}: {cause(error)}. "
+                    "Install it, or name another with --rsh."
+                ) from None
+        self._stack.callback(self._end, self._process)
+        return self._process
+
+    def meet(
+        self, home: "Home", job: "Job", report: OnReport, is_cancelled: Callable[[], bool]
+    ) -> "Met":
+        from xfer.runtime.requests import Met
+        from xfer.runtime.ssh.probe import first_to_answer
+
+        def hear(end: bytes) -> bytes:
+            while end not in self._heard:
+                self._listen(job.timeout_s, report, is_cancelled)
+            line, _, self._heard = self._heard.partition(end)
+            return line
+
+        self.start()
+        hear(HELLO)
+        wanted = Wanted(home.name, home.key.public, self._url.directory, job.dry_run)
+        with suppress(OSError):  # Its end will tell why.
+            self._stream.sendall(msgspec.json.encode(wanted) + b"\n")
+        try:
+            ready = msgspec.json.decode(hear(b"\n"), type=Ready)
+        except msgspec.DecodeError:
+            raise self._failure("something else there writes to the output of xfer") from None
+        if ready.error:
+            raise self._failure(ready.error)
+        self._pass_on_errors(report)
+        address = None
+        if ready.address:
+            # Behind NAT, only the name that the user gave leads there.
+            own = Address.parse(ready.address)
+            # A login takes more round trips than a handshake, so that is long enough to wait.
+            patience_s = min(time.monotonic() - self._began_s, _LONGEST_PROBE_S)
+            candidates = {own, Address(self._url.host, own.port)}
+            address = first_to_answer(home, ready.key, candidates, patience_s)
+        entrance = self._keep_up(with_entrance=address is None)
+        if address is None:
+            from xfer.actions import Report
+
+            report(Report("note", f"{self._url.host}: no direct connection, so through ssh"))
+        return Met(ready.name, ready.key, address or Address(*entrance))
+
+    def pass_on(self, report: OnReport) -> None:
+        """Call now and then: tells what ssh and the receiver have said, and if they have ended."""
+        from xfer.actions import Report
+
+        if self._lost_at_s is None:
+            self._pass_on_errors(report)
+        elif not self.is_lost and time.monotonic() > self._lost_at_s + _GRACE_S:
+            self.is_lost = True
+            failure = self._failure("ssh or the receiver has ended. Run again to resume")
+            report(Report("problem", str(failure)))
+
+    def _listen(self, timeout_s: float, report: OnReport, is_cancelled: Callable[[], bool]) -> None:
+        waited_s = time.monotonic() - self._began_s
+        if waited_s > timeout_s or is_cancelled():
+            raise self._failure(f"ssh has not started xfer there within {timeout_s:g} s")
+        if waited_s > _GRACE_S:  # It may be telling the user how to log in.
+            self._pass_on_errors(report)
+        if not _is_readable(self._stream, 0.1):
+            return
+        data = b""
+        with suppress(OSError):
+            data = self._stream.recv(LINE_BYTES)
+        if not data:
+            status = self._reap(self.start(), _FAREWELL_S)
+            other = f"ssh ended with status {status} before xfer answered"
+            raise self._failure(_ADVICE.get(status, other))
+        self._heard = self._heard[-LINE_BYTES:] + data
+
+    def _keep_up(self, with_entrance: bool) -> tuple[str, int]:
+        """Returns the address that leads through the tunnel."""
+        tunnel = Tunnel(
+            self._stack.enter_context(self._stream.makefile("rb")), self._stream.sendall
+        )
+        stop, stopped = map(self._stack.enter_context, _pair())
+        entrances = [socket.create_server(("127.0.0.1", 0))] if with_entrance else []
+
+        def receive() -> None:
+            tunnel.run()
+            self._lost_at_s = time.monotonic()
+
+        def serve() -> None:
+            watched = select.poll()
+            for each in (stopped, *entrances):
+                watched.register(each, select.POLLIN)
+            while stopped.fileno() not in (ready := dict(watched.poll(1000 * HEARTBEAT_S))):
+                with suppress(OSError):
+                    tunnel.add(entrances[0].accept()[0]) if ready else tunnel.beat()
+
+        def close() -> None:
+            stop.shutdown(socket.SHUT_RDWR)
+            self._hang_up(socket.SHUT_WR)
+            server.join()
+            for entrance in entrances:
+                entrance.close()
+            tunnel.close()
+            receiver.join(_FAREWELL_S)  # It ends when the receiver has.
+            self._hang_up(socket.SHUT_RDWR)
+            receiver.join()
+
+        receiver, server = (threading.Thread(target=f, daemon=True) for f in (receive, serve))
+        receiver.start()
+        server.start()
+        self._stack.callback(close)
+        return entrances[0].getsockname() if entrances else ("", 0)
+
+    def _end(self, process: "subprocess.Popen[bytes]") -> None:
+        self._hang_up(socket.SHUT_RDWR)
+        self._reap(process, 0 if self._lost_at_s is None else _GRACE_S)
+
+    def _hang_up(self, how: int) -> None:
+        with suppress(OSError):
+            self._stream.shutdown(how)
+
+    def _reap(self, process: "subprocess.Popen[bytes]", patience_s: float) -> int:
+        for end in (process.terminate, process.kill):
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(patience_s)
+            end()
+            patience_s = _FAREWELL_S
+        return process.wait()
+
+    def _new_errors(self) -> list[str]:
+        with suppress(OSError):
+            self._said += self._errors.recv(1 << 20)
+        *lines, rest = self._said.split(b"\n")
+        self._said = rest[-LINE_BYTES:]
+        texts = (line.decode(errors="replace").strip() for line in lines)
+        return [harmless(text) for text in texts if text]
+
+    def _pass_on_errors(self, report: OnReport) -> None:
+        from xfer.actions import Report
+
+        for line in self._new_errors():
+            report(Report("note", f"{self._url.host}: {line.removeprefix('xfer: ')}"))
+
+    def _failure(self, reason: str) -> XferError:
+        said = "; ".join(self._new_errors()[-20:])
+        text = f"{self._url.host}: {harmless(reason).rstrip('.')}."
+        return XferError(f"{text} It said: {said}" if said else text)
+
+
+def _pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.settimeout(None)  # Whatever the program has made the default.
+    return pair
+
+
+def _is_readable(stream: socket.socket, within_s: float) -> bool:
+    watched = select.poll()
+    watched.register(stream, select.POLLIN)
+    return bool(watched.poll(1000 * within_s))

@@ -1,0 +1,61 @@
+"""From `ssh://USER@HOST:PORT/DIR` to the command that starts the receiver.
+
+The directory is no part of that command. It goes over ssh's stdin, so no shell ever sees it.
+"""
+
+import os
+import re
+import shlex
+
+from xfer.errors import UsageError
+
+# Neither can be taken for an option, nor mean anything to the shell of a ProxyCommand.
+_URL = re.compile(
+    r"(?i:ssh)://(?:(?P<user>\w[\w.@+-]*)@)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%\w+)?)\]|"
+    r"(?P<host>\w[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?(?P<path>/[^\0]*)",
+    re.ASCII,
+)
+# ssh gives a command a bare PATH, without the directory that pip and pipx install into.
+_XFER = "sh -c 'PATH=$PATH:$HOME/.local/bin; exec xfer \"$@\"' sh"
+
+
+class Url:
+    def __init__(self, text: str) -> None:
+        match = _URL.fullmatch(text)
+        if not match or not 0 < int(match["port"] or 22) < 65536:
+            raise UsageError(  # It is not quoted, since it may hold a password.
+                "an ssh target is written ssh://USER@HOST:PORT/DIR, where USER@ and :PORT may be "
+                "left out, and /~/DIR lies in the user's home. It takes no password."
+            )
+        self.user, self.host, self.port = (
+            match["user"],
+            match["six"] or match["host"],
+            match["port"],
+        )
+        path = match["path"]
+        self.directory = os.fsencode(path[1:] if path.startswith("/~") else path)
+
+
+def command(url: Url, rsh: str, xfer_path: str) -> list[str]:
+    words = _words(rsh, "--rsh")
+    if os.path.basename(words[0]) == "ssh":  # Whatever its configuration says for logins.
+        words += ["-T", "-oRemoteCommand=none"]
+    words += ["-l", url.user] if url.user else []
+    words += ["-p", url.port] if url.port else []
+    xfer = " ".join(map(_quoted, _words(xfer_path, "--xfer-path"))) if xfer_path else _XFER
+    if xfer.startswith("-"):
+        raise UsageError("--xfer-path must start with a program.")
+    return [*words, url.host, f"{xfer} recv --over-ssh ."]
+
+
+def _words(text: str, option: str) -> list[str]:
+    try:
+        if words := shlex.split(text):
+            return words
+    except ValueError as error:
+        raise UsageError(f"{option} is not a command: {str(error).lower()}.") from None
+    raise UsageError(f"{option} is empty.")
+
+
+def _quoted(word: str) -> str:
+    return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)

@@ -1,0 +1,24 @@
+"""What the two ends say over ssh's stdin and stdout. None of it is secret.
+
+The receiver says `HELLO`, and all before that is the noise of start-up files. The sender's
+`Wanted` and the receiver's `Ready` follow, each as one line of JSON. The rest is the tunnel.
+"""
+
+from msgspec import Struct
+
+HELLO = b"\0xfer over ssh 1\n"
+LINE_BYTES = 1 << 16
+
+
+class Wanted(Struct):
+    name: str
+    key: bytes
+    directory: bytes
+    dry_run: bool = False
+
+
+class Ready(Struct):
+    error: str = ""
+    name: str = ""
+    key: bytes = b""
+    address: str = ""  # Where it listens, unless only the tunnel can reach that.
