@@ -18,6 +18,7 @@ from xfer.home import Home
 from xfer.runtime import tasks
 from xfer.runtime.asking import Reply
 from xfer.runtime.control import Server
+from xfer.runtime.requests import SendRequest
 from xfer.runtime.station import Station
 
 
@@ -58,7 +59,7 @@ def main() -> NoReturn:
         home = Home(Path(sys.argv[1]))
         said += [Report("note", home.warning)] if home.warning else []
         if home.try_lock():
-            station = tasks.one_off(home, said.append, is_send=True)
+            station = tasks.one_off(home, said.append, SendRequest)
             server = _Server(station, channel, said)
         greeting = Reply(progress=server is not None)
     except EXPECTED as error:
