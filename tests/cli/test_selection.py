@@ -100,6 +100,6 @@ def test_a_node_of_the_first_release_refuses_a_job_that_it_would_misread():
         )
 
     assert ask(move=True).job.paths == (b"/a",)
-    for fields in ({"rules": (b"- *",)}, {"listed": "a.list"}, {"rate": 1024}):
+    for fields in ({"rules": (b"- *",)}, {"listed": "a.list"}, {"rate": 1024}, {"atomic": True}):
         with pytest.raises(BusError):
             ask(move=True, **fields)

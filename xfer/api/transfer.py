@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
 
     move: bool
     into: AnyPath
+    atomic: bool
     checksum: bool
     dry_run: bool
     timeout: float

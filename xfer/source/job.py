@@ -16,9 +16,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     move: bool = False
     checksum: bool = False
     dry_run: bool = False
-    atomic: bool = False
     algorithm: str = "xxh3"
     timeout_s: float = 60.0
+    atomic: bool = False
     rules: tuple[bytes, ...] = ()  # As `filters.py` reads them.
     listed: str = ""  # A file of `lists.py`. Its names are in the one directory of `paths`.
     recursive: bool = False  # Into the directories that are listed.
