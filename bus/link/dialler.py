@@ -34,6 +34,7 @@ class Dial(Struct, frozen=True):
     is_known: bool = True  # The peer should remember us, so the invitation is tried second.
     insists: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
     second_key: bytes = b""  # The peer may have changed to this one.
+    is_passing: bool = False  # The peer lasts no longer than this dial.
 
 
 class Dialler:

@@ -46,3 +46,17 @@ class Throttle:
     def spend(self, size: int) -> None:
         if self.rate():
             self._credit -= size
+
+
+class Pace:
+    """A limit on some packets only, which holds toward each neighbour by itself."""
+
+    def __init__(self, rate: int, clock: Clock) -> None:
+        self._rate, self._clock = rate, clock
+        self._throttles: dict[str, Throttle] = {}
+
+    def toward(self, peer: str) -> Throttle:
+        if peer not in self._throttles:
+            self._throttles[peer] = Throttle(self._clock)
+            self._throttles[peer].timetable = Timetable(((0, self._rate),))
+        return self._throttles[peer]

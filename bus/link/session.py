@@ -15,7 +15,7 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages
 from bus.link.messages import CONTROL, Ack, Bye, Chunk, Hello, Lend, Taken, Want
-from bus.link.rates import Throttle
+from bus.link.rates import Pace, Throttle
 from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, Share, weight
 from bus.link.window import Window
 
@@ -25,6 +25,7 @@ _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
 _RESUMABLE_FROM = 16 << 10
 _PARTIALS_KEPT = 3
+_PACED_LANES = 5  # The lowest. A paced packet takes one to itself, so that others pass it.
 _UNSENT_CONTROL_BYTES = 32 << 20  # The bus itself keeps well under half of this waiting.
 _TRANSFER_BYTES = 512  # What a waiting message costs besides its data.
 _PARTIAL_BYTES = NODE_BYTES // 2
@@ -136,6 +137,7 @@ class Session:
 
         self._window = Window()
         self._lanes: dict[int, deque[_Transfer]] = {}  # Only those with something to send.
+        self._paced: dict[int, Pace] = {}  # By lane.
         self._unsent_control_bytes = 0
         self._peer_partial: dict[bytes, int] = {}
         self._in_flight: deque[_InFlight] = deque()
@@ -164,21 +166,32 @@ class Session:
 
     def wants_packet(self, size: int, priority: int) -> bool:
         """Packets are chosen as late as possible, so that an urgent one can still go first."""
-        if self._peer_room is None or any(priority <= lane < CONTROL for lane in self._lanes):
+        lanes = self._lanes.keys() - self._paced.keys()
+        if self._peer_room is None or any(priority <= lane < CONTROL for lane in lanes):
             return False
         is_shut = self._neighbour.throttle.rate() == 0
         return not is_shut and _fits(size, self._untaken_there, self._peer_room)
+
+    def wants_paced(self, pace: Pace) -> bool:
+        return pace not in self._paced.values() and self._free_lane() < _PACED_LANES
 
     def is_busy(self) -> bool:
         """Whether packets are streaming, one way or the other."""
         is_recent = self._clock.now_s - self._chunk_at_s < LULL_S
         return is_recent and (len(self._untaken_there) > 1 or len(self._untaken_here) > 1)
 
-    def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
+    def send_packet(
+        self, label: bytes, data: memoryview, priority: int, pace: Pace | None = None
+    ) -> int:
         """The same label must always mean the same bytes."""
         self._packets_sent += 1
         self._untaken_there[self._packets_sent] = len(data)
-        self._enqueue(priority, _Transfer(label, data, serial=self._packets_sent))
+        lane = self._free_lane() if pace else priority
+        while lane in self._paced:
+            lane += 1
+        if pace:
+            self._paced[lane] = pace
+        self._enqueue(lane, _Transfer(label, data, serial=self._packets_sent))
         self._send_chunks()
         return self._packets_sent
 
@@ -375,6 +388,8 @@ class Session:
             lane, allowed = self._next_lane(), throttle.allowance(self._window.chunk_bytes())
             if lane is None or not allowed:
                 return
+            if pace := self._paced.get(lane):
+                allowed = pace.toward(self.peer).allowance(allowed)
             transfer = self._lanes[lane][0]
             size, offset = len(transfer.data), transfer.offset
             data = transfer.data[offset : offset + allowed]
@@ -382,6 +397,8 @@ class Session:
             opening = () if transfer.has_begun else (transfer.serial, transfer.label)
             self._say(Chunk(lane, size, offset, wants_ack, *opening), data)
             throttle.spend(len(data))
+            if pace:
+                pace.toward(self.peer).spend(len(data))
             if self._credit and lane != CONTROL:
                 self._credit.used_at_s = self._clock.now_s
                 if not transfer.has_begun:
@@ -394,6 +411,10 @@ class Session:
                     self._unsent_control_bytes -= size + _TRANSFER_BYTES
                 if not self._lanes[lane]:
                     del self._lanes[lane]
+                    self._paced.pop(lane, None)
+
+    def _free_lane(self) -> int:
+        return min(set(range(_PACED_LANES + 1)) - self._lanes.keys(), default=_PACED_LANES)
 
     def _next_lane(self) -> int | None:
         """A packet that waits for credit must not hold up one that has room already."""
@@ -402,6 +423,8 @@ class Session:
         for lane in (
             sorted(self._lanes, reverse=True) if self._neighbour.throttle.rate() != 0 else ()
         ):
+            if lane in self._paced and not self._paced[lane].toward(self.peer).allowance(1):
+                continue
             first = self._lanes[lane][0]
             if first.has_begun or not self._credit or self._credit.covers(len(first.data)):
                 return lane

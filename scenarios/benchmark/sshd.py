@@ -20,7 +20,7 @@ class Sshd:
         for name in ("host", "user"):
             keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(directory / name)]
             subprocess.run(keygen, check=True)
-        port = free_port()
+        self.port = port = free_port()
         known = f"[127.0.0.1]:{port} {(directory / 'host.pub').read_text()}"
         (directory / "known_hosts").write_text(known)
         settings = [
@@ -30,6 +30,7 @@ class Sshd:
             "PasswordAuthentication=no",
             "StrictModes=no",
             "PidFile=none",
+            "DisableForwarding=yes",
             # An empty home, so that the user's shell start-up files cost rsync nothing.
             f"SetEnv=HOME={directory}",
         ]
@@ -37,8 +38,10 @@ class Sshd:
             Path("/run/sshd").mkdir(exist_ok=True)
         options = [f"-o{setting}" for setting in settings]
         self._process = subprocess.Popen([sshd, "-D", "-f/dev/null", *options])
-        client = ["ssh", "-F/dev/null", f"-p{port}", f"-i{directory}/user", "-oBatchMode=yes"]
+        client = ["ssh", "-F/dev/null", f"-i{directory}/user", "-oBatchMode=yes"]
         client += ["-caes128-gcm@openssh.com", f"-oUserKnownHostsFile={directory}/known_hosts"]
+        self.rsh = shlex.join(client)  # Without the port.
+        client.append(f"-p{port}")
         self._ssh = shlex.join(client)
         for _ in range(50):
             if not subprocess.run([*client, "127.0.0.1", "true"], capture_output=True).returncode:

@@ -14,6 +14,7 @@ from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.errors import EXPECTED
 from xfer.runtime import tasks
+from xfer.runtime.requests import SendRequest
 from xfer.runtime.station import Station
 from xfer.source.job import Job
 
@@ -166,7 +167,7 @@ class Sender:
                 algorithm=flow.digest,
                 timeout_s=self._timeout_s,
             )
-            self._errand = Errand(self._machine, tasks.SendRequest(job, tuple(flow.sinks)))
+            self._errand = Errand(self._machine, SendRequest(job, tuple(flow.sinks)))
 
 
 class Courier:

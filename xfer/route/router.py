@@ -149,6 +149,8 @@ class Router:
         return self._queues.selection.best(partial(self._serves, way), least)
 
     def _serves(self, way: _Way, line: Line) -> bool:
+        if line.pace and isinstance(way.link, Session) and not way.link.wants_paced(line.pace):
+            return False
         return way.exit in self._routes.chosen(line)
 
     def _is_bypassed(self, way: _Way, line: Line) -> bool:
@@ -165,7 +167,11 @@ class Router:
             return
         first, sinks = packets[0], tuple(packet.sink for packet in packets)
         label = wire.encode(Label(first.name, sinks, (*first.came_by, self._name)))
-        way.untaken[way.link.send_packet(label, data, first.priority)] = packets
+        link, pace = way.link, first.line.pace
+        if pace and isinstance(link, Session):
+            way.untaken[link.send_packet(label, data, first.priority, pace)] = packets
+        else:
+            way.untaken[link.send_packet(label, data, first.priority)] = packets
 
     def _advertise(self) -> None:
         full = self._queues.full_for()

@@ -20,8 +20,9 @@ from xfer.actions import Report
 from xfer.errors import EXPECTED, UsageError, cause
 from xfer.runtime import tasks
 from xfer.runtime.asking import Reply, address
+from xfer.runtime.requests import NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
-from xfer.runtime.tasks import Request, SendRequest, Task
+from xfer.runtime.tasks import Request, Task
 from xfer.source import lists
 
 
@@ -40,6 +41,11 @@ class Server:
     def __init__(self, station: Station) -> None:
         self._station, self._jobs = station, station.home.path / "jobs"
         self._clients: list[_Client] = []
+        station.loop.after_each_turn.append(self._conclude)
+        self._open()
+
+    def _open(self) -> None:
+        station = self._station
         self._socket = socket.socket(socket.AF_UNIX)
         with address(station.home.path) as path:
             with suppress(FileNotFoundError):
@@ -47,12 +53,9 @@ class Server:
             self._socket.bind(path)
         self._socket.listen()
         station.loop.readers[self._socket.fileno()] = self._accept
-        station.loop.after_each_turn.append(self._conclude)
         for file in sorted(self._jobs.glob("*.job")):
             try:
-                self._detach(
-                    wire.decode(file.read_bytes(), SendRequest | tasks.NewerSendRequest), file
-                )
+                self._detach(wire.decode(file.read_bytes(), SendRequest | NewerSendRequest), file)
             except EXPECTED as error:
                 station.on_report(Report("problem", f"the job {file.name} cannot go on: {error}"))
 
@@ -64,10 +67,12 @@ class Server:
 
     def _accept(self) -> None:
         with suppress(OSError):
-            connection = self._socket.accept()[0]
-            connection.setblocking(False)
-            self._clients.append(client := _Client(connection))
-            self._station.loop.readers[connection.fileno()] = lambda: self._read(client)
+            self._adopt(self._socket.accept()[0])
+
+    def _adopt(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._clients.append(client := _Client(connection))
+        self._station.loop.readers[connection.fileno()] = lambda: self._read(client)
 
     def _read(self, client: _Client) -> None:
         try:

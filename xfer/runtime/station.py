@@ -115,6 +115,8 @@ class Station:
 
     def _remember(self, name: str) -> None:
         """Only a sink that has accepted us is worth remembering."""
+        if any(dial.is_passing for dial in self._guest_dials.get(name, ())):
+            return
         if peer := self._unsaved.pop(name, None):
             try:
                 self.home.remember(name, peer)

@@ -15,19 +15,9 @@ from xfer.home import Home
 from xfer.runtime import asking
 from xfer.runtime.asking import OnReport, P, Progress
 from xfer.runtime.inquiry import StatusRequest
+from xfer.runtime.requests import Met, NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
 from xfer.runtime.targets import dials_for
-from xfer.source.job import Job
-
-
-class SendRequest(Struct, tag="send"):
-    job: Job
-    targets: tuple[str, ...]
-    wait: bool = True
-
-
-class NewerSendRequest(SendRequest, tag="send-2"):
-    """For a job that is not plain. A node of the first release refuses it by its tag."""
 
 
 class CarryRequest(Struct, tag="carry"):
@@ -85,10 +75,12 @@ def perform(
 ) -> tuple[P | None, bool]:
     """Returns how far it got, and whether a signal cut it short."""
     patience_s = request.job.timeout_s if isinstance(request, SendRequest) else 60.0
+    if isinstance(request, SendRequest) and any(isinstance(t, Met) for t in request.targets):
+        patience_s = float("inf")  # People start several at once, as they would rsync.
     deadline_s = time.monotonic() + patience_s
     while not home.try_lock():
         if connection := asking.connect(home.path):
-            return _follow(connection, _anchored(request), kind, on_report, on_progress)
+            return _follow(connection, request, kind, on_report, on_progress)
         if time.monotonic() > deadline_s:
             raise home.in_use()
         time.sleep(0.05)  # It is starting up, or is another one-off command.
@@ -96,12 +88,11 @@ def perform(
         raise UsageError("--no-wait needs a running node. Start `xfer run`, or leave it out.")
     if isinstance(request, SteerRequest) and request.needs_a_node():
         raise XferError(f"no node is running in {show(home.path)}. Start `xfer run` first.")
-    station = Station(home, lambda report: None if report.kind == "status" else on_report(report))
-    is_send, config = isinstance(request, SendRequest), home.config
-    if not config.peers:  # It relays nothing, and its own packets need no disk.
-        config = structs.replace(config, spool_bytes=0)
-    is_carry = isinstance(request, CarryRequest)
-    station.apply(config, watches=is_carry, network=is_send, listen=config.listen)
+    station = one_off(
+        home,
+        lambda report: None if report.kind == "status" else on_report(report),
+        type(request),
+    )
     progress = begin(station, request, on_report).progress
     assert isinstance(progress, kind)
     station.loop.stop_on_signals()
@@ -112,6 +103,16 @@ def perform(
         station.lookout.save_decisions()
         home.unlock()
     return progress, not progress.is_done
+
+
+def one_off(home: Home, on_report: OnReport, kind: type[Request]) -> Station:
+    """A node for the length of some tasks. The caller holds the home's lock."""
+    station, config = Station(home, on_report), home.config
+    if not config.peers:  # It relays nothing, and its own packets need no disk.
+        config = structs.replace(config, spool_bytes=0)
+    is_send = issubclass(kind, SendRequest)
+    station.apply(config, watches=kind is CarryRequest, network=is_send, listen=config.listen)
+    return station
 
 
 def _follow(
@@ -133,15 +134,6 @@ def _follow(
         return asking.follow(connection, request, kind, on_report, note), False
     except KeyboardInterrupt:
         return last, True
-
-
-def _anchored(request: Request) -> Request:
-    """The node has another working directory."""
-    if not isinstance(request, SendRequest):
-        return request
-    paths = tuple(path and os.path.join(os.getcwdb(), path) for path in request.job.paths)
-    kind = SendRequest if request.job.is_plain() else NewerSendRequest
-    return kind(structs.replace(request.job, paths=paths), request.targets, request.wait)
 
 
 def _disk_peer(station: Station, directory: Path, chosen: str) -> str:

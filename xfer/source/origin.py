@@ -1,6 +1,6 @@
 """This node as an origin: its sends and its watches, and the shipper that they share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from bus.clock import Clock
+from bus.link.rates import Pace
 from bus.names import Ids, id_of
 from bus.streams import Topic
 from xfer.actions import Emit, Passed, Post, Report
@@ -53,22 +54,15 @@ class Origin:
         )
         self._leftovers = Leftovers(keeper, emit)
         self._surveyor = Surveyor(home.key, queues, clock, ids, emit)
+        self._new_shipper = partial(
+            Shipper, home.key, keeper, queues, self._leftovers, has_another_route, self._covered,
+            clock, ids, emit,
+        )  # fmt: skip
         # Children have a shipper of their own, or parents that wait for them would take their room.
-        self._shipper, self.child_shipper = (
-            Shipper(
-                home.key,
-                keeper,
-                queues,
-                self._leftovers,
-                has_another_route,
-                self._covered,
-                clock,
-                ids,
-                emit,
-            )
-            for _ in range(2)
-        )
-        self._shippers = (self._shipper, self.child_shipper)
+        self._shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
+        self._shippers = [self._shipper, self.child_shipper]
+        self._paces: dict[Sending, Pace] = {}  # So has each send with a limit, for the same reason.
+        queues.pace_of = self._pace_of
         self._config, self._runs_watches = Config(home.name), False
         self._decisions, self._has_news = keeper.ledger.decisions, False
         self.sendings: list[Sending] = []
@@ -89,11 +83,15 @@ class Origin:
         for sink in self._decisions.retired.keys() & job.sinks:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
         terms = Terms(self._topic(job.sinks), job.algorithm, rank=self._clock.utc_us)
+        shipper = self._new_shipper() if job.rate else self._shipper
         sending = Sending(
-            job, terms, self._ids.next(), bytes(self._home.path), self._surveyor, self._shipper,
+            job, terms, self._ids.next(), bytes(self._home.path), self._surveyor, shipper,
             self._leftovers, report, self._clock, self._emit,
         )  # fmt: skip
         self.sendings.append(sending)
+        if job.rate:
+            self._shippers.append(shipper)
+            self._paces[sending] = Pace(job.rate, self._clock)
         if job.dry_run:
             sending.start()
         else:
@@ -129,6 +127,9 @@ class Origin:
         self.sendings = [sending for sending in self.sendings if not sending.account.tally.is_done]
         for sending in self.sendings:
             sending.tick()
+        for sending in [s for s in self._paces if s.account.tally.is_done and s.shipper.is_idle()]:
+            self._shippers.remove(sending.shipper)
+            del self._paces[sending]
 
     def retry(self) -> None:
         for shipper in self._shippers:
@@ -150,7 +151,8 @@ class Origin:
     def reorder_sends(self, sendings: list[Sending], priority: int) -> None:
         for sending in sendings:
             sending.terms = structs.replace(sending.terms, priority=priority)
-            self._shipper.reorder(dict.fromkeys(self._shipper.orders_of(sending.account), priority))
+            shipper = sending.shipper
+            shipper.reorder(dict.fromkeys(shipper.orders_of(sending.account), priority))
 
     def unfinished(self) -> list[bytes]:
         """The files that earlier sends left half sent."""
@@ -210,6 +212,11 @@ class Origin:
                     sending.give_up(sink, reason)
                 else:
                     sending.account.troubled(sink, reason)
+
+    def _pace_of(self, names: Sequence[str]) -> Pace | None:
+        """A child packet inherits its parent's names, and so its limit."""
+        paces = self._paces.items()
+        return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)
 
     def _topic(self, sinks: tuple[str, ...]) -> Topic:
         return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))

@@ -211,6 +211,12 @@ class Shipper:
         """The disk runs short, so the grace of this observer's shipments ends now."""
         self._releaser.hurry(observer)
 
+    def has_planned(self, name: str) -> bool:
+        return name in self._planned
+
+    def is_idle(self) -> bool:
+        return not self._shipments
+
     def is_reading_for(self, sink: str) -> bool:
         return sink in self._sinks and self._sinks[sink].making > 0
 

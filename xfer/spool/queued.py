@@ -4,6 +4,7 @@ import re
 
 from msgspec import Struct
 
+from bus.link.rates import Pace
 from bus.names import ID, NODE, owner
 
 _NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
@@ -16,6 +17,7 @@ class Line(Struct, frozen=True):
     is_cut: bool  # They are our own child packets, and need no splitting for this sink.
     priority: int
     avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
+    pace: Pace | None = None  # The limit of the send that they belong to.
 
 
 class Queued(Struct, eq=False):

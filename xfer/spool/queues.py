@@ -13,6 +13,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from bus.clock import Clock
+from bus.link.rates import Pace
 from bus.names import Holdings
 from xfer.actions import Emit, Lost, Passed, Work, ignore
 from xfer.errors import DamagedPacket, cause
@@ -53,6 +54,7 @@ class Queues:
         self.is_open: Callable[[Line], bool] = lambda _: True
         self.is_signed: Callable[[Header], bool] = lambda _: True
         self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
+        self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
         self.selection = Selection()
         self._holdings: Holdings[Queued] = Holdings()
         self._copies: dict[Queued, _Copy] = {}
@@ -92,9 +94,10 @@ class Queues:
         done: Callable[[bool], None] | None = None,
     ) -> None:
         rank, packets = (header.rank, next(self._serials)), []
+        pace = self.pace_of(header.names)
         for sink in sinks:
             is_cut = header.parent is not None and not came_by
-            line = Line(sink, is_cut, self.priority_of(header), self.avoided(sink, came_by))
+            line = Line(sink, is_cut, self.priority_of(header), self.avoided(sink, came_by), pace)
             where = (header.shipment, header.packet, is_hollow, line, came_by)
             packet = Queued(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
