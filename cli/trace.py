@@ -1,11 +1,15 @@
 """`xfer trace`: the history of a file."""
 
-import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import home_option, home_path, json_option, say, say_json
+from cli.common import complain, home_option, home_path, json_option, say, say_json
+
+if TYPE_CHECKING:
+    from xfer.history.story import Story
 
 
 @click.command()
@@ -17,33 +21,68 @@ from cli.common import home_option, home_path, json_option, say, say_json
     metavar="DIR",
     help="Read these copied log files, and no node's. May be repeated.",
 )
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    default=100,
+    show_default=True,
+    metavar="N",
+    help="Stop at this many files.",
+)
 @home_option
 @json_option
-def trace(file: str, logs: tuple[Path, ...], home: Path | None, as_json: bool) -> None:
-    """Show everything that happened to FILE, at every site.
+def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_json: bool) -> None:
+    """Show everything that happened to FILE, at every site, and what it waits for.
 
-    FILE is a path at either end, a name, or a digest.
+    FILE is a path at either end, a name, a quoted glob, a digest, or a shipment.
     """
     import msgspec
 
     from xfer.errors import XferError, show
-    from xfer.history import reading, telling
-    from xfer.history import trace as tracing
+    from xfer.history.query import shipment_in
+    from xfer.history.stories import stories
 
-    own = [] if logs else [log for log in [home_path(home) / "log"] if log.exists()]
-    histories = tracing.trace(os.fsencode(file), reading.log_files(logs or own))
-    if not histories:
+    own = None if logs else home_path(home)
+    found = stories(file, own, logs=logs, limit=limit + 1)
+    if not found:
         raise XferError(
             f"the log does not mention {show(file)}. Try its name alone, or its digest."
         )
-    stories = list(map(telling.tell, histories))
     if as_json:
-        say_json(msgspec.to_builtins(stories))
-        return
-    blocks = []
-    for story in stories:
-        width = max((len(step.node) for step in story.steps), default=0)
-        steps = [f"  {s.time[:23]}Z  {s.node:{width}}  {s.text}" for s in story.steps]
-        title = f"{show(story.path or story.source)}, from {story.origin}:{show(story.source)}"
-        blocks.append("\n".join([title, *steps, f"  Now: {story.state}."]))
-    say("\n\n".join(blocks))
+        say_json(msgspec.to_builtins(found[:limit]))
+    else:
+        label = "In this shipment" if shipment_in(file) else "Now"
+        say("\n\n".join("\n".join(_lines(story, label)) for story in found[:limit]))
+    if len(found) > limit:
+        complain(f"more than {limit:,} files match. Narrow the search, or raise --limit.")
+    if own and any(story.waits for story in found) and not _is_running(own):
+        complain("this node is not running, so nothing moves here and its log may be behind.")
+
+
+def _lines(story: "Story", label: str) -> Iterator[str]:
+    from xfer.errors import show
+    from xfer.history.times import format_span
+
+    yield f"{show(story.path or story.source)}, from {story.origin}:{show(story.source)}"
+    width = max((len(step.node) for step in story.steps), default=0)
+    hops = {(hop.shipment, hop.receiver, hop.ended): hop for hop in story.hops}
+    for step in story.steps:
+        text = step.text
+        if step.event in ("relayed", "received") and (
+            hop := hops.get((step.shipment or "", step.node, step.time))
+        ):
+            took = "clocks disagree" if hop.seconds is None else format_span(hop.seconds)
+            text += f" [{hop.sender} > {hop.receiver}: {took}]"
+        yield f"  {step.time[:23]}Z  {step.node:{width}}  {text}"
+    yield f"  {label}: {story.state}."
+    for wait in story.waits:
+        since = f" (since {wait.since[:19]}Z)" if wait.since else ""
+        yield f"  Waits at {wait.node} {wait.text.rstrip('.')}{since}."
+
+
+def _is_running(home: Path) -> bool:
+    from xfer.runtime.asking import connect
+
+    if connection := connect(home):
+        connection.close()
+    return connection is not None

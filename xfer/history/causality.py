@@ -14,6 +14,7 @@ class Step(Struct, eq=False):
     time: str
     node: str
     event: ev.Event
+    file: str = ""  # Where it was read.
 
 
 def in_causal_order(steps: list[Step]) -> list[Step]:
@@ -33,6 +34,8 @@ def in_causal_order(steps: list[Step]) -> list[Step]:
 
 def _precedes(cause: Step, step: Step, is_bundle: bool) -> bool:
     later = step.event
+    if isinstance(later, ev.Restated):
+        return True
     match cause.event:
         case ev.Planned():
             return True

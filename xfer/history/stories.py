@@ -2,10 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
-from xfer.history import reading, telling, trace
+from xfer.errors import XferError, show
+from xfer.history.query import Query
+from xfer.history.reading import Log
+from xfer.history.setting import Setting
 from xfer.history.story import Story
+from xfer.history.telling import tell
+from xfer.history.times import moment
+from xfer.history.trace import pruned_before, trace
+from xfer.history.waiting import waits_of
 
 LIMIT = 100
 
@@ -21,8 +29,35 @@ def stories(
 
     It reads the home's log or, if there are any, the copied `logs` alone. It blocks, writes
     nothing and needs no running node. The search stops at `limit` files, so ask for one more to
-    learn whether there are more. Raises `XferError` if it finds none and the log was pruned.
+    learn whether there are more. Raises `XferError` if it finds none and can tell why.
     """
-    own = [home / "log"] if home and (home / "log").exists() else []
-    histories = trace.trace(os.fsencode(query), reading.log_files(logs or own))
-    return list(map(telling.tell, histories[:limit]))
+    text, log = os.fsencode(query), Log(home, logs)
+    asked, setting = Query(text, log), Setting(log, None if logs else home)
+    histories = trace(asked, log, limit)
+    before = cache(lambda: pruned_before(log))
+    if not (asked.shipment or asked.digest) and len(histories) < limit:
+        known = {(history.origin, history.source) for history in histories}
+        for history in setting.in_watches(asked, is_thorough=asked.is_glob or not histories):
+            watched = (history.origin, history.source) not in known and setting.watched(history)
+            # An older one may have been shipped in a part of the log that is gone.
+            if watched and moment(watched[1].st_ctime_ns // 1000) > before():
+                known.add((history.origin, history.source))
+                histories.append(history)
+                if len(histories) >= limit:
+                    break
+    if not histories and setting.is_left_out(asked):
+        raise XferError(f"no watch takes {show(text)}. See `include` and `exclude` in xfer.toml.")
+    if not histories and before():
+        raise XferError(
+            f"the log does not mention {show(text)}. If it was sent before {before()[:19]}Z, its "
+            "history was pruned; see keep_log. Else try its name alone, or its digest."
+        )
+    told = []
+    for history in sorted(histories, key=lambda each: (each.path, each.origin, each.source)):
+        history.pruned_before = before() if history.has_gaps() else ""
+        setting.add_marks(history)
+        history.sort()
+        # What came after a shipment is in others, which were not asked for.
+        is_over = asked.shipment and all(episode.is_closed() for episode in history.of_newest())
+        told.append(tell(history, [] if is_over else waits_of(history, setting)))
+    return told

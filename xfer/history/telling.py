@@ -2,16 +2,17 @@
 
 import os
 
-from bus.lines import timestamp
 from xfer import events as ev
 from xfer.errors import show
 from xfer.history.causality import Step
-from xfer.history.story import Sentence, Story
+from xfer.history.hops import hops_of
+from xfer.history.story import Sentence, Story, Wait
+from xfer.history.times import moment
 from xfer.history.trace import Episode, History
 from xfer.units import counted, format_size
 
 
-def tell(history: History) -> Story:
+def tell(history: History, waits: list[Wait]) -> Story:
     sentences: list[Sentence] = []
     for episode in history.episodes:
         for step in episode.steps:
@@ -23,15 +24,12 @@ def tell(history: History) -> Story:
                 if (step.node, text, shipment) not in said:  # A retry adds nothing.
                     sentences.append(sentence)
     source, path = os.fsdecode(history.source), os.fsdecode(history.path)
-    return Story(history.origin, source, path, sentences, _state(history))
-
-
-def _plan(episode: Episode) -> ev.Planned | None:
-    return next((s.event for s in episode.steps if isinstance(s.event, ev.Planned)), None)
+    hops = [hop for episode in history.episodes for hop in hops_of(episode)]
+    return Story(history.origin, source, path, sentences, _state(history), hops, waits)
 
 
 def _words(step: Step, episode: Episode, history: History) -> str | None:
-    index, plan = episode.index, _plan(episode)
+    index, plan = episode.index, episode.first(ev.Planned)
     match step.event:
         case ev.Offered(to=sinks, source=source):
             return f"was asked to send {show(source)} to {', '.join(sinks)}"
@@ -67,7 +65,7 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Dropped(sink=sink, reason=reason):
             return f"dropped its copy for {sink}: {reason}"
         case ev.Satisfied(grace_ends_us=ends_us):
-            until = timestamp(min(max(ends_us, 0), 1 << 57))
+            until = moment(ends_us)
             return f"found that the release rule holds; other sinks have until {until}"
         case ev.Holds(sink=sink, packets=packets):
             whose = "of the shipment" if sink == step.node else f"for {sink}"
@@ -109,45 +107,44 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return "deleted the original"
         case ev.Deleted(interrupted=True):
             return "was interrupted while deleting; an original not yet deleted was put back"
+        case ev.Restated():
+            return "no longer listed the shipment as open"
+        case ev.Reordered(priority=priority):
+            return f"gave the shipment priority {priority}"
+        case ev.Cancelled(by=by, path=path):
+            return f"was told by {by or 'an operator'} to cancel {show(path)}"
+        case ev.Retried(by=by, path=path):
+            return f"was told by {by or 'an operator'} to retry {show(path)}"
+        case ev.Prioritised(by=by, path=path, priority=priority):
+            return f"was told by {by or 'an operator'} to give {show(path)} priority {priority}"
     return None
 
 
 def _state(history: History) -> str:
     """Where the newest version stands, as far as these logs know."""
-    shipped = [episode for episode in history.episodes if _plan(episode) or _digest(episode)]
-    if not shipped:
+    if not (newest := history.of_newest()):
         return "not sent"
-    last, plan = shipped[-1], _plan(shipped[-1])
-    version = _digest(last)
-    holders: dict[str, bool] = {}
-    for episode in shipped:
-        if episode is last or (version and _digest(episode) == version):
-            for step in episode.steps:
-                if isinstance(step.event, ev.Receipt):
-                    is_held = episode.index not in step.event.refused
-                    holders[step.node] = is_held or holders.get(step.node, False)
-                elif isinstance(step.event, ev.Released):  # Its receipts may have been pruned.
-                    held = step.event.holders.items()
-                    holders |= {sink: True for sink, files in held if episode.index in files}
-    events = [step.event for step in last.steps]
-    delivered = sorted(sink for sink, holds in holders.items() if holds)
+    last, delivered = newest[-1], history.holders()
     parts = [f"delivered to {', '.join(delivered)}"] if delivered else []
-    if missing := [sink for sink in (plan.to if plan else ()) if sink not in delivered]:
-        is_closed = any(isinstance(event, ev.Released) for event in events)
-        verb = "not delivered to" if is_closed else "waiting for a receipt from"
-        parts.append(f"{verb} {', '.join(missing)}")
-    if any(isinstance(event, ev.Deleted) and last.index in event.files for event in events):
+    verbs: dict[str, str] = {}
+    for episode in (each for each in newest if each is last or not each.is_closed()):
+        verb = "not delivered to" if episode.is_closed() else "waiting for a receipt from"
+        verb = "no receipt here from" if episode.first(ev.Restated) else verb
+        verbs |= {sink: verb for _, plan in episode.said(ev.Planned) for sink in plan.to}
+    for verb in dict.fromkeys(verbs.values()):
+        if missing := [sink for sink in verbs if verbs[sink] == verb and sink not in delivered]:
+            parts.append(f"{verb} {', '.join(missing)}")
+    is_freed = any(last.index in released.delete for _, released in last.said(ev.Released))
+    if last.first(ev.Restated):
+        parts.append(f"the shipment is closed, and the log at {history.origin} tells how")
+    elif last.is_deleted():
         parts.append("the original is deleted")
-    elif any(isinstance(e, ev.Released) and last.index in e.delete for e in events) and not any(
-        isinstance(event, ev.Kept) for event in events
-    ):
+    elif is_freed and not last.first(ev.Kept):
         parts.append("the original is released")
     else:
         parts.append("the original is kept")
     if history.pruned_before:
         parts.append(f"its history before {history.pruned_before[:19]}Z was pruned")
+    if history.is_cut:
+        parts.append("its oldest shipments are left out")
     return "; ".join(parts)
-
-
-def _digest(episode: Episode) -> str | None:
-    return next((s.event.digest for s in episode.steps if isinstance(s.event, ev.File)), None)

@@ -1,24 +1,25 @@
-"""Gather all that the logs say about a file, shipment by shipment."""
+"""Gather all that the logs say about some files, shipment by shipment."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 
 from bus import lines
-from bus.errors import BusError
 from bus.names import ID, id_of, owner
 from xfer import events as ev
 from xfer import paths
-from xfer.errors import XferError, show
 from xfer.history.causality import Step, in_causal_order
-from xfer.history.reading import lines_with
+from xfer.history.query import Mention, Query
+from xfer.history.reading import Log, Needle
 
-Mention = ev.File | ev.Planned | ev.Skipped | ev.Failed | ev.Changed
+E = TypeVar("E", bound=ev.Event)
+_Key = tuple[str, bytes, bytes]
+
+MOST_EPISODES = 100  # Of one file. A growing one may have millions.
 
 
 class Episode(Struct):
@@ -27,6 +28,24 @@ class Episode(Struct):
     steps: list[Step]
     index: int = 0
 
+    def said(self, kind: type[E]) -> list[tuple[Step, E]]:
+        return [(step, step.event) for step in self.steps if isinstance(step.event, kind)]
+
+    def first(self, kind: type[E]) -> E | None:
+        return next((step.event for step in self.steps if isinstance(step.event, kind)), None)
+
+    def is_closed(self) -> bool:
+        return any(isinstance(s.event, ev.Released | ev.Deleted | ev.Restated) for s in self.steps)
+
+    def is_deleted(self) -> bool:
+        return any(self.index in deleted.files for _, deleted in self.said(ev.Deleted))
+
+    def status(self) -> os.stat_result | None:
+        """Of the original, when it was read."""
+        event = self.first(ev.File) or self.first(ev.Planned)
+        is_sound = event and re.fullmatch(r"(-?\d{1,20}:){4}[0-7]{1,7}:[01]", event.status)
+        return paths.status_from(event.status) if event and is_sound else None
+
 
 class History(Struct):
     origin: str
@@ -34,103 +53,123 @@ class History(Struct):
     path: bytes
     episodes: list[Episode] = []
     pruned_before: str = ""  # If steps of it may be missing.
+    is_cut: bool = False  # Older episodes were left out.
+
+    def of_newest(self) -> list[Episode]:
+        """The shipments of the newest version that was shipped, oldest first."""
+        shipped = [(e, e.first(ev.File)) for e in self.episodes]
+        shipped = [
+            (episode, file) for episode, file in shipped if file or episode.first(ev.Planned)
+        ]
+        newest = shipped[-1][1] if shipped else None
+        same = [e for e, file in shipped[:-1] if file and newest and file.digest == newest.digest]
+        return same + [episode for episode, _ in shipped[-1:]]
+
+    def holders(self) -> list[str]:
+        """The sinks that have confirmed that version."""
+        found: set[str] = set()
+        for episode in self.of_newest():
+            index = episode.index
+            found |= {
+                s.node for s, receipt in episode.said(ev.Receipt) if index not in receipt.refused
+            }
+            for _, released in episode.said(ev.Released):  # Its receipts may have been pruned.
+                found |= {sink for sink, files in released.holders.items() if index in files}
+        return sorted(found)
+
+    def has_gaps(self) -> bool:
+        return any(map(_has_gaps, self.episodes))
+
+    def sort(self) -> None:
+        self.episodes.sort(key=lambda episode: _began(episode.steps[0]))
 
 
-class _Query:
-    """A path at either end, the end of a path, or a digest."""
-
-    def __init__(self, text: bytes) -> None:
-        self.tail = os.path.normpath(text)
-        parent, self.name = os.path.split(os.path.abspath(text))
-        self.absolute = os.path.join(os.path.realpath(parent), self.name)
-        is_hex = re.fullmatch(rb"[0-9a-fA-F]{32}|[0-9a-fA-F]{64}", text.strip())
-        self.digest = text.strip().decode().lower() if is_hex else None
-        self.private = paths.is_private(self.name)
-
-    def needles(self) -> list[str]:
-        if self.private:
-            return [f"/{self.private[1].decode()} index={self.private[2].decode()} "]
-        return [lines.quote(self.name).strip('"') or "/", *([self.digest] if self.digest else [])]
-
-    def may_match(self, event: Mention) -> bool:
-        if isinstance(event, ev.File) and (self.private or event.digest == self.digest):
-            return True
-        return self._ends(event.source) or self._ends(event.path) or self._is_in_inbox(event.path)
-
-    def matches(self, history: History) -> bool:
-        """Whether a path that may be in an inbox is in one that the file went to."""
-        steps = [step.event for episode in history.episodes for step in episode.steps]
-        if self.private or any(isinstance(e, ev.File) and e.digest == self.digest for e in steps):
-            return True
-        places = [os.path.join(e.inbox, history.path) for e in steps if isinstance(e, ev.Receipt)]
-        return any(map(self._ends, [history.source, history.path, *places]))
-
-    def _ends(self, path: bytes) -> bool:
-        return path in (self.absolute, self.tail) or path.endswith(b"/" + self.tail)
-
-    def _is_in_inbox(self, path: bytes) -> bool:
-        return bool(path) and self.absolute.endswith(b"/" + path)
-
-
-def trace(text: bytes, files: list[Path]) -> list[History]:
-    """Raises if nothing is found, and that may be because it was pruned."""
-    query = _Query(text)
-    mentions = [
-        step
-        for step in _steps(files, query.needles())
-        if isinstance(step.event, Mention) and step.event.source and query.may_match(step.event)
+def trace(query: Query, log: Log, limit: int) -> list[History]:
+    """Of the first files found, up to the limit."""
+    found = log.steps(query.needles(), query.may_be_in)
+    matching = (s for s in found if isinstance(s.event, Mention) and query.may_match(s.event))
+    mentions, is_whole = _by_file(matching, limit)
+    if not (is_whole or query.shipment or query.digest):  # Later versions lie further on.
+        needles = {Needle.of_value("source", source) for _, source, _ in mentions}
+        found = log.steps(needles, key="source")
+        mentions, _ = _by_file((step for step in found if _key(step) in mentions), limit)
+    kept = {key: _newest(steps) for key, steps in mentions.items()}
+    events = (step.event for steps in kept.values() for step in steps)
+    by_shipment = _steps_of({e.shipment for e in events if isinstance(e, ev.OfShipment)}, log)
+    histories = [
+        History(*key, _episodes(steps, by_shipment), is_cut=len(steps) < len(mentions[key]))
+        for key, steps in kept.items()
     ]
-    names = {s.event.shipment for s in mentions if isinstance(s.event, ev.OfShipment)}
-    by_shipment: dict[str, list[Step]] = defaultdict(list)
-    needles = [f" {verb} shipment=" for verb, kind in ev.VERBS.items() if kind is not ev.File]
-    if len(names) < 50:
-        needles = [needle + name for needle in needles for name in names]
-    for step in _steps(files, needles if names else []):
-        if isinstance(step.event, ev.OfShipment) and step.event.shipment in names:
-            by_shipment[step.event.shipment].append(step)
-    histories = [h for h in _histories(mentions, by_shipment) if query.matches(h)]
-    _add_stalled_sends(query, histories, files)
-    with_gaps = [history for history in histories if any(map(_has_gaps, history.episodes))]
-    before = _pruned_before(files) if with_gaps or not histories else ""
-    if before and not histories:
-        raise XferError(
-            f"the log does not mention {show(text)}. If it was sent before {before[:19]}Z, its "
-            "history was pruned; see keep_log. Else try its name alone, or its digest."
-        )
-    for history in with_gaps:
-        history.pruned_before = before
-    for history in histories:
-        history.episodes.sort(key=_began)
-    return sorted(histories, key=lambda history: (history.path, history.origin, history.source))
+    histories = [history for history in histories if _matches(query, history)]
+    _add_stalled_sends(query, histories, log)
+    return histories
 
 
-def _steps(files: list[Path], needles: Iterable[str]) -> Iterator[Step]:
-    """Each once, though the logs of both ends hold it."""
-    seen = set()
-    for line in lines_with(files, needles):
-        with suppress(BusError):
-            event, text = ev.from_line(line), str(line)
-            is_forged = isinstance(event, ev.OfOrigin) and owner(event.shipment) != line.node
-            if event is not None and not is_forged and text not in seen:
-                seen.add(text)
-                yield Step(line.time, line.node, event)
+def pruned_before(log: Log) -> str:
+    said = (step.event for step in log.steps([Needle.of_verb(ev.Pruned)]))
+    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
-def _histories(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[History]:
-    histories: dict[tuple[str, bytes, bytes], History] = {}
-    read = {s.event.shipment for s in mentions if isinstance(s.event, ev.File)}
+def _key(step: Step) -> _Key | None:
+    event = step.event
+    return (step.node, event.source, event.path) if isinstance(event, Mention) else None
+
+
+def _by_file(steps: Iterable[Step], limit: int) -> tuple[dict[_Key, list[Step]], bool]:
+    """With whether that is all of them."""
+    found: dict[_Key, list[Step]] = {}
+    for step in steps:
+        key = _key(step)
+        assert key
+        if key not in found and len(found) >= limit:
+            return found, False
+        if len(own := found.setdefault(key, [])) > 4 * MOST_EPISODES:
+            own[:] = _newest(own, MOST_EPISODES + 1)
+        own.append(step)
+    return {key: list(_once(own)) for key, own in found.items()}, True
+
+
+def _newest(steps: list[Step], most: int = MOST_EPISODES) -> list[Step]:
+    return sorted(_once(steps), key=_began)[-most:]
+
+
+def _once(steps: Iterable[Step]) -> Iterator[Step]:
+    """The logs of both ends hold each."""
+    return iter({(step.time, step.node, repr(step.event)): step for step in steps}.values())
+
+
+def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
+    """All but the `file` lines."""
+    found: dict[str, list[Step]] = {name: [] for name in names}
+    needles = list(map(Needle.of_id, names))
+    for step in _once(log.steps(needles, _is_not_of_a_file, key="shipment")):
+        if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
+            found[step.event.shipment].append(step)
+    for name, steps in found.items():
+        plans = [step for step in steps if isinstance(step.event, ev.Planned)]
+        if plans and "/" in name and not Episode(steps).is_closed():
+            last = max((s for s in steps if s.node == owner(name)), key=lambda step: step.time)
+            steps += filter(None, [log.closing(last, id_of(name))])
+    return found
+
+
+def _is_not_of_a_file(raw: bytes) -> bool:
+    return raw.split(b" ", 3)[2:3] != [b"file"]
+
+
+def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[Episode]:
+    episodes = []
+    told = {s.event.shipment for s in mentions if isinstance(s.event, ev.File)}
     for step in mentions:
         event = step.event
-        assert isinstance(event, Mention)
-        key = (step.node, event.source, event.path)
-        history = histories.setdefault(key, History(*key))
         if isinstance(event, ev.File):
-            history.episodes.append(_episode([step, *by_shipment[event.shipment]], event.index))
+            episodes.append(_episode([step, *by_shipment[event.shipment]], event.index))
         elif not isinstance(event, ev.Planned):
-            history.episodes.append(Episode([step]))
-        elif event.shipment not in read:
-            history.episodes.append(_episode(by_shipment[event.shipment], 0))
-    return list(histories.values())
+            episodes.append(Episode([step]))
+        elif event.shipment not in told:
+            told.add(event.shipment)
+            episodes.append(_episode(by_shipment[event.shipment] or [step], 0))
+    return episodes
 
 
 def _episode(steps: list[Step], index: int) -> Episode:
@@ -138,16 +177,24 @@ def _episode(steps: list[Step], index: int) -> Episode:
     return Episode(in_causal_order(own), index)
 
 
-def _add_stalled_sends(query: _Query, histories: list[History], files: list[Path]) -> None:
+def _matches(query: Query, history: History) -> bool:
+    """Whether a path that may be in an inbox is in one that the file went to."""
+    events = [step.event for episode in history.episodes for step in episode.steps]
+    places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
+    return any(map(query.identifies, events)) or query.names_any(
+        [history.source, history.path, *places]
+    )
+
+
+def _add_stalled_sends(query: Query, histories: list[History], log: Log) -> None:
     """A send that gave up explains the files under its arguments, even those it never reached."""
-    steps = list(_steps(files, [" offered job=", " stalled job="]))
     stalls: dict[tuple[str, str], list[Step]] = defaultdict(list)
-    for step in steps:
+    for step in _once(log.steps([Needle(b" stalled job=", (b"stalled",))])):
         if isinstance(step.event, ev.Stalled):
             stalls[step.node, step.event.job].append(step)
     offers = [
         (step, step.event)
-        for step in steps
+        for step in _once(log.steps([Needle.of_verb(ev.Offered)] if stalls else []))
         if isinstance(step.event, ev.Offered) and (step.node, step.event.job) in stalls
     ]
     for step, offer in offers if not histories else ():
@@ -163,26 +210,16 @@ def _add_stalled_sends(query: _Query, histories: list[History], files: list[Path
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
 
 
-def _pruned_before(files: list[Path]) -> str:
-    said = (step.event for step in _steps(files, [" pruned before="]))
-    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
-
-
 def _has_gaps(episode: Episode) -> bool:
     """Chains are pruned one by one, so a file's line may outlast its plan or its receipts."""
-    events = [step.event for step in episode.steps]
-    gave = {step.node for step in episode.steps if isinstance(step.event, ev.Receipt)}
-    kinds = set(map(type, events))
-    return (ev.File in kinds and ev.Planned not in kinds) or any(
-        set(event.holders) - set(event.held_before) - gave
-        for event in events
-        if isinstance(event, ev.Released)
+    gave = {step.node for step, _ in episode.said(ev.Receipt)}
+    return bool(episode.first(ev.File) and not episode.first(ev.Planned)) or any(
+        set(event.holders) - set(event.held_before) - gave for _, event in episode.said(ev.Released)
     )
 
 
-def _began(episode: Episode) -> tuple[str, str]:
+def _began(first: Step) -> tuple[str, str]:
     """All by the origin's own clock: an id begins with the time at which it was made."""
-    first = episode.steps[0]
     if isinstance(first.event, ev.OfShipment) and re.fullmatch(f".+/{ID}", first.event.shipment):
         counter = id_of(first.event.shipment)
         return lines.timestamp(int(counter[:14], 16)), counter

@@ -1,0 +1,126 @@
+"""What a user may type for a file, and how to find that in a log."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from bus.names import ID, NODE
+from xfer import events as ev
+from xfer import paths
+from xfer.errors import UsageError
+from xfer.history.reading import Log, Needle
+
+Mention = ev.File | ev.Planned | ev.Skipped | ev.Failed | ev.Changed
+
+_WILD = re.compile(rb"[*?]|\[!?+.[^]]*\]", re.DOTALL)
+_SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
+
+
+def shipment_in(text: str) -> str | None:
+    """Its name, which may go on with a sink's, or its id alone."""
+    match = _SHIPMENT.fullmatch(text.strip())
+    return match and (match[1] or match[2])
+
+
+class Query:
+    """A path at either end, the end of one, a glob, a digest, or a shipment.
+
+    A name that merely looks like a glob or a digest is found too.
+    """
+
+    def __init__(self, text: bytes, log: Log) -> None:
+        if not text or b"\0" in text or len(text) > 2 * paths.PATH_LIMIT:
+            raise UsageError(
+                "that cannot name a file. Give a path, a glob, a digest or a shipment."
+            )
+        self.tail = os.path.normpath(text)
+        parent, self.name = os.path.split(os.path.abspath(text))
+        self.absolute = os.path.join(os.path.realpath(parent), self.name)
+        is_hex = re.fullmatch(rb"[0-9a-fA-F]{32}|[0-9a-fA-F]{64}", text.strip())
+        self.digest = text.strip().decode().lower() if is_hex else None
+        self.shipment = shipment_in(os.fsdecode(text))
+        self.private = paths.is_private(self.name)
+        self.is_glob = bool(_WILD.search(self.tail))
+        self._pattern = self.absolute if self.tail.startswith(b"..") else self.tail
+        self._is_like = _matcher(self._pattern) if self.is_glob else _matcher()
+        self._in_inboxes = self._within_inboxes(log) if self.is_glob else []
+        self._is_like_in_inbox = _matcher(*(b"/" + each for each in self._in_inboxes))
+        self._runs = [
+            [Needle.of_path(run) for run in _WILD.split(pattern)]
+            for pattern in [self._pattern, *self._in_inboxes]
+        ]
+
+    def needles(self) -> list[Needle]:
+        if self.private:
+            return [Needle.of_id(self.private[1].decode())]
+        if self.shipment:
+            return [Needle.of_id(self.shipment)]
+        if self.is_glob:
+            longest = {max(runs, key=lambda run: len(run.text)) for runs in self._runs}
+            return [run if run.text else Needle(b" source=", ()) for run in longest]
+        if b"/" not in self.tail or not self.name:
+            digests = [Needle.of_id(self.digest)] if self.digest else []
+            return [Needle.of_path(self.name or b"/"), *digests]
+        # With its directory, because a million files may have one name.
+        ends = {b"/".join(path.split(b"/")[-2:]) for path in (self.tail, self.absolute)}
+        return [*map(Needle.of_path, ends), Needle.of_value("path", self.name)]
+
+    def may_be_in(self, raw: bytes) -> bool:
+        """Far cheaper than parsing the line."""
+        if b" source=" not in raw:
+            return False
+        return not self.is_glob or any(all(r.text in raw for r in runs) for runs in self._runs)
+
+    def may_match(self, event: Mention) -> bool:
+        """Whether a path is in an inbox is known only once the receipts have been read."""
+        is_in_inbox = self.absolute.endswith(b"/" + event.path) or self._is_like_in_inbox(
+            b"/" + event.path
+        )
+        return bool(event.source) and (
+            self.identifies(event)
+            or self.names_any([event.source, event.path])
+            or bool(event.path and is_in_inbox)
+        )
+
+    def identifies(self, event: ev.Event) -> bool:
+        if not isinstance(event, ev.File | ev.Planned):
+            return False
+        if self.private:
+            index = event.index if isinstance(event, ev.File) else 0
+            is_its = event.shipment.endswith(self.private[1].decode())
+            return is_its and index == int(self.private[2])
+        if self.shipment:
+            return self.shipment in (event.shipment, event.shipment.partition("/")[2])
+        return isinstance(event, ev.File) and event.digest == self.digest
+
+    def names_any(self, candidates: Iterable[bytes]) -> bool:
+        return any(
+            path in (self.absolute, self.tail)
+            or path.endswith(b"/" + self.tail)
+            or self._is_like(path)
+            for path in candidates
+        )
+
+    def _within_inboxes(self, log: Log) -> list[bytes]:
+        """What is left of the glob after each inbox that it may begin with."""
+        found, inbox = [], _WILD.split(self.absolute)[0] if b"/" in self.tail else b""
+        while inbox := inbox.rpartition(b"/")[0]:
+            needle = Needle.of_value("inbox", inbox)
+            if next(log.steps([Needle(needle.text + b" ", needle.words)]), None):
+                found.append(self.absolute[len(inbox) + 1 :])
+        return found
+
+
+def _matcher(*patterns: bytes) -> Callable[[bytes], object]:
+    """As in a watch: one with no slash is tried on the name. A relative one fits a path's end."""
+    texts = [os.fsdecode(pattern) for pattern in patterns]
+    named = [fnmatch.translate(text) for text in texts if "/" not in text]
+    whole = [fnmatch.translate(t if t[0] == "/" else f"*/{t}") for t in texts if "/" in t]
+    name, path = (re.compile("|".join(each) or "(?!)").match for each in (named, whole))
+
+    def matches(raw: bytes) -> object:
+        text = os.fsdecode(raw)
+        return name(text.rpartition("/")[2]) or path(text if text[:1] == "/" else f"./{text}")
+
+    return matches if patterns else lambda _: False
