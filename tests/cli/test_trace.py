@@ -5,7 +5,9 @@ import shutil
 import pytest
 import xxhash
 
+from scenarios.network import wait_until
 from tests.support import MIB, write
+from xfer.history.stories import stories
 
 JOURNEY = [
     ("summit", "planned"),
@@ -72,3 +74,37 @@ def test_a_refusal_is_told_of_its_own_file_only(net, tmp_path):
     assert "refused it: Is a directory" in bad and "signed a receipt" not in bad
     assert "Now: not delivered to archive; the original is kept." in bad
     assert "refused" not in good and "deleted the original" in good
+
+
+def test_a_file_is_traced_and_followed_from_its_watch_through_a_relay(site):
+    site = site("two-sinks")
+    site.edit("summit", 'after = "delete"', 'after = { delete = "2d" }')
+    summit = site.nodes["summit"]
+    for name in ("a.fits", "b.fits"):
+        site.put(f"summit/out/night/{name}")
+    told = summit.run("trace", "*.fits", "--limit", "1")
+    assert told.stdout.count("Waits at summit for a shipment to archive, mirror") == 1
+    assert "--limit" in told.stderr and "not running" in told.stderr
+
+    def waits(home="summit"):
+        (story,) = stories("a.fits", site.root / home)
+        return [(wait.node, wait.kind, wait.sink) for wait in story.waits]
+
+    with summit.start("log", "-f", "--json", "--verb", "receipt", "a.fits") as follower:
+        try:
+            site.start("summit", "base", "archive")
+            assert json.loads(follower.stdout.readline())["node"] == "archive"
+            wait_until(lambda: waits() == [("base", "relay", "mirror")])
+            assert site.nodes["base"].run("pause", "mirror").returncode == 0
+            assert waits("base") == [("base", "paused", None), ("base", "relay", "mirror")]
+            assert site.nodes["base"].run("resume", "mirror").returncode == 0
+            site.start("mirror")
+            assert json.loads(follower.stdout.readline())["node"] == "mirror"
+        finally:
+            follower.kill()
+    wait_until(lambda: waits() == waits("mirror") == [("summit", "delay", None)])
+    (story,) = trace(summit, "a.fits")
+    hops = [(hop["sender"], hop["receiver"]) for hop in story["hops"] if hop["seconds"] > 0]
+    assert hops == [("summit", "base"), ("base", "archive"), ("base", "mirror")]
+    told = summit.run("trace", story["steps"][0]["shipment"])
+    assert "night/a.fits" in told.stdout and "[base > mirror: " in told.stdout and not told.stderr

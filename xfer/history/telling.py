@@ -109,6 +109,10 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return "was interrupted while deleting; an original not yet deleted was put back"
         case ev.Restated():
             return "no longer listed the shipment as open"
+        case ev.Doubted(sink=sink, reason=reason):
+            return f"found that {sink} was restored, and doubts its receipts: {reason}"
+        case ev.Cleared(sink=sink):
+            return f"no longer doubts the receipts of {sink}"
         case ev.Reordered(priority=priority):
             return f"gave the shipment priority {priority}"
         case ev.Cancelled(by=by, path=path):
@@ -143,6 +147,7 @@ def _state(history: History) -> str:
         parts.append("the original is released")
     else:
         parts.append("the original is kept")
+    parts += [f"the receipt from {doubt.sink} is in doubt" for _, doubt in history.doubts()]
     if history.pruned_before:
         parts.append(f"its history before {history.pruned_before[:19]}Z was pruned")
     if history.is_cut:

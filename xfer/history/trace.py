@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -77,6 +78,16 @@ class History(Struct):
                 found |= {sink for sink, files in released.holders.items() if index in files}
         return sorted(found)
 
+    def doubts(self) -> list[tuple[Step, ev.Doubted]]:
+        """Those that stand, on receipts that their sink has not given anew."""
+        found: dict[str, tuple[Step, ev.Doubted]] = {}
+        for episode in self.episodes:
+            if not episode.first(ev.Cleared):
+                found |= {doubt.sink: (step, doubt) for step, doubt in episode.said(ev.Doubted)}
+            for step, _ in episode.said(ev.Receipt):
+                found.pop(step.node, None)
+        return list(found.values())
+
     def has_gaps(self) -> bool:
         return any(map(_has_gaps, self.episodes))
 
@@ -101,12 +112,14 @@ def trace(query: Query, log: Log, limit: int) -> list[History]:
         for key, steps in kept.items()
     ]
     histories = [history for history in histories if _matches(query, history)]
-    _add_stalled_sends(query, histories, log)
+    troubles = list(_once(log.steps([Needle.of_verb(ev.Stalled), Needle.of_verb(ev.Doubted)])))
+    _add_stalled_sends(query, histories, troubles, log)
+    _add_doubts(histories, troubles, log)
     return histories
 
 
 def pruned_before(log: Log) -> str:
-    said = (step.event for step in log.steps([Needle.of_verb(ev.Pruned)]))
+    said = (step.event for step in log.notes([ev.Pruned]))
     return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
@@ -186,10 +199,12 @@ def _matches(query: Query, history: History) -> bool:
     )
 
 
-def _add_stalled_sends(query: Query, histories: list[History], log: Log) -> None:
+def _add_stalled_sends(
+    query: Query, histories: list[History], troubles: list[Step], log: Log
+) -> None:
     """A send that gave up explains the files under its arguments, even those it never reached."""
     stalls: dict[tuple[str, str], list[Step]] = defaultdict(list)
-    for step in _once(log.steps([Needle(b" stalled job=", (b"stalled",))])):
+    for step in troubles:
         if isinstance(step.event, ev.Stalled):
             stalls[step.node, step.event.job].append(step)
     offers = [
@@ -208,6 +223,32 @@ def _add_stalled_sends(query: Query, histories: list[History], log: Log) -> None
             if step.node == history.origin and paths.lies_in(history.source, offer.source):
                 history.episodes.append(Episode([step]))
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
+
+
+def _add_doubts(histories: list[History], troubles: list[Step], log: Log) -> None:
+    """To the files that a sink had confirmed before it was found to have been restored."""
+    firsts: dict[tuple[str, str, str], Step] = {}  # Each stream restates a doubt.
+    for step in troubles:
+        if isinstance(step.event, ev.Doubted):
+            firsts.setdefault((step.node, step.event.sink, step.event.at), step)
+    for (origin, sink, at), doubt in firsts.items():
+        struck = [
+            history
+            for history in histories
+            if history.origin == origin
+            and sink in history.holders()
+            and history.of_newest()[0].steps[0].time < doubt.time
+        ]
+        ends = (
+            step
+            for step in log.steps([Needle.of_verb(ev.Cleared)] if struck else [])
+            if isinstance(step.event, ev.Cleared)
+            and (step.node, step.event.sink) == (origin, sink)
+            and step.event.at >= at
+        )
+        steps = [doubt, *islice(ends, 1)]
+        for history in struck:
+            history.episodes.append(Episode(steps))
 
 
 def _has_gaps(episode: Episode) -> bool:

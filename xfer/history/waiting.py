@@ -26,8 +26,10 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
     if watched and (not newest or _is_another(newest[-1], watched[1])):
         waits += _before_shipping(history, *watched)
     elif newest and newest[-1].is_closed() and not waits:
-        is_gone = not watched and history.origin == setting.config.name
-        waits += _once_closed(history, newest[-1], watched and watched[0], is_gone)
+        waits += _once_closed(history, newest[-1], setting)
+    for step, doubt in history.doubts():
+        text = f"for {doubt.sink} to confirm it anew; see `xfer audit {doubt.sink}`"
+        waits.append(Wait(history.origin, "doubt", text, doubt.sink, step.time))
     if not waits:
         return []
     status = watched[1] if watched else newest[-1].status()
@@ -151,10 +153,7 @@ def _retry(origin: str, episode: Episode, sink: str) -> Wait:
     return Wait(origin, "retry", f"to be sent again to {sink}{why}", sink, episode.steps[-1].time)
 
 
-def _once_closed(
-    history: History, episode: Episode, watch: Watch | None, is_gone: bool
-) -> Iterator[Wait]:
-    """Only a watch comes back to a file."""
+def _once_closed(history: History, episode: Episode, setting: Setting) -> Iterator[Wait]:
     origin, plan, kept = history.origin, episode.first(ev.Planned), episode.first(ev.Kept)
     if not (said := episode.said(ev.Released)) or episode.is_deleted():
         return
@@ -162,26 +161,37 @@ def _once_closed(
     is_due = episode.index in released.delete
     if is_due and not (kept or episode.first(ev.Deleted)):
         yield Wait(origin, "deleting", "for the original to be deleted", since=step.time)
-    elif is_gone or not (plan and plan.watch):
         return
-    elif is_due:
+    # Only a watch comes back to a file. At the origin, it is known whether one still has it.
+    if not (plan and plan.watch):
+        return
+    watched = setting.watched(history)
+    if not watched and origin == setting.config.name:
+        return
+    sinks = watched[0].to if watched else plan.to
+    delay_s = 0 if plan.stays else watched[0].delete_after_s if watched else plan.delay_s
+    spared = {*released.skipped, *setting.decisions[origin].retired} if holders else set()
+    if is_due:
         why = f": {kept.reason}" if kept else ""
         yield Wait(origin, "retry", f"for another try at deleting it{why}", since=step.time)
-    elif lacking := [sink for sink in (watch or plan).to if sink not in holders]:
+    elif lacking := [sink for sink in sinks if sink not in {*holders, *spared}]:
         yield from (_retry(origin, episode, sink) for sink in lacking)
-    elif (delay_s := watch.delete_after_s if watch else plan.delay_s) and not plan.stays:
-        held = max(
-            (
-                step.time
-                for each in history.of_newest()
-                for step, released in each.said(ev.Released)
-                if set(released.holders) - set(released.held_before)
-            ),
-            default=step.time,
-        )
+    elif delay_s:
+        held = _held_since(history) or step.time
         ends = moment(micros(held) + int(delay_s * 1e6))
         text = f"for its delay of {format_duration(delay_s)} before deletion, until {ends[:19]}Z"
         yield Wait(origin, "delay", text, since=held)
+
+
+def _held_since(history: History) -> str:
+    """A delay runs from when the rule came to hold, or else from the last sink's receipt."""
+    times = [
+        moment(released.satisfied_us) if released.satisfied_us else step.time
+        for episode in history.of_newest()
+        for step, released in episode.said(ev.Released)
+        if set(released.holders) - set(released.held_before)
+    ]
+    return max(times, default="")
 
 
 def _is_another(episode: Episode, now: os.stat_result) -> bool:
@@ -247,8 +257,8 @@ def _as_decided(
 def _is_on_route(history: History, wait: Wait, node: str, peer: str, setting: Setting) -> bool:
     """Whether the link between the two is the one that the file would take next."""
     if wait.node == peer:
-        return node == wait.sink
-    if wait.node != node:
+        return wait.sink is not None and (node == wait.sink or peer == history.origin)
+    if wait.node != node or wait.kind == "delivering":
         return False
     watched = setting.watched(history) if wait.kind in ("watch", "settling") else None
     sinks = watched[0].to if watched else (wait.sink or "",)
