@@ -90,6 +90,7 @@ class Planned(OfOrigin, frozen=True):
     watch: bytes = b""
     growing: bool = False
     stays: bool = False  # Its originals are never freed.
+    delay_s: int = 0  # How long they stay once delivered. Only a trace reads it.
     beside: bool = False  # It makes up for one sink what a shipment that is still open did not.
     directory_mode: str = "777"
     into_depth: int = 0

@@ -12,6 +12,7 @@ from xfer.actions import Report
 from xfer.config import Config
 from xfer.errors import EXPECTED, BadConfig, UsageError, cause
 from xfer.events import Noted
+from xfer.history import words
 from xfer.home import Home
 from xfer.runtime.control import Server
 from xfer.runtime.hints import Hints
@@ -53,6 +54,7 @@ class Standing:
 
     def run(self) -> None:
         self._notifier.ready()
+        words.keep_fresh(self.station.home.path)
         self.station.loop.run(lambda: False, self._tick)
         self.station.lookout.save()
 

@@ -1,11 +1,9 @@
 """Look into a watched directory for what needs shipping or freeing. This runs in a worker."""
 
-import fnmatch
 import heapq
 import os
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import filterfalse
 
@@ -21,8 +19,9 @@ from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
 from xfer.source.census import Census
-from xfer.source.originals import Original, Root, ancestors
+from xfer.source.originals import Original, Root
 from xfer.source.scan import Problem, Scanner
+from xfer.watched import Filter
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
 _LOTS_AT_A_TIME = 3
@@ -54,27 +53,6 @@ class Seen(Struct):
     marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
 
 
-def matcher(patterns: Sequence[str]) -> Callable[[bytes], object]:
-    """A pattern is tried on the name, or with a slash in it, on the path within the watch."""
-    named = [fnmatch.translate(p.rstrip("/")) for p in patterns if "/" not in p.rstrip("/")]
-    rooted = [fnmatch.translate(p.strip("/")) for p in patterns if "/" in p.rstrip("/")]
-    name, path = (re.compile("|".join(each) or "(?!)").match for each in (named, rooted))
-    return lambda raw: path(text := os.fsdecode(raw)) or name(text.rpartition("/")[2])
-
-
-class _Filter:
-    def __init__(self, watch: Watch) -> None:
-        self.excludes, self.grows = matcher(watch.exclude), matcher(watch.growing)
-        self._includes = matcher(watch.include) if watch.include else None
-        self._has_patterns = bool(watch.exclude or watch.include)
-
-    def takes(self, path: bytes) -> bool:
-        if not self._has_patterns:
-            return True
-        is_included = self._includes is None or self._includes(path)
-        return bool(is_included) and not any(map(self.excludes, [path, *ancestors(path)[:-1]]))
-
-
 class Looker:
     def __init__(
         self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
@@ -83,9 +61,9 @@ class Looker:
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
         # A file belongs to the deepest watch, and there to the first that matches.
-        self._rivals = [_Filter(other) for other in earlier if other.dir == watch.dir]
+        self._rivals = [Filter(other) for other in earlier if other.dir == watch.dir]
         self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
-        self._filter = _Filter(watch)
+        self._filter = Filter(watch)
         self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
         self._identity: tuple[int, int] | None = None

@@ -349,6 +349,7 @@ class Watcher:
                 watch=self._identity,
                 growing=need.growing,
                 stays=need.stays,
+                delay_s=round(watch.delete_after_s or 0),
                 beside=need.beside,
             )
             order = self._order(
