@@ -15,10 +15,15 @@ PICTURE = Path(__file__).parents[1] / "docs" / "page.png"
 _FRAMES = 60
 
 
-def observe(network: Network) -> None:
-    network.configure("summit", 'web = "127.0.0.1:0"\n' + network.texts["summit"])
+def start(network: Network) -> None:
+    # A finding about the disk would name a path of this machine.
+    check = "\n[check]\ndisk_used = false\ndisk_full_in = false\n"
+    network.configure("summit", f"web = 0\n{network.texts['summit']}{check}")
     network.proxy("summit", 7001, bytes_per_s=4e6)
     network.start()
+
+
+def observe(network: Network) -> None:
     (night := network.root / "summit/out/night1").mkdir()
     for number in range(_FRAMES):
         if number == _FRAMES * 2 // 3:
@@ -35,9 +40,10 @@ def main() -> None:
         Network(Path(scratch), configurations("two-sinks")) as network,
         Browser() as browser,
     ):
-        observe(network)
+        start(network)
         browser.emulate(1200, 800)
         browser.get(page_of(network, "summit"))
+        observe(network)
         wait_until(lambda: browser.texts("#map .rate"))
         # The picture ends below the map and the chart. Further down are this machine's paths.
         bottom = browser.evaluate("document.getElementById('map').getBoundingClientRect().bottom")

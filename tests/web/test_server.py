@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -111,26 +111,55 @@ def test_idle_clients_shut_nobody_out_and_hold_few_descriptors(network, port):
 
 
 def test_a_search_that_hangs_holds_up_neither_the_node_nor_the_page(network, port):
-    pid = network.processes["solo"].pid
+    command = f"web.search\0{network.root}/solo\0".encode()
 
     def searches():
-        files = Path(f"/proc/{pid}/task").glob("*/children")
-        return [int(child) for file in files for child in file.read_text().split()]
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (process / "cmdline").read_bytes().endswith(command):
+                    found.append(int(process.name))
+        return found
+
+    def ask():
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        connection.sendall(b"GET /api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n")
+
+    def is_one_stopped():
+        with suppress(OSError):  # It may end before the signal comes.
+            for search in searches():
+                os.kill(search, signal.SIGSTOP)
+                return "T (stopped)" in Path(f"/proc/{search}/status").read_text()
+            ask()
+        return False
 
     def taken_us():
         return json.loads(get(port, "/api/status")[2])["taken_us"]
 
-    request = b"GET /api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n"
     with ExitStack() as stack:
-        for _ in range(4):
-            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(request)
-        wait_until(searches)
-        os.kill(search := searches()[0], signal.SIGSTOP)
+        wait_until(is_one_stopped)
+        (search,) = searches()
+        for _ in range(3):
+            ask()
         first = taken_us()
         wait_until(lambda: taken_us() > first)
         assert searches() == [search]
+        assert get(port, "/api/trace?q=a")[0] == 503
     reload(network, "false")
     wait_until(lambda: not Path(f"/proc/{search}").exists())
+
+
+def test_a_node_that_hangs_gives_no_stale_metrics(network, port):
+    file = network.root / "solo/xfer.toml"
+    text = file.read_text()
+    file.unlink()
+    os.mkfifo(file)  # Reading it hangs the cores, as a dead mount would.
+    network.processes["solo"].send_signal(signal.SIGHUP)
+    with file.open("w") as fifo:
+        file.unlink()
+        wait_until(lambda: get(port, "/metrics")[0] == 503)
+        fifo.write(text)
+    wait_until(lambda: get(port, "/metrics")[0] == 200)
 
 
 @pytest.mark.parametrize(

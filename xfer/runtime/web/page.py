@@ -25,8 +25,7 @@ class Page:
         from xfer.runtime.web.server import Server
         from xfer.runtime.web.site import Site
 
-        station = self._station
-        site = Site(station.home.path, station.lookout.snapshot, station.loop.from_another_thread)
+        site = Site(self._station)
         try:
             server = Server(address, site.answer, site.keep_history)
         except OSError as error:
@@ -35,4 +34,4 @@ class Page:
             self._address, self._stop = address, server.stop
             public = "" if server.is_local else ", open to anyone who can reach it"
             text = f"the page is at http://{server.address}/{public}"
-        station.on_report(Report("note", text))
+        self._station.on_report(Report("note", text))

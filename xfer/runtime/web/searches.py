@@ -43,7 +43,7 @@ class Searches:
         )
         try:
             with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + 10)
             found, _ = await process.communicate(query)
         finally:
             if process.returncode is None:

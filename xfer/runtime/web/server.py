@@ -75,7 +75,7 @@ class Server:
         self._thread.join(1)
 
     def _run(self) -> None:
-        with self._socket, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, self._socket:
             runner.run(asyncio.wait([self._main]))
 
     async def _accept(self, meanwhile: Callable[[], Coroutine[None, None, None]]) -> None:

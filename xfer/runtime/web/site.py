@@ -3,18 +3,20 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import json
 
 from xfer.history.status import REASONS, Snapshot
+from xfer.runtime.station import Station
 from xfer.runtime.web import metrics
 from xfer.runtime.web.backlog import STEP_S, Backlog
 from xfer.runtime.web.searches import Searches
 from xfer.runtime.web.server import Refusal, Response
+
+T = TypeVar("T")
 
 _KINDS = {
     ".html": "text/html",
@@ -23,19 +25,14 @@ _KINDS = {
     ".svg": "image/svg+xml",
 }
 _FRESH_S = 1.0  # However many ask, the cores take one snapshot in this time.
-_PATIENCE_S = 5.0
+_PATIENCE_S, _POLL_S = 5.0, 0.02
 
 
 class Site:
-    def __init__(
-        self,
-        home: Path,
-        take_snapshot: Callable[[], Snapshot],
-        on_cores_thread: Callable[[Callable[[], None]], None],
-    ) -> None:
-        self._take_snapshot, self._on_cores_thread = take_snapshot, on_cores_thread
-        self._searches, self._backlog = Searches(home), Backlog()
-        self._snapshot: asyncio.Future[Snapshot] | None = None
+    def __init__(self, station: Station) -> None:
+        self._lookout, self._on_cores_thread = station.lookout, station.loop.from_another_thread
+        self._searches, self._backlog = Searches(station.home.path), Backlog()
+        self._snapshot: asyncio.Task[Snapshot] | None = None
         self._stale_at_s = 0.0
         self._answers: dict[str, Response] = {}  # From that snapshot.
         self._views: dict[str, Callable[[Snapshot], Response]] = {
@@ -68,21 +65,30 @@ class Site:
 
     async def keep_history(self) -> None:
         while True:
-            with suppress(Refusal):
-                self._backlog.add(await self._fresh_snapshot())
+            self._backlog.add(await self._from_cores(self._lookout.snapshot))
             await asyncio.sleep(STEP_S)
 
     async def _fresh_snapshot(self) -> Snapshot:
         if not self._snapshot or (self._snapshot.done() and time.monotonic() > self._stale_at_s):
-            taken: Future[Snapshot] = Future()
-            self._snapshot, self._answers = asyncio.wrap_future(taken), {}
-            self._on_cores_thread(lambda: self._take(taken))
+            self._snapshot = asyncio.create_task(self._ask())
         try:
             return await asyncio.wait_for(asyncio.shield(self._snapshot), _PATIENCE_S)
         except TimeoutError:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The node does not answer.") from None
 
-    def _take(self, taken: "Future[Snapshot]") -> None:
-        snapshot = self._take_snapshot()
-        self._stale_at_s = time.monotonic() + _FRESH_S
-        taken.set_result(snapshot)
+    async def _ask(self) -> Snapshot:
+        """Just as `xfer status` asks, so that the same things are first measured anew."""
+        answer = await self._from_cores(self._lookout.ask)
+        while not answer.is_done:
+            await asyncio.sleep(_POLL_S)
+        self._stale_at_s, self._answers = time.monotonic() + _FRESH_S, {}
+        self._backlog.add(snapshot := json.decode(answer.snapshot, type=Snapshot))
+        return snapshot
+
+    async def _from_cores(self, call: Callable[[], T]) -> T:
+        """We look for the result. A future would fail on their thread once ours has stopped."""
+        result: list[T] = []
+        self._on_cores_thread(lambda: result.append(call()))
+        while not result:
+            await asyncio.sleep(_POLL_S)
+        return result[0]

@@ -57,7 +57,9 @@ function label({ from, to, forth, back }, points, isTall) {
   const weights = [u ** 3, 3 * u * u * t, 3 * u * t * t, t ** 3];
   const [x, y] = [0, 1].map((axis) => weights.reduce((at, w, i) => at + w * points[i][axis], 0));
   return texts.map((text, row) => {
-    const width = text.length * 6 + 10, down = (row - (texts.length - 1) / 2) * 20;
+    const isLevel = Math.abs(points[0][1] - points[3][1]) < 1; // A label would hide all of it.
+    const down = isLevel ? row * 32 - 16 : (row - (texts.length - 1) / 2) * 20;
+    const width = text.length * 6 + 12;
     return svg("g.rate", { transform: `translate(${x} ${y + down})` },
       svg("rect", { x: -width / 2, y: -9, width, height: 18, rx: 9 }),
       svg("text", { y: 3.5 }, text));
