@@ -77,7 +77,8 @@ class Origin:
             for sending in self.sendings:
                 sending.give_up(sink, "it is retired")
             self._leftovers.supersede(partial(_goes_to, sink), f"{sink} is retired")
-            self._shipper.retire(sink)
+            for shipper in self._own_shippers():
+                shipper.retire(sink)
 
     def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
         for sink in self._decisions.retired.keys() & job.sinks:
@@ -113,10 +114,12 @@ class Origin:
         return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
 
     def doubt(self, sink: str) -> None:
-        self._shipper.doubt(sink)
+        for shipper in self._own_shippers():
+            shipper.doubt(sink)
 
     def log_progress(self) -> None:
-        self._shipper.log_progress()
+        for shipper in self._own_shippers():
+            shipper.log_progress()
 
     def tick(self) -> None:
         self._surveyor.tick()
@@ -212,6 +215,10 @@ class Origin:
                     sending.give_up(sink, reason)
                 else:
                     sending.account.troubled(sink, reason)
+
+    def _own_shippers(self) -> list[Shipper]:
+        """Those that ship originals."""
+        return [shipper for shipper in self._shippers if shipper is not self.child_shipper]
 
     def _pace_of(self, names: Sequence[str]) -> Pace | None:
         """A child packet inherits its parent's names, and so its limit."""
