@@ -114,6 +114,19 @@ def test_a_grace_and_a_delay_are_told_with_their_ends(tmp_path):
     assert waits(story) == ["summit delay"] and "2027-01-16T08:00:03Z" in story.waits[0].text
 
 
+def test_a_member_of_an_atomic_set_has_a_story_before_it_is_read_and_when_another_is_refused(logs):
+    plan = ev.Planned(ONE, ("archive",), "xxh3", 3, path=b"a", source=b"/out/a", set_files=2)
+    logs.say("summit", plan, *(ev.Listed(ONE, name, b"/out/" + name, "") for name in (b"a", b"b")))
+    for name in "ab":
+        (story,) = stories(name, logs.home)
+        assert waits(story) == ["summit queue"] and "set of 2 files" in story.steps[0].text
+    logs.say("summit", file(b"a"), file(b"b", 1))
+    logs.say("archive", REFUSAL[0][1], ev.Receipt(ONE, "x", b"/in", "m", refused=Ranges.below(2)))
+    (story,) = stories("b", logs.home)
+    assert [step.event for step in story.steps] == ["planned", "file", "receipt"]
+    assert story.steps[-1].text == "refused the whole set"
+
+
 def test_a_shipment_that_only_a_restatement_closed_waits_for_nothing(logs):
     play(logs, RELAYED)
     logs.restart()

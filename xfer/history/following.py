@@ -136,9 +136,11 @@ class _Sieve:
         if not self._queries:
             return True
         if shipment in self._files:
+            if parts[2] == b"listed":
+                return bool(self._naming(raw)) and self._is_named(step_of(raw))
             index = _INDEX.match(parts[-1])
             return not index or int(index[1]) in self._files[shipment]
-        if parts[2] == b"planned":
+        if parts[2] == b"planned" and shipment:
             self._unclaimed[shipment] = raw
             if len(self._unclaimed) > _MOST_UNCLAIMED:
                 del self._unclaimed[next(iter(self._unclaimed))]
@@ -155,11 +157,15 @@ class _Sieve:
         return bool(path) and any(query.names_any([path]) for query in self._queries)
 
     def _claim(self, step: Step | None) -> bytes:
-        if step and isinstance(step.event, ev.File | ev.Planned) and self._is_named(step):
-            shipment = step.event.shipment.rpartition("/")[2].encode()
-            self._files.setdefault(shipment, Ranges()).add(getattr(step.event, "index", 0))
-            return shipment
-        return b"/"
+        """Returns the id of its shipment, if it is of a file that is wanted."""
+        event = step and step.event
+        if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(step)):
+            return b""
+        shipment = event.shipment.rpartition("/")[2].encode()
+        files = self._files.setdefault(shipment, Ranges())
+        if isinstance(event, ev.File):
+            files.add(event.index)
+        return shipment
 
 
 def _id(text: str) -> bytes:

@@ -11,7 +11,7 @@ from xfer import paths
 from xfer.errors import UsageError
 from xfer.history.reading import Log, Needle
 
-Mention = ev.File | ev.Planned | ev.Skipped | ev.Failed | ev.Changed
+Mention = ev.File | ev.Planned | ev.Listed | ev.Skipped | ev.Failed | ev.Changed
 
 _WILD = re.compile(rb"[*?]|\[!?+.[^]]*\]", re.DOTALL)
 _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
@@ -84,12 +84,11 @@ class Query:
         )
 
     def identifies(self, event: ev.Event) -> bool:
-        if not isinstance(event, ev.File | ev.Planned):
+        if not isinstance(event, ev.File | ev.Planned | ev.Listed):
             return False
         if self.private:
-            index = event.index if isinstance(event, ev.File) else 0
             is_its = event.shipment.endswith(self.private[1].decode())
-            return is_its and index == int(self.private[2])
+            return is_its and isinstance(event, ev.File) and event.index == int(self.private[2])
         if self.shipment:
             return self.shipment in (event.shipment, event.shipment.partition("/")[2])
         return isinstance(event, ev.File) and event.digest == self.digest

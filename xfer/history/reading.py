@@ -20,7 +20,7 @@ from xfer.errors import XferError, show
 from xfer.history.causality import Step
 from xfer.history.words import END, Words, files_under, values_of
 
-_BLOCK_BYTES = 256 << 10  # It stays in the processor's cache while each needle is tried.
+_BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time: thrice as slow.
 _LONGEST_LINE_BYTES = 8 << 20
 _FEW_NEEDLES = 8
 _is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search

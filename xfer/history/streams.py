@@ -49,7 +49,8 @@ class Streams:
             else:
                 # With its whole chain, so that no stream is read before the one that it follows.
                 places = {os.path.dirname(h) if h.endswith(".log") else h for h in hints or ()}
-                spans = self._grown(sorted({f for place in places for f in files_under(place)}))
+                found = {f for place in filter(os.path.isdir, places) for f in files_under(place)}
+                spans = self._grown(sorted(found))
             if spans:
                 yield spans
 

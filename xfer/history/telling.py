@@ -43,8 +43,9 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return "saw it change while reading it, and dropped that reading"
         case ev.Planned(shipment, (), held_by=held_by):
             return f"planned {shipment} only to free it, since {', '.join(held_by)} confirmed it"
-        case ev.Planned(shipment, sinks, _, packets, resumes=resumes):
-            cut = f", in {packets:,} packets" if packets > 1 else ""
+        case ev.Planned(shipment, sinks, _, packets, resumes=resumes, set_files=members):
+            cut = f", an atomic set of {counted(members, 'file')}" if members else ""
+            cut += f", in {packets:,} packets" if packets > 1 else ""
             resuming = f", resuming {resumes}" if resumes else ""
             return f"planned shipment {shipment} to {', '.join(sinks)}{cut}{resuming}"
         case ev.File(kind="directory"):
@@ -95,6 +96,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"{did} as {where}, synced it, and signed a receipt"
         case ev.Receipt(inbox=b""):
             return "had not received it, and will take it only from another shipment"
+        case ev.Receipt() if plan and plan.set_files:
+            return "refused the whole set"
         case ev.Released(cancelled=reason) if reason:
             return f"cancelled the shipment: {reason}"
         case ev.Released(delete=delete, skipped=skipped):

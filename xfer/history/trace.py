@@ -35,6 +35,13 @@ class Episode(Struct):
     def first(self, kind: type[E]) -> E | None:
         return next((step.event for step in self.steps if isinstance(step.event, kind)), None)
 
+    def digest(self) -> str:
+        return file.digest if (file := self.first(ev.File)) else ""
+
+    def is_an_aside(self) -> bool:
+        """It only makes up for what one sink lacks."""
+        return any(plan.beside for _, plan in self.said(ev.Planned))
+
     def is_closed(self) -> bool:
         return any(isinstance(s.event, ev.Released | ev.Deleted | ev.Restated) for s in self.steps)
 
@@ -43,7 +50,7 @@ class Episode(Struct):
 
     def status(self) -> os.stat_result | None:
         """Of the original, when it was read."""
-        event = self.first(ev.File) or self.first(ev.Planned)
+        event = self.first(ev.File) or self.first(ev.Listed) or self.first(ev.Planned)
         is_sound = event and re.fullmatch(r"(-?\d{1,20}:){4}[0-7]{1,7}:[01]", event.status)
         return paths.status_from(event.status) if event and is_sound else None
 
@@ -57,14 +64,13 @@ class History(Struct):
     is_cut: bool = False  # Older episodes were left out.
 
     def of_newest(self) -> list[Episode]:
-        """The shipments of the newest version that was shipped, oldest first."""
-        shipped = [(e, e.first(ev.File)) for e in self.episodes]
-        shipped = [
-            (episode, file) for episode, file in shipped if file or episode.first(ev.Planned)
-        ]
-        newest = shipped[-1][1] if shipped else None
-        same = [e for e, file in shipped[:-1] if file and newest and file.digest == newest.digest]
-        return same + [episode for episode, _ in shipped[-1:]]
+        """The shipments of the newest version. The last is the one that decides on the original."""
+        shipped = [e for e in self.episodes if e.first(ev.File) or e.first(ev.Planned)]
+        if not shipped:
+            return []
+        last = ([e for e in shipped if not e.is_an_aside()] or shipped)[-1]
+        version = last.digest()
+        return [*(e for e in shipped if e is not last and version and e.digest() == version), last]
 
     def holders(self) -> list[str]:
         """The sinks that have confirmed that version."""
@@ -152,7 +158,7 @@ def _once(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
-    """All but the `file` lines."""
+    """All but the lines that there are for every file."""
     found: dict[str, list[Step]] = {name: [] for name in names}
     needles = list(map(Needle.of_id, names))
     for step in _once(log.steps(needles, _is_not_of_a_file, key="shipment")):
@@ -167,7 +173,7 @@ def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
 
 
 def _is_not_of_a_file(raw: bytes) -> bool:
-    return raw.split(b" ", 3)[2:3] != [b"file"]
+    return raw.split(b" ", 3)[2:3] not in ([b"file"], [b"listed"])
 
 
 def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[Episode]:
@@ -177,11 +183,12 @@ def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[
         event = step.event
         if isinstance(event, ev.File):
             episodes.append(_episode([step, *by_shipment[event.shipment]], event.index))
-        elif not isinstance(event, ev.Planned):
+        elif not isinstance(event, ev.Planned | ev.Listed):
             episodes.append(Episode([step]))
-        elif event.shipment not in told:
+        elif event.shipment not in told:  # It has yet to be read.
             told.add(event.shipment)
-            episodes.append(_episode(by_shipment[event.shipment] or [step], 0))
+            steps = list(_once([step, *by_shipment[event.shipment]]))
+            episodes.append(_episode(steps, 0 if isinstance(event, ev.Planned) else -1))
     return episodes
 
 
