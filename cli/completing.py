@@ -51,6 +51,8 @@ def _equip(parameter: click.Parameter) -> None:
 
     def offer(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         items = own(ctx, incomplete)
+        if not items and (listed := re.search(r" \[(\w+(?:\|\w+)+)\]$", label)):
+            items = [CompletionItem(w) for w in listed[1].split("|") if w.startswith(incomplete)]
         if not items and words & _PEER_WORDS:
             items = [CompletionItem(name) for name in peers(ctx, parameter, incomplete)]
         if not items and words & _PATH_WORDS:

@@ -59,7 +59,7 @@ def test_a_shell_completes_commands_options_paths_and_peers(shell, env, tmp_path
         for keys, line in {
             "xfer --home node sen\t ni\t --to a\t": "send night1.fits --to archive",
             "xfer carry --home ~/node --peer m\t": "--peer mirror",
-            "xfer send --to a\t --mov\t": "xfer send --to a --move",
+            "xfer send --to a\t --dig\t sh\t": "xfer send --to a --digest sha256",
         }.items():
             assert enter(keys).endswith(line)
     assert not (tmp_path / ".local").exists()

@@ -19,7 +19,7 @@ StartLimitIntervalSec=0
 [Service]
 Type=notify
 {user}ExecStart={program} run --home {home_argument}
-ExecReload=kill -HUP $MAINPID
+ExecReload={program} reload --home {home_argument}
 # A start that rebuilds the index reads the whole log.
 TimeoutStartSec=1h
 WatchdogSec=2min
@@ -59,7 +59,7 @@ def _quoted(path: Path) -> str:
 
 
 class Notifier:
-    """Does nothing unless a service manager listens, and never waits for it."""
+    """Does nothing unless a service manager listens."""
 
     def __init__(self, clock: Clock) -> None:
         # Taken out of the environment, so that no child process speaks for the node.
@@ -81,9 +81,11 @@ class Notifier:
         """Call it from the cores' loop and nowhere else, or a hung node would look alive."""
         if self._feed_every_s and self._clock.now_s >= self._feed_at_s:
             self._feed_at_s = self._clock.now_s + self._feed_every_s
-            self._send("WATCHDOG=1")
+            self._send("WATCHDOG=1", patience_s=0)  # Another follows soon.
 
-    def _send(self, text: str) -> None:
+    def _send(self, text: str, patience_s: float = 5.0) -> None:
         if self._address:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.sendto(text.encode(), socket.MSG_DONTWAIT, self._address)
+                sender.settimeout(patience_s)
+                sender.connect(self._address)
+                sender.send(text.encode())
