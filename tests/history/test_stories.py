@@ -69,6 +69,7 @@ def found(logs, query, **options):
         ([FULL, ("archive", ev.Holds(ONE, "archive", 1, lacks=IT))], ["archive sink"], "is full"),
         ([RELAYED, FULL, RECEIVED], ["archive delivering"], "synced"),
         ([RELAYED, RECEIVED, RECEIPT], ["summit release"], "receipts"),
+        ([RELAYED, ("summit", ev.Asked(ONE, "archive", 1, IT, IT))], ["summit withdrawn"], "say"),
         (FREED, ["summit deleting"], "deleted"),
         ([*FREED, ("summit", ev.Kept(ONE, 0, b"/out/a", "busy"))], ["summit retry"], "busy"),
         ([*FREED, ("summit", ev.Deleted(ONE, IT))], [], ""),
@@ -125,6 +126,18 @@ def test_a_member_of_an_atomic_set_has_a_story_before_it_is_read_and_when_anothe
     (story,) = stories("b", logs.home)
     assert [step.event for step in story.steps] == ["planned", "file", "receipt"]
     assert story.steps[-1].text == "refused the whole set"
+
+
+def test_a_long_wait_is_told_once_and_a_cancel_before_what_it_caused(logs):
+    asking = [
+        ("summit", ev.Asked(ONE, "archive", 1, IT)),
+        ("base", ev.Holds(ONE, "archive", 1, IT)),
+        FULL,
+    ]
+    cancel = ("summit", ev.Cancelled(b"/out/a", since_us=9))
+    story = play(logs, *asking * 5, cancel, ("summit", ev.Released(ONE, cancelled="told to")))
+    told = " ".join(step.event for step in story.steps)
+    assert told == "planned file asked holds waiting cancelled released"
 
 
 def test_a_shipment_that_only_a_restatement_closed_waits_for_nothing(logs):

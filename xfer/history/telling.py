@@ -1,6 +1,8 @@
 """Put a file's history into plain words."""
 
 import os
+from collections.abc import Iterator
+from itertools import compress, count
 
 from xfer import events as ev
 from xfer.errors import show
@@ -15,17 +17,31 @@ from xfer.units import counted, format_size
 def tell(history: History, waits: list[Wait]) -> Story:
     sentences: list[Sentence] = []
     for episode in history.episodes:
-        for step in episode.steps:
-            if text := _words(step, episode, history):
-                verb = type(step.event).__name__.lower()
-                shipment = step.event.shipment if isinstance(step.event, ev.OfShipment) else None
-                sentence = Sentence(step.time, step.node, verb, text, shipment)
-                said = [(s.node, s.text, s.shipment) for s in sentences[-2:]]
-                if (step.node, text, shipment) not in said:  # A retry adds nothing.
-                    sentences.append(sentence)
+        for step, text in _told(episode, history):
+            verb = type(step.event).__name__.lower()
+            shipment = step.event.shipment if isinstance(step.event, ev.OfShipment) else None
+            at = len(sentences)
+            if isinstance(step.event, ev.Mark):  # Before what it caused.
+                later = (s.node == step.node and s.time > step.time for s in sentences)
+                at = next(compress(count(), later), at)
+            said = [(s.node, s.text, s.shipment) for s in sentences[-2:]]
+            if (step.node, text, shipment) not in said:  # A retry adds nothing.
+                sentences.insert(at, Sentence(step.time, step.node, verb, text, shipment))
     source, path = os.fsdecode(history.source), os.fsdecode(history.path)
     hops = [hop for episode in history.episodes for hop in hops_of(episode)]
     return Story(history.origin, source, path, sentences, _state(history), hops, waits)
+
+
+def _told(episode: Episode, history: History) -> Iterator[tuple[Step, str]]:
+    """A week in a queue is many questions, with the same answers."""
+    last: dict[object, str] = {}
+    for step in episode.steps:
+        event, text = step.event, _words(step, episode, history)
+        subject = (step.node, type(event), getattr(event, "sink", ""))
+        is_routine = isinstance(event, ev.Asked | ev.Holds | ev.Waiting)
+        if text and not (is_routine and last.get(subject) == text):
+            last[subject] = text
+            yield step, text
 
 
 def _words(step: Step, episode: Episode, history: History) -> str | None:
@@ -54,7 +70,7 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             algorithm = plan.algorithm if plan else "digest"
             return f"read and packed the {kind}: {format_size(size)}, {algorithm} {digest}"
         case ev.Asked(sink=sink, withdrawn=withdrawn) if withdrawn:
-            return f"could not make its packet again, and asked {sink} whether it had arrived"
+            return f"withdrew it, and asked {sink} whether it had arrived"
         case ev.Asked(sink=sink):
             return f"asked {sink} what it holds"
         case (

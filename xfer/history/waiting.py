@@ -67,6 +67,11 @@ def _on_its_way(origin: str, episode: Episode, plan: ev.Planned, sink: str) -> I
         if isinstance(step.event, ev.Received):
             yield Wait(sink, "delivering", "to be synced and confirmed", sink, step.time)
             return
+    for step, asked in episode.said(ev.Asked):
+        if asked.sink == sink and asked.withdrawn:
+            text = f"for {sink} to say whether it had arrived, since it was withdrawn"
+            yield Wait(origin, "withdrawn", text, sink, step.time)
+            return
     own = last.pop(origin, episode.steps[0])
     passed_on = {relayed.via for _, relayed in episode.said(ev.Relayed) if sink in relayed.to}
     further = [_at_relay(step, sink, step.node in passed_on) for step in last.values()]
