@@ -229,6 +229,14 @@ def test_a_search_that_stops_at_its_limit_still_tells_whole_stories(logs):
     assert first.state.startswith("waiting for a receipt from mirror") and "left out" in first.state
 
 
+def test_a_path_in_one_inbox_is_found_among_more_namesakes_than_the_limit(logs):
+    for n in range(12):
+        name = shipment(START_US + n)
+        logs.say("summit", file(b"a", 0, name, top=b"/out/%d/" % n))
+        logs.say("archive", ev.Receipt(name, "x", b"/in/%d" % n, "m"))
+    assert [story.source for story in stories("/in/11/a", logs.home, limit=2)] == ["/out/11/a"]
+
+
 def test_a_file_in_a_watch_has_a_story_before_its_shipment(logs):
     out, key = logs.home / "out", keys.to_text(keys.SecretKey(b"1" * 32).public)
     config = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from xfer.errors import XferError, show
+from xfer.errors import UsageError, XferError, show
 from xfer.history.query import Query
 from xfer.history.reading import Log
 from xfer.history.setting import Setting
@@ -31,6 +31,8 @@ def stories(
     nothing and needs no running node. The search stops at `limit` files, so ask for one more to
     learn whether there are more. Raises `XferError` if it finds none and can tell why.
     """
+    if limit < 1:
+        raise UsageError("the limit must be at least 1.")
     text, log = os.fsencode(query), Log(home, logs)
     asked, setting = Query(text, log), Setting(log, None if logs else home)
     histories = trace(asked, log, limit)

@@ -103,6 +103,23 @@ class History(Struct):
 
 def trace(query: Query, log: Log, limit: int) -> list[History]:
     """Of the first files found, up to the limit."""
+    histories, is_whole = _gather(query, log, most := limit)
+    while not is_whole and len(histories) < limit:  # Some were in other inboxes.
+        histories, is_whole = _gather(query, log, most := 4 * most)
+    del histories[limit:]
+    troubles = list(_once(log.steps([Needle.of_verb(ev.Stalled), Needle.of_verb(ev.Doubted)])))
+    _add_stalled_sends(query, histories, troubles, log)
+    _add_doubts(histories, troubles, log)
+    return histories
+
+
+def pruned_before(log: Log) -> str:
+    said = (step.event for step in log.notes([ev.Pruned]))
+    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
+
+
+def _gather(query: Query, log: Log, limit: int) -> tuple[list[History], bool]:
+    """With whether that is all of them."""
     found = log.steps(query.needles(), query.may_be_in)
     matching = (s for s in found if isinstance(s.event, Mention) and query.may_match(s.event))
     mentions, is_whole = _by_file(matching, limit)
@@ -117,16 +134,7 @@ def trace(query: Query, log: Log, limit: int) -> list[History]:
         History(*key, _episodes(steps, by_shipment), is_cut=len(steps) < len(mentions[key]))
         for key, steps in kept.items()
     ]
-    histories = [history for history in histories if _matches(query, history)]
-    troubles = list(_once(log.steps([Needle.of_verb(ev.Stalled), Needle.of_verb(ev.Doubted)])))
-    _add_stalled_sends(query, histories, troubles, log)
-    _add_doubts(histories, troubles, log)
-    return histories
-
-
-def pruned_before(log: Log) -> str:
-    said = (step.event for step in log.notes([ev.Pruned]))
-    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
+    return [history for history in histories if _matches(query, history)], is_whole
 
 
 def _key(step: Step) -> _Key | None:
