@@ -91,7 +91,10 @@ function arrange(status, nodes, edges) {
     }
   }
   const left = new Set(nodes.keys()), layers = [];
-  let front = [...origins].filter((name) => !sinks.has(name));
+  let front = [...origins].filter((name) => !sinks.has(name) && left.has(name));
+  if (!front.length) {
+    front = status.peers.filter((peer) => peer.received_bytes > peer.sent_bytes).map((p) => p.name);
+  }
   // At a sink, all its senders belong on one side, whether or not they have sent anything yet.
   if (sinks.size === 1 && sinks.has(status.node) && !status.network.length) {
     front.push(...[...left].filter((name) => name !== status.node && next.get(name).length === 1));

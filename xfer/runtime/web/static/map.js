@@ -11,7 +11,7 @@ export function map({ status }, width) {
   const isTall = width < graph.layers.length * 205 - 90;
   if (isTall) graph = layered(status, Math.max(3, Math.floor(width / 130)));
   const depths = graph.layers.length, widest = Math.max(...graph.layers.map((l) => l.length));
-  const box = isTall ? Math.min(124, width / widest - 8) : 116;
+  const box = isTall ? Math.min(124, width / widest - 8) : Math.min(Math.max(width / depths - 70, 116), 150);
   const bow = graph.edges.some(({ from, to }) => from.depth === depths - 1 && to.depth === from.depth);
   const height = isTall ? depths * 112 - 64 + (bow ? 36 : 0) : Math.max(widest * 56, 220);
   const stride = Math.min((width - box - (bow ? 72 : 4)) / Math.max(depths - 1, 1), 380);
@@ -53,12 +53,13 @@ function label({ from, to, forth, back }, points, isTall) {
   const arrows = isTall ? "↓↑" : "→←";
   const texts = [forth, back].flatMap((each, i) => (each >= 1 ? `${arrows[i]} ${rate(each)}` : []));
   // Nearer the end at which the lines have fanned out, where there is room for that.
-  const t = 0.5 + (isTall ? 0.2 * Math.sign(to.among - from.among) : 0), u = 1 - t;
+  const hasRoom = isTall || points[3][0] - points[0][0] > 180;
+  const t = 0.5 + (hasRoom ? 0.2 * Math.sign(to.among - from.among) : 0), u = 1 - t;
   const weights = [u ** 3, 3 * u * u * t, 3 * u * t * t, t ** 3];
   const [x, y] = [0, 1].map((axis) => weights.reduce((at, w, i) => at + w * points[i][axis], 0));
   return texts.map((text, row) => {
-    const isLevel = Math.abs(points[0][1] - points[3][1]) < 1; // A label would hide all of it.
-    const down = isLevel ? row * 32 - 16 : (row - (texts.length - 1) / 2) * 20;
+    const isAlone = !isTall && from.among + to.among === 2; // A label on it would hide it.
+    const down = isAlone ? row * 32 - 16 : (row - (texts.length - 1) / 2) * 20;
     const width = text.length * 6 + 12;
     return svg("g.rate", { transform: `translate(${x} ${y + down})` },
       svg("rect", { x: -width / 2, y: -9, width, height: 18, rx: 9 }),
