@@ -11,16 +11,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from bus.names import id_of, owner
+from bus.names import id_of, is_id, owner
 from bus.streams import Batch, Chain, Position, Topic
-from xfer.events import File, Receipt
+from xfer.events import File, Planned, Receipt
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.logfiles import LogFiles
 
 _FILE = "owners.1.db"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
-    inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID"""
+    inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
+-- Origins that were given a receipt for another's file, since theirs had the same bytes.
+CREATE TABLE IF NOT EXISTS sharers (
+    inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID"""
+_SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
+    CROSS JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin != :origin"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
 _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_each(:paths) WHERE true
     ON CONFLICT (inbox, path) DO UPDATE SET origin = :origin, id = :id
@@ -42,7 +47,7 @@ class Owners:
         with database.explained(owners._file), _TWIN_LOCK:
             if not owners._db.execute("PRAGMA user_version").fetchone()[0]:
                 if (log.kept / _FILE).exists():
-                    database.copy(log.kept / _FILE, owners._db, "owners")
+                    database.copy(log.kept / _FILE, owners._db, "owners", "sharers")
                 owners._replay(node, log, [c.topic for c in log.chains() if c.author == node])
                 owners._db.execute("PRAGMA user_version = 1")
                 owners.sync()
@@ -65,10 +70,16 @@ class Owners:
     def record(self, inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool) -> None:
         values = {"inbox": inbox, "origin": owner(shipment), "id": id_of(shipment)}
         if paths:
+            values["paths"] = _json(paths)
             with self._using():
-                self._db.execute(
-                    _RECORD, values | {"paths": _json(paths), "takes_over": takes_over}
-                )
+                self._db.execute(_RECORD, values | {"takes_over": takes_over})
+                if not takes_over:
+                    self._db.execute(_SHARE, values)
+
+    def is_shared_with(self, inbox: str, path: bytes, origin: str) -> bool:
+        query = "SELECT 1 FROM sharers WHERE inbox = ? AND path = ? AND origin = ?"
+        with self._using():
+            return self._db.execute(query, (inbox, _text(path), origin)).fetchone() is not None
 
     def sync(self) -> None:
         with self._using():
@@ -98,6 +109,7 @@ class Owners:
         self._db.execute("CREATE TEMP TABLE files (shipment TEXT, n INTEGER, path BLOB)")
         self._db.execute("CREATE INDEX temp.by_shipment ON files (shipment)")
         receipts: dict[str, Receipt] = {}
+        ranks: dict[str, str] = {}  # A repair ranks as the version that it restores.
         for topic in (topic for topic in topics if node in topic.sinks):
             wanted: set[bytes] = set()
             for batch in log.after(Chain(topic, node), Position()):
@@ -105,6 +117,7 @@ class Owners:
                 receipts |= given
                 wanted.update(name.encode() for name in given if is_wanted(batch))
             for batch in log.after(Chain(topic, topic.origin), Position()):
+                ranks.update(_repairs_in(batch))
                 if is_wanted(batch) or wanted.intersection(_SHIPMENTS_OF_FILES.findall(batch.text)):
                     files = (e for e in events_in(batch, b" file ") if isinstance(e, File))
                     own = (file for file in files if owner(file.shipment) == topic.origin)
@@ -115,7 +128,8 @@ class Owners:
             found = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
             held = [(n in receipt.had, path) for n, path in found if n not in receipt.refused]
             for had in (True, False):
-                self.record(receipt.marker, name, [p for h, p in held if h == had], not had)
+                paths = [p for h, p in held if h == had]
+                self.record(receipt.marker, ranks.get(name, name), paths, not had)
         self._db.execute("DROP TABLE files")
 
 
@@ -127,6 +141,13 @@ def keep(log: LogFiles, node: str, ends: dict[Chain, Position]) -> None:
             twin._replay(node, log, topics, ends)
             twin.sync()
         database.sync_names(file)
+
+
+def _repairs_in(batch: Batch) -> Iterator[tuple[str, str]]:
+    origin = batch.chain.topic.origin
+    for plan in events_in(batch, b" restores=") if b" restores=" in batch.text else ():
+        if isinstance(plan, Planned) and is_id(plan.restores) and owner(plan.shipment) == origin:
+            yield plan.shipment, f"{origin}/{plan.restores}"
 
 
 def _text(path: bytes) -> str:

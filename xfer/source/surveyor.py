@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from bus.clock import Clock
 from bus.keys import SecretKey
 from bus.names import Ids
+from bus.streams import Topic
 from xfer.actions import Emit, Passed, Post, Work
 from xfer.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.ledger.fold import Fact
@@ -22,6 +23,7 @@ from xfer.source.packing import Terms
 from xfer.spool.queues import Queues
 
 _FIRST_PATIENCE_S = 2.0
+_QUESTION_PATIENCE_S = 8.0  # For one that has the sink read files.
 _LONGEST_PATIENCE_S = 60.0
 
 
@@ -31,7 +33,7 @@ class Survey(Struct, eq=False):
     # For each sink yet to answer: when to ask again, or None while the question is in its queue.
     due_s: dict[str, float | None]
     packet: memoryview | None = None
-    is_relayed: bool = False
+    needs_release: bool = False  # It has a plan, or a relay may still hold it.
     patience_s: float = _FIRST_PATIENCE_S
 
 
@@ -48,10 +50,28 @@ class Surveyor:
         originals: list[Original],
         on_answer: Callable[[str, Surveyed | Waiting], None],
     ) -> Survey:
-        name = f"{terms.topic.origin}/{self._ids.next()}"
-        plan = Planned(name, sinks, terms.algorithm, priority=9)
-        header = structs.replace(header_of(plan, terms.topic, self._key.public), purpose="survey")
-        survey = self._open[header.shipment] = Survey(header, on_answer, dict.fromkeys(sinks))
+        plan = Planned("", sinks, terms.algorithm, priority=9)
+        return self.pose(
+            plan,
+            terms.topic,
+            lambda header: packing.survey(header, self._key, originals),
+            on_answer,
+        )
+
+    def pose(
+        self,
+        plan: Planned,
+        topic: Topic,
+        make: Callable[[Header], memoryview],
+        on_answer: Callable[[str, Surveyed | Waiting], None],
+    ) -> Survey:
+        """If the plan `asks` something, it is logged, and stays open until it is withdrawn."""
+        plan = structs.replace(plan, shipment=f"{topic.origin}/{self._ids.next()}")
+        header = structs.replace(header_of(plan, topic, self._key.public), purpose="survey")
+        survey = self._open[header.shipment] = Survey(header, on_answer, dict.fromkeys(plan.to))
+        if plan.asks:
+            survey.needs_release, survey.patience_s = True, _QUESTION_PATIENCE_S
+            self._emit(Post(topic, [plan]))
 
         def made(packet: memoryview) -> None:
             survey.packet = packet
@@ -60,10 +80,9 @@ class Surveyor:
 
         def after_the_log(packet: memoryview) -> None:
             """Relays learn the origin's key and the way back from its events."""
-            self._emit(Post(terms.topic, then=partial(made, packet)))
+            self._emit(Post(topic, then=partial(made, packet)))
 
-        make = partial(packing.survey, header, self._key, originals)
-        self._emit(Work("read", make, after_the_log))
+        self._emit(Work("read", partial(make, header), after_the_log))
         return survey
 
     def withdraw(self, survey: Survey, sink: str) -> None:
@@ -71,8 +90,8 @@ class Surveyor:
         self._queues.release(f"{survey.header.shipment}/{sink}")
         if survey.due_s or survey.header.shipment not in self._open:
             return
-        if self._open.pop(survey.header.shipment).is_relayed:
-            released = Released(survey.header.shipment)  # A relay may still hold the question.
+        if self._open.pop(survey.header.shipment).needs_release:
+            released = Released(survey.header.shipment)
             self._emit(Post(survey.header.bus_topic(), [released]))
 
     def disturbed(self, sink: str) -> None:
@@ -94,7 +113,7 @@ class Surveyor:
         survey = self._open.get(passed.shipment)
         if survey and passed.sink in survey.due_s:
             survey.due_s[passed.sink] = self._clock.now_s + survey.patience_s
-            survey.is_relayed |= passed.via not in (None, passed.sink)
+            survey.needs_release |= passed.via not in (None, passed.sink)
 
     def on_fact(self, fact: Fact) -> None:
         event = fact.event

@@ -1,0 +1,57 @@
+"""`xfer audit`: have a sink read back what it was sent, and repair what it has lost."""
+
+import re
+from pathlib import Path
+
+import click
+
+from cli.common import DURATION, home_option, json_option, open_home
+
+
+@click.command()
+@click.argument("sink")
+@click.argument("paths", nargs=-1)
+@click.option("--repair", is_flag=True, help="Send again what is damaged or missing.")
+@click.option(
+    "--like",
+    multiple=True,
+    metavar="OTHER",
+    help="SINK should also hold all that this sink does. May be repeated.",
+)
+@click.option(
+    "--accept", is_flag=True, help="End the doubt about a restored sink, whatever it still lacks."
+)
+@click.option(
+    "--timeout",
+    type=DURATION,
+    default="1m",
+    show_default=True,
+    help="Give up after this long without progress.",
+)
+@home_option
+@json_option
+def audit(
+    sink: str,
+    paths: tuple[str, ...],
+    repair: bool,
+    like: tuple[str, ...],
+    accept: bool,
+    timeout: float,
+    home: Path | None,
+    as_json: bool,
+) -> int:
+    """Have SINK read back the files that this node sent, and list what is damaged or missing.
+
+    PATHS limit it to some files, directories or globs, named as at either end.
+    """
+    from cli.display import errand
+    from xfer.repair.job import audit_job
+
+    job = audit_job(sink, paths, repair, like, accept, timeout)
+    return errand.run(open_home(home), job, as_json, _finding)
+
+
+def _finding(line: str) -> dict[str, object]:
+    match = re.fullmatch(r'(\w+) ("(?:[^"\\]|\\.)*"|\S+?)(?:: (.*))?', line)
+    assert match is not None
+    return {"path": match[2], "found": match[1], "outcome": match[3]}

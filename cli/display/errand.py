@@ -1,0 +1,87 @@
+"""Run an audit or a fetch, with a line of progress and a summary."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from cli.common import complain, say, say_json
+from xfer.actions import Report
+from xfer.home import Home
+from xfer.repair.job import AuditJob, FetchJob, Tally
+from xfer.runtime.tasks import perform
+from xfer.units import counted, format_size
+
+_TERMINAL_EVERY_S, _PIPE_EVERY_S = 0.3, 10.0
+_WIPE = "\r\x1b[K"
+
+
+class _Meter:
+    """On a terminal it is one line, drawn again and again."""
+
+    def __init__(self) -> None:
+        self._is_terminal, self._is_shown = sys.stderr.isatty(), False
+        self._every_s = _TERMINAL_EVERY_S if self._is_terminal else _PIPE_EVERY_S
+        self._shown_at_s = time.monotonic()
+
+    def update(self, tally: Tally) -> None:
+        if time.monotonic() < self._shown_at_s + self._every_s:
+            return
+        self._shown_at_s = time.monotonic()
+        text = f"so far {counted(tally.files.files, 'file')}, {format_size(tally.read_bytes)} read"
+        text += f"; {tally.trouble}" if tally.trouble else ""
+        if self._is_terminal:
+            self._is_shown = True
+            print(_WIPE + text[:79], end="", file=sys.stderr, flush=True)
+        else:
+            complain(text)
+
+    def wipe(self) -> None:
+        if self._is_shown:
+            self._is_shown = False
+            print(_WIPE, end="", file=sys.stderr, flush=True)
+
+
+def run(
+    home: Home,
+    job: AuditJob | FetchJob,
+    as_json: bool,
+    finding: Callable[[str], object] = lambda text: text,
+) -> int:
+    meter, kept = _Meter(), dict[str, list[str]](result=[], note=[], problem=[])
+
+    def on_report(report: Report) -> None:
+        meter.wipe()
+        if as_json:
+            kept[report.kind].append(report.text)
+        if report.kind != "result":
+            complain(report.text)
+        elif not as_json:
+            say(report.text)
+
+    tally, was_interrupted = perform(home, job, Tally, on_report, meter.update)
+    meter.wipe()
+    tally = tally or Tally()
+    is_ok = not (was_interrupted or tally.problems)
+    if as_json:
+        say_json(
+            {
+                "ok": is_ok,
+                "sink": job.sink,
+                "files": tally.files.files,
+                "bytes": tally.files.size,
+                "counts": tally.found,
+                "covers_since": tally.covers_since or None,
+                "findings": list(map(finding, kept["result"])),
+                "notes": kept["note"],
+                "problems": kept["problem"],
+            }
+        )
+    elif tally.found:
+        counts = ", ".join(f"{count:,} {state}" for state, count in sorted(tally.found.items()))
+        amount = f"{counted(tally.files.files, 'file')} ({format_size(tally.files.size)})"
+        say(f"{job.sink}: {amount}: {counts}")
+    elif is_ok:
+        say(f"{job.sink}: the log has no files for it")
+    if was_interrupted:
+        complain("interrupted. Nothing is lost; run the same command again.")
+    return 0 if is_ok else 1

@@ -1,0 +1,48 @@
+"""`xfer fetch`: bring back files that this node once sent."""
+
+from pathlib import Path
+
+import click
+
+from cli.common import DURATION, home_option, json_option, open_home
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--from", "sink", required=True, metavar="SINK", help="The sink that holds them.")
+@click.option(
+    "--into", default=".", metavar="DIR", help="Where to put them. By default, this directory."
+)
+@click.option(
+    "--origin",
+    default="",
+    metavar="NODE",
+    help="Fetch that node's files, from a sink that lists this one under `readers`.",
+)
+@click.option(
+    "--timeout",
+    type=DURATION,
+    default="1m",
+    show_default=True,
+    help="Give up after this long without progress.",
+)
+@home_option
+@json_option
+def fetch(
+    paths: tuple[str, ...],
+    sink: str,
+    into: str,
+    origin: str,
+    timeout: float,
+    home: Path | None,
+    as_json: bool,
+) -> int:
+    """Bring back files that this node once sent, verified, and overwrite nothing.
+
+    PATHS are files, directories or globs, named as at either end. They arrive as `cp -r` would
+    name them.
+    """
+    from cli.display import errand
+    from xfer.repair.job import fetch_job
+
+    return errand.run(open_home(home), fetch_job(paths, sink, into, origin, timeout), as_json)

@@ -1,0 +1,117 @@
+"""An audit: ask a sink to read back the newest version of each file that it should hold."""
+
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from xfer.actions import Post, Report
+from xfer.errors import show
+from xfer.events import Audited, Cleared, Unsound
+from xfer.repair.errand import Errand, Tools, in_groups, whole
+from xfer.repair.job import AuditJob
+from xfer.repair.mending import Mender
+from xfer.repair.sent import Logged
+from xfer.source.looking import watch_finder
+
+_BAD = ("missing", "damaged", "unreadable")
+
+
+class Audit(Errand[AuditJob]):
+    def __init__(self, job: AuditJob, tools: Tools, report: Callable[[Report], None]) -> None:
+        super().__init__(job, tools, report)
+        self._mender = Mender(self)
+        self._watch_of = watch_finder(tools.config.watches)
+        self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
+        self._left_out = 0
+        self._doubts: list[Post] | None = None
+
+    async def run(self) -> None:
+        job, found, shipments = self.job, self.tally.found, self.tools.ledger.shipments
+        self._coming = {
+            name
+            for name, known in shipments.items()
+            if job.sink in known.plan.to and job.sink not in known.receipts
+        }
+        watches = (watch for watch in self.tools.config.watches if job.sink in watch.to)
+        sinks = {job.sink, *job.like}.union(*(watch.to for watch in watches))
+        await self.walk(sinks, False, self._choose, self._steps)
+        if self._left_out:
+            found["under way"] = self._left_out
+        counts = (found.get(state, 0) for state in ("sound", *_BAD, "newer", "repaired"))
+        audited = Audited(job.sink, not job.patterns, self.tally.covers_since, *counts)
+        self.tools.emit(Post(self.topic, [audited]))
+        is_clean = not any(map(found.get, _BAD))
+        if not job.patterns and (is_clean or job.accept):
+            self._clear()
+        elif not is_clean and job.sink in self.tools.ledger.doubts.of(self.name):
+            text = f"{job.sink} stays in doubt. If those files are gone for good, add --accept"
+            self.report(Report("note", text))
+
+    def tick(self) -> None:
+        super().tick()
+        self._mender.tick()
+
+    def _choose(self, versions: Iterator[Logged]) -> Logged | None:
+        """In a worker. What the sink has confirmed, unless it has missed something newer."""
+        sink, is_coming = self.job.sink, False
+        earlier: Logged | None = None
+        for file in versions:
+            plan = file.shipped.plan
+            if file.kind == "directory":
+                return None
+            if sink in file.holders:
+                return file
+            if plan.shipment in self._coming:
+                is_coming = True
+            elif sink in plan.held_by:  # Its own receipt follows, unless that has been pruned.
+                earlier = earlier or file
+            elif (file.holders or plan.held_by) and not is_coming and self._is_due(file):
+                return file
+        self._left_out += is_coming and not earlier
+        return earlier
+
+    def _is_due(self, file: Logged) -> bool:
+        sink, shipped = self.job.sink, file.shipped
+        watch = self._watch_of(file.source, file.path) if shipped.plan.watch else None
+        is_liked = not file.holders.isdisjoint(self.job.like)
+        return is_liked or sink in (watch.to if watch else shipped.meant_for)
+
+    def _steps(self, lot: list[Logged]) -> Iterator[Coroutine[Any, None, None]]:
+        return map(self._audit, in_groups(lot, float("inf")))
+
+    async def _audit(self, files: list[Logged]) -> None:
+        sink = self.job.sink
+        answer = await self.ask(sink, "audit", whole(files))
+        if self._doubts is None:  # One that comes later may be about files already found sound.
+            self._doubts = self._clearances()
+        self.settled_bytes += sum(file.size for file in files)
+        bad: list[tuple[Logged, str]] = []
+        for file, fault in zip(files, answer, strict=True):
+            if fault in _BAD:
+                bad.append((file, str(fault)))
+            else:
+                self.tally.add("newer" if fault else "sound", file.size)
+        said = [Unsound(sink, f.path, f.source, f.digest.hex(), fault) for f, fault in bad]
+        self.tools.emit(Post(self.topic, said))
+        faults = {file.path: fault for file, fault in bad}
+        for group in in_groups(file for file, _ in bad):
+            outcomes = await self._mender.mend(group) if self.job.repair else {}
+            for file in group:
+                is_mended, how = outcomes.get(file.path, (False, ""))
+                self.tally.add("repaired" if is_mended else faults[file.path], file.size)
+                self.tally.problems += not is_mended
+                text = f"{faults[file.path]} {show(file.path)}"
+                self.report(Report("result", f"{text}: {how}" if how else text))
+
+    def _clearances(self) -> list[Post]:
+        return [
+            Post(chain.topic, [Cleared(chain.author, doubt.at)])
+            for chain, doubt in self.tools.ledger.doubts.standing.items()
+            if (chain.topic.origin, chain.author) == (self.name, self.job.sink)
+        ]
+
+    def _clear(self) -> None:
+        clearances = self._clearances() if self._doubts is None else self._doubts
+        for post in clearances:
+            self.tools.emit(post)
+        if clearances:
+            self.report(Report("note", f"{self.job.sink} is no longer in doubt"))

@@ -1,0 +1,104 @@
+"""A node's audits and fetches, at both ends. It is made only when the first one comes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from bus.clock import Clock
+from xfer.actions import Arrived, Emit, Report
+from xfer.config import Config
+from xfer.events import Released
+from xfer.home import Home
+from xfer.ledger.fold import Fact, OpenShipment
+from xfer.ledger.keeper import Keeper
+from xfer.ledger.owners import Owners
+from xfer.packet.jar import Packet
+from xfer.repair.asking import Asker
+from xfer.repair.audit import Audit
+from xfer.repair.errand import Tools
+from xfer.repair.fetch import Fetch
+from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.restores import Restores
+from xfer.repair.sent import Sent
+from xfer.repair.serving import Server
+from xfer.sink.inbox import Inbox
+from xfer.source.origin import Origin
+
+if TYPE_CHECKING:
+    from xfer.sink.sinks import Sinks
+
+
+class Desk:
+    def __init__(
+        self,
+        home: Home,
+        keeper: Keeper,
+        origin: Origin,
+        restores: Restores,
+        sinks: Callable[[], "Sinks | None"],
+        config: Callable[[], Config],
+        received_toward: Callable[[str], int],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._home, self._keeper, self._origin = home, keeper, origin
+        self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
+        self.asker = Asker(home.key, keeper.ledger, origin, received_toward, clock, emit)
+        self._server = Server(
+            home.name, self._place_for, restores, origin.child_shipper, clock, emit
+        )
+        self._sent: dict[str, Sent] = {}
+        self._errands: list[Audit | Fetch] = []
+
+    def begin(
+        self,
+        job: AuditJob | FetchJob,
+        reach: Callable[[str], None],
+        report: Callable[[Report], None],
+    ) -> Audit | Fetch:
+        home, keeper = self._home, self._keeper
+        whose = (job.origin if isinstance(job, FetchJob) else "") or home.name
+        sent = self._sent.setdefault(whose, Sent(home.index, keeper.log, whose))
+        tools = Tools(
+            bytes(home.path), self._config(), keeper.ledger, self._origin, self.asker, sent, reach,
+            self._clock, self._emit,
+        )  # fmt: skip
+        errand = (
+            Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
+        )
+        self._origin.troubles.pop(job.sink, None)  # If it lasts, it comes again.
+        reach(job.sink)
+        self._errands.append(errand)
+        self._origin.when_settled(errand.start)
+        return errand
+
+    def on_packet(self, known: OpenShipment | None, packet: Packet, arrived: Arrived) -> None:
+        is_for_us = known is not None and self._home.name in known.plan.to
+        if known and is_for_us and known.plan.answers:
+            self.asker.on_answer(known, packet, arrived)
+        elif known and is_for_us and packet.header.asks == known.plan.asks in ("audit", "fetch"):
+            self._origin.when_settled(lambda: None)  # Cancels the answers of an earlier process.
+            self._server.on_question(known, packet, arrived)
+        else:
+            arrived.done(False)
+
+    def on_fact(self, fact: Fact, known: OpenShipment) -> None:
+        is_own, is_for_us = fact.topic.origin == self._home.name, self._home.name in known.plan.to
+        if is_own and known.plan.asks:
+            self.asker.on_word(fact)
+        if is_for_us and known.plan.answers:
+            self.asker.on_answer_fact(fact, known)
+        elif is_for_us and isinstance(fact.event, Released):
+            self._server.on_released(known.plan.shipment)
+
+    def tick(self) -> None:
+        self.asker.tick()
+        self._server.tick()
+        self._errands = [errand for errand in self._errands if not errand.tally.is_done]
+        for errand in self._errands:
+            errand.tick()
+
+    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners] | None:
+        sinks, rule = self._sinks(), self._config().inboxes.get(origin)
+        may_read = asker == origin or (rule is not None and asker in rule.readers)
+        sink = sinks.of(origin) if sinks and may_read else None
+        return (sink.inbox, sinks.owners) if sinks and sink else None

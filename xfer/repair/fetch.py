@@ -1,0 +1,131 @@
+"""A fetch: bring back from a sink the newest version that it confirmed of each file."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
+from typing import Any
+
+from xfer.actions import Post, Report
+from xfer.errors import EXPECTED, UsageError, XferError, cause, show
+from xfer.events import Fetched
+from xfer.packet.jar import PAYLOAD_BYTES
+from xfer.paths import lies_in
+from xfer.repair.asking import Answer, Unanswered
+from xfer.repair.errand import WINDOW, WORDS, Errand, Tools, in_groups, piece, pieces_in, whole
+from xfer.repair.flow import Later
+from xfer.repair.job import FetchJob
+from xfer.repair.landing import ALREADY_HERE, Draft, Landing
+from xfer.repair.sent import Logged
+
+_IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
+
+
+class Fetch(Errand[FetchJob]):
+    def __init__(self, job: FetchJob, tools: Tools, report: Callable[[Report], None]) -> None:
+        """`job.into` is resolved."""
+        super().__init__(job, tools, report)
+        self.about = "" if job.origin == self.name else job.origin
+        self._landing: Landing
+        if refusal := self._refusal(job.into):
+            raise UsageError(f"the files {refusal}.")
+
+    async def run(self) -> None:
+        job, tally = self.job, self.tally
+        self._landing = await self.flows.work("fetch", partial(Landing, job.into, self.tools.home))
+        await self.walk({job.sink}, True, self._choose, self._steps)
+        await self.flows.work("fetch", self._landing.finish)
+        if fetched := tally.found.get("fetched"):
+            said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
+            self.tools.emit(Post(self.topic, [said]))
+
+    def _refusal(self, target: bytes) -> str:
+        watched = (watch.dir for watch in self.tools.config.watches if lies_in(target, watch.dir))
+        return next((_IN_A_WATCH.format(show(directory)) for directory in watched), "")
+
+    def _choose(self, versions: Iterator[Logged]) -> Logged | None:
+        earlier: Logged | None = None
+        for file in versions:
+            if self.job.sink in file.holders:
+                return file
+            if self.job.sink in file.shipped.plan.held_by:
+                earlier = earlier or file
+        return earlier
+
+    def _steps(self, lot: list[Logged]) -> Iterator[Coroutine[Any, None, None]]:
+        allowed = []
+        for file in lot:
+            if refusal := self._refusal(os.path.join(self.job.into, file.name)):
+                self._settle(file, f"it {refusal}")
+            else:
+                allowed.append(file)
+        if directories := [file for file in allowed if file.kind == "directory"]:
+            yield self._fetch(directories)
+        yield from map(self._fetch, in_groups(f for f in allowed if f.kind != "directory"))
+
+    async def _fetch(self, files: list[Logged]) -> None:
+        wanted = []
+        reasons = await self.flows.work("fetch", partial(self._landing.look, files))
+        for file, reason in zip(files, reasons, strict=True):
+            if reason:
+                self._settle(file, reason)
+            elif file.kind != "directory":
+                wanted.append(file)
+        if wanted and wanted[0].size <= PAYLOAD_BYTES:
+            await self._fetch_small(wanted)
+        elif wanted:
+            try:
+                while not await self._fetch_large(wanted[0]):
+                    pass
+                self._settle(wanted[0], "")
+            except Unanswered:
+                raise
+            except EXPECTED as error:
+                self._settle(wanted[0], cause(error))
+
+    async def _fetch_small(self, files: list[Logged]) -> None:
+        served = []
+        answer = await self.ask(self.job.sink, "fetch", whole(files))
+        for file, part in zip(files, answer, strict=True):
+            if isinstance(part, tuple):
+                served.append((file, part))
+            else:
+                self._settle(file, self._words(part))
+        faults = await self.flows.work("fetch", partial(self._landing.put, served))
+        for (file, _), fault in zip(served, faults, strict=True):
+            self.settled_bytes += 0 if fault else file.size
+            self._settle(file, fault)
+
+    async def _fetch_large(self, file: Logged) -> bool:
+        """False if what an earlier fetch left was of no use."""
+        work = partial(self.flows.work, "fetch")
+        draft = await self.flows.work("fetch", partial(Draft, self._landing, file))
+        numbers = deque(range(draft.pieces, pieces_in(file)))
+        asked: deque[Later[Answer]] = deque()
+        try:
+            while numbers or asked:
+                while numbers and len(asked) < WINDOW:
+                    asked.append(self.ask(self.job.sink, "fetch", piece(file, numbers.popleft())))
+                (part,) = await asked.popleft()
+                if not isinstance(part, tuple):
+                    raise XferError(self._words(part))
+                await work(partial(draft.add, part))
+                self.settled_bytes += len(part[0])
+            is_sound = await work(draft.finish)
+        except EXPECTED as error:
+            if not (isinstance(error, Unanswered) and draft.pieces):  # Else it can be resumed.
+                await work(draft.discard)
+            raise
+        if not (is_sound or draft.is_resumed):
+            raise XferError(f"what {self.job.sink} sent does not have the logged digest")
+        return bool(is_sound)
+
+    def _words(self, fault: str | None) -> str:
+        return f"{self.job.sink} {WORDS[fault or 'missing']}"
+
+    def _settle(self, file: Logged, reason: str) -> None:
+        is_fine = reason in ("", ALREADY_HERE)
+        if not is_fine:
+            self.problem(f"{show(file.name)}: {reason}")
+        if file.kind != "directory":
+            self.tally.add((reason or "fetched") if is_fine else "failed", file.size)

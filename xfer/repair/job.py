@@ -1,0 +1,102 @@
+"""What an audit or a fetch is asked to do, and how far it has got.
+
+From Python: `tasks.perform(home, fetch_job(paths, sink, into), Tally, on_report)`. It has done all
+if the tally `is_done` and has no `problems`.
+"""
+
+import os
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from xfer.config import check_name
+from xfer.errors import UsageError, show
+from xfer.source.job import Amount
+
+AnyPath = str | bytes | os.PathLike[str]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    sink: str
+    patterns: tuple[bytes, ...] = ()  # Files, directories and globs, by the path at either end.
+    cwd: bytes = b"/"
+    timeout_s: float = 60.0
+
+
+class AuditJob(Job, frozen=True, tag="audit"):
+    repair: bool = False
+    like: tuple[str, ...] = ()  # The sink should also hold all that these do.
+    accept: bool = False
+
+
+class FetchJob(Job, frozen=True, tag="fetch"):
+    into: bytes = b"."
+    origin: str = ""  # If another node sent the files.
+
+
+class Tally(Struct):
+    files: Amount = field(default_factory=Amount)  # All that have been dealt with.
+    found: dict[str, int] = {}  # How many of them were sound, damaged, fetched, and so on.
+    read_bytes: int = 0  # Of files that are not yet dealt with, too.
+    problems: int = 0
+    covers_since: str = ""  # If the log is pruned.
+    trouble: str = ""
+    is_done: bool = False
+
+    def add(self, state: str, size: int) -> None:
+        self.found[state] = self.found.get(state, 0) + 1
+        self.files.files += 1
+        self.files.size += size
+
+
+def audit_job(
+    sink: str,
+    patterns: Iterable[AnyPath] = (),
+    repair: bool = False,
+    like: Iterable[str] = (),
+    accept: bool = False,
+    timeout_s: float = 60.0,
+) -> AuditJob:
+    typed = _typed(patterns, timeout_s)
+    if accept and typed:
+        raise UsageError("--accept is for an audit of everything. Leave out the paths.")
+    return AuditJob(
+        sink=sink.strip(),
+        patterns=typed,
+        cwd=os.getcwdb(),
+        timeout_s=timeout_s,
+        repair=repair,
+        like=tuple(like),
+        accept=accept,
+    )
+
+
+def fetch_job(
+    patterns: Iterable[AnyPath],
+    sink: str,
+    into: AnyPath = ".",
+    origin: str = "",
+    timeout_s: float = 60.0,
+) -> FetchJob:
+    if not (typed := _typed(patterns, timeout_s)):
+        raise UsageError("name at least one file, directory or glob to fetch.")
+    directory = os.path.realpath(os.fsencode(into))
+    if os.path.exists(directory) and not os.path.isdir(directory):
+        raise UsageError(f"{show(directory)} is not a directory. Choose another --into.")
+    return FetchJob(
+        sink=sink.strip(),
+        patterns=typed,
+        cwd=os.getcwdb(),
+        timeout_s=timeout_s,
+        into=directory,
+        origin=origin and check_name(origin),
+    )
+
+
+def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
+    typed = tuple(map(os.fsencode, patterns))
+    if not timeout_s > 0:
+        raise UsageError("the timeout must be longer than 0s.")
+    if not all(typed):
+        raise UsageError("an empty path names no file.")
+    return typed

@@ -1,0 +1,34 @@
+"""Begin an audit or a fetch in a station, and dial the sinks that it needs for as long."""
+
+from collections.abc import Callable
+
+from bus.link.dialler import Dial
+from xfer.errors import UsageError
+from xfer.repair.job import AuditJob, FetchJob, Tally
+from xfer.runtime.asking import OnReport
+from xfer.runtime.station import Station
+from xfer.runtime.targets import dials_for
+
+
+def begin_errand(
+    station: Station, job: AuditJob | FetchJob, report: OnReport
+) -> tuple[Tally, Callable[[], None], Callable[[], None]]:
+    """Returns its tally, what abandons it, and what is to be called after its end."""
+    node, dialled = station.node, dict[str, list[Dial]]()
+
+    def reach(sink: str) -> None:
+        sinks = sorted(n for n, p in node.routes.peers.items() if p.address or p.is_configured)
+        if sink not in sinks:  # It is not quoted, since it may be an invitation.
+            known = f"It knows {', '.join(sinks)}" if sinks else "It has sent to none"
+            raise UsageError(f"this node knows no sink of that name. {known}.")
+        if sink in station.loop.keeper.ledger.decisions.retired:
+            raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
+        if sink not in dialled:
+            _, dialled[sink] = dials_for(station.home, node.routes.peers, [sink])
+            station.add_dials(dialled[sink])
+
+    def hang_up() -> None:
+        station.remove_dials([dial for dials in dialled.values() for dial in dials])
+
+    errand = node.desk.begin(job, reach, report)
+    return errand.tally, errand.abandon, hang_up
