@@ -7,7 +7,7 @@ from scenarios.nodes import Node
 from tests import forging
 from tests.guards.mock import SITE
 from tests.support import MIB, write
-from xfer.events import Checked, Planned, Receipt, Released
+from xfer.events import Checked, Planned, Receipt, Released, Surveyed
 from xfer.packet import manifest
 from xfer.packet.digests import XXH3
 from xfer.packet.jar import Manifest
@@ -105,7 +105,9 @@ def test_a_fetch_takes_only_the_logged_bytes_from_the_sink_that_it_asked(guarded
 
     assert answer(rogue, f"{SITE}/00000000000001-00000000", b"data").refused
     for content, status in ((b"evil", 1), (b"data", 0)):
-        with Node(node.home.path).start("fetch", "original", "--from", "rogue", "--into", back) as p:
+        with Node(node.home.path).start(
+            "fetch", "original", "--from", "rogue", "--into", back
+        ) as p:
             while not (question := rogue.receive().header).asks:
                 pass
             assert answer(mirror, question.shipment, b"data").refused
@@ -113,4 +115,13 @@ def test_a_fetch_takes_only_the_logged_bytes_from_the_sink_that_it_asked(guarded
             answer(rogue, question.shipment, content)
             assert p.wait() == status
         assert [file.read_bytes() for file in back.iterdir()] == [b"data"] * (1 - status)
+
+    # A sink of the first release takes a question for a survey.
+    with Node(node.home.path).start("audit", "rogue") as audit:
+        while (question := rogue.receive().header).asks != "audit":
+            pass
+        rogue.say(question.bus_topic(), Surveyed(question.shipment, b"/in", "marker"))
+        assert (
+            rogue.until(audit.poll) == 1 and "its xfer is too old to audit" in audit.stderr.read()
+        )
     assert node.is_unharmed()

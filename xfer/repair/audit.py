@@ -1,5 +1,6 @@
 """An audit: ask a sink to read back the newest version of each file that it should hold."""
 
+import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from xfer.repair.errand import Errand, Tools, in_groups, whole
 from xfer.repair.job import AuditJob
 from xfer.repair.mending import Mender
 from xfer.repair.sent import Logged
-from xfer.source.looking import watch_finder
+from xfer.watched import watch_of
 
 _BAD = ("missing", "damaged", "unreadable")
 
@@ -19,13 +20,13 @@ class Audit(Errand[AuditJob]):
     def __init__(self, job: AuditJob, tools: Tools, report: Callable[[Report], None]) -> None:
         super().__init__(job, tools, report)
         self._mender = Mender(self)
-        self._watch_of = watch_finder(tools.config.watches)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
         self._left_out = 0
         self._doubts: list[Post] | None = None
 
     async def run(self) -> None:
         job, found, shipments = self.job, self.tally.found, self.tools.ledger.shipments
+        await self.flows.synced(self.topic)  # What an earlier process left is cancelled by then.
         self._coming = {
             name
             for name, known in shipments.items()
@@ -71,7 +72,9 @@ class Audit(Errand[AuditJob]):
 
     def _is_due(self, file: Logged) -> bool:
         sink, shipped = self.job.sink, file.shipped
-        watch = self._watch_of(file.source, file.path) if shipped.plan.watch else None
+        watch = watch_of(self.tools.config.watches, file.source) if shipped.plan.watch else None
+        if watch and os.path.join(watch.dir, file.path) != file.source:
+            watch = None  # It would go by another name now.
         is_liked = not file.holders.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 

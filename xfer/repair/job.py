@@ -1,8 +1,4 @@
-"""What an audit or a fetch is asked to do, and how far it has got.
-
-From Python: `tasks.perform(home, fetch_job(paths, sink, into), Tally, on_report)`. It has done all
-if the tally `is_done` and has no `problems`.
-"""
+"""What an audit or a fetch is asked to do, and how far it has got."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +9,7 @@ from xfer.config import check_name
 from xfer.errors import UsageError, show
 from xfer.source.job import Amount
 
-AnyPath = str | bytes | os.PathLike[str]
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -97,6 +93,6 @@ def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
     typed = tuple(map(os.fsencode, patterns))
     if not timeout_s > 0:
         raise UsageError("the timeout must be longer than 0s.")
-    if not all(typed):
-        raise UsageError("an empty path names no file.")
+    if not all(text and b"\0" not in text for text in typed):
+        raise UsageError("a path that is empty, or holds a NUL, names no file.")
     return typed

@@ -6,6 +6,7 @@ may come in any order and any number of times. One worker uses it.
 
 import itertools
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from xfer.events import Planned
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.logfiles import LogFiles
+from xfer.packet.digests import ALGORITHMS
 from xfer.paths import KINDS, Kind, status_from
 from xfer.ranges import Ranges
 from xfer.repair import patterns
@@ -50,6 +52,9 @@ _COMMIT_BYTES = 4 << 20
 _LOT_FILES = 1000
 _LOT_NAME_BYTES = 500_000
 _ABOVE_ALL = b"\xff" * 4097
+_is_mode = re.compile("[0-7]{3}").fullmatch
+_is_digest = re.compile("(?:[0-9a-f]{2}){1,32}").fullmatch
+_is_status = re.compile(r"\d+:\d{1,18}(?::-?\d+){2}:(?:4|10|12)[0-7]{4}:[01]", re.ASCII).fullmatch
 
 
 class Shipped(Struct):
@@ -207,11 +212,11 @@ class Sent:
                 continue
             shipment = id_of(name)
             match event:
-                case events.File() if version := version_of(shipment):
+                case events.File() if _is_sound(event) and (version := version_of(shipment)):
                     file = (event.path, event.source, event.digest, event.status)
                     row = (shipment, event.index, version, *file)
                     run("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-                case Planned():
+                case Planned() if event.algorithm in ALGORITHMS and _is_mode(event.directory_mode):
                     plan = (shipment, msgspec.msgpack.encode(event), event.restores or shipment)
                     run("INSERT OR IGNORE INTO plans VALUES (?, ?, ?, NULL, 0, '', x'')", plan)
                 case events.Packed():
@@ -230,6 +235,11 @@ class Sent:
     def _version_of(self, shipment: str) -> str | None:
         row = self._db.execute("SELECT version FROM plans WHERE id = ?", (shipment,)).fetchone()
         return row[0] if row else None
+
+
+def _is_sound(file: events.File) -> bool:
+    """The log may be another node's."""
+    return bool(_is_digest(file.digest) and _is_status(file.status))
 
 
 def _choose_from(versions: Iterator[Logged], choose: Choose) -> Logged | None:

@@ -1,0 +1,62 @@
+"""`xfer.fetch`: bring back files that this node once sent."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing
+
+from msgspec import Struct
+
+from xfer.api import arguments
+from xfer.api.arguments import AnyPath
+from xfer.api.lease import Lease
+from xfer.api.transfer import as_xfer_errors
+from xfer.errors import XferError
+
+
+class FetchResult(Struct, frozen=True):
+    fetched: int
+    already_here: int
+    problems: tuple[str, ...] = ()
+
+
+class FetchFailed(XferError):
+    """Something was not fetched. `result` names each problem."""
+
+    def __init__(self, result: FetchResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        first, *others = self.result.problems
+        return f"{first} (and {len(others):,} more)" if others else first
+
+
+def fetch(
+    paths: AnyPath | Iterable[AnyPath],
+    sink: str,
+    into: AnyPath = ".",
+    *,
+    origin: str = "",
+    timeout: float = 60.0,
+    home: AnyPath | None = None,
+) -> FetchResult:
+    """As `xfer fetch`. It returns once every file is verified and synced under `into`."""
+    from xfer.actions import Report
+    from xfer.repair.job import Tally, fetch_job
+    from xfer.runtime import asking
+
+    problems: list[str] = []
+
+    def on_report(report: Report) -> None:
+        if report.kind == "problem":
+            problems.append(report.text)
+
+    with as_xfer_errors(), closing(Lease(arguments.home_path(home))) as lease:
+        job = fetch_job(arguments.several(paths), sink, into, origin, timeout)
+        while not (connection := lease.connect()):
+            time.sleep(0.05)
+        found = (asking.follow(connection, job, Tally, on_report) or Tally()).found
+    result = FetchResult(found.get("fetched", 0), found.get("already here", 0), tuple(problems))
+    if problems:
+        raise FetchFailed(result)
+    return result
