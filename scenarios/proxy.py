@@ -16,15 +16,15 @@ class Proxy:
         self.passed = [0, 0]
         self.swallowed = 0  # Sent to the proxy, and lost in it.
         self.recorded: bytearray | None = None
-        self._hold: tuple[int, int] | None = None
+        self._hold: tuple[int, int, int] | None = None
         self._silenced: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._sockets: list[socket.socket] = []
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def hold(self, direction: int, after_bytes_up: int) -> None:
-        """Pass nothing in that direction once so many bytes have gone up."""
-        self._hold = (direction, after_bytes_up)
+    def hold(self, direction: int, after_bytes: int, counted: int = UP) -> None:
+        """Pass nothing in that direction once so many bytes have gone in the one counted."""
+        self._hold = (direction, after_bytes, counted)
 
     def release(self) -> None:
         with self._changed:
@@ -89,4 +89,4 @@ class Proxy:
 
     def _is_held(self, direction: int) -> bool:
         hold = self._hold
-        return hold is not None and hold[0] == direction and self.passed[UP] >= hold[1]
+        return hold is not None and hold[0] == direction and self.passed[hold[2]] >= hold[1]

@@ -5,6 +5,9 @@ The names here are the Python API, which docs/python.md describes. Each is impor
 
 TYPE_CHECKING = False  # As in `typing`, which takes longer to import than all else here.
 if TYPE_CHECKING:
+    from xfer.api.fetching import FetchFailed as FetchFailed
+    from xfer.api.fetching import FetchResult as FetchResult
+    from xfer.api.fetching import fetch as fetch
     from xfer.api.history import Event as Event
     from xfer.api.history import follow as follow
     from xfer.api.history import trace as trace
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from xfer.history.story import Story as Story
 else:
     _MODULES = {
+        "api.fetching": ("FetchFailed", "FetchResult", "fetch"),
         "api.history": ("Event", "follow", "trace"),
         "api.results": ("Cancelled", "Progress", "Result", "SendFailed", "SinkProgress"),
         "api.transfer": ("Transfer", "send"),

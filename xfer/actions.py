@@ -26,6 +26,8 @@ Lane = Literal[
     "write",
     "commit",
     "free",
+    "audit",
+    "fetch",
     "status",
 ]
 

@@ -54,6 +54,7 @@ class Watch(Struct, frozen=True):
 class InboxRule(Struct, frozen=True):
     dir: Path
     conflict: str = "keep"
+    readers: tuple[str, ...] = ()  # Who may fetch its files, besides each file's origin.
 
 
 class Limits(Struct, frozen=True):

@@ -156,13 +156,16 @@ class _Reader:
         table.require("from", '["summit"]')
         template = str(table.take("dir", self._directory, "?"))
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
+        readers = table.take("readers", self._peer_names, ())
         if re.search(r"[{}]", template.replace("{from}", "")):
             table.complain("dir", "the only placeholder is {from}")
         for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
-            rule = InboxRule(Path(template.replace("{from}", origin)), conflict)
+            rule = InboxRule(Path(template.replace("{from}", origin)), conflict, readers)
             if rule.dir == self._home:
                 table.complain("dir", "that is the node's home. Choose another directory")
-            if any(other.dir == rule.dir and other != rule for other in inboxes.values()):
+            if any(
+                other.dir == rule.dir and other.conflict != conflict for other in inboxes.values()
+            ):
                 table.complain("conflict", "that directory has another setting above. Use one")
             if inboxes.setdefault(origin, rule) is not rule:
                 table.complain("from", f"{origin} has an inbox above already. List it once")

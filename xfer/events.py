@@ -104,6 +104,12 @@ class Planned(OfOrigin, frozen=True):
     source: bytes = b""
     status: str = ""
     resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
+    restores: str = ""  # For a repair: the id of the version that it brings back, and ranks as.
+    # For a question: `audit` or `fetch`, whose files if not our own, and how often to report.
+    asks: str = ""
+    about: str = ""
+    beat_ms: int = 0
+    answers: str = ""  # The question whose bytes it brings back.
     # For an atomic set. Its `path`, `source` and `status` are those of its first file.
     set_files: int = 0
     set_bytes: int = 0  # What a sink reserves.
@@ -270,6 +276,61 @@ class Receipt(OfSink, frozen=True):
     marker: str
     had: Ranges = field(default_factory=Ranges)
     refused: Ranges = field(default_factory=Ranges)
+
+
+class Checking(OfSink, frozen=True):
+    """It is still reading what a question names."""
+
+    read_bytes: int
+
+
+FAULTS = ("missing", "damaged", "unreadable", "newer")
+
+
+class Checked(OfSink, frozen=True):
+    """Its answer to a question. All else in that has the digest asked for."""
+
+    refusal: str = ""
+    missing: Ranges = field(default_factory=Ranges)
+    damaged: Ranges = field(default_factory=Ranges)
+    unreadable: Ranges = field(default_factory=Ranges)
+    newer: Ranges = field(default_factory=Ranges)
+
+    def faults(self) -> tuple[Ranges, ...]:
+        return self.missing, self.damaged, self.unreadable, self.newer
+
+
+# What an origin says of an audit or a fetch.
+
+
+class Unsound(Event, frozen=True):
+    sink: str
+    path: bytes
+    source: bytes
+    digest: str
+    found: str
+
+
+class Audited(Event, frozen=True):
+    """The counts of faults leave out what was repaired."""
+
+    sink: str
+    whole: bool
+    covers_since: str = ""
+    sound: int = 0
+    missing: int = 0
+    damaged: int = 0
+    unreadable: int = 0
+    newer: int = 0
+    repaired: int = 0
+
+
+class Fetched(Event, frozen=True):
+    sink: str
+    into: bytes
+    files: int
+    size: int
+    origin: str = ""
 
 
 # What relays say. Sinks say `holds` and `started` too.

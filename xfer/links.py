@@ -104,6 +104,11 @@ class Links:
         said = self._said.get(peer, "")
         return "" if said == "linked" else said
 
+    def received_toward(self, sink: str) -> int:
+        """The bytes of packets that have come from the neighbours on the way to it."""
+        hops = self._routes.toward(sink) & self.neighbours.keys()
+        return sum(self.neighbours[hop].received_bytes for hop in hops)
+
     def is_busy(self) -> bool:
         """Syncs gather meanwhile, so the node must be drained as soon as there is a lull."""
         return any(map(Session.is_busy, self.sessions.values()))

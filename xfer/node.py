@@ -43,6 +43,7 @@ from xfer.spool.stores import DirectoryStore
 
 if TYPE_CHECKING:
     from xfer.carrying import Carrying
+    from xfer.repair.desk import Desk
     from xfer.sink.inbox import Inbox
     from xfer.sink.sinks import Sinks
 
@@ -81,6 +82,8 @@ class Node:
         self.sinks: Sinks | None = None
         self.restores = Restores(home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit)
         self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
+        self._config = Config(name)
+        self._desk: Desk | None = None
         self._disks: dict[int, Carrying] = {}
         self._held_questions: list[Fact] | None = None
         self._is_winding_down = False
@@ -92,7 +95,7 @@ class Node:
         self.set_peers(peers)
         if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
             self.links.cut(self._audience.give_another_hearing(), "the keys known here changed")
-        self._audience.monitors = config.monitors
+        self._config, self._audience.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.spool.min_free_of = config.min_free_of
         self._pruner.keep_s = config.keep_log_s
@@ -119,6 +122,17 @@ class Node:
         )
         self.origin.hint(None)
         return self._disks[link]
+
+    @property
+    def desk(self) -> "Desk":
+        if self._desk is None:
+            from xfer.repair.desk import Desk
+
+            self._desk = Desk(
+                self._home, self._keeper, self.origin, self.restores, lambda: self.sinks,
+                lambda: self._config, self.links.received_toward, self._clock, self.emit,
+            )  # fmt: skip
+        return self._desk
 
     def inbox_of(self, origin: str) -> "Inbox | None":
         sink = self.sinks.of(origin) if self.sinks else None
@@ -177,6 +191,8 @@ class Node:
         if self.sinks:
             self.sinks.tick()
             self.restores.tick()
+        if self._desk:
+            self._desk.tick()
 
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
@@ -288,15 +304,21 @@ class Node:
         self.restores.on_fact(fact)
         if fact.topic.origin == self._home.name:
             self.origin.on_fact(fact)
-        elif fact.shipment and not fact.shipment.plan.inherits:
+        if (known := fact.shipment) and (known.plan.asks or known.plan.answers):
+            if self._desk or self._home.name in known.plan.to:
+                self.desk.on_fact(fact, known)
+        elif known and not known.plan.inherits and fact.topic.origin != self._home.name:
             if sink := self.sinks and self.sinks.of(fact.topic.origin):
                 sink.on_fact(fact)
             elif isinstance(event, events.Asked) and event.sink == self._home.name:
                 self._turn_away(fact.topic, event.shipment)
 
     def _deliver(self, packet: Packet, arrived: Arrived) -> None:
+        known = self._keeper.ledger.shipments.get(packet.header.shipment)
         if packet.header.parent:
             self._rebuilder.on_packet(packet, arrived)
+        elif packet.header.asks or (known and (known.plan.asks or known.plan.answers)):
+            self.desk.on_packet(known, packet, arrived)
         elif sink := self.sinks and self.sinks.of(packet.header.origin):
             sink.on_packet(packet, arrived)
         else:

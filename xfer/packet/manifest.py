@@ -61,6 +61,8 @@ class Header(Struct, frozen=True, kw_only=True):
     directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
     into_depth: Annotated[int, Meta(ge=0)] = 0
     inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
+    asks: Annotated[str, Meta(pattern=r"\A[a-z]{0,20}\Z")] = ""  # For a survey that has a plan.
+    restores: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""  # The id that a repair ranks as.
     # Only in the last packet of a file in pieces. A set's seal has the second.
     file_digest: Hex = ""
     pieces_digest: Hex = ""
@@ -131,6 +133,8 @@ def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
         directory_mode=plan.directory_mode,
         into_depth=plan.into_depth,
         inboxes=plan.inboxes,
+        asks=plan.asks,
+        restores=plan.restores,
         set_files=plan.set_files,
         notice=plan.notice,
     )

@@ -106,6 +106,28 @@ class Audience:
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
 
+    def note_way_back(self, question: Header, via: str) -> None:
+        """What is fetched goes back the way that it was asked for, unless `via` says otherwise."""
+        origin, routes = question.origin, self._routes
+        peer = routes.peers.get(origin)
+        if via == origin or not routes.is_configured(via) or (peer and peer.via + peer.fallback):
+            return
+        if peer is None and routes.back.get(origin) != via:  # Anyone could use an unlisted name.
+            pinned = {key for chain, key in self._pinned.items() if chain.author == origin}
+            if len(pinned) > 1:
+                return
+        routes.learn_way_back(origin, via)
+        for sink in question.sinks:
+            self.lead_back(Topic(sink, (origin,)))
+
+    def lead_back(self, topic: Topic) -> None:
+        """Let the events of an answer go where its packet will."""
+        if topic in self._ledger.highest and len(topic.sinks) == 1:
+            via = self._routes.back.get(topic.sinks[0])
+            for neighbour in sorted(self._routes.toward(via)) if via else ():
+                self.has_grown |= neighbour not in self._carriers.get(topic, ())
+                self.handed(topic, neighbour)
+
     def _reject(self, neighbour: str, reason: str, is_at_fault: bool) -> bool:
         if is_at_fault:
             raise BusError(reason)

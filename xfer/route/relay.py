@@ -92,6 +92,8 @@ class Relay:
                 self.on_lost(lost, header.bus_topic())
             arrived.done(False)
             return
+        if header.asks == "fetch" and header.shipment in self._ledger.shipments:
+            self._audience.note_way_back(header, arrived.via)
         onward = [sink for sink in arrived.sinks if sink != self._name]
         if onward and self._name in arrived.sinks:
             arrived.done = _after_both(arrived.done)
@@ -132,6 +134,8 @@ class Relay:
         event = fact.event
         if isinstance(event, Released):
             self._passing.pop(event.shipment, None)
+        elif isinstance(event, Planned) and event.answers:
+            self._audience.lead_back(fact.topic)
         elif isinstance(event, Reordered):
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):
@@ -141,7 +145,7 @@ class Relay:
         if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
             self._queues.release(f"{event.shipment}/{event.sink}")
         plan = self._plan_for(event.shipment, event.sink)
-        if plan and self._routes.is_configured(event.sink):
+        if plan and (self._routes.is_configured(event.sink) or event.sink in self._routes.back):
             passing = self._passing.get(event.shipment, _Passing())
             holds = Holds(
                 event.shipment,

@@ -40,6 +40,7 @@ class Routes:
         self._name, self._clock = name, clock
         self.peers: dict[str, Peer] = {}
         self._paused: frozenset[str] = frozenset()
+        self.back: dict[str, str] = {}  # For a node with no `via`: whence it last asked to fetch.
         self._linked: dict[str, int] = {}
         self._at_hand: set[str] = set()  # Peers whose disk is plugged in.
         self._adverts: dict[str, Advert] = {}
@@ -64,6 +65,13 @@ class Routes:
         theirs = {peer: peer for peer, advert in self._adverts.items() if advert.pauses}
         return theirs | dict.fromkeys(self._paused, self._name)
 
+    def learn_way_back(self, node: str, via: str) -> None:
+        if self.back.get(node) != via:
+            self.back[node], self._ways, self._chosen = via, {}, {}
+
+    def _hops_back(self, node: str) -> frozenset[str]:
+        return self.toward(self.back[node]) if node in self.back else frozenset()
+
     def count(self, sink: str) -> int:
         """Of the first hops that the configuration names for it."""
         peer = self.peers.get(sink)
@@ -73,7 +81,7 @@ class Routes:
 
     def has_another(self, sink: str, used: Set[str]) -> bool:
         """Whether what went by those first hops could take another way now."""
-        return self.count(sink) > 1 or not used <= self.toward(sink)
+        return self.count(sink) > 1 or not used <= self.toward(sink) | self._hops_back(sink)
 
     def toward(self, node: str) -> frozenset[str]:
         """The peers that something for the node may pass through, itself included."""
@@ -96,7 +104,7 @@ class Routes:
 
     def refusal(self, sink: str, came_by: Sequence[str]) -> str | None:
         """Why a packet that came this way cannot go on."""
-        peer = self.peers.get(sink)
+        peer = self.peers.get(sink, Peer(b"") if sink in self.back else None)
         if peer is None or not peer.is_configured:
             return f"there is no route to {sink}. Add [peers.{sink}] to its xfer.toml"
         way = " > ".join([*came_by, self._name])
@@ -186,6 +194,7 @@ class Routes:
                 first, second = self._exits(hop, False)
                 (usual if hop in peer.via else spare).extend(first)
                 spare += second
+            usual += map(Exit, sorted(self._hops_back(sink) - self.toward(sink)))
             self._ways[sink, is_cut] = usual, spare
         return self._ways[sink, is_cut]
 

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
+from xfer.repair.job import AuditJob, FetchJob
 from xfer.runtime import asking
 from xfer.runtime.asking import OnReport, P, Progress
 from xfer.runtime.inquiry import StatusRequest
@@ -38,7 +39,15 @@ class SteerRequest(Struct, tag="steer"):
         return self.verb in ("cancel", "priority", "retry", "reload")
 
 
-Request = SendRequest | NewerSendRequest | CarryRequest | SteerRequest | StatusRequest
+Request = (
+    SendRequest
+    | NewerSendRequest
+    | CarryRequest
+    | SteerRequest
+    | StatusRequest
+    | AuditJob
+    | FetchJob
+)
 
 
 class Task(Struct):
@@ -56,6 +65,10 @@ def begin(station: Station, request: Request, report: OnReport) -> Task:
         return Task(Steering(station, request, report).progress, lambda: None, is_logged=False)
     if isinstance(request, StatusRequest):
         return Task(station.lookout.ask(), lambda: None, is_logged=False)
+    if isinstance(request, AuditJob | FetchJob):
+        from xfer.runtime.errands import begin_errand
+
+        return Task(*begin_errand(station, request, report))
     if isinstance(request, CarryRequest):
         directory = Path(os.fsdecode(request.directory))
         visit = node.carry(directory, _disk_peer(station, directory, request.peer), report)
@@ -110,7 +123,7 @@ def one_off(home: Home, on_report: OnReport, kind: type[Request]) -> Station:
     station, config = Station(home, on_report), home.config
     if not config.peers:  # It relays nothing, and its own packets need no disk.
         config = structs.replace(config, spool_bytes=0)
-    is_send = issubclass(kind, SendRequest)
+    is_send = issubclass(kind, SendRequest | AuditJob | FetchJob)
     station.apply(config, watches=kind is CarryRequest, network=is_send, listen=config.listen)
     return station
 

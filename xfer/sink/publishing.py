@@ -40,7 +40,11 @@ class Publisher:
     ) -> None:
         self._staged, self._tree, self._barrier = staged, tree, barrier
         self._owners, self._marker, self._conflict = owners, marker, conflict
-        self._shipment = staged.header.shipment
+        header = staged.header
+        # What it ranks as. A repair must not outrank a newer version.
+        self._shipment = (
+            f"{header.origin}/{header.restores}" if header.restores else header.shipment
+        )
         self._refusals = dict(staged.refusals)
         self._displaced: list[Displaced] = []
         self._had: set[int] = set()
@@ -70,7 +74,7 @@ class Publisher:
 
     def events(self, inbox: bytes) -> list[OfSink]:
         """What to say, once all of it is durable."""
-        name, entries = self._shipment, self._staged.entries
+        name, entries = self._staged.header.shipment, self._staged.entries
         if self._lacks or self.trouble:
             return [*self._displaced] if self.trouble else [Lacks(name)]
         refused = [
@@ -185,7 +189,7 @@ class Publisher:
             raise
         with suppress(FileNotFoundError):  # A consumer has taken the older one.
             moved = os.lstat(aside, dir_fd=directory)
-            may_go = extends or self._conflict == "replace"
+            may_go = (extends or self._conflict == "replace") and not self._staged.header.restores
             if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
                 durable.sync(directory)  # Its bytes must be durable under the new name first.
                 os.unlink(aside, dir_fd=directory)
@@ -195,7 +199,9 @@ class Publisher:
 
     def _note(self, index: int, entry: Entry, aside: bytes, late: bool) -> None:
         kept_as = os.path.join(os.path.dirname(entry.path), aside)
-        self._displaced.append(Displaced(self._shipment, index, entry.path, kept_as, late))
+        self._displaced.append(
+            Displaced(self._staged.header.shipment, index, entry.path, kept_as, late)
+        )
 
     def _touch(self, directory: int, name: bytes, entry: Entry, status: os.stat_result) -> bool:
         with suppress(OSError, writing.Refusal):

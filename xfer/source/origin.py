@@ -63,6 +63,9 @@ class Origin:
         self._shippers = [self._shipper, self.child_shipper]
         self._paces: dict[Sending, Pace] = {}  # So has each send with a limit, for the same reason.
         queues.pace_of = self._pace_of
+        self.shipper, self.surveyor = self._shipper, self._surveyor
+        self.when_settled = self._leftovers.settle
+        self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
         self._config, self._runs_watches = Config(home.name), False
         self._decisions, self._has_news = keeper.ledger.decisions, False
         self.sendings: list[Sending] = []
@@ -83,7 +86,7 @@ class Origin:
     def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
         for sink in self._decisions.retired.keys() & job.sinks:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
-        terms = Terms(self._topic(job.sinks), job.algorithm, rank=self._clock.utc_us)
+        terms = Terms(self.topic_of(job.sinks), job.algorithm, rank=self._clock.utc_us)
         shipper = self._new_shipper() if job.rate else self._shipper
         sending = Sending(
             job, terms, self._ids.next(), bytes(self._home.path), self._surveyor, shipper,
@@ -209,6 +212,7 @@ class Origin:
                 sending.account.moved(sink, packet_bytes)
 
     def troubled(self, sinks: Iterable[str], reason: str, is_final: bool = False) -> None:
+        self.troubles |= dict.fromkeys(sinks, (reason, is_final))
         for sending in self.sendings:
             for sink in sinks:
                 if is_final:
@@ -225,7 +229,7 @@ class Origin:
         paces = self._paces.items()
         return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)
 
-    def _topic(self, sinks: tuple[str, ...]) -> Topic:
+    def topic_of(self, sinks: tuple[str, ...]) -> Topic:
         return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))
 
     def _covered(self, observer: Observer) -> list[bytes]:
@@ -274,7 +278,7 @@ class Origin:
         left = watch.without(retired)
         is_paused = watch.dir in self._decisions.paused_watches or not left.to
         looker = self.looker(left, config.without(retired))
-        watcher.configure(identity, self._topic(watch.to), left, looker, is_paused)
+        watcher.configure(identity, self.topic_of(watch.to), left, looker, is_paused)
         self._watchers[identity] = watcher
 
     def _restore(self, known: OpenShipment) -> None:

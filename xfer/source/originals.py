@@ -1,14 +1,17 @@
 """An original as it was found, and the paths that a send starts from."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
 from xfer import paths
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
+from xfer.linux import Attributes
 from xfer.paths import Kind
+
+Reader = Callable[[memoryview, int], Attributes]  # Fills a payload from an offset.
 
 
 class Root(Struct, frozen=True):
@@ -35,6 +38,7 @@ class Original(Struct, gc=False):
     place: Place
     known_digest: bytes = b""  # What earlier receipts for this version were for.
     stays: bool = False  # A directory that only leads to what was chosen.
+    reader: Reader | None = None  # In place of the file at `source`.
 
     @property
     def size(self) -> int:

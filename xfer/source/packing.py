@@ -282,6 +282,8 @@ def _read(
     original: Original, payload: memoryview, offset: int
 ) -> tuple[os.stat_result, linux.Attributes]:
     """Fill the payload, and return how the original looks after that."""
+    if original.reader:
+        return original.status, original.reader(payload, offset)
     if original.kind == "symlink":
         target = os.readlink(original.source)
         if len(target) != len(payload):
@@ -329,7 +331,7 @@ def _outwait_tick(ctime_ns: int) -> None:
 
 def _is_settled(original: Original, utc_us: int) -> bool:
     """A writer that has the file open may write through a mapping, which changes no time."""
-    if utc_us * 1000 - original.status.st_ctime_ns < _SETTLED_NS:
+    if original.reader or utc_us * 1000 - original.status.st_ctime_ns < _SETTLED_NS:
         return False
     with durable.opened(original.source, durable.READ) as fd:
         return linux.watch_for_writers(fd) is True

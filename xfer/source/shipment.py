@@ -70,6 +70,8 @@ class Order(Struct, eq=False):
     files: int
     satisfied_us: int = 0  # When the rule came to hold, if it has.
     is_gated: bool = False  # Nothing goes to a sink until the client opens its gate.
+    # Asked before each packet is made. A no closes the gate.
+    is_at_hand: Callable[[int], bool] | None = None
 
 
 class Shipment:

@@ -251,6 +251,8 @@ class Shipper:
             while state.wanting and self._has_room(state, state.wanting[0]):
                 shipment = state.wanting[0]
                 leg = shipment.legs.get(sink)
+                if leg and leg.is_ready() and shipment.order.is_at_hand:
+                    leg.is_gated = not shipment.order.is_at_hand(leg.todo.first())
                 if leg and leg.is_ready():
                     self._plan(shipment)
                 if leg and leg.is_ready():
