@@ -140,6 +140,20 @@ def test_a_long_wait_is_told_once_and_a_cancel_before_what_it_caused(logs):
     assert told == "planned file asked holds waiting cancelled released"
 
 
+def test_a_copy_that_an_audit_found_damaged_counts_again_once_it_is_repaired(logs):
+    unsound = ev.Unsound("archive", b"a", b"/out/a", "d" * 32, "damaged")
+    story = play(logs, *FREED, ("summit", ev.Deleted(ONE, IT)), ("summit", unsound))
+    assert story.state == "an audit found it damaged at archive; the original is deleted"
+    assert waits(story) == ["summit repair"]
+    name = shipment(logs.now_us + 1)
+    logs.say("summit", ev.Planned(name, ("archive",), "xxh3", restores="x"), file(b"a", 0, name))
+    assert waits(stories("a", logs.home)[0]) == ["summit queue"]
+    logs.say("archive", ev.Receipt(name, "x", b"/in", "m"))
+    logs.say("summit", ev.Released(name, holders=HELD))
+    (story,) = stories("d" * 32, logs.home)
+    assert (story.state, story.waits) == ("delivered to archive; the original is deleted", [])
+
+
 def test_a_shipment_that_only_a_restatement_closed_waits_for_nothing(logs):
     play(logs, RELAYED)
     logs.restart()

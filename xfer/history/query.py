@@ -11,7 +11,7 @@ from xfer import paths
 from xfer.errors import UsageError
 from xfer.history.reading import Log, Needle
 
-Mention = ev.File | ev.Planned | ev.Listed | ev.Skipped | ev.Failed | ev.Changed
+Mention = ev.File | ev.Planned | ev.Listed | ev.Skipped | ev.Failed | ev.Changed | ev.Unsound
 
 _WILD = re.compile(rb"[*?]|\[!?+.[^]]*\]", re.DOTALL)
 _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
@@ -84,6 +84,8 @@ class Query:
         )
 
     def identifies(self, event: ev.Event) -> bool:
+        if isinstance(event, ev.Unsound):
+            return event.digest == self.digest
         if not isinstance(event, ev.File | ev.Planned | ev.Listed):
             return False
         if self.private:

@@ -57,6 +57,10 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"could not send it: {reason}"
         case ev.Changed():
             return "saw it change while reading it, and dropped that reading"
+        case ev.Unsound(sink=sink, found=found):
+            return f"audited {sink}, and found it {found} there"
+        case ev.Planned(shipment, sinks, restores=restores) if restores:
+            return f"planned shipment {shipment}, to repair the copy at {', '.join(sinks)}"
         case ev.Planned(shipment, (), held_by=held_by):
             return f"planned {shipment} only to free it, since {', '.join(held_by)} confirmed it"
         case ev.Planned(shipment, sinks, _, packets, resumes=resumes, set_files=members):
@@ -116,6 +120,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return "refused the whole set"
         case ev.Released(cancelled=reason) if reason:
             return f"cancelled the shipment: {reason}"
+        case ev.Released() if plan and plan.restores:
+            return "released the shipment"
         case ev.Released(delete=delete, skipped=skipped):
             fate = "may be deleted" if index in delete else "stays"
             without = f", and skipped {', '.join(skipped)}" if skipped else ""
@@ -145,15 +151,19 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
 
 def _state(history: History) -> str:
     """Where the newest version stands, as far as these logs know."""
+    faults = history.faults()
+    audits = [f"an audit found it {fault} at {sink}" for sink, fault in faults.items()]
     if not (newest := history.of_newest()):
-        return "not sent"
+        return "; ".join(audits) or "not sent"
     last, delivered = newest[-1], history.holders()
     parts = [f"delivered to {', '.join(delivered)}"] if delivered else []
+    parts += audits
     verbs: dict[str, str] = {}
     for episode in (each for each in newest if each is last or not each.is_closed()):
         verb = "not delivered to" if episode.is_closed() else "waiting for a receipt from"
         verb = "no receipt here from" if episode.first(ev.Restated) else verb
-        verbs |= {sink: verb for _, plan in episode.said(ev.Planned) for sink in plan.to}
+        sinks = [sink for _, plan in episode.said(ev.Planned) for sink in plan.to]
+        verbs |= {sink: verb for sink in sinks if not (sink in faults and episode.is_closed())}
     for verb in dict.fromkeys(verbs.values()):
         if missing := [sink for sink in verbs if verbs[sink] == verb and sink not in delivered]:
             parts.append(f"{verb} {', '.join(missing)}")

@@ -40,7 +40,7 @@ class Episode(Struct):
 
     def is_an_aside(self) -> bool:
         """It only makes up for what one sink lacks."""
-        return any(plan.beside for _, plan in self.said(ev.Planned))
+        return any(plan.beside or plan.restores for _, plan in self.said(ev.Planned))
 
     def is_closed(self) -> bool:
         return any(isinstance(s.event, ev.Released | ev.Deleted | ev.Restated) for s in self.steps)
@@ -82,7 +82,20 @@ class History(Struct):
             }
             for _, released in episode.said(ev.Released):  # Its receipts may have been pruned.
                 found |= {sink for sink, files in released.holders.items() if index in files}
-        return sorted(found)
+        return sorted(found - self.faults().keys())
+
+    def faults(self) -> dict[str, str]:
+        """What an audit found wrong with that version at each sink, unless it was repaired."""
+        found: dict[str, str] = {}
+        newest = self.of_newest()
+        for episode in self.episodes:
+            for _, unsound in episode.said(ev.Unsound):
+                if not newest or unsound.digest == newest[-1].digest():
+                    found[unsound.sink] = unsound.found
+            for step, receipt in episode.said(ev.Receipt):
+                if episode.index not in receipt.refused:
+                    found.pop(step.node, None)
+        return found
 
     def doubts(self) -> list[tuple[Step, ev.Doubted]]:
         """Those that stand, on receipts that their sink has not given anew."""
@@ -251,7 +264,8 @@ def _add_doubts(histories: list[History], troubles: list[Step], log: Log) -> Non
             history
             for history in histories
             if history.origin == origin
-            and sink in history.holders()
+            and history.of_newest()
+            and sink in {*history.holders(), *history.faults()}
             and history.of_newest()[0].steps[0].time < doubt.time
         ]
         ends = (

@@ -30,9 +30,11 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
     for step, doubt in history.doubts():
         text = f"for {doubt.sink} to confirm it anew; see `xfer audit {doubt.sink}`"
         waits.append(Wait(history.origin, "doubt", text, doubt.sink, step.time))
+    for sink in sorted(history.faults().keys() - {wait.sink for wait in waits}):
+        waits.append(Wait(history.origin, "repair", f"for `xfer audit {sink} --repair`", sink))
     if not waits:
         return []
-    status = watched[1] if watched else newest[-1].status()
+    status = watched[1] if watched else newest[-1].status() if newest else None
     return _as_decided(history, waits, status, setting)
 
 
@@ -179,7 +181,7 @@ def _once_closed(history: History, episode: Episode, setting: Setting) -> Iterat
     if is_due:
         why = f": {kept.reason}" if kept else ""
         yield Wait(origin, "retry", f"for another try at deleting it{why}", since=step.time)
-    elif lacking := [sink for sink in sinks if sink not in {*holders, *spared}]:
+    elif lacking := [sink for sink in sinks if sink not in {*holders, *spared, *history.faults()}]:
         yield from (_retry(origin, episode, sink) for sink in lacking)
     elif delay_s:
         held = _held_since(history) or step.time
