@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,7 +109,8 @@ def send(
     from cli.display.progress import ProgressBar
 
     job, printer = errand.job, Printer(collect=as_json)
-    with ProgressBar(job, path, sys.stderr.isatty() and not job.dry_run) as bar:
+    is_shown = sys.stderr.isatty() and not job.dry_run
+    with closing(errand), ProgressBar(job, path, is_shown) as bar:
         result = errand.run(_ThisProcess(home), printer, bar.update, keeps_all=as_json)
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")

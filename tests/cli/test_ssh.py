@@ -1,5 +1,6 @@
 """`send --to ssh://`, with a real sshd that forbids forwarding."""
 
+import gc
 import json
 import os
 import shlex
@@ -15,6 +16,7 @@ import xfer
 from scenarios.benchmark.sshd import Sshd
 from scenarios.nodes import XFER, Node, Receiver, describe
 from tests.support import MIB, one_line, wait_until, write
+from tests.xfer.guest import this_process
 from xfer.errors import UsageError
 from xfer.runtime.ssh.command import Url, command
 
@@ -92,12 +94,15 @@ def test_a_tunnelled_send_ends_its_receiver_when_killed_and_resumes(net, sshd):
 
 def test_two_sends_at_once_to_one_directory(net, sshd):
     options = {"to": f"{sshd.url}{net.root}/in", "home": net.summit.home, "rsh": sshd.rsh}
+    gc.collect()
+    before = this_process()
     with xfer.send(write(net.root / "slow", MIB), bwlimit=1, **options) as slow:
         wait_until(lambda: any(sink.wire_bytes for sink in slow.progress.sinks.values()))
         xfer.send(write(net.root / "fast"), xfer_path=TUNNELLED, **options).wait()
         slow.cancel()
     assert sorted(os.listdir(net.root / "in")) == [".xfer", "fast"]
     assert not receivers(sshd)
+    wait_until(lambda: this_process() <= before)
 
 
 def test_a_closed_or_filtered_port_is_gone_round(net, sshd):

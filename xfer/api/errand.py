@@ -64,7 +64,7 @@ class Errand:
         xfer_path: str = "",
         wait: bool = True,
     ) -> None:
-        """Raises what is wrong with the arguments. After that, `run` must be called."""
+        """Raises what is wrong with the arguments. After that, it must be run or closed."""
         self._began_s, self._wait = time.monotonic(), wait
         targets = dict.fromkeys(target.strip() for target in arguments.texts(to))
         self._urls = [target for target in targets if target.lower().startswith("ssh:")]
@@ -94,20 +94,23 @@ class Errand:
             self.job = Job(
                 paths=tuple(sources),
                 into=subdirectory(os.fsencode(into)),
-                move=move,
-                atomic=atomic,
-                checksum=checksum,
-                dry_run=dry_run,
+                move=bool(move),
+                atomic=bool(atomic),
+                checksum=bool(checksum),
+                dry_run=bool(dry_run),
                 algorithm=digests.named(digest).name,
                 timeout_s=timeout,
                 rules=_rules(arguments.several(rules), arguments.several(exclude)),
                 rate=arguments.rate_of(bwlimit),
-                recursive=recursive and files_from is not None,
+                recursive=bool(recursive) and files_from is not None,
                 listed="" if files_from is None else _keep(files_from, sources, home, stack),
             )
             for path in () if wait else sources:
                 os.lstat(path)  # Nobody would be there to be told.
             self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
 
     def run(
         self,

@@ -56,7 +56,8 @@ def send(
         from xfer.api.errand import Errand
 
         with as_xfer_errors():
-            transfer = Transfer(Errand(paths, to, path, **options), _Driver(path, lease))
+            errand = stack.enter_context(closing(Errand(paths, to, path, **options)))
+        transfer = Transfer(errand, _Driver(path, lease))
         stack.pop_all()
     return transfer
 
@@ -149,10 +150,17 @@ class _Driver:
         on_report: Callable[["Report"], None],
         on_tally: Callable[["Tally"], None],
     ) -> tuple["Tally | None", bool]:
-        from xfer.errors import EXPECTED
+        from bus import wire
+        from bus.link.messages import CONTROL_LIMIT
+        from xfer.errors import EXPECTED, UsageError
         from xfer.runtime import asking
         from xfer.source.job import Tally
 
+        if len(wire.encode(request)) > CONTROL_LIMIT:
+            raise UsageError(
+                f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB. "
+                "Give the names as files_from."
+            )
         last = None
 
         def note(tally: Tally) -> None:

@@ -27,7 +27,6 @@ from xfer.errors import EXPECTED, cause
 from xfer.home import Home, host_name
 from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
 from xfer.runtime.ssh.tunnel import Tunnel
-from xfer.runtime.standing import Standing
 
 _SILENCE_S = 300.0  # sshd may take hours to notice that the sender's machine has gone.
 _LOOPBACK = "127.0.0.1"
@@ -36,6 +35,8 @@ _LOOPBACK = "127.0.0.1"
 def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     incoming = sys.stdin.buffer
     _write(HELLO)
+    from xfer.runtime.standing import Standing  # While that and its answer cross.
+
     if not (line := incoming.readline(LINE_BYTES)):
         return
     outer = _address_of_sshd()

@@ -84,11 +84,12 @@ class Call:
 
         def hear(end: bytes) -> bytes:
             while end not in self._heard:
-                self._listen(job.timeout_s, report, is_cancelled)
+                self._listen(asked_s, job.timeout_s, report, is_cancelled)
             line, _, self._heard = self._heard.partition(end)
             return line
 
         self.start()
+        asked_s = time.monotonic()  # A list on stdin may have taken long since the start.
         hear(HELLO)
         wanted = Wanted(home.name, home.key.public, self._url.directory, job.dry_run)
         with suppress(OSError):  # Its end will tell why.
@@ -126,8 +127,10 @@ class Call:
             failure = self._failure("ssh or the receiver has ended. Run again to resume")
             report(Report("problem", str(failure)))
 
-    def _listen(self, timeout_s: float, report: OnReport, is_cancelled: Callable[[], bool]) -> None:
-        waited_s = time.monotonic() - self._began_s
+    def _listen(
+        self, since_s: float, timeout_s: float, report: OnReport, is_cancelled: Callable[[], bool]
+    ) -> None:
+        waited_s = time.monotonic() - since_s
         if waited_s > timeout_s or is_cancelled():
             raise self._failure(f"ssh has not started xfer there within {timeout_s:g} s")
         if waited_s > _GRACE_S:  # It may be telling the user how to log in.
