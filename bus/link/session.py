@@ -197,6 +197,10 @@ class Session:
 
     def withdraw(self, serial: int) -> None:
         """What has begun is finished: the peer has set room aside for it."""
+        if self._free_lane() == _PACED_LANES:  # At its pace, it could keep others out for hours.
+            self._paced = {
+                n: p for n, p in self._paced.items() if self._lanes[n][0].serial != serial
+            }
 
     def pass_on(self, serial: int) -> None:
         """That packet is for another node, so it may have to wait for another link."""

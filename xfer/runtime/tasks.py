@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from xfer.actions import Report
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
 from xfer.repair.job import AuditJob, FetchJob
@@ -88,14 +89,17 @@ def perform(
 ) -> tuple[P | None, bool]:
     """Returns how far it got, and whether a signal cut it short."""
     patience_s = request.job.timeout_s if isinstance(request, SendRequest) else 60.0
-    if isinstance(request, SendRequest) and any(isinstance(t, Met) for t in request.targets):
-        patience_s = float("inf")  # People start several at once, as they would rsync.
-    deadline_s = time.monotonic() + patience_s
+    # People start several sends through ssh at once, as they would rsync. Those wait their turn.
+    queues = isinstance(request, SendRequest) and Met in map(type, request.targets)
+    deadline_s = time.monotonic() + (1.0 if queues else patience_s)
     while not home.try_lock():
         if connection := asking.connect(home.path):
             return _follow(connection, request, kind, on_report, on_progress)
         if time.monotonic() > deadline_s:
-            raise home.in_use()
+            if not queues:
+                raise home.in_use()
+            on_report(Report("note", f"waiting for another xfer in {show(home.path)}"))
+            deadline_s = float("inf")
         time.sleep(0.05)  # It is starting up, or is another one-off command.
     if isinstance(request, SendRequest) and not request.wait:
         raise UsageError("--no-wait needs a running node. Start `xfer run`, or leave it out.")
