@@ -117,6 +117,7 @@ class Planned(OfOrigin, frozen=True):
     listing: str = ""  # A digest of its files' paths and statuses, by which a send resumes it.
     needs: Holders = field(default_factory=dict)  # Packets that a sink which compares gets in full.
     needs_bytes: int = 0  # What such a sink reserves.
+    shoved: bool = False  # Its files pass their stages anew, even where a sink held them already.
 
 
 class Listed(OfOrigin, frozen=True):
