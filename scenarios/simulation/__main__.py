@@ -44,12 +44,15 @@ def main(
         raise click.UsageError("--every-point needs --nodes and --fault.")
     numbers = range(first, (first if last is None else last) + 1)
     setups = [Setup(n, nodes or 0, faults, bug or "", None, bool(keep), atomic) for n in numbers]
+    stride = BUGS[bug].stride if bug else 0
+    at_points = (each for setup in setups for each in seeds.run_at_every_point(setup, stride or 1))
     if every_point:
-        is_good = _sum_up(each for setup in setups for each in seeds.run_at_every_point(setup))
+        is_good = _sum_up(at_points)
     elif last is None:
         is_good = _tell(seeds.run(setups[0]), keep)
     elif bug:
-        is_good = _catch(BUGS[bug].verdict, map(seeds.run, setups))
+        outcomes = at_points if stride else map(seeds.run, setups)
+        is_good = _catch(BUGS[bug].verdict, outcomes)
     else:
         with ProcessPoolExecutor(jobs) as pool:
             is_good = _sum_up(pool.map(seeds.run, setups))

@@ -22,6 +22,7 @@ class Bug(Struct, frozen=True):
     faults: tuple[str, ...] = ("kill",)
     nodes: int = 2
     atomic: bool = False
+    stride: int = 0  # If set, each fault comes alone, at every nth call in turn.
 
     def patch(self) -> Patch:
         module_name, _, path = self.function.partition(":")
@@ -147,6 +148,7 @@ BUGS = {
         "entries = entries_in(fd, header)[:1] if",
         "without the rest of its set",
         atomic=True,
+        stride=5,
     ),
     "notice-before-its-files": Bug(
         "xfer.sink.showing:SetPublisher._show_one_by_one",

@@ -80,10 +80,10 @@ def run(setup: Setup) -> Outcome:
     return outcome
 
 
-def run_at_every_point(setup: Setup) -> Iterator[Outcome]:
+def run_at_every_point(setup: Setup, stride: int = 1) -> Iterator[Outcome]:
     """Once for each fault, each node, and each call of that node that changes a disk."""
-    for fault, node in itertools.product(setup.faults, range(setup.nodes)):
-        for call in itertools.count(1):
+    for fault, node in itertools.product(setup.faults, reversed(range(setup.nodes))):
+        for call in itertools.count(1, stride):
             outcome = run(structs.replace(setup, faults=(fault,), point=(node, call)))
             if not any(" FAULT " in line for line in outcome.story):
                 break

@@ -13,7 +13,7 @@ from bus import keys
 from bus.link.session import Down, Transmit
 from scenarios.simulation.faults import Faults
 from scenarios.simulation.kernel import Host, Kernel
-from scenarios.simulation.layout import OUT, Layout
+from scenarios.simulation.layout import INBOX, OUT, Layout
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.oracle import Broken, Oracle
 from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
@@ -159,6 +159,9 @@ class World:
             with by_hand(self.kernel, machine):
                 public[name] = keys.to_text(Home(HOME, name).key.public)
                 os.mkdir(OUT)
+                for flow in self.layout.flows.values():  # Or a first set always takes one rename.
+                    if flow.is_atomic and name in flow.sinks and self.random.random() < 0.5:
+                        os.makedirs(f"{INBOX}/{flow.origin}")
         for name, machine in self.machines.items():
             with by_hand(self.kernel, machine):
                 Path(HOME, "xfer.toml").write_bytes(self.layout.text_for(name, public).encode())

@@ -11,7 +11,7 @@ from bus.clock import Clock
 from bus.streams import Topic
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import show
-from xfer.events import Refused
+from xfer.events import Rechecked, Refused
 from xfer.ledger.owners import Owners
 from xfer.sink import commit
 from xfer.sink.commit import Committed
@@ -20,6 +20,7 @@ from xfer.sink.staging import Staged
 
 _GATHER_S = 0.2
 _RETRY_S = 2.0
+_PROGRESS_S = 2.0
 _READY_FILES = 16_000
 
 
@@ -40,7 +41,8 @@ class Committer:
         self._ready: list[Staged] = []
         self._held_back: list[Callable[[], None]] = []
         self._retries: list[tuple[float, Callable[[], None]]] = []
-        self._is_committing = False
+        self._committing: Staged | None = None  # The first of its batch.
+        self._told = (0.0, 0)  # When its progress was last looked at, and its steps then.
         self._committed_at_s = -_GATHER_S
 
     def when_there_is_room(self, then: Callable[[], None]) -> None:
@@ -59,10 +61,15 @@ class Committer:
     def tick(self) -> None:
         while self._retries and self._retries[0][0] <= self._clock.now_s:
             self._retries.pop(0)[1]()
+        staged, (told_s, steps) = self._committing, self._told
+        if staged and self._clock.now_s >= told_s + _PROGRESS_S:
+            self._told = (self._clock.now_s, staged.steps)
+            if staged.steps > steps:  # A large set may take longer than its sender's timeout.
+                self._emit(Post(staged.header.bus_topic(), [Rechecked(staged.header.shipment)]))
 
     def pump(self, is_busy: bool) -> None:
         """Start the next commit. While packets stream in, more are left to share its syncs."""
-        if self._is_committing or not self._ready:
+        if self._committing or not self._ready:
             return
         if is_busy and self._clock.now_s < self._committed_at_s + _GATHER_S:
             return
@@ -80,14 +87,14 @@ class Committer:
             return
 
         def committed(result: Committed | Exception) -> None:
-            self._is_committing = False
+            self._committing = None
             if isinstance(result, Committed):
                 self.conclude(result)
             else:
                 self._all_wait(batch, result)
                 self._tidy(commit.intent_of(batch), batch)
 
-        self._is_committing = True
+        self._committing, self._told = batch[0], (self._clock.now_s, 0)
         work = partial(commit.commit, self._inbox, self._owners, batch)
         self._emit(Work("commit", work, committed, committed))
 

@@ -127,8 +127,6 @@ class Gathering:
                     except (OSError, XferError) as error:
                         self._refuse(index, error)
                     self._barrier.add(fd)
-        with suppress(FileNotFoundError):
-            os.unlink(_BALLAST, dir_fd=self._barrier.fd)
         with _directory(self._barrier.fd, _MANIFESTS) as fd:
             self._barrier.add(fd)
         self._barrier.add(self._barrier.fd)

@@ -6,7 +6,6 @@ whatever happens: by one rename if its directory is new, else file by file with 
 
 import errno
 import os
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -51,10 +50,12 @@ class SetPublisher(Publisher):
             top = self._new_top()
             is_clear = top and not _objection(partial(self._tree.probe, top))
             for index in () if is_clear else range(len(self._entries)):
+                staged.steps += 1
                 is_settled = index in self._refusals or index in staged.seen
                 if not is_settled and (objection := _objection(partial(self._vet, index))):
                     self._refusals[index] = objection
         for index, seen in () if self._refusals else sorted(staged.seen.items()):
+            staged.steps += 1
             self._confirm(index, self._entries[index], seen)
         return not (self._refusals or self._lacks)
 
@@ -136,7 +137,7 @@ class SetPublisher(Publisher):
         for entry in self._entries:
             if entry.kind == "directory" and lies_in(entry.path, top):
                 # A directory must be writable to be moved.
-                is_top = entry.path == top and not entry.mode & stat.S_IWUSR
+                is_top = entry.path == top and entry.mode & 0o700 != 0o700
                 mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
                 as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
                 writing.set_metadata(self._stage.enter(entry.path, header), as_staged)
@@ -159,6 +160,7 @@ class SetPublisher(Publisher):
         notice = len(entries) - 1 if self._staged.header.notice else None
         try:
             for index, entry in enumerate(entries):
+                self._staged.steps += 1
                 if index == notice:
                     self._tree.leave()
                     Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.

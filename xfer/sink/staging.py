@@ -37,6 +37,7 @@ class Staged(Struct, eq=False):
     # Of a set: the same for those of its files that were only compared, and which are confirmed.
     seen: dict[int, Fingerprint] = {}
     had: set[int] = set()
+    steps: int = 0  # Rises while a worker commits the set.
 
 
 def stage_name(shipment: str) -> str:

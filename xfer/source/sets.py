@@ -91,13 +91,19 @@ def listed(plan: Planned, cargo: packing.Cargo) -> list[Listed]:
     return [Listed(plan.shipment, o.path, o.source, status_text(o.status)) for o in originals]
 
 
-def faults_in(originals: Sequence[Original]) -> list[Failed]:
+def faults_in(
+    originals: Sequence[Original], notice: Original | None = None, opens: bool = True
+) -> list[Failed]:
     """Those that have changed, and those that cannot be opened."""
     failures = []
     for original in originals:
         try:
-            _check_unchanged(original)
-            if original.kind != "symlink":
+            # A notice is never freed, so its ctime is no matter: it may have been renamed.
+            then, now = fingerprint(original.status), fingerprint(os.lstat(original.source))
+            has_changed = then[:3] != now[:3] if original is notice else then != now
+            if has_changed and original.kind != "directory":  # What it gains is no part of the set.
+                raise HasChanged
+            if opens and original.kind != "symlink":
                 os.close(os.open(original.source, durable.READ))
         except (OSError, HasChanged) as error:
             failures.append(original.failed(advice(error)))
@@ -152,7 +158,7 @@ class SetCargo:
                 return self._make_part(header, key, number, utc_us)
             return self._seal(header, key, number)
         except Faulty as error:
-            found = [*faults_in(self._originals), *error.failures]
+            found = [*faults_in(self._originals, self._notice(header)), *error.failures]
             self._failures = list({failure.source: failure for failure in found}.values())
             raise Faulty(self._failures) from None
 
@@ -164,21 +170,21 @@ class SetCargo:
         try:
             made = part.cargo.make(header, key, number - start, utc_us)
         except (OSError, XferError) as error:
-            found = faults_in(part.originals)
+            found = faults_in(part.originals, self._notice(header))
             raise Faulty(found or [o.failed(advice(error)) for o in part.originals]) from None
         if contents := made.contents:
             _check_whole(contents)
+            pairs = zip(contents.readings, part.originals, strict=True)
+            self._check(
+                [original for read, original in pairs if read.original is not original], header
+            )
             self._read += [contents] if self._digest is None else []
             made.contents = None
         self._pieces.add(number, pieces.record_in_set(number, made.manifest.text))
         return made
 
     def _seal(self, header: Header, key: SecretKey, number: int) -> Made:
-        for original in self._originals:
-            try:
-                _check_unchanged(original)
-            except (OSError, HasChanged) as error:
-                raise Faulty([original.failed(advice(error))]) from None
+        self._check(self._originals, header)
         header = structs.replace(
             header, packet=number, first=header.set_files, pieces_digest=self._pieces.hexdigest()
         )
@@ -193,6 +199,13 @@ class SetCargo:
             raise HasChanged
         return made
 
+    def _check(self, originals: list[Original], header: Header) -> None:
+        if failures := faults_in(originals, self._notice(header), opens=False):
+            raise Faulty(failures)
+
+    def _notice(self, header: Header) -> Original | None:
+        return self._originals[-1] if header.notice else None
+
 
 def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
     return [original for group in groups if sink in group.lacked_by for original in group.originals]
@@ -200,13 +213,6 @@ def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
 
 def _space_for(originals: list[Original]) -> int:
     return sum([o.size for o in originals if o.kind == "file" and not has_holes(o.status)])
-
-
-def _check_unchanged(original: Original) -> None:
-    """What is added to a directory meanwhile is no part of the set."""
-    status = os.lstat(original.source)
-    if original.kind != "directory" and fingerprint(status) != fingerprint(original.status):
-        raise HasChanged
 
 
 def _check_whole(contents: Contents) -> None:

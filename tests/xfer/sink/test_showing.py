@@ -1,0 +1,148 @@
+"""How a staged set comes to show, on a real disk, with its renames watched or cut short."""
+
+import os
+import shutil
+import time
+
+import pytest
+from msgspec import structs
+
+from bus.clock import Clock
+from tests.support import KEY, TOPIC, scan, shipment, write
+from xfer import durable
+from xfer.actions import Post, Work
+from xfer.errors import XferError
+from xfer.events import Packed, Receipt, Rechecked, Released
+from xfer.ledger.owners import Owners
+from xfer.packet.jar import Packet
+from xfer.packet.manifest import header_of
+from xfer.packet.pieces import PiecesDigest
+from xfer.ranges import Ranges
+from xfer.sink import commit
+from xfer.sink.committer import Committer
+from xfer.sink.gathering import Gathering
+from xfer.sink.inbox import Inbox
+from xfer.source import sets
+from xfer.source.packing import Terms
+from xfer.source.releaser import Releaser
+from xfer.source.shipment import Order, Release, Shipment
+
+NAMES = [b"a", b"b", b"NOTICE"]
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    inbox = Inbox(tmp_path / "inbox", "archive")
+    inbox.create()
+    return inbox
+
+
+@pytest.fixture
+def made(tmp_path):
+    """Its notice has another name at the origin, and is renamed after it was found."""
+    write(tmp_path / "night/a"), write(tmp_path / "night/d/b")
+    (notice,) = scan(write(tmp_path / "NOTICE_proc"))
+    time.sleep(0.02)
+    source = bytes((tmp_path / "NOTICE_proc").rename(tmp_path / "NOTICE_done"))
+    notice = structs.replace(notice, path=b"night/NOTICE", source=source)
+    group = sets.Group([*scan(tmp_path / "night"), notice])
+    plan, cargo = sets.make(Terms(TOPIC, "xxh3"), [group], TOPIC.sinks, notice=True)
+    return structs.replace(plan, shipment=shipment()), cargo
+
+
+@pytest.fixture
+def staged(inbox, made):
+    (plan, cargo), digest = made, PiecesDigest()
+    gathering = Gathering(inbox, "stage", plan.set_bytes, compares=False)
+    for number in range(plan.packets):
+        packet = Packet(cargo.make(header_of(plan, TOPIC, KEY.public), KEY, number, 0).jar)
+        digest.add(number, gathering.take(packet))
+    return gathering.finish(packet.header, packet.manifest.text, digest)
+
+
+def on_rename(monkeypatch, call):
+    def rename(*arguments, real=durable.rename_new):
+        call(arguments[3])
+        real(*arguments)
+
+    monkeypatch.setattr(durable, "rename_new", rename)
+
+
+def shown(inbox):
+    return {os.fsencode(file.name) for file in inbox.path.glob("night/**/*") if file.is_file()}
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_by_one_rename_or_with_its_notice_last(inbox, staged, tmp_path, monkeypatch, is_new):
+    if not is_new:
+        (inbox.path / "night").mkdir()
+    on_rename(monkeypatch, (renamed := []).append)
+    commit.commit(inbox, Owners(None), [staged])
+    assert renamed == ([b"night"] if is_new else NAMES) and shown(inbox) == set(NAMES)
+    assert (inbox.path / "night").stat().st_mtime_ns == (tmp_path / "night").stat().st_mtime_ns
+
+
+def test_once_begun_it_is_finished_though_cancelled_and_only_once(inbox, staged, monkeypatch):
+    def crash(name):
+        if name == b"b":
+            raise Crash
+
+    write(inbox.path / "night/a")  # Equal, so its copy stays in the stage.
+    on_rename(monkeypatch, crash)
+    with pytest.raises(Crash):
+        commit.commit(inbox, Owners(None), [staged])
+    monkeypatch.undo()
+    commit.recover(inbox, Owners(None), lambda _: False)
+    assert shown(inbox) == set(NAMES)
+    shutil.rmtree(inbox.path / "night")
+    commit.recover(inbox, Owners(None), lambda _: False)
+    assert os.listdir(inbox.path) == [".xfer"]
+
+
+def test_an_obstacle_that_comes_too_late_to_refuse_holds_back_notice_and_receipt(
+    inbox, staged, monkeypatch
+):
+    (inbox.path / "night/d").mkdir(parents=True)
+    on_rename(monkeypatch, lambda _: (inbox.path / "night/d/b").mkdir(exist_ok=True))
+    held_up = commit.commit(inbox, Owners(None), [staged])
+    monkeypatch.undo()
+    assert "night/d/b holds up its set" in str(held_up.unfinished[0][1])
+    assert held_up.shipments[0][1] == [] and shown(inbox) == {b"a"}
+    (inbox.path / "night/d/b").rmdir()
+    (receipt,) = commit.resume(inbox, Owners(None), held_up.intent, [staged]).shipments[0][1]
+    assert not receipt.refused and shown(inbox) == set(NAMES)
+
+
+def test_a_long_commit_tells_its_origin_for_as_long_as_it_gets_on(inbox, staged):
+    clock, actions = Clock(), []
+    committer = Committer("archive", inbox, Owners(None), bool, print, clock, actions.append)
+    committer.add(staged)
+    committer.pump(False)
+    assert isinstance(actions.pop(), Work)
+    for steps in (5, 9, 9):
+        staged.steps, clock.now_s = steps, clock.now_s + 10
+        committer.tick()
+    assert actions == [Post(TOPIC, [Rechecked(shipment())])] * 2
+
+
+@pytest.mark.parametrize(("refused", "deleted"), [("", "0-3"), ("1", "")])
+def test_the_origin_frees_all_but_the_notice_or_nothing(made, refused, deleted):
+    (plan, cargo), actions = made, []
+    order = Order(None, None, TOPIC, plan, cargo, Release(TOPIC.sinks, delete=True), 5)
+    opened = Shipment(order, 5, 0)
+    opened.legs, opened.packed = {}, Packed(plan.shipment, "digest", 5, 12)
+    receipt = Receipt(plan.shipment, "digest", b"/in", "", refused=Ranges.parse(refused))
+    opened.on_receipt("archive", receipt)
+    Releaser(*[None] * 5, Clock(), actions.append).close(opened)
+    (released,) = actions[0].events
+    assert isinstance(released, Released) and str(released.delete) == deleted
+
+
+def test_a_set_past_its_limit_is_refused(made, monkeypatch):
+    monkeypatch.setattr(sets, "SET_LIMIT", 4)
+    with pytest.raises(XferError, match="at most 4 files"):
+        sets.make(Terms(TOPIC, "xxh3"), [sets.Group(made[1].originals())], TOPIC.sinks)
