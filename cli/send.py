@@ -151,11 +151,11 @@ class _ThisProcess:
         return False  # A signal says so.
 
 
-def _entries(path: str, from0: bool) -> Iterator[bytes]:
-    from xfer.source.lists import entries_in
+def _entries(path: str, from0: bool, are_patterns: bool = False) -> Iterator[bytes]:
+    from xfer.source.lists import entries_in, patterns_in
 
     with click.open_file(path, "rb") as file:
-        yield from entries_in(file, path, from0)
+        yield from (patterns_in if are_patterns else entries_in)(file, path, from0)
 
 
 def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
@@ -167,6 +167,6 @@ def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
     values, signed = {name: iter(each) for name, each in given.items()}, []
     for name in order:
         value, sign = next(values[name]), b"+" if name.startswith("include") else b"-"
-        texts = _entries(value, from0) if name.endswith("from") else [os.fsencode(value)]
+        texts = _entries(value, from0, True) if name.endswith("from") else [os.fsencode(value)]
         signed += [(sign, text) for text in texts]
     return list(map(os.fsdecode, rules_from(signed)))

@@ -54,12 +54,13 @@ def test_a_move_deletes_only_what_was_chosen(net):
     ("arguments", "cause"),
     [
         (["--exclude", "a[b"], "is not closed"),
+        (["--exclude-from", "list"], "ends in a space"),
         (["--files-from", "list"], "not inside"),
         (["--files-from", "list", "."], "needs one path"),
     ],
 )
 def test_a_bad_choice_is_refused(net, arguments, cause):
-    write(net.root / "list", b"a\n../secret\n")
+    write(net.root / "list", b"a \n../secret\n")
     assert cause in one_line(net.try_send(".", *arguments, to="archive"), 2)
 
 

@@ -10,7 +10,6 @@ import fcntl
 import heapq
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby, islice
@@ -29,7 +28,7 @@ _READ_BYTES = 1 << 16
 
 def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
     """The lines of a file of names or of patterns, but for blank ones and comments."""
-    ends = re.compile(rb"\0" if from0 else rb"[\r\n]")
+    ends, blank = (re.compile(rb"\0"), b"") if from0 else (re.compile(rb"[\r\n]"), b" \t")
     rest, part = b"", file.read(_READ_BYTES).removeprefix(codecs.BOM_UTF8)
     while part or rest:
         if not from0 and b"\0" in part:
@@ -37,8 +36,19 @@ def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
         *entries, rest = ends.split(rest + part) if part else (rest, b"")
         if len(rest) > PATH_LIMIT:
             raise UsageError(f"{show(name)} has an entry past the limit of {PATH_LIMIT:,} bytes.")
-        yield from (entry for entry in entries if entry and entry[0] not in b"#;")
+        yield from (entry for entry in entries if entry.strip(blank) and entry[0] not in b"#;")
         part = part and file.read(_READ_BYTES)
+
+
+def patterns_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
+    """A name with a stray space is reported as missing. Such a pattern would just not match."""
+    for pattern in entries_in(file, name, from0):
+        if not from0 and pattern.endswith((b" ", b"\t")):
+            raise UsageError(
+                f"the pattern {show(pattern)} in {show(name)} ends in a space. "
+                "Remove that, or write it as [ ]."
+            )
+        yield pattern
 
 
 @contextmanager
@@ -88,6 +98,8 @@ def _key(name: bytes) -> bytes:
 
 
 def _sorted(keys: Iterator[bytes], directory: Path) -> Iterator[bytes]:
+    import tempfile  # Every node imports this module, and few sort a list.
+
     with ExitStack() as stack:
         runs = []
         while run := sorted(islice(keys, _SORTED_AT_ONCE)):

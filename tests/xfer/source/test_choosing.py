@@ -94,7 +94,7 @@ def test_a_list_is_read_as_people_save_it():
         return list(lists.entries_in(io.BytesIO(text), "list", from0))
 
     names = [b"name %d" % number for number in range(20_000)]
-    assert read(b"\xef\xbb\xbf" + b"\r\n".join(names)) == names
+    assert read(b"\xef\xbb\xbf" + b"\r\n".join([*names, b" \t"])) == names
     assert read(b"a\nb\0\0c\r\0", from0=True) == [b"a\nb", b"c\r"]
     for text, cause in (("a\n".encode("utf-16"), "UTF-8"), (b"a" * 100_000, "limit")):
         with pytest.raises(UsageError, match=cause):
