@@ -41,6 +41,10 @@ def cause(error: BaseException) -> str:
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
 
 
+def sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
 def show(path: bytes | str | os.PathLike[str]) -> str:
     """A path as it stands in messages: quoted as in the log, so that it stays text."""
     return quote(os.fsencode(path))

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from bus.lines import harmless, timestamp
 from cli.common import say
+from xfer.errors import sentence
 from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot
 from xfer.units import counted, format_age, format_size
 
@@ -52,7 +53,7 @@ def _title(snapshot: Snapshot) -> str:
 
 def _findings(snapshot: Snapshot) -> Iterator[str]:
     for finding in snapshot.findings:
-        yield f"{'PROBLEM' if finding.is_breach else 'note':7}  {finding.text.rstrip('.')}."
+        yield f"{'PROBLEM' if finding.is_breach else 'note':7}  {sentence(finding.text)}"
         if finding.advice:
             yield f"{'':7}  {finding.advice}."
     if not snapshot.findings:

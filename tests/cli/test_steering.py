@@ -160,6 +160,13 @@ def test_retire_shows_asks_and_frees_only_what_another_sink_holds(site):
     net.await_freed()
     assert net.held("archive/in")["nowhere"] == only_copy
 
+    net.do("resume", "mirror")
+    net.start("mirror")
+    assert "that mirror never confirmed" in net.do("status")
+    net.do("audit", "mirror", "--repair")
+    assert net.held("mirror/in") == net.held("archive/in")
+    assert "never confirmed" not in net.do("status")
+
 
 def test_the_receipt_of_a_retired_sink_frees_nothing(site):
     net = site("two-sinks")

@@ -83,7 +83,7 @@ def _why_full(disk: Disk, snapshot: Snapshot) -> tuple[str, str]:
     is_counted = snapshot.state == "running" and all(
         watch.counted_s is not None for watch in snapshot.watches
     )
-    return (". Little or none of that is waiting for xfer" if is_counted else ""), ""
+    return (". Little or nothing on it is waiting for xfer" if is_counted else ""), ""
 
 
 def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
@@ -94,9 +94,9 @@ def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
         advice = (_about_sink(sink, peers, is_ours=True)[1] for sink in held.sinks)
         return next(filter(None, advice), "")
     return {
-        "grace": "Shorten `grace` in xfer.toml, and send SIGHUP",
-        "delay": "Shorten the delay of `after` in xfer.toml, and send SIGHUP",
-        "kept": "" if watch.frees else 'Set `after = "delete"` in xfer.toml, and send SIGHUP',
+        "grace": "Shorten `grace` in xfer.toml, and run `xfer reload`",
+        "delay": "Shorten the delay of `after` in xfer.toml, and run `xfer reload`",
+        "kept": "" if watch.frees else 'Set `after = "delete"` in xfer.toml, and run `xfer reload`',
         "cancelled": "Delete them, or send them after all with `xfer retry PATH`",
         "excluded": "xfer never deletes those",
         **_FAILURES,

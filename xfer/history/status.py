@@ -10,6 +10,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from xfer.errors import sentence
+
 REPORT_EVERY_S = 3600.0  # The longest that a running node keeps its monitors waiting.
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]  # A report is another node's word.
@@ -134,7 +136,7 @@ class Finding(Struct):
     is_breach: bool = True
 
     def describe(self) -> str:
-        return " ".join(f"{part.rstrip('.')}." for part in (self.text, self.advice) if part)
+        return " ".join(sentence(part) for part in (self.text, self.advice) if part)
 
 
 class Snapshot(Struct):

@@ -79,6 +79,12 @@ class Flows(Struct):
                         flow = flows.setdefault(sink, Flow())
                         flow.skips = _with(flow.skips, files, time, name)
 
+    def audited(self, origin: str, audit: events.Audited) -> None:
+        """A sink that was found to hold everything has had its skips made up."""
+        flow = self.by_origin.get(origin, {}).get(audit.sink)
+        if flow and audit.whole and not (audit.missing or audit.damaged or audit.unreadable):
+            flow.skips = None
+
 
 def _awaiting(flows: dict[str, Flow], shipment: str, *sinks: str) -> list[Flow]:
     return [flows[sink] for sink in set(sinks) if sink in flows and shipment in flows[sink].open]

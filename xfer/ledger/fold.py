@@ -108,7 +108,7 @@ class Ledger(Struct):
         return tuple(f"{peer}:{at}" for peer, at in loads if Chain(topic, peer) in self.positions)
 
     def _counts(self, chain: Chain, event: Event) -> bool:
-        if isinstance(event, Restated):
+        if isinstance(event, Restated | events.Audited):
             return chain.author == chain.topic.origin
         if isinstance(event, events.OfRestore):
             return doubts.counts(chain, event)
@@ -167,6 +167,8 @@ class Ledger(Struct):
             self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
         if isinstance(event, events.OfRestore | Receipt):
             self.doubts.fold(self.node, batch, event)
+        if isinstance(event, events.Audited):
+            self.flows.audited(author, event)
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
         if isinstance(event, events.Reported):

@@ -11,7 +11,7 @@ from bus.clock import Clock
 from bus.streams import Topic
 from xfer.actions import Emit, Report, Work
 from xfer.config import Config
-from xfer.errors import cause, show
+from xfer.errors import cause, sentence, show
 from xfer.ledger.fold import Ledger
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.repair.asking import Answer, Asker, Wanted
@@ -64,7 +64,7 @@ class Errand(Generic[J]):
             try:
                 running.result()
             except Exception as error:
-                self.problem(f"{cause(error).rstrip('.')}.")
+                self.problem(sentence(cause(error)))
             self.abandon()
 
         running.on_done = partial(self.tools.emit, Work("now", lambda: None, lambda _: ended()))

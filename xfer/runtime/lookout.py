@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _RATE_WINDOW_S = 5.0
 _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
 _SAVE_EVERY_S = 60.0
+_HEARD_WITHIN_S = 60.0
 _FRESH_WITHIN_S = 0.05
 _MOST_SEARCHED = 500
 _OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
@@ -187,6 +188,9 @@ class Lookout:
         if found.state == "reachable":
             contacts_us.append(self._clock.utc_us)
         found.silent_s = self._since(max(contacts_us)) if any(contacts_us) else None
+        is_heard = found.silent_s is not None and found.silent_s < _HEARD_WITHIN_S
+        if found.state == "away" and is_heard and not is_neighbour:
+            found.state = "reachable"
         found.rate_limit = peer.rate.rate_at(self._clock.utc_us)
         found.trouble = "" if name in linked else links.trouble_of(name)
         return found

@@ -91,7 +91,13 @@ class Steering:
         config = self._station.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
-        receipts = {known.plan.shipment: known.holders() for known in self._ledger.own_shipments()}
+        doubted = self._ledger.doubts.of(self._ledger.node)
+        receipts = {
+            known.plan.shipment: {
+                s: held for s, held in known.holders().items() if s not in doubted
+            }
+            for known in self._ledger.own_shipments()
+        }
         steps = []
         for before, watch in zip(config.watches, after.watches, strict=True):
             if sinks.intersection(before.to) and watch.delete_after_s is not None:

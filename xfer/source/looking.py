@@ -177,7 +177,7 @@ class Looker:
         if self._identity != (status.st_dev, status.st_ino):
             raise XferError(
                 f"the watched {where} is unavailable: another directory has taken its place. "
-                "If it is a mount point, mount it again. To watch the new one, send SIGHUP."
+                "If it is a mount point, mount it again. To watch the new one, run `xfer reload`."
             )
         min_free = self._config.min_free_of(disk.f_blocks * disk.f_frsize)
         return disk.f_bavail * disk.f_frsize < min_free, is_remote

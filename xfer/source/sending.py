@@ -13,7 +13,7 @@ from msgspec import structs
 from bus.clock import Clock
 from xfer import paths
 from xfer.actions import Emit, Post, Report, Work
-from xfer.errors import XferError
+from xfer.errors import XferError, sentence
 from xfer.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.source import originals as finding
 from xfer.source.account import Account
@@ -128,8 +128,7 @@ class Sending:
     def give_up(self, sink: str, reason: str, advice: str = "") -> None:
         if sink in self.account.live_sinks() and not self.account.tally.is_done:
             reason = reason.rstrip(".")
-            stop = "" if reason.endswith("?") else "."
-            self.account.problem(f"{sink}: {reason}{stop} {advice}".rstrip())
+            self.account.problem(f"{sink}: {sentence(reason)} {advice}".rstrip())
             self._drop(sink, reason)
 
     def abandon(self) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from bus.lines import harmless
 from bus.link.address import Address
-from xfer.errors import XferError, cause, show
+from xfer.errors import XferError, cause, sentence, show
 from xfer.runtime.ssh.command import Url, command
 from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
@@ -215,7 +215,7 @@ class Call:
 
     def _failure(self, reason: str) -> XferError:
         said = "; ".join(self._new_errors()[-20:])
-        text = f"{self._url.host}: {harmless(reason).rstrip('.')}."
+        text = f"{self._url.host}: {sentence(harmless(reason))}"
         return XferError(f"{text} It said: {said}" if said else text)
 
 
