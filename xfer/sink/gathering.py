@@ -5,6 +5,7 @@ and `ballast`, which claims the space of what has yet to come. Nothing is synced
 after an interruption a manifest is only a hint, and what it lists is read back.
 """
 
+import errno
 import os
 import stat
 import threading
@@ -45,8 +46,8 @@ class Gathering:
     """Workers may write pieces at once, but other packets one at a time."""
 
     def __init__(self, inbox: Inbox, stage: str, needed_bytes: int, compares: bool) -> None:
-        self._needed_bytes = needed_bytes
-        self._inbox, self._stage, self._compares = inbox, stage, compares
+        self._inbox, self._stage = inbox, stage
+        self._needed_bytes, self._compares = needed_bytes, compares
         self._lock = threading.Lock()
         self._barrier = staging.open_stage(inbox, stage, expected=1 << 30)
         for name in (TREE, _MANIFESTS):
@@ -185,9 +186,10 @@ class Gathering:
             try:
                 if size > 0 and linux.reserve(fd, size):
                     os.ftruncate(fd, size)
-            except OSError:
-                os.unlink(_BALLAST, dir_fd=self._barrier.fd)
-                raise
+            except OSError as error:
+                if error.errno != errno.EFBIG:  # Else no one file can be so large there.
+                    os.unlink(_BALLAST, dir_fd=self._barrier.fd)
+                    raise
 
     def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
         if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.

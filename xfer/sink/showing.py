@@ -121,7 +121,7 @@ class SetPublisher(Publisher):
             self._stage.leave()  # They have only looked so far, and made nothing writable.
             self._tree.leave()
             return False
-        with suppress(OSError, XferError):  # So that the way to it is synced.
+        with suppress(FileNotFoundError, XferError):  # So that the way to it is synced.
             self._tree.parent_of(top)
         paths = {entry.path for entry in self._entries}
         for directory in {path.rpartition(b"/")[0] for path in paths}:
