@@ -1,0 +1,92 @@
+"""Compare the files that a notice lists with what it says of them."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+
+from xfer import durable
+from xfer.errors import cause
+from xfer.notices import sums
+from xfer.notices.model import Check, Fault, Listed, Notice
+from xfer.paths import fingerprint
+
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_CHANGED = Fault("size", "it changed while it was checked", may_yet_come=True)
+
+
+def check(directory: bytes, notice: Notice, earlier: Iterable[Check] = ()) -> list[Check]:
+    """One for each file, in order. What has not changed since an `earlier` one is not read."""
+    known = {each.file: each for each in earlier}
+    checks: list[Check] = []
+    for parent, group in groupby(notice.files, lambda file: file.path.rpartition(b"/")[0]):
+        files = list(group)
+        try:
+            with _entered(directory, parent) as fd:
+                checks += [_check(fd, file, known.get(file)) for file in files]
+        except OSError as error:
+            fault = _fault_of(error)
+            checks += [Check(file, None, fault) for file in files]
+    return checks
+
+
+@contextmanager
+def _entered(directory: bytes, path: bytes) -> Iterator[int]:
+    with ExitStack() as stack:
+        fd = stack.enter_context(durable.opened(directory, durable.DIRECTORY))
+        for part in filter(None, path.split(b"/")):
+            fd = os.open(part, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
+            stack.close()
+            stack.callback(os.close, fd)
+        yield fd
+
+
+def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
+    name = file.path.rpartition(b"/")[2]
+    try:
+        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+        if earlier and earlier.status and fingerprint(earlier.status) == fingerprint(status):
+            return earlier
+        fault = _outward_fault(file, status)
+        if fault:
+            return Check(file, status, fault)
+        fd = os.open(name, _READ, dir_fd=parent)
+        try:
+            fault = _content_fault(file, fd, status.st_size)
+            is_same = fingerprint(os.fstat(fd)) == fingerprint(status)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return Check(file, None, _fault_of(error))
+    return Check(file, status, fault) if is_same else Check(file, None, _CHANGED)
+
+
+def _outward_fault(file: Listed, status: os.stat_result) -> Fault | None:
+    if not stat.S_ISREG(status.st_mode):
+        what = {stat.S_IFLNK: "a symbolic link", stat.S_IFDIR: "a directory"}
+        found = what.get(stat.S_IFMT(status.st_mode), "a FIFO, socket or device")
+        return Fault("unreadable", f"it is {found}, not a regular file")
+    if file.size is not None and status.st_size != file.size:
+        words = f"its size is {status.st_size:,}, not {file.size:,} as stated"
+        return Fault("size", words, may_yet_come=status.st_size < file.size)
+    return None
+
+
+def _content_fault(file: Listed, fd: int, size: int) -> Fault | None:
+    if not file.checksums:
+        return None
+    values = sums.of_file(fd, size, [algorithm for algorithm, _ in file.checksums])
+    for (algorithm, stated), found in zip(file.checksums, values, strict=True):
+        if found != stated:
+            words = f"its {algorithm} is {found}, not {stated} as stated"
+            return Fault("checksum", words, may_yet_come=file.size is None)
+    return None
+
+
+def _fault_of(error: OSError) -> Fault:
+    if isinstance(error, FileNotFoundError):
+        return Fault("missing", "it is missing", may_yet_come=True)
+    if isinstance(error, NotADirectoryError):
+        return Fault("unreadable", "its path leads through a symbolic link or a file")
+    return Fault("unreadable", f"it cannot be read: {cause(error)}")
