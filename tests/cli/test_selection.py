@@ -10,7 +10,7 @@ from bus import wire
 from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
-from xfer.runtime.requests import send_request
+from xfer.runtime.requests import SendRequest, send_request
 from xfer.source.job import Job
 
 
@@ -104,3 +104,11 @@ def test_a_node_of_the_first_release_refuses_a_job_that_it_would_misread():
     for fields in ({"rules": (b"- *",)}, {"listed": "a.list"}, {"rate": 1024}, {"atomic": True}):
         with pytest.raises(BusError):
             ask(move=True, **fields)
+
+
+def test_a_job_that_the_first_release_stored_still_loads():
+    flags = {"move": True, "checksum": False, "dry_run": False}
+    job = {"paths": [b"/a"], "sinks": [], "into": b"", "algorithm": "xxh3", "timeout_s": 60.0}
+    stored = {"type": "send", "job": job | flags, "targets": ["archive"], "wait": False}
+    expected = SendRequest(Job(paths=(b"/a",), move=True), ("archive",), wait=False)
+    assert wire.decode(wire.encode(stored), SendRequest) == expected

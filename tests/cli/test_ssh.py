@@ -17,8 +17,14 @@ from scenarios.benchmark.sshd import Sshd
 from scenarios.nodes import XFER, Node, Receiver, describe
 from tests.support import MIB, one_line, wait_until, write
 from tests.xfer.guest import this_process
-from xfer.errors import UsageError
+from xfer.config import Peer
+from xfer.errors import UsageError, XferError
+from xfer.home import Home
+from xfer.runtime.ssh.calling import Call
 from xfer.runtime.ssh.command import Url, command
+from xfer.runtime.ssh.probe import first_to_answer
+from xfer.runtime.targets import dials_for
+from xfer.source.job import Job
 
 TUNNELLED = "env -u SSH_CONNECTION ~/.local/bin/xfer"  # It then offers no direct connection.
 
@@ -103,6 +109,16 @@ def test_two_sends_at_once_to_one_directory(net, sshd):
     assert sorted(os.listdir(net.root / "in")) == [".xfer", "fast"]
     assert not receivers(sshd)
     wait_until(lambda: this_process() <= before)
+
+
+def test_the_receiver_admits_only_its_sender_and_passes_for_no_peer(tmp_path, sshd):
+    sender, stranger = Home(tmp_path / "sender"), Home(tmp_path / "stranger")
+    with Call(f"{sshd.url}/~/private", sshd.rsh, "") as call:
+        met = call.meet(sender, Job(paths=()), print, lambda: False)
+        assert first_to_answer(stranger, met.key, {met.address}, 60) is None
+        assert first_to_answer(sender, met.key, {met.address}, 60) == met.address
+    with pytest.raises(XferError, match="cannot be called"):
+        dials_for(sender, {met.name: Peer(stranger.key.public)}, [met])
 
 
 def test_a_closed_or_filtered_port_is_gone_round(net, sshd):
