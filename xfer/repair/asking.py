@@ -225,9 +225,11 @@ class Asker:
         question.answer.fail(Unanswered(f"{question.sink}: {reason}"))
 
     def _close(self, question: Question) -> None:
-        assert question.survey is not None
-        self._open.pop(question.survey.header.shipment, None)
-        self._surveyor.withdraw(question.survey, question.sink)
+        # The survey refers to the question, whose bytes must not wait for the collector.
+        survey, question.survey = question.survey, None
+        if survey:
+            del self._open[survey.header.shipment]
+            self._surveyor.withdraw(survey, question.sink)
 
 
 def _part(question: Question, index: int) -> Part | str:
