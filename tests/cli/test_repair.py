@@ -76,6 +76,7 @@ def test_an_audit_finds_what_a_sink_lost_and_another_sink_repairs_it(site):
     assert net.held("archive/in") == sent | rotten | {"link": sent["big"]}
     after = describe(inbox)
     assert all(after[name] == before[name] for name in (b"big", b"n/7", b"link", b"empty"))
+    assert "the original is deleted" in summit.run("trace", "n/7").stdout.splitlines()[-1]
 
     # A newer version arrives while the repair waits for its bytes, and is not outranked.
     net.stop("mirror")
@@ -166,7 +167,8 @@ def test_an_invited_sender_fetches_and_repairs_and_learns_of_a_restored_inbox(ne
     wait_until(lambda: count.exists() and count.read_bytes())
     shutil.copytree(inbox, net.root / "backup")
     backed_up = (net.root / "backup/.xfer/archive.count").read_bytes()
-    net.send(write(net.root / "second", 9 * MIB), write(net.root / "third"))
+    sizes = {"second": 9 * MIB, "third": 4, "rotten": 9 * MIB}
+    net.send(*(write(net.root / name, size) for name, size in sizes.items()))
     (ours,) = net.archive.node.home.glob("counts/*")
     wait_until(lambda: ours.read_bytes() > backed_up)
     assert summit.run("fetch", "first", "--from", "archive").returncode == 0
@@ -178,8 +180,10 @@ def test_an_invited_sender_fetches_and_repairs_and_learns_of_a_restored_inbox(ne
     (net.root / "backup").rename(inbox)
     net.archive.start()
     write(net.root / "third", b"else")
+    _rot(net.root / "rotten")
     report = _audit(summit, "archive", "--repair", status=1)
-    assert report["counts"] == {"sound": 1, "repaired": 1, "missing": 1}
+    assert report["counts"] == {"sound": 1, "repaired": 1, "missing": 2}
+    assert sorted(os.listdir(inbox)) == [".xfer", "first", "second"]
     assert (inbox / "second").read_bytes() == (net.root / "second").read_bytes()
     assert "seems restored" in report["notes"][0] and "stays in doubt" in report["notes"][-1]
     assert "older than the last receipt" in net.archive.errors.read_text()
