@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from xfer.actions import Post, Report
-from xfer.errors import show
+from xfer.errors import UsageError, show
 from xfer.events import Audited, Cleared, Unsound
 from xfer.repair.errand import Errand, Tools, in_groups, whole
 from xfer.repair.job import AuditJob
@@ -19,6 +19,9 @@ _BAD = ("missing", "damaged", "unreadable")
 class Audit(Errand[AuditJob]):
     def __init__(self, job: AuditJob, tools: Tools, report: Callable[[Report], None]) -> None:
         super().__init__(job, tools, report)
+        topics = (topic for topic in tools.ledger.highest if topic.origin == self.name)
+        for other in set(job.like).difference(*(topic.sinks for topic in topics)):
+            raise UsageError(f"--like {other[:63]!r}: this node has sent nothing to such a sink.")
         self._mender = Mender(self)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
         self._left_out = 0

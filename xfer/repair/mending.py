@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 
 from bus.keys import SecretKey
 from xfer import durable, linux
-from xfer.errors import EXPECTED, XferError, cause, show
+from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Header
@@ -99,7 +99,7 @@ class Mender:
         for source in (_HERE, *donors):
             left = [f for f in files if f.path not in outcomes and source in (_HERE, *f.holders)]
             results: dict[bytes, tuple[bool, str] | str] = {}
-            if left and source not in self._silent:
+            if left and self._can_ask(source):
                 results = await attempt(left, source)
             for file in left:
                 result = results.get(file.path) or self._silent[source]
@@ -124,6 +124,14 @@ class Mender:
             for waiter in steps:
                 waiter.over.fail(XferError(f"{self._sink}: no progress for {waited}: {reason}"))
 
+    def _can_ask(self, source: str) -> bool:
+        try:
+            if source != _HERE:
+                self._tools.reach(source)
+        except UsageError:
+            self._silent[source] = f"{source} is retired, or no longer a peer"
+        return source not in self._silent
+
     async def _mend_small(
         self, files: list[Logged], source: str
     ) -> dict[bytes, tuple[bool, str] | str]:
@@ -131,9 +139,8 @@ class Mender:
             parts = await self._errand.flows.work("fetch", lambda: list(map(_read_whole, files)))
         else:
             try:
-                self._tools.reach(source)
                 parts = await self._errand.ask(source, "fetch", whole(files))
-            except XferError as error:
+            except Unanswered as error:
                 self._silent[source] = cause(error)
                 return {}
         results: dict[bytes, tuple[bool, str] | str] = {}
@@ -159,11 +166,6 @@ class Mender:
                 return {file.path: _why_not(source, "missing")}
             waiter = await self._ship([(file, partial(_read_at, place))])
         else:
-            try:
-                self._tools.reach(source)
-            except XferError as error:
-                self._silent[source] = cause(error)
-                return {}
             stream = _Stream(pieces_in(file), lambda n: errand.ask(source, "fetch", piece(file, n)))
             waiter = await self._ship([(file, partial(_take, stream.at_hand))], stream)
             if isinstance(stream.error, Unanswered):
