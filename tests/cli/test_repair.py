@@ -121,6 +121,8 @@ def test_fetch_crosses_relays_that_know_no_way_back_and_outlasts_kills(site):
     (tree / "link").symlink_to("/etc/passwd")
     (tree / "hollow").mkdir(0o750)
     before = describe(tree)
+    # So the relays and the sink never see the way by which a question's own packet came.
+    net.edit("summit", 'via = ["base"]', 'via = ["base"]\nsplit = "8MiB"')
     link = net.proxy("summit", 7001)
     net.start("base", "city", "archive")
     assert summit.run("send", tree, "--to", "archive", "--move").returncode == 0
