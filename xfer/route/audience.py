@@ -8,10 +8,11 @@ from collections import Counter, defaultdict
 
 from bus import keys
 from bus.errors import BusError
+from bus.names import owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
 from xfer.events import Carried, Rejected, Started
-from xfer.ledger.fold import Ledger
+from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.packet.manifest import Header
 from xfer.route.routes import Routes
 
@@ -98,6 +99,11 @@ class Audience:
         self._pinned[chain] = batch.key
         if chain.author == topic.origin:
             self._start(topic)
+            # On a split hop the question's packet passes unseen, inside others.
+            if b" asks=fetch" in batch.text and batch.end > self._ledger.positions.get(
+                chain, Position()
+            ):
+                self.note_way_back(topic.origin, neighbour)
         return True
 
     def handed(self, topic: Topic, neighbour: str) -> None:
@@ -106,9 +112,9 @@ class Audience:
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
 
-    def note_way_back(self, question: Header, via: str) -> None:
+    def note_way_back(self, origin: str, via: str) -> None:
         """What is fetched goes back the way that it was asked for, unless `via` says otherwise."""
-        origin, routes = question.origin, self._routes
+        routes = self._routes
         peer = routes.peers.get(origin)
         if via == origin or not routes.is_configured(via) or (peer and peer.via + peer.fallback):
             return
@@ -117,16 +123,22 @@ class Audience:
             if len(pinned) > 1:
                 return
         routes.learn_way_back(origin, via)
-        for sink in question.sinks:
-            self.lead_back(Topic(sink, (origin,)))
 
-    def lead_back(self, topic: Topic) -> None:
+    def lead_back(self, answer: OpenShipment) -> None:
         """Let the events of an answer go where its packet will."""
-        if topic in self._ledger.highest and len(topic.sinks) == 1:
-            via = self._routes.back.get(topic.sinks[0])
-            for neighbour in sorted(self._routes.toward(via)) if via else ():
-                self.has_grown |= neighbour not in self._carriers.get(topic, ())
-                self.handed(topic, neighbour)
+        question, asker = (
+            self._ledger.shipments.get(answer.plan.answers),
+            owner(answer.plan.answers),
+        )
+        if question is None or answer.topic.sinks != (asker,):
+            return
+        for neighbour, came in self._carriers.get(question.topic, {}).items():
+            if came and asker not in self._routes.back:  # We have restarted since the question.
+                self.note_way_back(asker, neighbour)
+        via = self._routes.back.get(asker)
+        for neighbour in sorted(self._routes.toward(via)) if via else ():
+            self.has_grown |= neighbour not in self._carriers.get(answer.topic, ())
+            self.handed(answer.topic, neighbour)
 
     def _reject(self, neighbour: str, reason: str, is_at_fault: bool) -> bool:
         if is_at_fault:

@@ -93,7 +93,7 @@ class Relay:
             arrived.done(False)
             return
         if header.asks == "fetch" and header.shipment in self._ledger.shipments:
-            self._audience.note_way_back(header, arrived.via)
+            self._audience.note_way_back(header.origin, arrived.via)
         onward = [sink for sink in arrived.sinks if sink != self._name]
         if onward and self._name in arrived.sinks:
             arrived.done = _after_both(arrived.done)
@@ -134,8 +134,8 @@ class Relay:
         event = fact.event
         if isinstance(event, Released):
             self._passing.pop(event.shipment, None)
-        elif isinstance(event, Planned) and event.answers:
-            self._audience.lead_back(fact.topic)
+        elif isinstance(event, Planned | Asked) and fact.shipment and fact.shipment.plan.answers:
+            self._audience.lead_back(fact.shipment)
         elif isinstance(event, Reordered):
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):
