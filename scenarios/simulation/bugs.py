@@ -111,8 +111,8 @@ BUGS = {
     ),
     "other-content-overwritten": Bug(
         "xfer.sink.publishing:Publisher._resolve",
-        "may_go = extends or",
-        "may_go = True or",
+        "may_go = (extends or",
+        "may_go = (True or",
         "destroyed",
     ),
     "late-version-wins": Bug(
