@@ -1,0 +1,25 @@
+"""`catalog_url` runs a test on SQLite, and again on a PostgreSQL server of this test run's own."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from scenarios.postgres import initdb, running
+
+    if not initdb():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+    with running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def catalog_url(request, monkeypatch, tmp_path):
+    """An empty catalog. XFER_CATALOG and XFER_HOME lead to it, here and in child processes."""
+    is_sqlite = request.param == "sqlite"
+    url = "" if is_sqlite else request.getfixturevalue("postgres").new_database()
+    monkeypatch.setenv("XFER_CATALOG", url)
+    monkeypatch.setenv("XFER_HOME", str(tmp_path / "home"))
+    return url

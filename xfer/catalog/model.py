@@ -1,0 +1,100 @@
+"""A series' definition, as plain data. It never changes once the series is made."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from msgspec import Struct
+
+from xfer.errors import UsageError
+from xfer.tables import suggestion
+
+Value = int | float | str | None  # None is a missing number or time. A missing string is "".
+
+INTEGER_BITS = {"char": 8, "short": 16, "int": 32, "longlong": 64}
+TYPES = (*INTEGER_BITS, "float", "double", "time", "string")
+SLOTTED = ("ts_eq", "ts_slot", "slot")
+
+
+class Keyword(Struct, frozen=True):
+    name: str
+    type: str  # One of TYPES, or "link".
+    scope: str  # "variable", "constant", one of SLOTTED, "index" (generated) or "link".
+    default: Value = None
+    format: str = ""
+    unit: str = ""
+    note: str = ""
+    link: str = ""  # An inherited keyword is `target` in the record that this link leads to.
+    target: str = ""
+
+    @property
+    def is_stored(self) -> bool:
+        return self.scope not in ("constant", "link")
+
+
+class Link(Struct, frozen=True):
+    name: str
+    target: str
+    kind: str  # "static", "dynamic" or "query".
+    note: str = ""
+    binds: str = ""  # Of a query link: "made" or "read".
+    query: str = ""
+
+
+class Segment(Struct, frozen=True):
+    name: str
+    scope: str  # "variable", "vardim", "constant" or "link".
+    type: str = ""
+    dims: tuple[int, ...] = ()  # 0 is unknown.
+    unit: str = ""
+    protocol: str = ""
+    note: str = ""
+    compression: str = ""
+    bzero: float | None = None
+    bscale: float | None = None
+    link: str = ""
+    target: str = ""
+
+
+class Series(Struct, frozen=True):
+    name: str
+    description: str = ""
+    author: str = ""
+    owner: str = ""
+    unit_size: int = 1
+    archive: int = 0  # 1 archives, 0 does not, and -1 also drops records whose files expire.
+    retention_days: int = 0
+    staging_retention_days: int = 0
+    tape_group: int = 0
+    prime_keys: tuple[str, ...] = ()
+    indexed: tuple[str, ...] = ()
+    keywords: tuple[Keyword, ...] = ()
+    links: tuple[Link, ...] = ()
+    segments: tuple[Segment, ...] = ()
+    created: str = ""  # ISO 8601, in UTC.
+    creator: str = ""  # user@host
+    id: int = 0
+
+    def keyword(self, name: str) -> Keyword:
+        return self._need(self.keywords, name, "keyword")
+
+    def link(self, name: str) -> Link:
+        return self._need(self.links, name, "link")
+
+    def segment(self, name: str) -> Segment:
+        return self._need(self.segments, name, "segment")
+
+    def _need(self, parts: "tuple[Part, ...]", name: str, kind: str) -> "Part":
+        if found := find(parts, name):
+            return found
+        close = suggestion(name[:64], (part.name for part in parts))
+        fix = close if len(close) < 200 else f"See `xfer catalog describe {self.name}`"
+        raise UsageError(f"{self.name} has no {kind} {name[:64]!r}. {fix}")
+
+
+Part = TypeVar("Part", Keyword, Link, Segment)
+
+
+def find(parts: Iterable[Part], name: str) -> Part | None:
+    """Names keep their spelling, but match in any case."""
+    name = name.lower()
+    return next((part for part in parts if part.name.lower() == name), None)

@@ -1,0 +1,135 @@
+"""The `Transaction` of seam.py, on a connection to the database."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import repeat
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy.dialects import postgresql, sqlite
+
+from xfer.catalog import masters, schema
+from xfer.catalog.model import Series
+from xfer.catalog.schema import column_name
+from xfer.catalog.seam import Batch, Query, Row, Storage
+from xfer.errors import XferError
+
+Known = tuple[Series, sql.Table]
+
+
+class Records:
+    def __init__(
+        self,
+        connection: sql.Connection,
+        write: bool,
+        known: dict[str, Known],
+        make_storage: Callable[[sql.Connection], Storage],
+        plain_errors: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.connection, self._write, self._known = connection, write, known
+        self._make_storage, self._plain_errors = make_storage, plain_errors
+        self._is_sqlite = connection.dialect.name == "sqlite"
+        self.storage: Storage | None = None
+
+    def create(self, series: Series) -> None:
+        self._known = dict(self._known)  # Others must not learn of what may be rolled back.
+        with self._step():
+            masters.write(self.connection, series)
+
+    def names(self) -> list[str]:
+        with self._plain_errors():
+            return masters.names(self.connection)
+
+    def describe(self, name: str) -> Series:
+        return self.known(name)[0]
+
+    def known(self, name: str) -> Known:
+        if name.lower() not in self._known:
+            with self._plain_errors():
+                series = masters.read(self.connection, name)
+            if not series:
+                raise XferError(f"there is no series {name!r}. See `xfer catalog list`.")
+            self._known[name.lower()] = series, schema.records_table(series)
+        return self._known[name.lower()]
+
+    def insert(self, batch: Batch) -> list[int]:
+        series, table = self.known(batch.series)
+        columns: dict[str, Iterable[Any]] = {}
+        for key in series.keywords:
+            if key.name in batch.keywords:
+                columns[column_name("keyword", key.name)] = batch.keywords[key.name]
+            elif key.is_stored and key.default is not None:
+                columns[column_name("keyword", key.name)] = repeat(key.default, batch.count)
+        if any(batch.files):
+            columns |= self._place(series, batch)
+        with self._step():
+            columns["recnum"] = recnums = self._next_recnums(series, batch.count)
+            self._append(table, columns)
+        return recnums
+
+    def select(self, query: Query) -> Iterator[list[Row]]:
+        raise NotImplementedError
+
+    def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
+        with self._plain_errors():
+            return self._stored().locate(places, fetch)
+
+    def mark(self, token: str) -> bool:
+        insert = (sqlite.insert if self._is_sqlite else postgresql.insert)(schema.MARKS)
+        new = insert.values(token=token).on_conflict_do_nothing().returning(schema.MARKS)
+        with self._step():
+            return self.connection.execute(new).first() is not None
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        """All of it or none. After an error PostgreSQL would refuse all else in the transaction."""
+        with self._plain_errors(), self.connection.begin_nested():
+            yield
+
+    def _stored(self) -> Storage:
+        self.storage = self.storage or self._make_storage(self.connection)
+        return self.storage
+
+    def _place(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
+        """Outside any step, so that what storage remembers is never rolled back behind it."""
+        with self._plain_errors():
+            given = iter(self._stored().place(series, [files for files in batch.files if files]))
+        slots = [next(given) if files else (None, None) for files in batch.files]
+        columns: dict[str, list[Any]] = {
+            "sunum": [sunum for sunum, _ in slots],
+            "slot": [slot for _, slot in slots],
+        }
+        for at, files in enumerate(batch.files):
+            for file in files:
+                if (name := column_name("segment", file.segment)) not in columns:
+                    columns[name] = [None] * batch.count
+                columns[name][at] = file.name
+        return columns
+
+    def _next_recnums(self, series: Series, count: int) -> list[int]:
+        if self._is_sqlite:
+            counter = schema.SERIES.c.last_recnum
+            ours = schema.SERIES.update().where(schema.SERIES.c.id == series.id)
+            advance = ours.values(last_recnum=counter + count).returning(counter)
+            last = self.connection.execute(advance).scalar_one()
+            return list(range(last - count + 1, last + 1))
+        number = sql.Sequence(schema.sequence_name(series)).next_value()
+        numbers = sql.select(sql.func.array_agg(number))
+        taken = self.connection.scalar(numbers.select_from(sql.func.generate_series(1, count)))
+        return sorted(taken or ())
+
+    def _append(self, table: sql.Table, columns: dict[str, Iterable[Any]]) -> None:
+        """By the driver's own fastest way: Core would spend longer on each row than the database."""
+        quote = self.connection.dialect.identifier_preparer.quote
+        target = f"{table.name} ({', '.join(quote(table.c[name].name) for name in columns)})"
+        rows = zip(*columns.values(), strict=True)
+        cursor: Any = self.connection.connection.cursor()
+        if self._is_sqlite:
+            cursor.executemany(
+                f"INSERT INTO {target} VALUES ({','.join('?' * len(columns))})", rows
+            )
+        else:
+            with cursor.copy(f"COPY {target} FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+        cursor.close()
