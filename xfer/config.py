@@ -82,6 +82,7 @@ class Config(Struct, frozen=True):
     keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
     limits: Limits = Limits()
     web: Address | None = None  # Of the page and the metrics.
+    catalog: str = ""  # A PostgreSQL URL. It may hold a password, so it is never shown.
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))

@@ -17,7 +17,7 @@ from xfer.paths import lies_in
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
 
-_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log", "web")
+_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log", "web", "catalog")
 _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
@@ -67,6 +67,7 @@ class _Reader:
             top.take("keep_log", _retention, KEEP_LOG_S),
             limits=_limits(top.table("check")),
             web=top.take("web", _web, None),
+            catalog=top.take("catalog", _catalog, ""),
         )
         top.finish()
         return config
@@ -226,6 +227,13 @@ def _web(value: object) -> Address | None:
         return _address(f"127.0.0.1:{value}" if quantity(value).isdecimal() else value)
     except EXPECTED:
         raise UsageError(f'{value!r} is not known. Write true, a port, or "HOST:PORT"') from None
+
+
+def _catalog(value: object) -> str:
+    if not (isinstance(value, str) and re.match(r"(?i)postgres(ql)?(\+psycopg)?://", value)):
+        # Not quoted, since it may hold a password.
+        raise UsageError('that is not a PostgreSQL URL. Write it like "postgresql://HOST/NAME"')
+    return value
 
 
 def _size(value: object) -> int:
