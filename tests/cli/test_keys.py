@@ -39,12 +39,31 @@ def test_a_node_changes_its_key_while_files_are_on_their_way(site, node):
     assert net.held("archive/in") == net.held("mirror/in") == sent
 
 
+def test_the_runbook_makes_good_what_a_thief_confirmed_as_a_sink(site):
+    net = site("two-sinks")
+    net.nodes["thief"] = Node(shutil.copytree(net.root / "archive", net.root / "thief"))
+    net.start("summit", "base", "thief")
+    sent = {"taken": net.put("summit/out/taken")}
+    net.await_logged(" archive receipt ")
+    net.do("pause", "./out")
+    net.stop("thief")
+    net.start("mirror")
+    net.await_logged(" mirror receipt ")
+    list_keys(net, "archive", net.do("key", "--next", "--rotate", at="archive").strip())
+    net.start("archive")
+    assert "missing taken" in net.do("audit", "archive", "--repair")
+    assert net.held("archive/in") == net.held("summit/out") == sent
+    net.do("resume", "./out")
+    net.await_freed()
+
+
 def test_a_replaced_key_is_cut_off_at_reload_and_its_owner_carries_on(site):
     net = site("two-sinks")
     net.start()
     net.put("summit/out/first")
     net.await_freed()
     net.stop("summit")
+    net.do("key", "--next")  # Of a change that was never finished.
     thief = Node(
         shutil.copytree(net.root / "summit", net.root / "thief", ignore=lambda *_: ["control"])
     )
@@ -52,6 +71,7 @@ def test_a_replaced_key_is_cut_off_at_reload_and_its_owner_carries_on(site):
     net.start("thief")
     net.await_said("thief", "base: linked")
     new = net.do("key", "--next", "--rotate").strip()
+    assert new != net.do("key", "--next", at="thief").strip()
     list_keys(net, "summit", new)
     net.await_said("thief", "it does not know this node's key")
     result = thief.run("send", write(net.root / "forged"), "--to", "archive", "--timeout", "1s")

@@ -64,6 +64,7 @@ def test_only_an_origins_own_files_are_served_and_others_look_missing(guarded):
         answer = _ask(rogue, [*hidden, b"link", b"swapped"], asks=asks)
         assert answer == Checked(answer.shipment, "", Ranges.below(7), Ranges([7, 8]))
     assert "more than a packet" in _ask(rogue, [b"mine"], size=9 * MIB).refusal
+    assert not rogue.is_kept(_question(rogue, [b"mine"], algorithm="unknown")[1])
     for other in ("rogue", "nobody"):
         assert "does not list guest" in _ask(guest, [b"mine"], about=other).refusal
     assert "does not list mirror" in _ask(mirror, [b"guests"], about="guest").refusal
@@ -71,8 +72,15 @@ def test_only_an_origins_own_files_are_served_and_others_look_missing(guarded):
     _deliver(rogue, b"guests")
     assert not _ask(rogue, [b"guests"], asks="audit").missing
     assert _ask(rogue, [b"guests"]).missing
+    # Nor does a guest get, for its digest alone, a file that no origin delivered.
+    header = guest.plan(compare=(SITE,))
+    text = forging.manifest_of(header, [forging.entry(header, b"there")])
+    assert guest.is_kept(Manifest(text, guest.key).hollow())
+    assert guest.hear(Receipt, header.shipment).had
+    assert _ask(guest, [b"there"]).unreadable
     assert not any(_answers(mock) or mock.packets for mock in (rogue, guest, mirror))
 
+    assert not any(_ask(guest, [b"guests"]).faults()) and guest.receive()
     assert _ask(mirror, [b"mine", b"there"], about="rogue").missing == Ranges([1])
     assert [bytes(payload) for payload in mirror.receive().verify()[1]] == [b"data"]
 

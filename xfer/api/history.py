@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.transfer import as_xfer_errors
 from xfer.history.story import Story
+from xfer.history.times import micros
 
 
 class Event(Struct, frozen=True):
@@ -66,4 +67,5 @@ def _typed(lines: Iterator[Line]) -> Iterator[Event]:
     with as_xfer_errors():
         for line in lines:
             fields = {key: os.fsdecode(value) for key, value in line.fields.items()}
-            yield Event(datetime.fromisoformat(line.time), line.node, line.verb, fields)
+            time = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=micros(line.time))
+            yield Event(time, line.node, line.verb, fields)

@@ -25,7 +25,7 @@ from xfer.actions import Report
 from xfer.config import Peer
 from xfer.errors import EXPECTED, cause
 from xfer.home import Home, host_name
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted, name_ending
 from xfer.runtime.ssh.tunnel import Tunnel
 
 _SILENCE_S = 300.0  # sshd may take hours to notice that the sender's machine has gone.
@@ -96,9 +96,13 @@ def _claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, I
             break
         except BlockingIOError:
             claim.close()
-    home = Home(path, f"{host_name()[:50]}-{os.urandom(4).hex()}")
+    home = Home(path)
     with (path / "lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+    if not home.name.endswith(ending := name_ending(home.key.public)):
+        home.rename(host_name()[:50] + ending)
+        home.unlock()
+        home = Home(path)
     return home, claim
 
 

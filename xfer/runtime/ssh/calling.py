@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from bus.errors import BusError
 from bus.lines import harmless
 from bus.link.address import Address
 from xfer.errors import XferError, cause, sentence, show
 from xfer.runtime.ssh.command import Url, command
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted, name_ending
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
@@ -100,13 +101,13 @@ class Call:
             raise self._failure("something else there writes to the output of xfer") from None
         if ready.error:
             raise self._failure(ready.error)
+        own = self._vet(ready)
         self._pass_on_errors(report)
         address = None
-        if ready.address:
-            # Behind NAT, only the name that the user gave leads there.
-            own = Address.parse(ready.address)
+        if own:
             # A login takes more round trips than a handshake, so that is long enough to wait.
             patience_s = min(time.monotonic() - self._began_s, _LONGEST_PROBE_S)
+            # Behind NAT, only the name that the user gave leads there.
             candidates = {own, Address(self._url.host, own.port)}
             address = first_to_answer(home, ready.key, candidates, patience_s)
         entrance = self._keep_up(with_entrance=address is None)
@@ -126,6 +127,16 @@ class Call:
             self.is_lost = True
             failure = self._failure("ssh or the receiver has ended. Run again to resume")
             report(Report("problem", str(failure)))
+
+    def _vet(self, ready: Ready) -> Address | None:
+        """Returns where it says that it listens."""
+        from bus import keys
+
+        with suppress(BusError):
+            if len(ready.key) == keys.KEY_BYTES and ready.name.endswith(name_ending(ready.key)):
+                keys.curve_public(ready.key)
+                return Address.parse(ready.address) if ready.address else None
+        raise self._failure("what answers there gives a false name, key or address")
 
     def _listen(
         self, since_s: float, timeout_s: float, report: OnReport, is_cancelled: Callable[[], bool]

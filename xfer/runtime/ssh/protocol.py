@@ -22,3 +22,10 @@ class Ready(Struct):
     name: str = ""
     key: bytes = b""
     address: str = ""  # Where it listens, unless only the tunnel can reach that.
+
+
+def name_ending(key: bytes) -> str:
+    """A receiver's name ends in its key, so it cannot pass for any node known to the sender."""
+    from bus import keys  # Not before ssh has started.
+
+    return f"-{keys.to_text(key)[:12]}"

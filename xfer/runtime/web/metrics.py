@@ -53,7 +53,9 @@ class _Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         for snapshot in (self._snapshot, *self._snapshot.network):
-            for name, labels, value in _figures(snapshot):
+            # A report is another node's word, and a repeat in it would spoil the whole scrape.
+            distinct = {(each[0], *each[1].values()): each for each in _figures(snapshot)}
+            for name, labels, value in distinct.values():
                 if value is not None:
                     if name not in families:
                         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import json, to_builtins
 
-from bus.lines import harmless
+from bus.lines import harmless, harmless_within
 from xfer.errors import EXPECTED, cause
 from xfer.history.stories import stories
 
@@ -26,18 +26,15 @@ def search(query: bytes, home: Path) -> dict[str, object]:
         notes.append(f"Only a file's last {_ITEMS} steps are shown. `xfer trace` has them all.")
     if not found:
         notes.append("The log does not mention it. Try its name alone, a glob, or its digest.")
-    return {"stories": _fit_to_show(to_builtins(found)), "note": " ".join(notes)}
+    return {"stories": harmless_within(_cut(to_builtins(found))), "note": " ".join(notes)}
 
 
-def _fit_to_show(value: object) -> object:
-    """A name may hold bytes that are not UTF-8, or marks that would turn the line around."""
+def _cut(value: object) -> object:
     match value:
-        case str():
-            return harmless(value)
         case list() | tuple():
-            return list(map(_fit_to_show, value[-_ITEMS:]))
+            return list(map(_cut, value[-_ITEMS:]))
         case dict():
-            return {key: _fit_to_show(each) for key, each in value.items()}
+            return {key: _cut(each) for key, each in value.items()}
     return value
 
 
