@@ -53,6 +53,18 @@ def harmless(text: str) -> str:
     return text if text.isascii() and text.isprintable() else re.sub(f"[{UNSAFE}]", _escape, text)
 
 
+def harmless_within(value: object) -> object:
+    """The same for each text among plain data, as JSON has it."""
+    match value:
+        case str():
+            return harmless(value)
+        case list() | tuple():
+            return list(map(harmless_within, value))
+        case dict():
+            return {key: harmless_within(each) for key, each in value.items()}
+    return value
+
+
 def parse(text: str) -> Line:
     match = _LINE.fullmatch(text)
     if not match:

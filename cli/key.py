@@ -9,7 +9,11 @@ from cli.common import home_option, json_option, open_home, say, say_json
 
 @click.command()
 @click.option("--next", "is_next", is_flag=True, help="Make the key to change to, and print that.")
-@click.option("--rotate", is_flag=True, help="Change to the next key. Stop the node first.")
+@click.option(
+    "--rotate",
+    is_flag=True,
+    help="Change to the next key, or with --next to a new one. Stop the node first.",
+)
 @home_option
 @json_option
 def key(is_next: bool, rotate: bool, home: Path | None, as_json: bool) -> None:
@@ -17,10 +21,9 @@ def key(is_next: bool, rotate: bool, home: Path | None, as_json: bool) -> None:
     from bus import keys
 
     node = open_home(home)
-    public = (node.next_key() if is_next else node.key).public
     if rotate:
-        node.rotate_key()
-    text = keys.to_text(node.key.public if rotate else public)
+        node.rotate_key(to_a_new_one=is_next)
+    text = keys.to_text((node.next_key() if is_next and not rotate else node.key).public)
     if as_json:
         say_json({"name": node.name, "key": text})
     else:

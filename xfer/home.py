@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -122,11 +123,14 @@ class Home:
         """The one that `rotate_key` will put in force. It is made if there is none yet."""
         return self._load_key(self.path / _NEXT_KEY)
 
-    def rotate_key(self) -> None:
-        if not (self.path / _NEXT_KEY).exists():
+    def rotate_key(self, to_a_new_one: bool) -> None:
+        """Whoever stole the key may have taken an earlier next key with it."""
+        if not (to_a_new_one or (self.path / _NEXT_KEY).exists()):
             raise UsageError("there is no next key. Make one with `xfer key --next`.")
         if not self.try_lock():
             raise XferError("the node is running. Stop it first, and start it again afterwards.")
+        if to_a_new_one:
+            (self.path / _NEXT_KEY).unlink(missing_ok=True)
         self.key = self.next_key()
         durable.replace(self.path / _NEXT_KEY, self.path / _KEY)
 
@@ -136,6 +140,11 @@ class Home:
     def remember(self, name: str, peer: Peer) -> None:
         saved = _Remembered(keys.to_text(peer.key), str(peer.address or ""), peer.is_admitted)
         write_json(self.peer_file(name), saved)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for file in filter(Path.exists, map(self.peer_file, names)):
+            file.unlink()
+            durable.sync_path(file.parent)
 
     def _load_key(self, file: Path) -> keys.SecretKey:
         if not file.exists():

@@ -52,6 +52,8 @@ class Links:
             peer = peers.get(link.peer)
             if peer is None or set(before.get(link.peer, peer).keys) - set(peer.keys):
                 link.close("its key is no longer known here")
+        self._origin.troubled(before.keys() - peers.keys(), "it is no longer a peer", True)
+        self._origin.troubled(peers.keys() - before.keys(), "")
         for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
             self._router.link_down(self._splitters[name].link)
             self._splitters.pop(name).close()

@@ -5,7 +5,7 @@ from bus import streams
 from bus.clock import Clock
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
-from xfer import events
+from xfer import config, events
 from xfer.config import Limits
 from xfer.history import findings
 from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot
@@ -45,7 +45,7 @@ def reported(snapshot_at, seconds):
 
 def heard(author, topic, text):
     fold(ledger := Ledger("noc"), author, topic, events.Reported(text))
-    return Reports(ledger, clock_at(), print).heard(())
+    return Reports(ledger, clock_at(), print).heard({author: config.Peer(KEY.public)})
 
 
 @pytest.mark.parametrize(

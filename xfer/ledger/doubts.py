@@ -12,6 +12,8 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.errors import show
 from xfer.events import Cleared, Continued, Doubted, Event, Receipt, Restored
 
+_REASON_CHARS = 1000
+
 
 class Doubt(Struct):
     at: str  # Where in the sink's chain it showed.
@@ -43,7 +45,8 @@ class Doubts(Struct):
                 reason = f"its inbox {show(inbox[:500])} is older than its last receipt"
                 self._raise(chain, Doubt(_mark(batch.end), reason))
             case Doubted():
-                self._raise(Chain(chain.topic, event.sink), Doubt(event.at, event.reason, True))
+                doubt = Doubt(event.at, event.reason[:_REASON_CHARS], True)
+                self._raise(Chain(chain.topic, event.sink), doubt)
             case Cleared():
                 chain = Chain(chain.topic, event.sink)
                 self.cleared[chain] = event.at

@@ -21,6 +21,7 @@ from xfer.ledger.flows import Flows
 from xfer.ranges import Ranges
 
 REPORT_BYTES = 64 << 10
+MOST_REPORTS = 1024  # A relay can make up any number of nodes.
 _TIME_BYTES = len(lines.timestamp(0))
 
 
@@ -95,6 +96,15 @@ class Ledger(Struct):
 
     def own_shipments(self) -> list[OpenShipment]:
         return [known for known in self.shipments.values() if known.topic.origin == self.node]
+
+    def asked_on(self, name: str) -> Topic | None:
+        """The topic of the open fetch that a shipment answers, if it is from sink to asker."""
+        answer = self.shipments.get(name)
+        question = self.shipments.get(answer.plan.answers) if answer else None
+        if not (answer and question and question.plan.asks == "fetch"):
+            return None
+        is_to_asker = answer.topic.sinks == (question.topic.origin,)
+        return question.topic if is_to_asker and owner(name) in question.plan.to else None
 
     def own_positions(self) -> dict[Chain, Position]:
         """Of this node's chains as an origin. They hold only what is synced."""
@@ -172,7 +182,10 @@ class Ledger(Struct):
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
         if isinstance(event, events.Reported):
+            self.reports.pop(author, None)
             self.reports[author] = event.status
+            if len(self.reports) > MOST_REPORTS:
+                del self.reports[next(iter(self.reports))]
         if not isinstance(event, events.OfShipment):
             return None
         shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node

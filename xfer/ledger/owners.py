@@ -21,11 +21,13 @@ from xfer.ledger.logfiles import LogFiles
 _FILE = "owners.1.db"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
--- Origins that were given a receipt for another's file, since theirs had the same bytes.
+-- Origins that were given a receipt for another's file, or nobody's, on its digest alone.
 CREATE TABLE IF NOT EXISTS sharers (
     inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID"""
 _SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
-    CROSS JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin != :origin"""
+    LEFT JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin IS NOT :origin"""
+_UNSHARE = """DELETE FROM sharers WHERE inbox = :inbox AND origin = :origin
+    AND path IN (SELECT value FROM json_each(:paths))"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
 _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_each(:paths) WHERE true
     ON CONFLICT (inbox, path) DO UPDATE SET origin = :origin, id = :id
@@ -72,9 +74,11 @@ class Owners:
         if paths:
             values["paths"] = _json(paths)
             with self._using():
-                self._db.execute(_RECORD, values | {"takes_over": takes_over})
                 if not takes_over:
                     self._db.execute(_SHARE, values)
+                elif self._db.execute("SELECT 1 FROM sharers LIMIT 1").fetchone():
+                    self._db.execute(_UNSHARE, values)
+                self._db.execute(_RECORD, values | {"takes_over": takes_over})
 
     def is_shared_with(self, inbox: str, path: bytes, origin: str) -> bool:
         query = "SELECT 1 FROM sharers WHERE inbox = ? AND path = ? AND origin = ?"

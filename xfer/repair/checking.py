@@ -36,8 +36,15 @@ _FAULT_OF = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EIO: "dama
 
 class Checker:
     def __init__(
-        self, inbox: Inbox, owners: Owners, origin: str, header: Header, verified: Verified
+        self,
+        inbox: Inbox,
+        owners: Owners,
+        is_guest: bool,
+        origin: str,
+        header: Header,
+        verified: Verified,
     ) -> None:
+        self._is_guest = is_guest
         self._inbox, self._owners, self._origin, self._header = inbox, owners, origin, header
         self._serves = header.asks == "fetch"
         self._verified = verified
@@ -59,7 +66,14 @@ class Checker:
                 earlier = self._owners.shipment_of(opened.marker, entry.path)
                 is_own = earlier is not None and owner(earlier) == self._origin
                 fault = "missing"
-                if is_own or (not self._serves and self._shares(opened.marker, entry)):
+                if (
+                    is_own
+                    and self._serves
+                    and self._is_guest
+                    and self._shares(opened.marker, entry)
+                ):
+                    fault = "unreadable"  # It has shown only a digest, which may be public.
+                elif is_own or (not self._serves and self._shares(opened.marker, entry)):
                     try:
                         fault = yield from self._check(tree, index, entry)
                     except XferError:

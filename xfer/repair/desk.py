@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from bus.clock import Clock
 from xfer.actions import Arrived, Emit, Report
 from xfer.config import Config
-from xfer.events import Released
+from xfer.events import Planned, Released
 from xfer.home import Home
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
+from xfer.packet.manifest import Header
 from xfer.repair.asking import Asker
 from xfer.repair.audit import Audit
 from xfer.repair.errand import Tools
@@ -75,7 +76,7 @@ class Desk:
         is_for_us = known is not None and self._home.name in known.plan.to
         if known and is_for_us and known.plan.answers:
             self.asker.on_answer(known, packet, arrived)
-        elif known and is_for_us and packet.header.asks == known.plan.asks in ("audit", "fetch"):
+        elif known and is_for_us and _is_question(packet.header, known.plan):
             self._origin.when_settled(lambda: None)  # Cancels the answers of an earlier process.
             self._server.on_question(known, packet, arrived)
         else:
@@ -97,8 +98,13 @@ class Desk:
         for errand in self._errands:
             errand.tick()
 
-    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners] | None:
+    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners, bool] | None:
         sinks, rule = self._sinks(), self._config().inboxes.get(origin)
         may_read = asker == origin or (rule is not None and asker in rule.readers)
         sink = sinks.of(origin) if sinks and may_read else None
-        return (sink.inbox, sinks.owners) if sinks and sink else None
+        return (sink.inbox, sinks.owners, rule is None) if sinks and sink else None
+
+
+def _is_question(header: Header, plan: Planned) -> bool:
+    """Only the header has been checked, and the answer is made from the plan."""
+    return header.asks == plan.asks in ("audit", "fetch") and header.algorithm == plan.algorithm

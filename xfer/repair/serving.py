@@ -72,13 +72,16 @@ class Server:
     def __init__(
         self,
         name: str,
-        place_for: Callable[[str, str], tuple[Inbox, Owners] | None],
+        place_for: Callable[[str, str], tuple[Inbox, Owners, bool] | None],
         restores: Restores,
         shipper: Shipper,
         clock: Clock,
         emit: Emit,
     ) -> None:
-        """`place_for(origin, asker)` is None unless that asker may read that origin's files."""
+        """`place_for(origin, asker)` is None unless that asker may read that origin's files.
+
+        Its last part says whether that origin was only invited.
+        """
         self._name, self._place_for, self._restores = name, place_for, restores
         self._shipper, self._clock, self._emit, self._flows = shipper, clock, emit, Flows(emit)
         self._open: dict[str, _Question] = {}

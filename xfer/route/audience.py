@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 
 from bus import keys
 from bus.errors import BusError
-from bus.names import owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
 from xfer.events import Carried, Rejected, Started
@@ -34,6 +33,7 @@ class Audience:
         self._brought_bytes: dict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
         self._total_bytes: Counter[str] = Counter()
         self._rejected: set[tuple[str, str]] = set()
+        self._seen_asking: set[Topic] = set()  # A question's own packet has come on these.
 
     def announce(self) -> None:
         """Tell the origins of all that is open here to ask again what we hold."""
@@ -75,6 +75,9 @@ class Audience:
         """Raises if the neighbour is at fault. What it only passes on is ignored instead."""
         chain, topic = batch.chain, batch.chain.topic
         known = self.keys_of(chain)
+        is_our_sink = topic.origin == self._name != chain.author and chain.author in topic.sinks
+        if is_our_sink and chain.author not in self._routes.peers:
+            return False  # It was removed, so neither its old key nor any other gives receipts.
         is_believed = not known or batch.key in known or self._is_new_key(batch, neighbour)
         if chain.author == self._name or not is_believed:
             reason = f"events in the name of {chain.author} are signed by another key"
@@ -99,11 +102,9 @@ class Audience:
         self._pinned[chain] = batch.key
         if chain.author == topic.origin:
             self._start(topic)
-            # On a split hop the question's packet passes unseen, inside others.
-            if b" asks=fetch" in batch.text and batch.end > self._ledger.positions.get(
-                chain, Position()
-            ):
-                self.note_way_back(topic.origin, neighbour)
+            is_fresh = batch.end > self._ledger.positions.get(chain, Position())
+            if is_fresh and b" asks=fetch" in batch.text:
+                self._guess_way_back(topic, neighbour)
         return True
 
     def handed(self, topic: Topic, neighbour: str) -> None:
@@ -112,33 +113,36 @@ class Audience:
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
 
-    def note_way_back(self, origin: str, via: str) -> None:
+    def note_way_back(self, question: Header, via: str) -> None:
         """What is fetched goes back the way that it was asked for, unless `via` says otherwise."""
-        routes = self._routes
-        peer = routes.peers.get(origin)
-        if via == origin or not routes.is_configured(via) or (peer and peer.via + peer.fallback):
-            return
-        if peer is None and routes.back.get(origin) != via:  # Anyone could use an unlisted name.
-            pinned = {key for chain, key in self._pinned.items() if chain.author == origin}
-            if len(pinned) > 1:
-                return
-        routes.learn_way_back(origin, via)
+        if via not in question.sinks:
+            self._seen_asking.add(question.bus_topic())
+            self._learn_way_back(question.bus_topic(), via)
 
     def lead_back(self, answer: OpenShipment) -> None:
         """Let the events of an answer go where its packet will."""
-        question, asker = (
-            self._ledger.shipments.get(answer.plan.answers),
-            owner(answer.plan.answers),
-        )
-        if question is None or answer.topic.sinks != (asker,):
+        topic = self._ledger.asked_on(answer.plan.shipment)
+        if topic is None:
             return
-        for neighbour, came in self._carriers.get(question.topic, {}).items():
-            if came and asker not in self._routes.back:  # We have restarted since the question.
-                self.note_way_back(asker, neighbour)
-        via = self._routes.back.get(asker)
-        for neighbour in sorted(self._routes.toward(via)) if via else ():
+        for neighbour, came in self._carriers.get(topic, {}).items():
+            if came and topic not in self._routes.back:  # We have restarted since the question.
+                self._guess_way_back(topic, neighbour)
+        for neighbour in sorted(self._routes.hops_back(topic)):
             self.has_grown |= neighbour not in self._carriers.get(answer.topic, ())
             self.handed(answer.topic, neighbour)
+
+    def _guess_way_back(self, topic: Topic, via: str) -> None:
+        """From events alone, since on a split hop a question's packet passes unseen in others.
+
+        A monitor has those events too, and is not to have the files.
+        """
+        if topic not in self._seen_asking and via not in topic.sinks:
+            self._learn_way_back(topic, via)
+
+    def _learn_way_back(self, topic: Topic, via: str) -> None:
+        peer = self._routes.peers.get(topic.origin)
+        if self._routes.is_configured(via) and not (peer and peer.via + peer.fallback):
+            self._routes.learn_way_back(topic, via)
 
     def _reject(self, neighbour: str, reason: str, is_at_fault: bool) -> bool:
         if is_at_fault:

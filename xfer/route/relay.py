@@ -74,7 +74,7 @@ class Relay:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
                 loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
                 self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
-        queues.priority_of = self._priority_of
+        queues.priority_of, queues.asked_on = self._priority_of, ledger.asked_on
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -92,8 +92,12 @@ class Relay:
                 self.on_lost(lost, header.bus_topic())
             arrived.done(False)
             return
-        if header.asks == "fetch" and header.shipment in self._ledger.shipments:
-            self._audience.note_way_back(header.origin, arrived.via)
+        if (
+            header.asks == "fetch"
+            and header.shipment in self._ledger.shipments
+            and not arrived.nesting
+        ):
+            self._audience.note_way_back(header, arrived.via)
         onward = [sink for sink in arrived.sinks if sink != self._name]
         if onward and self._name in arrived.sinks:
             arrived.done = _after_both(arrived.done)
@@ -145,7 +149,8 @@ class Relay:
         if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
             self._queues.release(f"{event.shipment}/{event.sink}")
         plan = self._plan_for(event.shipment, event.sink)
-        if plan and (self._routes.is_configured(event.sink) or event.sink in self._routes.back):
+        has_way_back = self._ledger.asked_on(event.shipment) in self._routes.back
+        if plan and (self._routes.is_configured(event.sink) or has_way_back):
             passing = self._passing.get(event.shipment, _Passing())
             holds = Holds(
                 event.shipment,
@@ -189,12 +194,13 @@ class Relay:
 
     def _forward(self, packet: Packet, arrived: Arrived, onward: list[str]) -> None:
         header, topic, sinks = packet.header, packet.header.bus_topic(), []
+        asked_on = self._ledger.asked_on(header.shipment)
         for sink in onward:
             if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
                 continue
             if sink in self._ledger.decisions.retired:
                 self.on_lost(Lost(header.shipment, sink, _RETIRED.format(sink)), topic)
-            elif reason := self._routes.refusal(sink, arrived.came_by):
+            elif reason := self._routes.refusal(sink, arrived.came_by, asked_on):
                 self.on_lost(Lost(header.shipment, sink, reason), topic)
             else:
                 sinks.append(sink)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from msgspec import Struct
 
 from bus.clock import Clock
-from bus.streams import Node
+from bus.streams import Node, Topic
 from xfer.config import Peer
 from xfer.spool.queued import Line
 
@@ -40,7 +40,7 @@ class Routes:
         self._name, self._clock = name, clock
         self.peers: dict[str, Peer] = {}
         self._paused: frozenset[str] = frozenset()
-        self.back: dict[str, str] = {}  # For a node with no `via`: whence it last asked to fetch.
+        self.back: dict[Topic, str] = {}  # Whence a node with no `via` last asked to fetch on each.
         self._linked: dict[str, int] = {}
         self._at_hand: set[str] = set()  # Peers whose disk is plugged in.
         self._adverts: dict[str, Advert] = {}
@@ -65,12 +65,13 @@ class Routes:
         theirs = {peer: peer for peer, advert in self._adverts.items() if advert.pauses}
         return theirs | dict.fromkeys(self._paused, self._name)
 
-    def learn_way_back(self, node: str, via: str) -> None:
-        if self.back.get(node) != via:
-            self.back[node], self._ways, self._chosen = via, {}, {}
+    def learn_way_back(self, asked_on: Topic, via: str) -> None:
+        if self.back.get(asked_on) != via:
+            self.back[asked_on], self._chosen = via, {}
 
-    def _hops_back(self, node: str) -> frozenset[str]:
-        return self.toward(self.back[node]) if node in self.back else frozenset()
+    def hops_back(self, asked_on: Topic | None) -> frozenset[str]:
+        """Only for answers to that topic's questions. All else goes as the configuration says."""
+        return self.toward(self.back[asked_on]) if asked_on in self.back else frozenset()
 
     def count(self, sink: str) -> int:
         """Of the first hops that the configuration names for it."""
@@ -81,7 +82,8 @@ class Routes:
 
     def has_another(self, sink: str, used: Set[str]) -> bool:
         """Whether what went by those first hops could take another way now."""
-        return self.count(sink) > 1 or not used <= self.toward(sink) | self._hops_back(sink)
+        back = (self.hops_back(topic) for topic in self.back if topic.origin == sink)
+        return self.count(sink) > 1 or not used <= self.toward(sink).union(*back)
 
     def toward(self, node: str) -> frozenset[str]:
         """The peers that something for the node may pass through, itself included."""
@@ -102,9 +104,11 @@ class Routes:
     def avoided(self, sink: str, came_by: Sequence[str]) -> frozenset[str]:
         return self.toward(sink).intersection(came_by)
 
-    def refusal(self, sink: str, came_by: Sequence[str]) -> str | None:
+    def refusal(
+        self, sink: str, came_by: Sequence[str], asked_on: Topic | None = None
+    ) -> str | None:
         """Why a packet that came this way cannot go on."""
-        peer = self.peers.get(sink, Peer(b"") if sink in self.back else None)
+        peer = self.peers.get(sink, Peer(b"") if asked_on in self.back else None)
         if peer is None or not peer.is_configured:
             return f"there is no route to {sink}. Add [peers.{sink}] to its xfer.toml"
         way = " > ".join([*came_by, self._name])
@@ -173,9 +177,11 @@ class Routes:
     def _choose(self, line: Line) -> list[Exit]:
         if line.sink in self._paused:
             return []
+        usual, spare = self._exits(line.sink, line.is_cut)
+        back = map(Exit, sorted(self.hops_back(line.asked_on) - self.toward(line.sink)))
         usual, spare = (
             [way for way in ways if way.peer not in line.avoid and self._is_up(way, line)]
-            for ways in self._exits(line.sink, line.is_cut)
+            for ways in ([*usual, *back], spare)
         )
         at_hand = self._at_hand - line.avoid - self._paused
         disks = [Exit(peer) for peer in sorted(at_hand & self.toward(line.sink))]
@@ -194,7 +200,6 @@ class Routes:
                 first, second = self._exits(hop, False)
                 (usual if hop in peer.via else spare).extend(first)
                 spare += second
-            usual += map(Exit, sorted(self._hops_back(sink) - self.toward(sink)))
             self._ways[sink, is_cut] = usual, spare
         return self._ways[sink, is_cut]
 

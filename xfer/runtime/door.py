@@ -83,7 +83,8 @@ class Door:
         try:
             # In this order, a crash wastes an invitation rather than admit two by it.
             write_json(file, structs.replace(read_json(file, _Issued), admitted=name))
-            self._home.remember(name, peer)
+            if not peer.is_configured:
+                self._home.remember(name, peer)
         except (OSError, XferError) as error:
             raise BusError(f"it cannot write to its home: {cause(error)}") from None
         self._on_admitted(name, peer)

@@ -4,7 +4,6 @@ It reads no file, and does no more for an open shipment than add up its size. Th
 kept in the index, for when the node has stopped.
 """
 
-import datetime
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -20,6 +19,7 @@ from xfer.actions import Work, ignore
 from xfer.errors import show
 from xfer.history import findings, saved
 from xfer.history.status import REASONS, Amount, Disk, Held, Mishap, Peer, Queue, Snapshot, Watch
+from xfer.history.times import micros
 from xfer.ledger.flows import MOST, Cases, Flow
 from xfer.runtime import gauges
 from xfer.runtime.inquiry import Answer
@@ -179,7 +179,7 @@ class Lookout:
             found.state = "retired"
         contacts_us = [self._contact_us.get(name, 0), self._ledger.loads.get(name, 0)]
         if name in self._ledger.heard and not neighbour:
-            contacts_us.append(_microseconds(self._ledger.heard[name]))
+            contacts_us.append(micros(self._ledger.heard[name]))
         if neighbour:
             silent_s = self._clock.now_s - neighbour.heard_at_s
             contacts_us.append(self._clock.utc_us - int(silent_s * 1e6))
@@ -266,13 +266,7 @@ class Lookout:
     def _mishap(self, cases: Cases | None) -> Mishap | None:
         if cases is None:
             return None
-        return Mishap(cases.files, self._since(_microseconds(cases.time)), cases.detail)
+        return Mishap(cases.files, self._since(micros(cases.time)), cases.detail)
 
     def _since(self, utc_us: int) -> float:
         return round(max(0, self._clock.utc_us - utc_us) / 1e6, 1)
-
-
-def _microseconds(time: str) -> int:
-    with suppress(ValueError):  # Another node's, which need be no real date.
-        return int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
-    return 0

@@ -4,15 +4,17 @@ Events alone cannot tell a monitor of a disk, a dead link, or a backlog that is 
 Reports are logged like any event, so they are few: an idle node makes one an hour.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
 from msgspec import structs
 
 from bus.clock import Clock
+from bus.lines import harmless_within
 from bus.streams import Topic
 from xfer.actions import Emit, Post
+from xfer.config import Peer
 from xfer.events import Reported
 from xfer.history.status import REPORT_EVERY_S, Snapshot
 from xfer.ledger.fold import REPORT_BYTES, Ledger
@@ -48,11 +50,13 @@ class Reports:
             topic = Topic(self._ledger.node, tuple(sorted(monitors)))
             self._emit(Post(topic, [Reported(_encoded(snapshot))]))
 
-    def heard(self, peers: Container[str]) -> list[Snapshot]:
+    def heard(self, peers: Mapping[str, Peer]) -> list[Snapshot]:
         """A node that is not listed here is forgotten a week after its last report."""
-        for node, text in self._ledger.reports.items():
-            if node not in self._decoded or self._decoded[node][0] is not text:
-                self._decoded[node] = text, _decoded(node, text)
+        before, self._decoded = self._decoded, {}
+        for node in self._reporters(peers):
+            text = self._ledger.reports[node]
+            is_same = node in before and before[node][0] is text
+            self._decoded[node] = before[node] if is_same else (text, _decoded(node, text))
         oldest_us = self._clock.utc_us - _FORGOTTEN_AFTER_S * 1_000_000
         return [
             report
@@ -60,6 +64,17 @@ class Reports:
             if report and (node in peers or report.taken_us > oldest_us)
             if node not in self._ledger.decisions.retired
         ]
+
+    def _reporters(self, peers: Mapping[str, Peer]) -> set[str]:
+        """The listed, and those that a relay brought. A guest has no say in `status --check`."""
+        nodes = self._ledger.reports.keys()
+        unlisted, carriers = nodes - peers.keys(), self._ledger.carriers
+        relayed = {
+            topic.origin
+            for topic in (carriers if unlisted else ())
+            if topic.origin in unlisted and any(carriers[topic].values())
+        }
+        return relayed | {node for node in nodes if node in peers and peers[node].is_configured}
 
 
 def _state(snapshot: Snapshot) -> object:
@@ -87,6 +102,6 @@ def _encoded(snapshot: Snapshot) -> bytes:
 
 def _decoded(node: str, text: bytes) -> Snapshot | None:
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        # No node can speak for another.
-        return structs.replace(msgspec.json.decode(text, type=Snapshot), node=node, network=[])
+        report = msgspec.convert(harmless_within(msgspec.json.decode(text)), Snapshot)
+        return structs.replace(report, node=node, network=[])  # No node can speak for another.
     return None

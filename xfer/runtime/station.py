@@ -58,7 +58,9 @@ class Station:
         """Put a configuration in force. If this raises, the old one still is."""
         if config.name != self.home.name:
             raise UsageError("a running node cannot change its name. Stop it first.")
-        peers = self.home.peers(config) | self._unsaved
+        dialled = self._unsaved.keys() & {name for name, each in self._guest_dials.items() if each}
+        unsaved = {name: self._unsaved[name] for name in dialled - config.peers.keys()}
+        peers = self.home.peers(config) | unsaved
         if network and listen != self._listening:
             try:
                 self.bound = self.loop.sockets.listen(listen, self._door)
@@ -66,11 +68,13 @@ class Station:
                 fix = "Choose another with --listen." if self.guest_inbox else "Choose another."
                 raise XferError(f"cannot listen on {listen}: {cause(error)}. {fix}") from None
             self._listening = listen
-        self.config, self._is_networked = config, network
+        self.config, self._is_networked, self._unsaved = config, network, unsaved
         self.node.configure(config, peers, watches)
         self._on_peers_changed()
         if config.inboxes or self.guest_inbox or self.node.sinks:
             self._open_inboxes()
+        # Or a remembered key would be in force again once the peer is taken out of xfer.toml.
+        self.home.forget(config.peers)
 
     def add_dials(self, dials: list[Dial]) -> None:
         """For the length of a send, to the sinks that the configuration does not name."""
@@ -100,6 +104,7 @@ class Station:
         peers = self.node.routes.peers
         self._door.admit(peers, takes_guests=self.guest_inbox is not None)
         dials = [each[-1] for each in self._guest_dials.values() if each]
+        dials = [dial for dial in dials if dial.peer in peers and dial.key in peers[dial.peer].keys]
         for name, peer in peers.items():
             if peer.is_configured and peer.address and self._is_networked:
                 refusal = f"it does not know this node's key. Add [peers.{self.home.name}] there"

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from bus.link.rates import Pace
 from bus.names import ID, NODE, owner
+from bus.streams import Topic
 
 _NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
 
@@ -18,6 +19,7 @@ class Line(Struct, frozen=True):
     priority: int
     avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
     pace: Pace | None = None  # The limit of the send that they belong to.
+    asked_on: Topic | None = None  # Of the fetch that they answer.
 
 
 class Queued(Struct, eq=False):

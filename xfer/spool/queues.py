@@ -15,6 +15,7 @@ from msgspec import Struct, structs
 from bus.clock import Clock
 from bus.link.rates import Pace
 from bus.names import Holdings
+from bus.streams import Topic
 from xfer.actions import Emit, Lost, Passed, Work, ignore
 from xfer.errors import DamagedPacket, cause
 from xfer.events import Planned
@@ -55,6 +56,7 @@ class Queues:
         self.is_signed: Callable[[Header], bool] = lambda _: True
         self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
         self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
+        self.asked_on: Callable[[str], Topic | None] = lambda _: None  # By shipment.
         self.selection = Selection()
         self._holdings: Holdings[Queued] = Holdings()
         self._copies: dict[Queued, _Copy] = {}
@@ -94,10 +96,11 @@ class Queues:
         done: Callable[[bool], None] | None = None,
     ) -> None:
         rank, packets = (header.rank, next(self._serials)), []
-        pace = self.pace_of(header.names)
+        pace, asked_on = self.pace_of(header.names), self.asked_on(header.shipment)
         for sink in sinks:
             is_cut = header.parent is not None and not came_by
-            line = Line(sink, is_cut, self.priority_of(header), self.avoided(sink, came_by), pace)
+            avoid = self.avoided(sink, came_by)
+            line = Line(sink, is_cut, self.priority_of(header), avoid, pace, asked_on)
             where = (header.shipment, header.packet, is_hollow, line, came_by)
             packet = Queued(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
@@ -242,7 +245,8 @@ class Queues:
                 if not (self._copies[again].is_stored or self._copies[again].is_spilling):
                     self._unlink(name, sink)
             elif plan and parts[3] and size is not None:
-                line, came_by = Line(sink, False, self.priority_of(plan)), ("?",) * parts[3]
+                came_by, asked_on = ("?",) * parts[3], self.asked_on(plan.shipment)
+                line = Line(sink, False, self.priority_of(plan), asked_on=asked_on)
                 packet = Queued(*parts[:3], line, came_by, size, (plan.rank, next(self._serials)))
                 self._hold(packet, plan.inherits)
                 packets.append(packet)
