@@ -2,44 +2,34 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from itertools import groupby
 
 from xfer import durable
 from xfer.errors import cause
 from xfer.notices import sums
-from xfer.notices.model import Check, Fault, Listed, Notice
+from xfer.notices.model import Check, Fault, Listed, Notice, excerpt
+from xfer.notices.opening import entered
 from xfer.paths import fingerprint
 
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _CHANGED = Fault("size", "it changed while it was checked", may_yet_come=True)
 
 
 def check(directory: bytes, notice: Notice, earlier: Iterable[Check] = ()) -> list[Check]:
-    """One for each file, in order. What has not changed since an `earlier` one is not read."""
+    """One for each file, in order, and then the faults of a bag as a whole.
+
+    What has not changed since an `earlier` check is not read again.
+    """
     known = {each.file: each for each in earlier}
     checks: list[Check] = []
     for parent, group in groupby(notice.files, lambda file: file.path.rpartition(b"/")[0]):
         files = list(group)
         try:
-            with _entered(directory, parent) as fd:
+            with entered(directory, parent) as fd:
                 checks += [_check(fd, file, known.get(file)) for file in files]
         except OSError as error:
-            fault = _fault_of(error)
-            checks += [Check(file, None, fault) for file in files]
-    return checks
-
-
-@contextmanager
-def _entered(directory: bytes, path: bytes) -> Iterator[int]:
-    with ExitStack() as stack:
-        fd = stack.enter_context(durable.opened(directory, durable.DIRECTORY))
-        for part in filter(None, path.split(b"/")):
-            fd = os.open(part, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
-            stack.close()
-            stack.callback(os.close, fd)
-        yield fd
+            checks += [Check(file, None, _fault_of(file, error)) for file in files]
+    return checks + notice.flaws
 
 
 def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
@@ -51,14 +41,14 @@ def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
         fault = _outward_fault(file, status)
         if fault:
             return Check(file, status, fault)
-        fd = os.open(name, _READ, dir_fd=parent)
+        fd = os.open(name, durable.READ, dir_fd=parent)
         try:
             fault = _content_fault(file, fd, status.st_size)
             is_same = fingerprint(os.fstat(fd)) == fingerprint(status)
         finally:
             os.close(fd)
     except OSError as error:
-        return Check(file, None, _fault_of(error))
+        return Check(file, None, _fault_of(file, error))
     return Check(file, status, fault) if is_same else Check(file, None, _CHANGED)
 
 
@@ -78,15 +68,20 @@ def _content_fault(file: Listed, fd: int, size: int) -> Fault | None:
         return None
     values = sums.of_file(fd, size, [algorithm for algorithm, _ in file.checksums])
     for (algorithm, stated), found in zip(file.checksums, values, strict=True):
-        if found != stated:
-            words = f"its {algorithm} is {found}, not {stated} as stated"
+        if found == stated:
+            continue
+        if algorithm != sums.UNNAMED_512 or sums.of_file(fd, size, ["blake2b"]) != [stated]:
+            name = algorithm.partition(" ")[0]
+            words = f"its {name} checksum is {found}, not {excerpt(stated)} as stated"
             return Fault("checksum", words, may_yet_come=file.size is None)
     return None
 
 
-def _fault_of(error: OSError) -> Fault:
+def _fault_of(file: Listed, error: OSError) -> Fault:
     if isinstance(error, FileNotFoundError):
-        return Fault("missing", "it is missing", may_yet_come=True)
+        is_text = file.path.decode(errors="replace").encode() == file.path
+        hint = "" if is_text else ", and its name in the notice is not UTF-8"
+        return Fault("missing", "it is missing" + hint, may_yet_come=True)
     if isinstance(error, NotADirectoryError):
         return Fault("unreadable", "its path leads through a symbolic link or a file")
     return Fault("unreadable", f"it cannot be read: {cause(error)}")

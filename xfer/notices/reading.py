@@ -1,33 +1,48 @@
-"""Read a notice of any kind."""
+"""Read a notice, and tell its kind from its name and its text."""
 
 import codecs
 import os
 
-from xfer import durable
-from xfer.errors import XferError, show
-from xfer.notices.model import LIMIT, Listed, Notice, Refusal
-from xfer.paths import check_path
+from xfer.errors import bare
+from xfer.notices import bags, cnm, lists, pdr
+from xfer.notices.model import Kind, Notice, Refusal
+from xfer.notices.opening import text_of
 
 
 def read(directory: bytes, name: bytes, suffix: bytes = b"") -> Notice:
     """Read the file `name + suffix`. Raises only OSError, if that cannot be read."""
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with durable.opened(os.path.join(directory, name + suffix), flags) as fd:
-        status = os.fstat(fd)
-        if status.st_size > LIMIT:
-            return Notice("list", name, b"", status, refusal=Refusal("it is past 64 MiB"))
-        text = os.read(fd, status.st_size)
-    notice = Notice("list", name, text, status, is_unfinished=not text.endswith((b"\n", b"\r")))
-    lines = map(bytes.strip, text.removeprefix(codecs.BOM_UTF8).splitlines())
-    paths = [line.removeprefix(b"./") for line in lines if line[:1] not in b"#"]
-    for path in paths:
-        try:
-            check_path(path)
-        except XferError as error:
-            notice.refusal = Refusal(f"{show(path)}: {error}")
-            return notice
-    if not paths or len(set(paths)) < len(paths):
-        notice.refusal = Refusal("it lists a file twice" if paths else "it lists no file")
-    else:
-        notice.files = [Listed(path) for path in paths if path != name]
+    path = os.path.join(directory, name + suffix)
+    notice = Notice(_kind(name, b""), name, b"", os.lstat(path))
+    try:
+        notice.text = text_of(path, notice.status)
+        _parse(directory, notice)
+    except Refusal as refusal:
+        notice.refusal, notice.is_unfinished = bare(refusal), refusal.is_unfinished
     return notice
+
+
+def _parse(directory: bytes, notice: Notice) -> None:
+    name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
+    if b"\0" in text or text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        is_reserved = text.endswith(bytes(4))  # Some writers set the length first.
+        raise Refusal("it holds NUL bytes or is UTF-16; save it as UTF-8 text", is_reserved)
+    notice.kind = _kind(name, text)
+    if notice.kind == "bag":
+        notice.files, notice.flaws = bags.parse(directory, notice.text)
+    elif notice.kind == "pdr":
+        notice.files = pdr.parse(name, text)
+    elif notice.kind == "cnm":
+        notice.files = cnm.parse(name, text)
+    else:
+        notice.files = lists.parse(name, text, notice.kind == "checksums")
+        notice.is_unfinished = lists.is_cut(text)
+
+
+def _kind(name: bytes, text: bytes) -> Kind:
+    if name == bags.DECLARATION:
+        return "bag"
+    if cnm.is_one(name, text):
+        return "cnm"
+    if pdr.is_one(name, text):
+        return "pdr"
+    return "checksums" if lists.has_checksums(text) else "list"

@@ -1,7 +1,9 @@
 """The replies that some kinds of notice ask for."""
 
+import codecs
 from collections.abc import Sequence
 
+from xfer.notices import cnm, pdr
 from xfer.notices.model import Check, Notice, Reply
 
 
@@ -13,8 +15,17 @@ def reply(
 
     For a success, `checks` may be empty.
     """
-    return None
+    name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
+    if notice.kind == "cnm":
+        return cnm.response(
+            name, text, cnm.outcome(notice.refusal, checks, failure), received_s, now_s
+        )
+    if notice.kind != "pdr":
+        return None
+    if notice.refusal:
+        return pdr.discrepancy(name, notice.refusal)
+    return pdr.acceptance(name, text, checks, failure, now_s)
 
 
 def is_reply(name: bytes) -> bool:
-    return name.lower().endswith((b".pan", b".pdrd", b".response.json"))
+    return name.lower().endswith((b".pan", b".pdrd", cnm.RESPONSE))

@@ -2,14 +2,39 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 
 from zlib_ng import zlib_ng
 
-# By the length in hex. BLAKE2b has that of SHA-512, so a list that does not say may mean either.
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
+UNNAMED_512 = "sha512 or blake2b"  # They are equally long, and a GNU list does not say.
+HEX_LENGTH = {name: length for length, name in BY_LENGTH.items()} | {"blake2b": 128, "blake2s": 64}
+HEX_LENGTH |= {f"sha3_{bits}": bits // 4 for bits in (224, 256, 384, 512)}
+_SPELLINGS = {name.replace("_", ""): name for name in [*HEX_LENGTH, "cksum"]}
+_SPELLINGS |= {f"sha2{bits}": f"sha{bits}" for bits in (224, 256, 384, 512)}
+_SPELLINGS |= {"blake2b512": "blake2b", "blake2s256": "blake2s"}
+_is_hex = re.compile("[0-9a-f]+").fullmatch
 _STRIDE = 1 << 18
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def named(text: str) -> str | None:
+    """The algorithm, however the tools spell it."""
+    return _SPELLINGS.get(text.strip().lower().replace("-", "").replace("_", ""))
+
+
+def canonical(algorithm: str, text: str) -> str | None:
+    """The value as `of_file` would give it. None if it cannot be one."""
+    if algorithm == "cksum":
+        is_number = text.isascii() and text.isdigit() and len(text) <= 20
+        return str(int(text)) if is_number and int(text) < 1 << 32 else None
+    text = text.lower()
+    return text if len(text) == HEX_LENGTH[algorithm] and _is_hex(text) else None
+
+
+def of_text(text: bytes, algorithm: str) -> str:
+    return hashlib.new(algorithm, text, usedforsecurity=False).hexdigest()
 
 
 class _Cksum:
@@ -30,7 +55,8 @@ class _Cksum:
 
 def of_file(fd: int, size: int, algorithms: Sequence[str]) -> list[str]:
     """In one pass, and no further than `size`, however the file grows."""
-    sums = [_Cksum() if a == "cksum" else hashlib.new(a, usedforsecurity=False) for a in algorithms]
+    names = ["sha512" if name == UNNAMED_512 else name for name in algorithms]
+    sums = [_Cksum() if n == "cksum" else hashlib.new(n, usedforsecurity=False) for n in names]
     for offset in range(0, size, _STRIDE):
         data = os.pread(fd, min(_STRIDE, size - offset), offset)
         for each in sums:
