@@ -81,7 +81,7 @@ def parse(name: bytes, text: bytes) -> list[Listed]:
 
 def _decoded(text: bytes | Raw, shape: type[T]) -> T:
     try:
-        return json.decode(text, type=shape)
+        return json.decode(text, type=shape, strict=False)  # A size may be 3.0 or "3".
     except ValidationError as error:
         raise Refusal(f"it is not a valid CNM: {harmless(str(error)[:300])}") from None
     except DecodeError as error:

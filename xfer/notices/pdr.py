@@ -18,13 +18,14 @@ _FILE_TYPES = (
 )
 _is_file_type = frozenset(_FILE_TYPES.split()).__contains__
 _KEYS = frozenset(
-    b"MESSAGE_TYPE ORIGINATING_SYSTEM TOTAL_FILE_COUNT DATA_TYPE DIRECTORY_ID FILE_ID FILE_TYPE "
+    b"ORIGINATING_SYSTEM TOTAL_FILE_COUNT DATA_TYPE DIRECTORY_ID FILE_ID FILE_TYPE "
     b"FILE_SIZE FILE_CKSUM_TYPE FILE_CKSUM_VALUE".split()
 )
 _MARK = re.compile(
     rb"\b(?:MESSAGE_TYPE|ORIGINATING_SYSTEM|TOTAL_FILE_COUNT|OBJECT)[ \t]*+=",
     re.I,
 )
+_REPLY = re.compile(rb"\s*+MESSAGE_TYPE\s*+=\W*+(SHORT|LONG)(PAN|PDRD)", re.I)
 _DEEPEST = 32
 _DISPOSITIONS = {
     "missing": "ALL FILE GROUPS/FILES NOT FOUND",
@@ -55,12 +56,12 @@ def is_one(name: bytes, text: bytes) -> bool:
 
 
 def parse(name: bytes, text: bytes) -> list[Listed]:
+    if _REPLY.match(text):
+        raise _IsReply("it is the reply to a PDR, and no notice")
     try:
         top, groups = _objects(text)
     except Refusal as refusal:
         raise _Invalid("INVALID PVL STATEMENT", str(refusal), refusal.is_unfinished) from None
-    if b"MESSAGE_TYPE" in top and not groups:
-        raise _IsReply("it is the reply to a PDR, and no notice")
     count, stated = sum(len(group.specs) for group in groups), _number(top, b"TOTAL_FILE_COUNT")
     if not count or count != stated:
         words = f"{_said(top, b'TOTAL_FILE_COUNT')}, and it lists {count:,}"
