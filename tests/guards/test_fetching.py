@@ -7,7 +7,7 @@ from scenarios.nodes import Node
 from tests import forging
 from tests.guards.mock import SITE
 from tests.support import MIB, write
-from xfer.events import Checked, Planned, Receipt, Released, Surveyed
+from xfer.events import Checked, Lacks, Planned, Receipt, Released, Surveyed
 from xfer.packet import manifest
 from xfer.packet.digests import XXH3
 from xfer.packet.jar import Manifest
@@ -133,3 +133,19 @@ def test_a_fetch_takes_only_the_logged_bytes_from_the_sink_that_it_asked(guarded
             rogue.until(audit.poll) == 1 and "its xfer is too old to audit" in audit.stderr.read()
         )
     assert node.is_unharmed()
+
+
+def test_comparing_does_not_let_a_sender_guess_a_file_byte_by_byte(node):
+    guest = node.mock("guest")
+    header = guest.plan(compare=(SITE,), packets=2)
+    first_byte = forging.entry(header, b"there", b"d", size=4)
+    guest.offer(Manifest(forging.manifest_of(header, [first_byte]), guest.key).hollow())
+    guest.hear(Lacks, header.shipment)  # As it would after a wrong guess.
+
+
+def test_the_plan_of_a_set_that_a_sink_holds_in_part_does_not_end_a_fetch(node):
+    rogue = node.mock("rogue")
+    rogue.plan(needs={SITE: Ranges([0])})
+    rogue.settle()
+    where = ("--from", "rogue", "--origin", "rogue", "--into", node.home.path / "back")
+    assert "the log has no such file" in Node(node.home.path).run("fetch", "a", *where).stderr
