@@ -26,7 +26,7 @@ from scenarios.simulation.world import World
 from xfer import durable
 from xfer.ledger import keeper
 from xfer.runtime import station
-from xfer.sink import assembly, sink
+from xfer.sink import assembly, comparing, sink
 from xfer.source import packing, shipper
 
 _verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
@@ -108,6 +108,7 @@ def _scaled_down(random: Random) -> list[Patch]:
         (durable.Barrier, "_all_held", weakref.WeakSet()),
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
         (assembly, "_LEAST_PIECE_BYTES", PIECE_BYTES),
+        (comparing, "PAYLOAD_BYTES", PIECE_BYTES),
         *sometimes(shipper, "_AHEAD_BYTES", 3 << 20),
         *sometimes(shipper, "FILES_IN_MEMORY", 2),
         *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.names import id_of, is_shipment, owner
 from bus.streams import Batch, Chain, Position
@@ -217,7 +217,8 @@ class Sent:
                     row = (shipment, event.index, version, *file)
                     run("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", row)
                 case Planned() if event.algorithm in ALGORITHMS and _is_mode(event.directory_mode):
-                    plan = (shipment, msgspec.msgpack.encode(event), event.restores or shipment)
+                    encoded = msgspec.msgpack.encode(structs.replace(event, needs={}))
+                    plan = (shipment, encoded, event.restores or shipment)
                     run("INSERT OR IGNORE INTO plans VALUES (?, ?, ?, NULL, 0, '', x'')", plan)
                 case events.Packed():
                     packed = (event.digest, event.files, shipment)

@@ -9,7 +9,7 @@ from xfer.events import Surveyed
 from xfer.ledger.owners import Owners
 from xfer.packet import pieces
 from xfer.packet.digests import Algorithm
-from xfer.packet.jar import Packet
+from xfer.packet.jar import PAYLOAD_BYTES, Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ranges import Ranges
@@ -66,7 +66,9 @@ def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
 
 def matches(inbox: Inbox, header: Header, entries: list[Entry]) -> dict[int, Fingerprint]:
     """Those whose bytes the inbox holds, with how its file looked then."""
-    algorithm = header.digests()
+    algorithm, (number, count) = header.digests(), header.piece_of()
+    if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
+        return {}
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
         found = {index: _match(tree, entry, algorithm) for index, entry in enumerate(entries)}
     return {index: seen for index, seen in found.items() if seen}
@@ -92,6 +94,12 @@ class Comparison:
         if len(self._seen) != 1:
             raise Differs
         return _compared(header, manifest, [entry], {0: next(iter(self._seen))})
+
+
+def _is_usual_piece(entry: Entry, number: int) -> bool:
+    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    offset = number * PAYLOAD_BYTES
+    return (entry.offset, entry.length) == (offset, min(PAYLOAD_BYTES, entry.size - offset))
 
 
 def _compared(
