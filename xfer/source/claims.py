@@ -1,0 +1,161 @@
+"""Claim a notice, and check it and its files. This runs in a worker, and may read for long."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from xfer import durable, linux, notices
+from xfer.config import Watch
+from xfer.events import Announced
+from xfer.notices import Check, Fault, Notice
+from xfer.packet.digests import ALGORITHMS, Algorithm
+from xfer.paths import Fingerprint, fingerprint, lies_in, status_text
+from xfer.source.originals import ancestors
+
+_UNFINISHED_S = 10.0
+_TICK_S = 0.02  # A second write within one tick of the kernel's clock moves no time.
+_PROC = b"_proc"
+
+
+class Claim(Struct, eq=False):
+    """A notice in hand. Only one worker has it at a time."""
+
+    path: bytes  # Within the watch, and without a suffix.
+    suffix: bytes  # As it is named now.
+    settle_s: float
+    due_s: float = 0.0
+    pause_s: float = 0.0
+    claimed_s: float | None = None
+    seen: tuple[Fingerprint, float] | None = None  # The notice itself, and since when.
+    checks: list[Check] = []
+    missing: int = 0
+
+
+class Examined(Struct):
+    notice: Notice
+    checks: list[Check]
+    members: list[Announced]  # Synced, and digested as they were checked. Empty if it is bad.
+    algorithm: str
+
+
+def examine(
+    watch: Watch, claim: Claim, name: str, objection: Callable[[bytes], str], now_s: float
+) -> Examined | None:
+    """None if it is too early to judge. Raises FileNotFoundError if the notice has gone."""
+    directory, first = os.path.split(plain := os.path.join(watch.dir, claim.path))
+    notice = notices.read(directory, first, claim.suffix)
+    if not _is_written(claim, notice, plain + claim.suffix, now_s) or not _claim(claim, plain):
+        return None
+    source, began_ns = plain + claim.suffix, time.time_ns()
+    claim.claimed_s = now_s if claim.claimed_s is None else claim.claimed_s
+    prefix = claim.path.removesuffix(first)
+    quiet_ns = max(claim.settle_s, _TICK_S) * 1e9
+    checks, claim.checks = notices.check(directory, notice, claim.checks), []
+    for at, check in enumerate(checks):
+        path, status = prefix + check.file.path, check.status
+        if reason := objection(path):
+            check = checks[at] = Check(check.file, None, Fault("unreadable", reason))
+        elif status and (
+            abs(began_ns - status.st_ctime_ns) < quiet_ns
+            or _has_writer(os.path.join(watch.dir, path))
+        ):
+            continue
+        claim.checks.append(check)
+    faults = [check.fault for check in claim.checks if check.fault]
+    claim.missing = len(faults)
+    is_patient = claim.suffix == _PROC and now_s < claim.claimed_s + watch.wait_s
+    is_bad = notice.refusal or any(not (is_patient and fault.may_yet_come) for fault in faults)
+    members: list[Announced] | None = []
+    if not is_bad:
+        is_whole = not faults and len(claim.checks) == len(checks)
+        members = _secure(watch, name, claim.path, checks) if is_whole else None
+    if members is None:
+        return None
+    with durable.opened(source, durable.READ) as fd:
+        durable.sync(fd)
+        is_same = fingerprint(status := os.fstat(fd))[:3] == fingerprint(notice.status)[:3]
+        if not is_same or linux.watch_for_writers(fd) is False:
+            return None
+    for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
+        durable.sync_path(above)  # Or a power loss could undo the claim, and keep the verdict.
+    notice.status = status
+    return Examined(notice, checks, members, watch.algorithm)
+
+
+def digest_of(source: bytes, status: os.stat_result, algorithm: Algorithm) -> bytes | None:
+    """None unless it is the file with that status, before and after."""
+    with durable.opened(source, durable.READ) as fd:
+        return _digest(fd, status, algorithm)
+
+
+def _digest(fd: int, status: os.stat_result, algorithm: Algorithm) -> bytes | None:
+    digest = algorithm.of_file(fd, 0, status.st_size)
+    return digest if fingerprint(os.fstat(fd)) == fingerprint(status) else None
+
+
+def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bool:
+    """One that breaks off must first have stood still for long."""
+    version = (*fingerprint(notice.status)[:3], 0)  # Our own claim moves its ctime.
+    if claim.seen is None:
+        claim.seen = version, now_s - claim.settle_s
+    elif claim.seen[0] != version:
+        claim.seen = version, now_s
+    is_new = claim.suffix in (b"", _PROC)
+    quiet_s = max(claim.settle_s, _UNFINISHED_S if notice.is_unfinished and is_new else 0)
+    return now_s >= claim.seen[1] + quiet_s - 1e-3 and not _has_writer(source)
+
+
+def _claim(claim: Claim, plain: bytes) -> bool:
+    """False while an earlier notice of that name is in hand."""
+    if claim.suffix == _PROC:  # Where a rename is a link and an unlink, a crash can come between.
+        with suppress(FileNotFoundError, FileExistsError):
+            if os.path.samestat(os.lstat(plain), os.lstat(plain + _PROC)):
+                durable.rename_new(None, plain, None, plain + _PROC)
+    elif not claim.suffix:
+        try:
+            durable.rename_new(None, plain, None, plain + _PROC)
+        except FileExistsError:
+            return False
+        claim.suffix = _PROC
+    return True
+
+
+def _has_writer(source: bytes) -> bool:
+    try:
+        with durable.opened(source, durable.READ) as fd:
+            return linux.watch_for_writers(fd) is False
+    except OSError:
+        return False  # The check names the cause.
+
+
+def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Announced] | None:
+    """Digest and sync the files. None if one has changed since its check."""
+    algorithm, members = ALGORITHMS[watch.algorithm], []
+    prefix = by.removesuffix(os.path.basename(by))
+    barriers: dict[int, durable.Barrier] = {}
+    directories: set[bytes] = set()
+    try:
+        for check in checks:
+            path, status = prefix + check.file.path, check.status
+            assert status is not None
+            parent = os.path.dirname(source := os.path.join(watch.dir, path))
+            while parent not in directories and lies_in(parent, watch.dir):
+                directories.add(parent)
+                with durable.opened(parent, durable.DIRECTORY) as fd:
+                    if (device := os.fstat(fd).st_dev) not in barriers:
+                        barriers[device] = durable.Barrier(fd, len(checks))
+                    barriers[device].add(fd)
+                parent = os.path.dirname(parent)
+            with durable.opened(source, durable.READ) as fd:
+                if (digest := _digest(fd, status, algorithm)) is None:
+                    return None
+                barriers.get(status.st_dev, barriers[device]).add(fd)
+            members.append(Announced(name, path, source, status_text(status), digest.hex(), by))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    for barrier in barriers.values():
+        durable.Barrier.wait(barrier)
+    return members

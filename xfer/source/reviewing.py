@@ -1,0 +1,345 @@
+"""Look into a watch that ships only what notices list. This runs in a worker.
+
+A review takes each judged notice one step on: it is renamed, its set is shipped until the sinks
+have it, and it is answered. What a sink holds is known from the notice's own version, since a set
+is confirmed whole and its notice stays. After that its files are freed as any watch's are.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+
+from msgspec import Struct, structs
+
+from bus.names import id_of
+from bus.streams import Chain, Position
+from xfer import notices
+from xfer.config import Config, Watch
+from xfer.errors import EXPECTED, XferError, cause
+from xfer.events import (
+    Announced,
+    Completed,
+    Failed,
+    Faulted,
+    Finished,
+    Judged,
+    OfNotice,
+    Renamed,
+    Withheld,
+)
+from xfer.ledger.decisions import Marks
+from xfer.ledger.deliveries import Deliveries, Delivery
+from xfer.ledger.versions import Version, Versions
+from xfer.noticed import NoticeNames, is_reply
+from xfer.packet.digests import ALGORITHMS
+from xfer.paths import KINDS, lies_in, marker_of, status_from, status_text
+from xfer.source import claims, marking, verdicts
+from xfer.source.census import Census
+from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.originals import Original, Place, Root, ancestors
+from xfer.source.recall import NOWHERE
+from xfer.source.scan import inboxes_above
+
+CLAIM = Need((), stays=True)  # Of a notice that has yet to be judged.
+_PILES = {b"": "unjudged", b"_proc": "unjudged", b"_bad": "bad", b"_duplicate": "duplicate"}
+
+
+class Ready(Struct):
+    judged: Judged
+    originals: list[Original]  # The notice is the last.
+    need: Need
+
+
+class Review(Struct):
+    seen: Seen
+    ready: list[Ready] = []
+    said: list[OfNotice] = []
+    failures: list[Failed] = []
+    room: int = MOST_IN_HAND
+
+
+class NoticeLooker(Looker):
+    def __init__(
+        self,
+        watch: Watch,
+        config: Config,
+        home: bytes,
+        versions: Versions,
+        marks: Marks,
+        record: Deliveries,
+    ) -> None:
+        super().__init__(watch, config, home, versions, marks)
+        self.record, self.names = record, NoticeNames(watch)
+        self._frees = watch.delete_after_s is not None
+        self._barred = [*self._deeper, *([home] if lies_in(home, watch.dir) else [])]
+        self._cancelled: set[str] = set()
+        self._verified: dict[str, set[tuple[bytes, int]]] = {}  # Touched files, by notice.
+        self._holders: dict[bytes, str] = {}  # Of the lot in hand.
+
+    def objection(self, path: bytes) -> str:
+        """Why no notice may list it."""
+        if self.names.parts(path) or os.path.basename(path).startswith(b".xfer"):
+            return "its name is that of a notice, or of a file of xfer's own"
+        if any(lies_in(os.path.join(self._watch.dir, path), top) for top in self._barred):
+            return "it lies in another watch, or in this node's home"
+        return "" if self._owns(path) else "the watch excludes it"
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        super().catch_up(synced)
+        self.record.catch_up(synced)
+
+    def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
+        every = super().shipped(synced)
+        return (pair for pair in every if self.record.received([pair[0].source]))
+
+    def is_judged(self, source: bytes) -> bool:
+        """Whether a crash or a failure has kept the name of its verdict from it."""
+        return any(
+            each.judged.was == source
+            and marking.is_unmarked(each.judged)
+            and not (each.completed or self._version_of(each.judged))
+            for each in self.record.open_in(self._watch.dir, [source])
+        )
+
+    def review(
+        self,
+        only: Collection[bytes] | None,
+        is_busy: Callable[[Original], bool],
+        synced: dict[Chain, Position],
+        utc_us: int,
+        room: int,
+    ) -> Review:
+        is_short, _ = self._check_directory()
+        self.catch_up(synced)
+        review = Review(Seen([], [], set(), is_short, 0, set()), room=room)
+        for delivery in self.record.open_in(self._watch.dir, only):
+            try:
+                self._review(delivery, review, is_busy, utc_us)
+            except EXPECTED as error:
+                judged = delivery.judged
+                review.failures.append(Failed(judged.path, judged.source, cause(error)))
+        return review
+
+    def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+        """The notices to judge, and the files whose sets are complete. The rest is only counted."""
+        files = [o for o in super()._ours(found, seen, census) if o.kind != "directory"]
+        sources = [original.source for original in files]
+        received, versions = self.record.received(sources), self._versions.of(sources)
+        ours, under_way, self._holders = [], [], {}
+        for original in files:
+            entry, version = received.get(original.source), versions.get(original.source)
+            parts, pile = self.names.parts(original.path), ""
+            if parts and original.kind == "file":
+                pile = _PILES.get(parts[1].partition(b".")[0], "answered")
+                if pile == "unjudged" and self._is_cancelled(original):
+                    pile = "cancelled"
+                elif pile == "unjudged":
+                    seen.wanted.append((original, CLAIM))
+            elif entry is None:
+                pile = "answered" if is_reply(original.path) else "unlisted"
+            elif entry.holders is None:
+                pile = "cancelled" if entry.notice in self._cancelled else ""
+                under_way += [] if pile else [original]
+            elif version and self._is_same(original, version, self._frees):
+                ours.append(original)
+                self._holders[original.source] = entry.holders
+            else:
+                pile = "unlisted"
+            if census and pile:
+                census.count_as(pile, original)
+        if census:
+            census.count(under_way, versions, 0, self._filter.grows)
+        return ours
+
+    def _need(
+        self, original: Original, version: Version | None, utc_us: int, is_short: bool
+    ) -> Need | None:
+        """A file goes by itself only to a sink that has had its set, and was restored since."""
+        need = super()._need(original, version, utc_us, is_short)
+        if need is None:
+            return None
+        had = self._holders[original.source].split(",")
+        to = tuple(sink for sink in need.send_to if sink in had)
+        is_freeable = need.is_due and (need.satisfied_us or not need.send_to)
+        return structs.replace(need, send_to=to) if to or is_freeable else None
+
+    def _is_cancelled(self, original: Original) -> bool:
+        return self.marks.is_cancelled(original.source, original.status.st_ctime_ns)
+
+    def _version_of(self, judged: Judged) -> Version | None:
+        """Not that of an earlier notice with the same name."""
+        version = self._versions.of([judged.source]).get(judged.source)
+        return version if version and id_of(version.shipment) > judged.notice else None
+
+    def _review(
+        self, delivery: Delivery, review: Review, is_busy: Callable[[Original], bool], utc_us: int
+    ) -> None:
+        judged, version = delivery.judged, self._version_of(delivery.judged)
+        self._cancelled.discard(judged.notice)
+        if delivery.completed:
+            marking.publish(judged.source, delivery.completed.reply)
+        elif version is None:
+            marking.mark(judged)
+        if delivery.completed or judged.verdict != "done":
+            self._verified.pop(judged.notice, None)
+            review.said.append(Finished(judged.notice, judged.path, judged.source))
+            return
+        is_open = bool(version and (version.state == "open" or any((version.owed or {}).values())))
+        if is_open and not (self.marks or (version and version.owed)):
+            return
+        watch, is_short = self._watch, review.seen.is_short_of_space
+        holders = tuple(s for s in watch.to if version and version.is_held_by(s, True))
+        is_enough = bool(self._frees and watch.rule and watch.rule.holds(set(holders)))
+        if version and holders and not is_open:
+            is_over = is_short or utc_us >= version.held_us + watch.grace_s * 1e6
+            if holders == watch.to or (is_enough and is_over):
+                review.said.append(self._complete(judged, holders, utc_us))
+                return
+        own = Announced(judged.notice, judged.path, judged.source, "", judged.digest)
+        as_logged = Original(
+            judged.source, judged.path, "file", status_from(judged.status), NOWHERE
+        )
+        if is_busy(as_logged):
+            return
+        if review.room <= 0 and version is None:
+            review.seen.has_more_for.add(watch.to)
+            return
+        originals, faults = self._find([*self.record.members(judged.notice), own], judged)
+        if faults and not is_open and is_enough:  # The sinks that lag can no longer have it whole.
+            review.said.append(self._complete(judged, holders, utc_us))
+        elif faults and not is_open:
+            review.said += self._give_up(judged, faults, bool(version and version.holders), utc_us)
+        elif not faults:
+            need = self._need_of_set(originals, version, holders, utc_us, is_short)
+            need = self._set_as_marked(judged, originals, version, need, review.seen)
+            if need and not any(map(is_busy, originals)):
+                review.ready.append(Ready(judged, originals, need))
+                review.room -= len(originals)
+
+    def _need_of_set(
+        self,
+        originals: list[Original],
+        version: Version | None,
+        holders: tuple[str, ...],
+        utc_us: int,
+        is_short: bool,
+    ) -> Need | None:
+        to, need = self._watch.to, super()._need(originals[-1], version, utc_us, is_short)
+        if version is None or version.state == "open" or any((version.owed or {}).values()):
+            return need
+        if need is None:  # No reply rests on the receipt of a sink that was restored since.
+            return Need(tuple(sink for sink in to if sink not in holders), holders, compare=True)
+        if need.held_by and self._frees:
+            versions = self._versions.of([original.source for original in originals])
+            is_same = (
+                o.source in versions and self._is_same(o, versions[o.source], True)
+                for o in originals
+            )
+            if not all(is_same):  # A touch voids the receipts.
+                return Need(to, compare=True, is_due=not self._watch.delete_after_s)
+        return need
+
+    def _set_as_marked(
+        self,
+        judged: Judged,
+        originals: list[Original],
+        version: Version | None,
+        need: Need | None,
+        seen: Seen,
+    ) -> Need | None:
+        """What an operator says of one file holds for its whole set."""
+        marked = [self._as_marked(o, version, need, seen) for o in originals if self.marks]
+        if self.marks and any(map(self._is_cancelled, originals)):
+            self._cancelled.add(judged.notice)
+            return None
+        given = [each for each in marked if each and each.priority is not None]
+        return max(given, key=lambda each: each.priority or 0, default=need)
+
+    def _find(
+        self, members: list[Announced], judged: Judged
+    ) -> tuple[list[Original], list[Faulted]]:
+        """The files as they are now, if they hold the very bytes that were checked."""
+        originals, faults, places = [], [], dict[bytes, Place | None]()
+        for member in members:
+            source, digest, reason = member.source, bytes.fromhex(member.digest), "changed"
+            try:
+                status, parent = os.lstat(source), os.path.dirname(source)
+                if parent not in places:
+                    places[parent] = self._place(parent)
+                place, kind = places[parent], KINDS.get(status.st_mode & 0o170000)
+                if place and kind == "file" and self._holds(member, status, judged):
+                    originals.append(Original(source, member.path, kind, status, place, digest))
+                    continue
+            except (FileNotFoundError, NotADirectoryError):
+                reason = "vanished"
+            reason = f"it has {reason} since its notice was accepted"
+            faults.append(Faulted(judged.notice, member.path, source, reason, judged.path))
+        if not originals and not os.listdir(self._watch.dir):
+            raise XferError("the watched directory is empty. If it is a mount point, mount it")
+        return originals, faults
+
+    def _holds(self, member: Announced, status: os.stat_result, judged: Judged) -> bool:
+        touched = (member.source, status.st_ctime_ns)
+        if status_text(status) == member.status or touched in self._verified.get(judged.notice, ()):
+            return True
+        digest = claims.digest_of(member.source, status, ALGORITHMS[judged.algorithm])
+        if digest is None:
+            raise XferError("a file of its set is changing")
+        if is_same := digest.hex() == member.digest:
+            self._verified.setdefault(judged.notice, set()).add(touched)
+        return is_same
+
+    def _place(self, directory: bytes) -> Place | None:
+        """As a scan would have it. None if the way there is no longer one of plain directories."""
+        top, mode = self._watch.dir, 0o777
+        for each in (directory, *ancestors(directory)):
+            if each != top and lies_in(each, top):
+                status = os.lstat(each)
+                if KINDS.get(status.st_mode & 0o170000) != "directory":
+                    return None
+                mode &= status.st_mode
+        inboxes = inboxes_above(directory) | set(filter(None, [marker_of(directory)]))
+        return Place(Root(top, b"", contents_only=True, stays=True), mode, inboxes)
+
+    def _complete(self, judged: Judged, holders: tuple[str, ...], utc_us: int) -> Completed:
+        reply = marking.draft(judged.source, self._reply(judged, utc_us))
+        return Completed(judged.notice, judged.path, judged.source, holders, reply)
+
+    def _give_up(
+        self, judged: Judged, faults: list[Faulted], is_held: bool, utc_us: int
+    ) -> list[OfNotice]:
+        """It is bad after all. If no sink has had its files, they may come again."""
+        reason, status = verdicts.summary(faults), judged.status
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = status_text(os.lstat(judged.source))
+        bad = structs.replace(
+            judged,
+            source=verdicts.name_for("bad", self._watch, judged.path, self.record),
+            verdict="bad",
+            was=judged.source,
+            status=status,
+            reason=reason,
+            reply=marking.draft(judged.source, self._reply(judged, utc_us, reason)),
+            forgets=not (is_held or judged.shoved),
+        )
+        at_fault = {fault.source for fault in faults}
+        rest = [m for m in self.record.members(judged.notice) if m.source not in at_fault]
+        withheld = [Withheld(m.notice, m.path, m.source, judged.path) for m in rest]
+        return [
+            *faults,
+            *withheld,
+            Renamed(judged.notice, judged.path, judged.source, bad.source),
+            bad,
+        ]
+
+    def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> notices.Reply | None:
+        """None also if the notice is no longer there to be answered."""
+        directory, name = os.path.split(plain := os.path.join(self._watch.dir, judged.path))
+        try:
+            notice = notices.read(directory, name, judged.source.removeprefix(plain))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if ALGORITHMS[judged.algorithm].of(notice.text).hex() != judged.digest:
+            return None
+        checks = notices.check(directory, notice) if failure else []
+        return notices.reply(notice, checks, judged.claimed_us / 1e6, utc_us / 1e6, failure)
