@@ -1,0 +1,55 @@
+"""A notice of 10,000 files with their checksums, to a watch that has a million names on record.
+
+The old names are put straight into the record's index, and the node proves by a duplicate that it
+knows them. The time runs from the notice's arrival until it is `_done`.
+"""
+
+import hashlib
+import os
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from scenarios.benchmark.measuring import check, figure_row, start_clean
+from scenarios.network import Network, wait_until
+from scenarios.notices.story import ARCHIVE, SUMMIT
+from xfer.ledger.deliveries import Deliveries
+
+
+def _remember(file: Path, out: Path, count: int) -> None:
+    """Among the names to come, so that no look-up finds its page in memory already."""
+    names = sorted(b"%b/%b" % (bytes(out), _name(number)) for number in range(count))
+    with closing(sqlite3.connect(file)) as record, record:
+        record.executescript(Deliveries.SCHEMA)
+        record.executemany("INSERT INTO received VALUES (?, '', 'archive')", zip(names))
+
+
+def _name(number: int) -> bytes:
+    return hashlib.md5(b"%d" % number).hexdigest()[:16].encode()
+
+
+def notice(work: Path, size: float) -> bool:
+    known, count = int(1_000_000 * size), int(10_000 * size)
+    with Network(work, {"summit": SUMMIT, "archive": ARCHIVE}) as network:
+        out, index = work.resolve() / "summit/out", work / "summit/index"
+        index.mkdir(exist_ok=True)
+        _remember(index / Deliveries.FILE, out, known)
+        lines = []
+        for number in range(known, known + count):
+            (out / os.fsdecode(_name(number))).write_bytes(content := os.urandom(100))
+            lines.append(b"%b  %b\n" % (hashlib.md5(content).hexdigest().encode(), _name(number)))
+        (work / "notice").write_bytes(b"".join(lines))
+        (out / os.fsdecode(_name(0))).touch()
+        (out / "PNM_0.txt").write_bytes(_name(0) + b"\n")
+        network.start()
+        wait_until((out / "PNM_0.txt_duplicate").exists)
+        start_clean(256)
+        began = time.perf_counter()
+        (work / "notice").rename(out / "PNM_1.txt")
+        wait_until((out / "PNM_1.txt_done").exists)
+        seconds = time.perf_counter() - began
+        wait_until((work / "archive/in/PNM_1.txt").exists)
+        check(len(network.files("archive/in")) == count + 1, "the delivery")
+    title = f"Check and accept a notice of {count:,} files, with {known:,} names on record"
+    return figure_row(title, f"{seconds:.2f} s", "under 2 s", seconds < 2)

@@ -1,0 +1,1 @@
+"""The story of a watch that ships only what notices list."""

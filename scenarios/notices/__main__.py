@@ -1,0 +1,3 @@
+from scenarios.notices.story import main
+
+main()

@@ -1,0 +1,38 @@
+"""`python -m scenarios.notices.dying STEP ARGUMENTS`: xfer, killed with SIGKILL at that step."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+# For each step: a module, a function in it, and whether the kill comes before or after its call.
+STEPS = {
+    "claimed": ("xfer.notices", "check", "before"),
+    "checked": ("xfer.source.verdicts", "judge", "after"),
+    "logged": ("xfer.source.marking", "mark", "before"),
+    "renamed": ("xfer.source.marking", "mark", "after"),
+    "shipping": ("xfer.source.sets", "_check_whole", "after"),
+    "deleting": ("xfer.durable", "take_away", "after"),
+    "drafted": ("xfer.source.reviewing", "Completed", "before"),
+    "answered": ("xfer.source.reviewing", "Finished", "before"),
+}
+
+
+def main() -> None:
+    from cli.main import main as xfer
+
+    where, name, when = STEPS[sys.argv.pop(1)]
+    call = getattr(module := import_module(where), name)
+
+    def die(*arguments: Any) -> None:
+        if when == "after":
+            call(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(module, name, die)
+    xfer()
+
+
+if __name__ == "__main__":
+    main()
