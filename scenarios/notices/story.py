@@ -97,7 +97,7 @@ class Story:
     def _killed(self, step: str) -> None:
         notice, files = f"{step}.PDR", {f"{step}{n}.mrg-gz": os.urandom(9) for n in range(2)}
         self._drop(notice, files, pdr({name: len(_zip(data)) for name, data in files.items()}))
-        home, reply = self._network.root / "summit", self._out / f"{step}.PAN"
+        home, reply = str(self._network.root / "summit"), self._out / f"{step}.PAN"
         command = [sys.executable, "-m", "scenarios.notices.dying", step, "--home", home, "run"]
         died = subprocess.run(command, capture_output=True, text=True, timeout=90)
         _expect(died.returncode == -signal.SIGKILL, f"summit was not killed: {died.stderr}")

@@ -56,7 +56,7 @@ def examine(
     checks, claim.checks = notices.check(directory, notice, claim.checks), []
     for at, check in enumerate(checks):
         path, status = prefix + check.file.path, check.status
-        if reason := objection(path):
+        if reason := not check.fault and objection(path):
             check = checks[at] = Check(check.file, None, Fault("unreadable", reason))
         elif status and (
             abs(began_ns - status.st_ctime_ns) < quiet_ns
