@@ -20,6 +20,7 @@ Lane = Literal[
     "read",
     "measure",
     "watch",
+    "check",
     "disk",
     "spool",
     "stage",

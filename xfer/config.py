@@ -45,6 +45,8 @@ class Watch(Struct, frozen=True):
     priority: int = 5
     newest_first: bool = False
     algorithm: str = "xxh3"
+    notice: tuple[str, ...] = ()  # With any, it ships only what such files list.
+    wait_s: float = 0.0
 
     def without(self, retired: Set[str]) -> "Watch":
         to = tuple(sink for sink in self.to if sink not in retired)

@@ -55,6 +55,8 @@ class _Reader:
         inboxes: dict[str, InboxRule] = {}
         for table in top.listed_tables("inbox"):
             self._inbox(table, inboxes)
+        for watch, table in zip(watches, watch_tables, strict=True):
+            self._check_watch(watch, table, watches, inboxes.get(self._name))
         config = Config(
             self._name,
             top.take("listen", _address, None),
@@ -130,7 +132,7 @@ class _Reader:
 
         table.require("dir", '"/data/out"')
         table.require("to", '["archive"]')
-        to = tuple(sorted(table.take("to", self._some_peer_names, ())))
+        to = tuple(sorted(table.take("to", lambda v: self._some_peer_names(v, self._name), ())))
         delete_after_s, move_to = table.take("after", self._after, (None, b""))
         watch = Watch(
             table.take("dir", lambda value: bytes(self._directory(value)), b"?"),
@@ -146,11 +148,30 @@ class _Reader:
             table.take("priority", _priority, 5),
             table.take("order", one_of("oldest", "newest"), "oldest") == "newest",
             table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
+            table.take("notice", _notice, ()),
+            table.take("wait", _duration, 0.0),
         )
+        for key in ("include", "growing") if watch.notice else ():
+            if key in table.values:
+                table.complain(key, "with `notice`, the notices say what is shipped. Remove it")
+        if "wait" in table.values and "notice" not in table.values:
+            table.complain("wait", "it is for the files that a notice lists. Add `notice`")
         if watch.dir == bytes(self._home):
             table.complain("dir", "that is the node's home. Choose another directory")
         table.finish(_TOP_KEYS)
         return watch
+
+    def _check_watch(
+        self, watch: Watch, table: Table, watches: tuple[Watch, ...], own: InboxRule | None
+    ) -> None:
+        if watch.notice and sum(other.dir == watch.dir for other in watches) > 1:
+            table.complain("notice", "another watch has that directory, and could take its files")
+        if self._name not in watch.to:
+            return
+        if own is None:
+            table.complain("to", f"this node has no [[inbox]] with {self._name} in `from`. Add one")
+        elif lies_in(bytes(own.dir), watch.dir) or lies_in(watch.dir, bytes(own.dir)):
+            table.complain("to", "its own inbox and this directory overlap. Choose another")
 
     def _inbox(self, table: Table, inboxes: dict[str, InboxRule]) -> None:
         table.require("dir", '"/data/in"')
@@ -198,6 +219,12 @@ class _Reader:
                 return 0.0, bytes(self._directory(directory))
         forms = '"keep", "delete", { delete = "2d" } or { move = "/data/sent" }'
         raise UsageError(f"{value!r} is not known. Write {forms}")
+
+
+def _notice(value: object) -> tuple[str, ...]:
+    if not texts(value):
+        raise UsageError('the list is empty. Write a pattern like "PNM_*.txt"')
+    return texts(value)
 
 
 def _keys(value: object) -> list[bytes]:

@@ -223,6 +223,68 @@ class Restated(Event, frozen=True):
     highest: str = ""  # The id of the last one planned.
 
 
+# What an origin notes of a notice. Each line is about one file, or about the notice itself.
+
+
+class OfNotice(Event, frozen=True):
+    notice: str  # An id.
+    path: bytes
+    source: bytes
+
+
+class Announced(OfNotice, frozen=True):
+    """A file that it lists, as checked. These count only once the verdict follows."""
+
+    status: str
+    digest: str
+    by: bytes = b""  # The notice's path.
+
+
+class Faulted(OfNotice, frozen=True):
+    reason: str
+    by: bytes
+
+
+class Withheld(OfNotice, frozen=True):
+    """Another file of its accepted notice has changed or vanished."""
+
+    by: bytes
+
+
+class Judged(OfNotice, frozen=True):
+    """Its `source` is the name that the notice is now given."""
+
+    verdict: str  # `done`, `bad` or `duplicate`. A `done` one may yet turn `bad`.
+    watch: bytes
+    was: bytes
+    status: str
+    digest: str = ""
+    algorithm: str = ""
+    files: int = 0
+    claimed_us: int = 0
+    reason: str = ""
+    reply: bytes = b""
+    shoved: bool = False
+    forgets: bool = False  # Its files no longer count as received.
+
+
+class Renamed(OfNotice, frozen=True):
+    """It has a second verdict."""
+
+    to: bytes
+
+
+class Completed(OfNotice, frozen=True):
+    """No sink is waited for any longer, so its provider may be told."""
+
+    holders: Names
+    reply: bytes = b""
+
+
+class Finished(OfNotice, frozen=True):
+    """It is renamed and answered."""
+
+
 # What a sink says.
 
 

@@ -33,6 +33,7 @@ from xfer.nest import Rebuilder
 from xfer.packet.jar import Packet
 from xfer.repair.restores import Restores
 from xfer.route.audience import Audience
+from xfer.route.loopback import Loopback
 from xfer.route.relay import Relay
 from xfer.route.router import Router
 from xfer.route.routes import Routes
@@ -73,7 +74,7 @@ class Node:
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)
         self.queues.is_signed = self._audience.is_signed_by_origin
-        self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
+        self.router = Router(name, self.routes, self.queues, self._is_current, emit)
         self._relay = Relay(
             ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit
         )
@@ -82,6 +83,8 @@ class Node:
         self.sinks: Sinks | None = None
         self.restores = Restores(home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit)
         self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
+        self._loopback = Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
+        self.router.link_up(self._loopback)
         self._config = Config(name)
         self._desk: Desk | None = None
         self._disks: dict[int, Carrying] = {}
@@ -209,6 +212,9 @@ class Node:
             if not self._actions:
                 return effects
 
+    def _is_current(self, link: int) -> bool:
+        return link == self._loopback.link or self.bus.is_current(link)
+
     def _pump(self, is_busy: bool) -> None:
         if self._audience.has_grown:
             self._audience.has_grown = False
@@ -307,7 +313,7 @@ class Node:
         if (known := fact.shipment) and (known.plan.asks or known.plan.answers):
             if self._desk or self._home.name in known.plan.to:
                 self.desk.on_fact(fact, known)
-        elif known and not known.plan.inherits and fact.topic.origin != self._home.name:
+        elif known and not known.plan.inherits and self._home.name in known.plan.to:
             if sink := self.sinks and self.sinks.of(fact.topic.origin):
                 sink.on_fact(fact)
             elif isinstance(event, events.Asked) and event.sink == self._home.name:

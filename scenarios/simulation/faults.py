@@ -145,6 +145,8 @@ class Faults:
                 self.restored.add(machine.name)
                 self._world.oracle.excuse_repeats(machine.name)
                 self._replace_home(machine, backup)
+                if provider := self._world.providers.get(machine.name):
+                    provider.excuse_all()
                 self._world.oracle.excuse_private_names(machine.name)
 
         if machine in self._backups:

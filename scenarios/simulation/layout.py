@@ -54,7 +54,7 @@ class Layout:
         sections = [("", self._own[name])]
         sections += [(f"[peers.{n}]", {"key": keys[n]} | t) for n, t in self._peers[name].items()]
         if name in self._watches:
-            sections.append(("[[watch]]", self._watches[name]))
+            sections.append(("[[watch]]", self._watches[name] | self._notices(name)))
         if origins := [flow.origin for flow in self.flows.values() if name in flow.sinks]:
             sections.append(("[[inbox]]", {"dir": INBOX, "from": origins}))
         return "\n".join(
@@ -64,6 +64,9 @@ class Layout:
 
     def is_on_the_way(self, node: str) -> bool:
         return any(node in hops and node != sink for (_, sink), hops in self._hops.items())
+
+    def _notices(self, origin: str) -> Table:
+        return {"notice": ["*.lst", "*.PDR"]} if self.flows[origin].is_atomic else {}
 
     def _settings(self, name: str) -> Table:
         table: Table = {"name": name, "listen": f"{name}:7337"}

@@ -63,6 +63,8 @@ class Oracle:
         # Each file that shows without its fellows, with its sink and the sets that it may be of.
         self._begun: list[tuple[str, str, list[AtomicSet]]] = []
         self.sets_shown = 0
+        self.notices: dict[bytes, list[bytes]] = {}  # With the paths that each lists.
+        self.unowed: set[bytes] = set()  # No good notice lists them as they are.
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -121,8 +123,9 @@ class Oracle:
         if old.startswith(_IN) and not new:
             self._check_begun()
         if change.replaced and (new.startswith((_OUT, _SENT)) or _shows(new)):
-            self._fail(f"{node} overwrote {new.decode()}")
-        if old.startswith(_OUT) and not new.startswith(_OUT) and not _was_put_back(change):
+            self.fail(f"{node} overwrote {new.decode()}")
+        has_left = old.startswith(_OUT) and not new.startswith(_OUT)
+        if has_left and b"/.xfer-reply-" not in old and not _was_put_back(change):
             self._on_freed(change.inode)
         if _shows(old) and not new and not change.inode.links:
             self._check_superseded(node, old[len(_IN) :], change.inode.data)
@@ -130,6 +133,16 @@ class Oracle:
             self._set_aside[node, history.path] = history.number(change.inode.data)
         if _shows(new) and not _shows(old) and not _is_a_second_name(change):
             self._on_shown(node, new[len(_IN) :], change.inode)
+
+    def check_safe(self, notice: bytes) -> None:
+        """Its provider has been told of success, and may delete its files."""
+        for path in (notice, *self.notices[notice]):
+            history = self.histories[path]
+            sinks = history.flow.sinks
+            holders = {s for s in sinks if any(self._holds(s, history, c) for c in history.states)}
+            enough = history.flow.enough if history.flow.frees else [set(sinks)]
+            if not any(each <= holders for each in enough):
+                self.fail(f"{notice.decode()} is answered, and safe at {sorted(holders)}")
 
     def after_power_loss(self, node: str) -> None:
         for path, content in self._shown(node).items():
@@ -144,7 +157,13 @@ class Oracle:
         flow, present = self._flows[origin], dict(self._hosts[origin].volume.root.walk(b"/"))
         for history in (h for h in self.histories.values() if h.flow is flow):
             newest = history.states[-1]
-            if newest in history.freed:  # Judged then. Under a weak rule it may skip a sink.
+            listed = [self.histories[path] for path in self.notices.get(history.path, ())]
+            # Judged when it was freed. Under a weak rule it may skip a sink, and so may its notice.
+            if (
+                newest in history.freed
+                or history.path in self.unowed
+                or any(h.freed for h in listed)
+            ):
                 continue
             for sink in flow.sinks:
                 if sink != without and not self._holds(sink, history, newest):
@@ -174,7 +193,7 @@ class Oracle:
             moved = [inode.data for path, inode in volume.root.walk(b"/") if path.startswith(_SENT)]
             for content in history.freed if flow.moves else ():
                 if content not in moved:
-                    self._fail(f"{history.name(content)} was to be moved, and is gone")
+                    self.fail(f"{history.name(content)} was to be moved, and is gone")
             if flow.origin not in forgetful:
                 self._check_explained(history)
         for node, host in self._hosts.items():
@@ -182,21 +201,25 @@ class Oracle:
                 match = re.fullmatch(rb"/home/log/(\w+)\+[^/]*", path)
                 flow_heard = self._flows.get(match[1].decode()) if match else None
                 if flow_heard and node not in flow_heard.nodes:
-                    self._fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
+                    self.fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
 
     def _is_orphan(self, path: bytes, inode: Inode) -> bool:
         """Its deletion was called off, and a newer file has its name. It must then be kept."""
-        if inode in self._forgotten:
+        if inode in self._forgotten or re.search(rb"\.PAN(\.~\d+~)?$", path):
             return True
-        history = self.originals[inode]
+        history = self.originals.get(inode)
+        if history is None:  # The draft of a reply.
+            return bool(self.unowed)
+        if history.path in self.notices or history.path in self.unowed:
+            return True
         is_held = all(self._holds(sink, history, inode.data) for sink in history.flow.sinks)
         is_stuck = not is_held or inode in self._overtaken
         return path != _OUT + history.path and inode.data != history.states[-1] and is_stuck
 
     def _on_freed(self, inode: Inode) -> None:
         history = self.originals[inode]
-        if not history.flow.frees or inode.writers:
-            self._fail(f"{history.name(inode.data)} was freed, though it was to be kept or in use")
+        if not history.flow.frees or inode.writers or history.path in self.notices:
+            self.fail(f"{history.name(inode.data)} was freed, though it was to be kept or in use")
         history.freed.append(inode.data)
         self._check_held(history, inode.data)
 
@@ -205,13 +228,13 @@ class Oracle:
         if history is None:
             return
         if inode.stored != content:
-            self._fail(f"{history.name(content)} shows at {sink} before it is synced")
+            self.fail(f"{history.name(content)} shows at {sink} before it is synced")
         shown = self._shown(sink)
         copies = sum(c == content and _ASIDE.sub(b"", p) == history.path for p, c in shown.items())
         if copies + history.taken[sink, content] > 1 + history.excused[content]:
-            self._fail(f"{history.name(content)} was delivered twice to {sink}")
+            self.fail(f"{history.name(content)} was delivered twice to {sink}")
         if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
-            self._fail(f"at {sink}, {history.name(content)} has displaced a newer state")
+            self.fail(f"at {sink}, {history.name(content)} has displaced a newer state")
         self._set_aside.pop((sink, path), None)
         if history.flow.is_atomic:
             self._on_member_shown(sink, (history, content), is_alone)
@@ -227,7 +250,7 @@ class Oracle:
             return whole.notice == member and not all(self._holds(sink, *o) for o in others)
 
         if is_alone and sets and all(map(is_early, sets)):
-            self._fail(f"the notice {name} shows at {sink} before the rest of its set is safe")
+            self.fail(f"the notice {name} shows at {sink} before the rest of its set is safe")
 
     def _check_begun(self) -> None:
         """What does not show yet must be staged, and safe there, until it does."""
@@ -246,20 +269,20 @@ class Oracle:
                 )
                 for whole in sets
             ):
-                self._fail(f"{name} shows at {sink} without the rest of its set")
+                self.fail(f"{name} shows at {sink} without the rest of its set")
 
     def _check_whole(self, sink: str, path: bytes, content: bytes) -> History | None:
         history = self.histories.get(_ASIDE.sub(b"", path))
         if history and content in history.states and sink in history.flow.sinks:
             return history
-        self._fail(f"{path.decode()} shows at {sink} with content that it never had")
+        self.fail(f"{path.decode()} shows at {sink} with content that it never had")
         return None
 
     def _check_superseded(self, sink: str, path: bytes, content: bytes) -> None:
         history = self.histories[_ASIDE.sub(b"", path)]
         copies = [*self._shown(sink).values(), *(c for at, c in history.taken if at == sink)]
         if not any(copy.startswith(content) for copy in copies):
-            self._fail(f"{sink} destroyed {history.name(content)}")
+            self.fail(f"{sink} destroyed {history.name(content)}")
         self._check_nothing_lost()
 
     def _check_nothing_lost(self) -> None:
@@ -270,7 +293,7 @@ class Oracle:
     def _check_held(self, history: History, content: bytes) -> None:
         holders = {sink for sink in history.flow.sinks if self._holds(sink, history, content)}
         if not any(enough <= holders for enough in history.flow.enough):
-            self._fail(
+            self.fail(
                 f"{history.name(content)} is lost: it is freed, and safe at {sorted(holders)}"
             )
 
@@ -280,7 +303,7 @@ class Oracle:
         for content in () if b" pruned " in log else history.freed:
             digest = _DIGESTS[history.flow.digest](content).encode()
             if not re.search(rb" path=%b .* digest=%b " % (re.escape(history.path), digest), log):
-                self._fail(f"the log does not tell of {history.name(content)}")
+                self.fail(f"the log does not tell of {history.name(content)}")
 
     def _holds(self, sink: str, history: History, content: bytes) -> bool:
         """Whether those bytes would outlast a power loss now, if only as the start of more."""
@@ -295,7 +318,7 @@ class Oracle:
         files = inbox.walk() if inbox else ()
         return {p: inode.data for p, inode in files if _shows(_IN + p) and not inode.is_directory}
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         self.verdict = self.verdict or Broken(reason)
 
 

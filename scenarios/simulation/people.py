@@ -34,7 +34,7 @@ def by_hand(kernel: Kernel, machine: Machine) -> Iterator[None]:
     host.fails_next_sync, volume.free_bytes = before
 
 
-def _sync_up_from(kernel: Kernel, path: Path) -> None:
+def sync_up_from(kernel: Kernel, path: Path) -> None:
     for inode in (kernel.find(each) for each in (path, *path.parents) if each.exists()):
         inode.write_back()
         inode.volume.sync_directory(inode)
@@ -75,9 +75,12 @@ class Producer:
                 os.rename("/draft", file)
                 if random.random() < 0.1:
                     self._unfinished[path] = fd
-            _sync_up_from(self._kernel, file)
+            sync_up_from(self._kernel, file)
             if path not in self._unfinished:
                 os.close(fd)
+        self._hint(file)
+
+    def _hint(self, file: Path) -> None:
         if self._has_events and (station := self._machine.station):
             self._machine.tasks.append(partial(station.node.origin.hint, [bytes(file)]))
 
@@ -116,7 +119,7 @@ class Consumer:
                 path = bytes(file.relative_to(INBOX))
                 self._oracle.took(self._machine.name, path, file.read_bytes())
                 file.unlink()
-                _sync_up_from(self._kernel, file)
+                sync_up_from(self._kernel, file)
 
 
 class Errand:

@@ -61,7 +61,7 @@ def run(setup: Setup) -> Outcome:
             flow.is_atomic = setup.atomic or (setup.seed + number) % 4 == 3
         world = World(kernel, layout, setup.faults)
         try:
-            with patched(sets.patches_for(world.layout.flows, world.oracle)):
+            with patched(sets.patches_for(world.oracle)):
                 _play(world, setup)
         except Exception as error:
             failure = error

@@ -17,6 +17,7 @@ from scenarios.simulation.layout import INBOX, OUT, Layout
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.oracle import Broken, Oracle
 from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
+from scenarios.simulation.provider import Provider
 from scenarios.simulation.volume import Change, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.home import Home
@@ -38,7 +39,13 @@ class World:
         self.oracle = oracle = Oracle(layout.flows, hosts)
         self.wires = Wires([(machines[a], machines[b]) for a, b in layout.wires], self.random)
         flows = layout.flows.items()
-        self.producers = {n: Producer(flow, machines[n], kernel, oracle) for n, flow in flows}
+        self.producers = {
+            n: (Provider if f.is_atomic and f.is_watched else Producer)(
+                f, machines[n], kernel, oracle
+            )
+            for n, f in flows
+        }
+        self.providers = {n: p for n, p in self.producers.items() if isinstance(p, Provider)}
         timeout_s = 600 if layout.disks else 60
         self.senders = {
             n: Sender(f, machines[n], oracle, timeout_s) for n, f in flows if not f.is_watched
@@ -142,6 +149,8 @@ class World:
             self.say(f"{machine.name}: {old.decode() or '+'} > {new.decode() or '-'}")
             self._quiet_s = 0.0
         self.oracle.on_change(machine.name, change)
+        if provider := self.providers.get(machine.name):
+            provider.on_change(change)
 
     def on_death(self, machine: Machine, lost_power: bool) -> None:
         self.wires.on_death(machine, lost_power)
@@ -207,6 +216,8 @@ class World:
 
     def _unfinished(self) -> str:
         if reason := self.oracle.unfinished():
+            return reason
+        for reason in filter(None, map(Provider.unfinished, self.providers.values())):
             return reason
         for name, machine in self.machines.items():
             if machine.station is None:

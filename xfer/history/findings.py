@@ -13,6 +13,8 @@ _FAILURES = {
     "refused": "Mend the cause at the sink, then `xfer retry`",
     "unreadable": "Mend the cause, then `xfer retry`",
     "undeletable": "Mend the cause, then `xfer retry`",
+    "bad": "`xfer trace` on it says why. Remove it once that is dealt with",
+    "duplicate": "Force it through with `xfer shove FILE`, or remove it",
 }
 
 
@@ -99,6 +101,7 @@ def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
         "kept": "" if watch.frees else 'Set `after = "delete"` in xfer.toml, and run `xfer reload`',
         "cancelled": "Delete them, or send them after all with `xfer retry PATH`",
         "excluded": "xfer never deletes those",
+        "unlisted": "xfer never deletes those",
         **_FAILURES,
     }.get(held.reason, "")
 

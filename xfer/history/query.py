@@ -11,7 +11,16 @@ from xfer import paths
 from xfer.errors import UsageError
 from xfer.history.reading import Log, Needle
 
-Mention = ev.File | ev.Planned | ev.Listed | ev.Skipped | ev.Failed | ev.Changed | ev.Unsound
+Mention = (
+    ev.File
+    | ev.Planned
+    | ev.Listed
+    | ev.Skipped
+    | ev.Failed
+    | ev.Changed
+    | ev.Unsound
+    | ev.OfNotice
+)
 
 _WILD = re.compile(rb"[*?]|\[!?+.[^]]*\]", re.DOTALL)
 _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")

@@ -55,6 +55,10 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"skipped it: {reason}"
         case ev.Failed(reason=reason):
             return f"could not send it: {reason}"
+        case ev.OfNotice() as event:
+            from xfer.history import noticing
+
+            return noticing.words(event)
         case ev.Changed():
             return "saw it change while reading it, and dropped that reading"
         case ev.Unsound(sink=sink, found=found):

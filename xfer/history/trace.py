@@ -222,6 +222,7 @@ def _matches(query: Query, history: History) -> bool:
     """Whether a path that may be in an inbox is in one that the file went to."""
     events = [step.event for episode in history.episodes for step in episode.steps]
     places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
+    places += [os.path.join(e.watch, e.path) for e in events if isinstance(e, ev.Judged)]
     return any(map(query.identifies, events)) or query.names_any(
         [history.source, history.path, *places]
     )

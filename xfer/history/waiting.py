@@ -23,7 +23,9 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
     newest, holders = history.of_newest(), history.holders()
     watched = setting.watched(history)
     waits = [w for e in newest if not e.is_closed() for w in _while_open(history, e, holders)]
-    if watched and (not newest or _is_another(newest[-1], watched[1])):
+    if watched and (of_notice := _for_a_notice(history, *watched)) is not None:
+        waits += of_notice
+    elif watched and not watched[0].notice and (not newest or _is_another(newest[-1], watched[1])):
         waits += _before_shipping(history, *watched)
     elif newest and newest[-1].is_closed() and not waits:
         waits += _once_closed(history, newest[-1], setting)
@@ -36,6 +38,14 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
         return []
     status = watched[1] if watched else newest[-1].status() if newest else None
     return _as_decided(history, waits, status, setting)
+
+
+def _for_a_notice(history: History, watch: Watch, status: os.stat_result) -> list[Wait] | None:
+    if not watch.notice:
+        return None
+    from xfer.history import noticing
+
+    return noticing.waits(history, watch, status)
 
 
 def _while_open(history: History, episode: Episode, holders: list[str]) -> Iterator[Wait]:
@@ -176,7 +186,8 @@ def _once_closed(history: History, episode: Episode, setting: Setting) -> Iterat
     if not watched and origin == setting.config.name:
         return
     sinks = watched[0].to if watched else plan.to
-    delay_s = 0 if plan.stays else watched[0].delete_after_s if watched else plan.delay_s
+    stays = plan.stays or (plan.notice and episode.index == plan.set_files - 1)
+    delay_s = 0 if stays else watched[0].delete_after_s if watched else plan.delay_s
     spared = {*released.skipped, *setting.decisions[origin].retired} if holders else set()
     if is_due:
         why = f": {kept.reason}" if kept else ""

@@ -13,7 +13,7 @@ from bus.errors import BusError
 from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import events
-from xfer.events import Event, Packed, Planned, Receipt, Released, Restated, Sent
+from xfer.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.ledger import doubts
 from xfer.ledger.decisions import Decisions
 from xfer.ledger.doubts import Doubts
@@ -22,6 +22,7 @@ from xfer.ranges import Ranges
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # A relay can make up any number of nodes.
+_OF_A_FILE = (b"file ", b"announced ")
 _TIME_BYTES = len(lines.timestamp(0))
 
 
@@ -82,6 +83,7 @@ class Ledger(Struct):
     flows: Flows = field(default_factory=Flows)
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
     reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
+    has_judged: bool = False  # Whether this node has judged a notice.
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
@@ -128,7 +130,7 @@ class Ledger(Struct):
         if not isinstance(event, events.OfShipment):
             if chain.author != self.node:
                 return isinstance(event, events.Started)
-            return isinstance(event, events.Carried | events.Unloaded | events.Decision)
+            return isinstance(event, events.Carried | events.Unloaded | events.Decision | Judged)
         topic, shipment = chain.topic, self.shipments.get(event.shipment)
         if not is_shipment(event.shipment) or owner(event.shipment) != topic.origin:
             return False
@@ -181,6 +183,7 @@ class Ledger(Struct):
             self.flows.audited(author, event)
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
+        self.has_judged |= isinstance(event, Judged)
         if isinstance(event, events.Reported):
             self.reports.pop(author, None)
             self.reports[author] = event.status
@@ -232,7 +235,7 @@ def _is_sound(plan: Planned) -> bool:
 
 
 def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
-    """All but the `file` lines, which are most of a log; or else all that contain some text."""
+    """All but each file's lines, which are most of a log; or else all that contain some text."""
     for _, event in timed_events_in(batch, containing):
         yield event
 
@@ -240,7 +243,7 @@ def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
 def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[str, Event]]:
     verb_at = _TIME_BYTES + len(batch.chain.author) + 2
     for text in batch.lines():
-        if not text.startswith(b"file ", verb_at) if containing is None else containing in text:
+        if not text.startswith(_OF_A_FILE, verb_at) if containing is None else containing in text:
             try:
                 line = lines.parse(text.decode())
                 event = events.from_line(line)

@@ -100,13 +100,15 @@ class Pruner:
     def _on_restated(self, before_us: int, chains: list[Chain]) -> None:
         ledger, needed = self._ledger, self._needed()
         synced, has_watched = ledger.own_positions(), ledger.has_watched
+        has_judged = ledger.has_judged
 
         def prune() -> None:
-            from xfer.ledger import owners, versions
+            from xfer.ledger import deliveries, owners, versions
 
             old = {chain: self._old(chain, needed[chain], before_us) for chain in chains}
             ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
-            versions.keep(self._log, synced, ends, has_watched)
+            versions.Versions.keep(self._log, synced, ends, has_watched)
+            deliveries.Deliveries.keep(self._log, deliveries.own_notes(synced), ends, has_judged)
             owners.keep(self._log, self._name, ends)
             for files in old.values():
                 for file in files:

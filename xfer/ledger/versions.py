@@ -1,24 +1,17 @@
-"""The newest version of each watched file that has been shipped, and which sinks hold it.
-
-It follows this node's own events in the log, so it is right after any crash. If it is deleted, or
-has yet to read a stream that is pruned, it is begun again from its kept twin. One worker uses it.
-"""
+"""The newest version of each watched file that has been shipped, and which sinks hold it."""
 
 import datetime
-import heapq
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from bus.streams import Batch, Chain, Position
+from bus.streams import Batch
 from xfer import events
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.logfiles import LogFiles
+from xfer.ledger.following import Follower
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS versions (
@@ -35,8 +28,6 @@ CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
     BEGIN DELETE FROM owed WHERE source = old.source; END;
 CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
-CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
-CREATE TABLE IF NOT EXISTS pruned (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
 """
 _SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON CONFLICT (source) DO
     UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
@@ -53,10 +44,8 @@ _CHANGED = """DELETE FROM versions WHERE source = :source
 _DOUBTED = """UPDATE versions SET holders =
     trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
     WHERE instr(holders, :sink)"""
-_TABLES = ("versions", "owed", "besides", "plans", "positions")
 _CHUNK = 500
-_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed )").search
-_FILE = "versions.1.db"
+_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced )").search
 
 
 class Version(Struct, gc=False):
@@ -103,38 +92,8 @@ class _Plans(dict[str, str]):
         self._run("DELETE FROM plans WHERE shipment = ?", (name,))
 
 
-class Versions:
-    def __init__(self, index: Path, log: LogFiles) -> None:
-        self._file, self._log = index / _FILE, log
-        self._connection: sqlite3.Connection | None = None
-
-    @property
-    def _db(self) -> sqlite3.Connection:
-        if self._connection is None:
-            synchronous = "FULL" if self._file.parent == self._log.kept else "NORMAL"
-            self._connection = database.connect(self._file, _SCHEMA, synchronous)
-        return self._connection
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
-        with database.explained(self._file), self._db:
-            if self._has_missed_pruned(synced):
-                database.copy(self._log.kept / _FILE, self._db, *_TABLES)
-            self._read(synced, lambda: False)
-
-    def stand_in_for(self, synced: dict[Chain, Position], ends: dict[Chain, Position]) -> None:
-        """As the twin: read as far as it takes to pass those ends."""
-
-        def has_passed() -> bool:
-            return all(self._position(chain) >= end for chain, end in ends.items())
-
-        with database.explained(self._file), self._db:
-            self._read(synced, has_passed)
-            for chain, end in ends.items():
-                self._set_position(chain, max(end, self._position(chain, "pruned")), "pruned")
+class Versions(Follower):
+    FILE, SCHEMA, TABLES = "versions.1.db", _SCHEMA, ("versions", "owed", "besides", "plans")
 
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
         found: dict[bytes, Version] = {}
@@ -165,41 +124,10 @@ class Versions:
         with database.explained(self._file), self._db:
             self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
 
-    def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
-        """Topics are merged by time, so that the newest version of a file is folded last."""
-        unread = [self._unread(chain, end) for chain, end in synced.items()]
-        for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
-            if is_enough():
-                return
-            # A relay's restart brings a question for each shipment, and none changes a version.
-            if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
-                self._fold(batch, _Plans(self._db))
-            self._set_position(batch.chain, batch.end)
-
-    def _position(self, chain: Chain, table: str = "positions") -> Position:
-        query = f"SELECT stream, at FROM {table} WHERE topic = ?"
-        return Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())
-
-    def _set_position(self, chain: Chain, position: Position, table: str = "positions") -> None:
-        row = (str(chain.topic), position.stream, position.offset)
-        self._db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", row)
-
-    def _has_missed_pruned(self, synced: dict[Chain, Position]) -> bool:
-        """The newest stream is never pruned, so most calls need not look."""
-        behind = [c for c, end in synced.items() if self._position(c).stream < end.stream]
-        if not (behind and (self._log.kept / _FILE).exists()):
-            return False
-        with closing(Versions(self._log.kept, self._log)) as twin:
-            return any(self._position(c) < twin._position(c, "pruned") for c in behind)
-
-    def _unread(self, chain: Chain, end: Position) -> Iterator[Batch]:
-        start = self._position(chain)
-        if start > end:  # The log was lost, and begun again with the clock set back.
-            start = Position()
-        for batch in self._log.after(chain, start) if start < end else ():
-            if batch.end > end:
-                return
-            yield batch
+    def _take(self, batch: Batch) -> None:
+        # A relay's restart brings a question for each shipment, and none changes a version.
+        if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
+            self._fold(batch, _Plans(self._db))
 
     def _fold(self, batch: Batch, plans: _Plans) -> None:
         run = self._db.execute
@@ -273,14 +201,3 @@ class Versions:
     def _close(self, shipment: str, state: str, plans: _Plans) -> None:
         plans.remove(shipment)
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))
-
-
-def keep(
-    log: LogFiles, synced: dict[Chain, Position], ends: dict[Chain, Position], has_watched: bool
-) -> None:
-    """Before each chain is pruned up to its end. A home that only sends has nothing to keep."""
-    own, file = {chain: end for chain, end in ends.items() if chain in synced}, log.kept / _FILE
-    if own and (has_watched or file.exists()):
-        with closing(Versions(log.kept, log)) as twin:
-            twin.stand_in_for(synced, own)
-        database.sync_names(file)

@@ -23,6 +23,7 @@ from xfer.source import recall, retiring
 from xfer.source.retiring import Forecast
 from xfer.source.sending import Sending
 from xfer.tables import suggestion
+from xfer.units import counted
 
 
 class Steered(Struct):
@@ -48,6 +49,9 @@ class Steering:
             case "foresee":
                 self._continue(self._foresee({self._peer(name) for name in names}))
                 return
+            case "shove":
+                self._shove(request.targets[0])
+                return
             case "reload":
                 station.reload()
             case _:
@@ -68,6 +72,23 @@ class Steering:
     def _fail(self, error: Exception) -> None:
         self._report(Report("problem", cause(error)))
         self.progress.is_done = True
+
+    def _shove(self, source: bytes) -> None:
+        from xfer.source.intake import Intake
+
+        def shoved(judged: events.Judged | Exception) -> None:
+            if isinstance(judged, Exception):
+                self._fail(judged)
+                return
+            text = f"accepted {counted(judged.files, 'file')}; it is now {show(judged.source)}"
+            self._report(Report("note", text))
+            self.progress.is_done = True
+
+        above = [w for w in self._node.origin.watchers() if lies_in(source, w.watch.dir)]
+        watcher = max(above, key=lambda w: len(w.watch.dir), default=None)
+        if not isinstance(watcher, Intake):
+            raise XferError(f"{show(source)} is in no watch that has `notice`.")
+        watcher.shove(source, shoved)
 
     def _peer(self, name: str, hint: str = "") -> str:
         decisions = self._ledger.decisions

@@ -27,7 +27,9 @@ class CarryRequest(Struct, tag="carry"):
     peer: str = ""
 
 
-Verb = Literal["pause", "resume", "cancel", "priority", "retry", "foresee", "retire", "reload"]
+Verb = Literal[
+    "pause", "resume", "cancel", "priority", "retry", "foresee", "retire", "reload", "shove"
+]
 
 
 class SteerRequest(Struct, tag="steer"):
@@ -37,7 +39,7 @@ class SteerRequest(Struct, tag="steer"):
     by: str = ""
 
     def needs_a_node(self) -> bool:
-        return self.verb in ("cancel", "priority", "retry", "reload")
+        return self.verb in ("cancel", "priority", "retry", "reload", "shove")
 
 
 Request = (

@@ -74,6 +74,13 @@ class Census:
         for original in (o for o in originals if o.kind != "directory"):
             self._add(("excluded", ()), original, "")
 
+    def count_as(self, reason: str, original: Original) -> None:
+        why: Why = (reason, ())
+        is_first = why not in self.piles
+        self._add(why, original, "")
+        if is_first and reason in ("bad", "duplicate"):
+            self.piles[why].example = show(original.source)
+
     def count_problems(self, problems: list[Failed | Skipped]) -> None:
         """The scan could not look at them, or into them, so they have no size."""
         for problem in problems:

@@ -68,6 +68,9 @@ class Looker:
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
         self._identity: tuple[int, int] | None = None
 
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        self._versions.catch_up(synced)
+
     def look(
         self,
         only: Collection[bytes] | None,
@@ -82,7 +85,7 @@ class Looker:
         """
         watch, has_marks = self._watch, bool(self.marks)
         is_short, is_remote = self._check_directory()
-        self._versions.catch_up(synced)
+        self.catch_up(synced)
         default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
         settle_s = default_s if watch.settle_s is None else watch.settle_s
         seen = Seen([], [], set(), is_short, settle_s, set())
@@ -91,7 +94,7 @@ class Looker:
         for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
-            ours = [o for o in found.originals if self._owns(o.path)]
+            ours = self._ours(found.originals, seen, census)
             versions = self._versions.of([original.source for original in ours])
             if census:
                 census.count(ours, versions, settle_s, self._filter.grows)
@@ -111,7 +114,7 @@ class Looker:
                         seen.has_more_for.add(need.send_to)
             if lots % _LOTS_AT_A_TIME == 0:
                 yield None
-        seen.wanted = [item[3:] for heap in best.values() for item in sorted(heap, reverse=True)]
+        seen.wanted += [item[3:] for heap in best.values() for item in sorted(heap, reverse=True)]
         if census:
             census.count_problems(seen.problems)
         yield seen
@@ -119,7 +122,7 @@ class Looker:
     def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
         """Each file that could be freed, with its version if it was shipped as it is now."""
         self._check_directory()
-        self._versions.catch_up(synced)
+        self.catch_up(synced)
         for found in self._scan(None):
             ours = [o for o in found.originals if o.kind != "directory" and self._owns(o.path)]
             versions = self._versions.of([original.source for original in ours])
@@ -184,6 +187,9 @@ class Looker:
 
     def _is_pruned(self, directory: Original) -> bool:
         return directory.source in self._deeper or bool(self._filter.excludes(directory.path))
+
+    def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+        return [original for original in found if self._owns(original.path)]
 
     def _owns(self, path: bytes) -> bool:
         return self._filter.takes(path) and not any(rival.takes(path) for rival in self._rivals)

@@ -29,6 +29,7 @@ from xfer.source.surveyor import Surveyor
 from xfer.spool.queues import Queues
 
 if TYPE_CHECKING:
+    from xfer.ledger.deliveries import Deliveries
     from xfer.ledger.versions import Versions
     from xfer.source.looking import Looker
     from xfer.source.watcher import Watcher
@@ -71,6 +72,7 @@ class Origin:
         self.sendings: list[Sending] = []
         self._watchers: dict[bytes, Watcher] = {}
         self._versions: Versions | None = None
+        self._record: Deliveries | None = None
 
     def configure(self, config: Config, with_watches: bool) -> None:
         self._config, self._runs_watches, self._has_news = config, with_watches, False
@@ -171,7 +173,13 @@ class Origin:
 
         self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         marks = self._decisions.marks.copy()
-        return Looker(watch, config, bytes(self._home.path), self._versions, marks)
+        if not watch.notice:
+            return Looker(watch, config, bytes(self._home.path), self._versions, marks)
+        from xfer.ledger.deliveries import Deliveries
+        from xfer.source.reviewing import NoticeLooker
+
+        record = self._record = self._record or Deliveries(self._home.index, self._keeper.log)
+        return NoticeLooker(watch, config, bytes(self._home.path), self._versions, marks, record)
 
     def pump(self) -> None:
         if self._has_news:
@@ -249,7 +257,9 @@ class Origin:
             free = (
                 i
                 for i, w in watches.items()
-                if i not in heirs and _goes_on(w, watcher.watch.dir, watcher.watch.to)
+                if i not in heirs
+                and _goes_on(w, watcher.watch.dir, watcher.watch.to)
+                and bool(w.notice) == bool(watcher.watch.notice)
             )
             if identity := next(free, None):
                 heirs[identity] = watcher
@@ -265,7 +275,11 @@ class Origin:
         """Covers all that decides which files are the watch's own, and where they go."""
         kin = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
         kin += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
-        terms = [(w.dir, w.include, w.exclude, w.growing) for w in kin], watch.to
+        terms: tuple[object, ...] = (
+            [(w.dir, w.include, w.exclude, w.growing) for w in kin],
+            watch.to,
+        )
+        terms += ("notice",) if watch.notice else ()
         return b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
 
     def _start_watch(
@@ -273,6 +287,10 @@ class Origin:
     ) -> None:
         from xfer.source.watcher import Watcher
 
+        if watch.notice and not heir:
+            from xfer.source.intake import Intake
+
+            heir = Intake(self._shipper, self._keeper.ledger, self._clock, self._ids, self._emit)
         watcher = heir or Watcher(self._shipper, self._keeper.ledger, self._clock, self._emit)
         retired = self._decisions.retired.keys()
         left = watch.without(retired)

@@ -15,7 +15,7 @@ from xfer.source.originals import Original, Place, Reading, Root
 from xfer.source.packing import Bundle, Cargo, Cutter, Made
 from xfer.source.sets import Group, SetCargo
 
-_NOWHERE = Place(Root(b"", b""), 0o777, frozenset())
+NOWHERE = Place(Root(b"", b""), 0o777, frozenset())
 _LOST = "the log has lost some of its files' lines, so they are sent anew"
 
 
@@ -101,4 +101,4 @@ class _LoggedSet:
 
 def _original(source: bytes, path: bytes, text: str) -> Original:
     status = status_from(text)
-    return Original(source, path, KINDS[status.st_mode & 0o170000], status, _NOWHERE)
+    return Original(source, path, KINDS[status.st_mode & 0o170000], status, NOWHERE)

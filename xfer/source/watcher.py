@@ -164,6 +164,9 @@ class Watcher:
             if not self._pending[source]:
                 del self._pending[source]
         self._logged = []
+        self._step()
+
+    def _step(self) -> None:
         now_s = self._clock.now_s
         if self._settling.is_due(now_s):
             self._confirm()
@@ -343,15 +346,7 @@ class Watcher:
             rank = -micros if watch.newest_first else micros
             algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
             terms = Terms(self._topic, algorithm, 0, priority, rank, inboxes)
-            plan = structs.replace(
-                terms.plan(together, sinks, sinks if need.compare else ()),
-                held_by=need.held_by,
-                watch=self._identity,
-                growing=need.growing,
-                stays=need.stays,
-                delay_s=round(watch.delete_after_s or 0),
-                beside=need.beside,
-            )
+            plan = self._as_needed(terms.plan(together, sinks, sinks if need.compare else ()), need)
             order = self._order(
                 plan, packing.cargo(together, need.growing), len(together), need.is_due
             )
@@ -362,6 +357,17 @@ class Watcher:
                 busy |= dict.fromkeys(sinks, order)
                 self._growing[first.source], self._growing_of[order] = (next_s, busy), busy
             self._shipper.ship(order)
+
+    def _as_needed(self, plan: Planned, need: Need) -> Planned:
+        return structs.replace(
+            plan,
+            held_by=need.held_by,
+            watch=self._identity,
+            growing=need.growing,
+            stays=need.stays,
+            delay_s=round(self.watch.delete_after_s or 0),
+            beside=need.beside,
+        )
 
     def _order(self, plan: Planned, cargo: Cargo, files: int, is_due: bool) -> Order:
         order = Order(self, self, self._topic, plan, cargo, self._release(plan, is_due), files)

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from scenarios import disks
-from scenarios.benchmark.scale import asking, crowd, files, history, rest
+from scenarios.benchmark.scale import asking, crowd, files, history, notice, rest
 
 _DISK_BYTES = 48 << 30  # Sparse. It is so large for the sake of its inodes.
 
@@ -22,6 +22,7 @@ CASES: dict[str, Callable[[Path, float], bool]] = {
     "idle": rest.idle,
     "restart": history.restart,
     "ask": asking.ask,
+    "notice": notice.notice,
     "tree": files.tree,
     "flat": files.flat,
 }
