@@ -1,0 +1,74 @@
+"""Have the catalog's storage tended when that is due, by a process of its own.
+
+A node never imports the catalog. All that they share is one file in the home, which exists once a
+storage unit has been made there, and whose mtime says when there is something to do.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+LONGEST_S = 3600.0  # Nothing is put off for longer.
+SOON_S = 5.0
+_LOOK_EVERY_S = 0.5
+_AFTER_FAILURE_S = 60.0
+_START = "import sys; sys.path[:] = sys.argv[3:]; from xfer.catalog.tending import main; main()"
+
+
+def due_file(home: Path) -> Path:
+    return home / "storage.due"
+
+
+def is_due(home: Path) -> bool:
+    try:
+        ahead_s = due_file(home).stat().st_mtime - time.time()
+    except OSError:
+        return False
+    return not 0 < ahead_s <= LONGEST_S + 60  # Further ahead, the clock has been set back.
+
+
+def put_off(home: Path) -> bool:
+    """Before a round, so that a commit during it calls for another."""
+    _set(home, time.time() + LONGEST_S)
+    return True
+
+
+def bring_forward(home: Path, within_s: float) -> None:
+    if (due_s := time.time() + within_s) < due_file(home).stat().st_mtime:
+        _set(home, due_s)
+
+
+def _set(home: Path, due_s: float) -> None:
+    os.utime(due_file(home), (due_s, due_s))
+
+
+def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes]":
+    """One that is started for a node ends when its stdin does."""
+    mode = "node" if for_node else "alone"
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, home, mode, *map(str, sys.path)],
+        stdin=subprocess.PIPE if for_node else subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        **options,
+    )
+
+
+def keep_calling(home: Path) -> None:
+    def run() -> None:
+        with suppress(OSError):
+            os.utime(due_file(home))  # A crash may have cut the last round short.
+        while True:
+            pause_s = _LOOK_EVERY_S
+            if is_due(home):
+                pause_s = _AFTER_FAILURE_S
+                with suppress(OSError), start(home, for_node=True) as process:
+                    pause_s = _AFTER_FAILURE_S if process.wait() else _LOOK_EVERY_S
+            time.sleep(pause_s)
+
+    threading.Thread(target=run, name="tender", daemon=True).start()
