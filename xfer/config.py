@@ -85,6 +85,8 @@ class Config(Struct, frozen=True):
     limits: Limits = Limits()
     web: Address | None = None  # Of the page and the metrics.
     catalog: str = ""  # A PostgreSQL URL. It may hold a password, so it is never shown.
+    storage: Path | None = None  # Of the catalog's units, if not in the home.
+    tape_groups: dict[int, tuple[str, ...]] = {}  # The sinks that each is archived at.
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))

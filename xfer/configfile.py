@@ -17,7 +17,17 @@ from xfer.paths import lies_in
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
 
-_TOP_KEYS = ("name", "listen", "spool", "min_free", "monitors", "keep_log", "web", "catalog")
+_TOP_KEYS = (
+    "name",
+    "listen",
+    "spool",
+    "min_free",
+    "monitors",
+    "keep_log",
+    "web",
+    "catalog",
+    "storage",
+)
 _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
@@ -70,6 +80,8 @@ class _Reader:
             limits=_limits(top.table("check")),
             web=top.take("web", _web, None),
             catalog=top.take("catalog", _catalog, ""),
+            storage=top.take("storage", lambda value: self._storage(value, watches), None),
+            tape_groups=self._tape_groups(top.table("tapegroups")),
         )
         top.finish()
         return config
@@ -192,6 +204,23 @@ class _Reader:
             if inboxes.setdefault(origin, rule) is not rule:
                 table.complain("from", f"{origin} has an inbox above already. List it once")
         table.finish(_TOP_KEYS)
+
+    def _storage(self, value: object, watches: tuple[Watch, ...]) -> Path:
+        directory = self._directory(value)
+        if any(lies_in(bytes(directory), watch.dir) for watch in watches):
+            raise UsageError("a watch would ship units that are not committed. Choose another")
+        return directory
+
+    def _tape_groups(self, table: Table) -> dict[int, tuple[str, ...]]:
+        groups = {}
+        for key in table.values:
+            if re.fullmatch("0|-?[1-9][0-9]{0,18}", key):
+                groups[int(key)] = table.take(key, self._some_peer_names, ())
+            elif key in _TOP_KEYS:
+                table.complain(key, "this key belongs at the top of the file, before any table")
+            else:
+                table.complain(key, 'a tape group is a number. Write it like 1 = ["archive"]')
+        return groups
 
     def _peer_names(self, value: object, *others: str) -> tuple[str, ...]:
         for name in texts(value):

@@ -7,9 +7,10 @@ import mmap
 import os
 import re
 import signal
+import struct
 import sys
 from contextlib import suppress
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_ulong, c_void_p
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
 _AT_FDCWD = -100
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 # ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
@@ -42,6 +44,7 @@ def _bind(name: str, *argtypes: type) -> "ctypes._NamedFuncPointer | None":
 
 _renameat2 = _bind("renameat2", c_int, c_char_p, c_int, c_char_p, c_uint)
 _mallopt = _bind("mallopt", c_int, c_int)
+_prctl = _bind("prctl", c_int, c_ulong, c_ulong, c_ulong, c_ulong)
 _syncfs = _bind("syncfs", c_int)
 _fstatfs = _bind("fstatfs", c_int, c_char_p)
 _fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
@@ -166,6 +169,50 @@ def watch_for_writers(fd: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+def is_open_elsewhere(fd: int) -> bool:
+    """Whether any other descriptor or mapping has the file. False too if there is no telling."""
+    if not _IS_LINUX:
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError) and _file_system(fd) not in _NETWORK_MAGIC
+    return False
+
+
+def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
+    """`kind` is F_RDLCK, F_WRLCK or F_UNLCK. Elsewhere the process, not the descriptor, owns it."""
+    try:
+        if _IS_LINUX:
+            span = struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0)
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, span)
+        else:
+            how = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX}
+            fcntl.lockf(
+                fd, how.get(kind, fcntl.LOCK_UN) | (0 if wait else fcntl.LOCK_NB), 1, offset
+            )
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents have gone become our children, however they have detached."""
+    if _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise _failure()
+
+
+def children() -> list[int]:
+    found, own = [], b"%d" % os.getpid()
+    for name in filter(str.isdecimal, os.listdir("/proc") if _IS_LINUX else ()):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if file.read().rpartition(b")")[2].split()[1] == own:
+                found.append(int(name))
+    return found
 
 
 def bytes_received(connection: "socket") -> int:

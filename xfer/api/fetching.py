@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -11,6 +12,9 @@ from xfer.api.arguments import AnyPath
 from xfer.api.lease import Lease
 from xfer.api.transfer import as_xfer_errors
 from xfer.errors import XferError
+
+if TYPE_CHECKING:
+    from xfer.repair.job import FetchJob
 
 
 class FetchResult(Struct, frozen=True):
@@ -41,8 +45,16 @@ def fetch(
     home: AnyPath | None = None,
 ) -> FetchResult:
     """As `xfer fetch`. It returns once every file is verified and synced under `into`."""
+    from xfer.repair.job import fetch_job
+
+    with as_xfer_errors():
+        job = fetch_job(arguments.several(paths), sink, into, origin, timeout)
+    return perform(job, home)
+
+
+def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
     from xfer.actions import Report
-    from xfer.repair.job import Tally, fetch_job
+    from xfer.repair.job import Tally
     from xfer.runtime import asking
 
     problems: list[str] = []
@@ -52,7 +64,6 @@ def fetch(
             problems.append(report.text)
 
     with as_xfer_errors(), closing(Lease(arguments.home_path(home))) as lease:
-        job = fetch_job(arguments.several(paths), sink, into, origin, timeout)
         while not (connection := lease.connect()):
             time.sleep(0.05)
         found = (asking.follow(connection, job, Tally, on_report) or Tally()).found

@@ -8,15 +8,15 @@ from typing import Any
 
 from xfer.actions import Post, Report
 from xfer.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.events import Fetched
+from xfer.events import Fetched, Planned
 from xfer.packet.jar import PAYLOAD_BYTES
-from xfer.paths import lies_in
+from xfer.paths import lies_in, status_from
 from xfer.repair.asking import Answer, Unanswered
 from xfer.repair.errand import WINDOW, WORDS, Errand, Tools, in_groups, piece, pieces_in, whole
 from xfer.repair.flow import Later
-from xfer.repair.job import FetchJob
+from xfer.repair.job import FetchJob, FetchKnownJob, Known
 from xfer.repair.landing import ALREADY_HERE, Draft, Landing
-from xfer.repair.sent import Logged
+from xfer.repair.sent import Logged, Shipped
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 
@@ -33,7 +33,12 @@ class Fetch(Errand[FetchJob]):
     async def run(self) -> None:
         job, tally = self.job, self.tally
         self._landing = await self.flows.work("fetch", partial(Landing, job.into, self.tools.home))
-        await self.walk({job.sink}, True, self._choose, self._steps)
+        if isinstance(job, FetchKnownJob):
+            await self.flows.synced(self.topic)
+            for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
+                await step
+        else:
+            await self.walk({job.sink}, True, self._choose, self._steps)
         await self.flows.work("fetch", self._landing.finish)
         if fetched := tally.found.get("fetched"):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
@@ -129,3 +134,12 @@ class Fetch(Errand[FetchJob]):
             self.problem(f"{show(file.name)}: {reason}")
         if file.kind != "directory":
             self.tally.add((reason or "fetched") if is_fine else "failed", file.size)
+
+
+def _as_logged(file: Known, sink: str) -> Logged:
+    shipped = Shipped(Planned("", (sink,), "sha256"), {}, {sink}, b"")
+    status = status_from(f"0:{file.size}:{file.mtime_ns}:0:{file.mode:o}:0")
+    version = "~"  # Above every id: other bytes there are damage, and not a newer version.
+    return Logged(
+        shipped, version, file.path, b"", "file", status, file.sha256, {sink}, file.name, set()
+    )

@@ -30,6 +30,23 @@ class FetchJob(Job, frozen=True, tag="fetch"):
     origin: str = ""  # If another node sent the files.
 
 
+class Known(Struct, frozen=True, array_like=True):
+    """A file that the asker has its own record of."""
+
+    path: bytes  # In the inbox.
+    name: bytes  # Under `into`.
+    size: int
+    mode: int
+    mtime_ns: int
+    sha256: bytes
+
+
+class FetchKnownJob(FetchJob, frozen=True, tag="fetch-known"):
+    """It needs no log, so it outlives `keep_log`."""
+
+    files: tuple[Known, ...] = ()
+
+
 class Tally(Struct):
     files: Amount = field(default_factory=Amount)  # All that have been dealt with.
     found: dict[str, int] = {}  # How many of them were sound, damaged, fetched, and so on.

@@ -14,6 +14,7 @@ from xfer.errors import EXPECTED, BadConfig, UsageError, cause
 from xfer.events import Noted
 from xfer.history import words
 from xfer.home import Home
+from xfer.runtime import tender
 from xfer.runtime.control import Server
 from xfer.runtime.hints import Hints
 from xfer.runtime.station import Station
@@ -55,6 +56,7 @@ class Standing:
     def run(self) -> None:
         self._notifier.ready()
         words.keep_fresh(self.station.home.path)
+        tender.keep_calling(self.station.home.path)
         self.station.loop.run(lambda: False, self._tick)
         self.station.lookout.save()
 

@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from xfer.actions import Report
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
-from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
 from xfer.runtime import asking
 from xfer.runtime.asking import OnReport, P, Progress
 from xfer.runtime.inquiry import StatusRequest
@@ -50,6 +50,7 @@ Request = (
     | StatusRequest
     | AuditJob
     | FetchJob
+    | FetchKnownJob
 )
 
 
