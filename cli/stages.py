@@ -1,0 +1,174 @@
+"""`xfer stages`: where delivered files stand in their inbox's stages."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cli.common import complain, existing_home, home_option, json_option, say
+
+if TYPE_CHECKING:
+    from xfer.actions import Report
+    from xfer.home import Home
+    from xfer.stages.entries import Entry
+    from xfer.stages.orders import Order, Selection
+
+_STATUSES = ("waiting", "processing", "complete", "error", "held")
+_ORDERS: "dict[str, Order]" = {
+    "retry": "retried",
+    "hold": "held",
+    "release": "released",
+    "skip": "skipped",
+}
+
+
+@click.command()
+@click.argument("files", nargs=-1)
+@click.option("--stage", default="", metavar="NAME", help="Only files that are at this stage.")
+@click.option(
+    "--status",
+    type=click.Choice(_STATUSES, case_sensitive=False),
+    multiple=True,
+    help="Only files with this status. May be repeated.",
+)
+@click.option("--from", "origin", default="", metavar="NODE", help="Only this origin's files.")
+@click.option(
+    "--ready", is_flag=True, help="Print the path of each file that is ready, set and all."
+)
+@click.option("--check", is_flag=True, help="Exit with 1 unless all are ready, sets and all.")
+@click.option("--retry", is_flag=True, help="Run the stage again, where it failed.")
+@click.option("--hold", is_flag=True, help="Start no stage on them until they are released.")
+@click.option("--release", is_flag=True, help="Undo --hold.")
+@click.option("--skip", is_flag=True, help="Count the --stage as complete, without running it.")
+@home_option
+@json_option
+def stages(
+    files: tuple[str, ...],
+    stage: str,
+    status: tuple[str, ...],
+    origin: str,
+    ready: bool,
+    check: bool,
+    home: Path | None,
+    as_json: bool,
+    **orders: bool,
+) -> int:
+    """Show where delivered files stand in their inbox's stages, or retry, hold or release them.
+
+    FILES are paths, names, quoted globs or shipments; by default, all. Each stage has a letter:
+    waiting, processing, complete, error or held, or _ if the file has not come to it.
+    """
+    from xfer.errors import UsageError, XferError, show
+    from xfer.stages.orders import Selection
+
+    given = [name for name, is_given in orders.items() if is_given]
+    if len(given) + ready + check > 1:
+        raise UsageError(
+            "give only one of --ready, --check, --retry, --hold, --release and --skip."
+        )
+    if given == ["skip"] and not stage:
+        raise UsageError("say which stage to skip, with --stage.")
+    if "" in files:
+        raise UsageError("a name is empty. Leave it out to mean every file.")
+    node = existing_home(home)
+    targets = tuple((os.fsencode(file), os.fsencode(os.path.realpath(file))) for file in files)
+    selection = Selection(targets, stage, status, origin)
+    if given:
+        return _order(node, given[0], selection, as_json)
+    counts = {True: 0, False: 0}
+
+    def shown() -> Iterator["Entry"]:
+        for entry in _entries(node, selection):
+            is_ready = entry.ready and entry.set_ready is not False
+            counts[is_ready] += 1
+            if is_ready if ready else not (check and is_ready):
+                yield entry
+
+    if as_json:
+        _print_json(shown())
+    else:
+        for line in (show(entry.file) for entry in shown()) if ready else _table(shown()):
+            say(line)
+    if not any(counts.values()):
+        has_stages = any(rule.stages for rule in node.config.inboxes.values())
+        text = "no such file has entered the stages." if has_stages else "no inbox here has stages."
+        if check or (files and not (ready or status or stage)):
+            raise XferError(text)
+        if not (ready or as_json):
+            complain(text)
+    return 1 if check and counts[False] else 0
+
+
+def _entries(home: "Home", selection: "Selection") -> Iterator["Entry"]:
+    from contextlib import closing
+
+    from xfer.ledger.logfiles import LogFiles
+    from xfer.ledger.stages import FILE, Statuses
+    from xfer.stages.entries import entries
+
+    with closing(Statuses(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
+        statuses.catch_up()
+        yield from entries(statuses, selection)
+
+
+def _print_json(entries: Iterable["Entry"]) -> None:
+    """One list, which is never all in memory."""
+    import json
+
+    from msgspec import structs
+
+    sys.stdout.write("[")
+    for number, entry in enumerate(entries):
+        sys.stdout.write(",\n" * bool(number) + json.dumps(structs.asdict(entry)))
+    say("]")
+
+
+def _table(entries: Iterable["Entry"]) -> Iterator[str]:
+    from itertools import groupby
+
+    from bus.lines import harmless
+    from xfer.errors import show
+
+    for (inbox, names), group in groupby(entries, lambda e: (e.inbox, list(e.stages))):
+        yield f"{'  '.join(names)}  {'STATUS':10}  FILE in {show(inbox)}"
+        for entry in group:
+            pairs = zip(entry.letters, names, strict=True)
+            letters = "  ".join(letter.ljust(len(name)) for letter, name in pairs)
+            notes = [
+                "its set is not ready" if entry.ready and entry.set_ready is False else "",
+                f"next try at {entry.next_try[:19]}Z" if entry.next_try else "",
+                harmless(entry.reason),
+            ]
+            note = f"  ({'; '.join(filter(None, notes))})" if any(notes) else ""
+            status = "ready" if entry.ready else entry.status
+            yield f"{letters}  {status:10}  {show(entry.path)}{note}"
+
+
+def _order(home: "Home", verb: str, selection: "Selection", as_json: bool) -> int:
+    from cli.common import say_json
+    from xfer.errors import XferError
+    from xfer.runtime.stages import Ordered
+    from xfer.runtime.tasks import perform
+    from xfer.stages.orders import StagesRequest
+    from xfer.units import counted
+
+    def hear(report: "Report") -> None:
+        if report.kind == "problem":
+            raise XferError(report.text)
+
+    by = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
+    done, was_interrupted = perform(
+        home, StagesRequest(_ORDERS[verb], selection, by), Ordered, hear
+    )
+    if was_interrupted or done is None:
+        raise XferError("interrupted. `xfer stages` shows how far it got.")
+    if as_json:
+        say_json({_ORDERS[verb]: done.files})
+    elif done.files:
+        say(f"{_ORDERS[verb]} {counted(done.files, 'file')}")
+    if not done.files:
+        raise XferError(f"there is no such file to {verb}. `xfer stages` shows how each stands.")
+    return 0
