@@ -75,13 +75,13 @@ class Rig:
             self.settle()
 
     def letters(self):
+        self.statuses.catch_up()
         return " ".join(entry.letters for entry in entries(self.statuses, Selection()))
 
 
 def test_a_set_is_taken_at_once_with_its_notice_last_and_again_only_if_shoved(tmp_path):
     rig, as_set = Rig(tmp_path), {"is_set": True, "notice": 3}
     rig.enter(1, "abcN", **as_set)
-    rig.settle()
     assert rig.letters() == "p_ p_ w_ w_"
     rig.finish(2)
     assert rig.letters() == "cw cw p_ w_"
