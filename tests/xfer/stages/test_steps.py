@@ -80,7 +80,7 @@ def run(home, timeout_s, *command):
 
 
 def test_a_time_limit_ends_a_command_and_its_end_ends_its_children(tmp_path):
-    with pytest.raises(XferError, match="time limit of 0.1s"):
+    with pytest.raises(XferError, match="ran past its time limit"):
         run(tmp_path, 0.1, "sh", "-c", "yes >&2")
     run(tmp_path, 60, "sh", "-c", "sleep 600 & echo $! > child")
     wait_until(lambda: not is_alive(int((tmp_path / "child").read_text())))
