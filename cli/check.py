@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from cli.builtin import STAGES
 from cli.common import complain, home_option, home_path, json_option, open_home, say, say_json
 
 
@@ -14,13 +15,15 @@ from cli.common import complain, home_option, home_path, json_option, open_home,
 def check(home: Path | None, as_json: bool) -> int:
     """Check xfer.toml, and name each mistake with its place and a fix."""
     from xfer.errors import BadConfig, UsageError, show
+    from xfer.stages.preparing import prepare
     from xfer.units import counted
 
     file = home_path(home) / "xfer.toml"
     if not file.exists():
         raise UsageError(f"there is no {show(file)}. Run `xfer init NAME`, or give --home.")
     try:
-        config = open_home(home).config
+        node = open_home(home)
+        prepare(config := node.config, node.path, STAGES)
     except BadConfig as error:
         if as_json:
             say_json({"ok": False, "mistakes": error.mistakes})

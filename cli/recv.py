@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cli.builtin import STAGES
 from cli.common import (
     ADDRESS,
     chosen_home,
@@ -56,6 +57,6 @@ def recv(
 
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
-    standing = Standing(node, tell_operator, directory, listen)
+    standing = Standing(node, tell_operator, directory, listen, STAGES)
     say(str(invite(node, standing.address(address), expires)))
     standing.run()

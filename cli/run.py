@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from cli.builtin import STAGES
 from cli.common import complain, home_option, open_home, tell_operator
 
 
@@ -17,7 +18,7 @@ def run(home: Path | None) -> None:
     from xfer.runtime.standing import Standing
 
     node = open_home(home)
-    standing = Standing(node, tell_operator)
+    standing = Standing(node, tell_operator, builtins=STAGES)
     bound = standing.station.bound
     complain(f"{node.name} is running{f', and listens on {bound}' if bound else ''}")
     standing.run()

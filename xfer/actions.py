@@ -30,6 +30,7 @@ Lane = Literal[
     "audit",
     "fetch",
     "status",
+    "stages",
 ]
 
 

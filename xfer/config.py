@@ -53,10 +53,23 @@ class Watch(Struct, frozen=True):
         return structs.replace(self, to=to, rule=self.rule and self.rule.without(retired))
 
 
+class Stage(Struct, frozen=True):
+    name: str
+    command: tuple[str, ...]
+    builtin: str  # If there is no command.
+    match: tuple[str, ...]
+    timeout_s: float
+    retries: int
+    backoff_s: float
+    parallel: int
+    settings: dict[str, object] = {}  # A built-in stage's own, not yet checked.
+
+
 class InboxRule(Struct, frozen=True):
     dir: Path
     conflict: str = "keep"
     readers: tuple[str, ...] = ()  # Who may fetch its files, besides each file's origin.
+    stages: tuple[Stage, ...] = ()
 
 
 class Limits(Struct, frozen=True):

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 from bus import keys, rules
@@ -14,6 +15,7 @@ from xfer import tables
 from xfer.config import KEEP_LOG_S, Config, InboxRule, Limits, Peer, Watch, check_name
 from xfer.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.paths import lies_in
+from xfer.stagetables import stages_of
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
 
@@ -39,14 +41,15 @@ def load(file: Path, own_key: bytes | None = None) -> Config:
         raise BadConfig([f"{show(file)}: it is not UTF-8 text. Save it as UTF-8"]) from None
     except tomllib.TOMLDecodeError as error:
         raise BadConfig([f"{show(file)}: {error}. Correct the TOML there"]) from None
-    config = _Reader(top, file.parent, own_key).config()
+    config = _Reader(top, source, file.parent, own_key).config()
     if top.mistakes:
         raise BadConfig([f"{show(file)}: {mistake}" for mistake in top.mistakes])
     return config
 
 
 class _Reader:
-    def __init__(self, top: Table, home: Path, own_key: bytes | None) -> None:
+    def __init__(self, top: Table, source: str, home: Path, own_key: bytes | None) -> None:
+        self._source, self._stage_numbers = source, count()
         self._top, self._home, self._own_key = top, home, own_key
         if "name" not in top.values:
             top.require("name", '"summit"')
@@ -191,16 +194,19 @@ class _Reader:
         template = str(table.take("dir", self._directory, "?"))
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
         readers = table.take("readers", self._peer_names, ())
+        stages = stages_of(table, self._source, self._stage_numbers)
         if re.search(r"[{}]", template.replace("{from}", "")):
             table.complain("dir", "the only placeholder is {from}")
         for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
-            rule = InboxRule(Path(template.replace("{from}", origin)), conflict, readers)
+            rule = InboxRule(Path(template.replace("{from}", origin)), conflict, readers, stages)
             if rule.dir == self._home:
                 table.complain("dir", "that is the node's home. Choose another directory")
             if any(
                 other.dir == rule.dir and other.conflict != conflict for other in inboxes.values()
             ):
                 table.complain("conflict", "that directory has another setting above. Use one")
+            if any(other.dir == rule.dir and other.stages != stages for other in inboxes.values()):
+                table.complain("stages", "that directory has other stages above. List the same")
             if inboxes.setdefault(origin, rule) is not rule:
                 table.complain("from", f"{origin} has an inbox above already. List it once")
         table.finish(_TOP_KEYS)

@@ -341,6 +341,55 @@ class Receipt(OfSink, frozen=True):
     refused: Ranges = field(default_factory=Ranges)
 
 
+class Queued(OfSink, frozen=True):
+    """A file that the next `entered` line enters."""
+
+    index: int
+    path: bytes
+    digest: str
+
+
+class Entered(OfSink, frozen=True):
+    """These files are to pass these stages. Of those that it `had`, only any that never did."""
+
+    inbox: bytes
+    stages: Names
+    algorithm: str
+    files: Ranges
+    had: Ranges = field(default_factory=Ranges)
+    is_set: bool = False
+    notice: int = -1  # Its index.
+    shoved: bool = False
+    restores: str = ""
+
+
+class Processed(OfSink, frozen=True):
+    """What befell a file at the stage that it has come to."""
+
+    index: int
+    path: bytes
+    stage: str
+    # `processing`, `complete`, `error`, or `waiting` for another try.
+    # From an operator: `retried`, `held`, `released` or `skipped`.
+    status: str
+    inbox: bytes
+    made: bytes = b""  # What later stages get.
+    is_unwanted: bool = False  # The stage is for other files.
+    tries: int = 0  # That have failed.
+    due_us: int = 0
+    reason: bytes = b""
+    by: str = ""
+
+    def has_passed(self) -> bool:
+        return self.status in ("complete", "skipped")
+
+    def status_after(self, before: str) -> str:
+        """At this stage, or at the next if it has passed. A hold outlasts what was running."""
+        if before == "held" and self.status != "released":
+            return before
+        return self.status if self.status in ("processing", "error", "held") else "waiting"
+
+
 class Checking(OfSink, frozen=True):
     """It is still reading what a question names."""
 

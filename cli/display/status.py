@@ -8,7 +8,7 @@ from contextlib import suppress
 from bus.lines import harmless, timestamp
 from cli.common import say
 from xfer.errors import sentence
-from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot
+from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot, Stage
 from xfer.units import counted, format_age, format_size
 
 Row = Sequence[str]
@@ -62,10 +62,12 @@ def _findings(snapshot: Snapshot) -> Iterator[str]:
 
 def _tables(snapshot: Snapshot) -> list[list[str]]:
     queues = ("QUEUE", "FILES", "SIZE", "OLDEST", "PACKETS HERE", "DELIVERED", "")
+    stages = ("INBOX", "STAGE", "WAITING", "PROCESSING", "HELD", "ERROR", "READY")
     return [
         _table(("PEER", "STATE", "CONTACT", "OUT", "IN", ""), map(_peer, snapshot.peers), 3, 4),
         _table(queues, map(_queue, snapshot.queues), 1, 2, 3),
         _table(("ORIGINALS", "FILES", "SIZE", "OLDEST", "WHY"), _originals(snapshot), 1, 2, 3),
+        _table(stages, map(_stage, snapshot.stages), 2, 3, 4, 5, 6),
         _table(("DISK", "USED", "FREE", "FULL IN", "HOLDS"), map(_disk, snapshot.disks), 1, 2, 3),
     ]
 
@@ -110,6 +112,11 @@ def _originals(snapshot: Snapshot) -> Iterator[Row]:
             yield watch.dir, *_amount(Amount()), note.strip()
     for held in snapshot.sends:
         yield "a send", *_amount(held.amount), held.describe()
+
+
+def _stage(stage: Stage) -> Row:
+    counts = (stage.waiting, stage.processing, stage.held, stage.error, stage.ready)
+    return stage.inbox, stage.stage, *("" if count is None else f"{count:,}" for count in counts)
 
 
 def _disk(disk: Disk) -> Row:

@@ -49,6 +49,8 @@ def _precedes(cause: Step, step: Step, is_bundle: bool) -> bool:
             return step.node == cause.node and isinstance(
                 later, ev.Receipt | ev.Refused | ev.Displaced
             )
+        case ev.Receipt() if isinstance(later, ev.Processed):
+            return step.node == cause.node
         case ev.Receipt():
             return isinstance(later, ev.Released) and not (
                 later.cancelled or cause.node in later.skipped

@@ -24,6 +24,7 @@ def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
     for disk in snapshot.disks:
         found += _of_disk(disk, snapshot, limits)
     found += _of_decisions(snapshot)
+    found += _of_stages(snapshot)
     if snapshot.state == "running":
         peers = {peer.name: peer for peer in snapshot.peers}
         for peer in _missed(snapshot):
@@ -151,6 +152,15 @@ def _of_decisions(snapshot: Snapshot) -> Iterator[Finding]:
         if watch.is_paused:
             text = f"the watch of {watch.dir} is paused"
             yield Finding("paused", watch.dir, text, _resume(watch), is_breach=False)
+
+
+def _of_stages(snapshot: Snapshot) -> Iterator[Finding]:
+    if snapshot.stages_trouble:
+        yield Finding("stages", snapshot.node, f"no stage can run: {snapshot.stages_trouble}")
+    for stage in (stage for stage in snapshot.stages if stage.error):
+        text = f"the stage {stage.stage} has failed on {counted(stage.error, 'file')}"
+        advice = "See `xfer stages --status error`, mend the cause, then `xfer stages --retry`"
+        yield Finding("stages", f"{stage.inbox} {stage.stage}", f"{text} in {stage.inbox}", advice)
 
 
 def _missed(snapshot: Snapshot) -> list[Peer]:

@@ -131,6 +131,18 @@ class Disk(Struct):
     trouble: str = ""
 
 
+class Stage(Struct):
+    """How many of an inbox's files stand at one stage."""
+
+    inbox: str
+    stage: str
+    waiting: Count = 0
+    processing: Count = 0
+    held: Count = 0
+    error: Count = 0
+    ready: Count | None = None  # At the inbox's last stage: those that have passed them all.
+
+
 class Finding(Struct):
     """Something that an operator should know. A breach makes `--check` fail."""
 
@@ -155,5 +167,7 @@ class Snapshot(Struct):
     sends: list[Held] = []  # Of the sends under way, as far as they have scanned.
     disks: list[Disk] = []
     log_trouble: str = ""
+    stages: list[Stage] = []
+    stages_trouble: str = ""
     findings: list[Finding] = []
     network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.

@@ -30,6 +30,16 @@ class Wait(Struct):
     since: str | None = None
 
 
+class Progress(Struct):
+    """Through the stages of one sink."""
+
+    sink: str
+    stages: dict[str, str]  # The status at each, in order. Empty at those that it has not come to.
+    ready: bool = False
+    since: str = ""
+    reason: str = ""  # Of a failure.
+
+
 class Story(Struct):
     origin: str
     source: str
@@ -38,3 +48,4 @@ class Story(Struct):
     state: str
     hops: list[Hop] = []
     waits: list[Wait] = []  # Empty once nothing more will happen to it.
+    stages: list[Progress] = []

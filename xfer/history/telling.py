@@ -6,6 +6,7 @@ from itertools import compress, count
 
 from xfer import events as ev
 from xfer.errors import show
+from xfer.history import stages
 from xfer.history.causality import Step
 from xfer.history.hops import hops_of
 from xfer.history.story import Sentence, Story, Wait
@@ -29,7 +30,10 @@ def tell(history: History, waits: list[Wait]) -> Story:
                 sentences.insert(at, Sentence(step.time, step.node, verb, text, shipment))
     source, path = os.fsdecode(history.source), os.fsdecode(history.path)
     hops = [hop for episode in history.episodes for hop in hops_of(episode)]
-    return Story(history.origin, source, path, sentences, _state(history), hops, waits)
+    progress = stages.progress_of(history)
+    state = "; ".join([_state(history), *map(stages.summary, progress)])
+    waits = [*waits, *stages.waits_of(progress)]
+    return Story(history.origin, source, path, sentences, state, hops, waits, progress)
 
 
 def _told(episode: Episode, history: History) -> Iterator[tuple[Step, str]]:
@@ -110,6 +114,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Displaced(kept_as=kept_as, late=late):
             what = "it, being older than the version there," if late else "the file that was there"
             return f"kept {what} as {show(kept_as)}"
+        case ev.Processed() as processed:
+            return stages.words(processed)
         case ev.Unknown():
             return "did not have the shipment open"
         case ev.Lacks():

@@ -194,7 +194,7 @@ def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
 
 
 def _is_not_of_a_file(raw: bytes) -> bool:
-    return raw.split(b" ", 3)[2:3] not in ([b"file"], [b"listed"])
+    return raw.split(b" ", 3)[2:3] not in ([b"file"], [b"listed"], [b"queued"])
 
 
 def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[Episode]:

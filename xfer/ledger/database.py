@@ -14,13 +14,15 @@ from xfer.errors import XferError, show
 from xfer.ledger.logfiles import KEPT
 
 
-def connect(file: Path | None, schema: str, synchronous: str) -> sqlite3.Connection:
+def connect(
+    file: Path | None, schema: str, synchronous: str, is_shared: bool = False
+) -> sqlite3.Connection:
     """With no file, nothing is remembered past this process."""
 
     def attempt() -> sqlite3.Connection:
         database = sqlite3.connect(file or ":memory:", check_same_thread=False)
-        # Only the process that holds the home's lock comes here.
-        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if not is_shared:  # Only the process that holds the home's lock comes here.
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.execute("PRAGMA journal_mode = WAL")
         database.execute(f"PRAGMA synchronous = {synchronous}")
         database.executescript(schema)

@@ -81,6 +81,10 @@ class Lookout:
             log_trouble=self._node.bus.trouble,
             network=self._reports.heard(peers),
         )
+        if stager := self._station.stager:
+            from xfer.runtime.stages import figures
+
+            snapshot.stages, snapshot.stages_trouble = figures(stager), stager.trouble
         snapshot.findings = findings.of(snapshot, self._station.config.limits)
         return snapshot
 

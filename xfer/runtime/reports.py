@@ -86,6 +86,7 @@ def _figures(snapshot: Snapshot) -> object:
     return (
         [(q.waiting.files, q.delivered_files, q.packets) for q in snapshot.queues],
         [(p.sent_bytes, p.received_bytes, p.send_rate, p.receive_rate) for p in snapshot.peers],
+        snapshot.stages,
         [round(disk.used_percent) for disk in snapshot.disks],
     )
 
@@ -95,7 +96,7 @@ def _encoded(snapshot: Snapshot) -> bytes:
     report, most = structs.replace(snapshot, network=[]), 256
     while len(text := msgspec.json.encode(report)) > REPORT_BYTES and most:
         most //= 2
-        lists = ("peers", "queues", "watches", "sends", "disks", "findings")
+        lists = ("peers", "queues", "watches", "sends", "disks", "stages", "findings")
         report = structs.replace(report, **{name: getattr(report, name)[:most] for name in lists})
     return text
 

@@ -2,10 +2,11 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bus.link.address import Address
 from xfer.actions import Report
@@ -21,6 +22,9 @@ from xfer.runtime.station import Station
 from xfer.runtime.systemd import Notifier
 from xfer.runtime.web.page import Page
 
+if TYPE_CHECKING:
+    from xfer.stages.steps import Builtin
+
 
 class Standing:
     def __init__(
@@ -29,7 +33,10 @@ class Standing:
         on_report: Callable[[Report], None],
         inbox: Path | None = None,
         listen: Address | None = None,
+        builtins: "Mapping[str, Builtin] | None" = None,
     ) -> None:
+        """Without `builtins` it runs no stage, and what it delivers waits for a node that does."""
+        self._builtins = builtins
         if not home.try_lock():
             raise home.in_use()
         if inbox and os.path.realpath(inbox) == str(home.path):
@@ -65,6 +72,8 @@ class Standing:
 
     def _tick(self) -> None:
         self._notifier.feed_watchdog()
+        if self.station.stager:
+            self.station.stager.tick()
         self.station.lookout.tick()
         self._server.tick()
         if self._must_reload:
@@ -91,7 +100,17 @@ class Standing:
 
     def _apply(self, config: Config) -> None:
         station, runs_watches = self.station, self.station.guest_inbox is None
+        steps = None
+        if self._builtins is not None and _has_stages(config, station.home):
+            from xfer.stages.preparing import prepare
+
+            steps = prepare(config, station.home.path, self._builtins)
         station.apply(config, runs_watches, network=True, listen=self._listen or config.listen)
+        if steps is not None or station.stager:
+            from xfer.runtime.stages import stager_for
+
+            station.stager = station.stager or stager_for(station)
+            station.stager.steps = steps or {}
         self._page.serve_at(config.web)
         for hints in self._hints:
             hints.stop()
@@ -101,6 +120,12 @@ class Standing:
 
         directories = {watch.dir for watch in config.watches if runs_watches}
         self._hints = [Hints(directory, tell) for directory in directories]
+
+
+def _has_stages(config: Config, home: Home) -> bool:
+    """Or had: files may still wait for stages that have been taken out."""
+    is_listed = any(rule.stages for rule in config.inboxes.values())
+    return is_listed or any(home.index.glob("stages.*.db"))
 
 
 def _as_others_see(bound: Address) -> Address:

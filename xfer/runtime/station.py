@@ -22,6 +22,7 @@ from xfer.runtime.loop import Loop
 
 if TYPE_CHECKING:
     from xfer.runtime.lookout import Lookout
+    from xfer.stages.stager import Stager
 
 
 class _Memory(Struct):
@@ -41,6 +42,7 @@ class Station:
         self.bound: Address | None = None
         self.guest_inbox: Path | None = None  # For the senders that invitations admit.
         self.reload: Callable[[], None] = lambda: None  # A standing node's.
+        self.stager: Stager | None = None  # A standing node's, if it has or had stages.
         self._door = Door(home, self.loop.keeper.ledger, self._on_admitted)
         self._listening: Address | None = None
         self._guest_dials: dict[str, list[Dial]] = {}
@@ -136,6 +138,8 @@ class Station:
         home, node, memory = self.home, self.node, _recall(self.home)
         rules = [*self.config.inboxes.values(), *map(InboxRule, filter(None, [self.guest_inbox]))]
         inboxes = {rule.dir: Inbox(rule.dir, home.name, home.path, rule.conflict) for rule in rules}
+        for rule in self.config.inboxes.values():
+            inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
         for given, inbox in inboxes.items():
             name = show(inbox.path)
             mount = show(next(p for p in (inbox.path, *inbox.path.parents) if os.path.ismount(p)))

@@ -20,6 +20,7 @@ from xfer.runtime.inquiry import StatusRequest
 from xfer.runtime.requests import Met, NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
 from xfer.runtime.targets import dials_for
+from xfer.stages.orders import StagesRequest
 
 
 class CarryRequest(Struct, tag="carry"):
@@ -47,6 +48,7 @@ Request = (
     | NewerSendRequest
     | CarryRequest
     | SteerRequest
+    | StagesRequest
     | StatusRequest
     | AuditJob
     | FetchJob
@@ -67,6 +69,10 @@ def begin(station: Station, request: Request, report: OnReport) -> Task:
         from xfer.runtime.steering import Steering
 
         return Task(Steering(station, request, report).progress, lambda: None, is_logged=False)
+    if isinstance(request, StagesRequest):
+        from xfer.runtime.stages import Ordering
+
+        return Task(Ordering(station, request, report).progress, lambda: None, is_logged=False)
     if isinstance(request, StatusRequest):
         return Task(station.lookout.ask(), lambda: None, is_logged=False)
     if isinstance(request, AuditJob | FetchJob):

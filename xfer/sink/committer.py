@@ -8,12 +8,14 @@ from collections.abc import Callable
 from functools import partial
 
 from bus.clock import Clock
+from bus.lines import timestamp
 from bus.streams import Topic
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import show
 from xfer.events import Rechecked, Refused
+from xfer.ledger.fold import OpenShipment
 from xfer.ledger.owners import Owners
-from xfer.sink import commit
+from xfer.sink import commit, entering
 from xfer.sink.commit import Committed
 from xfer.sink.inbox import Inbox
 from xfer.sink.staging import Staged
@@ -30,7 +32,7 @@ class Committer:
         name: str,
         inbox: Inbox,
         owners: Owners,
-        is_awaited: Callable[[str], object],
+        is_awaited: Callable[[str], OpenShipment | None],
         wait: Callable[[Topic, str, Exception], None],
         clock: Clock,
         emit: Emit,
@@ -102,6 +104,11 @@ class Committer:
         batch = batch or [staged for staged, _ in committed.shipments]
         for staged, events in committed.shipments:
             self.busy[staged.stage] = staged.header.shipment
+            if stages := self._inbox.stages:
+                known = self._is_awaited(staged.header.shipment)
+                shoved, now = bool(known and known.plan.shoved), timestamp(self._clock.utc_us)
+                lines = entering.lines_for(staged, events, stages, shoved, (now, self._name))
+                self._emit(Post(staged.header.bus_topic(), lines=lines))
             self._emit(Post(staged.header.bus_topic(), events))
             for refused in (event for event in events if isinstance(event, Refused)):
                 text = f"refused {show(refused.path)} from {staged.header.origin}: {refused.reason}"

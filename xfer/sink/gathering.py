@@ -289,6 +289,7 @@ def entries_in(stage: int, seal: Header) -> list[Entry]:
             raise Spoilt("its packets do not fit together")
         if header.pieces > 1:
             entries[-1] = found[0]
+            entries[-1].digest = bytes.fromhex(header.file_digest)  # Known with its last piece.
     if large or not len({entry.path for entry in entries}) == len(entries) == seal.set_files:
         raise Spoilt("its packets do not hold each of its files once")
     if digest.hexdigest() != seal.pieces_digest:

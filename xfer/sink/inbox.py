@@ -42,6 +42,7 @@ class Inbox:
         self, path: Path, node: str, home: Path | None = None, conflict: str = "keep"
     ) -> None:
         self.conflict = conflict
+        self.stages: tuple[str, ...] = ()  # Their names.
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)

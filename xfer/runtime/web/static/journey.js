@@ -1,10 +1,11 @@
 // A file's story, as `xfer trace` tells it, drawn as a timeline.
 
 import { html, hue, quiet, svg } from "./dom.js";
+import { stagesPart } from "./stages.js";
 import { took } from "./words.js";
 
 // What is drawn for each story, from top to bottom.
-const PARTS = [hops, steps, waits];
+const PARTS = [hops, stagesPart, steps, waits];
 
 export function journeys({ stories, note }) {
   return [

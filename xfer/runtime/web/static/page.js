@@ -4,6 +4,7 @@ import { chart } from "./chart.js";
 import { html, quiet, update } from "./dom.js";
 import { journeys } from "./journey.js";
 import { map } from "./map.js";
+import { stagesPanel } from "./stages.js";
 import * as tables from "./tables.js";
 import { age } from "./words.js";
 
@@ -15,6 +16,7 @@ const PANELS = [
   { id: "backlog", title: "Backlog", draw: chart },
   { id: "held", title: "Originals held", draw: tables.held },
   { id: "queues", title: "Waiting for sinks", draw: tables.queues },
+  { id: "stages", title: "Stages", draw: stagesPanel },
   { id: "peers", title: "Peers", draw: tables.peers },
   { id: "disks", title: "Disks", draw: tables.disks },
   { id: "reports", title: "Nodes that report here", draw: tables.reports },
