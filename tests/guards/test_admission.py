@@ -90,14 +90,13 @@ def test_only_an_answer_goes_back_and_only_the_way_that_its_question_came(guarde
     header = structs.replace(header, purpose="survey", asks="fetch")
     rogue.is_kept(Manifest(manifest.write_header(header), mirror.key).hollow(), ("rogue",))
     rogue.plan(("rogue", SITE), by=mirror, asks="fetch")
-    rogue.settle()
-    assert not [packet for packet in rogue.packets if packet.header.origin == SITE]
+    # Nothing is carried for a stranger that asked another sink, or that only a monitor speaks for.
     far = author("far")
-    answer = rogue.plan(
-        ("stranger",), by=far, answers=rogue.plan(by=author("stranger"), asks="fetch").shipment
-    )
-    jar = forging.jar(answer, far.key, [forging.entry(answer, b"0")])
-    assert not rogue.is_kept(jar, ("stranger",), ("far",))
+    for asked in ((SITE,), ("far", "rogue")):
+        question = rogue.plan(asked, by=author("stranger"), asks="fetch")
+        answer = rogue.plan(("stranger",), by=far, answers=question.shipment)
+        jar = forging.jar(answer, far.key, [forging.entry(answer, b"0")])
+        assert not rogue.is_kept(jar, ("stranger",), ("far",))
 
     rogue.settle()
     assert not [packet for packet in rogue.packets if packet.header.origin == SITE]

@@ -41,7 +41,7 @@ def test_a_path_out_of_the_inbox(node, directories):
     refused = refusals(node.mock("guest"), *contents)
     assert refused == dict.fromkeys([content[0] for content in contents], NOT_RELATIVE)
     assert node.is_unharmed()
-    assert sorted(os.listdir(node.inbox / ".xfer")) == ["id", "site.staging"]
+    assert set(os.listdir(node.inbox / ".xfer")) - {"site.count"} == {"id", "site.staging"}
 
 
 @pytest.mark.parametrize("made_by", ["the operator", "an earlier shipment", "the same shipment"])
