@@ -72,9 +72,9 @@ def chosen_home(option: Path | None) -> Path | None:
 
 
 def home_path(option: Path | None) -> Path:
-    from xfer.home import default_path
+    from xfer.api import arguments
 
-    return chosen_home(option) or default_path()
+    return chosen_home(option) or arguments.home_path(None)
 
 
 def open_home(option: Path | None, name: str | None = None) -> "Home":

@@ -31,12 +31,6 @@ class _Remembered(msgspec.Struct, omit_defaults=True):
     admitted: bool = False  # It came by our invitation.
 
 
-def default_path() -> Path:
-    import platformdirs
-
-    return platformdirs.user_state_path("xfer")
-
-
 class Home:
     """Opening a home makes it, with a key and a name, if this is its first use."""
 
