@@ -78,6 +78,9 @@ def stages(
     selection = Selection(targets, stage, status, origin)
     if given:
         return _order(node, given[0], selection, as_json)
+    for target in targets if check else ():  # One that has yet to come is not ready.
+        if not any(_entries(node, Selection((target,), origin=origin))):
+            raise XferError(f"{show(target[0])} has not entered the stages.")
     counts = {True: 0, False: 0}
 
     def shown() -> Iterator["Entry"]:

@@ -145,6 +145,42 @@ def test_files_pass_their_stages_once_through_kills_reloads_and_pruning(site):
     assert ready == [f"{inbox}/set/{n}.fits" for n in ("bad", "large")]
 
 
+def test_a_notice_to_the_node_itself_is_unzipped_and_again_only_when_shoved(site):
+    text = """name = "summit"
+[[watch]]
+dir = "out"
+to = "summit"
+notice = "PNM_*.txt"
+settle = "0s"
+after = "delete"
+[[inbox]]
+dir = "in"
+from = "summit"
+stages = ["gunzip", { command = ["sh", "-c", "cat in/T1.mrg >> seen"], match = "PNM_*" }]
+"""
+    net = site("single-hop", summit=text)
+    home, packed = net.root / "summit", gzip.compress(b"x")
+
+    def deliver(notice, ending):
+        net.put("summit/out/T1.mrg-gz", packed)
+        net.put(f"summit/out/{notice}", b"T1.mrg-gz\n")
+        wait_until((home / "out" / f"{notice}{ending}").exists)
+
+    net.start("summit")
+    deliver("PNM_1.txt", "_done")
+    net.await_logged("path=PNM_1.txt stage=sh status=complete")
+    net.do("stages", "--check", "T1.mrg", "PNM_1.txt")
+    assert "T2" in one_line(net.nodes["summit"].run("stages", "--check", "T1.mrg", "T2"), 1)
+    wait_until(lambda: not (home / "out/T1.mrg-gz").exists())
+    (home / "in/T1.mrg").unlink()
+    deliver("PNM_2.txt", "_duplicate")
+    net.do("shove", "out/PNM_2.txt_duplicate")
+    net.await_logged("path=PNM_2.txt stage=sh status=complete")
+    assert (home / "seen").read_bytes() == b"xx"
+    (story,) = json.loads(net.do("trace", "T1.mrg-gz", "--json"))
+    assert story["state"].endswith("ready at summit")
+
+
 def test_check_names_mistakes_in_stages_and_in_the_settings_of_built_in_ones(net):
     node = net.node("archive")
     head = 'name = "archive"\n[[inbox]]\ndir = "in"\nfrom = "archive"\n[[inbox.stages]]\n'

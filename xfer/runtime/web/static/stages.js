@@ -9,7 +9,7 @@ export function stagesPanel({ status }) {
   const rows = [status, ...status.network].flatMap((report) =>
     report.stages.map((row) => ({ ...row, node: report.node })));
   const figure = (key) => (row) =>
-    row[key] ? html(`span.${TONES[key] ?? "idle"}`, count(row[key])) : "–";
+    row[key] ? html(`span.dot.${TONES[key] ?? "idle"}`, count(row[key])) : "–";
   return rows.length > 0 && table(rows, {
     ...(status.network.length ? { Node: (row) => row.node } : {}),
     Inbox: (row) => row.inbox,
