@@ -141,8 +141,7 @@ def _gather(query: Query, log: Log, limit: int) -> tuple[list[History], bool]:
         found = log.steps(needles, key="source")
         mentions, _ = _by_file((step for step in found if _key(step) in mentions), limit)
     kept = {key: _newest(steps) for key, steps in mentions.items()}
-    events = (step.event for steps in kept.values() for step in steps)
-    by_shipment = _steps_of({e.shipment for e in events if isinstance(e, ev.OfShipment)}, log)
+    by_shipment = _steps_of([step.event for steps in kept.values() for step in steps], log)
     histories = [
         History(*key, _episodes(steps, by_shipment), is_cut=len(steps) < len(mentions[key]))
         for key, steps in kept.items()
@@ -178,11 +177,14 @@ def _once(steps: Iterable[Step]) -> Iterator[Step]:
     return iter({(step.time, step.node, repr(step.event)): step for step in steps}.values())
 
 
-def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
-    """All but the lines that there are for every file."""
+def _steps_of(mentions: list[ev.Event], log: Log) -> dict[str, list[Step]]:
+    """Of their shipments, but for the lines that there are for every other file."""
+    names = {event.shipment for event in mentions if isinstance(event, ev.OfShipment)}
+    files = (event for event in mentions if isinstance(event, ev.File))
+    own = {f"shipment={file.shipment} index={file.index}".encode() for file in files}
     found: dict[str, list[Step]] = {name: [] for name in names}
     needles = list(map(Needle.of_id, names))
-    for step in _once(log.steps(needles, _is_not_of_a_file, key="shipment")):
+    for step in _once(log.steps(needles, lambda raw: _is_wanted(raw, own), key="shipment")):
         if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
             found[step.event.shipment].append(step)
     for name, steps in found.items():
@@ -193,8 +195,11 @@ def _steps_of(names: set[str], log: Log) -> dict[str, list[Step]]:
     return found
 
 
-def _is_not_of_a_file(raw: bytes) -> bool:
-    return raw.split(b" ", 3)[2:3] not in ([b"file"], [b"listed"], [b"queued"])
+def _is_wanted(raw: bytes, files: set[bytes]) -> bool:
+    words = raw.split(b" ", 5)
+    if words[2:3] == [b"processed"]:
+        return b" ".join(words[3:5]) in files
+    return words[2:3] not in ([b"file"], [b"listed"], [b"queued"])
 
 
 def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[Episode]:
