@@ -17,12 +17,17 @@ STEPS = {
     "drafted": ("xfer.source.reviewing", "Completed", "before"),
     "answered": ("xfer.source.reviewing", "Finished", "before"),
 }
+SINK_STEPS = {
+    "delivered": ("xfer.sink.entering", "lines_for", "before"),
+    "waiting": ("xfer.stages.picking", "Job", "before"),
+    "unzipped": ("xfer.stages.gunzip", "_publish", "after"),
+}
 
 
 def main() -> None:
     from cli.main import main as xfer
 
-    where, name, when = STEPS[sys.argv.pop(1)]
+    where, name, when = (STEPS | SINK_STEPS)[sys.argv.pop(1)]
     call = getattr(module := import_module(where), name)
 
     def die(*arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """Play a provider's deliveries to a watch with `notice`, with real processes on loopback."""
 
 import gzip
+import json
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from scenarios.demo import show
 from scenarios.network import Network, wait_until
-from scenarios.notices.dying import STEPS
+from scenarios.notices.dying import SINK_STEPS, STEPS
 
 SUMMIT = """
 name = "summit"
@@ -67,6 +68,7 @@ class Story:
         self._network.stop("summit")
         for step in STEPS:
             self._killed(step)
+        self._unzipped()
         print("\nEvery delivery was taken whole or not at all, and none twice.")
 
     def _good(self) -> None:
@@ -97,10 +99,8 @@ class Story:
     def _killed(self, step: str) -> None:
         notice, files = f"{step}.PDR", {f"{step}{n}.mrg-gz": os.urandom(9) for n in range(2)}
         self._drop(notice, files, pdr({name: len(_zip(data)) for name, data in files.items()}))
-        home, reply = str(self._network.root / "summit"), self._out / f"{step}.PAN"
-        command = [sys.executable, "-m", "scenarios.notices.dying", step, "--home", home, "run"]
-        died = subprocess.run(command, capture_output=True, text=True, timeout=90)
-        _expect(died.returncode == -signal.SIGKILL, f"summit was not killed: {died.stderr}")
+        reply = self._out / f"{step}.PAN"
+        self._run_until_killed("summit", step)
         left = sorted(path.name for path in self._out.glob(f"{step}*"))
         if was_answered := reply.exists():
             reply.unlink()  # As a provider does, so a second reply would show.
@@ -114,6 +114,30 @@ class Story:
         _expect(found == expected, f"after a kill once {step}, summit holds {found}")
         _expect(not list(self._inbox.glob(f"{step}*~")), "a file was delivered twice")
         print(f"* killed once {step}, it left {', '.join(left)}; the next start finished it")
+
+    def _unzipped(self) -> None:
+        network, archive = self._network, self._network.nodes["archive"]
+        network.stop("archive")
+        network.configure("archive", f'{ARCHIVE}stages = ["gunzip"]\n')
+        self._drop("PNM_5.txt", {"T6.mrg-gz": b"sixth"})
+        network.start("summit")
+        for step, status in zip(SINK_STEPS, ("", "waiting", "processing"), strict=True):
+            self._run_until_killed("archive", step)
+            found = json.loads(archive.run("stages", "--json").stdout)
+            first = found[0]["status"] if found else ""
+            _expect(first == status, f"after a kill once {step}, gunzip is {first!r}")
+            print(f"* archive was killed once {step}, and gunzip is {status or 'not reached'}")
+        network.start("archive")
+        wait_until(lambda: archive.run("stages", "--check").returncode == 0)
+        _expect((self._inbox / "T6.mrg").read_bytes() == b"sixth", "T6.mrg differs")
+        _expect(not list(self._inbox.glob("T6*~")), "a file was unzipped twice")
+        show(network, "archive", "stages")
+
+    def _run_until_killed(self, node: str, step: str) -> None:
+        home = str(self._network.root / node)
+        command = [sys.executable, "-m", "scenarios.notices.dying", step, "--home", home, "run"]
+        died = subprocess.run(command, capture_output=True, text=True, timeout=90)
+        _expect(died.returncode == -signal.SIGKILL, f"{node} was not killed: {died.stderr}")
 
     def _drop(self, notice: str, files: dict[str, bytes], text: str = "") -> None:
         for name, content in files.items():
