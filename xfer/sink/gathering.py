@@ -119,6 +119,8 @@ class Gathering:
         if mixed := [self._compared.pop(i) for i in self._written.intersection(self._compared)]:
             raise Unmatched(Ranges(number for numbers in mixed for number in numbers))
         entries = entries_in(self._barrier.fd, header)
+        if not self._refusals:
+            self._refuse_merged(entries)
         with self._tree() as tree:
             for index in sorted(self._written - self._refusals.keys()):
                 directory, name = tree.parent_of(entries[index].path, header)
@@ -144,6 +146,16 @@ class Gathering:
         if is_disks or isinstance(error, DamagedPacket | InboxMissing):
             raise error
         self._refusals[index] = cause(error)
+
+    def _refuse_merged(self, entries: list[Entry]) -> None:
+        """A disk may take two names for one, and not by case alone. Then it lists too few."""
+        files = {e.path: n for n, e in enumerate(entries) if e.kind != "directory"}
+        staged = {path: index for path, index in files.items() if index not in self._seen}
+        with _directory(self._barrier.fd, TREE) as root:
+            listed = set(_files_under(root, b""))
+        if len(listed) < len(staged):
+            reason = "that disk takes it for another name of its set; rename it"
+            self._refusals |= {staged[path]: reason for path in staged.keys() - listed}
 
     def _keep(self, number: int, how: bytes, text: bytes) -> None:
         name = b"%b/%d" % (_MANIFESTS, number)
@@ -321,6 +333,16 @@ def _status_of_own(tree: Tree, directory: int, name: bytes, entry: Entry) -> os.
     if (stat.S_ISREG if entry.kind == "file" else stat.S_ISLNK)(status.st_mode):
         return status
     raise XferError("its set holds another kind of thing under that name")
+
+
+def _files_under(directory: int, prefix: bytes) -> Iterator[bytes]:
+    for entry in list(os.scandir(directory)):
+        name = os.fsencode(entry.name)
+        if entry.is_dir(follow_symlinks=False):
+            with _directory(directory, name) as inner:
+                yield from _files_under(inner, prefix + name + b"/")
+        else:
+            yield prefix + name
 
 
 def _directory(stage: int, name: bytes) -> AbstractContextManager[int]:

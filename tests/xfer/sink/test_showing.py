@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+import unicodedata
 
 import pytest
 from msgspec import structs
@@ -21,7 +22,7 @@ from xfer.ranges import Ranges
 from xfer.sink import commit
 from xfer.sink.committer import Committer
 from xfer.sink.gathering import Gathering
-from xfer.sink.inbox import Inbox
+from xfer.sink.inbox import Inbox, Tree
 from xfer.source import sets
 from xfer.source.packing import Terms
 from xfer.source.releaser import Releaser
@@ -56,7 +57,11 @@ def made(tmp_path):
 
 @pytest.fixture
 def staged(inbox, made):
-    (plan, cargo), digest = made, PiecesDigest()
+    return gathered(inbox, *made)
+
+
+def gathered(inbox, plan, cargo):
+    digest = PiecesDigest()
     gathering = Gathering(inbox, "stage", plan.set_bytes, compares=False)
     for number in range(plan.packets):
         packet = Packet(cargo.make(header_of(plan, TOPIC, KEY.public), KEY, number, 0).jar)
@@ -146,3 +151,20 @@ def test_a_set_past_its_limit_is_refused(made, monkeypatch):
     monkeypatch.setattr(sets, "SET_LIMIT", 4)
     with pytest.raises(XferError, match="at most 4 files"):
         sets.make(Terms(TOPIC, "xxh3"), [sets.Group(made[1].originals())], TOPIC.sinks)
+
+
+def test_two_names_that_the_disk_takes_for_one_refuse_the_set(inbox, tmp_path, monkeypatch):
+    """As the two spellings of an accented letter may be, whatever the disk makes of case."""
+
+    def parent_of(self, path, making=None, real=Tree.parent_of):
+        return real(self, unicodedata.normalize("NFC", path.decode()).encode(), making)
+
+    for form in ("NFC", "NFD"):
+        write(tmp_path / "night" / unicodedata.normalize(form, "が"), form.encode())
+    group = sets.Group(scan(tmp_path / "night"))
+    plan, cargo = sets.make(Terms(TOPIC, "xxh3"), [group], TOPIC.sinks)
+    monkeypatch.setattr(Tree, "parent_of", parent_of)
+    whole = gathered(inbox, structs.replace(plan, shipment=shipment()), cargo)
+    *refusals, receipt = commit.commit(inbox, Owners(None), [whole]).shipments[0][1]
+    assert receipt.refused == Ranges.below(3) and os.listdir(inbox.path) == [".xfer"]
+    assert refusals and all("takes it for" in refused.reason for refused in refusals)
