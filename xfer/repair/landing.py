@@ -16,7 +16,7 @@ from msgspec import structs
 
 from bus import buffers
 from bus.streams import Topic
-from xfer import durable
+from xfer import durable, linux
 from xfer.durable import Barrier
 from xfer.errors import EXPECTED, XferError, cause
 from xfer.linux import Attributes
@@ -111,8 +111,11 @@ class Draft:
         with landing.tree() as (tree, _):
             directory, _name = parent_of(tree, file)
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-            with suppress(FileNotFoundError):  # It may have got its mode just before a kill.
-                if stat.S_ISREG(os.lstat(_draft(file), dir_fd=directory).st_mode):
+            with suppress(FileNotFoundError):
+                status = os.lstat(_draft(file), dir_fd=directory)
+                if status.st_nlink > 1:  # A rename by link was cut short, so it is the user's now.
+                    os.unlink(_draft(file), dir_fd=directory)
+                elif stat.S_ISREG(status.st_mode):  # It may have got its mode just before a kill.
                     os.chmod(_draft(file), 0o600, dir_fd=directory)
             self._data = durable.Descriptor(os.open(_draft(file), flags, 0o600, dir_fd=directory))
         if not durable.lock(self._data.fd, fcntl.LOCK_EX):
@@ -121,6 +124,8 @@ class Draft:
         self.pieces = min(os.fstat(self._data.fd).st_size, file.size - 1) // PAYLOAD_BYTES
         os.ftruncate(self._data.fd, self.pieces * PAYLOAD_BYTES)
         self.is_resumed, buffer = self.pieces > 0, buffers.take(PAYLOAD_BYTES)
+        if self.is_resumed:  # What failed to reach the disk may still be in the cache.
+            linux.drop_clean_pages(self._data.fd)
         for number in range(self.pieces):
             durable.read_at(self._data.fd, buffer, number * PAYLOAD_BYTES)
             self._hasher.update(buffer)

@@ -153,7 +153,7 @@ def _read(file: Path) -> int:
 
 def _write(file: Path, count: int) -> None:
     """In place, which needs no room on a full disk."""
-    if is_new := not file.exists():
+    if is_new := not _read(file):  # An earlier try may have made it, and got no further.
         durable.make_directories(file.parent, 0o700)
     with durable.opened(file, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as fd:
         durable.write_at(fd, b"%020d\n" % count, 0)
