@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 from tests.support import MIB, one_line, wait_until, write
 
@@ -184,3 +185,70 @@ def test_the_receipt_of_a_retired_sink_frees_nothing(site):
     net.start("archive")
     net.await_freed()
     assert names(net, "archive/in") == ["a", "b"] and names(net, "mirror/in") == ["a"]
+
+
+def test_a_sink_that_is_taken_back_waits_for_no_dead_one(site):
+    net = site("two-sinks")
+    net.do("retire", "archive", "--yes")
+    net.start("summit", "base", "archive")
+    content = net.put("summit/out/a")
+    net.await_logged(" packed ")
+    net.do("resume", "archive")
+    net.do("retry")
+    wait_until(lambda: net.held("archive/in") == {"a": content})
+
+
+def test_a_paused_watch_forgets_the_receipts_of_a_restored_sink_too(site):
+    net = site("two-sinks")
+    net.start("summit", "base", "archive")
+    sent = {"a": net.put("summit/out/a")}
+    net.await_logged(" receipt ")
+    wait_until(lambda: any(map(Path.read_bytes, net.root.glob("archive/counts/*"))))
+    net.do("pause", "./out")
+    net.stop("archive")
+    for name in ("a", ".xfer/archive.count"):
+        (net.root / "archive/in" / name).unlink()
+    net.start("archive")
+    net.await_logged(" doubted ")
+    net.start("mirror")
+    net.await_logged(" released ")
+    net.do("resume", "./out")
+    net.await_freed()
+    assert net.held("archive/in") == sent
+
+
+def test_a_cancel_or_a_retirement_leaves_no_part_of_a_send_open(site):
+    def send(*names):
+        files = [write(net.root / name, 9 * MIB) for name in names]
+        net.do("send", *files, "--to=archive", "--to=mirror", "--no-wait")
+        wait_until(lambda: len(still_open("receipt")) == len(files))
+
+    def still_open(verb):
+        said, released = ({e["shipment"] for e in net.events(v)} for v in (verb, "released"))
+        return said - released
+
+    net = site("two-sinks")
+    net.start("summit", "base", "archive")
+    send("first", "second")
+    net.do("cancel", net.root / "first")
+    wait_until(lambda: not (still_open("planned") or net.queued()))
+    send("third")
+    net.stop("summit")
+    net.do("retire", "mirror", "--yes")
+    net.start("summit")
+    wait_until(lambda: not (still_open("planned") or net.queued()))
+
+
+def test_only_a_reload_accepts_another_directory_in_the_place_of_a_watched_one(site):
+    net = site("two-sinks")
+    net.start("summit")
+    net.put("summit/out/a")
+    net.await_logged(" packed ")
+    (net.root / "summit/out").rename(net.root / "unmounted")
+    net.put("summit/out/stray")
+    net.do("pause", "mirror")
+    wait_until(lambda: "taken its place" in net.said("summit") or len(net.events("file")) > 1)
+    net.do("resume", "mirror")
+    assert "taken its place" in net.do("status") and len(net.events("file")) == 1
+    net.do("reload")
+    net.await_logged(" path=stray ")
