@@ -20,6 +20,7 @@ KINDS = (
     *("kill", "power_loss", "interrupted_send", "clock_jump"),
     *("full_disk", "failed_sync", "failed_write_back", "flipped_bit"),
     *("wipe", "lost_index", "restore"),
+    "steering",
 )
 
 
@@ -29,9 +30,9 @@ class Faults:
         self._backups: dict[Machine, dict[bytes, bytes]] = {}
         self.at_call = 0  # If set, when the next fault comes.
         self._latest_ns: dict[Machine, int] = {}
-        self._are_over = False
+        self.are_over = False
         self.restored: set[str] = set()
-        kinds = [*KINDS, "kill", "power_loss"]
+        kinds = [*KINDS, "kill", "power_loss", "steering"]
         self._kinds = only or self._random.sample(kinds, self._random.randint(1, len(kinds)))
 
     def strike(self) -> None:
@@ -41,7 +42,7 @@ class Faults:
 
     def stop(self) -> None:
         """Clocks stay wrong, unless a grace or a delay would then last a year."""
-        self._are_over = True
+        self.are_over = True
         for name, machine in self._world.machines.items():
             host, flow = machine.host, self._world.layout.flows.get(name)
             machine.trap, host.fails_next_sync = None, False
@@ -143,6 +144,7 @@ class Faults:
             if backup := self._backups.pop(machine, None):
                 self._note("restored origin", machine)
                 self.restored.add(machine.name)
+                self._world.oracle.paused.discard(machine.name)
                 self._world.oracle.excuse_repeats(machine.name)
                 self._replace_home(machine, backup)
                 if provider := self._world.providers.get(machine.name):
@@ -173,8 +175,11 @@ class Faults:
             self._note("interrupted send", machine)
             sender.interrupt()
 
+    def steering(self, machine: Machine) -> None:
+        self._world.operator.steer(machine)
+
     def _later(self, seconds: float, fault: Callable[[], None]) -> None:
-        self._world.later(seconds, lambda: None if self._are_over else fault())
+        self._world.later(seconds, lambda: None if self.are_over else fault())
 
     def _maybe_die_before_noticing(self, machine: Machine) -> None:
         if self._random.random() < 0.3:

@@ -35,8 +35,10 @@ class History:
         self.flow, self.path = flow, path
         self.states: list[bytes] = []
         self.freed: list[bytes] = []
+        self.freed_without: dict[bytes, str] = {}  # The sink that was retired then.
         self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
         self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
+        self.unheard: Counter[tuple[str, bytes]] = Counter()  # The same, at one sink.
 
     def number(self, content: bytes) -> int:
         return self.states.index(content) if content in self.states else -1
@@ -65,6 +67,8 @@ class Oracle:
         self.sets_shown = 0
         self.notices: dict[bytes, list[bytes]] = {}  # With the paths that each lists.
         self.unowed: set[bytes] = set()  # No good notice lists them as they are.
+        self.paused: set[str] = set()  # Origins whose watch is paused for certain.
+        self.retired: dict[str, str] = {}  # For an origin, the one sink that may be retired there.
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
 
     # What people did
@@ -92,6 +96,13 @@ class Oracle:
     def took(self, sink: str, path: bytes, content: bytes) -> None:
         if history := self._check_whole(sink, path, content):
             history.taken[sink, content] += 1
+
+    def retire(self, origin: str, sink: str) -> None:
+        """Its receipts are no longer heard, so it may get again what was on its way."""
+        self.retired[origin] = sink
+        for history in self.histories.values():
+            if history.flow.origin == origin:
+                history.unheard.update((sink, state) for state in history.states)
 
     def excuse_repeats(self, origin: str) -> None:
         """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
@@ -141,8 +152,12 @@ class Oracle:
             sinks = history.flow.sinks
             holders = {s for s in sinks if any(self._holds(s, history, c) for c in history.states)}
             enough = history.flow.enough if history.flow.frees else [set(sinks)]
-            if not any(each <= holders for each in enough):
+            if not _is_enough(holders, enough, self.retired.get(history.flow.origin, "")):
                 self.fail(f"{notice.decode()} is answered, and safe at {sorted(holders)}")
+
+    def on_said(self, text: str) -> None:
+        if re.search("seems restored|older than the last receipt", text):  # No sink ever is.
+            self.fail(f"a false alarm: {text}")
 
     def after_power_loss(self, node: str) -> None:
         for path, content in self._shown(node).items():
@@ -220,7 +235,11 @@ class Oracle:
         history = self.originals[inode]
         if not history.flow.frees or inode.writers or history.path in self.notices:
             self.fail(f"{history.name(inode.data)} was freed, though it was to be kept or in use")
+        if history.flow.origin in self.paused:
+            self.fail(f"{history.name(inode.data)} was freed by a paused watch")
         history.freed.append(inode.data)
+        retired = self.retired.get(history.flow.origin, "")  # A send never does without one.
+        history.freed_without[inode.data] = retired if history.flow.is_watched else ""
         self._check_held(history, inode.data)
 
     def _on_shown(self, sink: str, path: bytes, inode: Inode, is_alone: bool = True) -> None:
@@ -231,7 +250,8 @@ class Oracle:
             self.fail(f"{history.name(content)} shows at {sink} before it is synced")
         shown = self._shown(sink)
         copies = sum(c == content and _ASIDE.sub(b"", p) == history.path for p, c in shown.items())
-        if copies + history.taken[sink, content] > 1 + history.excused[content]:
+        allowed = 1 + history.excused[content] + history.unheard[sink, content]
+        if copies + history.taken[sink, content] > allowed:
             self.fail(f"{history.name(content)} was delivered twice to {sink}")
         if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
             self.fail(f"at {sink}, {history.name(content)} has displaced a newer state")
@@ -292,7 +312,7 @@ class Oracle:
 
     def _check_held(self, history: History, content: bytes) -> None:
         holders = {sink for sink in history.flow.sinks if self._holds(sink, history, content)}
-        if not any(enough <= holders for enough in history.flow.enough):
+        if not _is_enough(holders, history.flow.enough, history.freed_without[content]):
             self.fail(
                 f"{history.name(content)} is lost: it is freed, and safe at {sorted(holders)}"
             )
@@ -320,6 +340,13 @@ class Oracle:
 
     def fail(self, reason: str) -> None:
         self.verdict = self.verdict or Broken(reason)
+
+
+def _is_enough(holders: set[str], ways: list[set[str]], retired: str) -> bool:
+    """A retired sink is waived only if there is no way without it, and never if it is the last."""
+    if all(retired in way for way in ways):
+        ways = [way - {retired} or way for way in ways]
+    return any(way <= holders for way in ways)
 
 
 def _was_put_back(change: Change) -> bool:

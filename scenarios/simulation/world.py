@@ -18,6 +18,7 @@ from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.oracle import Broken, Oracle
 from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
 from scenarios.simulation.provider import Provider
+from scenarios.simulation.steering import Operator
 from scenarios.simulation.volume import Change, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.home import Home
@@ -59,7 +60,7 @@ class World:
             Courier([machines[a], machines[b]], self.random, lambda: Volume(next(self._devices)))
             for a, b in layout.disks
         ]
-        self.faults = Faults(self, faults)
+        self.faults, self.operator = Faults(self, faults), Operator(self)
         self._races = 0  # How many more times people may act in the middle of a node's work.
         self._dead = ""
         self._quiet_s = 0.0
@@ -127,6 +128,7 @@ class World:
 
     def say(self, text: str) -> None:
         self.story.append(f"{self.now_s:11.6f} {text}")
+        self.oracle.on_said(text)
 
     def on_effect(self, machine: Machine, effect: Transmit | Down) -> None:
         self.wires.on_effect(machine, effect)
@@ -241,6 +243,7 @@ class World:
         for name, sender in self.senders.items():
             if self.random.random() < seconds / 3 and self._has_to_send(name):
                 sender.go_on()
+        self.operator.go_on(self.faults.are_over)
         for courier in self.couriers:
             if self.random.random() < seconds / 3:
                 courier.go_on()

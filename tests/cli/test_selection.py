@@ -64,6 +64,18 @@ def test_a_bad_choice_is_refused(net, arguments, cause):
     assert cause in one_line(net.try_send(".", *arguments, to="archive"), 2)
 
 
+def test_a_move_leaves_the_same_directories_once_memory_has_let_them_go(site, tmp_path):
+    """As it does in a large send, while one sink lags."""
+    hook = b"from xfer.source import shipper\nshipper.FILES_IN_MEMORY = 0\n"
+    env = os.environ | {"PYTHONPATH": str(write(tmp_path / "hook/sitecustomize.py", hook).parent)}
+    net = site("two-sinks")
+    net.start("base", "archive")
+    write(net.root / "day/x/y/z/a")
+    listing = ("--files-from", write(net.root / "list", b"x/y/z/a"))
+    net.do("send", net.root / "day", "--move", *listing, "--to=archive", env=env)
+    assert names(net.root / "day") == ["x", "x/y", "x/y/z"]
+
+
 def test_a_limited_send_holds_up_no_other_and_its_list_outlasts_a_restart(site):
     net = site("relay-chain")
     net.start()

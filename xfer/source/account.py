@@ -76,11 +76,11 @@ class Account:
         for sink in full:
             self.delivered(sink, originals, [])
         if delete:
-            self.tally.deleted.add(originals)
+            self.tally.deleted.add([o for o in originals if not o.must_stay()])
         needs = (("send to", full), ("compare at", compare))
         steps = [f"{verb} {', '.join(sinks)}" for verb, sinks in needs if sinks]
-        what = "; ".join([*steps, "delete"] if delete else steps)
         for original in originals:
+            what = "; ".join([*steps, "delete"] if delete and not original.must_stay() else steps)
             slash = b"/" if original.kind == "directory" else b""
             self.report(Report("result", f"{show(original.path + slash)}: {what}"))
 

@@ -22,7 +22,7 @@ from xfer.events import Deleted, File, Kept, Released
 from xfer.packet.digests import Algorithm
 from xfer.paths import fingerprint, is_private, lies_in, status_from, status_text
 from xfer.source import moving
-from xfer.source.originals import Original, Reading
+from xfer.source.originals import Reading
 
 _QUIET_S = 5.0
 _freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
@@ -120,7 +120,7 @@ class Freer:
                 self._delete_file(directory, name, private, reading, algorithm, target)
             elif original.kind == "symlink":
                 _delete_symlink(directory, name, private, reading, algorithm, target)
-            elif _stays(original) or not _remove_if_empty(directory, name):
+            elif not _remove_if_empty(directory, name):
                 return
             freed.deleted.files.add(index)
         except _Differs as error:
@@ -268,11 +268,6 @@ def _dispose(
         moving.move(directory, private, target, read, check)
     else:
         os.unlink(private, dir_fd=directory)
-
-
-def _stays(directory: Original) -> bool:
-    root = directory.place.root
-    return directory.stays or (root.stays and directory.source == root.source)
 
 
 def _put_back(directory: int, private: bytes, name: bytes) -> None:

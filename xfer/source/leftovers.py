@@ -27,6 +27,7 @@ class Leftovers:
         self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
         self._waiting: list[Callable[[], None]] | None = []
         self.of_watches: list[OpenShipment] = []
+        self._decisions = ledger.decisions
         self._unread_sets: dict[str, Cargo] = {}
 
     def settle(self, then: Callable[[], None]) -> None:
@@ -50,6 +51,13 @@ class Leftovers:
 
     def keep(self, topic: Topic, plan: Planned) -> None:
         self._resumable.setdefault(plan.source, []).append((topic, plan))
+        if not self._decisions.retired.keys().isdisjoint(plan.to):
+            self.heed_retirements()
+
+    def heed_retirements(self) -> None:
+        """No send can take those up any more."""
+        retired = self._decisions.retired.keys()
+        self.supersede(lambda plan: not retired.isdisjoint(plan.to), "a sink of it is retired")
 
     def resumed_by(self, plan: Planned) -> str:
         """The shipment under whose name the sinks have staged this very file, if any."""

@@ -58,6 +58,7 @@ class Looker:
         self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
     ) -> None:
         self.marks = marks
+        self.directories: dict[bytes, tuple[int, int]] = {}  # Device and inode, by watched path.
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
         # A file belongs to the deepest watch, and there to the first that matches.
@@ -66,7 +67,6 @@ class Looker:
         self._filter = Filter(watch)
         self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
-        self._identity: tuple[int, int] | None = None
 
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         self._versions.catch_up(synced)
@@ -175,9 +175,10 @@ class Looker:
                 status, disk, is_remote = os.fstat(fd), os.fstatvfs(fd), linux.is_remote(fd)
         except OSError as error:
             raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
-        if self._identity is None or os.path.ismount(self._watch.dir):  # Mounted late, or anew.
-            self._identity = (status.st_dev, status.st_ino)
-        if self._identity != (status.st_dev, status.st_ino):
+        identity = (status.st_dev, status.st_ino)
+        if os.path.ismount(self._watch.dir):  # Mounted late, or anew.
+            self.directories[self._watch.dir] = identity
+        if self.directories.setdefault(self._watch.dir, identity) != identity:
             raise XferError(
                 f"the watched {where} is unavailable: another directory has taken its place. "
                 "If it is a mount point, mount it again. To watch the new one, run `xfer reload`."
@@ -226,7 +227,7 @@ class Looker:
         lacking = tuple(sink for sink in watch.to if sink not in held_by)
         satisfied_us = 0
         if frees and held_by:
-            is_due = utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
+            is_due |= utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
             if lacking and watch.rule and watch.rule.holds(set(held_by)):
                 satisfied_us = version.held_us
         is_skipped = satisfied_us and (is_short or utc_us >= satisfied_us + watch.grace_s * 1e6)

@@ -71,19 +71,26 @@ class Origin:
         self._decisions, self._has_news = keeper.ledger.decisions, False
         self.sendings: list[Sending] = []
         self._watchers: dict[bytes, Watcher] = {}
+        self._directories: dict[bytes, tuple[int, int]] = {}  # As first seen since a reload.
         self._versions: Versions | None = None
         self._record: Deliveries | None = None
 
     def configure(self, config: Config, with_watches: bool) -> None:
-        self._config, self._runs_watches, self._has_news = config, with_watches, False
-        if with_watches:
-            self._leftovers.settle(lambda: self._configure_watches(config))
+        self._config, self._runs_watches = config, with_watches
+        self._directories = {}
+        self._apply()
+
+    def _apply(self) -> None:
+        """The configuration, with what the operator has decided."""
+        self._has_news = False
+        if self._runs_watches:
+            self._leftovers.settle(partial(self._configure_watches, self._config))
         for sink in self._decisions.retired:
             for sending in self.sendings:
                 sending.give_up(sink, "it is retired")
-            self._leftovers.supersede(partial(_goes_to, sink), f"{sink} is retired")
             for shipper in self._own_shippers():
                 shipper.retire(sink)
+        self._leftovers.heed_retirements()
 
     def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
         for sink in self._decisions.retired.keys() & job.sinks:
@@ -147,6 +154,7 @@ class Origin:
 
     def cancel_sends(self, sendings: list[Sending], paths: list[bytes]) -> None:
         """Also the unfinished files of earlier sends, for which the sinks keep space."""
+        paths = [*paths, *(root.source for sending in sendings for root in sending.roots)]
         for sending in sendings:
             for sink in sending.account.live_sinks():
                 sending.give_up(sink, "cancelled by the operator")
@@ -183,7 +191,7 @@ class Origin:
 
     def pump(self) -> None:
         if self._has_news:
-            self.configure(self._config, self._runs_watches)
+            self._apply()
         for sending in self.sendings:
             sending.pump()
         for watcher in self._watchers.values():
@@ -296,6 +304,7 @@ class Origin:
         left = watch.without(retired)
         is_paused = watch.dir in self._decisions.paused_watches or not left.to
         looker = self.looker(left, config.without(retired))
+        looker.directories = self._directories
         watcher.configure(identity, self.topic_of(watch.to), left, looker, is_paused)
         self._watchers[identity] = watcher
 
@@ -316,10 +325,6 @@ class Origin:
                     [Released(plan.shipment, cancelled=reason, holders=known.holders())],
                 )
             )
-
-
-def _goes_to(sink: str, plan: Planned) -> bool:
-    return sink in plan.to
 
 
 def _goes_on(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:

@@ -44,6 +44,12 @@ class Original(Struct, gc=False):
     def size(self) -> int:
         return 0 if self.kind == "directory" else self.status.st_size
 
+    def must_stay(self) -> bool:
+        """Whether it is a directory that a move leaves, even if it is empty."""
+        root = self.place.root
+        is_named = root.stays and self.source == root.source
+        return self.kind == "directory" and (self.stays or is_named)
+
     def failed(self, reason: str) -> Failed:
         return Failed(self.path, self.source, reason)
 

@@ -137,10 +137,8 @@ class Releaser:
         if order.release.delete and not cancelled:
             is_over = self._is_grace_over(shipment)
             delete = shipment.satisfied() if is_over else shipment.held_by_all()
-            if order.plan.notice:
-                delete -= Ranges([order.plan.set_files - 1])
-            left_out = set(order.release.sinks) - {*order.plan.to, *order.plan.held_by}
-            skipped += tuple(sorted(left_out)) if delete else ()
+            delete -= shipment.staying
+            skipped += shipment.left_out() if delete else ()
         released = Released(
             shipment.name,
             delete,
@@ -194,6 +192,8 @@ class Releaser:
         """So that a watch sends again what a sink did not take, and waits for no other sink."""
         plan = shipment.order.plan
         done = tuple(sink for sink in plan.to if sink not in shipment.legs)
+        # A sink that the watch has gained since will get nothing from this shipment either.
+        done += () if plan.beside or plan.growing else shipment.left_out()
         if plan.watch and done != shipment.said_done and shipment.leaves_out(done):
             shipment.said_done = done
             answered = Answered(shipment.name, done, shipment.holders(), plan.held_by)

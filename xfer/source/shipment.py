@@ -91,6 +91,8 @@ class Shipment:
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
         self.doubted: set[str] = set()
+        # Never freed. The log does not say which directories those are, so this outlasts readings.
+        self.staying = Ranges([order.plan.set_files - 1] if order.plan.notice else [])
 
     def __lt__(self, other: "Shipment") -> bool:
         return self.rank < other.rank
@@ -126,6 +128,11 @@ class Shipment:
             if not order.plan.watch:
                 reason = f"nothing of it is deleted, since {sink} was restored; run again"
                 order.observer.failed(Failed(b"", self.name.encode(), reason))
+
+    def left_out(self) -> tuple[str, ...]:
+        """The sinks that should hold its files, and have no part in it."""
+        plan = self.order.plan
+        return tuple(sorted(set(self.order.release.sinks) - {*plan.to, *plan.held_by}))
 
     def leaves_out(self, sinks: tuple[str, ...]) -> bool:
         """Whether any of them has not confirmed every file."""

@@ -22,6 +22,7 @@ from xfer.events import Changed, Packed, Reordered, Sent
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
 from xfer.packet.manifest import header_of
+from xfer.ranges import Ranges
 from xfer.source import recall, sets
 from xfer.source.agenda import Agenda
 from xfer.source.chaser import Chaser
@@ -377,6 +378,9 @@ class Shipper:
         order, contents = shipment.order, made.contents
         if contents and shipment.packed is None:
             shipment.readings = contents.readings
+            if contents.readings and contents.readings[-1].original.kind == "directory":
+                read = enumerate(contents.readings)
+                shipment.staying |= Ranges(n for n, each in read if each.original.must_stay())
             shipment.outcome.changed, shipment.outcome.spare = contents.changed, contents.spare
             shipment.packed = Packed(shipment.name, contents.digest, contents.files, contents.size)
             for failure in contents.failed:

@@ -382,7 +382,8 @@ class Watcher:
     def _release(self, plan: Planned, is_due: bool) -> Release:
         watch = self.watch
         if watch.delete_after_s is None or plan.stays or self._is_paused:
-            return Release(watch.to)  # No sink is ever skipped.
+            # No sink is ever skipped.
+            return Release(watch.to, frees_later=watch.delete_after_s is not None)
         # With a delay, only a later shipment of files that sinks hold already may delete.
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
         # Under other patterns its files may be another watch's. The next scan decides.
