@@ -23,3 +23,11 @@ def catalog_url(request, monkeypatch, tmp_path):
     monkeypatch.setenv("XFER_CATALOG", url)
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "home"))
     return url
+
+
+@pytest.fixture
+def catalog(catalog_url):
+    import xfer.catalog
+
+    with xfer.catalog.open() as opened:
+        yield opened

@@ -1,1 +1,33 @@
-"""Series of records: what an archive's files are. docs/catalog.md describes the API."""
+"""Series of records: what an archive's files are.
+
+The names here are the Python API, which docs/catalog.md describes. Each is imported on first use.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from xfer.catalog.api import Catalog as Catalog
+    from xfer.catalog.api import Record as Record
+    from xfer.catalog.api import open as open
+    from xfer.catalog.batches import New as New
+    from xfer.catalog.connecting import abort as abort
+    from xfer.catalog.model import Series as Series
+else:
+    _MODULES = {
+        "Catalog": "api",
+        "New": "batches",
+        "Record": "api",
+        "Series": "model",
+        "abort": "connecting",
+        "open": "api",
+    }
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _MODULES:
+            raise AttributeError(f"module 'xfer.catalog' has no attribute {name!r}")
+        return getattr(import_module(f"xfer.catalog.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

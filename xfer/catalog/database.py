@@ -14,7 +14,8 @@ import sqlalchemy as sql
 
 from xfer import durable
 from xfer.catalog import schema
-from xfer.catalog.records import Known, Records
+from xfer.catalog.reading import Known
+from xfer.catalog.records import Records
 from xfer.catalog.seam import Storage
 from xfer.errors import UsageError, XferError, show
 

@@ -1,5 +1,6 @@
 """A series' definition, as plain data. It never changes once the series is made."""
 
+import re
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ from xfer.tables import suggestion
 
 Value = int | float | str | None  # None is a missing number or time. A missing string is "".
 
+NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
+SERIES_NAME = re.compile(rf"{NAME.pattern}\.[A-Za-z0-9_]+")
 INTEGER_BITS = {"char": 8, "short": 16, "int": 32, "longlong": 64}
 TYPES = (*INTEGER_BITS, "float", "double", "time", "string")
 SLOTTED = ("ts_eq", "ts_slot", "slot")
@@ -29,6 +32,10 @@ class Keyword(Struct, frozen=True):
     @property
     def is_stored(self) -> bool:
         return self.scope not in ("constant", "link")
+
+
+# Every record has these. A query asks for them as for keywords.
+RECNUM, SUNUM = (Keyword(name, "longlong", "variable") for name in ("*recnum*", "*sunum*"))
 
 
 class Link(Struct, frozen=True):
@@ -62,8 +69,8 @@ class Series(Struct, frozen=True):
     owner: str = ""
     unit_size: int = 1
     archive: int = 0  # 1 archives, 0 does not, and -1 also drops records whose files expire.
-    retention_days: int = 0
-    staging_retention_days: int = 0
+    retention_days: int | None = None  # None is for ever.
+    staging_retention_days: int | None = None
     tape_group: int = 0
     prime_keys: tuple[str, ...] = ()
     indexed: tuple[str, ...] = ()
@@ -82,6 +89,11 @@ class Series(Struct, frozen=True):
 
     def segment(self, name: str) -> Segment:
         return self._need(self.segments, name, "segment")
+
+    def identity(self) -> list[Keyword]:
+        """The keywords in which two versions of a record agree."""
+        primes = map(self.keyword, self.prime_keys)
+        return [self.keyword(f"{k.name}_index") if k.scope in SLOTTED else k for k in primes]
 
     def _need(self, parts: "tuple[Part, ...]", name: str, kind: str) -> "Part":
         if found := find(parts, name):

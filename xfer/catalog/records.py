@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import repeat
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import sqlalchemy as sql
+from msgspec import msgpack
 from sqlalchemy.dialects import postgresql, sqlite
 
 from xfer.catalog import masters, schema
-from xfer.catalog.model import Series
+from xfer.catalog.batches import add_file
+from xfer.catalog.model import SERIES_NAME, Series
+from xfer.catalog.reading import Known, Reader
 from xfer.catalog.schema import column_name
 from xfer.catalog.seam import Batch, Query, Row, Storage
 from xfer.errors import XferError
-
-Known = tuple[Series, sql.Table]
 
 
 class Records:
@@ -35,6 +37,11 @@ class Records:
         self._known = dict(self._known)  # Others must not learn of what may be rolled back.
         with self._step():
             masters.write(self.connection, series)
+            try:
+                self._reader().check_links(self.describe(series.name))
+            except BaseException:
+                self._known.pop(series.name.lower(), None)
+                raise
 
     def names(self) -> list[str]:
         with self._plain_errors():
@@ -44,13 +51,16 @@ class Records:
         return self.known(name)[0]
 
     def known(self, name: str) -> Known:
-        if name.lower() not in self._known:
+        if not (found := self._find(name)):
+            raise XferError(f"there is no series {name[:80]!r}. See `xfer catalog list`.")
+        return found
+
+    def _find(self, name: str) -> Known | None:
+        if name.lower() not in self._known and SERIES_NAME.fullmatch(name):
             with self._plain_errors():
-                series = masters.read(self.connection, name)
-            if not series:
-                raise XferError(f"there is no series {name!r}. See `xfer catalog list`.")
-            self._known[name.lower()] = series, schema.records_table(series)
-        return self._known[name.lower()]
+                if series := masters.read(self.connection, name):
+                    self._known[name.lower()] = series, schema.records_table(series)
+        return self._known.get(name.lower())
 
     def insert(self, batch: Batch) -> list[int]:
         series, table = self.known(batch.series)
@@ -60,6 +70,11 @@ class Records:
                 columns[column_name("keyword", key.name)] = batch.keywords[key.name]
             elif key.is_stored and key.default is not None:
                 columns[column_name("keyword", key.name)] = repeat(key.default, batch.count)
+        if series.links:
+            with self._step():
+                columns |= self._reader().bind_links(series, batch)
+        if series.retention_days is not None and series.archive != 1:
+            self._carry_constants(series, batch)
         if any(batch.files):
             columns |= self._place(series, batch)
         with self._step():
@@ -68,7 +83,18 @@ class Records:
         return recnums
 
     def select(self, query: Query) -> Iterator[list[Row]]:
-        raise NotImplementedError
+        if not self._write:
+            with self._plain_errors():
+                return self._plainly(self._reader().pages(query))
+        # Taken whole, or later inserts could show in it, and a late error would spoil all.
+        spool = SpooledTemporaryFile(8 << 20)  # noqa: SIM115
+        try:
+            with self._step():
+                sizes = [spool.write(msgpack.encode(page)) for page in self._reader().pages(query)]
+        except BaseException:
+            spool.close()
+            raise
+        return _replay(spool, sizes)
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
         with self._plain_errors():
@@ -86,9 +112,28 @@ class Records:
         with self._plain_errors(), self.connection.begin_nested():
             yield
 
+    def _reader(self) -> Reader:
+        return Reader(self.connection, self._find, self.known)
+
+    def _plainly(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
+        with self._plain_errors():
+            yield from pages
+
     def _stored(self) -> Storage:
         self.storage = self.storage or self._make_storage(self.connection)
         return self.storage
+
+    def _carry_constants(self, series: Series, batch: Batch) -> None:
+        """Copy a constant segment into the last new record, or it would expire before them."""
+        given = {file.segment for files in batch.files for file in files}
+        for name in (s.name for s in series.segments if s.scope == "constant"):
+            newest = Query(f"{series.name}[:#$]", segments=(name,))
+            found = (
+                [] if name in given else [row[0] for page in self.select(newest) for row in page]
+            )
+            for path in filter(None, self.locate(list(filter(None, found)), False)):
+                batch.files = batch.files or [[] for _ in range(batch.count)]
+                add_file(batch.files[-1], name, path)
 
     def _place(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
         """Outside any step, so that what storage remembers is never rolled back behind it."""
@@ -119,7 +164,7 @@ class Records:
         return sorted(taken or ())
 
     def _append(self, table: sql.Table, columns: dict[str, Iterable[Any]]) -> None:
-        """By the driver's own fastest way: Core would spend longer on each row than the database."""
+        """By the driver's fastest way: Core would spend longer on a row than the database."""
         quote = self.connection.dialect.identifier_preparer.quote
         target = f"{table.name} ({', '.join(quote(table.c[name].name) for name in columns)})"
         rows = zip(*columns.values(), strict=True)
@@ -133,3 +178,10 @@ class Records:
                 for row in rows:
                     copy.write_row(row)
         cursor.close()
+
+
+def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[list[Row]]:
+    with spool:
+        spool.seek(0)
+        for size in sizes:
+            yield msgpack.decode(spool.read(size))

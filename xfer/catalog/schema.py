@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy import Column, Double, Integer, Table
 
-from xfer.catalog.model import INTEGER_BITS, SLOTTED, Keyword, Series
+from xfer.catalog.model import INTEGER_BITS, Series
 
 VERSION = 1
 METADATA = sql.MetaData()
@@ -41,16 +41,9 @@ SERIES = Table(
     Column("id", BIG, primary_key=True),
     Column("folded", TEXT, nullable=False, unique=True),  # The name in lower case.
     *_texts("name description author owner created creator"),
-    *(
-        Column(name, BIG, nullable=False)
-        for name in (
-            "unit_size",
-            "archive",
-            "retention_days",
-            "staging_retention_days",
-            "tape_group",
-        )
-    ),
+    *(Column(name, BIG, nullable=False) for name in ("unit_size", "archive", "tape_group")),
+    Column("retention_days", BIG),
+    Column("staging_retention_days", BIG),
     *_texts("prime_keys indexed"),  # JSON, as are `default` and `dims` below.
     Column("last_recnum", BIG, nullable=False, default=0),  # SQLite has no sequences.
 )
@@ -71,12 +64,6 @@ JSON_COLUMNS = ("prime_keys", "indexed", "default", "dims")
 def column_name(kind: str, name: str) -> str:
     """`kind` is "keyword", "link" or "segment"."""
     return f"{kind[0]}_{name.lower()}"
-
-
-def identity(series: Series) -> list[Keyword]:
-    """The keywords in which two versions of a record agree."""
-    primes = map(series.keyword, series.prime_keys)
-    return [series.keyword(f"{k.name}_index") if k.scope in SLOTTED else k for k in primes]
 
 
 def sequence_name(series: Series) -> str:
@@ -106,7 +93,7 @@ def records_table(series: Series) -> Table:
         if not segment.link:  # The file's name in the slot.
             add("segment", segment.name, TEXT)
 
-    primes = [table.c[column_name("keyword", key.name)] for key in identity(series)]
+    primes = [table.c[column_name("keyword", key.name)] for key in series.identity()]
     if primes:
         sql.Index(f"{name}_prime", *primes, table.c.recnum)
     for key in series.indexed:
@@ -116,6 +103,11 @@ def records_table(series: Series) -> Table:
     if any(not segment.link for segment in series.segments):
         has_unit = table.c.sunum.is_not(None)
         sql.Index(f"{name}_sunum", table.c.sunum, sqlite_where=has_unit, postgresql_where=has_unit)
+    for segment in series.segments:
+        if segment.scope == "constant":  # To find the record that has the series' one file.
+            file = table.c[column_name("segment", segment.name)]
+            where = file.is_not(None)
+            sql.Index(f"{name}_{file.name}", file, sqlite_where=where, postgresql_where=where)
     return table
 
 

@@ -1,0 +1,135 @@
+"""Series and records as text, CSV and JSON. Records are printed a page at a time."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from csv import writer
+from json import dumps
+from typing import Any
+
+import msgspec
+
+from bus.lines import harmless
+from cli.common import complain, say
+from xfer.catalog import values
+from xfer.catalog.listing import Column
+from xfer.catalog.model import Keyword, Segment, Series, Value
+from xfer.catalog.seam import Row
+
+_ARCHIVE = {0: "not archived", -1: "not archived, and records are dropped when their files expire"}
+
+
+def table(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
+    def cell(column: Column, value: Value) -> str:
+        return values.text(column.format, value) if column.kind == "keyword" else str(value or "-")
+
+    rows, widths = [_titles(columns)], list[int]()
+    for page in pages:
+        say(_aligned(rows + [list(map(cell, columns, row)) for row in page], widths))
+        rows = []
+    if rows:
+        complain("no record matches.")
+
+
+def csv(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
+    def cell(column: Column, value: Value) -> Value:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@＝＋－＠"))  # noqa: RUF001
+        return f"'{value}" if is_formula else values.exact(column.format, value)
+
+    def write(rows: Iterable[Iterable[Value]]) -> None:
+        writer(text := io.StringIO()).writerows(rows)
+        say(text.getvalue().removesuffix("\n"))
+
+    write([_titles(columns)])
+    for page in pages:
+        write(map(cell, columns, row) for row in page)
+
+
+def json(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
+    titles, formats = _titles(columns), [column.format for column in columns]
+    before, held = "[", ""  # A line waits until it is known whether a comma ends it.
+    for page in pages:
+        if held:
+            say(f"{before}{held},")
+            before = ""
+        records = (zip(titles, map(values.exact, formats, row), strict=True) for row in page)
+        held = ",\n".join(dumps(dict(record)) for record in records)
+    say(f"{before}{held}]")
+
+
+def _titles(columns: Sequence[Column]) -> list[str]:
+    """A segment and its link often share a name."""
+    uses = Counter(column.title for column in columns)
+    return [c.title if uses[c.title] == 1 else f"{c.kind}:{c.title}" for c in columns]
+
+
+def _aligned(rows: Sequence[Sequence[str]], widths: list[int] | None = None) -> str:
+    """`widths` carries over from page to page, and only grows."""
+    rows = [list(map(harmless, row)) for row in rows]
+    widths = [] if widths is None else widths
+    needed = [min(60, max(map(len, column))) for column in zip(*rows, strict=True)]
+    widths[:] = map(max, needed, widths or needed)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def listed(found: Sequence[Series]) -> str:
+    rows = [(each.name, ",".join(each.prime_keys) or "-", each.description) for each in found]
+    return _aligned([("SERIES", "PRIME KEYS", "DESCRIPTION"), *rows])
+
+
+def described(series: Series) -> str:
+    days, staging_days = series.retention_days, series.staging_retention_days
+    retention = "for ever" if days is None else f"{days} days"
+    facts = [
+        ("Series", series.name),
+        ("Description", series.description),
+        ("Author", series.author),
+        ("Owner", series.owner),
+        ("Created", f"{series.created} by {series.creator}"),
+        ("Prime keys", ", ".join(series.prime_keys) or "none"),
+        ("Indexed", ", ".join(series.indexed)),
+        ("Unit size", str(series.unit_size)),
+        ("Archive", _ARCHIVE.get(series.archive, f"archived, in tape group {series.tape_group}")),
+        ("Retention", retention + ("" if staging_days is None else f", {staging_days} on recall")),
+    ]
+    keywords = [("KEYWORD", "TYPE", "SCOPE", "DEFAULT", "FORMAT", "UNIT", "NOTE")]
+    keywords += [
+        (
+            k.name,
+            k.type,
+            _scope(k),
+            "" if k.link else values.text(k, k.default),
+            k.format,
+            k.unit,
+            k.note,
+        )
+        for k in series.keywords
+    ]
+    links = [("LINK", "TARGET", "KIND", "NOTE")]
+    links += [
+        (k.name, k.target + k.query, f"query, when {k.binds}" if k.binds else k.kind, k.note)
+        for k in series.links
+    ]
+    segments = [("SEGMENT", "TYPE", "SCOPE", "SHAPE", "UNIT", "PROTOCOL", "NOTE")]
+    segments += [
+        (s.name, s.type or "link", _scope(s), _shape(s), s.unit, s.protocol, s.note)
+        for s in series.segments
+    ]
+    tables: list[Sequence[Sequence[str]]] = [[f for f in facts if f[1]], keywords, links, segments]
+    return "\n\n".join(_aligned(rows) for rows in tables if len(rows) > 1)
+
+
+def _scope(part: Keyword | Segment) -> str:
+    return f"{part.link}->{part.target}" if part.link else part.scope
+
+
+def _shape(segment: Segment) -> str:
+    return "x".join(str(size or "*") for size in segment.dims)
+
+
+def described_in_json(series: Series) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(series)
+    for key, shown in zip(series.keywords, fields["keywords"], strict=True):
+        shown["default"] = values.exact(key, key.default)
+    del fields["id"]
+    return fields

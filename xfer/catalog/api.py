@@ -1,0 +1,288 @@
+"""The catalog as programs see it. It is the same on a database and in a pipeline session."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from bus.lines import harmless
+from xfer.catalog import jsd, recordset, values
+from xfer.catalog.batches import AnyPath, New, batch_of
+from xfer.catalog.connecting import connect
+from xfer.catalog.location import require_extra
+from xfer.catalog.model import RECNUM, Keyword, Series, Value
+from xfer.catalog.seam import Query, Row, Source, Transaction
+from xfer.errors import UsageError, XferError, show
+from xfer.home import Home, default_path, host_name
+
+_BATCH_VALUES = 100_000
+
+
+def _to_stderr(text: str) -> None:
+    with suppress(OSError):
+        print(f"xfer: {harmless(text)}", file=sys.stderr, flush=True)
+
+
+def open(
+    home: str | os.PathLike[str] | None = None,
+    url: str | None = None,
+    tell: Callable[[str], None] = _to_stderr,
+) -> "Catalog":
+    """In a module of a pipeline session, it joins that session. `tell` takes warnings."""
+    require_extra()
+    path = Path(home or os.environ.get("XFER_HOME") or default_path())
+    return Catalog(connect(Home(path), url, tell), tell)
+
+
+class _Block(threading.local):
+    transaction: Transaction | None = None
+    is_spoiled = False
+
+
+class Catalog:
+    """Any thread may use it. Each call is a transaction of its own, unless in `transaction`."""
+
+    def __init__(self, source: Source, tell: Callable[[str], None] = _to_stderr) -> None:
+        self.source, self._tell, self._block = source, tell, _Block()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.source.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Self]:
+        """What this thread does in the block is committed at its end, or not at all."""
+        block = self._block
+        if block.transaction:
+            try:
+                yield self
+            except BaseException:
+                block.is_spoiled = True
+                raise
+            return
+        try:
+            with self.source.begin(True) as block.transaction:
+                yield self
+                if block.is_spoiled:
+                    raise XferError(
+                        "a part of the transaction failed halfway, so it is rolled back."
+                    )
+        finally:
+            block.transaction, block.is_spoiled = None, False
+
+    @contextmanager
+    def begin(self, write: bool) -> Iterator[Transaction]:
+        if self._block.transaction:
+            yield self._block.transaction
+        else:
+            with self.source.begin(write) as transaction:
+                yield transaction
+
+    def create(self, file: AnyPath) -> Series:
+        """Make the series that a .jsd file defines."""
+        with Path(os.fsdecode(file)).open(encoding="utf-8-sig", errors="surrogateescape") as opened:
+            text = opened.read(jsd.MAX_BYTES + 1)
+        try:
+            return self._create(jsd.parse(text, lambda note: self._tell(f"{show(file)}: {note}")))
+        except UsageError as error:
+            raise UsageError(f"{show(file)}: {error}") from None
+
+    def define(self, text: str) -> Series:
+        """As `create`, from the text itself."""
+        return self._create(jsd.parse(text, self._tell))
+
+    def _create(self, series: Series) -> Series:
+        import getpass
+
+        user = str(os.getuid())
+        with suppress(KeyError, OSError):
+            user = harmless(getpass.getuser())
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        with self.begin(True) as transaction:
+            transaction.create(replace(series, created=now, creator=f"{user}@{host_name()}"))
+            return transaction.describe(series.name)
+
+    def series(self) -> list[str]:
+        with self.begin(False) as transaction:
+            return transaction.names()
+
+    def describe(self, name: str) -> Series:
+        with self.begin(False) as transaction:
+            return transaction.describe(name)
+
+    def add(
+        self,
+        series: str,
+        keywords: Mapping[str, object] | None = None,
+        segments: Mapping[str, AnyPath] | None = None,
+        links: Mapping[str, object] | None = None,
+    ) -> int:
+        """Returns the record's number."""
+        return self.add_many(series, [New(keywords or {}, segments or {}, links or {})])[0]
+
+    def add_many(self, series: str, records: Iterable[New | Mapping[str, object]]) -> list[int]:
+        """All of them or none."""
+        defined, left = self.describe(series), iter(records)
+        # A link into the same series must see the records just before it.
+        has_own_link = any(link.target.lower() == series.lower() for link in defined.links)
+        size = 1 if has_own_link else _BATCH_VALUES // (len(defined.keywords) + 4)
+        if not (first := list(islice(left, size))):
+            return []
+        batch = batch_of(defined, first)
+        if len(first) < size or not (more := list(islice(left, size))):
+            with self.begin(True) as transaction:  # One call, which fails whole.
+                return transaction.insert(batch)
+        with self.transaction(), self.begin(True) as transaction:
+            recnums = transaction.insert(batch)
+            while more:
+                recnums += transaction.insert(batch_of(defined, more))
+                more = list(islice(left, size))
+        return recnums
+
+    def ingest(
+        self,
+        series: str,
+        files: Iterable[AnyPath],
+        keywords: Mapping[str, object] | None = None,
+        segment: str | None = None,
+        hdu: int | str | None = None,
+    ) -> list[int]:
+        """A record for each FITS file, or none. `keywords` take the place of the headers'."""
+        from xfer.catalog.ingesting import ingest
+
+        return ingest(self, self.describe(series), files, keywords or {}, segment, hdu)
+
+    def query(
+        self, records: str, keys: str | Sequence[str] | None = None, n: int | None = None
+    ) -> "Iterator[Record]":
+        """They stream. `keys` are the keywords to read, by default all."""
+        chosen = recordset.parse(records)
+        series = self.describe(chosen.series)
+        names = keys.replace(",", " ").split() if isinstance(keys, str) else keys
+        shape = _Shape(self, series, names, chosen.segments)
+        pages = self.pages(Query(records, (RECNUM.name, *(key.name for key in shape.keys)), n=n))
+        return (Record(shape, row) for page in pages for row in page)
+
+    def pages(self, query: Query) -> Iterator[list[Row]]:
+        """The query is run by this call, and not when the first page is asked for."""
+
+        def read() -> Generator[list[Row], None, None]:
+            with self.begin(False) as transaction:
+                pages = transaction.select(query)
+                yield []
+                yield from pages
+
+        next(started := read())
+        return started
+
+    def locate(self, places: Sequence[str | None], fetch: bool) -> list[Path | None]:
+        if not (wanted := list(set(filter(None, places)))):
+            return [None] * len(places)
+        with self.begin(False) as transaction:
+            found = dict(zip(wanted, transaction.locate(wanted, fetch), strict=True))
+        paths = (found[place] if place else None for place in places)
+        return [Path(os.fsdecode(path)) if path else None for path in paths]
+
+    def keyword_behind(self, series: Series, key: Keyword) -> Keyword:
+        """The one whose type and format an inherited keyword has, if its series exists."""
+        seen = set()
+        while key.link and (series.name, key.name) not in seen:
+            seen.add((series.name, key.name))
+            if (target := series.link(key.link).target).lower() not in map(
+                str.lower, self.series()
+            ):
+                break
+            series = self.describe(target)
+            key = series.keyword(key.target)
+        return key
+
+
+class _Shape:
+    """What the records of one query share."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        series: Series,
+        names: Sequence[str] | None,
+        segments: Sequence[str] | None,
+    ) -> None:
+        self.catalog, self.series = catalog, series
+        self.keys = series.keywords if names is None else tuple(map(series.keyword, names))
+        self.positions = {key.name.lower(): at for at, key in enumerate(self.keys, 1)}
+        chosen = series.segments if segments is None else map(series.segment, segments)
+        self.segments = tuple(segment.name for segment in chosen)
+
+
+class Record(Mapping[str, Value]):
+    """Its keywords, by name in any case. As text it is a record set of just this version."""
+
+    __slots__ = ("_row", "_shape")
+
+    def __init__(self, shape: _Shape, row: Row) -> None:
+        self._shape, self._row = shape, row
+
+    @property
+    def recnum(self) -> int:
+        return int(self._row[0])
+
+    @property
+    def series(self) -> str:
+        return self._shape.series.name
+
+    @property
+    def segments(self) -> tuple[str, ...]:
+        return self._shape.segments
+
+    def __getitem__(self, name: str) -> Any:
+        if not (at := self._shape.positions.get(name.lower())):
+            raise KeyError(name)
+        return self._row[at]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key.name for key in self._shape.keys)
+
+    def __len__(self) -> int:
+        return len(self._shape.keys)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return recordset.by_number(self.series, self.recnum)
+
+    def __repr__(self) -> str:
+        return f"<{self} {dict(self)}>"
+
+    def text(self, name: str) -> str:
+        """The value in its keyword's format."""
+        catalog, series = self._shape.catalog, self._shape.series
+        return values.text(catalog.keyword_behind(series, series.keyword(name)), self[name])
+
+    def path(self, segment: str) -> Path | None:
+        """Its file, fetched back if it is offline, and kept online until the catalog is closed."""
+        if (name := self._shape.series.segment(segment).name) not in self.segments:
+            raise UsageError(f"the record set's braces leave out the segment {name}")
+        place = self._ask(Query(str(self), segments=(name,)))
+        return self._shape.catalog.locate([place], fetch=True)[0]
+
+    def link(self, name: str) -> "Record | None":
+        """The record that the link leads to now."""
+        target = self._ask(Query(str(self), links=(name,)))
+        return next(self._shape.catalog.query(target), None) if target else None
+
+    def _ask(self, query: Query) -> str | None:
+        rows = list(chain.from_iterable(self._shape.catalog.pages(query)))
+        return rows[0][0] if rows else None

@@ -1,0 +1,67 @@
+"""The built-in stage `ingest`. Nothing heavy is imported until a file comes.
+
+Each delivery is marked in the transaction that makes its record. So a stage that runs again, after
+a crash between the commit and its status, finds the mark and adds nothing.
+"""
+
+import threading
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+from xfer.catalog.location import require_extra
+from xfer.catalog.model import SERIES_NAME
+from xfer.errors import UsageError, XferError
+from xfer.stages.steps import Delivered, Hopeless, Step
+from xfer.tables import Table, quantity, text
+
+if TYPE_CHECKING:
+    from xfer.catalog.api import Catalog
+
+
+class Ingest(Step):
+    takes_sets = True
+
+    def __init__(self, settings: Table, home: Path) -> None:
+        settings.require("series", '"obs.img"')
+        self._series = settings.take("series", _series, "")
+        self._segment = settings.take("segment", text, None)
+        self._hdu = settings.take("hdu", quantity, None)
+        self._home, self._lock = home, threading.Lock()
+        self._catalog: Catalog | None = None
+        try:
+            require_extra()
+        except XferError as error:
+            settings.complain("", str(error))
+
+    def run(self, files: Sequence[Delivered]) -> None:
+        from xfer.catalog import api, ingesting
+
+        if not (wanted := [file for file in files if not file.is_notice]):
+            return
+        with self._lock:
+            catalog = self._catalog = self._catalog or api.open(self._home)
+        with catalog.transaction(), catalog.begin(True) as transaction:
+            new = [file for file in wanted if transaction.mark(self._token(file))]
+            for file in new:
+                with file.opened():  # It refuses a symlink, which could lead out of the inbox.
+                    pass
+            paths = [file.file for file in new]
+            try:
+                catalog.ingest(self._series, paths, segment=self._segment, hdu=self._hdu)
+            except ingesting.Unfit as error:
+                raise Hopeless(str(error)) from None
+
+    def _token(self, file: Delivered) -> str:
+        """Stored, so it must never change. A shove is a new shipment, and so makes new versions."""
+        delivery = self._series.lower(), file.origin, file.shipment, file.path, file.digest
+        return f"ingest:{sha256(msgpack.encode(delivery)).hexdigest()}"
+
+
+def _series(value: object) -> str:
+    if not SERIES_NAME.fullmatch(text(value)):
+        raise UsageError(f'{value!r} cannot name a series. Write it like "obs.img"')
+    return text(value)
