@@ -14,4 +14,10 @@ def _gunzip(settings: "Table", home: Path) -> "Step":
     return Gunzip(settings, home)
 
 
-STAGES: "dict[str, Builtin]" = {"gunzip": _gunzip}
+def _ingest(settings: "Table", home: Path) -> "Step":
+    from xfer.catalog.stage import Ingest
+
+    return Ingest(settings, home)
+
+
+STAGES: "dict[str, Builtin]" = {"gunzip": _gunzip, "ingest": _ingest}
