@@ -90,7 +90,7 @@ class Deliveries(Follower):
             match event:
                 case Announced(notice, path, source, status, digest):
                     if notice != current:
-                        run("INSERT OR IGNORE INTO unjudged VALUES (?)", (current := notice,))
+                        self._begin(current := notice)
                     row = (notice, path, source, status, digest)
                     run("INSERT INTO members VALUES (?, ?, ?, ?, ?)", row)
                 case Judged():
@@ -102,6 +102,11 @@ class Deliveries(Follower):
                 case Finished(notice):
                     run("DELETE FROM members WHERE notice = ?", (notice,))
                     run("DELETE FROM notices WHERE notice = ?", (notice,))
+
+    def _begin(self, notice: str) -> None:
+        """An index that is newer than a restored log reads its lines a second time."""
+        if self._db.execute("INSERT OR IGNORE INTO unjudged VALUES (?)", (notice,)).rowcount:
+            self._db.execute("DELETE FROM members WHERE notice = ?", (notice,))
 
     def _on_judged(self, judged: Judged) -> None:
         run, notice = self._db.execute, judged.notice

@@ -68,8 +68,8 @@ class Intake(Watcher):
     ) -> None:
         super().configure(identity, topic, watch, looker, is_paused)
         self._to_review = None
-        # The next scan finds those not yet claimed, unless they are cancelled or no notices now.
-        self._claims = {source: claim for source, claim in self._claims.items() if claim.suffix}
+        # The next scan finds the others again, unless they are cancelled or no notices now.
+        self._claims = {source: c for source, c in self._claims.items() if c in self._shoves}
         for claim in list(self._shoves) if is_paused else ():
             self._refuse(claim, XferError("its watch was paused meanwhile."))
 
@@ -179,7 +179,7 @@ class Intake(Watcher):
             if self._claims.get(source) is claim:
                 self._claims[self._source_of(claim)] = self._claims.pop(source)
             if self._claims.get(self._source_of(claim)) is not claim:
-                self._scan_at_s = 0.0
+                self.hint([self._source_of(claim)])
             elif isinstance(found, Exception):
                 self._refuse(claim, found)
             elif found and looker is self._looker:
@@ -264,7 +264,7 @@ class Intake(Watcher):
             elif looker is self._looker:
                 self._on_reviewed(review)
 
-        room = 0 if self._is_paused else MOST_IN_HAND - sum(self._in_hand.values())
+        room = 0 if self._is_paused else MOST_IN_HAND - self._in_hand[self.watch.to]
         synced, utc_us = self._ledger.own_positions(), self._clock.utc_us
         self._work(
             "watch", partial(looker.review, only, self._is_busy, synced, utc_us, room), reviewed

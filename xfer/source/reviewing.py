@@ -112,7 +112,8 @@ class NoticeLooker(Looker):
         is_short, _ = self._check_directory()
         self.catch_up(synced)
         review = Review(Seen([], [], set(), is_short, 0, set()), room=room)
-        for delivery in self.record.open_in(self._watch.dir, only):
+        found = self.record.open_in(self._watch.dir, only)
+        for delivery in reversed(found) if self._watch.newest_first else found:
             try:
                 self._review(delivery, review, is_busy, utc_us)
             except EXPECTED as error:
@@ -201,9 +202,10 @@ class NoticeLooker(Looker):
         )
         if is_busy(as_logged):
             return
-        if review.room <= 0 and version is None:
+        if is_surplus := review.room <= 0 and version is None:
             review.seen.has_more_for.add(watch.to)
-            return
+            if not self.marks:  # Else an operator may have made it urgent.
+                return
         originals, faults = self._find([*self.record.members(judged.notice), own], judged)
         if faults and not is_open and is_enough:  # The sinks that lag can no longer have it whole.
             review.said.append(self._complete(judged, holders, utc_us))
@@ -212,9 +214,10 @@ class NoticeLooker(Looker):
         elif not faults:
             need = self._need_of_set(originals, version, holders, utc_us, is_short)
             need = self._set_as_marked(judged, originals, version, need, review.seen)
-            if need and not any(map(is_busy, originals)):
+            is_urgent = need and (need.priority or 0) > watch.priority
+            if need and (is_urgent or not is_surplus) and not any(map(is_busy, originals)):
                 review.ready.append(Ready(judged, originals, need))
-                review.room -= len(originals)
+                review.room -= 0 if version else len(originals)
 
     def _need_of_set(
         self,
