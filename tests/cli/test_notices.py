@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import json
 import os
@@ -140,6 +141,31 @@ def test_a_notice_waits_for_its_writer_and_its_files_and_obeys_the_operator(site
     net.do("retry", "out/fellow")
     appears(net, "summit/in/PNM_refused")
     assert net.held("summit/in")["taken"] == b"2"
+
+
+def test_a_plain_watch_delivers_to_its_own_node_and_through_its_stages(site):
+    plain = ALONE.replace('notice = ["PNM_*", "*.PDR"]', 'after = "delete"')
+    net = site("none", summit=plain + 'stages = ["gunzip"]')
+    large = net.put("summit/out/large", 20 << 20)
+    net.put("summit/out/a.gz", gzip.compress(b"unpacked"))
+    net.start()
+    net.await_freed()
+    assert appears(net, "summit/in/a").read_bytes() == b"unpacked"
+    assert net.held("summit/in")["large"] == large
+    assert "signed a receipt" in net.do("trace", "out/large")
+
+
+def test_a_shove_starts_the_stages_over_though_the_sink_holds_the_bytes(site):
+    count = '[[inbox.stages]]\nname = "count"\nmatch = "a"\ncommand = ["sh", "-c", "echo >> runs"]'
+    net = site("none", summit=ALONE + count)
+    drop(net, "PNM_1", {"a": b"1"})
+    net.start()
+    runs = appears(net, "summit/runs")
+    net.await_logged(" finished ")
+    drop(net, "PNM_2", {}, "a\n")
+    net.do("shove", appears(net, "summit/out/PNM_2_duplicate"))
+    wait_until(lambda: runs.read_text() == "\n\n")
+    assert "was told to shove" in net.do("trace", "PNM_2")
 
 
 def test_success_is_told_only_when_no_sink_is_waited_for_and_a_changed_set_never_shows(site):
