@@ -153,6 +153,9 @@ def test_a_plain_watch_delivers_to_its_own_node_and_through_its_stages(site):
     assert appears(net, "summit/in/a").read_bytes() == b"unpacked"
     assert net.held("summit/in")["large"] == large
     assert "signed a receipt" in net.do("trace", "out/large")
+    net.do("audit", "summit")
+    (net.root / "summit/in/large").unlink()
+    assert "large" in net.nodes["summit"].run("audit", "summit").stdout
 
 
 def test_a_shove_starts_the_stages_over_though_the_sink_holds_the_bytes(site):

@@ -208,6 +208,9 @@ class NoticeLooker(Looker):
                 return
         originals, faults = self._find([*self.record.members(judged.notice), own], judged)
         if faults and not is_open and is_enough:  # The sinks that lag can no longer have it whole.
+            unfreed = self._versions.of([fault.source for fault in faults])
+            lost = [fault for fault in faults if fault.source in unfreed]
+            review.failures += [Failed(fault.path, fault.source, fault.reason) for fault in lost]
             review.said.append(self._complete(judged, holders, utc_us))
         elif faults and not is_open:
             review.said += self._give_up(judged, faults, bool(version and version.holders), utc_us)
