@@ -157,6 +157,13 @@ BUGS = {
         "before the rest of its set is safe",
         atomic=True,
     ),
+    "reply-before-receipts": Bug(
+        "xfer.source.reviewing:NoticeLooker._review",
+        "if is_open and not (self.marks or (version and version.owed)):",
+        "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
+        "is answered, and safe at",
+        atomic=True,
+    ),
     "everybody-hears": Bug(
         "xfer.route.audience:Audience.reaches",
         "return node in self._carriers",

@@ -62,6 +62,12 @@ class Layout:
             for title, table in sections
         )
 
+    def make_own_sink(self, flow: Flow) -> None:
+        """Its watch also delivers to its own inbox, unless a rule names the sinks."""
+        if flow.is_watched and "release" not in self._watches[flow.origin]:
+            flow.sinks.insert(0, flow.origin)
+            flow.enough = [set(flow.sinks)]
+
     def is_on_the_way(self, node: str) -> bool:
         return any(node in hops and node != sink for (_, sink), hops in self._hops.items())
 

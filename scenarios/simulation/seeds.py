@@ -59,6 +59,8 @@ def run(setup: Setup) -> Outcome:
         layout = Layout(random, setup.nodes)
         for number, flow in enumerate(layout.flows.values()):
             flow.is_atomic = setup.atomic or (setup.seed + number) % 4 == 3
+            if (setup.seed + number) % 5 == 4:
+                layout.make_own_sink(flow)
         world = World(kernel, layout, setup.faults)
         try:
             with patched(sets.patches_for(world.oracle)):

@@ -135,8 +135,14 @@ class _Raw(io.RawIOBase):
 
 
 def _open(
-    file: AnyPath | int, mode: str = "r", buffering: int = -1, encoding: str | None = None, *_: Any
+    file: AnyPath | int,
+    mode: str = "r",
+    buffering: int = -1,
+    encoding: str | None = None,
+    *_: Any,
+    closefd: bool = True,
 ) -> Any:
+    file = os.dup(file) if isinstance(file, int) and not closefd else file
     raw = _Raw(file if isinstance(file, int) else os.open(file, _FLAGS[mode[0]], 0o666))
     return raw if "b" in mode else io.TextIOWrapper(raw, encoding)
 

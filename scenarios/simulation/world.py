@@ -160,7 +160,7 @@ class World:
             self.oracle.after_power_loss(machine.name)
         if machine.name in self.consumers and self.random.random() < 0.7:
             self.later(0, self.consumers[machine.name].take_all)
-        if not machine.host.has_noreplace and machine.name in self.layout.sinks:
+        if not machine.host.has_noreplace:
             self.oracle.excuse_staged(machine.name)
         self.later(self.random.choice([0, 0, 3, 20]), partial(self._revive, machine))
 

@@ -17,6 +17,8 @@ def begin_errand(
     node, dialled = station.node, dict[str, list[Dial]]()
 
     def reach(sink: str) -> None:
+        if sink == station.home.name and sink in station.config.inboxes:
+            return
         sinks = sorted(n for n, p in node.routes.peers.items() if p.address or p.is_configured)
         if sink not in sinks:  # It is not quoted, since it may be an invitation.
             known = f"It knows {', '.join(sinks)}" if sinks else "It has sent to none"
