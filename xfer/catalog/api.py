@@ -13,6 +13,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from bus.lines import harmless
+from xfer.api.arguments import home_path, several
 from xfer.catalog import jsd, recordset, values
 from xfer.catalog.batches import AnyPath, New, batch_of
 from xfer.catalog.connecting import connect
@@ -20,7 +21,7 @@ from xfer.catalog.location import require_extra
 from xfer.catalog.model import RECNUM, Keyword, Series, Value
 from xfer.catalog.seam import Query, Row, Source, Transaction
 from xfer.errors import UsageError, XferError, show
-from xfer.home import Home, default_path, host_name
+from xfer.home import Home, host_name
 
 _BATCH_VALUES = 100_000
 
@@ -37,8 +38,10 @@ def open(
 ) -> "Catalog":
     """In a module of a pipeline session, it joins that session. `tell` takes warnings."""
     require_extra()
-    path = Path(home or os.environ.get("XFER_HOME") or default_path())
-    return Catalog(connect(Home(path), url, tell), tell)
+    node = Home(home_path(home))
+    if node.warning:
+        tell(node.warning)
+    return Catalog(connect(node, url, tell), tell)
 
 
 class _Block(threading.local):
@@ -154,7 +157,7 @@ class Catalog:
     def ingest(
         self,
         series: str,
-        files: Iterable[AnyPath],
+        files: AnyPath | Iterable[AnyPath],
         keywords: Mapping[str, object] | None = None,
         segment: str | None = None,
         hdu: int | str | None = None,
@@ -162,7 +165,7 @@ class Catalog:
         """A record for each FITS file, or none. `keywords` take the place of the headers'."""
         from xfer.catalog.ingesting import ingest
 
-        return ingest(self, self.describe(series), files, keywords or {}, segment, hdu)
+        return ingest(self, self.describe(series), several(files), keywords or {}, segment, hdu)
 
     def query(
         self, records: str, keys: str | Sequence[str] | None = None, n: int | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from xfer.catalog import headers, times, values
-from xfer.catalog.batches import AnyPath, New, batch_of
+from xfer.catalog.batches import New, batch_of
 from xfer.catalog.model import INTEGER_BITS, Keyword, Segment, Series, Value
 from xfer.errors import UsageError, XferError, show
 from xfer.paths import Fingerprint, fingerprint
@@ -23,7 +23,7 @@ class Unfit(XferError):
 def ingest(
     catalog: "Catalog",
     series: Series,
-    files: Iterable[AnyPath],
+    files: Iterable[bytes],
     given: Mapping[str, object],
     segment_name: str | None,
     hdu: int | str | None,
@@ -33,7 +33,7 @@ def ingest(
     read: dict[bytes, Fingerprint] = {}
 
     def records() -> Iterator[New]:
-        for path in map(os.fsencode, files):
+        for path in files:
             if path in read:
                 continue
             try:
