@@ -1,11 +1,15 @@
 """What the listener and the dialler share: their socket options, and the news that they bring."""
 
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Protocol
 
 import zmq
 
-from bus.link.messages import CHUNK_BYTES
-from bus.link.session import Frames
+from bus.link.messages import CHUNK_BYTES, Frames
+
+if TYPE_CHECKING:
+    from socket import socket as TcpSocket
 
 # The only word that reaches a refused client is its ZAP status.
 UNKNOWN_KEY = 400
@@ -16,6 +20,9 @@ _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
+
+# The kernel's, which a busy process does not stretch. Whoever drives us sets this, if it can tell.
+least_round_trip_s: Callable[["TcpSocket"], float] = lambda _: 0.0  # noqa: E731
 
 
 class Handler(Protocol):
@@ -57,6 +64,18 @@ def event_in(frames: list[zmq.Frame]) -> tuple[int, int]:
 
 def descriptor_of(frame: zmq.Frame) -> int:
     return int(frame.get(zmq.SRCFD))
+
+
+@contextmanager
+def borrowed(fd: int) -> Iterator["TcpSocket"]:
+    """libzmq may have closed it a moment ago, so expect an OSError."""
+    import socket
+
+    connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
+    try:
+        yield connection
+    finally:
+        connection.detach()
 
 
 def send(socket: Socket, frames: Frames) -> bool:

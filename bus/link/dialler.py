@@ -6,6 +6,7 @@ stops for good after a protocol error.
 
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 import zmq
 from msgspec import Struct
@@ -16,8 +17,8 @@ from bus.errors import BusError
 from bus.link import connections, intake
 from bus.link.address import Address
 from bus.link.connections import Context, Handler, Socket
-from bus.link.messages import JOIN_PURPOSE, Join, Joined
-from bus.link.session import SILENCE_S, Frames
+from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
+from bus.link.session import SILENCE_S
 
 _FIRST_RETRY_S = 0.1
 _LONGEST_RETRY_S = 2.0
@@ -58,6 +59,7 @@ class Dialler:
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
         self._link: int | None = None
+        self._address, self._fd = dial.address, -1  # Of the attempt under way.
         self._intake = intake.Intake()
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._retry_s = _FIRST_RETRY_S
@@ -70,6 +72,16 @@ class Dialler:
 
     def owns(self, link: int) -> bool:
         return link == self._link
+
+    def another(self, name: str) -> "Dialler":
+        """To the very address and key that this one has reached, as if to a peer of that name."""
+        dial = Dial(name, self._its_keys[0], self._address, self.dial.refusals)
+        return Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
+
+    def round_trip_s(self) -> float:
+        with suppress(OSError), connections.borrowed(self._fd) as connection:
+            return connections.least_round_trip_s(connection)
+        return 0.0
 
     def send(self, link: int, frames: Frames) -> bool:
         assert self._dealer is not None
@@ -129,6 +141,7 @@ class Dialler:
 
     def _connect(self, address: Address) -> None:
         self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER)
+        self._address = address
         dealer.ipv6 = ":" in address.host
         dealer.curve_serverkey = keys.curve_public(self._its_keys[0])
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
@@ -140,6 +153,7 @@ class Dialler:
 
     def _on_event(self, event: int, value: int, handler: Handler) -> None:
         if event == zmq.EVENT_CONNECTED:
+            self._fd = value
             self._intake.opened(value)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._on_handshake(handler)

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from bus.link.connections import borrowed
+from bus.link.window import OUTSTANDING_LIMIT
+
 if TYPE_CHECKING:
     from socket import socket
 
-MESSAGE_LIMIT = 40 << 20  # Above the largest window.
+MESSAGE_LIMIT = OUTSTANDING_LIMIT
 REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its frames"
 
 _EVERY_S = 0.09  # Under the tick of whoever drives us.
@@ -50,15 +53,11 @@ class Intake:
     def _cut_if_overfull(self, fd: int, was_heard: bool) -> bool:
         import socket
 
-        with suppress(OSError):  # libzmq may have closed it a moment ago.
-            borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
-            try:
-                count = bytes_received(borrowed)
-                if was_heard:
-                    self._explained[fd] = count
-                if count - self._explained[fd] > MESSAGE_LIMIT:
-                    borrowed.shutdown(socket.SHUT_RDWR)
-                    return True
-            finally:
-                borrowed.detach()
+        with suppress(OSError), borrowed(fd) as connection:
+            count = bytes_received(connection)
+            if was_heard:
+                self._explained[fd] = count
+            if count - self._explained[fd] > MESSAGE_LIMIT:
+                connection.shutdown(socket.SHUT_RDWR)
+                return True
         return False

@@ -5,7 +5,7 @@ key of an invitation can do nothing but join.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import zmq
@@ -16,11 +16,11 @@ from bus.errors import BusError
 from bus.link import connections, intake
 from bus.link.address import Address
 from bus.link.connections import Context, Handler, Socket
-from bus.link.messages import JOIN_PURPOSE, Join, Joined
-from bus.link.session import Frames
+from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
 
 _MESSAGES_A_TURN = 16
 _CONNECTIONS_A_KEY = 3  # Each may hold a session's room. A peer needs one, and others may be dead.
+_LOST = wire.encode(Bye("the connection was lost"))
 
 
 class Gate(Protocol):
@@ -37,6 +37,7 @@ class _Connection(Struct):
     link: int
     user: str
     fd: int
+    is_extra: bool = False
 
 
 class Listener:
@@ -46,8 +47,9 @@ class Listener:
         key: keys.SecretKey,
         gate: Gate,
         links: Iterator[int],
+        attach: Callable[[int, Frames, list[int]], bool],
     ) -> None:
-        self._gate, self._links = gate, links
+        self._gate, self._links, self._attach = gate, links, attach
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
         self._endpoint = ""
@@ -103,7 +105,8 @@ class Listener:
         return connections.send(self._router, [self._routes[link], *frames])
 
     def close(self, link: int) -> None:
-        del self._connections[self._routes.pop(link)]
+        if link in self._routes:
+            del self._connections[self._routes.pop(link)]
 
     def tick(self, now_s: float, handler: Handler) -> None:
         for fd in self._intake.cut_overfull(now_s):
@@ -134,6 +137,7 @@ class Listener:
         # The client chooses its routing id. Only User-Id says who it is.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
         self._intake.heard(fd := connections.descriptor_of(frames[1]))
+        message: Frames = [frame.buffer for frame in frames[1:]]
         connection = self._connections.get(route)
         if connection and connection.user != user:
             self.close(connection.link)
@@ -145,14 +149,26 @@ class Listener:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
+            connection = _Connection(next(self._links), user, fd, message[0] == MARK)
+            if connection.is_extra:
+                if self._attach(connection.link, message, self._links_of(user)):
+                    self._add(route, connection)
+                else:  # Most likely left over from a link that we ended.
+                    connections.send(self._router, [route, _LOST])
+                return
             self._make_room(user, handler)
-            connection = self._connections[route] = _Connection(next(self._links), user, fd)
-            self._routes[connection.link] = route
+            self._add(route, connection)
             handler.connected(connection.link, peer)
-        handler.received(connection.link, [frame.buffer for frame in frames[1:]])
+        handler.received(connection.link, message)
+
+    def _add(self, route: bytes, connection: _Connection) -> None:
+        self._connections[route], self._routes[connection.link] = connection, route
+
+    def _links_of(self, user: str) -> list[int]:
+        return [c.link for c in self._connections.values() if c.user == user and not c.is_extra]
 
     def _make_room(self, user: str, handler: Handler) -> None:
-        links = [other.link for other in self._connections.values() if other.user == user]
+        links = self._links_of(user)
         if len(links) >= _CONNECTIONS_A_KEY:
             self.close(links[0])
             handler.disconnected(links[0], f"it has more than {_CONNECTIONS_A_KEY} connections")

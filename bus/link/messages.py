@@ -1,4 +1,7 @@
-"""What crosses a link: a msgpack header, and after a `Chunk` one frame of bytes."""
+"""What crosses a link: a msgpack header, and after a `Chunk` one frame of bytes.
+
+What concerns a link's connections, and not its session, has an empty frame before its header.
+"""
 
 from typing import Annotated
 
@@ -9,7 +12,9 @@ CHUNK_BYTES = (2 << 20) + (64 << 10)  # A full packet with its headers is four o
 CONTROL_LIMIT = 4 << 20
 PACKET_LIMIT = 64 << 20
 JOIN_PURPOSE = b"xfer join"
+MARK = b""
 
+Frames = list[bytes | memoryview]
 Count = Annotated[int, Meta(ge=0)]
 # Between any two chunks, the higher lane overtakes the lower. A packet's lane is its priority.
 Lane = Annotated[int, Meta(ge=0, le=10)]
@@ -22,6 +27,7 @@ class Hello(Struct, tag="hello"):
     room: Count  # Bytes of packets that the speaker will hold before it has taken them.
     partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
     lends: Count = 0  # If both ends say so, this replaces `room`, and each packet needs credit.
+    widens: bool = False  # If both ends say so, the link may have more connections.
 
 
 class Chunk(Struct, tag="chunk"):
@@ -75,6 +81,36 @@ class Join(Struct, tag="join"):
 
 class Joined(Struct, tag="joined"):
     refusal: str = ""
+
+
+class Slice(Struct, tag="slice"):
+    """A part of a message, whose header comes with the last. A frame of its bytes may follow."""
+
+    number: Count
+    head: bytes | None
+
+
+class Got(Struct, tag="got"):
+    """A slice of so many bytes has come over this connection."""
+
+    size: Count
+
+
+class Widen(Struct, tag="widen"):
+    """The dialler gives up the extra connections that it has, and asks for so many."""
+
+    extras: Count
+
+
+class Granted(Struct, tag="granted"):
+    extras: Count
+    ticket: bytes
+
+
+class Attach(Struct, tag="attach"):
+    """The first message of an extra connection."""
+
+    ticket: bytes
 
 
 Message = Hello | Chunk | Ack | Taken | Want | Lend | Bye

@@ -14,7 +14,7 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages
-from bus.link.messages import CONTROL, Ack, Bye, Chunk, Hello, Lend, Taken, Want
+from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Lend, Taken, Want
 from bus.link.rates import Pace, Throttle
 from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, Share, weight
 from bus.link.window import Window
@@ -30,8 +30,6 @@ _UNSENT_CONTROL_BYTES = 32 << 20  # The bus itself keeps well under half of this
 _TRANSFER_BYTES = 512  # What a waiting message costs besides its data.
 _PARTIAL_BYTES = NODE_BYTES // 2
 _PARTIAL_IDLE_S = 300.0
-
-Frames = list[bytes | memoryview]
 
 
 class Transmit(Struct):

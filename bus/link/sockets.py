@@ -1,6 +1,7 @@
 """All of a node's ZeroMQ sockets, for the one thread that owns them."""
 
 import itertools
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ from bus.link.address import Address
 from bus.link.connections import Context, Handler
 from bus.link.dialler import Dial, Dialler
 from bus.link.listener import Gate, Listener
-from bus.link.session import Frames
+from bus.link.messages import Frames
+from bus.link.widening import LINK_EXTRAS, Widening
 
 _LINKS_A_READ = 16
 
@@ -23,51 +25,51 @@ class Sockets:
         if not zmq.has("curve"):
             raise BusError("this pyzmq has no CURVE encryption. Install its binary wheel.")
         self._name, self._key, self._clock = name, key, clock
-        self._context: Context = zmq.Context()
+        # Encryption is about half of a node's work.
+        threads = max(1, min((os.cpu_count() or 1) // 2, 1 + LINK_EXTRAS))
+        self._context: Context = zmq.Context(io_threads=threads)
         self._links = itertools.count(1)
-        self._ends: list[Listener | Dialler] = []
+        self._diallers: list[Dialler] = []
         self._listener: Listener | None = None
+        self._widening = Widening(threads, clock, self._send, self._close, self._dialler_of)
 
     def listen(self, address: Address | None, gate: Gate) -> Address | None:
         if self._listener is None:
-            self._listener = Listener(self._context, self._key, gate, self._links)
-            self._ends.append(self._listener)
+            attach = self._widening.attach
+            self._listener = Listener(self._context, self._key, gate, self._links, attach)
         return self._listener.bind(address)
 
     def dial(self, dials: list[Dial], handler: Handler) -> None:
         """These, and no others."""
         kept = []
-        for end in [end for end in self._ends if isinstance(end, Dialler)]:
-            if end.dial in dials:
-                kept.append(end.dial)
+        for dialler in list(self._diallers):
+            if dialler.dial in dials:
+                kept.append(dialler.dial)
             else:
-                self._ends.remove(end)
-                end.stop(handler)
+                self._diallers.remove(dialler)
+                dialler.stop(self._toward(handler))
         for dial in (dial for dial in dials if dial not in kept):
             new = Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
-            self._ends.append(new)
+            self._diallers.append(new)
 
     def send(self, link: int, frames: Frames, handler: Handler) -> None:
-        for end in self._ends:
-            if end.owns(link) and not end.send(link, frames):
-                end.close(link)
-                handler.disconnected(link, "the connection was lost")
+        self._toward(handler).send(link, frames)
 
     def close(self, link: int) -> None:
-        for end in self._ends:
-            if end.owns(link):
-                end.close(link)
+        self._widening.close(link)
 
     def tick(self, handler: Handler) -> None:
-        for end in self._ends:
+        widening = self._toward(handler)
+        widening.tick()
+        for end in self._ends():
             if isinstance(end, Dialler):
-                end.tick(handler)
+                end.tick(widening)
             else:
-                end.tick(self._clock.now_s, handler)
+                end.tick(self._clock.now_s, widening)
 
     def wait(self, fds: Iterable[int], timeout_s: float) -> list[object]:
         """Sleep until a socket or a descriptor can be read, and return those that can."""
-        watched: list[Any] = [*fds, *(socket for end in self._ends for socket in end.sockets())]
+        watched: list[Any] = [*fds, *(socket for end in self._ends() for socket in end.sockets())]
         ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in watched], int(timeout_s * 1000))
         return [item for item, _ in ready]
 
@@ -76,11 +78,31 @@ class Sockets:
 
         That also spreads what a turn costs for each link over as many messages.
         """
-        for end in list(self._ends):
+        widening = self._toward(handler)
+        for end in self._ends():
             for socket in end.sockets():
                 if socket in ready:
                     for _ in range(1 + links // _LINKS_A_READ if end is self._listener else 1):
-                        end.read(socket, handler)
+                        end.read(socket, widening)
 
     def shut_down(self) -> None:
         self._context.destroy(linger=100)
+
+    def _toward(self, handler: Handler) -> Widening:
+        self._widening.node = handler
+        return self._widening
+
+    def _ends(self) -> list[Listener | Dialler]:
+        ends: list[Listener | Dialler] = [self._listener] if self._listener else []
+        return [*ends, *self._diallers, *(extra for extra, _ in self._widening.diallers.values())]
+
+    def _dialler_of(self, connection: int) -> Dialler | None:
+        return next((dialler for dialler in self._diallers if dialler.owns(connection)), None)
+
+    def _send(self, connection: int, frames: Frames) -> bool:
+        return all(end.send(connection, frames) for end in self._ends() if end.owns(connection))
+
+    def _close(self, connection: int) -> None:
+        for end in self._ends():
+            if end.owns(connection):
+                end.close(connection)

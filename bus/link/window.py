@@ -9,6 +9,7 @@ from bus.link.messages import CHUNK_BYTES
 _QUEUEING_S = 0.1
 _SMALLEST = 16 << 10
 _LARGEST = 32 << 20
+OUTSTANDING_LIMIT = 40 << 20  # No honest peer is so far ahead of what we have read.
 
 
 class Window:

@@ -1,0 +1,228 @@
+"""Give a link more connections while one is too few, whichever way its data flows.
+
+The kernel's buffers hold a connection to about 4 MiB a round trip, and one thread encrypts it. So
+the end that dialled asks for more, the other grants what it can spare, and both make a `Bundle` of
+them. This stands between the sockets and the node, which sees only a link's first connection.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import structs
+
+from bus import wire
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.link.bundle import Bundle
+from bus.link.connections import Handler
+from bus.link.dialler import Dialler
+from bus.link.messages import (
+    MARK,
+    Attach,
+    Bye,
+    Frames,
+    Got,
+    Granted,
+    Hello,
+    Message,
+    Slice,
+    Widen,
+)
+
+LINK_EXTRAS = 11
+NODE_EXTRAS = 44
+_FAT_BYTES = 512 << 10  # A round trip. At this, the extras are up about when they are needed.
+_FAST_BYTES_PER_S = 500 << 20  # Half of what one thread encrypts.
+_REVIEW_S = 0.05
+_CALM_S = 10.0  # Extras have no heartbeat, so they must go before a firewall forgets them.
+
+
+class _Link:
+    def __init__(self, number: int, bundle: Bundle, dialler: Dialler | None, now_s: float) -> None:
+        self.number, self.bundle, self.dialler = number, bundle, dialler
+        self.has_greeted = self.is_sliced = self.is_asking = False
+        self.peer_widens: bool | None = None  # Known from its greeting.
+        self.granted, self.ticket = 0, b""
+        self.extras: list[int] = []
+        self.moved, self.counted_from_s = 0, now_s
+        self.settled_until_s = 0.0
+
+
+class Widening:
+    """A connection's `Handler`. What concerns whole links goes on to `node`."""
+
+    node: Handler
+
+    def __init__(
+        self,
+        threads: int,
+        clock: Clock,
+        send: Callable[[int, Frames], bool],
+        close: Callable[[int], None],
+        dialler_of: Callable[[int], Dialler | None],
+    ) -> None:
+        self._threads, self._clock = threads, clock
+        self._send, self._close, self._dialler_of = send, close, dialler_of
+        self._links: dict[int, _Link] = {}  # By each of their connections.
+        self.diallers: dict[
+            str, tuple[Dialler, _Link]
+        ] = {}  # Of extras, by names that no peer has.
+        self._review_at_s = 0.0
+
+    def send(self, number: int, frames: Frames) -> None:
+        if (link := self._links.get(number)) is None:
+            return
+        if not link.has_greeted:
+            link.has_greeted = True
+            frames = [wire.encode(structs.replace(wire.decode(frames[0], Hello), widens=True))]
+        link.moved += len(frames[-1])
+        # A goodbye cannot wait for its turn: the other connections are about to close.
+        if link.is_sliced and not isinstance(wire.decode(frames[0], Message), Bye):
+            link.bundle.send(frames)
+        else:
+            self._transmit(number, frames)
+
+    def close(self, number: int) -> None:
+        if link := self._links.pop(number, None):
+            self._drop_extras(link)
+            self._close(number)
+
+    def tick(self) -> None:
+        if self._clock.now_s >= self._review_at_s:
+            self._review_at_s = self._clock.now_s + _REVIEW_S
+            for number, link in list(self._links.items()):
+                if number == link.number and link.dialler and link.peer_widens:
+                    self._review(link, link.dialler)
+
+    def attach(self, connection: int, frames: Frames, siblings: list[int]) -> bool:
+        """Whether that message gives a new connection a place in a link of the same key."""
+        with suppress(BusError, ValueError):
+            _, message = frames
+            ticket = wire.decode(message, Attach).ticket
+            for link in (self._links[number] for number in siblings):
+                if ticket == link.ticket and len(link.extras) < link.granted:
+                    self._add(link, connection)
+                    return True
+        return False
+
+    def connected(self, link: int, peer: str) -> None:
+        if peer in self.diallers:
+            whole = self.diallers[peer][1]
+            self._add(whole, link)
+            self._transmit(link, [MARK, wire.encode(Attach(whole.ticket))])
+        else:
+            bundle = Bundle(link, self._transmit)
+            self._links[link] = _Link(link, bundle, self._dialler_of(link), self._clock.now_s)
+            self.node.connected(link, peer)
+
+    def received(self, link: int, frames: Frames) -> None:
+        if (whole := self._links.get(link)) is None:
+            return
+        whole.moved += len(frames[-1])
+        if whole.peer_widens is None:
+            whole.peer_widens = False
+            with suppress(BusError):  # The session says what is wrong with it.
+                whole.peer_widens = wire.decode(frames[0], Hello).widens
+        if whole.peer_widens and frames[0] == MARK and len(frames) > 1:
+            try:
+                self._on_marked(whole, link, frames)
+            except BusError as error:
+                self.disconnected(link, str(error))
+        elif link == whole.number:
+            self.node.received(link, frames)
+
+    def disconnected(self, link: int, reason: str) -> None:
+        if whole := self._links.get(link):
+            self._send(whole.number, [wire.encode(Bye(reason))])
+            self.close(whole.number)
+            self.node.disconnected(whole.number, reason)
+
+    def unreachable(self, peer: str, reason: str, final: bool) -> None:
+        if not peer.startswith("+"):
+            self.node.unreachable(peer, reason, final)
+        else:  # The link does without it.
+            self.diallers.pop(peer, None)
+
+    def _transmit(self, connection: int, frames: Frames) -> None:
+        if not self._send(connection, frames):
+            self.disconnected(connection, "the connection was lost")
+
+    def _on_marked(self, link: _Link, connection: int, frames: Frames) -> None:
+        message = wire.decode(frames[1], Slice | Got)
+        if isinstance(message, Got):
+            link.bundle.on_got(connection, message.size)
+            return
+        for whole in link.bundle.on_slice(connection, message, frames[2:]):
+            if link.number not in self._links:
+                return
+            if whole[0] != MARK:
+                self.node.received(link.number, whole)
+            elif link.dialler:
+                self._on_granted(link, link.dialler, wire.decode(whole[-1], Granted))
+            else:
+                self._on_widen(link, wire.decode(whole[-1], Widen).extras)
+
+    def _review(self, link: _Link, dialler: Dialler) -> None:
+        now_s = self._clock.now_s
+        elapsed_s = now_s - link.counted_from_s
+        round_trip_s = dialler.round_trip_s() if link.moved >= _FAT_BYTES else 0.0
+        if elapsed_s < max(round_trip_s, _REVIEW_S):
+            return
+        rate, link.moved, link.counted_from_s = link.moved / elapsed_s, 0, now_s
+        wanted = self._threads - 1 if rate >= _FAST_BYTES_PER_S else 0
+        if rate * round_trip_s >= _FAT_BYTES:
+            wanted = LINK_EXTRAS
+        if wanted and link.granted:
+            link.settled_until_s = now_s + _CALM_S
+        if link.is_asking or now_s < link.settled_until_s:
+            return
+        if link.granted:
+            link.bundle.narrow()
+            self._ask(link, 0)
+        elif wanted := min(wanted, self._spare()):
+            self._ask(link, wanted)
+
+    def _ask(self, link: _Link, extras: int) -> None:
+        link.is_asking, link.granted = True, extras
+        self._say(link, Widen(extras))
+
+    def _on_widen(self, link: _Link, extras: int) -> None:
+        """It came in its turn, so the earlier extras have brought all that they will."""
+        self._drop_extras(link)
+        link.granted, link.ticket = min(extras, self._spare()), os.urandom(16)
+        self._say(link, Granted(link.granted, link.ticket))
+
+    def _on_granted(self, link: _Link, dialler: Dialler, granted: Granted) -> None:
+        if not link.is_asking or granted.extras > link.granted:
+            raise BusError("connections were granted that were never asked for")
+        self._drop_extras(link)
+        link.is_asking, link.granted, link.ticket = False, granted.extras, granted.ticket
+        link.settled_until_s = self._clock.now_s + _CALM_S
+        for nth in range(link.granted):
+            name = f"+{link.number}.{nth}"
+            self.diallers[name] = dialler.another(name), link
+
+    def _spare(self) -> int:
+        """No more than half of what is left, so that latecomers get some too."""
+        left = NODE_EXTRAS - sum(link.granted for link in set(self._links.values()))
+        return min(LINK_EXTRAS, (left + 1) // 2)
+
+    def _say(self, link: _Link, message: Widen | Granted) -> None:
+        link.is_sliced = True
+        link.bundle.send([MARK, wire.encode(message)])
+
+    def _add(self, link: _Link, connection: int) -> None:
+        self._links[connection] = link
+        link.extras.append(connection)
+        if not link.is_asking:
+            link.bundle.add(connection)
+
+    def _drop_extras(self, link: _Link) -> None:
+        link.bundle.narrow()
+        for connection in link.extras:
+            del self._links[connection]
+            self._close(connection)
+        link.granted, link.extras = 0, []
+        for name in [name for name, (_, owner) in self.diallers.items() if owner is link]:
+            self.diallers.pop(name)[0].stop(self)

@@ -1,0 +1,224 @@
+"""Real sockets on loopback. The clock is the test's, and so is the round trip that they see."""
+
+import random
+import time
+from collections import deque
+
+import pytest
+import zmq
+
+from bus import keys, wire
+from bus.clock import Clock
+from bus.link import connections, widening
+from bus.link.address import Address
+from bus.link.dialler import Dial
+from bus.link.messages import MARK, Attach, Bye, Hello, Slice
+from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
+from bus.link.sockets import Sockets
+from bus.link.widening import LINK_EXTRAS
+
+KEYS = {name: keys.SecretKey(name.encode().ljust(32)) for name in ("hub", "a", "b")}
+PACKET = memoryview(random.randbytes(4 << 20))
+
+
+class End:
+    def __init__(self, name, clock):
+        self.name, self.clock, self.sockets = name, clock, Sockets(name, KEYS[name], clock)
+        self.neighbours = {peer: Neighbour(peer, clock) for peer in KEYS}
+        self.sessions, self.up, self.actions = {}, {}, deque()
+        self.reasons, self.packets = [], 0
+
+    def peer_with(self, curve_key):
+        return next((n for n, k in KEYS.items() if keys.curve_public(k.public) == curve_key), None)
+
+    def connected(self, link, peer):
+        neighbour = self.neighbours[peer]
+        self.sessions[link] = Session(link, self.name, neighbour, self.clock, self.actions.append)
+
+    def received(self, link, frames):
+        self.sessions[link].on_frames(frames)
+
+    def disconnected(self, link, reason):
+        self.sessions[link].end(reason)
+
+    def unreachable(self, peer, reason, final):
+        assert peer in KEYS
+
+    def turn(self):
+        self.sockets.tick(self)
+        self.sockets.read(self.sockets.wait((), 0.001), self)
+        for session in self.sessions.values():
+            session.flush()
+        while self.actions:
+            match self.actions.popleft():
+                case Transmit(link, frames):
+                    self.sockets.send(link, frames, self)
+                case Up(link, peer):
+                    self.up[peer] = self.sessions[link]
+                case Down(link, peer, reason):
+                    self.sockets.close(link)
+                    self.up.pop(peer, None)
+                    self.reasons.append(reason)
+                case PacketArrived(link, _, serial, _, data):
+                    assert bytes(data) == PACKET.obj
+                    self.packets += 1
+                    self.sessions[link].take(serial, True)
+
+    def links(self):
+        return set(self.sockets._widening._links.values())
+
+    def extras(self):
+        return sum(len(link.extras) for link in self.links())
+
+
+class Network:
+    def __init__(self):
+        self.clock = Clock()
+        self.hub = End("hub", self.clock)
+        self.address = self.hub.sockets.listen(Address("127.0.0.1", 0), self.hub)
+        self.ends = [self.hub]
+
+    def dial(self, name):
+        self.ends.append(end := End(name, self.clock))
+        end.sockets.dial([Dial("hub", KEYS["hub"].public, self.address, {})], end)
+        self.until(lambda: end.up and name in self.hub.up)
+        return end
+
+    def until(self, condition, step_s=0.0):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            self.clock.now_s += step_s
+            for end in self.ends:
+                end.turn()
+
+    def send(self, near, far):
+        """One packet, in a tenth of a second."""
+        before = far.packets
+        near.up[far.name].send_packet(b"packet", PACKET, 5)
+        self.until(lambda: far.packets > before)
+        self.clock.now_s += 0.11
+        for end in self.ends:
+            end.turn()
+
+    def widened(self, name="a"):
+        self.send(end := self.dial(name), self.hub)
+        self.until(lambda: end.extras() == LINK_EXTRAS == self.hub.extras())
+        return end
+
+    def answer_to(self, name, frames):
+        """On a connection of its own."""
+        with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+            dealer.linger, dealer.curve_serverkey = 0, keys.curve_public(KEYS["hub"].public)
+            dealer.curve_publickey = keys.curve_public(KEYS[name].public)
+            dealer.curve_secretkey = KEYS[name].curve_secret()
+            dealer.connect(f"tcp://{self.address}")
+            dealer.send_multipart(frames)
+            self.until(lambda: dealer.poll(0))
+            return wire.decode(dealer.recv(), Bye)
+
+
+@pytest.fixture
+def network(monkeypatch):
+    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: 0.1)
+    yield (network := Network())
+    for end in network.ends:
+        end.sockets.shut_down()
+
+
+@pytest.mark.parametrize("is_pulled", [False, True])
+def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
+    hub, a = network.hub, network.dial("a")
+    near, far = (hub, a) if is_pulled else (a, hub)
+    for _ in range(2):
+        network.send(near, far)
+        network.until(lambda: a.extras() == hub.extras() == LINK_EXTRAS)
+        (link,) = near.links()
+        before = [link.bundle._strands[extra].warmth for extra in link.extras]
+        network.send(near, far)
+        after = [link.bundle._strands[extra].warmth for extra in link.extras]
+        assert after != before  # They have carried some of it.
+        network.until(lambda: not any(each.granted for each in a.links()), step_s=0.1)
+        network.until(lambda: a.extras() == hub.extras() == 0)
+        network.clock.now_s += 10
+        a.turn()
+    assert not a.reasons + hub.reasons
+
+
+def test_a_short_link_stays_one_connection(network, monkeypatch):
+    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: 0.001)
+    a = network.dial("a")
+    for _ in range(2):
+        network.send(a, network.hub)
+    assert not any(link.is_sliced for end in network.ends for link in end.links())
+
+
+def test_a_neighbour_that_does_not_offer_to_widen_is_never_asked(network, monkeypatch):
+    send = network.hub.sockets._widening._send
+
+    def as_released(connection, frames):
+        assert frames[0] != MARK
+        if b"hello" in frames[0]:
+            hello = wire.decode(frames[0], Hello)
+            hello.widens = False
+            frames = [wire.encode(hello)]
+        return send(connection, frames)
+
+    monkeypatch.setattr(network.hub.sockets._widening, "_send", as_released)
+    a = network.dial("a")
+    for _ in range(2):
+        network.send(a, network.hub)
+    assert not any(link.is_sliced for link in a.links())
+
+
+def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
+    hub, a = network.hub, network.widened()
+    count, before = a.neighbours["hub"], a.neighbours["hub"].sent_bytes
+    count.throttle.timetable = type(count.throttle.timetable)(((0, 4 << 20),))
+    a.up["hub"].send_packet(b"cut", PACKET, 5)
+    network.until(lambda: count.sent_bytes - before > 1 << 20, step_s=0.01)
+    extra, _ = next(iter(a.sockets._widening.diallers.values()))
+    with connections.borrowed(extra._fd) as connection:
+        connection.shutdown(2)
+    network.until(lambda: a.reasons and hub.reasons)
+    assert a.reasons == hub.reasons == ["the connection was lost"]
+    assert a.extras() == hub.extras() == 0
+
+    count.throttle.timetable = type(count.throttle.timetable)()
+    network.clock.now_s += 1
+    network.until(lambda: a.up and hub.up)
+    before = hub.neighbours["a"].received_bytes
+    a.up["hub"].send_packet(b"cut", PACKET, 5)
+    network.until(lambda: hub.packets == 2)
+    assert hub.neighbours["a"].received_bytes - before < 3 << 20
+
+
+def test_an_extra_needs_the_links_key_its_ticket_and_a_place(network):
+    hub, _ = network.hub, network.widened()
+    network.dial("b")
+    (link,) = (link for link in hub.links() if link.granted)
+    attach = [MARK, wire.encode(Attach(link.ticket))]
+    assert network.answer_to("a", attach)
+    link.granted += 1
+    assert network.answer_to("b", attach)
+    assert network.answer_to("a", [MARK, wire.encode(Attach(bytes(16)))])
+    assert network.answer_to("a", [MARK, wire.encode(Slice(0, b""))])
+    assert hub.extras() == LINK_EXTRAS and not hub.reasons
+
+
+def test_extras_go_with_their_link_and_the_reason_is_heard(network):
+    hub, a = network.hub, network.widened()
+    hub.up["a"].send_packet(b"", PACKET, 5)
+    hub.up["a"].close("its key is no longer known here")
+    network.until(lambda: a.reasons)
+    assert a.reasons == hub.reasons == ["its key is no longer known here"]
+    assert not hub.sockets._listener._connections and not a.sockets._widening.diallers
+
+
+def test_all_links_together_have_a_bounded_number_of_extras(network, monkeypatch):
+    network.widened()
+    hub, b = network.hub, network.dial("b")
+    monkeypatch.setattr(widening, "NODE_EXTRAS", LINK_EXTRAS + 1)
+    network.send(b, hub)
+    network.until(lambda: b.extras() and hub.extras() > LINK_EXTRAS)
+    assert [link.granted for link in b.links()] == [1]
