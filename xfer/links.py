@@ -12,8 +12,9 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.lines import harmless
 from bus.link import session
+from bus.link.messages import Frames
 from bus.link.room import Room
-from bus.link.session import Frames, Neighbour, Session, trim_partials
+from bus.link.session import Neighbour, Session, trim_partials
 from bus.streams import Topic
 from xfer.actions import Post, Report, ignore
 from xfer.config import Peer

@@ -25,6 +25,7 @@ _RENAME_NOREPLACE = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
+_TCPI_MIN_RTT_US = slice(148, 152)
 # ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
 _SYNCFS_MAGIC = {0xEF53, 0x58465342, 0x9123683E, 0x01021994}
 # NFS, CIFS, SMB2. They deny a lease as if there were a writer whenever the server grants none.
@@ -216,8 +217,16 @@ def children() -> list[int]:
 
 
 def bytes_received(connection: "socket") -> int:
+    return _tcp_info(connection, _TCPI_BYTES_RECEIVED)
+
+
+def least_round_trip_s(connection: "socket") -> float:
+    return _tcp_info(connection, _TCPI_MIN_RTT_US) / 1e6
+
+
+def _tcp_info(connection: "socket", field: slice) -> int:
     info = connection.getsockopt(_IPPROTO_TCP, _TCP_INFO, 256) if _IS_LINUX else b""
-    return int.from_bytes(info[_TCPI_BYTES_RECEIVED], sys.byteorder)
+    return int.from_bytes(info[field], sys.byteorder)
 
 
 def is_remote(fd: int) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from bus.link.session import Down, Frames, Transmit
+from bus.link.messages import Frames
+from bus.link.session import Down, Transmit
 from scenarios.simulation.machine import Machine
 from xfer.runtime.station import Station
 

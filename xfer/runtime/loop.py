@@ -11,7 +11,7 @@ from random import SystemRandom
 
 from bus import buffers
 from bus.clock import Clock
-from bus.link import intake
+from bus.link import connections, intake
 from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from xfer import linux
@@ -122,6 +122,7 @@ def _tune_process() -> None:
     linux.keep_freed_memory()
     buffers.on_new_memory[:] = [linux.prefer_huge_pages]
     intake.bytes_received = linux.bytes_received
+    connections.least_round_trip_s = linux.least_round_trip_s
     # A sink keeps a few descriptors for each file that is arriving, and may have many senders.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):

@@ -6,7 +6,7 @@ from bus.clock import Clock
 from bus.link.address import Address
 from bus.link.connections import UNKNOWN_KEY
 from bus.link.dialler import Dial
-from bus.link.session import Frames
+from bus.link.messages import Frames
 from bus.link.sockets import Sockets
 from xfer.home import Home
 
