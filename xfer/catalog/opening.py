@@ -73,8 +73,7 @@ class OpenUnits:
                 shutil.rmtree(self.drafts / place_of(unit.sunum, slot, ""), ignore_errors=True)
                 self._filling[series.name] = unit
             if isinstance(error, OSError):
-                where = show(self._storage.root)
-                raise XferError(f"cannot store files in {where}: {cause(error)}.") from None
+                raise self._cannot_store(error) from None
             raise
         return [(unit.sunum, slot) for unit, slot in taken]
 
@@ -121,7 +120,10 @@ class OpenUnits:
                 files=msgspec.json.encode(files).decode(),
             )
         _add_directory(barrier, self.drafts)
-        durable.Barrier.wait(barrier)
+        try:
+            durable.Barrier.wait(barrier)
+        except OSError as error:
+            raise self._cannot_store(error) from None
         self._site.expect_work()
 
     def finish(self, committed: bool | None) -> None:
@@ -135,6 +137,9 @@ class OpenUnits:
         linux.lock_byte(self._alive.fd, fcntl.F_UNLCK, session_byte(self.session), False)
         if committed:
             self._site.announce_work(any(u.series.archive == 1 for u in self._new.values()))
+
+    def _cannot_store(self, error: OSError) -> XferError:
+        return XferError(f"cannot store files in {show(self._storage.root)}: {cause(error)}.")
 
     def _open_new(self, series: Series) -> _New:
         if self._alive is None:

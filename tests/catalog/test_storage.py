@@ -1,0 +1,255 @@
+"""Storage units: their commit, archiving, expiry and recall."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import xfer.catalog
+from scenarios.network import Network, configurations
+from scenarios.nodes import XFER
+from tests.cli.test_retention import age, mentions
+from tests.support import MIB, wait_until, write
+from xfer import durable, linux
+from xfer.catalog import archive, freeing
+from xfer.catalog.opening import OpenUnits
+from xfer.catalog.tending import Tending, listing
+from xfer.errors import UsageError, XferError
+
+SERIES = """
+Seriesname: a.b
+Unitsize: 2
+Tapegroup: 1
+PrimeKeys: N
+Keyword: N, int, variable, record, 0, %d, none, ""
+Data: f, variable, char, 0, none, generic, ""
+"""
+on_sqlite = pytest.mark.parametrize("catalog_url", ["sqlite"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(catalog_url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def define(*lines):
+    with xfer.catalog.open() as catalog:
+        catalog.define(SERIES + "\n".join(lines))
+
+
+def add(number, content=b"data"):
+    with xfer.catalog.open() as catalog:
+        catalog.add("a.b", {"N": number}, segments={"f": write("source/file", content)})
+    return Path("source/file").read_bytes()
+
+
+def path(number):
+    with xfer.catalog.open() as catalog:
+        return next(catalog.query(f"a.b[{number}]")).path("f")
+
+
+def numbers():
+    with xfer.catalog.open() as catalog:
+        return [record["N"] for record in catalog.query("a.b[]")]
+
+
+def listed():
+    with xfer.catalog.open() as catalog:
+        return list(listing(catalog.source, None))
+
+
+def expire(timeout_s=60):
+    """The units freed, and what was said."""
+    said = []
+    with xfer.catalog.open() as catalog:
+        tending = Tending(catalog.source, True, timeout_s, said.append)
+        tending.run()
+    return tending.freed, " ".join(said)
+
+
+def days_later(monkeypatch, days):
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + days * 86400)
+
+
+def test_a_unit_is_freed_only_past_its_retention_and_while_nobody_has_it_open(monkeypatch):
+    define("Retention: 2")
+    add(1)
+    file = path(1)
+    days_later(monkeypatch, 1.9)
+    assert expire() == ([], "")
+    days_later(monkeypatch, 0.2)
+    with xfer.catalog.open() as catalog:
+        next(catalog.query("a.b[1]")).path("f")
+        assert expire() == ([], "")
+    with file.open():
+        assert expire() == ([], "")
+    stranger = write(file.with_name("notes"))
+    assert "belongs to no record" in expire()[1] and file.exists()
+    stranger.unlink()
+    assert expire() == ([1], "") and not list(Path("home/units").rglob("file"))
+    assert numbers() == [1]
+    with pytest.raises(XferError, match="have expired, and no archive has them"):
+        path(1)
+
+
+@on_sqlite
+def test_without_a_retention_files_stay(monkeypatch):
+    define()
+    add(1)
+    days_later(monkeypatch, 9999)
+    assert expire() == ([], "") and path(1).exists()
+
+
+def test_archive_minus_one_drops_just_the_records_whose_files_go():
+    define("Archive: -1", "Retention: 0")
+    add(1), add(2)
+    with path(2).open():
+        done = subprocess.run([XFER, "storage", "expire"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "Units: 1 freed\n") and "D2 stays" in done.stderr
+    assert numbers() == [2] and path(2).exists()
+
+
+@on_sqlite
+@pytest.mark.parametrize("late", ["write", "open", "crash"])
+def test_a_unit_is_put_back_if_anything_happens_as_it_is_freed(monkeypatch, late):
+    define("Archive: -1", "Retention: 0")
+    add(1)
+    file, replace, held = path(1), durable.replace, []
+
+    def replace_late(old, new):
+        if new.parent.name == ".freeing" and late == "write":
+            write(file.with_name("new"))
+        elif new.parent.name == ".freeing":
+            held.append(file.open())
+        elif late == "crash":
+            raise SystemExit  # It is not even put back.
+        replace(old, new)
+
+    with monkeypatch.context() as patch, suppress(SystemExit):
+        patch.setattr(durable, "replace", replace_late)
+        assert expire()[0] == []
+    assert file.exists() == (late != "crash")
+    with xfer.catalog.open() as catalog:
+        freeing.clear_up(catalog.source.storage)
+    assert file.read_bytes() == b"data" and numbers() == [1]
+    for opened in held:
+        opened.close()
+
+
+def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
+    define("Retention: 5")
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenUnits, "finish", lambda self, _: setattr(self, "_alive", None))
+        patch.setattr("xfer.catalog.site.Site.clear_up", lambda _: None)
+        add(1), add(2)
+    assert len(list(Path("home/units").glob("*/.creating/*/D*"))) == 2
+    assert path(1).read_bytes() == b"data"  # A reader moves one into place, and a writer the other.
+    add(3)
+    assert sorted(unit.name for unit in Path("home/units").glob("*/D*")) == ["D1", "D2", "D3"]
+    assert not list(Path("home/units").glob("*/.creating/*"))
+
+
+@on_sqlite
+def test_files_are_synced_before_the_commit_and_a_failed_sync_rolls_back(monkeypatch):
+    define("Retention: 5")
+    add(1)
+    synced, sync = {}, durable.sync
+
+    def noting(fd):
+        synced.setdefault(Path(os.readlink(f"/proc/self/fd/{fd}")).name, numbers())
+        sync(fd)
+
+    def failing(fd):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith("/file"):
+            raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(linux, "can_syncfs", lambda _: False)
+    monkeypatch.setattr(durable, "sync", noting)
+    add(2)
+    (session,) = (name for name in synced if len(name) == 32)
+    assert all(synced[name] == [1] for name in ("file", "S00000", "D2", session, ".creating"))
+    monkeypatch.setattr(durable, "sync", failing)
+    with pytest.raises(XferError, match="Input/output error"):
+        add(3)
+    assert numbers() == [1, 2] and len(list(Path("home/units").rglob("file"))) == 2
+
+
+@on_sqlite
+def test_a_restored_database_does_not_reuse_a_unit_that_it_has_forgotten():
+    define("Retention: 5")
+    shutil.copytree("home/catalog", "backup")
+    add(1, b"forgotten")
+    forgotten = path(1)
+    shutil.rmtree("home/catalog")
+    shutil.copytree("backup", "home/catalog")
+    add(1, b"new")
+    assert (forgotten.read_bytes(), path(1).read_bytes()) == (b"forgotten", b"new")
+
+
+@on_sqlite
+def test_an_unmapped_tape_group_is_refused_before_anything_is_written():
+    define("Archive: 1")
+    with pytest.raises(UsageError, match=r"tape group 1, which has no sinks.*\[tapegroups\]"):
+        add(1)
+    assert not numbers() and not Path("home/units").exists()
+
+
+@on_sqlite
+def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
+    texts = {
+        name: f'keep_log = "30d"\n{text}'
+        for name, text in configurations("../pipeline/network").items()
+    }
+    with Network(tmp_path, texts) as network:
+        network.start("base", "archive")
+        define("Archive: 1", "Retention: 2", "StagingRetention: 3")
+        large = add(1, 9 * MIB)
+        wait_until(lambda: listed()[0].archived_at)  # With no node here.
+        with (Path(listed()[0].path).parent / ".tending-summit").open() as lock:
+            wait_until(lambda: durable.lock(lock.fileno(), fcntl.LOCK_EX))
+
+        # The duty is in the commit. Bytes that differ from it are neither shipped nor freed.
+        monkeypatch.setattr("xfer.catalog.site.Site.announce_work", lambda *_: None)
+        add(2, b"two"), add(3, b"rot")
+        rotten, status = path(3), path(3).stat()
+        rotten.chmod(0o600)
+        rotten.write_bytes(b"ROT")
+        os.utime(rotten, ns=(status.st_atime_ns, status.st_mtime_ns))
+        network.start("summit")
+        wait_until(lambda: listed()[1].archived_at and "D3 is not arch" in network.said("summit"))
+        first, second = network.files("archive/in")
+
+        # What the sink has lost since its receipt, it gets again before the copy here goes.
+        first.unlink()
+        with monkeypatch.context() as patch:
+            days_later(patch, 2.1)
+            with monkeypatch.context() as away:
+                away.setattr(archive, "ship", lambda _, lot, *__: {u.sunum: "away" for u in lot})
+                assert expire()[0] == []
+            assert expire()[0] == [1, 2]
+        assert first.read_bytes() == large and rotten.read_bytes() == b"ROT"
+
+        for name in ("summit", "archive"):
+            network.stop(name)
+            age(tmp_path / name)
+        network.start("summit", "archive")
+        wait_until(lambda: not mentions(tmp_path / "summit", "D1/S00000"))
+        assert path(1).read_bytes() == large
+        second.chmod(0o600)
+        second.write_bytes(b"TWO")
+        with pytest.raises(XferError, match="archive has only a damaged copy"):
+            path(2)
+        assert [unit.online for unit in listed()] == [True, False, True]
+        days_later(monkeypatch, 2.9)
+        assert expire()[0] == []
+        days_later(monkeypatch, 0.2)
+        assert expire()[0] == [1]
