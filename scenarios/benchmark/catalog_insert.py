@@ -29,9 +29,10 @@ _COLUMNS = {
     "FILTER": ("string", "TEXT"),
     "SOURCE": ("string", "TEXT"),
 }
+_FORMATS = {"double": "%f", "string": "%s"}
 _NAMES = ", ".join(_COLUMNS)
 _SERIES = "Seriesname: bench.frames\nPrimeKeys: FSN, CAMERA\n" + "".join(
-    f'Keyword: {name}, {kind}, variable, record, 0, %s, none, ""\n'
+    f'Keyword: {name}, {kind}, variable, record, 0, {_FORMATS.get(kind, "%d")}, none, ""\n'
     for name, (kind, _) in _COLUMNS.items()
 )
 _TABLE = "CREATE TABLE bare (recnum {} PRIMARY KEY, " + ", ".join(

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -83,8 +83,11 @@ def test_modules_share_units_and_see_each_other_and_nobody_else_does(catalog, st
 import multiprocessing
 with multiprocessing.get_context("fork").Pool(3) as pool:
     pool.map(add, range(1, 7), 1)
+from xfer.catalog.seam import Batch, File
+files = [[File("f", "f", os.path.abspath(name))] for name in (b"file", b"file", b"file", b"gone")]
 try:
-    c.add_many("a.b", [xfer.catalog.New({"N": 8}, {"f": name}) for name in ("file", "absent")])
+    with c.begin(True) as transaction:
+        transaction.insert(Batch("a.b", 4, {"N": [8] * 4}, files=files))
 except xfer.XferError as error:
     print(error, file=sys.stderr)
 c.add_many("a.b", ({"N": n} for n in range(100, 2600)))
@@ -101,7 +104,12 @@ hold()
     assert Path("home/control").stat().st_mode & 0o077 == 0
     (state,) = json.loads(subprocess.check_output([XFER, "session", "--units", "--json"]))
     table = [(unit["sunum"], unit["open_for"], unit["used"]) for unit in state["units"]]
-    assert table == [(1, "reading", None), (2, "creation", 4), (3, "creation", 2)]
+    assert table == [
+        (1, "reading", None),
+        (2, "creation", 4),
+        (3, "creation", 2),
+        (4, "creation", 0),
+    ]
     assert "cannot read" in end(master)
     assert numbers(catalog) == [*range(7), *range(100, 2600)]
     assert sorted(record.path("f") for record in catalog.query("a.b[0-6]")) == [
@@ -214,6 +222,34 @@ hold()
     assert len({record.recnum for record in records}) == 80
     assert len({record.path("f").parent for record in records}) == 80
     assert len({record.path("f").parent.parent for record in records}) == 8 * 3
+
+
+def test_a_transaction_that_the_database_has_given_up_never_seems_to_commit(catalog, catalog_url):
+    with pytest.raises(XferError, match=r"rolled back|aborted"), catalog.transaction():
+        catalog.add("a.b", {"N": 1})
+        with catalog.begin(True) as records, suppress(Exception):
+            records.connection.exec_driver_sql("SELECT 1 / 0" if catalog_url else "ROLLBACK")
+        with suppress(XferError):
+            catalog.add("a.b", {"N": 2})
+    assert not numbers(catalog)
+
+
+@on_postgresql
+def test_a_master_that_has_lost_its_database_fails(catalog, start, postgres):
+    code = """
+add(1); hold()
+for n in (2, 3):
+    try: add(n)
+    except xfer.XferError: pass
+"""
+    master = start(module(code))
+    master.stdout.readline()
+    postgres.execute(
+        "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity"
+        " WHERE state = 'idle in transaction'"
+    )
+    assert "was lost" in end(master, 1)
+    assert not numbers(catalog) and not stored()
 
 
 def test_the_scenario(catalog_url):

@@ -159,10 +159,11 @@ def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
 def test_files_are_synced_before_the_commit_and_a_failed_sync_rolls_back(monkeypatch):
     define("Retention: 5")
     add(1)
-    synced, sync = {}, durable.sync
+    synced, sync, reader = {}, durable.sync, xfer.catalog.open()
 
     def noting(fd):
-        synced.setdefault(Path(os.readlink(f"/proc/self/fd/{fd}")).name, numbers())
+        seen = [record["N"] for record in reader.query("a.b[]")]
+        synced.setdefault(Path(os.readlink(f"/proc/self/fd/{fd}")).name, seen)
         sync(fd)
 
     def failing(fd):
@@ -172,6 +173,7 @@ def test_files_are_synced_before_the_commit_and_a_failed_sync_rolls_back(monkeyp
     monkeypatch.setattr(linux, "can_syncfs", lambda _: False)
     monkeypatch.setattr(durable, "sync", noting)
     add(2)
+    reader.close()
     (session,) = (name for name in synced if len(name) == 32)
     assert all(synced[name] == [1] for name in ("file", "S00000", "D2", session, ".creating"))
     monkeypatch.setattr(durable, "sync", failing)
@@ -190,6 +192,19 @@ def test_a_restored_database_does_not_reuse_a_unit_that_it_has_forgotten():
     shutil.copytree("backup", "home/catalog")
     add(1, b"new")
     assert (forgotten.read_bytes(), path(1).read_bytes()) == (b"forgotten", b"new")
+
+
+@on_sqlite
+def test_a_lost_mount_is_neither_written_under_nor_taken_for_expiry():
+    write("home/xfer.toml", b'name = "summit"\nstorage = "../disk"\n')
+    define("Archive: -1", "Retention: 0")
+    add(1)
+    Path("disk").rename("away")
+    for attempt in (lambda: add(2), lambda: path(1), expire):
+        with pytest.raises(XferError, match="mount that again"):
+            attempt()
+    Path("away").rename("disk")
+    assert numbers() == [1] and path(1).exists()
 
 
 @on_sqlite

@@ -93,6 +93,7 @@ class OpenUnits:
     def open_for_reading(self, places: list[str]) -> list[tuple[Unit, list[Stored]]]:
         """Returns those that are offline."""
         wanted = set(map(_sunum, places)) - self._new.keys()
+        wanted -= {n for n in wanted if n in self._reading and self._storage.place_of(n).is_dir()}
         found = units.numbered(self._connection, list(wanted))
         self._reading |= {unit.sunum: unit for unit in found}
         offline = (unit for unit in found if not self._site.is_online(unit, hold=True))
@@ -143,6 +144,7 @@ class OpenUnits:
 
     def _open_new(self, series: Series) -> _New:
         if self._alive is None:
+            self._site.make_root()
             self._alive = self._storage.locks()
             linux.lock_byte(self._alive.fd, fcntl.F_WRLCK, session_byte(self.session), True)
             self._connection.execute(SESSIONS.insert().values(id=self.session, is_committed=True))

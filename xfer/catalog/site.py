@@ -23,7 +23,7 @@ from xfer.catalog.opening import OpenUnits
 from xfer.catalog.records import Records
 from xfer.catalog.storage import Storage, Stored, names_in, session_byte
 from xfer.catalog.units import Unit
-from xfer.errors import EXPECTED, UsageError, cause, show
+from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.home import Home
 from xfer.runtime import tender
 
@@ -40,6 +40,7 @@ class Site(Database):
 
     @cached_property
     def _holds(self) -> durable.Descriptor:
+        self.make_root()
         return self.storage.locks()
 
     def close(self) -> None:
@@ -51,7 +52,37 @@ class Site(Database):
         if write:
             self.clear_up()
         with super().begin(write) as records:
+            if write and self.is_sqlite:
+                sql.event.listen(records.connection, "before_cursor_execute", self._require_intact)
             yield records
+            if write:  # After an error that a caller has passed over, COMMIT may commit nothing.
+                records.connection.exec_driver_sql("SELECT 1").close()
+
+    def _require_intact(self, connection: sql.Connection, *_: object) -> None:
+        """On a full disk SQLite may roll back by itself, and would then commit each statement."""
+        if not connection.connection.in_transaction:
+            raise XferError(f"the catalog {self.name} has rolled back. Is its disk full?")
+
+    @contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        try:
+            with super().plain_errors():
+                yield
+        except sql.exc.PendingRollbackError:
+            raise XferError(f"the connection to the catalog {self.name} was lost.") from None
+
+    def make_root(self) -> None:
+        """But never anew: units made under a lost mount would be hidden when it returns."""
+        if self.storage.root.is_dir():
+            return
+        own = sql.select(units.UNITS.c.sunum).where(units.UNITS.c.node == self.home.name).limit(1)
+        with self.connect(False) as connection:
+            if connection.scalar(own) and not self.storage.root.is_dir():
+                raise XferError(
+                    f"{show(self.storage.root)} is missing. If it is on a mount, mount that again. "
+                    "If its units are lost, make it anew."
+                )
+        durable.make_directories(self.storage.root)
 
     def sinks_of(self, tape_group: int, series: str) -> tuple[str, ...]:
         if sinks := self.home.config.tape_groups.get(tape_group):

@@ -48,8 +48,6 @@ class Storage:
     def locks(self) -> durable.Descriptor:
         """Its locks last as long as it does, and conflict with those of any other."""
         file = self.root / ".locks"
-        if not file.exists():
-            durable.make_directories(self.root)
         flags = os.O_RDONLY if file.exists() and not os.access(file, os.W_OK) else os.O_RDWR
         return durable.Descriptor(os.open(file, flags | os.O_CREAT, 0o666))
 

@@ -123,6 +123,7 @@ class Tending:
     def _look(self) -> None:
         site, now = self._site, time.time()
         site.home.config = site.home.read_config()
+        site.make_root()
         site.clear_up()
         freeing.clear_up(site.storage)
         self.in_use, self.next_s = set(), _NEVER
@@ -159,8 +160,6 @@ class Tending:
         is_copy = (site.storage.recalled / unit.name).exists()
         if not (is_own or is_copy or (is_online and unit.archive != 1)):
             return  # Its own node sees to it.
-        if is_own and not site.storage.root.is_dir():
-            raise XferError(f"{show(site.storage.root)} is missing. If it is a mount, mount it")
         if is_own and unit.archive == 1:
             if not (is_online or unit.receipts):
                 raise XferError(f"it is missing from {show(site.storage.root)}, and not archived")
@@ -269,7 +268,7 @@ def main() -> NoReturn:
         threading.Thread(target=end_with_the_node, daemon=True).start()
     try:
         with closing(Site(Home(Path(sys.argv[1])), None, lambda _: None)) as site:
-            site.storage.locks()
+            site.make_root()
             with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
                 (_for_node if is_for_node else _alone)(site, lock)
     except EXPECTED as error:
