@@ -187,19 +187,22 @@ def test_the_receipt_of_a_retired_sink_frees_nothing(site):
     assert names(net, "archive/in") == ["a", "b"] and names(net, "mirror/in") == ["a"]
 
 
-def test_a_sink_that_is_taken_back_waits_for_no_dead_one(site):
+def test_a_sink_that_is_taken_back_gets_a_shipment_of_its_own_which_a_cancel_stops_too(site):
     net = site("two-sinks")
     net.do("retire", "archive", "--yes")
-    net.start("summit", "base", "archive")
-    content = net.put("summit/out/a")
+    net.start("summit", "base")
+    net.put("summit/out/a")
     net.await_logged(" packed ")
     net.do("resume", "archive")
     net.do("retry")
-    wait_until(lambda: net.held("archive/in") == {"a": content})
+    wait_until(lambda: list(net.root.glob("base/queue/archive/*.jar")))  # The mirror is dead.
+    net.do("cancel", "out/a")
+    wait_until(lambda: not net.queued())
 
 
-def test_a_paused_watch_forgets_the_receipts_of_a_restored_sink_too(site):
+def test_a_watch_that_is_not_deleting_forgets_the_receipts_of_a_restored_sink_too(site):
     net = site("two-sinks")
+    net.edit("summit", '"delete"', '"keep"')
     net.start("summit", "base", "archive")
     sent = {"a": net.put("summit/out/a")}
     net.await_logged(" receipt ")
@@ -212,6 +215,8 @@ def test_a_paused_watch_forgets_the_receipts_of_a_restored_sink_too(site):
     net.await_logged(" doubted ")
     net.start("mirror")
     net.await_logged(" released ")
+    net.edit("summit", '"keep"', '"delete"')
+    net.do("reload")
     net.do("resume", "./out")
     net.await_freed()
     assert net.held("archive/in") == sent
