@@ -25,7 +25,9 @@ class Operator:
         flow = world.layout.flows.get(machine.name)
         peers = sorted(machine.station.node.routes.peers)
         choices: list[tuple[Verb, str]] = [("pause", peer) for peer in peers[:2]]
-        if sinks := [peer for peer in peers if peer in (flow or world.layout).sinks]:
+        sinks = [peer for peer in peers if peer in (flow or world.layout).sinks]
+        # A notice that is completed without a sink reaches it only by an audit, and none is run.
+        if sinks and not (flow and flow.is_atomic and flow.is_watched):
             choices += [("retire", self._oracle.retired.get(machine.name, random.choice(sinks)))]
         if flow:
             own = [h.path.decode() for h in self._oracle.histories.values() if h.flow is flow]
