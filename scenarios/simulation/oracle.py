@@ -152,7 +152,7 @@ class Oracle:
             sinks = history.flow.sinks
             holders = {s for s in sinks if any(self._holds(s, history, c) for c in history.states)}
             enough = history.flow.enough if history.flow.frees else [set(sinks)]
-            if not _is_enough(holders, enough, self.retired.get(history.flow.origin, "")):
+            if not _is_enough(holders, enough):
                 self.fail(f"{notice.decode()} is answered, and safe at {sorted(holders)}")
 
     def on_said(self, text: str) -> None:
@@ -342,7 +342,7 @@ class Oracle:
         self.verdict = self.verdict or Broken(reason)
 
 
-def _is_enough(holders: set[str], ways: list[set[str]], retired: str) -> bool:
+def _is_enough(holders: set[str], ways: list[set[str]], retired: str = "") -> bool:
     """A retired sink is waived only if there is no way without it, and never if it is the last."""
     if all(retired in way for way in ways):
         ways = [way - {retired} or way for way in ways]

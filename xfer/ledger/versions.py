@@ -58,9 +58,9 @@ class Version(Struct, gc=False):
     algorithm: str
     shipment: str
     index: int
-    # If some sinks did not take it while others have yet to answer: those, each with whether a
-    # shipment of its own is under way or has arrived.
-    owed: dict[str, bool] | None = None
+    # If some sinks did not take it while others have yet to answer: those, each with the shipment
+    # of its own that is under way or has arrived, if any.
+    owed: dict[str, str] | None = None
 
     def is_held_by(self, sink: str, to_free_it: bool) -> bool:
         holders = self.holders.split(",")
@@ -105,7 +105,7 @@ class Versions(Follower):
                 found |= {row[0]: Version(*row) for row in rows}
                 for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
                     version = found[source]
-                    version.owed = (version.owed or {}) | {sink: name != ""}
+                    version.owed = (version.owed or {}) | {sink: name}
         return found
 
     def restate(self, source: bytes, status: str) -> None:

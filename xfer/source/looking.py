@@ -156,16 +156,17 @@ class Looker:
         self, original: Original, version: Version | None, need: Need | None, seen: Seen
     ) -> Need | None:
         what = (original.source, original.status.st_ctime_ns)
-        shipment = version.shipment if version and version.state == "open" else ""
+        shipments = [version.shipment] if version and version.state == "open" else []
+        shipments += filter(None, version.owed.values()) if version and version.owed else ()
         if self.marks.is_cancelled(*what):
-            if shipment:
-                seen.marked[shipment] = None
+            seen.marked |= dict.fromkeys(shipments)
             return None if need and need.send_to else need
         priority = self.marks.priority(*what)
         if priority is None:
             return need
-        if shipment and (before := seen.marked.get(shipment, 0)) is not None:
-            seen.marked[shipment] = max(before, priority)
+        for shipment in shipments:
+            if (before := seen.marked.get(shipment, 0)) is not None:
+                seen.marked[shipment] = max(before, priority)
         return need and structs.replace(need, priority=priority)
 
     def _check_directory(self) -> tuple[bool, bool]:

@@ -55,7 +55,6 @@ class Release(Struct, frozen=True):
     move_to: bytes = b""  # Instead of unlinking.
     rule: Rule | None = None  # One weaker than `all`.
     grace_us: int = 0
-    frees_later: bool = False  # A later shipment may delete on this one's receipts.
 
 
 class Order(Struct, eq=False):
@@ -121,9 +120,10 @@ class Shipment:
 
     def doubt(self, sink: str) -> None:
         """It was restored, so what it has confirmed until now must free nothing."""
-        order, release = self.order, self.order.release
+        order = self.order
         is_relied_on = sink in self.confirmed or sink in order.plan.held_by
-        if is_relied_on and (release.delete or release.frees_later) and not self.is_closed:
+        # Any watch may delete on these receipts later, once it is resumed or changed.
+        if is_relied_on and (order.release.delete or order.plan.watch) and not self.is_closed:
             self.doubted.add(sink)
             if not order.plan.watch:
                 reason = f"nothing of it is deleted, since {sink} was restored; run again"

@@ -382,13 +382,12 @@ class Watcher:
     def _release(self, plan: Planned, is_due: bool) -> Release:
         watch = self.watch
         if watch.delete_after_s is None or plan.stays or self._is_paused:
-            # No sink is ever skipped.
-            return Release(watch.to, frees_later=watch.delete_after_s is not None)
+            return Release(watch.to)  # No sink is ever skipped.
         # With a delay, only a later shipment of files that sinks hold already may delete.
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
         # Under other patterns its files may be another watch's. The next scan decides.
         delete &= plan.watch == self._identity
-        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6), True)
+        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6))
 
 
 def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:
