@@ -120,7 +120,7 @@ class Pipeline:
         print(flush=True)
         with xfer.catalog.open(self._home) as catalog:
             for target, source in MODULES.items():
-                found = [r.path("image").read_bytes() for r in catalog.query(f"{target}[]")]
+                found = list(map(module.image_of, catalog.query(f"{target}[]")))
                 made = [module.calibrated(frame(source, n), target) for n in range(RECORDS)]
                 require(found == made, f"All {RECORDS} files of {target} read back unchanged.")
 

@@ -10,6 +10,12 @@ from pathlib import Path
 import xfer.catalog
 
 
+def image_of(record: xfer.catalog.Record) -> bytes:
+    if not (file := record.path("image")):
+        sys.exit(f"{record} has no image.")
+    return file.read_bytes()
+
+
 def calibrated(image: bytes, target: str) -> bytes:
     return target.encode() + image[::-1]
 
@@ -20,7 +26,7 @@ def main(source: str, target: str) -> None:
         for record in catalog.query(f"{source}[]"):
             file = Path(scratch, str(record["FSN"]), "image.dat")
             file.parent.mkdir()
-            file.write_bytes(calibrated(record.path("image").read_bytes(), target))
+            file.write_bytes(calibrated(image_of(record), target))
             made.append(xfer.catalog.New({"FSN": record["FSN"]}, {"image": file}))
         catalog.add_many(target, made)
 

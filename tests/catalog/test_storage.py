@@ -224,7 +224,9 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
         name: f'keep_log = "30d"\n{text}'
         for name, text in configurations("../pipeline/network").items()
     }
-    with Network(tmp_path, texts) as network:
+    with_mirror = texts["summit"].replace('1 = ["archive"]', '1 = ["mirror", "archive"]')
+    with_mirror += '[peers.mirror]\nkey = "KEY OF mirror"\nvia = ["base"]\n'  # It never runs.
+    with Network(tmp_path, texts | {"mirror": 'name = "mirror"'}) as network:
         network.start("base", "archive")
         define("Archive: 1", "Retention: 2", "StagingRetention: 3")
         large = add(1, 9 * MIB)
@@ -239,17 +241,21 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
         rotten.chmod(0o600)
         rotten.write_bytes(b"ROT")
         os.utime(rotten, ns=(status.st_atime_ns, status.st_mtime_ns))
+        network.configure("summit", with_mirror)
         network.start("summit")
         wait_until(lambda: listed()[1].archived_at and "D3 is not arch" in network.said("summit"))
         first, second = network.files("archive/in")
+        with monkeypatch.context() as patch:
+            days_later(patch, 2.1)
+            patch.setattr(archive, "ship", lambda _, lot, *__: {u.sunum: "away" for u in lot})
+            assert expire()[0] == [] and listed()[1].waiting_for == ["mirror"]
+            network.configure("summit", texts["summit"])
+            assert expire()[0] == []  # The archive's receipts are two days old.
 
         # What the sink has lost since its receipt, it gets again before the copy here goes.
         first.unlink()
         with monkeypatch.context() as patch:
             days_later(patch, 2.1)
-            with monkeypatch.context() as away:
-                away.setattr(archive, "ship", lambda _, lot, *__: {u.sunum: "away" for u in lot})
-                assert expire()[0] == []
             assert expire()[0] == [1, 2]
         assert first.read_bytes() == large and rotten.read_bytes() == b"ROT"
 
@@ -259,6 +265,12 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
         network.start("summit", "archive")
         wait_until(lambda: not mentions(tmp_path / "summit", "D1/S00000"))
         assert path(1).read_bytes() == large
+        ship = archive._send
+        with monkeypatch.context() as patch:  # Receipts count only if nothing changed meanwhile.
+            days_later(patch, 3.1)
+            patch.setattr(archive, "_send", lambda *given: os.utime(path(1)) or ship(*given))
+            freed, said = expire()
+            assert not freed and "it changed while it was sent" in said
         second.chmod(0o600)
         second.write_bytes(b"TWO")
         with pytest.raises(XferError, match="archive has only a damaged copy"):
