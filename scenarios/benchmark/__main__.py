@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from scenarios.benchmark import direct, standing
+from scenarios.benchmark import catalog_insert, direct, standing
 
 Cases = dict[str, Callable[[Path, int], bool]]
 
@@ -25,6 +25,7 @@ FIGURES: Cases = {
     "routes": standing.routes,
     "urgent": standing.urgent,
     "flapping": standing.flapping,
+    "inserts": catalog_insert.inserts,
 }
 TABLES = {
     "| Seconds: median (range) | xfer | rsync, sync | cp, sync | rsync / xfer | Target |": RACES,

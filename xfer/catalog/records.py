@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from itertools import repeat
+from itertools import chain, islice, repeat
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
@@ -170,9 +170,11 @@ class Records:
         rows = zip(*columns.values(), strict=True)
         cursor: Any = self.connection.connection.cursor()
         if self._is_sqlite:
-            cursor.executemany(
-                f"INSERT INTO {target} VALUES ({','.join('?' * len(columns))})", rows
-            )
+            # Many rows a statement save a quarter. Any SQLite takes 999 values.
+            marks, most = f"({','.join('?' * len(columns))})", max(999 // len(columns), 1)
+            while flat := list(chain.from_iterable(islice(rows, most))):
+                values = ",".join([marks] * (len(flat) // len(columns)))
+                cursor.execute(f"INSERT INTO {target} VALUES {values}", flat)
         else:
             with cursor.copy(f"COPY {target} FROM STDIN") as copy:
                 for row in rows:
