@@ -1,57 +1,128 @@
-"""Time xfer, and exit 1 if it misses a target. With no CASES, all of them run: about 12 minutes.
+"""Time xfer beside its peers, and exit 1 if it misses a target. With no CASES, all of them run.
 
-Needs rsync, ssh and sshd, and 25 GiB free in the work directory.
+`inserts`, which times the catalog and needs PostgreSQL, runs only if it is named.
+
+Needs root, rsync, ssh, sshd, rclone, NNCP, ip, and 35 GiB free in the work directory.
 """
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import click
 
-from scenarios.benchmark import catalog_insert, direct, standing
+from scenarios.benchmark import direct, shapes, standing
+from scenarios.benchmark.measuring import HEADING, Row, delete_large
+from scenarios.benchmark.races import Race, either, faster, smaller, within
+from scenarios.benchmark.tools import OURS, TOOLS
 
-Cases = dict[str, Callable[[Path, int], bool]]
+_PEERS = ("rsync", "fsync", "tar", "rclone")
+_WAYS_IN = [within(way, 1.2, "send") for way in ("watch", "notice", "api")]
+_FAR = ", 100 ms round trip"
 
-RACES: Cases = {
-    **{name: shape.run for name, shape in direct.SHAPES.items()},
-    "relay": standing.relay,
-}
-FIGURES: Cases = {
-    "memory": direct.memory,
+CASES: dict[str, Race | Callable[[Path, int, float], Row]] = {
+    "help": direct.start_up,
+    "tiny": Race("one byte", [faster("send", 1, "rsync")], "beside api ssh tar", pace=3),
+    "large": Race(
+        "one file of 1.1 GB",
+        [faster("send", 2.3, *_PEERS), *_WAYS_IN, within("split", 1.4, "beside")],
+        "ssh carry cp",
+    ),
+    "relay": Race(
+        "one file of 1.1 GB", [faster("relay", 2.2, "twice"), faster("relay", 6, "nncp")]
+    ),
+    "medium": Race("220 files of 1 to 9 MiB", [faster("send", 2.3, *_PEERS)], "cp"),
+    "small": Race(
+        "25,000 small files",
+        [faster("send", 1, *_PEERS), faster("send", 6, "fsync"), *_WAYS_IN],
+        "beside ssh carry cp",
+    ),
+    "far": Race(
+        "one file of 500 MB",
+        [either(faster("send", 4, "rsync"), faster("send", 0.8, "tcp"))],
+        note=_FAR,
+        slow="rsync",
+        round_trip_s=0.1,
+    ),
+    "far-small": Race(
+        "5,000 small files", [faster("send", 1, "rsync")], note=_FAR, round_trip_s=0.1
+    ),
+    "again": Race(
+        "100,000 tiny files", [within("send", 1.5, "rsync")], note=", unchanged", is_again=True
+    ),
+    "mixed": Race("1,500 files of 0 to 64 MiB", [], "send rsync fsync tar rclone cp"),
+    "library": Race("Python's standard library", [], "send rsync fsync tar rclone cp"),
+    "memory": Race("one file of 10 GiB", [smaller("send", 300)], "rsync tar", pace=0),
     "resume": direct.resume,
     "latency": standing.latency,
     "routes": standing.routes,
     "urgent": standing.urgent,
     "flapping": standing.flapping,
-    "inserts": catalog_insert.inserts,
 }
-TABLES = {
-    "| Seconds: median (range) | xfer | rsync, sync | cp, sync | rsync / xfer | Target |": RACES,
-    "| Case | Measured | Target |": FIGURES,
-}
+
+
+def _rows(names: list[str], work: Path, rounds: int, size: float, tools: set[str]) -> Iterator[Row]:
+    sources: dict[str, Path] = {}
+    with ProcessPoolExecutor(1) as pool:
+        # It waits for minutes on a thin link and costs next to nothing, so it runs meanwhile.
+        if "flapping" in names:
+            flapping = pool.submit(standing.flapping, work / "flapping", rounds, size)
+        for number, name in enumerate(names):
+            (directory := work / name).mkdir(exist_ok=True)
+            if isinstance(case := CASES[name], Race):
+                if case.shape not in sources:
+                    sources[case.shape] = work / f"source-{name}/data"
+                    shapes.make(case.shape, sources[case.shape], size)
+                yield from case.run(directory, sources[case.shape], rounds, tools)
+                later = (CASES[other] for other in names[number + 1 :])
+                if not any(isinstance(race, Race) and race.shape == case.shape for race in later):
+                    delete_large(sources[case.shape])
+            else:
+                yield flapping.result() if name == "flapping" else case(directory, rounds, size)
+                delete_large(directory)
 
 
 @click.command(help=__doc__)
-@click.argument("cases", nargs=-1, type=click.Choice([*RACES, *FIGURES]))
-@click.option("--rounds", default=7, show_default=True)
+@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "inserts"]))
+@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
+@click.option(
+    "--size",
+    default=1.0,
+    type=click.FloatRange(0, min_open=True),
+    help="Multiplies the data: 0.1 gives a quick look.",
+)
+@click.option("--alone", is_flag=True, help="Time xfer without its peers.")
+@click.option("--tool", multiple=True, type=click.Choice(list(TOOLS)), help="Time only these.")
 @click.option("--work", type=Path, help="A directory on the disk to measure.")
-def main(cases: tuple[str, ...], rounds: int, work: Path | None) -> None:
-    is_met = True
+def main(
+    cases: tuple[str, ...],
+    rounds: int,
+    size: float,
+    alone: bool,
+    tool: tuple[str, ...],
+    work: Path | None,
+) -> None:
+    names = [name for name in CASES if name in cases or not cases]
+    tools, missed = set(tool or (OURS if alone else TOOLS)), 0
+    if size != 1:
+        print(f"The data is {size} times what each case says.\n")
+    if names:
+        print(HEADING, flush=True)
     # One clean-up at the end, since deleting many files slows the making of new ones.
     with tempfile.TemporaryDirectory(prefix="xfer-bench-", dir=work) as scratch:
-        for heading, table in TABLES.items():
-            chosen = [name for name in table if name in cases or not cases]
-            if chosen:
-                print(f"\n{heading}\n{'|---' * (heading.count('|') - 1)}|")
-            for name in chosen:
-                (directory := Path(scratch, name)).mkdir()
-                is_met &= table[name](directory, rounds)
-                for file in directory.rglob("*"):
-                    if file.lstat().st_size > 1 << 20:
-                        file.unlink()
-    sys.exit(0 if is_met else "A target was missed.")
+        for row in _rows(names, Path(scratch).resolve(), rounds, size, tools):
+            print(row, flush=True)
+            missed += not row.is_met
+        if "inserts" in cases:
+            from scenarios.benchmark.catalog_insert import inserts  # Needs the catalog's extra.
+
+            print("\n| Case | Measured | Target |\n|---|---|---|")
+            missed += not inserts(Path(scratch), rounds)
+        print(f"Targets missed: {missed}. Cleaning up.", file=sys.stderr)
+    sys.exit(bool(missed))
 
 
-main()
+if __name__ == "__main__":
+    main()

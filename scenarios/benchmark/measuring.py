@@ -1,24 +1,42 @@
-"""What the benchmarks share: their data, a fair start, and the turns that tools take."""
+"""What the benchmarks share: their data, a fair start, checks and rows."""
 
 import mmap
 import os
+import shutil
 import stat
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from xxhash import xxh3_128_intdigest
 
-from scenarios.nodes import Argument, describe
+from scenarios.nodes import describe
 
 MIB = 1 << 20
+HEADING = "| Case | Tool | Measured | CPU s | Peak MiB | Target |\n|---|---|---|---|---|---|"
 
-# Each copies the source into the directory that it is given, and returns the seconds taken.
-Tools = dict[str, Callable[[Path], float]]
+
+class Row(NamedTuple):
+    case: str
+    tool: str
+    figure: str
+    processor_s: str = ""
+    peak_mib: str = ""
+    target: str = ""
+    is_met: bool = True
+
+    def __str__(self) -> str:
+        verdict = self.target and f"{self.target}: {'met' if self.is_met else '**missed**'}"
+        return f"| {' | '.join([*self[:5], verdict])} |"
+
+
+def find_program(name: str) -> str | None:
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
 
 
 def write_random(file: Path, size: int) -> Path:
@@ -50,30 +68,12 @@ def start_clean(warm_mib: int = 2560) -> None:
         pass
 
 
-def timed(*commands: Sequence[Argument]) -> float:
-    start_clean()
-    began = time.perf_counter()
-    for command in commands:
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began
-
-
-def race(source: Path, inbox: Path, rounds: int, tools: Tools) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in tools}
-    names = list(tools)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            into = inbox / f"{source.name}-{name}-{turn}"
-            into.mkdir()
-            times = name == "xfer"  # The others keep directories' mtimes less exactly, or not.
-            expected = describe(source, times)  # So every tool finds it in the page cache, too.
-            seconds[name].append(tools[name](into))
-            check(describe(into / source.name, times) == expected, f"the copy that {name} made")
-            # Only large files go at once: ext4 is slow to make files just after many were deleted.
-            for file in into.rglob("*"):
-                if file.lstat().st_size > MIB:
-                    file.unlink()
-    return seconds
+def delete_large(*roots: Path) -> None:
+    """Small files stay: ext4 is slow to make files just after many were deleted."""
+    for root in roots:
+        for file in root.rglob("*"):
+            if file.lstat().st_size > MIB and file.is_file():
+                file.unlink()
 
 
 def check(is_same: bool, what: str) -> None:
@@ -103,8 +103,12 @@ def digest_of_tree(root: Path) -> int:
 
 
 def peak_mib(process: "subprocess.Popen[str]") -> float:
+    return peak_mib_of(process.pid)
+
+
+def peak_mib_of(pid: int) -> float:
     """Read from /proc while it lives: getrusage would count what it inherited from us."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024 if "VmHWM:" in status else 0
 
 
@@ -116,9 +120,14 @@ def peak_mib_until_exit(process: "subprocess.Popen[str]") -> float:
     return peak
 
 
+def stat_of(pid: int) -> list[str]:
+    """The fields after the program's name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
 def processor_s(process: "subprocess.Popen[str]") -> tuple[float, float]:
     """In the program, and in the kernel."""
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    fields = stat_of(process.pid)
     ticks_per_s = os.sysconf("SC_CLK_TCK")
     return int(fields[11]) / ticks_per_s, int(fields[12]) / ticks_per_s
 
@@ -126,13 +135,6 @@ def processor_s(process: "subprocess.Popen[str]") -> tuple[float, float]:
 def spread(values: Sequence[float], digits: int = 2) -> str:
     middle = statistics.median(values)
     return f"{middle:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def race_row(title: str, seconds: dict[str, list[float]], target: float | None) -> bool:
-    ratio = statistics.median(seconds["rsync"]) / statistics.median(seconds["xfer"])
-    cells = [spread(seconds[name]) if name in seconds else "" for name in ("xfer", "rsync", "cp")]
-    print(f"| {title} | {' | '.join(cells)} | {ratio:.2f} | {target or ''} |", flush=True)
-    return ratio >= (target or 0)
 
 
 def figure_row(title: str, figure: str, target: str, is_met: bool) -> bool:
