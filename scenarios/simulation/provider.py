@@ -12,7 +12,7 @@ from scenarios.simulation.layout import OUT, Flow
 from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.people import Producer, by_hand, sync_up_from
-from scenarios.simulation.volume import Change
+from scenarios.simulation.volume import Change, Inode
 
 
 class _Delivery(Struct):
@@ -20,7 +20,7 @@ class _Delivery(Struct):
     files: list[str]
     repeats: "_Delivery | None" = None
     is_excused: bool = False  # It may rightly end in any way, as long as nothing is lost.
-    successes: int = 0
+    successes: set[Inode] = set()  # A power loss may undo the rename of one, which is then redone.
 
 
 class Provider(Producer):
@@ -70,8 +70,8 @@ class Provider(Producer):
         new = change.paths()[1]
         delivery = self._deliveries.get(new.decode()[len(OUT) + 1 :].replace(".PAN", ".PDR"))
         if delivery and new.endswith(b".PAN") and b'"SUCCESSFUL"' in change.inode.data:
-            delivery.successes += 1
-            if delivery.successes > 1 and not delivery.is_excused:
+            delivery.successes.add(change.inode)
+            if len(delivery.successes) > 1 and not delivery.is_excused:
                 self._oracle.fail(f"{delivery.notice} was answered twice")
             self._oracle.check_safe(delivery.notice.encode())
 
