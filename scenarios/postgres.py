@@ -13,6 +13,7 @@ from glob import glob
 from itertools import count
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -34,6 +35,9 @@ class Postgres:
         locale = "LOCALE_PROVIDER icu ICU_LOCALE 'en'"
         self.execute(f"CREATE DATABASE {name} TEMPLATE template0 {locale} STRATEGY file_copy")
         return self.url(name)
+
+    def drop(self, url: str) -> None:
+        self.execute(f"DROP DATABASE {urlsplit(url).path[1:]} WITH (FORCE)")
 
 
 def initdb() -> str | None:

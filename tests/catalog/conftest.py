@@ -18,11 +18,13 @@ def postgres():
 @pytest.fixture(params=["sqlite", "postgresql"])
 def catalog_url(request, monkeypatch, tmp_path):
     """An empty catalog. XFER_CATALOG and XFER_HOME lead to it, here and in child processes."""
-    is_sqlite = request.param == "sqlite"
-    url = "" if is_sqlite else request.getfixturevalue("postgres").new_database()
+    server = request.param == "postgresql" and request.getfixturevalue("postgres")
+    url = server.new_database() if server else ""
     monkeypatch.setenv("XFER_CATALOG", url)
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "home"))
-    return url
+    yield url
+    if url:  # While it is still only in the page cache.
+        server.drop(url)
 
 
 @pytest.fixture

@@ -49,3 +49,15 @@ def samples(kind):
     if not found.is_dir():
         pytest.skip("the sample files are absent. Name their directory in XFER_SAMPLES")
     return found
+
+
+def fits(path, cards=(), kind="PrimaryHDU", primary=(), checksum=True):
+    import numpy
+    from astropy.io import fits
+
+    hdu = getattr(fits, kind)(numpy.arange(4000, dtype="i2").reshape(50, 80))
+    hdu.header.update(cards)
+    hdus = [hdu] if kind == "PrimaryHDU" else [fits.PrimaryHDU(header=fits.Header(primary)), hdu]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fits.HDUList(hdus).writeto(path, checksum=checksum, overwrite=True)
+    return path

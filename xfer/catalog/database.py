@@ -3,7 +3,6 @@
 Readers never wait. SQLite has one writer at a time, and the next waits its turn and says so.
 """
 
-import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -99,10 +98,8 @@ class Database:
     def _postgresql(self, text: str) -> sql.Engine:
         try:
             url = sql.make_url(text).set(drivername="postgresql+psycopg")
-            if re.search("[@/?]", url.host or "") or text.partition("?")[0].count("@") > 1:
+            if text.count("@") > bool(url.username) or "password=" in (url.password or ""):
                 raise ValueError  # Or a part of the password would be shown as the host.
-            if "@" in text and not url.username:
-                raise ValueError
         except (sql.exc.ArgumentError, ValueError):
             raise UsageError(
                 "the catalog's URL cannot be read. Write it like "

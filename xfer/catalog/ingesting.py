@@ -79,6 +79,10 @@ def _keywords(
             names.append(name.rpartition("_")[2])
         if card_name := next((each for each in names if each in cards), None):
             found[key.name] = _value(key, cards, card_name.replace("-", "_"), cards[card_name])
+    lacking = [series.keyword(name) for name in series.prime_keys if name not in found]
+    for key in lacking:  # With such a default, different files would be versions of one record.
+        if values.is_moment(key) or len(lacking) == len(series.prime_keys):
+            raise UsageError(f"its header has no {key.name}, which is a prime key")
     return found
 
 

@@ -11,7 +11,7 @@ from xfer.catalog.model import NAME, SLOTTED, TYPES, Keyword, Link, Segment, Ser
 from xfer.errors import UsageError
 
 MAX_BYTES = 1 << 20
-_FIELD = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|(?!["'])([^\s,]*))\s*(,?)""")
+_FIELD = re.compile(r"""\s*+(?:"([^"]*)"|'([^']*)'|(?!["'])([^\s,]*))\s*(,?)""")
 _TEXTS = {"seriesname": "name", "owners": "owner"} | {
     tag: tag for tag in ("description", "author", "owner")
 }
@@ -46,7 +46,7 @@ def parse(text: str, warn: Callable[[str], None] = lambda _: None) -> Series:
                 key, per_segment = _keyword(_Fields(rest))
                 keywords[key.name.lower()] = key, per_segment
                 if not (key.link or values.is_moment(key) or values.python_format(key)):
-                    warn(f"line {number}: the format {key.format!r} does not fit a {key.type}")
+                    warn(f"line {number}: the format {key.format!r} does not fit {key.type}")
             elif tag == "link":
                 link = _link(_Fields(rest))
                 links[link.name.lower()] = link
@@ -83,6 +83,12 @@ class _Fields:
             raise UsageError(f"the quote before the {what} is not closed")
         hint = f". Is a comma or a quote missing before {self.rest[:20]!r}?" if self.rest else ""
         raise UsageError(f"too few fields: there is no {what}{hint}")
+
+    def take_all(self, what: str) -> list[str]:
+        taken = [self.take(what)]
+        while self.left or self._is_quote_open:
+            taken.append(self.take(what))
+        return taken
 
     def name(self, what: str = "name") -> str:
         if not NAME.fullmatch(name := self.take(what)) or len(name) > 31:
@@ -128,12 +134,13 @@ def _integer(text: str) -> int:
 
 def _keyword(fields: _Fields) -> tuple[Keyword, bool]:
     """And whether there is one for each segment."""
-    name, type = fields.name(), fields.choice("type", *TYPES, "link")
+    name = fields.name()
+    if name.lower().endswith("_index") and "index" in map(str.lower, fields.left[:2]):
+        raise UsageError(f"{name} is generated from its slotted key. Remove the line")
+    type = fields.choice("type", *TYPES, "link")
     if type == "link":
         link, target, note = fields.name("link"), fields.take("target keyword"), fields.take("note")
         return Keyword(name, type, "link", note=note, link=link, target=target), False
-    if name.lower().endswith("_index") and fields.left and fields.left[0].lower() == "index":
-        raise UsageError(f"{name} is generated from its slotted key. Remove the line")
     scope = fields.choice("scope", "variable", "constant", *SLOTTED)
     per_segment = fields.choice("keyword's extent", "record", "segment") == "segment"
     default, format, unit, note = map(fields.take, ("default", "format", "unit", "note"))
@@ -159,7 +166,7 @@ def _segment(fields: _Fields) -> Segment:
     protocol = fields.choice("protocol", *_PROTOCOLS)
     if min(dims, default=1) < 0 or (0 in dims and scope != "vardim" and protocol != "generic"):
         raise UsageError("a dimension must be above 0, unless the segment is vardim or generic")
-    *extras, note = fields.take("note"), *fields.left
+    *extras, note = fields.take_all("note")
     if len(extras) > 3:
         raise UsageError("too many fields. Put the note in quotes")
     segment = Segment(name, scope, type, dims, unit, protocol, note)

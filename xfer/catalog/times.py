@@ -77,7 +77,7 @@ def parse(text: str, zone: str = "UTC") -> float | None:
     if zone in _TAI_MINUS:
         offset_s, length_s = _TAI_MINUS[zone], 60
     else:
-        offset_s = _tai_minus_utc(start_s)
+        offset_s = _tai_minus_utc(start_s + min(second, 59))
         length_s = 60 + (second == 60 and _tai_minus_utc(start_s + 60) == offset_s + 1)
     is_midnight = (hour, minute, second, part) == (24, 0, 0, 0)
     if (hour > 23 and not is_midnight) or minute > 59 or second >= length_s:

@@ -5,7 +5,6 @@ Only what both databases hold alike gets in: no NaN, infinity or negative zero, 
 
 import math
 import re
-from contextlib import suppress
 from datetime import UTC, date, datetime
 from numbers import Integral, Real
 from typing import Any
@@ -137,7 +136,7 @@ def text(key: Keyword, value: Value) -> str:
         return "MISSING"
     if is_moment(key) or not (format := python_format(key)):
         return str(value)
-    if isinstance(value, int) and value < 0 and re.search(r"%[^a-zA-Z%]*[xXou]", format):
+    if isinstance(value, int) and value < 0 and _letter(key) in "xXou":
         value += 1 << INTEGER_BITS[key.type]
     return format % value
 
@@ -145,9 +144,12 @@ def text(key: Keyword, value: Value) -> str:
 def python_format(key: Keyword) -> str | None:
     """None if the C format does not fit the type."""
     fitting = "diuxXo" if key.type in INTEGER_BITS else "s" if key.type == "string" else "eEfFgG"
-    letters = [match[2] for match in _CONVERSION.finditer(key.format) if match[1]]
-    with suppress(ValueError):
-        (letter,) = letters
-        if letter and letter in fitting:
-            return _CONVERSION.sub(lambda m: m[1] + m[2] if m[1] else "%%", key.format)
-    return None
+    if _letter(key) not in fitting:
+        return None
+    return _CONVERSION.sub(lambda found: found[1] + found[2] if found[1] else "%%", key.format)
+
+
+def _letter(key: Keyword) -> str:
+    """Of the format's one conversion."""
+    letters = [found[2] for found in _CONVERSION.finditer(key.format) if found[1]]
+    return (len(letters) == 1 and letters[0]) or "?"
