@@ -109,7 +109,9 @@ def test_a_password_reaches_no_message(node, tmp_path, monkeypatch):
     here = f"host={tmp_path}"  # A directory with no server's socket in it.
     assert "postgresql://me@/db failed" in refusal(f"postgresql://me:SECRET@/db?{here}")
     assert "failed" in refusal(f"postgresql://me@/db?{here}&password=SECRET")
-    monkeypatch.setattr("sqlalchemy.create_engine", lambda *_, **__: pytest.fail("it would connect"))
+    monkeypatch.setattr(
+        "sqlalchemy.create_engine", lambda *_, **__: pytest.fail("it would connect")
+    )
     for rest in ("me:x@SECRET@/db", "me:x@SECRET?x@/db", "me:SECRET/db", ":1/db?password=x@SECRET"):
         assert "cannot be read" in refusal(f"postgresql://{rest}")
     assert "does not start with" in refusal("postgresq://me:SECRET@/db")

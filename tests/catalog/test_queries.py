@@ -227,7 +227,7 @@ def test_a_batch_is_whole_and_a_stream_does_not_see_later_records(catalog, monke
     with pytest.raises(UsageError):
         catalog.add_many("a.b", [*good, {"N": "bad"}])
     with pytest.raises(XferError, match="rolled back"), catalog.transaction():
-        catalog.define(jsd("a.gone", "", "X int"))
+        assert catalog.define(jsd("a.gone", "", "X int")) == catalog.describe("a.gone")
         with pytest.raises(UsageError):
             catalog.add_many("a.b", [*good, {"N": "bad"}])
     assert (catalog.series(), recnums(catalog, "a.b")) == (["a.b"], [])

@@ -54,6 +54,7 @@ class Catalog:
 
     def __init__(self, source: Source, tell: Callable[[str], None] = _to_stderr) -> None:
         self.source, self._tell, self._block = source, tell, _Block()
+        self._described: dict[str, Series] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -122,8 +123,12 @@ class Catalog:
             return transaction.names()
 
     def describe(self, name: str) -> Series:
-        with self.begin(False) as transaction:
-            return transaction.describe(name)
+        if not (series := self._described.get(name)):
+            with self.begin(False) as transaction:
+                series = transaction.describe(name)
+            if not self._block.transaction:  # Or it may yet be rolled back.
+                self._described[name] = series
+        return series
 
     def add(
         self,

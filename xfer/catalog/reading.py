@@ -45,10 +45,12 @@ class Reader:
 
         def pages() -> Iterator[list[Row]]:
             with result:
-                for rows in result.partitions():
+                for rows in result.partitions(PAGE_ROWS):
                     page = dict(zip(names, zip(*rows, strict=True), strict=True))
                     cells = [self._cells(series, table, each, page, 0) for each in wanted]
                     yield list(map(list, zip(*cells, strict=True))) or [[] for _ in rows]
+                    if len(rows) < PAGE_ROWS:  # It saves asking the server once more.
+                        break
 
         return pages()
 
