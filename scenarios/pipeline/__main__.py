@@ -92,7 +92,8 @@ class Pipeline:
         is_clean = master.returncode and not self._count() and self._stored() == before
         require(is_clean, "No record, no file and no module is left.")
 
-    def commit(self) -> None:
+    def commit(self) -> list[Path]:
+        """Returns the units that wait for the archive."""
         show(
             self._network,
             "summit",
@@ -106,9 +107,9 @@ class Pipeline:
             len(waiting) == 4 and all(unit["online"] for unit in waiting),
             "The archive is down. Four units are past their retention, but stay until it has them.",
         )
+        return [Path(str(unit["path"])) for unit in waiting]
 
-    def archive(self) -> None:
-        places = [Path(str(unit["path"])) for unit in self._units() if unit["series"] in ARCHIVED]
+    def archive(self, places: list[Path]) -> None:
         print("\nThe archive comes up.", flush=True)
         self._network.start("archive")
         wait_until(lambda: not any(place.exists() for place in places))
@@ -147,15 +148,14 @@ def main() -> None:
         if url := os.environ.get("XFER_CATALOG"):
             network.configure("summit", f"catalog = {json.dumps(url)}\n{network.texts['summit']}")
         os.environ["TMPDIR"] = scratch  # Modules that are killed leave their own files.
-        network.start("summit", "base")
         pipeline = Pipeline(network)
         pipeline.set_up()
         abort = f"{shlex.quote(XFER)} session --abort 'a bad frame'"
         ways: list[str | signal.Signals] = ["exit 3", abort, signal.SIGINT, signal.SIGKILL]
         for at, how in enumerate(ways):
             pipeline.roll_back(at, how)
-        pipeline.commit()
-        pipeline.archive()
+        network.start("summit", "base")
+        pipeline.archive(pipeline.commit())
         pipeline.read_back()
 
 

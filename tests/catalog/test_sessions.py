@@ -179,6 +179,7 @@ if not os.fork():
     assert not numbers(catalog) and not stored() and not os.listdir("home/control")
 
 
+@on_postgresql
 def test_the_next_writer_clears_up_when_every_process_was_killed(catalog):
     command = [XFER, "session", module("add(1); hold()")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -142,6 +142,21 @@ def test_a_unit_is_put_back_if_anything_happens_as_it_is_freed(monkeypatch, late
         opened.close()
 
 
+@on_sqlite
+def test_two_that_free_the_same_unit_at_once_report_no_fault(monkeypatch):
+    define("Retention: 0")
+    add(1)
+    verify = freeing.verify
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(freeing, "verify", verify)
+        assert expire() == ([1], "")
+        return verify(*arguments)
+
+    monkeypatch.setattr(freeing, "verify", overtaken)
+    assert expire() == ([], "")
+
+
 def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
     define("Retention: 5")
     with monkeypatch.context() as patch:

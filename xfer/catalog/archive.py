@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import xfer
@@ -39,8 +40,10 @@ def ship(site: Site, lot: list[Unit], sink: str, timeout_s: float) -> dict[int, 
             problems[unit.sunum] = cause(error)
     problems |= _send(site, list(sound), sink, timeout_s)
     for sunum in sound.keys() - problems.keys():
-        if survey(site.storage.place_of(sunum)) != sound[sunum]:
-            problems[sunum] = "it changed while it was sent"
+        problems[sunum] = "it changed while it was sent"
+        with suppress(OSError):
+            if survey(site.storage.place_of(sunum)) == sound[sunum]:
+                del problems[sunum]
     if confirmed := list(sound.keys() - problems.keys()):
         now = time.time()
         with site.connect(True) as connection:

@@ -138,8 +138,9 @@ class Tending:
             try:
                 if (unit.sunum, "") not in self._failed:
                     self._tend(unit, now, owed, dues)
-            except freeing.InUse:
-                self.in_use.add(unit.sunum)
+            except (freeing.InUse, FileNotFoundError):  # Another process may be freeing it too.
+                if site.is_online(unit, hold=False):
+                    self.in_use.add(unit.sunum)
             except EXPECTED as error:
                 self._fail(unit.sunum, "", f"{unit.name} of {unit.series}: {cause(error)}")
         for sink in owed.keys() - self._lanes.keys():
@@ -196,8 +197,10 @@ class Tending:
             for lot in _lots(owed):
                 problems = archive.ship(self._site, lot, sink, self._timeout_s)
                 self.shipped[sink] += len(lot) - len(problems)
-                for sunum, text in problems.items():
-                    self._fail(sunum, sink, f"D{sunum} is not archived at {sink}: {text}")
+                for unit in lot:  # Another process may have shipped and freed one meanwhile.
+                    if unit.sunum in problems and self._site.is_online(unit, hold=False):
+                        text = f"{unit.name} is not archived at {sink}: {problems[unit.sunum]}"
+                        self._fail(unit.sunum, sink, text)
         except EXPECTED as error:
             self._fail(0, sink, f"units wait for {sink}: {cause(error).removeprefix(f'{sink}: ')}")
         except BaseException:

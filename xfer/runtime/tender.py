@@ -60,15 +60,17 @@ def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes
 
 
 def keep_calling(home: Path) -> None:
+    def succeeds() -> bool:
+        with suppress(OSError), start(home, for_node=True) as process:
+            return process.wait() == 0
+        return False
+
     def run() -> None:
-        with suppress(OSError):
-            os.utime(due_file(home))  # A crash may have cut the last round short.
         while True:
-            pause_s = _LOOK_EVERY_S
-            if is_due(home):
-                pause_s = _AFTER_FAILURE_S
-                with suppress(OSError), start(home, for_node=True) as process:
-                    pause_s = _AFTER_FAILURE_S if process.wait() else _LOOK_EVERY_S
-            time.sleep(pause_s)
+            with suppress(OSError):
+                os.utime(due_file(home))  # A crash or a failure may have cut the last round short.
+            while not is_due(home) or succeeds():
+                time.sleep(_LOOK_EVERY_S)
+            time.sleep(_AFTER_FAILURE_S)
 
     threading.Thread(target=run, name="tender", daemon=True).start()
