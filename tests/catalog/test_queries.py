@@ -60,6 +60,9 @@ MORE = {
     f"[? T_REC > $({DAY}_00:01_TAI) + 10 ?]": "4 6",
     f"[? T_REC <= '{DAY}_00:01_TAI' ?]": "1 3",
     "[? quality & 0xC != 0 and not (camera = 2 or recnum = 4) ?]": "5",
+    f"[? $({DAY}_00:01:05_TAI) < T_REC and 0 <> QUALITY ?]": "5 4",
+    f"[? not T_REC >= $({DAY}_00:01:05_TAI) and T_REC < 1e300 ?]": "1 3",
+    f"[! T_REC = $({DAY}_00:01_TAI) !]": "2 3",
     "[? QUALITY | 1 = 9 ?]": "5",
     "[? QUALITY not between 1 and 4 AND CAMERA in (1, 3) ?]": "1 5 6",
     "[? QUALITY / 3 = 1 or QUALITY % 5 = 3 or QUALITY / 0 = 1 ?]": "5 4",
@@ -125,6 +128,7 @@ def test_each_record_set_gives_its_records_or_its_cause(catalog):
 
 def test_strings_sort_and_match_by_code_point(catalog):
     catalog.define(jsd("a.b", "NAME", "NAME string", "KIND string constant a"))
+    assert recnums(catalog, "a.b[^]") == recnums(catalog, "a.b[$,a][:#$]") == []
     names = ["a", "B", "é", "a-b", "a b", "it's", "x,]", "50%", "[*]", "a\\b", "$", "\U0001f52d"]
     catalog.add_many("a.b", [{"NAME": name} for name in names])
 

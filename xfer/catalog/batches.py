@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,9 @@ def batch_of(series: Series, records: list[Any]) -> Batch:
                     raise UsageError(f"{link.name} is a query link, which finds its own record")
                 if link.name not in batch.links:
                     batch.links[link.name] = [None] * batch.count
-                is_number = isinstance(target, int)
-                text = recordset.by_number(link.target, target) if is_number else str(target or "")
-                batch.links[link.name][at] = text
+                if isinstance(target, Integral):
+                    target = recordset.by_number(link.target, int(target))
+                batch.links[link.name][at] = str(target or "")
         records = [each.keywords for each in records]
     for key, column in _columns(series, records):
         if key.link or key.scope == "index":

@@ -7,13 +7,15 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sql
 from msgspec import Struct
 
 from xfer.catalog import recordset, schema, times, values
-from xfer.catalog.model import INTEGER_BITS, NAME, Keyword, Series, Value
+from xfer.catalog.model import INTEGER_BITS, NAME, SLOTTED, Keyword, Series, Value
+from xfer.catalog.slots import slots_of
 from xfer.errors import UsageError
 
 Expression = sql.ColumnElement[Any]
@@ -42,6 +44,7 @@ class _Term(Struct):
     type: str  # "integer", "real", "string" or "truth".
     key: Keyword | None = None  # If it is just a keyword.
     literal: str | None = None  # If it is just a number or a string: as it was written.
+    number: float | None = None  # If it is just a number or a time.
 
 
 def bound(value: Value) -> Expression:
@@ -124,7 +127,7 @@ class _Parser:
         left = self._arithmetic()
         if word := self._accept(*_COMPARISONS):
             right = self._arithmetic()
-            return _Term(_compared(word, left, right), "truth")
+            return _Term(self._compared(word, left, right), "truth")
         is_null_test, is_negated = self._accept("is"), self._accept("not")
         test: Expression
         if is_null_test:
@@ -133,7 +136,8 @@ class _Parser:
         elif self._accept("between"):
             low = self._arithmetic()
             self._expect("and")
-            test = sql.and_(_compared(">=", left, low), _compared("<=", left, self._arithmetic()))
+            high = self._arithmetic()
+            test = sql.and_(self._compared(">=", left, low), self._compared("<=", left, high))
         elif self._accept("in"):
             test = self._among(left)
         elif self._accept("like"):
@@ -143,6 +147,24 @@ class _Parser:
         else:
             return left
         return _Term(sql.not_(test) if is_negated else test, "truth")
+
+    def _compared(self, word: str, left: _Term, right: _Term) -> Expression:
+        left, right = _facing(left, right), _facing(right, left)
+        if right.key and not left.key:
+            word, left, right = word.translate(str.maketrans("<>", "><")), right, left
+        compare = _COMPARISONS[word.replace("><", "<>")]
+        _alike(left, right)
+        key, number = left.key, right.number
+        bits = INTEGER_BITS.get(key.type) if key else None
+        is_missing = bits and number == -1 << bits - 1 and compare in (operator.eq, operator.ne)
+        test: Expression = compare(left.sql, None if is_missing else right.sql)
+        if key and key.scope in SLOTTED and number is not None and compare is not operator.ne:
+            # This follows from the test, and lets the database use its index of the slots.
+            with suppress(UsageError):
+                (slot,) = slots_of(self._series, key).indexes([number])
+                index = self._table.c[schema.column_name("keyword", f"{key.name}_index")]
+                return sql.and_(test, _COMPARISONS[f"{word[0]}="](index, bound(slot)))
+        return test
 
     def _among(self, left: _Term) -> Expression:
         self._expect("(")
@@ -195,7 +217,8 @@ class _Parser:
             text = recordset.unquoted(token)
             return _Term(bound(text), "string", literal=text)
         if token.startswith("$"):
-            return _Term(bound(times.parse(token[2:-1].strip())), "real")
+            seconds = times.parse(token[2:-1].strip())
+            return _Term(bound(seconds), "real", number=seconds)
         if values.NUMBER.fullmatch(token):
             return _number(token)
         if not NAME.fullmatch(name := token.strip('"')):
@@ -212,7 +235,8 @@ def _number(text: str) -> _Term:
     number = values.parse_number(text)
     if "x" in text.lower() and number >= 1 << 63:
         number -= 1 << 64
-    return _Term(bound(number), "integer" if isinstance(number, int) else "real", literal=text)
+    type = "integer" if isinstance(number, int) else "real"
+    return _Term(bound(number), type, literal=text, number=number)
 
 
 def _of_type(term: _Term, *types: str) -> _Term:
@@ -238,17 +262,6 @@ def _facing(term: _Term, other: _Term) -> _Term:
         value = values.convert(other.key, term.literal)
         if value is None and is_bits:
             return _number(str(-1 << INTEGER_BITS[other.key.type] - 1))
-        return _Term(bound(value), other.type)
+        assert not isinstance(value, str)
+        return _Term(bound(value), other.type, number=value)
     return term
-
-
-def _compared(word: str, left: _Term, right: _Term) -> Expression:
-    left, right = _facing(left, right), _facing(right, left)
-    compare = _COMPARISONS[word]
-    bits = INTEGER_BITS.get(left.key.type) if left.key else None
-    is_missing = bits and right.type == "integer" and right.literal == str(-1 << bits - 1)
-    wanted = (
-        None if is_missing and compare in (operator.eq, operator.ne) else _alike(left, right).sql
-    )
-    result: Expression = compare(left.sql, wanted)
-    return result

@@ -111,7 +111,13 @@ class Database:
             "postgresql", url.username, None, url.host, url.port, url.database
         ).render_as_string()
         url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
-        return sql.create_engine(url, pool_pre_ping=True, use_native_hstore=False, **_POOL)
+        return sql.create_engine(
+            url,
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            use_native_hstore=False,
+            **_POOL,
+        )
 
     def _in_turn(self, connection: sql.Connection, statement: str) -> None:
         connection.exec_driver_sql("PRAGMA busy_timeout = 500")  # Signals are seen between tries.
