@@ -105,7 +105,7 @@ def test_one_unfit_file_keeps_all_out(catalog, tmp_path, monkeypatch):
     assert not list((tmp_path / "home/units").rglob("*.fits"))
 
 
-def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_path):
+def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_path, monkeypatch):
     from xfer.catalog.stage import Ingest
     from xfer.stages.steps import Delivered, Hopeless
     from xfer.tables import Table
@@ -136,6 +136,15 @@ def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_
     run("a", "b", "n")
     assert len(recnums(catalog, "obs.fits")) == 2
     run("b", shipment="summit/2")
+    assert len(recnums(catalog, "obs.fits")) == 3
+
+    def replace_and_ingest(*arguments, ingest=xfer.catalog.Catalog.ingest, **options):
+        (inbox / "link").rename(inbox / "b")
+        ingest(*arguments, **options)
+
+    monkeypatch.setattr(xfer.catalog.Catalog, "ingest", replace_and_ingest)
+    with pytest.raises(Hopeless, match="no longer a regular file"):
+        run("b", shipment="summit/3")
     assert len(recnums(catalog, "obs.fits")) == 3
 
 

@@ -4,6 +4,7 @@ Each delivery is marked in the transaction that makes its record. So a stage tha
 a crash between the commit and its status, finds the mark and adds nothing.
 """
 
+import os
 import threading
 from collections.abc import Sequence
 from hashlib import sha256
@@ -15,6 +16,7 @@ from msgspec import msgpack
 from xfer.catalog.location import require_extra
 from xfer.catalog.model import SERIES_NAME
 from xfer.errors import UsageError, XferError
+from xfer.paths import Fingerprint, fingerprint
 from xfer.stages.steps import Delivered, Hopeless, Step
 from xfer.tables import Table, quantity, text
 
@@ -46,19 +48,24 @@ class Ingest(Step):
             catalog = self._catalog = self._catalog or api.open(self._home)
         with catalog.transaction(), catalog.begin(True) as transaction:
             new = [file for file in wanted if transaction.mark(self._token(file))]
-            for file in new:
-                with file.opened():  # It refuses a symlink, which could lead out of the inbox.
-                    pass
-            paths = [file.file for file in new]
+            paths, before = [file.file for file in new], list(map(_fingerprint, new))
             try:
                 catalog.ingest(self._series, paths, segment=self._segment, hdu=self._hdu)
             except ingesting.Unfit as error:
                 raise Hopeless(str(error)) from None
+            if list(map(_fingerprint, new)) != before:
+                raise XferError("a file was replaced while it was cataloged")
 
     def _token(self, file: Delivered) -> str:
         """Stored, so it must never change. A shove is a new shipment, and so makes new versions."""
         delivery = self._series.lower(), file.origin, file.shipment, file.path, file.digest
         return f"ingest:{sha256(msgpack.encode(delivery)).hexdigest()}"
+
+
+def _fingerprint(file: Delivered) -> Fingerprint:
+    """Through no symlink, which could lead out of the inbox."""
+    with file.opened() as (_, fd):
+        return fingerprint(os.fstat(fd))
 
 
 def _series(value: object) -> str:
