@@ -123,7 +123,7 @@ class Node:
         self._disks[link] = Carrying(
             link, self, self._home, peer, keys, directory, loaded_us, report
         )
-        self.origin.hint(None)
+        self.origin.watches.hint(None)
         return self._disks[link]
 
     @property

@@ -82,7 +82,7 @@ class Producer:
 
     def _hint(self, file: Path) -> None:
         if self._has_events and (station := self._machine.station):
-            self._machine.tasks.append(partial(station.node.origin.hint, [bytes(file)]))
+            self._machine.tasks.append(partial(station.node.origin.watches.hint, [bytes(file)]))
 
     def finish(self) -> None:
         for path in list(self._unfinished):

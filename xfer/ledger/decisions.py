@@ -94,5 +94,5 @@ def _latest(marks: Mapping[bytes, M], path: bytes, ctime_ns: int) -> M | None:
         mark = marks.get(path)
         if mark and mark.since_us * 1000 >= (found.since_us * 1000 if found else ctime_ns):
             found = mark
-        path = path.rpartition(b"/")[0]
+        path = b"" if path == b"/" else path.rpartition(b"/")[0] or b"/"
     return found

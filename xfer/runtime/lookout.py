@@ -66,7 +66,7 @@ class Lookout:
 
     def snapshot(self) -> Snapshot:
         """Call it on the cores' thread."""
-        watches, sends = list(map(self._watch, self._node.origin.watchers())), self._sends()
+        watches, sends = list(map(self._watch, self._node.origin.watches.in_order())), self._sends()
         linked = {link.peer for link in self._node.links.sessions.values()}
         peers, pauses = self._node.routes.peers, self._node.routes.pauses()
         snapshot = Snapshot(
@@ -91,7 +91,7 @@ class Lookout:
     def ask(self) -> Answer:
         """For a command. What is quick to measure is first measured anew."""
         self._read_disks()
-        for watcher in self._node.origin.watchers():
+        for watcher in self._node.origin.watches.in_order():
             watcher.recount()
         self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := Answer()))
         return answer
@@ -130,7 +130,7 @@ class Lookout:
     def _answer(self) -> None:
         if not self._asked:
             return
-        is_counting = any(watcher.is_counting() for watcher in self._node.origin.watchers())
+        is_counting = any(watcher.is_counting() for watcher in self._node.origin.watches.in_order())
         is_fresh = self._reading_since_s is None and not is_counting
         if is_fresh or self._clock.now_s >= self._asked[0][0]:
             text = msgspec.json.encode(self.snapshot()).decode()

@@ -116,7 +116,7 @@ class Standing:
             hints.stop()
 
         def tell(paths: list[bytes] | None) -> None:
-            station.loop.from_another_thread(partial(station.node.origin.hint, paths))
+            station.loop.from_another_thread(partial(station.node.origin.watches.hint, paths))
 
         directories = {watch.dir for watch in config.watches if runs_watches}
         self._hints = [Hints(directory, tell) for directory in directories]

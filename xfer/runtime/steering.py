@@ -61,6 +61,9 @@ class Steering:
 
     def _conclude(self) -> None:
         now_us, by = self._station.loop.clock.utc_us, self._request.by
+        if self._request.verb == "retry":  # It must count as later, whatever the clock has done.
+            cancels = self._ledger.decisions.marks.cancelled.values()
+            now_us = max([now_us, *(cancel.since_us + 1 for cancel in cancels)])
         decided = [structs.replace(each, since_us=now_us, by=by) for each in self._decided]
         self._node.emit(Post(Topic(self._ledger.node), decided, then=self._on_logged))
 
@@ -84,7 +87,7 @@ class Steering:
             self._report(Report("note", text))
             self.progress.is_done = True
 
-        above = [w for w in self._node.origin.watchers() if lies_in(source, w.watch.dir)]
+        above = [w for w in self._node.origin.watches.in_order() if lies_in(source, w.watch.dir)]
         watcher = max(above, key=lambda w: len(w.watch.dir), default=None)
         if not isinstance(watcher, Intake):
             raise XferError(f"{show(source)} is in no watch that has `notice`.")
@@ -123,7 +126,7 @@ class Steering:
         for before, watch in zip(config.watches, after.watches, strict=True):
             if sinks.intersection(before.to) and watch.delete_after_s is not None:
                 forecast = Forecast(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
-                looker = self._node.origin.looker(watch, after)
+                looker = self._node.origin.watches.looker(watch, after)
                 steps.append(retiring.foresee(forecast, watch, looker, synced, receipts))
                 self.progress.forecasts.append(forecast)
         return (paths for each in steps for paths in each)

@@ -1,0 +1,141 @@
+"""A node's watches: keeps a watcher for each, through reloads, decisions and restarts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from bus.clock import Clock
+from bus.names import Ids
+from bus.streams import Topic
+from xfer.actions import Emit, Post
+from xfer.config import Config, Watch
+from xfer.events import Released
+from xfer.home import Home
+from xfer.ledger.fold import OpenShipment
+from xfer.ledger.keeper import Keeper
+from xfer.paths import lies_in
+from xfer.source.leftovers import Leftovers
+from xfer.source.shipper import Shipper
+
+if TYPE_CHECKING:  # A one-off send imports none of these.
+    from xfer.ledger.deliveries import Deliveries
+    from xfer.ledger.versions import Versions
+    from xfer.source.looking import Looker
+    from xfer.source.watcher import Watcher
+
+
+class Watches:
+    def __init__(
+        self,
+        home: Home,
+        keeper: Keeper,
+        shipper: Shipper,
+        leftovers: Leftovers,
+        topic_of: Callable[[tuple[str, ...]], Topic],
+        clock: Clock,
+        ids: Ids,
+        emit: Emit,
+    ) -> None:
+        self._home, self._keeper, self._shipper, self._leftovers = home, keeper, shipper, leftovers
+        self._topic_of, self._clock, self._ids, self._emit = topic_of, clock, ids, emit
+        self._decisions = keeper.ledger.decisions
+        self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
+        self._directories: dict[bytes, tuple[int, int]] = {}  # As first seen since a reload.
+        self._versions: Versions | None = None
+        self._record: Deliveries | None = None
+
+    def __iter__(self) -> Iterator["Watcher"]:
+        return iter(self._watchers.values())
+
+    def in_order(self) -> list["Watcher"]:
+        return list(reversed(self._watchers.values()))
+
+    def accept_new_directories(self) -> None:
+        self._directories = {}
+
+    def hint(self, paths: Iterable[bytes] | None) -> None:
+        """These paths may have changed. None means that any may have."""
+        for watcher in self:
+            watcher.hint(paths and [path for path in paths if lies_in(path, watcher.watch.dir)])
+
+    def configure(self, config: Config) -> None:
+        """Open shipments go on under a changed watch, as long as all their sinks are wanted."""
+        old, self._watchers = self._watchers, {}
+        watches = {_identity(watch, config): watch for watch in reversed(config.watches)}
+        heirs = {identity: old.pop(identity) for identity in watches if identity in old}
+        for watcher in old.values():
+            free = (
+                i
+                for i, w in watches.items()
+                if i not in heirs
+                and _goes_on(w, watcher.watch.dir, watcher.watch.to)
+                and bool(w.notice) == bool(watcher.watch.notice)
+            )
+            if identity := next(free, None):
+                heirs[identity] = watcher
+            else:
+                watcher.stop()
+        for identity, watch in watches.items():
+            self._start(identity, watch, config, heirs.get(identity) or self._watcher_for(watch))
+        leftovers, self._leftovers.of_watches = self._leftovers.of_watches, []
+        for known in leftovers:
+            self._restore(known)
+
+    def looker(self, watch: Watch, config: Config) -> "Looker":
+        from xfer.ledger.versions import Versions
+        from xfer.source.looking import Looker
+
+        self._versions = self._versions or Versions(self._home.index, self._keeper.log)
+        marks = self._decisions.marks.copy()
+        if not watch.notice:
+            return Looker(watch, config, bytes(self._home.path), self._versions, marks)
+        from xfer.ledger.deliveries import Deliveries
+        from xfer.source.reviewing import NoticeLooker
+
+        record = self._record = self._record or Deliveries(self._home.index, self._keeper.log)
+        return NoticeLooker(watch, config, bytes(self._home.path), self._versions, marks, record)
+
+    def _watcher_for(self, watch: Watch) -> "Watcher":
+        from xfer.source.watcher import Watcher
+
+        if not watch.notice:
+            return Watcher(self._shipper, self._keeper.ledger, self._clock, self._emit)
+        from xfer.source.intake import Intake
+
+        return Intake(self._shipper, self._keeper.ledger, self._clock, self._ids, self._emit)
+
+    def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
+        retired = self._decisions.retired.keys()
+        left = watch.without(retired)
+        is_paused = watch.dir in self._decisions.paused_watches or not left.to
+        looker = self.looker(left, config.without(retired))
+        looker.directories = self._directories
+        watcher.configure(identity, self._topic_of(watch.to), left, looker, is_paused)
+        self._watchers[identity] = watcher
+
+    def _restore(self, known: OpenShipment) -> None:
+        plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
+        sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
+        others = (watcher for watcher in self if _goes_on(watcher.watch, directory, sinks))
+        if heir := self._watchers.get(plan.watch) or next(others, None):
+            cargo = self._leftovers.cargo_of(known)
+            order = heir.adopt(plan, cargo, known.packed.files if known.packed else 0)
+            order.topic, order.satisfied_us = known.topic, known.satisfied_us
+            self._shipper.restore(order, known)
+        else:
+            reason = "its watch was changed or removed"
+            released = Released(plan.shipment, cancelled=reason, holders=known.holders())
+            self._emit(Post(known.topic, [released]))
+
+
+def _identity(watch: Watch, config: Config) -> bytes:
+    """Covers all that decides which files are the watch's own, and where they go."""
+    kin = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
+    kin += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
+    terms: tuple[object, ...] = ([(w.dir, w.include, w.exclude, w.growing) for w in kin], watch.to)
+    terms += ("notice",) if watch.notice else ()
+    return b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
+
+
+def _goes_on(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:
+    return watch.dir == directory and set(sinks) <= set(watch.to)
