@@ -214,6 +214,6 @@ class Origin:
         """The paths that others are shipping, which this one must therefore not delete."""
         sendings = [s for s in self.sendings if s.account is not observer]
         covered = [root.source for s in sendings if not s.account.tally.is_done for root in s.roots]
-        if observer not in self.watches:
+        if not any(watcher is observer for watcher in self.watches):
             covered += [watcher.watch.dir for watcher in self.watches if watcher.orders]
         return covered
