@@ -11,7 +11,7 @@ demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 4
+	$(BIN)/pytest -q -n 6 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
