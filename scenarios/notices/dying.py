@@ -22,12 +22,17 @@ SINK_STEPS = {
     "waiting": ("xfer.stages.picking", "Job", "before"),
     "unzipped": ("xfer.stages.gunzip", "_publish", "after"),
 }
+OWN_INBOX_STEPS = {
+    "linked": ("xfer.sink.borrowing", "_check_link", "after"),
+    "intended": ("xfer.sink.commit", "_publish", "before"),
+    "released": ("xfer.source.freeing", "_delete", "before"),
+}
 
 
 def main() -> None:
     from cli.main import main as xfer
 
-    where, name, when = (STEPS | SINK_STEPS)[sys.argv.pop(1)]
+    where, name, when = (STEPS | SINK_STEPS | OWN_INBOX_STEPS)[sys.argv.pop(1)]
     call = getattr(module := import_module(where), name)
 
     def die(*arguments: Any) -> None:

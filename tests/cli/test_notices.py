@@ -205,6 +205,34 @@ def test_success_is_told_only_when_no_sink_is_waited_for_and_a_changed_set_never
     assert not (out / "kept").exists() and (out / "sum").exists()
 
 
+def test_what_can_never_go_on_by_itself_is_named_and_a_read_only_directory_is_unpacked_in(site):
+    summit = SUMMIT.replace('["archive"]', '["archive", "summit"]').replace('"delete"', '"keep"')
+    summit = summit.replace('"*.PDR"', '"*/bagit.txt"')
+    summit += '[[inbox]]\ndir = "in"\nfrom = ["summit"]\nstages = ["gunzip"]'
+    net = site("none", summit=summit, archive=ARCHIVE)
+    out, packed = net.root / "summit/out", gzip.compress(b"1")
+    (net.root / "summit/in/sub").mkdir(0o555, parents=True)
+    net.put("summit/out/bag/manifest-md5.txt")
+    net.start("summit")
+    net.await_said("summit", "its bag has no bagit.txt")
+    net.do("retire", "--yes", "archive")
+    drop(net, "PNM_1.txt", {"sub/a.gz": packed})
+    net.await_logged(" finished ")
+    assert appears(net, "summit/in/sub/a").read_bytes() == b"1"
+    wait_until(lambda: (net.root / "summit/in/sub").stat().st_mode & 0o777 == 0o555)
+
+    net.do("resume", "archive")
+    net.edit("summit", '"keep"', '"delete"')
+    net.do("reload")
+    net.await_said("summit", "its set was completed without archive")
+    assert (out / "sub/a.gz").exists()
+    net.start("archive")
+    drop(net, "PNM_1.txt", {}, "sub/a.gz\n")
+    net.do("shove", appears(net, "summit/out/PNM_1.txt_duplicate"))
+    wait_until(lambda: not (out / "sub/a.gz").exists())
+    assert net.held("archive/in")["sub/a.gz"] == packed
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

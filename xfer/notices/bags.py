@@ -27,6 +27,10 @@ def parse(directory: bytes, text: bytes) -> tuple[list[Listed], list[Check]]:
     return bag.files(), bag.flaws
 
 
+def is_manifest(name: bytes) -> bool:
+    return name.startswith(b"manifest-") and _MANIFEST(name) is not None
+
+
 class _Bag:
     def __init__(self, directory: bytes, text: bytes) -> None:
         self._directory = directory

@@ -255,6 +255,11 @@ class Intake(Watcher):
             source = self._notice_of.get(order, order.plan.source)
             self._emit(Post(self._topic, then=partial(self._review_soon, [source])))
 
+    def _is_set_busy(self, original: Original) -> bool:
+        """A set that is refused rests, though the links that its sink took have moved ctimes."""
+        retry = self._retries.get(original.source)
+        return bool(self._looker.lends and retry and retry.due_s) or self._is_busy(original)
+
     def _review(self) -> None:
         only, self._to_review, looker = self._to_review, set(), self._looker
 
@@ -267,7 +272,7 @@ class Intake(Watcher):
         room = 0 if self._is_paused else MOST_IN_HAND - self._in_hand[self.watch.to]
         synced, utc_us = self._ledger.own_positions(), self._clock.utc_us
         self._work(
-            "watch", partial(looker.review, only, self._is_busy, synced, utc_us, room), reviewed
+            "watch", partial(looker.review, only, self._is_set_busy, synced, utc_us, room), reviewed
         )
 
     def _on_reviewed(self, review: Review) -> None:
@@ -292,9 +297,10 @@ class Intake(Watcher):
         priority = watch.priority if need.priority is None else need.priority
         rank = -judged.claimed_us if watch.newest_first else judged.claimed_us
         terms = Terms(self._topic, judged.algorithm, 0, priority, rank, frozenset(self._inboxes))
-        compare = sinks if need.compare else ()
+        lent = judged.source if ready.is_lent else b""
+        compare = sinks if need.compare or lent else ()
         plan, cargo = sets.make(terms, [sets.Group(originals)], sinks, compare, notice=True)
-        plan = structs.replace(self._as_needed(plan, need), shoved=judged.shoved)
+        plan = structs.replace(self._as_needed(plan, need), shoved=judged.shoved, lent=lent)
         order = self._order(plan, cargo, len(originals), need.is_due)
         order.satisfied_us, self._notice_of[order] = need.satisfied_us, judged.source
         self._await_logging(order, [original.source for original in originals])

@@ -6,6 +6,7 @@ is confirmed whole and its notice stays. After that its files are freed as any w
 """
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
@@ -31,6 +32,7 @@ from xfer.ledger.decisions import Marks
 from xfer.ledger.deliveries import Deliveries, Delivery
 from xfer.ledger.versions import Version, Versions
 from xfer.noticed import NoticeNames, is_reply
+from xfer.notices import bags
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import KINDS, lies_in, marker_of, status_from, status_text
 from xfer.source import claims, marking, verdicts
@@ -48,6 +50,7 @@ class Ready(Struct):
     judged: Judged
     originals: list[Original]  # The notice is the last.
     need: Need
+    is_lent: bool
 
 
 class Review(Struct):
@@ -71,6 +74,9 @@ class NoticeLooker(Looker):
         super().__init__(watch, config, home, versions, marks)
         self.record, self.names = record, NoticeNames(watch)
         self._frees = watch.delete_after_s is not None
+        is_move = (watch.to, watch.delete_after_s, watch.move_to) == ((config.name,), 0, b"")
+        # Whether its files go to the node's own inbox by rename, where they can.
+        self.lends = is_move and config.name in config.inboxes
         self._barred = [*self._deeper, *([home] if lies_in(home, watch.dir) else [])]
         self._cancelled: set[str] = set()
         self._verified: dict[str, set[tuple[bytes, int]]] = {}  # Touched files, by notice.
@@ -138,19 +144,75 @@ class NoticeLooker(Looker):
                     seen.wanted.append((original, CLAIM))
             elif entry is None:
                 pile = "answered" if is_reply(original.path) else "unlisted"
+                if self._lacks_declaration(original, seen.settle_s):
+                    pile = ""
+                    seen.problems.append(original.failed("its bag has no bagit.txt"))
             elif entry.holders is None:
                 pile = "cancelled" if entry.notice in self._cancelled else ""
                 under_way += [] if pile else [original]
-            elif version and self._is_same(original, version, self._frees):
+            elif not (version and self._is_same(original, version, self._frees)):
+                pile = "unlisted"
+            elif reason := self._why_not_freed(entry.holders):
+                seen.problems.append(original.failed(reason))
+            else:
                 ours.append(original)
                 self._holders[original.source] = entry.holders
-            else:
-                pile = "unlisted"
             if census and pile:
                 census.count_as(pile, original)
         if census:
             census.count(under_way, versions, 0, self._filter.grows)
         return ours
+
+    def _why_not_freed(self, holders: str) -> str:
+        """A sink that was added or resumed after a set was completed gets no part of it."""
+        had, rule = set(holders.split(",")), self._watch.rule
+        lacking = [sink for sink in self._watch.to if sink not in had]
+        if not (self._frees and lacking) or (rule and rule.holds(had)):
+            return ""
+        return (
+            f"it stays, since its set was completed without {', '.join(lacking)}. "
+            "To send the set again, put in a copy of its notice and shove that"
+        )
+
+    def _lacks_declaration(self, original: Original, settle_s: float) -> bool:
+        """Whether it is the manifest of a bag that has had its time, and has no notice to judge."""
+        directory, name = os.path.split(original.path)
+        notice = os.path.join(directory, bags.DECLARATION)
+        if not (bags.is_manifest(name) and self.names.parts(notice)):
+            return False
+        with suppress(OSError):
+            directory = os.path.dirname(original.source)
+            quiet_s = time.time() - os.stat(directory).st_ctime_ns / 1e9
+            if quiet_s >= settle_s + self._watch.wait_s:
+                return not any(n.startswith(bags.DECLARATION) for n in os.listdir(directory))
+        return False
+
+    def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
+        return super()._is_same(original, version, frees and not self._may_lend(original))
+
+    def _may_lend(self, original: Original) -> bool:
+        """Not from an inbox. There a touch may be a sink's, and a link would hide it."""
+        return self.lends and not original.place.inboxes
+
+    def _can_lend(self, originals: list[Original]) -> bool:
+        with suppress(OSError):
+            if all(map(self._may_lend, originals)):
+                inbox = self._config.inboxes[self._config.name].dir
+                return os.stat(inbox).st_dev == originals[0].status.st_dev
+        return False
+
+    def _overwritten(self, judged: Judged) -> list[Faulted]:
+        """Lent files that were written to before they lost their first names."""
+        faults, reason = [], "it was written to while it was being moved to the inbox"
+        for member in self.record.members(judged.notice) if self.lends else ():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                now, then = os.lstat(member.source), status_from(member.status)
+                is_shared = now.st_ino == then.st_ino and now.st_nlink > 1
+                if is_shared and not self._holds(member, now, judged):
+                    faults.append(
+                        Faulted(judged.notice, member.path, member.source, reason, judged.path)
+                    )
+        return faults
 
     def _need(
         self, original: Original, version: Version | None, utc_us: int, is_short: bool
@@ -193,6 +255,9 @@ class NoticeLooker(Looker):
         is_enough = bool(self._frees and watch.rule and watch.rule.holds(set(holders)))
         if version and holders and not is_open:
             is_over = is_short or utc_us >= version.held_us + watch.grace_s * 1e6
+            if faults := self._overwritten(judged):
+                review.said += self._give_up(judged, faults, True, utc_us)
+                return
             if holders == watch.to or (is_enough and is_over):
                 review.said.append(self._complete(judged, holders, utc_us))
                 return
@@ -219,7 +284,8 @@ class NoticeLooker(Looker):
             need = self._set_as_marked(judged, originals, version, need, review.seen)
             is_urgent = need and (need.priority or 0) > watch.priority
             if need and (is_urgent or not is_surplus) and not any(map(is_busy, originals)):
-                review.ready.append(Ready(judged, originals, need))
+                is_lent = need.is_due and not need.held_by and self._can_lend(originals)
+                review.ready.append(Ready(judged, originals, need, is_lent))
                 review.room -= 0 if version else len(originals)
 
     def _need_of_set(

@@ -13,9 +13,10 @@ import gzip
 import os
 import re
 import stat
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from xfer.units import format_size, parse_size
 _PACKED = re.compile(rb"(.*[^/])([.-]gz|\.tgz)", re.IGNORECASE | re.DOTALL).fullmatch
 _STRIDE = 1 << 20
 _SPARE_BYTES = 32 << 20  # Of the disk, for deliveries and the log.
+_granting = threading.Lock()
 
 
 class Gunzip(Step):
@@ -50,7 +52,8 @@ class Gunzip(Step):
             try:
                 with durable.opened(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, drafts) as fd:
                     self._write(source, fd)
-                    _publish((drafts, draft), fd, directory, made, made == file.made_before)
+                    with _writable(directory, is_inbox=b"/" not in made):
+                        _publish((drafts, draft), fd, directory, made, made == file.made_before)
             finally:
                 _remove(drafts, draft)
             durable.sync(directory)
@@ -94,6 +97,21 @@ def _unpacked(source: int) -> Iterator[bytes]:
         raise Hopeless("it is cut short. Have it sent again") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise Hopeless(f"it is damaged, or not gzip: {error}") from None
+
+
+@contextmanager
+def _writable(directory: int, is_inbox: bool) -> Iterator[None]:
+    """As for a delivery, a read-only directory takes files. The inbox's mode is the operator's."""
+    with _granting:
+        status = os.fstat(directory)
+        if not (is_inbox or status.st_mode & stat.S_IWUSR) and status.st_uid == os.geteuid():
+            os.fchmod(directory, status.st_mode | stat.S_IWUSR)
+            try:
+                yield
+            finally:
+                os.fchmod(directory, status.st_mode)
+            return
+    yield
 
 
 def _publish(draft: tuple[int, bytes], fd: int, directory: int, made: bytes, is_ours: bool) -> None:

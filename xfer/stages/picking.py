@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -34,7 +34,16 @@ class Picked(Struct):
 
 
 class Picker:
-    def __init__(self, statuses: Statuses, steps: Steps, running: list[Job], utc_us: int) -> None:
+    def __init__(
+        self,
+        statuses: Statuses,
+        steps: Steps,
+        running: list[Job],
+        utc_us: int,
+        lent: Collection[str] = (),
+    ) -> None:
+        """The files of the `lent` sets have yet to lose their names in a watch."""
+        self._lent = lent
         self._statuses, self._steps, self._utc_us = statuses, steps, utc_us
         self._running = Counter(job.prepared.stage.name for job in running)
         # By path, so that two versions of a file are never worked on at once.
@@ -79,7 +88,7 @@ class Picker:
         for status in _DUE:
             at, in_set = (inbox, stage, status), ""
             while True:
-                rows = self._due_in(at, in_set, page)
+                rows = () if in_set in self._lent else self._due_in(at, in_set, page)
                 yield from filter(self._may_go, islice(rows, 1) if one_a_set and in_set else rows)
                 query = f"SELECT in_set FROM files {_AT} AND in_set > ? ORDER BY in_set LIMIT 1"
                 if not (found := self._statuses.ask(query, *at, in_set)):

@@ -59,11 +59,12 @@ class Stager:
             return
         self._is_looking, self._read, self._turn = True, ends, self._turn + 1
         steps, running, utc_us, turn = self.steps, [*self._running], self._clock.utc_us, self._turn
+        lent = {each.plan.shipment for each in self._ledger.own_shipments() if each.plan.lent}
 
         def look() -> Picked:
             self._statuses = self._statuses or self._open()
             self._statuses.catch_up(ends)
-            return Picker(self._statuses, steps, running, utc_us).pick(turn)
+            return Picker(self._statuses, steps, running, utc_us, lent).pick(turn)
 
         self._emit(Work("stages", look, self._on_picked, self._on_trouble))
 

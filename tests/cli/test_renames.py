@@ -1,0 +1,86 @@
+"""A notice's files go to the node's own inbox by rename."""
+
+import os
+import signal
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+
+from tests.cli.test_notices import ALONE, appears, drop, drop_pdr
+from tests.support import wait_until, write
+
+MOVING = ALONE.replace('settle = "0s"', 'settle = "0s"\nafter = "delete"')
+
+
+def inodes(directory, names):
+    return {name: (directory / name).stat().st_ino for name in names}
+
+
+def run_until_killed(net, step):
+    command = [sys.executable, "-m", "scenarios.notices.dying", step]
+    command += ["--home", net.root / "summit", "run"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=90)
+    assert result.returncode == -signal.SIGKILL
+
+
+def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
+    count = '[[inbox.stages]]\nname = "links"\nmatch = "large"\n'
+    count += 'command = ["sh", "-c", \'stat -c %h "$XFER_PATH" >> links\']'
+    net = site("none", summit=MOVING + count)
+    out, inbox = net.root / "summit/out", net.root / "summit/in"
+    files = {"large": os.urandom(9 << 20), "sub/a": b"1", "empty": b"", "setuid": b"2"}
+    files |= {"shared": os.urandom(9 << 20)}
+    drop(net, "PNM_1", files)
+    os.link(out / "shared", net.root / "elsewhere")
+    (out / "setuid").chmod(0o4755)
+    before = inodes(out, files)
+    net.start()
+    net.await_logged(" finished ")
+    after = inodes(inbox, files)
+    assert {name for name in files if before[name] == after[name]} == {"large", "sub/a", "empty"}
+    assert net.held("summit/in") == files | {"PNM_1": (inbox / "PNM_1").read_bytes()}
+    assert (inbox / "setuid").stat().st_mode & 0o7777 == 0o755
+    assert net.held("summit/out") == {"PNM_1_done": (inbox / "PNM_1").read_bytes()}
+    assert not (inbox / "PNM_1").samefile(out / "PNM_1_done")
+    links = appears(net, "summit/links")
+    wait_until(links.read_text)
+    assert links.read_text() == "1\n"
+
+    write(inbox / "taken/by a directory")  # Its links move ctimes, but it must rest all the same.
+    drop(net, "PNM_2", {"taken": b"3"})
+    wait_until(lambda: len(net.events("refused")) >= 2)
+    first, second = (event["time"] for event in net.events("refused")[:2])
+    assert (datetime.fromisoformat(second) - datetime.fromisoformat(first)).total_seconds() > 1
+
+
+def test_a_delivery_may_be_larger_than_the_free_space(site, small_disk, tmp_path):
+    disk = small_disk("disk", "40m")
+    net = site("none", summit=MOVING.replace('dir = "', f'dir = "{disk}/'))
+    content = write(disk / "out/large", 30 << 20).read_bytes()
+    write(disk / "out/PNM_1", b"large\n")
+    net.start()
+    net.await_logged(" finished ")
+    assert (disk / "in/large").read_bytes() == content and not (disk / "out/large").exists()
+
+
+def test_a_kill_loses_and_doubles_nothing_and_no_success_is_told_of_other_bytes(site):
+    net = site("none", summit=MOVING)
+    out, inbox, files = net.root / "summit/out", net.root / "summit/in", {"a": b"1", "b": b"2"}
+    drop_pdr(net, "good.PDR", files)
+    before = inodes(out, files)
+    for step in ("linked", "intended", "released", "deleting"):
+        run_until_killed(net, step)
+    net.start()
+    assert "SUCCESSFUL" in appears(net, "summit/out/good.PAN").read_text()
+    net.await_files("summit/out", 2)
+    assert inodes(inbox, files) == before
+    assert net.held("summit/in") == files | {"good.PDR": (out / "good.PDR_done").read_bytes()}
+
+    net.stop("summit")
+    drop_pdr(net, "overwritten.PDR", {"c": b"3"})
+    run_until_killed(net, "released")
+    (out / "c").write_bytes(b"X")
+    net.start()
+    assert "SUCCESSFUL" not in appears(net, "summit/out/overwritten.PAN").read_text()
+    assert (out / "c").read_bytes() == b"X"
