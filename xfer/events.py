@@ -118,6 +118,8 @@ class Planned(OfOrigin, frozen=True):
     needs: Holders = field(default_factory=dict)  # Packets that a sink which compares gets in full.
     needs_bytes: int = 0  # What such a sink reserves.
     shoved: bool = False  # Its files pass their stages anew, even where a sink held them already.
+    # If the origin's own inbox is to take hard links to its files: where its notice lies.
+    lent: bytes = b""
 
 
 class Listed(OfOrigin, frozen=True):

@@ -14,6 +14,7 @@ from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
 from xfer.sink.assembly import Assembly
+from xfer.sink.borrowing import Borrowing
 from xfer.sink.comparing import Comparison, Differs
 from xfer.sink.gathering import Gathering, Unmatched
 from xfer.sink.inbox import Inbox
@@ -23,6 +24,8 @@ _RECHECK_PIECES = 32
 
 
 class Owner(Protocol):
+    def is_own(self, shipment: OpenShipment) -> bool: ...
+
     def on_collected(self, collector: "Collector", staged: Staged, last: Arrived) -> None: ...
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None: ...
@@ -90,6 +93,8 @@ class Collector:
 
         def load() -> tuple[Assembly | Gathering, Ranges]:
             plan, inbox = self.shipment.plan, self._inbox
+            if plan.lent and self._owner.is_own(self.shipment):
+                return Borrowing(inbox, self.stage, plan), Ranges()
             size = plan.needs_bytes if self._compares else plan.set_bytes
             file = (
                 Gathering(inbox, self.stage, size, self._compares)

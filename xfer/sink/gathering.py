@@ -30,7 +30,7 @@ from xfer.sink.staging import Spoilt, Staged
 
 TREE, SHOWN = b"tree", b"shown"
 _MANIFESTS, _BALLAST = b"manifests", b"ballast"
-_STAGED, _COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
+_STAGED, COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
 _DEPTH_LIMIT = 200  # A descriptor is held for each level.
 _MANIFESTS_LIMIT = 6 * SET_NAME_BYTES
 
@@ -90,7 +90,7 @@ class Gathering:
         if earlier and pieces.record_in_set(header.packet, earlier) != record:
             raise Spoilt("the staged files are not those that the origin read")
         if packet.is_hollow and self._is_in_inbox(header, entries):
-            self._keep(header.packet, _COMPARED, text)
+            self._keep(header.packet, COMPARED, text)
             return record
         if packet.is_hollow and not (header.pieces > 1 and packet.may_be_hole()):
             raise Unmatched(Ranges([header.packet]))

@@ -146,6 +146,9 @@ class Sink:
         elif shipment.plan.packets > 1 and self._name not in shipment.receipts:
             self._on_cancelled(shipment)
 
+    def is_own(self, shipment: OpenShipment) -> bool:
+        return shipment.topic.origin == self._name
+
     def on_collected(self, collector: Collector, staged: Staged, last: Arrived) -> None:
         if not collector.is_cancelled:
             del self._collectors[collector.stage]

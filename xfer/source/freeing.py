@@ -64,6 +64,7 @@ class Freer:
         self._ctimes: dict[tuple[int, int], list[int]] = {}
         self._move_to, self._began_s = b"", 0.0
         self._covered: Sequence[bytes] = ()
+        self._is_lent = False
 
     def free(
         self,
@@ -72,7 +73,10 @@ class Freer:
         readings: dict[int, Reading],
         move_to: bytes = b"",
         covered: Sequence[bytes] = (),
+        is_lent: bool = False,
     ) -> Freed:
+        """Files that were lent have been linked to, so only their bytes can tell of a change."""
+        self._is_lent = is_lent
         self._move_to, self._covered, self._began_s = move_to, covered, time.monotonic()
         _freeing_now.add(id_of(shipment).encode())
         try:
@@ -154,14 +158,12 @@ class Freer:
             if ctimes[-1:] != [before.st_ctime_ns]:
                 ctimes = [before.st_ctime_ns]
             # A ctime that we did not cause may be a sink's, telling another node "already here".
-            is_same = (
-                fingerprint(before)[:3] == fingerprint(read)[:3] and read.st_ctime_ns in ctimes
-            )
+            is_untouched = self._is_lent or read.st_ctime_ns in ctimes
+            is_same = fingerprint(before)[:3] == fingerprint(read)[:3] and is_untouched
             if is_same and not (reading.is_settled and read.st_ctime_ns == before.st_ctime_ns):
-                is_same = (
-                    before.st_mode == read.st_mode
-                    and algorithm.of_file(fd, 0, read.st_size) == reading.digest
-                )
+                is_same = (self._is_lent or before.st_mode == read.st_mode) and algorithm.of_file(
+                    fd, 0, read.st_size
+                ) == reading.digest
             is_watched = linux.watch_for_writers(fd)
             if is_watched is False:
                 raise XferError("a writer has it open; run again when that is done")

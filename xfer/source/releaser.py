@@ -159,7 +159,9 @@ class Releaser:
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
             algorithm, move_to = ALGORITHMS[order.plan.algorithm], released.move_to()
-            return readings, self._freer.free(shipment.name, algorithm, readings, move_to, covered)
+            return readings, self._freer.free(
+                shipment.name, algorithm, readings, move_to, covered, bool(order.plan.lent)
+            )
 
         def freed(result: tuple[dict[int, Reading], Freed]) -> None:
             readings, done = result
