@@ -187,6 +187,8 @@ def query(
         if not columns:
             raise click.UsageError("name at least one column")
         show(columns, chosen.pages(columns, n, fetch))
+    if chosen.offline:
+        complain(f"files that are offline show no path ({chosen.offline:,} here). Try --fetch.")
 
 
 @catalog.command()

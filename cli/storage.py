@@ -46,6 +46,8 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
         words = [f"online{until}" if unit.online else "offline"]
         words += [f"archived at {', '.join(unit.archived_at)}"] if unit.archived_at else []
         words += [f"waiting for {', '.join(unit.waiting_for)}"] if unit.waiting_for else []
+        if unit.unmapped_group is not None:
+            words.append(f"waiting for a sink in tape group {unit.unmapped_group}")
         say(f"D{unit.sunum}  {unit.series}  {unit.bytes:,} bytes  {'; '.join(words)}")
     if as_json:
         say("[]" if separator == "[" else "]")

@@ -114,6 +114,7 @@ def test_a_password_reaches_no_message(node, tmp_path, monkeypatch):
     )
     for rest in ("me:x@SECRET@/db", "me:x@SECRET?x@/db", "me:SECRET/db", ":1/db?password=x@SECRET"):
         assert "cannot be read" in refusal(f"postgresql://{rest}")
+    assert "cannot be read" in refusal(f"postgresql:///db&password=SECRET?{here}")
     assert "does not start with" in refusal("postgresq://me:SECRET@/db")
     config = node.home / "xfer.toml"
     config.write_text(f'name = "a"\ncatalog = "postgresql://me:SECRET@/db?{here}"\n')

@@ -14,6 +14,7 @@ import pytest
 import xfer.catalog
 from scenarios.nodes import XFER
 from tests.support import wait_until, write
+from xfer.catalog.tending import Tending
 from xfer.errors import XferError
 
 SERIES = """
@@ -115,6 +116,18 @@ hold()
     assert sorted(record.path("f") for record in catalog.query("a.b[0-6]")) == [
         file.resolve() for file in stored()
     ]
+
+
+@on_postgresql
+def test_a_unit_stays_for_a_module_that_was_only_shown_its_path(catalog, start):
+    catalog.define(SERIES.replace("a.b", "a.c").replace("Retention: 5", "Retention: 0"))
+    catalog.add("a.c", {"N": 1}, segments={"f": "file"})
+    master = start(f"{XFER} catalog query 'a.c[]' --segment f --json", "read line")
+    (record,) = json.loads(master.stdout.readline())
+    tending = Tending(catalog.source, True, 60, print)
+    tending.run()
+    assert tending.in_use == {1} and Path(record["f"]).exists()
+    end(master)
 
 
 @on_sqlite

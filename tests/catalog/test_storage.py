@@ -19,7 +19,9 @@ from xfer import durable, linux
 from xfer.catalog import archive, freeing
 from xfer.catalog.opening import OpenUnits
 from xfer.catalog.tending import Tending, listing
-from xfer.errors import UsageError, XferError
+from xfer.catalog.units import RECEIPTS
+from xfer.errors import XferError
+from xfer.runtime import tender
 
 SERIES = """
 Seriesname: a.b
@@ -94,6 +96,8 @@ def test_a_unit_is_freed_only_past_its_retention_and_while_nobody_has_it_open(mo
     stranger.unlink()
     assert expire() == ([1], "") and not list(Path("home/units").rglob("file"))
     assert numbers() == [1]
+    shown = subprocess.run([XFER, "catalog", "query", "a.b[]{f}"], capture_output=True, text=True)
+    assert "offline" in shown.stderr and "--fetch" in shown.stderr
     with pytest.raises(XferError, match="have expired, and no archive has them"):
         path(1)
 
@@ -223,11 +227,76 @@ def test_a_lost_mount_is_neither_written_under_nor_taken_for_expiry():
 
 
 @on_sqlite
-def test_an_unmapped_tape_group_is_refused_before_anything_is_written():
-    define("Archive: 1")
-    with pytest.raises(UsageError, match=r"tape group 1, which has no sinks.*\[tapegroups\]"):
+def test_a_name_that_could_never_be_shipped_is_refused():
+    define()
+    name = write(f".xfer-deleting-{'0' * 14}-{'0' * 8}-1")
+    with xfer.catalog.open() as catalog, pytest.raises(XferError, match="cannot name a file"):
+        catalog.add("a.b", {"N": 1}, segments={"f": name})
+
+
+@on_sqlite
+def test_a_watch_cannot_take_the_units():
+    write("home/xfer.toml", b'name = "a"\n[[watch]]\ndir = "units"\nto = ["a"]\nafter = "delete"')
+    with pytest.raises(XferError, match="the catalog keeps its units there"):
+        xfer.catalog.open()
+
+
+@on_sqlite
+def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
+    with Network(tmp_path, configurations("../pipeline/network")) as network:
+        home = tmp_path / "summit"
+        with xfer.catalog.open(home, tell=lambda _: None) as catalog:
+            catalog.source._ship_alone = lambda: None
+            catalog.define(SERIES + "Archive: 1")
+            catalog.add("a.b", {"N": 1}, segments={"f": write("file")})
+        with tender.start(home, for_node=False) as shipper:
+            wait_until((home / "log").exists)  # It has the home, and waits for a sink.
+            network.start("summit")
+        assert shipper.returncode == 1  # It gave way, and did not sit its time out.
+
+
+@on_sqlite
+def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
+    monkeypatch.setattr("xfer.catalog.site.Site._ship_alone", lambda _: None)
+    texts = configurations("../pipeline/network")
+    texts["mirror"] = texts["archive"].replace('name = "archive"', 'name = "mirror"')
+    texts["base"] += '[peers.mirror]\nkey = "KEY OF mirror"\n'
+    texts["summit"] += '[peers.mirror]\nkey = "KEY OF mirror"\nvia = ["base"]\n'
+    with Network(tmp_path, texts) as network:
+        link = network.proxy("summit", 7001)
+        network.start("base", "archive", "mirror")
+        network.configure("summit", 'name = "unnamed"')
+        define("Archive: 1", "Retention: 2")
         add(1)
-    assert not numbers() and not Path("home/units").exists()
+        assert "tape group 1 has no sinks" in capsys.readouterr().err
+        with monkeypatch.context() as patch:
+            days_later(patch, 3)
+            freed, said = expire()
+        assert not freed and "[tapegroups]" in said and listed()[0].unmapped_group == 1
+        network.configure("summit", texts["summit"])
+        assert expire() == ([], "")  # With another name than the one that made the unit.
+        assert listed()[0].archived_at == ["archive"]
+        monkeypatch.setattr("xfer.catalog.tending._TOGETHER_PATIENCE_S", 60)
+        both = texts["summit"].replace('1 = ["archive"]', '1 = ["archive", "mirror"]')
+        network.configure("summit", both)
+        large = add(2, 2 * MIB)
+        assert expire() == ([], "")
+        assert [unit.archived_at for unit in listed()] == [["archive", "mirror"]] * 2
+        assert 2 * MIB < sum(link.passed) < 3 * MIB
+
+        # Receipts from the day of the expiry are too old for a unit that is freed much later.
+        days_later(monkeypatch, 2.1)
+        with path(1).open(), path(2).open():
+            assert expire() == ([], "")
+        (lost := network.files("mirror/in")[1]).unlink()
+        days_later(monkeypatch, 30)
+        assert expire()[0] == [1, 2] and lost.read_bytes() == large
+
+        with xfer.catalog.open() as catalog, catalog.source.connect(True) as connection:
+            connection.execute(RECEIPTS.delete())  # As in a backup from before they came.
+            connection.commit()
+        assert path(2).read_bytes() == large
 
 
 @on_sqlite

@@ -26,7 +26,7 @@ from xfer.home import Home, host_name
 _BATCH_VALUES = 100_000
 
 
-def _to_stderr(text: str) -> None:
+def to_stderr(text: str) -> None:
     with suppress(OSError):
         print(f"xfer: {harmless(text)}", file=sys.stderr, flush=True)
 
@@ -34,7 +34,7 @@ def _to_stderr(text: str) -> None:
 def open(
     home: str | os.PathLike[str] | None = None,
     url: str | None = None,
-    tell: Callable[[str], None] = _to_stderr,
+    tell: Callable[[str], None] = to_stderr,
 ) -> "Catalog":
     """In a module of a pipeline session, it joins that session. `tell` takes warnings."""
     require_extra()
@@ -52,7 +52,7 @@ class _Block(threading.local):
 class Catalog:
     """Any thread may use it. Each call is a transaction of its own, unless in `transaction`."""
 
-    def __init__(self, source: Source, tell: Callable[[str], None] = _to_stderr) -> None:
+    def __init__(self, source: Source, tell: Callable[[str], None] = to_stderr) -> None:
         self.source, self._tell, self._block = source, tell, _Block()
         self._described: dict[str, Series] = {}
 

@@ -19,13 +19,15 @@ from xfer.runtime import tender
 
 _LOT_FILES = 1000  # As many as one question may name.
 
+Sinks = tuple[str, ...]
+
 
 class SinkAway(XferError):
     """It would take no other unit now either."""
 
 
-def ship(site: Site, lot: list[Unit], sink: str, timeout_s: float) -> dict[int, str]:
-    """Have the sink confirm these, by bytes that it hashes now. Returns what went wrong, by unit.
+def ship(site: Site, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[int, str]:
+    """Have the sinks confirm these, by bytes that they hash now. Returns what went wrong, by unit.
 
     A receipt is noted only if the unit had its committed bytes before, and has not changed since.
     """
@@ -38,7 +40,7 @@ def ship(site: Site, lot: list[Unit], sink: str, timeout_s: float) -> dict[int, 
             sound[unit.sunum] = verify(site.storage.place_of(unit.sunum), files, by_bytes=True)
         except EXPECTED as error:
             problems[unit.sunum] = cause(error)
-    problems |= _send(site, list(sound), sink, timeout_s)
+    problems |= _send(site, list(sound), sinks, timeout_s)
     for sunum in sound.keys() - problems.keys():
         problems[sunum] = "it changed while it was sent"
         with suppress(OSError):
@@ -47,19 +49,23 @@ def ship(site: Site, lot: list[Unit], sink: str, timeout_s: float) -> dict[int, 
     if confirmed := list(sound.keys() - problems.keys()):
         now = time.time()
         with site.connect(True) as connection:
-            units.note_receipts(connection, confirmed, sink, now)
+            for sink in sinks:
+                units.note_receipts(connection, confirmed, sink, now)
+            for unit in lot:
+                if unit.node != site.home.name and unit.sunum in confirmed:
+                    units.change(connection, unit.sunum, node=site.home.name)
             connection.commit()
     return problems
 
 
-def _send(site: Site, sunums: list[int], sink: str, timeout_s: float) -> dict[int, str]:
+def _send(site: Site, sunums: list[int], sinks: Sinks, timeout_s: float) -> dict[int, str]:
     """If one is refused, the others must still count."""
     if not sunums:
         return {}
     try:
         result = xfer.send(
             map(site.storage.place_of, sunums),
-            sink,
+            sinks,
             home=site.home.path,
             into=site.storage.root.name,
             checksum=True,
@@ -72,14 +78,18 @@ def _send(site: Site, sunums: list[int], sink: str, timeout_s: float) -> dict[in
         if len(sunums) == 1:
             return {sunums[0]: str(error)}
         halves = sunums[: len(sunums) // 2], sunums[len(sunums) // 2 :]
-        return _send(site, halves[0], sink, timeout_s) | _send(site, halves[1], sink, timeout_s)
+        return _send(site, halves[0], sinks, timeout_s) | _send(site, halves[1], sinks, timeout_s)
     return dict.fromkeys(sunums, "some of its files were skipped") if result.skipped else {}
 
 
 def recall(site: Site, unit: Unit, files: list[Stored]) -> None:
     """Bring an offline unit back. The caller holds it open."""
     storage, what = site.storage, f"{unit.name} of {unit.series}"
-    if not unit.receipts:
+    mapped = site.sinks_of(unit.tape_group) if unit.archive == 1 else ()
+    sinks = [*(s for s in mapped if s in unit.receipts), *unit.receipts]
+    if unit.node == site.home.name:
+        sinks += mapped  # A database that was restored may have forgotten their receipts.
+    if not sinks:
         has_expired = unit.archive != 1 and (unit.expires or float("inf")) <= time.time()
         why = "have expired" if has_expired else f"are not here, but at the node {unit.node}"
         if not has_expired and unit.node == site.home.name:
@@ -89,8 +99,7 @@ def recall(site: Site, unit: Unit, files: list[Stored]) -> None:
         if storage.is_online(unit.sunum, unit.session):
             return  # Another process has just fetched it.
         draft, reasons = storage.recalling / unit.name, []
-        mapped = site.home.config.tape_groups.get(unit.tape_group, ())
-        for sink in dict.fromkeys([*(s for s in mapped if s in unit.receipts), *unit.receipts]):
+        for sink in dict.fromkeys(sinks):
             site.tell(f"fetching {what} from {sink}")
             try:  # What one sink has brought, the next is not asked for.
                 _fetch(site, unit, files, sink, draft)

@@ -98,8 +98,9 @@ class Database:
     def _postgresql(self, text: str) -> sql.Engine:
         try:
             url = sql.make_url(text).set(drivername="postgresql+psycopg")
-            if text.count("@") > bool(url.username) or "password=" in (url.password or ""):
-                raise ValueError  # Or a part of the password would be shown as the host.
+            parts = f"{url.username} {url.password} {url.host} {url.database}".lower()
+            if text.count("@") > bool(url.username) or "password=" in parts:
+                raise ValueError  # Or the password would be shown as a part of the name.
         except (sql.exc.ArgumentError, ValueError):
             raise UsageError(
                 "the catalog's URL cannot be read. Write it like "

@@ -27,6 +27,7 @@ def split(lists: Sequence[str]) -> list[str]:
 
 class Listing:
     def __init__(self, catalog: Catalog, records: str) -> None:
+        self.offline = 0  # Segments among the pages so far.
         self._catalog, self._records = catalog, records
         chosen = recordset.parse(records)
         self.series: Series = catalog.describe(chosen.series)
@@ -70,6 +71,7 @@ class Listing:
             for at in asked[1]:
                 paths = self._catalog.locate([row[at] for row in rows], fetch)
                 for row, path in zip(rows, paths, strict=True):
+                    self.offline += bool(row[at] and not path)
                     row[at] = path and str(path)
             return rows
 

@@ -141,10 +141,10 @@ class _Master:
         arguments = _decoder(getattr(declared, "__func__", declared)).decode(call.arguments)
         if call.verb == "abort":
             return self._on_abort(*arguments)
-        if call.verb == "locate" and arguments[1]:  # Other processes go on while a unit is fetched.
+        if call.verb == "locate":  # However it asks, a module may use the path later on.
             with self._transaction():
-                offline = self.units.open_for_reading(arguments[0])
-            for unit, files in offline:
+                offline = self.units.open_for_reading(*arguments)
+            for unit, files in offline:  # Other processes go on meanwhile.
                 self._site.recall(unit, files)
         with self._transaction():
             if call.verb == "end":

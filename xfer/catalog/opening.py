@@ -25,6 +25,7 @@ from xfer.catalog.seam import File, place_of
 from xfer.catalog.storage import SHA256, Stored, session_byte, verify
 from xfer.catalog.units import DAY_S, SESSIONS, UNITS, Unit
 from xfer.errors import XferError, cause, show
+from xfer.paths import is_private
 
 if TYPE_CHECKING:
     from xfer.catalog.site import Site
@@ -56,8 +57,6 @@ class OpenUnits:
         ]
 
     def place(self, series: Series, files: list[list[File]]) -> list[tuple[int, int]]:
-        if series.archive == 1:
-            self._site.sinks_of(series.tape_group, series.name)
         taken: list[tuple[_New, int]] = []
         try:
             for record in files:
@@ -78,7 +77,7 @@ class OpenUnits:
         return [(unit.sunum, slot) for unit, slot in taken]
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
-        for unit, files in self.open_for_reading(places) if fetch else ():
+        for unit, files in self.open_for_reading(places, True) if fetch else ():
             self._site.recall(unit, files)
         sunums = list(map(_sunum, places))
         roots = dict.fromkeys(set(sunums) & self._new.keys(), self.drafts)
@@ -90,14 +89,16 @@ class OpenUnits:
             for sunum, place in zip(sunums, places, strict=True)
         ]
 
-    def open_for_reading(self, places: list[str]) -> list[tuple[Unit, list[Stored]]]:
-        """Returns those that are offline."""
+    def open_for_reading(self, places: list[str], fetch: bool) -> list[tuple[Unit, list[Stored]]]:
+        """Returns those that must be fetched."""
         wanted = set(map(_sunum, places)) - self._new.keys()
         wanted -= {n for n in wanted if n in self._reading and self._storage.place_of(n).is_dir()}
         found = units.numbered(self._connection, list(wanted))
+        if not fetch:
+            found = [unit for unit in found if self._site.is_online(unit, hold=False)]
         self._reading |= {unit.sunum: unit for unit in found}
-        offline = (unit for unit in found if not self._site.is_online(unit, hold=True))
-        return [(unit, units.files_of(self._connection, unit.sunum)) for unit in offline]
+        offline = [unit for unit in found if not self._site.is_online(unit, hold=True)]
+        return [(unit, units.files_of(self._connection, unit.sunum)) for unit in offline if fetch]
 
     def prepare(self) -> None:
         barrier, self._barrier, now = self._barrier, None, time.time()
@@ -137,7 +138,8 @@ class OpenUnits:
                 self._storage.discard(self.session)
         linux.lock_byte(self._alive.fd, fcntl.F_UNLCK, session_byte(self.session), False)
         if committed:
-            self._site.announce_work(any(u.series.archive == 1 for u in self._new.values()))
+            made = (unit.series for unit in self._new.values())
+            self._site.announce_work({each.tape_group for each in made if each.archive == 1})
 
     def _cannot_store(self, error: OSError) -> XferError:
         return XferError(f"cannot store files in {show(self._storage.root)}: {cause(error)}.")
@@ -167,7 +169,8 @@ class OpenUnits:
         assert self._barrier is not None
         (directory := self.drafts / place_of(unit.sunum, slot, "")).mkdir()
         for file in files:
-            if "/" in file.name or file.name.lower() in ("", ".", "..", ".xfer"):
+            is_xfers = file.name.lower() == ".xfer" or is_private(file.name.encode())
+            if is_xfers or "/" in file.name or file.name in ("", ".", ".."):
                 raise XferError(f"{file.name!r} cannot name a file in a storage unit.")
             name = f"{directory.name}/{file.name}"
             unit.slots[slot].append(_copy(file.source, unit.path, name, self._barrier))

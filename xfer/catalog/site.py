@@ -23,9 +23,9 @@ from xfer.catalog.opening import OpenUnits
 from xfer.catalog.records import Records
 from xfer.catalog.storage import Storage, Stored, names_in, session_byte
 from xfer.catalog.units import Unit
-from xfer.errors import EXPECTED, UsageError, XferError, cause, show
+from xfer.errors import EXPECTED, XferError, cause, show
 from xfer.home import Home
-from xfer.runtime import tender
+from xfer.runtime import asking, tender
 
 
 class Site(Database):
@@ -37,6 +37,7 @@ class Site(Database):
         self.storage = Storage((home.config.storage or home.path / "units") / identity)
         # Whoever tends this catalog here has it locked. Its mtime moves with each commit.
         self.tending_file = self.storage.root / f".tending-{home.name}"
+        self._warned_of: set[int] = set()  # Tape groups.
 
     @cached_property
     def _holds(self) -> durable.Descriptor:
@@ -84,13 +85,14 @@ class Site(Database):
                 )
         durable.make_directories(self.storage.root)
 
-    def sinks_of(self, tape_group: int, series: str) -> tuple[str, ...]:
-        if sinks := self.home.config.tape_groups.get(tape_group):
-            return sinks
-        file = show(self.home.path / "xfer.toml")
-        raise UsageError(
-            f"{series} is archived in tape group {tape_group}, which has no sinks. Add a line like "
-            f'{tape_group} = ["archive"] under [tapegroups] in {file}.'
+    def sinks_of(self, tape_group: int) -> tuple[str, ...]:
+        return self.home.config.tape_groups.get(tape_group, ())
+
+    def no_sinks(self, tape_group: int) -> str:
+        return (
+            f"tape group {tape_group} has no sinks, so its units stay here and are not archived. "
+            f'Add a line like {tape_group} = ["archive"] under [tapegroups] in '
+            f"{show(self.home.path / 'xfer.toml')}."
         )
 
     def is_online(self, unit: Unit, hold: bool) -> bool:
@@ -130,19 +132,23 @@ class Site(Database):
             durable.write_file(file, b"")
         tender.bring_forward(self.home.path, tender.SOON_S)
 
-    def announce_work(self, must_ship: bool) -> None:
+    def announce_work(self, tape_groups: set[int]) -> None:
         """After a commit. It waits for nothing, and no failure here undoes the commit."""
+        if not all(map(self.sinks_of, tape_groups)):
+            with suppress(*EXPECTED):  # A stage keeps its catalog open across reloads.
+                self.home.config = self.home.read_config()
+        for group in sorted(tape_groups - self._warned_of - self.home.config.tape_groups.keys()):
+            self._warned_of.add(group)
+            self.tell(self.no_sinks(group))
         try:
             tender.bring_forward(self.home.path, 0)
-            if must_ship and not self._has_node():
+            if any(map(self.sinks_of, tape_groups)) and not self._has_node():
                 self._ship_alone()
         except OSError as error:
             self.tell(f"shipping has not begun ({cause(error)}). Run `xfer storage archive`.")
 
     def _has_node(self) -> bool:
         """One that is sure to tend this very catalog."""
-        from xfer.runtime import asking
-
         is_configured = isinstance(self.where, Path) or self.where == self.home.config.catalog
         if is_configured and (connection := asking.connect(self.home.path)):
             connection.close()

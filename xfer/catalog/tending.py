@@ -1,7 +1,8 @@
 """Ship the units that are owed to a sink, and free those that are past their time.
 
 All that is owed follows from the database and xfer.toml, so this may be killed at any moment. Each
-sink has a thread of its own, and one that is away delays no other.
+sink has a thread of its own, so one that is away delays no other. But those behind the same relay
+share a send until it stalls, so that the link to it carries a unit once.
 """
 
 import fcntl
@@ -12,15 +13,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
 import sqlalchemy as sql
 from msgspec import Struct
 
-from bus.lines import harmless
 from xfer import durable
 from xfer.catalog import archive, freeing, units
+from xfer.catalog.api import to_stderr
+from xfer.catalog.archive import Sinks
 from xfer.catalog.site import Site
 from xfer.catalog.storage import names_in, sunums_in
 from xfer.catalog.units import DAY_S, UNITS, Unit
@@ -29,9 +32,11 @@ from xfer.home import Home
 from xfer.runtime import tender
 
 _FRESH_S = 3600.0  # A receipt from longer before a unit's expiry is asked for again.
+_OLDEST_S = DAY_S  # So is an older one, when the unit is freed late.
+_TOGETHER_PATIENCE_S = 3.0
 _LOT_UNITS, _LOT_BYTES = 256, 16 << 30
 _RETRY_S = 300.0
-_ALONE_PATIENCE_S = 10.0  # It has the home meanwhile, and no node can start there.
+_ALONE_PATIENCE_S = 10.0  # It has the home meanwhile.
 _NEVER = float("inf")
 
 
@@ -67,6 +72,7 @@ class Listed(Struct):
     expires: str | None
     archived_at: list[str]
     waiting_for: list[str]
+    unmapped_group: int | None  # Its tape group, if that has no sinks.
 
 
 def listing(site: Site, series: str | None) -> Iterator[Listed]:
@@ -74,7 +80,7 @@ def listing(site: Site, series: str | None) -> Iterator[Listed]:
         chosen = [UNITS.c.series == records.describe(series).id] if series else []
     for unit in in_pages(site, *chosen):
         is_online, expires = site.is_online(unit, hold=False), expiry(site, unit)
-        sinks = site.home.config.tape_groups.get(unit.tape_group, ())
+        sinks, is_owed = site.sinks_of(unit.tape_group), unit.archive == 1 and is_online
         yield Listed(
             unit.sunum,
             unit.series,
@@ -83,7 +89,8 @@ def listing(site: Site, series: str | None) -> Iterator[Listed]:
             str(site.storage.place_of(unit.sunum)),
             time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expires)) if expires < 2e11 else None,
             sorted(unit.receipts),
-            [s for s in sinks if s not in unit.receipts and unit.archive == 1 and is_online],
+            [s for s in sinks if s not in unit.receipts and is_owed],
+            unit.tape_group if is_owed and not sinks else None,
         )
 
 
@@ -93,7 +100,9 @@ class Tending:
     ) -> None:
         self._site, self._frees, self._timeout_s = site, frees, timeout_s
         self._on_problem = on_problem
-        self._lanes: dict[str, threading.Thread] = {}
+        self._lanes: dict[Sinks, threading.Thread] = {}
+        self._apart: set[str] = set()  # Sinks that get sends of their own.
+        self._unmapped: set[int] = set()  # Tape groups.
         self._failed: set[tuple[int, str]] = set()  # By unit or 0, and sink or "". Not tried again.
         self.shipped: Counter[str] = Counter()  # Units, by sink.
         self.freed: list[int] = []
@@ -102,16 +111,16 @@ class Tending:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self._failed)
+        return bool(self._failed or self._unmapped)
 
     def run(self, has_news: Callable[[], bool] = lambda: False, retries: bool = False) -> None:
         retry_s = time.monotonic() + _RETRY_S
         while True:
             began_s = time.thread_time()
-            self._lanes = {sink: lane for sink, lane in self._lanes.items() if lane.is_alive()}
+            self._lanes = {to: lane for to, lane in self._lanes.items() if lane.is_alive()}
             self._look()
             mapped = {s for sinks in self._site.home.config.tape_groups.values() for s in sinks}
-            if not (lanes := [lane for sink, lane in self._lanes.items() if sink in mapped]):
+            if not (lanes := [lane for to, lane in self._lanes.items() if mapped & {*to}]):
                 return
             time.sleep(min(4 * (time.thread_time() - began_s), 60))  # A backlog is long to list.
             while all(lane.is_alive() for lane in lanes) and not has_news():
@@ -127,13 +136,17 @@ class Tending:
         site.clear_up()
         freeing.clear_up(site.storage)
         self.in_use, self.next_s = set(), _NEVER
-        owed: defaultdict[str, list[Unit]] = defaultdict(list)
+        owed: defaultdict[Sinks, list[Unit]] = defaultdict(list)
         dues: dict[int, float | None] = {}
         with site.connect(False) as connection:
             recalled = units.numbered(connection, sunums_in(site.storage.recalled))
             upcoming = sql.select(sql.func.min(UNITS.c.due)).where(UNITS.c.due > now)
             self.next_s = connection.scalar(upcoming) or _NEVER
-        due = {unit.sunum: unit for unit in (*recalled, *in_pages(site, UNITS.c.due <= now))}
+        wanted, groups = UNITS.c.due <= now, repr(sorted(site.home.config.tape_groups.items()))
+        groups_file = site.storage.root / f".groups-{site.home.name}"
+        if has_new_groups := not groups_file.exists() or groups_file.read_text() != groups:
+            wanted = UNITS.c.due.is_not(None) | UNITS.c.expires.is_(None)  # All that are not freed.
+        due = {unit.sunum: unit for unit in (*recalled, *in_pages(site, wanted))}
         for unit in due.values():
             try:
                 if (unit.sunum, "") not in self._failed:
@@ -143,34 +156,37 @@ class Tending:
                     self.in_use.add(unit.sunum)
             except EXPECTED as error:
                 self._fail(unit.sunum, "", f"{unit.name} of {unit.series}: {cause(error)}")
-        for sink in owed.keys() - self._lanes.keys():
-            lane = threading.Thread(target=self._ship, args=(sink, owed[sink]), daemon=True)
-            self._lanes[sink] = lane
-            lane.start()
+        for sinks in sorted(owed, key=len, reverse=True):  # A shared send never waits for long.
+            if not any({*sinks} & {*busy} for busy in self._lanes):
+                ship = self._ship_together if len(sinks) > 1 else self._ship
+                lane = threading.Thread(target=ship, args=(sinks, owed[sinks]), daemon=True)
+                self._lanes[sinks] = lane
+                lane.start()
         if dues:  # Last, since on SQLite it waits for a session that is under way.
             with site.connect(True) as connection:
                 for sunum, time_due in dues.items():
                     units.change(connection, sunum, due=time_due)
                 connection.commit()
+        if has_new_groups:
+            durable.write_file(groups_file, groups.encode())
 
     def _tend(
-        self, unit: Unit, now: float, owed: dict[str, list[Unit]], dues: dict[int, float | None]
+        self, unit: Unit, now: float, owed: dict[Sinks, list[Unit]], dues: dict[int, float | None]
     ) -> None:
         site, expires = self._site, expiry(self._site, unit)
-        is_own, is_online = unit.node == site.home.name, site.is_online(unit, hold=False)
+        is_online = site.is_online(unit, hold=False)
+        # Where no other node stores, one of another name was made before this node was renamed.
+        is_private = site.is_sqlite or not site.home.config.storage
+        is_own = unit.node == site.home.name or (is_private and is_online and not unit.receipts)
         is_copy = (site.storage.recalled / unit.name).exists()
         if not (is_own or is_copy or (is_online and unit.archive != 1)):
             return  # Its own node sees to it.
         if is_own and unit.archive == 1:
             if not (is_online or unit.receipts):
                 raise XferError(f"it is missing from {show(site.storage.root)}, and not archived")
-            # A sink may have lost it since. So it confirms anew before the copy here goes.
-            since = expires - _FRESH_S if self._frees and expires <= now else 0
-            sinks = site.sinks_of(unit.tape_group, unit.series)
-            if is_online and (lacking := [s for s in sinks if unit.receipts.get(s, -1) < since]):
-                for sink in lacking:
-                    if self._failed.isdisjoint({(0, sink), (unit.sunum, sink)}):
-                        owed[sink].append(unit)
+            if is_online and not self._is_archived(unit, now, expires, owed):
+                if unit.due is None or unit.due > now:
+                    dues[unit.sunum] = 0
                 return
         if expires > now:
             self.next_s = min(self.next_s, expires)
@@ -182,6 +198,36 @@ class Tending:
             if unit.due is not None and (is_own or not is_copy):
                 dues[unit.sunum] = None
 
+    def _is_archived(
+        self, unit: Unit, now: float, expires: float, owed: dict[Sinks, list[Unit]]
+    ) -> bool:
+        """If not, it is added to what is owed."""
+        if not (sinks := self._site.sinks_of(unit.tape_group)):
+            if unit.tape_group not in self._unmapped:
+                self._unmapped.add(unit.tape_group)
+                self._on_problem(self._site.no_sinks(unit.tape_group))
+            return False
+
+        def lacking(since: float) -> list[str]:
+            return [sink for sink in dict.fromkeys(sinks) if unit.receipts.get(sink, -1) < since]
+
+        if self._frees and expires <= now:
+            # A sink may have lost it since. So it confirms anew before the copy here goes, though
+            # not day after day while another is away.
+            wanted = lacking(expires - _FRESH_S) or lacking(now - _OLDEST_S)
+        else:
+            wanted = lacking(0)
+        able = [s for s in wanted if self._failed.isdisjoint({(0, s), (unit.sunum, s)})]
+        for _, to in groupby(sorted(able, key=self._way_to), self._way_to):
+            owed[tuple(sorted(to))].append(unit)
+        return not wanted
+
+    def _way_to(self, sink: str) -> tuple[str, ...]:
+        """The same for sinks that are to share a send."""
+        if sink in self._apart or (sink,) in self._lanes:
+            return "", sink
+        return self._site.home.config.peers[sink].via or (sink,)
+
     def _free(self, unit: Unit) -> None:
         site, drops = self._site, unit.archive == -1
         # The database's lock comes before the unit's, as it does in a session that reads.
@@ -192,10 +238,23 @@ class Tending:
                     units.drop_records(connection, unit)
                     connection.commit()
 
-    def _ship(self, sink: str, owed: list[Unit]) -> None:
+    def _ship_together(self, sinks: Sinks, owed: list[Unit]) -> None:
+        """Whatever goes wrong here is met again, and told, when each sink is sent its own."""
+        left, patience_s = len(owed), min(self._timeout_s, _TOGETHER_PATIENCE_S)
+        try:
+            with suppress(*EXPECTED):
+                for lot in _lots(owed):
+                    confirmed = len(lot) - len(archive.ship(self._site, lot, sinks, patience_s))
+                    self.shipped.update(dict.fromkeys(sinks, confirmed))
+                    left -= confirmed
+        finally:
+            self._apart.update(sinks if left else ())
+
+    def _ship(self, sinks: Sinks, owed: list[Unit]) -> None:
+        (sink,) = sinks
         try:
             for lot in _lots(owed):
-                problems = archive.ship(self._site, lot, sink, self._timeout_s)
+                problems = archive.ship(self._site, lot, sinks, self._timeout_s)
                 self.shipped[sink] += len(lot) - len(problems)
                 for unit in lot:  # Another process may have shipped and freed one meanwhile.
                     if unit.sunum in problems and self._site.is_online(unit, hold=False):
@@ -223,11 +282,6 @@ def _lots(owed: list[Unit]) -> Iterator[list[Unit]]:
         yield lot
 
 
-def _say(text: str) -> None:
-    with suppress(OSError):
-        print(f"xfer: {harmless(text)}", file=sys.stderr, flush=True)
-
-
 def _for_node(site: Site, lock: int) -> None:
     home, root = site.home.path, site.storage.root
 
@@ -238,8 +292,8 @@ def _for_node(site: Site, lock: int) -> None:
     tender.put_off(home)
     for other in set(names_in(root.parent)) - {root.name}:
         if (root.parent / other / ".locks").exists():
-            _say(f"this node tends only the catalog {site.name}, and not the units in {other}.")
-    tending = Tending(site, True, _NEVER, _say)
+            to_stderr(f"this node tends only the catalog {site.name}, not the units in {other}.")
+    tending = Tending(site, True, _NEVER, to_stderr)
     tending.run(has_news, retries=True)
     tender.bring_forward(home, tending.next_s - time.time())
     if tending.has_failed or tending.in_use or names_in(site.storage.creating):
@@ -256,25 +310,32 @@ def _alone(site: Site, lock: int) -> None:
         return before != seen
 
     while has_news() and durable.lock(lock, fcntl.LOCK_EX):
-        Tending(site, False, _ALONE_PATIENCE_S, _say).run(has_news)
+        Tending(site, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
         fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def main() -> NoReturn:
     """The process that `tender.start` starts."""
 
+    home, is_for_node = Path(sys.argv[1]), sys.argv[2] == "node"
+
     def end_with_the_node() -> None:
         os.read(0, 1)
         os._exit(1)
 
-    if is_for_node := sys.argv[2] == "node":
-        threading.Thread(target=end_with_the_node, daemon=True).start()
+    def give_way_to_a_node() -> None:
+        while not tender.is_awaited(home):
+            time.sleep(0.1)
+        os._exit(1)
+
+    ending = end_with_the_node if is_for_node else give_way_to_a_node
+    threading.Thread(target=ending, daemon=True).start()
     try:
-        with closing(Site(Home(Path(sys.argv[1])), None, lambda _: None)) as site:
+        with closing(Site(Home(home), None, lambda _: None)) as site:
             site.make_root()
             with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
                 (_for_node if is_for_node else _alone)(site, lock)
     except EXPECTED as error:
-        _say(f"the catalog's storage is not tended: {sentence(cause(error))}")
+        to_stderr(f"the catalog's storage is not tended: {sentence(cause(error))}")
         os._exit(1)
     os._exit(0)

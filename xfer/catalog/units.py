@@ -34,7 +34,7 @@ UNITS = Table(
     Column("sunum", BIG, primary_key=True),
     Column("series", BIG, nullable=False),
     Column("session", TEXT, nullable=False),
-    Column("node", TEXT, nullable=False),  # It made the unit, and is its origin at the sinks.
+    Column("node", TEXT, nullable=False),  # It ships the unit, and is its origin at the sinks.
     Column("expires", Double),  # None is never.
     Column("due", Double, index=True),  # When it is next to be shipped or freed, if ever.
     Column("size", BIG, nullable=False, default=0),

@@ -4,14 +4,21 @@ A node never imports the catalog. All that they share is one file in the home, w
 storage unit has been made there, and whose mtime says when there is something to do.
 """
 
+import fcntl
 import os
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from xfer import durable
+from xfer.errors import show
+from xfer.home import Home
+from xfer.runtime import asking
 
 LONGEST_S = 3600.0  # Nothing is put off for longer.
 SOON_S = 5.0
@@ -57,6 +64,28 @@ def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes
         start_new_session=True,
         **options,
     )
+
+
+def take_home(home: Home, tell: Callable[[str], None]) -> None:
+    """For a node. A tender that ships alone gives way, and a one-off command is waited for."""
+    tell_s = time.monotonic() + 2
+    with durable.opened(home.path, durable.DIRECTORY) as directory:
+        while not home.try_lock():
+            if connection := asking.connect(home.path):
+                connection.close()
+                raise home.in_use()
+            durable.lock(directory, fcntl.LOCK_EX)
+            if time.monotonic() > tell_s:
+                tell(f"waiting for another xfer in {show(home.path)}")
+                tell_s = float("inf")
+            time.sleep(0.05)
+
+
+def is_awaited(home: Path) -> bool:
+    """Whether a node is in `take_home`."""
+    with suppress(OSError), durable.opened(home, durable.DIRECTORY) as directory:
+        return not durable.lock(directory, fcntl.LOCK_SH)
+    return False
 
 
 def keep_calling(home: Path) -> None:
