@@ -181,6 +181,8 @@ class _Reader:
     ) -> None:
         if watch.notice and sum(other.dir == watch.dir for other in watches) > 1:
             table.complain("notice", "another watch has that directory, and could take its files")
+        if "storage" not in self._top.values and lies_in(watch.dir, bytes(self._home / "units")):
+            table.complain("dir", "the catalog keeps its units there. Use [tapegroups] for those")
         if self._name not in watch.to:
             return
         if own is None:

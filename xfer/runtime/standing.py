@@ -37,8 +37,7 @@ class Standing:
     ) -> None:
         """Without `builtins` it runs no stage, and what it delivers waits for a node that does."""
         self._builtins = builtins
-        if not home.try_lock():
-            raise home.in_use()
+        tender.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
         self.station = station = Station(home, on_report)
