@@ -49,9 +49,18 @@ def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
 
     write(inbox / "taken/by a directory")  # Its links move ctimes, but it must rest all the same.
     drop(net, "PNM_2", {"taken": b"3"})
-    wait_until(lambda: len(net.events("refused")) >= 2)
-    first, second = (event["time"] for event in net.events("refused")[:2])
-    assert (datetime.fromisoformat(second) - datetime.fromisoformat(first)).total_seconds() > 1
+
+    def refusals():
+        lines = (
+            x for log in net.root.glob("summit/log/**/*.log") for x in log.read_text().split("\n")
+        )
+        return sorted(
+            datetime.fromisoformat(x.split()[0]) for x in lines if " summit refused " in x
+        )
+
+    wait_until(lambda: len(refusals()) >= 2)
+    first, second, *_ = refusals()
+    assert (second - first).total_seconds() > 1
 
 
 def test_a_delivery_may_be_larger_than_the_free_space(site, small_disk, tmp_path):
@@ -79,8 +88,11 @@ def test_a_kill_loses_and_doubles_nothing_and_no_success_is_told_of_other_bytes(
 
     net.stop("summit")
     drop_pdr(net, "overwritten.PDR", {"c": b"3"})
-    run_until_killed(net, "released")
-    (out / "c").write_bytes(b"X")
+    run_until_killed(net, "intended")
+    net.do("pause", out)  # So it shows in the inbox, and keeps its first name too.
     net.start()
+    wait_until(lambda: list(out.glob(".xfer-reply-*")))
+    (out / "c").write_bytes(b"X")
+    net.do("resume", out)
     assert "SUCCESSFUL" not in appears(net, "summit/out/overwritten.PAN").read_text()
     assert (out / "c").read_bytes() == b"X"

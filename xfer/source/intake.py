@@ -285,6 +285,8 @@ class Intake(Watcher):
             for ready in review.ready:
                 for sinks in zip(ready.need.send_to) if ready.need.beside else [ready.need.send_to]:
                     self._ship_set(ready, sinks)
+        elif self._looker.lends:  # Its files keep their first names, and may yet be written to.
+            review.said = [event for event in review.said if not isinstance(event, Completed)]
         if review.said:
             again = [e.source for e in review.said if isinstance(e, Judged | Completed)]
             self._log(review.said, partial(self._review_soon, again))
