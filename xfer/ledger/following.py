@@ -7,8 +7,9 @@ One worker uses it.
 import heapq
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from itertools import starmap, takewhile
 from pathlib import Path
 from typing import ClassVar
 
@@ -78,9 +79,9 @@ class Follower(ABC):
                 self._set_position(chain, max(end, self._position(chain, "pruned")), "pruned")
 
     def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
-        """Topics are merged by time, so that the newest word on a file is folded last."""
-        unread = [self._unread(chain, end) for chain, end in synced.items()]
-        for batch in heapq.merge(*unread, key=lambda batch: batch.text[:27]):
+        # One is past its end if the log was lost, and begun again with the clock set back.
+        starts = {c: at for c, end in synced.items() if (at := self._position(c)) <= end}
+        for batch in in_order(self._log, starts, synced):
             if is_enough():
                 return
             self._take(batch)
@@ -102,11 +103,14 @@ class Follower(ABC):
         with closing(type(self)(self._log.kept, self._log)) as twin:
             return any(self._position(c) < twin._position(c, "pruned") for c in behind)
 
-    def _unread(self, chain: Chain, end: Position) -> Iterator[Batch]:
-        start = self._position(chain)
-        if start > end:  # The log was lost, and begun again with the clock set back.
-            start = Position()
-        for batch in self._log.after(chain, start) if start < end else ():
-            if batch.end > end:
-                return
-            yield batch
+
+def in_order(
+    log: LogFiles, starts: Mapping[Chain, Position], ends: Mapping[Chain, Position]
+) -> Iterator[Batch]:
+    """Topics are merged by time, so that the newest word on a file is folded last."""
+
+    def unread(chain: Chain, end: Position) -> Iterator[Batch]:
+        start = starts.get(chain, Position())
+        return takewhile(lambda b: b.end <= end, log.after(chain, start) if start < end else ())
+
+    return heapq.merge(*starmap(unread, ends.items()), key=lambda batch: batch.text[:27])

@@ -4,7 +4,6 @@ It is only an index. The node and commands share it, and whoever reads it brings
 Its kept twin reads the same log for itself, before any of that is pruned.
 """
 
-import heapq
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -17,6 +16,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.events import Entered, Processed, Queued
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
+from xfer.ledger.following import in_order
 from xfer.ledger.logfiles import LogFiles
 
 FILE = "stages.1.db"
@@ -158,18 +158,9 @@ class Statuses:
 
     def _step(self, ends: Mapping[Chain, Position]) -> bool:
         """Returns whether there is more."""
-
-        def unread(chain: Chain, after: Position) -> Iterator[Batch]:
-            for batch in self._log.after(chain, after) if after < ends[chain] else ():
-                if batch.end > ends[chain]:
-                    return
-                yield batch
-
         size = 0
         with self._writing():
-            positions = self._positions()
-            chains = (unread(chain, positions.get(chain, Position())) for chain in ends)
-            for batch in heapq.merge(*chains, key=lambda b: b.text[: b.text.index(b" ")]):
+            for batch in in_order(self._log, self._positions(), ends):
                 self._fold(batch)
                 if (size := size + len(batch.text)) > _STEP_BYTES:
                     return True
