@@ -22,7 +22,7 @@ from xfer.ranges import Ranges
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # A relay can make up any number of nodes.
-_OF_A_FILE = (b"file ", b"announced ", b"queued ", b"processed ")
+_OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ")
 _TIME_BYTES = len(lines.timestamp(0))
 
 

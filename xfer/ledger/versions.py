@@ -45,7 +45,7 @@ _DOUBTED = """UPDATE versions SET holders =
     trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
     WHERE instr(holders, :sink)"""
 _CHUNK = 500
-_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced )").search
+_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
 
 
 class Version(Struct, gc=False):

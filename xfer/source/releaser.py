@@ -66,7 +66,9 @@ class Releaser:
                 observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
 
         observer.progressed(sink, 0)
-        self._with_originals(shipment, report)
+        is_whole = confirmed and not shipment.leaves_out((sink,))
+        if not (is_whole and shipment.order.plan.watch):  # A watch counts no deliveries.
+            self._with_originals(shipment, report)
         self.do_without(shipment, sink)
 
     def do_without(self, shipment: Shipment, sink: str) -> None:
