@@ -176,8 +176,8 @@ class Tending:
         site, expires = self._site, expiry(self._site, unit)
         is_online = site.is_online(unit, hold=False)
         # Where no other node stores, one of another name was made before this node was renamed.
-        is_private = site.is_sqlite or not site.home.config.storage
-        is_own = unit.node == site.home.name or (is_private and is_online and not unit.receipts)
+        is_unshared = site.is_sqlite or not site.home.config.storage
+        is_own = unit.node == site.home.name or (is_unshared and is_online and not unit.receipts)
         is_copy = (site.storage.recalled / unit.name).exists()
         if not (is_own or is_copy or (is_online and unit.archive != 1)):
             return  # Its own node sees to it.
