@@ -185,3 +185,12 @@ def test_a_node_killed_after_the_commit_does_not_catalog_again(site, tmp_path, m
         net.start("archive")
         wait_until(lambda: letters() == ["c"])
         assert recnums(catalog, "obs.fits") == [1]
+
+        # A set that one file has kept out goes in whole, once it is sent again with that mended.
+        fits(write(tmp_path / "set/b.fits").with_name("c.fits"))
+        net.do("send", tmp_path / "set", "--to", "archive", "--atomic", at="summit")
+        wait_until(lambda: letters() == ["c", "e", "e"])
+        write(tmp_path / "set/b.fits", (tmp_path / "set/c.fits").read_bytes())
+        net.do("send", tmp_path / "set", "--to", "archive", "--atomic", at="summit")
+        wait_until(lambda: letters() == ["c"] * 3)
+        assert recnums(catalog, "obs.fits") == [1, 2, 3]

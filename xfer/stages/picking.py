@@ -118,11 +118,11 @@ class Picker:
         return any(self._statuses.ask(query, row.in_set, stage, row.number) for stage in stages)
 
     def _whole_set(self, row: Row) -> list[Row]:
-        """Nothing, unless all of it may go now."""
+        """Nothing, unless all of it may go now. What failed with an older version goes again."""
         if self._has_others_at(row, row.passed()):
             return []
         rows = self._statuses.select(f"{_IN_SET} AND stage = ?", row.in_set, row.stage)
-        is_free = all(r.status in _DUE and (r.inbox, r.path) not in self._taken for r in rows)
+        is_free = all(r.status != "held" and (r.inbox, r.path) not in self._taken for r in rows)
         return rows if is_free else []
 
     def _delivered(self, row: Row) -> Delivered:
