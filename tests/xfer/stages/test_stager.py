@@ -3,12 +3,12 @@
 from bus import streams
 from bus.clock import Clock
 from bus.lines import timestamp
-from bus.streams import Chain, Position
+from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
 from xfer.actions import Post, Work
 from xfer.config import Stage
-from xfer.events import Entered, Queued, to_line
-from xfer.ledger.fold import Ledger
+from xfer.events import Entered, Planned, Queued, to_line
+from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.ledger.logfiles import LogFiles
 from xfer.ledger.stages import FILE, Statuses
 from xfer.ranges import Ranges
@@ -117,3 +117,13 @@ def test_a_failure_backs_off_and_holds_up_only_its_own_set(tmp_path):
     rig.settle(10)
     rig.finish()
     assert rig.letters() == "e_ cw cc" and rig.ran.count(("each", "?")) == 2
+
+
+def test_no_stage_touches_a_file_that_has_yet_to_lose_its_name_in_a_watch(tmp_path):
+    rig, plan = Rig(tmp_path), Planned(shipment(), ("archive",), "xxh3", lent=b"/out/N_done")
+    rig.ledger.shipments[shipment()] = OpenShipment(Topic("archive", ("archive",)), plan)
+    rig.enter(1, "aN", is_set=True, notice=1)
+    assert rig.letters() == "w_ w_"
+    rig.ledger.shipments.clear()
+    rig.settle()
+    assert rig.letters() == "p_ w_"
