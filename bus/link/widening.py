@@ -166,7 +166,7 @@ class Widening:
     def _review(self, link: _Link, dialler: Dialler) -> None:
         now_s = self._clock.now_s
         elapsed_s = now_s - link.counted_from_s
-        round_trip_s = dialler.round_trip_s() if link.moved >= _FAT_BYTES else 0.0
+        round_trip_s = dialler.round_trip_s() if link.moved else 0.0
         if elapsed_s < max(round_trip_s, _REVIEW_S):
             return
         rate, link.moved, link.counted_from_s = link.moved / elapsed_s, 0, now_s

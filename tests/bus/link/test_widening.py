@@ -13,6 +13,7 @@ from bus.link import connections, widening
 from bus.link.address import Address
 from bus.link.dialler import Dial
 from bus.link.messages import MARK, Attach, Bye, Hello, Slice
+from bus.link.rates import Timetable
 from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
 from bus.link.sockets import Sockets
 from bus.link.widening import LINK_EXTRAS
@@ -63,6 +64,9 @@ class End:
                     assert bytes(data) == PACKET.obj
                     self.packets += 1
                     self.sessions[link].take(serial, True)
+
+    def limit(self, rate):
+        self.neighbours["hub"].throttle.timetable = Timetable(((0, rate),))
 
     def links(self):
         return set(self.sockets._widening._links.values())
@@ -145,6 +149,19 @@ def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
     assert not a.reasons + hub.reasons
 
 
+@pytest.mark.parametrize(("round_trip_s", "widens"), [(0.6, True), (0.1, False)])
+def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, monkeypatch, round_trip_s, widens):
+    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: round_trip_s)
+    a = network.dial("a")
+    a.limit(2 << 20)
+    a.up["hub"].send_packet(b"", PACKET, 5)
+    count = network.hub.neighbours["a"]
+    for part in range(1, 41):  # A twentieth of a second each.
+        network.clock.now_s += 0.05
+        network.until(lambda part=part: count.received_bytes >= part * 100_000)
+    assert any(link.granted for link in a.links()) == widens
+
+
 def test_a_short_link_stays_one_connection(network, monkeypatch):
     monkeypatch.setattr(connections, "least_round_trip_s", lambda _: 0.001)
     a = network.dial("a")
@@ -174,7 +191,7 @@ def test_a_neighbour_that_does_not_offer_to_widen_is_never_asked(network, monkey
 def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
     hub, a = network.hub, network.widened()
     count, before = a.neighbours["hub"], a.neighbours["hub"].sent_bytes
-    count.throttle.timetable = type(count.throttle.timetable)(((0, 4 << 20),))
+    a.limit(4 << 20)
     a.up["hub"].send_packet(b"cut", PACKET, 5)
     network.until(lambda: count.sent_bytes - before > 1 << 20, step_s=0.01)
     extra, _ = next(iter(a.sockets._widening.diallers.values()))
@@ -184,7 +201,7 @@ def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
     assert a.reasons == hub.reasons == ["the connection was lost"]
     assert a.extras() == hub.extras() == 0
 
-    count.throttle.timetable = type(count.throttle.timetable)()
+    a.limit(None)
     network.clock.now_s += 1
     network.until(lambda: a.up and hub.up)
     before = hub.neighbours["a"].received_bytes
