@@ -6,12 +6,14 @@ receipt. A child inherits its parent's names, so releasing the parent frees both
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct, structs
 
 from bus import buffers, wire
+from bus.clock import Clock
 from bus.keys import SecretKey
 from bus.link.messages import PACKET_LIMIT
 from bus.link.session import PacketTaken
@@ -34,7 +36,9 @@ from xfer.source.shipper import Shipper
 
 _WINDOW_BYTES = 48 << 20
 _WINDOW_PACKETS = 64
-_UNSENT_BYTES = 9 << 20
+_LEAST_UNSENT_BYTES = 9 << 20
+_LEAD_S = 0.5
+_QUICK_BYTES = 2 << 20  # XXH3 takes less time over so many than handing them to a worker does.
 _REBUILDING_BYTES = 256 << 20
 
 
@@ -75,6 +79,7 @@ class Splitter:
         name: str,
         peer: str,
         shipper: Shipper,
+        clock: Clock,
         emit: Callable[[PacketTaken | Report], None],
     ) -> None:
         self.link, self.peer, self.piece_bytes = link, peer, 0
@@ -82,13 +87,13 @@ class Splitter:
         self._serials = itertools.count(1)
         self._orders: dict[int, tuple[Order, int]] = {}
         self._unsent_bytes = 0
+        self._clock, self._moved_bytes, self._moved_at_s = clock, 0.0, clock.now_s
         self._last_trouble = ""
 
     def wants_packet(self, size: int, priority: int) -> bool:
         ahead = [n for order, n in self._orders.values() if order.plan.priority >= priority]
-        if (
-            ahead and self._unsent_bytes > _UNSENT_BYTES
-        ):  # Else a slow hop would hoard what others could take.
+        lead = max(_LEAST_UNSENT_BYTES, self._moved_lately())
+        if ahead and self._unsent_bytes > lead:  # Else a slow hop would hoard what others can take.
             return False
         return not ahead or (sum(ahead) + size <= _WINDOW_BYTES and len(ahead) < _WINDOW_PACKETS)
 
@@ -130,11 +135,17 @@ class Splitter:
 
     def progressed(self, sink: str, payload_bytes: int) -> None:
         self._unsent_bytes -= payload_bytes
+        self._moved_bytes = self._moved_lately() + payload_bytes
+        self._moved_at_s = self._clock.now_s
 
     def troubled(self, sink: str, reason: str) -> None:
         if reason != self._last_trouble:
             self._last_trouble = reason
             self._emit(Report("note", f"{sink}: {reason}"))
+
+    def _moved_lately(self) -> float:
+        """About as many bytes as the hop carries in `_LEAD_S`."""
+        return self._moved_bytes * math.exp((self._moved_at_s - self._clock.now_s) / _LEAD_S)
 
     # A child has no originals to tell of.
 
@@ -166,7 +177,8 @@ class Rebuilder:
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
         verified = partial(self._on_verified, packet, arrived)
-        self._emit(Work("write", packet.verify, verified, verified))
+        is_quick = packet.header.algorithm == "xxh3" and len(arrived.data) <= _QUICK_BYTES
+        self._emit(Work("now" if is_quick else "write", packet.verify, verified, verified))
 
     def on_fact(self, fact: Fact) -> None:
         event, child = fact.event, fact.shipment
