@@ -157,7 +157,9 @@ class Links:
     def _splitter(self, peer: str) -> Splitter:
         if peer not in self._splitters:
             number, shipper = next(self.own_numbers), self._origin.child_shipper
-            self._splitters[peer] = Splitter(number, self._name, peer, shipper, self._emit)
+            self._splitters[peer] = Splitter(
+                number, self._name, peer, shipper, self._clock, self._emit
+            )
             self._router.link_up(self._splitters[peer], is_split=True)
         return self._splitters[peer]
 

@@ -72,8 +72,10 @@ class Writer:
         """`name_bytes` bounds the total length of the entries' paths."""
         self._digest_name = header.digests().jar_name.encode()
         padding = (payload_bytes // ALIGNED_FROM + 2) * 2 * PAGE
-        # A small packet is put together by copying. That spares it a large buffer.
+        # A small packet with a long manifest is put together by copying, to spare a large buffer.
         self._head_room = _HEAD_ROOM if payload_bytes > _COPIED_BYTES else 0
+        if count == 1 and payload_bytes >= ALIGNED_FROM:
+            self._head_room = self._head_room or 2 * PAGE
         body_bytes = payload_bytes + padding + 128 * count + 6 * name_bytes
         self._buffer = buffers.take(self._head_room + body_bytes)
         self._body = self._buffer[self._head_room :]
@@ -108,9 +110,9 @@ class Writer:
         tail = layout.directory(meta, self._members, len(head), len(head) + self._end)
         if len(head) + self._end + len(tail) > PACKET_LIMIT:
             raise XferError(f"a packet holds at most {PACKET_LIMIT >> 20} MiB")
-        if not self._head_room:
+        if len(head) > self._head_room:
             return signed, memoryview(b"".join((head, self._body[: self._end], tail)))
-        jar = self._buffer[_HEAD_ROOM - len(head) : _HEAD_ROOM + self._end + len(tail)]
+        jar = self._buffer[self._head_room - len(head) : self._head_room + self._end + len(tail)]
         jar[: len(head)] = head
         jar[-len(tail) :] = tail
         return signed, jar

@@ -10,7 +10,8 @@ from typing import Any
 
 from xfer.actions import Lane, Work
 
-_THREADS = {"write": 3}  # A direct write waits for the disk, which does best with several.
+# A direct write waits for the disk, which does best with several. They also check the digests.
+_THREADS = {"write": max(3, min((os.cpu_count() or 1) // 2, 16))}
 
 
 class Workers:

@@ -28,6 +28,7 @@ from xfer.spool.selection import Selection
 from xfer.spool.stores import DirectoryStore, MemoryStore, Store
 
 _LINGER_S = 0.5
+_BRISK_LINGER_S = 5.0
 _RETRY_S = 5.0
 _STALLED_S = 60.0
 _LONGEST_REST_S = 30.0
@@ -124,7 +125,7 @@ class Queues:
                 del self._resting[packet]
                 self.put_back(packet)
         for copy in list(self._in_memory):
-            if copy.spill_at_s <= self._clock.now_s and not copy.is_spilling:
+            if copy.spill_at_s <= now_s and not (copy.is_spilling or self._leaves_soon(copy)):
                 self._spill(copy)
 
     def is_settled(self) -> bool:
@@ -274,6 +275,12 @@ class Queues:
         copy = _Copy(packets)
         self._copies |= dict.fromkeys(packets, copy)
         return copy
+
+    def _leaves_soon(self, copy: _Copy) -> bool:
+        """Our own are bounded, and nobody waits for them. The disk would only slow a brisk line."""
+        now_s = self._clock.now_s
+        is_brisk = all(now_s - self._moved_at_s[p.sink] < _LINGER_S for p in copy.packets)
+        return is_brisk and not copy.done and now_s - copy.spill_at_s < _BRISK_LINGER_S
 
     def _spill(self, copy: _Copy) -> None:
         first, sinks = copy.packets[0], [packet.sink for packet in copy.packets]

@@ -237,3 +237,21 @@ def test_a_refused_packet_rests_for_longer_each_time(spool):
             spool.queues.tick()
             rests_s[-1] += 1
     assert rests_s == [1, 2, 4]
+
+
+@pytest.mark.parametrize(("done", "stays"), [(None, True), (print, False)])
+def test_our_own_packet_stays_in_memory_a_while_if_its_line_is_brisk(tmp_path, done, stays):
+    spool = Spool(tmp_path)
+
+    def keep_moving(seconds):
+        for _ in range(seconds * 4):
+            spool.clock.now_s += 0.25
+            spool.queues.add(header(sinks=("a",), number=2), ["a"], memoryview(b"other"))
+            spool.queues.passed(spool.queues._by_name[max(spool.queues._by_name)], "a")
+            spool.queues.tick()
+
+    spool.queues.add(header(sinks=("a",), number=1), ["a"], memoryview(b"jar"), done=done)
+    keep_moving(2)
+    assert len(spool.jars()) == (not stays)
+    keep_moving(4)
+    assert len(spool.jars()) == 1
