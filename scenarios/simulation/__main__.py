@@ -42,7 +42,9 @@ def main(
         atomic |= BUGS[bug].atomic
     if every_point and not (nodes and faults):
         raise click.UsageError("--every-point needs --nodes and --fault.")
-    numbers = range(first, (first if last is None else last) + 1)
+    numbers = [*range(first, (first if last is None else last) + 1)]
+    if bug:
+        numbers.sort(key=lambda number: number != BUGS[bug].seed)
     setups = [Setup(n, nodes or 0, faults, bug or "", None, bool(keep), atomic) for n in numbers]
     stride = BUGS[bug].stride if bug else 0
     at_points = (each for setup in setups for each in seeds.run_at_every_point(setup, stride or 1))

@@ -23,6 +23,7 @@ class Bug(Struct, frozen=True):
     nodes: int = 2
     atomic: bool = False
     stride: int = 0  # If set, each fault comes alone, at every nth call in turn.
+    seed: int = 0  # Tried first. Any change to the product may move the one that catches it.
 
     def patch(self) -> Patch:
         module_name, _, path = self.function.partition(":")
@@ -107,7 +108,8 @@ BUGS = {
         "digest and RECORD.pack(offset, length, digest) == record",
         "True",
         "content that it never had",
-        ("failed_write_back",),
+        ("power_loss",),
+        stride=3,
     ),
     "other-content-overwritten": Bug(
         "xfer.sink.publishing:Publisher._resolve",

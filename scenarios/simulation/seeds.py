@@ -58,8 +58,9 @@ def run(setup: Setup) -> Outcome:
     with patched([*patches_for(kernel), *_scaled_down(random), *bug]):
         layout = Layout(random, setup.nodes)
         for number, flow in enumerate(layout.flows.values()):
-            flow.is_atomic = setup.atomic or (setup.seed + number) % 4 == 3
-            if (setup.seed + number) % 5 == 4:
+            variety = 0 if setup.bug else setup.seed + number  # It would only dilute the search.
+            flow.is_atomic = setup.atomic or variety % 4 == 3
+            if variety % 5 == 4:
                 layout.make_own_sink(flow)
         world = World(kernel, layout, setup.faults)
         try:
