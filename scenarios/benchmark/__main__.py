@@ -6,7 +6,6 @@ Needs root, rsync, ssh, sshd, rclone, NNCP, ip, and 35 GiB free in the work dire
 """
 
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import click
 
 from scenarios.benchmark import direct, shapes, standing
-from scenarios.benchmark.measuring import HEADING, Row, delete_large
+from scenarios.benchmark.measuring import HEADING, Row, delete_large, scratch_in
 from scenarios.benchmark.races import Race, either, faster, smaller, within
 from scenarios.benchmark.tools import OURS, TOOLS
 
@@ -111,15 +110,15 @@ def main(
     if names:
         print(HEADING, flush=True)
     # One clean-up at the end, since deleting many files slows the making of new ones.
-    with tempfile.TemporaryDirectory(prefix="xfer-bench-", dir=work) as scratch:
-        for row in _rows(names, Path(scratch).resolve(), rounds, size, tools):
+    with scratch_in(work) as scratch:
+        for row in _rows(names, scratch, rounds, size, tools):
             print(row, flush=True)
             missed += not row.is_met
         if "inserts" in cases:
             from scenarios.benchmark.catalog_insert import inserts  # Needs the catalog's extra.
 
             print("\n| Case | Measured | Target |\n|---|---|---|")
-            missed += not inserts(Path(scratch), rounds)
+            missed += not inserts(scratch, rounds)
         print(f"Targets missed: {missed}. Cleaning up.", file=sys.stderr)
     sys.exit(bool(missed))
 

@@ -7,9 +7,11 @@ import stat
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from xxhash import xxh3_128_intdigest
 from scenarios.nodes import describe
 
 MIB = 1 << 20
+_DELETERS = 64
 HEADING = "| Case | Tool | Measured | CPU s | Peak MiB | Target |\n|---|---|---|---|---|---|"
 
 
@@ -74,6 +77,33 @@ def delete_large(*roots: Path) -> None:
         for file in root.rglob("*"):
             if file.lstat().st_size > MIB and file.is_file():
                 file.unlink()
+
+
+@contextmanager
+def scratch_in(work: Path | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="xfer-bench-", dir=work) as name:
+        try:
+            yield Path(name).resolve()
+        finally:
+            _empty(name)
+
+
+def _empty(root: str) -> None:
+    """With many threads: on a disk mounted with `discard`, each deletion waits for the disk."""
+
+    def delete(entries: list[os.DirEntry[str]]) -> None:
+        for entry in entries:
+            with suppress(OSError):  # What is left gets an ordinary clean-up.
+                (os.rmdir if entry.is_dir(follow_symlinks=False) else os.unlink)(entry)
+
+    def empty(directories: list[str]) -> None:
+        entries = [entry for directory in directories for entry in os.scandir(directory)]
+        if inner := [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]:
+            empty(inner)
+        list(pool.map(delete, (entries[n::_DELETERS] for n in range(_DELETERS))))
+
+    with ThreadPoolExecutor(_DELETERS) as pool, suppress(OSError):
+        empty([root])
 
 
 def check(is_same: bool, what: str) -> None:
