@@ -31,11 +31,12 @@ Shipment = Annotated[str, Meta(pattern=rf"\A{NODE}/{ID}\Z")]
 Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
 
 _LINE_BYTES = 72
+_PERCENT = ord("%")  # Bytes are searched far faster for a number.
 _KINDS = {kind.encode(): kind for kind in KINDS.values()}
 _HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
 _LISTS = ("sinks", "topic", "names", "inboxes")
 _SECTION = (
-    rb"Name: ([^\r\n]+)\r\nKind: (file|directory|symlink)\r\nSize: (\d{1,19})\r\n"
+    rb"Name: ([^\r]+)\r\nKind: (file|directory|symlink)\r\nSize: (\d{1,19})\r\n"
     rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
     rb"(?:Offset: (\d{1,19})\r\nLength: (\d{1,9})\r\n)?(?:Holes: (some|only)\r\n)?"
     rb"(?:Attributes: ([^\r\n]+)\r\n)?(?:%b-Digest: ([\w+/=]{24,44})\r\n)?\r\n"
@@ -159,9 +160,8 @@ def write_header(header: Header) -> bytes:
 
 
 def write_entry(entry: Entry, digest_name: bytes) -> bytes:
-    name = entry.name
     text = b"%bKind: %b\r\nSize: %d\r\nMode: %o\r\nMtime-Ns: %d\r\n" % (
-        b"Name: %b\r\n" % name if len(name) <= _LINE_BYTES - 8 else _wrap(b"Name: " + name),
+        _wrap(b"Name: " + entry.name),
         entry.kind.encode(),
         entry.size,
         entry.mode,
@@ -221,7 +221,7 @@ def read_entries(manifest: bytes, header: Header) -> list[Entry]:
             entries.append(
                 Entry(
                     name,
-                    _percent_decode(path) if b"%" in path else path,
+                    _percent_decode(path) if _PERCENT in path else path,
                     _KINDS[kind],
                     int(size),
                     int(mode, 8),
@@ -304,11 +304,11 @@ def _base64(raw: bytes) -> bytes:
 
 def _wrap(line: bytes) -> bytes:
     """At most 72 bytes a line with its end, and never broken inside a character."""
-    parts, start, width = [], 0, _LINE_BYTES - 2
-    while len(line) - start > width:
-        end = start + width
+    parts, start, end = [], 0, _LINE_BYTES - 2
+    while end < len(line):
         while line[end] & 0xC0 == 0x80:
             end -= 1
         parts.append(line[start:end])
-        start, width = end, _LINE_BYTES - 3
-    return b"\r\n ".join([*parts, line[start:]]) + b"\r\n"
+        start, end = end, end + _LINE_BYTES - 3
+    parts.append(line[start:] + b"\r\n")
+    return b"\r\n ".join(parts)
