@@ -41,6 +41,7 @@ class Work(Struct, Generic[T]):
     call: Callable[[], T]
     then: Callable[[T], None] = lambda _: None
     failed: Callable[[Exception], None] | None = None
+    strand: int = 0  # The `call`s of different strands may overlap. Their results stay in order.
 
     def perform(self) -> Callable[[], None]:
         """Do the work, and return what the cores' thread must call."""

@@ -4,6 +4,7 @@ A class's name is its verb and its fields are the line's keys. A field at its de
 out, and unknown verbs and keys are passed over, so that versions can differ.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,11 +13,17 @@ from msgspec import NODEFAULT, Struct, field, structs
 
 from bus import lines
 from bus.errors import BusError
+from bus.names import NODE
 from xfer.ranges import Ranges
 
 Names = tuple[str, ...]
 Holders = dict[str, Ranges]
 UNLINK = b"unlink"
+_BARE, _COUNT = r"([!#-\[\]-~]+)", r"(\d{1,15})"
+_USUAL_FILE = (
+    f"({lines.TIME}) {NODE} file shipment={_BARE} index={_COUNT} path={_BARE} source={_BARE}"
+    f" kind={_BARE} size={_COUNT} digest={_BARE} status={_BARE}"
+).encode()
 
 
 class Event(Struct, frozen=True):
@@ -680,6 +687,15 @@ def file_line(
         f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
         f" status={status}\n"
     )
+
+
+def usual_file(text: bytes) -> tuple[str, File] | None:
+    """Reads what `file_line` wrote, as fast, with its time. None if any value is quoted."""
+    if not (match := re.fullmatch(_USUAL_FILE, text)):
+        return None
+    time, shipment, index, path, source, kind, size, digest, status = match.groups()
+    words = kind.decode(), int(size), digest.decode(), status.decode()
+    return time.decode(), File(shipment.decode(), int(index), path, source, *words)
 
 
 def from_line(line: lines.Line) -> Event | None:

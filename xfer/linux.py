@@ -138,6 +138,21 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
+def read_ahead(fd: int, length: int) -> bool:
+    """Start to read a file that is not in memory. False if it is, or if there is no telling."""
+    if not _IS_LINUX:
+        return False
+    try:
+        os.preadv(fd, [bytearray(1)], 0, os.RWF_NOWAIT)
+    except BlockingIOError:
+        os.posix_fadvise(fd, 0, length, os.POSIX_FADV_WILLNEED)
+        return True
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    return False
+
+
 def drop_clean_pages(fd: int) -> None:
     """Pages that could not be written count as clean too. After this, reads tell the truth."""
     if _IS_LINUX:

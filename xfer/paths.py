@@ -53,7 +53,7 @@ def check_path(path: bytes) -> None:
     if len(path) > PATH_LIMIT:
         raise XferError(f"the path is past the limit of {PATH_LIMIT:,} bytes")
     # Lowered, because some file systems ignore case.
-    if not _FORBIDDEN.isdisjoint(path.lower().split(b"/")) or b"\0" in path:
+    if not _FORBIDDEN.isdisjoint(path.lower().split(b"/")) or 0 in path:
         raise XferError("the path must be relative, and have no part '..', '.' or '.xfer'")
 
 

@@ -58,6 +58,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (os, "scandir", _Listing),
         (linux, "can_syncfs", lambda _: kernel.process.host.has_syncfs),
         (linux, "is_remote", lambda _: False),
+        (linux, "read_ahead", lambda *_: False),
         (linux, "read_attributes", lambda _: ()),
         (linux, "set_direct", lambda *_: False),
         (linux, "start_writeback", lambda *_: None),

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import structs
 
@@ -41,6 +41,16 @@ def test_the_quick_file_line_is_the_ordinary_one(path, source, digest):
     event = events.File("s/1", 3, path, source, "file", 9, digest.hex(), "1:2")
     quick = events.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest, "1:2")
     assert quick == events.to_line(TIME, "s", event)
+
+
+@given(st.integers(0, 110), st.integers(0, 2), st.binary(max_size=2))
+@example(0, 0, b"")
+def test_the_quick_reading_of_a_file_line_is_the_ordinary_one(at, cut, put):
+    text = events.file_line(TIME, "s", "s/1", 3, b"a", b"/b", "file", 9, b"d", "1:2").encode()[:-1]
+    text = text[:at] + put + text[at + cut :]
+    if (quick := events.usual_file(text)) or not (cut or put):
+        line = lines.parse(text.decode())
+        assert quick == (line.time, events.from_line(line))
 
 
 def test_unknown_verbs_and_keys_are_passed_over():

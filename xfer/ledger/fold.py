@@ -244,6 +244,9 @@ def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[st
     verb_at = _TIME_BYTES + len(batch.chain.author) + 2
     for text in batch.lines():
         if not text.startswith(_OF_A_FILE, verb_at) if containing is None else containing in text:
+            if usual := text.startswith(b"file ", verb_at) and events.usual_file(text):
+                yield usual
+                continue
             try:
                 line = lines.parse(text.decode())
                 event = events.from_line(line)

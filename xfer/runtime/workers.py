@@ -2,21 +2,27 @@
 
 import os
 import threading
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from xfer.actions import Lane, Work
 
+_HALF_THE_CORES = (os.cpu_count() or 1) // 2
 # A direct write waits for the disk, which does best with several. They also check the digests.
-_THREADS = {"write": max(3, min((os.cpu_count() or 1) // 2, 16))}
+_WRITERS = max(3, min(_HALF_THE_CORES, 16))
+_STRANDS = max(2, min(_HALF_THE_CORES, 12))  # An origin packs only twelve full packets ahead.
+
+_Result = list[Callable[[], None]]  # Empty until the work is done.
 
 
 class Workers:
     def __init__(self) -> None:
-        self._queues: dict[Lane, SimpleQueue[Work[Any]]] = {}
+        self._queues: dict[tuple[Lane, int], SimpleQueue[tuple[Work[Any], _Result]]] = {}
+        self._in_order: defaultdict[Lane, deque[_Result]] = defaultdict(deque)
         self._results: SimpleQueue[tuple[Lane, Callable[[], None]]] = SimpleQueue()
         self._pending: Counter[Lane] = Counter()
         self.wake_fd, self.waker_fd = os.pipe()
@@ -24,15 +30,19 @@ class Workers:
         os.set_blocking(self.waker_fd, False)
 
     def submit(self, work: Work[Any]) -> None:
-        if work.lane not in self._queues:
-            queue = self._queues[work.lane] = SimpleQueue()
-            for _ in range(_THREADS.get(work.lane, 1)):
+        key = (work.lane, work.strand % _STRANDS)
+        if key not in self._queues:
+            queue = self._queues[key] = SimpleQueue()
+            for _ in range(_WRITERS if work.lane == "write" else 1):
                 # Any work may be cut off at any point, as by kill -9, so exit waits for none.
                 threading.Thread(
                     target=self._run, args=(queue,), name=work.lane, daemon=True
                 ).start()
         self._pending[work.lane] += 1
-        self._queues[work.lane].put(work)
+        result: _Result = []
+        if work.lane != "write":
+            self._in_order[work.lane].append(result)
+        self._queues[key].put((work, result))
 
     def is_busy(self, *lanes: Lane) -> bool:
         return any(self._pending[lane] for lane in lanes)
@@ -52,8 +62,17 @@ class Workers:
             self._pending[lane] -= 1
             then()
 
-    def _run(self, queue: SimpleQueue[Work[Any]]) -> None:
+    def _run(self, queue: SimpleQueue[tuple[Work[Any], _Result]]) -> None:
         while True:
-            work = queue.get()
-            self.hand_over(work.perform(), work.lane)
-            del work  # It may hold a buffer.
+            work, result = queue.get()
+            self.hand_over(partial(self._on_done, work.lane, result, work.perform()), work.lane)
+            del work, result  # They may hold a buffer.
+
+    def _on_done(self, lane: Lane, result: _Result, then: Callable[[], None]) -> None:
+        if lane == "write":
+            then()
+            return
+        result.append(then)
+        waiting = self._in_order[lane]
+        while waiting and waiting[0]:
+            waiting.popleft().pop()()

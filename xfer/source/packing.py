@@ -7,6 +7,7 @@ is made a second time, for a sink that lags, must come out the same.
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -28,6 +29,7 @@ from xfer.source.originals import Original, Reading, advice
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
 _KERNEL_TICK_NS = 10_000_000
+_FILES_A_PROBE = 32
 
 
 class HasChanged(XferError):
@@ -171,6 +173,7 @@ class Bundle:
         writer = Writer(header, self._size, len(self._originals), name_bytes)
         contents = Contents("")
         _outwait_tick(max((o.status.st_ctime_ns for o in self._originals), default=0))
+        _read_ahead(self._originals)
         for original in self._originals:
             try:
                 entry = _entry(header, original)
@@ -276,6 +279,17 @@ def _entry(header: Header, original: Original) -> Entry:
     name = manifest.entry_name(header, path, kind)
     mode = status.st_mode & CARRIED_MODE[kind]
     return Entry(name, path, kind, size, mode, status.st_mtime_ns, 0, size, b"", holes)
+
+
+def _read_ahead(originals: list[Original]) -> None:
+    """Ask the disk for many files at once. One that is in memory speaks for its neighbours."""
+    files = [o for o in originals if o.kind == "file" and o.status.st_size and not o.reader]
+    for start in range(0, len(files) - 1, _FILES_A_PROBE):
+        for file in files[start : start + _FILES_A_PROBE]:
+            with suppress(OSError), durable.opened(file.source, durable.READ) as fd:
+                if linux.read_ahead(fd, file.size):
+                    continue
+            break
 
 
 def _read(

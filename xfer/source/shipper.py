@@ -35,6 +35,7 @@ from xfer.source.shipment import Observer, Order, Shipment
 from xfer.spool.queues import Queues
 
 _AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
+_FEW_FILES = 16
 _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
 FILES_IN_MEMORY = 20_000  # Of those read. As many again may wait to be read.
 _FEW_FILES = 2  # A shipment of so few is no smaller without them.
@@ -363,7 +364,9 @@ class Shipper:
         make = partial(order.cargo.make, header, self._key, number, self._clock.utc_us)
         # A leg that turns from hollow to full meanwhile starts over, with another `out`.
         made = partial(self._on_made, shipment, [(leg, leg.out) for leg in legs])
-        self._emit(Work("read", make, made, made))
+        # Threads that each make many small calls only fight over the interpreter lock.
+        strand = shipment.rank[-1] if order.files <= _FEW_FILES else 0
+        self._emit(Work("read", make, made, made, strand))
 
     def _on_made(
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made | Exception
