@@ -14,7 +14,7 @@ from xfer.stages.gunzip import Gunzip
 from xfer.stages.steps import Delivered, Hopeless
 from xfer.tables import Table
 
-PACKED = gzip.compress(b"content")
+PACKED = gzip.compress(b"content", mtime=0)
 
 
 def delivered(inbox, name):
@@ -50,7 +50,7 @@ def test_gunzip_syncs_before_and_after_its_rename_and_may_run_again(
         ("a.gz", PACKED[:-1], "cut short"),
         ("a.gz", PACKED[:-8] + bytes(8), "damaged"),
         ("a.gz", b"plain text", "not gzip"),
-        ("a.gz", gzip.compress(bytes(1001)), "limit of 1.0 kB"),
+        ("a.gz", gzip.compress(bytes(1001), mtime=0), "limit of 1.0 kB"),
         ("...gz", PACKED, "no file may be called"),
     ],
 )
