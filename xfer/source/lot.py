@@ -1,8 +1,9 @@
 """One lot of originals on its way through a send: surveyed, ordered, and answered."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import compress, takewhile
 from typing import NamedTuple, Protocol
 
 from xfer.events import Planned, Surveyed, Waiting
@@ -87,12 +88,12 @@ class Lot:
         send, originals, self._originals = self._send, self._originals, []
         sinks = send.account.live_sinks()
         deletes = self._job.move and sinks == self._job.sinks
-        verdicts = [list(self._verdicts(sink, len(originals), deletes)) for sink in sinks]
+        verdicts = [self._verdicts(sink, len(originals), deletes) for sink in sinks]
         alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
         clear = send.clear_of_inboxes(originals)
-        for original, is_clear, *verdict in zip(originals, clear, *verdicts, strict=True):
-            if is_clear:
-                alike[tuple(verdict)].append(original)
+        judged = zip(originals, zip(*verdicts, strict=True), strict=False)
+        for original, verdict in compress(judged, clear):
+            alike[verdict].append(original)
         for key, group in alike.items():
             nothing, compare, full = (
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
@@ -149,20 +150,21 @@ class Lot:
         self._send.load[sink] -= len(self._originals)
         self._send.review()
 
-    def _verdicts(self, sink: str, count: int, deletes: bool) -> Iterator[int]:
+    def _verdicts(self, sink: str, count: int, deletes: bool) -> list[int]:
         answer = self._answers.get(sink)
         if self.is_directories:
             # They cost nothing to send, one shipment keeps them in order, and any file delivered
             # has changed some of their mtimes.
             is_settled = answer and not (answer.lacks or answer.unsure)
             needed = deletes or sink in self._send.sent_to or not is_settled
-            yield from [_SEND if needed else _NOTHING] * count
-        elif answer is None:
-            yield from [_COMPARE] * count
-        else:
-            lacks, unsure, verify = answer.lacks, answer.unsure, deletes or self._job.checksum
-            for n in range(count):
-                yield _SEND if n in lacks else _COMPARE if verify or n in unsure else _NOTHING
+            return [_SEND if needed else _NOTHING] * count
+        if answer is None:
+            return [_COMPARE] * count
+        verdicts = [_COMPARE if deletes or self._job.checksum else _NOTHING] * count
+        for verdict, numbers in ((_COMPARE, answer.unsure), (_SEND, answer.lacks)):
+            for number in takewhile(count.__gt__, numbers):
+                verdicts[number] = verdict
+        return verdicts
 
     def _ship(
         self, originals: list[Original], full: tuple[str, ...], compare: tuple[str, ...]

@@ -157,8 +157,9 @@ class Sending:
             markers.isdisjoint(o.place.inboxes) and not (barred and o.place.root in barred)
             for o in originals
         ]
-        roots = {o.place.root: None for o, ok in zip(originals, clear, strict=True) if not ok}
-        self.account.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
+        if not all(clear):
+            roots = {o.place.root: None for o, ok in zip(originals, clear, strict=True) if not ok}
+            self.account.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
         return clear
 
     def try_again(self, lot: Lot, changed: list[Original]) -> None:
