@@ -14,7 +14,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from xfer.runtime.private import main; main()"
+_START = (  # The collector would run all through the imports, and find nothing.
+    "import gc, sys; gc.set_threshold(50_000); sys.path[:] = sys.argv[2:]; "
+    "from xfer.runtime.private import main; main()"
+)
 _FAREWELL_S = 30.0
 
 _lock = threading.Lock()
