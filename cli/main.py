@@ -1,6 +1,5 @@
 """The command group. It turns errors into one line and an exit status, in this one place."""
 
-import gc
 import os
 import sys
 from importlib import import_module
@@ -25,7 +24,8 @@ class _Commands(click.Group):
 
 
 def _modules() -> list[str]:
-    return sorted(file.stem for file in Path(__file__).parent.glob("[a-z]*.py"))
+    files = os.listdir(os.path.dirname(__file__))
+    return sorted(file[:-3] for file in files if file.endswith(".py") and file[0].islower())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -38,7 +38,6 @@ def xfer(context: click.Context, home: Path | None) -> None:
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # Or it runs all through the imports, and finds nothing.
     status = _run()
     try:
         sys.stdout.flush()

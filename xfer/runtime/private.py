@@ -3,7 +3,6 @@
 Its stdin is a socket. It says there whether it runs, and is then handed one connection a send.
 """
 
-import gc
 import os
 import socket
 import sys
@@ -53,7 +52,6 @@ class _Server(Server):
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)
     channel, server, said = socket.socket(fileno=0), None, list[Report]()
     try:
         home = Home(Path(sys.argv[1]))
