@@ -109,7 +109,10 @@ class Dialler:
                 self._fail(handler, f"its address cannot be looked up ({addresses.strerror})")
             else:
                 self._addresses = addresses[1:]
-                self._connect(addresses[0])
+                try:
+                    self._connect(addresses[0])
+                except zmq.ZMQError as error:  # Others can use up our descriptors.
+                    self._fail(handler, f"no socket can be opened ({error.strerror})")
 
     def read(self, socket: Socket, handler: Handler) -> None:
         for _ in range(_MESSAGES_A_TURN):
@@ -147,7 +150,11 @@ class Dialler:
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
         dealer.curve_secretkey = self._keys[0].curve_secret()
         dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
-        self._monitor = dealer.get_monitor_socket(addr=f"inproc://monitor-{next(self._links)}")
+        # The reader is made first: libzmq blocks for ever on an event that nobody can take.
+        self._monitor = self._context.socket(zmq.PAIR)
+        events = f"inproc://monitor-{next(self._links)}"
+        dealer.monitor(events)
+        self._monitor.connect(events)
         dealer.connect(f"tcp://{address}")
         self._due_s = self._clock.now_s + SILENCE_S
 
@@ -207,9 +214,10 @@ class Dialler:
         handler.unreachable(self.dial.peer, f"no link to {self.dial.address}: {reason}", False)
 
     def _hang_up(self, linger_ms: int = 0) -> None:
-        if self._dealer is not None and self._monitor is not None:
+        if self._dealer is not None:
             self._dealer.disable_monitor()
-            self._monitor.close(0)
+            if self._monitor is not None:
+                self._monitor.close(0)
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
         self._intake = intake.Intake()

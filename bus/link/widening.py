@@ -127,8 +127,8 @@ class Widening:
         if whole.peer_widens and frames[0] == MARK and len(frames) > 1:
             try:
                 self._on_marked(whole, link, frames)
-            except BusError as error:
-                self.disconnected(link, str(error))
+            except BusError as error:  # This connection may just have been given up.
+                self.disconnected(whole.number, str(error))
         elif link == whole.number:
             self.node.received(link, frames)
 

@@ -1,5 +1,6 @@
 """Real sockets on loopback. The clock is the test's, and so is the round trip that they see."""
 
+import errno
 import random
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from bus.clock import Clock
 from bus.link import connections, widening
 from bus.link.address import Address
 from bus.link.dialler import Dial
-from bus.link.messages import MARK, Attach, Bye, Hello, Slice
+from bus.link.messages import MARK, Attach, Bye, Hello, Slice, Widen
 from bus.link.rates import Timetable
 from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
 from bus.link.sockets import Sockets
@@ -239,3 +240,35 @@ def test_all_links_together_have_a_bounded_number_of_extras(network, monkeypatch
     network.send(b, hub)
     network.until(lambda: b.extras() and hub.extras() > LINK_EXTRAS)
     assert [link.granted for link in b.links()] == [1]
+
+
+@pytest.mark.parametrize("sockets_left", [0, 1])
+def test_a_link_does_without_the_extras_that_it_has_no_descriptors_for(
+    network, monkeypatch, sockets_left
+):
+    hub, a, make, made = network.hub, network.dial("a"), zmq.Context.socket, []
+
+    def scarce(context, kind):
+        if context is not a.sockets._context:
+            return make(context, kind)
+        if len(made) == sockets_left:
+            raise zmq.ZMQError(errno.EMFILE)
+        made.append(make(context, kind))
+        return made[-1]
+
+    monkeypatch.setattr(zmq.Context, "socket", scarce)
+    network.send(a, hub)
+    (link,) = a.links()
+    network.until(lambda: link.ticket and not a.sockets._widening.diallers)
+    network.send(a, hub)
+    assert [socket.closed for socket in made] == [True] * sockets_left
+    assert not a.extras() and not a.reasons
+
+
+def test_a_bad_message_ends_the_link_though_its_connection_was_just_given_up(network):
+    hub, _ = network.hub, network.widened()
+    (link,) = hub.links()
+    extra, due = link.extras[0], link.bundle._due
+    for number, message in ((due + 1, b"junk"), (due, wire.encode(Widen(0)))):
+        hub.sockets._widening.received(extra, [MARK, wire.encode(Slice(number, MARK)), message])
+    assert not hub.links()
