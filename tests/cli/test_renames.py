@@ -89,10 +89,21 @@ def test_a_kill_loses_and_doubles_nothing_and_no_success_is_told_of_other_bytes(
     net.stop("summit")
     drop_pdr(net, "overwritten.PDR", {"c": b"3"})
     run_until_killed(net, "intended")
-    net.do("pause", out)  # So it shows in the inbox, and keeps its first name too.
-    net.start()
-    wait_until(lambda: list(out.glob(".xfer-reply-*")))
     (out / "c").write_bytes(b"X")
-    net.do("resume", out)
+    net.configure("summit", ALONE)  # The watch no longer renames, but this file is linked.
+    net.start()
     assert "SUCCESSFUL" not in appears(net, "summit/out/overwritten.PAN").read_text()
     assert (out / "c").read_bytes() == b"X"
+
+
+def test_neither_a_pause_nor_another_after_leaves_a_file_with_two_names(site):
+    net = site("none", summit=MOVING)
+    out, inbox = net.root / "summit/out", net.root / "summit/in"
+    drop(net, "PNM_1", {"a": b"1"})
+    run_until_killed(net, "intended")
+    net.do("pause", out)
+    net.configure("summit", ALONE)
+    net.start()
+    net.await_logged(" released ")
+    wait_until(lambda: (inbox / "a").stat().st_nlink == 1, 20)
+    assert (inbox / "a").read_bytes() == b"1" and not (out / "a").exists()

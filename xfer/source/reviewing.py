@@ -204,10 +204,16 @@ class NoticeLooker(Looker):
     def _overwritten(self, judged: Judged) -> list[Faulted]:
         """Lent files that were written to before they lost their first names."""
         faults, reason = [], "it was written to while it was being moved to the inbox"
-        for member in self.record.members(judged.notice) if self.lends else ():
+        inbox = self._config.inboxes.get(self._config.name)
+        if inbox is None or self._config.name not in self._watch.to:
+            return []
+        for member in self.record.members(judged.notice):
             with suppress(FileNotFoundError, NotADirectoryError):
                 now, then = os.lstat(member.source), status_from(member.status)
                 is_shared = now.st_ino == then.st_ino and now.st_nlink > 1
+                if is_shared and not self.lends:  # It may have lent them before a reload.
+                    delivered = os.path.join(os.fsencode(inbox.dir), member.path)
+                    is_shared = os.path.samestat(now, os.lstat(delivered))
                 if is_shared and not self._holds(member, now, judged):
                     faults.append(
                         Faulted(judged.notice, member.path, member.source, reason, judged.path)

@@ -381,6 +381,9 @@ class Watcher:
 
     def _release(self, plan: Planned, is_due: bool) -> Release:
         watch = self.watch
+        if plan.lent and plan.watch == self._identity:
+            # A rename is finished regardless, or a write to the first name would reach the inbox.
+            return Release(watch.to, delete=True)
         if watch.delete_after_s is None or plan.stays or self._is_paused:
             return Release(watch.to)  # No sink is ever skipped.
         # With a delay, only a later shipment of files that sinks hold already may delete.
