@@ -11,7 +11,7 @@ from cli.steering import steer
 
 if TYPE_CHECKING:
     from xfer.actions import Report
-    from xfer.source.retiring import Forecast
+    from xfer.source.watching.retiring import Forecast
 
 _FILES_SHOWN = 10
 
@@ -69,7 +69,7 @@ def _confirms(question: str) -> bool:
 
 def _describe(forecast: "Forecast") -> str:
     from xfer.errors import show
-    from xfer.source.job import Amount
+    from xfer.source.sends.job import Amount
     from xfer.units import counted, format_duration, format_size
 
     def amount(of: Amount) -> str:

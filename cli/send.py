@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from xfer.actions import Report
     from xfer.home import Home
     from xfer.runtime.requests import SendRequest
-    from xfer.source.job import Tally
+    from xfer.source.sends.job import Tally
 
 _RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -140,7 +140,7 @@ class _ThisProcess:
         on_report: Callable[["Report"], None],
         on_tally: Callable[["Tally"], None],
     ) -> tuple["Tally | None", bool]:
-        from xfer.source.job import Tally
+        from xfer.source.sends.job import Tally
 
         return self._perform(self._home, request, Tally, on_report, on_tally)
 
@@ -152,7 +152,7 @@ class _ThisProcess:
 
 
 def _entries(path: str, from0: bool, are_patterns: bool = False) -> Iterator[bytes]:
-    from xfer.source.lists import entries_in, patterns_in
+    from xfer.source.sends.lists import entries_in, patterns_in
 
     with click.open_file(path, "rb") as file:
         yield from (patterns_in if are_patterns else entries_in)(file, path, from0)
@@ -162,7 +162,7 @@ def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
     order: list[str] = click.get_current_context().meta["rules"]
     if not order:
         return []
-    from xfer.source.filters import rules_from
+    from xfer.source.sends.filters import rules_from
 
     values, signed = {name: iter(each) for name, each in given.items()}, []
     for name in order:

@@ -21,7 +21,7 @@ def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
 
     from cli.display import status as display
     from xfer.history.status import Snapshot
-    from xfer.runtime import inquiry
+    from xfer.runtime.status import inquiry
 
     def as_text(snapshot: Snapshot) -> str:
         return msgspec.json.encode(snapshot).decode() if as_json else display.render(snapshot)

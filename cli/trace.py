@@ -9,7 +9,7 @@ import click
 from cli.common import complain, home_option, home_path, json_option, say, say_json
 
 if TYPE_CHECKING:
-    from xfer.history.story import Story
+    from xfer.history.tracing.story import Story
 
 
 @click.command()
@@ -40,7 +40,7 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
 
     from xfer.errors import XferError, show
     from xfer.history.query import shipment_in
-    from xfer.history.stories import stories
+    from xfer.history.tracing.stories import stories
 
     own = None if logs else home_path(home)
     found = stories(file, own, logs=logs, limit=limit + 1)

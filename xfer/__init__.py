@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from xfer.api.transfer import send as send
     from xfer.errors import UsageError as UsageError
     from xfer.errors import XferError as XferError
-    from xfer.history.story import Story as Story
+    from xfer.history.tracing.story import Story as Story
 else:
     _MODULES = {
         "api.fetching": ("FetchFailed", "FetchResult", "fetch"),
@@ -28,7 +28,7 @@ else:
         "api.results": ("Cancelled", "Progress", "Result", "SendFailed", "SinkProgress"),
         "api.transfer": ("Transfer", "send"),
         "errors": ("UsageError", "XferError"),
-        "history.story": ("Story",),
+        "history.tracing.story": ("Story",),
     }
     __all__ = [name for names in _MODULES.values() for name in names]
 

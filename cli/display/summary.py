@@ -1,7 +1,7 @@
 """How a send ended, as one line or as JSON."""
 
 from xfer.api.results import Result, SinkProgress
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 from xfer.units import counted, format_size
 
 _OF_A_SINK = ("sent_files", "sent_bytes", "already_there", "wire_bytes", "given_up")

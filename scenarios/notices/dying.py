@@ -9,13 +9,13 @@ from typing import Any
 # For each step: a module, a function in it, and whether the kill comes before or after its call.
 STEPS = {
     "claimed": ("xfer.notices", "check", "before"),
-    "checked": ("xfer.source.verdicts", "judge", "after"),
-    "logged": ("xfer.source.marking", "mark", "before"),
-    "renamed": ("xfer.source.marking", "mark", "after"),
+    "checked": ("xfer.source.noticing.verdicts", "judge", "after"),
+    "logged": ("xfer.source.noticing.marking", "mark", "before"),
+    "renamed": ("xfer.source.noticing.marking", "mark", "after"),
     "shipping": ("xfer.source.sets", "_check_whole", "after"),
     "deleting": ("xfer.durable", "take_away", "after"),
-    "drafted": ("xfer.source.reviewing", "Completed", "before"),
-    "answered": ("xfer.source.reviewing", "Finished", "before"),
+    "drafted": ("xfer.source.noticing.reviewing", "Completed", "before"),
+    "answered": ("xfer.source.noticing.reviewing", "Finished", "before"),
 }
 SINK_STEPS = {
     "delivered": ("xfer.sink.entering", "lines_for", "before"),

@@ -160,7 +160,7 @@ BUGS = {
         atomic=True,
     ),
     "reply-before-receipts": Bug(
-        "xfer.source.reviewing:NoticeLooker._review",
+        "xfer.source.noticing.reviewing:NoticeLooker._review",
         "if is_open and not (self.marks or (version and version.owed)):",
         "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",

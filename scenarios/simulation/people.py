@@ -16,7 +16,7 @@ from xfer.errors import EXPECTED
 from xfer.runtime import tasks
 from xfer.runtime.requests import SendRequest
 from xfer.runtime.station import Station
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 
 PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
 _DISK = b"disk"

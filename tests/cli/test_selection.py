@@ -11,7 +11,7 @@ from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
 from xfer.runtime.requests import SendRequest, send_request
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 
 
 def names(directory):

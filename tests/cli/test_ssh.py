@@ -24,7 +24,7 @@ from xfer.runtime.ssh.calling import Call
 from xfer.runtime.ssh.command import Url, command
 from xfer.runtime.ssh.probe import first_to_answer
 from xfer.runtime.targets import dials_for
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 
 TUNNELLED = "env -u SSH_CONNECTION ~/.local/bin/xfer"  # It then offers no direct connection.
 

@@ -8,8 +8,8 @@ import pytest
 
 from scenarios.nodes import Node
 from tests.support import MIB, one_line, wait_until, write
-from xfer.runtime import inquiry
-from xfer.source.looking import MOST_IN_HAND
+from xfer.runtime.status import inquiry
+from xfer.source.watching.looking import MOST_IN_HAND
 
 STRICT = '[check]\nwaiting = "0s"\nsilent = "0s"\n'
 # Whatever the state of this machine's own disk.

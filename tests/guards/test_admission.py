@@ -26,7 +26,7 @@ from xfer.route.routes import Advert, Way
 from xfer.runtime.ssh.calling import Call
 from xfer.runtime.ssh.protocol import HELLO, Ready, name_ending
 from xfer.runtime.web import metrics
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 
 
 def _reload(node, config):

@@ -9,7 +9,7 @@ from tests.support import shipment, write
 from xfer import events as ev
 from xfer.errors import XferError
 from xfer.history import words
-from xfer.history.stories import stories
+from xfer.history.tracing.stories import stories
 from xfer.paths import status_text
 from xfer.ranges import Ranges
 

@@ -11,8 +11,8 @@ from xfer.history import findings
 from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import REPORT_BYTES, Ledger
-from xfer.runtime.gauges import Filling
-from xfer.runtime.reports import Reports
+from xfer.runtime.status.gauges import Filling
+from xfer.runtime.status.reports import Reports
 
 TIME = "2027-01-01T00:00:00.000000Z"
 TO_NOC = Topic("summit", ("noc",))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from xfer.home import Home
     from xfer.runtime.requests import Met, SendRequest
     from xfer.runtime.ssh.calling import Call
-    from xfer.source.job import Tally
+    from xfer.source.sends.job import Tally
 
 
 class Driver(Protocol):
@@ -88,7 +88,7 @@ class Errand:
                 ]
                 self._calls[0].start()  # The others later, lest two ask for a password at once.
             from xfer.packet import digests
-            from xfer.source.job import Job, subdirectory
+            from xfer.source.sends.job import Job, subdirectory
 
             _refuse_secrets([*sources, os.fsencode(into)])
             self.job = Job(
@@ -211,7 +211,7 @@ def _refuse_secrets(paths: list[bytes]) -> None:
 def _rules(signed: list[bytes], exclude: list[bytes]) -> tuple[bytes, ...]:
     if not (signed or exclude):
         return ()
-    from xfer.source.filters import rules_from
+    from xfer.source.sends.filters import rules_from
 
     for rule in signed:
         if not rule.startswith((b"+ ", b"- ")):
@@ -220,7 +220,7 @@ def _rules(signed: list[bytes], exclude: list[bytes]) -> tuple[bytes, ...]:
 
 
 def _keep(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:
-    from xfer.source import lists
+    from xfer.source.sends import lists
 
     if isinstance(names, str | bytes | os.PathLike):
         raise UsageError("files_from takes the names themselves, as a list or another iterable.")

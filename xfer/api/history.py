@@ -11,8 +11,8 @@ from bus.lines import Line
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.transfer import as_xfer_errors
-from xfer.history.story import Story
 from xfer.history.times import micros
+from xfer.history.tracing.story import Story
 
 
 class Event(Struct, frozen=True):
@@ -30,7 +30,7 @@ def trace(
     limit: int = 100,
 ) -> list[Story]:
     """The story of each file that a path, name, glob, digest or shipment name stands for."""
-    from xfer.history.stories import stories
+    from xfer.history.tracing.stories import stories
 
     copies = [Path(os.fsdecode(path)) for path in arguments.several(logs)]
     with as_xfer_errors():

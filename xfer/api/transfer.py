@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from xfer.api.results import Progress, Result
     from xfer.home import Home
     from xfer.runtime.requests import SendRequest
-    from xfer.source.job import Tally
+    from xfer.source.sends.job import Tally
 
 _PROGRESS_EVERY_S = 0.1
 
@@ -154,7 +154,7 @@ class _Driver:
         from bus.link.messages import CONTROL_LIMIT
         from xfer.errors import EXPECTED, UsageError
         from xfer.runtime import asking
-        from xfer.source.job import Tally
+        from xfer.source.sends.job import Tally
 
         if len(wire.encode(request)) > CONTROL_LIMIT:
             raise UsageError(

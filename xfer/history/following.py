@@ -13,11 +13,11 @@ from bus.errors import BusError
 from bus.lines import Line
 from xfer import events as ev
 from xfer.errors import UsageError
-from xfer.history.causality import Step
 from xfer.history.query import Mention, Query, shipment_in
 from xfer.history.reading import Log, step_of
 from xfer.history.streams import Span, Streams, in_time_order
 from xfer.history.times import moment
+from xfer.history.tracing.causality import Step
 from xfer.ranges import Ranges
 
 _INDEX = re.compile(rb"index=(\d{1,18})\b")

@@ -14,7 +14,7 @@ from bus.streams import Batch, Chain, Position
 from xfer.events import Announced, Completed, Finished, Judged
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
-from xfer.ledger.following import Follower
+from xfer.ledger.follower import Follower
 
 _SCHEMA = """
 -- `holders` are the sinks that had the file's set when that was completed, and NULL until then.

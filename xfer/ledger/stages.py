@@ -16,7 +16,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.events import Entered, Processed, Queued
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.following import in_order
+from xfer.ledger.follower import in_order
 from xfer.ledger.logfiles import LogFiles
 
 FILE = "stages.1.db"

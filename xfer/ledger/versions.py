@@ -11,7 +11,7 @@ from bus.streams import Batch
 from xfer import events
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.following import Follower
+from xfer.ledger.follower import Follower
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS versions (

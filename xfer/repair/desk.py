@@ -13,11 +13,11 @@ from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
-from xfer.repair.asking import Asker
 from xfer.repair.audit import Audit
 from xfer.repair.errand import Tools
 from xfer.repair.fetch import Fetch
 from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.questions import Asker
 from xfer.repair.restores import Restores
 from xfer.repair.sent import Sent
 from xfer.repair.serving import Server

@@ -14,9 +14,9 @@ from xfer.config import Config
 from xfer.errors import cause, sentence, show
 from xfer.ledger.fold import Ledger
 from xfer.packet.jar import PAYLOAD_BYTES
-from xfer.repair.asking import Answer, Asker, Wanted
-from xfer.repair.flow import Flows, Later
+from xfer.repair.coroutines import Flows, Later
 from xfer.repair.job import Job, Tally
+from xfer.repair.questions import Answer, Asker, Wanted
 from xfer.repair.sent import Choose, Logged, Sent
 from xfer.source.origin import Origin
 

@@ -11,11 +11,11 @@ from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.events import Fetched, Planned
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.paths import lies_in, status_from
-from xfer.repair.asking import Answer, Unanswered
+from xfer.repair.coroutines import Later
 from xfer.repair.errand import WINDOW, WORDS, Errand, Tools, in_groups, piece, pieces_in, whole
-from xfer.repair.flow import Later
 from xfer.repair.job import FetchJob, FetchKnownJob, Known
 from xfer.repair.landing import ALREADY_HERE, Draft, Landing
+from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged, Shipped
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"

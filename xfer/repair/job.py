@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from xfer.config import check_name
 from xfer.errors import UsageError, show
-from xfer.source.job import Amount
+from xfer.source.sends.job import Amount
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 

@@ -20,12 +20,12 @@ from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Header
-from xfer.repair.asking import Answer, Unanswered
 from xfer.repair.checking import Part
+from xfer.repair.coroutines import Later
 from xfer.repair.errand import WINDOW, WORDS, Errand, piece, pieces_in, whole
-from xfer.repair.flow import Later
+from xfer.repair.ordering import Waiter
+from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged
-from xfer.repair.waiting import Waiter
 from xfer.source import packing
 from xfer.source.originals import Original, Place, Reader, Root
 from xfer.source.packing import Cargo, HasChanged, Made, Terms

@@ -21,9 +21,9 @@ from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet, Writer
 from xfer.packet.manifest import Entry, Header
 from xfer.repair.checking import Checker, Part, Verified
-from xfer.repair.flow import Flows, Later
+from xfer.repair.coroutines import Flows, Later
+from xfer.repair.ordering import Waiter
 from xfer.repair.restores import Restores
-from xfer.repair.waiting import Waiter
 from xfer.sink.inbox import Inbox
 from xfer.source.originals import Original
 from xfer.source.packing import Contents, Made

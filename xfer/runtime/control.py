@@ -23,7 +23,7 @@ from xfer.runtime.asking import Reply, address
 from xfer.runtime.requests import NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
 from xfer.runtime.tasks import Request, Task
-from xfer.source import lists
+from xfer.source.sends import lists
 
 
 class _Client:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from bus.link.address import Address
-from xfer.source.job import Job
+from xfer.source.sends.job import Job
 
 
 class Met(Struct, frozen=True):

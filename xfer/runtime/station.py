@@ -21,7 +21,7 @@ from xfer.runtime.door import Door
 from xfer.runtime.loop import Loop
 
 if TYPE_CHECKING:
-    from xfer.runtime.lookout import Lookout
+    from xfer.runtime.status.lookout import Lookout
     from xfer.stages.stager import Stager
 
 
@@ -52,7 +52,7 @@ class Station:
 
     @cached_property
     def lookout(self) -> "Lookout":
-        from xfer.runtime.lookout import Lookout  # A one-off send does without.
+        from xfer.runtime.status.lookout import Lookout  # A one-off send does without.
 
         return Lookout(self)
 

@@ -19,9 +19,10 @@ from xfer.paths import lies_in
 from xfer.runtime.asking import OnReport
 from xfer.runtime.station import Station
 from xfer.runtime.tasks import SteerRequest, Verb
-from xfer.source import recall, retiring
-from xfer.source.retiring import Forecast
-from xfer.source.sending import Sending
+from xfer.source import recall
+from xfer.source.sends.sending import Sending
+from xfer.source.watching import retiring
+from xfer.source.watching.retiring import Forecast
 from xfer.tables import suggestion
 from xfer.units import counted
 
@@ -77,7 +78,7 @@ class Steering:
         self.progress.is_done = True
 
     def _shove(self, source: bytes) -> None:
-        from xfer.source.intake import Intake
+        from xfer.source.noticing.intake import Intake
 
         def shoved(judged: events.Judged | Exception) -> None:
             if isinstance(judged, Exception):

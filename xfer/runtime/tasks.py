@@ -16,9 +16,9 @@ from xfer.home import Home
 from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
 from xfer.runtime import asking
 from xfer.runtime.asking import OnReport, P, Progress
-from xfer.runtime.inquiry import StatusRequest
 from xfer.runtime.requests import Met, NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
+from xfer.runtime.status.inquiry import StatusRequest
 from xfer.runtime.targets import dials_for
 from xfer.stages.orders import StagesRequest
 

@@ -17,14 +17,14 @@ from xfer.home import Home
 from xfer.ledger.fold import Fact
 from xfer.ledger.keeper import Keeper
 from xfer.paths import lies_in
-from xfer.source.job import Job
 from xfer.source.leftovers import Leftovers
 from xfer.source.packing import Terms
-from xfer.source.sending import Sending
+from xfer.source.sends.job import Job
+from xfer.source.sends.sending import Sending
+from xfer.source.sends.surveyor import Surveyor
 from xfer.source.shipment import Observer
 from xfer.source.shipper import Shipper
-from xfer.source.surveyor import Surveyor
-from xfer.source.watches import Watches
+from xfer.source.watching.watches import Watches
 from xfer.spool.queues import Queues
 
 

@@ -14,8 +14,8 @@ from xfer.actions import Report
 from xfer.errors import XferError, show
 from xfer.events import Failed, Skipped
 from xfer.source import freeing
-from xfer.source.job import Job
 from xfer.source.originals import Original, Place, Root, advice, ancestors, find_roots
+from xfer.source.sends.job import Job
 
 LOT_FILES = 1000
 LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
@@ -199,7 +199,7 @@ def roots_of(job: Job) -> tuple[list[Root], list[Failed]]:
 def scanner_for(job: Job, roots: Sequence[Root], home: bytes) -> Scanner:
     if not (job.rules or job.listed):
         return Scanner(roots, home)
-    from xfer.source.choosing import Filtered, Listed
+    from xfer.source.sends.choosing import Filtered, Listed
 
     return (Listed if job.listed else Filtered)(job, roots, home)
 

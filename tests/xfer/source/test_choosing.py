@@ -10,9 +10,10 @@ import pytest
 from tests.support import write
 from xfer.api.arguments import rate_of
 from xfer.errors import UsageError
-from xfer.source import lists, scan
-from xfer.source.filters import Filter, rules_from
-from xfer.source.job import Job
+from xfer.source import scan
+from xfer.source.sends import lists
+from xfer.source.sends.filters import Filter, rules_from
+from xfer.source.sends.job import Job
 
 FILES = "a b.c x.o a.d/b.c a.d/x.o foo/bar foo/a/bar foo/a/b/bar foo/x.o/in lib/foo lib/a/foo/b.c"
 ODD = ["s p", "st*r", "b\\s", "[x]", "B9", "é", "]", "a-"]

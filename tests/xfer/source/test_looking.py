@@ -3,7 +3,7 @@ from xfer.ledger.decisions import Marks
 from xfer.ledger.logfiles import LogFiles
 from xfer.ledger.versions import Versions
 from xfer.source import scan
-from xfer.source.looking import Looker
+from xfer.source.watching.looking import Looker
 
 
 def test_a_long_look_pauses_for_other_watches_and_misses_nothing(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from xfer.actions import Report
     from xfer.home import Home
     from xfer.runtime.requests import Met
-    from xfer.source.job import Job
+    from xfer.source.sends.job import Job
 
 _LONGEST_PROBE_S = 2.0
 _FAREWELL_S = 5.0

@@ -21,10 +21,10 @@ from xfer.packet.jar import Manifest, Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.ranges import Ranges
 from xfer.repair.checking import VERSION, Part
-from xfer.repair.flow import Later
+from xfer.repair.coroutines import Later
 from xfer.repair.sent import Logged
 from xfer.source.origin import Origin
-from xfer.source.surveyor import Survey
+from xfer.source.sends.surveyor import Survey
 from xfer.units import format_duration
 
 Wanted = tuple[Logged, int, int]  # With an offset and a length.

@@ -7,8 +7,8 @@ from typing import TypeVar
 from xfer.actions import Emit, Work
 from xfer.events import Failed, Planned
 from xfer.source import sets
-from xfer.source.lot import Lot, Needs, Send
 from xfer.source.originals import Original
+from xfer.source.sends.lot import Lot, Needs, Send
 from xfer.source.sets import Group, SetCargo
 from xfer.source.shipment import Order, Outcome
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from xfer.errors import UsageError, XferError, show
 from xfer.history.query import Query
 from xfer.history.reading import Log
-from xfer.history.setting import Setting
-from xfer.history.story import Story
-from xfer.history.telling import tell
 from xfer.history.times import moment
-from xfer.history.trace import pruned_before, trace
-from xfer.history.waiting import waits_of
+from xfer.history.tracing.gathering import pruned_before, trace
+from xfer.history.tracing.setting import Setting
+from xfer.history.tracing.story import Story
+from xfer.history.tracing.telling import tell
+from xfer.history.tracing.waiting import waits_of
 
 LIMIT = 100
 

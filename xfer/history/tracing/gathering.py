@@ -13,9 +13,9 @@ from bus import lines
 from bus.names import ID, id_of, owner
 from xfer import events as ev
 from xfer import paths
-from xfer.history.causality import Step, in_causal_order
 from xfer.history.query import Mention, Query
 from xfer.history.reading import Log, Needle
+from xfer.history.tracing.causality import Step, in_causal_order
 
 E = TypeVar("E", bound=ev.Event)
 _Key = tuple[str, bytes, bytes]

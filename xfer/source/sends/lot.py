@@ -8,13 +8,13 @@ from typing import NamedTuple, Protocol
 
 from xfer.events import Planned, Surveyed, Waiting
 from xfer.source import packing
-from xfer.source.account import Account
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
+from xfer.source.sends.account import Account
+from xfer.source.sends.surveyor import Survey, Surveyor
 from xfer.source.sets import too_old
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
-from xfer.source.surveyor import Survey, Surveyor
 
 _NOTHING, _COMPARE, _SEND = range(3)
 

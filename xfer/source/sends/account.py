@@ -6,9 +6,9 @@ from bus.streams import Topic
 from xfer.actions import Emit, Post, Report
 from xfer.errors import show
 from xfer.events import Displaced, Event, Skipped
-from xfer.source.job import Amount, Job, Tally
 from xfer.source.originals import Original
 from xfer.source.scan import Problem, report_of
+from xfer.source.sends.job import Amount, Job, Tally
 
 
 class Account:

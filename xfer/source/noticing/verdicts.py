@@ -9,8 +9,9 @@ from xfer.events import Faulted, Judged, OfNotice, Renamed
 from xfer.ledger.deliveries import Deliveries
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import status_text
-from xfer.source import marking, sets
-from xfer.source.claims import Claim, Examined
+from xfer.source import sets
+from xfer.source.noticing import marking
+from xfer.source.noticing.claims import Claim, Examined
 from xfer.units import counted
 
 _REASON_CHARS = 2000

@@ -6,12 +6,12 @@ from itertools import compress, count
 
 from xfer import events as ev
 from xfer.errors import show
-from xfer.history import stages
-from xfer.history.causality import Step
-from xfer.history.hops import hops_of
-from xfer.history.story import Sentence, Story, Wait
 from xfer.history.times import moment
-from xfer.history.trace import Episode, History
+from xfer.history.tracing import stages
+from xfer.history.tracing.causality import Step
+from xfer.history.tracing.gathering import Episode, History
+from xfer.history.tracing.hops import hops_of
+from xfer.history.tracing.story import Sentence, Story, Wait
 from xfer.units import counted, format_size
 
 
@@ -60,7 +60,7 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Failed(reason=reason):
             return f"could not send it: {reason}"
         case ev.OfNotice() as event:
-            from xfer.history import noticing
+            from xfer.history.tracing import noticing
 
             return noticing.words(event)
         case ev.Changed():

@@ -16,16 +16,16 @@ from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import XferError, sentence
 from xfer.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.source import originals as finding
-from xfer.source.account import Account
-from xfer.source.job import Job
 from xfer.source.leftovers import Leftovers
-from xfer.source.lot import Lot, Needs
 from xfer.source.originals import Original, Root
 from xfer.source.packing import Terms
 from xfer.source.scan import Found, Scanner, roots_of, scanner_for
+from xfer.source.sends.account import Account
+from xfer.source.sends.job import Job
+from xfer.source.sends.lot import Lot, Needs
+from xfer.source.sends.surveyor import Surveyor
+from xfer.source.sends.whole import Whole
 from xfer.source.shipper import Shipper
-from xfer.source.surveyor import Surveyor
-from xfer.source.whole import Whole
 from xfer.units import format_duration
 
 LOAD_LIMIT = 12_000  # Originals that a sink has yet to answer for.

@@ -35,12 +35,12 @@ from xfer.noticed import NoticeNames, is_reply
 from xfer.notices import bags
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import KINDS, lies_in, marker_of, status_from, status_text
-from xfer.source import claims, marking, verdicts
-from xfer.source.census import Census
-from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.noticing import claims, marking, verdicts
 from xfer.source.originals import Original, Place, Root, ancestors
 from xfer.source.recall import NOWHERE
 from xfer.source.scan import inboxes_above
+from xfer.source.watching.census import Census
+from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen
 
 CLAIM = Need((), stays=True)  # Of a notice that has yet to be judged.
 _PILES = {b"": "unjudged", b"_proc": "unjudged", b"_bad": "bad", b"_duplicate": "duplicate"}

@@ -1,7 +1,7 @@
 """Hand an order to a shipper, and learn from a coroutine how it ended."""
 
 from xfer.events import Displaced, Failed
-from xfer.repair.flow import Later
+from xfer.repair.coroutines import Later
 from xfer.source.originals import Original
 from xfer.source.shipment import Order, Outcome
 

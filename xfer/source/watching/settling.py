@@ -6,8 +6,8 @@ import math
 from msgspec import Struct
 
 from xfer.paths import fingerprint
-from xfer.source.looking import Need
 from xfer.source.originals import Original
+from xfer.source.watching.looking import Need
 
 _WRITER_POLL_S = 1.0
 

@@ -25,15 +25,16 @@ from xfer.config import Watch
 from xfer.errors import XferError, cause, show
 from xfer.events import Completed, Failed, Judged, OfNotice
 from xfer.ledger.fold import Ledger
-from xfer.source import claims, marking, sets, verdicts
-from xfer.source.claims import Claim, Examined
-from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source import sets
+from xfer.source.noticing import claims, marking, verdicts
+from xfer.source.noticing.claims import Claim, Examined
+from xfer.source.noticing.reviewing import CLAIM, NoticeLooker, Ready, Review
 from xfer.source.originals import Original
 from xfer.source.packing import Terms
-from xfer.source.reviewing import CLAIM, NoticeLooker, Ready, Review
 from xfer.source.shipment import Order, Outcome
 from xfer.source.shipper import Shipper
-from xfer.source.watcher import Watcher
+from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.watching.watcher import Watcher
 from xfer.units import counted, format_duration
 
 T = TypeVar("T")

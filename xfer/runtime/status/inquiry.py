@@ -52,7 +52,7 @@ def _left_behind(home: Path, state: str) -> Snapshot:
     """Its last figures, with the disks as they are now."""
     from xfer import configfile
     from xfer.history import findings, saved
-    from xfer.runtime import gauges
+    from xfer.runtime.status import gauges
 
     home = Path(os.path.realpath(home))
     config, last = configfile.load(home / "xfer.toml"), saved.read(home / "index")

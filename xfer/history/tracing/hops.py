@@ -1,10 +1,10 @@
 """How long a file spent on each hop, as far as the sites' clocks can be believed."""
 
 from xfer import events as ev
-from xfer.history.causality import Step
-from xfer.history.story import Hop
 from xfer.history.times import micros
-from xfer.history.trace import Episode
+from xfer.history.tracing.causality import Step
+from xfer.history.tracing.gathering import Episode
+from xfer.history.tracing.story import Hop
 
 _TOLERANCE = 0.1  # Of a hop's time. If the clocks are further apart, that time is not given.
 

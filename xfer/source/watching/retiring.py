@@ -7,9 +7,9 @@ from msgspec import Struct, field
 from bus.streams import Chain, Position
 from xfer.config import Watch
 from xfer.events import Holders
-from xfer.source.job import Amount
-from xfer.source.looking import Looker
 from xfer.source.originals import Original
+from xfer.source.sends.job import Amount
+from xfer.source.watching.looking import Looker
 
 _FILES_AT_A_TIME = 3000
 

@@ -11,10 +11,10 @@ from xfer import events as ev
 from xfer import paths
 from xfer.config import Config, Watch
 from xfer.errors import BadConfig
-from xfer.history.causality import Step
 from xfer.history.query import Query
 from xfer.history.reading import Log
-from xfer.history.trace import Episode, History
+from xfer.history.tracing.causality import Step
+from xfer.history.tracing.gathering import Episode, History
 from xfer.ledger.decisions import Decisions
 from xfer.watched import watch_of
 

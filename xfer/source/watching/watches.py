@@ -20,8 +20,8 @@ from xfer.source.shipper import Shipper
 if TYPE_CHECKING:  # A one-off send imports none of these.
     from xfer.ledger.deliveries import Deliveries
     from xfer.ledger.versions import Versions
-    from xfer.source.looking import Looker
-    from xfer.source.watcher import Watcher
+    from xfer.source.watching.looking import Looker
+    from xfer.source.watching.watcher import Watcher
 
 
 class Watches:
@@ -83,24 +83,24 @@ class Watches:
 
     def looker(self, watch: Watch, config: Config) -> "Looker":
         from xfer.ledger.versions import Versions
-        from xfer.source.looking import Looker
+        from xfer.source.watching.looking import Looker
 
         self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         marks = self._decisions.marks.copy()
         if not watch.notice:
             return Looker(watch, config, bytes(self._home.path), self._versions, marks)
         from xfer.ledger.deliveries import Deliveries
-        from xfer.source.reviewing import NoticeLooker
+        from xfer.source.noticing.reviewing import NoticeLooker
 
         record = self._record = self._record or Deliveries(self._home.index, self._keeper.log)
         return NoticeLooker(watch, config, bytes(self._home.path), self._versions, marks, record)
 
     def _watcher_for(self, watch: Watch) -> "Watcher":
-        from xfer.source.watcher import Watcher
+        from xfer.source.watching.watcher import Watcher
 
         if not watch.notice:
             return Watcher(self._shipper, self._keeper.ledger, self._clock, self._emit)
-        from xfer.source.intake import Intake
+        from xfer.source.noticing.intake import Intake
 
         return Intake(self._shipper, self._keeper.ledger, self._clock, self._ids, self._emit)
 

@@ -9,11 +9,11 @@ from xfer import events as ev
 from xfer import paths
 from xfer.config import Watch
 from xfer.errors import show
-from xfer.history.causality import Step
-from xfer.history.setting import Setting
-from xfer.history.story import Wait
 from xfer.history.times import micros, moment
-from xfer.history.trace import Episode, History
+from xfer.history.tracing.causality import Step
+from xfer.history.tracing.gathering import Episode, History
+from xfer.history.tracing.setting import Setting
+from xfer.history.tracing.story import Wait
 from xfer.units import format_duration
 
 _SETTLE_S = 5.0  # The least that a watch takes by default.
@@ -43,7 +43,7 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
 def _for_a_notice(history: History, watch: Watch, status: os.stat_result) -> list[Wait] | None:
     if not watch.notice:
         return None
-    from xfer.history import noticing
+    from xfer.history.tracing import noticing
 
     return noticing.waits(history, watch, status)
 

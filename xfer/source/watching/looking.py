@@ -18,9 +18,9 @@ from xfer.ledger.decisions import Marks
 from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
-from xfer.source.census import Census
 from xfer.source.originals import Original, Root
 from xfer.source.scan import Problem, Scanner
+from xfer.source.watching.census import Census
 from xfer.watched import Filter
 
 MOST_IN_HAND = 15_000  # For each set of sinks.

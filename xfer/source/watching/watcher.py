@@ -19,14 +19,14 @@ from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
 from xfer.ledger.fold import Ledger
 from xfer.source import packing
-from xfer.source.census import Census
-from xfer.source.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
 from xfer.source.scan import LOT_FILES, LOT_NAME_BYTES, report_of
-from xfer.source.settling import Settling
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
+from xfer.source.watching.census import Census
+from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.watching.settling import Settling
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
 _UNAVAILABLE_POLL_S = 1.0

@@ -21,13 +21,13 @@ from xfer.history import findings, saved
 from xfer.history.status import REASONS, Amount, Disk, Held, Mishap, Peer, Queue, Snapshot, Watch
 from xfer.history.times import micros
 from xfer.ledger.flows import MOST, Cases, Flow
-from xfer.runtime import gauges
-from xfer.runtime.inquiry import Answer
-from xfer.runtime.reports import Reports
+from xfer.runtime.status import gauges
+from xfer.runtime.status.inquiry import Answer
+from xfer.runtime.status.reports import Reports
 
 if TYPE_CHECKING:
     from xfer.runtime.station import Station
-    from xfer.source.watcher import Watcher
+    from xfer.source.watching.watcher import Watcher
 
 _RATE_WINDOW_S = 5.0
 _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0

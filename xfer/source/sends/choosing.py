@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from xfer import paths
 from xfer.events import Failed
-from xfer.source import lists
-from xfer.source.filters import Filter
-from xfer.source.job import Job
 from xfer.source.originals import Original, Place, Root, advice
 from xfer.source.scan import Look, Problem, Scanner, inboxes_above, names_in
+from xfer.source.sends import lists
+from xfer.source.sends.filters import Filter
+from xfer.source.sends.job import Job
 
 
 class Filtered(Scanner):

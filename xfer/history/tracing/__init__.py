@@ -1,0 +1,1 @@
+"""A file's history, from the log's text. The way in is `stories.py`."""

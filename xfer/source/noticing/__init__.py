@@ -1,0 +1,1 @@
+"""Watches that ship only what notices list."""

@@ -1,0 +1,1 @@
+"""Watches: find what has settled, and order each version once."""
