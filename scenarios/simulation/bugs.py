@@ -45,13 +45,17 @@ BUGS = {
         "before it is synced",
     ),
     "no-directory-sync": Bug(
-        "xfer.sink.commit:_publish", "Barrier.wait(barrier)", "pass", "is lost"
+        "xfer.sink.commit:_publish",
+        "Barrier.wait(barrier)",
+        "pass",
+        "is lost",
     ),
     "no-intent": Bug(
         "xfer.sink.commit:commit",
         "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
         "pass",
         "delivered twice",
+        seed=74,
     ),
     "failed-sync-ignored": Bug(
         "xfer.durable:sync",
@@ -59,6 +63,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
+        seed=11,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.logfiles:LogFiles._write",
@@ -66,6 +71,7 @@ BUGS = {
         "pass",
         "delivered twice|no end in sight|the log does not tell",
         ("power_loss",),
+        seed=12,
     ),
     "acknowledgement-as-receipt": Bug(
         "xfer.source.shipper:Shipper.on_passed",
@@ -84,16 +90,25 @@ BUGS = {
         4,
     ),
     "no-second-check": Bug(
-        "xfer.source.freeing:_delete", "        check()\n", "", "is lost|in use"
+        "xfer.source.freeing:_delete",
+        "        check()\n",
+        "",
+        "is lost|in use",
+        seed=74,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.source.freeing:Freer._delete_file",
         "if not is_same or fingerprint",
         "if False and fingerprint",
         "is lost",
+        seed=17,
     ),
     "not-put-back": Bug(
-        "xfer.source.freeing:put_back", "for file in files:", "for file in ():", "is not freed"
+        "xfer.source.freeing:put_back",
+        "for file in files:",
+        "for file in ():",
+        "is not freed",
+        seed=74,
     ),
     "payload-not-verified": Bug(
         "xfer.packet.jar:Packet.verify",
@@ -102,6 +117,7 @@ BUGS = {
         "content that it never had",
         ("flipped_bit", "flipped_bit", "partition"),
         3,
+        seed=6,
     ),
     "staged-pieces-trusted": Bug(
         "xfer.sink.assembly:Assembly.recheck",
@@ -110,12 +126,14 @@ BUGS = {
         "content that it never had",
         ("power_loss",),
         stride=3,
+        seed=7,
     ),
     "other-content-overwritten": Bug(
         "xfer.sink.publishing:Publisher._resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
+        seed=4,
     ),
     "late-version-wins": Bug(
         "xfer.sink.publishing:Publisher._resolve",
@@ -124,6 +142,7 @@ BUGS = {
         "has displaced",
         ("stall",),
         4,
+        seed=15,
     ),
     "own-receipt-forgotten": Bug(
         "xfer.sink.sink:Sink._awaited",
@@ -132,9 +151,15 @@ BUGS = {
         "delivered twice",
         ("duplicate", "partition"),
         3,
+        seed=14,
     ),
     "nothing-sent-again": Bug(
-        "xfer.source.leg:Leg.decide", "self.lose(lost)", "pass", "has not reached", ("wipe",), 3
+        "xfer.source.leg:Leg.decide",
+        "self.lose(lost)",
+        "pass",
+        "has not reached",
+        ("wipe",),
+        3,
     ),
     "queue-not-freed": Bug(
         "xfer.spool.queues:Queues.release",
@@ -143,6 +168,7 @@ BUGS = {
         "still (keeps|holds)",
         ("partition",),
         4,
+        seed=9,
     ),
     "set-not-finished": Bug(
         "xfer.sink.commit:_read_intent",
@@ -165,6 +191,7 @@ BUGS = {
         "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",
         atomic=True,
+        seed=7,
     ),
     "everybody-hears": Bug(
         "xfer.route.audience:Audience.reaches",

@@ -104,9 +104,10 @@ def test_a_relay_remembers_across_a_restart_what_it_put_on_a_disk(site):
     wait_until(lambda: list(site.root.glob("base/queue/*/*.jar")))
     (site.root / "disk").mkdir()
     carry(site, "base")
+    site.stop("summit")  # Or a question could pass the stopping relay unanswered.
     site.stop("base")
     answers = len(site.events("holds"))
-    site.start("base")
+    site.start("base", "summit")
     wait_until(lambda: len(site.events("holds")) > answers + 3)
     carry(site, "archive")
     site.await_freed()

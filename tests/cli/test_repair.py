@@ -81,8 +81,9 @@ def test_an_audit_finds_what_a_sink_lost_and_another_sink_repairs_it(site):
     # A newer version arrives while the repair waits for its bytes, and is not outranked.
     net.stop("mirror")
     (inbox / "n/9").unlink()
+    found = _logged(summit).count(" unsound ")
     with summit.start("audit", "archive", "n/9", "--repair") as repair:
-        wait_until(lambda: "path=n/9 " in _logged(summit).rpartition(" unsound ")[2])
+        wait_until(lambda: _logged(summit).count(" unsound ") > found)
         file = write(net.root / "9", b"newer")
         assert summit.run("send", file, "--to", "archive", "--into", "n").returncode == 0
         net.start("mirror")

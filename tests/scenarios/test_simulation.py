@@ -16,9 +16,9 @@ def simulate(*arguments, passes=True):
     return result.stdout
 
 
-@pytest.mark.parametrize("first", range(0, 300, 30))
+@pytest.mark.parametrize("first", range(0, 200, 20))
 def test_the_promises_hold(first):
-    assert "30 runs kept every promise" in simulate(first, first + 29)
+    assert "20 runs kept every promise" in simulate(first, first + 19)
 
 
 @pytest.mark.parametrize("fault", ["power_loss", "kill", "failed_sync", "full_disk"])

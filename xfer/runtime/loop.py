@@ -64,7 +64,7 @@ class Loop:
 
         def is_quiet() -> bool:
             is_settled = node.bus.is_synced() if self.stopped_by else node.is_flushed()
-            return is_settled and not self._workers.is_busy("free", "commit")
+            return is_settled and not self._workers.is_busy("free", "commit", "spool")
 
         self._run(lambda: is_quiet() or self.clock.now_s > deadline_s, on_tick)
         if node.bus.is_synced():
