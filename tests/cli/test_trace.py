@@ -99,7 +99,8 @@ def test_a_file_is_traced_and_followed_from_its_watch_through_a_relay(site):
             assert waits("base") == [("base", "paused", None), ("base", "relay", "mirror")]
             assert site.nodes["base"].run("resume", "mirror").returncode == 0
             site.start("mirror")
-            assert json.loads(follower.stdout.readline())["node"] == "mirror"
+            nodes = (json.loads(line)["node"] for line in follower.stdout)
+            assert next(node for node in nodes if node != "archive") == "mirror"  # It may repeat.
         finally:
             follower.kill()
     wait_until(lambda: waits() == waits("mirror") == [("summit", "delay", None)])

@@ -66,8 +66,9 @@ def _ask(work: Path, count: int, each: int) -> bool:
 
 def _trace_s(node: Node, query: str, number: int, rounds: int) -> float:
     seconds, printed = _seconds(node, rounds, "trace", query)
-    (story,) = (story for story in json.loads(printed) if story["path"] == _path(number))
-    check(story["state"] == "delivered to archive; the original is deleted", "a trace")
+    states = {story["path"]: story["state"] for story in json.loads(printed)}
+    check(_path(number) in states or len(states) == 100, "the files of a trace")  # Or at its limit.
+    check(set(states.values()) == {"delivered to archive; the original is deleted"}, "a trace")
     return seconds
 
 
