@@ -39,6 +39,7 @@ class Leg:
         self._decided = 0  # Answers to questions up to this one are stale.
         self._withdrawals: set[int] = set()  # The questions that asked for the sink's last word.
         self._doubts_relays = False
+        self._unloaded_us: dict[str, int] = {}  # By loader: its newest disk known to have arrived.
 
     def is_ready(self) -> bool:
         return bool(self.todo) and not (self.is_paused or self.is_gated)
@@ -114,6 +115,10 @@ class Leg:
 
     def on_holds(self, node: str, holds: Holds, now_s: float) -> Ranges:
         """Returns the packets that need no longer be made."""
+        # Whoever is behind a disk may always answer too late, but a disk stays unloaded.
+        for loader, _, at in (mark.partition(":") for mark in holds.unloaded):
+            if at.isdecimal():
+                self._unloaded_us[loader] = max(int(at[:20]), self._unloaded_us.get(loader, 0))
         if holds.serial <= self._decided:
             return Ranges()
         self._answers[node] = holds
@@ -142,7 +147,7 @@ class Leg:
             if not (of_sink and answer.stuck and has_other_route):
                 lost -= answer.packets
             is_trusted = node != origin and not (of_sink or self._doubts_relays)
-            if is_trusted or _is_on_its_way(node, answer.loaded_us, answers, clock.utc_us):
+            if is_trusted or self._is_on_its_way(node, answer.loaded_us, clock.utc_us):
                 lost -= answer.passed
         if of_sink or lost:  # Later answers to that question would no longer be true.
             self._decided = serial
@@ -158,14 +163,11 @@ class Leg:
     def _is_relayed(self) -> bool:
         return self.vias != {self.sink}
 
+    def _is_on_its_way(self, loader: str, loaded_us: int, utc_us: int) -> bool:
+        """A disk counts as lost once it, or a later one, has been unloaded; or after two weeks."""
+        return max(utc_us - _DISK_JOURNEY_US, self._unloaded_us.get(loader, 0)) < loaded_us
+
     def _await_receipt(self, now_s: float) -> None:
         if not (self.todo or self.out or self.is_paused):
             due_s = now_s + max(self._patience_s, _RECEIPT_PATIENCE_S)
             self.ask_at_s = min(self.ask_at_s or due_s, due_s)
-
-
-def _is_on_its_way(loader: str, loaded_us: int, answers: dict[str, Holds], utc_us: int) -> bool:
-    """A disk counts as lost once it, or one loaded later, has been unloaded; or after two weeks."""
-    marks = (mark.partition(":") for answer in answers.values() for mark in answer.unloaded)
-    unloaded = [int(at[:20]) for peer, _, at in marks if peer == loader and at.isdecimal()]
-    return max([0, utc_us - _DISK_JOURNEY_US, *unloaded]) < loaded_us
