@@ -126,9 +126,9 @@ def write_file(
 
 
 def replace(old: Path, new: Path) -> None:
-    """Within one directory."""
     os.rename(old, new)
-    sync_path(new.parent)
+    for parent in dict.fromkeys((new.parent, old.parent)):
+        sync_path(parent)
 
 
 def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> None:
