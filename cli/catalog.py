@@ -39,7 +39,7 @@ def _pairs(given: Iterable[str]) -> dict[str, str]:
 
 
 def _say_added(series: str, recnums: list[int], as_json: bool) -> None:
-    from xfer.catalog.recordset import by_number
+    from xfer.catalog.language.recordset import by_number
 
     if as_json:
         say_json([{"series": series, "recnum": recnum} for recnum in recnums])
@@ -163,7 +163,8 @@ def query(
     By default it shows each record's number, its prime keys, and the segments in braces.
     """
     from cli.display import catalog as display
-    from xfer.catalog.listing import Listing, split
+    from xfer.catalog.columns import Columns
+    from xfer.catalog.language.recordset import names_in
 
     if limit is not None:
         if n is not None or not re.fullmatch("n=-?[0-9]{1,18}", limit):
@@ -177,12 +178,12 @@ def query(
         display.json if as_json else display.csv if as_csv else display.table
     )
     with _open(home) as opened:
-        chosen = Listing(opened, recordset)
-        keys = split(key) if key or segment or link else ["recnum", *chosen.series.prime_keys]
+        chosen = Columns(opened, recordset)
+        keys = names_in(*key) if key or segment or link else ["recnum", *chosen.series.prime_keys]
         asked = [(chosen.kind_of(name), name) for name in chosen.expanded("keyword", keys)]
-        segments = split(segment) or ([] if key else chosen.braces or [])
+        segments = names_in(*segment) or ([] if key else chosen.braces or [])
         asked += [("segment", name) for name in chosen.expanded("segment", segments)]
-        asked += [("link", name) for name in chosen.expanded("link", split(link))]
+        asked += [("link", name) for name in chosen.expanded("link", names_in(*link))]
         columns = [chosen.column(*each) for each in dict.fromkeys(asked)]
         if not columns:
             raise click.UsageError("name at least one column")
@@ -206,7 +207,7 @@ def serve(listen: str, home: Path | None) -> None:
 
     from bus.errors import BusError
     from bus.link.address import Address
-    from xfer.catalog import serving
+    from xfer.catalog.server import start
     from xfer.errors import XferError, cause
 
     try:
@@ -217,7 +218,7 @@ def serve(listen: str, home: Path | None) -> None:
     with _open(home) as opened:
         signal.pthread_sigmask(signal.SIG_BLOCK, stops)
         try:
-            server = serving.serve(opened, address)
+            server = start(opened, address)
         except OSError as error:
             raise XferError(
                 f"cannot listen on {address}: {cause(error)}. Change --listen."

@@ -20,22 +20,22 @@ def session(
 
     Each is a module. Whatever it runs joins the session by itself, and sees earlier writes.
     """
-    from xfer.catalog import connecting
     from xfer.catalog.location import require_extra
+    from xfer.catalog.sessions import client
 
     if units and (abort or commands):
         raise click.UsageError("--units goes alone")
     if as_json and not units:
         raise click.UsageError("--json goes with --units")
     if abort:
-        connecting.abort(" ".join(commands))
+        client.abort(" ".join(commands))
     elif units:
         _show_units(home_path(home), as_json)
     elif not commands or not all(command.strip() for command in commands):
         raise click.UsageError("name at least one command, each in quotes, and no empty one")
     else:
         require_extra()
-        from xfer.catalog import master
+        from xfer.catalog.sessions import master
 
         master.run(open_home(home), commands, complain)
 
@@ -43,9 +43,9 @@ def session(
 def _show_units(home: Path, as_json: bool) -> None:
     import msgspec
 
-    from xfer.catalog import connecting
+    from xfer.catalog.sessions import client
 
-    states = list(connecting.states(home))
+    states = list(client.states(home))
     if as_json:
         say_json(msgspec.to_builtins(states))
         return

@@ -8,7 +8,7 @@ import click
 from cli.common import DURATION, complain, existing_home, home_option, json_option, say, say_json
 
 if TYPE_CHECKING:
-    from xfer.catalog.site import Site
+    from xfer.catalog.storage.site import Site
 
 _timeout_option = click.option(
     "--timeout",
@@ -34,10 +34,10 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
 
     import msgspec
 
-    from xfer.catalog.tending import listing
+    from xfer.catalog.storage.inventory import inventory
 
     separator = "["
-    for unit in listing(_site(home), series):
+    for unit in inventory(_site(home), series):
         if as_json:
             say(separator + json.dumps(msgspec.to_builtins(unit)))
             separator = ","
@@ -72,13 +72,13 @@ def expire(timeout: float, home: Path | None, as_json: bool) -> int:
 
 
 def _site(home: Path | None) -> "Site":
-    from xfer.catalog.connecting import own_session
     from xfer.catalog.location import require_extra
+    from xfer.catalog.sessions.client import own_session
 
     if own_session():
         raise click.UsageError("a module cannot do this. Run it after the pipeline session")
     require_extra()
-    from xfer.catalog.site import Site
+    from xfer.catalog.storage.site import Site
 
     return Site(existing_home(home), None, complain)
 
@@ -87,11 +87,11 @@ def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> in
     if not timeout_s > 0:
         raise click.UsageError("--timeout must be longer than 0s")
     site = _site(home)
-    from xfer.catalog.tending import Tending
+    from xfer.catalog.storage.upkeep import Upkeep
 
-    tending = Tending(site, frees, timeout_s, complain)
-    tending.run()
-    shipped, freed, in_use = +tending.shipped, tending.freed, sorted(tending.in_use)
+    upkeep = Upkeep(site, frees, timeout_s, complain)
+    upkeep.run()
+    shipped, freed, in_use = +upkeep.shipped, upkeep.freed, sorted(upkeep.in_use)
     for sunum in in_use:
         complain(f"D{sunum} stays for now: a process has it open.")
     if as_json:
@@ -100,4 +100,4 @@ def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> in
         done = [f"{count:,} confirmed by {sink}" for sink, count in sorted(shipped.items())]
         done += [f"{len(freed):,} freed"] if frees else []
         say(f"Units: {', '.join(done) or 'none confirmed'}")
-    return int(tending.has_failed)
+    return int(upkeep.has_failed)

@@ -8,7 +8,7 @@ import time
 
 import xfer.catalog
 from scenarios import postgres
-from xfer.catalog import times
+from xfer.catalog.language import times
 
 SERIES = """
 Seriesname: bench.img

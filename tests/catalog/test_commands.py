@@ -94,7 +94,7 @@ def test_transfers_need_no_library_of_the_catalog_and_its_commands_say_so(net, m
 
 
 def test_times_need_neither_astropy_nor_numpy():
-    code = "from xfer.catalog.times import *; print(text(parse('2099.01.01'), 0, 'ISO'))"
+    code = "from xfer.catalog.language.times import *; print(text(parse('2099.01.01'), 0, 'ISO'))"
     result = subprocess.run([sys.executable, "-c", WITHOUT_THE_EXTRA + code], capture_output=True)
     assert (result.stdout, result.stderr) == (b"2099-01-01T00:00:00Z\n", b"")
 

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from tests.catalog.examples import IMG, jsd, recnums, samples
 from xfer import UsageError, XferError
-from xfer.catalog.jsd import parse
-from xfer.catalog.slots import slots_of
+from xfer.catalog.language.jsd import parse
+from xfer.catalog.language.slots import slots_of
 
 # Each file's series, prime keys, and counts of Keyword, Link and Data lines.
 ACCEPTED = """\
@@ -186,7 +186,7 @@ def test_each_mistake_is_named():
 
 
 def test_a_format_that_does_not_fit_is_only_a_warning():
-    from xfer.catalog.values import text
+    from xfer.catalog.language.values import text
 
     warnings = []
     formats = ["%s", "%d%d", "%*d", "%999999999d", "%%x%lld%%", "0x%08x", "%+03hd"]

@@ -91,7 +91,7 @@ def test_one_unfit_file_keeps_all_out(catalog, tmp_path, monkeypatch):
         with pytest.raises(XferError, match=rf"bad\.fits: .*({cause})"):
             catalog.ingest("obs.img", [good, write(tmp_path / "bad.fits", content)])
 
-    from xfer.catalog import headers
+    from xfer.catalog.fits import headers
 
     def read_and_replace(*arguments, read=headers.cards):
         found = read(*arguments)

@@ -80,11 +80,11 @@ def test_the_drms_client_lists_describes_and_queries(catalog, tmp_path, monkeypa
 
 
 def test_a_reply_is_bounded(catalog, monkeypatch):
-    from xfer.catalog import serving
+    from xfer.catalog import server
 
-    monkeypatch.setattr(serving, "MAX_VALUES", 12)
+    monkeypatch.setattr(server, "MAX_VALUES", 12)
     catalog.define(IMG)
     catalog.add_many("obs.img", RECORDS)
     query = {"op": "rs_list", "ds": "obs.img", "key": "CAMERA"}
-    assert b"over 4 records" in serving._reply(serving._jsoc_info, catalog, query).body
-    assert b'"count": 4' in serving._reply(serving._jsoc_info, catalog, query | {"n": "4"}).body
+    assert b"over 4 records" in server._reply(server._jsoc_info, catalog, query).body
+    assert b'"count": 4' in server._reply(server._jsoc_info, catalog, query | {"n": "4"}).body

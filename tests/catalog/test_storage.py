@@ -16,10 +16,11 @@ from scenarios.nodes import XFER
 from tests.cli.test_retention import age, mentions
 from tests.support import MIB, wait_until, write
 from xfer import durable, linux
-from xfer.catalog import archive, freeing
-from xfer.catalog.opening import OpenUnits
-from xfer.catalog.tending import Tending, listing
-from xfer.catalog.units import RECEIPTS
+from xfer.catalog.database.schema import RECEIPTS
+from xfer.catalog.storage import archive, removal
+from xfer.catalog.storage.inventory import inventory
+from xfer.catalog.storage.open_units import OpenUnits
+from xfer.catalog.storage.upkeep import Upkeep
 from xfer.errors import XferError
 from xfer.runtime import tender
 
@@ -62,16 +63,16 @@ def numbers():
 
 def listed():
     with xfer.catalog.open() as catalog:
-        return list(listing(catalog.source, None))
+        return list(inventory(catalog.source, None))
 
 
 def expire(timeout_s=60):
     """The units freed, and what was said."""
     said = []
     with xfer.catalog.open() as catalog:
-        tending = Tending(catalog.source, True, timeout_s, said.append)
-        tending.run()
-    return tending.freed, " ".join(said)
+        upkeep = Upkeep(catalog.source, True, timeout_s, said.append)
+        upkeep.run()
+    return upkeep.freed, " ".join(said)
 
 
 def days_later(monkeypatch, days):
@@ -140,7 +141,7 @@ def test_a_unit_is_put_back_if_anything_happens_as_it_is_freed(monkeypatch, late
         assert expire()[0] == []
     assert file.exists() == (late != "crash")
     with xfer.catalog.open() as catalog:
-        freeing.clear_up(catalog.source.storage)
+        removal.clear_up(catalog.source.storage)
     assert file.read_bytes() == b"data" and numbers() == [1]
     for opened in held:
         opened.close()
@@ -150,14 +151,14 @@ def test_a_unit_is_put_back_if_anything_happens_as_it_is_freed(monkeypatch, late
 def test_two_that_free_the_same_unit_at_once_report_no_fault(monkeypatch):
     define("Retention: 0")
     add(1)
-    verify = freeing.verify
+    verify = removal.verify
 
     def overtaken(*arguments):
-        monkeypatch.setattr(freeing, "verify", verify)
+        monkeypatch.setattr(removal, "verify", verify)
         assert expire() == ([1], "")
         return verify(*arguments)
 
-    monkeypatch.setattr(freeing, "verify", overtaken)
+    monkeypatch.setattr(removal, "verify", overtaken)
     assert expire() == ([], "")
 
 
@@ -165,7 +166,7 @@ def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
     define("Retention: 5")
     with monkeypatch.context() as patch:
         patch.setattr(OpenUnits, "finish", lambda self, _: setattr(self, "_alive", None))
-        patch.setattr("xfer.catalog.site.Site.clear_up", lambda _: None)
+        patch.setattr("xfer.catalog.storage.site.Site.clear_up", lambda _: None)
         add(1), add(2)
     assert len(list(Path("home/units").glob("*/.creating/*/D*"))) == 2
     assert path(1).read_bytes() == b"data"  # A reader moves one into place, and a writer the other.
@@ -258,7 +259,7 @@ def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
 @on_sqlite
 def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
-    monkeypatch.setattr("xfer.catalog.site.Site._ship_alone", lambda _: None)
+    monkeypatch.setattr("xfer.catalog.storage.site.Site._ship_alone", lambda _: None)
     texts = configurations("../pipeline/network")
     texts["mirror"] = texts["archive"].replace('name = "archive"', 'name = "mirror"')
     texts["base"] += '[peers.mirror]\nkey = "KEY OF mirror"\n'
@@ -277,7 +278,7 @@ def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkey
         network.configure("summit", texts["summit"])
         assert expire() == ([], "")  # With another name than the one that made the unit.
         assert listed()[0].archived_at == ["archive"]
-        monkeypatch.setattr("xfer.catalog.tending._TOGETHER_PATIENCE_S", 60)
+        monkeypatch.setattr("xfer.catalog.storage.upkeep._TOGETHER_PATIENCE_S", 60)
         both = texts["summit"].replace('1 = ["archive"]', '1 = ["archive", "mirror"]')
         network.configure("summit", both)
         large = add(2, 2 * MIB)
@@ -319,7 +320,7 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
             wait_until(lambda: durable.lock(lock.fileno(), fcntl.LOCK_EX))
 
         # The duty is in the commit. Bytes that differ from it are neither shipped nor freed.
-        monkeypatch.setattr("xfer.catalog.site.Site.announce_work", lambda *_: None)
+        monkeypatch.setattr("xfer.catalog.storage.site.Site.announce_work", lambda *_: None)
         add(2, b"two"), add(3, b"rot")
         rotten, status = path(3), path(3).stat()
         rotten.chmod(0o600)

@@ -1,7 +1,7 @@
 import pytest
 
 from xfer import UsageError
-from xfer.catalog import times
+from xfer.catalog.language import times
 
 WORKED = {
     "1977.01.01_00:00:00_TAI": 0,

@@ -9,15 +9,12 @@ import fcntl
 import os
 import socket
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-_START = (  # The collector would run all through the imports, and find nothing.
-    "import gc, sys; gc.set_threshold(50_000); sys.path[:] = sys.argv[2:]; "
-    "from xfer.runtime.private import main; main()"
-)
+from xfer.runtime import interpreter
+
 _FAREWELL_S = 30.0
 
 _lock = threading.Lock()
@@ -76,7 +73,7 @@ class _Private:
             its_end.settimeout(None)
             # In a session of its own, so that Ctrl-C is for the program to handle.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, home, *map(str, sys.path)],
+                interpreter.command("xfer.runtime.private", home),
                 stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

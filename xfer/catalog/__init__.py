@@ -1,6 +1,7 @@
 """Series of records: what an archive's files are.
 
 The names here are the Python API, which docs/catalog.md describes. Each is imported on first use.
+To read the code, start at `seam.py`.
 """
 
 TYPE_CHECKING = False
@@ -9,15 +10,15 @@ if TYPE_CHECKING:
     from xfer.catalog.api import Record as Record
     from xfer.catalog.api import open as open
     from xfer.catalog.batches import New as New
-    from xfer.catalog.connecting import abort as abort
-    from xfer.catalog.model import Series as Series
+    from xfer.catalog.language.model import Series as Series
+    from xfer.catalog.sessions.client import abort as abort
 else:
     _MODULES = {
         "Catalog": "api",
         "New": "batches",
         "Record": "api",
-        "Series": "model",
-        "abort": "connecting",
+        "Series": "language.model",
+        "abort": "sessions.client",
         "open": "api",
     }
     __all__ = list(_MODULES)

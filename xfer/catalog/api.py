@@ -13,13 +13,13 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from bus.lines import harmless
-from xfer.api.arguments import home_path, several
-from xfer.catalog import jsd, recordset, values
-from xfer.catalog.batches import AnyPath, New, batch_of
-from xfer.catalog.connecting import connect
-from xfer.catalog.location import require_extra
-from xfer.catalog.model import RECNUM, Keyword, Series, Value
+from xfer.api.arguments import AnyPath, home_path, several
+from xfer.catalog.batches import New, batch_of
+from xfer.catalog.language import jsd, recordset, times, values
+from xfer.catalog.language.model import RECNUM, Keyword, Series, Value
+from xfer.catalog.location import location, require_extra
 from xfer.catalog.seam import Query, Row, Source, Transaction
+from xfer.catalog.sessions import client
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home, host_name
 
@@ -41,7 +41,11 @@ def open(
     node = Home(home_path(home))
     if node.warning:
         tell(node.warning)
-    return Catalog(connect(node, url, tell), tell)
+    if file := client.own_session():
+        return Catalog(client.join(file, location(node, url)), tell)
+    from xfer.catalog.storage.site import Site  # Late, since a module needs no SQLAlchemy.
+
+    return Catalog(Site(node, url, tell), tell)
 
 
 class _Block(threading.local):
@@ -96,12 +100,13 @@ class Catalog:
 
     def create(self, file: AnyPath) -> Series:
         """Make the series that a .jsd file defines."""
-        with Path(os.fsdecode(file)).open(encoding="utf-8-sig", errors="surrogateescape") as opened:
+        path = Path(os.fsdecode(file))
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as opened:
             text = opened.read(jsd.MAX_BYTES + 1)
         try:
-            return self._create(jsd.parse(text, lambda note: self._tell(f"{show(file)}: {note}")))
+            return self._create(jsd.parse(text, lambda note: self._tell(f"{show(path)}: {note}")))
         except UsageError as error:
-            raise UsageError(f"{show(file)}: {error}") from None
+            raise UsageError(f"{show(path)}: {error}") from None
 
     def define(self, text: str) -> Series:
         """As `create`, from the text itself."""
@@ -113,7 +118,7 @@ class Catalog:
         user = str(os.getuid())
         with suppress(KeyError, OSError):
             user = harmless(getpass.getuser())
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = times.from_unix(time.time())
         with self.begin(True) as transaction:
             transaction.create(replace(series, created=now, creator=f"{user}@{host_name()}"))
             return transaction.describe(series.name)
@@ -168,9 +173,11 @@ class Catalog:
         hdu: int | str | None = None,
     ) -> list[int]:
         """A record for each FITS file, or none. `keywords` take the place of the headers'."""
-        from xfer.catalog.ingesting import ingest
+        from xfer.catalog.fits.records import records_of
 
-        return ingest(self, self.describe(series), several(files), keywords or {}, segment, hdu)
+        reading = records_of(self.describe(series), several(files), keywords or {}, segment, hdu)
+        with self.transaction(), reading as records:
+            return self.add_many(series, records)
 
     def query(
         self, records: str, keys: str | Sequence[str] | None = None, n: int | None = None
@@ -178,7 +185,7 @@ class Catalog:
         """They stream. `keys` are the keywords to read, by default all."""
         chosen = recordset.parse(records)
         series = self.describe(chosen.series)
-        names = keys.replace(",", " ").split() if isinstance(keys, str) else keys
+        names = recordset.names_in(keys) if isinstance(keys, str) else keys
         shape = _Shape(self, series, names, chosen.segments)
         pages = self.pages(Query(records, (RECNUM.name, *(key.name for key in shape.keys)), n=n))
         return (Record(shape, row) for page in pages for row in page)

@@ -9,13 +9,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from xfer.catalog import recordset, values
-from xfer.catalog.model import SLOTTED, Keyword, Series
-from xfer.catalog.seam import Batch, File
-from xfer.catalog.slots import slots_of
+from xfer.api.arguments import AnyPath
+from xfer.catalog.language import recordset, values
+from xfer.catalog.language.model import SLOTTED, Keyword, Series
+from xfer.catalog.language.slots import slots_of
+from xfer.catalog.seam import Batch, File, add_file
 from xfer.errors import UsageError, show
 
-AnyPath = str | bytes | os.PathLike[str]
 _INDEXED_BYTES = 2048  # PostgreSQL cannot index much more.
 
 
@@ -91,7 +91,7 @@ def _check_keys(series: Series, batch: Batch) -> None:
     """And add the slots' numbers."""
     primes = list(map(series.keyword, series.prime_keys))
     for key in primes:
-        column = batch.keywords.get(key.name) or [key.default] * batch.count
+        column = batch.column(key)
         if ("" if key.type == "string" else None) in column:
             # All such records would be versions of one, and hide each other.
             raise UsageError(f"the prime key {key.name} needs a value")
@@ -114,15 +114,8 @@ def _files(series: Series, given: Mapping[str, AnyPath]) -> list[File]:
             )
         if any(file.segment == segment.name for file in files):
             raise UsageError(f"{segment.name} is given twice")
+        source = Path(os.fsdecode(path))
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise UsageError(f"{show(path)} is not a regular file")
-        add_file(files, segment.name, os.fsencode(Path(os.fsdecode(path)).absolute()))
+            raise UsageError(f"{show(source)} is not a regular file")
+        add_file(files, segment.name, bytes(source.absolute()))
     return files
-
-
-def add_file(files: list[File], segment: str, source: bytes) -> None:
-    """It keeps its name, unless another file of the record has that."""
-    name = os.path.basename(source).decode(errors="replace")
-    while any(name.lower() == file.name.lower() for file in files):
-        name = f"{segment}.{name}"
-    files.append(File(segment, name, source))

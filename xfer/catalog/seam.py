@@ -5,13 +5,14 @@ pipeline session can carry it over a socket. A call that raises `XferError` has 
 and leaves the transaction usable.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from xfer.catalog.model import Series
+from xfer.catalog.language.model import Keyword, Series
 
 Row = list[Any]  # Of `Value`.
 PAGE_ROWS = 1000
@@ -32,11 +33,14 @@ class Batch(Struct):
     links: dict[str, list[str | None]] = {}  # Record sets.
     files: list[list[File]] = []  # Of each record, or empty if none has any.
 
+    def column(self, key: Keyword) -> list[Any]:
+        return self.keywords.get(key.name) or [key.default] * self.count
+
 
 class Query(Struct, frozen=True):
     """A row holds `keywords`, then `segments`, then `links`.
 
-    `*recnum*`, `*sunum*` and `*slot*` serve as keywords. A segment is a place such as
+    `*recnum*` and `*sunum*` serve as keywords. A segment is a place such as
     `D7/S00000/image.fits`, a link is a record set such as `obs.dark[:#3]`, and either may be None.
     """
 
@@ -45,6 +49,14 @@ class Query(Struct, frozen=True):
     segments: tuple[str, ...] = ()
     links: tuple[str, ...] = ()
     n: int | None = None
+
+
+class OpenUnit(Struct):
+    sunum: int
+    series: str
+    open_for: str  # "reading" or "creation".
+    used: int | None = None  # Slots.
+    slots: int | None = None
 
 
 class Transaction(Protocol):
@@ -76,7 +88,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class Storage(Protocol):
+class Files(Protocol):
     """The files of one transaction. `Database` makes one, from its connection, on first need."""
 
     def place(self, series: Series, files: list[list[File]]) -> list[tuple[int, int]]:
@@ -93,3 +105,11 @@ class Storage(Protocol):
 
 def place_of(sunum: int, slot: int, name: str) -> str:
     return f"D{sunum}/S{slot:05}/{name}"
+
+
+def add_file(files: list[File], segment: str, source: bytes) -> None:
+    """It keeps its name, unless another file of the record has that."""
+    name = os.path.basename(source).decode(errors="replace")
+    while any(name.lower() == file.name.lower() for file in files):
+        name = f"{segment}.{name}"
+    files.append(File(segment, name, source))

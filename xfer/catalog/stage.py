@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
+from xfer.catalog.language.model import SERIES_NAME
 from xfer.catalog.location import require_extra
-from xfer.catalog.model import SERIES_NAME
 from xfer.errors import UsageError, XferError
 from xfer.paths import Fingerprint, fingerprint
 from xfer.stages.steps import Delivered, Hopeless, Step
@@ -40,7 +40,8 @@ class Ingest(Step):
             settings.complain("", str(error))
 
     def run(self, files: Sequence[Delivered]) -> None:
-        from xfer.catalog import api, ingesting
+        from xfer.catalog import api
+        from xfer.catalog.fits.records import Unfit
 
         if not (wanted := [file for file in files if not file.is_notice]):
             return
@@ -51,7 +52,7 @@ class Ingest(Step):
             paths, before = [file.file for file in new], list(map(_fingerprint, new))
             try:
                 catalog.ingest(self._series, paths, segment=self._segment, hdu=self._hdu)
-            except ingesting.Unfit as error:
+            except Unfit as error:
                 raise Hopeless(str(error)) from None
             if list(map(_fingerprint, new)) != before:
                 raise XferError("a file was replaced while it was cataloged")

@@ -7,7 +7,6 @@ storage unit has been made there, and whose mtime says when there is something t
 import fcntl
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,13 +17,12 @@ from typing import Any
 from xfer import durable
 from xfer.errors import show
 from xfer.home import Home
-from xfer.runtime import asking
+from xfer.runtime import asking, interpreter
 
 LONGEST_S = 3600.0  # Nothing is put off for longer.
 SOON_S = 5.0
 _LOOK_EVERY_S = 0.5
 _AFTER_FAILURE_S = 60.0
-_START = "import sys; sys.path[:] = sys.argv[3:]; from xfer.catalog.tending import main; main()"
 
 
 def due_file(home: Path) -> Path:
@@ -39,10 +37,9 @@ def is_due(home: Path) -> bool:
     return not 0 < ahead_s <= LONGEST_S + 60  # Further ahead, the clock has been set back.
 
 
-def put_off(home: Path) -> bool:
+def put_off(home: Path) -> None:
     """Before a round, so that a commit during it calls for another."""
     _set(home, time.time() + LONGEST_S)
-    return True
 
 
 def bring_forward(home: Path, within_s: float) -> None:
@@ -56,9 +53,8 @@ def _set(home: Path, due_s: float) -> None:
 
 def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes]":
     """One that is started for a node ends when its stdin does."""
-    mode = "node" if for_node else "alone"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _START, home, mode, *map(str, sys.path)],
+        interpreter.command("xfer.catalog.tending", home, "node" if for_node else "alone"),
         stdin=subprocess.PIPE if for_node else subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,

@@ -1,0 +1,177 @@
+"""Connections and transactions, on SQLite or PostgreSQL. The database's errors end here.
+
+Readers never wait. SQLite has one writer at a time, and the next waits its turn and says so.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import sqlalchemy as sql
+
+from xfer import durable
+from xfer.catalog.database import schema
+from xfer.catalog.database.reader import Known
+from xfer.catalog.database.transaction import SqlTransaction
+from xfer.catalog.seam import Files
+from xfer.errors import UsageError, XferError, show
+
+_SET_UP_LOCK = 0x78666572  # Any number that other users of the database are unlikely to choose.
+_POOL = {"max_overflow": -1, "hide_parameters": True}  # Each open stream holds a connection.
+
+
+class Database:
+    def __init__(
+        self,
+        where: str | Path,
+        make_files: Callable[[sql.Connection], Files],
+        tell: Callable[[str], None],
+    ) -> None:
+        """`where` is a PostgreSQL URL or an SQLite file. `tell` takes a note for the operator."""
+        self._make_files, self.tell = make_files, tell
+        self._known: dict[str, Known] = {}
+        self._secrets: list[str] = []
+        self.is_sqlite = isinstance(where, Path)
+        self.engine = self._sqlite(where) if isinstance(where, Path) else self._postgresql(where)
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def begin(self, write: bool) -> Iterator[SqlTransaction]:
+        with self.connect(write) as connection:
+            if write and self.is_sqlite:
+                sql.event.listen(connection, "before_cursor_execute", self._require_intact)
+            transaction = SqlTransaction(
+                connection, write, self._known, self._make_files, self.plain_errors
+            )
+            committed: bool | None = False
+            try:
+                yield transaction
+                if write:  # After an error that a caller passed over, COMMIT may commit nothing.
+                    connection.exec_driver_sql("SELECT 1").close()
+                if transaction.files:
+                    transaction.files.prepare()
+                committed = None
+                connection.commit()
+                committed = True
+            finally:
+                if not committed:
+                    with suppress(sql.exc.DBAPIError):
+                        connection.rollback()
+                if transaction.files:
+                    transaction.files.finish(committed)
+
+    @contextmanager
+    def connect(self, write: bool) -> Iterator[sql.Connection]:
+        """In a transaction, which is rolled back unless the caller commits it."""
+        with self.plain_errors(), self.engine.connect() as connection:
+            if self.is_sqlite and write:
+                self._in_turn(connection, "BEGIN IMMEDIATE")
+            elif self.is_sqlite:
+                connection.exec_driver_sql("BEGIN")
+            yield connection
+
+    @contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        """Without the statement, its values or the password."""
+        try:
+            yield
+        except (sql.exc.DBAPIError, self.engine.dialect.loaded_dbapi.Error) as error:
+            text = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            for secret in self._secrets:
+                text = text.replace(secret, "***")
+            raise XferError(f"the catalog {self.name} failed: {text}") from None
+        except sql.exc.PendingRollbackError:
+            raise XferError(f"the connection to the catalog {self.name} was lost.") from None
+
+    def _require_intact(self, connection: sql.Connection, *_: object) -> None:
+        """On a full disk SQLite may roll back by itself, and would then commit each statement."""
+        if not connection.connection.in_transaction:
+            raise XferError(f"the catalog {self.name} has rolled back. Is its disk full?")
+
+    def _sqlite(self, file: Path) -> sql.Engine:
+        self.name = show(file)
+        durable.make_directories(file.parent, 0o700)
+
+        def connect() -> sqlite3.Connection:
+            connection = sqlite3.connect(file, 30, isolation_level=None, check_same_thread=False)
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")
+            return connection
+
+        return sql.create_engine("sqlite://", creator=connect, poolclass=sql.QueuePool, **_POOL)
+
+    def _postgresql(self, text: str) -> sql.Engine:
+        try:
+            url = sql.make_url(text).set(drivername="postgresql+psycopg")
+            parts = f"{url.username} {url.password} {url.host} {url.database}".lower()
+            if text.count("@") > bool(url.username) or "password=" in parts:
+                raise ValueError  # Or the password would be shown as a part of the name.
+        except (sql.exc.ArgumentError, ValueError):
+            raise UsageError(
+                "the catalog's URL cannot be read. Write it like "
+                "postgresql://USER:PASSWORD@HOST/NAME, with any other @ as %40 and / as %2F."
+            ) from None
+        secrets = [url.password, *url.normalized_query.get("password", ())]
+        self._secrets = [form for each in secrets if each for form in (each, quote(each, safe=""))]
+        self.name = sql.URL.create(
+            "postgresql", url.username, None, url.host, url.port, url.database
+        ).render_as_string()
+        url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
+        return sql.create_engine(
+            url,
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            use_native_hstore=False,
+            **_POOL,
+        )
+
+    def _in_turn(self, connection: sql.Connection, statement: str) -> None:
+        connection.exec_driver_sql("PRAGMA busy_timeout = 500")  # Signals are seen between tries.
+        has_told = False
+        while True:
+            try:
+                connection.exec_driver_sql(statement).close()
+                break
+            except sql.exc.OperationalError as error:
+                if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+            if not has_told:
+                self.tell(f"another writer has the catalog {self.name}. Waiting for it to end.")
+                has_told = True
+        connection.exec_driver_sql("PRAGMA busy_timeout = 30000")
+
+    def _set_up(self) -> None:
+        with self.plain_errors(), self.engine.connect() as connection:
+            if self._is_set_up(connection):
+                return
+            if self.is_sqlite:
+                self._in_turn(connection, "PRAGMA journal_mode = WAL")
+                self._in_turn(connection, "BEGIN IMMEDIATE")
+            elif connection.exec_driver_sql("SHOW server_encoding").scalar() != "UTF8":
+                raise XferError(f"{self.name} cannot hold all text. Make it with ENCODING 'UTF8'.")
+            else:
+                connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SET_UP_LOCK)))
+            if not self._is_set_up(connection):
+                schema.METADATA.create_all(connection)
+                connection.execute(schema.VERSIONS.insert().values(version=schema.VERSION))
+                connection.commit()
+
+    def _is_set_up(self, connection: sql.Connection) -> bool:
+        if not sql.inspect(connection).has_table(schema.VERSIONS.name):
+            return False
+        version = connection.execute(sql.select(schema.VERSIONS)).scalar()
+        if version != schema.VERSION:
+            raise XferError(
+                f"the catalog {self.name} has schema version {version}, and this xfer knows only "
+                f"{schema.VERSION}. Upgrade xfer."
+            )
+        return True

@@ -1,0 +1,162 @@
+"""The tables. What is stored here must open in every later release.
+
+Users' names never become identifiers as they are: a series' table is named by its number, and a
+column has a prefix. So no name is reserved, too long, or different in the two databases.
+"""
+
+import os
+from typing import Any
+
+import sqlalchemy as sql
+from sqlalchemy import Column, Double, Integer, Table
+from sqlalchemy.dialects import postgresql, sqlite
+
+from xfer.catalog.language.model import INTEGER_BITS, Series
+
+VERSION = 1
+METADATA = sql.MetaData()
+
+# SQLite's INTEGER has 64 bits, and as a primary key it is the row's own number.
+BIG = sql.BigInteger().with_variant(Integer(), "sqlite")
+# Ordered by code point, whatever the server's locale.
+TEXT = sql.Text().with_variant(sql.Text(collation="C"), "postgresql")
+
+
+def _texts(names: str) -> list[Column[str]]:
+    return [Column(name, TEXT, nullable=False) for name in names.split()]
+
+
+def _parts(name: str, *columns: Column[Any]) -> Table:
+    return Table(
+        name,
+        METADATA,
+        Column("series", BIG, sql.ForeignKey("master_series.id"), primary_key=True),
+        Column("position", Integer, primary_key=True),
+        *columns,
+    )
+
+
+VERSIONS = Table("master_version", METADATA, Column("version", Integer, nullable=False))
+SERIES = Table(
+    "master_series",
+    METADATA,
+    Column("id", BIG, primary_key=True),
+    Column("folded", TEXT, nullable=False, unique=True),  # The name in lower case.
+    *_texts("name description author owner created creator"),
+    *(Column(name, BIG, nullable=False) for name in ("unit_size", "archive", "tape_group")),
+    Column("retention_days", BIG),
+    Column("staging_retention_days", BIG),
+    *_texts("prime_keys indexed"),  # JSON, as are `default` and `dims` below.
+    Column("last_recnum", BIG, nullable=False, default=0),  # SQLite has no sequences.
+)
+KEYWORDS = _parts(
+    "master_keywords", *_texts("name type scope default format unit note link target")
+)
+LINKS = _parts("master_links", *_texts("name target kind note binds query"))
+SEGMENTS = _parts(
+    "master_segments",
+    *_texts("name scope type dims unit protocol note compression link target"),
+    Column("bzero", Double),
+    Column("bscale", Double),
+)
+MARKS = Table("master_marks", METADATA, Column("token", TEXT, primary_key=True))
+JSON_COLUMNS = ("prime_keys", "indexed", "default", "dims")
+
+# It names the storage's directory, here and at the sinks, so two catalogs never mix their units.
+IDENTITY = Table("storage_identity", METADATA, Column("id", TEXT, nullable=False))
+# A session that makes units says here that it commits. Whoever finds it dead says that it did not.
+SESSIONS = Table(
+    "storage_sessions",
+    METADATA,
+    Column("id", TEXT, primary_key=True),
+    Column("is_committed", sql.Boolean, nullable=False),
+)
+UNITS = Table(
+    "storage_units",
+    METADATA,
+    Column("sunum", BIG, primary_key=True),
+    Column("series", BIG, nullable=False),
+    Column("session", TEXT, nullable=False),
+    Column("node", TEXT, nullable=False),  # It ships the unit, and is its origin at the sinks.
+    Column("expires", Double),  # None is never.
+    Column("due", Double, index=True),  # When it is next to be shipped or freed, if ever.
+    Column("size", BIG, nullable=False, default=0),
+    Column("files", TEXT, nullable=False, default="[]"),  # `Stored`, in JSON.
+    sqlite_autoincrement=True,
+)
+# The last time that a sink gave its receipts for the very bytes in `files`.
+RECEIPTS = Table(
+    "storage_receipts",
+    METADATA,
+    Column("sunum", BIG, primary_key=True),
+    Column("sink", TEXT, primary_key=True),
+    Column("time", Double, nullable=False),
+)
+
+
+@sql.event.listens_for(IDENTITY, "after_create")
+def _name_the_catalog(table: Table, connection: sql.Connection, **_: object) -> None:
+    connection.execute(table.insert().values(id=os.urandom(6).hex()))
+
+
+def upsert(connection: sql.Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT that can be told what to do on a conflict."""
+    return (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
+
+
+def column_name(kind: str, name: str) -> str:
+    """`kind` is "keyword", "link" or "segment"."""
+    return f"{kind[0]}_{name.lower()}"
+
+
+def identity_columns(series: Series) -> list[str]:
+    return [column_name("keyword", key.name) for key in series.identity()]
+
+
+def sequence_name(series: Series) -> str:
+    return f"recnums_{series.id}"
+
+
+def records_table(series: Series) -> Table:
+    name = f"records_{series.id}"
+    table = Table(
+        name,
+        sql.MetaData(),
+        Column("recnum", BIG, primary_key=True, autoincrement=False),
+        Column("sunum", BIG),
+        Column("slot", BIG),
+    )
+
+    def add(kind: str, name: str, type: sql.types.TypeEngine[Any]) -> None:
+        table.append_column(Column(column_name(kind, name), type))
+
+    for keyword in series.keywords:
+        if keyword.is_stored:
+            add("keyword", keyword.name, sql_type(keyword.type))
+    for link in series.links:
+        if link.binds != "read":  # The target's record number, or its prime keys in JSON.
+            add("link", link.name, TEXT if link.kind == "dynamic" else BIG)
+    for segment in series.segments:
+        if not segment.link:  # The file's name in the slot.
+            add("segment", segment.name, TEXT)
+
+    primes = [table.c[column] for column in identity_columns(series)]
+    if primes:
+        sql.Index(f"{name}_prime", *primes, table.c.recnum)
+    for key in series.indexed:
+        column = table.c.get(column_name("keyword", key))
+        if column is not None and not (primes and column is primes[0]):
+            sql.Index(f"{name}_{column.name}", column)
+    if any(not segment.link for segment in series.segments):
+        has_unit = table.c.sunum.is_not(None)
+        sql.Index(f"{name}_sunum", table.c.sunum, sqlite_where=has_unit, postgresql_where=has_unit)
+    for segment in series.segments:
+        if segment.scope == "constant":  # To find the record that has the series' one file.
+            file = table.c[column_name("segment", segment.name)]
+            where = file.is_not(None)
+            sql.Index(f"{name}_{file.name}", file, sqlite_where=where, postgresql_where=where)
+    return table
+
+
+def sql_type(type: str) -> sql.types.TypeEngine[Any]:
+    return BIG if type in INTEGER_BITS else TEXT if type == "string" else Double()

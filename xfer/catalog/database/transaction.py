@@ -1,0 +1,187 @@
+"""The `Transaction` of seam.py, on a connection to the database."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice, repeat
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
+
+import sqlalchemy as sql
+from msgspec import msgpack
+
+from xfer.catalog.database import definitions, schema
+from xfer.catalog.database.reader import Known, Reader
+from xfer.catalog.database.schema import column_name
+from xfer.catalog.language.model import SERIES_NAME, Series
+from xfer.catalog.seam import Batch, Files, Query, Row, add_file
+from xfer.errors import XferError
+
+
+class SqlTransaction:
+    def __init__(
+        self,
+        connection: sql.Connection,
+        write: bool,
+        known: dict[str, Known],
+        make_files: Callable[[sql.Connection], Files],
+        plain_errors: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.connection, self._write, self._known = connection, write, known
+        self._make_files, self._plain_errors = make_files, plain_errors
+        self._is_sqlite = connection.dialect.name == "sqlite"
+        self.files: Files | None = None
+
+    def create(self, series: Series) -> None:
+        self._known = dict(self._known)  # Others must not learn of what may be rolled back.
+        with self._step():
+            definitions.write(self.connection, series)
+            try:
+                self._reader().check_links(self.describe(series.name))
+            except BaseException:
+                self._known.pop(series.name.lower(), None)
+                raise
+
+    def names(self) -> list[str]:
+        with self._plain_errors():
+            return definitions.names(self.connection)
+
+    def describe(self, name: str) -> Series:
+        return self.known(name)[0]
+
+    def known(self, name: str) -> Known:
+        if not (found := self._find(name)):
+            raise XferError(f"there is no series {name[:80]!r}. See `xfer catalog list`.")
+        return found
+
+    def _find(self, name: str) -> Known | None:
+        if name.lower() not in self._known and SERIES_NAME.fullmatch(name):
+            with self._plain_errors():
+                if series := definitions.read(self.connection, name):
+                    self._known[name.lower()] = series, schema.records_table(series)
+        return self._known.get(name.lower())
+
+    def insert(self, batch: Batch) -> list[int]:
+        series, table = self.known(batch.series)
+        columns: dict[str, Iterable[Any]] = {}
+        for key in series.keywords:
+            if key.name in batch.keywords:
+                columns[column_name("keyword", key.name)] = batch.keywords[key.name]
+            elif key.is_stored and key.default is not None:
+                columns[column_name("keyword", key.name)] = repeat(key.default, batch.count)
+        if series.links:
+            with self._step():
+                columns |= self._reader().bind_links(series, batch)
+        if series.retention_days is not None and series.archive != 1:
+            self._carry_constants(series, batch)
+        if any(batch.files):
+            columns |= self._place(series, batch)
+        with self._step():
+            columns["recnum"] = recnums = self._next_recnums(series, batch.count)
+            self._append(table, columns)
+        return recnums
+
+    def select(self, query: Query) -> Iterator[list[Row]]:
+        if not self._write:
+            with self._plain_errors():
+                return self._plainly(self._reader().pages(query))
+        # Taken whole, or later inserts could show in it, and a late error would spoil all.
+        spool = SpooledTemporaryFile(8 << 20)  # noqa: SIM115
+        try:
+            with self._step():
+                sizes = [spool.write(msgpack.encode(page)) for page in self._reader().pages(query)]
+        except BaseException:
+            spool.close()
+            raise
+        return _replay(spool, sizes)
+
+    def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
+        with self._plain_errors():
+            return self._files().locate(places, fetch)
+
+    def mark(self, token: str) -> bool:
+        insert = schema.upsert(self.connection, schema.MARKS)
+        new = insert.values(token=token).on_conflict_do_nothing().returning(schema.MARKS)
+        with self._step():
+            return self.connection.execute(new).first() is not None
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        """All of it or none. After an error PostgreSQL would refuse all else in the transaction."""
+        with self._plain_errors(), self.connection.begin_nested():
+            yield
+
+    def _reader(self) -> Reader:
+        return Reader(self.connection, self._find, self.known)
+
+    def _plainly(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
+        with self._plain_errors():
+            yield from pages
+
+    def _files(self) -> Files:
+        self.files = self.files or self._make_files(self.connection)
+        return self.files
+
+    def _carry_constants(self, series: Series, batch: Batch) -> None:
+        """Copy a constant segment into the last new record, or it would expire before them."""
+        given = {file.segment for files in batch.files for file in files}
+        for name in (s.name for s in series.segments if s.scope == "constant"):
+            newest = Query(f"{series.name}[:#$]", segments=(name,))
+            found = (
+                [] if name in given else [row[0] for page in self.select(newest) for row in page]
+            )
+            for path in filter(None, self.locate(list(filter(None, found)), False)):
+                batch.files = batch.files or [[] for _ in range(batch.count)]
+                add_file(batch.files[-1], name, path)
+
+    def _place(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
+        """Outside any step, so that what storage remembers is never rolled back behind it."""
+        with self._plain_errors():
+            given = iter(self._files().place(series, [files for files in batch.files if files]))
+        slots = [next(given) if files else (None, None) for files in batch.files]
+        columns: dict[str, list[Any]] = {
+            "sunum": [sunum for sunum, _ in slots],
+            "slot": [slot for _, slot in slots],
+        }
+        for at, files in enumerate(batch.files):
+            for file in files:
+                if (name := column_name("segment", file.segment)) not in columns:
+                    columns[name] = [None] * batch.count
+                columns[name][at] = file.name
+        return columns
+
+    def _next_recnums(self, series: Series, count: int) -> list[int]:
+        if self._is_sqlite:
+            counter = schema.SERIES.c.last_recnum
+            ours = schema.SERIES.update().where(schema.SERIES.c.id == series.id)
+            advance = ours.values(last_recnum=counter + count).returning(counter)
+            last = self.connection.execute(advance).scalar_one()
+            return list(range(last - count + 1, last + 1))
+        number = sql.Sequence(schema.sequence_name(series)).next_value()
+        numbers = sql.select(sql.func.array_agg(number))
+        taken = self.connection.scalar(numbers.select_from(sql.func.generate_series(1, count)))
+        return sorted(taken or ())
+
+    def _append(self, table: sql.Table, columns: dict[str, Iterable[Any]]) -> None:
+        """By the driver's fastest way: Core would spend longer on a row than the database."""
+        quote = self.connection.dialect.identifier_preparer.quote
+        target = f"{table.name} ({', '.join(quote(table.c[name].name) for name in columns)})"
+        rows = zip(*columns.values(), strict=True)
+        cursor: Any = self.connection.connection.cursor()
+        if self._is_sqlite:
+            # Many rows a statement save a quarter. Any SQLite takes 999 values.
+            marks, most = f"({','.join('?' * len(columns))})", max(999 // len(columns), 1)
+            while flat := list(chain.from_iterable(islice(rows, most))):
+                values = ",".join([marks] * (len(flat) // len(columns)))
+                cursor.execute(f"INSERT INTO {target} VALUES {values}", flat)
+        else:
+            with cursor.copy(f"COPY {target} FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+        cursor.close()
+
+
+def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[list[Row]]:
+    with spool:
+        spool.seek(0)
+        for size in sizes:
+            yield msgpack.decode(spool.read(size))

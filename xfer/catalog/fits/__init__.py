@@ -1,0 +1,1 @@
+"""Records from FITS files. Only this package needs astropy."""

@@ -1,0 +1,158 @@
+"""A module's end of a pipeline session: the `Source` of seam.py, by calls to the master.
+
+A module that has lost its master fails. It never opens the database itself.
+"""
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from xfer.catalog.language.model import Series
+from xfer.catalog.seam import Batch, Query, Row, Transaction
+from xfer.catalog.sessions import calls
+from xfer.catalog.sessions.calls import Call, Page, Reply, State
+from xfer.errors import UsageError, XferError
+
+T = TypeVar("T")
+
+
+class MasterGone(XferError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this program's pipeline session is over, so it cannot use the catalog. "
+            "Run the session again."
+        )
+
+
+def join(file: Path, where: str | Path) -> "Line":
+    """The master refuses if its catalog is not the one at `where`."""
+    line = Line(file)
+    line.call("join", bool, calls.digest_of(where))
+    return line
+
+
+def own_session() -> Path | None:
+    return Path(text) if (text := os.environ.get(calls.VARIABLE)) else None
+
+
+def abort(reason: str = "") -> None:
+    """Roll back the pipeline session that this program is a module of, which ends the program."""
+    if not (file := own_session()):
+        raise UsageError("only a module of `xfer session` can abort it.")
+    with closing(Line(file)) as line:
+        line.call("abort", bool, reason)
+
+
+def states(home: Path) -> Iterator[State]:
+    """Of this program's session, or else of every one that runs in the home."""
+    own = own_session()
+    for file in [own] if own else sorted((home / "control").glob(f"{calls.PREFIX}*")):
+        with closing(Line(file)) as line, suppress(*() if own else (MasterGone,)):
+            yield line.call("state", State)
+
+
+class Line:
+    """To the master. Any thread may use it, and so may a fork."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)  # By process.
+        self.known: dict[str, Series] = {}
+
+    @contextmanager
+    def begin(self, write: bool) -> Iterator[Transaction]:
+        """Others' writes lie between a block's own, so half a block ends the whole session."""
+        block = os.urandom(8).hex() if write else ""
+        try:
+            yield _Remote(self, block)
+        except BaseException:
+            if block:
+                with suppress(XferError):
+                    self.call("end", bool, False, block=block)
+            raise
+        if block:
+            self.call("end", bool, True, block=block)
+
+    def close(self) -> None:
+        for connection in self._idle.pop(os.getpid(), ()):
+            connection.close()
+
+    def call(self, verb: str, result: type[T], *arguments: object, block: str = "") -> T:
+        try:
+            call = Call(verb, calls.raw(arguments), block)
+        except (UnicodeError, OverflowError):
+            raise UsageError("a text is not valid UTF-8, or a number is too large.") from None
+        try:
+            with self._connection() as connection:
+                calls.send(connection, call)
+                reply = msgspec.msgpack.decode(calls.receive(connection), type=Reply)
+        except (ConnectionError, FileNotFoundError):
+            raise MasterGone from None
+        if reply.error:
+            raise (UsageError if reply.is_usage else XferError)(reply.error)
+        return msgspec.msgpack.decode(reply.result, type=result)
+
+    @contextmanager
+    def _connection(self) -> Iterator[socket.socket]:
+        idle = self._idle[os.getpid()]
+        try:
+            connection, is_new = idle.pop(), False
+        except IndexError:
+            connection, is_new = socket.socket(socket.AF_UNIX), True
+        try:
+            if is_new:
+                connection.settimeout(None)  # Whatever the program has made the default.
+                with calls.address(self._file) as address:
+                    connection.connect(address)
+            yield connection
+        except BaseException:  # A reply may still be on its way.
+            connection.close()
+            raise
+        idle.append(connection)
+
+
+class _Remote:
+    def __init__(self, line: Line, block: str) -> None:
+        self._line, self._block = line, block
+
+    def create(self, series: Series) -> None:
+        self._call("create", type(None), series)
+
+    def names(self) -> list[str]:
+        return self._call("names", list[str])
+
+    def describe(self, name: str) -> Series:
+        if name not in self._line.known:
+            self._line.known[name] = self._call("describe", Series, name)
+        return self._line.known[name]
+
+    def insert(self, batch: Batch) -> list[int]:
+        return self._call("insert", list[int], batch)
+
+    def select(self, query: Query) -> Iterator[list[Row]]:
+        return self._pages(self._call("select", Page, query))
+
+    def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
+        return self._call("locate", list[bytes | None], places, fetch)
+
+    def mark(self, token: str) -> bool:
+        return self._call("mark", bool, token)
+
+    def _pages(self, page: Page) -> Iterator[list[Row]]:
+        try:
+            while page.rows is not None:
+                yield page.rows
+                page = self._call("page", Page, page.cursor) if page.cursor else Page()
+        finally:
+            if page.cursor:
+                with suppress(XferError):
+                    self._call("forget", bool, page.cursor)
+
+    def _call(self, verb: str, result: type[T], *arguments: object) -> T:
+        return self._line.call(verb, result, *arguments, block=self._block)

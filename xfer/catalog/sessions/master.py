@@ -1,0 +1,205 @@
+"""The master of a pipeline session. It holds the one transaction, and serves it to the modules.
+
+It commits only if every process of every module has ended well, and none left a block half done.
+"""
+
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+
+from xfer import linux
+from xfer.catalog.database.transaction import SqlTransaction
+from xfer.catalog.seam import Query, Row, Transaction
+from xfer.catalog.sessions import calls, runner
+from xfer.catalog.sessions.calls import Call, Page, Reply, State
+from xfer.catalog.sessions.client import MasterGone, own_session
+from xfer.catalog.storage.open_units import OpenUnits
+from xfer.catalog.storage.site import Site
+from xfer.errors import EXPECTED, UsageError, XferError, cause
+from xfer.home import Home
+from xfer.runtime import asking, interpreter
+
+_WRITES = ("create", "insert", "mark")
+_HALF_DONE = "a module gave up a transaction in which it had written"
+
+
+def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> None:
+    """Returns once it has committed. It takes this process's signals and children for its own."""
+    if own_session():
+        raise UsageError("this is a module of a pipeline session already. Sessions do not nest.")
+    with closing(Site(home, None, tell)) as site, site.begin(True) as transaction:
+        master = _Master(site, transaction)
+        for number in runner.STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, master.on_signal)
+        master.run(commands)
+        if not master.failure:
+            master.units.prepare()  # It may take long, and a signal meanwhile still counts.
+        if master.failure:
+            raise XferError(f"{master.failure}. The session is rolled back.")
+
+
+class _Master:
+    def __init__(self, site: Site, transaction: SqlTransaction) -> None:
+        self._site, self._held = site, transaction
+        self.units = transaction.files = OpenUnits(site, transaction.connection)
+        self.failure = ""
+        self._lifeline, self._runners_end = socket.socketpair()
+        self._turn = threading.Lock()  # For the transaction.
+        self._is_over = False
+        self._unfinished: set[str] = set()  # Blocks that have written.
+        self._cursors: dict[int, tuple[list[Row], Iterator[list[Row]]]] = {}
+        self._serials = itertools.count(1)
+
+    def run(self, commands: Sequence[str]) -> None:
+        with self._listening() as file:
+            linux.adopt_orphans()  # Should the runner be killed.
+            fd = self._runners_end.fileno()
+            arguments = fd, file, self.units.drafts, *commands
+            joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._site.home.path)}
+            with self._runners_end:
+                process = subprocess.Popen(
+                    interpreter.command(runner.__name__, *arguments),
+                    pass_fds=[fd],
+                    env=os.environ | joined,
+                )
+            if said := self._lifeline.recv(64):
+                number, code = map(int, said.split())
+                how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
+                self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
+            if process.wait():
+                self.fail("the parent of the modules was killed")
+                runner.end_children(set())
+        with self._turn:
+            self._is_over = True
+            self._cursors.clear()
+        if self._unfinished:
+            self.fail(_HALF_DONE)
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def on_signal(self, number: int, _: object) -> None:
+        self.fail(f"stopped by {signal.Signals(number).name}")
+
+    @contextmanager
+    def _listening(self) -> Iterator[Path]:
+        file = self._site.home.path / "control" / f"{calls.PREFIX}{self.units.session[:16]}"
+        listener = socket.socket(socket.AF_UNIX)
+        with asking.address(self._site.home.path), calls.address(file) as address:
+            listener.bind(address)  # The first has closed the directory to others.
+        listener.listen(socket.SOMAXCONN)
+
+        def accept() -> None:
+            try:
+                while True:
+                    _in_background(self._serve, listener.accept()[0])
+            except (OSError, RuntimeError) as error:
+                self.fail(f"the master cannot serve one more module: {cause(error)}")
+
+        _in_background(accept)
+        try:
+            yield file
+        finally:
+            file.unlink(missing_ok=True)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            while True:
+                data = calls.receive(connection)
+                try:
+                    reply = Reply(calls.raw(self._answer(msgspec.msgpack.decode(data, type=Call))))
+                except EXPECTED as error:
+                    reply = Reply(error=cause(error), is_usage=isinstance(error, UsageError))
+                except Exception as error:  # What the transaction holds now is not known.
+                    traceback.print_exc()
+                    self.fail(f"the master failed: {error}")
+                    return
+                calls.send(connection, reply)
+
+    def _answer(self, call: Call) -> object:
+        own = getattr(self, f"_on_{call.verb}", None)
+        declared = own or getattr(Transaction, call.verb)
+        arguments = _decoder(getattr(declared, "__func__", declared)).decode(call.arguments)
+        if call.verb == "abort":
+            return self._on_abort(*arguments)
+        if call.verb == "locate":  # However it asks, a module may use the path later on.
+            with self._transaction():
+                offline = self.units.open_for_reading(*arguments)
+            for unit, files in offline:  # Other processes go on meanwhile.
+                self._site.recall(unit, files)
+        with self._transaction():
+            if call.verb == "end":
+                if call.block in self._unfinished and not arguments[0]:
+                    self.fail(_HALF_DONE)
+                self._unfinished.discard(call.block)
+            result = (own or getattr(self._held, call.verb))(*arguments)
+            if call.verb in _WRITES and result is not False:
+                self._unfinished.add(call.block)
+            return result
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._turn, self._site.plain_errors():
+            if self.failure or self._is_over:
+                raise MasterGone
+            yield
+
+    def _on_join(self, digest: str) -> bool:
+        if digest != calls.digest_of(self._site.where):
+            raise UsageError(
+                f"this module's session is on the catalog {self._site.name}, and it can use no "
+                "other. Leave its home and XFER_CATALOG as the session sets them."
+            )
+        return True
+
+    def _on_end(self, is_whole: bool) -> bool:
+        return is_whole
+
+    def _on_abort(self, reason: str) -> bool:
+        self.fail(f"a module asked to abort{f': {reason[:500]}' if reason else ''}".rstrip("."))
+        return True
+
+    def _on_state(self) -> State:
+        return State(os.getpid(), self.units.table())
+
+    def _on_select(self, query: Query) -> Page:
+        pages = self._held.select(query)
+        return self._page(next(pages, None), pages)
+
+    def _on_page(self, cursor: int) -> Page:
+        return self._page(*self._cursors.pop(cursor))
+
+    def _on_forget(self, cursor: int) -> bool:
+        return self._cursors.pop(cursor, None) is not None
+
+    def _page(self, page: list[Row] | None, rest: Iterator[list[Row]]) -> Page:
+        """It looks one ahead, so that a short result takes one call."""
+        if page is None or (following := next(rest, None)) is None:
+            return Page(page)
+        self._cursors[cursor := next(self._serials)] = following, rest
+        return Page(page, cursor)
+
+
+@cache
+def _decoder(method: Callable[..., object]) -> "msgspec.msgpack.Decoder[Any]":
+    """Of its arguments."""
+    kinds = tuple(kind for name, kind in get_type_hints(method).items() if name != "return")
+    return msgspec.msgpack.Decoder(tuple[kinds])  # type: ignore[valid-type]
+
+
+def _in_background(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()

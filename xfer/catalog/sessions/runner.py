@@ -1,0 +1,98 @@
+"""The parent of a pipeline session's modules. It runs them in order, and outlives a killed master.
+
+It shares a socket with the master. When that ends, it ends every process that a module has started.
+The master commits only after this process has exited with 0, so until then it may also remove the
+session's files. It imports little, and never opens the database.
+"""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from xfer import linux
+
+_GRACE_S = 2.0  # Between SIGTERM and SIGKILL.
+_QUIET_S = 2.0
+_DISMISSED = (0, -signal.SIGTERM, -signal.SIGPIPE)  # How a module may end a helper of its own.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class _MasterGone(Exception):
+    pass
+
+
+def end_children(known: set[int]) -> None:
+    """Each one's children become ours as it ends. Only we reap them, so no id is another's."""
+    told: set[int] = set()
+    deadline_s = time.monotonic() + _GRACE_S
+    while living := known | set(linux.children()):
+        for pid in living:
+            is_late = time.monotonic() > deadline_s
+            if is_late or pid not in told:
+                told.add(pid)
+                with suppress(PermissionError):
+                    os.kill(pid, signal.SIGKILL if is_late else signal.SIGTERM)
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                known.discard(pid)
+        time.sleep(0.01)
+
+
+def _run(command: str, title: str, master: int, wakeups: int, running: set[int]) -> int:
+    """A module is over when all its processes are, or as soon as one that we wait for fails."""
+    defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores them.
+    shell = os.posix_spawn("/bin/sh", ["sh", "-c", command], os.environ, setsigdef=defaults)
+    running.add(shell)
+    has_said = False
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return 0
+        if pid:
+            running.discard(pid)
+            code = os.waitstatus_to_exitcode(status)
+            if code and (pid == shell or code not in _DISMISSED):
+                return code
+            continue
+        ready = select.select([master, wakeups], [], [], _QUIET_S)[0]
+        if master in ready:
+            raise _MasterGone
+        if ready:
+            os.read(wakeups, 4096)
+        elif not (running or has_said):
+            has_said = True
+            print(f"xfer: waiting for processes that {title} left running", file=sys.stderr)
+
+
+def main() -> NoReturn:
+    fd, socket_file, drafts, *commands = sys.argv[1:]
+    os.set_inheritable(master := int(fd), False)
+    linux.adopt_orphans()
+    wakeups, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, *STOP_SIGNALS):  # The master decides what those mean.
+        if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    running: set[int] = set()
+    try:
+        for nth, command in enumerate(commands, 1):
+            if select.select([master], [], [], 0)[0]:
+                raise _MasterGone
+            if code := _run(command, f"module {nth}", master, wakeups, running):
+                os.write(master, b"%d %d" % (nth, code))
+                break
+        else:
+            os._exit(0)
+    except (_MasterGone, BrokenPipeError):
+        pass
+    end_children(running)
+    shutil.rmtree(drafts, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(socket_file)
+    os._exit(1)

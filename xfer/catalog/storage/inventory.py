@@ -1,0 +1,40 @@
+"""Each unit's state, as `xfer storage list` shows it."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from xfer.catalog.database.schema import UNITS
+from xfer.catalog.language import times
+from xfer.catalog.storage.site import Site
+
+
+class Listed(Struct):
+    sunum: int
+    series: str
+    bytes: int
+    online: bool
+    path: str  # Where it is whenever it is online.
+    expires: str | None
+    archived_at: list[str]
+    waiting_for: list[str]
+    unmapped_group: int | None  # Its tape group, if that has no sinks.
+
+
+def inventory(site: Site, series: str | None) -> Iterator[Listed]:
+    with site.begin(False) as transaction:
+        chosen = [UNITS.c.series == transaction.describe(series).id] if series else []
+    for unit in site.find_units(*chosen):
+        is_online, expires = site.is_online(unit, hold=False), site.expiry(unit)
+        sinks, is_owed = site.sinks_of(unit.tape_group), unit.archive == 1 and is_online
+        yield Listed(
+            unit.sunum,
+            unit.series,
+            unit.size,
+            is_online,
+            str(site.storage.path_of(unit.sunum)),
+            times.from_unix(expires) if expires < 2e11 else None,
+            sorted(unit.receipts),
+            [s for s in sinks if s not in unit.receipts and is_owed],
+            unit.tape_group if is_owed and not sinks else None,
+        )

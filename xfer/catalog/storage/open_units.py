@@ -1,0 +1,211 @@
+"""One transaction's table of storage units: those open for reading, and those open for creation.
+
+It is the `Files` of seam.py. New units stay out of sight until the commit, and are synced first.
+"""
+
+import fcntl
+import os
+import shutil
+import stat
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import sqlalchemy as sql
+from msgspec import Struct
+
+from bus import buffers
+from xfer import durable, linux
+from xfer.catalog.database.schema import SESSIONS, UNITS
+from xfer.catalog.language.model import Series
+from xfer.catalog.seam import File, OpenUnit, place_of
+from xfer.catalog.storage import units
+from xfer.catalog.storage.directory import SHA256, Stored, session_byte, verify
+from xfer.catalog.storage.units import DAY_S, Unit
+from xfer.errors import XferError, cause, show
+from xfer.paths import is_private
+
+if TYPE_CHECKING:
+    from xfer.catalog.storage.site import Site
+
+
+class _New(Struct):
+    sunum: int
+    series: Series
+    path: Path
+    slots: list[list[Stored]] = []
+
+
+class OpenUnits:
+    def __init__(self, site: "Site", connection: sql.Connection) -> None:
+        self._site, self._connection, self._storage = site, connection, site.storage
+        self.session = os.urandom(16).hex()
+        self.drafts = self._storage.creating / self.session
+        self._reading: dict[int, Unit] = {}
+        self._new: dict[int, _New] = {}
+        self._filling: dict[str, _New] = {}  # By series.
+        self._alive: durable.Descriptor | None = None
+        self._barrier: durable.Barrier | None = None
+
+    def table(self) -> list[OpenUnit]:
+        read = [OpenUnit(u.sunum, u.series, "reading") for u in self._reading.values()]
+        return read + [
+            OpenUnit(u.sunum, u.series.name, "creation", len(u.slots), u.series.unit_size)
+            for u in self._new.values()
+        ]
+
+    def place(self, series: Series, files: list[list[File]]) -> list[tuple[int, int]]:
+        taken: list[tuple[_New, int]] = []
+        try:
+            for record in files:
+                unit = self._filling.get(series.name)
+                if unit is None or len(unit.slots) >= series.unit_size:
+                    unit = self._filling[series.name] = self._open_new(series)
+                taken.append((unit, slot := len(unit.slots)))
+                unit.slots.append([])
+                self._fill(unit, slot, record)
+        except BaseException as error:
+            for unit, slot in reversed(taken):
+                del unit.slots[slot]
+                shutil.rmtree(self.drafts / place_of(unit.sunum, slot, ""), ignore_errors=True)
+                self._filling[series.name] = unit
+            if isinstance(error, OSError):
+                raise self._cannot_store(error) from None
+            raise
+        return [(unit.sunum, slot) for unit, slot in taken]
+
+    def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
+        for unit, files in self.open_for_reading(places, True) if fetch else ():
+            self._site.recall(unit, files)
+        sunums = list(map(_sunum, places))
+        roots = dict.fromkeys(set(sunums) & self._new.keys(), self.drafts)
+        unseen = {n for n in set(sunums) - roots.keys() if not self._storage.path_of(n).is_dir()}
+        halfway = units.numbered(self._connection, list(unseen))
+        unseen -= {unit.sunum for unit in halfway if self._site.is_online(unit, hold=False)}
+        return [
+            None if sunum in unseen else bytes(roots.get(sunum, self._storage.root) / place)
+            for sunum, place in zip(sunums, places, strict=True)
+        ]
+
+    def open_for_reading(self, places: list[str], fetch: bool) -> list[tuple[Unit, list[Stored]]]:
+        """Returns those that must be fetched."""
+        wanted = set(map(_sunum, places)) - self._new.keys()
+        wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
+        found = units.numbered(self._connection, list(wanted))
+        if not fetch:
+            found = [unit for unit in found if self._site.is_online(unit, hold=False)]
+        self._reading |= {unit.sunum: unit for unit in found}
+        offline = [unit for unit in found if not self._site.is_online(unit, hold=True)]
+        return [(unit, units.files_of(self._connection, unit.sunum)) for unit in offline if fetch]
+
+    def prepare(self) -> None:
+        barrier, self._barrier, now = self._barrier, None, time.time()
+        if barrier is None:
+            return
+        for unit in list(self._new.values()):
+            if not unit.slots:
+                self._connection.execute(UNITS.delete().where(UNITS.c.sunum == unit.sunum))
+                shutil.rmtree(self._new.pop(unit.sunum).path)
+                continue
+            files, days = [file for slot in unit.slots for file in slot], unit.series.retention_days
+            verify(unit.path, files, by_bytes=False)  # A module may have written there.
+            _add_directory(barrier, unit.path)
+            expires = None if days is None else now + days * DAY_S
+            units.change(
+                self._connection,
+                unit.sunum,
+                expires=expires,
+                due=0 if unit.series.archive == 1 else expires,  # The duty to ship.
+                size=sum(file.size for file in files),
+                files=msgspec.json.encode(files).decode(),
+            )
+        _add_directory(barrier, self.drafts)
+        try:
+            durable.Barrier.wait(barrier)
+        except OSError as error:
+            raise self._cannot_store(error) from None
+        self._site.expect_work()
+
+    def finish(self, committed: bool | None) -> None:
+        if self._alive is None:
+            return
+        with suppress(OSError):  # What is left is cleared up later, as after a crash.
+            if committed:
+                self._storage.publish(self.session)
+            elif committed is False:
+                self._storage.discard(self.session)
+        linux.lock_byte(self._alive.fd, fcntl.F_UNLCK, session_byte(self.session), False)
+        if committed:
+            made = (unit.series for unit in self._new.values())
+            self._site.announce_work({each.tape_group for each in made if each.archive == 1})
+
+    def _cannot_store(self, error: OSError) -> XferError:
+        return XferError(f"cannot store files in {show(self._storage.root)}: {cause(error)}.")
+
+    def _open_new(self, series: Series) -> _New:
+        if self._alive is None:
+            self._site.make_root()
+            self._alive = self._storage.locks()
+            linux.lock_byte(self._alive.fd, fcntl.F_WRLCK, session_byte(self.session), True)
+            self._connection.execute(SESSIONS.insert().values(id=self.session, is_committed=True))
+        if self._barrier is None:
+            durable.make_directories(self.drafts)
+            with durable.opened(self.drafts, durable.DIRECTORY) as directory:
+                self._barrier = durable.Barrier(directory)
+        row = {"series": series.id, "session": self.session, "node": self._site.home.name}
+        while True:
+            sunum = self._connection.execute(UNITS.insert().returning(UNITS.c.sunum), row).one()[0]
+            if not os.path.lexists(self._storage.path_of(sunum)):
+                break
+            # The database was restored from a backup, and has forgotten that unit.
+            self._connection.execute(UNITS.delete().where(UNITS.c.sunum == sunum))
+        unit = self._new[sunum] = _New(sunum, series, self.drafts / f"D{sunum}")
+        unit.path.mkdir()
+        return unit
+
+    def _fill(self, unit: _New, slot: int, files: list[File]) -> None:
+        assert self._barrier is not None
+        (directory := self.drafts / place_of(unit.sunum, slot, "")).mkdir()
+        for file in files:
+            is_xfers = file.name.lower() == ".xfer" or is_private(file.name.encode())
+            if is_xfers or "/" in file.name or file.name in ("", ".", ".."):
+                raise XferError(f"{file.name!r} cannot name a file in a storage unit.")
+            name = f"{directory.name}/{file.name}"
+            unit.slots[slot].append(_copy(file.source, unit.path, name, self._barrier))
+        _add_directory(self._barrier, directory)
+
+
+def _sunum(place: str) -> int:
+    return int(place[1 : place.index("/")])
+
+
+def _add_directory(barrier: durable.Barrier, path: Path) -> None:
+    with durable.opened(path, durable.DIRECTORY) as fd:
+        barrier.add(fd)
+
+
+def _copy(source: bytes, unit: Path, name: str, barrier: durable.Barrier) -> Stored:
+    """The copy is read-only, and no more readable than its source."""
+    try:
+        original = durable.Descriptor(os.open(source, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        raise XferError(f"cannot read {show(source)}: {cause(error)}.") from None
+    before, hasher = os.fstat(original.fd), SHA256.new()
+    if not stat.S_ISREG(before.st_mode):
+        raise XferError(f"{show(source)} is not a regular file.")
+    buffer, mode = buffers.take(min(before.st_size, 1 << 20)), before.st_mode & 0o444 | 0o400
+    with durable.opened(unit / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as fd:
+        for offset in range(0, before.st_size, 1 << 20):
+            if not durable.read_at(original.fd, part := buffer[: before.st_size - offset], offset):
+                break
+            hasher.update(part)
+            durable.write_at(fd, part, offset)
+        after, copy = os.fstat(original.fd), os.fstat(fd)
+        if (after.st_size, after.st_mtime_ns) != (copy.st_size, before.st_mtime_ns):
+            raise XferError(
+                f"{show(source)} changed while it was read. Add it once it is complete."
+            )
+        barrier.add(fd)
+    return Stored(name, copy.st_size, copy.st_mode, copy.st_mtime_ns, hasher.digest().hex())

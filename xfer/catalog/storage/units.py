@@ -1,0 +1,94 @@
+"""What the database knows of storage units.
+
+A unit's row has all that it takes to verify and fetch it, so it needs no log. Times are Unix time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sql
+from msgspec import Struct
+
+from xfer.catalog.database import definitions
+from xfer.catalog.database.schema import RECEIPTS, SERIES, SESSIONS, UNITS, records_table, upsert
+from xfer.catalog.storage.directory import Stored
+
+DAY_S = 86400.0
+
+
+class Unit(Struct):
+    sunum: int
+    session: str
+    node: str
+    expires: float | None
+    due: float | None
+    size: int
+    series: str
+    archive: int
+    tape_group: int
+    staging_days: int | None
+    receipts: dict[str, float] = {}
+
+    @property
+    def name(self) -> str:
+        return f"D{self.sunum}"
+
+
+_UNITS = sql.select(
+    *UNITS.c["sunum", "session", "node", "expires", "due", "size"],
+    *SERIES.c["name", "archive", "tape_group", "staging_retention_days"],
+).join(SERIES, SERIES.c.id == UNITS.c.series)
+
+
+def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> list[Unit]:
+    """The first thousand."""
+    rows = connection.execute(_UNITS.where(*conditions).order_by(UNITS.c.sunum).limit(1000))
+    found = {row[0]: Unit(*row) for row in rows}
+    for sunum, sink, time in connection.execute(
+        RECEIPTS.select().where(RECEIPTS.c.sunum.in_(found))
+    ):
+        found[sunum].receipts[sink] = time
+    return list(found.values())
+
+
+def numbered(connection: sql.Connection, sunums: Sequence[int]) -> list[Unit]:
+    lots = (sunums[start : start + 1000] for start in range(0, len(sunums), 1000))
+    return [unit for lot in lots for unit in find(connection, UNITS.c.sunum.in_(lot))]
+
+
+def files_of(connection: sql.Connection, sunum: int) -> list[Stored]:
+    text = connection.execute(sql.select(UNITS.c.files).where(UNITS.c.sunum == sunum)).scalar_one()
+    return msgspec.json.decode(text, type=list[Stored])
+
+
+def change(connection: sql.Connection, sunum: int, **values: Any) -> None:
+    connection.execute(UNITS.update().where(UNITS.c.sunum == sunum), values)
+
+
+def drop_records(connection: sql.Connection, unit: Unit) -> None:
+    series = definitions.read(connection, unit.series)
+    assert series is not None
+    records = records_table(series)
+    connection.execute(records.delete().where(records.c.sunum == unit.sunum))
+
+
+def note_receipts(connection: sql.Connection, sunums: list[int], sink: str, time: float) -> None:
+    insert = upsert(connection, RECEIPTS)
+    renew = insert.on_conflict_do_update(index_elements=["sunum", "sink"], set_={"time": time})
+    connection.execute(renew, [{"sunum": n, "sink": sink, "time": time} for n in sunums])
+
+
+def has_committed(connection: sql.Connection, session: str) -> bool:
+    return bool(
+        connection.scalar(sql.select(SESSIONS.c.is_committed).where(SESSIONS.c.id == session))
+    )
+
+
+def rule_out(connection: sql.Connection, session: str) -> None:
+    """Once this is committed, the session either has committed or never can.
+
+    It waits for the session's own row, and so for a commit that was under way when its master died.
+    """
+    insert = upsert(connection, SESSIONS).values(id=session, is_committed=False)
+    connection.execute(insert.on_conflict_do_nothing())
