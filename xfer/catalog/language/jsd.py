@@ -23,6 +23,7 @@ _NUMBERS = {
     "stagingretention": "staging_retention_days",
     "tapegroup": "tape_group",
 }
+_NOT_DAYS = re.compile(r"(?i)(h|hr|hour|w|wk|week|m|mo|mon|month|y|yr|year|decade)s?\b")
 _PROTOCOLS = ("generic", "fits", "fitz", "tas", "bin", "bin.gz")
 
 
@@ -121,8 +122,11 @@ def _setting(tag: str, text: str) -> dict[str, Any]:
             raise UsageError(f"a comma is missing before {fields.rest[:40]!r}")
         return {_LISTS[tag]: tuple(filter(None, fields.left))}
     number = _integer(fields.take("number"))
-    if fields.left and fields.left[0].isdecimal():  # Or 10,000 days would be 10.
-        raise UsageError(f"write {bare[:40]!r} without a comma")
+    after = " ".join([*fields.left, fields.rest]).strip()  # Or `2 years` would be two days.
+    if after[:1].isdecimal():
+        raise UsageError(f"write {bare[:40]!r} without a comma or a blank")
+    if tag.endswith("retention") and _NOT_DAYS.match(after):
+        raise UsageError(f"write {bare[:40]!r} in days")
     return {_NUMBERS[tag]: number}
 
 
