@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -17,7 +18,7 @@ from tests.cli.test_retention import age, mentions
 from tests.support import MIB, wait_until, write
 from xfer import durable, linux
 from xfer.catalog.database.schema import RECEIPTS
-from xfer.catalog.storage import archive, removal
+from xfer.catalog.storage import archive, removal, units
 from xfer.catalog.storage.inventory import inventory
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.catalog.storage.upkeep import Upkeep
@@ -202,16 +203,93 @@ def test_files_are_synced_before_the_commit_and_a_failed_sync_rolls_back(monkeyp
     assert numbers() == [1, 2] and len(list(Path("home/units").rglob("file"))) == 2
 
 
+def restore(backup):
+    shutil.rmtree("home/catalog")
+    shutil.copytree(backup, "home/catalog")
+
+
 @on_sqlite
 def test_a_restored_database_does_not_reuse_a_unit_that_it_has_forgotten():
+    define("Retention: 0")
+    shutil.copytree("home/catalog", "backup")
+    add(1), add(2), add(3, b"forgotten")
+    with path(1).open(), (forgotten := path(3)).open():
+        assert expire()[0] == [2]
+    with forgotten.open():
+        assert expire()[0] == [1]  # A lower number is freed later.
+    restore("backup")
+    add(3, b"new")
+    assert (forgotten.read_bytes(), path(3).read_bytes()) == (b"forgotten", b"new")
+    assert [unit.sunum for unit in listed()] == [4]
+
+
+@on_sqlite
+def test_a_unit_that_a_restore_forgot_does_not_pass_for_another_nodes():
+    write("home/xfer.toml", b'name = "one"')
     define("Retention: 5")
     shutil.copytree("home/catalog", "backup")
-    add(1, b"forgotten")
-    forgotten = path(1)
-    shutil.rmtree("home/catalog")
-    shutil.copytree("backup", "home/catalog")
-    add(1, b"new")
-    assert (forgotten.read_bytes(), path(1).read_bytes()) == (b"forgotten", b"new")
+    add(1, b"old")
+    restore("backup")
+    write("other/xfer.toml", b'name = "two"')  # On the same database, with storage of its own.
+    Path("other/catalog").symlink_to("../home/catalog")
+    with xfer.catalog.open("other") as catalog:
+        catalog.add("a.b", {"N": 1}, segments={"f": write("source/file", b"newer")})
+    with pytest.raises(XferError, match="D1/S00000/file is not what was committed"):
+        path(1)
+    shown = subprocess.run([XFER, "catalog", "query", "a.b[]{f}"], capture_output=True, text=True)
+    assert shown.returncode == 1 and "D1" not in shown.stdout
+    shutil.rmtree("home/units")
+    shutil.copytree("other/units", "home/units", copy_function=shutil.copy)  # With other mtimes.
+    assert path(1).read_bytes() == b"newer"
+
+
+@on_sqlite
+def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeypatch):
+    define("Archive: 1", "Retention: 0")
+    steps, sync, rename, rmtree = [], durable.sync, os.rename, shutil.rmtree
+    with xfer.catalog.open(tell=lambda _: None) as catalog:
+        site, root = catalog.source, catalog.source.storage.root
+
+        def short(path):
+            return re.sub("[0-9a-f]{16,}", "*", os.path.relpath(path, root))
+
+        def syncing(fd):
+            steps.append(f"sync {short(os.readlink(f'/proc/self/fd/{fd}'))}")
+            sync(fd)
+
+        def since(first):
+            return steps[steps.index(first) + 1 :]
+
+        monkeypatch.setattr(durable, "sync", syncing)
+        monkeypatch.setattr(os, "rename", lambda a, b: steps.append(short(b)) or rename(a, b))
+        monkeypatch.setattr(
+            shutil, "rmtree", lambda a, **k: steps.append(f"delete {short(a)}") or rmtree(a, **k)
+        )
+        catalog.add("a.b", {"N": 1}, segments={"f": write("file")})
+        assert since("D1") == ["sync .", "sync .creating/*"]
+
+        shutil.copytree(root / "D1", "archived")
+        with site.connect(False) as connection:
+            (unit,), files = units.numbered(connection, [1]), units.files_of(connection, 1)
+        with removal.removing(site.storage, 1, files, by_bytes=True):
+            assert since(".last-freed")[0] == "sync ."
+            assert since(".freeing/D1") == ["sync .freeing", "sync ."]
+        assert since(".trash/*") == ["sync .trash", "sync .freeing", "delete .trash/*"]
+
+        steps.clear()
+        write(root / ".trash/left/file")  # By a process that died before it had synced.
+        removal.clear_up(site.storage)
+        assert steps == ["sync .trash", "sync .freeing", "delete .trash/left"]
+
+        unit.receipts["archive"] = 1.0
+        monkeypatch.setattr(archive, "_fetch", lambda *call: shutil.copytree("archived", call[-1]))
+        site.recall(unit, files)
+        assert since(".recalled/D1") == ["sync .recalled", "D1", "sync .", "sync .recalling"]
+
+        with pytest.raises(ZeroDivisionError), removal.removing(site.storage, 1, files, True):
+            steps.clear()
+            raise ZeroDivisionError
+        assert steps == ["D1", "sync .", "sync .freeing"]
 
 
 @on_sqlite

@@ -21,8 +21,8 @@ from xfer.packet.digests import ALGORITHMS
 from xfer.paths import Fingerprint, fingerprint
 
 SHA256 = ALGORITHMS["sha256"]
-# Each lock is one byte of `.locks`: a unit's is at its number, and these ranges follow.
-RECALLS, _SESSIONS = 1 << 60, 1 << 61
+# Each lock is one byte of `.locks`: a unit's is at its number, and the others lie around those.
+_LAST_FREED, RECALLS, _SESSIONS = 0, 1 << 60, 1 << 61
 
 
 class Stored(Struct, frozen=True, array_like=True):
@@ -67,6 +67,22 @@ class Storage:
                 durable.replace(halfway / place.name, place)
         return place.is_dir()
 
+    def has_had(self, sunum: int) -> bool:
+        """Whether the number may have been used. A restored database forgets that."""
+        return os.path.lexists(self.path_of(sunum)) or sunum <= self._last_freed()
+
+    def retire(self, sunum: int) -> None:
+        """Before its unit goes. Another with that number would displace it at the sinks."""
+        with self.locked(_LAST_FREED, wait=True):
+            if sunum > self._last_freed():
+                durable.write_file(self.root / ".last-freed", b"%d\n" % sunum)
+
+    def _last_freed(self) -> int:
+        try:
+            return int((self.root / ".last-freed").read_bytes())
+        except FileNotFoundError:
+            return 0
+
     def publish(self, session: str) -> None:
         """Move a committed session's units into place."""
         drafts = self.creating / session
@@ -74,7 +90,8 @@ class Storage:
             for name in os.listdir(drafts):
                 with suppress(FileNotFoundError):  # A reader was quicker.
                     os.rename(drafts / name, self.root / name)
-            durable.sync_path(self.root)
+            for parent in (self.root, drafts):  # Once for all of them.
+                durable.sync_path(parent)
             drafts.rmdir()
 
     def discard(self, session: str) -> None:
@@ -119,13 +136,19 @@ def verify(unit: Path, files: list[Stored], by_bytes: bool) -> dict[str, Fingerp
     for path in sorted(found.keys() - {file.path for file in files}):
         raise XferError(f"{show(unit / path)} belongs to no record. Move it away")
     for file in files:
-        is_same = file.path in found and found[file.path][1] == file.size
-        if is_same and (by_bytes or found[file.path][2] != file.mtime_ns):
-            with durable.opened(unit / file.path, durable.READ) as fd:
-                is_same = SHA256.of_file(fd, 0, file.size) == bytes.fromhex(file.sha256)
-        if not is_same:
-            raise XferError(
-                f"{show(unit / file.path)} is not what was committed. "
-                "Restore it, or move the whole unit away"
-            )
+        verify_file(unit, file, found.get(file.path), by_bytes)
     return found
+
+
+def verify_file(unit: Path, file: Stored, found: Fingerprint | None, by_bytes: bool) -> None:
+    """Without `by_bytes`, it is read only if its mtime has changed."""
+    if found and found[1] == file.size:
+        if not by_bytes and found[2] == file.mtime_ns:
+            return
+        with durable.opened(unit / file.path, durable.READ) as fd:
+            if SHA256.of_file(fd, 0, file.size) == bytes.fromhex(file.sha256):
+                return
+    raise XferError(
+        f"{show(unit / file.path)} is not what was committed. "
+        "Restore it, or move the whole unit away"
+    )

@@ -84,6 +84,7 @@ class OpenUnits:
         unseen = {n for n in set(sunums) - roots.keys() if not self._storage.path_of(n).is_dir()}
         halfway = units.numbered(self._connection, list(unseen))
         unseen -= {unit.sunum for unit in halfway if self._site.is_online(unit, hold=False)}
+        self._site.require_genuine(self._connection, set(sunums) - unseen - roots.keys())
         return [
             None if sunum in unseen else bytes(roots.get(sunum, self._storage.root) / place)
             for sunum, place in zip(sunums, places, strict=True)
@@ -157,9 +158,8 @@ class OpenUnits:
         row = {"series": series.id, "session": self.session, "node": self._site.home.name}
         while True:
             sunum = self._connection.execute(UNITS.insert().returning(UNITS.c.sunum), row).one()[0]
-            if not os.path.lexists(self._storage.path_of(sunum)):
+            if not self._storage.has_had(sunum):
                 break
-            # The database was restored from a backup, and has forgotten that unit.
             self._connection.execute(UNITS.delete().where(UNITS.c.sunum == sunum))
         unit = self._new[sunum] = _New(sunum, series, self.drafts / f"D{sunum}")
         unit.path.mkdir()

@@ -55,6 +55,7 @@ def removing(storage: Storage, sunum: int, files: list[Stored], by_bytes: bool) 
             _check(place, checked)
             for directory in (storage.freeing, storage.trash):
                 durable.make_directories(directory)
+            storage.retire(sunum)
             durable.replace(place, private)
             try:
                 _check(private, checked)
@@ -84,6 +85,8 @@ def clear_up(storage: Storage) -> None:
             if is_left:
                 durable.replace(storage.freeing / f"D{sunum}", storage.path_of(sunum))
     for name in names_in(storage.trash):
+        for parent in (storage.trash, storage.freeing):  # Or half of it could be put back.
+            durable.sync_path(parent)
         shutil.rmtree(storage.trash / name, ignore_errors=True)
     for sunum in sunums_in(storage.recalling):
         with storage.locked(RECALLS + sunum) as is_left, suppress(FileNotFoundError):

@@ -22,11 +22,12 @@ from xfer.catalog.database.schema import IDENTITY, UNITS
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.location import location
 from xfer.catalog.storage import units
-from xfer.catalog.storage.directory import Storage, Stored, names_in, session_byte
+from xfer.catalog.storage.directory import Storage, Stored, names_in, session_byte, verify_file
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.catalog.storage.units import DAY_S, Unit
 from xfer.errors import EXPECTED, XferError, cause, show
 from xfer.home import Home
+from xfer.paths import fingerprint
 from xfer.runtime import asking, tender
 
 
@@ -40,6 +41,7 @@ class Site(Database):
         # Whoever tends this catalog here has it locked. Its mtime moves with each commit.
         self.tending_file = self.storage.root / f".tending-{home.name}"
         self._warned_of: set[int] = set()  # Tape groups.
+        self._genuine: set[int] = set()  # Units.
 
     @cached_property
     def _holds(self) -> durable.Descriptor:
@@ -89,6 +91,16 @@ class Site(Database):
             return False
         with self.storage.locked(unit.sunum, fcntl.F_RDLCK, wait=True):
             return self.storage.is_online(unit.sunum, unit.session)
+
+    def require_genuine(self, connection: sql.Connection, sunums: set[int]) -> None:
+        """After a restore, another node may reuse the number of a forgotten unit that lies here."""
+        for unit in units.numbered(connection, list(sunums - self._genuine)):
+            if unit.node != self.home.name:
+                path = self.storage.path_of(unit.sunum)
+                for file in units.files_of(connection, unit.sunum):
+                    with suppress(FileNotFoundError):  # That one misleads nobody.
+                        verify_file(path, file, fingerprint((path / file.path).lstat()), False)
+            self._genuine.add(unit.sunum)
 
     def find_units(self, *conditions: sql.ColumnElement[bool]) -> Iterator[Unit]:
         """No transaction stays open between two."""
