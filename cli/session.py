@@ -44,6 +44,7 @@ def _show_units(home: Path, as_json: bool) -> None:
     import msgspec
 
     from xfer.catalog.sessions import client
+    from xfer.units import counted
 
     states = list(client.states(home))
     if as_json:
@@ -52,7 +53,7 @@ def _show_units(home: Path, as_json: bool) -> None:
     if not states:
         complain("no pipeline session is running in this home")
     for state in states:
-        say(f"session of process {state.pid}: {len(state.units):,} units open")
+        say(f"session of process {state.pid}: {counted(len(state.units), 'unit')} open")
         width = max((len(unit.series) for unit in state.units), default=0)
         for unit in state.units:
             slots = f", {unit.used} of {unit.slots} slots used" if unit.slots else ""

@@ -5,16 +5,16 @@ The names here are the Python API, which docs/python.md describes. Each is impor
 
 TYPE_CHECKING = False  # As in `typing`, which takes longer to import than all else here.
 if TYPE_CHECKING:
-    from xfer.api.fetching import FetchFailed as FetchFailed
-    from xfer.api.fetching import FetchResult as FetchResult
-    from xfer.api.fetching import fetch as fetch
+    from xfer.api.errors import Cancelled as Cancelled
+    from xfer.api.errors import FetchFailed as FetchFailed
+    from xfer.api.errors import SendFailed as SendFailed
+    from xfer.api.fetch import fetch as fetch
     from xfer.api.history import Event as Event
     from xfer.api.history import follow as follow
     from xfer.api.history import trace as trace
-    from xfer.api.results import Cancelled as Cancelled
+    from xfer.api.results import FetchResult as FetchResult
     from xfer.api.results import Progress as Progress
     from xfer.api.results import Result as Result
-    from xfer.api.results import SendFailed as SendFailed
     from xfer.api.results import SinkProgress as SinkProgress
     from xfer.api.transfer import Transfer as Transfer
     from xfer.api.transfer import send as send
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     from xfer.history.tracing.story import Story as Story
 else:
     _MODULES = {
-        "api.fetching": ("FetchFailed", "FetchResult", "fetch"),
+        "api.errors": ("Cancelled", "FetchFailed", "SendFailed"),
+        "api.fetch": ("fetch",),
         "api.history": ("Event", "follow", "trace"),
-        "api.results": ("Cancelled", "Progress", "Result", "SendFailed", "SinkProgress"),
+        "api.results": ("FetchResult", "Progress", "Result", "SinkProgress"),
         "api.transfer": ("Transfer", "send"),
         "errors": ("UsageError", "XferError"),
         "history.tracing.story": ("Story",),

@@ -139,6 +139,27 @@ def test_readers_never_wait_and_a_second_writer_takes_its_turn(catalog_url):
     assert len(told) == (0 if catalog_url else 1)
 
 
+def test_the_apis_failures_are_xfer_errors_and_a_programs_own_stay_its_own(node):
+    blocker = write("home/catalog")
+    with pytest.raises(XferError, match="catalog: File exists"):
+        xfer.catalog.open()
+    blocker.unlink()
+    with xfer.catalog.open() as catalog:
+        catalog.define(jsd("a.b", "N", "N int", more='Data: f, variable, int, 0, s, generic, ""'))
+        for call in (
+            lambda: catalog.create("gone"),
+            lambda: catalog.add("a.b", {"N": 1}, {"f": "gone"}),
+            lambda: catalog.ingest("a.b", "gone"),
+        ):
+            with pytest.raises(XferError, match=r"^gone: No such file"):
+                call()
+        for own in (sqlite3.OperationalError("no such table: mine"), FileNotFoundError()):
+            with pytest.raises(type(own)), catalog.transaction():
+                catalog.add("a.b", {"N": 1})
+                raise own
+        assert recnums(catalog, "a.b") == []
+
+
 def test_a_newer_schema_or_another_file_is_left_alone(node):
     with xfer.catalog.open() as catalog:
         catalog.define(IMG)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from bus.lines import Line
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
-from xfer.api.transfer import as_xfer_errors
+from xfer.api.errors import as_xfer_errors
 from xfer.history.times import micros
 from xfer.history.tracing.story import Story
 

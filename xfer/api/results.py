@@ -1,8 +1,6 @@
-"""How a send goes, and how it ended."""
+"""How a send goes, and how a send or a fetch ended."""
 
 from msgspec import Struct
-
-from xfer.errors import XferError
 
 
 class SinkProgress(Struct, frozen=True):
@@ -35,18 +33,7 @@ class Result(Progress, frozen=True):
         return not (self.problems or self.interrupted)
 
 
-class SendFailed(XferError):
-    """Something was not sent. All else was, and `result` names each problem."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        first, *others = self.result.problems
-        return f"{first} (and {len(others):,} more)" if others else first
-
-
-class Cancelled(SendFailed):
-    def __str__(self) -> str:
-        return "the send was cancelled. Nothing is lost, and sending again resumes."
+class FetchResult(Struct, frozen=True):
+    fetched: int
+    already_here: int
+    problems: tuple[str, ...] = ()

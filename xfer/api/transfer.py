@@ -3,8 +3,8 @@
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
@@ -54,6 +54,7 @@ def send(
     with ExitStack() as stack:
         lease = stack.enter_context(closing(Lease(path)))  # The node starts while we import.
         from xfer.api.errand import Errand
+        from xfer.api.errors import as_xfer_errors
 
         with as_xfer_errors():
             errand = stack.enter_context(closing(Errand(paths, to, path, **options)))
@@ -87,7 +88,7 @@ class Transfer:
 
         `on_progress` is called in this thread. After `TimeoutError` the send goes on.
         """
-        from xfer.api.results import Cancelled, SendFailed
+        from xfer.api.errors import Cancelled, SendFailed
 
         deadline_s = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not self._is_over.wait(min(deadline_s - time.monotonic(), _PROGRESS_EVERY_S)):
@@ -121,6 +122,8 @@ class Transfer:
             self.cancel()
 
     def _run(self, errand: "Errand") -> None:
+        from xfer.api.errors import as_xfer_errors
+
         try:
             with closing(self._driver.lease), as_xfer_errors():
                 self._outcome = self.progress = errand.run(self._driver, lambda _: None, self._note)
@@ -192,14 +195,3 @@ class _Driver:
 
     def is_cancelled(self) -> bool:
         return self._cancelled.is_set()
-
-
-@contextmanager
-def as_xfer_errors() -> Iterator[None]:
-    from bus.errors import BusError
-    from xfer.errors import XferError
-
-    try:
-        yield
-    except (OSError, BusError) as error:
-        raise XferError(str(error)) from error

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from bus.lines import harmless
 from xfer.api.arguments import AnyPath, home_path, several
+from xfer.api.errors import as_xfer_errors
 from xfer.catalog.batches import New, batch_of
 from xfer.catalog.language import jsd, recordset, times, values
 from xfer.catalog.language.model import RECNUM, Keyword, Series, Value
@@ -31,6 +32,7 @@ def to_stderr(text: str) -> None:
         print(f"xfer: {harmless(text)}", file=sys.stderr, flush=True)
 
 
+@as_xfer_errors()
 def open(
     home: str | os.PathLike[str] | None = None,
     url: str | None = None,
@@ -98,6 +100,7 @@ class Catalog:
             with self.source.begin(write) as transaction:
                 yield transaction
 
+    @as_xfer_errors()
     def create(self, file: AnyPath) -> Series:
         """Make the series that a .jsd file defines."""
         path = Path(os.fsdecode(file))
@@ -164,6 +167,7 @@ class Catalog:
                 more = list(islice(left, size))
         return recnums
 
+    @as_xfer_errors()
     def ingest(
         self,
         series: str,
@@ -202,6 +206,7 @@ class Catalog:
         next(started := read())
         return started
 
+    @as_xfer_errors()
     def locate(self, places: Sequence[str | None], fetch: bool) -> list[Path | None]:
         if not (wanted := list(set(filter(None, places)))):
             return [None] * len(places)

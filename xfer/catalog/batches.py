@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xfer.api.arguments import AnyPath
+from xfer.api.errors import as_xfer_errors
 from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import SLOTTED, Keyword, Series
 from xfer.catalog.language.slots import slots_of
@@ -28,6 +29,7 @@ class New:
     links: Mapping[str, object] = field(default_factory=dict)
 
 
+@as_xfer_errors()
 def batch_of(series: Series, records: list[Any]) -> Batch:
     """Each is a `New`, or a mapping of keywords."""
     batch = Batch(series.name, len(records))

@@ -5,13 +5,14 @@ Readers never wait. SQLite has one writer at a time, and the next waits its turn
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import sqlalchemy as sql
 
 from xfer import durable
+from xfer.api.errors import as_xfer_errors
 from xfer.catalog.database import schema
 from xfer.catalog.database.reader import Known
 from xfer.catalog.database.transaction import SqlTransaction
@@ -46,7 +47,8 @@ class Database:
 
     @contextmanager
     def begin(self, write: bool) -> Iterator[SqlTransaction]:
-        with self.connect(write) as connection:
+        """What the block raises stays as it is: it may come from a database of the caller's."""
+        with self._begun(write) as connection:
             if write and self.is_sqlite:
                 sql.event.listen(connection, "before_cursor_execute", self._require_intact)
             transaction = SqlTransaction(
@@ -55,13 +57,14 @@ class Database:
             committed: bool | None = False
             try:
                 yield transaction
-                if write:  # After an error that a caller passed over, COMMIT may commit nothing.
-                    connection.exec_driver_sql("SELECT 1").close()
-                if transaction.files:
-                    transaction.files.prepare()
-                committed = None
-                connection.commit()
-                committed = True
+                with self.plain_errors(), as_xfer_errors():
+                    if write:  # After an error that was passed over, COMMIT may commit nothing.
+                        connection.exec_driver_sql("SELECT 1").close()
+                    if transaction.files:
+                        transaction.files.prepare()
+                    committed = None
+                    connection.commit()
+                    committed = True
             finally:
                 if not committed:
                     with suppress(sql.exc.DBAPIError):
@@ -72,12 +75,18 @@ class Database:
     @contextmanager
     def connect(self, write: bool) -> Iterator[sql.Connection]:
         """In a transaction, which is rolled back unless the caller commits it."""
-        with self.plain_errors(), self.engine.connect() as connection:
+        with self.plain_errors(), self._begun(write) as connection:
+            yield connection
+
+    def _begun(self, write: bool) -> sql.Connection:
+        with self.plain_errors(), ExitStack() as stack:
+            connection = stack.enter_context(self.engine.connect())
             if self.is_sqlite and write:
                 self._in_turn(connection, "BEGIN IMMEDIATE")
             elif self.is_sqlite:
                 connection.exec_driver_sql("BEGIN")
-            yield connection
+            stack.pop_all()
+            return connection
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:

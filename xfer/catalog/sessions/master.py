@@ -45,7 +45,8 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
                 signal.signal(number, master.on_signal)
         master.run(commands)
         if not master.failure:
-            master.units.prepare()  # It may take long, and a signal meanwhile still counts.
+            with site.plain_errors():  # It may take long, and a signal meanwhile still counts.
+                master.units.prepare()
         if master.failure:
             raise XferError(f"{master.failure}. The session is rolled back.")
 
@@ -131,6 +132,7 @@ class _Master:
                 calls.send(connection, reply)
 
     def _answer(self, call: Call) -> object:
+        """A verb is the method `_on_VERB` here, or else one of `Transaction`."""
         own = getattr(self, f"_on_{call.verb}", None)
         declared = own or getattr(Transaction, call.verb)
         arguments = _decoder(getattr(declared, "__func__", declared)).decode(call.arguments)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xfer
 from xfer import durable
-from xfer.api import fetching
+from xfer.api import fetch
 from xfer.catalog.storage import units
 from xfer.catalog.storage.directory import RECALLS, Stored, survey, verify
 from xfer.catalog.storage.site import Site
@@ -132,4 +132,4 @@ def _fetch(site: Site, unit: Unit, files: list[Stored], sink: str, into: Path) -
     for start in range(0, len(known), _LOT_FILES):
         lot = tuple(known[start : start + _LOT_FILES])
         job = FetchKnownJob(sink=sink, into=bytes(into), origin=unit.node, files=lot)
-        fetching.perform(job, site.home.path)
+        fetch.perform(job, site.home.path)

@@ -5,34 +5,14 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
+from xfer.api.errors import FetchFailed, as_xfer_errors
 from xfer.api.lease import Lease
-from xfer.api.transfer import as_xfer_errors
-from xfer.errors import XferError
+from xfer.api.results import FetchResult
 
 if TYPE_CHECKING:
     from xfer.repair.job import FetchJob
-
-
-class FetchResult(Struct, frozen=True):
-    fetched: int
-    already_here: int
-    problems: tuple[str, ...] = ()
-
-
-class FetchFailed(XferError):
-    """Something was not fetched. `result` names each problem."""
-
-    def __init__(self, result: FetchResult) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        first, *others = self.result.problems
-        return f"{first} (and {len(others):,} more)" if others else first
 
 
 def fetch(
