@@ -1,6 +1,7 @@
 """`xfer check`: validate a node's configuration."""
 
 import os
+import shutil
 from pathlib import Path
 
 import click
@@ -30,6 +31,11 @@ def check(home: Path | None, as_json: bool) -> int:
         raise
     for watch in (watch for watch in config.watches if not os.path.isdir(watch.dir)):
         complain(f"the watched {show(watch.dir)} is not there yet; the node will wait for it")
+    stages = (stage for rule in config.inboxes.values() for stage in rule.stages if stage.command)
+    for name, program in dict.fromkeys((stage.name, stage.command[0]) for stage in stages):
+        # Only a warning, since the node may run with another PATH. It runs stages in its home.
+        if not shutil.which(node.path / os.path.expanduser(program) if "/" in program else program):
+            complain(f"the stage {name} cannot run {show(program)}: no such program is found here")
     if as_json:
         say_json({"ok": True, "mistakes": []})
     else:

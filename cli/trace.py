@@ -45,9 +45,12 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
     own = None if logs else home_path(home)
     found = stories(file, own, logs=logs, limit=limit + 1)
     if not found:
-        raise XferError(
-            f"the log does not mention {show(file)}. Try its name alone, or its digest."
+        advice = (
+            "Try its name alone, or its digest." if "/" in file else "Try a glob, or its digest."
         )
+        if any(place.is_dir() for place in logs):
+            advice += " In a directory, only *.log files are read; give --logs any other by name."
+        raise XferError(f"the log does not mention {show(file)}. {advice}")
     if as_json:
         say_json(msgspec.to_builtins(found[:limit]))
     else:

@@ -65,6 +65,9 @@ def test_copied_logs_are_enough_whatever_their_line_ends_and_clocks(net, tmp_pat
 def test_what_log_prints_can_be_traced_too(net, tmp_path, moved):
     write(tmp_path / "saved.txt", net.summit.run("log").stdout.encode())
     assert journey(trace(net.summit, "a.fits", "--logs", "saved.txt")[0]) == JOURNEY
+    write(tmp_path / "copies/saved.txt", (tmp_path / "saved.txt").read_bytes())
+    passed_over = net.summit.run("trace", "a.fits", "--logs", "copies")
+    assert passed_over.returncode == 1 and "only *.log files are read" in passed_over.stderr
 
 
 def test_a_refusal_is_told_of_its_own_file_only(net, tmp_path):
