@@ -44,11 +44,11 @@ def audit(
 
     PATHS limit it to some files, directories or globs, named as at either end.
     """
-    from cli.display import errand
+    from cli.display import repair as display
     from xfer.repair.job import audit_job
 
     job = audit_job(sink, paths, repair, like, accept, timeout)
-    return errand.run(open_home(home), job, as_json, _finding)
+    return display.run(open_home(home), job, as_json, _finding)
 
 
 def _finding(line: str) -> dict[str, object]:

@@ -18,7 +18,8 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
     import msgspec
 
     from xfer.carrying import Visited
-    from xfer.runtime.tasks import CarryRequest, perform
+    from xfer.runtime.control.requests import CarryRequest
+    from xfer.runtime.perform import perform
     from xfer.units import counted, format_size
 
     printer, request = Printer(), CarryRequest(os.path.abspath(bytes(directory)), peer)

@@ -42,7 +42,7 @@ def fetch(
     PATHS are files, directories or globs, named as at either end. They arrive as `cp -r` would
     name them.
     """
-    from cli.display import errand
+    from cli.display import repair as display
     from xfer.repair.job import fetch_job
 
-    return errand.run(open_home(home), fetch_job(paths, sink, into, origin, timeout), as_json)
+    return display.run(open_home(home), fetch_job(paths, sink, into, origin, timeout), as_json)

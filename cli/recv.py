@@ -47,16 +47,16 @@ def recv(
     The first line printed is an invitation, which admits one sender.
     """
     if over_ssh:
-        from xfer.runtime.ssh.answering import answer
+        from xfer.runtime.ssh.receiver import answer
 
         answer(home_path(home), tell_operator)
         return
     from xfer.home import host_name
+    from xfer.runtime.daemon import Daemon
     from xfer.runtime.door import invite
-    from xfer.runtime.standing import Standing
 
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
-    standing = Standing(node, tell_operator, directory, listen, STAGES)
-    say(str(invite(node, standing.address(address), expires)))
-    standing.run()
+    daemon = Daemon(node, tell_operator, directory, listen, STAGES)
+    say(str(invite(node, daemon.address(address), expires)))
+    daemon.run()

@@ -15,10 +15,10 @@ def run(home: Path | None) -> None:
 
     SIGHUP reloads that file, and SIGTERM stops cleanly.
     """
-    from xfer.runtime.standing import Standing
+    from xfer.runtime.daemon import Daemon
 
     node = open_home(home)
-    standing = Standing(node, tell_operator, builtins=STAGES)
-    bound = standing.station.bound
+    daemon = Daemon(node, tell_operator, builtins=STAGES)
+    bound = daemon.station.bound
     complain(f"{node.name} is running{f', and listens on {bound}' if bound else ''}")
-    standing.run()
+    daemon.run()

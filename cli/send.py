@@ -1,12 +1,11 @@
 """`xfer send`: send files, and return once their receipts are in."""
 
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -22,12 +21,6 @@ from cli.common import (
     say,
     say_json,
 )
-
-if TYPE_CHECKING:
-    from xfer.actions import Report
-    from xfer.home import Home
-    from xfer.runtime.requests import SendRequest
-    from xfer.source.sends.job import Tally
 
 _RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -107,11 +100,12 @@ def send(
 
     from cli.display import summary
     from cli.display.progress import ProgressBar
+    from xfer.runtime.perform import Foreground
 
     job, printer = errand.job, Printer(collect=as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
     with closing(errand), ProgressBar(job, path, is_shown) as bar:
-        result = errand.run(_ThisProcess(home), printer, bar.update, keeps_all=as_json)
+        result = errand.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:
@@ -121,34 +115,6 @@ def send(
     if result.interrupted:
         complain("interrupted. Nothing is lost, and running the same command again resumes.")
     return 0 if result.ok else 1
-
-
-class _ThisProcess:
-    """The command owns its process, so it is itself the node unless one is running."""
-
-    def __init__(self, home: Path | None) -> None:
-        from xfer.runtime.tasks import perform  # Now, while ssh starts.
-
-        self._home, self._perform = open_home(home), perform
-
-    def home(self) -> "Home":
-        return self._home
-
-    def perform(
-        self,
-        request: "SendRequest",
-        on_report: Callable[["Report"], None],
-        on_tally: Callable[["Tally"], None],
-    ) -> tuple["Tally | None", bool]:
-        from xfer.source.sends.job import Tally
-
-        return self._perform(self._home, request, Tally, on_report, on_tally)
-
-    def cancel(self) -> None:
-        signal.raise_signal(signal.SIGTERM)
-
-    def is_cancelled(self) -> bool:
-        return False  # A signal says so.
 
 
 def _entries(path: str, from0: bool, are_patterns: bool = False) -> Iterator[bytes]:

@@ -153,8 +153,8 @@ def _table(entries: Iterable["Entry"]) -> Iterator[str]:
 def _order(home: "Home", verb: str, selection: "Selection", as_json: bool) -> int:
     from cli.common import say_json
     from xfer.errors import XferError
-    from xfer.runtime.stages import Ordered
-    from xfer.runtime.tasks import perform
+    from xfer.runtime.perform import perform
+    from xfer.runtime.tasks.stages import Ordered
     from xfer.stages.orders import StagesRequest
     from xfer.units import counted
 

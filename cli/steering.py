@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from cli.common import Printer, existing_home
 
 if TYPE_CHECKING:
-    from xfer.runtime.asking import OnReport
-    from xfer.runtime.steering import Steered
-    from xfer.runtime.tasks import Verb
+    from xfer.runtime.control.client import OnReport
+    from xfer.runtime.control.requests import Verb
+    from xfer.runtime.tasks.steering import Steered
 
 
 def steer(
@@ -24,8 +24,9 @@ def steer(
     """Returns once the node has logged it. Raises if it has not."""
     from xfer.actions import Report
     from xfer.errors import XferError
-    from xfer.runtime.steering import Steered
-    from xfer.runtime.tasks import SteerRequest, perform
+    from xfer.runtime.control.requests import SteerRequest
+    from xfer.runtime.perform import perform
+    from xfer.runtime.tasks.steering import Steered
 
     def hear(report: Report) -> None:
         if report.kind == "problem":

@@ -40,7 +40,7 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
 
     from xfer.errors import XferError, show
     from xfer.history.query import shipment_in
-    from xfer.history.tracing.stories import stories
+    from xfer.history.tracing.trace import stories
 
     own = None if logs else home_path(home)
     found = stories(file, own, logs=logs, limit=limit + 1)
@@ -84,7 +84,7 @@ def _lines(story: "Story", label: str) -> Iterator[str]:
 
 
 def _is_running(home: Path) -> bool:
-    from xfer.runtime.asking import connect
+    from xfer.runtime.control.client import connect
 
     if connection := connect(home):
         connection.close()

@@ -20,10 +20,10 @@ from tests.xfer.guest import this_process
 from xfer.config import Peer
 from xfer.errors import UsageError, XferError
 from xfer.home import Home
-from xfer.runtime.ssh.calling import Call
 from xfer.runtime.ssh.command import Url, command
 from xfer.runtime.ssh.probe import first_to_answer
-from xfer.runtime.targets import dials_for
+from xfer.runtime.ssh.sender import Call
+from xfer.runtime.tasks.targets import dials_for
 from xfer.source.sends.job import Job
 
 TUNNELLED = "env -u SSH_CONNECTION ~/.local/bin/xfer"  # It then offers no direct connection.

@@ -8,8 +8,8 @@ from tests.history.logs import ONE, START_US, Logs, file
 from tests.support import shipment, write
 from xfer import events as ev
 from xfer.errors import XferError
-from xfer.history import words
-from xfer.history.tracing.stories import stories
+from xfer.history import wordindex
+from xfer.history.tracing.trace import stories
 from xfer.paths import status_text
 from xfer.ranges import Ranges
 
@@ -209,13 +209,13 @@ QUERIES = {
 
 
 def test_queries_find_the_same_with_the_index_and_without(logs, monkeypatch):
-    monkeypatch.setattr(words, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(words, "_QUIET_S", -1)
+    monkeypatch.setattr(wordindex, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(wordindex, "_QUIET_S", -1)
     files = [file(name, index, digest=f"{index:032x}") for index, name in enumerate(NAMES)]
     stream = logs.say("summit", PLAN, *files)
     logs.say(*RECEIPT)
     plain = {query: stories(query, logs.home) for query in QUERIES}
-    assert len(list(words.Words(logs.home).refresh())) == 2
+    assert len(list(wordindex.Words(logs.home).refresh())) == 2
     for query, indices in QUERIES.items():
         assert stories(query, logs.home) == plain[query]
         assert found(logs, query) == [os.fsdecode(n) for n in sorted(NAMES[i] for i in indices)]
@@ -227,7 +227,7 @@ def test_queries_find_the_same_with_the_index_and_without(logs, monkeypatch):
     listed.write_bytes(b"\n/\n")
     logs.say("summit", file(b"late", 6))
     assert found(logs, "late") == ["late"]
-    list(words.Words(logs.home).refresh())
+    list(wordindex.Words(logs.home).refresh())
     assert not listed.exists() and len(os.listdir(listed.parent)) == 2 and stream.exists()
 
 

@@ -9,7 +9,7 @@ from bus.names import ID, NODE
 from xfer import events as ev
 from xfer import paths
 from xfer.errors import UsageError
-from xfer.history.reading import Log, Needle
+from xfer.history.search import Log, Needle
 
 Mention = (
     ev.File

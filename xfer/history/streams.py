@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 
-from xfer.history.words import files_under
+from xfer.history.wordindex import files_under
 
 Sift = Callable[[bytes], list[bytes]]  # From a block of whole lines to those that are wanted.
 Span = tuple[str, int, int]  # Of a file. It begins after a seal, and may end anywhere.

@@ -7,16 +7,16 @@ from typing import Any
 from xfer.actions import Post, Report
 from xfer.errors import UsageError, show
 from xfer.events import Audited, Cleared, Unsound
-from xfer.repair.errand import Errand, Tools, in_groups, whole
 from xfer.repair.job import AuditJob
-from xfer.repair.mending import Mender
+from xfer.repair.mender import Mender
+from xfer.repair.operation import Operation, Tools, in_groups, whole
 from xfer.repair.sent import Logged
 from xfer.watched import watch_of
 
 _BAD = ("missing", "damaged", "unreadable")
 
 
-class Audit(Errand[AuditJob]):
+class Audit(Operation[AuditJob]):
     def __init__(self, job: AuditJob, tools: Tools, report: Callable[[Report], None]) -> None:
         super().__init__(job, tools, report)
         topics = (topic for topic in tools.ledger.highest if topic.origin == self.name)
@@ -29,7 +29,7 @@ class Audit(Errand[AuditJob]):
 
     async def run(self) -> None:
         job, found, shipments = self.job, self.tally.found, self.tools.ledger.shipments
-        await self.flows.synced(self.topic)  # What an earlier process left is cancelled by then.
+        await self.runner.synced(self.topic)  # What an earlier process left is cancelled by then.
         self._coming = {
             name
             for name, known in shipments.items()

@@ -47,7 +47,7 @@ class Later(Generic[T]):
             on_done()
 
 
-class Flows:
+class Runner:
     """Runs coroutines, and can stop them all."""
 
     def __init__(self, emit: Emit) -> None:

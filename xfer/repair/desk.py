@@ -13,14 +13,14 @@ from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
+from xfer.repair.answers import Answerer
 from xfer.repair.audit import Audit
-from xfer.repair.errand import Tools
 from xfer.repair.fetch import Fetch
 from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.operation import Tools
 from xfer.repair.questions import Asker
 from xfer.repair.restores import Restores
 from xfer.repair.sent import Sent
-from xfer.repair.serving import Server
 from xfer.sink.inbox import Inbox
 from xfer.source.origin import Origin
 
@@ -44,11 +44,11 @@ class Desk:
         self._home, self._keeper, self._origin = home, keeper, origin
         self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
         self.asker = Asker(home.key, keeper.ledger, origin, received_toward, clock, emit)
-        self._server = Server(
+        self._answerer = Answerer(
             home.name, self._place_for, restores, origin.child_shipper, clock, emit
         )
         self._sent: dict[str, Sent] = {}
-        self._errands: list[Audit | Fetch] = []
+        self._operations: list[Audit | Fetch] = []
 
     def begin(
         self,
@@ -63,14 +63,14 @@ class Desk:
             bytes(home.path), self._config(), keeper.ledger, self._origin, self.asker, sent, reach,
             self._clock, self._emit,
         )  # fmt: skip
-        errand = (
+        operation = (
             Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
         )
         self._origin.troubles.pop(job.sink, None)  # If it lasts, it comes again.
         reach(job.sink)
-        self._errands.append(errand)
-        self._origin.when_settled(errand.start)
-        return errand
+        self._operations.append(operation)
+        self._origin.when_settled(operation.start)
+        return operation
 
     def on_packet(self, known: OpenShipment | None, packet: Packet, arrived: Arrived) -> None:
         is_for_us = known is not None and self._home.name in known.plan.to
@@ -78,7 +78,7 @@ class Desk:
             self.asker.on_answer(known, packet, arrived)
         elif known and is_for_us and _is_question(packet.header, known.plan):
             self._origin.when_settled(lambda: None)  # Cancels the answers of an earlier process.
-            self._server.on_question(known, packet, arrived)
+            self._answerer.on_question(known, packet, arrived)
         else:
             arrived.done(False)
 
@@ -89,14 +89,16 @@ class Desk:
         if is_for_us and known.plan.answers:
             self.asker.on_answer_fact(fact, known)
         elif is_for_us and isinstance(fact.event, Released):
-            self._server.on_released(known.plan.shipment)
+            self._answerer.on_released(known.plan.shipment)
 
     def tick(self) -> None:
         self.asker.tick()
-        self._server.tick()
-        self._errands = [errand for errand in self._errands if not errand.tally.is_done]
-        for errand in self._errands:
-            errand.tick()
+        self._answerer.tick()
+        self._operations = [
+            operation for operation in self._operations if not operation.tally.is_done
+        ]
+        for operation in self._operations:
+            operation.tick()
 
     def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners, bool] | None:
         sinks, rule = self._sinks(), self._config().inboxes.get(origin)

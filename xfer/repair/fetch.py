@@ -12,34 +12,45 @@ from xfer.events import Fetched, Planned
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.paths import lies_in, status_from
 from xfer.repair.coroutines import Later
-from xfer.repair.errand import WINDOW, WORDS, Errand, Tools, in_groups, piece, pieces_in, whole
+from xfer.repair.destination import ALREADY_HERE, Destination, Draft
 from xfer.repair.job import FetchJob, FetchKnownJob, Known
-from xfer.repair.landing import ALREADY_HERE, Draft, Landing
+from xfer.repair.operation import (
+    WINDOW,
+    WORDS,
+    Operation,
+    Tools,
+    in_groups,
+    piece,
+    pieces_in,
+    whole,
+)
 from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged, Shipped
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 
 
-class Fetch(Errand[FetchJob]):
+class Fetch(Operation[FetchJob]):
     def __init__(self, job: FetchJob, tools: Tools, report: Callable[[Report], None]) -> None:
         """`job.into` is resolved."""
         super().__init__(job, tools, report)
         self.about = "" if job.origin == self.name else job.origin
-        self._landing: Landing
+        self._destination: Destination
         if refusal := self._refusal(job.into):
             raise UsageError(f"the files {refusal}.")
 
     async def run(self) -> None:
         job, tally = self.job, self.tally
-        self._landing = await self.flows.work("fetch", partial(Landing, job.into, self.tools.home))
+        self._destination = await self.runner.work(
+            "fetch", partial(Destination, job.into, self.tools.home)
+        )
         if isinstance(job, FetchKnownJob):
-            await self.flows.synced(self.topic)
+            await self.runner.synced(self.topic)
             for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
                 await step
         else:
             await self.walk({job.sink}, True, self._choose, self._steps)
-        await self.flows.work("fetch", self._landing.finish)
+        await self.runner.work("fetch", self._destination.finish)
         if fetched := tally.found.get("fetched"):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
             self.tools.emit(Post(self.topic, [said]))
@@ -70,7 +81,7 @@ class Fetch(Errand[FetchJob]):
 
     async def _fetch(self, files: list[Logged]) -> None:
         wanted = []
-        reasons = await self.flows.work("fetch", partial(self._landing.look, files))
+        reasons = await self.runner.work("fetch", partial(self._destination.look, files))
         for file, reason in zip(files, reasons, strict=True):
             if reason:
                 self._settle(file, reason)
@@ -96,15 +107,15 @@ class Fetch(Errand[FetchJob]):
                 served.append((file, part))
             else:
                 self._settle(file, self._words(part))
-        faults = await self.flows.work("fetch", partial(self._landing.put, served))
+        faults = await self.runner.work("fetch", partial(self._destination.put, served))
         for (file, _), fault in zip(served, faults, strict=True):
             self.settled_bytes += 0 if fault else file.size
             self._settle(file, fault)
 
     async def _fetch_large(self, file: Logged) -> bool:
         """False if what an earlier fetch left was of no use."""
-        work = partial(self.flows.work, "fetch")
-        draft = await self.flows.work("fetch", partial(Draft, self._landing, file))
+        work = partial(self.runner.work, "fetch")
+        draft = await self.runner.work("fetch", partial(Draft, self._destination, file))
         numbers = deque(range(draft.pieces, pieces_in(file)))
         asked: deque[Later[Answer]] = deque()
         try:

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from xfer.config import check_name
 from xfer.errors import UsageError, show
+from xfer.needs import Needs
 from xfer.source.sends.job import Amount
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -17,6 +18,9 @@ class Job(Struct, frozen=True, kw_only=True):
     patterns: tuple[bytes, ...] = ()  # Files, directories and globs, by the path at either end.
     cwd: bytes = b"/"
     timeout_s: float = 60.0
+
+    def needs(self) -> Needs:
+        return Needs(network=True)
 
 
 class AuditJob(Job, frozen=True, tag="audit"):

@@ -20,7 +20,7 @@ from xfer.packet import manifest
 from xfer.packet.jar import Manifest, Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.ranges import Ranges
-from xfer.repair.checking import VERSION, Part
+from xfer.repair.checker import VERSION, Part
 from xfer.repair.coroutines import Later
 from xfer.repair.sent import Logged
 from xfer.source.origin import Origin

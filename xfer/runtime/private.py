@@ -14,10 +14,10 @@ from bus import wire
 from xfer.actions import Report
 from xfer.errors import EXPECTED, UsageError, cause
 from xfer.home import Home
-from xfer.runtime import tasks
-from xfer.runtime.asking import Reply
-from xfer.runtime.control import Server
-from xfer.runtime.requests import SendRequest
+from xfer.needs import Needs
+from xfer.runtime import oneoff
+from xfer.runtime.control.client import Reply
+from xfer.runtime.control.server import Server
 from xfer.runtime.station import Station
 
 
@@ -57,7 +57,7 @@ def main() -> NoReturn:
         home = Home(Path(sys.argv[1]))
         said += [Report("note", home.warning)] if home.warning else []
         if home.try_lock():
-            station = tasks.one_off(home, said.append, SendRequest)
+            station = oneoff.station_for(home, Needs(network=True), said.append)
             server = _Server(station, channel, said)
         greeting = Reply(progress=server is not None)
     except EXPECTED as error:

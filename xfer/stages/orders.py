@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from xfer.needs import Needs
+
 Order = Literal["retried", "held", "released", "skipped"]
 
 
@@ -21,3 +23,6 @@ class StagesRequest(Struct, tag="stages"):
     order: Order
     selection: Selection
     by: str = ""
+
+    def needs(self) -> Needs:
+        return Needs()

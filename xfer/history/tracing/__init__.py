@@ -1,1 +1,1 @@
-"""A file's history, from the log's text. The way in is `stories.py`."""
+"""A file's history, from the log's text. The way in is `trace.py`."""

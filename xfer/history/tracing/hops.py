@@ -3,7 +3,7 @@
 from xfer import events as ev
 from xfer.history.times import micros
 from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gathering import Episode
+from xfer.history.tracing.gather import Episode
 from xfer.history.tracing.story import Hop
 
 _TOLERANCE = 0.1  # Of a hop's time. If the clocks are further apart, that time is not given.

@@ -8,22 +8,14 @@ import time
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
 from xfer.errors import XferError, show
 from xfer.history.status import Snapshot
-from xfer.runtime import asking
+from xfer.runtime.control import client
+from xfer.runtime.control.client import StatusAnswer, StatusRequest
 
 _PATIENCE_S = 10.0
-
-
-class StatusRequest(Struct, tag="status"):
-    pass
-
-
-class Answer(Struct):
-    snapshot: str = ""  # In JSON, as it is everywhere else.
-    is_done: bool = False
 
 
 def status(home: Path) -> Snapshot:
@@ -33,17 +25,17 @@ def status(home: Path) -> Snapshot:
         raise XferError(f"{show(home)} is another user's. Run this as that user.") from None
     if not (has_socket or (home / "xfer.toml").exists()):
         raise XferError(f"there is no node in {show(home)}. Choose one with --home or XFER_HOME.")
-    connection = asking.connect(home) if has_socket else None
+    connection = client.connect(home) if has_socket else None
     if connection is None:
         return _left_behind(home, "stopped")
     connection.settimeout(_PATIENCE_S)
     try:
-        answer = asking.follow(connection, StatusRequest(), Answer, lambda _: None)
+        answer = client.follow(connection, StatusRequest(), StatusAnswer, lambda _: None)
     except (XferError, TimeoutError):
         answer = None
     if answer:
         return msgspec.json.decode(answer.snapshot, type=Snapshot)
-    if again := asking.connect(home):
+    if again := client.connect(home):
         again.close()
     return _left_behind(home, "unresponsive" if again else "stopped")
 

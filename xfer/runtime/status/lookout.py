@@ -18,16 +18,28 @@ from xfer import config
 from xfer.actions import Work, ignore
 from xfer.errors import show
 from xfer.history import findings, saved
-from xfer.history.status import REASONS, Amount, Disk, Held, Mishap, Peer, Queue, Snapshot, Watch
+from xfer.history.status import (
+    REASONS,
+    Amount,
+    Disk,
+    Held,
+    Mishap,
+    Peer,
+    Queue,
+    Snapshot,
+    Stage,
+    Watch,
+)
 from xfer.history.times import micros
 from xfer.ledger.flows import MOST, Cases, Flow
+from xfer.runtime.control.client import StatusAnswer
 from xfer.runtime.status import gauges
-from xfer.runtime.status.inquiry import Answer
 from xfer.runtime.status.reports import Reports
 
 if TYPE_CHECKING:
     from xfer.runtime.station import Station
     from xfer.source.watching.watcher import Watcher
+    from xfer.stages.stager import Stager
 
 _RATE_WINDOW_S = 5.0
 _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
@@ -52,7 +64,7 @@ class Lookout:
         self._reading_since_s: float | None = None
         self._sample_at_s = self._read_at_s = 0.0
         self._save_at_s = self._began_s + 1
-        self._asked: list[tuple[float, Answer]] = []  # Each with the time that it is due.
+        self._asked: list[tuple[float, StatusAnswer]] = []  # Each with the time that it is due.
         station.loop.after_each_turn.insert(0, self._answer)
         self._contact_us: dict[str, int] = {}
         self._neighbours: set[str] = set()
@@ -82,18 +94,16 @@ class Lookout:
             network=self._reports.heard(peers),
         )
         if stager := self._station.stager:
-            from xfer.runtime.stages import figures
-
-            snapshot.stages, snapshot.stages_trouble = figures(stager), stager.trouble
+            snapshot.stages, snapshot.stages_trouble = _stages(stager), stager.trouble
         snapshot.findings = findings.of(snapshot, self._station.config.limits)
         return snapshot
 
-    def ask(self) -> Answer:
+    def ask(self) -> StatusAnswer:
         """For a command. What is quick to measure is first measured anew."""
         self._read_disks()
         for watcher in self._node.origin.watches.in_order():
             watcher.recount()
-        self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := Answer()))
+        self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := StatusAnswer()))
         return answer
 
     def tick(self) -> None:
@@ -274,3 +284,20 @@ class Lookout:
 
     def _since(self, utc_us: int) -> float:
         return round(max(0, self._clock.utc_us - utc_us) / 1e6, 1)
+
+
+def _stages(stager: "Stager") -> list[Stage]:
+    places = [
+        *stager.steps,
+        *((count.inbox, count.stage) for count in stager.counts if count.stage),
+    ]
+    found = {(inbox, name): Stage(show(inbox), name) for inbox, name in places}
+    last = {inbox: found[inbox, name] for inbox, name in stager.steps}
+    for stage in last.values():
+        stage.ready = 0
+    for count in stager.counts:
+        if count.stage:
+            setattr(found[count.inbox, count.stage], count.status, count.files)
+        elif count.inbox in last:
+            last[count.inbox].ready = count.files
+    return list(found.values())

@@ -8,7 +8,7 @@ from msgspec import json, to_builtins
 
 from bus.lines import harmless, harmless_within
 from xfer.errors import EXPECTED, cause
-from xfer.history.tracing.stories import stories
+from xfer.history.tracing.trace import stories
 
 _FILES = 20
 _ITEMS = 200  # Of one file's steps or hops. A growing file may have shipped many thousand times.

@@ -13,7 +13,7 @@ from xfer.history.status import REASONS, Snapshot
 from xfer.runtime.station import Station
 from xfer.runtime.web import metrics
 from xfer.runtime.web.backlog import STEP_S, Backlog
-from xfer.runtime.web.searches import Searches
+from xfer.runtime.web.searchqueue import SearchQueue
 from xfer.runtime.web.server import Refusal, Response
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _PATIENCE_S, _POLL_S = 5.0, 0.02
 class Site:
     def __init__(self, station: Station) -> None:
         self._lookout, self._on_cores_thread = station.lookout, station.loop.from_another_thread
-        self._searches, self._backlog = Searches(station.home.path), Backlog()
+        self._searches, self._backlog = SearchQueue(station.home.path), Backlog()
         self._snapshot: asyncio.Task[Snapshot] | None = None
         self._stale_at_s = 0.0
         self._answers: dict[str, Response] = {}  # From that snapshot.

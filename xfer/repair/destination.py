@@ -24,7 +24,7 @@ from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Entry, header_of
 from xfer.paths import CARRIED_MODE, KINDS, has_holes
-from xfer.repair.checking import Part
+from xfer.repair.checker import Part
 from xfer.repair.sent import Logged
 from xfer.sink import writing
 from xfer.sink.inbox import Inbox, Opened, Tree
@@ -35,7 +35,7 @@ _UNFINISHED = b".xfer-fetching"  # In a directory that we made, until it has its
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Landing:
+class Destination:
     def __init__(self, into: bytes, home: bytes) -> None:
         self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
         self._directories: list[Logged] = []
@@ -104,11 +104,11 @@ class Landing:
 class Draft:
     """A large file, written from its start to its end."""
 
-    def __init__(self, landing: Landing, file: Logged) -> None:
-        self._landing, self._file = landing, file
+    def __init__(self, destination: Destination, file: Logged) -> None:
+        self._destination, self._file = destination, file
         self._hasher = ALGORITHMS[file.shipped.plan.algorithm].new()
         self._last: Part = (memoryview(b""), ())
-        with landing.tree() as (tree, _):
+        with destination.tree() as (tree, _):
             directory, _name = parent_of(tree, file)
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
             with suppress(FileNotFoundError):
@@ -145,12 +145,12 @@ class Draft:
             return False
         writing.set_metadata(self._data.fd, _entry(self._file, self._last[1]))
         durable.sync(self._data.fd)
-        with self._landing.tree() as (tree, barrier):
+        with self._destination.tree() as (tree, barrier):
             _rename(*parent_of(tree, self._file), self._file, self._last, barrier)
         return True
 
     def discard(self) -> None:
-        with self._landing.tree() as (tree, _), suppress(FileNotFoundError):
+        with self._destination.tree() as (tree, _), suppress(FileNotFoundError):
             os.unlink(_draft(self._file), dir_fd=tree.parent_of(self._file.name)[0])
 
 

@@ -35,7 +35,7 @@ _LOOPBACK = "127.0.0.1"
 def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     incoming = sys.stdin.buffer
     _write(HELLO)
-    from xfer.runtime.standing import Standing  # While that and its answer cross.
+    from xfer.runtime.daemon import Daemon  # While that and its answer cross.
 
     if not (line := incoming.readline(LINE_BYTES)):
         return
@@ -49,11 +49,11 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
         if not home.peer_file(config.check_name(wanted.name)).exists():
             home.remember(wanted.name, guest)
         inbox = home.path.with_suffix(".empty") if is_absent else inbox
-        standing = Standing(home, on_report, inbox, Address(outer or _LOOPBACK, 0))
+        daemon = Daemon(home, on_report, inbox, Address(outer or _LOOPBACK, 0))
     except (*EXPECTED, msgspec.DecodeError) as error:
         _write(msgspec.json.encode(Ready(cause(error))) + b"\n")
         return
-    bound = standing.station.bound
+    bound = daemon.station.bound
     assert bound is not None
     ready = Ready("", home.name, home.key.public, str(bound) if outer else "")
     _write(msgspec.json.encode(ready) + b"\n")
@@ -76,7 +76,7 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
 
     for call in (follow, await_silence):
         threading.Thread(target=stop_after, args=(call,), daemon=True).start()
-    standing.run()
+    daemon.run()
 
 
 def _claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, IO[bytes]]:

@@ -17,7 +17,7 @@ _QUERY_BYTES = 4096
 _WAITING = 4
 
 
-class Searches:
+class SearchQueue:
     def __init__(self, home: Path) -> None:
         self._command = (sys.executable, "-P", "-m", "xfer.runtime.web.search", home)
         self._turn = asyncio.Lock()

@@ -1,17 +1,18 @@
-"""What `--to` names: an invitation, a remembered sink, a configured peer, or one met by ssh."""
+"""Which peers a request means: those that `--to` names in any of its ways, or a disk's."""
 
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
 from bus.link.dialler import Dial
 from bus.names import is_node
-from xfer.config import Peer
+from xfer.config import Config, Peer
 from xfer.errors import UsageError, XferError, show
 from xfer.home import Home
 from xfer.invitations import Invitation
-from xfer.runtime.requests import Met
+from xfer.runtime.control.requests import Met
 
 _NEW_INVITATION = "Get a new one with `xfer invite` there"
 
@@ -81,3 +82,21 @@ def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
         USED_INVITATION: f"{used}. {_NEW_INVITATION}",
     }
     return Dial(name, key, invitation.address, refusals, invitation.joining_key(), name in known)
+
+
+def disk_peer(config: Config, directory: Path, chosen: str) -> str:
+    from xfer.route.disk import Hold
+
+    if not directory.is_dir():
+        raise XferError(f"{show(directory)} is not a directory. Mount the disk, and give its path.")
+    names = [name for name, peer in config.peers.items() if peer.disk]
+    if not names or (chosen and chosen not in names):
+        who = f"[peers.{chosen or 'NAME'}]"
+        raise UsageError(f"no such peer is reached by disk. Add `disk = true` under {who}.")
+    senders = [name for name in names if Hold(directory, name, config.name).path.exists()]
+    candidates = [chosen] if chosen else senders or names
+    if len(candidates) > 1:
+        raise UsageError(
+            f"this disk could be for {' or '.join(candidates)}. Say which with --peer."
+        )
+    return candidates[0]

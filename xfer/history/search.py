@@ -18,7 +18,7 @@ from xfer import events as ev
 from xfer import linux
 from xfer.errors import XferError, show
 from xfer.history.tracing.causality import Step
-from xfer.history.words import END, Words, files_under, values_of
+from xfer.history.wordindex import END, Words, files_under, values_of
 
 _BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time: thrice as slow.
 _LONGEST_LINE_BYTES = 8 << 20

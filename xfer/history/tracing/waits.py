@@ -11,24 +11,24 @@ from xfer.config import Watch
 from xfer.errors import show
 from xfer.history.times import micros, moment
 from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gathering import Episode, History
-from xfer.history.tracing.setting import Setting
+from xfer.history.tracing.context import Context
+from xfer.history.tracing.gather import Episode, History
 from xfer.history.tracing.story import Wait
 from xfer.units import format_duration
 
 _SETTLE_S = 5.0  # The least that a watch takes by default.
 
 
-def waits_of(history: History, setting: Setting) -> list[Wait]:
+def waits_of(history: History, context: Context) -> list[Wait]:
     newest, holders = history.of_newest(), history.holders()
-    watched = setting.watched(history)
+    watched = context.watched(history)
     waits = [w for e in newest if not e.is_closed() for w in _while_open(history, e, holders)]
     if watched and (of_notice := _for_a_notice(history, *watched)) is not None:
         waits += of_notice
     elif watched and not watched[0].notice and (not newest or _is_another(newest[-1], watched[1])):
         waits += _before_shipping(history, *watched)
     elif newest and newest[-1].is_closed() and not waits:
-        waits += _once_closed(history, newest[-1], setting)
+        waits += _once_closed(history, newest[-1], context)
     for step, doubt in history.doubts():
         text = f"for {doubt.sink} to confirm it anew; see `xfer audit {doubt.sink}`"
         waits.append(Wait(history.origin, "doubt", text, doubt.sink, step.time))
@@ -37,15 +37,15 @@ def waits_of(history: History, setting: Setting) -> list[Wait]:
     if not waits:
         return []
     status = watched[1] if watched else newest[-1].status() if newest else None
-    return _as_decided(history, waits, status, setting)
+    return _as_decided(history, waits, status, context)
 
 
 def _for_a_notice(history: History, watch: Watch, status: os.stat_result) -> list[Wait] | None:
     if not watch.notice:
         return None
-    from xfer.history.tracing import noticing
+    from xfer.history.tracing import notices
 
-    return noticing.waits(history, watch, status)
+    return notices.waits(history, watch, status)
 
 
 def _while_open(history: History, episode: Episode, holders: list[str]) -> Iterator[Wait]:
@@ -170,7 +170,7 @@ def _retry(origin: str, episode: Episode, sink: str) -> Wait:
     return Wait(origin, "retry", f"to be sent again to {sink}{why}", sink, episode.steps[-1].time)
 
 
-def _once_closed(history: History, episode: Episode, setting: Setting) -> Iterator[Wait]:
+def _once_closed(history: History, episode: Episode, context: Context) -> Iterator[Wait]:
     origin, plan, kept = history.origin, episode.first(ev.Planned), episode.first(ev.Kept)
     if not (said := episode.said(ev.Released)) or episode.is_deleted():
         return
@@ -182,13 +182,13 @@ def _once_closed(history: History, episode: Episode, setting: Setting) -> Iterat
     # Only a watch comes back to a file. At the origin, it is known whether one still has it.
     if not (plan and plan.watch):
         return
-    watched = setting.watched(history)
-    if not watched and origin == setting.config.name:
+    watched = context.watched(history)
+    if not watched and origin == context.config.name:
         return
     sinks = watched[0].to if watched else plan.to
     stays = plan.stays or (plan.notice and episode.index == plan.set_files - 1)
     delay_s = 0 if stays else watched[0].delete_after_s if watched else plan.delay_s
-    spared = {*released.skipped, *setting.decisions[origin].retired} if holders else set()
+    spared = {*released.skipped, *context.decisions[origin].retired} if holders else set()
     if is_due:
         why = f": {kept.reason}" if kept else ""
         yield Wait(origin, "retry", f"for another try at deleting it{why}", since=step.time)
@@ -248,16 +248,16 @@ def _before_shipping(history: History, watch: Watch, status: os.stat_result) -> 
 
 
 def _as_decided(
-    history: History, waits: list[Wait], status: os.stat_result | None, setting: Setting
+    history: History, waits: list[Wait], status: os.stat_result | None, context: Context
 ) -> list[Wait]:
     """An operator's decisions come first. Only the log of the node that they are for has them."""
     origin, first = history.origin, []
-    own = setting.decisions[origin]
+    own = context.decisions[origin]
     is_moving = any(not episode.is_closed() for episode in history.of_newest())
     if status and not is_moving and own.marks.is_cancelled(history.source, status.st_ctime_ns):
         return [Wait(origin, "cancelled", "for `xfer retry`, since an operator cancelled it")]
     for directory, pause in own.paused_watches.items():
-        watched = setting.watched(history)
+        watched = context.watched(history)
         if watched[0].dir == directory if watched else paths.lies_in(history.source, directory):
             first.append(_paused(origin, f"the watch {show(directory)}", pause))
     for sink in sorted(own.retired.keys() & {wait.sink or "" for wait in waits}):
@@ -265,22 +265,22 @@ def _as_decided(
         if not history.holders():
             text = f"for another sink, since an operator retired {sink} and none holds it"
             first.append(Wait(origin, "retired", text, sink, moment(own.retired[sink].since_us)))
-    for node, decisions in setting.decisions.items():
+    for node, decisions in context.decisions.items():
         for peer, pause in decisions.paused_peers.items():
-            if any(_is_on_route(history, wait, node, peer, setting) for wait in waits):
+            if any(_is_on_route(history, wait, node, peer, context) for wait in waits):
                 first.append(_paused(node, peer, pause))
     return first + waits
 
 
-def _is_on_route(history: History, wait: Wait, node: str, peer: str, setting: Setting) -> bool:
+def _is_on_route(history: History, wait: Wait, node: str, peer: str, context: Context) -> bool:
     """Whether the link between the two is the one that the file would take next."""
     if wait.node == peer:
         return wait.sink is not None and (node == wait.sink or peer == history.origin)
     if wait.node != node or wait.kind == "delivering":
         return False
-    watched = setting.watched(history) if wait.kind in ("watch", "settling") else None
+    watched = context.watched(history) if wait.kind in ("watch", "settling") else None
     sinks = watched[0].to if watched else (wait.sink or "",)
-    known = setting.config.peers if node == setting.config.name else {}
+    known = context.config.peers if node == context.config.name else {}
     return peer in sinks or any(peer in known[sink].via for sink in sinks if sink in known)
 
 

@@ -14,7 +14,7 @@ from bus.names import ID, id_of, owner
 from xfer import events as ev
 from xfer import paths
 from xfer.history.query import Mention, Query
-from xfer.history.reading import Log, Needle
+from xfer.history.search import Log, Needle
 from xfer.history.tracing.causality import Step, in_causal_order
 
 E = TypeVar("E", bound=ev.Event)
@@ -114,7 +114,7 @@ class History(Struct):
         self.episodes.sort(key=lambda episode: _began(episode.steps[0]))
 
 
-def trace(query: Query, log: Log, limit: int) -> list[History]:
+def histories_of(query: Query, log: Log, limit: int) -> list[History]:
     """Of the first files found, up to the limit."""
     histories, is_whole = _gather(query, log, most := limit)
     while not is_whole and len(histories) < limit:  # Some were in other inboxes.

@@ -12,14 +12,14 @@ from xfer import paths
 from xfer.config import Config, Watch
 from xfer.errors import BadConfig
 from xfer.history.query import Query
-from xfer.history.reading import Log
+from xfer.history.search import Log
 from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gathering import Episode, History
+from xfer.history.tracing.gather import Episode, History
 from xfer.ledger.decisions import Decisions
 from xfer.watched import watch_of
 
 
-class Setting:
+class Context:
     def __init__(self, log: Log, home: Path | None) -> None:
         """With no home, nothing is known of watches or of what lies on a disk."""
         self._home = home

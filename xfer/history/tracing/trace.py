@@ -7,13 +7,13 @@ from pathlib import Path
 
 from xfer.errors import UsageError, XferError, show
 from xfer.history.query import Query
-from xfer.history.reading import Log
+from xfer.history.search import Log
 from xfer.history.times import moment
-from xfer.history.tracing.gathering import pruned_before, trace
-from xfer.history.tracing.setting import Setting
+from xfer.history.tracing.context import Context
+from xfer.history.tracing.gather import histories_of, pruned_before
+from xfer.history.tracing.sentences import tell
 from xfer.history.tracing.story import Story
-from xfer.history.tracing.telling import tell
-from xfer.history.tracing.waiting import waits_of
+from xfer.history.tracing.waits import waits_of
 
 LIMIT = 100
 
@@ -34,20 +34,20 @@ def stories(
     if limit < 1:
         raise UsageError("the limit must be at least 1.")
     text, log = os.fsencode(query), Log(home, logs)
-    asked, setting = Query(text, log), Setting(log, None if logs else home)
-    histories = trace(asked, log, limit)
+    asked, context = Query(text, log), Context(log, None if logs else home)
+    histories = histories_of(asked, log, limit)
     before = cache(lambda: pruned_before(log))
     if not (asked.shipment or asked.digest) and len(histories) < limit:
         known = {(history.origin, history.source) for history in histories}
-        for history in setting.in_watches(asked, is_thorough=asked.is_glob or not histories):
-            watched = (history.origin, history.source) not in known and setting.watched(history)
+        for history in context.in_watches(asked, is_thorough=asked.is_glob or not histories):
+            watched = (history.origin, history.source) not in known and context.watched(history)
             # An older one may have been shipped in a part of the log that is gone.
             if watched and moment(watched[1].st_ctime_ns // 1000) > before():
                 known.add((history.origin, history.source))
                 histories.append(history)
                 if len(histories) >= limit:
                     break
-    if not histories and setting.is_left_out(asked):
+    if not histories and context.is_left_out(asked):
         raise XferError(f"no watch takes {show(text)}. See `include` and `exclude` in xfer.toml.")
     if not histories and before():
         raise XferError(
@@ -57,9 +57,9 @@ def stories(
     told = []
     for history in sorted(histories, key=lambda each: (each.path, each.origin, each.source)):
         history.pruned_before = before() if history.has_gaps() else ""
-        setting.add_marks(history)
+        context.add_marks(history)
         history.sort()
         # What came after a shipment is in others, which were not asked for.
         is_over = asked.shipment and all(episode.is_closed() for episode in history.of_newest())
-        told.append(tell(history, [] if is_over else waits_of(history, setting)))
+        told.append(tell(history, [] if is_over else waits_of(history, context)))
     return told

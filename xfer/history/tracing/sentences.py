@@ -9,7 +9,7 @@ from xfer.errors import show
 from xfer.history.times import moment
 from xfer.history.tracing import stages
 from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gathering import Episode, History
+from xfer.history.tracing.gather import Episode, History
 from xfer.history.tracing.hops import hops_of
 from xfer.history.tracing.story import Sentence, Story, Wait
 from xfer.units import counted, format_size
@@ -60,9 +60,9 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Failed(reason=reason):
             return f"could not send it: {reason}"
         case ev.OfNotice() as event:
-            from xfer.history.tracing import noticing
+            from xfer.history.tracing import notices
 
-            return noticing.words(event)
+            return notices.words(event)
         case ev.Changed():
             return "saw it change while reading it, and dropped that reading"
         case ev.Unsound(sink=sink, found=found):

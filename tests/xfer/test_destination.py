@@ -8,7 +8,7 @@ from tests.support import TOPIC, scan, write
 from xfer import durable, linux
 from xfer.packet.digests import XXH3
 from xfer.packet.jar import PAYLOAD_BYTES
-from xfer.repair.landing import Draft, Landing
+from xfer.repair.destination import Destination, Draft
 from xfer.repair.sent import Logged, Shipped
 from xfer.source.packing import Terms
 
@@ -16,8 +16,8 @@ PART = (memoryview(b"data"), ())
 
 
 @pytest.fixture
-def landing(tmp_path):
-    return Landing(bytes(tmp_path / "back"), bytes(tmp_path))
+def destination(tmp_path):
+    return Destination(bytes(tmp_path / "back"), bytes(tmp_path))
 
 
 def logged(tmp_path, content=b"data"):
@@ -27,19 +27,19 @@ def logged(tmp_path, content=b"data"):
     return Logged(shipped, "", *what, set(), b"night/a", set())
 
 
-def land_large(landing, file):
-    draft = Draft(landing, file)
+def land_large(destination, file):
+    draft = Draft(destination, file)
     draft.add(PART)
     assert draft.finish()
 
 
-def land_small(landing, file):
-    assert landing.put([(file, PART)]) == [""]
+def land_small(destination, file):
+    assert destination.put([(file, PART)]) == [""]
 
 
 @pytest.mark.parametrize("land", [land_small, land_large])
 def test_its_bytes_are_synced_before_its_name_and_its_name_before_the_end(
-    tmp_path, landing, monkeypatch, land
+    tmp_path, destination, monkeypatch, land
 ):
     def rename(*arguments, real=durable.rename_new):
         steps.append("rename")
@@ -49,28 +49,30 @@ def test_its_bytes_are_synced_before_its_name_and_its_name_before_the_end(
     monkeypatch.setattr(linux, "can_syncfs", lambda _: False)
     monkeypatch.setattr(durable, "sync", lambda fd: steps.append(os.fstat(fd).st_ino))
     monkeypatch.setattr(durable, "rename_new", rename)
-    land(landing, logged(tmp_path))
+    land(destination, logged(tmp_path))
     file, at = tmp_path / "back/night/a", steps.index("rename")
     assert file.read_bytes() == b"data" and file.stat().st_ino in steps[:at]
     assert {directory.stat().st_ino for directory in file.parents[:2]} <= set(steps[at:])
 
 
-def test_a_draft_that_has_another_name_is_not_written_into(tmp_path, landing):
+def test_a_draft_that_has_another_name_is_not_written_into(tmp_path, destination):
     """Where a rename is a link and an unlink, a crash can leave it with both."""
     file = logged(tmp_path)
-    Draft(landing, file).add(PART)
+    Draft(destination, file).add(PART)
     (draft,) = (tmp_path / "back/night").iterdir()
     os.link(draft, tmp_path / "moved")
     write(tmp_path / "moved", b"edited since")
-    land_large(landing, file)
+    land_large(destination, file)
     assert (tmp_path / "moved").read_bytes() == b"edited since"
 
 
-def test_a_draft_is_resumed_from_the_disk_and_not_from_its_cache(tmp_path, landing, monkeypatch):
+def test_a_draft_is_resumed_from_the_disk_and_not_from_its_cache(
+    tmp_path, destination, monkeypatch
+):
     """After a failed write-back the two differ, and a later sync says nothing of it."""
     file = logged(tmp_path, bytes(PAYLOAD_BYTES) + b"data")
-    Draft(landing, file).add((memoryview(bytes(PAYLOAD_BYTES)), ()))
+    Draft(destination, file).add((memoryview(bytes(PAYLOAD_BYTES)), ()))
     monkeypatch.setattr(linux, "drop_clean_pages", lambda fd: os.pwrite(fd, b"stale", 0))
-    draft = Draft(landing, file)
+    draft = Draft(destination, file)
     draft.add(PART)
     assert not draft.finish() and not os.listdir(tmp_path / "back/night")

@@ -2,31 +2,34 @@
 
 import os
 import signal
+import socket
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bus.link.address import Address
-from xfer.actions import Report
+from xfer.actions import Report, Work
 from xfer.config import Config
 from xfer.errors import EXPECTED, BadConfig, UsageError, cause
 from xfer.events import Noted
-from xfer.history import words
+from xfer.history import wordindex
 from xfer.home import Home
 from xfer.runtime import tender
-from xfer.runtime.control import Server
+from xfer.runtime.control.server import Server
 from xfer.runtime.hints import Hints
 from xfer.runtime.station import Station
 from xfer.runtime.systemd import Notifier
 from xfer.runtime.web.page import Page
 
 if TYPE_CHECKING:
+    from xfer.stages.stager import Stager
     from xfer.stages.steps import Builtin
 
 
-class Standing:
+class Daemon:
     def __init__(
         self,
         home: Home,
@@ -61,7 +64,7 @@ class Standing:
 
     def run(self) -> None:
         self._notifier.ready()
-        words.keep_fresh(self.station.home.path)
+        wordindex.keep_fresh(self.station.home.path)
         tender.keep_calling(self.station.home.path)
         self.station.loop.run(lambda: False, self._tick)
         self.station.lookout.save()
@@ -106,9 +109,7 @@ class Standing:
             steps = prepare(config, station.home.path, self._builtins)
         station.apply(config, runs_watches, network=True, listen=self._listen or config.listen)
         if steps is not None or station.stager:
-            from xfer.runtime.stages import stager_for
-
-            station.stager = station.stager or stager_for(station)
+            station.stager = station.stager or _stager_for(station)
             station.stager.steps = steps or {}
         self._page.serve_at(config.web)
         for hints in self._hints:
@@ -121,6 +122,23 @@ class Standing:
         self._hints = [Hints(directory, tell) for directory in directories]
 
 
+def _stager_for(station: Station) -> "Stager":
+    from xfer.ledger.stages import FILE, Statuses
+    from xfer.stages.stager import Stager
+
+    home, loop = station.home, station.loop
+
+    def spawn(work: Work[Any]) -> None:
+        threading.Thread(
+            target=lambda: loop.from_another_thread(work.perform()), daemon=True
+        ).start()
+
+    statuses = partial(Statuses, home.index / FILE, home.name, loop.keeper.log)
+    stager = Stager(loop.keeper.ledger, statuses, spawn, loop.clock, station.node.emit)
+    stager.is_stopping = lambda: loop.stopped_by is not None
+    return stager
+
+
 def _has_stages(config: Config, home: Home) -> bool:
     """Or had: files may still wait for stages that have been taken out."""
     is_listed = any(rule.stages for rule in config.inboxes.values())
@@ -130,8 +148,6 @@ def _has_stages(config: Config, home: Home) -> bool:
 def _as_others_see(bound: Address) -> Address:
     if bound.host not in ("0.0.0.0", "::"):
         return bound
-    import socket
-
     full = socket.getfqdn()
     is_useful = full.startswith(socket.gethostname())
     return Address(full if is_useful else socket.gethostname(), bound.port)

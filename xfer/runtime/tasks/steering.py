@@ -16,9 +16,9 @@ from xfer.actions import Post, Report, Work
 from xfer.errors import UsageError, XferError, cause, show
 from xfer.ledger.fold import OpenShipment
 from xfer.paths import lies_in
-from xfer.runtime.asking import OnReport
+from xfer.runtime.control.client import OnReport
+from xfer.runtime.control.requests import SteerRequest, Verb
 from xfer.runtime.station import Station
-from xfer.runtime.tasks import SteerRequest, Verb
 from xfer.source import recall
 from xfer.source.sends.sending import Sending
 from xfer.source.watching import retiring

@@ -36,6 +36,15 @@ class Reply(Struct):
     is_usage: bool = False
 
 
+class StatusRequest(Struct, tag="status"):
+    """It is not in `requests.py`, which would slow `xfer status` down."""
+
+
+class StatusAnswer(Struct):
+    snapshot: str = ""  # In JSON, as it is everywhere else.
+    is_done: bool = False
+
+
 def connect(home: Path) -> socket.socket | None:
     """None if no node runs there."""
     connection = socket.socket(socket.AF_UNIX)

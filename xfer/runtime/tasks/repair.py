@@ -5,12 +5,12 @@ from collections.abc import Callable
 from bus.link.dialler import Dial
 from xfer.errors import UsageError
 from xfer.repair.job import AuditJob, FetchJob, Tally
-from xfer.runtime.asking import OnReport
+from xfer.runtime.control.client import OnReport
 from xfer.runtime.station import Station
-from xfer.runtime.targets import dials_for
+from xfer.runtime.tasks.targets import dials_for
 
 
-def begin_errand(
+def begin_operation(
     station: Station, job: AuditJob | FetchJob, report: OnReport
 ) -> tuple[Tally, Callable[[], None], Callable[[], None]]:
     """Returns its tally, what abandons it, and what is to be called after its end."""
@@ -32,5 +32,5 @@ def begin_errand(
     def hang_up() -> None:
         station.remove_dials([dial for dials in dialled.values() for dial in dials])
 
-    errand = node.desk.begin(job, reach, report)
-    return errand.tally, errand.abandon, hang_up
+    operation = node.desk.begin(job, reach, report)
+    return operation.tally, operation.abandon, hang_up

@@ -22,7 +22,7 @@ from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 if TYPE_CHECKING:
     from xfer.actions import Report
     from xfer.home import Home
-    from xfer.runtime.requests import Met
+    from xfer.runtime.control.requests import Met
     from xfer.source.sends.job import Job
 
 _LONGEST_PROBE_S = 2.0
@@ -80,7 +80,7 @@ class Call:
     def meet(
         self, home: "Home", job: "Job", report: OnReport, is_cancelled: Callable[[], bool]
     ) -> "Met":
-        from xfer.runtime.requests import Met
+        from xfer.runtime.control.requests import Met
         from xfer.runtime.ssh.probe import first_to_answer
 
         def hear(end: bytes) -> bytes:

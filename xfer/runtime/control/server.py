@@ -19,8 +19,8 @@ from xfer import durable
 from xfer.actions import Report
 from xfer.errors import EXPECTED, UsageError, cause
 from xfer.runtime import tasks
-from xfer.runtime.asking import Reply, address
-from xfer.runtime.requests import NewerSendRequest, SendRequest
+from xfer.runtime.control.client import Reply, address
+from xfer.runtime.control.requests import NewerSendRequest, SendRequest
 from xfer.runtime.station import Station
 from xfer.runtime.tasks import Request, Task
 from xfer.source.sends import lists

@@ -14,7 +14,7 @@ from xfer.config import Config
 from xfer.errors import cause, sentence, show
 from xfer.ledger.fold import Ledger
 from xfer.packet.jar import PAYLOAD_BYTES
-from xfer.repair.coroutines import Flows, Later
+from xfer.repair.coroutines import Later, Runner
 from xfer.repair.job import Job, Tally
 from xfer.repair.questions import Answer, Asker, Wanted
 from xfer.repair.sent import Choose, Logged, Sent
@@ -43,10 +43,10 @@ class Tools(Struct):
     emit: Emit
 
 
-class Errand(Generic[J]):
+class Operation(Generic[J]):
     def __init__(self, job: J, tools: Tools, report: Callable[[Report], None]) -> None:
         self.job, self.tools, self.report = job, tools, report
-        self.tally, self.flows = Tally(), Flows(tools.emit)
+        self.tally, self.runner = Tally(), Runner(tools.emit)
         self.name = tools.ledger.node
         self.topic = self.topic_for(job.sink)
         self.about = ""  # The origin, if it is another node.
@@ -58,7 +58,7 @@ class Errand(Generic[J]):
         raise NotImplementedError
 
     def start(self) -> None:
-        running = self.flows.spawn(self.run())
+        running = self.runner.spawn(self.run())
 
         def ended() -> None:
             try:
@@ -75,7 +75,7 @@ class Errand(Generic[J]):
 
         if not self._is_ending:
             self._is_ending = True
-            self.flows.stop()
+            self.runner.stop()
             self.tools.asker.forget(self)
             close = self._lots.close if self._lots else lambda: None
             self.tools.emit(Work("fetch", close, done, done))
@@ -106,7 +106,7 @@ class Errand(Generic[J]):
     ) -> None:
         """Take the steps for each lot of the chosen files, a few at once."""
         job, sent = self.job, self.tools.sent
-        await self.flows.synced(self.topic)
+        await self.runner.synced(self.topic)
         ends = dict(self.tools.ledger.positions)
 
         def lots() -> Generator[list[Logged], None, None]:
@@ -118,10 +118,10 @@ class Errand(Generic[J]):
         self._lots = lots()
         under_way: deque[Later[None]] = deque()
         matched: set[int] = set()
-        while (lot := await self.flows.work("fetch", partial(next, self._lots, None))) is not None:
+        while (lot := await self.runner.work("fetch", partial(next, self._lots, None))) is not None:
             matched.update(*(file.patterns for file in lot))
             for step in steps(lot):
-                under_way.append(self.flows.spawn(step))
+                under_way.append(self.runner.spawn(step))
                 if len(under_way) >= WINDOW:
                     await under_way.popleft()
         while under_way:

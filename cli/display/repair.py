@@ -8,7 +8,7 @@ from cli.common import complain, say, say_json
 from xfer.actions import Report
 from xfer.home import Home
 from xfer.repair.job import AuditJob, FetchJob, Tally
-from xfer.runtime.tasks import perform
+from xfer.runtime.perform import perform
 from xfer.units import counted, format_size
 
 _TERMINAL_EVERY_S, _PIPE_EVERY_S = 0.3, 10.0

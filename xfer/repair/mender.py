@@ -20,12 +20,12 @@ from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Header
-from xfer.repair.checking import Part
+from xfer.repair.checker import Part
 from xfer.repair.coroutines import Later
-from xfer.repair.errand import WINDOW, WORDS, Errand, piece, pieces_in, whole
-from xfer.repair.ordering import Waiter
+from xfer.repair.operation import WINDOW, WORDS, Operation, piece, pieces_in, whole
 from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged
+from xfer.repair.waiter import Waiter
 from xfer.source import packing
 from xfer.source.originals import Original, Place, Reader, Root
 from xfer.source.packing import Cargo, HasChanged, Made, Terms
@@ -83,9 +83,9 @@ class _Stream:
 
 
 class Mender:
-    def __init__(self, errand: Errand[Any]) -> None:
-        self._errand, self._sink, self._tools = errand, errand.job.sink, errand.tools
-        self._shipper = errand.tools.origin.shipper
+    def __init__(self, operation: Operation[Any]) -> None:
+        self._operation, self._sink, self._tools = operation, operation.job.sink, operation.tools
+        self._shipper = operation.tools.origin.shipper
         self._silent: dict[str, str] = {}  # Sinks that are not asked again, each with the reason.
         self._under_way: dict[Waiter, int] = {}
         self._moved_at_s = 0.0
@@ -110,17 +110,17 @@ class Mender:
         return {p: (False, f"not repaired: {'; '.join(r)}") for p, r in reasons.items()} | outcomes
 
     def tick(self) -> None:
-        now_s, errand = self._tools.clock.now_s, self._errand
-        is_fetching = any(q.plan.asks == "fetch" for q in self._tools.asker.of(errand))
+        now_s, operation = self._tools.clock.now_s, self._operation
+        is_fetching = any(q.plan.asks == "fetch" for q in self._tools.asker.of(operation))
         steps = {waiter: waiter.steps for waiter in self._under_way}
         if is_fetching or steps != self._under_way or not steps:
             self._under_way, self._moved_at_s = steps, now_s
         trouble = next((waiter.trouble for waiter in steps if waiter.trouble), "")
-        errand.tally.trouble = errand.tally.trouble or trouble
-        if now_s >= self._moved_at_s + errand.job.timeout_s:
+        operation.tally.trouble = operation.tally.trouble or trouble
+        if now_s >= self._moved_at_s + operation.job.timeout_s:
             on_the_way, _ = self._tools.origin.troubles.get(self._sink, ("", False))
             reason = trouble or on_the_way or "it does not answer"
-            waited = format_duration(errand.job.timeout_s)
+            waited = format_duration(operation.job.timeout_s)
             for waiter in steps:
                 waiter.over.fail(XferError(f"{self._sink}: no progress for {waited}: {reason}"))
 
@@ -136,10 +136,12 @@ class Mender:
         self, files: list[Logged], source: str
     ) -> dict[bytes, tuple[bool, str] | str]:
         if source == _HERE:
-            parts = await self._errand.flows.work("fetch", lambda: list(map(_read_whole, files)))
+            parts = await self._operation.runner.work(
+                "fetch", lambda: list(map(_read_whole, files))
+            )
         else:
             try:
-                parts = await self._errand.ask(source, "fetch", whole(files))
+                parts = await self._operation.ask(source, "fetch", whole(files))
             except Unanswered as error:
                 self._silent[source] = cause(error)
                 return {}
@@ -150,7 +152,9 @@ class Mender:
                 alike.setdefault(file.version, []).append((file, partial(_copy, part)))
             else:
                 results[file.path] = _why_not(source, part or "missing")
-        shipped = [(group, self._errand.flows.spawn(self._ship(group))) for group in alike.values()]
+        shipped = [
+            (group, self._operation.runner.spawn(self._ship(group))) for group in alike.values()
+        ]
         for group, later in shipped:
             waiter = await later
             results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
@@ -159,14 +163,16 @@ class Mender:
     async def _mend_large(
         self, files: list[Logged], source: str
     ) -> dict[bytes, tuple[bool, str] | str]:
-        (file,), errand = files, self._errand
+        (file,), operation = files, self._operation
         if source == _HERE:
-            place = await errand.flows.work("fetch", partial(_place_of, file))
+            place = await operation.runner.work("fetch", partial(_place_of, file))
             if place is None:
                 return {file.path: _why_not(source, "missing")}
             waiter = await self._ship([(file, partial(_read_at, place))])
         else:
-            stream = _Stream(pieces_in(file), lambda n: errand.ask(source, "fetch", piece(file, n)))
+            stream = _Stream(
+                pieces_in(file), lambda n: operation.ask(source, "fetch", piece(file, n))
+            )
             waiter = await self._ship([(file, partial(_take, stream.at_hand))], stream)
             if isinstance(stream.error, Unanswered):
                 self._silent[source] = cause(stream.error)
@@ -182,7 +188,7 @@ class Mender:
         self, files: list[tuple[Logged, Reader]], stream: _Stream | None = None
     ) -> Waiter:
         """Files of one version, and so of one earlier shipment."""
-        first, waiter, topic = files[0][0], Waiter(), self._errand.topic
+        first, waiter, topic = files[0][0], Waiter(), self._operation.topic
         old = first.shipped.plan
         place = Place(Root(b"", b""), int(old.directory_mode, 8), frozenset(old.inboxes))
         originals = [

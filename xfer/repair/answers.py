@@ -20,10 +20,10 @@ from xfer.ledger.fold import OpenShipment
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet, Writer
 from xfer.packet.manifest import Entry, Header
-from xfer.repair.checking import Checker, Part, Verified
-from xfer.repair.coroutines import Flows, Later
-from xfer.repair.ordering import Waiter
+from xfer.repair.checker import Checker, Part, Verified
+from xfer.repair.coroutines import Later, Runner
 from xfer.repair.restores import Restores
+from xfer.repair.waiter import Waiter
 from xfer.sink.inbox import Inbox
 from xfer.source.originals import Original
 from xfer.source.packing import Contents, Made
@@ -68,7 +68,7 @@ class _Question(Struct, eq=False):
     answer: Order | None = None
 
 
-class Server:
+class Answerer:
     def __init__(
         self,
         name: str,
@@ -83,7 +83,7 @@ class Server:
         Its last part says whether that origin was only invited.
         """
         self._name, self._place_for, self._restores = name, place_for, restores
-        self._shipper, self._clock, self._emit, self._flows = shipper, clock, emit, Flows(emit)
+        self._shipper, self._clock, self._emit, self._runner = shipper, clock, emit, Runner(emit)
         self._open: dict[str, _Question] = {}
         # One line for each asker and kind of question, so that none waits for another's.
         self._lines: dict[tuple[str, str], deque[tuple[_Question, Packet]]] = {}
@@ -98,7 +98,7 @@ class Server:
             line.append((self._open[name], packet))
             if key not in self._lines:
                 self._lines[key] = line
-                self._flows.spawn(self._work_off(key))
+                self._runner.spawn(self._work_off(key))
         arrived.done(name in self._open)
 
     def on_released(self, name: str) -> None:
@@ -156,15 +156,15 @@ class Server:
         looked: Later[None] = Later()
         self._restores.check(place[0], partial(looked.give, None))
         await looked
-        entries, _ = await self._flows.work("audit", packet.verify)
+        entries, _ = await self._runner.work("audit", packet.verify)
         checker = question.checker = Checker(*place, origin, packet.header, self._verified)
         question.beat, steps = (self._clock.now_s, 0), checker.steps(entries)
-        while plan.shipment in self._open and await self._flows.work(
+        while plan.shipment in self._open and await self._runner.work(
             "audit", partial(next, steps, False)
         ):
             pass
         if plan.shipment not in self._open:
-            await self._flows.work("audit", steps.close)
+            await self._runner.work("audit", steps.close)
         elif checker.parts:
             self._ship(question, checker.parts)
         return checker.result()

@@ -1,0 +1,55 @@
+"""Turn a request into a task of a node at work, whether that is a one-off or runs for long."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from xfer.repair.job import AuditJob, FetchJob
+from xfer.runtime.control.client import OnReport, Progress, StatusRequest
+from xfer.runtime.control.requests import CarryRequest, Performable, SendRequest, SteerRequest
+from xfer.runtime.station import Station
+from xfer.runtime.tasks.targets import dials_for, disk_peer
+from xfer.stages.orders import StagesRequest
+
+Request = Performable | StatusRequest
+
+
+class Task(Struct):
+    progress: Progress
+    abandon: Callable[[], None] = lambda: None
+    finish: Callable[[], None] = lambda: None
+    is_logged: bool = True  # It is over only once its events are on disk.
+
+
+def begin(station: Station, request: Request, report: OnReport) -> Task:
+    """What a send does not need is imported late."""
+    node = station.node
+    match request:
+        case SendRequest():
+            sinks, dials = dials_for(station.home, node.routes.peers, request.targets)
+            # First, so that a send that is refused leaves no dial behind.
+            sending = node.origin.send(structs.replace(request.job, sinks=sinks), report)
+            station.add_dials(dials)
+            return Task(sending.account.tally, sending.abandon, lambda: station.remove_dials(dials))
+        case CarryRequest():
+            directory = Path(os.fsdecode(request.directory))
+            visit = node.carry(
+                directory, disk_peer(station.config, directory, request.peer), report
+            )
+            return Task(visit.tally, visit.abandon)
+        case AuditJob() | FetchJob():
+            from xfer.runtime.tasks.repair import begin_operation
+
+            return Task(*begin_operation(station, request, report))
+        case SteerRequest():
+            from xfer.runtime.tasks.steering import Steering
+
+            return Task(Steering(station, request, report).progress, is_logged=False)
+        case StagesRequest():
+            from xfer.runtime.tasks.stages import Ordering
+
+            return Task(Ordering(station, request, report).progress, is_logged=False)
+        case StatusRequest():
+            return Task(station.lookout.ask(), is_logged=False)
