@@ -1,1 +1,1 @@
-"""Questions about the past, answered from the text logs alone."""
+"""What operators ask: `tracing/` and `following` read the text log, `findings` a `status`."""

@@ -14,10 +14,9 @@ from bus.lines import Line
 from xfer import events as ev
 from xfer.errors import UsageError
 from xfer.history.query import Mention, Query, shipment_in
-from xfer.history.search import Log, step_of
+from xfer.history.search import Log, Step, step_of
 from xfer.history.streams import Span, Streams, in_time_order
 from xfer.history.times import moment
-from xfer.history.tracing.causality import Step
 from xfer.ranges import Ranges
 
 _INDEX = re.compile(rb"index=(\d{1,18})\b")

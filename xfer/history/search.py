@@ -17,7 +17,6 @@ from bus.names import ID, NODE, owner
 from xfer import events as ev
 from xfer import linux
 from xfer.errors import XferError, show
-from xfer.history.tracing.causality import Step
 from xfer.history.wordindex import END, Words, files_under, values_of
 
 _BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time: thrice as slow.
@@ -25,6 +24,13 @@ _LONGEST_LINE_BYTES = 8 << 20
 _FEW_NEEDLES = 8
 _is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
 _SEAL = re.compile(rb" sealed format=\d+ topic=(\S+) stream=(\S+) ")
+
+
+class Step(Struct, eq=False):
+    time: str
+    node: str
+    event: ev.Event
+    file: str = ""  # Where it was read.
 
 
 class Needle(Struct, frozen=True):

@@ -6,13 +6,18 @@ are quoted as in the log. Monitors keep it in their logs, so a field is never re
 one has a default.
 """
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta, Struct, field
 
+from xfer import durable
 from xfer.errors import sentence
 
 REPORT_EVERY_S = 3600.0  # The longest that a running node keeps its monitors waiting.
+_SAVED = "status.1.json"
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]  # A report is another node's word.
 
@@ -171,3 +176,14 @@ class Snapshot(Struct):
     stages_trouble: str = ""
     findings: list[Finding] = []
     network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.
+
+    def save(self, index: Path) -> None:
+        """For when the node has stopped."""
+        index.mkdir(exist_ok=True)
+        durable.write_file(index / _SAVED, msgspec.json.encode(self), synced=False)
+
+    @staticmethod
+    def saved_in(index: Path) -> "Snapshot | None":
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode((index / _SAVED).read_bytes(), type=Snapshot)
+        return None

@@ -3,18 +3,10 @@
 Sites' clocks may disagree by years, so time only decides between steps that are independent.
 """
 
-from msgspec import Struct
-
 from xfer import events as ev
+from xfer.history.search import Step
 
 _CAUSES = (ev.Planned, ev.File, ev.Relayed, ev.Received, ev.Receipt, ev.Released)
-
-
-class Step(Struct, eq=False):
-    time: str
-    node: str
-    event: ev.Event
-    file: str = ""  # Where it was read.
 
 
 def in_causal_order(steps: list[Step]) -> list[Step]:

@@ -12,9 +12,8 @@ from xfer import paths
 from xfer.config import Config, Watch
 from xfer.errors import BadConfig
 from xfer.history.query import Query
-from xfer.history.search import Log
-from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gather import Episode, History
+from xfer.history.search import Log, Step
+from xfer.history.tracing.episodes import Episode, History
 from xfer.ledger.decisions import Decisions
 from xfer.watched import watch_of
 

@@ -1,9 +1,9 @@
 """How long a file spent on each hop, as far as the sites' clocks can be believed."""
 
 from xfer import events as ev
+from xfer.history.search import Step
 from xfer.history.times import micros
-from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gather import Episode
+from xfer.history.tracing.episodes import Episode
 from xfer.history.tracing.story import Hop
 
 _TOLERANCE = 0.1  # Of a hop's time. If the clocks are further apart, that time is not given.

@@ -6,7 +6,7 @@ from xfer import events as ev
 from xfer.config import Watch
 from xfer.errors import show
 from xfer.history.times import moment
-from xfer.history.tracing.gather import History
+from xfer.history.tracing.episodes import History
 from xfer.history.tracing.story import Wait
 from xfer.noticed import NoticeNames, is_reply
 from xfer.units import counted

@@ -6,10 +6,10 @@ from itertools import compress, count
 
 from xfer import events as ev
 from xfer.errors import show
+from xfer.history.search import Step
 from xfer.history.times import moment
-from xfer.history.tracing import stages
-from xfer.history.tracing.causality import Step
-from xfer.history.tracing.gather import Episode, History
+from xfer.history.tracing import notices, stages
+from xfer.history.tracing.episodes import Episode, History
 from xfer.history.tracing.hops import hops_of
 from xfer.history.tracing.story import Sentence, Story, Wait
 from xfer.units import counted, format_size
@@ -60,8 +60,6 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
         case ev.Failed(reason=reason):
             return f"could not send it: {reason}"
         case ev.OfNotice() as event:
-            from xfer.history.tracing import notices
-
             return notices.words(event)
         case ev.Changed():
             return "saw it change while reading it, and dropped that reading"

@@ -6,7 +6,7 @@ from bus.lines import harmless
 from xfer.errors import show
 from xfer.events import Entered, Processed
 from xfer.history.times import moment
-from xfer.history.tracing.gather import History
+from xfer.history.tracing.episodes import History
 from xfer.history.tracing.story import Progress, Wait
 
 _ORDERS = {"retried": "retry", "held": "hold it at", "released": "release it at", "skipped": "skip"}

@@ -9,10 +9,11 @@ from xfer import events as ev
 from xfer import paths
 from xfer.config import Watch
 from xfer.errors import show
+from xfer.history.search import Step
 from xfer.history.times import micros, moment
-from xfer.history.tracing.causality import Step
+from xfer.history.tracing import notices
 from xfer.history.tracing.context import Context
-from xfer.history.tracing.gather import Episode, History
+from xfer.history.tracing.episodes import Episode, History
 from xfer.history.tracing.story import Wait
 from xfer.units import format_duration
 
@@ -23,7 +24,8 @@ def waits_of(history: History, context: Context) -> list[Wait]:
     newest, holders = history.of_newest(), history.holders()
     watched = context.watched(history)
     waits = [w for e in newest if not e.is_closed() for w in _while_open(history, e, holders)]
-    if watched and (of_notice := _for_a_notice(history, *watched)) is not None:
+    of_notice = notices.waits(history, *watched) if watched and watched[0].notice else None
+    if of_notice is not None:
         waits += of_notice
     elif watched and not watched[0].notice and (not newest or _is_another(newest[-1], watched[1])):
         waits += _before_shipping(history, *watched)
@@ -38,14 +40,6 @@ def waits_of(history: History, context: Context) -> list[Wait]:
         return []
     status = watched[1] if watched else newest[-1].status() if newest else None
     return _as_decided(history, waits, status, context)
-
-
-def _for_a_notice(history: History, watch: Watch, status: os.stat_result) -> list[Wait] | None:
-    if not watch.notice:
-        return None
-    from xfer.history.tracing import notices
-
-    return notices.waits(history, watch, status)
 
 
 def _while_open(history: History, episode: Episode, holders: list[str]) -> Iterator[Wait]:

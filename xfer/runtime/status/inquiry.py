@@ -35,19 +35,17 @@ def status(home: Path) -> Snapshot:
         answer = None
     if answer:
         return msgspec.json.decode(answer.snapshot, type=Snapshot)
-    if again := client.connect(home):
-        again.close()
-    return _left_behind(home, "unresponsive" if again else "stopped")
+    return _left_behind(home, "unresponsive" if client.is_running(home) else "stopped")
 
 
 def _left_behind(home: Path, state: str) -> Snapshot:
     """Its last figures, with the disks as they are now."""
     from xfer import configfile
-    from xfer.history import findings, saved
+    from xfer.history import findings
     from xfer.runtime.status import gauges
 
     home = Path(os.path.realpath(home))
-    config, last = configfile.load(home / "xfer.toml"), saved.read(home / "index")
+    config, last = configfile.load(home / "xfer.toml"), Snapshot.saved_in(home / "index")
     limits = config.limits
     if limits.running is None:
         is_carried = bool(config.peers) and all(peer.disk for peer in config.peers.values())

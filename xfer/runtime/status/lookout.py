@@ -17,7 +17,7 @@ from bus.names import id_of
 from xfer import config
 from xfer.actions import Work, ignore
 from xfer.errors import show
-from xfer.history import findings, saved
+from xfer.history import findings
 from xfer.history.status import (
     REASONS,
     Amount,
@@ -68,7 +68,7 @@ class Lookout:
         station.loop.after_each_turn.insert(0, self._answer)
         self._contact_us: dict[str, int] = {}
         self._neighbours: set[str] = set()
-        if last := saved.read(station.home.index):
+        if last := Snapshot.saved_in(station.home.index):
             self._neighbours = {peer.name for peer in last.peers if peer.is_neighbour}
             self._contact_us = {
                 peer.name: last.taken_us - int(peer.silent_s * 1e6)
@@ -117,25 +117,25 @@ class Lookout:
         self._reports.tick(self._station.config.monitors, self.snapshot)
         if now_s >= self._save_at_s:
             self._save_at_s = now_s + _SAVE_EVERY_S
-            write = partial(saved.write, self._station.home.index, self.snapshot())
+            write = partial(self.snapshot().save, self._station.home.index)
             self._node.emit(Work("status", write, failed=ignore))
 
     def save(self) -> None:
         """When the node has stopped."""
         with suppress(OSError):
-            saved.write(self._station.home.index, self.snapshot())
+            self.snapshot().save(self._station.home.index)
 
     def save_decisions(self) -> None:
         """After a command has steered a stopped node. The last run's figures are still the best."""
         index, decisions = self._station.home.index, self._ledger.decisions
-        if last := saved.read(index):
+        if last := Snapshot.saved_in(index):
             states = {peer.name: peer for peer in self.snapshot().peers}
             for peer in (peer for peer in last.peers if peer.name in states):
                 peer.state, peer.paused_at = states[peer.name].state, states[peer.name].paused_at
             for watch in last.watches:
                 watch.is_paused = watch.dir in map(show, decisions.paused_watches)
             with suppress(OSError):
-                saved.write(index, last)
+                last.save(index)
 
     def _answer(self) -> None:
         if not self._asked:
