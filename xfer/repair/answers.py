@@ -116,20 +116,18 @@ class Answerer:
         for order, (ends_s, over) in list(self._under_way.items()):
             if over.is_done():
                 del self._under_way[order]
-                if question_ := self._open.get(order.plan.answers):
-                    question_.answer = None  # It holds the bytes.
+                if answered := self._open.get(order.plan.answers):
+                    answered.answer = None  # It holds the bytes.
             elif now_s >= ends_s:
                 self._shipper.cancel(order, "nobody has taken it")
 
     async def _work_off(self, key: tuple[str, str]) -> None:
-        line = self._lines[key]
+        (asker, asks), line = key, self._lines[key]
         while line:
             question, packet = line[0]
             name = question.known.plan.shipment
-            while (
-                key[1] == "fetch" and len(open_ := self._answers_to(key[0])) >= _ANSWERS_UNDER_WAY
-            ):
-                await open_[0]
+            while asks == "fetch" and len(sent := self._answers_to(asker)) >= _ANSWERS_UNDER_WAY:
+                await sent[0]
             try:
                 result = await self._answer(question, packet)
             except EXPECTED as error:
@@ -159,9 +157,8 @@ class Answerer:
         entries, _ = await self._runner.work("audit", packet.verify)
         checker = question.checker = Checker(*place, origin, packet.header, self._verified)
         question.beat, steps = (self._clock.now_s, 0), checker.steps(entries)
-        while plan.shipment in self._open and await self._runner.work(
-            "audit", partial(next, steps, False)
-        ):
+        step = partial(next, steps, False)
+        while plan.shipment in self._open and await self._runner.work("audit", step):
             pass
         if plan.shipment not in self._open:
             await self._runner.work("audit", steps.close)

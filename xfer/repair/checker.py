@@ -66,12 +66,8 @@ class Checker:
                 earlier = self._owners.shipment_of(opened.marker, entry.path)
                 is_own = earlier is not None and owner(earlier) == self._origin
                 fault = "missing"
-                if (
-                    is_own
-                    and self._serves
-                    and self._is_guest
-                    and self._shares(opened.marker, entry)
-                ):
+                is_guests = is_own and self._is_guest
+                if is_guests and self._serves and self._shares(opened.marker, entry):
                     fault = "unreadable"  # It has shown only a digest, which may be public.
                 elif is_own or (not self._serves and self._shares(opened.marker, entry)):
                     try:

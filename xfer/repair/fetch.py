@@ -15,8 +15,8 @@ from xfer.repair.coroutines import Later
 from xfer.repair.destination import ALREADY_HERE, Destination, Draft
 from xfer.repair.job import FetchJob, FetchKnownJob, Known
 from xfer.repair.operation import (
+    FAULT_TEXTS,
     WINDOW,
-    WORDS,
     Operation,
     Tools,
     in_groups,
@@ -137,7 +137,7 @@ class Fetch(Operation[FetchJob]):
         return bool(is_sound)
 
     def _words(self, fault: str | None) -> str:
-        return f"{self.job.sink} {WORDS[fault or 'missing']}"
+        return f"{self.job.sink} {FAULT_TEXTS[fault or 'missing']}"
 
     def _settle(self, file: Logged, reason: str) -> None:
         is_fine = reason in ("", ALREADY_HERE)

@@ -22,7 +22,7 @@ from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Header
 from xfer.repair.checker import Part
 from xfer.repair.coroutines import Later
-from xfer.repair.operation import WINDOW, WORDS, Operation, piece, pieces_in, whole
+from xfer.repair.operation import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
 from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged
 from xfer.repair.waiter import Waiter
@@ -33,6 +33,7 @@ from xfer.source.shipment import Order, Release
 from xfer.units import format_duration
 
 Outcomes = dict[bytes, tuple[bool, str]]  # By path: whether it was repaired, and how or why not.
+_Attempts = dict[bytes, tuple[bool, str] | str]  # Or only why this one source was of no use.
 
 _HERE = "the original"
 _NOT_AS_LOGGED = "it does not have the logged digest"
@@ -75,7 +76,7 @@ class _Stream:
         try:
             (part,) = self._asked.pop(number).result()
             if not isinstance(part, tuple):
-                raise XferError(WORDS[part or "missing"])
+                raise XferError(FAULT_TEXTS[part or "missing"])
             self.at_hand[number * PAYLOAD_BYTES] = part
         except XferError as error:
             self.error = error  # Then the packet cannot be made, which ends the shipment.
@@ -98,7 +99,7 @@ class Mender:
         attempt = self._mend_large if files[0].size > PAYLOAD_BYTES else self._mend_small
         for source in (_HERE, *donors):
             left = [f for f in files if f.path not in outcomes and source in (_HERE, *f.holders)]
-            results: dict[bytes, tuple[bool, str] | str] = {}
+            results: _Attempts = {}
             if left and self._can_ask(source):
                 results = await attempt(left, source)
             for file in left:
@@ -132,9 +133,7 @@ class Mender:
             self._silent[source] = f"{source} is retired, or no longer a peer"
         return source not in self._silent
 
-    async def _mend_small(
-        self, files: list[Logged], source: str
-    ) -> dict[bytes, tuple[bool, str] | str]:
+    async def _mend_small(self, files: list[Logged], source: str) -> _Attempts:
         if source == _HERE:
             parts = await self._operation.runner.work(
                 "fetch", lambda: list(map(_read_whole, files))
@@ -145,7 +144,7 @@ class Mender:
             except Unanswered as error:
                 self._silent[source] = cause(error)
                 return {}
-        results: dict[bytes, tuple[bool, str] | str] = {}
+        results: _Attempts = {}
         alike: dict[str, list[tuple[Logged, Reader]]] = {}
         for file, part in zip(files, parts, strict=True):
             if isinstance(part, tuple):
@@ -160,9 +159,7 @@ class Mender:
             results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
         return results
 
-    async def _mend_large(
-        self, files: list[Logged], source: str
-    ) -> dict[bytes, tuple[bool, str] | str]:
+    async def _mend_large(self, files: list[Logged], source: str) -> _Attempts:
         (file,), operation = files, self._operation
         if source == _HERE:
             place = await operation.runner.work("fetch", partial(_place_of, file))
@@ -225,7 +222,9 @@ def _outcome(file: Logged, waiter: Waiter, source: str) -> tuple[bool, str]:
 
 
 def _why_not(source: str, fault: str) -> str:
-    return "the original is gone or changed" if source == _HERE else f"{source} {WORDS[fault]}"
+    return (
+        "the original is gone or changed" if source == _HERE else f"{source} {FAULT_TEXTS[fault]}"
+    )
 
 
 def _copy(part: Part, payload: memoryview, offset: int) -> linux.Attributes:

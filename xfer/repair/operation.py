@@ -11,7 +11,7 @@ from bus.clock import Clock
 from bus.streams import Topic
 from xfer.actions import Emit, Report, Work
 from xfer.config import Config
-from xfer.errors import cause, sentence, show
+from xfer.errors import EXPECTED, cause, sentence, show
 from xfer.ledger.fold import Ledger
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.repair.coroutines import Later, Runner
@@ -23,7 +23,7 @@ from xfer.source.origin import Origin
 J = TypeVar("J", bound=Job)
 
 WINDOW = 4  # Questions, or shipments, under way at once.
-WORDS = {
+FAULT_TEXTS = {
     "missing": "does not have it",
     "damaged": "has only a damaged copy",
     "unreadable": "cannot read it",
@@ -58,16 +58,18 @@ class Operation(Generic[J]):
         raise NotImplementedError
 
     def start(self) -> None:
+        if self._is_ending:  # Its command went away while the node was settling.
+            return
         running = self.runner.spawn(self.run())
 
         def ended() -> None:
             try:
                 running.result()
-            except Exception as error:
+            except EXPECTED as error:
                 self.problem(sentence(cause(error)))
             self.abandon()
 
-        running.on_done = partial(self.tools.emit, Work("now", lambda: None, lambda _: ended()))
+        running.on_done = partial(self.tools.emit, Work("now", ended))
 
     def abandon(self) -> None:
         def done(_: object) -> None:

@@ -163,11 +163,8 @@ class Asker:
 
     def on_answer(self, known: OpenShipment, packet: Packet, arrived: Arrived) -> None:
         question, header = self._answered_by(known), packet.header
-        is_as_asked = question and (header.algorithm, header.packets) == (
-            question.plan.algorithm,
-            1,
-        )
-        if question is None or not is_as_asked or question.is_unpacking or packet.is_hollow:
+        is_right = question and header.algorithm == question.plan.algorithm and header.packets == 1
+        if question is None or not is_right or question.is_unpacking or packet.is_hollow:
             arrived.done(question is None or question.is_unpacking)
             return
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from bus import wire
 from xfer.actions import Report
-from xfer.errors import EXPECTED, UsageError, cause
+from xfer.errors import EXPECTED
 from xfer.home import Home
 from xfer.needs import Needs
 from xfer.runtime import oneoff
@@ -61,7 +61,7 @@ def main() -> NoReturn:
             server = _Server(station, channel, said)
         greeting = Reply(progress=server is not None)
     except EXPECTED as error:
-        greeting = Reply(error=cause(error), is_usage=isinstance(error, UsageError))
+        greeting = Reply.refusing(error)
     with suppress(OSError):
         channel.sendall(wire.encode(greeting))
         channel.shutdown(socket.SHUT_WR)

@@ -15,9 +15,10 @@ import msgspec
 from msgspec import Struct
 
 from bus import wire
+from bus.link.messages import CONTROL_LIMIT
 from xfer import durable, linux
 from xfer.actions import Report
-from xfer.errors import UsageError, XferError
+from xfer.errors import UsageError, XferError, cause
 
 OnReport = Callable[[Report], None]
 
@@ -34,6 +35,10 @@ class Reply(Struct):
     progress: Any = None
     error: str = ""
     is_usage: bool = False
+
+    @classmethod
+    def refusing(cls, error: Exception) -> "Reply":
+        return cls(error=cause(error), is_usage=isinstance(error, UsageError))
 
 
 class StatusRequest(Struct, tag="status"):
@@ -57,6 +62,12 @@ def connect(home: Path) -> socket.socket | None:
     return connection
 
 
+def is_running(home: Path) -> bool:
+    if connection := connect(home):
+        connection.close()
+    return connection is not None
+
+
 def follow(
     connection: socket.socket,
     request: Struct,
@@ -66,7 +77,10 @@ def follow(
 ) -> P | None:
     """Returns the task's last progress, or None if the node goes on with it alone."""
     with connection, suppress(ConnectionError):
-        connection.sendall(wire.encode(request))
+        if len(encoded := wire.encode(request)) > CONTROL_LIMIT:
+            limit = f"{CONTROL_LIMIT >> 20} MiB"
+            raise UsageError(f"the paths and patterns are past the limit of {limit}. Give fewer.")
+        connection.sendall(encoded)
         for raw in msgpack.Unpacker(connection.makefile("rb", buffering=0), read_size=1 << 16):
             reply = msgspec.convert(raw, Reply)
             if reply.error:

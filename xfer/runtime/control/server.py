@@ -7,6 +7,7 @@ in `jobs/` until they are done, so that they outlast a restart.
 import os
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgpack
@@ -17,7 +18,7 @@ from bus import wire
 from bus.link.messages import CONTROL_LIMIT
 from xfer import durable
 from xfer.actions import Report
-from xfer.errors import EXPECTED, UsageError, cause
+from xfer.errors import EXPECTED
 from xfer.runtime import tasks
 from xfer.runtime.control.client import Reply, address
 from xfer.runtime.control.requests import NewerSendRequest, SendRequest
@@ -34,7 +35,7 @@ class _Client:
         self.reports: list[Report] = []
         self.task: Task | None = None
         self.kept: Path | None = None
-        self.is_over = False
+        self.is_awaiting_log = self.is_over = False
 
 
 class Server:
@@ -61,7 +62,10 @@ class Server:
 
     def tick(self) -> None:
         for client in self._clients:
-            if client.task and not client.outgoing:
+            if client.task and client.task.progress.is_done:
+                if self._station.node.bus.trouble and client.connection:  # It could wait for ever.
+                    self._end(client)
+            elif client.task and not client.outgoing:
                 self._reply(client, Reply(client.reports, client.task.progress))
             self._write(client)
 
@@ -101,7 +105,7 @@ class Server:
                 client.task = tasks.begin(self._station, request, client.reports.append)
         except EXPECTED as error:
             client.is_over = True
-            self._reply(client, Reply(error=cause(error), is_usage=isinstance(error, UsageError)))
+            self._reply(client, Reply.refusing(error))
 
     def _detach(self, request: SendRequest, file: Path) -> None:
         client = _Client(None)
@@ -115,15 +119,23 @@ class Server:
         self._clients.append(client)
 
     def _conclude(self) -> None:
-        node = self._station.node
-        for client in [c for c in self._clients if c.task and c.task.progress.is_done]:
-            if client.task and (node.bus.is_synced() or not client.task.is_logged):
-                task, client.task, client.is_over = client.task, None, True
-                self._station.loop.later(task.finish)  # Its last events should cross first.
-                if client.kept:
-                    client.kept.unlink(missing_ok=True)
-                    lists.sweep(self._station.home.path)
-                self._reply(client, Reply(client.reports, task.progress))
+        """A command hears that its task is done only once the log has the task's events."""
+        for client in self._clients:
+            if client.task and client.task.progress.is_done and not client.is_awaiting_log:
+                client.is_awaiting_log = True
+                if client.task.is_logged:
+                    self._station.node.bus.when_synced(partial(self._end, client))
+                else:
+                    self._end(client)
+
+    def _end(self, client: _Client) -> None:
+        if task := client.task:
+            client.task, client.is_over = None, True
+            self._station.loop.later(task.finish)  # Its last events should cross first.
+            if client.kept:
+                client.kept.unlink(missing_ok=True)
+                lists.sweep(self._station.home.path)
+            self._reply(client, Reply(client.reports, task.progress))
 
     def _reply(self, client: _Client, reply: Reply) -> None:
         if client.connection:
