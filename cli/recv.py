@@ -57,6 +57,6 @@ def recv(
 
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
-    daemon = Daemon(node, tell_operator, directory, listen, STAGES)
+    daemon = Daemon(node, tell_operator, STAGES, directory, listen)
     say(str(invite(node, daemon.address(address), expires)))
     daemon.run()

@@ -18,7 +18,7 @@ def run(home: Path | None) -> None:
     from xfer.runtime.daemon import Daemon
 
     node = open_home(home)
-    daemon = Daemon(node, tell_operator, builtins=STAGES)
+    daemon = Daemon(node, tell_operator, STAGES)
     bound = daemon.station.bound
     complain(f"{node.name} is running{f', and listens on {bound}' if bound else ''}")
     daemon.run()

@@ -20,8 +20,10 @@ from tests.xfer.guest import this_process
 from xfer.config import Peer
 from xfer.errors import UsageError, XferError
 from xfer.home import Home
+from xfer.runtime.ssh import homes
 from xfer.runtime.ssh.command import Url, command
 from xfer.runtime.ssh.probe import first_to_answer
+from xfer.runtime.ssh.protocol import Wanted
 from xfer.runtime.ssh.sender import Call
 from xfer.runtime.tasks.targets import dials_for
 from xfer.source.sends.job import Job
@@ -170,3 +172,26 @@ def test_no_part_of_a_url_becomes_an_option_or_reaches_a_shell():
         *("rsh", "-v", "-l", "me", "-p", "2222", "::1"),
         "'/my bin/xfer' recv --over-ssh .",
     ]
+
+
+def test_a_new_home_replaces_the_one_unused_for_longest_but_none_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(homes, "MOST_HOMES", 3)
+    wanted, made = Wanted("summit", bytes(32), b""), []
+    other = write(tmp_path / "ssh/notes/file")
+
+    def use(number, keeps_claim=False, keeps_lock=False):
+        home, claim = homes.claim_home(tmp_path, wanted, b"/in/%d" % number)
+        os.utime(home.path, (number, number))
+        made.append((home, claim))
+        keeps_claim or claim.close()
+        keeps_lock or home.unlock()
+
+    use(0, keeps_claim=True)
+    use(1, keeps_lock=True)
+    for number in range(2, 7):
+        use(number)
+    kept = [made[number][0].path for number in (0, 1, 4, 5, 6)]
+    claims = [path.with_suffix(".claim") for path in kept]
+    assert set((tmp_path / "ssh").iterdir()) == {*kept, *claims, other.parent}
+    made[0][1].close()
+    made[1][0].unlock()

@@ -34,11 +34,10 @@ class Daemon:
         self,
         home: Home,
         on_report: Callable[[Report], None],
+        builtins: "Mapping[str, Builtin]",
         inbox: Path | None = None,
         listen: Address | None = None,
-        builtins: "Mapping[str, Builtin] | None" = None,
     ) -> None:
-        """Without `builtins` it runs no stage, and what it delivers waits for a node that does."""
         self._builtins = builtins
         tender.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
@@ -103,7 +102,7 @@ class Daemon:
     def _apply(self, config: Config) -> None:
         station, runs_watches = self.station, self.station.guest_inbox is None
         steps = None
-        if self._builtins is not None and _has_stages(config, station.home):
+        if _has_stages(config, station.home):
             from xfer.stages.preparing import prepare
 
             steps = prepare(config, station.home.path, self._builtins)
