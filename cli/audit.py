@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from cli.common import DURATION, home_option, json_option, open_home
+from cli.common import home_option, json_option, open_home, timeout_option
 
 
 @click.command()
@@ -21,13 +21,7 @@ from cli.common import DURATION, home_option, json_option, open_home
 @click.option(
     "--accept", is_flag=True, help="End the doubt about a restored sink, whatever it still lacks."
 )
-@click.option(
-    "--timeout",
-    type=DURATION,
-    default="1m",
-    show_default=True,
-    help="Give up after this long without progress.",
-)
+@timeout_option
 @home_option
 @json_option
 def audit(

@@ -32,7 +32,8 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
         return printer.status
     unloaded = f"unloaded {counted(done.unloaded, 'packet')} ({format_size(done.unloaded_bytes)})"
     loaded = f"loaded {counted(done.loaded, 'packet')} ({format_size(done.loaded_bytes)})"
-    full = " The disk is full, and more waits." if done.is_full else ""
+    more = " A send has more, which waits for the next trip." if done.send_has_more else ""
+    more = " The disk is full, and more waits." if done.is_full else more
     safe = " It is safe to unplug." if done.is_synced else ""
-    say(f"{unloaded} from {done.peer}; {loaded} for {done.peer}.{full}{safe}")
+    say(f"{unloaded} from {done.peer}; {loaded} for {done.peer}.{more}{safe}")
     return printer.status

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from cli.builtin import STAGES
-from cli.common import complain, home_option, home_path, json_option, open_home, say, say_json
+from cli.common import complain, existing_home, home_option, json_option, say, say_json
 
 
 @click.command()
@@ -15,15 +15,12 @@ from cli.common import complain, home_option, home_path, json_option, open_home,
 @json_option
 def check(home: Path | None, as_json: bool) -> int:
     """Check xfer.toml, and name each mistake with its place and a fix."""
-    from xfer.errors import BadConfig, UsageError, show
+    from xfer.errors import BadConfig, show
     from xfer.stages.preparing import prepare
     from xfer.units import counted
 
-    file = home_path(home) / "xfer.toml"
-    if not file.exists():
-        raise UsageError(f"there is no {show(file)}. Run `xfer init NAME`, or give --home.")
     try:
-        node = open_home(home)
+        node = existing_home(home)
         prepare(config := node.config, node.path, STAGES)
     except BadConfig as error:
         if as_json:
@@ -41,5 +38,6 @@ def check(home: Path | None, as_json: bool) -> int:
     else:
         inboxes = len({rule.dir for rule in config.inboxes.values()})
         parts = f"{counted(len(config.peers), 'peer')}, {len(config.watches)} watched"
-        say(f"{show(file)} is sound: {config.name}, {parts} and {inboxes} inbox directories")
+        file = show(node.path / "xfer.toml")
+        say(f"{file} is sound: {config.name}, {parts} and {inboxes} inbox directories")
     return 0

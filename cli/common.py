@@ -64,6 +64,13 @@ digest_option = click.option(
 expires_option = click.option(
     "--expires", type=DURATION, default="1d", show_default=True, help="The invitation's lifetime."
 )
+timeout_option = click.option(
+    "--timeout",
+    type=DURATION,
+    default="1m",
+    show_default=True,
+    help="Give up on a sink after this long without progress.",
+)
 
 
 def chosen_home(option: Path | None) -> Path | None:
@@ -87,11 +94,11 @@ def open_home(option: Path | None, name: str | None = None) -> "Home":
 
 
 def existing_home(option: Path | None) -> "Home":
-    """For a command that would mean nothing to a new node, as after a slip in --home."""
+    """For a command that would mean nothing to a new node, as after a slip in --home or sudo."""
     from xfer.errors import UsageError, show
 
-    if not (home_path(option) / "xfer.toml").exists():
-        raise UsageError(f"{show(home_path(option))} is no node's home. Name one with --home.")
+    if not ((path := home_path(option)) / "xfer.toml").exists():
+        raise UsageError(f"{show(path)} is no node's home. Run `xfer init NAME`, or give --home.")
     return open_home(option)
 
 
@@ -120,19 +127,16 @@ def say_json(value: object) -> None:
 
 
 class Printer:
-    """Prints reports as they come. With `collect`, results are kept for a JSON report instead."""
+    """Prints reports as they come, and keeps the exit status that they call for."""
 
-    def __init__(self, collect: bool = False) -> None:
-        self._collect = collect
-        self.kept: dict[str, list[str]] = {"result": [], "note": [], "problem": []}
+    def __init__(self, shows_results: bool = True) -> None:
+        self._shows_results = shows_results
         self.status = 0
 
     def __call__(self, report: "Report") -> None:
-        if self._collect:
-            self.kept[report.kind].append(report.text)
         if report.kind == "problem":
             self.status = 1
         if report.kind != "result":
             complain(report.text)
-        elif not self._collect:
+        elif self._shows_results:
             say(report.text)

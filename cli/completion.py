@@ -1,8 +1,20 @@
-"""`xfer completion`: the script with which a shell completes xfer's commands."""
+"""`xfer completion`: a shell's script, and what that offers for a value.
+
+Offers only read, and keep quiet about what is wrong. A parameter gets them by having one of the
+words below in its name or metavar.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
 
 import click
 
-from cli.common import say
+from cli.common import home_path, say
+
+_PEER_WORDS = {"peer", "sink", "node", "origin"}
+_PATH_WORDS = {"path", "file", "dir", "directory", "packet", "watch"}
 
 
 @click.command()
@@ -15,3 +27,50 @@ def completion(context: click.Context, shell: str) -> None:
     kind = get_completion_class(shell)
     assert kind is not None
     say(kind(context.find_root().command, {}, "xfer", "_XFER_COMPLETE").source())
+
+
+def equip(command: click.Command) -> None:
+    """Give each parameter, of subcommands too, the completion that its name implies."""
+    for parameter in command.params:
+        _equip(parameter)
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            if found := command.get_command(context, name):
+                equip(found)
+
+
+def _equip(parameter: click.Parameter) -> None:
+    from click.shell_completion import CompletionItem
+
+    label, own = f"{parameter.name} {parameter.metavar or ''}".lower(), parameter.shell_complete
+    words = {word.removesuffix("s") for word in re.findall("[a-z]+", label)}
+
+    def offer(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        items = own(ctx, incomplete)
+        if not items and (listed := re.search(r" \[(\w+(?:\|\w+)+)\]$", label)):
+            items = [CompletionItem(w) for w in listed[1].split("|") if w.startswith(incomplete)]
+        if not items and words & _PEER_WORDS:
+            items = [CompletionItem(name) for name in _peers(ctx, incomplete)]
+        if not items and words & _PATH_WORDS:
+            items = [CompletionItem(incomplete, type="file")]
+        return items
+
+    parameter.shell_complete = offer  # type: ignore[method-assign]
+
+
+def _peers(context: click.Context, typed: str) -> list[str]:
+    """Those in `xfer.toml`, and those remembered from invitations."""
+    import tomllib
+
+    from bus.names import is_node
+
+    given = context.params.get("home") or context.find_root().params.get("home")
+    with context.scope(cleanup=False):
+        home = Path(os.path.expanduser(home_path(given)))
+    names = set()
+    with suppress(OSError):
+        names |= {file.stem for file in (home / "peers").glob("*.json")}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        names |= dict(tomllib.loads((home / "xfer.toml").read_text("utf-8-sig"))["peers"]).keys()
+    return sorted(name for name in names if is_node(name) and name.startswith(typed))

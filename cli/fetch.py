@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from cli.common import DURATION, home_option, json_option, open_home
+from cli.common import home_option, json_option, open_home, timeout_option
 
 
 @click.command()
@@ -19,13 +19,7 @@ from cli.common import DURATION, home_option, json_option, open_home
     metavar="NODE",
     help="Fetch that node's files, from a sink that lists this one under `readers`.",
 )
-@click.option(
-    "--timeout",
-    type=DURATION,
-    default="1m",
-    show_default=True,
-    help="Give up after this long without progress.",
-)
+@timeout_option
 @home_option
 @json_option
 def fetch(

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from cli.common import complain
+from cli.common import complain, home_option
 
 
 class _Commands(click.Group):
@@ -29,7 +29,7 @@ def _modules() -> list[str]:
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--home", type=Path, metavar="DIR", help="The node's home. Also XFER_HOME.")
+@home_option
 @click.version_option(package_name="xfer-toolkit", prog_name="xfer")
 @click.pass_context
 def xfer(context: click.Context, home: Path | None) -> None:
@@ -49,7 +49,7 @@ def main() -> NoReturn:
 
 def _run() -> int:
     if "_XFER_COMPLETE" in os.environ:
-        from cli.completing import equip
+        from cli.completion import equip
 
         equip(xfer)
     try:

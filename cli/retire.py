@@ -11,9 +11,9 @@ from cli.steering import steer
 
 if TYPE_CHECKING:
     from xfer.actions import Report
-    from xfer.source.watching.retiring import Forecast
 
 _FILES_SHOWN = 10
+_NOTHING = "Nothing would be deleted."
 
 
 @click.command()
@@ -27,7 +27,7 @@ def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool
 
     It shows what would then be deleted, and asks. A file that no other sink holds is never freed.
     """
-    from xfer.errors import show
+    from cli.display import forecast as display
 
     files: list[str] = []
 
@@ -38,18 +38,14 @@ def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool
     forecasts = steer(home, "foresee", [os.fsencode(sink)], on_report=note).forecasts
     unlisted = sum(forecast.freed.files for forecast in forecasts) - len(files)
     lines = [*files, f"and {unlisted:,} more; --dry-run lists them"] if unlisted else files
-    lines = [*lines, *(map(_describe, forecasts) if forecasts else ["Nothing would be deleted."])]
+    lines = [*lines, *(map(display.as_line, forecasts) if forecasts else [_NOTHING])]
     if not (as_json and (dry_run or yes)):
         say("\n".join(lines), err=as_json)
     is_agreed = not dry_run and (yes or _confirms(f"Retire {sink}?"))
     if is_agreed:
         steer(home, "retire", [os.fsencode(sink)])
     if as_json:
-        watches = [
-            {"dir": show(f.dir), "freed_files": f.freed.files, "freed_bytes": f.freed.size}
-            | {"staying_files": f.stays.files, "staying_bytes": f.stays.size}
-            for f in forecasts
-        ]
+        watches = list(map(display.as_json, forecasts))
         say_json({"retired": is_agreed, "watches": watches} | ({"files": files} if dry_run else {}))
     elif is_agreed:
         say(f"retired {sink}. `xfer resume {sink}` would take it back.")
@@ -65,22 +61,3 @@ def _confirms(question: str) -> bool:
     except click.Abort:
         say("", err=True)
         return False
-
-
-def _describe(forecast: "Forecast") -> str:
-    from xfer.errors import show
-    from xfer.source.sends.job import Amount
-    from xfer.units import counted, format_duration, format_size
-
-    def amount(of: Amount) -> str:
-        return f"{counted(of.files, 'file')} ({format_size(of.size)})"
-
-    where, stays = show(forecast.dir), amount(forecast.stays)
-    if not forecast.sinks:
-        return f"{where}: no sink would be left, so {stays} would stay, and nothing would ship."
-    fate = f"moved to {show(forecast.move_to)}" if forecast.move_to else "deleted"
-    delay = f" {format_duration(forecast.delay_s)} after their receipts" if forecast.delay_s else ""
-    others = ", ".join(forecast.sinks)
-    rest = f" Another {stays} would stay until confirmed." if forecast.stays.files else ""
-    freed = amount(forecast.freed)
-    return f"{where}: {freed} would be {fate}{delay}, on the receipts of {others}.{rest}"

@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from cli.common import (
-    DURATION,
     Printer,
     complain,
     digest_option,
@@ -20,6 +19,7 @@ from cli.common import (
     open_home,
     say,
     say_json,
+    timeout_option,
 )
 
 _RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
@@ -50,13 +50,7 @@ class _InOrder(click.Command):
 @click.option("--atomic", is_flag=True, help="Deliver all of it together, or nothing.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
-@click.option(
-    "--timeout",
-    type=DURATION,
-    default="1m",
-    show_default=True,
-    help="Give up on a sink after this long without progress.",
-)
+@timeout_option
 @click.option("--no-wait", is_flag=True, help="Return once the running node has the job.")
 @click.option(
     "--include", multiple=True, metavar="PATTERN", help="Send what matches. The first match wins."
@@ -102,7 +96,7 @@ def send(
     from cli.display.progress import ProgressBar
     from xfer.runtime.perform import Foreground
 
-    job, printer = errand.job, Printer(collect=as_json)
+    job, printer = errand.job, Printer(shows_results=not as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
     with closing(errand), ProgressBar(job, path, is_shown) as bar:
         result = errand.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)

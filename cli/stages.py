@@ -1,17 +1,16 @@
 """`xfer stages`: where delivered files stand in their inbox's stages."""
 
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import complain, existing_home, home_option, json_option, say
+from cli.common import complain, existing_home, home_option, json_option, say, say_json
+from cli.steering import decide, operator
 
 if TYPE_CHECKING:
-    from xfer.actions import Report
     from xfer.home import Home
     from xfer.stages.entries import Entry
     from xfer.stages.orders import Order, Selection
@@ -61,7 +60,9 @@ def stages(
     FILES are paths, names, quoted globs or shipments; by default, all. Each stage has a letter:
     waiting, processing, complete, error or held, or _ if the file has not come to it.
     """
+    from cli.display import stages as display
     from xfer.errors import UsageError, XferError, show
+    from xfer.stages.entries import entries_in
     from xfer.stages.orders import Selection
 
     given = [name for name, is_given in orders.items() if is_given]
@@ -79,21 +80,21 @@ def stages(
     if given:
         return _order(node, given[0], selection, as_json)
     for target in targets if check else ():  # One that has yet to come is not ready.
-        if not any(_entries(node, Selection((target,), origin=origin))):
+        if not any(entries_in(node, Selection((target,), origin=origin))):
             raise XferError(f"{show(target[0])} has not entered the stages.")
     counts = {True: 0, False: 0}
 
     def shown() -> Iterator["Entry"]:
-        for entry in _entries(node, selection):
+        for entry in entries_in(node, selection):
             is_ready = entry.ready and entry.set_ready is not False
             counts[is_ready] += 1
             if is_ready if ready else not (check and is_ready):
                 yield entry
 
     if as_json:
-        _print_json(shown())
+        display.print_json(shown())
     else:
-        for line in (show(entry.file) for entry in shown()) if ready else _table(shown()):
+        for line in (show(entry.file) for entry in shown()) if ready else display.table(shown()):
             say(line)
     if not any(counts.values()):
         has_stages = any(rule.stages for rule in node.config.inboxes.values())
@@ -105,69 +106,14 @@ def stages(
     return 1 if check and counts[False] else 0
 
 
-def _entries(home: "Home", selection: "Selection") -> Iterator["Entry"]:
-    from contextlib import closing
-
-    from xfer.ledger.logfiles import LogFiles
-    from xfer.ledger.stages import FILE, Statuses
-    from xfer.stages.entries import entries
-
-    with closing(Statuses(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
-        statuses.catch_up()
-        yield from entries(statuses, selection)
-
-
-def _print_json(entries: Iterable["Entry"]) -> None:
-    """One list, which is never all in memory."""
-    import json
-
-    from msgspec import structs
-
-    sys.stdout.write("[")
-    for number, entry in enumerate(entries):
-        sys.stdout.write(",\n" * bool(number) + json.dumps(structs.asdict(entry)))
-    say("]")
-
-
-def _table(entries: Iterable["Entry"]) -> Iterator[str]:
-    from itertools import groupby
-
-    from bus.lines import harmless
-    from xfer.errors import show
-
-    for (inbox, names), group in groupby(entries, lambda e: (e.inbox, list(e.stages))):
-        yield f"{'  '.join(names)}  {'STATUS':10}  FILE in {show(inbox)}"
-        for entry in group:
-            pairs = zip(entry.letters, names, strict=True)
-            letters = "  ".join(letter.ljust(len(name)) for letter, name in pairs)
-            notes = [
-                "its set is not ready" if entry.ready and entry.set_ready is False else "",
-                f"next try at {entry.next_try[:19]}Z" if entry.next_try else "",
-                harmless(entry.reason),
-            ]
-            note = f"  ({'; '.join(filter(None, notes))})" if any(notes) else ""
-            status = "ready" if entry.ready else entry.status
-            yield f"{letters}  {status:10}  {show(entry.path)}{note}"
-
-
 def _order(home: "Home", verb: str, selection: "Selection", as_json: bool) -> int:
-    from cli.common import say_json
     from xfer.errors import XferError
-    from xfer.runtime.perform import perform
     from xfer.runtime.tasks.stages import Ordered
     from xfer.stages.orders import StagesRequest
     from xfer.units import counted
 
-    def hear(report: "Report") -> None:
-        if report.kind == "problem":
-            raise XferError(report.text)
-
-    by = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
-    done, was_interrupted = perform(
-        home, StagesRequest(_ORDERS[verb], selection, by), Ordered, hear
-    )
-    if was_interrupted or done is None:
-        raise XferError("interrupted. `xfer stages` shows how far it got.")
+    request = StagesRequest(_ORDERS[verb], selection, operator())
+    done = decide(home, request, Ordered, "`xfer stages` shows how far it got")
     if as_json:
         say_json({_ORDERS[verb]: done.files})
     elif done.files:

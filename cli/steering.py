@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from cli.common import Printer, existing_home
 
 if TYPE_CHECKING:
-    from xfer.runtime.control.client import OnReport
-    from xfer.runtime.control.requests import Verb
+    from xfer.home import Home
+    from xfer.runtime.control.client import OnReport, P
+    from xfer.runtime.control.requests import Performable, Verb
     from xfer.runtime.tasks.steering import Steered
 
 
@@ -21,24 +22,40 @@ def steer(
     priority: int = 5,
     on_report: "OnReport | None" = None,
 ) -> "Steered":
-    """Returns once the node has logged it. Raises if it has not."""
+    from xfer.runtime.control.requests import SteerRequest
+    from xfer.runtime.tasks.steering import Steered
+
+    request = SteerRequest(verb, tuple(targets), priority, operator())
+    hint = "`xfer status` shows what is in force"
+    return decide(existing_home(home), request, Steered, hint, on_report)
+
+
+def decide(
+    home: "Home",
+    request: "Performable",
+    kind: "type[P]",
+    hint: str,
+    on_report: "OnReport | None" = None,
+) -> "P":
+    """Returns once the node has logged it. Raises if it has not, with `hint` if interrupted."""
     from xfer.actions import Report
     from xfer.errors import XferError
-    from xfer.runtime.control.requests import SteerRequest
     from xfer.runtime.perform import perform
-    from xfer.runtime.tasks.steering import Steered
 
     def hear(report: Report) -> None:
         if report.kind == "problem":
             raise XferError(report.text)
         (on_report or Printer())(report)
 
-    by = os.environ.get("SUDO_USER") or os.environ.get("USER", "")
-    request = SteerRequest(verb, tuple(targets), priority, by)
-    done, was_interrupted = perform(existing_home(home), request, Steered, hear)
+    done, was_interrupted = perform(home, request, kind, hear)
     if was_interrupted or done is None:
-        raise XferError("interrupted. `xfer status` shows what is in force.")
+        raise XferError(f"interrupted. {hint}.")
     return done
+
+
+def operator() -> str:
+    """Who is logged as having decided."""
+    return os.environ.get("SUDO_USER") or os.environ.get("USER", "")
 
 
 def peer_or_watch(text: str) -> bytes:

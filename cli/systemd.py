@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from cli.common import home_option, home_path, open_home, say
+from cli.common import existing_home, home_option, say
 
 
 @click.command()
@@ -14,13 +14,9 @@ from cli.common import home_option, home_path, open_home, say
 @home_option
 def systemd(user: bool, home: Path | None) -> None:
     """Print a systemd unit that runs this node, with this xfer, as the home's owner."""
-    from xfer.errors import UsageError, show
     from xfer.runtime.systemd import unit
 
-    file = home_path(home) / "xfer.toml"
-    if not file.exists():  # Under sudo the default home is root's, and none should be made there.
-        raise UsageError(f"there is no {show(file)}. Run `xfer init NAME`, or give --home.")
-    node = open_home(home)
+    node = existing_home(home)
     try:
         owner = node.path.owner()
     except KeyError:

@@ -1,15 +1,10 @@
 """`xfer trace`: the history of a file."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from cli.common import complain, home_option, home_path, json_option, say, say_json
-
-if TYPE_CHECKING:
-    from xfer.history.tracing.story import Story
 
 
 @click.command()
@@ -38,6 +33,7 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
     """
     import msgspec
 
+    from cli.display.story import as_lines
     from xfer.errors import XferError, show
     from xfer.history.query import shipment_in
     from xfer.history.tracing.trace import stories
@@ -55,37 +51,11 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
         say_json(msgspec.to_builtins(found[:limit]))
     else:
         label = "In this shipment" if shipment_in(file) else "Now"
-        say("\n\n".join("\n".join(_lines(story, label)) for story in found[:limit]))
+        say("\n\n".join("\n".join(as_lines(story, label)) for story in found[:limit]))
     if len(found) > limit:
         complain(f"more than {limit:,} files match. Narrow the search, or raise --limit.")
-    if own and any(story.waits for story in found) and not _is_running(own):
-        complain("this node is not running, so nothing moves here and its log may be behind.")
+    if own and any(story.waits for story in found):
+        from xfer.runtime.control.client import is_running
 
-
-def _lines(story: "Story", label: str) -> Iterator[str]:
-    from xfer.errors import show
-    from xfer.history.times import format_span
-
-    yield f"{show(story.path or story.source)}, from {story.origin}:{show(story.source)}"
-    width = max((len(step.node) for step in story.steps), default=0)
-    hops = {(hop.shipment, hop.receiver, hop.ended): hop for hop in story.hops}
-    for step in story.steps:
-        text = step.text
-        if step.event in ("relayed", "received") and (
-            hop := hops.get((step.shipment or "", step.node, step.time))
-        ):
-            took = "clocks disagree" if hop.seconds is None else format_span(hop.seconds)
-            text += f" [{hop.sender} > {hop.receiver}: {took}]"
-        yield f"  {step.time[:23]}Z  {step.node:{width}}  {text}"
-    yield f"  {label}: {story.state}."
-    for wait in story.waits:
-        since = f" (since {wait.since[:19]}Z)" if wait.since else ""
-        yield f"  Waits at {wait.node} {wait.text.rstrip('.')}{since}."
-
-
-def _is_running(home: Path) -> bool:
-    from xfer.runtime.control.client import connect
-
-    if connection := connect(home):
-        connection.close()
-    return connection is not None
+        if not is_running(own):
+            complain("this node is not running, so nothing moves here and its log may be behind.")

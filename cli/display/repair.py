@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from cli.common import complain, say, say_json
+from cli.common import Printer, complain, say, say_json
 from xfer.actions import Report
 from xfer.home import Home
 from xfer.repair.job import AuditJob, FetchJob, Tally
@@ -48,15 +48,13 @@ def run(
     finding: Callable[[str], object] = lambda text: text,
 ) -> int:
     meter, kept = _Meter(), dict[str, list[str]](result=[], note=[], problem=[])
+    printer = Printer(shows_results=not as_json)
 
     def on_report(report: Report) -> None:
         meter.wipe()
         if as_json:
             kept[report.kind].append(report.text)
-        if report.kind != "result":
-            complain(report.text)
-        elif not as_json:
-            say(report.text)
+        printer(report)
 
     tally, was_interrupted = perform(home, job, Tally, on_report, meter.update)
     meter.wipe()

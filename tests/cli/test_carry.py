@@ -112,3 +112,14 @@ def test_a_relay_remembers_across_a_restart_what_it_put_on_a_disk(site):
     carry(site, "archive")
     site.await_freed()
     assert first.passed[0] < 6 * MIB
+
+
+def test_carry_says_while_a_send_has_more_for_the_next_trip(ship):
+    file = ship.root / "summit/file"
+    ship.put("summit/file")
+    ship.start("summit")
+    assert not ship.nodes["summit"].run("send", file, "--to", "archive", "--no-wait").returncode
+    assert "waits for the next trip" in carry(ship, "summit")
+    wait_until(lambda: "next trip" not in carry(ship, "archive", "summit"))
+    carry(ship, "archive")
+    assert (ship.root / "archive/in/file").read_bytes() == file.read_bytes()

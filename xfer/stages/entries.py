@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from functools import lru_cache
 
 from msgspec import Struct
 
 from bus.lines import timestamp
 from bus.names import owner
-from xfer.ledger.stages import Row, Statuses
+from xfer.home import Home
+from xfer.ledger.logfiles import LogFiles
+from xfer.ledger.stages import FILE, Row, Statuses
 from xfer.paths import lies_in
 from xfer.stages.orders import Order, Selection
 from xfer.watched import matcher
@@ -86,6 +89,13 @@ def entries(statuses: Statuses, selection: Selection) -> Iterator[Entry]:
             timestamp(row.due_us) if row.due_us and row.status == "waiting" else None,
             row.reason.decode(errors="replace"),
         )
+
+
+def entries_in(home: Home, selection: Selection) -> Iterator[Entry]:
+    """It needs no running node."""
+    with closing(Statuses(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
+        statuses.catch_up()
+        yield from entries(statuses, selection)
 
 
 def applies(order: Order, row: Row) -> bool:

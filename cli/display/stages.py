@@ -1,0 +1,36 @@
+"""Where files stand in their stages, as a table or as JSON. Neither is ever all in memory."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from msgspec import structs
+
+from bus.lines import harmless
+from cli.common import say
+from xfer.errors import show
+from xfer.stages.entries import Entry
+
+
+def print_json(entries: Iterable[Entry]) -> None:
+    sys.stdout.write("[")
+    for number, entry in enumerate(entries):
+        sys.stdout.write(",\n" * bool(number) + json.dumps(structs.asdict(entry)))
+    say("]")
+
+
+def table(entries: Iterable[Entry]) -> Iterator[str]:
+    for (inbox, names), group in groupby(entries, lambda e: (e.inbox, list(e.stages))):
+        yield f"{'  '.join(names)}  {'STATUS':10}  FILE in {show(inbox)}"
+        for entry in group:
+            pairs = zip(entry.letters, names, strict=True)
+            letters = "  ".join(letter.ljust(len(name)) for letter, name in pairs)
+            notes = [
+                "its set is not ready" if entry.ready and entry.set_ready is False else "",
+                f"next try at {entry.next_try[:19]}Z" if entry.next_try else "",
+                harmless(entry.reason),
+            ]
+            note = f"  ({'; '.join(filter(None, notes))})" if any(notes) else ""
+            status = "ready" if entry.ready else entry.status
+            yield f"{letters}  {status:10}  {show(entry.path)}{note}"
