@@ -78,8 +78,10 @@ def follow(
     """Returns the task's last progress, or None if the node goes on with it alone."""
     with connection, suppress(ConnectionError):
         if len(encoded := wire.encode(request)) > CONTROL_LIMIT:
-            limit = f"{CONTROL_LIMIT >> 20} MiB"
-            raise UsageError(f"the paths and patterns are past the limit of {limit}. Give fewer.")
+            raise UsageError(
+                f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB. "
+                "A send takes any number of names by --files-from."
+            )
         connection.sendall(encoded)
         for raw in msgpack.Unpacker(connection.makefile("rb", buffering=0), read_size=1 << 16):
             reply = msgspec.convert(raw, Reply)
