@@ -37,6 +37,7 @@ class Visited(Struct):
     loaded: int = 0
     loaded_bytes: int = 0
     is_full: bool = False
+    send_has_more: bool = False  # That it has yet to scan, or to hear about from the far end.
     problems: int = 0
     is_synced: bool = False
     is_done: bool = False
@@ -56,6 +57,8 @@ class Host(Protocol):
     def is_awaited(self, packet: str) -> bool: ...
 
     def has_more_for(self, peer: str) -> bool: ...
+
+    def holds_back_for(self, peer: str) -> bool: ...
 
     def log_progress(self) -> None: ...
 
@@ -137,7 +140,7 @@ class Carrying:
         self._is_loading = True
         yield
         yield from self._until(self._is_loaded)
-        self._is_loading = False
+        self._is_loading, self.tally.send_has_more = False, host.holds_back_for(self.peer)
         yield from self._until(lambda: not self._working)
         yield
         host.log_progress()

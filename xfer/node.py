@@ -160,6 +160,10 @@ class Node:
     def has_more_for(self, peer: str) -> bool:
         return self.origin.has_more_for(self.routes.served_by(peer))
 
+    def holds_back_for(self, peer: str) -> bool:
+        sinks = self.routes.served_by(peer)
+        return any(each.holds_back_for(sink) for sink in sinks for each in self.origin.sendings)
+
     def log_progress(self) -> None:
         self.origin.log_progress()
         self._relay.log_progress()

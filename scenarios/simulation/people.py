@@ -14,7 +14,7 @@ from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.errors import EXPECTED
 from xfer.runtime import tasks
-from xfer.runtime.requests import SendRequest
+from xfer.runtime.control.requests import CarryRequest, SendRequest
 from xfer.runtime.station import Station
 from xfer.source.sends.job import Job
 
@@ -189,7 +189,7 @@ class Courier:
         here, there = self._ends
         if self._errand is None and here.station and _DISK not in here.host.mounts:
             here.host.mounts[_DISK] = self._disk
-            self._errand = Errand(here, tasks.CarryRequest(b"/" + _DISK, there.name))
+            self._errand = Errand(here, CarryRequest(b"/" + _DISK, there.name))
         elif self._errand and self._errand.is_over():
             here.host.mounts.pop(_DISK).lose_power(self._random)  # It is simply unplugged.
             self._ends, self._errand = [there, here], None

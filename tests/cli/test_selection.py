@@ -10,7 +10,7 @@ from bus import wire
 from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
-from xfer.runtime.requests import SendRequest, send_request
+from xfer.runtime.control.requests import SendRequest, send_request
 from xfer.source.sends.job import Job
 
 

@@ -23,8 +23,8 @@ from xfer.packet import manifest
 from xfer.packet.jar import Manifest
 from xfer.route.router import ADVERT
 from xfer.route.routes import Advert, Way
-from xfer.runtime.ssh.calling import Call
 from xfer.runtime.ssh.protocol import HELLO, Ready, name_ending
+from xfer.runtime.ssh.sender import Call
 from xfer.runtime.web import metrics
 from xfer.source.sends.job import Job
 

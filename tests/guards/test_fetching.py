@@ -13,7 +13,7 @@ from xfer.packet.digests import XXH3
 from xfer.packet.jar import Manifest
 from xfer.packet.manifest import Entry
 from xfer.ranges import Ranges
-from xfer.repair.checking import VERSION
+from xfer.repair.checker import VERSION
 
 
 def _question(mock, paths, asks="fetch", size=4, **changes):

@@ -18,8 +18,8 @@ from xfer.errors import UsageError, XferError, show
 if TYPE_CHECKING:
     from xfer.actions import Report
     from xfer.home import Home
-    from xfer.runtime.requests import Met, SendRequest
-    from xfer.runtime.ssh.calling import Call
+    from xfer.runtime.control.requests import Met, SendRequest
+    from xfer.runtime.ssh.sender import Call
     from xfer.source.sends.job import Tally
 
 
@@ -81,10 +81,10 @@ class Errand:
             )
         with ExitStack() as stack:
             if self._urls:
-                from xfer.runtime.ssh import calling
+                from xfer.runtime.ssh import sender
 
                 self._calls = [
-                    stack.enter_context(calling.Call(url, rsh, xfer_path)) for url in self._urls
+                    stack.enter_context(sender.Call(url, rsh, xfer_path)) for url in self._urls
                 ]
                 self._calls[0].start()  # The others later, lest two ask for a password at once.
             from xfer.packet import digests
@@ -123,7 +123,7 @@ class Errand:
         from msgspec import structs
 
         from xfer.actions import Report
-        from xfer.runtime.requests import send_request
+        from xfer.runtime.control.requests import send_request
 
         kept: dict[str, list[str]] = {"problem": [], "note": [], "result": [], "status": []}
         is_cut_off = False

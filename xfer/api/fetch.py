@@ -35,7 +35,7 @@ def fetch(
 def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
     from xfer.actions import Report
     from xfer.repair.job import Tally
-    from xfer.runtime import asking
+    from xfer.runtime.control import client
 
     problems: list[str] = []
 
@@ -46,7 +46,7 @@ def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
     with as_xfer_errors(), closing(Lease(arguments.home_path(home))) as lease:
         while not (connection := lease.connect()):
             time.sleep(0.05)
-        found = (asking.follow(connection, job, Tally, on_report) or Tally()).found
+        found = (client.follow(connection, job, Tally, on_report) or Tally()).found
     result = FetchResult(found.get("fetched", 0), found.get("already here", 0), tuple(problems))
     if problems:
         raise FetchFailed(result)

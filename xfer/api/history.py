@@ -30,7 +30,7 @@ def trace(
     limit: int = 100,
 ) -> list[Story]:
     """The story of each file that a path, name, glob, digest or shipment name stands for."""
-    from xfer.history.tracing.stories import stories
+    from xfer.history.tracing.trace import stories
 
     copies = [Path(os.fsdecode(path)) for path in arguments.several(logs)]
     with as_xfer_errors():

@@ -29,13 +29,13 @@ class Lease:
 
     def connect(self) -> socket.socket | None:
         """None while a one-off command has the home, or a node there is starting."""
-        from xfer.runtime import asking
+        from xfer.runtime.control import client
 
         self._share()
         if self._node and (connection := self._node.connect()):
             return connection
         self.close()
-        return asking.connect(self._home)
+        return client.connect(self._home)
 
     def close(self) -> None:
         with _lock:
@@ -86,7 +86,7 @@ class _Private:
         """None if another process took the home first."""
         from bus import wire
         from xfer.errors import UsageError, XferError
-        from xfer.runtime.asking import Reply
+        from xfer.runtime.control.client import Reply
 
         with self._lock:
             if self._greeting is None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from xfer.api.errand import Errand
     from xfer.api.results import Progress, Result
     from xfer.home import Home
-    from xfer.runtime.requests import SendRequest
+    from xfer.runtime.control.requests import SendRequest
     from xfer.source.sends.job import Tally
 
 _PROGRESS_EVERY_S = 0.1
@@ -153,17 +153,10 @@ class _Driver:
         on_report: Callable[["Report"], None],
         on_tally: Callable[["Tally"], None],
     ) -> tuple["Tally | None", bool]:
-        from bus import wire
-        from bus.link.messages import CONTROL_LIMIT
-        from xfer.errors import EXPECTED, UsageError
-        from xfer.runtime import asking
+        from xfer.errors import EXPECTED
+        from xfer.runtime.control import client
         from xfer.source.sends.job import Tally
 
-        if len(wire.encode(request)) > CONTROL_LIMIT:
-            raise UsageError(
-                f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB. "
-                "Give the names as files_from."
-            )
         last = None
 
         def note(tally: Tally) -> None:
@@ -176,7 +169,7 @@ class _Driver:
         self._connection = connection.dup()  # Ours to close, so that `cancel` never hits another.
         try:
             if not self.is_cancelled():
-                return asking.follow(connection, request, Tally, on_report, note), False
+                return client.follow(connection, request, Tally, on_report, note), False
         except EXPECTED:
             if not self.is_cancelled():
                 raise

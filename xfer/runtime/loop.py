@@ -73,6 +73,10 @@ class Loop:
         self._perform()
         self.sockets.shut_down()
 
+    def is_writing(self) -> bool:
+        """Whether a worker may still change the log, the spool, an inbox or an original."""
+        return self._workers.is_busy("log", "free", "commit", "spool")
+
     def _run(self, is_over: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while True:
             self.sockets.tick(self.node.links)

@@ -17,7 +17,8 @@ from typing import Any
 from xfer import durable
 from xfer.errors import show
 from xfer.home import Home
-from xfer.runtime import asking, interpreter
+from xfer.runtime import interpreter
+from xfer.runtime.control import client
 
 LONGEST_S = 3600.0  # Nothing is put off for longer.
 SOON_S = 5.0
@@ -67,7 +68,7 @@ def take_home(home: Home, tell: Callable[[str], None]) -> None:
     tell_s = time.monotonic() + 2
     with durable.opened(home.path, durable.DIRECTORY) as directory:
         while not home.try_lock():
-            if connection := asking.connect(home.path):
+            if connection := client.connect(home.path):
                 connection.close()
                 raise home.in_use()
             durable.lock(directory, fcntl.LOCK_EX)

@@ -19,7 +19,7 @@ from scenarios.benchmark.measuring import check, figure_row, write_random
 from scenarios.benchmark.scale.rest import await_rest
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import Node
-from xfer.history.words import Words
+from xfer.history.wordindex import Words
 from xfer.home import Home
 
 _TOPIC = Topic("summit", ("archive",))

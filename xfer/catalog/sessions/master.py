@@ -28,7 +28,8 @@ from xfer.catalog.storage.open_units import OpenUnits
 from xfer.catalog.storage.site import Site
 from xfer.errors import EXPECTED, UsageError, XferError, cause
 from xfer.home import Home
-from xfer.runtime import asking, interpreter
+from xfer.runtime import interpreter
+from xfer.runtime.control import client
 
 _WRITES = ("create", "insert", "mark")
 _HALF_DONE = "a module gave up a transaction in which it had written"
@@ -100,7 +101,7 @@ class _Master:
     def _listening(self) -> Iterator[Path]:
         file = self._site.home.path / "control" / f"{calls.PREFIX}{self.units.session[:16]}"
         listener = socket.socket(socket.AF_UNIX)
-        with asking.address(self._site.home.path), calls.address(file) as address:
+        with client.address(self._site.home.path), calls.address(file) as address:
             listener.bind(address)  # The first has closed the directory to others.
         listener.listen(socket.SOMAXCONN)
 

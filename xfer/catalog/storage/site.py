@@ -28,7 +28,8 @@ from xfer.catalog.storage.units import DAY_S, Unit
 from xfer.errors import EXPECTED, XferError, cause, show
 from xfer.home import Home
 from xfer.paths import fingerprint
-from xfer.runtime import asking, tender
+from xfer.runtime import tender
+from xfer.runtime.control import client
 
 
 class Site(Database):
@@ -168,7 +169,7 @@ class Site(Database):
     def _has_node(self) -> bool:
         """One that is sure to tend this very catalog."""
         is_configured = isinstance(self.where, Path) or self.where == self.home.config.catalog
-        if is_configured and (connection := asking.connect(self.home.path)):
+        if is_configured and (connection := client.connect(self.home.path)):
             connection.close()
             return True
         return False

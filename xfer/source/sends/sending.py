@@ -125,6 +125,13 @@ class Sending:
                 waited = format_duration(self._job.timeout_s)
                 self.give_up(sink, f"no progress for {waited}: {reason}", "Run again to resume.")
 
+    def holds_back_for(self, sink: str) -> bool:
+        """Whether some of it is not yet the shipper's to pack."""
+        if self._job.dry_run or self.account.tally.is_done or sink not in self.account.live_sinks():
+            return False
+        is_scanned = not (self._is_scanning or self._scanner or self._whole)
+        return not is_scanned or any(not lot.is_ordered or sink in lot.gated for lot in self._lots)
+
     def give_up(self, sink: str, reason: str, advice: str = "") -> None:
         if sink in self.account.live_sinks() and not self.account.tally.is_done:
             reason = reason.rstrip(".")
