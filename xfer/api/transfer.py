@@ -14,8 +14,8 @@ from xfer.api.lease import Lease
 
 if TYPE_CHECKING:
     from xfer.actions import Report
-    from xfer.api.errand import Errand
     from xfer.api.results import Progress, Result
+    from xfer.api.send import PreparedSend
     from xfer.home import Home
     from xfer.runtime.control.requests import SendRequest
     from xfer.source.sends.job import Tally
@@ -53,12 +53,12 @@ def send(
     path = arguments.home_path(home)
     with ExitStack() as stack:
         lease = stack.enter_context(closing(Lease(path)))  # The node starts while we import.
-        from xfer.api.errand import Errand
         from xfer.api.errors import as_xfer_errors
+        from xfer.api.send import PreparedSend
 
         with as_xfer_errors():
-            errand = stack.enter_context(closing(Errand(paths, to, path, **options)))
-        transfer = Transfer(errand, _Driver(path, lease))
+            prepared = stack.enter_context(closing(PreparedSend(paths, to, path, **options)))
+        transfer = Transfer(prepared, _Driver(path, lease))
         stack.pop_all()
     return transfer
 
@@ -66,14 +66,14 @@ def send(
 class Transfer:
     """A send under way. Any thread may use it. `with` waits for it, or cancels it on an error."""
 
-    def __init__(self, errand: "Errand", driver: "_Driver") -> None:
+    def __init__(self, send: "PreparedSend", driver: "_Driver") -> None:
         from xfer.api.results import Progress
 
         self.progress = Progress()  # Replaced several times a second.
         self._driver = driver
         self._outcome: Result | BaseException | None = None
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(errand,), name="xfer", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(send,), name="xfer", daemon=True)
         self._thread.start()
 
     def done(self) -> bool:
@@ -121,12 +121,12 @@ class Transfer:
         finally:
             self.cancel()
 
-    def _run(self, errand: "Errand") -> None:
+    def _run(self, send: "PreparedSend") -> None:
         from xfer.api.errors import as_xfer_errors
 
         try:
             with closing(self._driver.lease), as_xfer_errors():
-                self._outcome = self.progress = errand.run(self._driver, lambda _: None, self._note)
+                self._outcome = self.progress = send.run(self._driver, lambda _: None, self._note)
         except BaseException as error:
             self._outcome = error
         self._is_over.set()

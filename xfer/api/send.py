@@ -41,7 +41,7 @@ class Driver(Protocol):
     def is_cancelled(self) -> bool: ...
 
 
-class Errand:
+class PreparedSend:
     def __init__(
         self,
         paths: AnyPath | Iterable[AnyPath],
