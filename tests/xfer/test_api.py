@@ -52,7 +52,7 @@ def test_sends_at_once_from_threads_leave_the_process_as_it_was(net):
         xfer.send(files, "nobody", home=net.summit.home).wait()
     with pytest.raises(xfer.UsageError, match="must start with"):
         xfer.send(files, rules="*.tmp", **options)
-    with pytest.raises(xfer.UsageError, match="files_from"):
+    with pytest.raises(xfer.UsageError, match=r"limit of 4 MiB.*files-from"):
         xfer.send(["/" + "a" * 4000] * 2000, **options).wait()
     with pytest.raises(TimeoutError):
         slow.wait(0)
