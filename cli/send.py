@@ -81,14 +81,14 @@ def send(
 
     Run again, it resumes what was unfinished and sends only what a sink lacks.
     """
-    from xfer.api.errand import Errand
+    from xfer.api.send import PreparedSend
 
     given = {name: options.pop(name) for name in _RULE_OPTIONS}
     if [files_from, *given["include_from"], *given["exclude_from"]].count("-") > 1:
         raise click.UsageError("only one list can come from stdin")
     names = None if files_from is None else _entries(files_from, from0)
     path, rules = home_path(home), _rules(given, from0)
-    errand = Errand(
+    prepared = PreparedSend(
         paths, targets, path, rules=rules, files_from=names, wait=not no_wait, **options
     )
 
@@ -96,10 +96,10 @@ def send(
     from cli.display.progress import ProgressBar
     from xfer.runtime.perform import Foreground
 
-    job, printer = errand.job, Printer(shows_results=not as_json)
+    job, printer = prepared.job, Printer(shows_results=not as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
-    with closing(errand), ProgressBar(job, path, is_shown) as bar:
-        result = errand.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)
+    with closing(prepared), ProgressBar(job, path, is_shown) as bar:
+        result = prepared.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:
