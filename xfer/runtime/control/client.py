@@ -80,7 +80,7 @@ def follow(
         if len(encoded := wire.encode(request)) > CONTROL_LIMIT:
             raise UsageError(
                 f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB. "
-                "A send takes any number of names by --files-from."
+                "Give the names with --files-from, or in Python as files_from."
             )
         connection.sendall(encoded)
         for raw in msgpack.Unpacker(connection.makefile("rb", buffering=0), read_size=1 << 16):
