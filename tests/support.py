@@ -75,3 +75,7 @@ def packer(*paths, **options):
 
 def pack(*paths, **options):
     return packer(*paths, **options)(0)
+
+
+class Crash(BaseException):
+    """Ends a worker at once, as kill -9 would."""

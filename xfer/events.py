@@ -305,6 +305,7 @@ class Surveyed(OfSink, frozen=True):
     lacks: Ranges = field(default_factory=Ranges)
     unsure: Ranges = field(default_factory=Ranges)
     sets: bool = False  # It knows atomic sets.
+    absent: bytes = b""  # The outermost directory of the first path that the inbox lacks.
 
 
 class Received(OfSink, frozen=True):

@@ -272,6 +272,13 @@ def read_attributes(file: int | bytes) -> Attributes:
     return tuple((name, os.getxattr(file, name)) for name in ours)
 
 
+def default_acl(directory: int) -> bytes:
+    if _IS_LINUX:
+        with suppress(OSError):
+            return os.getxattr(directory, "system.posix_acl_default")
+    return b""
+
+
 def write_attributes(fd: int, attributes: Attributes) -> None:
     if attributes and not _IS_LINUX:
         raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))

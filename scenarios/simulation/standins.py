@@ -57,6 +57,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (os, "urandom", kernel.random.randbytes),
         (os, "scandir", _Listing),
         (linux, "can_syncfs", lambda _: kernel.process.host.has_syncfs),
+        (linux, "default_acl", lambda _: b""),
         (linux, "is_remote", lambda _: False),
         (linux, "read_ahead", lambda *_: False),
         (linux, "read_attributes", lambda _: ()),

@@ -87,6 +87,10 @@ class Header(Struct, frozen=True, kw_only=True):
         """A set's last packet, which has no entries."""
         return self.set_files > 0 and self.packet == self.packets - 1
 
+    def mode_at(self, depth: int) -> int:
+        """Of a directory that a sink must make. One in the inbox itself has depth 1."""
+        return 0o777 if depth <= self.into_depth else int(self.directory_mode, 8) | 0o700
+
     def bus_topic(self) -> Topic:
         return Topic(self.origin, self.topic)
 

@@ -31,6 +31,7 @@ from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.publishing import Publisher
 from xfer.sink.showing import SetPublisher
 from xfer.sink.staging import Spoilt, Staged
+from xfer.sink.subtrees import Subtree
 
 _INTENT = ".intent"
 
@@ -44,6 +45,7 @@ class _Intended(Struct):
     manifest: bytes
     refusals: list[tuple[int, str]]
     had: list[int] = []  # The files of a set that the inbox was found to hold.
+    subtrees: list[Subtree] = []
 
 
 class Committed(Struct):
@@ -64,7 +66,7 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
             Barrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
             intended = [
-                _Intended(s.stage, s.manifest, list(s.refusals.items()), sorted(s.had))
+                _Intended(s.stage, s.manifest, list(s.refusals.items()), sorted(s.had), s.subtrees)
                 for s, _ in written
             ]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
@@ -201,5 +203,6 @@ def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
                 entries = entries_in(fd, header) if header.set_files else entries
                 staged = Staged(item.stage, header, item.manifest, entries, Barrier(fd))
                 staged.refusals, staged.had = dict(item.refusals), set(item.had)
+                staged.subtrees = item.subtrees
                 batch.append(staged)
     return batch

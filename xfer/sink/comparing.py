@@ -47,15 +47,15 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 unsure.append(index)
             else:
                 same.append(index)
+        absent = tree.first_missing(os.path.dirname(entries[0].path)) if entries else b""
         if os.access(STAGING.upper(), os.F_OK, dir_fd=opened.root):
             unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
         # Another origin's file may look the same by chance.
         paths = [entries[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
     shipment = packet.header.shipment
-    return Surveyed(
-        shipment, bytes(inbox.path), opened.marker, Ranges(lacks), Ranges(unsure), sets=True
-    )
+    found = Ranges(lacks), Ranges(unsure)
+    return Surveyed(shipment, bytes(inbox.path), opened.marker, *found, sets=True, absent=absent)
 
 
 def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:

@@ -43,6 +43,7 @@ class Inbox:
     ) -> None:
         self.conflict = conflict
         self.stages: tuple[str, ...] = ()  # Their names.
+        self.lately_staged: set[bytes] = set()  # Directories, which may have yet to show.
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
@@ -174,6 +175,17 @@ class Tree:
         self._probed = (directory, self._entered)
         return fd if found else None
 
+    def first_missing(self, directory: bytes) -> bytes:
+        """The outermost that is not there, of those down to this one."""
+        level = b""
+        try:
+            self.check(directory)
+            for name in directory.split(b"/"):
+                self.enter(level := os.path.join(level, name), None)
+        except (OSError, XferError) as error:
+            return level if isinstance(error, FileNotFoundError) else b""
+        return b""
+
     def leave(self) -> None:
         """So that the barrier has every directory entered so far."""
         self._entered = None
@@ -240,10 +252,8 @@ class Tree:
             if making is None:
                 raise
             self._grant(stat.S_IRWXU)
-            is_into = len(self._levels) <= making.into_depth
             with suppress(FileExistsError):
-                mode = 0o777 if is_into else int(making.directory_mode, 8) | 0o700
-                os.mkdir(name, mode, dir_fd=parent)
+                os.mkdir(name, making.mode_at(len(self._levels)), dir_fd=parent)
                 self._made.append(b"/".join([*(level.name for level in self._levels[1:]), name]))
             fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
         except NotADirectoryError:

@@ -9,6 +9,7 @@ import os
 import stat
 import time
 from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 
 from bus.names import id_of, owner
@@ -20,9 +21,10 @@ from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
 from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
 from xfer.ranges import Ranges
-from xfer.sink import writing
+from xfer.sink import subtrees, writing
 from xfer.sink.inbox import Tree
 from xfer.sink.staging import Staged, staged_name
+from xfer.sink.subtrees import Subtree
 
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 _STRIDE = 1 << 20
@@ -55,8 +57,14 @@ class Publisher:
         staged, delivered = self._staged, []
         if self._marker in staged.header.inboxes:
             self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
+        settled = set(self._refusals)
+        for subtree in () if self._refusals else staged.subtrees:
+            if self._deliver_whole(subtree):
+                settled.update(subtree.indexes)
+                paths = [staged.entries[index].path for index in subtree.indexes]
+                delivered += paths + subtrees.directories_of(subtree.top, paths)
         for index, entry in enumerate(staged.entries):
-            if index in self._refusals:
+            if index in settled:
                 continue
             try:
                 if staged.matches is not None:
@@ -93,7 +101,11 @@ class Publisher:
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
         """Where it is staged."""
         assert self._staged.barrier is not None
-        return self._staged.barrier.fd, staged_name(index)
+        return self._staged.barrier.fd, self._names[index]
+
+    @cached_property
+    def _names(self) -> list[bytes]:
+        return self._staged.names()
 
     def _is_first_at(self, entry: Entry) -> bool:
         """Whether no other origin has delivered that path."""
@@ -117,6 +129,17 @@ class Publisher:
                 self._had.add(index)
                 return
         self._lacks = True
+
+    def _deliver_whole(self, subtree: Subtree) -> bool:
+        """If not, its files go one by one, which names any fault and finishes after a crash."""
+        assert self._staged.barrier is not None
+        stage = self._staged.barrier.fd
+        with suppress(OSError, XferError):
+            directory, name = self._tree.parent_of(subtree.top, self._staged.header)
+            if subtrees.heritage(directory) == subtrees.heritage(stage):
+                durable.rename_new(stage, staged_name(subtree.indexes[0]), directory, name)
+                return True
+        return False
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""

@@ -20,7 +20,7 @@ from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
 from xfer.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
 from xfer.ranges import Ranges
-from xfer.sink import gathering, writing
+from xfer.sink import gathering, subtrees, writing
 from xfer.sink.inbox import Inbox, Tree
 from xfer.sink.publishing import Publisher, is_disk_trouble
 from xfer.sink.staging import Staged
@@ -98,25 +98,23 @@ class SetPublisher(Publisher):
         if self._is_first_at(entry) and os.geteuid() not in (0, owned_by):
             raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
 
-    def _levels(self) -> list[bytes]:
-        """The directories that hold all of the set, outermost first."""
+    def _common(self) -> bytes:
+        """The innermost directory that holds all of the set."""
         paths = {
             e.path if e.kind == "directory" else e.path.rpartition(b"/")[0] for e in self._entries
         }
-        common: bytes = os.path.commonpath(list(paths))
-        names = common.split(b"/") if common else []
-        return [b"/".join(names[: n + 1]) for n in range(len(names))]
+        return os.path.commonpath(list(paths))
 
     def _new_top(self) -> bytes:
-        """The outermost of those that the inbox lacks, if any."""
+        """The outermost directory around all of the set that the inbox lacks, if any."""
         if self._staged.seen or self._had or self._refusals:
             return b""
-        return _first_missing(self._tree, self._levels())
+        return self._tree.first_missing(self._common())
 
     def _show_at_once(self) -> bool:
         if self._had:
             return False
-        top = _first_missing(self._stage, self._levels())  # It was renamed before a crash.
+        top = self._stage.first_missing(self._common())  # It was renamed before a crash.
         if not top and not ((top := self._new_top()) and self._rename(top)):
             self._stage.leave()  # They have only looked so far, and made nothing writable.
             self._tree.leave()
@@ -124,10 +122,7 @@ class SetPublisher(Publisher):
         with suppress(FileNotFoundError, XferError):  # So that the way to it is synced.
             self._tree.parent_of(top)
         paths = {entry.path for entry in self._entries}
-        for directory in {path.rpartition(b"/")[0] for path in paths}:
-            while len(directory) >= len(top) and directory not in paths:
-                paths.add(directory)
-                directory = directory.rpartition(b"/")[0]
+        paths.update(subtrees.directories_of(top, paths))
         self._owners.record(self._marker, self._shipment, sorted(paths), takes_over=True)
         return True
 
@@ -190,14 +185,3 @@ def _objection(check: Callable[[], object]) -> str:
             raise
         return cause(error)
     return ""
-
-
-def _first_missing(tree: Tree, directories: list[bytes]) -> bytes:
-    for directory in directories:
-        try:
-            tree.enter(directory, None)
-        except FileNotFoundError:
-            return directory
-        except (OSError, XferError):
-            break
-    return b""

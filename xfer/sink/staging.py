@@ -11,9 +11,10 @@ from xfer.durable import Barrier
 from xfer.errors import XferError, cause
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
-from xfer.paths import Fingerprint
-from xfer.sink import writing
-from xfer.sink.inbox import Inbox, remove_stage
+from xfer.paths import Fingerprint, check_path
+from xfer.sink import subtrees, writing
+from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.subtrees import Subtree
 from xfer.sink.writing import Refusal
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -38,6 +39,16 @@ class Staged(Struct, eq=False):
     seen: dict[int, Fingerprint] = {}
     had: set[int] = set()
     steps: int = 0  # Rises while a worker commits the set.
+    subtrees: list[Subtree] = []  # Each lies in the stage under the name of its first file.
+
+    def names(self) -> list[bytes]:
+        """Of its entries, in its stage."""
+        names = list(map(staged_name, range(len(self.entries))))
+        for subtree in self.subtrees:
+            root, start = names[subtree.indexes[0]], len(subtree.top)
+            for index in subtree.indexes:
+                names[index] = root + self.entries[index].path[start:]
+        return names
 
 
 def stage_name(shipment: str) -> str:
@@ -65,22 +76,49 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
     with inbox.opened() as opened:
         remove_stage(opened, stage)
         inbox.check_room(opened, sum([entry.length for entry in entries if not entry.holes]))
-        os.mkdir(stage, dir_fd=opened.staging)
-        try:
-            with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
-                staged.barrier = barrier = Barrier(fd, len(entries))
-            for index, entry in enumerate(entries):
-                try:
-                    write_entry(barrier, barrier.fd, staged_name(index), entry, payloads[index])
-                except (OSError, Refusal) as error:
-                    if not writing.is_refusal(error):
-                        raise
-                    staged.refusals[index] = cause(error)
-            barrier.add(barrier.fd)
-        except OSError:
-            remove_stage(opened, stage)
-            raise
+        if len(entries) > 1:
+            with Tree(inbox, opened) as tree:
+                staged.subtrees = subtrees.find(inbox, tree, entries)
+        if staged.subtrees:
+            with suppress(OSError, XferError):
+                return _write(opened, staged, payloads)
+            staged.subtrees = []  # File by file, a fault is that of one file alone.
+        return _write(opened, staged, payloads)
+
+
+def _write(opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged:
+    os.mkdir(staged.stage, dir_fd=opened.staging)
+    try:
+        with durable.opened(staged.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+            staged.barrier = barrier = Barrier(fd, len(staged.entries))
+        made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
+        for index, name in enumerate(staged.names()):
+            try:
+                write_entry(barrier, barrier.fd, name, staged.entries[index], payloads[index])
+            except (OSError, Refusal) as error:
+                if staged.subtrees or not writing.is_refusal(error):
+                    raise
+                staged.refusals[index] = cause(error)
+        for name in made:
+            with durable.opened(name, durable.DIRECTORY, dir_fd=barrier.fd) as fd:
+                barrier.add(fd)
+        barrier.add(barrier.fd)
+    except (OSError, XferError):
+        remove_stage(opened, staged.stage)
+        raise
     return staged
+
+
+def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
+    """All its directories before any file or symlink, so that no path leads through a symlink."""
+    paths = [staged.entries[index].path for index in subtree.indexes]
+    for path in paths:
+        check_path(path)
+    root, made = staged_name(subtree.indexes[0]), []
+    for directory in subtrees.directories_of(subtree.top, paths):
+        made.append(root + directory[len(subtree.top) :])
+        os.mkdir(made[-1], staged.header.mode_at(directory.count(b"/") + 1), dir_fd=stage)
+    return made
 
 
 def write_entry(

@@ -7,7 +7,7 @@ import os
 import pytest
 from msgspec import structs
 
-from tests.support import KEY, header, pack, scan, write
+from tests.support import KEY, Crash, header, pack, scan, write
 from xfer import durable, linux
 from xfer.events import Receipt, Refused
 from xfer.ledger.owners import Owners
@@ -15,17 +15,6 @@ from xfer.packet.jar import Packet
 from xfer.sink import commit, publishing, staging
 from xfer.sink.inbox import Inbox
 from xfer.source.packing import Bundle
-
-
-class Crash(BaseException):
-    pass
-
-
-@pytest.fixture
-def inbox(tmp_path):
-    inbox = Inbox(tmp_path / "inbox", "archive")
-    inbox.create()
-    return inbox
 
 
 def deliver(inbox, made, owners=None):
@@ -47,10 +36,13 @@ def intercept(monkeypatch, before):
         monkeypatch.setattr(module, name, wrapper)
 
 
+@pytest.mark.parametrize("is_new", [False, True])
 @pytest.mark.parametrize("count", [2, 40])
 def test_data_then_intent_then_names_are_synced_before_the_receipt(
-    inbox, tmp_path, monkeypatch, count
+    inbox, tmp_path, monkeypatch, count, is_new
 ):
+    if not is_new:
+        (inbox.path / "night/deep").mkdir(parents=True)
     for number in range(count):
         write(tmp_path / f"night/deep/{number}")
     calls = []
@@ -68,14 +60,19 @@ def test_data_then_intent_then_names_are_synced_before_the_receipt(
     before = {what for _, what in calls[: renames[0]]}
     after = {what for _, what in calls[renames[-1] + 1 :]}
     deep = inbox.path / "night/deep"
-    assert [calls[index] for index in renames] == [("rename", True)] * count
+    assert [calls[index] for index in renames] == [("rename", True)] * (1 if is_new else count)
     assert "all" in before or {file.stat().st_ino for file in deep.iterdir()} <= before
     assert next(inbox.staging.glob("*.intent")).stat().st_ino in before
-    assert "all" in after or {d.stat().st_ino for d in (deep, deep.parent, inbox.path)} <= after
+    assert "all" in after or inbox.path.stat().st_ino in after
+    synced = before if is_new else after
+    assert "all" in synced or {deep.stat().st_ino, deep.parent.stat().st_ino} <= synced
 
 
-def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch):
-    made = pack(*(write(tmp_path / name, name.encode()) for name in "abc"))
+@pytest.mark.parametrize("names", ["a b c", "a night/b night/deep/c"])
+def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch, names):
+    for name in names.split():
+        write(tmp_path / "out" / name, name[-1].encode())
+    made = pack(*sorted((tmp_path / "out").iterdir()))
     for crash_at in itertools.count():
         inbox, steps, consumed = (
             Inbox(tmp_path / f"inbox{crash_at}", "archive"),
@@ -89,7 +86,7 @@ def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch):
                 raise Crash
 
         def consume(inbox=inbox, consumed=consumed):
-            for file in inbox.path.glob("[abc]*"):
+            for file in [*inbox.path.glob("[abc]*"), *inbox.path.glob("night/**/[abc]*")]:
                 consumed.append(file.read_bytes())
                 file.unlink()
 
@@ -131,7 +128,11 @@ def test_no_failed_sync_leads_to_a_confirmation(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "path", [b"../out", b"/out", b"link/out", b".xfer/id", b"d/../../out", b"home/key"]
+    "path",
+    [
+        *(b"../out", b"/out", b"link/out", b"link/new/out", b".xfer/id", b".xfer/new/out"),
+        *(b"d/../../out", b"d/../../../../../out", b"d/e/..", b"d/.xfer", b"home/key", b"home/d/e"),
+    ],
 )
 def test_no_path_leaves_the_inbox_or_enters_what_is_ours(tmp_path, path):
     home = write(tmp_path / "inbox/home/key", b"secret").parent

@@ -9,7 +9,7 @@ import pytest
 from msgspec import structs
 
 from bus.clock import Clock
-from tests.support import KEY, TOPIC, scan, shipment, write
+from tests.support import KEY, TOPIC, Crash, scan, shipment, write
 from xfer import durable
 from xfer.actions import Post, Work
 from xfer.errors import XferError
@@ -29,17 +29,6 @@ from xfer.source.releaser import Releaser
 from xfer.source.shipment import Order, Release, Shipment
 
 NAMES = [b"a", b"b", b"NOTICE"]
-
-
-class Crash(BaseException):
-    pass
-
-
-@pytest.fixture
-def inbox(tmp_path):
-    inbox = Inbox(tmp_path / "inbox", "archive")
-    inbox.create()
-    return inbox
 
 
 @pytest.fixture

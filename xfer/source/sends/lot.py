@@ -6,7 +6,10 @@ from functools import partial
 from itertools import compress, takewhile
 from typing import NamedTuple, Protocol
 
+from msgspec import structs
+
 from xfer.events import Planned, Surveyed, Waiting
+from xfer.ranges import Ranges
 from xfer.source import packing
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
@@ -36,6 +39,7 @@ class Send(Protocol):
     surveyor: Surveyor
     load: Counter[str]
     sent_to: set[str]
+    first_answers: dict[str, Surveyed]
 
     def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
 
@@ -55,7 +59,13 @@ class Lot:
         self._send, self._job = send, send.account.job
         self.attempt = attempt
         self.is_directories = bool(originals) and originals[0].kind == "directory"
-        self.unanswered = list(send.account.live_sinks() if originals else ())
+        sinks = send.account.live_sinks() if originals else ()
+        self._answers = {
+            sink: structs.replace(first, lacks=Ranges.below(len(originals)))
+            for sink, first in send.first_answers.items()
+            if first.absent and _all_lie_in(originals, first.absent)
+        }
+        self.unanswered = [sink for sink in sinks if sink not in self._answers]
         self.first_answer_s: float | None = None
         self.is_ordered = False
         self.retries = 0
@@ -63,8 +73,7 @@ class Lot:
         self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
         self.gated: list[str] = []
         self._originals = originals
-        self._answers: dict[str, Surveyed] = {}
-        if originals:
+        if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
                 send.terms, tuple(self.unanswered), originals, self._on_answer
             )
@@ -143,6 +152,7 @@ class Lot:
     def _on_vetted(self, sink: str, answer: Surveyed) -> None:
         if sink in self.unanswered:
             self._answers[sink] = answer
+            self._send.first_answers.setdefault(sink, answer)
             self._heard_from(sink)
 
     def _heard_from(self, sink: str) -> None:
@@ -191,3 +201,8 @@ class Lot:
 
     def _release(self, sinks: tuple[str, ...]) -> Release:
         return Release(self._job.sinks, self._job.move and sinks == self._job.sinks)
+
+
+def _all_lie_in(originals: list[Original], directory: bytes) -> bool:
+    prefix = directory + b"/"
+    return all([original.path.startswith(prefix) for original in originals])

@@ -53,6 +53,8 @@ class Sending:
         self.surveyor, self.shipper = surveyor, shipper
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
+        # Nothing is asked about what lies in a directory that a sink lacked at the start.
+        self.first_answers: dict[str, Surveyed] = {}
         self._job, self._id, self._home = job, job_id, home
         self._leftovers, self._clock, self._emit = leftovers, clock, emit
         self.roots: list[Root] = []
@@ -247,3 +249,4 @@ class Sending:
         if originals and self.account.live_sinks():
             self.account.tally.found.add(originals)
             self._lots.append(Lot(self, originals, 0))
+            self.review()

@@ -1,0 +1,78 @@
+"""Directories that an inbox lacks. Each is staged whole, so that one rename shows all its files.
+
+That only saves time. Whatever stands in the way, its files can still be delivered one by one.
+"""
+
+import os
+import stat
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from xfer import linux
+from xfer.errors import XferError
+from xfer.packet.manifest import Entry
+from xfer.sink.inbox import Inbox, Tree
+
+_MOST_BYTES, _MOST_LEVELS = 900, 32  # Of a path. Each is named in full to a system call.
+_MOST_REMEMBERED = 20_000
+
+
+class Subtree(Struct, array_like=True):
+    top: bytes
+    indexes: list[int]  # Of the files and symlinks in it.
+
+
+def find(inbox: Inbox, tree: Tree, entries: list[Entry]) -> list[Subtree]:
+    """A directory that an earlier shipment is about to make is not new to this one."""
+    within: dict[bytes, Subtree | None] = {b"": None}
+    found: list[Subtree] = []
+
+    def judge(directory: bytes) -> Subtree | None:
+        unknown = []
+        while directory not in within:
+            unknown.append(directory)
+            directory = directory.rpartition(b"/")[0]
+        subtree = within[directory]
+        for directory in reversed(unknown):
+            if not (subtree or directory in inbox.lately_staged) and _is_missing(tree, directory):
+                found.append(subtree := Subtree(directory, []))
+            within[directory] = subtree
+        return subtree
+
+    for index, entry in enumerate(entries):
+        path = entry.path
+        is_usual = len(path) < _MOST_BYTES and path.count(b"/") < _MOST_LEVELS
+        if is_usual and entry.kind != "directory":
+            directory = path.rpartition(b"/")[0]
+            if subtree := within[directory] if directory in within else judge(directory):
+                subtree.indexes.append(index)
+    if len(inbox.lately_staged) > _MOST_REMEMBERED:
+        inbox.lately_staged.clear()
+    inbox.lately_staged.update(within)
+    return found
+
+
+def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
+    """From the top down to each of the paths. Each comes before those in it."""
+    found = {top}
+    for directory in {path.rpartition(b"/")[0] for path in paths}:
+        while len(directory) > len(top) and directory not in found:
+            found.add(directory)
+            directory = directory.rpartition(b"/")[0]
+    return sorted(found)
+
+
+def heritage(directory: int) -> tuple[int | None, bytes]:
+    """The group and the ACL that a directory hands down to those made in it."""
+    status = os.fstat(directory)
+    return status.st_gid if status.st_mode & stat.S_ISGID else None, linux.default_acl(directory)
+
+
+def _is_missing(tree: Tree, directory: bytes) -> bool:
+    try:
+        tree.check(directory)
+        tree.enter(directory, None)
+    except (OSError, XferError) as error:
+        return isinstance(error, FileNotFoundError)
+    return False
