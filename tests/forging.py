@@ -7,7 +7,7 @@ from zlib_ng.zlib_ng import crc32
 
 from bus import streams
 from bus.streams import Chain, Position
-from xfer import events
+from xfer import eventlines
 from xfer.packet import layout, manifest
 from xfer.packet.digests import XXH3
 from xfer.packet.jar import Manifest, _member
@@ -53,7 +53,7 @@ class Author:
         lines = "".join(
             f"{TIME} {self.name} {one}\n"
             if isinstance(one, str)
-            else events.to_line(TIME, self.name, one)
+            else eventlines.to_line(TIME, self.name, one)
             for one in said
         )
         start = self._ends.get(topic) or Position(f"{next(_streams):014x}-00000000")

@@ -1,29 +1,16 @@
-"""Every verb of the log, and its passage to and from an event line.
+"""Every verb of the log.
 
 A class's name is its verb and its fields are the line's keys. A field at its default is left
 out, and unknown verbs and keys are passed over, so that versions can differ.
 """
 
-import re
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from msgspec import Struct, field
 
-from msgspec import NODEFAULT, Struct, field, structs
-
-from bus import lines
-from bus.errors import BusError
-from bus.names import NODE
 from xfer.ranges import Ranges
 
 Names = tuple[str, ...]
 Holders = dict[str, Ranges]
 UNLINK = b"unlink"
-_BARE, _COUNT = r"([!#-\[\]-~]+)", r"(\d{1,15})"
-_USUAL_FILE = (
-    f"({lines.TIME}) {NODE} file shipment={_BARE} index={_COUNT} path={_BARE} source={_BARE}"
-    f" kind={_BARE} size={_COUNT} digest={_BARE} status={_BARE}"
-).encode()
 
 
 class Event(Struct, frozen=True):
@@ -637,97 +624,3 @@ def _kinds(base: type[Event]) -> list[type[Event]]:
 
 
 VERBS = {kind.__name__.lower(): kind for kind in _kinds(Event)}
-
-
-def _read_int(raw: bytes) -> int:
-    if len(raw) > 20 or not -(1 << 63) <= int(raw) < 1 << 63:
-        raise ValueError("a number is out of range")
-    return int(raw)
-
-
-def _read_holders(raw: bytes) -> Holders:
-    pairs = (pair.split(":") for pair in raw.decode().split("+"))
-    return {lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
-
-
-_READERS: dict[Any, Callable[[bytes], Any]] = {
-    bytes: bytes,
-    str: lambda raw: lines.harmless(raw.decode(errors="surrogateescape")),
-    int: _read_int,
-    bool: lambda raw: raw == b"yes",
-    Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")) if raw else (),
-    Ranges: lambda raw: Ranges.parse(raw.decode()),
-    Holders: _read_holders,
-}
-
-
-def to_line(time: str, node: str, event: Event) -> str:
-    values = {
-        info.name: _written(value)
-        for info in _fields(type(event))
-        if info.required | _is_set(value := getattr(event, info.name), info)
-    }
-    return f"{lines.Line(time, node, type(event).__name__.lower(), values)}\n"
-
-
-def file_line(
-    time: str,
-    node: str,
-    shipment: str,
-    index: int,
-    path: bytes,
-    source: bytes,
-    kind: str,
-    size: int,
-    digest: bytes,
-    status: str,
-) -> str:
-    """What `to_line` makes of a `File`, several times faster: there is one for every file."""
-    return (
-        f"{time} {node} file shipment={shipment} index={index} path={lines.quote(path)}"
-        f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
-        f" status={status}\n"
-    )
-
-
-def usual_file(text: bytes) -> tuple[str, File] | None:
-    """Reads what `file_line` wrote, as fast, with its time. None if any value is quoted."""
-    if not (match := re.fullmatch(_USUAL_FILE, text)):
-        return None
-    time, shipment, index, path, source, kind, size, digest, status = match.groups()
-    words = kind.decode(), int(size), digest.decode(), status.decode()
-    return time.decode(), File(shipment.decode(), int(index), path, source, *words)
-
-
-def from_line(line: lines.Line) -> Event | None:
-    """None for a verb that this version does not know."""
-    kind = VERBS.get(line.verb)
-    if kind is None:
-        return None
-    try:
-        known = [info for info in _fields(kind) if info.name in line.fields]
-        return kind(**{info.name: _READERS[info.type](line.fields[info.name]) for info in known})
-    except (TypeError, ValueError) as error:
-        raise BusError(f"a malformed `{line.verb}` event ({error})") from None
-
-
-@cache
-def _fields(kind: type[Event]) -> tuple[structs.FieldInfo, ...]:
-    return structs.fields(kind)
-
-
-def _is_set(value: object, info: structs.FieldInfo) -> bool:
-    return bool(value) if info.default is NODEFAULT else value != info.default
-
-
-def _written(value: object) -> bytes:
-    match value:
-        case bytes():
-            return value
-        case bool():
-            return b"yes" if value else b"no"
-        case dict():
-            return "+".join(f"{sink}:{files}" for sink, files in value.items()).encode()
-        case tuple():
-            return ",".join(value).encode()
-    return str(value).encode(errors="surrogateescape")

@@ -187,6 +187,13 @@ def watch_for_writers(fd: int) -> bool | None:
     return True
 
 
+def stop_watching(fd: int) -> None:
+    """For a descriptor that stays open, or whose duplicate does. A writer would wait for it."""
+    if _IS_LINUX:
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
 def is_open_elsewhere(fd: int) -> bool:
     """Whether any other descriptor or mapping has the file. False too if there is no telling."""
     if not _IS_LINUX:

@@ -19,7 +19,7 @@ from bus.link import session
 from bus.link.session import Down, Transmit
 from bus.names import Ids, owner
 from bus.streams import Topic
-from xfer import actions, events
+from xfer import actions, eventlines, events
 from xfer.actions import Arrived, Post, Report, Work
 from xfer.config import Config, Peer
 from xfer.errors import XferError
@@ -278,7 +278,7 @@ class Node:
 
     def _lines(self, said: Iterable[events.Event]) -> str:
         time, name = timestamp(self._clock.utc_us), self._home.name
-        return "".join([events.to_line(time, name, event) for event in said])
+        return "".join([eventlines.to_line(time, name, event) for event in said])
 
     def _preface(self, topic: Topic) -> bytes:
         return self._lines(restating.preface(self._keeper.ledger, topic)).encode()

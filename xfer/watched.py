@@ -22,10 +22,10 @@ class Filter:
     def __init__(self, watch: Watch) -> None:
         self.excludes, self.grows = matcher(watch.exclude), matcher(watch.growing)
         self._includes = matcher(watch.include) if watch.include else None
-        self._has_patterns = bool(watch.exclude or watch.include)
+        self.takes_all = not (watch.exclude or watch.include)
 
     def takes(self, path: bytes) -> bool:
-        if not self._has_patterns:
+        if self.takes_all:
             return True
         is_included = self._includes is None or self._includes(path)
         along = accumulate(path.split(b"/"), lambda above, name: above + b"/" + name)

@@ -63,6 +63,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (linux, "read_attributes", lambda _: ()),
         (linux, "set_direct", lambda *_: False),
         (linux, "start_writeback", lambda *_: None),
+        (linux, "stop_watching", lambda _: None),
         (builtins, "open", _open),
         (io, "open", _open),
         (Path, "glob", _glob),  # Some versions of pathlib hold on to the real `scandir`.

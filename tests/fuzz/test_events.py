@@ -14,7 +14,7 @@ from tests.forging import TIME
 from tests.fuzz.mutation import edits, many, mutated
 from tests.fuzz.strategies import any_event
 from tests.support import KEY, TOPIC
-from xfer import events
+from xfer import eventlines, events
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import Ledger
 from xfer.ranges import Ranges
@@ -24,7 +24,7 @@ some_event = any_event(["summit", "archive"], shipment=st.just(SHIPMENT))
 
 
 def written(event):
-    return events.to_line(TIME, "summit", event).removesuffix("\n")
+    return eventlines.to_line(TIME, "summit", event).removesuffix("\n")
 
 
 @many
@@ -33,14 +33,14 @@ def test_a_changed_line(original, edits):
     text = mutated(written(original).encode(), edits).decode(errors="surrogateescape")
     try:
         line = lines.parse(text)
-        read = events.from_line(line)
+        read = eventlines.from_line(line)
     except BusError:
         event("refused")
         return
     event("accepted")
     assert lines.parse(str(line)) == line
     if read is not None:
-        assert events.from_line(lines.parse(written(read))) == read
+        assert eventlines.from_line(lines.parse(written(read))) == read
 
 
 def signed_again(text):

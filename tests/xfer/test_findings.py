@@ -5,7 +5,7 @@ from bus import streams
 from bus.clock import Clock
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
-from xfer import config, events
+from xfer import config, eventlines, events
 from xfer.config import Limits
 from xfer.history import findings
 from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot
@@ -20,7 +20,7 @@ HOUR_US = 3600 * 1_000_000
 
 
 def fold(ledger, author, topic, *said):
-    lines = "".join(events.to_line(TIME, author, event) for event in said).encode()
+    lines = "".join(eventlines.to_line(TIME, author, event) for event in said).encode()
     start = Position("00000000000001-00000000")
     ledger.fold(streams.seal(Chain(topic, author), start, lines, TIME, KEY))
 

@@ -14,8 +14,8 @@ from msgspec import Struct
 from bus import lines
 from bus.errors import BusError
 from bus.names import ID, NODE, owner
+from xfer import eventlines, linux
 from xfer import events as ev
-from xfer import linux
 from xfer.errors import XferError, show
 from xfer.history.wordindex import END, Words, files_under, values_of
 
@@ -153,7 +153,7 @@ def step_of(raw: bytes, file: str = "") -> Step | None:
     """None unless it is an event that this version knows, and that its author may say."""
     with suppress(BusError):
         line = lines.parse(raw.decode("utf-8-sig", "replace").strip())
-        event = ev.from_line(line)
+        event = eventlines.from_line(line)
         is_forged = isinstance(event, ev.OfOrigin) and owner(event.shipment) != line.node
         if event is not None and not is_forged:
             return Step(line.time, line.node, event, file)

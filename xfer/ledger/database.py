@@ -5,13 +5,16 @@ A twin cannot be rebuilt, so a change of its name or tables must convert the old
 """
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain, islice
 from pathlib import Path
 
 from xfer import durable
 from xfer.errors import XferError, show
 from xfer.ledger.logfiles import KEPT
+
+_ROWS_AT_ONCE = 500
 
 
 def connect(
@@ -50,6 +53,15 @@ def copy(kept: Path, database: sqlite3.Connection, *tables: str) -> None:
             database.execute(f"DELETE FROM {table}")
             marks = ",".join("?" * len(rows.description))
             database.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
+
+
+def insert_many(
+    database: sqlite3.Connection, statement: str, rows: Iterator[Sequence[object]], *first: object
+) -> None:
+    """`{}` stands for the rows. `executemany` would give up the interpreter lock for each."""
+    while part := list(islice(rows, _ROWS_AT_ONCE)):
+        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
+        database.execute(statement.format(f"VALUES {marks}"), [*first, *chain.from_iterable(part)])
 
 
 def sync_names(kept: Path) -> None:

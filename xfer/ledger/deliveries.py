@@ -5,13 +5,14 @@ leaves no name on record.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
 
 from bus.streams import Batch, Chain, Position
-from xfer.events import Announced, Completed, Finished, Judged
+from xfer.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.follower import Follower
@@ -85,28 +86,32 @@ class Deliveries(Follower):
                 yield from self._db.execute(query.format(",".join("?" * len(part))), part)
 
     def _take(self, batch: Batch) -> None:
-        run, encode, current = self._db.execute, msgspec.msgpack.encode, ""
-        for event in events_in(batch, b" notice="):
-            match event:
-                case Announced(notice, path, source, status, digest):
-                    if notice != current:
-                        self._begin(current := notice)
-                    row = (notice, path, source, status, digest)
-                    run("INSERT INTO members VALUES (?, ?, ?, ?, ?)", row)
-                case Judged():
-                    self._on_judged(event)
-                case Completed(notice):
-                    values = {"notice": notice, "to": ",".join(event.holders), "is": encode(event)}
-                    run(f"UPDATE received SET holders = :to WHERE {_OWN}", values)
-                    run("UPDATE notices SET completed = :is WHERE notice = :notice", values)
-                case Finished(notice):
-                    run("DELETE FROM members WHERE notice = ?", (notice,))
-                    run("DELETE FROM notices WHERE notice = ?", (notice,))
+        for notice, group in groupby(events_in(batch, b" notice="), _announced_by):
+            if notice:
+                self._add_members(notice, cast(Iterator[Announced], group))
+            else:
+                for event in group:
+                    self._on_event(event)
 
-    def _begin(self, notice: str) -> None:
+    def _on_event(self, event: Event) -> None:
+        run, encode = self._db.execute, msgspec.msgpack.encode
+        match event:
+            case Judged():
+                self._on_judged(event)
+            case Completed(notice):
+                values = {"notice": notice, "to": ",".join(event.holders), "is": encode(event)}
+                run(f"UPDATE received SET holders = :to WHERE {_OWN}", values)
+                run("UPDATE notices SET completed = :is WHERE notice = :notice", values)
+            case Finished(notice):
+                run("DELETE FROM members WHERE notice = ?", (notice,))
+                run("DELETE FROM notices WHERE notice = ?", (notice,))
+
+    def _add_members(self, notice: str, members: Iterator[Announced]) -> None:
         """An index that is newer than a restored log reads its lines a second time."""
         if self._db.execute("INSERT OR IGNORE INTO unjudged VALUES (?)", (notice,)).rowcount:
             self._db.execute("DELETE FROM members WHERE notice = ?", (notice,))
+        rows = ((notice, each.path, each.source, each.status, each.digest) for each in members)
+        database.insert_many(self._db, "INSERT INTO members {}", rows)
 
     def _on_judged(self, judged: Judged) -> None:
         run, notice = self._db.execute, judged.notice
@@ -119,6 +124,10 @@ class Deliveries(Follower):
             run(_ACCEPT, {"notice": notice})
         elif judged.forgets:
             run(f"DELETE FROM received WHERE {_OWN}", {"notice": notice})
+
+
+def _announced_by(event: Event) -> str:
+    return event.notice if isinstance(event, Announced) else ""
 
 
 def own_notes(positions: dict[Chain, Position]) -> dict[Chain, Position]:

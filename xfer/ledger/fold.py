@@ -12,7 +12,7 @@ from bus import lines
 from bus.errors import BusError
 from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
-from xfer import events
+from xfer import eventlines, events
 from xfer.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.ledger import doubts
 from xfer.ledger.decisions import Decisions
@@ -244,13 +244,9 @@ def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[st
     verb_at = _TIME_BYTES + len(batch.chain.author) + 2
     for text in batch.lines():
         if not text.startswith(_OF_A_FILE, verb_at) if containing is None else containing in text:
-            if usual := text.startswith(b"file ", verb_at) and events.usual_file(text):
-                yield usual
-                continue
             try:
-                line = lines.parse(text.decode())
-                event = events.from_line(line)
+                time, event = eventlines.parse(text)
             except BusError:
                 continue
             if event is not None:
-                yield line.time, event
+                yield time, event

@@ -1,9 +1,12 @@
 """The newest version of each watched file that has been shipped, and which sinks hold it."""
 
 import datetime
+import json
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -29,16 +32,23 @@ CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
 CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
 """
-_SHIPPED = """INSERT INTO versions VALUES (?, ?, ?, '', 0, 'open', ?, ?, ?) ON CONFLICT (source) DO
+_SHIPPED = """INSERT INTO versions SELECT column1, column2, column3, '', 0, 'open', ?, ?, column4
+    FROM ({}) WHERE true ON CONFLICT (source) DO
     UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
     held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
     algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
-_OF_SHIPMENT = f"SELECT n, source, holders, held_us FROM versions WHERE {_OPEN}"
-_OF_BESIDE = """SELECT owed.n, source, holders, held_us FROM owed JOIN versions USING (source)
-    WHERE owed.shipment = ?"""
+_OF_SHIPMENT = "state = 'open' AND shipment = :name AND {}"
+_OF_BESIDE = "source IN (SELECT source FROM owed WHERE shipment = :name AND {})"
+_CONFIRMED = "n IN (SELECT value FROM json_each(:files))"
+_HOLDS = "instr(',' || holders || ',', ',' || :sink || ',')"
+_HELD = f"""UPDATE versions SET holders = ltrim(holders || ',' || :sink, ','),
+    held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END WHERE NOT {_HOLDS}"""
+_OWED = f"""INSERT OR IGNORE INTO owed SELECT source, :sink, '', 0 FROM versions
+    WHERE state = 'open' AND shipment = :name AND NOT {_HOLDS}"""
 _MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
-_OWED_AGAIN = "UPDATE owed SET shipment = '' WHERE source = ? AND sink = ?"
+_OWED_AGAIN = f"""UPDATE owed SET shipment = '' WHERE shipment = :name AND sink = :sink
+    AND EXISTS (SELECT 1 FROM versions WHERE source = owed.source AND NOT {_HOLDS})"""
 _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
 _DOUBTED = """UPDATE versions SET holders =
@@ -133,20 +143,19 @@ class Versions(Follower):
         run = self._db.execute
         is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
         besides = dict(run("SELECT * FROM besides").fetchall())
+        files: list[events.File] = []
         for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
+            if isinstance(event, events.File):
+                files.append(event)
+                continue
+            self._add_files(files, plans, besides)
+            files = []
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
                     plans.add(name, event.algorithm)
                     if event.beside:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
-                case events.File(shipment=name) if name in besides:
-                    run(_MADE_UP, (besides[name], name, event.index, event.source, event.digest))
-                case events.File(shipment=name) if plans[name]:
-                    run(
-                        _SHIPPED,
-                        (event.source, event.status, event.digest, plans[name], name, event.index),
-                    )
                 case events.Kept(shipment=name, status=status) if status and plans[name]:
                     run(
                         f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
@@ -157,16 +166,12 @@ class Versions(Follower):
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
                 case events.Answered(shipment=name) if plans[name]:
-                    for source, holders in self._add_holders(_OF_SHIPMENT, event, time):
-                        owed = [(source, sink) for sink in event.sinks if sink not in holders]
-                        self._db.executemany(
-                            "INSERT OR IGNORE INTO owed VALUES (?, ?, '', 0)", owed
-                        )
+                    self._add_holders(_OF_SHIPMENT, event, time)
+                    for sink in event.sinks:
+                        run(_OWED, {"name": name, "sink": sink})
                 case events.Released(shipment=name) if name in besides:
-                    sink = besides.pop(name)
-                    for source, holders in self._add_holders(_OF_BESIDE, event, time):
-                        if sink not in holders:
-                            run(_OWED_AGAIN, (source, sink))
+                    self._add_holders(_OF_BESIDE, event, time)
+                    run(_OWED_AGAIN, {"name": name, "sink": besides.pop(name)})
                     run("DELETE FROM besides WHERE shipment = ?", (name,))
                     self._close(name, "closed", plans)
                 case events.Released(shipment=name) if plans[name]:
@@ -178,25 +183,24 @@ class Versions(Follower):
                     gone = [(source,) for n, source in rows if n in event.files]
                     self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
                     self._close(name, "put back" if event.interrupted else "closed", plans)
+        self._add_files(files, plans, besides)
 
-    def _add_holders(
-        self, query: str, event: events.Released | events.Answered, time: str
-    ) -> list[tuple[bytes, list[str]]]:
-        """Returns each file of the shipment with all that hold it now."""
+    def _add_files(self, files: list[events.File], plans: _Plans, besides: dict[str, str]) -> None:
+        for name, group in groupby(files, attrgetter("shipment")):
+            if name in besides:
+                made_up = [(besides[name], name, f.index, f.source, f.digest) for f in group]
+                self._db.executemany(_MADE_UP, made_up)
+            elif plans[name]:
+                rows = ((f.source, f.status, f.digest, f.index) for f in group)
+                database.insert_many(self._db, _SHIPPED, rows, plans[name], name)
+
+    def _add_holders(self, which: str, event: events.Released | events.Answered, time: str) -> None:
         since_us = event.satisfied_us if isinstance(event, events.Released) else 0
         now_us = since_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
-        before = set(event.held_before)
-        held, changes = [], []
-        for index, source, text, held_us in self._db.execute(query, (event.shipment,)).fetchall():
-            known = text.split(",") if text else []
-            new = [s for s, files in event.holders.items() if index in files and s not in known]
-            has_grown = not held_us or not before.issuperset(new)
-            held.append((source, known + new))
-            changes.append((",".join(known + new), now_us if has_grown else held_us, source))
-        self._db.executemany(
-            "UPDATE versions SET holders = ?, held_us = ? WHERE source = ?", changes
-        )
-        return held
+        for sink, files in event.holders.items():
+            values: dict[str, object] = {"name": event.shipment, "sink": sink, "now_us": now_us}
+            values |= {"files": json.dumps(list(files)), "is_new": sink not in event.held_before}
+            self._db.execute(f"{_HELD} AND {which.format(_CONFIRMED)}", values)
 
     def _close(self, shipment: str, state: str, plans: _Plans) -> None:
         plans.remove(shipment)

@@ -1,6 +1,7 @@
 """The digests that a shipment may use for its files."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Protocol
@@ -12,7 +13,7 @@ from bus import buffers
 from xfer import durable
 from xfer.errors import UsageError
 
-_STRIDE = 1 << 20
+_STRIDE, _SMALL_BYTES = 1 << 20, 64 << 10
 
 
 class Hasher(Protocol):
@@ -29,6 +30,8 @@ class Algorithm(Struct, frozen=True):
 
     def of_file(self, fd: int, offset: int, length: int) -> bytes | None:
         """None if the file ends first."""
+        if length <= _SMALL_BYTES and len(data := os.pread(fd, length, offset)) == length:
+            return self.of(data)
         hasher = self.new()
         buffer = buffers.take(min(length, 4 * _STRIDE))[:_STRIDE]
         for start in range(0, length, _STRIDE):

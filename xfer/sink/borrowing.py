@@ -50,6 +50,7 @@ class Borrowing(Gathering):
                     with durable.opened(source, durable.READ) as fd:
                         if not is_notice and _link(fd, source, entry, *there):
                             _check_link(fd, entry, algorithm, *there)
+                            linux.stop_watching(fd)
                             self._barrier.add(fd)
                         else:
                             self._copy(fd, entry, algorithm, *there)

@@ -7,7 +7,8 @@ come from the verified manifests, so no origin can have a stage run on another's
 from collections.abc import Sequence
 
 from bus.lines import quote
-from xfer.events import Displaced, Entered, OfSink, Receipt, to_line
+from xfer.eventlines import to_line
+from xfer.events import Displaced, Entered, OfSink, Receipt
 from xfer.ranges import Ranges
 from xfer.sink.staging import Staged
 

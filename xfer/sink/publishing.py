@@ -57,12 +57,7 @@ class Publisher:
         staged, delivered = self._staged, []
         if self._marker in staged.header.inboxes:
             self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
-        settled = set(self._refusals)
-        for subtree in () if self._refusals else staged.subtrees:
-            if self._deliver_whole(subtree):
-                settled.update(subtree.indexes)
-                paths = [staged.entries[index].path for index in subtree.indexes]
-                delivered += paths + subtrees.directories_of(subtree.top, paths)
+        settled = set(self._refusals) or self._deliver_whole(staged.subtrees)
         for index, entry in enumerate(staged.entries):
             if index in settled:
                 continue
@@ -103,6 +98,10 @@ class Publisher:
         assert self._staged.barrier is not None
         return self._staged.barrier.fd, self._names[index]
 
+    def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
+        assert self._staged.barrier is not None
+        return self._staged.barrier.fd, staged_name(subtree.indexes[0])
+
     @cached_property
     def _names(self) -> list[bytes]:
         return self._staged.names()
@@ -130,16 +129,20 @@ class Publisher:
                 return
         self._lacks = True
 
-    def _deliver_whole(self, subtree: Subtree) -> bool:
-        """If not, its files go one by one, which names any fault and finishes after a crash."""
-        assert self._staged.barrier is not None
-        stage = self._staged.barrier.fd
-        with suppress(OSError, XferError):
-            directory, name = self._tree.parent_of(subtree.top, self._staged.header)
-            if subtrees.heritage(directory) == subtrees.heritage(stage):
-                durable.rename_new(stage, staged_name(subtree.indexes[0]), directory, name)
-                return True
-        return False
+    def _deliver_whole(self, candidates: list[Subtree]) -> set[int]:
+        """Returns the files done. The rest go one by one, which names faults and ends a crash."""
+        done, delivered = set[int](), list[bytes]()
+        for subtree in candidates:
+            with suppress(OSError, XferError):
+                directory, name = self._tree.parent_of(subtree.top, self._staged.header)
+                stage, ours = self._source_of_whole(subtree)
+                if subtrees.heritage(directory) == subtrees.heritage(stage):
+                    durable.rename_new(stage, ours, directory, name)
+                    done.update(subtree.indexes)
+                    paths = [self._staged.entries[index].path for index in subtree.indexes]
+                    delivered += paths + subtrees.directories_of(subtree.top, paths)
+        self._record(delivered)
+        return done
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""

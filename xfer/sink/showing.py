@@ -1,7 +1,7 @@
 """Give a staged set its final names: all of them, or none.
 
 `vet` finds every reason to refuse before the intent is written. From then on the set is finished
-whatever happens: by one rename if its directory is new, else file by file with its notice last.
+whatever happens: by one rename if its directory is new, else bit by bit with its notice last.
 """
 
 import errno
@@ -24,6 +24,7 @@ from xfer.sink import gathering, subtrees, writing
 from xfer.sink.inbox import Inbox, Tree
 from xfer.sink.publishing import Publisher, is_disk_trouble
 from xfer.sink.staging import Staged
+from xfer.sink.subtrees import Subtree
 
 
 class SetPublisher(Publisher):
@@ -79,6 +80,9 @@ class SetPublisher(Publisher):
 
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
         return self._stage.parent_of(entry.path, self._staged.header)
+
+    def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
+        return self._stage.parent_of(subtree.top, self._staged.header)
 
     def _vet(self, index: int) -> None:
         entry = self._entries[index]
@@ -153,6 +157,10 @@ class SetPublisher(Publisher):
     def _show_one_by_one(self, is_recovery: bool) -> None:
         entries, delivered = self._entries, []
         notice = len(entries) - 1 if self._staged.header.notice else None
+        new = [] if self._had else subtrees.find(self._tree, entries, set())
+        self._tree.leave()  # It has only looked, and made nothing writable.
+        done = self._deliver_whole([each for each in new if notice not in each.indexes])
+        self._stage.leave()
         try:
             for index, entry in enumerate(entries):
                 self._staged.steps += 1
@@ -161,7 +169,7 @@ class SetPublisher(Publisher):
                     Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.
                 if entry.kind == "directory":
                     self._make_directory(entry)
-                elif index in self._had:
+                elif index in self._had or index in done:
                     continue
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from xfer import linux
 from xfer.errors import XferError
 from xfer.packet.manifest import Entry
-from xfer.sink.inbox import Inbox, Tree
+from xfer.sink.inbox import Tree
 
 _MOST_BYTES, _MOST_LEVELS = 900, 32  # Of a path. Each is named in full to a system call.
 _MOST_REMEMBERED = 20_000
@@ -23,7 +23,7 @@ class Subtree(Struct, array_like=True):
     indexes: list[int]  # Of the files and symlinks in it.
 
 
-def find(inbox: Inbox, tree: Tree, entries: list[Entry]) -> list[Subtree]:
+def find(tree: Tree, entries: list[Entry], lately_staged: set[bytes]) -> list[Subtree]:
     """A directory that an earlier shipment is about to make is not new to this one."""
     within: dict[bytes, Subtree | None] = {b"": None}
     found: list[Subtree] = []
@@ -35,7 +35,7 @@ def find(inbox: Inbox, tree: Tree, entries: list[Entry]) -> list[Subtree]:
             directory = directory.rpartition(b"/")[0]
         subtree = within[directory]
         for directory in reversed(unknown):
-            if not (subtree or directory in inbox.lately_staged) and _is_missing(tree, directory):
+            if not (subtree or directory in lately_staged) and _is_missing(tree, directory):
                 found.append(subtree := Subtree(directory, []))
             within[directory] = subtree
         return subtree
@@ -47,9 +47,9 @@ def find(inbox: Inbox, tree: Tree, entries: list[Entry]) -> list[Subtree]:
             directory = path.rpartition(b"/")[0]
             if subtree := within[directory] if directory in within else judge(directory):
                 subtree.indexes.append(index)
-    if len(inbox.lately_staged) > _MOST_REMEMBERED:
-        inbox.lately_staged.clear()
-    inbox.lately_staged.update(within)
+    if len(lately_staged) > _MOST_REMEMBERED:
+        lately_staged.clear()
+    lately_staged.update(within)
     return found
 
 

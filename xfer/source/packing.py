@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from bus.keys import SecretKey
 from bus.lines import timestamp
 from bus.streams import Topic
-from xfer import durable, events, linux
+from xfer import durable, eventlines, linux
 from xfer.errors import XferError
 from xfer.events import Failed, Planned
 from xfer.packet import digests, manifest, pieces
@@ -352,7 +352,7 @@ def _is_settled(original: Original, utc_us: int) -> bool:
 
 
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
-    line = partial(events.file_line, timestamp(utc_us), header.origin, header.shipment)
+    line = partial(eventlines.file_line, timestamp(utc_us), header.origin, header.shipment)
     lines = []
     for index, reading in enumerate(contents.readings, header.first):
         o, size = reading.original, reading.original.size

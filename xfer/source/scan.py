@@ -6,6 +6,7 @@ A directory comes after all that it holds, because delivering into it would chan
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -45,11 +46,7 @@ class Scanner:
         """With `only`, it goes straight to those paths, and walks what lies under them."""
         self._home, self._is_pruned = home, is_pruned
         self._only: dict[bytes, set[bytes]] = {}
-        for path in only or ():
-            above = ancestors(path)
-            if set(above).isdisjoint(only or ()):
-                for child, parent in zip([path, *above], above, strict=False):
-                    self._only.setdefault(parent, set()).add(os.path.basename(child))
+        self._narrow_to(set(only or ()))
         self._lots = self._in_lots(item for root in roots for item in self._walk(root))
 
     def next(self) -> Found | None:
@@ -57,6 +54,18 @@ class Scanner:
 
     def __iter__(self) -> Iterator[Found]:
         return self._lots
+
+    def _narrow_to(self, only: set[bytes]) -> None:
+        beside: dict[bytes, list[bytes]] = {}
+        for path in only:
+            parent, _, name = path.rpartition(b"/")
+            beside.setdefault(parent or b"/", []).append(name)
+        for parent, names in beside.items():
+            levels = [parent, *ancestors(parent)]
+            if only.isdisjoint(levels):
+                self._only.setdefault(parent, set()).update(names)
+                for child, above in pairwise(levels):
+                    self._only.setdefault(above, set()).add(os.path.basename(child))
 
     def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[Found]:
         files, directories = Found([], []), Found([], [])

@@ -35,7 +35,7 @@ from xfer.source.shipment import Observer, Order, Shipment
 from xfer.spool.queues import Queues
 
 _AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
-_FEW_FILES = 16
+_PARALLEL_FILES = 16  # A packet of so few is mostly read outside the interpreter lock.
 _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
 FILES_IN_MEMORY = 20_000  # Of those read. As many again may wait to be read.
 _FEW_FILES = 2  # A shipment of so few is no smaller without them.
@@ -365,7 +365,7 @@ class Shipper:
         # A leg that turns from hollow to full meanwhile starts over, with another `out`.
         made = partial(self._on_made, shipment, [(leg, leg.out) for leg in legs])
         # Threads that each make many small calls only fight over the interpreter lock.
-        strand = shipment.rank[-1] if order.files <= _FEW_FILES else 0
+        strand = shipment.rank[-1] if order.files <= _PARALLEL_FILES else 0
         self._emit(Work("read", make, made, made, strand))
 
     def _on_made(

@@ -8,7 +8,7 @@ from bus import streams
 from bus.names import id_of
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
-from xfer import durable, events
+from xfer import durable, eventlines
 from xfer.errors import XferError
 from xfer.events import Asked, Planned, Receipt, Released, Restated, Unknown
 from xfer.ledger import checkpoint, restating
@@ -25,7 +25,7 @@ RECEIPT = Receipt(NAME, "digest", b"/inbox", "marker")
 
 
 def batch(author, event, topic=TOPIC, start=START):
-    line = events.to_line(TIME, author, event).encode()
+    line = eventlines.to_line(TIME, author, event).encode()
     return streams.seal(Chain(topic, author), start, line, TIME, KEY)
 
 

@@ -15,7 +15,7 @@ from bus.clock import Clock
 from bus.names import id_of
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, shipment
-from xfer import durable, events
+from xfer import durable, eventlines
 from xfer.actions import Post, Report, Work
 from xfer.config import Config
 from xfer.events import Carried, File, Packed, Planned, Receipt, Released, Restated, Unloaded
@@ -63,7 +63,7 @@ def packed(number, origin, to):
 
 
 def hear(home, stream, *said):
-    text = "".join(events.to_line(TIME, "summit", event) for event in said).encode()
+    text = "".join(eventlines.to_line(TIME, "summit", event) for event in said).encode()
     start = Position(id_of(shipment(stream)))
     LogFiles(home.log).append([streams.seal(Chain(IN, "summit"), start, text, TIME, KEY)])
 

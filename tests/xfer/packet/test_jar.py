@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bus import lines
 from tests import support
 from tests.support import KEY
-from xfer import events
+from xfer import eventlines, events
 from xfer.errors import DamagedPacket
 from xfer.packet import manifest
 from xfer.packet.digests import ALGORITHMS
@@ -75,10 +75,10 @@ def test_any_packet_comes_back_the_same_and_zipfile_agrees(files, algorithm):
 @pytest.mark.parametrize("mode", [0o777, 0o755])
 def test_a_header_made_from_the_log_is_written_as_the_first_was(mode):
     plan = events.Planned(support.shipment(), ("archive",), "xxh3", directory_mode=f"{mode:o}")
-    line = events.to_line(lines.timestamp(0), "summit", plan)
+    line = eventlines.to_line(lines.timestamp(0), "summit", plan)
     first, again = (
         manifest.write_header(manifest.header_of(one, support.TOPIC, KEY.public))
-        for one in (plan, events.from_line(lines.parse(line.strip())))
+        for one in (plan, eventlines.from_line(lines.parse(line.strip())))
     )
     assert first == again
     assert first.endswith(b"Xfer-Algorithm: xxh3\r\nXfer-Directory-Mode: %o\r\n\r\n" % mode)

@@ -22,7 +22,7 @@ from xfer.ranges import Ranges
 from xfer.sink import commit
 from xfer.sink.committer import Committer
 from xfer.sink.gathering import Gathering
-from xfer.sink.inbox import Inbox, Tree
+from xfer.sink.inbox import Tree
 from xfer.source import sets
 from xfer.source.packing import Terms
 from xfer.source.releaser import Releaser
@@ -76,8 +76,11 @@ def test_by_one_rename_or_with_its_notice_last(inbox, staged, tmp_path, monkeypa
         (inbox.path / "night").mkdir()
     on_rename(monkeypatch, (renamed := []).append)
     commit.commit(inbox, Owners(None), [staged])
-    assert renamed == ([b"night"] if is_new else NAMES) and shown(inbox) == set(NAMES)
-    assert (inbox.path / "night").stat().st_mtime_ns == (tmp_path / "night").stat().st_mtime_ns
+    assert renamed == ([b"night"] if is_new else [b"d", b"a", b"NOTICE"])
+    assert shown(inbox) == set(NAMES)
+    for directory in ("night", "night/d"):
+        copy, original = (inbox.path / directory).stat(), (tmp_path / directory).stat()
+        assert (copy.st_mtime_ns, copy.st_mode) == (original.st_mtime_ns, original.st_mode)
 
 
 def test_once_begun_it_is_finished_though_cancelled_and_only_once(inbox, staged, monkeypatch):
@@ -86,6 +89,7 @@ def test_once_begun_it_is_finished_though_cancelled_and_only_once(inbox, staged,
             raise Crash
 
     write(inbox.path / "night/a")  # Equal, so its copy stays in the stage.
+    (inbox.path / "night/d").mkdir()
     on_rename(monkeypatch, crash)
     with pytest.raises(Crash):
         commit.commit(inbox, Owners(None), [staged])

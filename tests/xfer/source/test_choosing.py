@@ -10,7 +10,7 @@ import pytest
 from tests.support import write
 from xfer.api.arguments import rate_of
 from xfer.errors import UsageError
-from xfer.source import scan
+from xfer.source import scan, sorting
 from xfer.source.sends import lists
 from xfer.source.sends.filters import Filter, rules_from
 from xfer.source.sends.job import Job
@@ -81,7 +81,7 @@ def test_rules_choose_what_rsync_chooses(top):
     ],
 )
 def test_a_list_chooses_what_rsync_chooses(top, tmp_path, monkeypatch, text, exclude, recursive):
-    monkeypatch.setattr(lists, "_SORTED_AT_ONCE", 2)
+    monkeypatch.setattr(sorting, "_SORTED_AT_ONCE", 2)
     flags = [f"--files-from={write(tmp_path / 'list', text)}", f"--exclude={exclude}"]
     with lists.kept(tmp_path, lists.entries_in(io.BytesIO(text), "list", False)) as listed:
         rules = rules_from([(b"-", exclude.encode())])

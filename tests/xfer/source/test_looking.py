@@ -14,6 +14,6 @@ def test_a_long_look_pauses_for_other_watches_and_misses_nothing(tmp_path, monke
     watch = Watch(bytes(watched), ("archive",))
     versions = Versions(tmp_path / "index", LogFiles(tmp_path / "log"))
     looker = Looker(watch, Config("summit", watches=(watch,)), b"", versions, Marks())
-    *pauses, seen = looker.look(None, lambda _: False, {}, 0)
+    *pauses, seen = looker.look(None, lambda _: False, {}, 0, {})
     assert len(pauses) >= 4 and not any(pauses)
     assert sorted(int(original.path) for original, _ in seen.wanted) == list(range(100))

@@ -7,7 +7,8 @@ from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
 from xfer.actions import Post, Work
 from xfer.config import Stage
-from xfer.events import Entered, Planned, Queued, to_line
+from xfer.eventlines import to_line
+from xfer.events import Entered, Planned, Queued
 from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.ledger.logfiles import LogFiles
 from xfer.ledger.stages import FILE, Statuses

@@ -17,6 +17,7 @@ from xfer.source.originals import ancestors
 
 _UNFINISHED_S = 10.0
 _TICK_S = 0.02  # A second write within one tick of the kernel's clock moves no time.
+_SMALL_BYTES = 64 << 10
 _PROC = b"_proc"
 
 
@@ -60,7 +61,8 @@ def examine(
             check = checks[at] = Check(check.file, None, Fault("unreadable", reason))
         elif status and (
             abs(began_ns - status.st_ctime_ns) < quiet_ns
-            or _has_writer(os.path.join(watch.dir, path))
+            # Otherwise `_secure` asks, so that a small file is opened once less.
+            or (_is_costly(check) and _has_writer(os.path.join(watch.dir, path)))
         ):
             continue
         claim.checks.append(check)
@@ -123,6 +125,12 @@ def _claim(claim: Claim, plain: bytes) -> bool:
     return True
 
 
+def _is_costly(check: Check) -> bool:
+    """Whether to judge it too early could give a wrong verdict, or waste much reading."""
+    is_large = check.status is not None and check.status.st_size > _SMALL_BYTES
+    return bool(check.fault or check.file.checksums or is_large)
+
+
 def _has_writer(source: bytes) -> bool:
     try:
         with durable.opened(source, durable.READ) as fd:
@@ -132,16 +140,17 @@ def _has_writer(source: bytes) -> bool:
 
 
 def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Announced] | None:
-    """Digest and sync the files. None if one has changed since its check."""
+    """Digest and sync the files. None if one has a writer, or has changed since its check."""
     algorithm, members = ALGORITHMS[watch.algorithm], []
     prefix = by.removesuffix(os.path.basename(by))
     barriers: dict[int, durable.Barrier] = {}
     directories: set[bytes] = set()
+    top = os.path.join(watch.dir, b"")
     try:
         for check in checks:
             path, status = prefix + check.file.path, check.status
             assert status is not None
-            parent = os.path.dirname(source := os.path.join(watch.dir, path))
+            parent = (source := top + path).rpartition(b"/")[0] or b"/"
             while parent not in directories and lies_in(parent, watch.dir):
                 directories.add(parent)
                 with durable.opened(parent, durable.DIRECTORY) as fd:
@@ -149,10 +158,15 @@ def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Ann
                         barriers[device] = durable.Barrier(fd, len(checks))
                     barriers[device].add(fd)
                 parent = os.path.dirname(parent)
-            with durable.opened(source, durable.READ) as fd:
-                if (digest := _digest(fd, status, algorithm)) is None:
+            fd = os.open(source, durable.READ)
+            try:
+                is_written = not _is_costly(check) and linux.watch_for_writers(fd) is False
+                if is_written or (digest := _digest(fd, status, algorithm)) is None:
                     return None
+                linux.stop_watching(fd)
                 barriers.get(status.st_dev, barriers[device]).add(fd)
+            finally:
+                os.close(fd)
             members.append(Announced(name, path, source, status_text(status), digest.hex(), by))
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -33,6 +33,7 @@ from xfer.source.originals import Original
 from xfer.source.packing import Terms
 from xfer.source.shipment import Order, Outcome
 from xfer.source.shipper import Shipper
+from xfer.source.watching.backlog import Backlog
 from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen
 from xfer.source.watching.watcher import Watcher
 from xfer.units import counted, format_duration
@@ -60,9 +61,8 @@ class Intake(Watcher):
         self._notice_of: dict[Order, bytes] = {}
         self._settle_s = 0.0
         self._turn = 0
-        self._log(
-            [], lambda: None
-        )  # An earlier watch of the directory may have a verdict unsynced.
+        # An earlier watch of the directory may have a verdict unsynced.
+        self._log([], lambda: None)
 
     def configure(
         self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
@@ -133,23 +133,23 @@ class Intake(Watcher):
             if self._is_working:
                 return
 
-    def _look(self, only: set[bytes] | None) -> None:
+    def _look(self, only: set[bytes] | None, backlog: Backlog | None = None) -> None:
         if only is None:
             self._to_review = None
-        super()._look(only)
+        super()._look(only, backlog)
 
-    def _on_seen(self, seen: Seen) -> None:
+    def _on_seen(self, seen: Seen, ctimes: dict[bytes, int], since_s: float) -> None:
         self._settle_s = seen.settle_s
         seen.wanted = [
             (original, need)
             for original, need in seen.wanted
             if need != CLAIM or not (original.source in self._claims or self._is_busy(original))
         ]
-        super()._on_seen(seen)
+        super()._on_seen(seen, ctimes, since_s)
 
-    def _ship(self, need: Need, originals: list[Original]) -> None:
+    def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
         if need != CLAIM:
-            super()._ship(need, originals)
+            super()._ship(need, originals, is_few)
             return
         originals.sort(key=lambda original: (original.status.st_mtime_ns, original.source))
         for original in (o for o in originals if o.source not in self._claims):
@@ -258,8 +258,8 @@ class Intake(Watcher):
 
     def _is_set_busy(self, original: Original) -> bool:
         """A set that is refused rests, though the links that its sink took have moved ctimes."""
-        retry = self._retries.get(original.source)
-        return bool(self._looker.lends and retry and retry.due_s) or self._is_busy(original)
+        is_resting = self._looker.lends and self._retries.is_resting(original.source)
+        return is_resting or self._is_busy(original)
 
     def _review(self) -> None:
         only, self._to_review, looker = self._to_review, set(), self._looker
@@ -294,9 +294,8 @@ class Intake(Watcher):
 
     def _ship_set(self, ready: Ready, sinks: tuple[str, ...]) -> None:
         watch, judged, originals, need = self.watch, ready.judged, ready.originals, ready.need
-        self._ids.move_past(
-            judged.notice, is_from_own_log=True
-        )  # The clock may have been set back.
+        # The clock may have been set back.
+        self._ids.move_past(judged.notice, is_from_own_log=True)
         priority = watch.priority if need.priority is None else need.priority
         rank = -judged.claimed_us if watch.newest_first else judged.claimed_us
         terms = Terms(self._topic, judged.algorithm, 0, priority, rank, frozenset(self._inboxes))
@@ -336,10 +335,9 @@ class Intake(Watcher):
         self._emit(Post(self._notes, said, then=logged))
 
     def _fail(self, failure: Failed) -> None:
-        last = self._retries.get(failure.source)
-        if last is None or last.reason != failure.reason:
+        if self._retries.is_news(failure):
             self._emit(Post(self._notes, [failure]))
-        if last is None or not last.due_s:
+        if not self._retries.is_resting(failure.source):
             self.failed(failure)
 
 

@@ -84,7 +84,7 @@ class NoticeLooker(Looker):
 
     def objection(self, path: bytes) -> str:
         """Why no notice may list it."""
-        if self.names.parts(path) or os.path.basename(path).startswith(b".xfer"):
+        if self.names.parts(path) or path.startswith(b".xfer", path.rfind(b"/") + 1):
             return "its name is that of a notice, or of a file of xfer's own"
         if any(lies_in(os.path.join(self._watch.dir, path), top) for top in self._barred):
             return "it lies in another watch, or in this node's home"
@@ -341,10 +341,8 @@ class NoticeLooker(Looker):
         for member in members:
             source, digest, reason = member.source, bytes.fromhex(member.digest), "changed"
             try:
-                status, parent = os.lstat(source), os.path.dirname(source)
-                if parent not in places:
-                    places[parent] = self._place(parent)
-                place, kind = places[parent], KINDS.get(status.st_mode & 0o170000)
+                status, parent = os.lstat(source), source.rpartition(b"/")[0] or b"/"
+                place, kind = self._place(parent, places), KINDS.get(status.st_mode & 0o170000)
                 if place and kind == "file" and self._holds(member, status, judged):
                     originals.append(Original(source, member.path, kind, status, place, digest))
                     continue
@@ -367,17 +365,20 @@ class NoticeLooker(Looker):
             self._verified.setdefault(judged.notice, set()).add(touched)
         return is_same
 
-    def _place(self, directory: bytes) -> Place | None:
+    def _place(self, directory: bytes, known: dict[bytes, Place | None]) -> Place | None:
         """As a scan would have it. None if the way there is no longer one of plain directories."""
-        top, mode = self._watch.dir, 0o777
-        for each in (directory, *ancestors(directory)):
-            if each != top and lies_in(each, top):
-                status = os.lstat(each)
-                if KINDS.get(status.st_mode & 0o170000) != "directory":
-                    return None
-                mode &= status.st_mode
-        inboxes = inboxes_above(directory) | set(filter(None, [marker_of(directory)]))
-        return Place(Root(top, b"", contents_only=True, stays=True), mode, inboxes)
+        if directory in known:
+            return known[directory]
+        top = self._watch.dir
+        levels = [d for d in (directory, *ancestors(directory)) if lies_in(d, top)]
+        root = Root(top, b"", contents_only=True, stays=True)
+        place: Place | None = None
+        for level in reversed(levels):
+            if level not in known:
+                above = Place(root, 0o777, inboxes_above(top)) if level == top else place
+                known[level] = above and _inside(level, above)
+            place = known[level]
+        return place
 
     def _complete(self, judged: Judged, holders: tuple[str, ...], utc_us: int) -> Completed:
         reply = marking.draft(judged.source, self._reply(judged, utc_us))
@@ -421,3 +422,13 @@ class NoticeLooker(Looker):
             return None
         checks = notices.check(directory, notice) if failure else []
         return notices.reply(notice, checks, judged.claimed_us / 1e6, utc_us / 1e6, failure)
+
+
+def _inside(directory: bytes, above: Place) -> Place | None:
+    mode = above.mode
+    if directory != above.root.source:
+        status = os.lstat(directory)
+        if KINDS.get(status.st_mode & 0o170000) != "directory":
+            return None
+        mode &= status.st_mode
+    return Place(above.root, mode, above.inboxes | set(filter(None, [marker_of(directory)])))

@@ -28,7 +28,8 @@ def judge(
     was, is_shoved = plain + claim.suffix, claim.suffix != b"_proc"
     prefix = claim.path.removesuffix(os.path.basename(plain))
     paths = [prefix + check.file.path for check in found.checks]
-    sources = [os.path.join(watch.dir, path) for path in paths]
+    top = os.path.join(watch.dir, b"")
+    sources = [top + path for path in paths]
     faults = [
         Faulted(name, path, source, check.fault.cause, claim.path)
         for path, source, check in zip(paths, sources, found.checks, strict=True)

@@ -7,12 +7,11 @@ directory's contents.
 
 import codecs
 import fcntl
-import heapq
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import groupby, islice
+from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import IO
 
@@ -21,8 +20,8 @@ import msgpack
 from xfer import durable
 from xfer.errors import UsageError, show
 from xfer.paths import PATH_LIMIT
+from xfer.source.sorting import Sorter
 
-_SORTED_AT_ONCE = 200_000
 _READ_BYTES = 1 << 16
 
 
@@ -98,13 +97,8 @@ def _key(name: bytes) -> bytes:
 
 
 def _sorted(keys: Iterator[bytes], directory: Path) -> Iterator[bytes]:
-    import tempfile  # Every node imports this module, and few sort a list.
-
-    with ExitStack() as stack:
-        runs = []
-        while run := sorted(islice(keys, _SORTED_AT_ONCE)):
-            file = stack.enter_context(tempfile.TemporaryFile(dir=directory))
-            file.writelines(map(msgpack.Packer().pack, run))
-            file.seek(0)
-            runs.append(msgpack.Unpacker(file, read_size=_READ_BYTES))
-        yield from (key for key, _ in groupby(heapq.merge(*runs)))
+    sorter = Sorter(directory)
+    for key in keys:
+        sorter.add(key)
+        sorter.spill()
+    return (key for key, _ in groupby(sorter))

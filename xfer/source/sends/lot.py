@@ -205,4 +205,4 @@ class Lot:
 
 def _all_lie_in(originals: list[Original], directory: bytes) -> bool:
     prefix = directory + b"/"
-    return all([original.path.startswith(prefix) for original in originals])
+    return all(original.path.startswith(prefix) for original in originals)

@@ -5,7 +5,6 @@ still. This runs in the scan's worker, and only reads what the cores hold.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -15,15 +14,11 @@ from xfer.events import Failed, Skipped
 from xfer.ledger.fold import Ledger
 from xfer.ledger.versions import Version
 from xfer.source.originals import Original
+from xfer.source.watching.retries import Failure
 
 Why = tuple[str, tuple[str, ...]]  # One of the status's `REASONS`, and the sinks that block.
 
 _REFUSED, _UNDELETED = " refused it: ", "delivered, but not deleted"
-
-
-class Failure(Protocol):
-    reason: str
-    failed_ns: int
 
 
 class Pile(Struct):

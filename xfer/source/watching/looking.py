@@ -1,11 +1,12 @@
 """Look into a watched directory for what needs shipping or freeing. This runs in a worker."""
 
-import heapq
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import filterfalse
+from operator import itemgetter
+from pathlib import Path
 
 from msgspec import Struct, structs
 
@@ -20,15 +21,18 @@ from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
 from xfer.source.originals import Original, Root
 from xfer.source.scan import Problem, Scanner
+from xfer.source.watching.backlog import Backlog, Turn
 from xfer.source.watching.census import Census
 from xfer.watched import Filter
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
 _LOTS_AT_A_TIME = 3
+
+Sinks = tuple[str, ...]
 _SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
 
 
-class Need(Struct, frozen=True):
+class Need(Struct, frozen=True, gc=False):
     """What is to be done for an original. Those with the same need can share a shipment."""
 
     send_to: tuple[str, ...]
@@ -43,14 +47,18 @@ class Need(Struct, frozen=True):
     priority: int | None = None  # If the operator has given it one.
 
 
+_Candidate = tuple[Turn, Original, Need]
+
+
 class Seen(Struct):
     wanted: list[tuple[Original, Need]]
     problems: list[Problem]
-    has_more_for: set[tuple[str, ...]]
+    has_more_for: set[Sinks]  # What only another whole scan will find again.
     is_short_of_space: bool
     settle_s: float
     inboxes: set[str]  # The markers of those that were walked through.
     marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
+    backlogs: list[Backlog] = []  # Those that it has added to.
 
 
 class Looker:
@@ -77,9 +85,10 @@ class Looker:
         is_busy: Callable[[Original], bool],
         synced: dict[Chain, Position],
         utc_us: int,
+        backlogs: dict[Sinks, Backlog],
         census: Census | None = None,
     ) -> Iterator[Seen | None]:
-        """At the whole directory, or only at some paths.
+        """At the whole directory, or only at some paths. What is too much goes to the backlogs.
 
         It pauses with None now and then, so that a large watch does not hold up the others.
         """
@@ -89,8 +98,7 @@ class Looker:
         default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
         settle_s = default_s if watch.settle_s is None else watch.settle_s
         seen = Seen([], [], set(), is_short, settle_s, set())
-        best: dict[tuple[str, ...], list[tuple[int, int, bytes, Original, Need]]]
-        best = defaultdict(list)
+        best: dict[Sinks, list[_Candidate]] = defaultdict(list)
         for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
@@ -105,19 +113,27 @@ class Looker:
                 if has_marks:
                     need = self._as_marked(original, version, need, seen)
                 if need:
-                    mtime_ns, heap = original.status.st_mtime_ns, best[need.send_to]
-                    priority = watch.priority if need.priority is None else need.priority
-                    age = mtime_ns if watch.newest_first else -mtime_ns
-                    heapq.heappush(heap, (priority, age, original.source, original, need))
-                    if len(heap) > MOST_IN_HAND:
-                        heapq.heappop(heap)
-                        seen.has_more_for.add(need.send_to)
+                    best[need.send_to].append((self.turn_of(original, need), original, need))
+            for many in [each for each in best.values() if len(each) > 2 * MOST_IN_HAND]:
+                self._keep_best(many, backlogs, seen)
             if lots % _LOTS_AT_A_TIME == 0:
                 yield None
-        seen.wanted += [item[3:] for heap in best.values() for item in sorted(heap, reverse=True)]
+        for sinks in best:
+            self._keep_best(best[sinks], backlogs, seen)
+            seen.wanted += [item[1:] for item in best[sinks]]
         if census:
             census.count_problems(seen.problems)
         yield seen
+
+    def turn_of(self, original: Original, need: Need) -> Turn:
+        watch, mtime_ns = self._watch, original.status.st_mtime_ns
+        priority = watch.priority if need.priority is None else need.priority
+        return priority, mtime_ns if watch.newest_first else -mtime_ns
+
+    def backlog_for(self, sinks: Sinks, backlogs: dict[Sinks, Backlog]) -> Backlog:
+        if sinks not in backlogs:
+            backlogs[sinks] = Backlog(Path(os.fsdecode(self._home)))
+        return backlogs[sinks]
 
     def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
         """Each file that could be freed, with its version if it was shipped as it is now."""
@@ -147,6 +163,21 @@ class Looker:
         closed = self._versions.closed_under(self._watch.dir)
         self._versions.forget([source for source in closed if _is_gone(source)])
         return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and _is_gone(p))
+
+    def _keep_best(
+        self, found: list[_Candidate], backlogs: dict[Sinks, Backlog], seen: Seen
+    ) -> None:
+        found.sort(key=itemgetter(0), reverse=True)
+        if len(found) > MOST_IN_HAND:
+            sinks = found[0][2].send_to
+            seen.backlogs.append(backlog := self.backlog_for(sinks, backlogs))
+            for turn, original, _ in found[MOST_IN_HAND:]:
+                backlog.add(turn, original)
+            del found[MOST_IN_HAND:]
+            try:
+                backlog.spill()
+            except OSError:  # A watch must go on working on a full disk.
+                seen.has_more_for.add(sinks)
 
     def _scan(self, only: Collection[bytes] | None) -> Scanner:
         root = Root(self._watch.dir, b"", contents_only=True, stays=True)
@@ -191,6 +222,8 @@ class Looker:
         return directory.source in self._deeper or bool(self._filter.excludes(directory.path))
 
     def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+        if self._filter.takes_all and not self._rivals:
+            return found
         return [original for original in found if self._owns(original.path)]
 
     def _owns(self, path: bytes) -> bool:
@@ -274,19 +307,31 @@ class Looker:
 
     def _confirm(self, original: Original, need: Need) -> Original | bool:
         try:
+            if original.kind == "file" and not need.growing:
+                return original if _is_finished(original) else True
             status = os.lstat(original.source)
             if need.growing and not need.held_by and status.st_ino == original.status.st_ino:
                 return original.with_status(status)
             if fingerprint(status) != fingerprint(original.status):
                 return True
-            if original.kind == "file" and not need.growing:
-                with durable.opened(original.source, durable.READ) as fd:
-                    return linux.watch_for_writers(fd) is False or original
         except FileNotFoundError:
             return False
         except OSError:
             pass  # Reading it will name the cause.
         return original
+
+
+def _is_finished(file: Original) -> bool:
+    """Whether it is as it was seen, and has no writer."""
+    try:
+        fd = os.open(file.source, durable.READ)
+    except OSError:  # If it is still the same, reading it will name the cause.
+        return fingerprint(os.lstat(file.source)) == fingerprint(file.status)
+    try:
+        is_same = fingerprint(os.fstat(fd)) == fingerprint(file.status)
+        return is_same and linux.watch_for_writers(fd) is not False
+    finally:
+        os.close(fd)
 
 
 def _is_only_touched(original: Original, version: Version) -> bool:

@@ -1,6 +1,7 @@
 """The originals of a watch that wait to be quiet for long enough, or for their writer to finish."""
 
 import heapq
+import itertools
 import math
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from xfer.source.watching.looking import Need
 _WRITER_POLL_S = 1.0
 
 
-class _Item(Struct):
+class _Item(Struct, gc=False):
     original: Original
     need: Need
     due_s: float
@@ -23,9 +24,13 @@ class _Item(Struct):
 class Settling:
     def __init__(self) -> None:
         self._items: dict[bytes, _Item] = {}
-        self._due: list[tuple[float, bytes]] = []  # A heap, which may list earlier times too.
+        self._due: list[tuple[float, int, bytes]] = []  # A heap, which may list earlier times too.
+        self._serials = itertools.count()  # Those that are due together stay in their order.
         self._blocked: list[bytes] = []
         self._poll_at_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._items)
 
     def add(self, original: Original, need: Need, now_s: float, wait_s: float) -> None:
         """Seeing the same version again does not start its wait anew."""
@@ -36,7 +41,7 @@ class Settling:
             due_s = now_s if before.is_blocked else before.due_s
         self._items[original.source] = _Item(original, need, due_s, has_waited)
         if before is None or before.due_s != due_s:
-            heapq.heappush(self._due, (due_s, original.source))
+            heapq.heappush(self._due, (due_s, next(self._serials), original.source))
 
     def is_due(self, now_s: float) -> bool:
         return bool(self._due) and self._due[0][0] <= now_s
@@ -53,7 +58,7 @@ class Settling:
         """Each must then be `done` or `block`ed."""
         due: dict[bytes, _Item] = {}
         while self.is_due(now_s) and len(due) < most:
-            due_s, source = heapq.heappop(self._due)
+            due_s, _, source = heapq.heappop(self._due)
             if (item := self._items.get(source)) and item.due_s == due_s:
                 due[source] = item
         return [(item.original, item.need) for item in due.values()]
@@ -75,5 +80,5 @@ class Settling:
         for source in blocked:
             if (item := self._items.get(source)) and item.due_s == math.inf:
                 item.due_s = self._poll_at_s  # So that one that has gone is dropped.
-                heapq.heappush(self._due, (item.due_s, source))
+                heapq.heappush(self._due, (item.due_s, next(self._serials), source))
         return blocked

@@ -4,12 +4,11 @@ Scanning is the mechanism, and file events only hurry it. What has been shipped 
 log, never from a file's age.
 """
 
-import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from bus.clock import Clock
 from bus.streams import Topic
@@ -24,24 +23,18 @@ from xfer.source.packing import Cargo, Terms
 from xfer.source.scan import LOT_FILES, LOT_NAME_BYTES, report_of
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
+from xfer.source.watching.backlog import Backlog
 from xfer.source.watching.census import Census
-from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen
+from xfer.source.watching.growing import Growing
+from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen, Sinks
+from xfer.source.watching.retries import FIRST_RETRY_S, Retries
 from xfer.source.watching.settling import Settling
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
 _UNAVAILABLE_POLL_S = 1.0
-_GROWING_S, _GROWING_BYTES_PER_S = 10.0, 1e6
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 _PRUNE_S = 3600.0
 _MOST_HINTS = 2000
 _RECOUNT_SHARE, _QUICK_SCAN_S = 0.05, 0.05
-
-
-class _Retry(Struct):
-    due_s: float
-    delay_s: float
-    reason: str
-    failed_ns: int
 
 
 class Watcher:
@@ -56,7 +49,8 @@ class Watcher:
         self._shipper = shipper
         self._ledger, self._clock, self._emit = ledger, clock, emit
         self._is_working = self._is_stopped = self._owes_scan = False
-        self._more_for: set[tuple[str, ...]] = set()  # Sets of sinks whose backlog was cut short.
+        self._backlogs: dict[Sinks, Backlog] = {}
+        self._more_for: set[Sinks] = set()  # Those for which a whole scan would find more.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
         self._settling = Settling()
@@ -65,12 +59,9 @@ class Watcher:
         self._pending: Counter[bytes] = Counter()
         self._unlogged: dict[Order, list[bytes]] = {}
         self._logged: list[bytes] = []
-        self._in_hand: Counter[tuple[str, ...]] = Counter()
+        self._in_hand: Counter[Sinks] = Counter()
         self.orders: dict[Order, None] = {}
-        self._growing: dict[bytes, tuple[float, dict[str, Order]]] = {}
-        self._growing_of: dict[Order, dict[str, Order]] = {}  # Its file's entry in `_growing`.
-        self._retries: dict[bytes, _Retry] = {}
-        self._retry_times: list[tuple[float, bytes]] = []  # A heap.
+        self._growing, self._retries = Growing(clock), Retries(clock)
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
         self.census: Census | None = None  # By the last whole scan.
@@ -86,7 +77,7 @@ class Watcher:
             self.watch.delete_after_s or 0
         )
         self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
-        self._settling, self._scan_at_s = Settling(), 0.0
+        self._settling, self._backlogs, self._scan_at_s = Settling(), {}, 0.0
         for order in list(self.orders):
             for sink in order.plan.to:
                 self._shipper.set_gate(order, sink, is_paused)
@@ -115,7 +106,7 @@ class Watcher:
             self._scan_at_s, self._hints = 0.0, set()
 
     def retry(self) -> None:
-        self._retries, self._retry_times, self._scan_at_s = {}, [], 0.0
+        self._retries, self._scan_at_s = Retries(self._clock), 0.0
 
     def recount(self) -> None:
         """For somebody who looks at the status. It may take only a small share of the time."""
@@ -135,22 +126,15 @@ class Watcher:
     def is_idle(self) -> bool:
         """Whether all is ordered that can be without waiting for a writer."""
         is_looking = self._is_working or self._owes_scan or self._scan_at_s <= self._clock.now_s
-        return not (is_looking or self._settling.is_expecting())
+        return not (is_looking or self._backlog_in_turn() or self._settling.is_expecting())
 
     def tick(self) -> None:
         now_s = self._clock.now_s
-        while self._retry_times and self._retry_times[0][0] <= now_s:
-            _, source = heapq.heappop(self._retry_times)
-            if (retry := self._retries.get(source)) and 0 < retry.due_s <= now_s:
-                retry.due_s = 0.0
-                self.hint([source])
-        self.hint(self._settling.to_poll(now_s))
+        self.hint(self._retries.take_due() + self._settling.to_poll(now_s))
         if now_s >= self._prune_at_s:
             self._prune_at_s = now_s + _PRUNE_S
-            self._retries = {source: r for source, r in self._retries.items() if r.due_s}
-            self._growing = {
-                s: kept for s, kept in self._growing.items() if kept[1] or kept[0] > now_s
-            }
+            self._retries.prune()
+            self._growing.prune()
             self._reported = {
                 key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
             }
@@ -169,19 +153,21 @@ class Watcher:
     def _step(self) -> None:
         now_s = self._clock.now_s
         if self._settling.is_due(now_s):
-            self._confirm()
+            due = self._settling.take_due(now_s, MOST_IN_HAND)
+            self._confirm(due, is_few=len(due) <= LOT_FILES)
         elif now_s >= self._scan_at_s:
             self._look(None)
         elif self._hints:
             self._look(self._hints)
+        elif backlog := self._backlog_in_turn():
+            self._look(set(), backlog)
         elif self._is_hungry() and not self._settling.is_expecting():
             self._more_for, self._scan_at_s = set(), min(self._scan_at_s, now_s + 1)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
-        if (orders := self._growing_of.get(order, {})).get(sink) is order:
-            del orders[sink]
+        self._growing.answered(order, sink)
         if not (confirmed and order.plan.watch == self._identity):
-            self._scan_at_s = min(self._scan_at_s, self._clock.now_s + _FIRST_RETRY_S)
+            self._scan_at_s = min(self._scan_at_s, self._clock.now_s + FIRST_RETRY_S)
             self._owes_scan = True
 
     def logged(self, order: Order) -> None:
@@ -193,7 +179,7 @@ class Watcher:
     def closed(self, order: Order, outcome: Outcome) -> None:
         self.logged(order)
         del self.orders[order]
-        self._growing_of.pop(order, None)
+        self._growing.closed(order)
         again = [original.source for original in outcome.changed + outcome.spare]
         self._emit(Post(self._topic, then=partial(self.hint, again)))
 
@@ -206,14 +192,9 @@ class Watcher:
             self._emit(Report("note", f"{sink}: {reason}" if sink else reason))
 
     def failed(self, failure: Failed) -> None:
-        last = self._retries.get(failure.source)
-        delay_s = min(2 * last.delay_s, _LONGEST_RETRY_S) if last else _FIRST_RETRY_S
-        self._retries[failure.source] = _Retry(
-            self._clock.now_s + delay_s, delay_s, failure.reason, self._clock.utc_us * 1000
-        )
-        heapq.heappush(self._retry_times, (self._clock.now_s + delay_s, failure.source))
-        if last is None or last.reason != failure.reason:
+        if self._retries.is_news(failure):
             self._emit(report_of(failure))
+        self._retries.add(failure)
 
     def displaced(self, sink: str, event: Displaced) -> None:
         """It is in the log, and is no trouble."""
@@ -224,8 +205,23 @@ class Watcher:
     def _is_hungry(self) -> bool:
         return any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for)
 
-    def _look(self, only: set[bytes] | None) -> None:
+    def _backlog_in_turn(self) -> Backlog | None:
+        """Early enough that the sinks never run dry."""
+        if self._is_paused:
+            return None
+        most = MOST_IN_HAND // 2 - len(self._settling)
+        waiting = self._backlogs.items()
+        return next((each for to, each in waiting if each and self._in_hand[to] <= most), None)
+
+    def _look(self, only: set[bytes] | None, backlog: Backlog | None = None) -> None:
+        """At the whole directory, at some paths, or at the next of a backlog."""
         began_s, looker = self._clock.now_s, self._looker
+        backlogs = {} if only is None else self._backlogs
+        taken: dict[bytes, int] = {}
+
+        def look() -> Iterator[Seen | None]:
+            taken.update(backlog.take(-(-MOST_IN_HAND // 3)) if backlog else ())
+            yield from looker.look(taken or only, self._is_busy, synced, utc_us, backlogs, census)
 
         def looked(seen: Seen | Exception | None) -> None:
             if seen is None:
@@ -242,22 +238,21 @@ class Watcher:
                 self._on_unavailable(cause(seen))
             elif looker is self._looker:
                 self._inboxes = seen.inboxes if only is None else self._inboxes | seen.inboxes
-                self.census = census or self.census
-                self._on_seen(seen)
+                self.census, self._backlogs = census or self.census, backlogs
+                self._on_seen(seen, taken, backlog.seen_s if backlog else 0)
 
         self._is_working, self._hints = True, set()
-        ledger, utc_us, census = self._ledger, self._clock.utc_us, None
+        synced, utc_us, census = self._ledger.own_positions(), self._clock.utc_us, None
         if only is None:
             self._scan_at_s, self._owes_scan = float("inf"), False
-            census = Census(self.watch, ledger, self._retries, self._settling.is_blocked, utc_us)
-        steps = looker.look(only, self._is_busy, ledger.own_positions(), utc_us, census)
+            failures, is_blocked = self._retries.failures, self._settling.is_blocked
+            census = Census(self.watch, self._ledger, failures, is_blocked, utc_us)
+        steps = look()
         looked(None)
 
     def _is_busy(self, original: Original) -> bool:
-        """Called by the worker. A file that failed rests, unless it has changed since."""
-        retry = self._retries.get(original.source)
-        is_resting = retry and retry.due_s and original.status.st_ctime_ns <= retry.failed_ns
-        return bool(is_resting) or original.source in self._pending
+        """Called by the worker."""
+        return original.source in self._pending or self._retries.holds_back(original)
 
     def _on_unavailable(self, reason: str) -> None:
         if self._troubles.get("") != reason:
@@ -265,7 +260,8 @@ class Watcher:
         self.troubled("", reason)
         self._scan_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
 
-    def _on_seen(self, seen: Seen) -> None:
+    def _on_seen(self, seen: Seen, ctimes: dict[bytes, int], since_s: float) -> None:
+        """An original that still has its ctime of `ctimes` has been settling since that time."""
         now_s = self._clock.now_s
         if self._troubles.pop("", None):
             self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
@@ -276,6 +272,8 @@ class Watcher:
         if self._is_paused:
             return
         self._more_for |= seen.has_more_for
+        for backlog in seen.backlogs:
+            backlog.seen_s = now_s
         for problem in seen.problems:
             if (problem.source, problem.reason) not in self._reported:
                 self._emit(Post(self._topic, [problem]))
@@ -284,7 +282,9 @@ class Watcher:
         for original, need in seen.wanted:
             wait_s = 0 if need.held_by or need.beside else seen.settle_s
             if need.growing:
-                wait_s = max(0, self._growing.get(original.source, (0.0,))[0] - now_s)
+                wait_s = self._growing.wait_s(original.source)
+            elif ctimes.get(original.source) == original.status.st_ctime_ns:
+                wait_s = max(0, wait_s - (now_s - since_s))
             self._settling.add(original, need, now_s, wait_s)
 
     def _on_pruned(self, unmarked: list[bytes]) -> None:
@@ -306,8 +306,9 @@ class Watcher:
         for order in [order for order, new in changes.items() if new is None]:
             shipper.withdraw(order)
 
-    def _confirm(self) -> None:
-        wanted, looker = self._settling.take_due(self._clock.now_s, MOST_IN_HAND), self._looker
+    def _confirm(self, due: list[tuple[Original, Need]], is_few: bool) -> None:
+        """A lot at a time, so that the first is on its way while the next is looked at."""
+        wanted, rest, looker = due[:LOT_FILES], due[LOT_FILES:], self._looker
 
         def confirmed(results: list[Original | bool]) -> None:
             self._is_working = False
@@ -320,28 +321,30 @@ class Watcher:
                 (self._settling.block if result is True else self._settling.done)(original.source)
             for (need, *_), originals in ready.items():
                 for sinks in zip(need.send_to) if need.beside else [need.send_to]:
-                    self._ship(structs.replace(need, send_to=sinks), originals.copy())
+                    self._ship(structs.replace(need, send_to=sinks), originals.copy(), is_few)
+            if rest:
+                self._confirm(rest, is_few)
 
         self._is_working = True
-        self._emit(Work("watch", partial(looker.confirm, wanted), confirmed))
+        # Beside the reader, two threads of many small calls would fight over the interpreter lock.
+        self._emit(Work("watch" if is_few else "read", partial(looker.confirm, wanted), confirmed))
 
-    def _ship(self, need: Need, originals: list[Original]) -> None:
+    def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
         watch = self.watch
         originals.sort(key=lambda o: o.status.st_mtime_ns, reverse=watch.newest_first)
         priority = watch.priority if need.priority is None else need.priority
-        if not watch.newest_first or len(originals) > LOT_FILES:
-            most = 2 * MOST_IN_HAND if priority > watch.priority else MOST_IN_HAND
-            room = max(0, most - self._in_hand[need.send_to])
-            self._more_for.update([need.send_to] if len(originals) > room else [])
-            del originals[room:]
+        # What goes ahead of those in hand may exceed the bound.
+        most = 2 * MOST_IN_HAND if priority > watch.priority else MOST_IN_HAND
+        room = most if watch.newest_first and is_few else max(0, most - self._in_hand[need.send_to])
+        for original in originals[room:]:
+            backlog = self._looker.backlog_for(need.send_to, self._backlogs)
+            backlog.add(self._looker.turn_of(original, need), original)
+        del originals[room:]
         groups = ([o] for o in originals) if need.growing else _in_shipments(originals)
         for together in groups:
             first, sinks = together[0], need.send_to
-            if need.growing:  # A sink that is still getting one version is not sent the next.
-                busy = self._growing.get(first.source, (0.0, {}))[1]
-                sinks = tuple(sink for sink in sinks if sink not in busy)
-                if not sinks:
-                    continue
+            if need.growing and not (sinks := self._growing.free_sinks(first.source, sinks)):
+                continue
             micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
             rank = -micros if watch.newest_first else micros
             algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
@@ -353,9 +356,7 @@ class Watcher:
             order.satisfied_us = need.satisfied_us
             self._await_logging(order, [original.source for original in together])
             if need.growing:
-                next_s = self._clock.now_s + max(_GROWING_S, first.size / _GROWING_BYTES_PER_S)
-                busy |= dict.fromkeys(sinks, order)
-                self._growing[first.source], self._growing_of[order] = (next_s, busy), busy
+                self._growing.ordered(first, order)
             self._shipper.ship(order)
 
     def _as_needed(self, plan: Planned, need: Need) -> Planned:

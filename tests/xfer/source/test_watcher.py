@@ -1,0 +1,90 @@
+"""A watcher on a real directory, with its work done at once and its clock in hand."""
+
+import os
+import random
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+
+from bus.clock import Clock
+from tests.support import TOPIC, write
+from xfer.actions import Post, Work
+from xfer.config import Config, Watch
+from xfer.ledger.decisions import Marks
+from xfer.ledger.fold import Ledger
+from xfer.ledger.logfiles import LogFiles
+from xfer.ledger.versions import Versions
+from xfer.source import sorting
+from xfer.source.watching import looking, watcher
+
+FILES = 60
+
+
+class Rig:
+    def __init__(self, root, newest_first=False):
+        for age in random.sample(range(FILES), FILES):
+            os.utime(write(root / f"out/{age % 3}/{age}"), (0, 1000 - age))
+        self.clock, self.orders, self.shipped, self._actions = Clock(), [], [], []
+        watch = Watch(bytes(root / "out"), TOPIC.sinks, settle_s=5, newest_first=newest_first)
+        versions = Versions(root / "index", LogFiles(root / "log"))
+        config = Config("summit", watches=(watch,))
+        looker = looking.Looker(watch, config, bytes(root), versions, Marks())
+        shipper = SimpleNamespace(ship=self.orders.append, hurry=lambda _: None)
+        self.watcher = watcher.Watcher(shipper, Ledger("summit"), self.clock, self._actions.append)
+        self.watcher.configure(b"id", TOPIC, watch, looker, is_paused=False)
+
+    def run_at(self, now_s):
+        """Returns the names shipped so far. The sink takes each order as it comes."""
+        self.clock.now_s = now_s
+        for _ in range(10 * FILES):
+            self.watcher.pump()
+            while self._actions:
+                if isinstance(action := self._actions.pop(0), Work):
+                    action.perform()()
+                else:
+                    assert isinstance(action, Post)
+            while self.orders:
+                order = self.orders.pop(0)
+                self.shipped += [int(os.path.basename(o.path)) for o in order.cargo.originals()]
+                self.watcher.logged(order)
+        return self.shipped
+
+
+@pytest.fixture(autouse=True)
+def small_hands(monkeypatch):
+    for module in (looking, watcher):
+        monkeypatch.setattr(module, "MOST_IN_HAND", 6)
+    monkeypatch.setattr(sorting, "_SORTED_AT_ONCE", 10)
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_a_backlog_needs_one_scan_and_one_settling_and_keeps_its_order(tmp_path, newest_first):
+    rig = Rig(tmp_path, newest_first)
+    assert rig.run_at(0) == rig.run_at(4.9) == []
+    census = rig.watcher.census
+    assert rig.run_at(5) == sorted(range(FILES), reverse=not newest_first)
+    assert rig.watcher.census is census and rig.watcher.is_idle()
+
+
+def test_a_file_that_changes_in_the_backlog_settles_anew_and_one_that_goes_is_passed_over(tmp_path):
+    rig = Rig(tmp_path)
+    rig.run_at(0)
+    changed = tmp_path / "out/0/3"
+    before = changed.stat().st_ctime_ns
+    while changed.stat().st_ctime_ns == before:
+        write(changed, b"more")
+    (tmp_path / "out/1/4").unlink()
+    assert set(range(FILES)) - set(rig.run_at(5)) == {3, 4}
+
+
+def test_on_a_full_disk_a_backlog_is_found_again_by_scanning(tmp_path, monkeypatch):
+    def full(**_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    rig = Rig(tmp_path)
+    rig.run_at(0)
+    assert len(rig.run_at(5)) == 6
+    rig.run_at(6)
+    assert len(set(rig.run_at(11))) == 12

@@ -1,0 +1,61 @@
+"""Sort more keys than memory should hold."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgpack
+
+_SORTED_AT_ONCE = 200_000
+_READ_BYTES = 1 << 16
+
+
+class Sorter:
+    """Gives up its keys lowest first. More may be added meanwhile. Only `add` never blocks."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._loose: list[bytes] = []
+        self._runs: list[tuple[bytes, int, Iterator[bytes]]] = []  # A heap, by each one's next key.
+        self._serials = itertools.count()
+
+    def add(self, key: bytes) -> None:
+        self._loose.append(key)
+
+    def spill(self) -> None:
+        """Call now and then while adding. If it raises, the latest keys are lost."""
+        if len(self._loose) >= _SORTED_AT_ONCE:
+            self._begin(self._through_a_file(self._take_loose()))
+
+    def __bool__(self) -> bool:
+        return bool(self._loose or self._runs)
+
+    def __iter__(self) -> "Sorter":
+        return self
+
+    def __next__(self) -> bytes:
+        if self._loose:
+            self._begin(iter(self._take_loose()))
+        if not self._runs:
+            raise StopIteration
+        key, _, run = heapq.heappop(self._runs)
+        self._begin(run)
+        return key
+
+    def _take_loose(self) -> list[bytes]:
+        keys, self._loose = self._loose, []
+        return sorted(keys)
+
+    def _begin(self, run: Iterator[bytes]) -> None:
+        if (key := next(run, None)) is not None:
+            heapq.heappush(self._runs, (key, next(self._serials), run))
+
+    def _through_a_file(self, keys: list[bytes]) -> Iterator[bytes]:
+        import tempfile  # Every node imports this module, and few need a file.
+
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            file.writelines(map(msgpack.Packer().pack, keys))
+            del keys
+            file.seek(0)
+            yield from msgpack.Unpacker(file, read_size=_READ_BYTES)
