@@ -131,6 +131,17 @@ class Packed(OfOrigin, frozen=True):
     files: int
     size: int
 
+    def confirmed_by(self, receipt: "Receipt", plan: Planned) -> Ranges:
+        """Only the right digest counts, and a set only whole."""
+        if receipt.digest != self.digest or (plan.set_files and receipt.refused):
+            return Ranges()
+        return Ranges.below(self.files) - receipt.refused
+
+    def holders(self, confirmed: Holders, plan: Planned) -> Holders:
+        """With the sinks that confirmed the same versions in earlier shipments."""
+        held = dict.fromkeys(plan.held_by, Ranges.below(self.files)) | confirmed
+        return {sink: files for sink, files in held.items() if files}
+
 
 class File(OfOrigin, frozen=True):
     index: int

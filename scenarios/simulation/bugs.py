@@ -97,7 +97,7 @@ BUGS = {
         seed=74,
     ),
     "no-check-of-ctime-or-bytes": Bug(
-        "xfer.source.freeing:Freer._delete_file",
+        "xfer.source.freeing:_Sweep._delete_file",
         "if not is_same or fingerprint",
         "if False and fingerprint",
         "is lost",

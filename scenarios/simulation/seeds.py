@@ -27,7 +27,7 @@ from xfer import durable
 from xfer.ledger import keeper
 from xfer.runtime import station
 from xfer.sink import assembly, comparing, sink
-from xfer.source import packing, shipper
+from xfer.source import burden, lineup, packing
 from xfer.source.watching import looking, watcher
 
 _verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
@@ -113,8 +113,8 @@ def _scaled_down(random: Random) -> list[Patch]:
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
         (assembly, "_LEAST_PIECE_BYTES", PIECE_BYTES),
         (comparing, "PAYLOAD_BYTES", PIECE_BYTES),
-        *sometimes(shipper, "_AHEAD_BYTES", 3 << 20),
-        *sometimes(shipper, "FILES_IN_MEMORY", 2),
+        *sometimes(lineup, "_AHEAD_BYTES", 3 << 20),
+        *sometimes(burden, "FILES_IN_MEMORY", 2),
         *(in_hand := sometimes(looking, "MOST_IN_HAND", 2)),
         *([(watcher, "MOST_IN_HAND", 2)] if in_hand else []),
         *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),

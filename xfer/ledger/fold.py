@@ -45,17 +45,11 @@ class OpenShipment(Struct):
 
     def holders(self) -> dict[str, Ranges]:
         """The files that each sink has confirmed."""
-        digest, every = (
-            (self.packed.digest, Ranges.below(self.packed.files))
-            if self.packed
-            else (None, Ranges())
-        )
-        held = {s: every - r.refused for s, r in self.receipts.items() if r.digest == digest}
-        return {
-            s: files
-            for s, files in (dict.fromkeys(self.plan.held_by, every) | held).items()
-            if files
-        }
+        packed, plan = self.packed, self.plan
+        if packed is None:
+            return {}
+        confirmed = {sink: packed.confirmed_by(r, plan) for sink, r in self.receipts.items()}
+        return packed.holders(confirmed, plan)
 
 
 class Fact(Struct):

@@ -28,6 +28,10 @@ _QUIET_S = 5.0
 _freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
 _HARD_LINKS_REMEMBERED = 50_000
 
+# Unlinking one hard link changes the ctime of the others. For each such file: the ctimes that only
+# our own unlinks have led away from, the last being the one we left it with.
+_Ctimes = dict[tuple[int, int], list[int]]
+
 
 class _Differs(XferError):
     def __init__(self) -> None:
@@ -58,13 +62,10 @@ def is_in_use(private: bytes) -> bool:
 
 
 class Freer:
+    """Remembers from one shipment to the next what it has done to hard links."""
+
     def __init__(self) -> None:
-        # Unlinking one hard link changes the ctime of the others. For each such file: the ctimes
-        # that only our own unlinks have led away from, the last being the one we left it with.
-        self._ctimes: dict[tuple[int, int], list[int]] = {}
-        self._move_to, self._began_s = b"", 0.0
-        self._covered: Sequence[bytes] = ()
-        self._is_lent = False
+        self._ctimes: _Ctimes = {}
 
     def free(
         self,
@@ -75,16 +76,25 @@ class Freer:
         covered: Sequence[bytes] = (),
         is_lent: bool = False,
     ) -> Freed:
-        """Files that were lent have been linked to, so only their bytes can tell of a change."""
-        self._is_lent = is_lent
-        self._move_to, self._covered, self._began_s = move_to, covered, time.monotonic()
         _freeing_now.add(id_of(shipment).encode())
         try:
-            return self._free(shipment, algorithm, readings)
+            sweep = _Sweep(self._ctimes, algorithm, move_to, covered, is_lent, time.monotonic())
+            return sweep.free(shipment, readings)
         finally:
             _freeing_now.discard(id_of(shipment).encode())
 
-    def _free(self, shipment: str, algorithm: Algorithm, readings: dict[int, Reading]) -> Freed:
+
+class _Sweep(Struct):
+    """The freeing of one shipment's originals."""
+
+    ctimes: _Ctimes
+    algorithm: Algorithm
+    move_to: bytes
+    covered: Sequence[bytes]
+    is_lent: bool  # They have been linked to, so only their bytes can tell of a change.
+    began_s: float
+
+    def free(self, shipment: str, readings: dict[int, Reading]) -> Freed:
         freed = Freed(Deleted(shipment), [], [])
         barriers: dict[int, durable.Barrier] = {}
         by_parent = groupby(readings, lambda i: os.path.dirname(readings[i].original.source))
@@ -96,7 +106,7 @@ class Freer:
                     if device not in barriers:
                         barriers[device] = durable.Barrier(directory)
                     for index in left:
-                        self._free_one(directory, index, readings[index], algorithm, freed)
+                        self._free_one(directory, index, readings[index], freed)
                     barriers[device].add(directory)
             except OSError as error:
                 sources = ((i, readings[i].original.source) for i in left)
@@ -111,19 +121,17 @@ class Freer:
                         durable.sync_path(parent)
         return freed
 
-    def _free_one(
-        self, directory: int, index: int, reading: Reading, algorithm: Algorithm, freed: Freed
-    ) -> None:
+    def _free_one(self, directory: int, index: int, reading: Reading, freed: Freed) -> None:
         shipment, original = freed.deleted.shipment, reading.original
         name, private = os.path.basename(original.source), private_name(shipment, index)
-        target = os.path.join(self._move_to, original.path) if self._move_to else b""
+        target = os.path.join(self.move_to, original.path) if self.move_to else b""
         try:
-            if any(lies_in(original.source, path) for path in self._covered):
+            if any(lies_in(original.source, path) for path in self.covered):
                 raise XferError("another send or a watch is still shipping from there; run again")
             if original.kind == "file":
-                self._delete_file(directory, name, private, reading, algorithm, target)
+                self._delete_file(directory, name, private, reading, target)
             elif original.kind == "symlink":
-                _delete_symlink(directory, name, private, reading, algorithm, target)
+                _delete_symlink(directory, name, private, reading, self.algorithm, target)
             elif not _remove_if_empty(directory, name):
                 return
             freed.deleted.files.add(index)
@@ -139,13 +147,7 @@ class Freer:
             freed.kept.append(Kept(shipment, index, original.source, cause(error)))
 
     def _delete_file(
-        self,
-        directory: int,
-        name: bytes,
-        private: bytes,
-        reading: Reading,
-        algorithm: Algorithm,
-        target: bytes,
+        self, directory: int, name: bytes, private: bytes, reading: Reading, target: bytes
     ) -> None:
         read = reading.original.status
         if fingerprint(os.lstat(name, dir_fd=directory))[:3] != fingerprint(read)[:3]:
@@ -154,16 +156,15 @@ class Freer:
             if not durable.lock(fd, fcntl.LOCK_EX):
                 raise XferError("another process has it locked; run again when that is done")
             before = os.fstat(fd)
-            ctimes = self._ctimes.pop((before.st_dev, before.st_ino), [])
+            ctimes = self.ctimes.pop((before.st_dev, before.st_ino), [])
             if ctimes[-1:] != [before.st_ctime_ns]:
                 ctimes = [before.st_ctime_ns]
             # A ctime that we did not cause may be a sink's, telling another node "already here".
-            is_untouched = self._is_lent or read.st_ctime_ns in ctimes
+            is_untouched = self.is_lent or read.st_ctime_ns in ctimes
             is_same = fingerprint(before)[:3] == fingerprint(read)[:3] and is_untouched
             if is_same and not (reading.is_settled and read.st_ctime_ns == before.st_ctime_ns):
-                is_same = (self._is_lent or before.st_mode == read.st_mode) and algorithm.of_file(
-                    fd, 0, read.st_size
-                ) == reading.digest
+                is_same = self.is_lent or before.st_mode == read.st_mode
+                is_same = is_same and self.algorithm.of_file(fd, 0, read.st_size) == reading.digest
             is_watched = linux.watch_for_writers(fd)
             if is_watched is False:
                 raise XferError("a writer has it open; run again when that is done")
@@ -176,13 +177,13 @@ class Freer:
             except OSError as error:
                 raise _PutBack(cause(error), os.fstat(fd)) from None
             if before.st_nlink > 1:
-                self._ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
-                if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
-                    del self._ctimes[next(iter(self._ctimes))]
+                self.ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
+                if len(self.ctimes) > _HARD_LINKS_REMEMBERED:
+                    del self.ctimes[next(iter(self.ctimes))]
 
     def _wait_for_quiet(self, read: os.stat_result) -> None:
         """Only a file's owner can ask for its writers. Give one that is at work time to show."""
-        quiet_s = max(time.time() - read.st_ctime_ns / 1e9, time.monotonic() - self._began_s)
+        quiet_s = max(time.time() - read.st_ctime_ns / 1e9, time.monotonic() - self.began_s)
         time.sleep(max(0.0, _QUIET_S - quiet_s))
 
 

@@ -110,13 +110,12 @@ class Shipment:
         return bool(self.order.plan.watch) and self.packed is not None
 
     def on_receipt(self, sink: str, receipt: Receipt) -> None:
-        is_right = self.packed is not None and receipt.digest == self.packed.digest
-        is_right &= not (self.order.plan.set_files and receipt.refused)
-        self.confirmed[sink] = self._every() - receipt.refused if is_right else Ranges()
+        packed, plan = self.packed, self.order.plan
+        self.confirmed[sink] = packed.confirmed_by(receipt, plan) if packed else Ranges()
 
     def holders(self) -> dict[str, Ranges]:
-        held = dict.fromkeys(self.order.plan.held_by, self._every()) | self.confirmed
-        return {sink: files for sink, files in held.items() if files and sink not in self.doubted}
+        held = self.packed.holders(self.confirmed, self.order.plan) if self.packed else {}
+        return {sink: files for sink, files in held.items() if sink not in self.doubted}
 
     def doubt(self, sink: str) -> None:
         """It was restored, so what it has confirmed until now must free nothing."""

@@ -5,9 +5,7 @@ have room for it, and again for one that lags. What a shipment knows of its file
 memory when too much piles up, and is read back from the log when it is needed.
 """
 
-import heapq
 import itertools
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -25,51 +23,19 @@ from xfer.packet.manifest import header_of
 from xfer.ranges import Ranges
 from xfer.source import recall, sets
 from xfer.source.agenda import Agenda
+from xfer.source.burden import Burden
 from xfer.source.chaser import Chaser
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
+from xfer.source.lineup import Lineup
 from xfer.source.originals import advice
 from xfer.source.packing import HasChanged, Made
 from xfer.source.releaser import Releaser
 from xfer.source.shipment import Observer, Order, Shipment
 from xfer.spool.queues import Queues
 
-_AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
 _PARALLEL_FILES = 16  # A packet of so few is mostly read outside the interpreter lock.
-_LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
-FILES_IN_MEMORY = 20_000  # Of those read. As many again may wait to be read.
-_FEW_FILES = 2  # A shipment of so few is no smaller without them.
 _LOG_SENT_EVERY = 128
-
-
-class _Sink:
-    def __init__(self) -> None:
-        self.legs: dict[Shipment, Leg] = {}
-        self.wanting: list[Shipment] = []  # A heap, which may still list the finished.
-        self.ahead_bytes: Counter[int] = Counter()  # By priority.
-        self.making = 0
-
-
-class _Burden:
-    """Shipments whose files are in memory, oldest first."""
-
-    def __init__(self) -> None:
-        self._shipments: dict[Shipment, None] = {}
-        self._files = 0
-
-    def add(self, shipment: Shipment) -> None:
-        plan = shipment.order.plan  # Only a watch's set can be made again from the log.
-        if shipment.order.files > _FEW_FILES and (plan.watch or not plan.set_files):
-            self._shipments[shipment] = None
-            self._files += shipment.order.files
-
-    def discard(self, shipment: Shipment) -> None:
-        if shipment in self._shipments:
-            del self._shipments[shipment]
-            self._files -= shipment.order.files
-
-    def excess(self) -> Shipment | None:
-        return next(iter(self._shipments)) if self._files > FILES_IN_MEMORY else None
 
 
 class Shipper:
@@ -94,11 +60,11 @@ class Shipper:
             keeper.ledger.node, self._releaser, self._clear_queue, has_another_route, clock, emit
         )
         self._serials = itertools.count()
-        self._sinks: dict[str, _Sink] = {}
+        self._lineup = Lineup()
         self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
         self._agenda = Agenda(clock)
-        self._unread, self._in_memory = _Burden(), _Burden()
+        self._unread, self._in_memory = Burden(), Burden()
 
     def ship(self, order: Order) -> None:
         shipment = self._add(order, order.plan.priority)
@@ -163,34 +129,30 @@ class Shipper:
             self._releaser.close(shipment, "by the operator")
 
     def reorder(self, priorities: Mapping[Order, int]) -> None:
-        changed = [(self._shipments[order], new) for order, new in priorities.items()]
-        changed = [(s, new) for s, new in changed if s.priority != new and not s.is_closed]
-        for shipment, priority in changed:
-            order, before = shipment.order, shipment.priority
-            for sink, leg in shipment.legs.items():
+        wanted = {self._shipments[order]: new for order, new in priorities.items()}
+        changed = {s: new for s, new in wanted.items() if s.priority != new and not s.is_closed}
+        for shipment, priority in changed.items():
+            order = shipment.order
+            for sink in shipment.legs:
                 self._agenda.discard(shipment, sink)
-                self._sinks[sink].ahead_bytes[before] -= sum(leg.out.values())
-                self._sinks[sink].ahead_bytes[priority] += sum(leg.out.values())
-            shipment.rank = (-priority, *shipment.rank[1:])
             if shipment.name:
                 self._emit(Post(order.topic, [Reordered(shipment.name, priority)]))
             else:
                 order.plan = structs.replace(order.plan, priority=priority)
-        for state in self._sinks.values() if changed else ():
-            heapq.heapify(state.wanting)
-        for shipment, _ in changed:
+        self._lineup.reorder(changed)
+        for shipment in changed:
             for leg in shipment.legs.values():
                 self._update(shipment, leg)
 
     def retire(self, sink: str) -> None:
         """Wait for it no longer. That confirms nothing: only receipts free originals."""
-        for shipment in list(self._sinks.get(sink, _Sink()).legs):
+        for shipment, _ in self._lineup.legs_to(sink):
             self._retire(shipment, sink)
             self._releaser.review(shipment)
 
     def retry(self) -> None:
-        for state in self._sinks.values():
-            for shipment, leg in state.legs.items():
+        for sink in self._lineup.sinks():
+            for shipment, leg in self._lineup.legs_to(sink):
                 leg.retry(self._clock.now_s)
                 self._update(shipment, leg)
 
@@ -203,7 +165,7 @@ class Shipper:
         self._releaser.review(self._shipments[order])
 
     def give_up(self, sink: str, observer: Observer) -> None:
-        for shipment in list(self._sinks.get(sink, _Sink()).legs):
+        for shipment, _ in self._lineup.legs_to(sink):
             if shipment.order.observer is observer and sink in shipment.legs:
                 shipment.given_up.append(sink)
                 self._end_leg(shipment, sink)
@@ -220,18 +182,14 @@ class Shipper:
         return not self._shipments
 
     def is_reading_for(self, sink: str) -> bool:
-        return sink in self._sinks and self._sinks[sink].making > 0
+        return self._lineup.is_making_for(sink)
 
     def has_more_for(self, sink: str) -> bool:
-        """Whether more packets are about to be queued for it."""
-        state = self._sinks.get(sink, _Sink())
-        is_deciding = any(leg.decide_at_s is not None for leg in state.legs.values())
-        has_room = bool(state.wanting) and self._has_room(state, state.wanting[0])
-        return state.making > 0 or has_room or is_deciding
+        return self._lineup.has_more_for(sink)
 
     def disturbed(self, sink: str, by_relay: bool = False) -> None:
         """Something on the way to the sink has restarted or been cut off."""
-        for shipment, leg in self._sinks.get(sink, _Sink()).legs.items():
+        for shipment, leg in self._lineup.legs_to(sink):
             leg.disturbed(self._clock.now_s, by_relay)
             self._update(shipment, leg)
 
@@ -249,22 +207,17 @@ class Shipper:
         self._releaser.tick()
 
     def pump(self) -> None:
-        for sink, state in self._sinks.items():
-            while state.wanting and self._has_room(state, state.wanting[0]):
-                shipment = state.wanting[0]
-                leg = shipment.legs.get(sink)
-                if leg and leg.is_ready() and shipment.order.is_at_hand:
+        sinks = self._lineup.sinks()
+        for sink in sinks:
+            for shipment, leg in self._lineup.in_turn(sink):
+                if shipment.order.is_at_hand:
                     leg.is_gated = not shipment.order.is_at_hand(leg.todo.first())
-                if leg and leg.is_ready():
-                    self._plan(shipment)
-                if leg and leg.is_ready():
+                if leg.is_ready():
+                    self._plan(shipment)  # One that resumes another must ask first.
+                if leg.is_ready():
                     self._make(shipment, leg.todo.first(), self._takers(shipment, leg.todo.first()))
-                    continue
-                heapq.heappop(state.wanting)
-                if leg:
-                    leg.is_listed = False
         # Only a sink that lags wants these. Once they are in the log, memory can let them go.
-        if len(self._sinks) > 1 and (oldest := self._unread.excess()):
+        if len(sinks) > 1 and (oldest := self._unread.excess()):
             self._read(oldest)
 
     def on_passed(self, passed: Passed) -> None:
@@ -273,7 +226,7 @@ class Shipper:
         if not (shipment and leg and passed.number in leg.out):
             return
         order = shipment.order
-        self._sinks[leg.sink].ahead_bytes[shipment.priority] -= leg.out[passed.number]
+        self._lineup.give_back(shipment, leg.sink, leg.out[passed.number])
         leg.loaded_us = max(leg.loaded_us, passed.loaded_us)
         if leg.passed(passed.number, passed.via, self._clock.now_s):
             order.observer.progressed(leg.sink, order.cargo.payload_bytes(passed.number))
@@ -300,8 +253,8 @@ class Shipper:
 
     def _add(self, order: Order, priority: int) -> Shipment:
         shipment = self._shipments[order] = Shipment(order, priority, next(self._serials))
-        for sink, leg in shipment.legs.items():
-            self._sinks.setdefault(sink, _Sink()).legs[shipment] = leg
+        for leg in shipment.legs.values():
+            self._lineup.add(shipment, leg)
             leg.is_gated = order.is_gated
             self._update(shipment, leg)
         return shipment
@@ -310,21 +263,14 @@ class Shipper:
         """Call after any change to a leg, so that `pump` and `tick` need not search."""
         if leg.sink not in shipment.legs:
             return
-        if leg.is_ready() and not leg.is_listed:
-            leg.is_listed = True
-            heapq.heappush(self._sinks[leg.sink].wanting, shipment)
+        self._lineup.update(shipment, leg)
         for at_s in (leg.ask_at_s, leg.decide_at_s):
             if at_s is not None:
                 self._agenda.add(at_s, shipment, leg.sink)
 
-    def _has_room(self, sink: _Sink, shipment: Shipment) -> bool:
-        """What is less urgent takes no room from it."""
-        ahead = sum(size for level, size in sink.ahead_bytes.items() if level >= shipment.priority)
-        return ahead < _AHEAD_BYTES // min(len(self._sinks), 3)
-
     def _takers(self, shipment: Shipment, number: int) -> list[Leg]:
         ready = (leg for leg in shipment.legs.values() if leg.is_ready() and number in leg.todo)
-        return [leg for leg in ready if self._has_room(self._sinks[leg.sink], shipment)]
+        return [leg for leg in ready if self._lineup.has_room(leg.sink, shipment)]
 
     def _plan(self, shipment: Shipment) -> None:
         if shipment.name:
@@ -355,11 +301,8 @@ class Shipper:
         self._plan(shipment)
         order = shipment.order
         self._unread.discard(shipment)
-        weight = max(order.cargo.payload_bytes(number), _LEAST_WEIGHT)
         for leg in legs:
-            leg.start(number, weight)
-            self._sinks[leg.sink].ahead_bytes[shipment.priority] += weight
-            self._sinks[leg.sink].making += 1
+            self._lineup.begin_making(shipment, leg, number)
         header = header_of(order.plan, order.topic, self._key.public)
         make = partial(order.cargo.make, header, self._key, number, self._clock.utc_us)
         # A leg that turns from hollow to full meanwhile starts over, with another `out`.
@@ -372,7 +315,7 @@ class Shipper:
         self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made | Exception
     ) -> None:
         for leg, _ in takers:
-            self._sinks[leg.sink].making -= 1
+            self._lineup.end_making(leg.sink)
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
@@ -434,7 +377,7 @@ class Shipper:
 
     def _end_leg(self, shipment: Shipment, sink: str) -> None:
         self._clear_queue(shipment, shipment.legs.pop(sink))
-        del self._sinks[sink].legs[shipment]
+        self._lineup.remove(shipment, sink)
         self._agenda.discard(shipment, sink)
         shipment.order.client.answered(shipment.order, sink, bool(shipment.confirmed.get(sink)))
 
@@ -443,7 +386,7 @@ class Shipper:
         self._end_leg(shipment, sink)
 
     def _clear_queue(self, shipment: Shipment, leg: Leg) -> None:
-        self._sinks[leg.sink].ahead_bytes[shipment.priority] -= sum(leg.out.values())
+        self._lineup.give_back(shipment, leg.sink, sum(leg.out.values()))
         if shipment.name:
             self._queues.release(f"{shipment.name}/{leg.sink}")
 
