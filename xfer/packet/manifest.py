@@ -30,7 +30,7 @@ Holes = Literal["", "some", "only"]
 Shipment = Annotated[str, Meta(pattern=rf"\A{NODE}/{ID}\Z")]
 Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
 
-_LINE_BYTES = 72
+_FIRST_BYTES = 70  # Of a line of 72 with its end. Each further one begins with a space.
 _PERCENT = ord("%")  # Bytes are searched far faster for a number.
 _KINDS = {kind.encode(): kind for kind in KINDS.values()}
 _HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
@@ -40,6 +40,7 @@ _SECTION = (
     rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
     rb"(?:Offset: (\d{1,19})\r\nLength: (\d{1,9})\r\n)?(?:Holes: (some|only)\r\n)?"
     rb"(?:Attributes: ([^\r\n]+)\r\n)?(?:%b-Digest: ([\w+/=]{24,44})\r\n)?\r\n"
+    rb"|(?s:.+)"  # Whatever is no section, and all after it, is one match with no name.
 )
 _is_plain = re.compile(rb"(?!(?i:META-INF)(?:/|\Z))[ -$&-\[\]-~]*").fullmatch
 
@@ -212,31 +213,28 @@ def read_entries(manifest: bytes, header: Header) -> list[Entry]:
     sections = b"".join(sections_of(manifest).split(b"\r\n "))  # Twice as fast as `replace`.
     section = re.compile(_SECTION % header.digests().jar_name.encode())
     suffix = _piece_suffix(header)
-    entries: list[Entry] = []
-    position = 0
+    rows = section.findall(sections)
     try:
-        while position < len(sections):
-            match = section.match(sections, position)
-            if not match:
-                raise ValueError(f"entry {len(entries)} cannot be read")
-            position = match.end()
-            name, kind, size, mode, mtime, offset, length, holes, pairs, digest = match.groups(b"")
-            path = name.removesuffix(b"/" if kind == b"directory" else suffix)
-            entries.append(
-                Entry(
-                    name,
-                    _percent_decode(path) if _PERCENT in path else path,
-                    _KINDS[kind],
-                    int(size),
-                    int(mode, 8),
-                    int(mtime),
-                    int(offset) if offset else 0,
-                    int(length or size),
-                    a2b_base64(digest),
-                    _HOLES[holes],
-                    _read_attributes(pairs) if pairs else (),
-                )
+        if rows and not rows[-1][0]:
+            raise ValueError(f"entry {len(rows) - 1} cannot be read")
+        entries = [
+            Entry(
+                name,
+                name.removesuffix(b"/" if kind == b"directory" else suffix),
+                _KINDS[kind],
+                int(size),
+                int(mode, 8),
+                int(mtime),
+                int(offset) if offset else 0,
+                int(length or size),
+                a2b_base64(digest) if digest else b"",
+                _HOLES[holes],
+                _read_attributes(pairs) if pairs else (),
             )
+            for name, kind, size, mode, mtime, offset, length, holes, pairs, digest in rows
+        ]
+        for entry in entries if _PERCENT in sections else ():
+            entry.path = _percent_decode(entry.path) if _PERCENT in entry.path else entry.path
     except ValueError as error:
         raise DamagedPacket(f"its manifest is malformed ({error})") from None
     _check_entries(entries, header)
@@ -308,11 +306,14 @@ def _base64(raw: bytes) -> bytes:
 
 def _wrap(line: bytes) -> bytes:
     """At most 72 bytes a line with its end, and never broken inside a character."""
-    parts, start, end = [], 0, _LINE_BYTES - 2
+    if len(line) < 2 * _FIRST_BYTES and line.isascii():  # Most names take one line or two.
+        rest = line[_FIRST_BYTES:]
+        return b"%b\r\n %b\r\n" % (line[:_FIRST_BYTES], rest) if rest else line + b"\r\n"
+    parts, start, end = [], 0, _FIRST_BYTES
     while end < len(line):
         while line[end] & 0xC0 == 0x80:
             end -= 1
         parts.append(line[start:end])
-        start, end = end, end + _LINE_BYTES - 3
+        start, end = end, end + _FIRST_BYTES - 1
     parts.append(line[start:] + b"\r\n")
     return b"\r\n ".join(parts)

@@ -6,7 +6,7 @@ A directory comes after all that it holds, because delivering into it would chan
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 from msgspec import Struct
 
@@ -47,7 +47,7 @@ class Scanner:
         self._home, self._is_pruned = home, is_pruned
         self._only: dict[bytes, set[bytes]] = {}
         self._narrow_to(set(only or ()))
-        self._lots = self._in_lots(item for root in roots for item in self._walk(root))
+        self._lots = self._in_lots(chain.from_iterable(map(self._walk, roots)))
 
     def next(self) -> Found | None:
         return next(self._lots, None)
@@ -69,26 +69,27 @@ class Scanner:
 
     def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[Found]:
         files, directories = Found([], []), Found([], [])
-        file_names = directory_names = 0
+        count = file_names = directory_names = 0
         most = LOT_FILES // 8  # Small at first, so that the sink starts early.
         for item in items:
+            is_full = False
             if not isinstance(item, Original):
                 files.problems.append(item)
-            elif item.kind == "directory":
+                count += 1
+            elif item.kind != "directory":
+                files.originals.append(item)
+                count += 1
+                file_names += len(item.source) + len(item.path)
+            else:
                 directories.originals.append(item)
                 directory_names += len(item.source) + len(item.path)
-            else:
-                files.originals.append(item)
-                file_names += len(item.source) + len(item.path)
-            full = len(directories.originals) >= LOT_FILES or directory_names > LOT_NAME_BYTES
-            if (
-                full
-                or len(files.originals) + len(files.problems) >= most
-                or (file_names > LOT_NAME_BYTES)
-            ):
+                is_full = (
+                    len(directories.originals) >= LOT_FILES or directory_names > LOT_NAME_BYTES
+                )
+            if is_full or count >= most or file_names > LOT_NAME_BYTES:
                 yield files
-                files, file_names, most = Found([], []), 0, min(2 * most, LOT_FILES)
-            if full:
+                files, count, file_names, most = Found([], []), 0, 0, min(2 * most, LOT_FILES)
+            if is_full:
                 yield directories
                 directories, directory_names = Found([], []), 0
         yield files
@@ -177,20 +178,23 @@ def inboxes_above(source: bytes) -> frozenset[str]:
 
 
 def names_in(directory: bytes) -> Iterator[bytes]:
-    """In sorted runs, short at first so that shipping starts early.
+    return chain.from_iterable(_sorted_runs(directory))
+
+
+def _sorted_runs(directory: bytes) -> Iterator[list[bytes]]:
+    """Short at first, so that shipping starts early.
 
     Each run makes a sink write its index of the whole directory anew, so later ones are long.
     """
-    most = _FIRST_SORTED_BYTES
+    most, names, size = _FIRST_SORTED_BYTES, list[bytes](), 0
     with os.scandir(directory) as entries:
-        names, size = [], 0
-        for entry in entries:
-            names.append(entry.name)
-            size += len(entry.name) + _NAME_OVERHEAD_BYTES
+        while more := [entry.name for entry in islice(entries, LOT_FILES)]:
+            names += more
+            size += sum(map(len, more)) + len(more) * _NAME_OVERHEAD_BYTES
             if size > most:
-                yield from sorted(names)
+                yield sorted(names)
                 names, size, most = [], 0, min(4 * most, _SORTED_BYTES)
-    yield from sorted(names)
+    yield sorted(names)
 
 
 def report_of(problem: Problem) -> Report:

@@ -8,7 +8,7 @@ from xfer.errors import show
 from xfer.events import Displaced, Event, Skipped
 from xfer.source.originals import Original
 from xfer.source.scan import Problem, report_of
-from xfer.source.sends.job import Amount, Job, Tally
+from xfer.source.sends.job import Job, Tally
 
 
 class Account:
@@ -45,8 +45,9 @@ class Account:
         self.tally.sinks[sink].already_there.add(had)
 
     def found_there(self, sink: str, originals: list[Original]) -> None:
-        self.delivered(sink, [], originals)
-        self.tally.sinks[sink].settled_bytes += Amount().add(originals).size
+        tally = self.tally.sinks[sink]
+        before = tally.already_there.size
+        tally.settled_bytes += tally.already_there.add(originals).size - before
 
     def failed(self, failure: Problem) -> bool:
         """Returns whether it is news."""
