@@ -59,12 +59,8 @@ class Relay:
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._name, self._ledger, self._routes, self._audience = (
-            ledger.node,
-            ledger,
-            routes,
-            audience,
-        )
+        self._name, self._ledger = ledger.node, ledger
+        self._routes, self._audience = routes, audience
         self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
         self._passing: dict[str, _Passing] = {}
         self._last_note = ""

@@ -34,11 +34,8 @@ class Backlog:
 
     def numbers(self, shipment: str, sink: str) -> list[int]:
         """Those of a shipment's packets. Its origin must not be told that they are lost."""
-        names, stem, done = (
-            self._names.get(sink, []),
-            shipment.replace("/", "."),
-            self._done.get(sink, 0),
-        )
+        names, done = self._names.get(sink, []), self._done.get(sink, 0)
+        stem = shipment.replace("/", ".")
         begin, end = (bisect_left(names, stem + mark, done) for mark in "./")
         parsed = filter(None, map(parse_name, names[begin:end]))
         return [number for name, number, _, hops in parsed if name == shipment and hops]

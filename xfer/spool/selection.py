@@ -13,7 +13,7 @@ _PAUSE_S = 5.0
 class Selection:
     def __init__(self) -> None:
         # Heaps, which may still list packets that no longer wait, or wait in another.
-        self._heaps: dict[Line, dict[tuple[int, str], list[Queued]]] = {}
+        self._heaps: dict[Line, dict[str, list[Queued]]] = {}  # By origin.
         self._served: Counter[str] = Counter()
         self._floor = 0
         self._refusals: dict[tuple[str, str], tuple[int, float]] = {}  # In a row, and the pause.
@@ -26,7 +26,7 @@ class Selection:
     def add(self, packet: Queued) -> None:
         packet.is_waiting = True
         heaps = self._heaps.setdefault(packet.line, {})
-        heapq.heappush(heaps.setdefault((packet.priority, packet.origin), []), packet)
+        heapq.heappush(heaps.setdefault(packet.origin, []), packet)
 
     def lines(self) -> list[Line]:
         return [line for line in list(self._heaps) if self._heads(line)]
@@ -65,11 +65,11 @@ class Selection:
 
     def _heads(self, line: Line) -> list[Queued]:
         heaps = self._heaps[line]
-        for key, heap in list(heaps.items()):
+        for origin, heap in list(heaps.items()):
             while heap and not (heap[0].is_waiting and heap[0].priority == line.priority):
                 heapq.heappop(heap)
             if not heap:
-                del heaps[key]
+                del heaps[origin]
         if not heaps:
             del self._heaps[line]
         return [heap[0] for heap in heaps.values()]
