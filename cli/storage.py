@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import DURATION, complain, existing_home, home_option, json_option, say, say_json
+from cli.common import (
+    complain,
+    existing_home,
+    home_option,
+    json_option,
+    say,
+    say_json,
+    timeout_option,
+)
 
 if TYPE_CHECKING:
     from xfer.catalog.storage.site import Site
-
-_timeout_option = click.option(
-    "--timeout",
-    type=DURATION,
-    default="1m",
-    show_default=True,
-    help="Give a sink up after this long without progress.",
-)
 
 
 @click.group()
@@ -54,7 +54,7 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
 
 
 @storage.command()
-@_timeout_option
+@timeout_option
 @home_option
 @json_option
 def archive(timeout: float, home: Path | None, as_json: bool) -> int:
@@ -63,7 +63,7 @@ def archive(timeout: float, home: Path | None, as_json: bool) -> int:
 
 
 @storage.command()
-@_timeout_option
+@timeout_option
 @home_option
 @json_option
 def expire(timeout: float, home: Path | None, as_json: bool) -> int:

@@ -16,13 +16,24 @@ XFER = str(Path(sys.executable).with_name("xfer"))
 
 Argument = str | bytes | Path
 
+_MOST_TWINS = 64
+_twins: list[socket.socket] = []
+
 
 def free_port() -> int:
-    """Below the ports that the kernel hands out, so that no connection takes it meanwhile."""
+    """Below the ports that the kernel hands out, so that no connection takes it meanwhile.
+
+    Its UDP twin stays bound, so that no other process picks it while its node is not running.
+    """
+    if len(_twins) == _MOST_TWINS:
+        _twins.pop(0).close()
+    twin = socket.socket(type=socket.SOCK_DGRAM)
     while True:
-        port = 10_000 + secrets.randbelow(22_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+        address = "127.0.0.1", 10_000 + secrets.randbelow(22_000)
+        with suppress(OSError), socket.create_server(address):
+            twin.bind(address)
+            _twins.append(twin)
+            return address[1]
 
 
 class Node:

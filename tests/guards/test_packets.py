@@ -44,18 +44,26 @@ def test_a_path_out_of_the_inbox(node, directories):
     assert set(os.listdir(node.inbox / ".xfer")) - {"site.count"} == {"id", "site.staging"}
 
 
-@pytest.mark.parametrize("made_by", ["the operator", "an earlier shipment", "the same shipment"])
+@pytest.mark.parametrize("made_by", ["the operator", "an earlier shipment"])
 def test_a_path_through_a_symlink(node, made_by):
-    mock, link = node.mock("guest"), [(b"link", b"../outside", "symlink")]
+    mock = node.mock("guest")
     if made_by == "the operator":
         (node.inbox / "link").symlink_to("../outside")
-    elif made_by == "an earlier shipment":
-        assert not refusals(mock, *link)
-    through = [*of_every_kind(b"link"), (b"link/precious", b"x")]
-    refused = refusals(mock, *link * (made_by == "the same shipment"), *through)
+    else:
+        assert not refusals(mock, (b"link", b"../outside", "symlink"))
+    refused = refusals(mock, *of_every_kind(b"link"), (b"link/precious", b"x"))
     refused |= refusals(mock, (b"link", b"", "directory"))  # It would set the target's mode.
     assert len(refused) == 5 and all(NOT_A_DIRECTORY in reason for reason in refused.values())
     assert node.is_unharmed("link")
+
+
+@pytest.mark.parametrize("link", [b"link", b"new/link"])
+def test_a_shipment_cannot_lead_through_its_own_symlink(node, link):
+    through = [*of_every_kind(link), (link + b"/precious", b"x")]
+    symlink = (link, bytes(node.root / "outside"), "symlink")
+    refused = refusals(node.mock("guest"), symlink, *through)
+    assert set(refused) in ({link}, {content[0] for content in through})
+    assert node.is_unharmed(link.decode().split("/")[0])
 
 
 def test_a_file_takes_the_place_of_a_symlink_and_not_of_its_target(node):

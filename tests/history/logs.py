@@ -4,6 +4,7 @@ from bus import keys, lines, streams
 from bus.streams import Chain, Position, Topic
 from tests.support import shipment
 from xfer import events as ev
+from xfer.eventlines import to_line
 
 KEY = keys.SecretKey(bytes(32))
 TOPIC = Topic("summit", ("archive", "mirror"))
@@ -26,7 +27,7 @@ class Logs:
         if chain not in self._ends:
             self._streams += 1
             self._ends[chain] = Position(f"{START_US + self._streams:014x}-00000000")
-        text = "".join(ev.to_line(time, node, event) for event in events).encode()
+        text = "".join(to_line(time, node, event) for event in events).encode()
         batch = streams.seal(chain, self._ends[chain], text, time, KEY)
         self._ends[chain] = batch.end
         directory = self.home / "log" / "+".join((topic.origin, *topic.sinks)) / node
