@@ -154,13 +154,23 @@ class SetPublisher(Publisher):
                 self._barrier.add(fd)
         return True
 
+    def _show_new_directories(self, notice: int | None) -> set[int]:
+        """Returns the entries moved. A rename takes along all that is staged in its directory."""
+        new = subtrees.find(self._tree, enumerate(e.path for e in self._entries), set())
+        self._tree.leave()  # It has only looked, and made nothing writable.
+        done, common = set[int](), self._common()
+        for subtree in new:
+            self._staged.steps += 1
+            # If the directory around all of it left the stage, recovery would take it for finished.
+            if notice not in subtree.indexes and not lies_in(common, subtree.top):
+                done |= self._deliver_whole([subtree])
+        self._stage.leave()
+        return done
+
     def _show_one_by_one(self, is_recovery: bool) -> None:
         entries, delivered = self._entries, []
         notice = len(entries) - 1 if self._staged.header.notice else None
-        new = [] if self._had else subtrees.find(self._tree, entries, set())
-        self._tree.leave()  # It has only looked, and made nothing writable.
-        done = self._deliver_whole([each for each in new if notice not in each.indexes])
-        self._stage.leave()
+        done = set() if self._had else self._show_new_directories(notice)
         try:
             for index, entry in enumerate(entries):
                 self._staged.steps += 1

@@ -78,7 +78,8 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
         inbox.check_room(opened, sum([entry.length for entry in entries if not entry.holes]))
         if len(entries) > 1:
             with Tree(inbox, opened) as tree:
-                staged.subtrees = subtrees.find(tree, entries, inbox.lately_staged)
+                paths = subtrees.nestable(entries)
+                staged.subtrees = subtrees.find(tree, paths, inbox.lately_staged)
         if staged.subtrees:
             with suppress(OSError, XferError):
                 return _write(opened, staged, payloads)

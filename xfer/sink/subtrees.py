@@ -20,10 +20,23 @@ _MOST_REMEMBERED = 20_000
 
 class Subtree(Struct, array_like=True):
     top: bytes
-    indexes: list[int]  # Of the files and symlinks in it.
+    indexes: list[int]  # Of the entries that are staged in it.
 
 
-def find(tree: Tree, entries: list[Entry], lately_staged: set[bytes]) -> list[Subtree]:
+def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
+    """The indexes and paths of those that a bundle may stage in a subtree."""
+    return [
+        (index, path)
+        for index, entry in enumerate(entries)
+        if entry.kind != "directory"
+        and len(path := entry.path) < _MOST_BYTES
+        and path.count(b"/") < _MOST_LEVELS
+    ]
+
+
+def find(
+    tree: Tree, paths: Iterable[tuple[int, bytes]], lately_staged: set[bytes]
+) -> list[Subtree]:
     """A directory that an earlier shipment is about to make is not new to this one."""
     within: dict[bytes, Subtree | None] = {b"": None}
     found: list[Subtree] = []
@@ -40,13 +53,10 @@ def find(tree: Tree, entries: list[Entry], lately_staged: set[bytes]) -> list[Su
             within[directory] = subtree
         return subtree
 
-    for index, entry in enumerate(entries):
-        path = entry.path
-        is_usual = len(path) < _MOST_BYTES and path.count(b"/") < _MOST_LEVELS
-        if is_usual and entry.kind != "directory":
-            directory = path.rpartition(b"/")[0]
-            if subtree := within[directory] if directory in within else judge(directory):
-                subtree.indexes.append(index)
+    for index, path in paths:
+        directory = path.rpartition(b"/")[0]
+        if subtree := within[directory] if directory in within else judge(directory):
+            subtree.indexes.append(index)
     if len(lately_staged) > _MOST_REMEMBERED:
         lately_staged.clear()
     lately_staged.update(within)

@@ -9,6 +9,7 @@ import pytest
 from msgspec import structs
 
 from bus.clock import Clock
+from scenarios.nodes import describe
 from tests.support import KEY, TOPIC, Crash, scan, shipment, write
 from xfer import durable
 from xfer.actions import Post, Work
@@ -19,7 +20,7 @@ from xfer.packet.jar import Packet
 from xfer.packet.manifest import header_of
 from xfer.packet.pieces import PiecesDigest
 from xfer.ranges import Ranges
-from xfer.sink import commit
+from xfer.sink import commit, subtrees, writing
 from xfer.sink.committer import Committer
 from xfer.sink.gathering import Gathering
 from xfer.sink.inbox import Tree
@@ -161,3 +162,64 @@ def test_two_names_that_the_disk_takes_for_one_refuse_the_set(inbox, tmp_path, m
     *refusals, receipt = commit.commit(inbox, Owners(None), [whole]).shipments[0][1]
     assert receipt.refused == Ranges.below(3) and os.listdir(inbox.path) == [".xfer"]
     assert refusals and all("takes it for" in refused.reason for refused in refusals)
+
+
+def set_of(inbox, originals, **options):
+    plan, cargo = sets.make(Terms(TOPIC, "xxh3"), [sets.Group(originals)], TOPIC.sinks, **options)
+    return gathered(inbox, structs.replace(plan, shipment=shipment()), cargo)
+
+
+@pytest.mark.parametrize("far", ["d/" * 40, ("n" * 250 + "/") * 4], ids=["deep", "long"])
+@pytest.mark.parametrize("is_notice", [False, True])
+def test_a_new_directory_takes_along_any_file_in_it_but_never_the_notice(
+    inbox, tmp_path, monkeypatch, far, is_notice
+):
+    for name in ("new/a", "z", f"new/{far}last"):
+        write(tmp_path / "night" / name)
+    found = sorted(scan(tmp_path / "night"), key=lambda o: o.path.endswith(b"last"))
+    (inbox.path / "night").mkdir()
+    staged = set_of(inbox, found, notice=is_notice)
+    on_rename(monkeypatch, (renamed := []).append)
+    assert not commit.commit(inbox, Owners(None), [staged]).unfinished
+    assert renamed == ([b"a", b"z", b"last"] if is_notice else [b"new", b"z"])
+    assert describe(inbox.path / "night", False) == describe(tmp_path / "night", False)
+
+
+def test_an_empty_directory_in_a_new_one_is_ours_whoever_had_its_name(inbox, tmp_path):
+    write(tmp_path / "night/new/a"), (tmp_path / "night/new/empty").mkdir()
+    (inbox.path / "night").mkdir()
+    with inbox.opened() as opened:
+        owners = Owners(None)
+        owners.record(opened.marker, shipment(origin="other"), [b"night/new/empty"], True)
+    commit.commit(inbox, owners, [set_of(inbox, scan(tmp_path / "night"))])
+    assert describe(inbox.path / "night") == describe(tmp_path / "night")
+
+
+def test_a_crash_after_a_consumer_took_the_sets_directory_leaves_no_mode_unset(
+    inbox, tmp_path, monkeypatch
+):
+    def find(*arguments, real=subtrees.find):
+        (inbox.path / "night").rmdir()
+        return real(*arguments)
+
+    def crash(*_):
+        raise Crash
+
+    write(tmp_path / "night/d/a"), (inbox.path / "night").mkdir()
+    staged = set_of(inbox, scan(tmp_path / "night"))
+    monkeypatch.setattr(subtrees, "find", find)
+    monkeypatch.setattr(writing, "set_metadata", crash)
+    with pytest.raises(Crash):
+        commit.commit(inbox, Owners(None), [staged])
+    monkeypatch.undo()
+    commit.recover(inbox, Owners(None), lambda _: True)
+    assert describe(inbox.path / "night") == describe(tmp_path / "night")
+
+
+def test_each_new_directory_counts_as_progress(inbox, tmp_path, monkeypatch):
+    for name in "abc":
+        write(tmp_path / name / "file")
+    staged, steps = set_of(inbox, scan(*(tmp_path / name for name in "abc"))), []
+    on_rename(monkeypatch, lambda _: steps.append(staged.steps))
+    commit.commit(inbox, Owners(None), [staged])
+    assert [step - steps[0] for step in steps] == [0, 1, 2]
