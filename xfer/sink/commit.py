@@ -34,6 +34,9 @@ from xfer.sink.staging import Spoilt, Staged
 from xfer.sink.subtrees import Subtree
 
 _INTENT = ".intent"
+# Added in an intent to the name of a stage with subtrees. A release that knows none would misplace
+# its files and confirm them. This way it finds no such stage, and the origin sends them again.
+_NESTED = ".nested"
 
 
 class StageGone(XferError):
@@ -65,10 +68,7 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
                 return Committed(intent, [(batch[0], said)], [])
             Barrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
-            intended = [
-                _Intended(s.stage, s.manifest, list(s.refusals.items()), sorted(s.had), s.subtrees)
-                for s, _ in written
-            ]
+            intended = [_intended(staged) for staged, _ in written]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
         return _publish(inbox, opened, owners, barrier, intent, batch, False)
 
@@ -189,19 +189,26 @@ def _publish(
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
 
 
+def _intended(staged: Staged) -> _Intended:
+    stage = staged.stage + _NESTED if staged.subtrees else staged.stage
+    refusals = list(staged.refusals.items())
+    return _Intended(stage, staged.manifest, refusals, sorted(staged.had), staged.subtrees)
+
+
 def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
     """What is damaged or gone is left out: with no receipt, the origin sends it again."""
     batch = []
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
+            stage = item.stage.removesuffix(_NESTED)
             with (
                 suppress(FileNotFoundError, DamagedPacket, Spoilt),
-                durable.opened(item.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
+                durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
             ):
                 header = manifest.read_header(item.manifest)
                 entries = manifest.read_entries(item.manifest, header)
                 entries = entries_in(fd, header) if header.set_files else entries
-                staged = Staged(item.stage, header, item.manifest, entries, Barrier(fd))
+                staged = Staged(stage, header, item.manifest, entries, Barrier(fd))
                 staged.refusals, staged.had = dict(item.refusals), set(item.had)
                 staged.subtrees = item.subtrees
                 batch.append(staged)

@@ -7,8 +7,10 @@ import struct
 import pytest
 from msgspec import structs
 
+from bus import wire
 from scenarios.nodes import describe
-from tests.support import KEY, header, scan, write
+from tests.support import KEY, Crash, header, scan, write
+from xfer import durable
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
 from xfer.sink import commit, staging
@@ -84,3 +86,19 @@ def test_new_directories_inherit_setgid_and_the_default_acl(inbox, night):
     assert refused_in(inbox, stage(inbox, both)) == [[]]
     assert (inbox.path / "group/night/deep").stat().st_mode & stat.S_ISGID
     assert os.getxattr(inbox.path / "acl/night/deep", "system.posix_acl_default") == acl
+
+
+def test_a_release_that_knows_no_subtrees_finds_no_stage_to_misread(inbox, night, monkeypatch):
+    def crash(*_):
+        raise Crash
+
+    flat = stage(inbox, [structs.replace(night[0], path=b"flat")], number=2)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(durable, "rename_new", crash)
+        commit.commit(inbox, Owners(None), [stage(inbox, night), flat])
+    items = wire.decode(next(inbox.staging.glob("*.intent")).read_bytes(), list[dict])
+    assert [(inbox.staging / item["stage"]).exists() for item in items] == [False, True]
+    (recovered,) = commit.recover(inbox, Owners(None), lambda _: True)
+    commit.tidy(inbox, recovered.intent, [staged.stage for staged, _ in recovered.shipments])
+    assert files_in(inbox.path / "night") == files_in(inbox.path.parent / "night")
+    assert not os.listdir(inbox.staging)
