@@ -60,11 +60,8 @@ class Lot:
         self.attempt = attempt
         self.is_directories = bool(originals) and originals[0].kind == "directory"
         sinks = send.account.live_sinks() if originals else ()
-        self._answers = {
-            sink: structs.replace(first, lacks=Ranges.below(len(originals)))
-            for sink, first in send.first_answers.items()
-            if first.absent and _all_lie_in(originals, first.absent)
-        }
+        # What is tried again may be there by now, from this very send.
+        self._answers = {} if attempt else _foregone(send.first_answers, sinks, originals)
         self.unanswered = [sink for sink in sinks if sink not in self._answers]
         self.first_answer_s: float | None = None
         self.is_ordered = False
@@ -203,6 +200,19 @@ class Lot:
         return Release(self._job.sinks, self._job.move and sinks == self._job.sinks)
 
 
+def _foregone(
+    first: dict[str, Surveyed], sinks: tuple[str, ...], originals: list[Original]
+) -> dict[str, Surveyed]:
+    """The answers, if every sink lacked a directory that holds all the originals.
+
+    All or none: beside an answer that is there at once, a sink that is late could never catch up.
+    """
+    if not all(sink in first and _all_lie_in(originals, first[sink].absent) for sink in sinks):
+        return {}
+    every = Ranges.below(len(originals))
+    return {sink: structs.replace(first[sink], lacks=every) for sink in sinks}
+
+
 def _all_lie_in(originals: list[Original], directory: bytes) -> bool:
     prefix = directory + b"/"
-    return all(original.path.startswith(prefix) for original in originals)
+    return bool(directory) and all(original.path.startswith(prefix) for original in originals)
