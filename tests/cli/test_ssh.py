@@ -26,6 +26,7 @@ from xfer.runtime.ssh.probe import first_to_answer
 from xfer.runtime.ssh.protocol import Wanted
 from xfer.runtime.ssh.sender import Call
 from xfer.runtime.tasks.targets import dials_for
+from xfer.sink.inbox import Inbox
 from xfer.source.sends.job import Job
 
 TUNNELLED = "env -u SSH_CONNECTION ~/.local/bin/xfer"  # It then offers no direct connection.
@@ -195,3 +196,19 @@ def test_a_new_home_replaces_the_one_unused_for_longest_but_none_in_use(tmp_path
     assert set((tmp_path / "ssh").iterdir()) == {*kept, *claims, other.parent}
     made[0][1].close()
     made[1][0].unlock()
+
+
+def test_a_home_that_is_replaced_takes_its_staging_along_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(homes, "MOST_HOMES", 2)
+    delivered, staged = write(tmp_path / "in/delivered"), []
+    for number in range(3):
+        wanted = Wanted(f"summit{number}", bytes(32), b"")
+        home, claim = homes.claim_home(tmp_path, wanted, bytes(tmp_path / "in"))
+        inbox = Inbox(tmp_path / "in", home.name)
+        inbox.create()
+        staged.append(write(inbox.staging / "stage/piece"))
+        os.utime(home.path, (number, number))
+        claim.close(), home.unlock()
+    kept = {inbox.staging.with_name("id"), *(piece.parents[1] for piece in staged[1:])}
+    assert set(inbox.staging.parent.iterdir()) == kept
+    assert all(file.exists() for file in (delivered, *staged[1:]))

@@ -114,6 +114,12 @@ def remove_stage(opened: Opened, stage: str) -> None:
             _unlock(opened.staging, stage)
 
 
+def remove_staging(staging: Path) -> None:
+    """Of a node that is gone for good. It confirmed nothing that is still there."""
+    with durable.opened(staging.parent, _SUBDIRECTORY) as marks:
+        remove_stage(Opened(marks, marks, ""), staging.name)
+
+
 def _unlock(parent: int, name: str) -> None:
     os.chmod(name, 0o700, dir_fd=parent)
     with durable.opened(os.fsencode(name), _SUBDIRECTORY, dir_fd=parent) as fd:

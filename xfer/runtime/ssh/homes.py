@@ -17,8 +17,10 @@ from typing import IO
 from xfer import durable
 from xfer.home import Home, host_name
 from xfer.runtime.ssh.protocol import Wanted, name_ending
+from xfer.sink.inbox import Inbox, remove_staging
 
 MOST_HOMES = 200
+_STAGING = "staging"  # In a home: the path of its directory in the inbox, which goes with it.
 _is_home = re.compile(r"[0-9a-f]{16}-\d+").fullmatch
 
 
@@ -44,6 +46,9 @@ def claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, IO
         home = Home(path)
     if not home.try_lock():
         raise home.in_use()
+    if inbox and not (path / _STAGING).exists():
+        staging = Inbox(Path(os.fsdecode(inbox)), home.name).staging
+        durable.write_file(path / _STAGING, bytes(staging))
     return home, claim
 
 
@@ -70,6 +75,10 @@ def _make_room(homes: Path) -> None:
                     shutil.rmtree(home.with_suffix(".empty"), ignore_errors=True)  # A dry run's.
                     home.with_suffix(".claim").unlink()
     for remains in homes.glob("*.gone"):
+        with suppress(OSError):
+            staging = Path(os.fsdecode((remains / _STAGING).read_bytes()))
+            if staging.match(".xfer/*.staging"):  # Whatever has become of that file.
+                remove_staging(staging)
         shutil.rmtree(remains, ignore_errors=True)
 
 
