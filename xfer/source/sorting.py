@@ -26,7 +26,7 @@ class Sorter:
     def spill(self) -> None:
         """Call now and then while adding. If it raises, the latest keys are lost."""
         if len(self._loose) >= _SORTED_AT_ONCE:
-            self._begin(self._through_a_file(self._take_loose()))
+            self._begin(_through_a_file(self._take_loose(), self._scratch))
 
     def __bool__(self) -> bool:
         return bool(self._loose or self._runs)
@@ -51,11 +51,13 @@ class Sorter:
         if (key := next(run, None)) is not None:
             heapq.heappush(self._runs, (key, next(self._serials), run))
 
-    def _through_a_file(self, keys: list[bytes]) -> Iterator[bytes]:
-        import tempfile  # Every node imports this module, and few need a file.
 
-        with tempfile.TemporaryFile(dir=self._scratch) as file:
-            file.writelines(map(msgpack.Packer().pack, keys))
-            del keys
-            file.seek(0)
-            yield from msgpack.Unpacker(file, read_size=_READ_BYTES)
+def _through_a_file(keys: list[bytes], scratch: Path) -> Iterator[bytes]:
+    """It holds no sorter, so the file closes as soon as that is dropped."""
+    import tempfile  # Every node imports this module, and few need a file.
+
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        file.writelines(map(msgpack.Packer().pack, keys))
+        del keys
+        file.seek(0)
+        yield from msgpack.Unpacker(file, read_size=_READ_BYTES)

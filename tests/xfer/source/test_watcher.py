@@ -1,5 +1,6 @@
 """A watcher on a real directory, with its work done at once and its clock in hand."""
 
+import gc
 import os
 import random
 import tempfile
@@ -88,3 +89,18 @@ def test_on_a_full_disk_a_backlog_is_found_again_by_scanning(tmp_path, monkeypat
     assert len(rig.run_at(5)) == 6
     rig.run_at(6)
     assert len(set(rig.run_at(11))) == 12
+
+
+def test_a_backlog_that_a_scan_replaces_closes_its_files_at_once(tmp_path, monkeypatch):
+    files, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **k: files.append(make(**k)) or files[-1])
+    rig = Rig(tmp_path)
+    gc.disable()  # A node collects cycles only once in many scans.
+    try:
+        rig.run_at(0)
+        first = files.copy()
+        rig.watcher.hint(None)
+        rig.run_at(1)
+        assert first and [file.closed for file in files] == [file in first for file in files]
+    finally:
+        gc.enable()

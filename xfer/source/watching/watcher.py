@@ -5,7 +5,7 @@ log, never from a file's age.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from msgspec import structs
@@ -223,10 +223,7 @@ class Watcher:
             taken.update(backlog.take(-(-MOST_IN_HAND // 3)) if backlog else ())
             yield from looker.look(taken or only, self._is_busy, synced, utc_us, backlogs, census)
 
-        def looked(seen: Seen | Exception | None) -> None:
-            if seen is None:
-                self._emit(Work("watch", steps.__next__, looked, looked))
-                return
+        def looked(seen: Seen | Exception) -> None:
             self._is_working = False
             if only is None and self._scan_at_s:  # Else another was asked for meanwhile.
                 pause_s = max(RESCAN_S, 100 * (self._clock.now_s - began_s))
@@ -247,8 +244,20 @@ class Watcher:
             self._scan_at_s, self._owes_scan = float("inf"), False
             failures, is_blocked = self._retries.failures, self._settling.is_blocked
             census = Census(self.watch, self._ledger, failures, is_blocked, utc_us)
-        steps = look()
-        looked(None)
+        self._go_through(look(), looked)
+
+    def _go_through(
+        self, steps: Iterator[Seen | None], then: Callable[[Seen | Exception], None]
+    ) -> None:
+        """A closure that named itself would keep a replaced backlog until cycles are collected."""
+
+        def stepped(seen: Seen | Exception | None) -> None:
+            if seen is None:
+                self._go_through(steps, then)
+            else:
+                then(seen)
+
+        self._emit(Work("watch", steps.__next__, stepped, stepped))
 
     def _is_busy(self, original: Original) -> bool:
         """Called by the worker."""
