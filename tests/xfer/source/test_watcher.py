@@ -9,13 +9,16 @@ from types import SimpleNamespace
 import pytest
 
 from bus.clock import Clock
+from bus.streams import Chain
 from tests.support import TOPIC, write
 from xfer.actions import Post, Work
 from xfer.config import Config, Watch
 from xfer.ledger.decisions import Marks
+from xfer.ledger.doubts import Doubt
 from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
-from xfer.ledger.versions import Versions
+from xfer.ledger.versions import Version, Versions
+from xfer.paths import status_text
 from xfer.source import sorting
 from xfer.source.watching import looking, watcher
 
@@ -23,16 +26,17 @@ FILES = 60
 
 
 class Rig:
-    def __init__(self, root, newest_first=False):
+    def __init__(self, root, newest_first=False, **terms):
         for age in random.sample(range(FILES), FILES):
             os.utime(write(root / f"out/{age % 3}/{age}"), (0, 1000 - age))
         self.clock, self.orders, self.shipped, self._actions = Clock(), [], [], []
-        watch = Watch(bytes(root / "out"), TOPIC.sinks, settle_s=5, newest_first=newest_first)
+        self.ledger, self.plans, out = Ledger("summit"), [], bytes(root / "out")
+        watch = Watch(out, TOPIC.sinks, settle_s=5, newest_first=newest_first, **terms)
         versions = Versions(root / "index", LogFiles(root / "log"))
         config = Config("summit", watches=(watch,))
         looker = looking.Looker(watch, config, bytes(root), versions, Marks())
         shipper = SimpleNamespace(ship=self.orders.append, hurry=lambda _: None)
-        self.watcher = watcher.Watcher(shipper, Ledger("summit"), self.clock, self._actions.append)
+        self.watcher = watcher.Watcher(shipper, self.ledger, self.clock, self._actions.append)
         self.watcher.configure(b"id", TOPIC, watch, looker, is_paused=False)
 
     def run_at(self, now_s):
@@ -40,16 +44,20 @@ class Rig:
         self.clock.now_s = now_s
         for _ in range(10 * FILES):
             self.watcher.pump()
-            while self._actions:
-                if isinstance(action := self._actions.pop(0), Work):
-                    action.perform()()
-                else:
-                    assert isinstance(action, Post)
+            self.finish_work()
             while self.orders:
                 order = self.orders.pop(0)
                 self.shipped += [int(os.path.basename(o.path)) for o in order.cargo.originals()]
+                self.plans.append(order.plan)
                 self.watcher.logged(order)
         return self.shipped
+
+    def finish_work(self):
+        while self._actions:
+            if isinstance(action := self._actions.pop(0), Work):
+                action.perform()()
+            else:
+                assert isinstance(action, Post)
 
 
 @pytest.fixture(autouse=True)
@@ -104,3 +112,30 @@ def test_a_backlog_that_a_scan_replaces_closes_its_files_at_once(tmp_path, monke
         assert first and [file.closed for file in files] == [file in first for file in files]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_confirming", [False, True])
+def test_receipts_found_before_a_sink_proves_restored_free_nothing(
+    tmp_path, monkeypatch, is_confirming
+):
+    def versions(_, sources):
+        status = {source: status_text(os.lstat(source)) for source in sources}
+        held = ",".join(holders)
+        return {s: Version(s, status[s], "00", held, 1, "closed", "md5", "", 0) for s in sources}
+
+    monkeypatch.setattr(Versions, "of", versions)
+    holders, restored = list(TOPIC.sinks), TOPIC.sinks[0]
+    rig = Rig(tmp_path, delete_after_s=0)
+    rig.watcher.pump()
+    rig.finish_work()  # The scan has found that all may be deleted.
+    if is_confirming:
+        rig.watcher.pump()
+    standing, chain = rig.ledger.doubts.standing, Chain(TOPIC, restored)
+    standing[chain] = Doubt("at", "its log has lost receipts")
+    assert rig.run_at(0) == []
+
+    # The index follows the log.
+    standing[chain], holders[0] = Doubt("at", "its log has lost receipts", True), f"{restored}?"
+    rig.run_at(0)
+    assert sorted(rig.run_at(5)) == list(range(FILES))
+    assert {(plan.to, plan.held_by) for plan in rig.plans} == {((restored,), TOPIC.sinks[1:])}

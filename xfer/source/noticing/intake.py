@@ -267,7 +267,7 @@ class Intake(Watcher):
         def reviewed(review: Review | Exception) -> None:
             if isinstance(review, Exception):
                 self._on_unavailable(cause(review))
-            elif looker is self._looker:
+            elif self._is_current(looker):
                 self._on_reviewed(review)
 
         room = 0 if self._is_paused else MOST_IN_HAND - self._in_hand[self.watch.to]

@@ -11,11 +11,12 @@ from functools import partial
 from msgspec import structs
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.streams import Chain, Topic
 from xfer.actions import Emit, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
+from xfer.ledger.doubts import Doubt
 from xfer.ledger.fold import Ledger
 from xfer.source import packing
 from xfer.source.originals import Original
@@ -54,6 +55,7 @@ class Watcher:
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
         self._settling = Settling()
+        self._doubts: dict[Chain, Doubt] = {}  # The restores that its looks have known of.
         self._inboxes: set[str] = set()  # Nothing may go to one that the directory contains.
         # Ordered, but not yet in the log, where a look would find them.
         self._pending: Counter[bytes] = Counter()
@@ -148,6 +150,12 @@ class Watcher:
             if not self._pending[source]:
                 del self._pending[source]
         self._logged = []
+        doubts = self._ledger.doubts.standing
+        if doubts != self._doubts:  # What looks have found may rest on receipts that are void now.
+            self._settling, self._scan_at_s = Settling(), 0.0
+            if not all(doubt.is_logged for doubt in doubts.values()):
+                return  # So would a new look, which goes by the log.
+            self._doubts = dict(doubts)
         self._step()
 
     def _step(self) -> None:
@@ -201,6 +209,10 @@ class Watcher:
 
     def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
         """Nothing to count."""
+
+    def _is_current(self, looker: Looker) -> bool:
+        """Whether what it has just found may still be ordered. If not, a whole scan follows."""
+        return looker is self._looker and self._doubts == self._ledger.doubts.standing
 
     def _is_hungry(self) -> bool:
         return any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for)
@@ -321,7 +333,7 @@ class Watcher:
 
         def confirmed(results: list[Original | bool]) -> None:
             self._is_working = False
-            if looker is not self._looker or self._is_stopped:
+            if self._is_stopped or not self._is_current(looker):
                 return
             ready: dict[tuple[Need, int, bool], list[Original]] = defaultdict(list)
             for (original, need), result in zip(wanted, results, strict=True):
