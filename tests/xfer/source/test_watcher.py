@@ -139,3 +139,16 @@ def test_receipts_found_before_a_sink_proves_restored_free_nothing(
     rig.run_at(0)
     assert sorted(rig.run_at(5)) == list(range(FILES))
     assert {(plan.to, plan.held_by) for plan in rig.plans} == {((restored,), TOPIC.sinks[1:])}
+
+
+def test_a_file_that_grows_in_the_backlog_settles_anew_though_its_times_lag(tmp_path, monkeypatch):
+    def lagging(stat):  # As a file server that keeps the times until the writer closes.
+        times = {"st_blocks": 8, "st_mtime_ns": 0, "st_ctime_ns": 0}
+        return lambda *a, **k: os.stat_result(stat(*a, **k), times)
+
+    rig = Rig(tmp_path)
+    for name in ("lstat", "fstat"):
+        monkeypatch.setattr(os, name, lagging(getattr(os, name)))
+    rig.run_at(0)
+    write(tmp_path / "out/2/59", b"more than it had")
+    assert set(range(FILES)) - set(rig.run_at(5)) == {59}

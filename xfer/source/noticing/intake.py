@@ -138,14 +138,14 @@ class Intake(Watcher):
             self._to_review = None
         super()._look(only, backlog)
 
-    def _on_seen(self, seen: Seen, ctimes: dict[bytes, int], since_s: float) -> None:
+    def _on_seen(self, seen: Seen, stamps: dict[bytes, int], since_s: float) -> None:
         self._settle_s = seen.settle_s
         seen.wanted = [
             (original, need)
             for original, need in seen.wanted
             if need != CLAIM or not (original.source in self._claims or self._is_busy(original))
         ]
-        super()._on_seen(seen, ctimes, since_s)
+        super()._on_seen(seen, stamps, since_s)
 
     def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
         if need != CLAIM:

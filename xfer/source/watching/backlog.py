@@ -7,10 +7,11 @@ import struct
 from itertools import islice
 from pathlib import Path
 
+from xfer.paths import fingerprint
 from xfer.source.originals import Original
 from xfer.source.sorting import Sorter
 
-_KEY = struct.Struct(">BQq")  # Lowest first: urgency, age, and then the ctime that it had.
+_KEY = struct.Struct(">BQqq")  # Lowest first: urgency, age and ctime. Then its stamp.
 _MIDDLE = 1 << 63
 
 Turn = tuple[int, int]  # Priority and age. The highest goes first.
@@ -27,11 +28,17 @@ class Backlog:
 
     def add(self, turn: Turn, original: Original) -> None:
         age, ctime_ns = _clamped(-turn[1]), _clamped(original.status.st_ctime_ns)
-        self._keys.add(_KEY.pack(9 - turn[0], _MIDDLE + age, ctime_ns) + original.source)
+        key = _KEY.pack(9 - turn[0], _MIDDLE + age, ctime_ns, stamp_of(original))
+        self._keys.add(key + original.source)
 
     def take(self, count: int) -> dict[bytes, int]:
-        """The next sources, with the ctime that each had."""
-        return {key[_KEY.size :]: _KEY.unpack_from(key)[2] for key in islice(self._keys, count)}
+        """The next sources, with the stamp that each had."""
+        return {key[_KEY.size :]: _KEY.unpack_from(key)[3] for key in islice(self._keys, count)}
+
+
+def stamp_of(original: Original) -> int:
+    """Tells its versions apart. The ctime alone may lag behind a write, as on a file server."""
+    return hash(fingerprint(original.status))
 
 
 def _clamped(time_ns: int) -> int:

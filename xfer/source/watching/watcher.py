@@ -24,7 +24,7 @@ from xfer.source.packing import Cargo, Terms
 from xfer.source.scan import LOT_FILES, LOT_NAME_BYTES, report_of
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
-from xfer.source.watching.backlog import Backlog
+from xfer.source.watching.backlog import Backlog, stamp_of
 from xfer.source.watching.census import Census
 from xfer.source.watching.growing import Growing
 from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen, Sinks
@@ -281,8 +281,8 @@ class Watcher:
         self.troubled("", reason)
         self._scan_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
 
-    def _on_seen(self, seen: Seen, ctimes: dict[bytes, int], since_s: float) -> None:
-        """An original that still has its ctime of `ctimes` has been settling since that time."""
+    def _on_seen(self, seen: Seen, stamps: dict[bytes, int], since_s: float) -> None:
+        """An original that still has its stamp of `stamps` has been settling since that time."""
         now_s = self._clock.now_s
         if self._troubles.pop("", None):
             self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
@@ -304,7 +304,7 @@ class Watcher:
             wait_s = 0 if need.held_by or need.beside else seen.settle_s
             if need.growing:
                 wait_s = self._growing.wait_s(original.source)
-            elif ctimes.get(original.source) == original.status.st_ctime_ns:
+            elif stamps.get(original.source) == stamp_of(original):
                 wait_s = max(0, wait_s - (now_s - since_s))
             self._settling.add(original, need, now_s, wait_s)
 
