@@ -14,7 +14,7 @@ from xfer import durable
 from xfer.errors import XferError, show
 from xfer.ledger.logfiles import KEPT
 
-_ROWS_AT_ONCE = 500
+_ROWS_AT_ONCE = 190  # Of five values. Before 3.32, SQLite takes 999 in one statement.
 
 
 def connect(
