@@ -30,6 +30,7 @@ class Claim(Struct, eq=False):
     due_s: float = 0.0
     pause_s: float = 0.0
     claimed_s: float | None = None
+    is_wary: bool = False  # Its files have been read in vain once.
     seen: tuple[Fingerprint, float] | None = None  # The notice itself, and since when.
     checks: list[Check] = []
     missing: int = 0
@@ -62,7 +63,7 @@ def examine(
         elif status and (
             abs(began_ns - status.st_ctime_ns) < quiet_ns
             # Otherwise `_secure` asks, so that a small file is opened once less.
-            or (_is_costly(check) and _has_writer(os.path.join(watch.dir, path)))
+            or ((claim.is_wary or _is_costly(check)) and _has_writer(os.path.join(watch.dir, path)))
         ):
             continue
         claim.checks.append(check)
@@ -74,6 +75,7 @@ def examine(
     if not is_bad:
         is_whole = not faults and len(claim.checks) == len(checks)
         members = _secure(watch, name, claim.path, checks) if is_whole else None
+        claim.is_wary |= is_whole and members is None
     if members is None:
         return None
     with durable.opened(source, durable.READ) as fd:
