@@ -303,6 +303,7 @@ class Surveyed(OfSink, frozen=True):
     lacks: Ranges = field(default_factory=Ranges)
     unsure: Ranges = field(default_factory=Ranges)
     sets: bool = False  # It knows atomic sets.
+    looks: bool = False  # It reads a survey's `looks`. One that does not has judged nothing.
     absent: bytes = b""  # The outermost directory of the first path that the inbox lacks.
 
 

@@ -63,6 +63,7 @@ class Header(Struct, frozen=True, kw_only=True):
     directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
     into_depth: Annotated[int, Meta(ge=0)] = 0
     inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
+    looks: str = ""  # Of a plain survey, in place of entries.
     asks: Annotated[str, Meta(pattern=r"\A[a-z]{0,20}\Z")] = ""  # For a survey that has a plan.
     restores: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""  # The id that a repair ranks as.
     # Only in the last packet of a file in pieces. A set's seal has the second.
@@ -185,7 +186,7 @@ def write_entry(entry: Entry, digest_name: bytes) -> bytes:
 
 
 def read_header(manifest: bytes) -> Header:
-    main = manifest[: max(0, manifest.find(b"\r\n\r\n"))].replace(b"\r\n ", b"")
+    main = _unwrap(manifest[: max(0, manifest.find(b"\r\n\r\n"))])
     pairs = (line.partition(": ") for line in main.decode(errors="replace").split("\r\n"))
     fields = {key[5:].lower().replace("-", "_"): v for key, _, v in pairs if key[:5] == "Xfer-"}
     if "format" not in fields:
@@ -210,7 +211,7 @@ def read_header(manifest: bytes) -> Header:
 
 
 def read_entries(manifest: bytes, header: Header) -> list[Entry]:
-    sections = b"".join(sections_of(manifest).split(b"\r\n "))  # Twice as fast as `replace`.
+    sections = _unwrap(sections_of(manifest))
     section = re.compile(_SECTION % header.digests().jar_name.encode())
     suffix = _piece_suffix(header)
     rows = section.findall(sections)
@@ -302,6 +303,10 @@ def _percent_decode(name: bytes) -> bytes:
 
 def _base64(raw: bytes) -> bytes:
     return b2a_base64(raw, newline=False)
+
+
+def _unwrap(text: bytes) -> bytes:
+    return b"".join(text.split(b"\r\n "))  # Twice as fast as `replace`.
 
 
 def _wrap(line: bytes) -> bytes:

@@ -11,6 +11,7 @@ from xfer.packet import pieces
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import PAYLOAD_BYTES, Packet
 from xfer.packet.manifest import Entry, Header
+from xfer.packet.survey import Look, read_survey
 from xfer.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ranges import Ranges
 from xfer.sink.assembly import last_entry
@@ -23,39 +24,38 @@ class Differs(XferError):
 
 
 def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
-    entries, _ = packet.verify()
+    looks = read_survey(packet)
     lacks, unsure, same = [], [], []
     missing: bytes | None = None
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
-        for index, entry in enumerate(entries):
-            if missing is not None and entry.path.startswith(missing):
+        for index, look in enumerate(looks):
+            if missing is not None and look.path.startswith(missing):
                 lacks.append(index)
                 continue
             try:
-                directory, name = tree.parent_of(entry.path)
+                directory, name = tree.parent_of(look.path)
             except (OSError, XferError):
-                missing = entry.path[: entry.path.rfind(b"/") + 1] or None
+                missing = look.path[: look.path.rfind(b"/") + 1] or None
                 lacks.append(index)
                 continue
-            status = _status(directory, name, entry)
+            status = _status(directory, name, look)
             if status is None:
                 lacks.append(index)
-            elif (status.st_mtime_ns, status.st_mode & CARRIED_MODE[entry.kind]) != (
-                entry.mtime_ns,
-                entry.mode,
+            elif (
+                status.st_mtime_ns != look.mtime_ns
+                or status.st_mode & CARRIED_MODE[look.kind] != look.mode
             ):
                 unsure.append(index)
             else:
                 same.append(index)
-        absent = tree.first_missing(os.path.dirname(entries[0].path)) if entries else b""
+        absent = tree.first_missing(os.path.dirname(looks[0].path)) if looks else b""
         if os.access(STAGING.upper(), os.F_OK, dir_fd=opened.root):
             unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
         # Another origin's file may look the same by chance.
-        paths = [entries[index].path for index in same]
+        paths = [looks[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
-    shipment = packet.header.shipment
-    found = Ranges(lacks), Ranges(unsure)
-    return Surveyed(shipment, bytes(inbox.path), opened.marker, *found, sets=True, absent=absent)
+    where = packet.header.shipment, bytes(inbox.path), opened.marker
+    return Surveyed(*where, Ranges(lacks), Ranges(unsure), sets=True, looks=True, absent=absent)
 
 
 def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
@@ -108,7 +108,7 @@ def _compared(
     return Staged(stage_name(header.shipment), header, manifest, entries, matches=matches)
 
 
-def _status(directory: int, name: bytes, entry: Entry) -> os.stat_result | None:
+def _status(directory: int, name: bytes, entry: Entry | Look) -> os.stat_result | None:
     """None unless the name holds the same kind of thing, of the same size."""
     try:
         status = os.lstat(name, dir_fd=directory)

@@ -9,7 +9,8 @@ from xfer import paths
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
 from xfer.linux import Attributes
-from xfer.paths import Kind
+from xfer.packet.survey import Look
+from xfer.paths import CARRIED_MODE, Kind
 
 Reader = Callable[[memoryview, int], Attributes]  # Fills a payload from an offset.
 
@@ -43,6 +44,11 @@ class Original(Struct, gc=False):
     @property
     def size(self) -> int:
         return 0 if self.kind == "directory" else self.status.st_size
+
+    def look(self) -> Look:
+        status, kind = self.status, self.kind
+        mode = status.st_mode & CARRIED_MODE[kind]
+        return Look(self.path, kind, self.size, mode, status.st_mtime_ns)
 
     def must_stay(self) -> bool:
         """Whether it is a directory that a move leaves, even if it is empty."""

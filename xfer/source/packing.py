@@ -146,12 +146,6 @@ def cargo(originals: list[Original], growing: bool = False) -> Cargo:
     return Bundle(originals, growing)
 
 
-def survey(header: Header, key: SecretKey, originals: Sequence[Original]) -> memoryview:
-    """A hollow packet with no digests, which asks what a sink lacks."""
-    sections = [manifest.write_entry(_entry(header, original), b"") for original in originals]
-    return Manifest(manifest.write_header(header) + b"".join(sections), key).hollow()
-
-
 class Bundle:
     """A shipment of one packet. A file that changes or cannot be read is left out of it."""
 

@@ -8,8 +8,10 @@ from msgspec import structs
 
 from bus.streams import Topic
 from tests.support import KEY, header, scan, write
+from xfer.events import Surveyed
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
+from xfer.packet.survey import write_survey
 from xfer.sink import comparing
 from xfer.sink.inbox import Inbox
 from xfer.source import packing
@@ -30,7 +32,7 @@ class Send:
 
     def ask(self, terms, sinks, originals, on_answer):
         first = structs.replace(header(), purpose="survey")
-        self.packet = Packet(packing.survey(first, KEY, originals))
+        self.packet = Packet(write_survey(first, KEY, [o.look() for o in originals]))
         self.on_answer = on_answer
 
     def vet(self, sink, answer, then):
@@ -103,3 +105,12 @@ def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_give
     send.account.tally.sinks["archive"].given_up = is_given_up
     lot = Lot(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
     assert not lot.has_answers() and "mirror" in lot.unanswered
+
+
+def test_a_sink_that_reads_no_looks_is_not_believed_to_lack_nothing(root):
+    send = Send(root, "archive")
+    lot = Lot(send, [o for o in scan(root / "out/new") if o.kind == "file"], 0)
+    send.on_answer("archive", Surveyed(header().shipment, b"/in", "marker", sets=True))
+    lot.order()
+    (order,) = send.orders
+    assert order.plan.compare == ("archive",) and order.files == 3

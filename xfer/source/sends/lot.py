@@ -143,6 +143,8 @@ class Lot:
         elif self._job.atomic and not answer.sets:
             self._send.give_up(sink, too_old("it"))
         else:
+            if not answer.looks:
+                answer = structs.replace(answer, unsure=Ranges.below(len(self._originals)))
             self._send.account.progressed(sink, 0)
             self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
 

@@ -17,7 +17,7 @@ from xfer.actions import Emit, Passed, Post, Work
 from xfer.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.ledger.fold import Fact
 from xfer.packet.manifest import Header, header_of
-from xfer.source import packing
+from xfer.packet.survey import write_survey
 from xfer.source.originals import Original
 from xfer.source.packing import Terms
 from xfer.spool.queues import Queues
@@ -54,7 +54,7 @@ class Surveyor:
         return self.pose(
             plan,
             terms.topic,
-            lambda header: packing.survey(header, self._key, originals),
+            lambda header: write_survey(header, self._key, [o.look() for o in originals]),
             on_answer,
         )
 
