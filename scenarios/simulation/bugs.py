@@ -63,7 +63,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
-        seed=11,
+        seed=19,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.logfiles:LogFiles._write",
@@ -71,7 +71,7 @@ BUGS = {
         "pass",
         "delivered twice|no end in sight|the log does not tell",
         ("power_loss",),
-        seed=12,
+        seed=8,
     ),
     "acknowledgement-as-receipt": Bug(
         "xfer.source.shipper:Shipper.on_passed",
@@ -88,6 +88,7 @@ BUGS = {
         "is lost",
         ("partition",),
         4,
+        seed=2,
     ),
     "no-second-check": Bug(
         "xfer.source.freeing:_delete",
@@ -101,7 +102,7 @@ BUGS = {
         "if not is_same or fingerprint",
         "if False and fingerprint",
         "is lost",
-        seed=17,
+        seed=6,
     ),
     "not-put-back": Bug(
         "xfer.source.freeing:put_back",
@@ -126,14 +127,14 @@ BUGS = {
         "content that it never had",
         ("power_loss",),
         stride=3,
-        seed=7,
+        seed=8,
     ),
     "other-content-overwritten": Bug(
         "xfer.sink.publishing:Publisher._resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
-        seed=4,
+        seed=6,
     ),
     "late-version-wins": Bug(
         "xfer.sink.publishing:Publisher._resolve",
@@ -142,7 +143,7 @@ BUGS = {
         "has displaced",
         ("stall",),
         4,
-        seed=15,
+        seed=38,
     ),
     "own-receipt-forgotten": Bug(
         "xfer.sink.sink:Sink._awaited",
@@ -160,6 +161,7 @@ BUGS = {
         "has not reached",
         ("wipe",),
         3,
+        seed=1,
     ),
     "queue-not-freed": Bug(
         "xfer.spool.queues:Queues.release",
