@@ -50,6 +50,8 @@ class Host(Protocol):
     router: Router
     emit: Callable[[Any], None]
 
+    def when_ready(self, then: Callable[[], None]) -> None: ...
+
     def hold_questions(self, is_holding: bool) -> None: ...
 
     def is_digested(self) -> bool: ...
@@ -124,6 +126,9 @@ class Carrying:
     def _visit(self) -> Generator[None, None, None]:
         """Goes on each time that the node is pumped."""
         host, bus = self._host, self._host.bus
+        ready: list[None] = []  # An answer that came sooner would be missed for a round trip.
+        host.when_ready(lambda: ready.append(None))
+        yield from self._until(lambda: bool(ready))
         older_events, loads = yield from self._result(self._survey)
         host.hold_questions(True)  # Their answer is on this very disk.
         bus.link_up(self.link, self.peer)

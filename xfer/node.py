@@ -141,6 +141,9 @@ class Node:
         sink = self.sinks.of(origin) if self.sinks else None
         return sink.inbox if sink else None
 
+    def when_ready(self, then: Callable[[], None]) -> None:
+        self.origin.when_ready(then)
+
     def hold_questions(self, is_holding: bool) -> None:
         held, self._held_questions = self._held_questions, [] if is_holding else None
         for fact in held or ():

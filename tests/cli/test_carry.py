@@ -1,10 +1,11 @@
 """Carried disks."""
 
+import os
 import shutil
 
 import pytest
 
-from tests.support import MIB, one_line, wait_until
+from tests.support import MIB, one_line, wait_until, write
 
 
 @pytest.fixture
@@ -47,10 +48,30 @@ def test_only_urgent_files_take_the_thin_link_and_a_disk_on_its_way_is_not_loade
     assert ship.held("archive/in") == sent
 
 
-@pytest.mark.parametrize("loser", ["summit", "archive"])
-def test_a_lost_disk_loses_nothing(ship, loser):
-    sent = cargo(ship, 20 * MIB)
+SLOW_TO_START = """
+import time
+from xfer.source.leftovers import Leftovers
+
+inspect = Leftovers._inspect
+Leftovers._inspect = lambda *arguments: time.sleep(0.15) or inspect(*arguments)
+"""
+MANY_QUESTIONS = """
+from xfer.source import agenda
+
+agenda._MOST_AT_A_TICK = 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("loser", "timing"),
+    [("summit", SLOW_TO_START), ("summit", MANY_QUESTIONS), ("archive", "")],
+    ids=["slow to start", "many questions", "on the way back"],
+)
+def test_a_lost_disk_costs_one_round_trip_and_no_file(ship, loser, timing, tmp_path, monkeypatch):
+    sent = cargo(ship, 9 * MIB) | {n: ship.put(f"summit/out/{n}", 9 * MIB) for n in "cef"}
     carry(ship, *["summit", "archive"][: 1 + (loser == "archive")])
+    shim = write(tmp_path / "shim/sitecustomize.py", timing.encode())
+    monkeypatch.setenv("PYTHONPATH", str(shim.parent), prepend=os.pathsep)
     shutil.rmtree(ship.root / "disk")
     (ship.root / "disk").mkdir()
     assert ship.held("summit/out") == sent
@@ -123,3 +144,14 @@ def test_carry_says_while_a_send_has_more_for_the_next_trip(ship):
     wait_until(lambda: "next trip" not in carry(ship, "archive", "summit"))
     carry(ship, "archive")
     assert (ship.root / "archive/in/file").read_bytes() == file.read_bytes()
+
+
+def test_carry_works_beside_recv(ship):
+    with ship.nodes["archive"].start("recv", ship.root / "guests", "--listen", "127.0.0.1:0") as p:
+        try:
+            p.stdout.readline()
+            sent = cargo(ship, 9)
+            carry(ship, "summit", "archive")
+        finally:
+            p.terminate()
+    assert ship.held("archive/in") == sent

@@ -41,9 +41,6 @@ class Leftovers:
                 Work("free", lambda: list(map(self._inspect, self._own)), self._on_inspected)
             )
 
-    def is_settled(self) -> bool:
-        return self._waiting is None
-
     def cargo_of(self, shipment: OpenShipment) -> Cargo:
         """For one of `of_watches`."""
         unread = self._unread_sets.pop(shipment.plan.shipment, None)

@@ -44,6 +44,11 @@ class Leg:
     def is_ready(self) -> bool:
         return bool(self.todo) and not (self.is_paused or self.is_gated)
 
+    def is_due(self, now_s: float) -> bool:
+        """Whether it is about to ask, or to act on answers."""
+        is_asking = self.ask_at_s is not None and self.ask_at_s <= now_s
+        return is_asking or self.decide_at_s is not None
+
     def compares(self, number: int) -> bool:
         return self.is_hollow and number not in self.in_full
 

@@ -83,9 +83,9 @@ class Lineup:
     def is_making_for(self, sink: str) -> bool:
         return sink in self._lines and self._lines[sink].making > 0
 
-    def has_more_for(self, sink: str) -> bool:
-        """Whether more packets are about to be queued for it."""
+    def has_more_for(self, sink: str, now_s: float) -> bool:
+        """Whether more packets, or a question, are about to be queued for it."""
         line = self._lines.get(sink, _Line())
-        is_deciding = any(leg.decide_at_s is not None for leg in line.legs.values())
+        is_due = any(leg.is_due(now_s) for leg in line.legs.values())
         has_room = bool(line.wanting) and self.has_room(sink, line.wanting[0])
-        return line.making > 0 or has_room or is_deciding
+        return line.making > 0 or has_room or is_due

@@ -97,8 +97,12 @@ class Origin:
             self._leftovers.settle(sending.start)
         return sending
 
+    def when_ready(self, then: Callable[[], None]) -> None:
+        """Once it has taken up what an earlier process left open, and can heed answers."""
+        self._leftovers.settle(then)
+
     def has_more_for(self, sinks: Iterable[str]) -> bool:
-        is_looking = not (self._leftovers.is_settled() and all(w.is_idle() for w in self.watches))
+        is_looking = not all(watcher.is_idle() for watcher in self.watches)
         return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
 
     def doubt(self, sink: str) -> None:

@@ -185,7 +185,7 @@ class Shipper:
         return self._lineup.is_making_for(sink)
 
     def has_more_for(self, sink: str) -> bool:
-        return self._lineup.has_more_for(sink)
+        return self._lineup.has_more_for(sink, self._clock.now_s)
 
     def disturbed(self, sink: str, by_relay: bool = False) -> None:
         """Something on the way to the sink has restarted or been cut off."""
