@@ -70,16 +70,6 @@ def keep_freed_memory() -> None:
         _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-def schedule_as_batch() -> None:
-    """A thread that wakes then lets the running one finish its turn.
-
-    Its share of the processor stays the same. Threads started later inherit this.
-    """
-    if _IS_LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def prefer_huge_pages(memory: mmap.mmap) -> None:
     if _IS_LINUX:
         with suppress(OSError):

@@ -216,6 +216,13 @@ def test_f9_more_files_than_the_kernel_has_room_for_events(hop):
     assert sorted(shipped(hop)) == sorted(hop.held("archive/in")) == sorted([*names, "marker"])
 
 
+def test_a_node_that_wakes_does_not_wait_its_turn_behind_a_busy_machine(hop):
+    hop.start()
+    sync_point(hop)
+    threads = map(int, os.listdir(f"/proc/{hop.processes['summit'].pid}/task"))
+    assert set(map(os.sched_getscheduler, threads)) == {os.sched_getscheduler(0)}
+
+
 def test_f10_a_directory_is_moved_in(hop):
     hop.start()
     for name in ("a", "b/c", "b/d/e"):

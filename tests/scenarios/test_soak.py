@@ -36,6 +36,8 @@ def test_a_short_soak_loses_doubles_and_leaves_nothing():
 def test_on_loopback_too_it_catches_a_sink_that_confirms_files_it_has_not_kept(tmp_path):
     bug = b"""import os
 from xfer import durable
+from xfer.sink import subtrees
+subtrees.find = lambda *_: []  # So that each file has a rename of its own.
 def rename_new(old_dir, old, new_dir, new, real=durable.rename_new):
     is_lost = new == b"0.dat"
     os.unlink(old, dir_fd=old_dir) if is_lost else real(old_dir, old, new_dir, new)

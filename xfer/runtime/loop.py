@@ -122,7 +122,6 @@ class Loop:
 
 
 def _tune_process() -> None:
-    linux.schedule_as_batch()
     linux.keep_freed_memory()
     buffers.on_new_memory[:] = [linux.prefer_huge_pages]
     intake.bytes_received = linux.bytes_received
