@@ -87,7 +87,7 @@ class Ledger(Struct):
             Fact(chain.topic, chain.author, event, self._apply(batch, event))
             for said in events_in(batch)
             if self._counts(chain, said)
-            for event in (self._releases(batch, said) if isinstance(said, Restated) else [said])
+            for event in self._implied_by(batch, said)
         ]
 
     def own_shipments(self) -> list[OpenShipment]:
@@ -140,6 +140,15 @@ class Ledger(Struct):
             return False
         is_sink = chain.author in (shipment.plan.to if shipment else topic.sinks)
         return is_sink or isinstance(event, events.OfHolder)
+
+    def _implied_by(self, batch: Batch, said: Event) -> list[Event]:
+        if isinstance(said, Restated):
+            return self._releases(batch, said)
+        # A stream that opens during a deletion restates its shipment as open, and has no release.
+        is_foreign = batch.chain.author != self.node
+        if is_foreign and isinstance(said, events.Deleted) and said.shipment in self.shipments:
+            return [Released(said.shipment, cancelled="restated"), said]
+        return [said]
 
     def _releases(self, batch: Batch, restated: Restated) -> list[Event]:
         """A restatement stands for each release that this node has missed."""

@@ -10,7 +10,7 @@ from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
 from xfer import durable, eventlines
 from xfer.errors import XferError
-from xfer.events import Asked, Planned, Receipt, Released, Restated, Unknown
+from xfer.events import Asked, Deleted, Planned, Receipt, Released, Restated, Unknown
 from xfer.ledger import checkpoint, restating
 from xfer.ledger.fold import Ledger
 from xfer.ledger.logfiles import LogFiles
@@ -191,3 +191,12 @@ def test_a_damaged_record_of_pruned_logs_is_not_thrown_away(tmp_path):
     with pytest.raises(XferError, match="restore it from a backup"):
         Owners(kept)
     assert kept.read_bytes() == b"damaged" * 1000
+
+
+def test_a_deletion_stands_for_a_release_that_was_missed():
+    ledger = Ledger("archive")
+    ledger.fold(batch("summit", plan()))
+    ledger.fold(batch("summit", Restated((id_of(NAME),), id_of(NAME))))
+    released, deleted = ledger.fold(batch("summit", Deleted(NAME)))
+    assert isinstance(released.event, Released) and released.shipment.plan == plan()
+    assert not ledger.shipments and ledger.fold(batch("summit", Deleted(NAME))) == [deleted]

@@ -7,6 +7,7 @@ import tempfile
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from bus.clock import Clock
 from bus.streams import Chain
@@ -35,7 +36,12 @@ class Rig:
         versions = Versions(root / "index", LogFiles(root / "log"))
         config = Config("summit", watches=(watch,))
         looker = looking.Looker(watch, config, bytes(root), versions, Marks())
-        shipper = SimpleNamespace(ship=self.orders.append, hurry=lambda _: None)
+        self.looker, self.cancelled = looker, []
+        shipper = SimpleNamespace(
+            ship=self.orders.append,
+            cancel=lambda order, _: self.cancelled.append(order),
+            **dict.fromkeys(["hurry", "set_gate", "reconsider"], lambda *_: None),
+        )
         self.watcher = watcher.Watcher(shipper, self.ledger, self.clock, self._actions.append)
         self.watcher.configure(b"id", TOPIC, watch, looker, is_paused=False)
 
@@ -152,3 +158,14 @@ def test_a_file_that_grows_in_the_backlog_settles_anew_though_its_times_lag(tmp_
     rig.run_at(0)
     write(tmp_path / "out/2/59", b"more than it had")
     assert set(range(FILES)) - set(rig.run_at(5)) == {59}
+
+
+def test_what_has_not_begun_is_ordered_anew_when_a_retired_sink_is_resumed(tmp_path):
+    rig = Rig(tmp_path)
+    rig.run_at(0), rig.run_at(5)
+    orders, watch = list(rig.watcher.orders), rig.watcher.watch
+    rig.watcher.configure(b"id", TOPIC, watch, rig.looker, is_paused=False)
+    assert orders and not rig.cancelled
+    wider = structs.replace(watch, to=(*watch.to, "resumed"))
+    rig.watcher.configure(b"id", TOPIC, wider, rig.looker, is_paused=False)
+    assert rig.cancelled == orders

@@ -78,13 +78,15 @@ class Watcher:
         is_no_later = self.orders and (watch.delete_after_s or 0) <= (
             self.watch.delete_after_s or 0
         )
+        # An order that waits for the others would keep its files from a sink that is resumed.
+        has_new_sink = bool(self.orders) and not set(watch.to) <= set(self.watch.to)
         self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
         self._settling, self._backlogs, self._scan_at_s = Settling(), {}, 0.0
         for order in list(self.orders):
             for sink in order.plan.to:
                 self._shipper.set_gate(order, sink, is_paused)
             order.release = self._release(order.plan, bool(is_no_later) and order.release.delete)
-            if order.plan.shipment or order.plan.watch == identity:
+            if order.plan.shipment or (order.plan.watch == identity and not has_new_sink):
                 self._shipper.reconsider(order)
             else:
                 self._shipper.cancel(order, "its watch was changed")
