@@ -22,12 +22,12 @@ def configurations(scenario: str) -> dict[str, str]:
     return {f.parent.name: f.read_text() for f in sorted((NETWORKS / scenario).glob("*/xfer.toml"))}
 
 
-def wait_until(condition: Callable[[], object], seconds: float = 90) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = 90, pause_s: float = 0.01) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"it did not happen within {seconds} s")
-        time.sleep(0.01)
+        time.sleep(pause_s)
 
 
 class Network:

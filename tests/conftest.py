@@ -127,7 +127,7 @@ class Site(network.Network):
         wait_until(lambda: text in self.said(name))
 
     def await_files(self, directory, count):
-        wait_until(lambda: len(self.files(directory)) == count)
+        wait_until(lambda: len(self.files(directory)) == count, pause_s=0.05)
 
     def await_freed(self):
         self.await_files("summit/out", 0)

@@ -141,6 +141,8 @@ class Carrying:
             yield
         yield from self._until(bus.is_synced)
         host.hold_questions(False)
+        yield
+        yield from self._until(host.is_digested)  # To answer, a sink may have to read its stage.
         host.router.link_up(self, loaded_us=self._loaded_us)
         self._is_loading = True
         yield

@@ -55,6 +55,13 @@ from xfer.source.leftovers import Leftovers
 inspect = Leftovers._inspect
 Leftovers._inspect = lambda *arguments: time.sleep(0.15) or inspect(*arguments)
 """
+SLOW_TO_ANSWER = """
+import time
+from xfer.sink import staging
+
+open_stage = staging.open_stage
+staging.open_stage = lambda *a, **k: time.sleep(0.3) or open_stage(*a, **k)
+"""
 MANY_QUESTIONS = """
 from xfer.source import agenda
 
@@ -64,8 +71,8 @@ agenda._MOST_AT_A_TICK = 1
 
 @pytest.mark.parametrize(
     ("loser", "timing"),
-    [("summit", SLOW_TO_START), ("summit", MANY_QUESTIONS), ("archive", "")],
-    ids=["slow to start", "many questions", "on the way back"],
+    [*(("summit", t) for t in (SLOW_TO_START, SLOW_TO_ANSWER, MANY_QUESTIONS)), ("archive", "")],
+    ids=["slow to start", "slow to answer", "many questions", "on the way back"],
 )
 def test_a_lost_disk_costs_one_round_trip_and_no_file(ship, loser, timing, tmp_path, monkeypatch):
     sent = cargo(ship, 9 * MIB) | {n: ship.put(f"summit/out/{n}", 9 * MIB) for n in "cef"}
