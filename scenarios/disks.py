@@ -24,6 +24,26 @@ def mount(directory: Path, size: int) -> str | None:
     return "tmpfs" if is_mounted else None
 
 
+def mount_new(directory: Path, size: int, kind: str, *options: str) -> bool:
+    """Make a file system with `mkfs.KIND OPTIONS`, and mount it. False if that cannot be done."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(prefix="xfer-disk-") as image:
+        image.truncate(size)
+        return succeeds(f"mkfs.{kind}", "-q", *options, image.name) and succeeds(
+            "mount", "-o", "loop", image.name, directory
+        )
+
+
+def mount_as_network(backing: Path, directory: Path) -> bool:
+    """Mount a stand-in for a network file system. Writing in `backing` stands for another client.
+
+    As on NFS, a lease there knows only this client, and there are no rename flags or attributes.
+    """
+    for each in (backing, directory):
+        each.mkdir(parents=True, exist_ok=True)
+    return succeeds("bindfs", "--xattr-none", backing, directory)
+
+
 def unmount(directory: Path) -> None:
     subprocess.run(["umount", "--lazy", directory], check=True)
 

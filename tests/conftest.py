@@ -6,9 +6,10 @@ from contextlib import ExitStack, suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
-from scenarios import network
+from scenarios import disks, network
 from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
+from tests.programs import program
 from tests.support import as_ordinary_user, wait_until, write
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -172,3 +173,30 @@ def small_disk(tmp_path):
     yield make
     for path in mounted:
         subprocess.run(["umount", "--lazy", path], capture_output=True)
+
+
+class Mounts:
+    """Mounts file systems for one test. The test is skipped if this user cannot."""
+
+    def __init__(self, stack):
+        self._stack = stack
+
+    def disk(self, directory, size, kind, *options):
+        program(f"mkfs.{kind}")
+        return self._keep(directory, disks.mount_new(directory, size, kind, *options))
+
+    def network(self, directory, backing):
+        program("bindfs")
+        return self._keep(directory, disks.mount_as_network(backing, directory))
+
+    def _keep(self, directory, is_mounted):
+        if not is_mounted:
+            pytest.skip("this user cannot mount a file system")
+        self._stack.callback(disks.succeeds, "umount", "--lazy", directory)
+        return directory
+
+
+@pytest.fixture
+def mounts():
+    with ExitStack() as stack:
+        yield Mounts(stack)

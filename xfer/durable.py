@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
-from xfer import linux
+from xfer import filesystems, linux
 from xfer.errors import bare
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -209,7 +209,7 @@ class Barrier(Descriptor):
     def __init__(self, directory: int, expected: int = 0) -> None:
         super().__init__(os.open(".", DIRECTORY, dir_fd=directory))
         self._serial = next(self._serials)
-        self._can_syncfs = linux.can_syncfs(self.fd)
+        self._can_syncfs = filesystems.can_syncfs(self.fd)
         self._is_wholesale = self._can_syncfs and expected > _FEW
         self._held: list[Descriptor] = []
         self._error: OSError | None = None

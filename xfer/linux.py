@@ -26,12 +26,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
-# ext2 to ext4, XFS, Btrfs, tmpfs. Network and FUSE file systems may ignore syncfs.
-_SYNCFS_MAGIC = {0xEF53, 0x58465342, 0x9123683E, 0x01021994}
-# NFS, CIFS, SMB2. They deny a lease as if there were a writer whenever the server grants none.
-_NETWORK_MAGIC = {0x6969, 0xFF534D42, 0xFE534D42}
-# Those, and FUSE, Ceph, Lustre and GPFS.
-_REMOTE_MAGIC = _NETWORK_MAGIC | {0x65735546, 0x00C36400, 0x0BD00BD0, 0x47504653}
 
 Attributes = tuple[tuple[bytes, bytes], ...]
 
@@ -88,11 +82,12 @@ def _unsupported() -> bool:
     return False
 
 
-def _file_system(fd: int) -> int | None:
+def file_system_type(fd: int) -> int:
+    """The number by which statfs names the file system, or 0."""
     statfs = ctypes.create_string_buffer(256)
     if _fstatfs is None or _fstatfs(fd, statfs) != 0:
-        return None
-    return ctypes.c_ulong.from_buffer(statfs).value
+        return 0
+    return ctypes.c_ulong.from_buffer(statfs).value & 0xFFFFFFFF
 
 
 def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> bool:
@@ -103,12 +98,12 @@ def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new:
     return _renameat2(old_dir, old, new_dir, new, _RENAME_NOREPLACE) == 0 or _unsupported()
 
 
-def can_syncfs(fd: int) -> bool:
-    """Whether syncfs both flushes this file system and reports its errors (from Linux 5.8)."""
+def syncfs_reports_errors() -> bool:
+    """It does from Linux 5.8."""
     if _syncfs is None:
         return False
     release = tuple(int(n) for n in re.findall(r"\d+", os.uname().release)[:2])
-    return release >= (5, 8) and _file_system(fd) in _SYNCFS_MAGIC
+    return release >= (5, 8)
 
 
 def syncfs(fd: int) -> None:
@@ -160,10 +155,10 @@ def set_direct(fd: int, direct: bool) -> bool:
     return True
 
 
-def watch_for_writers(fd: int) -> bool | None:
-    """Take a read lease, which lasts until the descriptor is closed: so close it soon.
+def take_read_lease(fd: int) -> bool | None:
+    """The lease lasts until the descriptor is closed. `filesystems.py` knows what it proves.
 
-    False means that a writer has the file open. None means that there is no telling.
+    False means that it was refused, as for a writer. None means that we may not ask.
     """
     if not _IS_LINUX:
         return None
@@ -171,7 +166,7 @@ def watch_for_writers(fd: int) -> bool | None:
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us.
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
-        return None if _file_system(fd) in _NETWORK_MAGIC else False
+        return False
     except OSError:
         return None
     return True
@@ -184,8 +179,8 @@ def stop_watching(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
-def is_open_elsewhere(fd: int) -> bool:
-    """Whether any other descriptor or mapping has the file. False too if there is no telling."""
+def is_write_lease_refused(fd: int) -> bool:
+    """It is if any other descriptor or mapping has the file. False too if we may not ask."""
     if not _IS_LINUX:
         return False
     try:
@@ -193,7 +188,7 @@ def is_open_elsewhere(fd: int) -> bool:
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
-        return isinstance(error, BlockingIOError) and _file_system(fd) not in _NETWORK_MAGIC
+        return isinstance(error, BlockingIOError)
     return False
 
 
@@ -239,10 +234,6 @@ def least_round_trip_s(connection: "socket") -> float:
 def _tcp_info(connection: "socket", field: slice) -> int:
     info = connection.getsockopt(_IPPROTO_TCP, _TCP_INFO, 256) if _IS_LINUX else b""
     return int.from_bytes(info[field], sys.byteorder)
-
-
-def is_remote(fd: int) -> bool:
-    return _file_system(fd) in _REMOTE_MAGIC
 
 
 def short_path(fd: int) -> str | None:

@@ -131,7 +131,7 @@ class Kernel:
             raise error(errno.EAGAIN)
         file.inode.locks[file] = kind
 
-    def watch_for_writers(self, fd: int) -> bool:
+    def take_read_lease(self, fd: int) -> bool:
         file = self._file(fd, False)
         file.leased_at = file.inode.opened_to_write
         return not file.inode.writers

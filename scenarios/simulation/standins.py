@@ -30,7 +30,7 @@ _OS_TWINS = {
     "replace": "rename",
     "rmdir": "unlink",
 }
-_LINUX = "rename_no_replace reserve syncfs watch_for_writers writer_came"
+_LINUX = "rename_no_replace reserve syncfs take_read_lease writer_came"
 _FLAGS = {"r": os.O_RDONLY, "w": os.O_WRONLY | os.O_CREAT | os.O_TRUNC}
 _connect = sqlite3.connect
 
@@ -56,9 +56,9 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (os, "geteuid", lambda: 0),
         (os, "urandom", kernel.random.randbytes),
         (os, "scandir", _Listing),
-        (linux, "can_syncfs", lambda _: kernel.process.host.has_syncfs),
+        (linux, "syncfs_reports_errors", lambda: kernel.process.host.has_syncfs),
         (linux, "default_acl", lambda _: b""),
-        (linux, "is_remote", lambda _: False),
+        (linux, "file_system_type", lambda _: 0xEF53),
         (linux, "read_ahead", lambda *_: False),
         (linux, "read_attributes", lambda _: ()),
         (linux, "set_direct", lambda *_: False),

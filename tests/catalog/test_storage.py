@@ -191,7 +191,7 @@ def test_files_are_synced_before_the_commit_and_a_failed_sync_rolls_back(monkeyp
         if os.readlink(f"/proc/self/fd/{fd}").endswith("/file"):
             raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr(linux, "can_syncfs", lambda _: False)
+    monkeypatch.setattr(linux, "syncfs_reports_errors", lambda: False)
     monkeypatch.setattr(durable, "sync", noting)
     add(2)
     reader.close()

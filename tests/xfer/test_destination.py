@@ -46,7 +46,7 @@ def test_its_bytes_are_synced_before_its_name_and_its_name_before_the_end(
         real(*arguments)
 
     steps = []
-    monkeypatch.setattr(linux, "can_syncfs", lambda _: False)
+    monkeypatch.setattr(linux, "syncfs_reports_errors", lambda: False)
     monkeypatch.setattr(durable, "sync", lambda fd: steps.append(os.fstat(fd).st_ino))
     monkeypatch.setattr(durable, "rename_new", rename)
     land(destination, logged(tmp_path))

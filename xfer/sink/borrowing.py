@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from xfer import durable, linux
+from xfer import durable, filesystems, linux
 from xfer.errors import XferError, show
 from xfer.events import Planned
 from xfer.packet import pieces
@@ -84,7 +84,7 @@ def _link(fd: int, source: bytes, entry: Entry, directory: int, name: bytes) -> 
     if (
         (status.st_nlink, status.st_mode) == (1, stat.S_IFREG | entry.mode)
         and os.access(os.path.dirname(source), os.W_OK)
-        and linux.watch_for_writers(fd)
+        and filesystems.watch_for_writers(fd)
     ):
         with suppress(OSError):
             os.link(source, name, dst_dir_fd=directory, follow_symlinks=False)

@@ -28,6 +28,7 @@ from xfer.sink.subtrees import Subtree
 
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 _STRIDE = 1 << 20
+_ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
 
 class Publisher:
@@ -238,7 +239,8 @@ class Publisher:
         """Answer "already here" for a file that had the right bytes when it looked like `seen`.
 
         Under its lock, its ctime is moved. A node that means to delete it, because it has read
-        it for a shipment of its own, then sees a change and does not.
+        it for a shipment of its own, then sees a change and does not. Its atime is moved too: where
+        there is no lock, that node's own rename may hide the change of ctime.
         """
         is_link = entry.kind == "symlink"
         with durable.opened(b"." if is_link else name, durable.READ, dir_fd=directory) as fd:
@@ -249,7 +251,8 @@ class Publisher:
                 return False
             earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
             is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
-            times = writing.times_of(entry) if is_newest else (status.st_atime_ns, seen[2])
+            mtime_ns = writing.times_of(entry)[1] if is_newest else status.st_mtime_ns
+            times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
             if is_newest and not is_link:
                 writing.set_metadata(fd, entry)
             for delay_s in (0, 0.005, 0.02, 0.1, 2.0):  # Until the file system's clock has ticked.

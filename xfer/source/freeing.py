@@ -16,7 +16,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from bus.names import id_of
-from xfer import durable, linux
+from xfer import durable, filesystems, linux
 from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, File, Kept, Released
 from xfer.packet.digests import Algorithm
@@ -165,7 +165,7 @@ class _Sweep(Struct):
             if is_same and not (reading.is_settled and read.st_ctime_ns == before.st_ctime_ns):
                 is_same = self.is_lent or before.st_mode == read.st_mode
                 is_same = is_same and self.algorithm.of_file(fd, 0, read.st_size) == reading.digest
-            is_watched = linux.watch_for_writers(fd)
+            is_watched = filesystems.watch_for_writers(fd)
             if is_watched is False:
                 raise XferError("a writer has it open; run again when that is done")
             if is_watched is None:
@@ -217,7 +217,7 @@ def _is_as_logged(directory: int, private: bytes, file: File, algorithm: Algorit
         return False
     with durable.opened(private, durable.READ, dir_fd=directory) as fd:
         return (
-            linux.watch_for_writers(fd) is not False
+            not filesystems.has_writer(fd)
             and fingerprint(os.fstat(fd))[:3] == fingerprint(status_from(file.status))[:3]
             and algorithm.of_file(fd, 0, file.size) == bytes.fromhex(file.digest)
         )

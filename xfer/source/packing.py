@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from bus.keys import SecretKey
 from bus.lines import timestamp
 from bus.streams import Topic
-from xfer import durable, eventlines, linux
+from xfer import durable, eventlines, filesystems, linux
 from xfer.errors import XferError
 from xfer.events import Failed, Planned
 from xfer.packet import digests, manifest, pieces
@@ -342,7 +342,7 @@ def _is_settled(original: Original, utc_us: int) -> bool:
     if original.reader or utc_us * 1000 - original.status.st_ctime_ns < _SETTLED_NS:
         return False
     with durable.opened(original.source, durable.READ) as fd:
-        return linux.watch_for_writers(fd) is True
+        return filesystems.watch_for_writers(fd) is True
 
 
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:

@@ -113,6 +113,6 @@ def test_it_stays_if_it_differs_or_the_log_does_not_say_where_it_goes(file, cras
 
 def test_where_writers_cannot_be_seen_one_that_is_at_work_has_time_to_show(file, monkeypatch):
     made = pack(file)
-    monkeypatch.setattr(linux, "watch_for_writers", lambda _: None)
+    monkeypatch.setattr(linux, "take_read_lease", lambda _: None)
     monkeypatch.setattr(time, "sleep", lambda seconds: seconds > 1 and file.write_bytes(b"read on"))
     assert free(made).changed and file.exists()

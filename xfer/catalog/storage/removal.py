@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from xfer import durable, linux
+from xfer import durable, filesystems
 from xfer.catalog.storage.directory import (
     RECALLS,
     Storage,
@@ -72,7 +72,7 @@ def removing(storage: Storage, sunum: int, files: list[Stored], by_bytes: bool) 
 def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
     for name in checked:
         with durable.opened(unit / name, durable.READ) as fd:
-            if linux.is_open_elsewhere(fd):
+            if filesystems.is_open_elsewhere(fd):
                 raise InUse
     if survey(unit) != checked:
         raise XferError("it changed while it was checked")

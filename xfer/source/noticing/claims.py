@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from xfer import durable, linux, notices
+from xfer import durable, filesystems, linux, notices
 from xfer.config import Watch
 from xfer.events import Announced
 from xfer.notices import Check, Fault, Notice
@@ -81,7 +81,7 @@ def examine(
     with durable.opened(source, durable.READ) as fd:
         durable.sync(fd)
         is_same = fingerprint(status := os.fstat(fd))[:3] == fingerprint(notice.status)[:3]
-        if not is_same or linux.watch_for_writers(fd) is False:
+        if not is_same or filesystems.has_writer(fd):
             return None
     for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
         durable.sync_path(above)  # Or a power loss could undo the claim, and keep the verdict.
@@ -136,7 +136,7 @@ def _is_costly(check: Check) -> bool:
 def _has_writer(source: bytes) -> bool:
     try:
         with durable.opened(source, durable.READ) as fd:
-            return linux.watch_for_writers(fd) is False
+            return filesystems.has_writer(fd)
     except OSError:
         return False  # The check names the cause.
 
@@ -162,7 +162,7 @@ def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Ann
                 parent = os.path.dirname(parent)
             fd = os.open(source, durable.READ)
             try:
-                is_written = not _is_costly(check) and linux.watch_for_writers(fd) is False
+                is_written = not _is_costly(check) and filesystems.has_writer(fd)
                 if is_written or (digest := _digest(fd, status, algorithm)) is None:
                     return None
                 linux.stop_watching(fd)

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from bus.streams import Chain, Position
-from xfer import durable, linux
+from xfer import durable, filesystems
 from xfer.config import Config, Watch
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
@@ -204,7 +204,11 @@ class Looker:
         where = show(self._watch.dir)
         try:
             with durable.opened(self._watch.dir, durable.DIRECTORY) as fd:
-                status, disk, is_remote = os.fstat(fd), os.fstatvfs(fd), linux.is_remote(fd)
+                status, disk, is_remote = (
+                    os.fstat(fd),
+                    os.fstatvfs(fd),
+                    filesystems.of(fd).is_shared,
+                )
         except OSError as error:
             raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
         identity = (status.st_dev, status.st_ino)
@@ -329,7 +333,7 @@ def _is_finished(file: Original) -> bool:
         return fingerprint(os.lstat(file.source)) == fingerprint(file.status)
     try:
         is_same = fingerprint(os.fstat(fd)) == fingerprint(file.status)
-        return is_same and linux.watch_for_writers(fd) is not False
+        return is_same and not filesystems.has_writer(fd)
     finally:
         os.close(fd)
 

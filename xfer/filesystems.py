@@ -1,0 +1,98 @@
+"""What each kind of file system can do, and which of its answers can be trusted.
+
+This is the only place that tells file systems apart. One that is not listed is trusted with
+nothing. What a call reports for itself, such as a missing `RENAME_NOREPLACE` or missing
+attributes, is found out by making the call: see `linux.py`.
+"""
+
+from msgspec import Struct
+
+from xfer import linux
+
+
+class FileSystem(Struct, frozen=True, kw_only=True):
+    name: str
+    # Every writer goes through this kernel, so a lease that is granted proves that there is none.
+    sees_all_writers: bool = False
+    # A lease is refused only because of a writer. NFS and SMB also refuse at the server's whim.
+    refuses_only_for_writers: bool = False
+    # Other machines may write here, and this one learns of their writes late.
+    is_shared: bool = False
+    # `flock` excludes every process that can reach the file, on whichever machine.
+    locks_everywhere: bool = False
+    # `syncfs` flushes it. Network and FUSE file systems may ignore that call.
+    heeds_syncfs: bool = False
+    # A file with fewer blocks than bytes has holes. Where data is compressed, it may have none.
+    counts_holes: bool = False
+
+
+def _local(name: str, *, heeds_syncfs: bool = False, counts_holes: bool = False) -> FileSystem:
+    return FileSystem(
+        name=name,
+        sees_all_writers=True,
+        refuses_only_for_writers=True,
+        locks_everywhere=True,
+        heeds_syncfs=heeds_syncfs,
+        counts_holes=counts_holes,
+    )
+
+
+EXT4 = _local("ext4", heeds_syncfs=True, counts_holes=True)
+FUSE = FileSystem(name="FUSE", refuses_only_for_writers=True, is_shared=True)
+UNKNOWN = FileSystem(name="a file system that xfer does not know")
+
+# By the number that statfs gives.
+_KNOWN = {
+    0xEF53: EXT4,  # Also ext2 and ext3.
+    0x58465342: _local("XFS", heeds_syncfs=True, counts_holes=True),
+    0x9123683E: _local("btrfs", heeds_syncfs=True, counts_holes=True),
+    0x01021994: _local("tmpfs", heeds_syncfs=True, counts_holes=True),
+    0x2FC12FC1: _local("ZFS"),
+    0xF2F52010: _local("F2FS"),
+    0x4D44: _local("FAT"),
+    0x2011BAB0: _local("exFAT"),
+    # A writer that has mapped a file and closed it holds only the layer below.
+    0x794C7630: FileSystem(name="overlayfs", refuses_only_for_writers=True),
+    0x65735546: FUSE,
+    0x6969: FileSystem(name="NFS", is_shared=True),
+    0xFF534D42: FileSystem(name="SMB", is_shared=True),
+    0xFE534D42: FileSystem(name="SMB", is_shared=True),
+    0x00C36400: FileSystem(name="CephFS", is_shared=True),
+    0x0BD00BD0: FileSystem(name="Lustre", refuses_only_for_writers=True, is_shared=True),
+    0x47504653: FileSystem(name="GPFS", refuses_only_for_writers=True, is_shared=True),
+}
+
+
+def of(fd: int) -> FileSystem:
+    return _KNOWN.get(linux.file_system_type(fd), UNKNOWN)
+
+
+def can_syncfs(fd: int) -> bool:
+    """Whether `syncfs` both flushes this file system and reports its errors."""
+    return linux.syncfs_reports_errors() and of(fd).heeds_syncfs
+
+
+def has_writer(fd: int) -> bool:
+    """Whether a writer is known to have the file open. False proves nothing.
+
+    This may leave a lease on the descriptor, for which a new writer would wait: so close it soon.
+    """
+    return linux.take_read_lease(fd) is False and of(fd).refuses_only_for_writers
+
+
+def watch_for_writers(fd: int) -> bool | None:
+    """True proves that the file has no writer, and `linux.writer_came` then tells of a new one.
+
+    False means that a writer has it open, and None that there is no telling. Close it soon.
+    """
+    is_granted = linux.take_read_lease(fd)
+    if is_granted is None:
+        return None
+    if is_granted:
+        return of(fd).sees_all_writers or None
+    return False if of(fd).refuses_only_for_writers else None
+
+
+def is_open_elsewhere(fd: int) -> bool:
+    """Whether another descriptor or a mapping is known to have the file."""
+    return linux.is_write_lease_refused(fd) and of(fd).refuses_only_for_writers
