@@ -31,6 +31,10 @@ class Peer(Struct, frozen=True):
         return (self.key, self.second_key) if self.second_key else (self.key,)
 
 
+# Where writers cannot be seen, a file counts as closed once it has been unchanged for this long.
+ASSUME_CLOSED_S = 86400.0
+
+
 class Watch(Struct, frozen=True):
     dir: bytes
     to: tuple[str, ...]  # Sorted.
@@ -47,6 +51,7 @@ class Watch(Struct, frozen=True):
     algorithm: str = "xxh3"
     notice: tuple[str, ...] = ()  # With any, it ships only what such files list.
     wait_s: float = 0.0
+    assume_closed_s: float = ASSUME_CLOSED_S
 
     def without(self, retired: Set[str]) -> "Watch":
         to = tuple(sink for sink in self.to if sink not in retired)

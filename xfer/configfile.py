@@ -12,7 +12,16 @@ from bus import keys, rules
 from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer import tables
-from xfer.config import KEEP_LOG_S, Config, InboxRule, Limits, Peer, Watch, check_name
+from xfer.config import (
+    ASSUME_CLOSED_S,
+    KEEP_LOG_S,
+    Config,
+    InboxRule,
+    Limits,
+    Peer,
+    Watch,
+    check_name,
+)
 from xfer.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.paths import lies_in
 from xfer.stagetables import stages_of
@@ -165,6 +174,7 @@ class _Reader:
             table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
             table.take("notice", _notice, ()),
             table.take("wait", _duration, 0.0),
+            table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
         )
         for key in ("include", "growing") if watch.notice else ():
             if key in table.values:
