@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from cli.common import (
+    DURATION,
     Printer,
     complain,
     digest_option,
@@ -46,6 +47,11 @@ class _InOrder(click.Command):
     help="An invitation, ssh://HOST/DIR, a peer, or a sink sent to before. May be repeated.",
 )
 @click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
+@click.option(
+    "--assume-closed-after",
+    type=DURATION,
+    help="Where writers cannot be seen, delete only what is unchanged for so long. [default: 1d]",
+)
 @click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
 @click.option("--atomic", is_flag=True, help="Deliver all of it together, or nothing.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")

@@ -86,15 +86,18 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
 
 def make_directories(path: Path, mode: int = 0o777) -> None:
     """Each is synced before the next is made, so only the deepest that is there can be in doubt."""
-    is_there = path.is_dir()
-    if not is_there:
-        make_directories(path.parent)
-        path.mkdir(mode, exist_ok=True)
+    missing, deepest = [], path
+    while not deepest.is_dir() and deepest != deepest.parent:
+        missing.append(deepest)
+        deepest = deepest.parent
     try:
-        sync_path(path.parent)
+        sync_path(deepest.parent)
     except OSError as error:
-        if not is_there or error.errno not in _NOT_OURS:
+        if error.errno not in _NOT_OURS:
             raise
+    for directory in reversed(missing):
+        directory.mkdir(mode if directory is path else 0o777, exist_ok=True)
+        sync_path(directory.parent)
 
 
 def write_file(
@@ -245,6 +248,10 @@ class Barrier(Descriptor):
                 sync(descriptor.fd)
 
 
+class NoLock(OSError):
+    """The file system has no such lock, or none for a descriptor that is open in this way."""
+
+
 def lock(fd: int, kind: int) -> bool:
     """Take flock until the descriptor is closed. False if another process holds it."""
     try:
@@ -252,7 +259,7 @@ def lock(fd: int, kind: int) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        # Some network file systems have no such lock. The checks made under it still run.
-        if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-            raise
+        if error.errno in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise NoLock(error.errno, error.strerror) from None
+        raise
     return True

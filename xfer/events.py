@@ -216,11 +216,28 @@ class Kept(OfOrigin, frozen=True):
     status: str = ""  # If it was renamed and put back, which moved its ctime.
 
 
+class Deferred(OfOrigin, frozen=True):
+    """Its writers cannot be seen, so this original stays until it has been unchanged for longer."""
+
+    index: int
+    path: bytes
+    source: bytes
+    status: str
+    algorithm: str
+    digest: str  # Empty if it was found to have changed, though its status has not.
+    reason: str
+    boot: str
+    uptime_ms: int  # On the monotonic clock of that boot.
+    age_ms: int  # Of its times, by its file system's clock.
+    inboxes: Names = ()  # `SINK:MARKER` for each receipt that this shipment has for it.
+
+
 class Deleted(OfOrigin, frozen=True):
     """Ends a release that had originals to delete."""
 
     files: Ranges = field(default_factory=Ranges)
     interrupted: bool = False
+    deferred: int = 0  # How many `deferred` lines came before it.
 
 
 class Restated(Event, frozen=True):

@@ -22,31 +22,32 @@ class FileSystem(Struct, frozen=True, kw_only=True):
     locks_everywhere: bool = False
     # `syncfs` flushes it. Network and FUSE file systems may ignore that call.
     heeds_syncfs: bool = False
-    # A file with fewer blocks than bytes has holes. Where data is compressed, it may have none.
-    counts_holes: bool = False
+    # A file with fewer blocks than bytes has holes, and SEEK_DATA finds them at once and rightly.
+    # ZFS counts compressed blocks, and syncs before it answers.
+    finds_holes: bool = False
 
 
-def _local(name: str, *, heeds_syncfs: bool = False, counts_holes: bool = False) -> FileSystem:
+def _local(name: str, *, heeds_syncfs: bool = False, finds_holes: bool = False) -> FileSystem:
     return FileSystem(
         name=name,
         sees_all_writers=True,
         refuses_only_for_writers=True,
         locks_everywhere=True,
         heeds_syncfs=heeds_syncfs,
-        counts_holes=counts_holes,
+        finds_holes=finds_holes,
     )
 
 
-EXT4 = _local("ext4", heeds_syncfs=True, counts_holes=True)
+EXT4 = _local("ext4", heeds_syncfs=True, finds_holes=True)
 FUSE = FileSystem(name="FUSE", refuses_only_for_writers=True, is_shared=True)
 UNKNOWN = FileSystem(name="a file system that xfer does not know")
 
 # By the number that statfs gives.
 _KNOWN = {
     0xEF53: EXT4,  # Also ext2 and ext3.
-    0x58465342: _local("XFS", heeds_syncfs=True, counts_holes=True),
-    0x9123683E: _local("btrfs", heeds_syncfs=True, counts_holes=True),
-    0x01021994: _local("tmpfs", heeds_syncfs=True, counts_holes=True),
+    0x58465342: _local("XFS", heeds_syncfs=True, finds_holes=True),
+    0x9123683E: _local("btrfs", heeds_syncfs=True, finds_holes=True),
+    0x01021994: _local("tmpfs", heeds_syncfs=True, finds_holes=True),
     0x2FC12FC1: _local("ZFS"),
     0xF2F52010: _local("F2FS"),
     0x4D44: _local("FAT"),
@@ -72,12 +73,15 @@ def can_syncfs(fd: int) -> bool:
     return linux.syncfs_reports_errors() and of(fd).heeds_syncfs
 
 
-def has_writer(fd: int) -> bool:
-    """Whether a writer is known to have the file open. False proves nothing.
+def has_writer(fd: int) -> bool | None:
+    """True if a writer is known to have the file open. None if not even this machine's would be.
 
     This may leave a lease on the descriptor, for which a new writer would wait: so close it soon.
     """
-    return linux.take_read_lease(fd) is False and of(fd).refuses_only_for_writers
+    is_granted = linux.take_read_lease(fd)
+    if is_granted is False and not of(fd).refuses_only_for_writers:
+        return None
+    return None if is_granted is None else not is_granted
 
 
 def watch_for_writers(fd: int) -> bool | None:
@@ -85,12 +89,10 @@ def watch_for_writers(fd: int) -> bool | None:
 
     False means that a writer has it open, and None that there is no telling. Close it soon.
     """
-    is_granted = linux.take_read_lease(fd)
-    if is_granted is None:
+    is_written = has_writer(fd)
+    if is_written is None:
         return None
-    if is_granted:
-        return of(fd).sees_all_writers or None
-    return False if of(fd).refuses_only_for_writers else None
+    return False if is_written else of(fd).sees_all_writers or None
 
 
 def is_open_elsewhere(fd: int) -> bool:

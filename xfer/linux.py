@@ -9,8 +9,10 @@ import re
 import signal
 import struct
 import sys
+import time
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_ulong, c_void_p
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,7 +25,9 @@ _AT_FDCWD = -100
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_SYNC_FILE_RANGE_WRITE = 2
+_SYNC_FILE_RANGE_WAIT_BEFORE, _SYNC_FILE_RANGE_WRITE = 1, 2
+_CAP_LEASE = 28
+_NFS_VERSIONS, _NFS_EXPORTS = "/proc/fs/nfsd/versions", "/var/lib/nfs/etab"
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
 
@@ -170,6 +174,66 @@ def take_read_lease(fd: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+@cache
+def may_lease_any_file() -> bool:
+    """Whether this process has CAP_LEASE."""
+    with suppress(OSError), open("/proc/self/status") as status:
+        effective = next((line.split()[1] for line in status if line.startswith("CapEff:")), "0")
+        return bool(int(effective, 16) >> _CAP_LEASE & 1)
+    return False
+
+
+def nfs3_exports() -> list[bytes]:
+    """The directories in which clients may write by NFSv3, which never tells of an open file."""
+    try:
+        with open(_NFS_VERSIONS, "rb") as versions, open(_NFS_EXPORTS, "rb") as table:
+            exports = [line.split() for line in table] if b"+3" in versions.read().split() else []
+    except OSError:
+        return []
+    return [
+        re.sub(rb"\\([0-3][0-7]{2})", lambda escape: bytes([int(escape[1], 8)]), fields[0])
+        for fields in exports
+        if len(fields) == 2 and re.search(rb"[(,]rw[,)]", fields[1])
+    ]
+
+
+@cache
+def boot_id() -> str:
+    """Names the span in which monotonic times can be compared. Without it, that is this process."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return os.urandom(16).hex()
+
+
+def kernel_time_s() -> float:
+    """The time that a local file would get now. A program's own clock can be made to differ."""
+    reader, writer = os.pipe()
+    try:
+        return os.fstat(reader).st_ctime_ns / 1e9 if _IS_LINUX else time.time()
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def check_may_unlink(directory: int, name: bytes) -> None:
+    """Raise what unlinking this file or symlink would, and change nothing."""
+    try:
+        if _IS_LINUX:
+            os.rmdir(
+                name, dir_fd=directory
+            )  # Linux checks every permission before the file's kind.
+    except NotADirectoryError:
+        pass
+    if not os.access(b".", os.W_OK | os.X_OK, dir_fd=directory):  # NFS leaves that to its server.
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def expose_mapped_writes(fd: int) -> None:
+    """Start to write the file back. The next write through a mapping then moves its times."""
+    if _sync_file_range is not None:
+        _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE)
 
 
 def stop_watching(fd: int) -> None:

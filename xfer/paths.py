@@ -12,6 +12,7 @@ STAGING = b".xfer"  # In an inbox. It also marks the directory as one.
 MARKER = b"id"  # In the staging directory: tells this inbox from every other.
 PATH_LIMIT = 4096
 IN_OWN_INBOX = "it lies in, or contains, the very inbox that it would go to; choose another"
+_KERNEL_TICK_NS = 10_000_000
 _FORBIDDEN = {b"", b".", b"..", STAGING}
 
 # The name that an original has for a moment before it is unlinked.
@@ -32,13 +33,23 @@ def fingerprint(status: os.stat_result) -> Fingerprint:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def has_holes(status: os.stat_result) -> bool:
+def tick_of(time_ns: int) -> int:
+    """For how many nanoseconds later writes may have given a file this same time.
+
+    Some file systems keep only whole seconds, and FAT only even ones.
+    """
+    step_ns = next(step for step in (2 * 10**9, 10**9, 10**7, 1) if time_ns % step == 0)
+    return step_ns + _KERNEL_TICK_NS
+
+
+def has_few_blocks(status: os.stat_result) -> bool:
+    """Then the file has holes, or is stored compressed."""
     return status.st_blocks * 512 + 4096 <= status.st_size
 
 
 def status_text(status: os.stat_result) -> str:
-    """For the log: the fingerprint, the mode, and whether there are holes."""
-    return "%d:%d:%d:%d:%o:%d" % (*fingerprint(status), status.st_mode, has_holes(status))  # noqa: UP031
+    """For the log: the fingerprint, the mode, and whether it has few blocks."""
+    return "%d:%d:%d:%d:%o:%d" % (*fingerprint(status), status.st_mode, has_few_blocks(status))  # noqa: UP031
 
 
 def status_from(text: str) -> os.stat_result:
@@ -60,6 +71,15 @@ def check_path(path: bytes) -> None:
 def lies_in(path: bytes, directory: bytes) -> bool:
     """For paths already resolved. A directory lies in itself."""
     return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
+
+
+def is_gone(path: bytes) -> bool:
+    """False too if there is no telling."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
 
 
 def marker_of(inbox: bytes) -> str | None:

@@ -92,15 +92,15 @@ BUGS = {
     ),
     "no-second-check": Bug(
         "xfer.source.freeing:_delete",
-        "        check()\n",
+        "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
         seed=74,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.source.freeing:_Sweep._delete_file",
-        "if not is_same or fingerprint",
-        "if False and fingerprint",
+        "is_same = (is_settled and not why_unseen) or",
+        "is_same = True or",
         "is lost",
         seed=6,
     ),

@@ -49,6 +49,7 @@ class PreparedSend:
         home: Path,
         *,
         move: bool = False,
+        assume_closed_after: float | None = None,
         into: AnyPath = "",
         atomic: bool = False,
         checksum: bool = False,
@@ -75,6 +76,8 @@ class PreparedSend:
             raise UsageError("a send needs at least one path and one sink.")
         if not timeout > 0:
             raise UsageError("--timeout must be longer than 0s.")
+        if assume_closed_after is not None and not assume_closed_after >= 0:
+            raise UsageError("--assume-closed-after must be 0s or longer.")
         if not wait and (dry_run or self._urls):
             raise UsageError(
                 f"--no-wait and {'--dry-run' if dry_run else 'ssh'} do not go together."
@@ -87,6 +90,7 @@ class PreparedSend:
                     stack.enter_context(sender.Call(url, rsh, xfer_path)) for url in self._urls
                 ]
                 self._calls[0].start()  # The others later, lest two ask for a password at once.
+            from xfer.config import ASSUME_CLOSED_S
             from xfer.packet import digests
             from xfer.source.sends.job import Job, subdirectory
 
@@ -95,6 +99,9 @@ class PreparedSend:
                 paths=tuple(sources),
                 into=subdirectory(os.fsencode(into)),
                 move=bool(move),
+                assume_closed_s=float(
+                    ASSUME_CLOSED_S if assume_closed_after is None else assume_closed_after
+                ),
                 atomic=bool(atomic),
                 checksum=bool(checksum),
                 dry_run=bool(dry_run),

@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     """As the options of `xfer send`. docs/python.md has the differences."""
 
     move: bool
+    assume_closed_after: float
     into: AnyPath
     atomic: bool
     checksum: bool

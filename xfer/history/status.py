@@ -36,6 +36,7 @@ REASONS = {
     "unjudged": "a notice that is settling, being checked or waiting for its files",
     "unlisted": "listed by no accepted notice, or changed since",
     "delay": "delivered, waiting out the delay before deletion",
+    "deferred": "delivered, waiting out assume_closed_after, since writers cannot be seen",
     "freeing": "delivered, about to be freed",
     "kept": "delivered, and kept",
     "answered": "an accepted notice, or a reply",

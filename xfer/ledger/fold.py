@@ -22,7 +22,7 @@ from xfer.ranges import Ranges
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # A relay can make up any number of nodes.
-_OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ")
+_OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ", b"deferred ")
 _TIME_BYTES = len(lines.timestamp(0))
 
 
@@ -78,6 +78,7 @@ class Ledger(Struct):
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
     reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
     has_judged: bool = False  # Whether this node has judged a notice.
+    has_deferred: bool = False  # Whether it has deferred a deletion.
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
@@ -223,6 +224,9 @@ class Ledger(Struct):
             case Released() if event.delete and is_own:
                 shipment.deleting = event
             case Released() | events.Deleted():
+                self.has_deferred |= (
+                    is_own and isinstance(event, events.Deleted) and event.deferred > 0
+                )
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
 

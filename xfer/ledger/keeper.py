@@ -1,7 +1,7 @@
 """Keeps a home's log and its ledger in step: loads them, and does the bus's reading and writing."""
 
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from bus.broadcast import BATCH_BYTES, Append, Broadcast, Fetch
 from bus.streams import Batch
@@ -10,6 +10,9 @@ from xfer.errors import XferError, cause, show
 from xfer.home import Home
 from xfer.ledger import checkpoint
 from xfer.ledger.logfiles import LogFiles
+
+if TYPE_CHECKING:
+    from xfer.ledger.deferrals import Deferrals
 
 _CHECKPOINT_EVERY_BYTES = 4 << 20
 
@@ -26,6 +29,13 @@ class Keeper:
             ) from None
         self.log.reserve_space()
         self._unsaved_bytes = self._saved_bytes = 0
+
+    @cached_property
+    def deferrals(self) -> "Deferrals":
+        """Only work in the "watch" lane may use it."""
+        from xfer.ledger.deferrals import Deferrals
+
+        return Deferrals(self._index, self.log)
 
     def work_for(self, action: Append | Fetch, bus: Broadcast) -> Work[Any]:
         if isinstance(action, Fetch):

@@ -41,6 +41,7 @@ class Pruner:
         self, index: Path, keeper: Keeper, bus: Broadcast, clock: Clock, emit: Emit
     ) -> None:
         self._ledger, self._log, self._name = keeper.ledger, keeper.log, keeper.ledger.node
+        self._keeper = keeper
         self._index, self._bus, self._clock, self._emit = index, bus, clock, emit
         self.keep_s: float | None = None
         self.is_busy = False
@@ -101,6 +102,7 @@ class Pruner:
         ledger, needed = self._ledger, self._needed()
         synced, has_watched = ledger.own_positions(), ledger.has_watched
         has_judged = ledger.has_judged
+        deferrals = self._keeper.deferrals if ledger.has_deferred else None
         own = {chain: at for chain, at in ledger.positions.items() if chain.author == self._name}
 
         def prune() -> None:
@@ -110,6 +112,8 @@ class Pruner:
             ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
             versions.Versions.keep(self._log, synced, ends, has_watched)
             deliveries.Deliveries.keep(self._log, deliveries.own_notes(synced), ends, has_judged)
+            if deferrals:
+                deferrals.catch_up(synced)
             owners.keep(self._log, self._name, ends)
             stages.keep(self._index, self._log, self._name, own, old)
             for files in old.values():

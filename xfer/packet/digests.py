@@ -10,10 +10,11 @@ import xxhash
 from msgspec import Struct
 
 from bus import buffers
-from xfer import durable
+from xfer import durable, holes
 from xfer.errors import UsageError
 
 _STRIDE, _SMALL_BYTES = 1 << 20, 64 << 10
+_ZEROS = memoryview(bytes(_STRIDE))
 
 
 class Hasher(Protocol):
@@ -34,12 +35,21 @@ class Algorithm(Struct, frozen=True):
             return self.of(data)
         hasher = self.new()
         buffer = buffers.take(min(length, 4 * _STRIDE))[:_STRIDE]
-        for start in range(0, length, _STRIDE):
-            part = buffer[: length - start]
-            if not durable.read_at(fd, part, offset + start):
-                return None
-            hasher.update(part)
+        for start, end, is_hole in holes.spans(fd, offset, length):
+            if is_hole:
+                add_zeros(hasher, end - start)
+                continue
+            for at in range(start, end, _STRIDE):
+                part = buffer[: end - at]
+                if not durable.read_at(fd, part, at):
+                    return None
+                hasher.update(part)
         return hasher.digest()
+
+
+def add_zeros(hasher: Hasher, length: int) -> None:
+    for start in range(0, length, len(_ZEROS)):
+        hasher.update(_ZEROS[: length - start])
 
 
 @lru_cache(maxsize=8)

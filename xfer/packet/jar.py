@@ -99,7 +99,7 @@ class Writer:
         member = _member(entry, crc32(payload), self._end)
         self._members.append(member)
         self._body[self._end : self._start] = layout.local_header(member, self._start)
-        self._end = self._start + entry.length
+        self._end = self._start + len(payload)
         return True
 
     def finish(self, header: Header, key: keys.SecretKey) -> tuple[Manifest, memoryview]:

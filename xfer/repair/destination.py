@@ -23,7 +23,7 @@ from xfer.linux import Attributes
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.manifest import Entry, header_of
-from xfer.paths import CARRIED_MODE, KINDS, has_holes
+from xfer.paths import CARRIED_MODE, KINDS, has_few_blocks
 from xfer.repair.checker import Part
 from xfer.repair.sent import Logged
 from xfer.sink import writing
@@ -183,7 +183,7 @@ def _draft(file: Logged) -> bytes:
 def _entry(file: Logged, attributes: Attributes) -> Entry:
     status, mode = file.status, file.status.st_mode & CARRIED_MODE[file.kind]
     entry = Entry(b"", file.name, file.kind, file.size, mode, status.st_mtime_ns, 0, file.size)
-    entry.holes, entry.attributes = "some" if has_holes(status) else "", attributes
+    entry.holes, entry.attributes = "some" if has_few_blocks(status) else "", attributes
     return entry
 
 

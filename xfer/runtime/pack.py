@@ -56,7 +56,7 @@ class Pack:
                     stem = header.shipment.replace("/", ".")
                     originals = self._write(
                         header,
-                        packing.cargo(originals),
+                        packing.cargo(originals, fills_holes=True),
                         lambda n, stem=stem: output / f"{stem}.{n:06d}.jar",
                     )
 

@@ -244,8 +244,9 @@ class Publisher:
         """
         is_link = entry.kind == "symlink"
         with durable.opened(b"." if is_link else name, durable.READ, dir_fd=directory) as fd:
-            if not durable.lock(fd, fcntl.LOCK_SH):
-                return False
+            with suppress(durable.NoLock):
+                if not durable.lock(fd, fcntl.LOCK_SH):
+                    return False
             status = os.lstat(name, dir_fd=directory)
             if fingerprint(status) != seen or not (is_link or fingerprint(os.fstat(fd)) == seen):
                 return False

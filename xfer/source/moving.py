@@ -2,21 +2,29 @@
 
 import errno
 import os
-import shutil
 import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from xfer import durable, linux
+from xfer import durable, holes, linux
 from xfer.paths import CARRIED_MODE
+
+_STRIDE = 4 << 20
+
+
+class Checks(NamedTuple):
+    """The original may change while it is copied. Each of these raises if it has."""
+
+    original: Callable[[], None]
+    copy: Callable[[int], None]  # Gets the descriptor of the finished copy.
 
 
 def move(
-    directory: int, private: bytes, target: bytes, read: os.stat_result, check: Callable[[], None]
+    directory: int, private: bytes, target: bytes, read: os.stat_result, checks: Checks
 ) -> None:
-    """`check` raises if the original has changed, as it may while it is copied."""
     parent, name = os.path.split(target)
     durable.make_directories(Path(os.fsdecode(parent)))
     with durable.opened(parent, durable.DIRECTORY) as there:
@@ -25,8 +33,8 @@ def move(
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            _copy(directory, private, there, name, read)
-            check()
+            _copy((directory, private), there, name, read, checks)
+            checks.original()
             os.unlink(private, dir_fd=directory)
         else:
             with suppress(OSError):  # It is in one of its two places, whatever happens.
@@ -39,25 +47,47 @@ def clear_up(private: bytes, target: bytes) -> None:
         os.unlink(os.path.join(os.path.dirname(target), private))
 
 
-def _copy(directory: int, private: bytes, there: int, name: bytes, read: os.stat_result) -> None:
-    """To another file system. It shows there only when whole and synced."""
+def _copy(
+    source: tuple[int, bytes],
+    there: int,
+    name: bytes,
+    read: os.stat_result,
+    checks: Checks,
+) -> None:
+    """To another file system. It shows there only when whole, synced and known to be unchanged."""
+    directory, private = source
+    with suppress(FileNotFoundError):
+        os.unlink(private, dir_fd=there)
     try:
         if stat.S_ISLNK(read.st_mode):
             os.symlink(os.readlink(private, dir_fd=directory), private, dir_fd=there)
         else:
             with (
-                open(os.open(private, durable.READ, dir_fd=directory), "rb") as source,
-                open(os.open(private, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=there), "wb") as copy,
+                durable.opened(private, durable.READ, dir_fd=directory) as original,
+                durable.opened(private, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, there) as copy,
             ):
-                shutil.copyfileobj(source, copy, 1 << 20)
-                copy.flush()
-                linux.write_attributes(copy.fileno(), linux.read_attributes(source.fileno()))
-                os.fchmod(copy.fileno(), read.st_mode & CARRIED_MODE["file"])
-                os.utime(copy.fileno(), ns=(time.time_ns(), read.st_mtime_ns))
-                durable.sync(copy.fileno())
+                _copy_content(original, copy, read.st_size, checks)
+                linux.write_attributes(copy, linux.read_attributes(original))
+                os.fchmod(copy, read.st_mode & CARRIED_MODE["file"])
+                os.utime(copy, ns=(time.time_ns(), read.st_mtime_ns))
+                durable.sync(copy)
+                checks.copy(copy)
+        checks.original()
         durable.rename_to_free_name((there, private), there, name)
-    except OSError:
+    except Exception:
         with suppress(OSError):
             os.unlink(private, dir_fd=there)
         raise
     durable.sync(there)
+
+
+def _copy_content(original: int, copy: int, size: int, checks: Checks) -> None:
+    """It checks as it goes, so that a writer who comes does not have to wait for long."""
+    for start, end, is_hole in holes.spans(original, 0, size):
+        if not is_hole:
+            for offset in range(start, end, _STRIDE):
+                durable.write_at(
+                    copy, os.pread(original, min(_STRIDE, end - offset), offset), offset
+                )
+                checks.original()
+    os.ftruncate(copy, size)

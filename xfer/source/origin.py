@@ -17,14 +17,17 @@ from xfer.home import Home
 from xfer.ledger.fold import Fact
 from xfer.ledger.keeper import Keeper
 from xfer.paths import lies_in
+from xfer.source.freeing import Freer
 from xfer.source.leftovers import Leftovers
 from xfer.source.packing import Terms
 from xfer.source.sends.job import Job
 from xfer.source.sends.sending import Sending
+from xfer.source.sends.standing import Standings
 from xfer.source.sends.surveyor import Surveyor
 from xfer.source.shipment import Observer
 from xfer.source.shipper import Shipper
 from xfer.source.watching.watches import Watches
+from xfer.source.writers import FileClocks
 from xfer.spool.queues import Queues
 
 
@@ -43,9 +46,10 @@ class Origin:
         self._clock, self._ids, self._emit = clock, ids, emit
         self._leftovers = Leftovers(keeper, emit)
         self.surveyor = Surveyor(home.key, queues, clock, ids, emit)
+        file_clocks = FileClocks()
         self._new_shipper = partial(
-            Shipper, home.key, keeper, queues, self._leftovers, has_another_route, self._covered,
-            clock, ids, emit,
+            Shipper, home.key, keeper, queues, self._leftovers, Freer(file_clocks),
+            has_another_route, self._covered, clock, ids, emit,
         )  # fmt: skip
         # Children have a shipper of their own, or parents that wait for them would take their room.
         self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
@@ -58,7 +62,15 @@ class Origin:
         self._decisions, self._has_news = keeper.ledger.decisions, False
         self.sendings: list[Sending] = []
         self.watches = Watches(
-            home, keeper, self.shipper, self._leftovers, self.topic_of, clock, ids, emit
+            home,
+            keeper,
+            self.shipper,
+            self._leftovers,
+            file_clocks,
+            self.topic_of,
+            clock,
+            ids,
+            emit,
         )
 
     def configure(self, config: Config, with_watches: bool) -> None:
@@ -85,8 +97,10 @@ class Origin:
         shipper = self._new_shipper() if job.rate else self.shipper
         sending = Sending(
             job, terms, self._ids.next(), bytes(self._home.path), self.surveyor, shipper,
-            self._leftovers, report, self._clock, self._emit,
+            self._leftovers, Standings(job, terms.topic, self._keeper, self._emit), report,
+            self._clock, self._emit,
         )  # fmt: skip
+        sending.follow([other for other in self.sendings if _is_same_move(job, other.account.job)])
         self.sendings.append(sending)
         if job.rate:
             self._shippers.append(shipper)
@@ -216,8 +230,14 @@ class Origin:
 
     def _covered(self, observer: Observer) -> list[bytes]:
         """The paths that others are shipping, which this one must therefore not delete."""
-        sendings = [s for s in self.sendings if s.account is not observer]
-        covered = [root.source for s in sendings if not s.account.tally.is_done for root in s.roots]
+        sendings = [s for s in self.sendings if s.account is not observer and s.is_shipping()]
+        covered = [root.source for sending in sendings for root in sending.roots]
         if not any(watcher is observer for watcher in self.watches):
             covered += [watcher.watch.dir for watcher in self.watches if watcher.orders]
         return covered
+
+
+def _is_same_move(job: Job, other: Job) -> bool:
+    """Whether a file that both would take needs only one of them."""
+    are_moves = job.move and other.move and not (job.dry_run or other.dry_run)
+    return are_moves and (job.sinks, job.into) == (other.sinks, other.into)

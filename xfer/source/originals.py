@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec import Struct, structs
 
-from xfer import paths
+from xfer import durable, holes, paths
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
 from xfer.linux import Attributes
@@ -40,6 +41,8 @@ class Original(Struct, gc=False):
     known_digest: bytes = b""  # What earlier receipts for this version were for.
     stays: bool = False  # A directory that only leads to what was chosen.
     reader: Reader | None = None  # In place of the file at `source`.
+    is_sparse: bool | None = None  # Once `has_holes` has found out.
+    may_be_mapped: bool = False  # A writer that cannot be seen may have it mapped.
 
     @property
     def size(self) -> int:
@@ -49,6 +52,15 @@ class Original(Struct, gc=False):
         status, kind = self.status, self.kind
         mode = status.st_mode & CARRIED_MODE[kind]
         return Look(self.path, kind, self.size, mode, status.st_mtime_ns)
+
+    def has_holes(self) -> bool:
+        """It may read a little of the file, so only a worker asks."""
+        if self.is_sparse is None:
+            self.is_sparse = self.kind == "file" and paths.has_few_blocks(self.status)
+            if self.is_sparse and not self.reader:
+                with suppress(OSError), durable.opened(self.source, durable.READ) as fd:
+                    self.is_sparse = holes.is_sparse(fd, self.status)
+        return self.is_sparse
 
     def must_stay(self) -> bool:
         """Whether it is a directory that a move leaves, even if it is empty."""
@@ -60,7 +72,7 @@ class Original(Struct, gc=False):
         return Failed(self.path, self.source, reason)
 
     def with_status(self, status: os.stat_result) -> "Original":
-        return structs.replace(self, status=status)
+        return structs.replace(self, status=status, is_sparse=None)
 
 
 class Reading(Struct, gc=False):
@@ -115,7 +127,7 @@ def look_again(originals: Sequence[Original]) -> tuple[list[Original], list[Fail
             kind = paths.KINDS.get(status.st_mode & 0o170000)
             if kind != original.kind or os.path.realpath(parent) != parent:
                 raise XferError("something else took its place; run again")
-            found.append(original.with_status(status))
+            found.append(structs.replace(original.with_status(status), known_digest=b""))
         except (OSError, XferError) as error:
             failures.append(original.failed(advice(error)))
     return found, failures

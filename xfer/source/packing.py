@@ -16,19 +16,18 @@ from msgspec import Struct, structs
 from bus.keys import SecretKey
 from bus.lines import timestamp
 from bus.streams import Topic
-from xfer import durable, eventlines, filesystems, linux
+from xfer import durable, eventlines, filesystems, holes, linux
 from xfer.errors import XferError
 from xfer.events import Failed, Planned
 from xfer.packet import digests, manifest, pieces
 from xfer.packet.digests import Hasher
 from xfer.packet.jar import PAYLOAD_BYTES, Manifest, Writer
 from xfer.packet.manifest import Entry, Header, Holes
-from xfer.paths import CARRIED_MODE, fingerprint, has_holes, status_text
+from xfer.paths import CARRIED_MODE, fingerprint, status_text, tick_of
 from xfer.source.originals import Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
-_KERNEL_TICK_NS = 10_000_000
 _FILES_A_PROBE = 32
 
 
@@ -140,9 +139,9 @@ def packets_of(originals: Sequence[Original]) -> int:
     return max(1, -(-originals[0].size // PAYLOAD_BYTES)) if len(originals) == 1 else 1
 
 
-def cargo(originals: list[Original], growing: bool = False) -> Cargo:
+def cargo(originals: list[Original], growing: bool = False, fills_holes: bool = False) -> Cargo:
     if originals[0].size > PAYLOAD_BYTES:
-        return Cutter(originals[0], growing)
+        return Cutter(originals[0], growing, fills_holes=fills_holes)
     return Bundle(originals, growing)
 
 
@@ -204,9 +203,15 @@ class Cutter:
     """A shipment of one large file. It gets its last packet only if the file never changed."""
 
     def __init__(
-        self, original: Original, growing: bool = False, digest: str | None = None
+        self,
+        original: Original,
+        growing: bool = False,
+        digest: str | None = None,
+        fills_holes: bool = False,
     ) -> None:
+        """Unless it `fills_holes`, a piece that is all hole gets a jar with no payload."""
         self._original, self._growing, self._digest = original, growing, digest
+        self._fills_holes = fills_holes
         self._whole: Hasher | None = None
         self._pieces = pieces.PiecesDigest()
         self._seen = bytearray()  # The first bytes of each piece's digest.
@@ -237,6 +242,8 @@ class Cutter:
         if not writer.add(entry, payload):
             raise XferError("its attributes do not fit a manifest")
         signed, jar = writer.finish(header, key)
+        if len(payload) < entry.length:
+            jar = signed.hollow()
         made = Made(header, signed, jar, is_hole=entry.holes == "only")
         if is_last and self._digest is None:
             self._digest = signed.digest.hex()
@@ -252,14 +259,20 @@ class Cutter:
         header = header.at_piece(number)
         entry = _entry(header, self._original)
         entry.offset, entry.length = number * PAYLOAD_BYTES, self.payload_bytes(number)
-        writer = Writer(header, entry.length, 1, len(entry.path))
-        payload = writer.place(entry.name, entry.length)
+        is_hole = not self._fills_holes and _is_hole(self._original, entry)
+        length = 0 if is_hole else entry.length
+        writer = Writer(header, length, 1, len(entry.path))
+        payload = writer.place(entry.name, length)
         status, entry.attributes = _read(self._original, payload, entry.offset)
         if not _is_as_planned(self._original, status, self._growing):
             raise HasChanged
-        entry.digest = header.digests().of(payload)
+        algorithm = header.digests()
+        entry.digest = (
+            digests.of_zeros(algorithm, entry.length) if is_hole else algorithm.of(payload)
+        )
         if number == self._pieces.count:
             whole.update(payload)
+            digests.add_zeros(whole, entry.length - length)
             self._pieces.add(number, pieces.record(entry))
             self._seen += entry.digest[:8]
         elif not self._seen.startswith(entry.digest[:8], 8 * number):
@@ -269,10 +282,17 @@ class Cutter:
 
 def _entry(header: Header, original: Original) -> Entry:
     path, kind, status, size = original.path, original.kind, original.status, original.size
-    holes: Holes = "some" if kind == "file" and has_holes(status) else ""
+    has_holes: Holes = "some" if original.has_holes() else ""
     name = manifest.entry_name(header, path, kind)
     mode = status.st_mode & CARRIED_MODE[kind]
-    return Entry(name, path, kind, size, mode, status.st_mtime_ns, 0, size, b"", holes)
+    return Entry(name, path, kind, size, mode, status.st_mtime_ns, 0, size, b"", has_holes)
+
+
+def _is_hole(original: Original, entry: Entry) -> bool:
+    if not entry.holes or original.reader:
+        return False
+    with durable.opened(original.source, durable.READ) as fd:
+        return holes.is_hole(fd, entry.offset, entry.length)
 
 
 def _read_ahead(originals: list[Original]) -> None:
@@ -300,7 +320,9 @@ def _read(
         return os.lstat(original.source), ()
     fd = os.open(original.source, durable.READ)
     try:
-        if not durable.read_at(fd, payload, offset):
+        if original.may_be_mapped and not offset:
+            linux.expose_mapped_writes(fd)
+        if not (holes.read_at if original.is_sparse else durable.read_at)(fd, payload, offset):
             raise HasChanged
         attributes = linux.read_attributes(fd)
         # A directory goes as it was before we deleted from it.
@@ -333,7 +355,8 @@ def _read_anew(
 
 def _outwait_tick(ctime_ns: int) -> None:
     """A write in the same tick as the last moves no time, so it must not come after our read."""
-    if 0 < (left_ns := ctime_ns + _KERNEL_TICK_NS - time.time_ns()) <= _KERNEL_TICK_NS:
+    tick_ns = tick_of(ctime_ns)
+    if 0 < (left_ns := ctime_ns + tick_ns - time.time_ns()) <= tick_ns:
         time.sleep(left_ns / 1e9)
 
 

@@ -7,6 +7,8 @@ own `released` event back.
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
 from bus.clock import Clock
 from xfer.actions import Emit, Lane, Post, Work
 from xfer.errors import cause
@@ -14,6 +16,7 @@ from xfer.events import (
     UNLINK,
     Answered,
     Changed,
+    Deferred,
     Deleted,
     Event,
     Failed,
@@ -23,8 +26,9 @@ from xfer.events import (
 )
 from xfer.packet.digests import ALGORITHMS
 from xfer.ranges import Ranges
-from xfer.source.freeing import Freed, Freer
+from xfer.source.freeing import Freed, Freeing, Freer
 from xfer.source.leftovers import Leftovers
+from xfer.source.obstacles import UNDELETED
 from xfer.source.originals import Original, Reading
 from xfer.source.shipment import Observer, Shipment
 
@@ -36,13 +40,14 @@ class Releaser:
         forget: Callable[[Shipment], None],
         read: Callable[[Shipment], None],
         leftovers: Leftovers,
+        freer: Freer,
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
         emit: Emit,
     ) -> None:
         self._end_leg, self._forget, self._leftovers = end_leg, forget, leftovers
         self._covered, self._clock, self._emit = covered, clock, emit
-        self._read, self._freer = read, Freer()
+        self._read, self._freer = read, freer
         self._in_grace: dict[Shipment, None] = {}
         self._reviewed_at_s = 0.0
 
@@ -157,27 +162,36 @@ class Releaser:
         order, outcome, source = shipment.order, shipment.outcome, shipment.readings
         covered = self._covered(order.observer) if released.delete else []
 
+        freeing = Freeing(
+            shipment=shipment.name,
+            algorithm=ALGORITHMS[order.plan.algorithm],
+            least_age_s=order.release.least_age_s,
+            move_to=released.move_to(),
+            covered=covered,
+            is_lent=bool(order.plan.lent),
+        )
+
         def free() -> tuple[dict[int, Reading], Freed]:
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
-            algorithm, move_to = ALGORITHMS[order.plan.algorithm], released.move_to()
-            return readings, self._freer.free(
-                shipment.name, algorithm, readings, move_to, covered, bool(order.plan.lent)
-            )
+            return readings, self._freer.free(freeing, readings)
 
         def freed(result: tuple[dict[int, Reading], Freed]) -> None:
             readings, done = result
-            outcome.deleted = [readings[index].original for index in done.deleted.files]
+            outcome.deleted = [readings[index].original for index in done.deleted]
             outcome.changed += [readings[kept.index].original for kept in done.changed]
+            outcome.deferred = [readings[d.index].original for d in done.deferred if d.digest]
             for kept in done.kept:
-                reason = f"delivered, but not deleted: {kept.reason}"
+                reason = f"{UNDELETED}: {kept.reason}"
                 order.observer.failed(readings[kept.index].original.failed(reason))
-            self._emit(Post(order.topic, [*done.changed, *done.kept, done.deleted]))
+            deferred = [_with_receipts(event, shipment) for event in done.deferred]
+            deleted = Deleted(shipment.name, done.deleted, deferred=len(deferred))
+            self._emit(Post(order.topic, [*done.changed, *done.kept, *deferred, deleted]))
             self._finish(shipment)
 
         def failed(error: Exception) -> None:
             self._cannot_recall(shipment, error)
-            freed(({}, Freed(Deleted(shipment.name), [], [])))
+            freed(({}, Freed()))
 
         if released.delete:
             self._emit(Work("free", free, freed, failed))
@@ -242,3 +256,11 @@ class Releaser:
     def _finish(self, shipment: Shipment) -> None:
         self._forget(shipment)
         shipment.order.client.closed(shipment.order, shipment.outcome)
+
+
+def _with_receipts(deferred: Deferred, shipment: Shipment) -> Deferred:
+    inboxes = shipment.inboxes.items()
+    held = (
+        f"{sink}:{marker}" for sink, marker in inboxes if deferred.index in shipment.confirmed[sink]
+    )
+    return structs.replace(deferred, inboxes=tuple(sorted(held)))

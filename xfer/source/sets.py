@@ -19,7 +19,7 @@ from xfer.events import Failed, Listed, Planned
 from xfer.packet import pieces
 from xfer.packet.jar import Writer
 from xfer.packet.manifest import SET_LIMIT, SET_NAME_BYTES, Header
-from xfer.paths import fingerprint, has_holes, status_text
+from xfer.paths import fingerprint, status_text
 from xfer.ranges import Ranges
 from xfer.source import packing
 from xfer.source.originals import Original, advice
@@ -212,7 +212,7 @@ def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
 
 
 def _space_for(originals: list[Original]) -> int:
-    return sum([o.size for o in originals if o.kind == "file" and not has_holes(o.status)])
+    return sum([o.size for o in originals if o.kind == "file" and not o.has_holes()])
 
 
 def _check_whole(contents: Contents) -> None:

@@ -3,6 +3,7 @@
 Only a sink's receipt for the right digest counts. A hop's acknowledgement never does.
 """
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -23,6 +24,7 @@ class Outcome(Struct):
     deleted: list[Original] = []
     changed: list[Original] = []
     spare: list[Original] = []
+    deferred: list[Original] = []  # Their writers cannot be seen, and they are too fresh to free.
 
 
 class Observer(Protocol):
@@ -55,6 +57,8 @@ class Release(Struct, frozen=True):
     move_to: bytes = b""  # Instead of unlinking.
     rule: Rule | None = None  # One weaker than `all`.
     grace_us: int = 0
+    # Where writers cannot be seen: how old an original's times must be for it to be freed.
+    least_age_s: float = math.inf
 
 
 class Order(Struct, eq=False):
@@ -89,6 +93,7 @@ class Shipment:
         self.retired: tuple[str, ...] = ()
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
+        self.inboxes: dict[str, str] = {}  # The marker in each receipt that is not in doubt.
         self.doubted: set[str] = set()
         # Never freed. The log does not say which directories those are, so this outlasts readings.
         self.staying = Ranges([order.plan.set_files - 1] if order.plan.notice else [])
@@ -112,6 +117,7 @@ class Shipment:
     def on_receipt(self, sink: str, receipt: Receipt) -> None:
         packed, plan = self.packed, self.order.plan
         self.confirmed[sink] = packed.confirmed_by(receipt, plan) if packed else Ranges()
+        self.inboxes[sink] = receipt.marker
 
     def holders(self) -> dict[str, Ranges]:
         held = self.packed.holders(self.confirmed, self.order.plan) if self.packed else {}
@@ -120,6 +126,7 @@ class Shipment:
     def doubt(self, sink: str) -> None:
         """It was restored, so what it has confirmed until now must free nothing."""
         order = self.order
+        self.inboxes.pop(sink, None)
         is_relied_on = sink in self.confirmed or sink in order.plan.held_by
         # Any watch may delete on these receipts later, once it is resumed or changed.
         if is_relied_on and (order.release.delete or order.plan.watch) and not self.is_closed:

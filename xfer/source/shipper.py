@@ -25,6 +25,7 @@ from xfer.source import recall, sets
 from xfer.source.agenda import Agenda
 from xfer.source.burden import Burden
 from xfer.source.chaser import Chaser
+from xfer.source.freeing import Freer
 from xfer.source.leftovers import Leftovers
 from xfer.source.leg import Leg
 from xfer.source.lineup import Lineup
@@ -45,6 +46,7 @@ class Shipper:
         keeper: Keeper,
         queues: Queues,
         leftovers: Leftovers,
+        freer: Freer,
         has_another_route: Callable[[str, set[str]], bool],
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
@@ -54,7 +56,7 @@ class Shipper:
         self._key, self._keeper, self._queues, self._leftovers = key, keeper, queues, leftovers
         self._clock, self._ids, self._emit = clock, ids, emit
         self._releaser = Releaser(
-            self._end_leg, self._forget, self._read, leftovers, covered, clock, emit
+            self._end_leg, self._forget, self._read, leftovers, freer, covered, clock, emit
         )
         self._chaser = Chaser(
             keeper.ledger.node, self._releaser, self._clear_queue, has_another_route, clock, emit

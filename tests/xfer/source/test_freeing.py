@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import mmap
 import os
@@ -5,12 +6,14 @@ import time
 
 import pytest
 
+from tests.clocks import DAY_S
 from tests.support import pack, shipment, write
 from xfer import durable, linux
 from xfer.events import UNLINK, File, Released
 from xfer.packet.digests import XXH3
 from xfer.paths import status_text
 from xfer.source import freeing
+from xfer.source.writers import FileClocks
 
 
 @pytest.fixture
@@ -18,12 +21,15 @@ def file(tmp_path):
     return write(tmp_path / "a", b"read")
 
 
-def free(made):
-    return freeing.Freer().free(shipment(), XXH3, dict(enumerate(made.contents.readings)))
+def free(made, least_age_s=DAY_S, move_to=b""):
+    how = freeing.Freeing(
+        shipment=shipment(), algorithm=XXH3, least_age_s=least_age_s, move_to=move_to
+    )
+    return freeing.Freer(FileClocks()).free(how, dict(enumerate(made.contents.readings)))
 
 
 def test_an_unchanged_original_is_deleted(file):
-    assert list(free(pack(file)).deleted.files) == [0]
+    assert list(free(pack(file)).deleted) == [0]
     assert not os.listdir(file.parent)
 
 
@@ -111,8 +117,54 @@ def test_it_stays_if_it_differs_or_the_log_does_not_say_where_it_goes(file, cras
     assert (file.read_bytes(), private.read_bytes()) == (b"newer", content)
 
 
-def test_where_writers_cannot_be_seen_one_that_is_at_work_has_time_to_show(file, monkeypatch):
-    made = pack(file)
+def test_without_a_lease_a_fresh_file_is_deferred(file, monkeypatch):
     monkeypatch.setattr(linux, "take_read_lease", lambda _: None)
-    monkeypatch.setattr(time, "sleep", lambda seconds: seconds > 1 and file.write_bytes(b"read on"))
-    assert free(made).changed and file.exists()
+    (deferred,) = free(pack(file)).deferred
+    assert deferred.digest == XXH3.of(b"read").hex() and file.exists()
+
+
+def test_a_lease_proves_nothing_in_a_directory_that_nfs3_exports(file, tmp_path, monkeypatch):
+    versions = write(tmp_path / "versions", b"-2 +3 +4 +4.1\n")
+    exported = file.parent / "a b"
+    line = b"%b\t*(rw,sync,wdelay)\n" % bytes(exported).replace(b" ", b"\\040")
+    monkeypatch.setattr(linux, "_NFS_VERSIONS", versions)
+    monkeypatch.setattr(linux, "_NFS_EXPORTS", write(tmp_path / "etab", line))
+    assert "NFSv3" in free(pack(write(exported / "b"))).deferred[0].reason
+    assert free(pack(file)).deleted
+    versions.write_bytes(b"-2 -3 +4 +4.1\n")
+    assert free(pack(exported / "b")).deleted
+
+
+def test_a_clock_that_jumps_forward_ages_no_file_for_a_day(file, monkeypatch):
+    clocks, true_s, monotonic = FileClocks(), linux.kernel_time_s, time.monotonic
+    monkeypatch.setattr(linux, "kernel_time_s", lambda: true_s() + 3 * DAY_S)
+    with durable.opened(file.parent, durable.DIRECTORY) as directory:
+        assert clocks.now_s(directory) - true_s() < 60
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + DAY_S + 1)
+        assert clocks.now_s(directory) - true_s() > 3 * DAY_S - 60
+
+
+def refuse_lock(*_):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+@pytest.mark.parametrize("kind", ["file", "symlink"])
+def test_without_locks_a_file_that_a_sink_confirms_at_the_last_moment_stays(
+    file, monkeypatch, kind
+):
+    if kind == "symlink":
+        file.unlink()
+        file.symlink_to("elsewhere")
+    made, take_away = pack(file), durable.take_away
+
+    def confirm_first(*arguments):
+        status = file.lstat()
+        times = status.st_atime_ns - 2 * 10**9, status.st_mtime_ns
+        os.utime(file, ns=times, follow_symlinks=False)
+        take_away(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", refuse_lock)
+    monkeypatch.setattr(durable, "take_away", confirm_first)
+    assert free(made).changed and os.listdir(file.parent) == ["a"]
+    monkeypatch.setattr(durable, "take_away", take_away)
+    assert free(pack(file)).deleted

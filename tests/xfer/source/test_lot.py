@@ -28,6 +28,7 @@ class Send:
         self.account = Account(Job(paths=(), sinks=sinks), self.terms.topic, print, print)
         self.load, self.sent_to, self.first_answers = Counter(), set(), {}
         self.surveyor, self.orders = self, []
+        self.standings = SimpleNamespace(may_exist=lambda: False)
         self.shipper = SimpleNamespace(ship=self.orders.append)
 
     def ask(self, terms, sinks, originals, on_answer):

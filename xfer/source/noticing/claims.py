@@ -136,7 +136,7 @@ def _is_costly(check: Check) -> bool:
 def _has_writer(source: bytes) -> bool:
     try:
         with durable.opened(source, durable.READ) as fd:
-            return filesystems.has_writer(fd)
+            return bool(filesystems.has_writer(fd))
     except OSError:
         return False  # The check names the cause.
 

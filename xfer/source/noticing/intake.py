@@ -303,7 +303,7 @@ class Intake(Watcher):
         compare = sinks if need.compare or lent else ()
         plan, cargo = sets.make(terms, [sets.Group(originals)], sinks, compare, notice=True)
         plan = structs.replace(self._as_needed(plan, need), shoved=judged.shoved, lent=lent)
-        order = self._order(plan, cargo, len(originals), need.is_due)
+        order = self._order(plan, cargo, len(originals), need)
         order.satisfied_us, self._notice_of[order] = need.satisfied_us, judged.source
         self._await_logging(order, [original.source for original in originals])
         self._shipper.ship(order)

@@ -160,7 +160,7 @@ class NoticeLooker(Looker):
             if census and pile:
                 census.count_as(pile, original)
         if census:
-            census.count(under_way, versions, 0, self._filter.grows)
+            census.count(under_way, versions, (), 0, self._filter.grows)
         return ours
 
     def _why_not_freed(self, holders: str) -> str:

@@ -6,9 +6,12 @@ from bus.streams import Topic
 from xfer.actions import Emit, Post, Report
 from xfer.errors import show
 from xfer.events import Displaced, Event, Skipped
+from xfer.source.obstacles import UNDELETED
 from xfer.source.originals import Original
 from xfer.source.scan import Problem, report_of
 from xfer.source.sends.job import Job, Tally
+from xfer.source.sends.standing import Standing
+from xfer.units import format_age, format_duration
 
 
 class Account:
@@ -19,6 +22,7 @@ class Account:
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
         self.has_failures = False
+        self._deferred_for_s: float | None = None  # The longest that a kept original has to wait.
         self._reported: set[tuple[bytes, str]] = set()
 
     def live_sinks(self) -> tuple[str, ...]:
@@ -61,6 +65,29 @@ class Account:
             self.has_failures = True
         self.report(report_of(failure))
         return True
+
+    def deferred(self, original: Original, standing: Standing | None) -> None:
+        """It is kept because its writers cannot be seen."""
+        left_s = standing.left_s if standing else None
+        left_s = self.job.assume_closed_s if left_s is None else left_s
+        self._deferred_for_s = max(self._deferred_for_s or 0.0, left_s)
+        why = f", since {standing.reason}" if standing else ""
+        self.tally.problems += 1
+        text = f"{UNDELETED} yet: a writer may still have it open, which xfer cannot see{why}"
+        self.report(report_of(original.failed(text)))
+
+    def advise_on_deferred(self) -> None:
+        if self._deferred_for_s is not None:
+            self.report(
+                Report(
+                    "note",
+                    "such files are deleted once they have been unchanged for "
+                    f"{format_duration(self.job.assume_closed_s)}. Run this again in "
+                    f"{format_age(self._deferred_for_s + 1)}: it will delete them, and will not "
+                    "send them again. If no writer pauses for long, give a shorter time, as in "
+                    "--assume-closed-after 10m.",
+                )
+            )
 
     def problem(self, text: str) -> None:
         self.tally.problems += 1

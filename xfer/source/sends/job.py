@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from xfer.config import ASSUME_CLOSED_S
 from xfer.errors import UsageError, XferError, show
 from xfer.paths import check_path
 from xfer.source.originals import Original, Root
@@ -24,6 +25,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     recursive: bool = False  # Into the directories that are listed.
     rate: int = 0  # Bytes a second, or 0 for no limit.
     roots: tuple[Root, ...] = ()  # Besides `paths`, each under a path of its own.
+    assume_closed_s: float = ASSUME_CLOSED_S
 
     def is_plain(self) -> bool:
         """Whether the first release, which ignores the fields after `timeout_s`, would obey it."""

@@ -8,17 +8,20 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
+from xfer.errors import cause
 from xfer.events import Planned, Surveyed, Waiting
 from xfer.ranges import Ranges
 from xfer.source import packing
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
 from xfer.source.sends.account import Account
+from xfer.source.sends.standing import Standing, Standings
 from xfer.source.sends.surveyor import Survey, Surveyor
 from xfer.source.sets import too_old
 from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 
+CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
 _NOTHING, _COMPARE, _SEND = range(3)
 
 
@@ -28,6 +31,8 @@ class Needs(NamedTuple):
     nothing: tuple[str, ...]
     compare: tuple[str, ...]
     full: tuple[str, ...]
+    held_by: tuple[str, ...]  # These have confirmed them to an earlier move.
+    least_age_s: float  # For their release.
 
 
 class Send(Protocol):
@@ -37,6 +42,8 @@ class Send(Protocol):
     account: Account
     shipper: Shipper
     surveyor: Surveyor
+    standings: Standings
+    markers: dict[str, str]
     load: Counter[str]
     sent_to: set[str]
     first_answers: dict[str, Surveyed]
@@ -47,7 +54,13 @@ class Send(Protocol):
 
     def try_again(self, lot: "Lot", changed: list[Original]) -> None: ...
 
-    def set_aside(self, group: list[Original], needs: "Needs") -> None: ...
+    def on_deferred(self, lot: "Lot", originals: list[Original]) -> None: ...
+
+    def set_aside(
+        self, group: list[Original], needs: Needs, standings: dict[bytes, Standing]
+    ) -> None: ...
+
+    def add_after(self, lot: "Lot", originals: list[Original]) -> None: ...
 
     def give_up(self, sink: str, reason: str) -> None: ...
 
@@ -75,6 +88,14 @@ class Lot:
                 send.terms, tuple(self.unanswered), originals, self._on_answer
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
+        # What earlier moves have left standing, by source. None while it is looked up.
+        self._standings: dict[bytes, Standing] | None = {}
+        if sinks and not self.is_directories and send.standings.may_exist():
+            self._standings = None
+            send.standings.look_up(originals, self._on_looked_up, self._on_lookup_failed)
+
+    def is_asking(self) -> bool:
+        return bool(self.unanswered) or self._standings is None
 
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.retries)
@@ -105,14 +126,12 @@ class Lot:
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
                 for wanted in (_NOTHING, _COMPARE, _SEND)
             )
-            if self._job.atomic:
-                send.sent_to.update(compare + full)
-                send.set_aside(group, Needs(nothing, compare, full))
-                continue
-            for sink in nothing:
-                send.account.found_there(sink, group)
-            if compare or full:
-                self._ship(group, full, compare)
+            needs = Needs(nothing, compare, full, (), self._job.assume_closed_s)
+            for each, together in self._by_standing(needs, group).items():
+                if self._job.atomic and not self.attempt:
+                    send.set_aside(together, each, self._standings or {})
+                else:
+                    self._serve(together, each)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         self._send.load[sink] -= order.files
@@ -127,15 +146,28 @@ class Lot:
         del self.open_orders[order]
         if outcome.changed:
             self._send.try_again(self, outcome.changed)
+        if outcome.deferred:
+            self._send.on_deferred(self, outcome.deferred)
         if outcome.spare:
-            full = tuple(sink for sink in order.plan.to if sink not in order.plan.compare)
-            self._ship(outcome.spare, full, order.plan.compare)
+            plan = order.plan
+            full = tuple(sink for sink in plan.to if sink not in plan.compare)
+            needs = Needs((), plan.compare, full, plan.held_by, order.release.least_age_s)
+            self._ship(outcome.spare, needs)
         self._send.review()
 
     def open_gate(self, sink: str) -> None:
         self.gated.remove(sink)
         for order in self.open_orders:
             self._send.shipper.open_gate(order, sink)
+
+    def _on_looked_up(self, standings: dict[bytes, Standing]) -> None:
+        self._standings = standings
+        self._send.review()
+
+    def _on_lookup_failed(self, error: Exception) -> None:
+        for sink in self._send.account.live_sinks():
+            self._send.give_up(sink, cause(error))
+        self._on_looked_up({})
 
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
@@ -175,22 +207,68 @@ class Lot:
                 verdicts[number] = verdict
         return verdicts
 
-    def _ship(
-        self, originals: list[Original], full: tuple[str, ...], compare: tuple[str, ...]
-    ) -> None:
-        send = self._send
-        sinks = tuple(sink for sink in send.account.live_sinks() if sink in full + compare)
+    def _by_standing(self, needs: Needs, originals: list[Original]) -> dict[Needs, list[Original]]:
+        """Divide originals with the same needs by what earlier moves have left standing."""
+        if not self._standings:
+            return {needs: originals}
+        send, groups = self._send, defaultdict(list)
+        sinks = send.account.live_sinks() if send.standings.are_receipts_valid() else ()
+        for original in originals:
+            if (standing := self._standings.get(original.source)) is None:
+                groups[needs].append(original)
+                continue
+            original.known_digest = standing.digest
+            held_by = tuple(sink for sink in sinks if standing.is_held_by(sink, send.markers))
+            groups[needs._replace(held_by=held_by, least_age_s=standing.least_age_s)].append(
+                original
+            )
+        return groups
+
+    def _serve(self, originals: list[Original], needs: Needs) -> None:
+        """Send them to the sinks that need them, and free them if that is wanted."""
+        account = self._send.account
+        compare, full = (
+            tuple(sink for sink in sinks if sink not in needs.held_by)
+            for sinks in (needs.compare, needs.full)
+        )
+        for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
+            account.found_there(sink, originals)
+        if needs.held_by == self._job.sinks:
+            originals = self._without_resting(originals)
+        elif self._job.atomic and not self.is_directories:  # A part of it alone would be no set.
+            account.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
+            return
+        elif not (compare or full):
+            return
+        self._ship(originals, needs._replace(compare=compare, full=full))
+
+    def _without_resting(self, originals: list[Original]) -> list[Original]:
+        """Those that every sink holds need not even be read while they wait."""
+        standings, to_read = self._standings or {}, []
+        for original in originals:
+            standing = standings[original.source]
+            if standing.must_be_read or standing.is_nearly_over:
+                to_read.append(original)
+            else:
+                self._send.account.deferred(original, standing)
+        return to_read
+
+    def _ship(self, originals: list[Original], needs: Needs) -> None:
+        send, compare = self._send, needs.compare
+        sinks = tuple(sink for sink in send.account.live_sinks() if sink in needs.full + compare)
+        release = self._release(sinks + needs.held_by, needs.least_age_s)
         send.sent_to.update(sinks)
         if self._job.dry_run:
-            send.account.would(originals, full, compare, self._release(sinks).delete)
+            send.account.would(originals, needs.full, compare, release.delete)
             return
         if self.is_directories:
             self.gated = list(sinks)
-        for together in packing.in_shipments(originals) if sinks else ():
-            self._place(send.terms.plan(together, sinks, compare), packing.cargo(together))
+        for together in packing.in_shipments(originals) if sinks or release.delete else ():
+            plan = structs.replace(send.terms.plan(together, sinks, compare), held_by=needs.held_by)
+            self._place(plan, packing.cargo(together), release)
 
-    def _place(self, plan: Planned, cargo: Cargo) -> None:
-        send, count, release = self._send, len(cargo.originals()), self._release(plan.to)
+    def _place(self, plan: Planned, cargo: Cargo, release: Release) -> None:
+        send, count = self._send, len(cargo.originals())
         order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
         order.is_gated = self.is_directories
         self.open_orders[order] = None
@@ -198,8 +276,10 @@ class Lot:
         send.load.update(dict.fromkeys(plan.to, count))
         send.shipper.ship(order)
 
-    def _release(self, sinks: tuple[str, ...]) -> Release:
-        return Release(self._job.sinks, self._job.move and sinks == self._job.sinks)
+    def _release(self, holders: tuple[str, ...], least_age_s: float) -> Release:
+        """`holders` are the sinks that will have confirmed the originals if all goes well."""
+        deletes = self._job.move and set(holders) == set(self._job.sinks)
+        return Release(self._job.sinks, deletes, least_age_s=least_age_s)
 
 
 def _foregone(

@@ -23,6 +23,7 @@ from xfer.source.scan import Found, Scanner, roots_of, scanner_for
 from xfer.source.sends.account import Account
 from xfer.source.sends.job import Job
 from xfer.source.sends.lot import Lot, Needs
+from xfer.source.sends.standing import Standing, Standings
 from xfer.source.sends.surveyor import Surveyor
 from xfer.source.sends.whole import Whole
 from xfer.source.shipper import Shipper
@@ -43,6 +44,7 @@ class Sending:
         surveyor: Surveyor,
         shipper: Shipper,
         leftovers: Leftovers,
+        standings: Standings,
         report: Callable[[Report], None],
         clock: Clock,
         emit: Emit,
@@ -51,6 +53,7 @@ class Sending:
         self.terms = structs.replace(terms, into_depth=depth)
         self.account = Account(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
+        self.standings = standings
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
         # Nothing is asked about what lies in a directory that a sink lacked at the start.
@@ -58,7 +61,8 @@ class Sending:
         self._job, self._id, self._home = job, job_id, home
         self._leftovers, self._clock, self._emit = leftovers, clock, emit
         self.roots: list[Root] = []
-        self._markers: dict[str, str] = {}
+        self.markers: dict[str, str] = {}  # Of each sink's inbox.
+        self._earlier: list[Sending] = []  # The moves that this one waits for.
         self._barred: set[Root] = set()
         self._late: set[str] = set()
         self._ticked_at_s = clock.now_s
@@ -77,9 +81,20 @@ class Sending:
             offers = [Offered(self._id, job.sinks, root.path, root.source) for root in self.roots]
             self._emit(Post(self.terms.topic, offers))
             self.account.on_problems(failures)
-            self._scanner, self._is_scanning = scanner_for(job, self.roots, self._home), False
+            self._earlier = [other for other in self._earlier if _overlap(self.roots, other.roots)]
+            if self._earlier:
+                self.account.report(Report("note", "waiting for an earlier move of these files"))
+            else:
+                self._scan(self.roots)
 
         self._emit(Work("read", partial(roots_of, job), found))
+
+    def follow(self, earlier: list["Sending"]) -> None:
+        """Wait for any of these that moves some of the same files, and move what it leaves."""
+        self._earlier = earlier
+
+    def is_shipping(self) -> bool:
+        return not (self.account.tally.is_done or self._earlier)
 
     def review(self) -> None:
         self._needs_review = True
@@ -89,6 +104,8 @@ class Sending:
             self._needs_review = False
             self._advance_lots()
         sinks = self.account.live_sinks()
+        if self._earlier and self.roots:
+            self._await_earlier()
         if self._is_scanning or self.account.tally.is_done:
             return
         if self._scanner and sinks:
@@ -101,8 +118,10 @@ class Sending:
             self.review()
             self.pump()
         elif not self._lots:
+            self.account.advise_on_deferred()
             self.account.tally.is_done = True
             if not self._job.dry_run:
+                self.standings.forget_freed(self.roots)
                 self._leftovers.supersede(self._takes_over)
 
     def tick(self) -> None:
@@ -148,12 +167,12 @@ class Sending:
     def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None:
         """Before anything goes to a sink, find the roots that contain its inbox."""
         self._late.discard(sink)
-        if self._markers.get(sink) == answer.marker:
+        if self.markers.get(sink) == answer.marker:
             then()
             return
 
         def vetted(roots: list[Root]) -> None:
-            self._markers[sink] = answer.marker
+            self.markers[sink] = answer.marker
             self._barred.update(roots)
             then()
 
@@ -161,7 +180,7 @@ class Sending:
         self._emit(Work("measure", check, vetted))
 
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]:
-        barred, markers = self._barred, set(self._markers.values())
+        barred, markers = self._barred, set(self.markers.values())
         clear = [
             markers.isdisjoint(o.place.inboxes) and not (barred and o.place.root in barred)
             for o in originals
@@ -172,26 +191,71 @@ class Sending:
         return clear
 
     def try_again(self, lot: Lot, changed: list[Original]) -> None:
-        if lot.attempt == len(_RETRY_DELAYS_S):
+        if lot.attempt >= len(_RETRY_DELAYS_S):
             reason = "it keeps changing; run again when it is complete"
             self.account.on_problems([original.failed(reason) for original in changed])
-            return
+        else:
+            self._look_again(lot, changed, _RETRY_DELAYS_S[lot.attempt])
 
-        def looked(result: tuple[list[Original], list[Failed]]) -> None:
-            self.account.on_problems(result[1])
-            if result[0] and self.account.live_sinks():
-                again = Lot(self, result[0], lot.attempt + 1)
-                self._lots.insert(self._lots.index(lot) + 1, again)
+    def on_deferred(self, lot: Lot, originals: list[Original]) -> None:
+        """Keep them for a later send, unless their wait is all but over."""
+
+        def looked_up(found: dict[bytes, Standing]) -> None:
+            soon, left_s = [], 0.0
+            for original in originals:
+                standing = found.get(original.source)
+                if standing and standing.is_nearly_over and lot.attempt < len(_RETRY_DELAYS_S):
+                    soon.append(original)
+                    left_s = max(left_s, standing.left_s or 0.0)
+                else:
+                    self.account.deferred(original, standing)
+            if soon:
+                self._look_again(lot, soon, left_s + _RETRY_DELAYS_S[0])
             lot.retries -= 1
             self.review()
 
         lot.retries += 1
-        look = Work("read", partial(finding.look_again, changed), looked)
-        self._retries.append((self._clock.now_s + _RETRY_DELAYS_S[lot.attempt], look))
+        self.standings.look_up(originals, looked_up, lambda _: looked_up({}))
 
-    def set_aside(self, group: list[Original], needs: Needs) -> None:
+    def add_after(self, lot: Lot, originals: list[Original]) -> None:
+        """Take up some of a lot's originals once more."""
+        self._lots.insert(self._lots.index(lot) + 1, Lot(self, originals, lot.attempt + 1))
+        self.review()
+
+    def set_aside(
+        self, group: list[Original], needs: Needs, standings: dict[bytes, Standing]
+    ) -> None:
         if self._whole:
-            self._whole.add(group, needs)
+            self._whole.add(group, needs, standings)
+
+    def _scan(self, roots: list[Root]) -> None:
+        self._scanner, self._is_scanning = scanner_for(self._job, roots, self._home), False
+
+    def _await_earlier(self) -> None:
+        earlier = [other for other in self._earlier if not other.account.tally.is_done]
+        for other in earlier:
+            for sink in other.account.live_sinks():
+                if other.account.quiet_s[sink] >= self._job.timeout_s:
+                    self.give_up(sink, "an earlier move of these files is still waiting for it")
+        if earlier and self.account.live_sinks():
+            return
+        self._earlier, roots = [], self.roots
+        # A root that has gone meanwhile was moved by them.
+        self._emit(
+            Work("read", lambda: [r for r in roots if not paths.is_gone(r.source)], self._scan)
+        )
+
+    def _look_again(self, lot: Lot, originals: list[Original], delay_s: float) -> None:
+        def looked(result: tuple[list[Original], list[Failed]]) -> None:
+            self.account.on_problems(result[1])
+            if result[0] and self.account.live_sinks():
+                self.add_after(lot, result[0])
+            lot.retries -= 1
+            self.review()
+
+        lot.retries += 1
+        look = Work("read", partial(finding.look_again, originals), looked)
+        self._retries.append((self._clock.now_s + delay_s, look))
 
     def _takes_over(self, plan: Planned) -> bool:
         is_ours = any(paths.lies_in(plan.source, root.source) for root in self.roots)
@@ -220,7 +284,7 @@ class Sending:
         for lot in list(self._lots):
             for sink in [s for s in lot.unanswered if s in self._late and lot.has_answers()]:
                 lot.do_without(sink)
-            if not (lot.is_ordered or lot.unanswered) and (are_ordered or not lot.is_directories):
+            if not (lot.is_ordered or lot.is_asking()) and (are_ordered or not lot.is_directories):
                 lot.order()
             # The last sink also waits for originals to be freed, and tried again if they changed.
             for sink in list(lot.gated):
@@ -250,3 +314,11 @@ class Sending:
             self.account.tally.found.add(originals)
             self._lots.append(Lot(self, originals, 0))
             self.review()
+
+
+def _overlap(roots: list[Root], others: list[Root]) -> bool:
+    def any_lies_in(inner: list[Root], outer: list[Root]) -> bool:
+        tops = {root.source for root in outer}
+        return any(not tops.isdisjoint([r.source, *finding.ancestors(r.source)]) for r in inner)
+
+    return any_lies_in(roots, others) or any_lies_in(others, roots)

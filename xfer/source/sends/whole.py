@@ -8,7 +8,8 @@ from xfer.actions import Emit, Work
 from xfer.events import Failed, Planned
 from xfer.source import sets
 from xfer.source.originals import Original
-from xfer.source.sends.lot import Lot, Needs, Send
+from xfer.source.sends.lot import CHANGED_IN_A_SET, Lot, Needs, Send
+from xfer.source.sends.standing import Standing
 from xfer.source.sets import Group, SetCargo
 from xfer.source.shipment import Order, Outcome
 
@@ -24,6 +25,8 @@ class Whole(Lot):
         self._paths: set[bytes] = set()
         self._count = self._name_bytes = 0
         self._lacking: list[str] = []
+        self._needing: set[str] = set()  # The sinks that need any of it.
+        self._least_age_s = self._job.assume_closed_s
 
     def count(self, originals: list[Original]) -> None:
         """Raises past the limit."""
@@ -31,7 +34,14 @@ class Whole(Lot):
         self._name_bytes += sum([len(original.path) for original in originals])
         sets.check_size(self._count, self._name_bytes)
 
-    def add(self, originals: list[Original], needs: Needs) -> None:
+    def add(
+        self, originals: list[Original], needs: Needs, standings: dict[bytes, Standing]
+    ) -> None:
+        self._standings = self._standings or {}
+        self._standings.update(
+            {o.source: standings[o.source] for o in originals if o.source in standings}
+        )
+        self._needing.update(needs.compare + needs.full)
         originals = [o for o in originals if o.path not in self._paths]  # A listing may repeat one.
         self._paths.update([original.path for original in originals])
         if originals and originals[0].kind == "directory":
@@ -42,7 +52,11 @@ class Whole(Lot):
     def order(self) -> None:
         self.is_ordered, self._paths = True, set()
         send, account = self._send, self._send.account
-        sinks = tuple(sink for sink in account.live_sinks() if sink in send.sent_to)
+        if self._is_held() and not account.has_failures:
+            self._free_held()
+            return
+        sinks = tuple(sink for sink in account.live_sinks() if sink in self._needing)
+        self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
         # Lots are answered in any order, and a send can resume only the very same set.
         groups = [
             Group(sorted(originals, key=lambda original: original.path), needs.full)
@@ -61,7 +75,7 @@ class Whole(Lot):
             for group in groups:
                 full = [sink for sink in sinks if sink in group.lacked_by]
                 rest = [sink for sink in sinks if sink not in full]
-                account.would(group.originals, full, rest, self._release(sinks).delete)
+                account.would(group.originals, full, rest, self._release(sinks, 0).delete)
         elif sinks and groups:
             self._work(partial(sets.make, send.terms, groups, sinks, compare), self._on_made)
 
@@ -73,11 +87,21 @@ class Whole(Lot):
     def closed(self, order: Order, outcome: Outcome) -> None:
         """Nothing is tried again: a part of it alone would be no set."""
         account = self._send.account
-        why = "it changed after it was read, so it is not deleted; send it again"
-        account.on_problems([original.failed(why) for original in outcome.changed])
+        account.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
         if self._lacking:
             self._say_undelivered(self._lacking)
-        super().closed(order, Outcome(outcome.deleted))
+        super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
+
+    def _is_held(self) -> bool:
+        """Whether every sink has confirmed every file to an earlier move."""
+        is_valid = bool(self._files) and self._send.standings.are_receipts_valid()
+        return is_valid and all(needs.held_by == self._job.sinks for needs in self._files)
+
+    def _free_held(self) -> None:
+        for needs, originals in self._files.items():
+            self._serve(originals, needs)
+        if self._directories:
+            self._send.add_after(self, self._directories)
 
     def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
         def done(result: T) -> None:
@@ -91,7 +115,7 @@ class Whole(Lot):
     def _on_made(self, made: tuple[Planned, SetCargo]) -> None:
         plan, cargo = made
         self._on_planned(plan)
-        self._place(plan, cargo)
+        self._place(plan, cargo, self._release(plan.to, self._least_age_s))
         for sink in set(plan.to) - set(self._send.account.live_sinks()):
             self._send.shipper.give_up(sink, self._send.account)
 

@@ -4,7 +4,7 @@ Only a scan sees them all: the watch has a bounded number in hand, and the ledge
 still. This runs in the scan's worker, and only reads what the cores hold.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from msgspec import Struct
 
@@ -13,12 +13,13 @@ from xfer.errors import show
 from xfer.events import Failed, Skipped
 from xfer.ledger.fold import Ledger
 from xfer.ledger.versions import Version
+from xfer.source.obstacles import UNDELETED
 from xfer.source.originals import Original
 from xfer.source.watching.retries import Failure
 
 Why = tuple[str, tuple[str, ...]]  # One of the status's `REASONS`, and the sinks that block.
 
-_REFUSED, _UNDELETED = " refused it: ", "delivered, but not deleted"
+_REFUSED = " refused it: "
 
 
 class Pile(Struct):
@@ -39,6 +40,7 @@ class Census:
     ) -> None:
         self.piles: dict[Why, Pile] = {}
         self.utc_us = utc_us
+        self.why_unseen = ""  # Why the watch cannot see writers, if it needs to and cannot.
         self._watch, self._shipments, self._failures = watch, ledger.shipments, failures
         self._marks, self._is_being_written = ledger.decisions.marks.copy(), is_being_written
         self._has_marks = bool(self._marks)
@@ -49,6 +51,7 @@ class Census:
         self,
         originals: list[Original],
         versions: Mapping[bytes, Version],
+        deferred: Container[bytes],
         settle_s: float,
         grows: Callable[[bytes], object],
     ) -> None:
@@ -63,7 +66,9 @@ class Census:
             cause = failure.reason if failure and status.st_ctime_ns <= failure.failed_ns else ""
             is_growing = has_growing and bool(grows(original.path))
             is_settling = settled_ns < min(status.st_ctime_ns, now_ns) and not is_growing
-            self._add(self._why(original, version, cause, is_growing, is_settling), original, cause)
+            why = self._why(original, version, cause, is_growing, is_settling)
+            is_deferred = why[0] == "freeing" and original.source in deferred
+            self._add(("deferred", ()) if is_deferred else why, original, cause)
 
     def count_excluded(self, originals: list[Original]) -> None:
         for original in (o for o in originals if o.kind != "directory"):
@@ -98,7 +103,7 @@ class Census:
         is_marked = self._has_marks and not is_delivered
         if is_marked and self._marks.is_cancelled(original.source, original.status.st_ctime_ns):
             return "cancelled", ()
-        if version and cause.startswith(_UNDELETED):
+        if version and cause.startswith(UNDELETED):
             return "undeletable", ()
         if version and frees and (is_safe or is_delivered):
             return self._why_delivered(version, lacking)

@@ -16,13 +16,16 @@ from xfer.config import Config, Watch
 from xfer.errors import XferError, cause, show
 from xfer.events import Failed
 from xfer.ledger.decisions import Marks
+from xfer.ledger.deferrals import Deferral
 from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
-from xfer.paths import fingerprint, lies_in, status_from, status_text
+from xfer.paths import fingerprint, is_gone, lies_in, status_from, status_text
+from xfer.source import obstacles
 from xfer.source.originals import Original, Root
 from xfer.source.scan import Problem, Scanner
 from xfer.source.watching.backlog import Backlog, Turn
 from xfer.source.watching.census import Census
+from xfer.source.watching.unseen import Unseen
 from xfer.watched import Filter
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
@@ -45,6 +48,7 @@ class Need(Struct, frozen=True, gc=False):
     beside: bool = False  # Its shipment is still open, for other sinks.
     algorithm: str = ""  # That of the receipts in hand, if there are any.
     priority: int | None = None  # If the operator has given it one.
+    least_age_s: float | None = None  # For its release, if not the watch's own setting.
 
 
 _Candidate = tuple[Turn, Original, Need]
@@ -66,6 +70,7 @@ class Looker:
         self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
     ) -> None:
         self.marks = marks
+        self.unseen: Unseen | None = None  # For a watch that frees files which no notice lists.
         self.directories: dict[bytes, tuple[int, int]] = {}  # Device and inode, by watched path.
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
@@ -78,6 +83,8 @@ class Looker:
 
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         self._versions.catch_up(synced)
+        if self.unseen:
+            self.unseen.catch_up(synced)
 
     def look(
         self,
@@ -99,17 +106,22 @@ class Looker:
         settle_s = default_s if watch.settle_s is None else watch.settle_s
         seen = Seen([], [], set(), is_short, settle_s, set())
         best: dict[Sinks, list[_Candidate]] = defaultdict(list)
+        if self.unseen and only is None:
+            self.unseen.begin_scan()
         for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
             ours = self._ours(found.originals, seen, census)
             versions = self._versions.of([original.source for original in ours])
+            deferrals = self.unseen.deferrals_of(ours) if self.unseen else {}
             if census:
-                census.count(ours, versions, settle_s, self._filter.grows)
+                census.count(ours, versions, deferrals, settle_s, self._filter.grows)
                 census.count_excluded(self._unowned(found.originals, ours))
             for original in filterfalse(is_busy, ours):
                 version = versions.get(original.source)
                 need = self._need(original, version, utc_us, is_short)
+                if need and need.is_due and (deferral := deferrals.get(original.source)):
+                    need = self._as_deferred(original, need, deferral)
                 if has_marks:
                     need = self._as_marked(original, version, need, seen)
                 if need:
@@ -123,6 +135,7 @@ class Looker:
             seen.wanted += [item[1:] for item in best[sinks]]
         if census:
             census.count_problems(seen.problems)
+            census.why_unseen = self.unseen.end_scan() if self.unseen else ""
         yield seen
 
     def turn_of(self, original: Original, need: Need) -> Turn:
@@ -146,8 +159,8 @@ class Looker:
                 version = versions.get(original.source)
                 yield original, version if version and _is_only_touched(original, version) else None
 
-    def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | bool]:
-        """For each: the original if it is ready, else whether it is worth looking at again."""
+    def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | Failed | bool]:
+        """For each: the original if it is ready, a failure, or whether to look at it again."""
         return [self._confirm(original, need) for original, need in wanted]
 
     def prune(self) -> list[bytes]:
@@ -161,8 +174,10 @@ class Looker:
             if next(entries, None) is None:
                 return []
         closed = self._versions.closed_under(self._watch.dir)
-        self._versions.forget([source for source in closed if _is_gone(source)])
-        return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and _is_gone(p))
+        self._versions.forget([source for source in closed if is_gone(source)])
+        if self.unseen:
+            self.unseen.forget_gone()
+        return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and is_gone(p))
 
     def _keep_best(
         self, found: list[_Candidate], backlogs: dict[Sinks, Backlog], seen: Seen
@@ -241,7 +256,7 @@ class Looker:
         return [o for o in found if not any(each.takes(o.path) for each in filters)]
 
     def _is_real(self, problem: Problem) -> bool:
-        has_vanished = isinstance(problem, Failed) and _is_gone(problem.source)
+        has_vanished = isinstance(problem, Failed) and is_gone(problem.source)
         return not has_vanished and self._owns(problem.path)
 
     def _need(
@@ -291,6 +306,12 @@ class Looker:
             original.known_digest = bytes.fromhex(version.digest)
         return need
 
+    def _as_deferred(self, original: Original, need: Need, deferral: Deferral) -> Need | None:
+        assert self.unseen is not None
+        if not need.send_to and self.unseen.is_waiting(original, deferral):
+            return None
+        return structs.replace(need, least_age_s=self.unseen.least_age_s(original, deferral))
+
     def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
             return True
@@ -309,10 +330,19 @@ class Looker:
             self._versions.restate(original.source, status_text(original.status))
         return True
 
-    def _confirm(self, original: Original, need: Need) -> Original | bool:
+    def _confirm(self, original: Original, need: Need) -> Original | Failed | bool:
         try:
             if original.kind == "file" and not need.growing:
-                return original if _is_finished(original) else True
+                if not _is_finished(original):
+                    return True
+                # Only freeing is left, which begins with reading it all.
+                if (
+                    need.is_due
+                    and not need.send_to
+                    and (why := obstacles.why_not_freed(original, self._watch.move_to))
+                ):
+                    return original.failed(f"{obstacles.UNDELETED}: {why}")
+                return original
             status = os.lstat(original.source)
             if need.growing and not need.held_by and status.st_ino == original.status.st_ino:
                 return original.with_status(status)
@@ -333,7 +363,9 @@ def _is_finished(file: Original) -> bool:
         return fingerprint(os.lstat(file.source)) == fingerprint(file.status)
     try:
         is_same = fingerprint(os.fstat(fd)) == fingerprint(file.status)
-        return is_same and not filesystems.has_writer(fd)
+        is_written = is_same and filesystems.has_writer(fd)
+        file.may_be_mapped = is_written is None
+        return is_same and not is_written
     finally:
         os.close(fd)
 
@@ -356,12 +388,4 @@ def _digest(original: Original, algorithm: str) -> bytes | None:
 def _is_empty(directory: bytes) -> bool:
     with suppress(OSError), os.scandir(directory) as entries:
         return next(entries, None) is None
-    return False
-
-
-def _is_gone(path: bytes) -> bool:
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False

@@ -4,6 +4,7 @@ Scanning is the mechanism, and file events only hurry it. What has been shipped 
 log, never from a file's age.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -18,6 +19,7 @@ from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
 from xfer.ledger.doubts import Doubt
 from xfer.ledger.fold import Ledger
+from xfer.paths import tick_of
 from xfer.source import packing
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
@@ -30,6 +32,7 @@ from xfer.source.watching.growing import Growing
 from xfer.source.watching.looking import MOST_IN_HAND, Looker, Need, Seen, Sinks
 from xfer.source.watching.retries import FIRST_RETRY_S, Retries
 from xfer.source.watching.settling import Settling
+from xfer.source.writers import advice_on_unseen
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
 _UNAVAILABLE_POLL_S = 1.0
@@ -68,7 +71,7 @@ class Watcher:
         self._troubles: dict[str, str] = {}
         self.census: Census | None = None  # By the last whole scan.
         self._scan_began_s = self._scan_took_s = 0.0
-        self._is_recounting = False
+        self._is_recounting = self._has_said_unseen = False
 
     def configure(
         self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
@@ -78,6 +81,7 @@ class Watcher:
         is_no_later = self.orders and (watch.delete_after_s or 0) <= (
             self.watch.delete_after_s or 0
         )
+        is_same_wait = bool(self.orders) and watch.assume_closed_s == self.watch.assume_closed_s
         # An order that waits for the others would keep its files from a sink that is resumed.
         has_new_sink = bool(self.orders) and not set(watch.to) <= set(self.watch.to)
         self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
@@ -85,7 +89,9 @@ class Watcher:
         for order in list(self.orders):
             for sink in order.plan.to:
                 self._shipper.set_gate(order, sink, is_paused)
-            order.release = self._release(order.plan, bool(is_no_later) and order.release.delete)
+            is_due = bool(is_no_later) and order.release.delete
+            least_age_s = order.release.least_age_s if is_same_wait else math.inf
+            order.release = self._release(order.plan, is_due, least_age_s)
             if order.plan.shipment or (order.plan.watch == identity and not has_new_sink):
                 self._shipper.reconsider(order)
             else:
@@ -94,7 +100,9 @@ class Watcher:
     def adopt(self, plan: Planned, cargo: Cargo, files: int) -> Order:
         """The order for a shipment that an earlier process left open."""
         unread = [] if files else [original.source for original in cargo.originals()]
-        order = self._order(plan, cargo, files or len(unread), is_due=not self.watch.delete_after_s)
+        # Where writers cannot be seen, only a scan knows whether a wait has begun for its files.
+        need = Need(plan.to, is_due=not self.watch.delete_after_s, least_age_s=math.inf)
+        order = self._order(plan, cargo, files or len(unread), need)
         if unread:
             self._await_logging(order, unread)
         return order
@@ -249,6 +257,9 @@ class Watcher:
                 self._on_unavailable(cause(seen))
             elif looker is self._looker:
                 self._inboxes = seen.inboxes if only is None else self._inboxes | seen.inboxes
+                if census and census.why_unseen and not self._has_said_unseen:
+                    self._has_said_unseen = True
+                    self._emit(Report("note", advice_on_unseen(self.watch, census.why_unseen)))
                 self.census, self._backlogs = census or self.census, backlogs
                 self._on_seen(seen, taken, backlog.seen_s if backlog else 0)
 
@@ -308,6 +319,9 @@ class Watcher:
                 wait_s = self._growing.wait_s(original.source)
             elif stamps.get(original.source) == stamp_of(original):
                 wait_s = max(0, wait_s - (now_s - since_s))
+            elif (tick_s := tick_of(original.status.st_ctime_ns) / 1e9) >= 1 and not need.held_by:
+                # A file server's clock may differ from ours, so only we can count that tick out.
+                wait_s = max(wait_s, tick_s)
             self._settling.add(original, need, now_s, wait_s)
 
     def _on_pruned(self, unmarked: list[bytes]) -> None:
@@ -333,7 +347,7 @@ class Watcher:
         """A lot at a time, so that the first is on its way while the next is looked at."""
         wanted, rest, looker = due[:LOT_FILES], due[LOT_FILES:], self._looker
 
-        def confirmed(results: list[Original | bool]) -> None:
+        def confirmed(results: list[Original | Failed | bool]) -> None:
             self._is_working = False
             if self._is_stopped or not self._is_current(looker):
                 return
@@ -341,6 +355,8 @@ class Watcher:
             for (original, need), result in zip(wanted, results, strict=True):
                 if isinstance(result, Original):
                     ready[need, result.place.mode, result.kind == "directory"].append(result)
+                elif isinstance(result, Failed):
+                    self.failed(result)
                 (self._settling.block if result is True else self._settling.done)(original.source)
             for (need, *_), originals in ready.items():
                 for sinks in zip(need.send_to) if need.beside else [need.send_to]:
@@ -373,9 +389,7 @@ class Watcher:
             algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
             terms = Terms(self._topic, algorithm, 0, priority, rank, inboxes)
             plan = self._as_needed(terms.plan(together, sinks, sinks if need.compare else ()), need)
-            order = self._order(
-                plan, packing.cargo(together, need.growing), len(together), need.is_due
-            )
+            order = self._order(plan, packing.cargo(together, need.growing), len(together), need)
             order.satisfied_us = need.satisfied_us
             self._await_logging(order, [original.source for original in together])
             if need.growing:
@@ -393,8 +407,10 @@ class Watcher:
             beside=need.beside,
         )
 
-    def _order(self, plan: Planned, cargo: Cargo, files: int, is_due: bool) -> Order:
-        order = Order(self, self, self._topic, plan, cargo, self._release(plan, is_due), files)
+    def _order(self, plan: Planned, cargo: Cargo, files: int, need: Need) -> Order:
+        least_age_s = self.watch.assume_closed_s if need.least_age_s is None else need.least_age_s
+        release = self._release(plan, need.is_due, least_age_s)
+        order = Order(self, self, self._topic, plan, cargo, release, files)
         order.is_gated, self.orders[order] = self._is_paused, None
         return order
 
@@ -403,18 +419,21 @@ class Watcher:
         self._pending.update(sources)
         self._in_hand[order.plan.to] += len(sources)
 
-    def _release(self, plan: Planned, is_due: bool) -> Release:
+    def _release(self, plan: Planned, is_due: bool, least_age_s: float) -> Release:
         watch = self.watch
+        if watch.notice or not watch.assume_closed_s:  # A notice says that its files are finished.
+            least_age_s = 0.0
         if plan.lent and plan.watch == self._identity:
             # A rename is finished regardless, or a write to the first name would reach the inbox.
-            return Release(watch.to, delete=True)
+            return Release(watch.to, delete=True, least_age_s=least_age_s)
         if watch.delete_after_s is None or plan.stays or self._is_paused:
             return Release(watch.to)  # No sink is ever skipped.
         # With a delay, only a later shipment of files that sinks hold already may delete.
         delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
         # Under other patterns its files may be another watch's. The next scan decides.
         delete &= plan.watch == self._identity
-        return Release(watch.to, delete, watch.move_to, watch.rule, int(watch.grace_s * 1e6))
+        grace_us = int(watch.grace_s * 1e6)
+        return Release(watch.to, delete, watch.move_to, watch.rule, grace_us, least_age_s)
 
 
 def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:

@@ -16,6 +16,7 @@ from xfer.ledger.keeper import Keeper
 from xfer.paths import lies_in
 from xfer.source.leftovers import Leftovers
 from xfer.source.shipper import Shipper
+from xfer.source.writers import FileClocks
 
 if TYPE_CHECKING:  # A one-off send imports none of these.
     from xfer.ledger.deliveries import Deliveries
@@ -31,6 +32,7 @@ class Watches:
         keeper: Keeper,
         shipper: Shipper,
         leftovers: Leftovers,
+        file_clocks: FileClocks,
         topic_of: Callable[[tuple[str, ...]], Topic],
         clock: Clock,
         ids: Ids,
@@ -38,6 +40,7 @@ class Watches:
     ) -> None:
         self._home, self._keeper, self._shipper, self._leftovers = home, keeper, shipper, leftovers
         self._topic_of, self._clock, self._ids, self._emit = topic_of, clock, ids, emit
+        self._file_clocks = file_clocks
         self._decisions = keeper.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
         self._directories: dict[bytes, tuple[int, int]] = {}  # As first seen since a reload.
@@ -84,11 +87,15 @@ class Watches:
     def looker(self, watch: Watch, config: Config) -> "Looker":
         from xfer.ledger.versions import Versions
         from xfer.source.watching.looking import Looker
+        from xfer.source.watching.unseen import Unseen
 
         self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         marks = self._decisions.marks.copy()
         if not watch.notice:
-            return Looker(watch, config, bytes(self._home.path), self._versions, marks)
+            looker = Looker(watch, config, bytes(self._home.path), self._versions, marks)
+            if watch.delete_after_s is not None:
+                looker.unseen = Unseen(watch, self._keeper, self._file_clocks)
+            return looker
         from xfer.ledger.deliveries import Deliveries
         from xfer.source.noticing.reviewing import NoticeLooker
 
