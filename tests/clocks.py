@@ -1,7 +1,6 @@
 """Set the wall clock of a node's processes, also while they run. Files' times stay true."""
 
-import os
-import textwrap
+from tests.support import customise
 
 DAY_S = 86400
 
@@ -20,9 +19,7 @@ _SITECUSTOMIZE = """
 
 
 def install(directory, monkeypatch):
-    directory.mkdir()
-    (directory / "sitecustomize.py").write_text(textwrap.dedent(_SITECUSTOMIZE))
-    monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
+    customise(directory, monkeypatch, _SITECUSTOMIZE)
 
 
 def shift(node, days):
