@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 _IS_LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
-_AT_FDCWD = -100
+_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_STATX_MNT_IDS, _STX_MNT_ID = 0x1000 | 0x4000, slice(144, 152)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -46,6 +47,7 @@ _mallopt = _bind("mallopt", c_int, c_int)
 _prctl = _bind("prctl", c_int, c_ulong, c_ulong, c_ulong, c_ulong)
 _syncfs = _bind("syncfs", c_int)
 _fstatfs = _bind("fstatfs", c_int, c_char_p)
+_statx = _bind("statx", c_int, c_char_p, c_int, c_uint, c_char_p)
 _fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
 _sync_file_range = _bind("sync_file_range", c_int, c_int64, c_int64, c_uint)
 _memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t)
@@ -92,6 +94,14 @@ def file_system_type(fd: int) -> int:
     if _fstatfs is None or _fstatfs(fd, statfs) != 0:
         return 0
     return ctypes.c_ulong.from_buffer(statfs).value & 0xFFFFFFFF
+
+
+def mount_id(fd: int) -> int:
+    """From Linux 6.8 no two mounts ever share one. Before 5.8 it is always 0."""
+    statx = ctypes.create_string_buffer(256)
+    if _statx is None or _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) != 0:
+        return 0
+    return int.from_bytes(statx.raw[_STX_MNT_ID], sys.byteorder)
 
 
 def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> bool:

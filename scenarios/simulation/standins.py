@@ -62,6 +62,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (linux, "expose_mapped_writes", lambda _: None),
         (linux, "kernel_time_s", kernel.time),
         (linux, "may_lease_any_file", lambda: True),
+        (linux, "mount_id", lambda _: 0),
         (linux, "nfs3_exports", list),
         (linux, "default_acl", lambda _: b""),
         (linux, "file_system_type", lambda _: 0xEF53),

@@ -118,7 +118,7 @@ def test_a_dry_run_lists_and_changes_nothing(net, tmp_path):
         "d/: send to archive",
         "would send 1 file (4 B) to archive, 1 already there",
     ]
-    assert "d/old: compare at archive; delete" in net.try_send("d", "-n", "--move").stdout
+    assert "d/old: already at archive; delete" in net.try_send("d", "-n", "--move").stdout
     assert (describe(tmp_path / "d"), describe(net.archive.inbox)) == before
 
 

@@ -26,7 +26,14 @@ class Look(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     mtime_ns: int
 
 
-_decode = msgspec.json.Decoder(Annotated[list[Look], Meta(max_length=ENTRY_LIMIT)]).decode
+class PieceLook(Look):
+    """A dry run adds the digest of one piece, for the sink to compare."""
+
+    digest: bytes = b""
+    piece: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0
+
+
+_decode = msgspec.json.Decoder(Annotated[list[PieceLook], Meta(max_length=ENTRY_LIMIT)]).decode
 
 
 def write_survey(header: Header, key: SecretKey, looks: Sequence[Look]) -> memoryview:
@@ -34,12 +41,12 @@ def write_survey(header: Header, key: SecretKey, looks: Sequence[Look]) -> memor
     return Manifest(manifest.write_header(header), key).hollow()
 
 
-def read_survey(packet: Packet) -> list[Look]:
+def read_survey(packet: Packet) -> list[PieceLook]:
     entries, _ = packet.verify()
     if not packet.header.looks:  # From the first release.
-        return [Look(e.path, e.kind, e.size, e.mode, e.mtime_ns) for e in entries]
+        return [PieceLook(e.path, e.kind, e.size, e.mode, e.mtime_ns) for e in entries]
     try:
-        looks: list[Look] = _decode(packet.header.looks)
+        looks: list[PieceLook] = _decode(packet.header.looks)
     except msgspec.DecodeError as error:
         raise DamagedPacket(f"its manifest is malformed ({error})") from None
     return looks

@@ -31,9 +31,9 @@ class Send:
         self.standings = SimpleNamespace(may_exist=lambda: False)
         self.shipper = SimpleNamespace(ship=self.orders.append)
 
-    def ask(self, terms, sinks, originals, on_answer):
+    def ask(self, terms, sinks, looks, on_answer):
         first = structs.replace(header(), purpose="survey")
-        self.packet = Packet(write_survey(first, KEY, [o.look() for o in originals]))
+        self.packet = Packet(write_survey(first, KEY, looks()))
         self.on_answer = on_answer
 
     def vet(self, sink, answer, then):

@@ -98,20 +98,6 @@ class Account:
         text = f"{show(event.path)}: {sink} held {which} is kept as {show(event.kept_as)}"
         self.report(Report("note", text))
 
-    def would(
-        self, originals: list[Original], full: Sequence[str], compare: Sequence[str], delete: bool
-    ) -> None:
-        for sink in full:
-            self.delivered(sink, originals, [])
-        if delete:
-            self.tally.deleted.add([o for o in originals if not o.must_stay()])
-        needs = (("send to", full), ("compare at", compare))
-        steps = [f"{verb} {', '.join(sinks)}" for verb, sinks in needs if sinks]
-        for original in originals:
-            what = "; ".join([*steps, "delete"] if delete and not original.must_stay() else steps)
-            slash = b"/" if original.kind == "directory" else b""
-            self.report(Report("result", f"{show(original.path + slash)}: {what}"))
-
     def on_problems(self, problems: Sequence[Problem]) -> None:
         self.post([problem for problem in problems if self.failed(problem)])
 

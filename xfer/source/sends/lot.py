@@ -15,6 +15,8 @@ from xfer.source import packing
 from xfer.source.originals import Original
 from xfer.source.packing import Cargo, Terms
 from xfer.source.sends.account import Account
+from xfer.source.sends.comparing import Comparison
+from xfer.source.sends.dryrun import DryRun, Intent
 from xfer.source.sends.standing import Standing, Standings
 from xfer.source.sends.surveyor import Survey, Surveyor
 from xfer.source.sets import too_old
@@ -22,7 +24,7 @@ from xfer.source.shipment import Order, Outcome, Release
 from xfer.source.shipper import Shipper
 
 CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
-_NOTHING, _COMPARE, _SEND = range(3)
+_NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
 
 
 class Needs(NamedTuple):
@@ -33,6 +35,7 @@ class Needs(NamedTuple):
     full: tuple[str, ...]
     held_by: tuple[str, ...]  # These have confirmed them to an earlier move.
     least_age_s: float  # For their release.
+    taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
 
 
 class Send(Protocol):
@@ -43,6 +46,7 @@ class Send(Protocol):
     shipper: Shipper
     surveyor: Surveyor
     standings: Standings
+    dry_run: DryRun
     markers: dict[str, str]
     load: Counter[str]
     sent_to: set[str]
@@ -61,6 +65,8 @@ class Send(Protocol):
     ) -> None: ...
 
     def add_after(self, lot: "Lot", originals: list[Original]) -> None: ...
+
+    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison: ...
 
     def give_up(self, sink: str, reason: str) -> None: ...
 
@@ -83,9 +89,13 @@ class Lot:
         self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
         self.gated: list[str] = []
         self._originals = originals
+        self._comparison: Comparison | None = None
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
-                send.terms, tuple(self.unanswered), originals, self._on_answer
+                send.terms,
+                tuple(self.unanswered),
+                lambda: [o.look() for o in originals],
+                self._on_answer,
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
         # What earlier moves have left standing, by source. None while it is looked up.
@@ -95,7 +105,13 @@ class Lot:
             send.standings.look_up(originals, self._on_looked_up, self._on_lookup_failed)
 
     def is_asking(self) -> bool:
-        return bool(self.unanswered) or self._standings is None
+        is_comparing = self._comparison is not None and not self._comparison.is_over
+        return bool(self.unanswered) or self._standings is None or is_comparing
+
+    def awaits(self, sink: str) -> bool:
+        is_comparing = self._comparison is not None and sink in self._comparison.unanswered
+        is_ordered = self.awaited[sink] > 0 and sink not in self.gated
+        return sink in self.unanswered or is_comparing or is_ordered
 
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.retries)
@@ -108,25 +124,26 @@ class Lot:
         if sink in self.unanswered:
             self._send.surveyor.withdraw(self._survey, sink)
             self._heard_from(sink)
+        elif self._comparison:
+            self._comparison.do_without(sink)
 
     def order(self) -> None:
         """Group the originals by what each sink needs, and order their shipments."""
         self.is_ordered = True
         send, originals, self._originals = self._send, self._originals, []
         sinks = send.account.live_sinks()
-        deletes = self._job.move and sinks == self._job.sinks
-        verdicts = [self._verdicts(sink, len(originals), deletes) for sink in sinks]
+        verdicts = [self._verdicts(sink, len(originals)) for sink in sinks]
         alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
         clear = send.clear_of_inboxes(originals)
         judged = zip(originals, zip(*verdicts, strict=True), strict=False)
         for original, verdict in compress(judged, clear):
             alike[verdict].append(original)
         for key, group in alike.items():
-            nothing, compare, full = (
+            nothing, compare, full, taken = (
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
-                for wanted in (_NOTHING, _COMPARE, _SEND)
+                for wanted in (_NOTHING, _COMPARE, _SEND, _TAKEN)
             )
-            needs = Needs(nothing, compare, full, (), self._job.assume_closed_s)
+            needs = Needs(nothing, compare, full, (), self._job.assume_closed_s, taken)
             for each, together in self._by_standing(needs, group).items():
                 if self._job.atomic and not self.attempt:
                     send.set_aside(together, each, self._standings or {})
@@ -189,10 +206,13 @@ class Lot:
     def _heard_from(self, sink: str) -> None:
         self.unanswered.remove(sink)
         self._send.load[sink] -= len(self._originals)
+        if self._job.dry_run and not (self.unanswered or self.is_directories):
+            self._comparison = self._send.compare(self._originals, self._to_compare())
         self._send.review()
 
-    def _verdicts(self, sink: str, count: int, deletes: bool) -> list[int]:
+    def _verdicts(self, sink: str, count: int) -> list[int]:
         answer = self._answers.get(sink)
+        deletes = self._job.move and self._send.account.live_sinks() == self._job.sinks
         if self.is_directories:
             # They cost nothing to send, one shipment keeps them in order, and any file delivered
             # has changed some of their mtimes.
@@ -202,10 +222,25 @@ class Lot:
         if answer is None:
             return [_COMPARE] * count
         verdicts = [_COMPARE if deletes or self._job.checksum else _NOTHING] * count
-        for verdict, numbers in ((_COMPARE, answer.unsure), (_SEND, answer.lacks)):
+        judged = [(_COMPARE, answer.unsure), (_SEND, answer.lacks)]
+        if self._job.dry_run:
+            judged.append((_TAKEN, answer.refuses))
+        if self._comparison and sink in self._comparison.differ:
+            judged += [
+                (_SEND, self._comparison.differ[sink]),
+                (_TAKEN, self._comparison.refused[sink]),
+            ]
+        for verdict, numbers in judged:
             for number in takewhile(count.__gt__, numbers):
                 verdicts[number] = verdict
         return verdicts
+
+    def _to_compare(self) -> dict[str, Ranges]:
+        count = len(self._originals)
+        return {
+            sink: Ranges(n for n, got in enumerate(self._verdicts(sink, count)) if got == _COMPARE)
+            for sink in self._send.account.live_sinks()
+        }
 
     def _by_standing(self, needs: Needs, originals: list[Original]) -> dict[Needs, list[Original]]:
         """Divide originals with the same needs by what earlier moves have left standing."""
@@ -233,6 +268,9 @@ class Lot:
         )
         for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
             account.found_there(sink, originals)
+        if self._job.dry_run:
+            self._would(originals, needs._replace(compare=compare, full=full))
+            return
         if needs.held_by == self._job.sinks:
             originals = self._without_resting(originals)
         elif self._job.atomic and not self.is_directories:  # A part of it alone would be no set.
@@ -241,6 +279,29 @@ class Lot:
         elif not (compare or full):
             return
         self._ship(originals, needs._replace(compare=compare, full=full))
+
+    def _would(self, originals: list[Original], needs: Needs) -> None:
+        """In a dry run, the sinks that were to compare have found the same bytes."""
+
+        def reported() -> None:
+            self.retries -= 1
+            send.review()
+
+        send, held_by = self._send, needs.compare + needs.held_by
+        for sink in needs.compare:
+            send.account.found_there(sink, originals)
+        refused_by = [sink for sink in needs.taken_at if sink not in held_by]
+        intent = Intent(
+            send_to=needs.full,
+            held_by=sorted(held_by),
+            refused_by=refused_by,
+            deletes=self._release(needs.full + held_by, 0).delete,
+            least_age_s=needs.least_age_s,
+        )
+        send.sent_to.update(needs.full)
+        if needs.full or refused_by or intent.deletes:
+            self.retries += 1
+            send.dry_run.report(originals, intent, reported)
 
     def _without_resting(self, originals: list[Original]) -> list[Original]:
         """Those that every sink holds need not even be read while they wait."""
@@ -258,9 +319,6 @@ class Lot:
         sinks = tuple(sink for sink in send.account.live_sinks() if sink in needs.full + compare)
         release = self._release(sinks + needs.held_by, needs.least_age_s)
         send.sent_to.update(sinks)
-        if self._job.dry_run:
-            send.account.would(originals, needs.full, compare, release.delete)
-            return
         if self.is_directories:
             self.gated = list(sinks)
         for together in packing.in_shipments(originals) if sinks or release.delete else ():

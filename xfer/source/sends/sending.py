@@ -15,12 +15,15 @@ from xfer import paths
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import XferError, sentence
 from xfer.events import Failed, Offered, Planned, Stalled, Surveyed
+from xfer.ranges import Ranges
 from xfer.source import originals as finding
 from xfer.source.leftovers import Leftovers
 from xfer.source.originals import Original, Root
 from xfer.source.packing import Terms
 from xfer.source.scan import Found, Scanner, roots_of, scanner_for
 from xfer.source.sends.account import Account
+from xfer.source.sends.comparing import Comparison
+from xfer.source.sends.dryrun import DryRun
 from xfer.source.sends.job import Job
 from xfer.source.sends.lot import Lot, Needs
 from xfer.source.sends.standing import Standing, Standings
@@ -53,7 +56,7 @@ class Sending:
         self.terms = structs.replace(terms, into_depth=depth)
         self.account = Account(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
-        self.standings = standings
+        self.standings, self.dry_run = standings, DryRun(self.account, emit)
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
         # Nothing is asked about what lies in a directory that a sink lacked at the start.
@@ -137,7 +140,7 @@ class Sending:
                     self._late.update(lot.unanswered)
                     self.review()
         for sink in account.live_sinks():
-            if not any(self._awaits(lot, sink) for lot in self._lots):
+            if not any(lot.awaits(sink) for lot in self._lots):
                 continue
             if not self.shipper.is_reading_for(sink):
                 account.quiet_s[sink] += elapsed_s
@@ -217,6 +220,17 @@ class Sending:
         lot.retries += 1
         self.standings.look_up(originals, looked_up, lambda _: looked_up({}))
 
+    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison:
+        return Comparison(
+            originals,
+            wanted,
+            terms=self.terms,
+            surveyor=self.surveyor,
+            account=self.account,
+            emit=self._emit,
+            then=self.review,
+        )
+
     def add_after(self, lot: Lot, originals: list[Original]) -> None:
         """Take up some of a lot's originals once more."""
         self._lots.insert(self._lots.index(lot) + 1, Lot(self, originals, lot.attempt + 1))
@@ -273,9 +287,6 @@ class Sending:
         for lot in self._lots:
             lot.do_without(sink)
         self.shipper.give_up(sink, self.account)
-
-    def _awaits(self, lot: Lot, sink: str) -> bool:
-        return sink in lot.unanswered or (lot.awaited[sink] > 0 and sink not in lot.gated)
 
     def _advance_lots(self) -> None:
         """Directories follow all that the scan found before them, at each sink."""

@@ -17,8 +17,7 @@ from xfer.actions import Emit, Passed, Post, Work
 from xfer.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.ledger.fold import Fact
 from xfer.packet.manifest import Header, header_of
-from xfer.packet.survey import write_survey
-from xfer.source.originals import Original
+from xfer.packet.survey import Look, write_survey
 from xfer.source.packing import Terms
 from xfer.spool.queues import Queues
 
@@ -47,14 +46,14 @@ class Surveyor:
         self,
         terms: Terms,
         sinks: tuple[str, ...],
-        originals: list[Original],
+        looks: Callable[[], list[Look]],
         on_answer: Callable[[str, Surveyed | Waiting], None],
     ) -> Survey:
         plan = Planned("", sinks, terms.algorithm, priority=9)
         return self.pose(
             plan,
             terms.topic,
-            lambda header: write_survey(header, self._key, [o.look() for o in originals]),
+            lambda header: write_survey(header, self._key, looks()),
             on_answer,
         )
 

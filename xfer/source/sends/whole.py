@@ -69,14 +69,12 @@ class Whole(Lot):
         if account.has_failures:
             self._work(partial(sets.faults_in, files), self._refuse)
             return
+        if self._job.dry_run:
+            self._would_all(sinks)
+            return
         for sink in set(account.live_sinks()) - set(sinks):
             account.found_there(sink, files)
-        if sinks and self._job.dry_run:
-            for group in groups:
-                full = [sink for sink in sinks if sink in group.lacked_by]
-                rest = [sink for sink in sinks if sink not in full]
-                account.would(group.originals, full, rest, self._release(sinks, 0).delete)
-        elif sinks and groups:
+        if sinks and groups:
             self._work(partial(sets.make, send.terms, groups, sinks, compare), self._on_made)
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
@@ -102,6 +100,18 @@ class Whole(Lot):
             self._serve(originals, needs)
         if self._directories:
             self._send.add_after(self, self._directories)
+
+    def _would_all(self, sinks: tuple[str, ...]) -> None:
+        """A name that is taken at a sink has the whole set refused there."""
+        taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
+        parts = [*self._files.items(), (Needs((), (), sinks, (), 0), self._directories)]
+        for needs, originals in parts:
+            compare, full = (
+                tuple(s for s in each if s not in taken_at) for each in (needs.compare, needs.full)
+            )
+            self._serve(
+                originals, Needs(needs.nothing, compare, full, (), self._least_age_s, taken_at)
+            )
 
     def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
         def done(result: T) -> None:

@@ -25,6 +25,7 @@ from xfer.source.originals import Original, Root
 from xfer.source.scan import Problem, Scanner
 from xfer.source.watching.backlog import Backlog, Turn
 from xfer.source.watching.census import Census
+from xfer.source.watching.identity import Identity, identify
 from xfer.source.watching.unseen import Unseen
 from xfer.watched import Filter
 
@@ -71,7 +72,7 @@ class Looker:
     ) -> None:
         self.marks = marks
         self.unseen: Unseen | None = None  # For a watch that frees files which no notice lists.
-        self.directories: dict[bytes, tuple[int, int]] = {}  # Device and inode, by watched path.
+        self.directories: dict[bytes, Identity] = {}  # By watched path.
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
         # A file belongs to the deepest watch, and there to the first that matches.
@@ -219,21 +220,16 @@ class Looker:
         where = show(self._watch.dir)
         try:
             with durable.opened(self._watch.dir, durable.DIRECTORY) as fd:
-                status, disk, is_remote = (
-                    os.fstat(fd),
-                    os.fstatvfs(fd),
-                    filesystems.of(fd).is_shared,
-                )
+                disk, is_remote = os.fstatvfs(fd), filesystems.of(fd).is_shared
+                identity = identify(fd, self._watch.dir, self.directories.get(self._watch.dir))
         except OSError as error:
             raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
-        identity = (status.st_dev, status.st_ino)
-        if os.path.ismount(self._watch.dir):  # Mounted late, or anew.
-            self.directories[self._watch.dir] = identity
-        if self.directories.setdefault(self._watch.dir, identity) != identity:
+        if identity is None:
             raise XferError(
                 f"the watched {where} is unavailable: another directory has taken its place. "
                 "If it is a mount point, mount it again. To watch the new one, run `xfer reload`."
             )
+        self.directories[self._watch.dir] = identity
         min_free = self._config.min_free_of(disk.f_blocks * disk.f_frsize)
         return disk.f_bavail * disk.f_frsize < min_free, is_remote
 

@@ -21,6 +21,7 @@ from xfer.source.writers import FileClocks
 if TYPE_CHECKING:  # A one-off send imports none of these.
     from xfer.ledger.deliveries import Deliveries
     from xfer.ledger.versions import Versions
+    from xfer.source.watching.identity import Identity
     from xfer.source.watching.looking import Looker
     from xfer.source.watching.watcher import Watcher
 
@@ -43,7 +44,7 @@ class Watches:
         self._file_clocks = file_clocks
         self._decisions = keeper.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
-        self._directories: dict[bytes, tuple[int, int]] = {}  # As first seen since a reload.
+        self._directories: dict[bytes, Identity] = {}  # As first seen since a reload.
         self._versions: Versions | None = None
         self._record: Deliveries | None = None
 

@@ -1,0 +1,31 @@
+"""Tell a watched directory that was mounted again from one that only stands in its place."""
+
+import os
+
+from msgspec import Struct
+
+from xfer import linux
+from xfer.paths import lies_in
+from xfer.source.originals import ancestors
+
+
+class Identity(Struct, frozen=True):
+    device: int
+    inode: int
+    mount: int  # It changes with each mounting, where the kernel tells.
+    mount_point: bytes
+
+
+def identify(directory: int, path: bytes, known: Identity | None) -> Identity | None:
+    """The directory's identity, or None if it cannot be the one that is known."""
+    status = os.fstat(directory)
+    numbers = status.st_dev, status.st_ino, linux.mount_id(directory)
+    if known and numbers == (known.device, known.inode, known.mount):
+        return known
+    mount_point = next(filter(os.path.ismount, [path, *ancestors(path)]), b"/")
+    found = Identity(*numbers, mount_point)
+    if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
+        return found
+    # What shows after an unmount lies on a mount further up.
+    is_mounted_anew = (found.device, found.mount) != (known.device, known.mount)
+    return found if is_mounted_anew and lies_in(mount_point, known.mount_point) else None
