@@ -13,11 +13,11 @@ from tests.support import KEY, header
 from xfer.errors import DamagedPacket
 from xfer.packet import manifest
 from xfer.packet.jar import ENTRY_LIMIT, Manifest, Packet
-from xfer.packet.survey import Look, read_survey, write_survey
+from xfer.packet.survey import PieceLook, read_survey, write_survey
 
 SURVEY = structs.replace(header(), purpose="survey")
 looks = st.builds(
-    Look,
+    PieceLook,
     path=st.binary(max_size=300),
     kind=st.sampled_from(["file", "directory", "symlink"]),
     size=st.integers(0, 1 << 63),
@@ -37,7 +37,7 @@ def test_any_path_and_time_come_back_from_a_valid_jar(made_of):
 def test_the_first_release_wrote_them_as_entries():
     entry = forging.entry(SURVEY, b"d/a", b"data", mtime_ns=5)
     jar = Manifest(forging.manifest_of(SURVEY, [entry]), KEY).hollow()
-    assert read_survey(Packet(jar)) == [Look(b"d/a", "file", 4, entry[0].mode, 5)]
+    assert read_survey(Packet(jar)) == [PieceLook(b"d/a", "file", 4, entry[0].mode, 5)]
 
 
 @pytest.mark.parametrize(
