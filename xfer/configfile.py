@@ -22,8 +22,10 @@ from xfer.config import (
     Watch,
     check_name,
 )
+from xfer.directories import check_directory
 from xfer.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.paths import lies_in
+from xfer.patterntables import idle_patterns, patterns_of
 from xfer.stagetables import stages_of
 from xfer.tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.units import parse_duration, parse_size
@@ -158,12 +160,18 @@ class _Reader:
         table.require("to", '["archive"]')
         to = tuple(sorted(table.take("to", lambda v: self._some_peer_names(v, self._name), ())))
         delete_after_s, move_to = table.take("after", self._after, (None, b""))
+        directory = table.take("dir", lambda value: bytes(self._directory(value)), b"?")
+
+        def patterns(key: str) -> tuple[str, ...]:
+            top, deletes = os.fsdecode(directory), delete_after_s is not None
+            return table.take(key, lambda value: patterns_of(value, key, top, deletes), ())
+
         watch = Watch(
-            table.take("dir", lambda value: bytes(self._directory(value)), b"?"),
+            directory,
             to,
-            table.take("include", texts, ()),
-            table.take("exclude", texts, ()),
-            table.take("growing", texts, ()),
+            patterns("include"),
+            patterns("exclude"),
+            patterns("growing"),
             table.take("settle", _duration, None),
             delete_after_s,
             move_to,
@@ -172,10 +180,13 @@ class _Reader:
             table.take("priority", _priority, 5),
             table.take("order", one_of("oldest", "newest"), "oldest") == "newest",
             table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
-            table.take("notice", _notice, ()),
+            patterns("notice"),
             table.take("wait", _duration, 0.0),
             table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
+            skip_unfinished=table.take("skip_unfinished", tables.flag, True),
         )
+        if table.values.get("notice") == []:
+            table.complain("notice", 'the list is empty. Write a pattern like "PNM_*.txt"')
         for key in ("include", "growing") if watch.notice else ():
             if key in table.values:
                 table.complain(key, "with `notice`, the notices say what is shipped. Remove it")
@@ -191,6 +202,9 @@ class _Reader:
     ) -> None:
         if watch.notice and sum(other.dir == watch.dir for other in watches) > 1:
             table.complain("notice", "another watch has that directory, and could take its files")
+        if not table.mistakes:  # A key with a mistake has its default here, which would mislead.
+            for key, complaint in idle_patterns(watch, watches):
+                table.complain(key, complaint)
         if "storage" not in self._top.values and lies_in(watch.dir, bytes(self._home / "units")):
             table.complain("dir", "the catalog keeps its units there. Use [tapegroups] for those")
         if self._name not in watch.to:
@@ -203,12 +217,12 @@ class _Reader:
     def _inbox(self, table: Table, inboxes: dict[str, InboxRule]) -> None:
         table.require("dir", '"/data/in"')
         table.require("from", '["summit"]')
-        template = str(table.take("dir", self._directory, "?"))
+        template = str(
+            table.take("dir", lambda value: self._directory(value, takes_from=True), "?")
+        )
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
         readers = table.take("readers", self._peer_names, ())
-        stages = stages_of(table, self._source, self._stage_numbers)
-        if re.search(r"[{}]", template.replace("{from}", "")):
-            table.complain("dir", "the only placeholder is {from}")
+        stages = stages_of(table, self._source, self._stage_numbers, template)
         for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
             rule = InboxRule(Path(template.replace("{from}", origin)), conflict, readers, stages)
             if rule.dir == self._home:
@@ -253,8 +267,9 @@ class _Reader:
             raise UsageError("the list is empty. Name at least one node")
         return self._peer_names(value, *others)
 
-    def _directory(self, value: object) -> Path:
-        return Path(os.path.realpath(self._home / os.path.expanduser(text(value))))
+    def _directory(self, value: object, takes_from: bool = False) -> Path:
+        check_directory(written := tables.file_name(value), str(self._home), takes_from)
+        return Path(os.path.realpath(self._home / os.path.expanduser(written)))
 
     def _after(self, value: object) -> tuple[float | None, bytes]:
         match value:
@@ -266,12 +281,6 @@ class _Reader:
                 return 0.0, bytes(self._directory(directory))
         forms = '"keep", "delete", { delete = "2d" } or { move = "/data/sent" }'
         raise UsageError(f"{value!r} is not known. Write {forms}")
-
-
-def _notice(value: object) -> tuple[str, ...]:
-    if not texts(value):
-        raise UsageError('the list is empty. Write a pattern like "PNM_*.txt"')
-    return texts(value)
 
 
 def _keys(value: object) -> list[bytes]:

@@ -5,7 +5,7 @@ import re
 
 from xfer import notices
 from xfer.config import Watch
-from xfer.watched import matcher
+from xfer.globs import matcher
 
 REPLY_DRAFT = b".xfer-reply-"
 _MARKED = re.compile(rb"(.+)(_proc|_(?:done|bad|duplicate)(?:\.~\d+~)?)", re.DOTALL).fullmatch

@@ -10,7 +10,8 @@ from msgspec import structs
 from bus.names import is_node
 from xfer.config import Stage
 from xfer.errors import UsageError
-from xfer.tables import Table, quantity, text, texts
+from xfer.patterntables import patterns_of
+from xfer.tables import Table, quantity, text
 from xfer.units import parse_duration
 
 COMMON_KEYS = ("name", "builtin", "match", "retries", "backoff", "parallel")
@@ -18,12 +19,15 @@ PLACEHOLDER = re.compile(r"\{(path|origin)\}")
 _MOST = 32
 
 
-def stages_of(inbox: Table, source: str, numbers: Iterator[int]) -> tuple[Stage, ...]:
-    """`numbers` counts the [[inbox.stages]] of the whole file, to find their lines."""
+def stages_of(inbox: Table, source: str, numbers: Iterator[int], top: str) -> tuple[Stage, ...]:
+    """`numbers` counts the [[inbox.stages]] of the whole file, to find their lines.
+
+    `top` is the directory of the inbox.
+    """
     stages: dict[str, Stage] = {}
     for values in inbox.take("stages", _listed, []):
         table = Table(values, source, inbox.mistakes, "[[inbox.stages]]", next(numbers))
-        stage = _stage(table)
+        stage = _stage(table, top)
         if stage.name and stages.setdefault(stage.name, stage) is not stage:
             table.complain("name", f"there is a stage {stage.name} above. Give this another `name`")
     return tuple(stages.values())
@@ -36,7 +40,7 @@ def _listed(value: object) -> list[dict[str, Any]]:
     return [each if isinstance(each, dict) else {"name": text(each)} for each in listed]
 
 
-def _stage(table: Table) -> Stage:
+def _stage(table: Table, top: str) -> Stage:
     is_command = "command" in table.values
     command = table.take("command", _command, ())
     builtin = "" if is_command else table.take("builtin", text, "").lower()
@@ -48,7 +52,7 @@ def _stage(table: Table) -> Stage:
         name,
         command,
         "" if is_command else builtin or name.lower(),
-        table.take("match", texts, ()),
+        table.take("match", lambda value: patterns_of(value, "match", top), ()),
         table.take("timeout", _duration, 3600.0) if is_command else 0.0,
         table.take("retries", lambda value: _count(value, 0, 1000), 2),
         table.take("backoff", _duration, 10.0),

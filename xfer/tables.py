@@ -1,5 +1,6 @@
 """Read TOML tables so that every mistake is named with its line and a likely fix."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -99,6 +100,14 @@ def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise UsageError(f"{value!r} is not a text. Write one in double quotes")
     return value.strip()
+
+
+def file_name(value: object) -> str:
+    """A path or a pattern. If the locale cannot spell it, it stands for its bytes in UTF-8."""
+    try:
+        return os.fsdecode(os.fsencode(text(value)))
+    except UnicodeEncodeError:
+        return os.fsdecode(text(value).encode())
 
 
 def quantity(value: object) -> str:

@@ -1,6 +1,5 @@
 """A file, a directory or a glob, as a user names it: by its path at either end."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -8,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from xfer.globs import matches
 from xfer.paths import lies_in
 
 _FIXED_PART = re.compile(rb"[^*?\[]*")
@@ -28,7 +28,7 @@ class Pattern(Struct):
         text = self.text
         if not text or lies_in(path, text):
             return path[len(self.above) :]
-        if self.prefix != text and any(_matches(path, glob) for glob in (text, text + b"/*")):
+        if self.prefix != text and any(matches(path, glob) for glob in (text, text + b"/*")):
             return path[self.prefix.rfind(b"/") + 1 :]
         return None
 
@@ -57,7 +57,3 @@ def _named(end: Literal["path", "source"], text: bytes) -> Pattern:
 
 def _fixed(text: bytes) -> bytes:
     return next(_FIXED_PART.finditer(text))[0]
-
-
-def _matches(path: bytes, glob: bytes) -> bool:
-    return fnmatch.fnmatchcase(os.fsdecode(path), os.fsdecode(glob))

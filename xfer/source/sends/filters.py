@@ -1,29 +1,14 @@
-"""`--include` and `--exclude`, as rsync means them. A watch has patterns of its own kind.
+"""`--include` and `--exclude`, as rsync means them.
 
 A rule is `+ PATTERN` or `- PATTERN`. The first that matches decides, and what none matches is sent.
 """
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
+from xfer import globs
 from xfer.errors import UsageError, show
-
-_TOKEN = re.compile(rb"\*+|\\.?|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|.", re.DOTALL)
-_MEMBER = re.compile(rb"\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
-_CLASSES = {
-    b"alnum": rb"0-9A-Za-z",
-    b"alpha": rb"A-Za-z",
-    b"blank": rb" \t",
-    b"cntrl": rb"\x00-\x1f\x7f",
-    b"digit": rb"0-9",
-    b"graph": rb"!-~",
-    b"lower": rb"a-z",
-    b"print": rb" -~",
-    b"punct": rb"!-/:-@\[-`{-~",
-    b"space": rb"\s",
-    b"upper": rb"A-Z",
-    b"xdigit": rb"0-9A-Fa-f",
-}
 
 
 def rules_from(given: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, ...]:
@@ -34,6 +19,9 @@ def rules_from(given: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, ...]:
             rules.clear()
         elif text:
             rules.append(text if text.startswith((b"+ ", b"- ")) else sign + b" " + text)
+    for rule in rules:
+        if reason := _why_never(rule[2:]):
+            raise UsageError(f"the pattern {show(rule[2:])} cannot match: {reason}.")
     Filter(rules)  # So that a bad one is refused before anything is sent.
     return tuple(rules)
 
@@ -63,38 +51,28 @@ class _Rule:
             if not pattern:
                 raise ValueError("it is empty")
             whole = pattern if pattern.startswith((b"/", b"**")) else b"**/" + pattern
-            self.matches = re.compile(_translate(whole), re.DOTALL).match
+            self.matches = globs.rsync_matcher(whole)
         except ValueError as error:
             raise UsageError(f"the pattern {show(rule[2:])} cannot match: {error}.") from None
 
 
-def _translate(pattern: bytes) -> bytes:
-    """Each star but the last keeps its first match, or many stars would take for ever."""
-    spans = [[b""]]  # Cut at each `**`, and then at each `*`.
-    for token in _TOKEN.findall(pattern):
-        if token.startswith(b"**"):
-            spans.append([b""])
-        elif token == b"*":
-            spans[-1].append(b"")
-        else:
-            spans[-1][-1] += _one_byte(token)
-    spans[-1][-1] += rb"\Z"
-    first, *rest = (head + b"".join(b"(?>[^/]*?%b)" % p for p in tail) for head, *tail in spans)
-    return first + b"".join(b"(?>.*?%b)" % span for span in rest)
+def check_anchors(rules: Sequence[bytes], sources: Sequence[bytes]) -> None:
+    """Refuse a pattern that is the full path of something in a source, as it would never match."""
+    for pattern in (rule[2:] for rule in rules if rule[2:].startswith(b"/")):
+        for source in sources:
+            name = os.path.basename(source)
+            top = b"/" if name in (b"", b".", b"..") else b"/" + name + b"/"
+            for full in {os.path.abspath(source) + b"/", os.path.realpath(source) + b"/"} - {top}:
+                if pattern.startswith(full) and full.count(b"/") > 2:
+                    raise UsageError(
+                        f"the pattern {show(pattern)} cannot match: a leading slash stands for the "
+                        f"top of the transfer. Write {show(top + pattern[len(full) :])}."
+                    )
 
 
-def _one_byte(token: bytes) -> bytes:
-    if token in (b"[", b"\\"):
-        raise ValueError("a [ is not closed" if token == b"[" else "it ends in a backslash")
-    if not token.startswith(b"["):
-        return b"[^/]" if token == b"?" else re.escape(token[-1:])
-    is_negated, members = token[1] in b"!^", b""
-    for member in _MEMBER.finditer(token[1 + is_negated : -1]):
-        name, low, high = member.groups()
-        if name is None:
-            members += rb"\x%02x-\x%02x" % (low[-1], max(low[-1], (high or low)[-1]))
-        elif name in _CLASSES:
-            members += _CLASSES[name]
-        else:
-            raise ValueError(f"there is no class [:{name.decode()}:]")
-    return b"(?!/)[%b%b]" % (b"^" * is_negated, members)
+def _why_never(pattern: bytes) -> str:
+    if pattern.startswith(b"~/"):
+        return "~ is not expanded. Write the path from the top of the transfer"
+    if b"//" in pattern or b"." in pattern.split(b"/"):
+        return "no path has a part '.' or two slashes in a row. Write /NAME for a name at the top"
+    return globs.why_never(os.fsdecode(pattern))

@@ -1,0 +1,144 @@
+"""The one translation of wildcards into regular expressions.
+
+`send` reads a pattern as rsync does. Watches, stages, `trace`, `audit` and `fetch` share a second
+reading, in which a wildcard also matches slashes and a backslash is an ordinary character.
+
+Each star keeps the first match of what follows it, so no pattern takes exponential time.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+Matcher = Callable[[bytes], object]
+
+_RSYNC_TOKEN = re.compile(r"\*+|\\.?|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|.", re.DOTALL)
+_RSYNC_MEMBER = re.compile(r"\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
+BRACKETS = r"\[[!^]?+\]?+(?:\[:\w*:\]|[^\]])*+\]"
+_TOKEN = re.compile(rf"(?<=/)\*\*+/|\*+|{BRACKETS}|.", re.DOTALL)
+_MEMBER = re.compile(r"\[:(\w*):\]|(.)(?:-(.))?", re.DOTALL)
+_CLASSES = {
+    "alnum": r"0-9A-Za-z",
+    "alpha": r"A-Za-z",
+    "blank": r" \t",
+    "cntrl": r"\x00-\x1f\x7f",
+    "digit": r"0-9",
+    "graph": r"!-~",
+    "lower": r"a-z",
+    "print": r" -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r" \t-\r",
+    "upper": r"A-Z",
+    "xdigit": r"0-9A-Fa-f",
+}
+
+
+def matcher(patterns: Iterable[str]) -> Matcher:
+    """A pattern is tried on a file's name or, if it has a slash, on the whole relative path."""
+    named, rooted = [], []
+    for pattern in patterns:
+        if "/" in pattern.rstrip("/"):
+            rooted.append(_translate("/" + pattern.strip("/")))
+        else:
+            named.append(_translate(pattern.rstrip("/")))
+    name, path = (_any_of(each) for each in (named, rooted))
+    return lambda raw: path(text := "/" + os.fsdecode(raw)) or name(text.rpartition("/")[2])
+
+
+def matches(path: bytes, pattern: bytes) -> bool:
+    """Whether the pattern matches the whole path, even if the pattern has no slash."""
+    return bool(_compiled(pattern)("/" + os.fsdecode(path)))
+
+
+def rsync_matcher(pattern: bytes) -> Matcher:
+    """Matches a whole path, byte by byte. Raises ValueError if the pattern is malformed."""
+    spans = [[""]]  # The pattern is cut at each `**`, and then at each `*`.
+    for token in _RSYNC_TOKEN.findall(pattern.decode("latin-1")):
+        if token in ("[", "\\"):
+            raise ValueError("a [ is not closed" if token == "[" else "it ends in a backslash")
+        if token.startswith("**"):
+            spans.append([""])
+        elif token == "*":
+            spans[-1].append("")
+        elif token.startswith("["):
+            spans[-1][-1] += "(?!/)" + _brackets(token, _RSYNC_MEMBER)
+        else:
+            spans[-1][-1] += "[^/]" if token == "?" else re.escape(token[-1])
+    spans[-1][-1] += r"\Z"
+    regex = _joined([_joined(parts, "[^/]") for parts in spans], ".")
+    return re.compile(regex.encode("latin-1"), re.DOTALL).match
+
+
+def tokens(pattern: str) -> list[str]:
+    """The wildcards and the single characters of a pattern that is not `send`'s."""
+    return _TOKEN.findall(pattern)
+
+
+def check_brackets(pattern: str) -> None:
+    """Raise ValueError if a `[...]` is malformed. `matcher` takes such a one as plain text."""
+    for token in tokens(pattern):
+        if token == "[":
+            raise ValueError("a [ is not closed. Write [[] for the character itself")
+        if token.startswith("["):
+            _brackets(token, _MEMBER)
+            for _, low, high in _MEMBER.findall(token[1 + (token[1] in "!^") : -1]):
+                if high and high < low:
+                    raise ValueError(f"the range {low}-{high} runs backwards")
+
+
+@lru_cache(maxsize=1024)
+def _compiled(pattern: bytes) -> Callable[[str], object]:
+    return _any_of([_translate("/" + os.fsdecode(pattern))])
+
+
+def _any_of(regexes: list[str]) -> Callable[[str], object]:
+    return re.compile("|".join(regexes) or "(?!)", re.DOTALL).match
+
+
+def _translate(pattern: str) -> str:
+    spans = [""]
+    for token in tokens(pattern):
+        if token.startswith("*"):
+            # `**/` stands for any number of directories, or for none.
+            spans.append("(?<=/)" if token.endswith("/") else "")
+        elif len(token) == 1:
+            spans[-1] += "." if token == "?" else re.escape(token)
+        else:
+            try:
+                spans[-1] += _brackets(token, _MEMBER)
+            except ValueError:
+                spans[-1] += re.escape(token)
+    spans[-1] += r"\Z"
+    return _joined(spans, ".")
+
+
+def _joined(spans: list[str], between: str) -> str:
+    """Any number of `between` may come before each span but the first."""
+    return spans[0] + "".join(f"(?>{between}*?{span})" for span in spans[1:])
+
+
+def _brackets(token: str, member: re.Pattern[str]) -> str:
+    is_negated, members = token[1] in "!^", ""
+    for name, low, high in (each.groups() for each in member.finditer(token[1 + is_negated : -1])):
+        if name is None:
+            members += f"{re.escape(low[-1])}-{re.escape(max(low[-1], (high or low)[-1]))}"
+        elif name in _CLASSES:
+            members += _CLASSES[name]
+        else:
+            raise ValueError(f"there is no class [:{name}:]")
+    return f"[{'^' * is_negated}{members}]"
+
+
+def why_never(pattern: str) -> str:
+    """Why a pattern cannot match what its writer meant, in either reading. Empty if it can."""
+    plain = re.sub(BRACKETS, "?", pattern)
+    if ".." in plain.split("/"):
+        return "no path that it is tried on has a part '..'. Write the path from the top down"
+    if re.match(r"\$(\w+|\{\w+\})/", plain):
+        return "variables are not expanded. Write the path out"
+    if re.search(r"(?<!\\)\{[^{}]*(,|\.\.)[^{}]*\}", plain):
+        return "braces are not expanded. Give one pattern for each choice, or write [{] for a brace"
+    if re.search(r"\*\.\w+(\s*[,;|]\s*|\s+)\*\.\w", plain):
+        return "it looks like several patterns in one. Give each by itself"
+    return ""
