@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
+from xfer import unfinished
 from xfer.errors import cause, show
 from xfer.notices import lists, sums
 from xfer.notices.listing import path_of
@@ -36,7 +37,7 @@ class _Bag:
         self._directory = directory
         self._is_draft, self._encoding = _declared(text)
         self._sizes = _walk(directory)
-        self._payload = [path for path in self._sizes if path.startswith(b"data/")]
+        self._payload: list[bytes] = []
         self._checksums: dict[bytes, list[Checksum]] = defaultdict(list)
         self._room = LIMIT
         self.flaws: list[Check] = []
@@ -69,6 +70,10 @@ class _Bag:
             self._flaw(b"manifest-*.txt", Fault("missing", "the bag has none", may_yet_come=True))
         elif not any(listed.values()):
             raise Refusal("the bag's manifests list no file", is_unfinished=True)
+        # Another program's unfinished file is part of the bag only if a manifest lists it.
+        for path in [p for p in self._sizes if p not in self._checksums and unfinished.by_path(p)]:
+            del self._sizes[path]
+        self._payload = [path for path in self._sizes if path.startswith(b"data/")]
         for path in self._payload:
             lacking = [name for name, paths in listed.items() if path not in paths]
             # Before 1.0, one manifest was enough.

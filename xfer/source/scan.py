@@ -7,10 +7,11 @@ import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, islice, pairwise
+from typing import Literal
 
 from msgspec import Struct
 
-from xfer import paths
+from xfer import paths, unfinished
 from xfer.actions import Report
 from xfer.errors import XferError, show
 from xfer.events import Failed, Skipped
@@ -26,6 +27,9 @@ _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 Problem = Failed | Skipped
 Look = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
+# What to do with other programs' unfinished files: treat them like any other, list them in
+# `Found.unfinished`, or give a problem for each.
+Unfinished = Literal["take", "list", "report"]
 
 
 class Found(Struct):
@@ -33,6 +37,7 @@ class Found(Struct):
 
     originals: list[Original]
     problems: list[Problem]
+    unfinished: list[Original] = []  # Other programs' files, if the scanner is to leave those out.
 
 
 class Scanner:
@@ -42,8 +47,12 @@ class Scanner:
         home: bytes,
         is_pruned: Callable[[Original], bool] = lambda _: False,
         only: Collection[bytes] | None = None,
+        on_unfinished: Unfinished = "take",
     ) -> None:
         """With `only`, it goes straight to those paths, and walks what lies under them."""
+        self._unfinished, self._has_met_transfer = on_unfinished, False
+        # The directories being walked in which a file may have a control file beside it.
+        self._with_control_files: set[bytes] = set()
         self._home, self._is_pruned = home, is_pruned
         self._only: dict[bytes, set[bytes]] = {}
         self._narrow_to(set(only or ()))
@@ -76,6 +85,9 @@ class Scanner:
             if not isinstance(item, Original):
                 files.problems.append(item)
                 count += 1
+            elif self._unfinished != "take" and (program := self._program_of(item)):
+                self._leave(item, program, files)
+                count += 1
             elif item.kind != "directory":
                 files.originals.append(item)
                 count += 1
@@ -90,10 +102,46 @@ class Scanner:
                 yield files
                 files, count, file_names, most = Found([], []), 0, 0, min(2 * most, LOT_FILES)
             if is_full:
-                yield directories
+                yield self._spared(directories)
                 directories, directory_names = Found([], []), 0
         yield files
-        yield directories
+        yield self._spared(directories)
+
+    def _program_of(self, original: Original) -> str:
+        """The program whose unfinished file this is, if any."""
+        source, root = original.source, original.place.root
+        is_root = source == root.source
+        path = os.path.basename(source) if is_root else original.path[len(root.path) :]
+        if original.kind == "directory":  # The slash keeps the endings of files from matching.
+            return "" if is_root else unfinished.by_path(path + b"/")
+        program = unfinished.by_path(path)
+        suspects = self._with_control_files
+        if not program and (is_root or (suspects and os.path.dirname(source) in suspects)):
+            return unfinished.by_control_file(source)
+        return program
+
+    def _leave(self, original: Original, program: str, found: Found) -> None:
+        self._has_met_transfer |= unfinished.is_transfer(program)
+        if original.kind == "directory":
+            return
+        if self._unfinished == "list":
+            found.unfinished.append(original)
+        elif unfinished.is_transfer(program):
+            reason = (
+                f"it is an unfinished file of {program}, so it was neither sent nor deleted; "
+                "run again when that has finished, or send it without --move"
+            )
+            found.problems.append(original.failed(reason))
+        else:
+            reason = f"it is a temporary file of {program}"
+            found.problems.append(Skipped(original.path, original.source, reason))
+
+    def _spared(self, directories: Found) -> Found:
+        """rsync makes directories long before it fills them, and fails if they have gone."""
+        if self._has_met_transfer and self._unfinished == "report":
+            for directory in directories.originals:
+                directory.stays = True
+        return directories
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
         top = self._look(root.source, root.path, Place(root, 0o777, inboxes_above(root.source)))
@@ -140,10 +188,22 @@ class Scanner:
             yield from self._entries(directory, look)
         except OSError as error:
             yield directory.failed(advice(error))
+        self._with_control_files.discard(directory.source)
 
     def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
-        names = self._only.get(directory.source) or names_in(directory.source)
-        return filter(None, map(look, names))
+        if names := self._only.get(directory.source):
+            self._with_control_files.add(directory.source)  # It is not listed, so it may have some.
+            return filter(None, map(look, names))
+        return filter(None, map(look, self._names_in(directory.source)))
+
+    def _names_in(self, directory: bytes) -> Iterator[bytes]:
+        runs = _sorted_runs(directory)
+        first = next(runs)
+        if self._unfinished != "take":
+            is_all = len(first) < LOT_FILES
+            if unfinished.has_control_file(first if is_all else _unsorted(directory)):
+                self._with_control_files.add(directory)
+        return chain(first, chain.from_iterable(runs))
 
     def _look_reserved(
         self, source: bytes, path: bytes, name: bytes, place: Place
@@ -177,8 +237,9 @@ def inboxes_above(source: bytes) -> frozenset[str]:
     return frozenset(filter(None, map(paths.marker_of, ancestors(source))))
 
 
-def names_in(directory: bytes) -> Iterator[bytes]:
-    return chain.from_iterable(_sorted_runs(directory))
+def _unsorted(directory: bytes) -> Iterator[bytes]:
+    with os.scandir(directory) as entries:
+        yield from (entry.name for entry in entries)
 
 
 def _sorted_runs(directory: bytes) -> Iterator[list[bytes]]:
@@ -209,9 +270,14 @@ def roots_of(job: Job) -> tuple[list[Root], list[Failed]]:
     return [*roots, *job.roots], failures
 
 
+def unfinished_for(job: Job) -> Unfinished:
+    """A copy harms no other program, so it takes everything, as `cp -r` would."""
+    return "report" if job.move else "take"
+
+
 def scanner_for(job: Job, roots: Sequence[Root], home: bytes) -> Scanner:
     if not (job.rules or job.listed):
-        return Scanner(roots, home)
+        return Scanner(roots, home, on_unfinished=unfinished_for(job))
     from xfer.source.sends.choosing import Filtered, Listed
 
     return (Listed if job.listed else Filtered)(job, roots, home)

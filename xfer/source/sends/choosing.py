@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from xfer import paths
 from xfer.events import Failed
 from xfer.source.originals import Original, Place, Root, advice
-from xfer.source.scan import Look, Problem, Scanner, inboxes_above, names_in
+from xfer.source.scan import Look, Problem, Scanner, inboxes_above, unfinished_for
 from xfer.source.sends import lists
 from xfer.source.sends.filters import Filter
 from xfer.source.sends.job import Job
@@ -14,7 +14,7 @@ from xfer.source.sends.job import Job
 
 class Filtered(Scanner):
     def __init__(self, job: Job, roots: Sequence[Root], home: bytes) -> None:
-        super().__init__(roots, home)
+        super().__init__(roots, home, on_unfinished=unfinished_for(job))
         self._filter = Filter(job.rules)
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
@@ -65,12 +65,15 @@ class Listed(Filtered):
         inside = directory.path[self._top_bytes :].replace(b"/", b"\0")
         prefix, is_whole, named = inside + b"\0" * bool(inside), self._is_whole, set()
         is_deep = is_whole and self._is_recursive
+        self._with_control_files.add(directory.source)  # The list may leave those out.
         while self._key is not None and self._key.startswith(prefix):
             name = self._key[len(prefix) :].partition(b"\0")[0]
             if is_whole:
                 named.add(name)
             yield from self._named(prefix + name, look(name), directory, is_whole)
-        others = (n for n in (names_in(directory.source) if is_whole else ()) if n not in named)
+        others = (
+            n for n in (self._names_in(directory.source) if is_whole else ()) if n not in named
+        )
         for item in filter(self._takes, filter(None, map(look, others))):
             self._is_whole = is_deep
             yield item

@@ -1,0 +1,82 @@
+"""Recognise the files that other programs have yet to finish, or keep only for their own use.
+
+To ship such a file would archive rubbish, and to delete it would break the program that made it.
+Only names that are peculiar to one program belong here, because a match leaves a file behind.
+The manual lists them in `configuration.md`.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+
+# The names of files and directories that start in a telling way, as regular expressions.
+_OF_TRANSFERS = {
+    # rsync appends six random characters. Six that read as a word or a number are somebody's data.
+    "rsync": rb"\.~tmp~|\.rsync[-_](?:partial|te?mp)"
+    rb"|\.[^/]+\.(?!(?:[A-Z]?[a-z]*|[A-Z]*)\d*(?:/|\Z))[A-Za-z0-9]{6}",
+    "Syncthing": rb"(?:\.syncthing\.|~syncthing~)[^/]+\.tmp",
+    "ProFTPD or lftp": rb"\.in\.[^/]+\.",
+    "Pure-FTPd": rb"\.pureftpd-(?:upload|rename)\.[^/]+",
+    "a browser": rb"\.(?:com\.google\.Chrome|org\.chromium\.Chromium)\.\w{6}",
+    "Hadoop": rb"\.distcp\.tmp\.[^/]+|_temporary/\d\d?",
+    "AzCopy": rb"\.azDownload-[^/]+",
+    "xfer": rb"\.xfer-(?:fetching|reply)(?:-[0-9a-f]+)?",
+}
+_OF_OTHERS = {
+    "NFS": rb"\.nfs(?:[0-9a-fA-F]{8,}|[0-9A-F]{4,})",
+    "FUSE": rb"\.fuse_hidden[0-9a-f]{8,}",
+    "SMB": rb"\.smbdelete[A-Z]{3}[^/]+|\.__smb(?:file_[^/]+|[0-9A-Fa-f]{4,})",
+    "AFS": rb"\.__afs[0-9A-Fa-f]+",
+    "an editor": rb"\.[^/]+\.(?:sw[nopx]|kate-swp)|\.#[^/]+|\.~lock\.[^/]+#|\.goutputstream-\w{6}"
+    rb"|~\$[^/]+\.(?:doc|xls|ppt)[xm]?",
+}
+# While NAME has a control file with one of these endings beside it, NAME is incomplete too.
+_CONTROL_ENDINGS = {b".aria2": "aria2", b".lftp-pget-status": "lftp", b".aspera-ckpt": "Aspera"}
+_ENDINGS = _CONTROL_ENDINGS | {
+    b".crdownload": "a browser",
+    b".opdownload": "a browser",
+    b".filepart": "WinSCP",
+    b"._COPYING_": "Hadoop",
+    b"_.gstmp": "gsutil",
+}
+_PARTIAL = b".partial"
+# rclone puts a hash before `.partial`. Its older releases put alternating letters and a digit.
+_is_rclones = re.compile(
+    rb"\.(?:(?!(?:19|20)\d{6})[0-9a-f]{8}|(?:[a-z][aeiou]){3}[a-z]\d)\.partial\Z"
+).search
+
+_NAMES = _OF_TRANSFERS | _OF_OTHERS
+_PROGRAMS = list(_NAMES)
+_find_name = re.compile(
+    rb"/(?=[.~_])(?:%b)(?:/|\Z)" % b"|".join(b"(%b)" % regex for regex in _NAMES.values())
+).search
+_ALL_ENDINGS, _ALL_CONTROL_ENDINGS = (*_ENDINGS, _PARTIAL), tuple(_CONTROL_ENDINGS)
+
+
+def by_path(path: bytes) -> str:
+    """The program that the file, or a directory on its relative path, belongs to. Empty if none."""
+    if found := _find_name(b"/" + path):
+        return _PROGRAMS[(found.lastindex or 0) - 1]
+    if not path.endswith(_ALL_ENDINGS):
+        return ""
+    if path.endswith(_PARTIAL):
+        return "rclone" if _is_rclones(path) else ""
+    return next(program for ending, program in _ENDINGS.items() if path.endswith(ending))
+
+
+def by_control_file(source: bytes) -> str:
+    """The program whose control file lies beside this one. Empty if none. This asks the disk."""
+    for ending, program in _CONTROL_ENDINGS.items():
+        if os.path.lexists(source.removesuffix(_PARTIAL) + ending):
+            return program
+    return ""
+
+
+def has_control_file(names: Iterable[bytes]) -> bool:
+    """If a directory has none, `by_control_file` need not be asked about its files."""
+    return any(name.endswith(_ALL_CONTROL_ENDINGS) for name in names)
+
+
+def is_transfer(program: str) -> bool:
+    """Whether the file is data on its way in, rather than a deleted file or an editor's own."""
+    return program not in _OF_OTHERS
