@@ -15,7 +15,7 @@ name, makes the bag whole. Read a notice again for each check: a bag may have ga
 
 from xfer.notices.checking import check
 from xfer.notices.model import LIMIT, SUFFIXES, Check, Fault, Listed, Notice, Refusal, Reply
-from xfer.notices.reading import read
+from xfer.notices.reading import is_foreign, read
 from xfer.notices.replies import is_reply, reply
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Refusal",
     "Reply",
     "check",
+    "is_foreign",
     "is_reply",
     "read",
     "reply",

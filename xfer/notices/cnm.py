@@ -67,6 +67,15 @@ def is_one(name: bytes, text: bytes) -> bool:
     return name.lower().endswith(b".json") or bool(_START.match(text))
 
 
+def is_foreign(text: bytes) -> bool:
+    """Whether it is sound JSON that does not even try to be a CNM, such as a STAC item."""
+    try:
+        value = json.decode(text, type=dict[str, Raw] | list[Raw])
+    except (DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return isinstance(value, list) or value.keys().isdisjoint(("product", "submissionTime"))
+
+
 def parse(name: bytes, text: bytes) -> list[Listed]:
     if _decoded(text, _Envelope).response:
         raise Refusal("it is the response to a CNM, and no notice")

@@ -21,6 +21,12 @@ def read(directory: bytes, name: bytes, suffix: bytes = b"") -> Notice:
     return notice
 
 
+def is_foreign(directory: bytes, name: bytes) -> bool:
+    """Whether the file is far more likely to be data than a malformed notice."""
+    notice = read(directory, name)
+    return bool(notice.refusal) and cnm.is_foreign(notice.text.removeprefix(codecs.BOM_UTF8))
+
+
 def _parse(directory: bytes, notice: Notice) -> None:
     name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
     if b"\0" in text or text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -10,9 +10,12 @@ from msgspec import Struct
 from xfer import durable, filesystems, linux, notices
 from xfer.config import Watch
 from xfer.events import Announced
+from xfer.noticed import NoticeNames
 from xfer.notices import Check, Fault, Notice
 from xfer.packet.digests import ALGORITHMS, Algorithm
 from xfer.paths import Fingerprint, fingerprint, lies_in, status_text
+from xfer.source.noticing import nesting
+from xfer.source.noticing.marking import has_writer
 from xfer.source.originals import ancestors
 
 _UNFINISHED_S = 10.0
@@ -29,6 +32,7 @@ class Claim(Struct, eq=False):
     settle_s: float
     due_s: float = 0.0
     pause_s: float = 0.0
+    taken_up_s: float = 0.0
     claimed_s: float | None = None
     is_wary: bool = False  # Its files have been read in vain once.
     seen: tuple[Fingerprint, float] | None = None  # The notice itself, and since when.
@@ -56,6 +60,11 @@ def examine(
     prefix = claim.path.removesuffix(first)
     quiet_ns = max(claim.settle_s, _TICK_S) * 1e9
     checks, claim.checks = notices.check(directory, notice, claim.checks), []
+    if absent := [c.file.path for c in checks if c.fault and c.fault.kind == "missing"]:
+        names = NoticeNames(watch)
+        mistaken = [path for path in absent if names.parts(prefix + path) == (prefix + path, b"")]
+        if nesting.reclaim(directory, notice, mistaken):
+            return None
     for at, check in enumerate(checks):
         path, status = prefix + check.file.path, check.status
         if reason := not check.fault and objection(path):
@@ -63,7 +72,7 @@ def examine(
         elif status and (
             abs(began_ns - status.st_ctime_ns) < quiet_ns
             # Otherwise `_secure` asks, so that a small file is opened once less.
-            or ((claim.is_wary or _is_costly(check)) and _has_writer(os.path.join(watch.dir, path)))
+            or ((claim.is_wary or _is_costly(check)) and has_writer(os.path.join(watch.dir, path)))
         ):
             continue
         claim.checks.append(check)
@@ -109,7 +118,7 @@ def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bo
         claim.seen = version, now_s
     is_new = claim.suffix in (b"", _PROC)
     quiet_s = max(claim.settle_s, _UNFINISHED_S if notice.is_unfinished and is_new else 0)
-    return now_s >= claim.seen[1] + quiet_s - 1e-3 and not _has_writer(source)
+    return now_s >= claim.seen[1] + quiet_s - 1e-3 and not has_writer(source)
 
 
 def _claim(claim: Claim, plain: bytes) -> bool:
@@ -131,14 +140,6 @@ def _is_costly(check: Check) -> bool:
     """Whether to judge it too early could give a wrong verdict, or waste much reading."""
     is_large = check.status is not None and check.status.st_size > _SMALL_BYTES
     return bool(check.fault or check.file.checksums or is_large)
-
-
-def _has_writer(source: bytes) -> bool:
-    try:
-        with durable.opened(source, durable.READ) as fd:
-            return filesystems.has_writer(fd)
-    except OSError:
-        return False  # The check names the cause.
 
 
 def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Announced] | None:

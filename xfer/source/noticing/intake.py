@@ -127,7 +127,7 @@ class Intake(Watcher):
             if self._turn == 1 and self._to_review != set():
                 self._review()
             elif self._turn == 2 and self._due and not self._is_paused:
-                self._examine(self._due.popleft())
+                self._consider(self._due.popleft())
             elif self._turn == 0:
                 super()._step()
             if self._is_working:
@@ -160,7 +160,7 @@ class Intake(Watcher):
     def _take_up(self, source: bytes) -> Claim:
         parts = self._looker.names.parts(os.path.relpath(source, self.watch.dir))
         assert parts is not None
-        claim = self._claims[source] = Claim(*parts, self._settle_s)
+        claim = self._claims[source] = Claim(*parts, self._settle_s, taken_up_s=self._clock.now_s)
         self._due.append(claim)
         return claim
 
@@ -170,10 +170,29 @@ class Intake(Watcher):
     def _drop(self, claim: Claim) -> None:
         self._claims.pop(self._source_of(claim), None)
 
-    def _examine(self, claim: Claim) -> None:
-        source, began_s, missing = self._source_of(claim), self._clock.now_s, claim.missing
+    def _consider(self, claim: Claim) -> None:
+        """Examine it, unless another notice lists it or may be about to."""
+        source, now_s = self._source_of(claim), self._clock.now_s
         if self._claims.get(source) is not claim:
             return
+
+        def considered(standing: str | Exception) -> None:
+            if self._claims.get(source) is not claim:
+                return
+            if isinstance(standing, Exception):
+                self._refuse(claim, standing)
+            elif standing == "data":
+                self._drop(claim)
+            elif standing == "undecided" or self._is_paused:
+                self._postpone(claim, self._clock.now_s - now_s)
+            else:
+                self._examine(claim)
+
+        synced = self._ledger.own_positions()
+        self._work("watch", partial(self._looker.standing, claim, synced, now_s), considered)
+
+    def _examine(self, claim: Claim) -> None:
+        source, began_s, missing = self._source_of(claim), self._clock.now_s, claim.missing
         watch, looker, name = self.watch, self._looker, self._ids.next()
 
         def examined(found: Examined | Exception | None) -> None:

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from hashlib import sha256
 
-from xfer import durable
+from xfer import durable, filesystems
 from xfer.events import Judged
 from xfer.noticed import REPLY_DRAFT
 from xfer.notices import Reply
@@ -21,6 +21,14 @@ def free_name(wanted: bytes, taken: set[bytes]) -> bytes:
     while name in taken or os.path.lexists(name):
         name = b"%b.~%d~" % (wanted, number := number + 1)
     return name
+
+
+def has_writer(source: bytes) -> bool:
+    try:
+        with durable.opened(source, durable.READ) as fd:
+            return filesystems.has_writer(fd)
+    except OSError:
+        return False  # The check names the cause.
 
 
 def is_unmarked(judged: Judged) -> bool:

@@ -9,12 +9,13 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from typing import Literal
 
 from msgspec import Struct, structs
 
 from bus.names import id_of
 from bus.streams import Chain, Position
-from xfer import notices
+from xfer import durable, notices, unfinished
 from xfer.config import Config, Watch
 from xfer.errors import EXPECTED, XferError, cause
 from xfer.events import (
@@ -36,6 +37,7 @@ from xfer.notices import bags
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import KINDS, lies_in, marker_of, status_from, status_text
 from xfer.source.noticing import claims, marking, verdicts
+from xfer.source.noticing.nesting import Listers
 from xfer.source.originals import Original, Place, Root, ancestors
 from xfer.source.recall import NOWHERE
 from xfer.source.scan import inboxes_above
@@ -73,6 +75,7 @@ class NoticeLooker(Looker):
     ) -> None:
         super().__init__(watch, config, home, versions, marks)
         self.record, self.names = record, NoticeNames(watch)
+        self._listers = Listers(watch, self.names)
         self._frees = watch.delete_after_s is not None
         is_move = (watch.to, watch.delete_after_s, watch.move_to) == ((config.name,), 0, b"")
         # Whether its files go to the node's own inbox by rename, where they can.
@@ -84,11 +87,34 @@ class NoticeLooker(Looker):
 
     def objection(self, path: bytes) -> str:
         """Why no notice may list it."""
-        if self.names.parts(path) or path.startswith(b".xfer", path.rfind(b"/") + 1):
-            return "its name is that of a notice, or of a file of xfer's own"
+        parts = self.names.parts(path)
+        if (parts and parts[1]) or path.startswith(b".xfer", path.rfind(b"/") + 1):
+            return "its name is that of a notice with a verdict, or of a file of xfer's own"
         if any(lies_in(os.path.join(self._watch.dir, path), top) for top in self._barred):
             return "it lies in another watch, or in this node's home"
         return "" if self._owns(path) else "the watch excludes it"
+
+    def standing(
+        self, claim: claims.Claim, synced: dict[Chain, Position], now_s: float
+    ) -> Literal["notice", "data", "undecided"]:
+        """Whether a file that is named like a notice is one. Data gets its first name back."""
+        self.catch_up(synced)
+        plain = os.path.join(self._watch.dir, claim.path)
+        if claim.suffix not in (b"", b"_proc") or self.is_judged(plain + claim.suffix):
+            return "notice"
+        patience_s = self._listers.patience_s(claim.path, claim.suffix)
+        if not (self.record.received([plain]) or self._listers.lists(claim.path)):
+            return "undecided" if now_s < claim.taken_up_s + patience_s else "notice"
+        if claim.suffix:
+            try:
+                durable.rename_new(None, plain + claim.suffix, None, plain)
+            except FileExistsError:  # The listed file is a later one of the same name.
+                return "notice"
+        return "data"
+
+    def prune(self) -> list[bytes]:
+        self._listers.prune()
+        return super().prune()
 
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         super().catch_up(synced)
@@ -136,9 +162,17 @@ class NoticeLooker(Looker):
         for original in files:
             entry, version = received.get(original.source), versions.get(original.source)
             parts, pile = self.names.parts(original.path), ""
-            if parts and original.kind == "file":
+            if entry and parts and not parts[1]:
+                self._listers.note_data(original.path, original.status)
+                parts = None
+            if entry is None and self._is_unfinished(original, bool(parts)):
+                pile = "unfinished"
+            elif parts and original.kind == "file":
+                self._listers.note(*parts, original.status)
                 pile = _PILES.get(parts[1].partition(b".")[0], "answered")
-                if pile == "unjudged" and self._is_cancelled(original):
+                if not parts[1] and self._listers.lists(original.path):
+                    pile = "unlisted"
+                elif pile == "unjudged" and self._is_cancelled(original):
                     pile = "cancelled"
                 elif pile == "unjudged":
                     seen.wanted.append((original, CLAIM))
@@ -163,6 +197,12 @@ class NoticeLooker(Looker):
             census.count(under_way, versions, 0, self._filter.grows)
         return ours
 
+    def _is_unfinished(self, original: Original, is_notice: bool) -> bool:
+        if not self._watch.skip_unfinished:
+            return False
+        program = unfinished.by_path(original.path)
+        return bool(program or (is_notice and unfinished.by_control_file(original.source)))
+
     def _why_not_freed(self, holders: str) -> str:
         """A sink that was added or resumed after a set was completed gets no part of it."""
         had, rule = set(holders.split(",")), self._watch.rule
@@ -179,6 +219,8 @@ class NoticeLooker(Looker):
         directory, name = os.path.split(original.path)
         notice = os.path.join(directory, bags.DECLARATION)
         if not (bags.is_manifest(name) and self.names.parts(notice)):
+            return False
+        if self._listers.lists(notice):  # It is only part of an outer delivery.
             return False
         with suppress(OSError):
             directory = os.path.dirname(original.source)
