@@ -13,7 +13,7 @@ from collections.abc import Iterable
 _OF_TRANSFERS = {
     # rsync appends six random characters. Six that read as a word or a number are somebody's data.
     "rsync": rb"\.~tmp~|\.rsync[-_](?:partial|te?mp)"
-    rb"|\.[^/]+\.(?!(?:[A-Z]?[a-z]*|[A-Z]*)\d*(?:/|\Z))[A-Za-z0-9]{6}",
+    rb"|\.[^/]+\.(?!(?:[A-Z]?[a-z]*|[A-Z]*)\d*\Z)[A-Za-z0-9]{6}\Z",
     "Syncthing": rb"(?:\.syncthing\.|~syncthing~)[^/]+\.tmp",
     "ProFTPD or lftp": rb"\.in\.[^/]+\.",
     "Pure-FTPd": rb"\.pureftpd-(?:upload|rename)\.[^/]+",

@@ -31,6 +31,7 @@ UNFINISHED = """
 DATA = """
     a.tmp b.part c.partial d.20240131.partial .env.sample .config.backup .log.202401 .nfsconfig
     .in.txt page.aspx model.swp _temporary/notes x.crdownload/inside .hidden notes~
+    .venv.py311a/lib
 """.split()  # noqa: SIM905
 
 
