@@ -26,7 +26,7 @@ def free_name(wanted: bytes, taken: set[bytes]) -> bytes:
 def has_writer(source: bytes) -> bool:
     try:
         with durable.opened(source, durable.READ) as fd:
-            return filesystems.has_writer(fd)
+            return bool(filesystems.has_writer(fd))
     except OSError:
         return False  # The check names the cause.
 
