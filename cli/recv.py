@@ -51,10 +51,12 @@ def recv(
 
         answer(home_path(home), tell_operator)
         return
+    from xfer.directories import check_directory
     from xfer.home import host_name
     from xfer.runtime.daemon import Daemon
     from xfer.runtime.door import invite
 
+    check_directory(str(directory), ".")
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
     daemon = Daemon(node, tell_operator, STAGES, directory, listen)

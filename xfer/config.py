@@ -52,6 +52,7 @@ class Watch(Struct, frozen=True):
     notice: tuple[str, ...] = ()  # With any, it ships only what such files list.
     wait_s: float = 0.0
     assume_closed_s: float = ASSUME_CLOSED_S
+    skip_unfinished: bool = True  # Leave alone the files that `unfinished.py` recognises.
 
     def without(self, retired: Set[str]) -> "Watch":
         to = tuple(sink for sink in self.to if sink not in retired)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from xfer.home import Home
     from xfer.runtime.control.requests import Met, SendRequest
     from xfer.runtime.ssh.sender import Call
-    from xfer.source.sends.job import Tally
+    from xfer.source.sends.job import Job, Tally
 
 
 class Driver(Protocol):
@@ -105,6 +105,7 @@ class PreparedSend:
                 recursive=bool(recursive) and files_from is not None,
                 listed="" if files_from is None else _keep(files_from, sources, home, stack),
             )
+            _check_anchors(self.job)
             for path in () if wait else sources:
                 os.lstat(path)  # Nobody would be there to be told.
             self._stack = stack.pop_all()
@@ -217,6 +218,13 @@ def _rules(signed: list[bytes], exclude: list[bytes]) -> tuple[bytes, ...]:
         if not rule.startswith((b"+ ", b"- ")):
             raise UsageError(f"the rule {show(rule)} must start with '+ ' or '- '.")
     return rules_from((b"-", text) for text in (*signed, *exclude))
+
+
+def _check_anchors(job: "Job") -> None:
+    if job.rules:
+        from xfer.source.sends.filters import check_anchors
+
+        check_anchors(job.rules, [path + b"/" * bool(job.listed) for path in job.paths])
 
 
 def _keep(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:

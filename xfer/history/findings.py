@@ -102,6 +102,7 @@ def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
         "kept": "" if watch.frees else 'Set `after = "delete"` in xfer.toml, and run `xfer reload`',
         "cancelled": "Delete them, or send them after all with `xfer retry PATH`",
         "excluded": "xfer never deletes those",
+        "unfinished": "Finish or delete them, or set `skip_unfinished = false` in xfer.toml",
         "unlisted": "xfer never deletes those",
         **_FAILURES,
     }.get(held.reason, "")

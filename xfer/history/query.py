@@ -1,13 +1,12 @@
 """What a user may type for a file, and how to find that in a log."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable
 
 from bus.names import ID, NODE
 from xfer import events as ev
-from xfer import paths
+from xfer import globs, paths
 from xfer.errors import UsageError
 from xfer.history.search import Log, Needle
 
@@ -22,7 +21,7 @@ Mention = (
     | ev.OfNotice
 )
 
-_WILD = re.compile(rb"[*?]|\[!?+.[^]]*\]", re.DOTALL)
+_WILD = re.compile(rb"(?<![^/])\*\*+/|[*?]|" + globs.BRACKETS.encode())
 _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
 
 
@@ -125,12 +124,6 @@ class Query:
 def _matcher(*patterns: bytes) -> Callable[[bytes], object]:
     """As in a watch: one with no slash is tried on the name. A relative one fits a path's end."""
     texts = [os.fsdecode(pattern) for pattern in patterns]
-    named = [fnmatch.translate(text) for text in texts if "/" not in text]
-    whole = [fnmatch.translate(t if t[0] == "/" else f"*/{t}") for t in texts if "/" in t]
-    name, path = (re.compile("|".join(each) or "(?!)").match for each in (named, whole))
-
-    def matches(raw: bytes) -> object:
-        text = os.fsdecode(raw)
-        return name(text.rpartition("/")[2]) or path(text if text[:1] == "/" else f"./{text}")
-
-    return matches if patterns else lambda _: False
+    matches = globs.matcher(f"**/{text}" if text.find("/") > 0 else text for text in texts)
+    relative = globs.matcher(f"**/{t}" if "/" in t else t for t in texts if t[0] != "/")
+    return lambda path: matches(path[1:]) if path.startswith(b"/") else relative(path)

@@ -39,6 +39,7 @@ REASONS = {
     "freeing": "delivered, about to be freed",
     "kept": "delivered, and kept",
     "answered": "an accepted notice, or a reply",
+    "unfinished": "left alone as another program's unfinished file",
     "excluded": "excluded by the patterns",
     "skipped": "not a thing that xfer carries",
 }

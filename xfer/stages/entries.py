@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from bus.lines import timestamp
 from bus.names import owner
+from xfer.globs import matcher
 from xfer.home import Home
 from xfer.ledger.logfiles import LogFiles
 from xfer.ledger.stages import FILE, Row, Statuses
 from xfer.paths import lies_in
 from xfer.stages.orders import Order, Selection
-from xfer.watched import matcher
 
 
 def selected(selection: Selection, statuses: Statuses, unfinished: bool) -> Iterator[list[Row]]:

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from xfer.config import Config, Stage
 from xfer.errors import BadConfig, show
+from xfer.globs import matcher
 from xfer.stages.command import Command
 from xfer.stages.steps import Builtin, Step
 from xfer.stagetables import COMMON_KEYS
 from xfer.tables import Table, suggestion
-from xfer.watched import matcher
 
 
 class Prepared(Struct, frozen=True):

@@ -37,7 +37,8 @@ def waits(history: History, watch: Watch, status: os.stat_result) -> list[Wait] 
     """For a file that lies in such a watch. None if its shipments tell."""
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
     said = [s.event for e in history.episodes for s in e.steps if isinstance(s.event, ev.OfNotice)]
-    if parts := NoticeNames(watch).parts(history.source.removeprefix(watch.dir).lstrip(b"/")):
+    parts = NoticeNames(watch).parts(history.source.removeprefix(watch.dir).lstrip(b"/"))
+    if parts and not any(isinstance(event, ev.Announced) for event in said):  # Else it is data.
         if parts[1] in (b"", b"_proc"):
             text = "to be judged, once it has settled and its files are there or `wait` is over"
             return [Wait(origin, "notice", text, since=since)]

@@ -48,7 +48,10 @@ def stories(
                 if len(histories) >= limit:
                     break
     if not histories and context.is_left_out(asked):
-        raise XferError(f"no watch takes {show(text)}. See `include` and `exclude` in xfer.toml.")
+        raise XferError(
+            f"no watch takes {show(text)}. See `include`, `exclude` and `skip_unfinished` in "
+            "xfer.toml."
+        )
     if not histories and before():
         raise XferError(
             f"the log does not mention {show(text)}. If it was sent before {before()[:19]}Z, its "

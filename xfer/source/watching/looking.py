@@ -20,10 +20,10 @@ from xfer.ledger.versions import Version, Versions
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, lies_in, status_from, status_text
 from xfer.source.originals import Original, Root
-from xfer.source.scan import Problem, Scanner
+from xfer.source.scan import Problem, Scanner, Unfinished
 from xfer.source.watching.backlog import Backlog, Turn
 from xfer.source.watching.census import Census
-from xfer.watched import Filter
+from xfer.watched import Filter, leaves_unfinished
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
 _LOTS_AT_A_TIME = 3
@@ -107,6 +107,11 @@ class Looker:
             if census:
                 census.count(ours, versions, settle_s, self._filter.grows)
                 census.count_excluded(self._unowned(found.originals, ours))
+                for original in found.unfinished:
+                    if self._owns(original.path):
+                        census.count_as("unfinished", original)
+                    else:
+                        census.count_excluded(self._unowned([original], []))
             for original in filterfalse(is_busy, ours):
                 version = versions.get(original.source)
                 need = self._need(original, version, utc_us, is_short)
@@ -181,7 +186,8 @@ class Looker:
 
     def _scan(self, only: Collection[bytes] | None) -> Scanner:
         root = Root(self._watch.dir, b"", contents_only=True, stays=True)
-        return Scanner([root], self._home, self._is_pruned, only)
+        unfinished: Unfinished = "list" if leaves_unfinished(self._watch) else "take"
+        return Scanner([root], self._home, self._is_pruned, only, on_unfinished=unfinished)
 
     def _as_marked(
         self, original: Original, version: Version | None, need: Need | None, seen: Seen
