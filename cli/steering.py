@@ -72,11 +72,44 @@ def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
         if is_shipment(text):
             targets.append(text.encode())
             continue
-        paths = [text] if os.path.lexists(text) else glob.glob(text, recursive=True)
+        paths = [text] if os.path.lexists(text) else _expanded(text)
         if not paths:
             raise XferError(f"{show(text)}: no such file. Give its path, or a shipment's name.")
         targets += map(_resolved, map(os.fsencode, paths))
     return targets
+
+
+def _expanded(pattern: str) -> list[str]:
+    """As a shell expands it. In `glob`, `**` would follow symlinks and recurse for each level."""
+    from xfer.runtime import trees
+
+    def is_visible(entry: os.DirEntry[str]) -> bool:
+        return not entry.name.startswith(".")
+
+    def enters(entry: os.DirEntry[str]) -> bool:
+        return is_visible(entry) and os.access(entry, os.R_OK | os.X_OK)
+
+    parts = pattern.split("/")
+    found = ["/" if pattern.startswith("/") else "."]
+    for index, part in enumerate(parts):
+        directories = list(filter(os.path.isdir, found))
+        if part == "**":
+            below = (entry for top in directories for entry in trees.walk(top, enters))
+            is_last = index == len(parts) - 1
+            found = directories + [
+                entry.path
+                for entry in below
+                if is_visible(entry) and (is_last or entry.is_dir(follow_symlinks=False))
+            ]
+        elif part:
+            found = [
+                os.path.join(top, name)
+                for top in directories
+                for name in glob.glob(part, root_dir=top)
+            ]
+        else:
+            found = directories
+    return list(dict.fromkeys(found))
 
 
 def _resolved(path: bytes) -> bytes:

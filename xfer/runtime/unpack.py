@@ -1,7 +1,6 @@
 """Verify, show and unpack packets by hand, with the code that a sink uses."""
 
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from xfer.packet import jar, pieces
 from xfer.packet.jar import NESTING_LIMIT, Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.ranges import Ranges
+from xfer.runtime import trees
 from xfer.sink import commit, staging
 from xfer.sink.assembly import Assembly
 from xfer.sink.gathering import Gathering
@@ -40,11 +40,17 @@ class Inspected(Struct):
 def packet_files(places: Sequence[Path]) -> list[Path]:
     files = []
     for place in places:
-        found = sorted(place.rglob("*.jar")) if place.is_dir() else [place]
+        found = _jars_under(place) if place.is_dir() else [place]
         if not found:
             raise XferError(f"{show(place)} holds no .jar file; check the path")
         files += found
     return files
+
+
+def _jars_under(directory: Path) -> list[Path]:
+    """A directory that cannot be read, such as a disk's `lost+found`, is passed over."""
+    entries = trees.walk(directory, enters=lambda entry: os.access(entry, os.R_OK | os.X_OK))
+    return sorted(Path(entry) for entry in entries if entry.name.endswith(".jar"))
 
 
 def problem_with(file: Path, error: Exception) -> Report:
@@ -97,9 +103,9 @@ class Unpack:
             where = show(self._inbox.path)
             raise XferError(f"cannot write to {where}: {cause(error)}") from None
         finally:
-            shutil.rmtree(self._inbox.staging, ignore_errors=True)
+            trees.discard(self._inbox.staging)
             if not was_inbox and not list(marks.glob("*.staging")):
-                shutil.rmtree(marks, ignore_errors=True)
+                trees.discard(marks)
 
     def _unpack(self, files: Sequence[Path]) -> None:
         shipments: dict[str, dict[int, Path]] = defaultdict(dict)

@@ -7,7 +7,6 @@ session's files. It imports little, and never opens the database.
 
 import os
 import select
-import shutil
 import signal
 import sys
 import time
@@ -15,6 +14,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from xfer import linux
+from xfer.runtime import trees
 
 _GRACE_S = 2.0  # Between SIGTERM and SIGKILL.
 _QUIET_S = 2.0
@@ -92,7 +92,7 @@ def main() -> NoReturn:
     except (_MasterGone, BrokenPipeError):
         pass
     end_children(running)
-    shutil.rmtree(drafts, ignore_errors=True)
+    trees.discard(drafts)
     with suppress(OSError):
         os.unlink(socket_file)
     os._exit(1)

@@ -7,8 +7,6 @@ session has committed, or from `.recalling/` once it is verified. It loses it by
 
 import fcntl
 import os
-import shutil
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +17,7 @@ from xfer import durable, linux
 from xfer.errors import XferError, show
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import Fingerprint, fingerprint
+from xfer.runtime import trees
 
 SHA256 = ALGORITHMS["sha256"]
 # Each lock is one byte of `.locks`: a unit's is at its number, and the others lie around those.
@@ -96,7 +95,7 @@ class Storage:
 
     def discard(self, session: str) -> None:
         """Only for a session that can never commit."""
-        shutil.rmtree(self.creating / session, ignore_errors=True)
+        trees.discard(self.creating / session)
 
 
 def session_byte(session: str) -> int:
@@ -116,16 +115,11 @@ def sunums_in(directory: Path) -> list[int]:
 
 def survey(unit: Path) -> dict[str, Fingerprint]:
     """Every file under it. It differs from an earlier one if anything has changed."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    found = {}
-    for parent, directories, names in os.walk(unit, onerror=fail):
-        for path in (Path(parent, name) for name in directories + names):
-            if not stat.S_ISDIR((status := path.lstat()).st_mode):
-                found[str(path.relative_to(unit))] = fingerprint(status)
-    return found
+    return {
+        os.path.relpath(entry.path, unit): fingerprint(entry.stat(follow_symlinks=False))
+        for entry in trees.walk(unit)
+        if not entry.is_dir(follow_symlinks=False)
+    }
 
 
 def verify(unit: Path, files: list[Stored], by_bytes: bool) -> dict[str, Fingerprint]:

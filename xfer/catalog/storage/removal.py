@@ -10,7 +10,6 @@ log. A unit is our own directory, goes whole, and is checked against the databas
 
 import fcntl
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +27,7 @@ from xfer.catalog.storage.directory import (
 )
 from xfer.errors import XferError
 from xfer.paths import Fingerprint
+from xfer.runtime import trees
 
 _RESUMABLE_S = 86400.0
 
@@ -66,7 +66,7 @@ def removing(storage: Storage, sunum: int, files: list[Stored], by_bytes: bool) 
             durable.replace(private, trash := storage.trash / os.urandom(8).hex())
         (storage.recalled / place.name).unlink(missing_ok=True)
     if checked is not None:
-        shutil.rmtree(trash, ignore_errors=True)
+        trees.discard(trash)
 
 
 def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
@@ -87,9 +87,9 @@ def clear_up(storage: Storage) -> None:
     for name in names_in(storage.trash):
         for parent in (storage.trash, storage.freeing):  # Or half of it could be put back.
             durable.sync_path(parent)
-        shutil.rmtree(storage.trash / name, ignore_errors=True)
+        trees.discard(storage.trash / name)
     for sunum in sunums_in(storage.recalling):
         with storage.locked(RECALLS + sunum) as is_left, suppress(FileNotFoundError):
             draft = storage.recalling / f"D{sunum}"
             if is_left and draft.stat().st_mtime < time.time() - _RESUMABLE_S:
-                shutil.rmtree(draft)
+                trees.remove(draft)

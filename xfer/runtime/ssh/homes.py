@@ -8,14 +8,14 @@ import fcntl
 import itertools
 import os
 import re
-import shutil
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import IO
 
 from xfer import durable
-from xfer.home import Home, host_name
+from xfer.home import Home, host_name, lock_in_home
+from xfer.runtime import trees
 from xfer.runtime.ssh.protocol import Wanted, name_ending
 from xfer.sink.inbox import Inbox, remove_staging
 
@@ -55,9 +55,10 @@ def claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, IO
 def _claim(home: Path) -> IO[bytes] | None:
     file = home.with_suffix(".claim")
     claim = file.open("ab")
-    with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(claim.fileno()), file.stat()):  # Else its home was deleted.
+    with suppress(FileNotFoundError):
+        is_locked = lock_in_home(home.parent.parent, claim.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # If the name leads to another file now, the home was deleted meanwhile.
+        if is_locked and os.path.samestat(os.fstat(claim.fileno()), file.stat()):
             return claim
     claim.close()
     return None
@@ -72,14 +73,14 @@ def _make_room(homes: Path) -> None:
                 with claim, (home / "lock").open("ab") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     durable.replace(home, home.with_suffix(".gone"))  # So that none is half there.
-                    shutil.rmtree(home.with_suffix(".empty"), ignore_errors=True)  # A dry run's.
+                    trees.discard(home.with_suffix(".empty"))  # A dry run's.
                     home.with_suffix(".claim").unlink()
     for remains in homes.glob("*.gone"):
         with suppress(OSError):
             staging = Path(os.fsdecode((remains / _STAGING).read_bytes()))
             if staging.match(".xfer/*.staging"):  # Whatever has become of that file.
                 remove_staging(staging)
-        shutil.rmtree(remains, ignore_errors=True)
+        trees.discard(remains)
 
 
 def _last_used_s(home: Path) -> float:
