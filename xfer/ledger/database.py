@@ -7,6 +7,7 @@ A twin cannot be rebuilt, so a change of its name or tables must convert the old
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,6 +16,26 @@ from xfer.errors import XferError, show
 from xfer.ledger.logfiles import KEPT
 
 _ROWS_AT_ONCE = 190  # Of five values. Before 3.32, SQLite takes 999 in one statement.
+_OLDEST_SQLITE = (3, 24)  # The first that has ON CONFLICT DO UPDATE.
+
+
+@cache
+def check_library() -> None:
+    """Refuse an SQLite that cannot run our statements, whose errors would look like damage."""
+    problem = ""
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        problem = "is too old"
+    else:
+        with closing(sqlite3.connect(":memory:")) as database:
+            try:
+                database.execute("SELECT * FROM json_each('[]')")
+            except sqlite3.OperationalError:
+                problem = "was built without JSON"
+    if problem:
+        raise XferError(
+            f"this Python's SQLite {sqlite3.sqlite_version} {problem}. Install xfer with a Python "
+            f"that has SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with JSON."
+        )
 
 
 def connect(
@@ -31,6 +52,7 @@ def connect(
         database.executescript(schema)
         return database
 
+    check_library()
     with explained(file):
         if file:
             file.parent.mkdir(exist_ok=True)
@@ -75,6 +97,11 @@ def explained(file: Path | None) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
+        if "syntax error" in str(error):  # A newer SQLite may have written the file's triggers.
+            raise XferError(
+                f"SQLite {sqlite3.sqlite_version} cannot use {show(file or 'the index')}: {error}. "
+                "Keep the file, and install xfer with a Python that has a newer SQLite."
+            ) from None
         fix = "stop the node and delete it; it is then rebuilt"
         if file and _is_kept(file):
             fix = "restore it from a backup, or delete it to forget what the pruned log said"

@@ -21,7 +21,7 @@ from xfer.ledger.logfiles import LogFiles
 
 FILE = "stages.1.db"
 _UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
-    ON CONFLICT DO UPDATE SET files = files + 1;"""
+    ON CONFLICT (inbox, stage, status) DO UPDATE SET files = files + 1;"""
 _DOWN = """UPDATE counts SET files = files - 1
     WHERE (inbox, stage, status) = (old.inbox, old.stage, old.status);"""
 _SCHEMA = f"""PRAGMA busy_timeout = 60000;

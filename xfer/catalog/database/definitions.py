@@ -19,7 +19,7 @@ def write(connection: sql.Connection, series: Series) -> None:
     row = _stored(series) | {"folded": series.name.lower()}
     row = {name: value for name, value in row.items() if name not in (*_PARTS, "id")}
     try:
-        id = connection.execute(schema.SERIES.insert().returning(schema.SERIES.c.id), row).scalar()
+        id = schema.insert_numbered(connection, schema.SERIES, row)
     except sql.exc.IntegrityError:
         raise XferError(f"the series {series.name} exists already. Choose another name.") from None
     series = msgspec.structs.replace(series, id=id)

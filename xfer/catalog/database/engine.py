@@ -18,6 +18,7 @@ from xfer.catalog.database.reader import Known
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.seam import Files
 from xfer.errors import UsageError, XferError, show
+from xfer.ledger.database import check_library
 
 _SET_UP_LOCK = 0x78666572  # Any number that other users of the database are unlikely to choose.
 _POOL = {"max_overflow": -1, "hide_parameters": True}  # Each open stream holds a connection.
@@ -107,6 +108,7 @@ class Database:
             raise XferError(f"the catalog {self.name} has rolled back. Is its disk full?")
 
     def _sqlite(self, file: Path) -> sql.Engine:
+        check_library()
         self.name = show(file)
         durable.make_directories(file.parent, 0o700)
 

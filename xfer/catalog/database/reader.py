@@ -9,7 +9,7 @@ import sqlalchemy as sql
 
 from xfer.catalog.database.conditions import bound
 from xfer.catalog.database.filters import Selection
-from xfer.catalog.database.schema import column_name, identity_columns
+from xfer.catalog.database.schema import column_name, identity_columns, is_among
 from xfer.catalog.language import checks, recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, Link, Segment, Series
 from xfer.catalog.seam import PAGE_ROWS, Batch, Query, Row, place_of
@@ -115,10 +115,11 @@ class Reader:
         link = series.link(part.link)
         recnums = self._targets(series, link, page)
         found: dict[int | None, Any] = {}
-        if linked := set(recnums) - {None}:
+        if linked := {recnum for recnum in recnums if recnum is not None}:
             target, table = self._need(link.target)
             names = _columns(target, [source := _inherited(target, part)])
-            query = sql.select(*(table.c[name] for name in names)).where(table.c.recnum.in_(linked))
+            is_linked = is_among(table.c.recnum, linked)
+            query = sql.select(*(table.c[name] for name in names)).where(is_linked)
             if rows := self._connection.execute(query).all():
                 theirs = dict(zip(names, zip(*rows, strict=True), strict=True))
                 cells = self._cells(target, table, source, theirs, hops + 1)

@@ -5,6 +5,7 @@ column has a prefix. So no name is reserved, too long, or different in the two d
 """
 
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sqlalchemy as sql
@@ -97,6 +98,18 @@ RECEIPTS = Table(
 @sql.event.listens_for(IDENTITY, "after_create")
 def _name_the_catalog(table: Table, connection: sql.Connection, **_: object) -> None:
     connection.execute(table.insert().values(id=os.urandom(6).hex()))
+
+
+def insert_numbered(connection: sql.Connection, table: Table, row: Mapping[str, object]) -> int:
+    """Return the number that the row gets as its key. SQLite has RETURNING only from 3.35."""
+    key = connection.execute(table.insert(), row).inserted_primary_key
+    assert key is not None
+    return int(key[0])
+
+
+def is_among(column: sql.ColumnElement[int], numbers: Iterable[int]) -> sql.ColumnElement[bool]:
+    """The numbers are written out, because SQLite before 3.32 takes only 999 parameters."""
+    return column.in_(sql.bindparam(None, list(numbers), expanding=True, literal_execute=True))
 
 
 def upsert(connection: sql.Connection, table: Table) -> sqlite.Insert | postgresql.Insert:

@@ -100,9 +100,11 @@ class SqlTransaction:
 
     def mark(self, token: str) -> bool:
         insert = schema.upsert(self.connection, schema.MARKS)
-        new = insert.values(token=token).on_conflict_do_nothing().returning(schema.MARKS)
+        new = insert.values(token=token).on_conflict_do_nothing()
         with self._step():
-            return self.connection.execute(new).first() is not None
+            return (
+                self.connection.execute(new.execution_options(preserve_rowcount=True)).rowcount > 0
+            )
 
     @contextmanager
     def _step(self) -> Iterator[None]:
@@ -152,9 +154,10 @@ class SqlTransaction:
     def _next_recnums(self, series: Series, count: int) -> list[int]:
         if self._is_sqlite:
             counter = schema.SERIES.c.last_recnum
-            ours = schema.SERIES.update().where(schema.SERIES.c.id == series.id)
-            advance = ours.values(last_recnum=counter + count).returning(counter)
-            last = self.connection.execute(advance).scalar_one()
+            is_ours = schema.SERIES.c.id == series.id
+            advance = schema.SERIES.update().where(is_ours).values(last_recnum=counter + count)
+            self.connection.execute(advance)
+            last = self.connection.execute(sql.select(counter).where(is_ours)).scalar_one()
             return list(range(last - count + 1, last + 1))
         number = sql.Sequence(schema.sequence_name(series)).next_value()
         numbers = sql.select(sql.func.array_agg(number))

@@ -5,7 +5,6 @@ It is the `Files` of seam.py. New units stay out of sight until the commit, and 
 
 import fcntl
 import os
-import shutil
 import stat
 import time
 from contextlib import suppress
@@ -18,7 +17,7 @@ from msgspec import Struct
 
 from bus import buffers
 from xfer import durable, linux
-from xfer.catalog.database.schema import SESSIONS, UNITS
+from xfer.catalog.database.schema import SESSIONS, UNITS, insert_numbered
 from xfer.catalog.language.model import Series
 from xfer.catalog.seam import File, OpenUnit, place_of
 from xfer.catalog.storage import units
@@ -26,6 +25,7 @@ from xfer.catalog.storage.directory import SHA256, Stored, session_byte, verify
 from xfer.catalog.storage.units import DAY_S, Unit
 from xfer.errors import XferError, cause, show
 from xfer.paths import is_private
+from xfer.runtime import trees
 
 if TYPE_CHECKING:
     from xfer.catalog.storage.site import Site
@@ -69,7 +69,7 @@ class OpenUnits:
         except BaseException as error:
             for unit, slot in reversed(taken):
                 del unit.slots[slot]
-                shutil.rmtree(self.drafts / place_of(unit.sunum, slot, ""), ignore_errors=True)
+                trees.discard(self.drafts / place_of(unit.sunum, slot, ""))
                 self._filling[series.name] = unit
             if isinstance(error, OSError):
                 raise self._cannot_store(error) from None
@@ -108,7 +108,7 @@ class OpenUnits:
         for unit in list(self._new.values()):
             if not unit.slots:
                 self._connection.execute(UNITS.delete().where(UNITS.c.sunum == unit.sunum))
-                shutil.rmtree(self._new.pop(unit.sunum).path)
+                trees.remove(self._new.pop(unit.sunum).path)
                 continue
             files, days = [file for slot in unit.slots for file in slot], unit.series.retention_days
             verify(unit.path, files, by_bytes=False)  # A module may have written there.
@@ -157,7 +157,7 @@ class OpenUnits:
                 self._barrier = durable.Barrier(directory)
         row = {"series": series.id, "session": self.session, "node": self._site.home.name}
         while True:
-            sunum = self._connection.execute(UNITS.insert().returning(UNITS.c.sunum), row).one()[0]
+            sunum = insert_numbered(self._connection, UNITS, row)
             if not self._storage.has_had(sunum):
                 break
             self._connection.execute(UNITS.delete().where(UNITS.c.sunum == sunum))

@@ -11,7 +11,15 @@ import sqlalchemy as sql
 from msgspec import Struct
 
 from xfer.catalog.database import definitions
-from xfer.catalog.database.schema import RECEIPTS, SERIES, SESSIONS, UNITS, records_table, upsert
+from xfer.catalog.database.schema import (
+    RECEIPTS,
+    SERIES,
+    SESSIONS,
+    UNITS,
+    is_among,
+    records_table,
+    upsert,
+)
 from xfer.catalog.storage.directory import Stored
 
 DAY_S = 86400.0
@@ -46,7 +54,7 @@ def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> li
     rows = connection.execute(_UNITS.where(*conditions).order_by(UNITS.c.sunum).limit(1000))
     found = {row[0]: Unit(*row) for row in rows}
     for sunum, sink, time in connection.execute(
-        RECEIPTS.select().where(RECEIPTS.c.sunum.in_(found))
+        RECEIPTS.select().where(is_among(RECEIPTS.c.sunum, found))
     ):
         found[sunum].receipts[sink] = time
     return list(found.values())
@@ -54,7 +62,7 @@ def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> li
 
 def numbered(connection: sql.Connection, sunums: Sequence[int]) -> list[Unit]:
     lots = (sunums[start : start + 1000] for start in range(0, len(sunums), 1000))
-    return [unit for lot in lots for unit in find(connection, UNITS.c.sunum.in_(lot))]
+    return [unit for lot in lots for unit in find(connection, is_among(UNITS.c.sunum, lot))]
 
 
 def files_of(connection: sql.Connection, sunum: int) -> list[Stored]:
