@@ -43,6 +43,9 @@ class Home:
         try:
             durable.make_directories(self.path, 0o700)
             self.key = self._load_key(self.path / _KEY)
+            # Refuse a file system without locks now. A lock on the key is in nobody's way.
+            with durable.opened(self.path / _KEY, os.O_RDONLY) as fd:
+                lock_in_home(self.path, fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if not self._config.exists():
                 # A host can have many homes, and many hosts are called localhost.
                 unique = f"{host_name()}-{keys.to_text(self.key.public)[:4]}"
@@ -72,13 +75,15 @@ class Home:
     def try_lock(self) -> bool:
         """Become the one process that runs this home, until it exits or unlocks it."""
         fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        is_locked = False
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(fd)
-            return False
-        self._lock = fd
-        return True
+            is_locked = lock_in_home(self.path, fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            if not is_locked:
+                os.close(fd)
+        if is_locked:
+            self._lock = fd
+        return is_locked
 
     def unlock(self) -> None:
         os.close(self._lock)
@@ -172,6 +177,23 @@ class Home:
     def _write_name(self, name: str, replace: bool) -> None:
         text = f'name = "{config.check_name(name)}"\n'
         durable.write_file(self._config, text.encode(), _FILE_MODE, replace=replace)
+
+
+def lock_in_home(home: Path, fd: int, operation: int) -> bool:
+    """Take flock on a file of the home. Return False if another process holds it.
+
+    For LOCK_EX, NFS needs a descriptor that is open for writing, so no directory can be locked.
+    """
+    try:
+        fcntl.flock(fd, operation)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise XferError(
+            f"cannot use {show(home)} as a home: its file system gives no locks ({cause(error)}), "
+            "so two nodes could run there at once. Choose one on a local disk with --home."
+        ) from None
+    return True
 
 
 def host_name() -> str:

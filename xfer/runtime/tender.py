@@ -16,7 +16,7 @@ from typing import Any
 
 from xfer import durable
 from xfer.errors import show
-from xfer.home import Home
+from xfer.home import Home, lock_in_home
 from xfer.runtime import interpreter
 from xfer.runtime.control import client
 
@@ -24,6 +24,7 @@ LONGEST_S = 3600.0  # Nothing is put off for longer.
 SOON_S = 5.0
 _LOOK_EVERY_S = 0.5
 _AFTER_FAILURE_S = 60.0
+_AWAITED = "awaited.lock"  # A node holds it while it waits for the home's lock.
 
 
 def due_file(home: Path) -> Path:
@@ -66,12 +67,14 @@ def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes
 def take_home(home: Home, tell: Callable[[str], None]) -> None:
     """For a node. A tender that ships alone gives way, and a one-off command is waited for."""
     tell_s = time.monotonic() + 2
-    with durable.opened(home.path, durable.DIRECTORY) as directory:
+    if home.try_lock():
+        return
+    with durable.opened(home.path / _AWAITED, os.O_RDWR | os.O_CREAT, 0o600) as awaited:
         while not home.try_lock():
             if connection := client.connect(home.path):
                 connection.close()
                 raise home.in_use()
-            durable.lock(directory, fcntl.LOCK_EX)
+            lock_in_home(home.path, awaited, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if time.monotonic() > tell_s:
                 tell(f"waiting for another xfer in {show(home.path)}")
                 tell_s = float("inf")
@@ -80,8 +83,8 @@ def take_home(home: Home, tell: Callable[[str], None]) -> None:
 
 def is_awaited(home: Path) -> bool:
     """Whether a node is in `take_home`."""
-    with suppress(OSError), durable.opened(home, durable.DIRECTORY) as directory:
-        return not durable.lock(directory, fcntl.LOCK_SH)
+    with suppress(OSError), durable.opened(home / _AWAITED, os.O_RDONLY) as awaited:
+        return not durable.lock(awaited, fcntl.LOCK_SH)
     return False
 
 

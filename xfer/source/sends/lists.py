@@ -18,7 +18,8 @@ from typing import IO
 import msgpack
 
 from xfer import durable
-from xfer.errors import UsageError, show
+from xfer.errors import UsageError, XferError, show
+from xfer.home import lock_in_home
 from xfer.paths import PATH_LIMIT
 from xfer.source.sorting import Sorter
 
@@ -53,21 +54,33 @@ def patterns_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
 @contextmanager
 def kept(home: Path, names: Iterable[bytes]) -> Iterator[str]:
     """Keep the names for as long as this lasts, and after that if a stored job refers to them."""
-    directory, name = home / "jobs", f"{os.urandom(8).hex()}.list"
+    directory = home / "jobs"
     durable.make_directories(home, 0o700)
     durable.make_directories(directory, 0o700)
     try:
-        with durable.opened(directory, durable.DIRECTORY) as fd:
-            fcntl.flock(fd, fcntl.LOCK_SH)  # No sweep comes between making it and locking it.
-            file = (directory / name).open("xb")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        with file:
+        with _new_list(home) as file:
             file.writelines(map(msgpack.Packer().pack, _sorted(map(_key, names), directory)))
             file.flush()
             durable.sync(file.fileno())
-            yield name
+            yield os.path.basename(file.name)
     finally:
         sweep(home)
+
+
+@contextmanager
+def _new_list(home: Path) -> Iterator[IO[bytes]]:
+    """An empty file, which is locked so that no sweep takes it."""
+    while True:
+        path = home / "jobs" / f"{os.urandom(8).hex()}.list"
+        with path.open("xb") as file:
+            try:
+                lock_in_home(home, file.fileno(), fcntl.LOCK_EX)
+            except XferError:
+                path.unlink()
+                raise
+            if path.exists():  # A sweep may have come between making it and locking it.
+                yield file
+                return
 
 
 def read(home: bytes, name: str) -> Iterator[bytes]:
@@ -77,8 +90,7 @@ def read(home: bytes, name: str) -> Iterator[bytes]:
 
 def sweep(home: Path) -> None:
     """Remove the lists that no command holds and no job needs."""
-    with suppress(OSError), durable.opened(home / "jobs", durable.DIRECTORY) as directory:
-        fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with suppress(OSError):
         for path in (home / "jobs").glob("*.list"):
             with suppress(OSError), path.open("rb+") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
