@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.streams import Topic
-from xfer.errors import EXPECTED, bare
+from xfer.errors import EXPECTED, Unexpected, bare
 from xfer.events import Event
 
 T = TypeVar("T")
@@ -34,8 +34,11 @@ Lane = Literal[
 ]
 
 
+OnUnexpected = Callable[[Unexpected], None]
+
+
 class Work(Struct, Generic[T]):
-    """A worker runs `call`. The cores' thread then runs `then`, or `failed` for a known error."""
+    """A worker runs `call`. The cores' thread then runs `then`, or `failed` for an error."""
 
     lane: Lane
     call: Callable[[], T]
@@ -43,16 +46,46 @@ class Work(Struct, Generic[T]):
     failed: Callable[[Exception], None] | None = None
     strand: int = 0  # The `call`s of different strands may overlap. Their results stay in order.
 
-    def perform(self) -> Callable[[], None]:
-        """Do the work, and return what the cores' thread must call."""
+    def perform(self, on_unexpected: OnUnexpected | None = None) -> Callable[[], None]:
+        """Do the work, and return what the cores' thread must call.
+
+        An unexpected error in `call` or `then` goes to `on_unexpected` and then to `failed`, so
+        that only this work fails. It is raised instead if there is no `on_unexpected`, as in a
+        simulation, or if the work is the log's, on which every decision rests.
+        """
+        if self.lane == "log":
+            on_unexpected = None
         try:
             result = self.call()
         except BaseException as error:
-            if self.failed is None or not isinstance(error, EXPECTED):
-                return partial(_raise, error)
-            return partial(self.failed, bare(error))
-        then = self.then
-        return lambda: then(result)
+            if self.failed and isinstance(error, EXPECTED):
+                return partial(_conclude, self.failed, bare(error), None, on_unexpected)
+            if on_unexpected and isinstance(error, Exception):
+                return partial(_fail, Unexpected(error), self.failed, on_unexpected)
+            return partial(_raise, error)
+        return partial(_conclude, self.then, result, self.failed, on_unexpected)
+
+
+def _conclude(
+    callback: Callable[[Any], None],
+    outcome: object,
+    failed: Callable[[Exception], None] | None,
+    on_unexpected: OnUnexpected | None,
+) -> None:
+    try:
+        callback(outcome)
+    except Exception as error:
+        if on_unexpected is None:
+            raise
+        _fail(Unexpected(error), failed, on_unexpected)
+
+
+def _fail(
+    error: Unexpected, failed: Callable[[Exception], None] | None, on_unexpected: OnUnexpected
+) -> None:
+    on_unexpected(error)
+    if failed:
+        _conclude(failed, error, None, on_unexpected)
 
 
 def _raise(error: BaseException) -> None:
@@ -119,6 +152,17 @@ class Report(Struct):
 
 Action = Work[Any] | Post | Arrived | Passed | Lost | Rerouted | Report
 Emit = Callable[[Action], None]
+
+
+def failing_to(failed: Callable[[Exception], None], emit: Emit) -> Emit:
+    """An `emit` for one job, which gives `failed` to all work that has no handler of its own."""
+
+    def emit_with_handler(action: Action) -> None:
+        if isinstance(action, Work) and action.failed is None:
+            action = structs.replace(action, failed=failed)
+        emit(action)
+
+    return emit_with_handler
 
 
 def ignore(_: object) -> None:

@@ -90,6 +90,7 @@ class Node:
         self._disks: dict[int, Carrying] = {}
         self._held_questions: list[Fact] | None = None
         self._is_winding_down = False
+        self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
         self._audience.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
@@ -239,7 +240,7 @@ class Node:
                 effects.append(action)
             case Work():
                 if action.lane == "now":
-                    action.perform()()
+                    action.perform(self.on_unexpected)()
                 else:
                     effects.append(action)
             case Post():

@@ -3,6 +3,7 @@
 import gc
 import resource
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from xfer import linux
 from xfer.actions import Report
+from xfer.errors import Unexpected
+from xfer.events import Noted
 from xfer.home import Home
 from xfer.ledger.keeper import Keeper
 from xfer.node import Node
@@ -23,6 +26,7 @@ from xfer.runtime.workers import Workers
 
 _TICK_S = 0.1
 _FAREWELL_S = 3.0
+_REPEAT_BUG_S = 60.0
 _DESCRIPTORS = 65_536
 
 
@@ -37,7 +41,9 @@ class Loop:
         self.sockets = Sockets(home.name, home.key, self.clock)
         self.stopped_by: int | None = None
         self._on_report = on_report
-        self._workers = Workers()
+        self._workers = Workers(self.on_unexpected)
+        self.node.on_unexpected = self.on_unexpected
+        self._quiet_until_s: dict[str, float] = {}  # For each place where a bug was met.
         self._tick_at_s = 0.0
         self._later: deque[tuple[float, Callable[[], None]]] = deque()
         self.readers: dict[int, Callable[[], None]] = {self._workers.wake_fd: self._workers.report}
@@ -73,9 +79,24 @@ class Loop:
         self._perform()
         self.sockets.shut_down()
 
-    def is_writing(self) -> bool:
-        """Whether a worker may still change the log, the spool, an inbox or an original."""
-        return self._workers.is_busy("log", "free", "commit", "spool")
+    def when_workers_end(self, then: Callable[[], None]) -> None:
+        """For after `run`. If a worker is still busy, another thread makes the call later."""
+
+        def wait() -> None:
+            self._workers.finish()
+            then()
+
+        waiter = threading.Thread(target=wait, name="farewell", daemon=True)
+        waiter.start()
+        waiter.join(_TICK_S)
+
+    def on_unexpected(self, error: Unexpected) -> None:
+        """Log and print a bug that failed one piece of work. Retries repeat it only so often."""
+        if self.clock.now_s >= self._quiet_until_s.get(error.place, 0.0):
+            self._quiet_until_s[error.place] = self.clock.now_s + _REPEAT_BUG_S
+            text = f"{error}. That work has failed, and the rest goes on. Please report this."
+            self.node.note(Noted(text))
+            self.node.emit(Report("note", text))
 
     def _run(self, is_over: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while True:

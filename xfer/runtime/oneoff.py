@@ -41,8 +41,9 @@ def run(
             station.lookout.save_decisions()
         return progress
     finally:
-        # No other node may start beside a worker that still writes. The exit frees the lock then.
-        if not (station and station.loop.is_writing()):
+        if station:  # No other node may start beside a worker that may still write.
+            station.loop.when_workers_end(home.unlock)
+        else:
             home.unlock()
 
 

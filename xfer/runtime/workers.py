@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from xfer.actions import Lane, Work
+from xfer.actions import Lane, OnUnexpected, Work
 
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
 # A direct write waits for the disk, which does best with several. They also check the digests.
@@ -17,11 +17,14 @@ _WRITERS = max(3, min(_HALF_THE_CORES, 16))
 _STRANDS = max(2, min(_HALF_THE_CORES, 12))  # An origin packs only twelve full packets ahead.
 
 _Result = list[Callable[[], None]]  # Empty until the work is done.
+_Queue = SimpleQueue[tuple[Work[Any], _Result] | None]  # None ends the thread that takes it.
 
 
 class Workers:
-    def __init__(self) -> None:
-        self._queues: dict[tuple[Lane, int], SimpleQueue[tuple[Work[Any], _Result]]] = {}
+    def __init__(self, on_unexpected: OnUnexpected | None = None) -> None:
+        self._on_unexpected = on_unexpected
+        self._queues: dict[tuple[Lane, int], _Queue] = {}
+        self._threads: list[tuple[threading.Thread, _Queue]] = []
         self._in_order: defaultdict[Lane, deque[_Result]] = defaultdict(deque)
         self._results: SimpleQueue[tuple[Lane, Callable[[], None]]] = SimpleQueue()
         self._pending: Counter[Lane] = Counter()
@@ -35,9 +38,11 @@ class Workers:
             queue = self._queues[key] = SimpleQueue()
             for _ in range(_WRITERS if work.lane == "write" else 1):
                 # Any work may be cut off at any point, as by kill -9, so exit waits for none.
-                threading.Thread(
+                thread = threading.Thread(
                     target=self._run, args=(queue,), name=work.lane, daemon=True
-                ).start()
+                )
+                thread.start()
+                self._threads.append((thread, queue))
         self._pending[work.lane] += 1
         result: _Result = []
         if work.lane != "write":
@@ -46,6 +51,13 @@ class Workers:
 
     def is_busy(self, *lanes: Lane) -> bool:
         return any(self._pending[lane] for lane in lanes)
+
+    def finish(self) -> None:
+        """Wait until all submitted work is done, and end the threads. No result is reported."""
+        for _, queue in self._threads:
+            queue.put(None)
+        for thread, _ in self._threads:
+            thread.join()
 
     def hand_over(self, call: Callable[[], None], lane: Lane = "now") -> None:
         """From any thread: have the cores' thread make this call."""
@@ -62,11 +74,12 @@ class Workers:
             self._pending[lane] -= 1
             then()
 
-    def _run(self, queue: SimpleQueue[tuple[Work[Any], _Result]]) -> None:
-        while True:
-            work, result = queue.get()
-            self.hand_over(partial(self._on_done, work.lane, result, work.perform()), work.lane)
-            del work, result  # They may hold a buffer.
+    def _run(self, queue: _Queue) -> None:
+        while item := queue.get():
+            work, result = item
+            then = work.perform(self._on_unexpected)
+            self.hand_over(partial(self._on_done, work.lane, result, then), work.lane)
+            del item, work, result, then  # They may hold a buffer.
 
     def _on_done(self, lane: Lane, result: _Result, then: Callable[[], None]) -> None:
         if lane == "write":

@@ -18,7 +18,7 @@ from bus import wire
 from bus.link.messages import CONTROL_LIMIT
 from xfer import durable
 from xfer.actions import Report
-from xfer.errors import EXPECTED
+from xfer.errors import Unexpected, as_expected
 from xfer.runtime import tasks
 from xfer.runtime.control.client import Reply, address
 from xfer.runtime.control.requests import NewerSendRequest, SendRequest
@@ -57,7 +57,8 @@ class Server:
         for file in sorted(self._jobs.glob("*.job")):
             try:
                 self._detach(wire.decode(file.read_bytes(), SendRequest | NewerSendRequest), file)
-            except EXPECTED as error:
+            except Exception as raised:
+                error = as_expected(raised)
                 station.on_report(Report("problem", f"the job {file.name} cannot go on: {error}"))
 
     def tick(self) -> None:
@@ -103,7 +104,10 @@ class Server:
                 self._reply(client, Reply())
             else:
                 client.task = tasks.begin(self._station, request, client.reports.append)
-        except EXPECTED as error:
+        except Exception as raised:
+            error = as_expected(raised)
+            if isinstance(error, Unexpected):
+                self._station.loop.on_unexpected(error)
             client.is_over = True
             self._reply(client, Reply.refusing(error))
 
@@ -112,7 +116,7 @@ class Server:
         patient = structs.replace(request, job=structs.replace(request.job, timeout_s=float("inf")))
         try:
             client.task = tasks.begin(self._station, patient, self._station.on_report)
-        except EXPECTED:
+        except Exception:  # The job would fail in the same way at each start.
             file.unlink()
             raise
         client.kept = file
