@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bus.link.address import Address
+from xfer import linux
 from xfer.actions import Report, Work
 from xfer.config import Config
-from xfer.errors import EXPECTED, BadConfig, UsageError, cause
+from xfer.errors import EXPECTED, BadConfig, Fatal, UsageError, as_expected, explain
 from xfer.events import Noted
 from xfer.history import wordindex
 from xfer.home import Home
@@ -38,20 +39,21 @@ class Daemon:
         inbox: Path | None = None,
         listen: Address | None = None,
     ) -> None:
+        linux.keep_lease_capability_from_children()  # No other thread exists yet.
         self._builtins = builtins
         tender.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
         self.station = station = Station(home, on_report)
         station.guest_inbox, station.reload, self._listen = inbox, self._reload, listen
-        self._hints: list[Hints] = []
+        self._hints = Hints(bytes(home.path), self._on_file_events)
         self._must_reload = False
         self._notifier = Notifier(station.loop.clock)
         self._page = Page(station)
         station.loop.stop_on_signals()
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
-        self._apply(home.config)
+        self._prepare(home.config)()
         self._server = Server(station)
 
     def address(self, given: Address | None) -> Address:
@@ -83,42 +85,53 @@ class Daemon:
                 self._reload()
 
     def _reload(self) -> None:
+        """A reload happens whole or not at all. If it is refused, this raises the reason."""
         self._notifier.reloading()
         try:
-            self._apply(self.station.home.read_config())
-            self._say("reloaded the configuration")
-        except EXPECTED as error:
-            mistakes = error.mistakes if isinstance(error, BadConfig) else [cause(error)]
+            put_in_force = self._prepare(self.station.home.read_config())
+        except Exception as raised:
+            error = as_expected(raised)
+            mistakes = error.mistakes if isinstance(error, BadConfig) else [explain(error)]
             self._say(*mistakes, "the running configuration stays in force")
-            raise
-        finally:
             self._notifier.ready()
+            raise error from None
+        try:
+            put_in_force()
+        except Exception as error:
+            raise Fatal("the new configuration is only partly in force") from error
+        self._say("reloaded the configuration")
+        self._notifier.ready()
 
     def _say(self, *texts: str) -> None:
         for text in texts:
             self.station.node.note(Noted(text))
             self.station.on_report(Report("note", text))
 
-    def _apply(self, config: Config) -> None:
+    def _prepare(self, config: Config) -> Callable[[], None]:
+        """As `Station.prepare`, with the stages, the page and the file events."""
         station, runs_watches = self.station, self.station.guest_inbox is None
         steps = None
         if _has_stages(config, station.home):
             from xfer.stages.preparing import prepare
 
             steps = prepare(config, station.home.path, self._builtins)
-        station.apply(config, runs_watches, network=True, listen=self._listen or config.listen)
-        if steps is not None or station.stager:
-            station.stager = station.stager or _stager_for(station)
-            station.stager.steps = steps or {}
-        self._page.serve_at(config.web)
-        for hints in self._hints:
-            hints.stop()
+        listen = self._listen or config.listen
+        configure_station = station.prepare(config, runs_watches, network=True, listen=listen)
 
-        def tell(paths: list[bytes] | None) -> None:
-            station.loop.from_another_thread(partial(station.node.origin.watches.hint, paths))
+        def put_in_force() -> None:
+            configure_station()
+            if steps is not None or station.stager:
+                station.stager = station.stager or _stager_for(station)
+                station.stager.steps = steps or {}
+            self._page.serve_at(config.web)
+            self._hints.follow([watch.dir for watch in config.watches] if runs_watches else [])
 
-        directories = {watch.dir for watch in config.watches if runs_watches}
-        self._hints = [Hints(directory, tell) for directory in directories]
+        return put_in_force
+
+    def _on_file_events(self, paths: list[bytes] | None) -> None:
+        """This is called from another thread."""
+        watches = self.station.node.origin.watches
+        self.station.loop.from_another_thread(partial(watches.hint, paths))
 
 
 def _stager_for(station: Station) -> "Stager":
@@ -128,9 +141,10 @@ def _stager_for(station: Station) -> "Stager":
     home, loop = station.home, station.loop
 
     def spawn(work: Work[Any]) -> None:
-        threading.Thread(
-            target=lambda: loop.from_another_thread(work.perform()), daemon=True
-        ).start()
+        def perform() -> None:
+            loop.from_another_thread(work.perform(loop.on_unexpected))
+
+        threading.Thread(target=perform, daemon=True).start()
 
     statuses = partial(Statuses, home.index / FILE, home.name, loop.keeper.log)
     stager = Stager(loop.keeper.ledger, statuses, spawn, loop.clock, station.node.emit)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,9 @@ from xfer.runtime.door import Door
 from xfer.runtime.loop import Loop
 
 if TYPE_CHECKING:
+    from xfer.ledger.owners import Owners
     from xfer.runtime.status.lookout import Lookout
+    from xfer.sink.inbox import Inbox
     from xfer.stages.stager import Stager
 
 
@@ -48,6 +50,7 @@ class Station:
         self._guest_dials: dict[str, list[Dial]] = {}
         self._unsaved: dict[str, Peer] = {}
         self._is_networked = False
+        self._owners: Owners | None = None
         self.node.links.on_up = self._remember
 
     @cached_property
@@ -57,26 +60,59 @@ class Station:
         return Lookout(self)
 
     def apply(self, config: Config, watches: bool, network: bool, listen: Address | None) -> None:
-        """Put a configuration in force. If this raises, the old one still is."""
+        """Put the first configuration in force."""
+        self.prepare(config, watches, network, listen)()
+
+    def prepare(
+        self, config: Config, watches: bool, network: bool, listen: Address | None
+    ) -> Callable[[], None]:
+        """Do all that can refuse a configuration, and return the call that puts it in force.
+
+        If this raises, nothing has changed. Otherwise the caller must make that call at once.
+        """
         if config.name != self.home.name:
             raise UsageError("a running node cannot change its name. Stop it first.")
         dialled = self._unsaved.keys() & {name for name, each in self._guest_dials.items() if each}
         unsaved = {name: self._unsaved[name] for name in dialled - config.peers.keys()}
         peers = self.home.peers(config) | unsaved
+        if watches and config.watches:
+            from xfer.ledger import database
+
+            database.check_library()
+        has_inboxes = config.inboxes or self.guest_inbox or self.node.sinks
+        open_inboxes = self._prepare_inboxes(config) if has_inboxes else None
         if network and listen != self._listening:
+            self._listen(listen)  # It comes last, because it is the one step that has an effect.
+
+        def put_in_force() -> None:
+            self.config, self._is_networked, self._unsaved = config, network, unsaved
+            self.node.configure(config, peers, watches)
+            self._on_peers_changed()
+            if open_inboxes:
+                open_inboxes()
+            self._forget_configured_peers()
+
+        return put_in_force
+
+    def _listen(self, address: Address | None) -> None:
+        try:
+            self.bound = self.loop.sockets.listen(address, self._door)
+        except OSError as error:
+            fix = "Choose another with --listen." if self.guest_inbox else "Choose another."
+            raise XferError(f"cannot listen on {address}: {cause(error)}. {fix}") from None
+        self._listening = address
+
+    def _forget_configured_peers(self) -> None:
+        """A remembered key would be in force again once its peer is taken out of xfer.toml."""
+        for name in self.config.peers:
             try:
-                self.bound = self.loop.sockets.listen(listen, self._door)
+                self.home.forget([name])
             except OSError as error:
-                fix = "Choose another with --listen." if self.guest_inbox else "Choose another."
-                raise XferError(f"cannot listen on {listen}: {cause(error)}. {fix}") from None
-            self._listening = listen
-        self.config, self._is_networked, self._unsaved = config, network, unsaved
-        self.node.configure(config, peers, watches)
-        self._on_peers_changed()
-        if config.inboxes or self.guest_inbox or self.node.sinks:
-            self._open_inboxes()
-        # Or a remembered key would be in force again once the peer is taken out of xfer.toml.
-        self.home.forget(config.peers)
+                text = (
+                    f"cannot delete {show(self.home.peer_file(name))}: {cause(error)}. Delete it, "
+                    f"or its key will be admitted once {name} is taken out of xfer.toml."
+                )
+                self.on_report(Report("note", text))
 
     def add_dials(self, dials: list[Dial]) -> None:
         """For the length of a send, to the sinks that the configuration does not name."""
@@ -130,16 +166,26 @@ class Station:
             except OSError as error:
                 self.on_report(Report("note", f"cannot remember {name}: {cause(error)}"))
 
-    def _open_inboxes(self) -> None:
+    def _prepare_inboxes(self, config: Config) -> Callable[[], None]:
+        """Read all that the inboxes need, and return the call that opens them."""
         from xfer.ledger.owners import Owners
-        from xfer.sink.inbox import Inbox, InboxMissing
+        from xfer.sink.inbox import Inbox
+
+        home, memory = self.home, _recall(self.home)
+        rules = [*config.inboxes.values(), *map(InboxRule, filter(None, [self.guest_inbox]))]
+        inboxes = {rule.dir: Inbox(rule.dir, home.name, home.path, rule.conflict) for rule in rules}
+        for rule in config.inboxes.values():
+            inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
+        self._owners = self._owners or Owners.open(home.index, home.name, self.loop.keeper.log)
+        return partial(self._open_inboxes, inboxes, memory, self._owners)
+
+    def _open_inboxes(
+        self, inboxes: "dict[Path, Inbox]", memory: _Memory, owners: "Owners"
+    ) -> None:
+        from xfer.sink.inbox import InboxMissing
         from xfer.sink.sinks import Sinks
 
-        home, node, memory = self.home, self.node, _recall(self.home)
-        rules = [*self.config.inboxes.values(), *map(InboxRule, filter(None, [self.guest_inbox]))]
-        inboxes = {rule.dir: Inbox(rule.dir, home.name, home.path, rule.conflict) for rule in rules}
-        for rule in self.config.inboxes.values():
-            inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
+        node, mounts_before = self.node, dict(memory.mounts)
         for given, inbox in inboxes.items():
             name = show(inbox.path)
             mount = show(next(p for p in (inbox.path, *inbox.path.parents) if os.path.ismount(p)))
@@ -157,13 +203,19 @@ class Station:
                     text = (
                         f"cannot use {name} as an inbox: {cause(error)}. Choose one you can write."
                     )
-                if is_typed:
+                if is_typed and node.sinks is None:  # `recv` is starting, and has no other inbox.
                     raise XferError(text) from None
                 self.on_report(Report("note", text))
-        if memory != _recall(home):
-            write_json(_memory_file(home), memory)
+        if memory.mounts != mounts_before:
+            try:
+                write_json(_memory_file(self.home), memory)
+            except OSError as error:
+                text = (
+                    f"cannot write {show(_memory_file(self.home))}: {cause(error)}. Until a reload "
+                    "can, a restart will not notice that a new inbox has lost its mount."
+                )
+                self.on_report(Report("note", text))
         if node.sinks is None:
-            owners = Owners.open(home.index, home.name, self.loop.keeper.log)
             node.sinks = Sinks(self.loop.keeper.ledger, owners, self.loop.clock, node.emit)
 
         def path_for(origin: str) -> Path | None:
@@ -186,5 +238,7 @@ def _memory_file(home: Home) -> Path:
 
 
 def _recall(home: Home) -> _Memory:
-    file = _memory_file(home)
-    return read_json(file, _Memory) if file.exists() else _Memory()
+    try:
+        return read_json(_memory_file(home), _Memory)
+    except FileNotFoundError:
+        return _Memory()
