@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from cli.streams import OutputLost
+
 if TYPE_CHECKING:
     from bus.link.address import Address
     from xfer.actions import Report
@@ -81,7 +83,19 @@ def chosen_home(option: Path | None) -> Path | None:
 def home_path(option: Path | None) -> Path:
     from xfer.api import arguments
 
-    return chosen_home(option) or arguments.home_path(None)
+    path = chosen_home(option) or arguments.home_path(None)
+    _provide_for_temporary_files(path)
+    return path
+
+
+def _provide_for_temporary_files(home: Path) -> None:
+    """Large sorts and results spill into the home if, as in some containers, /tmp is read-only."""
+    places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
+    if not any(os.access(place, os.W_OK | os.X_OK) for place in places):
+        import tempfile
+
+        tempfile.tempdir = os.path.abspath(home)
+        os.environ.setdefault("SQLITE_TMPDIR", tempfile.tempdir)
 
 
 def open_home(option: Path | None, name: str | None = None) -> "Home":
@@ -104,7 +118,7 @@ def existing_home(option: Path | None) -> "Home":
 
 def say(text: str, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
-    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")
+    stream.write(text + "\n")
     stream.flush()
 
 
@@ -116,8 +130,7 @@ def complain(text: str) -> None:
 
 
 def tell_operator(report: "Report") -> None:
-    with suppress(OSError):  # A closed terminal is no reason for a node to stop.
-        complain(report.text)
+    complain(report.text)
 
 
 def say_json(value: object) -> None:
@@ -139,4 +152,5 @@ class Printer:
         if report.kind != "result":
             complain(report.text)
         elif self._shows_results:
-            say(report.text)
+            with suppress(OutputLost):  # The work goes on, and `main` reports the loss.
+                say(report.text)

@@ -1,7 +1,6 @@
 """The command group. It turns errors into one line and an exit status, in this one place."""
 
 import os
-import sys
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -9,6 +8,7 @@ from typing import NoReturn
 import click
 
 from cli.common import complain, home_option
+from cli.streams import OutputLost, Streams
 
 
 class _Commands(click.Group):
@@ -38,11 +38,12 @@ def xfer(context: click.Context, home: Path | None) -> None:
 
 
 def main() -> NoReturn:
+    streams = Streams()
     status = _run()
-    try:
-        sys.stdout.flush()
-    except OSError:
+    if failure := streams.finish():
         status = status or 1
+        if not isinstance(failure, BrokenPipeError):  # A reader such as `head` has had enough.
+            complain(f"cannot write to stdout: {failure.strerror}")
     # Workers may be in the middle of a read. Nothing depends on their end, or on a tidy exit.
     os._exit(status)
 
@@ -63,8 +64,10 @@ def _run() -> int:
         return 2
     except click.Abort:
         return 130
+    except OutputLost:
+        return 1
     except Exception as error:
-        from xfer.errors import EXPECTED, BadConfig, UsageError, cause, show
+        from xfer.errors import EXPECTED, BadConfig, UsageError, explain
 
         if not isinstance(error, EXPECTED):
             raise
@@ -72,6 +75,16 @@ def _run() -> int:
             for mistake in error.mistakes:
                 complain(mistake)
             return 2
-        file = getattr(error, "filename", None)
-        complain(f"{show(file)}: {cause(error)}" if isinstance(file, str | bytes) else cause(error))
+        if isinstance(error, FileNotFoundError) and not error.filename and _is_cwd_gone():
+            complain("the working directory was deleted. Change to another, or give full paths.")
+        else:
+            complain(explain(error))
         return 2 if isinstance(error, UsageError) else 1
+
+
+def _is_cwd_gone() -> bool:
+    try:
+        os.getcwdb()
+    except FileNotFoundError:
+        return True
+    return False

@@ -9,6 +9,7 @@ from cli.builtin import STAGES
 from cli.common import (
     ADDRESS,
     chosen_home,
+    complain,
     expires_option,
     home_option,
     home_path,
@@ -16,6 +17,7 @@ from cli.common import (
     say,
     tell_operator,
 )
+from cli.streams import OutputLost
 
 if TYPE_CHECKING:
     from bus.link.address import Address
@@ -58,5 +60,8 @@ def recv(
     # A host's own sink goes by the host's name, which senders will type.
     node = open_home(home, None if chosen_home(home) else host_name())
     daemon = Daemon(node, tell_operator, STAGES, directory, listen)
-    say(str(invite(node, daemon.address(address), expires)))
+    try:
+        say(str(invite(node, daemon.address(address), expires)))
+    except OutputLost as error:
+        complain(f"cannot print the invitation: {error}. `xfer invite` prints another.")
     daemon.run()

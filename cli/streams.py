@@ -1,0 +1,65 @@
+"""The standard streams, whatever a scheduler, a container or a lost terminal has made of them.
+
+A message that cannot be written to stderr is dropped, and the work goes on. A failed write to
+stdout raises `OutputLost`, and the command's exit status is then never 0.
+"""
+
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+class OutputLost(OSError):
+    """It has no errno, because click would end the process for EPIPE."""
+
+
+class _Output(io.FileIO):
+    def __init__(self, fd: int, raises: bool) -> None:
+        super().__init__(fd, "w", closefd=False)
+        self._raises = raises
+        self.failure: OSError | None = None
+
+    def write(self, data: "ReadableBuffer") -> int:
+        while True:
+            try:
+                return os.write(self.fileno(), data)
+            except BlockingIOError:  # Another process has made the descriptor non-blocking.
+                import select
+
+                select.select([], [self], [])
+            except OSError as error:
+                self.failure = error
+                if self._raises:
+                    raise OutputLost(error.strerror) from None
+                return memoryview(data).nbytes
+
+
+class Streams:
+    """Replaces `sys.stdout` and `sys.stderr` for the rest of the process."""
+
+    def __init__(self) -> None:
+        if None in (sys.stdin, sys.stdout, sys.stderr):
+            from xfer.runtime.interpreter import open_closed_streams
+
+            open_closed_streams()
+        self._stdout = _Output(1, raises=True)
+        sys.stdout = _text_stream(self._stdout, sys.stdout)
+        sys.stderr = _text_stream(_Output(2, raises=False), sys.stderr)
+
+    def finish(self) -> OSError | None:
+        """Flush both streams, and return the error if some of stdout was lost."""
+        with suppress(OutputLost):
+            sys.stdout.flush()
+        sys.stderr.flush()
+        return self._stdout.failure
+
+
+def _text_stream(output: _Output, original: TextIO) -> TextIO:
+    return io.TextIOWrapper(
+        io.BufferedWriter(output), original.encoding, "backslashreplace", line_buffering=True
+    )
