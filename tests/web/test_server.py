@@ -16,6 +16,8 @@ from xfer import configfile
 from xfer.errors import BadConfig
 from xfer.runtime.web.server import CONNECTIONS, HEAD_BYTES
 
+SECRET = "5e" * 16
+
 
 def exchange(port, request):
     with socket.create_connection(("127.0.0.1", port), 90) as connection:
@@ -25,6 +27,7 @@ def exchange(port, request):
 
 
 def get(port, path, host="localhost", more=""):
+    path = path if path == "/metrics" else f"/{SECRET}{path}"
     return exchange(port, f"GET {path} HTTP/1.1\r\nHost: {host}\r\n{more}\r\n")
 
 
@@ -32,6 +35,7 @@ def get(port, path, host="localhost", more=""):
 def network(tmp_path_factory):
     root = tmp_path_factory.mktemp("web")
     with Network(root, {"solo": 'name = "solo"\n'}) as network:
+        write(root / "solo/page.secret", SECRET.encode(), 0o600)
         network.start()
         yield network
         assert "Traceback" not in network.said("solo")
@@ -59,11 +63,11 @@ def test_the_page_is_off_until_configured_and_its_libraries_unread(net):
             assert line, said
         node.kill()
     assert "xfer.runtime.web.page" in said
-    assert not [word for word in ("prometheus", "web.server", "http://") if word in said]
+    assert not [word for word in ("prometheus", "web.server", "the page is") if word in said]
 
 
 def test_a_reload_moves_the_page_turns_it_off_and_outlives_a_taken_port(network, port):
-    assert f"the page is at http://127.0.0.1:{port}/\n" in network.said("solo")
+    assert f"the page is on 127.0.0.1:{port}. " in network.said("solo")
     assert get(port, "/")[0] == 200
     with socket.create_server(("127.0.0.1", other := free_port())):
         reload(network, other)
@@ -86,7 +90,7 @@ def test_only_gets_of_its_own_pages_by_its_own_name_are_answered(port):
         assert status == 200 and "Content-Security-Policy: default-src 'none';" in head
     for host in ("example.org", "localhost.example.org", "127.0.0.1.example.org:80", ""):
         assert get(port, "/api/status", host)[0] == 403
-    assert exchange(port, "GET /api/status HTTP/1.0\r\n\r\n")[0] == 403
+    assert exchange(port, f"GET /{SECRET}/api/status HTTP/1.0\r\n\r\n")[0] == 403
     assert get(port, "/api/status", more="Host: example.org\r\n")[0] == 403
     assert get(port, "/api/trace?q=a", more="Sec-Fetch-Site: cross-site\r\n")[0] == 403
     assert get(port, "/", more="Sec-Fetch-Site: cross-site\r\n")[0] == 200
@@ -123,7 +127,9 @@ def test_a_search_that_hangs_holds_up_neither_the_node_nor_the_page(network, por
 
     def ask():
         connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-        connection.sendall(b"GET /api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        connection.sendall(
+            f"GET /{SECRET}/api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+        )
 
     def is_one_stopped():
         with suppress(OSError):  # It may end before the signal comes.

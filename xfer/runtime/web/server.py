@@ -58,8 +58,9 @@ class Server:
     ) -> None:
         """`answer` is given the path and the query. It and `meanwhile` run on the new thread."""
         host = min((each.host for each in address.resolve()), key=lambda host: ":" in host)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._socket = socket.create_server((host, address.port), family=family)
+        # Only the full socket address keeps the interface of a link-local host.
+        family, *_, full_address = socket.getaddrinfo(host, address.port)[0]
+        self._socket = socket.create_server(full_address, family=family)
         self._socket.setblocking(False)
         self.address = Address(host, self._socket.getsockname()[1])
         self.is_local = _is_loopback(host)
@@ -131,7 +132,8 @@ class Server:
         hosts = [re.sub(r":\d+$", "", host).strip("[]") for host in _values(head, "host")]
         if self.is_local and not (len(hosts) == 1 and _is_loopback(hosts[0])):
             raise Refusal(HTTPStatus.FORBIDDEN, "Ask for this page as localhost or 127.0.0.1.")
-        if path != "/" and set(_values(head, "sec-fetch-site")) - {"same-origin", "none"}:
+        is_from_other_site = set(_values(head, "sec-fetch-site")) - {"same-origin", "none"}
+        if is_from_other_site and not path.endswith("/"):
             raise Refusal(HTTPStatus.FORBIDDEN, "Other sites may link only to the page itself.")
         return path, dict(parse_qsl(query, errors="surrogateescape"))
 

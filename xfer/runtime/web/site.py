@@ -1,6 +1,7 @@
 """What each path answers. It runs on the server's thread, and asks the cores only for snapshots."""
 
 import asyncio
+import hmac
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -29,7 +30,8 @@ _PATIENCE_S, _POLL_S = 5.0, 0.02
 
 
 class Site:
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Station, secret: str) -> None:
+        self._prefix = f"/{secret}"
         self._lookout, self._on_cores_thread = station.lookout, station.loop.from_another_thread
         self._searches, self._backlog = SearchQueue(station.home.path), Backlog()
         self._snapshot: asyncio.Task[Snapshot] | None = None
@@ -52,6 +54,8 @@ class Site:
         }
 
     async def answer(self, path: str, query: dict[str, str]) -> Response:
+        if path != "/metrics":  # The metrics name no file, so they need no secret.
+            path = self._after_secret(path)
         if path in self._fixed:
             return self._fixed[path]
         if path == "/api/trace":
@@ -62,6 +66,13 @@ class Site:
         if path not in self._answers:
             self._answers[path] = self._views[path](snapshot)
         return self._answers[path]
+
+    def _after_secret(self, path: str) -> str:
+        length = len(self._prefix)
+        if not hmac.compare_digest(path[: length + 1], f"{self._prefix}/"):
+            text = "This page needs its secret. Open the whole address that `xfer status` prints."
+            raise Refusal(HTTPStatus.FORBIDDEN, text)
+        return path[length:]
 
     async def keep_history(self) -> None:
         while True:
