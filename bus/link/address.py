@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from bus.errors import BusError
 
+_FORM = r"(?:\[([\w:.]+(?:%[\w.-]+)?)\]|([\w.-]+)):(\d{1,5})"
+
 
 class Address(Struct, frozen=True):
     host: str
@@ -13,7 +15,7 @@ class Address(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text.strip(), re.ASCII)
+        match = re.fullmatch(_FORM, text.strip(), re.ASCII)
         if not match or int(match[3]) > 65535:
             raise BusError(f"{text!r} is not an address. Write HOST:PORT, as in 0.0.0.0:7337.")
         return cls(match[1] or match[2], int(match[3]))
@@ -31,4 +33,10 @@ class Address(Struct, frozen=True):
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except UnicodeError:
             raise OSError(0, "not a valid host name") from None
-        return [Address(str(info[4][0]), self.port) for info in found]
+        return [Address(_host_in(info[4]), self.port) for info in found]
+
+
+def _host_in(socket_address: tuple[object, ...]) -> str:
+    """A link-local IPv6 address means nothing without the number of its interface."""
+    host, _, *ipv6_fields = socket_address
+    return f"{host}%{ipv6_fields[1]}" if ipv6_fields and ipv6_fields[1] else str(host)

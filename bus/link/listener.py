@@ -52,7 +52,8 @@ class Listener:
         self._gate, self._links, self._attach = gate, links, attach
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
-        self._endpoint = ""
+        self._bound: Address | None = None
+        self._endpoint = ""  # As libzmq names it, which is without a link-local interface.
         self._zap = context.socket(zmq.REP)
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
@@ -70,30 +71,31 @@ class Listener:
 
     def bind(self, address: Address | None) -> Address | None:
         """Listen there, and no longer where we did. If this raises, nothing has changed."""
-        before, bound = self._endpoint, None
+        numeric = address.resolve()[0] if address else None
+        before, self._bound = self._bound, None
         if before:
-            self._router.unbind(before)
-        self._endpoint = ""
+            self._router.unbind(self._endpoint)
+        if address is None or numeric is None:
+            return None
         try:
-            if address:
-                numeric = address.resolve()[0]
-                self._bind(f"tcp://{numeric}", patient=bool(before))
-                bound = Address(address.host, int(self._endpoint.rpartition(":")[2]))
+            self._bound = self._bind(numeric, patient=bool(before))
         except OSError:
             if before:
-                self._bind(before, patient=True)
+                self._bound = self._bind(before, patient=True)
             raise
-        return bound
+        return Address(address.host, self._bound.port)
 
-    def _bind(self, endpoint: str, patient: bool) -> None:
-        self._router.ipv6 = "[" in endpoint
+    def _bind(self, numeric: Address, patient: bool) -> Address:
+        """Return the address with the port that it got."""
+        self._router.ipv6 = ":" in numeric.host
         if patient:
             time.sleep(0.05)  # libzmq lets go of a port a moment after `unbind` returns.
         try:
-            self._router.bind(endpoint)
+            self._router.bind(f"tcp://{numeric}")
         except zmq.ZMQError as error:
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
         self._endpoint = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
+        return Address(numeric.host, int(self._endpoint.rpartition(":")[2]))
 
     def sockets(self) -> list[Socket]:
         return [self._monitor, self._zap, self._router]

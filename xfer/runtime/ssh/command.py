@@ -11,12 +11,22 @@ from xfer.errors import UsageError
 
 # Neither can be taken for an option, nor mean anything to the shell of a ProxyCommand.
 _URL = re.compile(
-    r"(?i:ssh)://(?:(?P<user>\w[\w.@+-]*)@)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%\w+)?)\]|"
+    r"(?i:ssh)://(?:(?P<user>\w[\w.@+-]*)@)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|"
     r"(?P<host>\w[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?(?P<path>/[^\0]*)",
     re.ASCII,
 )
 # ssh gives a command a bare PATH, without the directory that pip and pipx install into.
 _XFER = "sh -c 'PATH=$PATH:$HOME/.local/bin; exec xfer \"$@\"' sh"
+
+# As scp does, turn off what the user's ssh configuration sets up for logins.
+_NO_LOGIN = (
+    "-T",
+    "-oRemoteCommand=none",
+    "-oClearAllForwardings=yes",
+    "-oPermitLocalCommand=no",
+    "-oForwardAgent=no",
+    "-oForwardX11=no",
+)
 
 
 class Url:
@@ -38,8 +48,8 @@ class Url:
 
 def command(url: Url, rsh: str, xfer_path: str) -> list[str]:
     words = _words(rsh, "--rsh")
-    if os.path.basename(words[0]) == "ssh":  # Whatever its configuration says for logins.
-        words += ["-T", "-oRemoteCommand=none"]
+    if os.path.basename(words[0]) == "ssh":
+        words += _NO_LOGIN
     words += ["-l", url.user] if url.user else []
     words += ["-p", url.port] if url.port else []
     xfer = " ".join(map(_quoted, _words(xfer_path, "--xfer-path"))) if xfer_path else _XFER
