@@ -2,12 +2,13 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from scenarios.nodes import XFER, Node
 from tests.programs import program
-from tests.support import one_line
+from tests.support import one_line, wait_until
 
 
 @pytest.mark.parametrize("flags", [(), ("--user",)])
@@ -19,6 +20,30 @@ def test_systemd_accepts_the_unit(flags, tmp_path):
     (unit := tmp_path / "xfer.service").write_text(text)
     done = subprocess.run([program("systemd-analyze"), "verify", unit], capture_output=True)
     assert done.returncode == 0 and b"xfer.service" not in done.stderr, done.stderr
+
+
+def test_f31_only_the_system_unit_grants_the_lease_capability(tmp_path):
+    node = Node(tmp_path / "home", "summit")
+    assert "\nAmbientCapabilities=CAP_LEASE\n" in node.run("systemd").stdout
+    assert "Capabilit" not in node.run("systemd", "--user").stdout
+
+
+def test_f31_the_node_keeps_the_lease_capability_and_its_stages_get_none(site):
+    if os.geteuid():
+        pytest.skip("only root can grant a capability")
+    hop, lease = site("single-hop"), 1 << 28
+    stage = """command = ["sh", "-c", "grep CapAmb /proc/self/status > ../ambient", "{path}"]"""
+    hop.configure("archive", f'{hop.texts["archive"]}[[inbox.stages]]\nname = "look"\n{stage}\n')
+    grant = [program("setpriv"), "--inh-caps=+lease", "--ambient-caps=+lease"]
+    hop.processes["archive"] = node = subprocess.Popen(grant + hop.nodes["archive"].command("run"))
+    hop.edit("summit", '"1s"', '"0s"')
+    hop.put("summit/out/a")
+    hop.start("summit")
+    ambient = hop.root / "ambient"
+    wait_until(lambda: ambient.exists() and ambient.read_text())
+    assert int(ambient.read_text().split()[1], 16) == 0
+    status = Path(f"/proc/{node.pid}/status").read_text()
+    assert int(status.partition("CapEff:")[2].split()[0], 16) & lease
 
 
 def test_no_unit_is_made_for_a_missing_home_or_a_path_that_would_add_a_line(tmp_path):

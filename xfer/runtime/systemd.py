@@ -34,6 +34,12 @@ LimitCORE=0
 [Install]
 WantedBy={target}
 """
+# A user's service manager has no capability to give, and would refuse to start the unit.
+_SYSTEM_ONLY = """\
+User={user}
+# With this, xfer can tell whether another user's file is still open for writing.
+AmbientCapabilities=CAP_LEASE
+"""
 
 
 def unit(name: str, program: Path, home: Path, user: str | None) -> str:
@@ -43,7 +49,7 @@ def unit(name: str, program: Path, home: Path, user: str | None) -> str:
         program=_quoted(program),
         home=_quoted(home),
         home_argument=_quoted(home).replace("$", "$$"),
-        user=f"User={user}\n" if user else "",
+        user=_SYSTEM_ONLY.format(user=user) if user else "",
         target="multi-user.target" if user else "default.target",
     )
 
