@@ -23,7 +23,7 @@ from xfer.catalog.storage.inventory import inventory
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.catalog.storage.upkeep import Upkeep
 from xfer.errors import XferError
-from xfer.runtime import tender
+from xfer.runtime import tender, trees
 
 SERIES = """
 Seriesname: a.b
@@ -246,7 +246,7 @@ def test_a_unit_that_a_restore_forgot_does_not_pass_for_another_nodes():
 @on_sqlite
 def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeypatch):
     define("Archive: 1", "Retention: 0")
-    steps, sync, rename, rmtree = [], durable.sync, os.rename, shutil.rmtree
+    steps, sync, rename, remove = [], durable.sync, os.rename, trees.remove
     with xfer.catalog.open(tell=lambda _: None) as catalog:
         site, root = catalog.source, catalog.source.storage.root
 
@@ -263,7 +263,7 @@ def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeyp
         monkeypatch.setattr(durable, "sync", syncing)
         monkeypatch.setattr(os, "rename", lambda a, b: steps.append(short(b)) or rename(a, b))
         monkeypatch.setattr(
-            shutil, "rmtree", lambda a, **k: steps.append(f"delete {short(a)}") or rmtree(a, **k)
+            trees, "remove", lambda a: steps.append(f"delete {short(a)}") or remove(a)
         )
         catalog.add("a.b", {"N": 1}, segments={"f": write("file")})
         assert since("D1") == ["sync .", "sync .creating/*"]

@@ -26,7 +26,7 @@ def check_library() -> None:
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         problem = "is too old"
     else:
-        with closing(sqlite3.connect(":memory:")) as database:
+        with closing(sqlite3.Connection(":memory:")) as database:
             try:
                 database.execute("SELECT * FROM json_each('[]')")
             except sqlite3.OperationalError:

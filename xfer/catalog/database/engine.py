@@ -113,7 +113,9 @@ class Database:
         durable.make_directories(file.parent, 0o700)
 
         def connect() -> sqlite3.Connection:
-            connection = sqlite3.connect(file, 30, isolation_level=None, check_same_thread=False)
+            connection = sqlite3.connect(
+                file, timeout=30, isolation_level=None, check_same_thread=False
+            )
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")
             return connection
