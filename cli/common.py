@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cli.streams import OutputLost
+from cli.streams import OutputLost, Reader
 
 if TYPE_CHECKING:
     from bus.link.address import Address
@@ -47,6 +47,8 @@ def _digest(text: str) -> str:
 
     return digests.named(text).name
 
+
+_STDERR_READER = Reader()
 
 DURATION = _Parsed("duration", _duration)
 ADDRESS = _Parsed("host:port", _address)
@@ -130,7 +132,9 @@ def complain(text: str) -> None:
 
 
 def tell_operator(report: "Report") -> None:
-    complain(report.text)
+    """For a standing node, which drops the message rather than wait for a stalled reader."""
+    if _STDERR_READER.has_room():
+        complain(report.text)
 
 
 def say_json(value: object) -> None:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, TextIO
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
+_PATIENCE_S = 1.0
+
 
 class OutputLost(OSError):
     """It has no errno, because click would end the process for EPIPE."""
@@ -57,6 +59,21 @@ class Streams:
             sys.stdout.flush()
         sys.stderr.flush()
         return self._stdout.failure
+
+
+class Reader:
+    """Tells whether whoever reads stderr keeps up, so that a stalled one cannot stall a node."""
+
+    def __init__(self) -> None:
+        self._patience_s = _PATIENCE_S
+
+    def has_room(self) -> bool:
+        """Wait a moment for room, unless there was none the last time either."""
+        import select
+
+        has_room = bool(select.select([], [2], [], self._patience_s)[1])
+        self._patience_s = _PATIENCE_S if has_room else 0.0
+        return has_room
 
 
 def _text_stream(output: _Output, original: TextIO) -> TextIO:

@@ -85,6 +85,21 @@ def test_f42_standing_nodes_run_without_their_output(site, how):
     assert hop.stop("summit") == 0
 
 
+def test_f42_a_node_goes_on_while_nobody_reads_its_messages(site):
+    hop = site("single-hop")
+    hop.edit("summit", '"1s"', '"0s"')
+    for number in range(40):  # The node names each of them, which overfills the pipe.
+        os.mkfifo(hop.root / "summit/out" / f"{number:0200}")
+    hop.put("summit/out/a")
+    hop.start("archive")
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    with open(reader), open(writer, "w"):
+        hop.processes["summit"] = hop.nodes["summit"].start("run", stdout=None, stderr=writer)
+        wait_until(lambda: hop.held("archive/in"), seconds=30)
+        assert hop.stop("summit") == 0
+
+
 def test_f42_a_user_with_no_home_directory_is_told_to_name_a_home(tmp_path):
     env = environment_with(tmp_path, "import pwd; pwd.getpwuid = {}.__getitem__")
     options = {"env": {"PYTHONPATH": env["PYTHONPATH"]}, "cwd": tmp_path, "text": True}
