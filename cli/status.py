@@ -22,6 +22,7 @@ def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
     from cli.display import status as display
     from xfer.history.status import Snapshot
     from xfer.runtime.status import inquiry
+    from xfer.runtime.web.access import published_url
 
     def as_text(snapshot: Snapshot) -> str:
         return msgspec.json.encode(snapshot).decode() if as_json else display.render(snapshot)
@@ -35,6 +36,8 @@ def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
     snapshot = inquiry.status(path)
     if as_json or not check:
         say(as_text(snapshot))
+    if snapshot.state == "running" and not (as_json or check) and (url := published_url(path)):
+        say(f"The page is at {url}")
     breaches = [finding for finding in snapshot.findings if finding.is_breach and check]
     for finding in breaches:
         complain(f"{finding.check}: {finding.describe()}")

@@ -1,13 +1,13 @@
 """Headless Chromium, which can reach nothing but this machine's loopback."""
 
 import os
-import re
 import shutil
 from typing import Any
 
 from selenium.webdriver import Chrome, ChromeOptions, ChromeService
 
 from scenarios.network import Network, wait_until
+from xfer.runtime.web.access import published_url
 
 _FLAGS = (
     "--headless",
@@ -52,6 +52,6 @@ class Browser(Chrome):
 
 
 def page_of(network: Network, name: str) -> str:
-    """The address at which that node last said that it serves its page."""
-    wait_until(lambda: "http://" in network.said(name))
-    return str(re.findall(r"http://\S+/", network.said(name))[-1])
+    """The address, with its secret, at which that node serves its page."""
+    wait_until(lambda: published_url(network.root / name))
+    return published_url(network.root / name)

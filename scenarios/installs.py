@@ -51,12 +51,12 @@ def use(root: Path, xfer: Path) -> None:
     ):
         try:
             wait_until(lambda: "xfer://" in said.read_text() or node.poll() is not None)
-            if not (found := re.search(r"(?s)(http://\S+).*(xfer://\S+)", said.read_text())):
+            if not (found := re.search(r"(?s)the page is on .*(xfer://\S+)", said.read_text())):
                 sys.exit(f"The node did not start with its page:\n{said.read_text()}")
-            run(root, xfer, "--home", "summit", "send", "night", "--to", found[2])
+            run(root, xfer, "--home", "summit", "send", "night", "--to", found[1])
             if describe(root / "in/night") != describe(root / "night"):
                 sys.exit("What arrived differs from what was sent.")
-            read_page(found[1])
+            read_page(run(root, xfer, "--home", "archive", "status").split()[-1])
         finally:
             node.terminate()
 

@@ -22,6 +22,11 @@ def pytest_configure(config):
     settings.load_profile(config.getoption("hypothesis_profile") or "xfer")
 
 
+def has_bug(said):
+    """A node outlives a bug in one piece of work, and then prints no traceback."""
+    return "Traceback" in said or "a bug in xfer" in said
+
+
 class Network:
     """Real nodes for one test: `summit` sends to `archive`, and more can be made."""
 
@@ -66,7 +71,7 @@ class Network:
 
     def finish(self, process):
         stdout, stderr = process.communicate()
-        assert "Traceback" not in stderr, stderr
+        assert not has_bug(stderr), stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     def try_send(self, *arguments, **options):
@@ -87,7 +92,7 @@ def net(tmp_path):
     with ExitStack() as stack:
         yield Network(tmp_path, stack)
     for errors in tmp_path.glob("*.stderr"):
-        assert "Traceback" not in errors.read_text(), errors.read_text()
+        assert not has_bug(errors.read_text()), errors.read_text()
     shutil.rmtree(tmp_path, ignore_errors=True)  # Some tests leave gigabytes.
 
 
@@ -152,7 +157,7 @@ def site(tmp_path):
         yield make
     for errors in tmp_path.glob("*.stderr"):
         print(errors.name, errors.read_text()[-3000:], sep="\n")
-        assert "Traceback" not in errors.read_text()
+        assert not has_bug(errors.read_text())
     shutil.rmtree(tmp_path, ignore_errors=True)
 
 

@@ -27,7 +27,30 @@ class DamagedPacket(XferError):
     """Bytes that are not a whole, signed packet."""
 
 
+class Unexpected(XferError):
+    """Stands for a bug of ours in a piece of work that can fail alone. It says where the bug is."""
+
+    def __init__(self, error: Exception) -> None:
+        from traceback import walk_tb
+
+        places = [
+            f"{frame.f_globals.get('__name__')}:{line}"
+            for frame, line in walk_tb(error.__traceback__)
+        ]
+        self.place = " < ".join(reversed(places[-3:]))
+        text = f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
+        super().__init__(f"unexpected {text} (a bug in xfer, at {self.place})")
+
+
+class Fatal(BaseException):
+    """The node's state can no longer be trusted, so no handler may keep the node running."""
+
+
 EXPECTED = (OSError, XferError, BusError)
+
+
+def as_expected(error: Exception) -> Exception:
+    return error if isinstance(error, EXPECTED) else Unexpected(error)
 
 
 def bare(error: E) -> E:
@@ -39,6 +62,12 @@ def bare(error: E) -> E:
 def cause(error: BaseException) -> str:
     """In the operating system's words, if it has any."""
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+
+
+def explain(error: BaseException) -> str:
+    """The cause, after the file's name if the error has one."""
+    file = getattr(error, "filename", None)
+    return f"{show(file)}: {cause(error)}" if isinstance(file, str | bytes) else cause(error)
 
 
 def sentence(text: str) -> str:

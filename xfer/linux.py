@@ -24,6 +24,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE = 47, 3, 28
+# A Python that was built against an old C library, as conda's are, has no names for these.
+_RWF_NOWAIT, _MADV_HUGEPAGE, _F_OFD_SETLK, _F_OFD_SETLKW = 8, 14, 37, 38
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
 
@@ -44,6 +47,12 @@ _syncfs = _bind("syncfs", c_int)
 _fstatfs = _bind("fstatfs", c_int, c_char_p)
 _fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
 _sync_file_range = _bind("sync_file_range", c_int, c_int64, c_int64, c_uint)
+_preadv2 = _bind("preadv64v2", c_int, c_void_p, c_int, c_int64, c_int)
+_ONE_BYTE = ctypes.create_string_buffer(1)
+_ONE_BYTE_VECTOR = (c_size_t * 2)(ctypes.addressof(_ONE_BYTE), 1)  # A struct iovec.
+_inotify_init1 = _bind("inotify_init1", c_int)
+_inotify_add_watch = _bind("inotify_add_watch", c_int, c_char_p, c_uint)
+_inotify_rm_watch = _bind("inotify_rm_watch", c_int, c_int)
 _memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t)
 if _memmem is not None:
     _memmem.restype = c_void_p
@@ -67,7 +76,7 @@ def keep_freed_memory() -> None:
 def prefer_huge_pages(memory: mmap.mmap) -> None:
     if _IS_LINUX:
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_HUGEPAGE)
 
 
 def _failure() -> OSError:
@@ -125,17 +134,12 @@ def start_writeback(fd: int, offset: int, length: int) -> None:
 
 def read_ahead(fd: int, length: int) -> bool:
     """Start to read a file that is not in memory. False if it is, or if there is no telling."""
-    if not _IS_LINUX:
+    if _preadv2 is None or _preadv2(fd, _ONE_BYTE_VECTOR, 1, 0, _RWF_NOWAIT) >= 0:
         return False
-    try:
-        os.preadv(fd, [bytearray(1)], 0, os.RWF_NOWAIT)
-    except BlockingIOError:
-        os.posix_fadvise(fd, 0, length, os.POSIX_FADV_WILLNEED)
-        return True
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-    return False
+    if ctypes.get_errno() != errno.EAGAIN:  # The read that follows will report any real error.
+        return False
+    os.posix_fadvise(fd, 0, length, os.POSIX_FADV_WILLNEED)
+    return True
 
 
 def drop_clean_pages(fd: int) -> None:
@@ -197,7 +201,7 @@ def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
     try:
         if _IS_LINUX:
             span = struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0)
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, span)
+            fcntl.fcntl(fd, _F_OFD_SETLKW if wait else _F_OFD_SETLK, span)
         else:
             how = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX}
             fcntl.lockf(
@@ -212,6 +216,58 @@ def adopt_orphans() -> None:
     """Descendants whose parents have gone become our children, however they have detached."""
     if _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
         raise _failure()
+
+
+def keep_lease_capability_from_children() -> None:
+    """This thread keeps CAP_LEASE. The programs that it or its later threads start get none."""
+    if _prctl is not None:
+        _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE, 0, 0)
+
+
+IN_CAME = 0x100 | 0x80  # IN_CREATE and IN_MOVED_TO
+IN_LEFT = 0x200 | 0x40  # IN_DELETE and IN_MOVED_FROM
+IN_Q_OVERFLOW, IN_IGNORED, IN_ISDIR = 0x4000, 0x8000, 0x40000000
+_IN_CHANGED = 0x2 | 0x4 | 0x8  # IN_MODIFY, IN_ATTRIB and IN_CLOSE_WRITE
+_IN_ONLYDIR, _IN_DONT_FOLLOW, _IN_EXCL_UNLINK = 0x1000000, 0x2000000, 0x4000000
+_INOTIFY_EVENT = struct.Struct("iIII")
+
+
+class Inotify:
+    """Tells what comes, leaves and changes in single directories. See inotify(7)."""
+
+    def __init__(self) -> None:
+        if _inotify_init1 is None:
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        self.fd: int = _inotify_init1(os.O_CLOEXEC)
+        if self.fd < 0:
+            raise _failure()
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def add(self, directory: bytes, follow_symlink: bool) -> int:
+        """Return the number of the watch."""
+        assert _inotify_add_watch is not None
+        mask = IN_CAME | IN_LEFT | _IN_CHANGED | _IN_ONLYDIR | _IN_EXCL_UNLINK
+        mask |= 0 if follow_symlink else _IN_DONT_FOLLOW
+        watch: int = _inotify_add_watch(self.fd, directory, mask)
+        if watch < 0:
+            raise _failure()
+        return watch
+
+    def remove(self, watch: int) -> None:
+        """The kernel may have removed it already, with its directory."""
+        assert _inotify_rm_watch is not None
+        _inotify_rm_watch(self.fd, watch)
+
+    def read(self) -> list[tuple[int, int, bytes]]:
+        """Wait for events, and return the watch, the mask and the name of each."""
+        data, events, end = os.read(self.fd, 1 << 20), [], 0
+        while end < len(data):
+            watch, mask, _, length = _INOTIFY_EVENT.unpack_from(data, end)
+            end += _INOTIFY_EVENT.size + length
+            events.append((watch, mask, data[end - length : end].rstrip(b"\0")))
+        return events
 
 
 def children() -> list[int]:

@@ -240,7 +240,7 @@ def test_f10_a_directory_is_moved_in(hop):
 
 def test_f11_no_events_at_all(hop):
     shim = write(
-        hop.root / "shim/watchfiles.py", b"Change = None\ndef watch(*_, **__): raise OSError"
+        hop.root / "shim/sitecustomize.py", b"from xfer import linux\nlinux._inotify_init1 = None"
     )
     hop.nodes["summit"]._options["env"] = os.environ | {"PYTHONPATH": str(shim.parent)}
     hop.edit("summit", 'settle = "0s"', "")

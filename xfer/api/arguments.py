@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -15,7 +16,13 @@ def home_path(given: AnyPath | None) -> Path:
         return Path(os.path.realpath(os.fsdecode(chosen)))
     import platformdirs
 
-    return platformdirs.user_state_path("xfer").resolve()
+    # Without a home directory, some versions raise and others leave the tilde in the path.
+    with suppress(RuntimeError):
+        if (default := platformdirs.user_state_path("xfer")).is_absolute():
+            return Path(os.path.realpath(default))
+    from xfer.errors import UsageError
+
+    raise UsageError("this user has no home directory. Give --home, or set XFER_HOME or HOME.")
 
 
 def several(given: AnyPath | Iterable[AnyPath]) -> list[bytes]:

@@ -70,7 +70,7 @@ class Runner:
             self._running.discard(coroutine)
 
         def resume() -> None:  # Not from inside whichever core gave the result.
-            self._emit(Work("now", step))
+            self._emit(Work("now", step, failed=later.fail))
 
         self._running.add(coroutine)
         resume()

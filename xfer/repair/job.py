@@ -80,7 +80,7 @@ def audit_job(
     return AuditJob(
         sink=sink.strip(),
         patterns=typed,
-        cwd=os.getcwdb(),
+        cwd=_working_directory(),
         timeout_s=timeout_s,
         repair=repair,
         like=tuple(like),
@@ -103,7 +103,7 @@ def fetch_job(
     return FetchJob(
         sink=sink.strip(),
         patterns=typed,
-        cwd=os.getcwdb(),
+        cwd=_working_directory(),
         timeout_s=timeout_s,
         into=directory,
         origin=origin and check_name(origin),
@@ -117,3 +117,11 @@ def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
     if not all(text and b"\0" not in text for text in typed):
         raise UsageError("a path that is empty, or holds a NUL, names no file.")
     return typed
+
+
+def _working_directory() -> bytes:
+    """One that was deleted holds no original that a relative pattern could name."""
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return b"/"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from bus.streams import Topic
 from xfer.actions import Emit, Post, Report, Work
-from xfer.errors import XferError, cause, show
+from xfer.errors import XferError, as_expected, cause, show
 from xfer.events import Deleted, Kept, Planned, Released
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.keeper import Keeper
@@ -83,8 +83,8 @@ class Leftovers:
             if plan.watch or not plan.source:
                 return bool(plan.watch and (shipment.packed or plan.source))
             return fingerprint(os.lstat(plan.source)) == fingerprint(status_from(plan.status))
-        except OSError as error:
-            stuck = Kept(plan.shipment, 0, plan.shipment.encode(), cause(error))
+        except Exception as error:  # One shipment must not keep all watches from starting.
+            stuck = Kept(plan.shipment, 0, plan.shipment.encode(), cause(as_expected(error)))
             return [stuck] if shipment.deleting is not None else False
 
     def _is_logged_whole(self, shipment: OpenShipment) -> bool:

@@ -12,8 +12,8 @@ from msgspec import structs
 
 from bus.clock import Clock
 from xfer import paths
-from xfer.actions import Emit, Post, Report, Work
-from xfer.errors import XferError, sentence
+from xfer.actions import Emit, Post, Report, Work, failing_to
+from xfer.errors import XferError, cause, sentence
 from xfer.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.source import originals as finding
 from xfer.source.leftovers import Leftovers
@@ -48,6 +48,7 @@ class Sending:
         emit: Emit,
     ) -> None:
         depth = len(job.into.split(b"/")) if job.into else 0
+        emit = failing_to(self._fail, emit)
         self.terms = structs.replace(terms, into_depth=depth)
         self.account = Account(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
@@ -144,6 +145,12 @@ class Sending:
         """Whoever asked for this send has gone."""
         for sink in self.account.live_sinks():
             self._drop(sink, "the send was interrupted")
+
+    def _fail(self, error: Exception) -> None:
+        """Work without which this send cannot go on has failed."""
+        self.account.problem(f"the send cannot go on: {cause(error)}")
+        self.abandon()
+        self.account.tally.is_done = True
 
     def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None:
         """Before anything goes to a sink, find the roots that contain its inbox."""

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from bus.clock import Clock
 from bus.streams import Chain, Topic
-from xfer.actions import Emit, Post, Report, Work, ignore
+from xfer.actions import Emit, Lane, Post, Report, Work, ignore
 from xfer.config import Watch
 from xfer.errors import cause, show
 from xfer.events import Displaced, Failed, Lapsed, Noted, Planned
@@ -329,9 +329,13 @@ class Watcher:
         for order in [order for order, new in changes.items() if new is None]:
             shipper.withdraw(order)
 
-    def _confirm(self, due: list[tuple[Original, Need]], is_few: bool) -> None:
-        """A lot at a time, so that the first is on its way while the next is looked at."""
-        wanted, rest, looker = due[:LOT_FILES], due[LOT_FILES:], self._looker
+    def _confirm(self, due: list[tuple[Original, Need]], is_few: bool, singly: int = 0) -> None:
+        """A lot at a time, so that the first is on its way while the next is looked at.
+
+        The first `singly` files are taken one by one, to find the one that made their lot fail.
+        """
+        count = 1 if singly > 0 else LOT_FILES
+        wanted, rest, looker = due[:count], due[count:], self._looker
 
         def confirmed(results: list[Original | bool]) -> None:
             self._is_working = False
@@ -346,11 +350,24 @@ class Watcher:
                 for sinks in zip(need.send_to) if need.beside else [need.send_to]:
                     self._ship(structs.replace(need, send_to=sinks), originals.copy(), is_few)
             if rest:
-                self._confirm(rest, is_few)
+                self._confirm(rest, is_few, singly - 1)
+
+        def failed(error: Exception) -> None:
+            self._is_working = False
+            if self._is_stopped or not self._is_current(looker):
+                return
+            suspects = [each for each in wanted if each[0].source not in self._pending]
+            if len(wanted) == 1:
+                self.failed(wanted[0][0].failed(cause(error)))
+                self._settling.done(wanted[0][0].source)
+                suspects = []
+            if suspects or rest:
+                self._confirm(suspects + rest, is_few, len(suspects))
 
         self._is_working = True
         # Beside the reader, two threads of many small calls would fight over the interpreter lock.
-        self._emit(Work("watch" if is_few else "read", partial(looker.confirm, wanted), confirmed))
+        lane: Lane = "watch" if is_few else "read"
+        self._emit(Work(lane, partial(looker.confirm, wanted), confirmed, failed))
 
     def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
         watch = self.watch
