@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from cli.streams import OutputLost, Reader
+
 if TYPE_CHECKING:
     from bus.link.address import Address
     from xfer.actions import Report
@@ -46,6 +48,8 @@ def _digest(text: str) -> str:
     return digests.named(text).name
 
 
+_STDERR_READER = Reader()
+
 DURATION = _Parsed("duration", _duration)
 ADDRESS = _Parsed("host:port", _address)
 
@@ -81,7 +85,19 @@ def chosen_home(option: Path | None) -> Path | None:
 def home_path(option: Path | None) -> Path:
     from xfer.api import arguments
 
-    return chosen_home(option) or arguments.home_path(None)
+    path = chosen_home(option) or arguments.home_path(None)
+    _provide_for_temporary_files(path)
+    return path
+
+
+def _provide_for_temporary_files(home: Path) -> None:
+    """Large sorts and results spill into the home if, as in some containers, /tmp is read-only."""
+    places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
+    if not any(os.access(place, os.W_OK | os.X_OK) for place in places):
+        import tempfile
+
+        tempfile.tempdir = os.path.abspath(home)
+        os.environ.setdefault("SQLITE_TMPDIR", tempfile.tempdir)
 
 
 def open_home(option: Path | None, name: str | None = None) -> "Home":
@@ -104,7 +120,7 @@ def existing_home(option: Path | None) -> "Home":
 
 def say(text: str, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
-    stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding) + "\n")
+    stream.write(text + "\n")
     stream.flush()
 
 
@@ -116,7 +132,8 @@ def complain(text: str) -> None:
 
 
 def tell_operator(report: "Report") -> None:
-    with suppress(OSError):  # A closed terminal is no reason for a node to stop.
+    """For a standing node, which drops the message rather than wait for a stalled reader."""
+    if _STDERR_READER.has_room():
         complain(report.text)
 
 
@@ -139,4 +156,5 @@ class Printer:
         if report.kind != "result":
             complain(report.text)
         elif self._shows_results:
-            say(report.text)
+            with suppress(OutputLost):  # The work goes on, and `main` reports the loss.
+                say(report.text)
