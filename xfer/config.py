@@ -53,6 +53,8 @@ class Watch(Struct, frozen=True):
     wait_s: float = 0.0
     assume_closed_s: float = ASSUME_CLOSED_S
     skip_unfinished: bool = True  # Leave alone the files that `unfinished.py` recognises.
+    written_dir: bytes = b""  # As in the configuration, with its symlinks.
+    is_former: bool = False  # That path has since been pointed elsewhere.
 
     def without(self, retired: Set[str]) -> "Watch":
         to = tuple(sink for sink in self.to if sink not in retired)
@@ -106,6 +108,7 @@ class Config(Struct, frozen=True):
     catalog: str = ""  # A PostgreSQL URL. It may hold a password, so it is never shown.
     storage: Path | None = None  # Of the catalog's units, if not in the home.
     tape_groups: dict[int, tuple[str, ...]] = {}  # The sinks that each is archived at.
+    text: str = ""  # Of `xfer.toml`. It may hold a password too.
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))

@@ -44,9 +44,10 @@ _TOP_KEYS = (
 _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
-def load(file: Path, own_key: bytes | None = None) -> Config:
+def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
+    """With a `source`, that stands for the file's text."""
     try:
-        source = file.read_text("utf-8-sig")
+        source = source or file.read_text("utf-8-sig")
         top = Table(tomllib.loads(source), source, [])
     except UnicodeDecodeError:
         raise BadConfig([f"{show(file)}: it is not UTF-8 text. Save it as UTF-8"]) from None
@@ -96,6 +97,7 @@ class _Reader:
             catalog=top.take("catalog", _catalog, ""),
             storage=top.take("storage", lambda value: self._storage(value, watches), None),
             tape_groups=self._tape_groups(top.table("tapegroups")),
+            text=self._source,
         )
         top.finish()
         return config
@@ -184,6 +186,7 @@ class _Reader:
             table.take("wait", _duration, 0.0),
             table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
             skip_unfinished=table.take("skip_unfinished", tables.flag, True),
+            written_dir=bytes(self._as_written(table.values["dir"])) if directory != b"?" else b"",
         )
         if table.values.get("notice") == []:
             table.complain("notice", 'the list is empty. Write a pattern like "PNM_*.txt"')
@@ -268,8 +271,11 @@ class _Reader:
         return self._peer_names(value, *others)
 
     def _directory(self, value: object, takes_from: bool = False) -> Path:
-        check_directory(written := tables.file_name(value), str(self._home), takes_from)
-        return Path(os.path.realpath(self._home / os.path.expanduser(written)))
+        check_directory(tables.file_name(value), str(self._home), takes_from)
+        return Path(os.path.realpath(self._as_written(value)))
+
+    def _as_written(self, value: object) -> Path:
+        return self._home / os.path.expanduser(tables.file_name(value))
 
     def _after(self, value: object) -> tuple[float | None, bytes]:
         match value:

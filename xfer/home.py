@@ -15,14 +15,14 @@ from bus.errors import BusError
 from bus.link.address import Address
 from bus.names import is_node
 from xfer import config, configfile, durable
-from xfer.config import Config, Peer
+from xfer.config import Config, Peer, Watch
 from xfer.errors import UsageError, XferError, cause, show
 
 T = TypeVar("T")
 
 # Whoever can write the configuration, a peer or an invitation can admit a node. No umask allows it.
 _FILE_MODE, _DIRECTORY_MODE = 0o644, 0o755
-_KEY, _NEXT_KEY = "secret.key", "next.key"
+_KEY, _NEXT_KEY, _WATCHED = "secret.key", "next.key", "watched.json"
 
 
 class _Remembered(msgspec.Struct, omit_defaults=True):
@@ -59,7 +59,7 @@ class Home:
             ) from None
 
     def rename(self, name: str) -> None:
-        if self.config != Config(self.name) or self.peers(self.config):
+        if self.config != Config(self.name, text=self.config.text) or self.peers(self.config):
             raise XferError(
                 f"{show(self.path)} is already the node {self.name}, and its peers know it so. "
                 "For a new node, choose another --home."
@@ -69,8 +69,28 @@ class Home:
         self._write_name(name, replace=True)
         self.name = name
 
-    def read_config(self) -> Config:
-        return configfile.load(self._config, self.key.public)
+    def read_config(self, text: str = "") -> Config:
+        """From `xfer.toml`, or a text that it had. It includes the watches' former directories."""
+        config = configfile.load(self._config, self.key.public, text)
+        if not (config.watches and (self.path / _WATCHED).exists()):
+            return config
+        known, current = self._read_watched(), {watch.dir for watch in config.watches}
+        former = [
+            msgspec.structs.replace(watch, dir=directory, is_former=True)
+            for watch in config.watches
+            for written, directory in known
+            if written == watch.written_dir and directory not in current
+        ]
+        return msgspec.structs.replace(config, watches=(*config.watches, *former))
+
+    def remember_watched(self, watches: Iterable[Watch]) -> None:
+        """So that a directory is finished even if its symlink is repointed while no node runs."""
+        linked = sorted({(w.written_dir, w.dir) for w in watches if w.written_dir != w.dir})
+        if linked != (self._read_watched() if (self.path / _WATCHED).exists() else []):
+            write_json(self.path / _WATCHED, linked)
+
+    def _read_watched(self) -> list[tuple[bytes, bytes]]:
+        return read_json(self.path / _WATCHED, list[tuple[bytes, bytes]])
 
     def try_lock(self) -> bool:
         """Become the one process that runs this home, until it exits or unlocks it."""

@@ -11,6 +11,8 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
+
 from bus import broadcast
 from bus.broadcast import Broadcast
 from bus.clock import Clock
@@ -21,7 +23,7 @@ from bus.names import Ids, owner
 from bus.streams import Topic
 from xfer import actions, eventlines, events
 from xfer.actions import Arrived, Post, Report, Work
-from xfer.config import Config, Peer
+from xfer.config import Config, Peer, Watch
 from xfer.errors import XferError
 from xfer.home import Home
 from xfer.ledger import restating
@@ -104,6 +106,10 @@ class Node:
         self.spool.min_free_of = config.min_free_of
         self._pruner.keep_s = config.keep_log_s
         self.origin.configure(config, with_watches)
+
+    def set_watches(self, watches: tuple[Watch, ...]) -> None:
+        self._config = structs.replace(self._config, watches=watches)
+        self.origin.set_watches(watches)
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
         self.links.set_peers(peers)

@@ -26,6 +26,7 @@ from xfer.runtime.systemd import Notifier
 from xfer.runtime.web.page import Page
 
 if TYPE_CHECKING:
+    from xfer.runtime.symlinks import SymlinkFollower
     from xfer.stages.stager import Stager
     from xfer.stages.steps import Builtin
 
@@ -47,6 +48,7 @@ class Daemon:
         self.station = station = Station(home, on_report)
         station.guest_inbox, station.reload, self._listen = inbox, self._reload, listen
         self._hints = Hints(bytes(home.path), self._on_file_events)
+        self._symlinks: SymlinkFollower | None = None
         self._must_reload = False
         self._notifier = Notifier(station.loop.clock)
         self._page = Page(station)
@@ -77,6 +79,8 @@ class Daemon:
         self._notifier.feed_watchdog()
         if self.station.stager:
             self.station.stager.tick()
+        if self._symlinks:
+            self._symlinks.tick()
         self.station.lookout.tick()
         self._server.tick()
         if self._must_reload:
@@ -124,9 +128,18 @@ class Daemon:
                 station.stager = station.stager or _stager_for(station)
                 station.stager.steps = steps or {}
             self._page.serve_at(config.web)
-            self._hints.follow([watch.dir for watch in config.watches] if runs_watches else [])
+            if runs_watches:
+                self._follow_watches()
 
         return put_in_force
+
+    def _follow_watches(self) -> None:
+        watches = self.station.config.watches
+        self._hints.follow([watch.dir for watch in watches])
+        if watches and self._symlinks is None:
+            from xfer.runtime.symlinks import SymlinkFollower
+
+            self._symlinks = SymlinkFollower(self.station, self._follow_watches)
 
     def _on_file_events(self, paths: list[bytes] | None) -> None:
         """This is called from another thread."""

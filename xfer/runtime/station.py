@@ -13,7 +13,7 @@ from bus.link.address import Address
 from bus.link.connections import UNKNOWN_KEY
 from bus.link.dialler import Dial
 from xfer.actions import Report
-from xfer.config import Config, InboxRule, Peer
+from xfer.config import Config, InboxRule, Peer, Watch
 from xfer.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.events import Admitted
 from xfer.home import Home, read_json, write_json
@@ -91,8 +91,23 @@ class Station:
             if open_inboxes:
                 open_inboxes()
             self._forget_configured_peers()
+            if watches:
+                self._remember_watched()
 
         return put_in_force
+
+    def set_watches(self, watches: tuple[Watch, ...]) -> None:
+        """Change only which directories are watched. If this raises, nothing has changed."""
+        self.home.remember_watched(watches)
+        self.config = structs.replace(self.config, watches=watches)
+        self.node.set_watches(watches)
+
+    def _remember_watched(self) -> None:
+        try:
+            self.home.remember_watched(self.config.watches)
+        except EXPECTED as error:
+            text = f"cannot note where the watches' symlinks lead: {cause(error)}"
+            self.on_report(Report("note", text))
 
     def _listen(self, address: Address | None) -> None:
         try:

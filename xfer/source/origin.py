@@ -10,7 +10,7 @@ from bus.link.rates import Pace
 from bus.names import Ids, id_of
 from bus.streams import Topic
 from xfer.actions import Emit, Passed, Report
-from xfer.config import Config
+from xfer.config import Config, Watch
 from xfer.errors import UsageError
 from xfer.events import Decision, OfSink, Planned, Started, Unknown
 from xfer.home import Home
@@ -76,6 +76,11 @@ class Origin:
     def configure(self, config: Config, with_watches: bool) -> None:
         self._config, self._runs_watches = config, with_watches
         self.watches.accept_new_directories()
+        self._apply()
+
+    def set_watches(self, watches: tuple[Watch, ...]) -> None:
+        """Unlike a reload, this accepts no directory that has taken a watched one's place."""
+        self._config = structs.replace(self._config, watches=watches)
         self._apply()
 
     def _apply(self) -> None:

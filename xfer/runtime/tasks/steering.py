@@ -42,9 +42,11 @@ class Steering:
         names = [os.fsdecode(target) for target in request.targets]
         match request.verb:
             case "pause":
-                self._decided += [events.Paused(*self._pausable(name)) for name in names]
+                self._decided += [events.Paused(*p) for name in names for p in self._pausable(name)]
             case "resume":
-                self._decided += [events.Resumed(*self._pausable(name)) for name in names]
+                self._decided += [
+                    events.Resumed(*p) for name in names for p in self._pausable(name)
+                ]
             case "retire":
                 self._decided += [events.Retired(self._peer(name)) for name in names]
             case "foresee":
@@ -102,14 +104,18 @@ class Steering:
             raise UsageError(f"this node has no peer called {name!r}.{hint} {close}")
         return name
 
-    def _pausable(self, name: str) -> tuple[str, bytes]:
+    def _pausable(self, name: str) -> list[tuple[str, bytes]]:
+        """The peer, or else the watch's directory and any others that its symlink has led to."""
         if not name.startswith("/"):
-            return self._peer(name, " A watch's path needs a slash."), b""
+            return [(self._peer(name, " A watch's path needs a slash."), b"")]
         watched = [watch.dir for watch in self._station.config.watches]
         if os.fsencode(name) not in [*watched, *self._ledger.decisions.paused_watches]:
             choices = ", ".join(map(show, dict.fromkeys(watched))) or "none"
             raise UsageError(f"{show(name)} is not a watch's directory. This node has: {choices}.")
-        return "", os.fsencode(name)
+        watches, directory = self._station.config.watches, os.fsencode(name)
+        written = {watch.written_dir for watch in watches if watch.dir == directory}
+        alike = [watch.dir for watch in watches if watch.written_dir in written]
+        return [("", each) for each in dict.fromkeys([directory, *alike])]
 
     def _foresee(self, sinks: set[str]) -> Iterator[list[bytes]]:
         """What is read of the cores is read here, before a worker takes over."""

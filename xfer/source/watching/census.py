@@ -20,6 +20,7 @@ from xfer.source.watching.retries import Failure
 Why = tuple[str, tuple[str, ...]]  # One of the status's `REASONS`, and the sinks that block.
 
 _REFUSED = " refused it: "
+_FINAL = {"kept", "answered", "excluded", "skipped"}
 
 
 class Pile(Struct):
@@ -41,7 +42,7 @@ class Census:
         self.piles: dict[Why, Pile] = {}
         self.utc_us = utc_us
         self.why_unseen = ""  # Why the watch cannot see writers, if it needs to and cannot.
-        self._watch, self._shipments, self._failures = watch, ledger.shipments, failures
+        self.watch, self._shipments, self._failures = watch, ledger.shipments, failures
         self._marks, self._is_being_written = ledger.decisions.marks.copy(), is_being_written
         self._has_marks = bool(self._marks)
         self._held_by: dict[tuple[str, bool], tuple[str, ...]] = {}
@@ -55,7 +56,7 @@ class Census:
         settle_s: float,
         grows: Callable[[bytes], object],
     ) -> None:
-        now_ns, has_growing = self.utc_us * 1000, bool(self._watch.growing)
+        now_ns, has_growing = self.utc_us * 1000, bool(self.watch.growing)
         settled_ns = now_ns - int(settle_s * 1e9)
         for original in (o for o in originals if o.kind != "directory"):
             status, version = original.status, versions.get(original.source)
@@ -69,6 +70,10 @@ class Census:
             why = self._why(original, version, cause, is_growing, is_settling)
             is_deferred = why[0] == "freeing" and original.source in deferred
             self._add(("deferred", ()) if is_deferred else why, original, cause)
+
+    def is_all_final(self) -> bool:
+        """Whether every original stays as it is unless somebody acts."""
+        return all(reason in _FINAL for reason, _ in self.piles)
 
     def count_excluded(self, originals: list[Original]) -> None:
         for original in (o for o in originals if o.kind != "directory"):
@@ -95,9 +100,9 @@ class Census:
         is_growing: bool,
         is_settling: bool,
     ) -> Why:
-        frees = self._watch.delete_after_s is not None and not is_growing
+        frees = self.watch.delete_after_s is not None and not is_growing
         lacking, is_safe = self._lacks(self._holders(version, frees) if version else ())
-        is_delivered = bool(self._watch.to) and not lacking  # Every sink may have been retired.
+        is_delivered = bool(self.watch.to) and not lacking  # Every sink may have been retired.
         if is_delivered and not frees:
             return "kept", ()
         is_marked = self._has_marks and not is_delivered
@@ -133,13 +138,13 @@ class Census:
         """The index learns of receipts only when their shipment closes."""
         key = version.holders, frees
         if key not in self._held_by:
-            self._held_by[key] = tuple(s for s in self._watch.to if version.is_held_by(s, frees))
+            self._held_by[key] = tuple(s for s in self.watch.to if version.is_held_by(s, frees))
         holders = self._held_by[key]
         if version.state != "open":
             return holders
         shipment = self._shipments.get(version.shipment)
         if shipment is None:  # It has closed since the scan began.
-            return self._watch.to
+            return self.watch.to
         for sink in shipment.plan.to:
             receipt = shipment.receipts.get(sink)
             if receipt and version.index not in receipt.refused:
@@ -149,13 +154,13 @@ class Census:
     def _lacks(self, holders: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
         """The other sinks, and whether a weaker rule holds without them."""
         if holders not in self._lacking:
-            watch = self._watch
+            watch = self.watch
             lacking = tuple(sink for sink in watch.to if sink not in holders)
             self._lacking[holders] = lacking, bool(watch.rule and watch.rule.holds(set(holders)))
         return self._lacking[holders]
 
     def _why_delivered(self, version: Version, lacking: tuple[str, ...]) -> Why:
         held_s = (self.utc_us - version.held_us) / 1e6 if version.held_us else 0.0
-        if lacking and (version.state == "open" or held_s < self._watch.grace_s):
+        if lacking and (version.state == "open" or held_s < self.watch.grace_s):
             return "grace", lacking
-        return "delay" if held_s < (self._watch.delete_after_s or 0) else "freeing", ()
+        return "delay" if held_s < (self.watch.delete_after_s or 0) else "freeing", ()

@@ -230,7 +230,7 @@ class Looker:
                 identity = identify(fd, self._watch.dir, self.directories.get(self._watch.dir))
         except OSError as error:
             raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
-        if identity is None:
+        if identity is None or os.path.realpath(self._watch.dir) != self._watch.dir:
             raise XferError(
                 f"the watched {where} is unavailable: another directory has taken its place. "
                 "If it is a mount point, mount it again. To watch the new one, run `xfer reload`."

@@ -140,6 +140,16 @@ class Watcher:
         is_looking = self._is_working or self._owes_scan or self._scan_at_s <= self._clock.now_s
         return not (is_looking or self._backlog_in_turn() or self._settling.is_expecting())
 
+    def is_finished(self) -> bool:
+        """Whether a whole scan since it was configured has found nothing left to do."""
+        if self.census is None or self.census.watch != self.watch or self._is_paused:
+            return False
+        is_at_rest = self.is_idle() and not (self.orders or self._settling or self.trouble())
+        return is_at_rest and self.census.is_all_final()
+
+    def is_unavailable_and_idle(self) -> bool:
+        return bool(self.trouble()) and not (self.orders or self._is_paused)
+
     def tick(self) -> None:
         now_s = self._clock.now_s
         self.hint(self._retries.take_due() + self._settling.to_poll(now_s))

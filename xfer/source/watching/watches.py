@@ -45,6 +45,7 @@ class Watches:
         self._decisions = keeper.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
         self._directories: dict[bytes, Identity] = {}  # As first seen since a reload.
+        self.symlink_trouble = ""  # Why a watch cannot follow its symlink.
         self._versions: Versions | None = None
         self._record: Deliveries | None = None
 
@@ -115,11 +116,17 @@ class Watches:
     def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
         retired = self._decisions.retired.keys()
         left = watch.without(retired)
-        is_paused = watch.dir in self._decisions.paused_watches or not left.to
+        is_paused = self._is_paused(watch, config) or not left.to
         looker = self.looker(left, config.without(retired))
         looker.directories = self._directories
         watcher.configure(identity, self._topic_of(watch.to), left, looker, is_paused)
         self._watchers[identity] = watcher
+
+    def _is_paused(self, watch: Watch, config: Config) -> bool:
+        """A pause outlasts a change in where the watch's symlink leads."""
+        alike = (other.dir for other in config.watches if other.written_dir == watch.written_dir)
+        directories = alike if watch.written_dir else [watch.dir]
+        return not self._decisions.paused_watches.keys().isdisjoint(directories)
 
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
