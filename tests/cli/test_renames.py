@@ -1,4 +1,4 @@
-"""A notice's files go to the node's own inbox by rename."""
+"""A notice's files go to the node's own inbox with no packets."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def run_until_killed(net, step):
     assert result.returncode == -signal.SIGKILL
 
 
-def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
+def test_each_file_gets_an_inode_of_its_own(site):
     count = '[[inbox.stages]]\nname = "links"\nmatch = "large"\n'
     count += 'command = ["sh", "-c", \'stat -c %h "$XFER_PATH" >> links\']'
     net = site("none", summit=MOVING + count)
@@ -38,7 +38,7 @@ def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
     net.start()
     net.await_logged(" finished ")
     after = inodes(inbox, files)
-    assert {name for name in files if before[name] == after[name]} == {"large", "sub/a", "empty"}
+    assert {name for name in files if before[name] == after[name]} == set()
     assert net.held("summit/in") == files | {"PNM_1": (inbox / "PNM_1").read_bytes()}
     assert (inbox / "setuid").stat().st_mode & 0o7777 == 0o755
     assert net.held("summit/out") == {"PNM_1_done": (inbox / "PNM_1").read_bytes()}
@@ -47,7 +47,7 @@ def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
     wait_until(links.read_text)
     assert links.read_text() == "1\n"
 
-    write(inbox / "taken/by a directory")  # Its links move ctimes, but it must rest all the same.
+    write(inbox / "taken/by a directory")  # A refused set must rest before its next try.
     drop(net, "PNM_2", {"taken": b"3"})
 
     def refusals():
@@ -63,40 +63,28 @@ def test_files_keep_their_inodes_unless_another_name_could_change_them(site):
     assert (second - first).total_seconds() > 1
 
 
-def test_a_delivery_may_be_larger_than_the_free_space(site, small_disk, tmp_path):
-    disk = small_disk("disk", "40m")
-    net = site("none", summit=MOVING.replace('dir = "', f'dir = "{disk}/'))
-    content = write(disk / "out/large", 30 << 20).read_bytes()
-    write(disk / "out/PNM_1", b"large\n")
-    net.start()
-    net.await_logged(" finished ")
-    assert (disk / "in/large").read_bytes() == content and not (disk / "out/large").exists()
-
-
-def test_a_kill_loses_and_doubles_nothing_and_no_success_is_told_of_other_bytes(site):
+def test_a_kill_loses_and_doubles_nothing_and_no_rewrite_reaches_the_inbox(site):
     net = site("none", summit=MOVING)
     out, inbox, files = net.root / "summit/out", net.root / "summit/in", {"a": b"1", "b": b"2"}
     drop_pdr(net, "good.PDR", files)
-    before = inodes(out, files)
     for step in ("linked", "intended", "released", "deleting"):
         run_until_killed(net, step)
     net.start()
     assert "SUCCESSFUL" in appears(net, "summit/out/good.PAN").read_text()
     net.await_files("summit/out", 2)
-    assert inodes(inbox, files) == before
     assert net.held("summit/in") == files | {"good.PDR": (out / "good.PDR_done").read_bytes()}
 
     net.stop("summit")
     drop_pdr(net, "overwritten.PDR", {"c": b"3"})
     run_until_killed(net, "intended")
     (out / "c").write_bytes(b"X")
-    net.configure("summit", ALONE)  # The watch no longer renames, but this file is linked.
     net.start()
-    assert "SUCCESSFUL" not in appears(net, "summit/out/overwritten.PAN").read_text()
+    assert appears(net, "summit/in/c").read_bytes() == b"3"
+    appears(net, "summit/out/overwritten.PAN")
     assert (out / "c").read_bytes() == b"X"
 
 
-def test_neither_a_pause_nor_another_after_leaves_a_file_with_two_names(site):
+def test_neither_a_pause_nor_another_after_stops_a_delivery_that_has_begun(site):
     net = site("none", summit=MOVING)
     out, inbox = net.root / "summit/out", net.root / "summit/in"
     drop(net, "PNM_1", {"a": b"1"})
@@ -105,5 +93,5 @@ def test_neither_a_pause_nor_another_after_leaves_a_file_with_two_names(site):
     net.configure("summit", ALONE)
     net.start()
     net.await_logged(" released ")
-    wait_until(lambda: (inbox / "a").stat().st_nlink == 1, 20)
-    assert (inbox / "a").read_bytes() == b"1" and not (out / "a").exists()
+    wait_until(lambda: not (out / "a").exists(), 20)
+    assert (inbox / "a").read_bytes() == b"1"

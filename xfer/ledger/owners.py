@@ -21,12 +21,13 @@ from xfer.ledger.logfiles import LogFiles
 _FILE = "owners.1.db"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
--- Origins that were given a receipt for another's file, or nobody's, on its digest alone.
+-- Origins that were given a receipt for another's file, or nobody's, which was there already.
 CREATE TABLE IF NOT EXISTS sharers (
     inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID"""
 _SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
     LEFT JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin IS NOT :origin"""
-_UNSHARE = """DELETE FROM sharers WHERE inbox = :inbox AND origin = :origin
+# Whoever shared the old version has shown nothing of the new one.
+_UNSHARE = """DELETE FROM sharers WHERE inbox = :inbox
     AND path IN (SELECT value FROM json_each(:paths))"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
 _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_each(:paths) WHERE true
@@ -34,6 +35,12 @@ _RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_eac
     WHERE CASE origin WHEN :origin THEN :id > id ELSE :takes_over END"""
 _OTHERS = """SELECT json_group_array(key) FROM json_each(?) AS asked CROSS JOIN owners
     ON inbox = ? AND owners.path = value WHERE origin != ?"""
+_ORIGINS = "SELECT DISTINCT origin FROM owners WHERE inbox = ?"
+_FOREIGN = """SELECT json_group_array(key) FROM json_each(:paths) AS asked WHERE NOT EXISTS (
+    SELECT 1 FROM owners WHERE inbox = :inbox AND owners.path = asked.value AND origin = :origin
+) AND NOT EXISTS (
+    SELECT 1 FROM sharers WHERE inbox = :inbox AND sharers.path = asked.value AND origin = :origin
+)"""
 _SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
 _TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log is pruned.
 
@@ -42,6 +49,8 @@ class Owners:
     def __init__(self, file: Path | None) -> None:
         self._file, self._lock = file, threading.Lock()
         self._db = database.connect(file, _SCHEMA, "FULL")
+        self._origins: dict[str, set[str]] = {}  # By inbox, once `hidden_from` has asked.
+        self._noted: dict[str, set[str]] = {}  # By inbox: those that this process delivers for.
 
     @classmethod
     def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
@@ -68,6 +77,26 @@ class Owners:
         with self._using():
             found = self._db.execute(_OTHERS, (_json(paths), inbox, origin)).fetchone()[0]
         return list(json.loads(found))
+
+    def note_origin(self, inbox: str, origin: str) -> None:
+        """Call before a file of that origin shows, since `record` comes only afterwards."""
+        with self._lock:
+            self._noted.setdefault(inbox, set()).add(origin)
+
+    def hidden_from(self, inbox: str, paths: Sequence[bytes], origin: str) -> set[int]:
+        """The indexes of the paths about whose content that origin may not ask.
+
+        In an inbox that other origins use, those are all that it has not delivered itself. A file
+        that nobody delivered may be another's older version, or what a stage made of another's.
+        """
+        with self._using():
+            if inbox not in self._origins:
+                rows = self._db.execute(_ORIGINS, (inbox,)).fetchall()
+                self._origins[inbox] = {name for (name,) in rows}
+            if self._origins[inbox] | self._noted.get(inbox, set()) <= {origin}:
+                return set()
+            values = {"inbox": inbox, "origin": origin, "paths": _json(paths)}
+            return set(json.loads(self._db.execute(_FOREIGN, values).fetchone()[0]))
 
     def record(self, inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool) -> None:
         values = {"inbox": inbox, "origin": owner(shipment), "id": id_of(shipment)}

@@ -16,6 +16,7 @@ from xfer.errors import DamagedPacket, cause
 from xfer.events import (
     Asked,
     Dropped,
+    Fits,
     Holds,
     Loaded,
     Planned,
@@ -24,7 +25,10 @@ from xfer.events import (
     Released,
     Reordered,
     Retired,
+    Started,
+    Waiting,
 )
+from xfer.ledger import allowance
 from xfer.ledger.fold import Fact, Ledger
 from xfer.packet.jar import NESTING_LIMIT, Packet
 from xfer.packet.manifest import Header
@@ -140,6 +144,8 @@ class Relay:
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):
             self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
+        elif fact.topic.origin != self._name:
+            self._heed_room(fact)
         if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
             return
         if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
@@ -170,6 +176,16 @@ class Relay:
                 Post(fact.topic, [Holds(event.shipment, event.sink, event.serial, sets=True)])
             )
 
+    def _heed_room(self, fact: Fact) -> None:
+        """A sink that has restarted has forgotten what it lacked room for, and must be tried."""
+        event, sink = fact.event, fact.author
+        if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
+            self._queues.hold_back(event.shipment, sink)
+        elif isinstance(event, Fits | Holds):
+            self._queues.let_go(sink, event.shipment)
+        elif isinstance(event, Started):
+            self._queues.let_go(sink)
+
     def _opened(self, arrived: Arrived) -> Packet:
         packet = Packet(arrived.data)
         header, topic = packet.header, packet.header.bus_topic()
@@ -193,6 +209,9 @@ class Relay:
         asked_on = self._ledger.asked_on(header.shipment)
         for sink in onward:
             if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
+                if self._ledger.has_no_room_for(header.shipment):
+                    why = allowance.REASON.format(header.origin, self._name)
+                    self.on_lost(Lost(header.shipment, sink, why), topic)
                 continue
             if sink in self._ledger.decisions.retired:
                 self.on_lost(Lost(header.shipment, sink, _RETIRED.format(sink)), topic)

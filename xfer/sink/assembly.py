@@ -5,6 +5,7 @@ an interruption the journal is only a hint, and each piece that it lists is read
 """
 
 import os
+import stat
 import threading
 from contextlib import suppress
 
@@ -19,7 +20,7 @@ from xfer.packet.pieces import RECORD
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Spoilt, Staged, open_stage, staged_name
+from xfer.sink.staging import Spoilt, Staged, clear_strays, open_stage, staged_name
 
 _DATA = staged_name(0)
 _JOURNAL = b"pieces"
@@ -34,6 +35,7 @@ class Assembly:
         self._reserving = threading.Lock()
         self._size: int | None = None
         self._barrier = open_stage(inbox, stage)
+        clear_strays(self._barrier.fd, _belongs_in_stage)
         with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
         # Open from before the first write, so that its fsync reports every failure since.
@@ -86,7 +88,7 @@ class Assembly:
     def finish(self, header: Header, text: bytes, digest: pieces.PiecesDigest) -> Staged:
         """Call with the last packet's parts, once every piece is in."""
         entry = last_entry(header, text, digest)
-        writing.set_metadata(self._data.fd, entry)
+        writing.set_metadata(self._data.fd, entry, self._inbox)
         self._barrier.add(self._data.fd)
         self._barrier.add(self._barrier.fd)
         return Staged(self._stage, header, text, [entry], self._barrier)
@@ -102,13 +104,24 @@ class Assembly:
         status = os.fstat(self._data.fd)
         if not entry.holes:
             with self._inbox.opened() as opened:
-                self._inbox.check_room(opened, entry.size - status.st_blocks * 512)
-            linux.reserve(self._data.fd, entry.size)
+                self._inbox.check_room(opened.staging, entry.size - status.st_blocks * 512)
+            writing.reserve(self._data.fd, entry.size)
         os.ftruncate(self._data.fd, entry.size)
         self._size = entry.size
 
     def _open(self, name: bytes) -> int:
         return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)
+
+
+def _belongs_in_stage(name: str, mode: int) -> bool:
+    return os.fsencode(name) in (_DATA, _JOURNAL) and stat.S_ISREG(mode)
+
+
+def reserved_bytes(staging: int, stage: str) -> int:
+    """The space that the large file in this stage holds already."""
+    with suppress(OSError):
+        return os.lstat(os.path.join(stage.encode(), _DATA), dir_fd=staging).st_blocks * 512
+    return 0
 
 
 def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> None:

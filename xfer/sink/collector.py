@@ -8,6 +8,7 @@ from typing import Protocol
 from xfer.actions import Arrived, Emit, Lane, Post, Work
 from xfer.events import Asked, Rechecked
 from xfer.ledger.fold import OpenShipment
+from xfer.ledger.owners import Owners
 from xfer.packet import pieces
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet
@@ -38,17 +39,18 @@ class Collector:
         inbox: Inbox,
         shipment: OpenShipment,
         stage: str,
-        is_comparison: bool,
+        compares: Owners | None,
         emit: Emit,
     ) -> None:
+        """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
         self._owner, self._inbox, self._emit = owner, inbox, emit
         self.shipment, self.stage = shipment, stage
         self.is_cancelled = False
         self.idle_s = 0.0
-        self._compares = is_comparison
+        self._compares = compares
         self._file: Assembly | Gathering | Comparison | None = None
-        if is_comparison and not shipment.plan.set_files:
-            self._file = Comparison(inbox)
+        if compares and not shipment.plan.set_files:
+            self._file = Comparison(inbox, compares)
         self._when_open: list[Callable[[], None]] = []
         self._undo_if_unopened: list[Callable[[], None]] = []
         self._held = Ranges()

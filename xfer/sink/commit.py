@@ -13,6 +13,7 @@ In between it is finished even if its origin has cancelled it.
 """
 
 import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,23 +21,27 @@ from msgspec import Struct
 
 from bus import wire
 from bus.errors import BusError
-from xfer import durable
+from xfer import durable, linux
 from xfer.durable import Barrier
-from xfer.errors import DamagedPacket, XferError, bare
+from xfer.errors import EXPECTED, DamagedPacket, XferError
 from xfer.events import OfSink
 from xfer.ledger.owners import Owners
 from xfer.packet import manifest
+from xfer.sink import progress
+from xfer.sink.containing import as_expected
 from xfer.sink.gathering import SHOWN, entries_in
 from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.publishing import Publisher
 from xfer.sink.showing import SetPublisher
-from xfer.sink.staging import Spoilt, Staged
+from xfer.sink.staging import MISPLACED, Spoilt, Staged
 from xfer.sink.subtrees import Subtree
 
 _INTENT = ".intent"
 # Added in an intent to the name of a stage with subtrees. A release that knows none would misplace
 # its files and confirm them. This way it finds no such stage, and the origin sends them again.
 _NESTED = ".nested"
+# What reading an intent's stage raises if that is damaged or gone.
+_DAMAGE = (*MISPLACED, DamagedPacket, Spoilt, ValueError)
 
 
 class StageGone(XferError):
@@ -49,6 +54,7 @@ class _Intended(Struct):
     refusals: list[tuple[int, str]]
     had: list[int] = []  # The files of a set that the inbox was found to hold.
     subtrees: list[Subtree] = []
+    boot: str = ""  # Until the next reboot, the stage's record of progress can be trusted.
 
 
 class Committed(Struct):
@@ -66,6 +72,9 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
             _check_stages(opened, batch)
             if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
                 return Committed(intent, [(batch[0], said)], [])
+            for staged, on_stage in written:
+                progress.prepare(inbox, on_stage.fd, len(staged.entries))
+                staged.has_progress = True
             Barrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
             intended = [_intended(staged) for staged, _ in written]
@@ -98,8 +107,7 @@ def resume(inbox: Inbox, owners: Owners, intent: str, batch: list[Staged]) -> Co
 def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
     """For a commit that failed too: an intent must never outlive the files that it lists."""
     with inbox.opened() as opened:
-        with suppress(FileNotFoundError):
-            os.unlink(intent, dir_fd=opened.staging)
+        remove_stage(opened, intent)
         durable.sync(opened.staging)
         for stage in stages:
             remove_stage(opened, stage)
@@ -118,13 +126,10 @@ def intent_of(batch: list[Staged]) -> str:
 def sweep(inbox: Inbox, wanted: set[str]) -> None:
     """Remove what earlier processes left in the staging directory, but for their intents."""
     with inbox.opened() as opened:
-        for entry in list(os.scandir(inbox.staging)):
-            if entry.name.endswith(_INTENT):
-                continue
-            if not entry.is_dir(follow_symlinks=False):
-                os.unlink(entry.name, dir_fd=opened.staging)
-            elif entry.name not in wanted:
-                remove_stage(opened, entry.name)
+        for name in os.listdir(opened.staging):
+            if not (name.endswith(_INTENT) or name in wanted):
+                with suppress(OSError, XferError):  # What cannot be removed is in nobody's way.
+                    remove_stage(opened, name)
 
 
 def _check_stages(opened: Opened, batch: list[Staged]) -> None:
@@ -174,16 +179,22 @@ def _publish(
     try:
         with tree:
             for publisher in publishers:
-                publisher.publish(is_recovery)
+                try:
+                    publisher.publish(is_recovery)
+                except EXPECTED:
+                    raise
+                except Exception as error:
+                    publisher.trouble = as_expected(error)
         Barrier.wait(barrier)
         owners.sync()
-        for staged in batch:
-            if staged.header.set_files and staged.barrier:
+        for staged, publisher in zip(batch, publishers, strict=True):
+            if staged.header.set_files and staged.barrier and not publisher.trouble:
                 _mark_shown(staged.barrier)
-    except (OSError, XferError) as error:
+    except Exception as error:
         # Some may show, and a consumer may take them. To refuse them would have them come twice.
+        trouble = as_expected(error)
         for publisher in publishers:
-            publisher.trouble = bare(error)
+            publisher.trouble = trouble
     pairs = list(zip(batch, publishers, strict=True))
     said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
@@ -192,17 +203,21 @@ def _publish(
 def _intended(staged: Staged) -> _Intended:
     stage = staged.stage + _NESTED if staged.subtrees else staged.stage
     refusals = list(staged.refusals.items())
-    return _Intended(stage, staged.manifest, refusals, sorted(staged.had), staged.subtrees)
+    return _Intended(
+        stage, staged.manifest, refusals, sorted(staged.had), staged.subtrees, linux.boot_id()
+    )
 
 
 def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
     """What is damaged or gone is left out: with no receipt, the origin sends it again."""
-    batch = []
+    batch: list[Staged] = []
+    if not stat.S_ISREG(os.lstat(intent, dir_fd=opened.staging).st_mode):
+        return batch
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
             stage = item.stage.removesuffix(_NESTED)
             with (
-                suppress(FileNotFoundError, DamagedPacket, Spoilt),
+                suppress(*_DAMAGE),
                 durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
             ):
                 header = manifest.read_header(item.manifest)
@@ -211,5 +226,6 @@ def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
                 staged = Staged(stage, header, item.manifest, entries, Barrier(fd))
                 staged.refusals, staged.had = dict(item.refusals), set(item.had)
                 staged.subtrees = item.subtrees
+                staged.has_progress = item.boot != "" and item.boot == linux.boot_id()
                 batch.append(staged)
     return batch

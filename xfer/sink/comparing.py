@@ -1,4 +1,8 @@
-"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes."""
+"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes.
+
+A file that is hidden from the sender is never looked at, so a right guess at its size or digest
+gets the same answer as a wrong one.
+"""
 
 import os
 import stat
@@ -24,12 +28,14 @@ class Differs(XferError):
 
 
 def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
-    looks = read_survey(packet)
+    looks, origin = read_survey(packet), packet.header.origin
     lacks, unsure, same = [], [], []
     missing: bytes | None = None
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
         for index, look in enumerate(looks):
-            if missing is not None and look.path.startswith(missing):
+            is_hidden = index in hidden and look.kind != "directory"
+            if is_hidden or (missing is not None and look.path.startswith(missing)):
                 lacks.append(index)
                 continue
             try:
@@ -53,37 +59,44 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
             unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
         # Another origin's file may look the same by chance.
         paths = [looks[index].path for index in same]
-        unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
+        unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
     where = packet.header.shipment, bytes(inbox.path), opened.marker
     return Surveyed(*where, Ranges(lacks), Ranges(unsure), sets=True, looks=True, absent=absent)
 
 
-def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
+def compare_bundle(inbox: Inbox, owners: Owners, packet: Packet) -> Staged:
     entries, _ = packet.verify()
-    found = matches(inbox, packet.header, entries)
+    found = matches(inbox, owners, packet.header, entries)
     return _compared(packet.header, packet.manifest.text, entries, found)
 
 
-def matches(inbox: Inbox, header: Header, entries: list[Entry]) -> dict[int, Fingerprint]:
+def matches(
+    inbox: Inbox, owners: Owners, header: Header, entries: list[Entry]
+) -> dict[int, Fingerprint]:
     """Those whose bytes the inbox holds, with how its file looked then."""
     algorithm, (number, count) = header.digests(), header.piece_of()
     if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
         return {}
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
-        found = {index: _match(tree, entry, algorithm) for index, entry in enumerate(entries)}
+        hidden = owners.hidden_from(opened.marker, [entry.path for entry in entries], header.origin)
+        found = {
+            index: _match(tree, entry, algorithm)
+            for index, entry in enumerate(entries)
+            if index not in hidden
+        }
     return {index: seen for index, seen in found.items() if seen}
 
 
 class Comparison:
     """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
 
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
+    def __init__(self, inbox: Inbox, owners: Owners) -> None:
+        self._inbox, self._owners = inbox, owners
         self._seen: set[Fingerprint] = set()
 
     def take(self, packet: Packet) -> bytes:
         (entry,), _ = packet.verify()
-        seen = matches(self._inbox, packet.header, [entry]).get(0)
+        seen = matches(self._inbox, self._owners, packet.header, [entry]).get(0)
         if seen is None:
             raise Differs
         self._seen.add(seen)

@@ -7,6 +7,7 @@ after an interruption a manifest is only a hint, and what it lists is read back.
 
 import errno
 import os
+import re
 import stat
 import threading
 from collections.abc import Iterator
@@ -18,21 +19,22 @@ from msgspec import structs
 from xfer import durable, linux
 from xfer.durable import Barrier
 from xfer.errors import DamagedPacket, XferError, cause
+from xfer.ledger.owners import Owners
 from xfer.packet import manifest, pieces
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import MANIFEST_LIMIT, SET_NAME_BYTES, Entry, Header
 from xfer.paths import Fingerprint
 from xfer.ranges import Ranges
-from xfer.sink import assembly, comparing, staging, writing
+from xfer.sink import assembly, comparing, staging, subtrees, walking, writing
 from xfer.sink.inbox import Inbox, InboxMissing, Opened, Tree
 from xfer.sink.staging import Spoilt, Staged
 
 TREE, SHOWN = b"tree", b"shown"
 _MANIFESTS, _BALLAST = b"manifests", b"ballast"
 _STAGED, COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
-_DEPTH_LIMIT = 200  # A descriptor is held for each level.
 _MANIFESTS_LIMIT = 6 * SET_NAME_BYTES
+_is_number = re.compile("0|[1-9][0-9]*").fullmatch
 
 
 class Unmatched(XferError):
@@ -45,24 +47,30 @@ class Unmatched(XferError):
 class Gathering:
     """Workers may write pieces at once, but other packets one at a time."""
 
-    def __init__(self, inbox: Inbox, stage: str, needed_bytes: int, compares: bool) -> None:
+    def __init__(
+        self, inbox: Inbox, stage: str, needed_bytes: int, compares: Owners | None = None
+    ) -> None:
+        """If the set is to be compared with the inbox, `compares` says whose files lie there."""
         self._inbox, self._stage = inbox, stage
         self._needed_bytes, self._compares = needed_bytes, compares
         self._lock = threading.Lock()
         self._barrier = staging.open_stage(inbox, stage, expected=1 << 30)
+        # This also removes the `SHOWN` mark of the set that this one resumes.
+        staging.clear_strays(self._barrier.fd, _belongs_in_stage)
         for name in (TREE, _MANIFESTS):
             with suppress(FileExistsError):
                 os.mkdir(name, dir_fd=self._barrier.fd)
-        with suppress(FileNotFoundError):  # Of the set that this one resumes.
-            os.unlink(SHOWN, dir_fd=self._barrier.fd)
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            staging.clear_strays(fd, _is_manifest)
         self._refusals: dict[int, str] = {}
         self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
         self._written: set[int] = set()  # Large files that are staged, or must be.
+        self._made: set[int] = set()  # Those of them that have a piece on disk.
         self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
 
     def journalled(self, packets: int) -> Ranges:
         with _directory(self._barrier.fd, _MANIFESTS) as fd:
-            numbers = [int(name) for name in os.listdir(fd)]
+            numbers = [int(name) for name in os.listdir(fd) if _is_number(name)]
         if max(numbers, default=0) >= packets - 1:
             raise Spoilt("its stage holds packets of another set")
         return Ranges(n for n in numbers if _recall(self._barrier.fd, n)[0] == _STAGED)
@@ -76,7 +84,9 @@ class Gathering:
                 for entry in manifest.read_entries(text, header):
                     self._read_back(tree, header, entry, algorithm)
                 self._keep(number, _STAGED, text)  # An earlier process may have failed to write it.
-                self._written.update([header.first] if header.pieces > 1 else [])
+                if header.pieces > 1:
+                    self._written.add(header.first)
+                    self._made.add(header.first)
                 good[number] = pieces.record_in_set(number, text)
         return good
 
@@ -101,8 +111,6 @@ class Gathering:
         with self._tree() as tree:
             for index, entry in enumerate(entries, header.first):
                 try:
-                    if entry.path.count(b"/") >= _DEPTH_LIMIT:
-                        raise XferError(f"it is past the limit of {_DEPTH_LIMIT} levels in a set")
                     if header.pieces > 1:
                         self._write_piece(tree, header, entry, payloads)
                     else:
@@ -120,13 +128,13 @@ class Gathering:
             raise Unmatched(Ranges(number for numbers in mixed for number in numbers))
         entries = entries_in(self._barrier.fd, header)
         if not self._refusals:
-            self._refuse_merged(entries)
+            self._check_tree(entries)
         with self._tree() as tree:
             for index in sorted(self._written - self._refusals.keys()):
                 directory, name = tree.parent_of(entries[index].path, header)
                 with durable.opened(name, durable.READ, dir_fd=directory) as fd:
                     try:
-                        writing.set_metadata(fd, entries[index])
+                        writing.set_metadata(fd, entries[index], self._inbox)
                     except (OSError, XferError) as error:
                         self._refuse(index, error)
                     self._barrier.add(fd)
@@ -147,15 +155,28 @@ class Gathering:
             raise error
         self._refusals[index] = cause(error)
 
-    def _refuse_merged(self, entries: list[Entry]) -> None:
-        """A disk may take two names for one, and not by case alone. Then it lists too few."""
+    def _check_tree(self, entries: list[Entry]) -> None:
+        """One rename may show the whole tree, so it must hold all of the set and nothing else."""
         files = {e.path: n for n, e in enumerate(entries) if e.kind != "directory"}
         staged = {path: index for path, index in files.items() if index not in self._seen}
-        with _directory(self._barrier.fd, TREE) as root:
-            listed = set(_files_under(root, b""))
-        if len(listed) < len(staged):
-            reason = "that disk takes it for another name of its set; rename it"
-            self._refusals |= {staged[path]: reason for path in staged.keys() - listed}
+        listed, directories = set[bytes](), set[bytes]()
+        for listing in walking.walk(self._barrier.fd, TREE):
+            listed.update(listing.path + name for name in listing.files)
+            directories.update(listing.path + name for name in listing.directories)
+        wanted = {entry.path for entry in entries}
+        wanted.update(subtrees.directories_of(b"", wanted))
+        unlisted = staged.keys() - listed
+        with self._tree() as tree:
+            if not all(_is_staged(tree, path) for path in unlisted):
+                raise Spoilt("a file has been taken from its stage under .xfer")
+            if unlisted and len(listed) < len(staged):
+                # A disk may take two names for one, and not by case alone.
+                reason = "that disk takes it for another name of its set; rename it"
+                self._refusals |= {staged[path]: reason for path in unlisted}
+            elif not unlisted:  # Otherwise the disk spells names its own way.
+                for stray in sorted((listed | directories) - wanted, reverse=True):
+                    parent, _, name = stray.rpartition(b"/")
+                    walking.remove(tree.enter(parent, None), name)
 
     def _keep(self, number: int, how: bytes, text: bytes) -> None:
         name = b"%b/%d" % (_MANIFESTS, number)
@@ -168,7 +189,7 @@ class Gathering:
     def _is_in_inbox(self, header: Header, entries: list[Entry]) -> bool:
         if not self._compares or header.first in self._written:
             return False
-        seen = comparing.matches(self._inbox, header, entries)
+        seen = comparing.matches(self._inbox, self._compares, header, entries)
         with self._lock:
             is_same = len(seen) == len(entries)
             if header.pieces == 1:
@@ -189,14 +210,14 @@ class Gathering:
             os.ftruncate(fd, max(0, left - size))
         if size > left:
             with self._inbox.opened() as opened:
-                self._inbox.check_room(opened, size)
+                self._inbox.check_room(opened.staging, size)
 
     def _claim(self, size: int) -> None:
         with self._inbox.opened() as opened:
-            self._inbox.check_room(opened, size)
+            self._inbox.check_room(opened.staging, size)
         with durable.opened(_BALLAST, os.O_WRONLY | os.O_CREAT, 0o600, self._barrier.fd) as fd:
             try:
-                if size > 0 and linux.reserve(fd, size):
+                if size > 0 and writing.reserve(fd, size):
                     os.ftruncate(fd, size)
             except OSError as error:
                 if error.errno != errno.EFBIG:  # Else no one file can be so large there.
@@ -206,16 +227,17 @@ class Gathering:
     def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
         if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
             tree.check(entry.path)
-            writing.set_metadata(tree.enter(entry.path, header), structs.replace(entry, mode=0o700))
+            trial = structs.replace(entry, mode=0o700)
+            writing.set_metadata(tree.enter(entry.path, header), trial, self._inbox)
             return
         directory, name = tree.parent_of(entry.path, header)
         try:
-            staging.write_entry(self._barrier, directory, name, entry, payload)
+            staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
         except FileExistsError:  # From an attempt that was cut short.
             with self._lock:
                 _status_of_own(tree, directory, name, entry)
                 os.unlink(name, dir_fd=directory)
-            staging.write_entry(self._barrier, directory, name, entry, payload)
+            staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
 
     def _write_piece(
         self, tree: Tree, header: Header, entry: Entry, payloads: list[memoryview]
@@ -227,7 +249,10 @@ class Gathering:
             with suppress(FileNotFoundError):
                 if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
                     os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
-            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory)
+            # If somebody has taken the file, a new one would silently lack the earlier pieces.
+            making = 0 if header.first in self._made else os.O_CREAT
+            fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
+            self._made.add(header.first)
             try:
                 self._make_room(fd, entry)
             except BaseException:
@@ -243,7 +268,7 @@ class Gathering:
         if os.fstat(fd).st_size != entry.size:
             self._draw(0 if entry.holes else entry.size)
             if not entry.holes:
-                linux.reserve(fd, entry.size)
+                writing.reserve(fd, entry.size)
             os.ftruncate(fd, entry.size)
 
     def _read_back(self, tree: Tree, header: Header, entry: Entry, algorithm: Algorithm) -> None:
@@ -261,7 +286,7 @@ class Gathering:
                 linux.drop_clean_pages(fd)
                 digest = algorithm.of_file(fd, entry.offset, entry.length)
                 if header.pieces == 1:
-                    writing.set_metadata(fd, entry)
+                    writing.set_metadata(fd, entry, self._inbox)
                 self._barrier.add(fd)
         if not is_whole or digest != entry.digest:
             raise DamagedPacket("what was staged is damaged")
@@ -274,6 +299,11 @@ def staged_tree(inbox: Inbox, stage: Barrier, barrier: Barrier | None = None) ->
         Tree(inbox, Opened(root, stage.fd, ""), barrier or stage) as tree,
     ):
         yield tree
+
+
+def has_claimed(staging: int, stage: str) -> bool:
+    """Whether the set in this stage has claimed its space already."""
+    return os.access(os.path.join(stage.encode(), _BALLAST), os.F_OK, dir_fd=staging)
 
 
 def entries_in(stage: int, seal: Header) -> list[Entry]:
@@ -319,7 +349,7 @@ def _follows(header: Header, entry: Entry, next_header: Header, following: Entry
 def _recall(stage: int, number: int) -> tuple[bytes, bytes]:
     """How the packet was taken, and its manifest. Nothing, if that is missing or torn."""
     name = b"%b/%d" % (_MANIFESTS, number)
-    with suppress(FileNotFoundError), durable.opened(name, os.O_RDONLY, dir_fd=stage) as fd:
+    with suppress(FileNotFoundError), durable.opened(name, durable.READ, dir_fd=stage) as fd:
         kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + 33), 0)
         if sha256(kept[33:]).digest() == kept[1:33]:
             return kept[:1], kept[33:]
@@ -335,14 +365,22 @@ def _status_of_own(tree: Tree, directory: int, name: bytes, entry: Entry) -> os.
     raise XferError("its set holds another kind of thing under that name")
 
 
-def _files_under(directory: int, prefix: bytes) -> Iterator[bytes]:
-    for entry in list(os.scandir(directory)):
-        name = os.fsencode(entry.name)
-        if entry.is_dir(follow_symlinks=False):
-            with _directory(directory, name) as inner:
-                yield from _files_under(inner, prefix + name + b"/")
-        else:
-            yield prefix + name
+def _belongs_in_stage(name: str, mode: int) -> bool:
+    if os.fsencode(name) == _BALLAST:
+        return stat.S_ISREG(mode)
+    return os.fsencode(name) in (TREE, _MANIFESTS) and stat.S_ISDIR(mode)
+
+
+def _is_manifest(name: str, mode: int) -> bool:
+    return _is_number(name) is not None and stat.S_ISREG(mode)
+
+
+def _is_staged(tree: Tree, path: bytes) -> bool:
+    try:
+        directory, name = tree.parent_of(path)
+        return not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)
+    except FileNotFoundError:
+        return False
 
 
 def _directory(stage: int, name: bytes) -> AbstractContextManager[int]:

@@ -5,7 +5,6 @@ No path can leave the inbox, pass through a symlink, or reach its staging direct
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,9 +17,21 @@ from xfer.durable import Barrier
 from xfer.errors import XferError, show
 from xfer.packet.manifest import Header
 from xfer.paths import MARKER, STAGING
+from xfer.sink import walking
+from xfer.sink.walking import SUBDIRECTORY
 
-_SUBDIRECTORY = durable.DIRECTORY | os.O_NOFOLLOW
+ATTRIBUTES_OPTIONAL = "attributes-optional"  # A file in `.xfer/`, for an inbox with no table.
 _LOG_MARGIN_BYTES = 4 << 20
+_LEVELS_HELD = 16  # A tree keeps only so many directories open, besides its root.
+
+
+class NoRoom(OSError):
+    """So many bytes do not fit, and that can be tested again without any payload."""
+
+    def __init__(self, size: int, code: int = errno.ENOSPC, is_past_quota: bool = False) -> None:
+        super().__init__(code, os.strerror(code))
+        self.size = size
+        self.is_past_quota = is_past_quota  # The disk shows the room, and will not reserve it.
 
 
 class InboxMissing(XferError):
@@ -42,7 +53,9 @@ class Inbox:
         self, path: Path, node: str, home: Path | None = None, conflict: str = "keep"
     ) -> None:
         self.conflict = conflict
+        self.attributes = "required"
         self.stages: tuple[str, ...] = ()  # Their names.
+        self.renames_by_link: bool | None = None  # Unknown until its first commit.
         self.lately_staged: set[bytes] = set()  # Directories, which may have yet to show.
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
@@ -74,17 +87,28 @@ class Inbox:
                 self._is_synced = False
                 durable.make_directories(self.staging, 0o700)
                 self._is_synced = True
-            with durable.opened(self._inside, _SUBDIRECTORY, dir_fd=root) as staging:
+            with durable.opened(self._inside, SUBDIRECTORY, dir_fd=root) as staging:
                 yield Opened(root, staging, marker)
 
-    def check_room(self, opened: Opened, size: int) -> None:
-        """Never take the last of a disk that also holds the log, which must say why we wait."""
-        disk = os.fstatvfs(opened.staging)
-        if self._home_device == os.fstat(opened.staging).st_dev:
-            size += _LOG_MARGIN_BYTES
+    def room(self, fd: int) -> int | None:
+        """The bytes that may still be written to that descriptor's disk, if the disk says.
+
+        Never take the last of a disk that also holds the log, which must say why we wait.
+        """
+        disk = os.fstatvfs(fd)
+        margin = _LOG_MARGIN_BYTES if self._home_device == os.fstat(fd).st_dev else 0
         free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
-        if disk.f_blocks and free * disk.f_frsize < size:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return free * disk.f_frsize - margin if disk.f_blocks else None
+
+    def check_room(self, fd: int, size: int) -> None:
+        room = self.room(fd)
+        if room is not None and room < size:
+            raise NoRoom(size)
+
+    def may_drop_attributes(self) -> bool:
+        return self.attributes == "optional" or os.path.exists(
+            self.staging.with_name(ATTRIBUTES_OPTIONAL)
+        )
 
     def discard(self, stage: str) -> None:
         with self.opened() as opened:
@@ -101,44 +125,27 @@ class Inbox:
 
 
 def remove_stage(opened: Opened, stage: str) -> None:
-    for tries_left in range(8, -1, -1):
-        try:
-            shutil.rmtree(stage, dir_fd=opened.staging)
-            return
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            # A set's directories may have their modes already, and a late piece may make a file.
-            if not tries_left or error.errno not in (errno.EACCES, errno.ENOTEMPTY):
-                raise
-            _unlock(opened.staging, stage)
+    walking.remove(opened.staging, os.fsencode(stage))
 
 
 def remove_staging(staging: Path) -> None:
     """Of a node that is gone for good. It confirmed nothing that is still there."""
-    with durable.opened(staging.parent, _SUBDIRECTORY) as marks:
-        remove_stage(Opened(marks, marks, ""), staging.name)
-
-
-def _unlock(parent: int, name: str) -> None:
-    os.chmod(name, 0o700, dir_fd=parent)
-    with durable.opened(os.fsencode(name), _SUBDIRECTORY, dir_fd=parent) as fd:
-        for inner in [e.name for e in os.scandir(fd) if e.is_dir(follow_symlinks=False)]:
-            _unlock(fd, inner)
+    with durable.opened(staging.parent, SUBDIRECTORY) as marks:
+        walking.remove(marks, os.fsencode(staging.name))
 
 
 class _Level(Struct):
     name: bytes
-    fd: int
+    fd: int  # -1 once it has been closed, because the tree has gone far below it.
     mode_to_restore: int | None = None
     listed: frozenset[str] = frozenset()
 
 
 class Tree:
-    """Holds open the directories down to the last path. With a barrier, it syncs all it enters."""
+    """Holds open the last directories of the last path. With a barrier, it syncs all it enters."""
 
     def __init__(self, inbox: Inbox, opened: Opened, barrier: Barrier | None = None) -> None:
-        self._barred, self._barrier = inbox.barred, barrier
+        self.inbox, self._barred, self._barrier = inbox, inbox.barred, barrier
         self._levels = [_Level(b"", os.dup(opened.root))]
         self._device = os.fstat(opened.root).st_dev
         self._entered: bytes | None = None
@@ -165,15 +172,16 @@ class Tree:
         directory = path.rpartition(b"/")[0]
         if self._probed == (directory, self._entered):
             return self._levels[-1].fd if self._entered == directory else None
-        above, found = b"", True
-        fd = self.enter(above, None)
+        self.enter(b"", None)
+        self._entered, found = None, True
         for name in directory.split(b"/") if directory else ():
             self.check_spelling(name)
             try:
-                fd = self.enter(above := os.path.join(above, name), None)
+                self._descend(name, None)
             except FileNotFoundError:
                 found = False
                 break
+        fd, self._entered = self._levels[-1].fd, self._path()
         if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
             raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         if not (self._is_ours(os.fstat(fd)) or os.access(".", os.W_OK | os.X_OK, dir_fd=fd)):
@@ -183,13 +191,13 @@ class Tree:
 
     def first_missing(self, directory: bytes) -> bytes:
         """The outermost that is not there, of those down to this one."""
-        level = b""
         try:
             self.check(directory)
-            for name in directory.split(b"/"):
-                self.enter(level := os.path.join(level, name), None)
-        except (OSError, XferError) as error:
-            return level if isinstance(error, FileNotFoundError) else b""
+            self.enter(directory, None)
+        except FileNotFoundError:
+            return b"/".join(directory.split(b"/")[: len(self._levels)])
+        except (OSError, XferError):
+            return b""
         return b""
 
     def leave(self) -> None:
@@ -211,6 +219,8 @@ class Tree:
             if level.name != name:
                 break
             depth += 1
+        if self._levels[depth].fd < 0:
+            depth = 0
         self._leave_to(depth + 1)
         for name in names[depth:]:
             self._descend(name, making)
@@ -247,21 +257,24 @@ class Tree:
         """The mode just given to the directory last entered is to stay."""
         self._levels[-1].mode_to_restore, self._entered = None, None
 
+    def _path(self) -> bytes:
+        return b"/".join([level.name for level in self._levels[1:]])
+
     def _descend(self, name: bytes, making: Header | None) -> None:
         parent = self._levels[-1].fd
         if making:
             self._grant(stat.S_IXUSR)
             self.check_spelling(name)
         try:
-            fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
+            fd = os.open(name, SUBDIRECTORY, dir_fd=parent)
         except FileNotFoundError:
             if making is None:
                 raise
             self._grant(stat.S_IRWXU)
             with suppress(FileExistsError):
                 os.mkdir(name, making.mode_at(len(self._levels)), dir_fd=parent)
-                self._made.append(b"/".join([*(level.name for level in self._levels[1:]), name]))
-            fd = os.open(name, _SUBDIRECTORY, dir_fd=parent)
+                self._made.append(os.path.join(self._path(), name))
+            fd = os.open(name, SUBDIRECTORY, dir_fd=parent)
         except NotADirectoryError:
             raise XferError(
                 f"{show(name)} is a file or symlink there, not a directory; move it away"
@@ -270,6 +283,8 @@ class Tree:
             os.close(fd)
             raise XferError(f"{show(name)} is another file system there; give it its own inbox")
         self._levels.append(_Level(name, fd))
+        if len(self._levels) > _LEVELS_HELD + 1:
+            self._close(self._levels[-_LEVELS_HELD - 1])
 
     def _grant(self, bits: int) -> None:
         """A read-only directory still receives files. The inbox's own mode is the operator's."""
@@ -284,11 +299,16 @@ class Tree:
 
     def _leave_to(self, depth: int) -> None:
         while len(self._levels) > depth:
-            level = self._levels.pop()
-            try:
-                if level.mode_to_restore is not None:
-                    os.fchmod(level.fd, level.mode_to_restore)
-                if self._barrier:
-                    self._barrier.add(level.fd)
-            finally:
-                os.close(level.fd)
+            self._close(self._levels.pop())
+
+    def _close(self, level: _Level) -> None:
+        fd, level.fd = level.fd, -1
+        if fd < 0:
+            return
+        try:
+            if level.mode_to_restore is not None:
+                os.fchmod(fd, level.mode_to_restore)
+            if self._barrier:
+                self._barrier.add(fd)
+        finally:
+            os.close(fd)

@@ -1,6 +1,6 @@
 """Give one staged shipment its final names, and never destroy other content to do so.
 
-Running it again after a crash finishes the job: a staged file that has gone was delivered.
+Running it again after a crash finishes the job: `progress.py` tells which files were delivered.
 """
 
 import errno
@@ -8,12 +8,13 @@ import fcntl
 import os
 import stat
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 
 from bus.names import id_of, owner
-from xfer import durable
+from xfer import durable, linux
 from xfer.durable import Barrier
 from xfer.errors import XferError, bare, cause
 from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused
@@ -21,12 +22,15 @@ from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
 from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
 from xfer.ranges import Ranges
-from xfer.sink import subtrees, writing
+from xfer.sink import heritage, subtrees, walking, writing
+from xfer.sink.heritage import Annex, Heritage, Place
 from xfer.sink.inbox import Tree
+from xfer.sink.progress import Progress
 from xfer.sink.staging import Staged, staged_name
 from xfer.sink.subtrees import Subtree
 
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
+TAKEN = "it was taken from under .xfer before it was delivered"
 _STRIDE = 1 << 20
 _ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
@@ -49,9 +53,11 @@ class Publisher:
             f"{header.origin}/{header.restores}" if header.restores else header.shipment
         )
         self._refusals = dict(staged.refusals)
+        owners.note_origin(marker, header.origin)
         self._displaced: list[Displaced] = []
         self._had: set[int] = set()
         self._lacks = False
+        self._last_heritage: tuple[bytes, Heritage] | None = None
         self.trouble: Exception | None = None  # The disk is full or failing: try again later.
 
     def publish(self, is_recovery: bool) -> None:
@@ -107,6 +113,25 @@ class Publisher:
     def _names(self) -> list[bytes]:
         return self._staged.names()
 
+    @cached_property
+    def _progress(self) -> Progress | None:
+        staged = self._staged
+        if staged.barrier is None or not staged.has_progress:
+            return None
+        return Progress(staged.barrier.fd, len(staged.entries))
+
+    @cached_property
+    def _stage_heritage(self) -> Heritage:
+        assert self._staged.barrier is not None
+        return Heritage.of(self._staged.barrier.fd)
+
+    def _heritage_at(self, path: bytes, directory: int) -> Heritage:
+        """Of the directory that holds this path. Most files follow another of their directory."""
+        parent = path.rpartition(b"/")[0]
+        if self._last_heritage is None or self._last_heritage[0] != parent:
+            self._last_heritage = parent, Heritage.of(directory)
+        return self._last_heritage[1]
+
     def _is_first_at(self, entry: Entry) -> bool:
         """Whether no other origin has delivered that path."""
         earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
@@ -120,7 +145,7 @@ class Publisher:
         self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
         # Origins may share a directory, but only the first says who may look into it.
         if self._is_first_at(entry):
-            writing.set_metadata(fd, entry)
+            writing.set_metadata(fd, entry, self._tree.inbox)
             self._tree.keep_mode()
 
     def _confirm(self, index: int, entry: Entry, seen: Fingerprint | None) -> None:
@@ -137,28 +162,94 @@ class Publisher:
             with suppress(OSError, XferError):
                 directory, name = self._tree.parent_of(subtree.top, self._staged.header)
                 stage, ours = self._source_of_whole(subtree)
-                if subtrees.heritage(directory) == subtrees.heritage(stage):
-                    durable.rename_new(stage, ours, directory, name)
+                is_alike = self._heritage_at(subtree.top, directory) == self._stage_heritage
+                if is_alike and self._is_intact(subtree, (stage, ours)):
+                    self._rename_noted(subtree.indexes, (stage, ours), (directory, name))
                     done.update(subtree.indexes)
                     paths = [self._staged.entries[index].path for index in subtree.indexes]
                     delivered += paths + subtrees.directories_of(subtree.top, paths)
         self._record(delivered)
         return done
 
+    def _is_intact(self, subtree: Subtree, staged: Place) -> bool:
+        """Whether it still holds as many files as were staged. Somebody may have taken one."""
+        if self._progress and any(map(self._progress.has_begun, subtree.indexes)):
+            return False
+        files = sum(self._staged.entries[index].kind != "directory" for index in subtree.indexes)
+        return files == sum(len(listing.files) for listing in walking.walk(*staged))
+
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Returns whether the name now holds what this shipment staged."""
-        stage, ours = self._source(index, entry)
-        directory, name = self._tree.parent_of(entry.path, self._staged.header)
+        ours = self._source(index, entry)
+        there = self._tree.parent_of(entry.path, self._staged.header)
+        if is_recovery and not self._is_still_staged(index, ours):
+            if self._progress and not self._progress.has_begun(index):
+                raise XferError(TAKEN)
+            return self._deliver_copy(index, entry, None, there)
+        wanted, had = self._heritage_at(entry.path, there[0]), self._stage_heritage
+        if wanted == had or heritage.bestow(wanted, had, ours, entry, self._barrier):
+            try:
+                return self._move(index, entry, ours, there, partial(self._rename_noted, [index]))
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+        return self._deliver_copy(index, entry, ours, there)
+
+    def _deliver_copy(self, index: int, entry: Entry, ours: Place | None, there: Place) -> bool:
+        """By way of an annex. `ours` is None if an earlier attempt took the file from its stage."""
+        annex = Annex(self._tree.inbox, there[0], self._staged.stage, index)
+        if ours and self._progress:
+            self._progress.begin([index])
+        copy = annex.take(ours, entry) if ours else annex.find()
         try:
-            durable.rename_new(stage, ours, directory, name)
+            is_delivered = copy is None or self._move(index, entry, copy, there, _rename)
+        except (OSError, XferError) as error:
+            if not (is_disk_trouble(error) or self._staged.header.set_files):
+                annex.clear()  # The file is refused, so no later attempt will need the copy.
+            raise
+        annex.clear()
+        return is_delivered
+
+    def _move(
+        self,
+        index: int,
+        entry: Entry,
+        ours: Place,
+        there: Place,
+        rename: Callable[[Place, Place], None],
+    ) -> bool:
+        while True:
+            try:
+                rename(ours, there)
+                return True
+            except FileExistsError:
+                with suppress(FileNotFoundError):  # Then a consumer took what was there.
+                    return self._resolve(index, entry, ours, there)
+
+    def _rename_noted(self, indexes: Sequence[int], ours: Place, there: Place) -> None:
+        """`ours` is the one file of these indexes, or the directory that holds them all."""
+        progress = self._progress
+        if progress is None:
+            _rename(ours, there)
+            return
+        is_by_link = self._tree.inbox.renames_by_link
+        if is_by_link and not stat.S_ISDIR(os.lstat(ours[1], dir_fd=ours[0]).st_mode):
+            progress.begin(indexes, linux.fresh_ctime_ns(*ours))
+        else:
+            progress.begin(indexes)
+        try:
+            _rename(ours, there)
         except FileExistsError:
-            with suppress(FileNotFoundError):
-                return self._resolve(index, entry, (stage, ours), (directory, name))
-            return self._deliver(index, entry, is_recovery)  # A consumer took what was there.
-        except FileNotFoundError:
-            if not is_recovery or os.access(ours, 0, dir_fd=stage, follow_symlinks=False):
-                raise
-        return True
+            progress.begin(indexes)  # `_resolve` may yet rename it, or move its ctime.
+            raise
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or self._is_still_staged(indexes[0], ours):
+                progress.undo(indexes)
+            raise
+
+    def _is_still_staged(self, index: int, ours: Place) -> bool:
+        """Not if it has been linked into place, though it then has its name in the stage too."""
+        return exists(ours) and not (self._progress and self._progress.was_linked(index, ours))
 
     def _check_kind(self, name: bytes, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
@@ -254,7 +345,7 @@ class Publisher:
             mtime_ns = writing.times_of(entry)[1] if is_newest else status.st_mtime_ns
             times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
             if is_newest and not is_link:
-                writing.set_metadata(fd, entry)
+                writing.set_metadata(fd, entry, self._tree.inbox)
             for delay_s in (0, 0.005, 0.02, 0.1, 2.0):  # Until the file system's clock has ticked.
                 time.sleep(delay_s)
                 os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
@@ -269,16 +360,16 @@ def is_disk_trouble(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in _DISK_TROUBLE
 
 
-def _open_to_read(directory: int, name: bytes) -> int:
-    """Also a file of ours whose carried mode denies us that."""
+def _rename(ours: Place, there: Place) -> None:
+    durable.rename_new(*ours, *there)
+
+
+def exists(place: Place) -> bool:
     try:
-        return os.open(name, durable.READ, dir_fd=directory)
-    except PermissionError:
-        mode = os.lstat(name, dir_fd=directory).st_mode
-        os.chmod(name, mode | stat.S_IRUSR, dir_fd=directory)
-        fd = os.open(name, durable.READ, dir_fd=directory)
-        os.fchmod(fd, mode)
-        return fd
+        os.lstat(place[1], dir_fd=place[0])
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:
@@ -289,10 +380,10 @@ def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:
             return os.readlink(short[1], dir_fd=short[0]) == os.readlink(long[1], dir_fd=long[0])
         if not (stat.S_ISREG(first.st_mode) and stat.S_ISREG(second.st_mode)):
             return False
-        with open(_open_to_read(*short), "rb") as a, open(_open_to_read(*long), "rb") as b:
+        with writing.opened_to_read(*short) as a, writing.opened_to_read(*long) as b:
             offset = 0
-            while first.st_size <= second.st_size and (part := a.read(_STRIDE)):
-                if b.read(len(part)) != part:
+            while first.st_size <= second.st_size and (part := os.pread(a, _STRIDE, offset)):
+                if os.pread(b, len(part), offset) != part:
                     return False
                 offset += len(part)
             return offset == first.st_size

@@ -6,6 +6,7 @@ whatever happens: by one rename if its directory is new, else bit by bit with it
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,7 +23,7 @@ from xfer.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
 from xfer.ranges import Ranges
 from xfer.sink import gathering, subtrees, writing
 from xfer.sink.inbox import Inbox, Tree
-from xfer.sink.publishing import Publisher, is_disk_trouble
+from xfer.sink.publishing import TAKEN, Publisher, exists, is_disk_trouble
 from xfer.sink.staging import Staged
 from xfer.sink.subtrees import Subtree
 
@@ -61,9 +62,11 @@ class SetPublisher(Publisher):
         return not (self._refusals or self._lacks)
 
     def publish(self, is_recovery: bool) -> None:
-        """Raises whatever stands in its way: it is too late to refuse."""
+        """Raises whatever stands in its way: it is too late to refuse, unless files are lost."""
         with self._opened():
-            if not self._show_at_once():
+            if is_recovery and (taken := self._taken()):
+                self._refusals |= dict.fromkeys(taken, TAKEN)
+            elif not self._show_at_once():
                 self._show_one_by_one(is_recovery)
 
     def events(self, inbox: bytes) -> list[OfSink]:
@@ -83,6 +86,19 @@ class SetPublisher(Publisher):
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
         return self._stage.parent_of(subtree.top, self._staged.header)
+
+    def _taken(self) -> list[int]:
+        """The files that have left the stage, though we never began to rename them."""
+        taken = []
+        for index, entry in enumerate(self._entries):
+            is_staged = entry.kind != "directory" and index not in self._had
+            if is_staged and self._progress and not self._progress.has_begun(index):
+                with suppress(FileNotFoundError):
+                    if exists(self._stage.parent_of(entry.path)):
+                        continue
+                taken.append(index)
+        self._stage.leave()  # It has only looked, and made nothing writable.
+        return taken
 
     def _vet(self, index: int) -> None:
         entry = self._entries[index]
@@ -131,26 +147,31 @@ class SetPublisher(Publisher):
         return True
 
     def _rename(self, top: bytes) -> bool:
-        """False if somebody has made that directory meanwhile."""
+        """False if somebody has made that directory meanwhile, or it must inherit otherwise."""
         header, mode = self._staged.header, None
+        if self._heritage_at(top, self._tree.parent_of(top)[0]) != self._stage_heritage:
+            return False
         for entry in self._entries:
             if entry.kind == "directory" and lies_in(entry.path, top):
                 # A directory must be writable to be moved.
                 is_top = entry.path == top and entry.mode & 0o700 != 0o700
                 mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
                 as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
-                writing.set_metadata(self._stage.enter(entry.path, header), as_staged)
+                writing.set_metadata(self._stage.enter(entry.path, header), as_staged, self._inbox)
                 self._stage.keep_mode()
         self._stage.leave()
         self._tree.leave()
         ours, name = self._stage.parent_of(top, header)
         with durable.opened(name, durable.DIRECTORY, dir_fd=ours) as fd:
             try:
-                durable.rename_new(ours, name, *self._tree.parent_of(top, header))
-            except FileExistsError:
+                there = self._tree.parent_of(top, header)
+                self._rename_noted(range(len(self._entries)), (ours, name), there)
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, errno.EXDEV):
+                    raise
                 return False
             if mode is not None:
-                os.fchmod(fd, mode)
+                os.fchmod(fd, mode | os.fstat(fd).st_mode & stat.S_ISGID)
                 self._barrier.add(fd)
         return True
 

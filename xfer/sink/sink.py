@@ -13,18 +13,20 @@ from bus.streams import Topic
 from xfer.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
 from xfer.errors import DamagedPacket, XferError, cause, show
 from xfer.events import Asked, Lacks, OfSink, Planned, Receipt, Received, Refused, Released, Waiting
+from xfer.ledger.flows import MOST
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.owners import Owners
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
 from xfer.ranges import Ranges
-from xfer.sink import commit, comparing, staging, writing
+from xfer.sink import commit, comparing, space, staging, writing
 from xfer.sink.collector import Collector
 from xfer.sink.commit import Committed
 from xfer.sink.committer import Committer
-from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Spoilt, Staged
+from xfer.sink.containing import Unexpected, containing
+from xfer.sink.inbox import Inbox, NoRoom
+from xfer.sink.staging import MISPLACED, Spoilt, Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _IDLE_S = 600.0
@@ -35,6 +37,7 @@ class Sink:
     def __init__(
         self, inbox: Inbox, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit
     ) -> None:
+        emit = containing(emit)
         self.inbox, self._ledger, self._owners, self._emit = inbox, ledger, owners, emit
         self._name, self._clock = ledger.node, clock
         self._ticked_at_s = clock.now_s
@@ -43,6 +46,7 @@ class Sink:
             ledger.node, inbox, owners, self._awaited, self._wait, clock, emit
         )
         self._busy = self._committer.busy
+        self._space = space.Space(inbox, self._awaited, clock, emit)
         self._deferred: list[Callable[[], None]] | None = []  # Until recovery is over.
         self._is_recovering = False
         self._unavailable: Exception | None = None  # While what was deferred is turned away.
@@ -91,6 +95,7 @@ class Sink:
 
     def tick(self) -> None:
         self._committer.tick()
+        self._space.tick()
         elapsed_s, self._ticked_at_s = self._clock.now_s - self._ticked_at_s, self._clock.now_s
         for stage, collector in list(self._collectors.items()):
             collector.idle_s += elapsed_s
@@ -103,6 +108,7 @@ class Sink:
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
         header = packet.header
+        arrived.done = self._space.watching(header.shipment, arrived.done)
         if self._unavailable:
             self._wait(header.bus_topic(), header.shipment, self._unavailable)
             arrived.done(False)
@@ -132,6 +138,8 @@ class Sink:
         if shipment is None or self._name not in shipment.plan.to:
             return
         event = fact.event
+        if event is shipment.plan and self._deferred is None:
+            self._on_planned(shipment)
         if not (
             isinstance(event, Released) or (isinstance(event, Asked) and event.sink == self._name)
         ):
@@ -168,9 +176,12 @@ class Sink:
                 shipment, [Refused(plan.shipment, 0, plan.path, cause(error)), receipt]
             )
         else:
-            if isinstance(error, Spoilt | FileNotFoundError):
+            if isinstance(error, (Spoilt, Unexpected, *MISPLACED)):
                 self._discard(stage)
-            self._wait(shipment.topic, plan.shipment, error, via)
+            if isinstance(error, NoRoom):
+                self._wait_for_room(shipment, error)
+            else:
+                self._wait(shipment.topic, plan.shipment, error, via)
 
     def _say_and_rest(self, shipment: OpenShipment, events: list[OfSink]) -> None:
         """Take none of its packets until the ledger knows."""
@@ -212,7 +223,7 @@ class Sink:
         if collector is None or collector.shipment.plan.shipment < shipment.plan.shipment:
             if collector:
                 collector.is_cancelled = True
-            compares = self._compares(shipment)
+            compares = self._owners if self._compares(shipment) else None
             collector = Collector(self, self.inbox, shipment, stage, compares, self._emit)
             self._collectors[stage] = collector
         return collector if collector.shipment is shipment else None
@@ -255,8 +266,11 @@ class Sink:
 
         # Threads that each make many small calls only fight over the interpreter lock.
         lane: Lane = "write" if len(packet.manifest.text) < _SMALL_MANIFEST_BYTES else "stage"
-        work = comparing.compare_bundle if packet.is_hollow else staging.stage_bundle
-        self._emit(Work(lane, partial(work, self.inbox, packet), staged, staged))
+        if packet.is_hollow:
+            work = partial(comparing.compare_bundle, self.inbox, self._owners, packet)
+        else:
+            work = partial(staging.stage_bundle, self.inbox, packet)
+        self._emit(Work(lane, work, staged, staged))
 
     def _on_staged(self, shipment: OpenShipment, staged: Staged, last: Arrived) -> None:
         name = shipment.plan.shipment
@@ -271,9 +285,35 @@ class Sink:
     def _idle(self, stage: str) -> None:
         self._busy.pop(stage, None)
 
+    def _on_planned(self, shipment: OpenShipment) -> None:
+        """Say at once if it cannot fit, so that as little as possible of it sets out."""
+        plan = shipment.plan
+
+        def checked(error: Exception | None) -> None:
+            if isinstance(error, NoRoom) and self._awaited(plan.shipment):
+                self._wait_for_room(shipment, error)
+
+        if not self._compares(shipment) and (size := space.stated_in(plan)):
+            self._space.check(plan.shipment, self._stage_of(shipment), size, checked)
+
     def _on_asked(self, shipment: OpenShipment, asked: Asked) -> None:
         name, stage = shipment.plan.shipment, self._stage_of(shipment)
+
+        def checked(error: Exception | None) -> None:
+            if isinstance(error, NoRoom) and self._awaited(name) and stage not in self._busy:
+                self._wait_for_room(shipment, error)
+            else:
+                self._answer(shipment, asked)
+
+        if asked.needs > 0 and not asked.withdrawn:
+            self._space.check(name, stage, asked.needs, checked)
+        else:
+            self._answer(shipment, asked)
+
+    def _answer(self, shipment: OpenShipment, asked: Asked) -> None:
+        name, stage = shipment.plan.shipment, self._stage_of(shipment)
         unloaded = self._ledger.unloaded(shipment.topic)
+        self._space.discard(name)
         if receipt := shipment.receipts.get(self._name):
             self._emit(Post(shipment.topic, [receipt]))
         elif self._awaited(name) is None:
@@ -300,14 +340,21 @@ class Sink:
             collector.is_cancelled = True
         self._emit(Work("stage", partial(self.inbox.discard, stage), failed=ignore))
 
-    def _wait(self, topic: Topic, shipment: str, error: Exception, via: str = "") -> None:
+    def _wait_for_room(self, shipment: OpenShipment, error: NoRoom) -> None:
+        self._space.add(shipment, error)
+        needs = min(max(error.size, 1), MOST)
+        self._wait(shipment.topic, shipment.plan.shipment, error, needs=needs)
+
+    def _wait(
+        self, topic: Topic, shipment: str, error: Exception, via: str = "", needs: int = 0
+    ) -> None:
         if isinstance(error, DamagedPacket):
             reason = f"a packet from {via} is damaged: {error}"
         elif isinstance(error, XferError):
             reason = str(error)
         else:
             reason = f"cannot write to {show(self.inbox.path)}: {cause(error)}"
-        self._emit(Post(topic, [Waiting(shipment, reason)]))
+        self._emit(Post(topic, [Waiting(shipment, reason, needs)]))
         if reason != self._last_trouble:
             self._last_trouble = reason
             self._emit(Report("note", reason))

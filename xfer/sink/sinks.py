@@ -28,6 +28,7 @@ class Sinks:
                 self._sinks[inbox.path].recover()
             self._sinks[inbox.path].inbox.conflict = inbox.conflict
             self._sinks[inbox.path].inbox.stages = inbox.stages
+            self._sinks[inbox.path].inbox.attributes = inbox.attributes
 
     def of(self, origin: str) -> Sink | None:
         path = self._path_for(origin)

@@ -1,6 +1,8 @@
 """Verify a one-packet shipment, and write it under `.xfer/`. Nothing of it shows yet."""
 
 import os
+import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
@@ -12,12 +14,13 @@ from xfer.errors import XferError, cause
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.paths import Fingerprint, check_path
-from xfer.sink import subtrees, writing
+from xfer.sink import subtrees, walking, writing
 from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.subtrees import Subtree
 from xfer.sink.writing import Refusal
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# Errors that mean that something in a stage has gone, or is of the wrong kind.
+MISPLACED = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class Spoilt(XferError):
@@ -40,6 +43,7 @@ class Staged(Struct, eq=False):
     had: set[int] = set()
     steps: int = 0  # Rises while a worker commits the set.
     subtrees: list[Subtree] = []  # Each lies in the stage under the name of its first file.
+    has_progress: bool = False  # Its stage's record of the renames begun can be trusted.
 
     def names(self) -> list[bytes]:
         """Of its entries, in its stage."""
@@ -63,10 +67,22 @@ def staged_name(index: int) -> bytes:
 def open_stage(inbox: Inbox, stage: str, expected: int = 0) -> Barrier:
     """Makes it if need be."""
     with inbox.opened() as opened:
-        with suppress(FileExistsError):
+        try:
             os.mkdir(stage, dir_fd=opened.staging)
-        with durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+        except FileExistsError:
+            if not stat.S_ISDIR(os.lstat(stage, dir_fd=opened.staging).st_mode):
+                remove_stage(opened, stage)
+                os.mkdir(stage, dir_fd=opened.staging)
+        with durable.opened(stage.encode(), walking.SUBDIRECTORY, dir_fd=opened.staging) as fd:
             return Barrier(fd, expected)
+
+
+def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> None:
+    """Remove what somebody else has put in a stage. The test gets each name and its mode."""
+    for name in os.listdir(directory):
+        with suppress(FileNotFoundError):
+            if not is_expected(name, os.lstat(name, dir_fd=directory).st_mode):
+                walking.remove(directory, os.fsencode(name))
 
 
 def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
@@ -75,19 +91,21 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
     staged = Staged(stage, packet.header, packet.manifest.text, entries)
     with inbox.opened() as opened:
         remove_stage(opened, stage)
-        inbox.check_room(opened, sum([entry.length for entry in entries if not entry.holes]))
+        inbox.check_room(
+            opened.staging, sum([entry.length for entry in entries if not entry.holes])
+        )
         if len(entries) > 1:
             with Tree(inbox, opened) as tree:
                 paths = subtrees.nestable(entries)
                 staged.subtrees = subtrees.find(tree, paths, inbox.lately_staged)
         if staged.subtrees:
             with suppress(OSError, XferError):
-                return _write(opened, staged, payloads)
+                return _write(inbox, opened, staged, payloads)
             staged.subtrees = []  # File by file, a fault is that of one file alone.
-        return _write(opened, staged, payloads)
+        return _write(inbox, opened, staged, payloads)
 
 
-def _write(opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged:
+def _write(inbox: Inbox, opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged:
     os.mkdir(staged.stage, dir_fd=opened.staging)
     try:
         with durable.opened(staged.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
@@ -95,7 +113,8 @@ def _write(opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged
         made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
         for index, name in enumerate(staged.names()):
             try:
-                write_entry(barrier, barrier.fd, name, staged.entries[index], payloads[index])
+                entry, payload = staged.entries[index], payloads[index]
+                write_entry(inbox, barrier, (barrier.fd, name), entry, payload)
             except (OSError, Refusal) as error:
                 if staged.subtrees or not writing.is_refusal(error):
                     raise
@@ -123,15 +142,16 @@ def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
 
 
 def write_entry(
-    barrier: Barrier, directory: int, name: bytes, entry: Entry, payload: memoryview
+    inbox: Inbox, barrier: Barrier, place: tuple[int, bytes], entry: Entry, payload: memoryview
 ) -> None:
+    directory, name = place
     if entry.kind == "file":
-        fd = os.open(name, _CREATE, 0o600, dir_fd=directory)
+        fd = os.open(name, writing.CREATE, 0o600, dir_fd=directory)
         try:
             writing.write_payload(fd, entry, payload)
             if entry.holes:
                 os.ftruncate(fd, entry.size)
-            writing.set_metadata(fd, entry)
+            writing.set_metadata(fd, entry, inbox)
             barrier.add(fd)
         finally:
             os.close(fd)

@@ -3,13 +3,10 @@
 That only saves time. Whatever stands in the way, its files can still be delivered one by one.
 """
 
-import os
-import stat
 from collections.abc import Iterable
 
 from msgspec import Struct
 
-from xfer import linux
 from xfer.errors import XferError
 from xfer.packet.manifest import Entry
 from xfer.sink.inbox import Tree
@@ -71,12 +68,6 @@ def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
             found.add(directory)
             directory = directory.rpartition(b"/")[0]
     return sorted(found)
-
-
-def heritage(directory: int) -> tuple[int | None, bytes]:
-    """The group and the ACL that a directory hands down to those made in it."""
-    status = os.fstat(directory)
-    return status.st_gid if status.st_mode & stat.S_ISGID else None, linux.default_acl(directory)
 
 
 def _is_missing(tree: Tree, directory: bytes) -> bool:

@@ -2,17 +2,29 @@
 
 import errno
 import os
+import stat
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import structs
 
 from xfer import durable, linux
 from xfer.errors import XferError, cause
+from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.packet.layout import ALIGNED_FROM, PAGE
 from xfer.packet.manifest import Entry
 from xfer.paths import CARRIED_MODE
+from xfer.sink.inbox import ATTRIBUTES_OPTIONAL, Inbox, NoRoom
 
+CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _ZEROS = bytes(PAGE)
 # The file is at fault, and waiting would not help. Any other error is the disk's, and we wait.
 _REFUSALS = {errno.EFBIG, errno.ENOTSUP, errno.ENAMETOOLONG, errno.EINVAL}
+_WITHOUT_ATTRIBUTES = (
+    'To take files without them, set attributes = "optional" in that [[inbox]], '
+    f"or make the file .xfer/{ATTRIBUTES_OPTIONAL} in the inbox"
+)
 
 
 class Refusal(XferError):
@@ -37,16 +49,74 @@ def write_hole(fd: int, entry: Entry) -> None:
         durable.write_at(fd, bytes(entry.length), entry.offset)
 
 
-def set_metadata(fd: int, entry: Entry) -> None:
+def copy(source: int, fd: int, entry: Entry) -> None:
+    """Fill a new file with the entry's bytes from another file."""
+    for offset in range(0, entry.size, PAYLOAD_BYTES):
+        length = min(PAYLOAD_BYTES, entry.size - offset)
+        if entry.holes and _is_hole(source, offset, length):
+            continue
+        part = memoryview(bytearray(length))
+        if not durable.read_at(source, part, offset):
+            raise OSError(errno.EIO, "the file shrank while it was copied")
+        write_payload(fd, structs.replace(entry, offset=offset, length=length), part)
+    os.ftruncate(fd, entry.size)
+
+
+def reserve(fd: int, size: int) -> bool:
+    """False if the file system cannot reserve. A quota shows only here, and not as free space."""
+    before = os.fstat(fd).st_size
+    try:
+        return linux.reserve(fd, size)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.ftruncate(fd, before)  # A reservation that fails may keep the part that it got.
+        raise NoRoom(size - os.fstat(fd).st_blocks * 512, error.errno, is_past_quota=True) from None
+
+
+@contextmanager
+def opened_to_read(directory: int, name: bytes) -> Iterator[int]:
+    """Also opens a file of ours whose carried mode denies us that."""
+    try:
+        fd = os.open(name, durable.READ, dir_fd=directory)
+    except PermissionError:
+        mode = os.lstat(name, dir_fd=directory).st_mode
+        os.chmod(name, mode | stat.S_IRUSR, dir_fd=directory)
+        fd = os.open(name, durable.READ, dir_fd=directory)
+        os.fchmod(fd, mode)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def set_metadata(fd: int, entry: Entry, inbox: Inbox | None = None) -> None:
+    """`inbox` is where the file goes, whose settings may let it go without its attributes."""
     if entry.attributes:
         try:
             if linux.read_attributes(fd) != entry.attributes:
                 os.fchmod(fd, os.fstat(fd).st_mode | 0o200)
                 linux.write_attributes(fd, entry.attributes)
         except OSError as error:
-            raise Refusal(f"its attributes cannot be stored: {cause(error)}") from None
-    os.fchmod(fd, entry.mode & CARRIED_MODE[entry.kind])
+            reason = f"its attributes cannot be stored: {cause(error)}"
+            if inbox is None:
+                raise Refusal(reason) from None
+            if not inbox.may_drop_attributes():
+                raise Refusal(f"{reason}. {_WITHOUT_ATTRIBUTES}") from None
+    mode = entry.mode & CARRIED_MODE[entry.kind]
+    if entry.kind == "directory":
+        _set_directory_mode(fd, mode)
+    else:
+        os.fchmod(fd, mode)
     os.utime(fd, ns=times_of(entry))
+
+
+def _set_directory_mode(fd: int, mode: int) -> None:
+    """A directory keeps the setgid bit that it has, so that later files get its group too."""
+    before = stat.S_IMODE(os.fstat(fd).st_mode)
+    mode |= before & stat.S_ISGID
+    if mode != before:  # Any chmod by a user outside the group clears that bit.
+        os.fchmod(fd, mode)
 
 
 def times_of(entry: Entry) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from xfer.actions import Emit, Post
 from xfer.ranges import Ranges
 from xfer.source.leg import Leg
 from xfer.source.releaser import Releaser
-from xfer.source.sets import too_old
+from xfer.source.sets import space_for, too_old
 from xfer.source.shipment import Shipment
 
 
@@ -24,6 +24,7 @@ class Chaser:
     ) -> None:
         self._name, self._releaser, self._clear_queue = name, releaser, clear_queue
         self._has_another_route, self._clock, self._emit = has_another_route, clock, emit
+        self._too_large: dict[str, int] = {}  # By sink: the fewest bytes that have not fitted.
 
     def on_due(self, shipment: Shipment, leg: Leg) -> None:
         now_s = self._clock.now_s
@@ -55,6 +56,15 @@ class Chaser:
             leg.is_paused = True
             self.ask(shipment, leg)
 
+    def ask_if_short_of_room(self, shipment: Shipment, leg: Leg) -> None:
+        """Before a leg's first packet. Once a sink has lacked room, only small ones go unasked."""
+        too_large = self._too_large.get(leg.sink)
+        if too_large is None or leg.had_room or leg.gone or leg.out or not leg.is_ready():
+            return
+        if (size := _space_needed(shipment, leg)) > too_large // 2:
+            leg.needs = size
+            self.ask(shipment, leg)
+
     def withdraw(self, shipment: Shipment, legs: list[Leg]) -> None:
         assert shipment.packed is not None
         for leg in legs:
@@ -66,6 +76,9 @@ class Chaser:
         order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
         if isinstance(event, events.Holds) and order.plan.set_files and not event.sets:
             order.observer.troubled(sink, too_old(author))
+        if leg.needs and author == sink and isinstance(event, events.Holds | events.Fits):
+            leg.needs, leg.had_room = 0, True
+            self._too_large.pop(sink, None)
         match event:
             case events.Holds() if leg.withdrawn:
                 if leg.is_turned_down(author, event, now_s):
@@ -86,6 +99,14 @@ class Chaser:
                 leg.lose(bad)
                 leg.in_full |= bad if order.plan.set_files else Ranges()
                 order.observer.progressed(sink, 0)
+            case events.Waiting(reason=reason, needs=needs) if needs > 0 and not leg.withdrawn:
+                self._too_large[sink] = min(needs, self._too_large.get(sink, needs))
+                self._clear_queue(shipment, leg)
+                leg.wait_for_room(_space_needed(shipment, leg) or needs, now_s)
+                order.observer.troubled(sink, reason)
+            case events.Fits():
+                leg.is_paused = True
+                self.ask(shipment, leg)
             case events.Waiting(reason=reason) | events.Dropped(reason=reason):
                 leg.pause(now_s)
                 if author != order.topic.origin:  # What we drop ourselves is reported already.
@@ -110,3 +131,11 @@ class Chaser:
 
     def _decide(self, leg: Leg) -> None:
         leg.decide(self._name, self._has_another_route(leg.sink, leg.vias), self._clock)
+
+
+def _space_needed(shipment: Shipment, leg: Leg) -> int:
+    """At the leg's sink, or 0 if that is not known."""
+    plan = shipment.order.plan
+    if leg.is_hollow or plan.asks or plan.answers:
+        return 0
+    return plan.set_bytes if plan.set_files else space_for(shipment.order.cargo.originals())

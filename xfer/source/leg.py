@@ -30,6 +30,8 @@ class Leg:
         self.withdrawn = Ranges()  # Its files, once its packets cannot be made again.
         self.unlogged = 0  # Packets gone since the last `sent` event.
         self.is_gated = self.is_paused = self.is_listed = False
+        self.needs = 0  # The bytes for which the sink must first say that it has room.
+        self.had_room = False  # The sink has said so once.
         self.ask_at_s: float | None = None
         self.decide_at_s: float | None = None
         self._ever_kept = Ranges()
@@ -42,7 +44,7 @@ class Leg:
         self._unloaded_us: dict[str, int] = {}  # By loader: its newest disk known to have arrived.
 
     def is_ready(self) -> bool:
-        return bool(self.todo) and not (self.is_paused or self.is_gated)
+        return bool(self.todo) and not (self.is_paused or self.is_gated or self.needs)
 
     def is_due(self, now_s: float) -> bool:
         """Whether it is about to ask, or to act on answers."""
@@ -77,9 +79,16 @@ class Leg:
         due_s = now_s + min(self._patience_s, _LONGEST_PAUSE_S)
         self.is_paused, self.ask_at_s = True, min(self.ask_at_s or due_s, due_s)
 
+    def wait_for_room(self, size: int, now_s: float) -> None:
+        """Call once its queue is cleared. The sink says when it fits, so questions can be rare."""
+        self.todo |= Ranges(self.out)
+        self.needs, self.out = size, {}
+        self.ask_at_s = now_s + self._patience_s
+
     def withdraw(self, files: int) -> None:
         """The sink may have all that it needs already. Only it can say."""
         self.withdrawn, self.todo, self.out = Ranges.below(files), Ranges(), {}
+        self.needs = 0
         self.gone, self.is_paused, self.decide_at_s = Ranges.below(self._packets), False, None
 
     def is_turned_down(self, node: str, holds: Holds, now_s: float) -> bool:
@@ -91,7 +100,7 @@ class Leg:
         return bool(holds.lacks)
 
     def disturbed(self, now_s: float, by_relay: bool = False) -> None:
-        if self.gone or self.is_paused:
+        if self.gone or self.is_paused or self.needs:
             self.ask_at_s = now_s
             self._doubts_relays |= by_relay
 
@@ -111,7 +120,9 @@ class Leg:
         # An earlier process, with its clock ahead of ours, may have asked what was last decided.
         serial = max(utc_us, self._decided + 1, self._question.serial + 1 if self._question else 0)
         # What leaves after the question cannot be missed in its answers.
-        self._question = Asked(shipment, self.sink, serial, self.gone.copy(), self.withdrawn)
+        self._question = Asked(
+            shipment, self.sink, serial, self.gone.copy(), self.withdrawn, needs=self.needs
+        )
         if self.withdrawn:
             self._withdrawals.add(serial)
         self._patience_s = min(2 * self._patience_s, _LONGEST_PATIENCE_S)

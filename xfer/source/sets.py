@@ -76,8 +76,8 @@ def make(
         source=first.source,
         status=status_text(first.status),
         set_files=len(originals),
-        set_bytes=_space_for(originals),
-        needs_bytes=max((_space_for(_lacked(groups, sink)) for sink in compare), default=0),
+        set_bytes=space_for(originals),
+        needs_bytes=max((space_for(_lacked(groups, sink)) for sink in compare), default=0),
         notice=notice,
         listing=listing.hexdigest(),
         needs={sink: needed for sink in compare if (needed := cargo.lacked_by(sink))},
@@ -211,7 +211,7 @@ def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
     return [original for group in groups if sink in group.lacked_by for original in group.originals]
 
 
-def _space_for(originals: list[Original]) -> int:
+def space_for(originals: list[Original]) -> int:
     return sum([o.size for o in originals if o.kind == "file" and not has_holes(o.status)])
 
 

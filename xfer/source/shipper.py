@@ -214,6 +214,8 @@ class Shipper:
                     leg.is_gated = not shipment.order.is_at_hand(leg.todo.first())
                 if leg.is_ready():
                     self._plan(shipment)  # One that resumes another must ask first.
+                    for each in shipment.legs.values():
+                        self._chaser.ask_if_short_of_room(shipment, each)
                 if leg.is_ready():
                     self._make(shipment, leg.todo.first(), self._takers(shipment, leg.todo.first()))
         # Only a sink that lags wants these. Once they are in the log, memory can let them go.

@@ -7,6 +7,7 @@ when the next hop has taken it, or when one of its names is released.
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,7 +15,7 @@ from msgspec import Struct, structs
 
 from bus.clock import Clock
 from bus.link.rates import Pace
-from bus.names import Holdings
+from bus.names import Holdings, owner
 from bus.streams import Topic
 from xfer.actions import Emit, Lost, Passed, Work, ignore
 from xfer.errors import DamagedPacket, cause
@@ -67,6 +68,7 @@ class Queues:
         self._evictable: dict[str, dict[Queued, None]] = {}  # By sink: others', on our disk.
         self._resting: dict[Queued, float] = {}
         self._rests: list[tuple[float, Queued]] = []  # A heap, which may list earlier times too.
+        self._held_back: dict[str, set[str]] = {}  # By shipment: the sinks that lack room for it.
         self._stored_bytes = 0
         self.sizes: dict[tuple[str, str], tuple[int, int]] = {}  # By origin and sink.
         self._moved_at_s: dict[str, float] = {}
@@ -177,7 +179,7 @@ class Queues:
 
     def put_back(self, packet: Queued) -> None:
         if packet in self:
-            self.selection.add(packet)
+            self._offer(packet)
 
     def passed(self, packet: Queued, via: str | None, loaded_us: int = 0) -> None:
         if packet in self:
@@ -196,7 +198,25 @@ class Queues:
             if other is packet or other.is_waiting:
                 other.is_waiting, self._resting[other] = False, due_s
                 heapq.heappush(self._rests, (due_s, other))
-        self.selection.refused(packet, self._clock.now_s)
+        if not self._is_held_back(packet):
+            self.selection.refused(packet, self._clock.now_s)
+
+    def hold_back(self, shipment: str, sink: str) -> None:
+        """The sink has no room for it. Its packets stay here, and those of others go on."""
+        self._held_back.setdefault(shipment, set()).add(sink)
+        self.selection.excuse(sink, owner(shipment))
+        for packet in self._holdings.under(f"{shipment}/{sink}"):
+            if packet.is_waiting:
+                self._offer(packet)
+
+    def let_go(self, sink: str, shipment: str | None = None) -> None:
+        """Undo `hold_back`, for one shipment or for all."""
+        for name in [shipment] if shipment else self._held_back:
+            if sink in self._held_back.get(name, ()):
+                self._held_back[name].remove(sink)
+                for packet in self._holdings.under(f"{name}/{sink}"):
+                    if self._resting.pop(packet, None) is not None:
+                        self._offer(packet)
 
     def drop(self, packet: Queued, reason: str) -> None:
         self._emit(Lost(packet.shipment, packet.sink, reason))
@@ -220,6 +240,7 @@ class Queues:
         self.selection.forget_refusals()
 
     def release(self, name: str) -> None:
+        self._held_back.pop(name, None)
         for packet in self._holdings.release(name):
             self._remove(packet)
 
@@ -263,7 +284,16 @@ class Queues:
         self._by_name[packet.name, packet.sink] = packet
         self._count(packet, 1)
         self._moved_at_s.setdefault(packet.sink, self._clock.now_s)
-        self.selection.add(packet)
+        self._offer(packet)
+
+    def _offer(self, packet: Queued) -> None:
+        if self._is_held_back(packet):
+            packet.is_waiting, self._resting[packet] = False, math.inf
+        else:
+            self.selection.add(packet)
+
+    def _is_held_back(self, packet: Queued) -> bool:
+        return packet.sink in self._held_back.get(packet.shipment, ())
 
     def _count(self, packet: Queued, change: int) -> None:
         key = packet.origin, packet.sink
@@ -333,7 +363,9 @@ class Queues:
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
         evicted = []
-        for old in (old for queue in stalled for old in reversed(queue) if old.is_waiting):
+        for old in (old for queue in stalled for old in reversed(queue)):
+            if not (old.is_waiting or old in self._resting):
+                continue
             evicted.append(old)
             if (freed := freed + old.size) >= 4 * packet.size:
                 break
@@ -351,6 +383,7 @@ class Queues:
         copy = self._copies.pop(packet)
         copy.packets.remove(packet)
         packet.is_waiting = False
+        self._resting.pop(packet, None)
         del self._by_name[packet.name, packet.sink]
         self._count(packet, -1)
         self._memory.remove(packet.name, packet.sink)

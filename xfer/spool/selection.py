@@ -55,7 +55,11 @@ class Selection:
         self._refusals[packet.sink, packet.origin] = (count, now_s + pause_s)
 
     def accepted(self, packet: Queued) -> None:
-        self._refusals.pop((packet.sink, packet.origin), None)
+        self.excuse(packet.sink, packet.origin)
+
+    def excuse(self, sink: str, origin: str) -> None:
+        """The sink's refusals so far say nothing about that origin's other packets."""
+        self._refusals.pop((sink, origin), None)
 
     def forget_refusals(self) -> None:
         self._refusals = {}

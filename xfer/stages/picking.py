@@ -42,7 +42,7 @@ class Picker:
         utc_us: int,
         lent: Collection[str] = (),
     ) -> None:
-        """The files of the `lent` sets have yet to lose their names in a watch."""
+        """The `lent` sets are not released yet. Release 0.2.0 hard-linked those to originals."""
         self._lent = lent
         self._statuses, self._steps, self._utc_us = statuses, steps, utc_us
         self._running = Counter(job.prepared.stage.name for job in running)

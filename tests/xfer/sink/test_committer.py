@@ -64,7 +64,7 @@ def fail(monkeypatch, module, name, code, when):
 
 def test_a_stage_is_not_used_again_while_its_intent_cannot_be_removed(rig, monkeypatch):
     fail(monkeypatch, durable, "sync_path", errno.EIO, lambda _: True)
-    fail(monkeypatch, os, "unlink", errno.EIO, lambda name: str(name).endswith(".intent"))
+    fail(monkeypatch, os, "unlink", errno.EIO, lambda name: os.fsdecode(name).endswith(".intent"))
     rig.committer.pump(False)
     rig.later()
     assert list(rig.inbox.staging.glob("*.intent")) and rig.committer.busy and not rig.events

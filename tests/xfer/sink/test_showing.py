@@ -52,7 +52,7 @@ def staged(inbox, made):
 
 def gathered(inbox, plan, cargo):
     digest = PiecesDigest()
-    gathering = Gathering(inbox, "stage", plan.set_bytes, compares=False)
+    gathering = Gathering(inbox, "stage", plan.set_bytes)
     for number in range(plan.packets):
         packet = Packet(cargo.make(header_of(plan, TOPIC, KEY.public), KEY, number, 0).jar)
         digest.add(number, gathering.take(packet))
