@@ -1,6 +1,7 @@
 """A delivered file gets what its directory hands down, and its attributes where it can."""
 
 import ctypes
+import gzip
 import os
 import subprocess
 
@@ -59,6 +60,20 @@ def test_f54_files_get_the_group_and_acl_of_their_directory(net, confine, option
     assert (project / "new").stat().st_mode & 0o2000
 
 
+@needs_root
+def test_f54_an_unpacked_file_gets_the_group_of_its_directory(site):
+    net = site("single-hop")
+    net.edit("archive", 'dir = "in"', 'dir = "in"\nstages = ["gunzip"]')
+    project = net.root / "archive/in/project"
+    project.mkdir(parents=True)
+    os.chown(project, -1, GROUP)
+    project.chmod(0o2770)
+    net.put("summit/out/project/a.gz", gzip.compress(b"data"))
+    net.start()
+    wait_until((project / "a").exists)
+    assert (project / "a").stat().st_gid == GROUP
+
+
 def test_f54_files_get_the_project_id_of_their_directory(net, mounts):
     disk = mounts.disk(net.root / "disk", 320 * MIB, "xfs")
     project = net.receiver("archive", disk / "in").inbox / "project"
@@ -78,6 +93,9 @@ def test_f54_files_go_into_a_bind_mount(net, options):
     try:
         deliver(net, *options)
         assert (elsewhere / "small").exists()
+        (elsewhere / "taken").mkdir()
+        refused = net.try_send(write(net.root / "taken"), "--into", "project", *options)
+        assert refused.returncode == 1 and not (elsewhere / ".xfer").exists()
     finally:
         disks.unmount(project)
 

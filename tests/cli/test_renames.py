@@ -65,7 +65,7 @@ def test_each_file_gets_an_inode_of_its_own(site):
 
 def test_a_kill_loses_and_doubles_nothing_and_no_rewrite_reaches_the_inbox(site):
     net = site("none", summit=MOVING)
-    out, inbox, files = net.root / "summit/out", net.root / "summit/in", {"a": b"1", "b": b"2"}
+    out, files = net.root / "summit/out", {"a": b"1", "b": b"2"}
     drop_pdr(net, "good.PDR", files)
     for step in ("linked", "intended", "released", "deleting"):
         run_until_killed(net, step)

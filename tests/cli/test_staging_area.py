@@ -12,7 +12,8 @@ from scenarios.nodes import describe
 from scenarios.proxy import UP
 from tests.cli.test_notices import ALONE, drop
 from tests.cli.test_renames import run_until_killed
-from tests.support import MIB, as_ordinary_user, wait_until, write
+from tests.support import MIB, as_ordinary_user, shipment, wait_until, write
+from xfer.stages.steps import Delivered
 
 PLAIN = ALONE.replace('notice = ["PNM_*", "*.PDR"]', 'after = "delete"')
 
@@ -86,6 +87,16 @@ def test_f45_a_deep_path_takes_few_descriptors_at_the_sink(net, options):
         subprocess.run(["rm", "-rf", archive.inbox / "d"], check=True)
 
 
+def test_f45_a_deep_path_takes_few_descriptors_in_a_stage(tmp_path):
+    innermost = make_deep(tmp_path, 100)
+    os.close(os.open("a", os.O_WRONLY | os.O_CREAT, dir_fd=innermost))
+    os.close(innermost)
+    path = b"d/" * 100 + b"a"
+    before = len(os.listdir("/proc/self/fd"))
+    with Delivered("summit", shipment(), tmp_path, path, "", path, False, False).opened():
+        assert len(os.listdir("/proc/self/fd")) <= before + 2
+
+
 def run_with(net, fault):
     """Run the node, with some lines of Python ahead of it."""
     code = f"import os, signal\n{fault}\nfrom cli.main import main\nmain()"
@@ -96,7 +107,12 @@ def run_with(net, fault):
 
 def test_f45_an_unexpected_error_in_one_shipment_stops_no_other(site):
     net = site("none", summit=PLAIN)
-    fault = "real = os.utime\nos.utime = lambda *a, **k: 1 / (7 not in k.get('ns', ())) and real(*a, **k)"
+    fault = """
+def utime(*arguments, real=os.utime, **options):
+    if 7 in options.get("ns", ()):
+        raise ZeroDivisionError
+    real(*arguments, **options)
+os.utime = utime"""
     net.put("summit/out/bad")
     os.utime(net.root / "summit/out/bad", ns=(7, 7))
     node = net.processes["summit"] = run_with(net, fault)

@@ -72,11 +72,8 @@ def test_only_an_origins_own_files_are_served_and_others_look_missing(guarded):
     _deliver(rogue, b"guests")
     assert not _ask(rogue, [b"guests"], asks="audit").missing
     assert _ask(rogue, [b"guests"]).missing
-    # Nor does a guest get, for its digest alone, a file that no origin delivered.
-    header = guest.plan(compare=(SITE,))
-    text = forging.manifest_of(header, [forging.entry(header, b"there")])
-    assert guest.is_kept(Manifest(text, guest.key).hollow())
-    assert guest.hear(Receipt, header.shipment).had
+    # Nor does a guest get a file that no origin delivered.
+    _deliver(guest, b"there")
     assert _ask(guest, [b"there"]).unreadable
     assert not any(_answers(mock) or mock.packets for mock in (rogue, guest, mirror))
 

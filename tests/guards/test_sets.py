@@ -57,7 +57,7 @@ def test_a_set_that_does_not_add_up(node):
 
     link = (b"s/link", os.fsencode(node.root / "outside"), "symlink")
     bad = [(b"s/link/precious", b"x"), (b"../outside/precious", b"x"), (b"s/a/under", b"x")]
-    bad += [(b"s/link", b"", "directory"), (b"s/" * 300 + b"deep", b"x")]
+    bad += [(b"s/link", b"", "directory"), (b"s/.xfer/inside", b"x")]
     name = ship(mock, 7, ({}, a, link), ({"first": 2}, *bad))
     assert "once" in mock.hear(Waiting, name).reason
     del bad[3]

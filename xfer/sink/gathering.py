@@ -65,7 +65,7 @@ class Gathering:
         self._refusals: dict[int, str] = {}
         self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
         self._written: set[int] = set()  # Large files that are staged, or must be.
-        self._made: set[int] = set()  # Those of them that have a piece on disk.
+        self._made: set[bytes] = set()  # The paths of those that have a piece on disk.
         self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
 
     def journalled(self, packets: int) -> Ranges:
@@ -86,7 +86,7 @@ class Gathering:
                 self._keep(number, _STAGED, text)  # An earlier process may have failed to write it.
                 if header.pieces > 1:
                     self._written.add(header.first)
-                    self._made.add(header.first)
+                    self._made.add(entry.path)
                 good[number] = pieces.record_in_set(number, text)
         return good
 
@@ -250,9 +250,9 @@ class Gathering:
                 if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
                     os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
             # If somebody has taken the file, a new one would silently lack the earlier pieces.
-            making = 0 if header.first in self._made else os.O_CREAT
+            making = 0 if entry.path in self._made else os.O_CREAT
             fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
-            self._made.add(header.first)
+            self._made.add(entry.path)
             try:
                 self._make_room(fd, entry)
             except BaseException:

@@ -18,13 +18,14 @@ from xfer import durable, linux
 from xfer.durable import Barrier
 from xfer.errors import XferError, bare, cause
 from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused
+from xfer.heritage import Heritage
 from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
 from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
 from xfer.ranges import Ranges
-from xfer.sink import heritage, subtrees, walking, writing
-from xfer.sink.heritage import Annex, Heritage, Place
+from xfer.sink import inheriting, subtrees, walking, writing
 from xfer.sink.inbox import Tree
+from xfer.sink.inheriting import Annex, Place
 from xfer.sink.progress import Progress
 from xfer.sink.staging import Staged, staged_name
 from xfer.sink.subtrees import Subtree
@@ -187,7 +188,7 @@ class Publisher:
                 raise XferError(TAKEN)
             return self._deliver_copy(index, entry, None, there)
         wanted, had = self._heritage_at(entry.path, there[0]), self._stage_heritage
-        if wanted == had or heritage.bestow(wanted, had, ours, entry, self._barrier):
+        if wanted == had or inheriting.bestow(wanted, had, ours, entry, self._barrier):
             try:
                 return self._move(index, entry, ours, there, partial(self._rename_noted, [index]))
             except OSError as error:
@@ -198,15 +199,18 @@ class Publisher:
     def _deliver_copy(self, index: int, entry: Entry, ours: Place | None, there: Place) -> bool:
         """By way of an annex. `ours` is None if an earlier attempt took the file from its stage."""
         annex = Annex(self._tree.inbox, there[0], self._staged.stage, index)
-        if ours and self._progress:
-            self._progress.begin([index])
-        copy = annex.take(ours, entry) if ours else annex.find()
-        try:
-            is_delivered = copy is None or self._move(index, entry, copy, there, _rename)
-        except (OSError, XferError) as error:
-            if not (is_disk_trouble(error) or self._staged.header.set_files):
-                annex.clear()  # The file is refused, so no later attempt will need the copy.
-            raise
+        if ours is None:
+            copy = annex.find()
+        else:
+            with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
+                self._check_taken(index, there, os.lstat(there[1], dir_fd=there[0]))
+            if self._progress:
+                self._progress.begin([index])
+            copy = annex.take(ours, entry)
+        # If this raises, the copy must stay: a recovery would take its absence for a delivery.
+        is_delivered = copy is None or self._move(index, entry, copy, there, _rename)
+        if not is_delivered:
+            Barrier.wait(self._barrier)  # The file that stands in for it must be durable first.
         annex.clear()
         return is_delivered
 

@@ -3,6 +3,7 @@
 The order of writes that makes a crash safe:
 
 1. Write and sync a draft under `.xfer/`. Its name follows from the file's, so none piles up.
+   If its own directory hands down another group, ACL or project, the draft is a dot file there.
 2. Rename it into place, never over another file, and sync that directory.
 
 Run again after step 2, it finds the same bytes there, and is done.
@@ -17,11 +18,13 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
 
 from xfer import durable, paths
 from xfer.errors import XferError, show
+from xfer.heritage import Heritage
 from xfer.stages.steps import Delivered, Hopeless, Step
 from xfer.tables import Table, quantity
 from xfer.units import format_size, parse_size
@@ -46,16 +49,25 @@ class Gunzip(Step):
         draft = b"gunzip." + sha256(file.current).hexdigest()[:32].encode()
         with (
             file.opened() as (directory, source),
-            durable.opened(marks, durable.DIRECTORY | os.O_NOFOLLOW) as drafts,
+            durable.opened(marks, durable.DIRECTORY | os.O_NOFOLLOW) as staging,
         ):
-            _remove(drafts, draft)
+            writable = partial(_writable, directory, is_inbox=b"/" not in made)
+            drafts = staging
+            if Heritage.of(directory) != Heritage.of(staging):
+                drafts, draft = directory, b".xfer-" + draft
             try:
-                with durable.opened(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, drafts) as fd:
+                with writable():
+                    _remove(drafts, draft)
+                    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=drafts)
+                try:
                     self._write(source, fd)
-                    with _writable(directory, is_inbox=b"/" not in made):
+                    with writable():
                         _publish((drafts, draft), fd, directory, made, made == file.made_before)
+                finally:
+                    os.close(fd)
             finally:
-                _remove(drafts, draft)
+                with writable():
+                    _remove(drafts, draft)
             durable.sync(directory)
         return {file.path: made}
 

@@ -6,7 +6,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
@@ -39,15 +39,18 @@ class Delivered(Struct, frozen=True):
     def opened(self) -> Iterator[tuple[int, int]]:
         """Descriptors of its directory and of itself, reached through no symlink."""
         *directories, name = self.current.split(b"/")
-        with ExitStack() as stack:
-            directory = stack.enter_context(durable.opened(self.inbox, durable.DIRECTORY))
+        directory = os.open(self.inbox, durable.DIRECTORY)
+        try:
             for each in directories:
-                flags = durable.DIRECTORY | os.O_NOFOLLOW
-                directory = stack.enter_context(durable.opened(each, flags, dir_fd=directory))
+                outer = directory
+                directory = os.open(each, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
+                os.close(outer)
             if not stat.S_ISREG(os.lstat(name, dir_fd=directory).st_mode):
                 raise Hopeless(f"{show(self.current)} is no longer a regular file")
             with durable.opened(name, durable.READ, dir_fd=directory) as fd:
                 yield directory, fd
+        finally:
+            os.close(directory)
 
 
 class Step:

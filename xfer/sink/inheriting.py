@@ -1,4 +1,4 @@
-"""What a directory hands down to new files, and how a file that was staged elsewhere gets it.
+"""Give a staged file what it would have inherited, had it been made in its own directory.
 
 A rename gives a file neither the group nor the ACL of its new directory, and cannot cross into
 another mount or project. The group and the ACL are set on the staged file where that is allowed.
@@ -10,36 +10,17 @@ Otherwise the file is staged again, in a `.xfer/` inside the directory that it g
 """
 
 import os
-import stat
 from contextlib import suppress
-
-from msgspec import Struct
 
 from xfer import durable, linux
 from xfer.durable import Barrier
+from xfer.heritage import Heritage
 from xfer.packet.manifest import Entry
 from xfer.paths import STAGING
 from xfer.sink import walking, writing
 from xfer.sink.inbox import Inbox
 
 Place = tuple[int, bytes]  # A directory, and a name in it.
-
-
-class Heritage(Struct, frozen=True):
-    group: int | None  # None unless the directory is setgid.
-    acl: bytes
-    mount: tuple[int, int]  # The device, and the id that tells bind mounts apart.
-    project: int
-
-    @classmethod
-    def of(cls, directory: int) -> "Heritage":
-        status = os.fstat(directory)
-        return cls(
-            group=status.st_gid if status.st_mode & stat.S_ISGID else None,
-            acl=linux.default_acl(directory),
-            mount=(status.st_dev, linux.mount_id(directory)),
-            project=linux.inherited_project(directory),
-        )
 
 
 def bestow(wanted: Heritage, had: Heritage, staged: Place, entry: Entry, barrier: Barrier) -> bool:
