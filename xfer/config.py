@@ -75,6 +75,7 @@ class InboxRule(Struct, frozen=True):
     conflict: str = "keep"
     readers: tuple[str, ...] = ()  # Who may fetch its files, besides each file's origin.
     stages: tuple[Stage, ...] = ()
+    attributes: str = "required"  # With "optional", a file is taken even if they cannot be stored.
 
 
 class Limits(Struct, frozen=True):

@@ -205,18 +205,22 @@ class _Reader:
         table.require("from", '["summit"]')
         template = str(table.take("dir", self._directory, "?"))
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
+        attributes = table.take("attributes", one_of("required", "optional"), "required")
         readers = table.take("readers", self._peer_names, ())
         stages = stages_of(table, self._source, self._stage_numbers)
         if re.search(r"[{}]", template.replace("{from}", "")):
             table.complain("dir", "the only placeholder is {from}")
         for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
-            rule = InboxRule(Path(template.replace("{from}", origin)), conflict, readers, stages)
+            directory = Path(template.replace("{from}", origin))
+            rule = InboxRule(directory, conflict, readers, stages, attributes)
             if rule.dir == self._home:
                 table.complain("dir", "that is the node's home. Choose another directory")
             if any(
                 other.dir == rule.dir and other.conflict != conflict for other in inboxes.values()
             ):
                 table.complain("conflict", "that directory has another setting above. Use one")
+            if any(o.dir == rule.dir and o.attributes != attributes for o in inboxes.values()):
+                table.complain("attributes", "that directory has another setting above. Use one")
             if any(other.dir == rule.dir and other.stages != stages for other in inboxes.values()):
                 table.complain("stages", "that directory has other stages above. List the same")
             if inboxes.setdefault(origin, rule) is not rule:

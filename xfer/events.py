@@ -73,7 +73,7 @@ class Changed(Event, frozen=True):
 # What an origin says of a shipment.
 
 
-class Planned(OfOrigin, frozen=True):
+class Planned(OfOrigin, frozen=True, omit_defaults=True):  # That keeps a checkpoint small.
     to: Names
     algorithm: str
     packets: int = 1
@@ -168,6 +168,7 @@ class Asked(OfOrigin, frozen=True):
     packets: Ranges
     # All its files, if the origin cannot send them again. The sink must then give its last word.
     withdrawn: Ranges = field(default_factory=Ranges)
+    needs: int = 0  # The sink is to answer `waiting` unless it has room for so many bytes.
 
     def refusal(self) -> "Receipt":
         """The sink's last word on what is withdrawn, unless it has delivered it."""
@@ -325,6 +326,11 @@ class Rechecked(OfSink, frozen=True):
 
 class Waiting(OfSink, frozen=True):
     reason: str
+    needs: int = 0  # The bytes that do not fit. No packet is to come until `fits` or `holds`.
+
+
+class Fits(OfSink, frozen=True):
+    """The inbox now has the room that it was waiting for."""
 
 
 class Refused(OfSink, frozen=True):

@@ -11,6 +11,7 @@ import struct
 import sys
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_ulong, c_void_p
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,6 +27,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WRITE = 2
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
+
+_FICLONE, _FS_IOC_FSGETXATTR, _FS_XFLAG_PROJINHERIT = 0x40049409, 0x801C581F, 0x200
+_FSXATTR = struct.Struct("IIII12x")  # The flags come first, and the project id fourth.
+_AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC = 0x100, 0x1000, 0x2000
+_STATX_CTIME, _STX_CTIME = 0x80, struct.Struct("96xqI")
 
 Attributes = tuple[tuple[bytes, bytes], ...]
 
@@ -44,6 +50,8 @@ _syncfs = _bind("syncfs", c_int)
 _fstatfs = _bind("fstatfs", c_int, c_char_p)
 _fallocate = _bind("fallocate64", c_int, c_int, c_int64, c_int64)
 _sync_file_range = _bind("sync_file_range", c_int, c_int64, c_int64, c_uint)
+_name_to_handle_at = _bind("name_to_handle_at", c_int, c_char_p, c_char_p, c_void_p, c_int)
+_statx = _bind("statx", c_int, c_char_p, c_int, c_uint, c_char_p)
 _memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t)
 if _memmem is not None:
     _memmem.restype = c_void_p
@@ -265,6 +273,59 @@ def default_acl(directory: int) -> bytes:
         with suppress(OSError):
             return os.getxattr(directory, "system.posix_acl_default")
     return b""
+
+
+def set_access_acl(fd: int, acl: bytes) -> None:
+    """An empty ACL removes the one that the file has."""
+    if acl:
+        os.setxattr(fd, "system.posix_acl_access", acl)
+    else:
+        os.removexattr(fd, "system.posix_acl_access")
+
+
+def inherited_project(directory: int) -> int:
+    """The project id that new files get there, or 0."""
+    if _IS_LINUX:
+        with suppress(OSError):
+            answer = fcntl.ioctl(directory, _FS_IOC_FSGETXATTR, bytes(_FSXATTR.size))
+            flags, _, _, project = _FSXATTR.unpack(answer)
+            return int(project) if flags & _FS_XFLAG_PROJINHERIT else 0
+    return 0
+
+
+def mount_id(fd: int) -> int:
+    """Tells two mounts of one file system apart. It is 0 if there is no telling."""
+    mount, handle = c_int(0), ctypes.create_string_buffer(8)
+    if _name_to_handle_at is not None:
+        # The call fails, since the handle has no room. It gives the mount's id all the same.
+        _name_to_handle_at(fd, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH)
+    return mount.value
+
+
+@cache
+def boot_id() -> str:
+    """Differs after each reboot. It is empty if there is no telling."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
+
+
+def fresh_ctime_ns(directory: int, name: bytes) -> int:
+    """On a network mount this asks the server, where `lstat` may answer from a cache."""
+    answer, flags = ctypes.create_string_buffer(256), _AT_SYMLINK_NOFOLLOW | _AT_STATX_FORCE_SYNC
+    if _statx is None or _statx(directory, name, flags, _STATX_CTIME, answer) != 0:
+        return os.lstat(name, dir_fd=directory).st_ctime_ns
+    seconds, nanoseconds = _STX_CTIME.unpack_from(answer)
+    return int(seconds * 10**9 + nanoseconds)
+
+
+def clone(source: int, target: int) -> bool:
+    """Make the target a reflink of the source. False if that cannot be done there."""
+    if _IS_LINUX:
+        with suppress(OSError):
+            fcntl.ioctl(target, _FICLONE, source)
+            return True
+    return False
 
 
 def write_attributes(fd: int, attributes: Attributes) -> None:

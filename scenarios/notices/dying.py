@@ -23,7 +23,7 @@ SINK_STEPS = {
     "unzipped": ("xfer.stages.gunzip", "_publish", "after"),
 }
 OWN_INBOX_STEPS = {
-    "linked": ("xfer.sink.borrowing", "_check_link", "after"),
+    "linked": ("xfer.sink.borrowing", "_check_copy", "after"),
     "intended": ("xfer.sink.commit", "_publish", "before"),
     "released": ("xfer.source.freeing", "_delete", "before"),
 }

@@ -33,6 +33,7 @@ class Host:
         self.has_syncfs = random.random() < 0.7
         self.has_noreplace = random.random() < 0.85
         self.fails_next_sync = False
+        self.boots = 1
 
 
 class Process:

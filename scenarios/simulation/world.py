@@ -157,6 +157,7 @@ class World:
     def on_death(self, machine: Machine, lost_power: bool) -> None:
         self.wires.on_death(machine, lost_power)
         if lost_power:
+            machine.host.boots += 1
             self.oracle.after_power_loss(machine.name)
         if machine.name in self.consumers and self.random.random() < 0.7:
             self.later(0, self.consumers[machine.name].take_all)

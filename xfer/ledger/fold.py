@@ -14,7 +14,8 @@ from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import eventlines, events
 from xfer.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
-from xfer.ledger import doubts
+from xfer.ledger import allowance, doubts
+from xfer.ledger.allowance import Allowances
 from xfer.ledger.decisions import Decisions
 from xfer.ledger.doubts import Doubts
 from xfer.ledger.flows import Flows
@@ -26,7 +27,7 @@ _OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ")
 _TIME_BYTES = len(lines.timestamp(0))
 
 
-class OpenShipment(Struct):
+class OpenShipment(Struct, omit_defaults=True):
     topic: Topic
     plan: Planned
     receipts: dict[str, Receipt] = {}
@@ -34,6 +35,7 @@ class OpenShipment(Struct):
     sent: dict[str, Sent] = {}  # By this node.
     since: dict[str, str] = {}  # The stream in which each author first spoke of it.
     reordered: int | None = None  # The priority that an operator has given it.
+    cost: int = 0  # What it takes of its origin's allowance.
     # The rest is kept at the origin only.
     packed: Packed | None = None
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
@@ -78,6 +80,7 @@ class Ledger(Struct):
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
     reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
     has_judged: bool = False  # Whether this node has judged a notice.
+    allowances: Allowances = field(default_factory=Allowances)
 
     def fold(self, batch: Batch) -> list[Fact]:
         chain = batch.chain
@@ -92,6 +95,10 @@ class Ledger(Struct):
 
     def own_shipments(self) -> list[OpenShipment]:
         return [known for known in self.shipments.values() if known.topic.origin == self.node]
+
+    def has_no_room_for(self, name: str) -> bool:
+        """Whether that shipment is not open, and its origin may open no more."""
+        return name not in self.shipments and self.allowances.is_spent(owner(name))
 
     def asked_on(self, name: str) -> Topic | None:
         """The topic of the open fetch that a shipment answers, if it is from sink to asker."""
@@ -170,8 +177,12 @@ class Ledger(Struct):
         if new <= highest and is_sink and topic in self.restated:
             return None
         self.highest[topic] = max(new, highest)
+        if self.allowances.is_spent(topic.origin):
+            return None
+        cost = 0 if topic.origin == self.node else allowance.cost_of(plan)
+        self.allowances.charge(topic.origin, cost)
         self.open_ids.setdefault(topic, {})[new] = None
-        return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan))
+        return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))
 
     def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
         topic, author = batch.chain.topic, batch.chain.author
@@ -223,6 +234,7 @@ class Ledger(Struct):
             case Released() if event.delete and is_own:
                 shipment.deleting = event
             case Released() | events.Deleted():
+                self.allowances.charge(topic.origin, -shipment.cost)
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
 

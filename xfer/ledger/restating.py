@@ -6,7 +6,8 @@ asked about a shipment that it does not have open says so.
 """
 
 from bus.streams import Chain, Position, Topic
-from xfer.events import Asked, Carried, Event, Planned, Restated, Unknown, Unloaded
+from xfer.events import Asked, Carried, Event, Planned, Restated, Unknown, Unloaded, Waiting
+from xfer.ledger import allowance
 from xfer.ledger.fold import Fact, Ledger
 
 _MOST_OPEN = 10_000  # A line of 240 kB. With more, it is left to a later stream.
@@ -28,5 +29,10 @@ def preface(ledger: Ledger, topic: Topic) -> list[Event]:
 def replies(ledger: Ledger, fact: Fact) -> list[Event]:
     event, is_ours = fact.event, fact.topic.origin == ledger.node
     if isinstance(event, Planned | Asked) and not (fact.shipment or is_ours):
-        return [Unknown(event.shipment, ledger.highest.get(fact.topic, ""))]
+        if not ledger.has_no_room_for(event.shipment):
+            return [Unknown(event.shipment, ledger.highest.get(fact.topic, ""))]
+        # `unknown` would have it planned anew at once. A relay speaks when a packet comes.
+        if ledger.node in (event.to if isinstance(event, Planned) else (event.sink,)):
+            reason = allowance.REASON.format(fact.topic.origin, ledger.node)
+            return [Waiting(event.shipment, reason)]
     return []

@@ -140,6 +140,7 @@ class Station:
         inboxes = {rule.dir: Inbox(rule.dir, home.name, home.path, rule.conflict) for rule in rules}
         for rule in self.config.inboxes.values():
             inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
+            inboxes[rule.dir].attributes = rule.attributes
         for given, inbox in inboxes.items():
             name = show(inbox.path)
             mount = show(next(p for p in (inbox.path, *inbox.path.parents) if os.path.ismount(p)))

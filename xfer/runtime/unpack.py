@@ -139,7 +139,7 @@ class Unpack:
     def _assembly_for(self, header: Header) -> Assembly | Gathering:
         stage = staging.stage_name(header.shipment)
         if header.set_files:
-            return Gathering(self._inbox, stage, 0, compares=False)
+            return Gathering(self._inbox, stage, 0)
         return Assembly(self._inbox, stage)
 
     def _commit(self, staged: Staged) -> None:

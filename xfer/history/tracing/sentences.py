@@ -101,6 +101,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"found {counted(len(bad), 'staged piece')} damaged, and needs them again"
         case ev.Waiting(reason=reason):
             return f"is waiting: {reason}"
+        case ev.Fits():
+            return "now has room for it"
         case ev.Received(via=via):
             lacked = any(
                 isinstance(s.event, ev.Lacks) and s.node == step.node for s in episode.steps
