@@ -15,12 +15,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
+import xxhash
+
 from xfer import filesystems, linux
 from xfer.errors import bare
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
 _NAME_BYTES = 255
+_OWN_PREFIX = b".xfer-"
 _PAGE = 4096
 _LARGE_BYTES = 4 << 20
 _FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
@@ -134,8 +137,18 @@ def replace(old: Path, new: Path) -> None:
         sync_path(parent)
 
 
-def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> None:
-    """Rename, but raise FileExistsError rather than overwrite."""
+def rename_new(
+    old_dir: int | None,
+    old: bytes,
+    new_dir: int | None,
+    new: bytes,
+    rooted: set[tuple[int, int]] | None = None,
+) -> None:
+    """Rename, but raise FileExistsError rather than overwrite.
+
+    Some file systems need a link and an unlink for that, with syncs between. `rooted` saves most of
+    those: it has the device and inode of each directory whose own place is known to be durable.
+    """
     if linux.rename_no_replace(old_dir, old, new_dir, new):
         return
     try:
@@ -152,25 +165,71 @@ def rename_new(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes)
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
         return
-    # Or a power loss could keep the unlink, and drop the link or a new directory above it.
-    _sync_upward(new_dir, os.path.dirname(new) or b".")
-    os.unlink(old, dir_fd=old_dir)
+    (old_parent, old_name), (new_parent, new_name) = os.path.split(old), os.path.split(new)
+    is_beside = (old_dir, old_parent) == (new_dir, new_parent)
+    with opened(new_parent or b".", DIRECTORY, dir_fd=new_dir) as directory:
+        # A power loss must not keep the unlink, and drop the link or a new directory above it.
+        if not filesystems.keeps_order(directory):
+            sync(directory)
+            if not is_beside:
+                _sync_above(directory, set() if rooted is None else rooted)
+        # Others may rename a file onto a name beside the new one, but not onto a name of our own.
+        if is_beside and not _is_own(old_name):
+            _unlink_if_linked(directory, old_name, new_name)
+        else:
+            os.unlink(old, dir_fd=old_dir)
 
 
-def _sync_upward(start: int | None, directory: bytes) -> None:
-    """To the top of its file system, or as far as we may read."""
+def _unlink_if_linked(directory: int, name: bytes, link: bytes) -> None:
+    """Remove the name, unless somebody has given it to another file since we made the link."""
+    linked, private = os.lstat(link, dir_fd=directory), _renaming_name(name)
+    finish_rename(directory, name)
+    take_away(directory, name, private)
+    if os.path.samestat(os.lstat(private, dir_fd=directory), linked):
+        os.unlink(private, dir_fd=directory)
+    else:
+        rename_to_free_name((directory, private), directory, name)
+
+
+def finish_rename(directory: int, name: bytes) -> None:
+    """Clear up after a crash that cut short a rename, by link and unlink, away from this name."""
+    private = _renaming_name(name)
+    with suppress(FileNotFoundError):
+        if os.lstat(private, dir_fd=directory).st_nlink > 1:
+            os.unlink(private, dir_fd=directory)
+        else:  # It may be another's file, so it is kept.
+            rename_to_free_name((directory, private), directory, name, first=1)
+
+
+def _is_own(name: bytes) -> bool:
+    return name.startswith(_OWN_PREFIX) or (name.startswith(b".") and name.endswith(b".draft"))
+
+
+def _renaming_name(name: bytes) -> bytes:
+    return b"%brenaming-%b" % (_OWN_PREFIX, xxhash.xxh3_64_hexdigest(name).encode())
+
+
+def _sync_above(directory: int, rooted: set[tuple[int, int]]) -> None:
+    """Up to a rooted directory or the top of the file system, or as far as we may read."""
+    here, climbed = Descriptor(os.dup(directory)), []
     with suppress(PermissionError):
-        here = Descriptor(os.open(directory, DIRECTORY, dir_fd=start))
         while True:
-            sync(here.fd)
             status, above = os.fstat(here.fd), os.stat(b"..", dir_fd=here.fd)
-            if status.st_dev != above.st_dev or status.st_ino == above.st_ino:
-                return
+            is_top = status.st_dev != above.st_dev or status.st_ino == above.st_ino
+            if is_top or (status.st_dev, status.st_ino) in rooted:
+                break
+            climbed.append((status.st_dev, status.st_ino))
             here = Descriptor(os.open(b"..", DIRECTORY, dir_fd=here.fd))
+            sync(here.fd)
+    rooted.update(climbed)
 
 
 def rename_to_free_name(
-    what: tuple[int, bytes], directory: int, name: bytes, first: int = 0
+    what: tuple[int, bytes],
+    directory: int,
+    name: bytes,
+    first: int = 0,
+    rooted: set[tuple[int, int]] | None = None,
 ) -> bytes:
     """To the name, or else `NAME.~N~`, shortened to fit. With `first=1`, never the name itself."""
     for number in itertools.count(first):
@@ -179,7 +238,7 @@ def rename_to_free_name(
         while stem != name and len(stem) > 1 and name[len(stem)] & 0xC0 == 0x80:
             stem = stem[:-1]  # Not in the middle of a character.
         with suppress(FileExistsError):
-            rename_new(*what, directory, stem + suffix)
+            rename_new(*what, directory, stem + suffix, rooted)
             break
     return stem + suffix
 

@@ -25,37 +25,42 @@ class FileSystem(Struct, frozen=True, kw_only=True):
     # A file with fewer blocks than bytes has holes, and SEEK_DATA finds them at once and rightly.
     # ZFS counts compressed blocks, and syncs before it answers.
     finds_holes: bool = False
+    # Of two changes to one file's names, a crash never keeps the later and drops the earlier.
+    keeps_order: bool = False
 
 
-def _local(name: str, *, heeds_syncfs: bool = False, finds_holes: bool = False) -> FileSystem:
+def _local(
+    name: str, *, heeds_syncfs: bool = False, finds_holes: bool = False, keeps_order: bool = False
+) -> FileSystem:
     return FileSystem(
         name=name,
         sees_all_writers=True,
         refuses_only_for_writers=True,
         locks_everywhere=True,
+        keeps_order=keeps_order,
         heeds_syncfs=heeds_syncfs,
         finds_holes=finds_holes,
     )
 
 
-EXT4 = _local("ext4", heeds_syncfs=True, finds_holes=True)
+EXT4 = _local("ext4", heeds_syncfs=True, finds_holes=True, keeps_order=True)
 FUSE = FileSystem(name="FUSE", refuses_only_for_writers=True, is_shared=True)
 UNKNOWN = FileSystem(name="a file system that xfer does not know")
 
 # By the number that statfs gives.
 _KNOWN = {
     0xEF53: EXT4,  # Also ext2 and ext3.
-    0x58465342: _local("XFS", heeds_syncfs=True, finds_holes=True),
+    0x58465342: _local("XFS", heeds_syncfs=True, finds_holes=True, keeps_order=True),
     0x9123683E: _local("btrfs", heeds_syncfs=True, finds_holes=True),
     0x01021994: _local("tmpfs", heeds_syncfs=True, finds_holes=True),
-    0x2FC12FC1: _local("ZFS"),
+    0x2FC12FC1: _local("ZFS", keeps_order=True),
     0xF2F52010: _local("F2FS"),
     0x4D44: _local("FAT"),
     0x2011BAB0: _local("exFAT"),
     # A writer that has mapped a file and closed it holds only the layer below.
     0x794C7630: FileSystem(name="overlayfs", refuses_only_for_writers=True),
     0x65735546: FUSE,
-    0x6969: FileSystem(name="NFS", is_shared=True),
+    0x6969: FileSystem(name="NFS", is_shared=True, keeps_order=True),
     0xFF534D42: FileSystem(name="SMB", is_shared=True),
     0xFE534D42: FileSystem(name="SMB", is_shared=True),
     0x00C36400: FileSystem(name="CephFS", is_shared=True),
@@ -66,6 +71,10 @@ _KNOWN = {
 
 def of(fd: int) -> FileSystem:
     return _KNOWN.get(linux.file_system_type(fd), UNKNOWN)
+
+
+def keeps_order(fd: int) -> bool:
+    return of(fd).keeps_order
 
 
 def can_syncfs(fd: int) -> bool:

@@ -34,6 +34,11 @@ _RWF_NOWAIT, _MADV_HUGEPAGE, _F_OFD_SETLK, _F_OFD_SETLKW = 8, 14, 37, 38
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
 
+_FICLONE, _FS_IOC_FSGETXATTR, _FS_XFLAG_PROJINHERIT = 0x40049409, 0x801C581F, 0x200
+_FSXATTR = struct.Struct("IIII12x")  # The flags come first, and the project id fourth.
+_AT_SYMLINK_NOFOLLOW, _AT_STATX_FORCE_SYNC = 0x100, 0x2000
+_STATX_CTIME, _STX_CTIME = 0x80, struct.Struct("96xqI")
+
 Attributes = tuple[tuple[bytes, bytes], ...]
 
 
@@ -58,6 +63,7 @@ _ONE_BYTE_VECTOR = (c_size_t * 2)(ctypes.addressof(_ONE_BYTE), 1)  # A struct io
 _inotify_init1 = _bind("inotify_init1", c_int)
 _inotify_add_watch = _bind("inotify_add_watch", c_int, c_char_p, c_uint)
 _inotify_rm_watch = _bind("inotify_rm_watch", c_int, c_int)
+_name_to_handle_at = _bind("name_to_handle_at", c_int, c_char_p, c_char_p, c_void_p, c_int)
 _memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t)
 if _memmem is not None:
     _memmem.restype = c_void_p
@@ -105,11 +111,16 @@ def file_system_type(fd: int) -> int:
 
 
 def mount_id(fd: int) -> int:
-    """From Linux 6.8 no two mounts ever share one. Before 5.8 it is always 0."""
+    """Tells mounts apart, or is 0. Before Linux 6.8 a later mount may get an earlier one's id."""
     statx = ctypes.create_string_buffer(256)
-    if _statx is None or _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) != 0:
-        return 0
-    return int.from_bytes(statx.raw[_STX_MNT_ID], sys.byteorder)
+    is_answered = _statx is not None and _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) == 0
+    if is_answered and (found := int.from_bytes(statx.raw[_STX_MNT_ID], sys.byteorder)):
+        return found
+    mount, handle = c_int(0), ctypes.create_string_buffer(8)
+    if _name_to_handle_at is not None:
+        # The call fails, since the handle has no room. It gives the mount's id all the same.
+        _name_to_handle_at(fd, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH)
+    return mount.value
 
 
 def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> bool:
@@ -232,13 +243,10 @@ def kernel_time_s() -> float:
 
 def check_may_unlink(directory: int, name: bytes) -> None:
     """Raise what unlinking this file or symlink would, and change nothing."""
-    try:
-        if _IS_LINUX:
-            os.rmdir(
-                name, dir_fd=directory
-            )  # Linux checks every permission before the file's kind.
-    except NotADirectoryError:
-        pass
+    if _IS_LINUX:
+        # Linux checks every permission before it finds that this is no directory.
+        with suppress(NotADirectoryError):
+            os.rmdir(name, dir_fd=directory)
     if not os.access(b".", os.W_OK | os.X_OK, dir_fd=directory):  # NFS leaves that to its server.
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
@@ -394,6 +402,42 @@ def default_acl(directory: int) -> bytes:
         with suppress(OSError):
             return os.getxattr(directory, "system.posix_acl_default")
     return b""
+
+
+def set_access_acl(fd: int, acl: bytes) -> None:
+    """An empty ACL removes the one that the file has."""
+    if acl:
+        os.setxattr(fd, "system.posix_acl_access", acl)
+    else:
+        os.removexattr(fd, "system.posix_acl_access")
+
+
+def inherited_project(directory: int) -> int:
+    """The project id that new files get there, or 0."""
+    if _IS_LINUX:
+        with suppress(OSError):
+            answer = fcntl.ioctl(directory, _FS_IOC_FSGETXATTR, bytes(_FSXATTR.size))
+            flags, _, _, project = _FSXATTR.unpack(answer)
+            return int(project) if flags & _FS_XFLAG_PROJINHERIT else 0
+    return 0
+
+
+def fresh_ctime_ns(directory: int, name: bytes) -> int:
+    """On a network mount this asks the server, where `lstat` may answer from a cache."""
+    answer, flags = ctypes.create_string_buffer(256), _AT_SYMLINK_NOFOLLOW | _AT_STATX_FORCE_SYNC
+    if _statx is None or _statx(directory, name, flags, _STATX_CTIME, answer) != 0:
+        return os.lstat(name, dir_fd=directory).st_ctime_ns
+    seconds, nanoseconds = _STX_CTIME.unpack_from(answer)
+    return int(seconds * 10**9 + nanoseconds)
+
+
+def clone(source: int, target: int) -> bool:
+    """Make the target a reflink of the source. False if that cannot be done there."""
+    if _IS_LINUX:
+        with suppress(OSError):
+            fcntl.ioctl(target, _FICLONE, source)
+            return True
+    return False
 
 
 def write_attributes(fd: int, attributes: Attributes) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from scenarios.simulation.kernel import AnyPath, Kernel
-from xfer import durable, linux
+from xfer import durable, filesystems, linux
 
 Patch = tuple[object, str, object]
 
@@ -57,13 +57,16 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (os, "urandom", kernel.random.randbytes),
         (os, "scandir", _Listing),
         (linux, "syncfs_reports_errors", lambda: kernel.process.host.has_syncfs),
-        (linux, "boot_id", lambda: str(kernel.process.host.name)),
         (linux, "check_may_unlink", lambda *_: None),
         (linux, "expose_mapped_writes", lambda _: None),
         (linux, "kernel_time_s", kernel.time),
         (linux, "may_lease_any_file", lambda: True),
-        (linux, "mount_id", lambda _: 0),
         (linux, "nfs3_exports", list),
+        (linux, "boot_id", lambda: str(kernel.process.host.boots)),
+        (linux, "clone", lambda *_: False),
+        (linux, "fresh_ctime_ns", lambda fd, name: kernel.stat(name, fd).st_ctime_ns),
+        (linux, "inherited_project", lambda _: 0),
+        (linux, "mount_id", lambda _: 0),
         (linux, "default_acl", lambda _: b""),
         (linux, "file_system_type", lambda _: 0xEF53),
         (linux, "read_ahead", lambda *_: False),
@@ -71,6 +74,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (linux, "set_direct", lambda *_: False),
         (linux, "start_writeback", lambda *_: None),
         (linux, "stop_watching", lambda _: None),
+        (filesystems, "keeps_order", lambda _: False),  # Any unsynced change may be dropped here.
         (builtins, "open", _open),
         (io, "open", _open),
         (Path, "glob", _glob),  # Some versions of pathlib hold on to the real `scandir`.

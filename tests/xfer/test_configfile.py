@@ -1,6 +1,7 @@
 import datetime
 
 import pytest
+from msgspec import structs
 
 from bus import keys, rules
 from bus.keys import SecretKey
@@ -40,7 +41,7 @@ from = ["archive", "summit"]
 def load(tmp_path):
     def load(text, encoding="utf-8"):
         (tmp_path / "xfer.toml").write_bytes(text.encode(encoding))
-        return configfile.load(tmp_path / "xfer.toml")
+        return structs.replace(configfile.load(tmp_path / "xfer.toml"), text="")
 
     return load
 

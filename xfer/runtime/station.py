@@ -191,6 +191,7 @@ class Station:
         inboxes = {rule.dir: Inbox(rule.dir, home.name, home.path, rule.conflict) for rule in rules}
         for rule in config.inboxes.values():
             inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
+            inboxes[rule.dir].attributes = rule.attributes
         self._owners = self._owners or Owners.open(home.index, home.name, self.loop.keeper.log)
         return partial(self._open_inboxes, inboxes, memory, self._owners)
 

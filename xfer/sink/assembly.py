@@ -5,6 +5,7 @@ an interruption the journal is only a hint, and each piece that it lists is read
 """
 
 import os
+import stat
 import threading
 from contextlib import suppress
 
@@ -19,7 +20,7 @@ from xfer.packet.pieces import RECORD
 from xfer.ranges import Ranges
 from xfer.sink import writing
 from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Spoilt, Staged, open_stage, staged_name
+from xfer.sink.staging import Spoilt, Staged, clear_strays, open_stage, staged_name
 
 _DATA = staged_name(0)
 _JOURNAL = b"pieces"
@@ -34,11 +35,13 @@ class Assembly:
         self._reserving = threading.Lock()
         self._size: int | None = None
         self._barrier = open_stage(inbox, stage)
+        clear_strays(self._barrier.fd, _belongs_in_stage)
         with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
         # Open from before the first write, so that its fsync reports every failure since.
         self._data = durable.Descriptor(self._open(_DATA))
         linux.drop_clean_pages(self._data.fd)  # An earlier process may have been told of one.
+        self._is_new, self._begun = not os.fstat(self._data.fd).st_size, Ranges()
         self._journal = durable.Descriptor(self._open(_JOURNAL))
 
     def journalled(self, packets: int) -> Ranges:
@@ -74,11 +77,13 @@ class Assembly:
         with self._reserving:
             if self._size is None:
                 self._reserve(entry)
+            is_unwritten = self._is_new and packet.header.packet not in self._begun
+            self._begun.add(packet.header.packet)
         if entry.size != self._size:
             raise DamagedPacket("its pieces disagree on the size of the file")
         # A descriptor of its own, because O_DIRECT is switched on and off for it.
-        with durable.opened(_DATA, os.O_WRONLY, dir_fd=self._barrier.fd) as fd:
-            write_piece(fd, entry, payloads)
+        with durable.opened(_DATA, os.O_RDWR, dir_fd=self._barrier.fd) as fd:
+            write_piece(fd, entry, payloads, is_unwritten)
         at = packet.header.packet * RECORD.size
         durable.write_at(self._journal.fd, pieces.record(entry), at)
         return pieces.record(entry)
@@ -86,7 +91,7 @@ class Assembly:
     def finish(self, header: Header, text: bytes, digest: pieces.PiecesDigest) -> Staged:
         """Call with the last packet's parts, once every piece is in."""
         entry = last_entry(header, text, digest)
-        writing.set_metadata(self._data.fd, entry)
+        writing.set_metadata(self._data.fd, entry, self._inbox)
         self._barrier.add(self._data.fd)
         self._barrier.add(self._barrier.fd)
         return Staged(self._stage, header, text, [entry], self._barrier)
@@ -102,13 +107,24 @@ class Assembly:
         status = os.fstat(self._data.fd)
         if not entry.holes:
             with self._inbox.opened() as opened:
-                self._inbox.check_room(opened, entry.size - status.st_blocks * 512)
-            linux.reserve(self._data.fd, entry.size)
+                self._inbox.check_room(opened.staging, entry.size - status.st_blocks * 512)
+            writing.reserve(self._data.fd, entry.size)
         os.ftruncate(self._data.fd, entry.size)
         self._size = entry.size
 
     def _open(self, name: bytes) -> int:
         return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)
+
+
+def _belongs_in_stage(name: str, mode: int) -> bool:
+    return os.fsencode(name) in (_DATA, _JOURNAL) and stat.S_ISREG(mode)
+
+
+def reserved_bytes(staging: int, stage: str) -> int:
+    """The space that the large file in this stage holds already."""
+    with suppress(OSError):
+        return os.lstat(os.path.join(stage.encode(), _DATA), dir_fd=staging).st_blocks * 512
+    return 0
 
 
 def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> None:
@@ -121,11 +137,13 @@ def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> Non
         raise DamagedPacket("its pieces are smaller than 1 MiB")
 
 
-def write_piece(fd: int, entry: Entry, payloads: list[memoryview]) -> None:
+def write_piece(
+    fd: int, entry: Entry, payloads: list[memoryview], is_unwritten: bool = False
+) -> None:
     if payloads:
-        writing.write_payload(fd, entry, payloads[0])
+        writing.write_payload(fd, entry, payloads[0], is_unwritten)
     else:
-        writing.write_hole(fd, entry)
+        writing.write_hole(fd, entry, is_unwritten)
 
 
 def last_entry(header: Header, text: bytes, digest: pieces.PiecesDigest) -> Entry:

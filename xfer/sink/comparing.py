@@ -1,4 +1,8 @@
-"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes."""
+"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes.
+
+A file that is hidden from the sender is never looked at, so a right guess at its size or digest
+gets the same answer as a wrong one.
+"""
 
 import os
 import stat
@@ -11,7 +15,7 @@ from xfer.packet import pieces
 from xfer.packet.digests import Algorithm
 from xfer.packet.jar import PAYLOAD_BYTES, Packet
 from xfer.packet.manifest import Entry, Header
-from xfer.packet.survey import Look, read_survey
+from xfer.packet.survey import Look, PieceLook, read_survey
 from xfer.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ranges import Ranges
 from xfer.sink.assembly import last_entry
@@ -24,11 +28,13 @@ class Differs(XferError):
 
 
 def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
-    looks = read_survey(packet)
-    lacks, unsure, same = [], [], []
+    looks, origin = read_survey(packet), packet.header.origin
+    lacks, unsure, same, refuses = [], [], [], []
     missing: bytes | None = None
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
         for index, look in enumerate(looks):
+            is_hidden = index in hidden and look.kind != "directory"
             if missing is not None and look.path.startswith(missing):
                 lacks.append(index)
                 continue
@@ -38,9 +44,17 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 missing = look.path[: look.path.rfind(b"/") + 1] or None
                 lacks.append(index)
                 continue
-            status = _status(directory, name, look)
+            status = None if is_hidden else _status(directory, name, look)
+            if (
+                status
+                and look.digest
+                and not _match(tree, _piece_of(look), packet.header.digests())
+            ):
+                status = None
             if status is None:
                 lacks.append(index)
+                if _is_refused(inbox, directory, name, look, is_hidden):
+                    refuses.append(index)
             elif (
                 status.st_mtime_ns != look.mtime_ns
                 or status.st_mode & CARRIED_MODE[look.kind] != look.mode
@@ -53,37 +67,64 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
             unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
         # Another origin's file may look the same by chance.
         paths = [looks[index].path for index in same]
-        unsure += [same[n] for n in owners.of_others(opened.marker, paths, packet.header.origin)]
+        unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
     where = packet.header.shipment, bytes(inbox.path), opened.marker
-    return Surveyed(*where, Ranges(lacks), Ranges(unsure), sets=True, looks=True, absent=absent)
+    return Surveyed(
+        *where, Ranges(lacks), Ranges(unsure), Ranges(refuses), sets=True, looks=True, absent=absent
+    )
 
 
-def compare_bundle(inbox: Inbox, packet: Packet) -> Staged:
+def _piece_of(look: PieceLook) -> Entry:
+    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    offset = min(look.piece * PAYLOAD_BYTES, look.size - look.size % PAYLOAD_BYTES)
+    length = min(PAYLOAD_BYTES, look.size - offset)
+    return Entry(b"", look.path, look.kind, look.size, 0, 0, offset, length, look.digest)
+
+
+def _is_refused(inbox: Inbox, directory: int, name: bytes, look: Look, is_hidden: bool) -> bool:
+    """Whether what has that name would not give way to other content."""
+    try:
+        is_directory = stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)
+    except OSError:
+        return False
+    if is_directory or look.kind == "directory":
+        return True
+    return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
+
+
+def compare_bundle(inbox: Inbox, owners: Owners, packet: Packet) -> Staged:
     entries, _ = packet.verify()
-    found = matches(inbox, packet.header, entries)
+    found = matches(inbox, owners, packet.header, entries)
     return _compared(packet.header, packet.manifest.text, entries, found)
 
 
-def matches(inbox: Inbox, header: Header, entries: list[Entry]) -> dict[int, Fingerprint]:
+def matches(
+    inbox: Inbox, owners: Owners, header: Header, entries: list[Entry]
+) -> dict[int, Fingerprint]:
     """Those whose bytes the inbox holds, with how its file looked then."""
     algorithm, (number, count) = header.digests(), header.piece_of()
     if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
         return {}
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
-        found = {index: _match(tree, entry, algorithm) for index, entry in enumerate(entries)}
+        hidden = owners.hidden_from(opened.marker, [entry.path for entry in entries], header.origin)
+        found = {
+            index: _match(tree, entry, algorithm)
+            for index, entry in enumerate(entries)
+            if index not in hidden
+        }
     return {index: seen for index, seen in found.items() if seen}
 
 
 class Comparison:
     """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
 
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
+    def __init__(self, inbox: Inbox, owners: Owners) -> None:
+        self._inbox, self._owners = inbox, owners
         self._seen: set[Fingerprint] = set()
 
     def take(self, packet: Packet) -> bytes:
         (entry,), _ = packet.verify()
-        seen = matches(self._inbox, packet.header, [entry]).get(0)
+        seen = matches(self._inbox, self._owners, packet.header, [entry]).get(0)
         if seen is None:
             raise Differs
         self._seen.add(seen)

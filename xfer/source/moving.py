@@ -29,7 +29,9 @@ def move(
     durable.make_directories(Path(os.fsdecode(parent)))
     with durable.opened(parent, durable.DIRECTORY) as there:
         try:
-            durable.rename_to_free_name((directory, private), there, name)
+            status = os.fstat(there)
+            rooted = {(status.st_dev, status.st_ino)}
+            durable.rename_to_free_name((directory, private), there, name, rooted=rooted)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise

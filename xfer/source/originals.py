@@ -62,6 +62,10 @@ class Original(Struct, gc=False):
                     self.is_sparse = holes.is_sparse(fd, self.status)
         return self.is_sparse
 
+    def may_have_holes(self) -> bool:
+        """As `has_holes`, by what is known already."""
+        return paths.has_few_blocks(self.status) if self.is_sparse is None else self.is_sparse
+
     def must_stay(self) -> bool:
         """Whether it is a directory that a move leaves, even if it is empty."""
         root = self.place.root
