@@ -23,7 +23,7 @@ _BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time:
 _LONGEST_LINE_BYTES = 8 << 20
 _FEW_NEEDLES = 8
 _is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
-_SEAL = re.compile(rb" sealed format=\d+ topic=(\S+) stream=(\S+) ")
+_SEAL = re.compile(rb"^\S+ \S+ sealed format=\d+ topic=(\S+) stream=(\S+) ", re.MULTILINE)
 
 
 class Step(Struct, eq=False):

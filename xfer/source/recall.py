@@ -23,7 +23,9 @@ def files(log: LogFiles, shipment: OpenShipment) -> list[File]:
     def logged() -> Iterator[File]:
         name = shipment.plan.shipment
         for batch in log.after(Chain(shipment.topic, shipment.topic.origin), shipment.packed_at):
-            yield from (e for e in events_in(batch, name.encode()) if isinstance(e, File))
+            for event in events_in(batch, name.encode()):
+                if isinstance(event, File) and event.shipment == name:
+                    yield event
 
     return list(islice(logged(), shipment.packed.files if shipment.packed else 0))
 
