@@ -7,6 +7,9 @@ for the log to be written and read, and is told when that is done.
 A reader takes any later stream of a chain, and may thus miss some. So each stream opens with its
 author's preface. An author that finds a neighbour ahead of it on its own chain is overtaken: it has
 lost its log, or a copy of it is running. It goes on in a stream above that, so as to be heard.
+
+A node whose own copy of a stream is damaged asks a neighbour for that part again. The copy is only
+handed to whoever asked for it: its events are not heard a second time.
 """
 
 from collections import Counter, deque
@@ -43,13 +46,26 @@ class Policy(Protocol):
         """Whether to believe a batch from that neighbour. May raise BusError to cut the link."""
 
 
-class Have(Struct, tag="have"):
+class Span(Struct, array_like=True):
+    """A part of one stream."""
+
+    chain: Chain
+    start: Position
+    end_offset: int
+
+
+class Have(Struct, tag="have", omit_defaults=True):
     positions: list[tuple[Chain, Position]]
     trouble: str = ""  # Why this node cannot write its log. No event could say that.
+    damaged: Span | None = None  # A part that this node has lost. The answer is a `Copy`.
 
 
 class Events(Struct, tag="events"):
     text: bytes
+
+
+class Copy(Struct, tag="copy"):
+    text: bytes  # The first batches of the span, or nothing if this node cannot give them.
 
 
 class Tell(Struct):
@@ -72,6 +88,21 @@ class Fetch(Struct):
     after: Position
 
 
+class ReadSpan(Struct):
+    """Read the first batches of the span, then call `send_copy`."""
+
+    link: int
+    span: Span
+
+
+class Copied(Struct):
+    """A neighbour's answer to `ask_for_copy`. Nobody has checked whose keys signed it."""
+
+    link: int
+    node: str
+    batches: list[Batch]
+
+
 class Heard(Struct):
     """A batch to act on: another node's as it arrives, our own once it is synced."""
 
@@ -90,7 +121,7 @@ class Overtaken(Struct):
     times: int
 
 
-Action = Tell | Append | Fetch | Heard | Troubled | Overtaken
+Action = Tell | Append | Fetch | ReadSpan | Copied | Heard | Troubled | Overtaken
 
 
 class _Neighbour:
@@ -98,6 +129,7 @@ class _Neighbour:
         self.name = name
         self.greeted = False
         self.fetching = False
+        self.is_copying = False
         self.sent: dict[Chain, Position] = {}
         self.lacks: dict[Chain, None] = {}
         self.unacknowledged: deque[tuple[Chain, Position, int]] = deque()
@@ -188,12 +220,34 @@ class Broadcast:
         neighbour = self._neighbours.get(link)
         if neighbour is None:
             return
-        match wire.decode(data, Have | Events):
+        match wire.decode(data, Have | Events | Copy):
             case Have() as have:
                 self._on_have(link, neighbour, have)
             case Events(text):
                 for batch in streams.batches(text):
                     self._on_batch(link, neighbour, batch)
+            case Copy(text):
+                self._emit(Copied(link, neighbour.name, list(streams.batches(text))))
+
+    def greeted_links(self) -> list[int]:
+        return [link for link, neighbour in self._neighbours.items() if neighbour.greeted]
+
+    def unsynced(self) -> list[Batch]:
+        """The other nodes' batches that have been heard, and may not be on our disk yet."""
+        return [b for b in self._writing + self._unwritten if b.chain.author != self._name]
+
+    def ask_for_copy(self, link: int, chain: Chain, start: Position, end_offset: int) -> bool:
+        """Returns False if that neighbour may not know of the chain, and so was not asked."""
+        neighbour = self._neighbours.get(link)
+        if neighbour is None or not self._policy.reaches(chain, neighbour.name):
+            return False
+        self._emit(Tell(link, wire.encode(Have([], damaged=Span(chain, start, end_offset)))))
+        return True
+
+    def send_copy(self, link: int, found: list[Batch]) -> None:
+        if neighbour := self._neighbours.get(link):
+            neighbour.is_copying = False
+            self._emit(Tell(link, wire.encode(Copy(b"".join(batch.text for batch in found)))))
 
     def flush(self, is_busy: bool = False) -> None:
         """Start the next write. What gathers during one write shares the sync of the next.
@@ -277,6 +331,12 @@ class Broadcast:
         is_greeting, neighbour.greeted = not neighbour.greeted, True
         if have.trouble:
             self._emit(Troubled(neighbour.name, have.trouble))
+        if have.damaged and not neighbour.is_copying:
+            neighbour.is_copying, chain = True, have.damaged.chain
+            if chain in self._synced and self._policy.reaches(chain, neighbour.name):
+                self._emit(ReadSpan(link, have.damaged))
+            else:
+                self.send_copy(link, [])
         held = dict(have.positions)
         if not is_greeting:  # Only that may name chains that we lack, or they would never end.
             held = {c: at for c, at in held.items() if c in self._accepted or c in neighbour.sent}

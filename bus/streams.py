@@ -7,6 +7,7 @@ signs it. Every node holds the same bytes, so a place in a chain is a stream and
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Annotated
 
@@ -99,6 +100,20 @@ def batches(text: bytes) -> Iterator[Batch]:
         start = Position(field["stream"], int(field["offset"]))
         yield Batch(Chain(topic, field["author"]), start, key, text[begin : found.end()])
         begin = found.end()
+
+
+def salvage(text: bytes, offset: int) -> Iterator[Batch]:
+    """Yield the sound batches in a damaged part of a stream, which begins at that offset.
+
+    Each seal says where its own batch starts, so none depends on the one before it.
+    """
+    previous_end = 0
+    for found in _SEAL.finditer(text):
+        begin = int(found["offset"]) - offset
+        if previous_end <= begin < found.start():
+            with suppress(BusError):
+                yield next(batches(text[begin : found.end()]))
+                previous_end = found.end()
 
 
 def sealed_length(text: bytes) -> int:

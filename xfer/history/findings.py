@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from xfer.config import Limits
 from xfer.history.status import REPORT_EVERY_S, Disk, Finding, Held, Peer, Queue, Snapshot, Watch
+from xfer.ledger.gaps import ADVICE
 from xfer.units import counted, format_age, format_size
 
 _RECENT_S = 86400.0
@@ -19,7 +20,7 @@ _FAILURES = {
 
 
 def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
-    """Breaches first. Of a node that does not run, only its disks are known as they are now."""
+    """Breaches first. Of a node that does not run, only its disks and its log are current."""
     found = list(_of_node(snapshot, limits))
     for disk in snapshot.disks:
         found += _of_disk(disk, snapshot, limits)
@@ -49,6 +50,9 @@ def _of_node(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     elif snapshot.log_trouble:
         text = f"{node} cannot write its log, so nothing moves: {snapshot.log_trouble}"
         yield Finding("log", node, text, "Make room on the home's disk, or mend it")
+    if snapshot.log_damage:
+        text = f"the log of {node} is damaged: {snapshot.log_damage}"
+        yield Finding("log_damage", node, text, ADVICE)
 
 
 def _of_disk(disk: Disk, snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:

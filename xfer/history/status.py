@@ -172,6 +172,7 @@ class Snapshot(Struct):
     sends: list[Held] = []  # Of the sends under way, as far as they have scanned.
     disks: list[Disk] = []
     log_trouble: str = ""
+    log_damage: str = ""  # The first part of the log that is damaged, until it is mended.
     stages: list[Stage] = []
     stages_trouble: str = ""
     findings: list[Finding] = []

@@ -12,6 +12,7 @@ import msgspec
 from bus.streams import Batch, Position
 from xfer import durable
 from xfer.ledger.fold import Ledger
+from xfer.ledger.gaps import Gap
 from xfer.ledger.logfiles import LogFiles
 from xfer.ranges import Ranges
 
@@ -28,22 +29,28 @@ def save(index: Path, encoded: bytes) -> None:
         durable.write_file(index / _FILE, sha256(encoded).digest() + encoded, synced=False)
 
 
-def load(node: str, index: Path, log: LogFiles) -> Ledger:
-    ledger = _read(index) or Ledger(node)
+def load(node: str, index: Path, log: LogFiles) -> tuple[Ledger, list[Gap]]:
+    """The ledger, and the gaps whose events it lacks, unless their loss is accepted."""
+    ledger, gaps = _read(index) or Ledger(node), []
     if ledger.node != node or not all(log.holds(*item) for item in ledger.positions.items()):
         ledger = Ledger(node)
     log.rooted.update(ledger.positions)
     for chain in log.chains(known=ledger.positions):
         tail: list[Batch] = []
-        for batch in log.after(chain, ledger.positions.get(chain, Position())):
-            if batch.start.offset == 0:
-                tail = []  # No stream is begun before the one before it is synced.
-            tail.append(batch)
-            ledger.fold(batch)
+        for part in log.parts_after(chain, ledger.positions.get(chain, Position())):
+            # No stream is begun before the one before it is synced, and a gap was synced once.
+            if part.start.offset == 0 or isinstance(part, Gap):
+                tail = []
+            if isinstance(part, Gap):
+                gaps.append(part)
+                ledger.positions[chain] = part.end
+            else:
+                tail.append(part)
+                ledger.fold(part)
         # After a kill it is visible, but need not be durable. Nor would a sync alone make it so:
         # after one has failed, Linux takes the lost pages for written.
         log.append(tail)
-    return ledger
+    return ledger, log.unaccepted(gaps)
 
 
 def _read(index: Path) -> Ledger | None:

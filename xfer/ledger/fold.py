@@ -6,7 +6,7 @@ a shipment gives a receipt for it. Anything else stays in the log as text and mo
 
 from collections.abc import Iterator
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from bus import lines
 from bus.errors import BusError
@@ -89,6 +89,24 @@ class Ledger(Struct):
             if self._counts(chain, said)
             for event in self._implied_by(batch, said)
         ]
+
+    def adopt(self, fresh: "Ledger") -> list[Fact]:
+        """Take on the state of a newer fold, and return a release for each shipment that it closed.
+
+        The cores hold references to the decisions and to open shipments, so those change in place.
+        """
+        closed = []
+        for name, known in self.shipments.items():
+            if name in fresh.shipments:
+                _assign(known, fresh.shipments[name])
+                fresh.shipments[name] = known
+            else:
+                released = Released(name, cancelled="restated")
+                closed.append(Fact(known.topic, known.topic.origin, released, known))
+        _assign(self.decisions, fresh.decisions)
+        fresh.decisions = self.decisions
+        _assign(self, fresh)
+        return closed
 
     def own_shipments(self) -> list[OpenShipment]:
         return [known for known in self.shipments.values() if known.topic.origin == self.node]
@@ -227,6 +245,11 @@ class Ledger(Struct):
         return shipment
 
 
+def _assign(target: Struct, source: Struct) -> None:
+    for name, value in structs.asdict(source).items():
+        setattr(target, name, value)
+
+
 def _time_of(batch: Batch) -> str:
     return batch.text[:_TIME_BYTES].decode()
 
@@ -238,7 +261,10 @@ def _is_sound(plan: Planned) -> bool:
 
 
 def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
-    """All but each file's lines, which are most of a log; or else all that contain some text."""
+    """All but each file's lines, which are most of a log; or else all that contain some text.
+
+    The text only saves parsing. Any path may contain it, so the caller must select by the fields.
+    """
     for _, event in timed_events_in(batch, containing):
         yield event
 

@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from bus.streams import Batch, Chain, Position
 from xfer.ledger import database
+from xfer.ledger.gaps import Gap
 from xfer.ledger.logfiles import LogFiles
 
 _POSITIONS = """
@@ -67,6 +68,10 @@ class Follower(ABC):
     @abstractmethod
     def _take(self, batch: Batch) -> None: ...
 
+    def _pass(self, lost: Gap) -> None:
+        """Go on behind a part of the log that an operator has given up."""
+        self._set_position(lost.chain, lost.end)
+
     def _stand_in_for(self, synced: dict[Chain, Position], ends: dict[Chain, Position]) -> None:
         """As the twin: read as far as it takes to pass those ends."""
 
@@ -81,7 +86,7 @@ class Follower(ABC):
     def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
         # One is past its end if the log was lost, and begun again with the clock set back.
         starts = {c: at for c, end in synced.items() if (at := self._position(c)) <= end}
-        for batch in in_order(self._log, starts, synced):
+        for batch in in_order(self._log, starts, synced, self._pass):
             if is_enough():
                 return
             self._take(batch)
@@ -105,12 +110,16 @@ class Follower(ABC):
 
 
 def in_order(
-    log: LogFiles, starts: Mapping[Chain, Position], ends: Mapping[Chain, Position]
+    log: LogFiles,
+    starts: Mapping[Chain, Position],
+    ends: Mapping[Chain, Position],
+    on_loss: Callable[[Gap], None] | None = None,
 ) -> Iterator[Batch]:
     """Topics are merged by time, so that the newest word on a file is folded last."""
 
     def unread(chain: Chain, end: Position) -> Iterator[Batch]:
         start = starts.get(chain, Position())
-        return takewhile(lambda b: b.end <= end, log.after(chain, start) if start < end else ())
+        batches = log.after(chain, start, on_loss) if start < end else ()
+        return takewhile(lambda batch: batch.end <= end, batches)
 
     return heapq.merge(*starmap(unread, ends.items()), key=lambda batch: batch.text[:27])

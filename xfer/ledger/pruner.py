@@ -11,7 +11,8 @@ The order of writes that makes a crash safe:
 1. Open a new stream in each of our own chains that has old ones.
 2. Sync the log, so that nothing goes on the strength of an event that may yet be lost.
 3. Fold what the streams say of paths into `log/.kept/`, and sync that.
-4. Unlink them. Whichever of them come back after a power loss, they are only folded again.
+4. Strike them from the record of lengths, and sync that.
+5. Unlink them. Whichever of them come back after a power loss, they are only folded again.
 """
 
 from contextlib import suppress
@@ -27,6 +28,7 @@ from xfer import durable
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import cause
 from xfer.events import Pruned
+from xfer.ledger.fold import events_in
 from xfer.ledger.keeper import Keeper
 from xfer.ledger.logfiles import batches_in
 
@@ -41,6 +43,7 @@ class Pruner:
         self, index: Path, keeper: Keeper, bus: Broadcast, clock: Clock, emit: Emit
     ) -> None:
         self._ledger, self._log, self._name = keeper.ledger, keeper.log, keeper.ledger.node
+        self._keeper = keeper
         self._index, self._bus, self._clock, self._emit = index, bus, clock, emit
         self.keep_s: float | None = None
         self.is_busy = False
@@ -50,7 +53,8 @@ class Pruner:
             self._looked_us = int(self._stamp.read_bytes())
 
     def tick(self) -> None:
-        if self.keep_s is None or self.is_busy:
+        # A ledger that lacks some events cannot tell which streams are still needed.
+        if self.keep_s is None or self.is_busy or self._keeper.unfolded:
             return
         utc_us, pause_s = self._clock.utc_us, min(max(self.keep_s / _ROUNDS, 1), 86400)
         if abs(utc_us - self._looked_us) >= pause_s * 1e6:
@@ -112,9 +116,8 @@ class Pruner:
             deliveries.Deliveries.keep(self._log, deliveries.own_notes(synced), ends, has_judged)
             owners.keep(self._log, self._name, ends)
             stages.keep(self._index, self._log, self._name, own, old)
-            for files in old.values():
-                for file in files:
-                    file.unlink()
+            for chain, files in old.items():
+                self._log.remove(chain, files)
             self._save_stamp()
 
         work = Work("watch", prune, self._on_done, self._on_failed)
@@ -143,4 +146,5 @@ class Pruner:
 
 def _only_says_pruned(file: Path) -> bool:
     batches = list(batches_in(file))
-    return len(batches) == 1 and b" pruned before=" in batches[0].lines()[-1]
+    last = list(events_in(batches[0], b""))[-1:] if len(batches) == 1 else []
+    return any(isinstance(event, Pruned) for event in last)

@@ -12,14 +12,17 @@ from xfer.ledger.fold import Fact, Ledger
 _MOST_OPEN = 10_000  # A line of 240 kB. With more, it is left to a later stream.
 
 
-def preface(ledger: Ledger, topic: Topic) -> list[Event]:
-    """The ledger must have folded all that this node has written on the topic."""
-    carriers = ledger.carriers.get(topic, {})
+def preface(ledger: Ledger, topic: Topic, is_complete: bool = True) -> list[Event]:
+    """The ledger must have folded all that this node has written on the topic.
+
+    If damage has kept it from that, it does not know which shipments are open, and names none.
+    """
+    carriers, ids = ledger.carriers.get(topic, {}), ledger.open_ids.get(topic, {})
     said: list[Event] = [Carried(name, onward=not came) for name, came in carriers.items()]
     if topic == Topic(ledger.node):
         said += [Unloaded(peer, loaded_us) for peer, loaded_us in ledger.loads.items()]
         said += ledger.decisions.standing()
-    elif topic.origin == ledger.node and len(ids := ledger.open_ids.get(topic, {})) <= _MOST_OPEN:
+    elif topic.origin == ledger.node and is_complete and len(ids) <= _MOST_OPEN:
         said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
     own = ledger.positions.get(Chain(topic, ledger.node), Position())
     return [*said, *ledger.doubts.restated(ledger.node, topic, own)]

@@ -1,10 +1,12 @@
 import errno
 import os
+import shutil
 
 import pytest
 from msgspec import structs
 
 from bus import streams
+from bus.keys import SecretKey
 from bus.names import id_of
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
@@ -98,7 +100,7 @@ def log(tmp_path):
     """Two plans and a receipt, with a checkpoint after the first plan."""
     log, first = LogFiles(tmp_path / "log"), batch("summit", plan(1))
     log.append([first])
-    checkpoint.save(tmp_path, checkpoint.encode(checkpoint.load("summit", tmp_path, log)))
+    checkpoint.save(tmp_path, checkpoint.encode(checkpoint.load("summit", tmp_path, log)[0]))
     log.append([batch("summit", plan(2), start=first.end), batch("archive", RECEIPT)])
     return log
 
@@ -107,30 +109,68 @@ def log(tmp_path):
     "spoil", [lambda f: f.unlink(), lambda f: f.write_bytes(f.read_bytes()[:-1] + b"?")]
 )
 def test_the_ledger_is_the_same_with_or_without_its_checkpoint(log, tmp_path, spoil):
-    quick = checkpoint.load("summit", tmp_path, log)
+    quick = checkpoint.load("summit", tmp_path, log)[0]
     assert list(quick.shipments) == [NAME, shipment(2)] and quick.shipments[NAME].receipts
     spoil(*tmp_path.glob("ledger.*"))
-    assert checkpoint.load("summit", tmp_path, log) == quick
+    assert checkpoint.load("summit", tmp_path, log)[0] == quick
 
 
 def test_a_torn_batch_does_not_count_and_writing_it_again_mends_it(log, tmp_path):
     (file,) = tmp_path.glob("log/*/archive/*.log")
     file.write_bytes(file.read_bytes()[:-10])
-    assert not checkpoint.load("summit", tmp_path, log).shipments[NAME].receipts
+    assert not checkpoint.load("summit", tmp_path, log)[0].shipments[NAME].receipts
     log.append([batch("archive", RECEIPT)])
-    assert checkpoint.load("summit", tmp_path, log).shipments[NAME].receipts
+    assert checkpoint.load("summit", tmp_path, log)[0].shipments[NAME].receipts
 
 
 def test_a_checkpoint_ahead_of_the_log_is_not_believed(log, tmp_path):
     next(tmp_path.glob("log/*/summit/*.log")).unlink()
-    assert checkpoint.load("summit", tmp_path, log).shipments == {}
+    shutil.rmtree(tmp_path / "log/.lengths")  # As when an older log is restored.
+    assert checkpoint.load("summit", tmp_path, LogFiles(tmp_path / "log"))[0].shipments == {}
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_flipped_bit_anywhere_is_a_gap_and_a_torn_end_is_none(log, tmp_path, is_recorded):
+    (file,) = tmp_path.glob("log/*/summit/*.log")
+    sound, chain = file.read_bytes(), batch("summit", plan(1)).chain
+    if not is_recorded:
+        shutil.rmtree(tmp_path / "log/.lengths")
+
+    def gaps(text):
+        file.write_bytes(text)
+        return LogFiles(tmp_path / "log", is_writable=False).verify(chain, file.stem)
+
+    for at in range(len(sound)):
+        flipped = bytearray(sound)
+        flipped[at] ^= 1 << at % 5
+        (gap,) = gaps(flipped)
+        assert gap.start.offset <= at < gap.end.offset
+        assert bool(gaps(sound[:at])) == is_recorded
+
+
+def test_a_copy_that_another_key_signed_mends_nothing(log, tmp_path):
+    (file,) = tmp_path.glob("log/*/summit/*.log")
+    sound = file.read_bytes()
+    first, second = streams.batches(sound)
+    file.write_bytes(first.text)
+    (gap,) = log.verify(first.chain, file.stem)
+    lines, time = second.lines()[0] + b"\n", second.text[:27].decode()
+    log.mend(gap, [streams.seal(first.chain, first.end, lines, time, SecretKey(b"x" * 32))], ())
+    assert file.read_bytes() == first.text
+    log.mend(gap, [second], ())
+    assert file.read_bytes() == sound
+
+
+def _to_be_synced(top):
+    """All but the record of lengths, which may fall behind the log."""
+    return [top, *(path for path in top.rglob("*") if ".lengths" not in path.parts)]
 
 
 def test_an_append_syncs_its_file_and_every_directory_that_it_made(tmp_path, monkeypatch):
     synced = set()
     monkeypatch.setattr(durable, "sync", lambda fd: synced.add(os.fstat(fd).st_ino))
     LogFiles(tmp_path / "log").append([batch("summit", plan())])
-    assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
+    assert synced == {path.stat().st_ino for path in _to_be_synced(tmp_path)}
 
 
 def test_what_a_failed_sync_left_visible_is_written_again_before_it_counts(
@@ -155,7 +195,9 @@ def test_what_a_failed_sync_left_visible_is_written_again_before_it_counts(
     monkeypatch.setattr(
         durable, "sync", lambda fd: lasting.update({dirty.pop(os.fstat(fd).st_ino, None): True})
     )
-    assert shipment(3) in checkpoint.load("summit", tmp_path, LogFiles(tmp_path / "log")).shipments
+    assert (
+        shipment(3) in checkpoint.load("summit", tmp_path, LogFiles(tmp_path / "log"))[0].shipments
+    )
     assert late.text in lasting
 
 
@@ -176,9 +218,9 @@ def test_the_way_to_a_file_is_synced_though_a_sync_of_it_failed(
         log.append([batch("summit", plan())])
     if is_killed:
         log = LogFiles(tmp_path / "log")
-    if not (is_killed and checkpoint.load("summit", tmp_path, log).shipments):
+    if not (is_killed and checkpoint.load("summit", tmp_path, log)[0].shipments):
         log.append([batch("summit", plan())])
-    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= set(synced)
+    assert {path.stat().st_ino for path in _to_be_synced(tmp_path)} <= set(synced)
 
 
 def test_a_topic_is_told_only_of_its_own_disk_peers():

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from xfer.errors import XferError, show
+from xfer.errors import XferError, cause, show
 from xfer.history.status import Snapshot
 from xfer.runtime.control import client
 from xfer.runtime.control.client import StatusAnswer, StatusRequest
@@ -39,9 +39,10 @@ def status(home: Path) -> Snapshot:
 
 
 def _left_behind(home: Path, state: str) -> Snapshot:
-    """Its last figures, with the disks as they are now."""
+    """Its last figures, with the disks and the log as they are now."""
     from xfer import configfile
     from xfer.history import findings
+    from xfer.ledger import gaps, verification
     from xfer.runtime.status import gauges
 
     home = Path(os.path.realpath(home))
@@ -54,6 +55,10 @@ def _left_behind(home: Path, state: str) -> Snapshot:
     snapshot = last or Snapshot(config.name, time.time_ns() // 1000)
     snapshot.node, snapshot.state, snapshot.log_trouble = config.name, state, ""
     snapshot.disks = gauges.read_disks(gauges.places(bytes(home), config))
+    try:
+        snapshot.log_damage = gaps.describe(verification.gaps_in(home))
+    except OSError as error:
+        snapshot.log_damage = f"it cannot be checked: {cause(error)}"
     for peer in snapshot.peers:
         peer.state = {"up": "down", "reachable": "unreachable"}.get(peer.state, peer.state)
         peer.send_rate = peer.receive_rate = 0.0

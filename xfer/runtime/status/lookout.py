@@ -46,6 +46,7 @@ _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
 _SAVE_EVERY_S = 60.0
 _HEARD_WITHIN_S = 60.0
 _FRESH_WITHIN_S = 0.05
+_LOG_CHECKED_WITHIN_S = 2.0
 _MOST_SEARCHED = 500
 _OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
 
@@ -65,6 +66,7 @@ class Lookout:
         self._sample_at_s = self._read_at_s = 0.0
         self._save_at_s = self._began_s + 1
         self._asked: list[tuple[float, StatusAnswer]] = []  # Each with the time that it is due.
+        self._log_checks = 0  # That have been asked for, and have not ended.
         station.loop.after_each_turn.insert(0, self._answer)
         self._contact_us: dict[str, int] = {}
         self._neighbours: set[str] = set()
@@ -91,6 +93,7 @@ class Lookout:
             sends=sends,
             disks=self._current_disks(),
             log_trouble=self._node.bus.trouble,
+            log_damage=self._node.log_mender.damage(),
             network=self._reports.heard(peers),
         )
         if stager := self._station.stager:
@@ -103,6 +106,8 @@ class Lookout:
         self._read_disks()
         for watcher in self._node.origin.watches.in_order():
             watcher.recount()
+        self._log_checks += 1
+        self._node.log_mender.check(self._on_log_checked)
         self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := StatusAnswer()))
         return answer
 
@@ -137,8 +142,13 @@ class Lookout:
             with suppress(OSError):
                 last.save(index)
 
+    def _on_log_checked(self) -> None:
+        self._log_checks -= 1
+
     def _answer(self) -> None:
         if not self._asked:
+            return
+        if self._log_checks and self._clock.now_s < self._asked[0][0] + _LOG_CHECKED_WITHIN_S:
             return
         is_counting = any(watcher.is_counting() for watcher in self._node.origin.watches.in_order())
         is_fresh = self._reading_since_s is None and not is_counting
