@@ -18,6 +18,7 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 @click.option("--shipment", multiple=True, metavar="NAME,...", help="Only of these shipments.")
 @click.option("-S", "--since", metavar="TIME", help="Like '2027-01-02 18:30' (UTC), today or 10m.")
 @click.option("-U", "--until", metavar="TIME", help="None after this time.")
+@click.option("--accept-loss", is_flag=True, help="Go on without the damaged parts of the log.")
 @home_option
 @json_option
 def log(
@@ -29,6 +30,7 @@ def log(
     shipment: tuple[str, ...],
     since: str | None,
     until: str | None,
+    accept_loss: bool,
     home: Path | None,
     as_json: bool,
 ) -> None:
@@ -36,10 +38,24 @@ def log(
 
     With a FILE, which is anything that `trace` takes, only its events and its shipments'.
     """
+    from xfer.errors import XferError, show
     from xfer.events import VERBS
     from xfer.history import following
     from xfer.history.times import parse_time
+    from xfer.ledger import gaps, verification
 
+    path = home_path(home)
+    if not (follow or (path / "log").exists() or (path / "xfer.toml").exists()):
+        raise XferError(f"there is no node in {show(path)}. Choose one with --home or XFER_HOME.")
+    if accept_loss:
+        if paths or follow or count or verb or node or shipment or since or until:
+            raise click.UsageError("--accept-loss is for the whole log, so it takes no filter")
+        lost = verification.accept_loss(path)
+        for gap in lost:
+            complain(f"accepted that {gap.describe()}")
+        if not lost:
+            complain("the log has no damage to accept.")
+        return
     if count is None:
         count = "10" if follow and since is None else "all"
     if count != "all" and not (count.isdecimal() and len(count) < 19):
@@ -60,13 +76,22 @@ def log(
         return only.until_us is not None and time.time_ns() // 1000 > only.until_us + 1_000_000
 
     last = None if count == "all" else int(count)
-    if not as_json:
-        for lot in following.texts(home_path(home), only, last, follow, is_over):
+    if follow and (damage := gaps.describe(verification.gaps_in(path))):
+        complain(f"the log is damaged, so some events may be wrong or missing: {damage}.")
+    is_empty = True
+    if as_json:
+        for line in following.events(path, only, last=last, follow=follow, stop=is_over):
+            fields = {key: raw.decode(errors="surrogateescape") for key, raw in line.fields.items()}
+            say_json(fields | {"time": line.time, "node": line.node, "event": line.verb})
+            is_empty = False
+    else:
+        for lot in following.texts(path, only, last, follow, is_over):
             say("\n".join(lot))
-        return
-    for line in following.events(home_path(home), only, last=last, follow=follow, stop=is_over):
-        fields = {key: raw.decode(errors="surrogateescape") for key, raw in line.fields.items()}
-        say_json(fields | {"time": line.time, "node": line.node, "event": line.verb})
+            is_empty = False
+    verification.require_sound(path)  # Last, because what is left of the log is still of use.
+    in_doubt = only.paths if not follow and (is_empty or len(only.paths) > 1) else ()
+    if unmentioned := [each for each in in_doubt if not following.mentions(path, each)]:
+        raise XferError(f"the log does not mention {', '.join(map(show, unmentioned))}.")
 
 
 def _listed(given: tuple[str, ...]) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_json: bool) -> None:
     """Show everything that happened to FILE, at every site, and what it waits for.
 
-    FILE is a path at either end, a name, a quoted glob, a digest, or a shipment.
+    FILE is a path at either end, a name, a directory, a quoted glob, a digest, or a shipment.
     """
     import msgspec
 
@@ -37,10 +37,13 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
     from xfer.errors import XferError, show
     from xfer.history.query import shipment_in
     from xfer.history.tracing.trace import stories
+    from xfer.ledger.verification import require_sound
 
     own = None if logs else home_path(home)
     found = stories(file, own, logs=logs, limit=limit + 1)
     if not found:
+        if own:
+            require_sound(own)
         advice = (
             "Try its name alone, or its digest." if "/" in file else "Try a glob, or its digest."
         )
@@ -59,3 +62,5 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
 
         if not is_running(own):
             complain("this node is not running, so nothing moves here and its log may be behind.")
+    if own:
+        require_sound(own)  # Last, because what is left of a history is still of use.

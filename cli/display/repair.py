@@ -60,10 +60,12 @@ def run(
     meter.wipe()
     tally = tally or Tally()
     is_ok = not (was_interrupted or tally.problems)
+    is_partial = was_interrupted or tally.is_partial
     if as_json:
         say_json(
             {
                 "ok": is_ok,
+                "complete": not is_partial,
                 "sink": job.sink,
                 "files": tally.files.files,
                 "bytes": tally.files.size,
@@ -77,7 +79,8 @@ def run(
     elif tally.found:
         counts = ", ".join(f"{count:,} {state}" for state, count in sorted(tally.found.items()))
         amount = f"{counted(tally.files.files, 'file')} ({format_size(tally.files.size)})"
-        say(f"{job.sink}: {amount}: {counts}")
+        rest = "; it stopped before the rest" if is_partial else ""
+        say(f"{job.sink}: {amount}: {counts}{rest}")
     elif is_ok:
         say(f"{job.sink}: the log has no files for it")
     if was_interrupted:

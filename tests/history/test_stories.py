@@ -191,7 +191,12 @@ NAMES = [b"n1/a.fits", b"n1/b.txt", b"n2/a.fits", b"a[1].fits", b'x source="', b
 QUERIES = {
     "*.txt": [1],
     "a*.fits": [0, 2, 3],
-    "n*": [],
+    "n*": [0, 1, 2],
+    "o*": [],
+    "n1": [0, 1],
+    "/in/n2": [2],
+    "/in": range(6),
+    "/elsewhere/n1": [],
     "n1/*": [0, 1],
     "/out/n?/a.fits": [0, 2],
     "/in/n[12]/*.fits": [0, 2],

@@ -29,12 +29,16 @@ def trace(
     logs: AnyPath | Iterable[AnyPath] = (),
     limit: int = 100,
 ) -> list[Story]:
-    """The story of each file that a path, name, glob, digest or shipment name stands for."""
+    """The story of each file that a path, name, directory, glob, digest or shipment stands for."""
     from xfer.history.tracing.trace import stories
+    from xfer.ledger.verification import require_sound
 
     copies = [Path(os.fsdecode(path)) for path in arguments.several(logs)]
     with as_xfer_errors():
-        return stories(os.fsencode(file), arguments.home_path(home), logs=copies, limit=limit)
+        path = arguments.home_path(home)
+        if not copies:
+            require_sound(path)
+        return stories(os.fsencode(file), path, logs=copies, limit=limit)
 
 
 def follow(
@@ -52,6 +56,7 @@ def follow(
     While it waits, it asks `stop` several times a second.
     """
     from xfer.history import following
+    from xfer.ledger.verification import require_sound
 
     only = following.Filter(
         verbs=arguments.texts(verbs),
@@ -60,6 +65,8 @@ def follow(
     )
     with as_xfer_errors():
         path = arguments.home_path(home)
+        if last != 0:  # With 0, nothing is asked of the past.
+            require_sound(path)
         return _typed(following.events(path, only, last=last, follow=wait, stop=stop))
 
 

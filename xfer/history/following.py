@@ -75,6 +75,13 @@ def texts(
     return lots()
 
 
+def mentions(home: Path, path: bytes) -> bool:
+    """Whether any event is about a file that the path names."""
+    sieve = _Sieve(Filter(paths=(path,)), home)
+    sieve.learn_the_past()
+    return any(in_time_order(Streams(str(home / "log")).so_far(), sieve.sift))
+
+
 def _in_lots(found: Iterator[bytes]) -> Iterator[list[str]]:
     while lot := list(islice(found, 1000)):
         yield [lines.harmless(raw.decode(errors="surrogateescape")) for raw in lot]

@@ -35,6 +35,7 @@ def shipment_in(text: str) -> str | None:
 class Query:
     """A path at either end, the end of one, a glob, a digest, or a shipment.
 
+    A directory stands for all that is in it, and so does a glob that matches the directory.
     A name that merely looks like a glob or a digest is found too.
     """
 
@@ -53,12 +54,27 @@ class Query:
         self.is_glob = bool(_WILD.search(self.tail))
         self._pattern = self.absolute if self.tail.startswith(b"..") else self.tail
         self._is_like = _matcher(self._pattern) if self.is_glob else _matcher()
-        self._in_inboxes = self._within_inboxes(log) if self.is_glob else []
-        self._is_like_in_inbox = _matcher(*(b"/" + each for each in self._in_inboxes))
+        self._is_below_like = _matcher(self.absolute + b"/*") if self.is_glob else _matcher()
+        self.in_inbox: bytes | None = None  # A directory's path within the inbox that holds it.
+        self._in_inboxes: list[bytes] = []
+        if self.is_glob and b"/" in self.tail:
+            self._in_inboxes = self._within_inboxes(log, _WILD.split(self.absolute)[0])
+        in_inboxes = (b"/" + each + more for each in self._in_inboxes for more in (b"", b"/*"))
+        self._is_like_in_inbox = _matcher(*in_inboxes)
         self._runs = [
             [Needle.of_path(run) for run in _WILD.split(pattern)]
             for pattern in [self._pattern, *self._in_inboxes]
         ]
+
+    def look_in_inboxes(self, log: Log) -> bool:
+        """Take it for a directory of an inbox too, if it is one. This costs searches of the log.
+
+        Files that have yet to arrive in that directory then match.
+        """
+        if self.is_glob or not (within := self._within_inboxes(log, self.absolute + b"/")):
+            return False
+        self.in_inbox = within[0]
+        return True
 
     def needles(self) -> list[Needle]:
         if self.private:
@@ -68,12 +84,15 @@ class Query:
         if self.is_glob:
             longest = {max(runs, key=lambda run: len(run.text)) for runs in self._runs}
             return [run if run.text else Needle(b" source=", ()) for run in longest]
+        if self.in_inbox == b"" or self.tail == b".":
+            return [Needle(b" source=", ())]
         if b"/" not in self.tail or not self.name:
             digests = [Needle.of_id(self.digest)] if self.digest else []
             return [Needle.of_path(self.name or b"/"), *digests]
         # With its directory, because a million files may have one name.
         ends = {b"/".join(path.split(b"/")[-2:]) for path in (self.tail, self.absolute)}
-        return [*map(Needle.of_path, ends), Needle.of_value("path", self.name)]
+        starts = (Needle.of_path(self.name, before) for before in (b" path=", b' path="'))
+        return [*map(Needle.of_path, ends), *starts]
 
     def may_be_in(self, raw: bytes) -> bool:
         """Far cheaper than parsing the line."""
@@ -83,8 +102,10 @@ class Query:
 
     def may_match(self, event: Mention) -> bool:
         """Whether a path is in an inbox is known only once the receipts have been read."""
-        is_in_inbox = self.absolute.endswith(b"/" + event.path) or self._is_like_in_inbox(
-            b"/" + event.path
+        parts = event.path.split(b"/")
+        leading = (b"/".join(parts[:count]) for count in range(1, len(parts) + 1))
+        is_in_inbox = self.names_in_inbox(event.path) or (
+            self.name in parts and any(self.absolute.endswith(b"/" + each) for each in leading)
         )
         return bool(event.source) and (
             self.identifies(event)
@@ -105,19 +126,41 @@ class Query:
         return isinstance(event, ev.File) and event.digest == self.digest
 
     def names_any(self, candidates: Iterable[bytes]) -> bool:
-        return any(
-            path in (self.absolute, self.tail)
-            or path.endswith(b"/" + self.tail)
-            or self._is_like(path)
-            for path in candidates
-        )
+        return any(self.names_itself(path) or self._names_above(path) for path in candidates)
 
-    def _within_inboxes(self, log: Log) -> list[bytes]:
-        """What is left of the glob after each inbox that it may begin with."""
-        found, inbox = [], _WILD.split(self.absolute)[0] if b"/" in self.tail else b""
+    def names_itself(self, path: bytes) -> bool:
+        is_named = path in (self.absolute, self.tail) or path.endswith(b"/" + self.tail)
+        return is_named or bool(self._is_like(path))
+
+    def names_in_inbox(self, path: bytes) -> bool:
+        """Whether a file would match once it had that path in the inbox that the query names."""
+        if self.in_inbox is not None:
+            return not self.in_inbox or paths.lies_in(path, self.in_inbox)
+        return bool(self._is_like_in_inbox(b"/" + path))
+
+    def _names_above(self, path: bytes) -> bool:
+        """Whether it names a directory that the path lies in."""
+        if self.shipment:
+            return False
+        if paths.lies_in(path, self.absolute) or b"/%b/" % self.tail in b"/" + path:
+            return True
+        if not self.is_glob:
+            return False
+        # `o*` must not stand for all that was sent from under `/opt`, unless it is typed in `/`.
+        if path.startswith(b"/") and b"/" not in self._pattern:
+            return bool(self._is_below_like(path))
+        while path := path.rpartition(b"/")[0]:
+            if self._is_like(path):
+                return True
+        return False
+
+    def _within_inboxes(self, log: Log, fixed: bytes) -> list[bytes]:
+        """What is left of the query after each inbox that its fixed part may begin with."""
+        found, inbox = [], fixed
         while inbox := inbox.rpartition(b"/")[0]:
             needle = Needle.of_value("inbox", inbox)
-            if next(log.steps([Needle(needle.text + b" ", needle.words)]), None):
+            steps = log.steps([Needle(needle.text + b" ", needle.words)])
+            if any(getattr(step.event, "inbox", None) == inbox for step in steps):
                 found.append(self.absolute[len(inbox) + 1 :])
         return found
 

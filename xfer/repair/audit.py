@@ -11,6 +11,7 @@ from xfer.repair.job import AuditJob
 from xfer.repair.mender import Mender
 from xfer.repair.operation import Operation, Tools, in_groups, whole
 from xfer.repair.sent import Logged
+from xfer.repair.unsent import Unsent, is_same
 from xfer.watched import watch_of
 
 _BAD = ("missing", "damaged", "unreadable")
@@ -24,7 +25,8 @@ class Audit(Operation[AuditJob]):
             raise UsageError(f"--like {other[:63]!r}: this node has sent nothing to such a sink.")
         self._mender = Mender(self)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
-        self._left_out = 0
+        self._left_out = self._unsent = 0
+        self._awaited: list[bytes] = []  # Of the named files, those with a version under way.
         self._doubts: list[Post] | None = None
 
     async def run(self) -> None:
@@ -40,6 +42,10 @@ class Audit(Operation[AuditJob]):
         await self.walk(sinks, False, self._choose, self._steps)
         if self._left_out:
             found["under way"] = self._left_out
+        if self._unsent:
+            found["unsent"] = self._unsent
+        for path in self._awaited:
+            self._report_unchecked("awaited", path, "its newest version is under way")
         counts = (found.get(state, 0) for state in ("sound", *_BAD, "newer", "repaired"))
         audited = Audited(job.sink, not job.patterns, self.tally.covers_since, *counts)
         self.tools.emit(Post(self.topic, [audited]))
@@ -49,6 +55,25 @@ class Audit(Operation[AuditJob]):
         elif not is_clean and job.sink in self.tools.ledger.doubts.of(self.name):
             text = f"{job.sink} stays in doubt. If those files are gone for good, add --accept"
             self.report(Report("note", text))
+
+    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+        return any(self._is_expected(each) and is_same(status, each) for each in versions)
+
+    def on_unsent(self, file: Unsent) -> None:
+        self._unsent += 1
+        if self.job.patterns:  # A watch nearly always holds some file that is yet to be sent.
+            self._report_unchecked("unsent", file.path, "it has not been sent as it is now")
+
+    def _report_unchecked(self, found: str, path: bytes, why: str) -> None:
+        self.tally.problems += 1
+        self.report(Report("result", f"{found} {show(path)}: {why}"))
+
+    def _is_expected(self, file: Logged) -> bool:
+        """Whether the sink should hold this version by now, or it is under way."""
+        plan = file.shipped.plan
+        holders = {*file.holders, *plan.held_by}
+        is_held = self.job.sink in holders or (bool(holders) and self._is_due(file))
+        return is_held or plan.shipment in self._coming
 
     def tick(self) -> None:
         super().tick()
@@ -65,6 +90,9 @@ class Audit(Operation[AuditJob]):
             if sink in file.holders:
                 return file
             if plan.shipment in self._coming:
+                if self.job.patterns and not is_coming:
+                    self._awaited.append(file.path)
+                    self.matched.update(file.patterns)
                 is_coming = True
             elif sink in plan.held_by:  # Its own receipt follows, unless that has been pruned.
                 earlier = earlier or file

@@ -10,6 +10,7 @@ from xfer.events import Planned, Released
 from xfer.home import Home
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.keeper import Keeper
+from xfer.ledger.mending import LogMender
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Header
@@ -38,11 +39,13 @@ class Desk:
         sinks: Callable[[], "Sinks | None"],
         config: Callable[[], Config],
         received_toward: Callable[[str], int],
+        log_mender: LogMender,
         clock: Clock,
         emit: Emit,
     ) -> None:
         self._home, self._keeper, self._origin = home, keeper, origin
         self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
+        self._log_mender = log_mender
         self.asker = Asker(home.key, keeper.ledger, origin, received_toward, clock, emit)
         self._answerer = Answerer(
             home.name, self._place_for, restores, origin.child_shipper, clock, emit
@@ -61,7 +64,7 @@ class Desk:
         sent = self._sent.setdefault(whose, Sent(home.index, keeper.log, whose))
         tools = Tools(
             bytes(home.path), self._config(), keeper.ledger, self._origin, self.asker, sent, reach,
-            self._clock, self._emit,
+            self._log_mender, self._clock, self._emit,
         )  # fmt: skip
         operation = (
             Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
@@ -69,7 +72,7 @@ class Desk:
         self._origin.troubles.pop(job.sink, None)  # If it lasts, it comes again.
         reach(job.sink)
         self._operations.append(operation)
-        self._origin.when_settled(operation.start)
+        operation.prepare()
         return operation
 
     def on_packet(self, known: OpenShipment | None, packet: Packet, arrived: Arrived) -> None:

@@ -26,6 +26,7 @@ from xfer.repair.operation import (
 )
 from xfer.repair.questions import Answer, Unanswered
 from xfer.repair.sent import Logged, Shipped
+from xfer.repair.unsent import Unsent
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 
@@ -35,7 +36,9 @@ class Fetch(Operation[FetchJob]):
         """`job.into` is resolved."""
         super().__init__(job, tools, report)
         self.about = "" if job.origin == self.name else job.origin
+        self.reads_log = not isinstance(job, FetchKnownJob)
         self._destination: Destination
+        self._unconfirmed: list[Logged] = []  # Meant for the sink, which confirmed no version.
         if refusal := self._refusal(job.into):
             raise UsageError(f"the files {refusal}.")
 
@@ -50,10 +53,22 @@ class Fetch(Operation[FetchJob]):
                 await step
         else:
             await self.walk({job.sink}, True, self._choose, self._steps)
+            for file in self._unconfirmed:
+                self._settle(file, f"{job.sink} has not confirmed it")
         await self.runner.work("fetch", self._destination.finish)
         if fetched := tally.found.get("fetched"):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
             self.tools.emit(Post(self.topic, [said]))
+
+    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+        return any(map(self._is_meant_for_sink, versions))
+
+    def on_unsent(self, file: Unsent) -> None:
+        self.problem(f"{show(file.path)}: it has not been sent to {self.job.sink}")
+        self.tally.add("failed", file.size)
+
+    def _is_meant_for_sink(self, file: Logged) -> bool:
+        return self.job.sink in (*file.shipped.meant_for, *file.shipped.plan.held_by)
 
     def _refusal(self, target: bytes) -> str:
         watched = (watch.dir for watch in self.tools.config.watches if lies_in(target, watch.dir))
@@ -61,11 +76,17 @@ class Fetch(Operation[FetchJob]):
 
     def _choose(self, versions: Iterator[Logged]) -> Logged | None:
         earlier: Logged | None = None
+        unconfirmed: Logged | None = None
         for file in versions:
             if self.job.sink in file.holders:
                 return file
             if self.job.sink in file.shipped.plan.held_by:
                 earlier = earlier or file
+            elif file.kind != "directory" and self._is_meant_for_sink(file):
+                unconfirmed = unconfirmed or file
+                self.matched.update(file.patterns)
+        if unconfirmed and not earlier:
+            self._unconfirmed.append(unconfirmed)
         return earlier
 
     def _steps(self, lot: list[Logged]) -> Iterator[Coroutine[Any, None, None]]:

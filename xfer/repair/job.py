@@ -58,6 +58,7 @@ class Tally(Struct):
     problems: int = 0
     covers_since: str = ""  # If the log is pruned.
     trouble: str = ""
+    is_partial: bool = False  # It was cut short, so the counts leave some files out.
     is_done: bool = False
 
     def add(self, state: str, size: int) -> None:

@@ -1,5 +1,6 @@
 """What an audit and a fetch share: the walk through the log, their questions, and their end."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from functools import partial
@@ -12,12 +13,16 @@ from bus.streams import Topic
 from xfer.actions import Emit, Report, Work
 from xfer.config import Config
 from xfer.errors import EXPECTED, cause, sentence, show
+from xfer.history.times import moment
 from xfer.ledger.fold import Ledger
+from xfer.ledger.gaps import Gap, LogDamaged, describe
+from xfer.ledger.mending import LogMender
 from xfer.packet.jar import PAYLOAD_BYTES
 from xfer.repair.coroutines import Later, Runner
 from xfer.repair.job import Job, Tally
 from xfer.repair.questions import Answer, Asker, Wanted
 from xfer.repair.sent import Choose, Logged, Sent
+from xfer.repair.unsent import Unsent, UnsentFinder
 from xfer.source.origin import Origin
 
 J = TypeVar("J", bound=Job)
@@ -39,6 +44,7 @@ class Tools(Struct):
     asker: Asker
     sent: Sent
     reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
+    log_mender: LogMender
     clock: Clock
     emit: Emit
 
@@ -51,13 +57,64 @@ class Operation(Generic[J]):
         self.topic = self.topic_for(job.sink)
         self.about = ""  # The origin, if it is another node.
         self.settled_bytes = 0
-        self._lots: Generator[list[Logged], None, None] | None = None
-        self._is_ending = False
+        self.reads_log = True
+        self.matched: set[int] = set()  # The numbers of the patterns that name some file.
+        self._lots: Generator[list[Logged] | list[Unsent], None, None] | None = None
+        self._mended_by_s: float | None = None  # Set while it waits for the log to be mended.
+        self._awaits_origin = self._is_ending = False
 
     async def run(self) -> None:
         raise NotImplementedError
 
-    def start(self) -> None:
+    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+        """In a worker. Whether the walk through the log has dealt with a file that lies here."""
+        raise NotImplementedError
+
+    def on_unsent(self, file: Unsent) -> None:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Start once the part of the log that it reads is sound, and the origin is ready."""
+
+        def checked() -> None:
+            self._mended_by_s = self.tools.clock.now_s + self.job.timeout_s
+            self._await_log()
+
+        self.tools.log_mender.check(checked)
+
+    def _await_log(self) -> None:
+        mender = self.tools.log_mender
+        if self._mended_by_s is None or self._is_ending:
+            return
+        gaps = self._among_needed(mender.gaps())
+        is_hopeless = mender.is_stuck() or self.tools.clock.now_s > self._mended_by_s
+        if mender.trouble and self.reads_log:
+            self._fail(f"cannot rely on the log: {mender.trouble}.")
+        elif not (gaps or self._awaits_origin):
+            self._awaits_origin = True
+            self.tools.origin.when_settled(self._start)
+        elif gaps := gaps or (mender.gaps() if mender.holds_origin() else []):
+            self.tally.trouble = "waiting for a neighbour to mend the log"
+            if is_hopeless:
+                self._fail(str(LogDamaged(gaps)))
+
+    def _among_needed(self, gaps: list[Gap]) -> list[Gap]:
+        """The origin's word on its shipments is needed, and its sinks'. A relay's is not."""
+        origin = self.about or self.name
+        return [
+            gap
+            for gap in gaps
+            if self.reads_log and gap.chain.topic.origin == origin and gap.chain.topic.sinks
+            if gap.chain.author in (origin, *gap.chain.topic.sinks)
+        ]
+
+    def _fail(self, text: str) -> None:
+        self.tally.is_partial = True
+        self.problem(text)
+        self.abandon()
+
+    def _start(self) -> None:
+        self._mended_by_s = None
         if self._is_ending:  # Its command went away while the node was settling.
             return
         running = self.runner.spawn(self.run())
@@ -66,7 +123,7 @@ class Operation(Generic[J]):
             try:
                 running.result()
             except EXPECTED as error:
-                self.problem(sentence(cause(error)))
+                self._fail(sentence(cause(error)))
             self.abandon()
 
         running.on_done = partial(self.tools.emit, Work("now", ended))
@@ -87,6 +144,7 @@ class Operation(Generic[J]):
         audits = (question for question in questions if question.plan.asks == "audit")
         self.tally.read_bytes = self.settled_bytes + sum(each.read_bytes for each in audits)
         self.tally.trouble = next(filter(None, map(asker.trouble, questions)), "")
+        self._await_log()
 
     def topic_for(self, sink: str) -> Topic:
         return self.tools.origin.topic_of((sink,))
@@ -111,18 +169,40 @@ class Operation(Generic[J]):
         await self.runner.synced(self.topic)
         ends = dict(self.tools.ledger.positions)
 
-        def lots() -> Generator[list[Logged], None, None]:
+        def lots() -> Generator[list[Logged] | list[Unsent], None, None]:
             with sent.opened():
-                yield from ([] for _ in sent.catch_up(ends))
+                for _ in sent.catch_up(ends):
+                    yield []
                 self.tally.covers_since = sent.covers_since(sinks)
-                yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, choose)
+                finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)
+
+                def noted(versions: Iterator[Logged]) -> Iterator[Logged]:
+                    for version in versions:
+                        finder.note(version)
+                        yield version
+
+                def note_and_choose(versions: Iterator[Logged]) -> Logged | None:
+                    return choose(noted(versions))
+
+                yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
+                if not self.about:
+                    yield from finder.lots(is_covered)
+
+        def is_covered(status: os.stat_result, versions: Iterator[Logged]) -> bool:
+            """An older file may have been shipped in a part of the log that was pruned."""
+            is_too_old = moment(status.st_ctime_ns // 1000) < self.tally.covers_since
+            return is_too_old or self.is_covered(status, versions)
 
         self._lots = lots()
         under_way: deque[Later[None]] = deque()
-        matched: set[int] = set()
         while (lot := await self.runner.work("fetch", partial(next, self._lots, None))) is not None:
-            matched.update(*(file.patterns for file in lot))
-            for step in steps(lot):
+            self.matched.update(*(file.patterns for file in lot))
+            for file in lot:
+                if isinstance(file, Unsent) and file.trouble:
+                    self.problem(f"cannot tell what {show(file.path)} holds: {file.trouble}")
+                elif isinstance(file, Unsent):
+                    self.on_unsent(file)
+            for step in steps([file for file in lot if isinstance(file, Logged)]):
                 under_way.append(self.runner.spawn(step))
                 if len(under_way) >= WINDOW:
                     await under_way.popleft()
@@ -131,8 +211,10 @@ class Operation(Generic[J]):
         if since := self.tally.covers_since:
             text = f"files shipped before {since[:19]}Z may be left out: the log no longer has them"
             self.report(Report("note", text))
+        if lost := describe(self._among_needed(self.tools.log_mender.accepted())):
+            self.report(Report("note", f"some files may be left out, because {lost}"))
         for number, pattern in enumerate(job.patterns):
-            if number not in matched:
+            if number not in self.matched:
                 self.problem(f"{show(pattern)}: the log has no such file for {job.sink}")
 
 

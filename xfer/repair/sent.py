@@ -92,6 +92,7 @@ class Sent:
         self._db: sqlite3.Connection
         self._users = 0
         self._serials = itertools.count()
+        self._recently_shipped = lru_cache(2000)(self._shipped)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -104,6 +105,7 @@ class Sent:
             finally:
                 self._users -= 1
                 if not self._users:
+                    self._recently_shipped.cache_clear()
                     self._db.close()
 
     def catch_up(self, ends: dict[Chain, Position]) -> Iterator[None]:
@@ -131,6 +133,16 @@ class Sent:
         gaps = self._db.execute("SELECT sinks, time FROM gaps")
         return max((time for names, time in gaps if sinks & set(names.split(","))), default="")
 
+    def inboxes_of(self, sink: str) -> list[bytes]:
+        rows = self._db.execute("SELECT inbox FROM inboxes WHERE sink = ?", (sink,))
+        return [inbox for (inbox,) in rows]
+
+    def versions_of(self, source: bytes) -> Iterator[Logged]:
+        """Newest first."""
+        query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
+        rows = self._db.execute(query, (source,)).fetchall()
+        return map(partial(self._logged, self._recently_shipped), rows)
+
     def lots(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
     ) -> Iterator[list[Logged]]:
@@ -138,7 +150,7 @@ class Sent:
         lot: list[Logged] = []
         name_bytes = 0
         rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
-        versions = map(partial(self._logged, lru_cache(2000)(self._shipped)), rows)
+        versions = map(partial(self._logged, self._recently_shipped), rows)
         for _, group in itertools.groupby(versions, lambda v: v.name if by_name else v.path):
             if chosen := _choose_from(group, choose):
                 lot.append(chosen)
@@ -157,7 +169,7 @@ class Sent:
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool
     ) -> Iterator[tuple[object, ...]]:
         run, table = self._db.execute, f"temp.matches{next(self._serials)}"
-        inboxes = [row[0] for row in run("SELECT inbox FROM inboxes WHERE sink = ?", (sink,))]
+        inboxes = self.inboxes_of(sink)
         run(f"CREATE TABLE {table} (file INTEGER, name BLOB, pattern INTEGER)")
         for number, text in enumerate(typed):
             for pattern in patterns.readings(text, cwd, inboxes):
@@ -199,6 +211,7 @@ class Sent:
 
     def _fold(self, batch: Batch) -> None:
         run, author = self._db.execute, batch.chain.author
+        self._recently_shipped.cache_clear()
         version_of = lru_cache(None)(self._version_of)
         for time, event in timed_events_in(batch, b""):
             if isinstance(event, events.Restated) and author == self._origin:

@@ -1,6 +1,7 @@
 """What bears on a file besides its own lines: operators' decisions, and this node's watches."""
 
 import os
+import stat
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from xfer import events as ev
 from xfer import paths
 from xfer.config import Config, Watch
 from xfer.errors import BadConfig
+from xfer.history.localfiles import files_at, is_xfers_own, outermost
 from xfer.history.query import Query
 from xfer.history.search import Log, Step
 from xfer.history.tracing.episodes import Episode, History
@@ -22,6 +24,7 @@ class Context:
     def __init__(self, log: Log, home: Path | None) -> None:
         """With no home, nothing is known of watches or of what lies on a disk."""
         self._home = home
+        self.unreadable: dict[bytes, OSError] = {}  # Directories that `originals` could not list.
         self.decisions: dict[str, Decisions] = defaultdict(Decisions)
         self._marks: dict[tuple[str, ev.Mark], Step] = {}
         for step in log.notes(k for k in ev.VERBS.values() if issubclass(k, ev.Decision)):
@@ -49,6 +52,17 @@ class Context:
                 return watch, status
         return None
 
+    def has_changed(self, history: History) -> bool:
+        """Whether an original of this node now differs from the newest version that was read."""
+        newest = history.of_newest() if history.origin == self.config.name else []
+        then = newest[-1].status() if newest else None
+        if then is None or not stat.S_ISREG(then.st_mode):
+            return False
+        with suppress(OSError, ValueError):
+            now = os.lstat(history.source)
+            return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+        return False
+
     def add_marks(self, history: History) -> None:
         """Those made while it lay there."""
         watched = self.watched(history) if self._marks else None
@@ -63,16 +77,51 @@ class Context:
             if mark.path and covers and was_there:
                 history.episodes.append(Episode([step]))
 
-    def in_watches(self, query: Query, is_thorough: bool) -> Iterator[History]:
-        """The files that it names there. Only a thorough look walks the directories."""
-        for watch in self.config.watches:
-            top = watch.dir.rstrip(b"/") + b"/"
-            named = [query.absolute, os.path.normpath(os.path.join(top, query.tail))]
-            named = [source for source in named if _is_file(source)]
-            walks = is_thorough and (query.is_glob or not (named or os.path.isabs(query.tail)))
-            for source in _walk(watch.dir, query) if walks else named:
-                if watch_of(self.config.watches, source) is watch:
-                    yield History(self.config.name, source, source.removeprefix(top))
+    def originals(
+        self, query: Query, known: list[History]
+    ) -> Iterator[tuple[History, os.stat_result]]:
+        """The files that it names here: in the watches, and beside those that sends have taken.
+
+        All of a watch is walked only if the query may stand for more than is `known` of it.
+        """
+        watches, name = self.config.watches, self.config.name
+        is_thorough = query.is_glob or not known or has_contents(query, known)
+        tops: set[bytes] = set()
+        for watch in watches:
+            inside = os.path.normpath(os.path.join(watch.dir, query.tail))
+            named = {top for top in (query.absolute, inside) if paths.lies_in(top, watch.dir)}
+            tops |= named
+            is_elsewhere = (
+                os.path.isabs(query.tail) and not query.is_glob and query.in_inbox is None
+            )
+            is_settled = is_elsewhere or (not query.is_glob and any(map(_is_file, named)))
+            if (is_thorough and not is_settled) or paths.lies_in(watch.dir, query.absolute):
+                tops.add(watch.dir)
+        sent_from = dict(self._sent_from(query, known))
+        for top in outermost(tops | sent_from.keys()):
+            for source, status in files_at(top, self.unreadable.__setitem__):
+                if taker := watch_of(watches, source):
+                    path = source[len(taker.dir) :].lstrip(b"/")
+                elif top in sent_from and not any(paths.lies_in(source, w.dir) for w in watches):
+                    path = sent_from[top] + source[len(top) :]
+                else:
+                    continue
+                is_named = query.names_any([source, path]) or query.names_in_inbox(path)
+                if is_named and not is_xfers_own(source, taker):
+                    yield History(name, source, path), status
+
+    def _sent_from(self, query: Query, known: list[History]) -> Iterator[tuple[bytes, bytes]]:
+        """The named directories that this node's sends took files from, with their paths."""
+        for history in known:
+            source, path = history.source, history.path
+            if history.origin != self.config.name or watch_of(self.config.watches, source):
+                continue
+            while b"/" in path:
+                source, path = os.path.dirname(source), os.path.dirname(path)
+                if os.path.basename(source) != os.path.basename(path):
+                    break
+                if query.is_glob or query.names_any([source, path]) or query.names_in_inbox(path):
+                    yield source, path
 
     def is_left_out(self, query: Query) -> bool:
         """Whether it names a file under a watched directory that no watch takes."""
@@ -84,16 +133,10 @@ class Context:
         )
 
 
+def has_contents(query: Query, known: list[History]) -> bool:
+    """Whether some of these files match only because they lie in a directory that it names."""
+    return any(not any(map(query.names_itself, (each.source, each.path))) for each in known)
+
+
 def _is_file(path: bytes) -> bool:
     return os.path.isfile(path) or os.path.islink(path)
-
-
-def _walk(top: bytes, query: Query) -> Iterator[bytes]:
-    directories = [top]
-    while directories:
-        with suppress(OSError), os.scandir(directories.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    directories += [entry.path] if entry.name != paths.STAGING else []
-                elif query.names_any([entry.path]) and _is_file(entry.path):
-                    yield entry.path

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from bus.names import id_of, owner
@@ -18,14 +18,33 @@ _Key = tuple[str, bytes, bytes]
 MOST_EPISODES = 100  # Of one file. A growing one may have millions.
 
 
-def histories_of(query: Query, log: Log, limit: int) -> list[History]:
-    """Of the first files found, up to the limit."""
-    histories, is_whole = _gather(query, log, most := limit)
+def histories_of(
+    query: Query, log: Log, limit: int, sources: Collection[bytes] = (), directories: bool = False
+) -> list[History]:
+    """Of the first files found, up to the limit. Given `sources`, of those originals only.
+
+    A directory's own entry says nothing of its contents, so it is left out unless it is asked for.
+    """
+    needles = [Needle.of_value("source", source) for source in sources]
+
+    def matching() -> Iterator[Step]:
+        key = "source" if sources else ""
+        for step in log.steps(needles or query.needles(), query.may_be_in, key):
+            event = step.event
+            if not (isinstance(event, Mention) and query.may_match(event)):
+                continue
+            is_directory = isinstance(event, ev.File) and event.kind == "directory"
+            is_wanted = directories or not is_directory or query.identifies(event)
+            if is_wanted and (not sources or event.source in sources):
+                yield step
+
+    histories, is_whole = _gather(query, matching(), log, most := limit)
     while not is_whole and len(histories) < limit:  # Some were in other inboxes.
-        histories, is_whole = _gather(query, log, most := 4 * most)
+        histories, is_whole = _gather(query, matching(), log, most := 4 * most)
     del histories[limit:]
     troubles = list(_once(log.steps([Needle.of_verb(ev.Stalled), Needle.of_verb(ev.Doubted)])))
-    _add_stalled_sends(query, histories, troubles, log)
+    if histories or not (sources or directories):
+        _add_stalled_sends(query, histories, troubles, log)
     _add_doubts(histories, troubles, log)
     return histories
 
@@ -35,10 +54,10 @@ def pruned_before(log: Log) -> str:
     return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
-def _gather(query: Query, log: Log, limit: int) -> tuple[list[History], bool]:
+def _gather(
+    query: Query, matching: Iterator[Step], log: Log, limit: int
+) -> tuple[list[History], bool]:
     """With whether that is all of them."""
-    found = log.steps(query.needles(), query.may_be_in)
-    matching = (s for s in found if isinstance(s.event, Mention) and query.may_match(s.event))
     mentions, is_whole = _by_file(matching, limit)
     if not (is_whole or query.shipment or query.digest):  # Later versions lie further on.
         needles = {Needle.of_value("source", source) for _, source, _ in mentions}
@@ -131,6 +150,8 @@ def _matches(query: Query, history: History) -> bool:
     """Whether a path that may be in an inbox is in one that the file went to."""
     events = [step.event for episode in history.episodes for step in episode.steps]
     places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
+    if not places and query.names_in_inbox(history.path):
+        return True  # It has yet to arrive in any.
     places += [os.path.join(e.watch, e.path) for e in events if isinstance(e, ev.Judged)]
     return any(map(query.identifies, events)) or query.names_any(
         [history.source, history.path, *places]

@@ -189,4 +189,8 @@ def _state(history: History) -> str:
         parts.append(f"its history before {history.pruned_before[:19]}Z was pruned")
     if history.is_cut:
         parts.append("its oldest shipments are left out")
+    if history.has_changed:
+        parts.append("the file there has changed since it was read")
+    if delivered and any(file.kind == "directory" for _, file in last.said(ev.File)):
+        parts[0] = f"the directory itself, apart from any contents, is {parts[0]}"
     return "; ".join(parts)

@@ -9,6 +9,8 @@ from msgspec import json, to_builtins
 from bus.lines import harmless, harmless_within
 from xfer.errors import EXPECTED, cause
 from xfer.history.tracing.trace import stories
+from xfer.ledger.gaps import describe
+from xfer.ledger.verification import gaps_in
 
 _FILES = 20
 _ITEMS = 200  # Of one file's steps or hops. A growing file may have shipped many thousand times.
@@ -18,10 +20,13 @@ _LIMIT_S = 60
 def search(query: bytes, home: Path) -> dict[str, object]:
     try:
         found = stories(query, home, limit=_FILES + 1)
+        damage = describe(gaps_in(home))
     except EXPECTED as error:
         return {"stories": [], "note": harmless(cause(error))}
     notes = [f"Only {_FILES} of the matching files are shown."] if len(found) > _FILES else []
     del found[_FILES:]
+    if damage:
+        notes.insert(0, f"The log is damaged, so this may be wrong or incomplete: {damage}.")
     if any(len(story.steps) > _ITEMS for story in found):
         notes.append(f"Only a file's last {_ITEMS} steps are shown. `xfer trace` has them all.")
     if not found:
