@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import xfer
-from tests.support import one_line, write
+from tests.support import one_line, wait_until, write
 
 
 @pytest.fixture
@@ -21,7 +21,8 @@ def night(site):
     net.put("summit/out/night10/other.dat")
     net.start()
     net.await_files("archive/in", 5)
-    assert "night1/3.fits" in net.do("log")
+    wait_until(lambda: net.do("trace", "*.fits").count("Now: delivered to archive") == 4)
+    wait_until(lambda: "Now: delivered to archive" in net.do("trace", "other.dat"))
     net.do("pause", net.root / "summit/out")
     net.put("summit/out/night1/sub/late.fits")
     return net

@@ -144,6 +144,7 @@ def test_a_relay_that_missed_a_plan_is_told_it_again_and_cancels_nothing(site):
     for name in ("summit", "base"):
         site.stop(name)
     min(site.root.glob("base/log/summit+archive/summit/*.log")).unlink()
+    shutil.rmtree(site.root / "base/log/.lengths")  # Or it would mend the stream as a lost one.
     shutil.rmtree(site.root / "base/index")
     site.edit("base", 'rate = "0"', "")
     site.start("base", "summit")

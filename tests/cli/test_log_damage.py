@@ -161,3 +161,39 @@ def test_f48_relays_and_sinks_mend_their_own_streams_and_those_of_others(site, i
     assert net.held("archive/in")["a"] == b"newer"
     assert not net.events("doubted")
     assert "1 sound" in net.do("audit", "archive")
+
+
+def test_f48_a_running_watch_goes_on_once_a_lost_release_is_accepted(site):
+    net = site("single-hop")
+    net.edit("summit", 'settle = "1s"\nafter = "delete"', 'settle = "0s"')
+    net.put("summit/out/a")
+    net.start()
+    net.await_logged(" released ", "archive")
+    for name in ("summit", "archive"):
+        net.stop(name)
+        file = _stream(net.root / name, "summit")
+        os.truncate(file, file.read_bytes().index(b" released "))
+        shutil.rmtree(net.root / name / "index")
+    net.edit("summit", 'settle = "0s"', 'settle = "0s"\nafter = "delete"')
+    net.start()
+    net.put("summit/out/b")
+    assert "log_damage" in _breaches(net.nodes["summit"])
+    assert net.held("summit/out").keys() == {"a", "b"}
+
+    for name in ("summit", "archive"):
+        net.do("log", "--accept-loss", at=name)
+        assert "log_damage" not in _breaches(net.nodes[name])
+    net.await_freed()
+    assert net.held("archive/in").keys() == {"a", "b"}
+
+
+def test_f48_a_stream_that_is_longer_than_one_message_is_mended_whole(net, tmp_path):
+    for number in range(1500):
+        write(tmp_path / "d" / ("x" * 250) / ("y" * 250) / f"{number:0250}")
+    net.send("d")
+    file = _stream(net.summit.home, "summit")
+    sound = file.read_bytes()
+    assert len(sound) > 2 << 20
+    file.unlink()
+    assert "1,500 sound" in net.summit.run("audit", "archive").stdout
+    assert file.read_bytes() == sound

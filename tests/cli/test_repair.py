@@ -198,6 +198,7 @@ def test_an_invited_sender_fetches_and_repairs_and_learns_of_a_restored_inbox(ne
     for stream in sorted(summit.home.glob("log/summit+archive/summit/*.log"))[:-1]:
         stream.unlink()
     shutil.rmtree(summit.home / "index")
+    shutil.rmtree(summit.home / "log/.lengths")  # Pruning forgets them, so they are not mended.
     assert _audit(summit, "archive")["covers_since"]
 
 

@@ -57,7 +57,8 @@ class Audit(Operation[AuditJob]):
             self.report(Report("note", text))
 
     def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
-        return any(self._is_expected(each) and is_same(status, each) for each in versions)
+        newest = next(filter(self._is_expected, versions), None)
+        return newest is not None and is_same(status, newest)
 
     def on_unsent(self, file: Unsent) -> None:
         self._unsent += 1

@@ -92,7 +92,7 @@ class Operation(Generic[J]):
             self._fail(f"cannot rely on the log: {mender.trouble}.")
         elif not (gaps or self._awaits_origin):
             self._awaits_origin = True
-            self.tools.origin.when_settled(self._start)
+            self.tools.origin.when_settled(self.start)
         elif gaps := gaps or (mender.gaps() if mender.holds_origin() else []):
             self.tally.trouble = "waiting for a neighbour to mend the log"
             if is_hopeless:
@@ -113,7 +113,7 @@ class Operation(Generic[J]):
         self.problem(text)
         self.abandon()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._mended_by_s = None
         if self._is_ending:  # Its command went away while the node was settling.
             return

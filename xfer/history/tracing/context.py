@@ -100,15 +100,16 @@ class Context:
         sent_from = dict(self._sent_from(query, known))
         for top in outermost(tops | sent_from.keys()):
             for source, status in files_at(top, self.unreadable.__setitem__):
-                if taker := watch_of(watches, source):
-                    path = source[len(taker.dir) :].lstrip(b"/")
-                elif top in sent_from and not any(paths.lies_in(source, w.dir) for w in watches):
+                if around := [w.dir for w in watches if paths.lies_in(source, w.dir)]:
+                    path = source[max(map(len, around)) :].lstrip(b"/")
+                elif top in sent_from:
                     path = sent_from[top] + source[len(top) :]
                 else:
                     continue
-                is_named = query.names_any([source, path]) or query.names_in_inbox(path)
-                if is_named and not is_xfers_own(source, taker):
-                    yield History(name, source, path), status
+                if query.names_any([source, path]) or query.names_in_inbox(path):
+                    taker = watch_of(watches, source)
+                    if (taker or not around) and not is_xfers_own(source, taker):
+                        yield History(name, source, path), status
 
     def _sent_from(self, query: Query, known: list[History]) -> Iterator[tuple[bytes, bytes]]:
         """The named directories that this node's sends took files from, with their paths."""
@@ -135,7 +136,12 @@ class Context:
 
 def has_contents(query: Query, known: list[History]) -> bool:
     """Whether some of these files match only because they lie in a directory that it names."""
-    return any(not any(map(query.names_itself, (each.source, each.path))) for each in known)
+    return not all(
+        query.names_itself(each.source)
+        or query.names_itself(each.path)
+        or query.absolute.endswith(b"/" + each.path)
+        for each in known
+    )
 
 
 def _is_file(path: bytes) -> bool:
