@@ -197,3 +197,15 @@ def test_f48_a_stream_that_is_longer_than_one_message_is_mended_whole(net, tmp_p
     file.unlink()
     assert "1,500 sound" in net.summit.run("audit", "archive").stdout
     assert file.read_bytes() == sound
+
+
+@pytest.mark.parametrize("pattern", ["log/*+*/summit/*.log", "log/*+*/summit", "log/*+*"])
+def test_f48_an_unreadable_log_is_a_breach_and_fails_its_readers(net, tmp_path, pattern):
+    net.send(write(tmp_path / "a"))
+    (place,) = net.summit.home.glob(pattern)
+    place.chmod(0)
+    for command in (("status", "--check"), ("trace", "a"), ("log",), ("audit", "archive")):
+        result = net.summit.run(*command)
+        assert result.returncode == 1 and "Permission denied" in result.stderr, command
+        assert "Traceback" not in result.stderr
+    place.chmod(0o700)
