@@ -31,6 +31,7 @@ Lane = Literal[
     "fetch",
     "status",
     "stages",
+    "verify",
 ]
 
 

@@ -26,7 +26,9 @@ from xfer.errors import XferError
 from xfer.home import Home
 from xfer.ledger import restating
 from xfer.ledger.fold import Fact
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.keeper import Keeper
+from xfer.ledger.mending import LogMender
 from xfer.ledger.pruner import Pruner
 from xfer.links import Links
 from xfer.nest import Rebuilder
@@ -71,6 +73,9 @@ class Node:
             name, home.key, self._audience, ledger.positions, clock, ids, emit, self._preface
         )
         self._pruner = Pruner(home.index, keeper, self.bus, clock, emit)
+        self.log_mender = LogMender(
+            keeper, self.bus, self._audience.keys_of, self._on_refolded, clock, emit
+        )
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)
         self.queues.is_signed = self._audience.is_signed_by_origin
@@ -111,6 +116,8 @@ class Node:
     def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
         from xfer.carrying import Carrying
 
+        if self._keeper.is_held():
+            raise LogDamaged(self.log_mender.gaps())
         link, keys = next(self.links.own_numbers), self.routes.peers[peer].keys
         self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
         if self._disks:
@@ -133,7 +140,8 @@ class Node:
 
             self._desk = Desk(
                 self._home, self._keeper, self.origin, self.restores, lambda: self.sinks,
-                lambda: self._config, self.links.received_toward, self._clock, self.emit,
+                lambda: self._config, self.links.received_toward, self.log_mender, self._clock,
+                self.emit,
             )  # fmt: skip
         return self._desk
 
@@ -198,6 +206,9 @@ class Node:
         self.router.tick()
         if not self._is_winding_down:
             self._pruner.tick()
+            self.log_mender.tick()
+            if self._keeper.is_held() and self.log_mender.is_stuck():
+                self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
         if self.sinks:
             self.sinks.tick()
             self.restores.tick()
@@ -258,10 +269,12 @@ class Node:
             case broadcast.Tell(link, message):
                 if target := self.links.sessions.get(link) or self._disks.get(link):
                     target.send_control(message)
-            case broadcast.Append() | broadcast.Fetch():
+            case broadcast.Append() | broadcast.Fetch() | broadcast.ReadSpan():
                 effects.append(self._keeper.work_for(action, self.bus))
+            case broadcast.Copied():
+                self.log_mender.on_copied(action)
             case broadcast.Heard(batch):
-                for fact in self._keeper.ledger.fold(batch):
+                for fact in self._keeper.fold(batch):
                     self._on_fact(fact)
             case broadcast.Overtaken(topic, times):
                 self._on_overtaken(topic, times)
@@ -284,7 +297,14 @@ class Node:
         return "".join([eventlines.to_line(time, name, event) for event in said])
 
     def _preface(self, topic: Topic) -> bytes:
-        return self._lines(restating.preface(self._keeper.ledger, topic)).encode()
+        is_complete = self._keeper.knows_all_of(topic)
+        return self._lines(restating.preface(self._keeper.ledger, topic, is_complete)).encode()
+
+    def _on_refolded(self, releases: list[Fact]) -> None:
+        for fact in releases:
+            self._on_fact(fact)
+        self.routes.pause(self._keeper.ledger.decisions.paused_peers)
+        self._audience.announce()
 
     def _on_overtaken(self, topic: Topic, times: int) -> None:
         """Questions and answers may have gone unheard, so they are all put again."""
@@ -310,7 +330,8 @@ class Node:
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
             self.routes.pause(self._keeper.ledger.decisions.paused_peers)
-        if replies := restating.replies(self._keeper.ledger, fact):
+        replies = restating.replies(self._keeper.ledger, fact)
+        if replies and self._keeper.knows_all_of(fact.topic):
             self.emit(Post(fact.topic, replies))
         self._relay.on_fact(fact)
         self._rebuilder.on_fact(fact)

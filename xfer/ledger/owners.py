@@ -8,7 +8,7 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from bus.names import id_of, is_id, owner
@@ -16,6 +16,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.events import File, Planned, Receipt
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.logfiles import LogFiles
 
 _FILE = "owners.1.db"
@@ -42,20 +43,31 @@ class Owners:
     def __init__(self, file: Path | None) -> None:
         self._file, self._lock = file, threading.Lock()
         self._db = database.connect(file, _SCHEMA, "FULL")
+        self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
 
     @classmethod
     def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
         owners = cls(index / _FILE)
-        with database.explained(owners._file), _TWIN_LOCK:
-            if not owners._db.execute("PRAGMA user_version").fetchone()[0]:
-                if (log.kept / _FILE).exists():
-                    database.copy(log.kept / _FILE, owners._db, "owners", "sharers")
-                owners._replay(node, log, [c.topic for c in log.chains() if c.author == node])
-                owners._db.execute("PRAGMA user_version = 1")
-                owners.sync()
+        owners._source = node, log
+        with suppress(LogDamaged):  # The node must start all the same, to mend its log.
+            owners._build()
         return owners
 
+    def _build(self) -> None:
+        with database.explained(self._file), _TWIN_LOCK:
+            if self._source and not self._db.execute("PRAGMA user_version").fetchone()[0]:
+                node, log = self._source
+                if (log.kept / _FILE).exists():
+                    database.copy(log.kept / _FILE, self._db, "owners", "sharers")
+                self._replay(node, log, [c.topic for c in log.chains() if c.author == node])
+                self._db.execute("PRAGMA user_version = 1")
+                self.sync()
+            self._source = None
+
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
+        """Raises LogDamaged while the index cannot be built, since any answer would be a guess."""
+        if self._source:
+            self._build()
         with self._using():
             row = self._db.execute(
                 "SELECT origin || '/' || id FROM owners WHERE inbox = ? AND path = ?",
@@ -110,6 +122,7 @@ class Owners:
             return ends is None or batch.start < ends.get(batch.chain, Position())
 
         # A temporary table, because the log may name more files than memory holds.
+        self._db.execute("DROP TABLE IF EXISTS temp.files")
         self._db.execute("CREATE TEMP TABLE files (shipment TEXT, n INTEGER, path BLOB)")
         self._db.execute("CREATE INDEX temp.by_shipment ON files (shipment)")
         receipts: dict[str, Receipt] = {}

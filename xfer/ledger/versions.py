@@ -15,6 +15,7 @@ from xfer import events
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.follower import Follower
+from xfer.ledger.gaps import Gap
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS versions (
@@ -138,6 +139,11 @@ class Versions(Follower):
         # A relay's restart brings a question for each shipment, and none changes a version.
         if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
             self._fold(batch, _Plans(self._db))
+
+    def _pass(self, lost: Gap) -> None:
+        """Any open shipment's release may be lost. Its files would then wait for ever."""
+        super()._pass(lost)
+        self._db.execute("UPDATE versions SET state = 'closed' WHERE state = 'open'")
 
     def _fold(self, batch: Batch, plans: _Plans) -> None:
         run = self._db.execute

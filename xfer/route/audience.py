@@ -10,8 +10,8 @@ from bus import keys
 from bus.errors import BusError
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.actions import Emit, Post
-from xfer.events import Carried, Rejected, Started
-from xfer.ledger.fold import Ledger, OpenShipment
+from xfer.events import Carried, Planned, Rejected, Started
+from xfer.ledger.fold import Ledger, OpenShipment, events_in
 from xfer.packet.manifest import Header
 from xfer.route.routes import Routes
 
@@ -103,7 +103,7 @@ class Audience:
         if chain.author == topic.origin:
             self._start(topic)
             is_fresh = batch.end > self._ledger.positions.get(chain, Position())
-            if is_fresh and b" asks=fetch" in batch.text:
+            if is_fresh and _plans_a_fetch(batch):
                 self._guess_way_back(topic, neighbour)
         return True
 
@@ -183,3 +183,8 @@ class Audience:
         if topic.origin != self._name and topic.sinks and topic not in self._started:
             self._started.add(topic)
             self._emit(Post(topic, [Started()]))
+
+
+def _plans_a_fetch(batch: Batch) -> bool:
+    events = events_in(batch, b" asks=fetch") if b" asks=fetch" in batch.text else ()
+    return any(isinstance(event, Planned) and event.asks == "fetch" for event in events)

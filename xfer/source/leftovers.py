@@ -8,11 +8,12 @@ from an earlier send ever deletes anything.
 import os
 from collections.abc import Callable
 
-from bus.streams import Topic
+from bus.streams import Chain, Position, Topic
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import XferError, cause, show
 from xfer.events import Deleted, Kept, Planned, Released
 from xfer.ledger.fold import OpenShipment
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.keeper import Keeper
 from xfer.packet.digests import ALGORITHMS
 from xfer.paths import fingerprint, status_from
@@ -23,7 +24,8 @@ from xfer.source.packing import Cargo
 class Leftovers:
     def __init__(self, keeper: Keeper, emit: Emit) -> None:
         ledger, self._log, self._emit = keeper.ledger, keeper.log, emit
-        self._own = [s for s in ledger.shipments.values() if s.topic.origin == ledger.node]
+        self._keeper, self._earlier = keeper, ledger.own_positions()
+        self._own: list[OpenShipment] = []
         self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
         self._waiting: list[Callable[[], None]] | None = []
         self.of_watches: list[OpenShipment] = []
@@ -37,9 +39,28 @@ class Leftovers:
             return
         self._waiting.append(then)
         if len(self._waiting) == 1:
-            self._emit(
-                Work("free", lambda: list(map(self._inspect, self._own)), self._on_inspected)
-            )
+            self._inspect_all()
+
+    def _inspect_all(self) -> None:
+        """If the log is damaged, nothing is taken up or cancelled before it is mended."""
+        if self._keeper.is_held():
+            self._keeper.after_mending(self._inspect_all)
+            return
+        node = self._keeper.ledger.node
+        self._own = [
+            known
+            for known in self._keeper.ledger.own_shipments()
+            if known.since[node] <= self._earlier.get(Chain(known.topic, node), Position()).stream
+        ]
+
+        def failed(error: Exception) -> None:
+            if not isinstance(error, LogDamaged):
+                raise error
+            self._keeper.after_mending(self._inspect_all)
+
+        self._emit(
+            Work("free", lambda: list(map(self._inspect, self._own)), self._on_inspected, failed)
+        )
 
     def cargo_of(self, shipment: OpenShipment) -> Cargo:
         """For one of `of_watches`."""
@@ -95,6 +116,8 @@ class Leftovers:
             )
         try:
             self._unread_sets[shipment.plan.shipment] = recall.listed(self._log, shipment)
+        except LogDamaged:
+            raise
         except XferError:
             return False
         return True

@@ -144,6 +144,14 @@ class Origin:
 
         self._leftovers.settle(partial(self._leftovers.supersede, is_named, "by the operator"))
 
+    def refuse_sends(self, reason: str) -> None:
+        """End the sends that are still waiting to start."""
+        for sending in self.sendings:
+            if not (sending.roots or sending.account.job.dry_run):
+                for sink in sending.account.live_sinks():
+                    sending.give_up(sink, reason)
+                sending.account.tally.is_done = True
+
     def reorder_sends(self, sendings: list[Sending], priority: int) -> None:
         for sending in sendings:
             sending.terms = structs.replace(sending.terms, priority=priority)
