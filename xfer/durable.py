@@ -151,10 +151,11 @@ def rename_new(
     """
     if linux.rename_no_replace(old_dir, old, new_dir, new):
         return
+    linked = os.lstat(old, dir_fd=old_dir)
     try:
         os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
     except FileExistsError:
-        if not os.path.samestat(os.lstat(old, dir_fd=old_dir), os.lstat(new, dir_fd=new_dir)):
+        if not os.path.samestat(linked, os.lstat(new, dir_fd=new_dir)):
             raise  # Else an earlier try was cut short after this step.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP):
@@ -165,7 +166,7 @@ def rename_new(
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
         return
-    (old_parent, old_name), (new_parent, new_name) = os.path.split(old), os.path.split(new)
+    (old_parent, old_name), new_parent = os.path.split(old), os.path.dirname(new)
     is_beside = (old_dir, old_parent) == (new_dir, new_parent)
     with opened(new_parent or b".", DIRECTORY, dir_fd=new_dir) as directory:
         # A power loss must not keep the unlink, and drop the link or a new directory above it.
@@ -175,14 +176,14 @@ def rename_new(
                 _sync_above(directory, set() if rooted is None else rooted)
         # Others may rename a file onto a name beside the new one, but not onto a name of our own.
         if is_beside and not _is_own(old_name):
-            _unlink_if_linked(directory, old_name, new_name)
+            _unlink_if_linked(directory, old_name, linked)
         else:
             os.unlink(old, dir_fd=old_dir)
 
 
-def _unlink_if_linked(directory: int, name: bytes, link: bytes) -> None:
+def _unlink_if_linked(directory: int, name: bytes, linked: os.stat_result) -> None:
     """Remove the name, unless somebody has given it to another file since we made the link."""
-    linked, private = os.lstat(link, dir_fd=directory), _renaming_name(name)
+    private = _renaming_name(name)
     finish_rename(directory, name)
     take_away(directory, name, private)
     if os.path.samestat(os.lstat(private, dir_fd=directory), linked):

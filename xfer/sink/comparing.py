@@ -44,7 +44,8 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 missing = look.path[: look.path.rfind(b"/") + 1] or None
                 lacks.append(index)
                 continue
-            status = None if is_hidden else _status(directory, name, look)
+            found = _lstat(directory, name)
+            status = found if found and not is_hidden and _is_like(found, look) else None
             if (
                 status
                 and look.digest
@@ -53,7 +54,7 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 status = None
             if status is None:
                 lacks.append(index)
-                if _is_refused(inbox, directory, name, look, is_hidden):
+                if found and _is_refused(inbox, found, look, is_hidden):
                     refuses.append(index)
             elif (
                 status.st_mtime_ns != look.mtime_ns
@@ -81,13 +82,9 @@ def _piece_of(look: PieceLook) -> Entry:
     return Entry(b"", look.path, look.kind, look.size, 0, 0, offset, length, look.digest)
 
 
-def _is_refused(inbox: Inbox, directory: int, name: bytes, look: Look, is_hidden: bool) -> bool:
+def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool) -> bool:
     """Whether what has that name would not give way to other content."""
-    try:
-        is_directory = stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)
-    except OSError:
-        return False
-    if is_directory or look.kind == "directory":
+    if stat.S_ISDIR(found.st_mode) or look.kind == "directory":
         return True
     return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
 
@@ -149,22 +146,24 @@ def _compared(
     return Staged(stage_name(header.shipment), header, manifest, entries, matches=matches)
 
 
-def _status(directory: int, name: bytes, entry: Entry | Look) -> os.stat_result | None:
-    """None unless the name holds the same kind of thing, of the same size."""
+def _lstat(directory: int, name: bytes) -> os.stat_result | None:
     try:
-        status = os.lstat(name, dir_fd=directory)
+        return os.lstat(name, dir_fd=directory)
     except OSError:
         return None
-    if KINDS.get(stat.S_IFMT(status.st_mode)) != entry.kind:
-        return None
-    return status if entry.kind == "directory" or status.st_size == entry.size else None
+
+
+def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
+    """Whether it is the same kind of thing, of the same size."""
+    is_same_size = entry.kind == "directory" or status.st_size == entry.size
+    return is_same_size and KINDS.get(stat.S_IFMT(status.st_mode)) == entry.kind
 
 
 def _match(tree: Tree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
     try:
         directory, name = tree.parent_of(entry.path)
-        status = _status(directory, name, entry)
-        if status is None or entry.kind == "directory":
+        status = _lstat(directory, name)
+        if status is None or not _is_like(status, entry) or entry.kind == "directory":
             return None
         if entry.kind == "symlink":
             is_same = algorithm.of(os.readlink(name, dir_fd=directory)) == entry.digest

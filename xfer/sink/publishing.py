@@ -211,7 +211,7 @@ class Publisher:
                 self._progress.begin([index])
             copy = annex.take(ours, entry)
         # If this raises, the copy must stay: a recovery would take its absence for a delivery.
-        is_delivered = copy is None or self._move(index, entry, copy, there, self._rename)
+        is_delivered = copy is None or self._move(index, entry, copy, there, self._rename_new)
         if not is_delivered:
             Barrier.wait(self._barrier)  # The file that stands in for it must be durable first.
         annex.clear()
@@ -233,14 +233,14 @@ class Publisher:
                 with suppress(FileNotFoundError):  # Then a consumer took what was there.
                     return self._resolve(index, entry, ours, there)
 
-    def _rename(self, ours: Place, there: Place) -> None:
+    def _rename_new(self, ours: Place, there: Place) -> None:
         durable.rename_new(*ours, *there, rooted=self._rooted)
 
     def _rename_noted(self, indexes: Sequence[int], ours: Place, there: Place) -> None:
         """`ours` is the one file of these indexes, or the directory that holds them all."""
         progress = self._progress
         if progress is None:
-            self._rename(ours, there)
+            self._rename_new(ours, there)
             return
         is_by_link = self._tree.inbox.renames_by_link
         if is_by_link and not stat.S_ISDIR(os.lstat(ours[1], dir_fd=ours[0]).st_mode):
@@ -248,7 +248,7 @@ class Publisher:
         else:
             progress.begin(indexes)
         try:
-            self._rename(ours, there)
+            self._rename_new(ours, there)
         except FileExistsError:
             progress.begin(indexes)  # `_resolve` may yet rename it, or move its ctime.
             raise
