@@ -16,6 +16,8 @@ from cli.common import complain, existing_home, home_option, json_option, say, s
 def check(home: Path | None, as_json: bool) -> int:
     """Check xfer.toml, and name each mistake with its place and a fix."""
     from xfer.errors import BadConfig, show
+    from xfer.source.watching.unseen import why_unseen_by
+    from xfer.source.writers import advice_on_unseen
     from xfer.stages.preparing import prepare
     from xfer.units import counted
 
@@ -28,6 +30,9 @@ def check(home: Path | None, as_json: bool) -> int:
         raise
     for watch in (watch for watch in config.watches if not os.path.isdir(watch.dir)):
         complain(f"the watched {show(watch.dir)} is not there yet; the node will wait for it")
+    for watch in config.watches:
+        if why := why_unseen_by(watch, bytes(node.path)):
+            complain(advice_on_unseen(watch, why))
     stages = (stage for rule in config.inboxes.values() for stage in rule.stages if stage.command)
     for name, program in dict.fromkeys((stage.name, stage.command[0]) for stage in stages):
         # Only a warning, since the node may run with another PATH. It runs stages in its home.

@@ -199,7 +199,7 @@ def finish_rename(directory: int, name: bytes) -> None:
         if os.lstat(private, dir_fd=directory).st_nlink > 1:
             os.unlink(private, dir_fd=directory)
         else:  # It may be another's file, so it is kept.
-            rename_to_free_name((directory, private), directory, name, first=1)
+            rename_to_free_name((directory, private), directory, name)
 
 
 def _is_own(name: bytes) -> bool:

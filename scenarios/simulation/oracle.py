@@ -352,6 +352,8 @@ def _is_enough(holders: set[str], ways: list[set[str]], retired: str = "") -> bo
 def _was_put_back(change: Change) -> bool:
     """By a link, of which this is the unlink. Its producer may have replaced it since."""
     newest_name = change.inode.path()
+    if b"/.xfer-renaming-" in change.paths()[0]:  # The last step of a rename by link.
+        return change.inode.links > 0
     return newest_name.startswith(_OUT) and newest_name != change.paths()[0]
 
 

@@ -59,7 +59,7 @@ def test_f31_a_watch_keeps_another_users_open_file_and_ships_the_rest_of_it(hop)
     await_released(hop, 2)
 
     wait_until(lambda: "waiting out assume_closed_after" in hop.do("status"), pause_s=0.2)
-    assert "cannot see writers" in hop.do("status", "--check")
+    assert "cannot see writers" in hop.do("status") and not hop.do("status", "--check")
     assert "cannot see writers" in hop.nodes["summit"].run("check").stderr
     assert "cannot be seen" in hop.do("trace", "a.fits") and original.exists()
 

@@ -103,6 +103,7 @@ def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
     return {
         "grace": "Shorten `grace` in xfer.toml, and run `xfer reload`",
         "delay": "Shorten the delay of `after` in xfer.toml, and run `xfer reload`",
+        "deferred": "Shorten `assume_closed_after` in xfer.toml, and run `xfer reload`",
         "kept": "" if watch.frees else 'Set `after = "delete"` in xfer.toml, and run `xfer reload`',
         "cancelled": "Delete them, or send them after all with `xfer retry PATH`",
         "excluded": "xfer never deletes those",
@@ -226,6 +227,8 @@ def _of_queue(queue: Queue, node: str, peers: dict[str, Peer], limits: Limits) -
 def _of_watch(watch: Watch) -> Iterator[Finding]:
     if watch.trouble:
         yield Finding("watch", watch.dir, watch.trouble)
+    if watch.unseen_writers:
+        yield Finding("writers", watch.dir, watch.unseen_writers, is_breach=False)
     for held in watch.held:
         if held.reason in _FAILURES:
             text = f"{counted(held.amount.files, 'file')} {held.describe()}, such as {held.example}"

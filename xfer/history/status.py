@@ -122,6 +122,7 @@ class Watch(Struct):
     counted_s: float | None = None  # Since the scan that counted them, if one has ended.
     is_paused: bool = False
     trouble: str = ""
+    unseen_writers: str = ""  # If it cannot see writers: why, and what it does about that.
 
 
 class Disk(Struct):

@@ -14,6 +14,7 @@ from xfer.events import Changed, Deferred, Doubted
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.follower import Follower
+from xfer.ledger.gaps import Gap
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;
@@ -70,6 +71,11 @@ class Deferrals(Follower):
                     self._put(event.source, structs.replace(known, digest="", times_lie=True))
                 case Doubted(restated=False):
                     self._void_receipts(event.sink)
+
+    def _pass(self, lost: Gap) -> None:
+        """What is lost may have said that a sink was restored, or that a file had changed."""
+        super()._pass(lost)
+        self._db.execute("DELETE FROM deferrals")
 
     def _void_receipts(self, sink: str) -> None:
         for source, row in self._db.execute("SELECT * FROM deferrals"):

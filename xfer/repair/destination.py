@@ -105,7 +105,7 @@ class Draft:
     """A large file, written from its start to its end."""
 
     def __init__(self, destination: Destination, file: Logged) -> None:
-        self._destination, self._file = destination, file
+        self._destination, self._file, self._name = destination, file, _draft(file)
         self._hasher = ALGORITHMS[file.shipped.plan.algorithm].new()
         self._last: Part = (memoryview(b""), ())
         with destination.tree() as (tree, _):
@@ -118,8 +118,13 @@ class Draft:
                 elif stat.S_ISREG(status.st_mode):  # It may have got its mode just before a kill.
                     os.chmod(_draft(file), 0o600, dir_fd=directory)
             self._data = durable.Descriptor(os.open(_draft(file), flags, 0o600, dir_fd=directory))
-        if not durable.lock(self._data.fd, fcntl.LOCK_EX):
-            raise XferError("another fetch is writing it")
+            try:
+                if not durable.lock(self._data.fd, fcntl.LOCK_EX):
+                    raise XferError("another fetch is writing it")
+            except durable.NoLock:  # Then no draft can be shared, so none is resumed.
+                os.unlink(self._name, dir_fd=directory)
+                self._name += os.urandom(8).hex().encode()
+                self._data = durable.Descriptor(os.open(self._name, flags, 0o600, dir_fd=directory))
         # Never the last piece, which brings the attributes.
         self.pieces = min(os.fstat(self._data.fd).st_size, file.size - 1) // PAYLOAD_BYTES
         os.ftruncate(self._data.fd, self.pieces * PAYLOAD_BYTES)
@@ -146,12 +151,12 @@ class Draft:
         writing.set_metadata(self._data.fd, _entry(self._file, self._last[1]))
         durable.sync(self._data.fd)
         with self._destination.tree() as (tree, barrier):
-            _rename(*parent_of(tree, self._file), self._file, self._last, barrier)
+            _rename(*parent_of(tree, self._file), self._name, self._file, self._last, barrier)
         return True
 
     def discard(self) -> None:
         with self._destination.tree() as (tree, _), suppress(FileNotFoundError):
-            os.unlink(_draft(self._file), dir_fd=tree.parent_of(self._file.name)[0])
+            os.unlink(self._name, dir_fd=tree.parent_of(self._file.name)[0])
 
 
 def parent_of(tree: Tree, file: Logged) -> tuple[int, bytes]:
@@ -207,9 +212,11 @@ def _write_draft(directory: int, name: bytes, file: Logged, part: Part, barrier:
         raise
 
 
-def _rename(directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier) -> None:
+def _rename(
+    directory: int, name: bytes, draft: bytes, file: Logged, part: Part, barrier: Barrier
+) -> None:
     try:
-        durable.rename_new(directory, _draft(file), directory, name)
+        durable.rename_new(directory, draft, directory, name)
     except FileExistsError:
-        os.unlink(_draft(file), dir_fd=directory)
+        os.unlink(draft, dir_fd=directory)
         raise XferError(_TAKEN) from None

@@ -12,7 +12,6 @@ from xfer.actions import Report, Work
 from xfer.config import Config, Watch
 from xfer.errors import EXPECTED, BadConfig, cause, show
 from xfer.events import Noted
-from xfer.home import Home
 from xfer.paths import is_gone
 from xfer.runtime.station import Station
 from xfer.source.watching.watcher import Watcher
@@ -25,6 +24,7 @@ class SymlinkFollower:
         self._station, self._watches = station, station.node.origin.watches
         self._on_changed = on_changed
         self._look_at_s = 0.0
+        self._moved: list[bytes] = []  # The `dir`s that the last look found to lead elsewhere.
 
     def tick(self) -> None:
         station = self._station
@@ -33,10 +33,20 @@ class SymlinkFollower:
             former = [watcher for watcher in self._watches if watcher.watch.is_former]
             finished = _where_all(former, Watcher.is_finished)
             idle = _where_all(former, Watcher.is_unavailable_and_idle)
-            look = partial(_watches_now, station.home, station.config, finished, idle)
+            look = partial(self._watches_now, station.config, finished, idle)
             station.node.emit(
                 Work("watch", look, partial(self._on_seen, station.config), self._on_failed)
             )
+
+    def _watches_now(
+        self, config: Config, finished: set[bytes], unavailable: set[bytes]
+    ) -> tuple[Watch, ...]:
+        """In a worker. A new directory must pass the checks of the configuration in force."""
+        self._moved = [w.written_dir for w in config.watches if not w.is_former and _has_moved(w)]
+        if self._moved:
+            return self._station.home.read_config(config.text).watches
+        done = finished | set(filter(_was_removed, unavailable))
+        return tuple(watch for watch in config.watches if watch.dir not in done)
 
     def _on_seen(self, config: Config, watches: tuple[Watch, ...]) -> None:
         station = self._station
@@ -61,9 +71,9 @@ class SymlinkFollower:
 
     def _set_trouble(self, text: str) -> None:
         self._look_at_s = self._station.loop.clock.now_s + _LOOK_EVERY_S
-        if text and text != self._watches.symlink_trouble:
+        if text and text not in self._watches.symlink_troubles.values():
             self._say(text)
-        self._watches.symlink_trouble = text
+        self._watches.symlink_troubles = dict.fromkeys(self._moved, text)
 
     def _say(self, text: str) -> None:
         self._station.node.note(Noted(text))
@@ -73,16 +83,6 @@ class SymlinkFollower:
 def _where_all(watchers: list[Watcher], holds: Callable[[Watcher], bool]) -> set[bytes]:
     """Several watches may share a directory."""
     return {w.watch.dir for w in watchers} - {w.watch.dir for w in watchers if not holds(w)}
-
-
-def _watches_now(
-    home: Home, config: Config, finished: set[bytes], unavailable: set[bytes]
-) -> tuple[Watch, ...]:
-    """In a worker. A new directory must pass the checks of the configuration that is in force."""
-    if any(_has_moved(watch) for watch in config.watches if not watch.is_former):
-        return home.read_config(config.text).watches
-    done = finished | set(filter(_was_removed, unavailable))
-    return tuple(watch for watch in config.watches if watch.dir not in done)
 
 
 def _has_moved(watch: Watch) -> bool:

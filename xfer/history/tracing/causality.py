@@ -47,4 +47,4 @@ def _precedes(cause: Step, step: Step, is_bundle: bool) -> bool:
             return isinstance(later, ev.Released) and not (
                 later.cancelled or cause.node in later.skipped
             )
-    return isinstance(later, ev.Kept | ev.Deleted)
+    return isinstance(later, ev.Kept | ev.Deferred | ev.Deleted)

@@ -120,7 +120,7 @@ def _steps_of(mentions: list[ev.Event], log: Log) -> dict[str, list[Step]]:
 
 def _is_wanted(raw: bytes, files: set[bytes]) -> bool:
     words = raw.split(b" ", 5)
-    if words[2:3] == [b"processed"]:
+    if words[2:3] in ([b"processed"], [b"deferred"]):
         return b" ".join(words[3:5]) in files
     return words[2:3] not in ([b"file"], [b"listed"], [b"queued"])
 

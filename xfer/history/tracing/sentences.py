@@ -138,6 +138,8 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
             return f"released the shipment{without}; the original {fate}"
         case ev.Kept(reason=reason):
             return f"kept the original: {reason}"
+        case ev.Deferred(reason=reason, digest=digest) if digest:
+            return f"kept the original for now: its writers cannot be seen, since {reason}"
         case ev.Deleted(files=files) if index in files:
             return "deleted the original"
         case ev.Deleted(interrupted=True):
@@ -182,7 +184,7 @@ def _state(history: History) -> str:
         parts.append(f"the shipment is closed, and the log at {history.origin} tells how")
     elif last.is_deleted():
         parts.append("the original is deleted")
-    elif is_freed and not last.first(ev.Kept):
+    elif is_freed and not (last.first(ev.Kept) or last.first(ev.Deferred)):
         parts.append("the original is released")
     else:
         parts.append("the original is kept")

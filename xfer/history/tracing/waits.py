@@ -173,6 +173,12 @@ def _once_closed(history: History, episode: Episode, context: Context) -> Iterat
     if is_due and not (kept or episode.first(ev.Deleted)):
         yield Wait(origin, "deleting", "for the original to be deleted", since=step.time)
         return
+    if (deferred := episode.first(ev.Deferred)) and deferred.digest:
+        text = "to stay unchanged for `assume_closed_after`, since its writers cannot be seen"
+        if not (plan and plan.watch):
+            text += ", and then for another `xfer send --move`"
+        yield Wait(origin, "writers", text, since=step.time)
+        return
     # Only a watch comes back to a file. At the origin, it is known whether one still has it.
     if not (plan and plan.watch):
         return

@@ -35,6 +35,7 @@ from xfer.ledger.flows import MOST, Cases, Flow
 from xfer.runtime.control.client import StatusAnswer
 from xfer.runtime.status import gauges
 from xfer.runtime.status.reports import Reports
+from xfer.source.writers import advice_on_unseen
 
 if TYPE_CHECKING:
     from xfer.runtime.station import Station
@@ -222,9 +223,10 @@ class Lookout:
     def _watch(self, watcher: "Watcher") -> Watch:
         watch, census = watcher.watch, watcher.census
         found = Watch(show(watch.dir), watch.to, watch.delete_after_s is not None)
-        found.is_paused = watch.dir in self._ledger.decisions.paused_watches
-        found.trouble = watcher.trouble()
+        found.is_paused = self._node.origin.watches.is_paused(watch)
+        found.trouble = watcher.trouble() or self._node.origin.watches.trouble_of(watch)
         if census:
+            found.unseen_writers = census.why_unseen and advice_on_unseen(watch, census.why_unseen)
             found.counted_s = self._since(census.utc_us)
             for (reason, sinks), pile in census.piles.items():
                 age_s = round((census.utc_us - pile.oldest_ns // 1000) / 1e6, 1)

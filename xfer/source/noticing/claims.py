@@ -15,7 +15,7 @@ from xfer.notices import Check, Fault, Notice
 from xfer.packet.digests import ALGORITHMS, Algorithm
 from xfer.paths import Fingerprint, fingerprint, lies_in, status_text
 from xfer.source.noticing import nesting
-from xfer.source.noticing.marking import has_writer
+from xfer.source.noticing.marking import finish_rename, has_writer
 from xfer.source.originals import ancestors
 
 _UNFINISHED_S = 10.0
@@ -124,6 +124,7 @@ def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bo
 def _claim(claim: Claim, plain: bytes) -> bool:
     """False while an earlier notice of that name is in hand."""
     if claim.suffix == _PROC:  # Where a rename is a link and an unlink, a crash can come between.
+        finish_rename(plain)
         with suppress(FileNotFoundError, FileExistsError):
             if os.path.samestat(os.lstat(plain), os.lstat(plain + _PROC)):
                 durable.rename_new(None, plain, None, plain + _PROC)

@@ -39,11 +39,20 @@ def is_unmarked(judged: Judged) -> bool:
         return False
 
 
+def finish_rename(path: bytes) -> None:
+    """Clear up after a crash in a rename away from this path, where that takes several steps."""
+    parent, name = os.path.split(path)
+    with suppress(FileNotFoundError), durable.opened(parent, durable.DIRECTORY) as directory:
+        durable.finish_rename(directory, name)
+
+
 def mark(judged: Judged) -> None:
     """Name it by its verdict. A failure's reply goes first, while its draft is its own."""
     if is_unmarked(judged):
         publish(judged.was, judged.reply)
         durable.rename_new(None, judged.was, None, judged.source)
+    else:
+        finish_rename(judged.was)
     _sync_beside(judged.source)
 
 
@@ -66,6 +75,7 @@ def publish(notice: bytes, name: bytes) -> None:
         return
     if os.path.lexists(ours := _draft_of(notice)):
         with durable.opened(os.path.dirname(notice), durable.DIRECTORY) as fd:
+            durable.finish_rename(fd, name)
             try:
                 durable.rename_new(None, ours, fd, name)
             except FileExistsError:

@@ -45,7 +45,8 @@ class Watches:
         self._decisions = keeper.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
         self._directories: dict[bytes, Identity] = {}  # As first seen since a reload.
-        self.symlink_trouble = ""  # Why a watch cannot follow its symlink.
+        self._configured: tuple[Watch, ...] = ()
+        self.symlink_troubles: dict[bytes, str] = {}  # Why each `dir` cannot be followed.
         self._versions: Versions | None = None
         self._record: Deliveries | None = None
 
@@ -54,6 +55,15 @@ class Watches:
 
     def in_order(self) -> list["Watcher"]:
         return list(reversed(self._watchers.values()))
+
+    def is_paused(self, watch: Watch) -> bool:
+        """A pause outlasts a change in where the watch's symlink leads."""
+        alike = [other.dir for other in self._configured if other.written_dir == watch.written_dir]
+        directories = alike if watch.written_dir else [watch.dir]
+        return not self._decisions.paused_watches.keys().isdisjoint(directories)
+
+    def trouble_of(self, watch: Watch) -> str:
+        return self.symlink_troubles.get(watch.written_dir, "")
 
     def accept_new_directories(self) -> None:
         self._directories = {}
@@ -65,7 +75,7 @@ class Watches:
 
     def configure(self, config: Config) -> None:
         """Open shipments go on under a changed watch, as long as all their sinks are wanted."""
-        old, self._watchers = self._watchers, {}
+        old, self._watchers, self._configured = self._watchers, {}, config.watches
         watches = {_identity(watch, config): watch for watch in reversed(config.watches)}
         heirs = {identity: old.pop(identity) for identity in watches if identity in old}
         for watcher in old.values():
@@ -89,13 +99,13 @@ class Watches:
     def looker(self, watch: Watch, config: Config) -> "Looker":
         from xfer.ledger.versions import Versions
         from xfer.source.watching.looking import Looker
-        from xfer.source.watching.unseen import Unseen
+        from xfer.source.watching.unseen import Unseen, needs_evidence
 
         self._versions = self._versions or Versions(self._home.index, self._keeper.log)
         marks = self._decisions.marks.copy()
         if not watch.notice:
             looker = Looker(watch, config, bytes(self._home.path), self._versions, marks)
-            if watch.delete_after_s is not None:
+            if needs_evidence(watch):
                 looker.unseen = Unseen(watch, self._keeper, self._file_clocks)
             return looker
         from xfer.ledger.deliveries import Deliveries
@@ -116,17 +126,11 @@ class Watches:
     def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
         retired = self._decisions.retired.keys()
         left = watch.without(retired)
-        is_paused = self._is_paused(watch, config) or not left.to
+        is_paused = self.is_paused(watch) or not left.to
         looker = self.looker(left, config.without(retired))
         looker.directories = self._directories
         watcher.configure(identity, self._topic_of(watch.to), left, looker, is_paused)
         self._watchers[identity] = watcher
-
-    def _is_paused(self, watch: Watch, config: Config) -> bool:
-        """A pause outlasts a change in where the watch's symlink leads."""
-        alike = (other.dir for other in config.watches if other.written_dir == watch.written_dir)
-        directories = alike if watch.written_dir else [watch.dir]
-        return not self._decisions.paused_watches.keys().isdisjoint(directories)
 
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
