@@ -120,6 +120,8 @@ os.utime = utime"""
     net.put("summit/out/good")
     wait_until(lambda: node.poll() is not None or (net.root / "summit/in/good").exists())
     assert node.poll() is None and (net.root / "summit/out/bad").exists()
+    net.stop("summit")
+    (net.root / "summit.stderr").unlink()  # The fixture would take the planted bug for a real one.
 
 
 def test_a_file_that_is_taken_from_an_unfinished_set_is_sent_again(net):

@@ -151,7 +151,7 @@ class Draft:
         writing.set_metadata(self._data.fd, _entry(self._file, self._last[1]))
         durable.sync(self._data.fd)
         with self._destination.tree() as (tree, barrier):
-            _rename(*parent_of(tree, self._file), self._name, self._file, self._last, barrier)
+            _rename(*parent_of(tree, self._file), self._file, self._last, barrier, self._name)
         return True
 
     def discard(self) -> None:
@@ -213,8 +213,9 @@ def _write_draft(directory: int, name: bytes, file: Logged, part: Part, barrier:
 
 
 def _rename(
-    directory: int, name: bytes, draft: bytes, file: Logged, part: Part, barrier: Barrier
+    directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier, draft: bytes = b""
 ) -> None:
+    draft = draft or _draft(file)
     try:
         durable.rename_new(directory, draft, directory, name)
     except FileExistsError:

@@ -33,6 +33,7 @@ from xfer.sink.subtrees import Subtree
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 TAKEN = "it was taken from under .xfer before it was delivered"
 _STRIDE = 1 << 20
+_MOST_CLASHES = 8
 _ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
 
@@ -225,13 +226,15 @@ class Publisher:
         there: Place,
         rename: Callable[[Place, Place], None],
     ) -> bool:
-        while True:
+        for _ in range(_MOST_CLASHES):
             try:
                 rename(ours, there)
                 return True
             except FileExistsError:
-                with suppress(FileNotFoundError):  # Then a consumer took what was there.
+                # These mean that somebody took what was there, or put another file there.
+                with suppress(FileNotFoundError, FileExistsError):
                     return self._resolve(index, entry, ours, there)
+        raise XferError("another program keeps changing what has that name")
 
     def _rename_new(self, ours: Place, there: Place) -> None:
         durable.rename_new(*ours, *there, rooted=self._rooted)
@@ -311,6 +314,9 @@ class Publisher:
         aside = durable.rename_to_free_name(there, directory, name, 1)
         try:
             durable.rename_new(*ours, directory, name)
+        except FileExistsError:
+            self._note(index, entry, aside, late=False)
+            raise
         except OSError:
             with suppress(OSError):
                 durable.rename_new(directory, aside, directory, name)
