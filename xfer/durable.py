@@ -149,8 +149,19 @@ def rename_new(
     Some file systems need a link and an unlink for that, with syncs between. `rooted` saves most of
     those: it has the device and inode of each directory whose own place is known to be durable.
     """
-    if linux.rename_no_replace(old_dir, old, new_dir, new):
-        return
+    if new_dir is None or b"/" in new:
+        parent, name = os.path.split(new)
+        with opened(parent or b".", DIRECTORY, dir_fd=new_dir) as directory:
+            if (old_dir, os.path.dirname(old)) == (new_dir, parent):
+                old_dir, old = directory, os.path.basename(old)
+            rename_new(old_dir, old, directory, name, rooted)
+    elif not filesystems.rename_no_replace(old_dir, old, new_dir, new):
+        _rename_by_link(old_dir, old, new_dir, new, set() if rooted is None else rooted)
+
+
+def _rename_by_link(
+    old_dir: int | None, old: bytes, new_dir: int, new: bytes, rooted: set[tuple[int, int]]
+) -> None:
     linked = os.lstat(old, dir_fd=old_dir)
     try:
         os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
@@ -166,19 +177,17 @@ def rename_new(
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
         return
-    (old_parent, old_name), new_parent = os.path.split(old), os.path.dirname(new)
-    is_beside = (old_dir, old_parent) == (new_dir, new_parent)
-    with opened(new_parent or b".", DIRECTORY, dir_fd=new_dir) as directory:
-        # A power loss must not keep the unlink, and drop the link or a new directory above it.
-        if not filesystems.keeps_order(directory):
-            sync(directory)
-            if not is_beside:
-                _sync_above(directory, set() if rooted is None else rooted)
-        # Others may rename a file onto a name beside the new one, but not onto a name of our own.
-        if is_beside and not _is_own(old_name):
-            _unlink_if_linked(directory, old_name, linked)
-        else:
-            os.unlink(old, dir_fd=old_dir)
+    is_beside = old_dir == new_dir and b"/" not in old
+    # A power loss must not keep the unlink, and drop the link or a new directory above it.
+    if not filesystems.keeps_order(new_dir):
+        sync(new_dir)
+        if not is_beside:
+            _sync_above(new_dir, rooted)
+    # Others may rename a file onto a name beside the new one, but not onto a name of our own.
+    if is_beside and not _is_own(old):
+        _unlink_if_linked(new_dir, old, linked)
+    else:
+        os.unlink(old, dir_fd=old_dir)
 
 
 def _unlink_if_linked(directory: int, name: bytes, linked: os.stat_result) -> None:

@@ -1,9 +1,11 @@
 """What each kind of file system can do, and which of its answers can be trusted.
 
 This is the only place that tells file systems apart. One that is not listed is trusted with
-nothing. What a call reports for itself, such as a missing `RENAME_NOREPLACE` or missing
-attributes, is found out by making the call: see `linux.py`.
+nothing. Whether attributes, reflinks or reservations can be had depends on mount options too, so
+that is found out by making the call.
 """
+
+import time
 
 from msgspec import Struct
 
@@ -27,6 +29,8 @@ class FileSystem(Struct, frozen=True, kw_only=True):
     finds_holes: bool = False
     # Of two changes to one file's names, a crash never keeps the later and drops the earlier.
     keeps_order: bool = False
+    # If it accepts RENAME_NOREPLACE, it heeds it. Some FUSE file systems have overwritten anyway.
+    heeds_rename_flags: bool = False
 
 
 def _local(
@@ -37,6 +41,7 @@ def _local(
         sees_all_writers=True,
         refuses_only_for_writers=True,
         locks_everywhere=True,
+        heeds_rename_flags=True,
         keeps_order=keeps_order,
         heeds_syncfs=heeds_syncfs,
         finds_holes=finds_holes,
@@ -58,7 +63,9 @@ _KNOWN = {
     0x4D44: _local("FAT"),
     0x2011BAB0: _local("exFAT"),
     # A writer that has mapped a file and closed it holds only the layer below.
-    0x794C7630: FileSystem(name="overlayfs", refuses_only_for_writers=True),
+    0x794C7630: FileSystem(
+        name="overlayfs", refuses_only_for_writers=True, heeds_rename_flags=True
+    ),
     0x65735546: FUSE,
     0x6969: FileSystem(name="NFS", is_shared=True, keeps_order=True),
     0xFF534D42: FileSystem(name="SMB", is_shared=True),
@@ -68,9 +75,25 @@ _KNOWN = {
     0x47504653: FileSystem(name="GPFS", refuses_only_for_writers=True, is_shared=True),
 }
 
+# On a network mount statfs waits for the server, so its answer is remembered, by mount id.
+_shared: dict[int, tuple[FileSystem, float]] = {}
+_REMEMBERED_S = 10.0
+
 
 def of(fd: int) -> FileSystem:
-    return _KNOWN.get(linux.file_system_type(fd), UNKNOWN)
+    if _shared:
+        system, until_s = _shared.get(linux.mount_id(fd), (UNKNOWN, 0.0))
+        if time.monotonic() < until_s:
+            return system
+    system = _KNOWN.get(linux.file_system_type(fd), UNKNOWN)
+    if system.is_shared and (mount := linux.mount_id(fd)):
+        _shared[mount] = system, time.monotonic() + _REMEMBERED_S
+    return system
+
+
+def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int, new: bytes) -> bool:
+    """False, with nothing done, if that cannot be had or trusted there."""
+    return of(new_dir).heeds_rename_flags and linux.rename_no_replace(old_dir, old, new_dir, new)
 
 
 def keeps_order(fd: int) -> bool:

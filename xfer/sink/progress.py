@@ -12,7 +12,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
-from xfer import durable, linux
+from xfer import durable, filesystems, linux
 from xfer.sink.inbox import Inbox
 
 _FILE, _DRAFT = b"progress", b"progress.draft"
@@ -64,6 +64,6 @@ def prepare(inbox: Inbox, stage: int, files: int) -> None:
     with durable.opened(_DRAFT if is_first else _FILE, flags, 0o600, stage) as fd:
         durable.write_at(fd, bytes(files * _SLOT.size), 0)
     if is_first:
-        inbox.renames_by_link = not linux.rename_no_replace(stage, _DRAFT, stage, _FILE)
+        inbox.renames_by_link = not filesystems.rename_no_replace(stage, _DRAFT, stage, _FILE)
         if inbox.renames_by_link:
             durable.take_away(stage, _DRAFT, _FILE)
