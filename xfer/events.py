@@ -320,7 +320,8 @@ class Surveyed(OfSink, frozen=True):
     marker: str
     lacks: Ranges = field(default_factory=Ranges)
     unsure: Ranges = field(default_factory=Ranges)
-    refuses: Ranges = field(default_factory=Ranges)  # Of those it lacks: their names are taken.
+    taken: Ranges = field(default_factory=Ranges)  # Of those it lacks: it has their names.
+    refuses: Ranges = field(default_factory=Ranges)  # Of those taken: they would not give way.
     sets: bool = False  # It knows atomic sets.
     looks: bool = False  # It reads a survey's `looks`. One that does not has judged nothing.
     absent: bytes = b""  # The outermost directory of the first path that the inbox lacks.

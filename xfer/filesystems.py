@@ -8,6 +8,7 @@ that is found out by making the call.
 import time
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from xfer import linux
 
@@ -27,41 +28,36 @@ class FileSystem(Struct, frozen=True, kw_only=True):
     # A file with fewer blocks than bytes has holes, and SEEK_DATA finds them at once and rightly.
     # ZFS counts compressed blocks, and syncs before it answers.
     finds_holes: bool = False
+    # A write through a mapping that was made after the file was closed moves its times.
+    stamps_mapped_writes: bool = False
     # Of two changes to one file's names, a crash never keeps the later and drops the earlier.
     keeps_order: bool = False
     # If it accepts RENAME_NOREPLACE, it heeds it. Some FUSE file systems have overwritten anyway.
     heeds_rename_flags: bool = False
 
 
-def _local(
-    name: str, *, heeds_syncfs: bool = False, finds_holes: bool = False, keeps_order: bool = False
-) -> FileSystem:
-    return FileSystem(
-        name=name,
-        sees_all_writers=True,
-        refuses_only_for_writers=True,
-        locks_everywhere=True,
-        heeds_rename_flags=True,
-        keeps_order=keeps_order,
-        heeds_syncfs=heeds_syncfs,
-        finds_holes=finds_holes,
-    )
-
-
-EXT4 = _local("ext4", heeds_syncfs=True, finds_holes=True, keeps_order=True)
+_LOCAL = FileSystem(
+    name="",
+    sees_all_writers=True,
+    refuses_only_for_writers=True,
+    locks_everywhere=True,
+    heeds_rename_flags=True,
+)
+_NATIVE = replace(_LOCAL, heeds_syncfs=True, finds_holes=True, stamps_mapped_writes=True)
+EXT4 = replace(_NATIVE, name="ext4", keeps_order=True)
 FUSE = FileSystem(name="FUSE", refuses_only_for_writers=True, is_shared=True)
 UNKNOWN = FileSystem(name="a file system that xfer does not know")
 
 # By the number that statfs gives.
 _KNOWN = {
     0xEF53: EXT4,  # Also ext2 and ext3.
-    0x58465342: _local("XFS", heeds_syncfs=True, finds_holes=True, keeps_order=True),
-    0x9123683E: _local("btrfs", heeds_syncfs=True, finds_holes=True),
-    0x01021994: _local("tmpfs", heeds_syncfs=True, finds_holes=True),
-    0x2FC12FC1: _local("ZFS", keeps_order=True),
-    0xF2F52010: _local("F2FS"),
-    0x4D44: _local("FAT"),
-    0x2011BAB0: _local("exFAT"),
+    0x58465342: replace(_NATIVE, name="XFS", keeps_order=True),
+    0x9123683E: replace(_NATIVE, name="btrfs"),
+    0x01021994: replace(_NATIVE, name="tmpfs", stamps_mapped_writes=False),
+    0x2FC12FC1: replace(_LOCAL, name="ZFS", keeps_order=True),
+    0xF2F52010: replace(_LOCAL, name="F2FS"),
+    0x4D44: replace(_LOCAL, name="FAT"),
+    0x2011BAB0: replace(_LOCAL, name="exFAT"),
     # A writer that has mapped a file and closed it holds only the layer below.
     0x794C7630: FileSystem(
         name="overlayfs", refuses_only_for_writers=True, heeds_rename_flags=True

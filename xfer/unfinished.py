@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 # The names of files and directories that start in a telling way, as regular expressions.
 _OF_TRANSFERS = {
-    # rsync appends six random characters. Six that read as a word or a number are somebody's data.
+    # rsync appends six random characters. A lower-case word or a number is somebody's data.
     "rsync": rb"\.~tmp~|\.rsync[-_](?:partial|te?mp)"
-    rb"|\.[^/]+\.(?!(?:[A-Z]?[a-z]*|[A-Z]*)\d*\Z)[A-Za-z0-9]{6}\Z",
+    rb"|\.[^/]+\.(?![a-z]*\d*\Z)[A-Za-z0-9]{6}\Z",
     "Syncthing": rb"(?:\.syncthing\.|~syncthing~)[^/]+\.tmp",
     "ProFTPD or lftp": rb"\.in\.[^/]+\.",
     "Pure-FTPd": rb"\.pureftpd-(?:upload|rename)\.[^/]+",

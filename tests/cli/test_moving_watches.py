@@ -92,3 +92,17 @@ def test_f51_a_watch_below_a_mount_point_goes_on_after_a_remount(hop, mounts):
     mounts.network(mount, server)
     wait_until(lambda: len(hop.files("archive/in")) == 2, 30)
     assert sorted(event["path"] for event in hop.events("file")) == ["a", "b"]
+
+
+def test_what_shows_under_a_lost_bind_mount_is_not_shipped(hop):
+    out = write(hop.root / "summit/out/stand-in").parent
+    if not disks.succeeds("mount", "--bind", write(hop.root / "real/a").parent, out):
+        pytest.skip("this user cannot mount a file system")
+    try:
+        hop.start()
+        hop.await_freed()
+    finally:
+        disks.unmount(out)
+    hop.do("retry")
+    hop.await_said("summit", "is unavailable")
+    assert hop.held("archive/in") == {"a": b"data"} and (out / "stand-in").exists()

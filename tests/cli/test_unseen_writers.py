@@ -226,3 +226,53 @@ def test_a_notice_is_evidence_that_its_files_are_finished(hop):
     hop.start()
     wait_until(lambda: not original.exists())
     assert hop.held("archive/in")["a"] == b"data"
+
+
+def test_a_waiting_original_is_not_deleted_while_the_sink_has_a_damaged_copy(net):
+    original = as_cameras(write(net.root / "a", b"precious"))
+    assert net.try_send(original, "--move").returncode == 1
+    write(net.archive.inbox / "a", b"prec")
+    net.send(original, "--move", "--assume-closed-after", "0s")
+    assert (net.archive.inbox / "a").read_bytes() == b"precious" and not original.exists()
+
+
+def test_a_watch_sends_again_what_an_audit_found_missing_before_it_deletes_it(hop):
+    hop.edit("summit", '"delete"', '{ delete = "1d" }')
+    hop.put("summit/out/a")
+    hop.start()
+    hop.await_logged(" released ")
+    (hop.root / "archive/in/a").unlink()
+    assert hop.nodes["summit"].run("audit", "archive").returncode == 1
+    hop.edit("summit", '{ delete = "1d" }', '"delete"')
+    hop.do("reload")
+    hop.await_freed()
+    assert hop.held("archive/in") == {"a": b"data"}
+
+
+def test_an_atomic_move_delivers_only_what_is_new_since_the_last(net):
+    for name in "abc":
+        as_cameras(write(net.root / "night" / name))
+        assert net.try_send("night", "--move", "--atomic").returncode == 1
+        assert consume(net.archive.inbox) == [name]
+    write(net.root / "night/d")
+    net.send("night", "--move", "--atomic", "--assume-closed-after", "0s")
+    assert consume(net.archive.inbox) == ["d"] and not (net.root / "night").exists()
+
+
+def test_a_touch_does_not_restart_the_wait(net):
+    original = as_cameras(write(net.root / "a"))
+    assert net.try_send(original, "--move").returncode == 1
+    time.sleep(2)
+    os.link(original, net.root / "snapshot")
+    net.send(original, "--move", "--assume-closed-after", "2s")
+    assert not original.exists()
+
+
+def test_a_move_names_only_some_waiting_files_and_promises_nothing_of_undeletable_ones(net):
+    for number in range(30):
+        as_cameras(write(net.root / "night" / str(number)))
+    as_cameras(write(net.root / "night/own/fixed")).parent.chmod(0o555)
+    lines = net.try_send("night", "--move").stderr.splitlines()
+    assert sum("a writer may still have it open" in line for line in lines) == 20
+    assert sum("10 more files" in line for line in lines) == 1
+    assert sum("own/fixed: delivered, but not deleted: Permission" in line for line in lines) == 1

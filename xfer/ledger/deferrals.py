@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from bus.streams import Batch
-from xfer.events import Changed, Deferred, Doubted
+from xfer.events import Changed, Deferred, Doubted, Unsound
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
 from xfer.ledger.follower import Follower
@@ -20,6 +20,7 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;
 """
 _SOURCES_AT_ONCE = 500
+_VERBS = (b" deferred ", b" changed ", b" doubted ", b" unsound ")
 
 
 class Deferral(Struct, array_like=True, gc=False):
@@ -43,13 +44,19 @@ class Deferrals(Follower):
     FILE, SCHEMA, TABLES = "deferrals.1.db", _SCHEMA, ("deferrals",)
 
     def of(self, statuses: Mapping[bytes, str]) -> dict[bytes, Deferral]:
-        """Those of these sources that still have the status with which they were deferred."""
+        """Those of these sources that still have the inode, size and mtime that they had.
+
+        A touch voids a file's receipts. It may be a sink's, telling another node "already here".
+        """
         sources, found = list(statuses), dict[bytes, Deferral]()
         with database.explained(self._file):
             for start in range(0, len(sources), _SOURCES_AT_ONCE):
                 part = sources[start : start + _SOURCES_AT_ONCE]
                 query = f"SELECT * FROM deferrals WHERE source IN ({','.join('?' * len(part))})"
                 found |= {source: _decode(row) for source, row in self._db.execute(query, part)}
+        for source, deferral in found.items():
+            if not _is_untouched(deferral.status, statuses[source]):
+                deferral.inboxes = {}
         return {source: d for source, d in found.items() if _is_same(d.status, statuses[source])}
 
     def forget(self, top: bytes, is_gone: Callable[[bytes], bool]) -> None:
@@ -61,7 +68,7 @@ class Deferrals(Follower):
             self._db.executemany("DELETE FROM deferrals WHERE source = ?", gone)
 
     def _take(self, batch: Batch) -> None:
-        if not any(verb in batch.text for verb in (b" deferred ", b" changed ", b" doubted ")):
+        if not any(verb in batch.text for verb in _VERBS):
             return
         for event in events_in(batch, b""):
             match event:
@@ -69,6 +76,11 @@ class Deferrals(Follower):
                     self._put(event.source, _after(self._get(event.source), event))
                 case Changed() if known := self._get(event.source):
                     self._put(event.source, structs.replace(known, digest="", times_lie=True))
+                case Unsound() if (
+                    known := self._get(event.source)
+                ) and known.digest == event.digest:
+                    known.inboxes.pop(event.sink, None)
+                    self._put(event.source, known)
                 case Doubted(restated=False):
                     self._void_receipts(event.sink)
 
@@ -111,9 +123,11 @@ def _after(known: Deferral | None, event: Deferred) -> Deferral:
     )
     if known and _is_same(known.status, new.status):
         is_unchanged = known.digest == new.digest
-        new.times_lie |= known.times_lie or (known.algorithm == new.algorithm and not is_unchanged)
-        if is_unchanged and known.path == new.path:
-            new.inboxes = known.inboxes | new.inboxes
+        if _is_untouched(known.status, new.status):
+            has_changed = known.algorithm == new.algorithm and not is_unchanged
+            new.times_lie |= known.times_lie or has_changed
+            if is_unchanged and known.path == new.path:
+                new.inboxes = known.inboxes | new.inboxes
         if known.boot == new.boot:
             # The age that the times give now may come from a clock that has jumped since.
             new.uptime_s, new.age_s = (
@@ -125,5 +139,10 @@ def _after(known: Deferral | None, event: Deferred) -> Deferral:
 
 
 def _is_same(status: str, other: str) -> bool:
+    """Whether the inode, size and mtime agree."""
+    return status.split(":")[:3] == other.split(":")[:3]
+
+
+def _is_untouched(status: str, other: str) -> bool:
     """The last field says whether it has few blocks, which may change as a file is written back."""
     return status.rpartition(":")[0] == other.rpartition(":")[0]

@@ -55,6 +55,9 @@ _CHANGED = """DELETE FROM versions WHERE source = :source
 _DOUBTED = """UPDATE versions SET holders =
     trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
     WHERE instr(holders, :sink)"""
+_UNSOUND = f"""UPDATE versions SET holders = holders || ',' || :sink || '!'
+    WHERE source = :source AND digest = :digest AND {_HOLDS}
+    AND NOT instr(',' || holders, ',' || :sink || '!')"""
 _CHUNK = 500
 _OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
 
@@ -63,7 +66,9 @@ class Version(Struct, gc=False):
     source: bytes
     status: str
     digest: str
-    holders: str  # Joined by commas. A `?` follows one that has been restored since its receipt.
+    # Joined by commas. A `?` follows one that has been restored since its receipt. One at which an
+    # audit has found it unsound is listed a second time, with `!`.
+    holders: str
     held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
@@ -76,6 +81,9 @@ class Version(Struct, gc=False):
     def is_held_by(self, sink: str, to_free_it: bool) -> bool:
         holders = self.holders.split(",")
         return sink in holders or (not to_free_it and f"{sink}?" in holders)
+
+    def is_unsound_at(self, sink: str) -> bool:
+        return f"{sink}!" in self.holders.split(",")
 
     def is_in_doubt_at(self, sink: str) -> bool:
         return self.is_held_by(sink, False) and not self.is_held_by(sink, True)
@@ -169,6 +177,8 @@ class Versions(Follower):
                     )
                 case events.Doubted(sink=sink, restated=False):
                     run(_DOUBTED, {"sink": sink})
+                case events.Unsound(sink=sink, source=source, digest=digest):
+                    run(_UNSOUND, {"sink": sink, "source": source, "digest": digest})
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
                 case events.Answered(shipment=name) if plans[name]:

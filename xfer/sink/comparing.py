@@ -29,7 +29,7 @@ class Differs(XferError):
 
 def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
     looks, origin = read_survey(packet), packet.header.origin
-    lacks, unsure, same, refuses = [], [], [], []
+    lacks, unsure, same, taken, refuses = [], [], [], [], []
     missing: bytes | None = None
     with inbox.opened() as opened, Tree(inbox, opened) as tree:
         hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
@@ -54,6 +54,8 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
                 status = None
             if status is None:
                 lacks.append(index)
+                if found:
+                    taken.append(index)
                 if found and _is_refused(inbox, found, look, is_hidden):
                     refuses.append(index)
             elif (
@@ -71,7 +73,14 @@ def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
     where = packet.header.shipment, bytes(inbox.path), opened.marker
     return Surveyed(
-        *where, Ranges(lacks), Ranges(unsure), Ranges(refuses), sets=True, looks=True, absent=absent
+        *where,
+        Ranges(lacks),
+        Ranges(unsure),
+        Ranges(taken),
+        Ranges(refuses),
+        sets=True,
+        looks=True,
+        absent=absent,
     )
 
 

@@ -129,7 +129,11 @@ class _Directory:
 
     @cached_property
     def now_s(self) -> float:
-        return self._clocks.now_s(self.fd)
+        """If the clock cannot be read, every file counts as fresh."""
+        try:
+            return self._clocks.now_s(self.fd)
+        except OSError:
+            return 0.0
 
 
 class _Sweep:
@@ -246,9 +250,14 @@ class _Sweep:
                 raise _TooFresh(why_unseen, age_s)
 
     def _has_digest(self, fd: int, reading: Reading, is_leased: bool) -> bool:
-        """A writer would have to wait for our lease, so we hold none while we read a large file."""
+        """A writer would have to wait for our lease, so we hold none while we read a large file.
+
+        That is safe only where each new writer moves the file's times.
+        """
         size = reading.original.size
-        lets_go = is_leased and size > _LEASED_READ_BYTES
+        lets_go = (
+            is_leased and size > _LEASED_READ_BYTES and filesystems.of(fd).stamps_mapped_writes
+        )
         if lets_go:
             linux.stop_watching(fd)
         is_same = self._algorithm.of_file(fd, 0, size) == reading.digest

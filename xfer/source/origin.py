@@ -253,4 +253,4 @@ class Origin:
 def _is_same_move(job: Job, other: Job) -> bool:
     """Whether a file that both would take needs only one of them."""
     are_moves = job.move and other.move and not (job.dry_run or other.dry_run)
-    return are_moves and (job.sinks, job.into) == (other.sinks, other.into)
+    return are_moves and job.sinks == other.sinks

@@ -365,7 +365,7 @@ def _is_settled(original: Original, utc_us: int) -> bool:
     if original.reader or utc_us * 1000 - original.status.st_ctime_ns < _SETTLED_NS:
         return False
     with durable.opened(original.source, durable.READ) as fd:
-        return filesystems.watch_for_writers(fd) is True
+        return filesystems.of(fd).stamps_mapped_writes and filesystems.watch_for_writers(fd) is True
 
 
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.clocks import DAY_S
-from tests.support import pack, shipment, write
+from tests.support import pack, packer, shipment, write
 from xfer import durable, linux
 from xfer.events import UNLINK, File, Released
 from xfer.packet.digests import XXH3
@@ -168,3 +168,13 @@ def test_without_locks_a_file_that_a_sink_confirms_at_the_last_moment_stays(
     assert free(made).changed and os.listdir(file.parent) == ["a"]
     monkeypatch.setattr(durable, "take_away", take_away)
     assert free(pack(file)).deleted
+
+
+def test_a_large_file_is_hashed_again_where_a_new_mapping_moves_no_time(small_disk):
+    file = write(small_disk("memory", "20m") / "a", bytes(9 << 20))
+    time.sleep(2.1)  # Until its times would do, on another file system.
+    make = packer(file)
+    made = [make(number) for number in (0, 1)][-1]
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapped:
+        mapped[0] += 1
+    assert free(made).changed and file.exists()

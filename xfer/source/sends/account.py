@@ -11,7 +11,9 @@ from xfer.source.originals import Original
 from xfer.source.scan import Problem, report_of
 from xfer.source.sends.job import Job, Tally
 from xfer.source.sends.standing import Standing
-from xfer.units import format_age, format_duration
+from xfer.units import counted, format_age, format_duration
+
+_MOST_DEFERRED_NAMED = 20  # More would bury the other problems.
 
 
 class Account:
@@ -22,7 +24,7 @@ class Account:
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
         self.has_failures = False
-        self._deferred_for_s: float | None = None  # The longest that a kept original has to wait.
+        self._deferred, self._deferred_for_s = 0, 0.0  # How many, and the longest wait left.
         self._reported: set[tuple[bytes, str]] = set()
 
     def live_sinks(self) -> tuple[str, ...]:
@@ -68,16 +70,24 @@ class Account:
 
     def deferred(self, original: Original, standing: Standing | None) -> None:
         """It is kept because its writers cannot be seen."""
+        if standing and standing.obstacle:
+            self.failed(original.failed(f"{UNDELETED}: {standing.obstacle}"))
+            return
+        self._deferred += 1
         left_s = standing.left_s if standing else None
         left_s = self.job.assume_closed_s if left_s is None else left_s
-        self._deferred_for_s = max(self._deferred_for_s or 0.0, left_s)
+        self._deferred_for_s = max(self._deferred_for_s, left_s)
         why = f", since {standing.reason}" if standing else ""
-        self.tally.problems += 1
         text = f"{UNDELETED} yet: a writer may still have it open, which xfer cannot see{why}"
-        self.report(report_of(original.failed(text)))
+        if self._deferred <= _MOST_DEFERRED_NAMED:
+            self.problem(f"{show(original.source)}: {text}")
 
     def advise_on_deferred(self) -> None:
-        if self._deferred_for_s is not None:
+        if (unnamed := self._deferred - _MOST_DEFERRED_NAMED) > 0:
+            self.problem(
+                f"{counted(unnamed, 'more file')} will not be deleted yet, for the same reason"
+            )
+        if self._deferred:
             self.report(
                 Report(
                     "note",

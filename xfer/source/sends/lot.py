@@ -33,9 +33,10 @@ class Needs(NamedTuple):
     nothing: tuple[str, ...]
     compare: tuple[str, ...]
     full: tuple[str, ...]
-    held_by: tuple[str, ...]  # These have confirmed them to an earlier move.
+    held_by: tuple[str, ...]  # The receipts that these gave to an earlier move are relied on.
     least_age_s: float  # For their release.
     taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
+    is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
 
 
 class Send(Protocol):
@@ -138,13 +139,14 @@ class Lot:
         judged = zip(originals, zip(*verdicts, strict=True), strict=False)
         for original, verdict in compress(judged, clear):
             alike[verdict].append(original)
+        named = {sink: self._named_at(sink, originals) for sink in sinks if self._standings}
         for key, group in alike.items():
             nothing, compare, full, taken = (
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
                 for wanted in (_NOTHING, _COMPARE, _SEND, _TAKEN)
             )
             needs = Needs(nothing, compare, full, (), self._job.assume_closed_s, taken)
-            for each, together in self._by_standing(needs, group).items():
+            for each, together in self._by_standing(needs, group, named).items():
                 if self._job.atomic and not self.attempt:
                     send.set_aside(together, each, self._standings or {})
                 else:
@@ -242,8 +244,21 @@ class Lot:
             for sink in self._send.account.live_sinks()
         }
 
-    def _by_standing(self, needs: Needs, originals: list[Original]) -> dict[Needs, list[Original]]:
-        """Divide originals with the same needs by what earlier moves have left standing."""
+    def _named_at(self, sink: str, originals: list[Original]) -> set[bytes]:
+        """The sources of those whose names the sink has, whatever lies under them."""
+        if (answer := self._answers.get(sink)) is None:
+            return set()
+        absent = answer.lacks - answer.taken
+        return {original.source for n, original in enumerate(originals) if n not in absent}
+
+    def _by_standing(
+        self, needs: Needs, originals: list[Original], named: dict[str, set[bytes]]
+    ) -> dict[Needs, list[Original]]:
+        """Divide originals with the same needs by what earlier moves have left standing.
+
+        A receipt stands for a file that a consumer has taken. A file that the sink still has is
+        compared once more before its original goes.
+        """
         if not self._standings:
             return {needs: originals}
         send, groups = self._send, defaultdict(list)
@@ -253,10 +268,18 @@ class Lot:
                 groups[needs].append(original)
                 continue
             original.known_digest = standing.digest
-            held_by = tuple(sink for sink in sinks if standing.is_held_by(sink, send.markers))
-            groups[needs._replace(held_by=held_by, least_age_s=standing.least_age_s)].append(
-                original
+            confirmed = tuple(sink for sink in sinks if standing.is_held_by(sink, send.markers))
+            compares = not self.attempt and (self._job.checksum or standing.may_be_freed)
+            own = needs._replace(
+                held_by=tuple(
+                    s for s in confirmed if not (compares and original.source in named[s])
+                ),
+                least_age_s=0
+                if self._job.dry_run and standing.is_nearly_over
+                else standing.least_age_s,
+                is_confirmed=confirmed == self._job.sinks,
             )
+            groups[own].append(original)
         return groups
 
     def _serve(self, originals: list[Original], needs: Needs) -> None:
@@ -273,7 +296,8 @@ class Lot:
             return
         if needs.held_by == self._job.sinks:
             originals = self._without_resting(originals)
-        elif self._job.atomic and not self.is_directories:  # A part of it alone would be no set.
+        elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
+            # A part of it alone would be no set.
             account.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
             return
         elif not (compare or full):
@@ -308,7 +332,7 @@ class Lot:
         standings, to_read = self._standings or {}, []
         for original in originals:
             standing = standings[original.source]
-            if standing.must_be_read or standing.is_nearly_over:
+            if standing.may_be_freed or standing.may_have_changed:
                 to_read.append(original)
             else:
                 self._send.account.deferred(original, standing)

@@ -15,7 +15,7 @@ from bus.streams import Chain, Position, Topic
 from xfer.actions import Emit, Post, Work, ignore
 from xfer.ledger.keeper import Keeper
 from xfer.paths import is_gone, status_text
-from xfer.source import writers
+from xfer.source import obstacles, writers
 from xfer.source.originals import Original, Root
 from xfer.source.sends.job import Job
 
@@ -30,7 +30,9 @@ class Standing(Struct):
     least_age_s: float  # For its release.
     left_s: float | None  # Of its wait, if that can be told.
     is_nearly_over: bool  # Its times are old enough, and only their possible lag is waited out.
-    must_be_read: bool  # It may be freed now, or may have changed though its times have not.
+    may_be_freed: bool  # By this send.
+    may_have_changed: bool  # Its times were too fresh to be sure of, when it was last read.
+    obstacle: str  # What else would keep it from being freed.
     digest: bytes = b""
     inboxes: dict[str, str] = {}  # The marker of each inbox that has confirmed it.
 
@@ -87,13 +89,15 @@ class Standings:
         assume_closed_s = self._job.assume_closed_s
         left_s = writers.wait_left_s(deferral, assume_closed_s)
         age_s = deferral.age_s + time.monotonic() - deferral.uptime_s
-        may_be_stale = deferral.last_age_s < writers.TIMES_LAG_S
+        is_nearly_over = left_s is not None and age_s >= assume_closed_s
         standing = Standing(
             reason=deferral.reason,
             least_age_s=writers.least_age_s(deferral, assume_closed_s),
             left_s=left_s,
-            is_nearly_over=left_s is not None and age_s >= assume_closed_s,
-            must_be_read=not left_s or may_be_stale or writers.can_be_seen(original.source),
+            is_nearly_over=is_nearly_over,
+            may_be_freed=not left_s or is_nearly_over or writers.can_be_seen(original.source),
+            may_have_changed=deferral.last_age_s < writers.TIMES_LAG_S,
+            obstacle=obstacles.why_not_freed(original, b""),
         )
         if deferral.algorithm != self._job.algorithm:  # Nothing then proves it unchanged.
             standing.least_age_s = float("inf") if assume_closed_s else 0.0

@@ -41,7 +41,8 @@ class Whole(Lot):
         self._standings.update(
             {o.source: standings[o.source] for o in originals if o.source in standings}
         )
-        self._needing.update(needs.compare + needs.full)
+        if not needs.is_confirmed:
+            self._needing.update(needs.compare + needs.full)
         originals = [o for o in originals if o.path not in self._paths]  # A listing may repeat one.
         self._paths.update([original.path for original in originals])
         if originals and originals[0].kind == "directory":
@@ -52,9 +53,8 @@ class Whole(Lot):
     def order(self) -> None:
         self.is_ordered, self._paths = True, set()
         send, account = self._send, self._send.account
-        if self._is_held() and not account.has_failures:
-            self._free_held()
-            return
+        if not account.has_failures:
+            self._serve_confirmed()
         sinks = tuple(sink for sink in account.live_sinks() if sink in self._needing)
         self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
         # Lots are answered in any order, and a send can resume only the very same set.
@@ -90,16 +90,15 @@ class Whole(Lot):
             self._say_undelivered(self._lacking)
         super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
 
-    def _is_held(self) -> bool:
-        """Whether every sink has confirmed every file to an earlier move."""
-        is_valid = bool(self._files) and self._send.standings.are_receipts_valid()
-        return is_valid and all(needs.held_by == self._job.sinks for needs in self._files)
-
-    def _free_held(self) -> None:
-        for needs, originals in self._files.items():
-            self._serve(originals, needs)
-        if self._directories:
-            self._send.add_after(self, self._directories)
+    def _serve_confirmed(self) -> None:
+        """What every sink has confirmed to an earlier move is no part of this set."""
+        confirmed = [needs for needs in self._files if needs.is_confirmed]
+        for needs in confirmed:
+            self._serve(self._files.pop(needs), needs)
+        if confirmed and self._directories and not (self._files and self._job.dry_run):
+            self._send.add_after(self, self._directories)  # They can go only after all of it.
+        if confirmed and not self._files:
+            self._directories = []
 
     def _would_all(self, sinks: tuple[str, ...]) -> None:
         """A name that is taken at a sink has the whole set refused there."""

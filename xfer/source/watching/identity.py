@@ -4,7 +4,7 @@ import os
 
 from msgspec import Struct
 
-from xfer import linux
+from xfer import durable, linux
 from xfer.paths import lies_in
 from xfer.source.originals import ancestors
 
@@ -22,10 +22,24 @@ def identify(directory: int, path: bytes, known: Identity | None) -> Identity | 
     numbers = status.st_dev, status.st_ino, linux.mount_id(directory)
     if known and numbers == (known.device, known.inode, known.mount):
         return known
-    mount_point = next(filter(os.path.ismount, [path, *ancestors(path)]), b"/")
+    mount_point = _mount_point(path, numbers[0], numbers[2])
     found = Identity(*numbers, mount_point)
     if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
         return found
     # What shows after an unmount lies on a mount further up.
     is_mounted_anew = (found.device, found.mount) != (known.device, known.mount)
     return found if is_mounted_anew and lies_in(mount_point, known.mount_point) else None
+
+
+def _mount_point(path: bytes, device: int, mount: int) -> bytes:
+    """A bind mount has the device of what it shows, so only its mount id gives it away."""
+    for above in ancestors(path):
+        try:
+            with durable.opened(above, durable.DIRECTORY) as fd:
+                is_inside = (os.fstat(fd).st_dev, linux.mount_id(fd)) == (device, mount)
+        except PermissionError:
+            is_inside = os.stat(above).st_dev == device
+        if not is_inside:
+            break
+        path = above
+    return path

@@ -128,6 +128,8 @@ class Looker:
                 need = self._need(original, version, utc_us, is_short)
                 if need and need.is_due and (deferral := deferrals.get(original.source)):
                     need = self._as_deferred(original, need, deferral)
+                if need and need.is_due and version and "!" in version.holders:
+                    need = _without_unsound(need, version)
                 if has_marks:
                     need = self._as_marked(original, version, need, seen)
                 if need:
@@ -355,6 +357,20 @@ class Looker:
         except OSError:
             pass  # Reading it will name the cause.
         return original
+
+
+def _without_unsound(need: Need, version: Version) -> Need:
+    """A sink at which an audit found the file unsound must confirm it anew before it is freed."""
+    unsound = tuple(filter(version.is_unsound_at, need.held_by))
+    if not unsound:
+        return need
+    return structs.replace(
+        need,
+        send_to=tuple(sorted(need.send_to + unsound)),
+        held_by=tuple(sink for sink in need.held_by if sink not in unsound),
+        compare=True,
+        satisfied_us=0,
+    )
 
 
 def _is_finished(file: Original) -> bool:
