@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from msgspec import structs
+
 from xfer.actions import Emit, Work
 from xfer.events import Failed, Planned
 from xfer.source import sets
@@ -95,10 +97,12 @@ class Whole(Lot):
         confirmed = [needs for needs in self._files if needs.is_confirmed]
         for needs in confirmed:
             self._serve(self._files.pop(needs), needs)
-        if confirmed and self._directories and not (self._files and self._job.dry_run):
-            self._send.add_after(self, self._directories)  # They can go only after all of it.
-        if confirmed and not self._files:
-            self._directories = []
+        if confirmed and self._directories:
+            # The directories can be removed only after all of it.
+            self._send.add_after(self, self._directories)
+            is_needed = self._files and not self._job.dry_run
+            kept = [structs.replace(directory, stays=True) for directory in self._directories]
+            self._directories = kept if is_needed else []
 
     def _would_all(self, sinks: tuple[str, ...]) -> None:
         """A name that is taken at a sink has the whole set refused there."""

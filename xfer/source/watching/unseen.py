@@ -45,7 +45,7 @@ class _Survey:
 
 def needs_evidence(watch: Watch) -> bool:
     """A notice is the evidence for the files that it lists."""
-    return watch.delete_after_s is not None and not watch.notice
+    return watch.delete_after_s is not None and not watch.notice and watch.assume_closed_s > 0
 
 
 def why_unseen_by(watch: Watch, home: bytes) -> str:
