@@ -138,13 +138,14 @@ def test_a_fallback_is_used_only_while_the_usual_route_is_down(site):
     spare = site.proxy("summit", 7002)
     site.start()
     site.await_said("north", "archive: linked")
-    site.put("summit/out/first", 20 * MIB)
+    first = site.put("summit/out/first", 20 * MIB)
     site.await_freed()
     assert spare.passed[UP] < MIB
     site.stop("north")
-    site.put("summit/out/second", 2 * MIB)
+    second = site.put("summit/out/second", 2 * MIB)
     site.await_freed()
-    assert spare.passed[UP] > 2 * MIB and len(site.files("archive/in")) == 2
+    assert spare.passed[UP] > 2 * MIB
+    assert site.held("archive/in") == {"first": first, "second": second}
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_a_loop_or_a_missing_route_is_reported_at_the_origin_until_it_is_mended(
     sound = site.texts["city"]
     site.edit("city", *change)
     site.start("summit", "base", "city")
-    site.put("summit/out/a")
+    sent = {"a": site.put("summit/out/a")}
     site.await_said("summit", cause)
     assert cause.removeprefix("city: ") in site.nodes["summit"].run("trace", "a").stdout
     assert site.files("summit/out") and not list(site.root.glob("city/queue/*/*"))
@@ -169,6 +170,7 @@ def test_a_loop_or_a_missing_route_is_reported_at_the_origin_until_it_is_mended(
     site.processes["city"].send_signal(signal.SIGHUP)
     site.start("archive")
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_f3_only_the_failing_sinks_own_receipt_frees_the_original(site):
@@ -261,7 +263,7 @@ def test_f7_a_late_packet_of_the_old_version_does_not_overwrite_the_new(site):
 def test_a_weaker_rule_frees_the_disk_only_after_the_grace_and_logs_who_was_skipped(site):
     site = site("broadcast")
     site.start("summit", "base", "archive")
-    site.put("summit/out/a")
+    sent = {"a": site.put("summit/out/a")}
     site.await_files("archive/in", 1)
     assert not site.events("satisfied")
     site.start("mirror")
@@ -273,6 +275,7 @@ def test_a_weaker_rule_frees_the_disk_only_after_the_grace_and_logs_who_was_skip
     )  # The disk runs short.
     site.start("summit")
     site.await_freed()
+    assert site.held("archive/in") == site.held("mirror/in") == sent
     assert site.events("released")[0]["skipped"] == "cloud"
 
 
@@ -286,13 +289,14 @@ def test_the_grace_ends_by_itself_but_never_for_files_that_are_kept(site):
     )
     site.configure("summit", f"{site.texts['summit']}[[watch]]{kept}".replace('"1d"', '"1s"'))
     site.start("summit", "base", "archive", "mirror")
-    site.put("summit/kept/k")
+    sent = {"k": site.put("summit/kept/k", b"kept")}
     site.await_files("mirror/in", 1)
-    site.put("summit/out/a")
+    sent["a"] = site.put("summit/out/a")
     site.await_files("summit/out", 0)
     site.start("cloud")
     site.await_freed()
-    assert list(site.held("cloud/in")) == ["k"]
+    assert site.held("archive/in") == site.held("mirror/in") == sent
+    assert site.held("cloud/in") == {"k": b"kept"}
 
 
 def test_f18_a_half_open_link_is_noticed_and_replaced(site):
@@ -415,9 +419,9 @@ def test_an_urgent_file_overtakes_bulk_data_inside_a_packet(site):
     site.put("summit/out/bulk", 150 * MIB)
     site.start()
     wait_until(lambda: proxy.passed[UP] > 100_000)
-    site.put("summit/urgent/alert", 100_000)
+    alert = site.put("summit/urgent/alert", 100_000)
     site.await_files("archive/in", 1)
-    assert proxy.passed[UP] < 8 * MIB
+    assert proxy.passed[UP] < 8 * MIB and site.held("archive/in") == {"alert": alert}
 
 
 def test_senders_to_one_sink_learn_nothing_of_each_other_but_a_monitor_does(site):
@@ -438,10 +442,11 @@ def test_senders_to_one_sink_learn_nothing_of_each_other_but_a_monitor_does(site
     )
     site.start()
     for name in ("summit", "ship"):
-        site.put(f"{name}/out/secret-of-{name}")
+        site.put(f"{name}/out/secret-of-{name}", name.encode())
         site.await_files(f"{name}/out", 0)
     wait_until(lambda: site.events("deleted", "noc"))
-    assert list(site.held("archive/in")) == ["ship/secret-of-ship", "summit/secret-of-summit"]
+    sent = {"ship/secret-of-ship": b"ship", "summit/secret-of-summit": b"summit"}
+    assert site.held("archive/in") == site.held("mirror/in") == sent
     assert ("archive", "receipt") in journey(site, "secret-of-summit", "noc")
     for name, other in (("summit", "ship"), ("ship", "summit"), ("noc", "ship")):
         stored = b"".join(file.read_bytes() for file in site.files(name) if file.is_file())
@@ -541,10 +546,11 @@ def test_a_fork_after_the_first_hop_fails_over(site):
     )
     site.proxy("north", 7003).close()
     site.start("summit", "base", "north", "archive")
-    site.put("summit/out/a")
+    sent = {"a": site.put("summit/out/a")}
     wait_until(lambda: list(site.root.glob("north/queue/*/*.jar")))
     site.start("south")
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_bulk_data_avoids_a_route_with_a_thin_link_further_on(site):
@@ -552,8 +558,9 @@ def test_bulk_data_avoids_a_route_with_a_thin_link_further_on(site):
     site.edit("north", '7003"', '7003"\nmin_priority = 8')
     site.start()
     wait_until(lambda: site.said("archive").count("linked") == 2)
-    site.put("summit/out/a", 40 * MIB)
+    sent = {"a": site.put("summit/out/a", 40 * MIB)}
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_a_fallback_may_store_and_forward_too(site):
@@ -561,15 +568,18 @@ def test_a_fallback_may_store_and_forward_too(site):
     site.edit("summit", 'via = ["north", "south"]', 'via = ["north"]\nfallback = ["south"]')
     site.proxy("north", 7003).close()
     site.start("summit", "north", "south")
+    sent = {}
 
     def has_fallen_back():
-        site.put(f"summit/out/{time.monotonic()}")
+        name = str(len(sent))
+        sent[name] = site.put(f"summit/out/{name}", 100)
         time.sleep(0.5)
         return list(site.root.glob("south/queue/*/*.jar"))
 
     wait_until(has_fallen_back)
     site.start("archive")
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_a_relay_keeps_its_queue_while_the_sink_cannot_take_it(site):
@@ -589,17 +599,18 @@ def test_a_relay_taken_out_of_the_route_still_frees_what_it_holds(site):
     site.edit("summit", '["north", "south"]', '["north"]')
     site.proxy("north", 7003).close()
     site.start()
-    site.put("summit/out/a")
+    sent = {"a": site.put("summit/out/a")}
     wait_until(lambda: list(site.root.glob("north/queue/*/*.jar")))
     site.edit("summit", '["north"]', '["south"]')
     site.processes["summit"].send_signal(signal.SIGHUP)
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_an_origin_set_up_anew_passes_a_relay_that_does_not_list_it(site):
     site = site("relay-chain")
     site.start()
-    site.put("summit/out/a")
+    sent = {"a": site.put("summit/out/a", 100)}
     site.await_freed()
     site.stop("summit")
     shutil.rmtree(site.root / "summit")
@@ -609,8 +620,9 @@ def test_an_origin_set_up_anew_passes_a_relay_that_does_not_list_it(site):
     for name in ("base", "archive"):
         site.processes[name].send_signal(signal.SIGHUP)
     site.start("summit")
-    site.put("summit/out/b")
+    sent["b"] = site.put("summit/out/b", 100)
     site.await_freed()
+    assert site.held("archive/in") == sent
 
 
 def test_a_delayed_deletion_goes_on_without_a_dead_sink_however_large_the_file(site):
@@ -620,5 +632,6 @@ def test_a_delayed_deletion_goes_on_without_a_dead_sink_however_large_the_file(s
     )
     site.edit("base", 'name = "base"', 'name = "base"\nspool = "memory"')
     site.start("summit", "base", "archive")
-    site.put("summit/out/a", 120 * MIB)
+    sent = {"a": site.put("summit/out/a", 120 * MIB)}
     site.await_freed()
+    assert site.held("archive/in") == sent
