@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 
-.PHONY: demo test lint reference installs screenshot bench scale clean
+.PHONY: demo test journeys conda lint reference installs screenshot bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 6 --dist worksteal
+
+journeys: $(VENV)/.dev
+	JOURNEYS_DISK=$(DISK) $(BIN)/pytest -q -n 3 tests/journeys
+
+conda:
+	.ci/conda -n 3
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
