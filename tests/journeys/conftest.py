@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 
-from tests.conftest import Site
+from tests.conftest import Site, has_bug
 from tests.journeys import users
 from tests.journeys.terminal import left_on_screen, terminal
 from tests.support import MIB, as_ordinary_user, wait_until, write
@@ -107,7 +107,7 @@ class World(Site):
             recorder.join()
         self.last_output = transcript.read_bytes().decode()
         seen = left_on_screen(self.last_output) if recorder else self.last_output
-        assert process.returncode == exits and "Traceback" not in seen, seen
+        assert process.returncode == exits and not has_bug(seen), seen
         return seen
 
     def launch(self, name):
@@ -168,6 +168,6 @@ def world(request, tmp_path, mounts, small_disk):
         yield world
     for name in world.nodes:
         print(name, world.said(name)[-3000:], sep="\n")
-        assert "Traceback" not in world.said(name)
+        assert not has_bug(world.said(name))
     for directory in (world.out, world.inbox):
         shutil.rmtree(directory, ignore_errors=True)

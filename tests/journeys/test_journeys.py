@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from scenarios.nodes import Receiver, describe
+from tests.conftest import has_bug
 from tests.journeys import users
 from tests.support import MIB, wait_until
 
@@ -49,7 +50,7 @@ def test_a_send_delivers_a_tree_once_and_keeps_what_it_displaces(world):
         assert "sent 1 file" in summary
         if world.setting.has_terminal:
             assert "━" in world.last_output.partition("xfer: ")[0], "the bar did not show"
-    assert "Traceback" not in archive.errors.read_text()
+    assert not has_bug(archive.errors.read_text())
     assert (world.inbox / "night/large.fits").read_bytes() == newer
     assert (world.inbox / "night/large.fits.~1~").read_bytes() == sent["night/large.fits"]
     assert "Now: delivered to archive" in world.xfer("trace", "a.fits")
@@ -129,6 +130,7 @@ def test_a_notice_delivers_and_frees_what_it_lists_and_a_bad_one_moves_nothing(w
     assert world.held("out") == kept | {"good.sha256_done": good, "bad.sha256_bad": bad}
     assert "bad.sha256" in world.xfer("status", "--check", exits=1)
     assert "wrong.fits" in world.xfer("trace", "bad.sha256")
+    assert not world.xfer("log", "--verb", "failed"), "a failure was logged where there was none"
 
 
 def test_status_and_trace_say_why_a_file_is_still_here(world):
