@@ -120,10 +120,11 @@ class World(Site):
             (watch,) = json.loads(self.xfer("status", "--json"))["watches"]
             return {each["reason"]: each["amount"]["files"] for each in watch["held"]}
 
-        try:
-            wait_until(lambda: held() == expected, pause_s=0.3)
-        except TimeoutError:
-            assert held() == expected
+        _await_equal(held, expected)
+
+    def await_left(self, expected):
+        """Wait until `out` holds just these files. `status` omits one that is being deleted."""
+        _await_equal(lambda: self.held("out"), expected)
 
     def _start(self, name, arguments, transcript):
         if self.setting.has_terminal:
@@ -131,6 +132,13 @@ class World(Site):
                 return self.nodes[name].start(*arguments, **options), recorder
         with transcript.open("a") as file:
             return self.nodes[name].start(*arguments, stdout=file, stderr=file), None
+
+
+def _await_equal(look, expected):
+    try:
+        wait_until(lambda: look() == expected, pause_s=0.3)
+    except TimeoutError:
+        assert look() == expected
 
 
 def _prepare(root, setting, mounts, small_disk):

@@ -93,7 +93,7 @@ def test_a_watch_ships_every_byte_and_deletes_only_what_is_finished(world):
         world.start()
         if world.setting.sees_writers:
             world.await_held(writing=1, excluded=1)
-            assert world.held("out") == draft | {"open.fits": b"header"}
+            world.await_left(draft | {"open.fits": b"header"})
             assert world.held("in") == sent
         else:
             world.await_held(deferred=5, excluded=1)
@@ -108,7 +108,7 @@ def test_a_watch_ships_every_byte_and_deletes_only_what_is_finished(world):
         world.watch(f'{keys}assume_closed_after = "1s"')
         world.xfer("reload")
     world.await_held(excluded=1)
-    assert world.held("out") == draft
+    world.await_left(draft)
     delivered = world.held("in")
     assert delivered.pop("open.fits.~1~", b"header") == b"header"
     assert delivered == sent | {"open.fits": b"header and data"}
@@ -127,7 +127,7 @@ def test_a_notice_delivers_and_frees_what_it_lists_and_a_bad_one_moves_nothing(w
     world.start()
     world.await_held(answered=1, bad=1, unlisted=2)
     assert world.held("in") == sent | {"good.sha256": good}
-    assert world.held("out") == kept | {"good.sha256_done": good, "bad.sha256_bad": bad}
+    world.await_left(kept | {"good.sha256_done": good, "bad.sha256_bad": bad})
     assert "bad.sha256" in world.xfer("status", "--check", exits=1)
     assert "wrong.fits" in world.xfer("trace", "bad.sha256")
     assert not world.xfer("log", "--verb", "failed"), "a failure was logged where there was none"
@@ -147,7 +147,8 @@ def test_status_and_trace_say_why_a_file_is_still_here(world):
 
     world.start("archive")
     world.await_held(undeletable=1)
-    assert world.held("in") == sent and list(world.held("out")) == ["locked/b.fits"]
+    world.await_left({"locked/b.fits": sent["locked/b.fits"]})
+    assert world.held("in") == sent
     assert "Permission denied" in world.xfer("status", "--check", exits=1)
     assert "Permission denied" in world.xfer("trace", "b.fits")
     wait_until(lambda: "deleted" in world.xfer("trace", "a.fits", at="archive"), pause_s=0.3)
@@ -155,7 +156,7 @@ def test_status_and_trace_say_why_a_file_is_still_here(world):
     (world.out / "locked").chmod(0o2775)
     world.xfer("retry")
     world.await_held()
-    assert not world.held("out")
+    world.await_left({})
     world.xfer("status", "--check")
 
 
