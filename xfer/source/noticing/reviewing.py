@@ -6,6 +6,7 @@ is confirmed whole and its notice stays. After that its files are freed as any w
 """
 
 import os
+import stat
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -256,7 +257,7 @@ class NoticeLooker(Looker):
                 if is_shared and not self.lends:  # It may have lent them before a reload.
                     delivered = os.path.join(os.fsencode(inbox.dir), member.path)
                     is_shared = os.path.samestat(now, os.lstat(delivered))
-                if is_shared and not self._holds(member, now, judged):
+                if is_shared and not self._held(member, now, judged):
                     faults.append(
                         Faulted(judged.notice, member.path, member.source, reason, judged.path)
                     )
@@ -385,8 +386,8 @@ class NoticeLooker(Looker):
             try:
                 status, parent = os.lstat(source), source.rpartition(b"/")[0] or b"/"
                 place, kind = self._place(parent, places), KINDS.get(status.st_mode & 0o170000)
-                if place and kind == "file" and self._holds(member, status, judged):
-                    originals.append(Original(source, member.path, kind, status, place, digest))
+                if place and kind == "file" and (held := self._held(member, status, judged)):
+                    originals.append(Original(source, member.path, kind, held, place, digest))
                     continue
             except (FileNotFoundError, NotADirectoryError):
                 reason = "vanished"
@@ -396,13 +397,27 @@ class NoticeLooker(Looker):
             raise XferError("the watched directory is empty. If it is a mount point, mount it")
         return originals, faults
 
-    def _holds(self, member: Announced, status: os.stat_result, judged: Judged) -> bool:
+    def _held(
+        self, member: Announced, status: os.stat_result, judged: Judged
+    ) -> os.stat_result | None:
+        """The file's status, if it has the bytes that were checked."""
+        if (holds := self._holds(member, status, judged)) is None:
+            # A network mount may have cached the notice's ctime from before we renamed it.
+            # Reading the file has refreshed that cache, so a second look tells a real change.
+            status = os.lstat(member.source)
+            holds = stat.S_ISREG(status.st_mode) and self._holds(member, status, judged)
+        if holds is None:
+            raise XferError("a file of its set is changing")
+        return status if holds else None
+
+    def _holds(self, member: Announced, status: os.stat_result, judged: Judged) -> bool | None:
+        """None if the file's status changed while it was read."""
         touched = (member.source, status.st_ctime_ns)
         if status_text(status) == member.status or touched in self._verified.get(judged.notice, ()):
             return True
         digest = claims.digest_of(member.source, status, ALGORITHMS[judged.algorithm])
         if digest is None:
-            raise XferError("a file of its set is changing")
+            return None
         if is_same := digest.hex() == member.digest:
             self._verified.setdefault(judged.notice, set()).add(touched)
         return is_same
