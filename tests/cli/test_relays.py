@@ -210,8 +210,8 @@ def test_f4_a_sinks_disk_fills_in_the_middle_of_a_file(small_disk, site, has_hol
     site.start()
     site.await_said("summit", "No space left on device")
     site.stop("archive", signal.SIGKILL)
-    (staged,) = site.root.glob("disk/in/.xfer/*/*/0*")
-    assert (staged.stat().st_blocks * 512 > 3 * MIB) == has_hole
+    staged = site.root.glob("disk/in/.xfer/*/*/0*")
+    assert (sum(file.stat().st_blocks for file in staged) * 512 > 3 * MIB) == has_hole
     assert not site.files("disk/in") and not site.events("receipt", "archive")
     assert "No space left on device" in site.events("waiting", "archive")[0]["reason"]
     assert site.held("summit/out") == sent
@@ -219,7 +219,7 @@ def test_f4_a_sinks_disk_fills_in_the_middle_of_a_file(small_disk, site, has_hol
     site.start("archive")
     site.await_freed()
     assert site.held("disk/in") == sent and len(site.events("received", "archive")) == 1
-    wait_until(lambda: not staged.parent.exists())
+    wait_until(lambda: not list(site.root.glob("disk/in/.xfer/*/*")))
 
 
 def test_f4_a_relays_disk_fills_in_the_middle_of_a_file(small_disk, site):

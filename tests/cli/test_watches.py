@@ -435,7 +435,7 @@ def test_a_move_that_fails_is_tried_again_without_delivering_again(hop):
     hop.put("summit/out/a")
     hop.await_files("archive/in", 1)
     (hop.root / "archive/in/a").unlink()
-    wait_until(lambda: len(hop.events("kept")) == 2)
+    hop.await_said("summit", "not deleted: cannot write in")
     obstacle.unlink()
     hop.await_files("summit/sent", 1)
     assert not hop.files("archive/in")

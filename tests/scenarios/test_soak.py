@@ -38,9 +38,9 @@ def test_on_loopback_too_it_catches_a_sink_that_confirms_files_it_has_not_kept(t
 from xfer import durable
 from xfer.sink import subtrees
 subtrees.find = lambda *_: []  # So that each file has a rename of its own.
-def rename_new(old_dir, old, new_dir, new, real=durable.rename_new):
+def rename_new(old_dir, old, new_dir, new, rooted=None, real=durable.rename_new):
     is_lost = new == b"0.dat"
-    os.unlink(old, dir_fd=old_dir) if is_lost else real(old_dir, old, new_dir, new)
+    os.unlink(old, dir_fd=old_dir) if is_lost else real(old_dir, old, new_dir, new, rooted)
 durable.rename_new = rename_new"""
     shim = write(tmp_path / "shim/sitecustomize.py", bug)
     result = soak("--kills", "1", "--plain", PYTHONPATH=str(shim.parent), TMPDIR=str(tmp_path))
