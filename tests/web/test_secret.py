@@ -43,4 +43,7 @@ def test_f57_no_file_is_named_without_the_secret_that_status_prints(site):
     hop.stop("summit")
     assert secret not in hop.do("status")
     hop.start("summit")
-    assert url in hop.do("status")
+    new_url = re.search(rf"{top}\w+/", hop.do("status"))[0]
+    status, text = get(url + "api/status")
+    assert status == 403 and "expired" in text
+    assert get(new_url + "api/status")[0] == 200

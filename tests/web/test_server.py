@@ -14,9 +14,10 @@ from scenarios.nodes import free_port
 from tests.support import wait_until, write
 from xfer import configfile
 from xfer.errors import BadConfig
+from xfer.runtime.web.access import published_url
 from xfer.runtime.web.server import CONNECTIONS, HEAD_BYTES
 
-SECRET = "5e" * 16
+SECRETS = {}  # By port.
 
 
 def exchange(port, request):
@@ -27,7 +28,7 @@ def exchange(port, request):
 
 
 def get(port, path, host="localhost", more=""):
-    path = path if path == "/metrics" else f"/{SECRET}{path}"
+    path = path if path == "/metrics" else f"/{SECRETS[port]}{path}"
     return exchange(port, f"GET {path} HTTP/1.1\r\nHost: {host}\r\n{more}\r\n")
 
 
@@ -35,7 +36,6 @@ def get(port, path, host="localhost", more=""):
 def network(tmp_path_factory):
     root = tmp_path_factory.mktemp("web")
     with Network(root, {"solo": 'name = "solo"\n'}) as network:
-        write(root / "solo/page.secret", SECRET.encode(), 0o600)
         network.start()
         yield network
         assert "Traceback" not in network.said("solo")
@@ -46,6 +46,8 @@ def reload(network, web):
     network.configure("solo", f'name = "solo"\nweb = {web}\n')
     network.processes["solo"].send_signal(signal.SIGHUP)
     wait_until(lambda: network.said("solo").count("reloaded") > before)
+    if url := published_url(network.root / "solo"):
+        SECRETS[web] = url.split("/")[-2]
 
 
 @pytest.fixture
@@ -90,7 +92,7 @@ def test_only_gets_of_its_own_pages_by_its_own_name_are_answered(port):
         assert status == 200 and "Content-Security-Policy: default-src 'none';" in head
     for host in ("example.org", "localhost.example.org", "127.0.0.1.example.org:80", ""):
         assert get(port, "/api/status", host)[0] == 403
-    assert exchange(port, f"GET /{SECRET}/api/status HTTP/1.0\r\n\r\n")[0] == 403
+    assert exchange(port, f"GET /{SECRETS[port]}/api/status HTTP/1.0\r\n\r\n")[0] == 403
     assert get(port, "/api/status", more="Host: example.org\r\n")[0] == 403
     assert get(port, "/api/trace?q=a", more="Sec-Fetch-Site: cross-site\r\n")[0] == 403
     assert get(port, "/", more="Sec-Fetch-Site: cross-site\r\n")[0] == 200
@@ -128,7 +130,7 @@ def test_a_search_that_hangs_holds_up_neither_the_node_nor_the_page(network, por
     def ask():
         connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         connection.sendall(
-            f"GET /{SECRET}/api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+            f"GET /{SECRETS[port]}/api/trace?q=a HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
         )
 
     def is_one_stopped():

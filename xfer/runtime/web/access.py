@@ -5,7 +5,6 @@ that another user runs there. `xfer status` imports this module, so it imports l
 """
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,17 +13,13 @@ from xfer import durable
 _SECRET_BYTES = 16
 
 
-def secret_of(home: Path) -> str:
-    """It lasts through restarts. One that is missing, damaged or open to others is replaced."""
-    file = home / "page.secret"
-    with suppress(FileNotFoundError):
-        secret = file.read_text("latin-1").strip()
-        is_whole = re.fullmatch(f"[0-9a-f]{{{2 * _SECRET_BYTES}}}", secret)
-        if is_whole and not file.stat().st_mode & 0o077:
-            return secret
-    secret = os.urandom(_SECRET_BYTES).hex()
-    durable.write_file(file, f"{secret}\n".encode(), 0o600)
-    return secret
+def new_secret() -> str:
+    """One for each time that the port is bound.
+
+    While the port was free, another user may have bound it, and been sent the last secret by a
+    page that was left open.
+    """
+    return os.urandom(_SECRET_BYTES).hex()
 
 
 def publish_url(home: Path, url: str) -> None:

@@ -38,7 +38,7 @@ class Page:
         from xfer.runtime.web.site import Site
 
         home = self._station.home.path
-        secret = access.secret_of(home)
+        secret = access.new_secret()
         site = Site(self._station, secret)
         server = Server(address, site.answer, site.keep_history)
         try:

@@ -70,7 +70,10 @@ class Site:
     def _after_secret(self, path: str) -> str:
         length = len(self._prefix)
         if not hmac.compare_digest(path[: length + 1], f"{self._prefix}/"):
-            text = "This page needs its secret. Open the whole address that `xfer status` prints."
+            text = (
+                "This address has expired, or lacks its secret. The address changes whenever the "
+                "node starts, and `xfer status` prints the new one."
+            )
             raise Refusal(HTTPStatus.FORBIDDEN, text)
         return path[length:]
 

@@ -29,6 +29,10 @@ const view = { choices: {} };
 async function get(path, patience_ms = 15000) {
   const response = await fetch(`api/${path}`, { signal: AbortSignal.timeout(patience_ms) })
     .catch(() => Promise.reject(new Error("The node does not answer.")));
+  if (response.status === 403) {
+    view.hasExpired = true;
+    throw new Error("This address has expired. Run `xfer status` for the new one.");
+  }
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
@@ -58,7 +62,7 @@ async function refresh() {
     update(byId("pulse"), html("span.dot.bad", error.message + since));
     document.body.classList.add("stale");
   }
-  setTimeout(refresh, REFRESH_MS);
+  if (!view.hasExpired) setTimeout(refresh, REFRESH_MS);
   draw();
 }
 
