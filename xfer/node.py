@@ -28,7 +28,7 @@ from xfer.errors import XferError
 from xfer.home import Home
 from xfer.ledger import restating
 from xfer.ledger.fold import Fact
-from xfer.ledger.gaps import LogDamaged
+from xfer.ledger.gaps import AwaitsMending, LogDamaged
 from xfer.ledger.keeper import Keeper
 from xfer.ledger.mending import LogMender
 from xfer.ledger.pruner import Pruner
@@ -337,9 +337,11 @@ class Node:
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
             self.routes.pause(self._keeper.ledger.decisions.paused_peers)
-        replies = restating.replies(self._keeper.ledger, fact)
-        if replies and self._keeper.knows_all_of(fact.topic):
-            self.emit(Post(fact.topic, replies))
+        if replies := restating.replies(self._keeper.ledger, fact):
+            if self._keeper.knows_all_of(fact.topic):
+                self.emit(Post(fact.topic, replies))
+            elif isinstance(event, events.Asked) and event.sink == self._home.name:
+                self.emit(Post(fact.topic, [events.Waiting(event.shipment, str(AwaitsMending()))]))
         self._relay.on_fact(fact)
         self._rebuilder.on_fact(fact)
         self.restores.on_fact(fact)

@@ -4,7 +4,7 @@ It also decides what counts. Only an origin plans and releases its shipments, an
 a shipment gives a receipt for it. Anything else stays in the log as text and moves nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct, field, structs
 
@@ -83,12 +83,13 @@ class Ledger(Struct):
     has_deferred: bool = False  # Whether it has deferred a deletion.
     allowances: Allowances = field(default_factory=Allowances)
 
-    def fold(self, batch: Batch) -> list[Fact]:
+    def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
+        """A replay gives `was_open`, for the plans that must be opened whatever the allowance."""
         chain = batch.chain
         self.positions[chain], self.keys[chain] = batch.end, batch.key
         self.heard[chain.author] = max(_time_of(batch), self.heard.get(chain.author, ""))
         return [
-            Fact(chain.topic, chain.author, event, self._apply(batch, event))
+            Fact(chain.topic, chain.author, event, self._apply(batch, event, was_open))
             for said in events_in(batch)
             if self._counts(chain, said)
             for event in self._implied_by(batch, said)
@@ -185,7 +186,9 @@ class Ledger(Struct):
         closed = sorted(set(self.open_ids.get(topic, ())) - set(restated.open))
         return [Released(f"{topic.origin}/{each}", cancelled="restated") for each in closed]
 
-    def _open(self, topic: Topic, plan: Planned) -> OpenShipment | None:
+    def _open(
+        self, topic: Topic, plan: Planned, was_open: Callable[[str], bool]
+    ) -> OpenShipment | None:
         """A sink takes ids only in rising order.
 
         So it never delivers a closed shipment again, nor takes a new version for a late one.
@@ -196,14 +199,16 @@ class Ledger(Struct):
         if new <= highest and is_sink and topic in self.restated:
             return None
         self.highest[topic] = max(new, highest)
-        if self.allowances.is_spent(topic.origin):
+        if self.allowances.is_spent(topic.origin) and not was_open(plan.shipment):
             return None
         cost = 0 if topic.origin == self.node else allowance.cost_of(plan)
         self.allowances.charge(topic.origin, cost)
         self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))
 
-    def _apply(self, batch: Batch, event: Event) -> OpenShipment | None:
+    def _apply(
+        self, batch: Batch, event: Event, was_open: Callable[[str], bool]
+    ) -> OpenShipment | None:
         topic, author = batch.chain.topic, batch.chain.author
         if isinstance(event, events.Carried):
             carriers = self.carriers.setdefault(topic, {})
@@ -226,7 +231,7 @@ class Ledger(Struct):
             return None
         shipment, is_own = self.shipments.get(event.shipment), topic.origin == self.node
         if shipment is None and isinstance(event, Planned):
-            shipment = self._open(topic, event)
+            shipment = self._open(topic, event, was_open)
         if shipment is None:
             return None
         shipment.since.setdefault(author, batch.start.stream)

@@ -46,6 +46,15 @@ def describe(gaps: Sequence[Gap]) -> str:
 class LogDamaged(XferError):
     def __init__(self, gaps: Sequence[Gap]) -> None:
         super().__init__(f"the log is damaged: {describe(gaps)}. {ADVICE}.")
+        self.gaps = gaps
+
+
+class AwaitsMending(LogDamaged):
+    """What a peer is told. It names no file, since that would name another origin's topic."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.args = ("its log is damaged, and must be mended first. Run `xfer status` there",)
 
 
 class Losses:

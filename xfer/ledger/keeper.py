@@ -14,6 +14,7 @@ from xfer.ledger import checkpoint
 from xfer.ledger.fold import Fact, Ledger
 from xfer.ledger.gaps import Gap
 from xfer.ledger.logfiles import LogFiles
+from xfer.ledger.topicnames import directory_name
 
 if TYPE_CHECKING:
     from xfer.ledger.deferrals import Deferrals
@@ -50,8 +51,13 @@ class Keeper:
             self._heard_while_refolding.append(batch)
         return self.ledger.fold(batch)
 
-    def knows_all_of(self, topic: Topic) -> bool:
-        return all(gap.chain.topic != topic for gap in self.unfolded)
+    def knows_all_of(self, topic: Topic, gaps: list[Gap] | None = None) -> bool:
+        """Whether the ledger lacks none of its events, now or when `gaps` were the unfolded ones.
+
+        Directories are compared, because a gap's topic may be known by that name alone.
+        """
+        gaps = self.unfolded if gaps is None else gaps
+        return all(directory_name(gap.chain.topic) != directory_name(topic) for gap in gaps)
 
     def is_held(self) -> bool:
         """Whether damage keeps this node from knowing how its own shipments stand."""
@@ -82,14 +88,15 @@ class Keeper:
             fresh, self.unfolded = result
             for batch in heard:
                 if batch.end > fresh.positions.get(batch.chain, Position()):
-                    fresh.fold(batch)
+                    fresh.fold(batch, self.ledger.shipments.__contains__)
             then(self.ledger.adopt(fresh))
 
         def loaded(result: tuple[Ledger, list[Gap]] | Exception) -> None:
             """It queues behind the batches that earlier writes have yet to hand to the ledger."""
             emit(Work("now", partial(adopt, result)))
 
-        load = partial(checkpoint.load, self.ledger.node, self._index, self.log)
+        node, open_now = self.ledger.node, set(self.ledger.shipments)
+        load = partial(checkpoint.load, node, self._index, self.log, open_now)
         return Work("log", load, loaded, loaded)
 
     def work_for(self, action: Append | Fetch | ReadSpan, bus: Broadcast) -> Work[Any]:

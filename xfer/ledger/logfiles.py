@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from hashlib import sha256
+from functools import partial
 from itertools import groupby, takewhile
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from bus.errors import BusError
 from bus.names import is_id, is_node
 from bus.streams import Batch, Chain, Position, Topic
 from xfer import durable, linux
-from xfer.errors import cause
+from xfer.errors import XferError, cause
+from xfer.ledger import topicnames
 from xfer.ledger.gaps import Gap, LogDamaged, Losses
 from xfer.ledger.lengths import Length, Lengths
 
@@ -67,7 +68,7 @@ class LogFiles:
         directories = {d for d in self._root.glob("*/*/") if not d.parent.name.startswith(".")}
         for record in (self._root / _LENGTHS).glob("*/*"):
             directories.add(self._root / record.parent.name / record.name)
-        found += filter(None, map(_chain_in, directories - set(map(self._directory, found))))
+        found += filter(None, map(self._chain_in, directories - set(map(self._directory, found))))
         return sorted(set(found), key=lambda c: (c.topic, c.author != c.topic.origin, c.author))
 
     def streams(self, chain: Chain, after: str = "") -> list[str]:
@@ -147,17 +148,22 @@ class LogFiles:
         synced = self.synced_at_start.get(chain, Position())
         size = known.size or min(Position(stream, size), synced).offset
         if self._is_writable and size and (known.size or stream <= synced.stream):
-            lengths.replace(stream, known, Length(size, 0 if gaps else ctime_ns))
+            self._record(chain, stream, known, Length(size, 0 if gaps else ctime_ns))
         return gaps
 
-    def mend(self, gap: Gap, copies: list[Batch], keys: tuple[bytes, ...]) -> None:
+    def mend(
+        self, gap: Gap, copies: list[Batch], keys: tuple[bytes, ...], needs_key: bool = False
+    ) -> None:
         """Write those of a neighbour's batches that fit the gap and have their author's key.
 
         That is one of `keys`, or the key of the stream's sound batches, which may be an older one.
+        If no key is known, any is accepted, unless `needs_key` is set.
         """
         with suppress(OSError):
             parts = self._parts_of(gap.chain, Position(gap.start.stream))
             keys += next(((part.key,) for part in parts if isinstance(part, Batch)), ())
+        if needs_key and not keys:
+            raise XferError(f"the key of {gap.chain.author} is not known here")
         fitting, end = [], gap.start
         for batch in takewhile(lambda batch: batch.start < gap.end, copies):
             if (batch.chain, batch.start) != (gap.chain, end) or (keys and batch.key not in keys):
@@ -215,7 +221,21 @@ class LogFiles:
             self.has_suspects = True
 
     def _read_lengths(self, chain: Chain) -> Lengths:
-        return Lengths(self._root / _LENGTHS / self._directory(chain).relative_to(self._root))
+        return Lengths(self._records(chain.topic) / chain.author, partial(self.size, chain))
+
+    def _record(self, chain: Chain, stream: str, old: Length, new: Length) -> None:
+        if not old.size:
+            topicnames.note_full_name(chain.topic, self._records(chain.topic))
+        self.recorded(chain).replace(stream, old, new)
+
+    def _records(self, topic: Topic) -> Path:
+        return self._root / _LENGTHS / topicnames.directory_name(topic)
+
+    def _chain_in(self, directory: Path) -> Chain | None:
+        if not is_node(directory.name):
+            return None
+        topic = topicnames.topic_of(directory.parent, self._root / _LENGTHS / directory.parent.name)
+        return Chain(topic, directory.name) if topic else None
 
     def _write(self, batches: list[Batch]) -> None:
         in_order = sorted(batches, key=lambda batch: (batch.chain, batch.start))
@@ -232,7 +252,8 @@ class LogFiles:
                 durable.sync(fd)
             if may_be_new:
                 durable.sync_path(file.parent)
-            lengths.replace(stream, known, Length(max(known.size, run[-1].end.offset), ctime_ns))
+            size = max(known.size, run[-1].end.offset)
+            self._record(chain, stream, known, Length(size, ctime_ns))
 
     def _make_directory(self, chain: Chain) -> None:
         """One that is there may have been made just before a kill or a failed sync."""
@@ -250,10 +271,7 @@ class LogFiles:
         yield from map(Position, self.streams(chain, after=first.stream))
 
     def _directory(self, chain: Chain) -> Path:
-        topic = "+".join((chain.topic.origin, *chain.topic.sinks))
-        if len(topic) > 200:
-            topic = f"{topic[:180]}~{sha256(topic.encode()).hexdigest()[:16]}"
-        return self._root / topic / chain.author
+        return self._root / topicnames.directory_name(chain.topic) / chain.author
 
     def _file(self, chain: Chain, stream: str) -> Path:
         return self._directory(chain) / f"{stream}.log"
@@ -262,15 +280,6 @@ class LogFiles:
 def _streams_in(directory: Path) -> list[Path]:
     names = os.listdir(directory) if directory.is_dir() else []
     return [directory / name for name in sorted(name for name in names if name[-4:] == ".log")]
-
-
-def _chain_in(directory: Path) -> Chain | None:
-    """By the directory's name, or by a batch if the name of the topic had to be shortened."""
-    origin, *sinks = members = directory.parent.name.split("+")
-    if all(map(is_node, [*members, directory.name])):
-        return Chain(Topic(origin, tuple(sinks)), directory.name)
-    batches = (next(batches_in(file), None) for file in _streams_in(directory)[::-1])
-    return next((batch.chain for batch in batches if batch), None)
 
 
 def _whole_length(text: bytes) -> int:

@@ -23,6 +23,7 @@ from xfer.ledger import verification
 from xfer.ledger.fold import Fact
 from xfer.ledger.gaps import ADVICE, Gap, describe
 from xfer.ledger.keeper import Keeper
+from xfer.ledger.topicnames import is_identified
 from xfer.ledger.verification import Stream
 
 _CHECK_EVERY_S = 5.0
@@ -115,9 +116,11 @@ class LogMender:
             return  # It answers an earlier request.
         self._request, gap = None, request.gap
         keys = self._keys_of(gap.chain)
+        # On this node's own topics, a forged receipt would have originals deleted.
+        needs_key = gap.chain.topic.origin == self._keeper.ledger.node
 
         def mend() -> list[Gap]:
-            self._log.mend(gap, copied.batches, keys)
+            self._log.mend(gap, copied.batches, keys, needs_key)
             return self._log.unaccepted(self._log.verify(*_stream_of(gap)))
 
         def failed(error: Exception) -> None:
@@ -149,7 +152,9 @@ class LogMender:
         while self._to_ask:
             stream, link = self._to_ask.popleft()
             gap = self._gaps[stream][0] if stream in self._gaps else None
-            if gap and self._bus.ask_for_copy(link, gap.chain, gap.start, gap.end.offset):
+            if gap is None or not is_identified(gap.chain.topic):
+                continue
+            if self._bus.ask_for_copy(link, gap.chain, gap.start, gap.end.offset):
                 self._request = _Request(link, gap, self._clock.now_s + _ANSWER_WITHIN_S)
                 return
 

@@ -8,7 +8,7 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bus.names import id_of, is_id, owner
@@ -16,7 +16,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.events import File, Planned, Receipt
 from xfer.ledger import database
 from xfer.ledger.fold import events_in
-from xfer.ledger.gaps import LogDamaged
+from xfer.ledger.gaps import AwaitsMending, Gap, LogDamaged
 from xfer.ledger.logfiles import LogFiles
 
 _FILE = "owners.1.db"
@@ -48,35 +48,47 @@ _TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log
 
 class Owners:
     def __init__(self, file: Path | None) -> None:
-        self._file, self._lock = file, threading.Lock()
+        self._file, self._lock = file, threading.RLock()
         self._db = database.connect(file, _SCHEMA, "FULL")
         self._origins: dict[str, set[str]] = {}  # By inbox, once `hidden_from` has asked.
         self._noted: dict[str, set[str]] = {}  # By inbox: those that this process delivers for.
         self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
+        self._obstacle: Gap | None = None  # The gap at which the last attempt to build it stopped.
 
     @classmethod
     def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
         owners = cls(index / _FILE)
         owners._source = node, log
-        with suppress(LogDamaged):  # The node must start all the same, to mend its log.
-            owners._build()
+        owners._is_built()  # If it is not, the node must start all the same, to mend its log.
         return owners
 
-    def _build(self) -> None:
-        with database.explained(self._file), _TWIN_LOCK:
-            if self._source and not self._db.execute("PRAGMA user_version").fetchone()[0]:
-                node, log = self._source
-                if (log.kept / _FILE).exists():
-                    database.copy(log.kept / _FILE, self._db, "owners", "sharers")
-                self._replay(node, log, [c.topic for c in log.chains() if c.author == node])
-                self._db.execute("PRAGMA user_version = 1")
-                self.sync()
+    def _is_built(self) -> bool:
+        """Build the index if need be. Until the log allows that, any answer would be a guess."""
+        if self._source is None:
+            return True
+        with _TWIN_LOCK, self._using():
+            try:
+                if self._source and not self._db.execute("PRAGMA user_version").fetchone()[0]:
+                    self._build(*self._source)
+            except LogDamaged as error:
+                self._obstacle = error.gaps[0]
+                return False
             self._source = None
+        return True
+
+    def _build(self, node: str, log: LogFiles) -> None:
+        if gap := self._obstacle:  # This raises if it is still there, and saves a whole replay.
+            next(log.after(gap.chain, gap.start), None)
+        if (log.kept / _FILE).exists():
+            database.copy(log.kept / _FILE, self._db, "owners", "sharers")
+        self._replay(node, log, [c.topic for c in log.chains() if c.author == node])
+        self._db.execute("PRAGMA user_version = 1")
+        self.sync()
 
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
-        """Raises LogDamaged while the index cannot be built, since any answer would be a guess."""
-        if self._source:
-            self._build()
+        """Raises LogDamaged while the index cannot be built."""
+        if not self._is_built():
+            raise AwaitsMending
         with self._using():
             row = self._db.execute(
                 "SELECT origin || '/' || id FROM owners WHERE inbox = ? AND path = ?",
@@ -85,7 +97,9 @@ class Owners:
         return row[0] if row else None
 
     def of_others(self, inbox: str, paths: Sequence[bytes], origin: str) -> list[int]:
-        """The indexes of the paths that another origin delivered."""
+        """The indexes of the paths that another origin delivered, or may have."""
+        if not self._is_built():
+            return list(range(len(paths)))
         with self._using():
             found = self._db.execute(_OTHERS, (_json(paths), inbox, origin)).fetchone()[0]
         return list(json.loads(found))
@@ -101,6 +115,8 @@ class Owners:
         In an inbox that other origins use, those are all that it has not delivered itself. A file
         that nobody delivered may be another's older version, or what a stage made of another's.
         """
+        if not self._is_built():
+            return set(range(len(paths)))
         with self._using():
             if inbox not in self._origins:
                 rows = self._db.execute(_ORIGINS, (inbox,)).fetchall()
@@ -122,6 +138,8 @@ class Owners:
                 self._db.execute(_RECORD, values | {"takes_over": takes_over})
 
     def is_shared_with(self, inbox: str, path: bytes, origin: str) -> bool:
+        if not self._is_built():
+            raise AwaitsMending
         query = "SELECT 1 FROM sharers WHERE inbox = ? AND path = ? AND origin = ?"
         with self._using():
             return self._db.execute(query, (inbox, _text(path), origin)).fetchone() is not None

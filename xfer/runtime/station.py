@@ -232,7 +232,7 @@ class Station:
                 )
                 self.on_report(Report("note", text))
         if node.sinks is None:
-            node.sinks = Sinks(self.loop.keeper.ledger, owners, self.loop.clock, node.emit)
+            node.sinks = Sinks(self.loop.keeper, owners, self.loop.clock, node.emit)
 
         def path_for(origin: str) -> Path | None:
             rule, peer = self.config.inboxes.get(origin), node.routes.peers.get(origin)

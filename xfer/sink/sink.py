@@ -14,7 +14,9 @@ from xfer.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
 from xfer.errors import DamagedPacket, Unexpected, XferError, cause, show
 from xfer.events import Asked, Lacks, OfSink, Planned, Receipt, Received, Refused, Released, Waiting
 from xfer.ledger.flows import MOST
-from xfer.ledger.fold import Fact, Ledger, OpenShipment
+from xfer.ledger.fold import Fact, OpenShipment
+from xfer.ledger.gaps import AwaitsMending, LogDamaged
+from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.packet.digests import ALGORITHMS
 from xfer.packet.jar import Packet
@@ -25,6 +27,7 @@ from xfer.sink.collector import Collector
 from xfer.sink.commit import Committed
 from xfer.sink.committer import Committer
 from xfer.sink.inbox import Inbox, NoRoom
+from xfer.sink.postponed import Postponed
 from xfer.sink.staging import MISPLACED, Spoilt, Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
@@ -34,8 +37,9 @@ _COLLECTORS_AN_ORIGIN = 32  # Each holds three descriptors.
 
 class Sink:
     def __init__(
-        self, inbox: Inbox, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit
+        self, inbox: Inbox, keeper: Keeper, owners: Owners, clock: Clock, emit: Emit
     ) -> None:
+        ledger, self._postponed = keeper.ledger, Postponed(keeper)
         self.inbox, self._ledger, self._owners, self._emit = inbox, ledger, owners, emit
         self._name, self._clock = ledger.node, clock
         self._ticked_at_s = clock.now_s
@@ -63,6 +67,9 @@ class Sink:
             self._emit(Post(Topic(self._name), then=sweep))
 
         def sweep() -> None:
+            if not self._postponed.may_sweep():
+                swept(None)
+                return
             wanted = {self._stage_of(s) for s in self._open_here() if s.plan.packets > 1}
             self._emit(
                 Work(
@@ -74,6 +81,7 @@ class Sink:
             )
 
         def swept(_: None) -> None:
+            self._is_recovering = False
             deferred, self._deferred = self._deferred or [], None
             for call in deferred:
                 call()
@@ -85,8 +93,28 @@ class Sink:
                 call()
             self._unavailable = None
 
-        work = partial(commit.recover, self.inbox, self._owners, awaited.__contains__)
+        is_due = self._postponed.sorter()
+        work = partial(commit.recover, self.inbox, self._owners, awaited.__contains__, is_due)
         self._emit(Work("commit", work, recovered, failed))
+
+    def _recover_postponed(self, intents: set[str]) -> None:
+        """Other commits are under way by now, so no other intent may be touched."""
+        self._is_recovering = True
+        awaited = {shipment.plan.shipment for shipment in self._open_here()}
+
+        def recovered(done: list[Committed] | Exception) -> None:
+            self._is_recovering = False
+            if not isinstance(done, Exception):  # After a failure, the next tick tries again.
+                self._postponed.forget(intents)
+                for committed in done:
+                    self._committer.conclude(committed)
+
+        def work() -> list[Committed]:
+            return commit.recover(
+                self.inbox, self._owners, awaited.__contains__, lambda name, _: name in intents
+            )
+
+        self._emit(Work("commit", work, recovered, recovered))
 
     def pump(self, is_busy: bool) -> None:
         self._committer.pump(is_busy)
@@ -94,6 +122,8 @@ class Sink:
     def tick(self) -> None:
         self._committer.tick()
         self._space.tick()
+        if self._deferred is None and not self._is_recovering and (due := self._postponed.due()):
+            self._recover_postponed(due)
         elapsed_s, self._ticked_at_s = self._clock.now_s - self._ticked_at_s, self._clock.now_s
         for stage, collector in list(self._collectors.items()):
             collector.idle_s += elapsed_s
@@ -113,6 +143,9 @@ class Sink:
         elif self._deferred is not None:
             self._deferred.append(partial(self.on_packet, packet, arrived))
             self.recover()
+        elif self._postponed.holds(header.bus_topic()):
+            self._wait(header.bus_topic(), header.shipment, AwaitsMending())
+            arrived.done(False)
         elif header.purpose == "survey":
             self._survey(packet, arrived)
         elif (shipment := self._awaited(header.shipment)) is None:
@@ -147,6 +180,9 @@ class Sink:
         elif self._deferred is not None:
             self._deferred.append(partial(self.on_fact, fact))
             self.recover()
+        elif self._postponed.holds(shipment.topic):
+            if isinstance(event, Asked):
+                self._wait(shipment.topic, event.shipment, AwaitsMending())
         elif isinstance(event, Asked):
             self._on_asked(shipment, event)
         elif shipment.plan.packets > 1 and self._name not in shipment.receipts:
@@ -348,6 +384,8 @@ class Sink:
     ) -> None:
         if isinstance(error, DamagedPacket):
             reason = f"a packet from {via} is damaged: {error}"
+        elif isinstance(error, LogDamaged):
+            reason = str(AwaitsMending())
         elif isinstance(error, XferError):
             reason = str(error)
         else:

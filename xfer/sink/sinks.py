@@ -5,15 +5,15 @@ from pathlib import Path
 
 from bus.clock import Clock
 from xfer.actions import Emit
-from xfer.ledger.fold import Ledger
+from xfer.ledger.keeper import Keeper
 from xfer.ledger.owners import Owners
 from xfer.sink.inbox import Inbox
 from xfer.sink.sink import Sink
 
 
 class Sinks:
-    def __init__(self, ledger: Ledger, owners: Owners, clock: Clock, emit: Emit) -> None:
-        self._ledger, self.owners, self._clock, self._emit = ledger, owners, clock, emit
+    def __init__(self, keeper: Keeper, owners: Owners, clock: Clock, emit: Emit) -> None:
+        self._keeper, self.owners, self._clock, self._emit = keeper, owners, clock, emit
         self._sinks: dict[Path, Sink] = {}
         self._path_for: Callable[[str], Path | None] = lambda _: None
 
@@ -23,7 +23,7 @@ class Sinks:
         for inbox in inboxes:
             if inbox.path not in self._sinks:
                 self._sinks[inbox.path] = Sink(
-                    inbox, self._ledger, self.owners, self._clock, self._emit
+                    inbox, self._keeper, self.owners, self._clock, self._emit
                 )
                 self._sinks[inbox.path].recover()
             self._sinks[inbox.path].inbox.conflict = inbox.conflict
