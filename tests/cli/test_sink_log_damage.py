@@ -85,7 +85,7 @@ def test_f56_no_guess_is_confirmed_after_damage_has_kept_the_owners_unknown(net,
     invitation = archive.node.run("invite", "--address", f"127.0.0.1:{proxy.port}").stdout.strip()
     guest = {"to": invitation, "node": net.node("guest")}
     guess = net.try_send(secret, "--checksum", "--dry-run", **guest)
-    assert "archive" in guess.stdout and "already at" not in guess.stdout
+    assert guess.returncode == 0 and "already" not in guess.stdout
     assert proxy.passed[UP] < MIB
 
     assert net.try_send(write(net.root / "other"), **guest).returncode == 0
