@@ -81,12 +81,19 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
         return _publish(inbox, opened, owners, barrier, intent, batch, False)
 
 
-def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> list[Committed]:
+def recover(
+    inbox: Inbox,
+    owners: Owners,
+    is_awaited: Callable[[str], bool],
+    is_due: Callable[[str, list[Staged]], bool] = lambda _intent, _batch: True,
+) -> list[Committed]:
     """Finish what the intents say, for the shipments that still lack our receipt."""
     done = []
     with inbox.opened() as opened:
         for intent in sorted(name for name in os.listdir(opened.staging) if name.endswith(_INTENT)):
             batch = _read_intent(inbox, opened, intent)
+            if not is_due(intent, batch):
+                continue
             batch = [
                 staged
                 for staged in batch
