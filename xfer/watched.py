@@ -1,5 +1,6 @@
 """Which files a watch takes."""
 
+import os
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -42,3 +43,13 @@ def watch_of(watches: Sequence[Watch], source: bytes) -> Watch | None:
 def leaves_unfinished(watch: Watch) -> bool:
     """A watch with notices ships whatever they list, so its scan must pass on every file."""
     return watch.skip_unfinished and not watch.notice
+
+
+def through_symlink(watches: Sequence[Watch], typed: bytes, cwd: bytes = b"") -> bytes:
+    """A path that is typed by way of a watch's symlink, as the log has it. Others stay as typed."""
+    absolute = os.path.abspath(os.path.join(cwd, typed))
+    for watch in watches:
+        written = os.path.normpath(watch.written_dir or watch.dir)
+        if written != watch.dir and not watch.is_former and lies_in(absolute, written):
+            return watch.dir + absolute[len(written) :]
+    return typed

@@ -12,6 +12,8 @@ def as_line(job: Job, result: Result) -> str:
     if job.move:
         verb = "would delete" if job.dry_run else "deleted"
         parts.append(f"{verb} {counted(result.deleted, 'original')}")
+    if result.deferred:
+        parts.append(f"kept {result.deferred:,} for now")
     if result.skipped:
         parts.append(f"skipped {result.skipped:,}")
     if result.problems:
@@ -35,6 +37,7 @@ def as_json(job: Job, result: Result) -> dict[str, object]:
         "bytes": result.bytes,
         "sinks": sinks,
         "deleted": result.deleted,
+        "deferred": result.deferred,
         "seconds": round(result.seconds, 3),
         "problems": result.problems,
         "notes": result.notes,

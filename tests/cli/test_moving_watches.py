@@ -1,5 +1,7 @@
 """A watched directory that changes under the node: a symlink is repointed, or a mount renewed."""
 
+import time
+
 import pytest
 
 from scenarios import disks
@@ -43,8 +45,17 @@ def test_f51_a_watch_follows_its_link_and_finishes_the_old_directory(nightly, is
     wait_until(lambda: not nightly.files("summit/night1") and not nightly.files("summit/night2"))
     assert nightly.held("archive/in")["last"] == b"half and half"
 
+    assert "night2/b" in nightly.do("trace", "out") and "1 sound" in nightly.do(
+        "audit", "archive", "out"
+    )
+
+    time.sleep(1.5)
+    nightly.put("summit/night1/later")
+    wait_until(lambda: not nightly.files("summit/night1"))
+    nightly.edit("summit", "settle =", 'assume_closed_after = "1s"\nsettle =')
+    nightly.do("reload")
     wait_until(lambda: "night1" not in nightly.do("status"), pause_s=0.3)
-    assert len(nightly.events("file")) == 3
+    assert len(nightly.events("file")) == 4
 
 
 def test_a_paused_watch_stays_paused_when_its_link_is_repointed(nightly):

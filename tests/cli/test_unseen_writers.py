@@ -276,3 +276,25 @@ def test_a_move_names_only_some_waiting_files_and_promises_nothing_of_undeletabl
     assert sum("a writer may still have it open" in line for line in lines) == 20
     assert sum("10 more files" in line for line in lines) == 1
     assert sum("own/fixed: delivered, but not deleted: Permission" in line for line in lines) == 1
+
+
+def test_a_move_leaves_the_directory_that_a_camera_has_just_made(net):
+    (net.root / "out/tonight").mkdir(parents=True)
+    as_cameras(net.root / "out/tonight")
+    as_cameras(write(net.root / "out/yesterday/a").parent).chmod(0o777)
+    would = net.send("out/.", "--move", "--dry-run")["would"]
+    assert "tonight/: send to archive" in would and "yesterday/: send to archive; delete" in would
+    net.send("out/.", "--move")
+    assert os.listdir(net.root / "out") == ["tonight"]
+
+
+def test_a_move_has_its_sink_mend_the_log_that_says_what_waits(net):
+    as_cameras(write(net.root / "out/a"))
+    assert json.loads(net.try_send("out", "--move", "--json").stdout)["deferred"] == 1
+    net.try_send("out", "--move")
+    assert consume(net.archive.inbox) == ["a"]
+    os.truncate(max(net.summit.home.glob("log/summit+archive/summit/*.log")), 300)
+    write(net.root / "out/b")
+    result = net.try_send("out", "--move", "--json")
+    assert json.loads(result.stdout)["deleted"] == 1, result.stderr
+    assert consume(net.archive.inbox) == ["b"]

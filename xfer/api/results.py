@@ -19,6 +19,7 @@ class Progress(Struct, frozen=True):
     deleted: int = 0
     skipped: int = 0
     sinks: dict[str, SinkProgress] = {}
+    deferred: int = 0  # Delivered, and kept for now because their writers cannot be seen.
 
 
 class Result(Progress, frozen=True):

@@ -202,7 +202,14 @@ def _progress(tally: "Tally") -> Progress:
         )
         for name, sink in tally.sinks.items()
     }
-    return Progress(tally.found.files, tally.found.size, tally.deleted.files, tally.skipped, sinks)
+    return Progress(
+        tally.found.files,
+        tally.found.size,
+        tally.deleted.files,
+        tally.skipped,
+        sinks,
+        tally.deferred,
+    )
 
 
 def _refuse_secrets(paths: list[bytes]) -> None:

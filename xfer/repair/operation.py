@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.clock import Clock
 from bus.streams import Topic
@@ -24,6 +24,7 @@ from xfer.repair.questions import Answer, Asker, Wanted
 from xfer.repair.sent import Choose, Logged, Sent
 from xfer.repair.unsent import Unsent, UnsentFinder
 from xfer.source.origin import Origin
+from xfer.watched import through_symlink
 
 J = TypeVar("J", bound=Job)
 
@@ -51,6 +52,8 @@ class Tools(Struct):
 
 class Operation(Generic[J]):
     def __init__(self, job: J, tools: Tools, report: Callable[[Report], None]) -> None:
+        typed = (through_symlink(tools.config.watches, text, job.cwd) for text in job.patterns)
+        job = structs.replace(job, patterns=tuple(typed))
         self.job, self.tools, self.report = job, tools, report
         self.tally, self.runner = Tally(), Runner(tools.emit)
         self.name = tools.ledger.node

@@ -1,9 +1,11 @@
 """Keep a running node's watches on the directories that their `dir` leads to now.
 
 A `dir` may be a symlink that is repointed each night. The directory that it led to before stays
-watched, as a former directory, until nothing in it waits to be shipped or freed.
+watched, as a former directory, until nothing in it has waited to be shipped or freed for
+`assume_closed_after`.
 """
 
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +26,7 @@ class SymlinkFollower:
         self._station, self._watches = station, station.node.origin.watches
         self._on_changed = on_changed
         self._look_at_s = 0.0
+        self._finished_at_s: dict[Watcher, float] = {}
         self._moved: list[bytes] = []  # The `dir`s that the last look found to lead elsewhere.
 
     def tick(self) -> None:
@@ -31,12 +34,20 @@ class SymlinkFollower:
         if station.config.watches and station.loop.clock.now_s >= self._look_at_s:
             self._look_at_s = float("inf")
             former = [watcher for watcher in self._watches if watcher.watch.is_former]
-            finished = _where_all(former, Watcher.is_finished)
+            now_s, since = station.loop.clock.now_s, self._finished_at_s
+            self._finished_at_s = {w: since.get(w, now_s) for w in former if w.is_finished()}
+            finished = _where_all(former, self._has_rested)
             idle = _where_all(former, Watcher.is_unavailable_and_idle)
             look = partial(self._watches_now, station.config, finished, idle)
             station.node.emit(
                 Work("watch", look, partial(self._on_seen, station.config), self._on_failed)
             )
+
+    def _has_rested(self, watcher: Watcher) -> bool:
+        """A writer may still be at work in the former directory, and only pause."""
+        now_s = self._station.loop.clock.now_s
+        rested_s = now_s - self._finished_at_s.get(watcher, math.inf)
+        return rested_s >= watcher.watch.assume_closed_s
 
     def _watches_now(
         self, config: Config, finished: set[bytes], unavailable: set[bytes]

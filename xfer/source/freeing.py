@@ -187,7 +187,7 @@ class _Sweep:
                 self._delete_file(directory, names, reading)
             elif original.kind == "symlink":
                 self._delete_symlink(directory, names, reading)
-            elif not _remove_if_empty(directory.fd, names.public):
+            elif not self._remove_directory(directory, names.public, original.status):
                 return
             freed.deleted.add(index)
         except _TooFresh as fresh:
@@ -277,6 +277,18 @@ class _Sweep:
                 raise _Differs
             content = _Content(after, self._algorithm, digest)
             _delete(names, content, is_locked and directory.locks_everywhere, None)
+
+    def _remove_directory(
+        self, directory: _Directory, name: bytes, scanned: os.stat_result
+    ) -> bool:
+        """One that we have not emptied ourselves gets the same time as a file, for its writer."""
+        status = os.lstat(name, dir_fd=directory.fd)
+        is_unseen = directory.why_unseen or writers.is_foreign([status])
+        least_age_s = self._freeing.least_age_s
+        must_be_old = is_unseen and least_age_s and status.st_mtime_ns == scanned.st_mtime_ns
+        if must_be_old and writers.age_s(status, directory.now_s) < least_age_s:
+            return False
+        return _remove_if_empty(directory.fd, name)
 
     def _deferred(self, index: int, reading: Reading, fresh: _TooFresh) -> Deferred:
         original = reading.original

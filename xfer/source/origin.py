@@ -81,7 +81,7 @@ class Origin:
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
         """Unlike a reload, this accepts no directory that has taken a watched one's place."""
         self._config = structs.replace(self._config, watches=watches)
-        self._apply()
+        self._leftovers.settle(lambda: self.watches.configure(self._config, only_changed=True))
 
     def _apply(self) -> None:
         """The configuration, with what the operator has decided."""

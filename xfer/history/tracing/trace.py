@@ -20,6 +20,7 @@ from xfer.history.tracing.story import Story
 from xfer.history.tracing.unfinished import unfinished
 from xfer.history.tracing.waits import waits_of
 from xfer.paths import lies_in
+from xfer.watched import through_symlink
 
 LIMIT = 100
 _MOST_ORIGINALS = 50_000  # Of those that lie here, the newest are looked up in the log.
@@ -41,7 +42,8 @@ def stories(
     if limit < 1:
         raise UsageError("the limit must be at least 1.")
     text, log = os.fsencode(query), Log(home, logs)
-    asked, context = Query(text, log), Context(log, None if logs else home)
+    context = Context(log, None if logs else home)
+    asked = Query(through_symlink(context.config.watches, text), log)
     histories = histories_of(asked, log, limit)
     before = cache(lambda: pruned_before(log))
     if not (asked.shipment or asked.digest):

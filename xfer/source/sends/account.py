@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from bus.streams import Topic
 from xfer.actions import Emit, Post, Report
+from xfer.config import ASSUME_CLOSED_S
 from xfer.errors import show
 from xfer.events import Displaced, Event, Skipped
 from xfer.source.obstacles import UNDELETED
@@ -24,7 +25,7 @@ class Account:
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
         self.has_failures = False
-        self._deferred, self._deferred_for_s = 0, 0.0  # How many, and the longest wait left.
+        self._deferred_for_s = 0.0  # The longest that a kept original has yet to wait.
         self._reported: set[tuple[bytes, str]] = set()
 
     def live_sinks(self) -> tuple[str, ...]:
@@ -73,31 +74,33 @@ class Account:
         if standing and standing.obstacle:
             self.failed(original.failed(f"{UNDELETED}: {standing.obstacle}"))
             return
-        self._deferred += 1
+        self.tally.deferred += 1
         left_s = standing.left_s if standing else None
         left_s = self.job.assume_closed_s if left_s is None else left_s
         self._deferred_for_s = max(self._deferred_for_s, left_s)
         why = f", since {standing.reason}" if standing else ""
         text = f"{UNDELETED} yet: a writer may still have it open, which xfer cannot see{why}"
-        if self._deferred <= _MOST_DEFERRED_NAMED:
+        if self.tally.deferred <= _MOST_DEFERRED_NAMED:
             self.problem(f"{show(original.source)}: {text}")
 
     def advise_on_deferred(self) -> None:
-        if (unnamed := self._deferred - _MOST_DEFERRED_NAMED) > 0:
+        if (unnamed := self.tally.deferred - _MOST_DEFERRED_NAMED) > 0:
             self.problem(
                 f"{counted(unnamed, 'more file')} will not be deleted yet, for the same reason"
             )
-        if self._deferred:
-            self.report(
-                Report(
-                    "note",
-                    "such files are deleted once they have been unchanged for "
-                    f"{format_duration(self.job.assume_closed_s)}. Run this again in "
-                    f"{format_age(self._deferred_for_s + 1)}: it will delete them, and will not "
-                    "send them again. If no writer pauses for long, give a shorter time, as in "
-                    "--assume-closed-after 10m.",
-                )
+        if not self.tally.deferred:
+            return
+        text = (
+            "such files are deleted once they have been unchanged for "
+            f"{format_duration(self.job.assume_closed_s)}. Run this again in "
+            f"{format_age(self._deferred_for_s + 1)}: it will delete them, and will not send "
+            "them again."
+        )
+        if self.job.assume_closed_s == ASSUME_CLOSED_S:
+            text += (
+                " If no writer pauses for long, shorten that, as with --assume-closed-after 10m."
             )
+        self.report(Report("note", text))
 
     def problem(self, text: str) -> None:
         self.tally.problems += 1

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from xfer import durable
 from xfer.actions import Emit, Report, Work
 from xfer.errors import cause, show
 from xfer.events import Failed
@@ -68,6 +69,8 @@ class DryRun:
             except OSError as error:
                 return cause(error)
             is_removable = os.access(os.path.dirname(original.source), os.W_OK | os.X_OK)
+            if not freed and _is_unseen(original):
+                is_removable &= writers.age_s(original.status, time.time()) >= least_age_s
             return None if is_emptied and is_removable and not original.must_stay() else ""
         if why := obstacles.why_not_freed(original, b""):
             return why
@@ -95,3 +98,9 @@ class DryRun:
         if steps:
             slash = b"/" if original.kind == "directory" else b""
             account.report(Report("result", f"{show(original.path + slash)}: {'; '.join(steps)}"))
+
+
+def _is_unseen(directory: Original) -> bool:
+    with durable.opened(directory.source, durable.DIRECTORY) as fd:
+        why = writers.why_unseen_in(fd, directory.source)
+    return bool(why) or writers.is_foreign([directory.status])

@@ -72,6 +72,7 @@ class Tally(Struct):
     found: Amount
     deleted: Amount
     skipped: int = 0
+    deferred: int = 0  # Delivered, and kept for now because their writers cannot be seen.
     problems: int = 0
     is_done: bool = False
 

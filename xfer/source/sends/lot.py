@@ -10,6 +10,7 @@ from msgspec import structs
 
 from xfer.errors import cause
 from xfer.events import Planned, Surveyed, Waiting
+from xfer.ledger.gaps import LogDamaged
 from xfer.ranges import Ranges
 from xfer.source import packing
 from xfer.source.originals import Original
@@ -91,6 +92,7 @@ class Lot:
         self.gated: list[str] = []
         self._originals = originals
         self._comparison: Comparison | None = None
+        self._log_damage = ""  # What keeps the look-up of earlier moves waiting.
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
                 send.terms,
@@ -107,12 +109,17 @@ class Lot:
 
     def is_asking(self) -> bool:
         is_comparing = self._comparison is not None and not self._comparison.is_over
-        return bool(self.unanswered) or self._standings is None or is_comparing
+        is_looking_up = self._standings is None and bool(self._send.account.live_sinks())
+        return bool(self.unanswered) or is_looking_up or is_comparing
+
+    def log_damage(self) -> str:
+        """What must be mended before it can go on, if anything."""
+        return self._log_damage if self._standings is None else ""
 
     def awaits(self, sink: str) -> bool:
         is_comparing = self._comparison is not None and sink in self._comparison.unanswered
         is_ordered = self.awaited[sink] > 0 and sink not in self.gated
-        return sink in self.unanswered or is_comparing or is_ordered
+        return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage())
 
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.retries)
@@ -185,8 +192,10 @@ class Lot:
 
     def _on_lookup_failed(self, error: Exception) -> None:
         for sink in self._send.account.live_sinks():
-            self._send.give_up(sink, cause(error))
-        self._on_looked_up({})
+            if isinstance(error, LogDamaged):
+                self._log_damage = cause(error)
+            else:
+                self._send.give_up(sink, cause(error))
 
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):

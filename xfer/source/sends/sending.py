@@ -146,7 +146,8 @@ class Sending:
             if not self.shipper.is_reading_for(sink):
                 account.quiet_s[sink] += elapsed_s
             if account.quiet_s[sink] >= self._job.timeout_s:
-                reason = account.tally.sinks[sink].trouble or "it does not answer"
+                damage = next(filter(None, (lot.log_damage() for lot in self._lots)), "")
+                reason = damage or account.tally.sinks[sink].trouble or "it does not answer"
                 waited = format_duration(self._job.timeout_s)
                 self.give_up(sink, f"no progress for {waited}: {reason}", "Run again to resume.")
 
@@ -211,6 +212,8 @@ class Sending:
         """Keep them for a later send, unless their wait is all but over."""
 
         def looked_up(found: dict[bytes, Standing]) -> None:
+            if not originals:  # A failed look-up has settled them already.
+                return
             soon, left_s = [], 0.0
             for original in originals:
                 standing = found.get(original.source)
@@ -219,13 +222,14 @@ class Sending:
                     left_s = max(left_s, standing.left_s or 0.0)
                 else:
                     self.account.deferred(original, standing)
+            originals.clear()
             if soon:
                 self._look_again(lot, soon, left_s + _RETRY_DELAYS_S[0])
             lot.retries -= 1
             self.review()
 
         lot.retries += 1
-        self.standings.look_up(originals, looked_up, lambda _: looked_up({}))
+        self.standings.look_up(list(originals), looked_up, lambda _: looked_up({}))
 
     def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison:
         return Comparison(

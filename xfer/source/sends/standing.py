@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from bus.streams import Chain, Position, Topic
 from xfer.actions import Emit, Post, Work, ignore
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.keeper import Keeper
 from xfer.paths import is_gone, status_text
 from xfer.source import obstacles, writers
@@ -63,9 +64,16 @@ class Standings:
         then: Callable[[dict[bytes, Standing]], None],
         failed: Callable[[Exception], None],
     ) -> None:
+        """After `failed` gets a LogDamaged, the look-up is made again whenever damage is mended."""
+
         def logged() -> None:
             find = partial(self._find, originals, self._ledger.own_positions())
-            self._emit(Work("watch", find, then, failed))
+            self._emit(Work("watch", find, then, on_error))
+
+        def on_error(error: Exception) -> None:
+            if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
+                self._keeper.after_mending(logged)
+            failed(error)
 
         self._emit(Post(self._topic, then=logged))
 

@@ -73,11 +73,16 @@ class Watches:
         for watcher in self:
             watcher.hint(paths and [path for path in paths if lies_in(path, watcher.watch.dir)])
 
-    def configure(self, config: Config) -> None:
-        """Open shipments go on under a changed watch, as long as all their sinks are wanted."""
+    def configure(self, config: Config, only_changed: bool = False) -> None:
+        """Open shipments go on under a changed watch, as long as all their sinks are wanted.
+
+        With `only_changed`, a watch that is as it was is not started anew.
+        """
+        unchanged = self._configured if only_changed else ()
         old, self._watchers, self._configured = self._watchers, {}, config.watches
         watches = {_identity(watch, config): watch for watch in reversed(config.watches)}
         heirs = {identity: old.pop(identity) for identity in watches if identity in old}
+        untouched = {identity for identity in heirs if watches[identity] in unchanged}
         for watcher in old.values():
             free = (
                 i
@@ -91,7 +96,12 @@ class Watches:
             else:
                 watcher.stop()
         for identity, watch in watches.items():
-            self._start(identity, watch, config, heirs.get(identity) or self._watcher_for(watch))
+            if identity in untouched:
+                self._watchers[identity] = heirs[identity]
+            else:
+                self._start(
+                    identity, watch, config, heirs.get(identity) or self._watcher_for(watch)
+                )
         leftovers, self._leftovers.of_watches = self._leftovers.of_watches, []
         for known in leftovers:
             self._restore(known)
