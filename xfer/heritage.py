@@ -23,3 +23,7 @@ class Heritage(Struct, frozen=True):
             mount=(status.st_dev, linux.mount_id(directory)),
             project=linux.inherited_project(directory),
         )
+
+    def allows_rename_from(self, other: "Heritage") -> bool:
+        """A rename cannot cross into another mount or project."""
+        return (self.mount, self.project) == (other.mount, other.project)

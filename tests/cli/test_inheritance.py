@@ -123,3 +123,12 @@ def test_f55_an_inbox_can_be_set_to_take_files_without_their_attributes(site, mo
     net.start()
     wait_until((inbox / "a").exists)
     assert (inbox / "a").read_bytes() == b"data"
+
+
+def test_a_set_with_a_large_sparse_file_goes_to_a_network_mount(net, mounts):
+    inbox = mounts.network(net.root / "mount", net.root / "server")
+    net.receiver("archive", inbox)
+    sparse = write(net.root / "night/sparse", 5000)
+    os.truncate(sparse, 40 * MIB)
+    net.send("night", "--atomic", "--timeout", "10s")
+    assert (inbox / "night/sparse").read_bytes() == sparse.read_bytes()

@@ -30,11 +30,11 @@ _LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 class Assembly:
     """Several workers may write pieces at once. Making one opens, or makes, its stage."""
 
-    def __init__(self, inbox: Inbox, stage: str) -> None:
+    def __init__(self, inbox: Inbox, stage: str, path: bytes = b"") -> None:
         self._inbox, self._stage = inbox, stage
         self._reserving = threading.Lock()
         self._size: int | None = None
-        self._barrier = open_stage(inbox, stage)
+        self._barrier = open_stage(inbox, stage, path)
         clear_strays(self._barrier.fd, _belongs_in_stage)
         with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)

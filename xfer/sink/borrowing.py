@@ -24,7 +24,7 @@ class Borrowing(Gathering):
     """Only for a plan of this node's own: it says what to read."""
 
     def __init__(self, inbox: Inbox, stage: str, plan: Planned) -> None:
-        super().__init__(inbox, stage, plan.set_bytes)
+        super().__init__(inbox, stage, plan.set_bytes, path=plan.path)
         self._watch, self._notice = plan.watch.rpartition(b"#")[0], plan.lent
 
     def take(self, packet: Packet) -> bytes:

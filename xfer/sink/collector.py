@@ -99,9 +99,9 @@ class Collector:
                 return Borrowing(inbox, self.stage, plan), Ranges()
             size = plan.needs_bytes if self._compares else plan.set_bytes
             file = (
-                Gathering(inbox, self.stage, size, self._compares)
+                Gathering(inbox, self.stage, size, self._compares, path=plan.path)
                 if plan.set_files
-                else Assembly(inbox, self.stage)
+                else Assembly(inbox, self.stage, plan.path)
             )
             return file, file.journalled(plan.packets)
 

@@ -27,7 +27,7 @@ from xfer.errors import EXPECTED, DamagedPacket, XferError, as_expected, bare
 from xfer.events import OfSink
 from xfer.ledger.owners import Owners
 from xfer.packet import manifest
-from xfer.sink import progress
+from xfer.sink import annex, progress
 from xfer.sink.gathering import SHOWN, entries_in
 from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.publishing import Publisher
@@ -86,12 +86,10 @@ def recover(inbox: Inbox, owners: Owners, is_awaited: Callable[[str], bool]) -> 
     done = []
     with inbox.opened() as opened:
         for intent in sorted(name for name in os.listdir(opened.staging) if name.endswith(_INTENT)):
-            batch = _read_intent(inbox, opened, intent)
-            batch = [
-                staged
-                for staged in batch
-                if is_awaited(staged.header.shipment) or _is_begun(staged)
-            ]
+            listed = _read_intent(inbox, opened, intent)
+            batch = [s for s in listed if is_awaited(s.header.shipment) or _is_begun(s)]
+            with Tree(inbox, opened) as tree:
+                annex.sweep(tree, (staged for staged in listed if staged not in batch))
             barrier = Barrier(opened.root)
             done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
     return done

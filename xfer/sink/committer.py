@@ -88,17 +88,23 @@ class Committer:
         if not batch:
             return
 
-        def committed(result: Committed | Exception) -> None:
+        has_returned = False
+
+        def committed(result: Committed) -> None:
+            nonlocal has_returned
+            self._committing, has_returned = None, True
+            self.conclude(result)
+
+        def failed(error: Exception) -> None:
             self._committing = None
-            if isinstance(result, Committed):
-                self.conclude(result)
-            else:
-                self._all_wait(batch, result)
+            self._all_wait(batch, error)
+            # If `conclude` failed, files may show. The intent stays for the next start to finish.
+            if not has_returned:
                 self._tidy(commit.intent_of(batch), batch)
 
         self._committing, self._told = batch[0], (self._clock.now_s, 0)
         work = partial(commit.commit, self._inbox, self._owners, batch)
-        self._emit(Work("commit", work, committed, committed))
+        self._emit(Work("commit", work, committed, failed))
 
     def conclude(self, committed: Committed, batch: list[Staged] | None = None) -> None:
         batch = batch or [staged for staged, _ in committed.shipments]

@@ -48,13 +48,18 @@ class Gathering:
     """Workers may write pieces at once, but other packets one at a time."""
 
     def __init__(
-        self, inbox: Inbox, stage: str, needed_bytes: int, compares: Owners | None = None
+        self,
+        inbox: Inbox,
+        stage: str,
+        needed_bytes: int,
+        compares: Owners | None = None,
+        path: bytes = b"",
     ) -> None:
         """If the set is to be compared with the inbox, `compares` says whose files lie there."""
         self._inbox, self._stage = inbox, stage
         self._needed_bytes, self._compares = needed_bytes, compares
         self._lock = threading.Lock()
-        self._barrier = staging.open_stage(inbox, stage, expected=1 << 30)
+        self._barrier = staging.open_stage(inbox, stage, path, expected=1 << 30)
         # This also removes the `SHOWN` mark of the set that this one resumes.
         staging.clear_strays(self._barrier.fd, _belongs_in_stage)
         for name in (TREE, _MANIFESTS):
@@ -66,6 +71,7 @@ class Gathering:
         self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
         self._written: set[int] = set()  # Large files that are staged, or must be.
         self._made: set[bytes] = set()  # The paths of those that have a piece on disk.
+        self._begun: dict[bytes, Ranges] = {}  # The packets written to each that we found empty.
         self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
 
     def journalled(self, packets: int) -> Ranges:
@@ -227,8 +233,9 @@ class Gathering:
     def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
         if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
             tree.check(entry.path)
-            trial = structs.replace(entry, mode=0o700)
-            writing.set_metadata(tree.enter(entry.path, header), trial, self._inbox)
+            fd = tree.enter(entry.path, header)
+            # Its mode stays as it is, since a chmod may clear its setgid bit.
+            writing.set_metadata(fd, structs.replace(entry, mode=os.fstat(fd).st_mode), self._inbox)
             return
         directory, name = tree.parent_of(entry.path, header)
         try:
@@ -251,18 +258,29 @@ class Gathering:
                     os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
             # If somebody has taken the file, a new one would silently lack the earlier pieces.
             making = 0 if entry.path in self._made else os.O_CREAT
-            fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
+            fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
             self._made.add(entry.path)
             try:
+                is_unwritten = self._begin(fd, entry.path, header.packet)
                 self._make_room(fd, entry)
             except BaseException:
                 os.close(fd)
                 raise
         try:
-            assembly.write_piece(fd, entry, payloads)
+            assembly.write_piece(fd, entry, payloads, is_unwritten)
             self._barrier.add(fd)
         finally:
             os.close(fd)
+
+    def _begin(self, fd: int, path: bytes, packet: int) -> bool:
+        """Returns whether nothing was ever written where that packet's piece goes."""
+        if not os.fstat(fd).st_size:
+            self._begun[path] = Ranges()
+        begun = self._begun.get(path)
+        if begun is None or packet in begun:
+            return False
+        begun.add(packet)
+        return True
 
     def _make_room(self, fd: int, entry: Entry) -> None:
         if os.fstat(fd).st_size != entry.size:

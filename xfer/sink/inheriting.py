@@ -1,31 +1,57 @@
 """Give a staged file what it would have inherited, had it been made in its own directory.
 
-A rename gives a file neither the group nor the ACL of its new directory, and cannot cross into
-another mount or project. The group and the ACL are set on the staged file where that is allowed.
-Otherwise the file is staged again, in a `.xfer/` inside the directory that it goes to:
-
-1. Copy it there, and sync the copy.
-2. Remove the first staged file, and sync that. From now on the copy is the staged file.
-3. The caller renames the copy into place, and removes that `.xfer/`.
+A rename gives a file neither the group nor the ACL of its new directory. So the stage of a large
+file or a set is made to hand down those of the directory that it goes to, and other files are
+given them where that is allowed. What neither can achieve takes a copy: see `annex.py`.
 """
 
 import os
 from contextlib import suppress
+from hashlib import sha256
 
-from xfer import durable, linux, walking
+from xfer import durable, linux
 from xfer.durable import Barrier
+from xfer.errors import XferError
 from xfer.heritage import Heritage
 from xfer.packet.manifest import Entry
-from xfer.paths import STAGING
 from xfer.sink import writing
-from xfer.sink.inbox import Inbox
+from xfer.sink.inbox import Inbox, Opened, Tree
 
 Place = tuple[int, bytes]  # A directory, and a name in it.
 
 
+def private_name(inbox: Inbox, stage: str) -> bytes:
+    """A name that only this stage of this node uses in the directories of the inbox."""
+    return b".xfer-" + sha256(f"{inbox.staging.name}/{stage}".encode()).hexdigest()[:32].encode()
+
+
+def make_stage_for(inbox: Inbox, opened: Opened, stage: str, path: bytes) -> None:
+    """If the path's directory has its own group or ACL, make the stage there, and move it away.
+
+    A directory keeps what it has inherited, even a group that this user could not give to it.
+    If this makes no stage, the caller makes an ordinary one.
+    """
+    with suppress(OSError, XferError), Tree(inbox, opened) as tree:
+        if parent := path.rpartition(b"/")[0]:
+            tree.check(parent)
+        if missing := tree.first_missing(parent):
+            parent = missing.rpartition(b"/")[0]
+        directory, name = tree.enter(parent, None), private_name(inbox, stage)
+        wanted, had = Heritage.of(directory), Heritage.of(opened.staging)
+        if wanted == had or not wanted.allows_rename_from(had):
+            return
+        with suppress(FileNotFoundError):  # A crash may have left it.
+            os.rmdir(name, dir_fd=directory)
+        os.mkdir(name, 0o700, dir_fd=directory)
+        try:
+            durable.rename_new(directory, name, opened.staging, stage.encode())
+        except OSError:
+            os.rmdir(name, dir_fd=directory)
+
+
 def bestow(wanted: Heritage, had: Heritage, staged: Place, entry: Entry, barrier: Barrier) -> bool:
     """Give a staged file what it would have inherited. False if only a copy can have that."""
-    if (wanted.mount, wanted.project) != (had.mount, had.project) or entry.kind != "file":
+    if not wanted.allows_rename_from(had) or entry.kind != "file":
         return False
     try:
         with writing.opened_to_read(*staged) as fd:
@@ -39,66 +65,3 @@ def bestow(wanted: Heritage, had: Heritage, staged: Place, entry: Entry, barrier
     except OSError:  # For example, this user is not a member of that group.
         return False
     return True
-
-
-class Annex:
-    """The second stage of one file, inside the directory that it goes to."""
-
-    def __init__(self, inbox: Inbox, directory: int, stage: str, index: int) -> None:
-        self._inbox, self._directory = inbox, directory
-        self._name = os.fsencode(f"{inbox.staging.name}.{stage}.{index}")
-        self._fd: durable.Descriptor | None = None
-
-    def find(self) -> Place | None:
-        """The copy that an earlier attempt has left, if any."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            place = self._open()
-            os.lstat(self._name, dir_fd=place[0])
-            return place
-        return None
-
-    def take(self, staged: Place, entry: Entry) -> Place:
-        os.lstat(staged[1], dir_fd=staged[0])  # If that has gone, an earlier copy must be kept.
-        with suppress(FileExistsError):
-            os.mkdir(STAGING, 0o700, dir_fd=self._directory)
-        place = self._open()
-        walking.remove(*place)
-        try:
-            self._copy(staged, place, entry)
-            durable.sync(place[0])
-            durable.sync(self._directory)
-        except BaseException:
-            self.clear()
-            raise
-        os.unlink(staged[1], dir_fd=staged[0])
-        durable.sync(staged[0])
-        return place
-
-    def clear(self) -> None:
-        """Its `.xfer/` stays if it holds anything else, as it does in a nested inbox."""
-        with suppress(OSError):
-            walking.remove(*self._open())
-            self._fd = None
-            os.rmdir(STAGING, dir_fd=self._directory)
-
-    def _open(self) -> Place:
-        if self._fd is None:
-            fd = os.open(STAGING, walking.SUBDIRECTORY, dir_fd=self._directory)
-            self._fd = durable.Descriptor(fd)
-        return self._fd.fd, self._name
-
-    def _copy(self, staged: Place, copy: Place, entry: Entry) -> None:
-        directory, name = copy
-        if entry.kind == "symlink":
-            os.symlink(os.readlink(staged[1], dir_fd=staged[0]), name, dir_fd=directory)
-            os.utime(name, ns=writing.times_of(entry), dir_fd=directory, follow_symlinks=False)
-            return
-        with (
-            writing.opened_to_read(*staged) as source,
-            durable.opened(name, writing.CREATE, 0o600, directory) as fd,
-        ):
-            if not linux.clone(source, fd):
-                self._inbox.check_room(fd, 0 if entry.holes else entry.size)
-                writing.copy(source, fd, entry)
-            writing.set_metadata(fd, entry, self._inbox)
-            durable.sync(fd)

@@ -5,6 +5,7 @@ and an unlink, a staged file that is still there was delivered if the link has m
 
 The record is never synced, so it holds through a crash of the process but not of the machine.
 After a reboot nothing is known: what has gone counts as delivered, and what is there does not.
+A file that was being copied is the exception: see `annex.py`.
 """
 
 import os
@@ -16,9 +17,9 @@ from xfer import durable, filesystems, linux
 from xfer.sink.inbox import Inbox
 
 _FILE, _DRAFT = b"progress", b"progress.draft"
-# One slot for each file. Any other value than these two is its ctime before it was linked.
+# One slot for each file. Any other value than these is its ctime before it was linked.
 _SLOT = struct.Struct("q")
-_UNTOUCHED, _BEGUN = 0, 1
+_UNTOUCHED, _BEGUN, _COPIED = 0, 1, 2
 
 
 class Progress:
@@ -32,9 +33,19 @@ class Progress:
     def has_begun(self, index: int) -> bool:
         return self._slot(index) != _UNTOUCHED
 
-    def was_linked(self, index: int, staged: tuple[int, bytes]) -> bool:
+    def is_still_staged(self, index: int, staged: tuple[int, bytes]) -> bool:
+        """Not if it has been linked or copied into place, though it may then be there too."""
         slot = self._slot(index)
-        return slot not in (_UNTOUCHED, _BEGUN) and slot != linux.fresh_ctime_ns(*staged)
+        if slot == _COPIED or not exists(staged):
+            return False
+        return slot in (_UNTOUCHED, _BEGUN) or slot == linux.fresh_ctime_ns(*staged)
+
+    def was_copied(self, index: int) -> bool:
+        return self._slot(index) == _COPIED
+
+    def note_copied(self, index: int) -> None:
+        """A copy of that file has been renamed into place."""
+        self.begin([index], _COPIED)
 
     def begin(self, indexes: Sequence[int], ctime_ns: int = _BEGUN) -> None:
         """The indexes must be in rising order."""
@@ -52,6 +63,14 @@ class Progress:
 
     def _slot(self, index: int) -> int:
         return int(_SLOT.unpack_from(self._slots, index * _SLOT.size)[0])
+
+
+def exists(place: tuple[int, bytes]) -> bool:
+    try:
+        os.lstat(place[1], dir_fd=place[0])
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def prepare(inbox: Inbox, stage: int, files: int) -> None:

@@ -17,24 +17,37 @@ from bus.names import id_of, owner
 from xfer import durable, linux, walking
 from xfer.durable import Barrier
 from xfer.errors import XferError, bare, cause
-from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused
+from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused, Waiting
 from xfer.heritage import Heritage
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
 from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
 from xfer.ranges import Ranges
-from xfer.sink import inheriting, subtrees, writing
+from xfer.sink import annex, inheriting, subtrees, writing
+from xfer.sink.annex import Annex
 from xfer.sink.inbox import Tree
-from xfer.sink.inheriting import Annex, Place
-from xfer.sink.progress import Progress
+from xfer.sink.inheriting import Place
+from xfer.sink.progress import Progress, exists
 from xfer.sink.staging import Staged, staged_name
 from xfer.sink.subtrees import Subtree
 
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 TAKEN = "it was taken from under .xfer before it was delivered"
+_USED_UP = "its copy into its directory was interrupted, so it must come again"
 _STRIDE = 1 << 20
 _MOST_CLASHES = 8
 _ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
+
+
+class _OwnersUnknown(XferError):
+    """Stands for `LogDamaged`, whose text names the topics of other origins."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the sink's log is damaged, so it cannot tell whose files its inbox holds. "
+            "Run 'xfer status' at the sink."
+        )
 
 
 class Publisher:
@@ -59,9 +72,10 @@ class Publisher:
         self._displaced: list[Displaced] = []
         self._had: set[int] = set()
         self._lacks = False
+        self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
         self._last_heritage: tuple[bytes, Heritage] | None = None
-        self.trouble: Exception | None = None  # The disk is full or failing: try again later.
+        self.trouble: Exception | None = None  # For example, the disk is full: try again later.
 
     def publish(self, is_recovery: bool) -> None:
         staged, delivered = self._staged, []
@@ -79,7 +93,10 @@ class Publisher:
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)
             except (OSError, XferError) as error:
-                if is_disk_trouble(error):
+                if self._was_used_up(index) and (is_recovery or is_trouble(error)):
+                    self._is_used_up = True
+                    break
+                if is_trouble(error):
                     self.trouble = bare(error)
                     break
                 self._refusals[index] = cause(error)
@@ -88,6 +105,8 @@ class Publisher:
     def events(self, inbox: bytes) -> list[OfSink]:
         """What to say, once all of it is durable."""
         name, entries = self._staged.header.shipment, self._staged.entries
+        if self._is_used_up and not self.trouble:
+            return [*self._displaced, Waiting(name, _USED_UP)]
         if self._lacks or self.trouble:
             return [*self._displaced] if self.trouble else [Lacks(name)]
         refused = [
@@ -105,16 +124,19 @@ class Publisher:
 
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
         """Where it is staged."""
-        assert self._staged.barrier is not None
-        return self._staged.barrier.fd, self._names[index]
+        return self._stage_fd, self._names[index]
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
-        assert self._staged.barrier is not None
-        return self._staged.barrier.fd, staged_name(subtree.indexes[0])
+        return self._stage_fd, staged_name(subtree.indexes[0])
 
     @cached_property
     def _names(self) -> list[bytes]:
         return self._staged.names()
+
+    @property
+    def _stage_fd(self) -> int:
+        assert self._staged.barrier is not None
+        return self._staged.barrier.fd
 
     @cached_property
     def _progress(self) -> Progress | None:
@@ -125,8 +147,7 @@ class Publisher:
 
     @cached_property
     def _stage_heritage(self) -> Heritage:
-        assert self._staged.barrier is not None
-        return Heritage.of(self._staged.barrier.fd)
+        return Heritage.of(self._stage_fd)
 
     def _heritage_at(self, path: bytes, directory: int) -> Heritage:
         """Of the directory that holds this path. Most files follow another of their directory."""
@@ -135,9 +156,16 @@ class Publisher:
             self._last_heritage = parent, Heritage.of(directory)
         return self._last_heritage[1]
 
+    def _earlier_at(self, entry: Entry) -> str | None:
+        """The shipment that delivered that path, if any did."""
+        try:
+            return self._owners.shipment_of(self._marker, entry.path)
+        except LogDamaged:
+            raise _OwnersUnknown from None
+
     def _is_first_at(self, entry: Entry) -> bool:
         """Whether no other origin has delivered that path."""
-        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
+        earlier = self._earlier_at(entry) or self._shipment
         return owner(earlier) == owner(self._shipment)
 
     def _make_directory(self, entry: Entry) -> None:
@@ -167,7 +195,9 @@ class Publisher:
                 stage, ours = self._source_of_whole(subtree)
                 is_alike = self._heritage_at(subtree.top, directory) == self._stage_heritage
                 if is_alike and self._is_intact(subtree, (stage, ours)):
-                    self._rename_noted(subtree.indexes, (stage, ours), (directory, name))
+                    self._rename_noted(
+                        self._progress, subtree.indexes, (stage, ours), (directory, name)
+                    )
                     done.update(subtree.indexes)
                     paths = [self._staged.entries[index].path for index in subtree.indexes]
                     delivered += paths + subtrees.directories_of(subtree.top, paths)
@@ -187,35 +217,68 @@ class Publisher:
         there = self._tree.parent_of(entry.path, self._staged.header)
         if is_recovery:
             durable.finish_rename(*there)
-        if is_recovery and not self._is_still_staged(index, ours):
-            if self._progress and not self._progress.has_begun(index):
-                raise XferError(TAKEN)
-            return self._deliver_copy(index, entry, None, there)
+            if self._was_delivered(index, ours, there):
+                return True
         wanted, had = self._heritage_at(entry.path, there[0]), self._stage_heritage
         if wanted == had or inheriting.bestow(wanted, had, ours, entry, self._barrier):
             try:
-                return self._move(index, entry, ours, there, partial(self._rename_noted, [index]))
+                rename = partial(self._rename_noted, self._progress, [index])
+                return self._move(index, entry, ours, there, rename)
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
         return self._deliver_copy(index, entry, ours, there)
 
-    def _deliver_copy(self, index: int, entry: Entry, ours: Place | None, there: Place) -> bool:
-        """By way of an annex. `ours` is None if an earlier attempt took the file from its stage."""
-        annex = Annex(self._tree.inbox, there[0], self._staged.stage, index)
-        if ours is None:
-            copy = annex.find()
-        else:
-            with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
-                self._check_taken(index, there, os.lstat(there[1], dir_fd=there[0]))
+    def _was_delivered(self, index: int, ours: Place, there: Place) -> bool:
+        """Whether an earlier attempt gave it its name. Raises if none did, and none can."""
+        progress = self._progress
+        if annex.is_marked(self._stage_fd, index):
+            leftover = Annex(self._tree.inbox, there[0], self._staged, index)
+            if progress and leftover.has_shown():
+                progress.note_copied(index)
+            leftover.clear()
+        is_staged = progress.is_still_staged(index, ours) if progress else exists(ours)
+        if not is_staged and self._is_unshown(index):
+            raise XferError(TAKEN)
+        if is_staged and self._was_used_up(index):
+            raise XferError(_USED_UP)
+        return not is_staged
+
+    def _is_unshown(self, index: int) -> bool:
+        """Whether the file cannot count as delivered, even if it has left the stage."""
+        if self._progress:
+            return not self._progress.has_begun(index)
+        return annex.is_marked(self._stage_fd, index)
+
+    def _was_used_up(self, index: int) -> bool:
+        """Whether a copy that lacked room has cut the staged file short, and has not shown."""
+        entry = self._staged.entries[index]
+        if entry.kind != "file" or self._staged.header.set_files or len(self._staged.entries) > 1:
+            return False
+        if self._progress and self._progress.was_copied(index):
+            return False
+        with suppress(FileNotFoundError):
+            return os.lstat(self._names[index], dir_fd=self._stage_fd).st_size != entry.size
+        return False
+
+    def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
+        """Deliver by way of an annex, in the order that `annex.py` gives."""
+        with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
+            self._check_taken(index, there, os.lstat(there[1], dir_fd=there[0]))
+        second_stage = Annex(self._tree.inbox, there[0], self._staged, index)
+        try:
+            copy, record = second_stage.take(ours, entry)
+            rename = partial(self._rename_noted, record, [0])
+            is_delivered = self._move(index, entry, copy, there, rename)
+            if index in self._had:
+                return False
             if self._progress:
-                self._progress.begin([index])
-            copy = annex.take(ours, entry)
-        # If this raises, the copy must stay: a recovery would take its absence for a delivery.
-        is_delivered = copy is None or self._move(index, entry, copy, there, self._rename_new)
-        if not is_delivered:
-            Barrier.wait(self._barrier)  # The file that stands in for it must be durable first.
-        annex.clear()
+                self._progress.note_copied(index)
+        finally:
+            second_stage.clear()
+        self._tree.leave()
+        Barrier.wait(self._barrier)
+        annex.release(self._stage_fd, index, ours)
         return is_delivered
 
     def _move(
@@ -237,11 +300,12 @@ class Publisher:
         raise XferError("another program keeps changing what has that name")
 
     def _rename_new(self, ours: Place, there: Place) -> None:
-        durable.rename_new(*ours, *there, rooted=self._rooted)
+        durable.rename_new(*ours, *there, self._rooted)
 
-    def _rename_noted(self, indexes: Sequence[int], ours: Place, there: Place) -> None:
+    def _rename_noted(
+        self, progress: Progress | None, indexes: Sequence[int], ours: Place, there: Place
+    ) -> None:
         """`ours` is the one file of these indexes, or the directory that holds them all."""
-        progress = self._progress
         if progress is None:
             self._rename_new(ours, there)
             return
@@ -256,13 +320,9 @@ class Publisher:
             progress.begin(indexes)  # `_resolve` may yet rename it, or move its ctime.
             raise
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or self._is_still_staged(indexes[0], ours):
+            if isinstance(error, FileNotFoundError) or progress.is_still_staged(indexes[0], ours):
                 progress.undo(indexes)
             raise
-
-    def _is_still_staged(self, index: int, ours: Place) -> bool:
-        """Not if it has been linked into place, though it then has its name in the stage too."""
-        return exists(ours) and not (self._progress and self._progress.was_linked(index, ours))
 
     def _check_kind(self, name: bytes, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
@@ -294,7 +354,7 @@ class Publisher:
         self._check_kind(name, status)
         extends = _is_prefix(there, ours)
         is_equal = extends and status.st_size == entry.size
-        earlier = self._owners.shipment_of(self._marker, entry.path)
+        earlier = self._earlier_at(entry)
         is_strangers = earlier is not None and owner(earlier) != owner(self._shipment)
         is_late = (
             earlier is not None and not is_strangers and id_of(earlier) > id_of(self._shipment)
@@ -357,7 +417,7 @@ class Publisher:
             status = os.lstat(name, dir_fd=directory)
             if fingerprint(status) != seen or not (is_link or fingerprint(os.fstat(fd)) == seen):
                 return False
-            earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
+            earlier = self._earlier_at(entry) or self._shipment
             is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
             mtime_ns = writing.times_of(entry)[1] if is_newest else status.st_mtime_ns
             times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
@@ -373,16 +433,10 @@ class Publisher:
         return False
 
 
-def is_disk_trouble(error: Exception) -> bool:
-    return isinstance(error, OSError) and error.errno in _DISK_TROUBLE
-
-
-def exists(place: Place) -> bool:
-    try:
-        os.lstat(place[1], dir_fd=place[0])
-    except FileNotFoundError:
-        return False
-    return True
+def is_trouble(error: Exception) -> bool:
+    """Whether the fault is the sink's and not the file's, so that the shipment must wait."""
+    is_disks = isinstance(error, OSError) and error.errno in _DISK_TROUBLE
+    return is_disks or isinstance(error, _OwnersUnknown)
 
 
 def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:

@@ -23,7 +23,8 @@ from xfer.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
 from xfer.ranges import Ranges
 from xfer.sink import gathering, subtrees, writing
 from xfer.sink.inbox import Inbox, Tree
-from xfer.sink.publishing import TAKEN, Publisher, exists, is_disk_trouble
+from xfer.sink.progress import exists
+from xfer.sink.publishing import TAKEN, Publisher, is_trouble
 from xfer.sink.staging import Staged
 from xfer.sink.subtrees import Subtree
 
@@ -92,7 +93,7 @@ class SetPublisher(Publisher):
         taken = []
         for index, entry in enumerate(self._entries):
             is_staged = entry.kind != "directory" and index not in self._had
-            if is_staged and self._progress and not self._progress.has_begun(index):
+            if is_staged and self._is_unshown(index):
                 with suppress(FileNotFoundError):
                     if exists(self._stage.parent_of(entry.path)):
                         continue
@@ -165,7 +166,7 @@ class SetPublisher(Publisher):
         with durable.opened(name, durable.DIRECTORY, dir_fd=ours) as fd:
             try:
                 there = self._tree.parent_of(top, header)
-                self._rename_noted(range(len(self._entries)), (ours, name), there)
+                self._rename_noted(self._progress, range(len(self._entries)), (ours, name), there)
             except OSError as error:
                 if error.errno not in (errno.EEXIST, errno.EXDEV):
                     raise
@@ -209,7 +210,7 @@ class SetPublisher(Publisher):
                 for entry in (e for e in entries if e.path == parent):
                     self._make_directory(entry)
         except (OSError, XferError) as error:
-            if is_disk_trouble(error):
+            if is_trouble(error):
                 raise
             raise XferError(f"{show(entry.path)} holds up its set: {cause(error)}") from None
         finally:
@@ -220,7 +221,7 @@ def _objection(check: Callable[[], object]) -> str:
     try:
         check()
     except (OSError, XferError) as error:
-        if is_disk_trouble(error):
+        if is_trouble(error):
             raise
         return cause(error)
     return ""

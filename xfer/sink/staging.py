@@ -14,7 +14,7 @@ from xfer.errors import XferError, cause
 from xfer.packet.jar import Packet
 from xfer.packet.manifest import Entry, Header
 from xfer.paths import Fingerprint, check_path
-from xfer.sink import subtrees, writing
+from xfer.sink import inheriting, subtrees, writing
 from xfer.sink.inbox import Inbox, Opened, Tree, remove_stage
 from xfer.sink.subtrees import Subtree
 from xfer.sink.writing import Refusal
@@ -64,9 +64,11 @@ def staged_name(index: int) -> bytes:
     return b"%032d" % index
 
 
-def open_stage(inbox: Inbox, stage: str, expected: int = 0) -> Barrier:
-    """Makes it if need be."""
+def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> Barrier:
+    """Makes it if need be. `path` is where its first file goes, or empty if that is unknown."""
     with inbox.opened() as opened:
+        if not os.access(stage, os.F_OK, dir_fd=opened.staging):
+            inheriting.make_stage_for(inbox, opened, stage, path)
         try:
             os.mkdir(stage, dir_fd=opened.staging)
         except FileExistsError:

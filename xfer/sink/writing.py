@@ -36,7 +36,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def write_payload(fd: int, entry: Entry, payload: memoryview, is_unwritten: bool = False) -> None:
-    """`is_unwritten` says that nothing was ever written in the entry's range."""
+    """Unless nothing was ever written in the entry's range, the file must be open to read too."""
     if entry.holes and (is_unwritten or _is_zero(fd, entry.offset, entry.length)):
         _write_around_zeros(fd, payload, entry.offset)
     elif entry.length >= ALIGNED_FROM:
@@ -54,13 +54,18 @@ def copy(source: int, fd: int, entry: Entry) -> None:
     """Fill a new file with the entry's bytes from another file."""
     for offset in range(0, entry.size, PAYLOAD_BYTES):
         length = min(PAYLOAD_BYTES, entry.size - offset)
-        if entry.holes and holes.is_hole(source, offset, length):
-            continue
-        part = memoryview(bytearray(length))
-        if not holes.read_at(source, part, offset):
-            raise OSError(errno.EIO, "the file shrank while it was copied")
-        write_payload(fd, structs.replace(entry, offset=offset, length=length), part)
+        copy_part(source, fd, structs.replace(entry, offset=offset, length=length))
     os.ftruncate(fd, entry.size)
+
+
+def copy_part(source: int, fd: int, entry: Entry) -> None:
+    """Copy the entry's range into a file in which nothing was ever written there."""
+    if entry.holes and holes.is_hole(source, entry.offset, entry.length):
+        return
+    part = memoryview(bytearray(entry.length))
+    if not holes.read_at(source, part, entry.offset):
+        raise OSError(errno.EIO, "the file shrank while it was copied")
+    write_payload(fd, entry, part, is_unwritten=True)
 
 
 def reserve(fd: int, size: int) -> bool:
@@ -96,7 +101,8 @@ def set_metadata(fd: int, entry: Entry, inbox: Inbox | None = None) -> None:
     if entry.attributes:
         try:
             if linux.read_attributes(fd) != entry.attributes:
-                os.fchmod(fd, os.fstat(fd).st_mode | 0o200)
+                if not (before := os.fstat(fd).st_mode) & stat.S_IWUSR:
+                    os.fchmod(fd, before | stat.S_IWUSR)
                 linux.write_attributes(fd, entry.attributes)
         except OSError as error:
             reason = f"its attributes cannot be stored: {cause(error)}"

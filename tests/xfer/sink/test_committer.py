@@ -10,6 +10,8 @@ from tests.support import pack, write
 from xfer import durable
 from xfer.actions import Post, Work
 from xfer.events import Receipt
+from xfer.ledger import gaps
+from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
 from xfer.sink import staging
@@ -82,3 +84,27 @@ def test_a_disk_that_fills_between_two_renames_means_waiting_not_refusing(rig, m
     (receipt,) = rig.events
     assert isinstance(receipt, Receipt) and not receipt.refused
     assert sorted(os.listdir(rig.inbox.path)) == [".xfer", "a", "b"]
+
+
+def test_a_bug_after_the_files_show_leaves_their_intent(rig, monkeypatch):
+    perform, bugs = Work.perform, []
+    monkeypatch.setattr(Work, "perform", lambda work: perform(work, bugs.append))
+    monkeypatch.setattr(rig.committer, "conclude", lambda _: 1 / 0)
+    rig.committer.pump(False)
+    assert len(bugs) == 1 and (rig.inbox.path / "a").exists()
+    assert list(rig.inbox.staging.glob("*.intent")) and rig.waits
+
+
+def test_a_damaged_log_means_waiting_for_a_reason_that_names_no_topic(rig, monkeypatch):
+    def damaged(*_):
+        raise LogDamaged([])
+
+    write(rig.inbox.path / "a", b"older")
+    monkeypatch.setattr(gaps, "describe", lambda _: "stranger+archive")
+    monkeypatch.setattr(Owners, "shipment_of", damaged)
+    rig.committer.pump(False)
+    assert not rig.events
+    assert "log is damaged" in str(rig.waits[0]) and "stranger" not in str(rig.waits[0])
+    monkeypatch.undo()
+    rig.later()
+    assert isinstance(rig.events[-1], Receipt) and not rig.events[-1].refused

@@ -136,7 +136,7 @@ def test_the_origin_frees_all_but_the_notice_or_nothing(made, refused, deleted):
     opened.legs, opened.packed = {}, Packed(plan.shipment, "digest", 5, 12)
     receipt = Receipt(plan.shipment, "digest", b"/in", "", refused=Ranges.parse(refused))
     opened.on_receipt("archive", receipt)
-    Releaser(*[None] * 5, Clock(), actions.append).close(opened)
+    Releaser(*[None] * 6, Clock(), actions.append).close(opened)
     (released,) = actions[0].events
     assert isinstance(released, Released) and str(released.delete) == deleted
 
