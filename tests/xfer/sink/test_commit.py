@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from tests.support import KEY, Crash, header, pack, scan, write
-from xfer import durable, linux
+from xfer import durable, filesystems, linux
 from xfer.events import Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
@@ -200,6 +200,7 @@ def test_a_file_that_goes_while_a_taken_name_is_resolved(inbox, tmp_path, monkey
 
 def test_a_link_that_stands_for_a_rename_is_synced_before_the_unlink(tmp_path, monkeypatch):
     old, new, synced = write(tmp_path / "a/f"), write(tmp_path / "b/g").with_name("f"), []
+    monkeypatch.setattr(filesystems, "keeps_order", lambda _: False)
     monkeypatch.setattr(linux, "rename_no_replace", lambda *_: False)
     monkeypatch.setattr(durable, "sync", lambda fd: synced.append((os.listdir(fd), old.exists())))
     durable.rename_new(None, bytes(old), None, bytes(new))
