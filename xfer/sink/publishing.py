@@ -40,16 +40,6 @@ _MOST_CLASHES = 8
 _ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
 
-class _OwnersUnknown(XferError):
-    """Stands for `LogDamaged`, whose text names the topics of other origins."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "the sink's log is damaged, so it cannot tell whose files its inbox holds. "
-            "Run 'xfer status' at the sink."
-        )
-
-
 class Publisher:
     def __init__(
         self,
@@ -156,16 +146,9 @@ class Publisher:
             self._last_heritage = parent, Heritage.of(directory)
         return self._last_heritage[1]
 
-    def _earlier_at(self, entry: Entry) -> str | None:
-        """The shipment that delivered that path, if any did."""
-        try:
-            return self._owners.shipment_of(self._marker, entry.path)
-        except LogDamaged:
-            raise _OwnersUnknown from None
-
     def _is_first_at(self, entry: Entry) -> bool:
         """Whether no other origin has delivered that path."""
-        earlier = self._earlier_at(entry) or self._shipment
+        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
         return owner(earlier) == owner(self._shipment)
 
     def _make_directory(self, entry: Entry) -> None:
@@ -354,7 +337,7 @@ class Publisher:
         self._check_kind(name, status)
         extends = _is_prefix(there, ours)
         is_equal = extends and status.st_size == entry.size
-        earlier = self._earlier_at(entry)
+        earlier = self._owners.shipment_of(self._marker, entry.path)
         is_strangers = earlier is not None and owner(earlier) != owner(self._shipment)
         is_late = (
             earlier is not None and not is_strangers and id_of(earlier) > id_of(self._shipment)
@@ -417,7 +400,7 @@ class Publisher:
             status = os.lstat(name, dir_fd=directory)
             if fingerprint(status) != seen or not (is_link or fingerprint(os.fstat(fd)) == seen):
                 return False
-            earlier = self._earlier_at(entry) or self._shipment
+            earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
             is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
             mtime_ns = writing.times_of(entry)[1] if is_newest else status.st_mtime_ns
             times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
@@ -436,7 +419,7 @@ class Publisher:
 def is_trouble(error: Exception) -> bool:
     """Whether the fault is the sink's and not the file's, so that the shipment must wait."""
     is_disks = isinstance(error, OSError) and error.errno in _DISK_TROUBLE
-    return is_disks or isinstance(error, _OwnersUnknown)
+    return is_disks or isinstance(error, LogDamaged)
 
 
 def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:

@@ -10,7 +10,6 @@ from tests.support import pack, write
 from xfer import durable
 from xfer.actions import Post, Work
 from xfer.events import Receipt
-from xfer.ledger import gaps
 from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
@@ -95,16 +94,15 @@ def test_a_bug_after_the_files_show_leaves_their_intent(rig, monkeypatch):
     assert list(rig.inbox.staging.glob("*.intent")) and rig.waits
 
 
-def test_a_damaged_log_means_waiting_for_a_reason_that_names_no_topic(rig, monkeypatch):
+def test_a_damaged_log_means_waiting_not_refusing(rig, monkeypatch):
     def damaged(*_):
         raise LogDamaged([])
 
     write(rig.inbox.path / "a", b"older")
-    monkeypatch.setattr(gaps, "describe", lambda _: "stranger+archive")
     monkeypatch.setattr(Owners, "shipment_of", damaged)
     rig.committer.pump(False)
     assert not rig.events
-    assert "log is damaged" in str(rig.waits[0]) and "stranger" not in str(rig.waits[0])
+    assert isinstance(rig.waits[0], LogDamaged)
     monkeypatch.undo()
     rig.later()
     assert isinstance(rig.events[-1], Receipt) and not rig.events[-1].refused
