@@ -255,6 +255,10 @@ class Ledger(Struct):
                 shipment.sent.pop(author, None)
             case Receipt():
                 shipment.receipts.setdefault(author, event)
+            case events.Holds() if event.lacks and event.sink == author != self.node and not is_own:
+                # The sink was restored, and the origin may never hear the receipt that it lost.
+                # A relay that went by that receipt would drop the packets for ever.
+                shipment.receipts.pop(author, None)
             case Released() if event.delete and is_own:
                 shipment.deleting = event
             case Released() | events.Deleted():

@@ -58,6 +58,8 @@ _DOUBTED = """UPDATE versions SET holders =
 _UNSOUND = f"""UPDATE versions SET holders = holders || ',' || :sink || '!'
     WHERE source = :source AND digest = :digest AND {_HOLDS}
     AND NOT instr(',' || holders, ',' || :sink || '!')"""
+_OWED_AFTER_DOUBT = """UPDATE owed SET shipment = ''
+    WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
 _CHUNK = 500
 _OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
 
@@ -84,6 +86,12 @@ class Version(Struct, gc=False):
 
     def is_unsound_at(self, sink: str) -> bool:
         return f"{sink}!" in self.holders.split(",")
+
+    def is_under_way(self) -> bool:
+        """Whether its own shipment is open, or another one to a sink that did not take that."""
+        owed = (self.owed or {}).items()
+        is_made_up = any(name and not self.is_held_by(sink, True) for sink, name in owed)
+        return self.state == "open" or is_made_up
 
     def is_in_doubt_at(self, sink: str) -> bool:
         return self.is_held_by(sink, False) and not self.is_held_by(sink, True)
@@ -177,6 +185,7 @@ class Versions(Follower):
                     )
                 case events.Doubted(sink=sink, restated=False):
                     run(_DOUBTED, {"sink": sink})
+                    run(_OWED_AFTER_DOUBT, {"sink": sink})
                 case events.Unsound(sink=sink, source=source, digest=digest):
                     run(_UNSOUND, {"sink": sink, "source": source, "digest": digest})
                 case events.Changed(source=source):

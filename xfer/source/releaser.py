@@ -171,13 +171,21 @@ class Releaser:
             is_lent=bool(order.plan.lent),
         )
 
+        restored: list[str] = []  # Of the sinks that the release relies on.
+
         def free() -> tuple[dict[int, Reading], Freed]:
+            # The news of a restore often comes right behind the receipts that it voids.
+            restored.extend(sink for sink in released.holders if sink in shipment.doubted)
+            if restored:
+                return {}, Freed()
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
             return readings, self._freer.free(freeing, readings)
 
         def freed(result: tuple[dict[int, Reading], Freed]) -> None:
             readings, done = result
+            for sink in restored:
+                shipment.report_doubt(sink)
             outcome.deleted = [readings[index].original for index in done.deleted]
             outcome.changed += [readings[kept.index].original for kept in done.changed]
             outcome.deferred = [readings[d.index].original for d in done.deferred if d.digest]
@@ -210,6 +218,7 @@ class Releaser:
         """So that a watch sends again what a sink did not take, and waits for no other sink."""
         plan = shipment.order.plan
         done = tuple(sink for sink in plan.to if sink not in shipment.legs)
+        done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
         # A sink that the watch has gained since will get nothing from this shipment either.
         done += () if plan.beside or plan.growing else shipment.left_out()
         if plan.watch and done != shipment.said_done and shipment.leaves_out(done):

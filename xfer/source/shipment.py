@@ -129,11 +129,17 @@ class Shipment:
         self.inboxes.pop(sink, None)
         is_relied_on = sink in self.confirmed or sink in order.plan.held_by
         # Any watch may delete on these receipts later, once it is resumed or changed.
-        if is_relied_on and (order.release.delete or order.plan.watch) and not self.is_closed:
+        if is_relied_on and (order.release.delete or order.plan.watch):
             self.doubted.add(sink)
-            if not order.plan.watch:
-                reason = f"nothing of it is deleted, since {sink} was restored; run again"
-                order.observer.failed(Failed(b"", self.name.encode(), reason))
+            self.said_done = ()
+            if not self.is_closed:
+                self.report_doubt(sink)
+
+    def report_doubt(self, sink: str) -> None:
+        """A watch needs no report, because it sends the files again by itself."""
+        if not self.order.plan.watch:
+            reason = f"nothing of it is deleted, since {sink} was restored; run again"
+            self.order.observer.failed(Failed(b"", self.name.encode(), reason))
 
     def left_out(self) -> tuple[str, ...]:
         """The sinks that should hold its files, and have no part in it."""
@@ -141,7 +147,9 @@ class Shipment:
         return tuple(sorted(set(self.order.release.sinks) - {*plan.to, *plan.held_by}))
 
     def leaves_out(self, sinks: tuple[str, ...]) -> bool:
-        """Whether any of them has not confirmed every file."""
+        """Whether any of them has not confirmed every file, or was restored since it did."""
+        if not self.doubted.isdisjoint(sinks):
+            return True
         return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)
 
     def held_by_all(self) -> Ranges:

@@ -104,8 +104,10 @@ class Shipper:
         self._releaser.review(shipment)
 
     def doubt(self, sink: str) -> None:
-        for shipment in self._shipments.values():
+        for shipment in list(self._shipments.values()):
             shipment.doubt(sink)
+            if shipment.legs:  # A watch need not wait for those sinks to send to this one again.
+                self._releaser.review(shipment)
 
     def open_gate(self, order: Order, sink: str) -> None:
         self.set_gate(order, sink, is_closed=False)
@@ -350,7 +352,10 @@ class Shipper:
         has_changed, legs = isinstance(error, HasChanged), _still_waiting(shipment, takers)
         must_stay = shipment.must_not_be_cancelled()
         if isinstance(error, sets.Faulty):
-            self._emit(Post(shipment.order.topic, error.failures))
+            # Or a deferred file whose times have not moved would fail every later set too.
+            changed = (f for f in error.failures if f.reason == str(HasChanged()))
+            changes = [Changed(f.path, f.source) for f in changed if not shipment.order.plan.watch]
+            self._emit(Post(shipment.order.topic, [*error.failures, *changes]))
             for failure in error.failures:
                 shipment.order.observer.failed(failure)
         elif not must_stay or (legs and not has_changed):  # Else it is the next scan's business.

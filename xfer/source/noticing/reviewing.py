@@ -296,7 +296,7 @@ class NoticeLooker(Looker):
             self._verified.pop(judged.notice, None)
             review.said.append(Finished(judged.notice, judged.path, judged.source))
             return
-        is_open = bool(version and (version.state == "open" or any((version.owed or {}).values())))
+        is_open = bool(version and version.is_under_way())
         if is_open and not (self.marks or (version and version.owed)):
             return
         watch, is_short = self._watch, review.seen.is_short_of_space
@@ -346,7 +346,7 @@ class NoticeLooker(Looker):
         is_short: bool,
     ) -> Need | None:
         to, need = self._watch.to, super()._need(originals[-1], version, utc_us, is_short)
-        if version is None or version.state == "open" or any((version.owed or {}).values()):
+        if version is None or version.is_under_way():
             return need
         if need is None:  # No reply rests on the receipt of a sink that was restored since.
             return Need(tuple(sink for sink in to if sink not in holders), holders, compare=True)
