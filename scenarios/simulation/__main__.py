@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import click
+from msgspec import structs
 
 from scenarios.simulation import seeds
 from scenarios.simulation.bugs import BUGS
@@ -23,6 +24,7 @@ from scenarios.simulation.seeds import Outcome, Setup
 @click.option("--fault", "faults", type=click.Choice(KINDS), multiple=True, help="Only these.")
 @click.option("--every-point", is_flag=True, help="Each --fault alone, before each call in turn.")
 @click.option("--atomic", is_flag=True, help="Every origin ships atomic sets.")
+@click.option("--unseen", is_flag=True, help="No origin can see who writes its files.")
 @click.option("--bug", type=click.Choice(list(BUGS)), help="Run until this bug is caught.")
 @click.option("--keep", type=Path, help="Copy the files of one seed's machines here.")
 @click.option("--jobs", default=os.cpu_count(), help="Processes to use.")
@@ -33,6 +35,7 @@ def main(
     faults: tuple[str, ...],
     every_point: bool,
     atomic: bool,
+    unseen: bool,
     bug: str | None,
     keep: Path | None,
     jobs: int,
@@ -40,12 +43,16 @@ def main(
     if bug:
         nodes, faults = nodes or BUGS[bug].nodes, faults or BUGS[bug].faults
         atomic |= BUGS[bug].atomic
+        unseen |= BUGS[bug].unseen
     if every_point and not (nodes and faults):
         raise click.UsageError("--every-point needs --nodes and --fault.")
     numbers = [*range(first, (first if last is None else last) + 1)]
     if bug:
         numbers.sort(key=lambda number: number != BUGS[bug].seed)
-    setups = [Setup(n, nodes or 0, faults, bug or "", None, bool(keep), atomic) for n in numbers]
+    common = Setup(
+        first, nodes or 0, faults, bug or "", keeps_files=bool(keep), atomic=atomic, unseen=unseen
+    )
+    setups = [structs.replace(common, seed=number) for number in numbers]
     stride = BUGS[bug].stride if bug else 0
     at_points = (each for setup in setups for each in seeds.run_at_every_point(setup, stride or 1))
     if every_point:

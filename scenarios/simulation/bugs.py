@@ -22,6 +22,7 @@ class Bug(Struct, frozen=True):
     faults: tuple[str, ...] = ("kill",)
     nodes: int = 2
     atomic: bool = False
+    unseen: bool = False
     stride: int = 0  # If set, each fault comes alone, at every nth call in turn.
     seed: int = 0  # Tried first. Any change to the product may move the one that catches it.
 
@@ -201,5 +202,78 @@ BUGS = {
         "return True or node in self._carriers",
         "has no part",
         nodes=6,
+    ),
+    "shared-lease-trusted": Bug(
+        "xfer.source.writers:why_unseen_in",
+        "if not system.sees_all_writers:",
+        "if False:",
+        "in use",
+        unseen=True,
+    ),
+    "no-lease-means-no-writer": Bug(
+        "xfer.source.freeing:_Sweep._delete_file",
+        '("" if is_leased else writers.NOT_THE_OWNER)',
+        '""',
+        "in use",
+        unseen=True,
+    ),
+    "times-trusted": Bug(
+        "xfer.source.writers:unchanged_for_s",
+        "age_s - TIMES_LAG_S",
+        "age_s",
+        "in use",
+        unseen=True,
+    ),
+    "clock-jump-believed": Bug(
+        "xfer.source.writers:FileClocks._believed",
+        "if lead_s <= known_s or",
+        "if True or",
+        "in use",
+        ("clock_jump",),
+        unseen=True,
+    ),
+    "wait-outlasts-a-boot": Bug(
+        "xfer.source.writers:wait_left_s",
+        "deferral.boot != linux.boot_id() or ",
+        "",
+        "in use",
+        ("power_loss",),
+        unseen=True,
+    ),
+    "standing-receipts-forgotten": Bug(
+        "xfer.source.sends.standing:Standing.is_held_by",
+        "return sink in",
+        "return False and sink in",
+        "while it waited",
+        unseen=True,
+    ),
+    "void-receipts-count": Bug(
+        "xfer.ledger.versions:Version.is_held_by",
+        "not to_free_it and ",
+        "",
+        "is lost",
+        ("restored_sink",),
+    ),
+    "open-shipment-not-doubted": Bug(
+        "xfer.source.shipment:Shipment.doubt",
+        "self.doubted.add(sink)",
+        "pass",
+        "is lost",
+        ("restored_sink", "partition"),
+        3,
+    ),
+    "restored-home-unnoticed": Bug(
+        "xfer.ledger.doubts:Doubts.fold",
+        "if is_origin and after <",
+        "if False and after <",
+        "has not noticed",
+        ("restored_sink",),
+    ),
+    "restored-inbox-unnoticed": Bug(
+        "xfer.repair.restores:Restores._compare",
+        "return found < expected",
+        "return False",
+        "has not noticed",
+        ("restored_sink",),
     ),
 }

@@ -1,13 +1,14 @@
 """All that goes wrong. Each seed has only some of the kinds, which finds more than a blend does."""
 
-import os
 import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from scenarios.simulation.backups import Backup, back_up, put_back
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.people import by_hand
+from scenarios.simulation.volume import Clock
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World
@@ -19,17 +20,17 @@ KINDS = (
     *("cut", "partition", "half_open", "stall", "duplicate", "lost_disk"),
     *("kill", "power_loss", "interrupted_send", "clock_jump"),
     *("full_disk", "failed_sync", "failed_write_back", "flipped_bit"),
-    *("wipe", "lost_index", "restore"),
-    "steering",
+    *("wipe", "lost_index", "restore", "restored_sink"),
+    *("steering", "reload"),
 )
 
 
 class Faults:
     def __init__(self, world: "World", only: tuple[str, ...]) -> None:
         self._world, self._random = world, world.random
-        self._backups: dict[Machine, dict[bytes, bytes]] = {}
+        self._backups: dict[Machine, Backup] = {}
         self.at_call = 0  # If set, when the next fault comes.
-        self._latest_ns: dict[Machine, int] = {}
+        self._latest_ns: dict[Clock, int] = {}
         self.are_over = False
         self.restored: set[str] = set()
         kinds = [*KINDS, "kill", "power_loss", "steering"]
@@ -47,13 +48,13 @@ class Faults:
             host, flow = machine.host, self._world.layout.flows.get(name)
             machine.trap, host.fails_next_sync = None, False
             if flow and flow.waits_by_the_clock:
-                host.clock_offset_ns = max(host.clock_offset_ns, self._latest_ns.get(machine, 0))
+                host.clock.offset_ns = max(host.clock.offset_ns, self._latest_ns.get(host.clock, 0))
 
     def cut(self, machine: Machine, seconds: float = 0) -> None:
         wires = self._world.wires
         if pairs := [pair for pair in wires.down_until_s if machine in pair]:
             pair = self._random.choice(pairs)
-            self._note("partition" if seconds else "cut", *pair)
+            self.note("partition" if seconds else "cut", *pair)
             wires.take_down(pair, self._world.now_s + seconds)
 
     def partition(self, machine: Machine) -> None:
@@ -61,21 +62,21 @@ class Faults:
 
     def half_open(self, machine: Machine) -> None:
         for connection in self._world.wires.connections_of(machine):
-            self._note("half-open link", machine)
+            self.note("half-open link", machine)
             connection.is_silent = True
             return
 
     def stall(self, machine: Machine) -> None:
         """What took this route is overtaken by what takes another."""
         for connection in self._world.wires.connections_of(machine):
-            self._note("stalled link", machine)
+            self.note("stalled link", machine)
             end = connection.ends_from(machine)[0]
             end.stalled_until_s = self._world.now_s + self._random.uniform(0.5, 14)
             return
 
     def duplicate(self, machine: Machine) -> None:
         if machine.station and machine.arrived:
-            self._note("duplicate", machine)
+            self.note("duplicate", machine)
             for old in self._random.choices(machine.arrived, k=5):
                 machine.arrive_again(old)
 
@@ -87,7 +88,7 @@ class Faults:
 
     def full_disk(self, machine: Machine) -> None:
         def fill() -> None:
-            volume = self._random.choice([machine.host.volume, *machine.host.mounts.values()])
+            volume = self._random.choice(machine.host.volumes())
             volume.free_bytes = self._random.choice([0, 0, 100, 5000, 30_000])
             volume.hides_fullness = self._random.random() < 0.7
             self._world.later(self._random.uniform(0.5, 30), volume.make_room)
@@ -115,7 +116,7 @@ class Faults:
         volumes = (volume for host in hosts for volume in (host.volume, *host.mounts.values()))
         files = (pair for volume in volumes for pair in volume.root.walk())
         if jars := [inode for path, inode in files if path.endswith(b".jar") and inode.data]:
-            self._note("flipped bit")
+            self.note("flipped bit")
             jar = self._random.choice(jars)
             data = bytearray(jar.data)
             data[self._random.randrange(len(data))] ^= 1 << self._random.randrange(8)
@@ -126,12 +127,12 @@ class Faults:
     def wipe(self, _: Machine) -> None:
         if relays := self._world.layout.relays:
             machine = self._world.machines[self._random.choice(relays)]
-            kept = (b"secret.key", b"xfer.toml")
-            self._note("wiped relay", machine)
-            self._replace_home(machine, {p: d for p, d in _home(machine).items() if p in kept})
+            key = HOME / "secret.key"
+            self.note("wiped relay", machine)
+            put_back(self._world, machine, HOME, {key: back_up(machine, HOME)[key]})
 
     def lost_index(self, machine: Machine) -> None:
-        self._note("lost index", machine)
+        self.note("lost index", machine)
         machine.kill()
         with by_hand(self._world.kernel, machine):
             shutil.rmtree(HOME / "index", ignore_errors=True)
@@ -140,39 +141,54 @@ class Faults:
         """The backup is made now, and is put back by the next such fault or a little later."""
         machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
 
-        def put_back() -> None:
+        def restore() -> None:
             if backup := self._backups.pop(machine, None):
-                self._note("restored origin", machine)
+                self.note("restored origin", machine)
                 self.restored.add(machine.name)
+                self._world.oracle.forget_restores(machine.name)
                 self._world.oracle.paused.discard(machine.name)
                 self._world.oracle.excuse_repeats(machine.name)
-                self._replace_home(machine, backup)
+                put_back(self._world, machine, HOME, backup)
                 if provider := self._world.providers.get(machine.name):
                     provider.excuse_all()
                 self._world.oracle.excuse_private_names(machine.name)
 
         if machine in self._backups:
-            put_back()
+            restore()
         else:
-            self._backups[machine] = _home(machine)
-            self._later(self._random.choice([0.1, 1, 10]), put_back)
+            self._backups[machine] = back_up(machine, HOME)
+            self._later(self._random.choice([0.1, 1, 10]), restore)
+
+    def restored_sink(self, _: Machine) -> None:
+        world = self._world
+        world.sink_backups.make(world.machines[self._random.choice(world.layout.sinks)])
+        self._random.choice(list(world.producers.values())).add()  # The backup lacks this file.
+
+    def reload(self, machine: Machine) -> None:
+        if self._random.random() < 0.7:
+            machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
+        if machine.station:
+            self._world.reloads.try_one(machine)
 
     def clock_jump(self, machine: Machine) -> None:
         days = self._random.choice([-365, -1, -0.001, 0.001, 1, 365])
-        self._note("clock jump", machine, days)
-        self._latest_ns[machine] = max(
-            machine.host.clock_offset_ns, self._latest_ns.get(machine, 0)
-        )
-        machine.host.clock_offset_ns += int(days * _DAY_NS)
+        shared, clock = machine.host.shared, machine.host.clock
+        if shared and shared.server_clock and self._random.random() < 0.6:
+            self.note("clock jump at the file server", machine, days)
+            clock = shared.server_clock
+        else:
+            self.note("clock jump", machine, days)
+        self._latest_ns[clock] = max(clock.offset_ns, self._latest_ns.get(clock, 0))
+        clock.offset_ns += int(days * _DAY_NS)
 
     def lost_disk(self, _: Machine) -> None:
         for courier in self._world.couriers:
-            self._note("lost disk")
+            self.note("lost disk")
             courier.lose_the_disk()
 
     def interrupted_send(self, machine: Machine) -> None:
         if sender := self._world.senders.get(machine.name):
-            self._note("interrupted send", machine)
+            self.note("interrupted send", machine)
             sender.interrupt()
 
     def steering(self, machine: Machine) -> None:
@@ -191,7 +207,7 @@ class Faults:
         """Now, or in the middle of its work, just before some call that changes a disk."""
 
         def spring() -> None:
-            self._note(kind, machine)
+            self.note(kind, machine)
             fault()
 
         calls = self._random.randint(0, within or self._random.choice([0, 10, 40, 100]))
@@ -201,23 +217,7 @@ class Faults:
         else:
             spring()
 
-    def _replace_home(self, machine: Machine, files: dict[bytes, bytes]) -> None:
-        machine.kill()
-        with by_hand(self._world.kernel, machine):
-            shutil.rmtree(HOME)
-            for path, data in files.items():
-                file = HOME / os.fsdecode(path)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(data)
-                file.chmod(0o600)
-        machine.host.volume.flush()
-
-    def _note(self, kind: str, *about: Machine | float) -> None:
+    def note(self, kind: str, *about: Machine | float | str) -> None:
         self._world.tally[kind] += 1
         names = (item.name if isinstance(item, Machine) else str(item) for item in about)
         self._world.say(f"FAULT {kind} {' '.join(names)}")
-
-
-def _home(machine: Machine) -> dict[bytes, bytes]:
-    files = machine.host.volume.root.entries[HOME.name.encode()].walk()
-    return {path: inode.data for path, inode in files if not inode.is_directory}

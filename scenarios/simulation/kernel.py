@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from random import Random
 from typing import Any
 
-from scenarios.simulation.volume import Change, Inode, Slot, Volume, error
+from scenarios.simulation.volume import Change, Clock, Inode, Slot, Volume, error
 
 _CALL_NS = 20_000
 _BLOCK = 512
+_EXT4, _LUSTRE = 0xEF53, 0x0BD00BD0
 
 AnyPath = str | bytes | os.PathLike[str]
 
@@ -28,17 +29,38 @@ class Host:
     def __init__(self, name: str, device: int, random: Random) -> None:
         self.name, self.volume = name, Volume(device)
         self.mounts: dict[bytes, Volume] = {}
-        self.clock_offset_ns = 1_800_000_000 * 10**9 + random.randrange(10**9)
+        self.shared: Volume | None = None
+        self.clock = Clock(random)
+        self.boots = self.uptime_offset_ns = 0
         self.tick_ns = random.choice([1, 4_000_000])  # Of the times that files get.
         self.has_syncfs = random.random() < 0.7
         self.has_noreplace = random.random() < 0.85
+        self.has_locks = random.random() < 0.85  # Outside the home, which cannot do without.
         self.fails_next_sync = False
-        self.boots = 1
+
+    def volumes(self) -> list[Volume]:
+        return [self.volume, *self.mounts.values(), *filter(None, [self.shared])]
+
+    def mount_shared(self, name: bytes, volume: Volume) -> None:
+        """Unlike a carried disk it stays, so it becomes a part of the tree."""
+        self.shared = volume
+        self.volume.root.entries[name], volume.root.place = volume.root, (self.volume.root, name)
+
+    def boot_id(self) -> str:
+        return f"{self.name}-{self.boots}"
+
+    def lose_power(self, now_ns: int, random: Random) -> None:
+        """The monotonic times of the next boot may be lower or higher than those of this one."""
+        self.boots += 1
+        self.uptime_offset_ns = random.choice([1, 100, 1000]) * 10**9 - now_ns
+        for volume in self.volumes():
+            volume.lose_power(random)
 
 
 class Process:
     def __init__(self, host: Host) -> None:
         self.host, self.is_dead = host, False
+        self.clocks_read: set[tuple[Clock, int]] = set()  # Of file systems, each with its offset.
         # Told of each call before it is made, and of each change of a name after it.
         self.before: Callable[[bool, Inode | None], None] | None = None
         self.after: Callable[[Change], None] | None = None
@@ -83,13 +105,21 @@ class Kernel:
     # Time
 
     def time_ns(self) -> int:
-        return self.now_ns + self.process.host.clock_offset_ns
+        return self.now_ns + self.process.host.clock.offset_ns
 
     def time(self) -> float:
         return self.time_ns() / 1e9
 
     def monotonic(self) -> float:
-        return self.now_ns / 1e9
+        return (self.now_ns + self.process.host.uptime_offset_ns) / 1e9
+
+    def kernel_time_s(self) -> float:
+        clock = self.process.host.clock
+        self.process.clocks_read.add((clock, clock.offset_ns))
+        return self.time()
+
+    def boot_id(self) -> str:
+        return self.process.host.boot_id()
 
     def sleep(self, seconds: float) -> None:
         self.now_ns += int(seconds * 1e9)
@@ -127,24 +157,32 @@ class Kernel:
 
     def flock(self, fd: int, operation: int) -> None:
         file, kind = self._file(fd, False), operation & ~fcntl.LOCK_NB
+        if not (self.process.host.has_locks or file.inode.path().startswith(b"/home")):
+            raise error(errno.ENOSYS)
         held = [other for holder, other in file.inode.locks.items() if holder is not file]
         if held and fcntl.LOCK_EX in (kind, *held):
             raise error(errno.EAGAIN)
         file.inode.locks[file] = kind
 
-    def take_read_lease(self, fd: int) -> bool:
+    def take_read_lease(self, fd: int) -> bool | None:
+        """On a shared volume it is granted whatever other machines are doing."""
         file = self._file(fd, False)
+        if file.inode.owner:
+            return None
         file.leased_at = file.inode.opened_to_write
-        return not file.inode.writers
+        return bool(file.inode.volume.server_clock) or not file.inode.writers
 
     def writer_came(self, fd: int) -> bool:
         file = self._file(fd, False)
-        return file.leased_at != file.inode.opened_to_write
+        return not file.inode.volume.server_clock and file.leased_at != file.inode.opened_to_write
 
     # Data
 
     def pread(self, fd: int, length: int, offset: int) -> bytes:
-        return self._file(fd, False).inode.data[offset : offset + length]
+        inode = self._file(fd, False).inode
+        if inode.atime_ns <= inode.ctime_ns:  # As under the mount option `relatime`.
+            inode.atime_ns = self._stamp(inode)
+        return inode.data[offset : offset + length]
 
     def preadv(self, fd: int, buffers: list[memoryview], offset: int) -> int:
         data = self.pread(fd, len(buffers[0]), offset)
@@ -163,7 +201,8 @@ class Kernel:
         return file.position
 
     def pwrite(self, fd: int, data: bytes | memoryview, offset: int) -> int:
-        written = self._file(fd, True).inode.write(bytes(data), offset, self._stamp())
+        inode = self._file(fd, True).inode
+        written = inode.write(bytes(data), offset, self._stamp(inode))
         if data and not written:
             raise error(errno.ENOSPC)
         return written
@@ -175,7 +214,7 @@ class Kernel:
 
     def ftruncate(self, fd: int, size: int) -> None:
         inode = self._file(fd, True).inode
-        inode.touch(self._stamp())
+        inode.touch(self._stamp(inode))
         if size < inode.reserved:
             inode.volume.free_bytes, inode.reserved = (
                 inode.volume.free_bytes + inode.reserved - size,
@@ -219,9 +258,9 @@ class Kernel:
 
     def stat(self, path: AnyPath | int, dir_fd: int | None = None, **_: bool) -> os.stat_result:
         inode = self._reach(path, dir_fd)
-        size, times = len(inode.data), (inode.mtime_ns, inode.mtime_ns, inode.ctime_ns)
+        size, times = len(inode.data), (inode.atime_ns, inode.mtime_ns, inode.ctime_ns)
         blocks = -(-max(size, inode.reserved) // _BLOCK)
-        identity = (inode.mode, inode.number, inode.volume.device, inode.links, 0, 0, size)
+        identity = (inode.mode, inode.number, inode.volume.device, inode.links, inode.owner, 0, size)
         return os.stat_result((*identity, 0, 0, 0, 0.0, 0.0, 0.0, *times, 4096, blocks))
 
     def access(self, path: AnyPath, mode: int, dir_fd: int | None = None, **_: bool) -> bool:
@@ -234,17 +273,26 @@ class Kernel:
         free = self._reach(path, None).volume.reported_free_bytes() // _BLOCK
         return os.statvfs_result((_BLOCK, _BLOCK, 1 << 32, free, free, 0, 0, 0, 0, 255))
 
+    def file_system_type(self, fd: int) -> int:
+        return _LUSTRE if self.inode_of(fd).volume.server_clock else _EXT4
+
     def chmod(self, path: AnyPath | int, mode: int, dir_fd: int | None = None, **_: bool) -> None:
         inode = self._reach(path, dir_fd, True)
-        inode.touch(self._stamp())
+        inode.touch(self._stamp(inode))
         inode.mode = stat.S_IFMT(inode.mode) | stat.S_IMODE(mode)
 
     def utime(
-        self, path: AnyPath | int, ns: tuple[int, int], dir_fd: int | None = None, **_: bool
+        self,
+        path: AnyPath | int,
+        ns: tuple[int, int] | None = None,
+        dir_fd: int | None = None,
+        **_: bool,
     ) -> None:
         inode = self._reach(path, dir_fd, True)
-        inode.touch(self._stamp())
-        inode.mtime_ns = ns[1]
+        inode.touch(self._stamp(inode))
+        inode.atime_ns, inode.mtime_ns = ns or (inode.ctime_ns, inode.ctime_ns)
+        if (clock := inode.volume.server_clock) and not ns:
+            self.process.clocks_read.add((clock, clock.offset_ns))
 
     # Names
 
@@ -350,10 +398,10 @@ class Kernel:
     def _make(self, slot: Slot, mode: int) -> None:
         if not slot[0].volume.free_bytes:
             raise error(errno.ENOSPC)
-        self._change(Change(Inode(slot[0].volume, mode, self._stamp()), None, slot))
+        self._change(Change(Inode(slot[0].volume, mode, self._stamp(slot[0])), None, slot))
 
     def _change(self, change: Change) -> None:
-        change.inode.volume.apply(change, self._stamp())
+        change.inode.volume.apply(change, self._stamp(change.inode))
         if self.process.after:
             self.process.after(change)
 
@@ -362,9 +410,10 @@ class Kernel:
         self._files[fd := next(self._numbers)] = file
         return fd
 
-    def _stamp(self) -> int:
-        now_ns = self.time_ns()
-        return now_ns - now_ns % self.process.host.tick_ns
+    def _stamp(self, inode: Inode) -> int:
+        host = self.process.host
+        now_ns = self.now_ns + (inode.volume.server_clock or host.clock).offset_ns
+        return now_ns - now_ns % host.tick_ns
 
     def _does_sync_fail(self) -> bool:
         host = self.process.host

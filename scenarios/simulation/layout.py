@@ -3,15 +3,18 @@
 import json
 from itertools import combinations
 from random import Random
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 OUT, INBOX, SENT = "/out", "/in", "/sent"
 _SIZES = {2: 16, 3: 24, 4: 22, 5: 14, 6: 8, 7: 5, 8: 4, 9: 2, 10: 2, 11: 1, 12: 2}  # Weights.
 
+ASSUME_CLOSED_S = 20
 _DELAYED = {"delete": "20s"}
 
 Table = dict[str, object]
+Unseen = Literal["", "another user", "another machine"]
 
 
 class Flow(Struct):
@@ -28,6 +31,15 @@ class Flow(Struct):
     moves: bool = False
     has_short_grace: bool = False
     waits_by_the_clock: bool = False
+    unseen: Unseen = ""  # Who writes its files, if the origin cannot see that writer.
+
+
+class Changes(Struct):
+    """Settings to put over those of one node."""
+
+    own: Table = {}
+    watch: Table = {}
+    inbox: Table = {}
 
 
 class Layout:
@@ -50,13 +62,16 @@ class Layout:
                 flow.nodes.update(*(self._hops.get((node, sink), ()) for sink in flow.sinks))
         self._own = {name: self._settings(name) for name in self.names}
 
-    def text_for(self, name: str, keys: dict[str, str]) -> str:
-        sections = [("", self._own[name])]
+    def text_for(self, name: str, keys: dict[str, str], changes: Changes | None = None) -> str:
+        own, watch, inbox = structs.astuple(changes or Changes())
+        sections = [("", self._own[name] | own)]
         sections += [(f"[peers.{n}]", {"key": keys[n]} | t) for n, t in self._peers[name].items()]
         if name in self._watches:
-            sections.append(("[[watch]]", self._watches[name] | self._notices(name)))
+            sections.append(("[[watch]]", self._watches[name] | self._notices(name) | watch))
         if origins := [flow.origin for flow in self.flows.values() if name in flow.sinks]:
-            sections.append(("[[inbox]]", {"dir": INBOX, "from": origins}))
+            sections.append(("[[inbox]]", {"dir": INBOX, "from": origins} | inbox))
+        elif inbox:
+            sections.append(("[[inbox]]", {"dir": INBOX, "from": [*self._peers[name]]} | inbox))
         return "\n".join(
             f"{title}\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
             for title, table in sections
@@ -67,6 +82,9 @@ class Layout:
         if flow.is_watched and "release" not in self._watches[flow.origin]:
             flow.sinks.insert(0, flow.origin)
             flow.enough = [set(flow.sinks)]
+
+    def change_watch(self, origin: str, settings: Table) -> None:
+        self._watches[origin] |= settings
 
     def is_on_the_way(self, node: str) -> bool:
         return any(node in hops and node != sink for (_, sink), hops in self._hops.items())
@@ -103,6 +121,7 @@ class Layout:
                 "after": after if frees else "keep",
                 "order": random.choice(["oldest", "newest"]),
                 "digest": digest,
+                "assume_closed_after": f"{ASSUME_CLOSED_S}s",
             }
             self._watches[origin] = watch
             if len(sinks) > 1 and random.random() < 0.5:

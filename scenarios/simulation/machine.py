@@ -1,5 +1,6 @@
 """One node's machine: its process, the workers that it waits for, and the ways that it dies."""
 
+import errno
 import os
 import time
 from collections import deque
@@ -12,9 +13,10 @@ from typing import Any, Protocol
 from bus import wire
 from bus.clock import Clock
 from bus.link import session
+from bus.link.address import Address
 from bus.link.session import ControlArrived, Down, PacketArrived, Transmit
 from scenarios.simulation.kernel import Host, Kernel, Killed, Process
-from scenarios.simulation.volume import Change, Inode
+from scenarios.simulation.volume import Change, Inode, error
 from xfer.actions import Arrived, Report, Work, ignore
 from xfer.errors import EXPECTED
 from xfer.home import Home
@@ -24,6 +26,7 @@ from xfer.route.router import Label
 from xfer.runtime.station import Station
 
 HOME = Path("/home")
+TAKEN_PORT = 80
 _WRITE_THREADS = 3
 
 
@@ -51,7 +54,9 @@ class Loop:
         self.keeper = Keeper(home)
         self.node = Node(home, self.keeper, self.clock, Random(os.urandom(8)))
 
-    def listen(self, *_: object) -> None: ...
+    def listen(self, address: Address, *_: object) -> None:
+        if address.port == TAKEN_PORT:
+            raise error(errno.EADDRINUSE)
 
     def dial(self, *_: object) -> None: ...
 
@@ -96,8 +101,8 @@ class Machine:
         self._world.kernel.kill(self.process)
         self.station, self._lanes, self.trap = None, {}, None
         self.tasks.clear()
-        for volume in (self.host.volume, *self.host.mounts.values()) if lose_power else ():
-            volume.lose_power(self._world.random)
+        if lose_power:
+            self.host.lose_power(self._world.kernel.now_ns, self._world.random)
         self._world.on_death(self, lose_power)
 
     def act(self, call: Callable[[Station], object]) -> None:
@@ -139,6 +144,12 @@ class Machine:
 
     def is_busy(self) -> bool:
         return bool(self._lanes or self.tasks)
+
+    def has_no_deletion_under_way(self) -> bool:
+        """As `xfer status` would show it. False if the node is down."""
+        if not (self.station and self.station.node.bus.is_synced()):
+            return False
+        return not any(each.deleting for each in self.station.loop.keeper.ledger.shipments.values())
 
     def step(self) -> None:
         if self._lanes and not (self.tasks and self._world.random.random() < 0.5):

@@ -7,16 +7,18 @@ import hashlib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import xxhash
 
-from scenarios.simulation.kernel import Host
-from scenarios.simulation.layout import INBOX, OUT, SENT, Flow
-from scenarios.simulation.volume import Change, Inode
+from scenarios.simulation.kernel import Host, Kernel
+from scenarios.simulation.layout import ASSUME_CLOSED_S, INBOX, OUT, SENT, Flow
+from scenarios.simulation.volume import Change, Clock, Inode
 
 _IN, _OUT, _SENT = (f"{directory}/".encode() for directory in (INBOX, OUT, SENT))
 _ASIDE = re.compile(rb"\.~\d+~$")
+_ALARM = re.compile(r"(\w+) says: (?:(\w+) seems restored|.* older than the last receipt)")
 _DIGESTS: dict[str, Callable[[bytes], str]] = {
     "xxh3": xxhash.xxh3_128_hexdigest,
     "sha256": lambda data: hashlib.sha256(data).hexdigest(),
@@ -39,6 +41,10 @@ class History:
         self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
         self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
         self.unheard: Counter[tuple[str, bytes]] = Counter()  # The same, at one sink.
+        self.waiting: bytes | None = None  # A move has delivered this state, and had to keep it.
+        self.stamped_at_offset_ns = 0  # Of the clock that last gave the file its times.
+        self.void: set[tuple[str, bytes]] = set()  # A sink had these, until it was restored.
+        self.forgiven: set[tuple[str, bytes]] = set()  # Of those, the ones relied on in good faith.
 
     def number(self, content: bytes) -> int:
         return self.states.index(content) if content in self.states else -1
@@ -54,8 +60,14 @@ class AtomicSet:
 
 
 class Oracle:
-    def __init__(self, flows: dict[str, Flow], hosts: dict[str, Host]) -> None:
-        self._flows, self._hosts = flows, hosts
+    def __init__(self, flows: dict[str, Flow], hosts: dict[str, Host], kernel: Kernel) -> None:
+        self._flows, self._hosts, self._kernel = flows, hosts, kernel
+        self.is_racing = False  # People are acting between two calls of a node.
+        self.restored_sinks: set[str] = set()
+        # Each of these holds pairs of an origin and a restored sink.
+        self.told: set[tuple[str, str]] = set()  # The origin has said that it knows.
+        self.aware: set[tuple[str, str]] = set()  # It has also ended the deletions then under way.
+        self.may_not_notice: set[tuple[str, str]] = set()
         self.histories: dict[bytes, History] = {}
         self.originals: dict[Inode, History] = {}
         self._overtaken: set[Inode] = set()
@@ -73,12 +85,31 @@ class Oracle:
 
     # What people did
 
-    def wrote(self, flow: Flow, path: bytes, inode: Inode, content: bytes) -> None:
+    def histories_of(self, origin: str) -> list[History]:
+        return [history for history in self.histories.values() if history.flow.origin == origin]
+
+    def wrote(
+        self, flow: Flow, path: bytes, inode: Inode, content: bytes, moves_times: bool = True
+    ) -> None:
         history = self.histories.setdefault(path, History(flow, path))
         history.states.append(content)
         self.originals[inode] = history
+        if moves_times:
+            history.stamped_at_offset_ns = self._clock_of(inode).offset_ns
         if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
-            self.excuse_repeats(flow.origin)
+            self.excuse_repeats(flow.origin, even_waiting=flow.is_atomic)  # A set goes whole.
+
+    def newest_states(self, origin: str) -> dict[History, bytes]:
+        return {history: history.states[-1] for history in self.histories_of(origin)}
+
+    def move_ended(self, flow: Flow, began_with: dict[History, bytes]) -> None:
+        """No later move may deliver again what this one has delivered and kept."""
+        if flow.is_atomic and began_with != self.newest_states(flow.origin):
+            return  # The next move has another set to deliver, and it must deliver that whole.
+        for history, content in began_with.items():
+            is_held = all(self._holds(sink, history, content) for sink in history.flow.sinks)
+            if is_held and content == history.states[-1]:
+                history.waiting = content
 
     def sealed(self, digests: dict[bytes, str], has_notice: bool) -> None:
         """Which files form a set is for their origin to say."""
@@ -100,15 +131,43 @@ class Oracle:
     def retire(self, origin: str, sink: str) -> None:
         """Its receipts are no longer heard, so it may get again what was on its way."""
         self.retired[origin] = sink
-        for history in self.histories.values():
-            if history.flow.origin == origin:
-                history.unheard.update((sink, state) for state in history.states)
+        self._excuse_repeats_at(sink, origin)
 
-    def excuse_repeats(self, origin: str) -> None:
+    @contextmanager
+    def restoring(self, sink: str) -> Iterator[None]:
+        """Around the putting back of a backup. What was freed before that is beyond any promise."""
+        ours = [history for history in self.histories.values() if sink in history.flow.sinks]
+        held = [(h, state) for h in ours for state in h.states if self._holds(sink, h, state)]
+        yield
+        self.restored_sinks.add(sink)
+        self._begun = [begun for begun in self._begun if begun[0] != sink]
+        for history, state in held:
+            if not self._holds(sink, history, state):
+                history.void.add((sink, state))
+                if state in history.freed:
+                    history.forgiven.add((sink, state))
+        for origin in {history.flow.origin for history in ours}:
+            self._excuse_repeats_at(sink, origin)  # It may bring back what a consumer has taken.
+            self._excuse_repeats_at(sink, origin)  # The sink may have forgotten its receipt.
+
+    def forget_restores(self, origin: str) -> None:
+        """A restored origin may have lost the receipts that show a restore, or its word on it."""
+        for sink in self._flows[origin].sinks:
+            self.may_not_notice.add((origin, sink))
+            self.told.discard((origin, sink))
+            self.aware.discard((origin, sink))
+
+    def _excuse_repeats_at(self, sink: str, origin: str) -> None:
+        for history in self.histories_of(origin):
+            history.unheard.update((sink, state) for state in history.states)
+            history.waiting = None
+
+    def excuse_repeats(self, origin: str, even_waiting: bool = True) -> None:
         """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
-        for history in self.histories.values():
-            if history.flow.origin == origin:
-                history.excused.update(history.states)
+        for history in self.histories_of(origin):
+            history.excused.update(history.states)
+            if even_waiting:
+                history.waiting = None
 
     def excuse_private_names(self, origin: str) -> None:
         """An origin that is restored after a crash cannot know what it was deleting."""
@@ -150,14 +209,20 @@ class Oracle:
         for path in (notice, *self.notices[notice]):
             history = self.histories[path]
             sinks = history.flow.sinks
-            holders = {s for s in sinks if any(self._holds(s, history, c) for c in history.states)}
+            self._forgive(history, *history.states)
+            holders = {s for s in sinks if any(self._counts(s, history, c) for c in history.states)}
             enough = history.flow.enough if history.flow.frees else [set(sinks)]
             if not _is_enough(holders, enough):
                 self.fail(f"{notice.decode()} is answered, and safe at {sorted(holders)}")
 
     def on_said(self, text: str) -> None:
-        if re.search("seems restored|older than the last receipt", text):  # No sink ever is.
-            self.fail(f"a false alarm: {text}")
+        if match := _ALARM.match(text):
+            node, sink = match[1], match[2] or match[1]
+            if sink not in self.restored_sinks:
+                self.fail(f"a false alarm: {text}")
+            elif node != sink:  # It has the sink confirm anew what waits, and sends what it lacks.
+                self.told.add((node, sink))
+                self._excuse_repeats_at(sink, node)
 
     def after_power_loss(self, node: str) -> None:
         for path, content in self._shown(node).items():
@@ -181,7 +246,9 @@ class Oracle:
             ):
                 continue
             for sink in flow.sinks:
-                if sink != without and not self._holds(sink, history, newest):
+                # A watch that keeps a file leaves its repair to an audit, and none is run.
+                needs_audit = (sink, newest) in history.void and flow.is_watched and not flow.frees
+                if sink != without and not (needs_audit or self._holds(sink, history, newest)):
                     return f"{history.name(newest)} has not reached {sink}"
         can_skip = flow.has_short_grace and any(without not in sinks for sinks in flow.enough)
         frees = flow.frees and (can_skip or without not in flow.sinks)
@@ -194,6 +261,8 @@ class Oracle:
         for origin in self._flows:
             if owed := self.owed_by(origin, without):
                 return owed
+        if not without and (unnoticed := self._unnoticed_restore()):
+            return unnoticed
         for node, host in () if without else self._hosts.items():
             for path, _ in host.volume.root.walk(b"/"):
                 if re.match(rb"/home/queue/.*/|/in/\.xfer/.*/|/sent/.*\.xfer", path):
@@ -218,6 +287,18 @@ class Oracle:
                 if flow_heard and node not in flow_heard.nodes:
                     self.fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
 
+    def _unnoticed_restore(self) -> str:
+        """An origin must say so if a restored sink still lacks something that it had confirmed."""
+        for history in self.histories.values():
+            origin = history.flow.origin
+            for sink, state in history.void:
+                is_owed = state in history.freed or state == history.states[-1]
+                is_known = (origin, sink) in self.told or (origin, sink) in self.may_not_notice
+                is_relied_on = len(history.flow.enough) == 1 and is_owed
+                if is_relied_on and not (is_known or self._holds(sink, history, state)):
+                    return f"{origin} has not noticed that {sink} has lost {history.name(state)}"
+        return ""
+
     def _is_orphan(self, path: bytes, inode: Inode) -> bool:
         """Its deletion was called off, and a newer file has its name. It must then be kept."""
         if inode in self._forgotten or re.search(rb"\.PAN(\.~\d+~)?$", path):
@@ -233,14 +314,40 @@ class Oracle:
 
     def _on_freed(self, inode: Inode) -> None:
         history = self.originals[inode]
-        if not history.flow.frees or inode.writers or history.path in self.notices:
+        is_in_use = inode.writers and not self._seems_closed(history, inode)
+        if not history.flow.frees or is_in_use or history.path in self.notices:
             self.fail(f"{history.name(inode.data)} was freed, though it was to be kept or in use")
         if history.flow.origin in self.paused:
             self.fail(f"{history.name(inode.data)} was freed by a paused watch")
         history.freed.append(inode.data)
         retired = self.retired.get(history.flow.origin, "")  # A send never does without one.
         history.freed_without[inode.data] = retired if history.flow.is_watched else ""
+        self._forgive(history, inode.data)
         self._check_held(history, inode.data)
+
+    def _seems_closed(self, history: History, inode: Inode) -> bool:
+        """Whether a clock has aged the file by a jump of which its origin could not know.
+
+        A file whose times are old enough is freed at once. The origin knows better only if it has
+        read that clock before the jump, or has begun to wait for the file since its machine booted.
+        """
+        host, clock = self._hosts[history.flow.origin], self._clock_of(inode)
+        age_ns = self._kernel.now_ns + clock.offset_ns - inode.mtime_ns
+        offsets = [offset for read, offset in self._kernel.process.clocks_read if read is clock]
+        has_jumped = bool(offsets) and min(offsets) > history.stamped_at_offset_ns
+        if not (history.flow.unseen and has_jumped and age_ns >= ASSUME_CLOSED_S * 10**9):
+            return False
+        deferral = rf" deferred .* status=\S*\b{inode.mtime_ns}\b.* boot={host.boot_id()} "
+        return not re.search(deferral.encode(), self._log_of(history.flow.origin))
+
+    def _clock_of(self, inode: Inode) -> Clock:
+        return inode.volume.server_clock or self._hosts[self.originals[inode].flow.origin].clock
+
+    def _forgive(self, history: History, *states: bytes) -> None:
+        """The origin relies on its receipts for these now, and may not know that they are void."""
+        for sink, state in history.void:
+            if state in states and (history.flow.origin, sink) not in self.aware:
+                history.forgiven.add((sink, state))
 
     def _on_shown(self, sink: str, path: bytes, inode: Inode, is_alone: bool = True) -> None:
         history, content = self._check_whole(sink, path, inode.data), inode.data
@@ -253,6 +360,8 @@ class Oracle:
         allowed = 1 + history.excused[content] + history.unheard[sink, content]
         if copies + history.taken[sink, content] > allowed:
             self.fail(f"{history.name(content)} was delivered twice to {sink}")
+        if content == history.waiting:
+            self.fail(f"{history.name(content)} was delivered again to {sink} while it waited")
         if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
             self.fail(f"at {sink}, {history.name(content)} has displaced a newer state")
         self._set_aside.pop((sink, path), None)
@@ -267,7 +376,7 @@ class Oracle:
 
         def is_early(whole: AtomicSet) -> bool:
             others = (other for other in whole.members if other != member)
-            return whole.notice == member and not all(self._holds(sink, *o) for o in others)
+            return whole.notice == member and not all(self._had(sink, *o) for o in others)
 
         if is_alone and sets and all(map(is_early, sets)):
             self.fail(f"the notice {name} shows at {sink} before the rest of its set is safe")
@@ -276,7 +385,7 @@ class Oracle:
         """What does not show yet must be staged, and safe there, until it does."""
         begun, self._begun = self._begun, []
         for sink, name, sets in begun:
-            if any(all(self._holds(sink, *member) for member in s.members) for s in sets):
+            if any(all(self._had(sink, *member) for member in s.members) for s in sets):
                 continue
             self._begun.append((sink, name, sets))
             files = self._hosts[sink].volume.root.walk(b"/")
@@ -284,7 +393,7 @@ class Oracle:
             if not any(
                 all(
                     any(copy.startswith(content) for copy in copies)
-                    or self._holds(sink, history, content)
+                    or self._had(sink, history, content)
                     for history, content in whole.members
                 )
                 for whole in sets
@@ -311,19 +420,28 @@ class Oracle:
                 self._check_held(history, content)
 
     def _check_held(self, history: History, content: bytes) -> None:
-        holders = {sink for sink in history.flow.sinks if self._holds(sink, history, content)}
+        holders = {sink for sink in history.flow.sinks if self._counts(sink, history, content)}
         if not _is_enough(holders, history.flow.enough, history.freed_without[content]):
             self.fail(
                 f"{history.name(content)} is lost: it is freed, and safe at {sorted(holders)}"
             )
 
     def _check_explained(self, history: History) -> None:
-        files = self._hosts[history.flow.origin].volume.root.walk(b"/")
-        log = b"".join(inode.data for path, inode in files if path.endswith(b".log"))
+        log = self._log_of(history.flow.origin)
         for content in () if b" pruned " in log else history.freed:
             digest = _DIGESTS[history.flow.digest](content).encode()
             if not re.search(rb" path=%b .* digest=%b " % (re.escape(history.path), digest), log):
                 self.fail(f"the log does not tell of {history.name(content)}")
+
+    def _log_of(self, node: str) -> bytes:
+        files = self._hosts[node].volume.root.walk(b"/")
+        return b"".join(inode.data for path, inode in files if path.endswith(b".log"))
+
+    def _counts(self, sink: str, history: History, content: bytes) -> bool:
+        return (sink, content) in history.forgiven or self._holds(sink, history, content)
+
+    def _had(self, sink: str, history: History, content: bytes) -> bool:
+        return (sink, content) in history.void or self._holds(sink, history, content)
 
     def _holds(self, sink: str, history: History, content: bytes) -> bool:
         """Whether those bytes would outlast a power loss now, if only as the start of more."""

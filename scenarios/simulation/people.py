@@ -8,30 +8,34 @@ from pathlib import Path
 from random import Random
 
 from scenarios.simulation.kernel import Kernel, Process
-from scenarios.simulation.layout import INBOX, OUT, Flow
+from scenarios.simulation.layout import ASSUME_CLOSED_S, INBOX, OUT, Flow
 from scenarios.simulation.machine import Machine
-from scenarios.simulation.oracle import Oracle
+from scenarios.simulation.oracle import History, Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.errors import EXPECTED
 from xfer.runtime import tasks
 from xfer.runtime.control.requests import CarryRequest, SendRequest
 from xfer.runtime.station import Station
-from xfer.source.sends.job import Job
+from xfer.source.sends.job import Job, Tally
 
 PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
 _DISK = b"disk"
+_DRAFT = f"{OUT}/draft"  # No node runs while it exists.
 
 
 @contextmanager
 def by_hand(kernel: Kernel, machine: Machine) -> Iterator[None]:
     """Faults are for xfer to meet. What people do succeeds."""
-    host, volume = machine.host, machine.host.volume
-    before = host.fails_next_sync, volume.free_bytes
-    host.fails_next_sync = False
-    volume.make_room()
+    host = machine.host
+    fails_next_sync, host.fails_next_sync = host.fails_next_sync, False
+    free_bytes = {volume: volume.free_bytes for volume in host.volumes()}
+    for volume in free_bytes:
+        volume.make_room()
     with kernel.running(Process(host)):
         yield
-    host.fails_next_sync, volume.free_bytes = before
+    host.fails_next_sync = fails_next_sync
+    for volume, before in free_bytes.items():
+        volume.free_bytes = before
 
 
 def sync_up_from(kernel: Kernel, path: Path) -> None:
@@ -67,18 +71,27 @@ class Producer:
                 status, fd = file.stat(), os.open(file, os.O_WRONLY)
                 size = status.st_size if way == "over" else None
                 self._write(path, fd, self._content(size), is_more=way == "on")
-                if way == "over" and random.random() < 0.5:
+                if way == "over" and random.random() < 0.5 and self._may_hide_write(fd):
                     os.utime(fd, ns=(0, status.st_mtime_ns))
             else:
-                fd = os.open("/draft", os.O_WRONLY | os.O_CREAT)
+                fd = os.open(_DRAFT, os.O_WRONLY | os.O_CREAT)
                 self._write(path, fd, self._content())
-                os.rename("/draft", file)
-                if random.random() < 0.1:
+                os.rename(_DRAFT, file)
+                if self._keeps_open():
                     self._unfinished[path] = fd
             sync_up_from(self._kernel, file)
             if path not in self._unfinished:
                 os.close(fd)
         self._hint(file)
+
+    def on_power_loss(self) -> None:
+        """It is taken to open its unfinished files again before the node starts."""
+
+    def _keeps_open(self) -> bool:
+        return self._random.random() < 0.1
+
+    def _may_hide_write(self, fd: int) -> bool:
+        return True
 
     def _hint(self, file: Path) -> None:
         if self._has_events and (station := self._machine.station):
@@ -134,6 +147,12 @@ class Errand:
         is_dead = self._machine.station is not self._station
         return is_dead or self._task is None or self._task.progress.is_done
 
+    def outcome(self) -> object:
+        """What the command has printed, if it has ended. It waits for its events to be logged."""
+        station = self._machine.station
+        is_logged = station and station is self._station and station.node.bus.is_synced()
+        return self._task.progress if self._task and is_logged and self.is_over() else None
+
     def abandon(self) -> None:
         if self._task and not self.is_over():
             self._machine.act(lambda _, abandon=self._task.abandon: abandon())  # type: ignore[misc]
@@ -152,15 +171,27 @@ class Sender:
         self._flow, self._machine, self._oracle = flow, machine, oracle
         self._timeout_s = timeout_s
         self._errand: Errand | None = None
+        self._unchanged: dict[History, bytes] = {}  # What the files held when the move began.
 
     def interrupt(self) -> None:
         if self._errand:
             self._errand.abandon()
+            self._unchanged = {}
+
+    def review(self) -> None:
+        """Tell the oracle of a move that has run to its end, with an answer from every sink."""
+        tally = self._errand.outcome() if self._errand and self._unchanged else None
+        if isinstance(tally, Tally):
+            if not any(sink.given_up for sink in tally.sinks.values()):
+                self._oracle.move_ended(self._flow, self._unchanged)
+            self._unchanged = {}
 
     def go_on(self) -> None:
         flow = self._flow
         if self._machine.station and (self._errand is None or self._errand.is_over()):
-            self._oracle.excuse_repeats(flow.origin)
+            self._oracle.excuse_repeats(flow.origin, even_waiting=False)
+            if flow.unseen and flow.frees:
+                self._unchanged = self._oracle.newest_states(flow.origin)
             paths = (f"{OUT}/.".encode(),)
             job = Job(
                 paths=paths,
@@ -169,6 +200,7 @@ class Sender:
                 atomic=flow.is_atomic,
                 algorithm=flow.digest,
                 timeout_s=self._timeout_s,
+                assume_closed_s=ASSUME_CLOSED_S,
             )
             self._errand = Errand(self._machine, SendRequest(job, tuple(flow.sinks)))
 

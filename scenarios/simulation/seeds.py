@@ -41,6 +41,7 @@ class Setup(Struct, frozen=True):
     point: tuple[int, int] | None = None  # A node and one of its calls: the only fault is there.
     keeps_files: bool = False
     atomic: bool = False  # Else one flow in four is.
+    unseen: bool = False  # Else the writers of two flows in seven are.
 
 
 class Outcome(Struct):
@@ -61,6 +62,9 @@ def run(setup: Setup) -> Outcome:
         for number, flow in enumerate(layout.flows.values()):
             variety = 0 if setup.bug else setup.seed + number  # It would only dilute the search.
             flow.is_atomic = setup.atomic or variety % 4 == 3
+            has_notices = flow.is_atomic and flow.is_watched  # Those say that a file is closed.
+            if (setup.unseen or variety % 7 >= 5) and not has_notices:
+                flow.unseen = "another user" if (setup.seed + number) % 2 else "another machine"
             if variety % 5 == 4:
                 layout.make_own_sink(flow)
         world = World(kernel, layout, setup.faults)

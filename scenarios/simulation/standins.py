@@ -30,7 +30,8 @@ _OS_TWINS = {
     "replace": "rename",
     "rmdir": "unlink",
 }
-_LINUX = "rename_no_replace reserve syncfs take_read_lease writer_came"
+_LINUX = """boot_id file_system_type kernel_time_s rename_no_replace reserve syncfs take_read_lease
+    writer_came"""
 _FLAGS = {"r": os.O_RDONLY, "w": os.O_WRONLY | os.O_CREAT | os.O_TRUNC}
 _connect = sqlite3.connect
 
@@ -59,16 +60,13 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (linux, "syncfs_reports_errors", lambda: kernel.process.host.has_syncfs),
         (linux, "check_may_unlink", lambda *_: None),
         (linux, "expose_mapped_writes", lambda _: None),
-        (linux, "kernel_time_s", kernel.time),
-        (linux, "may_lease_any_file", lambda: True),
+        (linux, "may_lease_any_file", lambda: False),
         (linux, "nfs3_exports", list),
-        (linux, "boot_id", lambda: str(kernel.process.host.boots)),
         (linux, "clone", lambda *_: False),
         (linux, "fresh_ctime_ns", lambda fd, name: kernel.stat(name, fd).st_ctime_ns),
         (linux, "inherited_project", lambda _: 0),
         (linux, "mount_id", lambda _: 0),
         (linux, "default_acl", lambda _: b""),
-        (linux, "file_system_type", lambda _: 0xEF53),
         (linux, "read_ahead", lambda *_: False),
         (linux, "read_attributes", lambda _: ()),
         (linux, "set_direct", lambda *_: False),

@@ -30,7 +30,7 @@ class Operator:
         if sinks and not (flow and flow.is_atomic and flow.is_watched):
             choices += [("retire", self._oracle.retired.get(machine.name, random.choice(sinks)))]
         if flow:
-            own = [h.path.decode() for h in self._oracle.histories.values() if h.flow is flow]
+            own = [history.path.decode() for history in self._oracle.histories_of(flow.origin)]
             path = f"{OUT}/{random.choice(own)}" if flow.is_watched else OUT
             choices += [("cancel", path), ("cancel", OUT), ("priority", path), ("retry", path)]
             choices += [("pause", OUT)] if flow.is_watched else []
@@ -46,8 +46,7 @@ class Operator:
             if not (machine.station and self._is_free(machine)):
                 continue
             ledger = machine.station.loop.keeper.ledger
-            is_deleting = any(known.deleting for known in ledger.shipments.values())
-            if machine.station.node.bus.is_synced() and not is_deleting:
+            if machine.has_no_deletion_under_way():
                 if ledger.decisions.paused_watches:
                     self._oracle.paused.add(machine.name)
                 if is_calm and not ledger.decisions.retired:

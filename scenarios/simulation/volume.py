@@ -32,10 +32,18 @@ class Errors:
             raise error(errno.EIO)
 
 
+class Clock:
+    """A machine's time of day, which may jump."""
+
+    def __init__(self, random: Random) -> None:
+        self.offset_ns = 1_800_000_000 * 10**9 + random.randrange(10**9)
+
+
 class Inode:
     def __init__(self, volume: "Volume", mode: int, now_ns: int) -> None:
         self.volume, self.number = volume, next(volume.numbers)
         self.mode, self.mtime_ns, self.ctime_ns = mode, now_ns, now_ns
+        self.atime_ns, self.owner = now_ns, 0
         self.is_directory = stat.S_ISDIR(mode)
         self.links = self.writers = self.opened_to_write = self.reserved = 0
         self.data = self.stored = b""
@@ -138,8 +146,10 @@ class Change:
 
 
 class Volume:
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, server_clock: Clock | None = None) -> None:
+        """One with a server is shared. That server stamps its files, and syncs names at once."""
         self.device, self.numbers = device, itertools.count(2)
+        self.server_clock = server_clock
         self.root = Inode(self, stat.S_IFDIR | 0o755, 0)
         self.root.links = 1
         self.errors = Errors()
@@ -172,6 +182,7 @@ class Volume:
         if not inode.links:
             self.free_bytes += max(len(inode.data), inode.reserved)
         inode.ctime_ns = now_ns
+        change.is_synced = self.server_clock is not None
         self._journal.append(change)
         self._unsynced.setdefault(change.slots[-1][0], []).append(change)
 

@@ -7,19 +7,21 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from bus import keys
 from bus.link.session import Down, Transmit
+from scenarios.simulation.backups import SinkBackups
 from scenarios.simulation.faults import Faults
 from scenarios.simulation.kernel import Host, Kernel
-from scenarios.simulation.layout import INBOX, OUT, Layout
+from scenarios.simulation.layout import INBOX, OUT, Flow, Layout
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.oracle import Broken, Oracle
 from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
 from scenarios.simulation.provider import Provider
+from scenarios.simulation.reloads import Reloads
 from scenarios.simulation.steering import Operator
-from scenarios.simulation.volume import Change, Inode, Volume
+from scenarios.simulation.unseen import UnseenProducer
+from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.home import Home
 
@@ -37,15 +39,10 @@ class World:
         self._agenda: list[tuple[float, int, Callable[[], object]]] = []
         hosts = {name: Host(name, next(self._devices), self.random) for name in layout.names}
         self.machines = machines = {name: Machine(host, self) for name, host in hosts.items()}
-        self.oracle = oracle = Oracle(layout.flows, hosts)
+        self.oracle = oracle = Oracle(layout.flows, hosts, kernel)
         self.wires = Wires([(machines[a], machines[b]) for a, b in layout.wires], self.random)
         flows = layout.flows.items()
-        self.producers = {
-            n: (Provider if f.is_atomic and f.is_watched else Producer)(
-                f, machines[n], kernel, oracle
-            )
-            for n, f in flows
-        }
+        self.producers = {name: self._producer_for(flow) for name, flow in flows}
         self.providers = {n: p for n, p in self.producers.items() if isinstance(p, Provider)}
         timeout_s = 600 if layout.disks else 60
         self.senders = {
@@ -61,6 +58,9 @@ class World:
             for a, b in layout.disks
         ]
         self.faults, self.operator = Faults(self, faults), Operator(self)
+        self.sink_backups, self.reloads = SinkBackups(self), Reloads(self)
+        self.keys: dict[str, str] = {}
+        self._has_unseen_writers = any(flow.unseen for _, flow in flows)
         self._races = 0  # How many more times people may act in the middle of a node's work.
         self._dead = ""
         self._quiet_s = 0.0
@@ -68,7 +68,7 @@ class World:
 
     @property
     def now_s(self) -> float:
-        return self.kernel.monotonic()
+        return self.kernel.now_ns / 1e9
 
     def run(self) -> None:
         random = self.random
@@ -94,6 +94,13 @@ class World:
         for producer in self.producers.values():
             producer.finish()
         self._finish()
+
+    def _producer_for(self, flow: Flow) -> Producer:
+        machine = self.machines[flow.origin]
+        if flow.unseen:
+            return UnseenProducer(flow, machine, self.kernel, self.oracle, self.later)
+        kind = Provider if flow.is_atomic and flow.is_watched else Producer
+        return kind(flow, machine, self.kernel, self.oracle)
 
     def _produce(self) -> None:
         for producer in self.producers.values():
@@ -141,7 +148,9 @@ class World:
             self._races -= 1
             self.oracle.raced(inode)
             self.say(f"race for {history.path.decode()}")
+            self.oracle.is_racing = True
             self.producers[machine.name].rewrite(history.path.decode())
+            self.oracle.is_racing = False
         elif consumer := self.consumers.get(machine.name):
             consumer.take(inode)
 
@@ -150,6 +159,8 @@ class World:
         if re.match(rb"/(out|sent|in)/(?!\.xfer/)", new or old):
             self.say(f"{machine.name}: {old.decode() or '+'} > {new.decode() or '-'}")
             self._quiet_s = 0.0
+            if new.startswith(INBOX.encode()):
+                self.sink_backups.on_delivery(machine)
         self.oracle.on_change(machine.name, change)
         if provider := self.providers.get(machine.name):
             provider.on_change(change)
@@ -157,8 +168,9 @@ class World:
     def on_death(self, machine: Machine, lost_power: bool) -> None:
         self.wires.on_death(machine, lost_power)
         if lost_power:
-            machine.host.boots += 1
             self.oracle.after_power_loss(machine.name)
+            if producer := self.producers.get(machine.name):
+                producer.on_power_loss()
         if machine.name in self.consumers and self.random.random() < 0.7:
             self.later(0, self.consumers[machine.name].take_all)
         if not machine.host.has_noreplace:
@@ -166,19 +178,25 @@ class World:
         self.later(self.random.choice([0, 0, 3, 20]), partial(self._revive, machine))
 
     def _install(self) -> None:
-        public = {}
         for name, machine in self.machines.items():
             with by_hand(self.kernel, machine):
-                public[name] = keys.to_text(Home(HOME, name).key.public)
-                os.mkdir(OUT)
+                self.keys[name] = keys.to_text(Home(HOME, name).key.public)
+                if name in self.layout.flows and self.layout.flows[name].unseen == "another machine":
+                    self._mount_shared(machine.host)
+                else:
+                    os.mkdir(OUT)
                 for flow in self.layout.flows.values():  # Or a first set always takes one rename.
                     if flow.is_atomic and name in flow.sinks and self.random.random() < 0.5:
                         os.makedirs(f"{INBOX}/{flow.origin}")
         for name, machine in self.machines.items():
-            with by_hand(self.kernel, machine):
-                Path(HOME, "xfer.toml").write_bytes(self.layout.text_for(name, public).encode())
+            self.reloads.write_configuration(machine)
             machine.host.volume.flush()
             self.later(self.random.choice([0, 0, 0, 0, 8]), partial(self._revive, machine))
+
+    def _mount_shared(self, host: Host) -> None:
+        clock = Clock(self.random)
+        clock.offset_ns += self.random.choice([-200_000, -100, 0, 100, 200_000]) * 10**9
+        host.mount_shared(OUT[1:].encode(), Volume(next(self._devices), clock))
 
     def _revive(self, machine: Machine) -> None:
         if not machine.station and machine.name != self._dead:
@@ -220,6 +238,8 @@ class World:
     def _unfinished(self) -> str:
         if reason := self.oracle.unfinished():
             return reason
+        for name in self.sink_backups.due:
+            return f"{name} is yet to be restored"
         for reason in filter(None, map(Provider.unfinished, self.providers.values())):
             return reason
         for name, machine in self.machines.items():
@@ -242,8 +262,13 @@ class World:
                 machine.host.volume.flush()
             machine.act(lambda station: station.node.tick())
         for name, sender in self.senders.items():
+            sender.review()
             if self.random.random() < seconds / 3 and self._has_to_send(name):
                 sender.go_on()
+        if self._has_unseen_writers and self.random.random() < seconds / 10:
+            for consumer in self.consumers.values():  # Or a second delivery would leave no trace.
+                consumer.take_all()
+        self.sink_backups.review()
         self.operator.go_on(self.faults.are_over)
         for courier in self.couriers:
             if self.random.random() < seconds / 3:
