@@ -80,12 +80,6 @@ class SinkBackups:
                 world.later(delay_s, partial(self._restore, machine))
             self._delivered[machine] = machine.process, world.now_s
 
-    def review(self) -> None:
-        """A deletion that was decided before the origin knew of a restore may still be finished."""
-        for origin, sink in self._oracle.told - self._oracle.aware:
-            if self._world.machines[origin].has_no_deletion_under_way():
-                self._oracle.aware.add((origin, sink))
-
     def _restore(self, machine: Machine) -> None:
         world, backups = self._world, self._backups[machine]
         world.faults.note("restored sink", machine, *map(str, backups))

@@ -262,6 +262,14 @@ BUGS = {
         ("restored_sink", "partition"),
         3,
     ),
+    "release-outruns-a-restore": Bug(
+        "xfer.source.releaser:Releaser.on_released",
+        "if restored:",
+        "if False:",
+        "is lost",
+        ("restored_sink", "partition"),
+        3,
+    ),
     "restored-home-unnoticed": Bug(
         "xfer.ledger.doubts:Doubts.fold",
         "if is_origin and after <",
@@ -275,5 +283,12 @@ BUGS = {
         "return False",
         "has not noticed",
         ("restored_sink",),
+    ),
+    "reload-in-part": Bug(
+        "xfer.runtime.station:Station.prepare",
+        "        has_inboxes = ",
+        "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
+        "to be kept or in use",
+        ("reload",),
     ),
 }

@@ -145,12 +145,6 @@ class Machine:
     def is_busy(self) -> bool:
         return bool(self._lanes or self.tasks)
 
-    def has_no_deletion_under_way(self) -> bool:
-        """As `xfer status` would show it. False if the node is down."""
-        if not (self.station and self.station.node.bus.is_synced()):
-            return False
-        return not any(each.deleting for each in self.station.loop.keeper.ledger.shipments.values())
-
     def step(self) -> None:
         if self._lanes and not (self.tasks and self._world.random.random() < 0.5):
             self._work(self._world.random.choice(list(self._lanes)))

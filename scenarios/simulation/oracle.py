@@ -41,7 +41,9 @@ class History:
         self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
         self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
         self.unheard: Counter[tuple[str, bytes]] = Counter()  # The same, at one sink.
+        self.moving: bytes | None = None  # Its state when the latest move began.
         self.waiting: bytes | None = None  # A move has delivered this state, and had to keep it.
+        self.has_moved_times = True  # Whether the latest write did.
         self.stamped_at_offset_ns = 0  # Of the clock that last gave the file its times.
         self.void: set[tuple[str, bytes]] = set()  # A sink had these, until it was restored.
         self.forgiven: set[tuple[str, bytes]] = set()  # Of those, the ones relied on in good faith.
@@ -66,7 +68,6 @@ class Oracle:
         self.restored_sinks: set[str] = set()
         # Each of these holds pairs of an origin and a restored sink.
         self.told: set[tuple[str, str]] = set()  # The origin has said that it knows.
-        self.aware: set[tuple[str, str]] = set()  # It has also ended the deletions then under way.
         self.may_not_notice: set[tuple[str, str]] = set()
         self.histories: dict[bytes, History] = {}
         self.originals: dict[Inode, History] = {}
@@ -94,22 +95,22 @@ class Oracle:
         history = self.histories.setdefault(path, History(flow, path))
         history.states.append(content)
         self.originals[inode] = history
+        history.has_moved_times = moves_times
         if moves_times:
             history.stamped_at_offset_ns = self._clock_of(inode).offset_ns
         if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
             self.excuse_repeats(flow.origin, even_waiting=flow.is_atomic)  # A set goes whole.
 
-    def newest_states(self, origin: str) -> dict[History, bytes]:
-        return {history: history.states[-1] for history in self.histories_of(origin)}
+    def move_began(self, origin: str) -> None:
+        for history in self.histories_of(origin):
+            history.moving = history.states[-1]
 
-    def move_ended(self, flow: Flow, began_with: dict[History, bytes]) -> None:
+    def move_ended(self, origin: str) -> None:
         """No later move may deliver again what this one has delivered and kept."""
-        if flow.is_atomic and began_with != self.newest_states(flow.origin):
-            return  # The next move has another set to deliver, and it must deliver that whole.
-        for history, content in began_with.items():
-            is_held = all(self._holds(sink, history, content) for sink in history.flow.sinks)
-            if is_held and content == history.states[-1]:
-                history.waiting = content
+        for history in self.histories_of(origin):
+            newest, sinks = history.states[-1], history.flow.sinks
+            if history.moving == newest and all(self._holds(s, history, newest) for s in sinks):
+                history.waiting = newest
 
     def sealed(self, digests: dict[bytes, str], has_notice: bool) -> None:
         """Which files form a set is for their origin to say."""
@@ -155,19 +156,18 @@ class Oracle:
         for sink in self._flows[origin].sinks:
             self.may_not_notice.add((origin, sink))
             self.told.discard((origin, sink))
-            self.aware.discard((origin, sink))
 
     def _excuse_repeats_at(self, sink: str, origin: str) -> None:
         for history in self.histories_of(origin):
             history.unheard.update((sink, state) for state in history.states)
-            history.waiting = None
+            history.moving = history.waiting = None
 
     def excuse_repeats(self, origin: str, even_waiting: bool = True) -> None:
         """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
         for history in self.histories_of(origin):
             history.excused.update(history.states)
             if even_waiting:
-                history.waiting = None
+                history.moving = history.waiting = None
 
     def excuse_private_names(self, origin: str) -> None:
         """An origin that is restored after a crash cannot know what it was deleting."""
@@ -224,6 +224,18 @@ class Oracle:
                 self.told.add((node, sink))
                 self._excuse_repeats_at(sink, node)
 
+    def after_death(self, node: str) -> None:
+        """An origin forgets a restore that it had no time to log.
+
+        If it remembers, it cannot tell which receipts of its open shipments came before the
+        restore, so it has that sink confirm all of them anew.
+        """
+        for origin, sink in sorted(self.told):
+            if origin == node:
+                self._excuse_repeats_at(sink, origin)
+                if f" doubted sink={sink} ".encode() not in self._log_of(origin):
+                    self.told.remove((origin, sink))
+
     def after_power_loss(self, node: str) -> None:
         for path, content in self._shown(node).items():
             self._check_whole(node, path, content)
@@ -245,6 +257,8 @@ class Oracle:
                 or any(h.freed for h in listed)
             ):
                 continue
+            if without and not history.has_moved_times:
+                continue  # Such a write shows only when the file is read again to be freed.
             for sink in flow.sinks:
                 # A watch that keeps a file leaves its repair to an audit, and none is run.
                 needs_audit = (sink, newest) in history.void and flow.is_watched and not flow.frees
@@ -295,7 +309,9 @@ class Oracle:
                 is_owed = state in history.freed or state == history.states[-1]
                 is_known = (origin, sink) in self.told or (origin, sink) in self.may_not_notice
                 is_relied_on = len(history.flow.enough) == 1 and is_owed
-                if is_relied_on and not (is_known or self._holds(sink, history, state)):
+                if is_known or not is_relied_on or self._holds(sink, history, state):
+                    continue
+                if b" pruned " not in self._log_of(sink):  # The evidence lasts for `keep_log`.
                     return f"{origin} has not noticed that {sink} has lost {history.name(state)}"
         return ""
 
@@ -346,7 +362,7 @@ class Oracle:
     def _forgive(self, history: History, *states: bytes) -> None:
         """The origin relies on its receipts for these now, and may not know that they are void."""
         for sink, state in history.void:
-            if state in states and (history.flow.origin, sink) not in self.aware:
+            if state in states and (history.flow.origin, sink) not in self.told:
                 history.forgiven.add((sink, state))
 
     def _on_shown(self, sink: str, path: bytes, inode: Inode, is_alone: bool = True) -> None:

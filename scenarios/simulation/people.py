@@ -10,7 +10,7 @@ from random import Random
 from scenarios.simulation.kernel import Kernel, Process
 from scenarios.simulation.layout import ASSUME_CLOSED_S, INBOX, OUT, Flow
 from scenarios.simulation.machine import Machine
-from scenarios.simulation.oracle import History, Oracle
+from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.errors import EXPECTED
 from xfer.runtime import tasks
@@ -171,27 +171,28 @@ class Sender:
         self._flow, self._machine, self._oracle = flow, machine, oracle
         self._timeout_s = timeout_s
         self._errand: Errand | None = None
-        self._unchanged: dict[History, bytes] = {}  # What the files held when the move began.
+        self._may_defer = False  # Whether the send under way may have to keep what it delivers.
 
     def interrupt(self) -> None:
         if self._errand:
             self._errand.abandon()
-            self._unchanged = {}
+            self._may_defer = False
 
     def review(self) -> None:
         """Tell the oracle of a move that has run to its end, with an answer from every sink."""
-        tally = self._errand.outcome() if self._errand and self._unchanged else None
+        tally = self._errand.outcome() if self._errand and self._may_defer else None
         if isinstance(tally, Tally):
             if not any(sink.given_up for sink in tally.sinks.values()):
-                self._oracle.move_ended(self._flow, self._unchanged)
-            self._unchanged = {}
+                self._oracle.move_ended(self._flow.origin)
+            self._may_defer = False
 
     def go_on(self) -> None:
         flow = self._flow
         if self._machine.station and (self._errand is None or self._errand.is_over()):
             self._oracle.excuse_repeats(flow.origin, even_waiting=False)
             if flow.unseen and flow.frees:
-                self._unchanged = self._oracle.newest_states(flow.origin)
+                self._may_defer = True
+                self._oracle.move_began(flow.origin)
             paths = (f"{OUT}/.".encode(),)
             job = Job(
                 paths=paths,

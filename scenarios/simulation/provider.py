@@ -66,6 +66,12 @@ class Provider(Producer):
         """A restored origin knows nothing of the notices that it has marked since."""
         self._excuse(list(self._deliveries.values()))
 
+    def excuse_freed(self) -> None:
+        """A sink proves restored. A set that has lost its originals cannot be confirmed anew."""
+        histories = self._oracle.histories
+        deliveries = self._deliveries.values()
+        self._excuse([d for d in deliveries if any(histories[f.encode()].freed for f in d.files)])
+
     def on_change(self, change: Change) -> None:
         new = change.paths()[1]
         delivery = self._deliveries.get(new.decode()[len(OUT) + 1 :].replace(".PAN", ".PDR"))

@@ -46,7 +46,8 @@ class Operator:
             if not (machine.station and self._is_free(machine)):
                 continue
             ledger = machine.station.loop.keeper.ledger
-            if machine.has_no_deletion_under_way():
+            is_deleting = any(known.deleting for known in ledger.shipments.values())
+            if machine.station.node.bus.is_synced() and not is_deleting:
                 if ledger.decisions.paused_watches:
                     self._oracle.paused.add(machine.name)
                 if is_calm and not ledger.decisions.retired:

@@ -25,7 +25,7 @@ from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.home import Home
 
-_PATIENCE_S = 2 * 3600
+_PATIENCE_S = int(os.environ.get("PAT", 2 * 3600))
 _STEP_LIMIT = 60_000
 _LONGEST_TICK_S = 6.0  # Well short of the silence that ends a link.
 
@@ -135,7 +135,10 @@ class World:
 
     def say(self, text: str) -> None:
         self.story.append(f"{self.now_s:11.6f} {text}")
+        told = len(self.oracle.told)
         self.oracle.on_said(text)
+        if len(self.oracle.told) > told and (provider := self.providers.get(text.split()[0])):
+            provider.excuse_freed()
 
     def on_effect(self, machine: Machine, effect: Transmit | Down) -> None:
         self.wires.on_effect(machine, effect)
@@ -167,6 +170,7 @@ class World:
 
     def on_death(self, machine: Machine, lost_power: bool) -> None:
         self.wires.on_death(machine, lost_power)
+        self.oracle.after_death(machine.name)
         if lost_power:
             self.oracle.after_power_loss(machine.name)
             if producer := self.producers.get(machine.name):
@@ -268,7 +272,6 @@ class World:
         if self._has_unseen_writers and self.random.random() < seconds / 10:
             for consumer in self.consumers.values():  # Or a second delivery would leave no trace.
                 consumer.take_all()
-        self.sink_backups.review()
         self.operator.go_on(self.faults.are_over)
         for courier in self.couriers:
             if self.random.random() < seconds / 3:

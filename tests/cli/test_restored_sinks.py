@@ -1,0 +1,92 @@
+"""A sink that is restored from a backup while a shipment that it has confirmed is still open."""
+
+import shutil
+
+import pytest
+
+from tests.support import wait_until
+
+
+@pytest.fixture
+def pair(site):
+    """Summit deletes what it has sent to the given sinks. It reaches `far` through `near`."""
+
+    def make(sinks):
+        inbox = '[peers.summit]\nkey = "KEY OF summit"\n[[inbox]]\ndir = "in"\nfrom = ["summit"]\n'
+        return site(
+            "single-hop",
+            summit=(
+                'name = "summit"\n[peers.far]\nkey = "KEY OF far"\nvia = ["near"]\n'
+                '[peers.near]\nkey = "KEY OF near"\naddress = "127.0.0.1:7001"\n'
+                f'[[watch]]\ndir = "out"\nto = {sinks}\nsettle = "0s"\nafter = "delete"\n'
+            ),
+            near=f'name = "near"\nlisten = "127.0.0.1:7001"\n[peers.far]\nkey = "KEY OF far"\n{inbox}',
+            far=(
+                'name = "far"\n[peers.near]\nkey = "KEY OF near"\naddress = "127.0.0.1:7001"\n'
+                + inbox
+            ),
+        )
+
+    return make
+
+
+def empty_the_inbox(site, sink):
+    """Put back a backup from before the sink's first delivery, once it has counted that."""
+    home = site.root / sink
+    wait_until(lambda: any(count.read_bytes() for count in home.glob("counts/*")))
+    site.stop(sink)
+    (home / "in/f").unlink()
+    (home / f"in/.xfer/{sink}.count").unlink()
+    site.start(sink)
+    site.await_said(sink, "older than the last receipt")
+
+
+def test_a_receipt_that_comes_with_the_news_of_a_restore_frees_nothing(pair):
+    site = pair(["far"])
+    site.put("summit/out/f")
+    site.start("summit", "near")
+    wait_until(lambda: list(site.root.glob("near/queue/**/*.jar")))
+    site.stop("summit")
+    site.start("far")
+    empty_the_inbox(site, "far")
+    wait_until(lambda: site.events("restored", "near"))
+    site.start("summit")
+    site.await_files("summit/out", 0)
+    assert site.held("far/in") == {"f": b"data"}
+
+
+def test_a_dead_sink_does_not_delay_the_repair_of_a_restored_one(pair):
+    site = pair(["far", "near"])
+    site.put("summit/out/f")
+    site.start("summit", "near")
+    wait_until(lambda: site.events("receipt"))
+    empty_the_inbox(site, "near")
+    site.await_files("near/in", 1)
+    assert site.held("near/in") == site.held("summit/out") == {"f": b"data"}
+    site.start("far")
+    site.await_freed()
+
+
+def test_a_relay_does_not_go_by_a_receipt_that_its_sink_has_lost(pair):
+    site = pair(["far"])
+    home, backup = site.root / "far", site.root / "backup"
+    shutil.copytree(home, backup)
+    site.put("summit/out/f")
+    site.start("summit", "near")
+    wait_until(lambda: list(site.root.glob("near/queue/**/*.jar")))
+    site.stop("summit")
+    site.start("far")
+    wait_until(lambda: site.events("receipt", "near"))
+    site.stop("far")
+    shutil.rmtree(home)
+    backup.rename(home)
+
+    # The sink now reaches the origin by itself, so the origin skips the stream with that receipt.
+    site.stop("near")
+    site.edit("summit", 'name = "summit"', 'name = "summit"\nlisten = "127.0.0.1:7002"')
+    site.edit("far", "[peers.summit]", '[peers.summit]\naddress = "127.0.0.1:7002"')
+    site.start("summit", "far")
+    wait_until(lambda: site.events("continued"))
+    site.start("near")
+    site.await_files("summit/out", 0)
+    assert site.held("far/in") == {"f": b"data"}
