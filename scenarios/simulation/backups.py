@@ -52,6 +52,8 @@ def put_back(world: "World", machine: Machine, top: Path, backup: Backup) -> Non
                 os.utime(path, ns=(saved.mtime_ns, saved.mtime_ns))
             path.chmod(saved.mode)
     machine.host.volume.flush()
+    if top == HOME:
+        world.log_damage.forget(machine)
 
 
 class SinkBackups:
@@ -67,7 +69,9 @@ class SinkBackups:
         self.due: set[str] = set()
 
     def make(self, machine: Machine) -> None:
-        if machine not in self._backups and _INBOX / ".xfer" in back_up(machine, _INBOX):
+        if machine in self._backups or self._world.log_damage.is_unmended(machine):
+            return
+        if _INBOX / ".xfer" in back_up(machine, _INBOX):
             tops = self._world.random.choice([[HOME, _INBOX], [HOME, _INBOX], [_INBOX], [HOME]])
             self._backups[machine] = {top: back_up(machine, top) for top in tops}
 

@@ -20,7 +20,7 @@ KINDS = (
     *("cut", "partition", "half_open", "stall", "duplicate", "lost_disk"),
     *("kill", "power_loss", "interrupted_send", "clock_jump"),
     *("full_disk", "failed_sync", "failed_write_back", "flipped_bit"),
-    *("wipe", "lost_index", "restore", "restored_sink"),
+    *("wipe", "lost_index", "restore", "damaged_log", "restored_sink"),
     *("steering", "reload"),
 )
 
@@ -144,20 +144,32 @@ class Faults:
         def restore() -> None:
             if backup := self._backups.pop(machine, None):
                 self.note("restored origin", machine)
-                self.restored.add(machine.name)
-                self._world.oracle.forget_restores(machine.name)
-                self._world.oracle.paused.discard(machine.name)
-                self._world.oracle.excuse_repeats(machine.name)
                 put_back(self._world, machine, HOME, backup)
-                if provider := self._world.providers.get(machine.name):
-                    provider.excuse_all()
-                self._world.oracle.excuse_private_names(machine.name)
+                self.excuse_amnesia(machine.name)
 
         if machine in self._backups:
             restore()
-        else:
+        elif not self._world.log_damage.is_unmended(machine):
             self._backups[machine] = back_up(machine, HOME)
             self._later(self._random.choice([0.1, 1, 10]), restore)
+
+    def excuse_amnesia(self, origin: str) -> None:
+        """The origin has lost a part of its log for good."""
+        oracle = self._world.oracle
+        self.restored.add(origin)
+        oracle.paused.discard(origin)
+        oracle.forget_restores(origin)
+        oracle.excuse_repeats(origin)
+        oracle.excuse_private_names(origin)
+        if provider := self._world.providers.get(origin):
+            provider.excuse_all()
+
+    def damaged_log(self, machine: Machine) -> None:
+        """A node that must then rebuild its indexes has only the damaged log to go by."""
+        if self._random.random() < 0.5:
+            machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
+        if self._world.log_damage.inflict(machine) and self._random.random() < 0.5:
+            self.lost_index(machine)
 
     def restored_sink(self, _: Machine) -> None:
         world = self._world

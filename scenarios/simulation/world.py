@@ -11,6 +11,7 @@ from functools import partial
 from bus import keys
 from bus.link.session import Down, Transmit
 from scenarios.simulation.backups import SinkBackups
+from scenarios.simulation.damage import LogDamage
 from scenarios.simulation.faults import Faults
 from scenarios.simulation.kernel import Host, Kernel
 from scenarios.simulation.layout import INBOX, OUT, Flow, Layout
@@ -59,6 +60,7 @@ class World:
         ]
         self.faults, self.operator = Faults(self, faults), Operator(self)
         self.sink_backups, self.reloads = SinkBackups(self), Reloads(self)
+        self.log_damage = LogDamage(self)
         self.keys: dict[str, str] = {}
         self._has_unseen_writers = any(flow.unseen for _, flow in flows)
         self._races = 0  # How many more times people may act in the middle of a node's work.
@@ -165,6 +167,7 @@ class World:
             if new.startswith(INBOX.encode()):
                 self.sink_backups.on_delivery(machine)
         self.oracle.on_change(machine.name, change)
+        self.log_damage.on_change(machine, change)
         if provider := self.providers.get(machine.name):
             provider.on_change(change)
 
@@ -240,7 +243,7 @@ class World:
                 raise Broken(f"no end in sight: {unfinished()}")
 
     def _unfinished(self) -> str:
-        if reason := self.oracle.unfinished():
+        if reason := self.oracle.unfinished() or self.log_damage.unfinished():
             return reason
         for name in self.sink_backups.due:
             return f"{name} is yet to be restored"
@@ -272,6 +275,7 @@ class World:
         if self._has_unseen_writers and self.random.random() < seconds / 10:
             for consumer in self.consumers.values():  # Or a second delivery would leave no trace.
                 consumer.take_all()
+        self.log_damage.review(self.faults.are_over)
         self.operator.go_on(self.faults.are_over)
         for courier in self.couriers:
             if self.random.random() < seconds / 3:

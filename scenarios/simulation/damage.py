@@ -1,0 +1,105 @@
+"""Damage to the streams of a node's log, which the node must mend from a neighbour's copy."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from scenarios.simulation.machine import HOME, Machine
+from scenarios.simulation.people import by_hand, sync_up_from
+from scenarios.simulation.volume import Change
+from xfer.ledger import verification
+
+if TYPE_CHECKING:
+    from scenarios.simulation.world import World
+
+_LOG = HOME / "log"
+
+
+class _Harm(NamedTuple):
+    file: Path
+    sound: bytes  # What it held before.
+
+
+class LogDamage:
+    def __init__(self, world: "World") -> None:
+        self._world, self._random = world, world.random
+        self._unmended: dict[Machine, list[_Harm]] = {}
+
+    def inflict(self, machine: Machine) -> bool:
+        """Damage a stream of which a neighbour has a whole copy. False if there is none."""
+        machine.host.volume.flush()  # A disk decays long after it was written.
+        harms = [_Harm(file, data) for file, data in _streams(machine).items() if data]
+        harms = [harm for harm in harms if self._has_a_copy(machine, harm)]
+        if not harms:
+            return False
+        own = [harm for harm in harms if harm.file.parent.name == machine.name]
+        file, sound = harm = self._random.choice(harms + 2 * own)
+        way = self._random.choice(["flip", "flip", "cut", "remove"])
+        at = self._random.randrange(len(sound))
+        self._world.faults.note("damaged log", machine, way, str(file), at)
+        with by_hand(self._world.kernel, machine):
+            if way == "remove":
+                file.unlink()
+            else:
+                fd = os.open(file, os.O_WRONLY)
+                if way == "cut":
+                    os.ftruncate(fd, at)
+                else:
+                    os.pwrite(fd, bytes([sound[at] ^ 1 << self._random.randrange(8)]), at)
+                os.close(fd)
+            sync_up_from(self._world.kernel, file)
+        self._unmended.setdefault(machine, []).append(harm)
+        return True
+
+    def is_unmended(self, machine: Machine) -> bool:
+        return machine in self._unmended
+
+    def forget(self, machine: Machine) -> None:
+        """Its home has been replaced."""
+        self._unmended.pop(machine, None)
+
+    def on_change(self, machine: Machine, change: Change) -> None:
+        """A stream that the node prunes needs no mending."""
+        if machine in self._unmended and not change.new:
+            pruned = Path(os.fsdecode(change.paths()[0]))
+            self._unmended[machine] = [h for h in self._unmended[machine] if h.file != pruned]
+
+    def unfinished(self) -> str:
+        for machine, harms in self._unmended.items():
+            if harms:
+                return f"{machine.name} has not mended {harms[0].file}"
+        return ""
+
+    def review(self, is_calm: bool) -> None:
+        """In the end, an operator gives up what the neighbours have lost or pruned since."""
+        for machine, harms in list(self._unmended.items()):
+            streams = _streams(machine)
+            harms[:] = [h for h in harms if not streams.get(h.file, b"").startswith(h.sound)]
+            if not harms:
+                self.forget(machine)
+            elif is_calm and not all(self._has_a_copy(machine, harm) for harm in harms):
+                self._accept_loss(machine)
+
+    def _accept_loss(self, machine: Machine) -> None:
+        self._world.tally["accepted loss"] += 1
+        self._world.say(f"{machine.name}$ xfer log --accept-loss")
+        with by_hand(self._world.kernel, machine):
+            verification.accept_loss(HOME)
+        self.forget(machine)
+        if machine.name in self._world.layout.flows:
+            self._world.faults.excuse_amnesia(machine.name)
+
+    def _has_a_copy(self, machine: Machine, harm: _Harm) -> bool:
+        wires = (pair for pair in self._world.wires.down_until_s if machine in pair)
+        neighbours = {other for pair in wires for other in pair if other is not machine}
+        return any(_streams(n).get(harm.file, b"").startswith(harm.sound) for n in neighbours)
+
+
+def _streams(machine: Machine) -> dict[Path, bytes]:
+    log = machine.host.volume.root.entries[HOME.name.encode()].entries.get(_LOG.name.encode())
+    files = log.walk(bytes(_LOG) + b"/") if log else ()
+    return {
+        Path(os.fsdecode(path)): inode.stored
+        for path, inode in files
+        if path.endswith(b".log") and b"/." not in path
+    }
