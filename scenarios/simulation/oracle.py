@@ -47,6 +47,7 @@ class History:
         self.stamped_at_offset_ns = 0  # Of the clock that last gave the file its times.
         self.void: set[tuple[str, bytes]] = set()  # A sink had these, until it was restored.
         self.forgiven: set[tuple[str, bytes]] = set()  # Of those, the ones relied on in good faith.
+        self.states_at_restore: dict[str, int] = {}  # For each restored sink, how many there were.
 
     def number(self, content: bytes) -> int:
         return self.states.index(content) if content in self.states else -1
@@ -142,6 +143,8 @@ class Oracle:
         yield
         self.restored_sinks.add(sink)
         self._begun = [begun for begun in self._begun if begun[0] != sink]
+        for history in ours:
+            history.states_at_restore[sink] = len(history.states)
         for history, state in held:
             if not self._holds(sink, history, state):
                 history.void.add((sink, state))
@@ -378,7 +381,10 @@ class Oracle:
             self.fail(f"{history.name(content)} was delivered twice to {sink}")
         if content == history.waiting:
             self.fail(f"{history.name(content)} was delivered again to {sink} while it waited")
-        if path == history.path and self._set_aside.get((sink, path), 0) > history.number(content):
+        displaced = self._set_aside.get((sink, path), 0)
+        # A sink that has lost its log cannot know how new the files from before then are.
+        is_known = displaced >= history.states_at_restore.get(sink, 0)
+        if path == history.path and is_known and displaced > history.number(content):
             self.fail(f"at {sink}, {history.name(content)} has displaced a newer state")
         self._set_aside.pop((sink, path), None)
         if history.flow.is_atomic:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from scenarios.simulation.layout import Changes
 from scenarios.simulation.machine import HOME, TAKEN_PORT, Machine
+from scenarios.simulation.oracle import Broken
 from scenarios.simulation.people import by_hand, sync_up_from
-from xfer.errors import EXPECTED
+from xfer.errors import EXPECTED, Fatal
 from xfer.runtime.daemon import Daemon
 from xfer.runtime.station import Station
 
@@ -24,7 +25,7 @@ _OBSTACLES = ("damaged inboxes.json", "damaged inboxes.json", "taken port", "new
 
 
 class _Absent:
-    """Stands for what the simulation lacks: systemd, the page and file events."""
+    """Stands for what the simulation lacks: systemd, the page, file events and symlinks."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *_: None
@@ -36,7 +37,7 @@ class _Daemon(Daemon):
     def __init__(self, station: Station) -> None:
         absent: Any = _Absent()
         self.station, self._listen = station, None
-        self._notifier = self._page = self._hints = absent
+        self._notifier = self._page = self._hints = self._symlinks = absent
 
 
 class Reloads:
@@ -96,6 +97,8 @@ class Reloads:
                 outcome = "done"
             except EXPECTED:
                 outcome = "refused"
+            except Fatal as error:
+                raise Broken(f"{machine.name} stops: {error}") from error
 
         machine.act(reload)
         return outcome
