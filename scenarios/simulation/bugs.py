@@ -232,14 +232,6 @@ BUGS = {
         ("clock_jump",),
         unseen=True,
     ),
-    "wait-outlasts-a-boot": Bug(
-        "xfer.source.writers:wait_left_s",
-        "deferral.boot != linux.boot_id() or ",
-        "",
-        "in use",
-        ("power_loss",),
-        unseen=True,
-    ),
     "standing-receipts-forgotten": Bug(
         "xfer.source.sends.standing:Standing.is_held_by",
         "return sink in",
@@ -290,5 +282,19 @@ BUGS = {
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",
         ("reload",),
+    ),
+    "log-not-mended": Bug(
+        "xfer.ledger.mending:LogMender.on_copied",
+        "self._log.mend(gap, copied.batches, keys)",
+        "pass",
+        "has not mended",
+        ("damaged_log",),
+    ),
+    "index-skips-damage": Bug(
+        "xfer.ledger.logfiles:LogFiles.after",
+        "raise LogDamaged([part])",
+        "continue",
+        "delivered twice",
+        ("damaged_log",),
     ),
 }

@@ -1,12 +1,13 @@
 """Damage to the streams of a node's log, which the node must mend from a neighbour's copy."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.people import by_hand, sync_up_from
-from scenarios.simulation.volume import Change
+from scenarios.simulation.volume import Change, Inode
 from xfer.ledger import verification
 
 if TYPE_CHECKING:
@@ -64,6 +65,13 @@ class LogDamage:
             pruned = Path(os.fsdecode(change.paths()[0]))
             self._unmended[machine] = [h for h in self._unmended[machine] if h.file != pruned]
 
+    def after_power_loss(self, machine: Machine) -> None:
+        """A stream that was cut short looks sound once the record of its length is torn too."""
+        self.review(is_calm=False)
+        records = (inode for path, inode in _log_files(machine) if b"/.lengths/" in path)
+        if machine in self._unmended and any(inode.is_torn for inode in records):
+            self._accept_loss(machine)
+
     def unfinished(self) -> str:
         for machine, harms in self._unmended.items():
             if harms:
@@ -95,11 +103,14 @@ class LogDamage:
         return any(_streams(n).get(harm.file, b"").startswith(harm.sound) for n in neighbours)
 
 
-def _streams(machine: Machine) -> dict[Path, bytes]:
+def _log_files(machine: Machine) -> Iterable[tuple[bytes, Inode]]:
     log = machine.host.volume.root.entries[HOME.name.encode()].entries.get(_LOG.name.encode())
-    files = log.walk(bytes(_LOG) + b"/") if log else ()
+    return log.walk(bytes(_LOG) + b"/") if log else ()
+
+
+def _streams(machine: Machine) -> dict[Path, bytes]:
     return {
         Path(os.fsdecode(path)): inode.stored
-        for path, inode in files
+        for path, inode in _log_files(machine)
         if path.endswith(b".log") and b"/." not in path
     }

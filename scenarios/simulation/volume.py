@@ -49,6 +49,7 @@ class Inode:
         self.data = self.stored = b""
         self.dirty: list[tuple[int, int]] = []
         self.stored_status: tuple[int, int, int] | None = None  # If that differs from the cache.
+        self.is_torn = False  # By the latest power loss that met it unsynced.
         self.errors = Errors()
         self.locks: dict[object, int] = {}
         self.entries: dict[bytes, Inode] = {}
@@ -102,7 +103,9 @@ class Inode:
 
         sizes = len(self.stored), len(self.data)
         size = random.choice([*sizes, random.randint(min(sizes), max(sizes))])
+        whole = self.stored, self.data
         self._store([fate(*span) for span in self.dirty], size)
+        self.is_torn = self.stored not in whole
         if self.stored_status and random.random() < 0.5:
             self.mode, self.mtime_ns, self.ctime_ns = self.stored_status
         self.data, self.dirty, self.stored_status = self.stored, [], None

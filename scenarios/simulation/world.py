@@ -26,7 +26,7 @@ from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.home import Home
 
-_PATIENCE_S = int(os.environ.get("PAT", 2 * 3600))
+_PATIENCE_S = 2 * 3600
 _STEP_LIMIT = 60_000
 _LONGEST_TICK_S = 6.0  # Well short of the silence that ends a link.
 
@@ -176,6 +176,7 @@ class World:
         self.oracle.after_death(machine.name)
         if lost_power:
             self.oracle.after_power_loss(machine.name)
+            self.later(0, partial(self.log_damage.after_power_loss, machine))
             if producer := self.producers.get(machine.name):
                 producer.on_power_loss()
         if machine.name in self.consumers and self.random.random() < 0.7:
@@ -224,7 +225,9 @@ class World:
         for producer in self.producers.values():
             producer.finish()
         leaves = [sink for sink in self.layout.sinks if not self.layout.is_on_the_way(sink)]
-        if leaves and len(self.layout.sinks) > 1 and self.random.random() < 0.3:
+        # A node whose log is damaged may rightly wait for the one neighbour that has a copy.
+        may_die = len(self.layout.sinks) > 1 and not self.log_damage.unfinished()
+        if leaves and may_die and self.random.random() < 0.3:
             self._dead = self.random.choice(leaves)
             self.say(f"{self._dead} stays dead, and must delay no other")
             self.machines[self._dead].kill()

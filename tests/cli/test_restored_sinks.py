@@ -81,12 +81,16 @@ def test_a_relay_does_not_go_by_a_receipt_that_its_sink_has_lost(pair):
     shutil.rmtree(home)
     backup.rename(home)
 
-    # The sink now reaches the origin by itself, so the origin skips the stream with that receipt.
+    # For a while the sink has no inbox, and a link of its own to the origin. The origin takes its
+    # new stream from there, and so never reads the one with that receipt.
     site.stop("near")
     site.edit("summit", 'name = "summit"', 'name = "summit"\nlisten = "127.0.0.1:7002"')
-    site.edit("far", "[peers.summit]", '[peers.summit]\naddress = "127.0.0.1:7002"')
+    usual = site.texts["far"]
+    site.configure("far", usual[: usual.index("[[inbox]]")] + 'address = "127.0.0.1:7002"\n')
     site.start("summit", "far")
     wait_until(lambda: site.events("continued"))
-    site.start("near")
+    site.stop("far")
+    site.configure("far", usual)
+    site.start("near", "far")
     site.await_files("summit/out", 0)
     assert site.held("far/in") == {"f": b"data"}

@@ -1,20 +1,31 @@
 """Atomic sets that have to be sent a second time."""
 
 import mmap
+import tempfile
+from pathlib import Path
+
+import pytest
 
 from tests.cli.test_lagging_sinks import fan, obstruct  # noqa: F401
 from tests.cli.test_unseen_writers import as_cameras
 from tests.support import wait_until, write
 
 
-def test_a_write_that_moves_no_time_does_not_fail_every_later_set(net):
-    original = as_cameras(write(net.root / "set/a", b"old"))
+@pytest.fixture
+def tmpfs():
+    """Its pages are never written back, so only the first store to a mapped one moves any time."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
+def test_a_write_that_moves_no_time_does_not_fail_every_later_set(net, tmpfs):
+    original = as_cameras(write(tmpfs / "set/a", b"old"))
     arguments = (original.parent, "--move", "--atomic")
     with original.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"one"
         assert net.try_send(*arguments).returncode == 1
         mapping[:] = b"two"
-    write(net.root / "set/b")
+    write(tmpfs / "set/b")
     for _ in range(2):  # The first may find the change, and a set is not tried again by itself.
         net.try_send(*arguments)
     assert (net.archive.inbox / "set/a").read_bytes() == b"two"
