@@ -260,7 +260,15 @@ class Kernel:
         inode = self._reach(path, dir_fd)
         size, times = len(inode.data), (inode.atime_ns, inode.mtime_ns, inode.ctime_ns)
         blocks = -(-max(size, inode.reserved) // _BLOCK)
-        identity = (inode.mode, inode.number, inode.volume.device, inode.links, inode.owner, 0, size)
+        identity = (
+            inode.mode,
+            inode.number,
+            inode.volume.device,
+            inode.links,
+            inode.owner,
+            0,
+            size,
+        )
         return os.stat_result((*identity, 0, 0, 0, 0.0, 0.0, 0.0, *times, 4096, blocks))
 
     def access(self, path: AnyPath, mode: int, dir_fd: int | None = None, **_: bool) -> bool:

@@ -71,7 +71,7 @@ class Producer:
                 status, fd = file.stat(), os.open(file, os.O_WRONLY)
                 size = status.st_size if way == "over" else None
                 self._write(path, fd, self._content(size), is_more=way == "on")
-                if way == "over" and random.random() < 0.5 and self._may_hide_write(fd):
+                if way == "over" and random.random() < 0.5 and self._may_hide_write():
                     os.utime(fd, ns=(0, status.st_mtime_ns))
             else:
                 fd = os.open(_DRAFT, os.O_WRONLY | os.O_CREAT)
@@ -90,7 +90,7 @@ class Producer:
     def _keeps_open(self) -> bool:
         return self._random.random() < 0.1
 
-    def _may_hide_write(self, fd: int) -> bool:
+    def _may_hide_write(self) -> bool:
         return True
 
     def _hint(self, file: Path) -> None:

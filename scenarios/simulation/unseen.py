@@ -51,7 +51,7 @@ class UnseenProducer(Producer):
     def _keeps_open(self) -> bool:
         return self._random.random() < 0.3
 
-    def _may_hide_write(self, fd: int) -> bool:
+    def _may_hide_write(self) -> bool:
         """Only a lease can show a write that puts the mtime back just before the origin's rename.
 
         No promise covers that here: the file has by then rested for `assume_closed_after`.

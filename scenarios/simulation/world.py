@@ -189,14 +189,17 @@ class World:
         for name, machine in self.machines.items():
             with by_hand(self.kernel, machine):
                 self.keys[name] = keys.to_text(Home(HOME, name).key.public)
-                if name in self.layout.flows and self.layout.flows[name].unseen == "another machine":
+                if (
+                    name in self.layout.flows
+                    and self.layout.flows[name].unseen == "another machine"
+                ):
                     self._mount_shared(machine.host)
                 else:
                     os.mkdir(OUT)
                 for flow in self.layout.flows.values():  # Or a first set always takes one rename.
                     if flow.is_atomic and name in flow.sinks and self.random.random() < 0.5:
                         os.makedirs(f"{INBOX}/{flow.origin}")
-        for name, machine in self.machines.items():
+        for machine in self.machines.values():
             self.reloads.write_configuration(machine)
             machine.host.volume.flush()
             self.later(self.random.choice([0, 0, 0, 0, 8]), partial(self._revive, machine))

@@ -20,7 +20,10 @@ def pair(site):
                 '[peers.near]\nkey = "KEY OF near"\naddress = "127.0.0.1:7001"\n'
                 f'[[watch]]\ndir = "out"\nto = {sinks}\nsettle = "0s"\nafter = "delete"\n'
             ),
-            near=f'name = "near"\nlisten = "127.0.0.1:7001"\n[peers.far]\nkey = "KEY OF far"\n{inbox}',
+            near=(
+                'name = "near"\nlisten = "127.0.0.1:7001"\n[peers.far]\nkey = "KEY OF far"\n'
+                + inbox
+            ),
             far=(
                 'name = "far"\n[peers.near]\nkey = "KEY OF near"\naddress = "127.0.0.1:7001"\n'
                 + inbox
