@@ -56,7 +56,7 @@ BUGS = {
         "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
         "pass",
         "delivered twice",
-        seed=74,
+        seed=70,
     ),
     "failed-sync-ignored": Bug(
         "xfer.durable:sync",
@@ -64,7 +64,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
-        seed=19,
+        seed=40,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.logfiles:LogFiles._write",
@@ -96,21 +96,21 @@ BUGS = {
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
-        seed=74,
+        seed=336,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.source.freeing:_Sweep._delete_file",
         "is_same = (is_settled and not why_unseen) or",
         "is_same = True or",
         "is lost",
-        seed=6,
+        unseen=True,
     ),
     "not-put-back": Bug(
         "xfer.source.freeing:put_back",
         "for file in files:",
         "for file in ():",
         "is not freed",
-        seed=74,
+        stride=2,
     ),
     "payload-not-verified": Bug(
         "xfer.packet.jar:Packet.verify",
@@ -119,7 +119,6 @@ BUGS = {
         "content that it never had",
         ("flipped_bit", "flipped_bit", "partition"),
         3,
-        seed=6,
     ),
     "staged-pieces-trusted": Bug(
         "xfer.sink.assembly:Assembly.recheck",
@@ -128,14 +127,14 @@ BUGS = {
         "content that it never had",
         ("power_loss",),
         stride=3,
-        seed=8,
+        seed=1,
     ),
     "other-content-overwritten": Bug(
         "xfer.sink.publishing:Publisher._resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
-        seed=6,
+        seed=7,
     ),
     "late-version-wins": Bug(
         "xfer.sink.publishing:Publisher._resolve",
@@ -261,6 +260,7 @@ BUGS = {
         "is lost",
         ("restored_sink", "partition"),
         3,
+        seed=3,
     ),
     "restored-home-unnoticed": Bug(
         "xfer.ledger.doubts:Doubts.fold",
@@ -282,6 +282,7 @@ BUGS = {
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",
         ("reload",),
+        seed=1,
     ),
     "log-not-mended": Bug(
         "xfer.ledger.mending:LogMender.on_copied",
@@ -289,6 +290,7 @@ BUGS = {
         "pass",
         "has not mended",
         ("damaged_log",),
+        seed=2,
     ),
     "index-skips-damage": Bug(
         "xfer.ledger.logfiles:LogFiles.after",
@@ -296,5 +298,6 @@ BUGS = {
         "continue",
         "delivered twice",
         ("damaged_log",),
+        seed=12,
     ),
 }
