@@ -64,7 +64,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
-        seed=40,
+        seed=65,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.logfiles:LogFiles._write",
@@ -96,21 +96,21 @@ BUGS = {
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
-        seed=336,
+        seed=371,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.source.freeing:_Sweep._delete_file",
-        "is_same = (is_settled and not why_unseen) or",
-        "is_same = True or",
+        "if not (is_untouched and _is_same_content(before, read)):",
+        "read, reading.is_settled = before, True\n            if False:",
         "is lost",
-        unseen=True,
+        seed=269,
     ),
     "not-put-back": Bug(
         "xfer.source.freeing:put_back",
         "for file in files:",
         "for file in ():",
         "is not freed",
-        stride=2,
+        stride=37,
     ),
     "payload-not-verified": Bug(
         "xfer.packet.jar:Packet.verify",
@@ -143,7 +143,7 @@ BUGS = {
         "has displaced",
         ("stall",),
         4,
-        seed=38,
+        seed=28,
     ),
     "own-receipt-forgotten": Bug(
         "xfer.sink.sink:Sink._awaited",
@@ -152,7 +152,7 @@ BUGS = {
         "delivered twice",
         ("duplicate", "partition"),
         3,
-        seed=14,
+        seed=31,
     ),
     "nothing-sent-again": Bug(
         "xfer.source.leg:Leg.decide",
@@ -170,7 +170,7 @@ BUGS = {
         "still (keeps|holds)",
         ("partition",),
         4,
-        seed=9,
+        seed=22,
     ),
     "set-not-finished": Bug(
         "xfer.sink.commit:_read_intent",
@@ -179,6 +179,7 @@ BUGS = {
         "without the rest of its set",
         atomic=True,
         stride=5,
+        seed=1,
     ),
     "notice-before-its-files": Bug(
         "xfer.sink.showing:SetPublisher._show_one_by_one",
@@ -208,6 +209,7 @@ BUGS = {
         "if False:",
         "in use",
         unseen=True,
+        seed=6,
     ),
     "no-lease-means-no-writer": Bug(
         "xfer.source.freeing:_Sweep._delete_file",
@@ -215,6 +217,7 @@ BUGS = {
         '""',
         "in use",
         unseen=True,
+        seed=27,
     ),
     "times-trusted": Bug(
         "xfer.source.writers:unchanged_for_s",
@@ -222,6 +225,7 @@ BUGS = {
         "age_s",
         "in use",
         unseen=True,
+        seed=61,
     ),
     "clock-jump-believed": Bug(
         "xfer.source.writers:FileClocks._believed",
@@ -230,6 +234,7 @@ BUGS = {
         "in use",
         ("clock_jump",),
         unseen=True,
+        seed=8,
     ),
     "standing-receipts-forgotten": Bug(
         "xfer.source.sends.standing:Standing.is_held_by",
@@ -237,6 +242,7 @@ BUGS = {
         "return False and sink in",
         "while it waited",
         unseen=True,
+        seed=9,
     ),
     "void-receipts-count": Bug(
         "xfer.ledger.versions:Version.is_held_by",
@@ -244,6 +250,7 @@ BUGS = {
         "",
         "is lost",
         ("restored_sink",),
+        seed=25,
     ),
     "open-shipment-not-doubted": Bug(
         "xfer.source.shipment:Shipment.doubt",
@@ -252,6 +259,7 @@ BUGS = {
         "is lost",
         ("restored_sink", "partition"),
         3,
+        seed=3,
     ),
     "release-outruns-a-restore": Bug(
         "xfer.source.releaser:Releaser.on_released",
@@ -275,6 +283,7 @@ BUGS = {
         "return False",
         "has not noticed",
         ("restored_sink",),
+        seed=55,
     ),
     "reload-in-part": Bug(
         "xfer.runtime.station:Station.prepare",
