@@ -32,15 +32,24 @@ class Errors:
             raise error(errno.EIO)
 
 
+class Clock:
+    """A machine's time of day, which may jump."""
+
+    def __init__(self, random: Random) -> None:
+        self.offset_ns = 1_800_000_000 * 10**9 + random.randrange(10**9)
+
+
 class Inode:
     def __init__(self, volume: "Volume", mode: int, now_ns: int) -> None:
         self.volume, self.number = volume, next(volume.numbers)
         self.mode, self.mtime_ns, self.ctime_ns = mode, now_ns, now_ns
+        self.atime_ns, self.owner = now_ns, 0
         self.is_directory = stat.S_ISDIR(mode)
         self.links = self.writers = self.opened_to_write = self.reserved = 0
         self.data = self.stored = b""
         self.dirty: list[tuple[int, int]] = []
         self.stored_status: tuple[int, int, int] | None = None  # If that differs from the cache.
+        self.is_torn = False  # By the latest power loss that met it unsynced.
         self.errors = Errors()
         self.locks: dict[object, int] = {}
         self.entries: dict[bytes, Inode] = {}
@@ -94,7 +103,9 @@ class Inode:
 
         sizes = len(self.stored), len(self.data)
         size = random.choice([*sizes, random.randint(min(sizes), max(sizes))])
+        whole = self.stored, self.data
         self._store([fate(*span) for span in self.dirty], size)
+        self.is_torn = self.stored not in whole
         if self.stored_status and random.random() < 0.5:
             self.mode, self.mtime_ns, self.ctime_ns = self.stored_status
         self.data, self.dirty, self.stored_status = self.stored, [], None
@@ -138,8 +149,10 @@ class Change:
 
 
 class Volume:
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, server_clock: Clock | None = None) -> None:
+        """One with a server is shared. That server stamps its files, and syncs names at once."""
         self.device, self.numbers = device, itertools.count(2)
+        self.server_clock = server_clock
         self.root = Inode(self, stat.S_IFDIR | 0o755, 0)
         self.root.links = 1
         self.errors = Errors()
@@ -172,6 +185,7 @@ class Volume:
         if not inode.links:
             self.free_bytes += max(len(inode.data), inode.reserved)
         inode.ctime_ns = now_ns
+        change.is_synced = self.server_clock is not None
         self._journal.append(change)
         self._unsynced.setdefault(change.slots[-1][0], []).append(change)
 
