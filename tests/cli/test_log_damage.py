@@ -187,6 +187,22 @@ def test_f48_a_running_watch_goes_on_once_a_lost_release_is_accepted(site):
     assert net.held("archive/in").keys() == {"a", "b"}
 
 
+def test_f48_a_watch_ships_a_file_again_whose_plan_only_its_index_remembers(site):
+    net = site("single-hop")
+    net.start("summit")
+    for name in "ab":  # The look that finds the second has the index read the plan of the first.
+        net.put(f"summit/out/{name}")
+        net.await_logged(f" path={name} ", "summit")
+    net.stop("summit")
+    DAMAGE["early"](_stream(net.root / "summit", "summit"))
+    (net.root / "summit/index/ledger.7").unlink()
+    net.do("log", "--accept-loss", at="summit")
+
+    net.start()
+    net.await_freed()
+    assert net.held("archive/in").keys() == {"a", "b"}
+
+
 def test_f48_a_stream_that_is_longer_than_one_message_is_mended_whole(net, tmp_path):
     for number in range(1500):
         write(tmp_path / "d" / ("x" * 250) / ("y" * 250) / f"{number:0250}")

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from bus.streams import Batch
+from bus.streams import Batch, Chain, Position
 from xfer import events
 from xfer.ledger import database
 from xfer.ledger.fold import timed_events_in
@@ -122,6 +122,27 @@ class _Plans(dict[str, str]):
 class Versions(Follower):
     FILE, SCHEMA, TABLES = "versions.1.db", _SCHEMA, ("versions", "owed", "besides", "plans")
 
+    _open_at_start: set[str] | None = None
+    _is_checked = False
+
+    def check_against(self, open_at_start: set[str] | None) -> None:
+        """Have the next catch-up close any other shipment. Call this before a watch plans one.
+
+        The index may have read a plan that the log has lost since. No release would ever follow.
+        """
+        self._open_at_start = open_at_start
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        super().catch_up(synced)
+        if self._is_checked or self._open_at_start is None:
+            return
+        with database.explained(self._file), self._db:
+            query = "SELECT shipment FROM plans"
+            for (name,) in self._db.execute(query).fetchall():
+                if name not in self._open_at_start:
+                    self._close(name, "closed", _Plans(self._db))
+        self._is_checked = True
+
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
         found: dict[bytes, Version] = {}
         with database.explained(self._file):
@@ -196,8 +217,7 @@ class Versions(Follower):
                         run(_OWED, {"name": name, "sink": sink})
                 case events.Released(shipment=name) if name in besides:
                     self._add_holders(_OF_BESIDE, event, time)
-                    run(_OWED_AGAIN, {"name": name, "sink": besides.pop(name)})
-                    run("DELETE FROM besides WHERE shipment = ?", (name,))
+                    del besides[name]
                     self._close(name, "closed", plans)
                 case events.Released(shipment=name) if plans[name]:
                     self._add_holders(_OF_SHIPMENT, event, time)
@@ -229,4 +249,8 @@ class Versions(Follower):
 
     def _close(self, shipment: str, state: str, plans: _Plans) -> None:
         plans.remove(shipment)
+        query = "SELECT sink FROM besides WHERE shipment = ?"
+        for (sink,) in self._db.execute(query, (shipment,)).fetchall():
+            self._db.execute(_OWED_AGAIN, {"name": shipment, "sink": sink})
+            self._db.execute("DELETE FROM besides WHERE shipment = ?", (shipment,))
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))

@@ -29,6 +29,7 @@ class Leftovers:
         self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
         self._waiting: list[Callable[[], None]] | None = []
         self.of_watches: list[OpenShipment] = []
+        self.open_at_start: set[str] | None = None  # Known once no damage holds up the ledger.
         self._decisions = ledger.decisions
         self._unread_sets: dict[str, Cargo] = {}
 
@@ -47,6 +48,7 @@ class Leftovers:
             self._keeper.after_mending(self._inspect_all)
             return
         node = self._keeper.ledger.node
+        self.open_at_start = {each.plan.shipment for each in self._keeper.ledger.own_shipments()}
         self._own = [
             known
             for known in self._keeper.ledger.own_shipments()

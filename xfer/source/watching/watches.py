@@ -111,7 +111,9 @@ class Watches:
         from xfer.source.watching.looking import Looker
         from xfer.source.watching.unseen import Unseen, needs_evidence
 
-        self._versions = self._versions or Versions(self._home.index, self._keeper.log)
+        if self._versions is None:
+            self._versions = Versions(self._home.index, self._keeper.log)
+        self._versions.check_against(self._leftovers.open_at_start)
         marks = self._decisions.marks.copy()
         if not watch.notice:
             looker = Looker(watch, config, bytes(self._home.path), self._versions, marks)
