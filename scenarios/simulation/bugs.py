@@ -130,14 +130,14 @@ BUGS = {
         seed=1,
     ),
     "other-content-overwritten": Bug(
-        "xfer.sink.publishing:Publisher._resolve",
+        "xfer.sink.conflicts:Conflicts.resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
         seed=7,
     ),
     "late-version-wins": Bug(
-        "xfer.sink.publishing:Publisher._resolve",
+        "xfer.sink.conflicts:Conflicts.resolve",
         "if is_late:",
         "if False:",
         "has displaced",

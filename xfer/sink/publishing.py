@@ -4,28 +4,26 @@ Running it again after a crash finishes the job: `progress.py` tells which files
 """
 
 import errno
-import fcntl
 import os
 import stat
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
 
-from bus.names import id_of, owner
 from xfer import durable, linux, walking
 from xfer.durable import Barrier
 from xfer.errors import XferError, bare, cause
-from xfer.events import Displaced, Lacks, OfSink, Receipt, Refused, Waiting
+from xfer.events import Lacks, OfSink, Receipt, Refused, Waiting
 from xfer.heritage import Heritage
 from xfer.ledger.gaps import LogDamaged
 from xfer.ledger.owners import Owners
 from xfer.packet.manifest import Entry
-from xfer.paths import IN_OWN_INBOX, Fingerprint, fingerprint
+from xfer.paths import IN_OWN_INBOX, Fingerprint
 from xfer.ranges import Ranges
 from xfer.sink import annex, inheriting, subtrees, writing
 from xfer.sink.annex import Annex
+from xfer.sink.conflicts import Conflicts
 from xfer.sink.inbox import Tree
 from xfer.sink.inheriting import Place
 from xfer.sink.progress import Progress, exists
@@ -35,9 +33,7 @@ from xfer.sink.subtrees import Subtree
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 TAKEN = "it was taken from under .xfer before it was delivered"
 _USED_UP = "its copy into its directory was interrupted, so it must come again"
-_STRIDE = 1 << 20
 _MOST_CLASHES = 8
-_ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
 
 class Publisher:
@@ -51,7 +47,7 @@ class Publisher:
         conflict: str,
     ) -> None:
         self._staged, self._tree, self._barrier = staged, tree, barrier
-        self._owners, self._marker, self._conflict = owners, marker, conflict
+        self._owners, self._marker = owners, marker
         header = staged.header
         # What it ranks as. A repair must not outrank a newer version.
         self._shipment = (
@@ -59,8 +55,7 @@ class Publisher:
         )
         self._refusals = dict(staged.refusals)
         owners.note_origin(marker, header.origin)
-        self._displaced: list[Displaced] = []
-        self._had: set[int] = set()
+        self._conflicts = Conflicts(staged, self._shipment, tree, barrier, owners, marker, conflict)
         self._lacks = False
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
@@ -96,19 +91,23 @@ class Publisher:
         """What to say, once all of it is durable."""
         name, entries = self._staged.header.shipment, self._staged.entries
         if self._is_used_up and not self.trouble:
-            return [*self._displaced, Waiting(name, _USED_UP)]
+            return [*self._conflicts.displaced, Waiting(name, _USED_UP)]
         if self._lacks or self.trouble:
-            return [*self._displaced] if self.trouble else [Lacks(name)]
+            return [*self._conflicts.displaced] if self.trouble else [Lacks(name)]
         refused = [
             Refused(name, i, entries[i].path[:4096], why) for i, why in self._refusals.items()
         ]
         digest = sha256(self._staged.manifest).hexdigest()
-        outcome = map(Ranges, (self._had, self._refusals))
-        return [*refused, *self._displaced, Receipt(name, digest, inbox, self._marker, *outcome)]
+        outcome = map(Ranges, (self._conflicts.had, self._refusals))
+        return [
+            *refused,
+            *self._conflicts.displaced,
+            Receipt(name, digest, inbox, self._marker, *outcome),
+        ]
 
     def _record(self, delivered: list[bytes]) -> None:
         delivered += self._tree.take_made()
-        had = [self._staged.entries[index].path for index in self._had]
+        had = [self._staged.entries[index].path for index in self._conflicts.had]
         self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
         self._owners.record(self._marker, self._shipment, had, takes_over=False)
 
@@ -146,11 +145,6 @@ class Publisher:
             self._last_heritage = parent, Heritage.of(directory)
         return self._last_heritage[1]
 
-    def _is_first_at(self, entry: Entry) -> bool:
-        """Whether no other origin has delivered that path."""
-        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
-        return owner(earlier) == owner(self._shipment)
-
     def _make_directory(self, entry: Entry) -> None:
         self._tree.check(entry.path)
         fd = self._tree.enter(entry.path, self._staged.header)
@@ -158,14 +152,14 @@ class Publisher:
         self._owners.record(self._marker, self._shipment, made, takes_over=True)
         self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
         # Origins may share a directory, but only the first says who may look into it.
-        if self._is_first_at(entry):
+        if self._conflicts.is_first_at(entry):
             writing.set_metadata(fd, entry, self._tree.inbox)
             self._tree.keep_mode()
 
     def _confirm(self, index: int, entry: Entry, seen: Fingerprint | None) -> None:
         with suppress(OSError, XferError):
-            if seen and self._adopt(*self._tree.parent_of(entry.path), entry, seen):
-                self._had.add(index)
+            if seen and self._conflicts.adopt(*self._tree.parent_of(entry.path), entry, seen):
+                self._conflicts.had.add(index)
                 return
         self._lacks = True
 
@@ -247,13 +241,15 @@ class Publisher:
     def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
         """Deliver by way of an annex, in the order that `annex.py` gives."""
         with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
-            self._check_taken(index, there, os.lstat(there[1], dir_fd=there[0]))
+            self._conflicts.check_taken(
+                index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
+            )
         second_stage = Annex(self._tree.inbox, there[0], self._staged, index)
         try:
             copy, record = second_stage.take(ours, entry)
             rename = partial(self._rename_noted, record, [0])
             is_delivered = self._move(index, entry, copy, there, rename)
-            if index in self._had:
+            if index in self._conflicts.had:
                 return False
             if self._progress:
                 self._progress.note_copied(index)
@@ -279,7 +275,7 @@ class Publisher:
             except FileExistsError:
                 # These mean that somebody took what was there, or put another file there.
                 with suppress(FileNotFoundError, FileExistsError):
-                    return self._resolve(index, entry, ours, there)
+                    return self._conflicts.resolve(index, entry, ours, there)
         raise XferError("another program keeps changing what has that name")
 
     def _rename_new(self, ours: Place, there: Place) -> None:
@@ -300,142 +296,15 @@ class Publisher:
         try:
             self._rename_new(ours, there)
         except FileExistsError:
-            progress.begin(indexes)  # `_resolve` may yet rename it, or move its ctime.
+            progress.begin(indexes)  # `Conflicts.resolve` may yet rename it, or move its ctime.
             raise
         except OSError as error:
             if isinstance(error, FileNotFoundError) or progress.is_still_staged(indexes[0], ours):
                 progress.undo(indexes)
             raise
 
-    def _check_kind(self, name: bytes, status: os.stat_result) -> None:
-        if stat.S_ISDIR(status.st_mode):
-            raise XferError(f"{os.strerror(errno.EISDIR)} there; move that directory away")
-        self._tree.check_spelling(name)
-
-    def _why_not_displace(self, entry: Entry, is_equal: bool = False) -> str:
-        if self._conflict == "refuse" and not is_equal:
-            return "a file of that name is there, and this inbox replaces none"
-        if self._conflict != "replace" and not self._is_first_at(entry):
-            return "another origin delivered a file of that name; send it with --into"
-        return ""
-
-    def _check_taken(self, index: int, there: tuple[int, bytes], status: os.stat_result) -> None:
-        """Raises if `_resolve` would. It reads the files only if that depends on their bytes."""
-        entry = self._staged.entries[index]
-        self._check_kind(there[1], status)
-        if (reason := self._why_not_displace(entry)) and not (
-            status.st_size == entry.size and _is_prefix(there, self._source(index, entry))
-        ):
-            raise XferError(reason)
-
-    def _resolve(
-        self, index: int, entry: Entry, ours: tuple[int, bytes], there: tuple[int, bytes]
-    ) -> bool:
-        """The name is taken."""
-        directory, name = there
-        status = os.lstat(name, dir_fd=directory)
-        self._check_kind(name, status)
-        extends = _is_prefix(there, ours)
-        is_equal = extends and status.st_size == entry.size
-        earlier = self._owners.shipment_of(self._marker, entry.path)
-        is_strangers = earlier is not None and owner(earlier) != owner(self._shipment)
-        is_late = (
-            earlier is not None and not is_strangers and id_of(earlier) > id_of(self._shipment)
-        )
-        if is_equal and self._touch(directory, name, entry, status):
-            self._had.add(index)
-            return False
-        if reason := self._why_not_displace(entry, is_equal):
-            raise XferError(reason)
-        if is_late:
-            if _is_prefix(ours, there) and self._touch(directory, name, entry, status):
-                self._had.add(index)
-            else:
-                aside = durable.rename_to_free_name(ours, directory, name, 1)
-                self._note(index, entry, aside, late=True)
-            return False
-        aside = durable.rename_to_free_name(there, directory, name, 1)
-        try:
-            durable.rename_new(*ours, directory, name)
-        except FileExistsError:
-            self._note(index, entry, aside, late=False)
-            raise
-        except OSError:
-            with suppress(OSError):
-                durable.rename_new(directory, aside, directory, name)
-            raise
-        with suppress(FileNotFoundError):  # A consumer has taken the older one.
-            moved = os.lstat(aside, dir_fd=directory)
-            may_go = (extends or self._conflict == "replace") and not self._staged.header.restores
-            if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
-                durable.sync(directory)  # Its bytes must be durable under the new name first.
-                os.unlink(aside, dir_fd=directory)
-            else:
-                self._note(index, entry, aside, late=False)
-        return True
-
-    def _note(self, index: int, entry: Entry, aside: bytes, late: bool) -> None:
-        kept_as = os.path.join(os.path.dirname(entry.path), aside)
-        self._displaced.append(
-            Displaced(self._staged.header.shipment, index, entry.path, kept_as, late)
-        )
-
-    def _touch(self, directory: int, name: bytes, entry: Entry, status: os.stat_result) -> bool:
-        with suppress(OSError, writing.Refusal):
-            return self._adopt(directory, name, entry, fingerprint(status))
-        return False
-
-    def _adopt(self, directory: int, name: bytes, entry: Entry, seen: Fingerprint) -> bool:
-        """Answer "already here" for a file that had the right bytes when it looked like `seen`.
-
-        Under its lock, its ctime is moved. A node that means to delete it, because it has read
-        it for a shipment of its own, then sees a change and does not. Its atime is moved too: where
-        there is no lock, that node's own rename may hide the change of ctime.
-        """
-        is_link = entry.kind == "symlink"
-        with durable.opened(b"." if is_link else name, durable.READ, dir_fd=directory) as fd:
-            with suppress(durable.NoLock):
-                if not durable.lock(fd, fcntl.LOCK_SH):
-                    return False
-            status = os.lstat(name, dir_fd=directory)
-            if fingerprint(status) != seen or not (is_link or fingerprint(os.fstat(fd)) == seen):
-                return False
-            earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
-            is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
-            mtime_ns = writing.times_of(entry)[1] if is_newest else status.st_mtime_ns
-            times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
-            if is_newest and not is_link:
-                writing.set_metadata(fd, entry, self._tree.inbox)
-            for delay_s in (0, 0.005, 0.02, 0.1, 2.0):  # Until the file system's clock has ticked.
-                time.sleep(delay_s)
-                os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
-                touched = os.lstat(name, dir_fd=directory)
-                if touched.st_ctime_ns != status.st_ctime_ns:
-                    self._barrier.add(fd)
-                    return os.path.samestat(touched, status)
-        return False
-
 
 def is_trouble(error: Exception) -> bool:
     """Whether the fault is the sink's and not the file's, so that the shipment must wait."""
     is_disks = isinstance(error, OSError) and error.errno in _DISK_TROUBLE
     return is_disks or isinstance(error, LogDamaged)
-
-
-def _is_prefix(short: tuple[int, bytes], long: tuple[int, bytes]) -> bool:
-    """Whether all that the first holds is at the start of the second. For links, if equal."""
-    try:
-        first, second = (os.lstat(name, dir_fd=directory) for directory, name in (short, long))
-        if stat.S_ISLNK(first.st_mode) and stat.S_ISLNK(second.st_mode):
-            return os.readlink(short[1], dir_fd=short[0]) == os.readlink(long[1], dir_fd=long[0])
-        if not (stat.S_ISREG(first.st_mode) and stat.S_ISREG(second.st_mode)):
-            return False
-        with writing.opened_to_read(*short) as a, writing.opened_to_read(*long) as b:
-            offset = 0
-            while first.st_size <= second.st_size and (part := os.pread(a, _STRIDE, offset)):
-                if os.pread(b, len(part), offset) != part:
-                    return False
-                offset += len(part)
-            return offset == first.st_size
-    except OSError:
-        return False

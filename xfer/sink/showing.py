@@ -41,7 +41,7 @@ class SetPublisher(Publisher):
     ) -> None:
         super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
         self._inbox, self._entries = inbox, staged.entries
-        self._had = staged.had
+        self._conflicts.had = staged.had
         self._stage: Tree
 
     def vet(self) -> bool:
@@ -92,7 +92,7 @@ class SetPublisher(Publisher):
         """The files that have left the stage, though we never began to rename them."""
         taken = []
         for index, entry in enumerate(self._entries):
-            is_staged = entry.kind != "directory" and index not in self._had
+            is_staged = entry.kind != "directory" and index not in self._conflicts.had
             if is_staged and self._is_unshown(index):
                 with suppress(FileNotFoundError):
                     if exists(self._stage.parent_of(entry.path)):
@@ -112,11 +112,13 @@ class SetPublisher(Publisher):
         except FileNotFoundError:
             return
         if entry.kind != "directory":
-            self._check_taken(index, (directory, name), status)
+            self._conflicts.check_taken(
+                index, lambda: self._source(index, entry), (directory, name), status
+            )
             return
         self._tree.check_spelling(name)
         owned_by = os.fstat(self._tree.enter(entry.path, None)).st_uid
-        if self._is_first_at(entry) and os.geteuid() not in (0, owned_by):
+        if self._conflicts.is_first_at(entry) and os.geteuid() not in (0, owned_by):
             raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
 
     def _common(self) -> bytes:
@@ -128,12 +130,12 @@ class SetPublisher(Publisher):
 
     def _new_top(self) -> bytes:
         """The outermost directory around all of the set that the inbox lacks, if any."""
-        if self._staged.seen or self._had or self._refusals:
+        if self._staged.seen or self._conflicts.had or self._refusals:
             return b""
         return self._tree.first_missing(self._common())
 
     def _show_at_once(self) -> bool:
-        if self._had:
+        if self._conflicts.had:
             return False
         top = self._stage.first_missing(self._common())  # It was renamed before a crash.
         if not top and not ((top := self._new_top()) and self._rename(top)):
@@ -192,7 +194,7 @@ class SetPublisher(Publisher):
     def _show_one_by_one(self, is_recovery: bool) -> None:
         entries, delivered = self._entries, []
         notice = len(entries) - 1 if self._staged.header.notice else None
-        done = set() if self._had else self._show_new_directories(notice)
+        done = set() if self._conflicts.had else self._show_new_directories(notice)
         try:
             for index, entry in enumerate(entries):
                 self._staged.steps += 1
@@ -201,7 +203,7 @@ class SetPublisher(Publisher):
                     Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.
                 if entry.kind == "directory":
                     self._make_directory(entry)
-                elif index in self._had or index in done:
+                elif index in self._conflicts.had or index in done:
                     continue
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)

@@ -12,7 +12,7 @@ from xfer import durable, filesystems, linux
 from xfer.events import Receipt, Refused
 from xfer.ledger.owners import Owners
 from xfer.packet.jar import Packet
-from xfer.sink import commit, publishing, staging
+from xfer.sink import commit, conflicts, staging
 from xfer.sink.inbox import Inbox
 from xfer.source.packing import Bundle
 
@@ -185,14 +185,14 @@ def test_delivery_works_where_the_file_system_cannot_rename_without_replacing(
 
 @pytest.mark.parametrize("taken", ["old", "staged"])
 def test_a_file_that_goes_while_a_taken_name_is_resolved(inbox, tmp_path, monkeypatch, taken):
-    there, is_prefix = write(inbox.path / "a", b"old"), publishing._is_prefix
+    there, is_prefix = write(inbox.path / "a", b"old"), conflicts._is_prefix
 
     def take(*files):
         for file in [there] if taken == "old" else inbox.staging.glob("*/0*"):
             file.unlink()
         return is_prefix(*files)
 
-    monkeypatch.setattr(publishing, "_is_prefix", take)
+    monkeypatch.setattr(conflicts, "_is_prefix", take)
     receipt = deliver(inbox, pack(write(tmp_path / "a", b"new")))[-1]
     outcome = (there.read_bytes(), list(receipt.refused))
     assert outcome == ((b"new", []) if taken == "old" else (b"old", [0]))
