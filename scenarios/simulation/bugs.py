@@ -295,7 +295,7 @@ BUGS = {
     ),
     "log-not-mended": Bug(
         "xfer.ledger.mending:LogMender.on_copied",
-        "self._log.mend(gap, copied.batches, keys)",
+        "self._log.mend(gap, copied.batches, keys, needs_key)",
         "pass",
         "has not mended",
         ("damaged_log",),
