@@ -53,7 +53,7 @@ def put_back(world: "World", machine: Machine, top: Path, backup: Backup) -> Non
             path.chmod(saved.mode)
     machine.host.volume.flush()
     if top == HOME:
-        world.log_damage.forget(machine)
+        world.log_damage.on_restore(machine)
 
 
 class SinkBackups:

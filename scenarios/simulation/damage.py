@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from scenarios.simulation.world import World
 
 _LOG = HOME / "log"
+_RECORDED_WITHIN_S = 15.0  # A node checks its log every few seconds, and a tick may be long.
 
 
 class _Harm(NamedTuple):
@@ -25,6 +26,8 @@ class LogDamage:
     def __init__(self, world: "World") -> None:
         self._world, self._random = world, world.random
         self._unmended: dict[Machine, list[_Harm]] = {}
+        # Those whose record of lengths may be behind, each with the time since which it has run.
+        self._unrecorded: dict[Machine, float] = {}
 
     def inflict(self, machine: Machine) -> bool:
         """Damage a stream of which a neighbour has a whole copy. False if there is none."""
@@ -36,6 +39,8 @@ class LogDamage:
         own = [harm for harm in harms if harm.file.parent.name == machine.name]
         file, sound = harm = self._random.choice(harms + 2 * own)
         way = self._random.choice(["flip", "flip", "cut", "remove"])
+        if machine in self._unrecorded:  # The manual allows a short stream to go unnoticed then.
+            way = "flip"
         at = self._random.randrange(len(sound))
         self._world.faults.note("damaged log", machine, way, str(file), at)
         with by_hand(self._world.kernel, machine):
@@ -55,9 +60,14 @@ class LogDamage:
     def is_unmended(self, machine: Machine) -> bool:
         return machine in self._unmended
 
-    def forget(self, machine: Machine) -> None:
+    def on_restore(self, machine: Machine) -> None:
         """Its home has been replaced."""
         self._unmended.pop(machine, None)
+        self.on_death(machine, lost_power=True)
+
+    def on_death(self, machine: Machine, lost_power: bool) -> None:
+        if lost_power or machine in self._unrecorded:
+            self._unrecorded[machine] = self._world.now_s
 
     def on_change(self, machine: Machine, change: Change) -> None:
         """A stream that the node prunes needs no mending."""
@@ -80,11 +90,17 @@ class LogDamage:
 
     def review(self, is_calm: bool) -> None:
         """In the end, an operator gives up what the neighbours have lost or pruned since."""
+        now_s = self._world.now_s
+        for machine, since_s in list(self._unrecorded.items()):
+            if not machine.station:
+                self._unrecorded[machine] = now_s
+            elif now_s > since_s + _RECORDED_WITHIN_S and not machine.is_busy():
+                del self._unrecorded[machine]
         for machine, harms in list(self._unmended.items()):
             streams = _streams(machine)
             harms[:] = [h for h in harms if not streams.get(h.file, b"").startswith(h.sound)]
             if not harms:
-                self.forget(machine)
+                del self._unmended[machine]
             elif is_calm and not all(self._has_a_copy(machine, harm) for harm in harms):
                 self._accept_loss(machine)
 
@@ -93,7 +109,8 @@ class LogDamage:
         self._world.say(f"{machine.name}$ xfer log --accept-loss")
         with by_hand(self._world.kernel, machine):
             verification.accept_loss(HOME)
-        self.forget(machine)
+        del self._unmended[machine]
+        self._world.oracle.restored_sinks.add(machine.name)  # Its log may lack receipts for good.
         if machine.name in self._world.layout.flows:
             self._world.faults.excuse_amnesia(machine.name)
 

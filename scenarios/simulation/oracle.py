@@ -75,12 +75,14 @@ class Oracle:
         self._overtaken: set[Inode] = set()
         self._set_aside: dict[tuple[str, bytes], int] = {}  # The state that has just made way.
         self._forgotten: set[Inode] = set()
+        self._freed: set[Inode] = set()
         self._sets: list[AtomicSet] = []
         # Each file that shows without its fellows, with its sink and the sets that it may be of.
         self._begun: list[tuple[str, str, list[AtomicSet]]] = []
         self.sets_shown = 0
         self.notices: dict[bytes, list[bytes]] = {}  # With the paths that each lists.
         self.unowed: set[bytes] = set()  # No good notice lists them as they are.
+        self.moving: set[str] = set()  # Origins at which a move that may defer files is under way.
         self.paused: set[str] = set()  # Origins whose watch is paused for certain.
         self.retired: dict[str, str] = {}  # For an origin, the one sink that may be retired there.
         self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
@@ -103,6 +105,7 @@ class Oracle:
             self.excuse_repeats(flow.origin, even_waiting=flow.is_atomic)  # A set goes whole.
 
     def move_began(self, origin: str) -> None:
+        self.moving.add(origin)
         for history in self.histories_of(origin):
             history.moving = history.states[-1]
 
@@ -121,6 +124,14 @@ class Oracle:
         ]
         self._sets.append(AtomicSet(members, has_notice))
 
+    def was_freed(self, inode: Inode) -> bool:
+        return inode in self._freed
+
+    def orphans_at(self, origin: str) -> list[bytes]:
+        """The files that a called-off deletion has left under their private names for good."""
+        files = self._hosts[origin].volume.root.walk(b"/")
+        return [p for p, inode in files if b"/.xfer-deleting-" in p and self._is_orphan(p, inode)]
+
     def raced(self, inode: Inode) -> None:
         """Its producer writes to its path in the middle of a node's work on it."""
         if inode.path() != _OUT + self.originals[inode].path:
@@ -129,6 +140,8 @@ class Oracle:
     def took(self, sink: str, path: bytes, content: bytes) -> None:
         if history := self._check_whole(sink, path, content):
             history.taken[sink, content] += 1
+            if history.flow.origin in self.moving:  # That move may have set out to compare it.
+                history.moving = history.waiting = None
 
     def retire(self, origin: str, sink: str) -> None:
         """Its receipts are no longer heard, so it may get again what was on its way."""
@@ -339,6 +352,7 @@ class Oracle:
         if history.flow.origin in self.paused:
             self.fail(f"{history.name(inode.data)} was freed by a paused watch")
         history.freed.append(inode.data)
+        self._freed.add(inode)
         retired = self.retired.get(history.flow.origin, "")  # A send never does without one.
         history.freed_without[inode.data] = retired if history.flow.is_watched else ""
         self._forgive(history, inode.data)
@@ -503,4 +517,5 @@ def _is_a_second_name(change: Change) -> bool:
 
 
 def _shows(path: bytes) -> bool:
-    return path.startswith(_IN) and not path.startswith(_IN + b".xfer")
+    is_private = path.startswith(_IN + b".xfer") or b"/.xfer-renaming-" in path
+    return path.startswith(_IN) and not is_private

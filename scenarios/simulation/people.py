@@ -128,7 +128,8 @@ class Consumer:
     def take(self, inode: Inode) -> None:
         file = Path(os.fsdecode(inode.path()))
         with by_hand(self._kernel, self._machine):
-            if file.is_relative_to(INBOX) and ".xfer" not in file.parts and file.is_file():
+            is_private = any(part.startswith(".xfer") for part in file.parts)
+            if file.is_relative_to(INBOX) and not is_private and file.is_file():
                 path = bytes(file.relative_to(INBOX))
                 self._oracle.took(self._machine.name, path, file.read_bytes())
                 file.unlink()
@@ -167,8 +168,10 @@ class Errand:
 class Sender:
     """Runs `send` again whenever the last one is over."""
 
-    def __init__(self, flow: Flow, machine: Machine, oracle: Oracle, timeout_s: float) -> None:
-        self._flow, self._machine, self._oracle = flow, machine, oracle
+    def __init__(
+        self, flow: Flow, machine: Machine, kernel: Kernel, oracle: Oracle, timeout_s: float
+    ) -> None:
+        self._flow, self._machine, self._kernel, self._oracle = flow, machine, kernel, oracle
         self._timeout_s = timeout_s
         self._errand: Errand | None = None
         self._may_defer = False  # Whether the send under way may have to keep what it delivers.
@@ -180,6 +183,8 @@ class Sender:
 
     def review(self) -> None:
         """Tell the oracle of a move that has run to its end, with an answer from every sink."""
+        if self._errand and self._errand.is_over():
+            self._oracle.moving.discard(self._flow.origin)
         tally = self._errand.outcome() if self._errand and self._may_defer else None
         if isinstance(tally, Tally):
             if not any(sink.given_up for sink in tally.sinks.values()):
@@ -190,6 +195,8 @@ class Sender:
         flow = self._flow
         if self._machine.station and (self._errand is None or self._errand.is_over()):
             self._oracle.excuse_repeats(flow.origin, even_waiting=False)
+            if flow.is_atomic and not self._machine.is_busy():
+                self._remove_orphans()
             if flow.unseen and flow.frees:
                 self._may_defer = True
                 self._oracle.move_began(flow.origin)
@@ -204,6 +211,13 @@ class Sender:
                 assume_closed_s=ASSUME_CLOSED_S,
             )
             self._errand = Errand(self._machine, SendRequest(job, tuple(flow.sinks)))
+
+    def _remove_orphans(self) -> None:
+        """An atomic send names each of them and fails, until somebody has dealt with it."""
+        for path in self._oracle.orphans_at(self._flow.origin):
+            with by_hand(self._kernel, self._machine):
+                os.unlink(path)
+                sync_up_from(self._kernel, Path(os.fsdecode(path)))
 
 
 class Courier:

@@ -66,6 +66,9 @@ class UnseenProducer(Producer):
         if self._unfinished.get(path) != fd:
             return
         with by_hand(self._kernel, self._machine):
+            if self._oracle.was_freed(self._kernel.inode_of(fd)):  # It was judged then.
+                os.close(self._unfinished.pop(path))
+                return
             if self._maps_files and self._kernel.now_ns < self._stamped_ns[fd] + _WRITE_BACK_NS:
                 self._write_through_mapping(path, fd)
             else:

@@ -47,7 +47,9 @@ class World:
         self.providers = {n: p for n, p in self.producers.items() if isinstance(p, Provider)}
         timeout_s = 600 if layout.disks else 60
         self.senders = {
-            n: Sender(f, machines[n], oracle, timeout_s) for n, f in flows if not f.is_watched
+            n: Sender(f, machines[n], self.kernel, oracle, timeout_s)
+            for n, f in flows
+            if not f.is_watched
         }
         self.consumers = {
             name: Consumer(machines[name], kernel, oracle)
@@ -174,6 +176,7 @@ class World:
     def on_death(self, machine: Machine, lost_power: bool) -> None:
         self.wires.on_death(machine, lost_power)
         self.oracle.after_death(machine.name)
+        self.log_damage.on_death(machine, lost_power)
         if lost_power:
             self.oracle.after_power_loss(machine.name)
             self.later(0, partial(self.log_damage.after_power_loss, machine))

@@ -116,8 +116,9 @@ class LogMender:
             return  # It answers an earlier request.
         self._request, gap = None, request.gap
         keys = self._keys_of(gap.chain)
-        # On this node's own topics, a forged receipt would have originals deleted.
-        needs_key = gap.chain.topic.origin == self._keeper.ledger.node
+        # From a sink of this node's own topics, a forged receipt would have originals deleted.
+        topic = gap.chain.topic
+        needs_key = topic.origin == self._keeper.ledger.node and gap.chain.author in topic.sinks
 
         def mend() -> list[Gap]:
             self._log.mend(gap, copied.batches, keys, needs_key)

@@ -68,6 +68,7 @@ class Router:
         self._chosen: dict[str, list[Exit]] = {}
         queues.avoided = routes.avoided
         queues.is_open = lambda line: bool(routes.chosen(line))
+        queues.is_stalled = routes.is_stalled
 
     def link_up(self, link: Link, is_split: bool = False, loaded_us: int = 0) -> None:
         """`loaded_us` marks a disk, with the time of this load."""

@@ -171,6 +171,11 @@ class Routes:
             self._chosen[line] = self._choose(line)
         return self._chosen[line]
 
+    def is_stalled(self, line: Line) -> bool:
+        """A split hop lets go of a packet only when its far end has it, however long that takes."""
+        ways = self.chosen(line)
+        return all(way.is_split and not self.is_live(way.peer, line.priority) for way in ways)
+
     def _is_paused(self, peer: str) -> bool:
         return peer in self._paused or (peer in self._adverts and self._adverts[peer].pauses)
 

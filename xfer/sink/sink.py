@@ -51,6 +51,7 @@ class Sink:
         self._space = space.Space(inbox, self._awaited, clock, emit)
         self._deferred: list[Callable[[], None]] | None = []  # Until recovery is over.
         self._is_recovering = False
+        self._owes_sweep = False  # Damage in the log kept it from removing leftover stages.
         self._unavailable: Exception | None = None  # While what was deferred is turned away.
         self._last_trouble = ""
 
@@ -67,7 +68,8 @@ class Sink:
             self._emit(Post(Topic(self._name), then=sweep))
 
         def sweep() -> None:
-            if not self._postponed.may_sweep():
+            self._owes_sweep = not self._postponed.may_sweep()
+            if self._owes_sweep:
                 swept(None)
                 return
             wanted = {self._stage_of(s) for s in self._open_here() if s.plan.packets > 1}
@@ -97,6 +99,13 @@ class Sink:
         work = partial(commit.recover, self.inbox, self._owners, awaited.__contains__, is_due)
         self._emit(Work("commit", work, recovered, failed))
 
+    def _catch_up_after_mending(self) -> None:
+        if due := self._postponed.due():
+            self._recover_postponed(due)
+        elif self._owes_sweep and self._postponed.may_sweep() and self.is_idle() and not self._busy:
+            self._deferred = []  # New packets wait, as at a start.
+            self.recover()
+
     def _recover_postponed(self, intents: set[str]) -> None:
         """Other commits are under way by now, so no other intent may be touched."""
         self._is_recovering = True
@@ -122,8 +131,8 @@ class Sink:
     def tick(self) -> None:
         self._committer.tick()
         self._space.tick()
-        if self._deferred is None and not self._is_recovering and (due := self._postponed.due()):
-            self._recover_postponed(due)
+        if self._deferred is None and not self._is_recovering:
+            self._catch_up_after_mending()
         elapsed_s, self._ticked_at_s = self._clock.now_s - self._ticked_at_s, self._clock.now_s
         for stage, collector in list(self._collectors.items()):
             collector.idle_s += elapsed_s

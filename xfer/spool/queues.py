@@ -48,6 +48,12 @@ class _Copy(Struct, eq=False):
     is_stored: bool = False
 
 
+def _acknowledge(copy: _Copy) -> None:
+    done, copy.done = copy.done, None
+    if done:
+        done(True)
+
+
 class Queues:
     def __init__(self, disk: DirectoryStore, clock: Clock, emit: Emit) -> None:
         self._memory: Store = MemoryStore()
@@ -55,6 +61,8 @@ class Queues:
         self.limit_bytes: int | None = None
         self.avoided: Callable[[str, Sequence[str]], frozenset[str]] = lambda *_: frozenset()
         self.is_open: Callable[[Line], bool] = lambda _: True
+        # Whether it can go only by a split hop whose far end is out of reach for now.
+        self.is_stalled: Callable[[Line], bool] = lambda _: False
         self.is_signed: Callable[[Header], bool] = lambda _: True
         self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
         self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
@@ -354,9 +362,15 @@ class Queues:
         copy.spill_at_s = self._clock.now_s + _LINGER_S
         if not (copy.done and copy.packets) or self._evict_for(copy.packets[0]):
             return
-        for packet in [p for p in copy.packets if p in self._resting or not self.is_open(p.line)]:
+        for packet in list(filter(self._cannot_move, copy.packets)):
             self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S
             self.drop(packet, f"{packet.sink} is out of reach, and the spool is full: {reason}")
+        if all(self.is_stalled(packet.line) for packet in copy.packets):
+            _acknowledge(copy)  # It is under way, and the split hop's window bounds its memory.
+
+    def _cannot_move(self, packet: Queued) -> bool:
+        is_stalled = packet.is_waiting and self.is_stalled(packet.line)
+        return is_stalled or packet in self._resting or not self.is_open(packet.line)
 
     def _evict_for(self, packet: Queued) -> bool:
         """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
@@ -375,9 +389,7 @@ class Queues:
 
     def _leave_memory(self, copy: _Copy) -> None:
         self._in_memory.pop(copy, None)
-        done, copy.done = copy.done, None
-        if done:
-            done(True)
+        _acknowledge(copy)
 
     def _remove(self, packet: Queued) -> None:
         copy = self._copies.pop(packet)
