@@ -163,7 +163,7 @@ class Sink:
             self.on_failure(shipment, arrived.via, DamagedPacket("it does not match its plan"))
             arrived.done(False)
         elif self._is_straggler(packet, shipment):
-            arrived.done(True)
+            self._on_straggler(shipment, packet, arrived)
         elif self._stage_of(shipment) in self._busy:
             arrived.done(self._busy[self._stage_of(shipment)] == header.shipment)
         elif header.packets == 1:
@@ -233,10 +233,22 @@ class Sink:
         self._emit(Post(shipment.topic, events, then=partial(self._idle, stage)))
 
     def _is_straggler(self, packet: Packet, shipment: OpenShipment) -> bool:
-        """From before we said that we lack it. A set may be compared in part."""
+        """Whether it has a payload where we compare, or none where we do not.
+
+        A set may be compared in part.
+        """
         if packet.may_be_hole() or (packet.header.set_files and not packet.is_hollow):
             return False
         return packet.is_hollow != self._compares(shipment)
+
+    def _on_straggler(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
+        """A payload comes only once we have said that we lack it. A restore has undone that."""
+        stage = self._stage_of(shipment)
+        if not (packet.is_hollow or stage in self._busy):
+            if collector := self._collectors.pop(stage, None):
+                collector.is_cancelled = True
+            self._say_and_rest(shipment, [Lacks(shipment.plan.shipment)])
+        arrived.done(packet.is_hollow)
 
     def _compares(self, shipment: OpenShipment) -> bool:
         return self._name in shipment.plan.compare and self._name not in shipment.lacking
