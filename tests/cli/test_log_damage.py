@@ -163,6 +163,20 @@ def test_f48_relays_and_sinks_mend_their_own_streams_and_those_of_others(site, i
     assert "1 sound" in net.do("audit", "archive")
 
 
+def test_f48_an_origin_mends_the_stream_of_a_relay_whose_key_it_was_not_given(site):
+    net = site("relay-chain")
+    net.start()
+    net.put("summit/out/a")
+    net.await_freed()
+    net.stop("summit")
+    file = _stream(net.root / "summit", "city")
+    sound = file.read_bytes()
+    DAMAGE["missing"](file)
+    shutil.rmtree(net.root / "summit/index")
+    net.start("summit")
+    wait_until(lambda: _holds(file, sound))
+
+
 def test_f48_a_running_watch_goes_on_once_a_lost_release_is_accepted(site):
     net = site("single-hop")
     net.edit("summit", 'settle = "1s"\nafter = "delete"', 'settle = "0s"')

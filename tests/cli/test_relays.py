@@ -532,6 +532,26 @@ def test_a_split_hop_that_dies_gives_its_packets_to_another_route(site):
     assert site.held("archive/in") == sent
 
 
+def test_a_dead_sink_beyond_a_split_hop_delays_no_other_at_a_relay_without_room(site):
+    mirror = configurations("relay-chain")["archive"].replace("7002", "7003")
+    site = site("relay-chain", mirror=mirror.replace("archive", "mirror").replace("city", "base"))
+    peer = '[peers.mirror]\nkey = "KEY OF mirror"\n'
+    site.edit("base", 'name = "base"', 'name = "base"\nspool = "memory"')
+    site.edit(
+        "base",
+        'via = ["city"]',
+        f'via = ["city"]\nsplit = "1MiB"\n{peer}address = "127.0.0.1:7003"',
+    )
+    site.edit("summit", "[[watch]]", f'{peer}via = ["base"]\n[[watch]]')
+    site.edit("summit", 'to = ["archive"]', 'to = ["archive", "mirror"]')
+    site.start("city", "base", "mirror", "summit")
+    sent = {"a": site.put("summit/out/a", 150 * MIB)}
+    site.await_files("mirror/in", 1)
+    site.start("archive")
+    site.await_files("summit/out", 0)
+    assert site.held("archive/in") == site.held("mirror/in") == sent
+
+
 def test_a_fork_after_the_first_hop_fails_over(site):
     texts = configurations("two-routes")
     summit = configurations("relay-chain")["summit"].replace("7001", "7004")

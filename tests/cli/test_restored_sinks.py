@@ -4,7 +4,18 @@ import shutil
 
 import pytest
 
-from tests.support import wait_until
+from tests.shims import environment_with
+from tests.support import wait_until, write
+
+DIE_AT_A_PAYLOAD = """
+    import os, sys
+    if os.path.exists({flag!r}) and "run" in sys.orig_argv:
+        from xfer.sink import staging
+        def die(*_):
+            os.unlink({flag!r})
+            os.kill(os.getpid(), 9)
+        staging.stage_bundle = die
+"""
 
 
 @pytest.fixture
@@ -68,6 +79,24 @@ def test_a_dead_sink_does_not_delay_the_repair_of_a_restored_one(pair):
     assert site.held("near/in") == site.held("summit/out") == {"f": b"data"}
     site.start("far")
     site.await_freed()
+
+
+def test_a_sink_that_has_forgotten_what_it_lacked_takes_the_payload(site):
+    site = site("single-hop")
+    home, backup, flag = site.root / "archive", site.root / "backup", write(site.root / "flag")
+    write(home / "in/f", b"old!")
+    shutil.copytree(home, backup)
+    shim = DIE_AT_A_PAYLOAD.format(flag=str(flag))
+    site.nodes["archive"]._options["env"] = environment_with(site.root, shim)
+    site.start()
+    site.do("send", write(site.root / "f", b"new!"), "--to", "archive", "--checksum", "--no-wait")
+    site.processes["archive"].wait(30)
+    assert site.events("lacks")
+    shutil.rmtree(home)
+    backup.rename(home)
+
+    site.start("archive")
+    wait_until(lambda: site.held("archive/in").get("f") == b"new!")
 
 
 def test_a_relay_does_not_go_by_a_receipt_that_its_sink_has_lost(pair):

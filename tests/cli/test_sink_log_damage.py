@@ -67,6 +67,23 @@ def test_f48_a_sink_waits_for_its_log_and_delivers_nothing_again(site, dying, sh
     wait_until(lambda: not list(net.root.glob("archive/in/.xfer/*.staging/*")))
 
 
+def test_f48_a_sink_removes_leftover_stages_once_its_log_is_mended(site):
+    net = site("single-hop")
+    net.put("summit/out/a")
+    net.start()
+    net.await_freed()
+    net.stop("summit")
+    net.stop("archive")
+    _flip(_stream(net.root / "archive", "summit"), 0.5)
+    shutil.rmtree(net.root / "archive/index")
+    leftover = write(net.root / "archive/in/.xfer/archive.staging/summit.cancelled/pieces")
+
+    net.start("archive")
+    assert "log_damage" in _breaches(net.nodes["archive"]) and leftover.exists()
+    net.start("summit")
+    wait_until(lambda: not leftover.parent.exists())
+
+
 @pytest.mark.parametrize("is_mended", [False, True])
 def test_f56_no_guess_is_confirmed_after_damage_has_kept_the_owners_unknown(net, is_mended):
     secret, archive = write(net.root / "secret", 2 * MIB), net.archive
