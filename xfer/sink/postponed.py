@@ -35,9 +35,8 @@ class Postponed:
             topics = {staged.header.bus_topic() for staged in batch}
             if all(map(knows_all_of, topics)):
                 return True
-            self._intents = self._intents | {
-                intent: topics
-            }  # The cores may be reading the old one.
+            # A new dict is made, because the cores may be reading the old one.
+            self._intents = self._intents | {intent: topics}
             return False
 
         return is_due

@@ -54,9 +54,7 @@ class History(Struct):
     episodes: list[Episode] = []
     pruned_before: str = ""  # If steps of it may be missing.
     is_cut: bool = False  # Older episodes were left out.
-    has_changed: bool = (
-        False  # What lies at its source now is not the newest version that was read.
-    )
+    has_changed: bool = False  # Its source no longer holds the newest version that was read.
 
     def of_newest(self) -> list[Episode]:
         """The shipments of the newest version. The last is the one that decides on the original."""
