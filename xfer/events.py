@@ -97,6 +97,7 @@ class Planned(OfOrigin, frozen=True, omit_defaults=True):  # That keeps a checkp
     path: bytes = b""
     source: bytes = b""
     status: str = ""
+    known_digest: str = ""  # What earlier receipts for this version were for.
     resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
     restores: str = ""  # For a repair: the id of the version that it brings back, and ranks as.
     # For a question: `audit` or `fetch`, whose files if not our own, and how often to report.

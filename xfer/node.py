@@ -97,6 +97,8 @@ class Node:
         self._disks: dict[int, Carrying] = {}
         self._held_questions: list[Fact] | None = None
         self._is_winding_down = False
+        # Those whose stream was begun while damage kept its preface from naming what is open.
+        self._unrestated: dict[Topic, None] = {}
         self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
         self._audience.announce()
 
@@ -305,6 +307,8 @@ class Node:
 
     def _preface(self, topic: Topic) -> bytes:
         is_complete = self._keeper.knows_all_of(topic)
+        if not is_complete:
+            self._unrestated[topic] = None
         return self._lines(restating.preface(self._keeper.ledger, topic, is_complete)).encode()
 
     def _on_refolded(self, releases: list[Fact]) -> None:
@@ -312,6 +316,10 @@ class Node:
             self._on_fact(fact)
         self.routes.pause(self._keeper.ledger.decisions.paused_peers)
         self._audience.announce()
+        for topic in list(filter(self._keeper.knows_all_of, self._unrestated)):
+            del self._unrestated[topic]
+            self.bus.end_stream(topic)
+            self.emit(Post(topic, [events.Started()]))
 
     def _on_overtaken(self, topic: Topic, times: int) -> None:
         """Questions and answers may have gone unheard, so they are all put again."""

@@ -111,10 +111,13 @@ class Oracle:
 
     def move_ended(self, origin: str) -> None:
         """No later move may deliver again what this one has delivered and kept."""
-        for history in self.histories_of(origin):
-            newest, sinks = history.states[-1], history.flow.sinks
-            if history.moving == newest and all(self._holds(s, history, newest) for s in sinks):
-                history.waiting = newest
+        flow, histories = self._flows[origin], self.histories_of(origin)
+        held = [h for h in histories if all(self._holds(s, h, h.states[-1]) for s in flow.sinks)]
+        if flow.is_atomic and held != histories:
+            return  # A set goes whole.
+        for history in held:
+            if history.moving == history.states[-1]:
+                history.waiting = history.moving
 
     def sealed(self, digests: dict[bytes, str], has_notice: bool) -> None:
         """Which files form a set is for their origin to say."""
@@ -161,11 +164,20 @@ class Oracle:
         for history, state in held:
             if not self._holds(sink, history, state):
                 history.void.add((sink, state))
-                if state in history.freed:
+                if state in history.freed or self._is_completed(history):
                     history.forgiven.add((sink, state))
         for origin in {history.flow.origin for history in ours}:
             self._excuse_repeats_at(sink, origin)  # It may bring back what a consumer has taken.
             self._excuse_repeats_at(sink, origin)  # The sink may have forgotten its receipt.
+
+    def _is_completed(self, history: History) -> bool:
+        """Whether the success of its notice is logged. The reply may yet have to get its name."""
+        log = self._log_of(history.flow.origin)
+        return any(
+            re.search(rb" completed \S+ path=%b " % re.escape(notice), log)
+            for notice, listed in self.notices.items()
+            if history.path in (notice, *listed)
+        )
 
     def forget_restores(self, origin: str) -> None:
         """A restored origin may have lost the receipts that show a restore, or its word on it."""
@@ -322,7 +334,8 @@ class Oracle:
         for history in self.histories.values():
             origin = history.flow.origin
             for sink, state in history.void:
-                is_owed = state in history.freed or state == history.states[-1]
+                is_newest = state == history.states[-1] and history.path not in self.unowed
+                is_owed = state in history.freed or is_newest
                 is_known = (origin, sink) in self.told or (origin, sink) in self.may_not_notice
                 is_relied_on = len(history.flow.enough) == 1 and is_owed
                 if is_known or not is_relied_on or self._holds(sink, history, state):

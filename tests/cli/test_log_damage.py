@@ -177,6 +177,28 @@ def test_f48_an_origin_mends_the_stream_of_a_relay_whose_key_it_was_not_given(si
     wait_until(lambda: _holds(file, sound))
 
 
+def test_f48_a_restored_origin_says_what_is_open_once_its_log_is_mended(site):
+    net = site("single-hop")
+    home, backup = net.root / "summit", net.root / "backup"
+    net.put("summit/out/a")
+    net.start()
+    net.await_freed()
+    net.stop("summit")
+    shutil.copytree(home, backup, ignore=shutil.ignore_patterns("index", "control"))
+    net.start("summit")
+    net.put("summit/out/b")
+    net.await_freed()
+    net.stop("summit")
+    shutil.rmtree(home)
+    backup.rename(home)
+    DAMAGE["middle"](_stream(home, "summit"))
+
+    before = max(net.root.glob("archive/log/summit+archive/summit/*.log"))
+    net.start("summit")
+    streams = before.parent.iterdir
+    wait_until(lambda: any(b" restated" in f.read_bytes() for f in streams() if f > before))
+
+
 def test_f48_a_running_watch_goes_on_once_a_lost_release_is_accepted(site):
     net = site("single-hop")
     net.edit("summit", 'settle = "1s"\nafter = "delete"', 'settle = "0s"')

@@ -12,9 +12,23 @@ import pytest
 from scenarios import disks
 from tests import clocks
 from tests.programs import program
+from tests.shims import environment_with
 from tests.support import MIB, wait_until, write
 
 CAMERA = 65534
+DIE_WHILE_READING_AGAIN = """
+    import os, sys, time
+    if os.path.exists({flag!r}) and "run" in sys.orig_argv:
+        from xfer.source.packing import Cutter
+        make = Cutter.make
+        def die_first(self, *arguments):
+            if self.originals()[0].known_digest:
+                time.sleep(1)  # The plan is logged meanwhile.
+                os.unlink({flag!r})
+                os.kill(os.getpid(), 9)
+            return make(self, *arguments)
+        Cutter.make = die_first
+"""
 
 
 def as_cameras(path):
@@ -122,6 +136,21 @@ def test_f31_a_move_never_frees_a_file_whose_content_changes_while_its_times_do_
         lambda: not net.try_send(original, "--move", "--assume-closed-after", "1s").returncode
     )
     assert (net.archive.inbox / "a").read_bytes() == last and not original.exists()
+
+
+def test_f31_a_restart_does_not_extend_a_receipt_to_content_that_was_stored_since(hop, small_disk):
+    original = as_cameras(write(small_disk("summit/out", "20m") / "a", 9 * MIB))
+    shim = DIE_WHILE_READING_AGAIN.format(flag=str(write(hop.root / "flag")))
+    hop.nodes["summit"]._options["env"] = environment_with(hop.root, shim)
+    hop.edit("summit", "settle =", 'assume_closed_after = "1s"\nsettle =')
+    with original.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[0] = 1
+        hop.start()
+        hop.processes["summit"].wait(60)
+        mapped[:5] = b"later"
+    hop.start("summit")
+    hop.await_freed()
+    assert hop.held("archive/in")["a"].startswith(b"later")
 
 
 def test_f32_a_lease_on_a_network_mount_proves_nothing(net, mounts):

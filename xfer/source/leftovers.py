@@ -101,6 +101,8 @@ class Leftovers:
             if shipment.deleting is not None:
                 files = recall.files(self._log, shipment)
                 return freeing.put_back(files, shipment.deleting, ALGORITHMS[plan.algorithm])
+            if plan.held_by and not (shipment.packed or plan.known_digest):
+                return False  # What it reads now may not be what those sinks hold.
             if plan.watch and plan.set_files:
                 return self._is_logged_whole(shipment)
             if plan.watch or not plan.source:

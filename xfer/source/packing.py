@@ -67,9 +67,13 @@ class Terms(Struct, frozen=True):
         if (packets := packets_of(originals)) == 1:
             return plan
         (file,) = originals
-        status = status_text(file.status)
         return structs.replace(
-            plan, packets=packets, path=file.path, source=file.source, status=status
+            plan,
+            packets=packets,
+            path=file.path,
+            source=file.source,
+            status=status_text(file.status),
+            known_digest=file.known_digest.hex(),
         )
 
 

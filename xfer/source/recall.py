@@ -56,7 +56,9 @@ def cargo(log: LogFiles, shipment: OpenShipment) -> Cargo:
     if plan.set_files:
         return _LoggedSet(log, shipment)
     if plan.packets > 1:
-        return Cutter(_original(plan.source, plan.path, plan.status), plan.growing, digest)
+        original = _original(plan.source, plan.path, plan.status)
+        original.known_digest = bytes.fromhex(plan.known_digest)
+        return Cutter(original, plan.growing, digest)
     return _LoggedBundle(log, shipment)
 
 
