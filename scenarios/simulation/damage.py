@@ -32,8 +32,10 @@ class LogDamage:
     def inflict(self, machine: Machine) -> bool:
         """Damage a stream of which a neighbour has a whole copy. False if there is none."""
         machine.host.volume.flush()  # A disk decays long after it was written.
-        harms = [_Harm(file, data) for file, data in _streams(machine).items() if data]
-        harms = [harm for harm in harms if self._has_a_copy(machine, harm)]
+        harms = [_Harm(file, data) for file, data in _streams(machine).items()]
+        harms = [
+            harm for harm in harms if _is_whole(harm.sound) and self._has_a_copy(machine, harm)
+        ]
         if not harms:
             return False
         own = [harm for harm in harms if harm.file.parent.name == machine.name]
@@ -118,6 +120,11 @@ class LogDamage:
         wires = (pair for pair in self._world.wires.down_until_s if machine in pair)
         neighbours = {other for pair in wires for other in pair if other is not machine}
         return any(_streams(n).get(harm.file, b"").startswith(harm.sound) for n in neighbours)
+
+
+def _is_whole(stream: bytes) -> bool:
+    """Damage to a torn end is no damage."""
+    return stream.endswith(b"\n") and b" sealed " in stream.splitlines()[-1]
 
 
 def _log_files(machine: Machine) -> Iterable[tuple[bytes, Inode]]:

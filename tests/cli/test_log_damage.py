@@ -239,6 +239,22 @@ def test_f48_a_watch_ships_a_file_again_whose_plan_only_its_index_remembers(site
     assert net.held("archive/in").keys() == {"a", "b"}
 
 
+def test_f48_a_sink_beyond_a_relay_hears_what_follows_a_part_that_it_never_had(site):
+    net = site("relay-chain")
+    net.start("summit", "base")
+    net.put("summit/out/a")
+    wait_until(lambda: list(net.root.glob("base/queue/*/*.jar")))
+    for name in ("summit", "base"):
+        DAMAGE["early"](_stream(net.root / name, "summit"))
+    for name in ("summit", "base"):
+        net.do("log", "--accept-loss", at=name)
+
+    net.start("city", "archive")
+    net.put("summit/out/b")
+    net.await_freed()
+    assert net.held("archive/in").keys() == {"a", "b"}
+
+
 def test_f48_a_stream_that_is_longer_than_one_message_is_mended_whole(net, tmp_path):
     for number in range(1500):
         write(tmp_path / "d" / ("x" * 250) / ("y" * 250) / f"{number:0250}")

@@ -116,7 +116,9 @@ class Keeper:
             self._unsaved_bytes, self._saved_bytes = 0, len(state)
 
         def append() -> None:
-            self.log.append(action.batches)
+            # Ours come last, so that a power loss keeps no release without its receipts.
+            self.log.append([b for b in action.batches if b.chain.author != self.ledger.node])
+            self.log.append([b for b in action.batches if b.chain.author == self.ledger.node])
             if state:
                 checkpoint.save(self._index, state)
 

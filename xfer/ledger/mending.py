@@ -18,7 +18,7 @@ from bus.clock import Clock
 from bus.streams import Chain, Topic
 from xfer.actions import Emit, Post, Report, Work
 from xfer.errors import cause, sentence
-from xfer.events import Noted
+from xfer.events import Noted, Started
 from xfer.ledger import verification
 from xfer.ledger.fold import Fact
 from xfer.ledger.gaps import ADVICE, Gap, describe
@@ -193,7 +193,8 @@ class LogMender:
         for gap in unaccepted:
             self._gaps.setdefault(_stream_of(gap), []).append(gap)
         standing = set(unaccepted)
-        self._accepted = [gap for gap in every if gap not in standing]
+        known, self._accepted = self._accepted, [gap for gap in every if gap not in standing]
+        self._leave_streams_with([gap for gap in self._accepted if gap not in known])
         new = [stream for stream, gaps in self._gaps.items() if gaps != before.get(stream)]
         self._to_ask += ((stream, link) for stream in new for link in self._links)
         if new:
@@ -203,6 +204,15 @@ class LogMender:
         if before.keys() - self._gaps.keys():
             self._bus.reconsider()
         self._keeper.wake()
+
+    def _leave_streams_with(self, losses: list[Gap]) -> None:
+        """A neighbour that lacks the lost part could never take the rest of that stream."""
+        ledger = self._keeper.ledger
+        for chain, stream in dict.fromkeys(map(_stream_of, losses)):
+            is_newest = chain in ledger.positions and ledger.positions[chain].stream == stream
+            if is_newest and chain.author == ledger.node:
+                self._bus.end_stream(chain.topic)
+                self._emit(Post(chain.topic, [Started()]))
 
     def _on_mended(self, request: _Request, node: str, left: list[Gap]) -> None:
         stream = _stream_of(request.gap)

@@ -6,12 +6,15 @@ import subprocess
 
 import pytest
 
+from bus.broadcast import Append
 from bus.streams import Topic
-from tests.support import TOPIC, shipment
+from tests.support import TOPIC, shipment, write
 from tests.xfer.ledger.test_fold import NAME, RECEIPT, batch, plan
 from xfer.errors import XferError
 from xfer.events import Planned
+from xfer.home import Home
 from xfer.ledger import allowance, checkpoint, lengths
+from xfer.ledger.keeper import Keeper
 from xfer.ledger.logfiles import LogFiles
 from xfer.ledger.verification import accept_loss, gaps_in
 
@@ -113,3 +116,12 @@ def test_f58_a_replay_keeps_a_receipt_though_an_earlier_topic_spends_the_allowan
     ledger, _ = checkpoint.load("archive", tmp_path, log)
     assert ledger.shipments[NAME].receipts == {"archive": RECEIPT}
     assert shipment(3) not in ledger.shipments
+
+
+def test_a_nodes_own_events_reach_its_disk_after_those_that_they_answer(tmp_path):
+    keeper = Keeper(Home(tmp_path, "archive"))
+    heard, own = batch("summit", plan(1)), batch("archive", RECEIPT)
+    write(tmp_path / "log/summit+archive/archive")  # So the write of its own chain fails.
+    with pytest.raises(OSError):
+        keeper.work_for(Append([own, heard]), None).call()
+    assert stream_in(tmp_path).read_bytes() == heard.text
