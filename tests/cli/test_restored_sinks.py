@@ -81,6 +81,32 @@ def test_a_dead_sink_does_not_delay_the_repair_of_a_restored_one(pair):
     site.await_freed()
 
 
+def test_a_void_receipt_does_not_count_again_once_the_other_sink_is_taken_out(pair):
+    site = pair(["far", "near"])
+    home = site.root / "near"
+    site.put("summit/out/f")
+    site.start("summit", "near")
+    wait_until(lambda: any(count.read_bytes() for count in home.glob("counts/*")))
+    site.stop("near")
+    (home / "in/f").unlink()
+    (home / "in/.xfer/near.count").unlink()
+    (home / "in/f").mkdir()  # So it cannot be repaired for now.
+    site.start("near")
+    wait_until(lambda: site.events("doubted"))
+    site.stop("near")
+    site.stop("summit")
+    (home / "in/f").rmdir()
+
+    site.edit("summit", "['far', 'near']", "['near']")
+    site.start("summit")
+    site.await_logged("its watch was changed")
+    released = [event for event in site.events("released") if "changed" in str(event)]
+    assert released and not any(event.get("holders") for event in released)
+    site.start("near")
+    site.await_files("summit/out", 0)
+    assert site.held("near/in") == {"f": b"data"}
+
+
 def test_a_sink_that_has_forgotten_what_it_lacked_takes_the_payload(site):
     site = site("single-hop")
     home, backup, flag = site.root / "archive", site.root / "backup", write(site.root / "flag")

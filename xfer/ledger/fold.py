@@ -45,14 +45,6 @@ class OpenShipment(Struct, omit_defaults=True):
     def priority(self) -> int:
         return self.plan.priority if self.reordered is None else self.reordered
 
-    def holders(self) -> dict[str, Ranges]:
-        """The files that each sink has confirmed."""
-        packed, plan = self.packed, self.plan
-        if packed is None:
-            return {}
-        confirmed = {sink: packed.confirmed_by(r, plan) for sink, r in self.receipts.items()}
-        return packed.holders(confirmed, plan)
-
 
 class Fact(Struct):
     """An event that counts."""
@@ -115,6 +107,15 @@ class Ledger(Struct):
 
     def own_shipments(self) -> list[OpenShipment]:
         return [known for known in self.shipments.values() if known.topic.origin == self.node]
+
+    def holders_of(self, known: OpenShipment) -> dict[str, Ranges]:
+        """The files of an own shipment that each sink has confirmed, but for restored sinks."""
+        packed, plan, doubted = known.packed, known.plan, self.doubts.of(self.node)
+        if packed is None:
+            return {}
+        confirmed = {sink: packed.confirmed_by(r, plan) for sink, r in known.receipts.items()}
+        holders = packed.holders(confirmed, plan)
+        return {sink: files for sink, files in holders.items() if sink not in doubted}
 
     def has_no_room_for(self, name: str) -> bool:
         """Whether that shipment is not open, and its origin may open no more."""

@@ -221,7 +221,8 @@ class Releaser:
         done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
         # A sink that the watch has gained since will get nothing from this shipment either.
         done += () if plan.beside or plan.growing else shipment.left_out()
-        if plan.watch and done != shipment.said_done and shipment.leaves_out(done):
+        is_new = shipment.packed is not None and done != shipment.said_done
+        if plan.watch and is_new and shipment.leaves_out(done):
             shipment.said_done = done
             answered = Answered(shipment.name, done, shipment.holders(), plan.held_by)
             self._emit(Post(shipment.order.topic, [answered]))

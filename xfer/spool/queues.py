@@ -360,7 +360,8 @@ class Queues:
     def _on_no_room(self, copy: _Copy, reason: str) -> None:
         """A packet that can move stays in memory. One that cannot must not hold up its link."""
         copy.spill_at_s = self._clock.now_s + _LINGER_S
-        if not (copy.done and copy.packets) or self._evict_for(copy.packets[0]):
+        is_relayed = bool(copy.packets and copy.packets[0].came_by)
+        if not is_relayed or self._evict_for(copy.packets[0]):
             return
         for packet in list(filter(self._cannot_move, copy.packets)):
             self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S

@@ -255,3 +255,20 @@ def test_our_own_packet_stays_in_memory_a_while_if_its_line_is_brisk(tmp_path, d
     assert len(spool.jars()) == (not stays)
     keep_moving(4)
     assert len(spool.jars()) == 1
+
+
+def test_a_packet_on_a_stalled_split_hop_is_acknowledged_and_is_still_dropped_if_refused(tmp_path):
+    spool, acknowledged = Spool(tmp_path, 0), []
+    spool.add(1, done=acknowledged.append)
+    [([packet], _)] = spool.take()
+    spool.queues.is_stalled = lambda _: True
+    spool.clock.now_s += 1
+    spool.queues.tick()
+    assert acknowledged == [True] and packet in spool.queues
+
+    spool.queues.is_stalled = lambda _: False
+    spool.queues.hold_back(packet.shipment, packet.sink)
+    spool.queues.refused(packet)
+    spool.clock.now_s += 0.6
+    spool.queues.tick()
+    assert not spool.queues

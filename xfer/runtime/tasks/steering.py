@@ -122,11 +122,8 @@ class Steering:
         config = self._station.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
-        doubted = self._ledger.doubts.of(self._ledger.node)
         receipts = {
-            known.plan.shipment: {
-                s: held for s, held in known.holders().items() if s not in doubted
-            }
+            known.plan.shipment: self._ledger.holders_of(known)
             for known in self._ledger.own_shipments()
         }
         steps = []

@@ -155,7 +155,8 @@ class Watches:
             self._shipper.restore(order, known)
         else:
             reason = "its watch was changed or removed"
-            released = Released(plan.shipment, cancelled=reason, holders=known.holders())
+            holders = self._keeper.ledger.holders_of(known)
+            released = Released(plan.shipment, cancelled=reason, holders=holders)
             self._emit(Post(known.topic, [released]))
 
 
