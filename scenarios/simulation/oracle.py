@@ -179,6 +179,13 @@ class Oracle:
             if history.path in (notice, *listed)
         )
 
+    def _completed_unaware(self, origin: str, notice: bytes, sink: str) -> bool:
+        """Whether the origin logged that notice's success before it logged that sink's restore."""
+        log = self._log_of(origin)
+        completed = re.findall(rb"(\S+) \S+ completed \S+ path=%b " % re.escape(notice), log)
+        doubted = re.findall(rb"(\S+) \S+ doubted sink=%b " % sink.encode(), log)
+        return bool(completed and doubted and max(completed) < min(doubted))
+
     def forget_restores(self, origin: str) -> None:
         """A restored origin may have lost the receipts that show a restore, or its word on it."""
         for sink in self._flows[origin].sinks:
@@ -238,6 +245,10 @@ class Oracle:
             history = self.histories[path]
             sinks = history.flow.sinks
             self._forgive(history, *history.states)
+            origin = history.flow.origin
+            history.forgiven |= {
+                void for void in history.void if self._completed_unaware(origin, notice, void[0])
+            }
             holders = {s for s in sinks if any(self._counts(s, history, c) for c in history.states)}
             enough = history.flow.enough if history.flow.frees else [set(sinks)]
             if not _is_enough(holders, enough):
