@@ -41,7 +41,9 @@ def mount_as_network(backing: Path, directory: Path) -> bool:
     """
     for each in (backing, directory):
         each.mkdir(parents=True, exist_ok=True)
-    return succeeds("bindfs", "--xattr-none", backing, directory)
+    command = ("bindfs", "--xattr-none", backing, directory)
+    # FUSE 2 needs this option to mount over files, and FUSE 3 does not have it.
+    return succeeds(*command) or succeeds(*command, "-o", "nonempty")
 
 
 def unmount(directory: Path) -> None:

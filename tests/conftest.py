@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 from contextlib import ExitStack, suppress
@@ -10,7 +11,7 @@ from scenarios import disks, network
 from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
 from tests.programs import program
-from tests.support import as_ordinary_user, wait_until, write
+from tests.support import NO_SAMPLES, as_ordinary_user, wait_until, write
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("xfer", derandomize=True, **_ALWAYS)
@@ -20,6 +21,17 @@ settings.register_profile("long", derandomize=False, max_examples=2500, **_ALWAY
 
 def pytest_configure(config):
     settings.load_profile(config.getoption("hypothesis_profile") or "xfer")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Under CI a skipped test fails, unless all that it lacks is the optional sample files."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        *_, reason = report.longrepr
+        if NO_SAMPLES not in reason:
+            report.outcome, report.longrepr = "failed", f"CI must run this test. {reason}"
+    return report
 
 
 def has_bug(said):

@@ -1,7 +1,5 @@
 """`catalog_url` runs a test on SQLite, and again on a PostgreSQL server of this test run's own."""
 
-import os
-
 import pytest
 
 
@@ -10,7 +8,7 @@ def postgres():
     from scenarios.postgres import initdb, running
 
     if not initdb():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+        pytest.skip("PostgreSQL is not installed")
     with running() as server:
         yield server
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import NO_SAMPLES
+
 IMG = """\
 Seriesname: obs.img
 Description: "Images, by the minute"
@@ -47,7 +49,7 @@ def samples(kind):
     given = os.environ.get("XFER_SAMPLES")
     found = Path(given or Path(__file__).parents[3] / "shared" / "data") / kind
     if not found.is_dir():
-        pytest.skip("the sample files are absent. Name their directory in XFER_SAMPLES")
+        pytest.skip(NO_SAMPLES)
     return found
 
 

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from scenarios.disks import succeeds, unmount
+from tests.programs import program
 from tests.support import write
 
 
@@ -15,9 +16,8 @@ def exfat(tmp_path):
     image, disk = write(tmp_path / "exfat.image", 0), tmp_path / "disk"
     os.truncate(image, 32 << 20)
     disk.mkdir()
-    if not (shutil.which("mkfs.exfat") and shutil.which("mount.exfat-fuse")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs exfatprogs and exfat-fuse")
-    subprocess.run(["mkfs.exfat", image], check=True, capture_output=True)
+    program("mount.exfat-fuse")
+    subprocess.run([program("mkfs.exfat"), image], check=True, capture_output=True)
     if not succeeds("mount", "-t", "exfat-fuse", "-o", "loop", image, disk):
         pytest.skip("this user cannot mount a file system")
     yield disk

@@ -85,11 +85,9 @@ def test_a_link_that_is_repointed_at_the_home_is_a_breach_and_ships_nothing(nigh
 
 def test_f51_a_watch_below_a_mount_point_goes_on_after_a_remount(hop, mounts):
     mount, server = hop.root / "summit/mount", hop.root / "server"
-    hop.edit(
-        "summit", 'dir = "out"', 'dir = "mount/out"'
-    )  # That leaves a stand-in under the mount.
+    hop.edit("summit", 'dir = "out"', 'dir = "mount/out"')
     hop.edit("summit", '"delete"', '"keep"')
-    write(mount / "out/stand-in")
+    write(mount / "out/stand-in")  # It shows only while the mount is gone.
     write(server / "out/a")
     mounts.network(mount, server)
     hop.start()

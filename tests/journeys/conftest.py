@@ -166,12 +166,7 @@ def _prepare(root, setting, mounts, small_disk):
 @pytest.fixture(params=SETTINGS)
 def world(request, tmp_path, mounts, small_disk):
     root, setting = tmp_path / "site", SETTINGS[request.param]
-    try:
-        options = _prepare(root, setting, mounts, small_disk)
-    except pytest.skip.Exception as skip:
-        if os.environ.get("CI"):
-            pytest.fail(f"CI may skip no setting, but {skip}")
-        raise
+    options = _prepare(root, setting, mounts, small_disk)
     with World(root, setting, **options) as world:
         yield world
     for name in world.nodes:

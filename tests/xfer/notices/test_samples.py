@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import NO_SAMPLES
 from tests.xfer.notices.texts import faults
 from xfer import notices
 
 DATA = Path(os.environ.get("XFER_SAMPLES", Path(__file__).parents[4] / "shared" / "data"))
-pytestmark = pytest.mark.skipif(not (DATA / "notices").is_dir(), reason="no samples are here")
+pytestmark = pytest.mark.skipif(not (DATA / "notices").is_dir(), reason=NO_SAMPLES)
 CNM = "cnm/cumulus_sns_v{}.json".format
 
 
