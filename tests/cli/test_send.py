@@ -325,12 +325,17 @@ def test_a_large_file_starts_over_if_its_staging_directory_is_replaced(net, tmp_
     wait_until(
         lambda: proxy.passed[UP] >= 20 * MIB and list(net.archive.inbox.glob(".xfer/*/*/pieces"))
     )
-    shutil.rmtree(net.archive.inbox / ".xfer")
-    (net.archive.inbox / ".xfer").mkdir()
+    sink = net.archive.process
+    sink.send_signal(signal.SIGSTOP)  # Otherwise it may write there during the removal.
+    try:
+        os.waitpid(sink.pid, os.WUNTRACED)
+        shutil.rmtree(net.archive.inbox / ".xfer")
+        (net.archive.inbox / ".xfer").mkdir()
+    finally:
+        sink.send_signal(signal.SIGCONT)
     proxy.release()
-    assert net.finish(sending).returncode == 0 and describe(net.archive.inbox / "a") == describe(
-        file
-    )
+    assert net.finish(sending).returncode == 0
+    assert describe(net.archive.inbox / "a") == describe(file)
 
 
 def test_an_original_is_put_back_after_a_crash_between_its_rename_and_its_unlink(net, tmp_path):
