@@ -11,7 +11,8 @@ from scenarios import disks, network
 from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
 from tests.programs import program
-from tests.support import NO_SAMPLES, as_ordinary_user, wait_until, write
+from tests.samples import NO_SAMPLES
+from tests.support import as_ordinary_user, wait_until, write
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("xfer", derandomize=True, **_ALWAYS)

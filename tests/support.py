@@ -18,7 +18,6 @@ from xfer.source.originals import find_roots
 from xfer.source.scan import Scanner
 
 MIB = 1 << 20
-NO_SAMPLES = "the sample files are absent. Name their directory in XFER_SAMPLES"
 KEY = SecretKey(b"k" * 32)
 TOPIC = Topic("summit", ("archive",))
 

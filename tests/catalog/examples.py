@@ -1,11 +1,4 @@
-"""Series that several tests use, and where other people's sample files are."""
-
-import os
-from pathlib import Path
-
-import pytest
-
-from tests.support import NO_SAMPLES
+"""Series that several tests use."""
 
 IMG = """\
 Seriesname: obs.img
@@ -42,15 +35,6 @@ def jsd(name, primes, *keywords, more=""):
 
 def recnums(catalog, records, n=None):
     return [record.recnum for record in catalog.query(records, [], n)]
-
-
-def samples(kind):
-    """They have no licence, so they are read where they are: in XFER_SAMPLES, or beside a clone."""
-    given = os.environ.get("XFER_SAMPLES")
-    found = Path(given or Path(__file__).parents[3] / "shared" / "data") / kind
-    if not found.is_dir():
-        pytest.skip(NO_SAMPLES)
-    return found
 
 
 def fits(path, cards=(), kind="PrimaryHDU", primary=(), checksum=True):

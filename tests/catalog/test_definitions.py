@@ -3,7 +3,8 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from tests.catalog.examples import IMG, jsd, recnums, samples
+from tests.catalog.examples import IMG, jsd, recnums
+from tests.samples import samples
 from xfer import UsageError, XferError
 from xfer.catalog.language.jsd import parse
 from xfer.catalog.language.slots import slots_of

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import xfer.catalog
-from tests.catalog.examples import IMG, fits, jsd, recnums, samples
+from tests.catalog.examples import IMG, fits, jsd, recnums
+from tests.samples import samples
 from tests.support import wait_until, write
 from xfer import XferError
 

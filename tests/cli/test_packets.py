@@ -2,18 +2,14 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from scenarios.nodes import Node, describe
+from tests.programs import program
 from tests.support import MIB, one_line, write
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
 @pytest.fixture
@@ -56,17 +52,16 @@ def test_a_tree_comes_back_identical(xfer, tree, tmp_path, output, digest):
     ]
 
 
-@needs("unzip")
 def test_unzip_reads_them_and_cat_rebuilds_a_large_file(jars, tree, tmp_path):
     for jar in jars:
-        subprocess.run(["unzip", "-tq", jar], check=True)
+        subprocess.run([program("unzip"), "-tq", jar], check=True)
         subprocess.run(["unzip", "-qo", jar, "d/large*", "-d", tmp_path / "x"], capture_output=True)
     rebuilt = subprocess.check_output("cat x/d/large.piece-*", shell=True, cwd=tmp_path)
     assert rebuilt == (tree / "large").read_bytes()
 
 
-@needs("jar")
 def test_java_reads_them(xfer, jars):
+    program("jar")
     listed = "".join(subprocess.check_output(["jar", "tf", jar], text=True) for jar in jars)
     assert "d/plain\n" in listed and "d/caf%E9\n" in listed
     streamed = subprocess.check_output(["java", Path(__file__).with_name("ReadJars.java"), *jars])

@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -8,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz.mutation import edits, mutated
+from tests.programs import program
 from tests.xfer.notices.texts import BSD, CNM, GNU, KINDS, PATHS, PLAIN, TEXTS, A, B, faults
 from xfer import notices
 from xfer.paths import check_path
@@ -45,8 +45,7 @@ def test_each_kind_is_known_by_its_text_however_it_was_saved(drop, read, text, k
     ],
 )
 def test_lists_from_the_real_tools_pass_until_a_file_changes(drop, read, command):
-    if not shutil.which(command.split()[0]):
-        pytest.skip("the tool is not installed")
+    program(command.split()[0])
     names = [*PATHS, b"x) = y", b"\xe9", *([b"b\\c\nd"] * ("sum" in command))]
     for name in names[2:]:
         (drop / os.fsdecode(name)).write_bytes(name)

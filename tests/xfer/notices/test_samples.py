@@ -1,24 +1,16 @@
-"""Notices from NASA and the Library of Congress, which are not part of the project.
-
-XFER_SAMPLES names their directory. The default is `shared/data`, beside the checkout.
-"""
-
-import os
-from pathlib import Path
+"""Notices from NASA and the Library of Congress, which are not part of the project."""
 
 import pytest
 
-from tests.support import NO_SAMPLES
+from tests.samples import samples
 from tests.xfer.notices.texts import faults
 from xfer import notices
 
-DATA = Path(os.environ.get("XFER_SAMPLES", Path(__file__).parents[4] / "shared" / "data"))
-pytestmark = pytest.mark.skipif(not (DATA / "notices").is_dir(), reason=NO_SAMPLES)
 CNM = "cnm/cumulus_sns_v{}.json".format
 
 
 def sample(name):
-    path = DATA / "notices" / name
+    path = samples("notices") / name
     return path.parent, notices.read(bytes(path.parent), path.name.encode())
 
 
@@ -75,4 +67,4 @@ def test_bags_get_the_verdicts_of_the_conformance_suite():
 def test_lists_pass_beside_their_files():
     for name in ("plain.txt", "gnu-text.md5", "gnu-binary.sha256", "bsd-tag.sha256"):
         _, notice = sample(f"lists/{name}")
-        assert len(notice.files) == 8 and not faults(DATA / "fits", notice)
+        assert len(notice.files) == 8 and not faults(samples("fits"), notice)
