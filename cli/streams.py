@@ -27,9 +27,11 @@ class _Output(io.FileIO):
         self.failure: OSError | None = None
 
     def write(self, data: "ReadableBuffer") -> int:
-        while True:
+        """Write all of it, because the text stream above does not look at the count."""
+        rest = whole = memoryview(data)
+        while rest:
             try:
-                return os.write(self.fileno(), data)
+                rest = rest[os.write(self.fileno(), rest) :]
             except BlockingIOError:  # Another process has made the descriptor non-blocking.
                 import select
 
@@ -38,7 +40,8 @@ class _Output(io.FileIO):
                 self.failure = error
                 if self._raises:
                     raise OutputLost(error.strerror) from None
-                return memoryview(data).nbytes
+                break
+        return whole.nbytes
 
 
 class Streams:
@@ -77,6 +80,5 @@ class Reader:
 
 
 def _text_stream(output: _Output, original: TextIO) -> TextIO:
-    return io.TextIOWrapper(
-        io.BufferedWriter(output), original.encoding, "backslashreplace", line_buffering=True
-    )
+    # A `BufferedWriter` in between would repeat a line if Ctrl-C came just after it was written.
+    return io.TextIOWrapper(output, original.encoding, "backslashreplace", line_buffering=True)

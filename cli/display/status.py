@@ -27,7 +27,7 @@ def render(snapshot: Snapshot) -> str:
 
 def follow(take: Callable[[], str], redraws: bool) -> None:
     """Until Ctrl-C. A terminal is redrawn, and anything else gets one after another."""
-    with suppress(KeyboardInterrupt, BrokenPipeError):
+    with suppress(KeyboardInterrupt):
         if not (redraws and sys.stdout.isatty()):
             while True:
                 say(take() + "\n" * redraws)

@@ -1,6 +1,7 @@
 """Commands on a terminal, with output that cannot be written, and in bare environments."""
 
 import fcntl
+import json
 import os
 import pty
 import struct
@@ -98,6 +99,26 @@ def test_f42_a_node_goes_on_while_nobody_reads_its_messages(site):
         hop.processes["summit"] = hop.nodes["summit"].start("run", stdout=None, stderr=writer)
         wait_until(lambda: hop.held("archive/in"), seconds=30)
         assert hop.stop("summit") == 0
+
+
+@pytest.mark.parametrize("most", [7, 1 << 20])
+def test_a_line_is_printed_once_if_ctrl_c_comes_as_it_is_written(tmp_path, most):
+    shim = f"""
+        import os, signal
+
+        def write(fd, data, real=os.write):
+            count = real(fd, data[:{most}])
+            if fd == 1 and count == len(data):
+                os.write = real
+                signal.raise_signal(signal.SIGINT)
+            return count
+
+        os.write = write
+    """
+    write(tmp_path / "home/xfer.toml", b'name = "summit"')
+    watching = [XFER, "status", "--watch", "--json", "--home", tmp_path / "home"]
+    shown = subprocess.check_output(watching, env=environment_with(tmp_path, shim), timeout=60)
+    assert [json.loads(line)["node"] for line in shown.splitlines()] == ["summit"]
 
 
 def test_f42_a_user_with_no_home_directory_is_told_to_name_a_home(tmp_path):
