@@ -59,7 +59,7 @@ def test_the_whole_story_with_a_kill_at_each_step():
 
 
 def test_a_node_takes_deliveries_into_its_own_inbox_and_remembers_their_names(site):
-    net = site("none", summit='keep_log = "1s"\n' + ALONE)
+    net = site("none", summit='keep_log = "1d"\n' + ALONE)
     out = net.root / "summit/out"
     net.put("summit/out/stray", b"unlisted")
     drop(net, "PNM_1", {"a": b"1", "sub/b": b"2"})
@@ -83,6 +83,8 @@ def test_a_node_takes_deliveries_into_its_own_inbox_and_remembers_their_names(si
         logs = (net.root / "summit/log").rglob("*.log")
         return not any(" announced " in file.read_text() for file in logs)
 
+    net.edit("summit", 'keep_log = "1d"', 'keep_log = "1s"')  # Only now, since `trace` needed it.
+    net.do("reload")
     wait_until(lambda: _despite_pruning(is_pruned))
     net.stop("summit", signal.SIGKILL)
     shutil.rmtree(net.root / "summit/index")
