@@ -56,7 +56,7 @@ BUGS = {
         "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
         "pass",
         "delivered twice",
-        seed=70,
+        seed=148,
     ),
     "failed-sync-ignored": Bug(
         "xfer.durable:sync",
@@ -64,7 +64,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
-        seed=65,
+        seed=31,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.logfiles:LogFiles._write",
@@ -96,14 +96,14 @@ BUGS = {
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
-        seed=371,
+        seed=426,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.source.freeing:_Sweep._delete_file",
         "if not (is_untouched and _is_same_content(before, read)):",
         "read, reading.is_settled = before, True\n            if False:",
         "is lost",
-        seed=269,
+        seed=88,
     ),
     "not-put-back": Bug(
         "xfer.source.freeing:put_back",
@@ -111,6 +111,7 @@ BUGS = {
         "for file in ():",
         "is not freed",
         stride=37,
+        seed=20,
     ),
     "payload-not-verified": Bug(
         "xfer.packet.jar:Packet.verify",
@@ -143,7 +144,6 @@ BUGS = {
         "has displaced",
         ("stall",),
         4,
-        seed=28,
     ),
     "own-receipt-forgotten": Bug(
         "xfer.sink.sink:Sink._awaited",
@@ -152,7 +152,7 @@ BUGS = {
         "delivered twice",
         ("duplicate", "partition"),
         3,
-        seed=31,
+        seed=234,
     ),
     "nothing-sent-again": Bug(
         "xfer.source.leg:Leg.decide",
@@ -234,7 +234,7 @@ BUGS = {
         "in use",
         ("clock_jump",),
         unseen=True,
-        seed=8,
+        seed=5,
     ),
     "standing-receipts-forgotten": Bug(
         "xfer.source.sends.standing:Standing.is_held_by",
@@ -242,7 +242,7 @@ BUGS = {
         "return False and sink in",
         "while it waited",
         unseen=True,
-        seed=9,
+        seed=48,
     ),
     "void-receipts-count": Bug(
         "xfer.ledger.versions:Version.is_held_by",
@@ -259,7 +259,7 @@ BUGS = {
         "is lost",
         ("restored_sink", "partition"),
         3,
-        seed=3,
+        seed=52,
     ),
     "release-outruns-a-restore": Bug(
         "xfer.source.releaser:Releaser.on_released",
@@ -268,7 +268,7 @@ BUGS = {
         "is lost",
         ("restored_sink", "partition"),
         3,
-        seed=3,
+        seed=72,
     ),
     "restored-home-unnoticed": Bug(
         "xfer.ledger.doubts:Doubts.fold",
@@ -276,6 +276,7 @@ BUGS = {
         "if False and after <",
         "has not noticed",
         ("restored_sink",),
+        seed=3,
     ),
     "restored-inbox-unnoticed": Bug(
         "xfer.repair.restores:Restores._compare",
@@ -283,7 +284,7 @@ BUGS = {
         "return False",
         "has not noticed",
         ("restored_sink",),
-        seed=55,
+        seed=2,
     ),
     "reload-in-part": Bug(
         "xfer.runtime.station:Station.prepare",
@@ -307,6 +308,6 @@ BUGS = {
         "continue",
         "delivered twice",
         ("damaged_log",),
-        seed=12,
+        seed=414,
     ),
 }

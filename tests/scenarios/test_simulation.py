@@ -32,7 +32,8 @@ def test_a_deliberate_bug_is_caught(bug):
 
 
 def test_a_failing_seed_replays_exactly():
-    bug = ("--bug=no-intent", "--nodes=4", "--fault=kill", "--fault=power_loss", "--fault=stall")
-    seed, verdict = simulate(5, 1000, *bug).removeprefix("Caught by seed ").split(": ", 1)
+    faults = ("--fault=kill", "--fault=power_loss", "--fault=stall")
+    bug = ("--bug=log-not-synced", "--nodes=4", *faults)  # Many seeds catch it, so one is near.
+    seed, verdict = simulate(20, 1000, *bug).removeprefix("Caught by seed ").split(": ", 1)
     first, second = (simulate(seed, *bug, passes=False) for _ in range(2))
     assert first == second and first.endswith(verdict) and " FAULT " in first
