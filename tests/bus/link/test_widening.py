@@ -131,6 +131,12 @@ def network(monkeypatch):
         end.sockets.shut_down()
 
 
+def bytes_given_to_extras(link):
+    """Counts unacknowledged bytes too, as a packet can arrive before any acknowledgement does."""
+    strands = [link.bundle._strands[extra] for extra in link.extras]
+    return sum(strand.warmth + strand.in_flight for strand in strands)
+
+
 @pytest.mark.parametrize("is_pulled", [False, True])
 def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
     hub, a = network.hub, network.dial("a")
@@ -139,10 +145,9 @@ def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
         network.send(near, far)
         network.until(lambda: a.extras() == hub.extras() == LINK_EXTRAS)
         (link,) = near.links()
-        before = [link.bundle._strands[extra].warmth for extra in link.extras]
+        before = bytes_given_to_extras(link)
         network.send(near, far)
-        after = [link.bundle._strands[extra].warmth for extra in link.extras]
-        assert after != before  # They have carried some of it.
+        assert bytes_given_to_extras(link) > before
         network.until(lambda: not any(each.granted for each in a.links()), step_s=0.1)
         network.until(lambda: a.extras() == hub.extras() == 0)
         network.clock.now_s += 10
