@@ -2,12 +2,12 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 from scenarios.nodes import describe
 from scenarios.proxy import UP
+from tests.programs import program
 from tests.support import MIB, wait_until, write
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-2"
@@ -149,16 +149,24 @@ def test_through_a_split_hop_originals_go_only_once_every_sink_holds_the_set(sit
     net.await_freed()
 
 
+def released_packets(directory):
+    """The files that were packed are put there too, in `night`."""
+    subprocess.run(["tar", "-xof", FIXTURE / "set.tar.xz", "-C", directory], check=True)
+    return sorted(directory.glob("packets/*.jar"))
+
+
+def test_unzip_reads_the_released_packets_of_a_set(tmp_path):
+    for jar in released_packets(tmp_path):
+        subprocess.run([program("unzip"), "-qo", jar, "-d", tmp_path / "by hand"], check=True)
+    first = min(tmp_path.glob("by hand/night/large.txt.piece-*"))
+    assert (tmp_path / "night/large.txt").read_bytes().startswith(first.read_bytes())
+
+
 def test_the_released_packets_of_a_set_are_inspected_and_unpacked_whole(net, tmp_path):
-    subprocess.run(["tar", "-xof", FIXTURE / "set.tar.xz", "-C", tmp_path], check=True)
-    jars, node = sorted(tmp_path.glob("packets/*.jar")), net.node("guest")
+    jars, node = released_packets(tmp_path), net.node("guest")
     told = json.loads(node.run("inspect", "--json", *jars).stdout)
     assert [len(packet["entries"]) for packet in told] == [1, 1, 4, 0]
     assert {(packet["set_files"], packet["notice"]) for packet in told} == {(5, True)}
-    for jar in jars if shutil.which("unzip") else ():
-        subprocess.run(["unzip", "-qo", jar, "-d", tmp_path / "by hand"], check=True)
-    for piece in sorted(tmp_path.glob("by hand/night/large.txt.piece-*"))[:1]:
-        assert (tmp_path / "night/large.txt").read_bytes().startswith(piece.read_bytes())
     (line,) = problems(node.run("unpack", *jars[1:], "--into", tmp_path / "new"))
     assert "packets 0 of its set are missing" in line and not os.listdir(tmp_path / "new")
     assert node.run("unpack", *jars, "--into", tmp_path / "new").returncode == 0
