@@ -19,6 +19,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from bus import streams, wire
+from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
@@ -34,7 +35,7 @@ _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
 _GATHER_S = 0.05
 # Before going on after each overtaking, so that two copies of a node do not flood the log.
-_PAUSES_S = (0, 1, 4, 16, 64, 256, 1024, 3600)
+_AFTER_OVERTAKING = Backoff(first_s=1.0, longest_s=3600.0, factor=4)
 _LOST_TOPICS = 256  # That we take up on a neighbour's word alone, which could name any number.
 
 
@@ -355,7 +356,7 @@ class Broadcast:
                 self._ids.move_past(position.stream)
                 is_likely = chain in self._accepted or len(self._overtakings) < _LOST_TOPICS
                 if (topic := chain.topic) not in self._go_on_at_s and is_likely:
-                    pause_s = _PAUSES_S[min(self._overtakings[topic], len(_PAUSES_S) - 1)]
+                    pause_s = _AFTER_OVERTAKING.delay_s(self._overtakings[topic])
                     self._go_on_at_s[topic] = self._clock.now_s + pause_s
                     self._overtakings[topic] += 1
 

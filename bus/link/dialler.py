@@ -12,6 +12,7 @@ import zmq
 from msgspec import Struct
 
 from bus import keys, wire
+from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import connections, intake
@@ -20,8 +21,7 @@ from bus.link.connections import Context, Handler, Socket
 from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
 from bus.link.session import SILENCE_S
 
-_FIRST_RETRY_S = 0.1
-_LONGEST_RETRY_S = 2.0
+_REDIAL = Backoff(first_s=0.1, longest_s=2.0)
 _MESSAGES_A_TURN = 16
 _HANDSHAKE_FAILED = (zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
@@ -62,7 +62,7 @@ class Dialler:
         self._address, self._fd = dial.address, -1  # Of the attempt under way.
         self._intake = intake.Intake()
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
-        self._retry_s = _FIRST_RETRY_S
+        self._failures = 0
         self._addresses: list[Address] | OSError = []
         self._resolver: threading.Thread | None = None
 
@@ -171,7 +171,7 @@ class Dialler:
             if not self._keys:
                 handler.unreachable(self.dial.peer, self.dial.refusals[self._refusal], True)
             if not self._keys and self.dial.insists:
-                self._keys, self._due_s = [self._key], self._clock.now_s + _LONGEST_RETRY_S
+                self._keys, self._due_s = [self._key], self._clock.now_s + _REDIAL.longest_s
         elif event in _HANDSHAKE_FAILED:
             self._its_keys.reverse()
             hint = "another node, or one with a new key, may be at that address"
@@ -186,7 +186,7 @@ class Dialler:
     def _on_handshake(self, handler: Handler) -> None:
         assert self._dealer is not None
         if self._keys[0] is self._key:
-            self._retry_s = _FIRST_RETRY_S
+            self._failures = 0
             self._link = next(self._links)
             handler.connected(self._link, self.dial.peer)
         else:
@@ -204,7 +204,7 @@ class Dialler:
 
     def _next_key(self, left: list[keys.SecretKey]) -> None:
         self._hang_up()
-        self._keys, self._due_s, self._retry_s = left, 0.0, _FIRST_RETRY_S
+        self._keys, self._due_s, self._failures = left, 0.0, 0
 
     def _fail(self, handler: Handler, reason: str) -> None:
         link = self._link
@@ -222,7 +222,7 @@ class Dialler:
         self._dealer = self._monitor = self._link = None
         self._intake = intake.Intake()
         if not self._addresses:  # Else the host's next address is tried at once.
-            self._due_s = self._clock.now_s + self._retry_s
-            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+            self._failures += 1
+            self._due_s = self._clock.now_s + _REDIAL.delay_s(self._failures)
         else:
             self._due_s = 0.0
