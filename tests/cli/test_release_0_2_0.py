@@ -192,9 +192,11 @@ def test_an_audit_goes_on_from_its_old_index(old):
     site = old("pruned")
     (site.root / "archive/in/recent.txt").write_bytes(b"damaged")
     site.start("archive")
-    result = site.nodes["summit"].run("audit", "archive", "recent.txt", "--repair")
+    result = site.nodes["summit"].run("audit", "archive", "--repair")
     assert "damaged recent.txt: repaired from the original" in result.stdout, result.stderr
-    assert (site.root / "archive/in/recent.txt").read_bytes() == content("recent.txt")
+    # The log has lost this file's digest. Only `index/sent.*` has it, which has no kept twin.
+    assert "missing consumed.txt: repaired from the original" in result.stdout
+    assert files("recent.txt", "consumed.txt").items() <= site.held("archive/in").items()
 
 
 def test_half_done_commits_are_finished_from_their_intents(old):
