@@ -13,8 +13,8 @@ from cli.streams import OutputLost, Reader
 
 if TYPE_CHECKING:
     from bus.link.address import Address
-    from xfer.actions import Report
-    from xfer.home import Home
+    from xfer.base.actions import Report
+    from xfer.config.home import Home
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer clicks.
@@ -22,7 +22,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in new
         self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from xfer.errors import EXPECTED
+        from xfer.base.errors import EXPECTED
 
         try:
             return self._parse(value)
@@ -31,7 +31,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in new
 
 
 def _duration(text: str) -> float:
-    from xfer.units import parse_duration
+    from xfer.base.units import parse_duration
 
     return parse_duration(text)
 
@@ -43,7 +43,7 @@ def _address(text: str) -> "Address":
 
 
 def _digest(text: str) -> str:
-    from xfer.packet import digests
+    from xfer.formats.packet import digests
 
     return digests.named(text).name
 
@@ -101,7 +101,7 @@ def _provide_for_temporary_files(home: Path) -> None:
 
 
 def open_home(option: Path | None, name: str | None = None) -> "Home":
-    from xfer.home import Home
+    from xfer.config.home import Home
 
     home = Home(home_path(option), name)
     if home.warning:
@@ -111,7 +111,7 @@ def open_home(option: Path | None, name: str | None = None) -> "Home":
 
 def existing_home(option: Path | None) -> "Home":
     """For a command that would mean nothing to a new node, as after a slip in --home or sudo."""
-    from xfer.errors import UsageError, show
+    from xfer.base.errors import UsageError, show
 
     if not ((path := home_path(option)) / "xfer.toml").exists():
         raise UsageError(f"{show(path)} is no node's home. Run `xfer init NAME`, or give --home.")
@@ -126,7 +126,7 @@ def say(text: str, err: bool = False) -> None:
 
 def complain(text: str) -> None:
     from bus.lines import harmless
-    from xfer.invitations import without_secrets
+    from xfer.config.invitations import without_secrets
 
     say(f"xfer: {harmless(without_secrets(text))}", err=True)
 

@@ -15,16 +15,17 @@ class _Commands(click.Group):
     """Each is in the module of its name, which is imported only when it is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _modules() if self.get_command(ctx, name)]
+        return _modules()
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = import_module(f"cli.{cmd_name}") if cmd_name in _modules() else None
-        found = getattr(module, cmd_name, None)
-        return found if isinstance(found, click.Command) else None
+        if cmd_name not in _modules():
+            return None
+        command: click.Command = getattr(import_module(f"cli.commands.{cmd_name}"), cmd_name)
+        return command
 
 
 def _modules() -> list[str]:
-    files = os.listdir(os.path.dirname(__file__))
+    files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
     return sorted(file[:-3] for file in files if file.endswith(".py") and file[0].islower())
 
 
@@ -50,7 +51,7 @@ def main() -> NoReturn:
 
 def _run() -> int:
     if "_XFER_COMPLETE" in os.environ:
-        from cli.completion import equip
+        from cli.commands.completion import equip
 
         equip(xfer)
     try:
@@ -67,7 +68,7 @@ def _run() -> int:
     except OutputLost:
         return 1
     except Exception as error:
-        from xfer.errors import EXPECTED, BadConfig, UsageError, explain
+        from xfer.base.errors import EXPECTED, BadConfig, UsageError, explain
 
         if not isinstance(error, EXPECTED):
             raise

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cli.common import Printer, existing_home
 
 if TYPE_CHECKING:
-    from xfer.home import Home
+    from xfer.config.home import Home
     from xfer.runtime.control.client import OnReport, P
     from xfer.runtime.control.requests import Performable, Verb
     from xfer.runtime.tasks.steering import Steered
@@ -38,9 +38,9 @@ def decide(
     on_report: "OnReport | None" = None,
 ) -> "P":
     """Returns once the node has logged it. Raises if it has not, with `hint` if interrupted."""
-    from xfer.actions import Report
-    from xfer.errors import XferError
-    from xfer.runtime.perform import perform
+    from xfer.base.actions import Report
+    from xfer.base.errors import XferError
+    from xfer.runtime.run_request import perform
 
     def hear(report: Report) -> None:
         if report.kind == "problem":
@@ -65,7 +65,7 @@ def peer_or_watch(text: str) -> bytes:
 
 def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
     from bus.names import is_shipment
-    from xfer.errors import XferError, show
+    from xfer.base.errors import XferError, show
 
     targets = []
     for text in texts:
@@ -81,7 +81,7 @@ def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
 
 def _expanded(pattern: str) -> list[str]:
     """As a shell expands it. In `glob`, `**` would follow symlinks and recurse for each level."""
-    from xfer.runtime import trees
+    from xfer.fs import trees
 
     def is_visible(entry: os.DirEntry[str]) -> bool:
         return not entry.name.startswith(".")

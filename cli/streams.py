@@ -49,7 +49,7 @@ class Streams:
 
     def __init__(self) -> None:
         if None in (sys.stdin, sys.stdout, sys.stderr):
-            from xfer.runtime.interpreter import open_closed_streams
+            from xfer.runtime.child_python import open_closed_streams
 
             open_closed_streams()
         self._stdout = _Output(1, raises=True)

@@ -7,7 +7,7 @@ from typing import Any
 from selenium.webdriver import Chrome, ChromeOptions, ChromeService
 
 from scenarios.network import Network, wait_until
-from xfer.runtime.web.access import published_url
+from xfer.observe.web.secret_url import published_url
 
 _FLAGS = (
     "--headless",

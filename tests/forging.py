@@ -7,11 +7,11 @@ from zlib_ng.zlib_ng import crc32
 
 from bus import streams
 from bus.streams import Chain, Position
-from xfer import eventlines
-from xfer.packet import layout, manifest
-from xfer.packet.digests import XXH3
-from xfer.packet.jar import Manifest, _member
-from xfer.packet.manifest import Entry
+from xfer.formats import event_lines
+from xfer.formats.packet import manifest, zip_layout
+from xfer.formats.packet.digests import XXH3
+from xfer.formats.packet.jar import Manifest, _member
+from xfer.formats.packet.manifest import Entry
 
 TIME = "2027-01-01T00:00:00.000000Z"
 _streams = count(1)
@@ -31,15 +31,15 @@ def manifest_of(header, contents):
 
 def jar(header, key, contents, text=None):
     """Laid out as the product's writer would, without any of its limits."""
-    is_large = [entry.length >= layout.ALIGNED_FROM for entry, _ in contents]
+    is_large = [entry.length >= zip_layout.ALIGNED_FROM for entry, _ in contents]
     signed = Manifest(manifest_of(header, contents) if text is None else text, key)
     head, meta = signed.head(any(is_large))
     body, members = bytearray(), []
     for (entry, payload), aligned in zip(contents, is_large, strict=True):
         members.append(_member(entry, crc32(payload), len(body)))
-        start = layout.data_start(len(body), entry.name, aligned)
-        body += layout.local_header(members[-1], start) + payload
-    return head + body + layout.directory(meta, members, len(head), len(head) + len(body))
+        start = zip_layout.data_start(len(body), entry.name, aligned)
+        body += zip_layout.local_header(members[-1], start) + payload
+    return head + body + zip_layout.directory(meta, members, len(head), len(head) + len(body))
 
 
 class Author:
@@ -53,7 +53,7 @@ class Author:
         lines = "".join(
             f"{TIME} {self.name} {one}\n"
             if isinstance(one, str)
-            else eventlines.to_line(TIME, self.name, one)
+            else event_lines.to_line(TIME, self.name, one)
             for one in said
         )
         start = self._ends.get(topic) or Position(f"{next(_streams):014x}-00000000")

@@ -12,10 +12,10 @@ from msgspec import structs
 from bus.keys import SecretKey
 from bus.streams import Topic
 from scenarios.network import wait_until as wait_until
-from xfer.packet.manifest import header_of
-from xfer.source import packing
-from xfer.source.originals import find_roots
-from xfer.source.scan import Scanner
+from xfer.formats.packet.manifest import header_of
+from xfer.origin.inputs.scan import Scanner
+from xfer.origin.originals import find_roots
+from xfer.origin.ship import packing
 
 MIB = 1 << 20
 KEY = SecretKey(b"k" * 32)

@@ -9,27 +9,27 @@ if TYPE_CHECKING:
     from xfer.api.errors import FetchFailed as FetchFailed
     from xfer.api.errors import SendFailed as SendFailed
     from xfer.api.fetch import fetch as fetch
-    from xfer.api.history import Event as Event
-    from xfer.api.history import follow as follow
-    from xfer.api.history import trace as trace
     from xfer.api.results import FetchResult as FetchResult
     from xfer.api.results import Progress as Progress
     from xfer.api.results import Result as Result
     from xfer.api.results import SinkProgress as SinkProgress
-    from xfer.api.transfer import Transfer as Transfer
-    from xfer.api.transfer import send as send
-    from xfer.errors import UsageError as UsageError
-    from xfer.errors import XferError as XferError
-    from xfer.history.tracing.story import Story as Story
+    from xfer.api.send import Transfer as Transfer
+    from xfer.api.send import send as send
+    from xfer.api.trace_and_follow import Event as Event
+    from xfer.api.trace_and_follow import follow as follow
+    from xfer.api.trace_and_follow import trace as trace
+    from xfer.base.errors import UsageError as UsageError
+    from xfer.base.errors import XferError as XferError
+    from xfer.observe.trace.result import Story as Story
 else:
     _MODULES = {
         "api.errors": ("Cancelled", "FetchFailed", "SendFailed"),
         "api.fetch": ("fetch",),
-        "api.history": ("Event", "follow", "trace"),
+        "api.trace_and_follow": ("Event", "follow", "trace"),
         "api.results": ("FetchResult", "Progress", "Result", "SinkProgress"),
-        "api.transfer": ("Transfer", "send"),
-        "errors": ("UsageError", "XferError"),
-        "history.tracing.story": ("Story",),
+        "api.send": ("Transfer", "send"),
+        "base.errors": ("UsageError", "XferError"),
+        "observe.trace.result": ("Story",),
     }
     __all__ = [name for names in _MODULES.values() for name in names]
 

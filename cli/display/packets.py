@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from bus.lines import harmless
-from xfer.errors import show
-from xfer.runtime.unpack import Inspected
+from xfer.base.errors import show
+from xfer.runtime.manual_unpack import Inspected
 
 
 def as_lines(packet: Inspected, indent: str) -> Iterator[str]:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from cli.common import Printer, complain, say, say_json
-from xfer.actions import Report
-from xfer.home import Home
+from xfer.base.actions import Report
+from xfer.base.units import counted, format_size
+from xfer.config.home import Home
 from xfer.repair.job import AuditJob, FetchJob, Tally
-from xfer.runtime.perform import perform
-from xfer.units import counted, format_size
+from xfer.runtime.run_request import perform
 
 _TERMINAL_EVERY_S, _PIPE_EVERY_S = 0.3, 10.0
 _WIPE = "\r\x1b[K"

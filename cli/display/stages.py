@@ -9,8 +9,8 @@ from msgspec import structs
 
 from bus.lines import harmless
 from cli.common import say
-from xfer.errors import show
-from xfer.stages.entries import Entry
+from xfer.base.errors import show
+from xfer.sink.pipeline.operator_view import Entry
 
 
 def print_json(entries: Iterable[Entry]) -> None:

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from bus.lines import harmless, timestamp
 from cli.common import say
-from xfer.errors import sentence
-from xfer.history.status import Amount, Disk, Peer, Queue, Snapshot, Stage
-from xfer.units import counted, format_age, format_size
+from xfer.base.errors import sentence
+from xfer.base.units import counted, format_age, format_size
+from xfer.observe.status.snapshot import Amount, Disk, Peer, Queue, Snapshot, Stage
 
 Row = Sequence[str]
 

@@ -8,24 +8,24 @@ from typing import Any
 
 # For each step: a module, a function in it, and whether the kill comes before or after its call.
 STEPS = {
-    "claimed": ("xfer.notices", "check", "before"),
-    "checked": ("xfer.source.noticing.verdicts", "judge", "after"),
-    "logged": ("xfer.source.noticing.marking", "mark", "before"),
-    "renamed": ("xfer.source.noticing.marking", "mark", "after"),
-    "shipping": ("xfer.source.sets", "_check_whole", "after"),
-    "deleting": ("xfer.durable", "take_away", "after"),
-    "drafted": ("xfer.source.noticing.reviewing", "Completed", "before"),
-    "answered": ("xfer.source.noticing.reviewing", "Finished", "before"),
+    "claimed": ("xfer.formats.notices", "check", "before"),
+    "checked": ("xfer.origin.inputs.notice.verdict_events", "judge", "after"),
+    "logged": ("xfer.origin.inputs.notice.rename_and_reply", "mark", "before"),
+    "renamed": ("xfer.origin.inputs.notice.rename_and_reply", "mark", "after"),
+    "shipping": ("xfer.origin.ship.set_packing", "_check_whole", "after"),
+    "deleting": ("xfer.fs.durable", "take_away", "after"),
+    "drafted": ("xfer.origin.inputs.notice.lifecycle", "Completed", "before"),
+    "answered": ("xfer.origin.inputs.notice.lifecycle", "Finished", "before"),
 }
 SINK_STEPS = {
-    "delivered": ("xfer.sink.entering", "lines_for", "before"),
-    "waiting": ("xfer.stages.picking", "Job", "before"),
-    "unzipped": ("xfer.stages.gunzip", "_publish", "after"),
+    "delivered": ("xfer.sink.pipeline.enqueue", "lines_for", "before"),
+    "waiting": ("xfer.sink.pipeline.job_picker", "Job", "before"),
+    "unzipped": ("xfer.sink.pipeline.gunzip_step", "_publish", "after"),
 }
 OWN_INBOX_STEPS = {
-    "linked": ("xfer.sink.borrowing", "_check_copy", "after"),
-    "intended": ("xfer.sink.commit", "_publish", "before"),
-    "released": ("xfer.source.freeing", "_delete", "before"),
+    "linked": ("xfer.sink.stores.directory.hardlink_staging", "_check_copy", "after"),
+    "intended": ("xfer.sink.stores.directory.commit", "_publish", "before"),
+    "released": ("xfer.origin.release.delete", "_delete", "before"),
 }
 
 

@@ -40,26 +40,26 @@ class Bug(Struct, frozen=True):
 
 BUGS = {
     "no-data-sync": Bug(
-        "xfer.sink.commit:commit",
+        "xfer.sink.stores.directory.commit:commit",
         "Barrier.wait(*(on_stage for _, on_stage in written))",
         "pass",
         "before it is synced",
     ),
     "no-directory-sync": Bug(
-        "xfer.sink.commit:_publish",
+        "xfer.sink.stores.directory.commit:_publish",
         "Barrier.wait(barrier)",
         "pass",
         "is lost",
     ),
     "no-intent": Bug(
-        "xfer.sink.commit:commit",
+        "xfer.sink.stores.directory.commit:commit",
         "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
         "pass",
         "delivered twice",
         seed=148,
     ),
     "failed-sync-ignored": Bug(
-        "xfer.durable:sync",
+        "xfer.fs.durable:sync",
         "os.fsync(fd)",
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
@@ -67,7 +67,7 @@ BUGS = {
         seed=31,
     ),
     "log-not-synced": Bug(
-        "xfer.ledger.logfiles:LogFiles._write",
+        "xfer.ledger.log.log_files:LogFiles._write",
         "durable.sync(fd)",
         "pass",
         "delivered twice|no end in sight|the log does not tell",
@@ -75,7 +75,7 @@ BUGS = {
         seed=8,
     ),
     "acknowledgement-as-receipt": Bug(
-        "xfer.source.shipper:Shipper.on_passed",
+        "xfer.origin.ship.shipper:Shipper.on_passed",
         "        self._update(shipment, leg)",
         "        if shipment.packed and not (leg.todo or leg.out):\n"
         "            receipt = events.Receipt(shipment.name, shipment.packed.digest, b'', '')\n"
@@ -83,7 +83,7 @@ BUGS = {
         "is lost",
     ),
     "one-sink-is-enough": Bug(
-        "xfer.source.shipment:Shipment.satisfied",
+        "xfer.origin.ship.shipment:Shipment.satisfied",
         "rule.holds({sink for sink, held in holders.items() if index in held})",
         "True",
         "is lost",
@@ -92,21 +92,21 @@ BUGS = {
         seed=2,
     ),
     "no-second-check": Bug(
-        "xfer.source.freeing:_delete",
+        "xfer.origin.release.delete:_delete",
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
         seed=426,
     ),
     "no-check-of-ctime-or-bytes": Bug(
-        "xfer.source.freeing:_Sweep._delete_file",
+        "xfer.origin.release.delete:_Sweep._delete_file",
         "if not (is_untouched and _is_same_content(before, read)):",
         "read, reading.is_settled = before, True\n            if False:",
         "is lost",
         seed=88,
     ),
     "not-put-back": Bug(
-        "xfer.source.freeing:put_back",
+        "xfer.origin.release.delete:put_back",
         "for file in files:",
         "for file in ():",
         "is not freed",
@@ -114,7 +114,7 @@ BUGS = {
         seed=20,
     ),
     "payload-not-verified": Bug(
-        "xfer.packet.jar:Packet.verify",
+        "xfer.formats.packet.jar:Packet.verify",
         "digest_of(payload) != entry.digest",
         "False",
         "content that it never had",
@@ -122,7 +122,7 @@ BUGS = {
         3,
     ),
     "staged-pieces-trusted": Bug(
-        "xfer.sink.assembly:Assembly.recheck",
+        "xfer.sink.stores.directory.large_file_staging:Assembly.recheck",
         "digest and RECORD.pack(offset, length, digest) == record",
         "True",
         "content that it never had",
@@ -131,14 +131,14 @@ BUGS = {
         seed=1,
     ),
     "other-content-overwritten": Bug(
-        "xfer.sink.conflicts:Conflicts.resolve",
+        "xfer.sink.stores.directory.name_conflicts:Conflicts.resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
         seed=7,
     ),
     "late-version-wins": Bug(
-        "xfer.sink.conflicts:Conflicts.resolve",
+        "xfer.sink.stores.directory.name_conflicts:Conflicts.resolve",
         "if is_late:",
         "if False:",
         "has displaced",
@@ -155,7 +155,7 @@ BUGS = {
         seed=234,
     ),
     "nothing-sent-again": Bug(
-        "xfer.source.leg:Leg.decide",
+        "xfer.origin.ship.sink_transfer:Leg.decide",
         "self.lose(lost)",
         "pass",
         "has not reached",
@@ -164,7 +164,7 @@ BUGS = {
         seed=1,
     ),
     "queue-not-freed": Bug(
-        "xfer.spool.queues:Queues.release",
+        "xfer.transport.spool.queues:Queues.release",
         "self._holdings.release(name)",
         "()",
         "still (keeps|holds)",
@@ -173,7 +173,7 @@ BUGS = {
         seed=22,
     ),
     "set-not-finished": Bug(
-        "xfer.sink.commit:_read_intent",
+        "xfer.sink.stores.directory.commit:_read_intent",
         "entries = entries_in(fd, header) if",
         "entries = entries_in(fd, header)[:1] if",
         "without the rest of its set",
@@ -182,14 +182,14 @@ BUGS = {
         seed=1,
     ),
     "notice-before-its-files": Bug(
-        "xfer.sink.showing:SetPublisher._show_one_by_one",
+        "xfer.sink.stores.directory.set_publisher:SetPublisher._show_one_by_one",
         "Barrier.wait(self._barrier)",
         "pass",
         "before the rest of its set is safe",
         atomic=True,
     ),
     "reply-before-receipts": Bug(
-        "xfer.source.noticing.reviewing:NoticeLooker._review",
+        "xfer.origin.inputs.notice.lifecycle:NoticeLooker._review",
         "if is_open and not (self.marks or (version and version.owed)):",
         "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",
@@ -197,14 +197,14 @@ BUGS = {
         seed=7,
     ),
     "everybody-hears": Bug(
-        "xfer.route.audience:Audience.reaches",
+        "xfer.transport.topic_access:Audience.reaches",
         "return node in self._carriers",
         "return True or node in self._carriers",
         "has no part",
         nodes=6,
     ),
     "shared-lease-trusted": Bug(
-        "xfer.source.writers:why_unseen_in",
+        "xfer.origin.release.writer_evidence:why_unseen_in",
         "if not system.sees_all_writers:",
         "if False:",
         "in use",
@@ -212,7 +212,7 @@ BUGS = {
         seed=6,
     ),
     "no-lease-means-no-writer": Bug(
-        "xfer.source.freeing:_Sweep._delete_file",
+        "xfer.origin.release.delete:_Sweep._delete_file",
         '("" if is_leased else writers.NOT_THE_OWNER)',
         '""',
         "in use",
@@ -220,7 +220,7 @@ BUGS = {
         seed=27,
     ),
     "times-trusted": Bug(
-        "xfer.source.writers:unchanged_for_s",
+        "xfer.origin.release.writer_evidence:unchanged_for_s",
         "age_s - TIMES_LAG_S",
         "age_s",
         "in use",
@@ -228,7 +228,7 @@ BUGS = {
         seed=61,
     ),
     "clock-jump-believed": Bug(
-        "xfer.source.writers:FileClocks._believed",
+        "xfer.origin.release.writer_evidence:FileClocks._believed",
         "if lead_s <= known_s or",
         "if True or",
         "in use",
@@ -237,7 +237,7 @@ BUGS = {
         seed=5,
     ),
     "standing-receipts-forgotten": Bug(
-        "xfer.source.sends.standing:Standing.is_held_by",
+        "xfer.origin.inputs.send.earlier_receipts:Standing.is_held_by",
         "return sink in",
         "return False and sink in",
         "while it waited",
@@ -245,7 +245,7 @@ BUGS = {
         seed=48,
     ),
     "void-receipts-count": Bug(
-        "xfer.ledger.versions:Version.is_held_by",
+        "xfer.ledger.indexes.watched_versions:Version.is_held_by",
         "not to_free_it and ",
         "",
         "is lost",
@@ -253,7 +253,7 @@ BUGS = {
         seed=25,
     ),
     "open-shipment-not-doubted": Bug(
-        "xfer.source.shipment:Shipment.doubt",
+        "xfer.origin.ship.shipment:Shipment.doubt",
         "self.doubted.add(sink)",
         "pass",
         "is lost",
@@ -262,7 +262,7 @@ BUGS = {
         seed=52,
     ),
     "release-outruns-a-restore": Bug(
-        "xfer.source.releaser:Releaser.on_released",
+        "xfer.origin.release.releaser:Releaser.on_released",
         "if restored:",
         "if False:",
         "is lost",
@@ -271,7 +271,7 @@ BUGS = {
         seed=72,
     ),
     "restored-home-unnoticed": Bug(
-        "xfer.ledger.doubts:Doubts.fold",
+        "xfer.ledger.restored_sinks:Doubts.fold",
         "if is_origin and after <",
         "if False and after <",
         "has not noticed",
@@ -279,7 +279,7 @@ BUGS = {
         seed=3,
     ),
     "restored-inbox-unnoticed": Bug(
-        "xfer.repair.restores:Restores._compare",
+        "xfer.repair.restore_detector:Restores._compare",
         "return found < expected",
         "return False",
         "has not noticed",
@@ -287,7 +287,7 @@ BUGS = {
         seed=2,
     ),
     "reload-in-part": Bug(
-        "xfer.runtime.station:Station.prepare",
+        "xfer.runtime.node_runtime:Station.prepare",
         "        has_inboxes = ",
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",
@@ -295,7 +295,7 @@ BUGS = {
         seed=1,
     ),
     "log-not-mended": Bug(
-        "xfer.ledger.mending:LogMender.on_copied",
+        "xfer.ledger.log_mender:LogMender.on_copied",
         "self._log.mend(gap, copied.batches, keys, needs_key)",
         "pass",
         "has not mended",
@@ -303,7 +303,7 @@ BUGS = {
         seed=2,
     ),
     "index-skips-damage": Bug(
-        "xfer.ledger.logfiles:LogFiles.after",
+        "xfer.ledger.log.log_files:LogFiles.after",
         "raise LogDamaged([part])",
         "continue",
         "delivered twice",

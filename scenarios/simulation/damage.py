@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.people import by_hand, sync_up_from
 from scenarios.simulation.volume import Change, Inode
-from xfer.ledger import verification
+from xfer.ledger.log import damage_check
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World
@@ -110,7 +110,7 @@ class LogDamage:
         self._world.tally["accepted loss"] += 1
         self._world.say(f"{machine.name}$ xfer log --accept-loss")
         with by_hand(self._world.kernel, machine):
-            verification.accept_loss(HOME)
+            damage_check.accept_loss(HOME)
         del self._unmended[machine]
         self._world.oracle.restored_sinks.add(machine.name)  # Its log may lack receipts for good.
         if machine.name in self._world.layout.flows:

@@ -17,13 +17,13 @@ from bus.link.address import Address
 from bus.link.session import ControlArrived, Down, PacketArrived, Transmit
 from scenarios.simulation.kernel import Host, Kernel, Killed, Process
 from scenarios.simulation.volume import Change, Inode, error
-from xfer.actions import Arrived, Report, Work, ignore
-from xfer.errors import EXPECTED
-from xfer.home import Home
-from xfer.ledger.keeper import Keeper
-from xfer.node import Node
-from xfer.route.router import Label
-from xfer.runtime.station import Station
+from xfer.base.actions import Arrived, Report, Work, ignore
+from xfer.base.errors import EXPECTED
+from xfer.config.home import Home
+from xfer.ledger.ledger_store import Keeper
+from xfer.runtime.node import Node
+from xfer.runtime.node_runtime import Station
+from xfer.transport.router import Label
 
 HOME = Path("/home")
 TAKEN_PORT = 80

@@ -12,11 +12,11 @@ from scenarios.simulation.layout import ASSUME_CLOSED_S, INBOX, OUT, Flow
 from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
-from xfer.errors import EXPECTED
+from xfer.base.errors import EXPECTED
+from xfer.origin.inputs.send.job import Job, Tally
 from xfer.runtime import tasks
 from xfer.runtime.control.requests import CarryRequest, SendRequest
-from xfer.runtime.station import Station
-from xfer.source.sends.job import Job, Tally
+from xfer.runtime.node_runtime import Station
 
 PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
 _DISK = b"disk"

@@ -13,9 +13,9 @@ from scenarios.simulation.layout import Changes
 from scenarios.simulation.machine import HOME, TAKEN_PORT, Machine
 from scenarios.simulation.oracle import Broken
 from scenarios.simulation.people import by_hand, sync_up_from
-from xfer.errors import EXPECTED, Fatal
+from xfer.base.errors import EXPECTED, Fatal
 from xfer.runtime.daemon import Daemon
-from xfer.runtime.station import Station
+from xfer.runtime.node_runtime import Station
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World

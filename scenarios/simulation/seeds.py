@@ -23,12 +23,13 @@ from scenarios.simulation.oracle import Broken
 from scenarios.simulation.people import PIECE_BYTES
 from scenarios.simulation.standins import Patch, patched, patches_for
 from scenarios.simulation.world import World
-from xfer import durable
-from xfer.ledger import keeper
-from xfer.runtime import station
-from xfer.sink import assembly, comparing, sink
-from xfer.source import burden, lineup, packing
-from xfer.source.watching import looking, watcher
+from xfer.fs import durable
+from xfer.ledger import ledger_store
+from xfer.origin.inputs.watch import scanner, watcher
+from xfer.origin.ship import memory_budget, pack_scheduler, packing
+from xfer.runtime import node_runtime
+from xfer.sink import sink
+from xfer.sink.stores.directory import compare, large_file_staging
 
 _verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
 
@@ -111,20 +112,20 @@ def _scaled_down(random: Random) -> list[Patch]:
         return [(module, name, small)] if random.random() < 0.4 else []
 
     return [
-        (station, "Loop", machine.Loop),
+        (node_runtime, "Loop", machine.Loop),
         (keys, "verify", _verify),
         (durable.Barrier, "_all_held", weakref.WeakSet()),
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
-        (assembly, "_LEAST_PIECE_BYTES", PIECE_BYTES),
-        (comparing, "PAYLOAD_BYTES", PIECE_BYTES),
-        *sometimes(lineup, "_AHEAD_BYTES", 3 << 20),
-        *sometimes(burden, "FILES_IN_MEMORY", 2),
-        *(in_hand := sometimes(looking, "MOST_IN_HAND", 2)),
+        (large_file_staging, "_LEAST_PIECE_BYTES", PIECE_BYTES),
+        (compare, "PAYLOAD_BYTES", PIECE_BYTES),
+        *sometimes(pack_scheduler, "_AHEAD_BYTES", 3 << 20),
+        *sometimes(memory_budget, "FILES_IN_MEMORY", 2),
+        *(in_hand := sometimes(scanner, "MOST_IN_HAND", 2)),
         *([(watcher, "MOST_IN_HAND", 2)] if in_hand else []),
         *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),
         *sometimes(durable, "_FEW", 1),
         *sometimes(broadcast, "STREAM_BYTES", 3000),
-        *sometimes(keeper, "_CHECKPOINT_EVERY_BYTES", 2000),
+        *sometimes(ledger_store, "_CHECKPOINT_EVERY_BYTES", 2000),
     ]
 
 

@@ -3,15 +3,15 @@
 from bus.keys import SecretKey
 from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.standins import Patch
-from xfer.packet.manifest import Header
-from xfer.source import packing, sets
+from xfer.formats.packet.manifest import Header
+from xfer.origin.ship import packing, set_packing
 
 
 def patches_for(oracle: Oracle) -> list[Patch]:
-    make = sets.SetCargo.make
+    make = set_packing.SetCargo.make
 
     def make_and_tell(
-        self: sets.SetCargo, header: Header, key: SecretKey, number: int, utc_us: int
+        self: set_packing.SetCargo, header: Header, key: SecretKey, number: int, utc_us: int
     ) -> packing.Made:
         made = make(self, header, key, number, utc_us)
         if made.contents:
@@ -19,4 +19,4 @@ def patches_for(oracle: Oracle) -> list[Patch]:
             oracle.sealed({r.original.path: r.digest.hex() for r in files}, header.notice)
         return made
 
-    return [(sets.SetCargo, "make", make_and_tell)]
+    return [(set_packing.SetCargo, "make", make_and_tell)]

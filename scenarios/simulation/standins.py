@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from scenarios.simulation.kernel import AnyPath, Kernel
-from xfer import durable, filesystems, linux
+from xfer.fs import durable, filesystems, linux
 
 Patch = tuple[object, str, object]
 

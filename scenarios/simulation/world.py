@@ -24,7 +24,7 @@ from scenarios.simulation.steering import Operator
 from scenarios.simulation.unseen import UnseenProducer
 from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
-from xfer.home import Home
+from xfer.config.home import Home
 
 _PATIENCE_S = 2 * 3600
 _STEP_LIMIT = 60_000

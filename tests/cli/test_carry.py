@@ -50,7 +50,7 @@ def test_only_urgent_files_take_the_thin_link_and_a_disk_on_its_way_is_not_loade
 
 SLOW_TO_START = """
 import time
-from xfer.source.leftovers import Leftovers
+from xfer.origin.ship.recovery import Leftovers
 
 inspect = Leftovers._inspect
 Leftovers._inspect = lambda *arguments: time.sleep(0.15) or inspect(*arguments)
@@ -63,7 +63,7 @@ open_stage = staging.open_stage
 staging.open_stage = lambda *a, **k: time.sleep(0.3) or open_stage(*a, **k)
 """
 MANY_QUESTIONS = """
-from xfer.source import agenda
+from xfer.origin import agenda
 
 agenda._MOST_AT_A_TICK = 1
 """

@@ -11,7 +11,7 @@ from tests.support import one_line, wait_until, write
 # Each raises for a file named `bad`: in a worker, in a callback, and in work on many files.
 BUGS = {
     "worker": """
-        from xfer.source import packing
+        from xfer.origin import packing
         real = packing.cargo
         def cargo(originals, *more, **options):
             made = real(originals, *more, **options)
@@ -21,7 +21,7 @@ BUGS = {
         packing.cargo = cargo
     """,
     "callback": """
-        from xfer.source.shipper import Shipper
+        from xfer.origin.ship.shipper import Shipper
         real = Shipper._on_made
         def on_made(self, shipment, takers, made):
             if shipment.order.cargo.originals()[0].path == b"bad":
@@ -31,7 +31,7 @@ BUGS = {
         Shipper._on_made = on_made
     """,
     "lot": """
-        from xfer.source.watching.looking import Looker
+        from xfer.origin.inputs.watch.scanner import Looker
         real = Looker.confirm
         def confirm(self, wanted):
             if any(original.path == b"bad" for original, _ in wanted):
@@ -65,7 +65,7 @@ def test_f45_a_bug_in_one_files_work_fails_that_file_and_the_rest_go_on(site, wh
 def test_f45_a_bug_in_one_send_fails_that_send_and_not_the_node(site):
     hop = site("single-hop")
     code = """
-        from xfer.source.sends import sending
+        from xfer.origin.inputs.send import sending
         real = sending.roots_of
         sending.roots_of = lambda job: int("a bug") if job.into else real(job)
     """

@@ -9,9 +9,9 @@ from scenarios import disks
 from tests.cli.test_inheritance import GROUP, needs_root, output, without_chown
 from tests.shims import environment_with
 from tests.support import MIB, wait_until, write
-from xfer.ledger.owners import Owners
-from xfer.sink import commit
-from xfer.sink.inbox import Inbox
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.stores.directory import commit
+from xfer.sink.stores.directory.inbox import Inbox
 
 pytestmark = needs_root
 

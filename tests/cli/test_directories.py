@@ -43,7 +43,7 @@ def test_f49_a_trace_of_a_directory_has_all_its_files(night):
     for query in ("night1", "night1/*.fits"):
         cut = json.loads(night.do("trace", query, "--json", "--limit", "2"))
         assert len(cut) == 2 and "night1/sub/late.fits" in _states(cut)
-    search = [sys.executable, "-m", "xfer.runtime.web.search", home]
+    search = [sys.executable, "-m", "xfer.observe.web.search_process", home]
     page = subprocess.run(search, input=b"night1", capture_output=True, check=True)
     assert _states(json.loads(page.stdout)["stories"]) == expected
     assert "night1/3.fits" in night.do("log", "night1", "--verb", "file")

@@ -13,7 +13,7 @@ from tests.support import wait_until, write
 def hop(site):
     """After its first scan, the watch finds files only by their events."""
     hop = site("single-hop")
-    code = "from xfer.source.watching import watcher; watcher.RESCAN_S = 600"
+    code = "from xfer.origin.inputs.watch import watcher; watcher.RESCAN_S = 600"
     hop.nodes["summit"]._options["env"] = environment_with(hop.root, code)
     hop.edit("summit", '"1s"', '"0s"')
     hop.edit("summit", '"delete"', '"keep"')

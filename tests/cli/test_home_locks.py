@@ -8,9 +8,9 @@ import pytest
 
 from tests.shims import environment_with
 from tests.support import one_line, wait_until, write
-from xfer.actions import Work
-from xfer.home import Home
-from xfer.runtime import oneoff, tasks, tender
+from xfer.base.actions import Work
+from xfer.config.home import Home
+from xfer.runtime import catalog_launcher, one_off_node, tasks
 from xfer.runtime.control.requests import SteerRequest
 from xfer.runtime.tasks.steering import Steered
 
@@ -57,11 +57,11 @@ def test_f33_a_home_on_nfs_keeps_no_list_of_a_finished_send(net):
 
 def test_f33_a_node_that_waits_for_a_home_on_nfs_is_seen_to_wait(net):
     home, env = Home(net.summit.home), environment_with(net.root, AS_ON_NFS)
-    assert home.try_lock() and not tender.is_awaited(home.path)
+    assert home.try_lock() and not catalog_launcher.is_awaited(home.path)
     with net.summit.start("run", env=env, stdout=subprocess.DEVNULL) as node:
         try:
             assert "waiting for another xfer" in node.stderr.readline()
-            assert tender.is_awaited(home.path)
+            assert catalog_launcher.is_awaited(home.path)
         finally:
             node.kill()
             home.unlock()
@@ -78,7 +78,7 @@ def test_f60_the_home_stays_locked_until_every_worker_has_ended(tmp_path, monkey
     monkeypatch.setattr(tasks, "begin", begin_with_slow_write)
     assert home.try_lock()
     request = SteerRequest("pause", (b"archive",), 5, "")
-    oneoff.run(home, request, Steered, lambda _: None, lambda _: None)
+    one_off_node.run(home, request, Steered, lambda _: None, lambda _: None)
     other = Home(tmp_path)
     assert not other.try_lock()
     may_end.set()

@@ -5,7 +5,7 @@ import shutil
 
 from bus import streams
 from scenarios.network import configurations
-from xfer.home import Home
+from xfer.config.home import Home
 
 
 def _share_one_batch(home, first):

@@ -12,8 +12,8 @@ import pytest
 
 from scenarios.notices.story import ARCHIVE, SUMMIT, pdr
 from tests.support import one_line, wait_until, write
-from xfer import configfile
-from xfer.errors import BadConfig
+from xfer.base.errors import BadConfig
+from xfer.config import config_file
 
 ALONE = """
 name = "summit"
@@ -246,5 +246,5 @@ def test_what_can_never_go_on_by_itself_is_named_and_a_read_only_directory_is_un
 )
 def test_a_watch_that_could_not_keep_its_promise_is_refused(tmp_path, old, new, cause):
     with pytest.raises(BadConfig) as raised:
-        configfile.load(write(tmp_path / "xfer.toml", ALONE.replace(old, new).encode()))
+        config_file.load(write(tmp_path / "xfer.toml", ALONE.replace(old, new).encode()))
     assert cause in str(raised.value)

@@ -10,8 +10,8 @@ from bus import wire
 from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
+from xfer.origin.inputs.send.job import Job
 from xfer.runtime.control.requests import SendRequest, send_request
-from xfer.source.sends.job import Job
 
 
 def names(directory):
@@ -66,7 +66,7 @@ def test_a_bad_choice_is_refused(net, arguments, cause):
 
 def test_a_move_leaves_the_same_directories_once_memory_has_let_them_go(site, tmp_path):
     """As it does in a large send, while one sink lags."""
-    hook = b"from xfer.source import burden\nburden.FILES_IN_MEMORY = 0\n"
+    hook = b"from xfer.origin import burden\nburden.FILES_IN_MEMORY = 0\n"
     env = os.environ | {"PYTHONPATH": str(write(tmp_path / "hook/sitecustomize.py", hook).parent)}
     net = site("two-sinks")
     net.start("base", "archive")

@@ -275,7 +275,7 @@ def test_a_late_sink_makes_no_other_get_a_file_twice(net, tmp_path):
 def test_what_a_lagging_sink_needs_is_read_back_from_the_log(net, tmp_path):
     archive, mirror = net.archive, net.receiver("mirror")
     mirror.kill()
-    little_memory = b"""from xfer.source import burden, recall
+    little_memory = b"""from xfer.origin import burden, recall
 burden.FILES_IN_MEMORY //= 20
 def readings(*arguments, real=recall.readings):
     open("read back", "w").close()

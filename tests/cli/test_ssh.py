@@ -17,17 +17,17 @@ from scenarios.benchmark.sshd import Sshd
 from scenarios.nodes import XFER, Node, Receiver, describe
 from tests.support import MIB, one_line, wait_until, write
 from tests.xfer.guest import this_process
-from xfer.config import Peer
-from xfer.errors import UsageError, XferError
-from xfer.home import Home
-from xfer.runtime.ssh import homes
+from xfer.base.errors import UsageError, XferError
+from xfer.config.home import Home
+from xfer.config.model import Peer
+from xfer.origin.inputs.send.job import Job
+from xfer.runtime.ssh import receiver_homes
 from xfer.runtime.ssh.command import Url, command
-from xfer.runtime.ssh.probe import first_to_answer
+from xfer.runtime.ssh.direct_probe import first_to_answer
 from xfer.runtime.ssh.protocol import Wanted
 from xfer.runtime.ssh.sender import Call
-from xfer.runtime.tasks.targets import dials_for
-from xfer.sink.inbox import Inbox
-from xfer.source.sends.job import Job
+from xfer.runtime.tasks.target_peers import dials_for
+from xfer.sink.stores.directory.inbox import Inbox
 
 TUNNELLED = "env -u SSH_CONNECTION ~/.local/bin/xfer"  # It then offers no direct connection.
 
@@ -176,12 +176,12 @@ def test_no_part_of_a_url_becomes_an_option_or_reaches_a_shell():
 
 
 def test_a_new_home_replaces_the_one_unused_for_longest_but_none_in_use(tmp_path, monkeypatch):
-    monkeypatch.setattr(homes, "MOST_HOMES", 3)
+    monkeypatch.setattr(receiver_homes, "MOST_HOMES", 3)
     wanted, made = Wanted("summit", bytes(32), b""), []
     other = write(tmp_path / "ssh/notes/file")
 
     def use(number, keeps_claim=False, keeps_lock=False):
-        home, claim = homes.claim_home(tmp_path, wanted, b"/in/%d" % number)
+        home, claim = receiver_homes.claim_home(tmp_path, wanted, b"/in/%d" % number)
         os.utime(home.path, (number, number))
         made.append((home, claim))
         keeps_claim or claim.close()
@@ -199,11 +199,11 @@ def test_a_new_home_replaces_the_one_unused_for_longest_but_none_in_use(tmp_path
 
 
 def test_a_home_that_is_replaced_takes_its_staging_along_and_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr(homes, "MOST_HOMES", 2)
+    monkeypatch.setattr(receiver_homes, "MOST_HOMES", 2)
     delivered, staged = write(tmp_path / "in/delivered"), []
     for number in range(3):
         wanted = Wanted(f"summit{number}", bytes(32), b"")
-        home, claim = homes.claim_home(tmp_path, wanted, bytes(tmp_path / "in"))
+        home, claim = receiver_homes.claim_home(tmp_path, wanted, bytes(tmp_path / "in"))
         inbox = Inbox(tmp_path / "in", home.name)
         inbox.create()
         staged.append(write(inbox.staging / "stage/piece"))

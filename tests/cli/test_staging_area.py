@@ -13,7 +13,7 @@ from scenarios.proxy import UP
 from tests.cli.test_notices import ALONE, drop
 from tests.cli.test_renames import run_until_killed
 from tests.support import MIB, as_ordinary_user, shipment, wait_until, write
-from xfer.stages.steps import Delivered
+from xfer.sink.pipeline.step_interface import Delivered
 
 PLAIN = ALONE.replace('notice = ["PNM_*", "*.PDR"]', 'after = "delete"')
 

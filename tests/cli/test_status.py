@@ -8,8 +8,8 @@ import pytest
 
 from scenarios.nodes import Node
 from tests.support import MIB, one_line, wait_until, write
-from xfer.runtime.status import inquiry
-from xfer.source.watching.looking import MOST_IN_HAND
+from xfer.origin.inputs.watch.scanner import MOST_IN_HAND
+from xfer.runtime import get_status
 
 STRICT = '[check]\nwaiting = "0s"\nsilent = "0s"\n'
 # Whatever the state of this machine's own disk.
@@ -22,7 +22,7 @@ def eventually(site, name, view, expected=True):
 
     def is_so():
         time.sleep(0.05)
-        seen[:] = [snapshot := inquiry.status(site.root / name), view(snapshot)]
+        seen[:] = [snapshot := get_status.status(site.root / name), view(snapshot)]
         return seen[1] == expected
 
     try:
@@ -221,11 +221,11 @@ def test_a_send_under_way_is_in_its_queue_and_its_link_has_a_rate(site):
 
     site.processes["summit"].send_signal(signal.SIGSTOP)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(inquiry, "_PATIENCE_S", 0.1)
-        stuck = inquiry.status(site.root / "summit")
+        patch.setattr(get_status, "_PATIENCE_S", 0.1)
+        stuck = get_status.status(site.root / "summit")
     assert stuck.state == "unresponsive" and ("running", "summit") in breaches(stuck)
     site.stop("summit", signal.SIGKILL)
-    assert inquiry.status(site.root / "summit").state == "stopped"
+    assert get_status.status(site.root / "summit").state == "stopped"
 
 
 def test_a_sink_that_was_restored_fails_the_check(site):

@@ -7,7 +7,7 @@ import xxhash
 
 from scenarios.network import wait_until
 from tests.support import MIB, write
-from xfer.history.tracing.trace import stories
+from xfer.observe.trace.trace import stories
 
 JOURNEY = [
     ("summit", "planned"),

@@ -19,7 +19,7 @@ CAMERA = 65534
 DIE_WHILE_READING_AGAIN = """
     import os, sys, time
     if os.path.exists({flag!r}) and "run" in sys.orig_argv:
-        from xfer.source.packing import Cutter
+        from xfer.origin.ship.packing import Cutter
         make = Cutter.make
         def die_first(self, *arguments):
             if self.originals()[0].known_digest:

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from tests.fuzz.mutation import EDGES
-from xfer import events
-from xfer.ranges import Ranges
+from xfer.base.ranges import Ranges
+from xfer.formats import events
 
 _RANGES = ["", "0", "1", "0-1", "0,2-5", "0-999999999999999", "999999999999999"]
 _WORDS = ["", "xxh3", "md5", "..", "a/b", "é", "777", "9" * 5000, "site:" + "9" * 5000]

@@ -14,17 +14,17 @@ from tests.forging import TIME
 from tests.fuzz.mutation import edits, many, mutated
 from tests.fuzz.strategies import any_event
 from tests.support import KEY, TOPIC
-from xfer import eventlines, events
+from xfer.base.ranges import Ranges
+from xfer.formats import event_lines, events
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import Ledger
-from xfer.ranges import Ranges
 
 SHIPMENT = support.shipment()
 some_event = any_event(["summit", "archive"], shipment=st.just(SHIPMENT))
 
 
 def written(event):
-    return eventlines.to_line(TIME, "summit", event).removesuffix("\n")
+    return event_lines.to_line(TIME, "summit", event).removesuffix("\n")
 
 
 @many
@@ -33,14 +33,14 @@ def test_a_changed_line(original, edits):
     text = mutated(written(original).encode(), edits).decode(errors="surrogateescape")
     try:
         line = lines.parse(text)
-        read = eventlines.from_line(line)
+        read = event_lines.from_line(line)
     except BusError:
         event("refused")
         return
     event("accepted")
     assert lines.parse(str(line)) == line
     if read is not None:
-        assert eventlines.from_line(lines.parse(written(read))) == read
+        assert event_lines.from_line(lines.parse(written(read))) == read
 
 
 def signed_again(text):

@@ -10,9 +10,9 @@ from msgspec import structs
 from tests import forging, support
 from tests.fuzz.mutation import edits, many, mutated
 from tests.support import KEY, MIB
-from xfer.errors import DamagedPacket
-from xfer.packet import manifest
-from xfer.packet.jar import Manifest, Packet
+from xfer.base.errors import DamagedPacket
+from xfer.formats.packet import manifest
+from xfer.formats.packet.jar import Manifest, Packet
 
 BUNDLE = support.header()
 PIECE = structs.replace(

@@ -21,13 +21,13 @@ from bus.streams import Chain, Position, Topic
 from tests import forging
 from tests.fuzz.mutation import EDGES, edits, many, mutated
 from tests.support import KEY, TOPIC
-from xfer.actions import ignore
-from xfer.config import Peer
+from xfer.base.actions import ignore
+from xfer.config.model import Peer
 from xfer.ledger.fold import Ledger
-from xfer.route.audience import Audience
-from xfer.route.router import Label
-from xfer.route.routes import Advert, Routes, Way
-from xfer.spool.queued import Line
+from xfer.transport.router import Label
+from xfer.transport.routes import Advert, Routes, Way
+from xfer.transport.spool.queued_packet import Line
+from xfer.transport.topic_access import Audience
 
 ARCHIVE = SecretKey(b"a" * 32)
 HAVE = Have([(Chain(TOPIC, "archive"), Position("00000000000001-00000000", 7))], "full")

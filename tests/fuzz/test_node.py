@@ -11,8 +11,8 @@ from tests.fuzz.strategies import any_event
 from tests.guards.conftest import guarded as guarded
 from tests.guards.mock import SITE
 from tests.support import MIB, shipment
-from xfer import events
-from xfer.packet.jar import Manifest
+from xfer.formats import events
+from xfer.formats.packet.jar import Manifest
 
 NODES = [SITE, "rogue", "mirror"]
 

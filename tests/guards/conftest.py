@@ -11,8 +11,8 @@ from scenarios.nodes import Node, describe, free_port
 from scenarios.proxy import Proxy
 from tests.guards.mock import SITE, Mock, key_of
 from tests.support import MIB, as_ordinary_user, wait_until, write
-from xfer.config import Peer
-from xfer.home import Home
+from xfer.config.home import Home
+from xfer.config.model import Peer
 
 _MEMORY_BYTES = 400 * MIB  # With the stacks of its threads, which count in full.
 _DESCRIPTORS = 1024  # What most systems give a process.

@@ -13,12 +13,12 @@ from bus.link import session
 from bus.link.session import Neighbour, Session
 from bus.streams import Topic
 from tests import forging, support
-from xfer.events import Planned
+from xfer.formats.events import Planned
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import header_of
 from xfer.ledger.fold import events_in
-from xfer.packet.jar import Packet
-from xfer.packet.manifest import header_of
-from xfer.route.router import ADVERT, Label
-from xfer.route.routes import Advert
+from xfer.transport.router import ADVERT, Label
+from xfer.transport.routes import Advert
 
 SITE = "site"  # The node under test.
 _PATIENCE_S = 30

@@ -12,21 +12,21 @@ from tests import forging
 from tests.guards.mock import SITE, author, key_of
 from tests.support import write
 from xfer import follow
-from xfer.config import Peer
-from xfer.errors import XferError
-from xfer.events import Doubted, Planned, Reported
-from xfer.history.status import Finding, Snapshot
-from xfer.history.status import Peer as PeerStatus
-from xfer.home import Home
+from xfer.base.errors import XferError
+from xfer.config.home import Home
+from xfer.config.model import Peer
+from xfer.formats.events import Doubted, Planned, Reported
+from xfer.formats.packet import manifest
+from xfer.formats.packet.jar import Manifest
 from xfer.ledger.fold import MOST_REPORTS, Ledger
-from xfer.packet import manifest
-from xfer.packet.jar import Manifest
-from xfer.route.router import ADVERT
-from xfer.route.routes import Advert, Way
+from xfer.observe import metrics
+from xfer.observe.status.snapshot import Finding, Snapshot
+from xfer.observe.status.snapshot import Peer as PeerStatus
+from xfer.origin.inputs.send.job import Job
 from xfer.runtime.ssh.protocol import HELLO, Ready, name_ending
 from xfer.runtime.ssh.sender import Call
-from xfer.runtime.web import metrics
-from xfer.source.sends.job import Job
+from xfer.transport.router import ADVERT
+from xfer.transport.routes import Advert, Way
 
 
 def _reload(node, config):

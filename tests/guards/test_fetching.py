@@ -7,13 +7,13 @@ from scenarios.nodes import Node
 from tests import forging
 from tests.guards.mock import SITE
 from tests.support import MIB, write
-from xfer.events import Checked, Lacks, Planned, Receipt, Released, Surveyed
-from xfer.packet import manifest
-from xfer.packet.digests import XXH3
-from xfer.packet.jar import Manifest
-from xfer.packet.manifest import Entry
-from xfer.ranges import Ranges
-from xfer.repair.checker import VERSION
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Checked, Lacks, Planned, Receipt, Released, Surveyed
+from xfer.formats.packet import manifest
+from xfer.formats.packet.digests import XXH3
+from xfer.formats.packet.jar import Manifest
+from xfer.formats.packet.manifest import Entry
+from xfer.repair.read_back import VERSION
 
 
 def _question(mock, paths, asks="fetch", size=4, **changes):

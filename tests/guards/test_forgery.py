@@ -9,8 +9,8 @@ from bus.streams import Chain, Position, Topic
 from tests import forging
 from tests.guards.mock import SITE, author
 from tests.support import write
-from xfer.events import Asked, Holds, Packed, Planned, Receipt, Released
-from xfer.ranges import Ranges
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Asked, Holds, Packed, Planned, Receipt, Released
 
 
 def receipt_for(mock):

@@ -5,9 +5,9 @@ from msgspec import structs
 from tests import forging, support
 from tests.guards.mock import SITE
 from tests.support import MIB, write
-from xfer.events import Lacks, Receipt, Surveyed
-from xfer.packet.jar import Manifest
-from xfer.packet.survey import Look, write_survey
+from xfer.formats.events import Lacks, Receipt, Surveyed
+from xfer.formats.packet.jar import Manifest
+from xfer.formats.packet.survey import Look, write_survey
 
 
 def deliver(mock, path, content):

@@ -15,13 +15,13 @@ from scenarios.proxy import DOWN, Proxy
 from tests import forging, support
 from tests.guards.mock import SITE, key_of
 from tests.support import MIB, wait_until, write
-from xfer.config import Peer
-from xfer.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
-from xfer.home import Home
-from xfer.packet.jar import NESTING_LIMIT
-from xfer.packet.manifest import MANIFEST_LIMIT
-from xfer.ranges import Ranges
-from xfer.route.routes import HOP_LIMIT
+from xfer.base.ranges import Ranges
+from xfer.config.home import Home
+from xfer.config.model import Peer
+from xfer.formats.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
+from xfer.formats.packet.jar import NESTING_LIMIT
+from xfer.formats.packet.manifest import MANIFEST_LIMIT
+from xfer.transport.routes import HOP_LIMIT
 
 EVERY = Ranges.parse("0-999999999999999")
 

@@ -3,9 +3,9 @@
 from bus.streams import Topic
 from tests import support
 from tests.guards.mock import SITE
-from xfer.events import Asked, Planned, Receipt, Released, Unknown, Waiting
-from xfer.packet.manifest import header_of
-from xfer.ranges import Ranges
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Asked, Planned, Receipt, Released, Unknown, Waiting
+from xfer.formats.packet.manifest import header_of
 
 
 def test_f58_an_origin_that_opens_plans_without_end_is_told_to_wait(node):

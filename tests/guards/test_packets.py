@@ -6,8 +6,8 @@ import pytest
 
 from tests import forging
 from tests.forging import entry
-from xfer.events import Receipt, Refused, Waiting
-from xfer.packet.layout import LOCAL
+from xfer.formats.events import Receipt, Refused, Waiting
+from xfer.formats.packet.zip_layout import LOCAL
 
 NOT_RELATIVE = "the path must be relative, and have no part '..', '.' or '.xfer'"
 NOT_A_DIRECTORY = "is a file or symlink there, not a directory"

@@ -8,7 +8,7 @@ import pytest
 
 from bus import keys
 from tests.support import as_ordinary_user, one_line, wait_until, write
-from xfer.invitations import Invitation
+from xfer.config.invitations import Invitation
 
 
 def without_umask():

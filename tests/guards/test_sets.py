@@ -7,20 +7,22 @@ from msgspec import structs
 from scenarios.nodes import Node
 from tests import forging
 from tests.support import MIB
-from xfer.events import Receipt, Refused, Surveyed, Waiting
-from xfer.packet import pieces
+from xfer.formats.events import Receipt, Refused, Surveyed, Waiting
+from xfer.formats.packet import pieces_digest
 
 
 def ship(mock, files, *parts, sealed=None):
     """Each part is a packet: changes to its header, and then (path, content, kind, changes)."""
     first = mock.plan(packets=len(parts) + 1, set_files=files)
-    first, digest = structs.replace(first, set_files=files), pieces.PiecesDigest()
+    first, digest = structs.replace(first, set_files=files), pieces_digest.PiecesDigest()
     for number, (changes, *contents) in enumerate(parts):
         header = structs.replace(first, packet=number, **changes)
         entries = [
             forging.entry(header, *content[:3], **dict(*content[3:])) for content in contents
         ]
-        digest.add(number, pieces.record_in_set(number, forging.manifest_of(header, entries)))
+        digest.add(
+            number, pieces_digest.record_in_set(number, forging.manifest_of(header, entries))
+        )
         mock.is_kept(forging.jar(header, mock.key, entries))
     seal = structs.replace(
         first, packet=len(parts), first=files, pieces_digest=sealed or digest.hexdigest()

@@ -7,11 +7,12 @@ from bus import lines
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link.address import Address
-from xfer import eventlines, events, units
-from xfer.errors import UsageError, XferError
-from xfer.invitations import Invitation
-from xfer.paths import check_path
-from xfer.ranges import Ranges
+from xfer.base import units
+from xfer.base.errors import UsageError, XferError
+from xfer.base.ranges import Ranges
+from xfer.config.invitations import Invitation
+from xfer.formats import event_lines, events
+from xfer.fs.paths import check_path
 
 TIME = "2027-01-01T00:00:00.000000Z"
 numbers = st.sets(st.integers(0, 40))
@@ -32,36 +33,36 @@ any_event = st.one_of(
 
 @given(any_event)
 def test_every_event_comes_back_from_its_line(event):
-    line = eventlines.to_line(TIME, "summit", event)
-    assert eventlines.from_line(lines.parse(line.removesuffix("\n"))) == event
+    line = event_lines.to_line(TIME, "summit", event)
+    assert event_lines.from_line(lines.parse(line.removesuffix("\n"))) == event
 
 
 @given(st.binary(), st.binary(), st.binary(min_size=1))
 def test_the_quick_file_line_is_the_ordinary_one(path, source, digest):
     event = events.File("s/1", 3, path, source, "file", 9, digest.hex(), "1:2")
-    quick = eventlines.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest, "1:2")
-    assert quick == eventlines.to_line(TIME, "s", event)
+    quick = event_lines.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest, "1:2")
+    assert quick == event_lines.to_line(TIME, "s", event)
 
 
 @given(st.integers(0, 110), st.integers(0, 2), st.binary(max_size=2))
 @example(0, 0, b"")
 def test_the_quick_reading_of_a_file_line_is_the_ordinary_one(at, cut, put):
-    text = eventlines.file_line(TIME, "s", "s/1", 3, b"a", b"/b", "file", 9, b"d", "1:2").encode()
+    text = event_lines.file_line(TIME, "s", "s/1", 3, b"a", b"/b", "file", 9, b"d", "1:2").encode()
     text = text[:at] + put + text[at + cut : -1]
     try:
         line = lines.parse(text.decode())
-        ordinary = (line.time, eventlines.from_line(line))
+        ordinary = (line.time, event_lines.from_line(line))
     except (BusError, UnicodeError) as error:
         with pytest.raises(type(error)):
-            eventlines.parse(text)
+            event_lines.parse(text)
     else:
-        assert eventlines.parse(text) == ordinary
+        assert event_lines.parse(text) == ordinary
 
 
 def test_unknown_verbs_and_keys_are_passed_over():
-    assert eventlines.from_line(lines.parse(f"{TIME} s teleported to=mars")) is None
+    assert event_lines.from_line(lines.parse(f"{TIME} s teleported to=mars")) is None
     line = lines.parse(f"{TIME} s asked shipment=s/1 sink=a serial=1 packets=0 politely=yes")
-    assert eventlines.from_line(line) == events.Asked("s/1", "a", 1, Ranges([0]))
+    assert event_lines.from_line(line) == events.Asked("s/1", "a", 1, Ranges([0]))
 
 
 @given(numbers, numbers, st.integers(0, 40))
@@ -104,6 +105,6 @@ def test_an_invitation_comes_back_whole_and_any_typo_is_noticed(place, host):
 
 def test_a_number_that_no_index_could_store_makes_an_event_malformed():
     with pytest.raises(BusError, match="out of range"):
-        eventlines.from_line(
+        event_lines.from_line(
             lines.parse(f"{TIME} s planned shipment=s/1 to=a algorithm=md5 packets={10**30}")
         )

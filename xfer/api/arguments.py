@@ -20,7 +20,7 @@ def home_path(given: AnyPath | None) -> Path:
     with suppress(RuntimeError):
         if (default := platformdirs.user_state_path("xfer")).is_absolute():
             return Path(os.path.realpath(default))
-    from xfer.errors import UsageError
+    from xfer.base.errors import UsageError
 
     raise UsageError("this user has no home directory. Give --home, or set XFER_HOME or HOME.")
 
@@ -38,7 +38,7 @@ def texts(given: str | Iterable[str]) -> tuple[str, ...]:
 
 def rate_of(bwlimit: str | float) -> int:
     """Bytes a second, from rsync's notation: a bare number is KiB, `M` binary and `MB` decimal."""
-    from xfer.errors import UsageError
+    from xfer.base.errors import UsageError
 
     match = _RATE.fullmatch(str(bwlimit).strip().lower())
     if not match:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from bus.errors import BusError
 from xfer.api.results import FetchResult, Result
-from xfer.errors import XferError, cause, show
+from xfer.base.errors import XferError, cause, show
 
 
 class SendFailed(XferError):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import FetchFailed, as_xfer_errors
-from xfer.api.lease import Lease
+from xfer.api.node_lease import Lease
 from xfer.api.results import FetchResult
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def fetch(
 
 
 def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
-    from xfer.actions import Report
+    from xfer.base.actions import Report
     from xfer.repair.job import Tally
     from xfer.runtime.control import client
 

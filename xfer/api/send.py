@@ -1,32 +1,152 @@
-"""One send from its arguments to its result, for the command and for `xfer.send` alike.
+"""`xfer.send` and its handle. Each send has one thread here, and its node is another process."""
 
-They differ only in where the node runs. Most imports are late, so that ssh starts meanwhile.
-"""
-
-import os
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
-from xfer.api.results import Progress, Result, SinkProgress
-from xfer.errors import UsageError, XferError, show
+from xfer.api.node_lease import Lease
 
 if TYPE_CHECKING:
-    from xfer.actions import Report
-    from xfer.home import Home
-    from xfer.runtime.control.requests import Met, SendRequest
-    from xfer.runtime.ssh.sender import Call
-    from xfer.source.sends.job import Job, Tally
+    from xfer.api.prepared_send import PreparedSend
+    from xfer.api.results import Progress, Result
+    from xfer.base.actions import Report
+    from xfer.config.home import Home
+    from xfer.origin.inputs.send.job import Tally
+    from xfer.runtime.control.requests import SendRequest
+
+_PROGRESS_EVERY_S = 0.1
 
 
-class Driver(Protocol):
-    """Whoever has asked for the send."""
+class Options(TypedDict, total=False):
+    """As the options of `xfer send`. docs/python.md has the differences."""
 
-    def home(self) -> "Home": ...
+    move: bool
+    assume_closed_after: float
+    into: AnyPath
+    atomic: bool
+    checksum: bool
+    dry_run: bool
+    timeout: float
+    digest: str
+    rules: str | Iterable[str]
+    exclude: str | Iterable[str]
+    files_from: Iterable[AnyPath] | None
+    recursive: bool
+    bwlimit: str | float
+    rsh: str
+    xfer_path: str
+
+
+def send(
+    paths: AnyPath | Iterable[AnyPath],
+    to: str | Iterable[str],
+    *,
+    home: AnyPath | None = None,
+    **options: Unpack[Options],
+) -> "Transfer":
+    """Start to send files and directories, as `xfer send` does, and return at once."""
+    path = arguments.home_path(home)
+    with ExitStack() as stack:
+        lease = stack.enter_context(closing(Lease(path)))  # The node starts while we import.
+        from xfer.api.errors import as_xfer_errors
+        from xfer.api.prepared_send import PreparedSend
+
+        with as_xfer_errors():
+            prepared = stack.enter_context(closing(PreparedSend(paths, to, path, **options)))
+        transfer = Transfer(prepared, _Driver(path, lease))
+        stack.pop_all()
+    return transfer
+
+
+class Transfer:
+    """A send under way. Any thread may use it. `with` waits for it, or cancels it on an error."""
+
+    def __init__(self, send: "PreparedSend", driver: "_Driver") -> None:
+        from xfer.api.results import Progress
+
+        self.progress = Progress()  # Replaced several times a second.
+        self._driver = driver
+        self._outcome: Result | BaseException | None = None
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(send,), name="xfer", daemon=True)
+        self._thread.start()
+
+    def done(self) -> bool:
+        return self._is_over.is_set()
+
+    def wait(
+        self,
+        timeout: float | None = None,
+        on_progress: Callable[["Progress"], object] | None = None,
+    ) -> "Result":
+        """Return once every receipt is in, or raise `SendFailed` or another `XferError`.
+
+        `on_progress` is called in this thread. After `TimeoutError` the send goes on.
+        """
+        from xfer.api.errors import Cancelled, SendFailed
+
+        deadline_s = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self._is_over.wait(min(deadline_s - time.monotonic(), _PROGRESS_EVERY_S)):
+            if on_progress:
+                on_progress(self.progress)
+            if time.monotonic() >= deadline_s:
+                raise TimeoutError(f"the send is not done after {timeout} s, and goes on")
+        self._thread.join()
+        assert self._outcome is not None
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        if on_progress:
+            on_progress(self.progress)
+        if not self._outcome.ok:
+            raise (Cancelled if self._outcome.interrupted else SendFailed)(self._outcome)
+        return self._outcome
+
+    def cancel(self) -> None:
+        """Stop it, if it is not done, and return once it has let go. Sending again resumes."""
+        self._driver.cancel()
+        self._thread.join()
+
+    def __enter__(self) -> "Transfer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None and not self._driver.is_cancelled():
+                self.wait()
+        finally:
+            self.cancel()
+
+    def _run(self, send: "PreparedSend") -> None:
+        from xfer.api.errors import as_xfer_errors
+
+        try:
+            with closing(self._driver.lease), as_xfer_errors():
+                self._outcome = self.progress = send.run(self._driver, lambda _: None, self._note)
+        except BaseException as error:
+            self._outcome = error
+        self._is_over.set()
+
+    def _note(self, progress: "Progress") -> None:
+        self.progress = progress
+
+
+class _Driver:
+    def __init__(self, home: Path, lease: Lease) -> None:
+        self._home, self.lease = home, lease
+        self._cancelled = threading.Event()
+        self._connection: socket.socket | None = None
+        self._lock = threading.Lock()
+
+    def home(self) -> "Home":
+        from xfer.config.home import Home
+
+        return Home(self._home)
 
     def perform(
         self,
@@ -34,218 +154,38 @@ class Driver(Protocol):
         on_report: Callable[["Report"], None],
         on_tally: Callable[["Tally"], None],
     ) -> tuple["Tally | None", bool]:
-        """Have a node do it. Returns how far it got, and whether it was cut short."""
+        from xfer.base.errors import EXPECTED
+        from xfer.origin.inputs.send.job import Tally
+        from xfer.runtime.control import client
 
-    def cancel(self) -> None: ...
+        last = None
 
-    def is_cancelled(self) -> bool: ...
+        def note(tally: Tally) -> None:
+            nonlocal last
+            on_tally(last := tally)
 
+        while not (connection := self.lease.connect()):
+            if self._cancelled.wait(0.05):
+                return None, True
+        self._connection = connection.dup()  # Ours to close, so that `cancel` never hits another.
+        try:
+            if not self.is_cancelled():
+                return client.follow(connection, request, Tally, on_report, note), False
+        except EXPECTED:
+            if not self.is_cancelled():
+                raise
+        finally:
+            connection.close()
+            with self._lock:
+                self._connection.close()
+        return last, True
 
-class PreparedSend:
-    def __init__(
-        self,
-        paths: AnyPath | Iterable[AnyPath],
-        to: str | Iterable[str],
-        home: Path,
-        *,
-        move: bool = False,
-        assume_closed_after: float | None = None,
-        into: AnyPath = "",
-        atomic: bool = False,
-        checksum: bool = False,
-        dry_run: bool = False,
-        timeout: float = 60.0,
-        digest: str = "xxh3",
-        rules: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
-        files_from: Iterable[AnyPath] | None = None,
-        recursive: bool = False,
-        bwlimit: str | float = 0,
-        rsh: str = "ssh",
-        xfer_path: str = "",
-        wait: bool = True,
-    ) -> None:
-        """Raises what is wrong with the arguments. After that, it must be run or closed."""
-        self._began_s, self._wait = time.monotonic(), wait
-        targets = dict.fromkeys(target.strip() for target in arguments.texts(to))
-        self._urls = [target for target in targets if target.lower().startswith("ssh:")]
-        self._targets = [target for target in targets if target not in self._urls]
-        self._calls: list[Call] = []
-        sources = list(map(_anchored, arguments.several(paths)))
-        if not (sources and targets):
-            raise UsageError("a send needs at least one path and one sink.")
-        if not timeout > 0:
-            raise UsageError("--timeout must be longer than 0s.")
-        if assume_closed_after is not None and not assume_closed_after >= 0:
-            raise UsageError("--assume-closed-after must be 0s or longer.")
-        if not wait and (dry_run or self._urls):
-            raise UsageError(
-                f"--no-wait and {'--dry-run' if dry_run else 'ssh'} do not go together."
-            )
-        with ExitStack() as stack:
-            if self._urls:
-                from xfer.runtime.ssh import sender
+    def cancel(self) -> None:
+        """A node abandons a send when its connection ends."""
+        self._cancelled.set()
+        with self._lock, suppress(OSError):
+            if self._connection:
+                self._connection.shutdown(socket.SHUT_RDWR)
 
-                self._calls = [
-                    stack.enter_context(sender.Call(url, rsh, xfer_path)) for url in self._urls
-                ]
-                self._calls[0].start()  # The others later, lest two ask for a password at once.
-            from xfer.config import ASSUME_CLOSED_S
-            from xfer.packet import digests
-            from xfer.source.sends.job import Job, subdirectory
-
-            _refuse_secrets([*sources, os.fsencode(into)])
-            self.job = Job(
-                paths=tuple(sources),
-                into=subdirectory(os.fsencode(into)),
-                move=bool(move),
-                assume_closed_s=float(
-                    ASSUME_CLOSED_S if assume_closed_after is None else assume_closed_after
-                ),
-                atomic=bool(atomic),
-                checksum=bool(checksum),
-                dry_run=bool(dry_run),
-                algorithm=digests.named(digest).name,
-                timeout_s=timeout,
-                rules=_rules(arguments.several(rules), arguments.several(exclude)),
-                rate=arguments.rate_of(bwlimit),
-                recursive=bool(recursive) and files_from is not None,
-                listed="" if files_from is None else _keep(files_from, sources, home, stack),
-            )
-            _check_anchors(self.job)
-            for path in () if wait else sources:
-                os.lstat(path)  # Nobody would be there to be told.
-            self._stack = stack.pop_all()
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def run(
-        self,
-        driver: Driver,
-        on_report: Callable[["Report"], None],
-        on_progress: Callable[[Progress], None],
-        keeps_all: bool = True,
-    ) -> Result:
-        """Without `keeps_all`, the result lists only the problems."""
-        from msgspec import structs
-
-        from xfer.actions import Report
-        from xfer.runtime.control.requests import send_request
-
-        kept: dict[str, list[str]] = {"problem": [], "note": [], "result": [], "status": []}
-        is_cut_off = False
-
-        def report(said: Report) -> None:
-            if keeps_all or said.kind == "problem":
-                kept[said.kind].append(said.text)
-            on_report(said)
-
-        def watch(tally: "Tally") -> None:
-            nonlocal is_cut_off
-            for call in self._calls:
-                call.pass_on(report)
-            if not (self._targets or is_cut_off) and all(call.is_lost for call in self._calls):
-                is_cut_off = True
-                driver.cancel()
-            on_progress(_progress(tally))
-
-        with self._stack:
-            met = self._meet(driver, report)
-            # No original goes while one of its sinks lacks it.
-            job = structs.replace(self.job, move=self.job.move and len(met) == len(self._urls))
-            request = send_request(job, (*self._targets, *met), self._wait)
-            is_over = driver.is_cancelled()
-            tally, is_over = (None, True) if is_over else driver.perform(request, report, watch)
-        return Result(
-            **structs.asdict(_progress(tally) if tally else Progress()),
-            seconds=time.monotonic() - self._began_s,
-            interrupted=is_over and not is_cut_off,
-            problems=tuple(kept["problem"]),
-            notes=tuple(kept["note"]),
-            would=tuple(kept["result"]),
-        )
-
-    def _meet(self, driver: Driver, report: Callable[["Report"], None]) -> list["Met"]:
-        """A host that cannot be reached stops no other sink."""
-        from xfer.actions import Report
-
-        met = []
-        for call in list(self._calls):
-            try:
-                met.append(call.meet(driver.home(), self.job, report, driver.is_cancelled))
-            except XferError as error:
-                self._calls.remove(call)
-                if driver.is_cancelled():
-                    break
-                if not (self._targets or self._calls):
-                    raise
-                report(Report("problem", str(error)))
-        return met
-
-
-def _anchored(path: bytes) -> bytes:
-    """The node has another working directory. An empty path stays as wrong as it is."""
-    return os.path.join(os.getcwdb(), path) if path and not os.path.isabs(path) else path
-
-
-def _progress(tally: "Tally") -> Progress:
-    sinks = {
-        name: SinkProgress(
-            sink.delivered.files,
-            sink.delivered.size,
-            sink.already_there.files,
-            sink.wire_bytes,
-            sink.given_up,
-            max(sink.settled_bytes, 0),
-            sink.trouble,
-        )
-        for name, sink in tally.sinks.items()
-    }
-    return Progress(
-        tally.found.files,
-        tally.found.size,
-        tally.deleted.files,
-        tally.skipped,
-        sinks,
-        tally.deferred,
-    )
-
-
-def _refuse_secrets(paths: list[bytes]) -> None:
-    """Paths go into the log."""
-    for text in (os.fsdecode(path) for path in paths if b":/" in path or b"\0" in path):
-        from xfer.invitations import without_secrets
-
-        if without_secrets(text) != text:
-            raise UsageError("an invitation stands where a path should. Put --to before each.")
-        if "\0" in text:
-            raise UsageError(f"{show(text)} is not a path: it holds a NUL.")
-
-
-def _rules(signed: list[bytes], exclude: list[bytes]) -> tuple[bytes, ...]:
-    if not (signed or exclude):
-        return ()
-    from xfer.source.sends.filters import rules_from
-
-    for rule in signed:
-        if not rule.startswith((b"+ ", b"- ")):
-            raise UsageError(f"the rule {show(rule)} must start with '+ ' or '- '.")
-    return rules_from((b"-", text) for text in (*signed, *exclude))
-
-
-def _check_anchors(job: "Job") -> None:
-    if job.rules:
-        from xfer.source.sends.filters import check_anchors
-
-        check_anchors(job.rules, [path + b"/" * bool(job.listed) for path in job.paths])
-
-
-def _keep(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:
-    from xfer.source.sends import lists
-
-    if isinstance(names, str | bytes | os.PathLike):
-        raise UsageError("files_from takes the names themselves, as a list or another iterable.")
-    if len(sources) != 1 or not os.path.isdir(sources[0]):
-        raise UsageError("--files-from needs one path: the directory that its names are in.")
-    return stack.enter_context(lists.kept(home, map(os.fsencode, names)))
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()

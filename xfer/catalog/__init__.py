@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from xfer.catalog.api import Catalog as Catalog
     from xfer.catalog.api import Record as Record
     from xfer.catalog.api import open as open
-    from xfer.catalog.batches import New as New
     from xfer.catalog.language.model import Series as Series
+    from xfer.catalog.record_batches import New as New
     from xfer.catalog.sessions.client import abort as abort
 else:
     _MODULES = {
         "Catalog": "api",
-        "New": "batches",
+        "New": "record_batches",
         "Record": "api",
         "Series": "language.model",
         "abort": "sessions.client",

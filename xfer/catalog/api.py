@@ -15,14 +15,14 @@ from msgspec.structs import replace
 from bus.lines import harmless
 from xfer.api.arguments import AnyPath, home_path, several
 from xfer.api.errors import as_xfer_errors
-from xfer.catalog.batches import New, batch_of
+from xfer.base.errors import UsageError, XferError, show
+from xfer.catalog.database_url import location, require_extra
+from xfer.catalog.interfaces import Query, Row, Source, Transaction
 from xfer.catalog.language import jsd, recordset, times, values
 from xfer.catalog.language.model import RECNUM, Keyword, Series, Value
-from xfer.catalog.location import location, require_extra
-from xfer.catalog.seam import Query, Row, Source, Transaction
+from xfer.catalog.record_batches import New, batch_of
 from xfer.catalog.sessions import client
-from xfer.errors import UsageError, XferError, show
-from xfer.home import Home, host_name
+from xfer.config.home import Home, host_name
 
 _BATCH_VALUES = 100_000
 
@@ -45,7 +45,7 @@ def open(
         tell(node.warning)
     if file := client.own_session():
         return Catalog(client.join(file, location(node, url)), tell)
-    from xfer.catalog.storage.site import Site  # Late, since a module needs no SQLAlchemy.
+    from xfer.catalog.storage.local_source import Site  # Late, since a module needs no SQLAlchemy.
 
     return Catalog(Site(node, url, tell), tell)
 

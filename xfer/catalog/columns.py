@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from xfer.base.errors import UsageError
 from xfer.catalog.api import Catalog
+from xfer.catalog.interfaces import Query, Row
 from xfer.catalog.language import recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, Series, find
-from xfer.catalog.seam import Query, Row
-from xfer.errors import UsageError
 
 ALL = "**ALL**"
 _KINDS = ("keyword", "segment", "link")

@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 
 from bus.streams import Batch, Chain, Position, Topic
-from xfer import durable
-from xfer.events import Receipt, Received
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Receipt, Received
+from xfer.fs import durable
 from xfer.ledger.fold import Ledger, events_in
-from xfer.ledger.gaps import Gap
-from xfer.ledger.logfiles import LogFiles
-from xfer.ledger.topicnames import is_identified
-from xfer.ranges import Ranges
+from xfer.ledger.log.gaps import Gap
+from xfer.ledger.log.log_files import LogFiles
+from xfer.ledger.log.topic_directories import is_identified
 
 _FILE = "ledger.7"  # A change of form takes a new number, and so a fresh fold.
 

@@ -12,14 +12,14 @@ from bus import lines
 from bus.errors import BusError
 from bus.names import id_of, is_id, is_node, is_shipment, owner
 from bus.streams import Batch, Chain, Position, Topic
-from xfer import eventlines, events
-from xfer.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
-from xfer.ledger import allowance, doubts
-from xfer.ledger.allowance import Allowances
-from xfer.ledger.decisions import Decisions
-from xfer.ledger.doubts import Doubts
-from xfer.ledger.flows import Flows
-from xfer.ranges import Ranges
+from xfer.base.ranges import Ranges
+from xfer.formats import event_lines, events
+from xfer.formats.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
+from xfer.ledger import origin_quotas, restored_sinks
+from xfer.ledger.flow_stats import Flows
+from xfer.ledger.operator_decisions import Decisions
+from xfer.ledger.origin_quotas import Allowances
+from xfer.ledger.restored_sinks import Doubts
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # A relay can make up any number of nodes.
@@ -145,7 +145,7 @@ class Ledger(Struct):
         if isinstance(event, Restated | events.Audited):
             return chain.author == chain.topic.origin
         if isinstance(event, events.OfRestore):
-            return doubts.counts(chain, event)
+            return restored_sinks.counts(chain, event)
         if isinstance(event, events.Reported):
             is_for_us = chain.author == chain.topic.origin and self.node in chain.topic.sinks
             return is_for_us and len(event.status) <= REPORT_BYTES
@@ -202,7 +202,7 @@ class Ledger(Struct):
         self.highest[topic] = max(new, highest)
         if self.allowances.is_spent(topic.origin) and not was_open(plan.shipment):
             return None
-        cost = 0 if topic.origin == self.node else allowance.cost_of(plan)
+        cost = 0 if topic.origin == self.node else origin_quotas.cost_of(plan)
         self.allowances.charge(topic.origin, cost)
         self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))
@@ -300,7 +300,7 @@ def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[st
     for text in batch.lines():
         if not text.startswith(_OF_A_FILE, verb_at) if containing is None else containing in text:
             try:
-                time, event = eventlines.parse(text)
+                time, event = event_lines.parse(text)
             except BusError:
                 continue
             if event is not None:

@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from xfer.actions import Post, Report
-from xfer.errors import UsageError, show
-from xfer.events import Audited, Cleared, Unsound
+from xfer.base.actions import Post, Report
+from xfer.base.errors import UsageError, show
+from xfer.config.watch_filter import watch_of
+from xfer.formats.events import Audited, Cleared, Unsound
+from xfer.ledger.indexes.shipped_files import Logged
 from xfer.repair.job import AuditJob
-from xfer.repair.mender import Mender
-from xfer.repair.operation import Operation, Tools, in_groups, whole
-from xfer.repair.sent import Logged
-from xfer.repair.unsent import Unsent, is_same
-from xfer.watched import watch_of
+from xfer.repair.operation_base import Operation, Tools, in_groups, whole
+from xfer.repair.repairer import Mender
+from xfer.repair.unsent_files import Unsent, is_same
 
 _BAD = ("missing", "damaged", "unreadable")
 

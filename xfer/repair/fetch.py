@@ -6,15 +6,16 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
 
-from xfer.actions import Post, Report
-from xfer.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.events import Fetched, Planned
-from xfer.packet.jar import PAYLOAD_BYTES
-from xfer.paths import lies_in, status_from
-from xfer.repair.coroutines import Later
-from xfer.repair.destination import ALREADY_HERE, Destination, Draft
+from xfer.base.actions import Post, Report
+from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
+from xfer.base.runner import Later
+from xfer.formats.events import Fetched, Planned
+from xfer.formats.packet.jar import PAYLOAD_BYTES
+from xfer.fs.paths import lies_in, status_from
+from xfer.ledger.indexes.shipped_files import Logged, Shipped
+from xfer.repair.fetch_writer import ALREADY_HERE, Destination, Draft
 from xfer.repair.job import FetchJob, FetchKnownJob, Known
-from xfer.repair.operation import (
+from xfer.repair.operation_base import (
     FAULT_TEXTS,
     WINDOW,
     Operation,
@@ -24,9 +25,8 @@ from xfer.repair.operation import (
     pieces_in,
     whole,
 )
-from xfer.repair.questions import Answer, Unanswered
-from xfer.repair.sent import Logged, Shipped
-from xfer.repair.unsent import Unsent
+from xfer.repair.query_client import Answer, Unanswered
+from xfer.repair.unsent_files import Unsent
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 

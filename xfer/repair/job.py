@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
-from xfer.config import check_name
-from xfer.errors import UsageError, show
-from xfer.needs import Needs
-from xfer.source.sends.job import Amount
+from xfer.base.errors import UsageError, show
+from xfer.base.request_requirements import Needs
+from xfer.config.model import check_name
+from xfer.origin.inputs.send.job import Amount
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 

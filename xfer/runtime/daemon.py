@@ -11,24 +11,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bus.link.address import Address
-from xfer import linux
-from xfer.actions import Report, Work
-from xfer.config import Config
-from xfer.errors import EXPECTED, BadConfig, Fatal, UsageError, as_expected, explain
-from xfer.events import Noted
-from xfer.history import wordindex
-from xfer.home import Home
-from xfer.runtime import tender
+from xfer.base.actions import Report, Work
+from xfer.base.errors import EXPECTED, BadConfig, Fatal, UsageError, as_expected, explain
+from xfer.config.home import Home
+from xfer.config.model import Config
+from xfer.formats.events import Noted
+from xfer.fs import linux
+from xfer.observe.log import word_index
+from xfer.observe.web.service import Page
+from xfer.runtime import catalog_launcher
 from xfer.runtime.control.server import Server
-from xfer.runtime.hints import Hints
-from xfer.runtime.station import Station
+from xfer.runtime.fs_events import Hints
+from xfer.runtime.node_runtime import Station
 from xfer.runtime.systemd import Notifier
-from xfer.runtime.web.page import Page
 
 if TYPE_CHECKING:
-    from xfer.runtime.symlinks import SymlinkFollower
-    from xfer.stages.stager import Stager
-    from xfer.stages.steps import Builtin
+    from xfer.runtime.watch_symlinks import SymlinkFollower
+    from xfer.sink.pipeline.scheduler import Stager
+    from xfer.sink.pipeline.step_interface import Builtin
 
 
 class Daemon:
@@ -42,7 +42,7 @@ class Daemon:
     ) -> None:
         linux.keep_lease_capability_from_children()  # No other thread exists yet.
         self._builtins = builtins
-        tender.take_home(home, lambda text: on_report(Report("note", text)))
+        catalog_launcher.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
         self.station = station = Station(home, on_report)
@@ -67,8 +67,8 @@ class Daemon:
 
     def run(self) -> None:
         self._notifier.ready()
-        wordindex.keep_fresh(self.station.home.path)
-        tender.keep_calling(self.station.home.path)
+        word_index.keep_fresh(self.station.home.path)
+        catalog_launcher.keep_calling(self.station.home.path)
         self.station.loop.run(lambda: False, self._tick)
         self.station.lookout.save()
 
@@ -116,7 +116,7 @@ class Daemon:
         station, runs_watches = self.station, self.station.guest_inbox is None
         steps = None
         if _has_stages(config, station.home):
-            from xfer.stages.preparing import prepare
+            from xfer.sink.pipeline.step_builder import prepare
 
             steps = prepare(config, station.home.path, self._builtins)
         listen = self._listen or config.listen
@@ -137,7 +137,7 @@ class Daemon:
         watches = self.station.config.watches
         self._hints.follow([watch.dir for watch in watches])
         if watches and self._symlinks is None:
-            from xfer.runtime.symlinks import SymlinkFollower
+            from xfer.runtime.watch_symlinks import SymlinkFollower
 
             self._symlinks = SymlinkFollower(self.station, self._follow_watches)
 
@@ -148,8 +148,8 @@ class Daemon:
 
 
 def _stager_for(station: Station) -> "Stager":
-    from xfer.ledger.stages import FILE, Statuses
-    from xfer.stages.stager import Stager
+    from xfer.ledger.indexes.stage_statuses import FILE, Statuses
+    from xfer.sink.pipeline.scheduler import Stager
 
     home, loop = station.home, station.loop
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bus.clock import Clock
-from xfer.errors import UsageError, show
+from xfer.base.errors import UsageError, show
 
 _UNIT = """\
 [Unit]

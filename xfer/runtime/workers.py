@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from xfer.actions import Lane, OnUnexpected, Work
+from xfer.base.actions import Lane, OnUnexpected, Work
 
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
 # A direct write waits for the disk, which does best with several. They also check the digests.

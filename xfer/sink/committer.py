@@ -10,15 +10,16 @@ from functools import partial
 from bus.clock import Clock
 from bus.lines import timestamp
 from bus.streams import Topic
-from xfer.actions import Emit, Post, Report, Work
-from xfer.errors import show
-from xfer.events import Rechecked, Refused
+from xfer.base.actions import Emit, Post, Report, Work
+from xfer.base.errors import show
+from xfer.formats.events import Rechecked, Refused
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.owners import Owners
-from xfer.sink import commit, entering
-from xfer.sink.commit import Committed
-from xfer.sink.inbox import Inbox
-from xfer.sink.staging import Staged
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.pipeline import enqueue
+from xfer.sink.stores.directory import commit
+from xfer.sink.stores.directory.commit import Committed
+from xfer.sink.stores.directory.inbox import Inbox
+from xfer.sink.stores.directory.staging import Staged
 
 _GATHER_S = 0.2
 _RETRY_S = 2.0
@@ -113,7 +114,7 @@ class Committer:
             if stages := self._inbox.stages:
                 known = self._is_awaited(staged.header.shipment)
                 shoved, now = bool(known and known.plan.shoved), timestamp(self._clock.utc_us)
-                lines = entering.lines_for(staged, events, stages, shoved, (now, self._name))
+                lines = enqueue.lines_for(staged, events, stages, shoved, (now, self._name))
                 self._emit(Post(staged.header.bus_topic(), lines=lines))
             self._emit(Post(staged.header.bus_topic(), events))
             for refused in (event for event in events if isinstance(event, Refused)):

@@ -10,25 +10,36 @@ from functools import partial
 from bus.clock import Clock
 from bus.names import is_shipment, owner
 from bus.streams import Topic
-from xfer.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
-from xfer.errors import DamagedPacket, Unexpected, XferError, cause, show
-from xfer.events import Asked, Lacks, OfSink, Planned, Receipt, Received, Refused, Released, Waiting
-from xfer.ledger.flows import MOST
+from xfer.base.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
+from xfer.base.errors import DamagedPacket, Unexpected, XferError, cause, show
+from xfer.base.ranges import Ranges
+from xfer.formats.events import (
+    Asked,
+    Lacks,
+    OfSink,
+    Planned,
+    Receipt,
+    Received,
+    Refused,
+    Released,
+    Waiting,
+)
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import Header
+from xfer.ledger.flow_stats import MOST
 from xfer.ledger.fold import Fact, OpenShipment
-from xfer.ledger.gaps import AwaitsMending, LogDamaged
-from xfer.ledger.keeper import Keeper
-from xfer.ledger.owners import Owners
-from xfer.packet.digests import ALGORITHMS
-from xfer.packet.jar import Packet
-from xfer.packet.manifest import Header
-from xfer.ranges import Ranges
-from xfer.sink import commit, comparing, space, staging, writing
-from xfer.sink.collector import Collector
-from xfer.sink.commit import Committed
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
+from xfer.sink import space_waiters
 from xfer.sink.committer import Committer
-from xfer.sink.inbox import Inbox, NoRoom
-from xfer.sink.postponed import Postponed
-from xfer.sink.staging import MISPLACED, Spoilt, Staged
+from xfer.sink.packet_collector import Collector
+from xfer.sink.postponed_topics import Postponed
+from xfer.sink.stores.directory import commit, compare, file_writer, staging
+from xfer.sink.stores.directory.commit import Committed
+from xfer.sink.stores.directory.inbox import Inbox, NoRoom
+from xfer.sink.stores.directory.staging import MISPLACED, Spoilt, Staged
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _IDLE_S = 600.0
@@ -48,7 +59,7 @@ class Sink:
             ledger.node, inbox, owners, self._awaited, self._wait, clock, emit
         )
         self._busy = self._committer.busy
-        self._space = space.Space(inbox, self._awaited, clock, emit)
+        self._space = space_waiters.Space(inbox, self._awaited, clock, emit)
         self._deferred: list[Callable[[], None]] | None = []  # Until recovery is over.
         self._is_recovering = False
         self._owes_sweep = False  # Damage in the log kept it from removing leftover stages.
@@ -208,10 +219,10 @@ class Sink:
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None:
         plan, stage = shipment.plan, self._stage_of(shipment)
-        if isinstance(error, comparing.Differs):
+        if isinstance(error, compare.Differs):
             self._collectors.pop(stage).is_cancelled = True
             self._say_and_rest(shipment, [Lacks(plan.shipment)])
-        elif plan.packets > 1 and writing.is_refusal(error):
+        elif plan.packets > 1 and file_writer.is_refusal(error):
             self._discard(stage)
             every = Ranges.below(max(plan.set_files, 1))
             receipt = Receipt(plan.shipment, "", bytes(self.inbox.path), "", refused=every)
@@ -303,7 +314,7 @@ class Sink:
             else:
                 self._emit(Post(topic, [result]))
 
-        work = partial(comparing.survey, self.inbox, self._owners, packet)
+        work = partial(compare.survey, self.inbox, self._owners, packet)
         self._emit(Work("stage", work, surveyed, surveyed))
 
     def _stage_bundle(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
@@ -322,7 +333,7 @@ class Sink:
         # Threads that each make many small calls only fight over the interpreter lock.
         lane: Lane = "write" if len(packet.manifest.text) < _SMALL_MANIFEST_BYTES else "stage"
         if packet.is_hollow:
-            work = partial(comparing.compare_bundle, self.inbox, self._owners, packet)
+            work = partial(compare.compare_bundle, self.inbox, self._owners, packet)
         else:
             work = partial(staging.stage_bundle, self.inbox, packet)
         self._emit(Work(lane, work, staged, staged))
@@ -348,7 +359,7 @@ class Sink:
             if isinstance(error, NoRoom) and self._awaited(plan.shipment):
                 self._wait_for_room(shipment, error)
 
-        if not self._compares(shipment) and (size := space.stated_in(plan)):
+        if not self._compares(shipment) and (size := space_waiters.stated_in(plan)):
             self._space.check(plan.shipment, self._stage_of(shipment), size, checked)
 
     def _on_asked(self, shipment: OpenShipment, asked: Asked) -> None:

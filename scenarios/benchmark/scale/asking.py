@@ -19,8 +19,8 @@ from scenarios.benchmark.measuring import check, figure_row, write_random
 from scenarios.benchmark.scale.rest import await_rest
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import Node
-from xfer.history.wordindex import Words
-from xfer.home import Home
+from xfer.config.home import Home
+from xfer.observe.log.word_index import Words
 
 _TOPIC = Topic("summit", ("archive",))
 _BATCH_BYTES, _STREAM_BYTES = 32 << 10, 4 << 20

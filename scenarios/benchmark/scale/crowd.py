@@ -22,8 +22,8 @@ from scenarios.benchmark.measuring import (
 )
 from scenarios.network import wait_until
 from scenarios.nodes import Node, Receiver, describe
-from xfer.home import Home
-from xfer.runtime.door import invite
+from xfer.config.home import Home
+from xfer.runtime.admission import invite
 
 _DESCRIPTORS = 1024
 _MOST_MIB = 512  # The room for packets, as much again in ZeroMQ on its way there, and the rest.

@@ -14,7 +14,7 @@ from pathlib import Path
 from scenarios.benchmark.measuring import check, figure_row, start_clean
 from scenarios.network import Network, wait_until
 from scenarios.notices.story import ARCHIVE, SUMMIT
-from xfer.ledger.deliveries import Deliveries
+from xfer.ledger.indexes.notice_deliveries import Deliveries
 
 
 def _remember(file: Path, out: Path, count: int) -> None:

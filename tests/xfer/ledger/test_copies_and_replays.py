@@ -10,13 +10,14 @@ from bus.broadcast import Append
 from bus.streams import Topic
 from tests.support import TOPIC, shipment, write
 from tests.xfer.ledger.test_fold import NAME, RECEIPT, batch, plan
-from xfer.errors import XferError
-from xfer.events import Planned
-from xfer.home import Home
-from xfer.ledger import allowance, checkpoint, lengths
-from xfer.ledger.keeper import Keeper
-from xfer.ledger.logfiles import LogFiles
-from xfer.ledger.verification import accept_loss, gaps_in
+from xfer.base.errors import XferError
+from xfer.config.home import Home
+from xfer.formats.events import Planned
+from xfer.ledger import checkpoint, origin_quotas
+from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.log import synced_lengths
+from xfer.ledger.log.damage_check import accept_loss, gaps_in
+from xfer.ledger.log.log_files import LogFiles
 
 LONG = Topic("summit", ("archive", *(letter * 60 for letter in "bcde")))
 
@@ -65,7 +66,7 @@ def test_f48_a_backup_that_is_restored_in_place_is_no_damage(tmp_path):
     os.truncate(stream_in(tmp_path), first.end.offset)
     (record,) = tmp_path.glob("log/.lengths/*/summit")
     saved, written_ns = record.read_bytes(), record.stat().st_ctime_ns
-    while record.stat().st_ctime_ns - written_ns <= lengths._STAMP_SLACK_NS:
+    while record.stat().st_ctime_ns - written_ns <= synced_lengths._STAMP_SLACK_NS:
         record.write_bytes(saved)
     assert not gaps_in(tmp_path)
 
@@ -106,8 +107,8 @@ def test_f48_a_stream_that_needs_a_key_is_not_mended_without_one(tmp_path):
 def test_f58_a_replay_keeps_a_receipt_though_an_earlier_topic_spends_the_allowance(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(allowance, "_LIMIT_BYTES", 1)
-    monkeypatch.setattr(allowance, "_ASSURED_BYTES", 1)
+    monkeypatch.setattr(origin_quotas, "_LIMIT_BYTES", 1)
+    monkeypatch.setattr(origin_quotas, "_ASSURED_BYTES", 1)
     later = Topic("summit", ("archive", "mirror"))
     delivered = batch("summit", plan(1), later)
     refused = batch("summit", Planned(shipment(3), ("archive",), "xxh3"), later, delivered.end)

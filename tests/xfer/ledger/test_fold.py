@@ -10,15 +10,16 @@ from bus.keys import SecretKey
 from bus.names import id_of
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
-from xfer import durable, eventlines
-from xfer.errors import XferError
-from xfer.events import Asked, Deleted, Planned, Receipt, Released, Restated, Unknown
-from xfer.ledger import checkpoint, restating
+from xfer.base.errors import XferError
+from xfer.formats import event_lines
+from xfer.formats.events import Asked, Deleted, Planned, Receipt, Released, Restated, Unknown
+from xfer.formats.packet.manifest import header_of, write_header
+from xfer.fs import durable
+from xfer.ledger import checkpoint, stream_preface
 from xfer.ledger.fold import Ledger
-from xfer.ledger.logfiles import LogFiles
-from xfer.ledger.owners import Owners
-from xfer.packet.manifest import header_of, write_header
-from xfer.source.packing import Terms
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.log.log_files import LogFiles
+from xfer.origin.ship.packing import Terms
 
 TIME = "2027-01-01T00:00:00.000000Z"
 START = Position("00000000000001-00000000")
@@ -27,7 +28,7 @@ RECEIPT = Receipt(NAME, "digest", b"/inbox", "marker")
 
 
 def batch(author, event, topic=TOPIC, start=START):
-    line = eventlines.to_line(TIME, author, event).encode()
+    line = event_lines.to_line(TIME, author, event).encode()
     return streams.seal(Chain(topic, author), start, line, TIME, KEY)
 
 
@@ -79,7 +80,7 @@ def test_a_sink_never_opens_a_shipment_below_one_it_has_heard_of_but_a_relay_doe
     said = [plan(5), Asked(shipment(5), "archive", 1, RECEIPT.had), plan(6)]
     facts = [fact for event in said for fact in ledger.fold(batch("summit", event))]
     unknown = [Unknown(shipment(5), highest)] if node == "archive" else []
-    assert [restating.replies(Ledger(node, highest={TOPIC: highest}), f) for f in facts] == [
+    assert [stream_preface.replies(Ledger(node, highest={TOPIC: highest}), f) for f in facts] == [
         unknown,
         unknown,
         [],

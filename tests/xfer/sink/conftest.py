@@ -1,6 +1,6 @@
 import pytest
 
-from xfer.sink.inbox import Inbox
+from xfer.sink.stores.directory.inbox import Inbox
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ import pytest
 
 from bus.clock import Clock
 from tests.support import pack, write
-from xfer import durable
-from xfer.actions import Post, Work
-from xfer.events import Receipt
-from xfer.ledger.gaps import LogDamaged
-from xfer.ledger.owners import Owners
-from xfer.packet.jar import Packet
-from xfer.sink import staging
+from xfer.base.actions import Post, Work
+from xfer.formats.events import Receipt
+from xfer.formats.packet.jar import Packet
+from xfer.fs import durable
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.log.gaps import LogDamaged
 from xfer.sink.committer import Committer
-from xfer.sink.inbox import Inbox
+from xfer.sink.stores.directory import staging
+from xfer.sink.stores.directory.inbox import Inbox
 
 
 class Rig:

@@ -13,11 +13,11 @@ from typing import Any
 import sqlalchemy as sql
 from msgspec import Struct
 
+from xfer.base.errors import UsageError
 from xfer.catalog.database import schema
 from xfer.catalog.language import recordset, times, values
 from xfer.catalog.language.model import INTEGER_BITS, NAME, SLOTTED, Keyword, Series, Value
 from xfer.catalog.language.slots import slots_of
-from xfer.errors import UsageError
 
 Expression = sql.ColumnElement[Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import sqlalchemy as sql
 
+from xfer.base.errors import XferError
 from xfer.catalog.database import schema
 from xfer.catalog.language.model import Series
-from xfer.errors import XferError
 
 _PARTS = {"keywords": schema.KEYWORDS, "links": schema.LINKS, "segments": schema.SEGMENTS}
 

@@ -11,14 +11,14 @@ from urllib.parse import quote
 
 import sqlalchemy as sql
 
-from xfer import durable
 from xfer.api.errors import as_xfer_errors
+from xfer.base.errors import UsageError, XferError, show
 from xfer.catalog.database import schema
 from xfer.catalog.database.reader import Known
 from xfer.catalog.database.transaction import SqlTransaction
-from xfer.catalog.seam import Files
-from xfer.errors import UsageError, XferError, show
-from xfer.ledger.database import check_library
+from xfer.catalog.interfaces import Files
+from xfer.fs import durable
+from xfer.ledger.indexes.database import check_library
 
 _SET_UP_LOCK = 0x78666572  # Any number that other users of the database are unlikely to choose.
 _POOL = {"max_overflow": -1, "hide_parameters": True}  # Each open stream holds a connection.

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
+from xfer.base.errors import UsageError
 from xfer.catalog.database import conditions, schema
 from xfer.catalog.database.conditions import Expression, bound
 from xfer.catalog.language import recordset, values
@@ -13,7 +14,6 @@ from xfer.catalog.language.model import INTEGER_BITS, RECNUM, SLOTTED, Keyword, 
 from xfer.catalog.language.recordset import QUOTED, Filter
 from xfer.catalog.language.slots import Slots, duration, slots_of
 from xfer.catalog.language.times import TIME
-from xfer.errors import UsageError
 
 _MAX_RANGES = 200
 _ITEM = re.compile(rf"((?:{QUOTED}|[^',])*+),")

@@ -7,13 +7,13 @@ from typing import Any
 
 import sqlalchemy as sql
 
+from xfer.base.errors import UsageError, XferError
 from xfer.catalog.database.conditions import bound
 from xfer.catalog.database.filters import Selection
 from xfer.catalog.database.schema import column_name, identity_columns, is_among
+from xfer.catalog.interfaces import PAGE_ROWS, Batch, Query, Row, place_of
 from xfer.catalog.language import checks, recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, Link, Segment, Series
-from xfer.catalog.seam import PAGE_ROWS, Batch, Query, Row, place_of
-from xfer.errors import UsageError, XferError
 
 Known = tuple[Series, sql.Table]
 Wanted = Keyword | Segment | Link | str  # A string is one of a table's own columns.

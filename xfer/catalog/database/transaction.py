@@ -9,12 +9,12 @@ from typing import IO, Any
 import sqlalchemy as sql
 from msgspec import msgpack
 
+from xfer.base.errors import XferError
 from xfer.catalog.database import definitions, schema
 from xfer.catalog.database.reader import Known, Reader
 from xfer.catalog.database.schema import column_name
+from xfer.catalog.interfaces import Batch, Files, Query, Row, add_file
 from xfer.catalog.language.model import SERIES_NAME, Series
-from xfer.catalog.seam import Batch, Files, Query, Row, add_file
-from xfer.errors import XferError
 
 
 class SqlTransaction:

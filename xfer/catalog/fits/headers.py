@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 from astropy.io import fits
 
-from xfer.errors import UsageError
+from xfer.base.errors import UsageError
 
 _BLOCK = 2880
 _ALL_ONES = 0xFFFFFFFF

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from xfer.catalog.batches import New, batch_of
+from xfer.base.errors import UsageError, XferError, show
 from xfer.catalog.fits import headers
 from xfer.catalog.language import times, values
 from xfer.catalog.language.model import INTEGER_BITS, Keyword, Segment, Series, Value
-from xfer.errors import UsageError, XferError, show
-from xfer.paths import Fingerprint, fingerprint
+from xfer.catalog.record_batches import New, batch_of
+from xfer.fs.paths import Fingerprint, fingerprint
 
 
 class Unfit(XferError):

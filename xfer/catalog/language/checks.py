@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from xfer.base.errors import UsageError
 from xfer.catalog.language import recordset
 from xfer.catalog.language.model import SERIES_NAME, SLOTTED, Keyword, Link, Segment, Series, find
 from xfer.catalog.language.slots import slots_of
-from xfer.errors import UsageError
 
 # A row must fit a page of PostgreSQL, where a longer string takes no more room than this.
 _ROW_BYTES, _NUMBER_BYTES, _STRING_BYTES = 7800, 8, 24

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from xfer.base.errors import UsageError
 from xfer.catalog.language import checks, values
 from xfer.catalog.language.model import NAME, SLOTTED, TYPES, Keyword, Link, Segment, Series
-from xfer.errors import UsageError
 
 MAX_BYTES = 1 << 20
 _FIELD = re.compile(r"""\s*+(?:"([^"]*)"|'([^']*)'|(?!["'])([^\s,]*))\s*(,?)""")

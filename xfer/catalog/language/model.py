@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from xfer.errors import UsageError
-from xfer.tables import suggestion
+from xfer.base.errors import UsageError
+from xfer.config.toml_tables import suggestion
 
 Value = int | float | str | None  # None is a missing number or time. A missing string is "".
 

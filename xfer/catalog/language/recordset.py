@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from xfer.base.errors import UsageError
 from xfer.catalog.language import times, values
 from xfer.catalog.language.model import NAME, SERIES_NAME, Keyword, Link, Series, Value
-from xfer.errors import UsageError
 
 MAX_LENGTH, _MAX_FILTERS = 30_000, 32
 QUOTED = r"'(?:[^']|'')*+'"

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from xfer.base.errors import UsageError
 from xfer.catalog.language import times, values
 from xfer.catalog.language.model import Keyword, Series, find
-from xfer.errors import UsageError
 
 # A time on a slot's edge may be stored just below it, since a double holds few decimals exactly.
 _SLACK_S = 5e-7

@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime
 from functools import cache
 from pathlib import Path
 
-from xfer.errors import UsageError
+from xfer.base.errors import UsageError
 
 _DAY_S = 86400
 _EPOCH_DAY = date(1977, 1, 1).toordinal()

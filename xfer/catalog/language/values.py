@@ -9,9 +9,9 @@ from datetime import UTC, date, datetime
 from numbers import Integral, Real
 from typing import Any
 
+from xfer.base.errors import UsageError
 from xfer.catalog.language import times
 from xfer.catalog.language.model import INTEGER_BITS, Keyword, Value
-from xfer.errors import UsageError
 
 NUMBER = re.compile(r"(?ai)[+-]?(?:0x[0-9a-f]{1,16}|(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # A NUL, or a byte that was not UTF-8.

@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from xfer import durable, linux
-from xfer.catalog.seam import OpenUnit
+from xfer.catalog.interfaces import OpenUnit
+from xfer.fs import durable, linux
 
 VARIABLE = "XFER_SESSION"  # The socket's path.
 PREFIX = "session-"  # Of its name, in the home's `control/`.

@@ -13,11 +13,11 @@ from typing import TypeVar
 
 import msgspec
 
+from xfer.base.errors import UsageError, XferError
+from xfer.catalog.interfaces import Batch, Query, Row, Transaction
 from xfer.catalog.language.model import Series
-from xfer.catalog.seam import Batch, Query, Row, Transaction
 from xfer.catalog.sessions import calls
 from xfer.catalog.sessions.calls import Call, Page, Reply, State
-from xfer.errors import UsageError, XferError
 
 T = TypeVar("T")
 

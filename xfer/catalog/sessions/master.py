@@ -18,17 +18,17 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from xfer import linux
+from xfer.base.errors import EXPECTED, UsageError, XferError, cause
 from xfer.catalog.database.transaction import SqlTransaction
-from xfer.catalog.seam import Query, Row, Transaction
+from xfer.catalog.interfaces import Query, Row, Transaction
 from xfer.catalog.sessions import calls, runner
 from xfer.catalog.sessions.calls import Call, Page, Reply, State
 from xfer.catalog.sessions.client import MasterGone, own_session
+from xfer.catalog.storage.local_source import Site
 from xfer.catalog.storage.open_units import OpenUnits
-from xfer.catalog.storage.site import Site
-from xfer.errors import EXPECTED, UsageError, XferError, cause
-from xfer.home import Home
-from xfer.runtime import interpreter
+from xfer.config.home import Home
+from xfer.fs import linux
+from xfer.runtime import child_python
 from xfer.runtime.control import client
 
 _WRITES = ("create", "insert", "mark")
@@ -72,7 +72,7 @@ class _Master:
             joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._site.home.path)}
             with self._runners_end:
                 process = subprocess.Popen(
-                    interpreter.command(runner.__name__, *arguments),
+                    child_python.command(runner.__name__, *arguments),
                     pass_fds=[fd],
                     env=os.environ | joined,
                 )

@@ -13,8 +13,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from xfer import linux
-from xfer.runtime import trees
+from xfer.fs import linux, trees
 
 _GRACE_S = 2.0  # Between SIGTERM and SIGKILL.
 _QUIET_S = 2.0

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import xfer
-from xfer import durable
 from xfer.api import fetch
-from xfer.catalog.storage import units
+from xfer.base.errors import EXPECTED, XferError, cause, show
+from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import RECALLS, Stored, survey, verify
-from xfer.catalog.storage.site import Site
-from xfer.catalog.storage.units import Unit
-from xfer.errors import EXPECTED, XferError, cause, show
-from xfer.paths import Fingerprint
+from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.unit_table import Unit
+from xfer.fs import durable
+from xfer.fs.paths import Fingerprint
 from xfer.repair.job import FetchKnownJob, Known
-from xfer.runtime import tender
+from xfer.runtime import catalog_launcher
 
 _LOT_FILES = 1000  # As many as one question may name.
 
@@ -35,7 +35,7 @@ def ship(site: Site, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[in
     sound: dict[int, dict[str, Fingerprint]] = {}
     for unit in lot:
         with site.connect(False) as connection:
-            files = units.files_of(connection, unit.sunum)
+            files = unit_table.files_of(connection, unit.sunum)
         try:
             sound[unit.sunum] = verify(site.storage.path_of(unit.sunum), files, by_bytes=True)
         except EXPECTED as error:
@@ -50,10 +50,10 @@ def ship(site: Site, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[in
         now = time.time()
         with site.connect(True) as connection:
             for sink in sinks:
-                units.note_receipts(connection, confirmed, sink, now)
+                unit_table.note_receipts(connection, confirmed, sink, now)
             for unit in lot:
                 if unit.node != site.home.name and unit.sunum in confirmed:
-                    units.change(connection, unit.sunum, node=site.home.name)
+                    unit_table.change(connection, unit.sunum, node=site.home.name)
             connection.commit()
     return problems
 
@@ -112,7 +112,7 @@ def recall(site: Site, unit: Unit, files: list[Stored]) -> None:
         durable.make_directories(storage.recalled)
         durable.write_file(storage.recalled / unit.name, b"")
         durable.replace(draft, storage.path_of(unit.sunum))
-        if not tender.due_file(site.home.path).exists():
+        if not catalog_launcher.due_file(site.home.path).exists():
             site.expect_work()
 
 

@@ -13,11 +13,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from xfer import durable, linux
-from xfer.errors import XferError, show
-from xfer.packet.digests import ALGORITHMS
-from xfer.paths import Fingerprint, fingerprint
-from xfer.runtime import trees
+from xfer.base.errors import XferError, show
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.fs import durable, linux, trees
+from xfer.fs.paths import Fingerprint, fingerprint
 
 SHA256 = ALGORITHMS["sha256"]
 # Each lock is one byte of `.locks`: a unit's is at its number, and the others lie around those.

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from xfer.catalog.database.schema import UNITS
 from xfer.catalog.language import times
-from xfer.catalog.storage.site import Site
+from xfer.catalog.storage.local_source import Site
 
 
 class Listed(Struct):

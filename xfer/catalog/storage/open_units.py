@@ -16,19 +16,18 @@ import sqlalchemy as sql
 from msgspec import Struct
 
 from bus import buffers
-from xfer import durable, linux
+from xfer.base.errors import XferError, cause, show
 from xfer.catalog.database.schema import SESSIONS, UNITS, insert_numbered
+from xfer.catalog.interfaces import File, OpenUnit, place_of
 from xfer.catalog.language.model import Series
-from xfer.catalog.seam import File, OpenUnit, place_of
-from xfer.catalog.storage import units
+from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import SHA256, Stored, session_byte, verify
-from xfer.catalog.storage.units import DAY_S, Unit
-from xfer.errors import XferError, cause, show
-from xfer.paths import is_private
-from xfer.runtime import trees
+from xfer.catalog.storage.unit_table import DAY_S, Unit
+from xfer.fs import durable, linux, trees
+from xfer.fs.paths import is_private
 
 if TYPE_CHECKING:
-    from xfer.catalog.storage.site import Site
+    from xfer.catalog.storage.local_source import Site
 
 
 class _New(Struct):
@@ -82,7 +81,7 @@ class OpenUnits:
         sunums = list(map(_sunum, places))
         roots = dict.fromkeys(set(sunums) & self._new.keys(), self.drafts)
         unseen = {n for n in set(sunums) - roots.keys() if not self._storage.path_of(n).is_dir()}
-        halfway = units.numbered(self._connection, list(unseen))
+        halfway = unit_table.numbered(self._connection, list(unseen))
         unseen -= {unit.sunum for unit in halfway if self._site.is_online(unit, hold=False)}
         self._site.require_genuine(self._connection, set(sunums) - unseen - roots.keys())
         return [
@@ -94,12 +93,14 @@ class OpenUnits:
         """Returns those that must be fetched."""
         wanted = set(map(_sunum, places)) - self._new.keys()
         wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
-        found = units.numbered(self._connection, list(wanted))
+        found = unit_table.numbered(self._connection, list(wanted))
         if not fetch:
             found = [unit for unit in found if self._site.is_online(unit, hold=False)]
         self._reading |= {unit.sunum: unit for unit in found}
         offline = [unit for unit in found if not self._site.is_online(unit, hold=True)]
-        return [(unit, units.files_of(self._connection, unit.sunum)) for unit in offline if fetch]
+        return [
+            (unit, unit_table.files_of(self._connection, unit.sunum)) for unit in offline if fetch
+        ]
 
     def prepare(self) -> None:
         barrier, self._barrier, now = self._barrier, None, time.time()
@@ -114,7 +115,7 @@ class OpenUnits:
             verify(unit.path, files, by_bytes=False)  # A module may have written there.
             _add_directory(barrier, unit.path)
             expires = None if days is None else now + days * DAY_S
-            units.change(
+            unit_table.change(
                 self._connection,
                 unit.sunum,
                 expires=expires,

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from xfer import durable, filesystems
+from xfer.base.errors import XferError
 from xfer.catalog.storage.directory import (
     RECALLS,
     Storage,
@@ -25,9 +25,8 @@ from xfer.catalog.storage.directory import (
     survey,
     verify,
 )
-from xfer.errors import XferError
-from xfer.paths import Fingerprint
-from xfer.runtime import trees
+from xfer.fs import durable, filesystems, trees
+from xfer.fs.paths import Fingerprint
 
 _RESUMABLE_S = 86400.0
 

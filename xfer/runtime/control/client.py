@@ -16,9 +16,9 @@ from msgspec import Struct
 
 from bus import wire
 from bus.link.messages import CONTROL_LIMIT
-from xfer import durable, linux
-from xfer.actions import Report
-from xfer.errors import UsageError, XferError, cause
+from xfer.base.actions import Report
+from xfer.base.errors import UsageError, XferError, cause
+from xfer.fs import durable, linux
 
 OnReport = Callable[[Report], None]
 

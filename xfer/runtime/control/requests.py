@@ -9,11 +9,11 @@ from typing import Literal
 from msgspec import Struct
 
 from bus.link.address import Address
-from xfer.errors import UsageError, XferError, show
-from xfer.needs import Needs
+from xfer.base.errors import UsageError, XferError, show
+from xfer.base.request_requirements import Needs
+from xfer.origin.inputs.send.job import Job
 from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
-from xfer.source.sends.job import Job
-from xfer.stages.orders import StagesRequest
+from xfer.sink.pipeline.requests import StagesRequest
 
 
 class Met(Struct, frozen=True):

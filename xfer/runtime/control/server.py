@@ -16,15 +16,15 @@ from msgspec import structs
 
 from bus import wire
 from bus.link.messages import CONTROL_LIMIT
-from xfer import durable
-from xfer.actions import Report
-from xfer.errors import Unexpected, as_expected
+from xfer.base.actions import Report
+from xfer.base.errors import Unexpected, as_expected
+from xfer.fs import durable
+from xfer.origin.inputs.send import files_from_list
 from xfer.runtime import tasks
 from xfer.runtime.control.client import Reply, address
 from xfer.runtime.control.requests import NewerSendRequest, SendRequest
-from xfer.runtime.station import Station
+from xfer.runtime.node_runtime import Station
 from xfer.runtime.tasks import Request, Task
-from xfer.source.sends import lists
 
 
 class _Client:
@@ -138,7 +138,7 @@ class Server:
             self._station.loop.later(task.finish)  # Its last events should cross first.
             if client.kept:
                 client.kept.unlink(missing_ok=True)
-                lists.sweep(self._station.home.path)
+                files_from_list.sweep(self._station.home.path)
             self._reply(client, Reply(client.reports, task.progress))
 
     def _reply(self, client: _Client, reply: Reply) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 
-from xfer.errors import UsageError
+from xfer.base.errors import UsageError
 
 # Neither can be taken for an option, nor mean anything to the shell of a ProxyCommand.
 _URL = re.compile(

@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 
 from bus.link.address import Address
-from xfer import config
-from xfer.actions import Report
-from xfer.config import Peer
-from xfer.errors import EXPECTED, cause
-from xfer.runtime.ssh.homes import claim_home
+from xfer.base.actions import Report
+from xfer.base.errors import EXPECTED, cause
+from xfer.config import model
+from xfer.config.model import Peer
 from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
+from xfer.runtime.ssh.receiver_homes import claim_home
 from xfer.runtime.ssh.tunnel import Tunnel
 
 _SILENCE_S = 300.0  # sshd may take hours to notice that the sender's machine has gone.
@@ -27,7 +27,7 @@ _LOOPBACK = "127.0.0.1"
 def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     incoming = sys.stdin.buffer
     _write(HELLO)
-    from xfer.runtime.station import Station  # While that and its answer cross.
+    from xfer.runtime.node_runtime import Station  # While that and its answer cross.
 
     if not (line := incoming.readline(LINE_BYTES)):
         return
@@ -38,7 +38,7 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
         is_absent = wanted.dry_run and not inbox.exists()
         home, claim = claim_home(users_home, wanted, b"" if is_absent else bytes(inbox))
         guest = Peer(wanted.key, is_configured=False, is_admitted=True)
-        if not home.peer_file(config.check_name(wanted.name)).exists():
+        if not home.peer_file(model.check_name(wanted.name)).exists():
             home.remember(wanted.name, guest)
         inbox = home.path.with_suffix(".empty") if is_absent else inbox
         station = Station(home, on_report)

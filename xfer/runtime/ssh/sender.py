@@ -14,16 +14,16 @@ import msgspec
 from bus.errors import BusError
 from bus.lines import harmless
 from bus.link.address import Address
-from xfer.errors import XferError, cause, sentence, show
+from xfer.base.errors import XferError, cause, sentence, show
 from xfer.runtime.ssh.command import Url, command
 from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted, name_ending
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
-    from xfer.actions import Report
-    from xfer.home import Home
+    from xfer.base.actions import Report
+    from xfer.config.home import Home
+    from xfer.origin.inputs.send.job import Job
     from xfer.runtime.control.requests import Met
-    from xfer.source.sends.job import Job
 
 _LONGEST_PROBE_S = 2.0
 _FAREWELL_S = 5.0
@@ -81,7 +81,7 @@ class Call:
         self, home: "Home", job: "Job", report: OnReport, is_cancelled: Callable[[], bool]
     ) -> "Met":
         from xfer.runtime.control.requests import Met
-        from xfer.runtime.ssh.probe import first_to_answer
+        from xfer.runtime.ssh.direct_probe import first_to_answer
 
         def hear(end: bytes) -> bytes:
             while end not in self._heard:
@@ -112,14 +112,14 @@ class Call:
             address = first_to_answer(home, ready.key, candidates, patience_s)
         entrance = self._keep_up(with_entrance=address is None)
         if address is None:
-            from xfer.actions import Report
+            from xfer.base.actions import Report
 
             report(Report("note", f"{self._url.host}: no direct connection, so through ssh"))
         return Met(ready.name, ready.key, address or Address(*entrance))
 
     def pass_on(self, report: OnReport) -> None:
         """Call now and then: tells what ssh and the receiver have said, and if they have ended."""
-        from xfer.actions import Report
+        from xfer.base.actions import Report
 
         if self._lost_at_s is None:
             self._pass_on_errors(report)
@@ -219,7 +219,7 @@ class Call:
         return [harmless(text) for text in texts if text]
 
     def _pass_on_errors(self, report: OnReport) -> None:
-        from xfer.actions import Report
+        from xfer.base.actions import Report
 
         for line in self._new_errors():
             report(Report("note", f"{self._url.host}: {line.removeprefix('xfer: ')}"))

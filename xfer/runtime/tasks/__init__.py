@@ -9,9 +9,9 @@ from msgspec import Struct, structs
 from xfer.repair.job import AuditJob, FetchJob
 from xfer.runtime.control.client import OnReport, Progress, StatusRequest
 from xfer.runtime.control.requests import CarryRequest, Performable, SendRequest, SteerRequest
-from xfer.runtime.station import Station
-from xfer.runtime.tasks.targets import dials_for, disk_peer
-from xfer.stages.orders import StagesRequest
+from xfer.runtime.node_runtime import Station
+from xfer.runtime.tasks.target_peers import dials_for, disk_peer
+from xfer.sink.pipeline.requests import StagesRequest
 
 Request = Performable | StatusRequest
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from bus.link.dialler import Dial
-from xfer.errors import UsageError
+from xfer.base.errors import UsageError
 from xfer.repair.job import AuditJob, FetchJob, Tally
 from xfer.runtime.control.client import OnReport
-from xfer.runtime.station import Station
-from xfer.runtime.tasks.targets import dials_for
+from xfer.runtime.node_runtime import Station
+from xfer.runtime.tasks.target_peers import dials_for
 
 
 def begin_operation(

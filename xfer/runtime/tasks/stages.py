@@ -5,14 +5,14 @@ from contextlib import closing
 
 from msgspec import Struct, structs
 
-from xfer.actions import Report, Work
-from xfer.errors import cause
-from xfer.ledger.stages import FILE, Row, Statuses
+from xfer.base.actions import Report, Work
+from xfer.base.errors import cause
+from xfer.ledger.indexes.stage_statuses import FILE, Row, Statuses
 from xfer.runtime.control.client import OnReport
-from xfer.runtime.station import Station
-from xfer.stages import stager
-from xfer.stages.entries import applies, selected
-from xfer.stages.orders import StagesRequest
+from xfer.runtime.node_runtime import Station
+from xfer.sink.pipeline import scheduler
+from xfer.sink.pipeline.operator_view import applies, selected
+from xfer.sink.pipeline.requests import StagesRequest
 
 
 class Ordered(Struct):
@@ -48,7 +48,7 @@ class Ordering:
         self.progress.files += len(rows)
         order, by = self._request.order, self._request.by
         said = [(row, structs.replace(row.said(order), by=by)) for row in rows]
-        stager.post(self._station.node.emit, said, self._continue)
+        scheduler.post(self._station.node.emit, said, self._continue)
 
     def _fail(self, error: Exception) -> None:
         self._report(Report("problem", cause(error)))

@@ -11,20 +11,20 @@ from msgspec import Struct, structs
 
 from bus.names import is_shipment, owner
 from bus.streams import Topic
-from xfer import events
-from xfer.actions import Post, Report, Work
-from xfer.errors import UsageError, XferError, cause, show
+from xfer.base.actions import Post, Report, Work
+from xfer.base.errors import UsageError, XferError, cause, show
+from xfer.base.units import counted
+from xfer.config.toml_tables import suggestion
+from xfer.formats import events
+from xfer.fs.paths import lies_in
 from xfer.ledger.fold import OpenShipment
-from xfer.paths import lies_in
+from xfer.origin.inputs.send.task import Sending
+from xfer.origin.inputs.watch import retire_preview
+from xfer.origin.inputs.watch.retire_preview import Forecast
+from xfer.origin.ship import originals_from_log
 from xfer.runtime.control.client import OnReport
 from xfer.runtime.control.requests import SteerRequest, Verb
-from xfer.runtime.station import Station
-from xfer.source import recall
-from xfer.source.sends.sending import Sending
-from xfer.source.watching import retiring
-from xfer.source.watching.retiring import Forecast
-from xfer.tables import suggestion
-from xfer.units import counted
+from xfer.runtime.node_runtime import Station
 
 
 class Steered(Struct):
@@ -80,7 +80,7 @@ class Steering:
         self.progress.is_done = True
 
     def _shove(self, source: bytes) -> None:
-        from xfer.source.noticing.intake import Intake
+        from xfer.origin.inputs.notice.watcher import Intake
 
         def shoved(judged: events.Judged | Exception) -> None:
             if isinstance(judged, Exception):
@@ -131,7 +131,7 @@ class Steering:
             if sinks.intersection(before.to) and watch.delete_after_s is not None:
                 forecast = Forecast(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
                 looker = self._node.origin.watches.looker(watch, after)
-                steps.append(retiring.foresee(forecast, watch, looker, synced, receipts))
+                steps.append(retire_preview.foresee(forecast, watch, looker, synced, receipts))
                 self.progress.forecasts.append(forecast)
         return (paths for each in steps for paths in each)
 
@@ -152,7 +152,7 @@ class Steering:
 
         def sources() -> list[bytes]:
             own = [known for known in shipments if known.topic.origin == self._ledger.node]
-            files = [file.source for known in own for file in recall.files(log, known)]
+            files = [file.source for known in own for file in originals_from_log.files(log, known)]
             return files + [known.plan.source for known in own if known.plan.source]
 
         def found(more: list[bytes]) -> None:

@@ -1,0 +1,1 @@
+"""One module for each subcommand. Each imports the library late, so that `--help` stays quick."""

@@ -1,0 +1,21 @@
+"""`xfer init`: name a node."""
+
+from pathlib import Path
+
+import click
+
+from cli.common import home_option, open_home, say
+
+
+@click.command()
+@click.argument("name")
+@home_option
+def init(name: str, home: Path | None) -> None:
+    """Make a node called NAME, and print its public key."""
+    from bus import keys
+    from xfer.config.model import check_name
+
+    node = open_home(home, check_name(name))
+    if node.name != name:
+        node.rename(name)
+    say(keys.to_text(node.key.public))

@@ -1,0 +1,24 @@
+"""`xfer invite`: another invitation."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cli.common import ADDRESS, expires_option, home_option, open_home, say
+
+if TYPE_CHECKING:
+    from bus.link.address import Address
+
+
+@click.command()
+@click.option("--address", type=ADDRESS, help="What to dial, if not where `recv` last listened.")
+@expires_option
+@home_option
+def invite(address: "Address | None", expires: float, home: Path | None) -> None:
+    """Print an invitation, which admits one more sender."""
+    from xfer.runtime import admission
+    from xfer.runtime.node_runtime import last_address
+
+    node = open_home(home)
+    say(str(admission.invite(node, address or last_address(node), expires)))

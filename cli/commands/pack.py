@@ -1,0 +1,31 @@
+"""`xfer pack`: make packets by hand."""
+
+import os
+from pathlib import Path
+
+import click
+
+from cli.common import Printer, digest_option, home_option, open_home
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    required=True,
+    metavar="FILE.jar|DIR",
+    help="One packet, or a directory for as many as it takes.",
+)
+@digest_option
+@home_option
+def pack(paths: tuple[str, ...], output: Path, digest: str, home: Path | None) -> int:
+    """Pack files and directories into signed jars, and print their names."""
+    from xfer.runtime.manual_pack import Pack
+
+    printer = Printer()
+    packing = Pack(open_home(home), digest, printer)
+    write = packing.into_jar if output.suffix.lower() == ".jar" else packing.into_directory
+    write([os.fsencode(path) for path in paths], output)
+    return printer.status

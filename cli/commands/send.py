@@ -1,0 +1,138 @@
+"""`xfer send`: send files, and return once their receipts are in."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli.common import (
+    DURATION,
+    Printer,
+    complain,
+    digest_option,
+    home_option,
+    home_path,
+    json_option,
+    open_home,
+    say,
+    say_json,
+    timeout_option,
+)
+
+_RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
+_FILE = click.Path(dir_okay=False, allow_dash=True)
+
+
+class _InOrder(click.Command):
+    """Notes the order of the rules' options, of which click passes on only each one's values."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        order = self.make_parser(ctx).parse_args(list(args))[2]
+        ctx.meta["rules"] = [param.name for param in order if param.name in _RULE_OPTIONS]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_InOrder)
+@click.argument("paths", nargs=-1, required=True)
+@click.option(
+    "--to",
+    "targets",
+    multiple=True,
+    required=True,
+    metavar="SINK",
+    help="An invitation, ssh://HOST/DIR, a peer, or a sink sent to before. May be repeated.",
+)
+@click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
+@click.option(
+    "--assume-closed-after",
+    type=DURATION,
+    help="Where writers cannot be seen, delete only what is unchanged for so long. [default: 1d]",
+)
+@click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
+@click.option("--atomic", is_flag=True, help="Deliver all of it together, or nothing.")
+@click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
+@click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
+@timeout_option
+@click.option("--no-wait", is_flag=True, help="Return once the running node has the job.")
+@click.option(
+    "--include", multiple=True, metavar="PATTERN", help="Send what matches. The first match wins."
+)
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out what matches.")
+@click.option("--include-from", multiple=True, type=_FILE, help="Patterns to include, one a line.")
+@click.option("--exclude-from", multiple=True, type=_FILE, help="Patterns to exclude, one a line.")
+@click.option("--files-from", type=_FILE, help="Send only these names in PATH. - is stdin.")
+@click.option("-0", "--from0", is_flag=True, help="Names and patterns in files end in NUL.")
+@click.option("-r", "--recursive", is_flag=True, help="Enter the directories of --files-from.")
+@click.option("--bwlimit", default="0", metavar="RATE", help="KiB a second, or as in 1.5M.")
+@click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh, with its options.")
+@click.option("--xfer-path", default="", metavar="COMMAND", help="The xfer that ssh starts.")
+@digest_option
+@home_option
+@json_option
+def send(
+    paths: tuple[str, ...],
+    targets: tuple[str, ...],
+    no_wait: bool,
+    files_from: str | None,
+    from0: bool,
+    home: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Send files and directories, as `cp -r` would copy them.
+
+    Run again, it resumes what was unfinished and sends only what a sink lacks.
+    """
+    from xfer.api.prepared_send import PreparedSend
+
+    given = {name: options.pop(name) for name in _RULE_OPTIONS}
+    if [files_from, *given["include_from"], *given["exclude_from"]].count("-") > 1:
+        raise click.UsageError("only one list can come from stdin")
+    names = None if files_from is None else _entries(files_from, from0)
+    path, rules = home_path(home), _rules(given, from0)
+    prepared = PreparedSend(
+        paths, targets, path, rules=rules, files_from=names, wait=not no_wait, **options
+    )
+
+    from cli.display import send_summary
+    from cli.display.progress import ProgressBar
+    from xfer.runtime.run_request import Foreground
+
+    job, printer = prepared.job, Printer(shows_results=not as_json)
+    is_shown = sys.stderr.isatty() and not job.dry_run
+    with closing(prepared), ProgressBar(job, path, is_shown) as bar:
+        result = prepared.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)
+    if no_wait and result.ok:
+        say('{"ok": true}' if as_json else "the running node has the job")
+    elif as_json:
+        say_json(send_summary.as_json(job, result))
+    elif result.sinks and (result.files or not result.problems):
+        say(send_summary.as_line(job, result))
+    if result.interrupted:
+        complain("interrupted. Nothing is lost, and running the same command again resumes.")
+    return 0 if result.ok else 1
+
+
+def _entries(path: str, from0: bool, are_patterns: bool = False) -> Iterator[bytes]:
+    from xfer.origin.inputs.send.files_from_list import entries_in, patterns_in
+
+    with click.open_file(path, "rb") as file:
+        yield from (patterns_in if are_patterns else entries_in)(file, path, from0)
+
+
+def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
+    order: list[str] = click.get_current_context().meta["rules"]
+    if not order:
+        return []
+    from xfer.origin.inputs.send.include_exclude import rules_from
+
+    values, signed = {name: iter(each) for name, each in given.items()}, []
+    for name in order:
+        value, sign = next(values[name]), b"+" if name.startswith("include") else b"-"
+        texts = _entries(value, from0, True) if name.endswith("from") else [os.fsencode(value)]
+        signed += [(sign, text) for text in texts]
+    return list(map(os.fsdecode, rules_from(signed)))

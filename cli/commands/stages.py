@@ -1,0 +1,123 @@
+"""`xfer stages`: where delivered files stand in their inbox's stages."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cli.common import complain, existing_home, home_option, json_option, say, say_json
+from cli.steering import decide, operator
+
+if TYPE_CHECKING:
+    from xfer.config.home import Home
+    from xfer.sink.pipeline.operator_view import Entry
+    from xfer.sink.pipeline.requests import Order, Selection
+
+_STATUSES = ("waiting", "processing", "complete", "error", "held")
+_ORDERS: "dict[str, Order]" = {
+    "retry": "retried",
+    "hold": "held",
+    "release": "released",
+    "skip": "skipped",
+}
+
+
+@click.command()
+@click.argument("files", nargs=-1)
+@click.option("--stage", default="", metavar="NAME", help="Only files that are at this stage.")
+@click.option(
+    "--status",
+    type=click.Choice(_STATUSES, case_sensitive=False),
+    multiple=True,
+    help="Only files with this status. May be repeated.",
+)
+@click.option("--from", "origin", default="", metavar="NODE", help="Only this origin's files.")
+@click.option(
+    "--ready", is_flag=True, help="Print the path of each file that is ready, set and all."
+)
+@click.option("--check", is_flag=True, help="Exit with 1 unless all are ready, sets and all.")
+@click.option("--retry", is_flag=True, help="Run the stage again, where it failed.")
+@click.option("--hold", is_flag=True, help="Start no stage on them until they are released.")
+@click.option("--release", is_flag=True, help="Undo --hold.")
+@click.option("--skip", is_flag=True, help="Count the --stage as complete, without running it.")
+@home_option
+@json_option
+def stages(
+    files: tuple[str, ...],
+    stage: str,
+    status: tuple[str, ...],
+    origin: str,
+    ready: bool,
+    check: bool,
+    home: Path | None,
+    as_json: bool,
+    **orders: bool,
+) -> int:
+    """Show where delivered files stand in their inbox's stages, or retry, hold or release them.
+
+    FILES are paths, names, quoted globs or shipments; by default, all. Each stage has a letter:
+    waiting, processing, complete, error or held, or _ if the file has not come to it.
+    """
+    from cli.display import stages as display
+    from xfer.base.errors import UsageError, XferError, show
+    from xfer.sink.pipeline.operator_view import entries_in
+    from xfer.sink.pipeline.requests import Selection
+
+    given = [name for name, is_given in orders.items() if is_given]
+    if len(given) + ready + check > 1:
+        raise UsageError(
+            "give only one of --ready, --check, --retry, --hold, --release and --skip."
+        )
+    if given == ["skip"] and not stage:
+        raise UsageError("say which stage to skip, with --stage.")
+    if "" in files:
+        raise UsageError("a name is empty. Leave it out to mean every file.")
+    node = existing_home(home)
+    targets = tuple((os.fsencode(file), os.fsencode(os.path.realpath(file))) for file in files)
+    selection = Selection(targets, stage, status, origin)
+    if given:
+        return _order(node, given[0], selection, as_json)
+    for target in targets if check else ():  # One that has yet to come is not ready.
+        if not any(entries_in(node, Selection((target,), origin=origin))):
+            raise XferError(f"{show(target[0])} has not entered the stages.")
+    counts = {True: 0, False: 0}
+
+    def shown() -> Iterator["Entry"]:
+        for entry in entries_in(node, selection):
+            is_ready = entry.ready and entry.set_ready is not False
+            counts[is_ready] += 1
+            if is_ready if ready else not (check and is_ready):
+                yield entry
+
+    if as_json:
+        display.print_json(shown())
+    else:
+        for line in (show(entry.file) for entry in shown()) if ready else display.table(shown()):
+            say(line)
+    if not any(counts.values()):
+        has_stages = any(rule.stages for rule in node.config.inboxes.values())
+        text = "no such file has entered the stages." if has_stages else "no inbox here has stages."
+        if check or (files and not (ready or status or stage)):
+            raise XferError(text)
+        if not (ready or as_json):
+            complain(text)
+    return 1 if check and counts[False] else 0
+
+
+def _order(home: "Home", verb: str, selection: "Selection", as_json: bool) -> int:
+    from xfer.base.errors import XferError
+    from xfer.base.units import counted
+    from xfer.runtime.tasks.stages import Ordered
+    from xfer.sink.pipeline.requests import StagesRequest
+
+    request = StagesRequest(_ORDERS[verb], selection, operator())
+    done = decide(home, request, Ordered, "`xfer stages` shows how far it got")
+    if as_json:
+        say_json({_ORDERS[verb]: done.files})
+    elif done.files:
+        say(f"{_ORDERS[verb]} {counted(done.files, 'file')}")
+    if not done.files:
+        raise XferError(f"there is no such file to {verb}. `xfer stages` shows how each stands.")
+    return 0

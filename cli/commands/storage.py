@@ -1,0 +1,103 @@
+"""`xfer storage`: the catalog's storage units, their archiving and their expiry."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cli.common import (
+    complain,
+    existing_home,
+    home_option,
+    json_option,
+    say,
+    say_json,
+    timeout_option,
+)
+
+if TYPE_CHECKING:
+    from xfer.catalog.storage.local_source import Site
+
+
+@click.group()
+def storage() -> None:
+    """List, archive and expire the catalog's storage units. A running node does the last two."""
+
+
+@storage.command("list")
+@click.argument("series", required=False)
+@home_option
+@json_option
+def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
+    """Show each unit, of SERIES or of all: whether it is online, until when, and who has it."""
+    import json
+
+    import msgspec
+
+    from xfer.catalog.storage.inventory import inventory
+
+    separator = "["
+    for unit in inventory(_site(home), series):
+        if as_json:
+            say(separator + json.dumps(msgspec.to_builtins(unit)))
+            separator = ","
+            continue
+        until = f" until {unit.expires}" if unit.expires else ""
+        words = [f"online{until}" if unit.online else "offline"]
+        words += [f"archived at {', '.join(unit.archived_at)}"] if unit.archived_at else []
+        words += [f"waiting for {', '.join(unit.waiting_for)}"] if unit.waiting_for else []
+        if unit.unmapped_group is not None:
+            words.append(f"waiting for a sink in tape group {unit.unmapped_group}")
+        say(f"D{unit.sunum}  {unit.series}  {unit.bytes:,} bytes  {'; '.join(words)}")
+    if as_json:
+        say("[]" if separator == "[" else "]")
+
+
+@storage.command()
+@timeout_option
+@home_option
+@json_option
+def archive(timeout: float, home: Path | None, as_json: bool) -> int:
+    """Ship the units that a sink has yet to confirm, and wait for its receipts."""
+    return _tend(home, False, timeout, as_json)
+
+
+@storage.command()
+@timeout_option
+@home_option
+@json_option
+def expire(timeout: float, home: Path | None, as_json: bool) -> int:
+    """Archive what is due, and then free the units that are past their retention and not open."""
+    return _tend(home, True, timeout, as_json)
+
+
+def _site(home: Path | None) -> "Site":
+    from xfer.catalog.database_url import require_extra
+    from xfer.catalog.sessions.client import own_session
+
+    if own_session():
+        raise click.UsageError("a module cannot do this. Run it after the pipeline session")
+    require_extra()
+    from xfer.catalog.storage.local_source import Site
+
+    return Site(existing_home(home), None, complain)
+
+
+def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> int:
+    if not timeout_s > 0:
+        raise click.UsageError("--timeout must be longer than 0s")
+    site = _site(home)
+    from xfer.catalog.storage.maintenance import Upkeep
+
+    upkeep = Upkeep(site, frees, timeout_s, complain)
+    upkeep.run()
+    shipped, freed, in_use = +upkeep.shipped, upkeep.freed, sorted(upkeep.in_use)
+    for sunum in in_use:
+        complain(f"D{sunum} stays for now: a process has it open.")
+    if as_json:
+        say_json({"confirmed": shipped, "freed": freed, "open": in_use})
+    else:
+        done = [f"{count:,} confirmed by {sink}" for sink, count in sorted(shipped.items())]
+        done += [f"{len(freed):,} freed"] if frees else []
+        say(f"Units: {', '.join(done) or 'none confirmed'}")
+    return int(upkeep.has_failed)

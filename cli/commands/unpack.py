@@ -1,0 +1,33 @@
+"""`xfer unpack`: verify packets, and deliver their files by hand."""
+
+from pathlib import Path
+
+import click
+
+from cli.common import Printer, home_option, open_home, say
+
+
+@click.command()
+@click.argument("packets", nargs=-1, required=True, type=Path)
+@click.option(
+    "--into",
+    "-o",
+    "--output",
+    type=Path,
+    default=".",
+    metavar="DIR",
+    help="Where the files go, if not here.",
+)
+@home_option
+def unpack(packets: tuple[Path, ...], into: Path, home: Path | None) -> int:
+    """Verify PACKETS, which are jars or directories of them, and unpack their files."""
+    from xfer.base.errors import show
+    from xfer.base.units import counted
+    from xfer.runtime.manual_unpack import Unpack, packet_files
+
+    printer = Printer()
+    unpacking = Unpack(into, open_home(home).known_keys().get, printer)
+    unpacking.run(packet_files(packets))
+    if unpacking.files or not printer.status:
+        say(f"unpacked {counted(unpacking.files, 'file')} into {show(into)}")
+    return printer.status

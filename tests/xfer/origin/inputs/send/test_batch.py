@@ -1,0 +1,117 @@
+"""Which lots of a send are surveyed, and what is shipped of those that are not."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+
+from bus.streams import Topic
+from tests.support import KEY, header, scan, write
+from xfer.formats.events import Surveyed
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.survey import write_survey
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.origin.inputs.send.batch import Lot
+from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.progress import Account
+from xfer.origin.ship import packing
+from xfer.sink.stores.directory import compare
+from xfer.sink.stores.directory.inbox import Inbox
+
+
+class Send:
+    """Real inboxes answer its surveys. Its shipments are only noted."""
+
+    def __init__(self, root, *sinks):
+        self.root, self.terms = root, packing.Terms(Topic("summit", sinks), "xxh3")
+        self.account = Account(Job(paths=(), sinks=sinks), self.terms.topic, print, print)
+        self.load, self.sent_to, self.first_answers = Counter(), set(), {}
+        self.surveyor, self.orders = self, []
+        self.standings = SimpleNamespace(may_exist=lambda: False)
+        self.shipper = SimpleNamespace(ship=self.orders.append)
+
+    def ask(self, terms, sinks, looks, on_answer):
+        first = structs.replace(header(), purpose="survey")
+        self.packet = Packet(write_survey(first, KEY, looks()))
+        self.on_answer = on_answer
+
+    def vet(self, sink, answer, then):
+        then()
+
+    def clear_of_inboxes(self, originals):
+        return [True] * len(originals)
+
+    def review(self):
+        pass
+
+    def lot(self, *paths, attempt=0):
+        """Returns the sinks that were asked, and what each is sent in full."""
+        found = [o for o in scan(*(self.root / "out").iterdir()) if o.path.decode() in paths]
+        lot = Lot(self, found, attempt)
+        asked = list(lot.unanswered)
+        for sink in asked:
+            inbox = Inbox(self.root / sink, sink)
+            inbox.create()
+            self.on_answer(sink, compare.survey(inbox, Owners(None), self.packet))
+        self.orders.clear()
+        lot.order()
+        sent = {}
+        for order in self.orders:
+            for sink in set(order.plan.to) - set(order.plan.compare):
+                sent.setdefault(sink, []).extend(o.path.decode() for o in order.cargo.originals())
+        return asked, sent
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in ("new/d/a", "new/b", "new/c", "newer/e"):
+        write(tmp_path / "out" / name)
+    return tmp_path
+
+
+def test_nothing_is_asked_about_what_lies_in_a_directory_that_the_sink_lacked(root):
+    send = Send(root, "archive")
+    assert send.lot("new/d/a") == (["archive"], {"archive": ["new/d/a"]})
+    asked, sent = send.lot("new/b", "new/c")
+    assert not asked and sorted(sent["archive"]) == ["new/b", "new/c"]
+
+
+def test_a_lot_that_reaches_beyond_it_is_surveyed(root):
+    send = Send(root, "archive")
+    write(root / "archive/newer/e")
+    send.lot("new/d/a")
+    assert send.lot("new/b", "newer/e") == (["archive"], {"archive": ["new/b"]})
+
+
+def test_a_resumed_send_is_surveyed_beside_the_directory_that_is_still_missing(root):
+    send = Send(root, "archive")
+    write(root / "archive/new/b")
+    send.lot("new/d/a")
+    assert send.lot("new/b", "new/c") == (["archive"], {"archive": ["new/c"]})
+
+
+def test_a_retry_is_surveyed_since_this_send_may_have_delivered_its_file(root):
+    send = Send(root, "archive")
+    send.lot("new/b")
+    write(root / "archive/new/b")
+    assert send.lot("new/b", attempt=1) == (["archive"], {})
+
+
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_given_up):
+    send = Send(root, "archive", "mirror")
+    write(root / "mirror/new/b")
+    send.lot("new/c")
+    send.account.tally.sinks["archive"].given_up = is_given_up
+    lot = Lot(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
+    assert not lot.has_answers() and "mirror" in lot.unanswered
+
+
+def test_a_sink_that_reads_no_looks_is_not_believed_to_lack_nothing(root):
+    send = Send(root, "archive")
+    lot = Lot(send, [o for o in scan(root / "out/new") if o.kind == "file"], 0)
+    send.on_answer("archive", Surveyed(header().shipment, b"/in", "marker", sets=True))
+    lot.order()
+    (order,) = send.orders
+    assert order.plan.compare == ("archive",) and order.files == 3

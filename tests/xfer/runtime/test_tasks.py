@@ -1,0 +1,94 @@
+"""A command's task, where the order of events is too fine for real nodes to show."""
+
+import socket
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import pytest
+
+from bus import wire
+from bus.link.address import Address
+from xfer.base.errors import UsageError
+from xfer.config.home import Home
+from xfer.config.model import Peer
+from xfer.origin.inputs.send.job import Job
+from xfer.repair.job import Tally, audit_job
+from xfer.repair.operation_base import Operation
+from xfer.runtime import tasks
+from xfer.runtime.control import client
+from xfer.runtime.control.requests import SendRequest
+from xfer.runtime.control.server import Server
+
+
+@pytest.mark.parametrize("ending", ["the log is synced", "the log cannot be written"])
+def test_a_command_hears_of_the_end_only_once_the_log_has_it(tmp_path, monkeypatch, ending):
+    station = Mock(**{"home.path": tmp_path, "node.bus.trouble": ""})
+    station.node.bus.is_synced.return_value = False
+    readers, turns = station.loop.readers, station.loop.after_each_turn = {}, []
+    monkeypatch.setattr(tasks, "begin", lambda *_: tasks.Task(Tally(is_done=True)))
+    server = Server(station)
+    with client.connect(tmp_path) as connection, server._socket:
+        connection.sendall(wire.encode(audit_job("archive")))
+        for _ in ("accept", "read"):
+            list(readers.values())[-1]()
+        for call in (*turns, server.tick):
+            call()
+        with pytest.raises(BlockingIOError):
+            connection.recv(1, socket.MSG_DONTWAIT)
+        if ending == "the log is synced":
+            station.node.bus.when_synced.call_args.args[0]()
+        else:
+            station.node.bus.trouble = "No space left on device"
+            server.tick()
+        assert wire.decode(connection.recv(1000), client.Reply).progress["is_done"]
+
+
+def test_a_send_that_is_refused_leaves_no_dial_behind():
+    station = Mock(**{"node.origin.send.side_effect": UsageError("archive is retired")})
+    address = Address("127.0.0.1", 1)
+    station.node.routes.peers = {"archive": Peer(bytes(32), address, is_configured=False)}
+    with pytest.raises(UsageError, match="retired"):
+        tasks.begin(station, SendRequest(Job(paths=()), ("archive",)), print)
+    assert station.add_dials.call_count == station.remove_dials.call_count
+
+
+def test_an_audit_or_fetch_that_is_abandoned_before_its_start_never_starts():
+    tools = Mock()
+    operation = Operation(audit_job("archive"), tools, print)
+    operation.abandon()
+    tools.emit.reset_mock()
+    operation.start()
+    assert not tools.emit.called
+
+
+def test_a_request_past_the_limit_is_refused_by_name():
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    request = SendRequest(Job(paths=(), rules=(b"- x" * 1000,) * 2000), ("archive",))
+    with pytest.raises(UsageError, match="limit of 4 MiB"):
+        client.follow(ours, request, Tally, print)
+
+
+def test_a_one_off_gives_the_home_back_however_it_ends(tmp_path):
+    script = """if True:
+        import sys
+        from xfer.base.errors import XferError
+        from xfer.config.home import Home
+        from xfer.runtime.control.requests import CarryRequest, SteerRequest
+        from xfer.runtime.run_request import perform
+        from xfer.sink.pipeline.requests import Selection, StagesRequest
+
+        home = Home(sys.argv[1])
+        hold = StagesRequest("held", Selection())
+        for request in (SteerRequest("retry"), CarryRequest(b"/"), hold):
+            try:
+                perform(home, request, object, print)
+                print("done")
+            except XferError:
+                print("refused")
+            assert home.try_lock(), request
+            home.unlock()
+    """
+    said = subprocess.check_output([sys.executable, "-c", script, Home(tmp_path).path], text=True)
+    assert said.split() == ["refused", "refused", "done"]

@@ -1,0 +1,169 @@
+"""Whose events and packets a node believes."""
+
+import pytest
+from msgspec import structs
+
+from bus import keys, streams
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.keys import SecretKey
+from bus.streams import Chain, Position, Topic
+from tests.support import KEY, TOPIC, header
+from xfer.base.actions import Arrived, ignore
+from xfer.config.model import Peer
+from xfer.formats.packet.jar import Manifest
+from xfer.formats.packet.manifest import write_header
+from xfer.ledger.fold import Ledger
+from xfer.transport.relay import Relay
+from xfer.transport.routes import Routes
+from xfer.transport.spool.packet_stores import DirectoryStore
+from xfer.transport.spool.queues import Queues
+from xfer.transport.topic_access import Audience
+
+ARCHIVE, SHIP, GUEST = SecretKey(b"a" * 32), SecretKey(b"s" * 32), SecretKey(b"g" * 32)
+PEERS = {
+    "summit": Peer(KEY.public),
+    "ship": Peer(SHIP.public),
+    "guest": Peer(GUEST.public, is_configured=False, is_admitted=True),
+}
+
+
+@pytest.fixture
+def routes():
+    routes = Routes("archive", Clock())
+    routes.configure(PEERS)
+    return routes
+
+
+@pytest.fixture
+def audience(routes):
+    return Audience(Ledger("archive"), ARCHIVE.public, routes, ignore)
+
+
+@pytest.fixture
+def arrive(routes, audience, tmp_path):
+    """Returns a function that tells whether a packet signed with that key is delivered."""
+    delivered, clock = [], Clock()
+    queues = Queues(DirectoryStore(tmp_path), clock, ignore)
+    relay = Relay(
+        Ledger("archive"),
+        routes,
+        audience,
+        queues,
+        lambda *got: delivered.append(got),
+        clock,
+        ignore,
+    )
+
+    def is_delivered(header, key, came_by, sinks):
+        claimed = structs.replace(header, origin_key=keys.to_text(key.public))
+        packet = Manifest(write_header(claimed), key).hollow()
+        relay.on_arrived(Arrived(packet, came_by, sinks, ignore))
+        return bool(delivered)
+
+    return is_delivered
+
+
+def batch(author, key, topic=TOPIC):
+    start = Position("00000000000001-00000000")
+    return streams.seal(Chain(topic, author), start, b"", "2027-01-01T00:00:00.000000Z", key)
+
+
+@pytest.mark.parametrize(
+    ("events", "neighbour"),
+    [
+        (batch("summit", SHIP), "ship"),  # In the origin's name, with another key.
+        (batch("ship", SHIP), "ship"),  # Its own words, in a topic where it has no part.
+        (batch("summit", KEY), "guest"),  # One that was only invited relays nothing.
+    ],
+)
+def test_a_neighbour_cannot_talk_its_way_into_a_topic(audience, events, neighbour):
+    assert not audience.admits(events, neighbour)
+    assert not audience.reaches(Chain(TOPIC, "archive"), neighbour)
+    assert audience.admits(batch("summit", KEY), "summit")
+
+
+def test_events_in_our_own_name_cut_the_link(audience):
+    with pytest.raises(BusError):
+        audience.admits(batch("archive", KEY), "summit")
+
+
+def test_an_invited_senders_topic_reaches_nobody_that_it_names(audience):
+    assert not audience.reaches(Chain(Topic("guest", ("archive", "ship")), "guest"), "ship")
+
+
+@pytest.mark.parametrize(
+    ("key", "via", "sinks", "is_delivered"),
+    [
+        (KEY, "summit", ("archive",), True),
+        (KEY, "ship", ("archive",), True),
+        (SHIP, "ship", ("archive",), False),
+        (KEY, "guest", ("archive",), False),
+        (KEY, "summit", ("archive", "ship"), False),
+    ],
+)
+def test_a_packet_must_bear_its_origins_key_and_go_where_it_says(
+    arrive, key, via, sinks, is_delivered
+):
+    assert arrive(header(), key, (via,), sinks) == is_delivered
+
+
+def test_a_packet_in_our_own_name_must_bear_our_key(arrive):
+    assert not arrive(header(origin="archive"), SHIP, ("archive", "ship"), ("archive",))
+
+
+def test_the_way_that_a_topic_came_outlasts_a_change_of_routes(routes, audience):
+    """`ship` is at first also on the way onward, as in a loop that is then mended."""
+    topic = Topic("unlisted", ("summit",))
+    routes.configure(PEERS | {"summit": Peer(KEY.public, via=("ship",))})
+    assert audience.admits(batch("unlisted", GUEST, topic), "ship")
+    routes.configure(PEERS)
+    assert audience.reaches(Chain(topic, "summit"), "ship")
+
+
+def test_a_sink_that_repeats_an_origins_events_cannot_give_it_a_new_key(audience):
+    topic = Topic("unlisted", ("summit",))
+    for neighbour in ("ship", "summit"):
+        assert audience.admits(batch("unlisted", GUEST, topic), neighbour)
+    assert not audience.admits(batch("unlisted", KEY, topic), "summit")
+
+
+def test_a_guest_that_bears_a_members_name_hears_only_its_own_topics_and_ours(audience):
+    for origin, hears in {"summit": False, "guest": True, "archive": True}.items():
+        assert (
+            audience.reaches(Chain(Topic(origin, ("archive", "guest")), origin), "guest") == hears
+        )
+
+
+def unsigned(topic, author, key=GUEST):
+    return streams.Batch(Chain(topic, author), Position(), key.public, b"")
+
+
+def large_topics(origin):
+    sinks = tuple(f"{number:063}" for number in range(990))
+    return [Topic(origin, ("archive", f"s{number}", *sinks)) for number in range(150)]
+
+
+def test_an_origin_with_endless_topics_costs_a_relay_neither_its_link_nor_other_origins(audience):
+    for author, key in [("rogue", GUEST), ("ship", SHIP)]:
+        admitted = [
+            audience.admits(unsigned(t, author, key), "ship") for t in large_topics("rogue")
+        ]
+        assert admitted[0] and not admitted[-1]
+    assert audience.admits(unsigned(large_topics("honest")[0], "honest"), "ship")
+    with pytest.raises(BusError, match="past the limit"):
+        for topic in large_topics("ship"):
+            audience.admits(unsigned(topic, "ship", SHIP), "ship")
+
+
+def test_a_neighbour_gains_little_by_making_up_origins(audience):
+    sinks = large_topics("any")[0].sinks
+    made_up = [unsigned(Topic(f"o{number}", sinks), f"o{number}") for number in range(600)]
+    assert 500 < sum(audience.admits(each, "ship") for each in made_up) < 550
+
+
+def test_ten_topics_of_two_hundred_sinks_are_within_the_limit(audience):
+    for number in range(10):
+        topic = Topic("far", tuple(f"observatory-{number}-{sink}" for sink in range(200)))
+        for author in ("far", *topic.sinks):
+            assert audience.admits(unsigned(topic, author), "ship")

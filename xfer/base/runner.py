@@ -1,0 +1,92 @@
+"""Coroutines on the cores' thread, for tasks that are a long series of steps and waits.
+
+They do no I/O themselves: they wait for `Work`, for the log, and for what other cores report.
+"""
+
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, TypeVar
+
+from bus.streams import Topic
+from xfer.base.actions import Emit, Lane, Post, Work
+from xfer.base.errors import EXPECTED, bare
+
+T = TypeVar("T")
+
+
+class Later(Generic[T]):
+    """A result to come, or a known error. Only the first counts, and one coroutine may wait."""
+
+    def __init__(self) -> None:
+        self._outcome: tuple[T] | Exception | None = None
+        self.on_done: Callable[[], None] = lambda: None
+
+    def __await__(self) -> Generator["Later[Any]", None, T]:
+        if self._outcome is None:
+            yield self
+        return self.result()
+
+    def is_done(self) -> bool:
+        return self._outcome is not None
+
+    def result(self) -> T:
+        assert self._outcome is not None
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome[0]
+
+    def give(self, value: T) -> None:
+        self._settle((value,))
+
+    def fail(self, error: Exception) -> None:
+        self._settle(error)
+
+    def _settle(self, outcome: tuple[T] | Exception) -> None:
+        if self._outcome is None:
+            self._outcome = outcome
+            on_done, self.on_done = self.on_done, lambda: None
+            on_done()
+
+
+class Runner:
+    """Runs coroutines, and can stop them all."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._running: set[Coroutine[Any, None, Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, None, T]) -> Later[T]:
+        later: Later[T] = Later()
+
+        def step() -> None:
+            if coroutine not in self._running:
+                return
+            try:
+                coroutine.send(None).on_done = resume
+                return
+            except StopIteration as stop:
+                later.give(stop.value)
+            except EXPECTED as error:
+                later.fail(bare(error))
+            self._running.discard(coroutine)
+
+        def resume() -> None:  # Not from inside whichever core gave the result.
+            self._emit(Work("now", step, failed=later.fail))
+
+        self._running.add(coroutine)
+        resume()
+        return later
+
+    def stop(self) -> None:
+        """Not for one of the coroutines to call."""
+        while self._running:
+            self._running.pop().close()
+
+    def work(self, lane: Lane, call: Callable[[], T]) -> Later[T]:
+        later: Later[T] = Later()
+        self._emit(Work(lane, call, later.give, later.fail))
+        return later
+
+    def synced(self, topic: Topic) -> Later[None]:
+        later: Later[None] = Later()
+        self._emit(Post(topic, then=lambda: later.give(None)))
+        return later

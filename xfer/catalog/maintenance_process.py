@@ -1,0 +1,84 @@
+"""The process that `runtime/tender.py` starts, to ship and free units in the background.
+
+A node that has run since before an upgrade starts it too, so its name and arguments must stay.
+"""
+
+import fcntl
+import math
+import os
+import sys
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn
+
+from xfer.base.errors import EXPECTED, cause, sentence
+from xfer.catalog.api import to_stderr
+from xfer.catalog.storage.directory import names_in
+from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.maintenance import RETRY_S, Upkeep
+from xfer.config.home import Home
+from xfer.fs import durable
+from xfer.runtime import catalog_launcher
+
+_ALONE_PATIENCE_S = 10.0  # It has the home meanwhile.
+
+
+def _for_node(site: Site, lock: int) -> None:
+    home, root = site.home.path, site.storage.root
+
+    def has_news() -> bool:
+        if is_due := catalog_launcher.is_due(home):
+            catalog_launcher.put_off(home)
+        return is_due
+
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    catalog_launcher.put_off(home)
+    for other in set(names_in(root.parent)) - {root.name}:
+        if (root.parent / other / ".locks").exists():
+            to_stderr(f"this node tends only the catalog {site.name}, not the units in {other}.")
+    upkeep = Upkeep(site, True, math.inf, to_stderr)
+    upkeep.run(has_news, retries=True)
+    catalog_launcher.bring_forward(home, upkeep.next_s - time.time())
+    if upkeep.has_failed or upkeep.in_use or names_in(site.storage.creating):
+        catalog_launcher.bring_forward(home, RETRY_S)
+
+
+def _alone(site: Site, lock: int) -> None:
+    """A commit that finds the lock taken has moved its mtime, and leaves the rest to us."""
+    seen = None
+
+    def has_news() -> bool:
+        nonlocal seen
+        before, seen = seen, os.fstat(lock).st_mtime_ns
+        return before != seen
+
+    while has_news() and durable.lock(lock, fcntl.LOCK_EX):
+        Upkeep(site, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
+        fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def main() -> NoReturn:
+    home, is_for_node = Path(sys.argv[1]), sys.argv[2] == "node"
+
+    def end_with_the_node() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    def give_way_to_a_node() -> None:
+        while not catalog_launcher.is_awaited(home):
+            time.sleep(0.1)
+        os._exit(1)
+
+    ending = end_with_the_node if is_for_node else give_way_to_a_node
+    threading.Thread(target=ending, daemon=True).start()
+    try:
+        with closing(Site(Home(home), None, lambda _: None)) as site:
+            site.make_root()
+            with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
+                (_for_node if is_for_node else _alone)(site, lock)
+    except EXPECTED as error:
+        to_stderr(f"the catalog's storage is not tended: {sentence(cause(error))}")
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,219 @@
+"""Ship the units that are owed to a sink, and free those that are past their time.
+
+All that is owed follows from the database and xfer.toml, so this may be killed at any moment. Each
+sink has a thread of its own, so one that is away delays no other. But those behind the same relay
+share a send until it stalls, so that the link to it carries a unit once.
+"""
+
+import math
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
+
+import sqlalchemy as sql
+
+from xfer.base.errors import EXPECTED, XferError, cause, sentence, show
+from xfer.catalog.database.schema import UNITS
+from xfer.catalog.storage import archive, removal, unit_table
+from xfer.catalog.storage.archive import Sinks
+from xfer.catalog.storage.directory import sunums_in
+from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.unit_table import DAY_S, Unit
+from xfer.fs import durable
+
+_FRESH_S = 3600.0  # A receipt from longer before a unit's expiry is asked for again.
+_OLDEST_S = DAY_S  # So is an older one, when the unit is freed late.
+_TOGETHER_PATIENCE_S = 3.0
+_LOT_UNITS, _LOT_BYTES = 256, 16 << 30
+RETRY_S = 300.0
+
+
+class Upkeep:
+    def __init__(
+        self, site: Site, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
+    ) -> None:
+        self._site, self._frees, self._timeout_s = site, frees, timeout_s
+        self._on_problem = on_problem
+        self._lanes: dict[Sinks, threading.Thread] = {}
+        self._apart: set[str] = set()  # Sinks that get sends of their own.
+        self._unmapped: set[int] = set()  # Tape groups.
+        self._failed: set[tuple[int, str]] = set()  # By unit or 0, and sink or "". Not tried again.
+        self.shipped: Counter[str] = Counter()  # Units, by sink.
+        self.freed: list[int] = []
+        self.in_use: set[int] = set()
+        self.next_s = math.inf  # When there will be more to do.
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failed or self._unmapped)
+
+    def run(self, has_news: Callable[[], bool] = lambda: False, retries: bool = False) -> None:
+        retry_s = time.monotonic() + RETRY_S
+        while True:
+            began_s = time.thread_time()
+            self._lanes = {to: lane for to, lane in self._lanes.items() if lane.is_alive()}
+            self._look()
+            mapped = {s for sinks in self._site.home.config.tape_groups.values() for s in sinks}
+            if not (lanes := [lane for to, lane in self._lanes.items() if mapped & {*to}]):
+                return
+            time.sleep(min(4 * (time.thread_time() - began_s), 60))  # A backlog is long to list.
+            while all(lane.is_alive() for lane in lanes) and not has_news():
+                if retries and time.monotonic() > retry_s:
+                    self._failed, retry_s = set(), time.monotonic() + RETRY_S
+                    break
+                time.sleep(0.05)
+
+    def _look(self) -> None:
+        site, now = self._site, time.time()
+        site.home.config = site.home.read_config()
+        site.make_root()
+        site.clear_up()
+        removal.clear_up(site.storage)
+        self.in_use, self.next_s = set(), math.inf
+        owed: defaultdict[Sinks, list[Unit]] = defaultdict(list)
+        dues: dict[int, float | None] = {}
+        with site.connect(False) as connection:
+            recalled = unit_table.numbered(connection, sunums_in(site.storage.recalled))
+            upcoming = sql.select(sql.func.min(UNITS.c.due)).where(UNITS.c.due > now)
+            self.next_s = connection.scalar(upcoming) or math.inf
+        wanted, groups = UNITS.c.due <= now, repr(sorted(site.home.config.tape_groups.items()))
+        groups_file = site.storage.root / f".groups-{site.home.name}"
+        if has_new_groups := not groups_file.exists() or groups_file.read_text() != groups:
+            wanted = UNITS.c.due.is_not(None) | UNITS.c.expires.is_(None)  # All that are not freed.
+        due = {unit.sunum: unit for unit in (*recalled, *site.find_units(wanted))}
+        for unit in due.values():
+            try:
+                if (unit.sunum, "") not in self._failed:
+                    self._tend(unit, now, owed, dues)
+            except (removal.InUse, FileNotFoundError):  # Another process may be freeing it too.
+                if site.is_online(unit, hold=False):
+                    self.in_use.add(unit.sunum)
+            except EXPECTED as error:
+                self._fail(unit.sunum, "", f"{unit.name} of {unit.series}: {cause(error)}")
+        for sinks in sorted(owed, key=len, reverse=True):  # A shared send never waits for long.
+            if not any({*sinks} & {*busy} for busy in self._lanes):
+                ship = self._ship_together if len(sinks) > 1 else self._ship
+                lane = threading.Thread(target=ship, args=(sinks, owed[sinks]), daemon=True)
+                self._lanes[sinks] = lane
+                lane.start()
+        if dues:  # Last, since on SQLite it waits for a session that is under way.
+            with site.connect(True) as connection:
+                for sunum, time_due in dues.items():
+                    unit_table.change(connection, sunum, due=time_due)
+                connection.commit()
+        if has_new_groups:
+            durable.write_file(groups_file, groups.encode())
+
+    def _tend(
+        self, unit: Unit, now: float, owed: dict[Sinks, list[Unit]], dues: dict[int, float | None]
+    ) -> None:
+        site, expires = self._site, self._site.expiry(unit)
+        is_online = site.is_online(unit, hold=False)
+        # Where no other node stores, one of another name was made before this node was renamed.
+        is_unshared = site.is_sqlite or not site.home.config.storage
+        is_own = unit.node == site.home.name or (is_unshared and is_online and not unit.receipts)
+        is_copy = (site.storage.recalled / unit.name).exists()
+        if not (is_own or is_copy or (is_online and unit.archive != 1)):
+            return  # Its own node sees to it.
+        if is_own and unit.archive == 1:
+            if not (is_online or unit.receipts):
+                raise XferError(f"it is missing from {show(site.storage.root)}, and not archived")
+            if is_online and not self._is_archived(unit, now, expires, owed):
+                if unit.due is None or unit.due > now:
+                    dues[unit.sunum] = 0
+                return
+        if expires > now:
+            self.next_s = min(self.next_s, expires)
+            if is_own and unit.due is not None and unit.due != unit.expires:
+                dues[unit.sunum] = unit.expires
+        elif self._frees:
+            self._free(unit)
+            self.freed += [unit.sunum] if is_online else []
+            if unit.due is not None and (is_own or not is_copy):
+                dues[unit.sunum] = None
+
+    def _is_archived(
+        self, unit: Unit, now: float, expires: float, owed: dict[Sinks, list[Unit]]
+    ) -> bool:
+        """If not, it is added to what is owed."""
+        if not (sinks := self._site.sinks_of(unit.tape_group)):
+            if unit.tape_group not in self._unmapped:
+                self._unmapped.add(unit.tape_group)
+                self._on_problem(self._site.no_sinks(unit.tape_group))
+            return False
+
+        def lacking(since: float) -> list[str]:
+            return [sink for sink in dict.fromkeys(sinks) if unit.receipts.get(sink, -1) < since]
+
+        if self._frees and expires <= now:
+            # A sink may have lost it since. So it confirms anew before the copy here goes, though
+            # not day after day while another is away.
+            wanted = lacking(expires - _FRESH_S) or lacking(now - _OLDEST_S)
+        else:
+            wanted = lacking(0)
+        able = [s for s in wanted if self._failed.isdisjoint({(0, s), (unit.sunum, s)})]
+        for _, to in groupby(sorted(able, key=self._way_to), self._way_to):
+            owed[tuple(sorted(to))].append(unit)
+        return not wanted
+
+    def _way_to(self, sink: str) -> tuple[str, ...]:
+        """The same for sinks that are to share a send."""
+        if sink in self._apart or (sink,) in self._lanes:
+            return "", sink
+        return self._site.home.config.peers[sink].via or (sink,)
+
+    def _free(self, unit: Unit) -> None:
+        site, drops = self._site, unit.archive == -1
+        # The database's lock comes before the unit's, as it does in a session that reads.
+        with site.connect(drops) as connection:
+            files = unit_table.files_of(connection, unit.sunum)
+            with removal.removing(site.storage, unit.sunum, files, by_bytes=unit.archive == 1):
+                if drops:
+                    unit_table.drop_records(connection, unit)
+                    connection.commit()
+
+    def _ship_together(self, sinks: Sinks, owed: list[Unit]) -> None:
+        """Whatever goes wrong here is met again, and told, when each sink is sent its own."""
+        left, patience_s = len(owed), min(self._timeout_s, _TOGETHER_PATIENCE_S)
+        try:
+            with suppress(*EXPECTED):
+                for lot in _lots(owed):
+                    confirmed = len(lot) - len(archive.ship(self._site, lot, sinks, patience_s))
+                    self.shipped.update(dict.fromkeys(sinks, confirmed))
+                    left -= confirmed
+        finally:
+            self._apart.update(sinks if left else ())
+
+    def _ship(self, sinks: Sinks, owed: list[Unit]) -> None:
+        (sink,) = sinks
+        try:
+            for lot in _lots(owed):
+                problems = archive.ship(self._site, lot, sinks, self._timeout_s)
+                self.shipped[sink] += len(lot) - len(problems)
+                for unit in lot:  # Another process may have shipped and freed one meanwhile.
+                    if unit.sunum in problems and self._site.is_online(unit, hold=False):
+                        text = f"{unit.name} is not archived at {sink}: {problems[unit.sunum]}"
+                        self._fail(unit.sunum, sink, text)
+        except EXPECTED as error:
+            self._fail(0, sink, f"units wait for {sink}: {cause(error).removeprefix(f'{sink}: ')}")
+        except BaseException:
+            self._fail(0, sink, f"shipping to {sink} has stopped")
+            raise
+
+    def _fail(self, sunum: int, sink: str, text: str) -> None:
+        self._failed.add((sunum, sink))
+        self._on_problem(sentence(text))
+
+
+def _lots(owed: list[Unit]) -> Iterator[list[Unit]]:
+    lot: list[Unit] = []
+    for unit in owed:
+        lot.append(unit)
+        if len(lot) >= _LOT_UNITS or sum(each.size for each in lot) >= _LOT_BYTES:
+            yield lot
+            lot = []
+    if lot:
+        yield lot

@@ -1,0 +1,67 @@
+"""Invitations: `xfer://NAME@HOST:PORT/TOKEN`.
+
+The token holds the sink's public key and the seed of a key that is good for one joining. The
+sink stores only that key's public half, so its home and its log hold no invitation's secret.
+"""
+
+import os
+import re
+import struct
+from hashlib import sha256
+
+from msgspec import Struct
+
+from bus import keys
+from bus.errors import BusError
+from bus.link.address import Address
+from bus.names import NODE
+from xfer.base.errors import UsageError
+
+_TOKEN = struct.Struct(">32s16sQ")  # Then four bytes of checksum: 60 in all, so no spare bits.
+# A token with its key and some of its secret, even if it is cut short or mistyped.
+_SECRET = re.compile(r"(?i)(xfer:/+[^/\s]{1,400}/)\w{52,}")
+
+
+class Invitation(Struct, frozen=True):
+    name: str
+    address: Address
+    key: bytes
+    secret: bytes
+    expires_s: int
+
+    @classmethod
+    def new(cls, name: str, address: Address, key: bytes, expires_s: int) -> "Invitation":
+        return cls(name, address, key, os.urandom(16), expires_s)
+
+    @classmethod
+    def parse(cls, text: str) -> "Invitation":
+        """Errors never quote the text, which is a secret."""
+        match = re.fullmatch(rf"(?i:xfer)://({NODE})@([^/]+)/([A-Za-z2-7]{{96}})/?", text.strip())
+        try:
+            if match:
+                token = keys.from_text(match[3])
+                invitation = cls(match[1], Address.parse(match[2]), *_TOKEN.unpack(token[:-4]))
+                if invitation._token() == token:
+                    return invitation
+        except BusError:
+            pass
+        raise UsageError(
+            "the invitation is mistyped or cut short. "
+            "Copy the whole line that `xfer recv` or `xfer invite` printed."
+        )
+
+    def __str__(self) -> str:
+        return f"xfer://{self.name}@{self.address}/{keys.to_text(self._token())}"
+
+    def joining_key(self) -> keys.SecretKey:
+        return keys.SecretKey(sha256(b"xfer invitation\0" + self.secret).digest())
+
+    def _token(self) -> bytes:
+        # The address is left out of the checksum: behind NAT or a tunnel, people must edit it.
+        body = _TOKEN.pack(self.key, self.secret, self.expires_s)
+        return body + sha256(body + self.name.encode()).digest()[:4]
+
+
+def without_secrets(text: str) -> str:
+    """For a message that quotes what was typed, where an invitation may be in the wrong place."""
+    return _SECRET.sub(r"\1...", text)

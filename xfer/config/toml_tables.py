@@ -1,0 +1,134 @@
+"""Read TOML tables so that every mistake is named with its line and a likely fix."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from xfer.base.errors import EXPECTED, UsageError
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+class Table:
+    def __init__(
+        self, values: dict[str, Any], text: str, mistakes: list[str], title: str = "", nth: int = 0
+    ) -> None:
+        self.values, self.mistakes = values, mistakes
+        self._text, self._title, self._nth = text, title, nth
+        self._known: list[str] = []
+
+    def take(self, key: str, parse: Callable[[Any], T], default: D) -> T | D:
+        self._known.append(key)
+        try:
+            return parse(self.values[key]) if key in self.values else default
+        except EXPECTED as error:
+            self.complain(key, str(error))
+            return default
+
+    def require(self, key: str, example: str) -> None:
+        from difflib import get_close_matches
+
+        # A misspelt one is reported by `finish`.
+        if not get_close_matches(key, map(str.lower, self.values), 1, 0.75):
+            self.complain("", f"`{key}` is missing. Add a line like: {key} = {example}")
+
+    def table(self, key: str) -> "Table":
+        def parse(value: object) -> dict[str, Any]:
+            if not isinstance(value, dict):
+                raise UsageError(f"write it as a table [{key}]")
+            return value
+
+        return Table(self.take(key, parse, {}), self._text, self.mistakes, f"[{key}]")
+
+    def named_tables(self, key: str) -> dict[str, "Table"]:
+        def parse(value: object) -> dict[str, Table]:
+            if not isinstance(value, dict) or not all(isinstance(v, dict) for v in value.values()):
+                raise UsageError(f"write a table [{key}.NAME] for each")
+            return {
+                n: Table(v, self._text, self.mistakes, f"[{key}.{n}]") for n, v in value.items()
+            }
+
+        return self.take(key, parse, {})
+
+    def listed_tables(self, key: str) -> list["Table"]:
+        def parse(value: object) -> list[Table]:
+            if not isinstance(value, list) or not all(isinstance(v, dict) for v in value):
+                raise UsageError(f"write it as [[{key}]], with double brackets")
+            return [
+                Table(v, self._text, self.mistakes, f"[[{key}]]", n) for n, v in enumerate(value)
+            ]
+
+        return self.take(key, parse, [])
+
+    def finish(self, top_keys: Iterable[str] = ()) -> None:
+        for key in (key for key in self.values if key not in self._known):
+            if key in top_keys:
+                self.complain(key, "this key belongs at the top of the file, before any table")
+            else:
+                self.complain(key, f"unknown key. {suggestion(key, self._known)}")
+
+    def complain(self, key: str, text: str) -> None:
+        line = self._line_of(key)
+        place = [f"line {line}" if line else "", self._title, key]
+        where = ", ".join(filter(None, place))
+        self.mistakes.append(f"{where}{': ' if where else ''}{text.rstrip('.')}".replace("?.", "?"))
+
+    def _line_of(self, key: str) -> int | None:
+        """tomllib keeps no positions, so look for the table's heading and then the key."""
+        lines = [re.sub(r"""[\s"']""", "", line) for line in self._text.split("\n")]
+        headings = [n for n, line in enumerate(lines) if line.startswith(self._title)]
+        if len(headings) <= self._nth:
+            return None
+        start = headings[self._nth]
+        forms = (f"{key}=", f"{key}.", f"[{key}]", f"[{key}.", f"[[{key}]]")
+        found = (n for n in range(start, len(lines)) if key and lines[n].startswith(forms))
+        return next(found, start) + 1 if key or self._title else None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    lowered = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(word.lower(), lowered, 1):
+        return f"Did you mean `{lowered[close[0]]}`?"
+    return f"Choose from: {', '.join(lowered.values())}" if lowered else "There is none yet"
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise UsageError(f"{value!r} is not a text. Write one in double quotes")
+    return value.strip()
+
+
+def file_name(value: object) -> str:
+    """A path or a pattern. If the locale cannot spell it, it stands for its bytes in UTF-8."""
+    try:
+        return os.fsdecode(os.fsencode(text(value)))
+    except UnicodeEncodeError:
+        return os.fsdecode(text(value).encode())
+
+
+def quantity(value: object) -> str:
+    """A size or a duration, which may be a bare number."""
+    return str(value) if type(value) in (int, float) else text(value)
+
+
+def texts(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(text, value if isinstance(value, list) else [value])))
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{value!r} is not true or false. Write one of those, without quotes")
+    return value
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if text(value).lower() not in choices:
+            raise UsageError(f"{value!r} is not known. {suggestion(text(value), choices)}")
+        return text(value).lower()
+
+    return parse

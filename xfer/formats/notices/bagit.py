@@ -1,0 +1,186 @@
+"""BagIt bags (RFC 8493). The notice is `bagit.txt`, and its files are all the rest of the bag."""
+
+import codecs
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+
+from xfer.base.errors import cause, show
+from xfer.formats.notices import checksum_kinds, plain_lists
+from xfer.formats.notices.model import (
+    LIMIT,
+    SUFFIXES,
+    Check,
+    Checksum,
+    Fault,
+    Listed,
+    Refusal,
+    excerpt,
+)
+from xfer.formats.notices.name_rules import path_of
+from xfer.formats.notices.safe_open import entered, text_of
+from xfer.fs import unfinished_files
+
+DECLARATION = b"bagit.txt"
+_INFO = b"bag-info.txt"
+_RENAMED = {DECLARATION + suffix for suffix in (b"", *SUFFIXES)}
+_MANIFEST = re.compile(rb"(tag)?manifest-([\w-]+)\.txt").fullmatch
+_ENTRY = re.compile(rb"(\S++)[ \t]++\*?(.+)").fullmatch
+# Not every codec of Python's is an encoding, or takes linear time.
+_ENCODING = re.compile(rb"utf-?(8|(16|32)(-?[bl]e)?)|(us-)?ascii|iso-8859-[1-9]|windows-125[0-8]")
+
+
+def parse(directory: bytes, text: bytes) -> tuple[list[Listed], list[Check]]:
+    """The files, and the faults that no single one of them shows."""
+    bag = _Bag(directory, text)
+    return bag.files(), bag.flaws
+
+
+def is_manifest(name: bytes) -> bool:
+    return name.startswith(b"manifest-") and _MANIFEST(name) is not None
+
+
+class _Bag:
+    def __init__(self, directory: bytes, text: bytes) -> None:
+        self._directory = directory
+        self._is_draft, self._encoding = _declared(text)
+        self._sizes = _walk(directory)
+        self._payload: list[bytes] = []
+        self._checksums: dict[bytes, list[Checksum]] = defaultdict(list)
+        self._room = LIMIT
+        self.flaws: list[Check] = []
+        self._read_manifests()
+        self._compare_oxum()
+        for algorithm, value in self._checksums.pop(DECLARATION, []):
+            if checksum_kinds.of_text(text, algorithm) != value:
+                words = f"its {algorithm} checksum is not as the tag manifest states"
+                self._flaw(DECLARATION, Fault("checksum", words))
+
+    def files(self) -> list[Listed]:
+        paths = sorted({*self._sizes, *self._checksums} - _RENAMED)
+        return [Listed(path, None, tuple(self._checksums.get(path, ()))) for path in paths]
+
+    def _flaw(self, path: bytes, fault: Fault) -> None:
+        self.flaws.append(Check(Listed(path), None, fault))
+
+    def _read_manifests(self) -> None:
+        listed: dict[bytes, set[bytes]] = {}
+        algorithms = set()
+        for match in filter(None, map(_MANIFEST, sorted(self._sizes))):
+            name, is_tag, algorithm = match[0], bool(match[1]), match[2].decode()
+            if (is_tag, checksum_kinds.named(algorithm)) in algorithms:
+                raise Refusal(f"{show(name)}: another manifest has the same algorithm")
+            algorithms.add((is_tag, checksum_kinds.named(algorithm)))
+            paths = self._read_manifest(name, is_tag, algorithm)
+            if not is_tag:
+                listed[name] = paths
+        if not listed:
+            self._flaw(b"manifest-*.txt", Fault("missing", "the bag has none", may_yet_come=True))
+        elif not any(listed.values()):
+            raise Refusal("the bag's manifests list no file", is_unfinished=True)
+        # Another program's unfinished file is part of the bag only if a manifest lists it.
+        for path in [
+            p for p in self._sizes if p not in self._checksums and unfinished_files.by_path(p)
+        ]:
+            del self._sizes[path]
+        self._payload = [path for path in self._sizes if path.startswith(b"data/")]
+        for path in self._payload:
+            lacking = [name for name, paths in listed.items() if path not in paths]
+            # Before 1.0, one manifest was enough.
+            if lacking and not (self._is_draft and len(lacking) < len(listed)):
+                words = f"it is not listed in {show(lacking[0])}"
+                self._flaw(path, Fault("unlisted", words, may_yet_come=True))
+
+    def _read_manifest(self, name: bytes, is_tag: bool, algorithm: str) -> set[bytes]:
+        text, paths = self._text(name), set()
+        for offset, line in plain_lists.lines(text):
+            try:
+                if not (entry := _ENTRY(line)):
+                    raise Refusal(f"{excerpt(line)} is not a checksum and a path")
+                path = path_of(self._decoded(entry[2]))
+                if path in paths:
+                    raise Refusal(f"it lists {excerpt(path)} twice")
+                if path.startswith(b"data/") == is_tag or path in _RENAMED - {DECLARATION}:
+                    raise Refusal(f"{excerpt(path)} is no {'tag' if is_tag else 'payload'} file")
+                paths.add(path)
+                self._checksums[path].append(plain_lists.stated(algorithm, entry[1]))
+            except Refusal as refusal:
+                words = f"{show(name)}, {plain_lists.line_at(text, offset)}: {refusal}"
+                raise Refusal(words, plain_lists.is_cut(text)) from None
+        return paths
+
+    def _decoded(self, name: bytes) -> bytes:
+        """Tools that write drafts escape line ends too, but not the percent sign."""
+        escape = rb"%(0[AaDd])" if self._is_draft else rb"%(0[AaDd]|25)"
+        return re.sub(escape, lambda match: bytes([int(match[1], 16)]), name)
+
+    def _compare_oxum(self) -> None:
+        stated = _value(self._text(_INFO), b"Payload-Oxum") if _INFO in self._sizes else None
+        if stated is None:
+            return
+        if not (match := re.fullmatch(rb"(\d{1,20})\.(\d{1,20})", stated)):
+            raise Refusal(f"in bag-info.txt, the Payload-Oxum {excerpt(stated)} is not BYTES.FILES")
+        size, count = sum(self._sizes[path] for path in self._payload), len(self._payload)
+        if (size, count) != (int(match[1]), int(match[2])):
+            words = f"its Payload-Oxum is {stated.decode()}, but data/ comes to {size}.{count}"
+            may_yet_come = size < int(match[1]) or count != int(match[2])
+            self._flaw(_INFO, Fault("size", words, may_yet_come))
+
+    def _text(self, name: bytes) -> bytes:
+        """Of a tag file, in UTF-8."""
+        path = os.path.join(self._directory, name)
+        try:
+            status = os.lstat(path)
+            self._room -= status.st_size
+            if self._room < 0:
+                raise Refusal(f"the bag's manifests are past the limit of {LIMIT >> 20} MiB")
+            raw = text_of(path, status)
+            # So that the check fails unless what travels is what was read.
+            self._checksums[name].append(("sha256", checksum_kinds.of_text(raw, "sha256")))
+            return raw.decode(self._encoding).removeprefix("\ufeff").encode()
+        except UnicodeError:
+            raise Refusal(f"{show(name)} is not in {self._encoding}, as bagit.txt says") from None
+        except (OSError, Refusal) as error:
+            raise Refusal(f"{show(name)}: {cause(error)}") from None
+
+
+def _declared(text: bytes) -> tuple[bool, str]:
+    """Whether the version is before 1.0, and the encoding of the other tag files."""
+    if text.startswith(codecs.BOM_UTF8):
+        raise Refusal("BagIt forbids a byte-order mark in bagit.txt; save it without one")
+    version, encoding = _value(text, b"BagIt-Version"), _value(text, b"Tag-File-Character-Encoding")
+    if not version or not encoding:
+        raise Refusal("it must give BagIt-Version and Tag-File-Character-Encoding", True)
+    if not re.fullmatch(rb"[01]\.\d+", version):
+        raise Refusal(f"the BagIt-Version {excerpt(version)} is not known")
+    if _ENCODING.fullmatch(encoding.lower()):
+        try:
+            return version.startswith(b"0"), codecs.lookup(encoding.decode()).name
+        except LookupError:
+            pass
+    raise Refusal(f"the encoding {excerpt(encoding)} is not known", plain_lists.is_cut(text))
+
+
+def _value(text: bytes, label: bytes) -> bytes | None:
+    match = re.search(rb"(?i)(?<![^\r\n])[ \t]*+%b[ \t]*+:([^\r\n]*)" % label, text)
+    return match[1].strip() if match else None
+
+
+def _walk(directory: bytes) -> dict[bytes, int]:
+    """The size of everything but directories."""
+    sizes, ahead = {}, [b""]
+    while ahead:
+        above = ahead.pop()
+        try:
+            with entered(directory, above) as fd, os.scandir(fd) as entries:
+                for entry in entries:
+                    path = path_of(above + os.fsencode(entry.name))
+                    if entry.is_dir(follow_symlinks=False):
+                        ahead.append(path + b"/")
+                    else:
+                        with suppress(FileNotFoundError):  # A writer's temporary file.
+                            sizes[path] = entry.stat(follow_symlinks=False).st_size
+        except OSError as error:
+            raise Refusal(f"{show(above or b'.')} cannot be read: {cause(error)}") from None
+    return sizes

@@ -1,0 +1,39 @@
+"""The rules for the names in a notice of any kind."""
+
+from xfer.base.errors import XferError
+from xfer.formats.notices.model import SUFFIXES, Checksum, Listed, Refusal, excerpt
+from xfer.fs.paths import PATH_LIMIT, check_path
+
+
+def path_of(name: bytes) -> bytes:
+    """In its one spelling, so that a name that is listed twice shows."""
+    path = name
+    if len(name) <= PATH_LIMIT and not name.startswith(b"/") and not name.endswith(b"/"):
+        path = b"/".join(part for part in name.split(b"/") if part not in (b"", b"."))
+    try:
+        check_path(path)
+    except XferError as error:
+        reason = "that names a directory" if name.endswith(b"/") else error
+        raise Refusal(f"it lists {excerpt(name)}, but {reason}") from None
+    return path
+
+
+class Listing:
+    def __init__(self, notice: bytes, *replies: bytes) -> None:
+        self._notice = notice
+        self._ours = {*replies, *(notice + suffix for suffix in SUFFIXES)}
+        self._files: dict[bytes, Listed] = {}
+
+    def add(self, name: bytes, size: int | None = None, *checksums: Checksum) -> None:
+        path = path_of(name)
+        if path in self._files:
+            raise Refusal(f"it lists {excerpt(path)} twice")
+        if path in self._ours:
+            raise Refusal(f"it lists {excerpt(path)}, a name kept for the notice or its reply")
+        if path != self._notice:  # As `ls > notice` has it. Its copy travels in any case.
+            self._files[path] = Listed(path, size, checksums)
+
+    def files(self) -> list[Listed]:
+        if not self._files:
+            raise Refusal("it lists no file", is_unfinished=True)
+        return list(self._files.values())

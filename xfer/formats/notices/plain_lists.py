@@ -1,0 +1,95 @@
+"""Plain lists, and the checksum lists of GNU, BSD and OpenSSL."""
+
+import re
+from collections.abc import Iterator
+
+from xfer.formats.notices import checksum_kinds
+from xfer.formats.notices.model import Checksum, Listed, Refusal, excerpt
+from xfer.formats.notices.name_rules import Listing
+from xfer.fs.paths import PATH_LIMIT
+
+_LINE_LIMIT = 4 * PATH_LIMIT  # Room for a path with escapes, and a checksum.
+_LINE = re.compile(rb"\S[^\r\n]*")
+_GNU = re.compile(rb"(\\?)([0-9a-fA-F]{32,128}+)(?:[ \t]\*|[ \t]++)(.+)").fullmatch
+_TAGGED = re.compile(rb"(\\?)([A-Za-z][\w/-]{1,15}) *+\((.+)\) *+= *+([\w+/=]{16,}+)").fullmatch
+_ESCAPES = {b"\\\\": b"\\", b"\\n": b"\n", b"\\r": b"\r"}
+
+
+def lines(text: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each line that is neither blank nor a comment, trimmed, with its offset."""
+    for match in _LINE.finditer(text):
+        if match[0].startswith(b"#"):
+            continue
+        line = match[0].rstrip()
+        if len(line) > _LINE_LIMIT:
+            raise Refusal(f"{line_at(text, match.start())} is past {_LINE_LIMIT:,} bytes")
+        yield match.start(), line
+
+
+def line_at(text: bytes, offset: int) -> str:
+    ends = sum(text.count(end, 0, offset) for end in (b"\n", b"\r")) - text.count(
+        b"\r\n", 0, offset
+    )
+    return f"line {ends + 1}"
+
+
+def is_cut(text: bytes) -> bool:
+    return not text.rstrip(b" \t").endswith((b"\n", b"\r"))
+
+
+def has_checksums(text: bytes) -> bool:
+    _, first = next(lines(text), (0, b""))
+    return bool(_GNU(first) or _TAGGED(first))
+
+
+def parse(name: bytes, text: bytes, with_checksums: bool) -> list[Listed]:
+    listing = Listing(name)
+    for offset, line in lines(text):
+        try:
+            entry = _entry(line)
+            if (entry is not None) != with_checksums:
+                has = "no" if with_checksums else "a"
+                raise Refusal(f"{excerpt(line)} has {has} checksum, unlike the first entry")
+            if entry:
+                listing.add(entry[0], None, entry[1])
+            else:
+                listing.add(line)
+        except Refusal as refusal:
+            raise Refusal(f"{line_at(text, offset)}: {refusal}", is_cut(text)) from None
+    return listing.files()
+
+
+def _entry(line: bytes) -> tuple[bytes, Checksum] | None:
+    if match := _GNU(line):
+        escaped, digits, name = match.groups()
+        if len(digits) not in checksum_kinds.BY_LENGTH:
+            raise Refusal(f"no known checksum has {len(digits)} hex digits")
+        algorithm = (
+            checksum_kinds.UNNAMED_512
+            if len(digits) == 128
+            else checksum_kinds.BY_LENGTH[len(digits)]
+        )
+        checksum = algorithm, digits.decode().lower()
+    elif match := _TAGGED(line):
+        escaped, tag, name, digits = match.groups()
+        checksum = stated(tag.decode(), digits)
+    else:
+        return None
+    return re.sub(rb"\\.?", _unescaped, name) if escaped else name, checksum
+
+
+def stated(tag: str, digits: bytes) -> Checksum:
+    algorithm = checksum_kinds.named(tag)
+    if algorithm not in checksum_kinds.HEX_LENGTH:
+        raise Refusal(f"{excerpt(tag)} is not a known kind of checksum")
+    value = checksum_kinds.canonical(algorithm, digits.decode("latin-1"))
+    if value is None:
+        length = checksum_kinds.HEX_LENGTH[algorithm]
+        raise Refusal(f"{excerpt(digits)} is not the {length} hex digits of {algorithm}")
+    return algorithm, value
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    if match[0] not in _ESCAPES:
+        raise Refusal("a backslash in the name starts no known escape")
+    return _ESCAPES[match[0]]

@@ -1,0 +1,31 @@
+"""The replies that some kinds of notice ask for."""
+
+import codecs
+from collections.abc import Sequence
+
+from xfer.formats.notices import cnm, pdr
+from xfer.formats.notices.model import Check, Notice, Reply
+
+
+def reply(
+    notice: Notice, checks: Sequence[Check], received_s: float, now_s: float, failure: str = ""
+) -> Reply | None:
+    """None if the kind has no reply. It tells of success only if the notice is not refused, no
+    check has a fault, and no other `failure` is given, such as that it is a duplicate.
+
+    For a success, `checks` may be empty.
+    """
+    name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
+    if notice.kind == "cnm":
+        return cnm.response(
+            name, text, cnm.outcome(notice.refusal, checks, failure), received_s, now_s
+        )
+    if notice.kind != "pdr":
+        return None
+    if notice.refusal:
+        return pdr.discrepancy(name, notice.refusal)
+    return pdr.acceptance(name, text, checks, failure, now_s)
+
+
+def is_reply(name: bytes) -> bool:
+    return name.lower().endswith((b".pan", b".pdrd", cnm.RESPONSE))

@@ -1,0 +1,31 @@
+"""Open what lies under a notice's directory, and follow no symbolic link on the way."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xfer.formats.notices.model import LIMIT, Refusal
+from xfer.fs import durable
+
+
+@contextmanager
+def entered(directory: bytes, path: bytes) -> Iterator[int]:
+    fd = os.open(directory, durable.DIRECTORY)
+    try:
+        for part in filter(None, path.split(b"/")):
+            above, fd = fd, os.open(part, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
+            os.close(above)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def text_of(path: bytes, status: os.stat_result) -> bytes:
+    """Of a file with this `lstat`. Nothing else is opened: that alone can act on a device."""
+    if not stat.S_ISREG(status.st_mode):
+        raise Refusal("it is not a regular file")
+    if status.st_size > LIMIT:
+        raise Refusal(f"it is past the limit of {LIMIT >> 20} MiB")
+    with durable.opened(path, durable.READ) as fd, open(fd, "rb", closefd=False) as file:
+        return file.read(status.st_size) or b""

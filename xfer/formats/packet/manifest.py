@@ -1,0 +1,324 @@
+"""`META-INF/MANIFEST.MF`: what a packet is, and what each of its entries is.
+
+The same packet made again has the same manifest, byte for byte. Parsing raises DamagedPacket.
+"""
+
+import re
+from binascii import a2b_base64, b2a_base64
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from bus import keys
+from bus.lines import UNSAFE
+from bus.names import ID, NODE, owner
+from bus.streams import Node, Sinks, Topic
+from xfer.base.errors import DamagedPacket, show
+from xfer.formats.events import Planned
+from xfer.formats.packet.digests import ALGORITHMS, Algorithm
+from xfer.fs.linux import Attributes
+from xfer.fs.paths import KINDS, Kind
+
+FORMAT, SET_FORMAT = 1, 2  # An older node must not take a set's packet for any other.
+SET_LIMIT = 250_000  # Both ends hold a set's entries in memory.
+SET_NAME_BYTES = 24 << 20
+MANIFEST_LIMIT = 4 << 20
+LARGEST_FILE = (1 << 63) - 1
+
+Holes = Literal["", "some", "only"]
+Shipment = Annotated[str, Meta(pattern=rf"\A{NODE}/{ID}\Z")]
+Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
+
+_FIRST_BYTES = 70  # Of a line of 72 with its end. Each further one begins with a space.
+_PERCENT = ord("%")  # Bytes are searched far faster for a number.
+_KINDS = {kind.encode(): kind for kind in KINDS.values()}
+_HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
+_LISTS = ("sinks", "topic", "names", "inboxes")
+_SECTION = (
+    rb"Name: ([^\r]+)\r\nKind: (file|directory|symlink)\r\nSize: (\d{1,19})\r\n"
+    rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
+    rb"(?:Offset: (\d{1,19})\r\nLength: (\d{1,9})\r\n)?(?:Holes: (some|only)\r\n)?"
+    rb"(?:Attributes: ([^\r\n]+)\r\n)?(?:%b-Digest: ([\w+/=]{24,44})\r\n)?\r\n"
+    rb"|(?s:.+)"  # Whatever is no section, and all after it, is one match with no name.
+)
+_is_plain = re.compile(rb"(?!(?i:META-INF)(?:/|\Z))[ -$&-\[\]-~]*").fullmatch
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    shipment: Shipment
+    origin: Node
+    origin_key: Annotated[str, Meta(pattern=r"\A[a-z2-7]{52}\Z")]
+    sinks: Sinks
+    topic: Sinks  # All the sinks of its topic. It may be for fewer.
+    names: tuple[Shipment, ...]
+    priority: Annotated[int, Meta(ge=0, le=9)]
+    rank: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] = 0
+    packet: Annotated[int, Meta(ge=0)]
+    packets: Annotated[int, Meta(ge=1, le=1 << 40)]
+    algorithm: str
+    purpose: Literal["delivery", "survey"] = "delivery"
+    parent: Shipment | None = None  # The shipment whose packet this one carries.
+    # Directories that the sink must make get this mode, but for the first `into_depth` levels.
+    directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
+    into_depth: Annotated[int, Meta(ge=0)] = 0
+    inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
+    looks: str = ""  # Of a plain survey, in place of entries.
+    asks: Annotated[str, Meta(pattern=r"\A[a-z]{0,20}\Z")] = ""  # For a survey that has a plan.
+    restores: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""  # The id that a repair ranks as.
+    # Only in the last packet of a file in pieces. A set's seal has the second.
+    file_digest: Hex = ""
+    pieces_digest: Hex = ""
+    # Only in a set.
+    set_files: Annotated[int, Meta(ge=0, le=SET_LIMIT)] = 0
+    notice: bool = False  # Its last entry shows last.
+    first: Annotated[int, Meta(ge=0)] = 0  # The index in the set of this packet's first entry.
+    piece: Annotated[int, Meta(ge=0)] = 0
+    pieces: Annotated[int, Meta(ge=1, le=1 << 40)] = 1
+
+    def piece_of(self) -> tuple[int, int]:
+        """Which piece of a large file this is, and of how many. Whole files are 0 of 1."""
+        return (self.piece, self.pieces) if self.set_files else (self.packet, self.packets)
+
+    def at_piece(self, number: int) -> "Header":
+        """From the header of a large file's first piece."""
+        piece = number if self.set_files else 0
+        return structs.replace(self, packet=self.packet + number, piece=piece)
+
+    def is_seal(self) -> bool:
+        """A set's last packet, which has no entries."""
+        return self.set_files > 0 and self.packet == self.packets - 1
+
+    def mode_at(self, depth: int) -> int:
+        """Of a directory that a sink must make. One in the inbox itself has depth 1."""
+        return 0o777 if depth <= self.into_depth else int(self.directory_mode, 8) | 0o700
+
+    def bus_topic(self) -> Topic:
+        return Topic(self.origin, self.topic)
+
+    def digests(self) -> Algorithm:
+        return ALGORITHMS[self.algorithm]
+
+
+# By value, so that a header made from the log is written as the first one was.
+_LEFT_OUT = {
+    field.name: field.default
+    for field in structs.fields(Header)
+    if not field.required and field.name != "directory_mode"
+}
+
+
+class Entry(Struct, gc=False):
+    name: bytes  # As in the jar.
+    path: bytes
+    kind: Kind
+    size: int  # Of the whole file.
+    mode: int
+    mtime_ns: int
+    offset: int
+    length: int
+    digest: bytes = b""
+    holes: Holes = ""
+    attributes: Attributes = ()
+
+
+def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
+    """Of a shipment's first packet. It follows from the log, so the packet can be made again."""
+    return Header(
+        shipment=plan.shipment,
+        origin=topic.origin,
+        origin_key=keys.to_text(key),
+        sinks=plan.to,
+        topic=topic.sinks,
+        names=(plan.shipment, *plan.inherits),
+        priority=plan.priority,
+        rank=plan.rank,
+        packet=0,
+        packets=plan.packets,
+        algorithm=plan.algorithm,
+        parent=plan.inherits[0] if plan.inherits else None,
+        directory_mode=plan.directory_mode,
+        into_depth=plan.into_depth,
+        inboxes=plan.inboxes,
+        asks=plan.asks,
+        restores=plan.restores,
+        set_files=plan.set_files,
+        notice=plan.notice,
+    )
+
+
+def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
+    """The path as valid UTF-8 that cannot break the manifest or land in META-INF."""
+    name = path if _is_plain(path) else _percent_encode(path)
+    if kind == "directory":
+        return name + b"/"
+    return name + _piece_suffix(header) if header.packets > 1 else name
+
+
+def write_header(header: Header) -> bytes:
+    lines = ["Manifest-Version: 1.0", f"Xfer-Format: {_format_of(header)}"]
+    for key, value in structs.asdict(header).items():
+        if key in _LEFT_OUT and value == _LEFT_OUT[key]:
+            continue
+        text = " ".join(value) if key in _LISTS else value
+        lines.append(f"Xfer-{key.replace('_', '-').title()}: {text}")
+    return b"".join(_wrap(line.encode()) for line in lines) + b"\r\n"
+
+
+def write_entry(entry: Entry, digest_name: bytes) -> bytes:
+    text = b"%bKind: %b\r\nSize: %d\r\nMode: %o\r\nMtime-Ns: %d\r\n" % (
+        _wrap(b"Name: " + entry.name),
+        entry.kind.encode(),
+        entry.size,
+        entry.mode,
+        entry.mtime_ns,
+    )
+    if entry.length != entry.size:
+        text += b"Offset: %d\r\nLength: %d\r\n" % (entry.offset, entry.length)
+    if entry.holes:
+        text += b"Holes: %b\r\n" % entry.holes.encode()
+    if entry.attributes:
+        pairs = (b"%b:%b" % (_base64(key), _base64(value)) for key, value in entry.attributes)
+        text += _wrap(b"Attributes: " + b" ".join(pairs))
+    if entry.digest:
+        return b"%b%b-Digest: %b\r\n\r\n" % (text, digest_name, _base64(entry.digest))
+    return text + b"\r\n"
+
+
+def read_header(manifest: bytes) -> Header:
+    main = _unwrap(manifest[: max(0, manifest.find(b"\r\n\r\n"))])
+    pairs = (line.partition(": ") for line in main.decode(errors="replace").split("\r\n"))
+    fields = {key[5:].lower().replace("-", "_"): v for key, _, v in pairs if key[:5] == "Xfer-"}
+    if "format" not in fields:
+        raise DamagedPacket("it is a jar, but xfer did not make it")
+    if fields["format"] not in (str(FORMAT), str(SET_FORMAT)):
+        raise DamagedPacket(f"it has format {fields['format'][:9]!r}, which needs a newer xfer")
+    lists = {key: fields.get(key, "").split() for key in _LISTS}
+    try:
+        header = msgspec.convert(fields | lists, Header, strict=False)
+    except msgspec.ValidationError as error:
+        raise DamagedPacket(f"its manifest is malformed ({error})") from None
+    is_own = owner(header.shipment) == header.origin
+    is_sound = is_own and header.packet < header.packets and header.algorithm in ALGORITHMS
+    is_sound &= fields["format"] == str(_format_of(header))
+    if header.set_files:
+        is_sound &= header.piece < header.pieces < header.packets and not header.parent
+    else:
+        is_sound &= (header.notice, header.first, header.piece, header.pieces) == (False, 0, 0, 1)
+    if not is_sound or (header.purpose == "survey" and (header.parent or header.packets > 1)):
+        raise DamagedPacket("its manifest contradicts itself")
+    return header
+
+
+def read_entries(manifest: bytes, header: Header) -> list[Entry]:
+    sections = _unwrap(sections_of(manifest))
+    section = re.compile(_SECTION % header.digests().jar_name.encode())
+    suffix = _piece_suffix(header)
+    rows = section.findall(sections)
+    try:
+        if rows and not rows[-1][0]:
+            raise ValueError(f"entry {len(rows) - 1} cannot be read")
+        entries = [
+            Entry(
+                name,
+                name.removesuffix(b"/" if kind == b"directory" else suffix),
+                _KINDS[kind],
+                int(size),
+                int(mode, 8),
+                int(mtime),
+                int(offset) if offset else 0,
+                int(length or size),
+                a2b_base64(digest) if digest else b"",
+                _HOLES[holes],
+                _read_attributes(pairs) if pairs else (),
+            )
+            for name, kind, size, mode, mtime, offset, length, holes, pairs, digest in rows
+        ]
+        for entry in entries if _PERCENT in sections else ():
+            entry.path = _percent_decode(entry.path) if _PERCENT in entry.path else entry.path
+    except ValueError as error:
+        raise DamagedPacket(f"its manifest is malformed ({error})") from None
+    _check_entries(entries, header)
+    return entries
+
+
+def sections_of(manifest: bytes) -> bytes:
+    return manifest[manifest.find(b"\r\n\r\n") + 4 :]
+
+
+def _format_of(header: Header) -> int:
+    return SET_FORMAT if header.set_files else FORMAT
+
+
+def _check_entries(entries: list[Entry], header: Header) -> None:
+    for entry in entries:  # Other tools go by the name, and we by the path.
+        if entry.name != entry_name(header, entry.path, entry.kind):
+            raise DamagedPacket(
+                f"the name {show(entry.name[:80])} is not written as xfer writes it"
+            )
+    if header.purpose == "survey":
+        return
+    if not len({e.path for e in entries}) == len({e.name for e in entries}) == len(entries):
+        raise DamagedPacket("its manifest names a path twice")
+    count = header.piece_of()[1]
+    if count == 1:
+        sound = all(e.length == e.size and not e.offset and e.digest for e in entries)
+    else:
+        sound = len(entries) == 1 and all(
+            e.kind == "file" and e.digest and 0 < e.length <= e.size - e.offset for e in entries
+        )
+        sound = sound and count <= entries[0].size <= LARGEST_FILE
+    if header.set_files:
+        sound &= header.is_seal() != bool(entries)
+        sound &= header.first + len(entries) <= header.set_files
+    if not sound:
+        raise DamagedPacket("its manifest contradicts itself")
+
+
+def _read_attributes(text: bytes) -> Attributes:
+    pairs = (pair.split(b":") for pair in text.split(b" "))
+    attributes = tuple((a2b_base64(key), a2b_base64(value)) for key, value in pairs)
+    if not all(key.startswith(b"user.") and b"\0" not in key for key, _ in attributes):
+        raise ValueError("only user.* attributes are carried")
+    return attributes
+
+
+def _piece_suffix(header: Header) -> bytes:
+    """Of one width, so that `cat NAME.piece-*` puts the pieces in order."""
+    number, count = header.piece_of()
+    return b".piece-%0*d" % (len(str(count - 1)), number) if count > 1 else b""
+
+
+def _percent_encode(path: bytes) -> bytes:
+    def encode(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogateescape"))
+
+    unsafe = rf"[{UNSAFE}%\\]|\A(?=(?i:META-INF)(?:/|\Z))."
+    return re.sub(unsafe, encode, path.decode(errors="surrogateescape")).encode()
+
+
+def _percent_decode(name: bytes) -> bytes:
+    return re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), name)
+
+
+def _base64(raw: bytes) -> bytes:
+    return b2a_base64(raw, newline=False)
+
+
+def _unwrap(text: bytes) -> bytes:
+    return b"".join(text.split(b"\r\n "))  # Twice as fast as `replace`.
+
+
+def _wrap(line: bytes) -> bytes:
+    """At most 72 bytes a line with its end, and never broken inside a character."""
+    if len(line) < 2 * _FIRST_BYTES and line.isascii():  # Most names take one line or two.
+        rest = line[_FIRST_BYTES:]
+        return b"%b\r\n %b\r\n" % (line[:_FIRST_BYTES], rest) if rest else line + b"\r\n"
+    parts, start, end = [], 0, _FIRST_BYTES
+    while end < len(line):
+        while line[end] & 0xC0 == 0x80:
+            end -= 1
+        parts.append(line[start:end])
+        start, end = end, end + _FIRST_BYTES - 1
+    parts.append(line[start:] + b"\r\n")
+    return b"\r\n ".join(parts)

@@ -1,0 +1,334 @@
+"""The only place that syncs and renames.
+
+A file's failed sync is never tried again as it stands: Linux may have marked the pages clean.
+Whoever gets the error writes the data anew, or gives it up. A directory's may be: names go through
+the journal, and a file system that fails to write that fails every later sync too.
+"""
+
+import errno
+import fcntl
+import itertools
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import ClassVar
+
+import xxhash
+
+from xfer.base.errors import bare
+from xfer.fs import filesystems, linux
+
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
+_NAME_BYTES = 255
+_OWN_PREFIX = b".xfer-"
+_PAGE = 4096
+_LARGE_BYTES = 4 << 20
+_FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
+_MOST_HELD = 128  # Descriptors kept open for a later fsync.
+_NOT_OURS = (errno.EACCES, errno.EINVAL, errno.EROFS)  # We cannot have made anything there.
+_FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
+
+
+@contextmanager
+def opened(
+    path: bytes | Path, flags: int, mode: int = 0o666, dir_fd: int | None = None
+) -> Iterator[int]:
+    fd = os.open(path, flags, mode, dir_fd=dir_fd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def sync(fd: int) -> None:
+    if _FULL_FSYNC is None:
+        os.fsync(fd)
+    else:
+        fcntl.fcntl(fd, _FULL_FSYNC)
+
+
+def sync_path(path: bytes | Path) -> None:
+    with opened(path, os.O_RDONLY) as fd:
+        sync(fd)
+
+
+def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+def write_large(fd: int, payload: memoryview, offset: int) -> None:
+    """Past the page cache if possible: that saves a copy, and leaves fsync little to do."""
+    written = 0
+    if linux.set_direct(fd, True):
+        try:
+            written = os.pwrite(fd, payload[: len(payload) // _PAGE * _PAGE], offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Else the buffer or the disk is aligned otherwise.
+                raise
+        linux.set_direct(fd, False)
+    if written < len(payload):
+        write_at(fd, payload[written:], offset + written)
+        linux.start_writeback(fd, offset + written, len(payload) - written)
+
+
+def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
+    """Fill the buffer. False if the file ends first."""
+    filled = 0
+    while filled < len(buffer):
+        count = os.preadv(fd, [buffer[filled:] if filled else buffer], offset + filled)
+        if not count:
+            return False
+        filled += count
+    return True
+
+
+def make_directories(path: Path, mode: int = 0o777) -> None:
+    """Each is synced before the next is made, so only the deepest that is there can be in doubt."""
+    missing, deepest = [], path
+    while not deepest.is_dir() and deepest != deepest.parent:
+        missing.append(deepest)
+        deepest = deepest.parent
+    try:
+        sync_path(deepest.parent)
+    except OSError as error:
+        if error.errno not in _NOT_OURS:
+            raise
+    for directory in reversed(missing):
+        directory.mkdir(mode if directory is path else 0o777, exist_ok=True)
+        sync_path(directory.parent)
+
+
+def write_file(
+    path: Path,
+    data: bytes | memoryview,
+    mode: int = 0o666,
+    replace: bool = True,
+    synced: bool = True,
+) -> None:
+    """The file shows whole or not at all. Unless synced, that holds only while the power does."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.draft")
+    try:
+        with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as fd:
+            if synced and len(data) > _LARGE_BYTES:
+                write_large(fd, memoryview(data), 0)
+            else:
+                write_at(fd, data, 0)
+            if synced:
+                sync(fd)
+        if replace:
+            os.rename(draft, path)
+        else:
+            rename_new(None, bytes(draft), None, bytes(path))
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if synced:
+        sync_path(path.parent)
+
+
+def replace(old: Path, new: Path) -> None:
+    os.rename(old, new)
+    for parent in dict.fromkeys((new.parent, old.parent)):
+        sync_path(parent)
+
+
+def rename_new(
+    old_dir: int | None,
+    old: bytes,
+    new_dir: int | None,
+    new: bytes,
+    rooted: set[tuple[int, int]] | None = None,
+) -> None:
+    """Rename, but raise FileExistsError rather than overwrite.
+
+    Some file systems need a link and an unlink for that, with syncs between. `rooted` saves most of
+    those: it has the device and inode of each directory whose own place is known to be durable.
+    """
+    if new_dir is None or b"/" in new:
+        parent, name = os.path.split(new)
+        with opened(parent or b".", DIRECTORY, dir_fd=new_dir) as directory:
+            if (old_dir, os.path.dirname(old)) == (new_dir, parent):
+                old_dir, old = directory, os.path.basename(old)
+            rename_new(old_dir, old, directory, name, rooted)
+    elif not filesystems.rename_no_replace(old_dir, old, new_dir, new):
+        _rename_by_link(old_dir, old, new_dir, new, set() if rooted is None else rooted)
+
+
+def _rename_by_link(
+    old_dir: int | None, old: bytes, new_dir: int, new: bytes, rooted: set[tuple[int, int]]
+) -> None:
+    linked = os.lstat(old, dir_fd=old_dir)
+    try:
+        os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
+    except FileExistsError:
+        if not os.path.samestat(linked, os.lstat(new, dir_fd=new_dir)):
+            raise  # Else an earlier try was cut short after this step.
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP):
+            raise
+        # No hard links either, as on FAT. Looking first is all that is left.
+        with suppress(FileNotFoundError):
+            os.lstat(new, dir_fd=new_dir)
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
+        os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
+        return
+    is_beside = old_dir == new_dir and b"/" not in old
+    # A power loss must not keep the unlink, and drop the link or a new directory above it.
+    if not filesystems.keeps_order(new_dir):
+        sync(new_dir)
+        if not is_beside:
+            _sync_above(new_dir, rooted)
+    # Others may rename a file onto a name beside the new one, but not onto a name of our own.
+    if is_beside and not _is_own(old):
+        _unlink_if_linked(new_dir, old, linked)
+    else:
+        os.unlink(old, dir_fd=old_dir)
+
+
+def _unlink_if_linked(directory: int, name: bytes, linked: os.stat_result) -> None:
+    """Remove the name, unless somebody has given it to another file since we made the link."""
+    private = _renaming_name(name)
+    finish_rename(directory, name)
+    take_away(directory, name, private)
+    if os.path.samestat(os.lstat(private, dir_fd=directory), linked):
+        os.unlink(private, dir_fd=directory)
+    else:
+        rename_to_free_name((directory, private), directory, name)
+
+
+def finish_rename(directory: int, name: bytes) -> None:
+    """Clear up after a crash that cut short a rename, by link and unlink, away from this name."""
+    private = _renaming_name(name)
+    with suppress(FileNotFoundError):
+        if os.lstat(private, dir_fd=directory).st_nlink > 1:
+            os.unlink(private, dir_fd=directory)
+        else:  # It may be another's file, so it is kept.
+            rename_to_free_name((directory, private), directory, name)
+
+
+def _is_own(name: bytes) -> bool:
+    return name.startswith(_OWN_PREFIX) or (name.startswith(b".") and name.endswith(b".draft"))
+
+
+def _renaming_name(name: bytes) -> bytes:
+    return b"%brenaming-%b" % (_OWN_PREFIX, xxhash.xxh3_64_hexdigest(name).encode())
+
+
+def _sync_above(directory: int, rooted: set[tuple[int, int]]) -> None:
+    """Up to a rooted directory or the top of the file system, or as far as we may read."""
+    here, climbed = Descriptor(os.dup(directory)), []
+    with suppress(PermissionError):
+        while True:
+            status, above = os.fstat(here.fd), os.stat(b"..", dir_fd=here.fd)
+            is_top = status.st_dev != above.st_dev or status.st_ino == above.st_ino
+            if is_top or (status.st_dev, status.st_ino) in rooted:
+                break
+            climbed.append((status.st_dev, status.st_ino))
+            here = Descriptor(os.open(b"..", DIRECTORY, dir_fd=here.fd))
+            sync(here.fd)
+    rooted.update(climbed)
+
+
+def rename_to_free_name(
+    what: tuple[int, bytes],
+    directory: int,
+    name: bytes,
+    first: int = 0,
+    rooted: set[tuple[int, int]] | None = None,
+) -> bytes:
+    """To the name, or else `NAME.~N~`, shortened to fit. With `first=1`, never the name itself."""
+    for number in itertools.count(first):
+        suffix = b".~%d~" % number if number else b""
+        stem = name[: _NAME_BYTES - len(suffix)]
+        while stem != name and len(stem) > 1 and name[len(stem)] & 0xC0 == 0x80:
+            stem = stem[:-1]  # Not in the middle of a character.
+        with suppress(FileExistsError):
+            rename_new(*what, directory, stem + suffix, rooted)
+            break
+    return stem + suffix
+
+
+def take_away(directory: int, name: bytes, private: bytes) -> None:
+    """Move whatever has the name to one that only we use, in a single step.
+
+    Unlike link and unlink, this cannot destroy a file that is renamed into place meanwhile.
+    """
+    os.rename(name, private, src_dir_fd=directory, dst_dir_fd=directory)
+
+
+class Descriptor:
+    """Closes itself once nobody refers to it, so that no worker is left using a closed one."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
+class Barrier(Descriptor):
+    """Makes many files and directories of one file system durable together.
+
+    Make it before the writes: syncfs reports only the errors since its descriptor was opened.
+    """
+
+    _serials = itertools.count()
+    _all_held: ClassVar["weakref.WeakSet[Descriptor]"] = weakref.WeakSet()
+
+    def __init__(self, directory: int, expected: int = 0) -> None:
+        super().__init__(os.open(".", DIRECTORY, dir_fd=directory))
+        self._serial = next(self._serials)
+        self._can_syncfs = filesystems.can_syncfs(self.fd)
+        self._is_wholesale = self._can_syncfs and expected > _FEW
+        self._held: list[Descriptor] = []
+        self._error: OSError | None = None
+
+    def add(self, fd: int) -> None:
+        """Call after the last change to the file or directory. A failure is kept for `wait`."""
+        if self._is_wholesale:
+            return
+        try:
+            if len(self._all_held) < _MOST_HELD:
+                self._held.append(Descriptor(os.dup(fd)))
+                self._all_held.add(self._held[-1])
+            elif self._can_syncfs:
+                self._is_wholesale = True
+            else:
+                sync(fd)
+        except OSError as error:
+            self._error = bare(error)
+
+    @staticmethod
+    def wait(*barriers: "Barrier") -> None:
+        held = [descriptor for barrier in barriers for descriptor in barrier._held]
+        for barrier in barriers:
+            barrier._held = []
+        if error := next((barrier._error for barrier in barriers if barrier._error), None):
+            raise error
+        oldest = min(barriers, key=lambda barrier: barrier._serial)
+        is_many = len(held) > _FEW or any(barrier._is_wholesale for barrier in barriers)
+        if is_many and oldest._can_syncfs:
+            linux.syncfs(oldest.fd)
+        else:
+            for descriptor in held:
+                sync(descriptor.fd)
+
+
+class NoLock(OSError):
+    """The file system has no such lock, or none for a descriptor that is open in this way."""
+
+
+def lock(fd: int, kind: int) -> bool:
+    """Take flock until the descriptor is closed. False if another process holds it."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise NoLock(error.errno, error.strerror) from None
+        raise
+    return True

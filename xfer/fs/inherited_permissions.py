@@ -1,0 +1,29 @@
+"""What a directory hands down to new files, and a rename into it does not."""
+
+import os
+import stat
+
+from msgspec import Struct
+
+from xfer.fs import linux
+
+
+class Heritage(Struct, frozen=True):
+    group: int | None  # None unless the directory is setgid.
+    acl: bytes
+    mount: tuple[int, int]  # The device, and the id that tells bind mounts apart.
+    project: int
+
+    @classmethod
+    def of(cls, directory: int) -> "Heritage":
+        status = os.fstat(directory)
+        return cls(
+            group=status.st_gid if status.st_mode & stat.S_ISGID else None,
+            acl=linux.default_acl(directory),
+            mount=(status.st_dev, linux.mount_id(directory)),
+            project=linux.inherited_project(directory),
+        )
+
+    def allows_rename_from(self, other: "Heritage") -> bool:
+        """A rename cannot cross into another mount or project."""
+        return (self.mount, self.project) == (other.mount, other.project)

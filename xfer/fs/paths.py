@@ -1,0 +1,94 @@
+"""The rules for paths inside an inbox, and how a file is known to be unchanged."""
+
+import os
+import re
+import stat
+from typing import Literal
+
+from bus.names import ID
+from xfer.base.errors import XferError
+
+STAGING = b".xfer"  # In an inbox. It also marks the directory as one.
+MARKER = b"id"  # In the staging directory: tells this inbox from every other.
+PATH_LIMIT = 4096
+IN_OWN_INBOX = "it lies in, or contains, the very inbox that it would go to; choose another"
+_KERNEL_TICK_NS = 10_000_000
+_FORBIDDEN = {b"", b".", b"..", STAGING}
+
+# The name that an original has for a moment before it is unlinked.
+is_private = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode()).fullmatch
+
+Fingerprint = tuple[int, int, int, int]
+Kind = Literal["file", "directory", "symlink"]
+KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+# Setuid and setgid files would run as the sink's user.
+CARRIED_MODE: dict[Kind, int] = {"file": 0o1777, "directory": 0o3777, "symlink": 0}
+
+
+def fingerprint(status: os.stat_result) -> Fingerprint:
+    """Ends with ctime, which nobody can set back, and which our own renames move too.
+
+    The device is left out, because its number may differ after a reboot.
+    """
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def tick_of(time_ns: int) -> int:
+    """For how many nanoseconds later writes may have given a file this same time.
+
+    Some file systems keep only whole seconds, and FAT only even ones.
+    """
+    step_ns = next(step for step in (2 * 10**9, 10**9, 10**7, 1) if time_ns % step == 0)
+    return step_ns + _KERNEL_TICK_NS
+
+
+def has_few_blocks(status: os.stat_result) -> bool:
+    """Then the file has holes, or is stored compressed."""
+    return status.st_blocks * 512 + 4096 <= status.st_size
+
+
+def status_text(status: os.stat_result) -> str:
+    """For the log: the fingerprint, the mode, and whether it has few blocks."""
+    return "%d:%d:%d:%d:%o:%d" % (*fingerprint(status), status.st_mode, has_few_blocks(status))  # noqa: UP031
+
+
+def status_from(text: str) -> os.stat_result:
+    inode, size, mtime_ns, ctime_ns, mode, holes = text.split(":")
+    blocks = 0 if holes == "1" else int(size) // 512 + 1
+    more = {"st_mtime_ns": int(mtime_ns), "st_ctime_ns": int(ctime_ns), "st_blocks": blocks}
+    return os.stat_result((int(mode, 8), int(inode), 0, 1, 0, 0, int(size), 0, 0, 0), more)
+
+
+def check_path(path: bytes) -> None:
+    """Raise unless the path stays inside an inbox and out of its staging directory."""
+    if len(path) > PATH_LIMIT:
+        raise XferError(f"the path is past the limit of {PATH_LIMIT:,} bytes")
+    # Lowered, because some file systems ignore case.
+    if not _FORBIDDEN.isdisjoint(path.lower().split(b"/")) or 0 in path:
+        raise XferError("the path must be relative, and have no part '..', '.' or '.xfer'")
+
+
+def lies_in(path: bytes, directory: bytes) -> bool:
+    """For paths already resolved. A directory lies in itself."""
+    return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
+
+
+def is_gone(path: bytes) -> bool:
+    """False too if there is no telling."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def marker_of(inbox: bytes) -> str | None:
+    """The id of the inbox at this path, if there is one."""
+    try:
+        fd = os.open(b"/".join((inbox, STAGING, MARKER)), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(fd, 64).decode("latin-1").strip()
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        return None

@@ -1,1 +1,0 @@
-"""What operators ask: `tracing/` and `following` read the text log, `findings` a `status`."""

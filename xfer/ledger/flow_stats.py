@@ -1,0 +1,106 @@
+"""What each origin has under way to each sink, and how that has gone. Only `status` reads it.
+
+It is kept up as events are folded, so that nobody need walk the open shipments.
+"""
+
+from contextlib import suppress
+
+from msgspec import Struct
+
+from bus.streams import Topic
+from xfer.base.errors import show
+from xfer.base.ranges import Ranges
+from xfer.formats import events
+from xfer.fs.paths import status_from
+
+MOST = 1 << 62  # Sizes are other nodes' word, and their sums must still fit a checkpoint.
+_REASON_CHARS = 500
+
+
+class Cases(Struct):
+    files: int
+    time: str  # Of the latest, by its author's clock.
+    detail: str
+
+
+class Flow(Struct):
+    open: dict[str, tuple[int, int]] = {}  # Files and bytes of each shipment, oldest first.
+    delivered_files: int = 0
+    delivered_bytes: int = 0  # Of the shipments in which nothing was refused.
+    refusals: Cases | None = None
+    skips: Cases | None = None
+    trouble: str = ""
+
+    def end(self, shipment: str, confirmed: Ranges) -> None:
+        files, size = self.open.pop(shipment)
+        self.delivered_files = min(self.delivered_files + _count(confirmed, files), MOST)
+        if _count(confirmed, files) == files:
+            self.delivered_bytes = min(self.delivered_bytes + size, MOST)
+        if confirmed or not self.open:
+            self.trouble = ""
+
+
+class Flows(Struct):
+    by_origin: dict[str, dict[str, Flow]] = {}  # And then by sink.
+
+    def fold(
+        self, time: str, author: str, event: events.OfShipment, topic: Topic, plan: events.Planned
+    ) -> None:
+        """For an event that counts, of a shipment that is open."""
+        if plan.inherits:  # Its parent counts.
+            return
+        name, flows = plan.shipment, self.by_origin.setdefault(topic.origin, {})
+        match event:
+            case events.Planned() if event is plan:
+                for sink in set(plan.to).intersection(topic.sinks):
+                    flows.setdefault(sink, Flow()).open[name] = _planned(plan)
+            case events.Packed():
+                for flow in _awaiting(flows, name, *plan.to):
+                    flow.open[name] = max(event.files, 0), max(event.size, 0)
+            case events.Receipt():
+                for flow in _awaiting(flows, name, author):
+                    flow.end(name, Ranges.below(flow.open[name][0]) - event.refused)
+            case events.Refused():
+                for flow in _awaiting(flows, name, author):
+                    detail = f"{show(event.path)}: {event.reason}"
+                    flow.refusals = _with(flow.refusals, 1, time, detail)
+            case events.Waiting():
+                for flow in _awaiting(flows, name, author):
+                    flow.trouble = event.reason[:_REASON_CHARS]
+            case events.Dropped():
+                for flow in _awaiting(flows, name, event.sink):
+                    flow.trouble = f"{author} dropped a packet: {event.reason[:_REASON_CHARS]}"
+            case events.Released():
+                for sink in plan.to:
+                    for flow in _awaiting(flows, name, sink):
+                        flow.end(name, event.holders.get(sink, Ranges()))
+                for sink in set(event.skipped).intersection(topic.sinks):
+                    if files := _count(event.delete - event.holders.get(sink, Ranges()), MOST):
+                        flow = flows.setdefault(sink, Flow())
+                        flow.skips = _with(flow.skips, files, time, name)
+
+    def audited(self, origin: str, audit: events.Audited) -> None:
+        """A sink that was found to hold everything has had its skips made up."""
+        flow = self.by_origin.get(origin, {}).get(audit.sink)
+        if flow and audit.whole and not (audit.missing or audit.damaged or audit.unreadable):
+            flow.skips = None
+
+
+def _awaiting(flows: dict[str, Flow], shipment: str, *sinks: str) -> list[Flow]:
+    return [flows[sink] for sink in set(sinks) if sink in flows and shipment in flows[sink].open]
+
+
+def _planned(plan: events.Planned) -> tuple[int, int]:
+    """A large file is packed only once all of it has been read, which may be days away."""
+    if plan.status:
+        with suppress(ValueError):
+            return 1, min(max(status_from(plan.status).st_size, 0), MOST)
+    return 0, 0
+
+
+def _count(files: Ranges, below: int) -> int:
+    return len(files & Ranges.below(below))
+
+
+def _with(cases: Cases | None, files: int, time: str, detail: str) -> Cases:
+    return Cases(min((cases.files if cases else 0) + files, MOST), time, detail[:_REASON_CHARS])

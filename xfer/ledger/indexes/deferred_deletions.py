@@ -1,0 +1,148 @@
+"""The delivered originals that wait to be freed because their writers cannot be seen.
+
+For each, this index has the receipts that stand and the time at which its wait began. If it is
+lost with the log's older streams, such a file is only sent again and waits anew.
+"""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+from msgspec import Struct, structs
+
+from bus.streams import Batch
+from xfer.formats.events import Changed, Deferred, Doubted, Unsound
+from xfer.ledger.fold import events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.indexes.log_index import Follower
+from xfer.ledger.log.gaps import Gap
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;
+"""
+_SOURCES_AT_ONCE = 500
+_VERBS = (b" deferred ", b" changed ", b" doubted ", b" unsound ")
+
+
+class Deferral(Struct, array_like=True, gc=False):
+    status: str
+    path: bytes
+    algorithm: str
+    digest: str  # Empty if the file has since been found to differ.
+    inboxes: dict[str, str]  # The marker of each sink's inbox, by the receipts that stand.
+    reason: str
+    boot: str
+    uptime_s: float  # When the wait began, on the monotonic clock of that boot.
+    age_s: float  # Of the file's times, when the wait began.
+    last_age_s: float  # The same, when it was last deferred.
+    times_lie: bool = False  # Its content has changed while its times did not.
+
+
+_decode = msgspec.msgpack.Decoder(Deferral).decode
+
+
+class Deferrals(Follower):
+    FILE, SCHEMA, TABLES = "deferrals.1.db", _SCHEMA, ("deferrals",)
+
+    def of(self, statuses: Mapping[bytes, str]) -> dict[bytes, Deferral]:
+        """Those of these sources that still have the inode, size and mtime that they had.
+
+        A touch voids a file's receipts. It may be a sink's, telling another node "already here".
+        """
+        sources, found = list(statuses), dict[bytes, Deferral]()
+        with database.explained(self._file):
+            for start in range(0, len(sources), _SOURCES_AT_ONCE):
+                part = sources[start : start + _SOURCES_AT_ONCE]
+                query = f"SELECT * FROM deferrals WHERE source IN ({','.join('?' * len(part))})"
+                found |= {source: _decode(row) for source, row in self._db.execute(query, part)}
+        for source, deferral in found.items():
+            if not _is_untouched(deferral.status, statuses[source]):
+                deferral.inboxes = {}
+        return {source: d for source, d in found.items() if _is_same(d.status, statuses[source])}
+
+    def forget(self, top: bytes, is_gone: Callable[[bytes], bool]) -> None:
+        """Drop the files at or under this path that have gone."""
+        query = "SELECT source FROM deferrals WHERE source = ? OR (source > ? AND source < ?)"
+        with database.explained(self._file), self._db:
+            rows = self._db.execute(query, (top, top + b"/", top + b"0"))
+            gone = [row for row in rows if is_gone(row[0])]
+            self._db.executemany("DELETE FROM deferrals WHERE source = ?", gone)
+
+    def _take(self, batch: Batch) -> None:
+        if not any(verb in batch.text for verb in _VERBS):
+            return
+        for event in events_in(batch, b""):
+            match event:
+                case Deferred():
+                    self._put(event.source, _after(self._get(event.source), event))
+                case Changed() if known := self._get(event.source):
+                    self._put(event.source, structs.replace(known, digest="", times_lie=True))
+                case Unsound() if (
+                    known := self._get(event.source)
+                ) and known.digest == event.digest:
+                    known.inboxes.pop(event.sink, None)
+                    self._put(event.source, known)
+                case Doubted(restated=False):
+                    self._void_receipts(event.sink)
+
+    def _pass(self, lost: Gap) -> None:
+        """What is lost may have said that a sink was restored, or that a file had changed."""
+        super()._pass(lost)
+        self._db.execute("DELETE FROM deferrals")
+
+    def _void_receipts(self, sink: str) -> None:
+        for source, row in self._db.execute("SELECT * FROM deferrals"):
+            deferral = _decode(row)
+            if deferral.inboxes.pop(sink, None) is not None:
+                query = "UPDATE deferrals SET deferral = ? WHERE source = ?"
+                self._db.execute(query, (msgspec.msgpack.encode(deferral), source))
+
+    def _get(self, source: bytes) -> Deferral | None:
+        query = "SELECT deferral FROM deferrals WHERE source = ?"
+        row = self._db.execute(query, (source,)).fetchone()
+        return _decode(row[0]) if row else None
+
+    def _put(self, source: bytes, deferral: Deferral) -> None:
+        row = (source, msgspec.msgpack.encode(deferral))
+        self._db.execute("REPLACE INTO deferrals VALUES (?, ?)", row)
+
+
+def _after(known: Deferral | None, event: Deferred) -> Deferral:
+    """A file that is deferred again, unchanged, keeps its receipts and the start of its wait."""
+    new = Deferral(
+        status=event.status,
+        path=event.path,
+        algorithm=event.algorithm,
+        digest=event.digest,
+        inboxes={sink: marker for sink, _, marker in (i.partition(":") for i in event.inboxes)},
+        reason=event.reason,
+        boot=event.boot,
+        uptime_s=event.uptime_ms / 1000,
+        age_s=event.age_ms / 1000,
+        last_age_s=event.age_ms / 1000,
+        times_lie=not event.digest,
+    )
+    if known and _is_same(known.status, new.status):
+        is_unchanged = known.digest == new.digest
+        if _is_untouched(known.status, new.status):
+            has_changed = known.algorithm == new.algorithm and not is_unchanged
+            new.times_lie |= known.times_lie or has_changed
+            if is_unchanged and known.path == new.path:
+                new.inboxes = known.inboxes | new.inboxes
+        if known.boot == new.boot:
+            # The age that the times give now may come from a clock that has jumped since.
+            new.uptime_s, new.age_s = (
+                (known.uptime_s, known.age_s) if is_unchanged else (new.uptime_s, 0)
+            )
+    if new.times_lie:
+        new.age_s = new.last_age_s = 0.0
+    return new
+
+
+def _is_same(status: str, other: str) -> bool:
+    """Whether the inode, size and mtime agree."""
+    return status.split(":")[:3] == other.split(":")[:3]
+
+
+def _is_untouched(status: str, other: str) -> bool:
+    """The last field says whether it has few blocks, which may change as a file is written back."""
+    return status.rpartition(":")[0] == other.rpartition(":")[0]

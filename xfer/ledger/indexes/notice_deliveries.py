@@ -1,0 +1,135 @@
+"""The names that notices have brought, and the notices that are not yet finished with.
+
+A notice's `announced` lines count only once its `judged` line follows, so a crash in their midst
+leaves no name on record.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any, cast
+
+import msgspec
+from msgspec import Struct
+
+from bus.streams import Batch, Chain, Position
+from xfer.formats.events import Announced, Completed, Event, Finished, Judged
+from xfer.ledger.fold import events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.indexes.log_index import Follower
+
+_SCHEMA = """
+-- `holders` are the sinks that had the file's set when that was completed, and NULL until then.
+CREATE TABLE IF NOT EXISTS received (
+    source BLOB PRIMARY KEY, notice TEXT, holders TEXT) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS notices (
+    notice TEXT PRIMARY KEY, watch BLOB, source BLOB, was BLOB, judged BLOB, completed BLOB);
+CREATE INDEX IF NOT EXISTS by_source ON notices (source);
+CREATE INDEX IF NOT EXISTS by_was ON notices (was);
+-- In the order of their rowids.
+CREATE TABLE IF NOT EXISTS members (notice TEXT, path BLOB, source BLOB, status TEXT, digest TEXT);
+CREATE INDEX IF NOT EXISTS by_notice ON members (notice);
+-- The notice whose members are being read, until it is judged.
+CREATE TABLE IF NOT EXISTS unjudged (notice TEXT PRIMARY KEY);
+"""
+_OWN = "notice = :notice AND source IN (SELECT source FROM members WHERE notice = :notice)"
+_ACCEPT = "REPLACE INTO received SELECT source, notice, NULL FROM members WHERE notice = :notice"
+_CHUNK = 500
+
+
+class Delivery(Struct):
+    judged: Judged
+    completed: Completed | None
+
+
+class Entry(Struct, gc=False):
+    notice: str
+    holders: str | None  # Joined by commas.
+
+
+class Deliveries(Follower):
+    FILE, SCHEMA = "deliveries.1.db", _SCHEMA
+    TABLES = ("received", "notices", "members", "unjudged")
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        super().catch_up(own_notes(synced))
+
+    def received(self, sources: Sequence[bytes]) -> dict[bytes, Entry]:
+        rows = self._among("SELECT * FROM received WHERE source IN ({})", sources)
+        return {source: Entry(notice, holders) for source, notice, holders in rows}
+
+    def open_in(self, watch: bytes, touching: Collection[bytes] | None = None) -> list[Delivery]:
+        """Oldest first. All, or those that are or were at these paths, or list one of them."""
+        select = "SELECT notice, watch, judged, completed FROM notices WHERE"
+        if touching is None:
+            rows = list(self._among(f"{select} watch IN ({{}})", [watch]))
+        else:
+            paths = list(touching)
+            listing = list({entry.notice for entry in self.received(paths).values()})
+            rows = list(self._among(f"{select} notice IN ({{}})", listing))
+            for column in ("source", "was"):
+                rows += self._among(f"{select} {column} IN ({{}})", paths)
+        decode = msgspec.msgpack.decode
+        return [
+            Delivery(decode(judged, type=Judged), completed and decode(completed, type=Completed))
+            for _, directory, judged, completed in sorted(set(rows))
+            if directory == watch
+        ]
+
+    def members(self, notice: str) -> list[Announced]:
+        rows = self._among("SELECT * FROM members WHERE notice IN ({}) ORDER BY rowid", [notice])
+        return [Announced(*row) for row in rows]
+
+    def _among(self, query: str, values: Sequence[bytes | str]) -> Iterator[Any]:
+        with database.explained(self._file):
+            for start in range(0, len(values), _CHUNK):
+                part = values[start : start + _CHUNK]
+                yield from self._db.execute(query.format(",".join("?" * len(part))), part)
+
+    def _take(self, batch: Batch) -> None:
+        for notice, group in groupby(events_in(batch, b" notice="), _announced_by):
+            if notice:
+                self._add_members(notice, cast(Iterator[Announced], group))
+            else:
+                for event in group:
+                    self._on_event(event)
+
+    def _on_event(self, event: Event) -> None:
+        run, encode = self._db.execute, msgspec.msgpack.encode
+        match event:
+            case Judged():
+                self._on_judged(event)
+            case Completed(notice):
+                values = {"notice": notice, "to": ",".join(event.holders), "is": encode(event)}
+                run(f"UPDATE received SET holders = :to WHERE {_OWN}", values)
+                run("UPDATE notices SET completed = :is WHERE notice = :notice", values)
+            case Finished(notice):
+                run("DELETE FROM members WHERE notice = ?", (notice,))
+                run("DELETE FROM notices WHERE notice = ?", (notice,))
+
+    def _add_members(self, notice: str, members: Iterator[Announced]) -> None:
+        """An index that is newer than a restored log reads its lines a second time."""
+        if self._db.execute("INSERT OR IGNORE INTO unjudged VALUES (?)", (notice,)).rowcount:
+            self._db.execute("DELETE FROM members WHERE notice = ?", (notice,))
+        rows = ((notice, each.path, each.source, each.status, each.digest) for each in members)
+        database.insert_many(self._db, "INSERT INTO members {}", rows)
+
+    def _on_judged(self, judged: Judged) -> None:
+        run, notice = self._db.execute, judged.notice
+        run("DELETE FROM unjudged WHERE notice = ?", (notice,))
+        run("DELETE FROM members WHERE notice IN unjudged")
+        run("DELETE FROM unjudged")
+        row = (notice, judged.watch, judged.source, judged.was, msgspec.msgpack.encode(judged))
+        run("REPLACE INTO notices VALUES (?, ?, ?, ?, ?, NULL)", row)
+        if judged.verdict == "done":
+            run(_ACCEPT, {"notice": notice})
+        elif judged.forgets:
+            run(f"DELETE FROM received WHERE {_OWN}", {"notice": notice})
+
+
+def _announced_by(event: Event) -> str:
+    return event.notice if isinstance(event, Announced) else ""
+
+
+def own_notes(positions: dict[Chain, Position]) -> dict[Chain, Position]:
+    """Of a node's own chains, the one that tells of its notices."""
+    return {chain: at for chain, at in positions.items() if not chain.topic.sinks}

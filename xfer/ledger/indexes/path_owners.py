@@ -1,0 +1,222 @@
+"""Which origin delivered each path of an inbox, and in which shipment.
+
+A sink asks when a name is taken, to tell a newer version from a late one or a stranger's file.
+It is only an index: if it is missing or damaged, it is rebuilt from its kept twin and the log.
+"""
+
+import json
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from bus.names import id_of, is_id, owner
+from bus.streams import Batch, Chain, Position, Topic
+from xfer.formats.events import File, Planned, Receipt
+from xfer.ledger.fold import events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.log.gaps import AwaitsMending, Gap, LogDamaged
+from xfer.ledger.log.log_files import LogFiles
+
+_FILE = "owners.1.db"
+_SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
+    inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
+-- Origins that were given a receipt for another's file, or nobody's, which was there already.
+CREATE TABLE IF NOT EXISTS sharers (
+    inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID"""
+_SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
+    LEFT JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin IS NOT :origin"""
+# Whoever shared the old version has shown nothing of the new one.
+_UNSHARE = """DELETE FROM sharers WHERE inbox = :inbox
+    AND path IN (SELECT value FROM json_each(:paths))"""
+# One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
+_RECORD = """INSERT INTO owners SELECT :inbox, value, :origin, :id FROM json_each(:paths) WHERE true
+    ON CONFLICT (inbox, path) DO UPDATE SET origin = :origin, id = :id
+    WHERE CASE origin WHEN :origin THEN :id > id ELSE :takes_over END"""
+_OTHERS = """SELECT json_group_array(key) FROM json_each(?) AS asked CROSS JOIN owners
+    ON inbox = ? AND owners.path = value WHERE origin != ?"""
+_ORIGINS = "SELECT DISTINCT origin FROM owners WHERE inbox = ?"
+_FOREIGN = """SELECT json_group_array(key) FROM json_each(:paths) AS asked WHERE NOT EXISTS (
+    SELECT 1 FROM owners WHERE inbox = :inbox AND owners.path = asked.value AND origin = :origin
+) AND NOT EXISTS (
+    SELECT 1 FROM sharers WHERE inbox = :inbox AND sharers.path = asked.value AND origin = :origin
+)"""
+_SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
+_TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log is pruned.
+
+
+class Owners:
+    def __init__(self, file: Path | None) -> None:
+        self._file, self._lock = file, threading.RLock()
+        self._db = database.connect(file, _SCHEMA, "FULL")
+        self._origins: dict[str, set[str]] = {}  # By inbox, once `hidden_from` has asked.
+        self._noted: dict[str, set[str]] = {}  # By inbox: those that this process delivers for.
+        self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
+        self._obstacle: Gap | None = None  # The gap at which the last attempt to build it stopped.
+
+    @classmethod
+    def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
+        owners = cls(index / _FILE)
+        owners._source = node, log
+        owners._is_built()  # If it is not, the node must start all the same, to mend its log.
+        return owners
+
+    def _is_built(self) -> bool:
+        """Build the index if need be. Until the log allows that, any answer would be a guess."""
+        if self._source is None:
+            return True
+        with _TWIN_LOCK, self._using():
+            try:
+                if self._source and not self._db.execute("PRAGMA user_version").fetchone()[0]:
+                    self._build(*self._source)
+            except LogDamaged as error:
+                self._obstacle = error.gaps[0]
+                return False
+            self._source = None
+        return True
+
+    def _build(self, node: str, log: LogFiles) -> None:
+        if gap := self._obstacle:  # This raises if it is still there, and saves a whole replay.
+            next(log.after(gap.chain, gap.start), None)
+        if (log.kept / _FILE).exists():
+            database.copy(log.kept / _FILE, self._db, "owners", "sharers")
+        self._replay(node, log, [c.topic for c in log.chains() if c.author == node])
+        self._db.execute("PRAGMA user_version = 1")
+        self.sync()
+
+    def shipment_of(self, inbox: str, path: bytes) -> str | None:
+        """Raises LogDamaged while the index cannot be built."""
+        if not self._is_built():
+            raise AwaitsMending
+        with self._using():
+            row = self._db.execute(
+                "SELECT origin || '/' || id FROM owners WHERE inbox = ? AND path = ?",
+                (inbox, _text(path)),
+            ).fetchone()
+        return row[0] if row else None
+
+    def of_others(self, inbox: str, paths: Sequence[bytes], origin: str) -> list[int]:
+        """The indexes of the paths that another origin delivered, or may have."""
+        if not self._is_built():
+            return list(range(len(paths)))
+        with self._using():
+            found = self._db.execute(_OTHERS, (_json(paths), inbox, origin)).fetchone()[0]
+        return list(json.loads(found))
+
+    def note_origin(self, inbox: str, origin: str) -> None:
+        """Call before a file of that origin shows, since `record` comes only afterwards."""
+        with self._lock:
+            self._noted.setdefault(inbox, set()).add(origin)
+
+    def hidden_from(self, inbox: str, paths: Sequence[bytes], origin: str) -> set[int]:
+        """The indexes of the paths about whose content that origin may not ask.
+
+        In an inbox that other origins use, those are all that it has not delivered itself. A file
+        that nobody delivered may be another's older version, or what a stage made of another's.
+        """
+        if not self._is_built():
+            return set(range(len(paths)))
+        with self._using():
+            if inbox not in self._origins:
+                rows = self._db.execute(_ORIGINS, (inbox,)).fetchall()
+                self._origins[inbox] = {name for (name,) in rows}
+            if self._origins[inbox] | self._noted.get(inbox, set()) <= {origin}:
+                return set()
+            values = {"inbox": inbox, "origin": origin, "paths": _json(paths)}
+            return set(json.loads(self._db.execute(_FOREIGN, values).fetchone()[0]))
+
+    def record(self, inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool) -> None:
+        values = {"inbox": inbox, "origin": owner(shipment), "id": id_of(shipment)}
+        if paths:
+            values["paths"] = _json(paths)
+            with self._using():
+                if not takes_over:
+                    self._db.execute(_SHARE, values)
+                elif self._db.execute("SELECT 1 FROM sharers LIMIT 1").fetchone():
+                    self._db.execute(_UNSHARE, values)
+                self._db.execute(_RECORD, values | {"takes_over": takes_over})
+
+    def is_shared_with(self, inbox: str, path: bytes, origin: str) -> bool:
+        if not self._is_built():
+            raise AwaitsMending
+        query = "SELECT 1 FROM sharers WHERE inbox = ? AND path = ? AND origin = ?"
+        with self._using():
+            return self._db.execute(query, (inbox, _text(path), origin)).fetchone() is not None
+
+    def sync(self) -> None:
+        with self._using():
+            self._db.commit()
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        with database.explained(self._file), self._lock:
+            yield
+
+    def _replay(
+        self,
+        node: str,
+        log: LogFiles,
+        topics: list[Topic],
+        ends: dict[Chain, Position] | None = None,
+    ) -> None:
+        """All, or only the files whose lines or receipts lie before the `ends`."""
+
+        def is_wanted(batch: Batch) -> bool:
+            return ends is None or batch.start < ends.get(batch.chain, Position())
+
+        # A temporary table, because the log may name more files than memory holds.
+        self._db.execute("DROP TABLE IF EXISTS temp.files")
+        self._db.execute("CREATE TEMP TABLE files (shipment TEXT, n INTEGER, path BLOB)")
+        self._db.execute("CREATE INDEX temp.by_shipment ON files (shipment)")
+        receipts: dict[str, Receipt] = {}
+        ranks: dict[str, str] = {}  # A repair ranks as the version that it restores.
+        for topic in (topic for topic in topics if node in topic.sinks):
+            wanted: set[bytes] = set()
+            for batch in log.after(Chain(topic, node), Position()):
+                given = {e.shipment: e for e in events_in(batch) if isinstance(e, Receipt)}
+                receipts |= given
+                wanted.update(name.encode() for name in given if is_wanted(batch))
+            for batch in log.after(Chain(topic, topic.origin), Position()):
+                ranks.update(_repairs_in(batch))
+                if is_wanted(batch) or wanted.intersection(_SHIPMENTS_OF_FILES.findall(batch.text)):
+                    files = (e for e in events_in(batch, b" file ") if isinstance(e, File))
+                    own = (file for file in files if owner(file.shipment) == topic.origin)
+                    rows = ((file.shipment, file.index, file.path) for file in own)
+                    self._db.executemany("INSERT INTO files VALUES (?, ?, ?)", rows)
+        for name in sorted(receipts, key=id_of):
+            receipt = receipts[name]
+            found = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
+            held = [(n in receipt.had, path) for n, path in found if n not in receipt.refused]
+            for had in (True, False):
+                paths = [p for h, p in held if h == had]
+                self.record(receipt.marker, ranks.get(name, name), paths, not had)
+        self._db.execute("DROP TABLE files")
+
+
+def keep(log: LogFiles, node: str, ends: dict[Chain, Position]) -> None:
+    """Before each chain is pruned up to its end."""
+    if topics := sorted({chain.topic for chain in ends if node in chain.topic.sinks}):
+        file = log.kept / _FILE
+        with database.explained(file), _TWIN_LOCK, closing(Owners(file)) as twin:
+            twin._replay(node, log, topics, ends)
+            twin.sync()
+        database.sync_names(file)
+
+
+def _repairs_in(batch: Batch) -> Iterator[tuple[str, str]]:
+    origin = batch.chain.topic.origin
+    for plan in events_in(batch, b" restores=") if b" restores=" in batch.text else ():
+        if isinstance(plan, Planned) and is_id(plan.restores) and owner(plan.shipment) == origin:
+            yield plan.shipment, f"{origin}/{plan.restores}"
+
+
+def _text(path: bytes) -> str:
+    return path.decode("latin-1")  # Any bytes, reversibly.
+
+
+def _json(paths: Sequence[bytes]) -> str:
+    return json.dumps(list(map(_text, paths)))

@@ -1,0 +1,275 @@
+"""Every version of each file that one origin has shipped, and which sinks confirmed it.
+
+It is only an index of the log, and is brought up to date when an audit or a fetch begins. Its rows
+may come in any order and any number of times. One worker uses it.
+"""
+
+import itertools
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, structs
+
+from bus.names import id_of, is_shipment, owner
+from bus.streams import Batch, Chain, Position
+from xfer.base.ranges import Ranges
+from xfer.formats import events
+from xfer.formats.events import Planned
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.fs.paths import KINDS, Kind, status_from
+from xfer.ledger.fold import timed_events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.log.log_files import LogFiles
+from xfer.repair import path_patterns
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS files (
+    id TEXT, n INTEGER, version TEXT, path BLOB, source BLOB, digest TEXT, status TEXT,
+    UNIQUE (id, n));
+CREATE INDEX IF NOT EXISTS by_path ON files (path, version DESC);
+CREATE INDEX IF NOT EXISTS by_source ON files (source);
+CREATE TABLE IF NOT EXISTS plans (
+    id TEXT PRIMARY KEY, plan BLOB, version TEXT, digest TEXT, count INTEGER, skipped TEXT,
+    moved_to BLOB) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS receipts (
+    id TEXT, sink TEXT, digest TEXT, refused TEXT, PRIMARY KEY (id, sink)) WITHOUT ROWID;
+-- By the origin's word, which may outlast the sink's in the log.
+CREATE TABLE IF NOT EXISTS holders (
+    id TEXT, sink TEXT, files TEXT, PRIMARY KEY (id, sink)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS inboxes (sink TEXT, inbox BLOB, UNIQUE (sink, inbox));
+-- Restatements that speak of shipments which the log no longer had.
+CREATE TABLE IF NOT EXISTS gaps (sinks TEXT, time TEXT, UNIQUE (sinks, time));
+CREATE TABLE IF NOT EXISTS positions (chain TEXT PRIMARY KEY, stream TEXT, at INTEGER);
+"""
+_COLUMNS = "id, n, files.version, path, source, digest, status"
+_COMMIT_BYTES = 4 << 20
+_LOT_FILES = 1000
+_LOT_NAME_BYTES = 500_000
+_ABOVE_ALL = b"\xff" * 4097
+_is_mode = re.compile("[0-7]{3}").fullmatch
+_is_digest = re.compile("(?:[0-9a-f]{2}){1,32}").fullmatch
+_is_status = re.compile(r"\d+:\d{1,18}(?::-?\d+){2}:(?:4|10|12)[0-7]{4}:[01]", re.ASCII).fullmatch
+
+
+class Shipped(Struct):
+    plan: Planned
+    holders: dict[str, Ranges]  # By this shipment's own receipts.
+    meant_for: set[str]
+    moved_to: bytes
+
+
+class Logged(Struct):
+    """One file of one shipment."""
+
+    shipped: Shipped
+    version: str  # The id by which sinks rank it.
+    path: bytes
+    source: bytes
+    kind: Kind
+    status: os.stat_result
+    digest: bytes
+    holders: set[str]  # Once it is chosen, all that confirmed these bytes at this path.
+    name: bytes  # As `cp -r` would call it.
+    patterns: set[int]  # The numbers of those that match it.
+
+    @property
+    def size(self) -> int:
+        return 0 if self.kind == "directory" else self.status.st_size
+
+
+Choose = Callable[[Iterator[Logged]], Logged | None]
+
+
+class Sent:
+    def __init__(self, index: Path, log: LogFiles, origin: str) -> None:
+        self._file, self._log, self._origin = index / f"sent.1.{origin}.db", log, origin
+        self._db: sqlite3.Connection
+        self._users = 0
+        self._serials = itertools.count()
+        self._recently_shipped = lru_cache(2000)(self._shipped)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with database.explained(self._file):
+            if not self._users:
+                self._db = database.connect(self._file, _SCHEMA, "NORMAL")
+            self._users += 1
+            try:
+                yield
+            finally:
+                self._users -= 1
+                if not self._users:
+                    self._recently_shipped.cache_clear()
+                    self._db.close()
+
+    def catch_up(self, ends: dict[Chain, Position]) -> Iterator[None]:
+        """It pauses now and then."""
+        unsaved = 0
+        for chain, end in ends.items():
+            topic, key = chain.topic, f"{chain.topic}/{chain.author}"
+            if topic.origin != self._origin or chain.author not in (topic.origin, *topic.sinks):
+                continue
+            row = self._db.execute("SELECT stream, at FROM positions WHERE chain = ?", (key,))
+            start = Position(*row.fetchone() or ())
+            start = start if start <= end else Position()
+            for batch in self._log.after(chain, start) if start < end else ():
+                self._fold(batch)
+                values = (key, batch.end.stream, batch.end.offset)
+                self._db.execute("REPLACE INTO positions VALUES (?, ?, ?)", values)
+                if (unsaved := unsaved + len(batch.text)) > _COMMIT_BYTES:
+                    self._db.commit()
+                    unsaved = 0
+                    yield
+        self._db.commit()
+
+    def covers_since(self, sinks: set[str]) -> str:
+        """The time before which the log has lost shipments to those sinks, if it has."""
+        gaps = self._db.execute("SELECT sinks, time FROM gaps")
+        return max((time for names, time in gaps if sinks & set(names.split(","))), default="")
+
+    def inboxes_of(self, sink: str) -> list[bytes]:
+        rows = self._db.execute("SELECT inbox FROM inboxes WHERE sink = ?", (sink,))
+        return [inbox for (inbox,) in rows]
+
+    def versions_of(self, source: bytes) -> Iterator[Logged]:
+        """Newest first."""
+        query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
+        rows = self._db.execute(query, (source,)).fetchall()
+        return map(partial(self._logged, self._recently_shipped), rows)
+
+    def lots(
+        self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
+    ) -> Iterator[list[Logged]]:
+        """What `choose` takes from the versions of each path, or name, which come newest first."""
+        lot: list[Logged] = []
+        name_bytes = 0
+        rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
+        versions = map(partial(self._logged, self._recently_shipped), rows)
+        for _, group in itertools.groupby(versions, lambda v: v.name if by_name else v.path):
+            if chosen := _choose_from(group, choose):
+                lot.append(chosen)
+                name_bytes += len(chosen.path)
+            if len(lot) >= _LOT_FILES or name_bytes > _LOT_NAME_BYTES:
+                yield lot
+                lot, name_bytes = [], 0
+        yield lot
+
+    def _all(self) -> Iterator[tuple[object, ...]]:
+        return self._db.execute(
+            f"SELECT {_COLUMNS}, path, 0 FROM files ORDER BY path, version DESC"
+        )
+
+    def _matching(
+        self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool
+    ) -> Iterator[tuple[object, ...]]:
+        run, table = self._db.execute, f"temp.matches{next(self._serials)}"
+        inboxes = self.inboxes_of(sink)
+        run(f"CREATE TABLE {table} (file INTEGER, name BLOB, pattern INTEGER)")
+        for number, text in enumerate(typed):
+            for pattern in path_patterns.readings(text, cwd, inboxes):
+                end, prefix = pattern.end, pattern.prefix
+                query = f"SELECT rowid, {end} FROM files WHERE {end} >= ? AND {end} < ?"
+                # `a/1` must not have to pass over all of `a/10` to `a/199999`.
+                above = prefix + (b"0" if prefix and prefix == pattern.text else _ABOVE_ALL)
+                named = ((row, pattern.name_of(path)) for row, path in run(query, (prefix, above)))
+                found = ((row, name, number) for row, name in named if name)
+                self._db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", found)
+        self._db.commit()
+        return run(
+            f"SELECT {_COLUMNS}, name, pattern FROM {table} JOIN files ON files.rowid = file"
+            f" ORDER BY {'name' if by_name else 'path'}, version DESC"
+        )
+
+    def _logged(self, shipped_of: Callable[[str], Shipped], row: tuple[object, ...]) -> Logged:
+        shipment, index, version, path, source, digest, text, name, pattern = msgspec.convert(
+            row, tuple[str, int, str, bytes, bytes, str, str, bytes, int], builtin_types=(bytes,)
+        )
+        shipped, status = shipped_of(shipment), status_from(text)
+        holders = {sink for sink, files in shipped.holders.items() if index in files}
+        kind, raw = KINDS[status.st_mode & 0o170000], bytes.fromhex(digest)
+        return Logged(shipped, version, path, source, kind, status, raw, holders, name, {pattern})
+
+    def _shipped(self, shipment: str) -> Shipped:
+        def rows(columns: str, table: str) -> sqlite3.Cursor:
+            return self._db.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (shipment,))
+
+        columns = "plan, digest, count, skipped, moved_to"
+        encoded, digest, count, skipped, moved_to = rows(columns, "plans").fetchone()
+        plan = msgspec.msgpack.decode(encoded, type=Planned)
+        holders = {sink: Ranges.parse(files) for sink, files in rows("sink, files", "holders")}
+        for sink, quoted, refused in rows("sink, digest, refused", "receipts"):
+            if quoted == digest:
+                holders[sink] = Ranges.below(count) - Ranges.parse(refused)
+        holders = {sink: files for sink, files in holders.items() if sink in plan.to}
+        return Shipped(plan, holders, {*plan.to, *skipped.split(",")}, moved_to)
+
+    def _fold(self, batch: Batch) -> None:
+        run, author = self._db.execute, batch.chain.author
+        self._recently_shipped.cache_clear()
+        version_of = lru_cache(None)(self._version_of)
+        for time, event in timed_events_in(batch, b""):
+            if isinstance(event, events.Restated) and author == self._origin:
+                if event.highest and version_of(event.highest) is None:
+                    sinks = ",".join(batch.chain.topic.sinks)
+                    run("INSERT OR IGNORE INTO gaps VALUES (?, ?)", (sinks, time))
+                continue
+            name = event.shipment if isinstance(event, events.OfShipment) else ""
+            is_genuine = author == self._origin or not isinstance(event, events.OfOrigin)
+            if not (is_genuine and is_shipment(name) and owner(name) == self._origin):
+                continue
+            shipment = id_of(name)
+            match event:
+                case events.File() if _is_sound(event) and (version := version_of(shipment)):
+                    file = (event.path, event.source, event.digest, event.status)
+                    row = (shipment, event.index, version, *file)
+                    run("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                case Planned() if event.algorithm in ALGORITHMS and _is_mode(event.directory_mode):
+                    encoded = msgspec.msgpack.encode(structs.replace(event, needs={}))
+                    plan = (shipment, encoded, event.restores or shipment)
+                    run("INSERT OR IGNORE INTO plans VALUES (?, ?, ?, NULL, 0, '', x'')", plan)
+                case events.Packed():
+                    packed = (event.digest, event.files, shipment)
+                    run("UPDATE plans SET digest = ?, count = ? WHERE id = ?", packed)
+                case events.Receipt() if event.marker:
+                    receipt = (shipment, author, event.digest, str(event.refused))
+                    run("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?)", receipt)
+                    run("INSERT OR IGNORE INTO inboxes VALUES (?, ?)", (author, event.inbox))
+                case events.Released():
+                    released = (",".join(event.skipped), event.move_to(), shipment)
+                    run("UPDATE plans SET skipped = ?, moved_to = ? WHERE id = ?", released)
+                    held = [(shipment, sink, str(files)) for sink, files in event.holders.items()]
+                    self._db.executemany("REPLACE INTO holders VALUES (?, ?, ?)", held)
+
+    def _version_of(self, shipment: str) -> str | None:
+        row = self._db.execute("SELECT version FROM plans WHERE id = ?", (shipment,)).fetchone()
+        return row[0] if row else None
+
+
+def _is_sound(file: events.File) -> bool:
+    """The log may be another node's."""
+    return bool(_is_digest(file.digest) and _is_status(file.status))
+
+
+def _choose_from(versions: Iterator[Logged], choose: Choose) -> Logged | None:
+    holders: dict[tuple[bytes, bytes], set[str]] = {}
+    matching: set[int] = set()
+
+    def noted() -> Iterator[Logged]:
+        for version in versions:
+            known = holders.setdefault((version.path, version.digest), set())
+            known.update(version.holders, version.shipped.plan.held_by)
+            matching.update(version.patterns)
+            yield version
+
+    chosen = choose(rest := noted())
+    if chosen:
+        for _ in itertools.islice(rest, 100):  # A growing file may have very many.
+            pass
+        chosen.holders, chosen.patterns = holders[chosen.path, chosen.digest], matching
+    return chosen

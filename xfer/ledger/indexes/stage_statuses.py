@@ -1,0 +1,259 @@
+"""Where each delivered file stands in its inbox's stages: the fold of a sink's own events.
+
+It is only an index. The node and commands share it, and whoever reads it brings it up to date.
+Its kept twin reads the same log for itself, before any of that is pruned.
+"""
+
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from bus.names import id_of, owner
+from bus.streams import Batch, Chain, Position, Topic
+from xfer.formats.events import Entered, Processed, Queued
+from xfer.ledger.fold import timed_events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.indexes.log_index import in_order
+from xfer.ledger.log.log_files import LogFiles
+
+FILE = "stages.1.db"
+_UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
+    ON CONFLICT (inbox, stage, status) DO UPDATE SET files = files + 1;"""
+_DOWN = """UPDATE counts SET files = files - 1
+    WHERE (inbox, stage, status) = (old.inbox, old.stage, old.status);"""
+_SCHEMA = f"""PRAGMA busy_timeout = 60000;
+CREATE TABLE IF NOT EXISTS files (number INTEGER PRIMARY KEY, inbox BLOB, path BLOB, shipment TEXT,
+    nth INTEGER, sinks TEXT, digest TEXT, shoved INTEGER, newest TEXT, in_set TEXT,
+    is_notice INTEGER, stages TEXT, stage TEXT, status TEXT, current BLOB, made BLOB, since TEXT,
+    tries INTEGER, due_us INTEGER, reason BLOB, UNIQUE (inbox, path));
+CREATE INDEX IF NOT EXISTS turns ON files (inbox, stage, status, in_set, due_us) WHERE stage != '';
+CREATE INDEX IF NOT EXISTS sets ON files (in_set, stage) WHERE stage != '' AND in_set != '';
+-- The files of a shipment whose `entered` line is yet to come.
+CREATE TABLE IF NOT EXISTS queued (shipment TEXT, nth INTEGER, path BLOB, digest TEXT,
+    PRIMARY KEY (shipment, nth)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS positions (origin TEXT, sinks TEXT, stream TEXT, offset INTEGER,
+    PRIMARY KEY (origin, sinks));
+CREATE TABLE IF NOT EXISTS counts (inbox BLOB, stage TEXT, status TEXT, files INTEGER,
+    PRIMARY KEY (inbox, stage, status));
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON files BEGIN {_UP} END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON files BEGIN {_DOWN} END;
+CREATE TRIGGER IF NOT EXISTS moved AFTER UPDATE OF stage, status ON files BEGIN {_DOWN} {_UP} END"""
+_TABLES = ("files", "queued", "positions")
+_STEP_BYTES = 1 << 20  # Of log in one transaction, so that no other process waits long.
+PAGE = 1000
+
+
+class Row(Struct):
+    """The newest version of a path."""
+
+    number: int | None
+    inbox: bytes
+    path: bytes
+    shipment: str  # The one that set it going, with its index and its topic's sinks.
+    nth: int
+    sinks: str
+    digest: str
+    shoved: bool
+    newest: str  # The last shipment that found it there, as that ranks.
+    in_set: str  # The last atomic set that held it.
+    is_notice: bool
+    stages: str  # As the inbox listed them then, with commas.
+    stage: str  # The first that it has yet to pass. Empty once it is ready.
+    status: str  # At that stage.
+    current: bytes
+    made: bytes  # The last file that a stage made of any version.
+    since: str
+    tries: int = 0
+    due_us: int = 0
+    reason: bytes = b""
+
+    @property
+    def topic(self) -> Topic:
+        return _topic(owner(self.shipment), self.sinks)
+
+    def passed(self) -> list[str]:
+        names = self.stages.split(",")
+        return names[: names.index(self.stage)] if self.stage else names
+
+    def said(self, status: str) -> Processed:
+        return Processed(self.shipment, self.nth, self.path, self.stage, status, self.inbox)
+
+
+class Count(Struct):
+    inbox: bytes
+    stage: str  # Empty for those that are ready.
+    status: str
+    files: int
+
+
+class Statuses:
+    """For one thread at a time."""
+
+    def __init__(self, file: Path, node: str, log: LogFiles) -> None:
+        self._file, self._node, self._log = file, node, log
+        is_twin = file.parent == log.kept
+        self._db = database.connect(file, _SCHEMA, "FULL" if is_twin else "NORMAL", not is_twin)
+        self._is_checked = is_twin
+
+    def close(self) -> None:
+        self._db.close()
+
+    def catch_up(self, ends: Mapping[Chain, Position] | None = None) -> None:
+        """To the `ends` of the chains, or else with all that is in the log."""
+        if not self._is_checked:
+            with self._writing():
+                self._begin_anew_if_astray()
+            self._is_checked = True
+        if ends is None:
+            ends = dict.fromkeys(self._log.chains(), Position("~"))
+        ends = {c: end for c, end in ends.items() if is_as_sink(c, self._node)}
+        while self._step(ends):
+            pass
+
+    def select(self, where: str, *values: object) -> list[Row]:
+        return [Row(*found) for found in self.ask(f"SELECT * FROM files {where}", *values)]
+
+    def ask(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with database.explained(self._file):
+            return self._db.execute(query, values).fetchall()
+
+    def counts(self) -> list[Count]:
+        return [Count(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
+
+    def pages(self, unfinished: bool) -> Iterator[list[Row]]:
+        """In the order of delivery."""
+        after, only = 0, "AND stage != ''" * unfinished
+        while page := self.select(f"WHERE number > ? {only} ORDER BY number LIMIT {PAGE}", after):
+            yield page
+            after = page[-1].number or 0
+
+    def is_set_ready(self, name: str) -> bool:
+        query = "SELECT 1 FROM files WHERE in_set = ? AND stage != '' AND in_set != '' LIMIT 1"
+        return not self.ask(query, name)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with database.explained(self._file), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def _positions(self) -> dict[Chain, Position]:
+        return {
+            Chain(_topic(origin, sinks), self._node): Position(stream, offset)
+            for origin, sinks, stream, offset in self.ask("SELECT * FROM positions")
+        }
+
+    def _begin_anew_if_astray(self) -> None:
+        """It may have read what a power loss or a restore then took from the log."""
+        positions = self._positions()
+        if positions and all(self._log.holds(*item) for item in positions.items()):
+            return
+        for table in _TABLES:
+            self._db.execute(f"DELETE FROM {table}")
+        if (self._log.kept / FILE).exists():
+            database.copy(self._log.kept / FILE, self._db, *_TABLES)
+
+    def _step(self, ends: Mapping[Chain, Position]) -> bool:
+        """Returns whether there is more."""
+        size = 0
+        with self._writing():
+            for batch in in_order(self._log, self._positions(), ends):
+                self._fold(batch)
+                if (size := size + len(batch.text)) > _STEP_BYTES:
+                    return True
+        return False
+
+    def _fold(self, batch: Batch) -> None:
+        origin, sinks = batch.chain.topic.origin, ",".join(batch.chain.topic.sinks)
+        is_of_stages = any(v in batch.text for v in (b" queued ", b" entered ", b" processed "))
+        queued = "INSERT OR REPLACE INTO queued VALUES (?, ?, ?, ?)"
+        for time, event in timed_events_in(batch, b" shipment=") if is_of_stages else ():
+            if isinstance(event, Queued):
+                self._db.execute(queued, structs.astuple(event))
+            elif isinstance(event, Entered):
+                query = "SELECT nth, path, digest FROM queued WHERE shipment = ? ORDER BY nth"
+                for nth, path, digest in self._db.execute(query, (event.shipment,)):
+                    self._enter(time, sinks, event, Queued(event.shipment, nth, path, digest))
+                self._db.execute("DELETE FROM queued WHERE shipment = ?", (event.shipment,))
+            elif isinstance(event, Processed):
+                self._advance(time, event)
+        position = (origin, sinks, batch.end.stream, batch.end.offset)
+        self._db.execute("INSERT OR REPLACE INTO positions VALUES (?, ?, ?, ?)", position)
+
+    def _row(self, inbox: bytes, path: bytes) -> Row | None:
+        query = "SELECT * FROM files WHERE inbox = ? AND path = ?"
+        found = self._db.execute(query, (inbox, path)).fetchone()
+        return Row(*found) if found else None
+
+    def _enter(self, time: str, sinks: str, entered: Entered, file: Queued) -> None:
+        name, old = entered.shipment, self._row(entered.inbox, file.path)
+        rank = f"{owner(name)}/{entered.restores or id_of(name)}"
+        digest, in_set = f"{entered.algorithm}:{file.digest}", name if entered.is_set else ""
+        is_notice, was_there = file.index == entered.notice, file.index in entered.had
+        if old:
+            is_older = owner(old.newest) == owner(name) and rank < old.newest
+            # A crash may have it said twice. An older one that was not there took an empty name.
+            if name in (old.shipment, old.newest) or (is_older and was_there):
+                return
+            is_same = old.digest == digest or not old.digest.startswith(f"{entered.algorithm}:")
+            if was_there and is_same and not entered.shoved:
+                self._db.execute(
+                    "UPDATE files SET newest = ?, in_set = ?, is_notice = ? WHERE number = ?",
+                    (
+                        rank,
+                        in_set or old.in_set,
+                        is_notice if in_set else old.is_notice,
+                        old.number,
+                    ),
+                )
+                return
+            self._db.execute("DELETE FROM files WHERE number = ?", (old.number,))
+        values = structs.astuple(Row(
+            None, entered.inbox, file.path, name, file.index, sinks, digest, entered.shoved, rank,
+            in_set, is_notice, ",".join(entered.stages), entered.stages[0], "waiting", file.path,
+            old.made if old else b"", time,
+        ))  # fmt: skip
+        self._db.execute(f"INSERT INTO files VALUES ({','.join('?' * len(values))})", values)
+
+    def _advance(self, time: str, event: Processed) -> None:
+        row = self._row(event.inbox, event.path)
+        if row and event.made:  # Also if a newer version has come meanwhile.
+            self._db.execute("UPDATE files SET made = ? WHERE number = ?", (event.made, row.number))
+        if row is None or (row.shipment, row.stage) != (event.shipment, event.stage):
+            return
+        stage = [*row.stages.split(","), ""][len(row.passed()) + event.has_passed()]
+        status = event.status_after(row.status) if stage else "complete"
+        self._db.execute(
+            "UPDATE files SET stage = ?, status = ?, current = ?, since = ?, tries = ?, due_us = ?,"
+            " reason = ? WHERE number = ?",
+            (stage, status, event.made or row.current, time, event.tries, event.due_us,
+             event.reason, row.number),
+        )  # fmt: skip
+
+
+def is_as_sink(chain: Chain, node: str) -> bool:
+    return chain.author == node and node in chain.topic.sinks
+
+
+def _topic(origin: str, sinks: str) -> Topic:
+    return Topic(origin, tuple(sinks.split(",")))
+
+
+def keep(
+    index: Path,
+    log: LogFiles,
+    node: str,
+    synced: dict[Chain, Position],
+    old: dict[Chain, list[Path]],
+) -> None:
+    """Before the old streams are pruned. An index that is there must not miss them either."""
+    twin = log.kept / FILE
+    files = (file for chain in old if is_as_sink(chain, node) for file in old[chain])
+    if twin.exists() or any(b" queued shipment=" in file.read_bytes() for file in files):
+        for file in (twin, index / FILE):
+            with closing(Statuses(file, node, log)) as statuses:
+                statuses.catch_up(synced)
+        database.sync_names(twin)

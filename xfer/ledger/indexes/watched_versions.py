@@ -1,0 +1,256 @@
+"""The newest version of each watched file that has been shipped, and which sinks hold it."""
+
+import datetime
+import json
+import re
+import sqlite3
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+
+from msgspec import Struct
+
+from bus.streams import Batch, Chain, Position
+from xfer.formats import events
+from xfer.ledger.fold import timed_events_in
+from xfer.ledger.indexes import database
+from xfer.ledger.indexes.log_index import Follower
+from xfer.ledger.log.gaps import Gap
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS versions (
+    source BLOB PRIMARY KEY, status TEXT, digest TEXT, holders TEXT, held_us INTEGER,
+    state TEXT, algorithm TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
+-- Sinks that are done with a version's open shipment and lack it, and what is making that up.
+CREATE TABLE IF NOT EXISTS owed (
+    source BLOB, sink TEXT, shipment TEXT, n INTEGER, PRIMARY KEY (source, sink)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS owed_by_shipment ON owed (shipment);
+CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON versions
+    BEGIN DELETE FROM owed WHERE source = old.source; END;
+CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
+    BEGIN DELETE FROM owed WHERE source = old.source; END;
+CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
+CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
+"""
+_SHIPPED = """INSERT INTO versions SELECT column1, column2, column3, '', 0, 'open', ?, ?, column4
+    FROM ({}) WHERE true ON CONFLICT (source) DO
+    UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
+    held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
+    algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
+_OPEN = "state = 'open' AND shipment = ?"
+_OF_SHIPMENT = "state = 'open' AND shipment = :name AND {}"
+_OF_BESIDE = "source IN (SELECT source FROM owed WHERE shipment = :name AND {})"
+_CONFIRMED = "n IN (SELECT value FROM json_each(:files))"
+_HOLDS = "instr(',' || holders || ',', ',' || :sink || ',')"
+_HELD = f"""UPDATE versions SET holders = ltrim(holders || ',' || :sink, ','),
+    held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END WHERE NOT {_HOLDS}"""
+_OWED = f"""INSERT OR IGNORE INTO owed SELECT source, :sink, '', 0 FROM versions
+    WHERE state = 'open' AND shipment = :name AND NOT {_HOLDS}"""
+_MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
+_OWED_AGAIN = f"""UPDATE owed SET shipment = '' WHERE shipment = :name AND sink = :sink
+    AND EXISTS (SELECT 1 FROM versions WHERE source = owed.source AND NOT {_HOLDS})"""
+_CHANGED = """DELETE FROM versions WHERE source = :source
+    AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
+_DOUBTED = """UPDATE versions SET holders =
+    trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
+    WHERE instr(holders, :sink)"""
+_UNSOUND = f"""UPDATE versions SET holders = holders || ',' || :sink || '!'
+    WHERE source = :source AND digest = :digest AND {_HOLDS}
+    AND NOT instr(',' || holders, ',' || :sink || '!')"""
+_OWED_AFTER_DOUBT = """UPDATE owed SET shipment = ''
+    WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
+_CHUNK = 500
+_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
+
+
+class Version(Struct, gc=False):
+    source: bytes
+    status: str
+    digest: str
+    # Joined by commas. A `?` follows one that has been restored since its receipt. One at which an
+    # audit has found it unsound is listed a second time, with `!`.
+    holders: str
+    held_us: int  # When the rule came to hold, or else when the last of them was added.
+    state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
+    algorithm: str
+    shipment: str
+    index: int
+    # If some sinks did not take it while others have yet to answer: those, each with the shipment
+    # of its own that is under way or has arrived, if any.
+    owed: dict[str, str] | None = None
+
+    def is_held_by(self, sink: str, to_free_it: bool) -> bool:
+        holders = self.holders.split(",")
+        return sink in holders or (not to_free_it and f"{sink}?" in holders)
+
+    def is_unsound_at(self, sink: str) -> bool:
+        return f"{sink}!" in self.holders.split(",")
+
+    def is_under_way(self) -> bool:
+        """Whether its own shipment is open, or another one to a sink that did not take that."""
+        owed = (self.owed or {}).items()
+        is_made_up = any(name and not self.is_held_by(sink, True) for sink, name in owed)
+        return self.state == "open" or is_made_up
+
+    def is_in_doubt_at(self, sink: str) -> bool:
+        return self.is_held_by(sink, False) and not self.is_held_by(sink, True)
+
+
+class _Plans(dict[str, str]):
+    """The algorithm of each open shipment of a watch, or "". There may be too many to read all."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._run = db.execute
+
+    def __missing__(self, name: str) -> str:
+        row = self._run("SELECT algorithm FROM plans WHERE shipment = ?", (name,)).fetchone()
+        return self.setdefault(name, row[0] if row else "")
+
+    def is_empty(self) -> bool:
+        return self._run("SELECT 1 FROM plans LIMIT 1").fetchone() is None
+
+    def add(self, name: str, algorithm: str) -> None:
+        self[name] = algorithm
+        self._run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, algorithm))
+
+    def remove(self, name: str) -> None:
+        self.pop(name, None)
+        self._run("DELETE FROM plans WHERE shipment = ?", (name,))
+
+
+class Versions(Follower):
+    FILE, SCHEMA, TABLES = "versions.1.db", _SCHEMA, ("versions", "owed", "besides", "plans")
+
+    _open_at_start: set[str] | None = None
+    _is_checked = False
+
+    def check_against(self, open_at_start: set[str] | None) -> None:
+        """Have the next catch-up close any other shipment. Call this before a watch plans one.
+
+        The index may have read a plan that the log has lost since. No release would ever follow.
+        """
+        self._open_at_start = open_at_start
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        super().catch_up(synced)
+        if self._is_checked or self._open_at_start is None:
+            return
+        with database.explained(self._file), self._db:
+            query = "SELECT shipment FROM plans"
+            for (name,) in self._db.execute(query).fetchall():
+                if name not in self._open_at_start:
+                    self._close(name, "closed", _Plans(self._db))
+        self._is_checked = True
+
+    def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
+        found: dict[bytes, Version] = {}
+        with database.explained(self._file):
+            for start in range(0, len(sources), _CHUNK):
+                part = sources[start : start + _CHUNK]
+                among = f"WHERE source IN ({','.join('?' * len(part))})"
+                rows = self._db.execute(f"SELECT * FROM versions {among}", part)
+                found |= {row[0]: Version(*row) for row in rows}
+                for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
+                    version = found[source]
+                    version.owed = (version.owed or {}) | {sink: name}
+        return found
+
+    def restate(self, source: bytes, status: str) -> None:
+        """It was touched, but still has its logged digest."""
+        with database.explained(self._file), self._db:
+            self._db.execute("UPDATE versions SET status = ? WHERE source = ?", (status, source))
+
+    def closed_under(self, directory: bytes) -> Iterator[bytes]:
+        query = "SELECT source FROM versions WHERE source > ? AND source < ? AND state != 'open'"
+        with database.explained(self._file):
+            yield from (
+                row[0] for row in self._db.execute(query, (directory + b"/", directory + b"0"))
+            )
+
+    def forget(self, sources: Sequence[bytes]) -> None:
+        with database.explained(self._file), self._db:
+            self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
+
+    def _take(self, batch: Batch) -> None:
+        # A relay's restart brings a question for each shipment, and none changes a version.
+        if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
+            self._fold(batch, _Plans(self._db))
+
+    def _pass(self, lost: Gap) -> None:
+        """Any open shipment's release may be lost. Its files would then wait for ever."""
+        super()._pass(lost)
+        self._db.execute("UPDATE versions SET state = 'closed' WHERE state = 'open'")
+
+    def _fold(self, batch: Batch, plans: _Plans) -> None:
+        run = self._db.execute
+        is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
+        besides = dict(run("SELECT * FROM besides").fetchall())
+        files: list[events.File] = []
+        for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
+            if isinstance(event, events.File):
+                files.append(event)
+                continue
+            self._add_files(files, plans, besides)
+            files = []
+            match event:
+                case events.Planned(shipment=name, watch=watch) if watch:
+                    plans.add(name, event.algorithm)
+                    if event.beside:
+                        besides[name] = event.to[0]
+                        run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
+                case events.Kept(shipment=name, status=status) if status and plans[name]:
+                    run(
+                        f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
+                        (status, name, event.index),
+                    )
+                case events.Doubted(sink=sink, restated=False):
+                    run(_DOUBTED, {"sink": sink})
+                    run(_OWED_AFTER_DOUBT, {"sink": sink})
+                case events.Unsound(sink=sink, source=source, digest=digest):
+                    run(_UNSOUND, {"sink": sink, "source": source, "digest": digest})
+                case events.Changed(source=source):
+                    run(_CHANGED, {"source": source})
+                case events.Answered(shipment=name) if plans[name]:
+                    self._add_holders(_OF_SHIPMENT, event, time)
+                    for sink in event.sinks:
+                        run(_OWED, {"name": name, "sink": sink})
+                case events.Released(shipment=name) if name in besides:
+                    self._add_holders(_OF_BESIDE, event, time)
+                    del besides[name]
+                    self._close(name, "closed", plans)
+                case events.Released(shipment=name) if plans[name]:
+                    self._add_holders(_OF_SHIPMENT, event, time)
+                    if not event.delete:
+                        self._close(name, "closed", plans)
+                case events.Deleted(shipment=name) if plans[name]:
+                    rows = run(f"SELECT n, source FROM versions WHERE {_OPEN}", (name,)).fetchall()
+                    gone = [(source,) for n, source in rows if n in event.files]
+                    self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
+                    self._close(name, "put back" if event.interrupted else "closed", plans)
+        self._add_files(files, plans, besides)
+
+    def _add_files(self, files: list[events.File], plans: _Plans, besides: dict[str, str]) -> None:
+        for name, group in groupby(files, attrgetter("shipment")):
+            if name in besides:
+                made_up = [(besides[name], name, f.index, f.source, f.digest) for f in group]
+                self._db.executemany(_MADE_UP, made_up)
+            elif plans[name]:
+                rows = ((f.source, f.status, f.digest, f.index) for f in group)
+                database.insert_many(self._db, _SHIPPED, rows, plans[name], name)
+
+    def _add_holders(self, which: str, event: events.Released | events.Answered, time: str) -> None:
+        since_us = event.satisfied_us if isinstance(event, events.Released) else 0
+        now_us = since_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
+        for sink, files in event.holders.items():
+            values: dict[str, object] = {"name": event.shipment, "sink": sink, "now_us": now_us}
+            values |= {"files": json.dumps(list(files)), "is_new": sink not in event.held_before}
+            self._db.execute(f"{_HELD} AND {which.format(_CONFIRMED)}", values)
+
+    def _close(self, shipment: str, state: str, plans: _Plans) -> None:
+        plans.remove(shipment)
+        query = "SELECT sink FROM besides WHERE shipment = ?"
+        for (sink,) in self._db.execute(query, (shipment,)).fetchall():
+            self._db.execute(_OWED_AGAIN, {"name": shipment, "sink": sink})
+            self._db.execute("DELETE FROM besides WHERE shipment = ?", (shipment,))
+        self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))

@@ -1,0 +1,164 @@
+"""Keeps a home's log and its ledger in step: loads them, and does the bus's reading and writing."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from bus.broadcast import BATCH_BYTES, Append, Broadcast, Fetch, ReadSpan, Span
+from bus.streams import Batch, Position, Topic
+from xfer.base.actions import Emit, Work
+from xfer.base.errors import XferError, cause, show
+from xfer.config.home import Home
+from xfer.ledger import checkpoint
+from xfer.ledger.fold import Fact, Ledger
+from xfer.ledger.log.gaps import Gap
+from xfer.ledger.log.log_files import LogFiles
+from xfer.ledger.log.topic_directories import directory_name
+
+if TYPE_CHECKING:
+    from xfer.ledger.indexes.deferred_deletions import Deferrals
+
+_CHECKPOINT_EVERY_BYTES = 4 << 20
+
+
+class Keeper:
+    def __init__(self, home: Home) -> None:
+        self._index = home.index
+        self.log = LogFiles(home.log)
+        try:
+            # While the ledger lacks the events of some gaps, it is neither saved nor restated.
+            self.ledger, self.unfolded = checkpoint.load(home.name, home.index, self.log)
+        except OSError as error:
+            raise XferError(
+                f"cannot use the log in {show(home.log)}: {cause(error)}. Check that disk."
+            ) from None
+        self.log.synced_at_start = dict(self.ledger.positions)
+        self.log.reserve_space()
+        self._unsaved_bytes = self._saved_bytes = 0
+        self._await_mending: list[Callable[[], None]] = []
+        self._heard_while_refolding: list[Batch] | None = None
+
+    @cached_property
+    def deferrals(self) -> "Deferrals":
+        """Only work in the "watch" lane may use it."""
+        from xfer.ledger.indexes.deferred_deletions import Deferrals
+
+        return Deferrals(self._index, self.log)
+
+    def fold(self, batch: Batch) -> list[Fact]:
+        if self._heard_while_refolding is not None:
+            self._heard_while_refolding.append(batch)
+        return self.ledger.fold(batch)
+
+    def knows_all_of(self, topic: Topic, gaps: list[Gap] | None = None) -> bool:
+        """Whether the ledger lacks none of its events, now or when `gaps` were the unfolded ones.
+
+        Directories are compared, because a gap's topic may be known by that name alone.
+        """
+        gaps = self.unfolded if gaps is None else gaps
+        return all(directory_name(gap.chain.topic) != directory_name(topic) for gap in gaps)
+
+    def is_held(self) -> bool:
+        """Whether damage keeps this node from knowing how its own shipments stand."""
+        is_own = any(gap.chain.topic.origin == self.ledger.node for gap in self.unfolded)
+        return is_own or bool(self._await_mending)
+
+    def after_mending(self, then: Callable[[], None]) -> None:
+        """Call back when some damage has gone. The caller must see for itself if that is enough."""
+        self._await_mending.append(then)
+
+    def wake(self) -> None:
+        waiting, self._await_mending = self._await_mending, []
+        for then in waiting:
+            then()
+
+    def refold(
+        self, bus: Broadcast, emit: Emit, then: Callable[[list[Fact] | None], None]
+    ) -> Work[Any]:
+        """Fold the log anew. `then` gets a release for each shipment that proves to be closed."""
+        heard = self._heard_while_refolding = bus.unsynced()
+
+        def adopt(result: tuple[Ledger, list[Gap]] | Exception) -> None:
+            self._heard_while_refolding = None
+            # After a failed write, the files may show batches that are yet to be heard.
+            if isinstance(result, Exception) or bus.trouble:
+                then(None)
+                return
+            fresh, self.unfolded = result
+            for batch in heard:
+                if batch.end > fresh.positions.get(batch.chain, Position()):
+                    fresh.fold(batch, self.ledger.shipments.__contains__)
+            then(self.ledger.adopt(fresh))
+
+        def loaded(result: tuple[Ledger, list[Gap]] | Exception) -> None:
+            """It queues behind the batches that earlier writes have yet to hand to the ledger."""
+            emit(Work("now", partial(adopt, result)))
+
+        node, open_now = self.ledger.node, set(self.ledger.shipments)
+        load = partial(checkpoint.load, node, self._index, self.log, open_now)
+        return Work("log", load, loaded, loaded)
+
+    def work_for(self, action: Append | Fetch | ReadSpan, bus: Broadcast) -> Work[Any]:
+        if isinstance(action, ReadSpan):
+            send = partial(bus.send_copy, action.link)
+            return Work("log", partial(self._read_span, action.span), send, lambda _: send([]))
+        if isinstance(action, Fetch):
+            fetched = partial(bus.fetched, action.link, action.chain)
+            return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
+        self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
+        state = None
+        # A byte of log takes ten times as long to fold as a byte of the checkpoint to read.
+        is_due = self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes // 8)
+        # What the ledger holds now is on disk once this write is done, unless more came meanwhile.
+        if is_due and not (action.is_retry or self.unfolded):
+            state = checkpoint.encode(self.ledger)
+            self._unsaved_bytes, self._saved_bytes = 0, len(state)
+
+        def append() -> None:
+            # Ours come last, so that a power loss keeps no release without its receipts.
+            self.log.append([b for b in action.batches if b.chain.author != self.ledger.node])
+            self.log.append([b for b in action.batches if b.chain.author == self.ledger.node])
+            if state:
+                checkpoint.save(self._index, state)
+
+        return Work("log", append, lambda _: bus.appended(), lambda e: bus.append_failed(cause(e)))
+
+    def _fetch(self, fetch: Fetch) -> list[Batch]:
+        """A neighbour takes a stream only in order, so the part behind a gap is left out."""
+
+        def batches() -> Iterator[Batch]:
+            end = fetch.after
+            for part in self.log.parts_after(fetch.chain, end):
+                if isinstance(part, Batch) and part.follows(end):
+                    yield part
+                    end = part.end
+
+        return _first_of(batches())
+
+    def _read_span(self, span: Span) -> list[Batch]:
+        def batches() -> Iterator[Batch]:
+            for part in self.log.parts_after(span.chain, span.start):
+                if isinstance(part, Gap):
+                    return
+                yield part
+
+        end = Position(span.start.stream, max(0, span.end_offset))
+        return _first_of(takewhile(lambda batch: batch.start < end, batches()))
+
+    def save(self) -> None:
+        """At a clean stop, when every event folded is on disk."""
+        if not self.unfolded:
+            checkpoint.save(self._index, checkpoint.encode(self.ledger))
+
+
+def _first_of(batches: Iterator[Batch]) -> list[Batch]:
+    """As many as one message can hold."""
+    found: list[Batch] = []
+    size = 0
+    for batch in batches:
+        size += len(batch.text)
+        if found and size > BATCH_BYTES:
+            break
+        found.append(batch)
+    return found

@@ -1,0 +1,1 @@
+"""The log's text files on disk, and the checks that find damage in them."""

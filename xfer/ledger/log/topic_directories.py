@@ -1,0 +1,73 @@
+"""The name of a topic's directory in the log, and the way back from that name to the topic."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from bus import streams
+from bus.names import is_node
+from bus.streams import Topic
+from xfer.fs import durable
+
+_LONGEST = 200
+_SHORTENED = re.compile(r".{180}~[0-9a-f]{16}")
+_FULL_NAME = ".topic"  # Beside the records of lengths, if the directory's name is shortened.
+
+
+def directory_name(topic: Topic) -> str:
+    name = _full_name(topic)
+    if len(name) > _LONGEST:
+        return f"{name[:180]}~{sha256(name.encode()).hexdigest()[:16]}"
+    return name
+
+
+def note_full_name(topic: Topic, records: Path) -> None:
+    """Like the records of lengths, it is not synced, and a full disk only leaves it out."""
+    if (name := _full_name(topic)) != records.name and _noted_in(records) != topic:
+        with suppress(OSError):
+            records.mkdir(parents=True, exist_ok=True)
+            durable.write_file(records / _FULL_NAME, f"{name}\n".encode(), synced=False)
+
+
+def topic_of(directory: Path, records: Path) -> Topic | None:
+    """None if the directory is no topic's.
+
+    If nothing tells what a shortened name stood for, the result is a stand-in that has the same
+    directory, so that the damage there is reported. `is_identified` is false of it.
+    """
+    named = _parse(directory.name)
+    if is_identified(named):
+        return named
+    if not _SHORTENED.fullmatch(directory.name):
+        return None
+    candidates = _candidates(directory, records)
+    return next((each for each in candidates if directory_name(each) == directory.name), named)
+
+
+def is_identified(topic: Topic) -> bool:
+    return all(map(is_node, (topic.origin, *topic.sinks)))
+
+
+def _candidates(directory: Path, records: Path) -> Iterator[Topic]:
+    if noted := _noted_in(records):
+        yield noted
+    for file in directory.glob("*/*.log"):
+        with suppress(OSError):
+            yield from (batch.chain.topic for batch in streams.salvage(file.read_bytes(), 0))
+
+
+def _noted_in(records: Path) -> Topic | None:
+    with suppress(OSError):
+        return _parse((records / _FULL_NAME).read_text("latin-1").strip())
+    return None
+
+
+def _full_name(topic: Topic) -> str:
+    return "+".join((topic.origin, *topic.sinks))
+
+
+def _parse(name: str) -> Topic:
+    origin, *sinks = name.split("+")
+    return Topic(origin, tuple(sinks))

@@ -1,0 +1,98 @@
+"""What this node's operator has decided, for as long as it stands."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from msgspec import Struct, field, structs
+
+from xfer.formats.events import (
+    Cancelled,
+    Decision,
+    Lapsed,
+    Mark,
+    Paused,
+    Prioritised,
+    Resumed,
+    Retired,
+    Retried,
+)
+
+M = TypeVar("M", bound=Mark)
+
+
+class Marks(Struct):
+    """On the watched files at or under a path, as they stood then. A later version is free."""
+
+    cancelled: dict[bytes, Cancelled] = {}
+    retried: dict[bytes, Retried] = {}
+    prioritised: dict[bytes, Prioritised] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.cancelled or self.prioritised)
+
+    def copy(self) -> "Marks":
+        """For a worker."""
+        return Marks(*(each.copy() for each in structs.astuple(self)))
+
+    def paths(self) -> set[bytes]:
+        return {*self.cancelled, *self.retried, *self.prioritised}
+
+    def is_cancelled(self, source: bytes, ctime_ns: int) -> bool:
+        cancel = _latest(self.cancelled, source, ctime_ns)
+        retry = cancel and _latest(self.retried, source, ctime_ns)
+        return cancel is not None and not (retry and retry.since_us > cancel.since_us)
+
+    def priority(self, source: bytes, ctime_ns: int) -> int | None:
+        mark = _latest(self.prioritised, source, ctime_ns)
+        return mark.priority if mark else None
+
+
+class Decisions(Struct):
+    paused_peers: dict[str, Paused] = {}
+    paused_watches: dict[bytes, Paused] = {}
+    retired: dict[str, Retired] = {}
+    marks: Marks = field(default_factory=Marks)
+
+    def fold(self, event: Decision) -> None:
+        marks = self.marks
+        match event:
+            case Paused(peer=peer) if peer:
+                self.paused_peers.setdefault(peer, event)
+            case Paused(watch=watch):
+                self.paused_watches.setdefault(watch, event)
+            case Retired(sink=sink):
+                self.retired.setdefault(sink, event)
+            case Resumed(peer=peer, watch=watch):
+                self.paused_peers.pop(peer, None)
+                self.retired.pop(peer, None)
+                self.paused_watches.pop(watch, None)
+            case Cancelled(path=path):
+                marks.cancelled[path] = event
+                marks.retried.pop(path, None)
+            case Retried(path=path):
+                marks.cancelled.pop(path, None)
+                if path and marks.cancelled:
+                    marks.retried[path] = event
+            case Prioritised(path=path):
+                marks.prioritised[path] = event
+            case Lapsed(path=path):
+                for each in structs.astuple(marks):
+                    each.pop(path, None)
+
+    def standing(self) -> Iterator[Decision]:
+        """Events that would bring an empty ledger to these decisions."""
+        yield from self.paused_peers.values()
+        yield from self.paused_watches.values()
+        yield from self.retired.values()
+        for each in structs.astuple(self.marks):
+            yield from each.values()
+
+
+def _latest(marks: Mapping[bytes, M], path: bytes, ctime_ns: int) -> M | None:
+    found: M | None = None
+    while marks and path:
+        mark = marks.get(path)
+        if mark and mark.since_us * 1000 >= (found.since_us * 1000 if found else ctime_ns):
+            found = mark
+        path = b"" if path == b"/" else path.rpartition(b"/")[0] or b"/"
+    return found

@@ -1,0 +1,80 @@
+"""Which sinks were restored to before receipts that they gave, until that is cleared.
+
+A sink opens each stream by saying how far it holds its own chain. If that is short of a receipt
+that the origin has read, it has lost its home. That it has lost its inbox, it must say itself.
+"""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from bus.streams import Batch, Chain, Position, Topic
+from xfer.base.errors import show
+from xfer.formats.events import Cleared, Continued, Doubted, Event, Receipt, Restored
+
+_REASON_CHARS = 1000
+
+
+class Doubt(Struct):
+    at: str  # Where in the sink's chain it showed.
+    reason: str
+    is_logged: bool = False  # By the origin.
+
+
+class Doubts(Struct):
+    """Each is kept under the sink's chain."""
+
+    standing: dict[Chain, Doubt] = {}
+    cleared: dict[Chain, str] = {}
+    receipted: dict[Chain, str] = {}  # Where its last receipt ends. At the origin and the sink.
+
+    def of(self, origin: str) -> dict[str, str]:
+        """The origin's sinks that are in doubt, each with the reason."""
+        return {c.author: d.reason for c, d in self.standing.items() if c.topic.origin == origin}
+
+    def fold(self, node: str, batch: Batch, event: Event) -> None:
+        """A replay folds one chain after another, so the order between chains must not matter."""
+        chain, is_origin = batch.chain, node == batch.chain.topic.origin
+        match event:
+            case Receipt(marker=marker) if marker and (is_origin or node == chain.author):
+                self.receipted[chain] = _mark(batch.end)
+            case Continued(after=after) if is_origin and after < self.receipted.get(chain, ""):
+                del self.receipted[chain]
+                self._raise(chain, Doubt(_mark(batch.end), "its log has lost receipts"))
+            case Restored(inbox=inbox) if is_origin:
+                reason = f"its inbox {show(inbox[:500])} is older than its last receipt"
+                self._raise(chain, Doubt(_mark(batch.end), reason))
+            case Doubted():
+                doubt = Doubt(event.at, event.reason[:_REASON_CHARS], True)
+                self._raise(Chain(chain.topic, event.sink), doubt)
+            case Cleared():
+                chain = Chain(chain.topic, event.sink)
+                self.cleared[chain] = event.at
+                if chain in self.standing and self.standing[chain].at <= event.at:
+                    del self.standing[chain]
+
+    def restated(self, node: str, topic: Topic, own: Position) -> Iterator[Event]:
+        if node in topic.sinks and node != topic.origin:
+            yield Continued(_mark(own))
+        for sink in topic.sinks if node == topic.origin else ():
+            if at := self.cleared.get(Chain(topic, sink)):
+                yield Cleared(sink, at, restated=True)
+            if (doubt := self.standing.get(Chain(topic, sink))) and doubt.is_logged:
+                yield Doubted(sink, doubt.at, doubt.reason, restated=True)
+
+    def _raise(self, chain: Chain, doubt: Doubt) -> None:
+        known = self.standing.get(chain)
+        is_news = known is None or (doubt.at, doubt.is_logged) > (known.at, known.is_logged)
+        if is_news and doubt.at > self.cleared.get(chain, ""):
+            self.standing[chain] = doubt
+
+
+def counts(chain: Chain, event: Event) -> bool:
+    if isinstance(event, Doubted | Cleared):
+        return chain.author == chain.topic.origin and event.sink in chain.topic.sinks
+    return chain.author in chain.topic.sinks
+
+
+def _mark(position: Position) -> str:
+    """Sorts as positions do."""
+    return f"{position.stream}:{position.offset:010d}" if position.stream else ""

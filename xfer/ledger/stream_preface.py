@@ -1,0 +1,41 @@
+"""What a node says so that no reader needs the whole of its chain.
+
+A reader may miss streams: they were pruned, or their author lost them to a restored backup or a
+wiped disk. So each stream opens by restating what still holds of all before it. And whoever is
+asked about a shipment that it does not have open says so.
+"""
+
+from bus.streams import Chain, Position, Topic
+from xfer.formats.events import Asked, Carried, Event, Planned, Restated, Unknown, Unloaded, Waiting
+from xfer.ledger import origin_quotas
+from xfer.ledger.fold import Fact, Ledger
+
+_MOST_OPEN = 10_000  # A line of 240 kB. With more, it is left to a later stream.
+
+
+def preface(ledger: Ledger, topic: Topic, is_complete: bool = True) -> list[Event]:
+    """The ledger must have folded all that this node has written on the topic.
+
+    If damage has kept it from that, it does not know which shipments are open, and names none.
+    """
+    carriers, ids = ledger.carriers.get(topic, {}), ledger.open_ids.get(topic, {})
+    said: list[Event] = [Carried(name, onward=not came) for name, came in carriers.items()]
+    if topic == Topic(ledger.node):
+        said += [Unloaded(peer, loaded_us) for peer, loaded_us in ledger.loads.items()]
+        said += ledger.decisions.standing()
+    elif topic.origin == ledger.node and is_complete and len(ids) <= _MOST_OPEN:
+        said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
+    own = ledger.positions.get(Chain(topic, ledger.node), Position())
+    return [*said, *ledger.doubts.restated(ledger.node, topic, own)]
+
+
+def replies(ledger: Ledger, fact: Fact) -> list[Event]:
+    event, is_ours = fact.event, fact.topic.origin == ledger.node
+    if isinstance(event, Planned | Asked) and not (fact.shipment or is_ours):
+        if not ledger.has_no_room_for(event.shipment):
+            return [Unknown(event.shipment, ledger.highest.get(fact.topic, ""))]
+        # `unknown` would have it planned anew at once. A relay speaks when a packet comes.
+        if ledger.node in (event.to if isinstance(event, Planned) else (event.sink,)):
+            reason = origin_quotas.REASON.format(fact.topic.origin, ledger.node)
+            return [Waiting(event.shipment, reason)]
+    return []

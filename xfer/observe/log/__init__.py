@@ -1,0 +1,1 @@
+"""Read, follow and search the log's text."""

@@ -1,0 +1,182 @@
+"""The way in to `xfer log`: a home's events, filtered, and followed as they come."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+
+from msgspec import Struct
+
+from bus import lines
+from bus.errors import BusError
+from bus.lines import Line
+from xfer.base.errors import UsageError
+from xfer.base.ranges import Ranges
+from xfer.base.times import moment
+from xfer.formats import events as ev
+from xfer.observe.log.file_query import Mention, Query, shipment_in
+from xfer.observe.log.search import Log, Step, step_of
+from xfer.observe.log.time_order import Span, Streams, in_time_order
+
+_INDEX = re.compile(rb"index=(\d{1,18})\b")
+_MOST_UNCLAIMED = 1000
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    """An event must match each field that is set, and of a tuple any one member."""
+
+    verbs: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()  # Authors.
+    shipments: tuple[str, ...] = ()
+    paths: tuple[bytes, ...] = ()  # Files or globs, as for a trace: their events and shipments'.
+    since_us: int | None = None  # Microseconds since 1970, by the author's clock.
+    until_us: int | None = None
+
+
+EVERYTHING = Filter()
+
+
+def events(
+    home: Path,
+    only: Filter = EVERYTHING,
+    *,
+    last: int | None = None,
+    follow: bool = False,
+    stop: Callable[[], bool] = lambda: False,
+) -> Iterator[Line]:
+    """The events that the home holds now, oldest first, or only the `last` so many of them.
+
+    With `follow` it goes on with each new one, until `stop`, which is asked several times a
+    second, says so. `last=0` gives only what comes after this call. It needs no running node.
+    """
+    return _parsed(texts(home, only, last, follow, stop))
+
+
+def texts(
+    home: Path, only: Filter, last: int | None, follow: bool, stop: Callable[[], bool]
+) -> Iterator[list[str]]:
+    """The same, as lines fit for a terminal. Each lot is all that there is to show for now."""
+    if last is not None and last < 0:
+        raise UsageError("the number of events cannot be negative.")
+    streams, sieve = Streams(str(home / "log")), _Sieve(only, home)  # Now, not at the first `next`.
+
+    def lots() -> Iterator[list[str]]:
+        sieve.learn_the_past()
+        if last is None:
+            yield from _in_lots(in_time_order(streams.so_far(), sieve.sift))
+        else:
+            newest = in_time_order(streams.so_far(), sieve.sift, backwards=True)
+            yield from _in_lots(reversed(list(islice(newest, last))))
+        for spans in streams.growth(stop) if follow else ():
+            yield from _in_lots(iter(sieve.learn(spans)))
+            yield from _in_lots(in_time_order(spans, sieve.sift))
+
+    return lots()
+
+
+def mentions(home: Path, path: bytes) -> bool:
+    """Whether any event is about a file that the path names."""
+    sieve = _Sieve(Filter(paths=(path,)), home)
+    sieve.learn_the_past()
+    return any(in_time_order(Streams(str(home / "log")).so_far(), sieve.sift))
+
+
+def _in_lots(found: Iterator[bytes]) -> Iterator[list[str]]:
+    while lot := list(islice(found, 1000)):
+        yield [lines.harmless(raw.decode(errors="surrogateescape")) for raw in lot]
+
+
+def _parsed(lots: Iterator[list[str]]) -> Iterator[Line]:
+    for text in chain.from_iterable(lots):
+        with suppress(BusError):
+            yield lines.parse(text)
+
+
+class _Sieve:
+    def __init__(self, only: Filter, home: Path) -> None:
+        self._verbs = {verb.encode() for verb in only.verbs}
+        self._nodes = {node.encode() for node in only.nodes}
+        self._since = b"" if only.since_us is None else moment(only.since_us).encode()
+        self._until = b"~" if only.until_us is None else moment(only.until_us).encode()
+        self._ids = {_id(text) for text in only.shipments}
+        self._log = Log(home if only.paths else None)
+        self._queries = [Query(path, self._log) for path in only.paths]
+        self._needles = [needle.text for query in self._queries for needle in query.needles()]
+        self._files: dict[bytes, Ranges] = {}  # Those that the paths name, by shipment id.
+        self._unclaimed: dict[bytes, bytes] = {}  # Plans whose `file` lines may yet come.
+
+    def learn_the_past(self) -> None:
+        for query in self._queries:
+            for step in self._log.steps(query.needles(), query.may_be_in):
+                self._claim(step)
+
+    def learn(self, spans: list[Span]) -> list[bytes]:
+        """Returns the earlier plans that now turn out to be wanted."""
+        late = []
+        for raw in in_time_order(spans if self._queries else [], self._naming):
+            if plan := self._unclaimed.pop(self._claim(step_of(raw)), None):
+                late.append(plan)
+        return late
+
+    def sift(self, block: bytes) -> list[bytes]:
+        for wanted in (self._ids, self._verbs):
+            if wanted and not any(text in block for text in wanted):
+                return []
+        return [raw for raw in block.splitlines() if self._takes(raw)]
+
+    def _takes(self, raw: bytes) -> bool:
+        parts = raw.split(b" ", 4)
+        if len(parts) < 3 or parts[2] == b"sealed" or not self._since <= parts[0] <= self._until:
+            return False
+        if self._verbs and parts[2] not in self._verbs:
+            return False
+        if self._nodes and parts[1] not in self._nodes:
+            return False
+        if not (self._ids or self._queries):
+            return True
+        is_of_one = len(parts) > 3 and parts[3].startswith(b"shipment=")
+        shipment = parts[3].rpartition(b"/")[2] if is_of_one else b""
+        if self._ids and shipment not in self._ids:
+            return False
+        if not self._queries:
+            return True
+        if shipment in self._files:
+            if parts[2] == b"listed":
+                return bool(self._naming(raw)) and self._is_named(step_of(raw))
+            index = _INDEX.match(parts[-1])
+            return not index or int(index[1]) in self._files[shipment]
+        if parts[2] == b"planned" and shipment:
+            self._unclaimed[shipment] = raw
+            if len(self._unclaimed) > _MOST_UNCLAIMED:
+                del self._unclaimed[next(iter(self._unclaimed))]
+        return not shipment and bool(self._naming(raw)) and self._is_named(step_of(raw))
+
+    def _naming(self, block: bytes) -> list[bytes]:
+        return [raw for raw in block.splitlines() if any(text in raw for text in self._needles)]
+
+    def _is_named(self, step: Step | None) -> bool:
+        event = step and step.event
+        if isinstance(event, Mention):
+            return any(query.may_match(event) for query in self._queries)
+        path = event.source if isinstance(event, ev.Offered) else getattr(event, "path", b"")
+        return bool(path) and any(query.names_any([path]) for query in self._queries)
+
+    def _claim(self, step: Step | None) -> bytes:
+        """Returns the id of its shipment, if it is of a file that is wanted."""
+        event = step and step.event
+        if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(step)):
+            return b""
+        shipment = event.shipment.rpartition("/")[2].encode()
+        files = self._files.setdefault(shipment, Ranges())
+        if isinstance(event, ev.File):
+            files.add(event.index)
+        return shipment
+
+
+def _id(text: str) -> bytes:
+    if not (name := shipment_in(text)):
+        raise UsageError(
+            f"{text!r} does not name a shipment. Write it as ORIGIN/ID, as in the log."
+        )
+    return name.rpartition("/")[2].encode()

@@ -1,0 +1,173 @@
+"""What a user may type for a file, and how to find that in a log."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from bus.names import ID, NODE
+from xfer.base import globs
+from xfer.base.errors import UsageError
+from xfer.formats import events as ev
+from xfer.fs import paths
+from xfer.observe.log.search import Log, Needle
+
+Mention = (
+    ev.File
+    | ev.Planned
+    | ev.Listed
+    | ev.Skipped
+    | ev.Failed
+    | ev.Changed
+    | ev.Unsound
+    | ev.OfNotice
+)
+
+_WILD = re.compile(rb"(?<![^/])\*\*+/|[*?]|" + globs.BRACKETS.encode())
+_SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
+
+
+def shipment_in(text: str) -> str | None:
+    """Its name, which may go on with a sink's, or its id alone."""
+    match = _SHIPMENT.fullmatch(text.strip())
+    return match and (match[1] or match[2])
+
+
+class Query:
+    """A path at either end, the end of one, a glob, a digest, or a shipment.
+
+    A directory stands for all that is in it, and so does a glob that matches the directory.
+    A name that merely looks like a glob or a digest is found too.
+    """
+
+    def __init__(self, text: bytes, log: Log) -> None:
+        if not text or b"\0" in text or len(text) > 2 * paths.PATH_LIMIT:
+            raise UsageError(
+                "that cannot name a file. Give a path, a glob, a digest or a shipment."
+            )
+        self.tail = os.path.normpath(text)
+        parent, self.name = os.path.split(os.path.abspath(text))
+        self.absolute = os.path.join(os.path.realpath(parent), self.name)
+        is_hex = re.fullmatch(rb"[0-9a-fA-F]{32}|[0-9a-fA-F]{64}", text.strip())
+        self.digest = text.strip().decode().lower() if is_hex else None
+        self.shipment = shipment_in(os.fsdecode(text))
+        self.private = paths.is_private(self.name)
+        self.is_glob = bool(_WILD.search(self.tail))
+        self._pattern = self.absolute if self.tail.startswith(b"..") else self.tail
+        self._is_like = _matcher(self._pattern) if self.is_glob else _matcher()
+        self._is_below_like = _matcher(self.absolute + b"/*") if self.is_glob else _matcher()
+        self.in_inbox: bytes | None = None  # A directory's path within the inbox that holds it.
+        self._in_inboxes: list[bytes] = []
+        if self.is_glob and b"/" in self.tail:
+            self._in_inboxes = self._within_inboxes(log, _WILD.split(self.absolute)[0])
+        in_inboxes = (b"/" + each + more for each in self._in_inboxes for more in (b"", b"/*"))
+        self._is_like_in_inbox = _matcher(*in_inboxes)
+        self._runs = [
+            [Needle.of_path(run) for run in _WILD.split(pattern)]
+            for pattern in [self._pattern, *self._in_inboxes]
+        ]
+
+    def look_in_inboxes(self, log: Log) -> bool:
+        """Take it for a directory of an inbox too, if it is one. This costs searches of the log.
+
+        Files that have yet to arrive in that directory then match.
+        """
+        if self.is_glob or not (within := self._within_inboxes(log, self.absolute + b"/")):
+            return False
+        self.in_inbox = within[0]
+        return True
+
+    def needles(self) -> list[Needle]:
+        if self.private:
+            return [Needle.of_id(self.private[1].decode())]
+        if self.shipment:
+            return [Needle.of_id(self.shipment)]
+        if self.is_glob:
+            longest = {max(runs, key=lambda run: len(run.text)) for runs in self._runs}
+            return [run if run.text else Needle(b" source=", ()) for run in longest]
+        if self.in_inbox == b"" or self.tail == b".":
+            return [Needle(b" source=", ())]
+        if b"/" not in self.tail or not self.name:
+            digests = [Needle.of_id(self.digest)] if self.digest else []
+            return [Needle.of_path(self.name or b"/"), *digests]
+        # With its directory, because a million files may have one name.
+        ends = {b"/".join(path.split(b"/")[-2:]) for path in (self.tail, self.absolute)}
+        starts = (Needle.of_path(self.name, before) for before in (b" path=", b' path="'))
+        return [*map(Needle.of_path, ends), *starts]
+
+    def may_be_in(self, raw: bytes) -> bool:
+        """Far cheaper than parsing the line."""
+        if b" source=" not in raw:
+            return False
+        return not self.is_glob or any(all(r.text in raw for r in runs) for runs in self._runs)
+
+    def may_match(self, event: Mention) -> bool:
+        """Whether a path is in an inbox is known only once the receipts have been read."""
+        parts = event.path.split(b"/")
+        leading = (b"/".join(parts[:count]) for count in range(1, len(parts) + 1))
+        is_in_inbox = self.names_in_inbox(event.path) or (
+            self.name in parts and any(self.absolute.endswith(b"/" + each) for each in leading)
+        )
+        return bool(event.source) and (
+            self.identifies(event)
+            or self.names_any([event.source, event.path])
+            or bool(event.path and is_in_inbox)
+        )
+
+    def identifies(self, event: ev.Event) -> bool:
+        if isinstance(event, ev.Unsound):
+            return event.digest == self.digest
+        if not isinstance(event, ev.File | ev.Planned | ev.Listed):
+            return False
+        if self.private:
+            is_its = event.shipment.endswith(self.private[1].decode())
+            return is_its and isinstance(event, ev.File) and event.index == int(self.private[2])
+        if self.shipment:
+            return self.shipment in (event.shipment, event.shipment.partition("/")[2])
+        return isinstance(event, ev.File) and event.digest == self.digest
+
+    def names_any(self, candidates: Iterable[bytes]) -> bool:
+        return any(self.names_itself(path) or self._names_above(path) for path in candidates)
+
+    def names_itself(self, path: bytes) -> bool:
+        is_named = path in (self.absolute, self.tail) or path.endswith(b"/" + self.tail)
+        return is_named or bool(self._is_like(path))
+
+    def names_in_inbox(self, path: bytes) -> bool:
+        """Whether a file would match once it had that path in the inbox that the query names."""
+        if self.in_inbox is not None:
+            return not self.in_inbox or paths.lies_in(path, self.in_inbox)
+        return bool(self._is_like_in_inbox(b"/" + path))
+
+    def _names_above(self, path: bytes) -> bool:
+        """Whether it names a directory that the path lies in."""
+        if self.shipment:
+            return False
+        if paths.lies_in(path, self.absolute) or b"/%b/" % self.tail in b"/" + path:
+            return True
+        if not self.is_glob:
+            return False
+        # `o*` must not stand for all that was sent from under `/opt`, unless it is typed in `/`.
+        if path.startswith(b"/") and b"/" not in self._pattern:
+            return bool(self._is_below_like(path))
+        while path := path.rpartition(b"/")[0]:
+            if self._is_like(path):
+                return True
+        return False
+
+    def _within_inboxes(self, log: Log, fixed: bytes) -> list[bytes]:
+        """What is left of the query after each inbox that its fixed part may begin with."""
+        found, inbox = [], fixed
+        while inbox := inbox.rpartition(b"/")[0]:
+            needle = Needle.of_value("inbox", inbox)
+            steps = log.steps([Needle(needle.text + b" ", needle.words)])
+            if any(getattr(step.event, "inbox", None) == inbox for step in steps):
+                found.append(self.absolute[len(inbox) + 1 :])
+        return found
+
+
+def _matcher(*patterns: bytes) -> Callable[[bytes], object]:
+    """As in a watch: one with no slash is tried on the name. A relative one fits a path's end."""
+    texts = [os.fsdecode(pattern) for pattern in patterns]
+    matches = globs.matcher(f"**/{text}" if text.find("/") > 0 else text for text in texts)
+    relative = globs.matcher(f"**/{t}" if "/" in t else t for t in texts if t[0] != "/")
+    return lambda path: matches(path[1:]) if path.startswith(b"/") else relative(path)

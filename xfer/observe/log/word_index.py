@@ -1,0 +1,114 @@
+"""An index of which words each finished stream holds, so that a search can pass it over.
+
+`index/words/` has a plain list for each: its verbs, the parts of its paths, and the ends of its
+ids and digests. A list is named for the stream's size and mtime, so it cannot be out of date. A
+stream that has no list is simply read.
+"""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from xfer.fs import durable
+
+END = 10  # So many characters stand for an id or a digest.
+_LAST_LINE = b"\n/\n"  # No word holds a slash. A list that was cut short lacks this.
+_LEAST_BYTES = 64 << 10  # A smaller stream is as quickly read as its list.
+_QUIET_S = 600.0
+_PAUSE_S = 60.0
+_REST = 50  # The indexer rests so many times as long as it has worked.
+
+
+def values_of(key: str) -> Callable[[bytes], list[bytes]]:
+    """As written. It consumes no value, so a name that looks like a key hides no real one."""
+    return re.compile(rb' %s=(?=("(?:[^"\\\n]|\\.)*+"|\S+))' % key.encode()).findall
+
+
+def files_under(directory: str) -> Iterator[str]:
+    """The log files, in the order of their names. A running node may prune them meanwhile."""
+    with suppress(FileNotFoundError):
+        for entry in sorted(os.scandir(directory), key=lambda entry: entry.name):
+            if entry.is_dir(follow_symlinks=False):
+                yield from files_under(entry.path)
+            elif entry.name.endswith(".log") and entry.is_file():
+                yield entry.path
+
+
+class Words:
+    def __init__(self, home: Path) -> None:
+        self._log, self._directory = str(home / "log"), home / "index/words"
+        self._names: set[str] = set()
+        with suppress(OSError):
+            self._names = set(os.listdir(self._directory))
+        self._streams = {name.partition("+")[0] for name in self._names}
+
+    def of(self, file: str) -> bytes | None:
+        if os.path.basename(file) in self._streams:
+            with (
+                suppress(OSError),
+                open(f"{self._directory}/{_name(file, os.stat(file))}", "rb", 0) as opened,
+            ):
+                listed = opened.read()
+                return listed if listed.endswith(_LAST_LINE) else None
+        return None
+
+    def refresh(self) -> Iterator[None]:
+        """Pauses after each list. Only the process that runs the home may call it."""
+        files, stale = list(files_under(self._log)), set(self._names)
+        for file, following in zip(files, [*files[1:], ""], strict=False):
+            with suppress(FileNotFoundError):
+                status = os.stat(file)
+                stale.discard(name := _name(file, status))
+                is_newest = os.path.dirname(file) != os.path.dirname(following)
+                is_growing = is_newest and time.time() < status.st_mtime + _QUIET_S
+                if status.st_size >= _LEAST_BYTES and not is_growing and name not in self._names:
+                    self._write(file, name)
+                    yield
+        for name in stale:
+            (self._directory / name).unlink(missing_ok=True)
+
+    def _write(self, file: str, name: str) -> None:
+        words: set[bytes] = set()
+        with open(file, "rb") as opened:
+            # In small parts, because a search of one keeps every other thread waiting.
+            while part := b"".join(opened.readlines(128 << 10)):
+                words.update(_words_in(part))
+            if _name(file, os.fstat(opened.fileno())) != name:
+                return
+        self._directory.parent.mkdir(exist_ok=True)
+        self._directory.mkdir(exist_ok=True)
+        durable.write_file(self._directory / name, b"\n".join(words) + _LAST_LINE)
+
+
+def keep_fresh(home: Path) -> None:
+    """For as long as this process runs, with a fiftieth of a core at most."""
+
+    def run() -> None:
+        while True:
+            time.sleep(_PAUSE_S)
+            began_s = time.thread_time()
+            with suppress(OSError):  # A full disk only makes traces slower.
+                for _ in Words(home).refresh():
+                    time.sleep(_REST * (time.thread_time() - began_s))
+                    began_s = time.thread_time()
+            time.sleep(20 * _REST * (time.thread_time() - began_s))  # Mostly it finds nothing.
+
+    threading.Thread(target=run, name="words", daemon=True).start()
+
+
+def _name(file: str, status: os.stat_result) -> str:
+    directory, stream = os.path.split(file)
+    return f"{stream}+{os.path.basename(directory)}+{status.st_size}+{status.st_mtime_ns}"
+
+
+def _words_in(text: bytes) -> list[bytes]:
+    paths = [value for key in ("path", "source", "inbox") for value in values_of(key)(text)]
+    ids = [
+        value for key in (b"shipment", b"digest") for value in re.findall(key + rb"=(\S+)", text)
+    ]
+    verbs = re.findall(rb"\n\S+ \S+ (\w+)", b"\n" + text)
+    return [*b"/".join(paths).split(b"/"), *(value[-END:] for value in ids), *verbs]

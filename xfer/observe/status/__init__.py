@@ -1,0 +1,1 @@
+"""The status snapshot: how it is collected, and what it finds wrong."""

@@ -1,0 +1,314 @@
+"""Builds the status's snapshot, from the ledger and from what only a running node knows.
+
+It reads no file, and does no more for an open shipment than add up its size. The last snapshot is
+kept in the index, for when the node has stopped.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from bus.names import id_of
+from xfer.base.actions import Work, ignore
+from xfer.base.errors import show
+from xfer.base.times import micros
+from xfer.config import model
+from xfer.ledger.flow_stats import MOST, Cases, Flow
+from xfer.observe.status import findings, rates
+from xfer.observe.status.monitor_reports import Reports
+from xfer.observe.status.snapshot import (
+    REASONS,
+    Amount,
+    Disk,
+    Held,
+    Mishap,
+    Peer,
+    Queue,
+    Snapshot,
+    Stage,
+    Watch,
+)
+from xfer.origin.release.writer_evidence import advice_on_unseen
+from xfer.runtime.control.client import StatusAnswer
+
+if TYPE_CHECKING:
+    from xfer.origin.inputs.watch.watcher import Watcher
+    from xfer.runtime.node_runtime import Station
+    from xfer.sink.pipeline.scheduler import Stager
+
+_RATE_WINDOW_S = 5.0
+_DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
+_SAVE_EVERY_S = 60.0
+_HEARD_WITHIN_S = 60.0
+_FRESH_WITHIN_S = 0.05
+_LOG_CHECKED_WITHIN_S = 2.0
+_MOST_SEARCHED = 500
+_OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
+
+
+class Lookout:
+    def __init__(self, station: "Station") -> None:
+        self._station, self._node, self._name = station, station.node, station.home.name
+        self._ledger, self._clock = station.loop.keeper.ledger, station.loop.clock
+        self._began_s = self._clock.now_s
+        self._reports = Reports(self._ledger, self._clock, self._node.emit)
+        self._rates: dict[str, tuple[rates.Trend, rates.Trend]] = defaultdict(
+            lambda: (rates.Trend(_RATE_WINDOW_S), rates.Trend(_RATE_WINDOW_S))
+        )
+        self._filling = rates.Filling()
+        self._disks: list[Disk] = []
+        self._reading_since_s: float | None = None
+        self._sample_at_s = self._read_at_s = 0.0
+        self._save_at_s = self._began_s + 1
+        self._asked: list[tuple[float, StatusAnswer]] = []  # Each with the time that it is due.
+        self._log_checks = 0  # That have been asked for, and have not ended.
+        station.loop.after_each_turn.insert(0, self._answer)
+        self._contact_us: dict[str, int] = {}
+        self._neighbours: set[str] = set()
+        if last := Snapshot.saved_in(station.home.index):
+            self._neighbours = {peer.name for peer in last.peers if peer.is_neighbour}
+            self._contact_us = {
+                peer.name: last.taken_us - int(peer.silent_s * 1e6)
+                for peer in last.peers
+                if peer.silent_s is not None
+            }
+
+    def snapshot(self) -> Snapshot:
+        """Call it on the cores' thread."""
+        watches, sends = list(map(self._watch, self._node.origin.watches.in_order())), self._sends()
+        linked = {link.peer for link in self._node.links.sessions.values()}
+        peers, pauses = self._node.routes.peers, self._node.routes.pauses()
+        snapshot = Snapshot(
+            self._name,
+            self._clock.utc_us,
+            uptime_s=round(self._clock.now_s - self._began_s, 1),
+            peers=[self._peer(name, peers[name], linked, pauses) for name in sorted(peers)],
+            queues=self._queues(watches, sends),
+            watches=watches,
+            sends=sends,
+            disks=self._current_disks(),
+            log_trouble=self._node.bus.trouble,
+            log_damage=self._node.log_mender.damage(),
+            network=self._reports.heard(peers),
+        )
+        if stager := self._station.stager:
+            snapshot.stages, snapshot.stages_trouble = _stages(stager), stager.trouble
+        snapshot.findings = findings.of(snapshot, self._station.config.limits)
+        return snapshot
+
+    def ask(self) -> StatusAnswer:
+        """For a command. What is quick to measure is first measured anew."""
+        self._read_disks()
+        for watcher in self._node.origin.watches.in_order():
+            watcher.recount()
+        self._log_checks += 1
+        self._node.log_mender.check(self._on_log_checked)
+        self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := StatusAnswer()))
+        return answer
+
+    def tick(self) -> None:
+        now_s = self._clock.now_s
+        if now_s < self._sample_at_s:
+            return
+        self._sample_at_s = now_s + 1
+        self._sample_links()
+        if now_s >= self._read_at_s:
+            self._read_disks()
+        self._reports.tick(self._station.config.monitors, self.snapshot)
+        if now_s >= self._save_at_s:
+            self._save_at_s = now_s + _SAVE_EVERY_S
+            write = partial(self.snapshot().save, self._station.home.index)
+            self._node.emit(Work("status", write, failed=ignore))
+
+    def save(self) -> None:
+        """When the node has stopped."""
+        with suppress(OSError):
+            self.snapshot().save(self._station.home.index)
+
+    def save_decisions(self) -> None:
+        """After a command has steered a stopped node. The last run's figures are still the best."""
+        index, decisions = self._station.home.index, self._ledger.decisions
+        if last := Snapshot.saved_in(index):
+            states = {peer.name: peer for peer in self.snapshot().peers}
+            for peer in (peer for peer in last.peers if peer.name in states):
+                peer.state, peer.paused_at = states[peer.name].state, states[peer.name].paused_at
+            for watch in last.watches:
+                watch.is_paused = watch.dir in map(show, decisions.paused_watches)
+            with suppress(OSError):
+                last.save(index)
+
+    def _on_log_checked(self) -> None:
+        self._log_checks -= 1
+
+    def _answer(self) -> None:
+        if not self._asked:
+            return
+        if self._log_checks and self._clock.now_s < self._asked[0][0] + _LOG_CHECKED_WITHIN_S:
+            return
+        is_counting = any(watcher.is_counting() for watcher in self._node.origin.watches.in_order())
+        is_fresh = self._reading_since_s is None and not is_counting
+        if is_fresh or self._clock.now_s >= self._asked[0][0]:
+            text = msgspec.json.encode(self.snapshot()).decode()
+            for _, answer in self._asked:
+                answer.snapshot, answer.is_done = text, True
+            self._asked = []
+
+    def _sample_links(self) -> None:
+        now_s, routes = self._clock.now_s, self._node.routes
+        for name, neighbour in self._node.links.neighbours.items():
+            self._rates[name][0].add(now_s, neighbour.sent_bytes)
+            self._rates[name][1].add(now_s, neighbour.received_bytes)
+        for name, peer in routes.peers.items():
+            if (peer.via or peer.fallback) and routes.is_live(name, 9):
+                self._contact_us[name] = self._clock.utc_us
+
+    def _read_disks(self) -> None:
+        def read(disks: list[Disk]) -> None:
+            self._disks = self._filling.follow(disks, self._clock.now_s)
+            self._reading_since_s, self._read_at_s = None, self._clock.now_s + _DISKS_EVERY_S
+
+        if self._reading_since_s is None:
+            self._reading_since_s, station = self._clock.now_s, self._station
+            guests = [bytes(station.guest_inbox.absolute())] if station.guest_inbox else []
+            places = rates.places(bytes(station.home.path), station.config, *guests)
+            self._node.emit(Work("status", partial(rates.read_disks, places), read))
+
+    def _current_disks(self) -> list[Disk]:
+        since_s = self._reading_since_s
+        if since_s is None or self._clock.now_s - since_s < _DISK_PATIENCE_S:
+            return self._disks
+        return [*self._disks, Disk("a disk", trouble="it does not answer. Check network mounts")]
+
+    def _peer(self, name: str, peer: model.Peer, linked: set[str], pauses: dict[str, str]) -> Peer:
+        links, is_routed = self._node.links, bool(peer.via or peer.fallback)
+        neighbour = links.neighbours.get(name)
+        is_neighbour = bool(neighbour or peer.address or peer.disk or name in self._neighbours)
+        found = Peer(name, "away", is_neighbour, peer.via, peer.fallback)
+        if name in linked:
+            found.state = "up"
+        elif is_routed and self._node.routes.is_live(name, 9):
+            found.state = "reachable"
+        elif peer.disk:
+            found.state = "disk"
+        elif peer.is_configured and (peer.address or is_routed):
+            found.state = "down" if peer.address else "unreachable"
+        if where := pauses.get(name):
+            found.state, found.paused_at = "paused", where
+        if name in self._ledger.decisions.retired:
+            found.state = "retired"
+        contacts_us = [self._contact_us.get(name, 0), self._ledger.loads.get(name, 0)]
+        if name in self._ledger.heard and not neighbour:
+            contacts_us.append(micros(self._ledger.heard[name]))
+        if neighbour:
+            silent_s = self._clock.now_s - neighbour.heard_at_s
+            contacts_us.append(self._clock.utc_us - int(silent_s * 1e6))
+            found.send_rate, found.receive_rate = (round(t.rate()) for t in self._rates[name])
+            found.sent_bytes, found.received_bytes = neighbour.sent_bytes, neighbour.received_bytes
+        if found.state == "reachable":
+            contacts_us.append(self._clock.utc_us)
+        found.silent_s = self._since(max(contacts_us)) if any(contacts_us) else None
+        is_heard = found.silent_s is not None and found.silent_s < _HEARD_WITHIN_S
+        if found.state == "away" and is_heard and not is_neighbour:
+            found.state = "reachable"
+        found.rate_limit = peer.rate.rate_at(self._clock.utc_us)
+        found.trouble = "" if name in linked else links.trouble_of(name)
+        return found
+
+    def _watch(self, watcher: "Watcher") -> Watch:
+        watch, census = watcher.watch, watcher.census
+        found = Watch(show(watch.dir), watch.to, watch.delete_after_s is not None)
+        found.is_paused = self._node.origin.watches.is_paused(watch)
+        found.trouble = watcher.trouble() or self._node.origin.watches.trouble_of(watch)
+        if census:
+            found.unseen_writers = census.why_unseen and advice_on_unseen(watch, census.why_unseen)
+            found.counted_s = self._since(census.utc_us)
+            for (reason, sinks), pile in census.piles.items():
+                age_s = round((census.utc_us - pile.oldest_ns // 1000) / 1e6, 1)
+                amount = Amount(pile.files, pile.size, age_s)
+                found.held.append(Held(reason, sinks, amount, pile.example))
+            found.held.sort(key=lambda held: (list(REASONS).index(held.reason), held.sinks))
+        return found
+
+    def _sends(self) -> list[Held]:
+        held = []
+        for sending in self._node.origin.sendings:
+            tally, age_s = sending.account.tally, self._since(sending.terms.rank)
+            for sink in () if sending.account.job.dry_run else sending.account.live_sinks():
+                there = tally.sinks[sink].delivered, tally.sinks[sink].already_there
+                files = max(0, tally.found.files - sum(amount.files for amount in there))
+                size = max(0, tally.found.size - sum(amount.size for amount in there))
+                held.append(Held("waiting", (sink,), Amount(files, size, age_s)))
+        return held
+
+    def _queues(self, watches: list[Watch], sends: list[Held]) -> list[Queue]:
+        queues: dict[tuple[str, str], Queue] = {}
+
+        def queue_of(origin: str, sink: str) -> Queue:
+            return queues.setdefault((origin, sink), Queue(origin, sink))
+
+        # The ledger knows only what has been planned. Of our own files, the scans know more.
+        is_counted = all(watch.counted_s is not None for watch in watches)
+        for origin, flows in self._ledger.flows.by_origin.items():
+            for sink, flow in flows.items():
+                queue = queue_of(origin, sink)
+                if flow.open and not (origin == self._name and is_counted):
+                    sums = (min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1))
+                    queue.waiting = Amount(next(sums), next(sums), self._age(next(iter(flow.open))))
+                if (origin, sink) in self._node.queues.sizes:
+                    queue.packet_age_s = self._packet_age(flow, sink)
+                queue.delivered_files = flow.delivered_files
+                queue.delivered_bytes = flow.delivered_bytes
+                queue.refusals, queue.skips = self._mishap(flow.refusals), self._mishap(flow.skips)
+                queue.trouble = flow.trouble
+        for sink in (sink for watch in watches for sink in watch.to):
+            queue_of(self._name, sink)
+        for held in [*sends, *(h for watch in watches for h in watch.held)] if is_counted else ():
+            for sink in held.sinks if held.reason in _OWED else ():
+                queue_of(self._name, sink).waiting.add(held.amount)
+        for (origin, sink), (packets, size) in self._node.queues.sizes.items():
+            queue = queue_of(origin, sink)
+            queue.packets, queue.packet_bytes = packets, size
+        for chain, doubt in self._ledger.doubts.standing.items():
+            queue_of(chain.topic.origin, chain.author).restored = doubt.reason
+        return [queues[key] for key in sorted(queues)]
+
+    def _packet_age(self, flow: Flow, sink: str) -> float:
+        """Older shipments may have gone on, or belong to a send that was never finished."""
+        name = ""
+        for name in islice(flow.open, _MOST_SEARCHED):
+            if self._node.queues.numbers(name, sink):
+                return self._age(name)
+        return self._age(name) if len(flow.open) > _MOST_SEARCHED else 0.0
+
+    def _age(self, shipment: str) -> float:
+        return self._since(int(id_of(shipment)[:14], 16))  # Its id counts microseconds.
+
+    def _mishap(self, cases: Cases | None) -> Mishap | None:
+        if cases is None:
+            return None
+        return Mishap(cases.files, self._since(micros(cases.time)), cases.detail)
+
+    def _since(self, utc_us: int) -> float:
+        return round(max(0, self._clock.utc_us - utc_us) / 1e6, 1)
+
+
+def _stages(stager: "Stager") -> list[Stage]:
+    places = [
+        *stager.steps,
+        *((count.inbox, count.stage) for count in stager.counts if count.stage),
+    ]
+    found = {(inbox, name): Stage(show(inbox), name) for inbox, name in places}
+    last = {inbox: found[inbox, name] for inbox, name in stager.steps}
+    for stage in last.values():
+        stage.ready = 0
+    for count in stager.counts:
+        if count.stage:
+            setattr(found[count.inbox, count.stage], count.status, count.files)
+        elif count.inbox in last:
+            last[count.inbox].ready = count.files
+    return list(found.values())

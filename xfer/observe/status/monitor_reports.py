@@ -1,0 +1,108 @@
+"""A node reports its snapshot to its monitors, as an event, and a monitor reads them back.
+
+Events alone cannot tell a monitor of a disk, a dead link, or a backlog that is not planned yet.
+Reports are logged like any event, so they are few: an idle node makes one an hour.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec import structs
+
+from bus.clock import Clock
+from bus.lines import harmless_within
+from bus.streams import Topic
+from xfer.base.actions import Emit, Post
+from xfer.config.model import Peer
+from xfer.formats.events import Reported
+from xfer.ledger.fold import REPORT_BYTES, Ledger
+from xfer.observe.status.snapshot import REPORT_EVERY_S, Snapshot
+
+_FIRST_S, _LOOK_EVERY_S, _BUSY_EVERY_S = 2.0, 2.0, 300.0
+_BURST = 10  # Changes of state reported at once. After those, as seldom as a busy node's figures.
+_FORGOTTEN_AFTER_S = 7 * 86400
+
+
+class Reports:
+    def __init__(self, ledger: Ledger, clock: Clock, emit: Emit) -> None:
+        self._ledger, self._clock, self._emit = ledger, clock, emit
+        self._look_at_s = clock.now_s + _FIRST_S
+        self._sent_at_s, self._credit = clock.now_s, float(_BURST)
+        self._state: object = None
+        self._figures: object = None
+        self._decoded: dict[str, tuple[bytes, Snapshot | None]] = {}
+
+    def tick(self, monitors: tuple[str, ...], take: Callable[[], Snapshot]) -> None:
+        now_s = self._clock.now_s
+        if not monitors or now_s < self._look_at_s:
+            return
+        self._look_at_s, snapshot = now_s + _LOOK_EVERY_S, take()
+        if snapshot.log_trouble:  # It would only pile up in memory.
+            return
+        state, figures = (monitors, _state(snapshot)), _figures(snapshot)
+        quiet_s = now_s - self._sent_at_s
+        credit = min(self._credit + quiet_s / _BUSY_EVERY_S, _BURST)
+        due_s = REPORT_EVERY_S if figures == self._figures else _BUSY_EVERY_S
+        if (state != self._state and credit >= 1) or quiet_s >= due_s:
+            self._state, self._figures = state, figures
+            self._sent_at_s, self._credit = now_s, credit - 1
+            topic = Topic(self._ledger.node, tuple(sorted(monitors)))
+            self._emit(Post(topic, [Reported(_encoded(snapshot))]))
+
+    def heard(self, peers: Mapping[str, Peer]) -> list[Snapshot]:
+        """A node that is not listed here is forgotten a week after its last report."""
+        before, self._decoded = self._decoded, {}
+        for node in self._reporters(peers):
+            text = self._ledger.reports[node]
+            is_same = node in before and before[node][0] is text
+            self._decoded[node] = before[node] if is_same else (text, _decoded(node, text))
+        oldest_us = self._clock.utc_us - _FORGOTTEN_AFTER_S * 1_000_000
+        return [
+            report
+            for node, (_, report) in sorted(self._decoded.items())
+            if report and (node in peers or report.taken_us > oldest_us)
+            if node not in self._ledger.decisions.retired
+        ]
+
+    def _reporters(self, peers: Mapping[str, Peer]) -> set[str]:
+        """The listed, and those that a relay brought. A guest has no say in `status --check`."""
+        nodes = self._ledger.reports.keys()
+        unlisted, carriers = nodes - peers.keys(), self._ledger.carriers
+        relayed = {
+            topic.origin
+            for topic in (carriers if unlisted else ())
+            if topic.origin in unlisted and any(carriers[topic].values())
+        }
+        return relayed | {node for node in nodes if node in peers and peers[node].is_configured}
+
+
+def _state(snapshot: Snapshot) -> object:
+    found = {(finding.check, finding.subject, finding.is_breach) for finding in snapshot.findings}
+    return found, [(peer.name, peer.state) for peer in snapshot.peers]
+
+
+def _figures(snapshot: Snapshot) -> object:
+    return (
+        [(q.waiting.files, q.delivered_files, q.packets) for q in snapshot.queues],
+        [(p.sent_bytes, p.received_bytes, p.send_rate, p.receive_rate) for p in snapshot.peers],
+        snapshot.stages,
+        [round(disk.used_percent) for disk in snapshot.disks],
+    )
+
+
+def _encoded(snapshot: Snapshot) -> bytes:
+    """A hub's lists are cut short until they fit. Its breaches come first, and so stay."""
+    report, most = structs.replace(snapshot, network=[]), 256
+    while len(text := msgspec.json.encode(report)) > REPORT_BYTES and most:
+        most //= 2
+        lists = ("peers", "queues", "watches", "sends", "disks", "stages", "findings")
+        report = structs.replace(report, **{name: getattr(report, name)[:most] for name in lists})
+    return text
+
+
+def _decoded(node: str, text: bytes) -> Snapshot | None:
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        report = msgspec.convert(harmless_within(msgspec.json.decode(text)), Snapshot)
+        return structs.replace(report, node=node, network=[])  # No node can speak for another.
+    return None

@@ -1,0 +1,193 @@
+"""How a node stands: the one snapshot behind `xfer status`, the page, the metrics and the monitors.
+
+`station.lookout.snapshot()` builds it, on the cores' thread. It is plain data, which any thread
+may then read. Ages are seconds before `taken_us`, so they need no agreement between clocks. Paths
+are quoted as in the log. Monitors keep it in their logs, so a field is never renamed, and a new
+one has a default.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from xfer.base.errors import sentence
+from xfer.fs import durable
+
+REPORT_EVERY_S = 3600.0  # The longest that a running node keeps its monitors waiting.
+_SAVED = "status.1.json"
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]  # A report is another node's word.
+
+# Why an original is still on the disk, in the order shown.
+REASONS = {
+    "waiting": "waiting for",
+    "refused": "refused by",
+    "unreadable": "unreadable",
+    "undeletable": "delivered, but cannot be deleted",
+    "bad": "marked as a bad notice",
+    "duplicate": "marked as a duplicate notice",
+    "cancelled": "cancelled by the operator",
+    "grace": "safe, waiting out the grace for",
+    "writing": "open for writing",
+    "settling": "settling",
+    "unjudged": "a notice that is settling, being checked or waiting for its files",
+    "unlisted": "listed by no accepted notice, or changed since",
+    "delay": "delivered, waiting out the delay before deletion",
+    "deferred": "delivered, waiting out assume_closed_after, since writers cannot be seen",
+    "freeing": "delivered, about to be freed",
+    "kept": "delivered, and kept",
+    "answered": "an accepted notice, or a reply",
+    "unfinished": "left alone as another program's unfinished file",
+    "excluded": "excluded by the patterns",
+    "skipped": "not a thing that xfer carries",
+}
+
+
+class Amount(Struct):
+    files: Count = 0
+    bytes: Count = 0
+    age_s: float = 0.0  # Of the oldest.
+
+    def add(self, other: "Amount") -> None:
+        self.files += other.files
+        self.bytes += other.bytes
+        self.age_s = max(self.age_s, other.age_s)
+
+
+class Peer(Struct):
+    """Also an edge of the map: a link if `is_neighbour`, and a route through each of `via`."""
+
+    name: str
+    # "up" or "down" for a neighbour; "reachable" or "unreachable" through others; "disk";
+    # "away" if it dials us, or only its events come; "paused"; "retired".
+    state: str
+    is_neighbour: bool = False
+    via: tuple[str, ...] = ()
+    fallback: tuple[str, ...] = ()
+    silent_s: float | None = None  # Since the last contact, if there has been one.
+    send_rate: float = 0.0  # Bytes of packets a second, over the last few.
+    receive_rate: float = 0.0
+    sent_bytes: Count = 0  # Since this node started.
+    received_bytes: Count = 0
+    rate_limit: Count | None = None  # By the timetable, now.
+    paused_at: str = ""  # This node, or the peer itself if it has paused this one.
+    trouble: str = ""
+
+
+class Mishap(Struct):
+    """How many files it has befallen, as far back as the log goes, and the latest case."""
+
+    files: Count = 0
+    ago_s: float = 0.0
+    detail: str = ""
+
+
+class Queue(Struct):
+    """What one origin has for one sink that the sink has yet to confirm."""
+
+    origin: str
+    sink: str
+    waiting: Amount = field(default_factory=Amount)
+    packets: Count = 0  # Queued at this node, in memory or on disk.
+    packet_bytes: Count = 0
+    packet_age_s: float = 0.0  # Of the oldest shipment that has one here.
+    delivered_files: Count = 0  # As far back as the log goes.
+    delivered_bytes: Count = 0
+    refusals: Mishap | None = None
+    skips: Mishap | None = None  # Freed without this sink, under a weaker rule.
+    restored: str = ""  # Why the sink seems restored from a backup, until an audit clears it.
+    trouble: str = ""
+
+
+class Held(Struct):
+    """Originals that are on the disk for one reason."""
+
+    reason: str  # One of `REASONS`.
+    sinks: tuple[str, ...]  # Those that block them.
+    amount: Amount
+    example: str = ""  # For a failure: one of the files, with the cause.
+
+    def describe(self) -> str:
+        return f"{REASONS.get(self.reason, self.reason)} {', '.join(self.sinks)}".rstrip()
+
+
+class Watch(Struct):
+    dir: str
+    to: tuple[str, ...]
+    frees: bool  # It deletes or moves what is delivered.
+    held: list[Held] = []
+    counted_s: float | None = None  # Since the scan that counted them, if one has ended.
+    is_paused: bool = False
+    trouble: str = ""
+    unseen_writers: str = ""  # If it cannot see writers: why, and what it does about that.
+
+
+class Disk(Struct):
+    """One file system."""
+
+    path: str  # The first of this node's directories on it.
+    uses: list[str] = []  # "home", "watch DIR", "inbox DIR"
+    total_bytes: Count = 0
+    free_bytes: Count = 0
+    used_percent: float = 0.0  # As `df` has it.
+    fill_rate: float = 0.0  # Net bytes a second, over `observed_s`.
+    observed_s: float = 0.0
+    full_in_s: float | None = None
+    trouble: str = ""
+
+
+class Stage(Struct):
+    """How many of an inbox's files stand at one stage."""
+
+    inbox: str
+    stage: str
+    waiting: Count = 0
+    processing: Count = 0
+    held: Count = 0
+    error: Count = 0
+    ready: Count | None = None  # At the inbox's last stage: those that have passed them all.
+
+
+class Finding(Struct):
+    """Something that an operator should know. A breach makes `--check` fail."""
+
+    check: str
+    subject: str
+    text: str
+    advice: str = ""
+    is_breach: bool = True
+
+    def describe(self) -> str:
+        return " ".join(sentence(part) for part in (self.text, self.advice) if part)
+
+
+class Snapshot(Struct):
+    node: str
+    taken_us: Annotated[int, Meta(ge=0, lt=1 << 57)]
+    state: str = "running"  # Or "stopped" or "unresponsive", with the last figures that it saved.
+    uptime_s: float = 0.0
+    peers: list[Peer] = []
+    queues: list[Queue] = []
+    watches: list[Watch] = []
+    sends: list[Held] = []  # Of the sends under way, as far as they have scanned.
+    disks: list[Disk] = []
+    log_trouble: str = ""
+    log_damage: str = ""  # The first part of the log that is damaged, until it is mended.
+    stages: list[Stage] = []
+    stages_trouble: str = ""
+    findings: list[Finding] = []
+    network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.
+
+    def save(self, index: Path) -> None:
+        """For when the node has stopped."""
+        index.mkdir(exist_ok=True)
+        durable.write_file(index / _SAVED, msgspec.json.encode(self), synced=False)
+
+    @staticmethod
+    def saved_in(index: Path) -> "Snapshot | None":
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode((index / _SAVED).read_bytes(), type=Snapshot)
+        return None

@@ -1,0 +1,123 @@
+"""A file's history as the log gives it: its steps, shipment by shipment, and what follows."""
+
+import os
+import re
+from typing import TypeVar
+
+from msgspec import Struct
+
+from bus import lines
+from bus.names import ID, id_of
+from xfer.formats import events as ev
+from xfer.fs import paths
+from xfer.observe.log.search import Step
+
+E = TypeVar("E", bound=ev.Event)
+
+
+class Episode(Struct):
+    """A file's part in one shipment, or one thing that befell it outside any."""
+
+    steps: list[Step]
+    index: int = 0
+
+    def said(self, kind: type[E]) -> list[tuple[Step, E]]:
+        return [(step, step.event) for step in self.steps if isinstance(step.event, kind)]
+
+    def first(self, kind: type[E]) -> E | None:
+        return next((step.event for step in self.steps if isinstance(step.event, kind)), None)
+
+    def digest(self) -> str:
+        return file.digest if (file := self.first(ev.File)) else ""
+
+    def is_an_aside(self) -> bool:
+        """It only makes up for what one sink lacks."""
+        return any(plan.beside or plan.restores for _, plan in self.said(ev.Planned))
+
+    def is_closed(self) -> bool:
+        return any(isinstance(s.event, ev.Released | ev.Deleted | ev.Restated) for s in self.steps)
+
+    def is_deleted(self) -> bool:
+        return any(self.index in deleted.files for _, deleted in self.said(ev.Deleted))
+
+    def status(self) -> os.stat_result | None:
+        """Of the original, when it was read."""
+        event = self.first(ev.File) or self.first(ev.Listed) or self.first(ev.Planned)
+        is_sound = event and re.fullmatch(r"(-?\d{1,20}:){4}[0-7]{1,7}:[01]", event.status)
+        return paths.status_from(event.status) if event and is_sound else None
+
+
+class History(Struct):
+    origin: str
+    source: bytes
+    path: bytes
+    episodes: list[Episode] = []
+    pruned_before: str = ""  # If steps of it may be missing.
+    is_cut: bool = False  # Older episodes were left out.
+    has_changed: bool = False  # Its source no longer holds the newest version that was read.
+
+    def of_newest(self) -> list[Episode]:
+        """The shipments of the newest version. The last is the one that decides on the original."""
+        shipped = [e for e in self.episodes if e.first(ev.File) or e.first(ev.Planned)]
+        if not shipped:
+            return []
+        last = ([e for e in shipped if not e.is_an_aside()] or shipped)[-1]
+        version = last.digest()
+        return [*(e for e in shipped if e is not last and version and e.digest() == version), last]
+
+    def holders(self) -> list[str]:
+        """The sinks that have confirmed that version."""
+        found: set[str] = set()
+        for episode in self.of_newest():
+            index = episode.index
+            found |= {
+                s.node for s, receipt in episode.said(ev.Receipt) if index not in receipt.refused
+            }
+            for _, released in episode.said(ev.Released):  # Its receipts may have been pruned.
+                found |= {sink for sink, files in released.holders.items() if index in files}
+        return sorted(found - self.faults().keys())
+
+    def faults(self) -> dict[str, str]:
+        """What an audit found wrong with that version at each sink, unless it was repaired."""
+        found: dict[str, str] = {}
+        newest = self.of_newest()
+        for episode in self.episodes:
+            for _, unsound in episode.said(ev.Unsound):
+                if not newest or unsound.digest == newest[-1].digest():
+                    found[unsound.sink] = unsound.found
+            for step, receipt in episode.said(ev.Receipt):
+                if episode.index not in receipt.refused:
+                    found.pop(step.node, None)
+        return found
+
+    def doubts(self) -> list[tuple[Step, ev.Doubted]]:
+        """Those that stand, on receipts that their sink has not given anew."""
+        found: dict[str, tuple[Step, ev.Doubted]] = {}
+        for episode in self.episodes:
+            if not episode.first(ev.Cleared):
+                found |= {doubt.sink: (step, doubt) for step, doubt in episode.said(ev.Doubted)}
+            for step, _ in episode.said(ev.Receipt):
+                found.pop(step.node, None)
+        return list(found.values())
+
+    def has_gaps(self) -> bool:
+        return any(map(_has_gaps, self.episodes))
+
+    def sort(self) -> None:
+        self.episodes.sort(key=lambda episode: began(episode.steps[0]))
+
+
+def _has_gaps(episode: Episode) -> bool:
+    """Chains are pruned one by one, so a file's line may outlast its plan or its receipts."""
+    gave = {step.node for step, _ in episode.said(ev.Receipt)}
+    return bool(episode.first(ev.File) and not episode.first(ev.Planned)) or any(
+        set(event.holders) - set(event.held_before) - gave for _, event in episode.said(ev.Released)
+    )
+
+
+def began(first: Step) -> tuple[str, str]:
+    """All by the origin's own clock: an id begins with the time at which it was made."""
+    if isinstance(first.event, ev.OfShipment) and re.fullmatch(f".+/{ID}", first.event.shipment):
+        counter = id_of(first.event.shipment)
+        return lines.timestamp(int(counter[:14], 16)), counter
+    return first.time, ""

@@ -1,0 +1,48 @@
+"""Choose which files a trace shows if a directory or a glob has more than its limit."""
+
+import os
+from collections.abc import Mapping
+
+from xfer.formats import events as ev
+from xfer.fs import paths
+from xfer.observe.log.file_query import Query
+from xfer.observe.log.search import Log, Needle
+
+
+def unfinished(
+    query: Query, log: Log, origin: str, originals: Mapping[bytes, os.stat_result]
+) -> list[bytes]:
+    """Those of the origin's files that some sink lacks as they are now. The unsent come first."""
+    newest: dict[bytes, ev.File] = {}
+    for step in log.steps(query.needles(), query.may_be_in):
+        file = step.event
+        if isinstance(file, ev.File) and step.node == origin and file.source in originals:
+            is_current = _is_current(file, originals[file.source])
+            if is_current and file.shipment >= newest.get(file.source, file).shipment:
+                newest[file.source] = file
+    names = {file.shipment for file in newest.values()}
+    sinks: dict[str, tuple[str, ...]] = {}
+    holders: dict[str, ev.Holders] = {}
+    for step in log.steps(list(map(Needle.of_id, names)), _is_plan_or_release, key="shipment"):
+        if isinstance(step.event, ev.Planned):
+            sinks[step.event.shipment] = step.event.to
+        elif isinstance(step.event, ev.Released):
+            holders[step.event.shipment] = step.event.holders
+
+    def is_delivered(file: ev.File) -> bool:
+        held = holders.get(file.shipment, {})
+        return bool(held) and all(
+            file.index in held.get(s, ()) for s in sinks.get(file.shipment, ())
+        )
+
+    unsent = sorted(originals.keys() - newest.keys())
+    return unsent + sorted(source for source, file in newest.items() if not is_delivered(file))
+
+
+def _is_current(file: ev.File, status: os.stat_result) -> bool:
+    """By size and mtime, which are the second and third parts of a logged status."""
+    return file.status.split(":")[1:3] == paths.status_text(status).split(":")[1:3]
+
+
+def _is_plan_or_release(raw: bytes) -> bool:
+    return raw.split(b" ", 3)[2:3] in ([b"planned"], [b"released"])

@@ -1,0 +1,108 @@
+"""What each path answers. It runs on the server's thread, and asks the cores only for snapshots."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import json
+
+from xfer.observe import metrics
+from xfer.observe.status.snapshot import REASONS, Snapshot
+from xfer.observe.web.backlog_chart import STEP_S, Backlog
+from xfer.observe.web.http_server import Refusal, Response
+from xfer.observe.web.search_queue import SearchQueue
+from xfer.runtime.node_runtime import Station
+
+T = TypeVar("T")
+
+_KINDS = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FRESH_S = 1.0  # However many ask, the cores take one snapshot in this time.
+_PATIENCE_S, _POLL_S = 5.0, 0.02
+
+
+class Site:
+    def __init__(self, station: Station, secret: str) -> None:
+        self._prefix = f"/{secret}"
+        self._lookout, self._on_cores_thread = station.lookout, station.loop.from_another_thread
+        self._searches, self._backlog = SearchQueue(station.home.path), Backlog()
+        self._snapshot: asyncio.Task[Snapshot] | None = None
+        self._stale_at_s = 0.0
+        self._answers: dict[str, Response] = {}  # From that snapshot.
+        self._views: dict[str, Callable[[Snapshot], Response]] = {
+            "/metrics": lambda snapshot: Response(metrics.text(snapshot), metrics.KIND),
+            "/api/status": lambda snapshot: Response(json.encode(snapshot)),
+            "/api/backlog": lambda _: Response(json.encode(self._backlog.spans)),
+        }
+        # Read now, so that an upgrade on the disk cannot pair a new page with an old node.
+        self._fixed = {
+            f"/{file.name}": Response(file.read_bytes(), f"{_KINDS[file.suffix]}; charset=utf-8")
+            for file in Path(__file__).with_name("static").iterdir()
+            if file.suffix in _KINDS
+        }
+        self._fixed |= {
+            "/": self._fixed["/index.html"],
+            "/api/reasons": Response(json.encode(REASONS)),
+        }
+
+    async def answer(self, path: str, query: dict[str, str]) -> Response:
+        if path != "/metrics":  # The metrics name no file, so they need no secret.
+            path = self._after_secret(path)
+        if path in self._fixed:
+            return self._fixed[path]
+        if path == "/api/trace":
+            return Response(await self._searches.run(query.get("q", "")))
+        if path not in self._views:
+            raise Refusal(HTTPStatus.NOT_FOUND, "There is no such page.")
+        snapshot = await self._fresh_snapshot()
+        if path not in self._answers:
+            self._answers[path] = self._views[path](snapshot)
+        return self._answers[path]
+
+    def _after_secret(self, path: str) -> str:
+        length = len(self._prefix)
+        if not hmac.compare_digest(path[: length + 1], f"{self._prefix}/"):
+            text = (
+                "This address has expired, or lacks its secret. The address changes whenever the "
+                "node starts, and `xfer status` prints the new one."
+            )
+            raise Refusal(HTTPStatus.FORBIDDEN, text)
+        return path[length:]
+
+    async def keep_history(self) -> None:
+        while True:
+            self._backlog.add(await self._from_cores(self._lookout.snapshot))
+            await asyncio.sleep(STEP_S)
+
+    async def _fresh_snapshot(self) -> Snapshot:
+        if not self._snapshot or (self._snapshot.done() and time.monotonic() > self._stale_at_s):
+            self._snapshot = asyncio.create_task(self._ask())
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._snapshot), _PATIENCE_S)
+        except TimeoutError:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The node does not answer.") from None
+
+    async def _ask(self) -> Snapshot:
+        """Just as `xfer status` asks, so that the same things are first measured anew."""
+        answer = await self._from_cores(self._lookout.ask)
+        while not answer.is_done:
+            await asyncio.sleep(_POLL_S)
+        self._stale_at_s, self._answers = time.monotonic() + _FRESH_S, {}
+        self._backlog.add(snapshot := json.decode(answer.snapshot, type=Snapshot))
+        return snapshot
+
+    async def _from_cores(self, call: Callable[[], T]) -> T:
+        """We look for the result. A future would fail on their thread once ours has stopped."""
+        result: list[T] = []
+        self._on_cores_thread(lambda: result.append(call()))
+        while not result:
+            await asyncio.sleep(_POLL_S)
+        return result[0]

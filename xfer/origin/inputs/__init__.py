@@ -1,0 +1,1 @@
+"""The three ways in which files enter an origin: a send, a watch and a notice."""

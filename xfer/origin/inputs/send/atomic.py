@@ -1,0 +1,143 @@
+"""All the originals of a send that is atomic: set aside lot by lot, then ordered as one set."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from msgspec import structs
+
+from xfer.base.actions import Emit, Work
+from xfer.formats.events import Failed, Planned
+from xfer.origin.inputs.send.batch import CHANGED_IN_A_SET, Lot, Needs, Send
+from xfer.origin.inputs.send.earlier_receipts import Standing
+from xfer.origin.originals import Original
+from xfer.origin.ship import set_packing
+from xfer.origin.ship.set_packing import Group, SetCargo
+from xfer.origin.ship.shipment import Order, Outcome
+
+T = TypeVar("T")
+
+
+class Whole(Lot):
+    def __init__(self, send: Send, on_planned: Callable[[Planned], None], emit: Emit) -> None:
+        super().__init__(send, [], 0)
+        self._on_planned, self._emit = on_planned, emit
+        self._files: dict[Needs, list[Original]] = {}
+        self._directories: list[Original] = []
+        self._paths: set[bytes] = set()
+        self._count = self._name_bytes = 0
+        self._lacking: list[str] = []
+        self._needing: set[str] = set()  # The sinks that need any of it.
+        self._least_age_s = self._job.assume_closed_s
+
+    def count(self, originals: list[Original]) -> None:
+        """Raises past the limit."""
+        self._count += len(originals)
+        self._name_bytes += sum([len(original.path) for original in originals])
+        set_packing.check_size(self._count, self._name_bytes)
+
+    def add(
+        self, originals: list[Original], needs: Needs, standings: dict[bytes, Standing]
+    ) -> None:
+        self._standings = self._standings or {}
+        self._standings.update(
+            {o.source: standings[o.source] for o in originals if o.source in standings}
+        )
+        if not needs.is_confirmed:
+            self._needing.update(needs.compare + needs.full)
+        originals = [o for o in originals if o.path not in self._paths]  # A listing may repeat one.
+        self._paths.update([original.path for original in originals])
+        if originals and originals[0].kind == "directory":
+            self._directories += originals
+        else:
+            self._files.setdefault(needs, []).extend(originals)
+
+    def order(self) -> None:
+        self.is_ordered, self._paths = True, set()
+        send, account = self._send, self._send.account
+        if not account.has_failures:
+            self._serve_confirmed()
+        sinks = tuple(sink for sink in account.live_sinks() if sink in self._needing)
+        self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
+        # Lots are answered in any order, and a send can resume only the very same set.
+        groups = [
+            Group(sorted(originals, key=lambda original: original.path), needs.full)
+            for needs, originals in sorted(self._files.items())
+            if originals
+        ]
+        files = [original for group in groups for original in group.originals]
+        compare = tuple(s for s in sinks if any(s not in group.lacked_by for group in groups))
+        groups += [Group(self._directories, sinks)] if self._directories else []
+        if account.has_failures:
+            self._work(partial(set_packing.faults_in, files), self._refuse)
+            return
+        if self._job.dry_run:
+            self._would_all(sinks)
+            return
+        for sink in set(account.live_sinks()) - set(sinks):
+            account.found_there(sink, files)
+        if sinks and groups:
+            self._work(partial(set_packing.make, send.terms, groups, sinks, compare), self._on_made)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None:
+        super().answered(order, sink, confirmed)
+        if not confirmed and sink in self._send.account.live_sinks():
+            self._lacking.append(sink)
+
+    def closed(self, order: Order, outcome: Outcome) -> None:
+        """Nothing is tried again: a part of it alone would be no set."""
+        account = self._send.account
+        account.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
+        if self._lacking:
+            self._say_undelivered(self._lacking)
+        super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
+
+    def _serve_confirmed(self) -> None:
+        """What every sink has confirmed to an earlier move is no part of this set."""
+        confirmed = [needs for needs in self._files if needs.is_confirmed]
+        for needs in confirmed:
+            self._serve(self._files.pop(needs), needs)
+        if confirmed and self._directories:
+            # The directories can be removed only after all of it.
+            self._send.add_after(self, self._directories)
+            is_needed = self._files and not self._job.dry_run
+            kept = [structs.replace(directory, stays=True) for directory in self._directories]
+            self._directories = kept if is_needed else []
+
+    def _would_all(self, sinks: tuple[str, ...]) -> None:
+        """A name that is taken at a sink has the whole set refused there."""
+        taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
+        parts = [*self._files.items(), (Needs((), (), sinks, (), 0), self._directories)]
+        for needs, originals in parts:
+            compare, full = (
+                tuple(s for s in each if s not in taken_at) for each in (needs.compare, needs.full)
+            )
+            self._serve(
+                originals, Needs(needs.nothing, compare, full, (), self._least_age_s, taken_at)
+            )
+
+    def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
+        def done(result: T) -> None:
+            self.retries -= 1
+            then(result)
+            self._send.review()
+
+        self.retries += 1
+        self._emit(Work("read", call, done))
+
+    def _on_made(self, made: tuple[Planned, SetCargo]) -> None:
+        plan, cargo = made
+        self._on_planned(plan)
+        self._place(plan, cargo, self._release(plan.to, self._least_age_s))
+        for sink in set(plan.to) - set(self._send.account.live_sinks()):
+            self._send.shipper.give_up(sink, self._send.account)
+
+    def _refuse(self, failures: list[Failed]) -> None:
+        self._send.account.on_problems(failures)
+        self._say_undelivered(self._job.sinks)
+
+    def _say_undelivered(self, sinks: Sequence[str]) -> None:
+        kept = ", and no original is deleted" if self._job.move else ""
+        self._send.account.problem(
+            f"the send is atomic, so none of it is delivered to {', '.join(sinks)}{kept}"
+        )

@@ -1,0 +1,391 @@
+"""One lot of originals on its way through a send: surveyed, ordered, and answered."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import compress, takewhile
+from typing import NamedTuple, Protocol
+
+from msgspec import structs
+
+from xfer.base.errors import cause
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Planned, Surveyed, Waiting
+from xfer.ledger.log.gaps import LogDamaged
+from xfer.origin.inputs.send.dry_run import DryRun, Intent
+from xfer.origin.inputs.send.dry_run_compare import Comparison
+from xfer.origin.inputs.send.earlier_receipts import Standing, Standings
+from xfer.origin.inputs.send.progress import Account
+from xfer.origin.inputs.send.surveyor import Survey, Surveyor
+from xfer.origin.originals import Original
+from xfer.origin.ship import packing
+from xfer.origin.ship.packing import Cargo, Terms
+from xfer.origin.ship.set_packing import too_old
+from xfer.origin.ship.shipment import Order, Outcome, Release
+from xfer.origin.ship.shipper import Shipper
+
+CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
+_NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
+
+
+class Needs(NamedTuple):
+    """The sinks that need nothing of some originals, their digests, and their bytes."""
+
+    nothing: tuple[str, ...]
+    compare: tuple[str, ...]
+    full: tuple[str, ...]
+    held_by: tuple[str, ...]  # The receipts that these gave to an earlier move are relied on.
+    least_age_s: float  # For their release.
+    taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
+    is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
+
+
+class Send(Protocol):
+    """What a lot needs of the send that it belongs to."""
+
+    terms: Terms
+    account: Account
+    shipper: Shipper
+    surveyor: Surveyor
+    standings: Standings
+    dry_run: DryRun
+    markers: dict[str, str]
+    load: Counter[str]
+    sent_to: set[str]
+    first_answers: dict[str, Surveyed]
+
+    def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
+
+    def clear_of_inboxes(self, originals: list[Original]) -> list[bool]: ...
+
+    def try_again(self, lot: "Lot", changed: list[Original]) -> None: ...
+
+    def on_deferred(self, lot: "Lot", originals: list[Original]) -> None: ...
+
+    def set_aside(
+        self, group: list[Original], needs: Needs, standings: dict[bytes, Standing]
+    ) -> None: ...
+
+    def add_after(self, lot: "Lot", originals: list[Original]) -> None: ...
+
+    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison: ...
+
+    def give_up(self, sink: str, reason: str) -> None: ...
+
+    def review(self) -> None: ...
+
+
+class Lot:
+    def __init__(self, send: Send, originals: list[Original], attempt: int) -> None:
+        self._send, self._job = send, send.account.job
+        self.attempt = attempt
+        self.is_directories = bool(originals) and originals[0].kind == "directory"
+        sinks = send.account.live_sinks() if originals else ()
+        # What is tried again may be there by now, from this very send.
+        self._answers = {} if attempt else _foregone(send.first_answers, sinks, originals)
+        self.unanswered = [sink for sink in sinks if sink not in self._answers]
+        self.first_answer_s: float | None = None
+        self.is_ordered = False
+        self.retries = 0
+        self.open_orders: dict[Order, None] = {}
+        self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
+        self.gated: list[str] = []
+        self._originals = originals
+        self._comparison: Comparison | None = None
+        self._log_damage = ""  # What keeps the look-up of earlier moves waiting.
+        if self.unanswered:
+            self._survey: Survey = send.surveyor.ask(
+                send.terms,
+                tuple(self.unanswered),
+                lambda: [o.look() for o in originals],
+                self._on_answer,
+            )
+        send.load.update(dict.fromkeys(self.unanswered, len(originals)))
+        # What earlier moves have left standing, by source. None while it is looked up.
+        self._standings: dict[bytes, Standing] | None = {}
+        if sinks and not self.is_directories and send.standings.may_exist():
+            self._standings = None
+            send.standings.look_up(originals, self._on_looked_up, self._on_lookup_failed)
+
+    def is_asking(self) -> bool:
+        is_comparing = self._comparison is not None and not self._comparison.is_over
+        is_looking_up = self._standings is None and bool(self._send.account.live_sinks())
+        return bool(self.unanswered) or is_looking_up or is_comparing
+
+    def log_damage(self) -> str:
+        """What must be mended before it can go on, if anything."""
+        return self._log_damage if self._standings is None else ""
+
+    def awaits(self, sink: str) -> bool:
+        is_comparing = self._comparison is not None and sink in self._comparison.unanswered
+        is_ordered = self.awaited[sink] > 0 and sink not in self.gated
+        return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage())
+
+    def is_over(self) -> bool:
+        return self.is_ordered and not (self.open_orders or self.retries)
+
+    def has_answers(self) -> bool:
+        return bool(self._answers)
+
+    def do_without(self, sink: str) -> None:
+        """The sink is late or given up, so stop waiting for its answer."""
+        if sink in self.unanswered:
+            self._send.surveyor.withdraw(self._survey, sink)
+            self._heard_from(sink)
+        elif self._comparison:
+            self._comparison.do_without(sink)
+
+    def order(self) -> None:
+        """Group the originals by what each sink needs, and order their shipments."""
+        self.is_ordered = True
+        send, originals, self._originals = self._send, self._originals, []
+        sinks = send.account.live_sinks()
+        verdicts = [self._verdicts(sink, len(originals)) for sink in sinks]
+        alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
+        clear = send.clear_of_inboxes(originals)
+        judged = zip(originals, zip(*verdicts, strict=True), strict=False)
+        for original, verdict in compress(judged, clear):
+            alike[verdict].append(original)
+        named = {sink: self._named_at(sink, originals) for sink in sinks if self._standings}
+        for key, group in alike.items():
+            nothing, compare, full, taken = (
+                tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
+                for wanted in (_NOTHING, _COMPARE, _SEND, _TAKEN)
+            )
+            needs = Needs(nothing, compare, full, (), self._job.assume_closed_s, taken)
+            for each, together in self._by_standing(needs, group, named).items():
+                if self._job.atomic and not self.attempt:
+                    send.set_aside(together, each, self._standings or {})
+                else:
+                    self._serve(together, each)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None:
+        self._send.load[sink] -= order.files
+        self.awaited[sink] -= 1
+        self._send.review()
+
+    def logged(self, order: Order) -> None:
+        pass
+
+    def closed(self, order: Order, outcome: Outcome) -> None:
+        self._send.account.tally.deleted.add(outcome.deleted)
+        del self.open_orders[order]
+        if outcome.changed:
+            self._send.try_again(self, outcome.changed)
+        if outcome.deferred:
+            self._send.on_deferred(self, outcome.deferred)
+        if outcome.spare:
+            plan = order.plan
+            full = tuple(sink for sink in plan.to if sink not in plan.compare)
+            needs = Needs((), plan.compare, full, plan.held_by, order.release.least_age_s)
+            self._ship(outcome.spare, needs)
+        self._send.review()
+
+    def open_gate(self, sink: str) -> None:
+        self.gated.remove(sink)
+        for order in self.open_orders:
+            self._send.shipper.open_gate(order, sink)
+
+    def _on_looked_up(self, standings: dict[bytes, Standing]) -> None:
+        self._standings = standings
+        self._send.review()
+
+    def _on_lookup_failed(self, error: Exception) -> None:
+        for sink in self._send.account.live_sinks():
+            if isinstance(error, LogDamaged):
+                self._log_damage = cause(error)
+            else:
+                self._send.give_up(sink, cause(error))
+
+    def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
+        if isinstance(answer, Waiting):
+            self._send.account.troubled(sink, answer.reason)
+        elif self._job.atomic and not answer.sets:
+            self._send.give_up(sink, too_old("it"))
+        else:
+            if not answer.looks:
+                answer = structs.replace(answer, unsure=Ranges.below(len(self._originals)))
+            self._send.account.progressed(sink, 0)
+            self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
+
+    def _on_vetted(self, sink: str, answer: Surveyed) -> None:
+        if sink in self.unanswered:
+            self._answers[sink] = answer
+            self._send.first_answers.setdefault(sink, answer)
+            self._heard_from(sink)
+
+    def _heard_from(self, sink: str) -> None:
+        self.unanswered.remove(sink)
+        self._send.load[sink] -= len(self._originals)
+        if self._job.dry_run and not (self.unanswered or self.is_directories):
+            self._comparison = self._send.compare(self._originals, self._to_compare())
+        self._send.review()
+
+    def _verdicts(self, sink: str, count: int) -> list[int]:
+        answer = self._answers.get(sink)
+        deletes = self._job.move and self._send.account.live_sinks() == self._job.sinks
+        if self.is_directories:
+            # They cost nothing to send, one shipment keeps them in order, and any file delivered
+            # has changed some of their mtimes.
+            is_settled = answer and not (answer.lacks or answer.unsure)
+            needed = deletes or sink in self._send.sent_to or not is_settled
+            return [_SEND if needed else _NOTHING] * count
+        if answer is None:
+            return [_COMPARE] * count
+        verdicts = [_COMPARE if deletes or self._job.checksum else _NOTHING] * count
+        judged = [(_COMPARE, answer.unsure), (_SEND, answer.lacks)]
+        if self._job.dry_run:
+            judged.append((_TAKEN, answer.refuses))
+        if self._comparison and sink in self._comparison.differ:
+            judged += [
+                (_SEND, self._comparison.differ[sink]),
+                (_TAKEN, self._comparison.refused[sink]),
+            ]
+        for verdict, numbers in judged:
+            for number in takewhile(count.__gt__, numbers):
+                verdicts[number] = verdict
+        return verdicts
+
+    def _to_compare(self) -> dict[str, Ranges]:
+        count = len(self._originals)
+        return {
+            sink: Ranges(n for n, got in enumerate(self._verdicts(sink, count)) if got == _COMPARE)
+            for sink in self._send.account.live_sinks()
+        }
+
+    def _named_at(self, sink: str, originals: list[Original]) -> set[bytes]:
+        """The sources of those whose names the sink has, whatever lies under them."""
+        if (answer := self._answers.get(sink)) is None:
+            return set()
+        absent = answer.lacks - answer.taken
+        return {original.source for n, original in enumerate(originals) if n not in absent}
+
+    def _by_standing(
+        self, needs: Needs, originals: list[Original], named: dict[str, set[bytes]]
+    ) -> dict[Needs, list[Original]]:
+        """Divide originals with the same needs by what earlier moves have left standing.
+
+        A receipt stands for a file that a consumer has taken. A file that the sink still has is
+        compared once more before its original goes.
+        """
+        if not self._standings:
+            return {needs: originals}
+        send, groups = self._send, defaultdict(list)
+        sinks = send.account.live_sinks() if send.standings.are_receipts_valid() else ()
+        for original in originals:
+            if (standing := self._standings.get(original.source)) is None:
+                groups[needs].append(original)
+                continue
+            original.known_digest = standing.digest
+            confirmed = tuple(sink for sink in sinks if standing.is_held_by(sink, send.markers))
+            compares = not self.attempt and (self._job.checksum or standing.may_be_freed)
+            own = needs._replace(
+                held_by=tuple(
+                    s for s in confirmed if not (compares and original.source in named[s])
+                ),
+                least_age_s=0
+                if self._job.dry_run and standing.is_nearly_over
+                else standing.least_age_s,
+                is_confirmed=confirmed == self._job.sinks,
+            )
+            groups[own].append(original)
+        return groups
+
+    def _serve(self, originals: list[Original], needs: Needs) -> None:
+        """Send them to the sinks that need them, and free them if that is wanted."""
+        account = self._send.account
+        compare, full = (
+            tuple(sink for sink in sinks if sink not in needs.held_by)
+            for sinks in (needs.compare, needs.full)
+        )
+        for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
+            account.found_there(sink, originals)
+        if self._job.dry_run:
+            self._would(originals, needs._replace(compare=compare, full=full))
+            return
+        if needs.held_by == self._job.sinks:
+            originals = self._without_resting(originals)
+        elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
+            # A part of it alone would be no set.
+            account.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
+            return
+        elif not (compare or full):
+            return
+        self._ship(originals, needs._replace(compare=compare, full=full))
+
+    def _would(self, originals: list[Original], needs: Needs) -> None:
+        """In a dry run, the sinks that were to compare have found the same bytes."""
+
+        def reported() -> None:
+            self.retries -= 1
+            send.review()
+
+        send, held_by = self._send, needs.compare + needs.held_by
+        for sink in needs.compare:
+            send.account.found_there(sink, originals)
+        refused_by = [sink for sink in needs.taken_at if sink not in held_by]
+        intent = Intent(
+            send_to=needs.full,
+            held_by=sorted(held_by),
+            refused_by=refused_by,
+            deletes=self._release(needs.full + held_by, 0).delete,
+            least_age_s=needs.least_age_s,
+        )
+        send.sent_to.update(needs.full)
+        if needs.full or refused_by or intent.deletes:
+            self.retries += 1
+            send.dry_run.report(originals, intent, reported)
+
+    def _without_resting(self, originals: list[Original]) -> list[Original]:
+        """Those that every sink holds need not even be read while they wait."""
+        standings, to_read = self._standings or {}, []
+        for original in originals:
+            standing = standings[original.source]
+            if standing.may_be_freed or standing.may_have_changed:
+                to_read.append(original)
+            else:
+                self._send.account.deferred(original, standing)
+        return to_read
+
+    def _ship(self, originals: list[Original], needs: Needs) -> None:
+        send, compare = self._send, needs.compare
+        sinks = tuple(sink for sink in send.account.live_sinks() if sink in needs.full + compare)
+        release = self._release(sinks + needs.held_by, needs.least_age_s)
+        send.sent_to.update(sinks)
+        if self.is_directories:
+            self.gated = list(sinks)
+        for together in packing.in_shipments(originals) if sinks or release.delete else ():
+            plan = structs.replace(send.terms.plan(together, sinks, compare), held_by=needs.held_by)
+            self._place(plan, packing.cargo(together), release)
+
+    def _place(self, plan: Planned, cargo: Cargo, release: Release) -> None:
+        send, count = self._send, len(cargo.originals())
+        order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
+        order.is_gated = self.is_directories
+        self.open_orders[order] = None
+        self.awaited.update(plan.to)
+        send.load.update(dict.fromkeys(plan.to, count))
+        send.shipper.ship(order)
+
+    def _release(self, holders: tuple[str, ...], least_age_s: float) -> Release:
+        """`holders` are the sinks that will have confirmed the originals if all goes well."""
+        deletes = self._job.move and set(holders) == set(self._job.sinks)
+        return Release(self._job.sinks, deletes, least_age_s=least_age_s)
+
+
+def _foregone(
+    first: dict[str, Surveyed], sinks: tuple[str, ...], originals: list[Original]
+) -> dict[str, Surveyed]:
+    """The answers, if every sink lacked a directory that holds all the originals.
+
+    All or none: beside an answer that is there at once, a sink that is late could never catch up.
+    """
+    if not all(sink in first and _all_lie_in(originals, first[sink].absent) for sink in sinks):
+        return {}
+    every = Ranges.below(len(originals))
+    return {sink: structs.replace(first[sink], lacks=every) for sink in sinks}
+
+
+def _all_lie_in(originals: list[Original], directory: bytes) -> bool:
+    prefix = directory + b"/"
+    return bool(directory) and all(original.path.startswith(prefix) for original in originals)

@@ -1,0 +1,106 @@
+"""Say what a send would do, from the sinks' answers and a look at each original."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from xfer.base.actions import Emit, Report, Work
+from xfer.base.errors import cause, show
+from xfer.formats.events import Failed
+from xfer.fs import durable
+from xfer.origin.inputs.send.progress import Account
+from xfer.origin.originals import Original, advice
+from xfer.origin.release import locks_and_permissions, writer_evidence
+
+
+class Intent(Struct, frozen=True, kw_only=True):
+    """What the send would do with some originals."""
+
+    send_to: Sequence[str] = ()
+    held_by: Sequence[str] = ()
+    refused_by: Sequence[str] = ()  # Their names are taken there.
+    deletes: bool = False
+    least_age_s: float = 0.0
+
+
+_Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted if that is wanted.
+
+
+class DryRun:
+    def __init__(self, account: Account, emit: Emit) -> None:
+        self._account, self._emit = account, emit
+        self._freed_in: Counter[bytes] = Counter()  # By directory. Only the worker uses it.
+
+    def report(self, originals: list[Original], intent: Intent, then: Callable[[], None]) -> None:
+        """Give directories after all that they hold."""
+
+        def judged(verdicts: list[_Verdict]) -> None:
+            for original, verdict in zip(originals, verdicts, strict=True):
+                self._report(original, intent, verdict)
+            then()
+
+        judge = partial(self._judge, intent)
+        self._emit(Work("read", lambda: list(map(judge, originals)), judged))
+
+    def _judge(self, intent: Intent, original: Original) -> _Verdict:
+        """In a worker."""
+        try:
+            if original.kind == "file":
+                os.close(os.open(original.source, os.O_RDONLY | os.O_NONBLOCK))
+        except OSError as error:
+            return original.failed(advice(error))
+        if not intent.deletes or intent.refused_by:
+            return ""
+        why = self._why_kept(original, intent.least_age_s)
+        if why is None:
+            self._freed_in[os.path.dirname(original.source)] += 1
+        return why
+
+    def _why_kept(self, original: Original, least_age_s: float) -> str | None:
+        if original.kind == "directory":
+            freed = self._freed_in.pop(original.source, 0)
+            try:
+                with os.scandir(original.source) as entries:
+                    is_emptied = sum(1 for _ in entries) == freed
+            except OSError as error:
+                return cause(error)
+            is_removable = os.access(os.path.dirname(original.source), os.W_OK | os.X_OK)
+            if not freed and _is_unseen(original):
+                is_removable &= writer_evidence.age_s(original.status, time.time()) >= least_age_s
+            return None if is_emptied and is_removable and not original.must_stay() else ""
+        if why := locks_and_permissions.why_not_freed(original, b""):
+            return why
+        if original.kind == "symlink" or writer_evidence.can_be_seen(original.source):
+            return None
+        # The file system's own clock can be read only by touching a directory.
+        age_s = writer_evidence.age_s(original.status, time.time())
+        return None if age_s >= least_age_s else "a writer may still have it open"
+
+    def _report(self, original: Original, intent: Intent, verdict: _Verdict) -> None:
+        account = self._account
+        if isinstance(verdict, Failed):
+            account.failed(verdict)
+            return
+        for sink in intent.send_to:
+            account.delivered(sink, [original], [])
+        steps = [f"send to {', '.join(intent.send_to)}"] if intent.send_to else []
+        if intent.refused_by:
+            steps.append(f"{', '.join(intent.refused_by)} may refuse it, since its name is taken")
+        if verdict is None:
+            account.tally.deleted.add([original])
+        if verdict != "":
+            steps += [f"already at {', '.join(intent.held_by)}"] if intent.held_by else []
+            steps.append(f"keep, since {verdict}" if verdict else "delete")
+        if steps:
+            slash = b"/" if original.kind == "directory" else b""
+            account.report(Report("result", f"{show(original.path + slash)}: {'; '.join(steps)}"))
+
+
+def _is_unseen(directory: Original) -> bool:
+    with durable.opened(directory.source, durable.DIRECTORY) as fd:
+        why = writer_evidence.why_unseen_in(fd, directory.source)
+    return bool(why) or writer_evidence.is_foreign([directory.status])

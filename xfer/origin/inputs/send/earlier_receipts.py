@@ -1,0 +1,117 @@
+"""What earlier moves of the same files have left standing: receipts, and waits that have begun.
+
+A move defers the deletion of a fresh file whose writers cannot be seen. A later move sends that
+file to no sink that has confirmed it, and frees it once its wait is over.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from bus.streams import Chain, Position, Topic
+from xfer.base.actions import Emit, Post, Work, ignore
+from xfer.fs.paths import is_gone, status_text
+from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.log.gaps import LogDamaged
+from xfer.origin.inputs.send.job import Job
+from xfer.origin.originals import Original, Root
+from xfer.origin.release import locks_and_permissions, writer_evidence
+
+if TYPE_CHECKING:
+    from xfer.ledger.indexes.deferred_deletions import Deferral
+
+
+class Standing(Struct):
+    """Of one original that is as it was when it was deferred."""
+
+    reason: str  # Why its writers cannot be seen.
+    least_age_s: float  # For its release.
+    left_s: float | None  # Of its wait, if that can be told.
+    is_nearly_over: bool  # Its times are old enough, and only their possible lag is waited out.
+    may_be_freed: bool  # By this send.
+    may_have_changed: bool  # Its times were too fresh to be sure of, when it was last read.
+    obstacle: str  # What else would keep it from being freed.
+    digest: bytes = b""
+    inboxes: dict[str, str] = {}  # The marker of each inbox that has confirmed it.
+
+    def is_held_by(self, sink: str, markers: dict[str, str]) -> bool:
+        """Not if that sink is known to deliver into another inbox now."""
+        return sink in self.inboxes and markers.get(sink) in (None, self.inboxes[sink])
+
+
+class Standings:
+    """Looks up the originals of one move."""
+
+    def __init__(self, job: Job, topic: Topic, keeper: Keeper, emit: Emit) -> None:
+        self._job, self._topic, self._keeper, self._emit = job, topic, keeper, emit
+        self._ledger = keeper.ledger
+        self._doubts = dict(self._ledger.doubts.standing)
+
+    def may_exist(self) -> bool:
+        return self._job.move and self._ledger.has_deferred
+
+    def are_receipts_valid(self) -> bool:
+        """Not if a sink has proved restored since this send began."""
+        doubts = self._ledger.doubts.standing
+        return doubts == self._doubts and all(doubt.is_logged for doubt in doubts.values())
+
+    def look_up(
+        self,
+        originals: Sequence[Original],
+        then: Callable[[dict[bytes, Standing]], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        """After `failed` gets a LogDamaged, the look-up is made again whenever damage is mended."""
+
+        def logged() -> None:
+            find = partial(self._find, originals, self._ledger.own_positions())
+            self._emit(Work("watch", find, then, on_error))
+
+        def on_error(error: Exception) -> None:
+            if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
+                self._keeper.after_mending(logged)
+            failed(error)
+
+        self._emit(Post(self._topic, then=logged))
+
+    def forget_freed(self, roots: Sequence[Root]) -> None:
+        for root in roots if self.may_exist() else ():
+            forget = partial(self._keeper.deferrals.forget, root.source, is_gone)
+            self._emit(Work("watch", forget, failed=ignore))
+
+    def _find(
+        self, originals: Sequence[Original], synced: dict[Chain, Position]
+    ) -> dict[bytes, Standing]:
+        """In a worker."""
+        deferrals = self._keeper.deferrals
+        deferrals.catch_up(synced)
+        found = deferrals.of({o.source: status_text(o.status) for o in originals})
+        return {
+            o.source: self._standing(o, found[o.source]) for o in originals if o.source in found
+        }
+
+    def _standing(self, original: Original, deferral: "Deferral") -> Standing:
+        assume_closed_s = self._job.assume_closed_s
+        left_s = writer_evidence.wait_left_s(deferral, assume_closed_s)
+        age_s = deferral.age_s + time.monotonic() - deferral.uptime_s
+        is_nearly_over = left_s is not None and age_s >= assume_closed_s
+        standing = Standing(
+            reason=deferral.reason,
+            least_age_s=writer_evidence.least_age_s(deferral, assume_closed_s),
+            left_s=left_s,
+            is_nearly_over=is_nearly_over,
+            may_be_freed=not left_s
+            or is_nearly_over
+            or writer_evidence.can_be_seen(original.source),
+            may_have_changed=deferral.last_age_s < writer_evidence.TIMES_LAG_S,
+            obstacle=locks_and_permissions.why_not_freed(original, b""),
+        )
+        if deferral.algorithm != self._job.algorithm:  # Nothing then proves it unchanged.
+            standing.least_age_s = float("inf") if assume_closed_s else 0.0
+        elif deferral.digest:
+            standing.digest = bytes.fromhex(deferral.digest)
+            standing.inboxes = deferral.inboxes if deferral.path == original.path else {}
+        return standing

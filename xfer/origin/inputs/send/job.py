@@ -1,0 +1,81 @@
+"""What a send is asked to do, and the running account of how it goes."""
+
+from msgspec import Struct
+
+from xfer.base.errors import UsageError, XferError, show
+from xfer.config.model import ASSUME_CLOSED_S
+from xfer.fs.paths import check_path
+from xfer.origin.originals import Original, Root
+
+
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A node refuses a job that uses a field it does not know, rather than do something else."""
+
+    paths: tuple[bytes, ...]
+    sinks: tuple[str, ...] = ()  # Sorted.
+    into: bytes = b""
+    move: bool = False
+    checksum: bool = False
+    dry_run: bool = False
+    algorithm: str = "xxh3"
+    timeout_s: float = 60.0
+    atomic: bool = False
+    rules: tuple[bytes, ...] = ()  # As `filters.py` reads them.
+    listed: str = ""  # A file of `lists.py`. Its names are in the one directory of `paths`.
+    recursive: bool = False  # Into the directories that are listed.
+    rate: int = 0  # Bytes a second, or 0 for no limit.
+    roots: tuple[Root, ...] = ()  # Besides `paths`, each under a path of its own.
+    assume_closed_s: float = ASSUME_CLOSED_S
+
+    def is_plain(self) -> bool:
+        """Whether the first release, which ignores the fields after `timeout_s`, would obey it."""
+        fields = self.__struct_fields__
+        first = fields[: fields.index("timeout_s") + 1]
+        return self == Job(**{name: getattr(self, name) for name in first})
+
+
+def subdirectory(into: bytes) -> bytes:
+    """`--into` as people type it: `./a//b/` is `a/b`."""
+    path = b"/".join(part for part in into.split(b"/") if part not in (b"", b"."))
+    try:
+        if path or into.startswith(b"/"):
+            check_path(b"/" + path if into.startswith(b"/") else path)
+    except XferError as error:
+        raise UsageError(f"--into {show(into)}: {error}") from None
+    return path
+
+
+class Amount(Struct):
+    """Counts files and symlinks, but not directories."""
+
+    files: int = 0
+    size: int = 0
+
+    def add(self, originals: list[Original]) -> "Amount":
+        sizes = [o.status.st_size for o in originals if o.kind != "directory"]
+        self.files += len(sizes)
+        self.size += sum(sizes)
+        return self
+
+
+class SinkTally(Struct):
+    delivered: Amount
+    already_there: Amount
+    settled_bytes: int = 0  # Sent, compared or found not to need either: for a progress bar.
+    wire_bytes: int = 0  # Of packets, their manifests included.
+    trouble: str = ""
+    given_up: bool = False
+
+
+class Tally(Struct):
+    sinks: dict[str, SinkTally]
+    found: Amount
+    deleted: Amount
+    skipped: int = 0
+    deferred: int = 0  # Delivered, and kept for now because their writers cannot be seen.
+    problems: int = 0
+    is_done: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> "Tally":
+        return cls({sink: SinkTally(Amount(), Amount()) for sink in job.sinks}, Amount(), Amount())

@@ -1,0 +1,45 @@
+"""Tell a watched directory that was mounted again from one that only stands in its place."""
+
+import os
+
+from msgspec import Struct
+
+from xfer.fs import durable, linux
+from xfer.fs.paths import lies_in
+from xfer.origin.originals import ancestors
+
+
+class Identity(Struct, frozen=True):
+    device: int
+    inode: int
+    mount: int  # It changes with each mounting, where the kernel tells.
+    mount_point: bytes
+
+
+def identify(directory: int, path: bytes, known: Identity | None) -> Identity | None:
+    """The directory's identity, or None if it cannot be the one that is known."""
+    status = os.fstat(directory)
+    numbers = status.st_dev, status.st_ino, linux.mount_id(directory)
+    if known and numbers == (known.device, known.inode, known.mount):
+        return known
+    mount_point = _mount_point(path, numbers[0], numbers[2])
+    found = Identity(*numbers, mount_point)
+    if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
+        return found
+    # What shows after an unmount lies on a mount further up.
+    is_mounted_anew = (found.device, found.mount) != (known.device, known.mount)
+    return found if is_mounted_anew and lies_in(mount_point, known.mount_point) else None
+
+
+def _mount_point(path: bytes, device: int, mount: int) -> bytes:
+    """A bind mount has the device of what it shows, so only its mount id gives it away."""
+    for above in ancestors(path):
+        try:
+            with durable.opened(above, durable.DIRECTORY) as fd:
+                is_inside = (os.fstat(fd).st_dev, linux.mount_id(fd)) == (device, mount)
+        except PermissionError:
+            is_inside = os.stat(above).st_dev == device
+        if not is_inside:
+            break
+        path = above
+    return path

@@ -1,0 +1,52 @@
+"""What a watch would free if a sink were retired. It only looks; this runs in a worker."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct, field
+
+from bus.streams import Chain, Position
+from xfer.config.model import Watch
+from xfer.formats.events import Holders
+from xfer.origin.inputs.send.job import Amount
+from xfer.origin.inputs.watch.scanner import Looker
+from xfer.origin.originals import Original
+
+_FILES_AT_A_TIME = 3000
+
+
+class Forecast(Struct):
+    dir: bytes
+    sinks: tuple[str, ...]  # Those that are left.
+    move_to: bytes
+    delay_s: float
+    freed: Amount = field(default_factory=Amount)
+    stays: Amount = field(default_factory=Amount)  # The other sinks have yet to confirm these.
+
+
+def foresee(
+    forecast: Forecast,
+    watch: Watch,
+    looker: Looker,
+    synced: dict[Chain, Position],
+    receipts: dict[str, Holders],
+) -> Iterator[list[bytes]]:
+    """Fills in the forecast, and yields the paths that would be freed, some at a time.
+
+    The watch is as it would be, and `receipts` are those for the shipments that are open.
+    """
+    freed: list[Original] = []
+    for count, (original, version) in enumerate(looker.shipped(synced), 1):
+        holders: set[str] = set()
+        if version:
+            confirmed = receipts.get(version.shipment, {})
+            holders = {sink for sink, files in confirmed.items() if version.index in files}
+            holders.update(version.holders.split(","))
+        if watch.to and (watch.rule.holds(holders) if watch.rule else holders >= set(watch.to)):
+            forecast.freed.add([original])
+            freed.append(original)
+        else:
+            forecast.stays.add([original])
+        if count % _FILES_AT_A_TIME == 0:
+            yield [original.source for original in freed]
+            freed = []
+    yield [original.source for original in freed]

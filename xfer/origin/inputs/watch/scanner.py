@@ -1,0 +1,409 @@
+"""Look into a watched directory for what needs shipping or freeing. This runs in a worker."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from itertools import filterfalse
+from operator import itemgetter
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from bus.streams import Chain, Position
+from xfer.base.errors import XferError, cause, show
+from xfer.config.model import Config, Watch
+from xfer.config.watch_filter import Filter, leaves_unfinished
+from xfer.formats.events import Failed
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.fs import durable, filesystems
+from xfer.fs.paths import fingerprint, is_gone, lies_in, status_from, status_text
+from xfer.ledger.indexes.deferred_deletions import Deferral
+from xfer.ledger.indexes.watched_versions import Version, Versions
+from xfer.ledger.operator_decisions import Marks
+from xfer.origin.inputs.scan import Problem, Scanner, Unfinished
+from xfer.origin.inputs.watch.backlog import Backlog, Turn
+from xfer.origin.inputs.watch.directory_identity import Identity, identify
+from xfer.origin.inputs.watch.pending_stats import Census
+from xfer.origin.inputs.watch.unseen_writers import Unseen
+from xfer.origin.originals import Original, Root
+from xfer.origin.release import locks_and_permissions
+
+MOST_IN_HAND = 15_000  # For each set of sinks.
+_LOTS_AT_A_TIME = 3
+
+Sinks = tuple[str, ...]
+_SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
+
+
+class Need(Struct, frozen=True, gc=False):
+    """What is to be done for an original. Those with the same need can share a shipment."""
+
+    send_to: tuple[str, ...]
+    held_by: tuple[str, ...] = ()
+    compare: bool = False
+    growing: bool = False
+    stays: bool = False  # Whatever the watch does after a release.
+    is_due: bool = False  # Free it as soon as the rule and the grace allow.
+    satisfied_us: int = 0
+    beside: bool = False  # Its shipment is still open, for other sinks.
+    algorithm: str = ""  # That of the receipts in hand, if there are any.
+    priority: int | None = None  # If the operator has given it one.
+    least_age_s: float | None = None  # For its release, if not the watch's own setting.
+
+
+_Candidate = tuple[Turn, Original, Need]
+
+
+class Seen(Struct):
+    wanted: list[tuple[Original, Need]]
+    problems: list[Problem]
+    has_more_for: set[Sinks]  # What only another whole scan will find again.
+    is_short_of_space: bool
+    settle_s: float
+    inboxes: set[str]  # The markers of those that were walked through.
+    marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
+    backlogs: list[Backlog] = []  # Those that it has added to.
+
+
+class Looker:
+    def __init__(
+        self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
+    ) -> None:
+        self.marks = marks
+        self.unseen: Unseen | None = None  # For a watch that frees files which no notice lists.
+        self.directories: dict[bytes, Identity] = {}  # By watched path.
+        self._watch, self._config, self._home, self._versions = watch, config, home, versions
+        earlier = config.watches[: config.watches.index(watch)]
+        # A file belongs to the deepest watch, and there to the first that matches.
+        self._rivals = [Filter(other) for other in earlier if other.dir == watch.dir]
+        self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
+        self._filter = Filter(watch)
+        self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
+        self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
+
+    def catch_up(self, synced: dict[Chain, Position]) -> None:
+        self._versions.catch_up(synced)
+        if self.unseen:
+            self.unseen.catch_up(synced)
+
+    def look(
+        self,
+        only: Collection[bytes] | None,
+        is_busy: Callable[[Original], bool],
+        synced: dict[Chain, Position],
+        utc_us: int,
+        backlogs: dict[Sinks, Backlog],
+        census: Census | None = None,
+    ) -> Iterator[Seen | None]:
+        """At the whole directory, or only at some paths. What is too much goes to the backlogs.
+
+        It pauses with None now and then, so that a large watch does not hold up the others.
+        """
+        watch, has_marks = self._watch, bool(self.marks)
+        is_short, is_remote = self._check_directory()
+        self.catch_up(synced)
+        default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
+        settle_s = default_s if watch.settle_s is None else watch.settle_s
+        seen = Seen([], [], set(), is_short, settle_s, set())
+        best: dict[Sinks, list[_Candidate]] = defaultdict(list)
+        if self.unseen and only is None:
+            self.unseen.begin_scan()
+        for lots, found in enumerate(self._scan(only), 1):
+            seen.problems += filter(self._is_real, found.problems)
+            seen.inboxes.update(*{o.place.inboxes for o in found.originals})
+            ours = self._ours(found.originals, seen, census)
+            versions = self._versions.of([original.source for original in ours])
+            deferrals = self.unseen.deferrals_of(ours) if self.unseen else {}
+            if census:
+                census.count(ours, versions, deferrals, settle_s, self._filter.grows)
+                census.count_excluded(self._unowned(found.originals, ours))
+                for original in found.unfinished:
+                    if self._owns(original.path):
+                        census.count_as("unfinished", original)
+                    else:
+                        census.count_excluded(self._unowned([original], []))
+            for original in filterfalse(is_busy, ours):
+                version = versions.get(original.source)
+                need = self._need(original, version, utc_us, is_short)
+                if need and need.is_due and (deferral := deferrals.get(original.source)):
+                    need = self._as_deferred(original, need, deferral)
+                if need and need.is_due and version and "!" in version.holders:
+                    need = _without_unsound(need, version)
+                if has_marks:
+                    need = self._as_marked(original, version, need, seen)
+                if need:
+                    best[need.send_to].append((self.turn_of(original, need), original, need))
+            for many in [each for each in best.values() if len(each) > 2 * MOST_IN_HAND]:
+                self._keep_best(many, backlogs, seen)
+            if lots % _LOTS_AT_A_TIME == 0:
+                yield None
+        for sinks in best:
+            self._keep_best(best[sinks], backlogs, seen)
+            seen.wanted += [item[1:] for item in best[sinks]]
+        if census:
+            census.count_problems(seen.problems)
+            census.why_unseen = self.unseen.end_scan() if self.unseen else ""
+        yield seen
+
+    def turn_of(self, original: Original, need: Need) -> Turn:
+        watch, mtime_ns = self._watch, original.status.st_mtime_ns
+        priority = watch.priority if need.priority is None else need.priority
+        return priority, mtime_ns if watch.newest_first else -mtime_ns
+
+    def backlog_for(self, sinks: Sinks, backlogs: dict[Sinks, Backlog]) -> Backlog:
+        if sinks not in backlogs:
+            backlogs[sinks] = Backlog(Path(os.fsdecode(self._home)))
+        return backlogs[sinks]
+
+    def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
+        """Each file that could be freed, with its version if it was shipped as it is now."""
+        self._check_directory()
+        self.catch_up(synced)
+        for found in self._scan(None):
+            ours = [o for o in found.originals if o.kind != "directory" and self._owns(o.path)]
+            versions = self._versions.of([original.source for original in ours])
+            for original in (o for o in ours if not self._filter.grows(o.path)):
+                version = versions.get(original.source)
+                yield original, version if version and _is_only_touched(original, version) else None
+
+    def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | Failed | bool]:
+        """For each: the original if it is ready, a failure, or whether to look at it again."""
+        return [self._confirm(original, need) for original, need in wanted]
+
+    def prune(self) -> list[bytes]:
+        """Forget the files that have gone, unless the whole directory seems to have.
+
+        Returns the marked paths that have gone.
+        """
+        self._touched = set()
+        self._check_directory()
+        with os.scandir(self._watch.dir) as entries:
+            if next(entries, None) is None:
+                return []
+        closed = self._versions.closed_under(self._watch.dir)
+        self._versions.forget([source for source in closed if is_gone(source)])
+        if self.unseen:
+            self.unseen.forget_gone()
+        return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and is_gone(p))
+
+    def _keep_best(
+        self, found: list[_Candidate], backlogs: dict[Sinks, Backlog], seen: Seen
+    ) -> None:
+        found.sort(key=itemgetter(0), reverse=True)
+        if len(found) > MOST_IN_HAND:
+            sinks = found[0][2].send_to
+            seen.backlogs.append(backlog := self.backlog_for(sinks, backlogs))
+            for turn, original, _ in found[MOST_IN_HAND:]:
+                backlog.add(turn, original)
+            del found[MOST_IN_HAND:]
+            try:
+                backlog.spill()
+            except OSError:  # A watch must go on working on a full disk.
+                seen.has_more_for.add(sinks)
+
+    def _scan(self, only: Collection[bytes] | None) -> Scanner:
+        root = Root(self._watch.dir, b"", contents_only=True, stays=True)
+        unfinished: Unfinished = "list" if leaves_unfinished(self._watch) else "take"
+        return Scanner([root], self._home, self._is_pruned, only, on_unfinished=unfinished)
+
+    def _as_marked(
+        self, original: Original, version: Version | None, need: Need | None, seen: Seen
+    ) -> Need | None:
+        what = (original.source, original.status.st_ctime_ns)
+        shipments = [version.shipment] if version and version.state == "open" else []
+        shipments += filter(None, version.owed.values()) if version and version.owed else ()
+        if self.marks.is_cancelled(*what):
+            seen.marked |= dict.fromkeys(shipments)
+            return None if need and need.send_to else need
+        priority = self.marks.priority(*what)
+        if priority is None:
+            return need
+        for shipment in shipments:
+            if (before := seen.marked.get(shipment, 0)) is not None:
+                seen.marked[shipment] = max(before, priority)
+        return need and structs.replace(need, priority=priority)
+
+    def _check_directory(self) -> tuple[bool, bool]:
+        where = show(self._watch.dir)
+        try:
+            with durable.opened(self._watch.dir, durable.DIRECTORY) as fd:
+                disk, is_remote = os.fstatvfs(fd), filesystems.of(fd).is_shared
+                identity = identify(fd, self._watch.dir, self.directories.get(self._watch.dir))
+        except OSError as error:
+            raise XferError(f"the watched {where} is unavailable: {cause(error)}") from None
+        if identity is None or os.path.realpath(self._watch.dir) != self._watch.dir:
+            raise XferError(
+                f"the watched {where} is unavailable: another directory has taken its place. "
+                "If it is a mount point, mount it again. To watch the new one, run `xfer reload`."
+            )
+        self.directories[self._watch.dir] = identity
+        min_free = self._config.min_free_of(disk.f_blocks * disk.f_frsize)
+        return disk.f_bavail * disk.f_frsize < min_free, is_remote
+
+    def _is_pruned(self, directory: Original) -> bool:
+        return directory.source in self._deeper or bool(self._filter.excludes(directory.path))
+
+    def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+        if self._filter.takes_all and not self._rivals:
+            return found
+        return [original for original in found if self._owns(original.path)]
+
+    def _owns(self, path: bytes) -> bool:
+        return self._filter.takes(path) and not any(rival.takes(path) for rival in self._rivals)
+
+    def _unowned(self, found: list[Original], ours: list[Original]) -> list[Original]:
+        """Those of no watch at all. The last watch of a directory counts them."""
+        if len(found) == len(ours) or not self._is_last:
+            return []
+        filters = [self._filter, *self._rivals]
+        return [o for o in found if not any(each.takes(o.path) for each in filters)]
+
+    def _is_real(self, problem: Problem) -> bool:
+        has_vanished = isinstance(problem, Failed) and is_gone(problem.source)
+        return not has_vanished and self._owns(problem.path)
+
+    def _need(
+        self, original: Original, version: Version | None, utc_us: int, is_short: bool
+    ) -> Need | None:
+        watch, is_directory = self._watch, original.kind == "directory"
+        if is_directory and version is None and not _is_empty(original.source):
+            return None  # It comes about at the sinks when its files do.
+        growing = original.kind == "file" and bool(
+            watch.growing and self._filter.grows(original.path)
+        )
+        stays = growing or is_directory
+        frees = watch.delete_after_s is not None and not stays
+        is_due = frees and not watch.delete_after_s
+        if version is None or not (is_directory or self._is_same(original, version, frees)):
+            was_touched = version is not None and _is_only_touched(original, version)
+            return Need(watch.to, (), was_touched, growing, stays, is_due)
+        if version.state == "open" and not version.owed:
+            return None
+        held_by = tuple(sink for sink in watch.to if version.is_held_by(sink, frees))
+        lacking = tuple(sink for sink in watch.to if sink not in held_by)
+        satisfied_us = 0
+        if frees and held_by:
+            is_due |= utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
+            if lacking and watch.rule and watch.rule.holds(set(held_by)):
+                satisfied_us = version.held_us
+        is_skipped = satisfied_us and (is_short or utc_us >= satisfied_us + watch.grace_s * 1e6)
+        if not is_due and (is_skipped or not lacking):
+            return None
+        if is_skipped:  # It may have a receipt on its way, and must not get the file again.
+            lacking = ()
+        owed = version.owed or {}
+        is_open = version.state == "open"  # Then the sinks that are not listed have yet to answer.
+        is_beside = is_open or any(owed.get(sink) for sink in lacking)
+        if is_beside and not is_skipped:
+            lacking = tuple(sink for sink in lacking if not owed.get(sink, is_open))
+            if not lacking:
+                return None
+            need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)
+        else:
+            algorithm = version.algorithm if held_by else ""
+            compare = any(map(version.is_in_doubt_at, lacking))
+            need = Need(
+                lacking, held_by, compare, growing, stays, is_due, satisfied_us, False, algorithm
+            )
+        if need.algorithm and not is_directory:
+            original.known_digest = bytes.fromhex(version.digest)
+        return need
+
+    def _as_deferred(self, original: Original, need: Need, deferral: Deferral) -> Need | None:
+        assert self.unseen is not None
+        if not need.send_to and self.unseen.is_waiting(original, deferral):
+            return None
+        return structs.replace(need, least_age_s=self.unseen.least_age_s(original, deferral))
+
+    def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
+        if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
+            return True
+        # Before a deletion, a touch that we did not cause voids the receipts. It may be a sink's,
+        # saying "already here" to a node that will now delete its own copy. While its shipment is
+        # open, the deletion itself tells the two apart.
+        if not _is_only_touched(original, version) or (frees and version.state == "closed"):
+            return False
+        touched = (original.source, original.status.st_ctime_ns)
+        if touched not in self._touched:
+            if _digest(original, version.algorithm) != bytes.fromhex(version.digest):
+                return False
+            self._touched.add(touched)
+        if not (frees and version.state == "open"):
+            self._touched.discard(touched)
+            self._versions.restate(original.source, status_text(original.status))
+        return True
+
+    def _confirm(self, original: Original, need: Need) -> Original | Failed | bool:
+        try:
+            if original.kind == "file" and not need.growing:
+                if not _is_finished(original):
+                    return True
+                # Only freeing is left, which begins with reading it all.
+                if (
+                    need.is_due
+                    and not need.send_to
+                    and (why := locks_and_permissions.why_not_freed(original, self._watch.move_to))
+                ):
+                    return original.failed(f"{locks_and_permissions.UNDELETED}: {why}")
+                return original
+            status = os.lstat(original.source)
+            if need.growing and not need.held_by and status.st_ino == original.status.st_ino:
+                return original.with_status(status)
+            if fingerprint(status) != fingerprint(original.status):
+                return True
+        except FileNotFoundError:
+            return False
+        except OSError:
+            pass  # Reading it will name the cause.
+        return original
+
+
+def _without_unsound(need: Need, version: Version) -> Need:
+    """A sink at which an audit found the file unsound must confirm it anew before it is freed."""
+    unsound = tuple(filter(version.is_unsound_at, need.held_by))
+    if not unsound:
+        return need
+    return structs.replace(
+        need,
+        send_to=tuple(sorted(need.send_to + unsound)),
+        held_by=tuple(sink for sink in need.held_by if sink not in unsound),
+        compare=True,
+        satisfied_us=0,
+    )
+
+
+def _is_finished(file: Original) -> bool:
+    """Whether it is as it was seen, and has no writer."""
+    try:
+        fd = os.open(file.source, durable.READ)
+    except OSError:  # If it is still the same, reading it will name the cause.
+        return fingerprint(os.lstat(file.source)) == fingerprint(file.status)
+    try:
+        is_same = fingerprint(os.fstat(fd)) == fingerprint(file.status)
+        is_written = is_same and filesystems.has_writer(fd)
+        file.may_be_mapped = is_written is None
+        return is_same and not is_written
+    finally:
+        os.close(fd)
+
+
+def _is_only_touched(original: Original, version: Version) -> bool:
+    logged = status_from(version.status)
+    is_same_mode = logged.st_mode == original.status.st_mode
+    return is_same_mode and fingerprint(logged)[1:3] == fingerprint(original.status)[1:3]
+
+
+def _digest(original: Original, algorithm: str) -> bytes | None:
+    with suppress(OSError):
+        if original.kind == "symlink":
+            return ALGORITHMS[algorithm].of(os.readlink(original.source))
+        with durable.opened(original.source, durable.READ) as fd:
+            return ALGORITHMS[algorithm].of_file(fd, 0, original.size)
+    return None
+
+
+def _is_empty(directory: bytes) -> bool:
+    with suppress(OSError), os.scandir(directory) as entries:
+        return next(entries, None) is None
+    return False

@@ -1,0 +1,256 @@
+"""This node as an origin: its sends and its watches, and the shipper that they share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from msgspec import structs
+
+from bus.clock import Clock
+from bus.link.rates import Pace
+from bus.names import Ids, id_of
+from bus.streams import Topic
+from xfer.base.actions import Emit, Passed, Report
+from xfer.base.errors import UsageError
+from xfer.config.home import Home
+from xfer.config.model import Config, Watch
+from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown
+from xfer.fs.paths import lies_in
+from xfer.ledger.fold import Fact
+from xfer.ledger.ledger_store import Keeper
+from xfer.origin.inputs.send.earlier_receipts import Standings
+from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.surveyor import Surveyor
+from xfer.origin.inputs.send.task import Sending
+from xfer.origin.inputs.watch_manager import Watches
+from xfer.origin.release.delete import Freer
+from xfer.origin.release.writer_evidence import FileClocks
+from xfer.origin.ship.packing import Terms
+from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.shipment import Observer
+from xfer.origin.ship.shipper import Shipper
+from xfer.transport.spool.queues import Queues
+
+
+class Origin:
+    def __init__(
+        self,
+        home: Home,
+        keeper: Keeper,
+        queues: Queues,
+        has_another_route: Callable[[str, set[str]], bool],
+        clock: Clock,
+        ids: Ids,
+        emit: Emit,
+    ) -> None:
+        self._home, self._keeper = home, keeper
+        self._clock, self._ids, self._emit = clock, ids, emit
+        self._leftovers = Leftovers(keeper, emit)
+        self.surveyor = Surveyor(home.key, queues, clock, ids, emit)
+        file_clocks = FileClocks()
+        self._new_shipper = partial(
+            Shipper, home.key, keeper, queues, self._leftovers, Freer(file_clocks),
+            has_another_route, self._covered, clock, ids, emit,
+        )  # fmt: skip
+        # Children have a shipper of their own, or parents that wait for them would take their room.
+        self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
+        self._shippers = [self.shipper, self.child_shipper]
+        self._paces: dict[Sending, Pace] = {}  # So has each send with a limit, for the same reason.
+        queues.pace_of = self._pace_of
+        self.when_settled = self._leftovers.settle
+        self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
+        self._config, self._runs_watches = Config(home.name), False
+        self._decisions, self._has_news = keeper.ledger.decisions, False
+        self.sendings: list[Sending] = []
+        self.watches = Watches(
+            home,
+            keeper,
+            self.shipper,
+            self._leftovers,
+            file_clocks,
+            self.topic_of,
+            clock,
+            ids,
+            emit,
+        )
+
+    def configure(self, config: Config, with_watches: bool) -> None:
+        self._config, self._runs_watches = config, with_watches
+        self.watches.accept_new_directories()
+        self._apply()
+
+    def set_watches(self, watches: tuple[Watch, ...]) -> None:
+        """Unlike a reload, this accepts no directory that has taken a watched one's place."""
+        self._config = structs.replace(self._config, watches=watches)
+        self._leftovers.settle(lambda: self.watches.configure(self._config, only_changed=True))
+
+    def _apply(self) -> None:
+        """The configuration, with what the operator has decided."""
+        self._has_news = False
+        if self._runs_watches:
+            self._leftovers.settle(partial(self.watches.configure, self._config))
+        for sink in self._decisions.retired:
+            for sending in self.sendings:
+                sending.give_up(sink, "it is retired")
+            for shipper in self._own_shippers():
+                shipper.retire(sink)
+        self._leftovers.heed_retirements()
+
+    def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
+        for sink in self._decisions.retired.keys() & job.sinks:
+            raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
+        terms = Terms(self.topic_of(job.sinks), job.algorithm, rank=self._clock.utc_us)
+        shipper = self._new_shipper() if job.rate else self.shipper
+        sending = Sending(
+            job, terms, self._ids.next(), bytes(self._home.path), self.surveyor, shipper,
+            self._leftovers, Standings(job, terms.topic, self._keeper, self._emit), report,
+            self._clock, self._emit,
+        )  # fmt: skip
+        sending.follow([other for other in self.sendings if _is_same_move(job, other.account.job)])
+        self.sendings.append(sending)
+        if job.rate:
+            self._shippers.append(shipper)
+            self._paces[sending] = Pace(job.rate, self._clock)
+        if job.dry_run:
+            sending.start()
+        else:
+            self._leftovers.settle(sending.start)
+        return sending
+
+    def when_ready(self, then: Callable[[], None]) -> None:
+        """Once it has taken up what an earlier process left open, and can heed answers."""
+        self._leftovers.settle(then)
+
+    def has_more_for(self, sinks: Iterable[str]) -> bool:
+        is_looking = not all(watcher.is_idle() for watcher in self.watches)
+        return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
+
+    def doubt(self, sink: str) -> None:
+        for shipper in self._own_shippers():
+            shipper.doubt(sink)
+
+    def log_progress(self) -> None:
+        for shipper in self._own_shippers():
+            shipper.log_progress()
+
+    def tick(self) -> None:
+        self.surveyor.tick()
+        for shipper in self._shippers:
+            shipper.tick()
+        for watcher in self.watches:
+            watcher.tick()
+        self.sendings = [sending for sending in self.sendings if not sending.account.tally.is_done]
+        for sending in self.sendings:
+            sending.tick()
+        for sending in [s for s in self._paces if s.account.tally.is_done and s.shipper.is_idle()]:
+            self._shippers.remove(sending.shipper)
+            del self._paces[sending]
+
+    def retry(self) -> None:
+        for shipper in self._shippers:
+            shipper.retry()
+        for watcher in self.watches:
+            watcher.retry()
+
+    def cancel_sends(self, sendings: list[Sending], paths: list[bytes]) -> None:
+        """Also the unfinished files of earlier sends, for which the sinks keep space."""
+        paths = [*paths, *(root.source for sending in sendings for root in sending.roots)]
+        for sending in sendings:
+            for sink in sending.account.live_sinks():
+                sending.give_up(sink, "cancelled by the operator")
+
+        def is_named(plan: Planned) -> bool:
+            return any(lies_in(plan.source, path) for path in paths)
+
+        self._leftovers.settle(partial(self._leftovers.supersede, is_named, "by the operator"))
+
+    def refuse_sends(self, reason: str) -> None:
+        """End the sends that are still waiting to start."""
+        for sending in self.sendings:
+            if not (sending.roots or sending.account.job.dry_run):
+                for sink in sending.account.live_sinks():
+                    sending.give_up(sink, reason)
+                sending.account.tally.is_done = True
+
+    def reorder_sends(self, sendings: list[Sending], priority: int) -> None:
+        for sending in sendings:
+            sending.terms = structs.replace(sending.terms, priority=priority)
+            shipper = sending.shipper
+            shipper.reorder(dict.fromkeys(shipper.orders_of(sending.account), priority))
+
+    def unfinished(self) -> list[bytes]:
+        """The files that earlier sends left half sent."""
+        plans = (known.plan for known in self._keeper.ledger.own_shipments())
+        return [plan.source for plan in plans if plan.source and not plan.watch]
+
+    def pump(self) -> None:
+        if self._has_news:
+            self._apply()
+        for sending in self.sendings:
+            sending.pump()
+        for watcher in self.watches:
+            watcher.pump()
+        for shipper in self._shippers:
+            shipper.pump()
+
+    def on_passed(self, passed: Passed) -> None:
+        self.surveyor.on_passed(passed)
+        for shipper in self._shippers:
+            shipper.on_passed(passed)
+
+    def on_fact(self, fact: Fact) -> None:
+        self._has_news |= isinstance(fact.event, Decision)
+        for sink in fact.topic.sinks if isinstance(fact.event, Started) else ():
+            self.surveyor.disturbed(sink)
+        # Whatever the clock says, a new version must rank above all that a sink has had from us.
+        if isinstance(fact.event, OfSink) and fact.shipment is None:
+            self._ids.move_past(id_of(fact.event.shipment))
+        elif isinstance(fact.event, Unknown):
+            self._ids.move_past(fact.event.highest)
+        self.surveyor.on_fact(fact)
+        for shipper in self._shippers:
+            shipper.on_fact(fact)
+
+    def rerouted(self, sink: str) -> None:
+        self.surveyor.disturbed(sink)
+        for shipper in self._shippers:
+            shipper.disturbed(sink)
+
+    def moved(self, sinks: Iterable[str], packet_bytes: int) -> None:
+        for sending in self.sendings:
+            for sink in sinks:
+                sending.account.moved(sink, packet_bytes)
+
+    def troubled(self, sinks: Iterable[str], reason: str, is_final: bool = False) -> None:
+        self.troubles |= dict.fromkeys(sinks, (reason, is_final))
+        for sending in self.sendings:
+            for sink in sinks:
+                if is_final:
+                    sending.give_up(sink, reason)
+                else:
+                    sending.account.troubled(sink, reason)
+
+    def _own_shippers(self) -> list[Shipper]:
+        """Those that ship originals."""
+        return [shipper for shipper in self._shippers if shipper is not self.child_shipper]
+
+    def _pace_of(self, names: Sequence[str]) -> Pace | None:
+        """A child packet inherits its parent's names, and so its limit."""
+        paces = self._paces.items()
+        return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)
+
+    def topic_of(self, sinks: tuple[str, ...]) -> Topic:
+        return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))
+
+    def _covered(self, observer: Observer) -> list[bytes]:
+        """The paths that others are shipping, which this one must therefore not delete."""
+        sendings = [s for s in self.sendings if s.account is not observer and s.is_shipping()]
+        covered = [root.source for sending in sendings for root in sending.roots]
+        if not any(watcher is observer for watcher in self.watches):
+            covered += [watcher.watch.dir for watcher in self.watches if watcher.orders]
+        return covered
+
+
+def _is_same_move(job: Job, other: Job) -> bool:
+    """Whether a file that both would take needs only one of them."""
+    are_moves = job.move and other.move and not (job.dry_run or other.dry_run)
+    return are_moves and job.sinks == other.sinks

@@ -1,0 +1,1 @@
+"""Decide when an original may be freed, and then delete or move it."""

@@ -1,0 +1,422 @@
+"""Delete released originals, and only if each is still exactly the file that was read.
+
+The release is synced in the log before this runs. Then, for each file and under its flock: get
+evidence that it has no writer, check it, rename it to a private name, check that, and unlink it.
+On a mismatch, and after a crash, the file is put back without overwriting anything.
+"""
+
+import errno
+import math
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import groupby
+
+from msgspec import Struct, field
+
+from bus.names import id_of
+from xfer.base.errors import XferError, cause, show
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Deferred, File, Kept, Released
+from xfer.formats.packet.digests import Algorithm
+from xfer.fs import durable, filesystems, linux
+from xfer.fs.paths import fingerprint, is_private, lies_in, status_from, status_text
+from xfer.origin.originals import Reading
+from xfer.origin.release import locks_and_permissions, move, writer_evidence
+
+IS_COVERED = "another send or a watch is still shipping from there; run again"
+_LEASED_READ_BYTES = 8 << 20
+_freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
+_HARD_LINKS_REMEMBERED = 50_000
+
+# Unlinking one hard link changes the ctime of the others. For each such file: the ctimes that only
+# our own unlinks have led away from, the last being the one we left it with.
+_Ctimes = dict[tuple[int, int], list[int]]
+
+
+class _Differs(XferError):
+    def __init__(self) -> None:
+        super().__init__("it changed after it was read")
+
+
+class _PutBack(XferError):
+    """Unlinking or moving failed. Our own renames have moved its ctime, under its lock."""
+
+    def __init__(self, reason: str, status: os.stat_result) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class _TooFresh(Exception):
+    """Its writers cannot be seen, and it is not known to have been unchanged for long enough."""
+
+    def __init__(self, reason: str, age_s: float, has_changed: bool = False) -> None:
+        self.reason, self.age_s, self.has_changed = reason, age_s, has_changed
+
+
+class Freeing(Struct, frozen=True, kw_only=True):
+    """How the originals of one shipment are to be freed."""
+
+    shipment: str
+    algorithm: Algorithm
+    least_age_s: float  # Of an original's times, where its writers cannot be seen.
+    move_to: bytes = b""
+    covered: Sequence[bytes] = ()  # The paths that others are still shipping from.
+    is_lent: bool = False  # They have been linked to, so only their bytes can tell of a change.
+
+
+class _Names(Struct, gc=False):
+    """The names that an original has on its way out of a directory."""
+
+    directory: int
+    public: bytes
+    private: bytes
+    target: bytes  # Where it is moved to, if it is not unlinked.
+
+
+class _Content(Struct, gc=False):
+    """What was released, with the status that its file had when it was last checked."""
+
+    status: os.stat_result
+    algorithm: Algorithm
+    digest: bytes
+
+    def is_in(self, fd: int) -> bool:
+        return self.algorithm.of_file(fd, 0, self.status.st_size) == self.digest
+
+
+class Freed(Struct):
+    deleted: Ranges = field(default_factory=Ranges)
+    changed: list[Kept] = []  # These have a new version to ship.
+    kept: list[Kept] = []
+    deferred: list[Deferred] = []
+
+
+def private_name(shipment: str, index: int) -> bytes:
+    return b".xfer-deleting-%b-%d" % (id_of(shipment).encode(), index)
+
+
+def is_in_use(private: bytes) -> bool:
+    match = is_private(private)
+    return match is not None and match[1] in _freeing_now
+
+
+class Freer:
+    """Remembers from one shipment to the next what it has done to hard links."""
+
+    def __init__(self, clocks: writer_evidence.FileClocks) -> None:
+        self._clocks = clocks
+        self._ctimes: _Ctimes = {}
+
+    def free(self, freeing: Freeing, readings: dict[int, Reading]) -> Freed:
+        _freeing_now.add(id_of(freeing.shipment).encode())
+        try:
+            return _Sweep(freeing, self._ctimes, self._clocks).free(readings)
+        finally:
+            _freeing_now.discard(id_of(freeing.shipment).encode())
+
+
+class _Directory:
+    """The open directory of some originals."""
+
+    def __init__(self, fd: int, path: bytes, clocks: writer_evidence.FileClocks) -> None:
+        self.fd, self._clocks = fd, clocks
+        self.why_unseen = writer_evidence.why_unseen_in(fd, path)
+        self.locks_everywhere = filesystems.of(fd).locks_everywhere
+
+    @cached_property
+    def now_s(self) -> float:
+        """If the clock cannot be read, every file counts as fresh."""
+        try:
+            return self._clocks.now_s(self.fd)
+        except OSError:
+            return 0.0
+
+
+class _Sweep:
+    """The freeing of one shipment's originals."""
+
+    def __init__(
+        self, freeing: Freeing, ctimes: _Ctimes, clocks: writer_evidence.FileClocks
+    ) -> None:
+        self._freeing, self._ctimes, self._clocks = freeing, ctimes, clocks
+        self._shipment, self._algorithm = freeing.shipment, freeing.algorithm
+        self._freed = Freed()
+
+    def free(self, readings: dict[int, Reading]) -> Freed:
+        barriers: dict[int, durable.Barrier] = {}
+        by_parent = groupby(readings, lambda i: os.path.dirname(readings[i].original.source))
+        for parent, group in by_parent:
+            left = list(group)
+            try:
+                with durable.opened(parent, durable.DIRECTORY) as fd:
+                    device, directory = os.fstat(fd).st_dev, _Directory(fd, parent, self._clocks)
+                    if device not in barriers:
+                        barriers[device] = durable.Barrier(fd)
+                    for index in left:
+                        self._free_one(directory, index, readings[index])
+                    barriers[device].add(fd)
+            except OSError as error:
+                for index in left:
+                    source = readings[index].original.source
+                    self._freed.kept.append(Kept(self._shipment, index, source, cause(error)))
+        # Or a power cut could bring back a private name that the log calls deleted.
+        for barrier in barriers.values():
+            try:
+                durable.Barrier.wait(barrier)
+            except OSError:  # The fault may lie in anybody's data on that disk.
+                for parent in {os.path.dirname(r.original.source) for r in readings.values()}:
+                    with suppress(OSError):
+                        durable.sync_path(parent)
+        return self._freed
+
+    def _free_one(self, directory: _Directory, index: int, reading: Reading) -> None:
+        original, freed, move_to = reading.original, self._freed, self._freeing.move_to
+        names = _Names(
+            directory.fd,
+            os.path.basename(original.source),
+            private_name(self._shipment, index),
+            os.path.join(move_to, original.path) if move_to else b"",
+        )
+        kept = partial(Kept, self._shipment, index, original.source)
+        try:
+            if any(lies_in(original.source, path) for path in self._freeing.covered):
+                raise XferError(IS_COVERED)
+            if original.kind == "file":
+                self._delete_file(directory, names, reading)
+            elif original.kind == "symlink":
+                self._delete_symlink(directory, names, reading)
+            elif not self._remove_directory(directory, names.public, original.status):
+                return
+            freed.deleted.add(index)
+        except _TooFresh as fresh:
+            freed.deferred.append(self._deferred(index, reading, fresh))
+            if fresh.has_changed:
+                freed.changed.append(kept(cause(_Differs())))
+        except _Differs as error:
+            freed.changed.append(kept(cause(error)))
+        except _PutBack as error:
+            is_same = _is_same_content(error.status, original.status)
+            freed.kept.append(kept(cause(error), status_text(error.status) if is_same else ""))
+        except FileNotFoundError:
+            pass  # Somebody else removed it.
+        except (OSError, XferError) as error:
+            freed.kept.append(kept(cause(error)))
+
+    def _delete_file(self, directory: _Directory, names: _Names, reading: Reading) -> None:
+        read, is_lent = reading.original.status, self._freeing.is_lent
+        if not _is_same_content(os.lstat(names.public, dir_fd=directory.fd), read):
+            raise _Differs
+        with durable.opened(names.public, durable.READ, dir_fd=directory.fd) as fd:
+            is_locked = locks_and_permissions.lock_out_others(directory.fd, names.public, fd)
+            is_leased = _take_lease(fd)
+            before = os.fstat(fd)
+            ctimes = self._ctimes.get((before.st_dev, before.st_ino), [])
+            if ctimes[-1:] != [before.st_ctime_ns]:
+                ctimes = [before.st_ctime_ns]
+            # A ctime that we did not cause may be a sink's, telling another node "already here".
+            is_untouched = is_lent or (
+                read.st_ctime_ns in ctimes and before.st_mode == read.st_mode
+            )
+            if not (is_untouched and _is_same_content(before, read)):
+                raise _Differs
+            why_unseen = directory.why_unseen or (
+                "" if is_leased else writer_evidence.NOT_THE_OWNER
+            )
+            if why_unseen:
+                self._require_age(directory, read, why_unseen)
+            is_settled = reading.is_settled and read.st_ctime_ns == before.st_ctime_ns
+            is_same = (is_settled and not why_unseen) or self._has_digest(fd, reading, is_leased)
+            after = os.fstat(fd)
+            if fingerprint(after) != fingerprint(before):
+                raise _Differs
+            if not is_same:
+                raise _TooFresh(why_unseen, 0.0, has_changed=True) if why_unseen else _Differs
+            is_exclusive = is_locked and directory.locks_everywhere
+            try:
+                content = _Content(after, self._algorithm, reading.digest)
+                _delete(names, content, is_exclusive, fd if is_leased else None)
+            except OSError as error:
+                raise _PutBack(cause(error), os.fstat(fd)) from None
+            self._ctimes.pop((before.st_dev, before.st_ino), None)
+            if before.st_nlink > 1:
+                self._ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
+                if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
+                    del self._ctimes[next(iter(self._ctimes))]
+
+    def _require_age(self, directory: _Directory, read: os.stat_result, why_unseen: str) -> None:
+        if self._freeing.least_age_s:
+            age_s = writer_evidence.age_s(read, directory.now_s)
+            if writer_evidence.unchanged_for_s(age_s) < self._freeing.least_age_s:
+                raise _TooFresh(why_unseen, age_s)
+
+    def _has_digest(self, fd: int, reading: Reading, is_leased: bool) -> bool:
+        """A writer would have to wait for our lease, so we hold none while we read a large file.
+
+        That is safe only where each new writer moves the file's times.
+        """
+        size = reading.original.size
+        lets_go = (
+            is_leased and size > _LEASED_READ_BYTES and filesystems.of(fd).stamps_mapped_writes
+        )
+        if lets_go:
+            linux.stop_watching(fd)
+        is_same = self._algorithm.of_file(fd, 0, size) == reading.digest
+        if lets_go and not _take_lease(fd):
+            raise XferError(locks_and_permissions.HAS_A_WRITER)
+        return is_same
+
+    def _delete_symlink(self, directory: _Directory, names: _Names, reading: Reading) -> None:
+        with durable.opened(b".", durable.DIRECTORY, dir_fd=directory.fd) as fd:
+            is_locked = locks_and_permissions.lock_out_others(
+                fd, b".", fd
+            )  # A symlink has no lock of its own.
+            read = reading.original.status
+            if fingerprint(os.lstat(names.public, dir_fd=fd)) != fingerprint(read):
+                raise _Differs
+            digest = self._algorithm.of(os.readlink(names.public, dir_fd=fd))
+            after = os.lstat(names.public, dir_fd=fd)
+            if digest != reading.digest or fingerprint(after) != fingerprint(read):
+                raise _Differs
+            content = _Content(after, self._algorithm, digest)
+            _delete(names, content, is_locked and directory.locks_everywhere, None)
+
+    def _remove_directory(
+        self, directory: _Directory, name: bytes, scanned: os.stat_result
+    ) -> bool:
+        """One that we have not emptied ourselves gets the same time as a file, for its writer."""
+        status = os.lstat(name, dir_fd=directory.fd)
+        is_unseen = directory.why_unseen or writer_evidence.is_foreign([status])
+        least_age_s = self._freeing.least_age_s
+        must_be_old = is_unseen and least_age_s and status.st_mtime_ns == scanned.st_mtime_ns
+        if must_be_old and writer_evidence.age_s(status, directory.now_s) < least_age_s:
+            return False
+        return _remove_if_empty(directory.fd, name)
+
+    def _deferred(self, index: int, reading: Reading, fresh: _TooFresh) -> Deferred:
+        original = reading.original
+        return Deferred(
+            self._shipment,
+            index=index,
+            path=original.path,
+            source=original.source,
+            status=status_text(original.status),
+            algorithm=self._algorithm.name,
+            digest="" if fresh.has_changed else reading.digest.hex(),
+            reason=fresh.reason,
+            boot=linux.boot_id(),
+            uptime_ms=math.ceil(time.monotonic() * 1000),
+            age_ms=int(fresh.age_s * 1000),
+        )
+
+
+def _take_lease(fd: int) -> bool:
+    """Raise if the file has a writer. False if we cannot ask."""
+    is_written = filesystems.has_writer(fd)
+    if is_written:
+        raise XferError(locks_and_permissions.HAS_A_WRITER)
+    return is_written is not None
+
+
+def _is_same_content(status: os.stat_result, other: os.stat_result) -> bool:
+    """Whether the inode, size and mtime agree. Our own renames move the ctime."""
+    return fingerprint(status)[:3] == fingerprint(other)[:3]
+
+
+def put_back(files: Iterable[File], released: Released, algorithm: Algorithm) -> list[Kept]:
+    """After a crash: give their names back to the originals that were about to be unlinked."""
+    stuck = []
+    for file in files:
+        parent, name = os.path.split(file.source)
+        private = private_name(file.shipment, file.index)
+        target = os.path.join(released.move_to(), file.path) if released.move_to() else b""
+        try:
+            if not os.path.lexists(os.path.join(parent, private)):
+                continue
+            if target:
+                move.clear_up(private, target)
+            with durable.opened(parent, durable.DIRECTORY) as directory:
+                try:
+                    _put_back(directory, private, name)
+                except XferError:  # The name is taken, but if this is what was released it may go.
+                    content = _Content(
+                        status_from(file.status), algorithm, bytes.fromhex(file.digest)
+                    )
+                    if not (released.fate and _is_as_logged(directory, private, content)):
+                        raise
+                    names = _Names(directory, name, private, target)
+                    _dispose(names, content, lambda: None)
+                    durable.sync(directory)
+        except (OSError, XferError) as error:
+            stuck.append(Kept(file.shipment, file.index, file.source, cause(error)))
+    return stuck
+
+
+def _is_as_logged(directory: int, private: bytes, content: _Content) -> bool:
+    if not stat.S_ISREG(content.status.st_mode):
+        return False
+    with durable.opened(private, durable.READ, dir_fd=directory) as fd:
+        return (
+            not filesystems.has_writer(fd)
+            and _is_same_content(os.fstat(fd), content.status)
+            and content.is_in(fd)
+        )
+
+
+def _delete(names: _Names, content: _Content, is_locked: bool, leased: int | None) -> None:
+    """Free the file, if it is still as it was when it was checked.
+
+    Unless `is_locked`, a sink may answer "already here" for it just before our rename, which hides
+    the ctime that the sink moved. The sink moves the atime too, and that shows.
+    """
+
+    def check(with_atime: bool = False) -> None:
+        status = os.lstat(names.private, dir_fd=names.directory)
+        is_touched = with_atime and status.st_atime_ns != content.status.st_atime_ns
+        has_writer = leased is not None and linux.writer_came(leased)
+        if is_touched or has_writer or not _is_same_content(status, content.status):
+            raise _Differs
+
+    durable.take_away(names.directory, names.public, names.private)
+    try:
+        check(with_atime=not is_locked)
+        _dispose(names, content, check)
+    except Exception:
+        _put_back(names.directory, names.private, names.public)
+        raise
+
+
+def _dispose(names: _Names, content: _Content, check: Callable[[], None]) -> None:
+    def check_copy(fd: int) -> None:
+        if not content.is_in(fd):
+            raise _Differs
+
+    if names.target:
+        checks = move.Checks(check, check_copy)
+        move.move(names.directory, names.private, names.target, content.status, checks)
+    else:
+        os.unlink(names.private, dir_fd=names.directory)
+
+
+def _put_back(directory: int, private: bytes, name: bytes) -> None:
+    try:
+        durable.rename_new(directory, private, directory, name)
+    except FileExistsError:
+        raise XferError(
+            f"a new file took its name, so the old one is kept as {show(private)}"
+        ) from None
+    durable.sync(directory)
+
+
+def _remove_if_empty(directory: int, name: bytes) -> bool:
+    try:
+        os.rmdir(name, dir_fd=directory)
+    except OSError as error:
+        # It holds what was kept, skipped or is new, or it is a mount point.
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+            raise
+        return False
+    return True

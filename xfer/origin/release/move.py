@@ -1,0 +1,95 @@
+"""`after = { move = DIR }`: move a released original there, overwriting nothing."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from xfer.fs import durable, linux, sparse
+from xfer.fs.paths import CARRIED_MODE
+
+_STRIDE = 4 << 20
+
+
+class Checks(NamedTuple):
+    """The original may change while it is copied. Each of these raises if it has."""
+
+    original: Callable[[], None]
+    copy: Callable[[int], None]  # Gets the descriptor of the finished copy.
+
+
+def move(
+    directory: int, private: bytes, target: bytes, read: os.stat_result, checks: Checks
+) -> None:
+    parent, name = os.path.split(target)
+    durable.make_directories(Path(os.fsdecode(parent)))
+    with durable.opened(parent, durable.DIRECTORY) as there:
+        try:
+            status = os.fstat(there)
+            rooted = {(status.st_dev, status.st_ino)}
+            durable.rename_to_free_name((directory, private), there, name, rooted=rooted)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _copy((directory, private), there, name, read, checks)
+            checks.original()
+            os.unlink(private, dir_fd=directory)
+        else:
+            with suppress(OSError):  # It is in one of its two places, whatever happens.
+                durable.sync(there)
+
+
+def clear_up(private: bytes, target: bytes) -> None:
+    """Remove what a crash left of a copy to another file system."""
+    with suppress(OSError):
+        os.unlink(os.path.join(os.path.dirname(target), private))
+
+
+def _copy(
+    source: tuple[int, bytes],
+    there: int,
+    name: bytes,
+    read: os.stat_result,
+    checks: Checks,
+) -> None:
+    """To another file system. It shows there only when whole, synced and known to be unchanged."""
+    directory, private = source
+    with suppress(FileNotFoundError):
+        os.unlink(private, dir_fd=there)
+    try:
+        if stat.S_ISLNK(read.st_mode):
+            os.symlink(os.readlink(private, dir_fd=directory), private, dir_fd=there)
+        else:
+            with (
+                durable.opened(private, durable.READ, dir_fd=directory) as original,
+                durable.opened(private, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, there) as copy,
+            ):
+                _copy_content(original, copy, read.st_size, checks)
+                linux.write_attributes(copy, linux.read_attributes(original))
+                os.fchmod(copy, read.st_mode & CARRIED_MODE["file"])
+                os.utime(copy, ns=(time.time_ns(), read.st_mtime_ns))
+                durable.sync(copy)
+                checks.copy(copy)
+        checks.original()
+        durable.rename_to_free_name((there, private), there, name)
+    except Exception:
+        with suppress(OSError):
+            os.unlink(private, dir_fd=there)
+        raise
+    durable.sync(there)
+
+
+def _copy_content(original: int, copy: int, size: int, checks: Checks) -> None:
+    """It checks as it goes, so that a writer who comes does not have to wait for long."""
+    for start, end, is_hole in sparse.spans(original, 0, size):
+        if not is_hole:
+            for offset in range(start, end, _STRIDE):
+                durable.write_at(
+                    copy, os.pread(original, min(_STRIDE, end - offset), offset), offset
+                )
+                checks.original()
+    os.ftruncate(copy, size)

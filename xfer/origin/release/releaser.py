@@ -1,0 +1,276 @@
+"""Decide when a shipment is released, and have its originals freed.
+
+The release is synced before an original is touched: deleting starts only when the bus hands our
+own `released` event back.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import structs
+
+from bus.clock import Clock
+from xfer.base.actions import Emit, Lane, Post, Work
+from xfer.base.errors import cause
+from xfer.base.ranges import Ranges
+from xfer.formats.events import (
+    UNLINK,
+    Answered,
+    Changed,
+    Deferred,
+    Deleted,
+    Event,
+    Failed,
+    Receipt,
+    Released,
+    Satisfied,
+)
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.origin.originals import Original, Reading
+from xfer.origin.release.delete import Freed, Freeing, Freer
+from xfer.origin.release.locks_and_permissions import UNDELETED
+from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.shipment import Observer, Shipment
+
+
+class Releaser:
+    def __init__(
+        self,
+        end_leg: Callable[[Shipment, str], None],
+        forget: Callable[[Shipment], None],
+        read: Callable[[Shipment], None],
+        leftovers: Leftovers,
+        freer: Freer,
+        covered: Callable[[Observer], list[bytes]],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._end_leg, self._forget, self._leftovers = end_leg, forget, leftovers
+        self._covered, self._clock, self._emit = covered, clock, emit
+        self._read, self._freer = read, freer
+        self._in_grace: dict[Shipment, None] = {}
+        self._reviewed_at_s = 0.0
+
+    def on_receipt(self, shipment: Shipment, sink: str, receipt: Receipt) -> None:
+        shipment.on_receipt(sink, receipt)
+        observer, confirmed = shipment.order.observer, shipment.confirmed[sink]
+        is_withdrawn = not receipt.inbox
+
+        def report(originals: list[Original]) -> None:
+            every = Ranges.below(len(originals))
+            sent = [originals[index] for index in every & confirmed - receipt.had]
+            had = [originals[index] for index in every & confirmed & receipt.had]
+            observer.delivered(sink, sent, had)
+            at_fault = every - confirmed
+            if shipment.order.plan.set_files:  # The rest only share their fate.
+                at_fault = (
+                    every & Ranges(i for by, i in shipment.refusals if by == sink) or at_fault
+                )
+            for index in () if is_withdrawn else at_fault:
+                reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
+                observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
+
+        observer.progressed(sink, 0)
+        is_whole = confirmed and not shipment.leaves_out((sink,))
+        if not (is_whole and shipment.order.plan.watch):  # A watch counts no deliveries.
+            self._with_originals(shipment, report)
+        self.do_without(shipment, sink)
+
+    def do_without(self, shipment: Shipment, sink: str) -> None:
+        """The sink is done with it, whatever it has confirmed."""
+        self._end_leg(shipment, sink)
+        self.review(shipment)
+
+    def ship_anew(self, shipment: Shipment, reason: str) -> None:
+        self._with_originals(shipment, shipment.outcome.spare.extend)
+        self.close(shipment, reason)
+
+    def review(self, shipment: Shipment) -> None:
+        order = shipment.order
+        if shipment.is_closed:
+            return
+        if shipment.legs:
+            self._log_answers(shipment)
+            self._watch_grace(shipment)
+        elif not shipment.given_up:
+            (self.close if order.plan.to else self._close_when_read)(shipment)
+        elif shipment.name and order.plan.packets > 1:
+            # Left open, so that the sink keeps its pieces for the next send.
+            shipment.is_closed = True
+            self._leftovers.keep(order.topic, order.plan)
+            self._with_originals(shipment, lambda _: self._finish(shipment))
+        else:
+            self.close(shipment, f"gave up on {', '.join(shipment.given_up)}")
+
+    def hurry(self, observer: Observer) -> None:
+        for shipment in self._in_grace:
+            shipment.is_hurried |= shipment.order.observer is observer
+
+    def tick(self) -> None:
+        if self._clock.now_s - self._reviewed_at_s >= 1:
+            self._reviewed_at_s = self._clock.now_s
+            for shipment in [s for s in self._in_grace if self._is_grace_over(s)]:
+                self._close_when_read(shipment)
+
+    def report_unmade(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
+        """A packet cannot be made, or not as it was before."""
+        order = shipment.order
+
+        def report(originals: list[Original]) -> None:
+            said: list[Event] = []
+            if has_changed:
+                shipment.outcome.changed += originals
+                said += [Changed(o.path, o.source) for o in originals if len(originals) == 1]
+            else:
+                said += (failures := [original.failed(reason) for original in originals])
+                for failure in failures:
+                    order.observer.failed(failure)
+            self._emit(Post(order.topic, said))
+
+        self._with_originals(shipment, report)
+
+    def close(self, shipment: Shipment, cancelled: str = "") -> None:
+        if shipment.is_closed:
+            return
+        shipment.is_closed = True
+        self._in_grace.pop(shipment, None)
+        order, skipped = shipment.order, () if cancelled else (*shipment.retired, *shipment.legs)
+        for sink in list(shipment.legs):
+            self._end_leg(shipment, sink)
+        if not shipment.name:
+            self._finish(shipment)
+            return
+        delete = Ranges()
+        if order.release.delete and not cancelled:
+            is_over = self._is_grace_over(shipment)
+            delete = shipment.satisfied() if is_over else shipment.held_by_all()
+            delete -= shipment.staying
+            skipped += shipment.left_out() if delete else ()
+        released = Released(
+            shipment.name,
+            delete,
+            cancelled,
+            shipment.holders(),
+            skipped,
+            order.plan.held_by,
+            order.satisfied_us,
+            (order.release.move_to or UNLINK) if delete else b"",
+        )
+        self._emit(Post(order.topic, [released]))
+
+    def on_released(self, shipment: Shipment, released: Released) -> None:
+        order, outcome, source = shipment.order, shipment.outcome, shipment.readings
+        covered = self._covered(order.observer) if released.delete else []
+
+        freeing = Freeing(
+            shipment=shipment.name,
+            algorithm=ALGORITHMS[order.plan.algorithm],
+            least_age_s=order.release.least_age_s,
+            move_to=released.move_to(),
+            covered=covered,
+            is_lent=bool(order.plan.lent),
+        )
+
+        restored: list[str] = []  # Of the sinks that the release relies on.
+
+        def free() -> tuple[dict[int, Reading], Freed]:
+            # The news of a restore often comes right behind the receipts that it voids.
+            restored.extend(sink for sink in released.holders if sink in shipment.doubted)
+            if restored:
+                return {}, Freed()
+            every = source if isinstance(source, list) else source()
+            readings = {index: every[index] for index in released.delete}
+            return readings, self._freer.free(freeing, readings)
+
+        def freed(result: tuple[dict[int, Reading], Freed]) -> None:
+            readings, done = result
+            for sink in restored:
+                shipment.report_doubt(sink)
+            outcome.deleted = [readings[index].original for index in done.deleted]
+            outcome.changed += [readings[kept.index].original for kept in done.changed]
+            outcome.deferred = [readings[d.index].original for d in done.deferred if d.digest]
+            for kept in done.kept:
+                reason = f"{UNDELETED}: {kept.reason}"
+                order.observer.failed(readings[kept.index].original.failed(reason))
+            deferred = [_with_receipts(event, shipment) for event in done.deferred]
+            deleted = Deleted(shipment.name, done.deleted, deferred=len(deferred))
+            self._emit(Post(order.topic, [*done.changed, *done.kept, *deferred, deleted]))
+            self._finish(shipment)
+
+        def failed(error: Exception) -> None:
+            self._cannot_recall(shipment, error)
+            freed(({}, Freed()))
+
+        if released.delete:
+            self._emit(Work("free", free, freed, failed))
+        else:  # Behind any report that is waiting for the log to be read.
+            self._emit(Work(self._lane(shipment), lambda: None, lambda _: self._finish(shipment)))
+
+    def _close_when_read(self, shipment: Shipment) -> None:
+        """Earlier receipts count only for bytes that have just been found to be the same."""
+        if shipment.packed:
+            self.close(shipment)
+        elif not shipment.is_being_read:
+            shipment.is_being_read = True
+            self._read(shipment)
+
+    def _log_answers(self, shipment: Shipment) -> None:
+        """So that a watch sends again what a sink did not take, and waits for no other sink."""
+        plan = shipment.order.plan
+        done = tuple(sink for sink in plan.to if sink not in shipment.legs)
+        done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
+        # A sink that the watch has gained since will get nothing from this shipment either.
+        done += () if plan.beside or plan.growing else shipment.left_out()
+        is_new = shipment.packed is not None and done != shipment.said_done
+        if plan.watch and is_new and shipment.leaves_out(done):
+            shipment.said_done = done
+            answered = Answered(shipment.name, done, shipment.holders(), plan.held_by)
+            self._emit(Post(shipment.order.topic, [answered]))
+
+    def _watch_grace(self, shipment: Shipment) -> None:
+        order = shipment.order
+        if not shipment.is_rule_met():
+            return
+        self._in_grace[shipment] = None
+        if not order.satisfied_us:
+            order.satisfied_us = self._clock.utc_us
+        if shipment.name and not shipment.has_said_satisfied:
+            shipment.has_said_satisfied = True
+            ends_us = order.satisfied_us + order.release.grace_us
+            self._emit(Post(order.topic, [Satisfied(shipment.name, order.satisfied_us, ends_us)]))
+
+    def _is_grace_over(self, shipment: Shipment) -> bool:
+        """By the watch as it is now, so that a reload can lengthen the grace or end the rule."""
+        order, release = shipment.order, shipment.order.release
+        if release.rule is None or not (order.satisfied_us or not release.grace_us):
+            return False
+        is_over = self._clock.utc_us >= order.satisfied_us + release.grace_us
+        return (is_over or shipment.is_hurried) and shipment.is_rule_met()
+
+    def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
+        source, cargo = shipment.readings, shipment.order.cargo
+        if shipment.packed is None:
+            then(cargo.originals())
+        elif isinstance(source, list):
+            then([reading.original for reading in source])
+        else:
+            failed = partial(self._cannot_recall, shipment)
+            self._emit(Work("free", lambda: [r.original for r in source()], then, failed))
+
+    def _lane(self, shipment: Shipment) -> Lane:
+        return "now" if isinstance(shipment.readings, list) else "free"
+
+    def _cannot_recall(self, shipment: Shipment, error: Exception) -> None:
+        shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
+
+    def _finish(self, shipment: Shipment) -> None:
+        self._forget(shipment)
+        shipment.order.client.closed(shipment.order, shipment.outcome)
+
+
+def _with_receipts(deferred: Deferred, shipment: Shipment) -> Deferred:
+    inboxes = shipment.inboxes.items()
+    held = (
+        f"{sink}:{marker}" for sink, marker in inboxes if deferred.index in shipment.confirmed[sink]
+    )
+    return structs.replace(deferred, inboxes=tuple(sorted(held)))

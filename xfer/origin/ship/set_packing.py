@@ -1,0 +1,226 @@
+"""An atomic set at its origin: any originals as one shipment, which a sink takes whole or not.
+
+Its packets are those that its originals would get by themselves, numbered through, and then a
+seal. The seal covers all before it, and is made only if no original has changed by then.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import accumulate
+
+from msgspec import Struct, structs
+
+from bus.keys import SecretKey
+from xfer.base.errors import XferError
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Failed, Listed, Planned
+from xfer.formats.packet import pieces_digest
+from xfer.formats.packet.jar import Writer
+from xfer.formats.packet.manifest import SET_LIMIT, SET_NAME_BYTES, Header
+from xfer.fs import durable
+from xfer.fs.paths import fingerprint, status_text
+from xfer.origin.originals import Original, advice
+from xfer.origin.ship import packing
+from xfer.origin.ship.packing import Contents, HasChanged, Made, Terms
+
+# A watch's set is cut again from its `listed` lines, and must come out the same in any version.
+_PART_FILES, _PART_NAME_BYTES = 1000, 192 << 10
+
+
+class Faulty(XferError):
+    def __init__(self, failures: list[Failed]) -> None:
+        super().__init__("a file of its atomic set has changed, or cannot be read")
+        self.failures = failures
+
+
+class Group(Struct):
+    """Originals that share packets with no others, because the sinks need the same of them."""
+
+    originals: list[Original]
+    lacked_by: tuple[str, ...] = ()  # These get their payload, even if they compare the rest.
+
+
+def too_old(node: str) -> str:
+    return f"{node} runs an older xfer, which knows no atomic sets. Upgrade it"
+
+
+def check_size(files: int, name_bytes: int) -> None:
+    if files > SET_LIMIT or name_bytes > SET_NAME_BYTES:
+        limits = f"{SET_LIMIT:,} files and directories, with {SET_NAME_BYTES >> 20} MiB of paths"
+        raise XferError(f"an atomic set holds at most {limits}. Send it as several")
+
+
+def make(
+    terms: Terms,
+    groups: Sequence[Group],
+    sinks: tuple[str, ...],
+    compare: tuple[str, ...] = (),
+    notice: bool = False,
+) -> tuple[Planned, "SetCargo"]:
+    """The plan and cargo of an order. With `notice`, the last original shows last, and stays.
+
+    A directory must follow all that it holds. A watch's set must be a single group.
+    """
+    originals = [original for group in groups for original in group.originals]
+    check_size(len(originals), sum([len(original.path) for original in originals]))
+    cargo, first = SetCargo(groups), originals[0]
+    listing = sha256(repr(cargo.starts).encode())
+    for original in originals:
+        original.has_holes()  # The plan's reservation depends on it.
+        listing.update(b"%b\0%d:%d:%d:%d\0" % (original.path, *fingerprint(original.status)))
+    plan = structs.replace(
+        terms.plan(originals, sinks, compare),
+        packets=cargo.starts[-1] + 1,
+        path=first.path,
+        source=first.source,
+        status=status_text(first.status),
+        set_files=len(originals),
+        set_bytes=space_for(originals),
+        needs_bytes=max((space_for(_lacked(groups, sink)) for sink in compare), default=0),
+        notice=notice,
+        listing=listing.hexdigest(),
+        needs={sink: needed for sink in compare if (needed := cargo.lacked_by(sink))},
+    )
+    return plan, cargo
+
+
+def listed(plan: Planned, cargo: packing.Cargo) -> list[Listed]:
+    """Goes into the log with the plan, so that a watch's set outlives the process."""
+    originals = cargo.originals() if plan.set_files and plan.watch else []
+    return [Listed(plan.shipment, o.path, o.source, status_text(o.status)) for o in originals]
+
+
+def faults_in(
+    originals: Sequence[Original], notice: Original | None = None, opens: bool = True
+) -> list[Failed]:
+    """Those that have changed, and those that cannot be opened."""
+    failures = []
+    for original in originals:
+        try:
+            # A notice is never freed, so its ctime is no matter: it may have been renamed.
+            then, now = fingerprint(original.status), fingerprint(os.lstat(original.source))
+            has_changed = then[:3] != now[:3] if original is notice else then != now
+            if has_changed and original.kind != "directory":  # What it gains is no part of the set.
+                raise HasChanged
+            if opens and original.kind != "symlink":
+                os.close(os.open(original.source, durable.READ))
+        except (OSError, HasChanged) as error:
+            failures.append(original.failed(advice(error)))
+    return failures
+
+
+class _Part(Struct):
+    first: int
+    originals: list[Original]
+    cargo: packing.Cargo
+    lacked_by: tuple[str, ...]
+
+
+class SetCargo:
+    """Raises Faulty, which names every original at fault, rather than leave one out."""
+
+    def __init__(self, groups: Sequence[Group], digest: str | None = None) -> None:
+        self._originals: list[Original] = []
+        self._parts: list[_Part] = []
+        for group in groups:
+            for together in packing.in_lots(group.originals, _PART_FILES, _PART_NAME_BYTES):
+                cargo = packing.cargo(together)
+                self._parts.append(_Part(len(self._originals), together, cargo, group.lacked_by))
+                self._originals += together
+        counts = (packing.packets_of(part.originals) for part in self._parts)
+        self.starts = [0, *accumulate(counts)]  # The first packet of each part, and the seal.
+        self._digest = digest
+        self._pieces = pieces_digest.PiecesDigest()
+        self._read: list[Contents] = []
+        self._failures: list[Failed] = []
+
+    def originals(self) -> list[Original]:
+        return self._originals
+
+    def lacked_by(self, sink: str) -> Ranges:
+        spans = zip(self._parts, self.starts, self.starts[1:], strict=False)
+        return Ranges(n for part, *span in spans if sink in part.lacked_by for n in range(*span))
+
+    def payload_bytes(self, number: int) -> int:
+        if number == self.starts[-1]:
+            return 0
+        at = bisect_right(self.starts, number) - 1
+        return self._parts[at].cargo.payload_bytes(number - self.starts[at])
+
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        if self._failures:  # More packets were asked for before the first failure was known.
+            raise Faulty(self._failures)
+        try:
+            while self._pieces.count < number:  # No sink needs these, but the seal does.
+                self._make_part(header, key, self._pieces.count, utc_us)
+            if number < self.starts[-1]:
+                return self._make_part(header, key, number, utc_us)
+            return self._seal(header, key, number)
+        except Faulty as error:
+            found = [*faults_in(self._originals, self._notice(header)), *error.failures]
+            self._failures = list({failure.source: failure for failure in found}.values())
+            raise Faulty(self._failures) from None
+
+    def _make_part(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        at = bisect_right(self.starts, number) - 1
+        part, start = self._parts[at], self.starts[at]
+        count = self.starts[at + 1] - start
+        header = structs.replace(header, packet=start, first=part.first, pieces=count)
+        try:
+            made = part.cargo.make(header, key, number - start, utc_us)
+        except (OSError, XferError) as error:
+            found = faults_in(part.originals, self._notice(header))
+            raise Faulty(found or [o.failed(advice(error)) for o in part.originals]) from None
+        if contents := made.contents:
+            _check_whole(contents)
+            pairs = zip(contents.readings, part.originals, strict=True)
+            self._check(
+                [original for read, original in pairs if read.original is not original], header
+            )
+            self._read += [contents] if self._digest is None else []
+            made.contents = None
+        self._pieces.add(number, pieces_digest.record_in_set(number, made.manifest.text))
+        return made
+
+    def _seal(self, header: Header, key: SecretKey, number: int) -> Made:
+        self._check(self._originals, header)
+        header = structs.replace(
+            header, packet=number, first=header.set_files, pieces_digest=self._pieces.hexdigest()
+        )
+        signed, jar = Writer(header, 0, 0, 0).finish(header, key)
+        made = Made(header, signed, jar, is_hole=True)
+        if self._digest is None:
+            self._digest, read, self._read = signed.digest.hex(), self._read, []
+            readings = [reading for contents in read for reading in contents.readings]
+            size, lines = sum(c.size for c in read), "".join(c.lines for c in read)
+            made.contents = Contents(self._digest, len(readings), size, readings, lines)
+        elif signed.digest.hex() != self._digest:  # No time has moved, so none can be named.
+            raise HasChanged
+        return made
+
+    def _check(self, originals: list[Original], header: Header) -> None:
+        if failures := faults_in(originals, self._notice(header), opens=False):
+            raise Faulty(failures)
+
+    def _notice(self, header: Header) -> Original | None:
+        return self._originals[-1] if header.notice else None
+
+
+def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
+    return [original for group in groups if sink in group.lacked_by for original in group.originals]
+
+
+def space_for(originals: list[Original]) -> int:
+    return sum([o.size for o in originals if o.kind == "file" and not o.may_have_holes()])
+
+
+def _check_whole(contents: Contents) -> None:
+    failures = [
+        *contents.failed,
+        *(original.failed(str(HasChanged())) for original in contents.changed),
+        *(original.failed("its attributes do not fit a manifest") for original in contents.spare),
+    ]
+    if failures:
+        raise Faulty(failures)

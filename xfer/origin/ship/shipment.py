@@ -1,0 +1,180 @@
+"""One open shipment at its origin, and what its receipts prove.
+
+Only a sink's receipt for the right digest counts. A hop's acknowledgement never does.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from bus.rules import Rule
+from bus.streams import Topic
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
+from xfer.origin.originals import Original, Reading
+from xfer.origin.ship.packing import Cargo
+from xfer.origin.ship.sink_transfer import Leg
+
+
+class Outcome(Struct):
+    """What a closed order leaves to its client."""
+
+    deleted: list[Original] = []
+    changed: list[Original] = []
+    spare: list[Original] = []
+    deferred: list[Original] = []  # Their writers cannot be seen, and they are too fresh to free.
+
+
+class Observer(Protocol):
+    def progressed(self, sink: str, payload_bytes: int) -> None: ...
+
+    def troubled(self, sink: str, reason: str) -> None: ...
+
+    def failed(self, failure: Failed) -> object: ...
+
+    def displaced(self, sink: str, event: Displaced) -> None: ...
+
+    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None: ...
+
+
+class Client(Protocol):
+    def answered(self, order: "Order", sink: str, confirmed: bool) -> None:
+        """Once for each sink of the order, also if it is cancelled or given up."""
+
+    def logged(self, order: "Order") -> None:
+        """Its `file` lines are in the log."""
+
+    def closed(self, order: "Order", outcome: Outcome) -> None: ...
+
+
+class Release(Struct, frozen=True):
+    """When a shipment may close, and what then becomes of its originals."""
+
+    sinks: tuple[str, ...] = ()  # All that should hold them, be they in this shipment or not.
+    delete: bool = False
+    move_to: bytes = b""  # Instead of unlinking.
+    rule: Rule | None = None  # One weaker than `all`.
+    grace_us: int = 0
+    # Where writers cannot be seen: how old an original's times must be for it to be freed.
+    least_age_s: float = math.inf
+
+
+class Order(Struct, eq=False):
+    """A request to ship some originals together."""
+
+    client: Client
+    observer: Observer
+    topic: Topic
+    plan: Planned  # Its name is given when it is first needed.
+    cargo: Cargo
+    release: Release
+    files: int
+    satisfied_us: int = 0  # When the rule came to hold, if it has.
+    is_gated: bool = False  # Nothing goes to a sink until the client opens its gate.
+    # Asked before each packet is made. A no closes the gate.
+    is_at_hand: Callable[[int], bool] | None = None
+
+
+class Shipment:
+    def __init__(self, order: Order, priority: int, serial: int) -> None:
+        self.order = order
+        self.rank = (-priority, order.plan.rank, serial)
+        self.legs = {sink: Leg(order.plan, sink) for sink in order.plan.to}
+        self.packed: Packed | None = None
+        # In memory for a while. After that they are read back from the log, by a worker.
+        self.readings: list[Reading] | Callable[[], list[Reading]] = []
+        self.outcome = Outcome()
+        self.is_closed = self.is_being_read = self.has_said_satisfied = False
+        self.is_hurried = bool(order.satisfied_us) and not order.plan.to  # The rest are skipped.
+        self.said_done: tuple[str, ...] = ()
+        self.given_up: list[str] = []
+        self.retired: tuple[str, ...] = ()
+        self.refusals: dict[tuple[str, int], str] = {}
+        self.confirmed: dict[str, Ranges] = {}
+        self.inboxes: dict[str, str] = {}  # The marker in each receipt that is not in doubt.
+        self.doubted: set[str] = set()
+        # Never freed. The log does not say which directories those are, so this outlasts readings.
+        self.staying = Ranges([order.plan.set_files - 1] if order.plan.notice else [])
+
+    def __lt__(self, other: "Shipment") -> bool:
+        return self.rank < other.rank
+
+    @property
+    def priority(self) -> int:
+        """An operator may have changed it from the plan's, which stands in each manifest."""
+        return -self.rank[0]
+
+    @property
+    def name(self) -> str:
+        return self.order.plan.shipment
+
+    def must_not_be_cancelled(self) -> bool:
+        """A watch ships each version once, and a sink may be delivering this one."""
+        return bool(self.order.plan.watch) and self.packed is not None
+
+    def on_receipt(self, sink: str, receipt: Receipt) -> None:
+        packed, plan = self.packed, self.order.plan
+        self.confirmed[sink] = packed.confirmed_by(receipt, plan) if packed else Ranges()
+        self.inboxes[sink] = receipt.marker
+
+    def holders(self) -> dict[str, Ranges]:
+        held = self.packed.holders(self.confirmed, self.order.plan) if self.packed else {}
+        return {sink: files for sink, files in held.items() if sink not in self.doubted}
+
+    def doubt(self, sink: str) -> None:
+        """It was restored, so what it has confirmed until now must free nothing."""
+        order = self.order
+        self.inboxes.pop(sink, None)
+        is_relied_on = sink in self.confirmed or sink in order.plan.held_by
+        # Any watch may delete on these receipts later, once it is resumed or changed.
+        if is_relied_on and (order.release.delete or order.plan.watch):
+            self.doubted.add(sink)
+            self.said_done = ()
+            if not self.is_closed:
+                self.report_doubt(sink)
+
+    def report_doubt(self, sink: str) -> None:
+        """A watch needs no report, because it sends the files again by itself."""
+        if not self.order.plan.watch:
+            reason = f"nothing of it is deleted, since {sink} was restored; run again"
+            self.order.observer.failed(Failed(b"", self.name.encode(), reason))
+
+    def left_out(self) -> tuple[str, ...]:
+        """The sinks that should hold its files, and have no part in it."""
+        plan = self.order.plan
+        return tuple(sorted(set(self.order.release.sinks) - {*plan.to, *plan.held_by}))
+
+    def leaves_out(self, sinks: tuple[str, ...]) -> bool:
+        """Whether any of them has not confirmed every file, or was restored since it did."""
+        if not self.doubted.isdisjoint(sinks):
+            return True
+        return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)
+
+    def held_by_all(self) -> Ranges:
+        files, holders = self._every(), self.holders()
+        for sink in self.order.release.sinks:
+            files &= holders.get(sink, Ranges())
+        return files if self.order.release.sinks else Ranges()
+
+    def satisfied(self) -> Ranges:
+        """The files for which the release rule holds."""
+        rule, holders = self.order.release.rule, self.holders()
+        if rule is None:
+            return self.held_by_all()
+        return Ranges(
+            index
+            for index in self._every()
+            if rule.holds({sink for sink, held in holders.items() if index in held})
+        )
+
+    def is_rule_met(self) -> bool:
+        """Whether a weaker rule holds for any of its files."""
+        rule = self.order.release.rule
+        return rule is not None and (
+            rule.holds(set(self.order.plan.held_by)) or bool(self.satisfied())
+        )
+
+    def _every(self) -> Ranges:
+        return Ranges.below(self.packed.files if self.packed else 0)

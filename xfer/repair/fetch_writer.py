@@ -1,0 +1,223 @@
+"""Write fetched files under a directory, overwriting nothing. This runs in a worker.
+
+Each is written under a draft's name, verified and synced, and only then renamed. A draft's name
+follows from the file, so a fetch that is run again takes up what a killed one left.
+"""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import structs
+
+from bus import buffers
+from bus.streams import Topic
+from xfer.base.errors import EXPECTED, XferError, cause
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.formats.packet.jar import PAYLOAD_BYTES
+from xfer.formats.packet.manifest import Entry, header_of
+from xfer.fs import durable, linux
+from xfer.fs.durable import Barrier
+from xfer.fs.linux import Attributes
+from xfer.fs.paths import CARRIED_MODE, KINDS, has_few_blocks
+from xfer.ledger.indexes.shipped_files import Logged
+from xfer.repair.read_back import Part
+from xfer.sink.stores.directory import file_writer
+from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree
+
+ALREADY_HERE = "already here"
+_TAKEN = "something else has that name here, and stays. Move it away, or choose another --into"
+_UNFINISHED = b".xfer-fetching"  # In a directory that we made, until it has its mode and time.
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+class Destination:
+    def __init__(self, into: bytes, home: bytes) -> None:
+        self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
+        self._directories: list[Logged] = []
+
+    def look(self, files: Sequence[Logged]) -> list[str]:
+        """For each, why it is not to be fetched, if it is not. Directories are made at once."""
+        with self.tree() as (tree, _):
+            return [self._look(tree, file) for file in files]
+
+    def put(self, files: Sequence[tuple[Logged, Part]]) -> list[str]:
+        """Small files, verified already. For each, what went wrong."""
+        faults = [""] * len(files)
+        for step in (_write_draft, _rename):
+            with self.tree(len(files)) as (tree, barrier):
+                for index, (file, part) in enumerate(files):
+                    try:
+                        if not faults[index]:
+                            step(*parent_of(tree, file), file, part, barrier)
+                    except EXPECTED as error:
+                        faults[index] = cause(error)
+        return faults
+
+    def finish(self) -> None:
+        """Directories get their modes and times last, the deepest first."""
+        if not self._directories:
+            return
+        with self.tree(len(self._directories)) as (tree, _):
+            for file in reversed(self._directories):
+                with suppress(FileNotFoundError):
+                    os.unlink(_UNFINISHED, dir_fd=(fd := tree.enter(file.name, None)))
+                    file_writer.set_metadata(fd, _entry(file, ()))
+
+    @contextmanager
+    def tree(self, expected: int = 0) -> Iterator[tuple[Tree, Barrier]]:
+        """All that is done in it is durable at its end."""
+        durable.make_directories(self._place.path)
+        with durable.opened(self._place.path, durable.DIRECTORY) as root:
+            barrier = Barrier(root, expected)
+            with Tree(self._place, Opened(root, root, ""), barrier) as tree:
+                yield tree, barrier
+            Barrier.wait(barrier)
+
+    def _look(self, tree: Tree, file: Logged) -> str:
+        try:
+            directory, name = tree.parent_of(file.name)
+            verdict = _judge(directory, name, file)
+            is_directory = file.kind == "directory" and verdict == ALREADY_HERE
+            if is_directory and os.access(name + b"/" + _UNFINISHED, os.F_OK, dir_fd=directory):
+                self._directories.append(file)
+            return verdict
+        except FileNotFoundError:
+            pass
+        except EXPECTED as error:
+            return cause(error)
+        if file.kind == "directory":
+            try:
+                directory, name = parent_of(tree, file)
+                os.mkdir(name, 0o700 | file.status.st_mode & 0o777, dir_fd=directory)
+                os.close(os.open(_UNFINISHED, _CREATE, 0o600, dir_fd=tree.enter(file.name, None)))
+                self._directories.append(file)
+            except EXPECTED as error:
+                return cause(error)
+        return ""
+
+
+class Draft:
+    """A large file, written from its start to its end."""
+
+    def __init__(self, destination: Destination, file: Logged) -> None:
+        self._destination, self._file, self._name = destination, file, _draft(file)
+        self._hasher = ALGORITHMS[file.shipped.plan.algorithm].new()
+        self._last: Part = (memoryview(b""), ())
+        with destination.tree() as (tree, _):
+            directory, _name = parent_of(tree, file)
+            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+            with suppress(FileNotFoundError):
+                status = os.lstat(_draft(file), dir_fd=directory)
+                if status.st_nlink > 1:  # A rename by link was cut short, so it is the user's now.
+                    os.unlink(_draft(file), dir_fd=directory)
+                elif stat.S_ISREG(status.st_mode):  # It may have got its mode just before a kill.
+                    os.chmod(_draft(file), 0o600, dir_fd=directory)
+            self._data = durable.Descriptor(os.open(_draft(file), flags, 0o600, dir_fd=directory))
+            try:
+                if not durable.lock(self._data.fd, fcntl.LOCK_EX):
+                    raise XferError("another fetch is writing it")
+            except durable.NoLock:  # Then no draft can be shared, so none is resumed.
+                os.unlink(self._name, dir_fd=directory)
+                self._name += os.urandom(8).hex().encode()
+                self._data = durable.Descriptor(os.open(self._name, flags, 0o600, dir_fd=directory))
+        # Never the last piece, which brings the attributes.
+        self.pieces = min(os.fstat(self._data.fd).st_size, file.size - 1) // PAYLOAD_BYTES
+        os.ftruncate(self._data.fd, self.pieces * PAYLOAD_BYTES)
+        self.is_resumed, buffer = self.pieces > 0, buffers.take(PAYLOAD_BYTES)
+        if self.is_resumed:  # What failed to reach the disk may still be in the cache.
+            linux.drop_clean_pages(self._data.fd)
+        for number in range(self.pieces):
+            durable.read_at(self._data.fd, buffer, number * PAYLOAD_BYTES)
+            self._hasher.update(buffer)
+
+    def add(self, part: Part) -> None:
+        entry = _entry(self._file, ())
+        entry.offset, entry.length = self.pieces * PAYLOAD_BYTES, len(part[0])
+        file_writer.write_payload(self._data.fd, entry, part[0])
+        os.ftruncate(self._data.fd, entry.offset + entry.length)
+        self._hasher.update(part[0])
+        self.pieces, self._last = self.pieces + 1, part
+
+    def finish(self) -> bool:
+        """Whether it has the logged digest. If so it has its name now, and if not it is gone."""
+        if self._hasher.digest() != self._file.digest:
+            self.discard()
+            return False
+        file_writer.set_metadata(self._data.fd, _entry(self._file, self._last[1]))
+        durable.sync(self._data.fd)
+        with self._destination.tree() as (tree, barrier):
+            _rename(*parent_of(tree, self._file), self._file, self._last, barrier, self._name)
+        return True
+
+    def discard(self) -> None:
+        with self._destination.tree() as (tree, _), suppress(FileNotFoundError):
+            os.unlink(self._name, dir_fd=tree.parent_of(self._file.name)[0])
+
+
+def parent_of(tree: Tree, file: Logged) -> tuple[int, bytes]:
+    """Directories on the way are made no more open than those that the original lay in."""
+    header = header_of(file.shipped.plan, Topic("", ()), bytes(32))
+    return tree.parent_of(file.name, structs.replace(header, into_depth=0))
+
+
+def _judge(directory: int, name: bytes, file: Logged) -> str:
+    status, algorithm = os.lstat(name, dir_fd=directory), ALGORITHMS[file.shipped.plan.algorithm]
+    if KINDS.get(stat.S_IFMT(status.st_mode)) != file.kind:
+        return _TAKEN
+    if file.kind == "directory":
+        return ALREADY_HERE
+    digest = None
+    if file.kind == "symlink":
+        digest = algorithm.of(os.readlink(name, dir_fd=directory))
+    elif status.st_size == file.size:
+        with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+            digest = algorithm.of_file(fd, 0, file.size)
+    return ALREADY_HERE if digest == file.digest else _TAKEN
+
+
+def _draft(file: Logged) -> bytes:
+    name = os.path.basename(file.name)
+    return b".xfer-fetching-" + sha256(file.digest + name).hexdigest()[:24].encode()
+
+
+def _entry(file: Logged, attributes: Attributes) -> Entry:
+    status, mode = file.status, file.status.st_mode & CARRIED_MODE[file.kind]
+    entry = Entry(b"", file.name, file.kind, file.size, mode, status.st_mtime_ns, 0, file.size)
+    entry.holes, entry.attributes = "some" if has_few_blocks(status) else "", attributes
+    return entry
+
+
+def _write_draft(directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier) -> None:
+    draft, entry = _draft(file), _entry(file, part[1])
+    with suppress(FileNotFoundError):
+        os.unlink(draft, dir_fd=directory)
+    try:
+        if file.kind == "symlink":
+            os.symlink(part[0].tobytes(), draft, dir_fd=directory)
+            os.utime(draft, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)
+            return
+        with durable.opened(draft, _CREATE, 0o600, dir_fd=directory) as fd:
+            file_writer.write_payload(fd, entry, part[0])
+            os.ftruncate(fd, file.size)
+            file_writer.set_metadata(fd, entry)
+            barrier.add(fd)
+    except EXPECTED:
+        with suppress(OSError):
+            os.unlink(draft, dir_fd=directory)
+        raise
+
+
+def _rename(
+    directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier, draft: bytes = b""
+) -> None:
+    draft = draft or _draft(file)
+    try:
+        durable.rename_new(directory, draft, directory, name)
+    except FileExistsError:
+        os.unlink(draft, dir_fd=directory)
+        raise XferError(_TAKEN) from None

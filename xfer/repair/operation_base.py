@@ -1,0 +1,251 @@
+"""What an audit and a fetch share: the walk through the log, their questions, and their end."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct, structs
+
+from bus.clock import Clock
+from bus.streams import Topic
+from xfer.base.actions import Emit, Report, Work
+from xfer.base.errors import EXPECTED, cause, sentence, show
+from xfer.base.runner import Later, Runner
+from xfer.base.times import moment
+from xfer.config.model import Config
+from xfer.config.watch_filter import through_symlink
+from xfer.formats.packet.jar import PAYLOAD_BYTES
+from xfer.ledger.fold import Ledger
+from xfer.ledger.indexes.shipped_files import Choose, Logged, Sent
+from xfer.ledger.log.gaps import Gap, LogDamaged, describe
+from xfer.ledger.log_mender import LogMender
+from xfer.origin.origin import Origin
+from xfer.repair.job import Job, Tally
+from xfer.repair.query_client import Answer, Asker, Wanted
+from xfer.repair.unsent_files import Unsent, UnsentFinder
+
+J = TypeVar("J", bound=Job)
+
+WINDOW = 4  # Questions, or shipments, under way at once.
+FAULT_TEXTS = {
+    "missing": "does not have it",
+    "damaged": "has only a damaged copy",
+    "unreadable": "cannot read it",
+    "newer": "has a newer version in its place",
+}
+
+
+class Tools(Struct):
+    home: bytes
+    config: Config
+    ledger: Ledger
+    origin: Origin
+    asker: Asker
+    sent: Sent
+    reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
+    log_mender: LogMender
+    clock: Clock
+    emit: Emit
+
+
+class Operation(Generic[J]):
+    def __init__(self, job: J, tools: Tools, report: Callable[[Report], None]) -> None:
+        typed = (through_symlink(tools.config.watches, text, job.cwd) for text in job.patterns)
+        job = structs.replace(job, patterns=tuple(typed))
+        self.job, self.tools, self.report = job, tools, report
+        self.tally, self.runner = Tally(), Runner(tools.emit)
+        self.name = tools.ledger.node
+        self.topic = self.topic_for(job.sink)
+        self.about = ""  # The origin, if it is another node.
+        self.settled_bytes = 0
+        self.reads_log = True
+        self.matched: set[int] = set()  # The numbers of the patterns that name some file.
+        self._lots: Generator[list[Logged] | list[Unsent], None, None] | None = None
+        self._mended_by_s: float | None = None  # Set while it waits for the log to be mended.
+        self._awaits_origin = self._is_ending = False
+
+    async def run(self) -> None:
+        raise NotImplementedError
+
+    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+        """In a worker. Whether the walk through the log has dealt with a file that lies here."""
+        raise NotImplementedError
+
+    def on_unsent(self, file: Unsent) -> None:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Start once the part of the log that it reads is sound, and the origin is ready."""
+
+        def checked() -> None:
+            self._mended_by_s = self.tools.clock.now_s + self.job.timeout_s
+            self._await_log()
+
+        self.tools.log_mender.check(checked)
+
+    def _await_log(self) -> None:
+        mender = self.tools.log_mender
+        if self._mended_by_s is None or self._is_ending:
+            return
+        gaps = self._among_needed(mender.gaps())
+        is_hopeless = mender.is_stuck() or self.tools.clock.now_s > self._mended_by_s
+        if mender.trouble and self.reads_log:
+            self._fail(f"cannot rely on the log: {mender.trouble}.")
+        elif not (gaps or self._awaits_origin):
+            self._awaits_origin = True
+            self.tools.origin.when_settled(self.start)
+        elif gaps := gaps or (mender.gaps() if mender.holds_origin() else []):
+            self.tally.trouble = "waiting for a neighbour to mend the log"
+            if is_hopeless:
+                self._fail(str(LogDamaged(gaps)))
+
+    def _among_needed(self, gaps: list[Gap]) -> list[Gap]:
+        """The origin's word on its shipments is needed, and its sinks'. A relay's is not."""
+        origin = self.about or self.name
+        return [
+            gap
+            for gap in gaps
+            if self.reads_log and gap.chain.topic.origin == origin and gap.chain.topic.sinks
+            if gap.chain.author in (origin, *gap.chain.topic.sinks)
+        ]
+
+    def _fail(self, text: str) -> None:
+        self.tally.is_partial = True
+        self.problem(text)
+        self.abandon()
+
+    def start(self) -> None:
+        self._mended_by_s = None
+        if self._is_ending:  # Its command went away while the node was settling.
+            return
+        running = self.runner.spawn(self.run())
+
+        def ended() -> None:
+            try:
+                running.result()
+            except EXPECTED as error:
+                self._fail(sentence(cause(error)))
+            self.abandon()
+
+        running.on_done = partial(self.tools.emit, Work("now", ended))
+
+    def abandon(self) -> None:
+        def done(_: object) -> None:
+            self.tally.is_done = True
+
+        if not self._is_ending:
+            self._is_ending = True
+            self.runner.stop()
+            self.tools.asker.forget(self)
+            close = self._lots.close if self._lots else lambda: None
+            self.tools.emit(Work("fetch", close, done, done))
+
+    def tick(self) -> None:
+        asker, questions = self.tools.asker, self.tools.asker.of(self)
+        audits = (question for question in questions if question.plan.asks == "audit")
+        self.tally.read_bytes = self.settled_bytes + sum(each.read_bytes for each in audits)
+        self.tally.trouble = next(filter(None, map(asker.trouble, questions)), "")
+        self._await_log()
+
+    def topic_for(self, sink: str) -> Topic:
+        return self.tools.origin.topic_of((sink,))
+
+    def problem(self, text: str) -> None:
+        self.tally.problems += 1
+        self.report(Report("problem", text))
+
+    def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Later[Answer]:
+        topic, timeout_s = self.topic_for(sink), self.job.timeout_s
+        return self.tools.asker.ask(self, topic, sink, asks, self.about, wanted, timeout_s).answer
+
+    async def walk(
+        self,
+        sinks: set[str],
+        by_name: bool,
+        choose: Choose,
+        steps: Callable[[list[Logged]], Iterable[Coroutine[Any, None, None]]],
+    ) -> None:
+        """Take the steps for each lot of the chosen files, a few at once."""
+        job, sent = self.job, self.tools.sent
+        await self.runner.synced(self.topic)
+        ends = dict(self.tools.ledger.positions)
+
+        def lots() -> Generator[list[Logged] | list[Unsent], None, None]:
+            with sent.opened():
+                for _ in sent.catch_up(ends):
+                    yield []
+                self.tally.covers_since = sent.covers_since(sinks)
+                finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)
+
+                def noted(versions: Iterator[Logged]) -> Iterator[Logged]:
+                    for version in versions:
+                        finder.note(version)
+                        yield version
+
+                def note_and_choose(versions: Iterator[Logged]) -> Logged | None:
+                    return choose(noted(versions))
+
+                yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
+                if not self.about:
+                    yield from finder.lots(is_covered)
+
+        def is_covered(status: os.stat_result, versions: Iterator[Logged]) -> bool:
+            """An older file may have been shipped in a part of the log that was pruned."""
+            is_too_old = moment(status.st_ctime_ns // 1000) < self.tally.covers_since
+            return is_too_old or self.is_covered(status, versions)
+
+        self._lots = lots()
+        under_way: deque[Later[None]] = deque()
+        while (lot := await self.runner.work("fetch", partial(next, self._lots, None))) is not None:
+            self.matched.update(*(file.patterns for file in lot))
+            for file in lot:
+                if isinstance(file, Unsent) and file.trouble:
+                    self.problem(f"cannot tell what {show(file.path)} holds: {file.trouble}")
+                elif isinstance(file, Unsent):
+                    self.on_unsent(file)
+            for step in steps([file for file in lot if isinstance(file, Logged)]):
+                under_way.append(self.runner.spawn(step))
+                if len(under_way) >= WINDOW:
+                    await under_way.popleft()
+        while under_way:
+            await under_way.popleft()
+        if since := self.tally.covers_since:
+            text = f"files shipped before {since[:19]}Z may be left out: the log no longer has them"
+            self.report(Report("note", text))
+        if lost := describe(self._among_needed(self.tools.log_mender.accepted())):
+            self.report(Report("note", f"some files may be left out, because {lost}"))
+        for number, pattern in enumerate(job.patterns):
+            if number not in self.matched:
+                self.problem(f"{show(pattern)}: the log has no such file for {job.sink}")
+
+
+def in_groups(files: Iterable[Logged], most_bytes: float = PAYLOAD_BYTES) -> Iterator[list[Logged]]:
+    """Those that one question can name. A file of more than `most_bytes` is alone."""
+    groups: dict[str, tuple[list[Logged], int]] = {}
+    for file in files:
+        algorithm = file.shipped.plan.algorithm
+        group, size = groups.get(algorithm, ([], 0))
+        if file.size > most_bytes:
+            yield [file]
+        elif size + file.size > most_bytes:
+            yield group
+            groups[algorithm] = ([file], file.size)
+        else:
+            group.append(file)
+            groups[algorithm] = (group, size + file.size)
+    yield from (group for group, _ in groups.values())
+
+
+def whole(files: Iterable[Logged]) -> list[Wanted]:
+    return [(file, 0, file.size) for file in files]
+
+
+def piece(file: Logged, number: int) -> list[Wanted]:
+    offset = number * PAYLOAD_BYTES
+    return [(file, offset, min(PAYLOAD_BYTES, file.size - offset))]
+
+
+def pieces_in(file: Logged) -> int:
+    return -(-file.size // PAYLOAD_BYTES)

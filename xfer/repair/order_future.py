@@ -1,0 +1,40 @@
+"""Hand an order to a shipper, and learn from a coroutine how it ended."""
+
+from xfer.base.runner import Later
+from xfer.formats.events import Displaced, Failed
+from xfer.origin.originals import Original
+from xfer.origin.ship.shipment import Order, Outcome
+
+
+class Waiter:
+    """The client and the observer of one order."""
+
+    def __init__(self) -> None:
+        self.over: Later[None] = Later()
+        self.confirmed: set[bytes] = set()
+        self.failures: dict[bytes, str] = {}
+        self.kept_as: dict[bytes, Displaced] = {}
+        self.trouble = ""
+        self.steps = 0
+
+    def closed(self, order: Order, outcome: Outcome) -> None:
+        self.over.give(None)
+
+    def progressed(self, sink: str, payload_bytes: int) -> None:
+        self.steps, self.trouble = self.steps + 1, ""
+
+    def troubled(self, sink: str, reason: str) -> None:
+        self.trouble = reason
+
+    def failed(self, failure: Failed) -> None:
+        self.failures[failure.path] = failure.reason
+
+    def displaced(self, sink: str, event: Displaced) -> None:
+        self.kept_as[event.path] = event
+
+    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
+        self.confirmed.update(original.path for original in originals + had)
+
+    def answered(self, order: Order, sink: str, confirmed: bool) -> None: ...
+
+    def logged(self, order: Order) -> None: ...

@@ -1,0 +1,59 @@
+"""A file, a directory or a glob, as a user names it: by its path at either end."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from xfer.base.globs import matches
+from xfer.fs.paths import lies_in
+
+_FIXED_PART = re.compile(rb"[^*?\[]*")
+
+
+class Pattern(Struct):
+    end: Literal["path", "source"]
+    text: bytes
+    above: bytes  # What is cut from a match to name it as `cp -r` would.
+
+    @property
+    def prefix(self) -> bytes:
+        """Every match begins with it."""
+        return _fixed(self.text)
+
+    def name_of(self, path: bytes) -> bytes | None:
+        """None if it does not match. A name that looks like a glob matches itself too."""
+        text = self.text
+        if not text or lies_in(path, text):
+            return path[len(self.above) :]
+        if self.prefix != text and any(matches(path, glob) for glob in (text, text + b"/*")):
+            return path[self.prefix.rfind(b"/") + 1 :]
+        return None
+
+
+def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[Pattern]:
+    """Each thing that it may mean. This looks at the disk."""
+    parent, name = os.path.split(os.path.join(cwd, typed).rstrip(b"/"))
+    if name in (b"", b".", b".."):
+        whole = os.path.realpath(os.path.join(cwd, typed))
+        yield Pattern("source", whole, whole.rstrip(b"/") + b"/")
+        return
+    yield _named("source", os.path.join(os.path.realpath(parent), name))
+    if typed.endswith(b"/") and os.path.islink(link := os.path.join(parent, name)):
+        yield _named("source", os.path.realpath(link))
+    path = os.path.normpath(typed)
+    if not path.startswith(b"/"):
+        yield _named("path", path)
+    for inbox in inboxes:
+        if lies_in(path, inbox):
+            yield _named("path", path[len(inbox) :].lstrip(b"/"))
+
+
+def _named(end: Literal["path", "source"], text: bytes) -> Pattern:
+    return Pattern(end, text, text[: text.rfind(b"/") + 1])
+
+
+def _fixed(text: bytes) -> bytes:
+    return next(_FIXED_PART.finditer(text))[0]

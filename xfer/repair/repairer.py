@@ -1,0 +1,274 @@
+"""Send a sink again what it has lost: from the original, or else from another sink.
+
+What comes from a sink passes through memory, a few packets at a time, and is never a file here.
+It goes on as an ordinary shipment, which gets its last packet only if it has the logged digest,
+and which ranks as the version that it restores.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec import Struct, structs
+
+from bus.keys import SecretKey
+from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
+from xfer.base.runner import Later
+from xfer.base.units import format_duration
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.formats.packet.jar import PAYLOAD_BYTES
+from xfer.formats.packet.manifest import Header
+from xfer.fs import durable, linux
+from xfer.ledger.indexes.shipped_files import Logged
+from xfer.origin.originals import Original, Place, Reader, Root
+from xfer.origin.ship import packing
+from xfer.origin.ship.packing import Cargo, HasChanged, Made, Terms
+from xfer.origin.ship.shipment import Order, Release
+from xfer.repair.operation_base import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
+from xfer.repair.order_future import Waiter
+from xfer.repair.query_client import Answer, Unanswered
+from xfer.repair.read_back import Part
+
+Outcomes = dict[bytes, tuple[bool, str]]  # By path: whether it was repaired, and how or why not.
+_Attempts = dict[bytes, tuple[bool, str] | str]  # Or only why this one source was of no use.
+
+_HERE = "the original"
+_NOT_AS_LOGGED = "it does not have the logged digest"
+
+
+class _Faithful(Struct):
+    """A cargo whose failure says nothing about the original, which a watch would ship anew."""
+
+    cargo: Cargo
+
+    def originals(self) -> list[Original]:
+        return self.cargo.originals()
+
+    def payload_bytes(self, number: int) -> int:
+        return self.cargo.payload_bytes(number)
+
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+        try:
+            return self.cargo.make(header, key, number, utc_us)
+        except HasChanged:
+            raise XferError(_NOT_AS_LOGGED) from None
+
+
+class _Stream:
+    """A large file's pieces, fetched a few ahead of the shipper."""
+
+    def __init__(self, count: int, ask: Callable[[int], Later[Answer]]) -> None:
+        self._count, self._ask = count, ask
+        self._asked: dict[int, Later[Answer]] = {}
+        self.at_hand: dict[int, Part] = {}  # By offset.
+        self.error: Exception | None = None
+        self.on_change: Callable[[], None] = lambda: None
+
+    def is_at_hand(self, number: int) -> bool:
+        ahead = range(number, min(number + WINDOW, self._count))
+        self._asked = {n: self._asked.get(n) or self._ask(n) for n in ahead}
+        if not self._asked[number].is_done():
+            self._asked[number].on_done = self.on_change
+            return False
+        try:
+            (part,) = self._asked.pop(number).result()
+            if not isinstance(part, tuple):
+                raise XferError(FAULT_TEXTS[part or "missing"])
+            self.at_hand[number * PAYLOAD_BYTES] = part
+        except XferError as error:
+            self.error = error  # Then the packet cannot be made, which ends the shipment.
+        return True
+
+
+class Mender:
+    def __init__(self, operation: Operation[Any]) -> None:
+        self._operation, self._sink, self._tools = operation, operation.job.sink, operation.tools
+        self._shipper = operation.tools.origin.shipper
+        self._silent: dict[str, str] = {}  # Sinks that are not asked again, each with the reason.
+        self._under_way: dict[Waiter, int] = {}
+        self._moved_at_s = 0.0
+
+    async def mend(self, files: list[Logged]) -> Outcomes:
+        """One large file, or a packet's worth of small ones."""
+        outcomes: Outcomes = {}
+        reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
+        donors = sorted({holder for file in files for holder in file.holders} - {self._sink})
+        attempt = self._mend_large if files[0].size > PAYLOAD_BYTES else self._mend_small
+        for source in (_HERE, *donors):
+            left = [f for f in files if f.path not in outcomes and source in (_HERE, *f.holders)]
+            results: _Attempts = {}
+            if left and self._can_ask(source):
+                results = await attempt(left, source)
+            for file in left:
+                result = results.get(file.path) or self._silent[source]
+                if isinstance(result, str):
+                    reasons[file.path].append(result)
+                else:
+                    outcomes[file.path] = result
+        return {p: (False, f"not repaired: {'; '.join(r)}") for p, r in reasons.items()} | outcomes
+
+    def tick(self) -> None:
+        now_s, operation = self._tools.clock.now_s, self._operation
+        is_fetching = any(q.plan.asks == "fetch" for q in self._tools.asker.of(operation))
+        steps = {waiter: waiter.steps for waiter in self._under_way}
+        if is_fetching or steps != self._under_way or not steps:
+            self._under_way, self._moved_at_s = steps, now_s
+        trouble = next((waiter.trouble for waiter in steps if waiter.trouble), "")
+        operation.tally.trouble = operation.tally.trouble or trouble
+        if now_s >= self._moved_at_s + operation.job.timeout_s:
+            on_the_way, _ = self._tools.origin.troubles.get(self._sink, ("", False))
+            reason = trouble or on_the_way or "it does not answer"
+            waited = format_duration(operation.job.timeout_s)
+            for waiter in steps:
+                waiter.over.fail(XferError(f"{self._sink}: no progress for {waited}: {reason}"))
+
+    def _can_ask(self, source: str) -> bool:
+        try:
+            if source != _HERE:
+                self._tools.reach(source)
+        except UsageError:
+            self._silent[source] = f"{source} is retired, or no longer a peer"
+        return source not in self._silent
+
+    async def _mend_small(self, files: list[Logged], source: str) -> _Attempts:
+        if source == _HERE:
+            parts = await self._operation.runner.work(
+                "fetch", lambda: list(map(_read_whole, files))
+            )
+        else:
+            try:
+                parts = await self._operation.ask(source, "fetch", whole(files))
+            except Unanswered as error:
+                self._silent[source] = cause(error)
+                return {}
+        results: _Attempts = {}
+        alike: dict[str, list[tuple[Logged, Reader]]] = {}
+        for file, part in zip(files, parts, strict=True):
+            if isinstance(part, tuple):
+                alike.setdefault(file.version, []).append((file, partial(_copy, part)))
+            else:
+                results[file.path] = _why_not(source, part or "missing")
+        shipped = [
+            (group, self._operation.runner.spawn(self._ship(group))) for group in alike.values()
+        ]
+        for group, later in shipped:
+            waiter = await later
+            results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
+        return results
+
+    async def _mend_large(self, files: list[Logged], source: str) -> _Attempts:
+        (file,), operation = files, self._operation
+        if source == _HERE:
+            place = await operation.runner.work("fetch", partial(_place_of, file))
+            if place is None:
+                return {file.path: _why_not(source, "missing")}
+            waiter = await self._ship([(file, partial(_read_at, place))])
+        else:
+            stream = _Stream(
+                pieces_in(file), lambda n: operation.ask(source, "fetch", piece(file, n))
+            )
+            waiter = await self._ship([(file, partial(_take, stream.at_hand))], stream)
+            if isinstance(stream.error, Unanswered):
+                self._silent[source] = cause(stream.error)
+                return {}
+            if stream.error:
+                return {file.path: f"{source} {stream.error}"}
+        failure = waiter.failures.get(file.path, "")
+        if failure and not failure.startswith(f"{self._sink} refused"):
+            return {file.path: _why_not(source, "damaged")}
+        return {file.path: _outcome(file, waiter, source)}
+
+    async def _ship(
+        self, files: list[tuple[Logged, Reader]], stream: _Stream | None = None
+    ) -> Waiter:
+        """Files of one version, and so of one earlier shipment."""
+        first, waiter, topic = files[0][0], Waiter(), self._operation.topic
+        old = first.shipped.plan
+        place = Place(Root(b"", b""), int(old.directory_mode, 8), frozenset(old.inboxes))
+        originals = [
+            Original(f.source, f.path, f.kind, f.status, place, f.digest, reader=reader)
+            for f, reader in files
+        ]
+        terms = Terms(topic, old.algorithm, old.into_depth, rank=self._tools.clock.utc_us)
+        # With no source, it is cancelled after a crash, and no send resumes it.
+        plan = structs.replace(
+            terms.plan(originals, (self._sink,)), restores=first.version, source=b""
+        )
+        cargo = _Faithful(packing.cargo(originals))
+        order = Order(waiter, waiter, topic, plan, cargo, Release(), len(originals))
+        if stream:
+            order.is_at_hand = stream.is_at_hand
+            stream.on_change = partial(self._shipper.open_gate, order, self._sink)
+        self._under_way[waiter] = -1
+        self._shipper.ship(order)
+        try:
+            await waiter.over
+        finally:
+            del self._under_way[waiter]
+            self._shipper.cancel(order, "the repair was given up")
+        return waiter
+
+
+def _outcome(file: Logged, waiter: Waiter, source: str) -> tuple[bool, str]:
+    if file.path not in waiter.confirmed:
+        return False, f"not repaired: {waiter.failures.get(file.path, 'it was cancelled')}"
+    how, aside = f"repaired from {source}", waiter.kept_as.get(file.path)
+    if aside and aside.late:
+        return True, f"a newer version has come, so this one is kept as {show(aside.kept_as)}"
+    return True, f"{how}; what was there is kept as {show(aside.kept_as)}" if aside else how
+
+
+def _why_not(source: str, fault: str) -> str:
+    return (
+        "the original is gone or changed" if source == _HERE else f"{source} {FAULT_TEXTS[fault]}"
+    )
+
+
+def _copy(part: Part, payload: memoryview, offset: int) -> linux.Attributes:
+    payload[:] = part[0]
+    return part[1]
+
+
+def _take(at_hand: dict[int, Part], payload: memoryview, offset: int) -> linux.Attributes:
+    if offset not in at_hand:
+        raise XferError("the sink that it comes from has not served it")
+    return _copy(at_hand.pop(offset), payload, offset)
+
+
+def _places(file: Logged) -> list[bytes]:
+    moved_to = file.shipped.moved_to
+    return [file.source, *([os.path.join(moved_to, file.path)] if moved_to else [])]
+
+
+def _place_of(file: Logged) -> bytes | None:
+    """Where a large original may still be. One that has grown may still begin the same."""
+    for place in _places(file):
+        with suppress(OSError):
+            status = os.lstat(place)
+            has_grown = file.shipped.plan.growing and status.st_size > file.size
+            if stat.S_ISREG(status.st_mode) and (status.st_size == file.size or has_grown):
+                return place
+    return None
+
+
+def _read_at(place: bytes, payload: memoryview, offset: int) -> linux.Attributes:
+    with durable.opened(place, durable.READ) as fd:
+        if not durable.read_at(fd, payload, offset):
+            raise HasChanged
+        return linux.read_attributes(fd)
+
+
+def _read_whole(file: Logged) -> str | Part | None:
+    for place in _places(file):
+        with suppress(*EXPECTED):
+            if file.kind == "symlink":
+                part: Part = (memoryview(os.readlink(place)), ())
+            else:
+                payload = memoryview(bytearray(file.size))
+                part = (payload, _read_at(place, payload, 0))
+            if ALGORITHMS[file.shipped.plan.algorithm].of(part[0]) == file.digest:
+                return part
+    return "missing"

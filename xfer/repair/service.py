@@ -1,0 +1,115 @@
+"""A node's audits and fetches, at both ends. It is made only when the first one comes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from bus.clock import Clock
+from xfer.base.actions import Arrived, Emit, Report
+from xfer.config.home import Home
+from xfer.config.model import Config
+from xfer.formats.events import Planned, Released
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import Header
+from xfer.ledger.fold import Fact, OpenShipment
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.shipped_files import Sent
+from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.log_mender import LogMender
+from xfer.origin.origin import Origin
+from xfer.repair.audit import Audit
+from xfer.repair.fetch import Fetch
+from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.operation_base import Tools
+from xfer.repair.query_client import Asker
+from xfer.repair.query_server import Answerer
+from xfer.repair.restore_detector import Restores
+from xfer.sink.stores.directory.inbox import Inbox
+
+if TYPE_CHECKING:
+    from xfer.sink.registry import Sinks
+
+
+class Desk:
+    def __init__(
+        self,
+        home: Home,
+        keeper: Keeper,
+        origin: Origin,
+        restores: Restores,
+        sinks: Callable[[], "Sinks | None"],
+        config: Callable[[], Config],
+        received_toward: Callable[[str], int],
+        log_mender: LogMender,
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._home, self._keeper, self._origin = home, keeper, origin
+        self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
+        self._log_mender = log_mender
+        self.asker = Asker(home.key, keeper.ledger, origin, received_toward, clock, emit)
+        self._answerer = Answerer(
+            home.name, self._place_for, restores, origin.child_shipper, clock, emit
+        )
+        self._sent: dict[str, Sent] = {}
+        self._operations: list[Audit | Fetch] = []
+
+    def begin(
+        self,
+        job: AuditJob | FetchJob,
+        reach: Callable[[str], None],
+        report: Callable[[Report], None],
+    ) -> Audit | Fetch:
+        home, keeper = self._home, self._keeper
+        whose = (job.origin if isinstance(job, FetchJob) else "") or home.name
+        sent = self._sent.setdefault(whose, Sent(home.index, keeper.log, whose))
+        tools = Tools(
+            bytes(home.path), self._config(), keeper.ledger, self._origin, self.asker, sent, reach,
+            self._log_mender, self._clock, self._emit,
+        )  # fmt: skip
+        operation = (
+            Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
+        )
+        self._origin.troubles.pop(job.sink, None)  # If it lasts, it comes again.
+        reach(job.sink)
+        self._operations.append(operation)
+        operation.prepare()
+        return operation
+
+    def on_packet(self, known: OpenShipment | None, packet: Packet, arrived: Arrived) -> None:
+        is_for_us = known is not None and self._home.name in known.plan.to
+        if known and is_for_us and known.plan.answers:
+            self.asker.on_answer(known, packet, arrived)
+        elif known and is_for_us and _is_question(packet.header, known.plan):
+            self._origin.when_settled(lambda: None)  # Cancels the answers of an earlier process.
+            self._answerer.on_question(known, packet, arrived)
+        else:
+            arrived.done(False)
+
+    def on_fact(self, fact: Fact, known: OpenShipment) -> None:
+        is_own, is_for_us = fact.topic.origin == self._home.name, self._home.name in known.plan.to
+        if is_own and known.plan.asks:
+            self.asker.on_word(fact)
+        if is_for_us and known.plan.answers:
+            self.asker.on_answer_fact(fact, known)
+        elif is_for_us and isinstance(fact.event, Released):
+            self._answerer.on_released(known.plan.shipment)
+
+    def tick(self) -> None:
+        self.asker.tick()
+        self._answerer.tick()
+        self._operations = [
+            operation for operation in self._operations if not operation.tally.is_done
+        ]
+        for operation in self._operations:
+            operation.tick()
+
+    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners, bool] | None:
+        sinks, rule = self._sinks(), self._config().inboxes.get(origin)
+        may_read = asker == origin or (rule is not None and asker in rule.readers)
+        sink = sinks.of(origin) if sinks and may_read else None
+        return (sink.inbox, sinks.owners, rule is None) if sinks and sink else None
+
+
+def _is_question(header: Header, plan: Planned) -> bool:
+    """Only the header has been checked, and the answer is made from the plan."""
+    return header.asks == plan.asks in ("audit", "fetch") and header.algorithm == plan.algorithm

@@ -1,0 +1,153 @@
+"""The files that an audit's or a fetch's paths name here, and that the log may know nothing of.
+
+A directory or a glob stands for all that is in it. A worker walks the watches that send to the
+sink, and the directories from which matching files were once sent.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from xfer.base.errors import cause
+from xfer.config.model import Watch
+from xfer.config.watch_filter import watch_of
+from xfer.formats.packet.digests import ALGORITHMS
+from xfer.fs import durable
+from xfer.fs.paths import fingerprint, lies_in
+from xfer.ledger.indexes.shipped_files import Logged, Sent
+from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
+from xfer.repair import path_patterns
+from xfer.repair.job import Job
+from xfer.repair.path_patterns import Pattern
+
+_LOT_FILES = 1000
+
+
+class Unsent(Struct):
+    path: bytes
+    size: int
+    patterns: set[int]  # The numbers of those that match it.
+    trouble: str = ""  # For a directory that cannot be listed.
+
+
+# Given a file's status here and its logged versions: whether the operation deals with it anyway.
+IsCovered = Callable[[os.stat_result, Iterator[Logged]], bool]
+
+
+class UnsentFinder:
+    def __init__(self, job: Job, watches: Sequence[Watch], home: bytes, sent: Sent) -> None:
+        self._job, self._watches, self._home, self._sent = job, watches, home, sent
+        inboxes = sent.inboxes_of(job.sink)
+        self._readings = [
+            (number, pattern)
+            for number, text in enumerate(job.patterns)
+            for pattern in path_patterns.readings(text, job.cwd, inboxes)
+        ] or [(0, Pattern("path", b"", b""))]
+        self._by_number: dict[int, list[Pattern]] = {}
+        for number, pattern in self._readings:
+            self._by_number.setdefault(number, []).append(pattern)
+        # The directories that sends took matching files from, each with its path at the sink.
+        self._sent_from: dict[tuple[int, bytes], bytes] = {}
+
+    def note(self, file: Logged) -> None:
+        """Call this for each logged file that matches, before `lots`."""
+        if file.shipped.plan.watch or not self._job.patterns:
+            return
+        for number in file.patterns:
+            for pattern in self._by_number[number]:
+                if pattern.name_of(getattr(file, pattern.end)):
+                    self._note_directory(number, pattern, file)
+
+    def lots(self, is_covered: IsCovered) -> Iterator[list[Unsent]]:
+        """It pauses after every so many files, even if it has found none."""
+        lot: list[Unsent] = []
+        found: dict[bytes, Unsent] = {}
+        for count, (number, source, path, status) in enumerate(self._candidates(), 1):
+            if source in found:
+                found[source].patterns.add(number)
+            elif isinstance(status, OSError):
+                lot.append(found.setdefault(source, Unsent(source, 0, {number}, cause(status))))
+            elif not is_covered(status, self._sent.versions_of(source)):
+                lot.append(Unsent(path, status.st_size, {number}))
+                if len(self._readings) > 1:  # Only then can a file be met twice.
+                    found[source] = lot[-1]
+            if count % _LOT_FILES == 0:
+                yield lot
+                lot = []
+        yield lot
+
+    def _note_directory(self, number: int, pattern: Pattern, file: Logged) -> None:
+        """Climb from the file to the directory that was named, as far as both ends agree."""
+        is_bare_glob = pattern.prefix != pattern.text and b"/" not in self._job.patterns[number]
+        named, source, path = _fixed_part(pattern), file.source, file.path
+        while (source if pattern.end == "source" else path) != named:
+            above, path_above = os.path.dirname(source), os.path.dirname(path)
+            if not path_above or os.path.basename(above) != os.path.basename(path_above):
+                break
+            source, path = above, path_above
+            if is_bare_glob:  # It could stand for a whole disk.
+                break
+        if pattern.end == "source" and not is_bare_glob and source != named:
+            source, path = named, named  # What a send would call these files is not known.
+        if source != file.source or file.kind == "directory":
+            self._sent_from[number, source] = path
+
+    def _candidates(self) -> Iterator[tuple[int, bytes, bytes, os.stat_result | OSError]]:
+        """With the number of the pattern, the source, and the path at the sink."""
+        watched = {watch.dir for watch in self._watches if self._job.sink in watch.to}
+        tops: dict[int, set[bytes]] = {number: set() for number in self._by_number}
+        for number, directory in self._sent_from:
+            tops[number].add(directory)
+        for number, pattern in self._readings:
+            fixed = _fixed_part(pattern)
+            for directory in watched:
+                if pattern.end == "path":
+                    tops[number].add(os.path.join(directory, fixed) if fixed else directory)
+                elif lies_in(fixed, directory) or lies_in(directory, fixed):
+                    tops[number].add(max(fixed, directory, key=len))
+        for number, own in tops.items():
+            for top in outermost(own):
+                errors: dict[bytes, OSError] = {}
+                for source, status in files_at(top, errors.__setitem__):
+                    if path := self._path_if_named(number, top, source):
+                        yield number, source, path, status
+                for source, error in errors.items():
+                    yield number, source, source, error
+
+    def _path_if_named(self, number: int, top: bytes, source: bytes) -> bytes | None:
+        watch = watch_of(self._watches, source)
+        if is_xfers_own(source, watch):
+            return None
+        if watch and self._job.sink in watch.to:
+            path = source[len(watch.dir) :].lstrip(b"/")
+        elif (number, top) in self._sent_from and not self._is_never_sent(source):
+            path = self._sent_from[number, top] + source[len(top) :]
+        else:
+            return None
+        named = (p.name_of(source if p.end == "source" else path) for p in self._by_number[number])
+        return path if any(named) else None
+
+    def _is_never_sent(self, source: bytes) -> bool:
+        """Whether it belongs to the home, or to a watch that does not send it to this sink."""
+        return any(lies_in(source, top) for top in (self._home, *(w.dir for w in self._watches)))
+
+
+def is_same(status: os.stat_result, version: Logged) -> bool:
+    """Whether the original is still that version. One that was only touched is read to see."""
+    if fingerprint(status) == fingerprint(version.status):
+        return True
+    algorithm = ALGORITHMS[version.shipped.plan.algorithm]
+    with suppress(OSError):
+        if version.kind == "symlink":
+            return algorithm.of(os.readlink(version.source)) == version.digest
+        if version.kind == "file" and status.st_size == version.size:
+            with durable.opened(version.source, durable.READ) as fd:
+                return algorithm.of_file(fd, 0, version.size) == version.digest
+    return False
+
+
+def _fixed_part(pattern: Pattern) -> bytes:
+    """The file or directory that it names, or the directory in which its glob begins."""
+    return pattern.text if pattern.prefix == pattern.text else os.path.dirname(pattern.prefix)

@@ -1,1 +1,0 @@
-"""Which packet takes which link."""

@@ -1,0 +1,107 @@
+"""Have the catalog's storage tended when that is due, by a process of its own.
+
+A node never imports the catalog. All that they share is one file in the home, which exists once a
+storage unit has been made there, and whose mtime says when there is something to do.
+"""
+
+import fcntl
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xfer.base.errors import show
+from xfer.config.home import Home, lock_in_home
+from xfer.fs import durable
+from xfer.runtime import child_python
+from xfer.runtime.control import client
+
+LONGEST_S = 3600.0  # Nothing is put off for longer.
+SOON_S = 5.0
+_LOOK_EVERY_S = 0.5
+_AFTER_FAILURE_S = 60.0
+_AWAITED = "awaited.lock"  # A node holds it while it waits for the home's lock.
+
+
+def due_file(home: Path) -> Path:
+    return home / "storage.due"
+
+
+def is_due(home: Path) -> bool:
+    try:
+        ahead_s = due_file(home).stat().st_mtime - time.time()
+    except OSError:
+        return False
+    return not 0 < ahead_s <= LONGEST_S + 60  # Further ahead, the clock has been set back.
+
+
+def put_off(home: Path) -> None:
+    """Before a round, so that a commit during it calls for another."""
+    _set(home, time.time() + LONGEST_S)
+
+
+def bring_forward(home: Path, within_s: float) -> None:
+    if (due_s := time.time() + within_s) < due_file(home).stat().st_mtime:
+        _set(home, due_s)
+
+
+def _set(home: Path, due_s: float) -> None:
+    os.utime(due_file(home), (due_s, due_s))
+
+
+def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes]":
+    """One that is started for a node ends when its stdin does."""
+    return subprocess.Popen(
+        child_python.command(
+            "xfer.catalog.maintenance_process", home, "node" if for_node else "alone"
+        ),
+        stdin=subprocess.PIPE if for_node else subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        **options,
+    )
+
+
+def take_home(home: Home, tell: Callable[[str], None]) -> None:
+    """For a node. A tender that ships alone gives way, and a one-off command is waited for."""
+    tell_s = time.monotonic() + 2
+    if home.try_lock():
+        return
+    with durable.opened(home.path / _AWAITED, os.O_RDWR | os.O_CREAT, 0o600) as awaited:
+        while not home.try_lock():
+            if connection := client.connect(home.path):
+                connection.close()
+                raise home.in_use()
+            lock_in_home(home.path, awaited, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if time.monotonic() > tell_s:
+                tell(f"waiting for another xfer in {show(home.path)}")
+                tell_s = float("inf")
+            time.sleep(0.05)
+
+
+def is_awaited(home: Path) -> bool:
+    """Whether a node is in `take_home`."""
+    with suppress(OSError), durable.opened(home / _AWAITED, os.O_RDONLY) as awaited:
+        return not durable.lock(awaited, fcntl.LOCK_SH)
+    return False
+
+
+def keep_calling(home: Path) -> None:
+    def succeeds() -> bool:
+        with suppress(OSError), start(home, for_node=True) as process:
+            return process.wait() == 0
+        return False
+
+    def run() -> None:
+        while True:
+            with suppress(OSError):
+                os.utime(due_file(home))  # A crash or a failure may have cut the last round short.
+            while not is_due(home) or succeeds():
+                time.sleep(_LOOK_EVERY_S)
+            time.sleep(_AFTER_FAILURE_S)
+
+    threading.Thread(target=run, name="tender", daemon=True).start()

@@ -1,0 +1,382 @@
+"""Builds the cores and routes messages between them. It decides nothing.
+
+Whoever drives a node, the runtime or a simulation, sets its clock, feeds `links` and hands over
+what workers report, calls `tick` a few times a second, and performs what `drain` returns.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from bus import broadcast
+from bus.broadcast import Broadcast
+from bus.clock import Clock
+from bus.lines import timestamp
+from bus.link import session
+from bus.link.session import Down, Transmit
+from bus.names import Ids, owner
+from bus.streams import Topic
+from xfer.base import actions
+from xfer.base.actions import Arrived, Post, Report, Work
+from xfer.base.errors import XferError
+from xfer.config.home import Home
+from xfer.config.model import Config, Peer, Watch
+from xfer.formats import event_lines, events
+from xfer.formats.packet.jar import Packet
+from xfer.ledger import stream_preface
+from xfer.ledger.fold import Fact
+from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
+from xfer.ledger.log_mender import LogMender
+from xfer.ledger.log_pruner import Pruner
+from xfer.origin.origin import Origin
+from xfer.repair.restore_detector import Restores
+from xfer.transport.links.loopback import Loopback
+from xfer.transport.links.manager import Links
+from xfer.transport.links.split_hop import Rebuilder
+from xfer.transport.relay import Relay
+from xfer.transport.router import Router
+from xfer.transport.routes import Routes
+from xfer.transport.spool.packet_stores import DirectoryStore
+from xfer.transport.spool.queued_packet import parse_name
+from xfer.transport.spool.queues import Queues
+from xfer.transport.topic_access import Audience
+
+if TYPE_CHECKING:
+    from xfer.repair.service import Desk
+    from xfer.sink.registry import Sinks
+    from xfer.sink.stores.directory.inbox import Inbox
+    from xfer.transport.links.carried_disk import Carrying
+
+Action = actions.Action | session.Action | broadcast.Action
+Effect = Transmit | Down | Work[Any] | Report
+
+_CLASH_OVERTAKINGS = 3  # A restored backup explains one or two.
+
+
+class Node:
+    def __init__(self, home: Home, keeper: Keeper, clock: Clock, random: Random) -> None:
+        name, ledger = home.name, keeper.ledger
+        self._home, self._keeper, self._clock = home, keeper, clock
+        self._actions: deque[Action] = deque()
+        self.emit: Callable[[Any], None] = self._actions.append
+        emit, ids = self.emit, Ids(clock, random)
+        for topic, highest in ledger.highest.items():
+            if topic.origin == name:
+                ids.move_past(highest, is_from_own_log=True)
+        self.routes = Routes(name, clock)
+        self.routes.pause(ledger.decisions.paused_peers)
+        self._audience = Audience(ledger, home.key.public, self.routes, emit)
+        self.bus = Broadcast(
+            name, home.key, self._audience, ledger.positions, clock, ids, emit, self._preface
+        )
+        self._pruner = Pruner(home.index, keeper, self.bus, clock, emit)
+        self.log_mender = LogMender(
+            keeper, self.bus, self._audience.keys_of, self._on_refolded, clock, emit
+        )
+        self.spool = DirectoryStore(home.path / "queue")
+        self.queues = Queues(self.spool, clock, emit)
+        self.queues.is_signed = self._audience.is_signed_by_origin
+        self.router = Router(name, self.routes, self.queues, self._is_current, emit)
+        self._relay = Relay(
+            ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit
+        )
+        self._rebuilder = Rebuilder(ledger, emit)
+        self.origin = Origin(home, keeper, self.queues, self.routes.has_another, clock, ids, emit)
+        self.sinks: Sinks | None = None
+        self.restores = Restores(home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit)
+        self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
+        self._loopback = Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
+        self.router.link_up(self._loopback)
+        self._config = Config(name)
+        self._desk: Desk | None = None
+        self._disks: dict[int, Carrying] = {}
+        self._held_questions: list[Fact] | None = None
+        self._is_winding_down = False
+        # Those whose stream was begun while damage kept its preface from naming what is open.
+        self._unrestated: dict[Topic, None] = {}
+        self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
+        self._audience.announce()
+
+    def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
+        """`peers` are the configured and the remembered."""
+        before = self.routes.peers
+        self.set_peers(peers)
+        if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
+            self.links.cut(self._audience.give_another_hearing(), "the keys known here changed")
+        self._config, self._audience.monitors = config, config.monitors
+        self.queues.limit_bytes = config.spool_bytes
+        self.spool.min_free_of = config.min_free_of
+        self._pruner.keep_s = config.keep_log_s
+        self.origin.configure(config, with_watches)
+
+    def set_watches(self, watches: tuple[Watch, ...]) -> None:
+        self._config = structs.replace(self._config, watches=watches)
+        self.origin.set_watches(watches)
+
+    def set_peers(self, peers: dict[str, Peer]) -> None:
+        self.links.set_peers(peers)
+        self._audience.has_grown = True
+
+    def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
+        from xfer.transport.links.carried_disk import Carrying
+
+        if self._keeper.is_held():
+            raise LogDamaged(self.log_mender.gaps())
+        link, keys = next(self.links.own_numbers), self.routes.peers[peer].keys
+        self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
+        if self._disks:
+            raise XferError("another disk is being served. Run this again when that is done.")
+        # A load must count as later than all that are on their way, whatever the clock has done.
+        sent = (
+            each for known in self._keeper.ledger.shipments.values() for each in known.sent.values()
+        )
+        loaded_us = max([self._clock.utc_us, *(each.loaded_us + 1 for each in sent)])
+        self._disks[link] = Carrying(
+            link, self, self._home, peer, keys, directory, loaded_us, report
+        )
+        self.origin.watches.hint(None)
+        return self._disks[link]
+
+    @property
+    def desk(self) -> "Desk":
+        if self._desk is None:
+            from xfer.repair.service import Desk
+
+            self._desk = Desk(
+                self._home, self._keeper, self.origin, self.restores, lambda: self.sinks,
+                lambda: self._config, self.links.received_toward, self.log_mender, self._clock,
+                self.emit,
+            )  # fmt: skip
+        return self._desk
+
+    def inbox_of(self, origin: str) -> "Inbox | None":
+        sink = self.sinks.of(origin) if self.sinks else None
+        return sink.inbox if sink else None
+
+    def when_ready(self, then: Callable[[], None]) -> None:
+        self.origin.when_ready(then)
+
+    def hold_questions(self, is_holding: bool) -> None:
+        held, self._held_questions = self._held_questions, [] if is_holding else None
+        for fact in held or ():
+            self._on_fact(fact)
+        if held is not None:
+            self._audience.announce()
+
+    def is_digested(self) -> bool:
+        """Whether all that has arrived is delivered or queued, and logged."""
+        is_delivered = self.sinks is None or self.sinks.is_idle()
+        return is_delivered and self.queues.is_settled() and self.bus.is_synced()
+
+    def is_awaited(self, packet: str) -> bool:
+        parts = parse_name(packet)
+        return parts is not None and parts[0] in self._keeper.ledger.shipments
+
+    def has_more_for(self, peer: str) -> bool:
+        return self.origin.has_more_for(self.routes.served_by(peer))
+
+    def holds_back_for(self, peer: str) -> bool:
+        sinks = self.routes.served_by(peer)
+        return any(each.holds_back_for(sink) for sink in sinks for each in self.origin.sendings)
+
+    def log_progress(self) -> None:
+        self.origin.log_progress()
+        self._relay.log_progress()
+
+    def is_flushed(self) -> bool:
+        """Whether every event is on our disk, and on the disk of each neighbour that is up."""
+        is_written = self.bus.is_synced() and not self._pruner.is_busy
+        return is_written and all(map(self.bus.is_acknowledged, self.links.sessions))
+
+    def wind_down(self) -> None:
+        """Start nothing new. What is under way still reports."""
+        self._is_winding_down = True
+        self.log_progress()
+
+    def note(self, event: events.Event) -> None:
+        """Log something that concerns no other node."""
+        self.emit(Post(Topic(self._home.name), [event]))
+
+    def retry(self) -> None:
+        """Whatever waits for its next attempt makes it now."""
+        self.origin.retry()
+        self.queues.end_rests()
+        self._audience.announce()
+
+    def tick(self) -> None:
+        self.links.tick()
+        self.origin.tick()
+        self.queues.tick()
+        self.router.tick()
+        if not self._is_winding_down:
+            self._pruner.tick()
+            self.log_mender.tick()
+            if self._keeper.is_held() and self.log_mender.is_stuck():
+                self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
+        if self.sinks:
+            self.sinks.tick()
+            self.restores.tick()
+        if self._desk:
+            self._desk.tick()
+
+    def drain(self) -> list[Effect]:
+        effects: list[Effect] = []
+        while True:
+            while self._actions:
+                self._route(self._actions.popleft(), effects)
+            is_busy = self.links.is_busy()
+            if not self._is_winding_down:
+                self._pump(is_busy)
+            if not self._actions:
+                self.bus.flush(is_busy and not self._is_winding_down)
+                for link in self.links.sessions.values():
+                    link.flush()
+            if not self._actions:
+                return effects
+
+    def _is_current(self, link: int) -> bool:
+        return link == self._loopback.link or self.bus.is_current(link)
+
+    def _pump(self, is_busy: bool) -> None:
+        if self._audience.has_grown:
+            self._audience.has_grown = False
+            self.bus.reconsider()
+        self.origin.pump()
+        self.router.pump()
+        if self.sinks:
+            self.sinks.pump(is_busy)
+        for visit in self._disks.values() if not self._actions else ():
+            visit.pump()
+
+    def _route(self, action: Action, effects: list[Effect]) -> None:
+        match action:
+            case Transmit() | Report():
+                effects.append(action)
+            case Work():
+                if action.lane == "now":
+                    action.perform(self.on_unexpected)()
+                else:
+                    effects.append(action)
+            case Post():
+                self._post(action)
+            case actions.Passed():
+                if action.via and (known := self._keeper.ledger.shipments.get(action.shipment)):
+                    self._audience.handed(known.topic, action.via)
+                is_own = owner(action.shipment) == self._home.name
+                (self.origin if is_own else self._relay).on_passed(action)
+            case Arrived():
+                self._relay.on_arrived(action)
+            case actions.Lost():
+                self._relay.on_lost(action)
+            case actions.Rerouted(sink):
+                self.origin.rerouted(sink)
+            case broadcast.Tell(link, message):
+                if target := self.links.sessions.get(link) or self._disks.get(link):
+                    target.send_control(message)
+            case broadcast.Append() | broadcast.Fetch() | broadcast.ReadSpan():
+                effects.append(self._keeper.work_for(action, self.bus))
+            case broadcast.Copied():
+                self.log_mender.on_copied(action)
+            case broadcast.Heard(batch):
+                for fact in self._keeper.fold(batch):
+                    self._on_fact(fact)
+            case broadcast.Overtaken(topic, times):
+                self._on_overtaken(topic, times)
+            case broadcast.Troubled(node, reason):
+                self.links.on_log_trouble(node, reason)
+            case _:
+                self.links.route(action)
+                if isinstance(action, Down):
+                    effects.append(action)
+
+    def _post(self, post: Post) -> None:
+        if text := self._lines(post.events) + post.lines:
+            self.bus.post(post.topic, text.encode())
+        if post.then:
+            # Behind the facts of that sync, so that the ledger knows them by then.
+            self.bus.when_synced(partial(self.emit, Work("now", post.then)))
+
+    def _lines(self, said: Iterable[events.Event]) -> str:
+        time, name = timestamp(self._clock.utc_us), self._home.name
+        return "".join([event_lines.to_line(time, name, event) for event in said])
+
+    def _preface(self, topic: Topic) -> bytes:
+        is_complete = self._keeper.knows_all_of(topic)
+        if not is_complete:
+            self._unrestated[topic] = None
+        return self._lines(stream_preface.preface(self._keeper.ledger, topic, is_complete)).encode()
+
+    def _on_refolded(self, releases: list[Fact]) -> None:
+        for fact in releases:
+            self._on_fact(fact)
+        self.routes.pause(self._keeper.ledger.decisions.paused_peers)
+        self._audience.announce()
+        for topic in list(filter(self._keeper.knows_all_of, self._unrestated)):
+            del self._unrestated[topic]
+            self.bus.end_stream(topic)
+            self.emit(Post(topic, [events.Started()]))
+
+    def _on_overtaken(self, topic: Topic, times: int) -> None:
+        """Questions and answers may have gone unheard, so they are all put again."""
+        self.emit(Post(topic, [events.Started()]))
+        for sink in topic.sinks if topic.origin == self._home.name else ():
+            self.origin.rerouted(sink)
+        if times == _CLASH_OVERTAKINGS:
+            text = (
+                f"a copy of {self._home.name} seems to be running elsewhere, so the two must take "
+                "turns. Stop one, and give it a home of its own with `xfer init`."
+            )
+            self.note(events.Noted(text))
+            self.emit(Report("note", text))
+
+    def _on_fact(self, fact: Fact) -> None:
+        event = fact.event
+        if isinstance(event, events.Asked) and self._held_questions is not None:
+            self._held_questions.append(fact)
+            return
+        if isinstance(event, events.Released):
+            self.queues.release(event.shipment)
+        elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
+            self.queues.release(f"{event.shipment}/{fact.author}")
+        elif isinstance(event, events.Paused | events.Resumed):
+            self.routes.pause(self._keeper.ledger.decisions.paused_peers)
+        if replies := stream_preface.replies(self._keeper.ledger, fact):
+            if self._keeper.knows_all_of(fact.topic):
+                self.emit(Post(fact.topic, replies))
+            elif isinstance(event, events.Asked) and event.sink == self._home.name:
+                self.emit(Post(fact.topic, [events.Waiting(event.shipment, str(AwaitsMending()))]))
+        self._relay.on_fact(fact)
+        self._rebuilder.on_fact(fact)
+        self.restores.on_fact(fact)
+        if fact.topic.origin == self._home.name:
+            self.origin.on_fact(fact)
+        if (known := fact.shipment) and (known.plan.asks or known.plan.answers):
+            if self._desk or self._home.name in known.plan.to:
+                self.desk.on_fact(fact, known)
+        elif known and not known.plan.inherits and self._home.name in known.plan.to:
+            if sink := self.sinks and self.sinks.of(fact.topic.origin):
+                sink.on_fact(fact)
+            elif isinstance(event, events.Asked) and event.sink == self._home.name:
+                self._turn_away(fact.topic, event.shipment)
+
+    def _deliver(self, packet: Packet, arrived: Arrived) -> None:
+        known = self._keeper.ledger.shipments.get(packet.header.shipment)
+        if packet.header.parent:
+            self._rebuilder.on_packet(packet, arrived)
+        elif packet.header.asks or (known and (known.plan.asks or known.plan.answers)):
+            self.desk.on_packet(known, packet, arrived)
+        elif sink := self.sinks and self.sinks.of(packet.header.origin):
+            sink.on_packet(packet, arrived)
+        else:
+            self._turn_away(packet.header.bus_topic(), packet.header.shipment)
+            arrived.done(False)
+
+    def _turn_away(self, topic: Topic, shipment: str) -> None:
+        reason = f"it has no inbox for {topic.origin}. List that under `from` in an [[inbox]] there"
+        self.emit(Post(topic, [events.Waiting(shipment, reason)]))

@@ -1,0 +1,56 @@
+"""A node for the length of a command, in a home where none runs."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from xfer.base.actions import Report
+from xfer.base.request_requirements import Needs
+from xfer.config.home import Home
+from xfer.runtime import tasks
+from xfer.runtime.control.client import OnReport, P
+from xfer.runtime.control.requests import Performable
+from xfer.runtime.node_runtime import Station
+
+
+def run(
+    home: Home,
+    request: Performable,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None],
+) -> P:
+    """The caller has taken the home's lock, and this gives it up."""
+
+    def of_the_node(report: Report) -> None:
+        if report.kind != "status":
+            on_report(report)
+
+    needs, station = request.needs(), None
+    try:
+        if needs.refusal_if_stopped:
+            raise needs.refusal_if_stopped(home.path)
+        station = station_for(home, needs, of_the_node)
+        progress = tasks.begin(station, request, on_report).progress
+        assert isinstance(progress, kind)
+        station.loop.stop_on_signals()
+        station.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
+        if needs.saves == "figures":
+            station.lookout.save()
+        elif needs.saves == "decisions":
+            station.lookout.save_decisions()
+        return progress
+    finally:
+        if station:  # No other node may start beside a worker that may still write.
+            station.loop.when_workers_end(home.unlock)
+        else:
+            home.unlock()
+
+
+def station_for(home: Home, needs: Needs, on_report: OnReport) -> Station:
+    """The caller holds the home's lock."""
+    station, config = Station(home, on_report), home.config
+    if not config.peers:  # It relays nothing, and its own packets need no disk.
+        config = structs.replace(config, spool_bytes=0)
+    station.apply(config, needs.watches, needs.network, config.listen)
+    return station

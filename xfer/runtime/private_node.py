@@ -1,0 +1,71 @@
+"""A node that serves only the program that started it, and ends with that.
+
+Its stdin is a socket. It says there whether it runs, and is then handed one connection a send.
+"""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from bus import wire
+from xfer.base.actions import Report
+from xfer.base.errors import EXPECTED
+from xfer.base.request_requirements import Needs
+from xfer.config.home import Home
+from xfer.runtime import one_off_node
+from xfer.runtime.control.client import Reply
+from xfer.runtime.control.server import Server
+from xfer.runtime.node_runtime import Station
+
+
+class _Server(Server):
+    def __init__(self, station: Station, channel: socket.socket, said: list[Report]) -> None:
+        self._channel, self._said = channel, said
+        self.is_over = False
+        super().__init__(station)
+
+    def _open(self) -> None:
+        self._station.loop.readers[self._channel.fileno()] = self._accept
+        self._station.loop.after_each_turn.insert(0, self._pass_on)
+
+    def _accept(self) -> None:
+        fds: list[int] = []
+        with suppress(OSError):
+            fds = socket.recv_fds(self._channel, 1, 1)[1]
+        if fds:
+            self._adopt(socket.socket(fileno=fds[0]))
+            return
+        del self._station.loop.readers[self._channel.fileno()]
+        self.is_over = True
+        for client in list(self._clients):
+            self._hang_up(client)
+
+    def _pass_on(self) -> None:
+        """What concerns the whole node is told with each send."""
+        if self._said and self._clients:
+            for client in self._clients:
+                client.reports += [report for report in self._said if report.kind != "status"]
+            self._said.clear()
+
+
+def main() -> NoReturn:
+    channel, server, said = socket.socket(fileno=0), None, list[Report]()
+    try:
+        home = Home(Path(sys.argv[1]))
+        said += [Report("note", home.warning)] if home.warning else []
+        if home.try_lock():
+            station = one_off_node.station_for(home, Needs(network=True), said.append)
+            server = _Server(station, channel, said)
+        greeting = Reply(progress=server is not None)
+    except EXPECTED as error:
+        greeting = Reply.refusing(error)
+    with suppress(OSError):
+        channel.sendall(wire.encode(greeting))
+        channel.shutdown(socket.SHUT_WR)
+    if serving := server:
+        station.loop.stop_on_signals()
+        station.loop.run(lambda: serving.is_over, serving.tick)
+    os._exit(0)  # Workers may be in the middle of a read.

@@ -1,0 +1,98 @@
+"""Have a command's request done: by the running node if there is one, and else by this process.
+
+The node is imported only in the second case.
+"""
+
+import signal
+import socket
+import time
+from collections.abc import Callable
+from importlib import import_module
+
+from xfer.base.actions import Report
+from xfer.base.errors import show
+from xfer.config.home import Home
+from xfer.origin.inputs.send.job import Tally
+from xfer.runtime.control import client
+from xfer.runtime.control.client import OnReport, P
+from xfer.runtime.control.requests import Performable, SendRequest
+
+_SILENT_S = 1.0  # A wait that has no limit is mentioned after so long.
+
+
+def perform(
+    home: Home,
+    request: Performable,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None] = lambda _: None,
+) -> tuple[P | None, bool]:
+    """Returns how far it got, and whether a signal cut it short."""
+    if connection := _lock_or_connect(home, request.needs().patience_s, on_report):
+        return _follow(connection, request, kind, on_report, on_progress)
+    from xfer.runtime import one_off_node
+
+    progress = one_off_node.run(home, request, kind, on_report, on_progress)
+    return progress, not progress.is_done
+
+
+class Foreground:
+    """Drives the send of a command, which owns its process and hears of an end by signals."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def home(self) -> Home:
+        import_module(
+            "xfer.runtime.one_off_node"
+        )  # Only ssh asks, and its login leaves time for this.
+        return self._home
+
+    def perform(
+        self, request: SendRequest, on_report: OnReport, on_tally: Callable[[Tally], None]
+    ) -> tuple[Tally | None, bool]:
+        return perform(self._home, request, Tally, on_report, on_tally)
+
+    def cancel(self) -> None:
+        signal.raise_signal(signal.SIGTERM)
+
+    def is_cancelled(self) -> bool:
+        return False
+
+
+def _lock_or_connect(
+    home: Home, patience_s: float | None, on_report: OnReport
+) -> socket.socket | None:
+    """None once this process has the home's lock."""
+    deadline_s = time.monotonic() + (_SILENT_S if patience_s is None else patience_s)
+    while not home.try_lock():
+        if connection := client.connect(home.path):
+            return connection
+        if time.monotonic() > deadline_s:
+            if patience_s is not None:
+                raise home.in_use()
+            on_report(Report("note", f"waiting for another xfer in {show(home.path)}"))
+            deadline_s = float("inf")
+        time.sleep(0.05)  # It is starting up, or is another one-off command.
+    return None
+
+
+def _follow(
+    connection: socket.socket,
+    request: Performable,
+    kind: type[P],
+    on_report: OnReport,
+    on_progress: Callable[[P], None],
+) -> tuple[P | None, bool]:
+    last: P | None = None
+
+    def note(progress: P) -> None:
+        nonlocal last
+        on_progress(last := progress)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return client.follow(connection, request, kind, on_report, note), False
+    except KeyboardInterrupt:
+        return last, True

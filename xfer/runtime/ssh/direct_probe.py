@@ -1,0 +1,50 @@
+"""Find out whether a receiver can be dialled directly. Only a handshake with its key proves it."""
+
+import time
+
+from bus.clock import Clock
+from bus.link.address import Address
+from bus.link.connections import UNKNOWN_KEY
+from bus.link.dialler import Dial
+from bus.link.messages import Frames
+from bus.link.sockets import Sockets
+from xfer.config.home import Home
+
+
+class _Outcomes:
+    """Each candidate is dialled as a peer that has its address for a name."""
+
+    def __init__(self) -> None:
+        self.reached = ""
+        self.failed: set[str] = set()
+
+    def connected(self, link: int, peer: str) -> None:
+        self.reached = self.reached or peer
+
+    def unreachable(self, peer: str, reason: str, final: bool) -> None:
+        self.failed.add(peer)
+
+    def received(self, link: int, frames: Frames) -> None:
+        pass
+
+    def disconnected(self, link: int, reason: str) -> None:
+        pass
+
+
+def first_to_answer(
+    home: Home, key: bytes, candidates: set[Address], patience_s: float
+) -> Address | None:
+    clock, outcomes, deadline_s = Clock(), _Outcomes(), time.monotonic() + patience_s
+    sockets = Sockets(home.name, home.key, clock)
+    try:
+        sockets.dial([Dial(str(at), key, at, {UNKNOWN_KEY: ""}) for at in candidates], outcomes)
+        while not outcomes.reached and len(outcomes.failed) < len(candidates):
+            clock.now_s = time.monotonic()
+            if clock.now_s > deadline_s:
+                break
+            sockets.tick(outcomes)
+            sockets.read(sockets.wait((), 0.02), outcomes)
+    finally:
+        sockets.dial([], outcomes)
+        sockets.shut_down()
+    return Address.parse(outcomes.reached) if outcomes.reached else None

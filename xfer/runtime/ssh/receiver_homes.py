@@ -1,0 +1,91 @@
+"""The homes of receivers: one for each sender and directory, under `ssh/` in the user's home.
+
+So a receiver needs nothing of a node that runs there, and finds what it had staged when the send is
+run again. It holds `NAME.claim` until its sender has gone, and the home's lock until it has ended.
+"""
+
+import fcntl
+import itertools
+import os
+import re
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import IO
+
+from xfer.config.home import Home, host_name, lock_in_home
+from xfer.fs import durable, trees
+from xfer.runtime.ssh.protocol import Wanted, name_ending
+from xfer.sink.stores.directory.inbox import Inbox, remove_staging
+
+MOST_HOMES = 200
+_STAGING = "staging"  # In a home: the path of its directory in the inbox, which goes with it.
+_is_home = re.compile(r"[0-9a-f]{16}-\d+").fullmatch
+
+
+def claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, IO[bytes]]:
+    """The first that no other send is using, locked. One whose sender has gone is waited for."""
+    homes = users_home / "ssh"
+    if not homes.is_dir():
+        durable.make_directories(users_home, 0o700)
+        durable.make_directories(homes, 0o700)
+    # Hosts may share the user's home.
+    purpose = repr((os.uname().nodename, wanted.name, wanted.key, inbox))
+    paths = (homes / f"{sha256(purpose.encode()).hexdigest()[:16]}-{n}" for n in itertools.count())
+    while not (claim := _claim(path := next(paths))):
+        pass
+    if not path.exists():
+        _make_room(homes)
+    home = Home(path)
+    with (path / "lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    if not home.name.endswith(ending := name_ending(home.key.public)):
+        home.rename(host_name()[:50] + ending)
+        home.unlock()
+        home = Home(path)
+    if not home.try_lock():
+        raise home.in_use()
+    if inbox and not (path / _STAGING).exists():
+        staging = Inbox(Path(os.fsdecode(inbox)), home.name).staging
+        durable.write_file(path / _STAGING, bytes(staging))
+    return home, claim
+
+
+def _claim(home: Path) -> IO[bytes] | None:
+    file = home.with_suffix(".claim")
+    claim = file.open("ab")
+    with suppress(FileNotFoundError):
+        is_locked = lock_in_home(home.parent.parent, claim.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # If the name leads to another file now, the home was deleted meanwhile.
+        if is_locked and os.path.samestat(os.fstat(claim.fileno()), file.stat()):
+            return claim
+    claim.close()
+    return None
+
+
+def _make_room(homes: Path) -> None:
+    """For one more. Those unused for the longest go, unless a receiver is in them."""
+    found = [path for path in homes.iterdir() if _is_home(path.name)]
+    for home in sorted(found, key=_last_used_s, reverse=True)[MOST_HOMES - 1 :]:
+        with suppress(OSError):
+            if claim := _claim(home):
+                with claim, (home / "lock").open("ab") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    durable.replace(home, home.with_suffix(".gone"))  # So that none is half there.
+                    trees.discard(home.with_suffix(".empty"))  # A dry run's.
+                    home.with_suffix(".claim").unlink()
+    for remains in homes.glob("*.gone"):
+        with suppress(OSError):
+            staging = Path(os.fsdecode((remains / _STAGING).read_bytes()))
+            if staging.match(".xfer/*.staging"):  # Whatever has become of that file.
+                remove_staging(staging)
+        trees.discard(remains)
+
+
+def _last_used_s(home: Path) -> float:
+    """Each clean stop saves the ledger in the index."""
+    times = [0.0]
+    for part in (home, home / "index"):
+        with suppress(OSError):
+            times.append(part.stat().st_mtime)
+    return max(times)

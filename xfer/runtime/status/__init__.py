@@ -1,1 +1,0 @@
-"""How a node stands: measure it, report it to monitors, and get it for a command."""

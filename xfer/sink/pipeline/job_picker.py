@@ -1,0 +1,141 @@
+"""Choose what runs next. It runs in a worker, and reads no more of the table than it must."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from bus.names import owner
+from xfer.formats.events import Processed
+from xfer.ledger.indexes.stage_statuses import PAGE, Count, Row, Statuses
+from xfer.sink.pipeline.step_builder import Prepared, Steps
+from xfer.sink.pipeline.step_interface import Delivered
+
+# One that is processing, and is not running in this process, was interrupted.
+_DUE = ("processing", "waiting")
+_AT = "INDEXED BY turns WHERE stage != '' AND inbox = ? AND stage = ? AND status = ?"
+_IN_SET = "INDEXED BY sets WHERE stage != '' AND in_set != '' AND in_set = ?"
+_GONE = b"xfer.toml no longer has this stage. Put it back and retry, or skip it"
+
+
+class Job(Struct, eq=False):
+    prepared: Prepared
+    rows: list[Row]
+    files: list[Delivered]
+
+
+class Picked(Struct):
+    counts: list[Count]
+    jobs: list[Job] = []
+    settled: list[tuple[Row, Processed]] = []  # With nothing to run.
+
+
+class Picker:
+    def __init__(
+        self,
+        statuses: Statuses,
+        steps: Steps,
+        running: list[Job],
+        utc_us: int,
+        lent: Collection[str] = (),
+    ) -> None:
+        """The `lent` sets are not released yet. Release 0.2.0 hard-linked those to originals."""
+        self._lent = lent
+        self._statuses, self._steps, self._utc_us = statuses, steps, utc_us
+        self._running = Counter(job.prepared.stage.name for job in running)
+        # By path, so that two versions of a file are never worked on at once.
+        self._taken = {(row.inbox, row.path) for job in running for row in job.rows}
+        self._picked = Picked(statuses.counts())
+
+    def pick(self, turn: int) -> Picked:
+        """With each `turn`, another inbox has the first choice."""
+        places = list(
+            dict.fromkeys((c.inbox, c.stage) for c in self._picked.counts if c.status in _DUE)
+        )
+        first = turn % max(len(places), 1)
+        for inbox, name in places[first:] + places[:first]:
+            if prepared := self._steps.get((inbox, name)):
+                self._fill(inbox, prepared)
+                continue
+            for row in islice(self._due(inbox, name, PAGE, False), PAGE):
+                self._picked.settled.append((row, structs.replace(row.said("error"), reason=_GONE)))
+        return self._picked
+
+    def _fill(self, inbox: bytes, prepared: Prepared) -> None:
+        stage, takes_sets, passed = prepared.stage, prepared.step.takes_sets, 0
+        if self._running[stage.name] >= stage.parallel:
+            return
+        for row in self._due(inbox, stage.name, 32, takes_sets):
+            wanted = []
+            for each in self._whole_set(row) if takes_sets and row.in_set else [row]:
+                if prepared.wants(each.current):
+                    wanted.append(each)
+                else:
+                    said = structs.replace(each.said("complete"), is_unwanted=True)
+                    self._picked.settled.append((each, said))
+                    passed += 1
+            if wanted:
+                self._picked.jobs.append(Job(prepared, wanted, list(map(self._delivered, wanted))))
+                self._running[stage.name] += 1
+            self._taken.update((each.inbox, each.path) for each in (row, *wanted))
+            if self._running[stage.name] >= stage.parallel or passed >= PAGE:
+                return
+
+    def _due(self, inbox: bytes, stage: str, page: int, one_a_set: bool) -> Iterator[Row]:
+        for status in _DUE:
+            at, in_set = (inbox, stage, status), ""
+            while True:
+                rows = () if in_set in self._lent else self._due_in(at, in_set, page)
+                yield from filter(self._may_go, islice(rows, 1) if one_a_set and in_set else rows)
+                query = f"SELECT in_set FROM files {_AT} AND in_set > ? ORDER BY in_set LIMIT 1"
+                if not (found := self._statuses.ask(query, *at, in_set)):
+                    break
+                in_set = found[0][0]
+
+    def _due_in(self, at: tuple[bytes, str, str], in_set: str, page: int) -> Iterator[Row]:
+        where = f"{_AT} AND in_set = ? AND due_us <= ? ORDER BY due_us LIMIT {page} OFFSET ?"
+        offset = 0
+        while rows := self._statuses.select(where, *at, in_set, self._utc_us, offset):
+            yield from rows
+            offset += page
+
+    def _may_go(self, row: Row) -> bool:
+        is_early = row.is_notice and not self._is_last(row)
+        return not (is_early or (row.inbox, row.path) in self._taken)
+
+    def _is_last(self, notice: Row) -> bool:
+        """A notice passes each stage after the rest of its set, or with them."""
+        prepared = self._steps.get((notice.inbox, notice.stage))
+        if prepared is None or prepared.step.takes_sets:
+            return True
+        return not self._has_others_at(notice, [*notice.passed(), notice.stage])
+
+    def _has_others_at(self, row: Row, stages: list[str]) -> bool:
+        query = f"SELECT 1 FROM files {_IN_SET} AND stage = ? AND number != ? LIMIT 1"
+        return any(self._statuses.ask(query, row.in_set, stage, row.number) for stage in stages)
+
+    def _whole_set(self, row: Row) -> list[Row]:
+        """Nothing, unless all of it may go now. What failed with an older version goes again."""
+        if self._has_others_at(row, row.passed()):
+            return []
+        rows = self._statuses.select(f"{_IN_SET} AND stage = ?", row.in_set, row.stage)
+        is_free = all(r.status != "held" and (r.inbox, r.path) not in self._taken for r in rows)
+        return rows if is_free else []
+
+    def _delivered(self, row: Row) -> Delivered:
+        where = "WHERE inbox = ? AND path = ?"
+        was_delivered = row.made and self._statuses.select(where, row.inbox, row.made)
+        return Delivered(
+            owner(row.shipment),
+            row.shipment,
+            Path(os.fsdecode(row.inbox)),
+            row.path,
+            row.digest,
+            row.current,
+            bool(row.shoved),
+            bool(row.is_notice),
+            b"" if was_delivered else row.made,
+        )

@@ -1,0 +1,76 @@
+"""What a stage does: the interface of the built-in stages, which commands share.
+
+`cli` hands a node its built-in stages by name, so that a transfer imports none of them.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from xfer.base.errors import XferError, show
+from xfer.config.toml_tables import Table
+from xfer.fs import durable
+
+
+class Hopeless(XferError):
+    """A failure that another try would only repeat. Any other exception is retried."""
+
+
+class Delivered(Struct, frozen=True):
+    origin: str
+    shipment: str
+    inbox: Path
+    path: bytes  # Within the inbox, as it was delivered.
+    digest: str  # Of what was delivered, as `ALGORITHM:HEX`.
+    current: bytes  # What to work on: `path`, or what an earlier stage made of it.
+    shoved: bool = False  # It is to be done anew, even if these bytes were done before.
+    is_notice: bool = False
+    made_before: bytes = b""  # What stages made of an older version, unless that was delivered too.
+
+    @property
+    def file(self) -> Path:
+        return self.inbox / os.fsdecode(self.current)
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[int, int]]:
+        """Descriptors of its directory and of itself, reached through no symlink."""
+        *directories, name = self.current.split(b"/")
+        directory = os.open(self.inbox, durable.DIRECTORY)
+        try:
+            for each in directories:
+                outer = directory
+                directory = os.open(each, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
+                os.close(outer)
+            if not stat.S_ISREG(os.lstat(name, dir_fd=directory).st_mode):
+                raise Hopeless(f"{show(self.current)} is no longer a regular file")
+            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                yield directory, fd
+        finally:
+            os.close(directory)
+
+
+class Step:
+    # If so, `run` gets the files of an atomic set together, once all have passed the stages before.
+    # Those that passed this one in an earlier shipment are left out.
+    takes_sets = False
+
+    def wants(self, current: bytes) -> bool:
+        """By its name alone. A file that is not wanted passes at once."""
+        return True
+
+    def run(self, files: Sequence[Delivered]) -> Mapping[bytes, bytes] | None:
+        """Do one file or one set, durably, or raise. Several threads may be in here at once.
+
+        After a crash it is called again, perhaps for work that it had finished. It may return, for
+        a `path`, another file in the inbox that later stages are to get instead.
+        """
+        raise NotImplementedError
+
+
+# Is given the stage's table in xfer.toml, from which it takes its own keys, and the node's home.
+# It changes nothing, since `xfer check` calls it too.
+Builtin = Callable[[Table, Path], Step]

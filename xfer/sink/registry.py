@@ -1,0 +1,46 @@
+"""This node's inboxes, and which origin delivers to which."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from bus.clock import Clock
+from xfer.base.actions import Emit
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.ledger_store import Keeper
+from xfer.sink.sink import Sink
+from xfer.sink.stores.directory.inbox import Inbox
+
+
+class Sinks:
+    def __init__(self, keeper: Keeper, owners: Owners, clock: Clock, emit: Emit) -> None:
+        self._keeper, self.owners, self._clock, self._emit = keeper, owners, clock, emit
+        self._sinks: dict[Path, Sink] = {}
+        self._path_for: Callable[[str], Path | None] = lambda _: None
+
+    def configure(self, inboxes: list[Inbox], path_for: Callable[[str], Path | None]) -> None:
+        """An inbox that is no longer named finishes what it has begun."""
+        self._path_for = path_for
+        for inbox in inboxes:
+            if inbox.path not in self._sinks:
+                self._sinks[inbox.path] = Sink(
+                    inbox, self._keeper, self.owners, self._clock, self._emit
+                )
+                self._sinks[inbox.path].recover()
+            self._sinks[inbox.path].inbox.conflict = inbox.conflict
+            self._sinks[inbox.path].inbox.stages = inbox.stages
+            self._sinks[inbox.path].inbox.attributes = inbox.attributes
+
+    def of(self, origin: str) -> Sink | None:
+        path = self._path_for(origin)
+        return self._sinks.get(path) if path else None
+
+    def pump(self, is_busy: bool) -> None:
+        for sink in self._sinks.values():
+            sink.pump(is_busy)
+
+    def tick(self) -> None:
+        for sink in self._sinks.values():
+            sink.tick()
+
+    def is_idle(self) -> bool:
+        return all(sink.is_idle() for sink in self._sinks.values())

@@ -1,0 +1,137 @@
+"""The shipments that do not fit an inbox. No payload comes for them until there is room.
+
+The sink says `waiting` with the bytes that a shipment needs, and its origin and relays then hold
+its packets back. The sink watches its disk, and says `fits` once there is room.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+
+from bus.clock import Clock
+from xfer.base.actions import Emit, Post, Work
+from xfer.formats.events import Fits, Planned
+from xfer.fs import durable
+from xfer.fs.paths import has_few_blocks, status_from
+from xfer.ledger.fold import OpenShipment
+from xfer.sink.stores.directory import file_writer, large_file_staging, set_staging
+from xfer.sink.stores.directory.inbox import Inbox, NoRoom, Opened
+
+_LOOK_EVERY_S = 1.0
+_PROMISE_S = 30.0  # For so long after `fits`, that room is offered to no other shipment.
+_TRIAL = b"trial"
+
+
+class _Need(Struct):
+    shipment: OpenShipment
+    size: int
+    is_past_quota: bool  # The disk showed room and refused it, so only a trial can tell.
+
+
+class Space:
+    def __init__(
+        self, inbox: Inbox, is_awaited: Callable[[str], object], clock: Clock, emit: Emit
+    ) -> None:
+        self._inbox, self._is_awaited, self._clock, self._emit = inbox, is_awaited, clock, emit
+        self._needs: dict[str, _Need] = {}
+        self._promised: dict[str, tuple[int, float]] = {}  # The bytes of each, and until when.
+        self._look_at_s: float | None = 0.0  # None while a worker is looking.
+
+    def check(
+        self, name: str, stage: str, size: int, then: Callable[[Exception | None], None]
+    ) -> None:
+        """Whether a shipment of that size fits, given what its stage holds. `then` gets why not."""
+        is_past_quota = name in self._needs and self._needs[name].is_past_quota
+
+        def look() -> None:
+            with self._inbox.opened() as opened:
+                needed = size - large_file_staging.reserved_bytes(opened.staging, stage)
+                if needed > 0 and not set_staging.has_claimed(opened.staging, stage):
+                    self._inbox.check_room(opened.staging, needed)
+                    if is_past_quota:
+                        _try_reserving(opened, needed)
+
+        self._emit(Work("stage", look, then, then))
+
+    def add(self, shipment: OpenShipment, error: NoRoom) -> None:
+        name = shipment.plan.shipment
+        self._promised.pop(name, None)
+        self._needs[name] = _Need(shipment, error.size, error.is_past_quota)
+
+    def discard(self, name: str) -> None:
+        self._needs.pop(name, None)
+
+    def watching(self, name: str, done: Callable[[bool], None]) -> Callable[[bool], None]:
+        """Wraps a packet's `done`. A packet that is kept shows that its shipment has room."""
+
+        def watched(is_kept: bool) -> None:
+            if is_kept:
+                self._promised.pop(name, None)
+                self._say_fits(name)
+            done(is_kept)
+
+        return watched if name in self._needs or name in self._promised else done
+
+    def tick(self) -> None:
+        now_s = self._clock.now_s
+        if self._look_at_s is None or now_s < self._look_at_s:
+            return
+        self._look_at_s = now_s + _LOOK_EVERY_S
+        self._needs = {name: n for name, n in self._needs.items() if self._is_awaited(name)}
+        self._promised = {name: p for name, p in self._promised.items() if p[1] > now_s}
+        if self._needs:
+            self._look_at_s = None
+            needs = sorted(self._needs.values(), key=lambda need: -need.shipment.priority())
+            promised = sum(size for size, _ in self._promised.values())
+            work = partial(_those_that_fit, self._inbox, needs, promised)
+            self._emit(Work("stage", work, self._on_looked, lambda _: self._on_looked([])))
+
+    def _on_looked(self, fitting: list[_Need]) -> None:
+        self._look_at_s = self._clock.now_s + _LOOK_EVERY_S
+        for need in fitting:
+            name = need.shipment.plan.shipment
+            self._promised[name] = need.size, self._clock.now_s + _PROMISE_S
+            self._say_fits(name)
+
+    def _say_fits(self, name: str) -> None:
+        if need := self._needs.pop(name, None):
+            self._emit(Post(need.shipment.topic, [Fits(name)]))
+
+
+def stated_in(plan: Planned) -> int:
+    """The bytes that a sink will reserve. Only the plan of a large file or of a set says."""
+    if plan.set_files:
+        return plan.set_bytes
+    with suppress(ValueError, OverflowError):
+        status = status_from(plan.status)
+        return 0 if has_few_blocks(status) else status.st_size
+    return 0
+
+
+def _those_that_fit(inbox: Inbox, needs: list[_Need], promised: int) -> list[_Need]:
+    fitting, refused_size = [], None
+    with inbox.opened() as opened:
+        room = inbox.room(opened.staging)
+        for need in needs:
+            size = promised + need.size
+            if (room is not None and size > room) or (refused_size and size >= refused_size):
+                continue
+            try:
+                if need.is_past_quota:
+                    _try_reserving(opened, size)
+            except NoRoom:
+                refused_size = size
+                continue
+            fitting.append(need)
+            promised = size
+    return fitting
+
+
+def _try_reserving(opened: Opened, size: int) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    with durable.opened(_TRIAL, flags, 0o600, opened.staging) as fd:
+        os.unlink(_TRIAL, dir_fd=opened.staging)
+        file_writer.reserve(fd, size)

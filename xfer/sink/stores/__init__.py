@@ -1,0 +1,1 @@
+"""The kinds of place in which a sink keeps what it receives."""

@@ -1,0 +1,1 @@
+"""An inbox that is a directory: stage files under `.xfer/`, then rename them into place."""

@@ -1,0 +1,235 @@
+"""Make staged shipments durable under their final names, several for the price of one.
+
+The order of writes that makes a crash safe:
+
+1. Sync the staged files and their directories.
+2. Write and sync the intent, which lists them.
+3. Rename them into place, and sync every directory on the way to them.
+4. The caller syncs the receipts in the log, and only then sends them.
+5. `tidy` removes the intent, and after it the stages.
+
+An atomic set is committed alone. It is vetted before step 2, and marked as shown after step 3.
+In between it is finished even if its origin has cancelled it.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from bus import wire
+from bus.errors import BusError
+from xfer.base.errors import EXPECTED, DamagedPacket, XferError, as_expected, bare
+from xfer.formats.events import OfSink
+from xfer.formats.packet import manifest
+from xfer.fs import durable, linux
+from xfer.fs.durable import Barrier
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.stores.directory import copy_delivery, rename_journal
+from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.stores.directory.publisher import Publisher
+from xfer.sink.stores.directory.set_publisher import SetPublisher
+from xfer.sink.stores.directory.set_staging import SHOWN, entries_in
+from xfer.sink.stores.directory.staging import MISPLACED, Spoilt, Staged
+from xfer.sink.stores.directory.subtree_staging import Subtree
+
+_INTENT = ".intent"
+# Added in an intent to the name of a stage with subtrees. A release that knows none would misplace
+# its files and confirm them. This way it finds no such stage, and the origin sends them again.
+_NESTED = ".nested"
+# What reading an intent's stage raises if that is damaged or gone.
+_DAMAGE = (*MISPLACED, DamagedPacket, Spoilt, ValueError)
+
+
+class StageGone(XferError):
+    pass
+
+
+class _Intended(Struct):
+    stage: str
+    manifest: bytes
+    refusals: list[tuple[int, str]]
+    had: list[int] = []  # The files of a set that the inbox was found to hold.
+    subtrees: list[Subtree] = []
+    boot: str = ""  # Until the next reboot, the stage's record of progress can be trusted.
+
+
+class Committed(Struct):
+    intent: str
+    shipments: list[tuple[Staged, list[OfSink]]]
+    unfinished: list[tuple[Staged, Exception]]  # The intent must stay until these are `resume`d.
+
+
+def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
+    """If this raises, nothing was published, and the stages are to be thrown away."""
+    intent = intent_of(batch)
+    with inbox.opened() as opened:
+        barrier = Barrier(opened.root)
+        if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
+            _check_stages(opened, batch)
+            if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
+                return Committed(intent, [(batch[0], said)], [])
+            for staged, on_stage in written:
+                rename_journal.prepare(inbox, on_stage.fd, len(staged.entries))
+                staged.has_progress = True
+            Barrier.wait(*(on_stage for _, on_stage in written))
+            durable.sync(opened.staging)
+            intended = [_intended(staged) for staged, _ in written]
+            durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
+        return _publish(inbox, opened, owners, barrier, intent, batch, False)
+
+
+def recover(
+    inbox: Inbox,
+    owners: Owners,
+    is_awaited: Callable[[str], bool],
+    is_due: Callable[[str, list[Staged]], bool] = lambda _intent, _batch: True,
+) -> list[Committed]:
+    """Finish what the intents say, for the shipments that still lack our receipt."""
+    done = []
+    with inbox.opened() as opened:
+        for intent in sorted(name for name in os.listdir(opened.staging) if name.endswith(_INTENT)):
+            listed = _read_intent(inbox, opened, intent)
+            if not is_due(intent, listed):
+                continue
+            batch = [s for s in listed if is_awaited(s.header.shipment) or _is_begun(s)]
+            with Tree(inbox, opened) as tree:
+                copy_delivery.sweep(tree, (staged for staged in listed if staged not in batch))
+            barrier = Barrier(opened.root)
+            done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
+    return done
+
+
+def resume(inbox: Inbox, owners: Owners, intent: str, batch: list[Staged]) -> Committed:
+    with inbox.opened() as opened:
+        _check_stages(opened, batch)
+        return _publish(inbox, opened, owners, Barrier(opened.root), intent, batch, True)
+
+
+def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
+    """For a commit that failed too: an intent must never outlive the files that it lists."""
+    with inbox.opened() as opened:
+        remove_stage(opened, intent)
+        durable.sync(opened.staging)
+        for stage in stages:
+            remove_stage(opened, stage)
+
+
+def _is_begun(staged: Staged) -> bool:
+    """For what an intent lists: whether it is a set of which only a part may show."""
+    stage = staged.barrier if staged.header.set_files else None
+    return stage is not None and not os.access(SHOWN, os.F_OK, dir_fd=stage.fd)
+
+
+def intent_of(batch: list[Staged]) -> str:
+    return batch[0].stage + _INTENT
+
+
+def sweep(inbox: Inbox, wanted: set[str]) -> None:
+    """Remove what earlier processes left in the staging directory, but for their intents."""
+    with inbox.opened() as opened:
+        for name in os.listdir(opened.staging):
+            if not (name.endswith(_INTENT) or name in wanted):
+                with suppress(OSError, XferError):  # What cannot be removed is in nobody's way.
+                    remove_stage(opened, name)
+
+
+def _check_stages(opened: Opened, batch: list[Staged]) -> None:
+    for staged in batch:
+        with suppress(FileNotFoundError):
+            found = staged.barrier and os.stat(staged.stage, dir_fd=opened.staging)
+            if not (found and staged.barrier) or os.path.samestat(
+                found, os.fstat(staged.barrier.fd)
+            ):
+                continue
+        raise StageGone("the inbox was replaced while files were staged in it")
+
+
+def _vet(inbox: Inbox, opened: Opened, owners: Owners, staged: Staged) -> list[OfSink]:
+    """What to say instead of delivering the set, if anything."""
+    barrier = Barrier(opened.root)
+    with Tree(inbox, opened, barrier) as tree:
+        publisher = SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        if not publisher.vet():
+            return publisher.events(bytes(inbox.path))
+    if staged.had:
+        Barrier.wait(barrier)
+    return []
+
+
+def _mark_shown(stage: Barrier) -> None:
+    os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stage.fd))
+    durable.sync(stage.fd)
+
+
+def _publish(
+    inbox: Inbox,
+    opened: Opened,
+    owners: Owners,
+    barrier: Barrier,
+    intent: str,
+    batch: list[Staged],
+    is_recovery: bool,
+) -> Committed:
+    tree = Tree(inbox, opened, barrier)
+    publishers = [
+        SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        if staged.header.set_files
+        else Publisher(staged, tree, barrier, owners, opened.marker, inbox.conflict)
+        for staged in batch
+    ]
+    try:
+        with tree:
+            for publisher in publishers:
+                try:
+                    publisher.publish(is_recovery)
+                except EXPECTED:
+                    raise
+                except Exception as error:
+                    publisher.trouble = bare(as_expected(error))
+        Barrier.wait(barrier)
+        owners.sync()
+        for staged, publisher in zip(batch, publishers, strict=True):
+            if staged.header.set_files and staged.barrier and not publisher.trouble:
+                _mark_shown(staged.barrier)
+    except Exception as error:
+        # Some may show, and a consumer may take them. To refuse them would have them come twice.
+        trouble = bare(as_expected(error))
+        for publisher in publishers:
+            publisher.trouble = trouble
+    pairs = list(zip(batch, publishers, strict=True))
+    said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
+    return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
+
+
+def _intended(staged: Staged) -> _Intended:
+    stage = staged.stage + _NESTED if staged.subtrees else staged.stage
+    refusals = list(staged.refusals.items())
+    return _Intended(
+        stage, staged.manifest, refusals, sorted(staged.had), staged.subtrees, linux.boot_id()
+    )
+
+
+def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
+    """What is damaged or gone is left out: with no receipt, the origin sends it again."""
+    batch: list[Staged] = []
+    if not stat.S_ISREG(os.lstat(intent, dir_fd=opened.staging).st_mode):
+        return batch
+    with suppress(BusError):
+        for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
+            stage = item.stage.removesuffix(_NESTED)
+            with (
+                suppress(*_DAMAGE),
+                durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
+            ):
+                header = manifest.read_header(item.manifest)
+                entries = manifest.read_entries(item.manifest, header)
+                entries = entries_in(fd, header) if header.set_files else entries
+                staged = Staged(stage, header, item.manifest, entries, Barrier(fd))
+                staged.refusals, staged.had = dict(item.refusals), set(item.had)
+                staged.subtrees = item.subtrees
+                staged.has_progress = item.boot == linux.boot_id()
+                batch.append(staged)
+    return batch

@@ -1,0 +1,185 @@
+"""Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes.
+
+A file that is hidden from the sender is never looked at, so a right guess at its size or digest
+gets the same answer as a wrong one.
+"""
+
+import os
+import stat
+
+from xfer.base.errors import XferError
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Surveyed
+from xfer.formats.packet import pieces_digest
+from xfer.formats.packet.digests import Algorithm
+from xfer.formats.packet.jar import PAYLOAD_BYTES, Packet
+from xfer.formats.packet.manifest import Entry, Header
+from xfer.formats.packet.survey import Look, PieceLook, read_survey
+from xfer.fs import durable
+from xfer.fs.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.sink.stores.directory.large_file_staging import last_entry
+from xfer.sink.stores.directory.staging import Staged, stage_name
+
+
+class Differs(XferError):
+    """The inbox does not hold this file."""
+
+
+def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
+    looks, origin = read_survey(packet), packet.header.origin
+    lacks, unsure, same, taken, refuses = [], [], [], [], []
+    missing: bytes | None = None
+    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
+        for index, look in enumerate(looks):
+            is_hidden = index in hidden and look.kind != "directory"
+            if missing is not None and look.path.startswith(missing):
+                lacks.append(index)
+                continue
+            try:
+                directory, name = tree.parent_of(look.path)
+            except (OSError, XferError):
+                missing = look.path[: look.path.rfind(b"/") + 1] or None
+                lacks.append(index)
+                continue
+            found = _lstat(directory, name)
+            status = found if found and not is_hidden and _is_like(found, look) else None
+            if (
+                status
+                and look.digest
+                and not _match(tree, _piece_of(look), packet.header.digests())
+            ):
+                status = None
+            if status is None:
+                lacks.append(index)
+                if found:
+                    taken.append(index)
+                if found and _is_refused(inbox, found, look, is_hidden):
+                    refuses.append(index)
+            elif (
+                status.st_mtime_ns != look.mtime_ns
+                or status.st_mode & CARRIED_MODE[look.kind] != look.mode
+            ):
+                unsure.append(index)
+            else:
+                same.append(index)
+        absent = tree.first_missing(os.path.dirname(looks[0].path)) if looks else b""
+        if os.access(STAGING.upper(), os.F_OK, dir_fd=opened.root):
+            unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
+        # Another origin's file may look the same by chance.
+        paths = [looks[index].path for index in same]
+        unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
+    where = packet.header.shipment, bytes(inbox.path), opened.marker
+    return Surveyed(
+        *where,
+        Ranges(lacks),
+        Ranges(unsure),
+        Ranges(taken),
+        Ranges(refuses),
+        sets=True,
+        looks=True,
+        absent=absent,
+    )
+
+
+def _piece_of(look: PieceLook) -> Entry:
+    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    offset = min(look.piece * PAYLOAD_BYTES, look.size - look.size % PAYLOAD_BYTES)
+    length = min(PAYLOAD_BYTES, look.size - offset)
+    return Entry(b"", look.path, look.kind, look.size, 0, 0, offset, length, look.digest)
+
+
+def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool) -> bool:
+    """Whether what has that name would not give way to other content."""
+    if stat.S_ISDIR(found.st_mode) or look.kind == "directory":
+        return True
+    return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
+
+
+def compare_bundle(inbox: Inbox, owners: Owners, packet: Packet) -> Staged:
+    entries, _ = packet.verify()
+    found = matches(inbox, owners, packet.header, entries)
+    return _compared(packet.header, packet.manifest.text, entries, found)
+
+
+def matches(
+    inbox: Inbox, owners: Owners, header: Header, entries: list[Entry]
+) -> dict[int, Fingerprint]:
+    """Those whose bytes the inbox holds, with how its file looked then."""
+    algorithm, (number, count) = header.digests(), header.piece_of()
+    if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
+        return {}
+    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+        hidden = owners.hidden_from(opened.marker, [entry.path for entry in entries], header.origin)
+        found = {
+            index: _match(tree, entry, algorithm)
+            for index, entry in enumerate(entries)
+            if index not in hidden
+        }
+    return {index: seen for index, seen in found.items() if seen}
+
+
+class Comparison:
+    """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
+
+    def __init__(self, inbox: Inbox, owners: Owners) -> None:
+        self._inbox, self._owners = inbox, owners
+        self._seen: set[Fingerprint] = set()
+
+    def take(self, packet: Packet) -> bytes:
+        (entry,), _ = packet.verify()
+        seen = matches(self._inbox, self._owners, packet.header, [entry]).get(0)
+        if seen is None:
+            raise Differs
+        self._seen.add(seen)
+        return pieces_digest.record(entry)
+
+    def finish(self, header: Header, manifest: bytes, digest: pieces_digest.PiecesDigest) -> Staged:
+        entry = last_entry(header, manifest, digest)
+        if len(self._seen) != 1:
+            raise Differs
+        return _compared(header, manifest, [entry], {0: next(iter(self._seen))})
+
+
+def _is_usual_piece(entry: Entry, number: int) -> bool:
+    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    offset = number * PAYLOAD_BYTES
+    return (entry.offset, entry.length) == (offset, min(PAYLOAD_BYTES, entry.size - offset))
+
+
+def _compared(
+    header: Header, manifest: bytes, entries: list[Entry], matches: dict[int, Fingerprint]
+) -> Staged:
+    return Staged(stage_name(header.shipment), header, manifest, entries, matches=matches)
+
+
+def _lstat(directory: int, name: bytes) -> os.stat_result | None:
+    try:
+        return os.lstat(name, dir_fd=directory)
+    except OSError:
+        return None
+
+
+def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
+    """Whether it is the same kind of thing, of the same size."""
+    is_same_size = entry.kind == "directory" or status.st_size == entry.size
+    return is_same_size and KINDS.get(stat.S_IFMT(status.st_mode)) == entry.kind
+
+
+def _match(tree: Tree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
+    try:
+        directory, name = tree.parent_of(entry.path)
+        status = _lstat(directory, name)
+        if status is None or not _is_like(status, entry) or entry.kind == "directory":
+            return None
+        if entry.kind == "symlink":
+            is_same = algorithm.of(os.readlink(name, dir_fd=directory)) == entry.digest
+        else:
+            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                is_same = algorithm.of_file(fd, entry.offset, entry.length) == entry.digest
+                is_same &= fingerprint(os.fstat(fd)) == fingerprint(status)
+    except (OSError, XferError):
+        return None
+    return fingerprint(status) if is_same else None

@@ -1,0 +1,176 @@
+"""Deliver a staged file by a copy, where a rename cannot give it what its directory hands down.
+
+An annex is a short-lived second stage, inside the directory that the file goes to. It holds the
+copy, and its own record of progress. The order of writes:
+
+1. Mark the file in its stage as being copied, and sync the mark.
+2. Make the annex, copy the file into it, and sync the copy.
+3. The caller renames the copy into place, records that in the stage, and removes the annex.
+4. The caller syncs the new name. Only then do the mark and the staged file go.
+
+An annex may vanish with its directory or its mount, so its absence proves nothing. A marked file
+is copied again unless a record says that it has shown.
+"""
+
+import errno
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec import structs
+
+from xfer.base.errors import XferError, cause, show
+from xfer.formats.packet.manifest import Entry
+from xfer.fs import durable, linux, tree_walk
+from xfer.fs.paths import STAGING
+from xfer.sink.stores.directory import file_writer, rename_journal
+from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.sink.stores.directory.inherit_permissions import Place, private_name
+from xfer.sink.stores.directory.rename_journal import Progress
+from xfer.sink.stores.directory.staging import Staged
+
+_COPY = b"copy"
+_MARK = "copying."  # The file's index follows.
+_STEP_BYTES = 1 << 20
+
+
+class Annex:
+    def __init__(self, inbox: Inbox, directory: int, staged: Staged, index: int) -> None:
+        assert staged.barrier is not None
+        self._inbox, self._directory, self._stage = inbox, directory, staged.barrier.fd
+        # Only a lone file can be sent again without bringing files that have shown already.
+        self._may_use_up = len(staged.entries) == 1 and not staged.header.set_files
+        self._mark, name = _mark(index), private_name(inbox, f"{staged.stage}.{index}")
+        # A `.xfer/` that is there already may be another user's, or hand down an old group. Then
+        # the second layout is used. In both, the copy lies under a `.xfer/`, which watches skip.
+        self._layouts = (STAGING, name), (name, STAGING)
+        self._opened: durable.Descriptor | None = None
+
+    def has_shown(self) -> bool:
+        """Whether an earlier attempt, since the last reboot, renamed its copy into place."""
+        for outer, inner in self._layouts:
+            with suppress(OSError):
+                holder = self._open_own(self._directory, outer)
+                annex = self._open_own(holder.fd, inner)
+                record = Progress(annex.fd, 1)
+                return record.has_begun(0) and not record.is_still_staged(0, (annex.fd, _COPY))
+        return False
+
+    def take(self, staged: Place, entry: Entry) -> tuple[Place, Progress]:
+        """Returns the copy, and the record in which its rename is to be noted at index 0."""
+        os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stage))
+        durable.sync(self._stage)
+        try:
+            self._opened = self._make()
+            annex = self._opened.fd
+            rename_journal.prepare(self._inbox, annex, 1)
+            self._copy(staged, (annex, _COPY), entry)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            reason = f"{cause(error)} for the copy of {show(entry.path)} that its directory needs"
+            raise OSError(error.errno, reason) from None
+        return (annex, _COPY), Progress(annex, 1)
+
+    def clear(self) -> None:
+        """A `.xfer/` stays if it holds anything else, as it does in an inbox."""
+        self._opened = None
+        for outer, inner in self._layouts:
+            with suppress(OSError, XferError):
+                holder = self._open_own(self._directory, outer)
+                tree_walk.remove(holder.fd, inner)
+                os.rmdir(outer, dir_fd=self._directory)
+
+    def _make(self) -> durable.Descriptor:
+        outer, inner = self._layouts[0]
+        try:
+            os.mkdir(outer, 0o700, dir_fd=self._directory)
+        except FileExistsError:
+            outer, inner = self._layouts[1]
+            os.mkdir(outer, 0o700, dir_fd=self._directory)
+        holder = _open(self._directory, outer)
+        os.mkdir(inner, 0o700, dir_fd=holder.fd)
+        return _open(holder.fd, inner)
+
+    def _open_own(self, parent: int, name: bytes) -> durable.Descriptor:
+        """The stage says which owner is ours, since a file server may map users."""
+        directory = _open(parent, name)
+        if os.fstat(directory.fd).st_uid != os.fstat(self._stage).st_uid:
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+        return directory
+
+    def _copy(self, staged: Place, copy: Place, entry: Entry) -> None:
+        directory, name = copy
+        if entry.kind == "symlink":
+            os.symlink(os.readlink(staged[1], dir_fd=staged[0]), name, dir_fd=directory)
+            os.utime(name, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)
+            durable.sync(directory)
+            return
+        with (
+            file_writer.opened_to_read(*staged) as source,
+            durable.opened(name, file_writer.CREATE, 0o600, directory) as fd,
+        ):
+            if not linux.clone(source, fd):
+                self._fill(staged, source, fd, entry)
+            file_writer.set_metadata(fd, entry, self._inbox)
+            durable.sync(fd)
+
+    def _fill(self, staged: Place, source: int, fd: int, entry: Entry) -> None:
+        size = min(entry.size, os.fstat(source).st_blocks * 512) if entry.holes else entry.size
+        room = self._inbox.room(source)
+        if self._may_use_up and room is not None and room < size:
+            self._inbox.check_room(fd, min(size, _STEP_BYTES))
+            _move_bytes(staged, source, fd, entry)
+        else:
+            self._inbox.check_room(fd, size)
+            file_writer.copy(source, fd, entry)
+
+
+def is_marked(stage: int, index: int) -> bool:
+    """Whether a copy of that file was begun, and is not known to be durable under its name."""
+    return os.access(_mark(index), os.F_OK, dir_fd=stage)
+
+
+def release(stage: int, index: int, staged: Place) -> None:
+    """Free the space of a staged file whose copy is durable under its final name."""
+    os.unlink(_mark(index), dir_fd=stage)
+    with suppress(FileNotFoundError):
+        os.unlink(staged[1], dir_fd=staged[0])
+
+
+def sweep(tree: Tree, batch: Iterable[Staged]) -> None:
+    """Remove the annexes that a crash has left of these shipments."""
+    for staged in batch:
+        assert staged.barrier is not None
+        marks = {name for name in os.listdir(staged.barrier.fd) if name.startswith(_MARK)}
+        for index, entry in enumerate(staged.entries):
+            if _mark(index) in marks:
+                with suppress(OSError, XferError):
+                    tree.parent_of(entry.path)  # A directory that has gone is not made again.
+                    tree.leave()
+                    directory, _ = tree.parent_of(entry.path, staged.header)
+                    Annex(tree.inbox, directory, staged, index).clear()
+
+
+def _move_bytes(staged: Place, source: int, fd: int, entry: Entry) -> None:
+    """Copy from the end, and cut each part off the staged file, so that no space is needed twice.
+
+    If this is interrupted, the staged file is too short, and its origin must send it again.
+    """
+    mode = os.fstat(source).st_mode
+    os.fchmod(source, 0o600)
+    with durable.opened(staged[1], os.O_WRONLY | os.O_NOFOLLOW, dir_fd=staged[0]) as shrinking:
+        os.fchmod(source, mode)
+        os.ftruncate(fd, entry.size)
+        for offset in reversed(range(0, entry.size, _STEP_BYTES)):
+            length = min(_STEP_BYTES, entry.size - offset)
+            file_writer.copy_part(source, fd, structs.replace(entry, offset=offset, length=length))
+            os.ftruncate(shrinking, offset)
+
+
+def _mark(index: int) -> str:
+    return f"{_MARK}{index}"
+
+
+def _open(parent: int, name: bytes) -> durable.Descriptor:
+    return durable.Descriptor(os.open(name, tree_walk.SUBDIRECTORY, dir_fd=parent))

@@ -1,0 +1,313 @@
+"""An inbox on disk, and the only way into it: by descriptor, one directory at a time.
+
+No path can leave the inbox, pass through a symlink, or reach its staging directory.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from xfer.base.errors import XferError, show
+from xfer.formats.packet.manifest import Header
+from xfer.fs import durable, paths, tree_walk
+from xfer.fs.durable import Barrier
+from xfer.fs.paths import MARKER, STAGING
+from xfer.fs.tree_walk import SUBDIRECTORY
+
+ATTRIBUTES_OPTIONAL = "attributes-optional"  # A file in `.xfer/`, for an inbox with no table.
+_LOG_MARGIN_BYTES = 4 << 20
+_LEVELS_HELD = 16  # A tree keeps only so many directories open, besides its root.
+
+
+class NoRoom(OSError):
+    """So many bytes do not fit, and that can be tested again without any payload."""
+
+    def __init__(self, size: int, code: int = errno.ENOSPC, is_past_quota: bool = False) -> None:
+        super().__init__(code, os.strerror(code))
+        self.size = size
+        self.is_past_quota = is_past_quota  # The disk shows the room, and will not reserve it.
+
+
+class InboxMissing(XferError):
+    def __init__(self, inbox: Path) -> None:
+        super().__init__(
+            f"{show(inbox)} has lost its .xfer directory, so nothing is delivered there. "
+            "If it is a mount point, mount it again. To use it as it is, make that directory."
+        )
+
+
+class Opened(Struct):
+    root: int
+    staging: int  # This node's own directory under `.xfer/`.
+    marker: str
+
+
+class Inbox:
+    def __init__(
+        self, path: Path, node: str, home: Path | None = None, conflict: str = "keep"
+    ) -> None:
+        self.conflict = conflict
+        self.attributes = "required"
+        self.stages: tuple[str, ...] = ()  # Their names.
+        self.renames_by_link: bool | None = None  # Unknown until its first commit.
+        self.lately_staged: set[bytes] = set()  # Directories, which may have yet to show.
+        self.path = Path(os.path.realpath(path))
+        self.staging = self.path / STAGING.decode() / f"{node}.staging"
+        self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
+        self._inside = bytes(self.staging.relative_to(self.path))
+        self._is_new = self._is_synced = False
+        self._home_device = home.stat().st_dev if home else None
+        inside = home is not None and home.is_relative_to(self.path)
+        # If the node's home lies in the inbox, no sender may write there.
+        self.barred = bytes(home.relative_to(self.path)).lower() if home and inside else None
+
+    def create(self) -> None:
+        """If this fails, each later use of the inbox tries again."""
+        self._is_new = True
+        with self.opened():
+            pass
+
+    @contextmanager
+    def opened(self) -> Iterator[Opened]:
+        """Looks the inbox up anew each time, to notice a lost mount."""
+        if self._is_new:
+            durable.make_directories(self.staging.parent)
+            self._is_new = False
+        if not os.path.isdir(self._marks):
+            raise InboxMissing(self.path)
+        marker = paths.marker_of(self._root) or self._make_marker()
+        with durable.opened(self._root, durable.DIRECTORY) as root:
+            if not (self._is_synced and os.access(self._inside, os.F_OK, dir_fd=root)):
+                self._is_synced = False
+                durable.make_directories(self.staging, 0o700)
+                self._is_synced = True
+            with durable.opened(self._inside, SUBDIRECTORY, dir_fd=root) as staging:
+                yield Opened(root, staging, marker)
+
+    def room(self, fd: int) -> int | None:
+        """The bytes that may still be written to that descriptor's disk, if the disk says.
+
+        Never take the last of a disk that also holds the log, which must say why we wait.
+        """
+        disk = os.fstatvfs(fd)
+        margin = _LOG_MARGIN_BYTES if self._home_device == os.fstat(fd).st_dev else 0
+        free = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+        return free * disk.f_frsize - margin if disk.f_blocks else None
+
+    def check_room(self, fd: int, size: int) -> None:
+        room = self.room(fd)
+        if room is not None and room < size:
+            raise NoRoom(size)
+
+    def may_drop_attributes(self) -> bool:
+        return self.attributes == "optional" or os.path.exists(
+            self.staging.with_name(ATTRIBUTES_OPTIONAL)
+        )
+
+    def discard(self, stage: str) -> None:
+        with self.opened() as opened:
+            remove_stage(opened, stage)
+
+    def _make_marker(self) -> str:
+        file = self.staging.parent / MARKER.decode()
+        with suppress(FileExistsError):
+            durable.write_file(file, f"{os.urandom(12).hex()}\n".encode(), replace=False)
+        marker = paths.marker_of(self._root)
+        if not marker:
+            raise XferError(f"{show(file)} is empty or unreadable. Delete it.")
+        return marker
+
+
+def remove_stage(opened: Opened, stage: str) -> None:
+    tree_walk.remove(opened.staging, os.fsencode(stage))
+
+
+def remove_staging(staging: Path) -> None:
+    """Of a node that is gone for good. It confirmed nothing that is still there."""
+    with durable.opened(staging.parent, SUBDIRECTORY) as marks:
+        tree_walk.remove(marks, os.fsencode(staging.name))
+
+
+class _Level(Struct):
+    name: bytes
+    fd: int  # -1 once it has been closed, because the tree has gone far below it.
+    mode_to_restore: int | None = None
+    listed: frozenset[str] = frozenset()
+
+
+class Tree:
+    """Holds open the last directories of the last path. With a barrier, it syncs all it enters."""
+
+    def __init__(self, inbox: Inbox, opened: Opened, barrier: Barrier | None = None) -> None:
+        self.inbox, self._barred, self._barrier = inbox, inbox.barred, barrier
+        self._levels = [_Level(b"", os.dup(opened.root))]
+        self._device = os.fstat(opened.root).st_dev
+        self._entered: bytes | None = None
+        self._probed: tuple[bytes, bytes | None] | None = None
+        self._made: list[bytes] = []
+
+    def __enter__(self) -> "Tree":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave_to(0)
+
+    def parent_of(self, path: bytes, making: Header | None = None) -> tuple[int, bytes]:
+        """The directory and the name in it. With `making`, it is made, and made writable."""
+        self.check(path)
+        directory, _, name = path.rpartition(b"/")
+        if directory != self._entered:
+            self.enter(directory, making)
+        return self._levels[-1].fd, name
+
+    def probe(self, path: bytes) -> int | None:
+        """Its directory, if that is there. Raises if the path could not be delivered to."""
+        self.check(path)
+        directory = path.rpartition(b"/")[0]
+        if self._probed == (directory, self._entered):
+            return self._levels[-1].fd if self._entered == directory else None
+        self.enter(b"", None)
+        self._entered, found = None, True
+        for name in directory.split(b"/") if directory else ():
+            self.check_spelling(name)
+            try:
+                self._descend(name, None)
+            except FileNotFoundError:
+                found = False
+                break
+        fd, self._entered = self._levels[-1].fd, self._path()
+        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        if not (self._is_ours(os.fstat(fd)) or os.access(".", os.W_OK | os.X_OK, dir_fd=fd)):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        self._probed = (directory, self._entered)
+        return fd if found else None
+
+    def first_missing(self, directory: bytes) -> bytes:
+        """The outermost that is not there, of those down to this one."""
+        try:
+            self.check(directory)
+            self.enter(directory, None)
+        except FileNotFoundError:
+            return b"/".join(directory.split(b"/")[: len(self._levels)])
+        except (OSError, XferError):
+            return b""
+        return b""
+
+    def leave(self) -> None:
+        """So that the barrier has every directory entered so far."""
+        self._entered = None
+        self._leave_to(1)
+        if self._barrier:
+            self._barrier.add(self._levels[0].fd)
+
+    def check(self, path: bytes) -> None:
+        paths.check_path(path)
+        if self._barred and (self._barred == b"." or paths.lies_in(path.lower(), self._barred)):
+            raise XferError("the path leads into the sink's own home")
+
+    def enter(self, directory: bytes, making: Header | None) -> int:
+        names = directory.split(b"/") if directory else []
+        self._entered, depth = None, 0
+        for level, name in zip(self._levels[1:], names, strict=False):
+            if level.name != name:
+                break
+            depth += 1
+        if self._levels[depth].fd < 0:
+            depth = 0
+        self._leave_to(depth + 1)
+        for name in names[depth:]:
+            self._descend(name, making)
+        if making:
+            self._grant(stat.S_IRWXU)
+        self._entered = directory
+        return self._levels[-1].fd
+
+    def check_spelling(self, name: bytes) -> None:
+        """Raise if, in the directory last entered, the name leads to an entry spelt otherwise.
+
+        Only where another case of it exists too need the directory be read. Inode numbers cannot
+        tell: FUSE and SMB may give one file another for each spelling.
+        """
+        level, text = self._levels[-1], os.fsdecode(name)
+        other = text.swapcase()
+        if other == text or text in level.listed:
+            return
+        if os.access(other, os.F_OK, dir_fd=level.fd, follow_symlinks=False):
+            level.listed = frozenset(os.listdir(level.fd))
+            if text not in level.listed and os.access(
+                name, os.F_OK, dir_fd=level.fd, follow_symlinks=False
+            ):
+                raise XferError(
+                    f"that disk ignores case, and holds {show(name)} in another spelling; rename it"
+                )
+
+    def take_made(self) -> list[bytes]:
+        """The directories made since the last call."""
+        made, self._made = self._made, []
+        return made
+
+    def keep_mode(self) -> None:
+        """The mode just given to the directory last entered is to stay."""
+        self._levels[-1].mode_to_restore, self._entered = None, None
+
+    def _path(self) -> bytes:
+        return b"/".join([level.name for level in self._levels[1:]])
+
+    def _descend(self, name: bytes, making: Header | None) -> None:
+        parent = self._levels[-1].fd
+        if making:
+            self._grant(stat.S_IXUSR)
+            self.check_spelling(name)
+        try:
+            fd = os.open(name, SUBDIRECTORY, dir_fd=parent)
+        except FileNotFoundError:
+            if making is None:
+                raise
+            self._grant(stat.S_IRWXU)
+            with suppress(FileExistsError):
+                os.mkdir(name, making.mode_at(len(self._levels)), dir_fd=parent)
+                self._made.append(os.path.join(self._path(), name))
+            fd = os.open(name, SUBDIRECTORY, dir_fd=parent)
+        except NotADirectoryError:
+            raise XferError(
+                f"{show(name)} is a file or symlink there, not a directory; move it away"
+            ) from None
+        if os.fstat(fd).st_dev != self._device:
+            os.close(fd)
+            raise XferError(f"{show(name)} is another file system there; give it its own inbox")
+        self._levels.append(_Level(name, fd))
+        if len(self._levels) > _LEVELS_HELD + 1:
+            self._close(self._levels[-_LEVELS_HELD - 1])
+
+    def _grant(self, bits: int) -> None:
+        """A read-only directory still receives files. The inbox's own mode is the operator's."""
+        level = self._levels[-1]
+        status = os.fstat(level.fd)
+        if self._is_ours(status) and status.st_mode & bits != bits:
+            os.fchmod(level.fd, status.st_mode | bits)
+            level.mode_to_restore = level.mode_to_restore or status.st_mode
+
+    def _is_ours(self, status: os.stat_result) -> bool:
+        return status.st_uid == os.geteuid() and len(self._levels) > 1
+
+    def _leave_to(self, depth: int) -> None:
+        while len(self._levels) > depth:
+            self._close(self._levels.pop())
+
+    def _close(self, level: _Level) -> None:
+        fd, level.fd = level.fd, -1
+        if fd < 0:
+            return
+        try:
+            if level.mode_to_restore is not None:
+                os.fchmod(fd, level.mode_to_restore)
+            if self._barrier:
+                self._barrier.add(fd)
+        finally:
+            os.close(fd)

@@ -1,0 +1,154 @@
+"""A large file being put together from its pieces, on disk.
+
+Beside the file lies a journal of the pieces written. Neither is synced until the end, so after
+an interruption the journal is only a hint, and each piece that it lists is read back.
+"""
+
+import os
+import stat
+import threading
+from contextlib import suppress
+
+from bus.link.messages import PACKET_LIMIT
+from xfer.base.errors import DamagedPacket
+from xfer.base.ranges import Ranges
+from xfer.formats.packet import digests, manifest, pieces_digest
+from xfer.formats.packet.digests import Algorithm
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import Entry, Header
+from xfer.formats.packet.pieces_digest import RECORD
+from xfer.fs import durable, linux
+from xfer.sink.stores.directory import file_writer
+from xfer.sink.stores.directory.inbox import Inbox
+from xfer.sink.stores.directory.staging import Spoilt, Staged, clear_strays, open_stage, staged_name
+
+_DATA = staged_name(0)
+_JOURNAL = b"pieces"
+_LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
+
+
+class Assembly:
+    """Several workers may write pieces at once. Making one opens, or makes, its stage."""
+
+    def __init__(self, inbox: Inbox, stage: str, path: bytes = b"") -> None:
+        self._inbox, self._stage = inbox, stage
+        self._reserving = threading.Lock()
+        self._size: int | None = None
+        self._barrier = open_stage(inbox, stage, path)
+        clear_strays(self._barrier.fd, _belongs_in_stage)
+        with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
+            os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
+        # Open from before the first write, so that its fsync reports every failure since.
+        self._data = durable.Descriptor(self._open(_DATA))
+        linux.drop_clean_pages(self._data.fd)  # An earlier process may have been told of one.
+        self._is_new, self._begun = not os.fstat(self._data.fd).st_size, Ranges()
+        self._journal = durable.Descriptor(self._open(_JOURNAL))
+
+    def journalled(self, packets: int) -> Ranges:
+        """Never the last piece, whose manifest is needed to finish."""
+        held, number = Ranges(), 0
+        while True:
+            number = self._next_written(number)
+            part = os.pread(self._journal.fd, RECORD.size * 256, number * RECORD.size)
+            if len(part) < RECORD.size:
+                break
+            for _, length, _ in RECORD.iter_unpack(part[: len(part) - len(part) % RECORD.size]):
+                if length:
+                    held.add(number)
+                number += 1
+        return held & Ranges.below(packets - 1)
+
+    def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
+        """The records of those pieces whose bytes still match their digest."""
+        good = {}
+        for number in numbers:
+            record = os.pread(self._journal.fd, RECORD.size, number * RECORD.size)
+            offset, length, _ = RECORD.unpack(record.ljust(RECORD.size, b"\0"))
+            if length <= PACKET_LIMIT and offset + length <= os.fstat(self._data.fd).st_size:
+                digest = algorithm.of_file(self._data.fd, offset, length)
+                if digest and RECORD.pack(offset, length, digest) == record:
+                    good[number] = record
+        return good
+
+    def take(self, packet: Packet) -> bytes:
+        """Returns the piece's record."""
+        (entry,), payloads = packet.verify()
+        check_piece(packet.header, entry, payloads)
+        with self._reserving:
+            if self._size is None:
+                self._reserve(entry)
+            is_unwritten = self._is_new and packet.header.packet not in self._begun
+            self._begun.add(packet.header.packet)
+        if entry.size != self._size:
+            raise DamagedPacket("its pieces disagree on the size of the file")
+        # A descriptor of its own, because O_DIRECT is switched on and off for it.
+        with durable.opened(_DATA, os.O_RDWR, dir_fd=self._barrier.fd) as fd:
+            write_piece(fd, entry, payloads, is_unwritten)
+        at = packet.header.packet * RECORD.size
+        durable.write_at(self._journal.fd, pieces_digest.record(entry), at)
+        return pieces_digest.record(entry)
+
+    def finish(self, header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Staged:
+        """Call with the last packet's parts, once every piece is in."""
+        entry = last_entry(header, text, digest)
+        file_writer.set_metadata(self._data.fd, entry, self._inbox)
+        self._barrier.add(self._data.fd)
+        self._barrier.add(self._barrier.fd)
+        return Staged(self._stage, header, text, [entry], self._barrier)
+
+    def _next_written(self, number: int) -> int:
+        """One piece with a high number makes a journal that is terabytes of hole."""
+        with suppress(OSError):
+            return os.lseek(self._journal.fd, number * RECORD.size, os.SEEK_DATA) // RECORD.size
+        return number
+
+    def _reserve(self, entry: Entry) -> None:
+        """Claim the space for all of it now, so that two half files cannot fill the disk."""
+        status = os.fstat(self._data.fd)
+        if not entry.holes:
+            with self._inbox.opened() as opened:
+                self._inbox.check_room(opened.staging, entry.size - status.st_blocks * 512)
+            file_writer.reserve(self._data.fd, entry.size)
+        os.ftruncate(self._data.fd, entry.size)
+        self._size = entry.size
+
+    def _open(self, name: bytes) -> int:
+        return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)
+
+
+def _belongs_in_stage(name: str, mode: int) -> bool:
+    return os.fsencode(name) in (_DATA, _JOURNAL) and stat.S_ISREG(mode)
+
+
+def reserved_bytes(staging: int, stage: str) -> int:
+    """The space that the large file in this stage holds already."""
+    with suppress(OSError):
+        return os.lstat(os.path.join(stage.encode(), _DATA), dir_fd=staging).st_blocks * 512
+    return 0
+
+
+def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> None:
+    if not payloads and not (
+        entry.length <= PACKET_LIMIT
+        and entry.digest == digests.of_zeros(header.digests(), entry.length)
+    ):
+        raise DamagedPacket("it has no payload")
+    if entry.offset < header.piece_of()[0] * _LEAST_PIECE_BYTES:
+        raise DamagedPacket("its pieces are smaller than 1 MiB")
+
+
+def write_piece(
+    fd: int, entry: Entry, payloads: list[memoryview], is_unwritten: bool = False
+) -> None:
+    if payloads:
+        file_writer.write_payload(fd, entry, payloads[0], is_unwritten)
+    else:
+        file_writer.write_hole(fd, entry, is_unwritten)
+
+
+def last_entry(header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Entry:
+    """Of a large file's last packet. Raises unless the pieces taken make up that file."""
+    (entry,) = manifest.read_entries(text, header)
+    if not digest.make_up(entry.size, header.pieces_digest):
+        raise Spoilt("the staged pieces are not those that the origin read")
+    return entry

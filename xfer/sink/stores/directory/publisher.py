@@ -1,0 +1,315 @@
+"""Give one staged shipment its final names, and never destroy other content to do so.
+
+Running it again after a crash finishes the job: `progress.py` tells which files were delivered.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from hashlib import sha256
+
+from xfer.base.errors import XferError, bare, cause
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Lacks, OfSink, Receipt, Refused, Waiting
+from xfer.formats.packet.manifest import Entry
+from xfer.fs import durable, linux, tree_walk
+from xfer.fs.durable import Barrier
+from xfer.fs.inherited_permissions import Heritage
+from xfer.fs.paths import IN_OWN_INBOX, Fingerprint
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.log.gaps import LogDamaged
+from xfer.sink.stores.directory import (
+    copy_delivery,
+    file_writer,
+    inherit_permissions,
+    subtree_staging,
+)
+from xfer.sink.stores.directory.copy_delivery import Annex
+from xfer.sink.stores.directory.inbox import Tree
+from xfer.sink.stores.directory.inherit_permissions import Place
+from xfer.sink.stores.directory.name_conflicts import Conflicts
+from xfer.sink.stores.directory.rename_journal import Progress, exists
+from xfer.sink.stores.directory.staging import Staged, staged_name
+from xfer.sink.stores.directory.subtree_staging import Subtree
+
+_DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
+TAKEN = "it was taken from under .xfer before it was delivered"
+_USED_UP = "its copy into its directory was interrupted, so it must come again"
+_MOST_CLASHES = 8
+
+
+class Publisher:
+    def __init__(
+        self,
+        staged: Staged,
+        tree: Tree,
+        barrier: Barrier,
+        owners: Owners,
+        marker: str,
+        conflict: str,
+    ) -> None:
+        self._staged, self._tree, self._barrier = staged, tree, barrier
+        self._owners, self._marker = owners, marker
+        header = staged.header
+        # What it ranks as. A repair must not outrank a newer version.
+        self._shipment = (
+            f"{header.origin}/{header.restores}" if header.restores else header.shipment
+        )
+        self._refusals = dict(staged.refusals)
+        owners.note_origin(marker, header.origin)
+        self._conflicts = Conflicts(staged, self._shipment, tree, barrier, owners, marker, conflict)
+        self._lacks = False
+        self._is_used_up = False  # An unfinished copy has cut its one staged file short.
+        self._rooted: set[tuple[int, int]] = set()
+        self._last_heritage: tuple[bytes, Heritage] | None = None
+        self.trouble: Exception | None = None  # For example, the disk is full: try again later.
+
+    def publish(self, is_recovery: bool) -> None:
+        staged, delivered = self._staged, []
+        if self._marker in staged.header.inboxes:
+            self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
+        settled = set(self._refusals) or self._deliver_whole(staged.subtrees)
+        for index, entry in enumerate(staged.entries):
+            if index in settled:
+                continue
+            try:
+                if staged.matches is not None:
+                    self._confirm(index, entry, staged.matches.get(index))
+                elif entry.kind == "directory":
+                    self._make_directory(entry)
+                elif self._deliver(index, entry, is_recovery):
+                    delivered.append(entry.path)
+            except (OSError, XferError) as error:
+                if self._was_used_up(index) and (is_recovery or is_trouble(error)):
+                    self._is_used_up = True
+                    break
+                if is_trouble(error):
+                    self.trouble = bare(error)
+                    break
+                self._refusals[index] = cause(error)
+        self._record(delivered)
+
+    def events(self, inbox: bytes) -> list[OfSink]:
+        """What to say, once all of it is durable."""
+        name, entries = self._staged.header.shipment, self._staged.entries
+        if self._is_used_up and not self.trouble:
+            return [*self._conflicts.displaced, Waiting(name, _USED_UP)]
+        if self._lacks or self.trouble:
+            return [*self._conflicts.displaced] if self.trouble else [Lacks(name)]
+        refused = [
+            Refused(name, i, entries[i].path[:4096], why) for i, why in self._refusals.items()
+        ]
+        digest = sha256(self._staged.manifest).hexdigest()
+        outcome = map(Ranges, (self._conflicts.had, self._refusals))
+        return [
+            *refused,
+            *self._conflicts.displaced,
+            Receipt(name, digest, inbox, self._marker, *outcome),
+        ]
+
+    def _record(self, delivered: list[bytes]) -> None:
+        delivered += self._tree.take_made()
+        had = [self._staged.entries[index].path for index in self._conflicts.had]
+        self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
+        self._owners.record(self._marker, self._shipment, had, takes_over=False)
+
+    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
+        """Where it is staged."""
+        return self._stage_fd, self._names[index]
+
+    def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
+        return self._stage_fd, staged_name(subtree.indexes[0])
+
+    @cached_property
+    def _names(self) -> list[bytes]:
+        return self._staged.names()
+
+    @property
+    def _stage_fd(self) -> int:
+        assert self._staged.barrier is not None
+        return self._staged.barrier.fd
+
+    @cached_property
+    def _progress(self) -> Progress | None:
+        staged = self._staged
+        if staged.barrier is None or not staged.has_progress:
+            return None
+        return Progress(staged.barrier.fd, len(staged.entries))
+
+    @cached_property
+    def _stage_heritage(self) -> Heritage:
+        return Heritage.of(self._stage_fd)
+
+    def _heritage_at(self, path: bytes, directory: int) -> Heritage:
+        """Of the directory that holds this path. Most files follow another of their directory."""
+        parent = path.rpartition(b"/")[0]
+        if self._last_heritage is None or self._last_heritage[0] != parent:
+            self._last_heritage = parent, Heritage.of(directory)
+        return self._last_heritage[1]
+
+    def _make_directory(self, entry: Entry) -> None:
+        self._tree.check(entry.path)
+        fd = self._tree.enter(entry.path, self._staged.header)
+        made = self._tree.take_made()
+        self._owners.record(self._marker, self._shipment, made, takes_over=True)
+        self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
+        # Origins may share a directory, but only the first says who may look into it.
+        if self._conflicts.is_first_at(entry):
+            file_writer.set_metadata(fd, entry, self._tree.inbox)
+            self._tree.keep_mode()
+
+    def _confirm(self, index: int, entry: Entry, seen: Fingerprint | None) -> None:
+        with suppress(OSError, XferError):
+            if seen and self._conflicts.adopt(*self._tree.parent_of(entry.path), entry, seen):
+                self._conflicts.had.add(index)
+                return
+        self._lacks = True
+
+    def _deliver_whole(self, candidates: list[Subtree]) -> set[int]:
+        """Returns the files done. The rest go one by one, which names faults and ends a crash."""
+        done, delivered = set[int](), list[bytes]()
+        for subtree in candidates:
+            with suppress(OSError, XferError):
+                directory, name = self._tree.parent_of(subtree.top, self._staged.header)
+                stage, ours = self._source_of_whole(subtree)
+                is_alike = self._heritage_at(subtree.top, directory) == self._stage_heritage
+                if is_alike and self._is_intact(subtree, (stage, ours)):
+                    self._rename_noted(
+                        self._progress, subtree.indexes, (stage, ours), (directory, name)
+                    )
+                    done.update(subtree.indexes)
+                    paths = [self._staged.entries[index].path for index in subtree.indexes]
+                    delivered += paths + subtree_staging.directories_of(subtree.top, paths)
+        self._record(delivered)
+        return done
+
+    def _is_intact(self, subtree: Subtree, staged: Place) -> bool:
+        """Whether it still holds as many files as were staged. Somebody may have taken one."""
+        if self._progress and any(map(self._progress.has_begun, subtree.indexes)):
+            return False
+        files = sum(self._staged.entries[index].kind != "directory" for index in subtree.indexes)
+        return files == sum(len(listing.files) for listing in tree_walk.walk(*staged))
+
+    def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
+        """Returns whether the name now holds what this shipment staged."""
+        ours = self._source(index, entry)
+        there = self._tree.parent_of(entry.path, self._staged.header)
+        if is_recovery:
+            durable.finish_rename(*there)
+            if self._was_delivered(index, ours, there):
+                return True
+        wanted, had = self._heritage_at(entry.path, there[0]), self._stage_heritage
+        if wanted == had or inherit_permissions.bestow(wanted, had, ours, entry, self._barrier):
+            try:
+                rename = partial(self._rename_noted, self._progress, [index])
+                return self._move(index, entry, ours, there, rename)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+        return self._deliver_copy(index, entry, ours, there)
+
+    def _was_delivered(self, index: int, ours: Place, there: Place) -> bool:
+        """Whether an earlier attempt gave it its name. Raises if none did, and none can."""
+        progress = self._progress
+        if copy_delivery.is_marked(self._stage_fd, index):
+            leftover = Annex(self._tree.inbox, there[0], self._staged, index)
+            if progress and leftover.has_shown():
+                progress.note_copied(index)
+            leftover.clear()
+        is_staged = progress.is_still_staged(index, ours) if progress else exists(ours)
+        if not is_staged and self._is_unshown(index):
+            raise XferError(TAKEN)
+        if is_staged and self._was_used_up(index):
+            raise XferError(_USED_UP)
+        return not is_staged
+
+    def _is_unshown(self, index: int) -> bool:
+        """Whether the file cannot count as delivered, even if it has left the stage."""
+        if self._progress:
+            return not self._progress.has_begun(index)
+        return copy_delivery.is_marked(self._stage_fd, index)
+
+    def _was_used_up(self, index: int) -> bool:
+        """Whether a copy that lacked room has cut the staged file short, and has not shown."""
+        entry = self._staged.entries[index]
+        if entry.kind != "file" or self._staged.header.set_files or len(self._staged.entries) > 1:
+            return False
+        if self._progress and self._progress.was_copied(index):
+            return False
+        with suppress(FileNotFoundError):
+            return os.lstat(self._names[index], dir_fd=self._stage_fd).st_size != entry.size
+        return False
+
+    def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
+        """Deliver by way of an annex, in the order that `annex.py` gives."""
+        with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
+            self._conflicts.check_taken(
+                index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
+            )
+        second_stage = Annex(self._tree.inbox, there[0], self._staged, index)
+        try:
+            copy, record = second_stage.take(ours, entry)
+            rename = partial(self._rename_noted, record, [0])
+            is_delivered = self._move(index, entry, copy, there, rename)
+            if index in self._conflicts.had:
+                return False
+            if self._progress:
+                self._progress.note_copied(index)
+        finally:
+            second_stage.clear()
+        self._tree.leave()
+        Barrier.wait(self._barrier)
+        copy_delivery.release(self._stage_fd, index, ours)
+        return is_delivered
+
+    def _move(
+        self,
+        index: int,
+        entry: Entry,
+        ours: Place,
+        there: Place,
+        rename: Callable[[Place, Place], None],
+    ) -> bool:
+        for _ in range(_MOST_CLASHES):
+            try:
+                rename(ours, there)
+                return True
+            except FileExistsError:
+                # These mean that somebody took what was there, or put another file there.
+                with suppress(FileNotFoundError, FileExistsError):
+                    return self._conflicts.resolve(index, entry, ours, there)
+        raise XferError("another program keeps changing what has that name")
+
+    def _rename_new(self, ours: Place, there: Place) -> None:
+        durable.rename_new(*ours, *there, self._rooted)
+
+    def _rename_noted(
+        self, progress: Progress | None, indexes: Sequence[int], ours: Place, there: Place
+    ) -> None:
+        """`ours` is the one file of these indexes, or the directory that holds them all."""
+        if progress is None:
+            self._rename_new(ours, there)
+            return
+        is_by_link = self._tree.inbox.renames_by_link
+        if is_by_link and not stat.S_ISDIR(os.lstat(ours[1], dir_fd=ours[0]).st_mode):
+            progress.begin(indexes, linux.fresh_ctime_ns(*ours))
+        else:
+            progress.begin(indexes)
+        try:
+            self._rename_new(ours, there)
+        except FileExistsError:
+            progress.begin(indexes)  # `Conflicts.resolve` may yet rename it, or move its ctime.
+            raise
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or progress.is_still_staged(indexes[0], ours):
+                progress.undo(indexes)
+            raise
+
+
+def is_trouble(error: Exception) -> bool:
+    """Whether the fault is the sink's and not the file's, so that the shipment must wait."""
+    is_disks = isinstance(error, OSError) and error.errno in _DISK_TROUBLE
+    return is_disks or isinstance(error, LogDamaged)

@@ -1,0 +1,88 @@
+"""Which files of a stage the sink has begun to rename, so that a recovery need not guess.
+
+A staged file that has gone was delivered only if its rename had begun. Where a rename is a link
+and an unlink, a staged file that is still there was delivered if the link has moved its ctime.
+
+The record is never synced, so it holds through a crash of the process but not of the machine.
+After a reboot nothing is known: what has gone counts as delivered, and what is there does not.
+A file that was being copied is the exception: see `annex.py`.
+"""
+
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+from xfer.fs import durable, filesystems, linux
+from xfer.sink.stores.directory.inbox import Inbox
+
+_FILE, _DRAFT = b"progress", b"progress.draft"
+# One slot for each file. Any other value than these is its ctime before it was linked.
+_SLOT = struct.Struct("q")
+_UNTOUCHED, _BEGUN, _COPIED = 0, 1, 2
+
+
+class Progress:
+    def __init__(self, stage: int, files: int) -> None:
+        """Reads the record. If somebody has taken that too, no rename counts as begun."""
+        self._stage, self._slots = stage, bytearray(files * _SLOT.size)
+        self._file: durable.Descriptor | None = None
+        with suppress(FileNotFoundError), durable.opened(_FILE, durable.READ, dir_fd=stage) as fd:
+            durable.read_at(fd, memoryview(self._slots), 0)
+
+    def has_begun(self, index: int) -> bool:
+        return self._slot(index) != _UNTOUCHED
+
+    def is_still_staged(self, index: int, staged: tuple[int, bytes]) -> bool:
+        """Not if it has been linked or copied into place, though it may then be there too."""
+        slot = self._slot(index)
+        if slot == _COPIED or not exists(staged):
+            return False
+        return slot in (_UNTOUCHED, _BEGUN) or slot == linux.fresh_ctime_ns(*staged)
+
+    def was_copied(self, index: int) -> bool:
+        return self._slot(index) == _COPIED
+
+    def note_copied(self, index: int) -> None:
+        """A copy of that file has been renamed into place."""
+        self.begin([index], _COPIED)
+
+    def begin(self, indexes: Sequence[int], ctime_ns: int = _BEGUN) -> None:
+        """The indexes must be in rising order."""
+        for index in indexes:
+            _SLOT.pack_into(self._slots, index * _SLOT.size, ctime_ns)
+        if self._file is None:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+            self._file = durable.Descriptor(os.open(_FILE, flags, 0o600, dir_fd=self._stage))
+        start, end = indexes[0] * _SLOT.size, (indexes[-1] + 1) * _SLOT.size
+        durable.write_at(self._file.fd, memoryview(self._slots)[start:end], start)
+
+    def undo(self, indexes: Sequence[int]) -> None:
+        """Their rename has failed, and nothing of them shows."""
+        self.begin(indexes, _UNTOUCHED)
+
+    def _slot(self, index: int) -> int:
+        return int(_SLOT.unpack_from(self._slots, index * _SLOT.size)[0])
+
+
+def exists(place: tuple[int, bytes]) -> bool:
+    try:
+        os.lstat(place[1], dir_fd=place[0])
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def prepare(inbox: Inbox, stage: int, files: int) -> None:
+    """Call before the intent is written, so that a full disk cannot hold up the renames.
+
+    The inbox's first record is made under another name, to find out how its disk renames.
+    """
+    is_first = inbox.renames_by_link is None
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    with durable.opened(_DRAFT if is_first else _FILE, flags, 0o600, stage) as fd:
+        durable.write_at(fd, bytes(files * _SLOT.size), 0)
+    if is_first:
+        inbox.renames_by_link = not filesystems.rename_no_replace(stage, _DRAFT, stage, _FILE)
+        if inbox.renames_by_link:
+            durable.take_away(stage, _DRAFT, _FILE)

@@ -1,0 +1,233 @@
+"""Give a staged set its final names: all of them, or none.
+
+`vet` finds every reason to refuse before the intent is written. From then on the set is finished
+whatever happens: by one rename if its directory is new, else bit by bit with its notice last.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from msgspec import structs
+
+from xfer.base.errors import XferError, cause, show
+from xfer.base.ranges import Ranges
+from xfer.formats.events import OfSink, Receipt
+from xfer.formats.packet.manifest import Entry
+from xfer.fs import durable
+from xfer.fs.durable import Barrier
+from xfer.fs.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.stores.directory import file_writer, set_staging, subtree_staging
+from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.sink.stores.directory.publisher import TAKEN, Publisher, is_trouble
+from xfer.sink.stores.directory.rename_journal import exists
+from xfer.sink.stores.directory.staging import Staged
+from xfer.sink.stores.directory.subtree_staging import Subtree
+
+
+class SetPublisher(Publisher):
+    def __init__(
+        self,
+        staged: Staged,
+        inbox: Inbox,
+        tree: Tree,
+        barrier: Barrier,
+        owners: Owners,
+        marker: str,
+    ) -> None:
+        super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
+        self._inbox, self._entries = inbox, staged.entries
+        self._conflicts.had = staged.had
+        self._stage: Tree
+
+    def vet(self) -> bool:
+        """Whether it may show. If not, `events` says why. Raises if the disk fails."""
+        staged = self._staged
+        if self._marker in staged.header.inboxes:
+            self._refusals = dict.fromkeys(range(len(self._entries)), IN_OWN_INBOX)
+        with self._opened():
+            top = self._new_top()
+            is_clear = top and not _objection(partial(self._tree.probe, top))
+            for index in () if is_clear else range(len(self._entries)):
+                staged.steps += 1
+                is_settled = index in self._refusals or index in staged.seen
+                if not is_settled and (objection := _objection(partial(self._vet, index))):
+                    self._refusals[index] = objection
+        for index, seen in () if self._refusals else sorted(staged.seen.items()):
+            staged.steps += 1
+            self._confirm(index, self._entries[index], seen)
+        return not (self._refusals or self._lacks)
+
+    def publish(self, is_recovery: bool) -> None:
+        """Raises whatever stands in its way: it is too late to refuse, unless files are lost."""
+        with self._opened():
+            if is_recovery and (taken := self._taken()):
+                self._refusals |= dict.fromkeys(taken, TAKEN)
+            elif not self._show_at_once():
+                self._show_one_by_one(is_recovery)
+
+    def events(self, inbox: bytes) -> list[OfSink]:
+        said = super().events(inbox)
+        if self._refusals and said and isinstance(said[-1], Receipt):
+            said[-1] = structs.replace(said[-1], refused=Ranges.below(len(self._entries)))
+        return said
+
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
+        assert self._staged.barrier is not None
+        with set_staging.staged_tree(
+            self._inbox, self._staged.barrier, self._barrier
+        ) as self._stage:
+            yield
+
+    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
+        return self._stage.parent_of(entry.path, self._staged.header)
+
+    def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
+        return self._stage.parent_of(subtree.top, self._staged.header)
+
+    def _taken(self) -> list[int]:
+        """The files that have left the stage, though we never began to rename them."""
+        taken = []
+        for index, entry in enumerate(self._entries):
+            is_staged = entry.kind != "directory" and index not in self._conflicts.had
+            if is_staged and self._is_unshown(index):
+                with suppress(FileNotFoundError):
+                    if exists(self._stage.parent_of(entry.path)):
+                        continue
+                taken.append(index)
+        self._stage.leave()  # It has only looked, and made nothing writable.
+        return taken
+
+    def _vet(self, index: int) -> None:
+        entry = self._entries[index]
+        directory = self._tree.probe(entry.path)
+        if directory is None:
+            return
+        name = os.path.basename(entry.path)
+        try:
+            status = os.lstat(name, dir_fd=directory)
+        except FileNotFoundError:
+            return
+        if entry.kind != "directory":
+            self._conflicts.check_taken(
+                index, lambda: self._source(index, entry), (directory, name), status
+            )
+            return
+        self._tree.check_spelling(name)
+        owned_by = os.fstat(self._tree.enter(entry.path, None)).st_uid
+        if self._conflicts.is_first_at(entry) and os.geteuid() not in (0, owned_by):
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    def _common(self) -> bytes:
+        """The innermost directory that holds all of the set."""
+        paths = {
+            e.path if e.kind == "directory" else e.path.rpartition(b"/")[0] for e in self._entries
+        }
+        return os.path.commonpath(list(paths))
+
+    def _new_top(self) -> bytes:
+        """The outermost directory around all of the set that the inbox lacks, if any."""
+        if self._staged.seen or self._conflicts.had or self._refusals:
+            return b""
+        return self._tree.first_missing(self._common())
+
+    def _show_at_once(self) -> bool:
+        if self._conflicts.had:
+            return False
+        top = self._stage.first_missing(self._common())  # It was renamed before a crash.
+        if not top and not ((top := self._new_top()) and self._rename(top)):
+            self._stage.leave()  # They have only looked so far, and made nothing writable.
+            self._tree.leave()
+            return False
+        with suppress(FileNotFoundError, XferError):  # So that the way to it is synced.
+            self._tree.parent_of(top)
+        paths = {entry.path for entry in self._entries}
+        paths.update(subtree_staging.directories_of(top, paths))
+        self._owners.record(self._marker, self._shipment, sorted(paths), takes_over=True)
+        return True
+
+    def _rename(self, top: bytes) -> bool:
+        """False if somebody has made that directory meanwhile, or it must inherit otherwise."""
+        header, mode = self._staged.header, None
+        if self._heritage_at(top, self._tree.parent_of(top)[0]) != self._stage_heritage:
+            return False
+        for entry in self._entries:
+            if entry.kind == "directory" and lies_in(entry.path, top):
+                # A directory must be writable to be moved.
+                is_top = entry.path == top and entry.mode & 0o700 != 0o700
+                mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
+                as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
+                file_writer.set_metadata(
+                    self._stage.enter(entry.path, header), as_staged, self._inbox
+                )
+                self._stage.keep_mode()
+        self._stage.leave()
+        self._tree.leave()
+        ours, name = self._stage.parent_of(top, header)
+        with durable.opened(name, durable.DIRECTORY, dir_fd=ours) as fd:
+            try:
+                there = self._tree.parent_of(top, header)
+                self._rename_noted(self._progress, range(len(self._entries)), (ours, name), there)
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, errno.EXDEV):
+                    raise
+                return False
+            if mode is not None:
+                os.fchmod(fd, mode | os.fstat(fd).st_mode & stat.S_ISGID)
+                self._barrier.add(fd)
+        return True
+
+    def _show_new_directories(self, notice: int | None) -> set[int]:
+        """Returns the entries moved. A rename takes along all that is staged in its directory."""
+        new = subtree_staging.find(self._tree, enumerate(e.path for e in self._entries), set())
+        self._tree.leave()  # It has only looked, and made nothing writable.
+        done, common = set[int](), self._common()
+        for subtree in new:
+            self._staged.steps += 1
+            # If the directory around all of it left the stage, recovery would take it for finished.
+            if notice not in subtree.indexes and not lies_in(common, subtree.top):
+                done |= self._deliver_whole([subtree])
+        self._stage.leave()
+        return done
+
+    def _show_one_by_one(self, is_recovery: bool) -> None:
+        entries, delivered = self._entries, []
+        notice = len(entries) - 1 if self._staged.header.notice else None
+        done = set() if self._conflicts.had else self._show_new_directories(notice)
+        try:
+            for index, entry in enumerate(entries):
+                self._staged.steps += 1
+                if index == notice:
+                    self._tree.leave()
+                    Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.
+                if entry.kind == "directory":
+                    self._make_directory(entry)
+                elif index in self._conflicts.had or index in done:
+                    continue
+                elif self._deliver(index, entry, is_recovery):
+                    delivered.append(entry.path)
+            if notice is not None:  # It has moved its directory's mtime.
+                parent = os.path.dirname(entries[notice].path)
+                for entry in (e for e in entries if e.path == parent):
+                    self._make_directory(entry)
+        except (OSError, XferError) as error:
+            if is_trouble(error):
+                raise
+            raise XferError(f"{show(entry.path)} holds up its set: {cause(error)}") from None
+        finally:
+            self._record(delivered)
+
+
+def _objection(check: Callable[[], object]) -> str:
+    try:
+        check()
+    except (OSError, XferError) as error:
+        if is_trouble(error):
+            raise
+        return cause(error)
+    return ""

@@ -1,0 +1,413 @@
+"""An atomic set being put together from its packets, on disk.
+
+Its stage holds `tree/`, laid out as the inbox will be; `manifests/`, one for each packet taken;
+and `ballast`, which claims the space of what has yet to come. Nothing is synced until the end, so
+after an interruption a manifest is only a hint, and what it lists is read back.
+"""
+
+import errno
+import os
+import re
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from hashlib import sha256
+
+from msgspec import structs
+
+from xfer.base.errors import DamagedPacket, XferError, cause
+from xfer.base.ranges import Ranges
+from xfer.formats.packet import manifest, pieces_digest
+from xfer.formats.packet.digests import Algorithm
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import MANIFEST_LIMIT, SET_NAME_BYTES, Entry, Header
+from xfer.fs import durable, linux, tree_walk
+from xfer.fs.durable import Barrier
+from xfer.fs.paths import Fingerprint
+from xfer.ledger.indexes.path_owners import Owners
+from xfer.sink.stores.directory import (
+    compare,
+    file_writer,
+    large_file_staging,
+    staging,
+    subtree_staging,
+)
+from xfer.sink.stores.directory.inbox import Inbox, InboxMissing, Opened, Tree
+from xfer.sink.stores.directory.staging import Spoilt, Staged
+
+TREE, SHOWN = b"tree", b"shown"
+_MANIFESTS, _BALLAST = b"manifests", b"ballast"
+_STAGED, COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
+_MANIFESTS_LIMIT = 6 * SET_NAME_BYTES
+_is_number = re.compile("0|[1-9][0-9]*").fullmatch
+
+
+class Unmatched(XferError):
+    """These came hollow, and the inbox does not hold what they describe."""
+
+    def __init__(self, packets: Ranges) -> None:
+        self.packets = packets
+
+
+class Gathering:
+    """Workers may write pieces at once, but other packets one at a time."""
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        stage: str,
+        needed_bytes: int,
+        compares: Owners | None = None,
+        path: bytes = b"",
+    ) -> None:
+        """If the set is to be compared with the inbox, `compares` says whose files lie there."""
+        self._inbox, self._stage = inbox, stage
+        self._needed_bytes, self._compares = needed_bytes, compares
+        self._lock = threading.Lock()
+        self._barrier = staging.open_stage(inbox, stage, path, expected=1 << 30)
+        # This also removes the `SHOWN` mark of the set that this one resumes.
+        staging.clear_strays(self._barrier.fd, _belongs_in_stage)
+        for name in (TREE, _MANIFESTS):
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=self._barrier.fd)
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            staging.clear_strays(fd, _is_manifest)
+        self._refusals: dict[int, str] = {}
+        self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
+        self._written: set[int] = set()  # Large files that are staged, or must be.
+        self._made: set[bytes] = set()  # The paths of those that have a piece on disk.
+        self._begun: dict[bytes, Ranges] = {}  # The packets written to each that we found empty.
+        self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
+
+    def journalled(self, packets: int) -> Ranges:
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            numbers = [int(name) for name in os.listdir(fd) if _is_number(name)]
+        if max(numbers, default=0) >= packets - 1:
+            raise Spoilt("its stage holds packets of another set")
+        return Ranges(n for n in numbers if _recall(self._barrier.fd, n)[0] == _STAGED)
+
+    def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
+        good = {}
+        for number in numbers:
+            with suppress(OSError, XferError), self._tree() as tree:
+                text = _recall(self._barrier.fd, number)[1]
+                header = manifest.read_header(text)
+                for entry in manifest.read_entries(text, header):
+                    self._read_back(tree, header, entry, algorithm)
+                self._keep(number, _STAGED, text)  # An earlier process may have failed to write it.
+                if header.pieces > 1:
+                    self._written.add(header.first)
+                    self._made.add(entry.path)
+                good[number] = pieces_digest.record_in_set(number, text)
+        return good
+
+    def take(self, packet: Packet) -> bytes:
+        header, text = packet.header, packet.manifest.text
+        entries, payloads = packet.verify()
+        record = pieces_digest.record_in_set(header.packet, text)
+        if not entries:
+            return record
+        earlier = _recall(self._barrier.fd, header.packet)[1]
+        if earlier and pieces_digest.record_in_set(header.packet, earlier) != record:
+            raise Spoilt("the staged files are not those that the origin read")
+        if packet.is_hollow and self._is_in_inbox(header, entries):
+            self._keep(header.packet, COMPARED, text)
+            return record
+        if packet.is_hollow and not (header.pieces > 1 and packet.may_be_hole()):
+            raise Unmatched(Ranges([header.packet]))
+        self._keep(header.packet, _STAGED, text)  # First, so that no file is staged unlisted.
+        if header.pieces == 1:  # A large file draws all of its space when it is made.
+            with self._lock:
+                self._draw(sum([e.size for e in entries if not e.holes]))
+        with self._tree() as tree:
+            for index, entry in enumerate(entries, header.first):
+                try:
+                    if header.pieces > 1:
+                        self._write_piece(tree, header, entry, payloads)
+                    else:
+                        self._seen.pop(index, None)
+                        self._write(tree, header, entry, payloads[index - header.first])
+                except (OSError, XferError) as error:
+                    self._refuse(index, error)
+        return record
+
+    def finish(self, header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Staged:
+        """Call with the seal, once every packet is in."""
+        for index in self._written:
+            self._seen.pop(index, None)
+        if mixed := [self._compared.pop(i) for i in self._written.intersection(self._compared)]:
+            raise Unmatched(Ranges(number for numbers in mixed for number in numbers))
+        entries = entries_in(self._barrier.fd, header)
+        if not self._refusals:
+            self._check_tree(entries)
+        with self._tree() as tree:
+            for index in sorted(self._written - self._refusals.keys()):
+                directory, name = tree.parent_of(entries[index].path, header)
+                with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                    try:
+                        file_writer.set_metadata(fd, entries[index], self._inbox)
+                    except (OSError, XferError) as error:
+                        self._refuse(index, error)
+                    self._barrier.add(fd)
+        with _directory(self._barrier.fd, _MANIFESTS) as fd:
+            self._barrier.add(fd)
+        self._barrier.add(self._barrier.fd)
+        return Staged(
+            self._stage, header, text, entries, self._barrier, self._refusals, seen=self._seen
+        )
+
+    def _tree(self) -> AbstractContextManager[Tree]:
+        return staged_tree(self._inbox, self._barrier)
+
+    def _refuse(self, index: int, error: Exception) -> None:
+        """The rest is staged all the same, so that every file at fault is named."""
+        is_disks = isinstance(error, OSError) and not file_writer.is_refusal(error)
+        if is_disks or isinstance(error, DamagedPacket | InboxMissing):
+            raise error
+        self._refusals[index] = cause(error)
+
+    def _check_tree(self, entries: list[Entry]) -> None:
+        """One rename may show the whole tree, so it must hold all of the set and nothing else."""
+        files = {e.path: n for n, e in enumerate(entries) if e.kind != "directory"}
+        staged = {path: index for path, index in files.items() if index not in self._seen}
+        listed, directories = set[bytes](), set[bytes]()
+        for listing in tree_walk.walk(self._barrier.fd, TREE):
+            listed.update(listing.path + name for name in listing.files)
+            directories.update(listing.path + name for name in listing.directories)
+        wanted = {entry.path for entry in entries}
+        wanted.update(subtree_staging.directories_of(b"", wanted))
+        unlisted = staged.keys() - listed
+        with self._tree() as tree:
+            if not all(_is_staged(tree, path) for path in unlisted):
+                raise Spoilt("a file has been taken from its stage under .xfer")
+            if unlisted and len(listed) < len(staged):
+                # A disk may take two names for one, and not by case alone.
+                reason = "that disk takes it for another name of its set; rename it"
+                self._refusals |= {staged[path]: reason for path in unlisted}
+            elif not unlisted:  # Otherwise the disk spells names its own way.
+                for stray in sorted((listed | directories) - wanted, reverse=True):
+                    parent, _, name = stray.rpartition(b"/")
+                    tree_walk.remove(tree.enter(parent, None), name)
+
+    def _keep(self, number: int, how: bytes, text: bytes) -> None:
+        name = b"%b/%d" % (_MANIFESTS, number)
+        with durable.opened(name, os.O_WRONLY | os.O_CREAT, 0o600, self._barrier.fd) as fd:
+            kept = how + sha256(text).digest() + text
+            durable.write_at(fd, kept, 0)
+            os.ftruncate(fd, len(kept))
+            self._barrier.add(fd)
+
+    def _is_in_inbox(self, header: Header, entries: list[Entry]) -> bool:
+        if not self._compares or header.first in self._written:
+            return False
+        seen = compare.matches(self._inbox, self._compares, header, entries)
+        with self._lock:
+            is_same = len(seen) == len(entries)
+            if header.pieces == 1:
+                self._seen |= {header.first + n: seen[n] for n in seen} if is_same else {}
+            elif is_same := is_same and self._seen.setdefault(header.first, seen[0]) == seen[0]:
+                self._compared.setdefault(header.first, Ranges()).add(header.packet)
+            else:
+                self._written.add(header.first)
+        return is_same
+
+    def _draw(self, size: int) -> None:
+        """Hand over space that was claimed. The first packet to need any claims it all."""
+        stage = self._barrier.fd
+        if not os.access(_BALLAST, os.F_OK, dir_fd=stage):
+            self._claim(self._needed_bytes)
+        with durable.opened(_BALLAST, os.O_WRONLY, dir_fd=stage) as fd:
+            left = os.fstat(fd).st_size
+            os.ftruncate(fd, max(0, left - size))
+        if size > left:
+            with self._inbox.opened() as opened:
+                self._inbox.check_room(opened.staging, size)
+
+    def _claim(self, size: int) -> None:
+        with self._inbox.opened() as opened:
+            self._inbox.check_room(opened.staging, size)
+        with durable.opened(_BALLAST, os.O_WRONLY | os.O_CREAT, 0o600, self._barrier.fd) as fd:
+            try:
+                if size > 0 and file_writer.reserve(fd, size):
+                    os.ftruncate(fd, size)
+            except OSError as error:
+                if error.errno != errno.EFBIG:  # Else no one file can be so large there.
+                    os.unlink(_BALLAST, dir_fd=self._barrier.fd)
+                    raise
+
+    def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
+        if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
+            tree.check(entry.path)
+            fd = tree.enter(entry.path, header)
+            # Its mode stays as it is, since a chmod may clear its setgid bit.
+            file_writer.set_metadata(
+                fd, structs.replace(entry, mode=os.fstat(fd).st_mode), self._inbox
+            )
+            return
+        directory, name = tree.parent_of(entry.path, header)
+        try:
+            staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
+        except FileExistsError:  # From an attempt that was cut short.
+            with self._lock:
+                _status_of_own(tree, directory, name, entry)
+                os.unlink(name, dir_fd=directory)
+            staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
+
+    def _write_piece(
+        self, tree: Tree, header: Header, entry: Entry, payloads: list[memoryview]
+    ) -> None:
+        large_file_staging.check_piece(header, entry, payloads)
+        with self._lock:
+            self._written.add(header.first)
+            directory, name = tree.parent_of(entry.path, header)
+            with suppress(FileNotFoundError):
+                if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
+                    os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
+            # If somebody has taken the file, a new one would silently lack the earlier pieces.
+            making = 0 if entry.path in self._made else os.O_CREAT
+            fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
+            self._made.add(entry.path)
+            try:
+                is_unwritten = self._begin(fd, entry.path, header.packet)
+                self._make_room(fd, entry)
+            except BaseException:
+                os.close(fd)
+                raise
+        try:
+            large_file_staging.write_piece(fd, entry, payloads, is_unwritten)
+            self._barrier.add(fd)
+        finally:
+            os.close(fd)
+
+    def _begin(self, fd: int, path: bytes, packet: int) -> bool:
+        """Returns whether nothing was ever written where that packet's piece goes."""
+        if not os.fstat(fd).st_size:
+            self._begun[path] = Ranges()
+        begun = self._begun.get(path)
+        if begun is None or packet in begun:
+            return False
+        begun.add(packet)
+        return True
+
+    def _make_room(self, fd: int, entry: Entry) -> None:
+        if os.fstat(fd).st_size != entry.size:
+            self._draw(0 if entry.holes else entry.size)
+            if not entry.holes:
+                file_writer.reserve(fd, entry.size)
+            os.ftruncate(fd, entry.size)
+
+    def _read_back(self, tree: Tree, header: Header, entry: Entry, algorithm: Algorithm) -> None:
+        """Raises unless it is as it was written. A power loss may have undone any step of that."""
+        if entry.kind == "directory":
+            self._write(tree, header, entry, memoryview(b""))
+            return
+        directory, name = tree.parent_of(entry.path, header)
+        is_whole = _status_of_own(tree, directory, name, entry).st_size == entry.size
+        if entry.kind == "symlink":
+            digest: bytes | None = algorithm.of(os.readlink(name, dir_fd=directory))
+            os.utime(name, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)
+        else:
+            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
+                linux.drop_clean_pages(fd)
+                digest = algorithm.of_file(fd, entry.offset, entry.length)
+                if header.pieces == 1:
+                    file_writer.set_metadata(fd, entry, self._inbox)
+                self._barrier.add(fd)
+        if not is_whole or digest != entry.digest:
+            raise DamagedPacket("what was staged is damaged")
+
+
+@contextmanager
+def staged_tree(inbox: Inbox, stage: Barrier, barrier: Barrier | None = None) -> Iterator[Tree]:
+    with (
+        _directory(stage.fd, TREE) as root,
+        Tree(inbox, Opened(root, stage.fd, ""), barrier or stage) as tree,
+    ):
+        yield tree
+
+
+def has_claimed(staging: int, stage: str) -> bool:
+    """Whether the set in this stage has claimed its space already."""
+    return os.access(os.path.join(stage.encode(), _BALLAST), os.F_OK, dir_fd=staging)
+
+
+def entries_in(stage: int, seal: Header) -> list[Entry]:
+    """Of the whole set. Raises Spoilt unless the kept manifests make up just what is sealed."""
+    entries: list[Entry] = []
+    digest, size = pieces_digest.PiecesDigest(), 0
+    large: tuple[Header, Entry] | None = None  # The last piece, if its file has more.
+    for number in range(seal.packets - 1):
+        text = _recall(stage, number)[1]
+        if not text:
+            raise Spoilt("a manifest has gone from its stage")
+        header = manifest.read_header(text)
+        found = manifest.read_entries(text, header)
+        digest.add(number, pieces_digest.record_in_set(number, text))
+        size += 0 if header.piece else len(text)
+        if size > _MANIFESTS_LIMIT:
+            raise Spoilt(f"its manifests are past the limit of {_MANIFESTS_LIMIT >> 20} MiB")
+        if large:
+            is_sound = _follows(*large, header, found[0])
+        else:
+            is_sound = (header.first, header.piece, found[0].offset) == (len(entries), 0, 0)
+            entries += found
+        large = (header, found[0]) if header.piece + 1 < header.pieces else None
+        if not is_sound or (not large and found[0].offset + found[0].length != found[0].size):
+            raise Spoilt("its packets do not fit together")
+        if header.pieces > 1:
+            entries[-1] = found[0]
+            entries[-1].digest = bytes.fromhex(header.file_digest)  # Known with its last piece.
+    if large or not len({entry.path for entry in entries}) == len(entries) == seal.set_files:
+        raise Spoilt("its packets do not hold each of its files once")
+    if digest.hexdigest() != seal.pieces_digest:
+        raise Spoilt("the staged files are not those that the origin read")
+    return entries
+
+
+def _follows(header: Header, entry: Entry, next_header: Header, following: Entry) -> bool:
+    expected = (header.first, header.piece + 1, header.pieces, entry.path, entry.size)
+    found = (next_header.first, next_header.piece, next_header.pieces)
+    is_next = following.offset == entry.offset + entry.length
+    return is_next and (*found, following.path, following.size) == expected
+
+
+def _recall(stage: int, number: int) -> tuple[bytes, bytes]:
+    """How the packet was taken, and its manifest. Nothing, if that is missing or torn."""
+    name = b"%b/%d" % (_MANIFESTS, number)
+    with suppress(FileNotFoundError), durable.opened(name, durable.READ, dir_fd=stage) as fd:
+        kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + 33), 0)
+        if sha256(kept[33:]).digest() == kept[1:33]:
+            return kept[:1], kept[33:]
+    return b"", b""
+
+
+def _status_of_own(tree: Tree, directory: int, name: bytes, entry: Entry) -> os.stat_result:
+    """Raises if the name is taken by another entry of the set."""
+    status = os.lstat(name, dir_fd=directory)
+    tree.check_spelling(name)
+    if (stat.S_ISREG if entry.kind == "file" else stat.S_ISLNK)(status.st_mode):
+        return status
+    raise XferError("its set holds another kind of thing under that name")
+
+
+def _belongs_in_stage(name: str, mode: int) -> bool:
+    if os.fsencode(name) == _BALLAST:
+        return stat.S_ISREG(mode)
+    return os.fsencode(name) in (TREE, _MANIFESTS) and stat.S_ISDIR(mode)
+
+
+def _is_manifest(name: str, mode: int) -> bool:
+    return _is_number(name) is not None and stat.S_ISREG(mode)
+
+
+def _is_staged(tree: Tree, path: bytes) -> bool:
+    try:
+        directory, name = tree.parent_of(path)
+        return not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)
+    except FileNotFoundError:
+        return False
+
+
+def _directory(stage: int, name: bytes) -> AbstractContextManager[int]:
+    return durable.opened(name, durable.DIRECTORY, dir_fd=stage)

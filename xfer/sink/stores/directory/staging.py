@@ -1,0 +1,165 @@
+"""Verify a one-packet shipment, and write it under `.xfer/`. Nothing of it shows yet."""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from bus.names import id_of, owner
+from xfer.base.errors import XferError, cause
+from xfer.formats.packet.jar import Packet
+from xfer.formats.packet.manifest import Entry, Header
+from xfer.fs import durable, tree_walk
+from xfer.fs.durable import Barrier
+from xfer.fs.paths import Fingerprint, check_path
+from xfer.sink.stores.directory import file_writer, inherit_permissions, subtree_staging
+from xfer.sink.stores.directory.file_writer import Refusal
+from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.stores.directory.subtree_staging import Subtree
+
+# Errors that mean that something in a stage has gone, or is of the wrong kind.
+MISPLACED = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+class Spoilt(XferError):
+    """What was staged cannot be trusted, and must come again from its start."""
+
+
+class Staged(Struct, eq=False):
+    """A whole shipment, verified and ready to be published."""
+
+    stage: str
+    header: Header  # Of its last packet.
+    manifest: bytes
+    entries: list[Entry]
+    barrier: Barrier | None = None  # On its stage directory.
+    refusals: dict[int, str] = {}
+    # If it was only compared: the files of the inbox found equal, as they looked then.
+    matches: dict[int, Fingerprint] | None = None
+    # Of a set: the same for those of its files that were only compared, and which are confirmed.
+    seen: dict[int, Fingerprint] = {}
+    had: set[int] = set()
+    steps: int = 0  # Rises while a worker commits the set.
+    subtrees: list[Subtree] = []  # Each lies in the stage under the name of its first file.
+    has_progress: bool = False  # Its stage's record of the renames begun can be trusted.
+
+    def names(self) -> list[bytes]:
+        """Of its entries, in its stage."""
+        names = list(map(staged_name, range(len(self.entries))))
+        for subtree in self.subtrees:
+            root, start = names[subtree.indexes[0]], len(subtree.top)
+            for index in subtree.indexes:
+                names[index] = root + self.entries[index].path[start:]
+        return names
+
+
+def stage_name(shipment: str) -> str:
+    return f"{owner(shipment)}.{id_of(shipment)}"
+
+
+def staged_name(index: int) -> bytes:
+    # Padded, because ext4 searches a directory block name by name, and short names crowd it.
+    return b"%032d" % index
+
+
+def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> Barrier:
+    """Makes it if need be. `path` is where its first file goes, or empty if that is unknown."""
+    with inbox.opened() as opened:
+        if not os.access(stage, os.F_OK, dir_fd=opened.staging):
+            inherit_permissions.make_stage_for(inbox, opened, stage, path)
+        try:
+            os.mkdir(stage, dir_fd=opened.staging)
+        except FileExistsError:
+            if not stat.S_ISDIR(os.lstat(stage, dir_fd=opened.staging).st_mode):
+                remove_stage(opened, stage)
+                os.mkdir(stage, dir_fd=opened.staging)
+        with durable.opened(stage.encode(), tree_walk.SUBDIRECTORY, dir_fd=opened.staging) as fd:
+            return Barrier(fd, expected)
+
+
+def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> None:
+    """Remove what somebody else has put in a stage. The test gets each name and its mode."""
+    for name in os.listdir(directory):
+        with suppress(FileNotFoundError):
+            if not is_expected(name, os.lstat(name, dir_fd=directory).st_mode):
+                tree_walk.remove(directory, os.fsencode(name))
+
+
+def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
+    entries, payloads = packet.verify()
+    stage = stage_name(packet.header.shipment)
+    staged = Staged(stage, packet.header, packet.manifest.text, entries)
+    with inbox.opened() as opened:
+        remove_stage(opened, stage)
+        inbox.check_room(
+            opened.staging, sum([entry.length for entry in entries if not entry.holes])
+        )
+        if len(entries) > 1:
+            with Tree(inbox, opened) as tree:
+                paths = subtree_staging.nestable(entries)
+                staged.subtrees = subtree_staging.find(tree, paths, inbox.lately_staged)
+        if staged.subtrees:
+            with suppress(OSError, XferError):
+                return _write(inbox, opened, staged, payloads)
+            staged.subtrees = []  # File by file, a fault is that of one file alone.
+        return _write(inbox, opened, staged, payloads)
+
+
+def _write(inbox: Inbox, opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged:
+    os.mkdir(staged.stage, dir_fd=opened.staging)
+    try:
+        with durable.opened(staged.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+            staged.barrier = barrier = Barrier(fd, len(staged.entries))
+        made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
+        for index, name in enumerate(staged.names()):
+            try:
+                entry, payload = staged.entries[index], payloads[index]
+                write_entry(inbox, barrier, (barrier.fd, name), entry, payload)
+            except (OSError, Refusal) as error:
+                if staged.subtrees or not file_writer.is_refusal(error):
+                    raise
+                staged.refusals[index] = cause(error)
+        for name in made:
+            with durable.opened(name, durable.DIRECTORY, dir_fd=barrier.fd) as fd:
+                barrier.add(fd)
+        barrier.add(barrier.fd)
+    except (OSError, XferError):
+        remove_stage(opened, staged.stage)
+        raise
+    return staged
+
+
+def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
+    """All its directories before any file or symlink, so that no path leads through a symlink."""
+    paths = [staged.entries[index].path for index in subtree.indexes]
+    for path in paths:
+        check_path(path)
+    root, made = staged_name(subtree.indexes[0]), []
+    for directory in subtree_staging.directories_of(subtree.top, paths):
+        made.append(root + directory[len(subtree.top) :])
+        os.mkdir(made[-1], staged.header.mode_at(directory.count(b"/") + 1), dir_fd=stage)
+    return made
+
+
+def write_entry(
+    inbox: Inbox, barrier: Barrier, place: tuple[int, bytes], entry: Entry, payload: memoryview
+) -> None:
+    directory, name = place
+    if entry.kind == "file":
+        fd = os.open(name, file_writer.CREATE, 0o600, dir_fd=directory)
+        try:
+            file_writer.write_payload(fd, entry, payload)
+            if entry.holes:
+                os.ftruncate(fd, entry.size)
+            file_writer.set_metadata(fd, entry, inbox)
+            barrier.add(fd)
+        finally:
+            os.close(fd)
+    elif entry.kind == "symlink":
+        try:
+            os.symlink(payload.tobytes(), name, dir_fd=directory)
+        except (ValueError, FileNotFoundError, PermissionError) as error:
+            raise Refusal(f"the symlink cannot be made: {cause(error)}") from None
+        os.utime(name, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)

@@ -1,0 +1,79 @@
+"""Directories that an inbox lacks. Each is staged whole, so that one rename shows all its files.
+
+That only saves time. Whatever stands in the way, its files can still be delivered one by one.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from xfer.base.errors import XferError
+from xfer.formats.packet.manifest import Entry
+from xfer.sink.stores.directory.inbox import Tree
+
+_MOST_BYTES, _MOST_LEVELS = 900, 32  # Of a path. Each is named in full to a system call.
+_MOST_REMEMBERED = 20_000
+
+
+class Subtree(Struct, array_like=True):
+    top: bytes
+    indexes: list[int]  # Of the entries that are staged in it.
+
+
+def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
+    """The indexes and paths of those that a bundle may stage in a subtree."""
+    return [
+        (index, path)
+        for index, entry in enumerate(entries)
+        if entry.kind != "directory"
+        and len(path := entry.path) < _MOST_BYTES
+        and path.count(b"/") < _MOST_LEVELS
+    ]
+
+
+def find(
+    tree: Tree, paths: Iterable[tuple[int, bytes]], lately_staged: set[bytes]
+) -> list[Subtree]:
+    """A directory that an earlier shipment is about to make is not new to this one."""
+    within: dict[bytes, Subtree | None] = {b"": None}
+    found: list[Subtree] = []
+
+    def judge(directory: bytes) -> Subtree | None:
+        unknown = []
+        while directory not in within:
+            unknown.append(directory)
+            directory = directory.rpartition(b"/")[0]
+        subtree = within[directory]
+        for directory in reversed(unknown):
+            if not (subtree or directory in lately_staged) and _is_missing(tree, directory):
+                found.append(subtree := Subtree(directory, []))
+            within[directory] = subtree
+        return subtree
+
+    for index, path in paths:
+        directory = path.rpartition(b"/")[0]
+        if subtree := within[directory] if directory in within else judge(directory):
+            subtree.indexes.append(index)
+    if len(lately_staged) > _MOST_REMEMBERED:
+        lately_staged.clear()
+    lately_staged.update(within)
+    return found
+
+
+def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
+    """From the top down to each of the paths. Each comes before those in it."""
+    found = {top}
+    for directory in {path.rpartition(b"/")[0] for path in paths}:
+        while len(directory) > len(top) and directory not in found:
+            found.add(directory)
+            directory = directory.rpartition(b"/")[0]
+    return sorted(found)
+
+
+def _is_missing(tree: Tree, directory: bytes) -> bool:
+    try:
+        tree.check(directory)
+        tree.enter(directory, None)
+    except (OSError, XferError) as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -1,0 +1,1 @@
+"""Carry packets between nodes: the spool, routing, relaying and the links."""

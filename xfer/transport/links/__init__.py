@@ -1,0 +1,1 @@
+"""The kinds of link: network sessions, split hops, carried disks and the loopback."""

@@ -1,0 +1,106 @@
+"""One direction of a carried disk: `DIR/xfer-FROM+TO/`, with jars and events in it.
+
+Whatever is there is signed by its author, and is checked as if it had come over a link.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec import Struct
+
+from bus import buffers, keys, wire
+from bus.broadcast import Have
+from bus.errors import BusError
+from bus.link.messages import CONTROL_LIMIT, PACKET_LIMIT
+from xfer.base.errors import DamagedPacket
+from xfer.fs import durable
+from xfer.ledger.log import log_files
+from xfer.transport.router import Label
+
+_PURPOSE = b"xfer load"
+_EVENTS_MARGIN_BYTES = 4 << 20
+
+
+class Load(Struct):
+    """How far the loader had read the bus, and when."""
+
+    loaded_us: int
+    to: str
+    have: Have
+
+
+class _Signed(Struct):
+    load: bytes
+    signature: bytes
+
+
+class Hold:
+    def __init__(self, disk: Path, sender: str, receiver: str) -> None:
+        self.path = disk / f"xfer-{sender}+{receiver}"
+        self.note = self.path / "load"
+
+    def event_files(self) -> list[Path]:
+        return sorted(self.path.glob("[!.]*.log"))
+
+    def events(self) -> Iterator[bytes]:
+        for file in self.event_files():
+            yield from (batch.text for batch in log_files.batches_in(file))
+
+    def jars(self) -> list[Path]:
+        return sorted(self.path.glob("[!.]*.jar"))
+
+    def add_events(self, load: int, offset: int, text: bytes) -> None:
+        durable.make_directories(self.path)
+        with durable.opened(self.path / f"events-{load}.log", os.O_WRONLY | os.O_CREAT) as fd:
+            durable.write_at(fd, text, offset)
+            durable.sync(fd)
+
+    def add_packet(self, label: bytes, data: memoryview) -> bool:
+        """False if the disk is full. Some room is always left for events."""
+        durable.make_directories(self.path)
+        disk = os.statvfs(self.path)
+        if disk.f_bavail * disk.f_frsize < len(data) + _EVENTS_MARGIN_BYTES:
+            return False
+        name = f"{wire.decode(label, Label).packet}.{sha256(label).hexdigest()[:6]}"
+        durable.write_file(self.path / f"{name}.label", label)
+        durable.write_file(self.path / f"{name}.jar", data)
+        return True
+
+    def finish(self, load: Load, key: keys.SecretKey, older_events: list[Path]) -> None:
+        """The new events begin where the far end last said it was, so they replace the older."""
+        durable.make_directories(self.path)
+        text = wire.encode(load)
+        signed = _Signed(text, key.sign(_PURPOSE, sha256(text).digest()))
+        durable.write_file(self.note, wire.encode(signed))
+        self.remove([*older_events, *self.path.glob(".*.draft")])
+
+    def remove(self, files: list[Path]) -> None:
+        for file in files:
+            file.unlink(missing_ok=True)
+            if file.suffix == ".jar":
+                file.with_suffix(".label").unlink(missing_ok=True)
+        if files:
+            durable.sync_path(self.path)
+
+
+def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> Load | None:
+    with suppress(OSError, BusError), file.open("rb") as opened:
+        signed: _Signed = wire.decode(opened.read(CONTROL_LIMIT), _Signed)
+        digest = sha256(signed.load).digest()
+        if any(keys.verify(key, _PURPOSE, digest, signed.signature) for key in its_keys):
+            load: Load = wire.decode(signed.load, Load)
+            return load if load.to == to else None
+    return None
+
+
+def read_packet(jar: Path) -> tuple[Label, memoryview]:
+    with jar.with_suffix(".label").open("rb") as opened:
+        label: Label = wire.decode(opened.read(CONTROL_LIMIT), Label)
+    with durable.opened(jar, durable.READ) as fd:
+        data = buffers.take(min(os.fstat(fd).st_size, PACKET_LIMIT + 1))
+        if not durable.read_at(fd, data, 0):
+            raise DamagedPacket("it is cut short")
+    return label, data

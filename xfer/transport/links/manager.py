@@ -1,0 +1,171 @@
+"""A node's links: its sessions and its split hops, joined to the bus, the router and the origin.
+
+Sockets, or a simulation, report to this.
+"""
+
+import itertools
+from collections.abc import Callable, Container
+from typing import Any
+
+from bus.broadcast import Broadcast
+from bus.clock import Clock
+from bus.errors import BusError
+from bus.lines import harmless
+from bus.link import session
+from bus.link.messages import Frames
+from bus.link.room import Room
+from bus.link.session import Neighbour, Session, trim_partials
+from bus.streams import Topic
+from xfer.base.actions import Post, Report, ignore
+from xfer.config.model import Peer
+from xfer.formats.events import Disconnected
+from xfer.origin.origin import Origin
+from xfer.transport.links.split_hop import Splitter
+from xfer.transport.router import ADVERT, Router
+from xfer.transport.routes import Routes
+
+
+class Links:
+    def __init__(
+        self,
+        name: str,
+        bus: Broadcast,
+        routes: Routes,
+        router: Router,
+        origin: Origin,
+        clock: Clock,
+        emit: Callable[[Any], None],
+    ) -> None:
+        self._name, self._bus, self._routes, self._router = name, bus, routes, router
+        self._origin, self._clock, self._emit = origin, clock, emit
+        self.sessions: dict[int, Session] = {}
+        self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
+        self.on_up: Callable[[str], None] = ignore
+        self._room = Room()
+        self.neighbours: dict[str, Neighbour] = {}
+        self._splitters: dict[str, Splitter] = {}
+        self._said: dict[str, str] = {}
+
+    def set_peers(self, peers: dict[str, Peer]) -> None:
+        before = self._routes.peers
+        self._routes.configure(peers)
+        for link in list(self.sessions.values()):
+            peer = peers.get(link.peer)
+            if peer is None or set(before.get(link.peer, peer).keys) - set(peer.keys):
+                link.close("its key is no longer known here")
+        self._origin.troubled(before.keys() - peers.keys(), "it is no longer a peer", True)
+        self._origin.troubled(peers.keys() - before.keys(), "")
+        for name in [name for name in self._splitters if not (name in peers and peers[name].split)]:
+            self._router.link_down(self._splitters[name].link)
+            self._splitters.pop(name).close()
+        for name, peer in peers.items():
+            if name in self.neighbours:
+                self.neighbours[name].throttle.timetable = peer.rate
+            if peer.split:
+                self._splitter(name).piece_bytes = peer.split
+
+    def cut(self, peers: Container[str], reason: str) -> None:
+        for link in [link for link in self.sessions.values() if link.peer in peers]:
+            link.close(reason)
+
+    def tick(self) -> None:
+        """A send that a pause holds up should say so."""
+        for peer, where in self._routes.pauses().items():
+            held = [s for s in self._routes.served_by(peer) if not self._routes.is_live(s, 9)]
+            whom = self._name if where == peer else peer
+            self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
+
+    def connected(self, link: int, peer: str) -> None:
+        neighbour = self.neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))
+        neighbour.throttle.timetable = self._routes.peers[peer].rate
+        self.sessions[link] = Session(link, self._name, neighbour, self._clock, self._emit)
+
+    def received(self, link: int, frames: Frames) -> None:
+        if link in self.sessions:
+            self.sessions[link].on_frames(frames)
+
+    def disconnected(self, link: int, reason: str) -> None:
+        if link in self.sessions:
+            self.sessions[link].end(reason)
+
+    def unreachable(self, peer: str, reason: str, final: bool) -> None:
+        reason = harmless(reason)
+        if all(link.peer != peer for link in self.sessions.values()):
+            self._origin.troubled(set(self._routes.served_by(peer)) - {peer}, f"{peer}: {reason}")
+            self._origin.troubled([peer], reason, final and self._routes.count(peer) == 1)
+            self._tell_once(peer, reason)
+
+    def on_log_trouble(self, node: str, cause: str) -> None:
+        reason = f"{node} cannot write its log: {harmless(cause)}"
+        is_ours = node == self._name
+        self._origin.troubled(
+            self._routes.peers if is_ours else self._routes.served_by(node), reason
+        )
+        self._tell_once(node, reason)
+
+    def trouble_of(self, peer: str) -> str:
+        said = self._said.get(peer, "")
+        return "" if said == "linked" else said
+
+    def received_toward(self, sink: str) -> int:
+        """The bytes of packets that have come from the neighbours on the way to it."""
+        hops = self._routes.toward(sink) & self.neighbours.keys()
+        return sum(self.neighbours[hop].received_bytes for hop in hops)
+
+    def is_busy(self) -> bool:
+        """Syncs gather meanwhile, so the node must be drained as soon as there is a lull."""
+        return any(map(Session.is_busy, self.sessions.values()))
+
+    def say_goodbye(self) -> None:
+        for link in list(self.sessions.values()):
+            link.close()
+
+    def route(self, action: session.Action) -> None:
+        match action:
+            case session.Up(link, peer):
+                self.on_up(peer)
+                self._bus.link_up(link, peer)
+                self._router.link_up(self.sessions[link])
+                self._origin.troubled(self._routes.served_by(peer), "")
+                self._tell_once(peer, "linked")
+            case session.Down(link, peer, reason, final):
+                del self.sessions[link]
+                linked = {other.peer for other in self.sessions.values()}
+                gone = (n for n in self.neighbours.values() if n.name not in linked)
+                trim_partials(gone, self._clock.now_s)
+                self._bus.link_down(link)
+                self._router.link_down(link)
+                if reason:
+                    self._emit(Post(Topic(self._name), [Disconnected(peer, reason[:1000])]))
+                    self.unreachable(peer, reason[:1000], final)
+            case session.ControlArrived(link, label, data):
+                try:
+                    if label == ADVERT:
+                        self._router.on_advert(self.sessions[link], data)
+                    else:
+                        self._bus.on_message(link, data)
+                except BusError as error:
+                    self.sessions[link].close(str(error))
+            case session.PacketArrived():
+                self._router.on_packet(self.sessions[action.link], action)
+            case session.PacketTaken():
+                self._router.on_taken(action)
+            case session.Moved(peer, packet_bytes):
+                self._routes.moved(peer)
+                self._origin.moved(self._routes.served_by(peer), packet_bytes)
+
+    def _splitter(self, peer: str) -> Splitter:
+        if peer not in self._splitters:
+            number, shipper = next(self.own_numbers), self._origin.child_shipper
+            self._splitters[peer] = Splitter(
+                number, self._name, peer, shipper, self._clock, self._emit
+            )
+            self._router.link_up(self._splitters[peer], is_split=True)
+        return self._splitters[peer]
+
+    def _tell_once(self, peer: str, text: str) -> None:
+        """For the operator of a standing node. A send reports for itself."""
+        is_standing = peer == self._name or self._routes.is_configured(peer)
+        if is_standing and self._said.get(peer) != text:
+            self._said[peer] = text
+            self._emit(Report("status", f"{peer}: {text}"))

@@ -1,0 +1,280 @@
+"""Check what arrives, hand over what is for this node, and queue the rest for its sinks.
+
+A relay's copies are caches. It never speaks for a sink: it only says what it holds when the
+origin asks, and says so when it drops something.
+"""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from bus.clock import Clock
+from bus.names import owner
+from bus.streams import Topic
+from xfer.base.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
+from xfer.base.errors import DamagedPacket, cause
+from xfer.base.ranges import Ranges
+from xfer.formats.events import (
+    Asked,
+    Dropped,
+    Fits,
+    Holds,
+    Loaded,
+    Planned,
+    Rejected,
+    Relayed,
+    Released,
+    Reordered,
+    Retired,
+    Started,
+    Waiting,
+)
+from xfer.formats.packet.jar import NESTING_LIMIT, Packet
+from xfer.formats.packet.manifest import Header
+from xfer.ledger import origin_quotas
+from xfer.ledger.fold import Fact, Ledger
+from xfer.transport.routes import Routes
+from xfer.transport.spool.queues import Queues
+from xfer.transport.topic_access import Audience
+
+_REPEAT_AFTER_S = 1.0
+_RETIRED = "its operator has retired {}"
+
+
+class _Passing(Struct):
+    """What this process has done for one shipment."""
+
+    vias: set[str] = set()
+    is_logged: bool = False
+    passed: dict[str, Ranges] = {}
+    onward: dict[str, set[str]] = {}  # For each sink, the next hops used.
+    loaded_us: dict[str, int] = {}  # For each sink, when its last packet went onto a disk.
+    dropped_at_s: dict[str, float] = {}
+
+
+class Relay:
+    def __init__(
+        self,
+        ledger: Ledger,
+        routes: Routes,
+        audience: Audience,
+        queues: Queues,
+        deliver: Callable[[Packet, Arrived], None],
+        clock: Clock,
+        emit: Emit,
+    ) -> None:
+        self._name, self._ledger = ledger.node, ledger
+        self._routes, self._audience = routes, audience
+        self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
+        self._passing: dict[str, _Passing] = {}
+        self._last_note = ""
+        self._unlogged: dict[tuple[str, str], None] = {}
+        for name, shipment in ledger.shipments.items():
+            if shipment.sent and owner(name) != self._name:
+                passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
+                loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
+                self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
+        queues.priority_of, queues.asked_on = self._priority_of, ledger.asked_on
+        queues.reload(self._plan_for)
+
+    def on_arrived(self, arrived: Arrived) -> None:
+        try:
+            packet = self._opened(arrived)
+        except DamagedPacket as error:
+            self._emit(Post(Topic(self._name), [Rejected(arrived.via, cause(error))]))
+            self._note(f"a packet from {arrived.via} is damaged: {error}")
+            arrived.done(False)
+            return
+        header = packet.header
+        if header.origin in self._ledger.decisions.paused_peers:
+            for sink in arrived.sinks:
+                lost = Lost(header.shipment, sink, f"its operator has paused {header.origin}")
+                self.on_lost(lost, header.bus_topic())
+            arrived.done(False)
+            return
+        if (
+            header.asks == "fetch"
+            and header.shipment in self._ledger.shipments
+            and not arrived.nesting
+        ):
+            self._audience.note_way_back(header, arrived.via)
+        onward = [sink for sink in arrived.sinks if sink != self._name]
+        if onward and self._name in arrived.sinks:
+            arrived.done = _after_both(arrived.done)
+        if self._name in arrived.sinks:
+            self._deliver(packet, arrived)
+        if onward:
+            self._forward(packet, arrived, onward)
+
+    def on_passed(self, passed: Passed) -> None:
+        if passed.via and self._plan_for(passed.shipment, passed.sink):
+            passing = self._passing.setdefault(passed.shipment, _Passing())
+            passing.passed.setdefault(passed.sink, Ranges()).add(passed.number)
+            passing.onward.setdefault(passed.sink, set()).add(passed.via)
+            if passed.loaded_us:
+                passing.loaded_us[passed.sink] = passed.loaded_us
+                self._unlogged[passed.shipment, passed.sink] = None
+
+    def log_progress(self) -> None:
+        """What went onto a disk must be remembered for as long as that travels."""
+        unlogged, self._unlogged = self._unlogged, {}
+        for name, sink in unlogged:
+            if passing := self._passing.get(name):
+                loaded = Loaded(name, sink, passing.passed[sink].copy(), passing.loaded_us[sink])
+                self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
+
+    def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
+        shipment = self._ledger.shipments.get(lost.shipment)
+        if shipment:
+            said_at_s = self._passing.setdefault(lost.shipment, _Passing()).dropped_at_s
+            if self._clock.now_s < said_at_s.get(lost.sink, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
+                return
+            said_at_s[lost.sink], topic = self._clock.now_s, shipment.topic
+        if topic:
+            self._emit(Post(topic, [Dropped(lost.shipment, lost.sink, lost.reason)]))
+            self._note(f"dropped a packet of {owner(lost.shipment)}: {lost.reason}")
+
+    def on_fact(self, fact: Fact) -> None:
+        event = fact.event
+        if isinstance(event, Released):
+            self._passing.pop(event.shipment, None)
+        elif isinstance(event, Planned | Asked) and fact.shipment and fact.shipment.plan.answers:
+            self._audience.lead_back(fact.shipment)
+        elif isinstance(event, Reordered):
+            self._queues.reorder(event.shipment, event.priority)
+        elif isinstance(event, Retired):
+            self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
+        elif fact.topic.origin != self._name:
+            self._heed_room(fact)
+        if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
+            return
+        if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
+            self._queues.release(f"{event.shipment}/{event.sink}")
+        plan = self._plan_for(event.shipment, event.sink)
+        has_way_back = self._ledger.asked_on(event.shipment) in self._routes.back
+        if plan and (self._routes.is_configured(event.sink) or has_way_back):
+            passing = self._passing.get(event.shipment, _Passing())
+            holds = Holds(
+                event.shipment,
+                event.sink,
+                event.serial,
+                self._queues.numbers(event.shipment, event.sink),
+                passed=passing.passed.get(event.sink, Ranges()).copy(),
+                stuck=not self._routes.is_live(event.sink, self._priority_of(plan)),
+                forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
+                loaded_us=passing.loaded_us.get(event.sink, 0),
+                unloaded=self._ledger.unloaded(fact.topic),
+                sets=True,
+            )
+            self._emit(Post(fact.topic, [holds]))
+        elif (
+            fact.shipment
+            and event.sink not in fact.shipment.receipts
+            and event.shipment in self._passing
+        ):
+            self._emit(
+                Post(fact.topic, [Holds(event.shipment, event.sink, event.serial, sets=True)])
+            )
+
+    def _heed_room(self, fact: Fact) -> None:
+        """A sink that has restarted has forgotten what it lacked room for, and must be tried."""
+        event, sink = fact.event, fact.author
+        if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
+            self._queues.hold_back(event.shipment, sink)
+        elif isinstance(event, Fits | Holds):
+            self._queues.let_go(sink, event.shipment)
+        elif isinstance(event, Started):
+            self._queues.let_go(sink)
+
+    def _opened(self, arrived: Arrived) -> Packet:
+        packet = Packet(arrived.data)
+        header, topic = packet.header, packet.header.bus_topic()
+        if not self._audience.is_signed_by_origin(header):
+            raise DamagedPacket(f"it is not signed by the key of {header.origin}")
+        shipment = self._ledger.shipments.get(header.shipment)
+        is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)
+        if not is_addressed or (shipment and shipment.topic != topic):
+            raise DamagedPacket("it is not meant for where it was sent")
+        if max(len(header.names) - 1, arrived.nesting) > NESTING_LIMIT:
+            raise DamagedPacket(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
+        is_direct = arrived.sinks == (self._name,) and header.origin == arrived.via
+        # A rebuilt packet came in pieces that were each checked here.
+        is_trusted = arrived.nesting or self._routes.is_configured(arrived.via)
+        if not (is_trusted or (is_direct and not header.parent)):
+            raise DamagedPacket(f"{arrived.via} was only invited, and may only deliver here")
+        return packet
+
+    def _forward(self, packet: Packet, arrived: Arrived, onward: list[str]) -> None:
+        header, topic, sinks = packet.header, packet.header.bus_topic(), []
+        asked_on = self._ledger.asked_on(header.shipment)
+        for sink in onward:
+            if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
+                if self._ledger.has_no_room_for(header.shipment):
+                    why = origin_quotas.REASON.format(header.origin, self._name)
+                    self.on_lost(Lost(header.shipment, sink, why), topic)
+                continue
+            if sink in self._ledger.decisions.retired:
+                self.on_lost(Lost(header.shipment, sink, _RETIRED.format(sink)), topic)
+            elif reason := self._routes.refusal(sink, arrived.came_by, asked_on):
+                self.on_lost(Lost(header.shipment, sink, reason), topic)
+            else:
+                sinks.append(sink)
+        if not sinks:
+            arrived.done(False)
+            return
+
+        def queue() -> None:
+            passing.is_logged = True
+            is_survey = header.purpose == "survey"
+            wanted = [s for s in sinks if is_survey or self._plan_for(header.shipment, s)]
+            data, is_hollow = arrived.data, packet.is_hollow
+            self._queues.add(header, wanted, data, is_hollow, arrived.came_by, arrived.done)
+
+        def verified(_: object) -> None:
+            said = [Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))]
+            is_news = header.purpose != "survey" and arrived.via not in passing.vias
+            passing.vias.add(arrived.via)
+            # The first must wait until its plan is on our disk, and so ahead of it on every link.
+            self._emit(
+                Post(topic, said if is_news else [], then=None if passing.is_logged else queue)
+            )
+            if passing.is_logged:
+                queue()
+
+        def damaged(error: Exception) -> None:
+            reason = f"a packet from {arrived.via} is damaged: {cause(error)}"
+            for sink in sinks:
+                self.on_lost(Lost(header.shipment, sink, reason), topic)
+            arrived.done(False)
+
+        passing = _Passing()
+        if header.shipment in self._ledger.shipments:
+            passing = self._passing.setdefault(header.shipment, passing)
+        self._emit(Work("write", packet.verify, verified, damaged))
+
+    def _plan_for(self, name: str, sink: str) -> Planned | None:
+        """The plan, if the sink still needs that shipment."""
+        shipment = self._ledger.shipments.get(name)
+        if shipment and sink in shipment.plan.to and sink not in shipment.receipts:
+            return shipment.plan
+        return None
+
+    def _priority_of(self, planned: Planned | Header) -> int:
+        shipment = self._ledger.shipments.get(planned.shipment)
+        return planned.priority if shipment is None else shipment.priority()
+
+    def _note(self, text: str) -> None:
+        if text != self._last_note:
+            self._last_note = text
+            self._emit(Report("note", text))
+
+
+def _after_both(done: Callable[[bool], None]) -> Callable[[bool], None]:
+    results: list[bool] = []
+
+    def collect(kept: bool) -> None:
+        results.append(kept)
+        if len(results) == 2:
+            done(any(results))
+
+    return collect

@@ -1,0 +1,252 @@
+"""The ways out toward each sink, and which of them to use now.
+
+Neighbours tell each other which sinks they have a live way to. Live ways are used together. If
+there is none, packets go to the relays that are up, which hold them. Fallbacks are used while the
+usual ways make no progress.
+"""
+
+from collections.abc import Callable, Iterable, Sequence, Set
+
+from msgspec import Struct
+
+from bus.clock import Clock
+from bus.streams import Node, Topic
+from xfer.config.model import Peer
+from xfer.transport.spool.queued_packet import Line
+
+_FALLBACK_AFTER_S = 5.0
+HOP_LIMIT = 16
+
+
+class Exit(Struct, frozen=True):
+    peer: str
+    is_split: bool = False  # Through child shipments to that peer, and not a link to it.
+
+
+class Way(Struct):
+    least_priority: int
+    nodes: list[Node]  # Between here and the sink.
+
+
+class Advert(Struct):
+    asks: list[Node] = []  # The sinks that the speaker reaches through the hearer.
+    live: dict[Node, Way] = {}  # Of those asked for.
+    full: list[Node] = []
+    pauses: bool = False  # The speaker's operator has paused the hearer, who should send nothing.
+
+
+class Routes:
+    def __init__(self, name: str, clock: Clock) -> None:
+        self._name, self._clock = name, clock
+        self.peers: dict[str, Peer] = {}
+        self._paused: frozenset[str] = frozenset()
+        self.back: dict[Topic, str] = {}  # Whence a node with no `via` last asked to fetch on each.
+        self._linked: dict[str, int] = {}
+        self._at_hand: set[str] = set()  # Peers whose disk is plugged in.
+        self._adverts: dict[str, Advert] = {}
+        self._moved_at_s: dict[str, float] = {}
+        self._fine_at_s: dict[str, float] = {}
+        self._falling_back: set[str] = set()
+        self._ways: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
+        self._chosen: dict[Line, list[Exit]] = {}
+        self._toward: dict[str, frozenset[str]] = {}
+        self._served: dict[str, tuple[str, ...]] = {}
+
+    def configure(self, peers: dict[str, Peer]) -> None:
+        self.peers, self._ways, self._chosen, self._toward = peers, {}, {}, {}
+        self._served = {}
+
+    def pause(self, peers: Iterable[str]) -> None:
+        """These, and no others."""
+        self._paused, self._chosen = frozenset(peers), {}
+
+    def pauses(self) -> dict[str, str]:
+        """The peers with which no packets pass, each with the node where that was decided."""
+        theirs = {peer: peer for peer, advert in self._adverts.items() if advert.pauses}
+        return theirs | dict.fromkeys(self._paused, self._name)
+
+    def learn_way_back(self, asked_on: Topic, via: str) -> None:
+        if self.back.get(asked_on) != via:
+            self.back[asked_on], self._chosen = via, {}
+
+    def hops_back(self, asked_on: Topic | None) -> frozenset[str]:
+        """Only for answers to that topic's questions. All else goes as the configuration says."""
+        return self.toward(self.back[asked_on]) if asked_on in self.back else frozenset()
+
+    def count(self, sink: str) -> int:
+        """Of the first hops that the configuration names for it."""
+        peer = self.peers.get(sink)
+        if peer is None:
+            return 0
+        return len(peer.via + peer.fallback) + (bool(peer.address) or not peer.via)
+
+    def has_another(self, sink: str, used: Set[str]) -> bool:
+        """Whether what went by those first hops could take another way now."""
+        back = (self.hops_back(topic) for topic in self.back if topic.origin == sink)
+        return self.count(sink) > 1 or not used <= self.toward(sink).union(*back)
+
+    def toward(self, node: str) -> frozenset[str]:
+        """The peers that something for the node may pass through, itself included."""
+        if node not in self._toward:
+            peer = self.peers.get(node)
+            hops = peer.via + peer.fallback if peer else ()
+            self._toward[node] = frozenset([node]).union(*map(self.toward, hops))
+        return self._toward[node]
+
+    def served_by(self, peer: str) -> tuple[str, ...]:
+        if peer not in self._served:
+            self._served[peer] = tuple(sink for sink in self.peers if peer in self.toward(sink))
+        return self._served[peer]
+
+    def is_configured(self, name: str) -> bool:
+        return name in self.peers and self.peers[name].is_configured
+
+    def avoided(self, sink: str, came_by: Sequence[str]) -> frozenset[str]:
+        return self.toward(sink).intersection(came_by)
+
+    def refusal(
+        self, sink: str, came_by: Sequence[str], asked_on: Topic | None = None
+    ) -> str | None:
+        """Why a packet that came this way cannot go on."""
+        peer = self.peers.get(sink, Peer(b"") if asked_on in self.back else None)
+        if peer is None or not peer.is_configured:
+            return f"there is no route to {sink}. Add [peers.{sink}] to its xfer.toml"
+        way = " > ".join([*came_by, self._name])
+        if len(came_by) >= HOP_LIMIT:
+            return f"the route to {sink} is past the limit of {HOP_LIMIT} hops: {way}"
+        hops = peer.via + peer.fallback
+        is_direct = peer.address or peer.disk or not hops or sink in self._linked
+        if self._name in came_by or not (is_direct or set(hops) - set(came_by)):
+            back = "" if self._name in came_by else f" > {hops[0]}"
+            return f"the route to {sink} is a loop: {way}{back}. Correct `via` on one of them"
+        return None
+
+    def link_changed(self, peer: str, change: int, is_disk: bool = False) -> None:
+        if is_disk:
+            (self._at_hand.add if change > 0 else self._at_hand.discard)(peer)
+        elif count := self._linked.pop(peer, 0) + change:
+            self._linked[peer] = count
+        else:
+            self._adverts.pop(peer, None)
+        self._chosen = {}
+
+    def on_advert(self, peer: str, advert: Advert) -> None:
+        self._adverts[peer], self._chosen = advert, {}
+
+    def advert_for(self, neighbour: str, full: Sequence[str]) -> Advert:
+        if neighbour in self._paused or not self.is_configured(neighbour):
+            return Advert(pauses=neighbour in self._paused)
+        asks = [sink for sink in self.served_by(neighbour) if sink != neighbour]
+        asked = self._adverts.get(neighbour, Advert()).asks
+        ways = {sink: self._live_way(sink, neighbour) for sink in asked if sink in self.peers}
+        live = {sink: way for sink, way in ways.items() if way is not None}
+        return Advert(asks, live, [sink for sink in asked if sink in full and sink not in live])
+
+    def moved(self, peer: str) -> None:
+        self._moved_at_s[peer] = self._clock.now_s
+
+    def is_live(self, sink: str, priority: int) -> bool:
+        way = self._live_way(sink)
+        return way is not None and way.least_priority <= priority
+
+    def tick(self, is_waiting: Callable[[str], bool]) -> None:
+        now_s, before = self._clock.now_s, set(self._falling_back)
+        for sink, peer in self.peers.items():
+            if not peer.fallback:
+                continue
+            live = [way for way in self._exits(sink, True)[0] if self._is_live(way, sink, 9)]
+            fine_at_s = self._fine_at_s.setdefault(sink, now_s)
+            hops = frozenset().union(*(self.toward(way.peer) for way in live)) - set(peer.fallback)
+            if live and not is_waiting(sink):
+                fine_at_s = now_s
+            fine_at_s = max([fine_at_s, *(self._moved_at_s.get(hop, 0.0) for hop in hops)])
+            self._fine_at_s[sink] = fine_at_s
+            is_stalled = now_s - fine_at_s >= _FALLBACK_AFTER_S
+            (self._falling_back.add if is_stalled else self._falling_back.discard)(sink)
+        if before != self._falling_back:
+            self._chosen = {}
+
+    def chosen(self, line: Line) -> list[Exit]:
+        if line not in self._chosen:
+            self._chosen[line] = self._choose(line)
+        return self._chosen[line]
+
+    def is_stalled(self, line: Line) -> bool:
+        """A split hop lets go of a packet only when its far end has it, however long that takes."""
+        ways = self.chosen(line)
+        return all(way.is_split and not self.is_live(way.peer, line.priority) for way in ways)
+
+    def _is_paused(self, peer: str) -> bool:
+        return peer in self._paused or (peer in self._adverts and self._adverts[peer].pauses)
+
+    def _choose(self, line: Line) -> list[Exit]:
+        if line.sink in self._paused:
+            return []
+        usual, spare = self._exits(line.sink, line.is_cut)
+        back = map(Exit, sorted(self.hops_back(line.asked_on) - self.toward(line.sink)))
+        usual, spare = (
+            [way for way in ways if way.peer not in line.avoid and self._is_up(way, line)]
+            for ways in ([*usual, *back], spare)
+        )
+        at_hand = self._at_hand - line.avoid - self._paused
+        disks = [Exit(peer) for peer in sorted(at_hand & self.toward(line.sink))]
+        live = [way for way in usual if self._is_live(way, line.sink, line.priority)]
+        live_spare = [way for way in spare if self._is_live(way, line.sink, line.priority)]
+        if line.sink in self._falling_back:
+            return disks + (live + live_spare or spare or usual)
+        return disks + (live if live or live_spare else usual)
+
+    def _exits(self, sink: str, is_cut: bool) -> tuple[list[Exit], list[Exit]]:
+        """The usual ones, and the fallbacks."""
+        if (sink, is_cut) not in self._ways:
+            peer = self.peers.get(sink, Peer(b""))
+            usual, spare = [Exit(sink, bool(peer.split) and not is_cut)], list[Exit]()
+            for hop in () if usual[0].is_split else peer.via + peer.fallback:
+                first, second = self._exits(hop, False)
+                (usual if hop in peer.via else spare).extend(first)
+                spare += second
+            self._ways[sink, is_cut] = usual, spare
+        return self._ways[sink, is_cut]
+
+    def _is_up(self, way: Exit, line: Line) -> bool:
+        if self._is_paused(way.peer):
+            return False
+        if way.is_split:  # A disk takes packets whole.
+            onward = self.chosen(Line(way.peer, True, line.priority))
+            return any(
+                other.is_split or other.peer in self._linked
+                for other in onward
+                if self._admits(other, line)
+            )
+        advert = self._adverts.get(way.peer)
+        takes_it = way.peer == line.sink or (advert is not None and line.sink not in advert.full)
+        return way.peer in self._linked and takes_it and self._admits(way, line)
+
+    def _admits(self, way: Exit, line: Line) -> bool:
+        return way.is_split or line.priority >= self._least_priority(way.peer)
+
+    def _least_priority(self, neighbour: str) -> int:
+        return self.peers[neighbour].min_priority if neighbour in self.peers else 0
+
+    def _is_live(self, way: Exit, sink: str, priority: int) -> bool:
+        if way.is_split and way.peer not in self._linked:
+            return self.is_live(way.peer, priority)
+        found = self._way_through(way.peer, sink)
+        return found is not None and found.least_priority <= priority
+
+    def _way_through(self, peer: str, sink: str) -> Way | None:
+        if self._is_paused(peer) or sink in self._paused:
+            return None
+        least = self._least_priority(peer)
+        if peer == sink:
+            return Way(least, []) if peer in self._linked else None
+        way = self._adverts.get(peer, Advert()).live.get(sink)
+        if way is None or self._name in way.nodes or len(way.nodes) >= HOP_LIMIT:
+            return None
+        return Way(max(least, way.least_priority), [peer, *way.nodes])
+
+    def _live_way(self, sink: str, without: str = "") -> Way | None:
+        """The one that takes the most."""
+        ways = (self._way_through(peer, sink) for peer in sorted(self.toward(sink)))
+        usable = (way for way in ways if way is not None and without not in way.nodes)
+        return min(usable, key=lambda way: (way.least_priority, len(way.nodes)), default=None)

@@ -1,0 +1,109 @@
+"""Where queued packets lie. Both stores hold caches: the origin can make any packet again."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from bus import buffers
+from xfer.base.actions import Lane
+from xfer.fs import durable
+
+
+class Store(Protocol):
+    lane: Lane
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        """Queue one packet for each of the sinks, holding its bytes once."""
+
+    def get(self, name: str, sink: str) -> memoryview:
+        """Raises FileNotFoundError if it is not there."""
+
+    def remove(self, name: str, sink: str) -> None: ...
+
+    def held(self) -> dict[str, list[str]]:
+        """For each sink with anything queued, the names in order."""
+
+
+class MemoryStore:
+    lane: Lane = "now"
+
+    def __init__(self) -> None:
+        self._packets: dict[tuple[str, str], memoryview] = {}
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        self._packets |= {(name, sink): data for sink in sinks}
+
+    def get(self, name: str, sink: str) -> memoryview:
+        if (name, sink) not in self._packets:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return self._packets[name, sink]
+
+    def remove(self, name: str, sink: str) -> None:
+        self._packets.pop((name, sink), None)
+
+    def held(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, sink in sorted(self._packets):
+            found.setdefault(sink, []).append(name)
+        return found
+
+
+class DirectoryStore:
+    """`queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
+
+    lane: Lane = "spool"
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.min_free_of: Callable[[int], int] = lambda _: 0
+
+    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
+        first, *others = files = [self._file(name, sink) for sink in sinks]
+        for file in files:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        disk = os.statvfs(self._root)
+        min_free = self.min_free_of(disk.f_blocks * disk.f_frsize)
+        if disk.f_bavail * disk.f_frsize - len(data) < min_free:
+            raise OSError(errno.ENOSPC, "its disk is down to `min_free`")
+        durable.write_file(first, data, 0o600, synced=False)
+        for file in others:
+            file.unlink(missing_ok=True)
+            file.hardlink_to(first)
+
+    def get(self, name: str, sink: str) -> memoryview:
+        with durable.opened(self._file(name, sink), durable.READ) as fd:
+            data = buffers.take(os.fstat(fd).st_size)
+            if not durable.read_at(fd, data, 0):
+                raise OSError(errno.EIO, "the packet shrank while it was read")
+        return data
+
+    def remove(self, name: str, sink: str) -> None:
+        self._file(name, sink).unlink(missing_ok=True)
+
+    def held(self) -> dict[str, list[str]]:
+        found = {}
+        for queue in sorted(self._root.glob("*/")):
+            with suppress(OSError):
+                names = os.listdir(queue)
+                if jars := sorted(name[:-4] for name in names if name.endswith(".jar")):
+                    found[queue.name] = jars
+                for name in names:
+                    if name.endswith(".draft") and name.startswith("."):
+                        (queue / name).unlink()
+        return found
+
+    def size(self, name: str, sink: str) -> int | None:
+        try:
+            return os.stat(f"{self._root}/{sink}/{name}.jar").st_size
+        except OSError:
+            return None
+
+    def set_aside(self, name: str, sink: str) -> None:
+        """Keep the last damaged packet as evidence, beside the queues."""
+        durable.write_file(self._root.with_name("damaged.jar"), self.get(name, sink), synced=False)
+
+    def _file(self, name: str, sink: str) -> Path:
+        return self._root / sink / f"{name}.jar"
