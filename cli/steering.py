@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from xfer.config.home import Home
     from xfer.runtime.control.client import OnReport, P
     from xfer.runtime.control.requests import Performable, Verb
-    from xfer.runtime.tasks.steering import Steered
+    from xfer.runtime.tasks.steering import SteeringProgress
 
 
 def steer(
@@ -21,13 +21,13 @@ def steer(
     targets: Iterable[bytes] = (),
     priority: int = 5,
     on_report: "OnReport | None" = None,
-) -> "Steered":
+) -> "SteeringProgress":
     from xfer.runtime.control.requests import SteerRequest
-    from xfer.runtime.tasks.steering import Steered
+    from xfer.runtime.tasks.steering import SteeringProgress
 
     request = SteerRequest(verb, tuple(targets), priority, operator())
     hint = "`xfer status` shows what is in force"
-    return decide(existing_home(home), request, Steered, hint, on_report)
+    return decide(existing_home(home), request, SteeringProgress, hint, on_report)
 
 
 def decide(

@@ -69,7 +69,7 @@ def scan(*paths):
 
 
 def header(originals=(), sinks=("archive",), number=1, origin="summit", algorithm="xxh3"):
-    terms = packing.Terms(Topic(origin, sinks), algorithm)
+    terms = packing.ShipmentSettings(Topic(origin, sinks), algorithm)
     plan = structs.replace(terms.plan(originals, sinks), shipment=shipment(number, origin))
     return header_of(plan, terms.topic, KEY.public)
 
@@ -77,8 +77,8 @@ def header(originals=(), sinks=("archive",), number=1, origin="summit", algorith
 def packer(*paths, **options):
     """Returns a function that makes the nth packet."""
     originals = scan(*paths)
-    cargo, first = packing.cargo(originals), header(originals, **options)
-    return lambda number: cargo.make(first, KEY, number, time.time_ns() // 1000)
+    made, first = packing.packer(originals), header(originals, **options)
+    return lambda number: made.make(first, KEY, number, time.time_ns() // 1000)
 
 
 def pack(*paths, **options):

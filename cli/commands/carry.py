@@ -20,10 +20,10 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
     from xfer.base.units import counted, format_size
     from xfer.runtime.control.requests import CarryRequest
     from xfer.runtime.run_request import perform
-    from xfer.transport.links.carried_disk import Visited
+    from xfer.transport.links.carried_disk import DiskVisitTally
 
     printer, request = Printer(), CarryRequest(os.path.abspath(bytes(directory)), peer)
-    done, was_interrupted = perform(open_home(home), request, Visited, printer)
+    done, was_interrupted = perform(open_home(home), request, DiskVisitTally, printer)
     if was_interrupted or done is None:
         complain("interrupted. Nothing is lost; run this again before the disk leaves.")
         return 1

@@ -61,7 +61,7 @@ def log(
     if count != "all" and not (count.isdecimal() and len(count) < 19):
         raise click.BadParameter(f"{count!r} is neither a count nor 'all'", param_hint="-n")
     now_us = time.time_ns() // 1000
-    only = event_reader.Filter(
+    only = event_reader.EventFilter(
         verbs=tuple(each.lower() for each in _listed(verb)),
         nodes=_listed(node),
         shipments=_listed(shipment),

@@ -19,6 +19,6 @@ def run(home: Path | None) -> None:
 
     node = open_home(home)
     daemon = Daemon(node, tell_operator, STAGES)
-    bound = daemon.station.bound
+    bound = daemon.runtime.bound
     complain(f"{node.name} is running{f', and listens on {bound}' if bound else ''}")
     daemon.run()

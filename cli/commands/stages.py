@@ -12,8 +12,8 @@ from cli.steering import decide, operator
 
 if TYPE_CHECKING:
     from xfer.config.home import Home
-    from xfer.sink.pipeline.operator_view import Entry
-    from xfer.sink.pipeline.requests import Order, Selection
+    from xfer.sink.pipeline.operator_view import StageEntry
+    from xfer.sink.pipeline.requests import EntrySelection, Order
 
 _STATUSES = ("waiting", "processing", "complete", "error", "held")
 _ORDERS: "dict[str, Order]" = {
@@ -63,7 +63,7 @@ def stages(
     from cli.display import stages as display
     from xfer.base.errors import UsageError, XferError, show
     from xfer.sink.pipeline.operator_view import entries_in
-    from xfer.sink.pipeline.requests import Selection
+    from xfer.sink.pipeline.requests import EntrySelection
 
     given = [name for name, is_given in orders.items() if is_given]
     if len(given) + ready + check > 1:
@@ -76,15 +76,15 @@ def stages(
         raise UsageError("a name is empty. Leave it out to mean every file.")
     node = existing_home(home)
     targets = tuple((os.fsencode(file), os.fsencode(os.path.realpath(file))) for file in files)
-    selection = Selection(targets, stage, status, origin)
+    selection = EntrySelection(targets, stage, status, origin)
     if given:
         return _order(node, given[0], selection, as_json)
     for target in targets if check else ():  # One that has yet to come is not ready.
-        if not any(entries_in(node, Selection((target,), origin=origin))):
+        if not any(entries_in(node, EntrySelection((target,), origin=origin))):
             raise XferError(f"{show(target[0])} has not entered the stages.")
     counts = {True: 0, False: 0}
 
-    def shown() -> Iterator["Entry"]:
+    def shown() -> Iterator["StageEntry"]:
         for entry in entries_in(node, selection):
             is_ready = entry.ready and entry.set_ready is not False
             counts[is_ready] += 1
@@ -106,14 +106,14 @@ def stages(
     return 1 if check and counts[False] else 0
 
 
-def _order(home: "Home", verb: str, selection: "Selection", as_json: bool) -> int:
+def _order(home: "Home", verb: str, selection: "EntrySelection", as_json: bool) -> int:
     from xfer.base.errors import XferError
     from xfer.base.units import counted
-    from xfer.runtime.tasks.stages import Ordered
+    from xfer.runtime.tasks.stages import StagesProgress
     from xfer.sink.pipeline.requests import StagesRequest
 
     request = StagesRequest(_ORDERS[verb], selection, operator())
-    done = decide(home, request, Ordered, "`xfer stages` shows how far it got")
+    done = decide(home, request, StagesProgress, "`xfer stages` shows how far it got")
     if as_json:
         say_json({_ORDERS[verb]: done.files})
     elif done.files:

@@ -16,7 +16,7 @@ from cli.common import (
 )
 
 if TYPE_CHECKING:
-    from xfer.catalog.storage.local_source import Site
+    from xfer.catalog.storage.local_source import LocalSource
 
 
 @click.group()
@@ -71,25 +71,25 @@ def expire(timeout: float, home: Path | None, as_json: bool) -> int:
     return _tend(home, True, timeout, as_json)
 
 
-def _site(home: Path | None) -> "Site":
+def _site(home: Path | None) -> "LocalSource":
     from xfer.catalog.database_url import require_extra
     from xfer.catalog.sessions.client import own_session
 
     if own_session():
         raise click.UsageError("a module cannot do this. Run it after the pipeline session")
     require_extra()
-    from xfer.catalog.storage.local_source import Site
+    from xfer.catalog.storage.local_source import LocalSource
 
-    return Site(existing_home(home), None, complain)
+    return LocalSource(existing_home(home), None, complain)
 
 
 def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> int:
     if not timeout_s > 0:
         raise click.UsageError("--timeout must be longer than 0s")
     site = _site(home)
-    from xfer.catalog.storage.maintenance import Upkeep
+    from xfer.catalog.storage.maintenance import StorageMaintenance
 
-    upkeep = Upkeep(site, frees, timeout_s, complain)
+    upkeep = StorageMaintenance(site, frees, timeout_s, complain)
     upkeep.run()
     shipped, freed, in_use = +upkeep.shipped, upkeep.freed, sorted(upkeep.in_use)
     for sunum in in_use:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from xfer.api import results
 from xfer.origin.inputs.scan import measure
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -16,7 +16,7 @@ _DELAY_S = 0.3  # A send that is over by then pays neither for rich nor for a se
 
 
 class ProgressBar:
-    def __init__(self, job: Job, home: Path, is_shown: bool) -> None:
+    def __init__(self, job: SendJob, home: Path, is_shown: bool) -> None:
         self._job, self._home = job, home
         self._measured: int | None = None
         self._show_at_s = time.monotonic() + (_DELAY_S if is_shown else float("inf"))

@@ -8,7 +8,7 @@ from cli.common import Printer, complain, say, say_json
 from xfer.base.actions import Report
 from xfer.base.units import counted, format_size
 from xfer.config.home import Home
-from xfer.repair.job import AuditJob, FetchJob, Tally
+from xfer.repair.job import AuditJob, FetchJob, RepairTally
 from xfer.runtime.run_request import perform
 
 _TERMINAL_EVERY_S, _PIPE_EVERY_S = 0.3, 10.0
@@ -23,7 +23,7 @@ class _Meter:
         self._every_s = _TERMINAL_EVERY_S if self._is_terminal else _PIPE_EVERY_S
         self._shown_at_s = time.monotonic()
 
-    def update(self, tally: Tally) -> None:
+    def update(self, tally: RepairTally) -> None:
         if time.monotonic() < self._shown_at_s + self._every_s:
             return
         self._shown_at_s = time.monotonic()
@@ -56,9 +56,9 @@ def run(
             kept[report.kind].append(report.text)
         printer(report)
 
-    tally, was_interrupted = perform(home, job, Tally, on_report, meter.update)
+    tally, was_interrupted = perform(home, job, RepairTally, on_report, meter.update)
     meter.wipe()
-    tally = tally or Tally()
+    tally = tally or RepairTally()
     is_ok = not (was_interrupted or tally.problems)
     is_partial = was_interrupted or tally.is_partial
     if as_json:

@@ -3,10 +3,10 @@
 from xfer.base.errors import show
 from xfer.base.units import counted, format_duration, format_size
 from xfer.origin.inputs.send.job import Amount
-from xfer.origin.inputs.watch.retire_preview import Forecast
+from xfer.origin.inputs.watch.retire_preview import RetirePreview
 
 
-def as_line(forecast: Forecast) -> str:
+def as_line(forecast: RetirePreview) -> str:
     def amount(of: Amount) -> str:
         return f"{counted(of.files, 'file')} ({format_size(of.size)})"
 
@@ -21,7 +21,7 @@ def as_line(forecast: Forecast) -> str:
     return f"{where}: {freed} would be {fate}{delay}, on the receipts of {others}.{rest}"
 
 
-def as_json(forecast: Forecast) -> dict[str, object]:
+def as_json(forecast: RetirePreview) -> dict[str, object]:
     return {
         "dir": show(forecast.dir),
         "freed_files": forecast.freed.files,

@@ -2,12 +2,12 @@
 
 from xfer.api.results import Result, SinkProgress
 from xfer.base.units import counted, format_size
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 
 _OF_A_SINK = ("sent_files", "sent_bytes", "already_there", "wire_bytes", "given_up")
 
 
-def as_line(job: Job, result: Result) -> str:
+def as_line(job: SendJob, result: Result) -> str:
     parts = [_of_sink(name, sink, job.dry_run) for name, sink in result.sinks.items()]
     if job.move:
         verb = "would delete" if job.dry_run else "deleted"
@@ -25,7 +25,7 @@ def as_line(job: Job, result: Result) -> str:
     return "; ".join(parts)
 
 
-def as_json(job: Job, result: Result) -> dict[str, object]:
+def as_json(job: SendJob, result: Result) -> dict[str, object]:
     sinks = {
         name: {field: getattr(sink, field) for field in _OF_A_SINK}
         for name, sink in result.sinks.items()

@@ -10,17 +10,17 @@ from msgspec import structs
 from bus.lines import harmless
 from cli.common import say
 from xfer.base.errors import show
-from xfer.sink.pipeline.operator_view import Entry
+from xfer.sink.pipeline.operator_view import StageEntry
 
 
-def print_json(entries: Iterable[Entry]) -> None:
+def print_json(entries: Iterable[StageEntry]) -> None:
     sys.stdout.write("[")
     for number, entry in enumerate(entries):
         sys.stdout.write(",\n" * bool(number) + json.dumps(structs.asdict(entry)))
     say("]")
 
 
-def table(entries: Iterable[Entry]) -> Iterator[str]:
+def table(entries: Iterable[StageEntry]) -> Iterator[str]:
     for (inbox, names), group in groupby(entries, lambda e: (e.inbox, list(e.stages))):
         yield f"{'  '.join(names)}  {'STATUS':10}  FILE in {show(inbox)}"
         for entry in group:

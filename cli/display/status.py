@@ -9,7 +9,14 @@ from bus.lines import harmless, timestamp
 from cli.common import say
 from xfer.base.errors import sentence
 from xfer.base.units import counted, format_age, format_size
-from xfer.observe.status.snapshot import Amount, Disk, Peer, Queue, Snapshot, Stage
+from xfer.observe.status.snapshot import (
+    Backlog,
+    DiskStatus,
+    PeerStatus,
+    QueueStatus,
+    Snapshot,
+    StageStatus,
+)
 
 Row = Sequence[str]
 
@@ -72,7 +79,7 @@ def _tables(snapshot: Snapshot) -> list[list[str]]:
     ]
 
 
-def _peer(peer: Peer) -> Row:
+def _peer(peer: PeerStatus) -> Row:
     contact = "never" if peer.silent_s is None else f"{format_age(peer.silent_s)} ago"
     notes = [
         f"via {', '.join(peer.via)}" if peer.via else "",
@@ -83,7 +90,7 @@ def _peer(peer: Peer) -> Row:
     return peer.name, peer.state, contact, *rates, "; ".join(filter(None, notes))
 
 
-def _queue(queue: Queue) -> Row:
+def _queue(queue: QueueStatus) -> Row:
     notes = []
     if (refusals := queue.refusals) and refusals.ago_s < _SHOWN_S:
         when = format_age(refusals.ago_s)
@@ -109,17 +116,17 @@ def _originals(snapshot: Snapshot) -> Iterator[Row]:
         if watch.counted_s is None:
             yield watch.dir, "?", "?", "?", "not counted yet"
         elif not watch.held:
-            yield watch.dir, *_amount(Amount()), note.strip()
+            yield watch.dir, *_amount(Backlog()), note.strip()
     for held in snapshot.sends:
         yield "a send", *_amount(held.amount), held.describe()
 
 
-def _stage(stage: Stage) -> Row:
+def _stage(stage: StageStatus) -> Row:
     counts = (stage.waiting, stage.processing, stage.held, stage.error, stage.ready)
     return stage.inbox, stage.stage, *("" if count is None else f"{count:,}" for count in counts)
 
 
-def _disk(disk: Disk) -> Row:
+def _disk(disk: DiskStatus) -> Row:
     if not disk.total_bytes:
         return disk.path, "?", "?", "?", disk.trouble
     full_in = "-" if disk.full_in_s is None else format_age(disk.full_in_s)
@@ -128,7 +135,7 @@ def _disk(disk: Disk) -> Row:
     return disk.path, used, free, full_in, ", ".join(uses)
 
 
-def _amount(amount: Amount) -> Row:
+def _amount(amount: Backlog) -> Row:
     if not amount.files:
         return "0", "-", "-"
     return f"{amount.files:,}", format_size(amount.bytes), format_age(amount.age_s)

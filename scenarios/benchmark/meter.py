@@ -49,13 +49,13 @@ def metered(servers: set[int], costs: list[Cost]) -> Iterator[None]:
         with suppress(OSError):
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # Forget the earlier peak.
     before, began = _processor_s(servers), time.perf_counter()
-    (looker := threading.Thread(target=keep_looking)).start()
+    (scanner := threading.Thread(target=keep_looking)).start()
     try:
         yield
         seconds = time.perf_counter() - began
     finally:
         ended.set()
-        looker.join()
+        scanner.join()
     look()
     # A reading misses a process that its parent reaps just then, so take the best of several.
     after = max(_processor_s(servers) for _ in range(3))

@@ -19,7 +19,7 @@ STEPS = {
 }
 SINK_STEPS = {
     "delivered": ("xfer.sink.pipeline.enqueue", "lines_for", "before"),
-    "waiting": ("xfer.sink.pipeline.job_picker", "Job", "before"),
+    "waiting": ("xfer.sink.pipeline.job_picker", "StageJob", "before"),
     "unzipped": ("xfer.sink.pipeline.gunzip_step", "_publish", "after"),
 }
 OWN_INBOX_STEPS = {

@@ -41,13 +41,13 @@ class Bug(Struct, frozen=True):
 BUGS = {
     "no-data-sync": Bug(
         "xfer.sink.stores.directory.commit:commit",
-        "Barrier.wait(*(on_stage for _, on_stage in written))",
+        "SyncBarrier.wait(*(on_stage for _, on_stage in written))",
         "pass",
         "before it is synced",
     ),
     "no-directory-sync": Bug(
         "xfer.sink.stores.directory.commit:_publish",
-        "Barrier.wait(barrier)",
+        "SyncBarrier.wait(barrier)",
         "pass",
         "is lost",
     ),
@@ -76,10 +76,10 @@ BUGS = {
     ),
     "acknowledgement-as-receipt": Bug(
         "xfer.origin.ship.shipper:Shipper.on_passed",
-        "        self._update(shipment, leg)",
-        "        if shipment.packed and not (leg.todo or leg.out):\n"
+        "        self._update(shipment, transfer)",
+        "        if shipment.packed and not (transfer.todo or transfer.out):\n"
         "            receipt = events.Receipt(shipment.name, shipment.packed.digest, b'', '')\n"
-        "            self._releaser.on_receipt(shipment, leg.sink, receipt)",
+        "            self._releaser.on_receipt(shipment, transfer.sink, receipt)",
         "is lost",
     ),
     "one-sink-is-enough": Bug(
@@ -122,7 +122,7 @@ BUGS = {
         3,
     ),
     "staged-pieces-trusted": Bug(
-        "xfer.sink.stores.directory.large_file_staging:Assembly.recheck",
+        "xfer.sink.stores.directory.large_file_staging:LargeFileStaging.recheck",
         "digest and RECORD.pack(offset, length, digest) == record",
         "True",
         "content that it never had",
@@ -131,14 +131,14 @@ BUGS = {
         seed=1,
     ),
     "other-content-overwritten": Bug(
-        "xfer.sink.stores.directory.name_conflicts:Conflicts.resolve",
+        "xfer.sink.stores.directory.name_conflicts:NameConflicts.resolve",
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
         seed=7,
     ),
     "late-version-wins": Bug(
-        "xfer.sink.stores.directory.name_conflicts:Conflicts.resolve",
+        "xfer.sink.stores.directory.name_conflicts:NameConflicts.resolve",
         "if is_late:",
         "if False:",
         "has displaced",
@@ -155,7 +155,7 @@ BUGS = {
         seed=234,
     ),
     "nothing-sent-again": Bug(
-        "xfer.origin.ship.sink_transfer:Leg.decide",
+        "xfer.origin.ship.sink_transfer:SinkTransfer.decide",
         "self.lose(lost)",
         "pass",
         "has not reached",
@@ -183,13 +183,13 @@ BUGS = {
     ),
     "notice-before-its-files": Bug(
         "xfer.sink.stores.directory.set_publisher:SetPublisher._show_one_by_one",
-        "Barrier.wait(self._barrier)",
+        "SyncBarrier.wait(self._barrier)",
         "pass",
         "before the rest of its set is safe",
         atomic=True,
     ),
     "reply-before-receipts": Bug(
-        "xfer.origin.inputs.notice.lifecycle:NoticeLooker._review",
+        "xfer.origin.inputs.notice.lifecycle:NoticeLifecycle._review",
         "if is_open and not (self.marks or (version and version.owed)):",
         "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",
@@ -197,7 +197,7 @@ BUGS = {
         seed=7,
     ),
     "everybody-hears": Bug(
-        "xfer.transport.topic_access:Audience.reaches",
+        "xfer.transport.topic_access:TopicAccess.reaches",
         "return node in self._carriers",
         "return True or node in self._carriers",
         "has no part",
@@ -213,7 +213,7 @@ BUGS = {
     ),
     "no-lease-means-no-writer": Bug(
         "xfer.origin.release.delete:_Sweep._delete_file",
-        '("" if is_leased else writers.NOT_THE_OWNER)',
+        '"" if is_leased else writer_evidence.NOT_THE_OWNER',
         '""',
         "in use",
         unseen=True,
@@ -237,7 +237,7 @@ BUGS = {
         seed=5,
     ),
     "standing-receipts-forgotten": Bug(
-        "xfer.origin.inputs.send.earlier_receipts:Standing.is_held_by",
+        "xfer.origin.inputs.send.earlier_receipts:EarlierReceipt.is_held_by",
         "return sink in",
         "return False and sink in",
         "while it waited",
@@ -271,7 +271,7 @@ BUGS = {
         seed=72,
     ),
     "restored-home-unnoticed": Bug(
-        "xfer.ledger.restored_sinks:Doubts.fold",
+        "xfer.ledger.restored_sinks:RestoredSinks.fold",
         "if is_origin and after <",
         "if False and after <",
         "has not noticed",
@@ -279,7 +279,7 @@ BUGS = {
         seed=3,
     ),
     "restored-inbox-unnoticed": Bug(
-        "xfer.repair.restore_detector:Restores._compare",
+        "xfer.repair.restore_detector:RestoreDetector._compare",
         "return found < expected",
         "return False",
         "has not noticed",
@@ -287,7 +287,7 @@ BUGS = {
         seed=2,
     ),
     "reload-in-part": Bug(
-        "xfer.runtime.node_runtime:Station.prepare",
+        "xfer.runtime.node_runtime:NodeRuntime.prepare",
         "        has_inboxes = ",
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",

@@ -94,7 +94,7 @@ class LogDamage:
         """In the end, an operator gives up what the neighbours have lost or pruned since."""
         now_s = self._world.now_s
         for machine, since_s in list(self._unrecorded.items()):
-            if not machine.station:
+            if not machine.runtime:
                 self._unrecorded[machine] = now_s
             elif now_s > since_s + _RECORDED_WITHIN_S and not machine.is_busy():
                 del self._unrecorded[machine]

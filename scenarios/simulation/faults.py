@@ -75,7 +75,7 @@ class Faults:
             return
 
     def duplicate(self, machine: Machine) -> None:
-        if machine.station and machine.arrived:
+        if machine.runtime and machine.arrived:
             self.note("duplicate", machine)
             for old in self._random.choices(machine.arrived, k=5):
                 machine.arrive_again(old)
@@ -179,7 +179,7 @@ class Faults:
     def reload(self, machine: Machine) -> None:
         if self._random.random() < 0.7:
             machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
-        if machine.station:
+        if machine.runtime:
             self._world.reloads.try_one(machine)
 
     def clock_jump(self, machine: Machine) -> None:

@@ -20,9 +20,9 @@ from scenarios.simulation.volume import Change, Inode, error
 from xfer.base.actions import Arrived, Report, Work, ignore
 from xfer.base.errors import EXPECTED
 from xfer.config.home import Home
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.runtime.node import Node
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.transport.router import Label
 
 HOME = Path("/home")
@@ -51,8 +51,8 @@ class Loop:
     def __init__(self, home: Home, on_report: object) -> None:
         self.clock, self.sockets = Clock(), self
         set_clock(self.clock)
-        self.keeper = Keeper(home)
-        self.node = Node(home, self.keeper, self.clock, Random(os.urandom(8)))
+        self.ledger_store = LedgerStore(home)
+        self.node = Node(home, self.ledger_store, self.clock, Random(os.urandom(8)))
 
     def listen(self, address: Address, *_: object) -> None:
         if address.port == TAKEN_PORT:
@@ -68,7 +68,7 @@ def set_clock(clock: Clock) -> None:
 class Machine:
     def __init__(self, host: Host, world: Surroundings) -> None:
         self.name, self.host, self._world = host.name, host, world
-        self.station: Station | None = None
+        self.runtime: NodeRuntime | None = None
         self.process = Process(host)
         self.changes = 0  # Calls that could change a disk, over all its runs.
         self.trap: tuple[int, Callable[[], None]] | None = None  # Springs at that count.
@@ -85,44 +85,44 @@ class Machine:
         def run() -> None:
             try:
                 home = Home(HOME)
-                station = Station(home, self.report)
-                station.apply(home.config, True, True, home.config.listen)
+                runtime = NodeRuntime(home, self.report)
+                runtime.apply(home.config, True, True, home.config.listen)
             except EXPECTED as error:
                 self._world.say(f"{self.name} cannot start: {error}")
                 self.kill()
             else:
-                self.station = None if process.is_dead else station
-                station.node.links.route = partial(self._route, station.node.links.route)  # type: ignore[method-assign]
+                self.runtime = None if process.is_dead else runtime
+                runtime.node.links.route = partial(self._route, runtime.node.links.route)  # type: ignore[method-assign]
 
         self._as_process(run)
         self.act(lambda _: None)
 
     def kill(self, lose_power: bool = False) -> None:
         self._world.kernel.kill(self.process)
-        self.station, self._lanes, self.trap = None, {}, None
+        self.runtime, self._lanes, self.trap = None, {}, None
         self.tasks.clear()
         if lose_power:
             self.host.lose_power(self._world.kernel.now_ns, self._world.random)
         self._world.on_death(self, lose_power)
 
-    def act(self, call: Callable[[Station], object]) -> None:
+    def act(self, call: Callable[[NodeRuntime], object]) -> None:
         """On the cores' thread, if the node runs."""
-        station = self.station
+        runtime = self.runtime
 
         def run() -> None:
-            assert station is not None
-            set_clock(station.loop.clock)
-            call(station)
-            while effects := station.node.drain():
+            assert runtime is not None
+            set_clock(runtime.loop.clock)
+            call(runtime)
+            while effects := runtime.node.drain():
                 for effect in effects:
                     if isinstance(effect, Work):
                         self._lanes.setdefault(effect.lane, deque()).append(effect)
                     elif isinstance(effect, Report):
                         self.report(effect)
-                    elif self.station:
+                    elif self.runtime:
                         self._world.on_effect(self, effect)
 
-        if station:
+        if runtime:
             self._as_process(run)
 
     def report(self, report: Report) -> None:
@@ -132,8 +132,8 @@ class Machine:
     def arrive_again(self, old: PacketArrived | ControlArrived) -> None:
         """As if by another route, or from a disk that has lain in a drawer."""
 
-        def repeat(station: Station) -> None:
-            node = station.node
+        def repeat(runtime: NodeRuntime) -> None:
+            node = runtime.node
             if isinstance(old, PacketArrived):
                 label: Label = wire.decode(old.label, Label)
                 node.emit(Arrived(old.data, label.came_by, label.sinks, ignore))
@@ -160,7 +160,7 @@ class Machine:
             self.arrived.append(action)
         route(action)
 
-    def _run_tasks(self, _: Station) -> None:
+    def _run_tasks(self, _: NodeRuntime) -> None:
         while self.tasks:
             self.tasks.popleft()()
 

@@ -13,10 +13,10 @@ from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.base.errors import EXPECTED
-from xfer.origin.inputs.send.job import Job, Tally
+from xfer.origin.inputs.send.job import SendJob, SendTally
 from xfer.runtime import tasks
 from xfer.runtime.control.requests import CarryRequest, SendRequest
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
 _DISK = b"disk"
@@ -94,8 +94,8 @@ class Producer:
         return True
 
     def _hint(self, file: Path) -> None:
-        if self._has_events and (station := self._machine.station):
-            self._machine.tasks.append(partial(station.node.origin.watches.hint, [bytes(file)]))
+        if self._has_events and (runtime := self._machine.runtime):
+            self._machine.tasks.append(partial(runtime.node.origin.watches.hint, [bytes(file)]))
 
     def finish(self) -> None:
         for path in list(self._unfinished):
@@ -140,27 +140,27 @@ class Errand:
     """A command that is run beside a node, and dies with it."""
 
     def __init__(self, machine: Machine, request: tasks.Request) -> None:
-        self._machine, self._station = machine, machine.station
+        self._machine, self._runtime = machine, machine.runtime
         self._task: tasks.Task | None = None
         machine.act(partial(self._begin, request))
 
     def is_over(self) -> bool:
-        is_dead = self._machine.station is not self._station
+        is_dead = self._machine.runtime is not self._runtime
         return is_dead or self._task is None or self._task.progress.is_done
 
     def outcome(self) -> object:
         """What the command has printed, if it has ended. It waits for its events to be logged."""
-        station = self._machine.station
-        is_logged = station and station is self._station and station.node.bus.is_synced()
+        runtime = self._machine.runtime
+        is_logged = runtime and runtime is self._runtime and runtime.node.bus.is_synced()
         return self._task.progress if self._task and is_logged and self.is_over() else None
 
     def abandon(self) -> None:
         if self._task and not self.is_over():
             self._machine.act(lambda _, abandon=self._task.abandon: abandon())  # type: ignore[misc]
 
-    def _begin(self, request: tasks.Request, station: Station) -> None:
+    def _begin(self, request: tasks.Request, runtime: NodeRuntime) -> None:
         try:
-            self._task = tasks.begin(station, request, self._machine.report)
+            self._task = tasks.begin(runtime, request, self._machine.report)
         except EXPECTED:
             self._task = None
 
@@ -186,14 +186,14 @@ class Sender:
         if self._errand and self._errand.is_over():
             self._oracle.moving.discard(self._flow.origin)
         tally = self._errand.outcome() if self._errand and self._may_defer else None
-        if isinstance(tally, Tally):
+        if isinstance(tally, SendTally):
             if not any(sink.given_up for sink in tally.sinks.values()):
                 self._oracle.move_ended(self._flow.origin)
             self._may_defer = False
 
     def go_on(self) -> None:
         flow = self._flow
-        if self._machine.station and (self._errand is None or self._errand.is_over()):
+        if self._machine.runtime and (self._errand is None or self._errand.is_over()):
             self._oracle.excuse_repeats(flow.origin, even_waiting=False)
             if flow.is_atomic and not self._machine.is_busy():
                 self._remove_orphans()
@@ -201,7 +201,7 @@ class Sender:
                 self._may_defer = True
                 self._oracle.move_began(flow.origin)
             paths = (f"{OUT}/.".encode(),)
-            job = Job(
+            job = SendJob(
                 paths=paths,
                 move=flow.frees,
                 checksum=True,
@@ -234,7 +234,7 @@ class Courier:
 
     def go_on(self) -> None:
         here, there = self._ends
-        if self._errand is None and here.station and _DISK not in here.host.mounts:
+        if self._errand is None and here.runtime and _DISK not in here.host.mounts:
             here.host.mounts[_DISK] = self._disk
             self._errand = Errand(here, CarryRequest(b"/" + _DISK, there.name))
         elif self._errand and self._errand.is_over():

@@ -15,7 +15,7 @@ from scenarios.simulation.oracle import Broken
 from scenarios.simulation.people import by_hand, sync_up_from
 from xfer.base.errors import EXPECTED, Fatal
 from xfer.runtime.daemon import Daemon
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World
@@ -34,9 +34,9 @@ class _Absent:
 class _Daemon(Daemon):
     """Only as much of a daemon as a reload needs."""
 
-    def __init__(self, station: Station) -> None:
+    def __init__(self, runtime: NodeRuntime) -> None:
         absent: Any = _Absent()
-        self.station, self._listen = station, None
+        self.runtime, self._listen = runtime, None
         self._notifier = self._page = self._hints = self._symlinks = absent
 
 
@@ -90,10 +90,10 @@ class Reloads:
     def _reload(self, machine: Machine) -> str:
         outcome = "killed"
 
-        def reload(station: Station) -> None:
+        def reload(runtime: NodeRuntime) -> None:
             nonlocal outcome
             try:
-                _Daemon(station)._reload()
+                _Daemon(runtime)._reload()
                 outcome = "done"
             except EXPECTED:
                 outcome = "refused"

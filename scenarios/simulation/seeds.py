@@ -114,7 +114,7 @@ def _scaled_down(random: Random) -> list[Patch]:
     return [
         (node_runtime, "Loop", machine.Loop),
         (keys, "verify", _verify),
-        (durable.Barrier, "_all_held", weakref.WeakSet()),
+        (durable.SyncBarrier, "_all_held", weakref.WeakSet()),
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
         (large_file_staging, "_LEAST_PIECE_BYTES", PIECE_BYTES),
         (compare, "PAYLOAD_BYTES", PIECE_BYTES),

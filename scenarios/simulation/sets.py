@@ -8,15 +8,15 @@ from xfer.origin.ship import packing, set_packing
 
 
 def patches_for(oracle: Oracle) -> list[Patch]:
-    make = set_packing.SetCargo.make
+    make = set_packing.SetPacker.make
 
     def make_and_tell(
-        self: set_packing.SetCargo, header: Header, key: SecretKey, number: int, utc_us: int
-    ) -> packing.Made:
+        self: set_packing.SetPacker, header: Header, key: SecretKey, number: int, utc_us: int
+    ) -> packing.BuiltPacket:
         made = make(self, header, key, number, utc_us)
         if made.contents:
             files = (r for r in made.contents.readings if r.original.kind == "file")
             oracle.sealed({r.original.path: r.digest.hex() for r in files}, header.notice)
         return made
 
-    return [(set_packing.SetCargo, "make", make_and_tell)]
+    return [(set_packing.SetPacker, "make", make_and_tell)]

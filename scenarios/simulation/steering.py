@@ -20,10 +20,10 @@ class Operator:
         world, random = self._world, self._random
         if random.random() < 0.7:
             machine = world.machines[random.choice(list(world.layout.flows))]
-        if not (machine.station and machine.station.node.routes.peers and self._is_free(machine)):
+        if not (machine.runtime and machine.runtime.node.routes.peers and self._is_free(machine)):
             return
         flow = world.layout.flows.get(machine.name)
-        peers = sorted(machine.station.node.routes.peers)
+        peers = sorted(machine.runtime.node.routes.peers)
         choices: list[tuple[Verb, str]] = [("pause", peer) for peer in peers[:2]]
         sinks = [peer for peer in peers if peer in (flow or world.layout).sinks]
         # A notice that is completed without a sink reaches it only by an audit, and none is run.
@@ -43,11 +43,11 @@ class Operator:
     def go_on(self, is_calm: bool) -> None:
         """It sees what `xfer status` would: which decisions stand, and what is being deleted."""
         for machine in self._errands:
-            if not (machine.station and self._is_free(machine)):
+            if not (machine.runtime and self._is_free(machine)):
                 continue
-            ledger = machine.station.loop.keeper.ledger
+            ledger = machine.runtime.loop.ledger_store.ledger
             is_deleting = any(known.deleting for known in ledger.shipments.values())
-            if machine.station.node.bus.is_synced() and not is_deleting:
+            if machine.runtime.node.bus.is_synced() and not is_deleting:
                 if ledger.decisions.paused_watches:
                     self._oracle.paused.add(machine.name)
                 if is_calm and not ledger.decisions.retired:
@@ -56,9 +56,9 @@ class Operator:
                 self._undo(machine)
 
     def _undo(self, machine: Machine) -> None:
-        if not (machine.station and self._is_free(machine)):
+        if not (machine.runtime and self._is_free(machine)):
             return
-        decisions = machine.station.loop.keeper.ledger.decisions
+        decisions = machine.runtime.loop.ledger_store.ledger.decisions
         peers = [name.encode() for name in (*decisions.paused_peers, *decisions.retired)]
         if held := [*peers, *decisions.paused_watches]:
             self._oracle.paused.discard(machine.name)

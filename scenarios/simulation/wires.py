@@ -9,7 +9,7 @@ from random import Random
 from bus.link.messages import Frames
 from bus.link.session import Down, Transmit
 from scenarios.simulation.machine import Machine
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 _REDIAL_S = 2.0
 
@@ -55,7 +55,7 @@ class Wires:
             before = self._dialled.get(pair)
             if now_s < until_s or (before and before.ends[0].is_open):
                 continue
-            if all(machine.station for machine in pair):
+            if all(machine.runtime for machine in pair):
                 self.down_until_s[pair] = now_s + self._random.uniform(0, _REDIAL_S)
                 link = next(self._links)
                 self.connections[link] = self._dialled[pair] = Connection(link, *pair)
@@ -96,12 +96,12 @@ class Wires:
         ]
 
     def _deliver(self, connection: Connection, end: _End) -> None:
-        def read(station: Station) -> None:
+        def read(runtime: NodeRuntime) -> None:
             for _ in range(min(len(end.arriving), self._random.choice([1, 4, 16]))):
                 if (frames := end.arriving.popleft()) is None:
-                    station.node.links.disconnected(connection.link, "the connection was lost")
+                    runtime.node.links.disconnected(connection.link, "the connection was lost")
                 else:
-                    station.node.links.received(connection.link, frames)
+                    runtime.node.links.received(connection.link, frames)
 
         end.machine.act(read)
         self._review(connection)
@@ -116,5 +116,5 @@ class Wires:
             self.connections.pop(connection.link, None)
 
 
-def _connected(link: int, peer: str, station: Station) -> None:
-    station.node.links.connected(link, peer)
+def _connected(link: int, peer: str, runtime: NodeRuntime) -> None:
+    runtime.node.links.connected(link, peer)

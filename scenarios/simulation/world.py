@@ -37,7 +37,7 @@ class World:
         self.story: list[str] = []
         self.tally: Counter[str] = Counter()
         self._devices, self._serials = itertools.count(1), itertools.count()
-        self._agenda: list[tuple[float, int, Callable[[], object]]] = []
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
         hosts = {name: Host(name, next(self._devices), self.random) for name in layout.names}
         self.machines = machines = {name: Machine(host, self) for name, host in hosts.items()}
         self.oracle = oracle = Oracle(layout.flows, hosts, kernel)
@@ -81,7 +81,7 @@ class World:
         for _ in range(random.randint(1, 12)):
             # Most faults meet a network at work. The others pile up on one that is still down.
             if random.random() < 0.6:
-                while not all(machine.station for machine in self.machines.values()):
+                while not all(machine.runtime for machine in self.machines.values()):
                     self.step()
                 self._work()
             self.faults.strike()
@@ -135,7 +135,7 @@ class World:
         return not moves
 
     def later(self, seconds: float, call: Callable[[], object]) -> None:
-        heapq.heappush(self._agenda, (self.now_s + seconds, next(self._serials), call))
+        heapq.heappush(self._timers, (self.now_s + seconds, next(self._serials), call))
 
     def say(self, text: str) -> None:
         self.story.append(f"{self.now_s:11.6f} {text}")
@@ -213,7 +213,7 @@ class World:
         host.mount_shared(OUT[1:].encode(), Volume(next(self._devices), clock))
 
     def _revive(self, machine: Machine) -> None:
-        if not machine.station and machine.name != self._dead:
+        if not machine.runtime and machine.name != self._dead:
             self.say(f"{machine.name} starts")
             machine.start()
 
@@ -259,24 +259,24 @@ class World:
         for reason in filter(None, map(Provider.unfinished, self.providers.values())):
             return reason
         for name, machine in self.machines.items():
-            if machine.station is None:
+            if machine.runtime is None:
                 return f"{name} is down"
-            if len(machine.station.node.queues):
+            if len(machine.runtime.node.queues):
                 return f"{name} still holds packets in memory"
-            for shipment in machine.station.loop.keeper.ledger.shipments:
+            for shipment in machine.runtime.loop.ledger_store.ledger.shipments:
                 return f"{name} still has {shipment} open"
         return ""
 
     def _pass_time(self, seconds: float) -> None:
         self.kernel.sleep(seconds)
         self._quiet_s += seconds
-        while self._agenda and self._agenda[0][0] <= self.now_s:
-            heapq.heappop(self._agenda)[2]()
+        while self._timers and self._timers[0][0] <= self.now_s:
+            heapq.heappop(self._timers)[2]()
         self.wires.dial(self.now_s)
         for machine in self.machines.values():
             if self.random.random() < seconds / 30:
                 machine.host.volume.flush()
-            machine.act(lambda station: station.node.tick())
+            machine.act(lambda runtime: runtime.node.tick())
         for name, sender in self.senders.items():
             sender.review()
             if self.random.random() < seconds / 3 and self._has_to_send(name):
@@ -292,9 +292,9 @@ class World:
 
     def _has_to_send(self, origin: str) -> bool:
         """An interrupted send leaves its large files open, for the next one to resume."""
-        station = self.machines[origin].station
-        has_leftovers = station and not self._dead and station.loop.keeper.ledger.shipments
-        return bool(has_leftovers or self.oracle.owed_by(origin, self._dead))
+        runtime = self.machines[origin].runtime
+        has_recovered = runtime and not self._dead and runtime.loop.ledger_store.ledger.shipments
+        return bool(has_recovered or self.oracle.owed_by(origin, self._dead))
 
     def _judge(self) -> None:
         if self.oracle.verdict:

@@ -22,12 +22,12 @@ def carry(ship, *names, disk="disk"):
     return result.stdout
 
 
-def cargo(ship, large=120 * MIB):
+def packer(ship, large=120 * MIB):
     return {name: ship.put(f"summit/out/{name}", size) for name, size in (("a", 9), ("d/b", large))}
 
 
 def test_with_no_link_and_no_running_node_a_round_trip_frees_the_originals(ship):
-    sent = cargo(ship)
+    sent = packer(ship)
     carry(ship, "summit", "archive")
     assert ship.held("archive/in") == ship.held("summit/out") == sent
     carry(ship, "summit")
@@ -35,7 +35,7 @@ def test_with_no_link_and_no_running_node_a_round_trip_frees_the_originals(ship)
 
 
 def test_only_urgent_files_take_the_thin_link_and_a_disk_on_its_way_is_not_loaded_again(ship):
-    sent = cargo(ship, 20 * MIB)
+    sent = packer(ship, 20 * MIB)
     ship.start()
     sent["x.alert"] = ship.put("summit/out/x.alert")
     ship.await_files("archive/in", 1)
@@ -50,22 +50,22 @@ def test_only_urgent_files_take_the_thin_link_and_a_disk_on_its_way_is_not_loade
 
 SLOW_TO_START = """
 import time
-from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.recovery import RecoveredShipments
 
-inspect = Leftovers._inspect
-Leftovers._inspect = lambda *arguments: time.sleep(0.15) or inspect(*arguments)
+inspect = RecoveredShipments._inspect
+RecoveredShipments._inspect = lambda *arguments: time.sleep(0.15) or inspect(*arguments)
 """
 SLOW_TO_ANSWER = """
 import time
-from xfer.sink import staging
+from xfer.sink.stores.directory import staging
 
 open_stage = staging.open_stage
 staging.open_stage = lambda *a, **k: time.sleep(0.3) or open_stage(*a, **k)
 """
 MANY_QUESTIONS = """
-from xfer.origin import agenda
+from xfer.origin.ship import timer_queue
 
-agenda._MOST_AT_A_TICK = 1
+timer_queue._MOST_AT_A_TICK = 1
 """
 
 
@@ -75,7 +75,7 @@ agenda._MOST_AT_A_TICK = 1
     ids=["slow to start", "slow to answer", "many questions", "on the way back"],
 )
 def test_a_lost_disk_costs_one_round_trip_and_no_file(ship, loser, timing, tmp_path, monkeypatch):
-    sent = cargo(ship, 9 * MIB) | {n: ship.put(f"summit/out/{n}", 9 * MIB) for n in "cef"}
+    sent = packer(ship, 9 * MIB) | {n: ship.put(f"summit/out/{n}", 9 * MIB) for n in "cef"}
     carry(ship, *["summit", "archive"][: 1 + (loser == "archive")])
     shim = write(tmp_path / "shim/sitecustomize.py", timing.encode())
     monkeypatch.setenv("PYTHONPATH", str(shim.parent), prepend=os.pathsep)
@@ -88,14 +88,14 @@ def test_a_lost_disk_costs_one_round_trip_and_no_file(ship, loser, timing, tmp_p
 
 def test_a_file_larger_than_the_disk_goes_over_several_trips(small_disk, ship):
     small_disk("small", 40 * MIB)
-    sent = cargo(ship, 70 * MIB)
+    sent = packer(ship, 70 * MIB)
     assert "The disk is full" in carry(ship, "summit", disk="small")
     carry(ship, *["archive", "summit"] * 3, disk="small")
     assert ship.held("archive/in") == sent and not ship.files("summit/out")
 
 
 def test_a_damaged_packet_on_the_disk_is_named_and_comes_again(ship):
-    sent = cargo(ship, 20 * MIB)
+    sent = packer(ship, 20 * MIB)
     carry(ship, "summit")
     jar = sorted(ship.root.glob("disk/*/*.jar"))[1]
     jar.write_bytes(jar.read_bytes()[:-100])
@@ -116,7 +116,7 @@ def test_carry_names_what_is_wrong(ship):
 
 def test_a_disk_takes_packets_whole_though_the_hop_is_split(ship):
     ship.edit("summit", "disk = true", 'disk = true\nsplit = "256KiB"')
-    sent = cargo(ship, MIB)
+    sent = packer(ship, MIB)
     carry(ship, "summit", "archive", "summit")
     assert ship.held("archive/in") == sent and not ship.files("summit/out")
 
@@ -157,7 +157,7 @@ def test_carry_works_beside_recv(ship):
     with ship.nodes["archive"].start("recv", ship.root / "guests", "--listen", "127.0.0.1:0") as p:
         try:
             p.stdout.readline()
-            sent = cargo(ship, 9)
+            sent = packer(ship, 9)
             carry(ship, "summit", "archive")
         finally:
             p.terminate()

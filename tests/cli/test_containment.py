@@ -11,33 +11,33 @@ from tests.support import one_line, wait_until, write
 # Each raises for a file named `bad`: in a worker, in a callback, and in work on many files.
 BUGS = {
     "worker": """
-        from xfer.origin import packing
-        real = packing.cargo
-        def cargo(originals, *more, **options):
+        from xfer.origin.ship import packing
+        real = packing.packer
+        def packer(originals, *more, **options):
             made = real(originals, *more, **options)
             if originals[0].path == b"bad":
                 made.make = lambda *_: int("a bug")
             return made
-        packing.cargo = cargo
+        packing.packer = packer
     """,
     "callback": """
         from xfer.origin.ship.shipper import Shipper
         real = Shipper._on_made
         def on_made(self, shipment, takers, made):
-            if shipment.order.cargo.originals()[0].path == b"bad":
+            if shipment.order.packer.originals()[0].path == b"bad":
                 if not isinstance(made, Exception):
                     int("a bug")
             real(self, shipment, takers, made)
         Shipper._on_made = on_made
     """,
     "lot": """
-        from xfer.origin.inputs.watch.scanner import Looker
-        real = Looker.confirm
+        from xfer.origin.inputs.watch.scanner import WatchScanner
+        real = WatchScanner.confirm
         def confirm(self, wanted):
             if any(original.path == b"bad" for original, _ in wanted):
                 int("a bug")
             return real(self, wanted)
-        Looker.confirm = confirm
+        WatchScanner.confirm = confirm
     """,
 }
 
@@ -65,9 +65,9 @@ def test_f45_a_bug_in_one_files_work_fails_that_file_and_the_rest_go_on(site, wh
 def test_f45_a_bug_in_one_send_fails_that_send_and_not_the_node(site):
     hop = site("single-hop")
     code = """
-        from xfer.origin.inputs.send import sending
-        real = sending.roots_of
-        sending.roots_of = lambda job: int("a bug") if job.into else real(job)
+        from xfer.origin.inputs.send import task
+        real = task.roots_of
+        task.roots_of = lambda job: int("a bug") if job.into else real(job)
     """
     hop.nodes["summit"]._options["env"] = environment_with(hop.root, code)
     hop.start()

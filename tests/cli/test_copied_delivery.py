@@ -9,7 +9,7 @@ from scenarios import disks
 from tests.cli.test_inheritance import GROUP, needs_root, output, without_chown
 from tests.shims import environment_with
 from tests.support import MIB, wait_until, write
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import commit
 from xfer.sink.stores.directory.inbox import Inbox
 
@@ -18,8 +18,8 @@ pytestmark = needs_root
 KILLER = """
 import os, sys
 if os.path.exists({flag!r}) and "recv" in sys.orig_argv:
-    from xfer import durable
-    from xfer.sink import annex, writing
+    from xfer.fs import durable
+    from xfer.sink.stores.directory import copy_delivery, file_writer
     real = {call}
     def call(*a, **k):
         result = real(*a, **k)
@@ -31,7 +31,7 @@ if os.path.exists({flag!r}) and "recv" in sys.orig_argv:
 """
 REBOOTED = """
 import os
-from xfer import linux
+from xfer.fs import linux
 linux.boot_id = lambda: str(os.getpid())
 """
 
@@ -67,7 +67,7 @@ def bind():
 
 @pytest.mark.parametrize("also", ["", REBOOTED], ids=["killed", "rebooted"])
 def test_f54_a_copy_that_went_with_its_directory_is_made_again(net, also):
-    sink = receiver_killed_after(net, "annex.Annex.take", also=also)
+    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take", also=also)
     project = give_to_group(sink.inbox / "project")
     sending = net.start(write(net.root / "a", b"precious"), "--into", "project/night", "--move")
     sink.process.wait(15)
@@ -79,7 +79,7 @@ def test_f54_a_copy_that_went_with_its_directory_is_made_again(net, also):
 
 
 def test_f54_a_copy_that_went_with_its_mount_is_made_again(net, bind):
-    sink = receiver_killed_after(net, "annex.Annex.take")
+    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
     bind(net.root / "elsewhere", sink.inbox / "project")
     sending = net.start(write(net.root / "a", b"precious"), "--into", "project", "--move")
     sink.process.wait(15)
@@ -91,7 +91,7 @@ def test_f54_a_copy_that_went_with_its_mount_is_made_again(net, bind):
 
 @pytest.mark.parametrize("also", ["", REBOOTED], ids=["killed", "rebooted"])
 def test_f54_a_staged_file_that_is_taken_before_its_copy_shows_is_not_confirmed(net, also):
-    sink = receiver_killed_after(net, "annex.Annex.take", also=also)
+    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take", also=also)
     project, file = give_to_group(sink.inbox / "project"), write(net.root / "a")
     sending = net.start(file, "--into", "project", "--move")
     sink.process.wait(15)
@@ -117,19 +117,19 @@ def test_f54_a_copy_that_has_shown_does_not_show_again_after_a_kill(net, mounts,
 
 
 def test_f54_the_copy_of_a_cancelled_file_is_swept(net):
-    sink = receiver_killed_after(net, "annex.Annex.take")
+    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
     project = give_to_group(sink.inbox / "project")
     sending = net.start(write(net.root / "a"), "--into", "project")
     sink.process.wait(15)
     sending.kill()
     sending.wait()
     assert os.listdir(project) == [".xfer"]
-    commit.recover(Inbox(sink.inbox, "archive"), Owners(None), is_awaited=lambda _: False)
+    commit.recover(Inbox(sink.inbox, "archive"), PathOwnersIndex(None), is_awaited=lambda _: False)
     assert not os.listdir(project)
 
 
 def test_f54_no_copy_is_made_in_another_users_directory(net):
-    sink = receiver_killed_after(net, "annex.Annex.take")
+    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
     project = give_to_group(sink.inbox / "project")
     theirs = write(project / ".xfer/theirs").parent
     os.chown(theirs, 4343, 4343)
@@ -174,7 +174,7 @@ def test_f54_a_set_shows_at_once_in_a_directory_with_its_own_group_and_acl(net, 
 def test_f54_a_file_needs_its_space_only_once(net, small_disk, bind, kind):
     disk = small_disk("disk", "40m")
     when = f"{kind == 'interrupted'} and a[2].offset < 10 << 20"
-    sink = receiver_killed_after(net, "writing.copy_part", when, disk / "in")
+    sink = receiver_killed_after(net, "file_writer.copy_part", when, disk / "in")
     project = sink.inbox / "project"
     if kind == "group":
         give_to_group(project)

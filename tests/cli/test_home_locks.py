@@ -12,7 +12,7 @@ from xfer.base.actions import Work
 from xfer.config.home import Home
 from xfer.runtime import catalog_launcher, one_off_node, tasks
 from xfer.runtime.control.requests import SteerRequest
-from xfer.runtime.tasks.steering import Steered
+from xfer.runtime.tasks.steering import SteeringProgress
 
 NO_LOCKS = """
     import errno, fcntl, os
@@ -70,15 +70,15 @@ def test_f33_a_node_that_waits_for_a_home_on_nfs_is_seen_to_wait(net):
 def test_f60_the_home_stays_locked_until_every_worker_has_ended(tmp_path, monkeypatch):
     home, may_end = Home(tmp_path, "summit"), threading.Event()
 
-    def begin_with_slow_write(station, request, report):
-        station.node.emit(Work("write", may_end.wait))
-        station.loop.stop_on_signals = lambda: None  # The test's process keeps its handlers.
-        return tasks.Task(Steered(is_done=True))
+    def begin_with_slow_write(runtime, request, report):
+        runtime.node.emit(Work("write", may_end.wait))
+        runtime.loop.stop_on_signals = lambda: None  # The test's process keeps its handlers.
+        return tasks.Task(SteeringProgress(is_done=True))
 
     monkeypatch.setattr(tasks, "begin", begin_with_slow_write)
     assert home.try_lock()
     request = SteerRequest("pause", (b"archive",), 5, "")
-    one_off_node.run(home, request, Steered, lambda _: None, lambda _: None)
+    one_off_node.run(home, request, SteeringProgress, lambda _: None, lambda _: None)
     other = Home(tmp_path)
     assert not other.try_lock()
     may_end.set()

@@ -10,7 +10,7 @@ from tests.support import wait_until, write
 DIE_AT_A_PAYLOAD = """
     import os, sys
     if os.path.exists({flag!r}) and "run" in sys.orig_argv:
-        from xfer.sink import staging
+        from xfer.sink.stores.directory import staging
         def die(*_):
             os.unlink({flag!r})
             os.kill(os.getpid(), 9)

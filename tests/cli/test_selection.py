@@ -10,7 +10,7 @@ from bus import wire
 from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.support import MIB, one_line, wait_until, write
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.control.requests import SendRequest, send_request
 
 
@@ -109,7 +109,7 @@ def test_a_node_of_the_first_release_refuses_a_job_that_it_would_misread():
 
     def ask(**fields):
         return wire.decode(
-            wire.encode(send_request(Job(paths=(b"/a",), **fields), ())), FirstRequest
+            wire.encode(send_request(SendJob(paths=(b"/a",), **fields), ())), FirstRequest
         )
 
     assert ask(move=True).job.paths == (b"/a",)
@@ -122,5 +122,5 @@ def test_a_job_that_the_first_release_stored_still_loads():
     flags = {"move": True, "checksum": False, "dry_run": False}
     job = {"paths": [b"/a"], "sinks": [], "into": b"", "algorithm": "xxh3", "timeout_s": 60.0}
     stored = {"type": "send", "job": job | flags, "targets": ["archive"], "wait": False}
-    expected = SendRequest(Job(paths=(b"/a",), move=True), ("archive",), wait=False)
+    expected = SendRequest(SendJob(paths=(b"/a",), move=True), ("archive",), wait=False)
     assert wire.decode(wire.encode(stored), SendRequest) == expected

@@ -20,12 +20,12 @@ from tests.xfer.guest import this_process
 from xfer.base.errors import UsageError, XferError
 from xfer.config.home import Home
 from xfer.config.model import Peer
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.ssh import receiver_homes
-from xfer.runtime.ssh.command import Url, command
+from xfer.runtime.ssh.command import SshUrl, command
 from xfer.runtime.ssh.direct_probe import first_to_answer
-from xfer.runtime.ssh.protocol import Wanted
-from xfer.runtime.ssh.sender import Call
+from xfer.runtime.ssh.protocol import ReceiverRequest
+from xfer.runtime.ssh.sender import SshSession
 from xfer.runtime.tasks.target_peers import dials_for
 from xfer.sink.stores.directory.inbox import Inbox
 
@@ -116,8 +116,8 @@ def test_two_sends_at_once_to_one_directory(net, sshd):
 
 def test_the_receiver_admits_only_its_sender_and_passes_for_no_peer(tmp_path, sshd):
     sender, stranger = Home(tmp_path / "sender"), Home(tmp_path / "stranger")
-    with Call(f"{sshd.url}/~/private", sshd.rsh, "") as call:
-        met = call.meet(sender, Job(paths=()), print, lambda: False)
+    with SshSession(f"{sshd.url}/~/private", sshd.rsh, "") as call:
+        met = call.meet(sender, SendJob(paths=()), print, lambda: False)
         assert first_to_answer(stranger, met.key, {met.address}, 60) is None
         assert first_to_answer(sender, met.key, {met.address}, 60) == met.address
     with pytest.raises(XferError, match="cannot be called"):
@@ -167,9 +167,9 @@ def test_no_part_of_a_url_becomes_an_option_or_reaches_a_shell():
         "",
     ):
         with pytest.raises(UsageError) as error:
-            Url(f"ssh://{host}/dir")
+            SshUrl(f"ssh://{host}/dir")
         assert "secret" not in str(error.value)
-    assert command(Url("ssh://me@[::1]:2222/$(x)"), "rsh -v", "'/my bin/xfer'") == [
+    assert command(SshUrl("ssh://me@[::1]:2222/$(x)"), "rsh -v", "'/my bin/xfer'") == [
         *("rsh", "-v", "-l", "me", "-p", "2222", "::1"),
         "'/my bin/xfer' recv --over-ssh .",
     ]
@@ -177,7 +177,7 @@ def test_no_part_of_a_url_becomes_an_option_or_reaches_a_shell():
 
 def test_a_new_home_replaces_the_one_unused_for_longest_but_none_in_use(tmp_path, monkeypatch):
     monkeypatch.setattr(receiver_homes, "MOST_HOMES", 3)
-    wanted, made = Wanted("summit", bytes(32), b""), []
+    wanted, made = ReceiverRequest("summit", bytes(32), b""), []
     other = write(tmp_path / "ssh/notes/file")
 
     def use(number, keeps_claim=False, keeps_lock=False):
@@ -202,7 +202,7 @@ def test_a_home_that_is_replaced_takes_its_staging_along_and_nothing_else(tmp_pa
     monkeypatch.setattr(receiver_homes, "MOST_HOMES", 2)
     delivered, staged = write(tmp_path / "in/delivered"), []
     for number in range(3):
-        wanted = Wanted(f"summit{number}", bytes(32), b"")
+        wanted = ReceiverRequest(f"summit{number}", bytes(32), b"")
         home, claim = receiver_homes.claim_home(tmp_path, wanted, bytes(tmp_path / "in"))
         inbox = Inbox(tmp_path / "in", home.name)
         inbox.create()

@@ -13,7 +13,7 @@ from scenarios.proxy import UP
 from tests.cli.test_notices import ALONE, drop
 from tests.cli.test_renames import run_until_killed
 from tests.support import MIB, as_ordinary_user, shipment, wait_until, write
-from xfer.sink.pipeline.step_interface import Delivered
+from xfer.sink.pipeline.step_interface import DeliveredFile
 
 PLAIN = ALONE.replace('notice = ["PNM_*", "*.PDR"]', 'after = "delete"')
 
@@ -93,7 +93,7 @@ def test_f45_a_deep_path_takes_few_descriptors_in_a_stage(tmp_path):
     os.close(innermost)
     path = b"d/" * 100 + b"a"
     before = len(os.listdir("/proc/self/fd"))
-    with Delivered("summit", shipment(), tmp_path, path, "", path, False, False).opened():
+    with DeliveredFile("summit", shipment(), tmp_path, path, "", path, False, False).opened():
         assert len(os.listdir("/proc/self/fd")) <= before + 2
 
 

@@ -6,7 +6,7 @@ from tests.support import customise, write
 
 _WITHOUT_RENAME_FLAGS = """
     import os
-    from xfer import linux
+    from xfer.fs import linux
 
     linux._renameat2 = None
 """

@@ -19,15 +19,15 @@ CAMERA = 65534
 DIE_WHILE_READING_AGAIN = """
     import os, sys, time
     if os.path.exists({flag!r}) and "run" in sys.orig_argv:
-        from xfer.origin.ship.packing import Cutter
-        make = Cutter.make
+        from xfer.origin.ship.packing import LargeFilePacker
+        make = LargeFilePacker.make
         def die_first(self, *arguments):
             if self.originals()[0].known_digest:
                 time.sleep(1)  # The plan is logged meanwhile.
                 os.unlink({flag!r})
                 os.kill(os.getpid(), 9)
             return make(self, *arguments)
-        Cutter.make = die_first
+        LargeFilePacker.make = die_first
 """
 
 

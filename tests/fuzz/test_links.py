@@ -26,8 +26,8 @@ from xfer.config.model import Peer
 from xfer.ledger.fold import Ledger
 from xfer.transport.router import Label
 from xfer.transport.routes import Advert, Routes, Way
-from xfer.transport.spool.queued_packet import Line
-from xfer.transport.topic_access import Audience
+from xfer.transport.spool.queued_packet import RouteClass
+from xfer.transport.topic_access import TopicAccess
 
 ARCHIVE = SecretKey(b"a" * 32)
 HAVE = Have([(Chain(TOPIC, "archive"), Position("00000000000001-00000000", 7))], "full")
@@ -77,7 +77,7 @@ def test_a_changed_advert_leaves_routes_usable(edits, priority):
         routes.on_advert("summit", wire.decode(mutated(wire.encode(ADVERT), edits), Advert))
     except BusError:
         return
-    assert {way.peer for way in routes.chosen(Line("far", False, priority))} <= {"summit"}
+    assert {way.peer for way in routes.chosen(RouteClass("far", False, priority))} <= {"summit"}
     for neighbour in routes.peers:
         advert = routes.advert_for(neighbour, ["far"])
         assert wire.decode(wire.encode(advert), Advert) == advert
@@ -158,8 +158,10 @@ haves = st.builds(Have, st.lists(st.tuples(chains, st.builds(Position, stream_id
 def test_any_run_of_bus_messages(steps):
     """Whatever comes, what is logged follows on in each chain and bears its author's key."""
     clock, actions, ends = Clock(), [], {}
-    audience = Audience(Ledger("archive"), ARCHIVE.public, new_routes(), ignore)
-    bus = Broadcast("archive", ARCHIVE, audience, {}, clock, Ids(clock, Random(0)), actions.append)
+    topic_access = TopicAccess(Ledger("archive"), ARCHIVE.public, new_routes(), ignore)
+    bus = Broadcast(
+        "archive", ARCHIVE, topic_access, {}, clock, Ids(clock, Random(0)), actions.append
+    )
     authors = {name: forging.Author(name, KEY) for name in ("summit", "archive", "far", "unlisted")}
     bus.link_up(1, "summit")
     for said, is_lost, changes in steps:

@@ -20,10 +20,9 @@ from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Manifest
 from xfer.ledger.fold import MOST_REPORTS, Ledger
 from xfer.observe import metrics
-from xfer.observe.status.snapshot import Finding, Snapshot
-from xfer.observe.status.snapshot import Peer as PeerStatus
-from xfer.origin.inputs.send.job import Job
-from xfer.runtime.ssh.protocol import HELLO, Ready, name_ending
+from xfer.observe.status.snapshot import Finding, PeerStatus, Snapshot
+from xfer.origin.inputs.send.job import SendJob
+from xfer.runtime.ssh.protocol import HELLO, ReceiverReady, name_ending
 from xfer.runtime.ssh.sender import Call
 from xfer.transport.router import ADVERT
 from xfer.transport.routes import Advert, Way
@@ -132,11 +131,11 @@ def test_status_takes_no_report_from_a_guest_and_shows_others_as_text(node):
 def test_a_host_that_ssh_reaches_cannot_choose_who_it_is(tmp_path, changes):
     """Under the name of a node that we relay for, it would be told all of that node's events."""
     key = changes.get("key", key_of("host").public)
-    ready = structs.replace(Ready("", f"host{name_ending(key)}", key), **changes)
+    ready = structs.replace(ReceiverReady("", f"host{name_ending(key)}", key), **changes)
     said = write(tmp_path / "said", HELLO + msgspec.json.encode(ready) + b"\n")
     call = Call("ssh://127.0.0.1/in", f"sh -c 'cat {said}; read _' sh", "")
     with call, pytest.raises(XferError, match="false name, key or address"):
-        call.meet(Home(tmp_path / "home"), Job(paths=()), print, lambda: False)
+        call.meet(Home(tmp_path / "home"), SendJob(paths=()), print, lambda: False)
 
 
 def test_made_up_nodes_cannot_fill_a_monitor_with_reports():

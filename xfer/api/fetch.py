@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import FetchFailed, as_xfer_errors
-from xfer.api.node_lease import Lease
+from xfer.api.node_lease import NodeLease
 from xfer.api.results import FetchResult
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def fetch(
 
 def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
     from xfer.base.actions import Report
-    from xfer.repair.job import Tally
+    from xfer.repair.job import RepairTally
     from xfer.runtime.control import client
 
     problems: list[str] = []
@@ -43,10 +43,10 @@ def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
         if report.kind == "problem":
             problems.append(report.text)
 
-    with as_xfer_errors(), closing(Lease(arguments.home_path(home))) as lease:
+    with as_xfer_errors(), closing(NodeLease(arguments.home_path(home))) as lease:
         while not (connection := lease.connect()):
             time.sleep(0.05)
-        found = (client.follow(connection, job, Tally, on_report) or Tally()).found
+        found = (client.follow(connection, job, RepairTally, on_report) or RepairTally()).found
     result = FetchResult(found.get("fetched", 0), found.get("already here", 0), tuple(problems))
     if problems:
         raise FetchFailed(result)

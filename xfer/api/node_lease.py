@@ -21,7 +21,7 @@ _lock = threading.Lock()
 _nodes: dict[tuple[int, Path], "_Private"] = {}  # By process too: a fork must start its own.
 
 
-class Lease:
+class NodeLease:
     def __init__(self, home: Path) -> None:
         self._home, self._key = home, (os.getpid(), home)
         self._node: _Private | None = None
@@ -86,7 +86,7 @@ class _Private:
         """None if another process took the home first."""
         from bus import wire
         from xfer.base.errors import UsageError, XferError
-        from xfer.runtime.control.client import Reply
+        from xfer.runtime.control.client import ControlReply
 
         with self._lock:
             if self._greeting is None:
@@ -94,7 +94,7 @@ class _Private:
                     self._greeting = file.read()
         if not self._greeting:
             raise XferError("the node did not start. Its reason is on stderr.")
-        reply = wire.decode(self._greeting, Reply)
+        reply = wire.decode(self._greeting, ControlReply)
         if reply.error:
             raise (UsageError if reply.is_usage else XferError)(reply.error)
         if not reply.progress:

@@ -18,12 +18,12 @@ from xfer.base.errors import UsageError, XferError, show
 if TYPE_CHECKING:
     from xfer.base.actions import Report
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import Job, Tally
-    from xfer.runtime.control.requests import Met, SendRequest
-    from xfer.runtime.ssh.sender import Call
+    from xfer.origin.inputs.send.job import SendJob, SendTally
+    from xfer.runtime.control.requests import SendRequest, TemporarySink
+    from xfer.runtime.ssh.sender import SshSession
 
 
-class Driver(Protocol):
+class SendDriver(Protocol):
     """Whoever has asked for the send."""
 
     def home(self) -> "Home": ...
@@ -32,8 +32,8 @@ class Driver(Protocol):
         self,
         request: "SendRequest",
         on_report: Callable[["Report"], None],
-        on_tally: Callable[["Tally"], None],
-    ) -> tuple["Tally | None", bool]:
+        on_tally: Callable[["SendTally"], None],
+    ) -> tuple["SendTally | None", bool]:
         """Have a node do it. Returns how far it got, and whether it was cut short."""
 
     def cancel(self) -> None: ...
@@ -70,7 +70,7 @@ class PreparedSend:
         targets = dict.fromkeys(target.strip() for target in arguments.texts(to))
         self._urls = [target for target in targets if target.lower().startswith("ssh:")]
         self._targets = [target for target in targets if target not in self._urls]
-        self._calls: list[Call] = []
+        self._calls: list[SshSession] = []
         sources = list(map(_anchored, arguments.several(paths)))
         if not (sources and targets):
             raise UsageError("a send needs at least one path and one sink.")
@@ -87,15 +87,16 @@ class PreparedSend:
                 from xfer.runtime.ssh import sender
 
                 self._calls = [
-                    stack.enter_context(sender.Call(url, rsh, xfer_path)) for url in self._urls
+                    stack.enter_context(sender.SshSession(url, rsh, xfer_path))
+                    for url in self._urls
                 ]
                 self._calls[0].start()  # The others later, lest two ask for a password at once.
             from xfer.config.model import ASSUME_CLOSED_S
             from xfer.formats.packet import digests
-            from xfer.origin.inputs.send.job import Job, subdirectory
+            from xfer.origin.inputs.send.job import SendJob, subdirectory
 
             _refuse_secrets([*sources, os.fsencode(into)])
-            self.job = Job(
+            self.job = SendJob(
                 paths=tuple(sources),
                 into=subdirectory(os.fsencode(into)),
                 move=bool(move),
@@ -122,7 +123,7 @@ class PreparedSend:
 
     def run(
         self,
-        driver: Driver,
+        driver: SendDriver,
         on_report: Callable[["Report"], None],
         on_progress: Callable[[Progress], None],
         keeps_all: bool = True,
@@ -141,7 +142,7 @@ class PreparedSend:
                 kept[said.kind].append(said.text)
             on_report(said)
 
-        def watch(tally: "Tally") -> None:
+        def watch(tally: "SendTally") -> None:
             nonlocal is_cut_off
             for call in self._calls:
                 call.pass_on(report)
@@ -166,7 +167,9 @@ class PreparedSend:
             would=tuple(kept["result"]),
         )
 
-    def _meet(self, driver: Driver, report: Callable[["Report"], None]) -> list["Met"]:
+    def _meet(
+        self, driver: SendDriver, report: Callable[["Report"], None]
+    ) -> list["TemporarySink"]:
         """A host that cannot be reached stops no other sink."""
         from xfer.base.actions import Report
 
@@ -189,7 +192,7 @@ def _anchored(path: bytes) -> bytes:
     return os.path.join(os.getcwdb(), path) if path and not os.path.isabs(path) else path
 
 
-def _progress(tally: "Tally") -> Progress:
+def _progress(tally: "SendTally") -> Progress:
     sinks = {
         name: SinkProgress(
             sink.delivered.files,
@@ -234,7 +237,7 @@ def _rules(signed: list[bytes], exclude: list[bytes]) -> tuple[bytes, ...]:
     return rules_from((b"-", text) for text in (*signed, *exclude))
 
 
-def _check_anchors(job: "Job") -> None:
+def _check_anchors(job: "SendJob") -> None:
     if job.rules:
         from xfer.origin.inputs.send.include_exclude import check_anchors
 

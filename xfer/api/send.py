@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
-from xfer.api.node_lease import Lease
+from xfer.api.node_lease import NodeLease
 
 if TYPE_CHECKING:
     from xfer.api.prepared_send import PreparedSend
     from xfer.api.results import Progress, Result
     from xfer.base.actions import Report
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import Tally
+    from xfer.origin.inputs.send.job import SendTally
     from xfer.runtime.control.requests import SendRequest
 
 _PROGRESS_EVERY_S = 0.1
@@ -53,7 +53,7 @@ def send(
     """Start to send files and directories, as `xfer send` does, and return at once."""
     path = arguments.home_path(home)
     with ExitStack() as stack:
-        lease = stack.enter_context(closing(Lease(path)))  # The node starts while we import.
+        lease = stack.enter_context(closing(NodeLease(path)))  # The node starts while we import.
         from xfer.api.errors import as_xfer_errors
         from xfer.api.prepared_send import PreparedSend
 
@@ -137,7 +137,7 @@ class Transfer:
 
 
 class _Driver:
-    def __init__(self, home: Path, lease: Lease) -> None:
+    def __init__(self, home: Path, lease: NodeLease) -> None:
         self._home, self.lease = home, lease
         self._cancelled = threading.Event()
         self._connection: socket.socket | None = None
@@ -152,15 +152,15 @@ class _Driver:
         self,
         request: "SendRequest",
         on_report: Callable[["Report"], None],
-        on_tally: Callable[["Tally"], None],
-    ) -> tuple["Tally | None", bool]:
+        on_tally: Callable[["SendTally"], None],
+    ) -> tuple["SendTally | None", bool]:
         from xfer.base.errors import EXPECTED
-        from xfer.origin.inputs.send.job import Tally
+        from xfer.origin.inputs.send.job import SendTally
         from xfer.runtime.control import client
 
         last = None
 
-        def note(tally: Tally) -> None:
+        def note(tally: SendTally) -> None:
             nonlocal last
             on_tally(last := tally)
 
@@ -170,7 +170,7 @@ class _Driver:
         self._connection = connection.dup()  # Ours to close, so that `cancel` never hits another.
         try:
             if not self.is_cancelled():
-                return client.follow(connection, request, Tally, on_report, note), False
+                return client.follow(connection, request, SendTally, on_report, note), False
         except EXPECTED:
             if not self.is_cancelled():
                 raise

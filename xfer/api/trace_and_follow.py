@@ -58,7 +58,7 @@ def follow(
     from xfer.ledger.log.damage_check import require_sound
     from xfer.observe.log import event_reader
 
-    only = event_reader.Filter(
+    only = event_reader.EventFilter(
         verbs=arguments.texts(verbs),
         nodes=arguments.texts(nodes),
         paths=tuple(arguments.several(files)),

@@ -11,7 +11,7 @@ _SORTED_AT_ONCE = 200_000
 _READ_BYTES = 1 << 16
 
 
-class Sorter:
+class ExternalSorter:
     """Gives up its keys lowest first. More may be added meanwhile. Only `add` never blocks."""
 
     def __init__(self, scratch: Path) -> None:
@@ -31,7 +31,7 @@ class Sorter:
     def __bool__(self) -> bool:
         return bool(self._loose or self._runs)
 
-    def __iter__(self) -> "Sorter":
+    def __iter__(self) -> "ExternalSorter":
         return self
 
     def __next__(self) -> bytes:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from xfer.base.errors import XferError
 
 
-class Needs(Struct, frozen=True, kw_only=True):
+class RequestRequirements(Struct, frozen=True, kw_only=True):
     # The refusal in a home where no node runs, unless a one-off node will do.
     refusal_if_stopped: Callable[[Path], XferError] | None = None
     patience_s: float | None = 60.0  # For another command to leave the home. None has no limit.

@@ -13,14 +13,14 @@ from xfer.base.errors import EXPECTED, bare
 T = TypeVar("T")
 
 
-class Later(Generic[T]):
+class Future(Generic[T]):
     """A result to come, or a known error. Only the first counts, and one coroutine may wait."""
 
     def __init__(self) -> None:
         self._outcome: tuple[T] | Exception | None = None
         self.on_done: Callable[[], None] = lambda: None
 
-    def __await__(self) -> Generator["Later[Any]", None, T]:
+    def __await__(self) -> Generator["Future[Any]", None, T]:
         if self._outcome is None:
             yield self
         return self.result()
@@ -54,8 +54,8 @@ class Runner:
         self._emit = emit
         self._running: set[Coroutine[Any, None, Any]] = set()
 
-    def spawn(self, coroutine: Coroutine[Any, None, T]) -> Later[T]:
-        later: Later[T] = Later()
+    def spawn(self, coroutine: Coroutine[Any, None, T]) -> Future[T]:
+        later: Future[T] = Future()
 
         def step() -> None:
             if coroutine not in self._running:
@@ -81,12 +81,12 @@ class Runner:
         while self._running:
             self._running.pop().close()
 
-    def work(self, lane: Lane, call: Callable[[], T]) -> Later[T]:
-        later: Later[T] = Later()
+    def work(self, lane: Lane, call: Callable[[], T]) -> Future[T]:
+        later: Future[T] = Future()
         self._emit(Work(lane, call, later.give, later.fail))
         return later
 
-    def synced(self, topic: Topic) -> Later[None]:
-        later: Later[None] = Later()
+    def synced(self, topic: Topic) -> Future[None]:
+        later: Future[None] = Future()
         self._emit(Post(topic, then=lambda: later.give(None)))
         return later

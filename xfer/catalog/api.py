@@ -45,9 +45,11 @@ def open(
         tell(node.warning)
     if file := client.own_session():
         return Catalog(client.join(file, location(node, url)), tell)
-    from xfer.catalog.storage.local_source import Site  # Late, since a module needs no SQLAlchemy.
+    from xfer.catalog.storage.local_source import (
+        LocalSource,  # Late, since a module needs no SQLAlchemy.
+    )
 
-    return Catalog(Site(node, url, tell), tell)
+    return Catalog(LocalSource(node, url, tell), tell)
 
 
 class _Block(threading.local):

@@ -19,7 +19,7 @@ from xfer.catalog.api import Catalog
 from xfer.catalog.columns import Column, Columns
 from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import RECNUM, Keyword, Series, Value, find
-from xfer.observe.web.http_server import Refusal, Response, Server
+from xfer.observe.web.http_server import HttpError, HttpServer, Response
 
 MAX_VALUES = 1_000_000  # The reply is by column, so all of it is in memory.
 _SIZE = "*size*"
@@ -28,17 +28,17 @@ _UNKNOWN = {"keyword": "Invalid KeyLink", "segment": "InvalidSegName", "link": "
 Reply = dict[str, Any]
 
 
-def start(catalog: Catalog, address: Address) -> Server:
+def start(catalog: Catalog, address: Address) -> HttpServer:
     threads = ThreadPoolExecutor(4)
 
     async def answer(path: str, query: dict[str, str]) -> Response:
         if not (call := _CALLS.get(path.removeprefix("/cgi-bin/"))):
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.NOT_FOUND, "Ask for /cgi-bin/show_series or /cgi-bin/jsoc_info."
             )
         return await asyncio.wrap_future(threads.submit(_reply, call, catalog, query))
 
-    return Server(address, answer, lambda: asyncio.sleep(0))
+    return HttpServer(address, answer, lambda: asyncio.sleep(0))
 
 
 def _reply(call: Callable[..., Reply], catalog: Catalog, query: dict[str, str]) -> Response:

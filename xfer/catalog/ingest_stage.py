@@ -18,7 +18,7 @@ from xfer.catalog.database_url import require_extra
 from xfer.catalog.language.model import SERIES_NAME
 from xfer.config.toml_tables import Table, quantity, text
 from xfer.fs.paths import Fingerprint, fingerprint
-from xfer.sink.pipeline.step_interface import Delivered, Hopeless, Step
+from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure, Step
 
 if TYPE_CHECKING:
     from xfer.catalog.api import Catalog
@@ -39,9 +39,9 @@ class Ingest(Step):
         except XferError as error:
             settings.complain("", str(error))
 
-    def run(self, files: Sequence[Delivered]) -> None:
+    def run(self, files: Sequence[DeliveredFile]) -> None:
         from xfer.catalog import api
-        from xfer.catalog.fits.records import Unfit
+        from xfer.catalog.fits.records import UnfitFile
 
         if not (wanted := [file for file in files if not file.is_notice]):
             return
@@ -52,18 +52,18 @@ class Ingest(Step):
             paths, before = [file.file for file in new], list(map(_fingerprint, new))
             try:
                 catalog.ingest(self._series, paths, segment=self._segment, hdu=self._hdu)
-            except Unfit as error:
-                raise Hopeless(str(error)) from None
+            except UnfitFile as error:
+                raise PermanentFailure(str(error)) from None
             if list(map(_fingerprint, new)) != before:
                 raise XferError("a file was replaced while it was cataloged")
 
-    def _token(self, file: Delivered) -> str:
+    def _token(self, file: DeliveredFile) -> str:
         """Stored, so it must never change. A shove is a new shipment, and so makes new versions."""
         delivery = self._series.lower(), file.origin, file.shipment, file.path, file.digest
         return f"ingest:{sha256(msgpack.encode(delivery)).hexdigest()}"
 
 
-def _fingerprint(file: Delivered) -> Fingerprint:
+def _fingerprint(file: DeliveredFile) -> Fingerprint:
     """Through no symlink, which could lead out of the inbox."""
     with file.opened() as (_, fd):
         return fingerprint(os.fstat(fd))

@@ -16,8 +16,8 @@ from typing import NoReturn
 from xfer.base.errors import EXPECTED, cause, sentence
 from xfer.catalog.api import to_stderr
 from xfer.catalog.storage.directory import names_in
-from xfer.catalog.storage.local_source import Site
-from xfer.catalog.storage.maintenance import RETRY_S, Upkeep
+from xfer.catalog.storage.local_source import LocalSource
+from xfer.catalog.storage.maintenance import RETRY_S, StorageMaintenance
 from xfer.config.home import Home
 from xfer.fs import durable
 from xfer.runtime import catalog_launcher
@@ -25,7 +25,7 @@ from xfer.runtime import catalog_launcher
 _ALONE_PATIENCE_S = 10.0  # It has the home meanwhile.
 
 
-def _for_node(site: Site, lock: int) -> None:
+def _for_node(site: LocalSource, lock: int) -> None:
     home, root = site.home.path, site.storage.root
 
     def has_news() -> bool:
@@ -38,14 +38,14 @@ def _for_node(site: Site, lock: int) -> None:
     for other in set(names_in(root.parent)) - {root.name}:
         if (root.parent / other / ".locks").exists():
             to_stderr(f"this node tends only the catalog {site.name}, not the units in {other}.")
-    upkeep = Upkeep(site, True, math.inf, to_stderr)
+    upkeep = StorageMaintenance(site, True, math.inf, to_stderr)
     upkeep.run(has_news, retries=True)
     catalog_launcher.bring_forward(home, upkeep.next_s - time.time())
     if upkeep.has_failed or upkeep.in_use or names_in(site.storage.creating):
         catalog_launcher.bring_forward(home, RETRY_S)
 
 
-def _alone(site: Site, lock: int) -> None:
+def _alone(site: LocalSource, lock: int) -> None:
     """A commit that finds the lock taken has moved its mtime, and leaves the rest to us."""
     seen = None
 
@@ -55,7 +55,7 @@ def _alone(site: Site, lock: int) -> None:
         return before != seen
 
     while has_news() and durable.lock(lock, fcntl.LOCK_EX):
-        Upkeep(site, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
+        StorageMaintenance(site, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
         fcntl.flock(lock, fcntl.LOCK_UN)
 
 
@@ -74,7 +74,7 @@ def main() -> NoReturn:
     ending = end_with_the_node if is_for_node else give_way_to_a_node
     threading.Thread(target=ending, daemon=True).start()
     try:
-        with closing(Site(Home(home), None, lambda _: None)) as site:
+        with closing(LocalSource(Home(home), None, lambda _: None)) as site:
             site.make_root()
             with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
                 (_for_node if is_for_node else _alone)(site, lock)

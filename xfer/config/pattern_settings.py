@@ -10,7 +10,7 @@ from xfer.base import globs
 from xfer.base.errors import UsageError, show
 from xfer.config.model import Watch
 from xfer.config.toml_tables import file_name, texts
-from xfer.config.watch_filter import Filter, leaves_unfinished
+from xfer.config.watch_filter import WatchFilter, leaves_unfinished
 from xfer.fs import unfinished_files
 from xfer.fs.paths import lies_in
 
@@ -131,7 +131,7 @@ def idle_patterns(watch: Watch, watches: Sequence[Watch]) -> Iterator[tuple[str,
     if any(re.search(r"\[[!^]", p) for p in in_the_way + [p for w in rivals for p in w.include]):
         return  # Examples prove nothing against a pattern that matches all but a few characters.
     deeper = [w.dir for w in watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
-    own, others = Filter(watch), [Filter(rival) for rival in rivals]
+    own, others = WatchFilter(watch), [WatchFilter(rival) for rival in rivals]
 
     def obstacle(path: bytes) -> str:
         if not own.takes(path):

@@ -10,7 +10,7 @@ from xfer.fs import unfinished_files
 from xfer.fs.paths import lies_in
 
 
-class Filter:
+class WatchFilter:
     def __init__(self, watch: Watch) -> None:
         self.excludes = matcher(watch.exclude)
         self._grows = matcher(watch.growing) if watch.growing else None
@@ -36,7 +36,7 @@ def watch_of(watches: Sequence[Watch], source: bytes) -> Watch | None:
     """A file belongs to the deepest watch, and there to the first that matches."""
     top = max((w.dir for w in watches if lies_in(source, w.dir)), key=len, default=None)
     path = source[len(top or b"") :].lstrip(b"/")
-    watch = next((w for w in watches if w.dir == top and Filter(w).takes(path)), None)
+    watch = next((w for w in watches if w.dir == top and WatchFilter(w).takes(path)), None)
     return None if watch and leaves_unfinished(watch) and unfinished_files.by_path(path) else watch
 
 

@@ -269,7 +269,7 @@ class Descriptor:
         weakref.finalize(self, os.close, fd).atexit = False
 
 
-class Barrier(Descriptor):
+class SyncBarrier(Descriptor):
     """Makes many files and directories of one file system durable together.
 
     Make it before the writes: syncfs reports only the errors since its descriptor was opened.
@@ -302,7 +302,7 @@ class Barrier(Descriptor):
             self._error = bare(error)
 
     @staticmethod
-    def wait(*barriers: "Barrier") -> None:
+    def wait(*barriers: "SyncBarrier") -> None:
         held = [descriptor for barrier in barriers for descriptor in barrier._held]
         for barrier in barriers:
             barrier._held = []

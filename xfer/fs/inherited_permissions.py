@@ -8,14 +8,14 @@ from msgspec import Struct
 from xfer.fs import linux
 
 
-class Heritage(Struct, frozen=True):
+class InheritedPermissions(Struct, frozen=True):
     group: int | None  # None unless the directory is setgid.
     acl: bytes
     mount: tuple[int, int]  # The device, and the id that tells bind mounts apart.
     project: int
 
     @classmethod
-    def of(cls, directory: int) -> "Heritage":
+    def of(cls, directory: int) -> "InheritedPermissions":
         status = os.fstat(directory)
         return cls(
             group=status.st_gid if status.st_mode & stat.S_ISGID else None,
@@ -24,6 +24,6 @@ class Heritage(Struct, frozen=True):
             project=linux.inherited_project(directory),
         )
 
-    def allows_rename_from(self, other: "Heritage") -> bool:
+    def allows_rename_from(self, other: "InheritedPermissions") -> bool:
         """A rename cannot cross into another mount or project."""
         return (self.mount, self.project) == (other.mount, other.project)

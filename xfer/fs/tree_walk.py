@@ -15,7 +15,7 @@ SUBDIRECTORY = durable.DIRECTORY | os.O_NOFOLLOW
 _REMOVAL_TRIES = 8
 
 
-class Listing(Struct):
+class DirectoryListing(Struct):
     """One directory. Its descriptor is valid until the next listing is asked for."""
 
     fd: int
@@ -25,12 +25,12 @@ class Listing(Struct):
 
 
 class _Visit(Struct):
-    listing: Listing
+    listing: DirectoryListing
     status: os.stat_result
     unvisited: list[bytes]
 
 
-def walk(parent: int, top: bytes, unlocks: bool = False) -> Iterator[Listing]:
+def walk(parent: int, top: bytes, unlocks: bool = False) -> Iterator[DirectoryListing]:
     """Each directory comes after those in it. `unlocks` opens each one to its owner first."""
     fd = _open(parent, top, unlocks)
     try:
@@ -90,7 +90,7 @@ def _open(parent: int, name: bytes, unlocks: bool) -> int:
 
 
 def _visit(fd: int, path: bytes) -> _Visit:
-    listing = Listing(fd, path, [], [])
+    listing = DirectoryListing(fd, path, [], [])
     with os.scandir(fd) as entries:
         for entry in entries:
             names = listing.directories if entry.is_dir(follow_symlinks=False) else listing.files

@@ -17,7 +17,7 @@ MOST = 1 << 62  # Sizes are other nodes' word, and their sums must still fit a c
 _REASON_CHARS = 500
 
 
-class Cases(Struct):
+class ProblemCount(Struct):
     files: int
     time: str  # Of the latest, by its author's clock.
     detail: str
@@ -27,8 +27,8 @@ class Flow(Struct):
     open: dict[str, tuple[int, int]] = {}  # Files and bytes of each shipment, oldest first.
     delivered_files: int = 0
     delivered_bytes: int = 0  # Of the shipments in which nothing was refused.
-    refusals: Cases | None = None
-    skips: Cases | None = None
+    refusals: ProblemCount | None = None
+    skips: ProblemCount | None = None
     trouble: str = ""
 
     def end(self, shipment: str, confirmed: Ranges) -> None:
@@ -40,7 +40,7 @@ class Flow(Struct):
             self.trouble = ""
 
 
-class Flows(Struct):
+class FlowStats(Struct):
     by_origin: dict[str, dict[str, Flow]] = {}  # And then by sink.
 
     def fold(
@@ -102,5 +102,7 @@ def _count(files: Ranges, below: int) -> int:
     return len(files & Ranges.below(below))
 
 
-def _with(cases: Cases | None, files: int, time: str, detail: str) -> Cases:
-    return Cases(min((cases.files if cases else 0) + files, MOST), time, detail[:_REASON_CHARS])
+def _with(cases: ProblemCount | None, files: int, time: str, detail: str) -> ProblemCount:
+    return ProblemCount(
+        min((cases.files if cases else 0) + files, MOST), time, detail[:_REASON_CHARS]
+    )

@@ -16,10 +16,10 @@ from xfer.base.ranges import Ranges
 from xfer.formats import event_lines, events
 from xfer.formats.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.ledger import origin_quotas, restored_sinks
-from xfer.ledger.flow_stats import Flows
-from xfer.ledger.operator_decisions import Decisions
-from xfer.ledger.origin_quotas import Allowances
-from xfer.ledger.restored_sinks import Doubts
+from xfer.ledger.flow_stats import FlowStats
+from xfer.ledger.operator_decisions import OperatorDecisions
+from xfer.ledger.origin_quotas import OriginQuotas
+from xfer.ledger.restored_sinks import RestoredSinks
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # A relay can make up any number of nodes.
@@ -66,14 +66,14 @@ class Ledger(Struct):
     highest: dict[Topic, str] = {}  # Of its shipments' ids.
     has_watched: bool = False  # Whether a watch of this node has shipped anything.
     restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
-    decisions: Decisions = field(default_factory=Decisions)
-    doubts: Doubts = field(default_factory=Doubts)
-    flows: Flows = field(default_factory=Flows)
+    decisions: OperatorDecisions = field(default_factory=OperatorDecisions)
+    doubts: RestoredSinks = field(default_factory=RestoredSinks)
+    flows: FlowStats = field(default_factory=FlowStats)
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
     reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
     has_judged: bool = False  # Whether this node has judged a notice.
     has_deferred: bool = False  # Whether it has deferred a deletion.
-    allowances: Allowances = field(default_factory=Allowances)
+    allowances: OriginQuotas = field(default_factory=OriginQuotas)
 
     def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
         """A replay gives `was_open`, for the plans that must be opened whatever the allowance."""

@@ -17,12 +17,12 @@ from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.log.topic_directories import directory_name
 
 if TYPE_CHECKING:
-    from xfer.ledger.indexes.deferred_deletions import Deferrals
+    from xfer.ledger.indexes.deferred_deletions import DeferralsIndex
 
 _CHECKPOINT_EVERY_BYTES = 4 << 20
 
 
-class Keeper:
+class LedgerStore:
     def __init__(self, home: Home) -> None:
         self._index = home.index
         self.log = LogFiles(home.log)
@@ -40,11 +40,11 @@ class Keeper:
         self._heard_while_refolding: list[Batch] | None = None
 
     @cached_property
-    def deferrals(self) -> "Deferrals":
+    def deferrals(self) -> "DeferralsIndex":
         """Only work in the "watch" lane may use it."""
-        from xfer.ledger.indexes.deferred_deletions import Deferrals
+        from xfer.ledger.indexes.deferred_deletions import DeferralsIndex
 
-        return Deferrals(self._index, self.log)
+        return DeferralsIndex(self._index, self.log)
 
     def fold(self, batch: Batch) -> list[Fact]:
         if self._heard_while_refolding is not None:

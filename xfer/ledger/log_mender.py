@@ -20,7 +20,7 @@ from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import cause, sentence
 from xfer.formats.events import Noted, Started
 from xfer.ledger.fold import Fact
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log import damage_check
 from xfer.ledger.log.damage_check import Stream
 from xfer.ledger.log.gaps import ADVICE, Gap, describe
@@ -43,14 +43,14 @@ class _Request(Struct):
 class LogMender:
     def __init__(
         self,
-        keeper: Keeper,
+        ledger_store: LedgerStore,
         bus: Broadcast,
         keys_of: Callable[[Chain], tuple[bytes, ...]],
         on_refolded: Callable[[list[Fact]], None],
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._keeper, self._log, self._bus = keeper, keeper.log, bus
+        self._ledger_store, self._log, self._bus = ledger_store, ledger_store.log, bus
         self._keys_of, self._on_refolded = keys_of, on_refolded
         self._clock, self._emit = clock, emit
         self._gaps: dict[Stream, list[Gap]] = {}
@@ -65,7 +65,7 @@ class LogMender:
         self._await_check: list[Callable[[], None]] = []
         self._is_working = self._is_mending = False
         self.trouble = ""  # Why the last check failed.
-        for gap in keeper.unfolded:
+        for gap in ledger_store.unfolded:
             self._gaps.setdefault(_stream_of(gap), []).append(gap)
         if self._gaps:
             self._tell_of(self.gaps())
@@ -89,7 +89,7 @@ class LogMender:
 
     def holds_origin(self) -> bool:
         """Whether this node starts no shipment until its log is mended."""
-        return self._keeper.is_held()
+        return self._ledger_store.is_held()
 
     def check(self, then: Callable[[], None]) -> None:
         """Look for damage now, and call back when `gaps` is up to date."""
@@ -118,7 +118,9 @@ class LogMender:
         keys = self._keys_of(gap.chain)
         # From a sink of this node's own topics, a forged receipt would have originals deleted.
         topic = gap.chain.topic
-        needs_key = topic.origin == self._keeper.ledger.node and gap.chain.author in topic.sinks
+        needs_key = (
+            topic.origin == self._ledger_store.ledger.node and gap.chain.author in topic.sinks
+        )
 
         def mend() -> list[Gap]:
             self._log.mend(gap, copied.batches, keys, needs_key)
@@ -140,7 +142,7 @@ class LogMender:
         is_due = self._log.has_suspects or self._clock.now_s >= self._check_at_s
         if self._refold_is_due():
             self._is_working = True
-            self._emit(self._keeper.refold(self._bus, self._emit, self._refolded))
+            self._emit(self._ledger_store.refold(self._bus, self._emit, self._refolded))
         elif self._await_check or (is_due and not self._request):
             if request := self._request:  # Its answer would come while the check is under way.
                 self._to_ask.appendleft((_stream_of(request.gap), request.link))
@@ -203,11 +205,11 @@ class LogMender:
             self._note(f"an operator has accepted a loss: {describe(lost)}")
         if before.keys() - self._gaps.keys():
             self._bus.reconsider()
-        self._keeper.wake()
+        self._ledger_store.wake()
 
     def _leave_streams_with(self, losses: list[Gap]) -> None:
         """A neighbour that lacks the lost part could never take the rest of that stream."""
-        ledger = self._keeper.ledger
+        ledger = self._ledger_store.ledger
         for chain, stream in dict.fromkeys(map(_stream_of, losses)):
             is_newest = chain in ledger.positions and ledger.positions[chain].stream == stream
             if is_newest and chain.author == ledger.node:
@@ -220,7 +222,7 @@ class LogMender:
             del self._gaps[stream]
             self._note(f"mended log/{request.gap.file} with the copy at {node}")
             self._bus.reconsider()  # A neighbour may be waiting for that part.
-            self._keeper.wake()
+            self._ledger_store.wake()
         else:
             self._gaps[stream] = left
             if left[0].start > request.gap.start:
@@ -228,7 +230,7 @@ class LogMender:
         self._on_worked()
 
     def _refold_is_due(self) -> bool:
-        unfolded = self._keeper.unfolded
+        unfolded = self._ledger_store.unfolded
         damaged = {gap.chain.topic for gap in unfolded if _stream_of(gap) in self._gaps}
         return any(gap.chain.topic not in damaged for gap in unfolded) and not self._bus.trouble
 
@@ -236,10 +238,10 @@ class LogMender:
         """After a failure, the next tick tries again."""
         self._is_working = False
         if closed is not None:
-            for gap in self._keeper.unfolded:
+            for gap in self._ledger_store.unfolded:
                 self._gaps.setdefault(_stream_of(gap), [gap])
             self._on_refolded(closed)
-            self._keeper.wake()
+            self._ledger_store.wake()
 
     def _on_worked(self) -> None:
         self._is_working = self._is_mending = False
@@ -247,11 +249,11 @@ class LogMender:
 
     def _tell_of(self, gaps: list[Gap]) -> None:
         text = f"the log is damaged: {describe(gaps)}"
-        self._emit(Post(Topic(self._keeper.ledger.node), [Noted(text)]))
+        self._emit(Post(Topic(self._ledger_store.ledger.node), [Noted(text)]))
         self._emit(Report("note", f"{text}. {sentence(ADVICE)}"))
 
     def _note(self, text: str) -> None:
-        self._emit(Post(Topic(self._keeper.ledger.node), [Noted(text)]))
+        self._emit(Post(Topic(self._ledger_store.ledger.node), [Noted(text)]))
         self._emit(Report("note", text))
 
 

@@ -29,21 +29,25 @@ from xfer.base.errors import cause
 from xfer.formats.events import Pruned
 from xfer.fs import durable
 from xfer.ledger.fold import events_in
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.log_files import batches_in
 
 _ROUNDS = 8  # In each span of retention, but at most one a second and at least one a day.
 _ABOVE_ALL = "~"
 
 
-class Pruner:
+class LogPruner:
     """Its work shares a lane with the watches, whose index must not read a stream as it goes."""
 
     def __init__(
-        self, index: Path, keeper: Keeper, bus: Broadcast, clock: Clock, emit: Emit
+        self, index: Path, ledger_store: LedgerStore, bus: Broadcast, clock: Clock, emit: Emit
     ) -> None:
-        self._ledger, self._log, self._name = keeper.ledger, keeper.log, keeper.ledger.node
-        self._keeper = keeper
+        self._ledger, self._log, self._name = (
+            ledger_store.ledger,
+            ledger_store.log,
+            ledger_store.ledger.node,
+        )
+        self._ledger_store = ledger_store
         self._index, self._bus, self._clock, self._emit = index, bus, clock, emit
         self.keep_s: float | None = None
         self.is_busy = False
@@ -54,7 +58,7 @@ class Pruner:
 
     def tick(self) -> None:
         # A ledger that lacks some events cannot tell which streams are still needed.
-        if self.keep_s is None or self.is_busy or self._keeper.unfolded:
+        if self.keep_s is None or self.is_busy or self._ledger_store.unfolded:
             return
         utc_us, pause_s = self._clock.utc_us, min(max(self.keep_s / _ROUNDS, 1), 86400)
         if abs(utc_us - self._looked_us) >= pause_s * 1e6:
@@ -105,7 +109,7 @@ class Pruner:
         ledger, needed = self._ledger, self._needed()
         synced, has_watched = ledger.own_positions(), ledger.has_watched
         has_judged = ledger.has_judged
-        deferrals = self._keeper.deferrals if ledger.has_deferred else None
+        deferrals = self._ledger_store.deferrals if ledger.has_deferred else None
         own = {chain: at for chain, at in ledger.positions.items() if chain.author == self._name}
 
         def prune() -> None:
@@ -118,8 +122,8 @@ class Pruner:
 
             old = {chain: self._old(chain, needed[chain], before_us) for chain in chains}
             ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
-            watched_versions.Versions.keep(self._log, synced, ends, has_watched)
-            notice_deliveries.Deliveries.keep(
+            watched_versions.WatchedVersionsIndex.keep(self._log, synced, ends, has_watched)
+            notice_deliveries.NoticeDeliveriesIndex.keep(
                 self._log, notice_deliveries.own_notes(synced), ends, has_judged
             )
             if deferrals:

@@ -20,7 +20,7 @@ from xfer.formats.events import (
 M = TypeVar("M", bound=Mark)
 
 
-class Marks(Struct):
+class PathMarks(Struct):
     """On the watched files at or under a path, as they stood then. A later version is free."""
 
     cancelled: dict[bytes, Cancelled] = {}
@@ -30,9 +30,9 @@ class Marks(Struct):
     def __bool__(self) -> bool:
         return bool(self.cancelled or self.prioritised)
 
-    def copy(self) -> "Marks":
+    def copy(self) -> "PathMarks":
         """For a worker."""
-        return Marks(*(each.copy() for each in structs.astuple(self)))
+        return PathMarks(*(each.copy() for each in structs.astuple(self)))
 
     def paths(self) -> set[bytes]:
         return {*self.cancelled, *self.retried, *self.prioritised}
@@ -47,11 +47,11 @@ class Marks(Struct):
         return mark.priority if mark else None
 
 
-class Decisions(Struct):
+class OperatorDecisions(Struct):
     paused_peers: dict[str, Paused] = {}
     paused_watches: dict[bytes, Paused] = {}
     retired: dict[str, Retired] = {}
-    marks: Marks = field(default_factory=Marks)
+    marks: PathMarks = field(default_factory=PathMarks)
 
     def fold(self, event: Decision) -> None:
         marks = self.marks

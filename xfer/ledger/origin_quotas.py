@@ -15,7 +15,7 @@ _SHIPMENT_BYTES, _ITEM_BYTES, _SINK_BYTES = 900, 100, 200
 REASON = "{} has as many shipments open at {} as it may. This one waits until some are released"
 
 
-class Allowances(Struct):
+class OriginQuotas(Struct):
     used: dict[str, int] = {}  # Bytes, by origin.
     total: int = 0
 

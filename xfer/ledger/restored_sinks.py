@@ -15,16 +15,16 @@ from xfer.formats.events import Cleared, Continued, Doubted, Event, Receipt, Res
 _REASON_CHARS = 1000
 
 
-class Doubt(Struct):
+class RestoredSink(Struct):
     at: str  # Where in the sink's chain it showed.
     reason: str
     is_logged: bool = False  # By the origin.
 
 
-class Doubts(Struct):
+class RestoredSinks(Struct):
     """Each is kept under the sink's chain."""
 
-    standing: dict[Chain, Doubt] = {}
+    standing: dict[Chain, RestoredSink] = {}
     cleared: dict[Chain, str] = {}
     receipted: dict[Chain, str] = {}  # Where its last receipt ends. At the origin and the sink.
 
@@ -40,12 +40,12 @@ class Doubts(Struct):
                 self.receipted[chain] = _mark(batch.end)
             case Continued(after=after) if is_origin and after < self.receipted.get(chain, ""):
                 del self.receipted[chain]
-                self._raise(chain, Doubt(_mark(batch.end), "its log has lost receipts"))
+                self._raise(chain, RestoredSink(_mark(batch.end), "its log has lost receipts"))
             case Restored(inbox=inbox) if is_origin:
                 reason = f"its inbox {show(inbox[:500])} is older than its last receipt"
-                self._raise(chain, Doubt(_mark(batch.end), reason))
+                self._raise(chain, RestoredSink(_mark(batch.end), reason))
             case Doubted():
-                doubt = Doubt(event.at, event.reason[:_REASON_CHARS], True)
+                doubt = RestoredSink(event.at, event.reason[:_REASON_CHARS], True)
                 self._raise(Chain(chain.topic, event.sink), doubt)
             case Cleared():
                 chain = Chain(chain.topic, event.sink)
@@ -62,7 +62,7 @@ class Doubts(Struct):
             if (doubt := self.standing.get(Chain(topic, sink))) and doubt.is_logged:
                 yield Doubted(sink, doubt.at, doubt.reason, restated=True)
 
-    def _raise(self, chain: Chain, doubt: Doubt) -> None:
+    def _raise(self, chain: Chain, doubt: RestoredSink) -> None:
         known = self.standing.get(chain)
         is_news = known is None or (doubt.at, doubt.is_logged) > (known.at, known.is_logged)
         if is_news and doubt.at > self.cleared.get(chain, ""):

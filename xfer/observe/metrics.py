@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from xfer.observe.status.snapshot import Amount, Held, Snapshot
+from xfer.observe.status.snapshot import Backlog, HeldOriginals, Snapshot
 
 KIND = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -95,18 +95,20 @@ def _figures(snapshot: Snapshot) -> Iterator[Figure]:
         yield "disk_full_in_seconds", labels, disk.full_in_s
 
 
-def _amount(prefix: str, labels: dict[str, str], amount: Amount) -> Iterator[Figure]:
+def _amount(prefix: str, labels: dict[str, str], amount: Backlog) -> Iterator[Figure]:
     yield f"{prefix}_files", labels, amount.files
     yield f"{prefix}_bytes", labels, amount.bytes
     yield f"{prefix}_oldest_seconds", labels, amount.age_s
 
 
-def _held(snapshot: Snapshot) -> dict[tuple[str, str, str], Amount]:
+def _held(snapshot: Snapshot) -> dict[tuple[str, str, str], Backlog]:
     """Two watches may share a directory, and Prometheus takes each set of labels only once."""
-    places: list[tuple[str, list[Held]]] = [(watch.dir, watch.held) for watch in snapshot.watches]
-    amounts: dict[tuple[str, str, str], Amount] = {}
+    places: list[tuple[str, list[HeldOriginals]]] = [
+        (watch.dir, watch.held) for watch in snapshot.watches
+    ]
+    amounts: dict[tuple[str, str, str], Backlog] = {}
     for place, groups in [*places, ("", snapshot.sends)]:
         for held in groups:
             key = (place, held.reason, ",".join(held.sinks))
-            amounts.setdefault(key, Amount()).add(held.amount)
+            amounts.setdefault(key, Backlog()).add(held.amount)
     return amounts

@@ -16,16 +16,16 @@ from xfer.config.model import Config, Watch
 from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import Fact
-from xfer.ledger.ledger_store import Keeper
-from xfer.origin.inputs.send.earlier_receipts import Standings
-from xfer.origin.inputs.send.job import Job
+from xfer.ledger.ledger_store import LedgerStore
+from xfer.origin.inputs.send.earlier_receipts import EarlierReceipts
+from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.inputs.send.surveyor import Surveyor
-from xfer.origin.inputs.send.task import Sending
-from xfer.origin.inputs.watch_manager import Watches
+from xfer.origin.inputs.send.task import SendTask
+from xfer.origin.inputs.watch_manager import WatchManager
 from xfer.origin.release.delete import Freer
 from xfer.origin.release.writer_evidence import FileClocks
-from xfer.origin.ship.packing import Terms
-from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.packing import ShipmentSettings
+from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipment import Observer
 from xfer.origin.ship.shipper import Shipper
 from xfer.transport.spool.queues import Queues
@@ -35,37 +35,39 @@ class Origin:
     def __init__(
         self,
         home: Home,
-        keeper: Keeper,
+        ledger_store: LedgerStore,
         queues: Queues,
         has_another_route: Callable[[str, set[str]], bool],
         clock: Clock,
         ids: Ids,
         emit: Emit,
     ) -> None:
-        self._home, self._keeper = home, keeper
+        self._home, self._ledger_store = home, ledger_store
         self._clock, self._ids, self._emit = clock, ids, emit
-        self._leftovers = Leftovers(keeper, emit)
+        self._recovered = RecoveredShipments(ledger_store, emit)
         self.surveyor = Surveyor(home.key, queues, clock, ids, emit)
         file_clocks = FileClocks()
         self._new_shipper = partial(
-            Shipper, home.key, keeper, queues, self._leftovers, Freer(file_clocks),
+            Shipper, home.key, ledger_store, queues, self._recovered, Freer(file_clocks),
             has_another_route, self._covered, clock, ids, emit,
         )  # fmt: skip
         # Children have a shipper of their own, or parents that wait for them would take their room.
         self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
         self._shippers = [self.shipper, self.child_shipper]
-        self._paces: dict[Sending, Pace] = {}  # So has each send with a limit, for the same reason.
+        self._paces: dict[
+            SendTask, Pace
+        ] = {}  # So has each send with a limit, for the same reason.
         queues.pace_of = self._pace_of
-        self.when_settled = self._leftovers.settle
+        self.when_settled = self._recovered.settle
         self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
         self._config, self._runs_watches = Config(home.name), False
-        self._decisions, self._has_news = keeper.ledger.decisions, False
-        self.sendings: list[Sending] = []
-        self.watches = Watches(
+        self._decisions, self._has_news = ledger_store.ledger.decisions, False
+        self.sendings: list[SendTask] = []
+        self.watches = WatchManager(
             home,
-            keeper,
+            ledger_store,
             self.shipper,
-            self._leftovers,
+            self._recovered,
             file_clocks,
             self.topic_of,
             clock,
@@ -81,30 +83,38 @@ class Origin:
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
         """Unlike a reload, this accepts no directory that has taken a watched one's place."""
         self._config = structs.replace(self._config, watches=watches)
-        self._leftovers.settle(lambda: self.watches.configure(self._config, only_changed=True))
+        self._recovered.settle(lambda: self.watches.configure(self._config, only_changed=True))
 
     def _apply(self) -> None:
         """The configuration, with what the operator has decided."""
         self._has_news = False
         if self._runs_watches:
-            self._leftovers.settle(partial(self.watches.configure, self._config))
+            self._recovered.settle(partial(self.watches.configure, self._config))
         for sink in self._decisions.retired:
             for sending in self.sendings:
                 sending.give_up(sink, "it is retired")
             for shipper in self._own_shippers():
                 shipper.retire(sink)
-        self._leftovers.heed_retirements()
+        self._recovered.heed_retirements()
 
-    def send(self, job: Job, report: Callable[[Report], None]) -> Sending:
+    def send(self, job: SendJob, report: Callable[[Report], None]) -> SendTask:
         for sink in self._decisions.retired.keys() & job.sinks:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
-        terms = Terms(self.topic_of(job.sinks), job.algorithm, rank=self._clock.utc_us)
+        terms = ShipmentSettings(self.topic_of(job.sinks), job.algorithm, rank=self._clock.utc_us)
         shipper = self._new_shipper() if job.rate else self.shipper
-        sending = Sending(
-            job, terms, self._ids.next(), bytes(self._home.path), self.surveyor, shipper,
-            self._leftovers, Standings(job, terms.topic, self._keeper, self._emit), report,
-            self._clock, self._emit,
-        )  # fmt: skip
+        sending = SendTask(
+            job,
+            terms,
+            self._ids.next(),
+            bytes(self._home.path),
+            self.surveyor,
+            shipper,
+            self._recovered,
+            EarlierReceipts(job, terms.topic, self._ledger_store, self._emit),
+            report,
+            self._clock,
+            self._emit,
+        )
         sending.follow([other for other in self.sendings if _is_same_move(job, other.account.job)])
         self.sendings.append(sending)
         if job.rate:
@@ -113,12 +123,12 @@ class Origin:
         if job.dry_run:
             sending.start()
         else:
-            self._leftovers.settle(sending.start)
+            self._recovered.settle(sending.start)
         return sending
 
     def when_ready(self, then: Callable[[], None]) -> None:
         """Once it has taken up what an earlier process left open, and can heed answers."""
-        self._leftovers.settle(then)
+        self._recovered.settle(then)
 
     def has_more_for(self, sinks: Iterable[str]) -> bool:
         is_looking = not all(watcher.is_idle() for watcher in self.watches)
@@ -151,7 +161,7 @@ class Origin:
         for watcher in self.watches:
             watcher.retry()
 
-    def cancel_sends(self, sendings: list[Sending], paths: list[bytes]) -> None:
+    def cancel_sends(self, sendings: list[SendTask], paths: list[bytes]) -> None:
         """Also the unfinished files of earlier sends, for which the sinks keep space."""
         paths = [*paths, *(root.source for sending in sendings for root in sending.roots)]
         for sending in sendings:
@@ -161,7 +171,7 @@ class Origin:
         def is_named(plan: Planned) -> bool:
             return any(lies_in(plan.source, path) for path in paths)
 
-        self._leftovers.settle(partial(self._leftovers.supersede, is_named, "by the operator"))
+        self._recovered.settle(partial(self._recovered.supersede, is_named, "by the operator"))
 
     def refuse_sends(self, reason: str) -> None:
         """End the sends that are still waiting to start."""
@@ -171,7 +181,7 @@ class Origin:
                     sending.give_up(sink, reason)
                 sending.account.tally.is_done = True
 
-    def reorder_sends(self, sendings: list[Sending], priority: int) -> None:
+    def reorder_sends(self, sendings: list[SendTask], priority: int) -> None:
         for sending in sendings:
             sending.terms = structs.replace(sending.terms, priority=priority)
             shipper = sending.shipper
@@ -179,7 +189,7 @@ class Origin:
 
     def unfinished(self) -> list[bytes]:
         """The files that earlier sends left half sent."""
-        plans = (known.plan for known in self._keeper.ledger.own_shipments())
+        plans = (known.plan for known in self._ledger_store.ledger.own_shipments())
         return [plan.source for plan in plans if plan.source and not plan.watch]
 
     def pump(self) -> None:
@@ -250,7 +260,7 @@ class Origin:
         return covered
 
 
-def _is_same_move(job: Job, other: Job) -> bool:
+def _is_same_move(job: SendJob, other: SendJob) -> bool:
     """Whether a file that both would take needs only one of them."""
     are_moves = job.move and other.move and not (job.dry_run or other.dry_run)
     return are_moves and job.sinks == other.sinks

@@ -8,22 +8,24 @@ from xfer.base.actions import Post, Report
 from xfer.base.errors import UsageError, show
 from xfer.config.watch_filter import watch_of
 from xfer.formats.events import Audited, Cleared, Unsound
-from xfer.ledger.indexes.shipped_files import Logged
+from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.repair.job import AuditJob
-from xfer.repair.operation_base import Operation, Tools, in_groups, whole
-from xfer.repair.repairer import Mender
-from xfer.repair.unsent_files import Unsent, is_same
+from xfer.repair.operation_base import Operation, OperationContext, in_groups, whole
+from xfer.repair.repairer import Repairer
+from xfer.repair.unsent_files import UnsentFile, is_same
 
 _BAD = ("missing", "damaged", "unreadable")
 
 
 class Audit(Operation[AuditJob]):
-    def __init__(self, job: AuditJob, tools: Tools, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, job: AuditJob, tools: OperationContext, report: Callable[[Report], None]
+    ) -> None:
         super().__init__(job, tools, report)
         topics = (topic for topic in tools.ledger.highest if topic.origin == self.name)
         for other in set(job.like).difference(*(topic.sinks for topic in topics)):
             raise UsageError(f"--like {other[:63]!r}: this node has sent nothing to such a sink.")
-        self._mender = Mender(self)
+        self._mender = Repairer(self)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
         self._left_out = self._unsent = 0
         self._awaited: list[bytes] = []  # Of the named files, those with a version under way.
@@ -56,11 +58,11 @@ class Audit(Operation[AuditJob]):
             text = f"{job.sink} stays in doubt. If those files are gone for good, add --accept"
             self.report(Report("note", text))
 
-    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+    def is_covered(self, status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
         newest = next(filter(self._is_expected, versions), None)
         return newest is not None and is_same(status, newest)
 
-    def on_unsent(self, file: Unsent) -> None:
+    def on_unsent(self, file: UnsentFile) -> None:
         self._unsent += 1
         if self.job.patterns:  # A watch nearly always holds some file that is yet to be sent.
             self._report_unchecked("unsent", file.path, "it has not been sent as it is now")
@@ -69,7 +71,7 @@ class Audit(Operation[AuditJob]):
         self.tally.problems += 1
         self.report(Report("result", f"{found} {show(path)}: {why}"))
 
-    def _is_expected(self, file: Logged) -> bool:
+    def _is_expected(self, file: ShippedFile) -> bool:
         """Whether the sink should hold this version by now, or it is under way."""
         plan = file.shipped.plan
         holders = {*file.holders, *plan.held_by}
@@ -80,10 +82,10 @@ class Audit(Operation[AuditJob]):
         super().tick()
         self._mender.tick()
 
-    def _choose(self, versions: Iterator[Logged]) -> Logged | None:
+    def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
         """In a worker. What the sink has confirmed, unless it has missed something newer."""
         sink, is_coming = self.job.sink, False
-        earlier: Logged | None = None
+        earlier: ShippedFile | None = None
         for file in versions:
             plan = file.shipped.plan
             if file.kind == "directory":
@@ -102,7 +104,7 @@ class Audit(Operation[AuditJob]):
         self._left_out += is_coming and not earlier
         return earlier
 
-    def _is_due(self, file: Logged) -> bool:
+    def _is_due(self, file: ShippedFile) -> bool:
         sink, shipped = self.job.sink, file.shipped
         watch = watch_of(self.tools.config.watches, file.source) if shipped.plan.watch else None
         if watch and os.path.join(watch.dir, file.path) != file.source:
@@ -110,16 +112,16 @@ class Audit(Operation[AuditJob]):
         is_liked = not file.holders.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 
-    def _steps(self, lot: list[Logged]) -> Iterator[Coroutine[Any, None, None]]:
+    def _steps(self, lot: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
         return map(self._audit, in_groups(lot, float("inf")))
 
-    async def _audit(self, files: list[Logged]) -> None:
+    async def _audit(self, files: list[ShippedFile]) -> None:
         sink = self.job.sink
         answer = await self.ask(sink, "audit", whole(files))
         if self._doubts is None:  # One that comes later may be about files already found sound.
             self._doubts = self._clearances()
         self.settled_bytes += sum(file.size for file in files)
-        bad: list[tuple[Logged, str]] = []
+        bad: list[tuple[ShippedFile, str]] = []
         for file, fault in zip(files, answer, strict=True):
             if fault in _BAD:
                 bad.append((file, str(fault)))

@@ -8,44 +8,46 @@ from typing import Any
 
 from xfer.base.actions import Post, Report
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.base.runner import Later
+from xfer.base.runner import Future
 from xfer.formats.events import Fetched, Planned
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs.paths import lies_in, status_from
-from xfer.ledger.indexes.shipped_files import Logged, Shipped
-from xfer.repair.fetch_writer import ALREADY_HERE, Destination, Draft
-from xfer.repair.job import FetchJob, FetchKnownJob, Known
+from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
+from xfer.repair.fetch_writer import ALREADY_HERE, FetchWriter, PartialFile
+from xfer.repair.job import FetchJob, FetchKnownJob, KnownFile
 from xfer.repair.operation_base import (
     FAULT_TEXTS,
     WINDOW,
     Operation,
-    Tools,
+    OperationContext,
     in_groups,
     piece,
     pieces_in,
     whole,
 )
 from xfer.repair.query_client import Answer, Unanswered
-from xfer.repair.unsent_files import Unsent
+from xfer.repair.unsent_files import UnsentFile
 
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 
 
 class Fetch(Operation[FetchJob]):
-    def __init__(self, job: FetchJob, tools: Tools, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, job: FetchJob, tools: OperationContext, report: Callable[[Report], None]
+    ) -> None:
         """`job.into` is resolved."""
         super().__init__(job, tools, report)
         self.about = "" if job.origin == self.name else job.origin
         self.reads_log = not isinstance(job, FetchKnownJob)
-        self._destination: Destination
-        self._unconfirmed: list[Logged] = []  # Meant for the sink, which confirmed no version.
+        self._destination: FetchWriter
+        self._unconfirmed: list[ShippedFile] = []  # Meant for the sink, which confirmed no version.
         if refusal := self._refusal(job.into):
             raise UsageError(f"the files {refusal}.")
 
     async def run(self) -> None:
         job, tally = self.job, self.tally
         self._destination = await self.runner.work(
-            "fetch", partial(Destination, job.into, self.tools.home)
+            "fetch", partial(FetchWriter, job.into, self.tools.home)
         )
         if isinstance(job, FetchKnownJob):
             await self.runner.synced(self.topic)
@@ -60,23 +62,23 @@ class Fetch(Operation[FetchJob]):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
             self.tools.emit(Post(self.topic, [said]))
 
-    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+    def is_covered(self, status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
         return any(map(self._is_meant_for_sink, versions))
 
-    def on_unsent(self, file: Unsent) -> None:
+    def on_unsent(self, file: UnsentFile) -> None:
         self.problem(f"{show(file.path)}: it has not been sent to {self.job.sink}")
         self.tally.add("failed", file.size)
 
-    def _is_meant_for_sink(self, file: Logged) -> bool:
+    def _is_meant_for_sink(self, file: ShippedFile) -> bool:
         return self.job.sink in (*file.shipped.meant_for, *file.shipped.plan.held_by)
 
     def _refusal(self, target: bytes) -> str:
         watched = (watch.dir for watch in self.tools.config.watches if lies_in(target, watch.dir))
         return next((_IN_A_WATCH.format(show(directory)) for directory in watched), "")
 
-    def _choose(self, versions: Iterator[Logged]) -> Logged | None:
-        earlier: Logged | None = None
-        unconfirmed: Logged | None = None
+    def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
+        earlier: ShippedFile | None = None
+        unconfirmed: ShippedFile | None = None
         for file in versions:
             if self.job.sink in file.holders:
                 return file
@@ -89,7 +91,7 @@ class Fetch(Operation[FetchJob]):
             self._unconfirmed.append(unconfirmed)
         return earlier
 
-    def _steps(self, lot: list[Logged]) -> Iterator[Coroutine[Any, None, None]]:
+    def _steps(self, lot: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
         allowed = []
         for file in lot:
             if refusal := self._refusal(os.path.join(self.job.into, file.name)):
@@ -100,7 +102,7 @@ class Fetch(Operation[FetchJob]):
             yield self._fetch(directories)
         yield from map(self._fetch, in_groups(f for f in allowed if f.kind != "directory"))
 
-    async def _fetch(self, files: list[Logged]) -> None:
+    async def _fetch(self, files: list[ShippedFile]) -> None:
         wanted = []
         reasons = await self.runner.work("fetch", partial(self._destination.look, files))
         for file, reason in zip(files, reasons, strict=True):
@@ -120,7 +122,7 @@ class Fetch(Operation[FetchJob]):
             except EXPECTED as error:
                 self._settle(wanted[0], cause(error))
 
-    async def _fetch_small(self, files: list[Logged]) -> None:
+    async def _fetch_small(self, files: list[ShippedFile]) -> None:
         served = []
         answer = await self.ask(self.job.sink, "fetch", whole(files))
         for file, part in zip(files, answer, strict=True):
@@ -133,12 +135,12 @@ class Fetch(Operation[FetchJob]):
             self.settled_bytes += 0 if fault else file.size
             self._settle(file, fault)
 
-    async def _fetch_large(self, file: Logged) -> bool:
+    async def _fetch_large(self, file: ShippedFile) -> bool:
         """False if what an earlier fetch left was of no use."""
         work = partial(self.runner.work, "fetch")
-        draft = await self.runner.work("fetch", partial(Draft, self._destination, file))
+        draft = await self.runner.work("fetch", partial(PartialFile, self._destination, file))
         numbers = deque(range(draft.pieces, pieces_in(file)))
-        asked: deque[Later[Answer]] = deque()
+        asked: deque[Future[Answer]] = deque()
         try:
             while numbers or asked:
                 while numbers and len(asked) < WINDOW:
@@ -160,7 +162,7 @@ class Fetch(Operation[FetchJob]):
     def _words(self, fault: str | None) -> str:
         return f"{self.job.sink} {FAULT_TEXTS[fault or 'missing']}"
 
-    def _settle(self, file: Logged, reason: str) -> None:
+    def _settle(self, file: ShippedFile, reason: str) -> None:
         is_fine = reason in ("", ALREADY_HERE)
         if not is_fine:
             self.problem(f"{show(file.name)}: {reason}")
@@ -168,10 +170,10 @@ class Fetch(Operation[FetchJob]):
             self.tally.add((reason or "fetched") if is_fine else "failed", file.size)
 
 
-def _as_logged(file: Known, sink: str) -> Logged:
-    shipped = Shipped(Planned("", (sink,), "sha256"), {}, {sink}, b"")
+def _as_logged(file: KnownFile, sink: str) -> ShippedFile:
+    shipped = LoggedShipment(Planned("", (sink,), "sha256"), {}, {sink}, b"")
     status = status_from(f"0:{file.size}:{file.mtime_ns}:0:{file.mode:o}:0")
     version = "~"  # Above every id: other bytes there are damage, and not a newer version.
-    return Logged(
+    return ShippedFile(
         shipped, version, file.path, b"", "file", status, file.sha256, {sink}, file.name, set()
     )

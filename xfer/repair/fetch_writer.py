@@ -21,13 +21,13 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.manifest import Entry, header_of
 from xfer.fs import durable, linux
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.linux import Attributes
 from xfer.fs.paths import CARRIED_MODE, KINDS, has_few_blocks
-from xfer.ledger.indexes.shipped_files import Logged
+from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.repair.read_back import Part
 from xfer.sink.stores.directory import file_writer
-from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox
 
 ALREADY_HERE = "already here"
 _TAKEN = "something else has that name here, and stays. Move it away, or choose another --into"
@@ -35,17 +35,17 @@ _UNFINISHED = b".xfer-fetching"  # In a directory that we made, until it has its
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Destination:
+class FetchWriter:
     def __init__(self, into: bytes, home: bytes) -> None:
         self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
-        self._directories: list[Logged] = []
+        self._directories: list[ShippedFile] = []
 
-    def look(self, files: Sequence[Logged]) -> list[str]:
+    def look(self, files: Sequence[ShippedFile]) -> list[str]:
         """For each, why it is not to be fetched, if it is not. Directories are made at once."""
         with self.tree() as (tree, _):
             return [self._look(tree, file) for file in files]
 
-    def put(self, files: Sequence[tuple[Logged, Part]]) -> list[str]:
+    def put(self, files: Sequence[tuple[ShippedFile, Part]]) -> list[str]:
         """Small files, verified already. For each, what went wrong."""
         faults = [""] * len(files)
         for step in (_write_draft, _rename):
@@ -69,16 +69,16 @@ class Destination:
                     file_writer.set_metadata(fd, _entry(file, ()))
 
     @contextmanager
-    def tree(self, expected: int = 0) -> Iterator[tuple[Tree, Barrier]]:
+    def tree(self, expected: int = 0) -> Iterator[tuple[InboxTree, SyncBarrier]]:
         """All that is done in it is durable at its end."""
         durable.make_directories(self._place.path)
         with durable.opened(self._place.path, durable.DIRECTORY) as root:
-            barrier = Barrier(root, expected)
-            with Tree(self._place, Opened(root, root, ""), barrier) as tree:
+            barrier = SyncBarrier(root, expected)
+            with InboxTree(self._place, OpenInbox(root, root, ""), barrier) as tree:
                 yield tree, barrier
-            Barrier.wait(barrier)
+            SyncBarrier.wait(barrier)
 
-    def _look(self, tree: Tree, file: Logged) -> str:
+    def _look(self, tree: InboxTree, file: ShippedFile) -> str:
         try:
             directory, name = tree.parent_of(file.name)
             verdict = _judge(directory, name, file)
@@ -101,10 +101,10 @@ class Destination:
         return ""
 
 
-class Draft:
+class PartialFile:
     """A large file, written from its start to its end."""
 
-    def __init__(self, destination: Destination, file: Logged) -> None:
+    def __init__(self, destination: FetchWriter, file: ShippedFile) -> None:
         self._destination, self._file, self._name = destination, file, _draft(file)
         self._hasher = ALGORITHMS[file.shipped.plan.algorithm].new()
         self._last: Part = (memoryview(b""), ())
@@ -159,13 +159,13 @@ class Draft:
             os.unlink(self._name, dir_fd=tree.parent_of(self._file.name)[0])
 
 
-def parent_of(tree: Tree, file: Logged) -> tuple[int, bytes]:
+def parent_of(tree: InboxTree, file: ShippedFile) -> tuple[int, bytes]:
     """Directories on the way are made no more open than those that the original lay in."""
     header = header_of(file.shipped.plan, Topic("", ()), bytes(32))
     return tree.parent_of(file.name, structs.replace(header, into_depth=0))
 
 
-def _judge(directory: int, name: bytes, file: Logged) -> str:
+def _judge(directory: int, name: bytes, file: ShippedFile) -> str:
     status, algorithm = os.lstat(name, dir_fd=directory), ALGORITHMS[file.shipped.plan.algorithm]
     if KINDS.get(stat.S_IFMT(status.st_mode)) != file.kind:
         return _TAKEN
@@ -180,19 +180,21 @@ def _judge(directory: int, name: bytes, file: Logged) -> str:
     return ALREADY_HERE if digest == file.digest else _TAKEN
 
 
-def _draft(file: Logged) -> bytes:
+def _draft(file: ShippedFile) -> bytes:
     name = os.path.basename(file.name)
     return b".xfer-fetching-" + sha256(file.digest + name).hexdigest()[:24].encode()
 
 
-def _entry(file: Logged, attributes: Attributes) -> Entry:
+def _entry(file: ShippedFile, attributes: Attributes) -> Entry:
     status, mode = file.status, file.status.st_mode & CARRIED_MODE[file.kind]
     entry = Entry(b"", file.name, file.kind, file.size, mode, status.st_mtime_ns, 0, file.size)
     entry.holes, entry.attributes = "some" if has_few_blocks(status) else "", attributes
     return entry
 
 
-def _write_draft(directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier) -> None:
+def _write_draft(
+    directory: int, name: bytes, file: ShippedFile, part: Part, barrier: SyncBarrier
+) -> None:
     draft, entry = _draft(file), _entry(file, part[1])
     with suppress(FileNotFoundError):
         os.unlink(draft, dir_fd=directory)
@@ -213,7 +215,12 @@ def _write_draft(directory: int, name: bytes, file: Logged, part: Part, barrier:
 
 
 def _rename(
-    directory: int, name: bytes, file: Logged, part: Part, barrier: Barrier, draft: bytes = b""
+    directory: int,
+    name: bytes,
+    file: ShippedFile,
+    part: Part,
+    barrier: SyncBarrier,
+    draft: bytes = b"",
 ) -> None:
     draft = draft or _draft(file)
     try:

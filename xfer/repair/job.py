@@ -6,35 +6,35 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from xfer.base.errors import UsageError, show
-from xfer.base.request_requirements import Needs
+from xfer.base.request_requirements import RequestRequirements
 from xfer.config.model import check_name
 from xfer.origin.inputs.send.job import Amount
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class RepairJob(Struct, frozen=True, kw_only=True):
     sink: str
     patterns: tuple[bytes, ...] = ()  # Files, directories and globs, by the path at either end.
     cwd: bytes = b"/"
     timeout_s: float = 60.0
 
-    def needs(self) -> Needs:
-        return Needs(network=True)
+    def needs(self) -> RequestRequirements:
+        return RequestRequirements(network=True)
 
 
-class AuditJob(Job, frozen=True, tag="audit"):
+class AuditJob(RepairJob, frozen=True, tag="audit"):
     repair: bool = False
     like: tuple[str, ...] = ()  # The sink should also hold all that these do.
     accept: bool = False
 
 
-class FetchJob(Job, frozen=True, tag="fetch"):
+class FetchJob(RepairJob, frozen=True, tag="fetch"):
     into: bytes = b"."
     origin: str = ""  # If another node sent the files.
 
 
-class Known(Struct, frozen=True, array_like=True):
+class KnownFile(Struct, frozen=True, array_like=True):
     """A file that the asker has its own record of."""
 
     path: bytes  # In the inbox.
@@ -48,10 +48,10 @@ class Known(Struct, frozen=True, array_like=True):
 class FetchKnownJob(FetchJob, frozen=True, tag="fetch-known"):
     """It needs no log, so it outlives `keep_log`."""
 
-    files: tuple[Known, ...] = ()
+    files: tuple[KnownFile, ...] = ()
 
 
-class Tally(Struct):
+class RepairTally(Struct):
     files: Amount = field(default_factory=Amount)  # All that have been dealt with.
     found: dict[str, int] = {}  # How many of them were sound, damaged, fetched, and so on.
     read_bytes: int = 0  # Of files that are not yet dealt with, too.

@@ -12,21 +12,21 @@ from bus.clock import Clock
 from bus.streams import Topic
 from xfer.base.actions import Emit, Report, Work
 from xfer.base.errors import EXPECTED, cause, sentence, show
-from xfer.base.runner import Later, Runner
+from xfer.base.runner import Future, Runner
 from xfer.base.times import moment
 from xfer.config.model import Config
 from xfer.config.watch_filter import through_symlink
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.ledger.fold import Ledger
-from xfer.ledger.indexes.shipped_files import Choose, Logged, Sent
+from xfer.ledger.indexes.shipped_files import Choose, ShippedFile, ShippedFilesIndex
 from xfer.ledger.log.gaps import Gap, LogDamaged, describe
 from xfer.ledger.log_mender import LogMender
 from xfer.origin.origin import Origin
-from xfer.repair.job import Job, Tally
-from xfer.repair.query_client import Answer, Asker, Wanted
-from xfer.repair.unsent_files import Unsent, UnsentFinder
+from xfer.repair.job import RepairJob, RepairTally
+from xfer.repair.query_client import Answer, QueryClient, Wanted
+from xfer.repair.unsent_files import UnsentFile, UnsentFinder
 
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=RepairJob)
 
 WINDOW = 4  # Questions, or shipments, under way at once.
 FAULT_TEXTS = {
@@ -37,13 +37,13 @@ FAULT_TEXTS = {
 }
 
 
-class Tools(Struct):
+class OperationContext(Struct):
     home: bytes
     config: Config
     ledger: Ledger
     origin: Origin
-    asker: Asker
-    sent: Sent
+    asker: QueryClient
+    sent: ShippedFilesIndex
     reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
     log_mender: LogMender
     clock: Clock
@@ -51,29 +51,29 @@ class Tools(Struct):
 
 
 class Operation(Generic[J]):
-    def __init__(self, job: J, tools: Tools, report: Callable[[Report], None]) -> None:
+    def __init__(self, job: J, tools: OperationContext, report: Callable[[Report], None]) -> None:
         typed = (through_symlink(tools.config.watches, text, job.cwd) for text in job.patterns)
         job = structs.replace(job, patterns=tuple(typed))
         self.job, self.tools, self.report = job, tools, report
-        self.tally, self.runner = Tally(), Runner(tools.emit)
+        self.tally, self.runner = RepairTally(), Runner(tools.emit)
         self.name = tools.ledger.node
         self.topic = self.topic_for(job.sink)
         self.about = ""  # The origin, if it is another node.
         self.settled_bytes = 0
         self.reads_log = True
         self.matched: set[int] = set()  # The numbers of the patterns that name some file.
-        self._lots: Generator[list[Logged] | list[Unsent], None, None] | None = None
+        self._lots: Generator[list[ShippedFile] | list[UnsentFile], None, None] | None = None
         self._mended_by_s: float | None = None  # Set while it waits for the log to be mended.
         self._awaits_origin = self._is_ending = False
 
     async def run(self) -> None:
         raise NotImplementedError
 
-    def is_covered(self, status: os.stat_result, versions: Iterator[Logged]) -> bool:
+    def is_covered(self, status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
         """In a worker. Whether the walk through the log has dealt with a file that lies here."""
         raise NotImplementedError
 
-    def on_unsent(self, file: Unsent) -> None:
+    def on_unsent(self, file: UnsentFile) -> None:
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -156,7 +156,7 @@ class Operation(Generic[J]):
         self.tally.problems += 1
         self.report(Report("problem", text))
 
-    def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Later[Answer]:
+    def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Future[Answer]:
         topic, timeout_s = self.topic_for(sink), self.job.timeout_s
         return self.tools.asker.ask(self, topic, sink, asks, self.about, wanted, timeout_s).answer
 
@@ -165,47 +165,47 @@ class Operation(Generic[J]):
         sinks: set[str],
         by_name: bool,
         choose: Choose,
-        steps: Callable[[list[Logged]], Iterable[Coroutine[Any, None, None]]],
+        steps: Callable[[list[ShippedFile]], Iterable[Coroutine[Any, None, None]]],
     ) -> None:
         """Take the steps for each lot of the chosen files, a few at once."""
         job, sent = self.job, self.tools.sent
         await self.runner.synced(self.topic)
         ends = dict(self.tools.ledger.positions)
 
-        def lots() -> Generator[list[Logged] | list[Unsent], None, None]:
+        def lots() -> Generator[list[ShippedFile] | list[UnsentFile], None, None]:
             with sent.opened():
                 for _ in sent.catch_up(ends):
                     yield []
                 self.tally.covers_since = sent.covers_since(sinks)
                 finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)
 
-                def noted(versions: Iterator[Logged]) -> Iterator[Logged]:
+                def noted(versions: Iterator[ShippedFile]) -> Iterator[ShippedFile]:
                     for version in versions:
                         finder.note(version)
                         yield version
 
-                def note_and_choose(versions: Iterator[Logged]) -> Logged | None:
+                def note_and_choose(versions: Iterator[ShippedFile]) -> ShippedFile | None:
                     return choose(noted(versions))
 
                 yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
                 if not self.about:
                     yield from finder.lots(is_covered)
 
-        def is_covered(status: os.stat_result, versions: Iterator[Logged]) -> bool:
+        def is_covered(status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
             """An older file may have been shipped in a part of the log that was pruned."""
             is_too_old = moment(status.st_ctime_ns // 1000) < self.tally.covers_since
             return is_too_old or self.is_covered(status, versions)
 
         self._lots = lots()
-        under_way: deque[Later[None]] = deque()
+        under_way: deque[Future[None]] = deque()
         while (lot := await self.runner.work("fetch", partial(next, self._lots, None))) is not None:
             self.matched.update(*(file.patterns for file in lot))
             for file in lot:
-                if isinstance(file, Unsent) and file.trouble:
+                if isinstance(file, UnsentFile) and file.trouble:
                     self.problem(f"cannot tell what {show(file.path)} holds: {file.trouble}")
-                elif isinstance(file, Unsent):
+                elif isinstance(file, UnsentFile):
                     self.on_unsent(file)
-            for step in steps([file for file in lot if isinstance(file, Logged)]):
+            for step in steps([file for file in lot if isinstance(file, ShippedFile)]):
                 under_way.append(self.runner.spawn(step))
                 if len(under_way) >= WINDOW:
                     await under_way.popleft()
@@ -221,9 +221,11 @@ class Operation(Generic[J]):
                 self.problem(f"{show(pattern)}: the log has no such file for {job.sink}")
 
 
-def in_groups(files: Iterable[Logged], most_bytes: float = PAYLOAD_BYTES) -> Iterator[list[Logged]]:
+def in_groups(
+    files: Iterable[ShippedFile], most_bytes: float = PAYLOAD_BYTES
+) -> Iterator[list[ShippedFile]]:
     """Those that one question can name. A file of more than `most_bytes` is alone."""
-    groups: dict[str, tuple[list[Logged], int]] = {}
+    groups: dict[str, tuple[list[ShippedFile], int]] = {}
     for file in files:
         algorithm = file.shipped.plan.algorithm
         group, size = groups.get(algorithm, ([], 0))
@@ -238,14 +240,14 @@ def in_groups(files: Iterable[Logged], most_bytes: float = PAYLOAD_BYTES) -> Ite
     yield from (group for group, _ in groups.values())
 
 
-def whole(files: Iterable[Logged]) -> list[Wanted]:
+def whole(files: Iterable[ShippedFile]) -> list[Wanted]:
     return [(file, 0, file.size) for file in files]
 
 
-def piece(file: Logged, number: int) -> list[Wanted]:
+def piece(file: ShippedFile, number: int) -> list[Wanted]:
     offset = number * PAYLOAD_BYTES
     return [(file, offset, min(PAYLOAD_BYTES, file.size - offset))]
 
 
-def pieces_in(file: Logged) -> int:
+def pieces_in(file: ShippedFile) -> int:
     return -(-file.size // PAYLOAD_BYTES)

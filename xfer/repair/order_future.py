@@ -1,16 +1,16 @@
 """Hand an order to a shipper, and learn from a coroutine how it ended."""
 
-from xfer.base.runner import Later
+from xfer.base.runner import Future
 from xfer.formats.events import Displaced, Failed
 from xfer.origin.originals import Original
 from xfer.origin.ship.shipment import Order, Outcome
 
 
-class Waiter:
+class OrderFuture:
     """The client and the observer of one order."""
 
     def __init__(self) -> None:
-        self.over: Later[None] = Later()
+        self.over: Future[None] = Future()
         self.confirmed: set[bytes] = set()
         self.failures: dict[bytes, str] = {}
         self.kept_as: dict[bytes, Displaced] = {}

@@ -13,7 +13,7 @@ from xfer.fs.paths import lies_in
 _FIXED_PART = re.compile(rb"[^*?\[]*")
 
 
-class Pattern(Struct):
+class PathPattern(Struct):
     end: Literal["path", "source"]
     text: bytes
     above: bytes  # What is cut from a match to name it as `cp -r` would.
@@ -33,12 +33,12 @@ class Pattern(Struct):
         return None
 
 
-def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[Pattern]:
+def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[PathPattern]:
     """Each thing that it may mean. This looks at the disk."""
     parent, name = os.path.split(os.path.join(cwd, typed).rstrip(b"/"))
     if name in (b"", b".", b".."):
         whole = os.path.realpath(os.path.join(cwd, typed))
-        yield Pattern("source", whole, whole.rstrip(b"/") + b"/")
+        yield PathPattern("source", whole, whole.rstrip(b"/") + b"/")
         return
     yield _named("source", os.path.join(os.path.realpath(parent), name))
     if typed.endswith(b"/") and os.path.islink(link := os.path.join(parent, name)):
@@ -51,8 +51,8 @@ def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[Pat
             yield _named("path", path[len(inbox) :].lstrip(b"/"))
 
 
-def _named(end: Literal["path", "source"], text: bytes) -> Pattern:
-    return Pattern(end, text, text[: text.rfind(b"/") + 1])
+def _named(end: Literal["path", "source"], text: bytes) -> PathPattern:
+    return PathPattern(end, text, text[: text.rfind(b"/") + 1])
 
 
 def _fixed(text: bytes) -> bytes:

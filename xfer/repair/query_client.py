@@ -14,7 +14,7 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post, Work
 from xfer.base.errors import XferError
 from xfer.base.ranges import Ranges
-from xfer.base.runner import Later
+from xfer.base.runner import Future
 from xfer.base.units import format_duration
 from xfer.formats import events
 from xfer.formats.events import FAULTS, Checked, Planned, Receipt
@@ -22,12 +22,12 @@ from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Manifest, Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
-from xfer.ledger.indexes.shipped_files import Logged
+from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.origin.inputs.send.surveyor import Survey
 from xfer.origin.origin import Origin
 from xfer.repair.read_back import VERSION, Part
 
-Wanted = tuple[Logged, int, int]  # With an offset and a length.
+Wanted = tuple[ShippedFile, int, int]  # With an offset and a length.
 # For each thing wanted: what is wrong with it; or else its bytes, or for an audit None.
 Answer = list[str | Part | None]
 
@@ -43,13 +43,13 @@ class Unanswered(XferError):
     """That sink cannot be asked now, about any file."""
 
 
-class Question(Struct, eq=False):
+class PendingQuery(Struct, eq=False):
     client: object
     topic: Topic
     plan: Planned
     wanted: Sequence[Wanted]
     timeout_s: float
-    answer: Later[Answer]
+    answer: Future[Answer]
     heard_at_s: float
     survey: Survey | None = None
     checked: Checked | None = None
@@ -64,7 +64,7 @@ class Question(Struct, eq=False):
         return self.plan.to[0]
 
 
-class Asker:
+class QueryClient:
     def __init__(
         self,
         key: SecretKey,
@@ -77,7 +77,7 @@ class Asker:
         self._key, self._ledger, self._surveyor = key, ledger, origin.surveyor
         self._troubles, self._received_toward = origin.troubles, received_toward
         self._clock, self._emit = clock, emit
-        self._open: dict[str, Question] = {}
+        self._open: dict[str, PendingQuery] = {}
 
     def ask(
         self,
@@ -88,23 +88,23 @@ class Asker:
         about: str,
         wanted: Sequence[Wanted],
         timeout_s: float,
-    ) -> Question:
+    ) -> PendingQuery:
         """All that is wanted must have digests of one algorithm."""
         beat_ms = int(1000 * min(timeout_s / _BEATS, _LONGEST_BEAT_S))
         algorithm = wanted[0][0].shipped.plan.algorithm
         plan = Planned("", (sink,), algorithm, priority=9, asks=asks, about=about, beat_ms=beat_ms)
-        question = Question(client, topic, plan, wanted, timeout_s, Later(), self._clock.now_s)
+        question = PendingQuery(client, topic, plan, wanted, timeout_s, Future(), self._clock.now_s)
         self._pose(question)
         return question
 
-    def of(self, client: object) -> list[Question]:
+    def of(self, client: object) -> list[PendingQuery]:
         return [question for question in self._open.values() if question.client is client]
 
     def forget(self, client: object) -> None:
         for question in self.of(client):
             self._close(question)
 
-    def trouble(self, question: Question) -> str:
+    def trouble(self, question: PendingQuery) -> str:
         return question.trouble or self._troubles.get(question.sink, ("",))[0]
 
     def tick(self) -> None:
@@ -184,12 +184,12 @@ class Asker:
         question.is_unpacking = True
         self._emit(Work("write", packet.verify, verified, verified))
 
-    def _answered_by(self, known: OpenShipment) -> Question | None:
+    def _answered_by(self, known: OpenShipment) -> PendingQuery | None:
         question = self._open.get(known.plan.answers)
         is_asked = question and (question.sink, question.plan.asks) == (known.topic.origin, "fetch")
         return question if is_asked else None
 
-    def _pose(self, question: Question) -> None:
+    def _pose(self, question: PendingQuery) -> None:
         def on_answer(_: str, said: events.Surveyed | events.Waiting) -> None:
             if isinstance(said, events.Waiting):
                 question.trouble = said.reason
@@ -201,7 +201,7 @@ class Asker:
         question.survey = self._surveyor.pose(question.plan, question.topic, make, on_answer)
         self._open[question.survey.header.shipment] = question
 
-    def _conclude(self, question: Question) -> None:
+    def _conclude(self, question: PendingQuery) -> None:
         checked, is_fetch = question.checked, question.plan.asks == "fetch"
         if checked is None:
             return
@@ -217,11 +217,11 @@ class Asker:
             [f or (_part(question, n) if is_fetch else None) for n, f in enumerate(faults)]
         )
 
-    def _fail(self, question: Question, reason: str) -> None:
+    def _fail(self, question: PendingQuery, reason: str) -> None:
         self._close(question)
         question.answer.fail(Unanswered(f"{question.sink}: {reason}"))
 
-    def _close(self, question: Question) -> None:
+    def _close(self, question: PendingQuery) -> None:
         # The survey refers to the question, whose bytes must not wait for the collector.
         survey, question.survey = question.survey, None
         if survey:
@@ -229,7 +229,7 @@ class Asker:
             self._surveyor.withdraw(survey, question.sink)
 
 
-def _part(question: Question, index: int) -> Part | str:
+def _part(question: PendingQuery, index: int) -> Part | str:
     """A piece is checked with its whole file, by whoever puts that together."""
     file, _, length = question.wanted[index]
     digest, part = (question.parts or {}).get(b"%d" % index, (b"", None))

@@ -15,19 +15,19 @@ from bus.keys import SecretKey
 from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post
 from xfer.base.errors import EXPECTED, XferError, cause
-from xfer.base.runner import Later, Runner
+from xfer.base.runner import Future, Runner
 from xfer.formats.events import Checked, Checking, Planned
-from xfer.formats.packet.jar import Packet, Writer
+from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.origin.originals import Original
-from xfer.origin.ship.packing import Contents, Made
+from xfer.origin.ship.packing import BuiltPacket, Contents
 from xfer.origin.ship.shipment import Order, Release
 from xfer.origin.ship.shipper import Shipper
-from xfer.repair.order_future import Waiter
-from xfer.repair.read_back import Checker, Part, Verified
-from xfer.repair.restore_detector import Restores
+from xfer.repair.order_future import OrderFuture
+from xfer.repair.read_back import Part, ReadBack, Verified
+from xfer.repair.restore_detector import RestoreDetector
 from xfer.sink.stores.directory.inbox import Inbox
 
 _QUESTIONS_IN_LINE = 16
@@ -48,8 +48,8 @@ class _Answer:
     def payload_bytes(self, number: int) -> int:
         return self._size
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
-        writer = Writer(header, self._size, len(self._parts), 8 * len(self._parts))
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
+        writer = PacketWriter(header, self._size, len(self._parts), 8 * len(self._parts))
         for index, (data, attributes) in self._parts.items():
             name, size, digest = b"%d" % index, len(data), header.digests().of(data)
             payload = writer.place(name, size)
@@ -58,22 +58,22 @@ class _Answer:
             if not writer.add(entry, payload):
                 raise XferError("the attributes do not fit a manifest")
         signed, jar = writer.finish(header, key)
-        return Made(header, signed, jar, Contents(signed.digest.hex(), 1, self._size))
+        return BuiltPacket(header, signed, jar, Contents(signed.digest.hex(), 1, self._size))
 
 
 class _Question(Struct, eq=False):
     known: OpenShipment
-    checker: Checker | None = None  # While it is at work.
+    checker: ReadBack | None = None  # While it is at work.
     beat: tuple[float, int] = (0.0, 0)  # When the asker last heard, and of how much effort.
     answer: Order | None = None
 
 
-class Answerer:
+class QueryServer:
     def __init__(
         self,
         name: str,
-        place_for: Callable[[str, str], tuple[Inbox, Owners, bool] | None],
-        restores: Restores,
+        place_for: Callable[[str, str], tuple[Inbox, PathOwnersIndex, bool] | None],
+        restores: RestoreDetector,
         shipper: Shipper,
         clock: Clock,
         emit: Emit,
@@ -87,7 +87,7 @@ class Answerer:
         self._open: dict[str, _Question] = {}
         # One line for each asker and kind of question, so that none waits for another's.
         self._lines: dict[tuple[str, str], deque[tuple[_Question, Packet]]] = {}
-        self._under_way: dict[Order, tuple[float, Later[None]]] = {}
+        self._under_way: dict[Order, tuple[float, Future[None]]] = {}
         self._verified: Verified = {}
 
     def on_question(self, known: OpenShipment, packet: Packet, arrived: Arrived) -> None:
@@ -138,7 +138,7 @@ class Answerer:
             line.popleft()
         del self._lines[key]
 
-    def _answers_to(self, asker: str) -> list[Later[None]]:
+    def _answers_to(self, asker: str) -> list[Future[None]]:
         to_it = (over for order, (_, over) in self._under_way.items() if asker in order.plan.to)
         return [over for over in to_it if not over.is_done()]
 
@@ -151,11 +151,11 @@ class Answerer:
         if place is None:
             raise XferError(f"it does not list {asker} under `readers` of the inbox for {origin}")
         # So that an audit does not end before the doubt that it should clear has come.
-        looked: Later[None] = Later()
+        looked: Future[None] = Future()
         self._restores.check(place[0], partial(looked.give, None))
         await looked
         entries, _ = await self._runner.work("audit", packet.verify)
-        checker = question.checker = Checker(*place, origin, packet.header, self._verified)
+        checker = question.checker = ReadBack(*place, origin, packet.header, self._verified)
         question.beat, steps = (self._clock.now_s, 0), checker.steps(entries)
         step = partial(next, steps, False)
         while plan.shipment in self._open and await self._runner.work("audit", step):
@@ -167,7 +167,7 @@ class Answerer:
         return checker.result()
 
     def _ship(self, question: _Question, parts: dict[int, Part]) -> None:
-        asked, asker, waiter = question.known.plan, question.known.topic.origin, Waiter()
+        asked, asker, waiter = question.known.plan, question.known.topic.origin, OrderFuture()
         plan = Planned("", (asker,), asked.algorithm, answers=asked.shipment)
         topic = Topic(self._name, (asker,))
         order = question.answer = Order(waiter, waiter, topic, plan, _Answer(parts), Release(), 1)

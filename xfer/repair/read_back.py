@@ -19,8 +19,8 @@ from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, linux
 from xfer.fs.paths import KINDS, Fingerprint, fingerprint
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree
 
 VERSION = b"user.version"  # The attribute of an entry that says how the origin ranks it.
 Part = tuple[memoryview, linux.Attributes]
@@ -34,11 +34,11 @@ _ATTRIBUTE_BYTES = 2 << 20  # What an answer's manifest has room for.
 _FAULT_OF = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EIO: "damaged"}
 
 
-class Checker:
+class ReadBack:
     def __init__(
         self,
         inbox: Inbox,
-        owners: Owners,
+        owners: PathOwnersIndex,
         is_guest: bool,
         origin: str,
         header: Header,
@@ -61,7 +61,7 @@ class Checker:
         is_sound = all(e.offset + e.length <= e.size and e.digest for e in entries)
         if not is_sound or (self._serves and sum(e.length for e in entries) > PAYLOAD_BYTES):
             raise XferError("the question is malformed, or asks for more than a packet holds")
-        with self._inbox.opened() as opened, Tree(self._inbox, opened) as tree:
+        with self._inbox.opened() as opened, InboxTree(self._inbox, opened) as tree:
             for index, entry in enumerate(entries):
                 earlier = self._owners.shipment_of(opened.marker, entry.path)
                 is_own = earlier is not None and owner(earlier) == self._origin
@@ -86,7 +86,7 @@ class Checker:
     def _shares(self, marker: str, entry: Entry) -> bool:
         return self._owners.is_shared_with(marker, entry.path, self._origin)
 
-    def _check(self, tree: Tree, index: int, entry: Entry) -> Generator[bool, None, str]:
+    def _check(self, tree: InboxTree, index: int, entry: Entry) -> Generator[bool, None, str]:
         directory, name = tree.parent_of(entry.path)
         status, algorithm = os.lstat(name, dir_fd=directory), self._header.digests()
         if (KINDS.get(stat.S_IFMT(status.st_mode)), status.st_size) != (entry.kind, entry.size):

@@ -16,19 +16,19 @@ from msgspec import Struct, structs
 
 from bus.keys import SecretKey
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.base.runner import Later
+from xfer.base.runner import Future
 from xfer.base.units import format_duration
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.manifest import Header
 from xfer.fs import durable, linux
-from xfer.ledger.indexes.shipped_files import Logged
+from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.origin.originals import Original, Place, Reader, Root
 from xfer.origin.ship import packing
-from xfer.origin.ship.packing import Cargo, HasChanged, Made, Terms
+from xfer.origin.ship.packing import BuiltPacket, HasChanged, Packer, ShipmentSettings
 from xfer.origin.ship.shipment import Order, Release
 from xfer.repair.operation_base import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
-from xfer.repair.order_future import Waiter
+from xfer.repair.order_future import OrderFuture
 from xfer.repair.query_client import Answer, Unanswered
 from xfer.repair.read_back import Part
 
@@ -42,17 +42,17 @@ _NOT_AS_LOGGED = "it does not have the logged digest"
 class _Faithful(Struct):
     """A cargo whose failure says nothing about the original, which a watch would ship anew."""
 
-    cargo: Cargo
+    packer: Packer
 
     def originals(self) -> list[Original]:
-        return self.cargo.originals()
+        return self.packer.originals()
 
     def payload_bytes(self, number: int) -> int:
-        return self.cargo.payload_bytes(number)
+        return self.packer.payload_bytes(number)
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         try:
-            return self.cargo.make(header, key, number, utc_us)
+            return self.packer.make(header, key, number, utc_us)
         except HasChanged:
             raise XferError(_NOT_AS_LOGGED) from None
 
@@ -60,9 +60,9 @@ class _Faithful(Struct):
 class _Stream:
     """A large file's pieces, fetched a few ahead of the shipper."""
 
-    def __init__(self, count: int, ask: Callable[[int], Later[Answer]]) -> None:
+    def __init__(self, count: int, ask: Callable[[int], Future[Answer]]) -> None:
         self._count, self._ask = count, ask
-        self._asked: dict[int, Later[Answer]] = {}
+        self._asked: dict[int, Future[Answer]] = {}
         self.at_hand: dict[int, Part] = {}  # By offset.
         self.error: Exception | None = None
         self.on_change: Callable[[], None] = lambda: None
@@ -83,15 +83,15 @@ class _Stream:
         return True
 
 
-class Mender:
+class Repairer:
     def __init__(self, operation: Operation[Any]) -> None:
         self._operation, self._sink, self._tools = operation, operation.job.sink, operation.tools
         self._shipper = operation.tools.origin.shipper
         self._silent: dict[str, str] = {}  # Sinks that are not asked again, each with the reason.
-        self._under_way: dict[Waiter, int] = {}
+        self._under_way: dict[OrderFuture, int] = {}
         self._moved_at_s = 0.0
 
-    async def mend(self, files: list[Logged]) -> Outcomes:
+    async def mend(self, files: list[ShippedFile]) -> Outcomes:
         """One large file, or a packet's worth of small ones."""
         outcomes: Outcomes = {}
         reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
@@ -133,7 +133,7 @@ class Mender:
             self._silent[source] = f"{source} is retired, or no longer a peer"
         return source not in self._silent
 
-    async def _mend_small(self, files: list[Logged], source: str) -> _Attempts:
+    async def _mend_small(self, files: list[ShippedFile], source: str) -> _Attempts:
         if source == _HERE:
             parts = await self._operation.runner.work(
                 "fetch", lambda: list(map(_read_whole, files))
@@ -145,7 +145,7 @@ class Mender:
                 self._silent[source] = cause(error)
                 return {}
         results: _Attempts = {}
-        alike: dict[str, list[tuple[Logged, Reader]]] = {}
+        alike: dict[str, list[tuple[ShippedFile, Reader]]] = {}
         for file, part in zip(files, parts, strict=True):
             if isinstance(part, tuple):
                 alike.setdefault(file.version, []).append((file, partial(_copy, part)))
@@ -159,7 +159,7 @@ class Mender:
             results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
         return results
 
-    async def _mend_large(self, files: list[Logged], source: str) -> _Attempts:
+    async def _mend_large(self, files: list[ShippedFile], source: str) -> _Attempts:
         (file,), operation = files, self._operation
         if source == _HERE:
             place = await operation.runner.work("fetch", partial(_place_of, file))
@@ -182,23 +182,25 @@ class Mender:
         return {file.path: _outcome(file, waiter, source)}
 
     async def _ship(
-        self, files: list[tuple[Logged, Reader]], stream: _Stream | None = None
-    ) -> Waiter:
+        self, files: list[tuple[ShippedFile, Reader]], stream: _Stream | None = None
+    ) -> OrderFuture:
         """Files of one version, and so of one earlier shipment."""
-        first, waiter, topic = files[0][0], Waiter(), self._operation.topic
+        first, waiter, topic = files[0][0], OrderFuture(), self._operation.topic
         old = first.shipped.plan
         place = Place(Root(b"", b""), int(old.directory_mode, 8), frozenset(old.inboxes))
         originals = [
             Original(f.source, f.path, f.kind, f.status, place, f.digest, reader=reader)
             for f, reader in files
         ]
-        terms = Terms(topic, old.algorithm, old.into_depth, rank=self._tools.clock.utc_us)
+        terms = ShipmentSettings(
+            topic, old.algorithm, old.into_depth, rank=self._tools.clock.utc_us
+        )
         # With no source, it is cancelled after a crash, and no send resumes it.
         plan = structs.replace(
             terms.plan(originals, (self._sink,)), restores=first.version, source=b""
         )
-        cargo = _Faithful(packing.cargo(originals))
-        order = Order(waiter, waiter, topic, plan, cargo, Release(), len(originals))
+        packer = _Faithful(packing.packer(originals))
+        order = Order(waiter, waiter, topic, plan, packer, Release(), len(originals))
         if stream:
             order.is_at_hand = stream.is_at_hand
             stream.on_change = partial(self._shipper.open_gate, order, self._sink)
@@ -212,7 +214,7 @@ class Mender:
         return waiter
 
 
-def _outcome(file: Logged, waiter: Waiter, source: str) -> tuple[bool, str]:
+def _outcome(file: ShippedFile, waiter: OrderFuture, source: str) -> tuple[bool, str]:
     if file.path not in waiter.confirmed:
         return False, f"not repaired: {waiter.failures.get(file.path, 'it was cancelled')}"
     how, aside = f"repaired from {source}", waiter.kept_as.get(file.path)
@@ -238,12 +240,12 @@ def _take(at_hand: dict[int, Part], payload: memoryview, offset: int) -> linux.A
     return _copy(at_hand.pop(offset), payload, offset)
 
 
-def _places(file: Logged) -> list[bytes]:
+def _places(file: ShippedFile) -> list[bytes]:
     moved_to = file.shipped.moved_to
     return [file.source, *([os.path.join(moved_to, file.path)] if moved_to else [])]
 
 
-def _place_of(file: Logged) -> bytes | None:
+def _place_of(file: ShippedFile) -> bytes | None:
     """Where a large original may still be. One that has grown may still begin the same."""
     for place in _places(file):
         with suppress(OSError):
@@ -261,7 +263,7 @@ def _read_at(place: bytes, payload: memoryview, offset: int) -> linux.Attributes
         return linux.read_attributes(fd)
 
 
-def _read_whole(file: Logged) -> str | Part | None:
+def _read_whole(file: ShippedFile) -> str | Part | None:
     for place in _places(file):
         with suppress(*EXPECTED):
             if file.kind == "symlink":

@@ -26,7 +26,7 @@ _RAISE_EVERY_S = 1.0
 _CHECK_EVERY_S = 30.0
 
 
-class Restores:
+class RestoreDetector:
     def __init__(
         self,
         home: Path,

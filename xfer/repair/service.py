@@ -11,46 +11,48 @@ from xfer.formats.events import Planned, Released
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
 from xfer.ledger.fold import Fact, OpenShipment
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.ledger.indexes.shipped_files import Sent
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.ledger.indexes.shipped_files import ShippedFilesIndex
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log_mender import LogMender
 from xfer.origin.origin import Origin
 from xfer.repair.audit import Audit
 from xfer.repair.fetch import Fetch
 from xfer.repair.job import AuditJob, FetchJob
-from xfer.repair.operation_base import Tools
-from xfer.repair.query_client import Asker
-from xfer.repair.query_server import Answerer
-from xfer.repair.restore_detector import Restores
+from xfer.repair.operation_base import OperationContext
+from xfer.repair.query_client import QueryClient
+from xfer.repair.query_server import QueryServer
+from xfer.repair.restore_detector import RestoreDetector
 from xfer.sink.stores.directory.inbox import Inbox
 
 if TYPE_CHECKING:
-    from xfer.sink.registry import Sinks
+    from xfer.sink.registry import SinkRegistry
 
 
-class Desk:
+class RepairService:
     def __init__(
         self,
         home: Home,
-        keeper: Keeper,
+        ledger_store: LedgerStore,
         origin: Origin,
-        restores: Restores,
-        sinks: Callable[[], "Sinks | None"],
+        restores: RestoreDetector,
+        sinks: Callable[[], "SinkRegistry | None"],
         config: Callable[[], Config],
         received_toward: Callable[[str], int],
         log_mender: LogMender,
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._home, self._keeper, self._origin = home, keeper, origin
+        self._home, self._ledger_store, self._origin = home, ledger_store, origin
         self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
         self._log_mender = log_mender
-        self.asker = Asker(home.key, keeper.ledger, origin, received_toward, clock, emit)
-        self._answerer = Answerer(
+        self.asker = QueryClient(
+            home.key, ledger_store.ledger, origin, received_toward, clock, emit
+        )
+        self._answerer = QueryServer(
             home.name, self._place_for, restores, origin.child_shipper, clock, emit
         )
-        self._sent: dict[str, Sent] = {}
+        self._sent: dict[str, ShippedFilesIndex] = {}
         self._operations: list[Audit | Fetch] = []
 
     def begin(
@@ -59,13 +61,21 @@ class Desk:
         reach: Callable[[str], None],
         report: Callable[[Report], None],
     ) -> Audit | Fetch:
-        home, keeper = self._home, self._keeper
+        home, ledger_store = self._home, self._ledger_store
         whose = (job.origin if isinstance(job, FetchJob) else "") or home.name
-        sent = self._sent.setdefault(whose, Sent(home.index, keeper.log, whose))
-        tools = Tools(
-            bytes(home.path), self._config(), keeper.ledger, self._origin, self.asker, sent, reach,
-            self._log_mender, self._clock, self._emit,
-        )  # fmt: skip
+        sent = self._sent.setdefault(whose, ShippedFilesIndex(home.index, ledger_store.log, whose))
+        tools = OperationContext(
+            bytes(home.path),
+            self._config(),
+            ledger_store.ledger,
+            self._origin,
+            self.asker,
+            sent,
+            reach,
+            self._log_mender,
+            self._clock,
+            self._emit,
+        )
         operation = (
             Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
         )
@@ -103,7 +113,7 @@ class Desk:
         for operation in self._operations:
             operation.tick()
 
-    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, Owners, bool] | None:
+    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, PathOwnersIndex, bool] | None:
         sinks, rule = self._sinks(), self._config().inboxes.get(origin)
         may_read = asker == origin or (rule is not None and asker in rule.readers)
         sink = sinks.of(origin) if sinks and may_read else None

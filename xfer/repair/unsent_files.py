@@ -16,16 +16,16 @@ from xfer.config.watch_filter import watch_of
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable
 from xfer.fs.paths import fingerprint, lies_in
-from xfer.ledger.indexes.shipped_files import Logged, Sent
+from xfer.ledger.indexes.shipped_files import ShippedFile, ShippedFilesIndex
 from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
 from xfer.repair import path_patterns
-from xfer.repair.job import Job
-from xfer.repair.path_patterns import Pattern
+from xfer.repair.job import RepairJob
+from xfer.repair.path_patterns import PathPattern
 
 _LOT_FILES = 1000
 
 
-class Unsent(Struct):
+class UnsentFile(Struct):
     path: bytes
     size: int
     patterns: set[int]  # The numbers of those that match it.
@@ -33,25 +33,27 @@ class Unsent(Struct):
 
 
 # Given a file's status here and its logged versions: whether the operation deals with it anyway.
-IsCovered = Callable[[os.stat_result, Iterator[Logged]], bool]
+IsCovered = Callable[[os.stat_result, Iterator[ShippedFile]], bool]
 
 
 class UnsentFinder:
-    def __init__(self, job: Job, watches: Sequence[Watch], home: bytes, sent: Sent) -> None:
+    def __init__(
+        self, job: RepairJob, watches: Sequence[Watch], home: bytes, sent: ShippedFilesIndex
+    ) -> None:
         self._job, self._watches, self._home, self._sent = job, watches, home, sent
         inboxes = sent.inboxes_of(job.sink)
         self._readings = [
             (number, pattern)
             for number, text in enumerate(job.patterns)
             for pattern in path_patterns.readings(text, job.cwd, inboxes)
-        ] or [(0, Pattern("path", b"", b""))]
-        self._by_number: dict[int, list[Pattern]] = {}
+        ] or [(0, PathPattern("path", b"", b""))]
+        self._by_number: dict[int, list[PathPattern]] = {}
         for number, pattern in self._readings:
             self._by_number.setdefault(number, []).append(pattern)
         # The directories that sends took matching files from, each with its path at the sink.
         self._sent_from: dict[tuple[int, bytes], bytes] = {}
 
-    def note(self, file: Logged) -> None:
+    def note(self, file: ShippedFile) -> None:
         """Call this for each logged file that matches, before `lots`."""
         if file.shipped.plan.watch or not self._job.patterns:
             return
@@ -60,17 +62,17 @@ class UnsentFinder:
                 if pattern.name_of(getattr(file, pattern.end)):
                     self._note_directory(number, pattern, file)
 
-    def lots(self, is_covered: IsCovered) -> Iterator[list[Unsent]]:
+    def lots(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
         """It pauses after every so many files, even if it has found none."""
-        lot: list[Unsent] = []
-        found: dict[bytes, Unsent] = {}
+        lot: list[UnsentFile] = []
+        found: dict[bytes, UnsentFile] = {}
         for count, (number, source, path, status) in enumerate(self._candidates(), 1):
             if source in found:
                 found[source].patterns.add(number)
             elif isinstance(status, OSError):
-                lot.append(found.setdefault(source, Unsent(source, 0, {number}, cause(status))))
+                lot.append(found.setdefault(source, UnsentFile(source, 0, {number}, cause(status))))
             elif not is_covered(status, self._sent.versions_of(source)):
-                lot.append(Unsent(path, status.st_size, {number}))
+                lot.append(UnsentFile(path, status.st_size, {number}))
                 if len(self._readings) > 1:  # Only then can a file be met twice.
                     found[source] = lot[-1]
             if count % _LOT_FILES == 0:
@@ -78,7 +80,7 @@ class UnsentFinder:
                 lot = []
         yield lot
 
-    def _note_directory(self, number: int, pattern: Pattern, file: Logged) -> None:
+    def _note_directory(self, number: int, pattern: PathPattern, file: ShippedFile) -> None:
         """Climb from the file to the directory that was named, as far as both ends agree."""
         is_bare_glob = pattern.prefix != pattern.text and b"/" not in self._job.patterns[number]
         named, source, path = _fixed_part(pattern), file.source, file.path
@@ -134,7 +136,7 @@ class UnsentFinder:
         return any(lies_in(source, top) for top in (self._home, *(w.dir for w in self._watches)))
 
 
-def is_same(status: os.stat_result, version: Logged) -> bool:
+def is_same(status: os.stat_result, version: ShippedFile) -> bool:
     """Whether the original is still that version. One that was only touched is read to see."""
     if fingerprint(status) == fingerprint(version.status):
         return True
@@ -148,6 +150,6 @@ def is_same(status: os.stat_result, version: Logged) -> bool:
     return False
 
 
-def _fixed_part(pattern: Pattern) -> bytes:
+def _fixed_part(pattern: PathPattern) -> bytes:
     """The file or directory that it names, or the directory in which its glob begins."""
     return pattern.text if pattern.prefix == pattern.text else os.path.dirname(pattern.prefix)

@@ -32,7 +32,7 @@ class _Issued(Struct):
     admitted: str = ""
 
 
-class Door:
+class AdmissionControl:
     def __init__(
         self, home: Home, ledger: Ledger, on_admitted: Callable[[str, Peer], None]
     ) -> None:

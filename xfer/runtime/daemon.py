@@ -18,16 +18,16 @@ from xfer.config.model import Config
 from xfer.formats.events import Noted
 from xfer.fs import linux
 from xfer.observe.log import word_index
-from xfer.observe.web.service import Page
+from xfer.observe.web.service import PageService
 from xfer.runtime import catalog_launcher
-from xfer.runtime.control.server import Server
-from xfer.runtime.fs_events import Hints
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.control.server import ControlServer
+from xfer.runtime.fs_events import FsEventListener
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.systemd import Notifier
 
 if TYPE_CHECKING:
     from xfer.runtime.watch_symlinks import SymlinkFollower
-    from xfer.sink.pipeline.scheduler import Stager
+    from xfer.sink.pipeline.scheduler import PipelineScheduler
     from xfer.sink.pipeline.step_interface import Builtin
 
 
@@ -45,43 +45,43 @@ class Daemon:
         catalog_launcher.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
-        self.station = station = Station(home, on_report)
-        station.guest_inbox, station.reload, self._listen = inbox, self._reload, listen
-        self._hints = Hints(bytes(home.path), self._on_file_events)
+        self.runtime = runtime = NodeRuntime(home, on_report)
+        runtime.guest_inbox, runtime.reload, self._listen = inbox, self._reload, listen
+        self._hints = FsEventListener(bytes(home.path), self._on_file_events)
         self._symlinks: SymlinkFollower | None = None
         self._must_reload = False
-        self._notifier = Notifier(station.loop.clock)
-        self._page = Page(station)
-        station.loop.stop_on_signals()
+        self._notifier = Notifier(runtime.loop.clock)
+        self._page = PageService(runtime)
+        runtime.loop.stop_on_signals()
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
         self._prepare(home.config)()
-        self._server = Server(station)
+        self._server = ControlServer(runtime)
 
     def address(self, given: Address | None) -> Address:
         """What senders should dial."""
-        assert self.station.bound is not None
-        address = given or _as_others_see(self.station.bound)
-        self.station.advertise(address)
+        assert self.runtime.bound is not None
+        address = given or _as_others_see(self.runtime.bound)
+        self.runtime.advertise(address)
         return address
 
     def run(self) -> None:
         self._notifier.ready()
-        word_index.keep_fresh(self.station.home.path)
-        catalog_launcher.keep_calling(self.station.home.path)
-        self.station.loop.run(lambda: False, self._tick)
-        self.station.lookout.save()
+        word_index.keep_fresh(self.runtime.home.path)
+        catalog_launcher.keep_calling(self.runtime.home.path)
+        self.runtime.loop.run(lambda: False, self._tick)
+        self.runtime.status_collector.save()
 
     def _on_hangup(self, *_: object) -> None:
         self._must_reload = True
 
     def _tick(self) -> None:
         self._notifier.feed_watchdog()
-        if self.station.stager:
-            self.station.stager.tick()
+        if self.runtime.pipeline:
+            self.runtime.pipeline.tick()
         if self._symlinks:
             self._symlinks.tick()
-        self.station.lookout.tick()
+        self.runtime.status_collector.tick()
         self._server.tick()
         if self._must_reload:
             self._must_reload = False
@@ -92,7 +92,7 @@ class Daemon:
         """A reload happens whole or not at all. If it is refused, this raises the reason."""
         self._notifier.reloading()
         try:
-            put_in_force = self._prepare(self.station.home.read_config())
+            put_in_force = self._prepare(self.runtime.home.read_config())
         except Exception as raised:
             error = as_expected(raised)
             mistakes = error.mistakes if isinstance(error, BadConfig) else [explain(error)]
@@ -108,25 +108,25 @@ class Daemon:
 
     def _say(self, *texts: str) -> None:
         for text in texts:
-            self.station.node.note(Noted(text))
-            self.station.on_report(Report("note", text))
+            self.runtime.node.note(Noted(text))
+            self.runtime.on_report(Report("note", text))
 
     def _prepare(self, config: Config) -> Callable[[], None]:
-        """As `Station.prepare`, with the stages, the page and the file events."""
-        station, runs_watches = self.station, self.station.guest_inbox is None
+        """As `NodeRuntime.prepare`, with the stages, the page and the file events."""
+        runtime, runs_watches = self.runtime, self.runtime.guest_inbox is None
         steps = None
-        if _has_stages(config, station.home):
+        if _has_stages(config, runtime.home):
             from xfer.sink.pipeline.step_builder import prepare
 
-            steps = prepare(config, station.home.path, self._builtins)
+            steps = prepare(config, runtime.home.path, self._builtins)
         listen = self._listen or config.listen
-        configure_station = station.prepare(config, runs_watches, network=True, listen=listen)
+        configure_runtime = runtime.prepare(config, runs_watches, network=True, listen=listen)
 
         def put_in_force() -> None:
-            configure_station()
-            if steps is not None or station.stager:
-                station.stager = station.stager or _stager_for(station)
-                station.stager.steps = steps or {}
+            configure_runtime()
+            if steps is not None or runtime.pipeline:
+                runtime.pipeline = runtime.pipeline or _pipeline_for(runtime)
+                runtime.pipeline.steps = steps or {}
             self._page.serve_at(config.web)
             if runs_watches:
                 self._follow_watches()
@@ -134,24 +134,24 @@ class Daemon:
         return put_in_force
 
     def _follow_watches(self) -> None:
-        watches = self.station.config.watches
+        watches = self.runtime.config.watches
         self._hints.follow([watch.dir for watch in watches])
         if watches and self._symlinks is None:
             from xfer.runtime.watch_symlinks import SymlinkFollower
 
-            self._symlinks = SymlinkFollower(self.station, self._follow_watches)
+            self._symlinks = SymlinkFollower(self.runtime, self._follow_watches)
 
     def _on_file_events(self, paths: list[bytes] | None) -> None:
         """This is called from another thread."""
-        watches = self.station.node.origin.watches
-        self.station.loop.from_another_thread(partial(watches.hint, paths))
+        watches = self.runtime.node.origin.watches
+        self.runtime.loop.from_another_thread(partial(watches.hint, paths))
 
 
-def _stager_for(station: Station) -> "Stager":
-    from xfer.ledger.indexes.stage_statuses import FILE, Statuses
-    from xfer.sink.pipeline.scheduler import Stager
+def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
+    from xfer.ledger.indexes.stage_statuses import FILE, StageStatusIndex
+    from xfer.sink.pipeline.scheduler import PipelineScheduler
 
-    home, loop = station.home, station.loop
+    home, loop = runtime.home, runtime.loop
 
     def spawn(work: Work[Any]) -> None:
         def perform() -> None:
@@ -159,10 +159,12 @@ def _stager_for(station: Station) -> "Stager":
 
         threading.Thread(target=perform, daemon=True).start()
 
-    statuses = partial(Statuses, home.index / FILE, home.name, loop.keeper.log)
-    stager = Stager(loop.keeper.ledger, statuses, spawn, loop.clock, station.node.emit)
-    stager.is_stopping = lambda: loop.stopped_by is not None
-    return stager
+    statuses = partial(StageStatusIndex, home.index / FILE, home.name, loop.ledger_store.log)
+    pipeline = PipelineScheduler(
+        loop.ledger_store.ledger, statuses, spawn, loop.clock, runtime.node.emit
+    )
+    pipeline.is_stopping = lambda: loop.stopped_by is not None
+    return pipeline
 
 
 def _has_stages(config: Config, home: Home) -> bool:

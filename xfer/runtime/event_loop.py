@@ -20,7 +20,7 @@ from xfer.base.errors import Unexpected
 from xfer.config.home import Home
 from xfer.formats.events import Noted
 from xfer.fs import linux
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.runtime.node import Node
 from xfer.runtime.workers import Workers
 
@@ -30,14 +30,14 @@ _REPEAT_BUG_S = 60.0
 _DESCRIPTORS = 65_536
 
 
-class Loop:
+class EventLoop:
     def __init__(self, home: Home, on_report: Callable[[Report], None]) -> None:
         _tune_process()
         self.clock = Clock()
         self._set_clock()
         with _out_of_the_collectors_sight():
-            self.keeper = Keeper(home)
-            self.node = Node(home, self.keeper, self.clock, SystemRandom())
+            self.ledger_store = LedgerStore(home)
+            self.node = Node(home, self.ledger_store, self.clock, SystemRandom())
         self.sockets = Sockets(home.name, home.key, self.clock)
         self.stopped_by: int | None = None
         self._on_report = on_report
@@ -74,7 +74,7 @@ class Loop:
 
         self._run(lambda: is_quiet() or self.clock.now_s > deadline_s, on_tick)
         if node.bus.is_synced():
-            self.keeper.save()
+            self.ledger_store.save()
         node.links.say_goodbye()
         self._perform()
         self.sockets.shut_down()

@@ -21,7 +21,7 @@ _GATHER_S = 0.008  # The events of this time are told together.
 _CHECK_S = 1.0  # How often to check that the watched path still names the same directory.
 
 
-class Hints:
+class FsEventListener:
     """The file events of a set of directories, each read by a thread of its own."""
 
     def __init__(self, home: bytes, tell: Tell) -> None:

@@ -22,7 +22,7 @@ from xfer.fs.paths import lies_in
 from xfer.origin.inputs.scan import Problem, Scanner, report_of
 from xfer.origin.originals import Original, advice, find_roots
 from xfer.origin.ship import packing
-from xfer.origin.ship.packing import Bundle, Cargo, HasChanged, Terms
+from xfer.origin.ship.packing import HasChanged, Packer, ShipmentSettings, SmallFilePacker
 
 _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
 
@@ -30,7 +30,7 @@ _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
 class Pack:
     def __init__(self, home: Home, algorithm: str, on_report: Callable[[Report], None]) -> None:
         self._home, self._on_report = home, on_report
-        self._terms = Terms(Topic(home.name), algorithm)
+        self._terms = ShipmentSettings(Topic(home.name), algorithm)
         self._clock = Clock()
         self._clock.utc_us = time.time_ns() // 1000
         self._ids = Ids(self._clock, SystemRandom())
@@ -46,7 +46,7 @@ class Pack:
                 raise XferError(f"a packet holds at most {limits}. {_ONE_JAR}")
         if originals:
             header = structs.replace(self._header(originals), packets=1)
-            self._write(header, Bundle(originals), lambda _: output, is_all=True)
+            self._write(header, SmallFilePacker(originals), lambda _: output, is_all=True)
 
     def into_directory(self, paths: Sequence[bytes], output: Path) -> None:
         for lot in self._scan(paths, output):
@@ -56,7 +56,7 @@ class Pack:
                     stem = header.shipment.replace("/", ".")
                     originals = self._write(
                         header,
-                        packing.cargo(originals, fills_holes=True),
+                        packing.packer(originals, fills_holes=True),
                         lambda n, stem=stem: output / f"{stem}.{n:06d}.jar",
                     )
 
@@ -76,7 +76,7 @@ class Pack:
     def _write(
         self,
         header: Header,
-        cargo: Cargo,
+        packer: Packer,
         file_of: Callable[..., Path],
         is_all: bool = False,
     ) -> list[Original]:
@@ -84,9 +84,9 @@ class Pack:
         spare: list[Original] = []
         for number in range(header.packets):
             try:
-                made = cargo.make(header, self._home.key, number, self._clock.utc_us)
+                made = packer.make(header, self._home.key, number, self._clock.utc_us)
             except (OSError, HasChanged) as error:
-                self._report([cargo.originals()[0].failed(advice(error))])
+                self._report([packer.originals()[0].failed(advice(error))])
                 for written in range(number):
                     file_of(written).unlink()
                 break

@@ -18,11 +18,11 @@ from xfer.formats.packet import jar, pieces_digest
 from xfer.formats.packet.jar import NESTING_LIMIT, Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, trees
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import commit, staging
 from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.large_file_staging import Assembly
-from xfer.sink.stores.directory.set_staging import Gathering
+from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
+from xfer.sink.stores.directory.set_staging import SetStaging
 from xfer.sink.stores.directory.staging import Staged
 
 KeyOf = Callable[[str], list[str] | None]
@@ -89,7 +89,7 @@ class Unpack:
     def __init__(self, into: Path, key_of: KeyOf, on_report: Callable[[Report], None]) -> None:
         self._inbox = Inbox(into, f"unpack-{os.urandom(4).hex()}")
         self._key_of, self._on_report = key_of, on_report
-        self._owners = Owners(None)
+        self._owners = PathOwnersIndex(None)
         self.files = 0
 
     def run(self, files: Sequence[Path]) -> None:
@@ -120,12 +120,12 @@ class Unpack:
 
     def _stage(self, files: dict[int, Path]) -> Staged | None:
         digest = pieces_digest.PiecesDigest()
-        assembly: Assembly | Gathering | None = None
+        assembly: LargeFileStaging | SetStaging | None = None
         try:
             for _, file in sorted(files.items()):
                 packet = read_packet(file, self._key_of)
                 header = packet.header
-                if assembly and isinstance(assembly, Gathering) != bool(header.set_files):
+                if assembly and isinstance(assembly, SetStaging) != bool(header.set_files):
                     raise DamagedPacket("it does not belong with the other packets of its shipment")
                 if missing := Ranges.below(header.packets) - Ranges(files):
                     whole = "set" if header.set_files else "file"
@@ -141,11 +141,11 @@ class Unpack:
             self._on_report(problem_with(file, error))
             return None
 
-    def _assembly_for(self, header: Header) -> Assembly | Gathering:
+    def _assembly_for(self, header: Header) -> LargeFileStaging | SetStaging:
         stage = staging.stage_name(header.shipment)
         if header.set_files:
-            return Gathering(self._inbox, stage, 0)
-        return Assembly(self._inbox, stage)
+            return SetStaging(self._inbox, stage, 0)
+        return LargeFileStaging(self._inbox, stage)
 
     def _commit(self, staged: Staged) -> None:
         committed = commit.commit(self._inbox, self._owners, [staged])

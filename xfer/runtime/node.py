@@ -30,14 +30,14 @@ from xfer.formats import event_lines, events
 from xfer.formats.packet.jar import Packet
 from xfer.ledger import stream_preface
 from xfer.ledger.fold import Fact
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
 from xfer.ledger.log_mender import LogMender
-from xfer.ledger.log_pruner import Pruner
+from xfer.ledger.log_pruner import LogPruner
 from xfer.origin.origin import Origin
-from xfer.repair.restore_detector import Restores
+from xfer.repair.restore_detector import RestoreDetector
 from xfer.transport.links.loopback import Loopback
-from xfer.transport.links.manager import Links
+from xfer.transport.links.manager import LinkManager
 from xfer.transport.links.split_hop import Rebuilder
 from xfer.transport.relay import Relay
 from xfer.transport.router import Router
@@ -45,13 +45,13 @@ from xfer.transport.routes import Routes
 from xfer.transport.spool.packet_stores import DirectoryStore
 from xfer.transport.spool.queued_packet import parse_name
 from xfer.transport.spool.queues import Queues
-from xfer.transport.topic_access import Audience
+from xfer.transport.topic_access import TopicAccess
 
 if TYPE_CHECKING:
-    from xfer.repair.service import Desk
-    from xfer.sink.registry import Sinks
+    from xfer.repair.service import RepairService
+    from xfer.sink.registry import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
-    from xfer.transport.links.carried_disk import Carrying
+    from xfer.transport.links.carried_disk import DiskVisit
 
 Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
@@ -60,9 +60,9 @@ _CLASH_OVERTAKINGS = 3  # A restored backup explains one or two.
 
 
 class Node:
-    def __init__(self, home: Home, keeper: Keeper, clock: Clock, random: Random) -> None:
-        name, ledger = home.name, keeper.ledger
-        self._home, self._keeper, self._clock = home, keeper, clock
+    def __init__(self, home: Home, ledger_store: LedgerStore, clock: Clock, random: Random) -> None:
+        name, ledger = home.name, ledger_store.ledger
+        self._home, self._ledger_store, self._clock = home, ledger_store, clock
         self._actions: deque[Action] = deque()
         self.emit: Callable[[Any], None] = self._actions.append
         emit, ids = self.emit, Ids(clock, random)
@@ -71,45 +71,49 @@ class Node:
                 ids.move_past(highest, is_from_own_log=True)
         self.routes = Routes(name, clock)
         self.routes.pause(ledger.decisions.paused_peers)
-        self._audience = Audience(ledger, home.key.public, self.routes, emit)
+        self._topic_access = TopicAccess(ledger, home.key.public, self.routes, emit)
         self.bus = Broadcast(
-            name, home.key, self._audience, ledger.positions, clock, ids, emit, self._preface
+            name, home.key, self._topic_access, ledger.positions, clock, ids, emit, self._preface
         )
-        self._pruner = Pruner(home.index, keeper, self.bus, clock, emit)
+        self._pruner = LogPruner(home.index, ledger_store, self.bus, clock, emit)
         self.log_mender = LogMender(
-            keeper, self.bus, self._audience.keys_of, self._on_refolded, clock, emit
+            ledger_store, self.bus, self._topic_access.keys_of, self._on_refolded, clock, emit
         )
         self.spool = DirectoryStore(home.path / "queue")
         self.queues = Queues(self.spool, clock, emit)
-        self.queues.is_signed = self._audience.is_signed_by_origin
+        self.queues.is_signed = self._topic_access.is_signed_by_origin
         self.router = Router(name, self.routes, self.queues, self._is_current, emit)
         self._relay = Relay(
-            ledger, self.routes, self._audience, self.queues, self._deliver, clock, emit
+            ledger, self.routes, self._topic_access, self.queues, self._deliver, clock, emit
         )
         self._rebuilder = Rebuilder(ledger, emit)
-        self.origin = Origin(home, keeper, self.queues, self.routes.has_another, clock, ids, emit)
-        self.sinks: Sinks | None = None
-        self.restores = Restores(home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit)
-        self.links = Links(name, self.bus, self.routes, self.router, self.origin, clock, emit)
+        self.origin = Origin(
+            home, ledger_store, self.queues, self.routes.has_another, clock, ids, emit
+        )
+        self.sinks: SinkRegistry | None = None
+        self.restores = RestoreDetector(
+            home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit
+        )
+        self.links = LinkManager(name, self.bus, self.routes, self.router, self.origin, clock, emit)
         self._loopback = Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
         self.router.link_up(self._loopback)
         self._config = Config(name)
-        self._desk: Desk | None = None
-        self._disks: dict[int, Carrying] = {}
+        self._repair_service: RepairService | None = None
+        self._disks: dict[int, DiskVisit] = {}
         self._held_questions: list[Fact] | None = None
         self._is_winding_down = False
         # Those whose stream was begun while damage kept its preface from naming what is open.
         self._unrestated: dict[Topic, None] = {}
         self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
-        self._audience.announce()
+        self._topic_access.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
         """`peers` are the configured and the remembered."""
         before = self.routes.peers
         self.set_peers(peers)
         if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
-            self.links.cut(self._audience.give_another_hearing(), "the keys known here changed")
-        self._config, self._audience.monitors = config, config.monitors
+            self.links.cut(self._topic_access.give_another_hearing(), "the keys known here changed")
+        self._config, self._topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.spool.min_free_of = config.min_free_of
         self._pruner.keep_s = config.keep_log_s
@@ -121,12 +125,12 @@ class Node:
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
         self.links.set_peers(peers)
-        self._audience.has_grown = True
+        self._topic_access.has_grown = True
 
-    def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "Carrying":
-        from xfer.transport.links.carried_disk import Carrying
+    def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "DiskVisit":
+        from xfer.transport.links.carried_disk import DiskVisit
 
-        if self._keeper.is_held():
+        if self._ledger_store.is_held():
             raise LogDamaged(self.log_mender.gaps())
         link, keys = next(self.links.own_numbers), self.routes.peers[peer].keys
         self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
@@ -134,26 +138,28 @@ class Node:
             raise XferError("another disk is being served. Run this again when that is done.")
         # A load must count as later than all that are on their way, whatever the clock has done.
         sent = (
-            each for known in self._keeper.ledger.shipments.values() for each in known.sent.values()
+            each
+            for known in self._ledger_store.ledger.shipments.values()
+            for each in known.sent.values()
         )
         loaded_us = max([self._clock.utc_us, *(each.loaded_us + 1 for each in sent)])
-        self._disks[link] = Carrying(
+        self._disks[link] = DiskVisit(
             link, self, self._home, peer, keys, directory, loaded_us, report
         )
         self.origin.watches.hint(None)
         return self._disks[link]
 
     @property
-    def desk(self) -> "Desk":
-        if self._desk is None:
-            from xfer.repair.service import Desk
+    def repair_service(self) -> "RepairService":
+        if self._repair_service is None:
+            from xfer.repair.service import RepairService
 
-            self._desk = Desk(
-                self._home, self._keeper, self.origin, self.restores, lambda: self.sinks,
+            self._repair_service = RepairService(
+                self._home, self._ledger_store, self.origin, self.restores, lambda: self.sinks,
                 lambda: self._config, self.links.received_toward, self.log_mender, self._clock,
                 self.emit,
             )  # fmt: skip
-        return self._desk
+        return self._repair_service
 
     def inbox_of(self, origin: str) -> "Inbox | None":
         sink = self.sinks.of(origin) if self.sinks else None
@@ -167,7 +173,7 @@ class Node:
         for fact in held or ():
             self._on_fact(fact)
         if held is not None:
-            self._audience.announce()
+            self._topic_access.announce()
 
     def is_digested(self) -> bool:
         """Whether all that has arrived is delivered or queued, and logged."""
@@ -176,7 +182,7 @@ class Node:
 
     def is_awaited(self, packet: str) -> bool:
         parts = parse_name(packet)
-        return parts is not None and parts[0] in self._keeper.ledger.shipments
+        return parts is not None and parts[0] in self._ledger_store.ledger.shipments
 
     def has_more_for(self, peer: str) -> bool:
         return self.origin.has_more_for(self.routes.served_by(peer))
@@ -207,7 +213,7 @@ class Node:
         """Whatever waits for its next attempt makes it now."""
         self.origin.retry()
         self.queues.end_rests()
-        self._audience.announce()
+        self._topic_access.announce()
 
     def tick(self) -> None:
         self.links.tick()
@@ -217,13 +223,13 @@ class Node:
         if not self._is_winding_down:
             self._pruner.tick()
             self.log_mender.tick()
-            if self._keeper.is_held() and self.log_mender.is_stuck():
+            if self._ledger_store.is_held() and self.log_mender.is_stuck():
                 self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
         if self.sinks:
             self.sinks.tick()
             self.restores.tick()
-        if self._desk:
-            self._desk.tick()
+        if self._repair_service:
+            self._repair_service.tick()
 
     def drain(self) -> list[Effect]:
         effects: list[Effect] = []
@@ -244,8 +250,8 @@ class Node:
         return link == self._loopback.link or self.bus.is_current(link)
 
     def _pump(self, is_busy: bool) -> None:
-        if self._audience.has_grown:
-            self._audience.has_grown = False
+        if self._topic_access.has_grown:
+            self._topic_access.has_grown = False
             self.bus.reconsider()
         self.origin.pump()
         self.router.pump()
@@ -266,8 +272,10 @@ class Node:
             case Post():
                 self._post(action)
             case actions.Passed():
-                if action.via and (known := self._keeper.ledger.shipments.get(action.shipment)):
-                    self._audience.handed(known.topic, action.via)
+                if action.via and (
+                    known := self._ledger_store.ledger.shipments.get(action.shipment)
+                ):
+                    self._topic_access.handed(known.topic, action.via)
                 is_own = owner(action.shipment) == self._home.name
                 (self.origin if is_own else self._relay).on_passed(action)
             case Arrived():
@@ -280,11 +288,11 @@ class Node:
                 if target := self.links.sessions.get(link) or self._disks.get(link):
                     target.send_control(message)
             case broadcast.Append() | broadcast.Fetch() | broadcast.ReadSpan():
-                effects.append(self._keeper.work_for(action, self.bus))
+                effects.append(self._ledger_store.work_for(action, self.bus))
             case broadcast.Copied():
                 self.log_mender.on_copied(action)
             case broadcast.Heard(batch):
-                for fact in self._keeper.fold(batch):
+                for fact in self._ledger_store.fold(batch):
                     self._on_fact(fact)
             case broadcast.Overtaken(topic, times):
                 self._on_overtaken(topic, times)
@@ -307,17 +315,19 @@ class Node:
         return "".join([event_lines.to_line(time, name, event) for event in said])
 
     def _preface(self, topic: Topic) -> bytes:
-        is_complete = self._keeper.knows_all_of(topic)
+        is_complete = self._ledger_store.knows_all_of(topic)
         if not is_complete:
             self._unrestated[topic] = None
-        return self._lines(stream_preface.preface(self._keeper.ledger, topic, is_complete)).encode()
+        return self._lines(
+            stream_preface.preface(self._ledger_store.ledger, topic, is_complete)
+        ).encode()
 
     def _on_refolded(self, releases: list[Fact]) -> None:
         for fact in releases:
             self._on_fact(fact)
-        self.routes.pause(self._keeper.ledger.decisions.paused_peers)
-        self._audience.announce()
-        for topic in list(filter(self._keeper.knows_all_of, self._unrestated)):
+        self.routes.pause(self._ledger_store.ledger.decisions.paused_peers)
+        self._topic_access.announce()
+        for topic in list(filter(self._ledger_store.knows_all_of, self._unrestated)):
             del self._unrestated[topic]
             self.bus.end_stream(topic)
             self.emit(Post(topic, [events.Started()]))
@@ -345,9 +355,9 @@ class Node:
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
-            self.routes.pause(self._keeper.ledger.decisions.paused_peers)
-        if replies := stream_preface.replies(self._keeper.ledger, fact):
-            if self._keeper.knows_all_of(fact.topic):
+            self.routes.pause(self._ledger_store.ledger.decisions.paused_peers)
+        if replies := stream_preface.replies(self._ledger_store.ledger, fact):
+            if self._ledger_store.knows_all_of(fact.topic):
                 self.emit(Post(fact.topic, replies))
             elif isinstance(event, events.Asked) and event.sink == self._home.name:
                 self.emit(Post(fact.topic, [events.Waiting(event.shipment, str(AwaitsMending()))]))
@@ -357,8 +367,8 @@ class Node:
         if fact.topic.origin == self._home.name:
             self.origin.on_fact(fact)
         if (known := fact.shipment) and (known.plan.asks or known.plan.answers):
-            if self._desk or self._home.name in known.plan.to:
-                self.desk.on_fact(fact, known)
+            if self._repair_service or self._home.name in known.plan.to:
+                self.repair_service.on_fact(fact, known)
         elif known and not known.plan.inherits and self._home.name in known.plan.to:
             if sink := self.sinks and self.sinks.of(fact.topic.origin):
                 sink.on_fact(fact)
@@ -366,11 +376,11 @@ class Node:
                 self._turn_away(fact.topic, event.shipment)
 
     def _deliver(self, packet: Packet, arrived: Arrived) -> None:
-        known = self._keeper.ledger.shipments.get(packet.header.shipment)
+        known = self._ledger_store.ledger.shipments.get(packet.header.shipment)
         if packet.header.parent:
             self._rebuilder.on_packet(packet, arrived)
         elif packet.header.asks or (known and (known.plan.asks or known.plan.answers)):
-            self.desk.on_packet(known, packet, arrived)
+            self.repair_service.on_packet(known, packet, arrived)
         elif sink := self.sinks and self.sinks.of(packet.header.origin):
             sink.on_packet(packet, arrived)
         else:

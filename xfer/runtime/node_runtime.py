@@ -17,13 +17,13 @@ from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.config.home import Home, read_json, write_json
 from xfer.config.model import Config, InboxRule, Peer, Watch
 from xfer.formats.events import Admitted
-from xfer.runtime.admission import Door
-from xfer.runtime.event_loop import Loop
+from xfer.runtime.admission import AdmissionControl
+from xfer.runtime.event_loop import EventLoop
 
 if TYPE_CHECKING:
-    from xfer.ledger.indexes.path_owners import Owners
-    from xfer.observe.status.collector import Lookout
-    from xfer.sink.pipeline.scheduler import Stager
+    from xfer.ledger.indexes.path_owners import PathOwnersIndex
+    from xfer.observe.status.collector import StatusCollector
+    from xfer.sink.pipeline.scheduler import PipelineScheduler
     from xfer.sink.stores.directory.inbox import Inbox
 
 
@@ -34,30 +34,32 @@ class _Memory(Struct):
     mounts: dict[str, str] = {}  # For each inbox, the mount point that it was on.
 
 
-class Station:
+class NodeRuntime:
     def __init__(self, home: Home, on_report: Callable[[Report], None]) -> None:
         """The caller holds the home's lock."""
         self.home, self.on_report = home, on_report
-        self.loop = Loop(home, on_report)
+        self.loop = EventLoop(home, on_report)
         self.node = self.loop.node
         self.config = home.config
         self.bound: Address | None = None
         self.guest_inbox: Path | None = None  # For the senders that invitations admit.
         self.reload: Callable[[], None] = lambda: None  # A standing node's.
-        self.stager: Stager | None = None  # A standing node's, if it has or had stages.
-        self._door = Door(home, self.loop.keeper.ledger, self._on_admitted)
+        self.pipeline: PipelineScheduler | None = (
+            None  # A standing node's, if it has or had stages.
+        )
+        self._admission = AdmissionControl(home, self.loop.ledger_store.ledger, self._on_admitted)
         self._listening: Address | None = None
         self._guest_dials: dict[str, list[Dial]] = {}
         self._unsaved: dict[str, Peer] = {}
         self._is_networked = False
-        self._owners: Owners | None = None
+        self._owners: PathOwnersIndex | None = None
         self.node.links.on_up = self._remember
 
     @cached_property
-    def lookout(self) -> "Lookout":
-        from xfer.observe.status.collector import Lookout  # A one-off send does without.
+    def status_collector(self) -> "StatusCollector":
+        from xfer.observe.status.collector import StatusCollector  # A one-off send does without.
 
-        return Lookout(self)
+        return StatusCollector(self)
 
     def apply(self, config: Config, watches: bool, network: bool, listen: Address | None) -> None:
         """Put the first configuration in force."""
@@ -111,7 +113,7 @@ class Station:
 
     def _listen(self, address: Address | None) -> None:
         try:
-            self.bound = self.loop.sockets.listen(address, self._door)
+            self.bound = self.loop.sockets.listen(address, self._admission)
         except OSError as error:
             fix = "Choose another with --listen." if self.guest_inbox else "Choose another."
             raise XferError(f"cannot listen on {address}: {cause(error)}. {fix}") from None
@@ -155,7 +157,7 @@ class Station:
 
     def _on_peers_changed(self) -> None:
         peers = self.node.routes.peers
-        self._door.admit(peers, takes_guests=self.guest_inbox is not None)
+        self._admission.admit(peers, takes_guests=self.guest_inbox is not None)
         dials = [each[-1] for each in self._guest_dials.values() if each]
         dials = [dial for dial in dials if dial.peer in peers and dial.key in peers[dial.peer].keys]
         for name, peer in peers.items():
@@ -183,7 +185,7 @@ class Station:
 
     def _prepare_inboxes(self, config: Config) -> Callable[[], None]:
         """Read all that the inboxes need, and return the call that opens them."""
-        from xfer.ledger.indexes.path_owners import Owners
+        from xfer.ledger.indexes.path_owners import PathOwnersIndex
         from xfer.sink.stores.directory.inbox import Inbox
 
         home, memory = self.home, _recall(self.home)
@@ -192,13 +194,15 @@ class Station:
         for rule in config.inboxes.values():
             inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
             inboxes[rule.dir].attributes = rule.attributes
-        self._owners = self._owners or Owners.open(home.index, home.name, self.loop.keeper.log)
+        self._owners = self._owners or PathOwnersIndex.open(
+            home.index, home.name, self.loop.ledger_store.log
+        )
         return partial(self._open_inboxes, inboxes, memory, self._owners)
 
     def _open_inboxes(
-        self, inboxes: "dict[Path, Inbox]", memory: _Memory, owners: "Owners"
+        self, inboxes: "dict[Path, Inbox]", memory: _Memory, owners: "PathOwnersIndex"
     ) -> None:
-        from xfer.sink.registry import Sinks
+        from xfer.sink.registry import SinkRegistry
         from xfer.sink.stores.directory.inbox import InboxMissing
 
         node, mounts_before = self.node, dict(memory.mounts)
@@ -232,7 +236,7 @@ class Station:
                 )
                 self.on_report(Report("note", text))
         if node.sinks is None:
-            node.sinks = Sinks(self.loop.keeper, owners, self.loop.clock, node.emit)
+            node.sinks = SinkRegistry(self.loop.ledger_store, owners, self.loop.clock, node.emit)
 
         def path_for(origin: str) -> Path | None:
             rule, peer = self.config.inboxes.get(origin), node.routes.peers.get(origin)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from msgspec import structs
 
 from xfer.base.actions import Report
-from xfer.base.request_requirements import Needs
+from xfer.base.request_requirements import RequestRequirements
 from xfer.config.home import Home
 from xfer.runtime import tasks
 from xfer.runtime.control.client import OnReport, P
 from xfer.runtime.control.requests import Performable
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 
 def run(
@@ -26,31 +26,31 @@ def run(
         if report.kind != "status":
             on_report(report)
 
-    needs, station = request.needs(), None
+    needs, runtime = request.needs(), None
     try:
         if needs.refusal_if_stopped:
             raise needs.refusal_if_stopped(home.path)
-        station = station_for(home, needs, of_the_node)
-        progress = tasks.begin(station, request, on_report).progress
+        runtime = runtime_for(home, needs, of_the_node)
+        progress = tasks.begin(runtime, request, on_report).progress
         assert isinstance(progress, kind)
-        station.loop.stop_on_signals()
-        station.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
+        runtime.loop.stop_on_signals()
+        runtime.loop.run(lambda: progress.is_done, lambda: on_progress(progress))
         if needs.saves == "figures":
-            station.lookout.save()
+            runtime.status_collector.save()
         elif needs.saves == "decisions":
-            station.lookout.save_decisions()
+            runtime.status_collector.save_decisions()
         return progress
     finally:
-        if station:  # No other node may start beside a worker that may still write.
-            station.loop.when_workers_end(home.unlock)
+        if runtime:  # No other node may start beside a worker that may still write.
+            runtime.loop.when_workers_end(home.unlock)
         else:
             home.unlock()
 
 
-def station_for(home: Home, needs: Needs, on_report: OnReport) -> Station:
+def runtime_for(home: Home, needs: RequestRequirements, on_report: OnReport) -> NodeRuntime:
     """The caller holds the home's lock."""
-    station, config = Station(home, on_report), home.config
+    runtime, config = NodeRuntime(home, on_report), home.config
     if not config.peers:  # It relays nothing, and its own packets need no disk.
         config = structs.replace(config, spool_bytes=0)
-    station.apply(config, needs.watches, needs.network, config.listen)
-    return station
+    runtime.apply(config, needs.watches, needs.network, config.listen)
+    return runtime

@@ -13,23 +13,23 @@ from typing import NoReturn
 from bus import wire
 from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED
-from xfer.base.request_requirements import Needs
+from xfer.base.request_requirements import RequestRequirements
 from xfer.config.home import Home
 from xfer.runtime import one_off_node
-from xfer.runtime.control.client import Reply
-from xfer.runtime.control.server import Server
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.control.client import ControlReply
+from xfer.runtime.control.server import ControlServer
+from xfer.runtime.node_runtime import NodeRuntime
 
 
-class _Server(Server):
-    def __init__(self, station: Station, channel: socket.socket, said: list[Report]) -> None:
+class _Server(ControlServer):
+    def __init__(self, runtime: NodeRuntime, channel: socket.socket, said: list[Report]) -> None:
         self._channel, self._said = channel, said
         self.is_over = False
-        super().__init__(station)
+        super().__init__(runtime)
 
     def _open(self) -> None:
-        self._station.loop.readers[self._channel.fileno()] = self._accept
-        self._station.loop.after_each_turn.insert(0, self._pass_on)
+        self._runtime.loop.readers[self._channel.fileno()] = self._accept
+        self._runtime.loop.after_each_turn.insert(0, self._pass_on)
 
     def _accept(self) -> None:
         fds: list[int] = []
@@ -38,7 +38,7 @@ class _Server(Server):
         if fds:
             self._adopt(socket.socket(fileno=fds[0]))
             return
-        del self._station.loop.readers[self._channel.fileno()]
+        del self._runtime.loop.readers[self._channel.fileno()]
         self.is_over = True
         for client in list(self._clients):
             self._hang_up(client)
@@ -57,15 +57,15 @@ def main() -> NoReturn:
         home = Home(Path(sys.argv[1]))
         said += [Report("note", home.warning)] if home.warning else []
         if home.try_lock():
-            station = one_off_node.station_for(home, Needs(network=True), said.append)
-            server = _Server(station, channel, said)
-        greeting = Reply(progress=server is not None)
+            runtime = one_off_node.runtime_for(home, RequestRequirements(network=True), said.append)
+            server = _Server(runtime, channel, said)
+        greeting = ControlReply(progress=server is not None)
     except EXPECTED as error:
-        greeting = Reply.refusing(error)
+        greeting = ControlReply.refusing(error)
     with suppress(OSError):
         channel.sendall(wire.encode(greeting))
         channel.shutdown(socket.SHUT_WR)
     if serving := server:
-        station.loop.stop_on_signals()
-        station.loop.run(lambda: serving.is_over, serving.tick)
+        runtime.loop.stop_on_signals()
+        runtime.loop.run(lambda: serving.is_over, serving.tick)
     os._exit(0)  # Workers may be in the middle of a read.

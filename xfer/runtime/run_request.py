@@ -12,7 +12,7 @@ from importlib import import_module
 from xfer.base.actions import Report
 from xfer.base.errors import show
 from xfer.config.home import Home
-from xfer.origin.inputs.send.job import Tally
+from xfer.origin.inputs.send.job import SendTally
 from xfer.runtime.control import client
 from xfer.runtime.control.client import OnReport, P
 from xfer.runtime.control.requests import Performable, SendRequest
@@ -49,9 +49,9 @@ class Foreground:
         return self._home
 
     def perform(
-        self, request: SendRequest, on_report: OnReport, on_tally: Callable[[Tally], None]
-    ) -> tuple[Tally | None, bool]:
-        return perform(self._home, request, Tally, on_report, on_tally)
+        self, request: SendRequest, on_report: OnReport, on_tally: Callable[[SendTally], None]
+    ) -> tuple[SendTally | None, bool]:
+        return perform(self._home, request, SendTally, on_report, on_tally)
 
     def cancel(self) -> None:
         signal.raise_signal(signal.SIGTERM)

@@ -14,7 +14,7 @@ from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import show
 from xfer.formats.events import Rechecked, Refused
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.pipeline import enqueue
 from xfer.sink.stores.directory import commit
 from xfer.sink.stores.directory.commit import Committed
@@ -32,7 +32,7 @@ class Committer:
         self,
         name: str,
         inbox: Inbox,
-        owners: Owners,
+        owners: PathOwnersIndex,
         is_awaited: Callable[[str], OpenShipment | None],
         wait: Callable[[Topic, str, Exception], None],
         clock: Clock,

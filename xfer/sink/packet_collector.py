@@ -13,33 +13,33 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.sink.stores.directory.compare import Comparison, Differs
-from xfer.sink.stores.directory.hardlink_staging import Borrowing
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.stores.directory.compare import Differs, LargeFileComparison
+from xfer.sink.stores.directory.hardlink_staging import HardlinkStaging
 from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.large_file_staging import Assembly
-from xfer.sink.stores.directory.set_staging import Gathering, Unmatched
+from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
+from xfer.sink.stores.directory.set_staging import SetStaging, Unmatched
 from xfer.sink.stores.directory.staging import Staged
 
 _RECHECK_PIECES = 32
 
 
-class Owner(Protocol):
+class CollectorOwner(Protocol):
     def is_own(self, shipment: OpenShipment) -> bool: ...
 
-    def on_collected(self, collector: "Collector", staged: Staged, last: Arrived) -> None: ...
+    def on_collected(self, collector: "PacketCollector", staged: Staged, last: Arrived) -> None: ...
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None: ...
 
 
-class Collector:
+class PacketCollector:
     def __init__(
         self,
-        owner: Owner,
+        owner: CollectorOwner,
         inbox: Inbox,
         shipment: OpenShipment,
         stage: str,
-        compares: Owners | None,
+        compares: PathOwnersIndex | None,
         emit: Emit,
     ) -> None:
         """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
@@ -48,9 +48,9 @@ class Collector:
         self.is_cancelled = False
         self.idle_s = 0.0
         self._compares = compares
-        self._file: Assembly | Gathering | Comparison | None = None
+        self._file: LargeFileStaging | SetStaging | LargeFileComparison | None = None
         if compares and not shipment.plan.set_files:
-            self._file = Comparison(inbox, compares)
+            self._file = LargeFileComparison(inbox, compares)
         self._when_open: list[Callable[[], None]] = []
         self._undo_if_unopened: list[Callable[[], None]] = []
         self._held = Ranges()
@@ -93,19 +93,19 @@ class Collector:
         if len(self._when_open) > 1:
             return
 
-        def load() -> tuple[Assembly | Gathering, Ranges]:
+        def load() -> tuple[LargeFileStaging | SetStaging, Ranges]:
             plan, inbox = self.shipment.plan, self._inbox
             if plan.lent and self._owner.is_own(self.shipment):
-                return Borrowing(inbox, self.stage, plan), Ranges()
+                return HardlinkStaging(inbox, self.stage, plan), Ranges()
             size = plan.needs_bytes if self._compares else plan.set_bytes
             file = (
-                Gathering(inbox, self.stage, size, self._compares, path=plan.path)
+                SetStaging(inbox, self.stage, size, self._compares, path=plan.path)
                 if plan.set_files
-                else Assembly(inbox, self.stage, plan.path)
+                else LargeFileStaging(inbox, self.stage, plan.path)
             )
             return file, file.journalled(plan.packets)
 
-        def loaded(result: tuple[Assembly | Gathering, Ranges] | Exception) -> None:
+        def loaded(result: tuple[LargeFileStaging | SetStaging, Ranges] | Exception) -> None:
             waiting, undo = self._when_open, self._undo_if_unopened
             self._when_open, self._undo_if_unopened = [], []
             if isinstance(result, Exception):
@@ -125,7 +125,7 @@ class Collector:
         if (
             self.is_cancelled
             or not self._unchecked
-            or not isinstance(self._file, Assembly | Gathering)
+            or not isinstance(self._file, LargeFileStaging | SetStaging)
         ):
             self._finish_if_whole()
             return

@@ -8,28 +8,28 @@ from collections.abc import Callable
 from functools import partial
 
 from bus.streams import Topic
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.sink.stores.directory.staging import Staged
 
 
-class Postponed:
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+class PostponedTopics:
+    def __init__(self, ledger_store: LedgerStore) -> None:
+        self._ledger_store = ledger_store
         self._intents: dict[str, set[Topic]] = {}  # With the topics of the shipments in each.
 
     def holds(self, topic: Topic) -> bool:
         """A sound topic waits too if it shares an unfinished commit with a damaged one."""
         is_in_intent = any(topic in topics for topics in self._intents.values())
-        return is_in_intent or not self._keeper.knows_all_of(topic)
+        return is_in_intent or not self._ledger_store.knows_all_of(topic)
 
     def may_sweep(self) -> bool:
         """A stage's name does not tell its topic, so any damage keeps all leftover stages."""
-        return not (self._intents or self._keeper.unfolded)
+        return not (self._intents or self._ledger_store.unfolded)
 
     def sorter(self) -> Callable[[str, list[Staged]], bool]:
         """For a worker: whether an intent may be recovered now. If not, it is postponed."""
         self._intents = {}  # A recovery that failed may have left some.
-        knows_all_of = partial(self._keeper.knows_all_of, gaps=self._keeper.unfolded)
+        knows_all_of = partial(self._ledger_store.knows_all_of, gaps=self._ledger_store.unfolded)
 
         def is_due(intent: str, batch: list[Staged]) -> bool:
             topics = {staged.header.bus_topic() for staged in batch}
@@ -43,7 +43,7 @@ class Postponed:
 
     def due(self) -> set[str]:
         """The postponed intents that can now be recovered."""
-        knows_all_of = self._keeper.knows_all_of
+        knows_all_of = self._ledger_store.knows_all_of
         return {name for name, topics in self._intents.items() if all(map(knows_all_of, topics))}
 
     def forget(self, intents: set[str]) -> None:

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from bus.clock import Clock
 from xfer.base.actions import Emit
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.sink.sink import Sink
 from xfer.sink.stores.directory.inbox import Inbox
 
 
-class Sinks:
-    def __init__(self, keeper: Keeper, owners: Owners, clock: Clock, emit: Emit) -> None:
-        self._keeper, self.owners, self._clock, self._emit = keeper, owners, clock, emit
+class SinkRegistry:
+    def __init__(
+        self, ledger_store: LedgerStore, owners: PathOwnersIndex, clock: Clock, emit: Emit
+    ) -> None:
+        self._ledger_store, self.owners, self._clock, self._emit = ledger_store, owners, clock, emit
         self._sinks: dict[Path, Sink] = {}
         self._path_for: Callable[[str], Path | None] = lambda _: None
 
@@ -23,7 +25,7 @@ class Sinks:
         for inbox in inboxes:
             if inbox.path not in self._sinks:
                 self._sinks[inbox.path] = Sink(
-                    inbox, self._keeper, self.owners, self._clock, self._emit
+                    inbox, self._ledger_store, self.owners, self._clock, self._emit
                 )
                 self._sinks[inbox.path].recover()
             self._sinks[inbox.path].inbox.conflict = inbox.conflict

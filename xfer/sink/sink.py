@@ -29,17 +29,17 @@ from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
 from xfer.ledger.flow_stats import MOST
 from xfer.ledger.fold import Fact, OpenShipment
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
 from xfer.sink import space_waiters
 from xfer.sink.committer import Committer
-from xfer.sink.packet_collector import Collector
-from xfer.sink.postponed_topics import Postponed
+from xfer.sink.packet_collector import PacketCollector
+from xfer.sink.postponed_topics import PostponedTopics
 from xfer.sink.stores.directory import commit, compare, file_writer, staging
 from xfer.sink.stores.directory.commit import Committed
 from xfer.sink.stores.directory.inbox import Inbox, NoRoom
-from xfer.sink.stores.directory.staging import MISPLACED, Spoilt, Staged
+from xfer.sink.stores.directory.staging import MISPLACED, Staged, StagingSpoilt
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _IDLE_S = 600.0
@@ -48,18 +48,23 @@ _COLLECTORS_AN_ORIGIN = 32  # Each holds three descriptors.
 
 class Sink:
     def __init__(
-        self, inbox: Inbox, keeper: Keeper, owners: Owners, clock: Clock, emit: Emit
+        self,
+        inbox: Inbox,
+        ledger_store: LedgerStore,
+        owners: PathOwnersIndex,
+        clock: Clock,
+        emit: Emit,
     ) -> None:
-        ledger, self._postponed = keeper.ledger, Postponed(keeper)
+        ledger, self._postponed = ledger_store.ledger, PostponedTopics(ledger_store)
         self.inbox, self._ledger, self._owners, self._emit = inbox, ledger, owners, emit
         self._name, self._clock = ledger.node, clock
         self._ticked_at_s = clock.now_s
-        self._collectors: dict[str, Collector] = {}  # By stage.
+        self._collectors: dict[str, PacketCollector] = {}  # By stage.
         self._committer = Committer(
             ledger.node, inbox, owners, self._awaited, self._wait, clock, emit
         )
         self._busy = self._committer.busy
-        self._space = space_waiters.Space(inbox, self._awaited, clock, emit)
+        self._space = space_waiters.SpaceWaiters(inbox, self._awaited, clock, emit)
         self._deferred: list[Callable[[], None]] | None = []  # Until recovery is over.
         self._is_recovering = False
         self._owes_sweep = False  # Damage in the log kept it from removing leftover stages.
@@ -211,7 +216,7 @@ class Sink:
     def is_own(self, shipment: OpenShipment) -> bool:
         return shipment.topic.origin == self._name
 
-    def on_collected(self, collector: Collector, staged: Staged, last: Arrived) -> None:
+    def on_collected(self, collector: PacketCollector, staged: Staged, last: Arrived) -> None:
         if not collector.is_cancelled:
             del self._collectors[collector.stage]
             staged.stage = collector.stage  # A comparison too must clear the one that it took over.
@@ -230,7 +235,7 @@ class Sink:
                 shipment, [Refused(plan.shipment, 0, plan.path, cause(error)), receipt]
             )
         else:
-            if isinstance(error, (Spoilt, Unexpected, *MISPLACED)):
+            if isinstance(error, (StagingSpoilt, Unexpected, *MISPLACED)):
                 self._discard(stage)
             if isinstance(error, NoRoom):
                 self._wait_for_room(shipment, error)
@@ -281,7 +286,7 @@ class Sink:
         takes_over = resumes and plan.packets > 1
         return staging.stage_name(plan.resumes if takes_over else plan.shipment)
 
-    def _collector(self, shipment: OpenShipment) -> Collector | None:
+    def _collector(self, shipment: OpenShipment) -> PacketCollector | None:
         stage = self._stage_of(shipment)
         collector = self._collectors.get(stage)
         if collector is None and not self._has_room_for(shipment.topic.origin):
@@ -290,7 +295,7 @@ class Sink:
             if collector:
                 collector.is_cancelled = True
             compares = self._owners if self._compares(shipment) else None
-            collector = Collector(self, self.inbox, shipment, stage, compares, self._emit)
+            collector = PacketCollector(self, self.inbox, shipment, stage, compares, self._emit)
             self._collectors[stage] = collector
         return collector if collector.shipment is shipment else None
 
@@ -299,7 +304,9 @@ class Sink:
         own = [c for c in self._collectors.values() if c.shipment.topic.origin == origin]
         if len(own) < _COLLECTORS_AN_ORIGIN:
             return True
-        idlest = max((c for c in own if not c.is_at_work()), key=Collector.idleness, default=None)
+        idlest = max(
+            (c for c in own if not c.is_at_work()), key=PacketCollector.idleness, default=None
+        )
         if idlest:
             self._collectors.pop(idlest.stage).is_cancelled = True
         return idlest is not None

@@ -18,7 +18,7 @@ from xfer.fs import durable
 from xfer.fs.paths import has_few_blocks, status_from
 from xfer.ledger.fold import OpenShipment
 from xfer.sink.stores.directory import file_writer, large_file_staging, set_staging
-from xfer.sink.stores.directory.inbox import Inbox, NoRoom, Opened
+from xfer.sink.stores.directory.inbox import Inbox, NoRoom, OpenInbox
 
 _LOOK_EVERY_S = 1.0
 _PROMISE_S = 30.0  # For so long after `fits`, that room is offered to no other shipment.
@@ -31,7 +31,7 @@ class _Need(Struct):
     is_past_quota: bool  # The disk showed room and refused it, so only a trial can tell.
 
 
-class Space:
+class SpaceWaiters:
     def __init__(
         self, inbox: Inbox, is_awaited: Callable[[str], object], clock: Clock, emit: Emit
     ) -> None:
@@ -130,7 +130,7 @@ def _those_that_fit(inbox: Inbox, needs: list[_Need], promised: int) -> list[_Ne
     return fitting
 
 
-def _try_reserving(opened: Opened, size: int) -> None:
+def _try_reserving(opened: OpenInbox, size: int) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
     with durable.opened(_TRIAL, flags, 0o600, opened.staging) as fd:
         os.unlink(_TRIAL, dir_fd=opened.staging)

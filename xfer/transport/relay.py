@@ -35,7 +35,7 @@ from xfer.ledger import origin_quotas
 from xfer.ledger.fold import Fact, Ledger
 from xfer.transport.routes import Routes
 from xfer.transport.spool.queues import Queues
-from xfer.transport.topic_access import Audience
+from xfer.transport.topic_access import TopicAccess
 
 _REPEAT_AFTER_S = 1.0
 _RETIRED = "its operator has retired {}"
@@ -57,14 +57,14 @@ class Relay:
         self,
         ledger: Ledger,
         routes: Routes,
-        audience: Audience,
+        topic_access: TopicAccess,
         queues: Queues,
         deliver: Callable[[Packet, Arrived], None],
         clock: Clock,
         emit: Emit,
     ) -> None:
         self._name, self._ledger = ledger.node, ledger
-        self._routes, self._audience = routes, audience
+        self._routes, self._topic_access = routes, topic_access
         self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
         self._passing: dict[str, _Passing] = {}
         self._last_note = ""
@@ -97,7 +97,7 @@ class Relay:
             and header.shipment in self._ledger.shipments
             and not arrived.nesting
         ):
-            self._audience.note_way_back(header, arrived.via)
+            self._topic_access.note_way_back(header, arrived.via)
         onward = [sink for sink in arrived.sinks if sink != self._name]
         if onward and self._name in arrived.sinks:
             arrived.done = _after_both(arrived.done)
@@ -139,7 +139,7 @@ class Relay:
         if isinstance(event, Released):
             self._passing.pop(event.shipment, None)
         elif isinstance(event, Planned | Asked) and fact.shipment and fact.shipment.plan.answers:
-            self._audience.lead_back(fact.shipment)
+            self._topic_access.lead_back(fact.shipment)
         elif isinstance(event, Reordered):
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):
@@ -189,7 +189,7 @@ class Relay:
     def _opened(self, arrived: Arrived) -> Packet:
         packet = Packet(arrived.data)
         header, topic = packet.header, packet.header.bus_topic()
-        if not self._audience.is_signed_by_origin(header):
+        if not self._topic_access.is_signed_by_origin(header):
             raise DamagedPacket(f"it is not signed by the key of {header.origin}")
         shipment = self._ledger.shipments.get(header.shipment)
         is_addressed = arrived.sinks and set(arrived.sinks) <= set(header.sinks) <= set(topic.sinks)

@@ -13,7 +13,7 @@ from bus.names import NODE
 from bus.streams import Sinks
 from xfer.base.actions import Arrived, Emit, Rerouted
 from xfer.transport.routes import HOP_LIMIT, Advert, Exit, Routes
-from xfer.transport.spool.queued_packet import Line, Queued
+from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass
 from xfer.transport.spool.queues import Queues
 
 ADVERT = b"routes"  # The label of these control messages.
@@ -48,7 +48,7 @@ class _Way:
     def __init__(self, link: Link, exit: Exit, loaded_us: int) -> None:
         self.link, self.exit, self.loaded_us = link, exit, loaded_us
         self.is_loading = False
-        self.untaken: dict[int, list[Queued]] = {}
+        self.untaken: dict[int, list[QueuedPacket]] = {}
         self.advert: Advert | None = None
 
 
@@ -126,7 +126,7 @@ class Router:
                     for packet in wanted:
                         self._queues.put_back(packet)
         for sink in [sink for sink in self._routes.peers if self._routes.peers[sink].via]:
-            before, now = self._chosen.get(sink, []), self._routes.chosen(Line(sink, True, 9))
+            before, now = self._chosen.get(sink, []), self._routes.chosen(RouteClass(sink, True, 9))
             if now:  # Only then is there another way for what the lost one may have held.
                 self._chosen[sink] = now
                 if not set(before) <= set(now):
@@ -143,22 +143,22 @@ class Router:
                 way.is_loading = True
                 self._queues.take(packet, partial(self._serves, way), partial(self._send, way))
 
-    def _best(self, way: _Way) -> Queued | None:
+    def _best(self, way: _Way) -> QueuedPacket | None:
         peer = self._routes.peers.get(way.exit.peer)
         is_thin = peer is not None and isinstance(way.link, Session)
         least = peer.min_priority if peer and is_thin else 0
         return self._queues.selection.best(partial(self._serves, way), least)
 
-    def _serves(self, way: _Way, line: Line) -> bool:
+    def _serves(self, way: _Way, line: RouteClass) -> bool:
         if line.pace and isinstance(way.link, Session) and not way.link.wants_paced(line.pace):
             return False
         return way.exit in self._routes.chosen(line)
 
-    def _is_bypassed(self, way: _Way, line: Line) -> bool:
+    def _is_bypassed(self, way: _Way, line: RouteClass) -> bool:
         """A split hop has no link to lose, so it gives its packets back when others are chosen."""
         return bool(self._routes.chosen(line)) and not self._serves(way, line)
 
-    def _send(self, way: _Way, packets: list[Queued], data: memoryview | None) -> None:
+    def _send(self, way: _Way, packets: list[QueuedPacket], data: memoryview | None) -> None:
         way.is_loading = False
         if data is None:
             return

@@ -12,7 +12,7 @@ from msgspec import Struct
 from bus.clock import Clock
 from bus.streams import Node, Topic
 from xfer.config.model import Peer
-from xfer.transport.spool.queued_packet import Line
+from xfer.transport.spool.queued_packet import RouteClass
 
 _FALLBACK_AFTER_S = 5.0
 HOP_LIMIT = 16
@@ -48,7 +48,7 @@ class Routes:
         self._fine_at_s: dict[str, float] = {}
         self._falling_back: set[str] = set()
         self._ways: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
-        self._chosen: dict[Line, list[Exit]] = {}
+        self._chosen: dict[RouteClass, list[Exit]] = {}
         self._toward: dict[str, frozenset[str]] = {}
         self._served: dict[str, tuple[str, ...]] = {}
 
@@ -166,12 +166,12 @@ class Routes:
         if before != self._falling_back:
             self._chosen = {}
 
-    def chosen(self, line: Line) -> list[Exit]:
+    def chosen(self, line: RouteClass) -> list[Exit]:
         if line not in self._chosen:
             self._chosen[line] = self._choose(line)
         return self._chosen[line]
 
-    def is_stalled(self, line: Line) -> bool:
+    def is_stalled(self, line: RouteClass) -> bool:
         """A split hop lets go of a packet only when its far end has it, however long that takes."""
         ways = self.chosen(line)
         return all(way.is_split and not self.is_live(way.peer, line.priority) for way in ways)
@@ -179,7 +179,7 @@ class Routes:
     def _is_paused(self, peer: str) -> bool:
         return peer in self._paused or (peer in self._adverts and self._adverts[peer].pauses)
 
-    def _choose(self, line: Line) -> list[Exit]:
+    def _choose(self, line: RouteClass) -> list[Exit]:
         if line.sink in self._paused:
             return []
         usual, spare = self._exits(line.sink, line.is_cut)
@@ -208,11 +208,11 @@ class Routes:
             self._ways[sink, is_cut] = usual, spare
         return self._ways[sink, is_cut]
 
-    def _is_up(self, way: Exit, line: Line) -> bool:
+    def _is_up(self, way: Exit, line: RouteClass) -> bool:
         if self._is_paused(way.peer):
             return False
         if way.is_split:  # A disk takes packets whole.
-            onward = self.chosen(Line(way.peer, True, line.priority))
+            onward = self.chosen(RouteClass(way.peer, True, line.priority))
             return any(
                 other.is_split or other.peer in self._linked
                 for other in onward
@@ -222,7 +222,7 @@ class Routes:
         takes_it = way.peer == line.sink or (advert is not None and line.sink not in advert.full)
         return way.peer in self._linked and takes_it and self._admits(way, line)
 
-    def _admits(self, way: Exit, line: Line) -> bool:
+    def _admits(self, way: Exit, line: RouteClass) -> bool:
         return way.is_split or line.priority >= self._least_priority(way.peer)
 
     def _least_priority(self, neighbour: str) -> int:

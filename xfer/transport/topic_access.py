@@ -22,7 +22,7 @@ _INVITED_BYTES = 128 << 10
 _ACCOUNTS = 4  # For all origins together, a peer may bring that many times as much.
 
 
-class Audience:
+class TopicAccess:
     def __init__(self, ledger: Ledger, key: bytes, routes: Routes, emit: Emit) -> None:
         self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
         self.monitors: tuple[str, ...] = ()

@@ -20,7 +20,7 @@ from scenarios.benchmark.scale.rest import await_rest
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import Node
 from xfer.config.home import Home
-from xfer.observe.log.word_index import Words
+from xfer.observe.log.word_index import WordIndex
 
 _TOPIC = Topic("summit", ("archive",))
 _BATCH_BYTES, _STREAM_BYTES = 32 << 10, 4 << 20
@@ -53,7 +53,7 @@ def _ask(work: Path, count: int, each: int) -> bool:
         nodes = list(network.nodes.values())
         cold_s = max(_trace_s(node, queries[1], number, 1) for node in nodes)
         for node in nodes:  # A node would take its time over it.
-            list(Words(node.home).refresh())
+            list(WordIndex(node.home).refresh())
         trace_s = max(_trace_s(node, q, number, _ROUNDS) for node in nodes for q in queries)
         status_s = max(_seconds(node, _ROUNDS, "status")[0] for node in nodes)
     shape = f"{count:,} files in {count // each:,} shipments"

@@ -14,14 +14,14 @@ from pathlib import Path
 from scenarios.benchmark.measuring import check, figure_row, start_clean
 from scenarios.network import Network, wait_until
 from scenarios.notices.story import ARCHIVE, SUMMIT
-from xfer.ledger.indexes.notice_deliveries import Deliveries
+from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 
 
 def _remember(file: Path, out: Path, count: int) -> None:
     """Among the names to come, so that no look-up finds its page in memory already."""
     names = sorted(b"%b/%b" % (bytes(out), _name(number)) for number in range(count))
     with closing(sqlite3.connect(file)) as record, record:
-        record.executescript(Deliveries.SCHEMA)
+        record.executescript(NoticeDeliveriesIndex.SCHEMA)
         record.executemany("INSERT INTO received VALUES (?, '', 'archive')", zip(names))
 
 
@@ -34,7 +34,7 @@ def notice(work: Path, size: float) -> bool:
     with Network(work, {"summit": SUMMIT, "archive": ARCHIVE}) as network:
         out, index = work.resolve() / "summit/out", work / "summit/index"
         index.mkdir(exist_ok=True)
-        _remember(index / Deliveries.FILE, out, known)
+        _remember(index / NoticeDeliveriesIndex.FILE, out, known)
         lines = []
         for number in range(known, known + count):
             (out / os.fsdecode(_name(number))).write_bytes(content := os.urandom(100))

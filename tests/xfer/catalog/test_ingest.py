@@ -109,7 +109,7 @@ def test_one_unfit_file_keeps_all_out(catalog, tmp_path, monkeypatch):
 def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_path, monkeypatch):
     from xfer.catalog.ingest_stage import Ingest
     from xfer.config.toml_tables import Table
-    from xfer.sink.pipeline.step_interface import Delivered, Hopeless
+    from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure
 
     inbox = tmp_path / "in"
     step = Ingest(Table({"series": "obs.fits"}, "", []), tmp_path / "home")
@@ -117,18 +117,21 @@ def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_
     def run(*names, shipment="summit/1"):
         paths = [name.encode() for name in names]
         step.run(
-            [Delivered("summit", shipment, inbox, p, "md5:0", p, False, p == b"n") for p in paths]
+            [
+                DeliveredFile("summit", shipment, inbox, p, "md5:0", p, False, p == b"n")
+                for p in paths
+            ]
         )
 
     fits(inbox / "a")
     with pytest.raises(XferError, match="no series") as failure:
         run("a")
-    assert not isinstance(failure.value, Hopeless)  # It is retried.
+    assert not isinstance(failure.value, PermanentFailure)  # It is retried.
     catalog.define(HEADERS)
     write(inbox / "b")
     (inbox / "link").symlink_to(fits(tmp_path / "outside"))
     for other in ("b", "link"):
-        with pytest.raises(Hopeless):
+        with pytest.raises(PermanentFailure):
             run("a", other)
     assert recnums(catalog, "obs.fits") == []
     fits(inbox / "b")
@@ -144,7 +147,7 @@ def test_a_set_is_one_transaction_and_a_delivery_is_cataloged_once(catalog, tmp_
         ingest(*arguments, **options)
 
     monkeypatch.setattr(xfer.catalog.Catalog, "ingest", replace_and_ingest)
-    with pytest.raises(Hopeless, match="no longer a regular file"):
+    with pytest.raises(PermanentFailure, match="no longer a regular file"):
         run("b", shipment="summit/3")
     assert len(recnums(catalog, "obs.fits")) == 3
 

@@ -15,7 +15,7 @@ import xfer.catalog
 from scenarios.nodes import XFER
 from tests.support import wait_until, write
 from xfer.base.errors import XferError
-from xfer.catalog.storage.maintenance import Upkeep
+from xfer.catalog.storage.maintenance import StorageMaintenance
 
 SERIES = """
 Seriesname: a.b
@@ -124,7 +124,7 @@ def test_a_unit_stays_for_a_module_that_was_only_shown_its_path(catalog, start):
     catalog.add("a.c", {"N": 1}, segments={"f": "file"})
     master = start(f"{XFER} catalog query 'a.c[]' --segment f --json", "read line")
     (record,) = json.loads(master.stdout.readline())
-    tending = Upkeep(catalog.source, True, 60, print)
+    tending = StorageMaintenance(catalog.source, True, 60, print)
     tending.run()
     assert tending.in_use == {1} and Path(record["f"]).exists()
     end(master)

@@ -20,7 +20,7 @@ from xfer.base.errors import XferError
 from xfer.catalog.database.schema import RECEIPTS
 from xfer.catalog.storage import archive, removal, unit_table
 from xfer.catalog.storage.inventory import inventory
-from xfer.catalog.storage.maintenance import Upkeep
+from xfer.catalog.storage.maintenance import StorageMaintenance
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.fs import durable, linux, trees
 from xfer.runtime import catalog_launcher
@@ -71,7 +71,7 @@ def expire(timeout_s=60):
     """The units freed, and what was said."""
     said = []
     with xfer.catalog.open() as catalog:
-        upkeep = Upkeep(catalog.source, True, timeout_s, said.append)
+        upkeep = StorageMaintenance(catalog.source, True, timeout_s, said.append)
         upkeep.run()
     return upkeep.freed, " ".join(said)
 
@@ -167,7 +167,7 @@ def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
     define("Retention: 5")
     with monkeypatch.context() as patch:
         patch.setattr(OpenUnits, "finish", lambda self, _: setattr(self, "_alive", None))
-        patch.setattr("xfer.catalog.storage.local_source.Site.clear_up", lambda _: None)
+        patch.setattr("xfer.catalog.storage.local_source.LocalSource.clear_up", lambda _: None)
         add(1), add(2)
     assert len(list(Path("home/units").glob("*/.creating/*/D*"))) == 2
     assert path(1).read_bytes() == b"data"  # A reader moves one into place, and a writer the other.
@@ -340,7 +340,7 @@ def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
 @on_sqlite
 def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
-    monkeypatch.setattr("xfer.catalog.storage.local_source.Site._ship_alone", lambda _: None)
+    monkeypatch.setattr("xfer.catalog.storage.local_source.LocalSource._ship_alone", lambda _: None)
     texts = configurations("../pipeline/network")
     texts["mirror"] = texts["archive"].replace('name = "archive"', 'name = "mirror"')
     texts["base"] += '[peers.mirror]\nkey = "KEY OF mirror"\n'
@@ -401,7 +401,9 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
             wait_until(lambda: durable.lock(lock.fileno(), fcntl.LOCK_EX))
 
         # The duty is in the commit. Bytes that differ from it are neither shipped nor freed.
-        monkeypatch.setattr("xfer.catalog.storage.local_source.Site.announce_work", lambda *_: None)
+        monkeypatch.setattr(
+            "xfer.catalog.storage.local_source.LocalSource.announce_work", lambda *_: None
+        )
         add(2, b"two"), add(3, b"rot")
         rotten, status = path(3), path(3).stat()
         rotten.chmod(0o600)

@@ -14,7 +14,7 @@ from xfer.base.errors import XferError
 from xfer.config.home import Home
 from xfer.formats.events import Planned
 from xfer.ledger import checkpoint, origin_quotas
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log import synced_lengths
 from xfer.ledger.log.damage_check import accept_loss, gaps_in
 from xfer.ledger.log.log_files import LogFiles
@@ -120,9 +120,9 @@ def test_f58_a_replay_keeps_a_receipt_though_an_earlier_topic_spends_the_allowan
 
 
 def test_a_nodes_own_events_reach_its_disk_after_those_that_they_answer(tmp_path):
-    keeper = Keeper(Home(tmp_path, "archive"))
+    ledger_store = LedgerStore(Home(tmp_path, "archive"))
     heard, own = batch("summit", plan(1)), batch("archive", RECEIPT)
     write(tmp_path / "log/summit+archive/archive")  # So the write of its own chain fails.
     with pytest.raises(OSError):
-        keeper.work_for(Append([own, heard]), None).call()
+        ledger_store.work_for(Append([own, heard]), None).call()
     assert stream_in(tmp_path).read_bytes() == heard.text

@@ -17,9 +17,9 @@ from xfer.formats.packet.manifest import header_of, write_header
 from xfer.fs import durable
 from xfer.ledger import checkpoint, stream_preface
 from xfer.ledger.fold import Ledger
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.log_files import LogFiles
-from xfer.origin.ship.packing import Terms
+from xfer.origin.ship.packing import ShipmentSettings
 
 TIME = "2027-01-01T00:00:00.000000Z"
 START = Position("00000000000001-00000000")
@@ -89,7 +89,7 @@ def test_a_sink_never_opens_a_shipment_below_one_it_has_heard_of_but_a_relay_doe
 
 
 def test_a_plan_that_is_read_back_from_the_log_gives_the_same_manifest(tmp_path):
-    planned = Terms(TOPIC, "xxh3").plan(scan(write(tmp_path / "file")), TOPIC.sinks)
+    planned = ShipmentSettings(TOPIC, "xxh3").plan(scan(write(tmp_path / "file")), TOPIC.sinks)
     planned = structs.replace(planned, shipment=NAME)
     (fact,) = Ledger("summit").fold(batch("summit", planned))
     first, again = (write_header(header_of(p, TOPIC, KEY.public)) for p in (planned, fact.event))
@@ -232,7 +232,7 @@ def test_a_topic_is_told_only_of_its_own_disk_peers():
 def test_a_damaged_record_of_pruned_logs_is_not_thrown_away(tmp_path):
     kept = write(tmp_path / ".kept/owners.1.db", b"damaged" * 1000)
     with pytest.raises(XferError, match="restore it from a backup"):
-        Owners(kept)
+        PathOwnersIndex(kept)
     assert kept.read_bytes() == b"damaged" * 1000
 
 

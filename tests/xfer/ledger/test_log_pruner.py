@@ -31,9 +31,9 @@ from xfer.formats.events import (
     Unloaded,
 )
 from xfer.fs import durable
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.ledger.indexes.watched_versions import Versions
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.log_files import LogFiles
 from xfer.runtime.node import Node
 
@@ -44,9 +44,9 @@ YEAR_US = 365 * 86400 * 10**6
 
 def run(home, *posts, ahead_us=0, keep_s=None):
     """One process. Returns its reports."""
-    clock, keeper, reports = Clock(), Keeper(home), []
+    clock, ledger_store, reports = Clock(), LedgerStore(home), []
     clock.utc_us = time.time_ns() // 1000 + ahead_us
-    node = Node(home, keeper, clock, Random())
+    node = Node(home, ledger_store, clock, Random())
     node.configure(Config("base", keep_log_s=keep_s), {}, False)
     node.tick()
     for topic, *said in posts:
@@ -55,7 +55,7 @@ def run(home, *posts, ahead_us=0, keep_s=None):
         reports += [effect.text for effect in effects if isinstance(effect, Report)]
         for work in (effect for effect in effects if isinstance(effect, Work)):
             work.perform()()
-    keeper.save()
+    ledger_store.save()
     return reports
 
 
@@ -106,12 +106,12 @@ def home(tmp_path):
 
 def state(home):
     """All that a promise rests on."""
-    keeper = Keeper(home)
-    ledger = keeper.ledger
-    with closing(Versions(home.index, keeper.log)) as versions:
+    ledger_store = LedgerStore(home)
+    ledger = ledger_store.ledger
+    with closing(WatchedVersionsIndex(home.index, ledger_store.log)) as versions:
         versions.catch_up(ledger.own_positions())
         shipped = versions.of([b"/out/file1", b"/out/file2"])
-    with closing(Owners.open(home.index, "base", keeper.log)) as owners:
+    with closing(PathOwnersIndex.open(home.index, "base", ledger_store.log)) as owners:
         delivered = [owners.shipment_of("marker", path) for path in (b"file1", b"file2")]
     still_open = {name: (s.plan, s.packed, s.receipts) for name, s in ledger.shipments.items()}
     assert len(shipped) == len(still_open) == 2 and all(delivered)
@@ -150,9 +150,9 @@ def test_nothing_younger_than_the_setting_is_pruned(home):
 def test_an_index_that_had_yet_to_read_a_pruned_stream_misses_nothing(home):
     before = state(home)
     (home.index / "versions.1.db").unlink()
-    keeper = Keeper(home)
-    first = next(keeper.log.after(Chain(OUT, "base"), Position()))
-    with closing(Versions(home.index, keeper.log)) as versions:
+    ledger_store = LedgerStore(home)
+    first = next(ledger_store.log.after(Chain(OUT, "base"), Position()))
+    with closing(WatchedVersionsIndex(home.index, ledger_store.log)) as versions:
         versions.catch_up({first.chain: first.end})
     prune(home)
     assert state(home) == before
@@ -189,9 +189,9 @@ def test_nothing_is_unlinked_until_what_outlives_it_is_synced(home, monkeypatch)
 def test_a_release_that_is_pruned_a_round_after_its_plan_is_not_missed(home):
     def closed(home):
         shutil.rmtree(home.index)
-        keeper = Keeper(home)
-        with closing(Versions(home.index, keeper.log)) as versions:
-            versions.catch_up(keeper.ledger.own_positions())
+        ledger_store = LedgerStore(home)
+        with closing(WatchedVersionsIndex(home.index, ledger_store.log)) as versions:
+            versions.catch_up(ledger_store.ledger.own_positions())
             version = versions.of([b"/out/file2"])[b"/out/file2"]
         return version.state, version.holders
 

@@ -1,11 +1,11 @@
 import pytest
 
 from xfer.formats.events import Cancelled, Lapsed, Paused, Prioritised, Retired, Retried
-from xfer.ledger.operator_decisions import Decisions
+from xfer.ledger.operator_decisions import OperatorDecisions
 
 
 def decided(*events):
-    decisions = Decisions()
+    decisions = OperatorDecisions()
     for event in events:
         decisions.fold(event)
     return decisions

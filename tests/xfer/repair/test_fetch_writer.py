@@ -8,27 +8,27 @@ from tests.support import TOPIC, scan, write
 from xfer.formats.packet.digests import XXH3
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs import durable, linux
-from xfer.ledger.indexes.shipped_files import Logged, Shipped
-from xfer.origin.ship.packing import Terms
-from xfer.repair.fetch_writer import Destination, Draft
+from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
+from xfer.origin.ship.packing import ShipmentSettings
+from xfer.repair.fetch_writer import FetchWriter, PartialFile
 
 PART = (memoryview(b"data"), ())
 
 
 @pytest.fixture
 def destination(tmp_path):
-    return Destination(bytes(tmp_path / "back"), bytes(tmp_path))
+    return FetchWriter(bytes(tmp_path / "back"), bytes(tmp_path))
 
 
 def logged(tmp_path, content=b"data"):
     (o,) = scan(write(tmp_path / "original", content))
-    shipped = Shipped(Terms(TOPIC, "xxh3").plan([o], TOPIC.sinks), {}, set(), b"")
+    shipped = LoggedShipment(ShipmentSettings(TOPIC, "xxh3").plan([o], TOPIC.sinks), {}, set(), b"")
     what = (o.path, o.source, o.kind, o.status, XXH3.of(content))
-    return Logged(shipped, "", *what, set(), b"night/a", set())
+    return ShippedFile(shipped, "", *what, set(), b"night/a", set())
 
 
 def land_large(destination, file):
-    draft = Draft(destination, file)
+    draft = PartialFile(destination, file)
     draft.add(PART)
     assert draft.finish()
 
@@ -58,7 +58,7 @@ def test_its_bytes_are_synced_before_its_name_and_its_name_before_the_end(
 def test_a_draft_that_has_another_name_is_not_written_into(tmp_path, destination):
     """Where a rename is a link and an unlink, a crash can leave it with both."""
     file = logged(tmp_path)
-    Draft(destination, file).add(PART)
+    PartialFile(destination, file).add(PART)
     (draft,) = (tmp_path / "back/night").iterdir()
     os.link(draft, tmp_path / "moved")
     write(tmp_path / "moved", b"edited since")
@@ -71,8 +71,8 @@ def test_a_draft_is_resumed_from_the_disk_and_not_from_its_cache(
 ):
     """After a failed write-back the two differ, and a later sync says nothing of it."""
     file = logged(tmp_path, bytes(PAYLOAD_BYTES) + b"data")
-    Draft(destination, file).add((memoryview(bytes(PAYLOAD_BYTES)), ()))
+    PartialFile(destination, file).add((memoryview(bytes(PAYLOAD_BYTES)), ()))
     monkeypatch.setattr(linux, "drop_clean_pages", lambda fd: os.pwrite(fd, b"stale", 0))
-    draft = Draft(destination, file)
+    draft = PartialFile(destination, file)
     draft.add(PART)
     assert not draft.finish() and not os.listdir(tmp_path / "back/night")

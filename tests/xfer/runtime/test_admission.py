@@ -6,21 +6,21 @@ from bus.link.address import Address
 from bus.streams import Chain, Topic
 from xfer.config.home import Home
 from xfer.ledger.fold import Ledger
-from xfer.runtime.admission import Door, invite
+from xfer.runtime.admission import AdmissionControl, invite
 
 
 def test_a_sender_that_missed_the_answer_may_join_again_and_no_other_may(tmp_path):
     home, peers = Home(tmp_path, "archive"), {}
-    door = Door(home, Ledger("archive"), peers.__setitem__)
-    door.admit(peers, takes_guests=True)
+    admission = AdmissionControl(home, Ledger("archive"), peers.__setitem__)
+    admission.admit(peers, takes_guests=True)
     invitation = invite(home, Address("127.0.0.1", 1), 60)
     joining = keys.curve_public(invitation.joining_key().public)
     key, other = (keys.SecretKey(bytes([n]) * 32).public for n in (1, 2))
-    door.join(joining, "summit", key)
-    door.join(joining, "summit", key)
+    admission.join(joining, "summit", key)
+    admission.join(joining, "summit", key)
     for name in ("summit", "ship"):
         with pytest.raises(BusError, match="spent"):
-            door.join(joining, name, other)
+            admission.join(joining, name, other)
     assert {name: peer.key for name, peer in peers.items()} == {"summit": key}
 
 
@@ -38,11 +38,11 @@ def test_a_guest_cannot_take_the_name_of_a_node_known_through_others(
     home, peers = Home(tmp_path, "archive"), {}
     key, other = (keys.SecretKey(bytes([n]) * 32).public for n in (1, 2))
     ledger = Ledger("archive", keys={Chain(topic, "far"): key}, carriers={topic: carriers})
-    door = Door(home, ledger, peers.__setitem__)
-    door.admit(peers, takes_guests=True)
+    admission = AdmissionControl(home, ledger, peers.__setitem__)
+    admission.admit(peers, takes_guests=True)
     joining = keys.curve_public(invite(home, Address("127.0.0.1", 1), 60).joining_key().public)
     if is_taken:
         with pytest.raises(BusError, match="another node is called far"):
-            door.join(joining, "far", other)
-    door.join(joining, "far", key if is_taken else other)
+            admission.join(joining, "far", other)
+    admission.join(joining, "far", key if is_taken else other)
     assert list(peers) == ["far"]

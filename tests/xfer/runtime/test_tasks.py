@@ -12,22 +12,22 @@ from bus.link.address import Address
 from xfer.base.errors import UsageError
 from xfer.config.home import Home
 from xfer.config.model import Peer
-from xfer.origin.inputs.send.job import Job
-from xfer.repair.job import Tally, audit_job
+from xfer.origin.inputs.send.job import SendJob
+from xfer.repair.job import RepairTally, audit_job
 from xfer.repair.operation_base import Operation
 from xfer.runtime import tasks
 from xfer.runtime.control import client
 from xfer.runtime.control.requests import SendRequest
-from xfer.runtime.control.server import Server
+from xfer.runtime.control.server import ControlServer
 
 
 @pytest.mark.parametrize("ending", ["the log is synced", "the log cannot be written"])
 def test_a_command_hears_of_the_end_only_once_the_log_has_it(tmp_path, monkeypatch, ending):
-    station = Mock(**{"home.path": tmp_path, "node.bus.trouble": ""})
-    station.node.bus.is_synced.return_value = False
-    readers, turns = station.loop.readers, station.loop.after_each_turn = {}, []
-    monkeypatch.setattr(tasks, "begin", lambda *_: tasks.Task(Tally(is_done=True)))
-    server = Server(station)
+    runtime = Mock(**{"home.path": tmp_path, "node.bus.trouble": ""})
+    runtime.node.bus.is_synced.return_value = False
+    readers, turns = runtime.loop.readers, runtime.loop.after_each_turn = {}, []
+    monkeypatch.setattr(tasks, "begin", lambda *_: tasks.Task(RepairTally(is_done=True)))
+    server = ControlServer(runtime)
     with client.connect(tmp_path) as connection, server._socket:
         connection.sendall(wire.encode(audit_job("archive")))
         for _ in ("accept", "read"):
@@ -37,20 +37,20 @@ def test_a_command_hears_of_the_end_only_once_the_log_has_it(tmp_path, monkeypat
         with pytest.raises(BlockingIOError):
             connection.recv(1, socket.MSG_DONTWAIT)
         if ending == "the log is synced":
-            station.node.bus.when_synced.call_args.args[0]()
+            runtime.node.bus.when_synced.call_args.args[0]()
         else:
-            station.node.bus.trouble = "No space left on device"
+            runtime.node.bus.trouble = "No space left on device"
             server.tick()
-        assert wire.decode(connection.recv(1000), client.Reply).progress["is_done"]
+        assert wire.decode(connection.recv(1000), client.ControlReply).progress["is_done"]
 
 
 def test_a_send_that_is_refused_leaves_no_dial_behind():
-    station = Mock(**{"node.origin.send.side_effect": UsageError("archive is retired")})
+    runtime = Mock(**{"node.origin.send.side_effect": UsageError("archive is retired")})
     address = Address("127.0.0.1", 1)
-    station.node.routes.peers = {"archive": Peer(bytes(32), address, is_configured=False)}
+    runtime.node.routes.peers = {"archive": Peer(bytes(32), address, is_configured=False)}
     with pytest.raises(UsageError, match="retired"):
-        tasks.begin(station, SendRequest(Job(paths=()), ("archive",)), print)
-    assert station.add_dials.call_count == station.remove_dials.call_count
+        tasks.begin(runtime, SendRequest(SendJob(paths=()), ("archive",)), print)
+    assert runtime.add_dials.call_count == runtime.remove_dials.call_count
 
 
 def test_an_audit_or_fetch_that_is_abandoned_before_its_start_never_starts():
@@ -65,9 +65,9 @@ def test_an_audit_or_fetch_that_is_abandoned_before_its_start_never_starts():
 def test_a_request_past_the_limit_is_refused_by_name():
     ours, theirs = socket.socketpair()
     theirs.close()
-    request = SendRequest(Job(paths=(), rules=(b"- x" * 1000,) * 2000), ("archive",))
+    request = SendRequest(SendJob(paths=(), rules=(b"- x" * 1000,) * 2000), ("archive",))
     with pytest.raises(UsageError, match="limit of 4 MiB"):
-        client.follow(ours, request, Tally, print)
+        client.follow(ours, request, RepairTally, print)
 
 
 def test_a_one_off_gives_the_home_back_however_it_ends(tmp_path):
@@ -77,10 +77,10 @@ def test_a_one_off_gives_the_home_back_however_it_ends(tmp_path):
         from xfer.config.home import Home
         from xfer.runtime.control.requests import CarryRequest, SteerRequest
         from xfer.runtime.run_request import perform
-        from xfer.sink.pipeline.requests import Selection, StagesRequest
+        from xfer.sink.pipeline.requests import EntrySelection, StagesRequest
 
         home = Home(sys.argv[1])
-        hold = StagesRequest("held", Selection())
+        hold = StagesRequest("held", EntrySelection())
         for request in (SteerRequest("retry"), CarryRequest(b"/"), hold):
             try:
                 perform(home, request, object, print)

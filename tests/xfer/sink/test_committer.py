@@ -11,7 +11,7 @@ from xfer.base.actions import Post, Work
 from xfer.formats.events import Receipt
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.gaps import LogDamaged
 from xfer.sink.committer import Committer
 from xfer.sink.stores.directory import staging
@@ -28,7 +28,7 @@ class Rig:
         )
         self.inbox.create()
         self.committer = Committer(
-            "archive", self.inbox, Owners(None), lambda _: True,
+            "archive", self.inbox, PathOwnersIndex(None), lambda _: True,
             lambda *said: self.waits.append(said[2]), self.clock, self._perform,
         )  # fmt: skip
         made = pack(write(root / "a"), write(root / "b"))
@@ -99,7 +99,7 @@ def test_a_damaged_log_means_waiting_not_refusing(rig, monkeypatch):
         raise LogDamaged([])
 
     write(rig.inbox.path / "a", b"older")
-    monkeypatch.setattr(Owners, "shipment_of", damaged)
+    monkeypatch.setattr(PathOwnersIndex, "shipment_of", damaged)
     rig.committer.pump(False)
     assert not rig.events
     assert isinstance(rig.waits[0], LogDamaged)

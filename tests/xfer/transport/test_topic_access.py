@@ -18,7 +18,7 @@ from xfer.transport.relay import Relay
 from xfer.transport.routes import Routes
 from xfer.transport.spool.packet_stores import DirectoryStore
 from xfer.transport.spool.queues import Queues
-from xfer.transport.topic_access import Audience
+from xfer.transport.topic_access import TopicAccess
 
 ARCHIVE, SHIP, GUEST = SecretKey(b"a" * 32), SecretKey(b"s" * 32), SecretKey(b"g" * 32)
 PEERS = {
@@ -36,19 +36,19 @@ def routes():
 
 
 @pytest.fixture
-def audience(routes):
-    return Audience(Ledger("archive"), ARCHIVE.public, routes, ignore)
+def topic_access(routes):
+    return TopicAccess(Ledger("archive"), ARCHIVE.public, routes, ignore)
 
 
 @pytest.fixture
-def arrive(routes, audience, tmp_path):
+def arrive(routes, topic_access, tmp_path):
     """Returns a function that tells whether a packet signed with that key is delivered."""
     delivered, clock = [], Clock()
     queues = Queues(DirectoryStore(tmp_path), clock, ignore)
     relay = Relay(
         Ledger("archive"),
         routes,
-        audience,
+        topic_access,
         queues,
         lambda *got: delivered.append(got),
         clock,
@@ -77,19 +77,19 @@ def batch(author, key, topic=TOPIC):
         (batch("summit", KEY), "guest"),  # One that was only invited relays nothing.
     ],
 )
-def test_a_neighbour_cannot_talk_its_way_into_a_topic(audience, events, neighbour):
-    assert not audience.admits(events, neighbour)
-    assert not audience.reaches(Chain(TOPIC, "archive"), neighbour)
-    assert audience.admits(batch("summit", KEY), "summit")
+def test_a_neighbour_cannot_talk_its_way_into_a_topic(topic_access, events, neighbour):
+    assert not topic_access.admits(events, neighbour)
+    assert not topic_access.reaches(Chain(TOPIC, "archive"), neighbour)
+    assert topic_access.admits(batch("summit", KEY), "summit")
 
 
-def test_events_in_our_own_name_cut_the_link(audience):
+def test_events_in_our_own_name_cut_the_link(topic_access):
     with pytest.raises(BusError):
-        audience.admits(batch("archive", KEY), "summit")
+        topic_access.admits(batch("archive", KEY), "summit")
 
 
-def test_an_invited_senders_topic_reaches_nobody_that_it_names(audience):
-    assert not audience.reaches(Chain(Topic("guest", ("archive", "ship")), "guest"), "ship")
+def test_an_invited_senders_topic_reaches_nobody_that_it_names(topic_access):
+    assert not topic_access.reaches(Chain(Topic("guest", ("archive", "ship")), "guest"), "ship")
 
 
 @pytest.mark.parametrize(
@@ -112,26 +112,27 @@ def test_a_packet_in_our_own_name_must_bear_our_key(arrive):
     assert not arrive(header(origin="archive"), SHIP, ("archive", "ship"), ("archive",))
 
 
-def test_the_way_that_a_topic_came_outlasts_a_change_of_routes(routes, audience):
+def test_the_way_that_a_topic_came_outlasts_a_change_of_routes(routes, topic_access):
     """`ship` is at first also on the way onward, as in a loop that is then mended."""
     topic = Topic("unlisted", ("summit",))
     routes.configure(PEERS | {"summit": Peer(KEY.public, via=("ship",))})
-    assert audience.admits(batch("unlisted", GUEST, topic), "ship")
+    assert topic_access.admits(batch("unlisted", GUEST, topic), "ship")
     routes.configure(PEERS)
-    assert audience.reaches(Chain(topic, "summit"), "ship")
+    assert topic_access.reaches(Chain(topic, "summit"), "ship")
 
 
-def test_a_sink_that_repeats_an_origins_events_cannot_give_it_a_new_key(audience):
+def test_a_sink_that_repeats_an_origins_events_cannot_give_it_a_new_key(topic_access):
     topic = Topic("unlisted", ("summit",))
     for neighbour in ("ship", "summit"):
-        assert audience.admits(batch("unlisted", GUEST, topic), neighbour)
-    assert not audience.admits(batch("unlisted", KEY, topic), "summit")
+        assert topic_access.admits(batch("unlisted", GUEST, topic), neighbour)
+    assert not topic_access.admits(batch("unlisted", KEY, topic), "summit")
 
 
-def test_a_guest_that_bears_a_members_name_hears_only_its_own_topics_and_ours(audience):
+def test_a_guest_that_bears_a_members_name_hears_only_its_own_topics_and_ours(topic_access):
     for origin, hears in {"summit": False, "guest": True, "archive": True}.items():
         assert (
-            audience.reaches(Chain(Topic(origin, ("archive", "guest")), origin), "guest") == hears
+            topic_access.reaches(Chain(Topic(origin, ("archive", "guest")), origin), "guest")
+            == hears
         )
 
 
@@ -144,26 +145,28 @@ def large_topics(origin):
     return [Topic(origin, ("archive", f"s{number}", *sinks)) for number in range(150)]
 
 
-def test_an_origin_with_endless_topics_costs_a_relay_neither_its_link_nor_other_origins(audience):
+def test_an_origin_with_endless_topics_costs_a_relay_neither_its_link_nor_other_origins(
+    topic_access,
+):
     for author, key in [("rogue", GUEST), ("ship", SHIP)]:
         admitted = [
-            audience.admits(unsigned(t, author, key), "ship") for t in large_topics("rogue")
+            topic_access.admits(unsigned(t, author, key), "ship") for t in large_topics("rogue")
         ]
         assert admitted[0] and not admitted[-1]
-    assert audience.admits(unsigned(large_topics("honest")[0], "honest"), "ship")
+    assert topic_access.admits(unsigned(large_topics("honest")[0], "honest"), "ship")
     with pytest.raises(BusError, match="past the limit"):
         for topic in large_topics("ship"):
-            audience.admits(unsigned(topic, "ship", SHIP), "ship")
+            topic_access.admits(unsigned(topic, "ship", SHIP), "ship")
 
 
-def test_a_neighbour_gains_little_by_making_up_origins(audience):
+def test_a_neighbour_gains_little_by_making_up_origins(topic_access):
     sinks = large_topics("any")[0].sinks
     made_up = [unsigned(Topic(f"o{number}", sinks), f"o{number}") for number in range(600)]
-    assert 500 < sum(audience.admits(each, "ship") for each in made_up) < 550
+    assert 500 < sum(topic_access.admits(each, "ship") for each in made_up) < 550
 
 
-def test_ten_topics_of_two_hundred_sinks_are_within_the_limit(audience):
+def test_ten_topics_of_two_hundred_sinks_are_within_the_limit(topic_access):
     for number in range(10):
         topic = Topic("far", tuple(f"observatory-{number}-{sink}" for sink in range(200)))
         for author in ("far", *topic.sinks):
-            assert audience.admits(unsigned(topic, author), "ship")
+            assert topic_access.admits(unsigned(topic, author), "ship")

@@ -11,7 +11,7 @@ from xfer.catalog.database import conditions, schema
 from xfer.catalog.database.conditions import Expression, bound
 from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import INTEGER_BITS, RECNUM, SLOTTED, Keyword, Series, Value
-from xfer.catalog.language.recordset import QUOTED, Filter
+from xfer.catalog.language.recordset import QUOTED, RecordFilter
 from xfer.catalog.language.slots import Slots, duration, slots_of
 from xfer.catalog.language.times import TIME
 
@@ -22,13 +22,13 @@ _INDEXES = re.compile(r"#(-?\d{1,19})?(?:(-) *#(-?\d{1,19})?|/(\d{1,18}))?(?:@(\
 _TAIL = re.compile(r"(?:-([^@]+)|/([^@]+))(?:@(.+))?")
 
 
-class Selection:
+class RecordSelection:
     def __init__(
         self,
         connection: sql.Connection,
         series: Series,
         table: sql.Table,
-        filters: tuple[Filter, ...],
+        filters: tuple[RecordFilter, ...],
     ) -> None:
         self._connection, self._series, self._table = connection, series, table
         self._identity = [self._column(key) for key in series.identity()]

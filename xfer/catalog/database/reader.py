@@ -9,7 +9,7 @@ import sqlalchemy as sql
 
 from xfer.base.errors import UsageError, XferError
 from xfer.catalog.database.conditions import bound
-from xfer.catalog.database.filters import Selection
+from xfer.catalog.database.filters import RecordSelection
 from xfer.catalog.database.schema import column_name, identity_columns, is_among
 from xfer.catalog.interfaces import PAGE_ROWS, Batch, Query, Row, place_of
 from xfer.catalog.language import checks, recordset
@@ -23,7 +23,7 @@ _OWN = {RECNUM.name: "recnum", SUNUM.name: "sunum"}
 _MAX_HOPS = 32
 
 
-class Reader:
+class RecordReader:
     def __init__(
         self,
         connection: sql.Connection,
@@ -40,7 +40,7 @@ class Reader:
         wanted += [*map(series.segment, query.segments), *map(series.link, query.links)]
         names = _columns(series, wanted)
         n = query.n and max(-1 << 62, min(query.n, 1 << 62))
-        statement = Selection(self._connection, series, table, chosen.filters).query(names, n)
+        statement = RecordSelection(self._connection, series, table, chosen.filters).query(names, n)
         result = self._connection.execute(statement, execution_options={"yield_per": PAGE_ROWS})
 
         def pages() -> Iterator[list[Row]]:
@@ -84,7 +84,7 @@ class Reader:
                 _check_target(link, target[0])
                 if link.kind == "query":
                     filters = recordset.parse(checks.sample_query(series, link)).filters
-                    Selection(self._connection, *target, filters)
+                    RecordSelection(self._connection, *target, filters)
 
     def _cells(
         self, series: Series, table: sql.Table, wanted: Wanted, page: Page, hops: int
@@ -155,7 +155,9 @@ class Reader:
         found: dict[tuple[Any, ...], int | None] = {}
         for row in set(rows):
             if text := recordset.filled(series, link, dict(zip(given, row, strict=True))):
-                selection = Selection(self._connection, *target, recordset.parse(text).filters)
+                selection = RecordSelection(
+                    self._connection, *target, recordset.parse(text).filters
+                )
                 found[row] = self._connection.scalar(selection.query(["recnum"], -1))
         return list(map(found.get, rows))
 
@@ -165,7 +167,7 @@ class Reader:
             raise UsageError(f"the link {link.name} leads to {link.target}, not {chosen.series}")
         target, table = self._need(link.target)
         _check_target(link, target)
-        selection = Selection(self._connection, target, table, chosen.filters)
+        selection = RecordSelection(self._connection, target, table, chosen.filters)
         query = selection.query(["recnum", *identity_columns(target)], 2)
         rows = self._connection.execute(query).all()
         if len(rows) != 1:

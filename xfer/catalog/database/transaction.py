@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from xfer.base.errors import XferError
 from xfer.catalog.database import definitions, schema
-from xfer.catalog.database.reader import Known, Reader
+from xfer.catalog.database.reader import Known, RecordReader
 from xfer.catalog.database.schema import column_name
 from xfer.catalog.interfaces import Batch, Files, Query, Row, add_file
 from xfer.catalog.language.model import SERIES_NAME, Series
@@ -112,8 +112,8 @@ class SqlTransaction:
         with self._plain_errors(), self.connection.begin_nested():
             yield
 
-    def _reader(self) -> Reader:
-        return Reader(self.connection, self._find, self.known)
+    def _reader(self) -> RecordReader:
+        return RecordReader(self.connection, self._find, self.known)
 
     def _plainly(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
         with self._plain_errors():

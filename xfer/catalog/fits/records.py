@@ -15,7 +15,7 @@ from xfer.catalog.record_batches import New, batch_of
 from xfer.fs.paths import Fingerprint, fingerprint
 
 
-class Unfit(XferError):
+class UnfitFile(XferError):
     """The file cannot be a record of the series."""
 
 
@@ -44,7 +44,7 @@ def records_of(
                 record = New(found, {segment.name: path} if segment else {})
                 batch_of(series, [record])  # Here, so that a refusal names the file.
             except UsageError as error:
-                raise Unfit(f"{show(path)}: {error}") from None
+                raise UnfitFile(f"{show(path)}: {error}") from None
             yield record
 
     yield records()

@@ -18,7 +18,7 @@ _FILTER = re.compile(
 _PLACEHOLDER = re.compile(rf"{QUOTED}|\$\{{(\w+)\}}")
 
 
-class Filter(Struct, frozen=True):
+class RecordFilter(Struct, frozen=True):
     kind: str  # "" for values, ":" for record numbers, "?" or "!" for a condition.
     text: str
     key: str = ""
@@ -26,7 +26,7 @@ class Filter(Struct, frozen=True):
 
 class RecordSet(Struct, frozen=True):
     series: str
-    filters: tuple[Filter, ...]
+    filters: tuple[RecordFilter, ...]
     segments: tuple[str, ...] | None
 
 
@@ -40,7 +40,7 @@ def parse(text: str) -> RecordSet:
     filters, at = [], name.end()
     while match := _FILTER.match(text, at):
         mark, condition, colon, key, items = match.groups("")
-        filters.append(Filter(mark or colon, (condition or items).strip(), key))
+        filters.append(RecordFilter(mark or colon, (condition or items).strip(), key))
         at = match.end()
     if len(filters) > _MAX_FILTERS:
         raise UsageError(f"a record set may have {_MAX_FILTERS} filters")

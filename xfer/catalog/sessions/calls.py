@@ -27,18 +27,18 @@ class Call(Struct, array_like=True):
     block: str = ""  # The same for all calls of one `begin(write=True)`.
 
 
-class Reply(Struct, array_like=True):
+class CallReply(Struct, array_like=True):
     result: Raw = Raw(b"\xc0")
     error: str = ""
     is_usage: bool = False
 
 
-class Page(Struct, array_like=True):
+class RowPage(Struct, array_like=True):
     rows: list[list[Any]] | None = None
     cursor: int = 0  # For the next, if there is one.
 
 
-class State(Struct):
+class SessionState(Struct):
     pid: int  # The master's.
     units: list[OpenUnit]
 
@@ -59,7 +59,7 @@ def raw(value: object) -> Raw:
     return Raw(msgspec.msgpack.encode(value))
 
 
-def send(connection: socket.socket, message: Call | Reply) -> None:
+def send(connection: socket.socket, message: Call | CallReply) -> None:
     data = msgspec.msgpack.encode(message)
     connection.sendall(len(data).to_bytes(8) + data)
 

@@ -17,7 +17,7 @@ from xfer.base.errors import UsageError, XferError
 from xfer.catalog.interfaces import Batch, Query, Row, Transaction
 from xfer.catalog.language.model import Series
 from xfer.catalog.sessions import calls
-from xfer.catalog.sessions.calls import Call, Page, Reply, State
+from xfer.catalog.sessions.calls import Call, CallReply, RowPage, SessionState
 
 T = TypeVar("T")
 
@@ -30,9 +30,9 @@ class MasterGone(XferError):
         )
 
 
-def join(file: Path, where: str | Path) -> "Line":
+def join(file: Path, where: str | Path) -> "MasterConnection":
     """The master refuses if its catalog is not the one at `where`."""
-    line = Line(file)
+    line = MasterConnection(file)
     line.call("join", bool, calls.digest_of(where))
     return line
 
@@ -45,19 +45,19 @@ def abort(reason: str = "") -> None:
     """Roll back the pipeline session that this program is a module of, which ends the program."""
     if not (file := own_session()):
         raise UsageError("only a module of `xfer session` can abort it.")
-    with closing(Line(file)) as line:
+    with closing(MasterConnection(file)) as line:
         line.call("abort", bool, reason)
 
 
-def states(home: Path) -> Iterator[State]:
+def states(home: Path) -> Iterator[SessionState]:
     """Of this program's session, or else of every one that runs in the home."""
     own = own_session()
     for file in [own] if own else sorted((home / "control").glob(f"{calls.PREFIX}*")):
-        with closing(Line(file)) as line, suppress(*() if own else (MasterGone,)):
-            yield line.call("state", State)
+        with closing(MasterConnection(file)) as line, suppress(*() if own else (MasterGone,)):
+            yield line.call("state", SessionState)
 
 
-class Line:
+class MasterConnection:
     """To the master. Any thread may use it, and so may a fork."""
 
     def __init__(self, file: Path) -> None:
@@ -91,7 +91,7 @@ class Line:
         try:
             with self._connection() as connection:
                 calls.send(connection, call)
-                reply = msgspec.msgpack.decode(calls.receive(connection), type=Reply)
+                reply = msgspec.msgpack.decode(calls.receive(connection), type=CallReply)
         except (ConnectionError, FileNotFoundError):
             raise MasterGone from None
         if reply.error:
@@ -118,7 +118,7 @@ class Line:
 
 
 class _Remote:
-    def __init__(self, line: Line, block: str) -> None:
+    def __init__(self, line: MasterConnection, block: str) -> None:
         self._line, self._block = line, block
 
     def create(self, series: Series) -> None:
@@ -136,7 +136,7 @@ class _Remote:
         return self._call("insert", list[int], batch)
 
     def select(self, query: Query) -> Iterator[list[Row]]:
-        return self._pages(self._call("select", Page, query))
+        return self._pages(self._call("select", RowPage, query))
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
         return self._call("locate", list[bytes | None], places, fetch)
@@ -144,11 +144,11 @@ class _Remote:
     def mark(self, token: str) -> bool:
         return self._call("mark", bool, token)
 
-    def _pages(self, page: Page) -> Iterator[list[Row]]:
+    def _pages(self, page: RowPage) -> Iterator[list[Row]]:
         try:
             while page.rows is not None:
                 yield page.rows
-                page = self._call("page", Page, page.cursor) if page.cursor else Page()
+                page = self._call("page", RowPage, page.cursor) if page.cursor else RowPage()
         finally:
             if page.cursor:
                 with suppress(XferError):

@@ -22,9 +22,9 @@ from xfer.base.errors import EXPECTED, UsageError, XferError, cause
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.interfaces import Query, Row, Transaction
 from xfer.catalog.sessions import calls, runner
-from xfer.catalog.sessions.calls import Call, Page, Reply, State
+from xfer.catalog.sessions.calls import Call, CallReply, RowPage, SessionState
 from xfer.catalog.sessions.client import MasterGone, own_session
-from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.local_source import LocalSource
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.config.home import Home
 from xfer.fs import linux
@@ -39,7 +39,7 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
     """Returns once it has committed. It takes this process's signals and children for its own."""
     if own_session():
         raise UsageError("this is a module of a pipeline session already. Sessions do not nest.")
-    with closing(Site(home, None, tell)) as site, site.begin(True) as transaction:
+    with closing(LocalSource(home, None, tell)) as site, site.begin(True) as transaction:
         master = _Master(site, transaction)
         for number in runner.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -53,7 +53,7 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
 
 
 class _Master:
-    def __init__(self, site: Site, transaction: SqlTransaction) -> None:
+    def __init__(self, site: LocalSource, transaction: SqlTransaction) -> None:
         self._site, self._held = site, transaction
         self.units = transaction.files = OpenUnits(site, transaction.connection)
         self.failure = ""
@@ -123,9 +123,11 @@ class _Master:
             while True:
                 data = calls.receive(connection)
                 try:
-                    reply = Reply(calls.raw(self._answer(msgspec.msgpack.decode(data, type=Call))))
+                    reply = CallReply(
+                        calls.raw(self._answer(msgspec.msgpack.decode(data, type=Call)))
+                    )
                 except EXPECTED as error:
-                    reply = Reply(error=cause(error), is_usage=isinstance(error, UsageError))
+                    reply = CallReply(error=cause(error), is_usage=isinstance(error, UsageError))
                 except Exception as error:  # What the transaction holds now is not known.
                     traceback.print_exc()
                     self.fail(f"the master failed: {error}")
@@ -176,25 +178,25 @@ class _Master:
         self.fail(f"a module asked to abort{f': {reason[:500]}' if reason else ''}".rstrip("."))
         return True
 
-    def _on_state(self) -> State:
-        return State(os.getpid(), self.units.table())
+    def _on_state(self) -> SessionState:
+        return SessionState(os.getpid(), self.units.table())
 
-    def _on_select(self, query: Query) -> Page:
+    def _on_select(self, query: Query) -> RowPage:
         pages = self._held.select(query)
         return self._page(next(pages, None), pages)
 
-    def _on_page(self, cursor: int) -> Page:
+    def _on_page(self, cursor: int) -> RowPage:
         return self._page(*self._cursors.pop(cursor))
 
     def _on_forget(self, cursor: int) -> bool:
         return self._cursors.pop(cursor, None) is not None
 
-    def _page(self, page: list[Row] | None, rest: Iterator[list[Row]]) -> Page:
+    def _page(self, page: list[Row] | None, rest: Iterator[list[Row]]) -> RowPage:
         """It looks one ahead, so that a short result takes one call."""
         if page is None or (following := next(rest, None)) is None:
-            return Page(page)
+            return RowPage(page)
         self._cursors[cursor := next(self._serials)] = following, rest
-        return Page(page, cursor)
+        return RowPage(page, cursor)
 
 
 @cache

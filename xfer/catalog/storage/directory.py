@@ -23,7 +23,7 @@ SHA256 = ALGORITHMS["sha256"]
 _LAST_FREED, RECALLS, _SESSIONS = 0, 1 << 60, 1 << 61
 
 
-class Stored(Struct, frozen=True, array_like=True):
+class StoredFile(Struct, frozen=True, array_like=True):
     """One file of a unit, as it was committed."""
 
     path: str  # Such as `S00000/image.fits`.
@@ -121,7 +121,7 @@ def survey(unit: Path) -> dict[str, Fingerprint]:
     }
 
 
-def verify(unit: Path, files: list[Stored], by_bytes: bool) -> dict[str, Fingerprint]:
+def verify(unit: Path, files: list[StoredFile], by_bytes: bool) -> dict[str, Fingerprint]:
     """Raise unless it holds just what was committed. Returns a survey from before the reading."""
     if unit.is_symlink():
         raise XferError(f"{show(unit)} is a symlink. Put the directory itself there")
@@ -133,7 +133,7 @@ def verify(unit: Path, files: list[Stored], by_bytes: bool) -> dict[str, Fingerp
     return found
 
 
-def verify_file(unit: Path, file: Stored, found: Fingerprint | None, by_bytes: bool) -> None:
+def verify_file(unit: Path, file: StoredFile, found: Fingerprint | None, by_bytes: bool) -> None:
     """Without `by_bytes`, it is read only if its mtime has changed."""
     if found and found[1] == file.size:
         if not by_bytes and found[2] == file.mtime_ns:

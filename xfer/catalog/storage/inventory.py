@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from xfer.catalog.database.schema import UNITS
 from xfer.catalog.language import times
-from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.local_source import LocalSource
 
 
-class Listed(Struct):
+class UnitState(Struct):
     sunum: int
     series: str
     bytes: int
@@ -21,13 +21,13 @@ class Listed(Struct):
     unmapped_group: int | None  # Its tape group, if that has no sinks.
 
 
-def inventory(site: Site, series: str | None) -> Iterator[Listed]:
+def inventory(site: LocalSource, series: str | None) -> Iterator[UnitState]:
     with site.begin(False) as transaction:
         chosen = [UNITS.c.series == transaction.describe(series).id] if series else []
     for unit in site.find_units(*chosen):
         is_online, expires = site.is_online(unit, hold=False), site.expiry(unit)
         sinks, is_owed = site.sinks_of(unit.tape_group), unit.archive == 1 and is_online
-        yield Listed(
+        yield UnitState(
             unit.sunum,
             unit.series,
             unit.size,

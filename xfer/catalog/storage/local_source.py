@@ -22,7 +22,7 @@ from xfer.catalog.database.schema import IDENTITY, UNITS
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.database_url import location
 from xfer.catalog.storage import unit_table
-from xfer.catalog.storage.directory import Storage, Stored, names_in, session_byte, verify_file
+from xfer.catalog.storage.directory import Storage, StoredFile, names_in, session_byte, verify_file
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.config.home import Home
@@ -32,7 +32,7 @@ from xfer.runtime import catalog_launcher
 from xfer.runtime.control import client
 
 
-class Site(Database):
+class LocalSource(Database):
     def __init__(self, home: Home, url: str | None, tell: Callable[[str], None]) -> None:
         self.home, self.where = home, location(home, url)
         super().__init__(self.where, partial(OpenUnits, self), tell)
@@ -124,7 +124,7 @@ class Site(Database):
         staged = recalled + (1 if unit.staging_days is None else unit.staging_days) * DAY_S
         return max(own, staged) if unit.node == self.home.name else staged
 
-    def recall(self, unit: Unit, files: list[Stored]) -> None:
+    def recall(self, unit: Unit, files: list[StoredFile]) -> None:
         from xfer.catalog.storage.archive import recall
 
         recall(self, unit, files)

@@ -20,7 +20,7 @@ from xfer.catalog.database.schema import UNITS
 from xfer.catalog.storage import archive, removal, unit_table
 from xfer.catalog.storage.archive import Sinks
 from xfer.catalog.storage.directory import sunums_in
-from xfer.catalog.storage.local_source import Site
+from xfer.catalog.storage.local_source import LocalSource
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable
 
@@ -31,9 +31,9 @@ _LOT_UNITS, _LOT_BYTES = 256, 16 << 30
 RETRY_S = 300.0
 
 
-class Upkeep:
+class StorageMaintenance:
     def __init__(
-        self, site: Site, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
+        self, site: LocalSource, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
     ) -> None:
         self._site, self._frees, self._timeout_s = site, frees, timeout_s
         self._on_problem = on_problem
@@ -88,7 +88,7 @@ class Upkeep:
             try:
                 if (unit.sunum, "") not in self._failed:
                     self._tend(unit, now, owed, dues)
-            except (removal.InUse, FileNotFoundError):  # Another process may be freeing it too.
+            except (removal.UnitInUse, FileNotFoundError):  # Another process may be freeing it too.
                 if site.is_online(unit, hold=False):
                     self.in_use.add(unit.sunum)
             except EXPECTED as error:

@@ -21,24 +21,24 @@ from xfer.catalog.database.schema import SESSIONS, UNITS, insert_numbered
 from xfer.catalog.interfaces import File, OpenUnit, place_of
 from xfer.catalog.language.model import Series
 from xfer.catalog.storage import unit_table
-from xfer.catalog.storage.directory import SHA256, Stored, session_byte, verify
+from xfer.catalog.storage.directory import SHA256, StoredFile, session_byte, verify
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable, linux, trees
 from xfer.fs.paths import is_private
 
 if TYPE_CHECKING:
-    from xfer.catalog.storage.local_source import Site
+    from xfer.catalog.storage.local_source import LocalSource
 
 
 class _New(Struct):
     sunum: int
     series: Series
     path: Path
-    slots: list[list[Stored]] = []
+    slots: list[list[StoredFile]] = []
 
 
 class OpenUnits:
-    def __init__(self, site: "Site", connection: sql.Connection) -> None:
+    def __init__(self, site: "LocalSource", connection: sql.Connection) -> None:
         self._site, self._connection, self._storage = site, connection, site.storage
         self.session = os.urandom(16).hex()
         self.drafts = self._storage.creating / self.session
@@ -46,7 +46,7 @@ class OpenUnits:
         self._new: dict[int, _New] = {}
         self._filling: dict[str, _New] = {}  # By series.
         self._alive: durable.Descriptor | None = None
-        self._barrier: durable.Barrier | None = None
+        self._barrier: durable.SyncBarrier | None = None
 
     def table(self) -> list[OpenUnit]:
         read = [OpenUnit(u.sunum, u.series, "reading") for u in self._reading.values()]
@@ -89,7 +89,9 @@ class OpenUnits:
             for sunum, place in zip(sunums, places, strict=True)
         ]
 
-    def open_for_reading(self, places: list[str], fetch: bool) -> list[tuple[Unit, list[Stored]]]:
+    def open_for_reading(
+        self, places: list[str], fetch: bool
+    ) -> list[tuple[Unit, list[StoredFile]]]:
         """Returns those that must be fetched."""
         wanted = set(map(_sunum, places)) - self._new.keys()
         wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
@@ -125,7 +127,7 @@ class OpenUnits:
             )
         _add_directory(barrier, self.drafts)
         try:
-            durable.Barrier.wait(barrier)
+            durable.SyncBarrier.wait(barrier)
         except OSError as error:
             raise self._cannot_store(error) from None
         self._site.expect_work()
@@ -155,7 +157,7 @@ class OpenUnits:
         if self._barrier is None:
             durable.make_directories(self.drafts)
             with durable.opened(self.drafts, durable.DIRECTORY) as directory:
-                self._barrier = durable.Barrier(directory)
+                self._barrier = durable.SyncBarrier(directory)
         row = {"series": series.id, "session": self.session, "node": self._site.home.name}
         while True:
             sunum = insert_numbered(self._connection, UNITS, row)
@@ -182,12 +184,12 @@ def _sunum(place: str) -> int:
     return int(place[1 : place.index("/")])
 
 
-def _add_directory(barrier: durable.Barrier, path: Path) -> None:
+def _add_directory(barrier: durable.SyncBarrier, path: Path) -> None:
     with durable.opened(path, durable.DIRECTORY) as fd:
         barrier.add(fd)
 
 
-def _copy(source: bytes, unit: Path, name: str, barrier: durable.Barrier) -> Stored:
+def _copy(source: bytes, unit: Path, name: str, barrier: durable.SyncBarrier) -> StoredFile:
     """The copy is read-only, and no more readable than its source."""
     try:
         original = durable.Descriptor(os.open(source, os.O_RDONLY | os.O_NONBLOCK))
@@ -209,4 +211,4 @@ def _copy(source: bytes, unit: Path, name: str, barrier: durable.Barrier) -> Sto
                 f"{show(source)} changed while it was read. Add it once it is complete."
             )
         barrier.add(fd)
-    return Stored(name, copy.st_size, copy.st_mode, copy.st_mtime_ns, hasher.digest().hex())
+    return StoredFile(name, copy.st_size, copy.st_mode, copy.st_mtime_ns, hasher.digest().hex())

@@ -19,7 +19,7 @@ from xfer.base.errors import XferError
 from xfer.catalog.storage.directory import (
     RECALLS,
     Storage,
-    Stored,
+    StoredFile,
     names_in,
     sunums_in,
     survey,
@@ -31,23 +31,25 @@ from xfer.fs.paths import Fingerprint
 _RESUMABLE_S = 86400.0
 
 
-class InUse(XferError):
+class UnitInUse(XferError):
     def __init__(self) -> None:
         super().__init__("a process has it open")
 
 
 @contextmanager
-def removing(storage: Storage, sunum: int, files: list[Stored], by_bytes: bool) -> Iterator[None]:
+def removing(
+    storage: Storage, sunum: int, files: list[StoredFile], by_bytes: bool
+) -> Iterator[None]:
     """The unit goes at the end of the block, unless that raises. One that has gone is no error."""
     place = storage.path_of(sunum)
     private = storage.freeing / place.name
     with storage.locked(sunum) as is_unused:  # Spare an open one the reading.
         if not is_unused:
-            raise InUse
+            raise UnitInUse
     checked = verify(place, files, by_bytes) if os.path.lexists(place) else None
     with storage.locked(sunum) as is_unused:
         if not is_unused or (checked is None and (place.exists() or private.exists())):
-            raise InUse
+            raise UnitInUse
         if checked is None:
             yield
         else:
@@ -72,7 +74,7 @@ def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
     for name in checked:
         with durable.opened(unit / name, durable.READ) as fd:
             if filesystems.is_open_elsewhere(fd):
-                raise InUse
+                raise UnitInUse
     if survey(unit) != checked:
         raise XferError("it changed while it was checked")
 

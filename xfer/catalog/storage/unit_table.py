@@ -20,7 +20,7 @@ from xfer.catalog.database.schema import (
     records_table,
     upsert,
 )
-from xfer.catalog.storage.directory import Stored
+from xfer.catalog.storage.directory import StoredFile
 
 DAY_S = 86400.0
 
@@ -65,9 +65,9 @@ def numbered(connection: sql.Connection, sunums: Sequence[int]) -> list[Unit]:
     return [unit for lot in lots for unit in find(connection, is_among(UNITS.c.sunum, lot))]
 
 
-def files_of(connection: sql.Connection, sunum: int) -> list[Stored]:
+def files_of(connection: sql.Connection, sunum: int) -> list[StoredFile]:
     text = connection.execute(sql.select(UNITS.c.files).where(UNITS.c.sunum == sunum)).scalar_one()
-    return msgspec.json.decode(text, type=list[Stored])
+    return msgspec.json.decode(text, type=list[StoredFile])
 
 
 def change(connection: sql.Connection, sunum: int, **values: Any) -> None:

@@ -14,19 +14,28 @@ name, makes the bag whole. Read a notice again for each check: a bag may have ga
 """
 
 from xfer.formats.notices.file_checks import check
-from xfer.formats.notices.model import LIMIT, SUFFIXES, Check, Fault, Listed, Notice, Refusal, Reply
+from xfer.formats.notices.model import (
+    LIMIT,
+    SUFFIXES,
+    BadNotice,
+    FileCheck,
+    FileFault,
+    ListedFile,
+    Notice,
+    NoticeReply,
+)
 from xfer.formats.notices.reader import is_foreign, read
 from xfer.formats.notices.replies import is_reply, reply
 
 __all__ = [
     "LIMIT",
     "SUFFIXES",
-    "Check",
-    "Fault",
-    "Listed",
+    "BadNotice",
+    "FileCheck",
+    "FileFault",
+    "ListedFile",
     "Notice",
-    "Refusal",
-    "Reply",
+    "NoticeReply",
     "check",
     "is_foreign",
     "is_reply",

@@ -11,11 +11,11 @@ from xfer.formats.notices import checksum_kinds, plain_lists
 from xfer.formats.notices.model import (
     LIMIT,
     SUFFIXES,
-    Check,
+    BadNotice,
     Checksum,
-    Fault,
-    Listed,
-    Refusal,
+    FileCheck,
+    FileFault,
+    ListedFile,
     excerpt,
 )
 from xfer.formats.notices.name_rules import path_of
@@ -31,7 +31,7 @@ _ENTRY = re.compile(rb"(\S++)[ \t]++\*?(.+)").fullmatch
 _ENCODING = re.compile(rb"utf-?(8|(16|32)(-?[bl]e)?)|(us-)?ascii|iso-8859-[1-9]|windows-125[0-8]")
 
 
-def parse(directory: bytes, text: bytes) -> tuple[list[Listed], list[Check]]:
+def parse(directory: bytes, text: bytes) -> tuple[list[ListedFile], list[FileCheck]]:
     """The files, and the faults that no single one of them shows."""
     bag = _Bag(directory, text)
     return bag.files(), bag.flaws
@@ -49,20 +49,20 @@ class _Bag:
         self._payload: list[bytes] = []
         self._checksums: dict[bytes, list[Checksum]] = defaultdict(list)
         self._room = LIMIT
-        self.flaws: list[Check] = []
+        self.flaws: list[FileCheck] = []
         self._read_manifests()
         self._compare_oxum()
         for algorithm, value in self._checksums.pop(DECLARATION, []):
             if checksum_kinds.of_text(text, algorithm) != value:
                 words = f"its {algorithm} checksum is not as the tag manifest states"
-                self._flaw(DECLARATION, Fault("checksum", words))
+                self._flaw(DECLARATION, FileFault("checksum", words))
 
-    def files(self) -> list[Listed]:
+    def files(self) -> list[ListedFile]:
         paths = sorted({*self._sizes, *self._checksums} - _RENAMED)
-        return [Listed(path, None, tuple(self._checksums.get(path, ()))) for path in paths]
+        return [ListedFile(path, None, tuple(self._checksums.get(path, ()))) for path in paths]
 
-    def _flaw(self, path: bytes, fault: Fault) -> None:
-        self.flaws.append(Check(Listed(path), None, fault))
+    def _flaw(self, path: bytes, fault: FileFault) -> None:
+        self.flaws.append(FileCheck(ListedFile(path), None, fault))
 
     def _read_manifests(self) -> None:
         listed: dict[bytes, set[bytes]] = {}
@@ -70,15 +70,17 @@ class _Bag:
         for match in filter(None, map(_MANIFEST, sorted(self._sizes))):
             name, is_tag, algorithm = match[0], bool(match[1]), match[2].decode()
             if (is_tag, checksum_kinds.named(algorithm)) in algorithms:
-                raise Refusal(f"{show(name)}: another manifest has the same algorithm")
+                raise BadNotice(f"{show(name)}: another manifest has the same algorithm")
             algorithms.add((is_tag, checksum_kinds.named(algorithm)))
             paths = self._read_manifest(name, is_tag, algorithm)
             if not is_tag:
                 listed[name] = paths
         if not listed:
-            self._flaw(b"manifest-*.txt", Fault("missing", "the bag has none", may_yet_come=True))
+            self._flaw(
+                b"manifest-*.txt", FileFault("missing", "the bag has none", may_yet_come=True)
+            )
         elif not any(listed.values()):
-            raise Refusal("the bag's manifests list no file", is_unfinished=True)
+            raise BadNotice("the bag's manifests list no file", is_unfinished=True)
         # Another program's unfinished file is part of the bag only if a manifest lists it.
         for path in [
             p for p in self._sizes if p not in self._checksums and unfinished_files.by_path(p)
@@ -90,24 +92,24 @@ class _Bag:
             # Before 1.0, one manifest was enough.
             if lacking and not (self._is_draft and len(lacking) < len(listed)):
                 words = f"it is not listed in {show(lacking[0])}"
-                self._flaw(path, Fault("unlisted", words, may_yet_come=True))
+                self._flaw(path, FileFault("unlisted", words, may_yet_come=True))
 
     def _read_manifest(self, name: bytes, is_tag: bool, algorithm: str) -> set[bytes]:
         text, paths = self._text(name), set()
         for offset, line in plain_lists.lines(text):
             try:
                 if not (entry := _ENTRY(line)):
-                    raise Refusal(f"{excerpt(line)} is not a checksum and a path")
+                    raise BadNotice(f"{excerpt(line)} is not a checksum and a path")
                 path = path_of(self._decoded(entry[2]))
                 if path in paths:
-                    raise Refusal(f"it lists {excerpt(path)} twice")
+                    raise BadNotice(f"it lists {excerpt(path)} twice")
                 if path.startswith(b"data/") == is_tag or path in _RENAMED - {DECLARATION}:
-                    raise Refusal(f"{excerpt(path)} is no {'tag' if is_tag else 'payload'} file")
+                    raise BadNotice(f"{excerpt(path)} is no {'tag' if is_tag else 'payload'} file")
                 paths.add(path)
                 self._checksums[path].append(plain_lists.stated(algorithm, entry[1]))
-            except Refusal as refusal:
+            except BadNotice as refusal:
                 words = f"{show(name)}, {plain_lists.line_at(text, offset)}: {refusal}"
-                raise Refusal(words, plain_lists.is_cut(text)) from None
+                raise BadNotice(words, plain_lists.is_cut(text)) from None
         return paths
 
     def _decoded(self, name: bytes) -> bytes:
@@ -120,12 +122,14 @@ class _Bag:
         if stated is None:
             return
         if not (match := re.fullmatch(rb"(\d{1,20})\.(\d{1,20})", stated)):
-            raise Refusal(f"in bag-info.txt, the Payload-Oxum {excerpt(stated)} is not BYTES.FILES")
+            raise BadNotice(
+                f"in bag-info.txt, the Payload-Oxum {excerpt(stated)} is not BYTES.FILES"
+            )
         size, count = sum(self._sizes[path] for path in self._payload), len(self._payload)
         if (size, count) != (int(match[1]), int(match[2])):
             words = f"its Payload-Oxum is {stated.decode()}, but data/ comes to {size}.{count}"
             may_yet_come = size < int(match[1]) or count != int(match[2])
-            self._flaw(_INFO, Fault("size", words, may_yet_come))
+            self._flaw(_INFO, FileFault("size", words, may_yet_come))
 
     def _text(self, name: bytes) -> bytes:
         """Of a tag file, in UTF-8."""
@@ -134,32 +138,32 @@ class _Bag:
             status = os.lstat(path)
             self._room -= status.st_size
             if self._room < 0:
-                raise Refusal(f"the bag's manifests are past the limit of {LIMIT >> 20} MiB")
+                raise BadNotice(f"the bag's manifests are past the limit of {LIMIT >> 20} MiB")
             raw = text_of(path, status)
             # So that the check fails unless what travels is what was read.
             self._checksums[name].append(("sha256", checksum_kinds.of_text(raw, "sha256")))
             return raw.decode(self._encoding).removeprefix("\ufeff").encode()
         except UnicodeError:
-            raise Refusal(f"{show(name)} is not in {self._encoding}, as bagit.txt says") from None
-        except (OSError, Refusal) as error:
-            raise Refusal(f"{show(name)}: {cause(error)}") from None
+            raise BadNotice(f"{show(name)} is not in {self._encoding}, as bagit.txt says") from None
+        except (OSError, BadNotice) as error:
+            raise BadNotice(f"{show(name)}: {cause(error)}") from None
 
 
 def _declared(text: bytes) -> tuple[bool, str]:
     """Whether the version is before 1.0, and the encoding of the other tag files."""
     if text.startswith(codecs.BOM_UTF8):
-        raise Refusal("BagIt forbids a byte-order mark in bagit.txt; save it without one")
+        raise BadNotice("BagIt forbids a byte-order mark in bagit.txt; save it without one")
     version, encoding = _value(text, b"BagIt-Version"), _value(text, b"Tag-File-Character-Encoding")
     if not version or not encoding:
-        raise Refusal("it must give BagIt-Version and Tag-File-Character-Encoding", True)
+        raise BadNotice("it must give BagIt-Version and Tag-File-Character-Encoding", True)
     if not re.fullmatch(rb"[01]\.\d+", version):
-        raise Refusal(f"the BagIt-Version {excerpt(version)} is not known")
+        raise BadNotice(f"the BagIt-Version {excerpt(version)} is not known")
     if _ENCODING.fullmatch(encoding.lower()):
         try:
             return version.startswith(b"0"), codecs.lookup(encoding.decode()).name
         except LookupError:
             pass
-    raise Refusal(f"the encoding {excerpt(encoding)} is not known", plain_lists.is_cut(text))
+    raise BadNotice(f"the encoding {excerpt(encoding)} is not known", plain_lists.is_cut(text))
 
 
 def _value(text: bytes, label: bytes) -> bytes | None:
@@ -182,5 +186,5 @@ def _walk(directory: bytes) -> dict[bytes, int]:
                         with suppress(FileNotFoundError):  # A writer's temporary file.
                             sizes[path] = entry.stat(follow_symlinks=False).st_size
         except OSError as error:
-            raise Refusal(f"{show(above or b'.')} cannot be read: {cause(error)}") from None
+            raise BadNotice(f"{show(above or b'.')} cannot be read: {cause(error)}") from None
     return sizes

@@ -10,8 +10,15 @@ from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, json
 from bus.lines import harmless, timestamp
 from xfer.base.errors import show
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import Check, Checksum, Listed, Refusal, Reply, excerpt
-from xfer.formats.notices.name_rules import Listing
+from xfer.formats.notices.model import (
+    BadNotice,
+    Checksum,
+    FileCheck,
+    ListedFile,
+    NoticeReply,
+    excerpt,
+)
+from xfer.formats.notices.name_rules import FileListBuilder
 
 T = TypeVar("T")
 RESPONSE = b".response.json"
@@ -76,13 +83,13 @@ def is_foreign(text: bytes) -> bool:
     return isinstance(value, list) or value.keys().isdisjoint(("product", "submissionTime"))
 
 
-def parse(name: bytes, text: bytes) -> list[Listed]:
+def parse(name: bytes, text: bytes) -> list[ListedFile]:
     if _decoded(text, _Envelope).response:
-        raise Refusal("it is the response to a CNM, and no notice")
+        raise BadNotice("it is the response to a CNM, and no notice")
     product = _decoded(text, _Message).product
     if (product.files is None) == (product.filegroups is None):
-        raise Refusal("its product must have either files or filegroups")
-    listing = Listing(name, _response_name(name))
+        raise BadNotice("its product must have either files or filegroups")
+    listing = FileListBuilder(name, _response_name(name))
     for file in product.files or (f for group in product.filegroups or () for f in group.files):
         listing.add(file.name.strip(" ").encode(), file.size, *_checksums(file))
     return listing.files()
@@ -92,13 +99,13 @@ def _decoded(text: bytes | Raw, shape: type[T]) -> T:
     try:
         return json.decode(text, type=shape, strict=False)  # A size may be 3.0 or "3".
     except ValidationError as error:
-        raise Refusal(f"it is not a valid CNM: {harmless(str(error)[:300])}") from None
+        raise BadNotice(f"it is not a valid CNM: {harmless(str(error)[:300])}") from None
     except DecodeError as error:
-        raise Refusal(f"it is not a valid CNM: {error}", "truncated" in str(error)) from None
+        raise BadNotice(f"it is not a valid CNM: {error}", "truncated" in str(error)) from None
     except UnicodeDecodeError:
-        raise Refusal("it is not UTF-8; save it as that") from None
+        raise BadNotice("it is not UTF-8; save it as that") from None
     except RecursionError:
-        raise Refusal("its JSON is nested too deeply") from None
+        raise BadNotice("its JSON is nested too deeply") from None
 
 
 def _checksums(file: _File) -> list[Checksum]:
@@ -111,30 +118,30 @@ def _checksums(file: _File) -> list[Checksum]:
     if is_family and len(value) in (56, 96, 128):
         algorithm = checksum_kinds.BY_LENGTH[len(value)]
     if algorithm is None:
-        raise Refusal(f"for {excerpt(file.name)}, {excerpt(kind)} is not a known checksumType")
+        raise BadNotice(f"for {excerpt(file.name)}, {excerpt(kind)} is not a known checksumType")
     return [(algorithm, value)]
 
 
 def response(
     name: bytes, text: bytes, outcome: dict[str, str], received_s: float, now_s: float
-) -> Reply | None:
+) -> NoticeReply | None:
     envelope = _Envelope()
-    with suppress(Refusal):
+    with suppress(BadNotice):
         envelope = _decoded(text, _Envelope)
     if envelope.response:
         return None  # Or two receivers might answer each other for ever.
     message: dict[str, object] = {}
     for key in envelope.__struct_fields__:
         for shape in (str, _Collection) if key == "collection" else (str,):
-            with suppress(Refusal):
+            with suppress(BadNotice):
                 message[key] = _decoded(getattr(envelope, key), shape)
     message["receivedTime"] = timestamp(round(received_s * 1e6))
     message["processCompleteTime"] = timestamp(round(now_s * 1e6))
     message["response"] = outcome
-    return Reply(_response_name(name), json.format(json.encode(message)) + b"\n")
+    return NoticeReply(_response_name(name), json.format(json.encode(message)) + b"\n")
 
 
-def outcome(refusal: Refusal | None, checks: Sequence[Check], failure: str) -> dict[str, str]:
+def outcome(refusal: BadNotice | None, checks: Sequence[FileCheck], failure: str) -> dict[str, str]:
     faults = [(each.file.path, each.fault) for each in checks if each.fault]
     if refusal:
         code, words = "VALIDATION_ERROR", str(refusal)

@@ -7,32 +7,32 @@ from itertools import groupby
 
 from xfer.base.errors import cause
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import Check, Fault, Listed, Notice, excerpt
+from xfer.formats.notices.model import FileCheck, FileFault, ListedFile, Notice, excerpt
 from xfer.formats.notices.safe_open import entered
 from xfer.fs import durable
 from xfer.fs.paths import fingerprint
 
-_CHANGED = Fault("size", "it changed while it was checked", may_yet_come=True)
+_CHANGED = FileFault("size", "it changed while it was checked", may_yet_come=True)
 
 
-def check(directory: bytes, notice: Notice, earlier: Iterable[Check] = ()) -> list[Check]:
+def check(directory: bytes, notice: Notice, earlier: Iterable[FileCheck] = ()) -> list[FileCheck]:
     """One for each file, in order, and then the faults of a bag as a whole.
 
     What has not changed since an `earlier` check is not read again.
     """
     known = {each.file: each for each in earlier}
-    checks: list[Check] = []
+    checks: list[FileCheck] = []
     for parent, group in groupby(notice.files, lambda file: file.path.rpartition(b"/")[0]):
         files = list(group)
         try:
             with entered(directory, parent) as fd:
                 checks += [_check(fd, file, known.get(file)) for file in files]
         except OSError as error:
-            checks += [Check(file, None, _fault_of(file, error)) for file in files]
+            checks += [FileCheck(file, None, _fault_of(file, error)) for file in files]
     return checks + notice.flaws
 
 
-def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
+def _check(parent: int, file: ListedFile, earlier: FileCheck | None) -> FileCheck:
     name = file.path.rpartition(b"/")[2]
     try:
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
@@ -40,7 +40,7 @@ def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
             return earlier
         fault = _outward_fault(file, status)
         if fault:
-            return Check(file, status, fault)
+            return FileCheck(file, status, fault)
         fd = os.open(name, durable.READ, dir_fd=parent)
         try:
             fault = _content_fault(file, fd, status.st_size)
@@ -48,22 +48,22 @@ def _check(parent: int, file: Listed, earlier: Check | None) -> Check:
         finally:
             os.close(fd)
     except OSError as error:
-        return Check(file, None, _fault_of(file, error))
-    return Check(file, status, fault) if is_same else Check(file, None, _CHANGED)
+        return FileCheck(file, None, _fault_of(file, error))
+    return FileCheck(file, status, fault) if is_same else FileCheck(file, None, _CHANGED)
 
 
-def _outward_fault(file: Listed, status: os.stat_result) -> Fault | None:
+def _outward_fault(file: ListedFile, status: os.stat_result) -> FileFault | None:
     if not stat.S_ISREG(status.st_mode):
         what = {stat.S_IFLNK: "a symbolic link", stat.S_IFDIR: "a directory"}
         found = what.get(stat.S_IFMT(status.st_mode), "a FIFO, socket or device")
-        return Fault("unreadable", f"it is {found}, not a regular file")
+        return FileFault("unreadable", f"it is {found}, not a regular file")
     if file.size is not None and status.st_size != file.size:
         words = f"its size is {status.st_size:,}, not {file.size:,} as stated"
-        return Fault("size", words, may_yet_come=status.st_size < file.size)
+        return FileFault("size", words, may_yet_come=status.st_size < file.size)
     return None
 
 
-def _content_fault(file: Listed, fd: int, size: int) -> Fault | None:
+def _content_fault(file: ListedFile, fd: int, size: int) -> FileFault | None:
     if not file.checksums:
         return None
     values = checksum_kinds.of_file(fd, size, [algorithm for algorithm, _ in file.checksums])
@@ -75,15 +75,15 @@ def _content_fault(file: Listed, fd: int, size: int) -> Fault | None:
         ) != [stated]:
             name = algorithm.partition(" ")[0]
             words = f"its {name} checksum is {found}, not {excerpt(stated)} as stated"
-            return Fault("checksum", words, may_yet_come=file.size is None)
+            return FileFault("checksum", words, may_yet_come=file.size is None)
     return None
 
 
-def _fault_of(file: Listed, error: OSError) -> Fault:
+def _fault_of(file: ListedFile, error: OSError) -> FileFault:
     if isinstance(error, FileNotFoundError):
         is_text = file.path.decode(errors="replace").encode() == file.path
         hint = "" if is_text else ", and its name in the notice is not UTF-8"
-        return Fault("missing", "it is missing" + hint, may_yet_come=True)
+        return FileFault("missing", "it is missing" + hint, may_yet_come=True)
     if isinstance(error, NotADirectoryError):
-        return Fault("unreadable", "its path leads through a symbolic link or a file")
-    return Fault("unreadable", f"it cannot be read: {cause(error)}")
+        return FileFault("unreadable", "its path leads through a symbolic link or a file")
+    return FileFault("unreadable", f"it cannot be read: {cause(error)}")

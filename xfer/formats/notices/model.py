@@ -14,13 +14,13 @@ Kind = Literal["list", "checksums", "pdr", "cnm", "bag"]
 Checksum = tuple[str, str]  # The algorithm, and the value in lower-case hex or plain decimal.
 
 
-class Listed(Struct, frozen=True, gc=False):
+class ListedFile(Struct, frozen=True, gc=False):
     path: bytes
     size: int | None = None
     checksums: tuple[Checksum, ...] = ()
 
 
-class Refusal(Exception):
+class BadNotice(Exception):
     """Why a notice is bad in itself. `str` gives one short line, with users' text quoted."""
 
     def __init__(self, cause: str, is_unfinished: bool = False) -> None:
@@ -28,16 +28,16 @@ class Refusal(Exception):
         self.is_unfinished = is_unfinished  # More text might mend it.
 
 
-class Fault(Struct, frozen=True):
+class FileFault(Struct, frozen=True):
     kind: Literal["missing", "size", "checksum", "unreadable", "unlisted"]
     cause: str  # To follow the file's name and a colon.
     may_yet_come: bool = False  # It is missing, or is or may be short.
 
 
-class Check(Struct, frozen=True, gc=False):
-    file: Listed
+class FileCheck(Struct, frozen=True, gc=False):
+    file: ListedFile
     status: os.stat_result | None  # Of the content that was checked. Never None without a fault.
-    fault: Fault | None = None
+    fault: FileFault | None = None
 
 
 class Notice(Struct):
@@ -45,14 +45,14 @@ class Notice(Struct):
     name: bytes  # Without a suffix.
     text: bytes  # As it was read. Empty if it is past the limit, or no regular file.
     status: os.stat_result  # From before it was read.
-    files: list[Listed] = []  # Each once, and never the notice itself. Empty if it is refused.
-    refusal: Refusal | None = None
+    files: list[ListedFile] = []  # Each once, and never the notice itself. Empty if it is refused.
+    refusal: BadNotice | None = None
     # It ends as if more were to come. If nothing does, the rest of what is said here holds.
     is_unfinished: bool = False
-    flaws: list[Check] = []  # Of a bag, as its reading found them. `check` reports them.
+    flaws: list[FileCheck] = []  # Of a bag, as its reading found them. `check` reports them.
 
 
-class Reply(Struct, frozen=True):
+class NoticeReply(Struct, frozen=True):
     name: bytes  # Beside the notice.
     text: bytes
 

@@ -1,7 +1,7 @@
 """The rules for the names in a notice of any kind."""
 
 from xfer.base.errors import XferError
-from xfer.formats.notices.model import SUFFIXES, Checksum, Listed, Refusal, excerpt
+from xfer.formats.notices.model import SUFFIXES, BadNotice, Checksum, ListedFile, excerpt
 from xfer.fs.paths import PATH_LIMIT, check_path
 
 
@@ -14,26 +14,26 @@ def path_of(name: bytes) -> bytes:
         check_path(path)
     except XferError as error:
         reason = "that names a directory" if name.endswith(b"/") else error
-        raise Refusal(f"it lists {excerpt(name)}, but {reason}") from None
+        raise BadNotice(f"it lists {excerpt(name)}, but {reason}") from None
     return path
 
 
-class Listing:
+class FileListBuilder:
     def __init__(self, notice: bytes, *replies: bytes) -> None:
         self._notice = notice
         self._ours = {*replies, *(notice + suffix for suffix in SUFFIXES)}
-        self._files: dict[bytes, Listed] = {}
+        self._files: dict[bytes, ListedFile] = {}
 
     def add(self, name: bytes, size: int | None = None, *checksums: Checksum) -> None:
         path = path_of(name)
         if path in self._files:
-            raise Refusal(f"it lists {excerpt(path)} twice")
+            raise BadNotice(f"it lists {excerpt(path)} twice")
         if path in self._ours:
-            raise Refusal(f"it lists {excerpt(path)}, a name kept for the notice or its reply")
+            raise BadNotice(f"it lists {excerpt(path)}, a name kept for the notice or its reply")
         if path != self._notice:  # As `ls > notice` has it. Its copy travels in any case.
-            self._files[path] = Listed(path, size, checksums)
+            self._files[path] = ListedFile(path, size, checksums)
 
-    def files(self) -> list[Listed]:
+    def files(self) -> list[ListedFile]:
         if not self._files:
-            raise Refusal("it lists no file", is_unfinished=True)
+            raise BadNotice("it lists no file", is_unfinished=True)
         return list(self._files.values())

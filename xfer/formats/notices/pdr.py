@@ -7,8 +7,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from xfer.formats.notices import checksum_kinds, pvl
-from xfer.formats.notices.model import Check, Checksum, Listed, Refusal, Reply, excerpt
-from xfer.formats.notices.name_rules import Listing, path_of
+from xfer.formats.notices.model import (
+    BadNotice,
+    Checksum,
+    FileCheck,
+    ListedFile,
+    NoticeReply,
+    excerpt,
+)
+from xfer.formats.notices.name_rules import FileListBuilder, path_of
 from xfer.formats.notices.plain_lists import line_at
 
 # Each archive has its own list. These are the usual ones.
@@ -40,14 +47,14 @@ class _Group(Struct):
     specs: list[_Fields]
 
 
-class _Invalid(Refusal):
+class _Invalid(BadNotice):
     def __init__(self, disposition: str, cause: str, is_unfinished: bool = False) -> None:
         super().__init__(f"{disposition}: {cause}", is_unfinished)
         self.disposition = disposition
         self.groups: list[tuple[bytes, str]] = []  # The data type and disposition of each.
 
 
-class _IsReply(Refusal):
+class _IsReply(BadNotice):
     pass
 
 
@@ -55,12 +62,12 @@ def is_one(name: bytes, text: bytes) -> bool:
     return name.lower().endswith(b".pdr") or bool(pvl.starts_one(text) and _MARK.search(text))
 
 
-def parse(name: bytes, text: bytes) -> list[Listed]:
+def parse(name: bytes, text: bytes) -> list[ListedFile]:
     if _REPLY.match(text):
         raise _IsReply("it is the reply to a PDR, and no notice")
     try:
         top, groups = _objects(text)
-    except Refusal as refusal:
+    except BadNotice as refusal:
         raise _Invalid("INVALID PVL STATEMENT", str(refusal), refusal.is_unfinished) from None
     count, stated = sum(len(group.specs) for group in groups), _number(top, b"TOTAL_FILE_COUNT")
     if not count or count != stated:
@@ -68,7 +75,7 @@ def parse(name: bytes, text: bytes) -> list[Listed]:
         raise _Invalid("INVALID FILE COUNT", words, not count or count < (stated or 0))
     if not top.get(b"ORIGINATING_SYSTEM"):
         raise _Invalid("INVALID PVL STATEMENT", _said(top, b"ORIGINATING_SYSTEM"))
-    listing = Listing(name, _reply_name(name, b"PAN"), _reply_name(name, b"PDRD"))
+    listing = FileListBuilder(name, _reply_name(name, b"PAN"), _reply_name(name, b"PDRD"))
     first, results = None, []
     for group in groups:
         disposition = "SUCCESSFUL"
@@ -108,13 +115,13 @@ def _objects(text: bytes) -> tuple[_Fields, list[_Group]]:
             else:
                 wrong = "END_OBJECT does not match the last OBJECT"
         if wrong:
-            raise Refusal(f"{line_at(text, offset)}: {wrong}")
+            raise BadNotice(f"{line_at(text, offset)}: {wrong}")
     if outer:
-        raise Refusal(f"the object {excerpt(outer[-1][0])} has no end", is_unfinished=True)
+        raise BadNotice(f"the object {excerpt(outer[-1][0])} has no end", is_unfinished=True)
     return top, groups
 
 
-def _take(group: _Group, listing: Listing) -> None:
+def _take(group: _Group, listing: FileListBuilder) -> None:
     if not group.fields.get(b"DATA_TYPE"):
         raise _Invalid("INVALID DATA TYPE", "a FILE_GROUP has no DATA_TYPE")
     for spec in group.specs:
@@ -129,7 +136,7 @@ def _take(group: _Group, listing: Listing) -> None:
         checksums = _checksums(spec)
         try:
             listing.add(spec[b"FILE_ID"], size, *checksums)
-        except Refusal as refusal:
+        except BadNotice as refusal:
             raise _Invalid("INVALID FILE ID", str(refusal)) from None
 
 
@@ -165,7 +172,7 @@ def _wrong(disposition: str, spec: _Fields, key: bytes, more: str = "") -> _Inva
     return _Invalid(disposition, f"for {excerpt(spec[b'FILE_ID'])}, {_said(spec, key)}{more}")
 
 
-def discrepancy(name: bytes, refusal: Refusal) -> Reply | None:
+def discrepancy(name: bytes, refusal: BadNotice) -> NoticeReply | None:
     if isinstance(refusal, _IsReply):
         return None
     if not isinstance(refusal, _Invalid):
@@ -179,8 +186,8 @@ def discrepancy(name: bytes, refusal: Refusal) -> Reply | None:
 
 
 def acceptance(
-    name: bytes, text: bytes, checks: Sequence[Check], failure: str, now_s: float
-) -> Reply:
+    name: bytes, text: bytes, checks: Sequence[FileCheck], failure: str, now_s: float
+) -> NoticeReply:
     """No file is `SUCCESSFUL` unless all are: none was taken, and the provider would delete it."""
     stamp = time.strftime("TIME_STAMP = %Y-%m-%dT%H:%M:%SZ", time.gmtime(now_s))
     kinds = {each.file.path: each.fault.kind for each in checks if each.fault}
@@ -204,8 +211,10 @@ def _disposition(fault: str | None) -> str:
     return _DISPOSITIONS.get(fault, "FILE I/O ERROR") if fault else "ASSOCIATED FILE FAILURE"
 
 
-def _reply(name: bytes, extension: bytes, lines: list[str]) -> Reply:
-    return Reply(_reply_name(name, extension), "".join(f"{line};\n" for line in lines).encode())
+def _reply(name: bytes, extension: bytes, lines: list[str]) -> NoticeReply:
+    return NoticeReply(
+        _reply_name(name, extension), "".join(f"{line};\n" for line in lines).encode()
+    )
 
 
 def _reply_name(name: bytes, extension: bytes) -> bytes:

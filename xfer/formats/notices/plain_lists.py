@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import Checksum, Listed, Refusal, excerpt
-from xfer.formats.notices.name_rules import Listing
+from xfer.formats.notices.model import BadNotice, Checksum, ListedFile, excerpt
+from xfer.formats.notices.name_rules import FileListBuilder
 from xfer.fs.paths import PATH_LIMIT
 
 _LINE_LIMIT = 4 * PATH_LIMIT  # Room for a path with escapes, and a checksum.
@@ -22,7 +22,7 @@ def lines(text: bytes) -> Iterator[tuple[int, bytes]]:
             continue
         line = match[0].rstrip()
         if len(line) > _LINE_LIMIT:
-            raise Refusal(f"{line_at(text, match.start())} is past {_LINE_LIMIT:,} bytes")
+            raise BadNotice(f"{line_at(text, match.start())} is past {_LINE_LIMIT:,} bytes")
         yield match.start(), line
 
 
@@ -42,20 +42,20 @@ def has_checksums(text: bytes) -> bool:
     return bool(_GNU(first) or _TAGGED(first))
 
 
-def parse(name: bytes, text: bytes, with_checksums: bool) -> list[Listed]:
-    listing = Listing(name)
+def parse(name: bytes, text: bytes, with_checksums: bool) -> list[ListedFile]:
+    listing = FileListBuilder(name)
     for offset, line in lines(text):
         try:
             entry = _entry(line)
             if (entry is not None) != with_checksums:
                 has = "no" if with_checksums else "a"
-                raise Refusal(f"{excerpt(line)} has {has} checksum, unlike the first entry")
+                raise BadNotice(f"{excerpt(line)} has {has} checksum, unlike the first entry")
             if entry:
                 listing.add(entry[0], None, entry[1])
             else:
                 listing.add(line)
-        except Refusal as refusal:
-            raise Refusal(f"{line_at(text, offset)}: {refusal}", is_cut(text)) from None
+        except BadNotice as refusal:
+            raise BadNotice(f"{line_at(text, offset)}: {refusal}", is_cut(text)) from None
     return listing.files()
 
 
@@ -63,7 +63,7 @@ def _entry(line: bytes) -> tuple[bytes, Checksum] | None:
     if match := _GNU(line):
         escaped, digits, name = match.groups()
         if len(digits) not in checksum_kinds.BY_LENGTH:
-            raise Refusal(f"no known checksum has {len(digits)} hex digits")
+            raise BadNotice(f"no known checksum has {len(digits)} hex digits")
         algorithm = (
             checksum_kinds.UNNAMED_512
             if len(digits) == 128
@@ -81,15 +81,15 @@ def _entry(line: bytes) -> tuple[bytes, Checksum] | None:
 def stated(tag: str, digits: bytes) -> Checksum:
     algorithm = checksum_kinds.named(tag)
     if algorithm not in checksum_kinds.HEX_LENGTH:
-        raise Refusal(f"{excerpt(tag)} is not a known kind of checksum")
+        raise BadNotice(f"{excerpt(tag)} is not a known kind of checksum")
     value = checksum_kinds.canonical(algorithm, digits.decode("latin-1"))
     if value is None:
         length = checksum_kinds.HEX_LENGTH[algorithm]
-        raise Refusal(f"{excerpt(digits)} is not the {length} hex digits of {algorithm}")
+        raise BadNotice(f"{excerpt(digits)} is not the {length} hex digits of {algorithm}")
     return algorithm, value
 
 
 def _unescaped(match: re.Match[bytes]) -> bytes:
     if match[0] not in _ESCAPES:
-        raise Refusal("a backslash in the name starts no known escape")
+        raise BadNotice("a backslash in the name starts no known escape")
     return _ESCAPES[match[0]]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from bus.lines import harmless
-from xfer.formats.notices.model import Refusal, excerpt
+from xfer.formats.notices.model import BadNotice, excerpt
 from xfer.formats.notices.plain_lists import line_at
 
 # Nothing here backtracks, so the time is linear.
@@ -35,7 +35,7 @@ def statements(text: bytes) -> Iterator[tuple[int, bytes, bytes]]:
         line = text[offset : offset + 300].splitlines()[0]
         words = f"{line_at(text, offset)}: {excerpt(line)} is not of the form KEY = value;"
         is_in_comment = text.startswith(b"/*", offset)
-        raise Refusal(words, is_unfinished=is_in_comment or text.find(b";", offset) < 0)
+        raise BadNotice(words, is_unfinished=is_in_comment or text.find(b";", offset) < 0)
 
 
 def written(value: bytes) -> str:

@@ -5,7 +5,7 @@ import os
 
 from xfer.base.errors import bare
 from xfer.formats.notices import bagit, cnm, pdr, plain_lists
-from xfer.formats.notices.model import Kind, Notice, Refusal
+from xfer.formats.notices.model import BadNotice, Kind, Notice
 from xfer.formats.notices.safe_open import text_of
 
 
@@ -16,7 +16,7 @@ def read(directory: bytes, name: bytes, suffix: bytes = b"") -> Notice:
     try:
         notice.text = text_of(path, notice.status)
         _parse(directory, notice)
-    except Refusal as refusal:
+    except BadNotice as refusal:
         notice.refusal, notice.is_unfinished = bare(refusal), refusal.is_unfinished
     return notice
 
@@ -31,7 +31,7 @@ def _parse(directory: bytes, notice: Notice) -> None:
     name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
     if b"\0" in text or text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         is_reserved = text.endswith(bytes(4))  # Some writers set the length first.
-        raise Refusal("it holds NUL bytes or is UTF-16; save it as UTF-8 text", is_reserved)
+        raise BadNotice("it holds NUL bytes or is UTF-16; save it as UTF-8 text", is_reserved)
     notice.kind = _kind(name, text)
     if notice.kind == "bag":
         notice.files, notice.flaws = bagit.parse(directory, notice.text)

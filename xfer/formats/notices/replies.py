@@ -4,12 +4,12 @@ import codecs
 from collections.abc import Sequence
 
 from xfer.formats.notices import cnm, pdr
-from xfer.formats.notices.model import Check, Notice, Reply
+from xfer.formats.notices.model import FileCheck, Notice, NoticeReply
 
 
 def reply(
-    notice: Notice, checks: Sequence[Check], received_s: float, now_s: float, failure: str = ""
-) -> Reply | None:
+    notice: Notice, checks: Sequence[FileCheck], received_s: float, now_s: float, failure: str = ""
+) -> NoticeReply | None:
     """None if the kind has no reply. It tells of success only if the notice is not refused, no
     check has a fault, and no other `failure` is given, such as that it is a duplicate.
 

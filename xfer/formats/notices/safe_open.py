@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from xfer.formats.notices.model import LIMIT, Refusal
+from xfer.formats.notices.model import LIMIT, BadNotice
 from xfer.fs import durable
 
 
@@ -24,8 +24,8 @@ def entered(directory: bytes, path: bytes) -> Iterator[int]:
 def text_of(path: bytes, status: os.stat_result) -> bytes:
     """Of a file with this `lstat`. Nothing else is opened: that alone can act on a device."""
     if not stat.S_ISREG(status.st_mode):
-        raise Refusal("it is not a regular file")
+        raise BadNotice("it is not a regular file")
     if status.st_size > LIMIT:
-        raise Refusal(f"it is past the limit of {LIMIT >> 20} MiB")
+        raise BadNotice(f"it is past the limit of {LIMIT >> 20} MiB")
     with durable.opened(path, durable.READ) as fd, open(fd, "rb", closefd=False) as file:
         return file.read(status.st_size) or b""

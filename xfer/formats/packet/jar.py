@@ -65,7 +65,7 @@ class Manifest:
         return memoryview(head + zip_layout.directory(members, [], 0, len(head)))
 
 
-class Writer:
+class PacketWriter:
     """Files are read straight into their place. The manifest goes in front of them afterwards."""
 
     def __init__(self, header: Header, payload_bytes: int, count: int, name_bytes: int) -> None:

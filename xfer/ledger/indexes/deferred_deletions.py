@@ -13,7 +13,7 @@ from bus.streams import Batch
 from xfer.formats.events import Changed, Deferred, Doubted, Unsound
 from xfer.ledger.fold import events_in
 from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import Follower
+from xfer.ledger.indexes.log_index import LogIndex
 from xfer.ledger.log.gaps import Gap
 
 _SCHEMA = """
@@ -40,7 +40,7 @@ class Deferral(Struct, array_like=True, gc=False):
 _decode = msgspec.msgpack.Decoder(Deferral).decode
 
 
-class Deferrals(Follower):
+class DeferralsIndex(LogIndex):
     FILE, SCHEMA, TABLES = "deferrals.1.db", _SCHEMA, ("deferrals",)
 
     def of(self, statuses: Mapping[bytes, str]) -> dict[bytes, Deferral]:

@@ -24,7 +24,7 @@ CREATE TABLE IF NOT EXISTS pruned (topic TEXT PRIMARY KEY, stream TEXT, at INTEG
 """
 
 
-class Follower(ABC):
+class LogIndex(ABC):
     FILE: ClassVar[str]
     SCHEMA: ClassVar[str]
     TABLES: ClassVar[tuple[str, ...]]

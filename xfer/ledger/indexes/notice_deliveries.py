@@ -15,7 +15,7 @@ from bus.streams import Batch, Chain, Position
 from xfer.formats.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger.fold import events_in
 from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import Follower
+from xfer.ledger.indexes.log_index import LogIndex
 
 _SCHEMA = """
 -- `holders` are the sinks that had the file's set when that was completed, and NULL until then.
@@ -36,28 +36,30 @@ _ACCEPT = "REPLACE INTO received SELECT source, notice, NULL FROM members WHERE 
 _CHUNK = 500
 
 
-class Delivery(Struct):
+class NoticeDelivery(Struct):
     judged: Judged
     completed: Completed | None
 
 
-class Entry(Struct, gc=False):
+class ReceivedName(Struct, gc=False):
     notice: str
     holders: str | None  # Joined by commas.
 
 
-class Deliveries(Follower):
+class NoticeDeliveriesIndex(LogIndex):
     FILE, SCHEMA = "deliveries.1.db", _SCHEMA
     TABLES = ("received", "notices", "members", "unjudged")
 
     def catch_up(self, synced: dict[Chain, Position]) -> None:
         super().catch_up(own_notes(synced))
 
-    def received(self, sources: Sequence[bytes]) -> dict[bytes, Entry]:
+    def received(self, sources: Sequence[bytes]) -> dict[bytes, ReceivedName]:
         rows = self._among("SELECT * FROM received WHERE source IN ({})", sources)
-        return {source: Entry(notice, holders) for source, notice, holders in rows}
+        return {source: ReceivedName(notice, holders) for source, notice, holders in rows}
 
-    def open_in(self, watch: bytes, touching: Collection[bytes] | None = None) -> list[Delivery]:
+    def open_in(
+        self, watch: bytes, touching: Collection[bytes] | None = None
+    ) -> list[NoticeDelivery]:
         """Oldest first. All, or those that are or were at these paths, or list one of them."""
         select = "SELECT notice, watch, judged, completed FROM notices WHERE"
         if touching is None:
@@ -70,7 +72,9 @@ class Deliveries(Follower):
                 rows += self._among(f"{select} {column} IN ({{}})", paths)
         decode = msgspec.msgpack.decode
         return [
-            Delivery(decode(judged, type=Judged), completed and decode(completed, type=Completed))
+            NoticeDelivery(
+                decode(judged, type=Judged), completed and decode(completed, type=Completed)
+            )
             for _, directory, judged, completed in sorted(set(rows))
             if directory == watch
         ]

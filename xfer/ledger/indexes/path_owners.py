@@ -46,7 +46,7 @@ _SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
 _TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log is pruned.
 
 
-class Owners:
+class PathOwnersIndex:
     def __init__(self, file: Path | None) -> None:
         self._file, self._lock = file, threading.RLock()
         self._db = database.connect(file, _SCHEMA, "FULL")
@@ -56,7 +56,7 @@ class Owners:
         self._obstacle: Gap | None = None  # The gap at which the last attempt to build it stopped.
 
     @classmethod
-    def open(cls, index: Path, node: str, log: LogFiles) -> "Owners":
+    def open(cls, index: Path, node: str, log: LogFiles) -> "PathOwnersIndex":
         owners = cls(index / _FILE)
         owners._source = node, log
         owners._is_built()  # If it is not, the node must start all the same, to mend its log.
@@ -201,7 +201,7 @@ def keep(log: LogFiles, node: str, ends: dict[Chain, Position]) -> None:
     """Before each chain is pruned up to its end."""
     if topics := sorted({chain.topic for chain in ends if node in chain.topic.sinks}):
         file = log.kept / _FILE
-        with database.explained(file), _TWIN_LOCK, closing(Owners(file)) as twin:
+        with database.explained(file), _TWIN_LOCK, closing(PathOwnersIndex(file)) as twin:
             twin._replay(node, log, topics, ends)
             twin.sync()
         database.sync_names(file)

@@ -57,17 +57,17 @@ _is_digest = re.compile("(?:[0-9a-f]{2}){1,32}").fullmatch
 _is_status = re.compile(r"\d+:\d{1,18}(?::-?\d+){2}:(?:4|10|12)[0-7]{4}:[01]", re.ASCII).fullmatch
 
 
-class Shipped(Struct):
+class LoggedShipment(Struct):
     plan: Planned
     holders: dict[str, Ranges]  # By this shipment's own receipts.
     meant_for: set[str]
     moved_to: bytes
 
 
-class Logged(Struct):
+class ShippedFile(Struct):
     """One file of one shipment."""
 
-    shipped: Shipped
+    shipped: LoggedShipment
     version: str  # The id by which sinks rank it.
     path: bytes
     source: bytes
@@ -83,10 +83,10 @@ class Logged(Struct):
         return 0 if self.kind == "directory" else self.status.st_size
 
 
-Choose = Callable[[Iterator[Logged]], Logged | None]
+Choose = Callable[[Iterator[ShippedFile]], ShippedFile | None]
 
 
-class Sent:
+class ShippedFilesIndex:
     def __init__(self, index: Path, log: LogFiles, origin: str) -> None:
         self._file, self._log, self._origin = index / f"sent.1.{origin}.db", log, origin
         self._db: sqlite3.Connection
@@ -137,7 +137,7 @@ class Sent:
         rows = self._db.execute("SELECT inbox FROM inboxes WHERE sink = ?", (sink,))
         return [inbox for (inbox,) in rows]
 
-    def versions_of(self, source: bytes) -> Iterator[Logged]:
+    def versions_of(self, source: bytes) -> Iterator[ShippedFile]:
         """Newest first."""
         query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
         rows = self._db.execute(query, (source,)).fetchall()
@@ -145,9 +145,9 @@ class Sent:
 
     def lots(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
-    ) -> Iterator[list[Logged]]:
+    ) -> Iterator[list[ShippedFile]]:
         """What `choose` takes from the versions of each path, or name, which come newest first."""
-        lot: list[Logged] = []
+        lot: list[ShippedFile] = []
         name_bytes = 0
         rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
         versions = map(partial(self._logged, self._recently_shipped), rows)
@@ -186,16 +186,20 @@ class Sent:
             f" ORDER BY {'name' if by_name else 'path'}, version DESC"
         )
 
-    def _logged(self, shipped_of: Callable[[str], Shipped], row: tuple[object, ...]) -> Logged:
+    def _logged(
+        self, shipped_of: Callable[[str], LoggedShipment], row: tuple[object, ...]
+    ) -> ShippedFile:
         shipment, index, version, path, source, digest, text, name, pattern = msgspec.convert(
             row, tuple[str, int, str, bytes, bytes, str, str, bytes, int], builtin_types=(bytes,)
         )
         shipped, status = shipped_of(shipment), status_from(text)
         holders = {sink for sink, files in shipped.holders.items() if index in files}
         kind, raw = KINDS[status.st_mode & 0o170000], bytes.fromhex(digest)
-        return Logged(shipped, version, path, source, kind, status, raw, holders, name, {pattern})
+        return ShippedFile(
+            shipped, version, path, source, kind, status, raw, holders, name, {pattern}
+        )
 
-    def _shipped(self, shipment: str) -> Shipped:
+    def _shipped(self, shipment: str) -> LoggedShipment:
         def rows(columns: str, table: str) -> sqlite3.Cursor:
             return self._db.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (shipment,))
 
@@ -207,7 +211,7 @@ class Sent:
             if quoted == digest:
                 holders[sink] = Ranges.below(count) - Ranges.parse(refused)
         holders = {sink: files for sink, files in holders.items() if sink in plan.to}
-        return Shipped(plan, holders, {*plan.to, *skipped.split(",")}, moved_to)
+        return LoggedShipment(plan, holders, {*plan.to, *skipped.split(",")}, moved_to)
 
     def _fold(self, batch: Batch) -> None:
         run, author = self._db.execute, batch.chain.author
@@ -256,11 +260,11 @@ def _is_sound(file: events.File) -> bool:
     return bool(_is_digest(file.digest) and _is_status(file.status))
 
 
-def _choose_from(versions: Iterator[Logged], choose: Choose) -> Logged | None:
+def _choose_from(versions: Iterator[ShippedFile], choose: Choose) -> ShippedFile | None:
     holders: dict[tuple[bytes, bytes], set[str]] = {}
     matching: set[int] = set()
 
-    def noted() -> Iterator[Logged]:
+    def noted() -> Iterator[ShippedFile]:
         for version in versions:
             known = holders.setdefault((version.path, version.digest), set())
             known.update(version.holders, version.shipped.plan.held_by)

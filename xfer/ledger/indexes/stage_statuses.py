@@ -46,7 +46,7 @@ _STEP_BYTES = 1 << 20  # Of log in one transaction, so that no other process wai
 PAGE = 1000
 
 
-class Row(Struct):
+class StageRow(Struct):
     """The newest version of a path."""
 
     number: int | None
@@ -82,14 +82,14 @@ class Row(Struct):
         return Processed(self.shipment, self.nth, self.path, self.stage, status, self.inbox)
 
 
-class Count(Struct):
+class StageCount(Struct):
     inbox: bytes
     stage: str  # Empty for those that are ready.
     status: str
     files: int
 
 
-class Statuses:
+class StageStatusIndex:
     """For one thread at a time."""
 
     def __init__(self, file: Path, node: str, log: LogFiles) -> None:
@@ -113,17 +113,17 @@ class Statuses:
         while self._step(ends):
             pass
 
-    def select(self, where: str, *values: object) -> list[Row]:
-        return [Row(*found) for found in self.ask(f"SELECT * FROM files {where}", *values)]
+    def select(self, where: str, *values: object) -> list[StageRow]:
+        return [StageRow(*found) for found in self.ask(f"SELECT * FROM files {where}", *values)]
 
     def ask(self, query: str, *values: object) -> list[sqlite3.Row]:
         with database.explained(self._file):
             return self._db.execute(query, values).fetchall()
 
-    def counts(self) -> list[Count]:
-        return [Count(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
+    def counts(self) -> list[StageCount]:
+        return [StageCount(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
 
-    def pages(self, unfinished: bool) -> Iterator[list[Row]]:
+    def pages(self, unfinished: bool) -> Iterator[list[StageRow]]:
         """In the order of delivery."""
         after, only = 0, "AND stage != ''" * unfinished
         while page := self.select(f"WHERE number > ? {only} ORDER BY number LIMIT {PAGE}", after):
@@ -183,10 +183,10 @@ class Statuses:
         position = (origin, sinks, batch.end.stream, batch.end.offset)
         self._db.execute("INSERT OR REPLACE INTO positions VALUES (?, ?, ?, ?)", position)
 
-    def _row(self, inbox: bytes, path: bytes) -> Row | None:
+    def _row(self, inbox: bytes, path: bytes) -> StageRow | None:
         query = "SELECT * FROM files WHERE inbox = ? AND path = ?"
         found = self._db.execute(query, (inbox, path)).fetchone()
-        return Row(*found) if found else None
+        return StageRow(*found) if found else None
 
     def _enter(self, time: str, sinks: str, entered: Entered, file: Queued) -> None:
         name, old = entered.shipment, self._row(entered.inbox, file.path)
@@ -211,7 +211,7 @@ class Statuses:
                 )
                 return
             self._db.execute("DELETE FROM files WHERE number = ?", (old.number,))
-        values = structs.astuple(Row(
+        values = structs.astuple(StageRow(
             None, entered.inbox, file.path, name, file.index, sinks, digest, entered.shoved, rank,
             in_set, is_notice, ",".join(entered.stages), entered.stages[0], "waiting", file.path,
             old.made if old else b"", time,
@@ -254,6 +254,6 @@ def keep(
     files = (file for chain in old if is_as_sink(chain, node) for file in old[chain])
     if twin.exists() or any(b" queued shipment=" in file.read_bytes() for file in files):
         for file in (twin, index / FILE):
-            with closing(Statuses(file, node, log)) as statuses:
+            with closing(StageStatusIndex(file, node, log)) as statuses:
                 statuses.catch_up(synced)
         database.sync_names(twin)

@@ -14,7 +14,7 @@ from bus.streams import Batch, Chain, Position
 from xfer.formats import events
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import Follower
+from xfer.ledger.indexes.log_index import LogIndex
 from xfer.ledger.log.gaps import Gap
 
 _SCHEMA = """
@@ -119,7 +119,7 @@ class _Plans(dict[str, str]):
         self._run("DELETE FROM plans WHERE shipment = ?", (name,))
 
 
-class Versions(Follower):
+class WatchedVersionsIndex(LogIndex):
     FILE, SCHEMA, TABLES = "versions.1.db", _SCHEMA, ("versions", "owed", "besides", "plans")
 
     _open_at_start: set[str] | None = None

@@ -8,7 +8,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from bus.streams import Chain
-from xfer.ledger.log.gaps import Gap, LogDamaged, Losses
+from xfer.ledger.log.gaps import AcceptedLosses, Gap, LogDamaged
 from xfer.ledger.log.log_files import LogFiles
 
 Stream = tuple[Chain, str]
@@ -51,5 +51,5 @@ def accept_loss(home: Path) -> list[Gap]:
     log = LogFiles(home / "log", is_writable=False)
     gaps = log.unaccepted(find_gaps(log))
     if gaps:
-        Losses(home / "log").add(gaps)
+        AcceptedLosses(home / "log").add(gaps)
     return gaps

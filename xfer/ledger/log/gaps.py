@@ -57,7 +57,7 @@ class AwaitsMending(LogDamaged):
         self.args = ("its log is damaged, and must be mended first. Run `xfer status` there",)
 
 
-class Losses:
+class AcceptedLosses:
     """The gaps that an operator has accepted, as `log/.lost` lists them. Readers skip those."""
 
     def __init__(self, log: Path) -> None:

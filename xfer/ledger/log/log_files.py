@@ -21,8 +21,8 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.base.errors import XferError, cause
 from xfer.fs import durable, linux
 from xfer.ledger.log import topic_directories
-from xfer.ledger.log.gaps import Gap, LogDamaged, Losses
-from xfer.ledger.log.synced_lengths import Length, Lengths
+from xfer.ledger.log.gaps import AcceptedLosses, Gap, LogDamaged
+from xfer.ledger.log.synced_lengths import SyncedLength, SyncedLengths
 
 KEPT = ".kept"
 _LENGTHS = ".lengths"
@@ -37,7 +37,7 @@ _UNWRITTEN = re.compile(rb"\A\0|\0\0")  # A power loss leaves zeros where pages 
 class LogFiles:
     def __init__(self, root: Path, is_writable: bool = True) -> None:
         self._root, self._is_writable = root, is_writable
-        self._lengths: dict[Chain, Lengths] = {}
+        self._lengths: dict[Chain, SyncedLengths] = {}
         self.synced_at_start: dict[Chain, Position] = {}
         self.has_suspects = False  # Whether a reader has met a gap since this was last cleared.
         self._reserve = root / ".reserve"
@@ -84,7 +84,7 @@ class LogFiles:
             return self._file(chain, stream).stat().st_size
         return 0
 
-    def recorded(self, chain: Chain) -> Lengths:
+    def recorded(self, chain: Chain) -> SyncedLengths:
         if chain not in self._lengths:
             self._lengths.setdefault(chain, self._read_lengths(chain))
         return self._lengths[chain]
@@ -117,7 +117,7 @@ class LogFiles:
     def unaccepted(self, gaps: list[Gap]) -> list[Gap]:
         if not gaps:
             return []
-        losses = Losses(self._root)
+        losses = AcceptedLosses(self._root)
         return [gap for gap in gaps if gap not in losses]
 
     def is_unchanged(self, chain: Chain, stream: str) -> bool:
@@ -148,7 +148,7 @@ class LogFiles:
         synced = self.synced_at_start.get(chain, Position())
         size = known.size or min(Position(stream, size), synced).offset
         if self._is_writable and size and (known.size or stream <= synced.stream):
-            self._record(chain, stream, known, Length(size, 0 if gaps else ctime_ns))
+            self._record(chain, stream, known, SyncedLength(size, 0 if gaps else ctime_ns))
         return gaps
 
     def mend(
@@ -217,13 +217,13 @@ class LogFiles:
         """Have the stream verified, although its file may look unchanged."""
         lengths, stream = self.recorded(gap.chain), gap.start.stream
         if self._is_writable and (known := lengths.of(stream)).ctime_ns:
-            lengths.replace(stream, known, Length(known.size))
+            lengths.replace(stream, known, SyncedLength(known.size))
             self.has_suspects = True
 
-    def _read_lengths(self, chain: Chain) -> Lengths:
-        return Lengths(self._records(chain.topic) / chain.author, partial(self.size, chain))
+    def _read_lengths(self, chain: Chain) -> SyncedLengths:
+        return SyncedLengths(self._records(chain.topic) / chain.author, partial(self.size, chain))
 
-    def _record(self, chain: Chain, stream: str, old: Length, new: Length) -> None:
+    def _record(self, chain: Chain, stream: str, old: SyncedLength, new: SyncedLength) -> None:
         if not old.size:
             topic_directories.note_full_name(chain.topic, self._records(chain.topic))
         self.recorded(chain).replace(stream, old, new)
@@ -255,7 +255,7 @@ class LogFiles:
             if may_be_new:
                 durable.sync_path(file.parent)
             size = max(known.size, run[-1].end.offset)
-            self._record(chain, stream, known, Length(size, ctime_ns))
+            self._record(chain, stream, known, SyncedLength(size, ctime_ns))
 
     def _make_directory(self, chain: Chain) -> None:
         """One that is there may have been made just before a kill or a failed sync."""

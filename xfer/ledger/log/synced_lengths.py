@@ -26,18 +26,18 @@ _STAMP = "stamp"
 _STAMP_SLACK_NS = 500_000_000  # Writing the stamp changes the ctime once more.
 
 
-class Length(NamedTuple):
+class SyncedLength(NamedTuple):
     size: int = 0
     ctime_ns: int = 0  # The file's ctime when it was last known to be sound, or 0 if it is not.
 
 
-class Lengths:
+class SyncedLengths:
     """The record of one chain. Any thread may use it."""
 
     def __init__(self, file: Path, size_of: Callable[[str], int]) -> None:
         """`size_of` gives the present size of a stream's file."""
         self._file, self._lock = file, threading.Lock()
-        self._lengths: dict[str, Length] = {}
+        self._lengths: dict[str, SyncedLength] = {}
         self._lines: dict[str, int] = {}
         self._free_lines: list[int] = []
         self._last_pruned = ""
@@ -52,20 +52,20 @@ class Lengths:
             if not stream or stream in self._lines or (self._is_copy and size_of(stream) < size):
                 self._free_lines.append(number)
             else:
-                self._lengths[stream], self._lines[stream] = Length(size, ctime_ns), number
+                self._lengths[stream], self._lines[stream] = SyncedLength(size, ctime_ns), number
 
-    def of(self, stream: str) -> Length:
-        return self._lengths.get(stream, Length())
+    def of(self, stream: str) -> SyncedLength:
+        return self._lengths.get(stream, SyncedLength())
 
     def streams(self) -> list[str]:
         with self._lock:
             return list(self._lengths)
 
-    def replace(self, stream: str, old: Length, new: Length) -> None:
+    def replace(self, stream: str, old: SyncedLength, new: SyncedLength) -> None:
         """If another thread has changed the line since `old` was read, it is marked unverified."""
         with self._lock:
             if (current := self.of(stream)) != old:
-                new = Length(max(current.size, new.size))
+                new = SyncedLength(max(current.size, new.size))
             if (new == current and not self._is_copy) or stream <= self._last_pruned:
                 return
             if stream not in self._lines:

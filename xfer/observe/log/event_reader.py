@@ -15,15 +15,15 @@ from xfer.base.errors import UsageError
 from xfer.base.ranges import Ranges
 from xfer.base.times import moment
 from xfer.formats import events as ev
-from xfer.observe.log.file_query import Mention, Query, shipment_in
-from xfer.observe.log.search import Log, Step, step_of
-from xfer.observe.log.time_order import Span, Streams, in_time_order
+from xfer.observe.log.file_query import FileQuery, Mention, shipment_in
+from xfer.observe.log.search import LoggedEvent, SearchableLog, step_of
+from xfer.observe.log.time_order import Span, TimeOrderedLog, in_time_order
 
 _INDEX = re.compile(rb"index=(\d{1,18})\b")
 _MOST_UNCLAIMED = 1000
 
 
-class Filter(Struct, frozen=True, kw_only=True):
+class EventFilter(Struct, frozen=True, kw_only=True):
     """An event must match each field that is set, and of a tuple any one member."""
 
     verbs: tuple[str, ...] = ()
@@ -34,12 +34,12 @@ class Filter(Struct, frozen=True, kw_only=True):
     until_us: int | None = None
 
 
-EVERYTHING = Filter()
+EVERYTHING = EventFilter()
 
 
 def events(
     home: Path,
-    only: Filter = EVERYTHING,
+    only: EventFilter = EVERYTHING,
     *,
     last: int | None = None,
     follow: bool = False,
@@ -54,12 +54,15 @@ def events(
 
 
 def texts(
-    home: Path, only: Filter, last: int | None, follow: bool, stop: Callable[[], bool]
+    home: Path, only: EventFilter, last: int | None, follow: bool, stop: Callable[[], bool]
 ) -> Iterator[list[str]]:
     """The same, as lines fit for a terminal. Each lot is all that there is to show for now."""
     if last is not None and last < 0:
         raise UsageError("the number of events cannot be negative.")
-    streams, sieve = Streams(str(home / "log")), _Sieve(only, home)  # Now, not at the first `next`.
+    streams, sieve = (
+        TimeOrderedLog(str(home / "log")),
+        _Sieve(only, home),
+    )  # Now, not at the first `next`.
 
     def lots() -> Iterator[list[str]]:
         sieve.learn_the_past()
@@ -77,9 +80,9 @@ def texts(
 
 def mentions(home: Path, path: bytes) -> bool:
     """Whether any event is about a file that the path names."""
-    sieve = _Sieve(Filter(paths=(path,)), home)
+    sieve = _Sieve(EventFilter(paths=(path,)), home)
     sieve.learn_the_past()
-    return any(in_time_order(Streams(str(home / "log")).so_far(), sieve.sift))
+    return any(in_time_order(TimeOrderedLog(str(home / "log")).so_far(), sieve.sift))
 
 
 def _in_lots(found: Iterator[bytes]) -> Iterator[list[str]]:
@@ -94,14 +97,14 @@ def _parsed(lots: Iterator[list[str]]) -> Iterator[Line]:
 
 
 class _Sieve:
-    def __init__(self, only: Filter, home: Path) -> None:
+    def __init__(self, only: EventFilter, home: Path) -> None:
         self._verbs = {verb.encode() for verb in only.verbs}
         self._nodes = {node.encode() for node in only.nodes}
         self._since = b"" if only.since_us is None else moment(only.since_us).encode()
         self._until = b"~" if only.until_us is None else moment(only.until_us).encode()
         self._ids = {_id(text) for text in only.shipments}
-        self._log = Log(home if only.paths else None)
-        self._queries = [Query(path, self._log) for path in only.paths]
+        self._log = SearchableLog(home if only.paths else None)
+        self._queries = [FileQuery(path, self._log) for path in only.paths]
         self._needles = [needle.text for query in self._queries for needle in query.needles()]
         self._files: dict[bytes, Ranges] = {}  # Those that the paths name, by shipment id.
         self._unclaimed: dict[bytes, bytes] = {}  # Plans whose `file` lines may yet come.
@@ -155,14 +158,14 @@ class _Sieve:
     def _naming(self, block: bytes) -> list[bytes]:
         return [raw for raw in block.splitlines() if any(text in raw for text in self._needles)]
 
-    def _is_named(self, step: Step | None) -> bool:
+    def _is_named(self, step: LoggedEvent | None) -> bool:
         event = step and step.event
         if isinstance(event, Mention):
             return any(query.may_match(event) for query in self._queries)
         path = event.source if isinstance(event, ev.Offered) else getattr(event, "path", b"")
         return bool(path) and any(query.names_any([path]) for query in self._queries)
 
-    def _claim(self, step: Step | None) -> bytes:
+    def _claim(self, step: LoggedEvent | None) -> bytes:
         """Returns the id of its shipment, if it is of a file that is wanted."""
         event = step and step.event
         if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(step)):

@@ -9,7 +9,7 @@ from xfer.base import globs
 from xfer.base.errors import UsageError
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.observe.log.search import Log, Needle
+from xfer.observe.log.search import SearchableLog, SearchTerm
 
 Mention = (
     ev.File
@@ -32,14 +32,14 @@ def shipment_in(text: str) -> str | None:
     return match and (match[1] or match[2])
 
 
-class Query:
+class FileQuery:
     """A path at either end, the end of one, a glob, a digest, or a shipment.
 
     A directory stands for all that is in it, and so does a glob that matches the directory.
     A name that merely looks like a glob or a digest is found too.
     """
 
-    def __init__(self, text: bytes, log: Log) -> None:
+    def __init__(self, text: bytes, log: SearchableLog) -> None:
         if not text or b"\0" in text or len(text) > 2 * paths.PATH_LIMIT:
             raise UsageError(
                 "that cannot name a file. Give a path, a glob, a digest or a shipment."
@@ -62,11 +62,11 @@ class Query:
         in_inboxes = (b"/" + each + more for each in self._in_inboxes for more in (b"", b"/*"))
         self._is_like_in_inbox = _matcher(*in_inboxes)
         self._runs = [
-            [Needle.of_path(run) for run in _WILD.split(pattern)]
+            [SearchTerm.of_path(run) for run in _WILD.split(pattern)]
             for pattern in [self._pattern, *self._in_inboxes]
         ]
 
-    def look_in_inboxes(self, log: Log) -> bool:
+    def look_in_inboxes(self, log: SearchableLog) -> bool:
         """Take it for a directory of an inbox too, if it is one. This costs searches of the log.
 
         Files that have yet to arrive in that directory then match.
@@ -76,23 +76,23 @@ class Query:
         self.in_inbox = within[0]
         return True
 
-    def needles(self) -> list[Needle]:
+    def needles(self) -> list[SearchTerm]:
         if self.private:
-            return [Needle.of_id(self.private[1].decode())]
+            return [SearchTerm.of_id(self.private[1].decode())]
         if self.shipment:
-            return [Needle.of_id(self.shipment)]
+            return [SearchTerm.of_id(self.shipment)]
         if self.is_glob:
             longest = {max(runs, key=lambda run: len(run.text)) for runs in self._runs}
-            return [run if run.text else Needle(b" source=", ()) for run in longest]
+            return [run if run.text else SearchTerm(b" source=", ()) for run in longest]
         if self.in_inbox == b"" or self.tail == b".":
-            return [Needle(b" source=", ())]
+            return [SearchTerm(b" source=", ())]
         if b"/" not in self.tail or not self.name:
-            digests = [Needle.of_id(self.digest)] if self.digest else []
-            return [Needle.of_path(self.name or b"/"), *digests]
+            digests = [SearchTerm.of_id(self.digest)] if self.digest else []
+            return [SearchTerm.of_path(self.name or b"/"), *digests]
         # With its directory, because a million files may have one name.
         ends = {b"/".join(path.split(b"/")[-2:]) for path in (self.tail, self.absolute)}
-        starts = (Needle.of_path(self.name, before) for before in (b" path=", b' path="'))
-        return [*map(Needle.of_path, ends), *starts]
+        starts = (SearchTerm.of_path(self.name, before) for before in (b" path=", b' path="'))
+        return [*map(SearchTerm.of_path, ends), *starts]
 
     def may_be_in(self, raw: bytes) -> bool:
         """Far cheaper than parsing the line."""
@@ -154,12 +154,12 @@ class Query:
                 return True
         return False
 
-    def _within_inboxes(self, log: Log, fixed: bytes) -> list[bytes]:
+    def _within_inboxes(self, log: SearchableLog, fixed: bytes) -> list[bytes]:
         """What is left of the query after each inbox that its fixed part may begin with."""
         found, inbox = [], fixed
         while inbox := inbox.rpartition(b"/")[0]:
-            needle = Needle.of_value("inbox", inbox)
-            steps = log.steps([Needle(needle.text + b" ", needle.words)])
+            needle = SearchTerm.of_value("inbox", inbox)
+            steps = log.steps([SearchTerm(needle.text + b" ", needle.words)])
             if any(getattr(step.event, "inbox", None) == inbox for step in steps):
                 found.append(self.absolute[len(inbox) + 1 :])
         return found

@@ -18,7 +18,7 @@ from xfer.base.errors import XferError, show
 from xfer.formats import event_lines
 from xfer.formats import events as ev
 from xfer.fs import linux
-from xfer.observe.log.word_index import END, Words, files_under, values_of
+from xfer.observe.log.word_index import END, WordIndex, files_under, values_of
 
 _BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time: thrice as slow.
 _LONGEST_LINE_BYTES = 8 << 20
@@ -27,49 +27,49 @@ _is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
 _SEAL = re.compile(rb"^\S+ \S+ sealed format=\d+ topic=(\S+) stream=(\S+) ", re.MULTILINE)
 
 
-class Step(Struct, eq=False):
+class LoggedEvent(Struct, eq=False):
     time: str
     node: str
     event: ev.Event
     file: str = ""  # Where it was read.
 
 
-class Needle(Struct, frozen=True):
+class SearchTerm(Struct, frozen=True):
     text: bytes
     words: tuple[bytes, ...]  # What the index lists for any stream that holds the text.
 
     @classmethod
-    def of_verb(cls, kind: type[ev.Event]) -> "Needle":
+    def of_verb(cls, kind: type[ev.Event]) -> "SearchTerm":
         verb = kind.__name__.lower().encode()
         return cls(b" %s " % verb, (verb,))
 
     @classmethod
-    def of_id(cls, text: str) -> "Needle":
+    def of_id(cls, text: str) -> "SearchTerm":
         """A shipment's name or id, or a digest."""
         return cls(text.encode(), (text[-END:].encode(),))
 
     @classmethod
-    def of_path(cls, part: bytes, before: bytes = b"") -> "Needle":
+    def of_path(cls, part: bytes, before: bytes = b"") -> "SearchTerm":
         text = lines.quote(part).encode()
         text = text[1:-1] if text.startswith(b'"') else text
         return cls(before + text, tuple(text.split(b"/")))
 
     @classmethod
-    def of_value(cls, key: str, path: bytes) -> "Needle":
+    def of_value(cls, key: str, path: bytes) -> "SearchTerm":
         return cls(f" {key}={lines.quote(path)}".encode(), cls.of_path(path).words)
 
 
 class _Head(Struct):
     topic: bytes
     stream: bytes
-    restated: Step | None
+    restated: LoggedEvent | None
 
 
-class Log:
+class SearchableLog:
     """The copied logs in these places if there are any, and else the home's."""
 
     def __init__(self, home: Path | None, places: Sequence[Path] = ()) -> None:
-        self._words = Words(home) if home and not places else None
+        self._words = WordIndex(home) if home and not places else None
         self._files = list(files_under(str(home / "log"))) if home and not places else []
         self._heads: dict[str, _Head | None] = {}
         for place in places:
@@ -80,22 +80,22 @@ class Log:
 
     def steps(
         self,
-        needles: Collection[Needle],
+        needles: Collection[SearchTerm],
         accepts: Callable[[bytes], object] = bool,
         key: str = "",
-    ) -> Iterator[Step]:
+    ) -> Iterator[LoggedEvent]:
         """Of the lines that hold any needle. One that is in several files comes from each.
 
         If each needle is the whole value of one key, naming that makes many needles cheap.
         """
         return self._steps(self._files, needles, accepts, key)
 
-    def notes(self, kinds: Iterable[type[ev.Event]]) -> Iterator[Step]:
+    def notes(self, kinds: Iterable[type[ev.Event]]) -> Iterator[LoggedEvent]:
         """Of what nodes note for themselves."""
         files = [file for file in self._files if not _is_of_traffic(file)]
-        return self._steps(files, list(map(Needle.of_verb, kinds)), bool, "")
+        return self._steps(files, list(map(SearchTerm.of_verb, kinds)), bool, "")
 
-    def closing(self, last: Step, shipment_id: str) -> Step | None:
+    def closing(self, last: LoggedEvent, shipment_id: str) -> LoggedEvent | None:
         """The restatement that closed a shipment, given its origin's last word of it."""
         own, directory = self._head(last.file), os.path.dirname(last.file)
         for file in self._files if own else ():
@@ -127,10 +127,10 @@ class Log:
     def _steps(
         self,
         files: list[str],
-        needles: Collection[Needle],
+        needles: Collection[SearchTerm],
         accepts: Callable[[bytes], object],
         key: str,
-    ) -> Iterator[Step]:
+    ) -> Iterator[LoggedEvent]:
         every, values_in = [needle.text for needle in needles], values_of(key)
         for file in files if needles else ():
             texts = every
@@ -150,14 +150,14 @@ class Log:
                         yield step
 
 
-def step_of(raw: bytes, file: str = "") -> Step | None:
+def step_of(raw: bytes, file: str = "") -> LoggedEvent | None:
     """None unless it is an event that this version knows, and that its author may say."""
     with suppress(BusError):
         line = lines.parse(raw.decode("utf-8-sig", "replace").strip())
         event = event_lines.from_line(line)
         is_forged = isinstance(event, ev.OfOrigin) and owner(event.shipment) != line.node
         if event is not None and not is_forged:
-            return Step(line.time, line.node, event, file)
+            return LoggedEvent(line.time, line.node, event, file)
     return None
 
 

@@ -21,7 +21,7 @@ _SWEEP_S = 5.0
 _REST = 100  # Between sweeps of the whole log, so many times as long as one takes.
 
 
-class Streams:
+class TimeOrderedLog:
     def __init__(self, log: str) -> None:
         self._log = os.path.realpath(log)
         self._seen = {file: stamp for file in files_under(self._log) if (stamp := _stamp(file))}

@@ -38,7 +38,7 @@ def files_under(directory: str) -> Iterator[str]:
                 yield entry.path
 
 
-class Words:
+class WordIndex:
     def __init__(self, home: Path) -> None:
         self._log, self._directory = str(home / "log"), home / "index/words"
         self._names: set[str] = set()
@@ -92,7 +92,7 @@ def keep_fresh(home: Path) -> None:
             time.sleep(_PAUSE_S)
             began_s = time.thread_time()
             with suppress(OSError):  # A full disk only makes traces slower.
-                for _ in Words(home).refresh():
+                for _ in WordIndex(home).refresh():
                     time.sleep(_REST * (time.thread_time() - began_s))
                     began_s = time.thread_time()
             time.sleep(20 * _REST * (time.thread_time() - began_s))  # Mostly it finds nothing.

@@ -18,28 +18,28 @@ from xfer.base.actions import Work, ignore
 from xfer.base.errors import show
 from xfer.base.times import micros
 from xfer.config import model
-from xfer.ledger.flow_stats import MOST, Cases, Flow
+from xfer.ledger.flow_stats import MOST, Flow, ProblemCount
 from xfer.observe.status import findings, rates
-from xfer.observe.status.monitor_reports import Reports
+from xfer.observe.status.monitor_reports import MonitorReports
 from xfer.observe.status.snapshot import (
     REASONS,
-    Amount,
-    Disk,
-    Held,
-    Mishap,
-    Peer,
-    Queue,
+    Backlog,
+    DiskStatus,
+    FileProblem,
+    HeldOriginals,
+    PeerStatus,
+    QueueStatus,
     Snapshot,
-    Stage,
-    Watch,
+    StageStatus,
+    WatchStatus,
 )
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.runtime.control.client import StatusAnswer
 
 if TYPE_CHECKING:
     from xfer.origin.inputs.watch.watcher import Watcher
-    from xfer.runtime.node_runtime import Station
-    from xfer.sink.pipeline.scheduler import Stager
+    from xfer.runtime.node_runtime import NodeRuntime
+    from xfer.sink.pipeline.scheduler import PipelineScheduler
 
 _RATE_WINDOW_S = 5.0
 _DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
@@ -51,26 +51,26 @@ _MOST_SEARCHED = 500
 _OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
 
 
-class Lookout:
-    def __init__(self, station: "Station") -> None:
-        self._station, self._node, self._name = station, station.node, station.home.name
-        self._ledger, self._clock = station.loop.keeper.ledger, station.loop.clock
+class StatusCollector:
+    def __init__(self, runtime: "NodeRuntime") -> None:
+        self._runtime, self._node, self._name = runtime, runtime.node, runtime.home.name
+        self._ledger, self._clock = runtime.loop.ledger_store.ledger, runtime.loop.clock
         self._began_s = self._clock.now_s
-        self._reports = Reports(self._ledger, self._clock, self._node.emit)
+        self._reports = MonitorReports(self._ledger, self._clock, self._node.emit)
         self._rates: dict[str, tuple[rates.Trend, rates.Trend]] = defaultdict(
             lambda: (rates.Trend(_RATE_WINDOW_S), rates.Trend(_RATE_WINDOW_S))
         )
-        self._filling = rates.Filling()
-        self._disks: list[Disk] = []
+        self._filling = rates.DiskFillRates()
+        self._disks: list[DiskStatus] = []
         self._reading_since_s: float | None = None
         self._sample_at_s = self._read_at_s = 0.0
         self._save_at_s = self._began_s + 1
         self._asked: list[tuple[float, StatusAnswer]] = []  # Each with the time that it is due.
         self._log_checks = 0  # That have been asked for, and have not ended.
-        station.loop.after_each_turn.insert(0, self._answer)
+        runtime.loop.after_each_turn.insert(0, self._answer)
         self._contact_us: dict[str, int] = {}
         self._neighbours: set[str] = set()
-        if last := Snapshot.saved_in(station.home.index):
+        if last := Snapshot.saved_in(runtime.home.index):
             self._neighbours = {peer.name for peer in last.peers if peer.is_neighbour}
             self._contact_us = {
                 peer.name: last.taken_us - int(peer.silent_s * 1e6)
@@ -96,9 +96,9 @@ class Lookout:
             log_damage=self._node.log_mender.damage(),
             network=self._reports.heard(peers),
         )
-        if stager := self._station.stager:
-            snapshot.stages, snapshot.stages_trouble = _stages(stager), stager.trouble
-        snapshot.findings = findings.of(snapshot, self._station.config.limits)
+        if pipeline := self._runtime.pipeline:
+            snapshot.stages, snapshot.stages_trouble = _stages(pipeline), pipeline.trouble
+        snapshot.findings = findings.of(snapshot, self._runtime.config.limits)
         return snapshot
 
     def ask(self) -> StatusAnswer:
@@ -119,20 +119,20 @@ class Lookout:
         self._sample_links()
         if now_s >= self._read_at_s:
             self._read_disks()
-        self._reports.tick(self._station.config.monitors, self.snapshot)
+        self._reports.tick(self._runtime.config.monitors, self.snapshot)
         if now_s >= self._save_at_s:
             self._save_at_s = now_s + _SAVE_EVERY_S
-            write = partial(self.snapshot().save, self._station.home.index)
+            write = partial(self.snapshot().save, self._runtime.home.index)
             self._node.emit(Work("status", write, failed=ignore))
 
     def save(self) -> None:
         """When the node has stopped."""
         with suppress(OSError):
-            self.snapshot().save(self._station.home.index)
+            self.snapshot().save(self._runtime.home.index)
 
     def save_decisions(self) -> None:
         """After a command has steered a stopped node. The last run's figures are still the best."""
-        index, decisions = self._station.home.index, self._ledger.decisions
+        index, decisions = self._runtime.home.index, self._ledger.decisions
         if last := Snapshot.saved_in(index):
             states = {peer.name: peer for peer in self.snapshot().peers}
             for peer in (peer for peer in last.peers if peer.name in states):
@@ -168,27 +168,32 @@ class Lookout:
                 self._contact_us[name] = self._clock.utc_us
 
     def _read_disks(self) -> None:
-        def read(disks: list[Disk]) -> None:
+        def read(disks: list[DiskStatus]) -> None:
             self._disks = self._filling.follow(disks, self._clock.now_s)
             self._reading_since_s, self._read_at_s = None, self._clock.now_s + _DISKS_EVERY_S
 
         if self._reading_since_s is None:
-            self._reading_since_s, station = self._clock.now_s, self._station
-            guests = [bytes(station.guest_inbox.absolute())] if station.guest_inbox else []
-            places = rates.places(bytes(station.home.path), station.config, *guests)
+            self._reading_since_s, runtime = self._clock.now_s, self._runtime
+            guests = [bytes(runtime.guest_inbox.absolute())] if runtime.guest_inbox else []
+            places = rates.places(bytes(runtime.home.path), runtime.config, *guests)
             self._node.emit(Work("status", partial(rates.read_disks, places), read))
 
-    def _current_disks(self) -> list[Disk]:
+    def _current_disks(self) -> list[DiskStatus]:
         since_s = self._reading_since_s
         if since_s is None or self._clock.now_s - since_s < _DISK_PATIENCE_S:
             return self._disks
-        return [*self._disks, Disk("a disk", trouble="it does not answer. Check network mounts")]
+        return [
+            *self._disks,
+            DiskStatus("a disk", trouble="it does not answer. Check network mounts"),
+        ]
 
-    def _peer(self, name: str, peer: model.Peer, linked: set[str], pauses: dict[str, str]) -> Peer:
+    def _peer(
+        self, name: str, peer: model.Peer, linked: set[str], pauses: dict[str, str]
+    ) -> PeerStatus:
         links, is_routed = self._node.links, bool(peer.via or peer.fallback)
         neighbour = links.neighbours.get(name)
         is_neighbour = bool(neighbour or peer.address or peer.disk or name in self._neighbours)
-        found = Peer(name, "away", is_neighbour, peer.via, peer.fallback)
+        found = PeerStatus(name, "away", is_neighbour, peer.via, peer.fallback)
         if name in linked:
             found.state = "up"
         elif is_routed and self._node.routes.is_live(name, 9):
@@ -219,22 +224,24 @@ class Lookout:
         found.trouble = "" if name in linked else links.trouble_of(name)
         return found
 
-    def _watch(self, watcher: "Watcher") -> Watch:
-        watch, census = watcher.watch, watcher.census
-        found = Watch(show(watch.dir), watch.to, watch.delete_after_s is not None)
+    def _watch(self, watcher: "Watcher") -> WatchStatus:
+        watch, pending = watcher.watch, watcher.pending
+        found = WatchStatus(show(watch.dir), watch.to, watch.delete_after_s is not None)
         found.is_paused = self._node.origin.watches.is_paused(watch)
         found.trouble = watcher.trouble() or self._node.origin.watches.trouble_of(watch)
-        if census:
-            found.unseen_writers = census.why_unseen and advice_on_unseen(watch, census.why_unseen)
-            found.counted_s = self._since(census.utc_us)
-            for (reason, sinks), pile in census.piles.items():
-                age_s = round((census.utc_us - pile.oldest_ns // 1000) / 1e6, 1)
-                amount = Amount(pile.files, pile.size, age_s)
-                found.held.append(Held(reason, sinks, amount, pile.example))
+        if pending:
+            found.unseen_writers = pending.why_unseen and advice_on_unseen(
+                watch, pending.why_unseen
+            )
+            found.counted_s = self._since(pending.utc_us)
+            for (reason, sinks), pile in pending.piles.items():
+                age_s = round((pending.utc_us - pile.oldest_ns // 1000) / 1e6, 1)
+                amount = Backlog(pile.files, pile.size, age_s)
+                found.held.append(HeldOriginals(reason, sinks, amount, pile.example))
             found.held.sort(key=lambda held: (list(REASONS).index(held.reason), held.sinks))
         return found
 
-    def _sends(self) -> list[Held]:
+    def _sends(self) -> list[HeldOriginals]:
         held = []
         for sending in self._node.origin.sendings:
             tally, age_s = sending.account.tally, self._since(sending.terms.rank)
@@ -242,14 +249,14 @@ class Lookout:
                 there = tally.sinks[sink].delivered, tally.sinks[sink].already_there
                 files = max(0, tally.found.files - sum(amount.files for amount in there))
                 size = max(0, tally.found.size - sum(amount.size for amount in there))
-                held.append(Held("waiting", (sink,), Amount(files, size, age_s)))
+                held.append(HeldOriginals("waiting", (sink,), Backlog(files, size, age_s)))
         return held
 
-    def _queues(self, watches: list[Watch], sends: list[Held]) -> list[Queue]:
-        queues: dict[tuple[str, str], Queue] = {}
+    def _queues(self, watches: list[WatchStatus], sends: list[HeldOriginals]) -> list[QueueStatus]:
+        queues: dict[tuple[str, str], QueueStatus] = {}
 
-        def queue_of(origin: str, sink: str) -> Queue:
-            return queues.setdefault((origin, sink), Queue(origin, sink))
+        def queue_of(origin: str, sink: str) -> QueueStatus:
+            return queues.setdefault((origin, sink), QueueStatus(origin, sink))
 
         # The ledger knows only what has been planned. Of our own files, the scans know more.
         is_counted = all(watch.counted_s is not None for watch in watches)
@@ -258,7 +265,9 @@ class Lookout:
                 queue = queue_of(origin, sink)
                 if flow.open and not (origin == self._name and is_counted):
                     sums = (min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1))
-                    queue.waiting = Amount(next(sums), next(sums), self._age(next(iter(flow.open))))
+                    queue.waiting = Backlog(
+                        next(sums), next(sums), self._age(next(iter(flow.open)))
+                    )
                 if (origin, sink) in self._node.queues.sizes:
                     queue.packet_age_s = self._packet_age(flow, sink)
                 queue.delivered_files = flow.delivered_files
@@ -288,25 +297,25 @@ class Lookout:
     def _age(self, shipment: str) -> float:
         return self._since(int(id_of(shipment)[:14], 16))  # Its id counts microseconds.
 
-    def _mishap(self, cases: Cases | None) -> Mishap | None:
+    def _mishap(self, cases: ProblemCount | None) -> FileProblem | None:
         if cases is None:
             return None
-        return Mishap(cases.files, self._since(micros(cases.time)), cases.detail)
+        return FileProblem(cases.files, self._since(micros(cases.time)), cases.detail)
 
     def _since(self, utc_us: int) -> float:
         return round(max(0, self._clock.utc_us - utc_us) / 1e6, 1)
 
 
-def _stages(stager: "Stager") -> list[Stage]:
+def _stages(pipeline: "PipelineScheduler") -> list[StageStatus]:
     places = [
-        *stager.steps,
-        *((count.inbox, count.stage) for count in stager.counts if count.stage),
+        *pipeline.steps,
+        *((count.inbox, count.stage) for count in pipeline.counts if count.stage),
     ]
-    found = {(inbox, name): Stage(show(inbox), name) for inbox, name in places}
-    last = {inbox: found[inbox, name] for inbox, name in stager.steps}
+    found = {(inbox, name): StageStatus(show(inbox), name) for inbox, name in places}
+    last = {inbox: found[inbox, name] for inbox, name in pipeline.steps}
     for stage in last.values():
         stage.ready = 0
-    for count in stager.counts:
+    for count in pipeline.counts:
         if count.stage:
             setattr(found[count.inbox, count.stage], count.status, count.files)
         elif count.inbox in last:

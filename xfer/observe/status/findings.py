@@ -7,13 +7,13 @@ from xfer.config.model import Limits
 from xfer.ledger.log.gaps import ADVICE
 from xfer.observe.status.snapshot import (
     REPORT_EVERY_S,
-    Disk,
+    DiskStatus,
     Finding,
-    Held,
-    Peer,
-    Queue,
+    HeldOriginals,
+    PeerStatus,
+    QueueStatus,
     Snapshot,
-    Watch,
+    WatchStatus,
 )
 
 _RECENT_S = 86400.0
@@ -64,7 +64,7 @@ def _of_node(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
         yield Finding("log_damage", node, text, ADVICE)
 
 
-def _of_disk(disk: Disk, snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
+def _of_disk(disk: DiskStatus, snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     if disk.trouble:
         yield Finding("disk", disk.path, f"{disk.path}: {disk.trouble}")
     is_full = limits.disk_used is not None and disk.used_percent > limits.disk_used
@@ -79,7 +79,7 @@ def _of_disk(disk: Disk, snapshot: Snapshot, limits: Limits) -> Iterator[Finding
     yield Finding("disk_used" if is_full else "disk_full_in", disk.path, text + why, advice)
 
 
-def _why_full(disk: Disk, snapshot: Snapshot) -> tuple[str, str]:
+def _why_full(disk: DiskStatus, snapshot: Snapshot) -> tuple[str, str]:
     """The most that xfer holds there for one reason."""
     causes = [
         (held.amount.bytes, f"in {watch.dir}: {held.describe()}", _advice(held, watch, snapshot))
@@ -102,7 +102,7 @@ def _why_full(disk: Disk, snapshot: Snapshot) -> tuple[str, str]:
     return (". Little or nothing on it is waiting for xfer" if is_counted else ""), ""
 
 
-def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
+def _advice(held: HeldOriginals, watch: WatchStatus, snapshot: Snapshot) -> str:
     if watch.is_paused:
         return _resume(watch)
     if held.reason == "waiting" and held.sinks:
@@ -122,7 +122,7 @@ def _advice(held: Held, watch: Watch, snapshot: Snapshot) -> str:
     }.get(held.reason, "")
 
 
-def _about_sink(sink: str, peers: dict[str, Peer], is_ours: bool) -> tuple[str, str]:
+def _about_sink(sink: str, peers: dict[str, PeerStatus], is_ours: bool) -> tuple[str, str]:
     """What holds up the way to it, if this node can tell, and the next step."""
     peer = peers.get(sink)
     if peer is None:
@@ -148,7 +148,7 @@ def _about_sink(sink: str, peers: dict[str, Peer], is_ours: bool) -> tuple[str, 
     return "", ""
 
 
-def _pause(peer: Peer) -> tuple[str, str]:
+def _pause(peer: PeerStatus) -> tuple[str, str]:
     if peer.paused_at == peer.name:
         return f"{peer.name} has paused this node", f"Ask for an `xfer resume` at {peer.name}"
     return f"{peer.name} is paused", f"Run `xfer resume {peer.name}`"
@@ -178,7 +178,7 @@ def _of_stages(snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding("stages", f"{stage.inbox} {stage.stage}", f"{text} in {stage.inbox}", advice)
 
 
-def _missed(snapshot: Snapshot) -> list[Peer]:
+def _missed(snapshot: Snapshot) -> list[PeerStatus]:
     """A peer that we do not dial is missed only if something waits for it, or it reports here."""
     awaited = {queue.sink for queue in snapshot.queues if _is_held_here(queue, snapshot.node)}
     reporting = {report.node for report in snapshot.network}
@@ -192,7 +192,9 @@ def _missed(snapshot: Snapshot) -> list[Peer]:
     ]
 
 
-def _of_absence(peer: Peer, snapshot: Snapshot, peers: dict[str, Peer], limits: Limits) -> Finding:
+def _of_absence(
+    peer: PeerStatus, snapshot: Snapshot, peers: dict[str, PeerStatus], limits: Limits
+) -> Finding:
     silent_s = snapshot.uptime_s if peer.silent_s is None else peer.silent_s
     since = "with no contact yet" if peer.silent_s is None else f"silent for {format_age(silent_s)}"
     text = f"{peer.name} is {peer.state}, {since}{f': {peer.trouble}' if peer.trouble else ''}"
@@ -201,11 +203,13 @@ def _of_absence(peer: Peer, snapshot: Snapshot, peers: dict[str, Peer], limits: 
     return Finding("silent", peer.name, text, _about_sink(peer.name, peers, is_ours)[1], is_breach)
 
 
-def _is_held_here(queue: Queue, node: str) -> bool:
+def _is_held_here(queue: QueueStatus, node: str) -> bool:
     return bool(queue.packets or (queue.origin == node and queue.waiting.files))
 
 
-def _of_queue(queue: Queue, node: str, peers: dict[str, Peer], limits: Limits) -> Iterator[Finding]:
+def _of_queue(
+    queue: QueueStatus, node: str, peers: dict[str, PeerStatus], limits: Limits
+) -> Iterator[Finding]:
     origin, sink, waiting = queue.origin, queue.sink, queue.waiting
     subject, is_ours = f"{origin} > {sink}", origin == node
     age_s = waiting.age_s if is_ours else queue.packet_age_s
@@ -233,7 +237,7 @@ def _of_queue(queue: Queue, node: str, peers: dict[str, Peer], limits: Limits) -
         yield Finding("skipped", subject, text, advice, is_ours and not is_meant)
 
 
-def _of_watch(watch: Watch) -> Iterator[Finding]:
+def _of_watch(watch: WatchStatus) -> Iterator[Finding]:
     if watch.trouble:
         yield Finding("watch", watch.dir, watch.trouble)
     if watch.unseen_writers:
@@ -244,7 +248,7 @@ def _of_watch(watch: Watch) -> Iterator[Finding]:
             yield Finding(held.reason, watch.dir, text, _FAILURES[held.reason])
 
 
-def _resume(watch: Watch) -> str:
+def _resume(watch: WatchStatus) -> str:
     return f"Run `xfer resume {_for_a_shell(watch.dir)}`"
 
 

@@ -24,7 +24,7 @@ _BURST = 10  # Changes of state reported at once. After those, as seldom as a bu
 _FORGOTTEN_AFTER_S = 7 * 86400
 
 
-class Reports:
+class MonitorReports:
     def __init__(self, ledger: Ledger, clock: Clock, emit: Emit) -> None:
         self._ledger, self._clock, self._emit = ledger, clock, emit
         self._look_at_s = clock.now_s + _FIRST_S

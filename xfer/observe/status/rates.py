@@ -8,7 +8,7 @@ from msgspec import structs
 
 from xfer.base.errors import cause, show
 from xfer.config.model import Config
-from xfer.observe.status.snapshot import Disk
+from xfer.observe.status.snapshot import DiskStatus
 
 _FILL_WINDOW_S, _LEAST_FILL_S = 900.0, 5.0
 
@@ -35,20 +35,20 @@ class Trend:
         return span_s and (self._samples[-1][1] - self._samples[0][1]) / span_s
 
 
-class Filling:
+class DiskFillRates:
     """Adds to each reading of a disk how fast that is filling."""
 
     def __init__(self) -> None:
         self._trends: dict[tuple[str, int], Trend] = {}
 
-    def follow(self, disks: list[Disk], now_s: float) -> list[Disk]:
+    def follow(self, disks: list[DiskStatus], now_s: float) -> list[DiskStatus]:
         # A disk of another size is another disk, mounted late or lost.
         keys = [(disk.path, disk.total_bytes) for disk in disks]
         self._trends = {key: self._trends.get(key) or Trend(_FILL_WINDOW_S) for key in keys}
         return [_follow(d, self._trends[k], now_s) for d, k in zip(disks, keys, strict=True)]
 
 
-def _follow(disk: Disk, trend: Trend, now_s: float) -> Disk:
+def _follow(disk: DiskStatus, trend: Trend, now_s: float) -> DiskStatus:
     trend.add(now_s, -disk.free_bytes)
     rate = trend.rate() if trend.span_s() >= _LEAST_FILL_S else 0.0
     return structs.replace(
@@ -65,23 +65,23 @@ def places(home: bytes, config: Config, *more_inboxes: bytes) -> list[Place]:
     return list(dict.fromkeys(found + [("inbox", path) for path in inboxes]))
 
 
-def read_disks(directories: Sequence[Place]) -> list[Disk]:
+def read_disks(directories: Sequence[Place]) -> list[DiskStatus]:
     """One for each file system. It may block, on a network mount."""
-    disks: dict[object, Disk] = {}
+    disks: dict[object, DiskStatus] = {}
     for kind, path in directories:
         try:
             key: object = os.stat(path).st_dev
             disk = disks.get(key) or _measured(path)
         except OSError as error:
-            key, disk = path, disks.get(path) or Disk(show(path), trouble=cause(error))
+            key, disk = path, disks.get(path) or DiskStatus(show(path), trouble=cause(error))
         disks.setdefault(key, disk).uses.append(kind if kind == "home" else f"{kind} {show(path)}")
     return list(disks.values())
 
 
-def _measured(path: bytes) -> Disk:
+def _measured(path: bytes) -> DiskStatus:
     disk = os.statvfs(path)
     used = max(disk.f_blocks - disk.f_bfree, 0)
-    return Disk(
+    return DiskStatus(
         show(path),
         total_bytes=disk.f_blocks * disk.f_frsize,
         free_bytes=disk.f_bavail * disk.f_frsize,

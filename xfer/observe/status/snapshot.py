@@ -46,18 +46,18 @@ REASONS = {
 }
 
 
-class Amount(Struct):
+class Backlog(Struct):
     files: Count = 0
     bytes: Count = 0
     age_s: float = 0.0  # Of the oldest.
 
-    def add(self, other: "Amount") -> None:
+    def add(self, other: "Backlog") -> None:
         self.files += other.files
         self.bytes += other.bytes
         self.age_s = max(self.age_s, other.age_s)
 
 
-class Peer(Struct):
+class PeerStatus(Struct):
     """Also an edge of the map: a link if `is_neighbour`, and a route through each of `via`."""
 
     name: str
@@ -77,7 +77,7 @@ class Peer(Struct):
     trouble: str = ""
 
 
-class Mishap(Struct):
+class FileProblem(Struct):
     """How many files it has befallen, as far back as the log goes, and the latest case."""
 
     files: Count = 0
@@ -85,47 +85,47 @@ class Mishap(Struct):
     detail: str = ""
 
 
-class Queue(Struct):
+class QueueStatus(Struct):
     """What one origin has for one sink that the sink has yet to confirm."""
 
     origin: str
     sink: str
-    waiting: Amount = field(default_factory=Amount)
+    waiting: Backlog = field(default_factory=Backlog)
     packets: Count = 0  # Queued at this node, in memory or on disk.
     packet_bytes: Count = 0
     packet_age_s: float = 0.0  # Of the oldest shipment that has one here.
     delivered_files: Count = 0  # As far back as the log goes.
     delivered_bytes: Count = 0
-    refusals: Mishap | None = None
-    skips: Mishap | None = None  # Freed without this sink, under a weaker rule.
+    refusals: FileProblem | None = None
+    skips: FileProblem | None = None  # Freed without this sink, under a weaker rule.
     restored: str = ""  # Why the sink seems restored from a backup, until an audit clears it.
     trouble: str = ""
 
 
-class Held(Struct):
+class HeldOriginals(Struct):
     """Originals that are on the disk for one reason."""
 
     reason: str  # One of `REASONS`.
     sinks: tuple[str, ...]  # Those that block them.
-    amount: Amount
+    amount: Backlog
     example: str = ""  # For a failure: one of the files, with the cause.
 
     def describe(self) -> str:
         return f"{REASONS.get(self.reason, self.reason)} {', '.join(self.sinks)}".rstrip()
 
 
-class Watch(Struct):
+class WatchStatus(Struct):
     dir: str
     to: tuple[str, ...]
     frees: bool  # It deletes or moves what is delivered.
-    held: list[Held] = []
+    held: list[HeldOriginals] = []
     counted_s: float | None = None  # Since the scan that counted them, if one has ended.
     is_paused: bool = False
     trouble: str = ""
     unseen_writers: str = ""  # If it cannot see writers: why, and what it does about that.
 
 
-class Disk(Struct):
+class DiskStatus(Struct):
     """One file system."""
 
     path: str  # The first of this node's directories on it.
@@ -139,7 +139,7 @@ class Disk(Struct):
     trouble: str = ""
 
 
-class Stage(Struct):
+class StageStatus(Struct):
     """How many of an inbox's files stand at one stage."""
 
     inbox: str
@@ -169,14 +169,14 @@ class Snapshot(Struct):
     taken_us: Annotated[int, Meta(ge=0, lt=1 << 57)]
     state: str = "running"  # Or "stopped" or "unresponsive", with the last figures that it saved.
     uptime_s: float = 0.0
-    peers: list[Peer] = []
-    queues: list[Queue] = []
-    watches: list[Watch] = []
-    sends: list[Held] = []  # Of the sends under way, as far as they have scanned.
-    disks: list[Disk] = []
+    peers: list[PeerStatus] = []
+    queues: list[QueueStatus] = []
+    watches: list[WatchStatus] = []
+    sends: list[HeldOriginals] = []  # Of the sends under way, as far as they have scanned.
+    disks: list[DiskStatus] = []
     log_trouble: str = ""
     log_damage: str = ""  # The first part of the log that is damaged, until it is mended.
-    stages: list[Stage] = []
+    stages: list[StageStatus] = []
     stages_trouble: str = ""
     findings: list[Finding] = []
     network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.

@@ -4,12 +4,12 @@ Sites' clocks may disagree by years, so time only decides between steps that are
 """
 
 from xfer.formats import events as ev
-from xfer.observe.log.search import Step
+from xfer.observe.log.search import LoggedEvent
 
 _CAUSES = (ev.Planned, ev.File, ev.Relayed, ev.Received, ev.Receipt, ev.Released)
 
 
-def in_causal_order(steps: list[Step]) -> list[Step]:
+def in_causal_order(steps: list[LoggedEvent]) -> list[LoggedEvent]:
     is_bundle = any(isinstance(s.event, ev.Planned) and s.event.packets == 1 for s in steps)
     causes = [step for step in steps if isinstance(step.event, _CAUSES)]
     waiting = sorted(steps, key=lambda step: step.time)
@@ -24,7 +24,7 @@ def in_causal_order(steps: list[Step]) -> list[Step]:
     return ordered
 
 
-def _precedes(cause: Step, step: Step, is_bundle: bool) -> bool:
+def _precedes(cause: LoggedEvent, step: LoggedEvent, is_bundle: bool) -> bool:
     later = step.event
     if isinstance(later, ev.Restated):
         return True

@@ -10,7 +10,7 @@ from bus import lines
 from bus.names import ID, id_of
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.observe.log.search import Step
+from xfer.observe.log.search import LoggedEvent
 
 E = TypeVar("E", bound=ev.Event)
 
@@ -18,10 +18,10 @@ E = TypeVar("E", bound=ev.Event)
 class Episode(Struct):
     """A file's part in one shipment, or one thing that befell it outside any."""
 
-    steps: list[Step]
+    steps: list[LoggedEvent]
     index: int = 0
 
-    def said(self, kind: type[E]) -> list[tuple[Step, E]]:
+    def said(self, kind: type[E]) -> list[tuple[LoggedEvent, E]]:
         return [(step, step.event) for step in self.steps if isinstance(step.event, kind)]
 
     def first(self, kind: type[E]) -> E | None:
@@ -47,7 +47,7 @@ class Episode(Struct):
         return paths.status_from(event.status) if event and is_sound else None
 
 
-class History(Struct):
+class FileHistory(Struct):
     origin: str
     source: bytes
     path: bytes
@@ -90,9 +90,9 @@ class History(Struct):
                     found.pop(step.node, None)
         return found
 
-    def doubts(self) -> list[tuple[Step, ev.Doubted]]:
+    def doubts(self) -> list[tuple[LoggedEvent, ev.Doubted]]:
         """Those that stand, on receipts that their sink has not given anew."""
-        found: dict[str, tuple[Step, ev.Doubted]] = {}
+        found: dict[str, tuple[LoggedEvent, ev.Doubted]] = {}
         for episode in self.episodes:
             if not episode.first(ev.Cleared):
                 found |= {doubt.sink: (step, doubt) for step, doubt in episode.said(ev.Doubted)}
@@ -115,7 +115,7 @@ def _has_gaps(episode: Episode) -> bool:
     )
 
 
-def began(first: Step) -> tuple[str, str]:
+def began(first: LoggedEvent) -> tuple[str, str]:
     """All by the origin's own clock: an id begins with the time at which it was made."""
     if isinstance(first.event, ev.OfShipment) and re.fullmatch(f".+/{ID}", first.event.shipment):
         counter = id_of(first.event.shipment)

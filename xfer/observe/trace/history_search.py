@@ -8,10 +8,10 @@ from itertools import islice
 from bus.names import id_of, owner
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.observe.log.file_query import Mention, Query
-from xfer.observe.log.search import Log, Needle, Step
+from xfer.observe.log.file_query import FileQuery, Mention
+from xfer.observe.log.search import LoggedEvent, SearchableLog, SearchTerm
 from xfer.observe.trace.causal_order import in_causal_order
-from xfer.observe.trace.file_history import Episode, History, began
+from xfer.observe.trace.file_history import Episode, FileHistory, began
 
 _Key = tuple[str, bytes, bytes]
 
@@ -19,15 +19,19 @@ MOST_EPISODES = 100  # Of one file. A growing one may have millions.
 
 
 def histories_of(
-    query: Query, log: Log, limit: int, sources: Collection[bytes] = (), directories: bool = False
-) -> list[History]:
+    query: FileQuery,
+    log: SearchableLog,
+    limit: int,
+    sources: Collection[bytes] = (),
+    directories: bool = False,
+) -> list[FileHistory]:
     """Of the first files found, up to the limit. Given `sources`, of those originals only.
 
     A directory's own entry says nothing of its contents, so it is left out unless it is asked for.
     """
-    needles = [Needle.of_value("source", source) for source in sources]
+    needles = [SearchTerm.of_value("source", source) for source in sources]
 
-    def matching() -> Iterator[Step]:
+    def matching() -> Iterator[LoggedEvent]:
         key = "source" if sources else ""
         for step in log.steps(needles or query.needles(), query.may_be_in, key):
             event = step.event
@@ -42,44 +46,48 @@ def histories_of(
     while not is_whole and len(histories) < limit:  # Some were in other inboxes.
         histories, is_whole = _gather(query, matching(), log, most := 4 * most)
     del histories[limit:]
-    troubles = list(_once(log.steps([Needle.of_verb(ev.Stalled), Needle.of_verb(ev.Doubted)])))
+    troubles = list(
+        _once(log.steps([SearchTerm.of_verb(ev.Stalled), SearchTerm.of_verb(ev.Doubted)]))
+    )
     if histories or not (sources or directories):
         _add_stalled_sends(query, histories, troubles, log)
     _add_doubts(histories, troubles, log)
     return histories
 
 
-def pruned_before(log: Log) -> str:
+def pruned_before(log: SearchableLog) -> str:
     said = (step.event for step in log.notes([ev.Pruned]))
     return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
 def _gather(
-    query: Query, matching: Iterator[Step], log: Log, limit: int
-) -> tuple[list[History], bool]:
+    query: FileQuery, matching: Iterator[LoggedEvent], log: SearchableLog, limit: int
+) -> tuple[list[FileHistory], bool]:
     """With whether that is all of them."""
     mentions, is_whole = _by_file(matching, limit)
     if not (is_whole or query.shipment or query.digest):  # Later versions lie further on.
-        needles = {Needle.of_value("source", source) for _, source, _ in mentions}
+        needles = {SearchTerm.of_value("source", source) for _, source, _ in mentions}
         found = log.steps(needles, key="source")
         mentions, _ = _by_file((step for step in found if _key(step) in mentions), limit)
     kept = {key: _newest(steps) for key, steps in mentions.items()}
     by_shipment = _steps_of([step.event for steps in kept.values() for step in steps], log)
     histories = [
-        History(*key, _episodes(steps, by_shipment), is_cut=len(steps) < len(mentions[key]))
+        FileHistory(*key, _episodes(steps, by_shipment), is_cut=len(steps) < len(mentions[key]))
         for key, steps in kept.items()
     ]
     return [history for history in histories if _matches(query, history)], is_whole
 
 
-def _key(step: Step) -> _Key | None:
+def _key(step: LoggedEvent) -> _Key | None:
     event = step.event
     return (step.node, event.source, event.path) if isinstance(event, Mention) else None
 
 
-def _by_file(steps: Iterable[Step], limit: int) -> tuple[dict[_Key, list[Step]], bool]:
+def _by_file(
+    steps: Iterable[LoggedEvent], limit: int
+) -> tuple[dict[_Key, list[LoggedEvent]], bool]:
     """With whether that is all of them."""
-    found: dict[_Key, list[Step]] = {}
+    found: dict[_Key, list[LoggedEvent]] = {}
     for step in steps:
         key = _key(step)
         assert key
@@ -91,22 +99,22 @@ def _by_file(steps: Iterable[Step], limit: int) -> tuple[dict[_Key, list[Step]],
     return {key: list(_once(own)) for key, own in found.items()}, True
 
 
-def _newest(steps: list[Step], most: int = MOST_EPISODES) -> list[Step]:
+def _newest(steps: list[LoggedEvent], most: int = MOST_EPISODES) -> list[LoggedEvent]:
     return sorted(_once(steps), key=began)[-most:]
 
 
-def _once(steps: Iterable[Step]) -> Iterator[Step]:
+def _once(steps: Iterable[LoggedEvent]) -> Iterator[LoggedEvent]:
     """The logs of both ends hold each."""
     return iter({(step.time, step.node, repr(step.event)): step for step in steps}.values())
 
 
-def _steps_of(mentions: list[ev.Event], log: Log) -> dict[str, list[Step]]:
+def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[LoggedEvent]]:
     """Of their shipments, but for the lines that there are for every other file."""
     names = {event.shipment for event in mentions if isinstance(event, ev.OfShipment)}
     files = (event for event in mentions if isinstance(event, ev.File))
     own = {f"shipment={file.shipment} index={file.index}".encode() for file in files}
-    found: dict[str, list[Step]] = {name: [] for name in names}
-    needles = list(map(Needle.of_id, names))
+    found: dict[str, list[LoggedEvent]] = {name: [] for name in names}
+    needles = list(map(SearchTerm.of_id, names))
     for step in _once(log.steps(needles, lambda raw: _is_wanted(raw, own), key="shipment")):
         if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
             found[step.event.shipment].append(step)
@@ -125,7 +133,9 @@ def _is_wanted(raw: bytes, files: set[bytes]) -> bool:
     return words[2:3] not in ([b"file"], [b"listed"], [b"queued"])
 
 
-def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[Episode]:
+def _episodes(
+    mentions: list[LoggedEvent], by_shipment: dict[str, list[LoggedEvent]]
+) -> list[Episode]:
     episodes = []
     told = {s.event.shipment for s in mentions if isinstance(s.event, ev.File)}
     for step in mentions:
@@ -141,12 +151,12 @@ def _episodes(mentions: list[Step], by_shipment: dict[str, list[Step]]) -> list[
     return episodes
 
 
-def _episode(steps: list[Step], index: int) -> Episode:
+def _episode(steps: list[LoggedEvent], index: int) -> Episode:
     own = [step for step in steps if getattr(step.event, "index", index) == index]
     return Episode(in_causal_order(own), index)
 
 
-def _matches(query: Query, history: History) -> bool:
+def _matches(query: FileQuery, history: FileHistory) -> bool:
     """Whether a path that may be in an inbox is in one that the file went to."""
     events = [step.event for episode in history.episodes for step in episode.steps]
     places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
@@ -159,23 +169,23 @@ def _matches(query: Query, history: History) -> bool:
 
 
 def _add_stalled_sends(
-    query: Query, histories: list[History], troubles: list[Step], log: Log
+    query: FileQuery, histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
 ) -> None:
     """A send that gave up explains the files under its arguments, even those it never reached."""
-    stalls: dict[tuple[str, str], list[Step]] = defaultdict(list)
+    stalls: dict[tuple[str, str], list[LoggedEvent]] = defaultdict(list)
     for step in troubles:
         if isinstance(step.event, ev.Stalled):
             stalls[step.node, step.event.job].append(step)
     offers = [
         (step, step.event)
-        for step in _once(log.steps([Needle.of_verb(ev.Offered)] if stalls else []))
+        for step in _once(log.steps([SearchTerm.of_verb(ev.Offered)] if stalls else []))
         if isinstance(step.event, ev.Offered) and (step.node, step.event.job) in stalls
     ]
     for step, offer in offers if not histories else ():
         source = offer.source if offer.source.endswith(b"/" + query.tail) else query.absolute
         if paths.lies_in(source, offer.source) and os.path.lexists(source):
             path = (offer.path + source[len(offer.source) :]).lstrip(b"/")
-            histories.append(History(step.node, source, path))
+            histories.append(FileHistory(step.node, source, path))
             break
     for history in histories:
         for step, offer in offers:
@@ -184,9 +194,11 @@ def _add_stalled_sends(
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
 
 
-def _add_doubts(histories: list[History], troubles: list[Step], log: Log) -> None:
+def _add_doubts(
+    histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
+) -> None:
     """To the files that a sink had confirmed before it was found to have been restored."""
-    firsts: dict[tuple[str, str, str], Step] = {}  # Each stream restates a doubt.
+    firsts: dict[tuple[str, str, str], LoggedEvent] = {}  # Each stream restates a doubt.
     for step in troubles:
         if isinstance(step.event, ev.Doubted):
             firsts.setdefault((step.node, step.event.sink, step.event.at), step)
@@ -201,7 +213,7 @@ def _add_doubts(histories: list[History], troubles: list[Step], log: Log) -> Non
         ]
         ends = (
             step
-            for step in log.steps([Needle.of_verb(ev.Cleared)] if struck else [])
+            for step in log.steps([SearchTerm.of_verb(ev.Cleared)] if struck else [])
             if isinstance(step.event, ev.Cleared)
             and (step.node, step.event.sink) == (origin, sink)
             and step.event.at >= at

@@ -2,7 +2,7 @@
 
 from xfer.base.times import micros
 from xfer.formats import events as ev
-from xfer.observe.log.search import Step
+from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace.file_history import Episode
 from xfer.observe.trace.result import Hop
 
@@ -13,8 +13,8 @@ def hops_of(episode: Episode) -> list[Hop]:
     plan = episode.first(ev.Planned)
     if plan is None:
         return []
-    had: dict[str, Step] = {}  # When each node first had it.
-    spans: dict[tuple[str, str], tuple[Step, Step]] = {}
+    had: dict[str, LoggedEvent] = {}  # When each node first had it.
+    spans: dict[tuple[str, str], tuple[LoggedEvent, LoggedEvent]] = {}
     for step in episode.steps:
         if isinstance(step.event, ev.Relayed | ev.Received) and step.event.via in had:
             spans.setdefault((step.event.via, step.node), (had[step.event.via], step))
@@ -36,5 +36,5 @@ def hops_of(episode: Episode) -> list[Hop]:
     return hops
 
 
-def _seconds(began: Step, ended: Step) -> float:
+def _seconds(began: LoggedEvent, ended: LoggedEvent) -> float:
     return (micros(ended.time) - micros(began.time)) / 1e6

@@ -13,20 +13,20 @@ from xfer.config.model import Config, Watch
 from xfer.config.watch_filter import watch_of
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.ledger.operator_decisions import Decisions
-from xfer.observe.log.file_query import Query
-from xfer.observe.log.search import Log, Step
-from xfer.observe.trace.file_history import Episode, History
+from xfer.ledger.operator_decisions import OperatorDecisions
+from xfer.observe.log.file_query import FileQuery
+from xfer.observe.log.search import LoggedEvent, SearchableLog
+from xfer.observe.trace.file_history import Episode, FileHistory
 from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
 
 
-class Context:
-    def __init__(self, log: Log, home: Path | None) -> None:
+class NodeContext:
+    def __init__(self, log: SearchableLog, home: Path | None) -> None:
         """With no home, nothing is known of watches or of what lies on a disk."""
         self._home = home
         self.unreadable: dict[bytes, OSError] = {}  # Directories that `originals` could not list.
-        self.decisions: dict[str, Decisions] = defaultdict(Decisions)
-        self._marks: dict[tuple[str, ev.Mark], Step] = {}
+        self.decisions: dict[str, OperatorDecisions] = defaultdict(OperatorDecisions)
+        self._marks: dict[tuple[str, ev.Mark], LoggedEvent] = {}
         for step in log.notes(k for k in ev.VERBS.values() if issubclass(k, ev.Decision)):
             if isinstance(step.event, ev.Decision):
                 self.decisions[step.node].fold(step.event)
@@ -43,7 +43,7 @@ class Context:
                 return config_file.load(Path(os.path.realpath(self._home)) / "xfer.toml")
         return Config("")
 
-    def watched(self, history: History) -> tuple[Watch, os.stat_result] | None:
+    def watched(self, history: FileHistory) -> tuple[Watch, os.stat_result] | None:
         """If a watch of this node has the original now."""
         with suppress(OSError, ValueError):
             status = os.lstat(history.source)
@@ -52,7 +52,7 @@ class Context:
                 return watch, status
         return None
 
-    def has_changed(self, history: History) -> bool:
+    def has_changed(self, history: FileHistory) -> bool:
         """Whether an original of this node now differs from the newest version that was read."""
         newest = history.of_newest() if history.origin == self.config.name else []
         then = newest[-1].status() if newest else None
@@ -63,7 +63,7 @@ class Context:
             return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
         return False
 
-    def add_marks(self, history: History) -> None:
+    def add_marks(self, history: FileHistory) -> None:
         """Those made while it lay there."""
         watched = self.watched(history) if self._marks else None
         spans = [(watched[1].st_ctime_ns, "~")] if watched else []
@@ -78,8 +78,8 @@ class Context:
                 history.episodes.append(Episode([step]))
 
     def originals(
-        self, query: Query, known: list[History]
-    ) -> Iterator[tuple[History, os.stat_result]]:
+        self, query: FileQuery, known: list[FileHistory]
+    ) -> Iterator[tuple[FileHistory, os.stat_result]]:
         """The files that it names here: in the watches, and beside those that sends have taken.
 
         All of a watch is walked only if the query may stand for more than is `known` of it.
@@ -109,9 +109,11 @@ class Context:
                 if query.names_any([source, path]) or query.names_in_inbox(path):
                     taker = watch_of(watches, source)
                     if (taker or not around) and not is_xfers_own(source, taker):
-                        yield History(name, source, path), status
+                        yield FileHistory(name, source, path), status
 
-    def _sent_from(self, query: Query, known: list[History]) -> Iterator[tuple[bytes, bytes]]:
+    def _sent_from(
+        self, query: FileQuery, known: list[FileHistory]
+    ) -> Iterator[tuple[bytes, bytes]]:
         """The named directories that this node's sends took files from, with their paths."""
         for history in known:
             source, path = history.source, history.path
@@ -124,7 +126,7 @@ class Context:
                 if query.is_glob or query.names_any([source, path]) or query.names_in_inbox(path):
                     yield source, path
 
-    def is_left_out(self, query: Query) -> bool:
+    def is_left_out(self, query: FileQuery) -> bool:
         """Whether it names a file under a watched directory that no watch takes."""
         watches = self.config.watches
         return any(
@@ -134,7 +136,7 @@ class Context:
         )
 
 
-def has_contents(query: Query, known: list[History]) -> bool:
+def has_contents(query: FileQuery, known: list[FileHistory]) -> bool:
     """Whether some of these files match only because they lie in a directory that it names."""
     return not all(
         query.names_itself(each.source)

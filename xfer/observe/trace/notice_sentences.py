@@ -8,7 +8,7 @@ from xfer.base.units import counted
 from xfer.config.model import Watch
 from xfer.config.notice_names import NoticeNames, is_reply
 from xfer.formats import events as ev
-from xfer.observe.trace.file_history import History
+from xfer.observe.trace.file_history import FileHistory
 from xfer.observe.trace.result import Wait
 
 
@@ -33,7 +33,7 @@ def words(event: ev.OfNotice) -> str | None:
     return None
 
 
-def waits(history: History, watch: Watch, status: os.stat_result) -> list[Wait] | None:
+def waits(history: FileHistory, watch: Watch, status: os.stat_result) -> list[Wait] | None:
     """For a file that lies in such a watch. None if its shipments tell."""
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
     said = [s.event for e in history.episodes for s in e.steps if isinstance(s.event, ev.OfNotice)]

@@ -30,7 +30,7 @@ class Wait(Struct):
     since: str | None = None
 
 
-class Progress(Struct):
+class StageProgress(Struct):
     """Through the stages of one sink."""
 
     sink: str
@@ -48,4 +48,4 @@ class Story(Struct):
     state: str
     hops: list[Hop] = []
     waits: list[Wait] = []  # Empty once nothing more will happen to it.
-    stages: list[Progress] = []
+    stages: list[StageProgress] = []

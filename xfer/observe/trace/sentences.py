@@ -8,14 +8,14 @@ from xfer.base.errors import show
 from xfer.base.times import moment
 from xfer.base.units import counted, format_size
 from xfer.formats import events as ev
-from xfer.observe.log.search import Step
+from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace import notice_sentences, stage_sentences
-from xfer.observe.trace.file_history import Episode, History
+from xfer.observe.trace.file_history import Episode, FileHistory
 from xfer.observe.trace.hop_times import hops_of
 from xfer.observe.trace.result import Sentence, Story, Wait
 
 
-def tell(history: History, waits: list[Wait]) -> Story:
+def tell(history: FileHistory, waits: list[Wait]) -> Story:
     sentences: list[Sentence] = []
     for episode in history.episodes:
         for step, text in _told(episode, history):
@@ -36,7 +36,7 @@ def tell(history: History, waits: list[Wait]) -> Story:
     return Story(history.origin, source, path, sentences, state, hops, waits, progress)
 
 
-def _told(episode: Episode, history: History) -> Iterator[tuple[Step, str]]:
+def _told(episode: Episode, history: FileHistory) -> Iterator[tuple[LoggedEvent, str]]:
     """A week in a queue is many questions, with the same answers."""
     last: dict[object, str] = {}
     for step in episode.steps:
@@ -48,7 +48,7 @@ def _told(episode: Episode, history: History) -> Iterator[tuple[Step, str]]:
             yield step, text
 
 
-def _words(step: Step, episode: Episode, history: History) -> str | None:
+def _words(step: LoggedEvent, episode: Episode, history: FileHistory) -> str | None:
     index, plan = episode.index, episode.first(ev.Planned)
     match step.event:
         case ev.Offered(to=sinks, source=source):
@@ -161,7 +161,7 @@ def _words(step: Step, episode: Episode, history: History) -> str | None:
     return None
 
 
-def _state(history: History) -> str:
+def _state(history: FileHistory) -> str:
     """Where the newest version stands, as far as these logs know."""
     faults = history.faults()
     audits = [f"an audit found it {fault} at {sink}" for sink, fault in faults.items()]

@@ -6,8 +6,8 @@ from bus.lines import harmless
 from xfer.base.errors import show
 from xfer.base.times import moment
 from xfer.formats.events import Entered, Processed
-from xfer.observe.trace.file_history import History
-from xfer.observe.trace.result import Progress, Wait
+from xfer.observe.trace.file_history import FileHistory
+from xfer.observe.trace.result import StageProgress, Wait
 
 _ORDERS = {"retried": "retry", "held": "hold it at", "released": "release it at", "skipped": "skip"}
 
@@ -26,9 +26,9 @@ def words(event: Processed) -> str:
     return f"failed at {stage}{again}: {reason}"
 
 
-def progress_of(history: History) -> list[Progress]:
+def progress_of(history: FileHistory) -> list[StageProgress]:
     """Of the newest version."""
-    found: dict[str, Progress] = {}
+    found: dict[str, StageProgress] = {}
     for episode in history.of_newest():
         for step, entered in episode.said(Entered):
             is_again = episode.index in entered.had and not entered.shoved
@@ -37,14 +37,14 @@ def progress_of(history: History) -> list[Progress]:
             said = [(s, event) for s, event in episode.said(Processed) if s.node == step.node]
             if said or not is_again:  # Else it passed them in a shipment that is not at hand.
                 stages = dict.fromkeys(entered.stages, "")
-                found[step.node] = progress = Progress(step.node, stages, since=step.time)
+                found[step.node] = progress = StageProgress(step.node, stages, since=step.time)
                 _move_on(progress, "waiting")
                 for later, event in said:
                     _follow(progress, event, later.time)
     return list(found.values())
 
 
-def waits_of(every: list[Progress]) -> Iterator[Wait]:
+def waits_of(every: list[StageProgress]) -> Iterator[Wait]:
     for progress in (each for each in every if not each.ready):
         stage, status = _place(progress)
         text = {
@@ -55,24 +55,24 @@ def waits_of(every: list[Progress]) -> Iterator[Wait]:
         yield Wait(progress.sink, "stage", text, progress.sink, progress.since)
 
 
-def summary(progress: Progress) -> str:
+def summary(progress: StageProgress) -> str:
     if progress.ready:
         return f"ready at {progress.sink}"
     stage, status = _place(progress)
     return f"{'in error' if status == 'error' else status} at {progress.sink}'s stage {stage}"
 
 
-def _place(progress: Progress) -> tuple[str, str]:
+def _place(progress: StageProgress) -> tuple[str, str]:
     return next((item for item in progress.stages.items() if item[1] != "complete"), ("", ""))
 
 
-def _move_on(progress: Progress, status: str) -> None:
+def _move_on(progress: StageProgress, status: str) -> None:
     if stage := _place(progress)[0]:
         progress.stages[stage] = status
     progress.ready = not stage
 
 
-def _follow(progress: Progress, event: Processed, time: str) -> None:
+def _follow(progress: StageProgress, event: Processed, time: str) -> None:
     stage, status = _place(progress)
     if event.stage == stage:
         if event.has_passed():

@@ -12,11 +12,11 @@ from xfer.base.times import moment
 from xfer.config.watch_filter import through_symlink
 from xfer.formats.events import Failed
 from xfer.fs.paths import lies_in
-from xfer.observe.log.file_query import Query
-from xfer.observe.log.search import Log, Step
-from xfer.observe.trace.file_history import Episode, History
+from xfer.observe.log.file_query import FileQuery
+from xfer.observe.log.search import LoggedEvent, SearchableLog
+from xfer.observe.trace.file_history import Episode, FileHistory
 from xfer.observe.trace.history_search import histories_of, pruned_before
-from xfer.observe.trace.node_context import Context, has_contents
+from xfer.observe.trace.node_context import NodeContext, has_contents
 from xfer.observe.trace.result import Story
 from xfer.observe.trace.sentences import tell
 from xfer.observe.trace.undelivered_first import unfinished
@@ -41,9 +41,9 @@ def stories(
     """
     if limit < 1:
         raise UsageError("the limit must be at least 1.")
-    text, log = os.fsencode(query), Log(home, logs)
-    context = Context(log, None if logs else home)
-    asked = Query(through_symlink(context.config.watches, text), log)
+    text, log = os.fsencode(query), SearchableLog(home, logs)
+    context = NodeContext(log, None if logs else home)
+    asked = FileQuery(through_symlink(context.config.watches, text), log)
     histories = histories_of(asked, log, limit)
     before = cache(lambda: pruned_before(log))
     if not (asked.shipment or asked.digest):
@@ -79,13 +79,13 @@ def stories(
 
 
 def _with_unsent(
-    asked: Query,
-    log: Log,
-    context: Context,
-    logged: list[History],
+    asked: FileQuery,
+    log: SearchableLog,
+    context: NodeContext,
+    logged: list[FileHistory],
     limit: int,
     before: Callable[[], str],
-) -> list[History]:
+) -> list[FileHistory]:
     """Add the files that the log does not know. Past the limit, delivered ones make way."""
 
     def is_recent(status: os.stat_result) -> bool:
@@ -95,7 +95,7 @@ def _with_unsent(
     found = (pair for pair in context.originals(asked, logged) if is_recent(pair[1]))
     newest = heapq.nlargest(_MOST_ORIGINALS, found, key=lambda pair: pair[1].st_ctime_ns)
     here, origin = {history.source: history for history, _ in newest}, context.config.name
-    first: list[History] = []
+    first: list[FileHistory] = []
     if len(logged) >= limit and here:  # The search stopped early, so the log may know more.
         statuses = {history.source: status for history, status in newest}
         here = {source: here[source] for source in unfinished(asked, log, origin, statuses)[:limit]}
@@ -112,7 +112,7 @@ def _with_unsent(
     return list({(each.origin, each.source, each.path): each for each in ranked}.values())[:limit]
 
 
-def _unlisted(origin: str, directory: bytes, error: OSError) -> History:
+def _unlisted(origin: str, directory: bytes, error: OSError) -> FileHistory:
     failed = Failed(b"", directory, f"cannot list it: {cause(error)}")
-    step = Step(moment(time.time_ns() // 1000), origin, failed)
-    return History(origin, directory, b"", [Episode([step])])
+    step = LoggedEvent(moment(time.time_ns() // 1000), origin, failed)
+    return FileHistory(origin, directory, b"", [Episode([step])])

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.observe.log.file_query import Query
-from xfer.observe.log.search import Log, Needle
+from xfer.observe.log.file_query import FileQuery
+from xfer.observe.log.search import SearchableLog, SearchTerm
 
 
 def unfinished(
-    query: Query, log: Log, origin: str, originals: Mapping[bytes, os.stat_result]
+    query: FileQuery, log: SearchableLog, origin: str, originals: Mapping[bytes, os.stat_result]
 ) -> list[bytes]:
     """Those of the origin's files that some sink lacks as they are now. The unsent come first."""
     newest: dict[bytes, ev.File] = {}
@@ -23,7 +23,7 @@ def unfinished(
     names = {file.shipment for file in newest.values()}
     sinks: dict[str, tuple[str, ...]] = {}
     holders: dict[str, ev.Holders] = {}
-    for step in log.steps(list(map(Needle.of_id, names)), _is_plan_or_release, key="shipment"):
+    for step in log.steps(list(map(SearchTerm.of_id, names)), _is_plan_or_release, key="shipment"):
         if isinstance(step.event, ev.Planned):
             sinks[step.event.shipment] = step.event.to
         elif isinstance(step.event, ev.Released):

@@ -11,16 +11,16 @@ from xfer.base.units import format_duration
 from xfer.config.model import Watch
 from xfer.formats import events as ev
 from xfer.fs import paths
-from xfer.observe.log.search import Step
+from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace import notice_sentences
-from xfer.observe.trace.file_history import Episode, History
-from xfer.observe.trace.node_context import Context
+from xfer.observe.trace.file_history import Episode, FileHistory
+from xfer.observe.trace.node_context import NodeContext
 from xfer.observe.trace.result import Wait
 
 _SETTLE_S = 5.0  # The least that a watch takes by default.
 
 
-def waits_of(history: History, context: Context) -> list[Wait]:
+def waits_of(history: FileHistory, context: NodeContext) -> list[Wait]:
     newest, holders = history.of_newest(), history.holders()
     watched = context.watched(history)
     waits = [w for e in newest if not e.is_closed() for w in _while_open(history, e, holders)]
@@ -42,7 +42,7 @@ def waits_of(history: History, context: Context) -> list[Wait]:
     return _as_decided(history, waits, status, context)
 
 
-def _while_open(history: History, episode: Episode, holders: list[str]) -> Iterator[Wait]:
+def _while_open(history: FileHistory, episode: Episode, holders: list[str]) -> Iterator[Wait]:
     plan, origin = episode.first(ev.Planned), history.origin
     if plan is None:
         return
@@ -104,9 +104,9 @@ def _on_its_way(origin: str, episode: Episode, plan: ev.Planned, sink: str) -> I
         yield Wait(origin, "queue", text, sink, own.time)
 
 
-def _last_words(episode: Episode, sink: str) -> dict[str, Step]:
+def _last_words(episode: Episode, sink: str) -> dict[str, LoggedEvent]:
     """Each node's, on the copy for this sink. Saying the same again does not count."""
-    last: dict[str, Step] = {}
+    last: dict[str, LoggedEvent] = {}
     for step in episode.steps:
         event, before = step.event, last.get(step.node)
         if step.node == sink:  # One that cannot deliver still answers what it holds.
@@ -130,7 +130,7 @@ def _gist(event: ev.Event) -> object:
     return event
 
 
-def _at_relay(step: Step, sink: str, has_passed_on: bool) -> Wait | None:
+def _at_relay(step: LoggedEvent, sink: str, has_passed_on: bool) -> Wait | None:
     match step.event:
         case ev.Holds(packets=packets, stuck=stuck) if packets:
             why = ", to which it has no live route" if stuck else ""
@@ -153,7 +153,7 @@ def _has_lost(event: ev.Event) -> bool:
     return is_empty or isinstance(event, ev.Dropped)
 
 
-def _on_disk(step: Step, sink: str) -> Wait:
+def _on_disk(step: LoggedEvent, sink: str) -> Wait:
     text = f"for the disk that was loaded there to be carried towards {sink}"
     return Wait(step.node, "disk", text, sink, step.time)
 
@@ -164,7 +164,7 @@ def _retry(origin: str, episode: Episode, sink: str) -> Wait:
     return Wait(origin, "retry", f"to be sent again to {sink}{why}", sink, episode.steps[-1].time)
 
 
-def _once_closed(history: History, episode: Episode, context: Context) -> Iterator[Wait]:
+def _once_closed(history: FileHistory, episode: Episode, context: NodeContext) -> Iterator[Wait]:
     origin, plan, kept = history.origin, episode.first(ev.Planned), episode.first(ev.Kept)
     if not (said := episode.said(ev.Released)) or episode.is_deleted():
         return
@@ -201,7 +201,7 @@ def _once_closed(history: History, episode: Episode, context: Context) -> Iterat
         yield Wait(origin, "delay", text, since=held)
 
 
-def _held_since(history: History) -> str:
+def _held_since(history: FileHistory) -> str:
     """A delay runs from when the rule came to hold, or else from the last sink's receipt."""
     times = [
         moment(released.satisfied_us) if released.satisfied_us else step.time
@@ -220,7 +220,7 @@ def _is_another(episode: Episode, now: os.stat_result) -> bool:
     return episode.is_deleted() or paths.fingerprint(then)[1:3] != paths.fingerprint(now)[1:3]
 
 
-def _before_shipping(history: History, watch: Watch, status: os.stat_result) -> Iterator[Wait]:
+def _before_shipping(history: FileHistory, watch: Watch, status: os.stat_result) -> Iterator[Wait]:
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
     what = "a newer version lies" if history.of_newest() else "it lies"
     where = f"{what} in the watched {show(watch.dir)}"
@@ -248,7 +248,7 @@ def _before_shipping(history: History, watch: Watch, status: os.stat_result) -> 
 
 
 def _as_decided(
-    history: History, waits: list[Wait], status: os.stat_result | None, context: Context
+    history: FileHistory, waits: list[Wait], status: os.stat_result | None, context: NodeContext
 ) -> list[Wait]:
     """An operator's decisions come first. Only the log of the node that they are for has them."""
     origin, first = history.origin, []
@@ -272,7 +272,9 @@ def _as_decided(
     return first + waits
 
 
-def _is_on_route(history: History, wait: Wait, node: str, peer: str, context: Context) -> bool:
+def _is_on_route(
+    history: FileHistory, wait: Wait, node: str, peer: str, context: NodeContext
+) -> bool:
     """Whether the link between the two is the one that the file would take next."""
     if wait.node == peer:
         return wait.sink is not None and (node == wait.sink or peer == history.origin)

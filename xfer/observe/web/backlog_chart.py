@@ -15,17 +15,17 @@ class Sample(Struct, array_like=True):
     waiting: dict[str, int]
 
 
-class Span(Struct):
+class ChartSpan(Struct):
     title: str
     step_s: int
     samples: deque[Sample]
 
 
-class Backlog:
+class BacklogChart:
     def __init__(self) -> None:
         self._spans = [
-            Span("15 minutes", STEP_S, deque(maxlen=180)),
-            Span("24 hours", 240, deque(maxlen=360)),
+            ChartSpan("15 minutes", STEP_S, deque(maxlen=180)),
+            ChartSpan("24 hours", 240, deque(maxlen=360)),
         ]
 
     @property

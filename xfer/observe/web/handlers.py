@@ -12,10 +12,10 @@ from msgspec import json
 
 from xfer.observe import metrics
 from xfer.observe.status.snapshot import REASONS, Snapshot
-from xfer.observe.web.backlog_chart import STEP_S, Backlog
-from xfer.observe.web.http_server import Refusal, Response
+from xfer.observe.web.backlog_chart import STEP_S, BacklogChart
+from xfer.observe.web.http_server import HttpError, Response
 from xfer.observe.web.search_queue import SearchQueue
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 T = TypeVar("T")
 
@@ -29,11 +29,14 @@ _FRESH_S = 1.0  # However many ask, the cores take one snapshot in this time.
 _PATIENCE_S, _POLL_S = 5.0, 0.02
 
 
-class Site:
-    def __init__(self, station: Station, secret: str) -> None:
+class PageHandlers:
+    def __init__(self, runtime: NodeRuntime, secret: str) -> None:
         self._prefix = f"/{secret}"
-        self._lookout, self._on_cores_thread = station.lookout, station.loop.from_another_thread
-        self._searches, self._backlog = SearchQueue(station.home.path), Backlog()
+        self._status_collector, self._on_cores_thread = (
+            runtime.status_collector,
+            runtime.loop.from_another_thread,
+        )
+        self._searches, self._backlog = SearchQueue(runtime.home.path), BacklogChart()
         self._snapshot: asyncio.Task[Snapshot] | None = None
         self._stale_at_s = 0.0
         self._answers: dict[str, Response] = {}  # From that snapshot.
@@ -61,7 +64,7 @@ class Site:
         if path == "/api/trace":
             return Response(await self._searches.run(query.get("q", "")))
         if path not in self._views:
-            raise Refusal(HTTPStatus.NOT_FOUND, "There is no such page.")
+            raise HttpError(HTTPStatus.NOT_FOUND, "There is no such page.")
         snapshot = await self._fresh_snapshot()
         if path not in self._answers:
             self._answers[path] = self._views[path](snapshot)
@@ -74,12 +77,12 @@ class Site:
                 "This address has expired, or lacks its secret. The address changes whenever the "
                 "node starts, and `xfer status` prints the new one."
             )
-            raise Refusal(HTTPStatus.FORBIDDEN, text)
+            raise HttpError(HTTPStatus.FORBIDDEN, text)
         return path[length:]
 
     async def keep_history(self) -> None:
         while True:
-            self._backlog.add(await self._from_cores(self._lookout.snapshot))
+            self._backlog.add(await self._from_cores(self._status_collector.snapshot))
             await asyncio.sleep(STEP_S)
 
     async def _fresh_snapshot(self) -> Snapshot:
@@ -88,11 +91,11 @@ class Site:
         try:
             return await asyncio.wait_for(asyncio.shield(self._snapshot), _PATIENCE_S)
         except TimeoutError:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The node does not answer.") from None
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "The node does not answer.") from None
 
     async def _ask(self) -> Snapshot:
         """Just as `xfer status` asks, so that the same things are first measured anew."""
-        answer = await self._from_cores(self._lookout.ask)
+        answer = await self._from_cores(self._status_collector.ask)
         while not answer.is_done:
             await asyncio.sleep(_POLL_S)
         self._stale_at_s, self._answers = time.monotonic() + _FRESH_S, {}

@@ -44,12 +44,12 @@ class Response(Struct):
     status: HTTPStatus = HTTPStatus.OK
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: HTTPStatus, text: str) -> None:
         self.response = Response(f"{text}\n".encode(), "text/plain; charset=utf-8", status)
 
 
-class Server:
+class HttpServer:
     def __init__(
         self,
         address: Address,
@@ -100,7 +100,7 @@ class Server:
                 async with asyncio.timeout(_PATIENCE_S):
                     head = await self._read_head(connection)
                 response = await self._answer(*self._parse(head))
-            except Refusal as refusal:
+            except HttpError as refusal:
                 response = refusal.response
             async with asyncio.timeout(_PATIENCE_S):
                 await self._loop.sock_sendall(connection, _head_of(response))
@@ -114,7 +114,7 @@ class Server:
         while (end := head.find(b"\r\n\r\n")) < 0:
             if len(head) >= HEAD_BYTES:
                 status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
-                raise Refusal(status, f"A request may be {HEAD_BYTES:,} bytes long.")
+                raise HttpError(status, f"A request may be {HEAD_BYTES:,} bytes long.")
             if head:
                 await asyncio.sleep(0.05)  # Or a client could wake us for every byte.
             if not (more := await self._loop.sock_recv(connection, HEAD_BYTES - len(head))):
@@ -124,17 +124,17 @@ class Server:
 
     def _parse(self, head: str) -> tuple[str, dict[str, str]]:
         if not (request := _REQUEST.match(head)):
-            raise Refusal(HTTPStatus.BAD_REQUEST, "That is not an HTTP/1 request.")
+            raise HttpError(HTTPStatus.BAD_REQUEST, "That is not an HTTP/1 request.")
         method, path, query = request.groups("")
         if method != "GET":
-            raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "The page is read-only. Use GET.")
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "The page is read-only. Use GET.")
         # A site can point its own name at 127.0.0.1, and a browser would then let it read us.
         hosts = [re.sub(r":\d+$", "", host).strip("[]") for host in _values(head, "host")]
         if self.is_local and not (len(hosts) == 1 and _is_loopback(hosts[0])):
-            raise Refusal(HTTPStatus.FORBIDDEN, "Ask for this page as localhost or 127.0.0.1.")
+            raise HttpError(HTTPStatus.FORBIDDEN, "Ask for this page as localhost or 127.0.0.1.")
         is_from_other_site = set(_values(head, "sec-fetch-site")) - {"same-origin", "none"}
         if is_from_other_site and not path.endswith("/"):
-            raise Refusal(HTTPStatus.FORBIDDEN, "Other sites may link only to the page itself.")
+            raise HttpError(HTTPStatus.FORBIDDEN, "Other sites may link only to the page itself.")
         return path, dict(parse_qsl(query, errors="surrogateescape"))
 
 

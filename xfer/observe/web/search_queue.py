@@ -11,7 +11,7 @@ from http import HTTPStatus
 from pathlib import Path
 from subprocess import PIPE
 
-from xfer.observe.web.http_server import Refusal
+from xfer.observe.web.http_server import HttpError
 
 _QUERY_BYTES = 4096
 _WAITING = 4
@@ -27,9 +27,11 @@ class SearchQueue:
         query = text.encode(errors="surrogateescape")
         if not 0 < len(query) <= _QUERY_BYTES or b"\0" in query:
             limit = f"of up to {_QUERY_BYTES:,} bytes"
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"Give a path, glob or digest {limit}.")
+            raise HttpError(HTTPStatus.BAD_REQUEST, f"Give a path, glob or digest {limit}.")
         if self._waiting >= _WAITING:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "Other searches are running. Try again.")
+            raise HttpError(
+                HTTPStatus.SERVICE_UNAVAILABLE, "Other searches are running. Try again."
+            )
         self._waiting += 1
         try:
             async with self._turn:
@@ -51,5 +53,5 @@ class SearchQueue:
                 await process.wait()
         if process.returncode:
             text = "The search did not finish. Narrow it, or run `xfer trace`."
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, text)
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, text)
         return found

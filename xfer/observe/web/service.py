@@ -6,15 +6,15 @@ from bus.link.address import Address
 from xfer.base.actions import Report
 from xfer.base.errors import explain
 from xfer.observe.web import secret_url
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 
-class Page:
-    def __init__(self, station: Station) -> None:
-        self._station = station
+class PageService:
+    def __init__(self, runtime: NodeRuntime) -> None:
+        self._runtime = runtime
         self._address: Address | None = None
         self._stop: Callable[[], None] = lambda: None
-        secret_url.withdraw_url(station.home.path)  # An earlier run may have served the page.
+        secret_url.withdraw_url(runtime.home.path)  # An earlier run may have served the page.
 
     def serve_at(self, address: Address | None) -> None:
         """A port that is taken is no reason to move no data, so this only says so."""
@@ -22,7 +22,7 @@ class Page:
             return
         self._stop()
         self._address, self._stop = None, lambda: None
-        secret_url.withdraw_url(self._station.home.path)
+        secret_url.withdraw_url(self._runtime.home.path)
         if address is None:
             return
         try:
@@ -30,17 +30,17 @@ class Page:
         except OSError as error:
             fix = "Mend that" if error.filename else "Change `web`"
             text = f"cannot serve the page on {address}: {explain(error)}. {fix}, and reload."
-        self._station.on_report(Report("note", text))
+        self._runtime.on_report(Report("note", text))
 
     def _start(self, address: Address) -> str:
         """Return what to tell the operator. Others may read that, so it lacks the secret."""
-        from xfer.observe.web.handlers import Site
-        from xfer.observe.web.http_server import Server
+        from xfer.observe.web.handlers import PageHandlers
+        from xfer.observe.web.http_server import HttpServer
 
-        home = self._station.home.path
+        home = self._runtime.home.path
         secret = secret_url.new_secret()
-        site = Site(self._station, secret)
-        server = Server(address, site.answer, site.keep_history)
+        site = PageHandlers(self._runtime, secret)
+        server = HttpServer(address, site.answer, site.keep_history)
         try:
             secret_url.publish_url(home, f"http://{server.address}/{secret}/")
         except OSError:

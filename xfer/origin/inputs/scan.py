@@ -15,7 +15,7 @@ from xfer.base.actions import Report
 from xfer.base.errors import XferError, show
 from xfer.formats.events import Failed, Skipped
 from xfer.fs import paths, unfinished_files
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.originals import Original, Place, Root, advice, ancestors, find_roots
 from xfer.origin.release import delete
 
@@ -28,18 +28,16 @@ _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 Problem = Failed | Skipped
 Look = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
 # What to do with other programs' unfinished files: treat them like any other, list them in
-# `Found.unfinished`, or give a problem for each.
+# `ScanBatch.unfinished`, or give a problem for each.
 Unfinished = Literal["take", "list", "report"]
 
 
-class Found(Struct):
+class ScanBatch(Struct):
     """Either files and symlinks, or directories."""
 
     originals: list[Original]
     problems: list[Problem]
-    unfinished: list[
-        Original
-    ] = []  # Other programs' files, if the scanner is to leave those out.
+    unfinished: list[Original] = []  # Other programs' files, if the scanner is to leave those out.
 
 
 class Scanner:
@@ -60,10 +58,10 @@ class Scanner:
         self._narrow_to(set(only or ()))
         self._lots = self._in_lots(chain.from_iterable(map(self._walk, roots)))
 
-    def next(self) -> Found | None:
+    def next(self) -> ScanBatch | None:
         return next(self._lots, None)
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[ScanBatch]:
         return self._lots
 
     def _narrow_to(self, only: set[bytes]) -> None:
@@ -78,8 +76,8 @@ class Scanner:
                 for child, above in pairwise(levels):
                     self._only.setdefault(above, set()).add(os.path.basename(child))
 
-    def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[Found]:
-        files, directories = Found([], []), Found([], [])
+    def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[ScanBatch]:
+        files, directories = ScanBatch([], []), ScanBatch([], [])
         count = file_names = directory_names = 0
         most = LOT_FILES // 8  # Small at first, so that the sink starts early.
         for item in items:
@@ -102,10 +100,10 @@ class Scanner:
                 )
             if is_full or count >= most or file_names > LOT_NAME_BYTES:
                 yield files
-                files, count, file_names, most = Found([], []), 0, 0, min(2 * most, LOT_FILES)
+                files, count, file_names, most = ScanBatch([], []), 0, 0, min(2 * most, LOT_FILES)
             if is_full:
                 yield self._spared(directories)
-                directories, directory_names = Found([], []), 0
+                directories, directory_names = ScanBatch([], []), 0
         yield files
         yield self._spared(directories)
 
@@ -122,7 +120,7 @@ class Scanner:
             return unfinished_files.by_control_file(source)
         return program
 
-    def _leave(self, original: Original, program: str, found: Found) -> None:
+    def _leave(self, original: Original, program: str, found: ScanBatch) -> None:
         self._has_met_transfer |= unfinished_files.is_transfer(program)
         if original.kind == "directory":
             return
@@ -138,7 +136,7 @@ class Scanner:
             reason = f"it is a temporary file of {program}"
             found.problems.append(Skipped(original.path, original.source, reason))
 
-    def _spared(self, directories: Found) -> Found:
+    def _spared(self, directories: ScanBatch) -> ScanBatch:
         """rsync makes directories long before it fills them, and fails if they have gone."""
         if self._has_met_transfer and self._unfinished == "report":
             for directory in directories.originals:
@@ -266,25 +264,25 @@ def report_of(problem: Problem) -> Report:
     return Report("problem", f"{show(problem.source)}: {problem.reason}")
 
 
-def roots_of(job: Job) -> tuple[list[Root], list[Failed]]:
+def roots_of(job: SendJob) -> tuple[list[Root], list[Failed]]:
     arguments = [path + b"/." for path in job.paths] if job.listed else job.paths
     roots, failures = find_roots(arguments, job.into, job.move)
     return [*roots, *job.roots], failures
 
 
-def unfinished_for(job: Job) -> Unfinished:
+def unfinished_for(job: SendJob) -> Unfinished:
     """A copy harms no other program, so it takes everything, as `cp -r` would."""
     return "report" if job.move else "take"
 
 
-def scanner_for(job: Job, roots: Sequence[Root], home: bytes) -> Scanner:
+def scanner_for(job: SendJob, roots: Sequence[Root], home: bytes) -> Scanner:
     if not (job.rules or job.listed):
         return Scanner(roots, home, on_unfinished=unfinished_for(job))
-    from xfer.origin.inputs.send.filtered_scan import Filtered, Listed
+    from xfer.origin.inputs.send.filtered_scan import FilesFromScanner, FilteredScanner
 
-    return (Listed if job.listed else Filtered)(job, roots, home)
+    return (FilesFromScanner if job.listed else FilteredScanner)(job, roots, home)
 
 
-def measure(job: Job, home: bytes) -> int:
+def measure(job: SendJob, home: bytes) -> int:
     scanner = scanner_for(job, roots_of(job)[0], home)
     return sum(original.size for found in scanner for original in found.originals)

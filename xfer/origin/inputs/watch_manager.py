@@ -13,42 +13,47 @@ from xfer.config.model import Config, Watch
 from xfer.formats.events import Released
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.release.writer_evidence import FileClocks
-from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipper import Shipper
 
 if TYPE_CHECKING:  # A one-off send imports none of these.
-    from xfer.ledger.indexes.notice_deliveries import Deliveries
-    from xfer.ledger.indexes.watched_versions import Versions
-    from xfer.origin.inputs.watch.directory_identity import Identity
-    from xfer.origin.inputs.watch.scanner import Looker
+    from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+    from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
+    from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity
+    from xfer.origin.inputs.watch.scanner import WatchScanner
     from xfer.origin.inputs.watch.watcher import Watcher
 
 
-class Watches:
+class WatchManager:
     def __init__(
         self,
         home: Home,
-        keeper: Keeper,
+        ledger_store: LedgerStore,
         shipper: Shipper,
-        leftovers: Leftovers,
+        recovered: RecoveredShipments,
         file_clocks: FileClocks,
         topic_of: Callable[[tuple[str, ...]], Topic],
         clock: Clock,
         ids: Ids,
         emit: Emit,
     ) -> None:
-        self._home, self._keeper, self._shipper, self._leftovers = home, keeper, shipper, leftovers
+        self._home, self._ledger_store, self._shipper, self._recovered = (
+            home,
+            ledger_store,
+            shipper,
+            recovered,
+        )
         self._topic_of, self._clock, self._ids, self._emit = topic_of, clock, ids, emit
         self._file_clocks = file_clocks
-        self._decisions = keeper.ledger.decisions
+        self._decisions = ledger_store.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
-        self._directories: dict[bytes, Identity] = {}  # As first seen since a reload.
+        self._directories: dict[bytes, DirectoryIdentity] = {}  # As first seen since a reload.
         self._configured: tuple[Watch, ...] = ()
         self.symlink_troubles: dict[bytes, str] = {}  # Why each `dir` cannot be followed.
-        self._versions: Versions | None = None
-        self._record: Deliveries | None = None
+        self._versions: WatchedVersionsIndex | None = None
+        self._record: NoticeDeliveriesIndex | None = None
 
     def __iter__(self) -> Iterator["Watcher"]:
         return iter(self._watchers.values())
@@ -102,46 +107,50 @@ class Watches:
                 self._start(
                     identity, watch, config, heirs.get(identity) or self._watcher_for(watch)
                 )
-        leftovers, self._leftovers.of_watches = self._leftovers.of_watches, []
-        for known in leftovers:
+        recovered, self._recovered.of_watches = self._recovered.of_watches, []
+        for known in recovered:
             self._restore(known)
 
-    def looker(self, watch: Watch, config: Config) -> "Looker":
-        from xfer.ledger.indexes.watched_versions import Versions
-        from xfer.origin.inputs.watch.scanner import Looker
-        from xfer.origin.inputs.watch.unseen_writers import Unseen, needs_evidence
+    def scanner(self, watch: Watch, config: Config) -> "WatchScanner":
+        from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
+        from xfer.origin.inputs.watch.scanner import WatchScanner
+        from xfer.origin.inputs.watch.unseen_writers import UnseenWriters, needs_evidence
 
         if self._versions is None:
-            self._versions = Versions(self._home.index, self._keeper.log)
-        self._versions.check_against(self._leftovers.open_at_start)
+            self._versions = WatchedVersionsIndex(self._home.index, self._ledger_store.log)
+        self._versions.check_against(self._recovered.open_at_start)
         marks = self._decisions.marks.copy()
         if not watch.notice:
-            looker = Looker(watch, config, bytes(self._home.path), self._versions, marks)
+            scanner = WatchScanner(watch, config, bytes(self._home.path), self._versions, marks)
             if needs_evidence(watch):
-                looker.unseen = Unseen(watch, self._keeper, self._file_clocks)
-            return looker
-        from xfer.ledger.indexes.notice_deliveries import Deliveries
-        from xfer.origin.inputs.notice.lifecycle import NoticeLooker
+                scanner.unseen = UnseenWriters(watch, self._ledger_store, self._file_clocks)
+            return scanner
+        from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+        from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle
 
-        record = self._record = self._record or Deliveries(self._home.index, self._keeper.log)
-        return NoticeLooker(watch, config, bytes(self._home.path), self._versions, marks, record)
+        record = self._record = self._record or NoticeDeliveriesIndex(
+            self._home.index, self._ledger_store.log
+        )
+        return NoticeLifecycle(watch, config, bytes(self._home.path), self._versions, marks, record)
 
     def _watcher_for(self, watch: Watch) -> "Watcher":
         from xfer.origin.inputs.watch.watcher import Watcher
 
         if not watch.notice:
-            return Watcher(self._shipper, self._keeper.ledger, self._clock, self._emit)
-        from xfer.origin.inputs.notice.watcher import Intake
+            return Watcher(self._shipper, self._ledger_store.ledger, self._clock, self._emit)
+        from xfer.origin.inputs.notice.watcher import NoticeWatcher
 
-        return Intake(self._shipper, self._keeper.ledger, self._clock, self._ids, self._emit)
+        return NoticeWatcher(
+            self._shipper, self._ledger_store.ledger, self._clock, self._ids, self._emit
+        )
 
     def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
         retired = self._decisions.retired.keys()
         left = watch.without(retired)
         is_paused = self.is_paused(watch) or not left.to
-        looker = self.looker(left, config.without(retired))
-        looker.directories = self._directories
-        watcher.configure(identity, self._topic_of(watch.to), left, looker, is_paused)
+        scanner = self.scanner(left, config.without(retired))
+        scanner.directories = self._directories
+        watcher.configure(identity, self._topic_of(watch.to), left, scanner, is_paused)
         self._watchers[identity] = watcher
 
     def _restore(self, known: OpenShipment) -> None:
@@ -149,13 +158,13 @@ class Watches:
         sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
         others = (watcher for watcher in self if _goes_on(watcher.watch, directory, sinks))
         if heir := self._watchers.get(plan.watch) or next(others, None):
-            cargo = self._leftovers.cargo_of(known)
-            order = heir.adopt(plan, cargo, known.packed.files if known.packed else 0)
+            packer = self._recovered.packer_of(known)
+            order = heir.adopt(plan, packer, known.packed.files if known.packed else 0)
             order.topic, order.satisfied_us = known.topic, known.satisfied_us
             self._shipper.restore(order, known)
         else:
             reason = "its watch was changed or removed"
-            holders = self._keeper.ledger.holders_of(known)
+            holders = self._ledger_store.ledger.holders_of(known)
             released = Released(plan.shipment, cancelled=reason, holders=holders)
             self._emit(Post(known.topic, [released]))
 

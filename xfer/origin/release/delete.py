@@ -57,7 +57,7 @@ class _TooFresh(Exception):
         self.reason, self.age_s, self.has_changed = reason, age_s, has_changed
 
 
-class Freeing(Struct, frozen=True, kw_only=True):
+class FreeRequest(Struct, frozen=True, kw_only=True):
     """How the originals of one shipment are to be freed."""
 
     shipment: str
@@ -88,7 +88,7 @@ class _Content(Struct, gc=False):
         return self.algorithm.of_file(fd, 0, self.status.st_size) == self.digest
 
 
-class Freed(Struct):
+class FreeResult(Struct):
     deleted: Ranges = field(default_factory=Ranges)
     changed: list[Kept] = []  # These have a new version to ship.
     kept: list[Kept] = []
@@ -111,7 +111,7 @@ class Freer:
         self._clocks = clocks
         self._ctimes: _Ctimes = {}
 
-    def free(self, freeing: Freeing, readings: dict[int, Reading]) -> Freed:
+    def free(self, freeing: FreeRequest, readings: dict[int, Reading]) -> FreeResult:
         _freeing_now.add(id_of(freeing.shipment).encode())
         try:
             return _Sweep(freeing, self._ctimes, self._clocks).free(readings)
@@ -140,14 +140,14 @@ class _Sweep:
     """The freeing of one shipment's originals."""
 
     def __init__(
-        self, freeing: Freeing, ctimes: _Ctimes, clocks: writer_evidence.FileClocks
+        self, freeing: FreeRequest, ctimes: _Ctimes, clocks: writer_evidence.FileClocks
     ) -> None:
         self._freeing, self._ctimes, self._clocks = freeing, ctimes, clocks
         self._shipment, self._algorithm = freeing.shipment, freeing.algorithm
-        self._freed = Freed()
+        self._freed = FreeResult()
 
-    def free(self, readings: dict[int, Reading]) -> Freed:
-        barriers: dict[int, durable.Barrier] = {}
+    def free(self, readings: dict[int, Reading]) -> FreeResult:
+        barriers: dict[int, durable.SyncBarrier] = {}
         by_parent = groupby(readings, lambda i: os.path.dirname(readings[i].original.source))
         for parent, group in by_parent:
             left = list(group)
@@ -155,7 +155,7 @@ class _Sweep:
                 with durable.opened(parent, durable.DIRECTORY) as fd:
                     device, directory = os.fstat(fd).st_dev, _Directory(fd, parent, self._clocks)
                     if device not in barriers:
-                        barriers[device] = durable.Barrier(fd)
+                        barriers[device] = durable.SyncBarrier(fd)
                     for index in left:
                         self._free_one(directory, index, readings[index])
                     barriers[device].add(fd)
@@ -166,7 +166,7 @@ class _Sweep:
         # Or a power cut could bring back a private name that the log calls deleted.
         for barrier in barriers.values():
             try:
-                durable.Barrier.wait(barrier)
+                durable.SyncBarrier.wait(barrier)
             except OSError:  # The fault may lie in anybody's data on that disk.
                 for parent in {os.path.dirname(r.original.source) for r in readings.values()}:
                     with suppress(OSError):
@@ -395,7 +395,7 @@ def _dispose(names: _Names, content: _Content, check: Callable[[], None]) -> Non
             raise _Differs
 
     if names.target:
-        checks = move.Checks(check, check_copy)
+        checks = move.MoveChecks(check, check_copy)
         move.move(names.directory, names.private, names.target, content.status, checks)
     else:
         os.unlink(names.private, dir_fd=names.directory)

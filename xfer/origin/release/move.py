@@ -15,7 +15,7 @@ from xfer.fs.paths import CARRIED_MODE
 _STRIDE = 4 << 20
 
 
-class Checks(NamedTuple):
+class MoveChecks(NamedTuple):
     """The original may change while it is copied. Each of these raises if it has."""
 
     original: Callable[[], None]
@@ -23,7 +23,7 @@ class Checks(NamedTuple):
 
 
 def move(
-    directory: int, private: bytes, target: bytes, read: os.stat_result, checks: Checks
+    directory: int, private: bytes, target: bytes, read: os.stat_result, checks: MoveChecks
 ) -> None:
     parent, name = os.path.split(target)
     durable.make_directories(Path(os.fsdecode(parent)))
@@ -54,7 +54,7 @@ def _copy(
     there: int,
     name: bytes,
     read: os.stat_result,
-    checks: Checks,
+    checks: MoveChecks,
 ) -> None:
     """To another file system. It shows there only when whole, synced and known to be unchanged."""
     directory, private = source
@@ -83,7 +83,7 @@ def _copy(
     durable.sync(there)
 
 
-def _copy_content(original: int, copy: int, size: int, checks: Checks) -> None:
+def _copy_content(original: int, copy: int, size: int, checks: MoveChecks) -> None:
     """It checks as it goes, so that a writer who comes does not have to wait for long."""
     for start, end, is_hole in sparse.spans(original, 0, size):
         if not is_hole:

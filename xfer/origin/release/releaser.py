@@ -27,25 +27,25 @@ from xfer.formats.events import (
 )
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.origin.originals import Original, Reading
-from xfer.origin.release.delete import Freed, Freeing, Freer
+from xfer.origin.release.delete import Freer, FreeRequest, FreeResult
 from xfer.origin.release.locks_and_permissions import UNDELETED
-from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipment import Observer, Shipment
 
 
 class Releaser:
     def __init__(
         self,
-        end_leg: Callable[[Shipment, str], None],
+        end_transfer: Callable[[Shipment, str], None],
         forget: Callable[[Shipment], None],
         read: Callable[[Shipment], None],
-        leftovers: Leftovers,
+        recovered: RecoveredShipments,
         freer: Freer,
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._end_leg, self._forget, self._leftovers = end_leg, forget, leftovers
+        self._end_transfer, self._forget, self._recovered = end_transfer, forget, recovered
         self._covered, self._clock, self._emit = covered, clock, emit
         self._read, self._freer = read, freer
         self._in_grace: dict[Shipment, None] = {}
@@ -78,7 +78,7 @@ class Releaser:
 
     def do_without(self, shipment: Shipment, sink: str) -> None:
         """The sink is done with it, whatever it has confirmed."""
-        self._end_leg(shipment, sink)
+        self._end_transfer(shipment, sink)
         self.review(shipment)
 
     def ship_anew(self, shipment: Shipment, reason: str) -> None:
@@ -89,7 +89,7 @@ class Releaser:
         order = shipment.order
         if shipment.is_closed:
             return
-        if shipment.legs:
+        if shipment.transfers:
             self._log_answers(shipment)
             self._watch_grace(shipment)
         elif not shipment.given_up:
@@ -97,7 +97,7 @@ class Releaser:
         elif shipment.name and order.plan.packets > 1:
             # Left open, so that the sink keeps its pieces for the next send.
             shipment.is_closed = True
-            self._leftovers.keep(order.topic, order.plan)
+            self._recovered.keep(order.topic, order.plan)
             self._with_originals(shipment, lambda _: self._finish(shipment))
         else:
             self.close(shipment, f"gave up on {', '.join(shipment.given_up)}")
@@ -134,9 +134,12 @@ class Releaser:
             return
         shipment.is_closed = True
         self._in_grace.pop(shipment, None)
-        order, skipped = shipment.order, () if cancelled else (*shipment.retired, *shipment.legs)
-        for sink in list(shipment.legs):
-            self._end_leg(shipment, sink)
+        order, skipped = (
+            shipment.order,
+            () if cancelled else (*shipment.retired, *shipment.transfers),
+        )
+        for sink in list(shipment.transfers):
+            self._end_transfer(shipment, sink)
         if not shipment.name:
             self._finish(shipment)
             return
@@ -162,7 +165,7 @@ class Releaser:
         order, outcome, source = shipment.order, shipment.outcome, shipment.readings
         covered = self._covered(order.observer) if released.delete else []
 
-        freeing = Freeing(
+        freeing = FreeRequest(
             shipment=shipment.name,
             algorithm=ALGORITHMS[order.plan.algorithm],
             least_age_s=order.release.least_age_s,
@@ -173,16 +176,16 @@ class Releaser:
 
         restored: list[str] = []  # Of the sinks that the release relies on.
 
-        def free() -> tuple[dict[int, Reading], Freed]:
+        def free() -> tuple[dict[int, Reading], FreeResult]:
             # The news of a restore often comes right behind the receipts that it voids.
             restored.extend(sink for sink in released.holders if sink in shipment.doubted)
             if restored:
-                return {}, Freed()
+                return {}, FreeResult()
             every = source if isinstance(source, list) else source()
             readings = {index: every[index] for index in released.delete}
             return readings, self._freer.free(freeing, readings)
 
-        def freed(result: tuple[dict[int, Reading], Freed]) -> None:
+        def freed(result: tuple[dict[int, Reading], FreeResult]) -> None:
             readings, done = result
             for sink in restored:
                 shipment.report_doubt(sink)
@@ -199,7 +202,7 @@ class Releaser:
 
         def failed(error: Exception) -> None:
             self._cannot_recall(shipment, error)
-            freed(({}, Freed()))
+            freed(({}, FreeResult()))
 
         if released.delete:
             self._emit(Work("free", free, freed, failed))
@@ -217,7 +220,7 @@ class Releaser:
     def _log_answers(self, shipment: Shipment) -> None:
         """So that a watch sends again what a sink did not take, and waits for no other sink."""
         plan = shipment.order.plan
-        done = tuple(sink for sink in plan.to if sink not in shipment.legs)
+        done = tuple(sink for sink in plan.to if sink not in shipment.transfers)
         done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
         # A sink that the watch has gained since will get nothing from this shipment either.
         done += () if plan.beside or plan.growing else shipment.left_out()
@@ -248,9 +251,9 @@ class Releaser:
         return (is_over or shipment.is_hurried) and shipment.is_rule_met()
 
     def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
-        source, cargo = shipment.readings, shipment.order.cargo
+        source, packer = shipment.readings, shipment.order.packer
         if shipment.packed is None:
-            then(cargo.originals())
+            then(packer.originals())
         elif isinstance(source, list):
             then([reading.original for reading in source])
         else:

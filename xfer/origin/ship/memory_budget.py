@@ -6,7 +6,7 @@ FILES_IN_MEMORY = 20_000
 _FEW_FILES = 2  # A shipment of so few is no smaller without them.
 
 
-class Burden:
+class MemoryBudget:
     def __init__(self) -> None:
         self._shipments: dict[Shipment, None] = {}
         self._files = 0

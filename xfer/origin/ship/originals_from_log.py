@@ -12,8 +12,8 @@ from xfer.fs.paths import KINDS, status_from
 from xfer.ledger.fold import OpenShipment, events_in
 from xfer.ledger.log.log_files import LogFiles
 from xfer.origin.originals import Original, Place, Reading, Root
-from xfer.origin.ship.packing import Bundle, Cargo, Cutter, Made
-from xfer.origin.ship.set_packing import Group, SetCargo
+from xfer.origin.ship.packing import BuiltPacket, LargeFilePacker, Packer, SmallFilePacker
+from xfer.origin.ship.set_packing import PacketGroup, SetPacker
 
 NOWHERE = Place(Root(b"", b""), 0o777, frozenset())
 _LOST = "the log has lost some of its files' lines, so they are sent anew"
@@ -37,7 +37,7 @@ def readings(log: LogFiles, shipment: OpenShipment) -> list[Reading]:
     return [Reading(_original(f.source, f.path, f.status), bytes.fromhex(f.digest)) for f in found]
 
 
-def listed(log: LogFiles, shipment: OpenShipment) -> SetCargo:
+def listed(log: LogFiles, shipment: OpenShipment) -> SetPacker:
     """A watch's atomic set, read or not."""
     plan, origin = shipment.plan, shipment.topic.origin
     batches = log.after(Chain(shipment.topic, origin), Position(shipment.since[origin]))
@@ -47,10 +47,10 @@ def listed(log: LogFiles, shipment: OpenShipment) -> SetCargo:
     originals = [_original(line.source, line.path, line.status) for line in own]
     if len(originals) != plan.set_files:
         raise XferError(_LOST)
-    return SetCargo([Group(originals)], shipment.packed.digest if shipment.packed else None)
+    return SetPacker([PacketGroup(originals)], shipment.packed.digest if shipment.packed else None)
 
 
-def cargo(log: LogFiles, shipment: OpenShipment) -> Cargo:
+def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
     """Of a set, only once it is packed."""
     plan, digest = shipment.plan, shipment.packed.digest if shipment.packed else None
     if plan.set_files:
@@ -58,7 +58,7 @@ def cargo(log: LogFiles, shipment: OpenShipment) -> Cargo:
     if plan.packets > 1:
         original = _original(plan.source, plan.path, plan.status)
         original.known_digest = bytes.fromhex(plan.known_digest)
-        return Cutter(original, plan.growing, digest)
+        return LargeFilePacker(original, plan.growing, digest)
     return _LoggedBundle(log, shipment)
 
 
@@ -73,9 +73,9 @@ class _LoggedBundle:
     def payload_bytes(self, number: int) -> int:
         return self._packed.size
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         originals = [reading.original for reading in readings(self._log, self._shipment)]
-        bundle = Bundle(originals, self._shipment.plan.growing, self._packed.digest)
+        bundle = SmallFilePacker(originals, self._shipment.plan.growing, self._packed.digest)
         return bundle.make(header, key, number, utc_us)
 
 
@@ -86,20 +86,20 @@ class _LoggedSet:
         assert shipment.packed is not None
         self._log, self._shipment = log, shipment
         self._mean_bytes = shipment.packed.size // shipment.plan.packets
-        self._cargo: SetCargo | None = None
+        self._packer: SetPacker | None = None
 
     def originals(self) -> list[Original]:
         return []
 
     def payload_bytes(self, number: int) -> int:
-        cargo = self._cargo
-        return cargo.payload_bytes(number) if cargo else self._mean_bytes
+        packer = self._packer
+        return packer.payload_bytes(number) if packer else self._mean_bytes
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
-        self._cargo = self._cargo or listed(self._log, self._shipment)
-        made = self._cargo.make(header, key, number, utc_us)
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
+        self._packer = self._packer or listed(self._log, self._shipment)
+        made = self._packer.make(header, key, number, utc_us)
         if made.header.is_seal():
-            self._cargo = None
+            self._packer = None
         return made
 
 

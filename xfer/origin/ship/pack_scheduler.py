@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from xfer.origin.ship.shipment import Shipment
-from xfer.origin.ship.sink_transfer import Leg
+from xfer.origin.ship.sink_transfer import SinkTransfer
 
 _AHEAD_BYTES = 96 << 20  # Shared among the sinks, down to a third each.
 _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packets too.
@@ -13,44 +13,44 @@ _LEAST_WEIGHT = 1 << 20  # So that the bound on bytes bounds the number of packe
 
 class _Line:
     def __init__(self) -> None:
-        self.legs: dict[Shipment, Leg] = {}
+        self.transfers: dict[Shipment, SinkTransfer] = {}
         self.wanting: list[Shipment] = []  # A heap, which may still list the finished.
         self.ahead_bytes: Counter[int] = Counter()  # By priority.
         self.making = 0
 
 
-class Lineup:
+class PackScheduler:
     def __init__(self) -> None:
         self._lines: dict[str, _Line] = {}
 
     def sinks(self) -> list[str]:
         return list(self._lines)
 
-    def legs_to(self, sink: str) -> list[tuple[Shipment, Leg]]:
-        return list(self._lines[sink].legs.items()) if sink in self._lines else []
+    def transfers_to(self, sink: str) -> list[tuple[Shipment, SinkTransfer]]:
+        return list(self._lines[sink].transfers.items()) if sink in self._lines else []
 
-    def add(self, shipment: Shipment, leg: Leg) -> None:
-        self._lines.setdefault(leg.sink, _Line()).legs[shipment] = leg
+    def add(self, shipment: Shipment, transfer: SinkTransfer) -> None:
+        self._lines.setdefault(transfer.sink, _Line()).transfers[shipment] = transfer
 
     def remove(self, shipment: Shipment, sink: str) -> None:
-        del self._lines[sink].legs[shipment]
+        del self._lines[sink].transfers[shipment]
 
-    def update(self, shipment: Shipment, leg: Leg) -> None:
-        if leg.is_ready() and not leg.is_listed:
-            leg.is_listed = True
-            heapq.heappush(self._lines[leg.sink].wanting, shipment)
+    def update(self, shipment: Shipment, transfer: SinkTransfer) -> None:
+        if transfer.is_ready() and not transfer.is_listed:
+            transfer.is_listed = True
+            heapq.heappush(self._lines[transfer.sink].wanting, shipment)
 
-    def in_turn(self, sink: str) -> Iterator[tuple[Shipment, Leg]]:
+    def in_turn(self, sink: str) -> Iterator[tuple[Shipment, SinkTransfer]]:
         """The first that is ready, again and again, for as long as there is room."""
         wanting = self._lines[sink].wanting
         while wanting and self.has_room(sink, shipment := wanting[0]):
-            leg = shipment.legs.get(sink)
-            if leg and leg.is_ready():
-                yield shipment, leg
+            transfer = shipment.transfers.get(sink)
+            if transfer and transfer.is_ready():
+                yield shipment, transfer
                 continue
             heapq.heappop(wanting)
-            if leg:
-                leg.is_listed = False
+            if transfer:
+                transfer.is_listed = False
 
     def has_room(self, sink: str, shipment: Shipment) -> bool:
         """What is less urgent takes no room from it."""
@@ -58,11 +58,11 @@ class Lineup:
         ahead = sum(size for level, size in levels if level >= shipment.priority)
         return ahead < _AHEAD_BYTES // min(len(self._lines), 3)
 
-    def begin_making(self, shipment: Shipment, leg: Leg, number: int) -> None:
-        weight = max(shipment.order.cargo.payload_bytes(number), _LEAST_WEIGHT)
-        leg.start(number, weight)
-        self._lines[leg.sink].ahead_bytes[shipment.priority] += weight
-        self._lines[leg.sink].making += 1
+    def begin_making(self, shipment: Shipment, transfer: SinkTransfer, number: int) -> None:
+        weight = max(shipment.order.packer.payload_bytes(number), _LEAST_WEIGHT)
+        transfer.start(number, weight)
+        self._lines[transfer.sink].ahead_bytes[shipment.priority] += weight
+        self._lines[transfer.sink].making += 1
 
     def end_making(self, sink: str) -> None:
         self._lines[sink].making -= 1
@@ -73,9 +73,9 @@ class Lineup:
 
     def reorder(self, priorities: dict[Shipment, int]) -> None:
         for shipment, priority in priorities.items():
-            for sink, leg in shipment.legs.items():
-                self.give_back(shipment, sink, sum(leg.out.values()))
-                self._lines[sink].ahead_bytes[priority] += sum(leg.out.values())
+            for sink, transfer in shipment.transfers.items():
+                self.give_back(shipment, sink, sum(transfer.out.values()))
+                self._lines[sink].ahead_bytes[priority] += sum(transfer.out.values())
             shipment.rank = (-priority, *shipment.rank[1:])
         for line in self._lines.values() if priorities else ():
             heapq.heapify(line.wanting)
@@ -86,6 +86,6 @@ class Lineup:
     def has_more_for(self, sink: str, now_s: float) -> bool:
         """Whether more packets, or a question, are about to be queued for it."""
         line = self._lines.get(sink, _Line())
-        is_due = any(leg.is_due(now_s) for leg in line.legs.values())
+        is_due = any(transfer.is_due(now_s) for transfer in line.transfers.values())
         has_room = bool(line.wanting) and self.has_room(sink, line.wanting[0])
         return line.making > 0 or has_room or is_due

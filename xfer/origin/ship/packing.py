@@ -21,7 +21,7 @@ from xfer.formats import event_lines
 from xfer.formats.events import Failed, Planned
 from xfer.formats.packet import digests, manifest, pieces_digest
 from xfer.formats.packet.digests import Hasher
-from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, Writer
+from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header, Holes
 from xfer.fs import durable, filesystems, linux, sparse
 from xfer.fs.paths import CARRIED_MODE, fingerprint, status_text, tick_of
@@ -37,7 +37,7 @@ class HasChanged(XferError):
         super().__init__("it changed while it was being sent")
 
 
-class Terms(Struct, frozen=True):
+class ShipmentSettings(Struct, frozen=True):
     """What the shipments of one send have in common."""
 
     topic: Topic
@@ -91,7 +91,7 @@ class Contents(Struct):
     spare: list[Original] = []  # The manifest had no room for their attributes.
 
 
-class Made(Struct):
+class BuiltPacket(Struct):
     header: Header
     manifest: Manifest
     jar: memoryview
@@ -99,14 +99,14 @@ class Made(Struct):
     is_hole: bool = False  # Then its manifest says everything.
 
 
-class Cargo(Protocol):
+class Packer(Protocol):
     """Makes the packets of one shipment. Only `make` may block."""
 
     def originals(self) -> list[Original]: ...
 
     def payload_bytes(self, number: int) -> int: ...
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made: ...
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket: ...
 
 
 def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
@@ -144,13 +144,13 @@ def packets_of(originals: Sequence[Original]) -> int:
     return max(1, -(-originals[0].size // PAYLOAD_BYTES)) if len(originals) == 1 else 1
 
 
-def cargo(originals: list[Original], growing: bool = False, fills_holes: bool = False) -> Cargo:
+def packer(originals: list[Original], growing: bool = False, fills_holes: bool = False) -> Packer:
     if originals[0].size > PAYLOAD_BYTES:
-        return Cutter(originals[0], growing, fills_holes=fills_holes)
-    return Bundle(originals, growing)
+        return LargeFilePacker(originals[0], growing, fills_holes=fills_holes)
+    return SmallFilePacker(originals, growing)
 
 
-class Bundle:
+class SmallFilePacker:
     """A shipment of one packet. A file that changes or cannot be read is left out of it."""
 
     def __init__(
@@ -165,10 +165,10 @@ class Bundle:
     def payload_bytes(self, number: int) -> int:
         return self._size
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         digest_of = header.digests().of
         name_bytes = sum(len(original.path) for original in self._originals)
-        writer = Writer(header, self._size, len(self._originals), name_bytes)
+        writer = PacketWriter(header, self._size, len(self._originals), name_bytes)
         contents = Contents("")
         _outwait_tick(max((o.status.st_ctime_ns for o in self._originals), default=0))
         _read_ahead(self._originals)
@@ -198,13 +198,13 @@ class Bundle:
         if self._digest is not None:
             if signed.digest.hex() != self._digest:
                 raise HasChanged
-            return Made(header, signed, jar)
+            return BuiltPacket(header, signed, jar)
         self._digest = contents.digest = signed.digest.hex()
         self._originals = [reading.original for reading in contents.readings]
-        return Made(header, signed, jar, _completed(contents, header, utc_us))
+        return BuiltPacket(header, signed, jar, _completed(contents, header, utc_us))
 
 
-class Cutter:
+class LargeFilePacker:
     """A shipment of one large file. It gets its last packet only if the file never changed."""
 
     def __init__(
@@ -228,7 +228,7 @@ class Cutter:
     def payload_bytes(self, number: int) -> int:
         return min(PAYLOAD_BYTES, self._original.size - number * PAYLOAD_BYTES)
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         if self._whole is None:
             _outwait_tick(self._original.status.st_ctime_ns)
             self._is_settled = _is_settled(self._original, utc_us)
@@ -249,7 +249,7 @@ class Cutter:
         signed, jar = writer.finish(header, key)
         if len(payload) < entry.length:
             jar = signed.hollow()
-        made = Made(header, signed, jar, is_hole=entry.holes == "only")
+        made = BuiltPacket(header, signed, jar, is_hole=entry.holes == "only")
         if is_last and self._digest is None:
             self._digest = signed.digest.hex()
             readings = [Reading(self._original, whole, self._is_settled)]
@@ -260,13 +260,13 @@ class Cutter:
 
     def _read_piece(
         self, header: Header, number: int, whole: Hasher
-    ) -> tuple[Header, Writer, Entry, memoryview]:
+    ) -> tuple[Header, PacketWriter, Entry, memoryview]:
         header = header.at_piece(number)
         entry = _entry(header, self._original)
         entry.offset, entry.length = number * PAYLOAD_BYTES, self.payload_bytes(number)
         is_hole = not self._fills_holes and _is_hole(self._original, entry)
         length = 0 if is_hole else entry.length
-        writer = Writer(header, length, 1, len(entry.path))
+        writer = PacketWriter(header, length, 1, len(entry.path))
         payload = writer.place(entry.name, length)
         status, entry.attributes = _read(self._original, payload, entry.offset)
         if not _is_as_planned(self._original, status, self._growing):

@@ -15,24 +15,24 @@ from xfer.formats.events import Deleted, Kept, Planned, Released
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs.paths import fingerprint, status_from
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import LogDamaged
 from xfer.origin.release import delete
 from xfer.origin.ship import originals_from_log
-from xfer.origin.ship.packing import Cargo
+from xfer.origin.ship.packing import Packer
 
 
-class Leftovers:
-    def __init__(self, keeper: Keeper, emit: Emit) -> None:
-        ledger, self._log, self._emit = keeper.ledger, keeper.log, emit
-        self._keeper, self._earlier = keeper, ledger.own_positions()
+class RecoveredShipments:
+    def __init__(self, ledger_store: LedgerStore, emit: Emit) -> None:
+        ledger, self._log, self._emit = ledger_store.ledger, ledger_store.log, emit
+        self._ledger_store, self._earlier = ledger_store, ledger.own_positions()
         self._own: list[OpenShipment] = []
         self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
         self._waiting: list[Callable[[], None]] | None = []
         self.of_watches: list[OpenShipment] = []
         self.open_at_start: set[str] | None = None  # Known once no damage holds up the ledger.
         self._decisions = ledger.decisions
-        self._unread_sets: dict[str, Cargo] = {}
+        self._unread_sets: dict[str, Packer] = {}
 
     def settle(self, then: Callable[[], None]) -> None:
         """Must come before any scan, which would miss a file left under its private name."""
@@ -45,30 +45,32 @@ class Leftovers:
 
     def _inspect_all(self) -> None:
         """If the log is damaged, nothing is taken up or cancelled before it is mended."""
-        if self._keeper.is_held():
-            self._keeper.after_mending(self._inspect_all)
+        if self._ledger_store.is_held():
+            self._ledger_store.after_mending(self._inspect_all)
             return
-        node = self._keeper.ledger.node
-        self.open_at_start = {each.plan.shipment for each in self._keeper.ledger.own_shipments()}
+        node = self._ledger_store.ledger.node
+        self.open_at_start = {
+            each.plan.shipment for each in self._ledger_store.ledger.own_shipments()
+        }
         self._own = [
             known
-            for known in self._keeper.ledger.own_shipments()
+            for known in self._ledger_store.ledger.own_shipments()
             if known.since[node] <= self._earlier.get(Chain(known.topic, node), Position()).stream
         ]
 
         def failed(error: Exception) -> None:
             if not isinstance(error, LogDamaged):
                 raise error
-            self._keeper.after_mending(self._inspect_all)
+            self._ledger_store.after_mending(self._inspect_all)
 
         self._emit(
             Work("free", lambda: list(map(self._inspect, self._own)), self._on_inspected, failed)
         )
 
-    def cargo_of(self, shipment: OpenShipment) -> Cargo:
+    def packer_of(self, shipment: OpenShipment) -> Packer:
         """For one of `of_watches`."""
         unread = self._unread_sets.pop(shipment.plan.shipment, None)
-        return unread or originals_from_log.cargo(self._log, shipment)
+        return unread or originals_from_log.packer(self._log, shipment)
 
     def keep(self, topic: Topic, plan: Planned) -> None:
         self._resumable.setdefault(plan.source, []).append((topic, plan))

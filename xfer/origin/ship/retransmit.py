@@ -9,15 +9,15 @@ from xfer.formats import events
 from xfer.origin.release.releaser import Releaser
 from xfer.origin.ship.set_packing import space_for, too_old
 from xfer.origin.ship.shipment import Shipment
-from xfer.origin.ship.sink_transfer import Leg
+from xfer.origin.ship.sink_transfer import SinkTransfer
 
 
-class Chaser:
+class Retransmitter:
     def __init__(
         self,
         name: str,
         releaser: Releaser,
-        clear_queue: Callable[[Shipment, Leg], None],
+        clear_queue: Callable[[Shipment, SinkTransfer], None],
         has_another_route: Callable[[str, set[str]], bool],
         clock: Clock,
         emit: Emit,
@@ -26,89 +26,99 @@ class Chaser:
         self._has_another_route, self._clock, self._emit = has_another_route, clock, emit
         self._too_large: dict[str, int] = {}  # By sink: the fewest bytes that have not fitted.
 
-    def on_due(self, shipment: Shipment, leg: Leg) -> None:
+    def on_due(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         now_s = self._clock.now_s
-        if leg.decide_at_s is not None and leg.decide_at_s <= now_s:
-            self._decide(leg)
-        if leg.ask_at_s is not None and leg.ask_at_s <= now_s:
-            self.ask(shipment, leg)
+        if transfer.decide_at_s is not None and transfer.decide_at_s <= now_s:
+            self._decide(transfer)
+        if transfer.ask_at_s is not None and transfer.ask_at_s <= now_s:
+            self.ask(shipment, transfer)
 
-    def on_word(self, shipment: Shipment, author: str, event: events.Event) -> Leg | None:
+    def on_word(self, shipment: Shipment, author: str, event: events.Event) -> SinkTransfer | None:
         """From a sink or a relay. Returns the leg that it may have changed."""
         sink = event.sink if isinstance(event, events.Holds | events.Dropped) else author
-        leg, order = shipment.legs.get(sink), shipment.order
+        transfer, order = shipment.transfers.get(sink), shipment.order
         if not isinstance(event, events.Unknown):
-            if leg:
-                self._on_answer(shipment, leg, author, event)
-        elif leg:
+            if transfer:
+                self._on_answer(shipment, transfer, author, event)
+        elif transfer:
             self._on_unknown(shipment, sink)
         elif not (shipment.is_closed or author in order.plan.to):
             # A relay has missed the plan. Its word must not have anything delivered twice.
             self._emit(Post(order.topic, [order.plan]))
-        return leg
+        return transfer
 
-    def ask(self, shipment: Shipment, leg: Leg) -> None:
-        self._emit(Post(shipment.order.topic, [leg.ask(shipment.name, self._clock.utc_us)]))
+    def ask(self, shipment: Shipment, transfer: SinkTransfer) -> None:
+        self._emit(Post(shipment.order.topic, [transfer.ask(shipment.name, self._clock.utc_us)]))
 
-    def ask_before_resuming(self, shipment: Shipment, leg: Leg) -> None:
+    def ask_before_resuming(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         plan = shipment.order.plan
-        if plan.resumes and (plan.set_files or not leg.is_hollow):
-            leg.is_paused = True
-            self.ask(shipment, leg)
+        if plan.resumes and (plan.set_files or not transfer.is_hollow):
+            transfer.is_paused = True
+            self.ask(shipment, transfer)
 
-    def ask_if_short_of_room(self, shipment: Shipment, leg: Leg) -> None:
+    def ask_if_short_of_room(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         """Before a leg's first packet. Once a sink has lacked room, only small ones go unasked."""
-        too_large = self._too_large.get(leg.sink)
-        if too_large is None or leg.had_room or leg.gone or leg.out or not leg.is_ready():
+        too_large = self._too_large.get(transfer.sink)
+        if (
+            too_large is None
+            or transfer.had_room
+            or transfer.gone
+            or transfer.out
+            or not transfer.is_ready()
+        ):
             return
-        if (size := _space_needed(shipment, leg)) > too_large // 2:
-            leg.needs = size
-            self.ask(shipment, leg)
+        if (size := _space_needed(shipment, transfer)) > too_large // 2:
+            transfer.needs = size
+            self.ask(shipment, transfer)
 
-    def withdraw(self, shipment: Shipment, legs: list[Leg]) -> None:
+    def withdraw(self, shipment: Shipment, transfers: list[SinkTransfer]) -> None:
         assert shipment.packed is not None
-        for leg in legs:
-            self._clear_queue(shipment, leg)
-            leg.withdraw(shipment.packed.files)
-            self.ask(shipment, leg)
+        for transfer in transfers:
+            self._clear_queue(shipment, transfer)
+            transfer.withdraw(shipment.packed.files)
+            self.ask(shipment, transfer)
 
-    def _on_answer(self, shipment: Shipment, leg: Leg, author: str, event: events.Event) -> None:
-        order, sink, now_s = shipment.order, leg.sink, self._clock.now_s
+    def _on_answer(
+        self, shipment: Shipment, transfer: SinkTransfer, author: str, event: events.Event
+    ) -> None:
+        order, sink, now_s = shipment.order, transfer.sink, self._clock.now_s
         if isinstance(event, events.Holds) and order.plan.set_files and not event.sets:
             order.observer.troubled(sink, too_old(author))
-        if leg.needs and author == sink and isinstance(event, events.Holds | events.Fits):
-            leg.needs, leg.had_room = 0, True
+        if transfer.needs and author == sink and isinstance(event, events.Holds | events.Fits):
+            transfer.needs, transfer.had_room = 0, True
             self._too_large.pop(sink, None)
         match event:
-            case events.Holds() if leg.withdrawn:
-                if leg.is_turned_down(author, event, now_s):
+            case events.Holds() if transfer.withdrawn:
+                if transfer.is_turned_down(author, event, now_s):
                     self._releaser.do_without(shipment, sink)
-            case events.Lacks() | events.Rechecked() if leg.withdrawn:
-                self.ask(shipment, leg)
+            case events.Lacks() | events.Rechecked() if transfer.withdrawn:
+                self.ask(shipment, transfer)
             case events.Holds():
-                if spared := leg.on_holds(author, event, now_s):
-                    order.observer.progressed(sink, sum(map(order.cargo.payload_bytes, spared)))
-                if leg.decide_at_s == now_s:
-                    self._decide(leg)
-            case events.Lacks() if leg.is_hollow:
-                order.observer.progressed(sink, -sum(map(order.cargo.payload_bytes, leg.gone)))
-                self._clear_queue(shipment, leg)
-                leg.send_in_full()
-                self.ask_before_resuming(shipment, leg)
+                if spared := transfer.on_holds(author, event, now_s):
+                    order.observer.progressed(sink, sum(map(order.packer.payload_bytes, spared)))
+                if transfer.decide_at_s == now_s:
+                    self._decide(transfer)
+            case events.Lacks() if transfer.is_hollow:
+                order.observer.progressed(
+                    sink, -sum(map(order.packer.payload_bytes, transfer.gone))
+                )
+                self._clear_queue(shipment, transfer)
+                transfer.send_in_full()
+                self.ask_before_resuming(shipment, transfer)
             case events.Rechecked(bad=bad):
-                leg.lose(bad)
-                leg.in_full |= bad if order.plan.set_files else Ranges()
+                transfer.lose(bad)
+                transfer.in_full |= bad if order.plan.set_files else Ranges()
                 order.observer.progressed(sink, 0)
-            case events.Waiting(reason=reason, needs=needs) if needs > 0 and not leg.withdrawn:
+            case events.Waiting(reason=reason, needs=needs) if needs > 0 and not transfer.withdrawn:
                 self._too_large[sink] = min(needs, self._too_large.get(sink, needs))
-                self._clear_queue(shipment, leg)
-                leg.wait_for_room(_space_needed(shipment, leg) or needs, now_s)
+                self._clear_queue(shipment, transfer)
+                transfer.wait_for_room(_space_needed(shipment, transfer) or needs, now_s)
                 order.observer.troubled(sink, reason)
             case events.Fits():
-                leg.is_paused = True
-                self.ask(shipment, leg)
+                transfer.is_paused = True
+                self.ask(shipment, transfer)
             case events.Waiting(reason=reason) | events.Dropped(reason=reason):
-                leg.pause(now_s)
+                transfer.pause(now_s)
                 if author != order.topic.origin:  # What we drop ourselves is reported already.
                     order.observer.troubled(
                         sink, reason if author == sink else f"{author}: {reason}"
@@ -125,17 +135,23 @@ class Chaser:
         if not shipment.must_not_be_cancelled():
             self._releaser.ship_anew(shipment, f"{sink} does not know it, as after a restore")
             return
-        others = [leg for leg in shipment.legs.values() if leg.sink != sink and not leg.withdrawn]
+        others = [
+            transfer
+            for transfer in shipment.transfers.values()
+            if transfer.sink != sink and not transfer.withdrawn
+        ]
         self.withdraw(shipment, others)
         self._releaser.do_without(shipment, sink)
 
-    def _decide(self, leg: Leg) -> None:
-        leg.decide(self._name, self._has_another_route(leg.sink, leg.vias), self._clock)
+    def _decide(self, transfer: SinkTransfer) -> None:
+        transfer.decide(
+            self._name, self._has_another_route(transfer.sink, transfer.vias), self._clock
+        )
 
 
-def _space_needed(shipment: Shipment, leg: Leg) -> int:
+def _space_needed(shipment: Shipment, transfer: SinkTransfer) -> int:
     """At the leg's sink, or 0 if that is not known."""
     plan = shipment.order.plan
-    if leg.is_hollow or plan.asks or plan.answers:
+    if transfer.is_hollow or plan.asks or plan.answers:
         return 0
-    return plan.set_bytes if plan.set_files else space_for(shipment.order.cargo.originals())
+    return plan.set_bytes if plan.set_files else space_for(shipment.order.packer.originals())

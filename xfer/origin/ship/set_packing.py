@@ -17,25 +17,25 @@ from xfer.base.errors import XferError
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Failed, Listed, Planned
 from xfer.formats.packet import pieces_digest
-from xfer.formats.packet.jar import Writer
+from xfer.formats.packet.jar import PacketWriter
 from xfer.formats.packet.manifest import SET_LIMIT, SET_NAME_BYTES, Header
 from xfer.fs import durable
 from xfer.fs.paths import fingerprint, status_text
 from xfer.origin.originals import Original, advice
 from xfer.origin.ship import packing
-from xfer.origin.ship.packing import Contents, HasChanged, Made, Terms
+from xfer.origin.ship.packing import BuiltPacket, Contents, HasChanged, ShipmentSettings
 
 # A watch's set is cut again from its `listed` lines, and must come out the same in any version.
 _PART_FILES, _PART_NAME_BYTES = 1000, 192 << 10
 
 
-class Faulty(XferError):
+class FaultySet(XferError):
     def __init__(self, failures: list[Failed]) -> None:
         super().__init__("a file of its atomic set has changed, or cannot be read")
         self.failures = failures
 
 
-class Group(Struct):
+class PacketGroup(Struct):
     """Originals that share packets with no others, because the sinks need the same of them."""
 
     originals: list[Original]
@@ -53,26 +53,26 @@ def check_size(files: int, name_bytes: int) -> None:
 
 
 def make(
-    terms: Terms,
-    groups: Sequence[Group],
+    terms: ShipmentSettings,
+    groups: Sequence[PacketGroup],
     sinks: tuple[str, ...],
     compare: tuple[str, ...] = (),
     notice: bool = False,
-) -> tuple[Planned, "SetCargo"]:
+) -> tuple[Planned, "SetPacker"]:
     """The plan and cargo of an order. With `notice`, the last original shows last, and stays.
 
     A directory must follow all that it holds. A watch's set must be a single group.
     """
     originals = [original for group in groups for original in group.originals]
     check_size(len(originals), sum([len(original.path) for original in originals]))
-    cargo, first = SetCargo(groups), originals[0]
-    listing = sha256(repr(cargo.starts).encode())
+    packer, first = SetPacker(groups), originals[0]
+    listing = sha256(repr(packer.starts).encode())
     for original in originals:
         original.has_holes()  # The plan's reservation depends on it.
         listing.update(b"%b\0%d:%d:%d:%d\0" % (original.path, *fingerprint(original.status)))
     plan = structs.replace(
         terms.plan(originals, sinks, compare),
-        packets=cargo.starts[-1] + 1,
+        packets=packer.starts[-1] + 1,
         path=first.path,
         source=first.source,
         status=status_text(first.status),
@@ -81,14 +81,14 @@ def make(
         needs_bytes=max((space_for(_lacked(groups, sink)) for sink in compare), default=0),
         notice=notice,
         listing=listing.hexdigest(),
-        needs={sink: needed for sink in compare if (needed := cargo.lacked_by(sink))},
+        needs={sink: needed for sink in compare if (needed := packer.lacked_by(sink))},
     )
-    return plan, cargo
+    return plan, packer
 
 
-def listed(plan: Planned, cargo: packing.Cargo) -> list[Listed]:
+def listed(plan: Planned, packer: packing.Packer) -> list[Listed]:
     """Goes into the log with the plan, so that a watch's set outlives the process."""
-    originals = cargo.originals() if plan.set_files and plan.watch else []
+    originals = packer.originals() if plan.set_files and plan.watch else []
     return [Listed(plan.shipment, o.path, o.source, status_text(o.status)) for o in originals]
 
 
@@ -114,20 +114,20 @@ def faults_in(
 class _Part(Struct):
     first: int
     originals: list[Original]
-    cargo: packing.Cargo
+    packer: packing.Packer
     lacked_by: tuple[str, ...]
 
 
-class SetCargo:
+class SetPacker:
     """Raises Faulty, which names every original at fault, rather than leave one out."""
 
-    def __init__(self, groups: Sequence[Group], digest: str | None = None) -> None:
+    def __init__(self, groups: Sequence[PacketGroup], digest: str | None = None) -> None:
         self._originals: list[Original] = []
         self._parts: list[_Part] = []
         for group in groups:
             for together in packing.in_lots(group.originals, _PART_FILES, _PART_NAME_BYTES):
-                cargo = packing.cargo(together)
-                self._parts.append(_Part(len(self._originals), together, cargo, group.lacked_by))
+                packer = packing.packer(together)
+                self._parts.append(_Part(len(self._originals), together, packer, group.lacked_by))
                 self._originals += together
         counts = (packing.packets_of(part.originals) for part in self._parts)
         self.starts = [0, *accumulate(counts)]  # The first packet of each part, and the seal.
@@ -147,32 +147,32 @@ class SetCargo:
         if number == self.starts[-1]:
             return 0
         at = bisect_right(self.starts, number) - 1
-        return self._parts[at].cargo.payload_bytes(number - self.starts[at])
+        return self._parts[at].packer.payload_bytes(number - self.starts[at])
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         if self._failures:  # More packets were asked for before the first failure was known.
-            raise Faulty(self._failures)
+            raise FaultySet(self._failures)
         try:
             while self._pieces.count < number:  # No sink needs these, but the seal does.
                 self._make_part(header, key, self._pieces.count, utc_us)
             if number < self.starts[-1]:
                 return self._make_part(header, key, number, utc_us)
             return self._seal(header, key, number)
-        except Faulty as error:
+        except FaultySet as error:
             found = [*faults_in(self._originals, self._notice(header)), *error.failures]
             self._failures = list({failure.source: failure for failure in found}.values())
-            raise Faulty(self._failures) from None
+            raise FaultySet(self._failures) from None
 
-    def _make_part(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def _make_part(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         at = bisect_right(self.starts, number) - 1
         part, start = self._parts[at], self.starts[at]
         count = self.starts[at + 1] - start
         header = structs.replace(header, packet=start, first=part.first, pieces=count)
         try:
-            made = part.cargo.make(header, key, number - start, utc_us)
+            made = part.packer.make(header, key, number - start, utc_us)
         except (OSError, XferError) as error:
             found = faults_in(part.originals, self._notice(header))
-            raise Faulty(found or [o.failed(advice(error)) for o in part.originals]) from None
+            raise FaultySet(found or [o.failed(advice(error)) for o in part.originals]) from None
         if contents := made.contents:
             _check_whole(contents)
             pairs = zip(contents.readings, part.originals, strict=True)
@@ -184,13 +184,13 @@ class SetCargo:
         self._pieces.add(number, pieces_digest.record_in_set(number, made.manifest.text))
         return made
 
-    def _seal(self, header: Header, key: SecretKey, number: int) -> Made:
+    def _seal(self, header: Header, key: SecretKey, number: int) -> BuiltPacket:
         self._check(self._originals, header)
         header = structs.replace(
             header, packet=number, first=header.set_files, pieces_digest=self._pieces.hexdigest()
         )
-        signed, jar = Writer(header, 0, 0, 0).finish(header, key)
-        made = Made(header, signed, jar, is_hole=True)
+        signed, jar = PacketWriter(header, 0, 0, 0).finish(header, key)
+        made = BuiltPacket(header, signed, jar, is_hole=True)
         if self._digest is None:
             self._digest, read, self._read = signed.digest.hex(), self._read, []
             readings = [reading for contents in read for reading in contents.readings]
@@ -202,13 +202,13 @@ class SetCargo:
 
     def _check(self, originals: list[Original], header: Header) -> None:
         if failures := faults_in(originals, self._notice(header), opens=False):
-            raise Faulty(failures)
+            raise FaultySet(failures)
 
     def _notice(self, header: Header) -> Original | None:
         return self._originals[-1] if header.notice else None
 
 
-def _lacked(groups: Sequence[Group], sink: str) -> list[Original]:
+def _lacked(groups: Sequence[PacketGroup], sink: str) -> list[Original]:
     return [original for group in groups if sink in group.lacked_by for original in group.originals]
 
 
@@ -223,4 +223,4 @@ def _check_whole(contents: Contents) -> None:
         *(original.failed("its attributes do not fit a manifest") for original in contents.spare),
     ]
     if failures:
-        raise Faulty(failures)
+        raise FaultySet(failures)

@@ -14,8 +14,8 @@ from bus.streams import Topic
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
 from xfer.origin.originals import Original, Reading
-from xfer.origin.ship.packing import Cargo
-from xfer.origin.ship.sink_transfer import Leg
+from xfer.origin.ship.packing import Packer
+from xfer.origin.ship.sink_transfer import SinkTransfer
 
 
 class Outcome(Struct):
@@ -68,7 +68,7 @@ class Order(Struct, eq=False):
     observer: Observer
     topic: Topic
     plan: Planned  # Its name is given when it is first needed.
-    cargo: Cargo
+    packer: Packer
     release: Release
     files: int
     satisfied_us: int = 0  # When the rule came to hold, if it has.
@@ -81,7 +81,7 @@ class Shipment:
     def __init__(self, order: Order, priority: int, serial: int) -> None:
         self.order = order
         self.rank = (-priority, order.plan.rank, serial)
-        self.legs = {sink: Leg(order.plan, sink) for sink in order.plan.to}
+        self.transfers = {sink: SinkTransfer(order.plan, sink) for sink in order.plan.to}
         self.packed: Packed | None = None
         # In memory for a while. After that they are read back from the log, by a worker.
         self.readings: list[Reading] | Callable[[], list[Reading]] = []

@@ -20,19 +20,19 @@ from xfer.formats import events
 from xfer.formats.events import Changed, Packed, Reordered, Sent
 from xfer.formats.packet.manifest import header_of
 from xfer.ledger.fold import Fact, OpenShipment
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.originals import advice
 from xfer.origin.release.delete import Freer
 from xfer.origin.release.releaser import Releaser
 from xfer.origin.ship import originals_from_log, set_packing
-from xfer.origin.ship.memory_budget import Burden
-from xfer.origin.ship.pack_scheduler import Lineup
-from xfer.origin.ship.packing import HasChanged, Made
-from xfer.origin.ship.recovery import Leftovers
-from xfer.origin.ship.retransmit import Chaser
+from xfer.origin.ship.memory_budget import MemoryBudget
+from xfer.origin.ship.pack_scheduler import PackScheduler
+from xfer.origin.ship.packing import BuiltPacket, HasChanged
+from xfer.origin.ship.recovery import RecoveredShipments
+from xfer.origin.ship.retransmit import Retransmitter
 from xfer.origin.ship.shipment import Observer, Order, Shipment
-from xfer.origin.ship.sink_transfer import Leg
-from xfer.origin.ship.timer_queue import Agenda
+from xfer.origin.ship.sink_transfer import SinkTransfer
+from xfer.origin.ship.timer_queue import TimerQueue
 from xfer.transport.spool.queues import Queues
 
 _PARALLEL_FILES = 16  # A packet of so few is mostly read outside the interpreter lock.
@@ -43,9 +43,9 @@ class Shipper:
     def __init__(
         self,
         key: SecretKey,
-        keeper: Keeper,
+        ledger_store: LedgerStore,
         queues: Queues,
-        leftovers: Leftovers,
+        recovered: RecoveredShipments,
         freer: Freer,
         has_another_route: Callable[[str, set[str]], bool],
         covered: Callable[[Observer], list[bytes]],
@@ -53,20 +53,30 @@ class Shipper:
         ids: Ids,
         emit: Emit,
     ) -> None:
-        self._key, self._keeper, self._queues, self._leftovers = key, keeper, queues, leftovers
+        self._key, self._ledger_store, self._queues, self._recovered = (
+            key,
+            ledger_store,
+            queues,
+            recovered,
+        )
         self._clock, self._ids, self._emit = clock, ids, emit
         self._releaser = Releaser(
-            self._end_leg, self._forget, self._read, leftovers, freer, covered, clock, emit
+            self._end_transfer, self._forget, self._read, recovered, freer, covered, clock, emit
         )
-        self._chaser = Chaser(
-            keeper.ledger.node, self._releaser, self._clear_queue, has_another_route, clock, emit
+        self._retransmitter = Retransmitter(
+            ledger_store.ledger.node,
+            self._releaser,
+            self._clear_queue,
+            has_another_route,
+            clock,
+            emit,
         )
         self._serials = itertools.count()
-        self._lineup = Lineup()
+        self._scheduler = PackScheduler()
         self._shipments: dict[Order, Shipment] = {}
         self._planned: dict[str, Shipment] = {}
-        self._agenda = Agenda(clock)
-        self._unread, self._in_memory = Burden(), Burden()
+        self._timers = TimerQueue(clock)
+        self._unread, self._in_memory = MemoryBudget(), MemoryBudget()
 
     def ship(self, order: Order) -> None:
         shipment = self._add(order, order.plan.priority)
@@ -80,33 +90,38 @@ class Shipper:
         shipment = self._planned[order.plan.shipment] = self._add(order, known.priority())
         shipment.packed, shipment.has_said_satisfied = known.packed, bool(known.satisfied_us)
         if known.packed:
-            shipment.readings = partial(originals_from_log.readings, self._keeper.log, known)
-        for sink, leg in list(shipment.legs.items()):
+            shipment.readings = partial(originals_from_log.readings, self._ledger_store.log, known)
+        for sink, transfer in list(shipment.transfers.items()):
             if sink in known.receipts:
                 shipment.on_receipt(sink, known.receipts[sink])
-                self._end_leg(shipment, sink)
+                self._end_transfer(shipment, sink)
                 continue
-            if sink in self._keeper.ledger.decisions.retired:
+            if sink in self._ledger_store.ledger.decisions.retired:
                 self._retire(shipment, sink)
                 continue
             if sink in known.lacking:
-                leg.send_in_full()
+                transfer.send_in_full()
             if sent := known.sent.get(sink):
-                leg.gone, leg.todo = sent.packets & leg.todo, leg.todo - sent.packets
-                leg.vias, leg.loaded_us = set(sent.via), sent.loaded_us
-            if sent and not leg.todo:  # There may be very many of these, so they take turns.
-                leg.disturbed(self._clock.now_s)
-                self._update(shipment, leg)
+                transfer.gone, transfer.todo = (
+                    sent.packets & transfer.todo,
+                    transfer.todo - sent.packets,
+                )
+                transfer.vias, transfer.loaded_us = set(sent.via), sent.loaded_us
+            if sent and not transfer.todo:  # There may be very many of these, so they take turns.
+                transfer.disturbed(self._clock.now_s)
+                self._update(shipment, transfer)
             elif sent or order.plan.packets > 1:
-                self._chaser.ask(shipment, leg)
-        for sink in self._keeper.ledger.doubts.of(known.topic.origin):
+                self._retransmitter.ask(shipment, transfer)
+        for sink in self._ledger_store.ledger.doubts.of(known.topic.origin):
             shipment.doubt(sink)
         self._releaser.review(shipment)
 
     def doubt(self, sink: str) -> None:
         for shipment in list(self._shipments.values()):
             shipment.doubt(sink)
-            if shipment.legs:  # A watch need not wait for those sinks to send to this one again.
+            if (
+                shipment.transfers
+            ):  # A watch need not wait for those sinks to send to this one again.
                 self._releaser.review(shipment)
 
     def open_gate(self, order: Order, sink: str) -> None:
@@ -114,9 +129,9 @@ class Shipper:
 
     def set_gate(self, order: Order, sink: str, is_closed: bool) -> None:
         shipment = self._shipments.get(order)
-        if shipment and sink in shipment.legs:
-            shipment.legs[sink].is_gated = is_closed
-            self._update(shipment, shipment.legs[sink])
+        if shipment and sink in shipment.transfers:
+            shipment.transfers[sink].is_gated = is_closed
+            self._update(shipment, shipment.transfers[sink])
 
     def order_of(self, name: str) -> Order | None:
         return self._planned[name].order if name in self._planned else None
@@ -128,7 +143,9 @@ class Shipper:
         """Stop it. What a watch's sinks may be delivering is left to their last word."""
         shipment = self._shipments[order]
         if shipment.must_not_be_cancelled():
-            self._chaser.withdraw(shipment, [g for g in shipment.legs.values() if not g.withdrawn])
+            self._retransmitter.withdraw(
+                shipment, [g for g in shipment.transfers.values() if not g.withdrawn]
+            )
         else:
             self._releaser.close(shipment, "by the operator")
 
@@ -137,28 +154,28 @@ class Shipper:
         changed = {s: new for s, new in wanted.items() if s.priority != new and not s.is_closed}
         for shipment, priority in changed.items():
             order = shipment.order
-            for sink in shipment.legs:
-                self._agenda.discard(shipment, sink)
+            for sink in shipment.transfers:
+                self._timers.discard(shipment, sink)
             if shipment.name:
                 self._emit(Post(order.topic, [Reordered(shipment.name, priority)]))
             else:
                 order.plan = structs.replace(order.plan, priority=priority)
-        self._lineup.reorder(changed)
+        self._scheduler.reorder(changed)
         for shipment in changed:
-            for leg in shipment.legs.values():
-                self._update(shipment, leg)
+            for transfer in shipment.transfers.values():
+                self._update(shipment, transfer)
 
     def retire(self, sink: str) -> None:
         """Wait for it no longer. That confirms nothing: only receipts free originals."""
-        for shipment, _ in self._lineup.legs_to(sink):
+        for shipment, _ in self._scheduler.transfers_to(sink):
             self._retire(shipment, sink)
             self._releaser.review(shipment)
 
     def retry(self) -> None:
-        for sink in self._lineup.sinks():
-            for shipment, leg in self._lineup.legs_to(sink):
-                leg.retry(self._clock.now_s)
-                self._update(shipment, leg)
+        for sink in self._scheduler.sinks():
+            for shipment, transfer in self._scheduler.transfers_to(sink):
+                transfer.retry(self._clock.now_s)
+                self._update(shipment, transfer)
 
     def cancel(self, order: Order, reason: str) -> None:
         if shipment := self._shipments.get(order):
@@ -169,10 +186,10 @@ class Shipper:
         self._releaser.review(self._shipments[order])
 
     def give_up(self, sink: str, observer: Observer) -> None:
-        for shipment, _ in self._lineup.legs_to(sink):
-            if shipment.order.observer is observer and sink in shipment.legs:
+        for shipment, _ in self._scheduler.transfers_to(sink):
+            if shipment.order.observer is observer and sink in shipment.transfers:
                 shipment.given_up.append(sink)
-                self._end_leg(shipment, sink)
+                self._end_transfer(shipment, sink)
                 self._releaser.review(shipment)
 
     def hurry(self, observer: Observer) -> None:
@@ -186,59 +203,63 @@ class Shipper:
         return not self._shipments
 
     def is_reading_for(self, sink: str) -> bool:
-        return self._lineup.is_making_for(sink)
+        return self._scheduler.is_making_for(sink)
 
     def has_more_for(self, sink: str) -> bool:
-        return self._lineup.has_more_for(sink, self._clock.now_s)
+        return self._scheduler.has_more_for(sink, self._clock.now_s)
 
     def disturbed(self, sink: str, by_relay: bool = False) -> None:
         """Something on the way to the sink has restarted or been cut off."""
-        for shipment, leg in self._lineup.legs_to(sink):
-            leg.disturbed(self._clock.now_s, by_relay)
-            self._update(shipment, leg)
+        for shipment, transfer in self._scheduler.transfers_to(sink):
+            transfer.disturbed(self._clock.now_s, by_relay)
+            self._update(shipment, transfer)
 
     def log_progress(self) -> None:
         """So that the next process does not send again what has gone."""
         for shipment in self._planned.values():
-            for leg in shipment.legs.values():
-                self._log_sent(shipment, leg)
+            for transfer in shipment.transfers.values():
+                self._log_sent(shipment, transfer)
 
     def tick(self) -> None:
-        for shipment, sink in self._agenda.take_due(self._clock.now_s):
-            if leg := shipment.legs.get(sink):
-                self._chaser.on_due(shipment, leg)
-                self._update(shipment, leg)
+        for shipment, sink in self._timers.take_due(self._clock.now_s):
+            if transfer := shipment.transfers.get(sink):
+                self._retransmitter.on_due(shipment, transfer)
+                self._update(shipment, transfer)
         self._releaser.tick()
 
     def pump(self) -> None:
-        sinks = self._lineup.sinks()
+        sinks = self._scheduler.sinks()
         for sink in sinks:
-            for shipment, leg in self._lineup.in_turn(sink):
+            for shipment, transfer in self._scheduler.in_turn(sink):
                 if shipment.order.is_at_hand:
-                    leg.is_gated = not shipment.order.is_at_hand(leg.todo.first())
-                if leg.is_ready():
+                    transfer.is_gated = not shipment.order.is_at_hand(transfer.todo.first())
+                if transfer.is_ready():
                     self._plan(shipment)  # One that resumes another must ask first.
-                    for each in shipment.legs.values():
-                        self._chaser.ask_if_short_of_room(shipment, each)
-                if leg.is_ready():
-                    self._make(shipment, leg.todo.first(), self._takers(shipment, leg.todo.first()))
+                    for each in shipment.transfers.values():
+                        self._retransmitter.ask_if_short_of_room(shipment, each)
+                if transfer.is_ready():
+                    self._make(
+                        shipment,
+                        transfer.todo.first(),
+                        self._takers(shipment, transfer.todo.first()),
+                    )
         # Only a sink that lags wants these. Once they are in the log, memory can let them go.
         if len(sinks) > 1 and (oldest := self._unread.excess()):
             self._read(oldest)
 
     def on_passed(self, passed: Passed) -> None:
         shipment = self._planned.get(passed.shipment)
-        leg = shipment.legs.get(passed.sink) if shipment else None
-        if not (shipment and leg and passed.number in leg.out):
+        transfer = shipment.transfers.get(passed.sink) if shipment else None
+        if not (shipment and transfer and passed.number in transfer.out):
             return
         order = shipment.order
-        self._lineup.give_back(shipment, leg.sink, leg.out[passed.number])
-        leg.loaded_us = max(leg.loaded_us, passed.loaded_us)
-        if leg.passed(passed.number, passed.via, self._clock.now_s):
-            order.observer.progressed(leg.sink, order.cargo.payload_bytes(passed.number))
-        if leg.unlogged >= _LOG_SENT_EVERY or not (leg.todo or leg.out):
-            self._log_sent(shipment, leg)
-        self._update(shipment, leg)
+        self._scheduler.give_back(shipment, transfer.sink, transfer.out[passed.number])
+        transfer.loaded_us = max(transfer.loaded_us, passed.loaded_us)
+        if transfer.passed(passed.number, passed.via, self._clock.now_s):
+            order.observer.progressed(transfer.sink, order.packer.payload_bytes(passed.number))
+        if transfer.unlogged >= _LOG_SENT_EVERY or not (transfer.todo or transfer.out):
+            self._log_sent(shipment, transfer)
+        self._update(shipment, transfer)
 
     def on_fact(self, fact: Fact) -> None:
         event = fact.event
@@ -253,49 +274,57 @@ class Shipper:
         elif isinstance(event, Packed) and fact.shipment:
             self._on_logged(shipment)
         elif not isinstance(event, events.OfOrigin) and (
-            leg := self._chaser.on_word(shipment, fact.author, event)
+            transfer := self._retransmitter.on_word(shipment, fact.author, event)
         ):
-            self._update(shipment, leg)
+            self._update(shipment, transfer)
 
     def _add(self, order: Order, priority: int) -> Shipment:
         shipment = self._shipments[order] = Shipment(order, priority, next(self._serials))
-        for leg in shipment.legs.values():
-            self._lineup.add(shipment, leg)
-            leg.is_gated = order.is_gated
-            self._update(shipment, leg)
+        for transfer in shipment.transfers.values():
+            self._scheduler.add(shipment, transfer)
+            transfer.is_gated = order.is_gated
+            self._update(shipment, transfer)
         return shipment
 
-    def _update(self, shipment: Shipment, leg: Leg) -> None:
+    def _update(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         """Call after any change to a leg, so that `pump` and `tick` need not search."""
-        if leg.sink not in shipment.legs:
+        if transfer.sink not in shipment.transfers:
             return
-        self._lineup.update(shipment, leg)
-        for at_s in (leg.ask_at_s, leg.decide_at_s):
+        self._scheduler.update(shipment, transfer)
+        for at_s in (transfer.ask_at_s, transfer.decide_at_s):
             if at_s is not None:
-                self._agenda.add(at_s, shipment, leg.sink)
+                self._timers.add(at_s, shipment, transfer.sink)
 
-    def _takers(self, shipment: Shipment, number: int) -> list[Leg]:
-        ready = (leg for leg in shipment.legs.values() if leg.is_ready() and number in leg.todo)
-        return [leg for leg in ready if self._lineup.has_room(leg.sink, shipment)]
+    def _takers(self, shipment: Shipment, number: int) -> list[SinkTransfer]:
+        ready = (
+            transfer
+            for transfer in shipment.transfers.values()
+            if transfer.is_ready() and number in transfer.todo
+        )
+        return [transfer for transfer in ready if self._scheduler.has_room(transfer.sink, shipment)]
 
     def _plan(self, shipment: Shipment) -> None:
         if shipment.name:
             return
         order = shipment.order
         name = f"{order.topic.origin}/{self._ids.next()}"
-        resumes = self._leftovers.resumed_by(order.plan)
+        resumes = self._recovered.resumed_by(order.plan)
         order.plan = structs.replace(order.plan, shipment=name, resumes=resumes)
         self._planned[name] = shipment
-        self._emit(Post(order.topic, [order.plan, *set_packing.listed(order.plan, order.cargo)]))
-        for leg in shipment.legs.values():
-            self._chaser.ask_before_resuming(shipment, leg)
+        self._emit(Post(order.topic, [order.plan, *set_packing.listed(order.plan, order.packer)]))
+        for transfer in shipment.transfers.values():
+            self._retransmitter.ask_before_resuming(shipment, transfer)
 
-    def _log_sent(self, shipment: Shipment, leg: Leg) -> None:
+    def _log_sent(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         # A restart needs it only of a watch, and a trace only of a disk.
-        if leg.unlogged and (shipment.order.plan.watch or leg.loaded_us):
-            leg.unlogged = 0
+        if transfer.unlogged and (shipment.order.plan.watch or transfer.loaded_us):
+            transfer.unlogged = 0
             sent = Sent(
-                shipment.name, leg.sink, tuple(sorted(leg.vias)), leg.gone.copy(), leg.loaded_us
+                shipment.name,
+                transfer.sink,
+                tuple(sorted(transfer.vias)),
+                transfer.gone.copy(),
+                transfer.loaded_us,
             )
             self._emit(Post(shipment.order.topic, [sent]))
 
@@ -303,25 +332,30 @@ class Shipper:
         """To its end, for no sink."""
         self._make(shipment, shipment.order.plan.packets - 1, [])
 
-    def _make(self, shipment: Shipment, number: int, legs: list[Leg]) -> None:
+    def _make(self, shipment: Shipment, number: int, transfers: list[SinkTransfer]) -> None:
         self._plan(shipment)
         order = shipment.order
         self._unread.discard(shipment)
-        for leg in legs:
-            self._lineup.begin_making(shipment, leg, number)
+        for transfer in transfers:
+            self._scheduler.begin_making(shipment, transfer, number)
         header = header_of(order.plan, order.topic, self._key.public)
-        make = partial(order.cargo.make, header, self._key, number, self._clock.utc_us)
+        make = partial(order.packer.make, header, self._key, number, self._clock.utc_us)
         # A leg that turns from hollow to full meanwhile starts over, with another `out`.
-        made = partial(self._on_made, shipment, [(leg, leg.out) for leg in legs])
+        made = partial(
+            self._on_made, shipment, [(transfer, transfer.out) for transfer in transfers]
+        )
         # Threads that each make many small calls only fight over the interpreter lock.
         strand = shipment.rank[-1] if order.files <= _PARALLEL_FILES else 0
         self._emit(Work("read", make, made, made, strand))
 
     def _on_made(
-        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made | Exception
+        self,
+        shipment: Shipment,
+        takers: list[tuple[SinkTransfer, dict[int, int]]],
+        made: BuiltPacket | Exception,
     ) -> None:
-        for leg, _ in takers:
-            self._lineup.end_making(leg.sink)
+        for transfer, _ in takers:
+            self._scheduler.end_making(transfer.sink)
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
@@ -347,31 +381,41 @@ class Shipper:
         self._emit(Post(order.topic, then=partial(self._enqueue, shipment, takers, made)))
 
     def _on_unmade(
-        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], error: Exception
+        self,
+        shipment: Shipment,
+        takers: list[tuple[SinkTransfer, dict[int, int]]],
+        error: Exception,
     ) -> None:
-        has_changed, legs = isinstance(error, HasChanged), _still_waiting(shipment, takers)
+        has_changed, transfers = isinstance(error, HasChanged), _still_waiting(shipment, takers)
         must_stay = shipment.must_not_be_cancelled()
-        if isinstance(error, set_packing.Faulty):
+        if isinstance(error, set_packing.FaultySet):
             # Or a deferred file whose times have not moved would fail every later set too.
             changed = (f for f in error.failures if f.reason == str(HasChanged()))
             changes = [Changed(f.path, f.source) for f in changed if not shipment.order.plan.watch]
             self._emit(Post(shipment.order.topic, [*error.failures, *changes]))
             for failure in error.failures:
                 shipment.order.observer.failed(failure)
-        elif not must_stay or (legs and not has_changed):  # Else it is the next scan's business.
+        elif not must_stay or (
+            transfers and not has_changed
+        ):  # Else it is the next scan's business.
             self._releaser.report_unmade(shipment, has_changed, advice(error))
         if must_stay:
-            self._chaser.withdraw(shipment, legs)
+            self._retransmitter.withdraw(shipment, transfers)
         else:
             self._releaser.close(shipment, advice(error))
 
     def _enqueue(
-        self, shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]], made: Made
+        self,
+        shipment: Shipment,
+        takers: list[tuple[SinkTransfer, dict[int, int]]],
+        made: BuiltPacket,
     ) -> None:
         live, number = _still_waiting(shipment, takers), made.header.packet
-        if full := [leg.sink for leg in live if not (leg.compares(number) or made.is_hole)]:
+        if full := [
+            transfer.sink for transfer in live if not (transfer.compares(number) or made.is_hole)
+        ]:
             self._queues.add(made.header, full, made.jar)
-        if hollow := [leg.sink for leg in live if leg.sink not in full]:
+        if hollow := [transfer.sink for transfer in live if transfer.sink not in full]:
             self._queues.add(made.header, hollow, made.manifest.hollow(), is_hollow=True)
 
     def _on_logged(self, shipment: Shipment) -> None:
@@ -379,25 +423,27 @@ class Shipper:
         self._in_memory.add(shipment)
         while oldest := self._in_memory.excess():
             self._in_memory.discard(oldest)
-            if known := self._keeper.ledger.shipments.get(oldest.name):
-                oldest.readings = partial(originals_from_log.readings, self._keeper.log, known)
-                oldest.order.cargo = originals_from_log.cargo(self._keeper.log, known)
+            if known := self._ledger_store.ledger.shipments.get(oldest.name):
+                oldest.readings = partial(
+                    originals_from_log.readings, self._ledger_store.log, known
+                )
+                oldest.order.packer = originals_from_log.packer(self._ledger_store.log, known)
         self._releaser.review(shipment)
 
-    def _end_leg(self, shipment: Shipment, sink: str) -> None:
-        self._clear_queue(shipment, shipment.legs.pop(sink))
-        self._lineup.remove(shipment, sink)
-        self._agenda.discard(shipment, sink)
+    def _end_transfer(self, shipment: Shipment, sink: str) -> None:
+        self._clear_queue(shipment, shipment.transfers.pop(sink))
+        self._scheduler.remove(shipment, sink)
+        self._timers.discard(shipment, sink)
         shipment.order.client.answered(shipment.order, sink, bool(shipment.confirmed.get(sink)))
 
     def _retire(self, shipment: Shipment, sink: str) -> None:
         shipment.retired += (sink,)
-        self._end_leg(shipment, sink)
+        self._end_transfer(shipment, sink)
 
-    def _clear_queue(self, shipment: Shipment, leg: Leg) -> None:
-        self._lineup.give_back(shipment, leg.sink, sum(leg.out.values()))
+    def _clear_queue(self, shipment: Shipment, transfer: SinkTransfer) -> None:
+        self._scheduler.give_back(shipment, transfer.sink, sum(transfer.out.values()))
         if shipment.name:
-            self._queues.release(f"{shipment.name}/{leg.sink}")
+            self._queues.release(f"{shipment.name}/{transfer.sink}")
 
     def _forget(self, shipment: Shipment) -> None:
         self._planned.pop(shipment.name, None)
@@ -406,5 +452,11 @@ class Shipper:
         self._unread.discard(shipment)
 
 
-def _still_waiting(shipment: Shipment, takers: list[tuple[Leg, dict[int, int]]]) -> list[Leg]:
-    return [leg for leg, out in takers if leg.sink in shipment.legs and leg.out is out]
+def _still_waiting(
+    shipment: Shipment, takers: list[tuple[SinkTransfer, dict[int, int]]]
+) -> list[SinkTransfer]:
+    return [
+        transfer
+        for transfer, out in takers
+        if transfer.sink in shipment.transfers and transfer.out is out
+    ]

@@ -17,7 +17,7 @@ _OTHER_ANSWERS_S = 1.5
 _DISK_JOURNEY_US = 14 * 86400 * 1_000_000
 
 
-class Leg:
+class SinkTransfer:
     def __init__(self, plan: Planned, sink: str) -> None:
         self.sink, self._packets = sink, plan.packets
         self.is_hollow = sink in plan.compare

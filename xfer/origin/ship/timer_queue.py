@@ -15,7 +15,7 @@ _MOST_AT_A_TICK = 400
 _Rank = tuple[int, int, int]
 
 
-class Agenda:
+class TimerQueue:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._entries: dict[tuple[_Rank, str], tuple[float, Shipment]] = {}

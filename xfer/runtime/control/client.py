@@ -23,21 +23,21 @@ from xfer.fs import durable, linux
 OnReport = Callable[[Report], None]
 
 
-class Progress(Protocol):
+class TaskProgress(Protocol):
     is_done: bool
 
 
-P = TypeVar("P", bound=Progress)
+P = TypeVar("P", bound=TaskProgress)
 
 
-class Reply(Struct):
+class ControlReply(Struct):
     reports: list[Report] = []
     progress: Any = None
     error: str = ""
     is_usage: bool = False
 
     @classmethod
-    def refusing(cls, error: Exception) -> "Reply":
+    def refusing(cls, error: Exception) -> "ControlReply":
         return cls(error=cause(error), is_usage=isinstance(error, UsageError))
 
 
@@ -84,7 +84,7 @@ def follow(
             )
         connection.sendall(encoded)
         for raw in msgpack.Unpacker(connection.makefile("rb", buffering=0), read_size=1 << 16):
-            reply = msgspec.convert(raw, Reply)
+            reply = msgspec.convert(raw, ControlReply)
             if reply.error:
                 raise (UsageError if reply.is_usage else XferError)(reply.error)
             for report in reply.reports:

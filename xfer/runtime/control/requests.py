@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from bus.link.address import Address
 from xfer.base.errors import UsageError, XferError, show
-from xfer.base.request_requirements import Needs
-from xfer.origin.inputs.send.job import Job
+from xfer.base.request_requirements import RequestRequirements
+from xfer.origin.inputs.send.job import SendJob
 from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
 from xfer.sink.pipeline.requests import StagesRequest
 
 
-class Met(Struct, frozen=True):
+class TemporarySink(Struct, frozen=True):
     """A sink that was started for this send, and already knows the sender's key."""
 
     name: str
@@ -25,14 +25,14 @@ class Met(Struct, frozen=True):
 
 
 class SendRequest(Struct, tag="send"):
-    job: Job
-    targets: tuple[str | Met, ...]
+    job: SendJob
+    targets: tuple[str | TemporarySink, ...]
     wait: bool = True
 
-    def needs(self) -> Needs:
+    def needs(self) -> RequestRequirements:
         # People start several sends through ssh at once, as they would rsync.
-        waits_its_turn = any(isinstance(target, Met) for target in self.targets)
-        return Needs(
+        waits_its_turn = any(isinstance(target, TemporarySink) for target in self.targets)
+        return RequestRequirements(
             refusal_if_stopped=None if self.wait else _nobody_to_take_it,
             patience_s=None if waits_its_turn else self.job.timeout_s,
             network=True,
@@ -43,7 +43,9 @@ class NewerSendRequest(SendRequest, tag="send-2"):
     """For a job that is not plain. A node of the first release refuses it by its tag."""
 
 
-def send_request(job: Job, targets: tuple[str | Met, ...], wait: bool = True) -> SendRequest:
+def send_request(
+    job: SendJob, targets: tuple[str | TemporarySink, ...], wait: bool = True
+) -> SendRequest:
     """The job's paths must be absolute: a running node has another working directory."""
     return (SendRequest if job.is_plain() else NewerSendRequest)(job, targets, wait)
 
@@ -52,8 +54,10 @@ class CarryRequest(Struct, tag="carry"):
     directory: bytes
     peer: str = ""
 
-    def needs(self) -> Needs:
-        return Needs(watches=True, saves="figures")  # Such a node may never run in any other way.
+    def needs(self) -> RequestRequirements:
+        return RequestRequirements(
+            watches=True, saves="figures"
+        )  # Such a node may never run in any other way.
 
 
 Verb = Literal[
@@ -67,10 +71,10 @@ class SteerRequest(Struct, tag="steer"):
     priority: int = 5
     by: str = ""
 
-    def needs(self) -> Needs:
+    def needs(self) -> RequestRequirements:
         if self.verb in ("pause", "resume", "foresee", "retire"):
-            return Needs(saves="decisions")
-        return Needs(refusal_if_stopped=_no_node)
+            return RequestRequirements(saves="decisions")
+        return RequestRequirements(refusal_if_stopped=_no_node)
 
 
 # What a command may have done in its own process, if no node runs.

@@ -21,9 +21,9 @@ from xfer.base.errors import Unexpected, as_expected
 from xfer.fs import durable
 from xfer.origin.inputs.send import files_from_list
 from xfer.runtime import tasks
-from xfer.runtime.control.client import Reply, address
+from xfer.runtime.control.client import ControlReply, address
 from xfer.runtime.control.requests import NewerSendRequest, SendRequest
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.tasks import Request, Task
 
 
@@ -38,36 +38,36 @@ class _Client:
         self.is_awaiting_log = self.is_over = False
 
 
-class Server:
-    def __init__(self, station: Station) -> None:
-        self._station, self._jobs = station, station.home.path / "jobs"
+class ControlServer:
+    def __init__(self, runtime: NodeRuntime) -> None:
+        self._runtime, self._jobs = runtime, runtime.home.path / "jobs"
         self._clients: list[_Client] = []
-        station.loop.after_each_turn.append(self._conclude)
+        runtime.loop.after_each_turn.append(self._conclude)
         self._open()
 
     def _open(self) -> None:
-        station = self._station
+        runtime = self._runtime
         self._socket = socket.socket(socket.AF_UNIX)
-        with address(station.home.path) as path:
+        with address(runtime.home.path) as path:
             with suppress(FileNotFoundError):
                 os.unlink(path)
             self._socket.bind(path)
         self._socket.listen()
-        station.loop.readers[self._socket.fileno()] = self._accept
+        runtime.loop.readers[self._socket.fileno()] = self._accept
         for file in sorted(self._jobs.glob("*.job")):
             try:
                 self._detach(wire.decode(file.read_bytes(), SendRequest | NewerSendRequest), file)
             except Exception as raised:
                 error = as_expected(raised)
-                station.on_report(Report("problem", f"the job {file.name} cannot go on: {error}"))
+                runtime.on_report(Report("problem", f"the job {file.name} cannot go on: {error}"))
 
     def tick(self) -> None:
         for client in self._clients:
             if client.task and client.task.progress.is_done:
-                if self._station.node.bus.trouble and client.connection:  # It could wait for ever.
+                if self._runtime.node.bus.trouble and client.connection:  # It could wait for ever.
                     self._end(client)
             elif client.task and not client.outgoing:
-                self._reply(client, Reply(client.reports, client.task.progress))
+                self._reply(client, ControlReply(client.reports, client.task.progress))
             self._write(client)
 
     def _accept(self) -> None:
@@ -77,7 +77,7 @@ class Server:
     def _adopt(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._clients.append(client := _Client(connection))
-        self._station.loop.readers[connection.fileno()] = lambda: self._read(client)
+        self._runtime.loop.readers[connection.fileno()] = lambda: self._read(client)
 
     def _read(self, client: _Client) -> None:
         try:
@@ -96,26 +96,26 @@ class Server:
     def _begin(self, client: _Client, request: Request) -> None:
         try:
             if isinstance(request, SendRequest) and not request.wait:
-                file = self._jobs / f"{self._station.loop.clock.utc_us}-{os.urandom(4).hex()}.job"
+                file = self._jobs / f"{self._runtime.loop.clock.utc_us}-{os.urandom(4).hex()}.job"
                 durable.make_directories(self._jobs, 0o700)
                 durable.write_file(file, wire.encode(request), 0o600)
                 self._detach(request, file)
                 client.is_over = True
-                self._reply(client, Reply())
+                self._reply(client, ControlReply())
             else:
-                client.task = tasks.begin(self._station, request, client.reports.append)
+                client.task = tasks.begin(self._runtime, request, client.reports.append)
         except Exception as raised:
             error = as_expected(raised)
             if isinstance(error, Unexpected):
-                self._station.loop.on_unexpected(error)
+                self._runtime.loop.on_unexpected(error)
             client.is_over = True
-            self._reply(client, Reply.refusing(error))
+            self._reply(client, ControlReply.refusing(error))
 
     def _detach(self, request: SendRequest, file: Path) -> None:
         client = _Client(None)
         patient = structs.replace(request, job=structs.replace(request.job, timeout_s=float("inf")))
         try:
-            client.task = tasks.begin(self._station, patient, self._station.on_report)
+            client.task = tasks.begin(self._runtime, patient, self._runtime.on_report)
         except Exception:  # The job would fail in the same way at each start.
             file.unlink()
             raise
@@ -128,20 +128,20 @@ class Server:
             if client.task and client.task.progress.is_done and not client.is_awaiting_log:
                 client.is_awaiting_log = True
                 if client.task.is_logged:
-                    self._station.node.bus.when_synced(partial(self._end, client))
+                    self._runtime.node.bus.when_synced(partial(self._end, client))
                 else:
                     self._end(client)
 
     def _end(self, client: _Client) -> None:
         if task := client.task:
             client.task, client.is_over = None, True
-            self._station.loop.later(task.finish)  # Its last events should cross first.
+            self._runtime.loop.later(task.finish)  # Its last events should cross first.
             if client.kept:
                 client.kept.unlink(missing_ok=True)
-                files_from_list.sweep(self._station.home.path)
-            self._reply(client, Reply(client.reports, task.progress))
+                files_from_list.sweep(self._runtime.home.path)
+            self._reply(client, ControlReply(client.reports, task.progress))
 
-    def _reply(self, client: _Client, reply: Reply) -> None:
+    def _reply(self, client: _Client, reply: ControlReply) -> None:
         if client.connection:
             client.outgoing += wire.encode(reply)
         client.reports.clear()
@@ -160,7 +160,7 @@ class Server:
 
     def _hang_up(self, client: _Client) -> None:
         if client.connection:
-            del self._station.loop.readers[client.connection.fileno()]
+            del self._runtime.loop.readers[client.connection.fileno()]
             client.connection.close()
             client.connection, client.outgoing = None, b""
         if client.task:

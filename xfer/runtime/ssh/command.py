@@ -29,7 +29,7 @@ _NO_LOGIN = (
 )
 
 
-class Url:
+class SshUrl:
     def __init__(self, text: str) -> None:
         match = _URL.fullmatch(text)
         if not match or not 0 < int(match["port"] or 22) < 65536:
@@ -46,7 +46,7 @@ class Url:
         self.directory = os.fsencode(path[1:] if path.startswith("/~") else path)
 
 
-def command(url: Url, rsh: str, xfer_path: str) -> list[str]:
+def command(url: SshUrl, rsh: str, xfer_path: str) -> list[str]:
     words = _words(rsh, "--rsh")
     if os.path.basename(words[0]) == "ssh":
         words += _NO_LOGIN

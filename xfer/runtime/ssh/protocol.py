@@ -1,7 +1,8 @@
 """What the two ends say over ssh's stdin and stdout. None of it is secret.
 
 The receiver says `HELLO`, and all before that is the noise of start-up files. The sender's
-`Wanted` and the receiver's `Ready` follow, each as one line of JSON. The rest is the tunnel.
+`ReceiverRequest` and the receiver's `ReceiverReady` follow, each as one line of JSON.
+The rest is the tunnel.
 """
 
 from msgspec import Struct
@@ -10,14 +11,14 @@ HELLO = b"\0xfer over ssh 1\n"
 LINE_BYTES = 1 << 16
 
 
-class Wanted(Struct):
+class ReceiverRequest(Struct):
     name: str
     key: bytes
     directory: bytes
     dry_run: bool = False
 
 
-class Ready(Struct):
+class ReceiverReady(Struct):
     error: str = ""
     name: str = ""
     key: bytes = b""

@@ -16,7 +16,7 @@ from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED, cause
 from xfer.config import model
 from xfer.config.model import Peer
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, ReceiverRequest
 from xfer.runtime.ssh.receiver_homes import claim_home
 from xfer.runtime.ssh.tunnel import Tunnel
 
@@ -27,13 +27,13 @@ _LOOPBACK = "127.0.0.1"
 def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     incoming = sys.stdin.buffer
     _write(HELLO)
-    from xfer.runtime.node_runtime import Station  # While that and its answer cross.
+    from xfer.runtime.node_runtime import NodeRuntime  # While that and its answer cross.
 
     if not (line := incoming.readline(LINE_BYTES)):
         return
     outer = _address_of_sshd()
     try:
-        wanted = msgspec.json.decode(line, type=Wanted)
+        wanted = msgspec.json.decode(line, type=ReceiverRequest)
         inbox = Path(os.path.realpath(os.path.expanduser(os.fsdecode(wanted.directory))))
         is_absent = wanted.dry_run and not inbox.exists()
         home, claim = claim_home(users_home, wanted, b"" if is_absent else bytes(inbox))
@@ -41,18 +41,18 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
         if not home.peer_file(model.check_name(wanted.name)).exists():
             home.remember(wanted.name, guest)
         inbox = home.path.with_suffix(".empty") if is_absent else inbox
-        station = Station(home, on_report)
-        station.guest_inbox = inbox
+        runtime = NodeRuntime(home, on_report)
+        runtime.guest_inbox = inbox
         listen = Address(outer or _LOOPBACK, 0)
-        station.apply(home.config, watches=False, network=True, listen=listen)
+        runtime.apply(home.config, watches=False, network=True, listen=listen)
     except (*EXPECTED, msgspec.DecodeError) as error:
-        _write(msgspec.json.encode(Ready(cause(error))) + b"\n")
+        _write(msgspec.json.encode(ReceiverReady(cause(error))) + b"\n")
         return
-    station.loop.stop_on_signals()
+    runtime.loop.stop_on_signals()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The end of stdin says the same.
-    bound = station.bound
+    bound = runtime.bound
     assert bound is not None
-    ready = Ready("", home.name, home.key.public, str(bound) if outer else "")
+    ready = ReceiverReady("", home.name, home.key.public, str(bound) if outer else "")
     _write(msgspec.json.encode(ready) + b"\n")
     tunnel = Tunnel(incoming, _write)
 
@@ -73,7 +73,7 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
 
     for call in (follow, await_silence):
         threading.Thread(target=stop_after, args=(call,), daemon=True).start()
-    station.loop.run(lambda: False)
+    runtime.loop.run(lambda: False)
 
 
 def _address_of_sshd() -> str | None:

@@ -15,7 +15,7 @@ from typing import IO
 
 from xfer.config.home import Home, host_name, lock_in_home
 from xfer.fs import durable, trees
-from xfer.runtime.ssh.protocol import Wanted, name_ending
+from xfer.runtime.ssh.protocol import ReceiverRequest, name_ending
 from xfer.sink.stores.directory.inbox import Inbox, remove_staging
 
 MOST_HOMES = 200
@@ -23,7 +23,7 @@ _STAGING = "staging"  # In a home: the path of its directory in the inbox, which
 _is_home = re.compile(r"[0-9a-f]{16}-\d+").fullmatch
 
 
-def claim_home(users_home: Path, wanted: Wanted, inbox: bytes) -> tuple[Home, IO[bytes]]:
+def claim_home(users_home: Path, wanted: ReceiverRequest, inbox: bytes) -> tuple[Home, IO[bytes]]:
     """The first that no other send is using, locked. One whose sender has gone is waited for."""
     homes = users_home / "ssh"
     if not homes.is_dir():

@@ -15,15 +15,15 @@ from bus.errors import BusError
 from bus.lines import harmless
 from bus.link.address import Address
 from xfer.base.errors import XferError, cause, sentence, show
-from xfer.runtime.ssh.command import Url, command
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, Ready, Wanted, name_ending
+from xfer.runtime.ssh.command import SshUrl, command
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, ReceiverRequest, name_ending
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
     from xfer.base.actions import Report
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import Job
-    from xfer.runtime.control.requests import Met
+    from xfer.origin.inputs.send.job import SendJob
+    from xfer.runtime.control.requests import TemporarySink
 
 _LONGEST_PROBE_S = 2.0
 _FAREWELL_S = 5.0
@@ -38,9 +38,9 @@ _ADVICE = {
 OnReport = Callable[["Report"], None]
 
 
-class Call:
+class SshSession:
     def __init__(self, target: str, rsh: str, xfer_path: str) -> None:
-        self._url = Url(target)
+        self._url = SshUrl(target)
         self._command = command(self._url, rsh, xfer_path)
         self._process: subprocess.Popen[bytes] | None = None
         self._stack = ExitStack()
@@ -48,7 +48,7 @@ class Call:
         self._lost_at_s: float | None = None
         self.is_lost = False
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "SshSession":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,9 +78,9 @@ class Call:
         return self._process
 
     def meet(
-        self, home: "Home", job: "Job", report: OnReport, is_cancelled: Callable[[], bool]
-    ) -> "Met":
-        from xfer.runtime.control.requests import Met
+        self, home: "Home", job: "SendJob", report: OnReport, is_cancelled: Callable[[], bool]
+    ) -> "TemporarySink":
+        from xfer.runtime.control.requests import TemporarySink
         from xfer.runtime.ssh.direct_probe import first_to_answer
 
         def hear(end: bytes) -> bytes:
@@ -92,11 +92,11 @@ class Call:
         self.start()
         asked_s = time.monotonic()  # A list on stdin may have taken long since the start.
         hear(HELLO)
-        wanted = Wanted(home.name, home.key.public, self._url.directory, job.dry_run)
+        wanted = ReceiverRequest(home.name, home.key.public, self._url.directory, job.dry_run)
         with suppress(OSError):  # Its end will tell why.
             self._stream.sendall(msgspec.json.encode(wanted) + b"\n")
         try:
-            ready = msgspec.json.decode(hear(b"\n"), type=Ready)
+            ready = msgspec.json.decode(hear(b"\n"), type=ReceiverReady)
         except msgspec.DecodeError:
             raise self._failure("something else there writes to the output of xfer") from None
         if ready.error:
@@ -115,7 +115,7 @@ class Call:
             from xfer.base.actions import Report
 
             report(Report("note", f"{self._url.host}: no direct connection, so through ssh"))
-        return Met(ready.name, ready.key, address or Address(*entrance))
+        return TemporarySink(ready.name, ready.key, address or Address(*entrance))
 
     def pass_on(self, report: OnReport) -> None:
         """Call now and then: tells what ssh and the receiver have said, and if they have ended."""
@@ -128,7 +128,7 @@ class Call:
             failure = self._failure("ssh or the receiver has ended. Run again to resume")
             report(Report("problem", str(failure)))
 
-    def _vet(self, ready: Ready) -> Address | None:
+    def _vet(self, ready: ReceiverReady) -> Address | None:
         """Returns where it says that it listens."""
         from bus import keys
 

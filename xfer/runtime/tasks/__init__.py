@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from xfer.repair.job import AuditJob, FetchJob
-from xfer.runtime.control.client import OnReport, Progress, StatusRequest
+from xfer.runtime.control.client import OnReport, StatusRequest, TaskProgress
 from xfer.runtime.control.requests import CarryRequest, Performable, SendRequest, SteerRequest
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.tasks.target_peers import dials_for, disk_peer
 from xfer.sink.pipeline.requests import StagesRequest
 
@@ -17,39 +17,39 @@ Request = Performable | StatusRequest
 
 
 class Task(Struct):
-    progress: Progress
+    progress: TaskProgress
     abandon: Callable[[], None] = lambda: None
     finish: Callable[[], None] = lambda: None
     is_logged: bool = True  # It is over only once its events are on disk.
 
 
-def begin(station: Station, request: Request, report: OnReport) -> Task:
+def begin(runtime: NodeRuntime, request: Request, report: OnReport) -> Task:
     """What a send does not need is imported late."""
-    node = station.node
+    node = runtime.node
     match request:
         case SendRequest():
-            sinks, dials = dials_for(station.home, node.routes.peers, request.targets)
+            sinks, dials = dials_for(runtime.home, node.routes.peers, request.targets)
             # First, so that a send that is refused leaves no dial behind.
             sending = node.origin.send(structs.replace(request.job, sinks=sinks), report)
-            station.add_dials(dials)
-            return Task(sending.account.tally, sending.abandon, lambda: station.remove_dials(dials))
+            runtime.add_dials(dials)
+            return Task(sending.account.tally, sending.abandon, lambda: runtime.remove_dials(dials))
         case CarryRequest():
             directory = Path(os.fsdecode(request.directory))
             visit = node.carry(
-                directory, disk_peer(station.config, directory, request.peer), report
+                directory, disk_peer(runtime.config, directory, request.peer), report
             )
             return Task(visit.tally, visit.abandon)
         case AuditJob() | FetchJob():
             from xfer.runtime.tasks.repair import begin_operation
 
-            return Task(*begin_operation(station, request, report))
+            return Task(*begin_operation(runtime, request, report))
         case SteerRequest():
-            from xfer.runtime.tasks.steering import Steering
+            from xfer.runtime.tasks.steering import SteeringTask
 
-            return Task(Steering(station, request, report).progress, is_logged=False)
+            return Task(SteeringTask(runtime, request, report).progress, is_logged=False)
         case StagesRequest():
-            from xfer.runtime.tasks.stages import Ordering
+            from xfer.runtime.tasks.stages import StagesTask
 
-            return Task(Ordering(station, request, report).progress, is_logged=False)
+            return Task(StagesTask(runtime, request, report).progress, is_logged=False)
         case StatusRequest():
-            return Task(station.lookout.ask(), is_logged=False)
+            return Task(runtime.status_collector.ask(), is_logged=False)

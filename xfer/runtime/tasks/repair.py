@@ -4,33 +4,33 @@ from collections.abc import Callable
 
 from bus.link.dialler import Dial
 from xfer.base.errors import UsageError
-from xfer.repair.job import AuditJob, FetchJob, Tally
+from xfer.repair.job import AuditJob, FetchJob, RepairTally
 from xfer.runtime.control.client import OnReport
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.tasks.target_peers import dials_for
 
 
 def begin_operation(
-    station: Station, job: AuditJob | FetchJob, report: OnReport
-) -> tuple[Tally, Callable[[], None], Callable[[], None]]:
+    runtime: NodeRuntime, job: AuditJob | FetchJob, report: OnReport
+) -> tuple[RepairTally, Callable[[], None], Callable[[], None]]:
     """Returns its tally, what abandons it, and what is to be called after its end."""
-    node, dialled = station.node, dict[str, list[Dial]]()
+    node, dialled = runtime.node, dict[str, list[Dial]]()
 
     def reach(sink: str) -> None:
-        if sink == station.home.name and sink in station.config.inboxes:
+        if sink == runtime.home.name and sink in runtime.config.inboxes:
             return
         sinks = sorted(n for n, p in node.routes.peers.items() if p.address or p.is_configured)
         if sink not in sinks:  # It is not quoted, since it may be an invitation.
             known = f"It knows {', '.join(sinks)}" if sinks else "It has sent to none"
             raise UsageError(f"this node knows no sink of that name. {known}.")
-        if sink in station.loop.keeper.ledger.decisions.retired:
+        if sink in runtime.loop.ledger_store.ledger.decisions.retired:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
         if sink not in dialled:
-            _, dialled[sink] = dials_for(station.home, node.routes.peers, [sink])
-            station.add_dials(dialled[sink])
+            _, dialled[sink] = dials_for(runtime.home, node.routes.peers, [sink])
+            runtime.add_dials(dialled[sink])
 
     def hang_up() -> None:
-        station.remove_dials([dial for dials in dialled.values() for dial in dials])
+        runtime.remove_dials([dial for dials in dialled.values() for dial in dials])
 
-    operation = node.desk.begin(job, reach, report)
+    operation = node.repair_service.begin(job, reach, report)
     return operation.tally, operation.abandon, hang_up

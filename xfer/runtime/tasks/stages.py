@@ -7,48 +7,48 @@ from msgspec import Struct, structs
 
 from xfer.base.actions import Report, Work
 from xfer.base.errors import cause
-from xfer.ledger.indexes.stage_statuses import FILE, Row, Statuses
+from xfer.ledger.indexes.stage_statuses import FILE, StageRow, StageStatusIndex
 from xfer.runtime.control.client import OnReport
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 from xfer.sink.pipeline import scheduler
 from xfer.sink.pipeline.operator_view import applies, selected
 from xfer.sink.pipeline.requests import StagesRequest
 
 
-class Ordered(Struct):
+class StagesProgress(Struct):
     files: int = 0
     is_done: bool = False
 
 
-class Ordering:
+class StagesTask:
     """A page of entries at a time, each logged before the next is read."""
 
-    def __init__(self, station: Station, request: StagesRequest, report: OnReport) -> None:
-        self._station, self._request, self._report = station, request, report
-        self._synced = dict(station.loop.keeper.ledger.positions)
+    def __init__(self, runtime: NodeRuntime, request: StagesRequest, report: OnReport) -> None:
+        self._runtime, self._request, self._report = runtime, request, report
+        self._synced = dict(runtime.loop.ledger_store.ledger.positions)
         self._pages = self._read()
-        self.progress = Ordered()
+        self.progress = StagesProgress()
         self._continue()
 
-    def _read(self) -> Iterator[list[Row]]:
-        home, log = self._station.home, self._station.loop.keeper.log
-        with closing(Statuses(home.index / FILE, home.name, log)) as statuses:
+    def _read(self) -> Iterator[list[StageRow]]:
+        home, log = self._runtime.home, self._runtime.loop.ledger_store.log
+        with closing(StageStatusIndex(home.index / FILE, home.name, log)) as statuses:
             statuses.catch_up(self._synced)
             for page in selected(self._request.selection, statuses, unfinished=True):
                 yield [row for row in page if applies(self._request.order, row)]
 
     def _continue(self) -> None:
         work = Work("stages", lambda: next(self._pages, None), self._on_page, self._fail)
-        self._station.node.emit(work)
+        self._runtime.node.emit(work)
 
-    def _on_page(self, rows: list[Row] | None) -> None:
+    def _on_page(self, rows: list[StageRow] | None) -> None:
         if rows is None:
             self.progress.is_done = True
             return
         self.progress.files += len(rows)
         order, by = self._request.order, self._request.by
         said = [(row, structs.replace(row.said(order), by=by)) for row in rows]
-        scheduler.post(self._station.node.emit, said, self._continue)
+        scheduler.post(self._runtime.node.emit, said, self._continue)
 
     def _fail(self, error: Exception) -> None:
         self._report(Report("problem", cause(error)))

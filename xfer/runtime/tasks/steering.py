@@ -18,27 +18,27 @@ from xfer.config.toml_tables import suggestion
 from xfer.formats import events
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import OpenShipment
-from xfer.origin.inputs.send.task import Sending
+from xfer.origin.inputs.send.task import SendTask
 from xfer.origin.inputs.watch import retire_preview
-from xfer.origin.inputs.watch.retire_preview import Forecast
+from xfer.origin.inputs.watch.retire_preview import RetirePreview
 from xfer.origin.ship import originals_from_log
 from xfer.runtime.control.client import OnReport
 from xfer.runtime.control.requests import SteerRequest, Verb
-from xfer.runtime.node_runtime import Station
+from xfer.runtime.node_runtime import NodeRuntime
 
 
-class Steered(Struct):
-    forecasts: list[Forecast] = []
+class SteeringProgress(Struct):
+    forecasts: list[RetirePreview] = []
     is_done: bool = False
 
 
-class Steering:
-    def __init__(self, station: Station, request: SteerRequest, report: OnReport) -> None:
+class SteeringTask:
+    def __init__(self, runtime: NodeRuntime, request: SteerRequest, report: OnReport) -> None:
         """Raises, having done nothing, if any target is wrong."""
-        self._station, self._node, self._request = station, station.node, request
-        self._ledger, self._report = station.loop.keeper.ledger, report
+        self._runtime, self._node, self._request = runtime, runtime.node, request
+        self._ledger, self._report = runtime.loop.ledger_store.ledger, report
         self._decided: list[events.Decision] = []
-        self.progress = Steered()
+        self.progress = SteeringProgress()
         names = [os.fsdecode(target) for target in request.targets]
         match request.verb:
             case "pause":
@@ -56,14 +56,14 @@ class Steering:
                 self._shove(request.targets[0])
                 return
             case "reload":
-                station.reload()
+                runtime.reload()
             case _:
                 self._find_files(names)
                 return
         self._conclude()
 
     def _conclude(self) -> None:
-        now_us, by = self._station.loop.clock.utc_us, self._request.by
+        now_us, by = self._runtime.loop.clock.utc_us, self._request.by
         if self._request.verb == "retry":  # It must count as later, whatever the clock has done.
             cancels = self._ledger.decisions.marks.cancelled.values()
             now_us = max([now_us, *(cancel.since_us + 1 for cancel in cancels)])
@@ -80,7 +80,7 @@ class Steering:
         self.progress.is_done = True
 
     def _shove(self, source: bytes) -> None:
-        from xfer.origin.inputs.notice.watcher import Intake
+        from xfer.origin.inputs.notice.watcher import NoticeWatcher
 
         def shoved(judged: events.Judged | Exception) -> None:
             if isinstance(judged, Exception):
@@ -92,7 +92,7 @@ class Steering:
 
         above = [w for w in self._node.origin.watches.in_order() if lies_in(source, w.watch.dir)]
         watcher = max(above, key=lambda w: len(w.watch.dir), default=None)
-        if not isinstance(watcher, Intake):
+        if not isinstance(watcher, NoticeWatcher):
             raise XferError(f"{show(source)} is in no watch that has `notice`.")
         watcher.shove(source, shoved)
 
@@ -108,18 +108,18 @@ class Steering:
         """The peer, or else the watch's directory and any others that its symlink has led to."""
         if not name.startswith("/"):
             return [(self._peer(name, " A watch's path needs a slash."), b"")]
-        watched = [watch.dir for watch in self._station.config.watches]
+        watched = [watch.dir for watch in self._runtime.config.watches]
         if os.fsencode(name) not in [*watched, *self._ledger.decisions.paused_watches]:
             choices = ", ".join(map(show, dict.fromkeys(watched))) or "none"
             raise UsageError(f"{show(name)} is not a watch's directory. This node has: {choices}.")
-        watches, directory = self._station.config.watches, os.fsencode(name)
+        watches, directory = self._runtime.config.watches, os.fsencode(name)
         written = {watch.written_dir for watch in watches if watch.dir == directory}
         alike = [watch.dir for watch in watches if watch.written_dir in written]
         return [("", each) for each in dict.fromkeys([directory, *alike])]
 
     def _foresee(self, sinks: set[str]) -> Iterator[list[bytes]]:
         """What is read of the cores is read here, before a worker takes over."""
-        config = self._station.config
+        config = self._runtime.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
         receipts = {
@@ -129,9 +129,9 @@ class Steering:
         steps = []
         for before, watch in zip(config.watches, after.watches, strict=True):
             if sinks.intersection(before.to) and watch.delete_after_s is not None:
-                forecast = Forecast(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
-                looker = self._node.origin.watches.looker(watch, after)
-                steps.append(retire_preview.foresee(forecast, watch, looker, synced, receipts))
+                forecast = RetirePreview(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
+                scanner = self._node.origin.watches.scanner(watch, after)
+                steps.append(retire_preview.foresee(forecast, watch, scanner, synced, receipts))
                 self.progress.forecasts.append(forecast)
         return (paths for each in steps for paths in each)
 
@@ -148,7 +148,7 @@ class Steering:
     def _find_files(self, names: list[str]) -> None:
         paths = [os.fsencode(name) for name in names if not is_shipment(name)]
         shipments = list(map(self._shipment, filter(is_shipment, names)))
-        log = self._station.loop.keeper.log
+        log = self._runtime.loop.ledger_store.log
 
         def sources() -> list[bytes]:
             own = [known for known in shipments if known.topic.origin == self._ledger.node]
@@ -179,10 +179,10 @@ class Steering:
     def _for_files(self, paths: list[bytes]) -> Callable[[], None]:
         """Raises unless each path is a watch's, or takes in a whole argument of a send."""
         origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
-        watches = self._station.config.watches
+        watches = self._runtime.config.watches
         roots = [(root.source, sending) for sending in origin.sendings for root in sending.roots]
         unfinished = origin.unfinished()
-        sendings: dict[Sending, None] = {}
+        sendings: dict[SendTask, None] = {}
         for path in paths:
             is_watched = any(lies_in(path, w.dir) or lies_in(w.dir, path) for w in watches)
             whole = {sending: None for root, sending in roots if lies_in(root, path)}

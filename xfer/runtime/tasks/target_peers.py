@@ -12,19 +12,19 @@ from xfer.base.errors import UsageError, XferError, show
 from xfer.config.home import Home
 from xfer.config.invitations import Invitation
 from xfer.config.model import Config, Peer
-from xfer.runtime.control.requests import Met
+from xfer.runtime.control.requests import TemporarySink
 
 _NEW_INVITATION = "Get a new one with `xfer invite` there"
 
 
 def dials_for(
-    home: Home, peers: dict[str, Peer], targets: Sequence[str | Met]
+    home: Home, peers: dict[str, Peer], targets: Sequence[str | TemporarySink]
 ) -> tuple[tuple[str, ...], list[Dial]]:
     """The sinks' names, sorted, and how to reach those that the configuration does not name."""
     keys: dict[str, bytes] = {}
     dials: dict[str, Dial] = {}
     for target in targets:
-        if isinstance(target, Met):
+        if isinstance(target, TemporarySink):
             dial: Dial | None = _by_meeting(peers, target)
         else:
             dial = _by_invitation(home, peers, target) if "/" in target else _by_name(peers, target)
@@ -37,7 +37,7 @@ def dials_for(
     return tuple(sorted(keys)), list(dials.values())
 
 
-def _by_meeting(known: dict[str, Peer], met: Met) -> Dial:
+def _by_meeting(known: dict[str, Peer], met: TemporarySink) -> Dial:
     """A host that ssh reaches must not pass for another peer."""
     if not is_node(met.name) or (met.name in known and known[met.name].key != met.key):
         raise XferError(f"the receiver started by ssh cannot be called {met.name[:63]!r} here.")
@@ -85,7 +85,7 @@ def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
 
 
 def disk_peer(config: Config, directory: Path, chosen: str) -> str:
-    from xfer.transport.links.carried_disk_format import Hold
+    from xfer.transport.links.carried_disk_format import DiskDirectory
 
     if not directory.is_dir():
         raise XferError(f"{show(directory)} is not a directory. Mount the disk, and give its path.")
@@ -93,7 +93,7 @@ def disk_peer(config: Config, directory: Path, chosen: str) -> str:
     if not names or (chosen and chosen not in names):
         who = f"[peers.{chosen or 'NAME'}]"
         raise UsageError(f"no such peer is reached by disk. Add `disk = true` under {who}.")
-    senders = [name for name in names if Hold(directory, name, config.name).path.exists()]
+    senders = [name for name in names if DiskDirectory(directory, name, config.name).path.exists()]
     candidates = [chosen] if chosen else senders or names
     if len(candidates) > 1:
         raise UsageError(

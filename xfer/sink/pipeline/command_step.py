@@ -14,7 +14,7 @@ from xfer.base.errors import XferError, cause, show
 from xfer.base.units import format_duration
 from xfer.config.model import Stage
 from xfer.config.stage_settings import PLACEHOLDER
-from xfer.sink.pipeline.step_interface import Delivered, Step
+from xfer.sink.pipeline.step_interface import DeliveredFile, Step
 
 _KEPT_BYTES = 1000
 _LOOK_EVERY_S = 0.05
@@ -28,7 +28,7 @@ class Command(Step):
         if not any("{path}" in word for word in self._words):
             self._words += ("{path}",)
 
-    def run(self, files: Sequence[Delivered]) -> None:
+    def run(self, files: Sequence[DeliveredFile]) -> None:
         (file,) = files
         with file.opened():
             pass
@@ -63,7 +63,7 @@ class Command(Step):
         return f"exit status {status}" if status > 0 else f"killed by signal {-status}"
 
 
-def _environment(file: Delivered) -> dict[str, str]:
+def _environment(file: DeliveredFile) -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
     return inherited | {
         "XFER_PATH": str(file.file),

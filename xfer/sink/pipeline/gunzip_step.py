@@ -26,8 +26,8 @@ from xfer.base.errors import XferError, show
 from xfer.base.units import format_size, parse_size
 from xfer.config.toml_tables import Table, quantity
 from xfer.fs import durable, paths
-from xfer.fs.inherited_permissions import Heritage
-from xfer.sink.pipeline.step_interface import Delivered, Hopeless, Step
+from xfer.fs.inherited_permissions import InheritedPermissions
+from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure, Step
 
 _PACKED = re.compile(rb"(.*[^/])([.-]gz|\.tgz)", re.IGNORECASE | re.DOTALL).fullmatch
 _STRIDE = 1 << 20
@@ -42,7 +42,7 @@ class Gunzip(Step):
     def wants(self, current: bytes) -> bool:
         return _PACKED(current) is not None
 
-    def run(self, files: Sequence[Delivered]) -> dict[bytes, bytes]:
+    def run(self, files: Sequence[DeliveredFile]) -> dict[bytes, bytes]:
         (file,) = files
         made = _unpacked_name(file.current)
         marks = os.path.join(bytes(file.inbox), paths.STAGING)
@@ -53,7 +53,7 @@ class Gunzip(Step):
         ):
             writable = partial(_writable, directory, is_inbox=b"/" not in made)
             drafts = staging
-            if Heritage.of(directory) != Heritage.of(staging):
+            if InheritedPermissions.of(directory) != InheritedPermissions.of(staging):
                 drafts, draft = directory, b".xfer-" + draft
             try:
                 with writable():
@@ -76,7 +76,9 @@ class Gunzip(Step):
         for part in _unpacked(source):
             if size + len(part) > self._limit:
                 limit = format_size(self._limit)
-                raise Hopeless(f"it unpacks to more than the limit of {limit}. Raise `limit`")
+                raise PermanentFailure(
+                    f"it unpacks to more than the limit of {limit}. Raise `limit`"
+                )
             disk = os.fstatvfs(fd)
             if disk.f_blocks and disk.f_bavail * disk.f_frsize < _SPARE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -94,7 +96,9 @@ def _unpacked_name(path: bytes) -> bytes:
     try:
         paths.check_path(made)
     except XferError:
-        raise Hopeless(f"it would unpack to {show(made)}, which no file may be called") from None
+        raise PermanentFailure(
+            f"it would unpack to {show(made)}, which no file may be called"
+        ) from None
     return made
 
 
@@ -106,9 +110,9 @@ def _unpacked(source: int) -> Iterator[bytes]:
             while part := packed.read(_STRIDE):
                 yield part
     except EOFError:
-        raise Hopeless("it is cut short. Have it sent again") from None
+        raise PermanentFailure("it is cut short. Have it sent again") from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise Hopeless(f"it is damaged, or not gzip: {error}") from None
+        raise PermanentFailure(f"it is damaged, or not gzip: {error}") from None
 
 
 @contextmanager
@@ -139,7 +143,7 @@ def _publish(draft: tuple[int, bytes], fd: int, directory: int, made: bytes, is_
                 durable.sync(there)
                 return
     if not (is_file and is_ours):
-        raise Hopeless(f"{show(made)} is there already, with other content. Move it away")
+        raise PermanentFailure(f"{show(made)} is there already, with other content. Move it away")
     durable.rename_to_free_name((directory, name), directory, name, 1)
     durable.rename_new(*draft, directory, name)
 

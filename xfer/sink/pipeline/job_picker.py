@@ -10,9 +10,9 @@ from msgspec import Struct, structs
 
 from bus.names import owner
 from xfer.formats.events import Processed
-from xfer.ledger.indexes.stage_statuses import PAGE, Count, Row, Statuses
-from xfer.sink.pipeline.step_builder import Prepared, Steps
-from xfer.sink.pipeline.step_interface import Delivered
+from xfer.ledger.indexes.stage_statuses import PAGE, StageCount, StageRow, StageStatusIndex
+from xfer.sink.pipeline.step_builder import PreparedStage, Steps
+from xfer.sink.pipeline.step_interface import DeliveredFile
 
 # One that is processing, and is not running in this process, was interrupted.
 _DUE = ("processing", "waiting")
@@ -21,24 +21,24 @@ _IN_SET = "INDEXED BY sets WHERE stage != '' AND in_set != '' AND in_set = ?"
 _GONE = b"xfer.toml no longer has this stage. Put it back and retry, or skip it"
 
 
-class Job(Struct, eq=False):
-    prepared: Prepared
-    rows: list[Row]
-    files: list[Delivered]
+class StageJob(Struct, eq=False):
+    prepared: PreparedStage
+    rows: list[StageRow]
+    files: list[DeliveredFile]
 
 
-class Picked(Struct):
-    counts: list[Count]
-    jobs: list[Job] = []
-    settled: list[tuple[Row, Processed]] = []  # With nothing to run.
+class PickedJobs(Struct):
+    counts: list[StageCount]
+    jobs: list[StageJob] = []
+    settled: list[tuple[StageRow, Processed]] = []  # With nothing to run.
 
 
-class Picker:
+class JobPicker:
     def __init__(
         self,
-        statuses: Statuses,
+        statuses: StageStatusIndex,
         steps: Steps,
-        running: list[Job],
+        running: list[StageJob],
         utc_us: int,
         lent: Collection[str] = (),
     ) -> None:
@@ -48,9 +48,9 @@ class Picker:
         self._running = Counter(job.prepared.stage.name for job in running)
         # By path, so that two versions of a file are never worked on at once.
         self._taken = {(row.inbox, row.path) for job in running for row in job.rows}
-        self._picked = Picked(statuses.counts())
+        self._picked = PickedJobs(statuses.counts())
 
-    def pick(self, turn: int) -> Picked:
+    def pick(self, turn: int) -> PickedJobs:
         """With each `turn`, another inbox has the first choice."""
         places = list(
             dict.fromkeys((c.inbox, c.stage) for c in self._picked.counts if c.status in _DUE)
@@ -64,7 +64,7 @@ class Picker:
                 self._picked.settled.append((row, structs.replace(row.said("error"), reason=_GONE)))
         return self._picked
 
-    def _fill(self, inbox: bytes, prepared: Prepared) -> None:
+    def _fill(self, inbox: bytes, prepared: PreparedStage) -> None:
         stage, takes_sets, passed = prepared.stage, prepared.step.takes_sets, 0
         if self._running[stage.name] >= stage.parallel:
             return
@@ -78,13 +78,15 @@ class Picker:
                     self._picked.settled.append((each, said))
                     passed += 1
             if wanted:
-                self._picked.jobs.append(Job(prepared, wanted, list(map(self._delivered, wanted))))
+                self._picked.jobs.append(
+                    StageJob(prepared, wanted, list(map(self._delivered, wanted)))
+                )
                 self._running[stage.name] += 1
             self._taken.update((each.inbox, each.path) for each in (row, *wanted))
             if self._running[stage.name] >= stage.parallel or passed >= PAGE:
                 return
 
-    def _due(self, inbox: bytes, stage: str, page: int, one_a_set: bool) -> Iterator[Row]:
+    def _due(self, inbox: bytes, stage: str, page: int, one_a_set: bool) -> Iterator[StageRow]:
         for status in _DUE:
             at, in_set = (inbox, stage, status), ""
             while True:
@@ -95,29 +97,29 @@ class Picker:
                     break
                 in_set = found[0][0]
 
-    def _due_in(self, at: tuple[bytes, str, str], in_set: str, page: int) -> Iterator[Row]:
+    def _due_in(self, at: tuple[bytes, str, str], in_set: str, page: int) -> Iterator[StageRow]:
         where = f"{_AT} AND in_set = ? AND due_us <= ? ORDER BY due_us LIMIT {page} OFFSET ?"
         offset = 0
         while rows := self._statuses.select(where, *at, in_set, self._utc_us, offset):
             yield from rows
             offset += page
 
-    def _may_go(self, row: Row) -> bool:
+    def _may_go(self, row: StageRow) -> bool:
         is_early = row.is_notice and not self._is_last(row)
         return not (is_early or (row.inbox, row.path) in self._taken)
 
-    def _is_last(self, notice: Row) -> bool:
+    def _is_last(self, notice: StageRow) -> bool:
         """A notice passes each stage after the rest of its set, or with them."""
         prepared = self._steps.get((notice.inbox, notice.stage))
         if prepared is None or prepared.step.takes_sets:
             return True
         return not self._has_others_at(notice, [*notice.passed(), notice.stage])
 
-    def _has_others_at(self, row: Row, stages: list[str]) -> bool:
+    def _has_others_at(self, row: StageRow, stages: list[str]) -> bool:
         query = f"SELECT 1 FROM files {_IN_SET} AND stage = ? AND number != ? LIMIT 1"
         return any(self._statuses.ask(query, row.in_set, stage, row.number) for stage in stages)
 
-    def _whole_set(self, row: Row) -> list[Row]:
+    def _whole_set(self, row: StageRow) -> list[StageRow]:
         """Nothing, unless all of it may go now. What failed with an older version goes again."""
         if self._has_others_at(row, row.passed()):
             return []
@@ -125,10 +127,10 @@ class Picker:
         is_free = all(r.status != "held" and (r.inbox, r.path) not in self._taken for r in rows)
         return rows if is_free else []
 
-    def _delivered(self, row: Row) -> Delivered:
+    def _delivered(self, row: StageRow) -> DeliveredFile:
         where = "WHERE inbox = ? AND path = ?"
         was_delivered = row.made and self._statuses.select(where, row.inbox, row.made)
-        return Delivered(
+        return DeliveredFile(
             owner(row.shipment),
             row.shipment,
             Path(os.fsdecode(row.inbox)),

@@ -12,15 +12,17 @@ from bus.names import owner
 from xfer.base.globs import matcher
 from xfer.config.home import Home
 from xfer.fs.paths import lies_in
-from xfer.ledger.indexes.stage_statuses import FILE, Row, Statuses
+from xfer.ledger.indexes.stage_statuses import FILE, StageRow, StageStatusIndex
 from xfer.ledger.log.log_files import LogFiles
-from xfer.sink.pipeline.requests import Order, Selection
+from xfer.sink.pipeline.requests import EntrySelection, Order
 
 
-def selected(selection: Selection, statuses: Statuses, unfinished: bool) -> Iterator[list[Row]]:
+def selected(
+    selection: EntrySelection, statuses: StageStatusIndex, unfinished: bool
+) -> Iterator[list[StageRow]]:
     matches = matcher([os.fsdecode(typed) for typed, _ in selection.targets])
 
-    def is_named(row: Row) -> bool:
+    def is_named(row: StageRow) -> bool:
         return any(
             matches(path)
             or any(
@@ -42,7 +44,7 @@ def selected(selection: Selection, statuses: Statuses, unfinished: bool) -> Iter
         ]
 
 
-class Entry(Struct):
+class StageEntry(Struct):
     """The field names are also the keys of `xfer stages --json`."""
 
     inbox: str
@@ -64,13 +66,13 @@ class Entry(Struct):
     reason: str
 
 
-def entries(statuses: Statuses, selection: Selection) -> Iterator[Entry]:
+def entries(statuses: StageStatusIndex, selection: EntrySelection) -> Iterator[StageEntry]:
     is_set_ready = lru_cache(1024)(statuses.is_set_ready)
     is_unfinished = bool(selection.statuses) and "complete" not in selection.statuses
     for row in (row for page in selected(selection, statuses, is_unfinished) for row in page):
         stages = dict.fromkeys(row.stages.split(","), "") | dict.fromkeys(row.passed(), "complete")
         stages |= {row.stage: row.status} if row.stage else {}
-        yield Entry(
+        yield StageEntry(
             os.fsdecode(row.inbox),
             os.fsdecode(row.path),
             os.fsdecode(os.path.join(row.inbox, row.current)),
@@ -91,14 +93,14 @@ def entries(statuses: Statuses, selection: Selection) -> Iterator[Entry]:
         )
 
 
-def entries_in(home: Home, selection: Selection) -> Iterator[Entry]:
+def entries_in(home: Home, selection: EntrySelection) -> Iterator[StageEntry]:
     """It needs no running node."""
-    with closing(Statuses(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
+    with closing(StageStatusIndex(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
         statuses.catch_up()
         yield from entries(statuses, selection)
 
 
-def applies(order: Order, row: Row) -> bool:
+def applies(order: Order, row: StageRow) -> bool:
     """To an entry that is not ready."""
     return {
         "retried": row.status == "error" or (row.status == "waiting" and row.tries > 0),

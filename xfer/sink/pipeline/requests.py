@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xfer.base.request_requirements import Needs
+from xfer.base.request_requirements import RequestRequirements
 
 Order = Literal["retried", "held", "released", "skipped"]
 
 
-class Selection(Struct, frozen=True):
+class EntrySelection(Struct, frozen=True):
     """An entry must fit each part that is given."""
 
     # Shipments, patterns and paths in an inbox, each with the absolute path that it may mean.
@@ -21,8 +21,8 @@ class Selection(Struct, frozen=True):
 
 class StagesRequest(Struct, tag="stages"):
     order: Order
-    selection: Selection
+    selection: EntrySelection
     by: str = ""
 
-    def needs(self) -> Needs:
-        return Needs()
+    def needs(self) -> RequestRequirements:
+        return RequestRequirements()

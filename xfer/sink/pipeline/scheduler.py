@@ -17,20 +17,20 @@ from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import EXPECTED, XferError, cause, show
 from xfer.formats.events import Processed
 from xfer.ledger.fold import Ledger
-from xfer.ledger.indexes.stage_statuses import Count, Row, Statuses, is_as_sink
-from xfer.sink.pipeline.job_picker import Job, Picked, Picker
+from xfer.ledger.indexes.stage_statuses import StageCount, StageRow, StageStatusIndex, is_as_sink
+from xfer.sink.pipeline.job_picker import JobPicker, PickedJobs, StageJob
 from xfer.sink.pipeline.step_builder import Steps
-from xfer.sink.pipeline.step_interface import Hopeless
+from xfer.sink.pipeline.step_interface import PermanentFailure
 
 _LOOK_EVERY_S, _AFTER_TROUBLE_S = 0.25, 5.0
 _LONGEST_BACKOFF_S = 3600.0
 
 
-class Stager:
+class PipelineScheduler:
     def __init__(
         self,
         ledger: Ledger,
-        open_statuses: Callable[[], Statuses],
+        open_statuses: Callable[[], StageStatusIndex],
         spawn: Callable[[Work[Any]], None],
         clock: Clock,
         emit: Emit,
@@ -39,11 +39,11 @@ class Stager:
         self._ledger, self._open, self._spawn = ledger, open_statuses, spawn
         self._clock, self._emit = clock, emit
         self.steps: Steps = {}
-        self.counts: list[Count] = []
+        self.counts: list[StageCount] = []
         self.trouble = ""
         self.is_stopping: Callable[[], bool] = lambda: False
-        self._statuses: Statuses | None = None
-        self._running: list[Job] = []
+        self._statuses: StageStatusIndex | None = None
+        self._running: list[StageJob] = []
         self._read: dict[Chain, Position] | None = None
         self._is_looking = False
         self._look_at_s, self._turn = 0.0, 0
@@ -61,14 +61,14 @@ class Stager:
         steps, running, utc_us, turn = self.steps, [*self._running], self._clock.utc_us, self._turn
         lent = {each.plan.shipment for each in self._ledger.own_shipments() if each.plan.lent}
 
-        def look() -> Picked:
+        def look() -> PickedJobs:
             self._statuses = self._statuses or self._open()
             self._statuses.catch_up(ends)
-            return Picker(self._statuses, steps, running, utc_us, lent).pick(turn)
+            return JobPicker(self._statuses, steps, running, utc_us, lent).pick(turn)
 
         self._emit(Work("stages", look, self._on_picked, self._on_trouble))
 
-    def _on_picked(self, picked: Picked) -> None:
+    def _on_picked(self, picked: PickedJobs) -> None:
         self.counts, self.trouble = picked.counts, ""
         if self.is_stopping():
             return
@@ -95,7 +95,7 @@ class Stager:
             self.trouble = cause(error)
             self._emit(Report("note", f"no stage can run: {self.trouble}"))
 
-    def _on_ended(self, job: Job, result: Mapping[bytes, bytes] | Exception) -> None:
+    def _on_ended(self, job: StageJob, result: Mapping[bytes, bytes] | Exception) -> None:
         if not isinstance(result, Exception):
             said = [
                 (row, structs.replace(row.said("complete"), made=result.get(row.path, b"")))
@@ -112,10 +112,10 @@ class Stager:
 
         post(self._emit, said, logged)
 
-    def _failure(self, job: Job, error: Exception) -> list[tuple[Row, Processed]]:
+    def _failure(self, job: StageJob, error: Exception) -> list[tuple[StageRow, Processed]]:
         stage, tries = job.prepared.stage, max(row.tries for row in job.rows) + 1
         status, due_us, reason = "error", 0, cause(error).encode(errors="replace")[:4000]
-        if tries <= stage.retries and not isinstance(error, Hopeless):
+        if tries <= stage.retries and not isinstance(error, PermanentFailure):
             longest_s = max(stage.backoff_s, _LONGEST_BACKOFF_S)
             pause_s = min(stage.backoff_s * 2 ** min(tries - 1, 30), longest_s)
             status, due_us = "waiting", self._clock.utc_us + int(pause_s * 1e6)
@@ -132,7 +132,7 @@ class Stager:
         self.tick()
 
 
-def post(emit: Emit, said: Iterable[tuple[Row, Processed]], then: Callable[[], None]) -> None:
+def post(emit: Emit, said: Iterable[tuple[StageRow, Processed]], then: Callable[[], None]) -> None:
     """Each to the topic of its file, so that the origin hears it."""
     topics: dict[Topic, list[Processed]] = defaultdict(list)
     for row, event in said:
@@ -143,7 +143,7 @@ def post(emit: Emit, said: Iterable[tuple[Row, Processed]], then: Callable[[], N
         then()
 
 
-def _run(job: Job) -> Mapping[bytes, bytes]:
+def _run(job: StageJob) -> Mapping[bytes, bytes]:
     try:
         return job.prepared.step.run(job.files) or {}
     except EXPECTED:

@@ -14,7 +14,7 @@ from xfer.sink.pipeline.command_step import Command
 from xfer.sink.pipeline.step_interface import Builtin, Step
 
 
-class Prepared(Struct, frozen=True):
+class PreparedStage(Struct, frozen=True):
     stage: Stage
     step: Step
     matches: Callable[[bytes], object]
@@ -23,7 +23,7 @@ class Prepared(Struct, frozen=True):
         return bool(self.matches(current)) and self.step.wants(current)
 
 
-Steps = dict[tuple[bytes, str], Prepared]  # By inbox and name.
+Steps = dict[tuple[bytes, str], PreparedStage]  # By inbox and name.
 
 
 def prepare(config: Config, home: Path, builtins: Mapping[str, Builtin]) -> Steps:
@@ -45,7 +45,7 @@ def prepare(config: Config, home: Path, builtins: Mapping[str, Builtin]) -> Step
                 table.complain("", f"it has no `command`, and is not built in. {close}")
                 continue
             matches = matcher(stage.match or ("*",))
-            steps[bytes(rule.dir.resolve()), stage.name] = Prepared(stage, step, matches)
+            steps[bytes(rule.dir.resolve()), stage.name] = PreparedStage(stage, step, matches)
     if mistakes:
         raise BadConfig([f"{show(home / 'xfer.toml')}: {m}" for m in dict.fromkeys(mistakes)])
     return steps

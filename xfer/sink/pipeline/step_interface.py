@@ -16,11 +16,11 @@ from xfer.config.toml_tables import Table
 from xfer.fs import durable
 
 
-class Hopeless(XferError):
+class PermanentFailure(XferError):
     """A failure that another try would only repeat. Any other exception is retried."""
 
 
-class Delivered(Struct, frozen=True):
+class DeliveredFile(Struct, frozen=True):
     origin: str
     shipment: str
     inbox: Path
@@ -46,7 +46,7 @@ class Delivered(Struct, frozen=True):
                 directory = os.open(each, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
                 os.close(outer)
             if not stat.S_ISREG(os.lstat(name, dir_fd=directory).st_mode):
-                raise Hopeless(f"{show(self.current)} is no longer a regular file")
+                raise PermanentFailure(f"{show(self.current)} is no longer a regular file")
             with durable.opened(name, durable.READ, dir_fd=directory) as fd:
                 yield directory, fd
         finally:
@@ -62,7 +62,7 @@ class Step:
         """By its name alone. A file that is not wanted passes at once."""
         return True
 
-    def run(self, files: Sequence[Delivered]) -> Mapping[bytes, bytes] | None:
+    def run(self, files: Sequence[DeliveredFile]) -> Mapping[bytes, bytes] | None:
         """Do one file or one set, durably, or raise. Several threads may be in here at once.
 
         After a crash it is called again, perhaps for work that it had finished. It may return, for

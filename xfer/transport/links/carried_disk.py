@@ -24,13 +24,13 @@ from xfer.formats.events import Unloaded
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.transport.links import carried_disk_format
-from xfer.transport.links.carried_disk_format import Hold, Load
+from xfer.transport.links.carried_disk_format import DiskDirectory, DiskLoad
 from xfer.transport.router import Label, Router
 
 _AT_ONCE = 4
 
 
-class Visited(Struct):
+class DiskVisitTally(Struct):
     peer: str
     unloaded: int = 0
     unloaded_bytes: int = 0
@@ -43,7 +43,7 @@ class Visited(Struct):
     is_done: bool = False
 
 
-class Host(Protocol):
+class DiskHost(Protocol):
     """What a visit needs of its node."""
 
     bus: Broadcast
@@ -65,11 +65,11 @@ class Host(Protocol):
     def log_progress(self) -> None: ...
 
 
-class Carrying:
+class DiskVisit:
     def __init__(
         self,
         link: int,
-        host: Host,
+        host: DiskHost,
         home: Home,
         peer: str,
         keys: tuple[bytes, ...],
@@ -77,9 +77,12 @@ class Carrying:
         utc_us: int,
         report: Callable[[Report], None],
     ) -> None:
-        self.link, self.peer, self.tally = link, peer, Visited(peer)
+        self.link, self.peer, self.tally = link, peer, DiskVisitTally(peer)
         self._host, self._home, self._keys, self._report = host, home, keys, report
-        self._in, self._out = Hold(directory, peer, home.name), Hold(directory, home.name, peer)
+        self._in, self._out = (
+            DiskDirectory(directory, peer, home.name),
+            DiskDirectory(directory, home.name, peer),
+        )
         self._remembered = home.path / "disks" / f"{peer}.load"
         self._loaded_us = utc_us
         self._serials = itertools.count(1)
@@ -153,13 +156,13 @@ class Carrying:
         host.log_progress()
         yield
         yield from self._until(lambda: bus.is_synced() and bus.is_acknowledged(self.link))
-        load = Load(self._loaded_us, self.peer, bus.have_for(self.peer))
+        load = DiskLoad(self._loaded_us, self.peer, bus.have_for(self.peer))
         bus.link_down(self.link)
         yield from self._result(partial(self._out.finish, load, self._home.key, older_events))
         self.tally.is_synced = True
         self._end()
 
-    def _survey(self) -> tuple[list[Path], list[Load | None]]:
+    def _survey(self) -> tuple[list[Path], list[DiskLoad | None]]:
         """In a worker. The far end's last note is kept, for disks that come back blank."""
         files = (self._in.note, self._remembered)
         new, old = (

@@ -24,7 +24,7 @@ _PURPOSE = b"xfer load"
 _EVENTS_MARGIN_BYTES = 4 << 20
 
 
-class Load(Struct):
+class DiskLoad(Struct):
     """How far the loader had read the bus, and when."""
 
     loaded_us: int
@@ -37,7 +37,7 @@ class _Signed(Struct):
     signature: bytes
 
 
-class Hold:
+class DiskDirectory:
     def __init__(self, disk: Path, sender: str, receiver: str) -> None:
         self.path = disk / f"xfer-{sender}+{receiver}"
         self.note = self.path / "load"
@@ -69,7 +69,7 @@ class Hold:
         durable.write_file(self.path / f"{name}.jar", data)
         return True
 
-    def finish(self, load: Load, key: keys.SecretKey, older_events: list[Path]) -> None:
+    def finish(self, load: DiskLoad, key: keys.SecretKey, older_events: list[Path]) -> None:
         """The new events begin where the far end last said it was, so they replace the older."""
         durable.make_directories(self.path)
         text = wire.encode(load)
@@ -86,12 +86,12 @@ class Hold:
             durable.sync_path(self.path)
 
 
-def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> Load | None:
+def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> DiskLoad | None:
     with suppress(OSError, BusError), file.open("rb") as opened:
         signed: _Signed = wire.decode(opened.read(CONTROL_LIMIT), _Signed)
         digest = sha256(signed.load).digest()
         if any(keys.verify(key, _PURPOSE, digest, signed.signature) for key in its_keys):
-            load: Load = wire.decode(signed.load, Load)
+            load: DiskLoad = wire.decode(signed.load, DiskLoad)
             return load if load.to == to else None
     return None
 

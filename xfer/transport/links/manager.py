@@ -25,7 +25,7 @@ from xfer.transport.router import ADVERT, Router
 from xfer.transport.routes import Routes
 
 
-class Links:
+class LinkManager:
     def __init__(
         self,
         name: str,

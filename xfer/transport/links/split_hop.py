@@ -24,11 +24,11 @@ from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Asked, Displaced, Failed, Planned, Receipt, Released, Waiting
 from xfer.formats.packet import manifest
-from xfer.formats.packet.jar import Packet, Writer
+from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.origin.originals import Original
-from xfer.origin.ship.packing import Contents, Made
+from xfer.origin.ship.packing import BuiltPacket, Contents
 from xfer.origin.ship.shipment import Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 from xfer.transport.router import Label
@@ -54,18 +54,18 @@ class _Pieces:
     def payload_bytes(self, number: int) -> int:
         return min(self._piece_bytes, len(self._data) - number * self._piece_bytes)
 
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> Made:
+    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         header, size = structs.replace(header, packet=number), len(self._data)
         offset, length = number * self._piece_bytes, self.payload_bytes(number)
         name = manifest.entry_name(header, self._path, "file")
-        writer = Writer(header, length, 1, len(name))
+        writer = PacketWriter(header, length, 1, len(name))
         payload = writer.place(name, length)
         payload[:] = self._data[offset : offset + length]
         digest = header.digests().of(payload)
         writer.add(Entry(name, self._path, "file", size, 0o600, 0, offset, length, digest), payload)
         signed, jar = writer.finish(header, key)
         is_last = number == header.packets - 1
-        return Made(
+        return BuiltPacket(
             header, signed, jar, Contents(signed.digest.hex(), 1, size) if is_last else None
         )
 
@@ -111,8 +111,8 @@ class Splitter:
             onward_to=where.sinks,
             came_by=where.came_by,
         )
-        cargo = _Pieces(where.packet, data, self.piece_bytes)
-        order = Order(self, self, self._topic, plan, cargo, Release(), 1)
+        packer = _Pieces(where.packet, data, self.piece_bytes)
+        order = Order(self, self, self._topic, plan, packer, Release(), 1)
         serial = next(self._serials)
         self._orders[serial] = (order, len(data))
         self._unsent_bytes += len(data)

@@ -12,7 +12,7 @@ from xfer.base.actions import Lane
 from xfer.fs import durable
 
 
-class Store(Protocol):
+class PacketStore(Protocol):
     lane: Lane
 
     def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:

@@ -11,7 +11,7 @@ from bus.streams import Topic
 _NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
 
 
-class Line(Struct, frozen=True):
+class RouteClass(Struct, frozen=True):
     """Packets that may all take the same ways out."""
 
     sink: str
@@ -22,11 +22,11 @@ class Line(Struct, frozen=True):
     asked_on: Topic | None = None  # Of the fetch that they answer.
 
 
-class Queued(Struct, eq=False):
+class QueuedPacket(Struct, eq=False):
     shipment: str
     number: int
     is_hollow: bool
-    line: Line
+    line: RouteClass
     came_by: tuple[str, ...]
     size: int
     rank: tuple[int, int]  # Within a priority, the lowest goes first.
@@ -51,7 +51,7 @@ class Queued(Struct, eq=False):
     def origin(self) -> str:
         return owner(self.shipment)
 
-    def __lt__(self, other: "Queued") -> bool:
+    def __lt__(self, other: "QueuedPacket") -> bool:
         return self.rank < other.rank
 
 

@@ -23,10 +23,10 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
-from xfer.transport.spool.packet_stores import DirectoryStore, MemoryStore, Store
-from xfer.transport.spool.queued_packet import Line, Queued, parse_name
-from xfer.transport.spool.send_order import Selection
-from xfer.transport.spool.startup_backlog import Backlog
+from xfer.transport.spool.packet_stores import DirectoryStore, MemoryStore, PacketStore
+from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass, parse_name
+from xfer.transport.spool.send_order import SendOrder
+from xfer.transport.spool.startup_backlog import StartupBacklog
 
 _LINGER_S = 0.5
 _BRISK_LINGER_S = 5.0
@@ -41,7 +41,7 @@ PlanFor = Callable[[str, str], Planned | None]
 class _Copy(Struct, eq=False):
     """One packet's bytes, shared by the queues of its sinks."""
 
-    packets: list[Queued]
+    packets: list[QueuedPacket]
     done: Callable[[bool], None] | None = None
     spill_at_s: float = 0.0
     is_spilling: bool = False
@@ -56,26 +56,28 @@ def _acknowledge(copy: _Copy) -> None:
 
 class Queues:
     def __init__(self, disk: DirectoryStore, clock: Clock, emit: Emit) -> None:
-        self._memory: Store = MemoryStore()
+        self._memory: PacketStore = MemoryStore()
         self._disk, self._clock, self._emit = disk, clock, emit
         self.limit_bytes: int | None = None
         self.avoided: Callable[[str, Sequence[str]], frozenset[str]] = lambda *_: frozenset()
-        self.is_open: Callable[[Line], bool] = lambda _: True
+        self.is_open: Callable[[RouteClass], bool] = lambda _: True
         # Whether it can go only by a split hop whose far end is out of reach for now.
-        self.is_stalled: Callable[[Line], bool] = lambda _: False
+        self.is_stalled: Callable[[RouteClass], bool] = lambda _: False
         self.is_signed: Callable[[Header], bool] = lambda _: True
         self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
         self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
         self.asked_on: Callable[[str], Topic | None] = lambda _: None  # By shipment.
-        self.selection = Selection()
-        self._holdings: Holdings[Queued] = Holdings()
-        self._copies: dict[Queued, _Copy] = {}
-        self._by_name: dict[tuple[str, str], Queued] = {}
+        self.selection = SendOrder()
+        self._holdings: Holdings[QueuedPacket] = Holdings()
+        self._copies: dict[QueuedPacket, _Copy] = {}
+        self._by_name: dict[tuple[str, str], QueuedPacket] = {}
         self._in_memory: dict[_Copy, None] = {}
-        self._backlog = Backlog({})
-        self._evictable: dict[str, dict[Queued, None]] = {}  # By sink: others', on our disk.
-        self._resting: dict[Queued, float] = {}
-        self._rests: list[tuple[float, Queued]] = []  # A heap, which may list earlier times too.
+        self._backlog = StartupBacklog({})
+        self._evictable: dict[str, dict[QueuedPacket, None]] = {}  # By sink: others', on our disk.
+        self._resting: dict[QueuedPacket, float] = {}
+        self._rests: list[
+            tuple[float, QueuedPacket]
+        ] = []  # A heap, which may list earlier times too.
         self._held_back: dict[str, set[str]] = {}  # By shipment: the sinks that lack room for it.
         self._stored_bytes = 0
         self.sizes: dict[tuple[str, str], tuple[int, int]] = {}  # By origin and sink.
@@ -86,7 +88,7 @@ class Queues:
     def __len__(self) -> int:
         return len(self._holdings)
 
-    def __contains__(self, packet: Queued) -> bool:
+    def __contains__(self, packet: QueuedPacket) -> bool:
         return packet in self._holdings
 
     def reload(self, plan_for: PlanFor) -> None:
@@ -94,7 +96,7 @@ class Queues:
 
         That goes on a slice at a time, so that a long queue does not delay what arrives meanwhile.
         """
-        self._backlog = Backlog(self._disk.held())
+        self._backlog = StartupBacklog(self._disk.held())
         self._reload_slice(plan_for)
 
     def add(
@@ -111,9 +113,9 @@ class Queues:
         for sink in sinks:
             is_cut = header.parent is not None and not came_by
             avoid = self.avoided(sink, came_by)
-            line = Line(sink, is_cut, self.priority_of(header), avoid, pace, asked_on)
+            line = RouteClass(sink, is_cut, self.priority_of(header), avoid, pace, asked_on)
             where = (header.shipment, header.packet, is_hollow, line, came_by)
-            packet = Queued(*where, len(data), rank)
+            packet = QueuedPacket(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
                 self._hold(packet, header.names)
                 packets.append(packet)
@@ -151,9 +153,9 @@ class Queues:
 
     def take(
         self,
-        first: Queued,
-        is_served: Callable[[Line], bool],
-        then: Callable[[list[Queued], memoryview | None], None],
+        first: QueuedPacket,
+        is_served: Callable[[RouteClass], bool],
+        then: Callable[[list[QueuedPacket], memoryview | None], None],
     ) -> None:
         """Load a packet for all its sinks that one link serves, so that it crosses that once.
 
@@ -185,11 +187,11 @@ class Queues:
         load = partial(self._load, first.name, first.sink)
         self._emit(Work(self._disk.lane, load, loaded, failed))
 
-    def put_back(self, packet: Queued) -> None:
+    def put_back(self, packet: QueuedPacket) -> None:
         if packet in self:
             self._offer(packet)
 
-    def passed(self, packet: Queued, via: str | None, loaded_us: int = 0) -> None:
+    def passed(self, packet: QueuedPacket, via: str | None, loaded_us: int = 0) -> None:
         if packet in self:
             self._holdings.drop(packet)
             self._remove(packet)
@@ -198,7 +200,7 @@ class Queues:
                 self._moved_at_s[packet.sink] = self._clock.now_s
             self._emit(Passed(packet.shipment, packet.number, packet.sink, via, loaded_us))
 
-    def refused(self, packet: Queued) -> None:
+    def refused(self, packet: QueuedPacket) -> None:
         """The next hop cannot take it now. We keep it, and its shipment rests so that others go."""
         packet.refusals += 1
         due_s = self._clock.now_s + min(2.0 ** min(packet.refusals - 1, 9), _LONGEST_REST_S)
@@ -226,7 +228,7 @@ class Queues:
                     if self._resting.pop(packet, None) is not None:
                         self._offer(packet)
 
-    def drop(self, packet: Queued, reason: str) -> None:
+    def drop(self, packet: QueuedPacket, reason: str) -> None:
         self._emit(Lost(packet.shipment, packet.sink, reason))
         self.passed(packet, None)
 
@@ -276,8 +278,10 @@ class Queues:
                     self._unlink(name, sink)
             elif plan and parts[3] and size is not None:
                 came_by, asked_on = ("?",) * parts[3], self.asked_on(plan.shipment)
-                line = Line(sink, False, self.priority_of(plan), asked_on=asked_on)
-                packet = Queued(*parts[:3], line, came_by, size, (plan.rank, next(self._serials)))
+                line = RouteClass(sink, False, self.priority_of(plan), asked_on=asked_on)
+                packet = QueuedPacket(
+                    *parts[:3], line, came_by, size, (plan.rank, next(self._serials))
+                )
                 self._hold(packet, plan.inherits)
                 packets.append(packet)
             else:
@@ -287,29 +291,29 @@ class Queues:
         if packets:
             self._on_stored(self._share(packets))
 
-    def _hold(self, packet: Queued, names: Sequence[str]) -> None:
+    def _hold(self, packet: QueuedPacket, names: Sequence[str]) -> None:
         self._holdings.hold(packet, [f"{packet.shipment}/{packet.sink}", *names])
         self._by_name[packet.name, packet.sink] = packet
         self._count(packet, 1)
         self._moved_at_s.setdefault(packet.sink, self._clock.now_s)
         self._offer(packet)
 
-    def _offer(self, packet: Queued) -> None:
+    def _offer(self, packet: QueuedPacket) -> None:
         if self._is_held_back(packet):
             packet.is_waiting, self._resting[packet] = False, math.inf
         else:
             self.selection.add(packet)
 
-    def _is_held_back(self, packet: Queued) -> bool:
+    def _is_held_back(self, packet: QueuedPacket) -> bool:
         return packet.sink in self._held_back.get(packet.shipment, ())
 
-    def _count(self, packet: Queued, change: int) -> None:
+    def _count(self, packet: QueuedPacket, change: int) -> None:
         key = packet.origin, packet.sink
         packets, size = self.sizes.pop(key, (0, 0))
         if packets + change:
             self.sizes[key] = packets + change, size + change * packet.size
 
-    def _share(self, packets: list[Queued]) -> _Copy:
+    def _share(self, packets: list[QueuedPacket]) -> _Copy:
         copy = _Copy(packets)
         self._copies |= dict.fromkeys(packets, copy)
         return copy
@@ -369,11 +373,11 @@ class Queues:
         if all(self.is_stalled(packet.line) for packet in copy.packets):
             _acknowledge(copy)  # It is under way, and the split hop's window bounds its memory.
 
-    def _cannot_move(self, packet: Queued) -> bool:
+    def _cannot_move(self, packet: QueuedPacket) -> bool:
         is_stalled = packet.is_waiting and self.is_stalled(packet.line)
         return is_stalled or packet in self._resting or not self.is_open(packet.line)
 
-    def _evict_for(self, packet: Queued) -> bool:
+    def _evict_for(self, packet: QueuedPacket) -> bool:
         """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
@@ -392,7 +396,7 @@ class Queues:
         self._in_memory.pop(copy, None)
         _acknowledge(copy)
 
-    def _remove(self, packet: Queued) -> None:
+    def _remove(self, packet: QueuedPacket) -> None:
         copy = self._copies.pop(packet)
         copy.packets.remove(packet)
         packet.is_waiting = False

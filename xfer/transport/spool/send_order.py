@@ -4,34 +4,36 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from xfer.transport.spool.queued_packet import Line, Queued
+from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass
 
 _REFUSALS_IN_A_ROW = 12
 _PAUSE_S = 5.0
 
 
-class Selection:
+class SendOrder:
     def __init__(self) -> None:
         # Heaps, which may still list packets that no longer wait, or wait in another.
-        self._heaps: dict[Line, dict[str, list[Queued]]] = {}  # By origin.
+        self._heaps: dict[RouteClass, dict[str, list[QueuedPacket]]] = {}  # By origin.
         self._served: Counter[str] = Counter()
         self._floor = 0
         self._refusals: dict[tuple[str, str], tuple[int, float]] = {}  # In a row, and the pause.
         self.now_s = 0.0
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[RouteClass]:
         """Cheaper than `lines`, but may name some that have just emptied."""
         return iter(self._heaps)
 
-    def add(self, packet: Queued) -> None:
+    def add(self, packet: QueuedPacket) -> None:
         packet.is_waiting = True
         heaps = self._heaps.setdefault(packet.line, {})
         heapq.heappush(heaps.setdefault(packet.origin, []), packet)
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[RouteClass]:
         return [line for line in list(self._heaps) if self._heads(line)]
 
-    def best(self, is_served: Callable[[Line], bool], min_priority: int) -> Queued | None:
+    def best(
+        self, is_served: Callable[[RouteClass], bool], min_priority: int
+    ) -> QueuedPacket | None:
         heads = (p for line in list(self._heaps) if is_served(line) for p in self._heads(line))
         return min(
             (
@@ -43,18 +45,18 @@ class Selection:
             default=None,
         )
 
-    def charge(self, packet: Queued) -> None:
+    def charge(self, packet: QueuedPacket) -> None:
         """An origin that has been quiet starts level with the others, not ahead of them."""
         self._floor = max(self._floor, self._served[packet.origin])
         self._served[packet.origin] = self._floor + packet.size
 
-    def refused(self, packet: Queued, now_s: float) -> None:
+    def refused(self, packet: QueuedPacket, now_s: float) -> None:
         """A sink that takes nothing of an origin is offered one packet now and then, not all."""
         count = self._refusals.get((packet.sink, packet.origin), (0, 0.0))[0] + 1
         pause_s = _PAUSE_S if count > _REFUSALS_IN_A_ROW else 0.0
         self._refusals[packet.sink, packet.origin] = (count, now_s + pause_s)
 
-    def accepted(self, packet: Queued) -> None:
+    def accepted(self, packet: QueuedPacket) -> None:
         self.excuse(packet.sink, packet.origin)
 
     def excuse(self, sink: str, origin: str) -> None:
@@ -64,10 +66,10 @@ class Selection:
     def forget_refusals(self) -> None:
         self._refusals = {}
 
-    def _is_paused(self, packet: Queued) -> bool:
+    def _is_paused(self, packet: QueuedPacket) -> bool:
         return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self.now_s
 
-    def _heads(self, line: Line) -> list[Queued]:
+    def _heads(self, line: RouteClass) -> list[QueuedPacket]:
         heaps = self._heaps[line]
         for origin, heap in list(heaps.items()):
             while heap and not (heap[0].is_waiting and heap[0].priority == line.priority):

@@ -7,7 +7,7 @@ from itertools import islice
 from xfer.transport.spool.queued_packet import parse_name
 
 
-class Backlog:
+class StartupBacklog:
     def __init__(self, names: dict[str, list[str]]) -> None:
         """For each sink, its names in order."""
         self._names, self._done = names, dict.fromkeys(names, 0)

@@ -12,7 +12,7 @@ from xfer.base.errors import DamagedPacket
 from xfer.formats import event_lines, events
 from xfer.formats.packet import manifest
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.formats.packet.jar import Packet, Writer
+from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry
 from xfer.formats.packet.zip_layout import ALIGNED_FROM, PAGE
 
@@ -39,7 +39,7 @@ files = st.dictionaries(
 def build(files, algorithm="xxh3", repeat=1):
     header = support.header(algorithm=algorithm)
     size = sum(len(content) for content, *_ in files.values())
-    writer = Writer(header, size * repeat, len(files) * repeat, sum(map(len, files)) * repeat)
+    writer = PacketWriter(header, size * repeat, len(files) * repeat, sum(map(len, files)) * repeat)
     entries = []
     for path, (content, mode, mtime_ns, pairs) in [*files.items()] * repeat:
         name, size = manifest.entry_name(header, path, "file"), len(content)

@@ -9,7 +9,7 @@ from xfer.base.errors import UsageError
 from xfer.base.times import parse_time
 from xfer.formats import events as ev
 from xfer.observe.log import time_order
-from xfer.observe.log.event_reader import Filter, events
+from xfer.observe.log.event_reader import EventFilter, events
 
 TWO = shipment(START_US + 1)
 
@@ -20,10 +20,10 @@ def logs(tmp_path):
 
 
 def verbs(logs, last=None, **only):
-    return " ".join(line.verb for line in events(logs.home, Filter(**only), last=last))
+    return " ".join(line.verb for line in events(logs.home, EventFilter(**only), last=last))
 
 
-def following(logs, only=Filter()):  # noqa: B008
+def following(logs, only=EventFilter()):  # noqa: B008
     deadline = time.monotonic() + 60
     return events(logs.home, only, last=0, follow=True, stop=lambda: time.monotonic() > deadline)
 
@@ -84,7 +84,7 @@ def test_following_shows_each_event_once_whatever_befalls_the_files(logs, monkey
 
 
 def test_following_a_file_begins_with_its_plan_in_a_home_that_had_no_log(logs):
-    lines = following(logs, Filter(paths=(b"a",)))
+    lines = following(logs, EventFilter(paths=(b"a",)))
     logs.say("summit", ev.Planned(ONE, ("archive",), "xxh3"), ev.Failed(b"a", b"/out/a", "busy"))
     assert next(lines).verb == "failed"
     logs.say("summit", ev.Planned(TWO, ("archive",), "xxh3"), file(b"b", 0, TWO), file(b"a"))

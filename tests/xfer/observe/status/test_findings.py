@@ -11,9 +11,9 @@ from xfer.formats import event_lines, events
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import REPORT_BYTES, Ledger
 from xfer.observe.status import findings
-from xfer.observe.status.monitor_reports import Reports
-from xfer.observe.status.rates import Filling
-from xfer.observe.status.snapshot import Amount, Disk, Peer, Queue, Snapshot
+from xfer.observe.status.monitor_reports import MonitorReports
+from xfer.observe.status.rates import DiskFillRates
+from xfer.observe.status.snapshot import Backlog, DiskStatus, PeerStatus, QueueStatus, Snapshot
 
 TIME = "2027-01-01T00:00:00.000000Z"
 TO_NOC = Topic("summit", ("noc",))
@@ -38,7 +38,7 @@ def breaches(snapshot):
 
 def reported(snapshot_at, seconds):
     clock, posts = clock_at(), []
-    reports = Reports(Ledger("summit"), clock, posts.append)
+    reports = MonitorReports(Ledger("summit"), clock, posts.append)
     for clock.now_s in range(0, seconds, 10):
         reports.tick(("noc",), lambda: snapshot_at(clock.now_s))
     return [post.events[0] for post in posts]
@@ -46,15 +46,15 @@ def reported(snapshot_at, seconds):
 
 def heard(author, topic, text):
     fold(ledger := Ledger("noc"), author, topic, events.Reported(text))
-    return Reports(ledger, clock_at(), print).heard({author: model.Peer(KEY.public)})
+    return MonitorReports(ledger, clock_at(), print).heard({author: model.Peer(KEY.public)})
 
 
 @pytest.mark.parametrize(
     ("peer_at", "count"),
     [
-        (lambda s: Peer("base", "up", silent_s=s % 7), 24),
-        (lambda s: Peer("base", "up", sent_bytes=s), 288),
-        (lambda s: Peer("base", "up" if s % 20 else "down"), 297),
+        (lambda s: PeerStatus("base", "up", silent_s=s % 7), 24),
+        (lambda s: PeerStatus("base", "up", sent_bytes=s), 288),
+        (lambda s: PeerStatus("base", "up" if s % 20 else "down"), 297),
     ],
     ids=["idle", "busy", "flapping"],
 )
@@ -63,7 +63,7 @@ def test_a_day_of_reports_is_bounded(peer_at, count):
 
 
 def test_a_hubs_report_is_cut_to_fit():
-    hub = Snapshot("summit", 0, peers=[Peer(f"ship{n}", "up") for n in range(2000)])
+    hub = Snapshot("summit", 0, peers=[PeerStatus(f"ship{n}", "up") for n in range(2000)])
     (event,) = reported(lambda _: hub, 20)
     assert len(event.status) <= REPORT_BYTES
     assert heard("summit", TO_NOC, event.status)[0].peers[:100] == hub.peers[:100]
@@ -85,10 +85,10 @@ def test_a_monitor_misses_a_report(hours, expected):
 
 
 def test_a_disk_that_fills_is_a_breach_once_that_is_a_trend():
-    filling = Filling()
+    filling = DiskFillRates()
 
     def after(seconds, free_bytes):
-        disk = Disk("/data", total_bytes=10**6, free_bytes=free_bytes, used_percent=50)
+        disk = DiskStatus("/data", total_bytes=10**6, free_bytes=free_bytes, used_percent=50)
         (disk,) = filling.follow([disk], seconds)
         return disk.full_in_s, breaches(Snapshot("summit", 0, disks=[disk]))
 
@@ -99,11 +99,11 @@ def test_a_disk_that_fills_is_a_breach_once_that_is_a_trend():
 
 
 def test_a_restored_sink_is_a_breach_and_what_has_left_a_relay_is_not():
-    old = Amount(1, 1, age_s=1e6)
+    old = Backlog(1, 1, age_s=1e6)
     for age_s, expected in ((1, []), (1e6, ["waiting"])):
-        queue = Queue("summit", "archive", old, packets=1, packet_age_s=age_s)
+        queue = QueueStatus("summit", "archive", old, packets=1, packet_age_s=age_s)
         assert breaches(Snapshot("base", 0, queues=[queue])) == expected
-    restored = Queue("summit", "archive", restored="its log has lost receipts")
+    restored = QueueStatus("summit", "archive", restored="its log has lost receipts")
     assert breaches(Snapshot("summit", 0, queues=[restored])) == ["restored"]
 
 

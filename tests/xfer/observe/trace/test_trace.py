@@ -220,7 +220,7 @@ def test_queries_find_the_same_with_the_index_and_without(logs, monkeypatch):
     stream = logs.say("summit", PLAN, *files)
     logs.say(*RECEIPT)
     plain = {query: stories(query, logs.home) for query in QUERIES}
-    assert len(list(word_index.Words(logs.home).refresh())) == 2
+    assert len(list(word_index.WordIndex(logs.home).refresh())) == 2
     for query, indices in QUERIES.items():
         assert stories(query, logs.home) == plain[query]
         assert found(logs, query) == [os.fsdecode(n) for n in sorted(NAMES[i] for i in indices)]
@@ -232,7 +232,7 @@ def test_queries_find_the_same_with_the_index_and_without(logs, monkeypatch):
     listed.write_bytes(b"\n/\n")
     logs.say("summit", file(b"late", 6))
     assert found(logs, "late") == ["late"]
-    list(word_index.Words(logs.home).refresh())
+    list(word_index.WordIndex(logs.home).refresh())
     assert not listed.exists() and len(os.listdir(listed.parent)) == 2 and stream.exists()
 
 

@@ -22,7 +22,7 @@ def file(tmp_path):
 
 
 def free(made, least_age_s=DAY_S, move_to=b""):
-    how = delete.Freeing(
+    how = delete.FreeRequest(
         shipment=shipment(), algorithm=XXH3, least_age_s=least_age_s, move_to=move_to
     )
     return delete.Freer(FileClocks()).free(how, dict(enumerate(made.contents.readings)))

@@ -9,7 +9,7 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import Holds, Packed, Planned, Receipt
 from xfer.origin.ship.packing import HasChanged
 from xfer.origin.ship.shipment import Order, Release, Shipment
-from xfer.origin.ship.sink_transfer import Leg
+from xfer.origin.ship.sink_transfer import SinkTransfer
 
 files = st.sets(st.integers(0, 2))
 answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files))
@@ -35,27 +35,27 @@ def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, 
 
 def gone(via, count=4):
     """A leg whose first packets have left, and the question about them."""
-    leg = Leg(Planned("s/1", ("sink",), "xxh3", 6), "sink")
+    transfer = SinkTransfer(Planned("s/1", ("sink",), "xxh3", 6), "sink")
     for number in range(count):
-        leg.start(number, 1)
-        leg.passed(number, via, 0)
-    return leg, leg.ask("s/1", 100)
+        transfer.start(number, 1)
+        transfer.passed(number, via, 0)
+    return transfer, transfer.ask("s/1", 100)
 
 
-def resent(leg, answers, has_other_route=False):
-    before, clock = leg.todo.copy(), Clock()
+def resent(transfer, answers, has_other_route=False):
+    before, clock = transfer.todo.copy(), Clock()
     clock.utc_us = 200
     for node, holds in answers.items():
-        leg.on_holds(node, holds, 0)
-    leg.decide("s", has_other_route, clock)
-    return list(leg.todo - before)
+        transfer.on_holds(node, holds, 0)
+    transfer.decide("s", has_other_route, clock)
+    return list(transfer.todo - before)
 
 
 def test_only_what_the_sink_missed_is_sent_again():
-    leg, asked = gone("sink")
-    leg.start(4, 1)
-    leg.passed(4, "sink", 0)  # After the question, so the answer need not have it.
-    assert resent(leg, {"sink": asked.answer(Ranges([0, 2]), ())}) == [1, 3]
+    transfer, asked = gone("sink")
+    transfer.start(4, 1)
+    transfer.passed(4, "sink", 0)  # After the question, so the answer need not have it.
+    assert resent(transfer, {"sink": asked.answer(Ranges([0, 2]), ())}) == [1, 3]
 
 
 @pytest.mark.parametrize(
@@ -70,18 +70,18 @@ def test_only_what_the_sink_missed_is_sent_again():
 def test_what_a_relay_holds_is_not_sent_again_unless_it_is_cut_off_and_there_is_another_way(
     sink_answers, stuck, has_other_route, expected
 ):
-    leg, asked = gone("relay")
+    transfer, asked = gone("relay")
     answers = {"relay": Holds("s/1", "sink", 100, Ranges([2]), passed=Ranges([0, 1]), stuck=stuck)}
     if sink_answers:
         answers["sink"] = asked.answer(Ranges([0]), ())
-    assert resent(leg, answers, has_other_route) == expected
+    assert resent(transfer, answers, has_other_route) == expected
 
 
 @pytest.mark.parametrize(("unloaded", "expected"), [("s:49", []), ("s:50", [0]), ("other:60", [])])
 def test_a_disk_counts_as_lost_once_a_later_one_has_arrived(unloaded, expected):
-    leg, asked = gone("sink", 1)
-    leg.loaded_us = 50
-    assert resent(leg, {"sink": asked.answer(Ranges(), (unloaded,))}) == expected
+    transfer, asked = gone("sink", 1)
+    transfer.loaded_us = 50
+    assert resent(transfer, {"sink": asked.answer(Ranges(), (unloaded,))}) == expected
 
 
 def test_a_small_file_that_changes_is_left_out_of_its_packet(tmp_path):

@@ -2,46 +2,48 @@ from bus.clock import Clock
 from tests.support import shipment
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Asked, Holds, Planned
-from xfer.origin.ship.sink_transfer import Leg
+from xfer.origin.ship.sink_transfer import SinkTransfer
 
 
 def test_answers_count_after_a_restart_with_the_clock_set_back():
-    leg = Leg(Planned(shipment(), ("archive",), "xxh3"), "archive")
+    transfer = SinkTransfer(Planned(shipment(), ("archive",), "xxh3"), "archive")
 
     def lose(question):
-        leg.start(0, 1)
-        leg.passed(0, "archive", 0)
-        leg.on_holds("archive", question().answer(Ranges(), ()), 0)
-        leg.decide("summit", False, Clock())
-        return list(leg.todo)
+        transfer.start(0, 1)
+        transfer.passed(0, "archive", 0)
+        transfer.on_holds("archive", question().answer(Ranges(), ()), 0)
+        transfer.decide("summit", False, Clock())
+        return list(transfer.todo)
 
     assert lose(lambda: Asked(shipment(), "archive", 2000, Ranges([0]))) == [0]
-    assert lose(lambda: leg.ask(shipment(), 1000)) == [0]
+    assert lose(lambda: transfer.ask(shipment(), 1000)) == [0]
 
 
 def test_only_an_answer_to_the_withdrawal_turns_a_withdrawn_shipment_down():
-    leg = Leg(Planned(shipment(), ("archive",), "xxh3"), "archive")
+    transfer = SinkTransfer(Planned(shipment(), ("archive",), "xxh3"), "archive")
     of_an_earlier_process = Asked(shipment(), "archive", 2000, Ranges([0]))
-    leg.withdraw(1)
-    withdrawal = leg.ask(shipment(), 1000)
-    assert not leg.is_turned_down("archive", of_an_earlier_process.answer(Ranges(), ()), 0)
-    assert leg.is_turned_down("archive", withdrawal.answer(Ranges(), ()), 0)
+    transfer.withdraw(1)
+    withdrawal = transfer.ask(shipment(), 1000)
+    assert not transfer.is_turned_down("archive", of_an_earlier_process.answer(Ranges(), ()), 0)
+    assert transfer.is_turned_down("archive", withdrawal.answer(Ranges(), ()), 0)
 
 
 def test_what_a_disk_lost_is_made_again_though_its_reader_always_answers_late():
-    leg, clock = Leg(Planned(shipment(), ("archive",), "xxh3"), "archive"), Clock()
-    leg.start(0, 1)
-    leg.passed(0, "base", 0)
-    leg.loaded_us = clock.utc_us = 1000
+    transfer, clock = SinkTransfer(Planned(shipment(), ("archive",), "xxh3"), "archive"), Clock()
+    transfer.start(0, 1)
+    transfer.passed(0, "base", 0)
+    transfer.loaded_us = clock.utc_us = 1000
 
     def ask_the_sink():
-        question = leg.ask(shipment(), clock.utc_us)
-        leg.on_holds("archive", question.answer(Ranges(), ()), 0)
-        leg.decide("summit", True, clock)
+        question = transfer.ask(shipment(), clock.utc_us)
+        transfer.on_holds("archive", question.answer(Ranges(), ()), 0)
+        transfer.decide("summit", True, clock)
         return question
 
     first = ask_the_sink()
-    assert not leg.todo
-    leg.on_holds("base", Holds(shipment(), "archive", first.serial, unloaded=("summit:1000",)), 0)
+    assert not transfer.todo
+    transfer.on_holds(
+        "base", Holds(shipment(), "archive", first.serial, unloaded=("summit:1000",)), 0
+    )
     ask_the_sink()
-    assert list(leg.todo) == [0]
+    assert list(transfer.todo) == [0]

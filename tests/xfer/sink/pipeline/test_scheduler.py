@@ -11,12 +11,12 @@ from xfer.config.model import Stage
 from xfer.formats.event_lines import to_line
 from xfer.formats.events import Entered, Planned, Queued
 from xfer.ledger.fold import Ledger, OpenShipment
-from xfer.ledger.indexes.stage_statuses import FILE, Statuses
+from xfer.ledger.indexes.stage_statuses import FILE, StageStatusIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.sink.pipeline.operator_view import entries
-from xfer.sink.pipeline.requests import Selection
-from xfer.sink.pipeline.scheduler import Stager
-from xfer.sink.pipeline.step_builder import Prepared
+from xfer.sink.pipeline.requests import EntrySelection
+from xfer.sink.pipeline.scheduler import PipelineScheduler
+from xfer.sink.pipeline.step_builder import PreparedStage
 from xfer.sink.pipeline.step_interface import Step
 
 CHAIN = Chain(TOPIC, "archive")
@@ -35,15 +35,15 @@ class Noting(Step):
 class Rig:
     def __init__(self, home, parallel=2):
         self.log, self.ledger, self.clock = LogFiles(home / "log"), Ledger("archive"), Clock()
-        self.statuses = Statuses(home / "index" / FILE, "archive", self.log)
+        self.statuses = StageStatusIndex(home / "index" / FILE, "archive", self.log)
         self.actions, self.jobs, self.ran = [], [], []
-        self.stager = Stager(
+        self.pipeline = PipelineScheduler(
             self.ledger, lambda: self.statuses, self.jobs.append, self.clock, self.actions.append
         )
         for name in ("each", "all"):
             stage = Stage(name, (), name, (), 0, 1, 10, parallel)
             step = Noting(name, name == "all", self.ran)
-            self.stager.steps[b"/in", name] = Prepared(stage, step, bool)
+            self.pipeline.steps[b"/in", name] = PreparedStage(stage, step, bool)
 
     def write(self, events):
         time = timestamp(self.clock.utc_us)
@@ -61,7 +61,7 @@ class Rig:
     def settle(self, seconds=1):
         self.clock.now_s += seconds
         self.clock.utc_us += seconds * 10**6
-        self.stager.tick()
+        self.pipeline.tick()
         while self.actions:
             action = self.actions.pop(0)
             if isinstance(action, Work):
@@ -77,7 +77,7 @@ class Rig:
 
     def letters(self):
         self.statuses.catch_up()
-        return " ".join(entry.letters for entry in entries(self.statuses, Selection()))
+        return " ".join(entry.letters for entry in entries(self.statuses, EntrySelection()))
 
 
 def test_a_set_is_taken_at_once_with_its_notice_last_and_again_only_if_shoved(tmp_path):

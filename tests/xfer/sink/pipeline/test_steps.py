@@ -12,14 +12,14 @@ from xfer.config.toml_tables import Table
 from xfer.fs import durable
 from xfer.sink.pipeline.command_step import Command
 from xfer.sink.pipeline.gunzip_step import Gunzip
-from xfer.sink.pipeline.step_interface import Delivered, Hopeless
+from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure
 
 PACKED = gzip.compress(b"content", mtime=0)
 
 
 def delivered(inbox, name):
     (inbox / ".xfer").mkdir(exist_ok=True)
-    return [Delivered("summit", "summit/1", inbox, name.encode(), "xxh3:0", name.encode())]
+    return [DeliveredFile("summit", "summit/1", inbox, name.encode(), "xxh3:0", name.encode())]
 
 
 def gunzip(inbox, name, **settings):
@@ -56,7 +56,7 @@ def test_gunzip_syncs_before_and_after_its_rename_and_may_run_again(
 )
 def test_gunzip_leaves_nothing_of_bad_input(tmp_path, name, content, said):
     write(tmp_path / name, content)
-    with pytest.raises(Hopeless, match=said):
+    with pytest.raises(PermanentFailure, match=said):
         gunzip(tmp_path, name, limit="1k")
     assert set(os.listdir(tmp_path)) == {".xfer", name}
 
@@ -67,7 +67,7 @@ def test_gunzip_destroys_no_other_content_and_follows_no_symlink(tmp_path):
     for name, target in {"b": outside, "c.gz": outside, "d": outside.parent}.items():
         (inbox / name).symlink_to(target)
     for name in ("a.gz", "b.gz", "c.gz", "d/x.gz"):
-        with pytest.raises((Hopeless, OSError)):
+        with pytest.raises((PermanentFailure, OSError)):
             gunzip(inbox, name)
     assert (inbox / "a").read_bytes() == b"CONTENT" and (inbox / "b").is_symlink()
     assert os.listdir(outside.parent) == ["x.gz"] and outside.read_bytes() == PACKED

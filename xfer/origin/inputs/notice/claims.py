@@ -11,7 +11,7 @@ from xfer.config.model import Watch
 from xfer.config.notice_names import NoticeNames
 from xfer.formats import notices
 from xfer.formats.events import Announced
-from xfer.formats.notices import Check, Fault, Notice
+from xfer.formats.notices import FileCheck, FileFault, Notice
 from xfer.formats.packet.digests import ALGORITHMS, Algorithm
 from xfer.fs import durable, filesystems, linux
 from xfer.fs.paths import Fingerprint, fingerprint, lies_in, status_text
@@ -37,20 +37,20 @@ class Claim(Struct, eq=False):
     claimed_s: float | None = None
     is_wary: bool = False  # Its files have been read in vain once.
     seen: tuple[Fingerprint, float] | None = None  # The notice itself, and since when.
-    checks: list[Check] = []
+    checks: list[FileCheck] = []
     missing: int = 0
 
 
-class Examined(Struct):
+class ExaminedNotice(Struct):
     notice: Notice
-    checks: list[Check]
+    checks: list[FileCheck]
     members: list[Announced]  # Synced, and digested as they were checked. Empty if it is bad.
     algorithm: str
 
 
 def examine(
     watch: Watch, claim: Claim, name: str, objection: Callable[[bytes], str], now_s: float
-) -> Examined | None:
+) -> ExaminedNotice | None:
     """None if it is too early to judge. Raises FileNotFoundError if the notice has gone."""
     directory, first = os.path.split(plain := os.path.join(watch.dir, claim.path))
     notice = notices.read(directory, first, claim.suffix)
@@ -69,7 +69,7 @@ def examine(
     for at, check in enumerate(checks):
         path, status = prefix + check.file.path, check.status
         if reason := not check.fault and objection(path):
-            check = checks[at] = Check(check.file, None, Fault("unreadable", reason))
+            check = checks[at] = FileCheck(check.file, None, FileFault("unreadable", reason))
         elif status and (
             abs(began_ns - status.st_ctime_ns) < quiet_ns
             # Otherwise `_secure` asks, so that a small file is opened once less.
@@ -96,7 +96,7 @@ def examine(
     for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
         durable.sync_path(above)  # Or a power loss could undo the claim, and keep the verdict.
     notice.status = status
-    return Examined(notice, checks, members, watch.algorithm)
+    return ExaminedNotice(notice, checks, members, watch.algorithm)
 
 
 def digest_of(source: bytes, status: os.stat_result, algorithm: Algorithm) -> bytes | None:
@@ -138,17 +138,17 @@ def _claim(claim: Claim, plain: bytes) -> bool:
     return True
 
 
-def _is_costly(check: Check) -> bool:
+def _is_costly(check: FileCheck) -> bool:
     """Whether to judge it too early could give a wrong verdict, or waste much reading."""
     is_large = check.status is not None and check.status.st_size > _SMALL_BYTES
     return bool(check.fault or check.file.checksums or is_large)
 
 
-def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Announced] | None:
+def _secure(watch: Watch, name: str, by: bytes, checks: list[FileCheck]) -> list[Announced] | None:
     """Digest and sync the files. None if one has a writer, or has changed since its check."""
     algorithm, members = ALGORITHMS[watch.algorithm], []
     prefix = by.removesuffix(os.path.basename(by))
-    barriers: dict[int, durable.Barrier] = {}
+    barriers: dict[int, durable.SyncBarrier] = {}
     directories: set[bytes] = set()
     top = os.path.join(watch.dir, b"")
     try:
@@ -160,7 +160,7 @@ def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Ann
                 directories.add(parent)
                 with durable.opened(parent, durable.DIRECTORY) as fd:
                     if (device := os.fstat(fd).st_dev) not in barriers:
-                        barriers[device] = durable.Barrier(fd, len(checks))
+                        barriers[device] = durable.SyncBarrier(fd, len(checks))
                     barriers[device].add(fd)
                 parent = os.path.dirname(parent)
             fd = os.open(source, durable.READ)
@@ -176,5 +176,5 @@ def _secure(watch: Watch, name: str, by: bytes, checks: list[Check]) -> list[Ann
     except (FileNotFoundError, NotADirectoryError):
         return None
     for barrier in barriers.values():
-        durable.Barrier.wait(barrier)
+        durable.SyncBarrier.wait(barrier)
     return members

@@ -35,49 +35,49 @@ from xfer.formats.notices import bagit
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable, unfinished_files
 from xfer.fs.paths import KINDS, lies_in, marker_of, status_from, status_text
-from xfer.ledger.indexes.notice_deliveries import Deliveries, Delivery
-from xfer.ledger.indexes.watched_versions import Version, Versions
-from xfer.ledger.operator_decisions import Marks
+from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex, NoticeDelivery
+from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
+from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
-from xfer.origin.inputs.notice.nested_notices import Listers
+from xfer.origin.inputs.notice.nested_notices import NestedNotices
 from xfer.origin.inputs.scan import inboxes_above
-from xfer.origin.inputs.watch.pending_stats import Census
-from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, Looker, Need, Seen
+from xfer.origin.inputs.watch.pending_stats import PendingStats
+from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, PlannedAction, ScanResult, WatchScanner
 from xfer.origin.originals import Original, Place, Root, ancestors
 from xfer.origin.ship.originals_from_log import NOWHERE
 
-CLAIM = Need((), stays=True)  # Of a notice that has yet to be judged.
+CLAIM = PlannedAction((), stays=True)  # Of a notice that has yet to be judged.
 _PILES = {b"": "unjudged", b"_proc": "unjudged", b"_bad": "bad", b"_duplicate": "duplicate"}
 
 
-class Ready(Struct):
+class ReadySet(Struct):
     judged: Judged
     originals: list[Original]  # The notice is the last.
-    need: Need
+    need: PlannedAction
     is_lent: bool
 
 
 class Review(Struct):
-    seen: Seen
-    ready: list[Ready] = []
+    seen: ScanResult
+    ready: list[ReadySet] = []
     said: list[OfNotice] = []
     failures: list[Failed] = []
     room: int = MOST_IN_HAND
 
 
-class NoticeLooker(Looker):
+class NoticeLifecycle(WatchScanner):
     def __init__(
         self,
         watch: Watch,
         config: Config,
         home: bytes,
-        versions: Versions,
-        marks: Marks,
-        record: Deliveries,
+        versions: WatchedVersionsIndex,
+        marks: PathMarks,
+        record: NoticeDeliveriesIndex,
     ) -> None:
         super().__init__(watch, config, home, versions, marks)
         self.record, self.names = record, NoticeNames(watch)
-        self._listers = Listers(watch, self.names)
+        self._listers = NestedNotices(watch, self.names)
         self._frees = watch.delete_after_s is not None
         is_move = (watch.to, watch.delete_after_s, watch.move_to) == ((config.name,), 0, b"")
         # Whether its files go to the node's own inbox by rename, where they can.
@@ -145,7 +145,7 @@ class NoticeLooker(Looker):
     ) -> Review:
         is_short, _ = self._check_directory()
         self.catch_up(synced)
-        review = Review(Seen([], [], set(), is_short, 0, set()), room=room)
+        review = Review(ScanResult([], [], set(), is_short, 0, set()), room=room)
         found = self.record.open_in(self._watch.dir, only)
         for delivery in reversed(found) if self._watch.newest_first else found:
             try:
@@ -155,9 +155,11 @@ class NoticeLooker(Looker):
                 review.failures.append(Failed(judged.path, judged.source, cause(error)))
         return review
 
-    def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+    def _ours(
+        self, found: list[Original], seen: ScanResult, pending: PendingStats | None
+    ) -> list[Original]:
         """The notices to judge, and the files whose sets are complete. The rest is only counted."""
-        files = [o for o in super()._ours(found, seen, census) if o.kind != "directory"]
+        files = [o for o in super()._ours(found, seen, pending) if o.kind != "directory"]
         sources = [original.source for original in files]
         received, versions = self.record.received(sources), self._versions.of(sources)
         ours, under_way, self._holders = [], [], {}
@@ -193,10 +195,10 @@ class NoticeLooker(Looker):
             else:
                 ours.append(original)
                 self._holders[original.source] = entry.holders
-            if census and pile:
-                census.count_as(pile, original)
-        if census:
-            census.count(under_way, versions, (), 0, self._filter.grows)
+            if pending and pile:
+                pending.count_as(pile, original)
+        if pending:
+            pending.count(under_way, versions, (), 0, self._filter.grows)
         return ours
 
     def _is_unfinished(self, original: Original, is_notice: bool) -> bool:
@@ -266,7 +268,7 @@ class NoticeLooker(Looker):
 
     def _need(
         self, original: Original, version: Version | None, utc_us: int, is_short: bool
-    ) -> Need | None:
+    ) -> PlannedAction | None:
         """A file goes by itself only to a sink that has had its set, and was restored since."""
         need = super()._need(original, version, utc_us, is_short)
         if need is None:
@@ -285,7 +287,11 @@ class NoticeLooker(Looker):
         return version if version and id_of(version.shipment) > judged.notice else None
 
     def _review(
-        self, delivery: Delivery, review: Review, is_busy: Callable[[Original], bool], utc_us: int
+        self,
+        delivery: NoticeDelivery,
+        review: Review,
+        is_busy: Callable[[Original], bool],
+        utc_us: int,
     ) -> None:
         judged, version = delivery.judged, self._version_of(delivery.judged)
         self._cancelled.discard(judged.notice)
@@ -335,7 +341,7 @@ class NoticeLooker(Looker):
             is_urgent = need and (need.priority or 0) > watch.priority
             if need and (is_urgent or not is_surplus) and not any(map(is_busy, originals)):
                 is_lent = need.is_due and not need.held_by and self._can_lend(originals)
-                review.ready.append(Ready(judged, originals, need, is_lent))
+                review.ready.append(ReadySet(judged, originals, need, is_lent))
                 review.room -= 0 if version else len(originals)
 
     def _need_of_set(
@@ -345,12 +351,14 @@ class NoticeLooker(Looker):
         holders: tuple[str, ...],
         utc_us: int,
         is_short: bool,
-    ) -> Need | None:
+    ) -> PlannedAction | None:
         to, need = self._watch.to, super()._need(originals[-1], version, utc_us, is_short)
         if version is None or version.is_under_way():
             return need
         if need is None:  # No reply rests on the receipt of a sink that was restored since.
-            return Need(tuple(sink for sink in to if sink not in holders), holders, compare=True)
+            return PlannedAction(
+                tuple(sink for sink in to if sink not in holders), holders, compare=True
+            )
         if need.held_by and self._frees:
             versions = self._versions.of([original.source for original in originals])
             is_same = (
@@ -358,7 +366,7 @@ class NoticeLooker(Looker):
                 for o in originals
             )
             if not all(is_same):  # A touch voids the receipts.
-                return Need(to, compare=True, is_due=not self._watch.delete_after_s)
+                return PlannedAction(to, compare=True, is_due=not self._watch.delete_after_s)
         return need
 
     def _set_as_marked(
@@ -366,9 +374,9 @@ class NoticeLooker(Looker):
         judged: Judged,
         originals: list[Original],
         version: Version | None,
-        need: Need | None,
-        seen: Seen,
-    ) -> Need | None:
+        need: PlannedAction | None,
+        seen: ScanResult,
+    ) -> PlannedAction | None:
         """What an operator says of one file holds for its whole set."""
         marked = [self._as_marked(o, version, need, seen) for o in originals if self.marks]
         if self.marks and any(map(self._is_cancelled, originals)):
@@ -469,7 +477,7 @@ class NoticeLooker(Looker):
             bad,
         ]
 
-    def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> notices.Reply | None:
+    def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> notices.NoticeReply | None:
         """None also if the notice is no longer there to be answered."""
         directory, name = os.path.split(plain := os.path.join(self._watch.dir, judged.path))
         try:

@@ -1,8 +1,8 @@
 """Tell a notice from a file that is only named like one, because another notice lists it.
 
 A notice lists only what lies in or below its own directory. Once it is accepted, the record of
-deliveries knows its files. Until then, and for as long as it lies there rejected, `Listers` does.
-All of this runs in workers.
+deliveries knows its files. Until then, and for as long as it lies there rejected, `NestedNotices`
+does. All of this runs in workers.
 """
 
 import os
@@ -37,7 +37,7 @@ class _Lister(Struct):
     cut_text: bytes | None  # Its text, if that breaks off.
 
 
-class Listers:
+class NestedNotices:
     """The notices of one watch that have been seen, and are not accepted."""
 
     def __init__(self, watch: Watch, names: NoticeNames) -> None:

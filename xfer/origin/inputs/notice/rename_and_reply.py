@@ -10,7 +10,7 @@ from hashlib import sha256
 
 from xfer.config.notice_names import REPLY_DRAFT
 from xfer.formats.events import Judged
-from xfer.formats.notices import Reply
+from xfer.formats.notices import NoticeReply
 from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint, status_from
 
@@ -56,7 +56,7 @@ def mark(judged: Judged) -> None:
     _sync_beside(judged.source)
 
 
-def draft(notice: bytes, reply: Reply | None) -> bytes:
+def draft(notice: bytes, reply: NoticeReply | None) -> bytes:
     """Returns the name that the reply is to have, if there is one."""
     with suppress(FileNotFoundError):  # A crash came before the log heard of it.
         os.unlink(_draft_of(notice))

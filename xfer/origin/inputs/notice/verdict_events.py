@@ -9,16 +9,21 @@ from xfer.formats import notices
 from xfer.formats.events import Faulted, Judged, OfNotice, Renamed
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs.paths import status_text
-from xfer.ledger.indexes.notice_deliveries import Deliveries
+from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 from xfer.origin.inputs.notice import rename_and_reply
-from xfer.origin.inputs.notice.claims import Claim, Examined
+from xfer.origin.inputs.notice.claims import Claim, ExaminedNotice
 from xfer.origin.ship import set_packing
 
 _REASON_CHARS = 2000
 
 
 def judge(
-    watch: Watch, record: Deliveries, claim: Claim, found: Examined, name: str, times_us: list[int]
+    watch: Watch,
+    record: NoticeDeliveriesIndex,
+    claim: Claim,
+    found: ExaminedNotice,
+    name: str,
+    times_us: list[int],
 ) -> list[OfNotice]:
     """The verdict comes last. A shove that cannot go through raises, and changes nothing.
 
@@ -75,7 +80,7 @@ def judge(
     return [*(faults if reason else found.members), *renamed, judged]
 
 
-def name_for(verdict: str, watch: Watch, path: bytes, record: Deliveries) -> bytes:
+def name_for(verdict: str, watch: Watch, path: bytes, record: NoticeDeliveriesIndex) -> bytes:
     """Not one that a notice which is still open has had, even if somebody has removed that."""
     wanted, taken = os.path.join(watch.dir, path) + b"_" + verdict.encode(), set[bytes]()
     while record.open_in(watch.dir, [name := rename_and_reply.free_name(wanted, taken)]):
@@ -98,7 +103,9 @@ def _past_limit(paths: list[bytes]) -> str:
     return ""
 
 
-def _check_none_is_under_way(record: Deliveries, found: Examined, earlier: set[str]) -> None:
+def _check_none_is_under_way(
+    record: NoticeDeliveriesIndex, found: ExaminedNotice, earlier: set[str]
+) -> None:
     """Its first set could free the file before the second has read it."""
     digests = {member.source: member.digest for member in found.members}
     for member in (member for notice in sorted(earlier) for member in record.members(notice)):

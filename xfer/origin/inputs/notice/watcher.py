@@ -27,14 +27,14 @@ from xfer.config.model import Watch
 from xfer.formats.events import Completed, Failed, Judged, OfNotice
 from xfer.ledger.fold import Ledger
 from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
-from xfer.origin.inputs.notice.claims import Claim, Examined
-from xfer.origin.inputs.notice.lifecycle import CLAIM, NoticeLooker, Ready, Review
-from xfer.origin.inputs.watch.backlog import Backlog
-from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, Looker, Need, Seen
+from xfer.origin.inputs.notice.claims import Claim, ExaminedNotice
+from xfer.origin.inputs.notice.lifecycle import CLAIM, NoticeLifecycle, ReadySet, Review
+from xfer.origin.inputs.watch.backlog import WatchBacklog
+from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, PlannedAction, ScanResult, WatchScanner
 from xfer.origin.inputs.watch.watcher import Watcher
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
-from xfer.origin.ship.packing import Terms
+from xfer.origin.ship.packing import ShipmentSettings
 from xfer.origin.ship.shipment import Order, Outcome
 from xfer.origin.ship.shipper import Shipper
 
@@ -46,8 +46,8 @@ _CHECKING_SHARE = 0.1  # Of the time, for one notice that waits.
 _MOST_TO_REVIEW = 2000
 
 
-class Intake(Watcher):
-    _looker: NoticeLooker
+class NoticeWatcher(Watcher):
+    _scanner: NoticeLifecycle
 
     def __init__(
         self, shipper: Shipper, ledger: Ledger, clock: Clock, ids: Ids, emit: Emit
@@ -65,9 +65,9 @@ class Intake(Watcher):
         self._log([], lambda: None)
 
     def configure(
-        self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
+        self, identity: bytes, topic: Topic, watch: Watch, scanner: WatchScanner, is_paused: bool
     ) -> None:
-        super().configure(identity, topic, watch, looker, is_paused)
+        super().configure(identity, topic, watch, scanner, is_paused)
         self._to_review = None
         # The next scan finds the others again, unless they are cancelled or no notices now.
         self._claims = {source: c for source, c in self._claims.items() if c in self._shoves}
@@ -81,7 +81,7 @@ class Intake(Watcher):
 
     def shove(self, source: bytes, then: OnShoved) -> None:
         """Raises if that is no duplicate notice of this watch, or cannot be shoved now."""
-        parts = self._looker.names.parts(os.path.relpath(source, self.watch.dir))
+        parts = self._scanner.names.parts(os.path.relpath(source, self.watch.dir))
         if parts is None or not parts[1].startswith(b"_duplicate"):
             raise XferError(
                 f"{show(source)} is not a duplicate notice. Name one that ends in _duplicate."
@@ -133,12 +133,12 @@ class Intake(Watcher):
             if self._is_working:
                 return
 
-    def _look(self, only: set[bytes] | None, backlog: Backlog | None = None) -> None:
+    def _look(self, only: set[bytes] | None, backlog: WatchBacklog | None = None) -> None:
         if only is None:
             self._to_review = None
         super()._look(only, backlog)
 
-    def _on_seen(self, seen: Seen, stamps: dict[bytes, int], since_s: float) -> None:
+    def _on_seen(self, seen: ScanResult, stamps: dict[bytes, int], since_s: float) -> None:
         self._settle_s = seen.settle_s
         seen.wanted = [
             (original, need)
@@ -147,7 +147,7 @@ class Intake(Watcher):
         ]
         super()._on_seen(seen, stamps, since_s)
 
-    def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
+    def _ship(self, need: PlannedAction, originals: list[Original], is_few: bool) -> None:
         if need != CLAIM:
             super()._ship(need, originals, is_few)
             return
@@ -158,7 +158,7 @@ class Intake(Watcher):
     # Verdicts
 
     def _take_up(self, source: bytes) -> Claim:
-        parts = self._looker.names.parts(os.path.relpath(source, self.watch.dir))
+        parts = self._scanner.names.parts(os.path.relpath(source, self.watch.dir))
         assert parts is not None
         claim = self._claims[source] = Claim(*parts, self._settle_s, taken_up_s=self._clock.now_s)
         self._due.append(claim)
@@ -189,20 +189,20 @@ class Intake(Watcher):
                 self._examine(claim)
 
         synced = self._ledger.own_positions()
-        self._work("watch", partial(self._looker.standing, claim, synced, now_s), considered)
+        self._work("watch", partial(self._scanner.standing, claim, synced, now_s), considered)
 
     def _examine(self, claim: Claim) -> None:
         source, began_s, missing = self._source_of(claim), self._clock.now_s, claim.missing
-        watch, looker, name = self.watch, self._looker, self._ids.next()
+        watch, scanner, name = self.watch, self._scanner, self._ids.next()
 
-        def examined(found: Examined | Exception | None) -> None:
+        def examined(found: ExaminedNotice | Exception | None) -> None:
             if self._claims.get(source) is claim:
                 self._claims[self._source_of(claim)] = self._claims.pop(source)
             if self._claims.get(self._source_of(claim)) is not claim:
                 self.hint([self._source_of(claim)])
             elif isinstance(found, Exception):
                 self._refuse(claim, found)
-            elif found and looker is self._looker:
+            elif found and scanner is self._scanner:
                 self._judge(claim, found, name)
             else:
                 self._postpone(claim, self._clock.now_s - began_s)
@@ -210,7 +210,7 @@ class Intake(Watcher):
                     late = f"{counted(claim.missing, 'file')}, for {format_duration(watch.wait_s)}"
                     self._emit(Report("note", f"{show(self._source_of(claim))} waits for {late}"))
 
-        examine = partial(claims.examine, watch, claim, name, looker.objection, began_s)
+        examine = partial(claims.examine, watch, claim, name, scanner.objection, began_s)
         self._work("check", examine, examined)
 
     def _postpone(self, claim: Claim, took_s: float) -> None:
@@ -228,17 +228,17 @@ class Intake(Watcher):
         elif not isinstance(error, FileNotFoundError):
             self._fail(Failed(claim.path, source, cause(error)))
 
-    def _judge(self, claim: Claim, found: Examined, name: str) -> None:
-        watch, looker, source = self.watch, self._looker, self._source_of(claim)
+    def _judge(self, claim: Claim, found: ExaminedNotice, name: str) -> None:
+        watch, scanner, source = self.watch, self._scanner, self._source_of(claim)
         synced, now_us = self._ledger.own_positions(), self._clock.utc_us
         waited_us = int((self._clock.now_s - (claim.claimed_s or self._clock.now_s)) * 1e6)
 
         def judge() -> list[OfNotice]:
-            looker.catch_up(synced)
-            if looker.is_judged(source):
+            scanner.catch_up(synced)
+            if scanner.is_judged(source):
                 return []
             times_us = [now_us - waited_us, now_us]
-            return verdict_events.judge(watch, looker.record, claim, found, name, times_us)
+            return verdict_events.judge(watch, scanner.record, claim, found, name, times_us)
 
         def judged(said: list[OfNotice] | Exception) -> None:
             if self._claims.get(source) is not claim:
@@ -277,26 +277,28 @@ class Intake(Watcher):
 
     def _is_set_busy(self, original: Original) -> bool:
         """A set that is refused rests, though the links that its sink took have moved ctimes."""
-        is_resting = self._looker.lends and self._retries.is_resting(original.source)
+        is_resting = self._scanner.lends and self._retries.is_resting(original.source)
         return is_resting or self._is_busy(original)
 
     def _review(self) -> None:
-        only, self._to_review, looker = self._to_review, set(), self._looker
+        only, self._to_review, scanner = self._to_review, set(), self._scanner
 
         def reviewed(review: Review | Exception) -> None:
             if isinstance(review, Exception):
                 self._on_unavailable(cause(review))
-            elif self._is_current(looker):
+            elif self._is_current(scanner):
                 self._on_reviewed(review)
 
         room = 0 if self._is_paused else MOST_IN_HAND - self._in_hand[self.watch.to]
         synced, utc_us = self._ledger.own_positions(), self._clock.utc_us
         self._work(
-            "watch", partial(looker.review, only, self._is_set_busy, synced, utc_us, room), reviewed
+            "watch",
+            partial(scanner.review, only, self._is_set_busy, synced, utc_us, room),
+            reviewed,
         )
 
     def _on_reviewed(self, review: Review) -> None:
-        if self._looker.marks:
+        if self._scanner.marks:
             self._heed_marks(review.seen)
         for failure in review.failures:
             self._fail(failure)
@@ -305,26 +307,28 @@ class Intake(Watcher):
             for ready in review.ready:
                 for sinks in zip(ready.need.send_to) if ready.need.beside else [ready.need.send_to]:
                     self._ship_set(ready, sinks)
-        elif self._looker.lends:  # Its files keep their first names, and may yet be written to.
+        elif self._scanner.lends:  # Its files keep their first names, and may yet be written to.
             review.said = [event for event in review.said if not isinstance(event, Completed)]
         if review.said:
             again = [e.source for e in review.said if isinstance(e, Judged | Completed)]
             self._log(review.said, partial(self._review_soon, again))
 
-    def _ship_set(self, ready: Ready, sinks: tuple[str, ...]) -> None:
+    def _ship_set(self, ready: ReadySet, sinks: tuple[str, ...]) -> None:
         watch, judged, originals, need = self.watch, ready.judged, ready.originals, ready.need
         # The clock may have been set back.
         self._ids.move_past(judged.notice, is_from_own_log=True)
         priority = watch.priority if need.priority is None else need.priority
         rank = -judged.claimed_us if watch.newest_first else judged.claimed_us
-        terms = Terms(self._topic, judged.algorithm, 0, priority, rank, frozenset(self._inboxes))
+        terms = ShipmentSettings(
+            self._topic, judged.algorithm, 0, priority, rank, frozenset(self._inboxes)
+        )
         lent = judged.source if ready.is_lent else b""
         compare = sinks if need.compare or lent else ()
-        plan, cargo = set_packing.make(
-            terms, [set_packing.Group(originals)], sinks, compare, notice=True
+        plan, packer = set_packing.make(
+            terms, [set_packing.PacketGroup(originals)], sinks, compare, notice=True
         )
         plan = structs.replace(self._as_needed(plan, need), shoved=judged.shoved, lent=lent)
-        order = self._order(plan, cargo, len(originals), need)
+        order = self._order(plan, packer, len(originals), need)
         order.satisfied_us, self._notice_of[order] = need.satisfied_us, judged.source
         self._await_logging(order, [original.source for original in originals])
         self._shipper.ship(order)

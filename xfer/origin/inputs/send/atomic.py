@@ -8,21 +8,21 @@ from msgspec import structs
 
 from xfer.base.actions import Emit, Work
 from xfer.formats.events import Failed, Planned
-from xfer.origin.inputs.send.batch import CHANGED_IN_A_SET, Lot, Needs, Send
-from xfer.origin.inputs.send.earlier_receipts import Standing
+from xfer.origin.inputs.send.batch import CHANGED_IN_A_SET, BatchOwner, SendBatch, SinkNeeds
+from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
-from xfer.origin.ship.set_packing import Group, SetCargo
+from xfer.origin.ship.set_packing import PacketGroup, SetPacker
 from xfer.origin.ship.shipment import Order, Outcome
 
 T = TypeVar("T")
 
 
-class Whole(Lot):
-    def __init__(self, send: Send, on_planned: Callable[[Planned], None], emit: Emit) -> None:
+class AtomicSend(SendBatch):
+    def __init__(self, send: BatchOwner, on_planned: Callable[[Planned], None], emit: Emit) -> None:
         super().__init__(send, [], 0)
         self._on_planned, self._emit = on_planned, emit
-        self._files: dict[Needs, list[Original]] = {}
+        self._files: dict[SinkNeeds, list[Original]] = {}
         self._directories: list[Original] = []
         self._paths: set[bytes] = set()
         self._count = self._name_bytes = 0
@@ -37,7 +37,7 @@ class Whole(Lot):
         set_packing.check_size(self._count, self._name_bytes)
 
     def add(
-        self, originals: list[Original], needs: Needs, standings: dict[bytes, Standing]
+        self, originals: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
     ) -> None:
         self._standings = self._standings or {}
         self._standings.update(
@@ -61,13 +61,13 @@ class Whole(Lot):
         self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
         # Lots are answered in any order, and a send can resume only the very same set.
         groups = [
-            Group(sorted(originals, key=lambda original: original.path), needs.full)
+            PacketGroup(sorted(originals, key=lambda original: original.path), needs.full)
             for needs, originals in sorted(self._files.items())
             if originals
         ]
         files = [original for group in groups for original in group.originals]
         compare = tuple(s for s in sinks if any(s not in group.lacked_by for group in groups))
-        groups += [Group(self._directories, sinks)] if self._directories else []
+        groups += [PacketGroup(self._directories, sinks)] if self._directories else []
         if account.has_failures:
             self._work(partial(set_packing.faults_in, files), self._refuse)
             return
@@ -107,13 +107,13 @@ class Whole(Lot):
     def _would_all(self, sinks: tuple[str, ...]) -> None:
         """A name that is taken at a sink has the whole set refused there."""
         taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
-        parts = [*self._files.items(), (Needs((), (), sinks, (), 0), self._directories)]
+        parts = [*self._files.items(), (SinkNeeds((), (), sinks, (), 0), self._directories)]
         for needs, originals in parts:
             compare, full = (
                 tuple(s for s in each if s not in taken_at) for each in (needs.compare, needs.full)
             )
             self._serve(
-                originals, Needs(needs.nothing, compare, full, (), self._least_age_s, taken_at)
+                originals, SinkNeeds(needs.nothing, compare, full, (), self._least_age_s, taken_at)
             )
 
     def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
@@ -125,10 +125,10 @@ class Whole(Lot):
         self.retries += 1
         self._emit(Work("read", call, done))
 
-    def _on_made(self, made: tuple[Planned, SetCargo]) -> None:
-        plan, cargo = made
+    def _on_made(self, made: tuple[Planned, SetPacker]) -> None:
+        plan, packer = made
         self._on_planned(plan)
-        self._place(plan, cargo, self._release(plan.to, self._least_age_s))
+        self._place(plan, packer, self._release(plan.to, self._least_age_s))
         for sink in set(plan.to) - set(self._send.account.live_sinks()):
             self._send.shipper.give_up(sink, self._send.account)
 

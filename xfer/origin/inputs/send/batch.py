@@ -12,14 +12,14 @@ from xfer.base.errors import cause
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Planned, Surveyed, Waiting
 from xfer.ledger.log.gaps import LogDamaged
-from xfer.origin.inputs.send.dry_run import DryRun, Intent
-from xfer.origin.inputs.send.dry_run_compare import Comparison
-from xfer.origin.inputs.send.earlier_receipts import Standing, Standings
-from xfer.origin.inputs.send.progress import Account
+from xfer.origin.inputs.send.dry_run import DryRun, DryRunAction
+from xfer.origin.inputs.send.dry_run_compare import DryRunComparison
+from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt, EarlierReceipts
+from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.surveyor import Survey, Surveyor
 from xfer.origin.originals import Original
 from xfer.origin.ship import packing
-from xfer.origin.ship.packing import Cargo, Terms
+from xfer.origin.ship.packing import Packer, ShipmentSettings
 from xfer.origin.ship.set_packing import too_old
 from xfer.origin.ship.shipment import Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
@@ -28,7 +28,7 @@ CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it 
 _NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
 
 
-class Needs(NamedTuple):
+class SinkNeeds(NamedTuple):
     """The sinks that need nothing of some originals, their digests, and their bytes."""
 
     nothing: tuple[str, ...]
@@ -40,14 +40,14 @@ class Needs(NamedTuple):
     is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
 
 
-class Send(Protocol):
+class BatchOwner(Protocol):
     """What a lot needs of the send that it belongs to."""
 
-    terms: Terms
-    account: Account
+    terms: ShipmentSettings
+    account: SendProgress
     shipper: Shipper
     surveyor: Surveyor
-    standings: Standings
+    standings: EarlierReceipts
     dry_run: DryRun
     markers: dict[str, str]
     load: Counter[str]
@@ -58,25 +58,25 @@ class Send(Protocol):
 
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]: ...
 
-    def try_again(self, lot: "Lot", changed: list[Original]) -> None: ...
+    def try_again(self, lot: "SendBatch", changed: list[Original]) -> None: ...
 
-    def on_deferred(self, lot: "Lot", originals: list[Original]) -> None: ...
+    def on_deferred(self, lot: "SendBatch", originals: list[Original]) -> None: ...
 
     def set_aside(
-        self, group: list[Original], needs: Needs, standings: dict[bytes, Standing]
+        self, group: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
     ) -> None: ...
 
-    def add_after(self, lot: "Lot", originals: list[Original]) -> None: ...
+    def add_after(self, lot: "SendBatch", originals: list[Original]) -> None: ...
 
-    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison: ...
+    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> DryRunComparison: ...
 
     def give_up(self, sink: str, reason: str) -> None: ...
 
     def review(self) -> None: ...
 
 
-class Lot:
-    def __init__(self, send: Send, originals: list[Original], attempt: int) -> None:
+class SendBatch:
+    def __init__(self, send: BatchOwner, originals: list[Original], attempt: int) -> None:
         self._send, self._job = send, send.account.job
         self.attempt = attempt
         self.is_directories = bool(originals) and originals[0].kind == "directory"
@@ -91,7 +91,7 @@ class Lot:
         self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
         self.gated: list[str] = []
         self._originals = originals
-        self._comparison: Comparison | None = None
+        self._comparison: DryRunComparison | None = None
         self._log_damage = ""  # What keeps the look-up of earlier moves waiting.
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
@@ -102,7 +102,7 @@ class Lot:
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
         # What earlier moves have left standing, by source. None while it is looked up.
-        self._standings: dict[bytes, Standing] | None = {}
+        self._standings: dict[bytes, EarlierReceipt] | None = {}
         if sinks and not self.is_directories and send.standings.may_exist():
             self._standings = None
             send.standings.look_up(originals, self._on_looked_up, self._on_lookup_failed)
@@ -152,7 +152,7 @@ class Lot:
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
                 for wanted in (_NOTHING, _COMPARE, _SEND, _TAKEN)
             )
-            needs = Needs(nothing, compare, full, (), self._job.assume_closed_s, taken)
+            needs = SinkNeeds(nothing, compare, full, (), self._job.assume_closed_s, taken)
             for each, together in self._by_standing(needs, group, named).items():
                 if self._job.atomic and not self.attempt:
                     send.set_aside(together, each, self._standings or {})
@@ -177,7 +177,7 @@ class Lot:
         if outcome.spare:
             plan = order.plan
             full = tuple(sink for sink in plan.to if sink not in plan.compare)
-            needs = Needs((), plan.compare, full, plan.held_by, order.release.least_age_s)
+            needs = SinkNeeds((), plan.compare, full, plan.held_by, order.release.least_age_s)
             self._ship(outcome.spare, needs)
         self._send.review()
 
@@ -186,7 +186,7 @@ class Lot:
         for order in self.open_orders:
             self._send.shipper.open_gate(order, sink)
 
-    def _on_looked_up(self, standings: dict[bytes, Standing]) -> None:
+    def _on_looked_up(self, standings: dict[bytes, EarlierReceipt]) -> None:
         self._standings = standings
         self._send.review()
 
@@ -261,8 +261,8 @@ class Lot:
         return {original.source for n, original in enumerate(originals) if n not in absent}
 
     def _by_standing(
-        self, needs: Needs, originals: list[Original], named: dict[str, set[bytes]]
-    ) -> dict[Needs, list[Original]]:
+        self, needs: SinkNeeds, originals: list[Original], named: dict[str, set[bytes]]
+    ) -> dict[SinkNeeds, list[Original]]:
         """Divide originals with the same needs by what earlier moves have left standing.
 
         A receipt stands for a file that a consumer has taken. A file that the sink still has is
@@ -291,7 +291,7 @@ class Lot:
             groups[own].append(original)
         return groups
 
-    def _serve(self, originals: list[Original], needs: Needs) -> None:
+    def _serve(self, originals: list[Original], needs: SinkNeeds) -> None:
         """Send them to the sinks that need them, and free them if that is wanted."""
         account = self._send.account
         compare, full = (
@@ -313,7 +313,7 @@ class Lot:
             return
         self._ship(originals, needs._replace(compare=compare, full=full))
 
-    def _would(self, originals: list[Original], needs: Needs) -> None:
+    def _would(self, originals: list[Original], needs: SinkNeeds) -> None:
         """In a dry run, the sinks that were to compare have found the same bytes."""
 
         def reported() -> None:
@@ -324,7 +324,7 @@ class Lot:
         for sink in needs.compare:
             send.account.found_there(sink, originals)
         refused_by = [sink for sink in needs.taken_at if sink not in held_by]
-        intent = Intent(
+        intent = DryRunAction(
             send_to=needs.full,
             held_by=sorted(held_by),
             refused_by=refused_by,
@@ -347,7 +347,7 @@ class Lot:
                 self._send.account.deferred(original, standing)
         return to_read
 
-    def _ship(self, originals: list[Original], needs: Needs) -> None:
+    def _ship(self, originals: list[Original], needs: SinkNeeds) -> None:
         send, compare = self._send, needs.compare
         sinks = tuple(sink for sink in send.account.live_sinks() if sink in needs.full + compare)
         release = self._release(sinks + needs.held_by, needs.least_age_s)
@@ -356,11 +356,11 @@ class Lot:
             self.gated = list(sinks)
         for together in packing.in_shipments(originals) if sinks or release.delete else ():
             plan = structs.replace(send.terms.plan(together, sinks, compare), held_by=needs.held_by)
-            self._place(plan, packing.cargo(together), release)
+            self._place(plan, packing.packer(together), release)
 
-    def _place(self, plan: Planned, cargo: Cargo, release: Release) -> None:
-        send, count = self._send, len(cargo.originals())
-        order = Order(self, send.account, send.terms.topic, plan, cargo, release, count)
+    def _place(self, plan: Planned, packer: Packer, release: Release) -> None:
+        send, count = self._send, len(packer.originals())
+        order = Order(self, send.account, send.terms.topic, plan, packer, release, count)
         order.is_gated = self.is_directories
         self.open_orders[order] = None
         self.awaited.update(plan.to)

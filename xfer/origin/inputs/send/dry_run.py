@@ -12,12 +12,12 @@ from xfer.base.actions import Emit, Report, Work
 from xfer.base.errors import cause, show
 from xfer.formats.events import Failed
 from xfer.fs import durable
-from xfer.origin.inputs.send.progress import Account
+from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.originals import Original, advice
 from xfer.origin.release import locks_and_permissions, writer_evidence
 
 
-class Intent(Struct, frozen=True, kw_only=True):
+class DryRunAction(Struct, frozen=True, kw_only=True):
     """What the send would do with some originals."""
 
     send_to: Sequence[str] = ()
@@ -31,11 +31,13 @@ _Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted
 
 
 class DryRun:
-    def __init__(self, account: Account, emit: Emit) -> None:
+    def __init__(self, account: SendProgress, emit: Emit) -> None:
         self._account, self._emit = account, emit
         self._freed_in: Counter[bytes] = Counter()  # By directory. Only the worker uses it.
 
-    def report(self, originals: list[Original], intent: Intent, then: Callable[[], None]) -> None:
+    def report(
+        self, originals: list[Original], intent: DryRunAction, then: Callable[[], None]
+    ) -> None:
         """Give directories after all that they hold."""
 
         def judged(verdicts: list[_Verdict]) -> None:
@@ -46,7 +48,7 @@ class DryRun:
         judge = partial(self._judge, intent)
         self._emit(Work("read", lambda: list(map(judge, originals)), judged))
 
-    def _judge(self, intent: Intent, original: Original) -> _Verdict:
+    def _judge(self, intent: DryRunAction, original: Original) -> _Verdict:
         """In a worker."""
         try:
             if original.kind == "file":
@@ -80,7 +82,7 @@ class DryRun:
         age_s = writer_evidence.age_s(original.status, time.time())
         return None if age_s >= least_age_s else "a writer may still have it open"
 
-    def _report(self, original: Original, intent: Intent, verdict: _Verdict) -> None:
+    def _report(self, original: Original, intent: DryRunAction, verdict: _Verdict) -> None:
         account = self._account
         if isinstance(verdict, Failed):
             account.failed(verdict)

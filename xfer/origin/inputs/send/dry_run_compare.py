@@ -17,17 +17,17 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.survey import Look, PieceLook
 from xfer.fs import durable
-from xfer.origin.inputs.send.progress import Account
+from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.surveyor import Survey, Surveyor
 from xfer.origin.originals import Original
-from xfer.origin.ship.packing import Terms
+from xfer.origin.ship.packing import ShipmentSettings
 
 _SURVEY_BYTES = 8 * PAYLOAD_BYTES
 
 _Piece = tuple[int, Look]  # With the number of its original.
 
 
-class Comparison:
+class DryRunComparison:
     """Finds which of a lot's originals differ from the sinks' copies."""
 
     def __init__(
@@ -35,9 +35,9 @@ class Comparison:
         originals: list[Original],
         wanted: Mapping[str, Ranges],
         *,
-        terms: Terms,
+        terms: ShipmentSettings,
         surveyor: Surveyor,
-        account: Account,
+        account: SendProgress,
         emit: Emit,
         then: Callable[[], None],
     ) -> None:

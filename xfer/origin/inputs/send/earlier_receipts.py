@@ -14,9 +14,9 @@ from msgspec import Struct
 from bus.streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Work, ignore
 from xfer.fs.paths import is_gone, status_text
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import LogDamaged
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.originals import Original, Root
 from xfer.origin.release import locks_and_permissions, writer_evidence
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from xfer.ledger.indexes.deferred_deletions import Deferral
 
 
-class Standing(Struct):
+class EarlierReceipt(Struct):
     """Of one original that is as it was when it was deferred."""
 
     reason: str  # Why its writers cannot be seen.
@@ -42,12 +42,12 @@ class Standing(Struct):
         return sink in self.inboxes and markers.get(sink) in (None, self.inboxes[sink])
 
 
-class Standings:
+class EarlierReceipts:
     """Looks up the originals of one move."""
 
-    def __init__(self, job: Job, topic: Topic, keeper: Keeper, emit: Emit) -> None:
-        self._job, self._topic, self._keeper, self._emit = job, topic, keeper, emit
-        self._ledger = keeper.ledger
+    def __init__(self, job: SendJob, topic: Topic, ledger_store: LedgerStore, emit: Emit) -> None:
+        self._job, self._topic, self._ledger_store, self._emit = job, topic, ledger_store, emit
+        self._ledger = ledger_store.ledger
         self._doubts = dict(self._ledger.doubts.standing)
 
     def may_exist(self) -> bool:
@@ -61,7 +61,7 @@ class Standings:
     def look_up(
         self,
         originals: Sequence[Original],
-        then: Callable[[dict[bytes, Standing]], None],
+        then: Callable[[dict[bytes, EarlierReceipt]], None],
         failed: Callable[[Exception], None],
     ) -> None:
         """After `failed` gets a LogDamaged, the look-up is made again whenever damage is mended."""
@@ -72,33 +72,33 @@ class Standings:
 
         def on_error(error: Exception) -> None:
             if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
-                self._keeper.after_mending(logged)
+                self._ledger_store.after_mending(logged)
             failed(error)
 
         self._emit(Post(self._topic, then=logged))
 
     def forget_freed(self, roots: Sequence[Root]) -> None:
         for root in roots if self.may_exist() else ():
-            forget = partial(self._keeper.deferrals.forget, root.source, is_gone)
+            forget = partial(self._ledger_store.deferrals.forget, root.source, is_gone)
             self._emit(Work("watch", forget, failed=ignore))
 
     def _find(
         self, originals: Sequence[Original], synced: dict[Chain, Position]
-    ) -> dict[bytes, Standing]:
+    ) -> dict[bytes, EarlierReceipt]:
         """In a worker."""
-        deferrals = self._keeper.deferrals
+        deferrals = self._ledger_store.deferrals
         deferrals.catch_up(synced)
         found = deferrals.of({o.source: status_text(o.status) for o in originals})
         return {
             o.source: self._standing(o, found[o.source]) for o in originals if o.source in found
         }
 
-    def _standing(self, original: Original, deferral: "Deferral") -> Standing:
+    def _standing(self, original: Original, deferral: "Deferral") -> EarlierReceipt:
         assume_closed_s = self._job.assume_closed_s
         left_s = writer_evidence.wait_left_s(deferral, assume_closed_s)
         age_s = deferral.age_s + time.monotonic() - deferral.uptime_s
         is_nearly_over = left_s is not None and age_s >= assume_closed_s
-        standing = Standing(
+        standing = EarlierReceipt(
             reason=deferral.reason,
             least_age_s=writer_evidence.least_age_s(deferral, assume_closed_s),
             left_s=left_s,

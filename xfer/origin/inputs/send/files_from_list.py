@@ -18,7 +18,7 @@ from typing import IO
 import msgpack
 
 from xfer.base.errors import UsageError, XferError, show
-from xfer.base.external_sort import Sorter
+from xfer.base.external_sort import ExternalSorter
 from xfer.config.home import lock_in_home
 from xfer.fs import durable
 from xfer.fs.paths import PATH_LIMIT
@@ -109,7 +109,7 @@ def _key(name: bytes) -> bytes:
 
 
 def _sorted(keys: Iterator[bytes], directory: Path) -> Iterator[bytes]:
-    sorter = Sorter(directory)
+    sorter = ExternalSorter(directory)
     for key in keys:
         sorter.add(key)
         sorter.spill()

@@ -7,15 +7,15 @@ from xfer.formats.events import Failed
 from xfer.fs import paths
 from xfer.origin.inputs.scan import Look, Problem, Scanner, inboxes_above, unfinished_for
 from xfer.origin.inputs.send import files_from_list
-from xfer.origin.inputs.send.include_exclude import Filter
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter
+from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.originals import Original, Place, Root, advice
 
 
-class Filtered(Scanner):
-    def __init__(self, job: Job, roots: Sequence[Root], home: bytes) -> None:
+class FilteredScanner(Scanner):
+    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
         super().__init__(roots, home, on_unfinished=unfinished_for(job))
-        self._filter = Filter(job.rules)
+        self._filter = IncludeExcludeFilter(job.rules)
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
         # Patterns start at the root's name, or inside it if it was given with a slash.
@@ -37,10 +37,10 @@ class Filtered(Scanner):
         return self._filter.takes(b"/" + path[self._top_bytes :], is_directory)
 
 
-class Listed(Filtered):
+class FilesFromScanner(FilteredScanner):
     """Goes down the tree and the sorted list together. It has one root."""
 
-    def __init__(self, job: Job, roots: Sequence[Root], home: bytes) -> None:
+    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
         super().__init__(job, roots, home)
         self._keys, self._is_recursive = files_from_list.read(home, job.listed), job.recursive
         self._key: bytes | None = None

@@ -22,11 +22,11 @@ def rules_from(given: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, ...]:
     for rule in rules:
         if reason := _why_never(rule[2:]):
             raise UsageError(f"the pattern {show(rule[2:])} cannot match: {reason}.")
-    Filter(rules)  # So that a bad one is refused before anything is sent.
+    IncludeExcludeFilter(rules)  # So that a bad one is refused before anything is sent.
     return tuple(rules)
 
 
-class Filter:
+class IncludeExcludeFilter:
     def __init__(self, rules: Sequence[bytes]) -> None:
         self._rules = [_Rule(rule) for rule in rules]
 

@@ -8,7 +8,7 @@ from xfer.fs.paths import check_path
 from xfer.origin.originals import Original, Root
 
 
-class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class SendJob(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """A node refuses a job that uses a field it does not know, rather than do something else."""
 
     paths: tuple[bytes, ...]
@@ -31,7 +31,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
         """Whether the first release, which ignores the fields after `timeout_s`, would obey it."""
         fields = self.__struct_fields__
         first = fields[: fields.index("timeout_s") + 1]
-        return self == Job(**{name: getattr(self, name) for name in first})
+        return self == SendJob(**{name: getattr(self, name) for name in first})
 
 
 def subdirectory(into: bytes) -> bytes:
@@ -67,7 +67,7 @@ class SinkTally(Struct):
     given_up: bool = False
 
 
-class Tally(Struct):
+class SendTally(Struct):
     sinks: dict[str, SinkTally]
     found: Amount
     deleted: Amount
@@ -77,5 +77,5 @@ class Tally(Struct):
     is_done: bool = False
 
     @classmethod
-    def of(cls, job: Job) -> "Tally":
+    def of(cls, job: SendJob) -> "SendTally":
         return cls({sink: SinkTally(Amount(), Amount()) for sink in job.sinks}, Amount(), Amount())

@@ -9,19 +9,19 @@ from xfer.base.units import counted, format_age, format_duration
 from xfer.config.model import ASSUME_CLOSED_S
 from xfer.formats.events import Displaced, Event, Skipped
 from xfer.origin.inputs.scan import Problem, report_of
-from xfer.origin.inputs.send.earlier_receipts import Standing
-from xfer.origin.inputs.send.job import Job, Tally
+from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
+from xfer.origin.inputs.send.job import SendJob, SendTally
 from xfer.origin.originals import Original
 from xfer.origin.release.locks_and_permissions import UNDELETED
 
 _MOST_DEFERRED_NAMED = 20  # More would bury the other problems.
 
 
-class Account:
+class SendProgress:
     def __init__(
-        self, job: Job, topic: Topic, report: Callable[[Report], None], emit: Emit
+        self, job: SendJob, topic: Topic, report: Callable[[Report], None], emit: Emit
     ) -> None:
-        self.job, self.tally = job, Tally.of(job)
+        self.job, self.tally = job, SendTally.of(job)
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
         self.has_failures = False
@@ -69,7 +69,7 @@ class Account:
         self.report(report_of(failure))
         return True
 
-    def deferred(self, original: Original, standing: Standing | None) -> None:
+    def deferred(self, original: Original, standing: EarlierReceipt | None) -> None:
         """It is kept because its writers cannot be seen."""
         if standing and standing.obstacle:
             self.failed(original.failed(f"{UNDELETED}: {standing.obstacle}"))

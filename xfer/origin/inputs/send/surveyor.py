@@ -18,7 +18,7 @@ from xfer.formats.events import Dropped, OfShipment, Planned, Released, Surveyed
 from xfer.formats.packet.manifest import Header, header_of
 from xfer.formats.packet.survey import Look, write_survey
 from xfer.ledger.fold import Fact
-from xfer.origin.ship.packing import Terms
+from xfer.origin.ship.packing import ShipmentSettings
 from xfer.transport.spool.queues import Queues
 
 _FIRST_PATIENCE_S = 2.0
@@ -44,7 +44,7 @@ class Surveyor:
 
     def ask(
         self,
-        terms: Terms,
+        terms: ShipmentSettings,
         sinks: tuple[str, ...],
         looks: Callable[[], list[Look]],
         on_answer: Callable[[str, Surveyed | Waiting], None],

@@ -18,18 +18,18 @@ from xfer.base.units import format_duration
 from xfer.formats.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.fs import paths
 from xfer.origin import originals as finding
-from xfer.origin.inputs.scan import Found, Scanner, roots_of, scanner_for
-from xfer.origin.inputs.send.atomic import Whole
-from xfer.origin.inputs.send.batch import Lot, Needs
+from xfer.origin.inputs.scan import ScanBatch, Scanner, roots_of, scanner_for
+from xfer.origin.inputs.send.atomic import AtomicSend
+from xfer.origin.inputs.send.batch import SendBatch, SinkNeeds
 from xfer.origin.inputs.send.dry_run import DryRun
-from xfer.origin.inputs.send.dry_run_compare import Comparison
-from xfer.origin.inputs.send.earlier_receipts import Standing, Standings
-from xfer.origin.inputs.send.job import Job
-from xfer.origin.inputs.send.progress import Account
+from xfer.origin.inputs.send.dry_run_compare import DryRunComparison
+from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt, EarlierReceipts
+from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.surveyor import Surveyor
 from xfer.origin.originals import Original, Root
-from xfer.origin.ship.packing import Terms
-from xfer.origin.ship.recovery import Leftovers
+from xfer.origin.ship.packing import ShipmentSettings
+from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipper import Shipper
 
 LOAD_LIMIT = 12_000  # Originals that a sink has yet to answer for.
@@ -37,17 +37,17 @@ _LATE_S = 2.0
 _RETRY_DELAYS_S = (0.1, 0.3, 1.0, 2.0)
 
 
-class Sending:
+class SendTask:
     def __init__(
         self,
-        job: Job,
-        terms: Terms,
+        job: SendJob,
+        terms: ShipmentSettings,
         job_id: str,
         home: bytes,
         surveyor: Surveyor,
         shipper: Shipper,
-        leftovers: Leftovers,
-        standings: Standings,
+        recovered: RecoveredShipments,
+        standings: EarlierReceipts,
         report: Callable[[Report], None],
         clock: Clock,
         emit: Emit,
@@ -55,7 +55,7 @@ class Sending:
         depth = len(job.into.split(b"/")) if job.into else 0
         emit = failing_to(self._fail, emit)
         self.terms = structs.replace(terms, into_depth=depth)
-        self.account = Account(job, terms.topic, report, emit)
+        self.account = SendProgress(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
         self.standings, self.dry_run = standings, DryRun(self.account, emit)
         self.load: Counter[str] = Counter()
@@ -63,19 +63,19 @@ class Sending:
         # Nothing is asked about what lies in a directory that a sink lacked at the start.
         self.first_answers: dict[str, Surveyed] = {}
         self._job, self._id, self._home = job, job_id, home
-        self._leftovers, self._clock, self._emit = leftovers, clock, emit
+        self._recovered, self._clock, self._emit = recovered, clock, emit
         self.roots: list[Root] = []
         self.markers: dict[str, str] = {}  # Of each sink's inbox.
-        self._earlier: list[Sending] = []  # The moves that this one waits for.
+        self._earlier: list[SendTask] = []  # The moves that this one waits for.
         self._barred: set[Root] = set()
         self._late: set[str] = set()
         self._ticked_at_s = clock.now_s
         self._scanner: Scanner | None = None
         self._is_scanning = True
         self._needs_review = False
-        self._lots: list[Lot] = []  # In the order of the scan.
+        self._lots: list[SendBatch] = []  # In the order of the scan.
         self._retries: list[tuple[float, Work[tuple[list[Original], list[Failed]]]]] = []
-        self._whole = Whole(self, self._make_way_for, emit) if job.atomic else None
+        self._whole = AtomicSend(self, self._make_way_for, emit) if job.atomic else None
 
     def start(self) -> None:
         job = self._job
@@ -93,7 +93,7 @@ class Sending:
 
         self._emit(Work("read", partial(roots_of, job), found))
 
-    def follow(self, earlier: list["Sending"]) -> None:
+    def follow(self, earlier: list["SendTask"]) -> None:
         """Wait for any of these that moves some of the same files, and move what it leaves."""
         self._earlier = earlier
 
@@ -126,7 +126,7 @@ class Sending:
             self.account.tally.is_done = True
             if not self._job.dry_run:
                 self.standings.forget_freed(self.roots)
-                self._leftovers.supersede(self._takes_over)
+                self._recovered.supersede(self._takes_over)
 
     def tick(self) -> None:
         now_s, account = self._clock.now_s, self.account
@@ -201,17 +201,17 @@ class Sending:
             self.account.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
         return clear
 
-    def try_again(self, lot: Lot, changed: list[Original]) -> None:
+    def try_again(self, lot: SendBatch, changed: list[Original]) -> None:
         if lot.attempt >= len(_RETRY_DELAYS_S):
             reason = "it keeps changing; run again when it is complete"
             self.account.on_problems([original.failed(reason) for original in changed])
         else:
             self._look_again(lot, changed, _RETRY_DELAYS_S[lot.attempt])
 
-    def on_deferred(self, lot: Lot, originals: list[Original]) -> None:
+    def on_deferred(self, lot: SendBatch, originals: list[Original]) -> None:
         """Keep them for a later send, unless their wait is all but over."""
 
-        def looked_up(found: dict[bytes, Standing]) -> None:
+        def looked_up(found: dict[bytes, EarlierReceipt]) -> None:
             if not originals:  # A failed look-up has settled them already.
                 return
             soon, left_s = [], 0.0
@@ -231,8 +231,8 @@ class Sending:
         lot.retries += 1
         self.standings.look_up(list(originals), looked_up, lambda _: looked_up({}))
 
-    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> Comparison:
-        return Comparison(
+    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> DryRunComparison:
+        return DryRunComparison(
             originals,
             wanted,
             terms=self.terms,
@@ -242,13 +242,13 @@ class Sending:
             then=self.review,
         )
 
-    def add_after(self, lot: Lot, originals: list[Original]) -> None:
+    def add_after(self, lot: SendBatch, originals: list[Original]) -> None:
         """Take up some of a lot's originals once more."""
-        self._lots.insert(self._lots.index(lot) + 1, Lot(self, originals, lot.attempt + 1))
+        self._lots.insert(self._lots.index(lot) + 1, SendBatch(self, originals, lot.attempt + 1))
         self.review()
 
     def set_aside(
-        self, group: list[Original], needs: Needs, standings: dict[bytes, Standing]
+        self, group: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
     ) -> None:
         if self._whole:
             self._whole.add(group, needs, standings)
@@ -270,7 +270,7 @@ class Sending:
             Work("read", lambda: [r for r in roots if not paths.is_gone(r.source)], self._scan)
         )
 
-    def _look_again(self, lot: Lot, originals: list[Original], delay_s: float) -> None:
+    def _look_again(self, lot: SendBatch, originals: list[Original], delay_s: float) -> None:
         def looked(result: tuple[list[Original], list[Failed]]) -> None:
             self.account.on_problems(result[1])
             if result[0] and self.account.live_sinks():
@@ -288,7 +288,7 @@ class Sending:
 
     def _make_way_for(self, new: Planned) -> None:
         """An earlier set that cannot be resumed holds space that this one may need."""
-        self._leftovers.supersede(
+        self._recovered.supersede(
             lambda old: old.listing not in ("", new.listing) and self._takes_over(old)
         )
 
@@ -317,7 +317,7 @@ class Sending:
             busy.update(lot.unanswered, (sink for sink, count in lot.awaited.items() if count))
         self._lots = [lot for lot in self._lots if not lot.is_over()]
 
-    def _on_found(self, found: Found | None) -> None:
+    def _on_found(self, found: ScanBatch | None) -> None:
         self._is_scanning = False
         if found is None:
             self._scanner = None
@@ -334,7 +334,7 @@ class Sending:
             return
         if originals and self.account.live_sinks():
             self.account.tally.found.add(originals)
-            self._lots.append(Lot(self, originals, 0))
+            self._lots.append(SendBatch(self, originals, 0))
             self.review()
 
 

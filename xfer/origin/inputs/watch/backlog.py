@@ -7,7 +7,7 @@ import struct
 from itertools import islice
 from pathlib import Path
 
-from xfer.base.external_sort import Sorter
+from xfer.base.external_sort import ExternalSorter
 from xfer.fs.paths import fingerprint
 from xfer.origin.originals import Original
 
@@ -17,9 +17,9 @@ _MIDDLE = 1 << 63
 Turn = tuple[int, int]  # Priority and age. The highest goes first.
 
 
-class Backlog:
+class WatchBacklog:
     def __init__(self, scratch: Path) -> None:
-        self._keys = Sorter(scratch)
+        self._keys = ExternalSorter(scratch)
         self.spill = self._keys.spill
         self.seen_s = 0.0  # By when all had been seen.
 

@@ -9,21 +9,23 @@ from xfer.fs.paths import lies_in
 from xfer.origin.originals import ancestors
 
 
-class Identity(Struct, frozen=True):
+class DirectoryIdentity(Struct, frozen=True):
     device: int
     inode: int
     mount: int  # It changes with each mounting, where the kernel tells.
     mount_point: bytes
 
 
-def identify(directory: int, path: bytes, known: Identity | None) -> Identity | None:
+def identify(
+    directory: int, path: bytes, known: DirectoryIdentity | None
+) -> DirectoryIdentity | None:
     """The directory's identity, or None if it cannot be the one that is known."""
     status = os.fstat(directory)
     numbers = status.st_dev, status.st_ino, linux.mount_id(directory)
     if known and numbers == (known.device, known.inode, known.mount):
         return known
     mount_point = _mount_point(path, numbers[0], numbers[2])
-    found = Identity(*numbers, mount_point)
+    found = DirectoryIdentity(*numbers, mount_point)
     if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
         return found
     # What shows after an unmount lies on a mount further up.

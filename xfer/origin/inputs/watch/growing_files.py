@@ -14,7 +14,7 @@ class _File(Struct):
     orders: dict[str, Order] = {}  # By the sink that has yet to answer.
 
 
-class Growing:
+class GrowingFiles:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._files: dict[bytes, _File] = {}

@@ -23,14 +23,14 @@ _REFUSED = " refused it: "
 _FINAL = {"kept", "answered", "excluded", "skipped"}
 
 
-class Pile(Struct):
+class PendingGroup(Struct):
     oldest_ns: int  # By ctime, which is when a file came. Its mtime may be any age.
     files: int = 0
     size: int = 0
     example: str = ""
 
 
-class Census:
+class PendingStats:
     def __init__(
         self,
         watch: Watch,
@@ -39,7 +39,7 @@ class Census:
         is_being_written: Callable[[bytes], bool],
         utc_us: int,
     ) -> None:
-        self.piles: dict[Why, Pile] = {}
+        self.piles: dict[Why, PendingGroup] = {}
         self.utc_us = utc_us
         self.why_unseen = ""  # Why the watch cannot see writers, if it needs to and cannot.
         self.watch, self._shipments, self._failures = watch, ledger.shipments, failures
@@ -130,9 +130,9 @@ class Census:
         if status.st_ctime_ns < pile.oldest_ns:
             pile.oldest_ns = status.st_ctime_ns
 
-    def _begin(self, why: Why, source: bytes, cause: str) -> Pile:
+    def _begin(self, why: Why, source: bytes, cause: str) -> PendingGroup:
         example = cause and f"{show(source)}: {cause}"
-        return self.piles.setdefault(why, Pile(self.utc_us * 1000, example=example))
+        return self.piles.setdefault(why, PendingGroup(self.utc_us * 1000, example=example))
 
     def _holders(self, version: Version, frees: bool) -> tuple[str, ...]:
         """The index learns of receipts only when their shipment closes."""

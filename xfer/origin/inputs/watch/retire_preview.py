@@ -8,13 +8,13 @@ from bus.streams import Chain, Position
 from xfer.config.model import Watch
 from xfer.formats.events import Holders
 from xfer.origin.inputs.send.job import Amount
-from xfer.origin.inputs.watch.scanner import Looker
+from xfer.origin.inputs.watch.scanner import WatchScanner
 from xfer.origin.originals import Original
 
 _FILES_AT_A_TIME = 3000
 
 
-class Forecast(Struct):
+class RetirePreview(Struct):
     dir: bytes
     sinks: tuple[str, ...]  # Those that are left.
     move_to: bytes
@@ -24,9 +24,9 @@ class Forecast(Struct):
 
 
 def foresee(
-    forecast: Forecast,
+    forecast: RetirePreview,
     watch: Watch,
-    looker: Looker,
+    scanner: WatchScanner,
     synced: dict[Chain, Position],
     receipts: dict[str, Holders],
 ) -> Iterator[list[bytes]]:
@@ -35,7 +35,7 @@ def foresee(
     The watch is as it would be, and `receipts` are those for the shipments that are open.
     """
     freed: list[Original] = []
-    for count, (original, version) in enumerate(looker.shipped(synced), 1):
+    for count, (original, version) in enumerate(scanner.shipped(synced), 1):
         holders: set[str] = set()
         if version:
             confirmed = receipts.get(version.shipment, {})

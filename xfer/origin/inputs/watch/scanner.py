@@ -13,19 +13,19 @@ from msgspec import Struct, structs
 from bus.streams import Chain, Position
 from xfer.base.errors import XferError, cause, show
 from xfer.config.model import Config, Watch
-from xfer.config.watch_filter import Filter, leaves_unfinished
+from xfer.config.watch_filter import WatchFilter, leaves_unfinished
 from xfer.formats.events import Failed
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint, is_gone, lies_in, status_from, status_text
 from xfer.ledger.indexes.deferred_deletions import Deferral
-from xfer.ledger.indexes.watched_versions import Version, Versions
-from xfer.ledger.operator_decisions import Marks
+from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
+from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.scan import Problem, Scanner, Unfinished
-from xfer.origin.inputs.watch.backlog import Backlog, Turn
-from xfer.origin.inputs.watch.directory_identity import Identity, identify
-from xfer.origin.inputs.watch.pending_stats import Census
-from xfer.origin.inputs.watch.unseen_writers import Unseen
+from xfer.origin.inputs.watch.backlog import Turn, WatchBacklog
+from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity, identify
+from xfer.origin.inputs.watch.pending_stats import PendingStats
+from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
 from xfer.origin.originals import Original, Root
 from xfer.origin.release import locks_and_permissions
 
@@ -36,7 +36,7 @@ Sinks = tuple[str, ...]
 _SETTLE_S, _REMOTE_SETTLE_S = 5.0, 60.0
 
 
-class Need(Struct, frozen=True, gc=False):
+class PlannedAction(Struct, frozen=True, gc=False):
     """What is to be done for an original. Those with the same need can share a shipment."""
 
     send_to: tuple[str, ...]
@@ -52,33 +52,40 @@ class Need(Struct, frozen=True, gc=False):
     least_age_s: float | None = None  # For its release, if not the watch's own setting.
 
 
-_Candidate = tuple[Turn, Original, Need]
+_Candidate = tuple[Turn, Original, PlannedAction]
 
 
-class Seen(Struct):
-    wanted: list[tuple[Original, Need]]
+class ScanResult(Struct):
+    wanted: list[tuple[Original, PlannedAction]]
     problems: list[Problem]
     has_more_for: set[Sinks]  # What only another whole scan will find again.
     is_short_of_space: bool
     settle_s: float
     inboxes: set[str]  # The markers of those that were walked through.
     marked: dict[str, int | None] = {}  # Open shipments, with a new priority or None to cancel.
-    backlogs: list[Backlog] = []  # Those that it has added to.
+    backlogs: list[WatchBacklog] = []  # Those that it has added to.
 
 
-class Looker:
+class WatchScanner:
     def __init__(
-        self, watch: Watch, config: Config, home: bytes, versions: Versions, marks: Marks
+        self,
+        watch: Watch,
+        config: Config,
+        home: bytes,
+        versions: WatchedVersionsIndex,
+        marks: PathMarks,
     ) -> None:
         self.marks = marks
-        self.unseen: Unseen | None = None  # For a watch that frees files which no notice lists.
-        self.directories: dict[bytes, Identity] = {}  # By watched path.
+        self.unseen: UnseenWriters | None = (
+            None  # For a watch that frees files which no notice lists.
+        )
+        self.directories: dict[bytes, DirectoryIdentity] = {}  # By watched path.
         self._watch, self._config, self._home, self._versions = watch, config, home, versions
         earlier = config.watches[: config.watches.index(watch)]
         # A file belongs to the deepest watch, and there to the first that matches.
-        self._rivals = [Filter(other) for other in earlier if other.dir == watch.dir]
+        self._rivals = [WatchFilter(other) for other in earlier if other.dir == watch.dir]
         self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
-        self._filter = Filter(watch)
+        self._filter = WatchFilter(watch)
         self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
 
@@ -93,9 +100,9 @@ class Looker:
         is_busy: Callable[[Original], bool],
         synced: dict[Chain, Position],
         utc_us: int,
-        backlogs: dict[Sinks, Backlog],
-        census: Census | None = None,
-    ) -> Iterator[Seen | None]:
+        backlogs: dict[Sinks, WatchBacklog],
+        pending: PendingStats | None = None,
+    ) -> Iterator[ScanResult | None]:
         """At the whole directory, or only at some paths. What is too much goes to the backlogs.
 
         It pauses with None now and then, so that a large watch does not hold up the others.
@@ -105,24 +112,24 @@ class Looker:
         self.catch_up(synced)
         default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
         settle_s = default_s if watch.settle_s is None else watch.settle_s
-        seen = Seen([], [], set(), is_short, settle_s, set())
+        seen = ScanResult([], [], set(), is_short, settle_s, set())
         best: dict[Sinks, list[_Candidate]] = defaultdict(list)
         if self.unseen and only is None:
             self.unseen.begin_scan()
         for lots, found in enumerate(self._scan(only), 1):
             seen.problems += filter(self._is_real, found.problems)
             seen.inboxes.update(*{o.place.inboxes for o in found.originals})
-            ours = self._ours(found.originals, seen, census)
+            ours = self._ours(found.originals, seen, pending)
             versions = self._versions.of([original.source for original in ours])
             deferrals = self.unseen.deferrals_of(ours) if self.unseen else {}
-            if census:
-                census.count(ours, versions, deferrals, settle_s, self._filter.grows)
-                census.count_excluded(self._unowned(found.originals, ours))
+            if pending:
+                pending.count(ours, versions, deferrals, settle_s, self._filter.grows)
+                pending.count_excluded(self._unowned(found.originals, ours))
                 for original in found.unfinished:
                     if self._owns(original.path):
-                        census.count_as("unfinished", original)
+                        pending.count_as("unfinished", original)
                     else:
-                        census.count_excluded(self._unowned([original], []))
+                        pending.count_excluded(self._unowned([original], []))
             for original in filterfalse(is_busy, ours):
                 version = versions.get(original.source)
                 need = self._need(original, version, utc_us, is_short)
@@ -141,19 +148,19 @@ class Looker:
         for sinks in best:
             self._keep_best(best[sinks], backlogs, seen)
             seen.wanted += [item[1:] for item in best[sinks]]
-        if census:
-            census.count_problems(seen.problems)
-            census.why_unseen = self.unseen.end_scan() if self.unseen else ""
+        if pending:
+            pending.count_problems(seen.problems)
+            pending.why_unseen = self.unseen.end_scan() if self.unseen else ""
         yield seen
 
-    def turn_of(self, original: Original, need: Need) -> Turn:
+    def turn_of(self, original: Original, need: PlannedAction) -> Turn:
         watch, mtime_ns = self._watch, original.status.st_mtime_ns
         priority = watch.priority if need.priority is None else need.priority
         return priority, mtime_ns if watch.newest_first else -mtime_ns
 
-    def backlog_for(self, sinks: Sinks, backlogs: dict[Sinks, Backlog]) -> Backlog:
+    def backlog_for(self, sinks: Sinks, backlogs: dict[Sinks, WatchBacklog]) -> WatchBacklog:
         if sinks not in backlogs:
-            backlogs[sinks] = Backlog(Path(os.fsdecode(self._home)))
+            backlogs[sinks] = WatchBacklog(Path(os.fsdecode(self._home)))
         return backlogs[sinks]
 
     def shipped(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
@@ -167,7 +174,9 @@ class Looker:
                 version = versions.get(original.source)
                 yield original, version if version and _is_only_touched(original, version) else None
 
-    def confirm(self, wanted: list[tuple[Original, Need]]) -> list[Original | Failed | bool]:
+    def confirm(
+        self, wanted: list[tuple[Original, PlannedAction]]
+    ) -> list[Original | Failed | bool]:
         """For each: the original if it is ready, a failure, or whether to look at it again."""
         return [self._confirm(original, need) for original, need in wanted]
 
@@ -188,7 +197,7 @@ class Looker:
         return sorted(p for p in self.marks.paths() if lies_in(p, self._watch.dir) and is_gone(p))
 
     def _keep_best(
-        self, found: list[_Candidate], backlogs: dict[Sinks, Backlog], seen: Seen
+        self, found: list[_Candidate], backlogs: dict[Sinks, WatchBacklog], seen: ScanResult
     ) -> None:
         found.sort(key=itemgetter(0), reverse=True)
         if len(found) > MOST_IN_HAND:
@@ -208,8 +217,12 @@ class Looker:
         return Scanner([root], self._home, self._is_pruned, only, on_unfinished=unfinished)
 
     def _as_marked(
-        self, original: Original, version: Version | None, need: Need | None, seen: Seen
-    ) -> Need | None:
+        self,
+        original: Original,
+        version: Version | None,
+        need: PlannedAction | None,
+        seen: ScanResult,
+    ) -> PlannedAction | None:
         what = (original.source, original.status.st_ctime_ns)
         shipments = [version.shipment] if version and version.state == "open" else []
         shipments += filter(None, version.owed.values()) if version and version.owed else ()
@@ -244,7 +257,9 @@ class Looker:
     def _is_pruned(self, directory: Original) -> bool:
         return directory.source in self._deeper or bool(self._filter.excludes(directory.path))
 
-    def _ours(self, found: list[Original], seen: Seen, census: Census | None) -> list[Original]:
+    def _ours(
+        self, found: list[Original], seen: ScanResult, pending: PendingStats | None
+    ) -> list[Original]:
         if self._filter.takes_all and not self._rivals:
             return found
         return [original for original in found if self._owns(original.path)]
@@ -265,7 +280,7 @@ class Looker:
 
     def _need(
         self, original: Original, version: Version | None, utc_us: int, is_short: bool
-    ) -> Need | None:
+    ) -> PlannedAction | None:
         watch, is_directory = self._watch, original.kind == "directory"
         if is_directory and version is None and not _is_empty(original.source):
             return None  # It comes about at the sinks when its files do.
@@ -277,7 +292,7 @@ class Looker:
         is_due = frees and not watch.delete_after_s
         if version is None or not (is_directory or self._is_same(original, version, frees)):
             was_touched = version is not None and _is_only_touched(original, version)
-            return Need(watch.to, (), was_touched, growing, stays, is_due)
+            return PlannedAction(watch.to, (), was_touched, growing, stays, is_due)
         if version.state == "open" and not version.owed:
             return None
         held_by = tuple(sink for sink in watch.to if version.is_held_by(sink, frees))
@@ -299,18 +314,20 @@ class Looker:
             lacking = tuple(sink for sink in lacking if not owed.get(sink, is_open))
             if not lacking:
                 return None
-            need = Need(lacking, stays=True, beside=True, algorithm=version.algorithm)
+            need = PlannedAction(lacking, stays=True, beside=True, algorithm=version.algorithm)
         else:
             algorithm = version.algorithm if held_by else ""
             compare = any(map(version.is_in_doubt_at, lacking))
-            need = Need(
+            need = PlannedAction(
                 lacking, held_by, compare, growing, stays, is_due, satisfied_us, False, algorithm
             )
         if need.algorithm and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)
         return need
 
-    def _as_deferred(self, original: Original, need: Need, deferral: Deferral) -> Need | None:
+    def _as_deferred(
+        self, original: Original, need: PlannedAction, deferral: Deferral
+    ) -> PlannedAction | None:
         assert self.unseen is not None
         if not need.send_to and self.unseen.is_waiting(original, deferral):
             return None
@@ -334,7 +351,7 @@ class Looker:
             self._versions.restate(original.source, status_text(original.status))
         return True
 
-    def _confirm(self, original: Original, need: Need) -> Original | Failed | bool:
+    def _confirm(self, original: Original, need: PlannedAction) -> Original | Failed | bool:
         try:
             if original.kind == "file" and not need.growing:
                 if not _is_finished(original):
@@ -359,7 +376,7 @@ class Looker:
         return original
 
 
-def _without_unsound(need: Need, version: Version) -> Need:
+def _without_unsound(need: PlannedAction, version: Version) -> PlannedAction:
     """A sink at which an audit found the file unsound must confirm it anew before it is freed."""
     unsound = tuple(filter(version.is_unsound_at, need.held_by))
     if not unsound:

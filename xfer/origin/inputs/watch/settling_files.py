@@ -7,7 +7,7 @@ import math
 from msgspec import Struct
 
 from xfer.fs.paths import fingerprint
-from xfer.origin.inputs.watch.scanner import Need
+from xfer.origin.inputs.watch.scanner import PlannedAction
 from xfer.origin.originals import Original
 
 _WRITER_POLL_S = 1.0
@@ -15,13 +15,13 @@ _WRITER_POLL_S = 1.0
 
 class _Item(Struct, gc=False):
     original: Original
-    need: Need
+    need: PlannedAction
     due_s: float
     has_waited: bool  # It has missed its turn once, so nobody should wait for it.
     is_blocked: bool = False
 
 
-class Settling:
+class SettlingFiles:
     def __init__(self) -> None:
         self._items: dict[bytes, _Item] = {}
         self._due: list[tuple[float, int, bytes]] = []  # A heap, which may list earlier times too.
@@ -32,7 +32,7 @@ class Settling:
     def __len__(self) -> int:
         return len(self._items)
 
-    def add(self, original: Original, need: Need, now_s: float, wait_s: float) -> None:
+    def add(self, original: Original, need: PlannedAction, now_s: float, wait_s: float) -> None:
         """Seeing the same version again does not start its wait anew."""
         before, due_s = self._items.get(original.source), now_s + wait_s
         has_waited = wait_s > 0 if need.growing else bool(before and before.has_waited)
@@ -54,7 +54,7 @@ class Settling:
         item = self._items.get(source)
         return item is not None and item.is_blocked
 
-    def take_due(self, now_s: float, most: int) -> list[tuple[Original, Need]]:
+    def take_due(self, now_s: float, most: int) -> list[tuple[Original, PlannedAction]]:
         """Each must then be `done` or `block`ed."""
         due: dict[bytes, _Item] = {}
         while self.is_due(now_s) and len(due) < most:

@@ -8,11 +8,11 @@ from itertools import islice
 
 from bus.streams import Chain, Position
 from xfer.config.model import Watch
-from xfer.config.watch_filter import Filter
+from xfer.config.watch_filter import WatchFilter
 from xfer.fs import durable
 from xfer.fs.paths import is_gone, status_text
 from xfer.ledger.indexes.deferred_deletions import Deferral
-from xfer.ledger.ledger_store import Keeper
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.scan import Scanner
 from xfer.origin.originals import Original, Root
 from xfer.origin.release import writer_evidence
@@ -54,7 +54,7 @@ def why_unseen_by(watch: Watch, home: bytes) -> str:
     """For `xfer check`, by the watch's first files. Empty if it sees writers, or need not."""
     if not needs_evidence(watch):
         return ""
-    survey, takes = _Survey(watch.dir), Filter(watch).takes
+    survey, takes = _Survey(watch.dir), WatchFilter(watch).takes
     with suppress(OSError), durable.opened(watch.dir, durable.DIRECTORY) as directory:
         survey.begin(directory)
         scanner = Scanner([Root(watch.dir, b"", contents_only=True, stays=True)], home)
@@ -63,10 +63,12 @@ def why_unseen_by(watch: Watch, home: bytes) -> str:
     return survey.end()
 
 
-class Unseen:
-    def __init__(self, watch: Watch, keeper: Keeper, clocks: writer_evidence.FileClocks) -> None:
-        self._watch, self._ledger, self._clocks = watch, keeper.ledger, clocks
-        self._deferrals = keeper.deferrals
+class UnseenWriters:
+    def __init__(
+        self, watch: Watch, ledger_store: LedgerStore, clocks: writer_evidence.FileClocks
+    ) -> None:
+        self._watch, self._ledger, self._clocks = watch, ledger_store.ledger, clocks
+        self._deferrals = ledger_store.deferrals
         self._is_first_scan = True
         self._survey = _Survey(watch.dir)  # Of the scan under way.
 

@@ -19,18 +19,24 @@ from xfer.config.model import Watch
 from xfer.formats.events import Displaced, Failed, Lapsed, Noted, Planned
 from xfer.fs.paths import tick_of
 from xfer.ledger.fold import Ledger
-from xfer.ledger.restored_sinks import Doubt
+from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.scan import LOT_FILES, LOT_NAME_BYTES, report_of
-from xfer.origin.inputs.watch.backlog import Backlog, stamp_of
-from xfer.origin.inputs.watch.growing_files import Growing
-from xfer.origin.inputs.watch.pending_stats import Census
+from xfer.origin.inputs.watch.backlog import WatchBacklog, stamp_of
+from xfer.origin.inputs.watch.growing_files import GrowingFiles
+from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.retries import FIRST_RETRY_S, Retries
-from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, Looker, Need, Seen, Sinks
-from xfer.origin.inputs.watch.settling_files import Settling
+from xfer.origin.inputs.watch.scanner import (
+    MOST_IN_HAND,
+    PlannedAction,
+    ScanResult,
+    Sinks,
+    WatchScanner,
+)
+from xfer.origin.inputs.watch.settling_files import SettlingFiles
 from xfer.origin.originals import Original
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.origin.ship import packing
-from xfer.origin.ship.packing import Cargo, Terms
+from xfer.origin.ship.packing import Packer, ShipmentSettings
 from xfer.origin.ship.shipment import Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
@@ -53,12 +59,12 @@ class Watcher:
         self._shipper = shipper
         self._ledger, self._clock, self._emit = ledger, clock, emit
         self._is_working = self._is_stopped = self._owes_scan = False
-        self._backlogs: dict[Sinks, Backlog] = {}
+        self._backlogs: dict[Sinks, WatchBacklog] = {}
         self._more_for: set[Sinks] = set()  # Those for which a whole scan would find more.
         self._scan_at_s, self._prune_at_s = 0.0, clock.now_s + _PRUNE_S
         self._hints: set[bytes] = set()
-        self._settling = Settling()
-        self._doubts: dict[Chain, Doubt] = {}  # The restores that its looks have known of.
+        self._settling = SettlingFiles()
+        self._doubts: dict[Chain, RestoredSink] = {}  # The restores that its looks have known of.
         self._inboxes: set[str] = set()  # Nothing may go to one that the directory contains.
         # Ordered, but not yet in the log, where a look would find them.
         self._pending: Counter[bytes] = Counter()
@@ -66,15 +72,15 @@ class Watcher:
         self._logged: list[bytes] = []
         self._in_hand: Counter[Sinks] = Counter()
         self.orders: dict[Order, None] = {}
-        self._growing, self._retries = Growing(clock), Retries(clock)
+        self._growing, self._retries = GrowingFiles(clock), Retries(clock)
         self._reported: dict[tuple[bytes, str], float] = {}  # With when each was last seen.
         self._troubles: dict[str, str] = {}
-        self.census: Census | None = None  # By the last whole scan.
+        self.pending: PendingStats | None = None  # By the last whole scan.
         self._scan_began_s = self._scan_took_s = 0.0
         self._is_recounting = self._has_said_unseen = False
 
     def configure(
-        self, identity: bytes, topic: Topic, watch: Watch, looker: Looker, is_paused: bool
+        self, identity: bytes, topic: Topic, watch: Watch, scanner: WatchScanner, is_paused: bool
     ) -> None:
         """While paused it goes on looking, but makes no packet and begins no deletion."""
         self._is_paused = is_paused
@@ -84,8 +90,8 @@ class Watcher:
         is_same_wait = bool(self.orders) and watch.assume_closed_s == self.watch.assume_closed_s
         # An order that waits for the others would keep its files from a sink that is resumed.
         has_new_sink = bool(self.orders) and not set(watch.to) <= set(self.watch.to)
-        self._identity, self._topic, self.watch, self._looker = identity, topic, watch, looker
-        self._settling, self._backlogs, self._scan_at_s = Settling(), {}, 0.0
+        self._identity, self._topic, self.watch, self._scanner = identity, topic, watch, scanner
+        self._settling, self._backlogs, self._scan_at_s = SettlingFiles(), {}, 0.0
         for order in list(self.orders):
             for sink in order.plan.to:
                 self._shipper.set_gate(order, sink, is_paused)
@@ -97,12 +103,12 @@ class Watcher:
             else:
                 self._shipper.cancel(order, "its watch was changed")
 
-    def adopt(self, plan: Planned, cargo: Cargo, files: int) -> Order:
+    def adopt(self, plan: Planned, packer: Packer, files: int) -> Order:
         """The order for a shipment that an earlier process left open."""
-        unread = [] if files else [original.source for original in cargo.originals()]
+        unread = [] if files else [original.source for original in packer.originals()]
         # Where writers cannot be seen, only a scan knows whether a wait has begun for its files.
-        need = Need(plan.to, is_due=not self.watch.delete_after_s, least_age_s=math.inf)
-        order = self._order(plan, cargo, files or len(unread), need)
+        need = PlannedAction(plan.to, is_due=not self.watch.delete_after_s, least_age_s=math.inf)
+        order = self._order(plan, packer, files or len(unread), need)
         if unread:
             self._await_logging(order, unread)
         return order
@@ -123,7 +129,7 @@ class Watcher:
     def recount(self) -> None:
         """For somebody who looks at the status. It may take only a small share of the time."""
         now_s = self._clock.now_s
-        if self.census and (now_s - self._scan_began_s) * _RECOUNT_SHARE >= self._scan_took_s:
+        if self.pending and (now_s - self._scan_began_s) * _RECOUNT_SHARE >= self._scan_took_s:
             self._is_recounting = True
             if self._scan_at_s < float("inf"):  # Else one is under way.
                 self.hint(None)
@@ -142,10 +148,10 @@ class Watcher:
 
     def is_finished(self) -> bool:
         """Whether a whole scan since it was configured has found nothing left to do."""
-        if self.census is None or self.census.watch != self.watch or self._is_paused:
+        if self.pending is None or self.pending.watch != self.watch or self._is_paused:
             return False
         is_at_rest = self.is_idle() and not (self.orders or self._settling or self.trouble())
-        return is_at_rest and self.census.is_all_final()
+        return is_at_rest and self.pending.is_all_final()
 
     def is_unavailable_and_idle(self) -> bool:
         return bool(self.trouble()) and not (self.orders or self._is_paused)
@@ -160,7 +166,7 @@ class Watcher:
             self._reported = {
                 key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
             }
-            self._emit(Work("watch", self._looker.prune, self._on_pruned, ignore))
+            self._emit(Work("watch", self._scanner.prune, self._on_pruned, ignore))
 
     def pump(self) -> None:
         if self._is_working or self._is_stopped:
@@ -172,7 +178,7 @@ class Watcher:
         self._logged = []
         doubts = self._ledger.doubts.standing
         if doubts != self._doubts:  # What looks have found may rest on receipts that are void now.
-            self._settling, self._scan_at_s = Settling(), 0.0
+            self._settling, self._scan_at_s = SettlingFiles(), 0.0
             if not all(doubt.is_logged for doubt in doubts.values()):
                 return  # So would a new look, which goes by the log.
             self._doubts = dict(doubts)
@@ -230,14 +236,14 @@ class Watcher:
     def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
         """Nothing to count."""
 
-    def _is_current(self, looker: Looker) -> bool:
+    def _is_current(self, scanner: WatchScanner) -> bool:
         """Whether what it has just found may still be ordered. If not, a whole scan follows."""
-        return looker is self._looker and self._doubts == self._ledger.doubts.standing
+        return scanner is self._scanner and self._doubts == self._ledger.doubts.standing
 
     def _is_hungry(self) -> bool:
         return any(self._in_hand[sinks] < LOT_FILES for sinks in self._more_for)
 
-    def _backlog_in_turn(self) -> Backlog | None:
+    def _backlog_in_turn(self) -> WatchBacklog | None:
         """Early enough that the sinks never run dry."""
         if self._is_paused:
             return None
@@ -245,17 +251,17 @@ class Watcher:
         waiting = self._backlogs.items()
         return next((each for to, each in waiting if each and self._in_hand[to] <= most), None)
 
-    def _look(self, only: set[bytes] | None, backlog: Backlog | None = None) -> None:
+    def _look(self, only: set[bytes] | None, backlog: WatchBacklog | None = None) -> None:
         """At the whole directory, at some paths, or at the next of a backlog."""
-        began_s, looker = self._clock.now_s, self._looker
+        began_s, scanner = self._clock.now_s, self._scanner
         backlogs = {} if only is None else self._backlogs
         taken: dict[bytes, int] = {}
 
-        def look() -> Iterator[Seen | None]:
+        def look() -> Iterator[ScanResult | None]:
             taken.update(backlog.take(-(-MOST_IN_HAND // 3)) if backlog else ())
-            yield from looker.look(taken or only, self._is_busy, synced, utc_us, backlogs, census)
+            yield from scanner.look(taken or only, self._is_busy, synced, utc_us, backlogs, pending)
 
-        def looked(seen: Seen | Exception) -> None:
+        def looked(seen: ScanResult | Exception) -> None:
             self._is_working = False
             if only is None and self._scan_at_s:  # Else another was asked for meanwhile.
                 pause_s = max(RESCAN_S, 100 * (self._clock.now_s - began_s))
@@ -265,28 +271,28 @@ class Watcher:
                 self._is_recounting = False
             if isinstance(seen, Exception):
                 self._on_unavailable(cause(seen))
-            elif looker is self._looker:
+            elif scanner is self._scanner:
                 self._inboxes = seen.inboxes if only is None else self._inboxes | seen.inboxes
-                if census and census.why_unseen and not self._has_said_unseen:
+                if pending and pending.why_unseen and not self._has_said_unseen:
                     self._has_said_unseen = True
-                    self._emit(Report("note", advice_on_unseen(self.watch, census.why_unseen)))
-                self.census, self._backlogs = census or self.census, backlogs
+                    self._emit(Report("note", advice_on_unseen(self.watch, pending.why_unseen)))
+                self.pending, self._backlogs = pending or self.pending, backlogs
                 self._on_seen(seen, taken, backlog.seen_s if backlog else 0)
 
         self._is_working, self._hints = True, set()
-        synced, utc_us, census = self._ledger.own_positions(), self._clock.utc_us, None
+        synced, utc_us, pending = self._ledger.own_positions(), self._clock.utc_us, None
         if only is None:
             self._scan_at_s, self._owes_scan = float("inf"), False
             failures, is_blocked = self._retries.failures, self._settling.is_blocked
-            census = Census(self.watch, self._ledger, failures, is_blocked, utc_us)
+            pending = PendingStats(self.watch, self._ledger, failures, is_blocked, utc_us)
         self._go_through(look(), looked)
 
     def _go_through(
-        self, steps: Iterator[Seen | None], then: Callable[[Seen | Exception], None]
+        self, steps: Iterator[ScanResult | None], then: Callable[[ScanResult | Exception], None]
     ) -> None:
         """A closure that named itself would keep a replaced backlog until cycles are collected."""
 
-        def stepped(seen: Seen | Exception | None) -> None:
+        def stepped(seen: ScanResult | Exception | None) -> None:
             if seen is None:
                 self._go_through(steps, then)
             else:
@@ -304,14 +310,14 @@ class Watcher:
         self.troubled("", reason)
         self._scan_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
 
-    def _on_seen(self, seen: Seen, stamps: dict[bytes, int], since_s: float) -> None:
+    def _on_seen(self, seen: ScanResult, stamps: dict[bytes, int], since_s: float) -> None:
         """An original that still has its stamp of `stamps` has been settling since that time."""
         now_s = self._clock.now_s
         if self._troubles.pop("", None):
             self._emit(Report("note", f"the watched {show(self.watch.dir)} is back"))
         if seen.is_short_of_space:
             self._shipper.hurry(self)
-        if self._looker.marks:
+        if self._scanner.marks:
             self._heed_marks(seen)
         if self._is_paused:
             return
@@ -337,13 +343,13 @@ class Watcher:
     def _on_pruned(self, unmarked: list[bytes]) -> None:
         self._emit(Post(Topic(self._topic.origin), [Lapsed(path) for path in unmarked]))
 
-    def _heed_marks(self, seen: Seen) -> None:
+    def _heed_marks(self, seen: ScanResult) -> None:
         """A look knows the files that are in the log. The others are known only here."""
-        marks, shipper = self._looker.marks, self._shipper
+        marks, shipper = self._scanner.marks, self._shipper
         named = ((shipper.order_of(name), new) for name, new in seen.marked.items())
         changes = {order: new for order, new in named if order in self.orders and order}
         for order in self._unlogged:
-            files = [(o.source, o.status.st_ctime_ns) for o in order.cargo.originals()]
+            files = [(o.source, o.status.st_ctime_ns) for o in order.packer.originals()]
             given = [p for file in files if (p := marks.priority(*file)) is not None]
             if order.plan.to and any(marks.is_cancelled(*file) for file in files):
                 changes[order] = None
@@ -353,19 +359,21 @@ class Watcher:
         for order in [order for order, new in changes.items() if new is None]:
             shipper.withdraw(order)
 
-    def _confirm(self, due: list[tuple[Original, Need]], is_few: bool, singly: int = 0) -> None:
+    def _confirm(
+        self, due: list[tuple[Original, PlannedAction]], is_few: bool, singly: int = 0
+    ) -> None:
         """A lot at a time, so that the first is on its way while the next is looked at.
 
         The first `singly` files are taken one by one, to find the one that made their lot fail.
         """
         count = 1 if singly > 0 else LOT_FILES
-        wanted, rest, looker = due[:count], due[count:], self._looker
+        wanted, rest, scanner = due[:count], due[count:], self._scanner
 
         def confirmed(results: list[Original | Failed | bool]) -> None:
             self._is_working = False
-            if self._is_stopped or not self._is_current(looker):
+            if self._is_stopped or not self._is_current(scanner):
                 return
-            ready: dict[tuple[Need, int, bool], list[Original]] = defaultdict(list)
+            ready: dict[tuple[PlannedAction, int, bool], list[Original]] = defaultdict(list)
             for (original, need), result in zip(wanted, results, strict=True):
                 if isinstance(result, Original):
                     ready[need, result.place.mode, result.kind == "directory"].append(result)
@@ -380,7 +388,7 @@ class Watcher:
 
         def failed(error: Exception) -> None:
             self._is_working = False
-            if self._is_stopped or not self._is_current(looker):
+            if self._is_stopped or not self._is_current(scanner):
                 return
             suspects = [each for each in wanted if each[0].source not in self._pending]
             if len(wanted) == 1:
@@ -393,9 +401,9 @@ class Watcher:
         self._is_working = True
         # Beside the reader, two threads of many small calls would fight over the interpreter lock.
         lane: Lane = "watch" if is_few else "read"
-        self._emit(Work(lane, partial(looker.confirm, wanted), confirmed, failed))
+        self._emit(Work(lane, partial(scanner.confirm, wanted), confirmed, failed))
 
-    def _ship(self, need: Need, originals: list[Original], is_few: bool) -> None:
+    def _ship(self, need: PlannedAction, originals: list[Original], is_few: bool) -> None:
         watch = self.watch
         originals.sort(key=lambda o: o.status.st_mtime_ns, reverse=watch.newest_first)
         priority = watch.priority if need.priority is None else need.priority
@@ -403,8 +411,8 @@ class Watcher:
         most = 2 * MOST_IN_HAND if priority > watch.priority else MOST_IN_HAND
         room = most if watch.newest_first and is_few else max(0, most - self._in_hand[need.send_to])
         for original in originals[room:]:
-            backlog = self._looker.backlog_for(need.send_to, self._backlogs)
-            backlog.add(self._looker.turn_of(original, need), original)
+            backlog = self._scanner.backlog_for(need.send_to, self._backlogs)
+            backlog.add(self._scanner.turn_of(original, need), original)
         del originals[room:]
         groups = ([o] for o in originals) if need.growing else _in_shipments(originals)
         for together in groups:
@@ -414,16 +422,16 @@ class Watcher:
             micros = max(-(1 << 62), min(first.status.st_mtime_ns // 1000, 1 << 62))
             rank = -micros if watch.newest_first else micros
             algorithm, inboxes = need.algorithm or watch.algorithm, frozenset(self._inboxes)
-            terms = Terms(self._topic, algorithm, 0, priority, rank, inboxes)
+            terms = ShipmentSettings(self._topic, algorithm, 0, priority, rank, inboxes)
             plan = self._as_needed(terms.plan(together, sinks, sinks if need.compare else ()), need)
-            order = self._order(plan, packing.cargo(together, need.growing), len(together), need)
+            order = self._order(plan, packing.packer(together, need.growing), len(together), need)
             order.satisfied_us = need.satisfied_us
             self._await_logging(order, [original.source for original in together])
             if need.growing:
                 self._growing.ordered(first, order)
             self._shipper.ship(order)
 
-    def _as_needed(self, plan: Planned, need: Need) -> Planned:
+    def _as_needed(self, plan: Planned, need: PlannedAction) -> Planned:
         return structs.replace(
             plan,
             held_by=need.held_by,
@@ -434,10 +442,10 @@ class Watcher:
             beside=need.beside,
         )
 
-    def _order(self, plan: Planned, cargo: Cargo, files: int, need: Need) -> Order:
+    def _order(self, plan: Planned, packer: Packer, files: int, need: PlannedAction) -> Order:
         least_age_s = self.watch.assume_closed_s if need.least_age_s is None else need.least_age_s
         release = self._release(plan, need.is_due, least_age_s)
-        order = Order(self, self, self._topic, plan, cargo, release, files)
+        order = Order(self, self, self._topic, plan, packer, release, files)
         order.is_gated, self.orders[order] = self._is_paused, None
         return order
 

@@ -25,14 +25,14 @@ from xfer.base.errors import EXPECTED, DamagedPacket, XferError, as_expected, ba
 from xfer.formats.events import OfSink
 from xfer.formats.packet import manifest
 from xfer.fs import durable, linux
-from xfer.fs.durable import Barrier
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.fs.durable import SyncBarrier
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import copy_delivery, rename_journal
-from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_stage
 from xfer.sink.stores.directory.publisher import Publisher
 from xfer.sink.stores.directory.set_publisher import SetPublisher
 from xfer.sink.stores.directory.set_staging import SHOWN, entries_in
-from xfer.sink.stores.directory.staging import MISPLACED, Spoilt, Staged
+from xfer.sink.stores.directory.staging import MISPLACED, Staged, StagingSpoilt
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
 _INTENT = ".intent"
@@ -40,7 +40,7 @@ _INTENT = ".intent"
 # its files and confirm them. This way it finds no such stage, and the origin sends them again.
 _NESTED = ".nested"
 # What reading an intent's stage raises if that is damaged or gone.
-_DAMAGE = (*MISPLACED, DamagedPacket, Spoilt, ValueError)
+_DAMAGE = (*MISPLACED, DamagedPacket, StagingSpoilt, ValueError)
 
 
 class StageGone(XferError):
@@ -62,11 +62,11 @@ class Committed(Struct):
     unfinished: list[tuple[Staged, Exception]]  # The intent must stay until these are `resume`d.
 
 
-def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
+def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Committed:
     """If this raises, nothing was published, and the stages are to be thrown away."""
     intent = intent_of(batch)
     with inbox.opened() as opened:
-        barrier = Barrier(opened.root)
+        barrier = SyncBarrier(opened.root)
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
             _check_stages(opened, batch)
             if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
@@ -74,7 +74,7 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
             for staged, on_stage in written:
                 rename_journal.prepare(inbox, on_stage.fd, len(staged.entries))
                 staged.has_progress = True
-            Barrier.wait(*(on_stage for _, on_stage in written))
+            SyncBarrier.wait(*(on_stage for _, on_stage in written))
             durable.sync(opened.staging)
             intended = [_intended(staged) for staged, _ in written]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
@@ -83,7 +83,7 @@ def commit(inbox: Inbox, owners: Owners, batch: list[Staged]) -> Committed:
 
 def recover(
     inbox: Inbox,
-    owners: Owners,
+    owners: PathOwnersIndex,
     is_awaited: Callable[[str], bool],
     is_due: Callable[[str, list[Staged]], bool] = lambda _intent, _batch: True,
 ) -> list[Committed]:
@@ -95,17 +95,17 @@ def recover(
             if not is_due(intent, listed):
                 continue
             batch = [s for s in listed if is_awaited(s.header.shipment) or _is_begun(s)]
-            with Tree(inbox, opened) as tree:
+            with InboxTree(inbox, opened) as tree:
                 copy_delivery.sweep(tree, (staged for staged in listed if staged not in batch))
-            barrier = Barrier(opened.root)
+            barrier = SyncBarrier(opened.root)
             done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
     return done
 
 
-def resume(inbox: Inbox, owners: Owners, intent: str, batch: list[Staged]) -> Committed:
+def resume(inbox: Inbox, owners: PathOwnersIndex, intent: str, batch: list[Staged]) -> Committed:
     with inbox.opened() as opened:
         _check_stages(opened, batch)
-        return _publish(inbox, opened, owners, Barrier(opened.root), intent, batch, True)
+        return _publish(inbox, opened, owners, SyncBarrier(opened.root), intent, batch, True)
 
 
 def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
@@ -136,7 +136,7 @@ def sweep(inbox: Inbox, wanted: set[str]) -> None:
                     remove_stage(opened, name)
 
 
-def _check_stages(opened: Opened, batch: list[Staged]) -> None:
+def _check_stages(opened: OpenInbox, batch: list[Staged]) -> None:
     for staged in batch:
         with suppress(FileNotFoundError):
             found = staged.barrier and os.stat(staged.stage, dir_fd=opened.staging)
@@ -147,33 +147,33 @@ def _check_stages(opened: Opened, batch: list[Staged]) -> None:
         raise StageGone("the inbox was replaced while files were staged in it")
 
 
-def _vet(inbox: Inbox, opened: Opened, owners: Owners, staged: Staged) -> list[OfSink]:
+def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Staged) -> list[OfSink]:
     """What to say instead of delivering the set, if anything."""
-    barrier = Barrier(opened.root)
-    with Tree(inbox, opened, barrier) as tree:
+    barrier = SyncBarrier(opened.root)
+    with InboxTree(inbox, opened, barrier) as tree:
         publisher = SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
         if not publisher.vet():
             return publisher.events(bytes(inbox.path))
     if staged.had:
-        Barrier.wait(barrier)
+        SyncBarrier.wait(barrier)
     return []
 
 
-def _mark_shown(stage: Barrier) -> None:
+def _mark_shown(stage: SyncBarrier) -> None:
     os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stage.fd))
     durable.sync(stage.fd)
 
 
 def _publish(
     inbox: Inbox,
-    opened: Opened,
-    owners: Owners,
-    barrier: Barrier,
+    opened: OpenInbox,
+    owners: PathOwnersIndex,
+    barrier: SyncBarrier,
     intent: str,
     batch: list[Staged],
     is_recovery: bool,
 ) -> Committed:
-    tree = Tree(inbox, opened, barrier)
+    tree = InboxTree(inbox, opened, barrier)
     publishers = [
         SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
         if staged.header.set_files
@@ -189,7 +189,7 @@ def _publish(
                     raise
                 except Exception as error:
                     publisher.trouble = bare(as_expected(error))
-        Barrier.wait(barrier)
+        SyncBarrier.wait(barrier)
         owners.sync()
         for staged, publisher in zip(batch, publishers, strict=True):
             if staged.header.set_files and staged.barrier and not publisher.trouble:
@@ -212,7 +212,7 @@ def _intended(staged: Staged) -> _Intended:
     )
 
 
-def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
+def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
     """What is damaged or gone is left out: with no receipt, the origin sends it again."""
     batch: list[Staged] = []
     if not stat.S_ISREG(os.lstat(intent, dir_fd=opened.staging).st_mode):
@@ -227,7 +227,7 @@ def _read_intent(inbox: Inbox, opened: Opened, intent: str) -> list[Staged]:
                 header = manifest.read_header(item.manifest)
                 entries = manifest.read_entries(item.manifest, header)
                 entries = entries_in(fd, header) if header.set_files else entries
-                staged = Staged(stage, header, item.manifest, entries, Barrier(fd))
+                staged = Staged(stage, header, item.manifest, entries, SyncBarrier(fd))
                 staged.refusals, staged.had = dict(item.refusals), set(item.had)
                 staged.subtrees = item.subtrees
                 staged.has_progress = item.boot == linux.boot_id()

@@ -17,8 +17,8 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.packet.survey import Look, PieceLook, read_survey
 from xfer.fs import durable
 from xfer.fs.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree
 from xfer.sink.stores.directory.large_file_staging import last_entry
 from xfer.sink.stores.directory.staging import Staged, stage_name
 
@@ -27,11 +27,11 @@ class Differs(XferError):
     """The inbox does not hold this file."""
 
 
-def survey(inbox: Inbox, owners: Owners, packet: Packet) -> Surveyed:
+def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
     looks, origin = read_survey(packet), packet.header.origin
     lacks, unsure, same, taken, refuses = [], [], [], [], []
     missing: bytes | None = None
-    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+    with inbox.opened() as opened, InboxTree(inbox, opened) as tree:
         hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
         for index, look in enumerate(looks):
             is_hidden = index in hidden and look.kind != "directory"
@@ -98,20 +98,20 @@ def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool
     return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
 
 
-def compare_bundle(inbox: Inbox, owners: Owners, packet: Packet) -> Staged:
+def compare_bundle(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Staged:
     entries, _ = packet.verify()
     found = matches(inbox, owners, packet.header, entries)
     return _compared(packet.header, packet.manifest.text, entries, found)
 
 
 def matches(
-    inbox: Inbox, owners: Owners, header: Header, entries: list[Entry]
+    inbox: Inbox, owners: PathOwnersIndex, header: Header, entries: list[Entry]
 ) -> dict[int, Fingerprint]:
     """Those whose bytes the inbox holds, with how its file looked then."""
     algorithm, (number, count) = header.digests(), header.piece_of()
     if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
         return {}
-    with inbox.opened() as opened, Tree(inbox, opened) as tree:
+    with inbox.opened() as opened, InboxTree(inbox, opened) as tree:
         hidden = owners.hidden_from(opened.marker, [entry.path for entry in entries], header.origin)
         found = {
             index: _match(tree, entry, algorithm)
@@ -121,10 +121,10 @@ def matches(
     return {index: seen for index, seen in found.items() if seen}
 
 
-class Comparison:
+class LargeFileComparison:
     """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
 
-    def __init__(self, inbox: Inbox, owners: Owners) -> None:
+    def __init__(self, inbox: Inbox, owners: PathOwnersIndex) -> None:
         self._inbox, self._owners = inbox, owners
         self._seen: set[Fingerprint] = set()
 
@@ -168,7 +168,7 @@ def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
     return is_same_size and KINDS.get(stat.S_IFMT(status.st_mode)) == entry.kind
 
 
-def _match(tree: Tree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
+def _match(tree: InboxTree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
     try:
         directory, name = tree.parent_of(entry.path)
         status = _lstat(directory, name)

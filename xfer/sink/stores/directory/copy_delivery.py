@@ -24,9 +24,9 @@ from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable, linux, tree_walk
 from xfer.fs.paths import STAGING
 from xfer.sink.stores.directory import file_writer, rename_journal
-from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree
 from xfer.sink.stores.directory.inherit_permissions import Place, private_name
-from xfer.sink.stores.directory.rename_journal import Progress
+from xfer.sink.stores.directory.rename_journal import RenameJournal
 from xfer.sink.stores.directory.staging import Staged
 
 _COPY = b"copy"
@@ -34,7 +34,7 @@ _MARK = "copying."  # The file's index follows.
 _STEP_BYTES = 1 << 20
 
 
-class Annex:
+class CopyDelivery:
     def __init__(self, inbox: Inbox, directory: int, staged: Staged, index: int) -> None:
         assert staged.barrier is not None
         self._inbox, self._directory, self._stage = inbox, directory, staged.barrier.fd
@@ -51,26 +51,28 @@ class Annex:
         for outer, inner in self._layouts:
             with suppress(OSError):
                 holder = self._open_own(self._directory, outer)
-                annex = self._open_own(holder.fd, inner)
-                record = Progress(annex.fd, 1)
-                return record.has_begun(0) and not record.is_still_staged(0, (annex.fd, _COPY))
+                copy_delivery = self._open_own(holder.fd, inner)
+                record = RenameJournal(copy_delivery.fd, 1)
+                return record.has_begun(0) and not record.is_still_staged(
+                    0, (copy_delivery.fd, _COPY)
+                )
         return False
 
-    def take(self, staged: Place, entry: Entry) -> tuple[Place, Progress]:
+    def take(self, staged: Place, entry: Entry) -> tuple[Place, RenameJournal]:
         """Returns the copy, and the record in which its rename is to be noted at index 0."""
         os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stage))
         durable.sync(self._stage)
         try:
             self._opened = self._make()
-            annex = self._opened.fd
-            rename_journal.prepare(self._inbox, annex, 1)
-            self._copy(staged, (annex, _COPY), entry)
+            copy_delivery = self._opened.fd
+            rename_journal.prepare(self._inbox, copy_delivery, 1)
+            self._copy(staged, (copy_delivery, _COPY), entry)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             reason = f"{cause(error)} for the copy of {show(entry.path)} that its directory needs"
             raise OSError(error.errno, reason) from None
-        return (annex, _COPY), Progress(annex, 1)
+        return (copy_delivery, _COPY), RenameJournal(copy_delivery, 1)
 
     def clear(self) -> None:
         """A `.xfer/` stays if it holds anything else, as it does in an inbox."""
@@ -138,7 +140,7 @@ def release(stage: int, index: int, staged: Place) -> None:
         os.unlink(staged[1], dir_fd=staged[0])
 
 
-def sweep(tree: Tree, batch: Iterable[Staged]) -> None:
+def sweep(tree: InboxTree, batch: Iterable[Staged]) -> None:
     """Remove the annexes that a crash has left of these shipments."""
     for staged in batch:
         assert staged.barrier is not None
@@ -149,7 +151,7 @@ def sweep(tree: Tree, batch: Iterable[Staged]) -> None:
                     tree.parent_of(entry.path)  # A directory that has gone is not made again.
                     tree.leave()
                     directory, _ = tree.parent_of(entry.path, staged.header)
-                    Annex(tree.inbox, directory, staged, index).clear()
+                    CopyDelivery(tree.inbox, directory, staged, index).clear()
 
 
 def _move_bytes(staged: Place, source: int, fd: int, entry: Entry) -> None:

@@ -27,12 +27,14 @@ _WITHOUT_ATTRIBUTES = (
 )
 
 
-class Refusal(XferError):
+class FileRefused(XferError):
     """This file cannot be delivered here, though others can."""
 
 
 def is_refusal(error: Exception) -> bool:
-    return isinstance(error, Refusal) or (isinstance(error, OSError) and error.errno in _REFUSALS)
+    return isinstance(error, FileRefused) or (
+        isinstance(error, OSError) and error.errno in _REFUSALS
+    )
 
 
 def write_payload(fd: int, entry: Entry, payload: memoryview, is_unwritten: bool = False) -> None:
@@ -107,9 +109,9 @@ def set_metadata(fd: int, entry: Entry, inbox: Inbox | None = None) -> None:
         except OSError as error:
             reason = f"its attributes cannot be stored: {cause(error)}"
             if inbox is None:
-                raise Refusal(reason) from None
+                raise FileRefused(reason) from None
             if not inbox.may_drop_attributes():
-                raise Refusal(f"{reason}. {_WITHOUT_ATTRIBUTES}") from None
+                raise FileRefused(f"{reason}. {_WITHOUT_ATTRIBUTES}") from None
     mode = entry.mode & CARRIED_MODE[entry.kind]
     if entry.kind == "directory":
         _set_directory_mode(fd, mode)
@@ -128,7 +130,7 @@ def _set_directory_mode(fd: int, mode: int) -> None:
 
 def times_of(entry: Entry) -> tuple[int, int]:
     if abs(entry.mtime_ns) >= 1 << 92:
-        raise Refusal("its mtime is out of range")
+        raise FileRefused("its mtime is out of range")
     return time.time_ns(), entry.mtime_ns
 
 

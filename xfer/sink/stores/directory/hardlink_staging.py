@@ -16,11 +16,11 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, linux
 from xfer.sink.stores.directory import file_writer
 from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.set_staging import COMPARED, Gathering, entries_in
-from xfer.sink.stores.directory.staging import Spoilt, Staged
+from xfer.sink.stores.directory.set_staging import COMPARED, SetStaging, entries_in
+from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
 
-class Borrowing(Gathering):
+class HardlinkStaging(SetStaging):
     """Only for a plan of this node's own: it says what to read."""
 
     def __init__(self, inbox: Inbox, stage: str, plan: Planned) -> None:
@@ -46,8 +46,8 @@ class Borrowing(Gathering):
                         os.unlink(there[1], dir_fd=there[0])
                     with durable.opened(source, durable.READ) as fd:
                         self._copy(fd, entry, algorithm, *there)
-                except (Spoilt, FileNotFoundError):
-                    raise Spoilt(f"{show(source)} changed while it was being sent") from None
+                except (StagingSpoilt, FileNotFoundError):
+                    raise StagingSpoilt(f"{show(source)} changed while it was being sent") from None
                 except (OSError, XferError) as error:
                     self._refuse(index, error)
         return super().finish(header, text, digest)
@@ -56,7 +56,7 @@ class Borrowing(Gathering):
         self, source: int, entry: Entry, algorithm: Algorithm, directory: int, name: bytes
     ) -> None:
         if os.fstat(source).st_size != entry.size:
-            raise Spoilt
+            raise StagingSpoilt
         with durable.opened(name, file_writer.CREATE, 0o600, directory) as fd:
             if entry.size and not linux.clone(source, fd):
                 self._draw(0 if entry.holes else entry.size)
@@ -69,4 +69,4 @@ class Borrowing(Gathering):
 def _check_copy(fd: int, entry: Entry, algorithm: Algorithm) -> None:
     """The copy is checked, and not the original, which may change at any time."""
     if os.fstat(fd).st_size != entry.size or algorithm.of_file(fd, 0, entry.size) != entry.digest:
-        raise Spoilt
+        raise StagingSpoilt

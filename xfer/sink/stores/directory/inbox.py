@@ -15,7 +15,7 @@ from msgspec import Struct
 from xfer.base.errors import XferError, show
 from xfer.formats.packet.manifest import Header
 from xfer.fs import durable, paths, tree_walk
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import MARKER, STAGING
 from xfer.fs.tree_walk import SUBDIRECTORY
 
@@ -41,7 +41,7 @@ class InboxMissing(XferError):
         )
 
 
-class Opened(Struct):
+class OpenInbox(Struct):
     root: int
     staging: int  # This node's own directory under `.xfer/`.
     marker: str
@@ -73,7 +73,7 @@ class Inbox:
             pass
 
     @contextmanager
-    def opened(self) -> Iterator[Opened]:
+    def opened(self) -> Iterator[OpenInbox]:
         """Looks the inbox up anew each time, to notice a lost mount."""
         if self._is_new:
             durable.make_directories(self.staging.parent)
@@ -87,7 +87,7 @@ class Inbox:
                 durable.make_directories(self.staging, 0o700)
                 self._is_synced = True
             with durable.opened(self._inside, SUBDIRECTORY, dir_fd=root) as staging:
-                yield Opened(root, staging, marker)
+                yield OpenInbox(root, staging, marker)
 
     def room(self, fd: int) -> int | None:
         """The bytes that may still be written to that descriptor's disk, if the disk says.
@@ -123,7 +123,7 @@ class Inbox:
         return marker
 
 
-def remove_stage(opened: Opened, stage: str) -> None:
+def remove_stage(opened: OpenInbox, stage: str) -> None:
     tree_walk.remove(opened.staging, os.fsencode(stage))
 
 
@@ -140,10 +140,10 @@ class _Level(Struct):
     listed: frozenset[str] = frozenset()
 
 
-class Tree:
+class InboxTree:
     """Holds open the last directories of the last path. With a barrier, it syncs all it enters."""
 
-    def __init__(self, inbox: Inbox, opened: Opened, barrier: Barrier | None = None) -> None:
+    def __init__(self, inbox: Inbox, opened: OpenInbox, barrier: SyncBarrier | None = None) -> None:
         self.inbox, self._barred, self._barrier = inbox, inbox.barred, barrier
         self._levels = [_Level(b"", os.dup(opened.root))]
         self._device = os.fstat(opened.root).st_dev
@@ -151,7 +151,7 @@ class Tree:
         self._probed: tuple[bytes, bytes | None] | None = None
         self._made: list[bytes] = []
 
-    def __enter__(self) -> "Tree":
+    def __enter__(self) -> "InboxTree":
         return self
 
     def __exit__(self, *_: object) -> None:

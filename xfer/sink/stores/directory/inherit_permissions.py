@@ -12,10 +12,10 @@ from hashlib import sha256
 from xfer.base.errors import XferError
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable, linux
-from xfer.fs.durable import Barrier
-from xfer.fs.inherited_permissions import Heritage
+from xfer.fs.durable import SyncBarrier
+from xfer.fs.inherited_permissions import InheritedPermissions
 from xfer.sink.stores.directory import file_writer
-from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox
 
 Place = tuple[int, bytes]  # A directory, and a name in it.
 
@@ -25,19 +25,19 @@ def private_name(inbox: Inbox, stage: str) -> bytes:
     return b".xfer-" + sha256(f"{inbox.staging.name}/{stage}".encode()).hexdigest()[:32].encode()
 
 
-def make_stage_for(inbox: Inbox, opened: Opened, stage: str, path: bytes) -> None:
+def make_stage_for(inbox: Inbox, opened: OpenInbox, stage: str, path: bytes) -> None:
     """If the path's directory has its own group or ACL, make the stage there, and move it away.
 
     A directory keeps what it has inherited, even a group that this user could not give to it.
     If this makes no stage, the caller makes an ordinary one.
     """
-    with suppress(OSError, XferError), Tree(inbox, opened) as tree:
+    with suppress(OSError, XferError), InboxTree(inbox, opened) as tree:
         if parent := path.rpartition(b"/")[0]:
             tree.check(parent)
         if missing := tree.first_missing(parent):
             parent = missing.rpartition(b"/")[0]
         directory, name = tree.enter(parent, None), private_name(inbox, stage)
-        wanted, had = Heritage.of(directory), Heritage.of(opened.staging)
+        wanted, had = InheritedPermissions.of(directory), InheritedPermissions.of(opened.staging)
         if wanted == had or not wanted.allows_rename_from(had):
             return
         with suppress(FileNotFoundError):  # A crash may have left it.
@@ -49,7 +49,13 @@ def make_stage_for(inbox: Inbox, opened: Opened, stage: str, path: bytes) -> Non
             os.rmdir(name, dir_fd=directory)
 
 
-def bestow(wanted: Heritage, had: Heritage, staged: Place, entry: Entry, barrier: Barrier) -> bool:
+def bestow(
+    wanted: InheritedPermissions,
+    had: InheritedPermissions,
+    staged: Place,
+    entry: Entry,
+    barrier: SyncBarrier,
+) -> bool:
     """Give a staged file what it would have inherited. False if only a copy can have that."""
     if not wanted.allows_rename_from(had) or entry.kind != "file":
         return False

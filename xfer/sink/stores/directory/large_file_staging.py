@@ -20,14 +20,20 @@ from xfer.formats.packet.pieces_digest import RECORD
 from xfer.fs import durable, linux
 from xfer.sink.stores.directory import file_writer
 from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.staging import Spoilt, Staged, clear_strays, open_stage, staged_name
+from xfer.sink.stores.directory.staging import (
+    Staged,
+    StagingSpoilt,
+    clear_strays,
+    open_stage,
+    staged_name,
+)
 
 _DATA = staged_name(0)
 _JOURNAL = b"pieces"
 _LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 
 
-class Assembly:
+class LargeFileStaging:
     """Several workers may write pieces at once. Making one opens, or makes, its stage."""
 
     def __init__(self, inbox: Inbox, stage: str, path: bytes = b"") -> None:
@@ -150,5 +156,5 @@ def last_entry(header: Header, text: bytes, digest: pieces_digest.PiecesDigest) 
     """Of a large file's last packet. Raises unless the pieces taken make up that file."""
     (entry,) = manifest.read_entries(text, header)
     if not digest.make_up(entry.size, header.pieces_digest):
-        raise Spoilt("the staged pieces are not those that the origin read")
+        raise StagingSpoilt("the staged pieces are not those that the origin read")
     return entry

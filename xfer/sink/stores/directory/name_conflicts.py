@@ -13,11 +13,11 @@ from xfer.base.errors import XferError
 from xfer.formats.events import Displaced
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, fingerprint
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import file_writer
-from xfer.sink.stores.directory.inbox import Tree
+from xfer.sink.stores.directory.inbox import InboxTree
 from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.staging import Staged
 
@@ -25,16 +25,16 @@ _STRIDE = 1 << 20
 _ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
 
 
-class Conflicts:
+class NameConflicts:
     """Resolves the taken names of one shipment, and keeps the outcomes for its receipt."""
 
     def __init__(
         self,
         staged: Staged,
         ranks_as: str,
-        tree: Tree,
-        barrier: Barrier,
-        owners: Owners,
+        tree: InboxTree,
+        barrier: SyncBarrier,
+        owners: PathOwnersIndex,
         marker: str,
         conflict: str,
     ) -> None:
@@ -122,7 +122,7 @@ class Conflicts:
         )
 
     def _touch(self, directory: int, name: bytes, entry: Entry, status: os.stat_result) -> bool:
-        with suppress(OSError, file_writer.Refusal):
+        with suppress(OSError, file_writer.FileRefused):
             return self.adopt(directory, name, entry, fingerprint(status))
         return False
 

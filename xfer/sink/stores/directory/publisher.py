@@ -16,10 +16,10 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import Lacks, OfSink, Receipt, Refused, Waiting
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable, linux, tree_walk
-from xfer.fs.durable import Barrier
-from xfer.fs.inherited_permissions import Heritage
+from xfer.fs.durable import SyncBarrier
+from xfer.fs.inherited_permissions import InheritedPermissions
 from xfer.fs.paths import IN_OWN_INBOX, Fingerprint
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.gaps import LogDamaged
 from xfer.sink.stores.directory import (
     copy_delivery,
@@ -27,11 +27,11 @@ from xfer.sink.stores.directory import (
     inherit_permissions,
     subtree_staging,
 )
-from xfer.sink.stores.directory.copy_delivery import Annex
-from xfer.sink.stores.directory.inbox import Tree
+from xfer.sink.stores.directory.copy_delivery import CopyDelivery
+from xfer.sink.stores.directory.inbox import InboxTree
 from xfer.sink.stores.directory.inherit_permissions import Place
-from xfer.sink.stores.directory.name_conflicts import Conflicts
-from xfer.sink.stores.directory.rename_journal import Progress, exists
+from xfer.sink.stores.directory.name_conflicts import NameConflicts
+from xfer.sink.stores.directory.rename_journal import RenameJournal, exists
 from xfer.sink.stores.directory.staging import Staged, staged_name
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
@@ -45,9 +45,9 @@ class Publisher:
     def __init__(
         self,
         staged: Staged,
-        tree: Tree,
-        barrier: Barrier,
-        owners: Owners,
+        tree: InboxTree,
+        barrier: SyncBarrier,
+        owners: PathOwnersIndex,
         marker: str,
         conflict: str,
     ) -> None:
@@ -60,11 +60,13 @@ class Publisher:
         )
         self._refusals = dict(staged.refusals)
         owners.note_origin(marker, header.origin)
-        self._conflicts = Conflicts(staged, self._shipment, tree, barrier, owners, marker, conflict)
+        self._conflicts = NameConflicts(
+            staged, self._shipment, tree, barrier, owners, marker, conflict
+        )
         self._lacks = False
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
-        self._last_heritage: tuple[bytes, Heritage] | None = None
+        self._last_heritage: tuple[bytes, InheritedPermissions] | None = None
         self.trouble: Exception | None = None  # For example, the disk is full: try again later.
 
     def publish(self, is_recovery: bool) -> None:
@@ -133,21 +135,21 @@ class Publisher:
         return self._staged.barrier.fd
 
     @cached_property
-    def _progress(self) -> Progress | None:
+    def _progress(self) -> RenameJournal | None:
         staged = self._staged
         if staged.barrier is None or not staged.has_progress:
             return None
-        return Progress(staged.barrier.fd, len(staged.entries))
+        return RenameJournal(staged.barrier.fd, len(staged.entries))
 
     @cached_property
-    def _stage_heritage(self) -> Heritage:
-        return Heritage.of(self._stage_fd)
+    def _stage_heritage(self) -> InheritedPermissions:
+        return InheritedPermissions.of(self._stage_fd)
 
-    def _heritage_at(self, path: bytes, directory: int) -> Heritage:
+    def _heritage_at(self, path: bytes, directory: int) -> InheritedPermissions:
         """Of the directory that holds this path. Most files follow another of their directory."""
         parent = path.rpartition(b"/")[0]
         if self._last_heritage is None or self._last_heritage[0] != parent:
-            self._last_heritage = parent, Heritage.of(directory)
+            self._last_heritage = parent, InheritedPermissions.of(directory)
         return self._last_heritage[1]
 
     def _make_directory(self, entry: Entry) -> None:
@@ -215,7 +217,7 @@ class Publisher:
         """Whether an earlier attempt gave it its name. Raises if none did, and none can."""
         progress = self._progress
         if copy_delivery.is_marked(self._stage_fd, index):
-            leftover = Annex(self._tree.inbox, there[0], self._staged, index)
+            leftover = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
             if progress and leftover.has_shown():
                 progress.note_copied(index)
             leftover.clear()
@@ -249,7 +251,7 @@ class Publisher:
             self._conflicts.check_taken(
                 index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
             )
-        second_stage = Annex(self._tree.inbox, there[0], self._staged, index)
+        second_stage = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
         try:
             copy, record = second_stage.take(ours, entry)
             rename = partial(self._rename_noted, record, [0])
@@ -261,7 +263,7 @@ class Publisher:
         finally:
             second_stage.clear()
         self._tree.leave()
-        Barrier.wait(self._barrier)
+        SyncBarrier.wait(self._barrier)
         copy_delivery.release(self._stage_fd, index, ours)
         return is_delivered
 
@@ -287,7 +289,7 @@ class Publisher:
         durable.rename_new(*ours, *there, self._rooted)
 
     def _rename_noted(
-        self, progress: Progress | None, indexes: Sequence[int], ours: Place, there: Place
+        self, progress: RenameJournal | None, indexes: Sequence[int], ours: Place, there: Place
     ) -> None:
         """`ours` is the one file of these indexes, or the directory that holds them all."""
         if progress is None:
@@ -301,7 +303,7 @@ class Publisher:
         try:
             self._rename_new(ours, there)
         except FileExistsError:
-            progress.begin(indexes)  # `Conflicts.resolve` may yet rename it, or move its ctime.
+            progress.begin(indexes)  # `NameConflicts.resolve` may yet rename it, or move its ctime.
             raise
         except OSError as error:
             if isinstance(error, FileNotFoundError) or progress.is_still_staged(indexes[0], ours):

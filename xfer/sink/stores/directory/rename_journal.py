@@ -22,7 +22,7 @@ _SLOT = struct.Struct("q")
 _UNTOUCHED, _BEGUN, _COPIED = 0, 1, 2
 
 
-class Progress:
+class RenameJournal:
     def __init__(self, stage: int, files: int) -> None:
         """Reads the record. If somebody has taken that too, no rename counts as begun."""
         self._stage, self._slots = stage, bytearray(files * _SLOT.size)

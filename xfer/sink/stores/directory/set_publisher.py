@@ -18,11 +18,11 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import OfSink, Receipt
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import file_writer, set_staging, subtree_staging
-from xfer.sink.stores.directory.inbox import Inbox, Tree
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree
 from xfer.sink.stores.directory.publisher import TAKEN, Publisher, is_trouble
 from xfer.sink.stores.directory.rename_journal import exists
 from xfer.sink.stores.directory.staging import Staged
@@ -34,15 +34,15 @@ class SetPublisher(Publisher):
         self,
         staged: Staged,
         inbox: Inbox,
-        tree: Tree,
-        barrier: Barrier,
-        owners: Owners,
+        tree: InboxTree,
+        barrier: SyncBarrier,
+        owners: PathOwnersIndex,
         marker: str,
     ) -> None:
         super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
         self._inbox, self._entries = inbox, staged.entries
         self._conflicts.had = staged.had
-        self._stage: Tree
+        self._stage: InboxTree
 
     def vet(self) -> bool:
         """Whether it may show. If not, `events` says why. Raises if the disk fails."""
@@ -204,7 +204,8 @@ class SetPublisher(Publisher):
                 self._staged.steps += 1
                 if index == notice:
                     self._tree.leave()
-                    Barrier.wait(self._barrier)  # Or a power loss could leave it without the rest.
+                    # Without this sync, a power loss could leave the notice without its files.
+                    SyncBarrier.wait(self._barrier)
                 if entry.kind == "directory":
                     self._make_directory(entry)
                 elif index in self._conflicts.had or index in done:

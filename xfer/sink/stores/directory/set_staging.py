@@ -23,9 +23,9 @@ from xfer.formats.packet.digests import Algorithm
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import MANIFEST_LIMIT, SET_NAME_BYTES, Entry, Header
 from xfer.fs import durable, linux, tree_walk
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint
-from xfer.ledger.indexes.path_owners import Owners
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import (
     compare,
     file_writer,
@@ -33,8 +33,8 @@ from xfer.sink.stores.directory import (
     staging,
     subtree_staging,
 )
-from xfer.sink.stores.directory.inbox import Inbox, InboxMissing, Opened, Tree
-from xfer.sink.stores.directory.staging import Spoilt, Staged
+from xfer.sink.stores.directory.inbox import Inbox, InboxMissing, InboxTree, OpenInbox
+from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
 TREE, SHOWN = b"tree", b"shown"
 _MANIFESTS, _BALLAST = b"manifests", b"ballast"
@@ -50,7 +50,7 @@ class Unmatched(XferError):
         self.packets = packets
 
 
-class Gathering:
+class SetStaging:
     """Workers may write pieces at once, but other packets one at a time."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Gathering:
         inbox: Inbox,
         stage: str,
         needed_bytes: int,
-        compares: Owners | None = None,
+        compares: PathOwnersIndex | None = None,
         path: bytes = b"",
     ) -> None:
         """If the set is to be compared with the inbox, `compares` says whose files lie there."""
@@ -84,7 +84,7 @@ class Gathering:
         with _directory(self._barrier.fd, _MANIFESTS) as fd:
             numbers = [int(name) for name in os.listdir(fd) if _is_number(name)]
         if max(numbers, default=0) >= packets - 1:
-            raise Spoilt("its stage holds packets of another set")
+            raise StagingSpoilt("its stage holds packets of another set")
         return Ranges(n for n in numbers if _recall(self._barrier.fd, n)[0] == _STAGED)
 
     def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
@@ -110,7 +110,7 @@ class Gathering:
             return record
         earlier = _recall(self._barrier.fd, header.packet)[1]
         if earlier and pieces_digest.record_in_set(header.packet, earlier) != record:
-            raise Spoilt("the staged files are not those that the origin read")
+            raise StagingSpoilt("the staged files are not those that the origin read")
         if packet.is_hollow and self._is_in_inbox(header, entries):
             self._keep(header.packet, COMPARED, text)
             return record
@@ -157,7 +157,7 @@ class Gathering:
             self._stage, header, text, entries, self._barrier, self._refusals, seen=self._seen
         )
 
-    def _tree(self) -> AbstractContextManager[Tree]:
+    def _tree(self) -> AbstractContextManager[InboxTree]:
         return staged_tree(self._inbox, self._barrier)
 
     def _refuse(self, index: int, error: Exception) -> None:
@@ -180,7 +180,7 @@ class Gathering:
         unlisted = staged.keys() - listed
         with self._tree() as tree:
             if not all(_is_staged(tree, path) for path in unlisted):
-                raise Spoilt("a file has been taken from its stage under .xfer")
+                raise StagingSpoilt("a file has been taken from its stage under .xfer")
             if unlisted and len(listed) < len(staged):
                 # A disk may take two names for one, and not by case alone.
                 reason = "that disk takes it for another name of its set; rename it"
@@ -236,7 +236,7 @@ class Gathering:
                     os.unlink(_BALLAST, dir_fd=self._barrier.fd)
                     raise
 
-    def _write(self, tree: Tree, header: Header, entry: Entry, payload: memoryview) -> None:
+    def _write(self, tree: InboxTree, header: Header, entry: Entry, payload: memoryview) -> None:
         if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
             tree.check(entry.path)
             fd = tree.enter(entry.path, header)
@@ -255,7 +255,7 @@ class Gathering:
             staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
 
     def _write_piece(
-        self, tree: Tree, header: Header, entry: Entry, payloads: list[memoryview]
+        self, tree: InboxTree, header: Header, entry: Entry, payloads: list[memoryview]
     ) -> None:
         large_file_staging.check_piece(header, entry, payloads)
         with self._lock:
@@ -297,7 +297,9 @@ class Gathering:
                 file_writer.reserve(fd, entry.size)
             os.ftruncate(fd, entry.size)
 
-    def _read_back(self, tree: Tree, header: Header, entry: Entry, algorithm: Algorithm) -> None:
+    def _read_back(
+        self, tree: InboxTree, header: Header, entry: Entry, algorithm: Algorithm
+    ) -> None:
         """Raises unless it is as it was written. A power loss may have undone any step of that."""
         if entry.kind == "directory":
             self._write(tree, header, entry, memoryview(b""))
@@ -319,10 +321,12 @@ class Gathering:
 
 
 @contextmanager
-def staged_tree(inbox: Inbox, stage: Barrier, barrier: Barrier | None = None) -> Iterator[Tree]:
+def staged_tree(
+    inbox: Inbox, stage: SyncBarrier, barrier: SyncBarrier | None = None
+) -> Iterator[InboxTree]:
     with (
         _directory(stage.fd, TREE) as root,
-        Tree(inbox, Opened(root, stage.fd, ""), barrier or stage) as tree,
+        InboxTree(inbox, OpenInbox(root, stage.fd, ""), barrier or stage) as tree,
     ):
         yield tree
 
@@ -340,13 +344,13 @@ def entries_in(stage: int, seal: Header) -> list[Entry]:
     for number in range(seal.packets - 1):
         text = _recall(stage, number)[1]
         if not text:
-            raise Spoilt("a manifest has gone from its stage")
+            raise StagingSpoilt("a manifest has gone from its stage")
         header = manifest.read_header(text)
         found = manifest.read_entries(text, header)
         digest.add(number, pieces_digest.record_in_set(number, text))
         size += 0 if header.piece else len(text)
         if size > _MANIFESTS_LIMIT:
-            raise Spoilt(f"its manifests are past the limit of {_MANIFESTS_LIMIT >> 20} MiB")
+            raise StagingSpoilt(f"its manifests are past the limit of {_MANIFESTS_LIMIT >> 20} MiB")
         if large:
             is_sound = _follows(*large, header, found[0])
         else:
@@ -354,14 +358,14 @@ def entries_in(stage: int, seal: Header) -> list[Entry]:
             entries += found
         large = (header, found[0]) if header.piece + 1 < header.pieces else None
         if not is_sound or (not large and found[0].offset + found[0].length != found[0].size):
-            raise Spoilt("its packets do not fit together")
+            raise StagingSpoilt("its packets do not fit together")
         if header.pieces > 1:
             entries[-1] = found[0]
             entries[-1].digest = bytes.fromhex(header.file_digest)  # Known with its last piece.
     if large or not len({entry.path for entry in entries}) == len(entries) == seal.set_files:
-        raise Spoilt("its packets do not hold each of its files once")
+        raise StagingSpoilt("its packets do not hold each of its files once")
     if digest.hexdigest() != seal.pieces_digest:
-        raise Spoilt("the staged files are not those that the origin read")
+        raise StagingSpoilt("the staged files are not those that the origin read")
     return entries
 
 
@@ -382,7 +386,7 @@ def _recall(stage: int, number: int) -> tuple[bytes, bytes]:
     return b"", b""
 
 
-def _status_of_own(tree: Tree, directory: int, name: bytes, entry: Entry) -> os.stat_result:
+def _status_of_own(tree: InboxTree, directory: int, name: bytes, entry: Entry) -> os.stat_result:
     """Raises if the name is taken by another entry of the set."""
     status = os.lstat(name, dir_fd=directory)
     tree.check_spelling(name)
@@ -401,7 +405,7 @@ def _is_manifest(name: str, mode: int) -> bool:
     return _is_number(name) is not None and stat.S_ISREG(mode)
 
 
-def _is_staged(tree: Tree, path: bytes) -> bool:
+def _is_staged(tree: InboxTree, path: bytes) -> bool:
     try:
         directory, name = tree.parent_of(path)
         return not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)

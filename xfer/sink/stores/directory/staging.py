@@ -12,18 +12,18 @@ from xfer.base.errors import XferError, cause
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, tree_walk
-from xfer.fs.durable import Barrier
+from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, check_path
 from xfer.sink.stores.directory import file_writer, inherit_permissions, subtree_staging
-from xfer.sink.stores.directory.file_writer import Refusal
-from xfer.sink.stores.directory.inbox import Inbox, Opened, Tree, remove_stage
+from xfer.sink.stores.directory.file_writer import FileRefused
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_stage
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
 # Errors that mean that something in a stage has gone, or is of the wrong kind.
 MISPLACED = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
-class Spoilt(XferError):
+class StagingSpoilt(XferError):
     """What was staged cannot be trusted, and must come again from its start."""
 
 
@@ -34,7 +34,7 @@ class Staged(Struct, eq=False):
     header: Header  # Of its last packet.
     manifest: bytes
     entries: list[Entry]
-    barrier: Barrier | None = None  # On its stage directory.
+    barrier: SyncBarrier | None = None  # On its stage directory.
     refusals: dict[int, str] = {}
     # If it was only compared: the files of the inbox found equal, as they looked then.
     matches: dict[int, Fingerprint] | None = None
@@ -64,7 +64,7 @@ def staged_name(index: int) -> bytes:
     return b"%032d" % index
 
 
-def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> Barrier:
+def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> SyncBarrier:
     """Makes it if need be. `path` is where its first file goes, or empty if that is unknown."""
     with inbox.opened() as opened:
         if not os.access(stage, os.F_OK, dir_fd=opened.staging):
@@ -76,7 +76,7 @@ def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> Barr
                 remove_stage(opened, stage)
                 os.mkdir(stage, dir_fd=opened.staging)
         with durable.opened(stage.encode(), tree_walk.SUBDIRECTORY, dir_fd=opened.staging) as fd:
-            return Barrier(fd, expected)
+            return SyncBarrier(fd, expected)
 
 
 def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> None:
@@ -97,7 +97,7 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
             opened.staging, sum([entry.length for entry in entries if not entry.holes])
         )
         if len(entries) > 1:
-            with Tree(inbox, opened) as tree:
+            with InboxTree(inbox, opened) as tree:
                 paths = subtree_staging.nestable(entries)
                 staged.subtrees = subtree_staging.find(tree, paths, inbox.lately_staged)
         if staged.subtrees:
@@ -107,17 +107,17 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
         return _write(inbox, opened, staged, payloads)
 
 
-def _write(inbox: Inbox, opened: Opened, staged: Staged, payloads: list[memoryview]) -> Staged:
+def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memoryview]) -> Staged:
     os.mkdir(staged.stage, dir_fd=opened.staging)
     try:
         with durable.opened(staged.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
-            staged.barrier = barrier = Barrier(fd, len(staged.entries))
+            staged.barrier = barrier = SyncBarrier(fd, len(staged.entries))
         made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
         for index, name in enumerate(staged.names()):
             try:
                 entry, payload = staged.entries[index], payloads[index]
                 write_entry(inbox, barrier, (barrier.fd, name), entry, payload)
-            except (OSError, Refusal) as error:
+            except (OSError, FileRefused) as error:
                 if staged.subtrees or not file_writer.is_refusal(error):
                     raise
                 staged.refusals[index] = cause(error)
@@ -144,7 +144,7 @@ def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
 
 
 def write_entry(
-    inbox: Inbox, barrier: Barrier, place: tuple[int, bytes], entry: Entry, payload: memoryview
+    inbox: Inbox, barrier: SyncBarrier, place: tuple[int, bytes], entry: Entry, payload: memoryview
 ) -> None:
     directory, name = place
     if entry.kind == "file":
@@ -161,5 +161,5 @@ def write_entry(
         try:
             os.symlink(payload.tobytes(), name, dir_fd=directory)
         except (ValueError, FileNotFoundError, PermissionError) as error:
-            raise Refusal(f"the symlink cannot be made: {cause(error)}") from None
+            raise FileRefused(f"the symlink cannot be made: {cause(error)}") from None
         os.utime(name, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)

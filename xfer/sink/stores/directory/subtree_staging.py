@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from xfer.base.errors import XferError
 from xfer.formats.packet.manifest import Entry
-from xfer.sink.stores.directory.inbox import Tree
+from xfer.sink.stores.directory.inbox import InboxTree
 
 _MOST_BYTES, _MOST_LEVELS = 900, 32  # Of a path. Each is named in full to a system call.
 _MOST_REMEMBERED = 20_000
@@ -32,7 +32,7 @@ def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
 
 
 def find(
-    tree: Tree, paths: Iterable[tuple[int, bytes]], lately_staged: set[bytes]
+    tree: InboxTree, paths: Iterable[tuple[int, bytes]], lately_staged: set[bytes]
 ) -> list[Subtree]:
     """A directory that an earlier shipment is about to make is not new to this one."""
     within: dict[bytes, Subtree | None] = {b"": None}
@@ -70,7 +70,7 @@ def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
     return sorted(found)
 
 
-def _is_missing(tree: Tree, directory: bytes) -> bool:
+def _is_missing(tree: InboxTree, directory: bytes) -> bool:
     try:
         tree.check(directory)
         tree.enter(directory, None)

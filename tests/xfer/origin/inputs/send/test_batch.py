@@ -11,10 +11,10 @@ from tests.support import KEY, header, scan, write
 from xfer.formats.events import Surveyed
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.survey import write_survey
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.origin.inputs.send.batch import Lot
-from xfer.origin.inputs.send.job import Job
-from xfer.origin.inputs.send.progress import Account
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.origin.inputs.send.batch import SendBatch
+from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.ship import packing
 from xfer.sink.stores.directory import compare
 from xfer.sink.stores.directory.inbox import Inbox
@@ -24,8 +24,8 @@ class Send:
     """Real inboxes answer its surveys. Its shipments are only noted."""
 
     def __init__(self, root, *sinks):
-        self.root, self.terms = root, packing.Terms(Topic("summit", sinks), "xxh3")
-        self.account = Account(Job(paths=(), sinks=sinks), self.terms.topic, print, print)
+        self.root, self.terms = root, packing.ShipmentSettings(Topic("summit", sinks), "xxh3")
+        self.account = SendProgress(SendJob(paths=(), sinks=sinks), self.terms.topic, print, print)
         self.load, self.sent_to, self.first_answers = Counter(), set(), {}
         self.surveyor, self.orders = self, []
         self.standings = SimpleNamespace(may_exist=lambda: False)
@@ -48,18 +48,18 @@ class Send:
     def lot(self, *paths, attempt=0):
         """Returns the sinks that were asked, and what each is sent in full."""
         found = [o for o in scan(*(self.root / "out").iterdir()) if o.path.decode() in paths]
-        lot = Lot(self, found, attempt)
+        lot = SendBatch(self, found, attempt)
         asked = list(lot.unanswered)
         for sink in asked:
             inbox = Inbox(self.root / sink, sink)
             inbox.create()
-            self.on_answer(sink, compare.survey(inbox, Owners(None), self.packet))
+            self.on_answer(sink, compare.survey(inbox, PathOwnersIndex(None), self.packet))
         self.orders.clear()
         lot.order()
         sent = {}
         for order in self.orders:
             for sink in set(order.plan.to) - set(order.plan.compare):
-                sent.setdefault(sink, []).extend(o.path.decode() for o in order.cargo.originals())
+                sent.setdefault(sink, []).extend(o.path.decode() for o in order.packer.originals())
         return asked, sent
 
 
@@ -104,13 +104,13 @@ def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_give
     write(root / "mirror/new/b")
     send.lot("new/c")
     send.account.tally.sinks["archive"].given_up = is_given_up
-    lot = Lot(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
+    lot = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
     assert not lot.has_answers() and "mirror" in lot.unanswered
 
 
 def test_a_sink_that_reads_no_looks_is_not_believed_to_lack_nothing(root):
     send = Send(root, "archive")
-    lot = Lot(send, [o for o in scan(root / "out/new") if o.kind == "file"], 0)
+    lot = SendBatch(send, [o for o in scan(root / "out/new") if o.kind == "file"], 0)
     send.on_answer("archive", Surveyed(header().shipment, b"/in", "marker", sets=True))
     lot.order()
     (order,) = send.orders

@@ -13,8 +13,8 @@ from xfer.base import external_sort
 from xfer.base.errors import UsageError
 from xfer.origin.inputs import scan
 from xfer.origin.inputs.send import files_from_list
-from xfer.origin.inputs.send.include_exclude import Filter, rules_from
-from xfer.origin.inputs.send.job import Job
+from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter, rules_from
+from xfer.origin.inputs.send.job import SendJob
 
 FILES = "a b.c x.o a.d/b.c a.d/x.o foo/bar foo/a/bar foo/a/b/bar foo/x.o/in lib/foo lib/a/foo/b.c"
 ODD = ["s p", "st*r", "b\\s", "[x]", "B9", "é", "]", "a-"]
@@ -60,7 +60,7 @@ def test_rules_choose_what_rsync_chooses(top):
         source = f"{top}{('', '/.', '/')[number % 3]}"
         flags = [f"--{'include' if sign == '+' else 'exclude'}={text}" for sign, text in case]
         rules = rules_from((sign.encode(), text.encode()) for sign, text in case)
-        chosen = by_xfer(Job(paths=(source.encode(),), into=b"in/to", rules=rules))
+        chosen = by_xfer(SendJob(paths=(source.encode(),), into=b"in/to", rules=rules))
         inside = b"in/to/top/" if source.endswith("/") else b"in/to/"  # Names are as with cp.
         chosen = [path.removeprefix(inside) for path in chosen if path + b"/" != inside]
         assert chosen == by_rsync(top, *flags, source), (source, flags)
@@ -88,7 +88,7 @@ def test_a_list_chooses_what_rsync_chooses(top, tmp_path, monkeypatch, text, exc
         tmp_path, files_from_list.entries_in(io.BytesIO(text), "list", False)
     ) as listed:
         rules = rules_from([(b"-", exclude.encode())])
-        job = Job(paths=(bytes(top),), listed=listed, recursive=recursive, rules=rules)
+        job = SendJob(paths=(bytes(top),), listed=listed, recursive=recursive, rules=rules)
         assert by_xfer(job, bytes(tmp_path)) == by_rsync(top, *flags, *["-r"] * recursive, top)
     assert not os.listdir(tmp_path / "jobs")
 
@@ -107,7 +107,9 @@ def test_a_list_is_read_as_people_save_it():
 
 def test_a_pattern_with_many_stars_is_decided():
     for star in (b"*", b"**"):
-        assert Filter([b"- " + (star + b"a") * 40 + b"b"]).takes(b"/" + b"a" * 250, False)
+        assert IncludeExcludeFilter([b"- " + (star + b"a") * 40 + b"b"]).takes(
+            b"/" + b"a" * 250, False
+        )
 
 
 def test_rates_are_written_as_for_rsync():

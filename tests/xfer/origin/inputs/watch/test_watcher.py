@@ -17,11 +17,13 @@ from xfer.base.actions import Post, Work
 from xfer.config.model import Config, Watch
 from xfer.fs.paths import status_text
 from xfer.ledger.fold import Ledger
-from xfer.ledger.indexes.watched_versions import Version, Versions
+from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.log.log_files import LogFiles
-from xfer.ledger.operator_decisions import Marks
-from xfer.ledger.restored_sinks import Doubt
-from xfer.origin.inputs.watch import scanner, watcher
+from xfer.ledger.operator_decisions import PathMarks
+from xfer.ledger.restored_sinks import RestoredSink
+from xfer.origin.inputs.watch import scanner as scanner_module
+from xfer.origin.inputs.watch import watcher
+from xfer.origin.inputs.watch.scanner import WatchScanner
 
 FILES = 60
 
@@ -33,17 +35,17 @@ class Rig:
         self.clock, self.orders, self.shipped, self._actions = Clock(), [], [], []
         self.ledger, self.plans, out = Ledger("summit"), [], bytes(root / "out")
         watch = Watch(out, TOPIC.sinks, settle_s=5, newest_first=newest_first, **terms)
-        versions = Versions(root / "index", LogFiles(root / "log"))
+        versions = WatchedVersionsIndex(root / "index", LogFiles(root / "log"))
         config = Config("summit", watches=(watch,))
-        looker = scanner.Looker(watch, config, bytes(root), versions, Marks())
-        self.looker, self.cancelled = looker, []
+        scanner = WatchScanner(watch, config, bytes(root), versions, PathMarks())
+        self.scanner, self.cancelled = scanner, []
         shipper = SimpleNamespace(
             ship=self.orders.append,
             cancel=lambda order, _: self.cancelled.append(order),
             **dict.fromkeys(["hurry", "set_gate", "reconsider"], lambda *_: None),
         )
         self.watcher = watcher.Watcher(shipper, self.ledger, self.clock, self._actions.append)
-        self.watcher.configure(b"id", TOPIC, watch, looker, is_paused=False)
+        self.watcher.configure(b"id", TOPIC, watch, scanner, is_paused=False)
 
     def run_at(self, now_s):
         """Returns the names shipped so far. The sink takes each order as it comes."""
@@ -53,7 +55,7 @@ class Rig:
             self.finish_work()
             while self.orders:
                 order = self.orders.pop(0)
-                self.shipped += [int(os.path.basename(o.path)) for o in order.cargo.originals()]
+                self.shipped += [int(os.path.basename(o.path)) for o in order.packer.originals()]
                 self.plans.append(order.plan)
                 self.watcher.logged(order)
         return self.shipped
@@ -68,7 +70,7 @@ class Rig:
 
 @pytest.fixture(autouse=True)
 def small_hands(monkeypatch):
-    for module in (scanner, watcher):
+    for module in (scanner_module, watcher):
         monkeypatch.setattr(module, "MOST_IN_HAND", 6)
     monkeypatch.setattr(external_sort, "_SORTED_AT_ONCE", 10)
 
@@ -77,9 +79,9 @@ def small_hands(monkeypatch):
 def test_a_backlog_needs_one_scan_and_one_settling_and_keeps_its_order(tmp_path, newest_first):
     rig = Rig(tmp_path, newest_first)
     assert rig.run_at(0) == rig.run_at(4.9) == []
-    census = rig.watcher.census
+    pending = rig.watcher.pending
     assert rig.run_at(5) == sorted(range(FILES), reverse=not newest_first)
-    assert rig.watcher.census is census and rig.watcher.is_idle()
+    assert rig.watcher.pending is pending and rig.watcher.is_idle()
 
 
 def test_a_file_that_changes_in_the_backlog_settles_anew_and_one_that_goes_is_passed_over(tmp_path):
@@ -129,7 +131,7 @@ def test_receipts_found_before_a_sink_proves_restored_free_nothing(
         held = ",".join(holders)
         return {s: Version(s, status[s], "00", held, 1, "closed", "md5", "", 0) for s in sources}
 
-    monkeypatch.setattr(Versions, "of", versions)
+    monkeypatch.setattr(WatchedVersionsIndex, "of", versions)
     holders, restored = list(TOPIC.sinks), TOPIC.sinks[0]
     rig = Rig(tmp_path, delete_after_s=0)
     rig.watcher.pump()
@@ -137,11 +139,14 @@ def test_receipts_found_before_a_sink_proves_restored_free_nothing(
     if is_confirming:
         rig.watcher.pump()
     standing, chain = rig.ledger.doubts.standing, Chain(TOPIC, restored)
-    standing[chain] = Doubt("at", "its log has lost receipts")
+    standing[chain] = RestoredSink("at", "its log has lost receipts")
     assert rig.run_at(0) == []
 
     # The index follows the log.
-    standing[chain], holders[0] = Doubt("at", "its log has lost receipts", True), f"{restored}?"
+    standing[chain], holders[0] = (
+        RestoredSink("at", "its log has lost receipts", True),
+        f"{restored}?",
+    )
     rig.run_at(0)
     assert sorted(rig.run_at(5)) == list(range(FILES))
     assert {(plan.to, plan.held_by) for plan in rig.plans} == {((restored,), TOPIC.sinks[1:])}
@@ -164,8 +169,8 @@ def test_what_has_not_begun_is_ordered_anew_when_a_retired_sink_is_resumed(tmp_p
     rig = Rig(tmp_path)
     rig.run_at(0), rig.run_at(5)
     orders, watch = list(rig.watcher.orders), rig.watcher.watch
-    rig.watcher.configure(b"id", TOPIC, watch, rig.looker, is_paused=False)
+    rig.watcher.configure(b"id", TOPIC, watch, rig.scanner, is_paused=False)
     assert orders and not rig.cancelled
     wider = structs.replace(watch, to=(*watch.to, "resumed"))
-    rig.watcher.configure(b"id", TOPIC, wider, rig.looker, is_paused=False)
+    rig.watcher.configure(b"id", TOPIC, wider, rig.scanner, is_paused=False)
     assert rig.cancelled == orders

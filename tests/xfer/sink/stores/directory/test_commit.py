@@ -11,15 +11,15 @@ from tests.support import KEY, Crash, header, pack, scan, write
 from xfer.formats.events import Receipt, Refused
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable, filesystems, linux
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.origin.ship.packing import Bundle
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.origin.ship.packing import SmallFilePacker
 from xfer.sink.stores.directory import commit, name_conflicts, staging
 from xfer.sink.stores.directory.inbox import Inbox
 
 
 def deliver(inbox, made, owners=None):
     staged = staging.stage_bundle(inbox, Packet(made.jar))
-    committed = commit.commit(inbox, owners or Owners(None), [staged])
+    committed = commit.commit(inbox, owners or PathOwnersIndex(None), [staged])
     commit.tidy(inbox, committed.intent, [staged.stage])
     return committed.shipments[0][1]
 
@@ -55,7 +55,7 @@ def test_data_then_intent_then_names_are_synced_before_the_receipt(
 
     intercept(monkeypatch, record)
     staged = staging.stage_bundle(inbox, Packet(pack(tmp_path / "night").jar))
-    commit.commit(inbox, Owners(None), [staged])
+    commit.commit(inbox, PathOwnersIndex(None), [staged])
     renames = [index for index, (kind, _) in enumerate(calls) if kind == "rename"]
     before = {what for _, what in calls[: renames[0]]}
     after = {what for _, what in calls[renames[-1] + 1 :]}
@@ -93,11 +93,13 @@ def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch, name
         with monkeypatch.context() as patch:
             intercept(patch, crash)
             try:
-                commit.commit(inbox, Owners(None), [staging.stage_bundle(inbox, Packet(made.jar))])
+                commit.commit(
+                    inbox, PathOwnersIndex(None), [staging.stage_bundle(inbox, Packet(made.jar))]
+                )
                 break
             except Crash:
                 consume()
-        recovered = commit.recover(inbox, Owners(None), lambda _: True)
+        recovered = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
         (receipt,) = recovered[0].shipments[0][1] if recovered else deliver(inbox, made)
         consume()
         assert sorted(consumed) == [b"a", b"b", b"c"] and not receipt.refused
@@ -118,7 +120,7 @@ def test_no_failed_sync_leads_to_a_confirmation(tmp_path, monkeypatch):
             intercept(patch, fail)
             try:
                 staged = staging.stage_bundle(inbox, Packet(made.jar))
-                committed = commit.commit(inbox, Owners(None), [staged])
+                committed = commit.commit(inbox, PathOwnersIndex(None), [staged])
             except OSError:
                 continue
         if next(syncs) <= fail_at:
@@ -140,7 +142,7 @@ def test_no_path_leaves_the_inbox_or_enters_what_is_ours(tmp_path, path):
     inbox.create()
     (inbox.path / "link").symlink_to(tmp_path)
     bad, good = scan(write(tmp_path / "a"), write(tmp_path / "b"))
-    bundle = Bundle([structs.replace(bad, path=path), good])
+    bundle = SmallFilePacker([structs.replace(bad, path=path), good])
     refused, receipt = deliver(inbox, bundle.make(header(), KEY, 0, 0))
     assert isinstance(refused, Refused) and list(receipt.refused) == [0]
     assert sorted(os.listdir(tmp_path)) == ["a", "b", "inbox"] and (inbox.path / "b").exists()
@@ -160,7 +162,7 @@ def test_no_path_leaves_the_inbox_or_enters_what_is_ours(tmp_path, path):
 def test_the_newer_version_gets_the_name_and_no_bytes_are_lost(
     inbox, tmp_path, first, second, kept
 ):
-    owners = Owners(None)
+    owners = PathOwnersIndex(None)
     for number, content in (first, second):
         receipt = deliver(inbox, pack(write(tmp_path / "a", content), number=number), owners)[-1]
         assert isinstance(receipt, Receipt) and not receipt.refused

@@ -12,8 +12,8 @@ from scenarios.nodes import describe
 from tests.support import KEY, Crash, header, scan, write
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
-from xfer.ledger.indexes.path_owners import Owners
-from xfer.origin.ship.packing import Bundle
+from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.origin.ship.packing import SmallFilePacker
 from xfer.sink.stores.directory import commit, staging
 
 
@@ -27,11 +27,13 @@ def night(tmp_path):
 
 def stage(inbox, originals, number=1, **fields):
     first = structs.replace(header(number=number), **fields)
-    return staging.stage_bundle(inbox, Packet(Bundle(originals).make(first, KEY, 0, 0).jar))
+    return staging.stage_bundle(
+        inbox, Packet(SmallFilePacker(originals).make(first, KEY, 0, 0).jar)
+    )
 
 
 def refused_in(inbox, *batch, owners=None):
-    committed = commit.commit(inbox, owners or Owners(None), list(batch))
+    committed = commit.commit(inbox, owners or PathOwnersIndex(None), list(batch))
     commit.tidy(inbox, committed.intent, [staged.stage for staged in batch])
     assert not os.listdir(inbox.staging)
     return [list(said[-1].refused) for _, said in committed.shipments]
@@ -42,7 +44,7 @@ def files_in(root):
 
 
 def test_each_directory_gets_its_mode_and_its_owner(inbox, night, tmp_path):
-    owners, staged = Owners(None), stage(inbox, night, directory_mode="700", into_depth=1)
+    owners, staged = PathOwnersIndex(None), stage(inbox, night, directory_mode="700", into_depth=1)
     assert [subtree.top for subtree in staged.subtrees] == [b"night"]
     assert refused_in(inbox, staged, owners=owners) == [[]]
     assert files_in(inbox.path / "night") == files_in(tmp_path / "night")
@@ -95,10 +97,10 @@ def test_a_release_that_knows_no_subtrees_finds_no_stage_to_misread(inbox, night
     flat = stage(inbox, [structs.replace(night[0], path=b"flat")], number=2)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(durable, "rename_new", crash)
-        commit.commit(inbox, Owners(None), [stage(inbox, night), flat])
+        commit.commit(inbox, PathOwnersIndex(None), [stage(inbox, night), flat])
     items = wire.decode(next(inbox.staging.glob("*.intent")).read_bytes(), list[dict])
     assert [(inbox.staging / item["stage"]).exists() for item in items] == [False, True]
-    (recovered,) = commit.recover(inbox, Owners(None), lambda _: True)
+    (recovered,) = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
     commit.tidy(inbox, recovered.intent, [staged.stage for staged, _ in recovered.shipments])
     assert files_in(inbox.path / "night") == files_in(inbox.path.parent / "night")
     assert not os.listdir(inbox.staging)
