@@ -19,6 +19,7 @@ from scenarios.simulation.kernel import Host, Kernel, Killed, Process
 from scenarios.simulation.volume import Change, Inode, error
 from xfer.base.actions import Arrived, Report, Work, ignore
 from xfer.base.errors import EXPECTED
+from xfer.base.lanes import Lane, kind_of
 from xfer.config.home import Home
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.runtime.node import Node
@@ -74,8 +75,8 @@ class Machine:
         self.trap: tuple[int, Callable[[], None]] | None = None  # Springs at that count.
         self.tasks: deque[Callable[[], None]] = deque()  # For the cores' thread.
         self.arrived: list[PacketArrived | ControlArrived] = []
-        self._lanes: dict[str, deque[Work[Any]]] = {}
-        self._working: list[str] = []
+        self._lanes: dict[Lane, deque[Work[Any]]] = {}
+        self._working: list[Lane] = []
 
     def start(self) -> None:
         self.process = process = Process(self.host)
@@ -164,10 +165,10 @@ class Machine:
         while self.tasks:
             self.tasks.popleft()()
 
-    def _work(self, lane: str) -> None:
+    def _work(self, lane: Lane) -> None:
         queue, process = self._lanes[lane], self.process
         place = self._world.random.randrange(
-            min(len(queue), _WRITE_THREADS if lane == "write" else 1)
+            min(len(queue), _WRITE_THREADS if kind_of(lane) == "write" else 1)
         )
         work = queue[place]
         del queue[place]

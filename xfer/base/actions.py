@@ -8,32 +8,10 @@ from msgspec import Struct, structs
 
 from bus.streams import Topic
 from xfer.base.errors import EXPECTED, Unexpected, bare
-from xfer.formats.events import Event
+from xfer.base.event import Event
+from xfer.base.lanes import Lane
 
 T = TypeVar("T")
-
-# Work in one lane runs in order, one at a time; only "write" runs several at once.
-# "now" is for work that cannot block, and needs no thread.
-Lane = Literal[
-    "now",
-    "log",
-    "read",
-    "measure",
-    "watch",
-    "check",
-    "disk",
-    "spool",
-    "stage",
-    "write",
-    "commit",
-    "free",
-    "audit",
-    "fetch",
-    "status",
-    "stages",
-    "verify",
-]
-
 
 OnUnexpected = Callable[[Unexpected], None]
 
@@ -45,7 +23,8 @@ class Work(Struct, Generic[T]):
     call: Callable[[], T]
     then: Callable[[T], None] = lambda _: None
     failed: Callable[[Exception], None] | None = None
-    strand: int = 0  # The `call`s of different strands may overlap. Their results stay in order.
+    # Calls with different partitions may overlap within a lane. Their results stay in order.
+    partition: int = 0
 
     def perform(self, on_unexpected: OnUnexpected | None = None) -> Callable[[], None]:
         """Do the work, and return what the cores' thread must call.

@@ -7,8 +7,9 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
 from bus.streams import Topic
-from xfer.base.actions import Emit, Lane, Post, Work
+from xfer.base.actions import Emit, Post, Work
 from xfer.base.errors import EXPECTED, bare
+from xfer.base.lanes import Lane
 
 T = TypeVar("T")
 

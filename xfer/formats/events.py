@@ -4,17 +4,14 @@ A class's name is its verb and its fields are the line's keys. A field at its de
 out, and unknown verbs and keys are passed over, so that versions can differ.
 """
 
-from msgspec import Struct, field
+from msgspec import field
 
+from xfer.base.event import Event as Event
 from xfer.base.ranges import Ranges
 
 Names = tuple[str, ...]
 Holders = dict[str, Ranges]
 UNLINK = b"unlink"
-
-
-class Event(Struct, frozen=True):
-    pass
 
 
 class OfShipment(Event, frozen=True):

@@ -188,7 +188,7 @@ class LogMender:
             self._on_worked()
 
         self._is_working = True
-        self._emit(Work("verify", check, checked, checked))
+        self._emit(Work("log_check", check, checked, checked))
 
     def _on_found(self, every: list[Gap], unaccepted: list[Gap]) -> None:
         before, self._gaps, self.trouble = self._gaps, {}, ""

@@ -14,13 +14,12 @@ from xfer.base.errors import cause
 from xfer.config.model import Watch
 from xfer.config.watch_filter import watch_of
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import durable
+from xfer.fs import durable, path_patterns
+from xfer.fs.path_patterns import PathPattern
 from xfer.fs.paths import fingerprint, lies_in
 from xfer.ledger.indexes.shipped_files import ShippedFile, ShippedFilesIndex
 from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
-from xfer.repair import path_patterns
 from xfer.repair.job import RepairJob
-from xfer.repair.path_patterns import PathPattern
 
 _LOT_FILES = 1000
 

@@ -5,7 +5,8 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from xfer.base.actions import Arrived, Emit, Lane, Post, Work
+from xfer.base.actions import Arrived, Emit, Post, Work
+from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Asked, Rechecked
 from xfer.formats.packet import pieces_digest
@@ -70,7 +71,7 @@ class PacketCollector:
             self._writing.add(number)
             taken = partial(self._on_taken, packet, arrived)
             # One at a time, and so behind any that an earlier collector of this stage began.
-            lane: Lane = "stage" if packet.header.piece_of()[1] == 1 else "write"
+            lane: Lane = "staging" if packet.header.piece_of()[1] == 1 else "write"
             self._emit(Work(lane, partial(self._file.take, packet), taken, taken))
 
     def on_asked(self, asked: Asked, unloaded: tuple[str, ...]) -> None:
@@ -118,7 +119,7 @@ class PacketCollector:
             for call in waiting:
                 call()
 
-        self._emit(Work("stage", load, loaded, loaded))
+        self._emit(Work("staging", load, loaded, loaded))
 
     def _recheck(self) -> None:
         """A slice at a time, each reported, so that the origin sees progress."""

@@ -10,8 +10,9 @@ from functools import partial
 from bus.clock import Clock
 from bus.names import is_shipment, owner
 from bus.streams import Topic
-from xfer.base.actions import Arrived, Emit, Lane, Post, Report, Work, ignore
+from xfer.base.actions import Arrived, Emit, Post, Report, Work, ignore
 from xfer.base.errors import DamagedPacket, Unexpected, XferError, cause, show
+from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import (
     Asked,
@@ -322,7 +323,7 @@ class Sink:
                 self._emit(Post(topic, [result]))
 
         work = partial(compare.survey, self.inbox, self._owners, packet)
-        self._emit(Work("stage", work, surveyed, surveyed))
+        self._emit(Work("staging", work, surveyed, surveyed))
 
     def _stage_bundle(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
         stage = self._stage_of(shipment)
@@ -338,7 +339,7 @@ class Sink:
                 self._on_staged(shipment, result, arrived)
 
         # Threads that each make many small calls only fight over the interpreter lock.
-        lane: Lane = "write" if len(packet.manifest.text) < _SMALL_MANIFEST_BYTES else "stage"
+        lane: Lane = "write" if len(packet.manifest.text) < _SMALL_MANIFEST_BYTES else "staging"
         if packet.is_hollow:
             work = partial(compare.compare_bundle, self.inbox, self._owners, packet)
         else:
@@ -411,7 +412,7 @@ class Sink:
     def _discard(self, stage: str) -> None:
         if collector := self._collectors.pop(stage, None):
             collector.is_cancelled = True
-        self._emit(Work("stage", partial(self.inbox.discard, stage), failed=ignore))
+        self._emit(Work("staging", partial(self.inbox.discard, stage), failed=ignore))
 
     def _wait_for_room(self, shipment: OpenShipment, error: NoRoom) -> None:
         self._space.add(shipment, error)

@@ -54,7 +54,7 @@ class SpaceWaiters:
                     if is_past_quota:
                         _try_reserving(opened, needed)
 
-        self._emit(Work("stage", look, then, then))
+        self._emit(Work("staging", look, then, then))
 
     def add(self, shipment: OpenShipment, error: NoRoom) -> None:
         name = shipment.plan.shipment
@@ -87,7 +87,7 @@ class SpaceWaiters:
             needs = sorted(self._needs.values(), key=lambda need: -need.shipment.priority())
             promised = sum(size for size, _ in self._promised.values())
             work = partial(_those_that_fit, self._inbox, needs, promised)
-            self._emit(Work("stage", work, self._on_looked, lambda _: self._on_looked([])))
+            self._emit(Work("staging", work, self._on_looked, lambda _: self._on_looked([])))
 
     def _on_looked(self, fitting: list[_Need]) -> None:
         self._look_at_s = self._clock.now_s + _LOOK_EVERY_S

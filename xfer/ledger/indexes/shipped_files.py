@@ -22,11 +22,11 @@ from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.formats.events import Planned
 from xfer.formats.packet.digests import ALGORITHMS
+from xfer.fs import path_patterns
 from xfer.fs.paths import KINDS, Kind, status_from
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.indexes import database
 from xfer.ledger.log.log_files import LogFiles
-from xfer.repair import path_patterns
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS files (

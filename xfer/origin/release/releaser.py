@@ -10,8 +10,9 @@ from functools import partial
 from msgspec import structs
 
 from bus.clock import Clock
-from xfer.base.actions import Emit, Lane, Post, Work
+from xfer.base.actions import Emit, Post, Work
 from xfer.base.errors import cause
+from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import (
     UNLINK,

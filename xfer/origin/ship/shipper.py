@@ -345,8 +345,8 @@ class Shipper:
             self._on_made, shipment, [(transfer, transfer.out) for transfer in transfers]
         )
         # Threads that each make many small calls only fight over the interpreter lock.
-        strand = shipment.rank[-1] if order.files <= _PARALLEL_FILES else 0
-        self._emit(Work("read", make, made, made, strand))
+        partition = shipment.rank[-1] if order.files <= _PARALLEL_FILES else 0
+        self._emit(Work("read", make, made, made, partition))
 
     def _on_made(
         self,

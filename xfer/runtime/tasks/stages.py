@@ -38,7 +38,7 @@ class StagesTask:
                 yield [row for row in page if applies(self._request.order, row)]
 
     def _continue(self) -> None:
-        work = Work("stages", lambda: next(self._pages, None), self._on_page, self._fail)
+        work = Work("pipeline", lambda: next(self._pages, None), self._on_page, self._fail)
         self._runtime.node.emit(work)
 
     def _on_page(self, rows: list[StageRow] | None) -> None:

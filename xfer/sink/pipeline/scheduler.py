@@ -66,7 +66,7 @@ class PipelineScheduler:
             self._statuses.catch_up(ends)
             return JobPicker(self._statuses, steps, running, utc_us, lent).pick(turn)
 
-        self._emit(Work("stages", look, self._on_picked, self._on_trouble))
+        self._emit(Work("pipeline", look, self._on_picked, self._on_trouble))
 
     def _on_picked(self, picked: PickedJobs) -> None:
         self.counts, self.trouble = picked.counts, ""
@@ -83,7 +83,7 @@ class PipelineScheduler:
             self._is_looking = False
             for job in picked.jobs:
                 ended = partial(self._on_ended, job)
-                self._spawn(Work("stages", partial(_run, job), ended, ended))
+                self._spawn(Work("pipeline", partial(_run, job), ended, ended))
             if picked.settled or not self._look_at_s:
                 self._look_now()
 

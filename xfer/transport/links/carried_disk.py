@@ -238,7 +238,7 @@ class DiskVisit:
                 self.abandon()
 
         self._working += 1
-        self._host.emit(Work("disk", call, worked, failed))
+        self._host.emit(Work("carry", call, worked, failed))
 
     def _problem(self, text: str) -> None:
         self.tally.problems += 1

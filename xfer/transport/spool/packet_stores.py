@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from bus import buffers
-from xfer.base.actions import Lane
+from xfer.base.lanes import Lane
 from xfer.fs import durable
 
 

@@ -20,8 +20,9 @@ from msgspec import structs
 from bus.clock import Clock
 from bus.names import Ids
 from bus.streams import Topic
-from xfer.base.actions import Emit, Lane, Post, Report, Work
+from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import XferError, cause, show
+from xfer.base.lanes import Lane
 from xfer.base.units import counted, format_duration
 from xfer.config.model import Watch
 from xfer.formats.events import Completed, Failed, Judged, OfNotice

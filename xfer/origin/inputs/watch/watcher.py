@@ -13,8 +13,9 @@ from msgspec import structs
 
 from bus.clock import Clock
 from bus.streams import Chain, Topic
-from xfer.base.actions import Emit, Lane, Post, Report, Work, ignore
+from xfer.base.actions import Emit, Post, Report, Work, ignore
 from xfer.base.errors import cause, show
+from xfer.base.lanes import Lane
 from xfer.config.model import Watch
 from xfer.formats.events import Displaced, Failed, Lapsed, Noted, Planned
 from xfer.fs.paths import tick_of
