@@ -24,10 +24,8 @@ CONTROL = 10
 class Hello(Struct, tag="hello"):
     version: int
     name: str
-    room: Count  # Bytes of packets that the speaker will hold before it has taken them.
+    link_bytes: Count  # The most bytes of packets that the speaker holds for one link at a time.
     partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
-    lends: Count = 0  # If both ends say so, this replaces `room`, and each packet needs credit.
-    widens: bool = False  # If both ends say so, the link may have more connections.
 
 
 class Chunk(Struct, tag="chunk"):

@@ -20,8 +20,6 @@ NODE_BYTES = 192 << 20
 LINK_BYTES = 74 << 20
 SMALL_BYTES = 256 << 10  # No packet counts for less, so that room also bounds their number.
 _PLENTY_BYTES = NODE_BYTES // 2
-_FIXED_ROOMS = 2
-_LESSER_ROOM_BYTES = 18 << 20  # One packet can travel while another is being taken.
 _REPAY_AFTER_S = 1.0
 _REVIEW_S = 5.0
 _SLOW_BYTES_PER_S = 2 << 20
@@ -93,7 +91,6 @@ class Share:
 class Room:
     def __init__(self) -> None:
         self.moved_at_s = 0.0
-        self.fixed: set[int] = set()  # Links that do not borrow, and have a whole room for good.
         self._lent = self._onward = 0
         self._lent_to: Counter[str] = Counter()
         self._line: dict[Share, int] = {}
@@ -118,10 +115,6 @@ class Room:
         self._unhindered = {share for share in self._shares if share.unfilled()}
         for share in self._shares:
             share.moved = 0
-
-    def fixed_room(self) -> int:
-        """For a peer that knows no credit."""
-        return LINK_BYTES if len(self.fixed) < _FIXED_ROOMS else _LESSER_ROOM_BYTES
 
     def is_waiting(self, share: Share) -> bool:
         return share in self._line

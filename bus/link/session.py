@@ -16,7 +16,7 @@ from bus.errors import BusError
 from bus.link import messages
 from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Lend, Taken, Want
 from bus.link.rates import Pace, Throttle
-from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, Share, weight
+from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, weight
 from bus.link.window import Window
 
 SILENCE_S = 15.0
@@ -130,7 +130,8 @@ class Session:
         self._clock, self._emit = clock, emit
         self._is_over = False
         self._heard_at_s = self._spoke_at_s = self._chunk_at_s = clock.now_s
-        self._peer_room: int | None = None  # Known from its greeting.
+        self._is_greeted = False
+        self._peer_link_bytes = 0
         self._review_at_s = clock.now_s + _HEARTBEAT_S
 
         self._window = Window()
@@ -142,19 +143,18 @@ class Session:
         self._chunks_acknowledged = 0
         self._packets_sent = 0
         self._untaken_there: dict[int, int] = {}
-        self._credit: Credit | None = None  # Nor a share, if the peer knows only fixed room.
+        self._credit = Credit(clock, self._say)
 
         self._arriving: dict[int, _Transfer] = {}
         self._chunks_received = 0
         self._owes_ack = False
         self._untaken_here: dict[int, int] = {}
         self._onward: set[int] = set()
-        self._room, self._own_room = peer.room, peer.room.fixed_room()
-        self._share: Share | None = None
+        self._room, self._share = peer.room, peer.room.join(peer.name, self._lend)
         self._used_room_at_s = clock.now_s
 
         partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
-        self._say(Hello(messages.VERSION, name, self._own_room, partial, LINK_BYTES))
+        self._say(Hello(messages.VERSION, name, LINK_BYTES, partial))
 
     def send_control(self, data: bytes, label: bytes = b"") -> None:
         if len(data) >= _RESUMABLE_FROM:
@@ -165,10 +165,10 @@ class Session:
     def wants_packet(self, size: int, priority: int) -> bool:
         """Packets are chosen as late as possible, so that an urgent one can still go first."""
         lanes = self._lanes.keys() - self._paced.keys()
-        if self._peer_room is None or any(priority <= lane < CONTROL for lane in lanes):
+        if not self._is_greeted or any(priority <= lane < CONTROL for lane in lanes):
             return False
         is_shut = self._neighbour.throttle.rate() == 0
-        return not is_shut and _fits(size, self._untaken_there, self._peer_room)
+        return not is_shut and _fits(size, self._untaken_there, self._peer_link_bytes)
 
     def wants_paced(self, pace: Pace) -> bool:
         return pace not in self._paced.values() and self._free_lane() < _PACED_LANES
@@ -202,13 +202,13 @@ class Session:
 
     def pass_on(self, serial: int) -> None:
         """That packet is for another node, so it may have to wait for another link."""
-        if self._share:
+        if not self._is_over:
             self._onward.add(serial)
             self._room.pass_on(self._share, self._untaken_here[serial])
 
     def take(self, serial: int, kept: bool) -> None:
         size = self._untaken_here.pop(serial)
-        if self._share:
+        if not self._is_over:
             self._room.take(self._share, size, serial in self._onward)
         self._onward.discard(serial)
         self._say(Taken(serial, kept))
@@ -220,10 +220,7 @@ class Session:
     def end(self, reason: str, final: bool = False) -> None:
         if not self._is_over:
             self._is_over = True
-            self._room.fixed.discard(self.link)
-            share, self._share = self._share, None
-            if share:
-                self._room.leave(share)
+            self._room.leave(self._share)
             self._emit(Down(self.link, self.peer, reason, final))
 
     def flush(self) -> None:
@@ -256,25 +253,27 @@ class Session:
         match message:
             case Bye(reason, final):
                 self.end(reason, final)
-            case Hello() if self._peer_room is None:
+            case Hello() if not self._is_greeted:
                 self._on_hello(message)
+            case _ if not self._is_greeted:
+                # Left over from a session that we ended. There may be hundreds, and none is news.
+                self._say(Bye("the connection was lost"))
+                self.end("")
             case Hello():  # The peer has forgotten this session, and begun another.
                 self.close("the connection was lost")
-            case Chunk() if self._peer_room is not None:
+            case Chunk():
                 self._on_chunk(message, memoryview(rest[0]))
-            case Ack(chunks) if self._peer_room is not None:
+            case Ack(chunks):
                 self._on_ack(chunks)
             case Taken(serial, kept) if serial in self._untaken_there:
                 del self._untaken_there[serial]
                 self._emit(PacketTaken(self.link, serial, kept))
-            case Want() if self._share:
+            case Want():
                 self._room.on_want(self._share, message)
-            case Lend(size) if self._credit:
-                self._credit.lent(size) if size else self._emit(Moved(self.peer, 0))
-            case _ if self._peer_room is None:
-                # Left over from a session that we ended. There may be hundreds, and none is news.
-                self._say(Bye("the connection was lost"))
-                self.end("")
+            case Lend(0):
+                self._emit(Moved(self.peer, 0))
+            case Lend(size):
+                self._credit.lent(size)
             case _:
                 raise BusError("a message came out of turn")
 
@@ -286,12 +285,8 @@ class Session:
             renamed = f"the key of {self.peer} now goes by the name {hello.name[:63]}"
             self.close(f"{renamed}; give it its old name back in its xfer.toml", True)
         else:
-            self._peer_room, self._peer_partial = hello.lends or hello.room, dict(hello.partial)
-            if hello.lends:
-                self._credit, self._own_room = Credit(self._clock, self._say), LINK_BYTES
-                self._share = self._room.join(self.peer, self._lend)
-            elif self._own_room == LINK_BYTES:
-                self._room.fixed.add(self.link)
+            self._is_greeted = True
+            self._peer_link_bytes, self._peer_partial = hello.link_bytes, dict(hello.partial)
             self._emit(Up(self.link, self.peer))
 
     def _lend(self, size: int) -> None:
@@ -300,7 +295,7 @@ class Session:
 
     def _review_room(self) -> None:
         share, room, now_s = self._share, self._room, self._clock.now_s
-        if not (share and self._credit):
+        if self._is_over:
             return
         self._credit.repay_if_idle()
         room.review(now_s)
@@ -317,8 +312,7 @@ class Session:
         if chunk.lane != CONTROL:
             self._room.moved_at_s = self._used_room_at_s = now_s
             self._neighbour.received_bytes += len(data)
-            if self._share:
-                self._share.moved += len(data)
+            self._share.moved += len(data)
         self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
@@ -335,8 +329,7 @@ class Session:
         if chunk.lane == CONTROL:
             self._emit(ControlArrived(self.link, label.partition(b"/")[0], data))
         else:
-            if self._share:
-                self._room.finish(self._share, chunk.size)
+            self._room.finish(self._share, chunk.size)
             self._emit(PacketArrived(self.link, self.peer, transfer.serial, label, data))
 
     def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:
@@ -347,8 +340,8 @@ class Session:
             raise BusError(f"a {what} is past the limit of {limit >> 20} MiB")
         if not is_control:
             is_new = chunk.serial not in self._untaken_here
-            fits = is_new and _fits(chunk.size, self._untaken_here, self._own_room)
-            if not fits or (self._share and not self._room.begin(self._share, chunk.size)):
+            fits = is_new and _fits(chunk.size, self._untaken_here, LINK_BYTES)
+            if not (fits and self._room.begin(self._share, chunk.size)):
                 raise BusError("a packet came with no room granted for it")
             self._untaken_here[chunk.serial] = chunk.size
         buffer = data if len(data) == chunk.size else buffers.take(chunk.size)
@@ -401,7 +394,7 @@ class Session:
             throttle.spend(len(data))
             if pace:
                 pace.toward(self.peer).spend(len(data))
-            if self._credit and lane != CONTROL:
+            if lane != CONTROL:
                 self._credit.used_at_s = self._clock.now_s
                 if not transfer.has_begun:
                     self._credit.spend(size)
@@ -428,7 +421,7 @@ class Session:
             if lane in self._paced and not self._paced[lane].toward(self.peer).allowance(1):
                 continue
             first = self._lanes[lane][0]
-            if first.has_begun or not self._credit or self._credit.covers(len(first.data)):
+            if first.has_begun or self._credit.covers(len(first.data)):
                 return lane
         return None
 

@@ -9,26 +9,13 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec import structs
-
 from bus import wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link.bundle import Bundle
 from bus.link.connections import Handler
 from bus.link.dialler import Dialler
-from bus.link.messages import (
-    MARK,
-    Attach,
-    Bye,
-    Frames,
-    Got,
-    Granted,
-    Hello,
-    Message,
-    Slice,
-    Widen,
-)
+from bus.link.messages import MARK, Attach, Bye, Frames, Got, Granted, Message, Slice, Widen
 
 LINK_EXTRAS = 11
 NODE_EXTRAS = 44
@@ -41,8 +28,7 @@ _CALM_S = 10.0  # Extras have no heartbeat, so they must go before a firewall fo
 class _Link:
     def __init__(self, number: int, bundle: Bundle, dialler: Dialler | None, now_s: float) -> None:
         self.number, self.bundle, self.dialler = number, bundle, dialler
-        self.has_greeted = self.is_sliced = self.is_asking = False
-        self.peer_widens: bool | None = None  # Known from its greeting.
+        self.is_sliced = self.is_asking = False
         self.granted, self.ticket = 0, b""
         self.extras: list[int] = []
         self.moved, self.counted_from_s = 0, now_s
@@ -73,9 +59,6 @@ class Widening:
     def send(self, number: int, frames: Frames) -> None:
         if (link := self._links.get(number)) is None:
             return
-        if not link.has_greeted:
-            link.has_greeted = True
-            frames = [wire.encode(structs.replace(wire.decode(frames[0], Hello), widens=True))]
         link.moved += len(frames[-1])
         # A goodbye cannot wait for its turn: the other connections are about to close.
         if link.is_sliced and not isinstance(wire.decode(frames[0], Message), Bye):
@@ -92,7 +75,7 @@ class Widening:
         if self._clock.now_s >= self._review_at_s:
             self._review_at_s = self._clock.now_s + _REVIEW_S
             for number, link in list(self._links.items()):
-                if number == link.number and link.dialler and link.peer_widens:
+                if number == link.number and link.dialler:
                     self._review(link, link.dialler)
 
     def attach(self, connection: int, frames: Frames, siblings: list[int]) -> bool:
@@ -120,11 +103,7 @@ class Widening:
         if (whole := self._links.get(link)) is None:
             return
         whole.moved += len(frames[-1])
-        if whole.peer_widens is None:
-            whole.peer_widens = False
-            with suppress(BusError):  # The session says what is wrong with it.
-                whole.peer_widens = wire.decode(frames[0], Hello).widens
-        if whole.peer_widens and frames[0] == MARK and len(frames) > 1:
+        if frames[0] == MARK and len(frames) > 1:
             try:
                 self._on_marked(whole, link, frames)
             except BusError as error:  # This connection may just have been given up.

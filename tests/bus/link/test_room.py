@@ -5,7 +5,7 @@ import pytest
 from bus import wire
 from bus.clock import Clock
 from bus.link import session
-from bus.link.messages import CONTROL, Chunk, Hello, Taken, Want
+from bus.link.messages import CONTROL, Chunk, Want
 from bus.link.room import LINK_BYTES, NODE_BYTES, SMALL_BYTES, Credit, Room
 from bus.link.session import Down, Moved, Neighbour, PacketArrived, Transmit
 from tests.bus.link.test_session import End, exchange
@@ -237,22 +237,6 @@ def test_a_peer_that_oversteps_its_credit_loses_its_link(frames, cause):
     _, near = Hub().link()
     near.session.on_frames(frames)
     assert cause in near.of(Down)[0].reason
-
-
-def test_peers_that_know_no_credit_hear_of_none_and_only_two_get_a_whole_room():
-    clock, shared, rooms = Clock(), Room(), []
-    for link in range(4):
-        said = []
-        near = session.Session(link, "hub", Neighbour("old", clock, shared), clock, said.append)
-        near.on_frames([wire.encode({"type": "hello", "version": 1, "name": "old", "room": FULL})])
-        near.on_frames([wire.encode(Chunk(5, len(PACKET), 0, False, 1)), PACKET])
-        near.take(1, True)
-        near.send_packet(b"", PACKET, 5)
-        hello, taken, *chunks = (action for action in said if isinstance(action, Transmit))
-        rooms.append(wire.decode(hello.frames[0], Hello).room)
-        assert wire.decode(taken.frames[0], Taken).kept
-        assert chunks and all(wire.decode(chunk.frames[0], Chunk) for chunk in chunks)
-    assert rooms == [LINK_BYTES, LINK_BYTES, 18 << 20, 18 << 20]
 
 
 @pytest.mark.parametrize(("pause_s", "kept"), [(0, range(8, 20)), (600, range(9, 21))])

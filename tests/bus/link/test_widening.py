@@ -13,7 +13,7 @@ from bus.clock import Clock
 from bus.link import connections, widening
 from bus.link.address import Address
 from bus.link.dialler import Dial
-from bus.link.messages import MARK, Attach, Bye, Hello, Slice, Widen
+from bus.link.messages import MARK, Attach, Bye, Slice, Widen
 from bus.link.rates import Timetable
 from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
 from bus.link.sockets import Sockets
@@ -174,24 +174,6 @@ def test_a_short_link_stays_one_connection(network, monkeypatch):
     for _ in range(2):
         network.send(a, network.hub)
     assert not any(link.is_sliced for end in network.ends for link in end.links())
-
-
-def test_a_neighbour_that_does_not_offer_to_widen_is_never_asked(network, monkeypatch):
-    send = network.hub.sockets._widening._send
-
-    def as_released(connection, frames):
-        assert frames[0] != MARK
-        if b"hello" in frames[0]:
-            hello = wire.decode(frames[0], Hello)
-            hello.widens = False
-            frames = [wire.encode(hello)]
-        return send(connection, frames)
-
-    monkeypatch.setattr(network.hub.sockets._widening, "_send", as_released)
-    a = network.dial("a")
-    for _ in range(2):
-        network.send(a, network.hub)
-    assert not any(link.is_sliced for link in a.links())
 
 
 def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
