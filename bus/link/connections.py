@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 UNKNOWN_KEY = 400
 USED_INVITATION = 500
 
-_FRAMES_KEPT = 8  # More than any true message has, so one that is cut to this is still refused.
+# A ZAP request has nine frames. A peer's message has fewer, so one cut to this is still refused.
+_FRAMES_KEPT = 9
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
 Socket = zmq.Socket[bytes]

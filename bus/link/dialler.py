@@ -63,6 +63,7 @@ class Dialler:
         self._intake = intake.Intake()
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._failures = 0
+        self._postponed_until_s = 0.0
         self._addresses: list[Address] | OSError = []
         self._resolver: threading.Thread | None = None
 
@@ -90,6 +91,10 @@ class Dialler:
     def close(self, link: int) -> None:
         self._hang_up(linger_ms=100)  # Long enough for the goodbye to leave.
 
+    def postpone(self, link: int, until_s: float) -> None:
+        """Do not dial again before that time."""
+        self._postponed_until_s = until_s
+
     def stop(self, handler: Handler) -> None:
         link = self._link
         self._hang_up(linger_ms=100)
@@ -99,7 +104,8 @@ class Dialler:
     def tick(self, handler: Handler) -> None:
         if self._intake.cut_overfull(self._clock.now_s):
             self._fail(handler, intake.REASON)
-        if self._link is not None or not self._keys or self._clock.now_s < self._due_s:
+        due_s = max(self._due_s, self._postponed_until_s)
+        if self._link is not None or not self._keys or self._clock.now_s < due_s:
             return
         if self._dealer is not None:
             self._fail(handler, "no answer")

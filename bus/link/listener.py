@@ -54,7 +54,9 @@ class Listener:
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
         self._endpoint = ""  # As libzmq names it, which is without a link-local interface.
-        self._zap = context.socket(zmq.REP)
+        # By CURVE key: when its next handshake may finish, and the ZAP requests that wait for that.
+        self._postponed: dict[bytes, tuple[float, list[list[bytes]]]] = {}
+        self._zap = context.socket(zmq.ROUTER)  # Unlike REP, it can answer out of order.
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
         self._router = connections.open_socket(context, zmq.ROUTER)
@@ -110,7 +112,18 @@ class Listener:
         if link in self._routes:
             del self._connections[self._routes.pop(link)]
 
+    def postpone(self, link: int, until_s: float) -> None:
+        """Let no handshake with this link's key finish before that time.
+
+        That slows a peer which dials again at once, while it still shows why it has no link.
+        """
+        key = bytes.fromhex(self._connections[self._routes[link]].user)
+        self._postponed.setdefault(key, (until_s, []))
+
     def tick(self, now_s: float, handler: Handler) -> None:
+        for key in [key for key, (until_s, _) in self._postponed.items() if until_s <= now_s]:
+            for request in self._postponed.pop(key)[1]:
+                self._authenticate(request)
         for fd in self._intake.cut_overfull(now_s):
             for link in [c.link for c in self._connections.values() if c.fd == fd]:
                 self.close(link)
@@ -130,10 +143,14 @@ class Listener:
                 self._dispatch(frames, handler)
 
     def _authenticate(self, request: list[bytes]) -> None:
-        version, serial, _domain, _address, _identity, _mechanism, key = request
+        route, empty, version, serial, _domain, _address, _identity, _mechanism, key = request
+        if key in self._postponed:
+            self._postponed[key][1].append(request)
+            return
         refusal = None if self._gate.peer_with(key) else self._gate.refusal_of(key)
         status = b"%d" % (refusal or 200)
-        self._zap.send_multipart([version, serial, status, b"", key.hex().encode(), b""])
+        user = key.hex().encode()
+        self._zap.send_multipart([route, empty, version, serial, status, b"", user, b""])
 
     def _dispatch(self, frames: list[zmq.Frame], handler: Handler) -> None:
         # The client chooses its routing id. Only User-Id says who it is.

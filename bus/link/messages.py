@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 2  # Raise it with any change to what crosses a link. Other versions are refused.
 CHUNK_BYTES = (2 << 20) + (64 << 10)  # A full packet with its headers is four of these.
 CONTROL_LIMIT = 4 << 20
 PACKET_LIMIT = 64 << 20
@@ -21,11 +21,24 @@ Lane = Annotated[int, Meta(ge=0, le=10)]
 CONTROL = 10
 
 
-class Hello(Struct, tag="hello"):
+class Versioned(Struct):
+    """The one field that the `Hello` of every link version has. It is read before the rest."""
+
+    version: Annotated[int, Meta(ge=0, lt=1 << 31)] | None = None
+
+
+class Hello(Struct, tag="bye"):
+    """The first message of each end.
+
+    Link version 1 reads this tag as a goodbye, and shows `reason` to its operator. It would call
+    any other shape malformed, and a greeting of its own shape would make it drop its queued sends.
+    """
+
     version: int
     name: str
     link_bytes: Count  # The most bytes of packets that the speaker holds for one link at a time.
     partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
+    reason: str = ""
 
 
 class Chunk(Struct, tag="chunk"):
@@ -64,7 +77,7 @@ class Lend(Struct, tag="lend"):
     size: Annotated[int, Meta(ge=0, le=2 * PACKET_LIMIT)]  # Credit adds up, and is quoted back.
 
 
-class Bye(Struct, tag="bye"):
+class Bye(Struct, tag="goodbye"):
     reason: str = ""
     final: bool = False  # Dialling again will not help.
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
-from bus.link import messages
+from bus.link import messages, versions
 from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Lend, Taken, Want
 from bus.link.rates import Pace, Throttle
 from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, weight
@@ -49,6 +49,7 @@ class Down(Struct):
     peer: str
     reason: str
     final: bool
+    mismatch: versions.Mismatch | None = None  # Set if the peer speaks another link version.
 
 
 class ControlArrived(Struct):
@@ -107,6 +108,7 @@ class Neighbour:
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
         self.heard_at_s = clock.now_s
         self.sent_bytes = self.received_bytes = 0  # Of packets.
+        self.mismatch: versions.Mismatch | None = None  # Kept until a link comes up.
 
 
 def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
@@ -127,7 +129,7 @@ class Session:
         self, link: int, name: str, peer: Neighbour, clock: Clock, emit: Callable[[Action], None]
     ) -> None:
         self.link, self.peer, self._neighbour = link, peer.name, peer
-        self._clock, self._emit = clock, emit
+        self._name, self._clock, self._emit = name, clock, emit
         self._is_over = False
         self._heard_at_s = self._spoke_at_s = self._chunk_at_s = clock.now_s
         self._is_greeted = False
@@ -154,7 +156,10 @@ class Session:
         self._used_room_at_s = clock.now_s
 
         partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
-        self._say(Hello(messages.VERSION, name, LINK_BYTES, partial))
+        hello = Hello(messages.VERSION, name, link_bytes=LINK_BYTES, partial=partial)
+        if peer.mismatch is None or peer.mismatch.needs_explaining(clock.now_s):
+            hello.reason = ". ".join(versions.explain(name, peer.name, peer_version=1))
+        self._say(hello)
 
     def send_control(self, data: bytes, label: bytes = b"") -> None:
         if len(data) >= _RESUMABLE_FROM:
@@ -217,11 +222,13 @@ class Session:
         self._say(Bye(reason, final))
         self.end(reason, final)
 
-    def end(self, reason: str, final: bool = False) -> None:
+    def end(
+        self, reason: str, final: bool = False, mismatch: versions.Mismatch | None = None
+    ) -> None:
         if not self._is_over:
             self._is_over = True
             self._room.leave(self._share)
-            self._emit(Down(self.link, self.peer, reason, final))
+            self._emit(Down(self.link, self.peer, reason, final=final, mismatch=mismatch))
 
     def flush(self) -> None:
         now_s = self._clock.now_s
@@ -243,9 +250,21 @@ class Session:
             return
         self._heard_at_s = self._neighbour.heard_at_s = self._clock.now_s
         try:
+            if not self._is_greeted:
+                version = wire.decode(frames[0], messages.Versioned).version
+                if version not in (None, messages.VERSION):
+                    self._refuse(version)
+                    return
             self._on_message(wire.decode(frames[0], messages.Message), frames[1:])
         except BusError as error:
             self.close(str(error))
+
+    def _refuse(self, version: int) -> None:
+        """The peer needs no goodbye, because our `Hello` tells it the same."""
+        mismatch = versions.Mismatch.after(self._neighbour.mismatch, version, self._clock.now_s)
+        self._neighbour.mismatch = mismatch
+        reason = ". ".join(versions.explain(self._name, self.peer, version))
+        self.end(reason, final=True, mismatch=mismatch)
 
     def _on_message(self, message: messages.Message, rest: Frames) -> None:
         if len(rest) != isinstance(message, Chunk):
@@ -278,10 +297,8 @@ class Session:
                 raise BusError("a message came out of turn")
 
     def _on_hello(self, hello: Hello) -> None:
-        if hello.version != messages.VERSION:
-            versions = f"{hello.version} and {messages.VERSION}"
-            self.close(f"the two ends speak link versions {versions}; upgrade the older", True)
-        elif hello.name != self.peer:
+        self._neighbour.mismatch = None
+        if hello.name != self.peer:
             renamed = f"the key of {self.peer} now goes by the name {hello.name[:63]}"
             self.close(f"{renamed}; give it its old name back in its xfer.toml", True)
         else:

@@ -10,6 +10,7 @@ import zmq
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
+from bus.link import versions
 from bus.link.address import Address
 from bus.link.connections import Context, Handler
 from bus.link.dialler import Dial, Dialler
@@ -55,7 +56,12 @@ class Sockets:
     def send(self, link: int, frames: Frames, handler: Handler) -> None:
         self._toward(handler).send(link, frames)
 
-    def close(self, link: int) -> None:
+    def close(self, link: int, is_mismatched: bool = False) -> None:
+        """A peer of another link version gets no new link for a while, whichever end dials."""
+        if is_mismatched:
+            for end in self._ends():
+                if end.owns(link):
+                    end.postpone(link, self._clock.now_s + versions.RETRY_S)
         self._widening.close(link)
 
     def tick(self, handler: Handler) -> None:

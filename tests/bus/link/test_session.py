@@ -93,7 +93,7 @@ def test_heartbeats_keep_a_link_up_and_silence_ends_it():
         (Chunk(0, 1, 0, True), [], "number of frames"),
         (Ack(5), [], "never sent"),
         (Taken(1, True), [], "out of turn"),
-        (Hello(1, "a", 0), [], "the connection was lost"),
+        (Hello(messages.VERSION, "a", 0), [], "the connection was lost"),
         ({"type": "what"}, [], "malformed"),
     ],
 )
@@ -116,12 +116,6 @@ def test_what_is_left_over_from_an_ended_session_is_turned_away_and_not_logged()
     a.session.send_control(b"late")
     a.pass_to(again)
     assert [down.reason for down in again.of(Down)] == [""] and not again.of(ControlArrived)
-
-
-def test_another_version_is_named_and_not_dialled_again():
-    end = End("a", "b", Clock())
-    end.session.on_frames([wire.encode(Hello(messages.VERSION + 1, "b", 0))])
-    assert end.of(Down)[0].final and "upgrade" in end.of(Down)[0].reason
 
 
 def test_a_buffer_is_not_used_again_while_any_view_of_it_lives():

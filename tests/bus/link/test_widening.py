@@ -57,8 +57,8 @@ class End:
                     self.sockets.send(link, frames, self)
                 case Up(link, peer):
                     self.up[peer] = self.sessions[link]
-                case Down(link, peer, reason):
-                    self.sockets.close(link)
+                case Down(link, peer, reason, mismatch=mismatch):
+                    self.sockets.close(link, is_mismatched=bool(mismatch))
                     self.up.pop(peer, None)
                     self.reasons.append(reason)
                 case PacketArrived(link, _, serial, _, data):
