@@ -141,6 +141,7 @@ class _Neighbour:
 class Broadcast:
     def __init__(
         self,
+        *,
         name: str,
         key: SecretKey,
         policy: Policy,
@@ -148,7 +149,7 @@ class Broadcast:
         clock: Clock,
         ids: Ids,
         emit: Callable[[Action], None],
-        preface: Callable[[Topic], bytes] = lambda _: b"",
+        preface: Callable[[Topic], bytes],
     ) -> None:
         self._name, self._key, self._policy, self._preface = name, key, policy, preface
         self._clock, self._ids, self._emit = clock, ids, emit

@@ -6,16 +6,17 @@ ZeroMQ or a worker still reads.
 
 import ctypes
 import mmap
+import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from contextlib import suppress
 
 # Room for a usual packet and its writer's margins. Pages never touched cost nothing.
 _POOLED_BYTES = 14 << 20
 _SMALL_BYTES = 3 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=14)
-on_new_memory: list[Callable[[mmap.mmap], None]] = []  # For advice that only one system takes.
+_MADV_HUGEPAGE = 14  # Linux's value. Some builds of Python lack the name.
 
 
 def take(size: int) -> memoryview:
@@ -28,8 +29,9 @@ def take(size: int) -> memoryview:
         memory = _free.pop()
     except IndexError:
         memory = mmap.mmap(-1, _POOLED_BYTES, flags=mmap.MAP_PRIVATE)
-        for prepare in on_new_memory:
-            prepare(memory)
+        if sys.platform == "linux":
+            with suppress(OSError):
+                memory.madvise(_MADV_HUGEPAGE)
     lease = _Lease.from_buffer(memory)
     weakref.finalize(lease, _free.append, memory).atexit = False
     return memoryview(lease).cast("B")[:size]

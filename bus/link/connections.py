@@ -1,11 +1,14 @@
 """What the listener and the dialler share: their socket options, and the news that they bring."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 import zmq
+from msgspec import Struct
 
+from bus.clock import Clock
+from bus.keys import SecretKey
 from bus.link.messages import CHUNK_BYTES, Frames
 
 if TYPE_CHECKING:
@@ -22,8 +25,14 @@ _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
-# The kernel's, which a busy process does not stretch. Whoever drives us sets this, if it can tell.
-least_round_trip_s: Callable[["TcpSocket"], float] = lambda _: 0.0  # noqa: E731
+
+class TcpInfo(Protocol):
+    """What the kernel knows of a connection. A system that cannot tell answers 0."""
+
+    def bytes_received(self, connection: "TcpSocket") -> int: ...
+
+    def least_round_trip_s(self, connection: "TcpSocket") -> float:
+        """Unlike a round trip that we time ourselves, this does not grow in a busy process."""
 
 
 class Handler(Protocol):
@@ -34,6 +43,18 @@ class Handler(Protocol):
     def disconnected(self, link: int, reason: str) -> None: ...
 
     def unreachable(self, peer: str, reason: str, final: bool) -> None: ...
+
+
+class LocalNode(Struct, frozen=True, kw_only=True):
+    """What the listener and all the diallers of one node share."""
+
+    name: str
+    key: SecretKey
+    clock: Clock
+    context: Context
+    numbers: Iterator[int]  # Gives each connection a number of its own.
+    handler: Handler
+    tcp_info: TcpInfo
 
 
 def open_socket(context: Context, kind: int) -> Socket:

@@ -5,7 +5,6 @@ stops for good after a protocol error.
 """
 
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 
 import zmq
@@ -13,11 +12,10 @@ from msgspec import Struct
 
 from bus import keys, wire
 from bus.backoff import Backoff
-from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import connections, intake
 from bus.link.address import Address
-from bus.link.connections import Context, Handler, Socket
+from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
 from bus.link.session import SILENCE_S
 
@@ -39,19 +37,11 @@ class Dial(Struct, frozen=True):
 
 
 class Dialler:
-    def __init__(
-        self,
-        context: Context,
-        name: str,
-        key: keys.SecretKey,
-        dial: Dial,
-        clock: Clock,
-        links: Iterator[int],
-    ) -> None:
-        self._context, self._name, self._key = context, name, key
-        self.dial, self._clock, self._links = dial, clock, links
+    def __init__(self, local: LocalNode, dial: Dial) -> None:
+        self._local, self.dial = local, dial
+        self._key, self._clock, self._handler = local.key, local.clock, local.handler
         # The keys left to try. None left means that the peer has refused us for good.
-        self._keys = [key] if dial.invitation is None else [dial.invitation, key]
+        self._keys = [local.key] if dial.invitation is None else [dial.invitation, local.key]
         if dial.is_known:
             self._keys.reverse()
         self._its_keys = [key for key in (dial.key, dial.second_key) if key]
@@ -60,7 +50,7 @@ class Dialler:
         self._monitor: Socket | None = None
         self._link: int | None = None
         self._address, self._fd = dial.address, -1  # Of the attempt under way.
-        self._intake = intake.Intake()
+        self._intake = intake.Intake(self._local.tcp_info)
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._failures = 0
         self._postponed_until_s = 0.0
@@ -77,11 +67,11 @@ class Dialler:
     def another(self, name: str) -> "Dialler":
         """To the very address and key that this one has reached, as if to a peer of that name."""
         dial = Dial(name, self._its_keys[0], self._address, self.dial.refusals)
-        return Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
+        return Dialler(self._local, dial)
 
     def round_trip_s(self) -> float:
         with suppress(OSError), connections.borrowed(self._fd) as connection:
-            return connections.least_round_trip_s(connection)
+            return self._local.tcp_info.least_round_trip_s(connection)
         return 0.0
 
     def send(self, link: int, frames: Frames) -> bool:
@@ -95,42 +85,42 @@ class Dialler:
         """Do not dial again before that time."""
         self._postponed_until_s = until_s
 
-    def stop(self, handler: Handler) -> None:
+    def stop(self) -> None:
         link = self._link
         self._hang_up(linger_ms=100)
         if link is not None:
-            handler.disconnected(link, "")
+            self._handler.disconnected(link, "")
 
-    def tick(self, handler: Handler) -> None:
+    def tick(self) -> None:
         if self._intake.cut_overfull(self._clock.now_s):
-            self._fail(handler, intake.REASON)
+            self._fail(intake.REASON)
         due_s = max(self._due_s, self._postponed_until_s)
         if self._link is not None or not self._keys or self._clock.now_s < due_s:
             return
         if self._dealer is not None:
-            self._fail(handler, "no answer")
+            self._fail("no answer")
         elif self._is_resolved():
             addresses, self._addresses = self._addresses, []
             if isinstance(addresses, OSError):
-                self._fail(handler, f"its address cannot be looked up ({addresses.strerror})")
+                self._fail(f"its address cannot be looked up ({addresses.strerror})")
             else:
                 self._addresses = addresses[1:]
                 try:
                     self._connect(addresses[0])
                 except zmq.ZMQError as error:  # Others can use up our descriptors.
-                    self._fail(handler, f"no socket can be opened ({error.strerror})")
+                    self._fail(f"no socket can be opened ({error.strerror})")
 
-    def read(self, socket: Socket, handler: Handler) -> None:
+    def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_A_TURN):
             if socket.closed or (frames := connections.receive(socket)) is None:
                 return
             if socket is self._monitor:
-                self._on_event(*connections.event_in(frames), handler)
+                self._on_event(*connections.event_in(frames))
             elif self._link is not None:
                 self._intake.heard(connections.descriptor_of(frames[0]))
-                handler.received(self._link, [frame.buffer for frame in frames])
+                self._handler.received(self._link, [frame.buffer for frame in frames])
             else:
-                self._on_joined(frames[0].bytes, handler)
+                self._on_joined(frames[0].bytes)
 
     def _is_resolved(self) -> bool:
         """A name server may take many seconds, and other links must not wait for it."""
@@ -149,7 +139,7 @@ class Dialler:
             self._addresses = error
 
     def _connect(self, address: Address) -> None:
-        self._dealer = dealer = connections.open_socket(self._context, zmq.DEALER)
+        self._dealer = dealer = connections.open_socket(self._local.context, zmq.DEALER)
         self._address = address
         dealer.ipv6 = ":" in address.host
         dealer.curve_serverkey = keys.curve_public(self._its_keys[0])
@@ -157,67 +147,71 @@ class Dialler:
         dealer.curve_secretkey = self._keys[0].curve_secret()
         dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
         # The reader is made first: libzmq blocks for ever on an event that nobody can take.
-        self._monitor = self._context.socket(zmq.PAIR)
-        events = f"inproc://monitor-{next(self._links)}"
+        self._monitor = self._local.context.socket(zmq.PAIR)
+        events = f"inproc://monitor-{next(self._local.numbers)}"
         dealer.monitor(events)
         self._monitor.connect(events)
         dealer.connect(f"tcp://{address}")
         self._due_s = self._clock.now_s + SILENCE_S
 
-    def _on_event(self, event: int, value: int, handler: Handler) -> None:
+    def _on_event(self, event: int, value: int) -> None:
         if event == zmq.EVENT_CONNECTED:
             self._fd = value
             self._intake.opened(value)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._on_handshake(handler)
+            self._on_handshake()
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             if self._keys[0] is not self._key and value in self.dial.refusals:
                 self._refusal = value
             self._next_key(self._keys[1:])
             if not self._keys:
-                handler.unreachable(self.dial.peer, self.dial.refusals[self._refusal], True)
+                self._handler.unreachable(self.dial.peer, self.dial.refusals[self._refusal], True)
             if not self._keys and self.dial.insists:
                 self._keys, self._due_s = [self._key], self._clock.now_s + _REDIAL.longest_s
         elif event in _HANDSHAKE_FAILED:
             self._its_keys.reverse()
             hint = "another node, or one with a new key, may be at that address"
-            self._fail(handler, f"the handshake fails; {hint}")
+            self._fail(f"the handshake fails; {hint}")
         elif event == zmq.EVENT_DISCONNECTED:
             if self._link is None:  # A wrong key can look like this too.
                 self._its_keys.reverse()
-            self._fail(handler, "the connection was lost")
+            self._fail("the connection was lost")
         elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
-            self._fail(handler, "nothing accepts connections there; is xfer running?")
+            self._fail("nothing accepts connections there; is xfer running?")
 
-    def _on_handshake(self, handler: Handler) -> None:
+    def _on_handshake(self) -> None:
         assert self._dealer is not None
         if self._keys[0] is self._key:
             self._failures = 0
-            self._link = next(self._links)
-            handler.connected(self._link, self.dial.peer)
+            self._link = next(self._local.numbers)
+            self._handler.connected(self._link, self.dial.peer)
         else:
             proof = self._key.sign(JOIN_PURPOSE, keys.curve_public(self._keys[0].public))
-            connections.send(self._dealer, [wire.encode(Join(self._name, self._key.public, proof))])
+            connections.send(
+                self._dealer, [wire.encode(Join(self._local.name, self._key.public, proof))]
+            )
 
-    def _on_joined(self, message: bytes, handler: Handler) -> None:
+    def _on_joined(self, message: bytes) -> None:
         try:
             refusal = wire.decode(message, Joined).refusal
         except BusError as error:
             refusal = str(error)
         self._next_key([] if refusal else [self._key])
         if refusal:
-            handler.unreachable(self.dial.peer, f"it refused this node: {refusal}", True)
+            self._handler.unreachable(self.dial.peer, f"it refused this node: {refusal}", True)
 
     def _next_key(self, left: list[keys.SecretKey]) -> None:
         self._hang_up()
         self._keys, self._due_s, self._failures = left, 0.0, 0
 
-    def _fail(self, handler: Handler, reason: str) -> None:
+    def _fail(self, reason: str) -> None:
         link = self._link
         self._hang_up()
         if link is not None:
-            handler.disconnected(link, reason)
-        handler.unreachable(self.dial.peer, f"no link to {self.dial.address}: {reason}", False)
+            self._handler.disconnected(link, reason)
+        self._handler.unreachable(
+            self.dial.peer, f"no link to {self.dial.address}: {reason}", False
+        )
 
     def _hang_up(self, linger_ms: int = 0) -> None:
         if self._dealer is not None:
@@ -226,7 +220,7 @@ class Dialler:
                 self._monitor.close(0)
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
-        self._intake = intake.Intake()
+        self._intake = intake.Intake(self._local.tcp_info)
         if not self._addresses:  # Else the host's next address is tried at once.
             self._failures += 1
             self._due_s = self._clock.now_s + _REDIAL.delay_s(self._failures)

@@ -5,29 +5,22 @@ shows us none of them. The kernel does count a connection's bytes, and an honest
 than its window before we have read a message.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from bus.link.connections import borrowed
+from bus.link.connections import TcpInfo, borrowed
 from bus.link.window import OUTSTANDING_LIMIT
-
-if TYPE_CHECKING:
-    from socket import socket
 
 MESSAGE_LIMIT = OUTSTANDING_LIMIT
 REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its frames"
 
 _EVERY_S = 0.09  # Under the tick of whoever drives us.
 
-# Not every system can tell, so whoever drives us sets this.
-bytes_received: Callable[["socket"], int] = lambda _: 0  # noqa: E731
-
 
 class Intake:
     """Connections go by their descriptors, which stay libzmq's."""
 
-    def __init__(self) -> None:
+    def __init__(self, tcp_info: TcpInfo) -> None:
+        self._tcp_info = tcp_info
         self._explained: dict[int, int] = {}  # The count when a message was last read.
         self._heard: set[int] = set()
         self._check_at_s = 0.0
@@ -54,7 +47,7 @@ class Intake:
         import socket
 
         with suppress(OSError), borrowed(fd) as connection:
-            count = bytes_received(connection)
+            count = self._tcp_info.bytes_received(connection)
             if was_heard:
                 self._explained[fd] = count
             if count - self._explained[fd] > MESSAGE_LIMIT:

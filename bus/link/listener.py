@@ -5,7 +5,7 @@ key of an invitation can do nothing but join.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 import zmq
@@ -15,7 +15,7 @@ from bus import keys, wire
 from bus.errors import BusError
 from bus.link import connections, intake
 from bus.link.address import Address
-from bus.link.connections import Context, Handler, Socket
+from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
 
 _MESSAGES_A_TURN = 16
@@ -42,31 +42,26 @@ class _Connection(Struct):
 
 class Listener:
     def __init__(
-        self,
-        context: Context,
-        key: keys.SecretKey,
-        gate: Gate,
-        links: Iterator[int],
-        attach: Callable[[int, Frames, list[int]], bool],
+        self, local: LocalNode, gate: Gate, attach: Callable[[int, Frames, list[int]], bool]
     ) -> None:
-        self._gate, self._links, self._attach = gate, links, attach
+        self._local, self._handler, self._gate, self._attach = local, local.handler, gate, attach
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
         self._endpoint = ""  # As libzmq names it, which is without a link-local interface.
         # By CURVE key: when its next handshake may finish, and the ZAP requests that wait for that.
         self._postponed: dict[bytes, tuple[float, list[list[bytes]]]] = {}
-        self._zap = context.socket(zmq.ROUTER)  # Unlike REP, it can answer out of order.
+        self._zap = local.context.socket(zmq.ROUTER)  # Unlike REP, it can answer out of order.
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
-        self._router = connections.open_socket(context, zmq.ROUTER)
+        self._router = connections.open_socket(local.context, zmq.ROUTER)
         self._router.router_mandatory = True
         self._router.curve_server = True
-        self._router.curve_secretkey = key.curve_secret()
+        self._router.curve_secretkey = local.key.curve_secret()
         # Only with both does libzmq refuse clients should the handler ever be missing.
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        self._intake = intake.Intake()
+        self._intake = intake.Intake(self._local.tcp_info)
         self._monitor = self._router.get_monitor_socket(
             zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED, "inproc://monitor-listener"
         )
@@ -120,16 +115,17 @@ class Listener:
         key = bytes.fromhex(self._connections[self._routes[link]].user)
         self._postponed.setdefault(key, (until_s, []))
 
-    def tick(self, now_s: float, handler: Handler) -> None:
+    def tick(self) -> None:
+        now_s = self._local.clock.now_s
         for key in [key for key, (until_s, _) in self._postponed.items() if until_s <= now_s]:
             for request in self._postponed.pop(key)[1]:
                 self._authenticate(request)
         for fd in self._intake.cut_overfull(now_s):
             for link in [c.link for c in self._connections.values() if c.fd == fd]:
                 self.close(link)
-                handler.disconnected(link, intake.REASON)
+                self._handler.disconnected(link, intake.REASON)
 
-    def read(self, socket: Socket, handler: Handler) -> None:
+    def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_A_TURN):
             frames = connections.receive(socket)
             if frames is None:
@@ -140,7 +136,7 @@ class Listener:
                 event, fd = connections.event_in(frames)
                 (self._intake.opened if event == zmq.EVENT_ACCEPTED else self._intake.closed)(fd)
             else:
-                self._dispatch(frames, handler)
+                self._dispatch(frames)
 
     def _authenticate(self, request: list[bytes]) -> None:
         route, empty, version, serial, _domain, _address, _identity, _mechanism, key = request
@@ -152,7 +148,7 @@ class Listener:
         user = key.hex().encode()
         self._zap.send_multipart([route, empty, version, serial, status, b"", user, b""])
 
-    def _dispatch(self, frames: list[zmq.Frame], handler: Handler) -> None:
+    def _dispatch(self, frames: list[zmq.Frame]) -> None:
         # The client chooses its routing id. Only User-Id says who it is.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
         self._intake.heard(fd := connections.descriptor_of(frames[1]))
@@ -160,7 +156,7 @@ class Listener:
         connection = self._connections.get(route)
         if connection and connection.user != user:
             self.close(connection.link)
-            handler.disconnected(connection.link, "the connection was lost")
+            self._handler.disconnected(connection.link, "the connection was lost")
             connection = None
         if connection is None:
             peer = self._gate.peer_with(bytes.fromhex(user))
@@ -168,17 +164,17 @@ class Listener:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
-            connection = _Connection(next(self._links), user, fd, message[0] == MARK)
+            connection = _Connection(next(self._local.numbers), user, fd, message[0] == MARK)
             if connection.is_extra:
                 if self._attach(connection.link, message, self._links_of(user)):
                     self._add(route, connection)
                 else:  # Most likely left over from a link that we ended.
                     connections.send(self._router, [route, _LOST])
                 return
-            self._make_room(user, handler)
+            self._make_room(user)
             self._add(route, connection)
-            handler.connected(connection.link, peer)
-        handler.received(connection.link, message)
+            self._handler.connected(connection.link, peer)
+        self._handler.received(connection.link, message)
 
     def _add(self, route: bytes, connection: _Connection) -> None:
         self._connections[route], self._routes[connection.link] = connection, route
@@ -186,11 +182,13 @@ class Listener:
     def _links_of(self, user: str) -> list[int]:
         return [c.link for c in self._connections.values() if c.user == user and not c.is_extra]
 
-    def _make_room(self, user: str, handler: Handler) -> None:
+    def _make_room(self, user: str) -> None:
         links = self._links_of(user)
         if len(links) >= _CONNECTIONS_A_KEY:
             self.close(links[0])
-            handler.disconnected(links[0], f"it has more than {_CONNECTIONS_A_KEY} connections")
+            self._handler.disconnected(
+                links[0], f"it has more than {_CONNECTIONS_A_KEY} connections"
+            )
 
     def _join(self, curve_key: bytes, message: bytes) -> Joined:
         try:

@@ -103,8 +103,8 @@ class _InFlight(Struct):
 class Neighbour:
     """What outlasts the sessions with one peer."""
 
-    def __init__(self, name: str, clock: Clock, room: Room | None = None) -> None:
-        self.name, self.throttle, self.room = name, Throttle(clock), room or Room()
+    def __init__(self, name: str, clock: Clock, room: Room) -> None:
+        self.name, self.throttle, self.room = name, Throttle(clock), room
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
         self.heard_at_s = clock.now_s
         self.sent_bytes = self.received_bytes = 0  # Of packets.
@@ -126,7 +126,7 @@ def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
 
 class Session:
     def __init__(
-        self, link: int, name: str, peer: Neighbour, clock: Clock, emit: Callable[[Action], None]
+        self, link: int, *, name: str, peer: Neighbour, clock: Clock, emit: Callable[[Action], None]
     ) -> None:
         self.link, self.peer, self._neighbour = link, peer.name, peer
         self._name, self._clock, self._emit = name, clock, emit

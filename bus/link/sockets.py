@@ -12,7 +12,7 @@ from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link import versions
 from bus.link.address import Address
-from bus.link.connections import Context, Handler
+from bus.link.connections import Handler, LocalNode, TcpInfo
 from bus.link.dialler import Dial, Dialler
 from bus.link.listener import Gate, Listener
 from bus.link.messages import Frames
@@ -22,25 +22,39 @@ _LINKS_A_READ = 16
 
 
 class Sockets:
-    def __init__(self, name: str, key: SecretKey, clock: Clock) -> None:
+    def __init__(
+        self, *, name: str, key: SecretKey, clock: Clock, handler: Handler, tcp_info: TcpInfo
+    ) -> None:
         if not zmq.has("curve"):
             raise BusError("this pyzmq has no CURVE encryption. Install its binary wheel.")
-        self._name, self._key, self._clock = name, key, clock
         # Encryption is about half of a node's work.
         threads = max(1, min((os.cpu_count() or 1) // 2, 1 + LINK_EXTRAS))
-        self._context: Context = zmq.Context(io_threads=threads)
-        self._links = itertools.count(1)
         self._diallers: list[Dialler] = []
         self._listener: Listener | None = None
-        self._widening = Widening(threads, clock, self._send, self._close, self._dialler_of)
+        self._widening = Widening(
+            node=handler,
+            threads=threads,
+            clock=clock,
+            send=self._send,
+            close=self._close,
+            dialler_of=self._dialler_of,
+        )
+        self._local = LocalNode(
+            name=name,
+            key=key,
+            clock=clock,
+            context=zmq.Context(io_threads=threads),
+            numbers=itertools.count(1),
+            handler=self._widening,
+            tcp_info=tcp_info,
+        )
 
     def listen(self, address: Address | None, gate: Gate) -> Address | None:
         if self._listener is None:
-            attach = self._widening.attach
-            self._listener = Listener(self._context, self._key, gate, self._links, attach)
+            self._listener = Listener(self._local, gate, self._widening.attach)
         return self._listener.bind(address)
 
-    def dial(self, dials: list[Dial], handler: Handler) -> None:
+    def dial(self, dials: list[Dial]) -> None:
         """These, and no others."""
         kept = []
         for dialler in list(self._diallers):
@@ -48,30 +62,24 @@ class Sockets:
                 kept.append(dialler.dial)
             else:
                 self._diallers.remove(dialler)
-                dialler.stop(self._toward(handler))
-        for dial in (dial for dial in dials if dial not in kept):
-            new = Dialler(self._context, self._name, self._key, dial, self._clock, self._links)
-            self._diallers.append(new)
+                dialler.stop()
+        self._diallers += [Dialler(self._local, dial) for dial in dials if dial not in kept]
 
-    def send(self, link: int, frames: Frames, handler: Handler) -> None:
-        self._toward(handler).send(link, frames)
+    def send(self, link: int, frames: Frames) -> None:
+        self._widening.send(link, frames)
 
     def close(self, link: int, is_mismatched: bool = False) -> None:
         """A peer of another link version gets no new link for a while, whichever end dials."""
         if is_mismatched:
             for end in self._ends():
                 if end.owns(link):
-                    end.postpone(link, self._clock.now_s + versions.RETRY_S)
+                    end.postpone(link, self._local.clock.now_s + versions.RETRY_S)
         self._widening.close(link)
 
-    def tick(self, handler: Handler) -> None:
-        widening = self._toward(handler)
-        widening.tick()
+    def tick(self) -> None:
+        self._widening.tick()
         for end in self._ends():
-            if isinstance(end, Dialler):
-                end.tick(widening)
-            else:
-                end.tick(self._clock.now_s, widening)
+            end.tick()
 
     def wait(self, fds: Iterable[int], timeout_s: float) -> list[object]:
         """Sleep until a socket or a descriptor can be read, and return those that can."""
@@ -79,24 +87,19 @@ class Sockets:
         ready = zmq.zmq_poll([(item, zmq.POLLIN) for item in watched], int(timeout_s * 1000))
         return [item for item, _ in ready]
 
-    def read(self, ready: list[object], handler: Handler, links: int = 1) -> None:
+    def read(self, ready: list[object], links: int = 1) -> None:
         """Enough to hear each of so many links, or a busy node would take some for silent.
 
         That also spreads what a turn costs for each link over as many messages.
         """
-        widening = self._toward(handler)
         for end in self._ends():
             for socket in end.sockets():
                 if socket in ready:
                     for _ in range(1 + links // _LINKS_A_READ if end is self._listener else 1):
-                        end.read(socket, widening)
+                        end.read(socket)
 
     def shut_down(self) -> None:
-        self._context.destroy(linger=100)
-
-    def _toward(self, handler: Handler) -> Widening:
-        self._widening.node = handler
-        return self._widening
+        self._local.context.destroy(linger=100)
 
     def _ends(self) -> list[Listener | Dialler]:
         ends: list[Listener | Dialler] = [self._listener] if self._listener else []

@@ -38,17 +38,17 @@ class _Link:
 class Widening:
     """A connection's `Handler`. What concerns whole links goes on to `node`."""
 
-    node: Handler
-
     def __init__(
         self,
+        *,
+        node: Handler,
         threads: int,
         clock: Clock,
         send: Callable[[int, Frames], bool],
         close: Callable[[int], None],
         dialler_of: Callable[[int], Dialler | None],
     ) -> None:
-        self._threads, self._clock = threads, clock
+        self._node, self._threads, self._clock = node, threads, clock
         self._send, self._close, self._dialler_of = send, close, dialler_of
         self._links: dict[int, _Link] = {}  # By each of their connections.
         self.diallers: dict[
@@ -97,7 +97,7 @@ class Widening:
         else:
             bundle = Bundle(link, self._transmit)
             self._links[link] = _Link(link, bundle, self._dialler_of(link), self._clock.now_s)
-            self.node.connected(link, peer)
+            self._node.connected(link, peer)
 
     def received(self, link: int, frames: Frames) -> None:
         if (whole := self._links.get(link)) is None:
@@ -109,17 +109,17 @@ class Widening:
             except BusError as error:  # This connection may just have been given up.
                 self.disconnected(whole.number, str(error))
         elif link == whole.number:
-            self.node.received(link, frames)
+            self._node.received(link, frames)
 
     def disconnected(self, link: int, reason: str) -> None:
         if whole := self._links.get(link):
             self._send(whole.number, [wire.encode(Bye(reason))])
             self.close(whole.number)
-            self.node.disconnected(whole.number, reason)
+            self._node.disconnected(whole.number, reason)
 
     def unreachable(self, peer: str, reason: str, final: bool) -> None:
         if not peer.startswith("+"):
-            self.node.unreachable(peer, reason, final)
+            self._node.unreachable(peer, reason, final)
         else:  # The link does without it.
             self.diallers.pop(peer, None)
 
@@ -136,7 +136,7 @@ class Widening:
             if link.number not in self._links:
                 return
             if whole[0] != MARK:
-                self.node.received(link.number, whole)
+                self._node.received(link.number, whole)
             elif link.dialler:
                 self._on_granted(link, link.dialler, wire.decode(whole[-1], Granted))
             else:
@@ -204,4 +204,4 @@ class Widening:
             self._close(connection)
         link.granted, link.extras = 0, []
         for name in [name for name, (_, owner) in self.diallers.items() if owner is link]:
-            self.diallers.pop(name)[0].stop(self)
+            self.diallers.pop(name)[0].stop()

@@ -35,7 +35,16 @@ class Member:
         held = {batch.chain: batch.end for batch in self.log}
         self.clock = Clock()
         ids, emit = Ids(self.clock, Random(seed)), self.actions.append
-        self.bus = Broadcast(name, KEYS[name], Policy(), held, self.clock, ids, emit)
+        self.bus = Broadcast(
+            name=name,
+            key=KEYS[name],
+            policy=Policy(),
+            held=held,
+            clock=self.clock,
+            ids=ids,
+            emit=emit,
+            preface=lambda _: b"",
+        )
         self.links = {}
 
     def post(self, number):

@@ -8,14 +8,16 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.link import messages, session
 from bus.link.messages import Ack, Chunk, Hello, Taken
-from bus.link.room import LINK_BYTES
+from bus.link.room import LINK_BYTES, Room
 from bus.link.session import ControlArrived, Down, Neighbour, PacketArrived, Session, Transmit
 
 
 class End:
     def __init__(self, name, peer, clock, neighbour=None):
-        self.actions, self.neighbour = [], neighbour or Neighbour(peer, clock)
-        self.session = Session(1, name, self.neighbour, clock, self.actions.append)
+        self.actions, self.neighbour = [], neighbour or Neighbour(peer, clock, Room())
+        self.session = Session(
+            1, name=name, peer=self.neighbour, clock=clock, emit=self.actions.append
+        )
 
     def of(self, kind):
         return [action for action in self.actions if isinstance(action, kind)]

@@ -15,6 +15,7 @@ from bus.link.address import Address
 from bus.link.dialler import Dial
 from bus.link.messages import MARK, Attach, Bye, Slice, Widen
 from bus.link.rates import Timetable
+from bus.link.room import Room
 from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
 from bus.link.sockets import Sockets
 from bus.link.widening import LINK_EXTRAS
@@ -24,9 +25,12 @@ PACKET = memoryview(random.randbytes(4 << 20))
 
 
 class End:
-    def __init__(self, name, clock):
-        self.name, self.clock, self.sockets = name, clock, Sockets(name, KEYS[name], clock)
-        self.neighbours = {peer: Neighbour(peer, clock) for peer in KEYS}
+    def __init__(self, name, network):
+        self.name, self.clock = name, network.clock
+        self.sockets = Sockets(
+            name=name, key=KEYS[name], clock=self.clock, handler=self, tcp_info=network
+        )
+        self.neighbours = {peer: Neighbour(peer, self.clock, Room()) for peer in KEYS}
         self.sessions, self.up, self.actions = {}, {}, deque()
         self.reasons, self.packets = [], 0
 
@@ -35,7 +39,9 @@ class End:
 
     def connected(self, link, peer):
         neighbour = self.neighbours[peer]
-        self.sessions[link] = Session(link, self.name, neighbour, self.clock, self.actions.append)
+        self.sessions[link] = Session(
+            link, name=self.name, peer=neighbour, clock=self.clock, emit=self.actions.append
+        )
 
     def received(self, link, frames):
         self.sessions[link].on_frames(frames)
@@ -47,14 +53,14 @@ class End:
         assert peer in KEYS
 
     def turn(self):
-        self.sockets.tick(self)
-        self.sockets.read(self.sockets.wait((), 0.001), self)
+        self.sockets.tick()
+        self.sockets.read(self.sockets.wait((), 0.001))
         for session in self.sessions.values():
             session.flush()
         while self.actions:
             match self.actions.popleft():
                 case Transmit(link, frames):
-                    self.sockets.send(link, frames, self)
+                    self.sockets.send(link, frames)
                 case Up(link, peer):
                     self.up[peer] = self.sessions[link]
                 case Down(link, peer, reason, mismatch=mismatch):
@@ -78,14 +84,20 @@ class End:
 
 class Network:
     def __init__(self):
-        self.clock = Clock()
-        self.hub = End("hub", self.clock)
+        self.clock, self.round_trip_s = Clock(), 0.1
+        self.hub = End("hub", self)
         self.address = self.hub.sockets.listen(Address("127.0.0.1", 0), self.hub)
         self.ends = [self.hub]
 
+    def least_round_trip_s(self, connection):
+        return self.round_trip_s
+
+    def bytes_received(self, connection):
+        return 0
+
     def dial(self, name):
-        self.ends.append(end := End(name, self.clock))
-        end.sockets.dial([Dial("hub", KEYS["hub"].public, self.address, {})], end)
+        self.ends.append(end := End(name, self))
+        end.sockets.dial([Dial("hub", KEYS["hub"].public, self.address, {})])
         self.until(lambda: end.up and name in self.hub.up)
         return end
 
@@ -124,8 +136,7 @@ class Network:
 
 
 @pytest.fixture
-def network(monkeypatch):
-    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: 0.1)
+def network():
     yield (network := Network())
     for end in network.ends:
         end.sockets.shut_down()
@@ -156,8 +167,8 @@ def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
 
 
 @pytest.mark.parametrize(("round_trip_s", "widens"), [(0.6, True), (0.1, False)])
-def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, monkeypatch, round_trip_s, widens):
-    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: round_trip_s)
+def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, round_trip_s, widens):
+    network.round_trip_s = round_trip_s
     a = network.dial("a")
     a.limit(2 << 20)
     a.up["hub"].send_packet(b"", PACKET, 5)
@@ -168,8 +179,8 @@ def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, monkeypatch, ro
     assert any(link.granted for link in a.links()) == widens
 
 
-def test_a_short_link_stays_one_connection(network, monkeypatch):
-    monkeypatch.setattr(connections, "least_round_trip_s", lambda _: 0.001)
+def test_a_short_link_stays_one_connection(network):
+    network.round_trip_s = 0.001
     a = network.dial("a")
     for _ in range(2):
         network.send(a, network.hub)
@@ -236,7 +247,7 @@ def test_a_link_does_without_the_extras_that_it_has_no_descriptors_for(
     hub, a, make, made = network.hub, network.dial("a"), zmq.Context.socket, []
 
     def scarce(context, kind):
-        if context is not a.sockets._context:
+        if context is not a.sockets._local.context:
             return make(context, kind)
         if len(made) == sockets_left:
             raise zmq.ZMQError(errno.EMFILE)
