@@ -39,7 +39,7 @@ _AFTER_OVERTAKING = Backoff(first_s=1.0, longest_s=3600.0, factor=4)
 _LOST_TOPICS = 256  # That we take up on a neighbour's word alone, which could name any number.
 
 
-class Policy(Protocol):
+class AudiencePolicy(Protocol):
     def reaches(self, chain: Chain, node: str) -> bool:
         """Whether that neighbour is to be told the chain."""
 
@@ -47,7 +47,7 @@ class Policy(Protocol):
         """Whether to believe a batch from that neighbour. May raise BusError to cut the link."""
 
 
-class Span(Struct, array_like=True):
+class StreamSpan(Struct, array_like=True):
     """A part of one stream."""
 
     chain: Chain
@@ -58,7 +58,7 @@ class Span(Struct, array_like=True):
 class Have(Struct, tag="have", omit_defaults=True):
     positions: list[tuple[Chain, Position]]
     trouble: str = ""  # Why this node cannot write its log. No event could say that.
-    damaged: Span | None = None  # A part that this node has lost. The answer is a `Copy`.
+    damaged: StreamSpan | None = None  # A part that this node has lost. The answer is a `Copy`.
 
 
 class Events(Struct, tag="events"):
@@ -81,8 +81,8 @@ class Append(Struct):
     is_retry: bool = False
 
 
-class Fetch(Struct):
-    """Read the batches that follow a position, then call `fetched`."""
+class ReadBatches(Struct):
+    """Read the batches that follow a position, then call `batches_read`."""
 
     link: int
     chain: Chain
@@ -93,7 +93,7 @@ class ReadSpan(Struct):
     """Read the first batches of the span, then call `send_copy`."""
 
     link: int
-    span: Span
+    span: StreamSpan
 
 
 class Copied(Struct):
@@ -122,14 +122,14 @@ class Overtaken(Struct):
     times: int
 
 
-Action = Tell | Append | Fetch | ReadSpan | Copied | Heard | Troubled | Overtaken
+Action = Tell | Append | ReadBatches | ReadSpan | Copied | Heard | Troubled | Overtaken
 
 
-class _Neighbour:
+class _LinkState:
     def __init__(self, name: str) -> None:
         self.name = name
         self.greeted = False
-        self.fetching = False
+        self.is_reading = False
         self.is_copying = False
         self.sent: dict[Chain, Position] = {}
         self.lacks: dict[Chain, None] = {}
@@ -144,7 +144,7 @@ class Broadcast:
         *,
         name: str,
         key: SecretKey,
-        policy: Policy,
+        policy: AudiencePolicy,
         held: dict[Chain, Position],
         clock: Clock,
         ids: Ids,
@@ -157,8 +157,8 @@ class Broadcast:
         self._accepted = dict(held)
         self._own_streams: dict[Chain, str] = {}
         self._overtakings: Counter[Topic] = Counter()
-        self._go_on_at_s: dict[Topic, float] = {}
-        self._neighbours: dict[int, _Neighbour] = {}
+        self._new_stream_at_s: dict[Topic, float] = {}
+        self._neighbours: dict[int, _LinkState] = {}
         self._posted: dict[Topic, list[bytes]] = {}
         self._unwritten: list[Batch] = []
         self._writing: list[Batch] = []
@@ -202,7 +202,7 @@ class Broadcast:
         return Have([item for item in self._synced.items() if self._policy.reaches(item[0], name)])
 
     def link_up(self, link: int, name: str) -> None:
-        self._neighbours[link] = _Neighbour(name)
+        self._neighbours[link] = _LinkState(name)
         self._emit(Tell(link, _greeting(self.have_for(name))))
         self._find_lacks(self._neighbours[link])
 
@@ -243,7 +243,7 @@ class Broadcast:
         neighbour = self._neighbours.get(link)
         if neighbour is None or not self._policy.reaches(chain, neighbour.name):
             return False
-        self._emit(Tell(link, wire.encode(Have([], damaged=Span(chain, start, end_offset)))))
+        self._emit(Tell(link, wire.encode(Have([], damaged=StreamSpan(chain, start, end_offset)))))
         return True
 
     def send_copy(self, link: int, found: list[Batch]) -> None:
@@ -261,9 +261,11 @@ class Broadcast:
             self._emit(Append(self._writing, is_retry=True))
         if self._writing or (is_busy and self._clock.now_s < self._wrote_at_s + _GATHER_S):
             return
-        if due := [topic for topic, at_s in self._go_on_at_s.items() if at_s <= self._clock.now_s]:
+        if due := [
+            topic for topic, at_s in self._new_stream_at_s.items() if at_s <= self._clock.now_s
+        ]:
             for topic in due:
-                del self._go_on_at_s[topic]
+                del self._new_stream_at_s[topic]
                 self.end_stream(topic)
                 self._emit(Overtaken(topic, self._overtakings[topic]))
             return  # So that what is posted in answer shares the write.
@@ -291,7 +293,7 @@ class Broadcast:
         for link, neighbour in self._neighbours.items():
             if chains := [c for c in foreign if self._policy.reaches(c, neighbour.name)]:
                 neighbour.unsynced_bytes = 0
-                self._say_how_far(link, chains)
+                self._acknowledge(link, chains)
             self._catch_up(link, neighbour)
         waiting, self._await_writing = self._await_writing, []
         for then in waiting:
@@ -303,11 +305,11 @@ class Broadcast:
         for link in self._neighbours:
             self._emit(Tell(link, wire.encode(Have([], reason))))
 
-    def fetched(self, link: int, chain: Chain, found: list[Batch]) -> None:
+    def batches_read(self, link: int, chain: Chain, found: list[Batch]) -> None:
         neighbour = self._neighbours.get(link)
         if neighbour is None:
             return
-        neighbour.fetching = False
+        neighbour.is_reading = False
         for batch in found:
             if batch.end <= self._synced[chain]:
                 self._send(link, neighbour, batch)
@@ -324,12 +326,12 @@ class Broadcast:
             start = Position(self._ids.next())
             self._own_streams[chain] = start.stream
             lines = self._preface(chain.topic) + lines
-        for part in _cut(lines):
+        for part in _split_into_batches(lines):
             batch = streams.seal(chain, start, part, timestamp(self._clock.utc_us), self._key)
             self._accepted[chain] = start = batch.end
             self._unwritten.append(batch)
 
-    def _on_have(self, link: int, neighbour: _Neighbour, have: Have) -> None:
+    def _on_have(self, link: int, neighbour: _LinkState, have: Have) -> None:
         is_greeting, neighbour.greeted = not neighbour.greeted, True
         if have.trouble:
             self._emit(Troubled(neighbour.name, have.trouble))
@@ -350,18 +352,18 @@ class Broadcast:
         neighbour.unacknowledged_bytes = sum(size for _, _, size in waiting)
         self._catch_up(link, neighbour)
 
-    def _notice_overtaking(self, neighbour: _Neighbour, held: dict[Chain, Position]) -> None:
+    def _notice_overtaking(self, neighbour: _LinkState, held: dict[Chain, Position]) -> None:
         for chain, position in held.items():
             is_ours = chain.author == self._name and self._is_for(chain, neighbour)
             if is_ours and position.stream and position > self._accepted.get(chain, Position()):
                 self._ids.move_past(position.stream)
                 is_likely = chain in self._accepted or len(self._overtakings) < _LOST_TOPICS
-                if (topic := chain.topic) not in self._go_on_at_s and is_likely:
+                if (topic := chain.topic) not in self._new_stream_at_s and is_likely:
                     pause_s = _AFTER_OVERTAKING.delay_s(self._overtakings[topic])
-                    self._go_on_at_s[topic] = self._clock.now_s + pause_s
+                    self._new_stream_at_s[topic] = self._clock.now_s + pause_s
                     self._overtakings[topic] += 1
 
-    def _on_batch(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
+    def _on_batch(self, link: int, neighbour: _LinkState, batch: Batch) -> None:
         chain = batch.chain
         if not self._policy.admits(batch, neighbour.name):
             self._emit(Tell(link, wire.encode(Have([(chain, batch.end)]))))  # So that it goes on.
@@ -369,7 +371,7 @@ class Broadcast:
         neighbour.sent[chain] = max(batch.end, neighbour.sent.get(chain, batch.end))
         held = self._accepted.get(chain, Position())
         if batch.end <= held:
-            self._say_how_far(link, [chain] if chain in self._synced else [])
+            self._acknowledge(link, [chain] if chain in self._synced else [])
             return
         if not batch.follows(held):
             raise BusError(f"events of {chain.author} came with a gap")
@@ -380,15 +382,15 @@ class Broadcast:
         self._unwritten.append(batch)
         self._emit(Heard(batch))
 
-    def _find_lacks(self, neighbour: _Neighbour) -> None:
+    def _find_lacks(self, neighbour: _LinkState) -> None:
         """An origin's own events go first, since the others' answer them."""
         chains = [chain for chain in self._synced if self._is_for(chain, neighbour)]
         neighbour.lacks = dict.fromkeys(sorted(chains, key=lambda c: c.author != c.topic.origin))
 
-    def _is_for(self, chain: Chain, neighbour: _Neighbour) -> bool:
+    def _is_for(self, chain: Chain, neighbour: _LinkState) -> bool:
         return chain.author != neighbour.name and self._policy.reaches(chain, neighbour.name)
 
-    def _offer(self, link: int, neighbour: _Neighbour, batch: Batch, before: Position) -> None:
+    def _offer(self, link: int, neighbour: _LinkState, batch: Batch, before: Position) -> None:
         """Send a fresh batch from memory, if the neighbour is ready for just that one."""
         sent = neighbour.sent.get(batch.chain, Position())
         if self._may_send(neighbour) and sent >= before and batch.follows(sent):
@@ -396,26 +398,26 @@ class Broadcast:
         else:
             neighbour.lacks[batch.chain] = None
 
-    def _catch_up(self, link: int, neighbour: _Neighbour) -> None:
+    def _catch_up(self, link: int, neighbour: _LinkState) -> None:
         for chain in list(neighbour.lacks):
             sent = neighbour.sent.get(chain, Position())
             if sent >= self._synced[chain]:
                 del neighbour.lacks[chain]
             elif self._may_send(neighbour):
-                neighbour.fetching = True
-                self._emit(Fetch(link, chain, sent))
+                neighbour.is_reading = True
+                self._emit(ReadBatches(link, chain, sent))
 
-    def _may_send(self, neighbour: _Neighbour) -> bool:
+    def _may_send(self, neighbour: _LinkState) -> bool:
         has_room = neighbour.unacknowledged_bytes < _UNACKNOWLEDGED_BYTES
-        return neighbour.greeted and has_room and not neighbour.fetching
+        return neighbour.greeted and has_room and not neighbour.is_reading
 
-    def _send(self, link: int, neighbour: _Neighbour, batch: Batch) -> None:
+    def _send(self, link: int, neighbour: _LinkState, batch: Batch) -> None:
         neighbour.sent[batch.chain] = max(batch.end, neighbour.sent.get(batch.chain, batch.end))
         neighbour.unacknowledged.append((batch.chain, batch.end, len(batch.text)))
         neighbour.unacknowledged_bytes += len(batch.text)
         self._emit(Tell(link, wire.encode(Events(batch.text))))
 
-    def _say_how_far(self, link: int, chains: list[Chain]) -> None:
+    def _acknowledge(self, link: int, chains: list[Chain]) -> None:
         self._emit(Tell(link, wire.encode(Have([(c, self._synced[c]) for c in chains]))))
 
 
@@ -426,7 +428,7 @@ def _greeting(have: Have) -> bytes:
     return message
 
 
-def _cut(lines: bytes) -> Iterator[bytes]:
+def _split_into_batches(lines: bytes) -> Iterator[bytes]:
     """Whole lines, a batch at a time.
 
     A line that no message could carry is left out, or it would cut every link that tried, for good.

@@ -35,7 +35,7 @@ class TcpInfo(Protocol):
         """Unlike a round trip that we time ourselves, this does not grow in a busy process."""
 
 
-class Handler(Protocol):
+class LinkHandler(Protocol):
     def connected(self, link: int, peer: str) -> None: ...
 
     def received(self, link: int, frames: Frames) -> None: ...
@@ -53,7 +53,7 @@ class LocalNode(Struct, frozen=True, kw_only=True):
     clock: Clock
     context: Context
     numbers: Iterator[int]  # Gives each connection a number of its own.
-    handler: Handler
+    handler: LinkHandler
     tcp_info: TcpInfo
 
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from bus import keys, wire
 from bus.backoff import Backoff
 from bus.errors import BusError
-from bus.link import connections, intake
+from bus.link import connections, message_size_guard
 from bus.link.address import Address
 from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
@@ -31,9 +31,9 @@ class Dial(Struct, frozen=True):
     refusals: dict[int, str]  # What to say for each ZAP status.
     invitation: keys.SecretKey | None = None
     is_known: bool = True  # The peer should remember us, so the invitation is tried second.
-    insists: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
+    retries_refusal: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
     second_key: bytes = b""  # The peer may have changed to this one.
-    is_passing: bool = False  # The peer lasts no longer than this dial.
+    is_temporary: bool = False  # The peer lasts no longer than this dial.
 
 
 class Dialler:
@@ -44,13 +44,13 @@ class Dialler:
         self._keys = [local.key] if dial.invitation is None else [dial.invitation, local.key]
         if dial.is_known:
             self._keys.reverse()
-        self._its_keys = [key for key in (dial.key, dial.second_key) if key]
+        self._peer_keys = [key for key in (dial.key, dial.second_key) if key]
         self._refusal = connections.UNKNOWN_KEY
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
         self._link: int | None = None
         self._address, self._fd = dial.address, -1  # Of the attempt under way.
-        self._intake = intake.Intake(self._local.tcp_info)
+        self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._failures = 0
         self._postponed_until_s = 0.0
@@ -66,7 +66,7 @@ class Dialler:
 
     def another(self, name: str) -> "Dialler":
         """To the very address and key that this one has reached, as if to a peer of that name."""
-        dial = Dial(name, self._its_keys[0], self._address, self.dial.refusals)
+        dial = Dial(name, self._peer_keys[0], self._address, self.dial.refusals)
         return Dialler(self._local, dial)
 
     def round_trip_s(self) -> float:
@@ -92,8 +92,8 @@ class Dialler:
             self._handler.disconnected(link, "")
 
     def tick(self) -> None:
-        if self._intake.cut_overfull(self._clock.now_s):
-            self._fail(intake.REASON)
+        if self._size_guard.cut_overfull(self._clock.now_s):
+            self._fail(message_size_guard.REASON)
         due_s = max(self._due_s, self._postponed_until_s)
         if self._link is not None or not self._keys or self._clock.now_s < due_s:
             return
@@ -117,7 +117,7 @@ class Dialler:
             if socket is self._monitor:
                 self._on_event(*connections.event_in(frames))
             elif self._link is not None:
-                self._intake.heard(connections.descriptor_of(frames[0]))
+                self._size_guard.heard(connections.descriptor_of(frames[0]))
                 self._handler.received(self._link, [frame.buffer for frame in frames])
             else:
                 self._on_joined(frames[0].bytes)
@@ -142,7 +142,7 @@ class Dialler:
         self._dealer = dealer = connections.open_socket(self._local.context, zmq.DEALER)
         self._address = address
         dealer.ipv6 = ":" in address.host
-        dealer.curve_serverkey = keys.curve_public(self._its_keys[0])
+        dealer.curve_serverkey = keys.curve_public(self._peer_keys[0])
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
         dealer.curve_secretkey = self._keys[0].curve_secret()
         dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
@@ -157,7 +157,7 @@ class Dialler:
     def _on_event(self, event: int, value: int) -> None:
         if event == zmq.EVENT_CONNECTED:
             self._fd = value
-            self._intake.opened(value)
+            self._size_guard.opened(value)
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._on_handshake()
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -166,15 +166,15 @@ class Dialler:
             self._next_key(self._keys[1:])
             if not self._keys:
                 self._handler.unreachable(self.dial.peer, self.dial.refusals[self._refusal], True)
-            if not self._keys and self.dial.insists:
+            if not self._keys and self.dial.retries_refusal:
                 self._keys, self._due_s = [self._key], self._clock.now_s + _REDIAL.longest_s
         elif event in _HANDSHAKE_FAILED:
-            self._its_keys.reverse()
+            self._peer_keys.reverse()
             hint = "another node, or one with a new key, may be at that address"
             self._fail(f"the handshake fails; {hint}")
         elif event == zmq.EVENT_DISCONNECTED:
             if self._link is None:  # A wrong key can look like this too.
-                self._its_keys.reverse()
+                self._peer_keys.reverse()
             self._fail("the connection was lost")
         elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
             self._fail("nothing accepts connections there; is xfer running?")
@@ -220,7 +220,7 @@ class Dialler:
                 self._monitor.close(0)
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
-        self._intake = intake.Intake(self._local.tcp_info)
+        self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
         if not self._addresses:  # Else the host's next address is tried at once.
             self._failures += 1
             self._due_s = self._clock.now_s + _REDIAL.delay_s(self._failures)

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from bus import keys, wire
 from bus.errors import BusError
-from bus.link import connections, intake
+from bus.link import connections, message_size_guard
 from bus.link.address import Address
 from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
@@ -23,7 +23,7 @@ _CONNECTIONS_A_KEY = 3  # Each may hold a session's room. A peer needs one, and 
 _LOST = wire.encode(Bye("the connection was lost"))
 
 
-class Gate(Protocol):
+class Admission(Protocol):
     def peer_with(self, curve_key: bytes) -> str | None: ...
 
     def refusal_of(self, curve_key: bytes) -> int | None:
@@ -42,9 +42,17 @@ class _Connection(Struct):
 
 class Listener:
     def __init__(
-        self, local: LocalNode, gate: Gate, attach: Callable[[int, Frames, list[int]], bool]
+        self,
+        local: LocalNode,
+        admission: Admission,
+        attach: Callable[[int, Frames, list[int]], bool],
     ) -> None:
-        self._local, self._handler, self._gate, self._attach = local, local.handler, gate, attach
+        self._local, self._handler, self._admission, self._attach = (
+            local,
+            local.handler,
+            admission,
+            attach,
+        )
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
@@ -61,7 +69,7 @@ class Listener:
         # Only with both does libzmq refuse clients should the handler ever be missing.
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
-        self._intake = intake.Intake(self._local.tcp_info)
+        self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
         self._monitor = self._router.get_monitor_socket(
             zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED, "inproc://monitor-listener"
         )
@@ -120,10 +128,10 @@ class Listener:
         for key in [key for key, (until_s, _) in self._postponed.items() if until_s <= now_s]:
             for request in self._postponed.pop(key)[1]:
                 self._authenticate(request)
-        for fd in self._intake.cut_overfull(now_s):
+        for fd in self._size_guard.cut_overfull(now_s):
             for link in [c.link for c in self._connections.values() if c.fd == fd]:
                 self.close(link)
-                self._handler.disconnected(link, intake.REASON)
+                self._handler.disconnected(link, message_size_guard.REASON)
 
     def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_A_TURN):
@@ -134,7 +142,11 @@ class Listener:
                 self._authenticate([frame.bytes for frame in frames])
             elif socket is self._monitor:
                 event, fd = connections.event_in(frames)
-                (self._intake.opened if event == zmq.EVENT_ACCEPTED else self._intake.closed)(fd)
+                (
+                    self._size_guard.opened
+                    if event == zmq.EVENT_ACCEPTED
+                    else self._size_guard.closed
+                )(fd)
             else:
                 self._dispatch(frames)
 
@@ -143,7 +155,7 @@ class Listener:
         if key in self._postponed:
             self._postponed[key][1].append(request)
             return
-        refusal = None if self._gate.peer_with(key) else self._gate.refusal_of(key)
+        refusal = None if self._admission.peer_with(key) else self._admission.refusal_of(key)
         status = b"%d" % (refusal or 200)
         user = key.hex().encode()
         self._zap.send_multipart([route, empty, version, serial, status, b"", user, b""])
@@ -151,7 +163,7 @@ class Listener:
     def _dispatch(self, frames: list[zmq.Frame]) -> None:
         # The client chooses its routing id. Only User-Id says who it is.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
-        self._intake.heard(fd := connections.descriptor_of(frames[1]))
+        self._size_guard.heard(fd := connections.descriptor_of(frames[1]))
         message: Frames = [frame.buffer for frame in frames[1:]]
         connection = self._connections.get(route)
         if connection and connection.user != user:
@@ -159,7 +171,7 @@ class Listener:
             self._handler.disconnected(connection.link, "the connection was lost")
             connection = None
         if connection is None:
-            peer = self._gate.peer_with(bytes.fromhex(user))
+            peer = self._admission.peer_with(bytes.fromhex(user))
             if peer is None:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
@@ -171,7 +183,7 @@ class Listener:
                 else:  # Most likely left over from a link that we ended.
                     connections.send(self._router, [route, _LOST])
                 return
-            self._make_room(user)
+            self._drop_oldest_if_full(user)
             self._add(route, connection)
             self._handler.connected(connection.link, peer)
         self._handler.received(connection.link, message)
@@ -182,7 +194,7 @@ class Listener:
     def _links_of(self, user: str) -> list[int]:
         return [c.link for c in self._connections.values() if c.user == user and not c.is_extra]
 
-    def _make_room(self, user: str) -> None:
+    def _drop_oldest_if_full(self, user: str) -> None:
         links = self._links_of(user)
         if len(links) >= _CONNECTIONS_A_KEY:
             self.close(links[0])
@@ -195,7 +207,7 @@ class Listener:
             join: Join = wire.decode(message, Join)
             if not keys.verify(join.key, JOIN_PURPOSE, curve_key, join.signature):
                 raise BusError("the request to join has a bad signature")
-            self._gate.join(curve_key, join.name, join.key)
+            self._admission.join(curve_key, join.name, join.key)
         except BusError as error:
             return Joined(str(error))
         return Joined()

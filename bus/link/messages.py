@@ -64,14 +64,14 @@ class Taken(Struct, tag="taken"):
     kept: bool
 
 
-class Want(Struct, tag="want"):
+class CreditRequest(Struct, tag="credit-request"):
     """Gives back unused credit, and asks for enough for the next packet, if there is one."""
 
     size: Annotated[int, Meta(ge=0, le=PACKET_LIMIT)]
     repaid: Count
 
 
-class Lend(Struct, tag="lend"):
+class CreditGrant(Struct, tag="credit-grant"):
     """More credit. None says that the hearer is in line for it, and that the line is moving."""
 
     size: Annotated[int, Meta(ge=0, le=2 * PACKET_LIMIT)]  # Credit adds up, and is quoted back.
@@ -101,19 +101,19 @@ class Slice(Struct, tag="slice"):
     head: bytes | None
 
 
-class Got(Struct, tag="got"):
+class SliceAck(Struct, tag="slice-ack"):
     """A slice of so many bytes has come over this connection."""
 
     size: Count
 
 
-class Widen(Struct, tag="widen"):
+class ExtrasRequest(Struct, tag="extras-request"):
     """The dialler gives up the extra connections that it has, and asks for so many."""
 
     extras: Count
 
 
-class Granted(Struct, tag="granted"):
+class ExtrasGrant(Struct, tag="extras-grant"):
     extras: Count
     ticket: bytes
 
@@ -124,4 +124,4 @@ class Attach(Struct, tag="attach"):
     ticket: bytes
 
 
-Message = Hello | Chunk | Ack | Taken | Want | Lend | Bye
+Message = Hello | Chunk | Ack | Taken | CreditRequest | CreditGrant | Bye

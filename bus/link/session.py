@@ -14,9 +14,19 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages, versions
-from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Lend, Taken, Want
+from bus.link.messages import (
+    CONTROL,
+    Ack,
+    Bye,
+    Chunk,
+    CreditGrant,
+    CreditRequest,
+    Frames,
+    Hello,
+    Taken,
+)
 from bus.link.rates import Pace, Throttle
-from bus.link.room import LINK_BYTES, NODE_BYTES, Credit, Room, weight
+from bus.link.receive_credit import LINK_BYTES, NODE_BYTES, ReceiveBudget, SenderCredit, cost
 from bus.link.window import Window
 
 SILENCE_S = 15.0
@@ -74,14 +84,14 @@ class PacketTaken(Struct):
     kept: bool
 
 
-class Moved(Struct):
+class LinkProgress(Struct):
     """Part of something long has reached the peer, or our turn there has come nearer."""
 
     peer: str
     packet_bytes: int
 
 
-Action = Transmit | Up | Down | ControlArrived | PacketArrived | PacketTaken | Moved
+Action = Transmit | Up | Down | ControlArrived | PacketArrived | PacketTaken | LinkProgress
 
 
 class _Transfer(Struct):
@@ -103,8 +113,8 @@ class _InFlight(Struct):
 class Neighbour:
     """What outlasts the sessions with one peer."""
 
-    def __init__(self, name: str, clock: Clock, room: Room) -> None:
-        self.name, self.throttle, self.room = name, Throttle(clock), room
+    def __init__(self, name: str, clock: Clock, budget: ReceiveBudget) -> None:
+        self.name, self.throttle, self.budget = name, Throttle(clock), budget
         self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
         self.heard_at_s = clock.now_s
         self.sent_bytes = self.received_bytes = 0  # Of packets.
@@ -145,15 +155,15 @@ class Session:
         self._chunks_acknowledged = 0
         self._packets_sent = 0
         self._untaken_there: dict[int, int] = {}
-        self._credit = Credit(clock, self._say)
+        self._credit = SenderCredit(clock, self._say)
 
         self._arriving: dict[int, _Transfer] = {}
         self._chunks_received = 0
         self._owes_ack = False
         self._untaken_here: dict[int, int] = {}
         self._onward: set[int] = set()
-        self._room, self._share = peer.room, peer.room.join(peer.name, self._lend)
-        self._used_room_at_s = clock.now_s
+        self._budget, self._account = peer.budget, peer.budget.join(peer.name, self._grant)
+        self._used_credit_at_s = clock.now_s
 
         partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
         hello = Hello(messages.VERSION, name, link_bytes=LINK_BYTES, partial=partial)
@@ -209,12 +219,12 @@ class Session:
         """That packet is for another node, so it may have to wait for another link."""
         if not self._is_over:
             self._onward.add(serial)
-            self._room.pass_on(self._share, self._untaken_here[serial])
+            self._budget.pass_on(self._account, self._untaken_here[serial])
 
     def take(self, serial: int, kept: bool) -> None:
         size = self._untaken_here.pop(serial)
         if not self._is_over:
-            self._room.take(self._share, size, serial in self._onward)
+            self._budget.take(self._account, size, serial in self._onward)
         self._onward.discard(serial)
         self._say(Taken(serial, kept))
 
@@ -227,7 +237,7 @@ class Session:
     ) -> None:
         if not self._is_over:
             self._is_over = True
-            self._room.leave(self._share)
+            self._budget.leave(self._account)
             self._emit(Down(self.link, self.peer, reason, final=final, mismatch=mismatch))
 
     def flush(self) -> None:
@@ -236,7 +246,7 @@ class Session:
             self.close(f"the link was silent for {SILENCE_S:.0f} s")
         if now_s >= self._review_at_s:
             self._review_at_s = now_s + _HEARTBEAT_S
-            self._review_room()
+            self._review_credit()
         if self._owes_ack or now_s - self._spoke_at_s >= _HEARTBEAT_S:
             self._owes_ack = False
             self._say(Ack(self._chunks_received))
@@ -287,12 +297,12 @@ class Session:
             case Taken(serial, kept) if serial in self._untaken_there:
                 del self._untaken_there[serial]
                 self._emit(PacketTaken(self.link, serial, kept))
-            case Want():
-                self._room.on_want(self._share, message)
-            case Lend(0):
-                self._emit(Moved(self.peer, 0))
-            case Lend(size):
-                self._credit.lent(size)
+            case CreditRequest():
+                self._budget.on_request(self._account, message)
+            case CreditGrant(0):
+                self._emit(LinkProgress(self.peer, 0))
+            case CreditGrant(size):
+                self._credit.on_grant(size)
             case _:
                 raise BusError("a message came out of turn")
 
@@ -306,30 +316,30 @@ class Session:
             self._peer_link_bytes, self._peer_partial = hello.link_bytes, dict(hello.partial)
             self._emit(Up(self.link, self.peer))
 
-    def _lend(self, size: int) -> None:
-        self._used_room_at_s = self._clock.now_s
-        self._say(Lend(size))
+    def _grant(self, size: int) -> None:
+        self._used_credit_at_s = self._clock.now_s
+        self._say(CreditGrant(size))
 
-    def _review_room(self) -> None:
-        share, room, now_s = self._share, self._room, self._clock.now_s
+    def _review_credit(self) -> None:
+        account, budget, now_s = self._account, self._budget, self._clock.now_s
         if self._is_over:
             return
         self._credit.repay_if_idle()
-        room.review(now_s)
-        if room.is_waiting(share) and now_s - room.moved_at_s < SILENCE_S:
-            self._say(Lend(0))
+        budget.review(now_s)
+        if budget.is_waiting(account) and now_s - budget.moved_at_s < SILENCE_S:
+            self._say(CreditGrant(0))
         is_begun = any(lane != CONTROL for lane in self._arriving)
-        is_stalled = now_s - self._used_room_at_s > SILENCE_S
-        if is_stalled and (is_begun or share.credit > weight(0)) and room.is_wanted_from(share):
+        is_stalled = now_s - self._used_credit_at_s > SILENCE_S
+        if is_stalled and (is_begun or account.credit > cost(0)) and budget.is_wanted_from(account):
             self.close(f"room that others wait for went unused for {SILENCE_S:.0f} s")
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
         self._chunk_at_s = now_s = self._clock.now_s
         if chunk.lane != CONTROL:
-            self._room.moved_at_s = self._used_room_at_s = now_s
+            self._budget.moved_at_s = self._used_credit_at_s = now_s
             self._neighbour.received_bytes += len(data)
-            self._share.moved += len(data)
+            self._account.moved += len(data)
         self._owes_ack |= chunk.wants_ack
         transfer = self._arriving.get(chunk.lane) or self._begin(chunk, data)
         end = chunk.offset + len(data)
@@ -346,7 +356,7 @@ class Session:
         if chunk.lane == CONTROL:
             self._emit(ControlArrived(self.link, label.partition(b"/")[0], data))
         else:
-            self._room.finish(self._share, chunk.size)
+            self._budget.finish(self._account, chunk.size)
             self._emit(PacketArrived(self.link, self.peer, transfer.serial, label, data))
 
     def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:
@@ -358,7 +368,7 @@ class Session:
         if not is_control:
             is_new = chunk.serial not in self._untaken_here
             fits = is_new and _fits(chunk.size, self._untaken_here, LINK_BYTES)
-            if not (fits and self._room.begin(self._share, chunk.size)):
+            if not (fits and self._budget.begin(self._account, chunk.size)):
                 raise BusError("a packet came with no room granted for it")
             self._untaken_here[chunk.serial] = chunk.size
         buffer = data if len(data) == chunk.size else buffers.take(chunk.size)
@@ -387,7 +397,7 @@ class Session:
             self._chunk_at_s = self._clock.now_s
             size = sum(chunk.size for chunk in arrived if chunk.lane != CONTROL)
             self._neighbour.sent_bytes += size
-            self._emit(Moved(self.peer, size))
+            self._emit(LinkProgress(self.peer, size))
 
     def _enqueue(self, lane: int, transfer: _Transfer) -> None:
         held = self._peer_partial.pop(transfer.label, 0)
@@ -448,6 +458,6 @@ class Session:
             self._emit(Transmit(self.link, [wire.encode(message), *data]))
 
 
-def _fits(size: int, untaken: dict[int, int], room: int) -> bool:
+def _fits(size: int, untaken: dict[int, int], budget: int) -> bool:
     """One packet always fits, however large."""
-    return not untaken or sum(map(weight, (size, *untaken.values()))) <= room
+    return not untaken or sum(map(cost, (size, *untaken.values()))) <= budget

@@ -12,18 +12,18 @@ from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link import versions
 from bus.link.address import Address
-from bus.link.connections import Handler, LocalNode, TcpInfo
+from bus.link.connections import LinkHandler, LocalNode, TcpInfo
 from bus.link.dialler import Dial, Dialler
-from bus.link.listener import Gate, Listener
+from bus.link.listener import Admission, Listener
 from bus.link.messages import Frames
-from bus.link.widening import LINK_EXTRAS, Widening
+from bus.link.multi_connection import LINK_EXTRAS, MultiConnection
 
 _LINKS_A_READ = 16
 
 
 class Sockets:
     def __init__(
-        self, *, name: str, key: SecretKey, clock: Clock, handler: Handler, tcp_info: TcpInfo
+        self, *, name: str, key: SecretKey, clock: Clock, handler: LinkHandler, tcp_info: TcpInfo
     ) -> None:
         if not zmq.has("curve"):
             raise BusError("this pyzmq has no CURVE encryption. Install its binary wheel.")
@@ -31,7 +31,7 @@ class Sockets:
         threads = max(1, min((os.cpu_count() or 1) // 2, 1 + LINK_EXTRAS))
         self._diallers: list[Dialler] = []
         self._listener: Listener | None = None
-        self._widening = Widening(
+        self._multi_connection = MultiConnection(
             node=handler,
             threads=threads,
             clock=clock,
@@ -45,13 +45,13 @@ class Sockets:
             clock=clock,
             context=zmq.Context(io_threads=threads),
             numbers=itertools.count(1),
-            handler=self._widening,
+            handler=self._multi_connection,
             tcp_info=tcp_info,
         )
 
-    def listen(self, address: Address | None, gate: Gate) -> Address | None:
+    def listen(self, address: Address | None, admission: Admission) -> Address | None:
         if self._listener is None:
-            self._listener = Listener(self._local, gate, self._widening.attach)
+            self._listener = Listener(self._local, admission, self._multi_connection.attach)
         return self._listener.bind(address)
 
     def dial(self, dials: list[Dial]) -> None:
@@ -66,7 +66,7 @@ class Sockets:
         self._diallers += [Dialler(self._local, dial) for dial in dials if dial not in kept]
 
     def send(self, link: int, frames: Frames) -> None:
-        self._widening.send(link, frames)
+        self._multi_connection.send(link, frames)
 
     def close(self, link: int, is_mismatched: bool = False) -> None:
         """A peer of another link version gets no new link for a while, whichever end dials."""
@@ -74,10 +74,10 @@ class Sockets:
             for end in self._ends():
                 if end.owns(link):
                     end.postpone(link, self._local.clock.now_s + versions.RETRY_S)
-        self._widening.close(link)
+        self._multi_connection.close(link)
 
     def tick(self) -> None:
-        self._widening.tick()
+        self._multi_connection.tick()
         for end in self._ends():
             end.tick()
 
@@ -103,7 +103,11 @@ class Sockets:
 
     def _ends(self) -> list[Listener | Dialler]:
         ends: list[Listener | Dialler] = [self._listener] if self._listener else []
-        return [*ends, *self._diallers, *(extra for extra, _ in self._widening.diallers.values())]
+        return [
+            *ends,
+            *self._diallers,
+            *(extra for extra, _ in self._multi_connection.diallers.values()),
+        ]
 
     def _dialler_of(self, connection: int) -> Dialler | None:
         return next((dialler for dialler in self._diallers if dialler.owns(connection)), None)

@@ -15,7 +15,7 @@ OUTSTANDING_LIMIT = 40 << 20  # No honest peer is so far ahead of what we have r
 class Window:
     def __init__(self) -> None:
         self._size = 48 << 10
-        self._in_flight = self._unasked = 0
+        self._in_flight = self._since_ack_request = 0
         self._best_round_trip_s = float("inf")
 
     def is_open(self) -> bool:
@@ -27,10 +27,10 @@ class Window:
     def sent(self, size: int) -> bool:
         """Returns whether to ask for an acknowledgement: a few for each window are enough."""
         self._in_flight += size
-        self._unasked += size
-        if self._unasked < self._size // 4 and self.is_open():
+        self._since_ack_request += size
+        if self._since_ack_request < self._size // 4 and self.is_open():
             return False
-        self._unasked = 0
+        self._since_ack_request = 0
         return True
 
     def acknowledged(self, size: int, round_trip_s: float) -> None:

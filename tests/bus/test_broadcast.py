@@ -58,8 +58,8 @@ class Member:
             case broadcast.Append(batches):
                 self.log += batches
                 self.bus.appended()
-            case broadcast.Fetch(link, chain, after):
-                self.bus.fetched(
+            case broadcast.ReadBatches(link, chain, after):
+                self.bus.batches_read(
                     link, chain, [b for b in self.log if b.chain == chain and b.end > after]
                 )
             case broadcast.Tell(link, message) if link in self.links:

@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import buffers, wire
+from bus import wire
 from bus.clock import Clock
 from bus.link import messages, session
 from bus.link.messages import Ack, Chunk, Hello, Taken
-from bus.link.room import LINK_BYTES, Room
+from bus.link.receive_credit import LINK_BYTES, ReceiveBudget
 from bus.link.session import ControlArrived, Down, Neighbour, PacketArrived, Session, Transmit
 
 
 class End:
     def __init__(self, name, peer, clock, neighbour=None):
-        self.actions, self.neighbour = [], neighbour or Neighbour(peer, clock, Room())
+        self.actions, self.neighbour = [], neighbour or Neighbour(peer, clock, ReceiveBudget())
         self.session = Session(
             1, name=name, peer=self.neighbour, clock=clock, emit=self.actions.append
         )
@@ -62,7 +62,7 @@ def test_a_control_message_overtakes_a_packet_under_way():
     assert kinds.index(ControlArrived) < kinds.index(PacketArrived)
 
 
-def test_a_peer_that_takes_nothing_is_sent_no_more_than_its_room():
+def test_a_peer_that_takes_nothing_is_sent_no_more_than_its_budget():
     a, b = linked()
     packet = memoryview(bytes(8 << 20))
     while a.session.wants_packet(len(packet), 5):
@@ -118,14 +118,6 @@ def test_what_is_left_over_from_an_ended_session_is_turned_away_and_not_logged()
     a.session.send_control(b"late")
     a.pass_to(again)
     assert [down.reason for down in again.of(Down)] == [""] and not again.of(ControlArrived)
-
-
-def test_a_buffer_is_not_used_again_while_any_view_of_it_lives():
-    view = buffers.take(100)[10:20]
-    view[:] = b"0123456789"
-    for other in [buffers.take(100) for _ in range(20)]:
-        other[:] = bytes(100)
-    assert view == b"0123456789"
 
 
 def test_answers_do_not_pile_up_for_a_peer_that_reads_none():

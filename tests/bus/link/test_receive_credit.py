@@ -5,9 +5,9 @@ import pytest
 from bus import wire
 from bus.clock import Clock
 from bus.link import session
-from bus.link.messages import CONTROL, Chunk, Want
-from bus.link.room import LINK_BYTES, NODE_BYTES, SMALL_BYTES, Credit, Room
-from bus.link.session import Down, Moved, Neighbour, PacketArrived, Transmit
+from bus.link.messages import CONTROL, Chunk, CreditRequest
+from bus.link.receive_credit import LINK_BYTES, NODE_BYTES, SMALL_BYTES, ReceiveBudget, SenderCredit
+from bus.link.session import Down, LinkProgress, Neighbour, PacketArrived, Transmit
 from tests.bus.link.test_session import End, exchange
 
 PACKET = memoryview(bytes(1 << 20))
@@ -23,11 +23,11 @@ def no_copying(monkeypatch):
 
 class Hub:
     def __init__(self):
-        self.clock, self.room, self.links = Clock(), Room(), []
+        self.clock, self.budget, self.links = Clock(), ReceiveBudget(), []
 
     def link(self, name=None):
         name = name or f"sender{len(self.links)}"
-        near = End("hub", name, self.clock, Neighbour(name, self.clock, self.room))
+        near = End("hub", name, self.clock, Neighbour(name, self.clock, self.budget))
         far = End(name, "hub", self.clock)
         exchange(far, near)
         self.links.append((far, near))
@@ -58,7 +58,7 @@ class Hub:
                 exchange(far, near)
 
 
-def test_many_senders_hold_no_more_than_the_nodes_room_and_each_gets_a_turn():
+def test_many_senders_hold_no_more_than_the_nodes_budget_and_each_gets_a_turn():
     hub, served = Hub(), []
     for _ in range(40):
         hub.link()
@@ -102,11 +102,11 @@ def test_a_sender_in_line_sees_progress_only_while_the_line_moves():
     hub.fill()
     far, _ = hub.links[-1]
     hub.wait(2)
-    assert far.of(Moved)
+    assert far.of(LinkProgress)
     hub.wait(session.SILENCE_S)
     far.actions.clear()
     hub.wait(5)
-    assert not far.of(Moved) and not any(near.of(Down) for _, near in hub.links)
+    assert not far.of(LinkProgress) and not any(near.of(Down) for _, near in hub.links)
 
 
 def test_packets_that_wait_for_another_link_keep_nobody_out():
@@ -129,11 +129,11 @@ def test_credit_that_is_not_used_is_given_back():
     assert len(hub.held()) == LINK_BYTES // FULL
 
 
-def sit_on_room(hub, names, begins, seconds):
-    """Each holds a packet's room and sends only events, while `site` has a packet to send."""
+def sit_on_credit(hub, names, begins, seconds):
+    """Each holds a packet's credit and sends only events, while `site` has a packet to send."""
     stallers = [hub.link(name)[1] for name in names]
     for near in stallers:
-        near.session.on_frames([wire.encode(Want(FULL, 0))])
+        near.session.on_frames([wire.encode(CreditRequest(FULL, 0))])
         if begins:
             near.session.on_frames([wire.encode(Chunk(5, FULL, 0, False, 1)), b"x"])
     far, near = hub.link("site")
@@ -148,56 +148,60 @@ def sit_on_room(hub, names, begins, seconds):
 
 
 @pytest.mark.parametrize("begins", [True, False])
-def test_peers_that_sit_on_room_keep_nobody_out(begins):
-    near, _ = sit_on_room(Hub(), [None] * 23, begins, 12)
+def test_peers_that_sit_on_credit_keep_nobody_out(begins):
+    near, _ = sit_on_credit(Hub(), [None] * 23, begins, 12)
     assert near.of(PacketArrived)
 
 
 @pytest.mark.parametrize("begins", [True, False])
-def test_links_that_sit_on_their_peers_room_are_cut_once_another_waits(begins):
-    near, stallers = sit_on_room(Hub(), ["site"] * 12, begins, int(session.SILENCE_S) + 2)
+def test_links_that_sit_on_their_peers_budget_are_cut_once_another_waits(begins):
+    near, stallers = sit_on_credit(Hub(), ["site"] * 12, begins, int(session.SILENCE_S) + 2)
     assert near.of(PacketArrived) and "went unused" in stallers[0].of(Down)[0].reason
 
 
 class Stream:
-    """A sender that always has another packet, played straight to the room."""
+    """A sender that always has another packet, played straight to the budget."""
 
-    def __init__(self, room, name, clock):
-        self.credit = Credit(clock, lambda want: room.on_want(self.share, want))
-        self.room, self.share, self.clock = room, room.join(name, self.credit.lent), clock
+    def __init__(self, budget, name, clock):
+        self.credit = SenderCredit(clock, lambda request: budget.on_request(self.account, request))
+        self.budget, self.account, self.clock = (
+            budget,
+            budget.join(name, self.credit.on_grant),
+            clock,
+        )
         self.left = self.sent = 0
 
-    def send(self, budget, is_taken):
-        room, share = self.room, self.share
+    def send(self, allowed, is_taken):
+        budget, account = self.budget, self.account
         self.credit.repay_if_idle()
-        while budget:
+        while allowed:
             if not self.left:
                 if not self.credit.covers(FULL):
                     return
                 self.credit.spend(FULL)
-                assert room.begin(share, FULL)
+                assert budget.begin(account, FULL)
                 self.left = FULL
-            step = min(budget, self.left)
-            budget, self.left, self.sent = budget - step, self.left - step, self.sent + step
-            share.moved, self.credit.used_at_s = share.moved + step, self.clock.now_s
+            step = min(allowed, self.left)
+            allowed, self.left, self.sent = allowed - step, self.left - step, self.sent + step
+            account.moved, self.credit.used_at_s = account.moved + step, self.clock.now_s
             if not self.left:
-                room.finish(share, FULL)
+                budget.finish(account, FULL)
                 if is_taken:
-                    room.take(share, FULL, False)
+                    budget.take(account, FULL, False)
 
 
 def stream(rates, node_rate=1e12, is_taken=True, seconds=120):
     """Returns the share of its rate that each got in the second half, and the most memory held."""
-    room, clock, most = Room(), Clock(), 0
-    streams = [Stream(room, f"s{number}", clock) for number in range(len(rates))]
+    budget, clock, most = ReceiveBudget(), Clock(), 0
+    streams = [Stream(budget, f"s{number}", clock) for number in range(len(rates))]
     for tick in range(4 * seconds):
         clock.now_s = tick / 4
-        room.review(clock.now_s)
+        budget.review(clock.now_s)
         fair = node_rate / max(1, sum(bool(each.left) for each in streams))
         for each, rate in zip(streams, rates, strict=True):
             each.sent *= tick != 2 * seconds
             each.send(int(min(rate, fair) / 4), is_taken)
-        most = max(most, sum(each.share.held for each in streams))
+        most = max(most, sum(each.account.held for each in streams))
     return [2 * each.sent / seconds / rate for each, rate in zip(streams, rates, strict=True)], most
 
 
@@ -207,16 +211,16 @@ def test_slow_links_hold_back_neither_a_fast_one_nor_each_other(slow):
     assert min(got) > 0.95 and most <= NODE_BYTES + len(slow) * FULL
 
 
-@pytest.mark.parametrize(("node_rate", "rooms"), [(300e6, 1), (60e6, 1), (30e6, 3), (10e6, 3)])
-def test_fast_links_do_not_all_pass_for_slow_at_a_node_that_is_the_bottleneck(node_rate, rooms):
-    assert stream([100e6] * 200, node_rate)[1] <= rooms * NODE_BYTES
+@pytest.mark.parametrize(("node_rate", "budgets"), [(300e6, 1), (60e6, 1), (30e6, 3), (10e6, 3)])
+def test_fast_links_do_not_all_pass_for_slow_at_a_node_that_is_the_bottleneck(node_rate, budgets):
+    assert stream([100e6] * 200, node_rate)[1] <= budgets * NODE_BYTES
 
 
 def test_slow_links_stop_when_their_packets_are_not_taken():
     assert stream([1e6] * 30, is_taken=False)[1] <= NODE_BYTES + 2 * 30 * FULL
 
 
-def test_one_peer_cannot_take_all_the_room_by_opening_links():
+def test_one_peer_cannot_take_all_the_budget_by_opening_links():
     hub = Hub()
     for _ in range(12):
         hub.push(*hub.link("greedy"))
@@ -229,8 +233,8 @@ def test_one_peer_cannot_take_all_the_room_by_opening_links():
     ("frames", "cause"),
     [
         ([wire.encode(Chunk(5, SMALL_BYTES + 1, 0, True, 1)), b"x"], "no room granted"),
-        ([wire.encode(Want(0, 1))], "never lent"),
-        ([wire.encode(Want(65 << 20, 0))], "malformed"),
+        ([wire.encode(CreditRequest(0, 1))], "never lent"),
+        ([wire.encode(CreditRequest(65 << 20, 0))], "malformed"),
     ],
 )
 def test_a_peer_that_oversteps_its_credit_loses_its_link(frames, cause):
@@ -245,7 +249,7 @@ def test_what_is_kept_of_cut_packets_is_bounded_and_the_idle_go_first(pause_s, k
     for number in [*range(2, 22), 1]:
         hub.clock.now_s += pause_s * (number == 1)
         _, near = hub.link()
-        near.session.on_frames([wire.encode(Want(FULL, 0))])
+        near.session.on_frames([wire.encode(CreditRequest(FULL, 0))])
         near.session.on_frames([wire.encode(Chunk(5, FULL, 0, False, 1, b"p")), bytes(number)])
         near.session.end("cut")
     neighbours = [near.neighbour for _, near in hub.links]

@@ -10,15 +10,15 @@ import zmq
 
 from bus import keys, wire
 from bus.clock import Clock
-from bus.link import connections, widening
+from bus.link import connections, multi_connection
 from bus.link.address import Address
 from bus.link.dialler import Dial
-from bus.link.messages import MARK, Attach, Bye, Slice, Widen
+from bus.link.messages import MARK, Attach, Bye, ExtrasRequest, Slice
+from bus.link.multi_connection import LINK_EXTRAS
 from bus.link.rates import Timetable
-from bus.link.room import Room
+from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Down, Neighbour, PacketArrived, Session, Transmit, Up
 from bus.link.sockets import Sockets
-from bus.link.widening import LINK_EXTRAS
 
 KEYS = {name: keys.SecretKey(name.encode().ljust(32)) for name in ("hub", "a", "b")}
 PACKET = memoryview(random.randbytes(4 << 20))
@@ -30,7 +30,7 @@ class End:
         self.sockets = Sockets(
             name=name, key=KEYS[name], clock=self.clock, handler=self, tcp_info=network
         )
-        self.neighbours = {peer: Neighbour(peer, self.clock, Room()) for peer in KEYS}
+        self.neighbours = {peer: Neighbour(peer, self.clock, ReceiveBudget()) for peer in KEYS}
         self.sessions, self.up, self.actions = {}, {}, deque()
         self.reasons, self.packets = [], 0
 
@@ -76,7 +76,7 @@ class End:
         self.neighbours["hub"].throttle.timetable = Timetable(((0, rate),))
 
     def links(self):
-        return set(self.sockets._widening._links.values())
+        return set(self.sockets._multi_connection._links.values())
 
     def extras(self):
         return sum(len(link.extras) for link in self.links())
@@ -118,7 +118,7 @@ class Network:
         for end in self.ends:
             end.turn()
 
-    def widened(self, name="a"):
+    def dial_with_extras(self, name="a"):
         self.send(end := self.dial(name), self.hub)
         self.until(lambda: end.extras() == LINK_EXTRAS == self.hub.extras())
         return end
@@ -144,12 +144,12 @@ def network():
 
 def bytes_given_to_extras(link):
     """Counts unacknowledged bytes too, as a packet can arrive before any acknowledgement does."""
-    strands = [link.bundle._strands[extra] for extra in link.extras]
-    return sum(strand.warmth + strand.in_flight for strand in strands)
+    loads = [link.striper._loads[extra] for extra in link.extras]
+    return sum(load.capacity + load.in_flight for load in loads)
 
 
 @pytest.mark.parametrize("is_pulled", [False, True])
-def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
+def test_a_long_fat_link_gains_connections_while_data_flows_either_way(network, is_pulled):
     hub, a = network.hub, network.dial("a")
     near, far = (hub, a) if is_pulled else (a, hub)
     for _ in range(2):
@@ -166,8 +166,10 @@ def test_a_long_fat_link_widens_while_data_flows_either_way(network, is_pulled):
     assert not a.reasons + hub.reasons
 
 
-@pytest.mark.parametrize(("round_trip_s", "widens"), [(0.6, True), (0.1, False)])
-def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, round_trip_s, widens):
+@pytest.mark.parametrize(("round_trip_s", "has_extras"), [(0.6, True), (0.1, False)])
+def test_a_steady_flow_gains_connections_by_its_bytes_a_round_trip(
+    network, round_trip_s, has_extras
+):
     network.round_trip_s = round_trip_s
     a = network.dial("a")
     a.limit(2 << 20)
@@ -176,7 +178,7 @@ def test_a_steady_flow_widens_by_its_bytes_a_round_trip(network, round_trip_s, w
     for part in range(1, 41):  # A twentieth of a second each.
         network.clock.now_s += 0.05
         network.until(lambda part=part: count.received_bytes >= part * 100_000)
-    assert any(link.granted for link in a.links()) == widens
+    assert any(link.granted for link in a.links()) == has_extras
 
 
 def test_a_short_link_stays_one_connection(network):
@@ -188,12 +190,12 @@ def test_a_short_link_stays_one_connection(network):
 
 
 def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
-    hub, a = network.hub, network.widened()
+    hub, a = network.hub, network.dial_with_extras()
     count, before = a.neighbours["hub"], a.neighbours["hub"].sent_bytes
     a.limit(4 << 20)
     a.up["hub"].send_packet(b"cut", PACKET, 5)
     network.until(lambda: count.sent_bytes - before > 1 << 20, step_s=0.01)
-    extra, _ = next(iter(a.sockets._widening.diallers.values()))
+    extra, _ = next(iter(a.sockets._multi_connection.diallers.values()))
     with connections.borrowed(extra._fd) as connection:
         connection.shutdown(2)
     network.until(lambda: a.reasons and hub.reasons)
@@ -210,7 +212,7 @@ def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
 
 
 def test_an_extra_needs_the_links_key_its_ticket_and_a_place(network):
-    hub, _ = network.hub, network.widened()
+    hub, _ = network.hub, network.dial_with_extras()
     network.dial("b")
     (link,) = (link for link in hub.links() if link.granted)
     attach = [MARK, wire.encode(Attach(link.ticket))]
@@ -223,18 +225,18 @@ def test_an_extra_needs_the_links_key_its_ticket_and_a_place(network):
 
 
 def test_extras_go_with_their_link_and_the_reason_is_heard(network):
-    hub, a = network.hub, network.widened()
+    hub, a = network.hub, network.dial_with_extras()
     hub.up["a"].send_packet(b"", PACKET, 5)
     hub.up["a"].close("its key is no longer known here")
     network.until(lambda: a.reasons)
     assert a.reasons == hub.reasons == ["its key is no longer known here"]
-    assert not hub.sockets._listener._connections and not a.sockets._widening.diallers
+    assert not hub.sockets._listener._connections and not a.sockets._multi_connection.diallers
 
 
 def test_all_links_together_have_a_bounded_number_of_extras(network, monkeypatch):
-    network.widened()
+    network.dial_with_extras()
     hub, b = network.hub, network.dial("b")
-    monkeypatch.setattr(widening, "NODE_EXTRAS", LINK_EXTRAS + 1)
+    monkeypatch.setattr(multi_connection, "NODE_EXTRAS", LINK_EXTRAS + 1)
     network.send(b, hub)
     network.until(lambda: b.extras() and hub.extras() > LINK_EXTRAS)
     assert [link.granted for link in b.links()] == [1]
@@ -257,16 +259,18 @@ def test_a_link_does_without_the_extras_that_it_has_no_descriptors_for(
     monkeypatch.setattr(zmq.Context, "socket", scarce)
     network.send(a, hub)
     (link,) = a.links()
-    network.until(lambda: link.ticket and not a.sockets._widening.diallers)
+    network.until(lambda: link.ticket and not a.sockets._multi_connection.diallers)
     network.send(a, hub)
     assert [socket.closed for socket in made] == [True] * sockets_left
     assert not a.extras() and not a.reasons
 
 
 def test_a_bad_message_ends_the_link_though_its_connection_was_just_given_up(network):
-    hub, _ = network.hub, network.widened()
+    hub, _ = network.hub, network.dial_with_extras()
     (link,) = hub.links()
-    extra, due = link.extras[0], link.bundle._due
-    for number, message in ((due + 1, b"junk"), (due, wire.encode(Widen(0)))):
-        hub.sockets._widening.received(extra, [MARK, wire.encode(Slice(number, MARK)), message])
+    extra, due = link.extras[0], link.striper._due
+    for number, message in ((due + 1, b"junk"), (due, wire.encode(ExtrasRequest(0)))):
+        hub.sockets._multi_connection.received(
+            extra, [MARK, wire.encode(Slice(number, MARK)), message]
+        )
     assert not hub.links()

@@ -16,20 +16,22 @@ REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its f
 _EVERY_S = 0.09  # Under the tick of whoever drives us.
 
 
-class Intake:
+class MessageSizeGuard:
     """Connections go by their descriptors, which stay libzmq's."""
 
     def __init__(self, tcp_info: TcpInfo) -> None:
         self._tcp_info = tcp_info
-        self._explained: dict[int, int] = {}  # The count when a message was last read.
+        self._received_at_last_message: dict[
+            int, int
+        ] = {}  # The count when a message was last read.
         self._heard: set[int] = set()
         self._check_at_s = 0.0
 
     def opened(self, fd: int) -> None:
-        self._explained[fd] = 0
+        self._received_at_last_message[fd] = 0
 
     def closed(self, fd: int) -> None:
-        self._explained.pop(fd, None)
+        self._received_at_last_message.pop(fd, None)
 
     def heard(self, fd: int) -> None:
         self._heard.add(fd)
@@ -38,7 +40,9 @@ class Intake:
         if now_s < self._check_at_s:
             return []
         self._check_at_s, heard, self._heard = now_s + _EVERY_S, self._heard, set()
-        cut = [fd for fd in self._explained if self._cut_if_overfull(fd, fd in heard)]
+        cut = [
+            fd for fd in self._received_at_last_message if self._cut_if_overfull(fd, fd in heard)
+        ]
         for fd in cut:
             self.closed(fd)
         return cut
@@ -49,8 +53,8 @@ class Intake:
         with suppress(OSError), borrowed(fd) as connection:
             count = self._tcp_info.bytes_received(connection)
             if was_heard:
-                self._explained[fd] = count
-            if count - self._explained[fd] > MESSAGE_LIMIT:
+                self._received_at_last_message[fd] = count
+            if count - self._received_at_last_message[fd] > MESSAGE_LIMIT:
                 connection.shutdown(socket.SHUT_RDWR)
                 return True
         return False

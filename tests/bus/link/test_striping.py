@@ -5,15 +5,15 @@ import pytest
 
 from bus import wire
 from bus.errors import BusError
-from bus.link.bundle import Bundle
-from bus.link.messages import CHUNK_BYTES, Got, Slice
+from bus.link.messages import CHUNK_BYTES, Slice, SliceAck
+from bus.link.striping import Striper
 
 
 class Path:
     def __init__(self, connections):
         self.out, self.back, self.arrived = defaultdict(deque), defaultdict(deque), []
-        self.near = Bundle(0, lambda n, frames: self.out[n].append(frames))
-        self.far = Bundle(0, lambda n, frames: self.back[n].append(frames))
+        self.near = Striper(0, lambda n, frames: self.out[n].append(frames))
+        self.far = Striper(0, lambda n, frames: self.back[n].append(frames))
         for connection in range(1, connections):
             self.near.add(connection)
 
@@ -22,7 +22,7 @@ class Path:
         wholes = self.far.on_slice(n, wire.decode(header, Slice), rest)
         self.arrived += [list(map(bytes, whole)) for whole in wholes]
         while self.back[n]:
-            self.near.on_got(n, wire.decode(self.back[n].popleft()[1], Got).size)
+            self.near.on_ack(n, wire.decode(self.back[n].popleft()[1], SliceAck).size)
 
     def waiting(self, n):
         return sum(len(frames[-1]) for frames in self.out[n])
@@ -63,7 +63,7 @@ def test_a_new_connection_and_a_stuck_one_are_given_little():
     ],
 )
 def test_slices_that_no_honest_peer_sends_are_refused(slices, size, cause):
-    bundle, data = Bundle(0, lambda *_: None), bytes(size)
+    striper, data = Striper(0, lambda *_: None), bytes(size)
     with pytest.raises(BusError, match=cause):
         for piece in slices:
-            list(bundle.on_slice(0, piece, [data]))
+            list(striper.on_slice(0, piece, [data]))

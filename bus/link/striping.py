@@ -9,42 +9,42 @@ from collections.abc import Callable, Iterator
 
 from bus import wire
 from bus.errors import BusError
-from bus.link.messages import CHUNK_BYTES, MARK, Frames, Got, Slice
+from bus.link.messages import CHUNK_BYTES, MARK, Frames, Slice, SliceAck
 from bus.link.window import OUTSTANDING_LIMIT
 
-_COLD_BYTES = 32 << 10  # A new connection brings this in two round trips.
-_WARM_BYTES = 2 << 20
+_FIRST_CAPACITY_BYTES = 32 << 10  # A new connection brings this in two round trips.
+_FULL_CAPACITY_BYTES = 2 << 20
 _EARLY_SLICES = 4096  # The largest window holds a quarter as many.
 
 
-class _Strand:
+class _ConnectionLoad:
     """A new one is given little at first, as TCP starts slowly and all wait for its slices."""
 
-    def __init__(self, warmth: int) -> None:
-        self.in_flight, self.warmth = 0, warmth
+    def __init__(self, capacity: int) -> None:
+        self.in_flight, self.capacity = 0, capacity
 
     def slice_bytes(self) -> int:
-        return max(self.warmth // 4, _COLD_BYTES)
+        return max(self.capacity // 4, _FIRST_CAPACITY_BYTES)
 
-    def load(self) -> float:
-        return self.in_flight / self.warmth
+    def fullness(self) -> float:
+        return self.in_flight / self.capacity
 
 
-class Bundle:
+class Striper:
     def __init__(self, first: int, transmit: Callable[[int, Frames], None]) -> None:
         self._first, self._transmit = first, transmit
-        self._strands = {first: _Strand(_WARM_BYTES)}
+        self._loads = {first: _ConnectionLoad(_FULL_CAPACITY_BYTES)}
         self._sent = self._due = 0
         self._early: dict[int, tuple[Slice, Frames]] = {}
         self._early_bytes = 0
         self._begun = bytearray()
 
     def add(self, connection: int) -> None:
-        self._strands[connection] = _Strand(_COLD_BYTES)
+        self._loads[connection] = _ConnectionLoad(_FIRST_CAPACITY_BYTES)
 
-    def narrow(self) -> None:
+    def use_first_only(self) -> None:
         """Send on the first connection alone. The others may still bring slices."""
-        self._strands = {self._first: self._strands[self._first]}
+        self._loads = {self._first: self._loads[self._first]}
 
     def send(self, frames: Frames) -> None:
         head, *rest = frames
@@ -53,23 +53,23 @@ class Bundle:
             return
         data = memoryview(rest[0])
         while True:
-            connection, strand = min(self._strands.items(), key=lambda item: item[1].load())
-            size = strand.slice_bytes() if len(self._strands) > 1 else len(data)
+            connection, load = min(self._loads.items(), key=lambda item: item[1].fullness())
+            size = load.slice_bytes() if len(self._loads) > 1 else len(data)
             if len(data) <= size * 3 // 2:
-                strand.in_flight += len(data)
+                load.in_flight += len(data)
                 self._send_slice(connection, bytes(head), data)
                 return
-            strand.in_flight += size
+            load.in_flight += size
             self._send_slice(connection, None, data[:size])
             data = data[size:]
 
-    def on_got(self, connection: int, size: int) -> None:
-        if (strand := self._strands.get(connection)) is None:
+    def on_ack(self, connection: int, size: int) -> None:
+        if (load := self._loads.get(connection)) is None:
             return
-        if size > strand.in_flight:
+        if size > load.in_flight:
             raise BusError("slices were acknowledged that were never sent")
-        strand.in_flight -= size
-        strand.warmth = min(strand.warmth + size, _WARM_BYTES)
+        load.in_flight -= size
+        load.capacity = min(load.capacity + size, _FULL_CAPACITY_BYTES)
 
     def on_slice(self, connection: int, piece: Slice, rest: Frames) -> Iterator[Frames]:
         """Yields the messages that are now whole, and whose turn has come."""
@@ -81,7 +81,7 @@ class Bundle:
             limit = f"{OUTSTANDING_LIMIT >> 20} MiB, or {_EARLY_SLICES} of them"
             raise BusError(f"slices that came early are past the limit of {limit}")
         if rest:
-            self._transmit(connection, [MARK, wire.encode(Got(len(rest[0])))])
+            self._transmit(connection, [MARK, wire.encode(SliceAck(len(rest[0])))])
         while self._due in self._early:
             piece, rest = self._early.pop(self._due)
             self._due += 1

@@ -1,7 +1,7 @@
 """Give a link more connections while one is too few, whichever way its data flows.
 
 The kernel's buffers hold a connection to about 4 MiB a round trip, and one thread encrypts it. So
-the end that dialled asks for more, the other grants what it can spare, and both make a `Bundle` of
+the end that dialled asks for more, the other grants what it can spare, and both make a `Striper` of
 them. This stands between the sockets and the node, which sees only a link's first connection.
 """
 
@@ -12,22 +12,36 @@ from contextlib import suppress
 from bus import wire
 from bus.clock import Clock
 from bus.errors import BusError
-from bus.link.bundle import Bundle
-from bus.link.connections import Handler
+from bus.link.connections import LinkHandler
 from bus.link.dialler import Dialler
-from bus.link.messages import MARK, Attach, Bye, Frames, Got, Granted, Message, Slice, Widen
+from bus.link.messages import (
+    MARK,
+    Attach,
+    Bye,
+    ExtrasGrant,
+    ExtrasRequest,
+    Frames,
+    Message,
+    Slice,
+    SliceAck,
+)
+from bus.link.striping import Striper
 
 LINK_EXTRAS = 11
 NODE_EXTRAS = 44
-_FAT_BYTES = 512 << 10  # A round trip. At this, the extras are up about when they are needed.
+_MANY_IN_FLIGHT_BYTES = (
+    512 << 10
+)  # A round trip. At this, the extras are up about when they are needed.
 _FAST_BYTES_PER_S = 500 << 20  # Half of what one thread encrypts.
 _REVIEW_S = 0.05
-_CALM_S = 10.0  # Extras have no heartbeat, so they must go before a firewall forgets them.
+_EXTRAS_IDLE_S = 10.0  # Extras have no heartbeat, so they must go before a firewall forgets them.
 
 
 class _Link:
-    def __init__(self, number: int, bundle: Bundle, dialler: Dialler | None, now_s: float) -> None:
-        self.number, self.bundle, self.dialler = number, bundle, dialler
+    def __init__(
+        self, number: int, striper: Striper, dialler: Dialler | None, now_s: float
+    ) -> None:
+        self.number, self.striper, self.dialler = number, striper, dialler
         self.is_sliced = self.is_asking = False
         self.granted, self.ticket = 0, b""
         self.extras: list[int] = []
@@ -35,13 +49,13 @@ class _Link:
         self.settled_until_s = 0.0
 
 
-class Widening:
-    """A connection's `Handler`. What concerns whole links goes on to `node`."""
+class MultiConnection:
+    """A connection's `LinkHandler`. What concerns whole links goes on to `node`."""
 
     def __init__(
         self,
         *,
-        node: Handler,
+        node: LinkHandler,
         threads: int,
         clock: Clock,
         send: Callable[[int, Frames], bool],
@@ -62,7 +76,7 @@ class Widening:
         link.moved += len(frames[-1])
         # A goodbye cannot wait for its turn: the other connections are about to close.
         if link.is_sliced and not isinstance(wire.decode(frames[0], Message), Bye):
-            link.bundle.send(frames)
+            link.striper.send(frames)
         else:
             self._transmit(number, frames)
 
@@ -95,8 +109,8 @@ class Widening:
             self._add(whole, link)
             self._transmit(link, [MARK, wire.encode(Attach(whole.ticket))])
         else:
-            bundle = Bundle(link, self._transmit)
-            self._links[link] = _Link(link, bundle, self._dialler_of(link), self._clock.now_s)
+            striper = Striper(link, self._transmit)
+            self._links[link] = _Link(link, striper, self._dialler_of(link), self._clock.now_s)
             self._node.connected(link, peer)
 
     def received(self, link: int, frames: Frames) -> None:
@@ -128,19 +142,19 @@ class Widening:
             self.disconnected(connection, "the connection was lost")
 
     def _on_marked(self, link: _Link, connection: int, frames: Frames) -> None:
-        message = wire.decode(frames[1], Slice | Got)
-        if isinstance(message, Got):
-            link.bundle.on_got(connection, message.size)
+        message = wire.decode(frames[1], Slice | SliceAck)
+        if isinstance(message, SliceAck):
+            link.striper.on_ack(connection, message.size)
             return
-        for whole in link.bundle.on_slice(connection, message, frames[2:]):
+        for whole in link.striper.on_slice(connection, message, frames[2:]):
             if link.number not in self._links:
                 return
             if whole[0] != MARK:
                 self._node.received(link.number, whole)
             elif link.dialler:
-                self._on_granted(link, link.dialler, wire.decode(whole[-1], Granted))
+                self._on_grant(link, link.dialler, wire.decode(whole[-1], ExtrasGrant))
             else:
-                self._on_widen(link, wire.decode(whole[-1], Widen).extras)
+                self._on_request(link, wire.decode(whole[-1], ExtrasRequest).extras)
 
     def _review(self, link: _Link, dialler: Dialler) -> None:
         now_s = self._clock.now_s
@@ -150,34 +164,34 @@ class Widening:
             return
         rate, link.moved, link.counted_from_s = link.moved / elapsed_s, 0, now_s
         wanted = self._threads - 1 if rate >= _FAST_BYTES_PER_S else 0
-        if rate * round_trip_s >= _FAT_BYTES:
+        if rate * round_trip_s >= _MANY_IN_FLIGHT_BYTES:
             wanted = LINK_EXTRAS
         if wanted and link.granted:
-            link.settled_until_s = now_s + _CALM_S
+            link.settled_until_s = now_s + _EXTRAS_IDLE_S
         if link.is_asking or now_s < link.settled_until_s:
             return
         if link.granted:
-            link.bundle.narrow()
+            link.striper.use_first_only()
             self._ask(link, 0)
         elif wanted := min(wanted, self._spare()):
             self._ask(link, wanted)
 
     def _ask(self, link: _Link, extras: int) -> None:
         link.is_asking, link.granted = True, extras
-        self._say(link, Widen(extras))
+        self._say(link, ExtrasRequest(extras))
 
-    def _on_widen(self, link: _Link, extras: int) -> None:
+    def _on_request(self, link: _Link, extras: int) -> None:
         """It came in its turn, so the earlier extras have brought all that they will."""
         self._drop_extras(link)
         link.granted, link.ticket = min(extras, self._spare()), os.urandom(16)
-        self._say(link, Granted(link.granted, link.ticket))
+        self._say(link, ExtrasGrant(link.granted, link.ticket))
 
-    def _on_granted(self, link: _Link, dialler: Dialler, granted: Granted) -> None:
+    def _on_grant(self, link: _Link, dialler: Dialler, granted: ExtrasGrant) -> None:
         if not link.is_asking or granted.extras > link.granted:
             raise BusError("connections were granted that were never asked for")
         self._drop_extras(link)
         link.is_asking, link.granted, link.ticket = False, granted.extras, granted.ticket
-        link.settled_until_s = self._clock.now_s + _CALM_S
+        link.settled_until_s = self._clock.now_s + _EXTRAS_IDLE_S
         for nth in range(link.granted):
             name = f"+{link.number}.{nth}"
             self.diallers[name] = dialler.another(name), link
@@ -187,18 +201,18 @@ class Widening:
         left = NODE_EXTRAS - sum(link.granted for link in set(self._links.values()))
         return min(LINK_EXTRAS, (left + 1) // 2)
 
-    def _say(self, link: _Link, message: Widen | Granted) -> None:
+    def _say(self, link: _Link, message: ExtrasRequest | ExtrasGrant) -> None:
         link.is_sliced = True
-        link.bundle.send([MARK, wire.encode(message)])
+        link.striper.send([MARK, wire.encode(message)])
 
     def _add(self, link: _Link, connection: int) -> None:
         self._links[connection] = link
         link.extras.append(connection)
         if not link.is_asking:
-            link.bundle.add(connection)
+            link.striper.add(connection)
 
     def _drop_extras(self, link: _Link) -> None:
-        link.bundle.narrow()
+        link.striper.use_first_only()
         for connection in link.extras:
             del self._links[connection]
             self._close(connection)
