@@ -4,12 +4,15 @@ Neighbours tell each other how far they hold each chain, and send what the other
 wrote it. Nothing is sent or acknowledged before it is synced here. This core does no I/O: it asks
 for the log to be written and read, and is told when that is done.
 
-A reader takes any later stream of a chain, and may thus miss some. So each stream opens with its
-author's preface. An author that finds a neighbour ahead of it on its own chain is overtaken: it has
-lost its log, or a copy of it is running. It goes on in a stream above that, so as to be heard.
+A reader accepts any later stream of a chain, so it may miss whole streams. Each stream therefore
+opens with a preface, in which its author repeats what a reader must know.
 
-A node whose own copy of a stream is damaged asks a neighbour for that part again. The copy is only
-handed to whoever asked for it: its events are not heard a second time.
+An author is "overtaken" if a neighbour holds more of the author's own chain than the author does.
+Either it has lost its log, or a copy of it is running. Readers would ignore its next events as old,
+so it opens a stream with a higher id.
+
+A node whose own copy of a stream is damaged asks a neighbour for that part again. The answer goes
+only to the caller that asked, so its events are not acted on a second time.
 """
 
 from collections import Counter, deque
@@ -29,19 +32,24 @@ from bus.names import Ids
 from bus.streams import Batch, Chain, Position, Topic
 
 BATCH_BYTES = 1 << 20
-STREAM_BYTES = 4 << 20  # Keeps log files small.
-_LINE_BYTES = CONTROL_LIMIT - (128 << 10)  # Leaves room for the longest seal.
+STREAM_BYTES = 4 << 20  # A stream ends at about this size, which keeps log files small.
+_LINE_BYTES = CONTROL_LIMIT - (128 << 10)  # The longest seal must fit in the same message.
 _UNACKNOWLEDGED_BYTES = 8 << 20
 _RETRY_S = 1.0
 _GATHER_S = 0.05
-# Before going on after each overtaking, so that two copies of a node do not flood the log.
+# The wait before an overtaken author opens a new stream. Without it, two copies of a node would
+# flood the log by overtaking each other.
 _AFTER_OVERTAKING = Backoff(first_s=1.0, longest_s=3600.0, factor=4)
-_LOST_TOPICS = 256  # That we take up on a neighbour's word alone, which could name any number.
+# The most topics in which we open a stream only because a neighbour says that we once wrote there.
+# A neighbour could name any number of them.
+_LOST_TOPICS = 256
 
 
 class AudiencePolicy(Protocol):
+    """Decides which neighbours are sent a chain, and whose batches are believed."""
+
     def reaches(self, chain: Chain, node: str) -> bool:
-        """Whether that neighbour is to be told the chain."""
+        """Whether the chain is to be sent to that neighbour."""
 
     def admits(self, batch: Batch, neighbour: str) -> bool:
         """Whether to believe a batch from that neighbour. May raise BusError to cut the link."""
@@ -56,26 +64,34 @@ class StreamSpan(Struct, array_like=True):
 
 
 class Have(Struct, tag="have", omit_defaults=True):
+    """The message that says how far a node holds each chain. It greets, and it acknowledges."""
+
     positions: list[tuple[Chain, Position]]
-    trouble: str = ""  # Why this node cannot write its log. No event could say that.
-    damaged: StreamSpan | None = None  # A part that this node has lost. The answer is a `Copy`.
+    trouble: str = ""  # Why the sender cannot write its log. An event would need that log.
+    damaged: StreamSpan | None = None  # A part that the sender has lost, and wants a `Copy` of.
 
 
 class Events(Struct, tag="events"):
+    """The message that carries sealed batches."""
+
     text: bytes
 
 
 class Copy(Struct, tag="copy"):
+    """The message that answers `Have.damaged`."""
+
     text: bytes  # The first batches of the span, or nothing if this node cannot give them.
 
 
 class Tell(Struct):
+    """Send this control message over the link."""
+
     link: int
     message: bytes
 
 
 class Append(Struct):
-    """Write and sync these, then call `appended` or `append_failed`."""
+    """Write and sync these batches, then call `appended` or `append_failed`."""
 
     batches: list[Batch]
     is_retry: bool = False
@@ -97,7 +113,7 @@ class ReadSpan(Struct):
 
 
 class Copied(Struct):
-    """A neighbour's answer to `ask_for_copy`. Nobody has checked whose keys signed it."""
+    """A neighbour's answer to `ask_for_copy`. The caller must check whose keys signed it."""
 
     link: int
     node: str
@@ -111,12 +127,14 @@ class Heard(Struct):
 
 
 class Troubled(Struct):
+    """That node, which may be this one, cannot write its log."""
+
     node: str
     reason: str
 
 
 class Overtaken(Struct):
-    """Some of what we wrote on the topic may never be heard. What we post from now on will be."""
+    """Readers may have ignored some of our events on the topic. They will accept later ones."""
 
     topic: Topic
     times: int
@@ -126,6 +144,8 @@ Action = Tell | Append | ReadBatches | ReadSpan | Copied | Heard | Troubled | Ov
 
 
 class _LinkState:
+    """What the neighbour on one link holds, and what has been sent to it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.greeted = False
@@ -139,6 +159,8 @@ class _LinkState:
 
 
 class Broadcast:
+    """Owns this node's position in each chain, and decides what to log and what to send."""
+
     def __init__(
         self,
         *,
@@ -175,11 +197,11 @@ class Broadcast:
         self._posted.setdefault(topic, []).append(lines)
 
     def end_stream(self, topic: Topic) -> None:
-        """What is posted next opens a new one."""
+        """Make the next event on the topic open a new stream."""
         self._own_streams.pop(Chain(topic, self._name), None)
 
     def when_synced(self, then: Callable[[], None]) -> None:
-        """Call back once all that was posted or heard so far is on our disk."""
+        """Call back once every event that was posted or heard so far is on our disk."""
         if self._posted or self._unwritten:
             self._await_next.append(then)
         elif self._writing:
@@ -191,7 +213,7 @@ class Broadcast:
         return not (self._posted or self._unwritten or self._writing)
 
     def is_current(self, link: int) -> bool:
-        """Whether all that the neighbour should hold has been put on this link."""
+        """Whether every event that the neighbour should hold has been put on this link."""
         neighbour = self._neighbours.get(link)
         return neighbour is not None and neighbour.greeted and not neighbour.lacks
 
@@ -207,9 +229,10 @@ class Broadcast:
         self._find_lacks(self._neighbours[link])
 
     def reconsider(self) -> None:
-        """The policy has changed."""
+        """Work out again what each neighbour lacks. Call this when the policy has changed."""
         for link, neighbour in self._neighbours.items():
-            # A wiped node learns only from a topic's events who has a part in it.
+            # A node that lost its log learns a topic's audience only from the topic's events, so it
+            # may only now be able to tell that it is overtaken.
             self._notice_overtaking(neighbour, neighbour.sent)
             self._find_lacks(neighbour)
             self._catch_up(link, neighbour)
@@ -239,7 +262,7 @@ class Broadcast:
         return [b for b in self._writing + self._unwritten if b.chain.author != self._name]
 
     def ask_for_copy(self, link: int, chain: Chain, start: Position, end_offset: int) -> bool:
-        """Returns False if that neighbour may not know of the chain, and so was not asked."""
+        """Returns False, without asking, if the policy keeps the chain from that neighbour."""
         neighbour = self._neighbours.get(link)
         if neighbour is None or not self._policy.reaches(chain, neighbour.name):
             return False
@@ -252,9 +275,9 @@ class Broadcast:
             self._emit(Tell(link, wire.encode(Copy(b"".join(batch.text for batch in found)))))
 
     def flush(self, is_busy: bool = False) -> None:
-        """Start the next write. What gathers during one write shares the sync of the next.
+        """Start the next write. Events that come during one write share the sync of the next.
 
-        While links are busy with packets anyway, more is left to gather.
+        While links are busy with packets, writes are spaced out, so that there are fewer syncs.
         """
         if self._retry_at_s is not None and self._clock.now_s >= self._retry_at_s:
             self._retry_at_s = None
@@ -268,7 +291,7 @@ class Broadcast:
                 del self._new_stream_at_s[topic]
                 self.end_stream(topic)
                 self._emit(Overtaken(topic, self._overtakings[topic]))
-            return  # So that what is posted in answer shares the write.
+            return  # Events that are posted in answer to `Overtaken` then share the next write.
         if self.is_synced():
             return
         self._wrote_at_s = self._clock.now_s
@@ -288,7 +311,7 @@ class Broadcast:
                 self._emit(Heard(batch))
             for link, neighbour in self._neighbours.items():
                 if self._is_for(batch.chain, neighbour):
-                    self._offer(link, neighbour, batch, before)
+                    self._offer(link, neighbour, batch, before=before)
         foreign = dict.fromkeys(b.chain for b in written if b.chain.author != self._name)
         for link, neighbour in self._neighbours.items():
             if chains := [c for c in foreign if self._policy.reaches(c, neighbour.name)]:
@@ -313,21 +336,26 @@ class Broadcast:
         for batch in found:
             if batch.end <= self._synced[chain]:
                 self._send(link, neighbour, batch)
-        if not found:  # The rest is pruned or damaged, so the neighbour must do without.
+        if not found:  # The rest of the chain is pruned or damaged here, so stop offering it.
             neighbour.lacks.pop(chain, None)
             if chain.author == self._name:
                 self.end_stream(chain.topic)
         self._catch_up(link, neighbour)
 
     def _seal(self, chain: Chain, lines: bytes) -> None:
-        """A stream opens only here, where all that went before has been `Heard`."""
+        """Sign our new lines as batches.
+
+        A stream opens only here, because every earlier batch has been `Heard` by now, and the
+        preface is therefore up to date.
+        """
         start = self._accepted.get(chain, Position())
         if start.stream != self._own_streams.get(chain) or start.offset >= STREAM_BYTES:
             start = Position(self._ids.next())
             self._own_streams[chain] = start.stream
             lines = self._preface(chain.topic) + lines
         for part in _split_into_batches(lines):
-            batch = streams.seal(chain, start, part, timestamp(self._clock.utc_us), self._key)
+            time = timestamp(self._clock.utc_us)
+            batch = streams.seal(chain, start, part, time=time, key=self._key)
             self._accepted[chain] = start = batch.end
             self._unwritten.append(batch)
 
@@ -342,7 +370,8 @@ class Broadcast:
             else:
                 self.send_copy(link, [])
         held = dict(have.positions)
-        if not is_greeting:  # Only that may name chains that we lack, or they would never end.
+        # Only a greeting may name unknown chains, or a neighbour could make us store any number.
+        if not is_greeting:
             held = {c: at for c, at in held.items() if c in self._accepted or c in neighbour.sent}
         for chain, position in held.items():
             neighbour.sent[chain] = max(position, neighbour.sent.get(chain, position))
@@ -366,7 +395,8 @@ class Broadcast:
     def _on_batch(self, link: int, neighbour: _LinkState, batch: Batch) -> None:
         chain = batch.chain
         if not self._policy.admits(batch, neighbour.name):
-            self._emit(Tell(link, wire.encode(Have([(chain, batch.end)]))))  # So that it goes on.
+            # Acknowledge the batch although it is dropped, or the neighbour would stop sending.
+            self._emit(Tell(link, wire.encode(Have([(chain, batch.end)]))))
             return
         neighbour.sent[chain] = max(batch.end, neighbour.sent.get(chain, batch.end))
         held = self._accepted.get(chain, Position())
@@ -383,7 +413,7 @@ class Broadcast:
         self._emit(Heard(batch))
 
     def _find_lacks(self, neighbour: _LinkState) -> None:
-        """An origin's own events go first, since the others' answer them."""
+        """List the chains to offer. An origin's own go first, since the others answer them."""
         chains = [chain for chain in self._synced if self._is_for(chain, neighbour)]
         neighbour.lacks = dict.fromkeys(sorted(chains, key=lambda c: c.author != c.topic.origin))
 
@@ -391,7 +421,10 @@ class Broadcast:
         return chain.author != neighbour.name and self._policy.reaches(chain, neighbour.name)
 
     def _offer(self, link: int, neighbour: _LinkState, batch: Batch, before: Position) -> None:
-        """Send a fresh batch from memory, if the neighbour is ready for just that one."""
+        """Send a new batch from memory if it is the next that the neighbour needs.
+
+        Otherwise `_catch_up` reads it from the log later.
+        """
         sent = neighbour.sent.get(batch.chain, Position())
         if self._may_send(neighbour) and sent >= before and batch.follows(sent):
             self._send(link, neighbour, batch)
@@ -422,17 +455,20 @@ class Broadcast:
 
 
 def _greeting(have: Have) -> bytes:
-    """As much as one message holds. Of a chain left out, the neighbour sends what we have."""
+    """Encode as many positions as fit in one message.
+
+    The neighbour sends a chain that is left out from its start, which is wasteful but harmless.
+    """
     while len(message := wire.encode(have)) > CONTROL_LIMIT:
         have = Have(have.positions[: len(have.positions) * CONTROL_LIMIT // len(message) * 7 // 8])
     return message
 
 
 def _split_into_batches(lines: bytes) -> Iterator[bytes]:
-    """Whole lines, a batch at a time.
+    """Yield whole lines, one batch at a time.
 
-    A line that no message could carry is left out, or it would cut every link that tried, for good.
-    Only an answer that quotes absurd input is so long.
+    A line that is too long for any message is dropped, because it would end every link that tried
+    to carry it. Only an answer that quotes absurd input is so long.
     """
     begin = 0
     while begin < len(lines):

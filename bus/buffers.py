@@ -1,7 +1,7 @@
-"""Large buffers start on a page and are used again: touching fresh memory costs more than a copy.
+"""A pool of large, page-aligned buffers. Reuse matters because a page fault costs more than a copy.
 
-A buffer returns to the pool when the last view of it dies. So nobody can overwrite one that
-ZeroMQ or a worker still reads.
+A buffer returns to the pool only when the last view of it is freed. So nobody can overwrite one
+that ZeroMQ or a worker still reads.
 """
 
 import ctypes
@@ -11,12 +11,12 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-# Room for a usual packet and its writer's margins. Pages never touched cost nothing.
+# A pooled buffer holds a usual packet with its headers and padding. Untouched pages cost nothing.
 _POOLED_BYTES = 14 << 20
 _SMALL_BYTES = 3 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=14)
-_MADV_HUGEPAGE = 14  # Linux's value. Some builds of Python lack the name.
+_MADV_HUGEPAGE = 14  # This is Linux's value. Some builds of Python lack `mmap.MADV_HUGEPAGE`.
 
 
 def take(size: int) -> memoryview:

@@ -1,4 +1,4 @@
-"""Failures that are somebody else's doing. Our own bugs keep their tracebacks."""
+"""The error for bad input. Our own bugs raise other exceptions, and keep their tracebacks."""
 
 
 class BusError(Exception):

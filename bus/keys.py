@@ -12,6 +12,8 @@ KEY_BYTES = 32
 
 
 class SecretKey:
+    """Owns the secret half of a key pair, which it derives from a seed of 32 bytes."""
+
     def __init__(self, seed: bytes) -> None:
         self.public, self._secret = sodium.crypto_sign_seed_keypair(seed)
 
@@ -43,7 +45,7 @@ def curve_public(public: bytes) -> bytes:
 
 @lru_cache(maxsize=256)
 def to_text(raw: bytes) -> str:
-    """Base32, because it needs no quoting in a shell, a URL or TOML."""
+    """Encode a key in base32, which needs no quoting in a shell, a URL or TOML."""
     return base64.b32encode(raw).decode().rstrip("=").lower()
 
 

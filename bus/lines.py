@@ -13,8 +13,8 @@ from bus.errors import BusError
 from bus.names import NODE
 
 TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z"
-# Controls, line separators, direction marks and undecodable bytes. Listed, and not taken from
-# str.isprintable, so that nodes on different Unicode versions agree.
+# The characters to escape: controls, line separators, direction marks and undecodable bytes. They
+# are listed, and not taken from str.isprintable, so that nodes on different Unicode versions agree.
 UNSAFE = r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\udc80-\udcff"
 
 _WORD = r"[a-z][a-z0-9_]*"
@@ -26,6 +26,8 @@ _is_bare = re.compile(rb"[A-Za-z0-9_./:,+@%~-]+").fullmatch
 
 
 class Line(Struct, frozen=True):
+    """One event line, parsed. `str` gives its text."""
+
     time: str
     node: str
     verb: str
@@ -49,12 +51,12 @@ def quote(value: bytes) -> str:
 
 
 def harmless(text: str) -> str:
-    """Text from elsewhere, made fit for one line of a terminal."""
+    """Escape untrusted text, so that it stays on one line and cannot drive a terminal."""
     return text if text.isascii() and text.isprintable() else re.sub(f"[{UNSAFE}]", _escape, text)
 
 
 def harmless_within(value: object) -> object:
-    """The same for each text among plain data, as JSON has it."""
+    """Apply `harmless` to each string in nested lists, tuples and the values of dictionaries."""
     match value:
         case str():
             return harmless(value)
@@ -70,7 +72,7 @@ def parse(text: str) -> Line:
     if not match:
         raise BusError(f"not an event line: {harmless(text[:80])}")
     fields = {key: _unquote(value) for key, value in _FIELD.findall(match[4])}
-    return Line(match[1], match[2], match[3], fields)
+    return Line(match[1], match[2], match[3], fields=fields)
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -82,4 +84,5 @@ def _unquote(value: str) -> bytes:
     raw = value.encode(errors="surrogateescape")
     if value[0] != '"':
         return raw
-    return raw[1:-1].decode("unicode_escape").encode("latin-1")  # Our escapes are some of Python's.
+    # Python's codec can decode our escapes, because they are a subset of its own.
+    return raw[1:-1].decode("unicode_escape").encode("latin-1")

@@ -18,7 +18,8 @@ is_node = re.compile(NODE).fullmatch
 is_id = re.compile(ID).fullmatch
 is_shipment = re.compile(f"{NODE}/{ID}").fullmatch
 
-# The year 3111. A peer that quotes a higher counter must not make ours overflow its 14 digits.
+# The highest counter that we adopt from a peer, which is a time in the year 3111. A higher one
+# could make our own overflow its 14 digits.
 _HIGHEST_COUNTER = 1 << 55
 
 R = TypeVar("R", bound=Hashable)
@@ -45,12 +46,13 @@ class Ids:
         return f"{self._last:014x}-{self._random.getrandbits(32):08x}"
 
     def move_past(self, used: str, is_from_own_log: bool = False) -> None:
+        """Make every later id sort after that one."""
         counter = int(used[:14], 16) if is_id(used) else 0
         self._last = max(self._last, counter if is_from_own_log else min(counter, _HIGHEST_COUNTER))
 
 
 class Holdings(Generic[R]):
-    """Resources by name. A resource may have several names, and any one frees it."""
+    """An index of resources by name. A resource may have several names, and any one frees it."""
 
     def __init__(self) -> None:
         self._under: dict[str, dict[R, None]] = {}

@@ -22,7 +22,7 @@ _LONGEST = 1000
 
 
 class Rule(Struct, frozen=True):
-    """Holds when at least `needed` of its parts do."""
+    """A condition on which sinks hold a file. It is true if `needed` of its parts are."""
 
     needed: int
     parts: tuple["Rule | str", ...]
@@ -34,7 +34,10 @@ class Rule(Struct, frozen=True):
         return sum(held) >= self.needed
 
     def without(self, sinks: Set[str]) -> "Rule | None":
-        """As if it had never named them. That never makes a part true, as a receipt would."""
+        """The rule as if it had never named those sinks, or None if nothing is left of it.
+
+        Unlike a receipt, removing a sink never makes a part true.
+        """
         parts = (p.without(sinks) if isinstance(p, Rule) else p for p in self.parts)
         left = tuple(part for part in parts if part and part not in sinks)
         return Rule(min(self.needed, len(left)), left) if left else None

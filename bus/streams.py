@@ -34,7 +34,7 @@ Sinks = Annotated[tuple[Node, ...], Meta(max_length=SINK_LIMIT)]
 
 
 class Topic(Struct, frozen=True, order=True, array_like=True):
-    """An origin with its sinks, sorted. Its monitors are listed with them."""
+    """The audience of some events: an origin, and its sinks and monitors in sorted order."""
 
     origin: Node
     sinks: Sinks = ()
@@ -44,16 +44,22 @@ class Topic(Struct, frozen=True, order=True, array_like=True):
 
 
 class Chain(Struct, frozen=True, order=True, array_like=True):
+    """All the events of one author on one topic."""
+
     topic: Topic
     author: Node
 
 
 class Position(Struct, frozen=True, order=True, array_like=True):
+    """A place in a chain. The default lies before every stream."""
+
     stream: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""
     offset: Annotated[int, Meta(ge=0, lt=1 << 60)] = 0
 
 
 class Batch(Struct, frozen=True):
+    """Event lines that one signature covers, with their place in a chain."""
+
     chain: Chain
     start: Position
     key: bytes
@@ -78,11 +84,14 @@ def seal(chain: Chain, start: Position, lines: bytes, time: str, key: keys.Secre
     )
     signed = lines + sealed.encode()
     signature = key.sign(_PURPOSE, sha256(signed).digest()).hex()
-    return Batch(chain, start, key.public, signed + f" signature={signature}\n".encode())
+    return Batch(chain, start, key=key.public, text=signed + f" signature={signature}\n".encode())
 
 
 def batches(text: bytes) -> Iterator[Batch]:
-    """Yield each batch that its own key has signed. Raises BusError at the first that is not."""
+    """Yield each batch whose signature fits the key in its seal, or raise BusError.
+
+    The caller must check that the key belongs to the author.
+    """
     begin = 0
     while begin < len(text):
         found = _SEAL.search(text, begin)
@@ -98,7 +107,7 @@ def batches(text: bytes) -> Iterator[Batch]:
         _check_lines(text[begin : found.start()], field["author"])
         topic = Topic(field["origin"], tuple(filter(None, field["sinks"].split(","))))
         start = Position(field["stream"], int(field["offset"]))
-        yield Batch(Chain(topic, field["author"]), start, key, text[begin : found.end()])
+        yield Batch(Chain(topic, field["author"]), start, key=key, text=text[begin : found.end()])
         begin = found.end()
 
 
@@ -117,7 +126,7 @@ def salvage(text: bytes, offset: int) -> Iterator[Batch]:
 
 
 def sealed_length(text: bytes) -> int:
-    """How much of the text is whole batches, if it starts with one."""
+    """The length of the text up to the end of its last seal."""
     return max((found.end() for found in _SEAL.finditer(text)), default=0)
 
 

@@ -17,7 +17,10 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes | memoryview, kind: Any) -> Any:
-    """Checks as it reads, so nothing is built in memory that the type has no place for."""
+    """Decode a value of that type, or raise BusError.
+
+    The type is checked during decoding, so a hostile message cannot build other objects in memory.
+    """
     try:
         return _decoder(kind).decode(data)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -10,6 +10,8 @@ _FORM = r"(?:\[([\w:.]+(?:%[\w.-]+)?)\]|([\w.-]+)):(\d{1,5})"
 
 
 class Address(Struct, frozen=True):
+    """A host, by name or by number, and a TCP port."""
+
     host: str
     port: int
 
@@ -24,7 +26,7 @@ class Address(Struct, frozen=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def resolve(self) -> list["Address"]:
-        """libzmq would do this in its I/O thread, stall every link, and hide a failure."""
+        """Look the host up. libzmq would do it in its I/O thread, which stalls every link."""
         if re.fullmatch(r"\d+\.\d+\.\d+\.\d+", self.host):
             return [self]
         import socket

@@ -1,4 +1,4 @@
-"""What the listener and the dialler share: their socket options, and the news that they bring."""
+"""What the listener and the diallers share: socket options, I/O helpers and their callbacks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +14,12 @@ from bus.link.messages import CHUNK_BYTES, Frames
 if TYPE_CHECKING:
     from socket import socket as TcpSocket
 
-# The only word that reaches a refused client is its ZAP status.
+# ZAP status codes. The code is all that a refused client learns of the reason.
 UNKNOWN_KEY = 400
 USED_INVITATION = 500
 
-# A ZAP request has nine frames. A peer's message has fewer, so one cut to this is still refused.
+# A message is cut to about this many frames, which bounds its memory. A ZAP request has nine. No
+# valid message from a peer has so many, so one that was cut is still refused.
 _FRAMES_KEPT = 9
 _MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 
@@ -36,6 +37,8 @@ class TcpInfo(Protocol):
 
 
 class LinkHandler(Protocol):
+    """Is told when a connection opens, brings a message or closes, and when a dial fails."""
+
     def connected(self, link: int, peer: str) -> None: ...
 
     def received(self, link: int, frames: Frames) -> None: ...
@@ -60,11 +63,11 @@ class LocalNode(Struct, frozen=True, kw_only=True):
 def open_socket(context: Context, kind: int) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
-    # A stranger can make us allocate one frame, for as long as a handshake may last.
+    # These two limits bound what an unauthenticated client can hold: one frame, for one handshake.
     socket.maxmsgsize = CHUNK_BYTES + 1024
     socket.handshake_ivl = 10_000
     socket.rcvhwm = 64
-    socket.sndhwm = 4096  # Well above what the window allows.
+    socket.sndhwm = 4096  # This is never reached, because the window allows far fewer messages.
     return socket
 
 
@@ -79,7 +82,7 @@ def receive(socket: Socket) -> list[zmq.Frame] | None:
 
 
 def event_in(frames: list[zmq.Frame]) -> tuple[int, int]:
-    """What a monitor reports, and its value."""
+    """Decode a message from a socket monitor into its event and that event's value."""
     event = frames[0].buffer
     return event[:2].cast("H")[0], event[2:6].cast("I")[0]
 
@@ -90,7 +93,7 @@ def descriptor_of(frame: zmq.Frame) -> int:
 
 @contextmanager
 def borrowed(fd: int) -> Iterator["TcpSocket"]:
-    """libzmq may have closed it a moment ago, so expect an OSError."""
+    """Wrap a descriptor that libzmq owns. It may just have been closed, so expect an OSError."""
     import socket
 
     connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
@@ -101,7 +104,7 @@ def borrowed(fd: int) -> Iterator["TcpSocket"]:
 
 
 def send(socket: Socket, frames: Frames) -> bool:
-    """Never blocks: a peer that is gone, or reads nothing, must not stall the others."""
+    """Returns False if the peer is gone or its queue is full. Blocking would stall other links."""
     try:
         for frame in frames[:-1]:
             socket.send(frame, _MORE)

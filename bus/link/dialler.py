@@ -25,22 +25,26 @@ _HANDSHAKE_FAILED = (zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_F
 
 
 class Dial(Struct, frozen=True):
+    """Whom to dial, where, and with which keys."""
+
     peer: str
     key: bytes
     address: Address
-    refusals: dict[int, str]  # What to say for each ZAP status.
+    refusals: dict[int, str]  # The message to show for each ZAP status.
     invitation: keys.SecretKey | None = None
-    is_known: bool = True  # The peer should remember us, so the invitation is tried second.
-    retries_refusal: bool = False  # Keep dialling after a refusal: the peer may be reconfigured.
-    second_key: bytes = b""  # The peer may have changed to this one.
-    is_temporary: bool = False  # The peer lasts no longer than this dial.
+    is_known: bool = True  # The peer should know our key, so try that before the invitation.
+    retries_refusal: bool = False  # Dial again after a refusal, as the peer may be reconfigured.
+    second_key: bytes = b""  # Another key that the peer may have changed to.
+    is_temporary: bool = False  # The peer exists only for this dial, so do not remember it.
 
 
 class Dialler:
+    """Owns the outgoing connection for one `Dial`, and the schedule of its attempts."""
+
     def __init__(self, local: LocalNode, dial: Dial) -> None:
         self._local, self.dial = local, dial
         self._key, self._clock, self._handler = local.key, local.clock, local.handler
-        # The keys left to try. None left means that the peer has refused us for good.
+        # Our keys that are left to try. If there are none, the peer has refused us for good.
         self._keys = [local.key] if dial.invitation is None else [dial.invitation, local.key]
         if dial.is_known:
             self._keys.reverse()
@@ -49,7 +53,7 @@ class Dialler:
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
         self._link: int | None = None
-        self._address, self._fd = dial.address, -1  # Of the attempt under way.
+        self._address, self._fd = dial.address, -1  # These describe the attempt under way.
         self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
         self._due_s = 0.0  # When to dial, or to give up on the attempt under way.
         self._failures = 0
@@ -58,15 +62,16 @@ class Dialler:
         self._resolver: threading.Thread | None = None
 
     def sockets(self) -> list[Socket]:
-        # In this order, so that a goodbye is read before the disconnection that follows it.
+        # The dealer comes first, so that a goodbye is read before the disconnection that follows
+        # it.
         return [socket for socket in (self._dealer, self._monitor) if socket is not None]
 
     def owns(self, link: int) -> bool:
         return link == self._link
 
     def another(self, name: str) -> "Dialler":
-        """To the very address and key that this one has reached, as if to a peer of that name."""
-        dial = Dial(name, self._peer_keys[0], self._address, self.dial.refusals)
+        """Make a dialler for an extra connection, to the address and key that this one reached."""
+        dial = Dial(name, self._peer_keys[0], self._address, refusals=self.dial.refusals)
         return Dialler(self._local, dial)
 
     def round_trip_s(self) -> float:
@@ -79,7 +84,7 @@ class Dialler:
         return connections.send(self._dealer, frames)
 
     def close(self, link: int) -> None:
-        self._hang_up(linger_ms=100)  # Long enough for the goodbye to leave.
+        self._hang_up(linger_ms=100)  # The linger lets the goodbye leave.
 
     def postpone(self, link: int, until_s: float) -> None:
         """Do not dial again before that time."""
@@ -107,7 +112,7 @@ class Dialler:
                 self._addresses = addresses[1:]
                 try:
                     self._connect(addresses[0])
-                except zmq.ZMQError as error:  # Others can use up our descriptors.
+                except zmq.ZMQError as error:  # The process may have run out of descriptors.
                     self._fail(f"no socket can be opened ({error.strerror})")
 
     def read(self, socket: Socket) -> None:
@@ -123,7 +128,7 @@ class Dialler:
                 self._on_joined(frames[0].bytes)
 
     def _is_resolved(self) -> bool:
-        """A name server may take many seconds, and other links must not wait for it."""
+        """Look the address up in a thread, since other links must not wait for a name server."""
         if not self._addresses and self._resolver is None:
             self._resolver = threading.Thread(target=self._resolve, daemon=True)
             self._resolver.start()
@@ -145,8 +150,9 @@ class Dialler:
         dealer.curve_serverkey = keys.curve_public(self._peer_keys[0])
         dealer.curve_publickey = keys.curve_public(self._keys[0].public)
         dealer.curve_secretkey = self._keys[0].curve_secret()
-        dealer.reconnect_ivl = 60_000  # Never reached: we hang up first.
-        # The reader is made first: libzmq blocks for ever on an event that nobody can take.
+        dealer.reconnect_ivl = 60_000  # libzmq never reconnects, because we close the socket first.
+        # Create the monitor's reader first, because libzmq blocks for ever on an event that has no
+        # reader.
         self._monitor = self._local.context.socket(zmq.PAIR)
         events = f"inproc://monitor-{next(self._local.numbers)}"
         dealer.monitor(events)
@@ -173,7 +179,8 @@ class Dialler:
             hint = "another node, or one with a new key, may be at that address"
             self._fail(f"the handshake fails; {hint}")
         elif event == zmq.EVENT_DISCONNECTED:
-            if self._link is None:  # A wrong key can look like this too.
+            # The peer also hangs up if we have its key wrong, so try its other key.
+            if self._link is None:
                 self._peer_keys.reverse()
             self._fail("the connection was lost")
         elif event in (zmq.EVENT_CLOSED, zmq.EVENT_CONNECT_RETRIED):
@@ -221,7 +228,7 @@ class Dialler:
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
         self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
-        if not self._addresses:  # Else the host's next address is tried at once.
+        if not self._addresses:  # Back off only when all of the host's addresses have been tried.
             self._failures += 1
             self._due_s = self._clock.now_s + _REDIAL.delay_s(self._failures)
         else:

@@ -1,6 +1,6 @@
 """The ROUTER socket that others dial, and the check of their keys.
 
-CURVE alone admits any client. Here a key gets a connection only if the gate knows it, and the
+CURVE alone admits any client. Here a key gets a connection only if `Admission` knows it, and the
 key of an invitation can do nothing but join.
 """
 
@@ -19,15 +19,18 @@ from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
 
 _MESSAGES_A_TURN = 16
-_CONNECTIONS_A_KEY = 3  # Each may hold a session's room. A peer needs one, and others may be dead.
+# A peer needs one link, but its dead ones take time to notice. Each link holds memory.
+_CONNECTIONS_A_KEY = 3
 _LOST = wire.encode(Bye("the connection was lost"))
 
 
 class Admission(Protocol):
+    """Decides which keys may connect, and which may join by invitation."""
+
     def peer_with(self, curve_key: bytes) -> str | None: ...
 
     def refusal_of(self, curve_key: bytes) -> int | None:
-        """For a key that is no peer's: the status to refuse it with, unless it may join."""
+        """The ZAP status with which to refuse a key that is no peer's, or None if it may join."""
 
     def join(self, curve_key: bytes, name: str, key: bytes) -> None:
         """Spend the invitation on this node, or raise BusError."""
@@ -41,6 +44,8 @@ class _Connection(Struct):
 
 
 class Listener:
+    """Owns the listening socket, its authentication, and the connections that come in."""
+
     def __init__(
         self,
         local: LocalNode,
@@ -56,17 +61,18 @@ class Listener:
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
-        self._endpoint = ""  # As libzmq names it, which is without a link-local interface.
-        # By CURVE key: when its next handshake may finish, and the ZAP requests that wait for that.
+        self._endpoint = ""  # libzmq's name for the address, which omits a link-local interface.
+        # For each postponed CURVE key: when its handshakes may finish, and their waiting ZAP
+        # requests.
         self._postponed: dict[bytes, tuple[float, list[list[bytes]]]] = {}
-        self._zap = local.context.socket(zmq.ROUTER)  # Unlike REP, it can answer out of order.
+        self._zap = local.context.socket(zmq.ROUTER)  # A REP socket could not answer out of order.
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
         self._router = connections.open_socket(local.context, zmq.ROUTER)
         self._router.router_mandatory = True
         self._router.curve_server = True
         self._router.curve_secretkey = local.key.curve_secret()
-        # Only with both does libzmq refuse clients should the handler ever be missing.
+        # With both of these options, libzmq refuses every client if the ZAP handler is missing.
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
         self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
@@ -75,7 +81,7 @@ class Listener:
         )
 
     def bind(self, address: Address | None) -> Address | None:
-        """Listen there, and no longer where we did. If this raises, nothing has changed."""
+        """Listen on that address in place of the last. If this raises, nothing has changed."""
         numeric = address.resolve()[0] if address else None
         before, self._bound = self._bound, None
         if before:
@@ -91,7 +97,7 @@ class Listener:
         return Address(address.host, self._bound.port)
 
     def _bind(self, numeric: Address, patient: bool) -> Address:
-        """Return the address with the port that it got."""
+        """Bind, and return the address with the port that the system chose."""
         self._router.ipv6 = ":" in numeric.host
         if patient:
             time.sleep(0.05)  # libzmq lets go of a port a moment after `unbind` returns.
@@ -118,7 +124,8 @@ class Listener:
     def postpone(self, link: int, until_s: float) -> None:
         """Let no handshake with this link's key finish before that time.
 
-        That slows a peer which dials again at once, while it still shows why it has no link.
+        This slows a peer that dials again at once. The delay is in the handshake, because a peer
+        whose handshake has finished would show the link as up.
         """
         key = bytes.fromhex(self._connections[self._routes[link]].user)
         self._postponed.setdefault(key, (until_s, []))
@@ -161,7 +168,7 @@ class Listener:
         self._zap.send_multipart([route, empty, version, serial, status, b"", user, b""])
 
     def _dispatch(self, frames: list[zmq.Frame]) -> None:
-        # The client chooses its routing id. Only User-Id says who it is.
+        # The client chooses its routing id, so only the User-Id that ZAP set identifies it.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
         self._size_guard.heard(fd := connections.descriptor_of(frames[1]))
         message: Frames = [frame.buffer for frame in frames[1:]]
@@ -176,11 +183,13 @@ class Listener:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
-            connection = _Connection(next(self._local.numbers), user, fd, message[0] == MARK)
+            connection = _Connection(
+                next(self._local.numbers), user, fd, is_extra=message[0] == MARK
+            )
             if connection.is_extra:
                 if self._attach(connection.link, message, self._links_of(user)):
                     self._add(route, connection)
-                else:  # Most likely left over from a link that we ended.
+                else:  # The connection is most likely left over from a link that we ended.
                     connections.send(self._router, [route, _LOST])
                 return
             self._drop_oldest_if_full(user)

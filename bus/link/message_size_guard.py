@@ -1,8 +1,8 @@
-"""Cut a connection whose message never ends.
+"""Close a connection whose message never ends.
 
-libzmq holds every frame of a message until the last has come, bounds their number by nothing, and
-shows us none of them. The kernel does count a connection's bytes, and an honest peer sends no more
-than its window before we have read a message.
+libzmq buffers every frame of a message until the last has come. It does not limit their number, and
+we cannot see them. So this compares the kernel's count of received bytes with the count when a
+message was last read. An honest peer is never more than its window ahead.
 """
 
 from contextlib import suppress
@@ -13,17 +13,15 @@ from bus.link.window import OUTSTANDING_LIMIT
 MESSAGE_LIMIT = OUTSTANDING_LIMIT
 REASON = f"a message is past the limit of {MESSAGE_LIMIT >> 20} MiB in all its frames"
 
-_EVERY_S = 0.09  # Under the tick of whoever drives us.
+_EVERY_S = 0.09  # This is just under the event loop's tick, so that every tick checks.
 
 
 class MessageSizeGuard:
-    """Connections go by their descriptors, which stay libzmq's."""
+    """Tracks the unread bytes of each connection by its descriptor, which libzmq still owns."""
 
     def __init__(self, tcp_info: TcpInfo) -> None:
         self._tcp_info = tcp_info
-        self._received_at_last_message: dict[
-            int, int
-        ] = {}  # The count when a message was last read.
+        self._received_at_last_message: dict[int, int] = {}  # By descriptor.
         self._heard: set[int] = set()
         self._check_at_s = 0.0
 

@@ -1,6 +1,7 @@
-"""What crosses a link: a msgpack header, and after a `Chunk` one frame of bytes.
+"""The messages of a link. Each is a msgpack header, and a `Chunk` has one frame of bytes after it.
 
-What concerns a link's connections, and not its session, has an empty frame before its header.
+A message that manages a link's connections starts with an empty frame, `MARK`. Those never reach
+the session.
 """
 
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 VERSION = 2  # Raise it with any change to what crosses a link. Other versions are refused.
-CHUNK_BYTES = (2 << 20) + (64 << 10)  # A full packet with its headers is four of these.
+CHUNK_BYTES = (2 << 20) + (64 << 10)  # A full packet with its headers fits in four chunks.
 CONTROL_LIMIT = 4 << 20
 PACKET_LIMIT = 64 << 20
 JOIN_PURPOSE = b"xfer join"
@@ -37,22 +38,26 @@ class Hello(Struct, tag="bye"):
     version: int
     name: str
     link_bytes: Count  # The most bytes of packets that the speaker holds for one link at a time.
-    partial: list[tuple[bytes, Count]] = []  # Labels of what a cut left unfinished, and how far.
+    # The transfers that a lost connection left unfinished: each one's label, and the bytes
+    # received.
+    partial: list[tuple[bytes, Count]] = []
     reason: str = ""
 
 
 class Chunk(Struct, tag="chunk"):
+    """A part of a packet or of a control message. `size` is that of the whole."""
+
     lane: Lane
     size: Count
     offset: Count
     wants_ack: bool
-    # With the first chunk on this connection.
+    # These two are set only in the first chunk of a transfer on this link.
     serial: Count = 0
     label: bytes = b""
 
 
 class Ack(Struct, tag="ack"):
-    """How many chunks have arrived. Also the heartbeat."""
+    """Says how many chunks have arrived. It also serves as the heartbeat."""
 
     chunks: Count
 
@@ -65,21 +70,24 @@ class Taken(Struct, tag="taken"):
 
 
 class CreditRequest(Struct, tag="credit-request"):
-    """Gives back unused credit, and asks for enough for the next packet, if there is one."""
+    """Repays unused credit, and asks for enough for the next packet. A size of 0 asks for none."""
 
     size: Annotated[int, Meta(ge=0, le=PACKET_LIMIT)]
     repaid: Count
 
 
 class CreditGrant(Struct, tag="credit-grant"):
-    """More credit. None says that the hearer is in line for it, and that the line is moving."""
+    """Grants more credit. A size of 0 says that the request is queued, and that the queue moves."""
 
-    size: Annotated[int, Meta(ge=0, le=2 * PACKET_LIMIT)]  # Credit adds up, and is quoted back.
+    # The size is bounded because grants add up, and the sum must fit in `CreditRequest.repaid`.
+    size: Annotated[int, Meta(ge=0, le=2 * PACKET_LIMIT)]
 
 
 class Bye(Struct, tag="goodbye"):
+    """Ends the session. An empty reason means an orderly shutdown."""
+
     reason: str = ""
-    final: bool = False  # Dialling again will not help.
+    final: bool = False  # Dialling again will not help until an operator acts.
 
 
 class Join(Struct, tag="join"):
@@ -87,10 +95,12 @@ class Join(Struct, tag="join"):
 
     name: str
     key: bytes
-    signature: bytes  # Of the invitation's CURVE key, to prove that `key` is the sender's.
+    signature: bytes  # `key` signs the invitation's CURVE key, to prove that the sender owns it.
 
 
 class Joined(Struct, tag="joined"):
+    """The answer to `Join`. An empty refusal means success."""
+
     refusal: str = ""
 
 
@@ -102,18 +112,20 @@ class Slice(Struct, tag="slice"):
 
 
 class SliceAck(Struct, tag="slice-ack"):
-    """A slice of so many bytes has come over this connection."""
+    """Says that a slice of this many bytes has arrived over this connection."""
 
     size: Count
 
 
 class ExtrasRequest(Struct, tag="extras-request"):
-    """The dialler gives up the extra connections that it has, and asks for so many."""
+    """The dialler gives up the extra connections that it has, and asks for this many new ones."""
 
     extras: Count
 
 
 class ExtrasGrant(Struct, tag="extras-grant"):
+    """Says how many extra connections the dialler may open, and the ticket that they must show."""
+
     extras: Count
     ticket: bytes
 

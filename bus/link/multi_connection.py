@@ -1,8 +1,8 @@
-"""Give a link more connections while one is too few, whichever way its data flows.
+"""Give a link extra connections while one is too slow, whichever way its data flows.
 
-The kernel's buffers hold a connection to about 4 MiB a round trip, and one thread encrypts it. So
-the end that dialled asks for more, the other grants what it can spare, and both make a `Striper` of
-them. This stands between the sockets and the node, which sees only a link's first connection.
+The kernel's buffers limit a connection to about 4 MiB a round trip, and one thread encrypts it. So
+the end that dialled asks for extra connections, the other grants what it can spare, and a `Striper`
+at each end spreads the messages over them.
 """
 
 import os
@@ -31,13 +31,18 @@ LINK_EXTRAS = 11
 NODE_EXTRAS = 44
 _MANY_IN_FLIGHT_BYTES = (
     512 << 10
-)  # A round trip. At this, the extras are up about when they are needed.
-_FAST_BYTES_PER_S = 500 << 20  # Half of what one thread encrypts.
+    # Ask for extras at this many bytes a round trip, so that they are open by the time that one
+    # connection is full.
+)
+_FAST_BYTES_PER_S = 500 << 20  # This is half of what one thread can encrypt.
 _REVIEW_S = 0.05
-_EXTRAS_IDLE_S = 10.0  # Extras have no heartbeat, so they must go before a firewall forgets them.
+# Extras have no heartbeat, so idle ones are closed before a firewall forgets them.
+_EXTRAS_IDLE_S = 10.0
 
 
 class _Link:
+    """One link's connections. The link has the number of its first connection."""
+
     def __init__(
         self, number: int, striper: Striper, dialler: Dialler | None, now_s: float
     ) -> None:
@@ -50,7 +55,10 @@ class _Link:
 
 
 class MultiConnection:
-    """A connection's `LinkHandler`. What concerns whole links goes on to `node`."""
+    """Owns the mapping from connections to links.
+
+    It stands between the sockets and `node`, which sees only each link's first connection.
+    """
 
     def __init__(
         self,
@@ -64,17 +72,16 @@ class MultiConnection:
     ) -> None:
         self._node, self._threads, self._clock = node, threads, clock
         self._send, self._close, self._dialler_of = send, close, dialler_of
-        self._links: dict[int, _Link] = {}  # By each of their connections.
-        self.diallers: dict[
-            str, tuple[Dialler, _Link]
-        ] = {}  # Of extras, by names that no peer has.
+        self._links: dict[int, _Link] = {}  # A link is listed under each of its connections.
+        # The diallers of extra connections. Their names start with "+", which no peer's can.
+        self.diallers: dict[str, tuple[Dialler, _Link]] = {}
         self._review_at_s = 0.0
 
     def send(self, number: int, frames: Frames) -> None:
         if (link := self._links.get(number)) is None:
             return
         link.moved += len(frames[-1])
-        # A goodbye cannot wait for its turn: the other connections are about to close.
+        # A goodbye is not striped: it would wait for slices on connections that are about to close.
         if link.is_sliced and not isinstance(wire.decode(frames[0], Message), Bye):
             link.striper.send(frames)
         else:
@@ -93,7 +100,7 @@ class MultiConnection:
                     self._review(link, link.dialler)
 
     def attach(self, connection: int, frames: Frames, siblings: list[int]) -> bool:
-        """Whether that message gives a new connection a place in a link of the same key."""
+        """Add a new connection to one of its key's links, if its message has a valid ticket."""
         with suppress(BusError, ValueError):
             _, message = frames
             ticket = wire.decode(message, Attach).ticket
@@ -110,7 +117,9 @@ class MultiConnection:
             self._transmit(link, [MARK, wire.encode(Attach(whole.ticket))])
         else:
             striper = Striper(link, self._transmit)
-            self._links[link] = _Link(link, striper, self._dialler_of(link), self._clock.now_s)
+            self._links[link] = _Link(
+                link, striper, self._dialler_of(link), now_s=self._clock.now_s
+            )
             self._node.connected(link, peer)
 
     def received(self, link: int, frames: Frames) -> None:
@@ -120,7 +129,8 @@ class MultiConnection:
         if frames[0] == MARK and len(frames) > 1:
             try:
                 self._on_marked(whole, link, frames)
-            except BusError as error:  # This connection may just have been given up.
+            # End the link by its own number, since this connection may just have been dropped.
+            except BusError as error:
                 self.disconnected(whole.number, str(error))
         elif link == whole.number:
             self._node.received(link, frames)
@@ -134,7 +144,7 @@ class MultiConnection:
     def unreachable(self, peer: str, reason: str, final: bool) -> None:
         if not peer.startswith("+"):
             self._node.unreachable(peer, reason, final)
-        else:  # The link does without it.
+        else:  # An extra connection has failed to open, and its link goes on without it.
             self.diallers.pop(peer, None)
 
     def _transmit(self, connection: int, frames: Frames) -> None:
@@ -181,7 +191,7 @@ class MultiConnection:
         self._say(link, ExtrasRequest(extras))
 
     def _on_request(self, link: _Link, extras: int) -> None:
-        """It came in its turn, so the earlier extras have brought all that they will."""
+        """Requests arrive in order, so the earlier extras have no slices left and can be closed."""
         self._drop_extras(link)
         link.granted, link.ticket = min(extras, self._spare()), os.urandom(16)
         self._say(link, ExtrasGrant(link.granted, link.ticket))
@@ -197,7 +207,7 @@ class MultiConnection:
             self.diallers[name] = dialler.another(name), link
 
     def _spare(self) -> int:
-        """No more than half of what is left, so that latecomers get some too."""
+        """How many extras a link may have: at most half of those left, so later links get some."""
         left = NODE_EXTRAS - sum(link.granted for link in set(self._links.values()))
         return min(LINK_EXTRAS, (left + 1) // 2)
 

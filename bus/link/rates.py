@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from bus.clock import Clock
 
-_BURST_S = 0.25  # Longer than the tick of whoever drives the clock.
+_BURST_S = 0.25  # This must be longer than the event loop's tick, or the rate is never reached.
 
 
 class Timetable(Struct, frozen=True):
-    # Minute of the day and rate, sorted. None is unlimited. The last one runs past midnight.
+    """A rate limit in bytes a second for each time of day."""
+
+    # Each step is a minute of the day and the rate from then on, in order. A rate of None is
+    # unlimited. The last step runs past midnight.
     steps: tuple[tuple[int, int | None], ...] = ((0, None),)
     zone: datetime.tzinfo = datetime.UTC
 
@@ -23,7 +26,7 @@ class Timetable(Struct, frozen=True):
 
 
 class Throttle:
-    """Shared by all the sessions with one peer."""
+    """A token bucket that follows a timetable. All the sessions with one peer share one."""
 
     def __init__(self, clock: Clock) -> None:
         self.timetable = Timetable()
@@ -35,9 +38,9 @@ class Throttle:
         return self.timetable.rate_at(self._clock.utc_us)
 
     def allowance(self, wanted: int) -> int:
-        """How much to send now, and charge for with `spend`."""
+        """How many bytes may be sent now. Call `spend` with the number that were."""
         rate = self.rate()
-        if not rate:  # At 0, packets wait and the bus goes on.
+        if not rate:  # A rate of 0 stops only packets, and the session sees to that.
             return wanted
         elapsed_s, self._counted_at_s = self._clock.now_s - self._counted_at_s, self._clock.now_s
         self._credit = min(self._credit + elapsed_s * rate, rate * _BURST_S)
@@ -49,7 +52,7 @@ class Throttle:
 
 
 class Pace:
-    """A limit on some packets only, which holds toward each neighbour by itself."""
+    """A rate limit for some packets only, such as one send's. Each peer has the full rate."""
 
     def __init__(self, rate: int, clock: Clock) -> None:
         self._rate, self._clock = rate, clock

@@ -1,12 +1,12 @@
-"""A node's memory for arriving packets, lent to its links so that their number does not count.
+"""Flow control by credit, which bounds a node's memory for arriving packets over all its links.
 
-A sender spends credit on each packet that it begins. It always has enough for one small packet,
-and asks for more. Links are served in the order that they asked. While half of the memory is free,
-a link is lent more than it asked for, so that a lone sender never waits.
+A sender spends credit on each packet that it begins. It always has enough for one small packet, and
+asks for more. Requests are served in order. While half of the budget is free, a link is granted
+more than it asked for, so that a lone sender never waits.
 
-A slow link would hold its room for minutes, so what it has yet to fill does not count. On a node
-that is itself the bottleneck every link looks slow. That shows when letting more in has slowed the
-earlier ones, and then no more are excused.
+A slow link would hold its credit for minutes, so the part that it has yet to fill is exempt from
+the budget. But if this node is itself the bottleneck, every link looks slow. That shows when
+admitting more links has slowed the earlier ones, and then no more links are made exempt.
 """
 
 from collections import Counter
@@ -18,13 +18,15 @@ from bus.link.messages import CreditRequest
 
 NODE_BYTES = 192 << 20
 LINK_BYTES = 74 << 20
-SMALL_BYTES = 256 << 10  # No packet counts for less, so that room also bounds their number.
+SMALL_BYTES = 256 << 10  # No packet costs less, so credit also bounds the number of packets.
 _HALF_BYTES = NODE_BYTES // 2
 _REPAY_AFTER_S = 1.0
 _REVIEW_S = 5.0
 _SLOW_BYTES_PER_S = 2 << 20
-_FAST_BYTES_PER_S = 48 << 20  # At this intake the room turns over in seconds, so a line moves.
-_SLOW_CREDIT_BYTES = 9 << 20  # So that the next packet need not wait for a round trip.
+# At this total rate the budget is reused within seconds, so waiting links are soon served.
+_FAST_BYTES_PER_S = 48 << 20
+# A slow link keeps enough credit for its next packet, which saves it a round trip.
+_SLOW_CREDIT_BYTES = 9 << 20
 
 
 def cost(size: int) -> int:
@@ -32,7 +34,7 @@ def cost(size: int) -> int:
 
 
 class SenderCredit:
-    """The sender's side."""
+    """The credit that the sending end of one link holds. It asks for more, and repays the rest."""
 
     def __init__(self, clock: Clock, say: Callable[[CreditRequest], None]) -> None:
         self._clock, self._say = clock, say
@@ -41,7 +43,7 @@ class SenderCredit:
         self.used_at_s = self._begun_at_s = clock.now_s
 
     def covers(self, size: int) -> bool:
-        """Asks for more if it does not."""
+        """Whether the credit is enough for a packet of that size. If not, this asks for more."""
         if cost(size) > self._bytes and not self._is_asking:
             self._is_asking = True
             self._repay(cost(size))
@@ -70,14 +72,14 @@ class SenderCredit:
 
 
 class CreditAccount:
-    """The receiver's side: what one link has borrowed."""
+    """The receiving end's record of one link's credit, and of the memory that its packets hold."""
 
     def __init__(self, peer: str, grant: Callable[[int], None]) -> None:
         self.peer, self.grant = peer, grant
         self.credit = SMALL_BYTES
-        self.held = 0  # By packets that have begun, and are not yet taken.
-        self.onward = 0  # Of that, by those that wait for another link.
-        self.arriving = 0  # And by those that are not yet whole.
+        self.held = 0  # Bytes of packets that have begun to arrive, and are not yet taken.
+        self.onward = 0  # The part of `held` that waits to leave by another link.
+        self.arriving = 0  # The part of `held` that has not yet arrived in full.
         self.is_streaming = False
         self.moved = 0  # Bytes of packets since the last review.
 
@@ -89,16 +91,19 @@ class CreditAccount:
 
 
 class ReceiveBudget:
+    """Owns a node's memory for arriving packets, and grants it to the links as credit."""
+
     def __init__(self) -> None:
         self.moved_at_s = 0.0
         self._granted = self._onward = 0
         self._granted_to: Counter[str] = Counter()
         self._waiting: dict[CreditAccount, int] = {}
         self._accounts: list[CreditAccount] = []
-        self._slow: dict[CreditAccount, float] = {}  # With the best rate of each.
-        self._unhindered: set[CreditAccount] = set()  # Free to send ever since the last review.
+        self._slow: dict[CreditAccount, float] = {}  # The exempt accounts, each with its best rate.
+        # The accounts that have had credit to use ever since the last review.
+        self._unhindered: set[CreditAccount] = set()
         self._reviewed_at_s = 0.0
-        self._top_rate = 0.0  # All that this node can take in, while it is the bottleneck.
+        self._top_rate = 0.0  # This node's total rate while it is the bottleneck, and otherwise 0.
 
     def join(self, peer: str, grant: Callable[[int], None]) -> CreditAccount:
         self._accounts.append(account := CreditAccount(peer, grant))
@@ -108,7 +113,8 @@ class ReceiveBudget:
         elapsed_s = now_s - self._reviewed_at_s
         if elapsed_s < _REVIEW_S:
             return
-        if elapsed_s < 2 * _REVIEW_S:  # Or else it was this node that stood still.
+        # After a longer gap this node itself has stalled, so the rates say nothing about the links.
+        if elapsed_s < 2 * _REVIEW_S:
             self._find_slow({account: account.moved / elapsed_s for account in self._accounts})
             self._serve_waiting()
         self._reviewed_at_s = now_s
@@ -124,7 +130,7 @@ class ReceiveBudget:
 
     def on_request(self, account: CreditAccount, request: CreditRequest) -> None:
         if request.repaid > max(0, account.credit - SMALL_BYTES):
-            raise BusError("room was repaid that was never lent")
+            raise BusError("credit was repaid that was never granted")
         account.credit -= request.repaid
         self._count(account, -request.repaid)
         account.is_streaming = request.size > 0
@@ -196,7 +202,7 @@ class ReceiveBudget:
         return sum(map(CreditAccount.unfilled, self._slow))
 
     def _serve(self, last: CreditAccount, least: int = 0) -> None:
-        """First those in line, and then the link that has just acted."""
+        """Grant credit to the waiting links first, and then to the link that has just acted."""
         self._serve_waiting()
         if last.is_streaming and not self._waiting:
             most = _SLOW_CREDIT_BYTES if last in self._slow else LINK_BYTES - last.held
@@ -207,13 +213,15 @@ class ReceiveBudget:
     def _serve_waiting(self) -> None:
         served = []
         for account, size in self._waiting.items():
-            if self._granted_to[account.peer] > _HALF_BYTES:  # However many links it opens.
+            # One peer must not get the whole budget by opening many links.
+            if self._granted_to[account.peer] > _HALF_BYTES:
                 continue
             needed = self._granted - self._exempt_bytes() + size
             if needed - self._onward > NODE_BYTES:
                 break
-            # Packets that wait for another link never keep out a link's first. If they did, one
-            # slow sink would stop the rest, and two full relays would wait for each other for ever.
+            # A link that holds nothing is served even if onward packets fill the budget. Otherwise
+            # one slow sink would stop the rest, and two full relays would wait for each other for
+            # ever.
             if not account.held or needed <= NODE_BYTES:
                 self._top_up(account, size + SMALL_BYTES)
                 served.append(account)

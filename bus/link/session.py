@@ -1,7 +1,7 @@
-"""The protocol of one connection, with no socket: greeting, chunks, credit and heartbeats.
+"""The protocol of one link, with no socket: greeting, chunks, credit and heartbeats.
 
-A session lasts as long as its connection, so nothing stale can cross into the next one. Whatever
-the peer does wrong ends the session and nothing else.
+A session lasts as long as its connection, so no stale message can reach the next one. A mistake by
+the peer ends the session, and affects nothing else.
 """
 
 from collections import deque
@@ -35,25 +35,31 @@ _HEARTBEAT_S = 1.0
 _CHUNKS_IN_FLIGHT = 256
 _RESUMABLE_FROM = 16 << 10
 _PARTIALS_KEPT = 3
-_PACED_LANES = 5  # The lowest. A paced packet takes one to itself, so that others pass it.
-_UNSENT_CONTROL_BYTES = 32 << 20  # The bus itself keeps well under half of this waiting.
+# The lowest lanes are for paced packets. Each gets a lane of its own, so others can overtake it.
+_PACED_LANES = 5
+# The broadcast queues well under half of this for a peer that reads.
+_UNSENT_CONTROL_BYTES = 32 << 20
 _TRANSFER_BYTES = 512  # What a waiting message costs besides its data.
 _PARTIAL_BYTES = NODE_BYTES // 2
 _PARTIAL_IDLE_S = 300.0
 
 
 class Transmit(Struct):
+    """Send these frames over the link's connection."""
+
     link: int
     frames: Frames
 
 
 class Up(Struct):
+    """The peer has greeted us, so the link can be used."""
+
     link: int
     peer: str
 
 
 class Down(Struct):
-    """The session is over, and its connection is to be closed. No reason means a goodbye."""
+    """The session is over, so close its connection. An empty reason means an orderly end."""
 
     link: int
     peer: str
@@ -63,13 +69,15 @@ class Down(Struct):
 
 
 class ControlArrived(Struct):
+    """A whole control message has arrived."""
+
     link: int
     label: bytes
     data: memoryview
 
 
 class PacketArrived(Struct):
-    """Holds room until `Session.take` is called with its serial."""
+    """A whole packet has arrived. It holds credit until `Session.take` is called for it."""
 
     link: int
     peer: str
@@ -79,13 +87,15 @@ class PacketArrived(Struct):
 
 
 class PacketTaken(Struct):
+    """The peer has dealt with a packet that we sent, and has either kept or dropped it."""
+
     link: int
     serial: int
     kept: bool
 
 
 class LinkProgress(Struct):
-    """Part of something long has reached the peer, or our turn there has come nearer."""
+    """Part of a long transfer has reached the peer, or our request for credit is moving up."""
 
     peer: str
     packet_bytes: int
@@ -111,18 +121,23 @@ class _InFlight(Struct):
 
 
 class Neighbour:
-    """What outlasts the sessions with one peer."""
+    """Owns what outlasts the sessions with one peer: its rate limit, counters and partial data."""
 
     def __init__(self, name: str, clock: Clock, budget: ReceiveBudget) -> None:
         self.name, self.throttle, self.budget = name, Throttle(clock), budget
-        self.partial: dict[bytes, _Transfer] = {}  # So that a cut loses only what was in flight.
+        # Unfinished transfers by label, so that a lost connection loses only what was in flight.
+        self.partial: dict[bytes, _Transfer] = {}
         self.heard_at_s = clock.now_s
-        self.sent_bytes = self.received_bytes = 0  # Of packets.
-        self.mismatch: versions.Mismatch | None = None  # Kept until a link comes up.
+        self.sent_bytes = self.received_bytes = 0  # These count packets only.
+        # This is kept until the peer greets us in our own link version.
+        self.mismatch: versions.Mismatch | None = None
 
 
 def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
-    """Bound what is kept for peers that have gone. The idle go first, then the least done."""
+    """Bound the unfinished transfers that are kept for peers with no link.
+
+    Those that have been idle for long are dropped first, and then those with the fewest bytes.
+    """
 
     def rank(transfer: _Transfer) -> tuple[float, int]:
         return max(now_s - transfer.moved_at_s, _PARTIAL_IDLE_S), -transfer.offset
@@ -135,6 +150,8 @@ def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
 
 
 class Session:
+    """Owns one link's state in both directions. It is given frames, and emits actions."""
+
     def __init__(
         self, link: int, *, name: str, peer: Neighbour, clock: Clock, emit: Callable[[Action], None]
     ) -> None:
@@ -147,7 +164,8 @@ class Session:
         self._review_at_s = clock.now_s + _HEARTBEAT_S
 
         self._window = Window()
-        self._lanes: dict[int, deque[_Transfer]] = {}  # Only those with something to send.
+        # This has only the lanes with something to send.
+        self._lanes: dict[int, deque[_Transfer]] = {}
         self._paced: dict[int, Pace] = {}  # By lane.
         self._unsent_control_bytes = 0
         self._peer_partial: dict[bytes, int] = {}
@@ -178,7 +196,7 @@ class Session:
         self._unsent_control_bytes += len(data) + _TRANSFER_BYTES
 
     def wants_packet(self, size: int, priority: int) -> bool:
-        """Packets are chosen as late as possible, so that an urgent one can still go first."""
+        """Whether to hand over such a packet now. Choosing late lets an urgent packet go first."""
         lanes = self._lanes.keys() - self._paced.keys()
         if not self._is_greeted or any(priority <= lane < CONTROL for lane in lanes):
             return False
@@ -186,17 +204,21 @@ class Session:
         return not is_shut and _fits(size, self._untaken_there, self._peer_link_bytes)
 
     def wants_paced(self, pace: Pace) -> bool:
+        """Whether a lane is free for a packet with that pace. Each pace sends one at a time."""
         return pace not in self._paced.values() and self._free_lane() < _PACED_LANES
 
     def is_busy(self) -> bool:
-        """Whether packets are streaming, one way or the other."""
+        """Whether packets are streaming in either direction."""
         is_recent = self._clock.now_s - self._chunk_at_s < LULL_S
         return is_recent and (len(self._untaken_there) > 1 or len(self._untaken_here) > 1)
 
     def send_packet(
         self, label: bytes, data: memoryview, priority: int, pace: Pace | None = None
     ) -> int:
-        """The same label must always mean the same bytes."""
+        """Queue a packet, and return its serial number.
+
+        The same label must always mean the same bytes, because a transfer resumes by its label.
+        """
         self._packets_sent += 1
         self._untaken_there[self._packets_sent] = len(data)
         lane = self._free_lane() if pace else priority
@@ -209,19 +231,21 @@ class Session:
         return self._packets_sent
 
     def withdraw(self, serial: int) -> None:
-        """What has begun is finished: the peer has set room aside for it."""
-        if self._free_lane() == _PACED_LANES:  # At its pace, it could keep others out for hours.
+        """Note that a packet is no longer needed. It is still sent, since the peer expects it."""
+        # No paced lane is free, so lift the packet's pace, or it could hold its lane for hours.
+        if self._free_lane() == _PACED_LANES:
             self._paced = {
                 n: p for n, p in self._paced.items() if self._lanes[n][0].serial != serial
             }
 
     def pass_on(self, serial: int) -> None:
-        """That packet is for another node, so it may have to wait for another link."""
+        """Note that a received packet is for another node, so it may wait for another link."""
         if not self._is_over:
             self._onward.add(serial)
             self._budget.pass_on(self._account, self._untaken_here[serial])
 
     def take(self, serial: int, kept: bool) -> None:
+        """Acknowledge a received packet, and free the credit that it holds."""
         size = self._untaken_here.pop(serial)
         if not self._is_over:
             self._budget.take(self._account, size, serial in self._onward)
@@ -229,18 +253,21 @@ class Session:
         self._say(Taken(serial, kept))
 
     def close(self, reason: str = "", final: bool = False) -> None:
+        """Say goodbye to the peer, and end the session."""
         self._say(Bye(reason, final))
         self.end(reason, final)
 
     def end(
         self, reason: str, final: bool = False, mismatch: versions.Mismatch | None = None
     ) -> None:
+        """End the session without telling the peer."""
         if not self._is_over:
             self._is_over = True
             self._budget.leave(self._account)
             self._emit(Down(self.link, self.peer, reason, final=final, mismatch=mismatch))
 
     def flush(self) -> None:
+        """Send what is due, and check the timeouts. Call this at each turn of the event loop."""
         now_s = self._clock.now_s
         if now_s - self._heard_at_s > SILENCE_S:
             self.close(f"the link was silent for {SILENCE_S:.0f} s")
@@ -285,7 +312,8 @@ class Session:
             case Hello() if not self._is_greeted:
                 self._on_hello(message)
             case _ if not self._is_greeted:
-                # Left over from a session that we ended. There may be hundreds, and none is news.
+                # This message is left over from a session that we ended. There may be hundreds of
+                # them, so give no reason, which would be logged.
                 self._say(Bye("the connection was lost"))
                 self.end("")
             case Hello():  # The peer has forgotten this session, and begun another.
@@ -331,7 +359,7 @@ class Session:
         is_begun = any(lane != CONTROL for lane in self._arriving)
         is_stalled = now_s - self._used_credit_at_s > SILENCE_S
         if is_stalled and (is_begun or account.credit > cost(0)) and budget.is_wanted_from(account):
-            self.close(f"room that others wait for went unused for {SILENCE_S:.0f} s")
+            self.close(f"credit that other links wait for went unused for {SILENCE_S:.0f} s")
 
     def _on_chunk(self, chunk: Chunk, data: memoryview) -> None:
         self._chunks_received += 1
@@ -357,7 +385,7 @@ class Session:
             self._emit(ControlArrived(self.link, label.partition(b"/")[0], data))
         else:
             self._budget.finish(self._account, chunk.size)
-            self._emit(PacketArrived(self.link, self.peer, transfer.serial, label, data))
+            self._emit(PacketArrived(self.link, self.peer, transfer.serial, label=label, data=data))
 
     def _begin(self, chunk: Chunk, data: memoryview) -> _Transfer:
         is_control, partial = chunk.lane == CONTROL, self._neighbour.partial
@@ -369,13 +397,15 @@ class Session:
             is_new = chunk.serial not in self._untaken_here
             fits = is_new and _fits(chunk.size, self._untaken_here, LINK_BYTES)
             if not (fits and self._budget.begin(self._account, chunk.size)):
-                raise BusError("a packet came with no room granted for it")
+                raise BusError("a packet came with no credit granted for it")
             self._untaken_here[chunk.serial] = chunk.size
         buffer = data if len(data) == chunk.size else buffers.take(chunk.size)
-        transfer = self._arriving[chunk.lane] = _Transfer(chunk.label, buffer, 0, chunk.serial)
+        transfer = self._arriving[chunk.lane] = _Transfer(chunk.label, buffer, serial=chunk.serial)
         earlier = partial.pop(chunk.label, None)
         if earlier and len(earlier.data) == chunk.size and 0 < chunk.offset <= earlier.offset:
-            if buffer is not data:  # A copy, since the session that was cut may not know it yet.
+            # Copy the bytes, since the session that lost its connection may still be using its
+            # buffer.
+            if buffer is not data:
                 buffer[: chunk.offset] = earlier.data[: chunk.offset]
             transfer.offset = chunk.offset
         if chunk.size >= _RESUMABLE_FROM and len(chunk.label) < 4096:
@@ -416,8 +446,10 @@ class Session:
             size, offset = len(transfer.data), transfer.offset
             data = transfer.data[offset : offset + allowed]
             wants_ack = self._window.sent(len(data)) or offset + len(data) == size
-            opening = () if transfer.has_begun else (transfer.serial, transfer.label)
-            self._say(Chunk(lane, size, offset, wants_ack, *opening), data)
+            chunk = Chunk(lane, size, offset, wants_ack=wants_ack)
+            if not transfer.has_begun:
+                chunk.serial, chunk.label = transfer.serial, transfer.label
+            self._say(chunk, data)
             throttle.spend(len(data))
             if pace:
                 pace.toward(self.peer).spend(len(data))
@@ -425,7 +457,8 @@ class Session:
                 self._credit.used_at_s = self._clock.now_s
                 if not transfer.has_begun:
                     self._credit.spend(size)
-            self._in_flight.append(_InFlight(self._clock.now_s, len(data), lane, len(data) == size))
+            sent = _InFlight(self._clock.now_s, len(data), lane, is_all=len(data) == size)
+            self._in_flight.append(sent)
             transfer.offset, transfer.has_begun = offset + len(data), True
             if transfer.offset == size:
                 self._lanes[lane].popleft()
@@ -439,12 +472,12 @@ class Session:
         return min(set(range(_PACED_LANES + 1)) - self._lanes.keys(), default=_PACED_LANES)
 
     def _next_lane(self) -> int | None:
-        """A packet that waits for credit must not hold up one that has room already."""
+        """The highest lane that can send now. One that waits for credit does not block the rest."""
         if CONTROL in self._lanes:
             return CONTROL
-        for lane in (
-            sorted(self._lanes, reverse=True) if self._neighbour.throttle.rate() != 0 else ()
-        ):
+        if self._neighbour.throttle.rate() == 0:
+            return None
+        for lane in sorted(self._lanes, reverse=True):
             if lane in self._paced and not self._paced[lane].toward(self.peer).allowance(1):
                 continue
             first = self._lanes[lane][0]
@@ -458,6 +491,6 @@ class Session:
             self._emit(Transmit(self.link, [wire.encode(message), *data]))
 
 
-def _fits(size: int, untaken: dict[int, int], budget: int) -> bool:
-    """One packet always fits, however large."""
-    return not untaken or sum(map(cost, (size, *untaken.values()))) <= budget
+def _fits(size: int, untaken: dict[int, int], limit: int) -> bool:
+    """Whether another packet stays within a link's limit. The first always does, however large."""
+    return not untaken or sum(map(cost, (size, *untaken.values()))) <= limit

@@ -22,12 +22,14 @@ _LINKS_A_READ = 16
 
 
 class Sockets:
+    """Owns the listener and the diallers, and reports their links to one handler."""
+
     def __init__(
         self, *, name: str, key: SecretKey, clock: Clock, handler: LinkHandler, tcp_info: TcpInfo
     ) -> None:
         if not zmq.has("curve"):
             raise BusError("this pyzmq has no CURVE encryption. Install its binary wheel.")
-        # Encryption is about half of a node's work.
+        # Encryption is about half of a node's work, so libzmq gets half of the cores.
         threads = max(1, min((os.cpu_count() or 1) // 2, 1 + LINK_EXTRAS))
         self._diallers: list[Dialler] = []
         self._listener: Listener | None = None
@@ -55,7 +57,7 @@ class Sockets:
         return self._listener.bind(address)
 
     def dial(self, dials: list[Dial]) -> None:
-        """These, and no others."""
+        """Keep dialling these peers, and stop dialling any others."""
         kept = []
         for dialler in list(self._diallers):
             if dialler.dial in dials:
@@ -69,7 +71,7 @@ class Sockets:
         self._multi_connection.send(link, frames)
 
     def close(self, link: int, is_mismatched: bool = False) -> None:
-        """A peer of another link version gets no new link for a while, whichever end dials."""
+        """Close a link. If its versions differ, delay the next one, whichever end dials."""
         if is_mismatched:
             for end in self._ends():
                 if end.owns(link):
@@ -88,9 +90,11 @@ class Sockets:
         return [item for item, _ in ready]
 
     def read(self, ready: list[object], links: int = 1) -> None:
-        """Enough to hear each of so many links, or a busy node would take some for silent.
+        """Read from the sockets that `wait` returned.
 
-        That also spreads what a turn costs for each link over as many messages.
+        The listener reads more when there are more `links`, or a busy node would take some of them
+        for silent. That also spreads the cost of a turn, which grows with the links, over more
+        messages.
         """
         for end in self._ends():
             for socket in end.sockets():

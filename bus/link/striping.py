@@ -1,8 +1,8 @@
 """One ordered stream of messages over several connections, with no socket.
 
-Messages are cut into numbered slices, and each slice takes the connection that has least on
-its way. The far end puts them back in order, so a session cannot tell a bundle from one connection.
-Nothing is sent twice: whoever loses a connection must end the whole link.
+Messages are cut into numbered slices, and each slice takes the least loaded connection. The far end
+puts them back in order, so a session cannot tell several connections from one. Nothing is sent
+twice, so the loss of any connection must end the whole link.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,13 +12,16 @@ from bus.errors import BusError
 from bus.link.messages import CHUNK_BYTES, MARK, Frames, Slice, SliceAck
 from bus.link.window import OUTSTANDING_LIMIT
 
-_FIRST_CAPACITY_BYTES = 32 << 10  # A new connection brings this in two round trips.
+_FIRST_CAPACITY_BYTES = 32 << 10  # A new TCP connection delivers this in two round trips.
 _FULL_CAPACITY_BYTES = 2 << 20
-_EARLY_SLICES = 4096  # The largest window holds a quarter as many.
+_EARLY_SLICES = 4096  # This is four times the slices that the largest window holds.
 
 
 class _ConnectionLoad:
-    """A new one is given little at first, as TCP starts slowly and all wait for its slices."""
+    """The bytes in flight on one connection, and an estimate of how many it can carry.
+
+    The estimate starts low, because TCP starts slowly and one late slice delays all later ones.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.in_flight, self.capacity = 0, capacity
@@ -31,6 +34,8 @@ class _ConnectionLoad:
 
 
 class Striper:
+    """Owns the order of one link's slices: it cuts outgoing messages, and joins incoming ones."""
+
     def __init__(self, first: int, transmit: Callable[[int, Frames], None]) -> None:
         self._first, self._transmit = first, transmit
         self._loads = {first: _ConnectionLoad(_FULL_CAPACITY_BYTES)}
@@ -72,7 +77,7 @@ class Striper:
         load.capacity = min(load.capacity + size, _FULL_CAPACITY_BYTES)
 
     def on_slice(self, connection: int, piece: Slice, rest: Frames) -> Iterator[Frames]:
-        """Yields the messages that are now whole, and whose turn has come."""
+        """Yield each message that is now complete and next in order."""
         if piece.number < self._due or piece.number in self._early or len(rest) > 1:
             raise BusError("a slice came out of turn")
         self._early[piece.number] = piece, rest

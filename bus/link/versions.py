@@ -8,8 +8,11 @@ from msgspec import Struct
 
 from bus.link import messages
 
-RETRY_S = 4.0  # A listener delays a handshake this long, so it must be well under their time limit.
-_EXPLAIN_EVERY = 12  # Attempts. They take less than the minute for which a send waits.
+# The delay between attempts. A listener holds a handshake for this long, so it must be well under
+# the handshake's time limit.
+RETRY_S = 4.0
+# Every nth attempt repeats the reason, which is within a send's default timeout of a minute.
+_EXPLAIN_EVERY = 12
 
 
 class Mismatch(Struct, frozen=True):
@@ -28,7 +31,11 @@ class Mismatch(Struct, frozen=True):
         return cls(version, now_s, is_news=False, retries=retries)
 
     def needs_explaining(self, now_s: float) -> bool:
-        """Link version 1 logs each reason that it is given, and forgets it when it restarts."""
+        """Whether our next `Hello` should carry a reason for link version 1.
+
+        That version logs every reason that it is given, so most attempts get none. But it forgets
+        the reason when it restarts, so some must.
+        """
         return not self._is_recent(now_s) or self.retries % _EXPLAIN_EVERY == 0
 
     def _is_recent(self, now_s: float) -> bool:

@@ -1,7 +1,7 @@
-"""How many bytes may be on their way, following the path's bandwidth and delay.
+"""How many bytes may be in flight on a link, following the path's bandwidth and delay.
 
-The window grows while acknowledgements come about as fast as they ever have, and shrinks once
-they queue. So a fat path fills, and on a thin one little stands in front of an urgent message.
+The window grows while round trips stay near the shortest seen, and shrinks once they lengthen. So a
+fast path is filled, and on a slow one little is queued in front of an urgent message.
 """
 
 from bus.link.messages import CHUNK_BYTES
@@ -13,6 +13,8 @@ OUTSTANDING_LIMIT = 40 << 20  # No honest peer is so far ahead of what we have r
 
 
 class Window:
+    """Owns the count of one session's unacknowledged bytes, and their limit."""
+
     def __init__(self) -> None:
         self._size = 48 << 10
         self._in_flight = self._since_ack_request = 0
@@ -25,7 +27,7 @@ class Window:
         return min(self._size // 4, CHUNK_BYTES)
 
     def sent(self, size: int) -> bool:
-        """Returns whether to ask for an acknowledgement: a few for each window are enough."""
+        """Count sent bytes, and return whether to ask for an `Ack`. A few a window are enough."""
         self._in_flight += size
         self._since_ack_request += size
         if self._since_ack_request < self._size // 4 and self.is_open():

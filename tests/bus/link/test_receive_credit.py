@@ -232,8 +232,8 @@ def test_one_peer_cannot_take_all_the_budget_by_opening_links():
 @pytest.mark.parametrize(
     ("frames", "cause"),
     [
-        ([wire.encode(Chunk(5, SMALL_BYTES + 1, 0, True, 1)), b"x"], "no room granted"),
-        ([wire.encode(CreditRequest(0, 1))], "never lent"),
+        ([wire.encode(Chunk(5, SMALL_BYTES + 1, 0, True, 1)), b"x"], "no credit granted"),
+        ([wire.encode(CreditRequest(0, 1))], "never granted"),
         ([wire.encode(CreditRequest(65 << 20, 0))], "malformed"),
     ],
 )
