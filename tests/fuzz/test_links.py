@@ -14,7 +14,8 @@ from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link import messages, session
-from bus.link.messages import CONTROL, Chunk, Hello, Join, Joined, Lend
+from bus.link.messages import CONTROL, Chunk, CreditGrant, Hello, Join, Joined
+from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session
 from bus.names import Ids
 from bus.streams import Chain, Position, Topic
@@ -113,15 +114,17 @@ steps = st.one_of(
 
 @many
 @given(st.lists(steps, max_size=12), any_of(Hello))
-@example([(Lend(1),), (Lend((1 << 64) - 1),), "tick"], Hello(0, "b", 0, lends=1))
+@example([(CreditGrant(1),), (CreditGrant((1 << 64) - 1),), "tick"], Hello(0, "b", 0))
 def test_any_run_of_frames(steps, hello):
     """A session that ends is followed by another, which may resume what that one left."""
     clock, actions = Clock(), []
-    neighbour, greeting = Neighbour("b", clock), structs.replace(hello, version=messages.VERSION)
+    neighbour = Neighbour("b", clock, ReceiveBudget())
+    greeting = structs.replace(hello, version=messages.VERSION)
     link = None
     for step in steps:
         if link is None or isinstance(actions[-1], session.Down):
-            link, arrived = Session(1, "a", neighbour, clock, actions.append), []
+            link = Session(1, name="a", peer=neighbour, clock=clock, emit=actions.append)
+            arrived = []
             link.on_frames([wire.encode(greeting)])
         before = len(actions)
         if step == "take" and arrived:
@@ -160,7 +163,14 @@ def test_any_run_of_bus_messages(steps):
     clock, actions, ends = Clock(), [], {}
     topic_access = TopicAccess(Ledger("archive"), ARCHIVE.public, new_routes(), ignore)
     bus = Broadcast(
-        "archive", ARCHIVE, topic_access, {}, clock, Ids(clock, Random(0)), actions.append
+        name="archive",
+        key=ARCHIVE,
+        policy=topic_access,
+        held={},
+        clock=clock,
+        ids=Ids(clock, Random(0)),
+        emit=actions.append,
+        preface=lambda _: b"",
     )
     authors = {name: forging.Author(name, KEY) for name in ("summit", "archive", "far", "unlisted")}
     bus.link_up(1, "summit")
@@ -185,7 +195,7 @@ def test_any_run_of_bus_messages(steps):
                         assert (batch.key == ARCHIVE.public) == (batch.chain.author == "archive")
                         ends[batch.chain] = batch.end
                     bus.appended()
-                case broadcast.Fetch(link, chain):
-                    bus.fetched(link, chain, [])
+                case broadcast.ReadBatches(link, chain):
+                    bus.batches_read(link, chain, [])
                 case broadcast.Tell(_, message):
                     wire.decode(message, Have | Events)

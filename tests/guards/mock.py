@@ -10,6 +10,7 @@ from bus import keys, streams, wire
 from bus.broadcast import Events, Have
 from bus.clock import Clock
 from bus.link import session
+from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session
 from bus.streams import Topic
 from tests import forging, support
@@ -46,8 +47,10 @@ class Mock:
         self.goodbye = None  # Why the node ended the link.
         self.batches, self.packets, self.taken, self.held = [], [], {}, {}
         self._clock, self._is_up = Clock(), False
-        site = Neighbour(SITE, self._clock)
-        self.session = Session(1, greets_as or name, site, self._clock, self._on_action)
+        site = Neighbour(SITE, self._clock, ReceiveBudget())
+        self.session = Session(
+            1, name=greets_as or name, peer=site, clock=self._clock, emit=self._on_action
+        )
         self.until(lambda: self._is_up)
         self.tell(have or Have([]))
         self.session.send_control(wire.encode(Advert()), ADVERT)

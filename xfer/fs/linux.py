@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import fcntl
-import mmap
 import os
 import re
 import signal
@@ -30,7 +29,7 @@ _SYNC_FILE_RANGE_WAIT_BEFORE, _SYNC_FILE_RANGE_WRITE = 1, 2
 _NFS_VERSIONS, _NFS_EXPORTS = "/proc/fs/nfsd/versions", "/var/lib/nfs/etab"
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE = 47, 3, 28
 # A Python that was built against an old C library, as conda's are, has no names for these.
-_RWF_NOWAIT, _MADV_HUGEPAGE, _F_OFD_SETLK, _F_OFD_SETLKW = 8, 14, 37, 38
+_RWF_NOWAIT, _F_OFD_SETLK, _F_OFD_SETLKW = 8, 37, 38
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
 
@@ -82,12 +81,6 @@ def keep_freed_memory() -> None:
     if _mallopt is not None:
         _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-
-
-def prefer_huge_pages(memory: mmap.mmap) -> None:
-    if _IS_LINUX:
-        with suppress(OSError):
-            memory.madvise(_MADV_HUGEPAGE)
 
 
 def _failure() -> OSError:

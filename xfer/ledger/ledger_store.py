@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from bus.broadcast import BATCH_BYTES, Append, Broadcast, Fetch, ReadSpan, Span
+from bus.broadcast import BATCH_BYTES, Append, Broadcast, ReadBatches, ReadSpan, StreamSpan
 from bus.streams import Batch, Position, Topic
 from xfer.base.actions import Emit, Work
 from xfer.base.errors import XferError, cause, show
@@ -99,12 +99,12 @@ class LedgerStore:
         load = partial(checkpoint.load, node, self._index, self.log, open_now)
         return Work("log", load, loaded, loaded)
 
-    def work_for(self, action: Append | Fetch | ReadSpan, bus: Broadcast) -> Work[Any]:
+    def work_for(self, action: Append | ReadBatches | ReadSpan, bus: Broadcast) -> Work[Any]:
         if isinstance(action, ReadSpan):
             send = partial(bus.send_copy, action.link)
             return Work("log", partial(self._read_span, action.span), send, lambda _: send([]))
-        if isinstance(action, Fetch):
-            fetched = partial(bus.fetched, action.link, action.chain)
+        if isinstance(action, ReadBatches):
+            fetched = partial(bus.batches_read, action.link, action.chain)
             return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
         self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
         state = None
@@ -124,7 +124,7 @@ class LedgerStore:
 
         return Work("log", append, lambda _: bus.appended(), lambda e: bus.append_failed(cause(e)))
 
-    def _fetch(self, fetch: Fetch) -> list[Batch]:
+    def _fetch(self, fetch: ReadBatches) -> list[Batch]:
         """A neighbour takes a stream only in order, so the part behind a gap is left out."""
 
         def batches() -> Iterator[Batch]:
@@ -136,7 +136,7 @@ class LedgerStore:
 
         return _first_of(batches())
 
-    def _read_span(self, span: Span) -> list[Batch]:
+    def _read_span(self, span: StreamSpan) -> list[Batch]:
         def batches() -> Iterator[Batch]:
             for part in self.log.parts_after(span.chain, span.start):
                 if isinstance(part, Gap):

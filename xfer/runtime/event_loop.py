@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from random import SystemRandom
 
-from bus import buffers
 from bus.clock import Clock
-from bus.link import connections, intake
 from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from xfer.base.actions import Report
@@ -38,7 +36,9 @@ class EventLoop:
         with _out_of_the_collectors_sight():
             self.ledger_store = LedgerStore(home)
             self.node = Node(home, self.ledger_store, self.clock, SystemRandom())
-        self.sockets = Sockets(home.name, home.key, self.clock)
+        self.sockets = Sockets(
+            name=home.name, key=home.key, clock=self.clock, handler=self.node.links, tcp_info=linux
+        )
         self.stopped_by: int | None = None
         self._on_report = on_report
         self._workers = Workers(self.on_unexpected)
@@ -100,7 +100,7 @@ class EventLoop:
 
     def _run(self, is_over: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while True:
-            self.sockets.tick(self.node.links)
+            self.sockets.tick()
             if self.clock.now_s >= self._tick_at_s:
                 self._tick_at_s = self.clock.now_s + _TICK_S
                 self.node.tick()
@@ -119,7 +119,7 @@ class EventLoop:
             )
             ready = self.sockets.wait(self.readers, timeout_s)
             self._set_clock()
-            self.sockets.read(ready, self.node.links, len(self.node.links.sessions))
+            self.sockets.read(ready, len(self.node.links.sessions))
             for fd in ready:
                 if isinstance(fd, int) and fd in self.readers:
                     self.readers[fd]()
@@ -129,9 +129,9 @@ class EventLoop:
             for effect in effects:
                 match effect:
                     case Transmit(link, frames):
-                        self.sockets.send(link, frames, self.node.links)
-                    case Down(link):
-                        self.sockets.close(link)
+                        self.sockets.send(link, frames)
+                    case Down(link, mismatch=mismatch):
+                        self.sockets.close(link, is_mismatched=mismatch is not None)
                     case Report():
                         self._on_report(effect)
                     case _:
@@ -144,9 +144,6 @@ class EventLoop:
 
 def _tune_process() -> None:
     linux.keep_freed_memory()
-    buffers.on_new_memory[:] = [linux.prefer_huge_pages]
-    intake.bytes_received = linux.bytes_received
-    connections.least_round_trip_s = linux.least_round_trip_s
     # A sink keeps a few descriptors for each file that is arriving, and may have many senders.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):

@@ -73,7 +73,14 @@ class Node:
         self.routes.pause(ledger.decisions.paused_peers)
         self._topic_access = TopicAccess(ledger, home.key.public, self.routes, emit)
         self.bus = Broadcast(
-            name, home.key, self._topic_access, ledger.positions, clock, ids, emit, self._preface
+            name=name,
+            key=home.key,
+            policy=self._topic_access,
+            held=ledger.positions,
+            clock=clock,
+            ids=ids,
+            emit=emit,
+            preface=self._preface,
         )
         self._pruner = LogPruner(home.index, ledger_store, self.bus, clock, emit)
         self.log_mender = LogMender(
@@ -287,7 +294,7 @@ class Node:
             case broadcast.Tell(link, message):
                 if target := self.links.sessions.get(link) or self._disks.get(link):
                     target.send_control(message)
-            case broadcast.Append() | broadcast.Fetch() | broadcast.ReadSpan():
+            case broadcast.Append() | broadcast.ReadBatches() | broadcast.ReadSpan():
                 effects.append(self._ledger_store.work_for(action, self.bus))
             case broadcast.Copied():
                 self.log_mender.on_copied(action)

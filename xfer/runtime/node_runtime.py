@@ -163,9 +163,11 @@ class NodeRuntime:
         for name, peer in peers.items():
             if peer.is_configured and peer.address and self._is_networked:
                 refusal = f"it does not know this node's key. Add [peers.{self.home.name}] there"
-                dial = Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}, insists=True)
+                dial = Dial(
+                    name, peer.key, peer.address, {UNKNOWN_KEY: refusal}, retries_refusal=True
+                )
                 dials.append(structs.replace(dial, second_key=peer.second_key))
-        self.loop.sockets.dial(dials, self.node.links)
+        self.loop.sockets.dial(dials)
 
     def _on_admitted(self, name: str, peer: Peer) -> None:
         self.node.set_peers(self.node.routes.peers | {name: peer})
@@ -175,7 +177,7 @@ class NodeRuntime:
 
     def _remember(self, name: str) -> None:
         """Only a sink that has accepted us is worth remembering."""
-        if any(dial.is_passing for dial in self._guest_dials.get(name, ())):
+        if any(dial.is_temporary for dial in self._guest_dials.get(name, ())):
             return
         if peer := self._unsaved.pop(name, None):
             try:

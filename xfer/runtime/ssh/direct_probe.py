@@ -9,6 +9,7 @@ from bus.link.dialler import Dial
 from bus.link.messages import Frames
 from bus.link.sockets import Sockets
 from xfer.config.home import Home
+from xfer.fs import linux
 
 
 class _Outcomes:
@@ -35,16 +36,16 @@ def first_to_answer(
     home: Home, key: bytes, candidates: set[Address], patience_s: float
 ) -> Address | None:
     clock, outcomes, deadline_s = Clock(), _Outcomes(), time.monotonic() + patience_s
-    sockets = Sockets(home.name, home.key, clock)
+    sockets = Sockets(name=home.name, key=home.key, clock=clock, handler=outcomes, tcp_info=linux)
     try:
-        sockets.dial([Dial(str(at), key, at, {UNKNOWN_KEY: ""}) for at in candidates], outcomes)
+        sockets.dial([Dial(str(at), key, at, {UNKNOWN_KEY: ""}) for at in candidates])
         while not outcomes.reached and len(outcomes.failed) < len(candidates):
             clock.now_s = time.monotonic()
             if clock.now_s > deadline_s:
                 break
-            sockets.tick(outcomes)
-            sockets.read(sockets.wait((), 0.02), outcomes)
+            sockets.tick()
+            sockets.read(sockets.wait((), 0.02))
     finally:
-        sockets.dial([], outcomes)
+        sockets.dial([])
         sockets.shut_down()
     return Address.parse(outcomes.reached) if outcomes.reached else None

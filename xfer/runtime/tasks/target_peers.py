@@ -42,7 +42,7 @@ def _by_meeting(known: dict[str, Peer], met: TemporarySink) -> Dial:
     if not is_node(met.name) or (met.name in known and known[met.name].key != met.key):
         raise XferError(f"the receiver started by ssh cannot be called {met.name[:63]!r} here.")
     refusals = {UNKNOWN_KEY: "it does not know this node's key"}
-    return Dial(met.name, met.key, met.address, refusals, is_passing=True)
+    return Dial(met.name, met.key, met.address, refusals, is_temporary=True)
 
 
 def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:

@@ -13,7 +13,7 @@ from bus.errors import BusError
 from bus.lines import harmless
 from bus.link import session
 from bus.link.messages import Frames
-from bus.link.room import Room
+from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session, trim_partials
 from bus.streams import Topic
 from xfer.base.actions import Post, Report, ignore
@@ -41,7 +41,7 @@ class LinkManager:
         self.sessions: dict[int, Session] = {}
         self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
         self.on_up: Callable[[str], None] = ignore
-        self._room = Room()
+        self._budget = ReceiveBudget()
         self.neighbours: dict[str, Neighbour] = {}
         self._splitters: dict[str, Splitter] = {}
         self._said: dict[str, str] = {}
@@ -76,9 +76,11 @@ class LinkManager:
             self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
 
     def connected(self, link: int, peer: str) -> None:
-        neighbour = self.neighbours.setdefault(peer, Neighbour(peer, self._clock, self._room))
+        neighbour = self.neighbours.setdefault(peer, Neighbour(peer, self._clock, self._budget))
         neighbour.throttle.timetable = self._routes.peers[peer].rate
-        self.sessions[link] = Session(link, self._name, neighbour, self._clock, self._emit)
+        self.sessions[link] = Session(
+            link, name=self._name, peer=neighbour, clock=self._clock, emit=self._emit
+        )
 
     def received(self, link: int, frames: Frames) -> None:
         if link in self.sessions:
@@ -150,7 +152,7 @@ class LinkManager:
                 self._router.on_packet(self.sessions[action.link], action)
             case session.PacketTaken():
                 self._router.on_taken(action)
-            case session.Moved(peer, packet_bytes):
+            case session.LinkProgress(peer, packet_bytes):
                 self._routes.moved(peer)
                 self._origin.moved(self._routes.served_by(peer), packet_bytes)
 
