@@ -112,7 +112,7 @@ def _scaled_down(random: Random) -> list[Patch]:
         return [(module, name, small)] if random.random() < 0.4 else []
 
     return [
-        (node_runtime, "Loop", machine.Loop),
+        (node_runtime, "EventLoop", machine.Loop),
         (keys, "verify", _verify),
         (durable.SyncBarrier, "_all_held", weakref.WeakSet()),
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
