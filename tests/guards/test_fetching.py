@@ -8,7 +8,7 @@ from tests import forging
 from tests.guards.mock import SITE
 from tests.support import MIB, write
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Checked, Lacks, Planned, Receipt, Released, Surveyed
+from xfer.formats.events import Checked, Lacks, Planned, Receipt, Released
 from xfer.formats.packet import manifest
 from xfer.formats.packet.digests import XXH3
 from xfer.formats.packet.jar import Manifest
@@ -120,15 +120,6 @@ def test_a_fetch_takes_only_the_logged_bytes_from_the_sink_that_it_asked(guarded
             answer(rogue, question.shipment, content)
             assert p.wait() == status
         assert [file.read_bytes() for file in back.iterdir()] == [b"data"] * (1 - status)
-
-    # A sink of the first release takes a question for a survey.
-    with Node(node.home.path).start("audit", "rogue") as audit:
-        while (question := rogue.receive().header).asks != "audit":
-            pass
-        rogue.say(question.bus_topic(), Surveyed(question.shipment, b"/in", "marker"))
-        assert (
-            rogue.until(audit.poll) == 1 and "its xfer is too old to audit" in audit.stderr.read()
-        )
     assert node.is_unharmed()
 
 

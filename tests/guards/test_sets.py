@@ -4,10 +4,9 @@ import os
 
 from msgspec import structs
 
-from scenarios.nodes import Node
 from tests import forging
 from tests.support import MIB
-from xfer.formats.events import Receipt, Refused, Surveyed, Waiting
+from xfer.formats.events import Receipt, Refused, Waiting
 from xfer.formats.packet import pieces_digest
 
 
@@ -70,16 +69,3 @@ def test_a_set_that_does_not_add_up(node):
     name = ship(mock, 1, piece(0, b"good"), piece(1, b"good"))
     assert not mock.hear(Receipt, name).refused
     assert node.is_unharmed("good")
-
-
-def test_a_sink_that_knows_no_sets_is_sent_none(node):
-    mock = node.mock("rogue")
-    command = ("send", node.root / "outside", "--to", "rogue", "--atomic", "--move")
-    with Node(node.home.path).start(*command) as sending:
-        survey = mock.receive().header
-        mock.say(survey.bus_topic(), Surveyed(survey.shipment, b"/in", "marker"))
-        mock.until(lambda: sending.poll() is not None)
-        said = sending.communicate()[1]
-    assert said == "xfer: rogue: it runs an older xfer, which knows no atomic sets. Upgrade it.\n"
-    assert sending.returncode == 1 and node.is_unharmed()
-    assert all(packet.header.purpose == "survey" for packet in mock.packets)

@@ -175,9 +175,7 @@ class Asked(OfOrigin, frozen=True):
     def answer(self, held: Ranges, unloaded: Names) -> "Holds":
         """The sink's."""
         lacks = self.packets - held
-        return Holds(
-            self.shipment, self.sink, self.serial, held, lacks, unloaded=unloaded, sets=True
-        )
+        return Holds(self.shipment, self.sink, self.serial, held, lacks, unloaded=unloaded)
 
 
 class Answered(OfOrigin, frozen=True):
@@ -320,8 +318,6 @@ class Surveyed(OfSink, frozen=True):
     unsure: Ranges = field(default_factory=Ranges)
     taken: Ranges = field(default_factory=Ranges)  # Of those it lacks: it has their names.
     refuses: Ranges = field(default_factory=Ranges)  # Of those taken: they would not give way.
-    sets: bool = False  # It knows atomic sets.
-    looks: bool = False  # It reads a survey's `looks`. One that does not has judged nothing.
     absent: bytes = b""  # The outermost directory of the first path that the inbox lacks.
 
 
@@ -504,7 +500,6 @@ class Holds(OfHolder, frozen=True):
     forks: bool = False  # From a relay: it has several routes onward.
     loaded_us: int = 0  # From a relay: when the last of those passed went onto a disk.
     unloaded: Names = ()  # `PEER:TIME` of the newest disk load taken in from each peer.
-    sets: bool = False  # It knows atomic sets.
 
 
 class Dropped(OfHolder, frozen=True):

@@ -35,7 +35,7 @@ _BEATS = 4  # In each span of the timeout.
 _LONGEST_BEAT_S = 15.0
 _NO_WAY_BACK = (
     "it has sent the data, which does not arrive. If the link is slow, raise --timeout. "
-    "Else upgrade xfer on the relays, or give each a [peers.{0}] with the `via` that leads here"
+    "Else give each relay a [peers.{0}] with the `via` that leads here"
 )
 
 
@@ -193,9 +193,6 @@ class QueryClient:
         def on_answer(_: str, said: events.Surveyed | events.Waiting) -> None:
             if isinstance(said, events.Waiting):
                 question.trouble = said.reason
-            else:
-                cannot = "audit" if question.plan.asks == "audit" else "serve files"
-                self._fail(question, f"its xfer is too old to {cannot}. Upgrade it there")
 
         make = partial(_packet, self._key, question.wanted)
         question.survey = self._surveyor.pose(question.plan, question.topic, make, on_answer)

@@ -164,7 +164,6 @@ class Relay:
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
-                sets=True,
             )
             self._emit(Post(fact.topic, [holds]))
         elif (
@@ -172,9 +171,7 @@ class Relay:
             and event.sink not in fact.shipment.receipts
             and event.shipment in self._passing
         ):
-            self._emit(
-                Post(fact.topic, [Holds(event.shipment, event.sink, event.serial, sets=True)])
-            )
+            self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
 
     def _heed_room(self, fact: Fact) -> None:
         """A sink that has restarted has forgotten what it lacked room for, and must be tried."""

@@ -43,7 +43,7 @@ def write_survey(header: Header, key: SecretKey, looks: Sequence[Look]) -> memor
 
 def read_survey(packet: Packet) -> list[PieceLook]:
     entries, _ = packet.verify()
-    if not packet.header.looks:  # From the first release.
+    if not packet.header.looks:  # Release 0.1.0 listed entries, and one may still be queued.
         return [PieceLook(e.path, e.kind, e.size, e.mode, e.mtime_ns) for e in entries]
     try:
         looks: list[PieceLook] = _decode(packet.header.looks)

@@ -7,7 +7,7 @@ from xfer.base.actions import Emit, Post
 from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.origin.release.releaser import Releaser
-from xfer.origin.ship.set_packing import space_for, too_old
+from xfer.origin.ship.set_packing import space_for
 from xfer.origin.ship.shipment import Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer
 
@@ -82,8 +82,6 @@ class Retransmitter:
         self, shipment: Shipment, transfer: SinkTransfer, author: str, event: events.Event
     ) -> None:
         order, sink, now_s = shipment.order, transfer.sink, self._clock.now_s
-        if isinstance(event, events.Holds) and order.plan.set_files and not event.sets:
-            order.observer.troubled(sink, too_old(author))
         if transfer.needs and author == sink and isinstance(event, events.Holds | events.Fits):
             transfer.needs, transfer.had_room = 0, True
             self._too_large.pop(sink, None)

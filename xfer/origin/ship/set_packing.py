@@ -42,10 +42,6 @@ class PacketGroup(Struct):
     lacked_by: tuple[str, ...] = ()  # These get their payload, even if they compare the rest.
 
 
-def too_old(node: str) -> str:
-    return f"{node} runs an older xfer, which knows no atomic sets. Upgrade it"
-
-
 def check_size(files: int, name_bytes: int) -> None:
     if files > SET_LIMIT or name_bytes > SET_NAME_BYTES:
         limits = f"{SET_LIMIT:,} files and directories, with {SET_NAME_BYTES >> 20} MiB of paths"

@@ -20,7 +20,6 @@ from xfer.origin.inputs.send.surveyor import Survey, Surveyor
 from xfer.origin.originals import Original
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import Packer, ShipmentSettings
-from xfer.origin.ship.set_packing import too_old
 from xfer.origin.ship.shipment import Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
@@ -200,11 +199,7 @@ class SendBatch:
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
             self._send.account.troubled(sink, answer.reason)
-        elif self._job.atomic and not answer.sets:
-            self._send.give_up(sink, too_old("it"))
         else:
-            if not answer.looks:
-                answer = structs.replace(answer, unsure=Ranges.below(len(self._originals)))
             self._send.account.progressed(sink, 0)
             self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
 

@@ -36,9 +36,8 @@ from xfer.sink.stores.directory.staging import MISPLACED, Staged, StagingSpoilt
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
 _INTENT = ".intent"
-# Added in an intent to the name of a stage with subtrees. A release that knows none would misplace
-# its files and confirm them. This way it finds no such stage, and the origin sends them again.
-_NESTED = ".nested"
+# In its intents, release 0.2.0 added this to the name of a staging directory that has subtrees.
+_OLD_SUFFIX = ".nested"
 # What reading an intent's stage raises if that is damaged or gone.
 _DAMAGE = (*MISPLACED, DamagedPacket, StagingSpoilt, ValueError)
 
@@ -205,10 +204,14 @@ def _publish(
 
 
 def _intended(staged: Staged) -> _Intended:
-    stage = staged.stage + _NESTED if staged.subtrees else staged.stage
     refusals = list(staged.refusals.items())
     return _Intended(
-        stage, staged.manifest, refusals, sorted(staged.had), staged.subtrees, linux.boot_id()
+        staged.stage,
+        staged.manifest,
+        refusals,
+        sorted(staged.had),
+        staged.subtrees,
+        linux.boot_id(),
     )
 
 
@@ -219,7 +222,7 @@ def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
         return batch
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
-            stage = item.stage.removesuffix(_NESTED)
+            stage = item.stage.removesuffix(_OLD_SUFFIX)
             with (
                 suppress(*_DAMAGE),
                 durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,

@@ -71,15 +71,14 @@ def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
         # Another origin's file may look the same by chance.
         paths = [looks[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
-    where = packet.header.shipment, bytes(inbox.path), opened.marker
     return Surveyed(
-        *where,
-        Ranges(lacks),
-        Ranges(unsure),
-        Ranges(taken),
-        Ranges(refuses),
-        sets=True,
-        looks=True,
+        shipment=packet.header.shipment,
+        inbox=bytes(inbox.path),
+        marker=opened.marker,
+        lacks=Ranges(lacks),
+        unsure=Ranges(unsure),
+        taken=Ranges(taken),
+        refuses=Ranges(refuses),
         absent=absent,
     )
 

@@ -8,7 +8,6 @@ from msgspec import structs
 
 from bus.streams import Topic
 from tests.support import KEY, header, scan, write
-from xfer.formats.events import Surveyed
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.survey import write_survey
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
@@ -106,12 +105,3 @@ def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_give
     send.account.tally.sinks["archive"].given_up = is_given_up
     lot = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
     assert not lot.has_answers() and "mirror" in lot.unanswered
-
-
-def test_a_sink_that_reads_no_looks_is_not_believed_to_lack_nothing(root):
-    send = Send(root, "archive")
-    lot = SendBatch(send, [o for o in scan(root / "out/new") if o.kind == "file"], 0)
-    send.on_answer("archive", Surveyed(header().shipment, b"/in", "marker", sets=True))
-    lot.order()
-    (order,) = send.orders
-    assert order.plan.compare == ("archive",) and order.files == 3

@@ -90,7 +90,8 @@ def test_new_directories_inherit_setgid_and_the_default_acl(inbox, night):
     assert os.getxattr(inbox.path / "acl/night/deep", "system.posix_acl_default") == acl
 
 
-def test_a_release_that_knows_no_subtrees_finds_no_stage_to_misread(inbox, night, monkeypatch):
+@pytest.mark.parametrize("suffix", ["", ".nested"], ids=["current", "as-0.2.0-wrote-it"])
+def test_an_intent_with_subtrees_is_finished_after_a_crash(inbox, night, monkeypatch, suffix):
     def crash(*_):
         raise Crash
 
@@ -98,8 +99,11 @@ def test_a_release_that_knows_no_subtrees_finds_no_stage_to_misread(inbox, night
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(durable, "rename_new", crash)
         commit.commit(inbox, PathOwnersIndex(None), [stage(inbox, night), flat])
-    items = wire.decode(next(inbox.staging.glob("*.intent")).read_bytes(), list[dict])
-    assert [(inbox.staging / item["stage"]).exists() for item in items] == [False, True]
+    (intent,) = inbox.staging.glob("*.intent")
+    items = wire.decode(intent.read_bytes(), list[dict])
+    assert [(inbox.staging / item["stage"]).exists() for item in items] == [True, True]
+    items[0]["stage"] += suffix
+    intent.write_bytes(wire.encode(items))
     (recovered,) = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
     commit.tidy(inbox, recovered.intent, [staged.stage for staged, _ in recovered.shipments])
     assert files_in(inbox.path / "night") == files_in(inbox.path.parent / "night")
