@@ -262,7 +262,7 @@ BUGS = {
         seed=52,
     ),
     "release-outruns-a-restore": Bug(
-        "xfer.origin.release.releaser:Releaser.on_released",
+        "xfer.origin.ship.releaser:Releaser.on_released",
         "if restored:",
         "if False:",
         "is lost",

@@ -6,7 +6,7 @@ from bus.clock import Clock
 from xfer.base.actions import Emit, Post
 from xfer.base.ranges import Ranges
 from xfer.formats import events
-from xfer.origin.release.releaser import Releaser
+from xfer.origin.ship.releaser import Releaser
 from xfer.origin.ship.set_packing import space_for
 from xfer.origin.ship.shipment import Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer

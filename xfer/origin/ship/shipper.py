@@ -23,12 +23,12 @@ from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.originals import advice
 from xfer.origin.release.delete import Freer
-from xfer.origin.release.releaser import Releaser
 from xfer.origin.ship import originals_from_log, set_packing
 from xfer.origin.ship.memory_budget import MemoryBudget
 from xfer.origin.ship.pack_scheduler import PackScheduler
 from xfer.origin.ship.packing import BuiltPacket, HasChanged
 from xfer.origin.ship.recovery import RecoveredShipments
+from xfer.origin.ship.releaser import Releaser
 from xfer.origin.ship.retransmit import Retransmitter
 from xfer.origin.ship.shipment import Observer, Order, Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer

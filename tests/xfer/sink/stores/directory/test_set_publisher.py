@@ -20,9 +20,9 @@ from xfer.formats.packet.manifest import header_of
 from xfer.formats.packet.pieces_digest import PiecesDigest
 from xfer.fs import durable
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.origin.release.releaser import Releaser
 from xfer.origin.ship import set_packing
 from xfer.origin.ship.packing import ShipmentSettings
+from xfer.origin.ship.releaser import Releaser
 from xfer.origin.ship.shipment import Order, Release, Shipment
 from xfer.sink.committer import Committer
 from xfer.sink.stores.directory import commit, file_writer, subtree_staging

@@ -2,7 +2,7 @@ from bus.clock import Clock
 from bus.streams import Topic
 from tests.support import shipment
 from xfer.formats.events import Answered, Packed, Planned
-from xfer.origin.release.releaser import Releaser
+from xfer.origin.ship.releaser import Releaser
 from xfer.origin.ship.shipment import Order, Release, Shipment
 
 
