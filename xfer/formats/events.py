@@ -12,6 +12,7 @@ from xfer.base.ranges import Ranges
 Names = tuple[str, ...]
 Holders = dict[str, Ranges]
 UNLINK = b"unlink"
+REFUSED, UNDELETED, CHANGED = "refused", "undeleted", "changed"  # The values of `Failed.code`.
 
 
 class OfShipment(Event, frozen=True):
@@ -55,9 +56,13 @@ class Skipped(Event, frozen=True):
 
 
 class Failed(Event, frozen=True):
+    """A file was not sent or not deleted. `reason` is for people, and `code` for programs."""
+
     path: bytes
     source: bytes
     reason: str
+    code: str = ""  # Empty for a cause that has no code, and in lines written by 0.2.0.
+    sink: str = ""  # The sink that refused the file.
 
 
 class Changed(Event, frozen=True):

@@ -7,11 +7,13 @@ from contextlib import suppress
 from msgspec import Struct, structs
 
 from xfer.base.errors import XferError, cause, show
-from xfer.formats.events import Failed
+from xfer.formats.events import CHANGED, REFUSED, UNDELETED, Failed
 from xfer.formats.packet.survey import Look
 from xfer.fs import durable, paths, sparse
 from xfer.fs.linux import Attributes
 from xfer.fs.paths import CARRIED_MODE, Kind
+
+HAS_CHANGED = "it changed while it was being sent"
 
 Reader = Callable[[memoryview, int], Attributes]  # Fills a payload from an offset.
 
@@ -74,6 +76,15 @@ class Original(Struct, gc=False):
 
     def failed(self, reason: str) -> Failed:
         return Failed(self.path, self.source, reason)
+
+    def refused(self, sink: str, reason: str) -> Failed:
+        return Failed(self.path, self.source, f"{sink} refused it: {reason}", REFUSED, sink)
+
+    def undeleted(self, reason: str) -> Failed:
+        return Failed(self.path, self.source, f"delivered, but not deleted: {reason}", UNDELETED)
+
+    def changed(self) -> Failed:
+        return Failed(self.path, self.source, HAS_CHANGED, CHANGED)
 
     def with_status(self, status: os.stat_result) -> "Original":
         return structs.replace(self, status=status, is_sparse=None)

@@ -12,7 +12,7 @@ class OrderFuture:
     def __init__(self) -> None:
         self.over: Future[None] = Future()
         self.confirmed: set[bytes] = set()
-        self.failures: dict[bytes, str] = {}
+        self.failures: dict[bytes, Failed] = {}
         self.kept_as: dict[bytes, Displaced] = {}
         self.trouble = ""
         self.steps = 0
@@ -27,7 +27,7 @@ class OrderFuture:
         self.trouble = reason
 
     def failed(self, failure: Failed) -> None:
-        self.failures[failure.path] = failure.reason
+        self.failures[failure.path] = failure
 
     def displaced(self, sink: str, event: Displaced) -> None:
         self.kept_as[event.path] = event

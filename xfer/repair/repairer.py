@@ -18,6 +18,7 @@ from bus.keys import SecretKey
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.base.runner import Future
 from xfer.base.units import format_duration
+from xfer.formats.events import REFUSED
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.manifest import Header
@@ -176,8 +177,8 @@ class Repairer:
                 return {}
             if stream.error:
                 return {file.path: f"{source} {stream.error}"}
-        failure = waiter.failures.get(file.path, "")
-        if failure and not failure.startswith(f"{self._sink} refused"):
+        failure = waiter.failures.get(file.path)
+        if failure and failure.code != REFUSED:
             return {file.path: _why_not(source, "damaged")}
         return {file.path: _outcome(file, waiter, source)}
 
@@ -216,7 +217,8 @@ class Repairer:
 
 def _outcome(file: ShippedFile, waiter: OrderFuture, source: str) -> tuple[bool, str]:
     if file.path not in waiter.confirmed:
-        return False, f"not repaired: {waiter.failures.get(file.path, 'it was cancelled')}"
+        failure = waiter.failures.get(file.path)
+        return False, f"not repaired: {failure.reason if failure else 'it was cancelled'}"
     how, aside = f"repaired from {source}", waiter.kept_as.get(file.path)
     if aside and aside.late:
         return True, f"a newer version has come, so this one is kept as {show(aside.kept_as)}"

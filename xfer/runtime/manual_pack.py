@@ -91,7 +91,7 @@ class Pack:
                     file_of(written).unlink()
                 break
             if contents := made.contents:
-                changed = [original.failed(str(HasChanged())) for original in contents.changed]
+                changed = [original.changed() for original in contents.changed]
                 self._report([*contents.failed, *changed])
                 spare = contents.spare
                 if spare and is_all:

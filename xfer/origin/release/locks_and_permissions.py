@@ -8,7 +8,6 @@ from xfer.base.errors import XferError, cause, show
 from xfer.fs import durable, filesystems, linux
 from xfer.origin.originals import Original, ancestors
 
-UNDELETED = "delivered, but not deleted"
 HAS_A_WRITER = "a writer has it open; run again when that is done"
 
 

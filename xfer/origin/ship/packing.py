@@ -25,7 +25,7 @@ from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header, Holes
 from xfer.fs import durable, filesystems, linux, sparse
 from xfer.fs.paths import CARRIED_MODE, fingerprint, status_text, tick_of
-from xfer.origin.originals import Original, Reading, advice
+from xfer.origin.originals import HAS_CHANGED, Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
@@ -34,7 +34,7 @@ _FILES_A_PROBE = 32
 
 class HasChanged(XferError):
     def __init__(self) -> None:
-        super().__init__("it changed while it was being sent")
+        super().__init__(HAS_CHANGED)
 
 
 class ShipmentSettings(Struct, frozen=True):

@@ -29,7 +29,6 @@ from xfer.formats.events import (
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.origin.originals import Original, Reading
 from xfer.origin.release.delete import Freer, FreeRequest, FreeResult
-from xfer.origin.release.locks_and_permissions import UNDELETED
 from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipment import Observer, Shipment
 
@@ -69,7 +68,7 @@ class Releaser:
                 )
             for index in () if is_withdrawn else at_fault:
                 reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
-                observer.failed(originals[index].failed(f"{sink} refused it: {reason}"))
+                observer.failed(originals[index].refused(sink, reason))
 
         observer.progressed(sink, 0)
         is_whole = confirmed and not shipment.leaves_out((sink,))
@@ -194,8 +193,7 @@ class Releaser:
             outcome.changed += [readings[kept.index].original for kept in done.changed]
             outcome.deferred = [readings[d.index].original for d in done.deferred if d.digest]
             for kept in done.kept:
-                reason = f"{UNDELETED}: {kept.reason}"
-                order.observer.failed(readings[kept.index].original.failed(reason))
+                order.observer.failed(readings[kept.index].original.undeleted(kept.reason))
             deferred = [_with_receipts(event, shipment) for event in done.deferred]
             deleted = Deleted(shipment.name, done.deleted, deferred=len(deferred))
             self._emit(Post(order.topic, [*done.changed, *done.kept, *deferred, deleted]))

@@ -99,10 +99,10 @@ def faults_in(
             then, now = fingerprint(original.status), fingerprint(os.lstat(original.source))
             has_changed = then[:3] != now[:3] if original is notice else then != now
             if has_changed and original.kind != "directory":  # What it gains is no part of the set.
-                raise HasChanged
-            if opens and original.kind != "symlink":
+                failures.append(original.changed())
+            elif opens and original.kind != "symlink":
                 os.close(os.open(original.source, durable.READ))
-        except (OSError, HasChanged) as error:
+        except OSError as error:
             failures.append(original.failed(advice(error)))
     return failures
 
@@ -215,7 +215,7 @@ def space_for(originals: list[Original]) -> int:
 def _check_whole(contents: Contents) -> None:
     failures = [
         *contents.failed,
-        *(original.failed(str(HasChanged())) for original in contents.changed),
+        *(original.changed() for original in contents.changed),
         *(original.failed("its attributes do not fit a manifest") for original in contents.spare),
     ]
     if failures:

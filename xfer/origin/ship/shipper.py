@@ -390,7 +390,7 @@ class Shipper:
         must_stay = shipment.must_not_be_cancelled()
         if isinstance(error, set_packing.FaultySet):
             # Or a deferred file whose times have not moved would fail every later set too.
-            changed = (f for f in error.failures if f.reason == str(HasChanged()))
+            changed = (f for f in error.failures if f.code == events.CHANGED)
             changes = [Changed(f.path, f.source) for f in changed if not shipment.order.plan.watch]
             self._emit(Post(shipment.order.topic, [*error.failures, *changes]))
             for failure in error.failures:

@@ -12,7 +12,6 @@ from xfer.origin.inputs.scan import Problem, report_of
 from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
 from xfer.origin.inputs.send.job import SendJob, SendTally
 from xfer.origin.originals import Original
-from xfer.origin.release.locks_and_permissions import UNDELETED
 
 _MOST_DEFERRED_NAMED = 20  # More would bury the other problems.
 
@@ -72,14 +71,17 @@ class SendProgress:
     def deferred(self, original: Original, standing: EarlierReceipt | None) -> None:
         """It is kept because its writers cannot be seen."""
         if standing and standing.obstacle:
-            self.failed(original.failed(f"{UNDELETED}: {standing.obstacle}"))
+            self.failed(original.undeleted(standing.obstacle))
             return
         self.tally.deferred += 1
         left_s = standing.left_s if standing else None
         left_s = self.job.assume_closed_s if left_s is None else left_s
         self._deferred_for_s = max(self._deferred_for_s, left_s)
         why = f", since {standing.reason}" if standing else ""
-        text = f"{UNDELETED} yet: a writer may still have it open, which xfer cannot see{why}"
+        text = (
+            "delivered, but not deleted yet: "
+            f"a writer may still have it open, which xfer cannot see{why}"
+        )
         if self.tally.deferred <= _MOST_DEFERRED_NAMED:
             self.problem(f"{show(original.source)}: {text}")
 

@@ -10,16 +10,14 @@ from msgspec import Struct
 
 from xfer.base.errors import show
 from xfer.config.model import Watch
-from xfer.formats.events import Failed, Skipped
+from xfer.formats.events import REFUSED, UNDELETED, Failed, Skipped
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.watch.retries import Failure
 from xfer.origin.originals import Original
-from xfer.origin.release.locks_and_permissions import UNDELETED
 
 Why = tuple[str, tuple[str, ...]]  # One of the status's `REASONS`, and the sinks that block.
 
-_REFUSED = " refused it: "
 _FINAL = {"kept", "answered", "excluded", "skipped"}
 
 
@@ -64,12 +62,14 @@ class PendingStats:
             if version and f":{status.st_size}:{status.st_mtime_ns}:" not in version.status:
                 version = None
             failure = self._failures.get(original.source)
-            cause = failure.reason if failure and status.st_ctime_ns <= failure.failed_ns else ""
+            failed = failure.event if failure and status.st_ctime_ns <= failure.failed_ns else None
             is_growing = has_growing and bool(grows(original.path))
             is_settling = settled_ns < min(status.st_ctime_ns, now_ns) and not is_growing
-            why = self._why(original, version, cause, is_growing, is_settling)
+            why = self._why(original, version, failed, is_growing, is_settling)
             is_deferred = why[0] == "freeing" and original.source in deferred
-            self._add(("deferred", ()) if is_deferred else why, original, cause)
+            self._add(
+                ("deferred", ()) if is_deferred else why, original, failed.reason if failed else ""
+            )
 
     def is_all_final(self) -> bool:
         """Whether every original stays as it is unless somebody acts."""
@@ -96,7 +96,7 @@ class PendingStats:
         self,
         original: Original,
         version: Version | None,
-        cause: str,
+        failed: Failed | None,
         is_growing: bool,
         is_settling: bool,
     ) -> Why:
@@ -108,15 +108,14 @@ class PendingStats:
         is_marked = self._has_marks and not is_delivered
         if is_marked and self._marks.is_cancelled(original.source, original.status.st_ctime_ns):
             return "cancelled", ()
-        if version and cause.startswith(UNDELETED):
+        if version and failed and failed.code == UNDELETED:
             return "undeletable", ()
         if version and frees and (is_safe or is_delivered):
             return self._why_delivered(version, lacking)
-        if cause:
-            refuser, is_refusal, _ = cause.partition(_REFUSED)
-            if refuser in lacking:
-                return "refused", (refuser,)
-            if not (is_refusal or (version and version.state == "open")):
+        if failed:
+            if failed.sink in lacking:
+                return "refused", (failed.sink,)
+            if not (failed.code == REFUSED or (version and version.state == "open")):
                 return "unreadable", ()
         if version is None and self._is_being_written(original.source):
             return "writing", ()

@@ -14,7 +14,7 @@ FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
 class Failure(Struct):
     due_s: float  # 0 once its rest is over.
     delay_s: float
-    reason: str
+    event: Failed
     failed_ns: int
 
 
@@ -26,13 +26,13 @@ class Retries:
 
     def is_news(self, failure: Failed) -> bool:
         last = self.failures.get(failure.source)
-        return last is None or last.reason != failure.reason
+        return last is None or last.event.reason != failure.reason
 
     def add(self, failure: Failed) -> None:
         last = self.failures.get(failure.source)
         delay_s = min(2 * last.delay_s, _LONGEST_RETRY_S) if last else FIRST_RETRY_S
         due_s, now_ns = self._clock.now_s + delay_s, self._clock.utc_us * 1000
-        self.failures[failure.source] = Failure(due_s, delay_s, failure.reason, now_ns)
+        self.failures[failure.source] = Failure(due_s, delay_s, failure, now_ns)
         heapq.heappush(self._times, (due_s, failure.source))
 
     def is_resting(self, source: bytes) -> bool:

@@ -362,7 +362,7 @@ class WatchScanner:
                     and not need.send_to
                     and (why := locks_and_permissions.why_not_freed(original, self._watch.move_to))
                 ):
-                    return original.failed(f"{locks_and_permissions.UNDELETED}: {why}")
+                    return original.undeleted(why)
                 return original
             status = os.lstat(original.source)
             if need.growing and not need.held_by and status.st_ino == original.status.st_ino:
