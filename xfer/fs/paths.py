@@ -33,6 +33,16 @@ def fingerprint(status: os.stat_result) -> Fingerprint:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def fingerprint_ignoring_ctime(status: os.stat_result) -> tuple[int, int, int]:
+    """The part of the fingerprint that stays the same when a file is renamed or linked to."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def size_and_mtime(status: os.stat_result) -> tuple[int, int]:
+    """The part of the fingerprint that also stays the same in a copy that keeps times."""
+    return status.st_size, status.st_mtime_ns
+
+
 def tick_of(time_ns: int) -> int:
     """For how many nanoseconds later writes may have given a file this same time.
 

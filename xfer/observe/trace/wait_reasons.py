@@ -217,7 +217,7 @@ def _is_another(episode: Episode, now: os.stat_result) -> bool:
     then = episode.status()
     if then is None or stat.S_ISDIR(now.st_mode):
         return False
-    return episode.is_deleted() or paths.fingerprint(then)[1:3] != paths.fingerprint(now)[1:3]
+    return episode.is_deleted() or paths.size_and_mtime(then) != paths.size_and_mtime(now)
 
 
 def _before_shipping(history: FileHistory, watch: Watch, status: os.stat_result) -> Iterator[Wait]:

@@ -23,7 +23,14 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import Deferred, File, Kept, Released
 from xfer.formats.packet.digests import Algorithm
 from xfer.fs import durable, filesystems, linux
-from xfer.fs.paths import fingerprint, is_private, lies_in, status_from, status_text
+from xfer.fs.paths import (
+    fingerprint,
+    fingerprint_ignoring_ctime,
+    is_private,
+    lies_in,
+    status_from,
+    status_text,
+)
 from xfer.origin.originals import Reading
 from xfer.origin.release import locks_and_permissions, move, writer_evidence
 
@@ -323,7 +330,7 @@ def _take_lease(fd: int) -> bool:
 
 def _is_same_content(status: os.stat_result, other: os.stat_result) -> bool:
     """Whether the inode, size and mtime agree. Our own renames move the ctime."""
-    return fingerprint(status)[:3] == fingerprint(other)[:3]
+    return fingerprint_ignoring_ctime(status) == fingerprint_ignoring_ctime(other)
 
 
 def put_back(files: Iterable[File], released: Released, algorithm: Algorithm) -> list[Kept]:

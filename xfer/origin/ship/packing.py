@@ -347,7 +347,8 @@ def _read_anew(
 ) -> tuple[Original, Entry]:
     """It was touched since the scan, perhaps by our deleting another of its hard links."""
     # A touch voids earlier receipts: it may be a sink's, saying "already here" to another node.
-    if original.known_digest or fingerprint(status)[:2] != fingerprint(original.status)[:2]:
+    is_same_file = status.st_ino == original.status.st_ino
+    if original.known_digest or not is_same_file or status.st_size != original.status.st_size:
         raise HasChanged
     original = original.with_status(status)
     entry = _entry(header, original)

@@ -20,7 +20,7 @@ from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.jar import PacketWriter
 from xfer.formats.packet.manifest import SET_LIMIT, SET_NAME_BYTES, Header
 from xfer.fs import durable
-from xfer.fs.paths import fingerprint, status_text
+from xfer.fs.paths import fingerprint, fingerprint_ignoring_ctime, status_text
 from xfer.origin.originals import Original, advice
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import BuiltPacket, Contents, HasChanged, ShipmentSettings
@@ -96,8 +96,8 @@ def faults_in(
     for original in originals:
         try:
             # A notice is never freed, so its ctime is no matter: it may have been renamed.
-            then, now = fingerprint(original.status), fingerprint(os.lstat(original.source))
-            has_changed = then[:3] != now[:3] if original is notice else then != now
+            version_of = fingerprint_ignoring_ctime if original is notice else fingerprint
+            has_changed = version_of(original.status) != version_of(os.lstat(original.source))
             if has_changed and original.kind != "directory":  # What it gains is no part of the set.
                 failures.append(original.changed())
             elif opens and original.kind != "symlink":

@@ -14,7 +14,12 @@ from xfer.formats.events import Announced
 from xfer.formats.notices import FileCheck, FileFault, Notice
 from xfer.formats.packet.digests import ALGORITHMS, Algorithm
 from xfer.fs import durable, filesystems, linux
-from xfer.fs.paths import Fingerprint, fingerprint, lies_in, status_text
+from xfer.fs.paths import (
+    fingerprint,
+    fingerprint_ignoring_ctime,
+    lies_in,
+    status_text,
+)
 from xfer.origin.inputs.notice import nested_notices
 from xfer.origin.inputs.notice.rename_and_reply import finish_rename, has_writer
 from xfer.origin.originals import ancestors
@@ -36,7 +41,7 @@ class Claim(Struct, eq=False):
     taken_up_s: float = 0.0
     claimed_s: float | None = None
     is_wary: bool = False  # Its files have been read in vain once.
-    seen: tuple[Fingerprint, float] | None = None  # The notice itself, and since when.
+    seen: tuple[tuple[int, int, int], float] | None = None  # The notice itself, and since when.
     checks: list[FileCheck] = []
     missing: int = 0
 
@@ -90,7 +95,8 @@ def examine(
         return None
     with durable.opened(source, durable.READ) as fd:
         durable.sync(fd)
-        is_same = fingerprint(status := os.fstat(fd))[:3] == fingerprint(notice.status)[:3]
+        status = os.fstat(fd)
+        is_same = fingerprint_ignoring_ctime(status) == fingerprint_ignoring_ctime(notice.status)
         if not is_same or filesystems.has_writer(fd):
             return None
     for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
@@ -112,7 +118,7 @@ def _digest(fd: int, status: os.stat_result, algorithm: Algorithm) -> bytes | No
 
 def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bool:
     """One that breaks off must first have stood still for long."""
-    version = (*fingerprint(notice.status)[:3], 0)  # Our own claim moves its ctime.
+    version = fingerprint_ignoring_ctime(notice.status)  # Our own claim moves its ctime.
     if claim.seen is None:
         claim.seen = version, now_s - claim.settle_s
     elif claim.seen[0] != version:

@@ -18,7 +18,7 @@ from xfer.config.notice_names import NoticeNames
 from xfer.formats import notices
 from xfer.formats.notices import Notice, bagit
 from xfer.fs import durable
-from xfer.fs.paths import fingerprint
+from xfer.fs.paths import size_and_mtime
 from xfer.origin.inputs.notice.rename_and_reply import has_writer
 
 _UNACCEPTED = (b"", b"_proc", b"_bad", b"_duplicate")
@@ -49,7 +49,7 @@ class NestedNotices:
 
     def note(self, path: bytes, suffix: bytes, status: os.stat_result) -> None:
         """A scan has found this notice. It is read only if its text has changed."""
-        key, version = (path, status.st_ino), fingerprint(status)[1:3]
+        key, version = (path, status.st_ino), size_and_mtime(status)
         directory, name = os.path.split(path)
         if suffix.startswith(b"_done") or name == bagit.DECLARATION:
             self._forget(key)

@@ -12,7 +12,7 @@ from xfer.config.notice_names import REPLY_DRAFT
 from xfer.formats.events import Judged
 from xfer.formats.notices import NoticeReply
 from xfer.fs import durable, filesystems
-from xfer.fs.paths import fingerprint, status_from
+from xfer.fs.paths import fingerprint_ignoring_ctime, status_from
 
 
 def free_name(wanted: bytes, taken: set[bytes]) -> bytes:
@@ -34,9 +34,10 @@ def has_writer(source: bytes) -> bool:
 def is_unmarked(judged: Judged) -> bool:
     """Whether the notice still has the name under which it was judged."""
     try:
-        return fingerprint(os.lstat(judged.was))[:3] == fingerprint(status_from(judged.status))[:3]
+        now, then = os.lstat(judged.was), status_from(judged.status)
     except (FileNotFoundError, NotADirectoryError):
         return False
+    return fingerprint_ignoring_ctime(now) == fingerprint_ignoring_ctime(then)
 
 
 def finish_rename(path: bytes) -> None:

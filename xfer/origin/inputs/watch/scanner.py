@@ -17,7 +17,14 @@ from xfer.config.watch_filter import WatchFilter, leaves_unfinished
 from xfer.formats.events import Failed
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable, filesystems
-from xfer.fs.paths import fingerprint, is_gone, lies_in, status_from, status_text
+from xfer.fs.paths import (
+    fingerprint,
+    is_gone,
+    lies_in,
+    size_and_mtime,
+    status_from,
+    status_text,
+)
 from xfer.ledger.indexes.deferred_deletions import Deferral
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.operator_decisions import PathMarks
@@ -408,7 +415,7 @@ def _is_finished(file: Original) -> bool:
 def _is_only_touched(original: Original, version: Version) -> bool:
     logged = status_from(version.status)
     is_same_mode = logged.st_mode == original.status.st_mode
-    return is_same_mode and fingerprint(logged)[1:3] == fingerprint(original.status)[1:3]
+    return is_same_mode and size_and_mtime(logged) == size_and_mtime(original.status)
 
 
 def _digest(original: Original, algorithm: str) -> bytes | None:

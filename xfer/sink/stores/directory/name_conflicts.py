@@ -14,7 +14,7 @@ from xfer.formats.events import Displaced
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable
 from xfer.fs.durable import SyncBarrier
-from xfer.fs.paths import Fingerprint, fingerprint
+from xfer.fs.paths import Fingerprint, fingerprint, fingerprint_ignoring_ctime
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import file_writer
 from xfer.sink.stores.directory.inbox import InboxTree
@@ -108,7 +108,7 @@ class NameConflicts:
         with suppress(FileNotFoundError):  # A consumer has taken the older one.
             moved = os.lstat(aside, dir_fd=directory)
             may_go = (extends or self._conflict == "replace") and not self._staged.header.restores
-            if may_go and fingerprint(moved)[:3] == fingerprint(status)[:3]:
+            if may_go and fingerprint_ignoring_ctime(moved) == fingerprint_ignoring_ctime(status):
                 durable.sync(directory)  # Its bytes must be durable under the new name first.
                 os.unlink(aside, dir_fd=directory)
             else:
