@@ -1,6 +1,6 @@
 """Set the wall clock of a node's processes, also while they run. Files' times stay true."""
 
-from tests.support import customise
+from tests.shims import customise
 
 DAY_S = 86400
 

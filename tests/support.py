@@ -3,7 +3,6 @@
 import ctypes
 import os
 import random
-import textwrap
 import time
 from pathlib import Path
 
@@ -42,12 +41,6 @@ def write(path, content=b"data", mode=None):
     if mode is not None:
         path.chmod(mode)
     return path
-
-
-def customise(directory, monkeypatch, code):
-    """Have each Python that the test starts from now on run this code first."""
-    write(directory / "sitecustomize.py", textwrap.dedent(code).encode())
-    monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
 
 
 def one_line(result, status):

@@ -1,11 +1,11 @@
 """Carried disks."""
 
-import os
 import shutil
 
 import pytest
 
-from tests.support import MIB, one_line, wait_until, write
+from tests.shims import customise
+from tests.support import MIB, one_line, wait_until
 
 
 @pytest.fixture
@@ -77,8 +77,7 @@ timer_queue._MOST_AT_A_TICK = 1
 def test_a_lost_disk_costs_one_round_trip_and_no_file(ship, loser, timing, tmp_path, monkeypatch):
     sent = packer(ship, 9 * MIB) | {n: ship.put(f"summit/out/{n}", 9 * MIB) for n in "cef"}
     carry(ship, *["summit", "archive"][: 1 + (loser == "archive")])
-    shim = write(tmp_path / "shim/sitecustomize.py", timing.encode())
-    monkeypatch.setenv("PYTHONPATH", str(shim.parent), prepend=os.pathsep)
+    customise(tmp_path, monkeypatch, timing)
     shutil.rmtree(ship.root / "disk")
     (ship.root / "disk").mkdir()
     assert ship.held("summit/out") == sent

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from scenarios.nodes import describe
-from tests.support import MIB, customise, wait_until, write
+from tests.shims import customise
+from tests.support import MIB, wait_until, write
 
 _WITHOUT_LOCKS = """
     import errno, fcntl, os
@@ -181,6 +182,7 @@ def test_f59_a_retry_does_not_read_what_it_still_cannot_delete(hop):
     (hop.root / "summit/out/own").chmod(0o755)
     hop.do("retry")
     hop.await_freed()
+    assert hop.held("archive/in")["own/a"] == content
 
 
 def test_f59_holes_are_never_read(hop, small_disk):

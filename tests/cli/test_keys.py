@@ -55,6 +55,7 @@ def test_the_runbook_makes_good_what_a_thief_confirmed_as_a_sink(site):
     assert net.held("archive/in") == net.held("summit/out") == sent
     net.do("resume", "./out")
     net.await_freed()
+    assert net.held("archive/in") == net.held("mirror/in") == sent
 
 
 def test_a_replaced_key_is_cut_off_at_reload_and_its_owner_carries_on(site):

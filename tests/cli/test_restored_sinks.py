@@ -79,6 +79,7 @@ def test_a_dead_sink_does_not_delay_the_repair_of_a_restored_one(pair):
     assert site.held("near/in") == site.held("summit/out") == {"f": b"data"}
     site.start("far")
     site.await_freed()
+    assert site.held("near/in") == site.held("far/in") == {"f": b"data"}
 
 
 def test_a_void_receipt_does_not_count_again_once_the_other_sink_is_taken_out(pair):

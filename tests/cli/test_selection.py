@@ -9,6 +9,7 @@ import pytest
 from bus import wire
 from bus.errors import BusError
 from scenarios.nodes import describe
+from tests.shims import environment_with
 from tests.support import MIB, one_line, wait_until, write
 from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.control.requests import SendRequest, send_request
@@ -66,8 +67,8 @@ def test_a_bad_choice_is_refused(net, arguments, cause):
 
 def test_a_move_leaves_the_same_directories_once_memory_has_let_them_go(site, tmp_path):
     """As it does in a large send, while one sink lags."""
-    hook = b"from xfer.origin import burden\nburden.FILES_IN_MEMORY = 0\n"
-    env = os.environ | {"PYTHONPATH": str(write(tmp_path / "hook/sitecustomize.py", hook).parent)}
+    hook = "from xfer.origin.ship import memory_budget\nmemory_budget.FILES_IN_MEMORY = 0\n"
+    env = environment_with(tmp_path, hook)
     net = site("two-sinks")
     net.start("base", "archive")
     write(net.root / "day/x/y/z/a")

@@ -14,6 +14,7 @@ import xxhash
 
 from scenarios.nodes import describe
 from scenarios.proxy import UP
+from tests.shims import environment_with
 from tests.support import MIB, wait_until, write
 
 
@@ -275,14 +276,13 @@ def test_a_late_sink_makes_no_other_get_a_file_twice(net, tmp_path):
 def test_what_a_lagging_sink_needs_is_read_back_from_the_log(net, tmp_path):
     archive, mirror = net.archive, net.receiver("mirror")
     mirror.kill()
-    little_memory = b"""from xfer.origin import burden, recall
-burden.FILES_IN_MEMORY //= 20
-def readings(*arguments, real=recall.readings):
+    little_memory = """from xfer.origin.ship import memory_budget, originals_from_log
+memory_budget.FILES_IN_MEMORY //= 20
+def readings(*arguments, real=originals_from_log.readings):
     open("read back", "w").close()
     return real(*arguments)
-recall.readings = readings"""
-    shim = write(tmp_path / "shim/sitecustomize.py", little_memory)
-    net.node("summit", env=os.environ | {"PYTHONPATH": str(shim.parent)})
+originals_from_log.readings = readings"""
+    net.node("summit", env=environment_with(tmp_path, little_memory))
     for number in range(3000):
         write(tmp_path / f"d/{number // 1000:02d}/{number}", b"%d" % number)
     sending = net.start("d", "--move", "--json", "--to", mirror.invitation, "--timeout", "5m")
@@ -340,11 +340,11 @@ def test_a_large_file_starts_over_if_its_staging_directory_is_replaced(net, tmp_
 
 def test_an_original_is_put_back_after_a_crash_between_its_rename_and_its_unlink(net, tmp_path):
     crash = (
-        b"import os; os.unlink = lambda name, real=os.unlink, **k: os._exit(9) if k else real(name)"
+        "import os; os.unlink = lambda name, real=os.unlink, **k: os._exit(9) if k else real(name)"
     )
-    shim, file = write(tmp_path / "shim/sitecustomize.py", crash), write(tmp_path / "d/a")
+    file = write(tmp_path / "d/a")
     arguments = ("send", file, "--move", "--to", net.archive.invitation)
-    net.summit.run(*arguments, env=os.environ | {"PYTHONPATH": str(shim.parent)})
+    net.summit.run(*arguments, env=environment_with(tmp_path, crash))
     (private,) = file.parent.iterdir()
     assert private != file and "d/a" in net.summit.run("trace", private).stdout
     net.send(write(tmp_path / "other"))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support import customise, write
+from tests.shims import customise
+from tests.support import write
 
 _WITHOUT_RENAME_FLAGS = """
     import os

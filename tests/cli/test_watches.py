@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from scenarios.nodes import describe
+from tests.shims import environment_with
 from tests.support import MIB, one_line, wait_until, write
 
 
@@ -239,10 +240,8 @@ def test_f10_a_directory_is_moved_in(hop):
 
 
 def test_f11_no_events_at_all(hop):
-    shim = write(
-        hop.root / "shim/sitecustomize.py", b"from xfer import linux\nlinux._inotify_init1 = None"
-    )
-    hop.nodes["summit"]._options["env"] = os.environ | {"PYTHONPATH": str(shim.parent)}
+    shim = "from xfer.fs import linux\nlinux._inotify_init1 = None"
+    hop.nodes["summit"]._options["env"] = environment_with(hop.root, shim)
     hop.edit("summit", 'settle = "0s"', "")
     os.mkfifo(hop.root / "summit/out/fifo")
     hop.start()
@@ -449,12 +448,8 @@ def test_a_delayed_deletion_outlasts_a_new_digest_and_a_crash_in_its_reading(hop
     (hop.root / "archive/in/a").unlink()
     hop.stop("summit")
     hop.edit("summit", '"1h" }', '"1s" }\ndigest = "sha256"')
-    crash = b"import os, time; os.preadv = lambda *_: (time.sleep(1), os._exit(9))"
-    shim = write(hop.root / "shim/sitecustomize.py", crash)
-    assert (
-        hop.nodes["summit"].run("run", env=os.environ | {"PYTHONPATH": str(shim.parent)}).returncode
-        == 9
-    )
+    crash = "import os, time; os.preadv = lambda *_: (time.sleep(1), os._exit(9))"
+    assert hop.nodes["summit"].run("run", env=environment_with(hop.root, crash)).returncode == 9
     hop.start("summit")
     hop.await_freed()
     assert not hop.files("archive/in") and not hop.events("changed")

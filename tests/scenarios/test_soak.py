@@ -13,6 +13,7 @@ import pytest
 from scenarios.disks import succeeds
 from scenarios.network import Network
 from scenarios.soak.oracle import Oracle
+from tests.shims import environment_with
 from tests.support import wait_until, write
 
 SOAK = [sys.executable, "-m", "scenarios.soak", "--seed", "1"]
@@ -34,16 +35,16 @@ def test_a_short_soak_loses_doubles_and_leaves_nothing():
 
 
 def test_on_loopback_too_it_catches_a_sink_that_confirms_files_it_has_not_kept(tmp_path):
-    bug = b"""import os
-from xfer import durable
-from xfer.sink import subtrees
-subtrees.find = lambda *_: []  # So that each file has a rename of its own.
+    bug = """import os
+from xfer.fs import durable
+from xfer.sink.stores.directory import subtree_staging
+subtree_staging.find = lambda *_: []  # So that each file has a rename of its own.
 def rename_new(old_dir, old, new_dir, new, rooted=None, real=durable.rename_new):
     is_lost = new == b"0.dat"
     os.unlink(old, dir_fd=old_dir) if is_lost else real(old_dir, old, new_dir, new, rooted)
 durable.rename_new = rename_new"""
-    shim = write(tmp_path / "shim/sitecustomize.py", bug)
-    result = soak("--kills", "1", "--plain", PYTHONPATH=str(shim.parent), TMPDIR=str(tmp_path))
+    shim = environment_with(tmp_path, bug)["PYTHONPATH"]
+    result = soak("--kills", "1", "--plain", PYTHONPATH=shim, TMPDIR=str(tmp_path))
     assert result.returncode == 1 and "lost: 0/0/0.dat at mirror" in result.stdout, result.stderr
     assert "loopback" in result.stdout and list(tmp_path.glob("xfer-soak-failed-*/summit.stderr"))
 

@@ -18,6 +18,7 @@ import pytest
 
 import xfer.catalog
 from scenarios.nodes import Node
+from tests.shims import customise
 from tests.support import one_line, wait_until, write
 from tests.xfer.catalog.examples import IMG, fits, jsd, recnums
 from xfer import XferError
@@ -84,8 +85,7 @@ sys.modules.update(dict.fromkeys(["sqlalchemy", "psycopg", "astropy", "erfa", "n
 
 
 def test_transfers_need_no_library_of_the_catalog_and_its_commands_say_so(net, monkeypatch):
-    hook = write(net.root / "hook/sitecustomize.py", WITHOUT_THE_EXTRA.encode())
-    monkeypatch.setenv("PYTHONPATH", str(hook.parent))
+    customise(net.root, monkeypatch, WITHOUT_THE_EXTRA)
     net.send(write(net.root / "file"))
     assert (net.root / "archive/file").read_bytes() == b"data"
     for command in (["list"], ["query", "a.b"], ["serve"]):

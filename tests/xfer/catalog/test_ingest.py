@@ -1,12 +1,12 @@
 import gzip
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
 import xfer.catalog
 from tests.samples import samples
+from tests.shims import customise
 from tests.support import wait_until, write
 from tests.xfer.catalog.examples import IMG, fits, jsd, recnums
 from xfer import XferError
@@ -171,8 +171,7 @@ def test_a_node_killed_after_the_commit_does_not_catalog_again(site, tmp_path, m
     net.configure("archive", net.texts["archive"] + stage)
     net.start("summit")
     with monkeypatch.context() as patch:
-        hook = write(tmp_path / "hook/sitecustomize.py", DIE_AFTER_THE_COMMIT.encode())
-        patch.setenv("PYTHONPATH", f"{hook.parent}:{Path(xfer.__file__).parents[1]}")
+        customise(tmp_path, patch, DIE_AFTER_THE_COMMIT)
         net.start("archive")
     with xfer.catalog.open(net.root / "archive") as catalog:
         catalog.define(HEADERS)
