@@ -245,7 +245,7 @@ BUGS = {
         seed=48,
     ),
     "void-receipts-count": Bug(
-        "xfer.ledger.indexes.watched_versions:Version.is_held_by",
+        "xfer.ledger.holders:Holders.has",
         "not to_free_it and ",
         "",
         "is lost",

@@ -22,7 +22,7 @@ def any_event(names, words=(), kinds=None, **fixed):
         bool: st.booleans(),
         events.Names: st.lists(st.sampled_from(names) | texts.filter(bool), max_size=2).map(tuple),
         Ranges: ranges,
-        events.Holders: st.dictionaries(st.sampled_from(names), ranges, max_size=2),
+        events.RangesBySink: st.dictionaries(st.sampled_from(names), ranges, max_size=2),
     }
 
     def of(kind):

@@ -23,7 +23,7 @@ VALUES = {
     bool: st.booleans(),
     events.Names: st.lists(st.sampled_from(["a", "b.c"])).map(tuple),
     Ranges: numbers.map(Ranges),
-    events.Holders: st.dictionaries(st.sampled_from("ab"), numbers.map(Ranges)),
+    events.RangesBySink: st.dictionaries(st.sampled_from("ab"), numbers.map(Ranges)),
 }
 any_event = st.one_of(
     st.builds(kind, **{field.name: VALUES[field.type] for field in structs.fields(kind)})

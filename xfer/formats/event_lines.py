@@ -12,7 +12,7 @@ from bus import lines
 from bus.errors import BusError
 from bus.names import NODE
 from xfer.base.ranges import Ranges
-from xfer.formats.events import VERBS, Event, Holders, Names
+from xfer.formats.events import VERBS, Event, Names, RangesBySink
 
 _REQUIRED = object()
 # There is one of these for every file, so they are read by a pattern of their own.
@@ -25,7 +25,7 @@ def _read_int(raw: bytes) -> int:
     return int(raw)
 
 
-def _read_holders(raw: bytes) -> Holders:
+def _read_holders(raw: bytes) -> RangesBySink:
     pairs = (pair.split(":") for pair in raw.decode().split("+"))
     return {lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
 
@@ -34,7 +34,7 @@ def _write_text(text: str) -> str:
     return lines.quote(text.encode(errors="surrogateescape"))
 
 
-def _write_holders(holders: Holders) -> str:
+def _write_holders(holders: RangesBySink) -> str:
     return _write_text("+".join(f"{sink}:{files}" for sink, files in holders.items()))
 
 
@@ -45,7 +45,7 @@ _READERS: dict[Any, Callable[[bytes], Any]] = {
     bool: lambda raw: raw == b"yes",
     Names: lambda raw: tuple(lines.harmless(raw.decode()).split(",")) if raw else (),
     Ranges: lambda raw: Ranges.parse(raw.decode()),
-    Holders: _read_holders,
+    RangesBySink: _read_holders,
 }
 _WRITERS: dict[Any, Callable[[Any], str]] = {
     bytes: lines.quote,
@@ -54,7 +54,7 @@ _WRITERS: dict[Any, Callable[[Any], str]] = {
     bool: lambda value: "yes" if value else "no",
     Names: lambda names: _write_text(",".join(names)),
     Ranges: lambda ranges: _write_text(str(ranges)),
-    Holders: _write_holders,
+    RangesBySink: _write_holders,
 }
 # For a value that has no quotes: what it matches, and how it is read.
 _BARE = r"([!#-\[\]-~]+)"

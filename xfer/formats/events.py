@@ -10,7 +10,7 @@ from xfer.base.event import Event as Event
 from xfer.base.ranges import Ranges
 
 Names = tuple[str, ...]
-Holders = dict[str, Ranges]
+RangesBySink = dict[str, Ranges]
 UNLINK = b"unlink"
 REFUSED, UNDELETED, CHANGED = "refused", "undeleted", "changed"  # The values of `Failed.code`.
 
@@ -112,7 +112,9 @@ class Planned(OfOrigin, frozen=True, omit_defaults=True):  # That keeps a checkp
     set_bytes: int = 0  # What a sink reserves.
     notice: bool = False  # Its last file shows last, and is never freed.
     listing: str = ""  # A digest of its files' paths and statuses, by which a send resumes it.
-    needs: Holders = field(default_factory=dict)  # Packets that a sink which compares gets in full.
+    needs: RangesBySink = field(
+        default_factory=dict
+    )  # Packets that a sink which compares gets in full.
     needs_bytes: int = 0  # What such a sink reserves.
     shoved: bool = False  # Its files pass their stages anew, even where a sink held them already.
     # If the origin's own inbox is to take hard links to its files: where its notice lies.
@@ -140,7 +142,7 @@ class Packed(OfOrigin, frozen=True):
             return Ranges()
         return Ranges.below(self.files) - receipt.refused
 
-    def holders(self, confirmed: Holders, plan: Planned) -> Holders:
+    def holders(self, confirmed: RangesBySink, plan: Planned) -> RangesBySink:
         """With the sinks that confirmed the same versions in earlier shipments."""
         held = dict.fromkeys(plan.held_by, Ranges.below(self.files)) | confirmed
         return {sink: files for sink, files in held.items() if files}
@@ -187,7 +189,7 @@ class Answered(OfOrigin, frozen=True):
     """These sinks are done with it, some without every file, while others have yet to answer."""
 
     sinks: Names
-    holders: Holders = field(default_factory=dict)
+    holders: RangesBySink = field(default_factory=dict)
     held_before: Names = ()
 
 
@@ -201,7 +203,7 @@ class Satisfied(OfOrigin, frozen=True):
 class Released(OfOrigin, frozen=True):
     delete: Ranges = field(default_factory=Ranges)  # The originals for which the rule holds.
     cancelled: str = ""
-    holders: Holders = field(default_factory=dict)  # The files that each sink has confirmed.
+    holders: RangesBySink = field(default_factory=dict)  # The files that each sink has confirmed.
     skipped: Names = ()
     held_before: Names = ()
     satisfied_us: int = 0

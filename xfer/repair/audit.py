@@ -74,7 +74,7 @@ class Audit(Operation[AuditJob]):
     def _is_expected(self, file: ShippedFile) -> bool:
         """Whether the sink should hold this version by now, or it is under way."""
         plan = file.shipped.plan
-        holders = {*file.holders, *plan.held_by}
+        holders = {*file.holders.confirmed, *plan.held_by}
         is_held = self.job.sink in holders or (bool(holders) and self._is_due(file))
         return is_held or plan.shipment in self._coming
 
@@ -90,7 +90,7 @@ class Audit(Operation[AuditJob]):
             plan = file.shipped.plan
             if file.kind == "directory":
                 return None
-            if sink in file.holders:
+            if sink in file.holders.confirmed:
                 return file
             if plan.shipment in self._coming:
                 if self.job.patterns and not is_coming:
@@ -109,7 +109,7 @@ class Audit(Operation[AuditJob]):
         watch = watch_of(self.tools.config.watches, file.source) if shipped.plan.watch else None
         if watch and os.path.join(watch.dir, file.path) != file.source:
             watch = None  # It would go by another name now.
-        is_liked = not file.holders.isdisjoint(self.job.like)
+        is_liked = not file.holders.confirmed.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 
     def _steps(self, lot: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:

@@ -12,6 +12,7 @@ from xfer.base.runner import Future
 from xfer.formats.events import Fetched, Planned
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs.paths import lies_in, status_from
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
 from xfer.repair.fetch_writer import ALREADY_HERE, FetchWriter, PartialFile
 from xfer.repair.job import FetchJob, FetchKnownJob, KnownFile
@@ -80,7 +81,7 @@ class Fetch(Operation[FetchJob]):
         earlier: ShippedFile | None = None
         unconfirmed: ShippedFile | None = None
         for file in versions:
-            if self.job.sink in file.holders:
+            if self.job.sink in file.holders.confirmed:
                 return file
             if self.job.sink in file.shipped.plan.held_by:
                 earlier = earlier or file
@@ -174,6 +175,7 @@ def _as_logged(file: KnownFile, sink: str) -> ShippedFile:
     shipped = LoggedShipment(Planned("", (sink,), "sha256"), {}, {sink}, b"")
     status = status_from(f"0:{file.size}:{file.mtime_ns}:0:{file.mode:o}:0")
     version = "~"  # Above every id: other bytes there are damage, and not a newer version.
+    holders = Holders.of([sink])
     return ShippedFile(
-        shipped, version, file.path, b"", "file", status, file.sha256, {sink}, file.name, set()
+        shipped, version, file.path, b"", "file", status, file.sha256, holders, file.name, set()
     )

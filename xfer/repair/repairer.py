@@ -96,10 +96,16 @@ class Repairer:
         """One large file, or a packet's worth of small ones."""
         outcomes: Outcomes = {}
         reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
-        donors = sorted({holder for file in files for holder in file.holders} - {self._sink})
+        donors = sorted(
+            {holder for file in files for holder in file.holders.confirmed} - {self._sink}
+        )
         attempt = self._mend_large if files[0].size > PAYLOAD_BYTES else self._mend_small
         for source in (_HERE, *donors):
-            left = [f for f in files if f.path not in outcomes and source in (_HERE, *f.holders)]
+            left = [
+                f
+                for f in files
+                if f.path not in outcomes and source in (_HERE, *f.holders.confirmed)
+            ]
             results: _Attempts = {}
             if left and self._can_ask(source):
                 results = await attempt(left, source)

@@ -193,7 +193,7 @@ def test_a_release_that_is_pruned_a_round_after_its_plan_is_not_missed(home):
         with closing(WatchedVersionsIndex(home.index, ledger_store.log)) as versions:
             versions.catch_up(ledger_store.ledger.own_positions())
             version = versions.of([b"/out/file2"])[b"/out/file2"]
-        return version.state, version.holders
+        return version.state, version.holders.encode()
 
     run(home, (OUT, released(2)))
     os.utime(

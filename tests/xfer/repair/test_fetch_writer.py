@@ -8,6 +8,7 @@ from tests.support import TOPIC, scan, write
 from xfer.formats.packet.digests import XXH3
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs import durable, linux
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
 from xfer.origin.ship.packing import ShipmentSettings
 from xfer.repair.fetch_writer import FetchWriter, PartialFile
@@ -24,7 +25,7 @@ def logged(tmp_path, content=b"data"):
     (o,) = scan(write(tmp_path / "original", content))
     shipped = LoggedShipment(ShipmentSettings(TOPIC, "xxh3").plan([o], TOPIC.sinks), {}, set(), b"")
     what = (o.path, o.source, o.kind, o.status, XXH3.of(content))
-    return ShippedFile(shipped, "", *what, set(), b"night/a", set())
+    return ShippedFile(shipped, "", *what, Holders(), b"night/a", set())
 
 
 def land_large(destination, file):

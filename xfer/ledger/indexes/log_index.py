@@ -53,7 +53,11 @@ class LogIndex(ABC):
         if self._connection is None:
             synchronous = "FULL" if self._file.parent == self._log.kept else "NORMAL"
             self._connection = database.connect(self._file, self.SCHEMA + _POSITIONS, synchronous)
+            self._prepare(self._connection)
         return self._connection
+
+    def _prepare(self, db: sqlite3.Connection) -> None:  # noqa: B027
+        """Register any SQL functions that the index uses."""
 
     def close(self) -> None:
         if self._connection:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from bus.streams import Batch, Chain, Position
 from xfer.formats.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger.fold import events_in
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import database
 from xfer.ledger.indexes.log_index import LogIndex
 
@@ -43,7 +44,7 @@ class NoticeDelivery(Struct):
 
 class ReceivedName(Struct, gc=False):
     notice: str
-    holders: str | None  # Joined by commas.
+    holders: Holders | None  # The sinks that had its set when that was completed. None until then.
 
 
 class NoticeDeliveriesIndex(LogIndex):
@@ -55,7 +56,10 @@ class NoticeDeliveriesIndex(LogIndex):
 
     def received(self, sources: Sequence[bytes]) -> dict[bytes, ReceivedName]:
         rows = self._among("SELECT * FROM received WHERE source IN ({})", sources)
-        return {source: ReceivedName(notice, holders) for source, notice, holders in rows}
+        return {
+            source: ReceivedName(notice, None if holders is None else Holders.decode(holders))
+            for source, notice, holders in rows
+        }
 
     def open_in(
         self, watch: bytes, touching: Collection[bytes] | None = None
@@ -103,7 +107,8 @@ class NoticeDeliveriesIndex(LogIndex):
             case Judged():
                 self._on_judged(event)
             case Completed(notice):
-                values = {"notice": notice, "to": ",".join(event.holders), "is": encode(event)}
+                holders = Holders.of(event.holders).encode()
+                values = {"notice": notice, "to": holders, "is": encode(event)}
                 run(f"UPDATE received SET holders = :to WHERE {_OWN}", values)
                 run("UPDATE notices SET completed = :is WHERE notice = :notice", values)
             case Finished(notice):

@@ -25,6 +25,7 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import path_patterns
 from xfer.fs.paths import KINDS, Kind, status_from
 from xfer.ledger.fold import timed_events_in
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import database
 from xfer.ledger.log.log_files import LogFiles
 
@@ -74,7 +75,7 @@ class ShippedFile(Struct):
     kind: Kind
     status: os.stat_result
     digest: bytes
-    holders: set[str]  # Once it is chosen, all that confirmed these bytes at this path.
+    holders: Holders  # Once it is chosen, all that confirmed these bytes at this path.
     name: bytes  # As `cp -r` would call it.
     patterns: set[int]  # The numbers of those that match it.
 
@@ -193,7 +194,7 @@ class ShippedFilesIndex:
             row, tuple[str, int, str, bytes, bytes, str, str, bytes, int], builtin_types=(bytes,)
         )
         shipped, status = shipped_of(shipment), status_from(text)
-        holders = {sink for sink, files in shipped.holders.items() if index in files}
+        holders = Holders(frozenset(s for s, files in shipped.holders.items() if index in files))
         kind, raw = KINDS[status.st_mode & 0o170000], bytes.fromhex(digest)
         return ShippedFile(
             shipped, version, path, source, kind, status, raw, holders, name, {pattern}
@@ -267,7 +268,7 @@ def _choose_from(versions: Iterator[ShippedFile], choose: Choose) -> ShippedFile
     def noted() -> Iterator[ShippedFile]:
         for version in versions:
             known = holders.setdefault((version.path, version.digest), set())
-            known.update(version.holders, version.shipped.plan.held_by)
+            known.update(version.holders.confirmed, version.shipped.plan.held_by)
             matching.update(version.patterns)
             yield version
 
@@ -275,5 +276,6 @@ def _choose_from(versions: Iterator[ShippedFile], choose: Choose) -> ShippedFile
     if chosen:
         for _ in itertools.islice(rest, 100):  # A growing file may have very many.
             pass
-        chosen.holders, chosen.patterns = holders[chosen.path, chosen.digest], matching
+        chosen.holders = Holders.of(holders[chosen.path, chosen.digest])
+        chosen.patterns = matching
     return chosen

@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 from bus.streams import Batch, Chain, Position
 from xfer.formats import events
 from xfer.ledger.fold import timed_events_in
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import database
 from xfer.ledger.indexes.log_index import LogIndex
 from xfer.ledger.log.gaps import Gap
@@ -42,22 +43,14 @@ _OPEN = "state = 'open' AND shipment = ?"
 _OF_SHIPMENT = "state = 'open' AND shipment = :name AND {}"
 _OF_BESIDE = "source IN (SELECT source FROM owed WHERE shipment = :name AND {})"
 _CONFIRMED = "n IN (SELECT value FROM json_each(:files))"
-_HOLDS = "instr(',' || holders || ',', ',' || :sink || ',')"
-_HELD = f"""UPDATE versions SET holders = ltrim(holders || ',' || :sink, ','),
-    held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END WHERE NOT {_HOLDS}"""
-_OWED = f"""INSERT OR IGNORE INTO owed SELECT source, :sink, '', 0 FROM versions
-    WHERE state = 'open' AND shipment = :name AND NOT {_HOLDS}"""
+_OWED = """INSERT OR IGNORE INTO owed SELECT source, :sink, '', 0 FROM versions
+    WHERE state = 'open' AND shipment = :name AND NOT is_confirmed(holders, :sink)"""
 _MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
-_OWED_AGAIN = f"""UPDATE owed SET shipment = '' WHERE shipment = :name AND sink = :sink
-    AND EXISTS (SELECT 1 FROM versions WHERE source = owed.source AND NOT {_HOLDS})"""
+_OWED_AGAIN = """UPDATE owed SET shipment = '' WHERE shipment = :name AND sink = :sink
+    AND NOT (SELECT is_confirmed(holders, :sink) FROM versions WHERE source = owed.source)"""
 _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
-_DOUBTED = """UPDATE versions SET holders =
-    trim(replace(',' || holders || ',', ',' || :sink || ',', ',' || :sink || '?,'), ',')
-    WHERE instr(holders, :sink)"""
-_UNSOUND = f"""UPDATE versions SET holders = holders || ',' || :sink || '!'
-    WHERE source = :source AND digest = :digest AND {_HOLDS}
-    AND NOT instr(',' || holders, ',' || :sink || '!')"""
+_HELD_SINCE = "held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END"
 _OWED_AFTER_DOUBT = """UPDATE owed SET shipment = ''
     WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
 _CHUNK = 500
@@ -68,9 +61,7 @@ class Version(Struct, gc=False):
     source: bytes
     status: str
     digest: str
-    # Joined by commas. A `?` follows one that has been restored since its receipt. One at which an
-    # audit has found it unsound is listed a second time, with `!`.
-    holders: str
+    holders: Holders
     held_us: int  # When the rule came to hold, or else when the last of them was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
@@ -80,21 +71,15 @@ class Version(Struct, gc=False):
     # of its own that is under way or has arrived, if any.
     owed: dict[str, str] | None = None
 
-    def is_held_by(self, sink: str, to_free_it: bool) -> bool:
-        holders = self.holders.split(",")
-        return sink in holders or (not to_free_it and f"{sink}?" in holders)
-
-    def is_unsound_at(self, sink: str) -> bool:
-        return f"{sink}!" in self.holders.split(",")
-
     def is_under_way(self) -> bool:
         """Whether its own shipment is open, or another one to a sink that did not take that."""
         owed = (self.owed or {}).items()
-        is_made_up = any(name and not self.is_held_by(sink, True) for sink, name in owed)
+        is_made_up = any(name and sink not in self.holders.confirmed for sink, name in owed)
         return self.state == "open" or is_made_up
 
-    def is_in_doubt_at(self, sink: str) -> bool:
-        return self.is_held_by(sink, False) and not self.is_held_by(sink, True)
+
+def _is_confirmed(holders: str, sink: str) -> bool:
+    return sink in Holders.decode(holders).confirmed
 
 
 class _Plans(dict[str, str]):
@@ -125,6 +110,9 @@ class WatchedVersionsIndex(LogIndex):
     _open_at_start: set[str] | None = None
     _is_checked = False
 
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        db.create_function("is_confirmed", 2, _is_confirmed)
+
     def check_against(self, open_at_start: set[str] | None) -> None:
         """Have the next catch-up close any other shipment. Call this before a watch plans one.
 
@@ -145,12 +133,16 @@ class WatchedVersionsIndex(LogIndex):
 
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
         found: dict[bytes, Version] = {}
+        decode = Holders.decode
         with database.explained(self._file):
             for start in range(0, len(sources), _CHUNK):
                 part = sources[start : start + _CHUNK]
                 among = f"WHERE source IN ({','.join('?' * len(part))})"
                 rows = self._db.execute(f"SELECT * FROM versions {among}", part)
-                found |= {row[0]: Version(*row) for row in rows}
+                found |= {
+                    source: Version(source, status, digest, decode(held), us, state, how, name, n)
+                    for source, status, digest, held, us, state, how, name, n in rows
+                }
                 for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
                     version = found[source]
                     version.owed = (version.owed or {}) | {sink: name}
@@ -205,10 +197,12 @@ class WatchedVersionsIndex(LogIndex):
                         (status, name, event.index),
                     )
                 case events.Doubted(sink=sink, restated=False):
-                    run(_DOUBTED, {"sink": sink})
+                    self._change_holders(Holders.with_restored, sink, "true", {})
                     run(_OWED_AFTER_DOUBT, {"sink": sink})
                 case events.Unsound(sink=sink, source=source, digest=digest):
-                    run(_UNSOUND, {"sink": sink, "source": source, "digest": digest})
+                    which = "source = :source AND digest = :digest"
+                    values = {"source": source, "digest": digest}
+                    self._change_holders(Holders.with_unsound, sink, which, values)
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
                 case events.Answered(shipment=name) if plans[name]:
@@ -243,9 +237,27 @@ class WatchedVersionsIndex(LogIndex):
         since_us = event.satisfied_us if isinstance(event, events.Released) else 0
         now_us = since_us or int(datetime.datetime.fromisoformat(time).timestamp() * 1e6)
         for sink, files in event.holders.items():
-            values: dict[str, object] = {"name": event.shipment, "sink": sink, "now_us": now_us}
+            values: dict[str, object] = {"name": event.shipment, "now_us": now_us}
             values |= {"files": json.dumps(list(files)), "is_new": sink not in event.held_before}
-            self._db.execute(f"{_HELD} AND {which.format(_CONFIRMED)}", values)
+            confirmed = which.format(_CONFIRMED)
+            self._change_holders(Holders.with_receipt, sink, confirmed, values, _HELD_SINCE)
+
+    def _change_holders(
+        self,
+        change: Callable[[Holders, str], Holders],
+        sink: str,
+        which: str,
+        values: Mapping[str, object],
+        *also_set: str,
+    ) -> None:
+        """Many rows share few values, so this runs one statement for each value, not each row."""
+        assignments = ", ".join(["holders = :new", *also_set])
+        update = f"UPDATE versions SET {assignments} WHERE {which} AND holders = :old"
+        select = f"SELECT DISTINCT holders FROM versions WHERE {which}"
+        for (text,) in self._db.execute(select, values).fetchall():
+            old = Holders.decode(text)
+            if (new := change(old, sink)) != old:
+                self._db.execute(update, {**values, "old": text, "new": new.encode()})
 
     def _close(self, shipment: str, state: str, plans: _Plans) -> None:
         plans.remove(shipment)

@@ -22,7 +22,7 @@ def unfinished(
                 newest[file.source] = file
     names = {file.shipment for file in newest.values()}
     sinks: dict[str, tuple[str, ...]] = {}
-    holders: dict[str, ev.Holders] = {}
+    holders: dict[str, ev.RangesBySink] = {}
     for step in log.steps(list(map(SearchTerm.of_id, names)), _is_plan_or_release, key="shipment"):
         if isinstance(step.event, ev.Planned):
             sinks[step.event.shipment] = step.event.to

@@ -35,6 +35,7 @@ from xfer.formats.notices import bagit
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable, unfinished_files
 from xfer.fs.paths import KINDS, lies_in, marker_of, status_from, status_text
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex, NoticeDelivery
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.operator_decisions import PathMarks
@@ -85,7 +86,7 @@ class NoticeLifecycle(WatchScanner):
         self._barred = [*self._deeper, *([home] if lies_in(home, watch.dir) else [])]
         self._cancelled: set[str] = set()
         self._verified: dict[str, set[tuple[bytes, int]]] = {}  # Touched files, by notice.
-        self._holders: dict[bytes, str] = {}  # Of the lot in hand.
+        self._holders: dict[bytes, Holders] = {}  # Of the lot in hand.
 
     def objection(self, path: bytes) -> str:
         """Why no notice may list it."""
@@ -207,9 +208,9 @@ class NoticeLifecycle(WatchScanner):
         program = unfinished_files.by_path(original.path)
         return bool(program or (is_notice and unfinished_files.by_control_file(original.source)))
 
-    def _why_not_freed(self, holders: str) -> str:
+    def _why_not_freed(self, holders: Holders) -> str:
         """A sink that was added or resumed after a set was completed gets no part of it."""
-        had, rule = set(holders.split(",")), self._watch.rule
+        had, rule = set(holders.confirmed), self._watch.rule
         lacking = [sink for sink in self._watch.to if sink not in had]
         if not (self._frees and lacking) or (rule and rule.holds(had)):
             return ""
@@ -273,7 +274,7 @@ class NoticeLifecycle(WatchScanner):
         need = super()._need(original, version, utc_us, is_short)
         if need is None:
             return None
-        had = self._holders[original.source].split(",")
+        had = self._holders[original.source].confirmed
         to = tuple(sink for sink in need.send_to if sink in had)
         is_freeable = need.is_due and (need.satisfied_us or not need.send_to)
         return structs.replace(need, send_to=to) if to or is_freeable else None
@@ -307,7 +308,7 @@ class NoticeLifecycle(WatchScanner):
         if is_open and not (self.marks or (version and version.owed)):
             return
         watch, is_short = self._watch, review.seen.is_short_of_space
-        holders = tuple(s for s in watch.to if version and version.is_held_by(s, True))
+        holders = version.holders.among(watch.to, to_free_it=True) if version else ()
         is_enough = bool(self._frees and watch.rule and watch.rule.holds(set(holders)))
         if version and holders and not is_open:
             is_over = is_short or utc_us >= version.held_us + watch.grace_s * 1e6

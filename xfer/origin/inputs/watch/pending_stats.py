@@ -12,6 +12,7 @@ from xfer.base.errors import show
 from xfer.config.model import Watch
 from xfer.formats.events import REFUSED, UNDELETED, Failed, Skipped
 from xfer.ledger.fold import Ledger
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.watch.retries import Failure
 from xfer.origin.originals import Original
@@ -43,7 +44,7 @@ class PendingStats:
         self.watch, self._shipments, self._failures = watch, ledger.shipments, failures
         self._marks, self._is_being_written = ledger.decisions.marks.copy(), is_being_written
         self._has_marks = bool(self._marks)
-        self._held_by: dict[tuple[str, bool], tuple[str, ...]] = {}
+        self._held_by: dict[tuple[Holders, bool], tuple[str, ...]] = {}
         self._lacking: dict[tuple[str, ...], tuple[tuple[str, ...], bool]] = {}
 
     def count(
@@ -137,7 +138,7 @@ class PendingStats:
         """The index learns of receipts only when their shipment closes."""
         key = version.holders, frees
         if key not in self._held_by:
-            self._held_by[key] = tuple(s for s in self.watch.to if version.is_held_by(s, frees))
+            self._held_by[key] = version.holders.among(self.watch.to, frees)
         holders = self._held_by[key]
         if version.state != "open":
             return holders

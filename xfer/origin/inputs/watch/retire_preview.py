@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from bus.streams import Chain, Position
 from xfer.config.model import Watch
-from xfer.formats.events import Holders
+from xfer.formats.events import RangesBySink
 from xfer.origin.inputs.send.job import Amount
 from xfer.origin.inputs.watch.scanner import WatchScanner
 from xfer.origin.originals import Original
@@ -28,7 +28,7 @@ def foresee(
     watch: Watch,
     scanner: WatchScanner,
     synced: dict[Chain, Position],
-    receipts: dict[str, Holders],
+    receipts: dict[str, RangesBySink],
 ) -> Iterator[list[bytes]]:
     """Fills in the forecast, and yields the paths that would be freed, some at a time.
 
@@ -40,7 +40,7 @@ def foresee(
         if version:
             confirmed = receipts.get(version.shipment, {})
             holders = {sink for sink, files in confirmed.items() if version.index in files}
-            holders.update(version.holders.split(","))
+            holders.update(version.holders.confirmed)
         if watch.to and (watch.rule.holds(holders) if watch.rule else holders >= set(watch.to)):
             forecast.freed.add([original])
             freed.append(original)

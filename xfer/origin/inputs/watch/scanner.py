@@ -142,7 +142,7 @@ class WatchScanner:
                 need = self._need(original, version, utc_us, is_short)
                 if need and need.is_due and (deferral := deferrals.get(original.source)):
                     need = self._as_deferred(original, need, deferral)
-                if need and need.is_due and version and "!" in version.holders:
+                if need and need.is_due and version and version.holders.unsound:
                     need = _without_unsound(need, version)
                 if has_marks:
                     need = self._as_marked(original, version, need, seen)
@@ -302,7 +302,7 @@ class WatchScanner:
             return PlannedAction(watch.to, (), was_touched, growing, stays, is_due)
         if version.state == "open" and not version.owed:
             return None
-        held_by = tuple(sink for sink in watch.to if version.is_held_by(sink, frees))
+        held_by = version.holders.among(watch.to, frees)
         lacking = tuple(sink for sink in watch.to if sink not in held_by)
         satisfied_us = 0
         if frees and held_by:
@@ -324,7 +324,7 @@ class WatchScanner:
             need = PlannedAction(lacking, stays=True, beside=True, algorithm=version.algorithm)
         else:
             algorithm = version.algorithm if held_by else ""
-            compare = any(map(version.is_in_doubt_at, lacking))
+            compare = not version.holders.restored.isdisjoint(lacking)
             need = PlannedAction(
                 lacking, held_by, compare, growing, stays, is_due, satisfied_us, False, algorithm
             )
@@ -385,7 +385,7 @@ class WatchScanner:
 
 def _without_unsound(need: PlannedAction, version: Version) -> PlannedAction:
     """A sink at which an audit found the file unsound must confirm it anew before it is freed."""
-    unsound = tuple(filter(version.is_unsound_at, need.held_by))
+    unsound = tuple(sink for sink in need.held_by if sink in version.holders.unsound)
     if not unsound:
         return need
     return structs.replace(

@@ -17,6 +17,7 @@ from xfer.base.actions import Post, Work
 from xfer.config.model import Config, Watch
 from xfer.fs.paths import status_text
 from xfer.ledger.fold import Ledger
+from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.operator_decisions import PathMarks
@@ -128,7 +129,7 @@ def test_receipts_found_before_a_sink_proves_restored_free_nothing(
 ):
     def versions(_, sources):
         status = {source: status_text(os.lstat(source)) for source in sources}
-        held = ",".join(holders)
+        held = Holders.decode(",".join(holders))
         return {s: Version(s, status[s], "00", held, 1, "closed", "md5", "", 0) for s in sources}
 
     monkeypatch.setattr(WatchedVersionsIndex, "of", versions)
