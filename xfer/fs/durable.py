@@ -1,8 +1,8 @@
-"""The only place that syncs and renames.
+"""Durable writes: the only module that syncs and renames.
 
-A file's failed sync is never tried again as it stands: Linux may have marked the pages clean.
-Whoever gets the error writes the data anew, or gives it up. A directory's may be: names go through
-the journal, and a file system that fails to write that fails every later sync too.
+Never retry a file's failed fsync, because Linux may have marked its dirty pages clean. The caller
+must write the data again, or give the file up. A directory's fsync may be retried: names go through
+the journal, and a file system that cannot write its journal fails every later sync too.
 """
 
 import errno
@@ -21,14 +21,16 @@ from xfer.base.errors import bare
 from xfer.fs import filesystems, linux
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Or a FIFO put in a file's place would hang us.
+# O_NONBLOCK keeps the open from hanging if a FIFO has taken the file's place.
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _NAME_BYTES = 255
 _OWN_PREFIX = b".xfer-"
 _PAGE = 4096
 _LARGE_BYTES = 4 << 20
-_FEW = 16  # Up to here, an fsync each beats flushing the whole file system.
-_MOST_HELD = 128  # Descriptors kept open for a later fsync.
-_NOT_OURS = (errno.EACCES, errno.EINVAL, errno.EROFS)  # We cannot have made anything there.
+_FEW = 16  # Up to this many files, one fsync each is faster than one syncfs.
+_MOST_HELD = 128  # The limit on descriptors that all barriers keep open for a later fsync.
+# A directory whose sync fails in these ways is not one that xfer can have changed.
+_NOT_OURS = (errno.EACCES, errno.EINVAL, errno.EROFS)
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
 
 
@@ -62,13 +64,13 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def write_large(fd: int, payload: memoryview, offset: int) -> None:
-    """Past the page cache if possible: that saves a copy, and leaves fsync little to do."""
+    """Write with O_DIRECT if possible, which saves a copy and leaves fsync little to do."""
     written = 0
     if linux.set_direct(fd, True):
         try:
             written = os.pwrite(fd, payload[: len(payload) // _PAGE * _PAGE], offset)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # Else the buffer or the disk is aligned otherwise.
+            if error.errno != errno.EINVAL:  # EINVAL means misalignment, so write normally below.
                 raise
         linux.set_direct(fd, False)
     if written < len(payload):
@@ -77,7 +79,7 @@ def write_large(fd: int, payload: memoryview, offset: int) -> None:
 
 
 def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
-    """Fill the buffer. False if the file ends first."""
+    """Fill the buffer from the offset. Return False if the file ends first."""
     filled = 0
     while filled < len(buffer):
         count = os.preadv(fd, [buffer[filled:] if filled else buffer], offset + filled)
@@ -88,7 +90,11 @@ def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
 
 
 def make_directories(path: Path, mode: int = 0o777) -> None:
-    """Each is synced before the next is made, so only the deepest that is there can be in doubt."""
+    """Make the directory and its missing parents durably. `mode` applies only to the last.
+
+    Each directory's name is synced before the next is made. After a crash, only the deepest one
+    that exists can be unsynced, so its parent is synced first.
+    """
     missing, deepest = [], path
     while not deepest.is_dir() and deepest != deepest.parent:
         missing.append(deepest)
@@ -110,7 +116,11 @@ def write_file(
     replace: bool = True,
     synced: bool = True,
 ) -> None:
-    """The file shows whole or not at all. Unless synced, that holds only while the power does."""
+    """Write a file under a temporary name and rename it, so that it appears whole or not at all.
+
+    Without `synced`, that promise does not survive a power loss. Without `replace`, an existing
+    file raises FileExistsError.
+    """
     draft = path.with_name(f".{os.urandom(8).hex()}.draft")
     try:
         with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as fd:
@@ -132,6 +142,7 @@ def write_file(
 
 
 def replace(old: Path, new: Path) -> None:
+    """Rename, overwriting any file at `new`, and sync both directories."""
     os.rename(old, new)
     for parent in dict.fromkeys((new.parent, old.parent)):
         sync_path(parent)
@@ -146,8 +157,9 @@ def rename_new(
 ) -> None:
     """Rename, but raise FileExistsError rather than overwrite.
 
-    Some file systems need a link and an unlink for that, with syncs between. `rooted` saves most of
-    those: it has the device and inode of each directory whose own place is known to be durable.
+    Some file systems need a link and an unlink for that, with syncs in between. `rooted` is a cache
+    that saves most of those syncs. It holds the device and inode of each directory whose whole path
+    is known to be durable, and this call adds to it.
     """
     if new_dir is None or b"/" in new:
         parent, name = os.path.split(new)
@@ -167,23 +179,26 @@ def _rename_by_link(
         os.link(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir, follow_symlinks=False)
     except FileExistsError:
         if not os.path.samestat(linked, os.lstat(new, dir_fd=new_dir)):
-            raise  # Else an earlier try was cut short after this step.
+            raise  # If both are one file, an interrupted earlier attempt made the link.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP):
             raise
-        # No hard links either, as on FAT. Looking first is all that is left.
+        # This file system has no hard links either, as on FAT. All that can be done is to check
+        # that the name is free just before the rename.
         with suppress(FileNotFoundError):
             os.lstat(new, dir_fd=new_dir)
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
         os.rename(old, new, src_dir_fd=old_dir, dst_dir_fd=new_dir)
         return
     is_beside = old_dir == new_dir and b"/" not in old
-    # A power loss must not keep the unlink, and drop the link or a new directory above it.
+    # Sync before the unlink. Otherwise a power loss could keep the unlink, but lose the link or a
+    # new directory above it.
     if not filesystems.keeps_order(new_dir):
         sync(new_dir)
         if not is_beside:
             _sync_above(new_dir, rooted)
-    # Others may rename a file onto a name beside the new one, but not onto a name of our own.
+    # Another program may rename its own file onto the old name at any moment, and that file must
+    # not be unlinked. Names that only xfer uses are safe from that.
     if is_beside and not _is_own(old):
         _unlink_if_linked(new_dir, old, linked)
     else:
@@ -191,7 +206,7 @@ def _rename_by_link(
 
 
 def _unlink_if_linked(directory: int, name: bytes, linked: os.stat_result) -> None:
-    """Remove the name, unless somebody has given it to another file since we made the link."""
+    """Remove the old name, unless another file has taken it since the link was made."""
     private = _renaming_name(name)
     finish_rename(directory, name)
     take_away(directory, name, private)
@@ -202,12 +217,12 @@ def _unlink_if_linked(directory: int, name: bytes, linked: os.stat_result) -> No
 
 
 def finish_rename(directory: int, name: bytes) -> None:
-    """Clear up after a crash that cut short a rename, by link and unlink, away from this name."""
+    """Clean up if a crash interrupted a rename, by link and unlink, of the file with this name."""
     private = _renaming_name(name)
     with suppress(FileNotFoundError):
         if os.lstat(private, dir_fd=directory).st_nlink > 1:
             os.unlink(private, dir_fd=directory)
-        else:  # It may be another's file, so it is kept.
+        else:  # This is the only link, and may be another program's file, so put it back.
             rename_to_free_name((directory, private), directory, name)
 
 
@@ -220,7 +235,11 @@ def _renaming_name(name: bytes) -> bytes:
 
 
 def _sync_above(directory: int, rooted: set[tuple[int, int]]) -> None:
-    """Up to a rooted directory or the top of the file system, or as far as we may read."""
+    """Sync each ancestor of the directory, and add the directories passed to `rooted`.
+
+    The climb stops at a directory in `rooted`, at the top of the file system, or where permission
+    is denied.
+    """
     here, climbed = Descriptor(os.dup(directory)), []
     with suppress(PermissionError):
         while True:
@@ -241,12 +260,16 @@ def rename_to_free_name(
     first: int = 0,
     rooted: set[tuple[int, int]] | None = None,
 ) -> bytes:
-    """To the name, or else `NAME.~N~`, shortened to fit. With `first=1`, never the name itself."""
+    """Rename `what`, a directory's descriptor and a name in it, and return the name that it got.
+
+    That is `name` if free, or else the first free `NAME.~N~`, shortened to fit. With `first=1`,
+    `name` itself is never used.
+    """
     for number in itertools.count(first):
         suffix = b".~%d~" % number if number else b""
         stem = name[: _NAME_BYTES - len(suffix)]
         while stem != name and len(stem) > 1 and name[len(stem)] & 0xC0 == 0x80:
-            stem = stem[:-1]  # Not in the middle of a character.
+            stem = stem[:-1]  # Do not cut in the middle of a UTF-8 character.
         with suppress(FileExistsError):
             rename_new(*what, directory, stem + suffix, rooted)
             break
@@ -254,15 +277,18 @@ def rename_to_free_name(
 
 
 def take_away(directory: int, name: bytes, private: bytes) -> None:
-    """Move whatever has the name to one that only we use, in a single step.
+    """Atomically rename whichever file has `name` to `private`, a name that only xfer uses.
 
-    Unlike link and unlink, this cannot destroy a file that is renamed into place meanwhile.
+    Unlike link and unlink, this cannot destroy a file that is renamed onto `name` meanwhile.
     """
     os.rename(name, private, src_dir_fd=directory, dst_dir_fd=directory)
 
 
 class Descriptor:
-    """Closes itself once nobody refers to it, so that no worker is left using a closed one."""
+    """Owns a file descriptor, and closes it when the last reference goes.
+
+    A worker that holds a reference therefore never uses a closed descriptor.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -270,9 +296,10 @@ class Descriptor:
 
 
 class SyncBarrier(Descriptor):
-    """Makes many files and directories of one file system durable together.
+    """Collects files and directories of one file system, and makes them durable together.
 
-    Make it before the writes: syncfs reports only the errors since its descriptor was opened.
+    A few are synced one by one, and many with one syncfs. Create the barrier before the writes,
+    because syncfs reports only the errors that came after its descriptor was opened.
     """
 
     _serials = itertools.count()
@@ -287,7 +314,7 @@ class SyncBarrier(Descriptor):
         self._error: OSError | None = None
 
     def add(self, fd: int) -> None:
-        """Call after the last change to the file or directory. A failure is kept for `wait`."""
+        """Include a file or directory, after its last change. `wait` raises any failure."""
         if self._is_wholesale:
             return
         try:
@@ -303,6 +330,7 @@ class SyncBarrier(Descriptor):
 
     @staticmethod
     def wait(*barriers: "SyncBarrier") -> None:
+        """Make all that was added to the barriers durable. They must be of one file system."""
         held = [descriptor for barrier in barriers for descriptor in barrier._held]
         for barrier in barriers:
             barrier._held = []
@@ -318,11 +346,11 @@ class SyncBarrier(Descriptor):
 
 
 class NoLock(OSError):
-    """The file system has no such lock, or none for a descriptor that is open in this way."""
+    """The file system has no flock, or none for a descriptor that was opened in this mode."""
 
 
 def lock(fd: int, kind: int) -> bool:
-    """Take flock until the descriptor is closed. False if another process holds it."""
+    """Take an flock until the descriptor is closed. Return False if another process holds it."""
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:

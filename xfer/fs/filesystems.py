@@ -1,8 +1,8 @@
 """What each kind of file system can do, and which of its answers can be trusted.
 
-This is the only place that tells file systems apart. One that is not listed is trusted with
-nothing. Whether attributes, reflinks or reservations can be had depends on mount options too, so
-that is found out by making the call.
+This is the only module that tells file systems apart. One that is not listed gets none of the
+guarantees. Support for attributes, reflinks and preallocation also depends on mount options, so
+callers find that out by making the call.
 """
 
 import time
@@ -14,25 +14,28 @@ from xfer.fs import linux
 
 
 class FileSystem(Struct, frozen=True, kw_only=True):
+    """The guarantees that one kind of file system gives."""
+
     name: str
-    # Every writer goes through this kernel, so a lease that is granted proves that there is none.
+    # Every writer goes through this kernel, so a granted lease proves that the file has no writer.
     sees_all_writers: bool = False
-    # A lease is refused only because of a writer. NFS and SMB also refuse at the server's whim.
+    # A lease is refused only if the file has a writer. NFS and SMB servers have other reasons too.
     refuses_only_for_writers: bool = False
     # Other machines may write here, and this one learns of their writes late.
     is_shared: bool = False
     # `flock` excludes every process that can reach the file, on whichever machine.
     locks_everywhere: bool = False
-    # `syncfs` flushes it. Network and FUSE file systems may ignore that call.
+    # `syncfs` flushes this file system. Network and FUSE file systems may ignore that call.
     heeds_syncfs: bool = False
-    # A file with fewer blocks than bytes has holes, and SEEK_DATA finds them at once and rightly.
-    # ZFS counts compressed blocks, and syncs before it answers.
+    # A file with fewer blocks than its size needs has holes, and SEEK_DATA finds them quickly and
+    # correctly. ZFS fails both tests: it counts compressed blocks, and syncs before it answers.
     finds_holes: bool = False
-    # A write through a mapping that was made after the file was closed moves its times.
+    # Once the file has been seen to have no writer, a write through any later memory mapping
+    # updates its times.
     stamps_mapped_writes: bool = False
-    # Of two changes to one file's names, a crash never keeps the later and drops the earlier.
+    # Changes to one file's names reach the disk in order, so a crash cannot keep only the later.
     keeps_order: bool = False
-    # If it accepts RENAME_NOREPLACE, it heeds it. Some FUSE file systems have overwritten anyway.
+    # RENAME_NOREPLACE is obeyed if it is accepted. Some FUSE file systems have overwritten anyway.
     heeds_rename_flags: bool = False
 
 
@@ -48,7 +51,7 @@ EXT4 = replace(_NATIVE, name="ext4", keeps_order=True)
 FUSE = FileSystem(name="FUSE", refuses_only_for_writers=True, is_shared=True)
 UNKNOWN = FileSystem(name="a file system that xfer does not know")
 
-# By the number that statfs gives.
+# The keys are the magic numbers that statfs returns.
 _KNOWN = {
     0xEF53: EXT4,  # Also ext2 and ext3.
     0x58465342: replace(_NATIVE, name="XFS", keeps_order=True),
@@ -58,7 +61,8 @@ _KNOWN = {
     0xF2F52010: replace(_LOCAL, name="F2FS"),
     0x4D44: replace(_LOCAL, name="FAT"),
     0x2011BAB0: replace(_LOCAL, name="exFAT"),
-    # A writer that has mapped a file and closed it holds only the layer below.
+    # On overlayfs, a lease misses a writer that has mapped a file and closed it, because the
+    # mapping refers only to the layer below.
     0x794C7630: FileSystem(
         name="overlayfs", refuses_only_for_writers=True, heeds_rename_flags=True
     ),
@@ -71,12 +75,13 @@ _KNOWN = {
     0x47504653: FileSystem(name="GPFS", refuses_only_for_writers=True, is_shared=True),
 }
 
-# On a network mount statfs waits for the server, so its answer is remembered, by mount id.
+# On a network mount statfs waits for the server, so its answers are cached by mount id.
 _shared: dict[int, tuple[FileSystem, float]] = {}
 _REMEMBERED_S = 10.0
 
 
 def of(fd: int) -> FileSystem:
+    """Return the kind of file system that the descriptor is on."""
     if _shared:
         system, until_s = _shared.get(linux.mount_id(fd), (UNKNOWN, 0.0))
         if time.monotonic() < until_s:
@@ -88,7 +93,7 @@ def of(fd: int) -> FileSystem:
 
 
 def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int, new: bytes) -> bool:
-    """False, with nothing done, if that cannot be had or trusted there."""
+    """Rename with RENAME_NOREPLACE. Do nothing and return False if it is missing or untrusted."""
     return of(new_dir).heeds_rename_flags and linux.rename_no_replace(old_dir, old, new_dir, new)
 
 
@@ -102,9 +107,10 @@ def can_syncfs(fd: int) -> bool:
 
 
 def has_writer(fd: int) -> bool | None:
-    """True if a writer is known to have the file open. None if not even this machine's would be.
+    """Whether the file is open for writing, or None if not even a local writer could be seen.
 
-    This may leave a lease on the descriptor, for which a new writer would wait: so close it soon.
+    False does not rule out a writer on another machine. This may leave a lease on the descriptor,
+    which blocks new writers, so close the descriptor soon.
     """
     is_granted = linux.take_read_lease(fd)
     if is_granted is False and not of(fd).refuses_only_for_writers:
@@ -113,9 +119,11 @@ def has_writer(fd: int) -> bool | None:
 
 
 def watch_for_writers(fd: int) -> bool | None:
-    """True proves that the file has no writer, and `linux.writer_came` then tells of a new one.
+    """Try to prove that the file has no writer, and keep a lease that detects a new one.
 
-    False means that a writer has it open, and None that there is no telling. Close it soon.
+    True is the proof, and `linux.writer_came` then reports a new writer. False means that a writer
+    has the file open, and None that this cannot be known. The lease blocks new writers, so close
+    the descriptor soon.
     """
     is_written = has_writer(fd)
     if is_written is None:
@@ -124,5 +132,5 @@ def watch_for_writers(fd: int) -> bool | None:
 
 
 def is_open_elsewhere(fd: int) -> bool:
-    """Whether another descriptor or a mapping is known to have the file."""
+    """Whether the file is known to be open through another descriptor or a mapping."""
     return linux.is_write_lease_refused(fd) and of(fd).refuses_only_for_writers

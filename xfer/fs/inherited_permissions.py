@@ -1,4 +1,4 @@
-"""What a directory hands down to new files, and a rename into it does not."""
+"""What a file inherits from the directory that it is created in, but not when renamed there."""
 
 import os
 import stat
@@ -9,6 +9,8 @@ from xfer.fs import linux
 
 
 class InheritedPermissions(Struct, frozen=True):
+    """The group, default ACL and project id that a directory gives new files, and its mount."""
+
     group: int | None  # None unless the directory is setgid.
     acl: bytes
     mount: tuple[int, int]  # The device, and the id that tells bind mounts apart.
@@ -25,5 +27,5 @@ class InheritedPermissions(Struct, frozen=True):
         )
 
     def allows_rename_from(self, other: "InheritedPermissions") -> bool:
-        """A rename cannot cross into another mount or project."""
+        """Whether a file can be renamed from `other`. A rename cannot cross mounts or projects."""
         return (self.mount, self.project) == (other.mount, other.project)

@@ -1,4 +1,7 @@
-"""Every call that only Linux has. Each says so when it is missing, and the caller does without."""
+"""Wrappers for the system calls that only Linux has.
+
+Where a call is missing, its wrapper says so or does nothing, and the caller works without it.
+"""
 
 import ctypes
 import errno
@@ -28,7 +31,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYNC_FILE_RANGE_WAIT_BEFORE, _SYNC_FILE_RANGE_WRITE = 1, 2
 _NFS_VERSIONS, _NFS_EXPORTS = "/proc/fs/nfsd/versions", "/var/lib/nfs/etab"
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE = 47, 3, 28
-# A Python that was built against an old C library, as conda's are, has no names for these.
+# A Python that was built against an old C library, as conda's are, lacks these constants.
 _RWF_NOWAIT, _F_OFD_SETLK, _F_OFD_SETLKW = 8, 37, 38
 _IPPROTO_TCP, _TCP_INFO, _TCPI_BYTES_RECEIVED = 6, 11, slice(128, 136)
 _TCPI_MIN_RTT_US = slice(148, 152)
@@ -69,15 +72,18 @@ if _memmem is not None:
 
 
 def contains(text: bytes, part: bytes) -> bool:
-    """`part in text`, some four times faster on a log."""
+    """Return `part in text`, using memmem, which is about four times faster on a log."""
     if _memmem is None or len(text) < 4096:
         return part in text
     return _memmem(text, len(text), part, len(part)) is not None
 
 
 def keep_freed_memory() -> None:
-    """libzmq allocates each frame anew. By default glibc hands that memory back at once, and
-    every frame then pays for fresh pages: a tenth of a transfer's time."""
+    """Make glibc keep freed memory for reuse, instead of returning it to the kernel at once.
+
+    libzmq allocates a new buffer for every frame. By default each frame then pays for fresh pages,
+    which takes a tenth of a transfer's time.
+    """
     if _mallopt is not None:
         _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
@@ -89,14 +95,14 @@ def _failure() -> OSError:
 
 
 def _unsupported() -> bool:
-    """After a failed call: False if the file system lacks it. Raises any other error."""
+    """After a failed call, return False if the call is unsupported, and raise any other error."""
     if ctypes.get_errno() not in _UNSUPPORTED:
         raise _failure()
     return False
 
 
 def file_system_type(fd: int) -> int:
-    """The number by which statfs names the file system, or 0."""
+    """Return the file system's magic number from statfs, or 0 if it cannot be had."""
     statfs = ctypes.create_string_buffer(256)
     if _fstatfs is None or _fstatfs(fd, statfs) != 0:
         return 0
@@ -104,14 +110,14 @@ def file_system_type(fd: int) -> int:
 
 
 def mount_id(fd: int) -> int:
-    """Tells mounts apart, or is 0. Before Linux 6.8 a later mount may get an earlier one's id."""
+    """Return the id of the descriptor's mount, or 0. Before Linux 6.8, ids may be reused."""
     statx = ctypes.create_string_buffer(256)
     is_answered = _statx is not None and _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) == 0
     if is_answered and (found := int.from_bytes(statx.raw[_STX_MNT_ID], sys.byteorder)):
         return found
     mount, handle = c_int(0), ctypes.create_string_buffer(8)
     if _name_to_handle_at is not None:
-        # The call fails, since the handle has no room. It gives the mount's id all the same.
+        # This call fails because the handle's buffer is too small, but still sets the mount id.
         _name_to_handle_at(fd, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH)
     return mount.value
 
@@ -125,7 +131,7 @@ def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new:
 
 
 def syncfs_reports_errors() -> bool:
-    """It does from Linux 5.8."""
+    """Whether syncfs exists and reports write errors, which it does from Linux 5.8."""
     if _syncfs is None:
         return False
     release = tuple(int(n) for n in re.findall(r"\d+", os.uname().release)[:2])
@@ -139,18 +145,21 @@ def syncfs(fd: int) -> None:
 
 
 def reserve(fd: int, size: int) -> bool:
-    """Not posix_fallocate, which would write every block where the file system cannot reserve."""
+    """Preallocate the file's blocks. Return False if the file system cannot.
+
+    posix_fallocate is not used, because in that case it would write every block.
+    """
     return _fallocate is not None and (_fallocate(fd, 0, 0, size) == 0 or _unsupported())
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
-    """Makes a later fsync short. It promises nothing itself."""
+    """Start writing a range to disk, to shorten a later fsync. This makes nothing durable."""
     if _sync_file_range is not None:
         _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
 def read_ahead(fd: int, length: int) -> bool:
-    """Start to read a file that is not in memory. False if it is, or if there is no telling."""
+    """Start to read the file into the page cache. Return False if it is cached, or may be."""
     if _preadv2 is None or _preadv2(fd, _ONE_BYTE_VECTOR, 1, 0, _RWF_NOWAIT) >= 0:
         return False
     if ctypes.get_errno() != errno.EAGAIN:  # The read that follows will report any real error.
@@ -160,7 +169,10 @@ def read_ahead(fd: int, length: int) -> bool:
 
 
 def drop_clean_pages(fd: int) -> None:
-    """Pages that could not be written count as clean too. After this, reads tell the truth."""
+    """Drop the file's clean pages from the cache, so that later reads show what is on disk.
+
+    Pages whose write failed count as clean too.
+    """
     if _IS_LINUX:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -177,14 +189,16 @@ def set_direct(fd: int, direct: bool) -> bool:
 
 
 def take_read_lease(fd: int) -> bool | None:
-    """The lease lasts until the descriptor is closed. `filesystems.py` knows what it proves.
+    """Take a read lease, which lasts until the descriptor is closed.
 
-    False means that it was refused, as for a writer. None means that we may not ask.
+    Return True if it is granted, False if it is refused (as when the file has a writer), and None
+    if this process may not ask for one. `filesystems.py` knows what each answer proves.
     """
     if not _IS_LINUX:
         return None
     try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us.
+        # A writer's arrival raises a signal. The default one, SIGIO, would end this process.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
         return False
@@ -203,7 +217,7 @@ def may_lease_any_file() -> bool:
 
 
 def nfs3_exports() -> list[bytes]:
-    """The directories in which clients may write by NFSv3, which never tells of an open file."""
+    """Return the directories that are exported writable by NFSv3, which hides open files."""
     try:
         with open(_NFS_VERSIONS, "rb") as versions, open(_NFS_EXPORTS, "rb") as table:
             exports = [line.split() for line in table] if b"+3" in versions.read().split() else []
@@ -218,14 +232,17 @@ def nfs3_exports() -> list[bytes]:
 
 @cache
 def boot_id() -> str:
-    """Names the span in which monotonic times can be compared. Without it, that is this process."""
+    """Return an id for this boot. Monotonic times can be compared only within one such id.
+
+    Where the kernel gives none, the id is random and lasts for this process.
+    """
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
     return os.urandom(16).hex()
 
 
 def kernel_time_s() -> float:
-    """The time that a local file would get now. A program's own clock can be made to differ."""
+    """Return the timestamp that a local file would get now. A process's own clock can be faked."""
     reader, writer = os.pipe()
     try:
         return os.fstat(reader).st_ctime_ns / 1e9 if _IS_LINUX else time.time()
@@ -235,30 +252,37 @@ def kernel_time_s() -> float:
 
 
 def check_may_unlink(directory: int, name: bytes) -> None:
-    """Raise what unlinking this file or symlink would, and change nothing."""
+    """Raise the error that unlinking this file or symlink would raise, and change nothing."""
     if _IS_LINUX:
-        # Linux checks every permission before it finds that this is no directory.
+        # Linux checks every permission for rmdir before it finds that the name is no directory.
         with suppress(NotADirectoryError):
             os.rmdir(name, dir_fd=directory)
-    if not os.access(b".", os.W_OK | os.X_OK, dir_fd=directory):  # NFS leaves that to its server.
+    # NFS leaves the permission check to its server, which that rmdir never reaches.
+    if not os.access(b".", os.W_OK | os.X_OK, dir_fd=directory):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def expose_mapped_writes(fd: int) -> None:
-    """Start to write the file back. The next write through a mapping then moves its times."""
+    """Start writeback, so that the next write through a mapping updates the file's times."""
     if _sync_file_range is not None:
         _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE)
 
 
 def stop_watching(fd: int) -> None:
-    """For a descriptor that stays open, or whose duplicate does. A writer would wait for it."""
+    """Give up the lease on a descriptor that stays open, or whose duplicate does.
+
+    Otherwise the lease would block a new writer.
+    """
     if _IS_LINUX:
         with suppress(OSError):
             fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
 
 def is_write_lease_refused(fd: int) -> bool:
-    """It is if any other descriptor or mapping has the file. False too if we may not ask."""
+    """Whether a write lease is refused, as it is if another descriptor or mapping has the file.
+
+    The answer is also False if this process may not ask for a lease.
+    """
     if not _IS_LINUX:
         return False
     try:
@@ -271,7 +295,11 @@ def is_write_lease_refused(fd: int) -> bool:
 
 
 def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
-    """`kind` is F_RDLCK, F_WRLCK or F_UNLCK. Elsewhere the process, not the descriptor, owns it."""
+    """Lock or unlock one byte of a file. Return False if another holder is in the way.
+
+    `kind` is F_RDLCK, F_WRLCK or F_UNLCK. On Linux the lock belongs to the open file description,
+    and on other systems to the process.
+    """
     try:
         if _IS_LINUX:
             span = struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0)
@@ -287,13 +315,13 @@ def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
 
 
 def adopt_orphans() -> None:
-    """Descendants whose parents have gone become our children, however they have detached."""
+    """Become the parent of each descendant whose own parent exits, even of one that detached."""
     if _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
         raise _failure()
 
 
 def keep_lease_capability_from_children() -> None:
-    """This thread keeps CAP_LEASE. The programs that it or its later threads start get none."""
+    """Keep CAP_LEASE from the programs that this thread, or threads that it starts later, run."""
     if _prctl is not None:
         _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE, 0, 0)
 
@@ -307,7 +335,7 @@ _INOTIFY_EVENT = struct.Struct("iIII")
 
 
 class Inotify:
-    """Tells what comes, leaves and changes in single directories. See inotify(7)."""
+    """An inotify(7) instance, which reports changes in directories but not in their subtrees."""
 
     def __init__(self) -> None:
         if _inotify_init1 is None:
@@ -320,7 +348,7 @@ class Inotify:
         os.close(self.fd)
 
     def add(self, directory: bytes, follow_symlink: bool) -> int:
-        """Return the number of the watch."""
+        """Watch the directory, and return the watch descriptor."""
         assert _inotify_add_watch is not None
         mask = IN_CAME | IN_LEFT | _IN_CHANGED | _IN_ONLYDIR | _IN_EXCL_UNLINK
         mask |= 0 if follow_symlink else _IN_DONT_FOLLOW
@@ -330,7 +358,7 @@ class Inotify:
         return watch
 
     def remove(self, watch: int) -> None:
-        """The kernel may have removed it already, with its directory."""
+        """Stop a watch. Errors are ignored, since the kernel drops a deleted directory's watch."""
         assert _inotify_rm_watch is not None
         _inotify_rm_watch(self.fd, watch)
 
@@ -345,6 +373,7 @@ class Inotify:
 
 
 def children() -> list[int]:
+    """Return the process ids of this process's children."""
     found, own = [], b"%d" % os.getpid()
     for name in filter(str.isdecimal, os.listdir("/proc") if _IS_LINUX else ()):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
@@ -367,15 +396,17 @@ def _tcp_info(connection: "socket", field: slice) -> int:
 
 
 def short_path(fd: int) -> str | None:
+    """Return a short path to the open file or directory, if /proc offers one."""
     return f"/proc/self/fd/{fd}" if _IS_LINUX and os.path.isdir("/proc/self/fd") else None
 
 
 def writer_came(fd: int) -> bool:
+    """Whether a writer has tried to open the file since its read lease was taken."""
     return fcntl.fcntl(fd, fcntl.F_GETLEASE) != fcntl.F_RDLCK
 
 
 def read_attributes(file: int | bytes) -> Attributes:
-    """The `user.*` attributes, sorted."""
+    """Return the file's `user.*` extended attributes, sorted by name."""
     if not _IS_LINUX:
         return ()
     try:
@@ -398,7 +429,7 @@ def default_acl(directory: int) -> bytes:
 
 
 def set_access_acl(fd: int, acl: bytes) -> None:
-    """An empty ACL removes the one that the file has."""
+    """Set the file's access ACL, or remove it if `acl` is empty."""
     if acl:
         os.setxattr(fd, "system.posix_acl_access", acl)
     else:
@@ -406,7 +437,7 @@ def set_access_acl(fd: int, acl: bytes) -> None:
 
 
 def inherited_project(directory: int) -> int:
-    """The project id that new files get there, or 0."""
+    """Return the quota project id that new files in the directory get, or 0."""
     if _IS_LINUX:
         with suppress(OSError):
             answer = fcntl.ioctl(directory, _FS_IOC_FSGETXATTR, bytes(_FSXATTR.size))
@@ -416,7 +447,7 @@ def inherited_project(directory: int) -> int:
 
 
 def fresh_ctime_ns(directory: int, name: bytes) -> int:
-    """On a network mount this asks the server, where `lstat` may answer from a cache."""
+    """Return the file's ctime. On a network mount this asks the server, and not a cache."""
     answer, flags = ctypes.create_string_buffer(256), _AT_SYMLINK_NOFOLLOW | _AT_STATX_FORCE_SYNC
     if _statx is None or _statx(directory, name, flags, _STATX_CTIME, answer) != 0:
         return os.lstat(name, dir_fd=directory).st_ctime_ns
@@ -425,7 +456,7 @@ def fresh_ctime_ns(directory: int, name: bytes) -> int:
 
 
 def clone(source: int, target: int) -> bool:
-    """Make the target a reflink of the source. False if that cannot be done there."""
+    """Make the target a reflink of the source. Return False if the file system cannot."""
     if _IS_LINUX:
         with suppress(OSError):
             fcntl.ioctl(target, _FICLONE, source)

@@ -1,4 +1,7 @@
-"""A file, a directory or a glob, as a user names it: by its path at either end."""
+"""Match the file, directory or glob that a user gave to `audit` or `fetch`.
+
+The user may name files by their path at the origin, or by their path in a sink's inbox.
+"""
 
 import os
 import re
@@ -14,17 +17,22 @@ _FIXED_PART = re.compile(rb"[^*?\[]*")
 
 
 class PathPattern(Struct):
-    end: Literal["path", "source"]
+    """One meaning of what the user typed."""
+
+    end: Literal["path", "source"]  # "path" is the path in the inbox, and "source" at the origin.
     text: bytes
-    above: bytes  # What is cut from a match to name it as `cp -r` would.
+    above: bytes  # The prefix to cut from a match, to name it as `cp -r` would.
 
     @property
     def prefix(self) -> bytes:
-        """Every match begins with it."""
+        """The text before the first wildcard, with which every match begins."""
         return _fixed(self.text)
 
     def name_of(self, path: bytes) -> bytes | None:
-        """None if it does not match. A name that looks like a glob matches itself too."""
+        """Return the name that `cp -r` would give the path, or None if it does not match.
+
+        The text is tried literally first, so a file whose name looks like a glob matches itself.
+        """
         text = self.text
         if not text or lies_in(path, text):
             return path[len(self.above) :]
@@ -34,7 +42,7 @@ class PathPattern(Struct):
 
 
 def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[PathPattern]:
-    """Each thing that it may mean. This looks at the disk."""
+    """Yield each pattern that the typed text may mean. This reads the disk to resolve symlinks."""
     parent, name = os.path.split(os.path.join(cwd, typed).rstrip(b"/"))
     if name in (b"", b".", b".."):
         whole = os.path.realpath(os.path.join(cwd, typed))

@@ -1,4 +1,4 @@
-"""The rules for paths inside an inbox, and how a file is known to be unchanged."""
+"""Rules for paths inside an inbox, and the fingerprint that shows a file to be unchanged."""
 
 import os
 import re
@@ -8,27 +8,30 @@ from typing import Literal
 from bus.names import ID
 from xfer.base.errors import XferError
 
-STAGING = b".xfer"  # In an inbox. It also marks the directory as one.
-MARKER = b"id"  # In the staging directory: tells this inbox from every other.
+# The staging directory in an inbox. Its presence also marks a directory as an inbox.
+STAGING = b".xfer"
+MARKER = b"id"  # A file in the staging directory, which holds the inbox's unique id.
 PATH_LIMIT = 4096
 IN_OWN_INBOX = "it lies in, or contains, the very inbox that it would go to; choose another"
 _KERNEL_TICK_NS = 10_000_000
 _FORBIDDEN = {b"", b".", b"..", STAGING}
 
-# The name that an original has for a moment before it is unlinked.
+# Matches the temporary name that an original gets just before it is unlinked.
 is_private = re.compile(rf"\.xfer-deleting-({ID})-(\d+)".encode()).fullmatch
 
 Fingerprint = tuple[int, int, int, int]
 Kind = Literal["file", "directory", "symlink"]
 KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
-# Setuid and setgid files would run as the sink's user.
+# The mode bits that are sent. Setuid and setgid are dropped from files, which would otherwise run
+# as the sink's user.
 CARRIED_MODE: dict[Kind, int] = {"file": 0o1777, "directory": 0o3777, "symlink": 0}
 
 
 def fingerprint(status: os.stat_result) -> Fingerprint:
-    """Ends with ctime, which nobody can set back, and which our own renames move too.
+    """Return the inode, size, mtime and ctime, which together identify one version of a file.
 
-    The device is left out, because its number may differ after a reboot.
+    No program can set ctime back, but xfer's own renames change it too. The device is left out,
+    because its number may differ after a reboot.
     """
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -44,25 +47,27 @@ def size_and_mtime(status: os.stat_result) -> tuple[int, int]:
 
 
 def tick_of(time_ns: int) -> int:
-    """For how many nanoseconds later writes may have given a file this same time.
+    """Return the span, in nanoseconds, in which later writes may get this same timestamp.
 
-    Some file systems keep only whole seconds, and FAT only even ones.
+    The resolution is guessed from the timestamp. Some file systems keep only whole seconds, and FAT
+    only even ones.
     """
     step_ns = next(step for step in (2 * 10**9, 10**9, 10**7, 1) if time_ns % step == 0)
     return step_ns + _KERNEL_TICK_NS
 
 
 def has_few_blocks(status: os.stat_result) -> bool:
-    """Then the file has holes, or is stored compressed."""
+    """Whether the file uses fewer blocks than its size needs: it has holes, or is compressed."""
     return status.st_blocks * 512 + 4096 <= status.st_size
 
 
 def status_text(status: os.stat_result) -> str:
-    """For the log: the fingerprint, the mode, and whether it has few blocks."""
+    """Encode the fingerprint, the mode and `has_few_blocks` as the log stores them."""
     return "%d:%d:%d:%d:%o:%d" % (*fingerprint(status), status.st_mode, has_few_blocks(status))  # noqa: UP031
 
 
 def status_from(text: str) -> os.stat_result:
+    """Decode `status_text`. Fields that the text lacks get placeholder values."""
     inode, size, mtime_ns, ctime_ns, mode, holes = text.split(":")
     blocks = 0 if holes == "1" else int(size) // 512 + 1
     more = {"st_mtime_ns": int(mtime_ns), "st_ctime_ns": int(ctime_ns), "st_blocks": blocks}
@@ -73,18 +78,18 @@ def check_path(path: bytes) -> None:
     """Raise unless the path stays inside an inbox and out of its staging directory."""
     if len(path) > PATH_LIMIT:
         raise XferError(f"the path is past the limit of {PATH_LIMIT:,} bytes")
-    # Lowered, because some file systems ignore case.
+    # Compare in lower case, because some file systems ignore case.
     if not _FORBIDDEN.isdisjoint(path.lower().split(b"/")) or 0 in path:
         raise XferError("the path must be relative, and have no part '..', '.' or '.xfer'")
 
 
 def lies_in(path: bytes, directory: bytes) -> bool:
-    """For paths already resolved. A directory lies in itself."""
+    """Whether the path is the directory or lies below it. Both must be resolved already."""
     return (path + b"/").startswith(directory.rstrip(b"/") + b"/")
 
 
 def is_gone(path: bytes) -> bool:
-    """False too if there is no telling."""
+    """Whether the path is known not to exist. After any other error the answer is False."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -93,7 +98,7 @@ def is_gone(path: bytes) -> bool:
 
 
 def marker_of(inbox: bytes) -> str | None:
-    """The id of the inbox at this path, if there is one."""
+    """Return the id of the inbox at this path, or None if there is no inbox."""
     try:
         fd = os.open(b"/".join((inbox, STAGING, MARKER)), os.O_RDONLY | os.O_NONBLOCK)
         try:

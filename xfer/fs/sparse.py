@@ -12,9 +12,9 @@ _SAMPLES = 16
 
 
 def is_sparse(fd: int, status: os.stat_result) -> bool:
-    """Whether holes, and not compression, are why it has fewer blocks than bytes.
+    """Whether the file has holes, as opposed to using few blocks because it is compressed.
 
-    Where the file system cannot be asked, some of its pages speak for the rest.
+    Where the file system cannot report holes, a sample of pages is searched for one of zeros.
     """
     if not has_few_blocks(status):
         return False
@@ -26,9 +26,9 @@ def is_sparse(fd: int, status: os.stat_result) -> bool:
 
 
 def spans(fd: int, offset: int, length: int) -> Iterator[tuple[int, int, bool]]:
-    """Divide a range into spans: the start and the end of each, and whether it is a hole.
+    """Divide a range of the file into holes and data. Yield (start, end, is_hole) for each span.
 
-    What is not known to be a hole counts as data, and so does all that lies past the file's end.
+    Whatever is not known to be a hole counts as data, including all that lies past the file's end.
     """
     end, status = offset + length, os.fstat(fd)
     if status.st_size >= end and has_few_blocks(status) and filesystems.of(fd).finds_holes:
@@ -47,7 +47,7 @@ def is_hole(fd: int, offset: int, length: int) -> bool:
 
 
 def read_at(fd: int, buffer: memoryview, offset: int) -> bool:
-    """As `durable.read_at`, but without reading holes."""
+    """Like `durable.read_at`, but fill holes with zeros instead of reading them."""
     for start, end, is_empty in spans(fd, offset, len(buffer)):
         part = buffer[start - offset : end - offset]
         if is_empty:
@@ -61,6 +61,6 @@ def _seek(fd: int, offset: int, what: int, otherwise: int) -> int:
     try:
         return os.lseek(fd, offset, what)
     except OSError as error:
-        if error.errno != errno.ENXIO:  # That says that no more of it follows.
+        if error.errno != errno.ENXIO:  # ENXIO means that no further data or hole follows.
             raise
         return otherwise

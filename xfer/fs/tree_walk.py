@@ -16,11 +16,12 @@ _REMOVAL_TRIES = 8
 
 
 class DirectoryListing(Struct):
-    """One directory. Its descriptor is valid until the next listing is asked for."""
+    """The entries of one directory. `fd` is valid only until the walk moves on."""
 
     fd: int
-    path: bytes  # From the top of the walk. It is empty for the top, and else ends with a slash.
-    files: list[bytes]  # All that is not a directory.
+    # Relative to the top of the walk. It ends with a slash, but is empty for the top itself.
+    path: bytes
+    files: list[bytes]  # Every entry that is not a directory.
     directories: list[bytes]
 
 
@@ -31,7 +32,10 @@ class _Visit(Struct):
 
 
 def walk(parent: int, top: bytes, unlocks: bool = False) -> Iterator[DirectoryListing]:
-    """Each directory comes after those in it. `unlocks` opens each one to its owner first."""
+    """Yield a listing of each directory in the tree, children before their parent.
+
+    With `unlocks`, each directory's owner is first given full permissions on it.
+    """
     fd = _open(parent, top, unlocks)
     try:
         visits = [_visit(fd, b"")]
@@ -55,7 +59,7 @@ def walk(parent: int, top: bytes, unlocks: bool = False) -> Iterator[DirectoryLi
 
 
 def remove(parent: int, name: bytes) -> None:
-    """Remove whatever has that name, with all that it holds. No symlink is followed."""
+    """Remove the file or the whole tree with that name, if there is one. Follow no symlink."""
     for tries_left in reversed(range(_REMOVAL_TRIES)):
         try:
             _remove(parent, name)
@@ -63,7 +67,8 @@ def remove(parent: int, name: bytes) -> None:
         except OSError as error:
             if not os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
                 return
-            # A worker that is still writing a late piece may make or remove a file meanwhile.
+            # Try again, because a worker that is still writing a late piece may have added or
+            # removed a file meanwhile.
             if not tries_left or error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
                 raise
 
@@ -84,7 +89,8 @@ def _open(parent: int, name: bytes, unlocks: bool) -> int:
     if unlocks:
         mode = os.lstat(name, dir_fd=parent).st_mode
         if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
-            with suppress(PermissionError):  # Another user's directory may be open to us anyway.
+            # Another user's directory cannot be changed, but may be accessible anyway.
+            with suppress(PermissionError):
                 os.chmod(name, stat.S_IRWXU, dir_fd=parent)
     return os.open(name, SUBDIRECTORY, dir_fd=parent)
 

@@ -1,6 +1,7 @@
-"""Walk and remove directory trees of any depth. No symlink inside a tree is followed.
+"""Walk and remove directory trees of any depth, by path. Symlinks inside a tree are not followed.
 
-Before Python 3.13, `os.walk`, `Path.rglob` or `shutil.rmtree` recurse once for each level.
+Before Python 3.13, `os.walk`, `Path.rglob` or `shutil.rmtree` recurse once for each level, and so
+fail on a deep tree. `tree_walk.py` does the same jobs by descriptor.
 """
 
 import os
@@ -15,7 +16,10 @@ from xfer.fs import durable, tree_walk
 def walk(
     top: str | Path, enters: Callable[[os.DirEntry[str]], bool] = lambda _: True
 ) -> Iterator[os.DirEntry[str]]:
-    """Yield everything below the directory, in no fixed order. Raises OSError."""
+    """Yield every entry below `top`, in no fixed order. Raises OSError.
+
+    The walk descends only into the directories for which `enters` is true.
+    """
     pending = [os.fspath(top)]
     while pending:
         with os.scandir(pending.pop()) as entries:
@@ -26,13 +30,13 @@ def walk(
 
 
 def remove(top: str | Path) -> None:
-    """Delete the directory with all that is in it. One descriptor is open, whatever the depth."""
+    """Delete the directory and its contents, with no more descriptors for a deeper tree."""
     parent, name = os.path.split(os.fsencode(os.path.abspath(top)))
     with durable.opened(parent, durable.DIRECTORY) as directory:
         tree_walk.remove(directory, name)
 
 
 def discard(top: str | Path) -> None:
-    """As `remove`, for a tree that may be missing, and that does no harm if it stays."""
+    """Like `remove`, but ignore errors. Use this for a tree that does no harm if it stays."""
     with suppress(OSError, XferError):
         remove(top)

@@ -1,17 +1,19 @@
-"""Recognise the files that other programs have yet to finish, or keep only for their own use.
+"""Recognise other programs' temporary files and partial downloads by their names.
 
-To ship such a file would archive rubbish, and to delete it would break the program that made it.
-Only names that are peculiar to one program belong here, because a match leaves a file behind.
-The manual lists them in `configuration.md`.
+Shipping such a file would archive incomplete data, and deleting it would break the program that
+made it. A file that matches is never shipped, so list only names that are peculiar to one program.
+docs/configuration.md lists them too.
 """
 
 import os
 import re
 from collections.abc import Iterable
 
-# The names of files and directories that start in a telling way, as regular expressions.
+# For each program, a regular expression for the names of its temporary files and directories. Each
+# name must begin with `.`, `~` or `_`.
 _OF_TRANSFERS = {
-    # rsync appends six random characters. A lower-case word or a number is somebody's data.
+    # rsync appends six random characters. A suffix that is a lower-case word or a number is more
+    # likely to be real data, so it does not match.
     "rsync": rb"\.~tmp~|\.rsync[-_](?:partial|te?mp)"
     rb"|\.[^/]+\.(?![a-z]*\d*\Z)[A-Za-z0-9]{6}\Z",
     "Syncthing": rb"(?:\.syncthing\.|~syncthing~)[^/]+\.tmp",
@@ -54,7 +56,7 @@ _ALL_ENDINGS, _ALL_CONTROL_ENDINGS = (*_ENDINGS, _PARTIAL), tuple(_CONTROL_ENDIN
 
 
 def by_path(path: bytes) -> str:
-    """The program that the file, or a directory on its relative path, belongs to. Empty if none."""
+    """Return the program that owns the file or a directory on its relative path, or ""."""
     if found := _find_name(b"/" + path):
         return _PROGRAMS[(found.lastindex or 0) - 1]
     if not path.endswith(_ALL_ENDINGS):
@@ -65,7 +67,7 @@ def by_path(path: bytes) -> str:
 
 
 def by_control_file(source: bytes) -> str:
-    """The program whose control file lies beside this one. Empty if none. This asks the disk."""
+    """Return the program whose control file lies beside this file, or "". This reads the disk."""
     for ending, program in _CONTROL_ENDINGS.items():
         if os.path.lexists(source.removesuffix(_PARTIAL) + ending):
             return program
@@ -73,10 +75,10 @@ def by_control_file(source: bytes) -> str:
 
 
 def has_control_file(names: Iterable[bytes]) -> bool:
-    """If a directory has none, `by_control_file` need not be asked about its files."""
+    """Whether a directory's names include a control file. If not, skip `by_control_file`."""
     return any(name.endswith(_ALL_CONTROL_ENDINGS) for name in names)
 
 
 def is_transfer(program: str) -> bool:
-    """Whether the file is data on its way in, rather than a deleted file or an editor's own."""
+    """Whether the program's files are incoming data, rather than deleted or editors' files."""
     return program not in _OF_OTHERS
