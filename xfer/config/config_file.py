@@ -1,4 +1,4 @@
-"""Read and check `xfer.toml`. Either all of it is sound, or every mistake is named."""
+"""Read and check `xfer.toml`. A file with any mistake is refused, and every mistake is listed."""
 
 import datetime
 import os
@@ -45,7 +45,7 @@ _SPLITS = range(4 << 10, (8 << 20) + 1)
 
 
 def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
-    """With a `source`, that stands for the file's text."""
+    """Return the configuration, or raise BadConfig. A `source` is read in place of the file."""
     try:
         source = source or file.read_text("utf-8-sig")
         top = Table(tomllib.loads(source), source, [])
@@ -60,6 +60,8 @@ def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
 
 
 class _Reader:
+    """Builds a Config from the parsed TOML, and records each mistake on its table."""
+
     def __init__(self, top: Table, source: str, home: Path, own_key: bytes | None) -> None:
         self._source, self._stage_numbers = source, count()
         self._top, self._home, self._own_key = top, home, own_key
@@ -205,7 +207,8 @@ class _Reader:
     ) -> None:
         if watch.notice and sum(other.dir == watch.dir for other in watches) > 1:
             table.complain("notice", "another watch has that directory, and could take its files")
-        if not table.mistakes:  # A key with a mistake has its default here, which would mislead.
+        # A key with a mistake has its default here, so this check could blame the wrong key.
+        if not table.mistakes:
             for key, complaint in idle_patterns(watch, watches):
                 table.complain(key, complaint)
         if "storage" not in self._top.values and lies_in(watch.dir, bytes(self._home / "units")):
@@ -302,7 +305,7 @@ def _keys(value: object) -> list[bytes]:
 
 def _key(value: object) -> bytes:
     if not re.fullmatch("[A-Za-z2-7]{52}", text(value)):
-        # Not quoted, in case a secret was pasted by mistake.
+        # The message leaves out the value, in case a secret key was pasted by mistake.
         raise UsageError("that is not a public key. Paste what `xfer key` prints on that node")
     key = keys.from_text(text(value))
     keys.curve_public(key)
@@ -324,7 +327,7 @@ def _web(value: object) -> Address | None:
 
 def _catalog(value: object) -> str:
     if not (isinstance(value, str) and re.match(r"(?i)postgres(ql)?(\+psycopg)?://", value)):
-        # Not quoted, since it may hold a password.
+        # The message leaves out the value, which may hold a password.
         raise UsageError('that is not a PostgreSQL URL. Write it like "postgresql://HOST/NAME"')
     return value
 
@@ -340,7 +343,8 @@ def _duration(value: object) -> float:
 def _retention(value: object) -> float | None:
     if quantity(value).lower() == "forever":
         return None
-    # Elsewhere a bare number is seconds. Here it would be meant as days, and cost the history.
+    # A unit is required. A bare number means seconds elsewhere, but here the writer probably meant
+    # days, and reading it as seconds would delete the history.
     if not quantity(value).strip()[-1:].isalpha() or _duration(value) < 1:
         raise UsageError(
             f'{value!r} is not a time to keep the log. Write it like "90d" or "forever"'

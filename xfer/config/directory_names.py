@@ -1,4 +1,4 @@
-"""Refuse a directory's name that its writer expected something to expand or to connect to."""
+"""Refuse a directory name that looks like a URL, or that its writer expected to be expanded."""
 
 import os
 import re
@@ -15,9 +15,11 @@ _UNEXPANDED = {
 
 
 def check_directory(written: str, base: str, takes_from: bool = False) -> None:
-    """Only the part that does not exist yet is judged, so any name can be had by making it first.
+    """Raise UsageError if the name looks remote, or holds a variable, placeholder or wildcard.
 
-    A relative name starts at `base`. With `takes_from`, the placeholder `{from}` is allowed.
+    Only the part of the path that does not exist yet is checked, so a user who really wants such a
+    name can create it first. A relative name starts at `base`. With `takes_from`, the placeholder
+    `{from}` is allowed.
     """
     expanded = existing = os.path.expanduser(written)
     while existing and not os.path.isdir(os.path.join(base, existing)):

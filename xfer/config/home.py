@@ -21,34 +21,42 @@ from xfer.fs import durable
 
 T = TypeVar("T")
 
-# Whoever can write the configuration, a peer or an invitation can admit a node. No umask allows it.
+# Whoever can write the configuration, a peer's file or an invitation can admit a node. So these
+# modes give write permission only to the owner, whatever the umask.
 _FILE_MODE, _DIRECTORY_MODE = 0o644, 0o755
 _KEY, _NEXT_KEY, _WATCHED = "secret.key", "next.key", "watched.json"
 
 
 class _Remembered(msgspec.Struct, omit_defaults=True):
+    """The stored form of a peer that an invitation introduced, in `peers/NAME.json`."""
+
     key: str
-    address: str = ""  # Known if we have sent to it.
-    admitted: bool = False  # It came by our invitation.
+    address: str = ""  # Set if this node has sent to the peer.
+    admitted: bool = False  # The peer joined with an invitation from this node.
 
 
 class Home:
-    """Opening a home makes it, with a key and a name, if this is its first use."""
+    """Owns a node's directory: its key, configuration, remembered peers and lock.
+
+    Opening a home for the first time creates it, with a new key and a name.
+    """
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = Path(os.path.realpath(path))
         self.log = self.path / "log"
         self.index = self.path / "index"
         self._config = self.path / "xfer.toml"
-        self.warning = ""  # For the operator.
+        self.warning = ""  # Something that the operator should be told about this home.
         try:
             durable.make_directories(self.path, 0o700)
             self.key = self._load_key(self.path / _KEY)
-            # Refuse a file system without locks now. A lock on the key is in nobody's way.
+            # Find out early whether the file system has locks. A shared lock on the key file blocks
+            # nobody, so it serves as the test.
             with durable.opened(self.path / _KEY, os.O_RDONLY) as fd:
                 lock_in_home(self.path, fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if not self._config.exists():
-                # A host can have many homes, and many hosts are called localhost.
+                # The host's name is not unique: a host can have many homes, and many hosts are
+                # called localhost. So part of the key is added.
                 unique = f"{host_name()}-{keys.to_text(self.key.public)[:4]}"
                 with suppress(FileExistsError):
                     self._write_name(name or unique, replace=False)
@@ -60,6 +68,7 @@ class Home:
             ) from None
 
     def rename(self, name: str) -> None:
+        """Give the node another name, if it has no other settings and no peers yet."""
         if self.config != Config(self.name, text=self.config.text) or self.peers(self.config):
             raise XferError(
                 f"{show(self.path)} is already the node {self.name}, and its peers know it so. "
@@ -71,7 +80,11 @@ class Home:
         self.name = name
 
     def read_config(self, text: str = "") -> Config:
-        """From `xfer.toml`, or a text that it had. It includes the watches' former directories."""
+        """Read `xfer.toml`, or `text` in its place.
+
+        If a watch's `dir` is a symlink that has been repointed, the result also has a watch on the
+        former target, with `is_former` set.
+        """
         config = config_file.load(self._config, self.key.public, text)
         if not (config.watches and (self.path / _WATCHED).exists()):
             return config
@@ -85,7 +98,11 @@ class Home:
         return msgspec.structs.replace(config, watches=(*config.watches, *former))
 
     def remember_watched(self, watches: Iterable[Watch]) -> None:
-        """So that a directory is finished even if its symlink is repointed while no node runs."""
+        """Store the directory that each watch's symlink resolves to.
+
+        If a symlink is repointed while no node runs, the next node can then finish the files in the
+        former directory.
+        """
         linked = sorted({(w.written_dir, w.dir) for w in watches if w.written_dir != w.dir})
         if linked != (self._read_watched() if (self.path / _WATCHED).exists() else []):
             write_json(self.path / _WATCHED, linked)
@@ -94,7 +111,7 @@ class Home:
         return read_json(self.path / _WATCHED, list[tuple[bytes, bytes]])
 
     def try_lock(self) -> bool:
-        """Become the one process that runs this home, until it exits or unlocks it."""
+        """Take the home's lock until this process exits or unlocks it. False if another has it."""
         fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         is_locked = False
         try:
@@ -116,7 +133,7 @@ class Home:
         )
 
     def peers(self, configured: Config) -> dict[str, Peer]:
-        """The remembered and the configured. The configuration has the last word."""
+        """Return the remembered and the configured peers. A configured one wins a clash."""
         peers = {}
         for file in (file for file in (self.path / "peers").glob("*.json") if is_node(file.stem)):
             saved = read_json(file, _Remembered)
@@ -140,11 +157,14 @@ class Home:
         return {name: list(map(keys.to_text, peer.keys)) for name, peer in known.items()}
 
     def next_key(self) -> keys.SecretKey:
-        """The one that `rotate_key` will put in force. It is made if there is none yet."""
+        """Return the key that `rotate_key` will switch to, creating it if there is none yet."""
         return self._load_key(self.path / _NEXT_KEY)
 
     def rotate_key(self, to_a_new_one: bool) -> None:
-        """Whoever stole the key may have taken an earlier next key with it."""
+        """Switch to the next key or, with `to_a_new_one`, to a key that is made now.
+
+        A new key is needed after a theft, because the thief may have taken the next key too.
+        """
         if not (to_a_new_one or (self.path / _NEXT_KEY).exists()):
             raise UsageError("there is no next key. Make one with `xfer key --next`.")
         if not self.try_lock():
@@ -178,15 +198,17 @@ class Home:
             raise XferError(f"{show(file)} is damaged. Restore it from a backup.") from None
 
     def _close_to_others(self, key_file: Path) -> None:
-        """A copy or a restore may have lost the key's mode."""
+        """Make the key file private again, since a copy or a restore may have lost its mode."""
         if not key_file.stat().st_mode & 0o077:
             return
         with suppress(OSError):
             os.chmod(key_file, 0o600)
-        if not self.path.stat().st_mode & 0o011:  # Nobody else could reach it.
+        # Other users cannot enter the home, so no warning is due.
+        if not self.path.stat().st_mode & 0o011:
             return
+        # The chmod fails on a file system that keeps no modes, or that is read-only.
         if key_file.stat().st_mode & 0o077:
-            self.warning = (  # Some file systems keep no modes, and some are read-only.
+            self.warning = (
                 f"other users can read {show(key_file)}. Give it mode 600, or its home mode 700."
             )
             return
@@ -201,9 +223,10 @@ class Home:
 
 
 def lock_in_home(home: Path, fd: int, operation: int) -> bool:
-    """Take flock on a file of the home. Return False if another process holds it.
+    """Take an flock on a file in the home. Return False if another process holds it.
 
-    For LOCK_EX, NFS needs a descriptor that is open for writing, so no directory can be locked.
+    Lock a file and never a directory, because NFS grants LOCK_EX only on a descriptor that is open
+    for writing.
     """
     try:
         fcntl.flock(fd, operation)

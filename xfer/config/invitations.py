@@ -1,7 +1,8 @@
-"""Invitations: `xfer://NAME@HOST:PORT/TOKEN`.
+"""Make and parse invitations, which look like `xfer://NAME@HOST:PORT/TOKEN`.
 
-The token holds the sink's public key and the seed of a key that is good for one joining. The
-sink stores only that key's public half, so its home and its log hold no invitation's secret.
+The token holds the sink's public key, and the seed of a key with which one sender can join. The
+sink stores only that key's public half, so neither its home nor its log holds an invitation's
+secret.
 """
 
 import os
@@ -17,12 +18,16 @@ from bus.link.address import Address
 from bus.names import NODE
 from xfer.base.errors import UsageError
 
-_TOKEN = struct.Struct(">32s16sQ")  # Then four bytes of checksum: 60 in all, so no spare bits.
-# A token with its key and some of its secret, even if it is cut short or mistyped.
+# The key, the secret and the expiry. Four bytes of checksum follow, which makes 60 bytes, so the
+# token's base32 has no spare bits.
+_TOKEN = struct.Struct(">32s16sQ")
+# Matches a token that is long enough to reveal some of its secret, even if cut short or mistyped.
 _SECRET = re.compile(r"(?i)(xfer:/+[^/\s]{1,400}/)\w{52,}")
 
 
 class Invitation(Struct, frozen=True):
+    """A sink's name, address and public key, with a secret that admits one sender."""
+
     name: str
     address: Address
     key: bytes
@@ -35,7 +40,7 @@ class Invitation(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Invitation":
-        """Errors never quote the text, which is a secret."""
+        """Raise UsageError if the text is malformed. The error never quotes this secret text."""
         match = re.fullmatch(rf"(?i:xfer)://({NODE})@([^/]+)/([A-Za-z2-7]{{96}})/?", text.strip())
         try:
             if match:
@@ -63,5 +68,5 @@ class Invitation(Struct, frozen=True):
 
 
 def without_secrets(text: str) -> str:
-    """For a message that quotes what was typed, where an invitation may be in the wrong place."""
+    """Hide any invitation's token, in case a message quotes one that was typed as a path."""
     return _SECRET.sub(r"\1...", text)

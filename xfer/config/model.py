@@ -1,4 +1,7 @@
-"""A node's configuration, as the cores see it. `configfile.py` reads it from `xfer.toml`."""
+"""The types of a node's configuration. `config_file.py` builds them from `xfer.toml`.
+
+docs/configuration.md explains the keys.
+"""
 
 from collections.abc import Set
 from pathlib import Path
@@ -13,6 +16,8 @@ from xfer.base.errors import UsageError
 
 
 class Peer(Struct, frozen=True):
+    """Another node that this node trusts, and the ways to reach it."""
+
     key: bytes
     address: Address | None = None
     via: tuple[str, ...] = ()
@@ -21,10 +26,11 @@ class Peer(Struct, frozen=True):
     split: int = 0
     min_priority: int = 0
     disk: bool = False
-    # False for one that is only remembered, from an invitation. It neither relays nor is relayed.
+    # False for a peer that is only remembered from an invitation. Such a peer does not relay for
+    # this node, and this node does not relay for it.
     is_configured: bool = True
-    is_admitted: bool = False  # By our invitation, so it may deliver to `recv`.
-    second_key: bytes = b""  # While it rotates.
+    is_admitted: bool = False  # It joined by this node's invitation, so it may deliver to `recv`.
+    second_key: bytes = b""  # Also accepted while the peer changes its key.
 
     @property
     def keys(self) -> tuple[bytes, ...]:
@@ -36,25 +42,29 @@ ASSUME_CLOSED_S = 86400.0
 
 
 class Watch(Struct, frozen=True):
+    """A `[[watch]]` table: a directory whose files are shipped as they appear."""
+
     dir: bytes
     to: tuple[str, ...]  # Sorted.
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     growing: tuple[str, ...] = ()
-    settle_s: float | None = None  # By default it depends on the file system.
+    settle_s: float | None = None  # None chooses a default that suits the file system.
     delete_after_s: float | None = None  # None keeps the originals.
     move_to: bytes = b""
-    rule: Rule | None = None  # None is `all`.
+    rule: Rule | None = None  # None means that every sink must confirm a file.
     grace_s: float = 86400.0
     priority: int = 5
     newest_first: bool = False
     algorithm: str = "xxh3"
-    notice: tuple[str, ...] = ()  # With any, it ships only what such files list.
+    # Patterns for notices. If there are any, only the files that notices list are shipped.
+    notice: tuple[str, ...] = ()
     wait_s: float = 0.0
     assume_closed_s: float = ASSUME_CLOSED_S
-    skip_unfinished: bool = True  # Leave alone the files that `unfinished.py` recognises.
-    written_dir: bytes = b""  # As in the configuration, with its symlinks.
-    is_former: bool = False  # That path has since been pointed elsewhere.
+    skip_unfinished: bool = True  # Skip the files that `fs/unfinished_files.py` recognises.
+    # The directory as the configuration names it. `dir` has its symlinks resolved.
+    written_dir: bytes = b""
+    is_former: bool = False  # `written_dir` led to `dir` once, but leads elsewhere now.
 
     def without(self, retired: Set[str]) -> "Watch":
         to = tuple(sink for sink in self.to if sink not in retired)
@@ -62,59 +72,69 @@ class Watch(Struct, frozen=True):
 
 
 class Stage(Struct, frozen=True):
+    """One step of an inbox's pipeline: a command or a built-in, run on delivered files."""
+
     name: str
     command: tuple[str, ...]
-    builtin: str  # If there is no command.
+    builtin: str  # The name of the built-in stage, if there is no command.
     match: tuple[str, ...]
     timeout_s: float
     retries: int
     backoff_s: float
     parallel: int
-    settings: dict[str, object] = {}  # A built-in stage's own, not yet checked.
+    settings: dict[str, object] = {}  # A built-in stage's own keys, which that stage checks later.
 
 
 class InboxRule(Struct, frozen=True):
+    """Where one origin's files are delivered, and what is done with them there."""
+
     dir: Path
     conflict: str = "keep"
     readers: tuple[str, ...] = ()  # Who may fetch its files, besides each file's origin.
     stages: tuple[Stage, ...] = ()
-    attributes: str = "required"  # With "optional", a file is taken even if they cannot be stored.
+    # With "optional", a file is accepted even if its extended attributes cannot be stored.
+    attributes: str = "required"
 
 
 class Limits(Struct, frozen=True):
-    """The thresholds of `xfer status --check`. None is no limit."""
+    """The thresholds of `xfer status --check`. None turns a threshold off."""
 
-    disk_used: float | None = 90.0  # Percent. The others are seconds.
+    disk_used: float | None = 90.0  # In percent. The next three are in seconds.
     disk_full_in: float | None = 3600.0
     waiting: float | None = 6 * 3600.0
     silent: float | None = 900.0
-    running: bool | None = None  # By default, if it is a standing node.
+    # Whether a stopped node is a problem. With None, it is for a standing node.
+    running: bool | None = None
 
 
-KEEP_LOG_S = 400 * 86400.0  # So that last year's whole season can still be traced.
+KEEP_LOG_S = 400 * 86400.0  # Over a year, so that all of last year's season can be traced.
 
 
 class Config(Struct, frozen=True):
+    """All of a node's settings."""
+
     name: str
     listen: Address | None = None
     peers: dict[str, Peer] = {}
     watches: tuple[Watch, ...] = ()
-    inboxes: dict[str, InboxRule] = {}  # By origin.
+    inboxes: dict[str, InboxRule] = {}  # By the name of the origin.
     monitors: tuple[str, ...] = ()
-    spool_bytes: int | None = None  # None is bounded by `min_free` alone, and 0 is memory.
+    # With None, only `min_free` bounds the spool. With 0, packets are queued in memory.
+    spool_bytes: int | None = None
     min_free_bytes: int | None = None
-    keep_log_s: float | None = KEEP_LOG_S  # None is for ever.
+    keep_log_s: float | None = KEEP_LOG_S  # None keeps the log for ever.
     limits: Limits = Limits()
-    web: Address | None = None  # Of the page and the metrics.
+    web: Address | None = None  # Where the web page and the metrics are served.
     catalog: str = ""  # A PostgreSQL URL. It may hold a password, so it is never shown.
-    storage: Path | None = None  # Of the catalog's units, if not in the home.
-    tape_groups: dict[int, tuple[str, ...]] = {}  # The sinks that each is archived at.
-    text: str = ""  # Of `xfer.toml`. It may hold a password too.
+    storage: Path | None = None  # Where the catalog's units are kept, if not in the home.
+    tape_groups: dict[int, tuple[str, ...]] = {}  # The sinks that archive each tape group.
+    text: str = ""  # The text of `xfer.toml`, which may hold a password too.
 
     def without(self, retired: Set[str]) -> "Config":
         return structs.replace(self, watches=tuple(w.without(retired) for w in self.watches))
 
     def min_free_of(self, disk_bytes: int) -> int:
+        """Return the bytes to keep free on a disk of this size."""
         if self.min_free_bytes is None:
             return min(disk_bytes // 20, 1_000_000_000)
         return self.min_free_bytes

@@ -1,4 +1,4 @@
-"""Which files of a watch are notices and replies, going by their names."""
+"""Tell from their names which files in a watch are notices, and which are replies to notices."""
 
 import os
 import re
@@ -13,11 +13,13 @@ _ASIDE = re.compile(rb"\.~\d+~$").sub
 
 
 class NoticeNames:
+    """Recognises one watch's notices, also after a suffix such as `_done` has been added."""
+
     def __init__(self, watch: Watch) -> None:
         self._matches = matcher(watch.notice)
 
     def parts(self, path: bytes) -> tuple[bytes, bytes] | None:
-        """If it is a notice: its first path, and what has been appended to that."""
+        """Split a notice's path into its original path and its suffix. None for other files."""
         marked = _MARKED(path)
         if marked and self._matches(marked[1]):
             return marked[1], marked[2]
@@ -25,6 +27,6 @@ class NoticeNames:
 
 
 def is_reply(path: bytes) -> bool:
-    """Also the draft of one, and one that has made way for a later."""
+    """Whether the file is a reply, a draft of one, or an earlier one that was renamed aside."""
     name = os.path.basename(path)
     return name.startswith(REPLY_DRAFT) or notices.is_reply(_ASIDE(b"", name))

@@ -14,16 +14,17 @@ from xfer.config.watch_filter import WatchFilter, leaves_unfinished
 from xfer.fs import unfinished_files
 from xfer.fs.paths import lies_in
 
-# For these keys a match keeps a file from being deleted, and covers all that a directory holds.
+# For these keys, a match keeps a file from being deleted, and a match on a directory covers all
+# that the directory holds.
 _SPARING_KEYS = ("exclude", "growing")
-_ANY = "\x01"  # In an example of a pattern, it stands for a character that no pattern names.
+_ANY = "\x01"  # In example paths, this stands for any character that no pattern mentions.
 
 
 def patterns_of(value: object, key: str, top: str, deletes: bool = False) -> tuple[str, ...]:
-    """The patterns of one key, spelt as `globs.matcher` expects them.
+    """Check the patterns of one key, and return them in the form that `globs.matcher` expects.
 
-    `top` is the directory whose files they are tried on. If the watch `deletes`, a spelling that
-    may be read in two ways is refused unless both are harmless.
+    `top` is the directory whose files the patterns are matched against. If the watch `deletes`, a
+    pattern that could be read in two ways is refused, unless both readings are harmless.
     """
     patterns: list[str] = []
     for written in map(file_name, texts(value)):
@@ -37,13 +38,17 @@ def patterns_of(value: object, key: str, top: str, deletes: bool = False) -> tup
         if deletes and (advice := _plainer_spelling(written, pattern, key in _SPARING_KEYS)):
             raise UsageError(f"{written!r} is unclear for a watch that frees its files. {advice}")
         patterns.append(pattern)
-        if key in _SPARING_KEYS:  # A full path could also be a path within the watch.
+        # Keep the written form too, since a full path could also be a path within the watch.
+        if key in _SPARING_KEYS:
             patterns += [written, *_normal_forms(pattern)]
     return tuple(dict.fromkeys(patterns))
 
 
 def _normal_forms(pattern: str) -> list[str]:
-    """An accented letter is one character in most names, but two in many that come from a Mac."""
+    """Return the pattern in both Unicode forms, if it needs them.
+
+    An accented letter is one character in most names, but two in many that come from a Mac.
+    """
     if pattern.isascii() or not "".join(re.findall(globs.BRACKETS, pattern)).isascii():
         return []
     return [unicodedata.normalize("NFC", pattern), unicodedata.normalize("NFD", pattern)]
@@ -65,7 +70,7 @@ def _check_syntax(pattern: str) -> None:
 
 
 def _from_top(written: str, top: str) -> str:
-    """Turn `./a`, `a//b` and a full path into the path from the top."""
+    """Rewrite `./a`, `a//b` or a full path as a path relative to `top`."""
     expanded = os.path.expanduser(written) if "/" in written else written
     parts = [part for part in expanded.split("/") if part not in ("", ".")]
     is_rooted = "/" in expanded.rstrip("/")
@@ -85,7 +90,10 @@ def _from_top(written: str, top: str) -> str:
 
 
 def _within(parts: list[str], top: str, is_full: bool) -> list[str]:
-    """A leading slash stands for the top, unless the pattern is plainly a full path."""
+    """Return the parts below `top` of a pattern that begins with a slash.
+
+    The slash itself stands for `top`, unless the pattern is plainly a full path.
+    """
     top = os.path.realpath(top)
     for count in range(1, len(parts) + 1):
         if os.path.realpath(os.path.join("/", *parts[:count])) == top:
@@ -108,7 +116,10 @@ def _check_names_files(pattern: str, top: str | None) -> None:
 
 
 def _plainer_spelling(written: str, pattern: str, is_sparing: bool) -> str:
-    """Advice, if a writer who knew only `*`, `?` and `[...]` would expect fewer files to go."""
+    """Advise a clearer spelling if the pattern may delete more than its writer expects, else "".
+
+    The writer is assumed to know only `*`, `?` and `[...]`.
+    """
     brackets = [token for token in globs.tokens(pattern) if token.startswith("[")]
     if any(token.startswith("[^") for token in brackets):
         return "Write [!...] for any character but those"
@@ -124,12 +135,15 @@ def _plainer_spelling(written: str, pattern: str, is_sparing: bool) -> str:
 
 
 def idle_patterns(watch: Watch, watches: Sequence[Watch]) -> Iterator[tuple[str, str]]:
-    """The key and the complaint for each pattern whose files this watch would never get."""
+    """Yield (key, complaint) for each pattern of which this watch would never get a file.
+
+    The test builds example paths for the pattern, and sees whether something blocks them all.
+    """
     earlier = watches[: next(n for n, other in enumerate(watches) if other is watch)]
     rivals = [other for other in earlier if other.dir == watch.dir]
     in_the_way = [p for w in (watch, *rivals) for p in w.exclude]
     if any(re.search(r"\[[!^]", p) for p in in_the_way + [p for w in rivals for p in w.include]):
-        return  # Examples prove nothing against a pattern that matches all but a few characters.
+        return  # Examples prove nothing if a pattern matches all but a few characters.
     deeper = [w.dir for w in watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
     own, others = WatchFilter(watch), [WatchFilter(rival) for rival in rivals]
 
@@ -157,7 +171,7 @@ def idle_patterns(watch: Watch, watches: Sequence[Watch]) -> Iterator[tuple[str,
 
 
 def _examples(pattern: str) -> list[bytes]:
-    """Paths that the pattern matches, and that are as unlike each other as it allows."""
+    """Return paths that match the pattern, and that differ from each other as much as they can."""
     is_rooted = "/" in pattern.rstrip("/")
     tokens = globs.tokens("/" + pattern.strip("/"))[1:]
     choices = {token: _characters(token) for token in tokens if not token.startswith("*")}
@@ -176,6 +190,7 @@ def _examples(pattern: str) -> list[bytes]:
 
 
 def _characters(token: str) -> str:
+    """Return sample characters that match one token of a pattern."""
     if len(token) == 1:
         return _ANY if token == "?" else token
     matches = globs.matcher([token])

@@ -20,9 +20,10 @@ _MOST = 32
 
 
 def stages_of(inbox: Table, source: str, numbers: Iterator[int], top: str) -> tuple[Stage, ...]:
-    """`numbers` counts the [[inbox.stages]] of the whole file, to find their lines.
+    """Return the stages of one inbox, whose directory is `top`.
 
-    `top` is the directory of the inbox.
+    `source` is the text of `xfer.toml`. `numbers` counts the [[inbox.stages]] tables of the whole
+    file, so that a mistake can be traced to its line.
     """
     stages: dict[str, Stage] = {}
     for values in inbox.take("stages", _listed, []):

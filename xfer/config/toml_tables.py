@@ -1,4 +1,4 @@
-"""Read TOML tables so that every mistake is named with its line and a likely fix."""
+"""Read TOML tables so that every mistake is reported with its line and a likely fix."""
 
 import os
 import re
@@ -12,6 +12,11 @@ D = TypeVar("D")
 
 
 class Table:
+    """One TOML table. Reading it adds to a shared list of mistakes, instead of raising.
+
+    `title` is the table's heading, and `nth` counts earlier tables with the same heading.
+    """
+
     def __init__(
         self, values: dict[str, Any], text: str, mistakes: list[str], title: str = "", nth: int = 0
     ) -> None:
@@ -20,6 +25,7 @@ class Table:
         self._known: list[str] = []
 
     def take(self, key: str, parse: Callable[[Any], T], default: D) -> T | D:
+        """Return the key's parsed value, or the default if the key is absent or has a mistake."""
         self._known.append(key)
         try:
             return parse(self.values[key]) if key in self.values else default
@@ -30,7 +36,7 @@ class Table:
     def require(self, key: str, example: str) -> None:
         from difflib import get_close_matches
 
-        # A misspelt one is reported by `finish`.
+        # If a key with a similar spelling is present, `finish` reports that one instead.
         if not get_close_matches(key, map(str.lower, self.values), 1, 0.75):
             self.complain("", f"`{key}` is missing. Add a line like: {key} = {example}")
 
@@ -63,6 +69,7 @@ class Table:
         return self.take(key, parse, [])
 
     def finish(self, top_keys: Iterable[str] = ()) -> None:
+        """Report each key that was never taken. Those in `top_keys` are reported as misplaced."""
         for key in (key for key in self.values if key not in self._known):
             if key in top_keys:
                 self.complain(key, "this key belongs at the top of the file, before any table")
@@ -76,7 +83,7 @@ class Table:
         self.mistakes.append(f"{where}{': ' if where else ''}{text.rstrip('.')}".replace("?.", "?"))
 
     def _line_of(self, key: str) -> int | None:
-        """tomllib keeps no positions, so look for the table's heading and then the key."""
+        """Search the text for the table's heading and then the key. tomllib gives no lines."""
         lines = [re.sub(r"""[\s"']""", "", line) for line in self._text.split("\n")]
         headings = [n for n, line in enumerate(lines) if line.startswith(self._title)]
         if len(headings) <= self._nth:
@@ -103,7 +110,7 @@ def text(value: object) -> str:
 
 
 def file_name(value: object) -> str:
-    """A path or a pattern. If the locale cannot spell it, it stands for its bytes in UTF-8."""
+    """Read a path or a pattern. If the locale cannot encode it, its UTF-8 bytes are used."""
     try:
         return os.fsdecode(os.fsencode(text(value)))
     except UnicodeEncodeError:
@@ -111,11 +118,12 @@ def file_name(value: object) -> str:
 
 
 def quantity(value: object) -> str:
-    """A size or a duration, which may be a bare number."""
+    """Return a size or a duration as text, even if the TOML gives a bare number."""
     return str(value) if type(value) in (int, float) else text(value)
 
 
 def texts(value: object) -> tuple[str, ...]:
+    """Read one text or a list of them, and drop repeats."""
     return tuple(dict.fromkeys(map(text, value if isinstance(value, list) else [value])))
 
 

@@ -1,4 +1,4 @@
-"""Which files a watch takes."""
+"""Decide from its path whether a file belongs to a watch, and to which one."""
 
 import os
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from xfer.fs.paths import lies_in
 
 
 class WatchFilter:
+    """Applies one watch's `include`, `exclude` and `growing` patterns to relative paths."""
+
     def __init__(self, watch: Watch) -> None:
         self.excludes = matcher(watch.exclude)
         self._grows = matcher(watch.growing) if watch.growing else None
@@ -28,12 +30,16 @@ class WatchFilter:
 
 
 def _covers(matches: Matcher, path: bytes) -> bool:
-    """Whether the file matches, or a directory that it lies in."""
+    """Whether the path or any directory on it matches."""
     return any(map(matches, accumulate(path.split(b"/"), lambda above, name: above + b"/" + name)))
 
 
 def watch_of(watches: Sequence[Watch], source: bytes) -> Watch | None:
-    """A file belongs to the deepest watch, and there to the first that matches."""
+    """Return the watch that the file belongs to, if any.
+
+    Only the watches of the deepest directory that holds the file count. Of those, the first whose
+    patterns take the file gets it.
+    """
     top = max((w.dir for w in watches if lies_in(source, w.dir)), key=len, default=None)
     path = source[len(top or b"") :].lstrip(b"/")
     watch = next((w for w in watches if w.dir == top and WatchFilter(w).takes(path)), None)
@@ -41,12 +47,15 @@ def watch_of(watches: Sequence[Watch], source: bytes) -> Watch | None:
 
 
 def leaves_unfinished(watch: Watch) -> bool:
-    """A watch with notices ships whatever they list, so its scan must pass on every file."""
+    """Whether the watch skips other programs' unfinished files.
+
+    A watch with notices never does, because it must ship whatever a notice lists.
+    """
     return watch.skip_unfinished and not watch.notice
 
 
 def through_symlink(watches: Sequence[Watch], typed: bytes, cwd: bytes = b"") -> bytes:
-    """A path that is typed by way of a watch's symlink, as the log has it. Others stay as typed."""
+    """Resolve a watch's symlink in a typed path, as the log does. Leave other paths as typed."""
     absolute = os.path.abspath(os.path.join(cwd, typed))
     for watch in watches:
         written = os.path.normpath(watch.written_dir or watch.dir)
