@@ -1,1 +1,1 @@
-"""The Python API. Its public names are those of the package `xfer`."""
+"""The Python API. Users import its public names from the package `xfer`."""

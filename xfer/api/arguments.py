@@ -1,4 +1,4 @@
-"""Arguments as programs and people give them."""
+"""Convert the arguments of the API and of the commands to the types used inside xfer."""
 
 import os
 import re
@@ -12,11 +12,13 @@ _RATE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)(?:b()|([kmgtp])(i?b)?)?([+-]1)?")
 
 
 def home_path(given: AnyPath | None) -> Path:
+    """Return the given home, or else XFER_HOME, or else the user's default home."""
     if chosen := given or os.environ.get("XFER_HOME"):
         return Path(os.path.realpath(os.fsdecode(chosen)))
     import platformdirs
 
-    # Without a home directory, some versions raise and others leave the tilde in the path.
+    # If the user has no home directory, some versions of platformdirs raise, and others leave the
+    # tilde in the path.
     with suppress(RuntimeError):
         if (default := platformdirs.user_state_path("xfer")).is_absolute():
             return Path(os.path.realpath(default))
@@ -26,7 +28,7 @@ def home_path(given: AnyPath | None) -> Path:
 
 
 def several(given: AnyPath | Iterable[AnyPath]) -> list[bytes]:
-    """One stands for a list of one."""
+    """Return one path, or an iterable of paths, as a list of bytes."""
     return list(
         map(os.fsencode, [given] if isinstance(given, str | bytes | os.PathLike) else given)
     )
@@ -37,7 +39,7 @@ def texts(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def rate_of(bwlimit: str | float) -> int:
-    """Bytes a second, from rsync's notation: a bare number is KiB, `M` binary and `MB` decimal."""
+    """Parse rsync's --bwlimit as bytes a second. A bare number is KiB, `M` binary, `MB` decimal."""
     from xfer.base.errors import UsageError
 
     match = _RATE.fullmatch(str(bwlimit).strip().lower())

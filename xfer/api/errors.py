@@ -1,4 +1,4 @@
-"""What the API raises: always a kind of `XferError`."""
+"""The errors that the API raises. Each is a subclass of `XferError`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from xfer.base.errors import XferError, cause, show
 
 
 class SendFailed(XferError):
-    """Something was not sent. All else was, and `result` names each problem."""
+    """Some files were not sent. The others were, and `result.problems` lists what went wrong."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -20,12 +20,14 @@ class SendFailed(XferError):
 
 
 class Cancelled(SendFailed):
+    """The send was cancelled before it finished. Sending the same paths again resumes it."""
+
     def __str__(self) -> str:
         return "the send was cancelled. Nothing is lost, and sending again resumes."
 
 
 class FetchFailed(XferError):
-    """Something was not fetched. `result` names each problem."""
+    """Some files were not fetched. `result.problems` lists what went wrong."""
 
     def __init__(self, result: FetchResult) -> None:
         super().__init__(result)
@@ -41,7 +43,11 @@ def _summary(first: str, *others: str) -> str:
 
 @contextmanager
 def as_xfer_errors() -> Iterator[None]:
-    """Around our own work only. What a caller's block or generator raises must stay as it is."""
+    """Turn OSError and BusError into XferError.
+
+    Wrap only xfer's own code in this. An error from the caller's code must reach the caller as it
+    is.
+    """
     try:
         yield
     except (OSError, BusError) as error:

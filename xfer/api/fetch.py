@@ -24,7 +24,15 @@ def fetch(
     timeout: float = 60.0,
     home: AnyPath | None = None,
 ) -> FetchResult:
-    """As `xfer fetch`. It returns once every file is verified and synced under `into`."""
+    """Bring back files that this node once sent to `sink`, as `xfer fetch` does.
+
+    `paths` are files, directories or globs, named by their path at the origin or in the inbox. With
+    `origin`, that node's files are fetched instead. The fetch gives up after `timeout` seconds
+    without progress.
+
+    Returns once every file is verified and synced under `into`. Raises `FetchFailed` if any file
+    could not be fetched.
+    """
     from xfer.repair.job import fetch_job
 
     with as_xfer_errors():
@@ -33,6 +41,7 @@ def fetch(
 
 
 def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
+    """Have the home's node run the fetch, and wait for its result."""
     from xfer.base.actions import Report
     from xfer.repair.job import RepairTally
     from xfer.runtime.control import client

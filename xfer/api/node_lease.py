@@ -1,8 +1,8 @@
-"""The node that does a program's sends: the home's running node, or else a private one.
+"""Find a node to do a program's sends: the home's running node, or else a private one.
 
-A private node is a child process, so nothing that a node does to its process touches the program.
-All the program's sends from one home share it, and it ends with the last of them. This module
-imports little, so that the child starts at once.
+A private node is a child process, so its signal handlers, limits and other process settings do not
+affect the program. All of the program's sends from one home share that child, which ends with the
+last of them. This module imports little, so that the child starts without delay.
 """
 
 import fcntl
@@ -15,20 +15,23 @@ from pathlib import Path
 
 from xfer.runtime import child_python
 
-_FAREWELL_S = 30.0
+_FAREWELL_S = 30.0  # A private node that takes longer than this to stop is killed.
 
 _lock = threading.Lock()
-_nodes: dict[tuple[int, Path], "_Private"] = {}  # By process too: a fork must start its own.
+# Keyed by process id and home, because a forked process must start its own node.
+_nodes: dict[tuple[int, Path], "_Private"] = {}
 
 
 class NodeLease:
+    """One send's or fetch's use of a home's node. Closing the last one stops a private node."""
+
     def __init__(self, home: Path) -> None:
         self._home, self._key = home, (os.getpid(), home)
         self._node: _Private | None = None
         self._share()
 
     def connect(self) -> socket.socket | None:
-        """None while a one-off command has the home, or a node there is starting."""
+        """Connect to the node. None while a one-off command has the home, or a node is starting."""
         from xfer.runtime.control import client
 
         self._share()
@@ -63,15 +66,18 @@ class NodeLease:
 
 
 class _Private:
+    """A node in a child process, which gets its connections as descriptors over a socket."""
+
     def __init__(self, home: Path) -> None:
         self.users = 0
         self._channel, its_end = socket.socketpair()
-        self._channel.settimeout(None)  # Whatever the program has made the default.
+        # The program may have set a default timeout for new sockets.
+        self._channel.settimeout(None)
         self._greeting: bytes | None = None
         self._lock = threading.Lock()
         with its_end:
             its_end.settimeout(None)
-            # In a session of its own, so that Ctrl-C is for the program to handle.
+            # The child gets its own session, so that Ctrl-C reaches only the program.
             self._process = subprocess.Popen(
                 child_python.command("xfer.runtime.private_node", home),
                 stdin=its_end.fileno(),
@@ -83,7 +89,7 @@ class _Private:
         return self._process.poll() is None
 
     def connect(self) -> socket.socket | None:
-        """None if another process took the home first."""
+        """Return a new connection to the child, or None if another process took the home first."""
         from bus import wire
         from xfer.base.errors import UsageError, XferError
         from xfer.runtime.control.client import ControlReply
@@ -101,13 +107,15 @@ class _Private:
             return None
         ours, its_end = socket.socketpair()
         ours.settimeout(None)
-        with its_end, suppress(OSError):  # If it has died, the send hears so from `ours`.
+        # If the child has died, the caller finds out when it reads from `ours`.
+        with its_end, suppress(OSError):
             socket.send_fds(self._channel, [b"\0"], [its_end.fileno()])
         return ours
 
     def stop(self) -> None:
         with self._channel, suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)  # A fork may hold it open too.
+            # Closing is not enough, since a forked process may hold the socket too.
+            self._channel.shutdown(socket.SHUT_RDWR)
         watchdog = threading.Timer(_FAREWELL_S, self._process.kill)
         watchdog.start()
         self._process.wait()

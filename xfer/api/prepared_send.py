@@ -1,6 +1,7 @@
-"""One send from its arguments to its result, for the command and for `xfer.send` alike.
+"""Take one send from its arguments to its result, for both the command and `xfer.send`.
 
-They differ only in where the node runs. Most imports are late, so that ssh starts meanwhile.
+The two differ only in where the node runs. Most imports are inside functions, so that ssh can
+connect while they load.
 """
 
 import os
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class SendDriver(Protocol):
-    """Whoever has asked for the send."""
+    """What a send needs from its caller, which is the command or the API: a home and a node."""
 
     def home(self) -> "Home": ...
 
@@ -34,7 +35,7 @@ class SendDriver(Protocol):
         on_report: Callable[["Report"], None],
         on_tally: Callable[["SendTally"], None],
     ) -> tuple["SendTally | None", bool]:
-        """Have a node do it. Returns how far it got, and whether it was cut short."""
+        """Have a node do the send. Return its last tally, and whether it was interrupted."""
 
     def cancel(self) -> None: ...
 
@@ -42,6 +43,8 @@ class SendDriver(Protocol):
 
 
 class PreparedSend:
+    """A send whose arguments have been checked. It owns the ssh sessions and the list of names."""
+
     def __init__(
         self,
         paths: AnyPath | Iterable[AnyPath],
@@ -65,7 +68,7 @@ class PreparedSend:
         xfer_path: str = "",
         wait: bool = True,
     ) -> None:
-        """Raises what is wrong with the arguments. After that, it must be run or closed."""
+        """Raise if an argument is wrong. Otherwise the caller must call `run` or `close`."""
         self._began_s, self._wait = time.monotonic(), wait
         targets = dict.fromkeys(target.strip() for target in arguments.texts(to))
         self._urls = [target for target in targets if target.lower().startswith("ssh:")]
@@ -90,7 +93,8 @@ class PreparedSend:
                     stack.enter_context(sender.SshSession(url, rsh, xfer_path))
                     for url in self._urls
                 ]
-                self._calls[0].start()  # The others later, lest two ask for a password at once.
+                # The others start later, so that two never ask for a password at once.
+                self._calls[0].start()
             from xfer.config.model import ASSUME_CLOSED_S
             from xfer.formats.packet import digests
             from xfer.origin.inputs.send.job import SendJob, subdirectory
@@ -115,7 +119,7 @@ class PreparedSend:
             )
             _check_anchors(self.job)
             for path in () if wait else sources:
-                os.lstat(path)  # Nobody would be there to be told.
+                os.lstat(path)  # Report a missing path now, while the caller is there to see it.
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -128,7 +132,7 @@ class PreparedSend:
         on_progress: Callable[[Progress], None],
         keeps_all: bool = True,
     ) -> Result:
-        """Without `keeps_all`, the result lists only the problems."""
+        """Do the send. Without `keeps_all`, the result lists problems but no other reports."""
         from msgspec import structs
 
         from xfer.base.actions import Report
@@ -153,7 +157,8 @@ class PreparedSend:
 
         with self._stack:
             met = self._meet(driver, report)
-            # No original goes while one of its sinks lacks it.
+            # If an ssh sink could not be reached, delete no original, since that sink lacks them
+            # all.
             job = structs.replace(self.job, move=self.job.move and len(met) == len(self._urls))
             request = send_request(job, (*self._targets, *met), self._wait)
             is_over = driver.is_cancelled()
@@ -170,7 +175,7 @@ class PreparedSend:
     def _meet(
         self, driver: SendDriver, report: Callable[["Report"], None]
     ) -> list["TemporarySink"]:
-        """A host that cannot be reached stops no other sink."""
+        """Set up a sink at each ssh host. A host that cannot be reached does not stop the rest."""
         from xfer.base.actions import Report
 
         met = []
@@ -188,7 +193,10 @@ class PreparedSend:
 
 
 def _anchored(path: bytes) -> bytes:
-    """The node has another working directory. An empty path stays as wrong as it is."""
+    """Make the path absolute, since the node has another working directory.
+
+    An empty path is left empty, so that it fails later and does not mean the working directory.
+    """
     return os.path.join(os.getcwdb(), path) if path and not os.path.isabs(path) else path
 
 
@@ -216,7 +224,7 @@ def _progress(tally: "SendTally") -> Progress:
 
 
 def _refuse_secrets(paths: list[bytes]) -> None:
-    """Paths go into the log."""
+    """Refuse an invitation given as a path, since paths are logged. Refuse a NUL too."""
     for text in (os.fsdecode(path) for path in paths if b":/" in path or b"\0" in path):
         from xfer.config.invitations import without_secrets
 
@@ -245,6 +253,7 @@ def _check_anchors(job: "SendJob") -> None:
 
 
 def _keep(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:
+    """Store the names of `files_from` in the home, where the node can read them."""
     from xfer.origin.inputs.send import files_from_list
 
     if isinstance(names, str | bytes | os.PathLike):

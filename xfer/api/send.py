@@ -1,4 +1,7 @@
-"""`xfer.send` and its handle. Each send has one thread here, and its node is another process."""
+"""`xfer.send` and the `Transfer` that it returns.
+
+Each send has one thread in the calling program. The node that does the work is another process.
+"""
 
 import socket
 import threading
@@ -24,7 +27,7 @@ _PROGRESS_EVERY_S = 0.1
 
 
 class Options(TypedDict, total=False):
-    """As the options of `xfer send`. docs/python.md has the differences."""
+    """The options of `xfer.send`, named as in `xfer send`. docs/python.md has the differences."""
 
     move: bool
     assume_closed_after: float
@@ -50,10 +53,16 @@ def send(
     home: AnyPath | None = None,
     **options: Unpack[Options],
 ) -> "Transfer":
-    """Start to send files and directories, as `xfer send` does, and return at once."""
+    """Start to send files and directories, as `xfer send` does, and return without waiting.
+
+    `paths` and `to` each take one value or several. A sink is an invitation, an ssh URL or a peer's
+    name. Raises `UsageError` for a wrong argument. The send ends with the program, so call `wait`
+    on the result, or use it in a `with` block.
+    """
     path = arguments.home_path(home)
     with ExitStack() as stack:
-        lease = stack.enter_context(closing(NodeLease(path)))  # The node starts while we import.
+        # Take the lease first, so that the node starts while the imports below load.
+        lease = stack.enter_context(closing(NodeLease(path)))
         from xfer.api.errors import as_xfer_errors
         from xfer.api.prepared_send import PreparedSend
 
@@ -65,12 +74,16 @@ def send(
 
 
 class Transfer:
-    """A send under way. Any thread may use it. `with` waits for it, or cancels it on an error."""
+    """A send in progress. Any thread may use it.
+
+    As a context manager, it waits for the send at the end of the block, or cancels the send if the
+    block raises.
+    """
 
     def __init__(self, send: "PreparedSend", driver: "_Driver") -> None:
         from xfer.api.results import Progress
 
-        self.progress = Progress()  # Replaced several times a second.
+        self.progress = Progress()  # The latest progress, replaced several times a second.
         self._driver = driver
         self._outcome: Result | BaseException | None = None
         self._is_over = threading.Event()
@@ -78,6 +91,7 @@ class Transfer:
         self._thread.start()
 
     def done(self) -> bool:
+        """Whether the send has ended, successfully or not."""
         return self._is_over.is_set()
 
     def wait(
@@ -85,9 +99,11 @@ class Transfer:
         timeout: float | None = None,
         on_progress: Callable[["Progress"], object] | None = None,
     ) -> "Result":
-        """Return once every receipt is in, or raise `SendFailed` or another `XferError`.
+        """Return the result once every receipt is in.
 
-        `on_progress` is called in this thread. After `TimeoutError` the send goes on.
+        Raises `SendFailed` if anything was not sent, `Cancelled` after `cancel`, or another
+        `XferError`. After `timeout` seconds it raises `TimeoutError`, and the send continues.
+        `on_progress` is called in the waiting thread, ten times a second and at the end.
         """
         from xfer.api.errors import Cancelled, SendFailed
 
@@ -108,7 +124,7 @@ class Transfer:
         return self._outcome
 
     def cancel(self) -> None:
-        """Stop it, if it is not done, and return once it has let go. Sending again resumes."""
+        """Stop the send if it is still running, and wait for it to end. Sending again resumes."""
         self._driver.cancel()
         self._thread.join()
 
@@ -137,6 +153,8 @@ class Transfer:
 
 
 class _Driver:
+    """The API's SendDriver, which reaches the node through a NodeLease."""
+
     def __init__(self, home: Path, lease: NodeLease) -> None:
         self._home, self.lease = home, lease
         self._cancelled = threading.Event()
@@ -167,7 +185,9 @@ class _Driver:
         while not (connection := self.lease.connect()):
             if self._cancelled.wait(0.05):
                 return None, True
-        self._connection = connection.dup()  # Ours to close, so that `cancel` never hits another.
+        # `follow` closes its socket. `cancel` uses this duplicate, so that it cannot shut down an
+        # unrelated socket that has reused the descriptor's number.
+        self._connection = connection.dup()
         try:
             if not self.is_cancelled():
                 return client.follow(connection, request, SendTally, on_report, note), False
@@ -181,7 +201,7 @@ class _Driver:
         return last, True
 
     def cancel(self) -> None:
-        """A node abandons a send when its connection ends."""
+        """Shut down the connection, which makes the node abandon the send."""
         self._cancelled.set()
         with self._lock, suppress(OSError):
             if self._connection:

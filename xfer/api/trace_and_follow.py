@@ -16,7 +16,9 @@ from xfer.observe.trace.result import Story
 
 
 class Event(Struct, frozen=True):
-    time: datetime  # In UTC, by its author's clock.
+    """One line of the log. docs/formats.md lists the verbs."""
+
+    time: datetime  # In UTC, by the clock of the node that wrote the event.
     node: str
     verb: str
     fields: dict[str, str]
@@ -29,7 +31,11 @@ def trace(
     logs: AnyPath | Iterable[AnyPath] = (),
     limit: int = 100,
 ) -> list[Story]:
-    """The story of each file that a path, name, directory, glob, digest or shipment stands for."""
+    """Return the history of each matching file, as `xfer trace` does, for up to `limit` files.
+
+    `file` is a path, a name, a directory, a glob, a digest or a shipment. With `logs`, those copied
+    log files are read instead of the home's log.
+    """
     from xfer.ledger.log.damage_check import require_sound
     from xfer.observe.trace.trace import stories
 
@@ -51,9 +57,11 @@ def follow(
     wait: bool = True,
     stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[Event]:
-    """The events that the home holds, or the `last` so many, and with `wait` each new one.
+    """Yield the events in the home's log and then, with `wait`, each new one as it comes.
 
-    While it waits, it asks `stop` several times a second.
+    `verbs`, `nodes` and `files` filter the events. `last` limits the past events to that many, so
+    `last=0` starts from now. While waiting, `stop` is called several times a second, and the
+    iteration ends when it returns true.
     """
     from xfer.ledger.log.damage_check import require_sound
     from xfer.observe.log import event_reader
@@ -65,7 +73,7 @@ def follow(
     )
     with as_xfer_errors():
         path = arguments.home_path(home)
-        if last != 0:  # With 0, nothing is asked of the past.
+        if last != 0:  # With 0, no past event is wanted, so damage to the log does not matter.
             require_sound(path)
         return _typed(event_reader.events(path, only, last=last, follow=wait, stop=stop))
 
