@@ -1,4 +1,4 @@
-"""An event's passage to and from its line of the log."""
+"""Write an event as a line of the log, and parse a line back into an event."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import VERBS, Event, Names, RangesBySink
 
 _REQUIRED = object()
-# There is one of these for every file, so they are read by a pattern of their own.
+# The log has one of these lines for every file, so each verb has a faster parser of its own.
 _USUAL = {verb.encode(): VERBS[verb] for verb in ("file", "listed", "announced", "queued")}
 
 
@@ -56,7 +56,7 @@ _WRITERS: dict[Any, Callable[[Any], str]] = {
     Ranges: lambda ranges: _write_text(str(ranges)),
     RangesBySink: _write_holders,
 }
-# For a value that has no quotes: what it matches, and how it is read.
+# For the fast parser: the regular expression and the reader for an unquoted value of each type.
 _BARE = r"([!#-\[\]-~]+)"
 _BARE_READERS: dict[Any, tuple[str, Callable[[bytes], Any]]] = {
     bytes: (_BARE, bytes),
@@ -73,6 +73,7 @@ class _Field(NamedTuple):
 
 
 def to_line(time: str, node: str, event: Event) -> str:
+    """Return the event's line. Fields that have their default value are left out."""
     kind = type(event)
     pairs = [
         f" {name}={write(value)}"
@@ -96,7 +97,7 @@ def file_line(
     digest: bytes,
     status: str,
 ) -> str:
-    """What `to_line` makes of a `File`, several times faster: there is one for every file."""
+    """Return what `to_line` would for a `File` event, but several times faster."""
     return (
         f"{time} {node} file shipment={shipment} index={index} path={lines.quote(path)}"
         f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
@@ -105,7 +106,7 @@ def file_line(
 
 
 def parse(text: bytes) -> tuple[str, Event | None]:
-    """The time and the event of a line. Raises BusError if it is malformed."""
+    """Return the line's time and its event, as `from_line` does. Raises BusError if malformed."""
     words = text.split(b" ", 3)
     usual = _USUAL.get(words[2]) if len(words) > 3 else None
     if usual:
@@ -118,7 +119,7 @@ def parse(text: bytes) -> tuple[str, Event | None]:
 
 
 def from_line(line: lines.Line) -> Event | None:
-    """None for a verb that this version does not know."""
+    """Return the line's event, or None if this version does not know its verb."""
     kind = VERBS.get(line.verb)
     if kind is None:
         return None
@@ -144,7 +145,7 @@ def _fields(kind: type[Event]) -> tuple[_Field, ...]:
 def _bare_form(
     kind: type[Event],
 ) -> tuple[Callable[[bytes], re.Match[bytes] | None], list[Callable[[bytes], Any]]]:
-    """Matches a line that has every key and no quotes. With it, the reader of each value."""
+    """Return a matcher for a line with every key and no quotes, and a reader for each value."""
     fields = _fields(kind)
     pairs = "".join(f" {field.name}={_BARE_READERS[field.type][0]}" for field in fields)
     pattern = re.compile(f"({lines.TIME}) {NODE} {kind.__name__.lower()}{pairs}".encode())

@@ -1,6 +1,7 @@
-"""Read a notice, check the files that it lists, and word its reply.
+"""Read a notice, check the files that it lists, and compose its reply.
 
-Plain functions for a worker. They rename and write nothing, and open nothing but regular files
+A notice is a file in which a provider lists the files that it has delivered. These are plain
+blocking functions, meant for a worker. They rename and write nothing. They open only regular files
 under the notice's own directory, to which every path here is relative.
 
     notice = read(directory, name, b"_proc")
@@ -8,9 +9,10 @@ under the notice's own directory, to which every path here is relative.
         checks = check(directory, notice, earlier_checks)
     answer = reply(notice, checks, received_s, now_s)
 
-The notice of a bag is its `bagit.txt`, so a watch names bags with `*/bagit.txt`. Its files are all
-the others in the bag, tag files too. The copy of the notice that travels last, under its first
-name, makes the bag whole. Read a notice again for each check: a bag may have gained files.
+The notice of a BagIt bag is its `bagit.txt`, so a watch names bags with `*/bagit.txt`. That notice
+lists all the other files of the bag, including the tag files. A copy of the notice is shipped last,
+under its original name, and so completes the bag at the sink. Read a notice again for each check,
+because a bag may have gained files.
 """
 
 from xfer.formats.notices.file_checks import check

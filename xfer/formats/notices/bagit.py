@@ -1,4 +1,4 @@
-"""BagIt bags (RFC 8493). The notice is `bagit.txt`, and its files are all the rest of the bag."""
+"""Read a BagIt bag (RFC 8493) as a notice: `bagit.txt` stands for all the bag's other files."""
 
 import codecs
 import os
@@ -27,12 +27,13 @@ _INFO = b"bag-info.txt"
 _RENAMED = {DECLARATION + suffix for suffix in (b"", *SUFFIXES)}
 _MANIFEST = re.compile(rb"(tag)?manifest-([\w-]+)\.txt").fullmatch
 _ENTRY = re.compile(rb"(\S++)[ \t]++\*?(.+)").fullmatch
-# Not every codec of Python's is an encoding, or takes linear time.
+# The encodings that a bag may declare. Python has other codecs, but some are not text encodings,
+# and some take more than linear time.
 _ENCODING = re.compile(rb"utf-?(8|(16|32)(-?[bl]e)?)|(us-)?ascii|iso-8859-[1-9]|windows-125[0-8]")
 
 
 def parse(directory: bytes, text: bytes) -> tuple[list[ListedFile], list[FileCheck]]:
-    """The files, and the faults that no single one of them shows."""
+    """Return the bag's files, and the faults that checking each file alone would not find."""
     bag = _Bag(directory, text)
     return bag.files(), bag.flaws
 
@@ -42,6 +43,8 @@ def is_manifest(name: bytes) -> bool:
 
 
 class _Bag:
+    """Reads a bag's directory and manifests. `flaws` collects the faults of the bag as a whole."""
+
     def __init__(self, directory: bytes, text: bytes) -> None:
         self._directory = directory
         self._is_draft, self._encoding = _declared(text)
@@ -89,7 +92,7 @@ class _Bag:
         self._payload = [path for path in self._sizes if path.startswith(b"data/")]
         for path in self._payload:
             lacking = [name for name, paths in listed.items() if path not in paths]
-            # Before 1.0, one manifest was enough.
+            # Before BagIt 1.0, a file needed to be listed in only one of the manifests.
             if lacking and not (self._is_draft and len(lacking) < len(listed)):
                 words = f"it is not listed in {show(lacking[0])}"
                 self._flaw(path, FileFault("unlisted", words, may_yet_come=True))
@@ -113,7 +116,7 @@ class _Bag:
         return paths
 
     def _decoded(self, name: bytes) -> bytes:
-        """Tools that write drafts escape line ends too, but not the percent sign."""
+        """Undo a path's escapes. Before BagIt 1.0, tools escaped line ends but not the % sign."""
         escape = rb"%(0[AaDd])" if self._is_draft else rb"%(0[AaDd]|25)"
         return re.sub(escape, lambda match: bytes([int(match[1], 16)]), name)
 
@@ -132,7 +135,7 @@ class _Bag:
             self._flaw(_INFO, FileFault("size", words, may_yet_come))
 
     def _text(self, name: bytes) -> bytes:
-        """Of a tag file, in UTF-8."""
+        """Read a tag file, and return its text as UTF-8."""
         path = os.path.join(self._directory, name)
         try:
             status = os.lstat(path)
@@ -140,7 +143,8 @@ class _Bag:
             if self._room < 0:
                 raise BadNotice(f"the bag's manifests are past the limit of {LIMIT >> 20} MiB")
             raw = text_of(path, status)
-            # So that the check fails unless what travels is what was read.
+            # Add a checksum of what was read, so that the check fails if the file changes before it
+            # is shipped.
             self._checksums[name].append(("sha256", checksum_kinds.of_text(raw, "sha256")))
             return raw.decode(self._encoding).removeprefix("\ufeff").encode()
         except UnicodeError:
@@ -150,7 +154,7 @@ class _Bag:
 
 
 def _declared(text: bytes) -> tuple[bool, str]:
-    """Whether the version is before 1.0, and the encoding of the other tag files."""
+    """Return whether the BagIt version is before 1.0, and the encoding of the other tag files."""
     if text.startswith(codecs.BOM_UTF8):
         raise BadNotice("BagIt forbids a byte-order mark in bagit.txt; save it without one")
     version, encoding = _value(text, b"BagIt-Version"), _value(text, b"Tag-File-Character-Encoding")
@@ -172,7 +176,7 @@ def _value(text: bytes, label: bytes) -> bytes | None:
 
 
 def _walk(directory: bytes) -> dict[bytes, int]:
-    """The size of everything but directories."""
+    """Return the size of everything in the bag but directories, by relative path."""
     sizes, ahead = {}, [b""]
     while ahead:
         above = ahead.pop()
@@ -183,7 +187,7 @@ def _walk(directory: bytes) -> dict[bytes, int]:
                     if entry.is_dir(follow_symlinks=False):
                         ahead.append(path + b"/")
                     else:
-                        with suppress(FileNotFoundError):  # A writer's temporary file.
+                        with suppress(FileNotFoundError):  # A writer's temporary file may vanish.
                             sizes[path] = entry.stat(follow_symlinks=False).st_size
         except OSError as error:
             raise BadNotice(f"{show(above or b'.')} cannot be read: {cause(error)}") from None

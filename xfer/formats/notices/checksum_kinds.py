@@ -1,4 +1,4 @@
-"""The checksums that notices state."""
+"""The checksum algorithms that notices may use: their names, and how to compute them."""
 
 import hashlib
 import os
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from zlib_ng import zlib_ng
 
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
-UNNAMED_512 = "sha512 or blake2b"  # They are equally long, and a GNU list does not say.
+# Both have 128 hex digits, and a GNU list does not name its algorithm.
+UNNAMED_512 = "sha512 or blake2b"
 HEX_LENGTH = {name: length for length, name in BY_LENGTH.items()} | {"blake2b": 128, "blake2s": 64}
 HEX_LENGTH |= {f"sha3_{bits}": bits // 4 for bits in (224, 256, 384, 512)}
 _SPELLINGS = {name.replace("_", ""): name for name in [*HEX_LENGTH, "cksum"]}
@@ -20,12 +21,12 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def named(text: str) -> str | None:
-    """The algorithm, however the tools spell it."""
+    """Return the algorithm's standard name, however a tool spells it, or None if unknown."""
     return _SPELLINGS.get(text.strip().lower().replace("-", "").replace("_", ""))
 
 
 def canonical(algorithm: str, text: str) -> str | None:
-    """The value as `of_file` would give it. None if it cannot be one."""
+    """Return the checksum as `of_file` would write it, or None if the text cannot be one."""
     if algorithm == "cksum":
         is_number = text.isascii() and text.isdigit() and len(text) <= 20
         return str(int(text)) if is_number and int(text) < 1 << 32 else None
@@ -38,10 +39,10 @@ def of_text(text: bytes, algorithm: str) -> str:
 
 
 class _Cksum:
-    """POSIX `cksum`: zlib's polynomial, but with the high bit first, and the length added."""
+    """The CRC of POSIX `cksum`: zlib's polynomial, high bit first, with the length appended."""
 
     def __init__(self) -> None:
-        self._crc, self._length = 0xFFFFFFFF, 0  # zlib complements it, so it starts at 0.
+        self._crc, self._length = 0xFFFFFFFF, 0  # zlib complements the CRC, so this starts it at 0.
 
     def update(self, data: bytes) -> None:
         self._crc = zlib_ng.crc32(data.translate(_MIRRORED), self._crc)
@@ -54,7 +55,7 @@ class _Cksum:
 
 
 def of_file(fd: int, size: int, algorithms: Sequence[str]) -> list[str]:
-    """In one pass, and no further than `size`, however the file grows."""
+    """Compute the checksums in one pass over the first `size` bytes, even if the file grows."""
     names = ["sha512" if name == UNNAMED_512 else name for name in algorithms]
     sums = [_Cksum() if n == "cksum" else hashlib.new(n, usedforsecurity=False) for n in names]
     for offset in range(0, size, _STRIDE):

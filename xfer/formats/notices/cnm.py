@@ -1,4 +1,4 @@
-"""The Cloud Notification Message, and its response."""
+"""Read a Cloud Notification Message (CNM), and compose its response."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from xfer.formats.notices.name_rules import FileListBuilder
 T = TypeVar("T")
 RESPONSE = b".response.json"
 _START = re.compile(rb'\s*+\{\s*+(?:["}]|\Z)')
-_MOST_NAMED = 20  # Files at fault, in a response.
+_MOST_NAMED = 20  # A response names at most this many faulty files.
 
 
 class _File(Struct, rename="camel", gc=False):
@@ -60,7 +60,7 @@ class _Message(Struct, rename="camel"):
 
 
 class _Envelope(Struct):
-    """What a response repeats, where it can, even of a message that is invalid."""
+    """The fields that a response repeats. They are read leniently, even from an invalid CNM."""
 
     version: Raw = Raw()
     provider: Raw = Raw()
@@ -75,7 +75,7 @@ def is_one(name: bytes, text: bytes) -> bool:
 
 
 def is_foreign(text: bytes) -> bool:
-    """Whether it is sound JSON that does not even try to be a CNM, such as a STAC item."""
+    """Whether the text is valid JSON with no sign of being a CNM, such as a STAC item."""
     try:
         value = json.decode(text, type=dict[str, Raw] | list[Raw])
     except (DecodeError, UnicodeDecodeError, RecursionError):
@@ -109,7 +109,7 @@ def _decoded(text: bytes | Raw, shape: type[T]) -> T:
 
 
 def _checksums(file: _File) -> list[Checksum]:
-    """A value that cannot be right is left to fail in the check."""
+    """Return the file's stated checksum, if any. A malformed value fails later, in the check."""
     value, kind = (file.checksum or "").strip().lower(), file.checksum_type or "md5"
     if not value:
         return []
@@ -129,7 +129,7 @@ def response(
     with suppress(BadNotice):
         envelope = _decoded(text, _Envelope)
     if envelope.response:
-        return None  # Or two receivers might answer each other for ever.
+        return None  # Never answer a response, or two receivers might answer each other for ever.
     message: dict[str, object] = {}
     for key in envelope.__struct_fields__:
         for shape in (str, _Collection) if key == "collection" else (str,):

@@ -1,4 +1,4 @@
-"""Compare the files that a notice lists with what it says of them."""
+"""Check that the files that a notice lists exist, with the sizes and checksums that it states."""
 
 import os
 import stat
@@ -16,9 +16,9 @@ _CHANGED = FileFault("size", "it changed while it was checked", may_yet_come=Tru
 
 
 def check(directory: bytes, notice: Notice, earlier: Iterable[FileCheck] = ()) -> list[FileCheck]:
-    """One for each file, in order, and then the faults of a bag as a whole.
+    """Return one check for each listed file, in order, followed by a bag's own faults.
 
-    What has not changed since an `earlier` check is not read again.
+    A file that has not changed since its check in `earlier` is not read again.
     """
     known = {each.file: each for each in earlier}
     checks: list[FileCheck] = []

@@ -1,4 +1,4 @@
-"""The rules for the names in a notice of any kind."""
+"""Check and normalise the file names that a notice of any format lists."""
 
 from xfer.base.errors import XferError
 from xfer.formats.notices.model import SUFFIXES, BadNotice, Checksum, ListedFile, excerpt
@@ -6,7 +6,7 @@ from xfer.fs.paths import PATH_LIMIT, check_path
 
 
 def path_of(name: bytes) -> bytes:
-    """In its one spelling, so that a name that is listed twice shows."""
+    """Return the name in normal form, so that repeats can be found. Raises BadNotice."""
     path = name
     if len(name) <= PATH_LIMIT and not name.startswith(b"/") and not name.endswith(b"/"):
         path = b"/".join(part for part in name.split(b"/") if part not in (b"", b"."))
@@ -19,6 +19,8 @@ def path_of(name: bytes) -> bytes:
 
 
 class FileListBuilder:
+    """Collects a notice's files. It refuses repeats, and the names of its replies and states."""
+
     def __init__(self, notice: bytes, *replies: bytes) -> None:
         self._notice = notice
         self._ours = {*replies, *(notice + suffix for suffix in SUFFIXES)}
@@ -30,7 +32,8 @@ class FileListBuilder:
             raise BadNotice(f"it lists {excerpt(path)} twice")
         if path in self._ours:
             raise BadNotice(f"it lists {excerpt(path)}, a name kept for the notice or its reply")
-        if path != self._notice:  # As `ls > notice` has it. Its copy travels in any case.
+        # A notice may list itself, as after `ls > notice`. Its copy is shipped in any case.
+        if path != self._notice:
             self._files[path] = ListedFile(path, size, checksums)
 
     def files(self) -> list[ListedFile]:

@@ -1,4 +1,8 @@
-"""NASA's Product Delivery Record, and its replies: the PDRD if it is invalid, else the PAN."""
+"""Read NASA's Product Delivery Record (PDR), and compose its replies.
+
+An invalid PDR gets a PDR Discrepancy (PDRD). Any other gets a Production Acceptance Notification
+(PAN).
+"""
 
 import re
 import time
@@ -18,7 +22,7 @@ from xfer.formats.notices.model import (
 from xfer.formats.notices.name_rules import FileListBuilder, path_of
 from xfer.formats.notices.plain_lists import line_at
 
-# Each archive has its own list. These are the usual ones.
+# Each archive has its own list of file types. These are the usual ones.
 _FILE_TYPES = (
     b"SCIENCE HDF HDF-EOS METADATA BROWSE BROWSE_METADATA QA QA_METADATA PRODHIST ANCILLARY "
     b"LINKAGE TGZ"
@@ -51,7 +55,7 @@ class _Invalid(BadNotice):
     def __init__(self, disposition: str, cause: str, is_unfinished: bool = False) -> None:
         super().__init__(f"{disposition}: {cause}", is_unfinished)
         self.disposition = disposition
-        self.groups: list[tuple[bytes, str]] = []  # The data type and disposition of each.
+        self.groups: list[tuple[bytes, str]] = []  # Each file group's data type and disposition.
 
 
 class _IsReply(BadNotice):
@@ -173,6 +177,7 @@ def _wrong(disposition: str, spec: _Fields, key: bytes, more: str = "") -> _Inva
 
 
 def discrepancy(name: bytes, refusal: BadNotice) -> NoticeReply | None:
+    """Return the PDRD for a refused PDR, or None if that was itself a reply."""
     if isinstance(refusal, _IsReply):
         return None
     if not isinstance(refusal, _Invalid):
@@ -188,7 +193,11 @@ def discrepancy(name: bytes, refusal: BadNotice) -> NoticeReply | None:
 def acceptance(
     name: bytes, text: bytes, checks: Sequence[FileCheck], failure: str, now_s: float
 ) -> NoticeReply:
-    """No file is `SUCCESSFUL` unless all are: none was taken, and the provider would delete it."""
+    """Return the PAN for a valid PDR.
+
+    No file is marked `SUCCESSFUL` unless all are. After any fault xfer takes none of the files, and
+    the provider would delete one that was so marked.
+    """
     stamp = time.strftime("TIME_STAMP = %Y-%m-%dT%H:%M:%SZ", time.gmtime(now_s))
     kinds = {each.file.path: each.fault.kind for each in checks if each.fault}
     specs = [spec for group in _objects(text)[1] for spec in group.specs] if kinds else []

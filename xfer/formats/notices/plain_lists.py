@@ -1,4 +1,4 @@
-"""Plain lists, and the checksum lists of GNU, BSD and OpenSSL."""
+"""Read notices that are plain lists of names, or checksum lists from GNU, BSD or OpenSSL."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _ESCAPES = {b"\\\\": b"\\", b"\\n": b"\n", b"\\r": b"\r"}
 
 
 def lines(text: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each line that is neither blank nor a comment, trimmed, with its offset."""
+    """Yield the offset and the trimmed text of each line that is neither blank nor a comment."""
     for match in _LINE.finditer(text):
         if match[0].startswith(b"#"):
             continue
@@ -27,6 +27,7 @@ def lines(text: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def line_at(text: bytes, offset: int) -> str:
+    """Return "line N" for the offset. A line may end in LF, CR or CRLF."""
     ends = sum(text.count(end, 0, offset) for end in (b"\n", b"\r")) - text.count(
         b"\r\n", 0, offset
     )
@@ -34,6 +35,7 @@ def line_at(text: bytes, offset: int) -> str:
 
 
 def is_cut(text: bytes) -> bool:
+    """Whether the last line has no line end, which suggests that it is still being written."""
     return not text.rstrip(b" \t").endswith((b"\n", b"\r"))
 
 

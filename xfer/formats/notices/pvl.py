@@ -1,4 +1,4 @@
-"""The statements of PVL, as far as delivery records use it. Every value stays text."""
+"""Read and write as much of Parameter Value Language as a PDR uses. Every value stays text."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from bus.lines import harmless
 from xfer.formats.notices.model import BadNotice, excerpt
 from xfer.formats.notices.plain_lists import line_at
 
-# Nothing here backtracks, so the time is linear.
+# None of these expressions backtracks, so parsing takes linear time.
 _GAP = rb"\s*+(?:(?>/\*.*?\*/|#[^\r\n]*+)\s*+)*+"
 _VALUE = (
     rb""""([^"]*+)"|'([^']*+)'"""
@@ -20,7 +20,7 @@ _END = re.compile(rb"(?:END%b)?\Z" % _GAP, re.S | re.I)
 
 
 def statements(text: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """The offset, the key in upper case, and the value."""
+    """Yield each statement's offset, its key in upper case, and its value."""
     offset = 0
     while match := _STATEMENT.match(text, offset):
         key, quoted, single, bare = match.groups()
@@ -39,7 +39,7 @@ def statements(text: bytes) -> Iterator[tuple[int, bytes, bytes]]:
 
 
 def written(value: bytes) -> str:
-    """One value on one line, whatever it holds."""
+    """Write the value on one line, quoting it if it needs that."""
     if re.fullmatch(rb"[\w./+-]+", value):
         return value.decode()
     return quoted(value.decode(errors="surrogateescape"))

@@ -1,4 +1,4 @@
-"""Read a notice, and tell its kind from its name and its text."""
+"""Read a notice, and tell its format from its name and its text."""
 
 import codecs
 import os
@@ -10,7 +10,10 @@ from xfer.formats.notices.safe_open import text_of
 
 
 def read(directory: bytes, name: bytes, suffix: bytes = b"") -> Notice:
-    """Read the file `name + suffix`. Raises only OSError, if that cannot be read."""
+    """Read the notice in the file `name + suffix`. Raises OSError if the file cannot be read.
+
+    A malformed notice does not raise, but is returned with its `refusal` set.
+    """
     path = os.path.join(directory, name + suffix)
     notice = Notice(_kind(name, b""), name, b"", os.lstat(path))
     try:
@@ -30,7 +33,8 @@ def is_foreign(directory: bytes, name: bytes) -> bool:
 def _parse(directory: bytes, notice: Notice) -> None:
     name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
     if b"\0" in text or text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        is_reserved = text.endswith(bytes(4))  # Some writers set the length first.
+        # Some writers set the file's length first, so NULs at the end may yet be overwritten.
+        is_reserved = text.endswith(bytes(4))
         raise BadNotice("it holds NUL bytes or is UTF-16; save it as UTF-8 text", is_reserved)
     notice.kind = _kind(name, text)
     if notice.kind == "bag":

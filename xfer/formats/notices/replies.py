@@ -1,4 +1,4 @@
-"""The replies that some kinds of notice ask for."""
+"""Compose the reply that a PDR or a CNM asks for. Other formats have none."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from xfer.formats.notices.model import FileCheck, Notice, NoticeReply
 def reply(
     notice: Notice, checks: Sequence[FileCheck], received_s: float, now_s: float, failure: str = ""
 ) -> NoticeReply | None:
-    """None if the kind has no reply. It tells of success only if the notice is not refused, no
-    check has a fault, and no other `failure` is given, such as that it is a duplicate.
+    """Return the reply to the notice, or None if it gets none.
 
-    For a success, `checks` may be empty.
+    The reply reports success only if the notice is not refused, no check has a fault, and the
+    caller gives no other `failure`, such as that the notice is a duplicate. For a success, `checks`
+    may be empty.
     """
     name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
     if notice.kind == "cnm":

@@ -1,4 +1,4 @@
-"""Open what lies under a notice's directory, and follow no symbolic link on the way."""
+"""Open files under a notice's directory without following any symbolic link."""
 
 import os
 import stat
@@ -11,6 +11,7 @@ from xfer.fs import durable
 
 @contextmanager
 def entered(directory: bytes, path: bytes) -> Iterator[int]:
+    """Open the subdirectory `path` of the directory, one part at a time."""
     fd = os.open(directory, durable.DIRECTORY)
     try:
         for part in filter(None, path.split(b"/")):
@@ -22,7 +23,10 @@ def entered(directory: bytes, path: bytes) -> Iterator[int]:
 
 
 def text_of(path: bytes, status: os.stat_result) -> bytes:
-    """Of a file with this `lstat`. Nothing else is opened: that alone can act on a device."""
+    """Read the regular file whose `lstat` is `status`, or raise BadNotice.
+
+    Any other kind of file is refused unopened, because merely opening a device can act on it.
+    """
     if not stat.S_ISREG(status.st_mode):
         raise BadNotice("it is not a regular file")
     if status.st_size > LIMIT:

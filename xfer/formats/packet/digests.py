@@ -1,4 +1,4 @@
-"""The digests that a shipment may use for its files."""
+"""The digest algorithms that a shipment may use for its files."""
 
 import hashlib
 import os
@@ -24,13 +24,15 @@ class Hasher(Protocol):
 
 
 class Algorithm(Struct, frozen=True):
+    """A digest algorithm. `new` starts an incremental hash, and `of` hashes one buffer."""
+
     name: str
     jar_name: str
     new: Callable[[], Hasher]
     of: Callable[[bytes | memoryview], bytes]
 
     def of_file(self, fd: int, offset: int, length: int) -> bytes | None:
-        """None if the file ends first."""
+        """Return the digest of a range of the file, or None if the file ends first."""
         if length <= _SMALL_BYTES and len(data := os.pread(fd, length, offset)) == length:
             return self.of(data)
         hasher = self.new()

@@ -1,7 +1,7 @@
 """Write a packet into one buffer, and read one from a buffer without copying its payload.
 
-A hollow packet has the same signed manifest and no payload. It asks a sink to compare the
-entries with what it already holds.
+A hollow packet has the same signed manifest as the full one, but no payload. It asks a sink to
+compare the entries with the files that it already holds.
 """
 
 from hashlib import sha256
@@ -18,20 +18,20 @@ from xfer.formats.packet.zip_layout import ALIGNED_FROM, LOCAL, PAGE, Member
 from xfer.fs.paths import KINDS, PATH_LIMIT
 
 PAYLOAD_BYTES = 8 << 20
-ENTRY_LIMIT = 65_000  # Short of where zip needs its 64-bit form.
+ENTRY_LIMIT = 65_000  # Below the count at which zip needs its 64-bit form.
 NESTING_LIMIT = 8
 
 _MANIFEST = b"META-INF/MANIFEST.MF"
 _SIGNATURE = b"META-INF/XFER-SIGNATURE"
 _PURPOSE = b"xfer manifest"
-_HEADER_BYTES = 64 << 10  # Kept free in the manifest for its main section.
+_HEADER_BYTES = 64 << 10  # Reserved in the manifest for its main section.
 _HEAD_ROOM = MANIFEST_LIMIT + 2 * PAGE
 _COPIED_BYTES = 2 << 20
 _TYPES = {kind: bits for bits, kind in KINDS.items()}
 
 
 class Manifest:
-    """A manifest and its signature."""
+    """A manifest's text and its signature. Given a secret key, it signs the text."""
 
     def __init__(self, text: bytes, signature: bytes | keys.SecretKey) -> None:
         self.text = text
@@ -49,7 +49,7 @@ class Manifest:
             return False
 
     def head(self, aligned: bool) -> tuple[bytes, list[Member]]:
-        """The start of the jar. If aligned, it fills whole pages."""
+        """Return the jar's first two members. If `aligned`, they are padded to whole pages."""
         head = b""
         members = []
         for name, data in ((_MANIFEST, self.text), (_SIGNATURE, self.signature)):
@@ -66,13 +66,17 @@ class Manifest:
 
 
 class PacketWriter:
-    """Files are read straight into their place. The manifest goes in front of them afterwards."""
+    """Builds one packet in one buffer.
+
+    Files are read directly into their final place. The manifest is put in front of them last.
+    """
 
     def __init__(self, header: Header, payload_bytes: int, count: int, name_bytes: int) -> None:
-        """`name_bytes` bounds the total length of the entries' paths."""
+        """`count` bounds the number of entries, and `name_bytes` the length of their paths."""
         self._digest_name = header.digests().jar_name.encode()
         padding = (payload_bytes // ALIGNED_FROM + 2) * 2 * PAGE
-        # A small packet with a long manifest is put together by copying, to spare a large buffer.
+        # Only a large packet reserves room for the longest manifest. A small one whose manifest
+        # does not fit is joined by copying, which saves a large buffer.
         self._head_room = _HEAD_ROOM if payload_bytes > _COPIED_BYTES else 0
         if count == 1 and payload_bytes >= ALIGNED_FROM:
             self._head_room = self._head_room or 2 * PAGE
@@ -85,12 +89,12 @@ class PacketWriter:
         self._start = self._end = 0
 
     def place(self, name: bytes, length: int) -> memoryview:
-        """Where the next entry's payload goes. Nothing counts until `add`."""
+        """Return the buffer for the next entry's payload. The entry counts only after `add`."""
         self._start = zip_layout.data_start(self._end, name, length >= ALIGNED_FROM)
         return self._body[self._start : self._start + length]
 
     def add(self, entry: Entry, payload: memoryview) -> bool:
-        """Keep the entry last placed, unless the manifest has no room for it."""
+        """Keep the entry that was placed last. Return False if the manifest has no room."""
         section = manifest.write_entry(entry, self._digest_name)
         if self._manifest_bytes + len(section) > MANIFEST_LIMIT:
             return False
@@ -119,9 +123,11 @@ class PacketWriter:
 
 
 class Packet:
-    """Opening checks the manifest against the key that it names. `verify` checks all the rest.
+    """A packet being read from a buffer.
 
-    Whether that key is the origin's is for the caller to say. Both raise DamagedPacket.
+    The constructor checks the manifest's signature, and `verify` checks all the rest. Both raise
+    DamagedPacket. The signature is checked against the key that the manifest itself names, so the
+    caller must check that this key is the origin's.
     """
 
     def __init__(self, data: memoryview) -> None:
@@ -139,14 +145,18 @@ class Packet:
             raise DamagedPacket("it is a survey, and yet has a payload")
 
     def may_be_hole(self) -> bool:
-        """A piece that is all hole needs no payload to be delivered. Nor does a set's seal."""
+        """Whether this hollow packet may be complete without a payload.
+
+        That is so for a piece that is all hole, and for the seal of an atomic set.
+        """
         is_hole = b"\r\nHoles: only\r\n"
         return self.is_hollow and (is_hole in self.manifest.text or self.header.is_seal())
 
     def verify(self, crcs: bool = False) -> tuple[list[Entry], list[memoryview]]:
-        """The entries, and unless the packet is hollow, the payload of each.
+        """Check the whole packet. Return its entries and, unless it is hollow, their payloads.
 
-        The digests cover the payload, so its CRCs matter only if other tools may read the jar.
+        The digests already cover the payloads, so ask for `crcs` only if other tools may read the
+        jar.
         """
         entries = manifest.read_entries(self.manifest.text, self.header)
         carried = [] if self.is_hollow else entries
@@ -196,7 +206,7 @@ def looks_like_packet(data: memoryview) -> bool:
 
 
 def _member_at(data: memoryview, position: int, name: bytes) -> tuple[int, int] | None:
-    """The start and size of the data, if a member of this name is at the position."""
+    """Return the start and size of a member's data, or None if another is at that position."""
     name_at = position + LOCAL.size
     if data[name_at : name_at + len(name)] != name:
         return None

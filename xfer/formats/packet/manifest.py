@@ -1,6 +1,7 @@
-"""`META-INF/MANIFEST.MF`: what a packet is, and what each of its entries is.
+"""Write and parse `META-INF/MANIFEST.MF`, which describes a packet and each of its entries.
 
-The same packet made again has the same manifest, byte for byte. Parsing raises DamagedPacket.
+A packet that is built again has the same manifest, byte for byte. Parsing raises DamagedPacket.
+docs/formats.md lists the attributes.
 """
 
 import re
@@ -20,8 +21,9 @@ from xfer.formats.packet.digests import ALGORITHMS, Algorithm
 from xfer.fs.linux import Attributes
 from xfer.fs.paths import KINDS, Kind
 
-FORMAT, SET_FORMAT = 1, 2  # An older node must not take a set's packet for any other.
-SET_LIMIT = 250_000  # Both ends hold a set's entries in memory.
+# An atomic set's packets have their own format number, which stored packets carry.
+FORMAT, SET_FORMAT = 1, 2
+SET_LIMIT = 250_000  # The most entries in an atomic set. Both ends hold them all in memory.
 SET_NAME_BYTES = 24 << 20
 MANIFEST_LIMIT = 4 << 20
 LARGEST_FILE = (1 << 63) - 1
@@ -30,8 +32,9 @@ Holes = Literal["", "some", "only"]
 Shipment = Annotated[str, Meta(pattern=rf"\A{NODE}/{ID}\Z")]
 Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]
 
-_FIRST_BYTES = 70  # Of a line of 72 with its end. Each further one begins with a space.
-_PERCENT = ord("%")  # Bytes are searched far faster for a number.
+# A manifest line has at most 72 bytes with its CRLF. Continuations begin with a space.
+_FIRST_BYTES = 70
+_PERCENT = ord("%")  # Searching bytes for a number is far faster than for b"%".
 _KINDS = {kind.encode(): kind for kind in KINDS.values()}
 _HOLES: dict[bytes, Holes] = {b"": "", b"some": "some", b"only": "only"}
 _LISTS = ("sinks", "topic", "names", "inboxes")
@@ -40,18 +43,20 @@ _SECTION = (
     rb"Mode: ([0-7]{1,4})\r\nMtime-Ns: (-?\d{1,27})\r\n"
     rb"(?:Offset: (\d{1,19})\r\nLength: (\d{1,9})\r\n)?(?:Holes: (some|only)\r\n)?"
     rb"(?:Attributes: ([^\r\n]+)\r\n)?(?:%b-Digest: ([\w+/=]{24,44})\r\n)?\r\n"
-    rb"|(?s:.+)"  # Whatever is no section, and all after it, is one match with no name.
+    rb"|(?s:.+)"  # Anything else matches here with all that follows it, and has no name.
 )
 _is_plain = re.compile(rb"(?!(?i:META-INF)(?:/|\Z))[ -$&-\[\]-~]*").fullmatch
 
 
 class Header(Struct, frozen=True, kw_only=True):
+    """The main section of a manifest: which packet of which shipment this is."""
+
     shipment: Shipment
     origin: Node
     origin_key: Annotated[str, Meta(pattern=r"\A[a-z2-7]{52}\Z")]
     sinks: Sinks
-    topic: Sinks  # All the sinks of its topic. It may be for fewer.
-    names: tuple[Shipment, ...]
+    topic: Sinks  # All the sinks of the shipment's topic, of which `sinks` may be only some.
+    names: tuple[Shipment, ...]  # Releasing any of these shipments frees the packet.
     priority: Annotated[int, Meta(ge=0, le=9)]
     rank: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] = 0
     packet: Annotated[int, Meta(ge=0)]
@@ -59,38 +64,42 @@ class Header(Struct, frozen=True, kw_only=True):
     algorithm: str
     purpose: Literal["delivery", "survey"] = "delivery"
     parent: Shipment | None = None  # The shipment whose packet this one carries.
-    # Directories that the sink must make get this mode, but for the first `into_depth` levels.
+    # The mode of the directories that the sink must create, except for the first `into_depth`
+    # levels.
     directory_mode: Annotated[str, Meta(pattern=r"\A[0-7]{3}\Z")] = "777"
     into_depth: Annotated[int, Meta(ge=0)] = 0
-    inboxes: tuple[str, ...] = ()  # The markers of those that its originals lie in.
-    looks: str = ""  # Of a plain survey, in place of entries.
-    asks: Annotated[str, Meta(pattern=r"\A[a-z]{0,20}\Z")] = ""  # For a survey that has a plan.
-    restores: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""  # The id that a repair ranks as.
-    # Only in the last packet of a file in pieces. A set's seal has the second.
+    inboxes: tuple[str, ...] = ()  # The ids of the inboxes that the originals lie in.
+    looks: str = ""  # A plain survey's files, as JSON, in place of entries.
+    # "audit" or "fetch", in a survey that has a plan.
+    asks: Annotated[str, Meta(pattern=r"\A[a-z]{0,20}\Z")] = ""
+    # In a repair, the id of the shipment whose version it restores. The sink ranks it by that.
+    restores: Annotated[str, Meta(pattern=rf"\A({ID})?\Z")] = ""
+    # These two are set only in the last packet of a file that is sent in pieces. A set's seal has
+    # `pieces_digest` too.
     file_digest: Hex = ""
     pieces_digest: Hex = ""
-    # Only in a set.
+    # The rest are set only in an atomic set.
     set_files: Annotated[int, Meta(ge=0, le=SET_LIMIT)] = 0
-    notice: bool = False  # Its last entry shows last.
+    notice: bool = False  # The set's last entry is a notice, which must be published last.
     first: Annotated[int, Meta(ge=0)] = 0  # The index in the set of this packet's first entry.
     piece: Annotated[int, Meta(ge=0)] = 0
     pieces: Annotated[int, Meta(ge=1, le=1 << 40)] = 1
 
     def piece_of(self) -> tuple[int, int]:
-        """Which piece of a large file this is, and of how many. Whole files are 0 of 1."""
+        """Return which piece of a large file this is, and of how many. Whole files: 0 of 1."""
         return (self.piece, self.pieces) if self.set_files else (self.packet, self.packets)
 
     def at_piece(self, number: int) -> "Header":
-        """From the header of a large file's first piece."""
+        """Given the header of a large file's first piece, return that of piece `number`."""
         piece = number if self.set_files else 0
         return structs.replace(self, packet=self.packet + number, piece=piece)
 
     def is_seal(self) -> bool:
-        """A set's last packet, which has no entries."""
+        """Whether this is the seal of an atomic set: its last packet, which has no entries."""
         return self.set_files > 0 and self.packet == self.packets - 1
 
     def mode_at(self, depth: int) -> int:
-        """Of a directory that a sink must make. One in the inbox itself has depth 1."""
+        """Return the mode for a directory that the sink creates. Depth 1 is just in the inbox."""
         return 0o777 if depth <= self.into_depth else int(self.directory_mode, 8) | 0o700
 
     def bus_topic(self) -> Topic:
@@ -100,7 +109,8 @@ class Header(Struct, frozen=True, kw_only=True):
         return ALGORITHMS[self.algorithm]
 
 
-# By value, so that a header made from the log is written as the first one was.
+# The defaults that `write_header` leaves out. Fields are left out by value, so that a header
+# rebuilt from the log is written exactly as the first one was.
 _LEFT_OUT = {
     field.name: field.default
     for field in structs.fields(Header)
@@ -109,10 +119,12 @@ _LEFT_OUT = {
 
 
 class Entry(Struct, gc=False):
-    name: bytes  # As in the jar.
+    """One file, directory or symlink in a packet, or one piece of a large file."""
+
+    name: bytes  # The name in the jar, which `entry_name` derives from the path.
     path: bytes
     kind: Kind
-    size: int  # Of the whole file.
+    size: int  # The size of the whole file. `offset` and `length` give the part in this packet.
     mode: int
     mtime_ns: int
     offset: int
@@ -123,7 +135,10 @@ class Entry(Struct, gc=False):
 
 
 def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
-    """Of a shipment's first packet. It follows from the log, so the packet can be made again."""
+    """Return the header of a shipment's first packet.
+
+    It is derived only from what the log holds, so that the packet can be built again.
+    """
     return Header(
         shipment=plan.shipment,
         origin=topic.origin,
@@ -148,7 +163,7 @@ def header_of(plan: Planned, topic: Topic, key: bytes) -> Header:
 
 
 def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
-    """The path as valid UTF-8 that cannot break the manifest or land in META-INF."""
+    """Return the name in the jar: valid UTF-8 that cannot break the manifest or be in META-INF."""
     name = path if _is_plain(path) else _percent_encode(path)
     if kind == "directory":
         return name + b"/"
@@ -251,7 +266,7 @@ def _format_of(header: Header) -> int:
 
 
 def _check_entries(entries: list[Entry], header: Header) -> None:
-    for entry in entries:  # Other tools go by the name, and we by the path.
+    for entry in entries:  # Other tools use the name and xfer uses the path, so the two must agree.
         if entry.name != entry_name(header, entry.path, entry.kind):
             raise DamagedPacket(
                 f"the name {show(entry.name[:80])} is not written as xfer writes it"
@@ -284,7 +299,7 @@ def _read_attributes(text: bytes) -> Attributes:
 
 
 def _piece_suffix(header: Header) -> bytes:
-    """Of one width, so that `cat NAME.piece-*` puts the pieces in order."""
+    """Return `.piece-N`, zero-padded so that `cat NAME.piece-*` joins the pieces in order."""
     number, count = header.piece_of()
     return b".piece-%0*d" % (len(str(count - 1)), number) if count > 1 else b""
 
@@ -310,7 +325,7 @@ def _unwrap(text: bytes) -> bytes:
 
 
 def _wrap(line: bytes) -> bytes:
-    """At most 72 bytes a line with its end, and never broken inside a character."""
+    """Wrap a line to 72 bytes including each CRLF, without splitting a UTF-8 character."""
     if len(line) < 2 * _FIRST_BYTES and line.isascii():  # Most names take one line or two.
         rest = line[_FIRST_BYTES:]
         return b"%b\r\n %b\r\n" % (line[:_FIRST_BYTES], rest) if rest else line + b"\r\n"

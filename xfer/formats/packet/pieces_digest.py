@@ -1,7 +1,7 @@
-"""The digest over all the pieces of a file, which its last packet states.
+"""The digest over all the pieces of a file, which the file's last packet states.
 
-It lets a sink prove that the pieces it has staged, perhaps over several shipments, are exactly
-those that the origin read in one go.
+With it a sink can prove that the pieces that it has staged, perhaps from several shipments, are
+exactly those that the origin read in one pass.
 """
 
 import struct
@@ -17,12 +17,15 @@ def record(entry: Entry) -> bytes:
 
 
 def record_in_set(number: int, manifest: bytes) -> bytes:
-    """A set's packets are its pieces. The main section is left out: it names the shipment."""
+    """Return the record for one packet of an atomic set, whose packets count as its pieces.
+
+    The manifest's main section is left out, because it names the shipment.
+    """
     return RECORD.pack(number, 1, sha256(sections_of(manifest)).digest())
 
 
 class PiecesDigest:
-    """Takes pieces in any order, and remembers only those that came ahead of their turn."""
+    """Digests the pieces' records in order. It holds only those that are added out of turn."""
 
     def __init__(self) -> None:
         self._hasher = sha256()
@@ -45,4 +48,5 @@ class PiecesDigest:
         return self._hasher.hexdigest()
 
     def make_up(self, size: int, hexdigest: str) -> bool:
+        """Whether the pieces cover exactly `size` bytes without a gap, and have this digest."""
         return self._is_seamless and self._size == size and self.hexdigest() == hexdigest

@@ -1,7 +1,8 @@
-"""A survey: a hollow packet that says how some originals look, to ask which of them a sink lacks.
+"""Write and read a survey: a hollow packet that asks which of some originals a sink lacks.
 
-Most surveys find that nothing has changed. So the looks are one JSON attribute, which is far
-quicker to write and read than a section for each.
+A survey gives each original's path, kind, size, mode and mtime. Most surveys find that nothing has
+changed, so these go in one JSON attribute, which is far faster to write and read than a manifest
+section for each file.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from xfer.fs.paths import Kind
 
 
 class Look(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """What a survey says about one original."""
+
     path: bytes
     kind: Kind
     size: int
@@ -27,7 +30,7 @@ class Look(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
 
 
 class PieceLook(Look):
-    """A dry run adds the digest of one piece, for the sink to compare."""
+    """In a dry run, a survey adds the digest of one piece for the sink to compare."""
 
     digest: bytes = b""
     piece: Annotated[int, Meta(ge=0, lt=1 << 40)] = 0

@@ -1,7 +1,8 @@
-"""The zip structure of a packet, which follows wholly from its entries.
+"""Build a packet's zip headers, which are determined entirely by its entries.
 
-The writer copies these headers into the jar, and the reader demands exactly them. So there is no
-jar that xfer accepts and other tools read differently: no duplicate, gap, overlap or compression.
+The writer copies these headers into the jar, and the reader requires exactly the same bytes. So
+xfer accepts no jar that other tools could read differently, such as one with a duplicate, a gap, an
+overlap or compression.
 """
 
 import struct
@@ -9,17 +10,18 @@ import time
 from functools import lru_cache
 
 PAGE = 4096
-ALIGNED_FROM = 256 << 10  # Larger entries start on a page, so that O_DIRECT can write them.
+ALIGNED_FROM = 256 << 10  # Entries this large start on a page, so O_DIRECT can write them.
 LOCAL = struct.Struct("<4sHHHIIIIHH")
-CRC = struct.Struct("<14xI")  # Within a local header.
+CRC = struct.Struct("<14xI")  # Finds the CRC in a local header.
 _CENTRAL = struct.Struct("<4sHHHHIIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
-_PADDING = struct.Struct("<HHH")  # The alignment field of Android's zipalign, which tools know.
+# The extra field that Android's zipalign pads with, which other tools know.
+_PADDING = struct.Struct("<HHH")
 _UTF8 = 1 << 11
 _MADE_ON_UNIX = 3 << 8 | 10
 _DOS_FIRST_S, _DOS_LAST_S = 315532800, 4354819198
 
-# Name, size, CRC, st_mode, DOS time, and where its local header starts.
+# A zip member: its name, size, CRC, st_mode, DOS time, and the position of its local header.
 Member = tuple[bytes, int, int, int, int, int]
 
 
@@ -38,7 +40,10 @@ def local_header(member: Member, start: int) -> bytes:
 
 
 def directory(meta: list[Member], body: list[Member], body_start: int, position: int) -> bytes:
-    """The central directory and its end. Positions in the body count from the body's start."""
+    """Return the central directory and its end record, to be written at `position`.
+
+    The positions of the `body` members are relative to `body_start`.
+    """
     pack = _CENTRAL.pack
     listing = b"".join(
         [
@@ -56,7 +61,7 @@ def directory(meta: list[Member], body: list[Member], body_start: int, position:
 
 @lru_cache(maxsize=1024)
 def dos_time(seconds: int) -> int:
-    """In UTC, clamped to 1980 to 2107. The true time is in the manifest."""
+    """Return the time in DOS form: UTC, clamped to 1980 to 2107. The manifest has the true time."""
     t = time.gmtime(min(max(seconds, _DOS_FIRST_S), _DOS_LAST_S))
     date = (t.tm_year - 1980) << 9 | t.tm_mon << 5 | t.tm_mday
     return date << 16 | t.tm_hour << 11 | t.tm_min << 5 | t.tm_sec // 2
