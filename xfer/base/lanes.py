@@ -18,8 +18,8 @@ LaneKind = Literal[
     "carry",  # Load and unload a carried disk.
     "watch",  # Scan a watched directory.
     "check",  # Check the files that a notice lists.
-    "read",  # Read originals into packets.
-    "measure",  # Count a send's files, and read inboxes' markers.
+    "read",  # Scan a send, and read originals into packets.
+    "measure",  # Read inboxes' markers and counts.
     "free",  # Delete or move released originals.
     "staging",  # Stage packets that must be taken in order.
     "write",  # Verify packets, and stage those that may be taken in any order.

@@ -3,10 +3,10 @@
 from xfer.base.runner import Future
 from xfer.formats.events import Displaced, Failed
 from xfer.origin.originals import Original
-from xfer.origin.ship.shipment import Order, Outcome
+from xfer.origin.ship.shipment import Client, Observer, Order, Outcome
 
 
-class OrderFuture:
+class OrderFuture(Client, Observer):
     """The client and the observer of one order."""
 
     def __init__(self) -> None:
@@ -34,7 +34,3 @@ class OrderFuture:
 
     def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
         self.confirmed.update(original.path for original in originals + had)
-
-    def answered(self, order: Order, sink: str, confirmed: bool) -> None: ...
-
-    def logged(self, order: Order) -> None: ...

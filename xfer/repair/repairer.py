@@ -208,6 +208,7 @@ class Repairer:
         )
         packer = _Faithful(packing.packer(originals))
         order = Order(waiter, waiter, topic, plan, packer, Release(), len(originals))
+        order.lane = ("read", self)
         if stream:
             order.is_at_hand = stream.is_at_hand
             stream.on_change = partial(self._shipper.open_gate, order, self._sink)

@@ -17,6 +17,7 @@ from bus.keys import SecretKey
 from bus.lines import timestamp
 from bus.streams import Topic
 from xfer.base.errors import XferError
+from xfer.base.lanes import Lane
 from xfer.formats import event_lines
 from xfer.formats.events import Failed, Planned
 from xfer.formats.packet import digests, manifest, pieces_digest
@@ -46,6 +47,7 @@ class ShipmentSettings(Struct, frozen=True):
     priority: int = 5
     rank: int = 0
     inboxes: frozenset[str] = frozenset()  # Barred, besides those that the originals lie in.
+    lane: Lane = "read"  # Where the originals are scanned and read.
 
     def plan(
         self, originals: Sequence[Original], sinks: tuple[str, ...], compare: tuple[str, ...] = ()

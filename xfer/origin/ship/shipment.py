@@ -5,12 +5,12 @@ Only a sink's receipt for the right digest counts. A hop's acknowledgement never
 
 import math
 from collections.abc import Callable
-from typing import Protocol
 
 from msgspec import Struct
 
 from bus.rules import Rule
 from bus.streams import Topic
+from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
 from xfer.origin.originals import Original, Reading
@@ -27,26 +27,36 @@ class Outcome(Struct):
     deferred: list[Original] = []  # Their writers cannot be seen, and they are too fresh to free.
 
 
-class Observer(Protocol):
-    def progressed(self, sink: str, payload_bytes: int) -> None: ...
+class Observer:
+    """Hears how a send's or a watch's orders are getting on. By default it ignores the news."""
 
-    def troubled(self, sink: str, reason: str) -> None: ...
+    def progressed(self, sink: str, payload_bytes: int) -> None:
+        """That many more bytes have left for the sink. A negative count must be sent again."""
 
-    def failed(self, failure: Failed) -> object: ...
+    def troubled(self, sink: str, reason: str) -> None:
+        """The sink, or a relay on the way to it, cannot take packets for now."""
 
-    def displaced(self, sink: str, event: Displaced) -> None: ...
+    def failed(self, failure: Failed) -> object:
+        """An original could not be read, delivered or freed."""
 
-    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None: ...
+    def displaced(self, sink: str, event: Displaced) -> None:
+        """The sink held other content under that name, and has kept both."""
+
+    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
+        """The sink has confirmed `originals`, which were sent, and `had`, which it held already."""
 
 
-class Client(Protocol):
+class Client:
+    """Has placed an order, and hears of its milestones. By default it ignores them."""
+
     def answered(self, order: "Order", sink: str, confirmed: bool) -> None:
-        """Once for each sink of the order, also if it is cancelled or given up."""
+        """Called once for each sink of the order, also if that is cancelled or given up."""
 
     def logged(self, order: "Order") -> None:
-        """Its `file` lines are in the log."""
+        """The order's `file` lines are in the log."""
 
-    def closed(self, order: "Order", outcome: Outcome) -> None: ...
+    def closed(self, order: "Order", outcome: Outcome) -> None:
+        """The shipper has finished with the order."""
 
 
 class Release(Struct, frozen=True):
@@ -71,6 +81,7 @@ class Order(Struct, eq=False):
     packer: Packer
     release: Release
     files: int
+    lane: Lane = "read"  # Where its packets are made. Keyed, if that reads a user's file system.
     satisfied_us: int = 0  # When the rule came to hold, if it has.
     is_gated: bool = False  # Nothing goes to a sink until the client opens its gate.
     # Asked before each packet is made. A no closes the gate.

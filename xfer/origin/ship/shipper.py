@@ -346,7 +346,7 @@ class Shipper:
         )
         # Threads that each make many small calls only fight over the interpreter lock.
         partition = shipment.rank[-1] if order.files <= _PARALLEL_FILES else 0
-        self._emit(Work("read", make, made, made, partition))
+        self._emit(Work(order.lane, make, made, made, partition))
 
     def _on_made(
         self,

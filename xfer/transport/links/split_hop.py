@@ -22,14 +22,14 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post, Report, Work
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Asked, Displaced, Failed, Planned, Receipt, Released, Waiting
+from xfer.formats.events import Asked, Planned, Receipt, Released, Waiting
 from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.origin.originals import Original
 from xfer.origin.ship.packing import BuiltPacket, Contents
-from xfer.origin.ship.shipment import Order, Outcome, Release
+from xfer.origin.ship.shipment import Client, Observer, Order, Release
 from xfer.origin.ship.shipper import Shipper
 from xfer.transport.router import Label
 from xfer.transport.routes import HOP_LIMIT
@@ -70,7 +70,7 @@ class _Pieces:
         )
 
 
-class Splitter:
+class Splitter(Client, Observer):
     """The near end of the hop to one peer."""
 
     def __init__(
@@ -146,18 +146,6 @@ class Splitter:
     def _moved_lately(self) -> float:
         """About as many bytes as the hop carries in `_LEAD_S`."""
         return self._moved_bytes * math.exp((self._moved_at_s - self._clock.now_s) / _LEAD_S)
-
-    # A child has no originals to tell of.
-
-    def logged(self, order: Order) -> None: ...
-
-    def closed(self, order: Order, outcome: Outcome) -> None: ...
-
-    def failed(self, failure: Failed) -> None: ...
-
-    def displaced(self, sink: str, event: Displaced) -> None: ...
-
-    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None: ...
 
 
 class _Rebuilding(Struct):

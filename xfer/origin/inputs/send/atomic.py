@@ -123,7 +123,7 @@ class AtomicSend(SendBatch):
             self._send.review()
 
         self.retries += 1
-        self._emit(Work("read", call, done))
+        self._emit(Work(self._send.terms.lane, call, done))
 
     def _on_made(self, made: tuple[Planned, SetPacker]) -> None:
         plan, packer = made

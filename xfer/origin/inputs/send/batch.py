@@ -20,7 +20,7 @@ from xfer.origin.inputs.send.surveyor import Survey, Surveyor
 from xfer.origin.originals import Original
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import Packer, ShipmentSettings
-from xfer.origin.ship.shipment import Order, Outcome, Release
+from xfer.origin.ship.shipment import Client, Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
 CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
@@ -74,7 +74,7 @@ class BatchOwner(Protocol):
     def review(self) -> None: ...
 
 
-class SendBatch:
+class SendBatch(Client):
     def __init__(self, send: BatchOwner, originals: list[Original], attempt: int) -> None:
         self._send, self._job = send, send.account.job
         self.attempt = attempt
@@ -162,9 +162,6 @@ class SendBatch:
         self._send.load[sink] -= order.files
         self.awaited[sink] -= 1
         self._send.review()
-
-    def logged(self, order: Order) -> None:
-        pass
 
     def closed(self, order: Order, outcome: Outcome) -> None:
         self._send.account.tally.deleted.add(outcome.deleted)
@@ -356,7 +353,7 @@ class SendBatch:
     def _place(self, plan: Planned, packer: Packer, release: Release) -> None:
         send, count = self._send, len(packer.originals())
         order = Order(self, send.account, send.terms.topic, plan, packer, release, count)
-        order.is_gated = self.is_directories
+        order.lane, order.is_gated = send.terms.lane, self.is_directories
         self.open_orders[order] = None
         self.awaited.update(plan.to)
         send.load.update(dict.fromkeys(plan.to, count))

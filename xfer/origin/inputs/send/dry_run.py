@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from xfer.base.actions import Emit, Report, Work
 from xfer.base.errors import cause, show
+from xfer.base.lanes import Lane
 from xfer.formats.events import Failed
 from xfer.fs import durable
 from xfer.origin.inputs.send.progress import SendProgress
@@ -31,8 +32,8 @@ _Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted
 
 
 class DryRun:
-    def __init__(self, account: SendProgress, emit: Emit) -> None:
-        self._account, self._emit = account, emit
+    def __init__(self, account: SendProgress, lane: Lane, emit: Emit) -> None:
+        self._account, self._lane, self._emit = account, lane, emit
         self._freed_in: Counter[bytes] = Counter()  # By directory. Only the worker uses it.
 
     def report(
@@ -46,7 +47,7 @@ class DryRun:
             then()
 
         judge = partial(self._judge, intent)
-        self._emit(Work("read", lambda: list(map(judge, originals)), judged))
+        self._emit(Work(self._lane, lambda: list(map(judge, originals)), judged))
 
     def _judge(self, intent: DryRunAction, original: Original) -> _Verdict:
         """In a worker."""

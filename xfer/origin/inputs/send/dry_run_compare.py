@@ -60,7 +60,7 @@ class DryRunComparison:
             self._heard_from(sink)
 
     def _read_next(self) -> None:
-        self._emit(Work("read", self._next_pieces, self._ask))
+        self._emit(Work(self._terms.lane, self._next_pieces, self._ask))
 
     def _next_pieces(self) -> list[_Piece]:
         """In a worker."""

@@ -12,11 +12,12 @@ from xfer.origin.inputs.scan import Problem, report_of
 from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
 from xfer.origin.inputs.send.job import SendJob, SendTally
 from xfer.origin.originals import Original
+from xfer.origin.ship.shipment import Observer
 
 _MOST_DEFERRED_NAMED = 20  # More would bury the other problems.
 
 
-class SendProgress:
+class SendProgress(Observer):
     def __init__(
         self, job: SendJob, topic: Topic, report: Callable[[Report], None], emit: Emit
     ) -> None:

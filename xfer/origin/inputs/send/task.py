@@ -54,10 +54,10 @@ class SendTask:
     ) -> None:
         depth = len(job.into.split(b"/")) if job.into else 0
         emit = failing_to(self._fail, emit)
-        self.terms = structs.replace(terms, into_depth=depth)
+        self.terms = structs.replace(terms, into_depth=depth, lane=("read", job_id))
         self.account = SendProgress(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
-        self.standings, self.dry_run = standings, DryRun(self.account, emit)
+        self.standings, self.dry_run = standings, DryRun(self.account, self.terms.lane, emit)
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
         # Nothing is asked about what lies in a directory that a sink lacked at the start.
@@ -91,7 +91,7 @@ class SendTask:
             else:
                 self._scan(self.roots)
 
-        self._emit(Work("read", partial(roots_of, job), found))
+        self._emit(Work(self.terms.lane, partial(roots_of, job), found))
 
     def follow(self, earlier: list["SendTask"]) -> None:
         """Wait for any of these that moves some of the same files, and move what it leaves."""
@@ -116,7 +116,7 @@ class SendTask:
             surveys = sum(not lot.is_ordered for lot in self._lots[-16:])
             if min(self.load[sink] for sink in sinks) < LOAD_LIMIT and surveys < 16:
                 self._is_scanning = True
-                self._emit(Work("read", self._scanner.next, self._on_found))
+                self._emit(Work(self.terms.lane, self._scanner.next, self._on_found))
         elif not self._lots and self._whole and sinks:
             self._lots, self._whole = [self._whole], None
             self.review()
@@ -188,7 +188,7 @@ class SendTask:
             then()
 
         check = partial(finding.overlapping, self.roots, answer.inbox, answer.marker)
-        self._emit(Work("measure", check, vetted))
+        self._emit(Work(("measure", self._id), check, vetted))
 
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]:
         barred, markers = self._barred, set(self.markers.values())
@@ -267,7 +267,11 @@ class SendTask:
         self._earlier, roots = [], self.roots
         # A root that has gone meanwhile was moved by them.
         self._emit(
-            Work("read", lambda: [r for r in roots if not paths.is_gone(r.source)], self._scan)
+            Work(
+                self.terms.lane,
+                lambda: [r for r in roots if not paths.is_gone(r.source)],
+                self._scan,
+            )
         )
 
     def _look_again(self, lot: SendBatch, originals: list[Original], delay_s: float) -> None:
@@ -279,7 +283,7 @@ class SendTask:
             self.review()
 
         lot.retries += 1
-        look = Work("read", partial(finding.look_again, originals), looked)
+        look = Work(self.terms.lane, partial(finding.look_again, originals), looked)
         self._retries.append((self._clock.now_s + delay_s, look))
 
     def _takes_over(self, plan: Planned) -> bool:

@@ -17,7 +17,7 @@ from xfer.base.actions import Emit, Post, Report, Work, ignore
 from xfer.base.errors import cause, show
 from xfer.base.lanes import Lane
 from xfer.config.model import Watch
-from xfer.formats.events import Displaced, Failed, Lapsed, Noted, Planned
+from xfer.formats.events import Failed, Lapsed, Noted, Planned
 from xfer.fs.paths import tick_of
 from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
@@ -38,7 +38,7 @@ from xfer.origin.originals import Original
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import Packer, ShipmentSettings
-from xfer.origin.ship.shipment import Order, Outcome, Release
+from xfer.origin.ship.shipment import Client, Observer, Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
 RESCAN_S = 10.0  # Or a hundred times as long as a scan takes, if that is longer.
@@ -48,7 +48,7 @@ _MOST_HINTS = 2000
 _RECOUNT_SHARE, _QUICK_SCAN_S = 0.05, 0.05
 
 
-class Watcher:
+class Watcher(Client, Observer):
     def __init__(
         self,
         shipper: Shipper,
@@ -231,12 +231,6 @@ class Watcher:
             self._emit(report_of(failure))
         self._retries.add(failure)
 
-    def displaced(self, sink: str, event: Displaced) -> None:
-        """It is in the log, and is no trouble."""
-
-    def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
-        """Nothing to count."""
-
     def _is_current(self, scanner: WatchScanner) -> bool:
         """Whether what it has just found may still be ordered. If not, a whole scan follows."""
         return scanner is self._scanner and self._doubts == self._ledger.doubts.standing
@@ -401,7 +395,7 @@ class Watcher:
 
         self._is_working = True
         # Beside the reader, two threads of many small calls would fight over the interpreter lock.
-        lane: Lane = "watch" if is_few else "read"
+        lane: Lane = "watch" if is_few else ("read", self.watch.dir)
         self._emit(Work(lane, partial(scanner.confirm, wanted), confirmed, failed))
 
     def _ship(self, need: PlannedAction, originals: list[Original], is_few: bool) -> None:
@@ -446,7 +440,9 @@ class Watcher:
     def _order(self, plan: Planned, packer: Packer, files: int, need: PlannedAction) -> Order:
         least_age_s = self.watch.assume_closed_s if need.least_age_s is None else need.least_age_s
         release = self._release(plan, need.is_due, least_age_s)
-        order = Order(self, self, self._topic, plan, packer, release, files)
+        order = Order(
+            self, self, self._topic, plan, packer, release, files, ("read", self.watch.dir)
+        )
         order.is_gated, self.orders[order] = self._is_paused, None
         return order
 
