@@ -1,5 +1,6 @@
-"""The `xfer` command: one thin module for each subcommand, which imports the library late."""
+"""The `xfer` command. `main.py` is its entry point, and `commands/` has the subcommands."""
 
 import gc
 
-gc.set_threshold(50_000)  # Or it runs all through the imports, and finds nothing.
+# By default the cycle collector runs many times during the imports, and finds nothing.
+gc.set_threshold(50_000)

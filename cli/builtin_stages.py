@@ -1,4 +1,8 @@
-"""The built-in stages, which a node is handed. Each is imported only if xfer.toml names it."""
+"""The built-in stages, such as `ingest`, that the commands pass to a node.
+
+The table is here because the node may not import the catalog. Each stage is imported only if
+`xfer.toml` names it.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

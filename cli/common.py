@@ -1,4 +1,4 @@
-"""What the commands share: the home, typed options, and the way that lines are printed."""
+"""What the commands share: common options, opening the home, and printing."""
 
 import os
 import sys
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer clicks.
+    """An option type that parses with one of xfer's functions, and reports its errors."""
+
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name, self._parse = name, parse
 
@@ -78,6 +80,7 @@ timeout_option = click.option(
 
 
 def chosen_home(option: Path | None) -> Path | None:
+    """Return the home that --home or XFER_HOME names, or None if the user chose none."""
     chosen = option or click.get_current_context().obj or os.environ.get("XFER_HOME")
     return Path(chosen) if chosen else None
 
@@ -91,7 +94,7 @@ def home_path(option: Path | None) -> Path:
 
 
 def _provide_for_temporary_files(home: Path) -> None:
-    """Large sorts and results spill into the home if, as in some containers, /tmp is read-only."""
+    """Put temporary files in the home if no usual place is writable, as in some containers."""
     places = (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
     if not any(os.access(place, os.W_OK | os.X_OK) for place in places):
         import tempfile
@@ -110,7 +113,11 @@ def open_home(option: Path | None, name: str | None = None) -> "Home":
 
 
 def existing_home(option: Path | None) -> "Home":
-    """For a command that would mean nothing to a new node, as after a slip in --home or sudo."""
+    """Open a home, but refuse to create one.
+
+    This is for commands that make no sense on a new node. There, a missing home means a mistyped
+    --home, or a run under sudo.
+    """
     from xfer.base.errors import UsageError, show
 
     if not ((path := home_path(option)) / "xfer.toml").exists():
@@ -125,6 +132,7 @@ def say(text: str, err: bool = False) -> None:
 
 
 def complain(text: str) -> None:
+    """Print a message on stderr, with control characters escaped and invitations hidden."""
     from bus.lines import harmless
     from xfer.config.invitations import without_secrets
 
@@ -132,7 +140,7 @@ def complain(text: str) -> None:
 
 
 def tell_operator(report: "Report") -> None:
-    """For a standing node, which drops the message rather than wait for a stalled reader."""
+    """Print a standing node's report, or drop it if stderr is blocked. The node must not wait."""
     if _STDERR_READER.has_room():
         complain(report.text)
 
@@ -144,7 +152,7 @@ def say_json(value: object) -> None:
 
 
 class Printer:
-    """Prints reports as they come, and keeps the exit status that they call for."""
+    """Prints reports as they come. `status` is the exit status: 1 after any problem."""
 
     def __init__(self, shows_results: bool = True) -> None:
         self._shows_results = shows_results
@@ -156,5 +164,6 @@ class Printer:
         if report.kind != "result":
             complain(report.text)
         elif self._shows_results:
-            with suppress(OutputLost):  # The work goes on, and `main` reports the loss.
+            # The work continues, and `main` reports the lost output at the end.
+            with suppress(OutputLost):
                 say(report.text)

@@ -1,4 +1,4 @@
-"""The command group. It turns errors into one line and an exit status, in this one place."""
+"""The entry point of `xfer`. This is the one place that turns errors into exit statuses."""
 
 import os
 from importlib import import_module
@@ -12,7 +12,7 @@ from cli.streams import OutputLost, Streams
 
 
 class _Commands(click.Group):
-    """Each is in the module of its name, which is imported only when it is needed."""
+    """Finds each subcommand in the module of its name, and imports only the one that is run."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _modules()
@@ -43,9 +43,11 @@ def main() -> NoReturn:
     status = _run()
     if failure := streams.finish():
         status = status or 1
-        if not isinstance(failure, BrokenPipeError):  # A reader such as `head` has had enough.
+        # A broken pipe is no news: a reader such as `head` has all that it wants.
+        if not isinstance(failure, BrokenPipeError):
             complain(f"cannot write to stdout: {failure.strerror}")
-    # Workers may be in the middle of a read. Nothing depends on their end, or on a tidy exit.
+    # Exit without waiting for the workers, which may be blocked in a read. xfer is safe against
+    # being killed at any point, so nothing depends on a clean exit.
     os._exit(status)
 
 

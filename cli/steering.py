@@ -1,4 +1,4 @@
-"""What the commands that steer a node share."""
+"""Shared code for the commands that give a node an order, such as `pause` and `cancel`."""
 
 import glob
 import os
@@ -37,7 +37,10 @@ def decide(
     hint: str,
     on_report: "OnReport | None" = None,
 ) -> "P":
-    """Returns once the node has logged it. Raises if it has not, with `hint` if interrupted."""
+    """Send the request, and return once the node has logged it. Raise if the node has not.
+
+    After an interruption, the error includes `hint`, which tells the user how to see the outcome.
+    """
     from xfer.base.actions import Report
     from xfer.base.errors import XferError
     from xfer.runtime.run_request import perform
@@ -54,16 +57,17 @@ def decide(
 
 
 def operator() -> str:
-    """Who is logged as having decided."""
+    """Return the user's name, which the log records with each order."""
     return os.environ.get("SUDO_USER") or os.environ.get("USER", "")
 
 
 def peer_or_watch(text: str) -> bytes:
-    """A watch is named by its directory, with a slash in it."""
+    """Return a peer's name as it is, or a watch's directory resolved. A directory has a slash."""
     return os.path.realpath(os.fsencode(text)) if "/" in text else os.fsencode(text)
 
 
 def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
+    """Return each shipment's name as it is, and each path or glob as resolved paths."""
     from bus.names import is_shipment
     from xfer.base.errors import XferError, show
 
@@ -80,7 +84,7 @@ def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
 
 
 def _expanded(pattern: str) -> list[str]:
-    """As a shell expands it. In `glob`, `**` would follow symlinks and recurse for each level."""
+    """Expand a glob as a shell would. Python's `**` would follow symlinks, and recurse."""
     from xfer.fs import trees
 
     def is_visible(entry: os.DirEntry[str]) -> bool:
@@ -113,7 +117,7 @@ def _expanded(pattern: str) -> list[str]:
 
 
 def _resolved(path: bytes) -> bytes:
-    """A link to a file is shipped as a link, so it stands for itself."""
+    """Resolve the path, except for a final symlink to a file, which is shipped as a symlink."""
     if os.path.isdir(path):
         return os.path.realpath(path)
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))

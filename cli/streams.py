@@ -1,6 +1,6 @@
-"""The standard streams, whatever a scheduler, a container or a lost terminal has made of them.
+"""Make stdout and stderr safe to use when they are closed, full, stalled or non-blocking.
 
-A message that cannot be written to stderr is dropped, and the work goes on. A failed write to
+A message that cannot be written to stderr is dropped, and the work continues. A failed write to
 stdout raises `OutputLost`, and the command's exit status is then never 0.
 """
 
@@ -17,7 +17,7 @@ _PATIENCE_S = 1.0
 
 
 class OutputLost(OSError):
-    """It has no errno, because click would end the process for EPIPE."""
+    """A write to stdout failed. This has no errno, because click exits when it sees EPIPE."""
 
 
 class _Output(io.FileIO):
@@ -27,7 +27,7 @@ class _Output(io.FileIO):
         self.failure: OSError | None = None
 
     def write(self, data: "ReadableBuffer") -> int:
-        """Write all of it, because the text stream above does not look at the count."""
+        """Write all the data, because the text stream that calls this ignores a short count."""
         rest = whole = memoryview(data)
         while rest:
             try:
@@ -65,13 +65,13 @@ class Streams:
 
 
 class Reader:
-    """Tells whether whoever reads stderr keeps up, so that a stalled one cannot stall a node."""
+    """Tells whether stderr can take a message, so that a stalled reader cannot stall a node."""
 
     def __init__(self) -> None:
         self._patience_s = _PATIENCE_S
 
     def has_room(self) -> bool:
-        """Wait a moment for room, unless there was none the last time either."""
+        """Whether stderr is writable. Wait a moment for it, unless the last wait timed out."""
         import select
 
         has_room = bool(select.select([], [2], [], self._patience_s)[1])

@@ -36,7 +36,8 @@ def audit(
 ) -> int:
     """Have SINK read back the files that this node sent, and list what is damaged or missing.
 
-    PATHS limit it to some files, directories or globs, named as at either end.
+    PATHS limit the audit to some files, directories or globs. Give their paths on this node, or in
+    the sink's inbox.
     """
     from cli.display import repair as display
     from xfer.repair.job import audit_job

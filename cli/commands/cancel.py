@@ -1,4 +1,4 @@
-"""`xfer cancel`: stop files on their way."""
+"""`xfer cancel`: stop sending some files."""
 
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from cli.steering import files_or_shipments, steer
 @click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
 @home_option
 def cancel(targets: tuple[str, ...], home: Path | None) -> None:
-    """Stop sending these files. The originals stay.
+    """Stop sending these files, and keep the originals.
 
-    A watch ships such a file again only if it changes, or after `xfer retry PATH`.
+    A watch ships a cancelled file again only if it changes, or after `xfer retry PATH`.
     """
     steer(home, "cancel", files_or_shipments(targets))
     say("cancelled, for the sinks that do not have it yet")

@@ -1,4 +1,4 @@
-"""`xfer carry`: a disk's visit."""
+"""`xfer carry`: unload and load a disk that is carried between sites."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from cli.common import Printer, complain, home_option, json_option, open_home, s
 @home_option
 @json_option
 def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
-    """Unload what the disk at DIRECTORY holds for this node, and load what waits."""
+    """Unload this node's packets from the disk at DIRECTORY, and load those for its peer."""
     import msgspec
 
     from xfer.base.units import counted, format_size

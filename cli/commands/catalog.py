@@ -1,4 +1,4 @@
-"""`xfer catalog`: series and their records."""
+"""`xfer catalog`: define series, and add and query their records."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -52,7 +52,7 @@ def _say_added(series: str, recnums: list[int], as_json: bool) -> None:
 @home_option
 @json_option
 def create(files: tuple[str, ...], home: Path | None, as_json: bool) -> None:
-    """Make the series that each file defines: all of them, or none."""
+    """Create the series that the files define. If one fails, none is created."""
     with _open(home) as opened, opened.transaction():
         names = [opened.create(file).name for file in files]
     say_json(names) if as_json else say("\n".join(f"created {name}" for name in names))
@@ -81,7 +81,7 @@ def list_(home: Path | None, as_json: bool) -> None:
 @home_option
 @json_option
 def describe(series: str, home: Path | None, as_json: bool) -> None:
-    """Show a series' keywords, links, segments and storage policy, and who made it when."""
+    """Show a series' keywords, links, segments, storage policy and creator."""
     from cli.display import catalog as display
 
     with _open(home) as opened:
@@ -104,7 +104,10 @@ def add(
     home: Path | None,
     as_json: bool,
 ) -> None:
-    """Add a record. With the prime keys of an earlier one, it is that one's new version."""
+    """Add a record to SERIES.
+
+    If an earlier record has the same prime keys, this one becomes its new version.
+    """
     given = _pairs(keywords), _pairs(segment), _pairs(link)
     with _open(home) as opened:
         _say_added(opened.describe(series).name, [opened.add(series, *given)], as_json)
@@ -129,7 +132,10 @@ def ingest(
     home: Path | None,
     as_json: bool,
 ) -> None:
-    """Add a record for each FITS file, with keywords from its header: all of them, or none."""
+    """Add a record for each FITS file, with keywords from its header.
+
+    If one file fails, no record is added.
+    """
     with _open(home) as opened:
         recnums = opened.ingest(series, files, _pairs(keywords), segment, hdu)
         _say_added(opened.describe(series).name, recnums, as_json)
@@ -160,7 +166,8 @@ def query(
 ) -> None:
     """Show the records of a record set, such as 'obs.img[2020.01.01_TAI/1d][2]'.
 
-    By default it shows each record's number, its prime keys, and the segments in braces.
+    By default this shows each record's number, its prime keys, and any segments that the record set
+    names in braces.
     """
     from cli.display import catalog as display
     from xfer.catalog.columns import Columns

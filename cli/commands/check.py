@@ -14,7 +14,7 @@ from cli.common import complain, existing_home, home_option, json_option, say, s
 @home_option
 @json_option
 def check(home: Path | None, as_json: bool) -> int:
-    """Check xfer.toml, and name each mistake with its place and a fix."""
+    """Check xfer.toml, and list each mistake with its line and a fix."""
     from xfer.base.errors import BadConfig, show
     from xfer.base.units import counted
     from xfer.origin.inputs.watch.unseen_writers import why_unseen_by
@@ -35,7 +35,8 @@ def check(home: Path | None, as_json: bool) -> int:
             complain(advice_on_unseen(watch, why))
     stages = (stage for rule in config.inboxes.values() for stage in rule.stages if stage.command)
     for name, program in dict.fromkeys((stage.name, stage.command[0]) for stage in stages):
-        # Only a warning, since the node may run with another PATH. It runs stages in its home.
+        # This is only a warning, since the node may run with another PATH. A relative path starts
+        # at the home, where the node runs its stages.
         if not shutil.which(node.path / os.path.expanduser(program) if "/" in program else program):
             complain(f"the stage {name} cannot run {show(program)}: no such program is found here")
     if as_json:

@@ -1,7 +1,7 @@
-"""`xfer completion`: a shell's script, and what that offers for a value.
+"""`xfer completion`: print a shell's completion script, and complete parameters' values.
 
-Offers only read, and keep quiet about what is wrong. A parameter gets them by having one of the
-words below in its name or metavar.
+Completing a value changes nothing and reports no errors. A parameter completes to peers or to paths
+if its name or metavar contains one of the words below.
 """
 
 import os
@@ -21,7 +21,7 @@ _PATH_WORDS = {"path", "file", "dir", "directory", "packet", "watch"}
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script with which a shell completes commands, options, paths and peers."""
+    """Print a shell script that completes commands, options, paths and peers."""
     from click.shell_completion import get_completion_class
 
     kind = get_completion_class(shell)
@@ -30,7 +30,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 def equip(command: click.Command) -> None:
-    """Give each parameter, of subcommands too, the completion that its name implies."""
+    """Give each parameter of the command and its subcommands the completion its name implies."""
     for parameter in command.params:
         _equip(parameter)
     if isinstance(command, click.Group):
@@ -60,7 +60,7 @@ def _equip(parameter: click.Parameter) -> None:
 
 
 def _peers(context: click.Context, typed: str) -> list[str]:
-    """Those in `xfer.toml`, and those remembered from invitations."""
+    """Return the configured and remembered peers whose names begin with the typed text."""
     import tomllib
 
     from bus.names import is_node

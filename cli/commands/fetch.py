@@ -31,10 +31,11 @@ def fetch(
     home: Path | None,
     as_json: bool,
 ) -> int:
-    """Bring back files that this node once sent, verified, and overwrite nothing.
+    """Bring back files that this node once sent.
 
-    PATHS are files, directories or globs, named as at either end. They arrive as `cp -r` would
-    name them.
+    Each file is verified, and no existing file is overwritten. PATHS are files, directories or
+    globs. Give their paths on this node, or in the sink's inbox. The files arrive under the names
+    that `cp -r` would give them.
     """
     from cli.display import repair as display
     from xfer.repair.job import fetch_job

@@ -1,4 +1,4 @@
-"""`xfer init`: name a node."""
+"""`xfer init`: create a node with a given name."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from cli.common import home_option, open_home, say
 @click.argument("name")
 @home_option
 def init(name: str, home: Path | None) -> None:
-    """Make a node called NAME, and print its public key."""
+    """Create a node called NAME, and print its public key."""
     from bus import keys
     from xfer.config.model import check_name
 

@@ -12,7 +12,7 @@ from cli.common import Printer, home_option, json_option, open_home, say, say_js
 @home_option
 @json_option
 def inspect(packets: tuple[Path, ...], home: Path | None, as_json: bool) -> int:
-    """Verify PACKETS and show what they hold, packets inside them too."""
+    """Verify PACKETS and show what they hold, including any nested packets."""
     from cli.display import packets as display
     from xfer.base.errors import XferError, show
     from xfer.runtime import manual_unpack

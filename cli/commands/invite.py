@@ -1,4 +1,4 @@
-"""`xfer invite`: another invitation."""
+"""`xfer invite`: print an invitation for one more sender."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""`xfer key`: the node's public key."""
+"""`xfer key`: print or change the node's key."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`xfer log`: the events that this node holds."""
+"""`xfer log`: print the events that this node holds."""
 
 import os
 import time
@@ -36,7 +36,8 @@ def log(
 ) -> None:
     """Print the events that this node holds, oldest first.
 
-    With a FILE, which is anything that `trace` takes, only its events and its shipments'.
+    With FILE, print only the events of that file and of its shipments. FILE may be anything that
+    `xfer trace` takes.
     """
     from xfer.base.errors import XferError, show
     from xfer.base.times import parse_time
@@ -69,7 +70,8 @@ def log(
         since_us=None if since is None else parse_time(since, now_us),
         until_us=None if until is None else parse_time(until, now_us),
     )
-    for unknown in (each for each in only.verbs if each not in VERBS):  # A newer node may say it.
+    # An unknown verb gets only a warning, because a newer node may have logged it.
+    for unknown in (each for each in only.verbs if each not in VERBS):
         complain(f"{unknown!r} is no verb of this version. Those are {', '.join(sorted(VERBS))}.")
 
     def is_over() -> bool:
@@ -88,7 +90,8 @@ def log(
         for lot in event_reader.texts(path, only, last, follow, is_over):
             say("\n".join(lot))
             is_empty = False
-    damage_check.require_sound(path)  # Last, because what is left of the log is still of use.
+    # Report damage last, because the rest of the log is still useful.
+    damage_check.require_sound(path)
     in_doubt = only.paths if not follow and (is_empty or len(only.paths) > 1) else ()
     if unmentioned := [each for each in in_doubt if not event_reader.mentions(path, each)]:
         raise XferError(f"the log does not mention {', '.join(map(show, unmentioned))}.")

@@ -1,4 +1,4 @@
-"""`xfer pack`: make packets by hand."""
+"""`xfer pack`: write packets to files, without sending them."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ from cli.common import Printer, digest_option, home_option, open_home
 @digest_option
 @home_option
 def pack(paths: tuple[str, ...], output: Path, digest: str, home: Path | None) -> int:
-    """Pack files and directories into signed jars, and print their names."""
+    """Pack files and directories into signed jars, and print the jars' names."""
     from xfer.runtime.manual_pack import Pack
 
     printer = Printer()

@@ -1,4 +1,4 @@
-"""`xfer pause`: hold a peer's packets, or a watch."""
+"""`xfer pause`: pause a peer or a watch."""
 
 from pathlib import Path
 
@@ -12,10 +12,10 @@ from cli.steering import peer_or_watch, steer
 @click.argument("targets", nargs=-1, required=True, metavar="PEER-OR-DIR...")
 @home_option
 def pause(targets: tuple[str, ...], home: Path | None) -> None:
-    """Pause a peer or a watch until `xfer resume`, also across restarts.
+    """Pause a peer or a watch until `xfer resume`, even across restarts.
 
-    No packets pass to or from a paused peer, though events do. A paused watch, which is named by
-    its directory, ships and deletes nothing.
+    No packets pass to or from a paused peer, though events still do. A paused watch ships and
+    deletes nothing. Name a watch by its directory, with a slash in it.
     """
     steer(home, "pause", map(peer_or_watch, targets))
     say("paused")

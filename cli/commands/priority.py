@@ -1,4 +1,4 @@
-"""`xfer priority`: change what goes first."""
+"""`xfer priority`: change the priority of waiting files."""
 
 from pathlib import Path
 
@@ -13,6 +13,9 @@ from cli.steering import files_or_shipments, steer
 @click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
 @home_option
 def priority(level: int, targets: tuple[str, ...], home: Path | None) -> None:
-    """Give files that wait a priority from 0 to 9, here and at the relays. Higher goes first."""
+    """Set the priority of waiting files, on this node and at the relays.
+
+    Priorities run from 0 to 9, and higher goes first.
+    """
     steer(home, "priority", files_or_shipments(targets), level)
     say(f"priority {level}")

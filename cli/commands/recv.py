@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     help="Where to listen. Port 0 picks a free one.",
 )
 @click.option("--address", type=ADDRESS, help="What senders should dial, if not this host's name.")
-@click.option("--over-ssh", is_flag=True, hidden=True)  # How `send --to ssh://` starts it.
+@click.option("--over-ssh", is_flag=True, hidden=True)  # `send --to ssh://` uses this.
 @expires_option
 @home_option
 def recv(
@@ -59,7 +59,8 @@ def recv(
     from xfer.runtime.daemon import Daemon
 
     check_directory(str(directory), ".")
-    # A host's own sink goes by the host's name, which senders will type.
+    # A new node in the default home is named after the host, which is the name that senders will
+    # type.
     node = open_home(home, None if chosen_home(home) else host_name())
     daemon = Daemon(node, tell_operator, STAGES, directory, listen)
     try:

@@ -1,4 +1,4 @@
-"""`xfer reload`: put xfer.toml in force."""
+"""`xfer reload`: have the running node read xfer.toml again."""
 
 from pathlib import Path
 
@@ -11,6 +11,6 @@ from cli.steering import steer
 @click.command()
 @home_option
 def reload(home: Path | None) -> None:
-    """Have the running node read xfer.toml again, as SIGHUP does, and say how that went."""
+    """Have the running node read xfer.toml again, as SIGHUP does, and report the result."""
     steer(home, "reload")
     say("reloaded")

@@ -12,6 +12,6 @@ from cli.steering import peer_or_watch, steer
 @click.argument("targets", nargs=-1, required=True, metavar="PEER-OR-DIR...")
 @home_option
 def resume(targets: tuple[str, ...], home: Path | None) -> None:
-    """Resume a paused peer or watch, or take back a retired sink."""
+    """Resume a paused peer or watch, or reinstate a retired sink."""
     steer(home, "resume", map(peer_or_watch, targets))
     say("resumed")

@@ -23,9 +23,10 @@ _NOTHING = "Nothing would be deleted."
 @home_option
 @json_option
 def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool) -> int:
-    """Stop waiting for SINK, which is gone for good.
+    """Stop waiting for SINK, because it is gone for good.
 
-    It shows what would then be deleted, and asks. A file that no other sink holds is never freed.
+    This first shows which originals would then be deleted, and asks you to confirm. A file that no
+    other sink holds is never deleted or moved.
     """
     from cli.display import retire_preview as display
 

@@ -1,4 +1,4 @@
-"""`xfer retry`: try again now."""
+"""`xfer retry`: retry failed work without waiting for its back-off."""
 
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from cli.steering import files_or_shipments, steer
 @click.argument("paths", nargs=-1)
 @home_option
 def retry(paths: tuple[str, ...], home: Path | None) -> None:
-    """Try again now whatever waits for its next attempt, and undo a cancel of PATHS."""
+    """Retry at once whatever is waiting for its next attempt.
+
+    With PATHS, this also undoes `xfer cancel` for those files.
+    """
     steer(home, "retry", files_or_shipments(paths))
     say("trying again")

@@ -1,4 +1,4 @@
-"""`xfer run`: a standing node."""
+"""`xfer run`: run a standing node."""
 
 from pathlib import Path
 

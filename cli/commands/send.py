@@ -28,7 +28,7 @@ _FILE = click.Path(dir_okay=False, allow_dash=True)
 
 
 class _InOrder(click.Command):
-    """Notes the order of the rules' options, of which click passes on only each one's values."""
+    """Records the order of the include and exclude options, which click does not pass on."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         order = self.make_parser(ctx).parse_args(list(args))[2]
@@ -85,7 +85,7 @@ def send(
 ) -> int:
     """Send files and directories, as `cp -r` would copy them.
 
-    Run again, it resumes what was unfinished and sends only what a sink lacks.
+    Running the same command again resumes the send, and sends only what a sink lacks.
     """
     from xfer.api.prepared_send import PreparedSend
 

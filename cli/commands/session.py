@@ -18,7 +18,8 @@ def session(
 ) -> None:
     """Run shell COMMANDS in order, and commit all that they write to the catalog, or none of it.
 
-    Each is a module. Whatever it runs joins the session by itself, and sees earlier writes.
+    Each command is one module of a pipeline session. Any program that it starts joins the session
+    automatically, and sees what earlier modules wrote.
     """
     from xfer.catalog.database_url import require_extra
     from xfer.catalog.sessions import client

@@ -13,7 +13,7 @@ from cli.steering import files_or_shipments, steer
 @click.argument("file")
 @home_option
 def shove(file: str, home: Path | None) -> None:
-    """Accept the _duplicate notice FILE after all, though its files were received before."""
+    """Accept the _duplicate notice FILE, even though its files were received before."""
     from xfer.base.errors import XferError, show
 
     if not os.path.isfile(file):

@@ -1,4 +1,4 @@
-"""`xfer stages`: where delivered files stand in their inbox's stages."""
+"""`xfer stages`: show or steer delivered files in their inbox's stages."""
 
 import os
 from collections.abc import Iterator
@@ -55,10 +55,11 @@ def stages(
     as_json: bool,
     **orders: bool,
 ) -> int:
-    """Show where delivered files stand in their inbox's stages, or retry, hold or release them.
+    """Show delivered files' progress through their stages, or retry, hold or release them.
 
-    FILES are paths, names, quoted globs or shipments; by default, all. Each stage has a letter:
-    waiting, processing, complete, error or held, or _ if the file has not come to it.
+    FILES are paths, names, quoted globs or shipments. The default is every file. For each stage the
+    table shows the first letter of the file's status (waiting, processing, complete, error or
+    held), or _ if the file has not reached that stage.
     """
     from cli.display import stages as display
     from xfer.base.errors import UsageError, XferError, show
@@ -79,7 +80,8 @@ def stages(
     selection = EntrySelection(targets, stage, status, origin)
     if given:
         return _order(node, given[0], selection, as_json)
-    for target in targets if check else ():  # One that has yet to come is not ready.
+    # For --check, a file that has not arrived yet counts as not ready.
+    for target in targets if check else ():
         if not any(entries_in(node, EntrySelection((target,), origin=origin))):
             raise XferError(f"{show(target[0])} has not entered the stages.")
     counts = {True: 0, False: 0}

@@ -1,4 +1,4 @@
-"""`xfer status`: how this node stands."""
+"""`xfer status`: show the state of this node."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from cli.common import complain, home_option, home_path, json_option, say
 def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
     """Show peers, queues and disks, and why originals are still held.
 
-    On a monitor, it covers each node that reports there.
+    On a monitor, this also shows each node that reports to it.
     """
     import msgspec
 

@@ -1,4 +1,4 @@
-"""`xfer storage`: the catalog's storage units, their archiving and their expiry."""
+"""`xfer storage`: list, archive and expire the catalog's storage units."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 @click.group()
 def storage() -> None:
-    """List, archive and expire the catalog's storage units. A running node does the last two."""
+    """List, archive and expire the catalog's storage units.
+
+    A running node archives and expires them automatically.
+    """
 
 
 @storage.command("list")
@@ -29,7 +32,10 @@ def storage() -> None:
 @home_option
 @json_option
 def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
-    """Show each unit, of SERIES or of all: whether it is online, until when, and who has it."""
+    """List the units of SERIES, or of every series.
+
+    Each line says whether the unit is online, until when, and which sinks have archived it.
+    """
     import json
 
     import msgspec

@@ -1,4 +1,4 @@
-"""`xfer systemd`: a unit that runs this node."""
+"""`xfer systemd`: print a systemd unit that runs this node."""
 
 import os
 import sys
@@ -13,7 +13,10 @@ from cli.common import existing_home, home_option, say
 @click.option("--user", is_flag=True, help="For `systemctl --user`, not for the system.")
 @home_option
 def systemd(user: bool, home: Path | None) -> None:
-    """Print a systemd unit that runs this node, with this xfer, as the home's owner."""
+    """Print a systemd unit that runs this node.
+
+    The unit runs this same xfer program, as the user who owns the home.
+    """
     from xfer.runtime.systemd import unit
 
     node = existing_home(home)

@@ -1,4 +1,4 @@
-"""`xfer trace`: the history of a file."""
+"""`xfer trace`: show the history of a file."""
 
 from pathlib import Path
 
@@ -29,7 +29,8 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_json: bool) -> None:
     """Show everything that happened to FILE, at every site, and what it waits for.
 
-    FILE is a path at either end, a name, a directory, a quoted glob, a digest, or a shipment.
+    FILE is a path at the origin or in an inbox, a name, a directory, a quoted glob, a digest, or a
+    shipment.
     """
     import msgspec
 
@@ -63,4 +64,4 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
         if not is_running(own):
             complain("this node is not running, so nothing moves here and its log may be behind.")
     if own:
-        require_sound(own)  # Last, because what is left of a history is still of use.
+        require_sound(own)  # Report damage last, because the rest of the history is still useful.

@@ -1,4 +1,4 @@
-"""`xfer unpack`: verify packets, and deliver their files by hand."""
+"""`xfer unpack`: verify packets in files, and unpack them without a running node."""
 
 from pathlib import Path
 

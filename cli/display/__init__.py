@@ -1,1 +1,1 @@
-"""How results look on a terminal."""
+"""Format the commands' results as text, CSV or JSON."""

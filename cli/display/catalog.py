@@ -1,4 +1,4 @@
-"""Series and records as text, CSV and JSON. Records are printed a page at a time."""
+"""Print series and records as text, CSV or JSON. Records are printed a page at a time."""
 
 import io
 from collections import Counter
@@ -33,6 +33,7 @@ def table(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
 
 def csv(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
     def cell(column: Column, value: Value) -> Value:
+        # A spreadsheet would run such a text as a formula, unless a quote precedes it.
         is_formula = isinstance(value, str) and value.lstrip().startswith(tuple("=+-@＝＋－＠"))  # noqa: RUF001
         return f"'{value}" if is_formula else values.exact(column.format, value)
 
@@ -47,7 +48,8 @@ def csv(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
 
 def json(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
     titles, formats = _titles(columns), [column.format for column in columns]
-    before, held = "[", ""  # A line waits until it is known whether a comma ends it.
+    # Each page is held back until it is known whether a comma must follow it.
+    before, held = "[", ""
     for page in pages:
         if held:
             say(f"{before}{held},")
@@ -58,13 +60,13 @@ def json(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
 
 
 def _titles(columns: Sequence[Column]) -> list[str]:
-    """A segment and its link often share a name."""
+    """Return the columns' titles, with the kind in front where two columns share a name."""
     uses = Counter(column.title for column in columns)
     return [c.title if uses[c.title] == 1 else f"{c.kind}:{c.title}" for c in columns]
 
 
 def _aligned(rows: Sequence[Sequence[str]], widths: list[int] | None = None) -> str:
-    """`widths` carries over from page to page, and only grows."""
+    """Align the rows in columns. `widths` is updated in place, to carry over to the next page."""
     rows = [list(map(harmless, row)) for row in rows]
     widths = [] if widths is None else widths
     needed = [min(60, max(map(len, column))) for column in zip(*rows, strict=True)]

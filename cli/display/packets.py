@@ -1,4 +1,4 @@
-"""An inspected packet, as lines or as JSON."""
+"""Format a packet for `xfer inspect`, as lines or as JSON."""
 
 import os
 from collections.abc import Iterator

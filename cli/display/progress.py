@@ -1,4 +1,4 @@
-"""The progress bar of a send, one for each sink."""
+"""Show a send's progress on the terminal, with one bar for each sink."""
 
 import threading
 import time
@@ -12,10 +12,12 @@ from xfer.origin.inputs.send.job import SendJob
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
-_DELAY_S = 0.3  # A send that is over by then pays neither for rich nor for a second scan.
+_DELAY_S = 0.3  # A shorter send shows no bar, and so neither imports rich nor scans a second time.
 
 
 class ProgressBar:
+    """Draws the bars on stderr, and measures the send's total size in a thread of its own."""
+
     def __init__(self, job: SendJob, home: Path, is_shown: bool) -> None:
         self._job, self._home = job, home
         self._measured: int | None = None
@@ -35,7 +37,7 @@ class ProgressBar:
             return
         progress = self._progress = self._progress or self._start(state)
         measured = self._measured
-        # With --move, the measuring scan misses what has already gone.
+        # With --move, the measuring scan misses the files that are already deleted.
         total = None if measured is None else max(measured, state.bytes)
         for name, sink in state.sinks.items():
             done = sink.done_bytes
@@ -43,7 +45,7 @@ class ProgressBar:
         progress.refresh()
 
     def _measure(self) -> None:
-        """The send itself never scans far enough ahead to know its total."""
+        """Add up the files' sizes. The send's own scan runs too little ahead to give a total."""
         self._measured = measure(self._job, bytes(self._home))
 
     def _start(self, state: results.Progress) -> "Progress":

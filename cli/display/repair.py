@@ -1,4 +1,4 @@
-"""Run an audit or a fetch, with a line of progress and a summary."""
+"""Run an audit or a fetch, and print its progress and its summary."""
 
 import sys
 import time
@@ -16,7 +16,7 @@ _WIPE = "\r\x1b[K"
 
 
 class _Meter:
-    """On a terminal it is one line, drawn again and again."""
+    """Shows progress on stderr: one redrawn line on a terminal, or else a line now and then."""
 
     def __init__(self) -> None:
         self._is_terminal, self._is_shown = sys.stderr.isatty(), False

@@ -1,4 +1,4 @@
-"""What the retirement of a sink would do to one watch, as a line or as JSON."""
+"""Format what retiring a sink would do to one watch, as a line or as JSON."""
 
 from xfer.base.errors import show
 from xfer.base.units import counted, format_duration, format_size

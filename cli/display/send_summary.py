@@ -1,4 +1,4 @@
-"""How a send ended, as one line or as JSON."""
+"""Format the result of a send, as one line or as JSON."""
 
 from xfer.api.results import Result, SinkProgress
 from xfer.base.units import counted, format_size

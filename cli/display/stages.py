@@ -1,4 +1,4 @@
-"""Where files stand in their stages, as a table or as JSON. Neither is ever all in memory."""
+"""Format files' progress through their stages as a table or as JSON, one file at a time."""
 
 import json
 import sys

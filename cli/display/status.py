@@ -1,4 +1,4 @@
-"""A snapshot as plain text: first what needs attention, then the tables."""
+"""Format a status snapshot as plain text: first what needs attention, then the tables."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ from xfer.observe.status.snapshot import (
 Row = Sequence[str]
 
 _EVERY_S = 1.0
-_SHOWN_S = 30 * 86400  # Older refusals and skips are only in the JSON.
+_SHOWN_S = 30 * 86400  # Refusals and skips older than this appear only in the JSON.
 
 
 def render(snapshot: Snapshot) -> str:
@@ -33,7 +33,10 @@ def render(snapshot: Snapshot) -> str:
 
 
 def follow(take: Callable[[], str], redraws: bool) -> None:
-    """Until Ctrl-C. A terminal is redrawn, and anything else gets one after another."""
+    """Show the text from `take` every second, until Ctrl-C.
+
+    With `redraws`, a terminal is redrawn in place. Otherwise each text follows the last.
+    """
     with suppress(KeyboardInterrupt):
         if not (redraws and sys.stdout.isatty()):
             while True:

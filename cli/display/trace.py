@@ -1,4 +1,4 @@
-"""A file's story as plain text."""
+"""Format one file's history for `xfer trace`, as plain text."""
 
 from collections.abc import Iterator
 
