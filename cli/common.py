@@ -56,7 +56,7 @@ DURATION = _Parsed("duration", _duration)
 ADDRESS = _Parsed("host:port", _address)
 
 home_option = click.option(
-    "--home", type=Path, metavar="DIR", help="The node's home. Also XFER_HOME."
+    "--home", type=Path, metavar="DIR", help="The node's directory. Overrides XFER_HOME."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report in JSON.")
 digest_option = click.option(
@@ -65,7 +65,7 @@ digest_option = click.option(
     default="xxh3",
     metavar="[xxh3|sha256|md5]",
     show_default=True,
-    help="The digest of each file.",
+    help="The algorithm that verifies each file.",
 )
 expires_option = click.option(
     "--expires", type=DURATION, default="1d", show_default=True, help="The invitation's lifetime."

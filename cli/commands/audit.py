@@ -16,10 +16,10 @@ from cli.common import home_option, json_option, open_home, timeout_option
     "--like",
     multiple=True,
     metavar="OTHER",
-    help="SINK should also hold all that this sink does. May be repeated.",
+    help="Also expect SINK to hold all that OTHER does. May be repeated.",
 )
 @click.option(
-    "--accept", is_flag=True, help="End the doubt about a restored sink, whatever it still lacks."
+    "--accept", is_flag=True, help="Trust a restored sink again, even if it still lacks files."
 )
 @timeout_option
 @home_option

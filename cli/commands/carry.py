@@ -10,7 +10,7 @@ from cli.common import Printer, complain, home_option, json_option, open_home, s
 
 @click.command()
 @click.argument("directory", type=Path)
-@click.option("--peer", default="", metavar="NAME", help="Whose disk it is, if several have one.")
+@click.option("--peer", default="", metavar="NAME", help="The disk's peer, if several use disks.")
 @home_option
 @json_option
 def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:

@@ -92,7 +92,7 @@ def describe(series: str, home: Path | None, as_json: bool) -> None:
 @catalog.command()
 @click.argument("series")
 @click.argument("keywords", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--segment", multiple=True, metavar="NAME=FILE", help="A file, which is copied.")
+@click.option("--segment", multiple=True, metavar="NAME=FILE", help="Copy FILE into a segment.")
 @click.option("--link", multiple=True, metavar="NAME=RECORDSET", help="The one record to link to.")
 @home_option
 @json_option
@@ -118,9 +118,9 @@ def add(
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--set", "keywords", multiple=True, metavar="KEY=VALUE", help="Overrides the header.")
 @click.option(
-    "--segment", metavar="NAME", help="The files' segment. By default the first FITS one."
+    "--segment", metavar="NAME", help="The segment for the files. By default the first FITS one."
 )
-@click.option("--hdu", metavar="N|NAME", help="Whose header. By default the first with an image.")
+@click.option("--hdu", metavar="N|NAME", help="The HDU to read. By default the first image.")
 @home_option
 @json_option
 def ingest(
@@ -147,7 +147,7 @@ def ingest(
 @click.option("--key", multiple=True, metavar="A,B", help="Keywords to show, or '**ALL**'.")
 @click.option("--segment", multiple=True, metavar="A,B", help="Segments whose paths to show.")
 @click.option("--link", multiple=True, metavar="A,B", help="Links whose targets to show.")
-@click.option("-n", type=int, metavar="N", help="Only the first N or, if negative, the last.")
+@click.option("-n", type=int, metavar="N", help="Only the first N records, or the last if N < 0.")
 @click.option("--fetch", is_flag=True, help="Fetch offline segments back from the archive.")
 @click.option("--csv", "as_csv", is_flag=True, help="Report in CSV.")
 @home_option

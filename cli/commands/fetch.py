@@ -17,7 +17,7 @@ from cli.common import home_option, json_option, open_home, timeout_option
     "--origin",
     default="",
     metavar="NODE",
-    help="Fetch that node's files, from a sink that lists this one under `readers`.",
+    help="Fetch NODE's files instead. The sink must list this node under `readers`.",
 )
 @timeout_option
 @home_option

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--address", type=ADDRESS, help="What to dial, if not where `recv` last listened.")
+@click.option(
+    "--address",
+    type=ADDRESS,
+    help="The address for the sender to dial. By default, where `recv` last listened.",
+)
 @expires_option
 @home_option
 def invite(address: "Address | None", expires: float, home: Path | None) -> None:

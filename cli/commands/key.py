@@ -8,11 +8,11 @@ from cli.common import home_option, json_option, open_home, say, say_json
 
 
 @click.command()
-@click.option("--next", "is_next", is_flag=True, help="Make the key to change to, and print that.")
+@click.option("--next", "is_next", is_flag=True, help="Create the next key, and print it instead.")
 @click.option(
     "--rotate",
     is_flag=True,
-    help="Change to the next key, or with --next to a new one. Stop the node first.",
+    help="Switch to the next key, or with --next to a brand-new one. Stop the node first.",
 )
 @home_option
 @json_option

@@ -16,7 +16,7 @@ from cli.common import Printer, digest_option, home_option, open_home
     type=Path,
     required=True,
     metavar="FILE.jar|DIR",
-    help="One packet, or a directory for as many as it takes.",
+    help="A file for one packet, or a directory for as many as are needed.",
 )
 @digest_option
 @home_option

@@ -19,7 +19,7 @@ _NOTHING = "Nothing would be deleted."
 @click.command()
 @click.argument("sink")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list every file that would be freed.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 @home_option
 @json_option
 def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool) -> int:

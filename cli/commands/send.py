@@ -50,10 +50,13 @@ class _InOrder(click.Command):
 @click.option(
     "--assume-closed-after",
     type=DURATION,
-    help="Where writers cannot be seen, delete only what is unchanged for so long. [default: 1d]",
+    help="Where xfer cannot see writers, as on NFS, --move deletes only files that have been "
+    "unchanged for this long. [default: 1d]",
 )
-@click.option("--into", default="", metavar="DIR", help="A subdirectory of the inbox.")
-@click.option("--atomic", is_flag=True, help="Deliver all of it together, or nothing.")
+@click.option(
+    "--into", default="", metavar="DIR", help="Deliver into this subdirectory of the inbox."
+)
+@click.option("--atomic", is_flag=True, help="Deliver all the files together, or none.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
 @timeout_option
@@ -64,12 +67,21 @@ class _InOrder(click.Command):
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out what matches.")
 @click.option("--include-from", multiple=True, type=_FILE, help="Patterns to include, one a line.")
 @click.option("--exclude-from", multiple=True, type=_FILE, help="Patterns to exclude, one a line.")
-@click.option("--files-from", type=_FILE, help="Send only these names in PATH. - is stdin.")
-@click.option("-0", "--from0", is_flag=True, help="Names and patterns in files end in NUL.")
+@click.option(
+    "--files-from",
+    type=_FILE,
+    help="Send only the names that this file lists, relative to PATH. - is stdin.",
+)
+@click.option("-0", "--from0", is_flag=True, help="Lists are separated by NUL, not newline.")
 @click.option("-r", "--recursive", is_flag=True, help="Enter the directories of --files-from.")
-@click.option("--bwlimit", default="0", metavar="RATE", help="KiB a second, or as in 1.5M.")
-@click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh, with its options.")
-@click.option("--xfer-path", default="", metavar="COMMAND", help="The xfer that ssh starts.")
+@click.option(
+    "--bwlimit",
+    default="0",
+    metavar="RATE",
+    help="Limit the rate: KiB a second, or with a unit as in 1.5M.",
+)
+@click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh command and options.")
+@click.option("--xfer-path", default="", metavar="COMMAND", help="How to run xfer on the ssh host.")
 @digest_option
 @home_option
 @json_option

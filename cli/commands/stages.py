@@ -35,11 +35,11 @@ _ORDERS: "dict[str, Order]" = {
 )
 @click.option("--from", "origin", default="", metavar="NODE", help="Only this origin's files.")
 @click.option(
-    "--ready", is_flag=True, help="Print the path of each file that is ready, set and all."
+    "--ready", is_flag=True, help="Print the path of each ready file, if its whole set is ready."
 )
-@click.option("--check", is_flag=True, help="Exit with 1 unless all are ready, sets and all.")
-@click.option("--retry", is_flag=True, help="Run the stage again, where it failed.")
-@click.option("--hold", is_flag=True, help="Start no stage on them until they are released.")
+@click.option("--check", is_flag=True, help="Exit with 1 unless every file and its set is ready.")
+@click.option("--retry", is_flag=True, help="Run each failed stage again.")
+@click.option("--hold", is_flag=True, help="Start no stage on the files until --release.")
 @click.option("--release", is_flag=True, help="Undo --hold.")
 @click.option("--skip", is_flag=True, help="Count the --stage as complete, without running it.")
 @home_option

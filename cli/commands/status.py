@@ -8,8 +8,12 @@ from cli.common import complain, home_option, home_path, json_option, say
 
 
 @click.command()
-@click.option("--check", is_flag=True, help="Name each breach of [check], and exit 1 if any.")
-@click.option("--watch", is_flag=True, help="Show it anew each second, until Ctrl-C.")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="List each limit of [check] in xfer.toml that is exceeded, and exit with 1 if any is.",
+)
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @home_option
 @json_option
 def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:

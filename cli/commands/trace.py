@@ -14,7 +14,7 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
     multiple=True,
     type=Path,
     metavar="DIR",
-    help="Read these copied log files, and no node's. May be repeated.",
+    help="Read these copied log files instead of this node's log. May be repeated.",
 )
 @click.option(
     "--limit",

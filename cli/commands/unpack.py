@@ -16,7 +16,7 @@ from cli.common import Printer, home_option, open_home, say
     type=Path,
     default=".",
     metavar="DIR",
-    help="Where the files go, if not here.",
+    help="Where to put the files. By default, this directory.",
 )
 @home_option
 def unpack(packets: tuple[Path, ...], into: Path, home: Path | None) -> int:
