@@ -26,13 +26,13 @@ from xfer.base.actions import ignore
 from xfer.config.model import Peer
 from xfer.ledger.fold import Ledger
 from xfer.transport.router import Label
-from xfer.transport.routes import Advert, Routes, Way
+from xfer.transport.routes import Advert, LiveRoute, Routes
 from xfer.transport.spool.queued_packet import RouteClass
 from xfer.transport.topic_access import TopicAccess
 
 ARCHIVE = SecretKey(b"a" * 32)
 HAVE = Have([(Chain(TOPIC, "archive"), Position("00000000000001-00000000", 7))], "full")
-ADVERT = Advert(["summit", "far"], {"far": Way(3, ["base"])}, ["far"])
+ADVERT = Advert(["summit", "far"], {"far": LiveRoute(3, ["base"])}, ["far"])
 SAMPLES = [
     (messages.Message, Hello(1, "summit", 1 << 20, [(b"label", 5)])),
     (messages.Message, Chunk(5, 10, 0, True, 1, b"label")),

@@ -25,7 +25,7 @@ from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.ssh.protocol import HELLO, ReceiverReady, name_ending
 from xfer.runtime.ssh.sender import Call
 from xfer.transport.router import ADVERT
-from xfer.transport.routes import Advert, Way
+from xfer.transport.routes import Advert, LiveRoute
 
 
 def _reload(node, config):
@@ -83,7 +83,7 @@ def test_only_an_answer_goes_back_and_only_the_way_that_its_question_came(guarde
     """`mirror` is away. `rogue` is one of its sinks and its monitor, so it has its questions."""
     node = guarded.start(watch_to=["mirror"])
     rogue, mirror = node.mock("rogue"), author("mirror")
-    rogue.session.send_control(wire.encode(Advert(live={"mirror": Way(0, [])})), ADVERT)
+    rogue.session.send_control(wire.encode(Advert(live={"mirror": LiveRoute(0, [])})), ADVERT)
     node.await_logged(" packed ")
     header = rogue.plan(("rogue",), by=mirror, asks="fetch")
     header = structs.replace(header, purpose="survey", asks="fetch")

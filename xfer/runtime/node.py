@@ -119,7 +119,9 @@ class Node:
         before = self.routes.peers
         self.set_peers(peers)
         if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
-            self.links.cut(self._topic_access.give_another_hearing(), "the keys known here changed")
+            self.links.cut(
+                self._topic_access.take_rejected_neighbours(), "the keys known here changed"
+            )
         self._config, self._topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.spool.min_free_of = config.min_free_of
@@ -219,7 +221,7 @@ class Node:
     def retry(self) -> None:
         """Whatever waits for its next attempt makes it now."""
         self.origin.retry()
-        self.queues.end_rests()
+        self.queues.retry_now()
         self._topic_access.announce()
 
     def tick(self) -> None:

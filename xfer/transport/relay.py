@@ -179,9 +179,9 @@ class Relay:
         if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
             self._queues.hold_back(event.shipment, sink)
         elif isinstance(event, Fits | Holds):
-            self._queues.let_go(sink, event.shipment)
+            self._queues.end_hold(sink, event.shipment)
         elif isinstance(event, Started):
-            self._queues.let_go(sink)
+            self._queues.end_hold(sink)
 
     def _opened(self, arrived: Arrived) -> Packet:
         packet = Packet(arrived.data)

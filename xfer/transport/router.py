@@ -44,7 +44,7 @@ class Link(Protocol):
         """Nobody needs that packet any more. Saves work, if the link can."""
 
 
-class _Way:
+class _LinkState:
     def __init__(self, link: Link, exit: Exit, loaded_us: int) -> None:
         self.link, self.exit, self.loaded_us = link, exit, loaded_us
         self.is_loading = False
@@ -64,24 +64,24 @@ class Router:
         """A link carries packets only while `is_current`, so none overtakes its own plan."""
         self._name, self._routes, self._queues = name, routes, queues
         self._is_current, self._emit = is_current, emit
-        self._ways: dict[int, _Way] = {}
+        self._links: dict[int, _LinkState] = {}
         self._chosen: dict[str, list[Exit]] = {}
         queues.avoided = routes.avoided
-        queues.is_open = lambda line: bool(routes.chosen(line))
+        queues.is_open = lambda route: bool(routes.chosen(route))
         queues.is_stalled = routes.is_stalled
 
     def link_up(self, link: Link, is_split: bool = False, loaded_us: int = 0) -> None:
         """`loaded_us` marks a disk, with the time of this load."""
-        self._ways[link.link] = _Way(link, Exit(link.peer, is_split), loaded_us)
+        self._links[link.link] = _LinkState(link, Exit(link.peer, is_split), loaded_us)
         if not is_split:
             self._routes.link_changed(link.peer, 1, bool(loaded_us))
         self._advertise()
 
     def link_down(self, link: int) -> None:
-        if way := self._ways.pop(link, None):
-            if not way.exit.is_split:
-                self._routes.link_changed(way.exit.peer, -1, bool(way.loaded_us))
-            for packet in (packet for packets in way.untaken.values() for packet in packets):
+        if state := self._links.pop(link, None):
+            if not state.exit.is_split:
+                self._routes.link_changed(state.exit.peer, -1, bool(state.loaded_us))
+            for packet in (packet for packets in state.untaken.values() for packet in packets):
                 self._queues.put_back(packet)
 
     def on_advert(self, session: Session, data: memoryview) -> None:
@@ -89,11 +89,11 @@ class Router:
         self._advertise()
 
     def on_taken(self, taken: PacketTaken) -> None:
-        if way := self._ways.get(taken.link):
-            for packet in way.untaken.pop(taken.serial, ()):
+        if state := self._links.get(taken.link):
+            for packet in state.untaken.pop(taken.serial, ()):
                 if taken.kept or not packet.came_by or packet.is_hollow:
                     self._queues.passed(
-                        packet, way.exit.peer if taken.kept else None, way.loaded_us
+                        packet, state.exit.peer if taken.kept else None, state.loaded_us
                     )
                 else:  # An origin can make it again, but it may have been days on its way to us.
                     self._queues.refused(packet)
@@ -110,76 +110,88 @@ class Router:
         self._emit(Arrived(arrived.data, (*label.came_by[:-1], session.peer), label.sinks, done))
 
     def has_waiting_for(self, link: int) -> bool:
-        way = self._ways[link]
-        return way.is_loading or self._best(way) is not None
+        state = self._links[link]
+        return state.is_loading or self._best(state) is not None
 
     def tick(self) -> None:
-        waiting = {line.sink for line in self._queues.selection.lines()}
+        waiting = {route.sink for route in self._queues.send_order.route_classes()}
         self._routes.tick(waiting.__contains__)
         self._advertise()
-        for way in self._ways.values():
-            for serial, packets in list(way.untaken.items()):
+        for state in self._links.values():
+            for serial, packets in list(state.untaken.items()):
                 wanted = [packet for packet in packets if packet in self._queues]
-                if not wanted or (way.exit.is_split and self._is_bypassed(way, wanted[0].line)):
-                    del way.untaken[serial]
-                    way.link.withdraw(serial)
+                if not wanted or (
+                    state.exit.is_split and self._is_bypassed(state, wanted[0].route)
+                ):
+                    del state.untaken[serial]
+                    state.link.withdraw(serial)
                     for packet in wanted:
                         self._queues.put_back(packet)
         for sink in [sink for sink in self._routes.peers if self._routes.peers[sink].via]:
             before, now = self._chosen.get(sink, []), self._routes.chosen(RouteClass(sink, True, 9))
-            if now:  # Only then is there another way for what the lost one may have held.
+            if now:  # Only then is there another state for what the lost one may have held.
                 self._chosen[sink] = now
                 if not set(before) <= set(now):
                     self._emit(Rerouted(sink))
 
     def pump(self) -> None:
         # Of many links, most lead nowhere that a packet wants to go.
-        exits = {exit for line in self._queues.selection for exit in self._routes.chosen(line)}
-        for way in [way for way in self._ways.values() if way.exit in exits] if exits else ():
-            packet = None if way.is_loading else self._best(way)
-            if not (packet and way.link.wants_packet(packet.size, packet.priority)):
+        exits = {exit for route in self._queues.send_order for exit in self._routes.chosen(route)}
+        for state in (
+            [state for state in self._links.values() if state.exit in exits] if exits else ()
+        ):
+            packet = None if state.is_loading else self._best(state)
+            if not (packet and state.link.wants_packet(packet.size, packet.priority)):
                 continue
-            if way.exit.is_split or self._is_current(way.link.link):
-                way.is_loading = True
-                self._queues.take(packet, partial(self._serves, way), partial(self._send, way))
+            if state.exit.is_split or self._is_current(state.link.link):
+                state.is_loading = True
+                self._queues.take(packet, partial(self._serves, state), partial(self._send, state))
 
-    def _best(self, way: _Way) -> QueuedPacket | None:
-        peer = self._routes.peers.get(way.exit.peer)
-        is_thin = peer is not None and isinstance(way.link, Session)
+    def _best(self, state: _LinkState) -> QueuedPacket | None:
+        peer = self._routes.peers.get(state.exit.peer)
+        is_thin = peer is not None and isinstance(state.link, Session)
         least = peer.min_priority if peer and is_thin else 0
-        return self._queues.selection.best(partial(self._serves, way), least)
+        return self._queues.send_order.best(partial(self._serves, state), least)
 
-    def _serves(self, way: _Way, line: RouteClass) -> bool:
-        if line.pace and isinstance(way.link, Session) and not way.link.wants_paced(line.pace):
+    def _serves(self, state: _LinkState, route: RouteClass) -> bool:
+        if (
+            route.pace
+            and isinstance(state.link, Session)
+            and not state.link.wants_paced(route.pace)
+        ):
             return False
-        return way.exit in self._routes.chosen(line)
+        return state.exit in self._routes.chosen(route)
 
-    def _is_bypassed(self, way: _Way, line: RouteClass) -> bool:
+    def _is_bypassed(self, state: _LinkState, route: RouteClass) -> bool:
         """A split hop has no link to lose, so it gives its packets back when others are chosen."""
-        return bool(self._routes.chosen(line)) and not self._serves(way, line)
+        return bool(self._routes.chosen(route)) and not self._serves(state, route)
 
-    def _send(self, way: _Way, packets: list[QueuedPacket], data: memoryview | None) -> None:
-        way.is_loading = False
+    def _send(
+        self, state: _LinkState, packets: list[QueuedPacket], data: memoryview | None
+    ) -> None:
+        state.is_loading = False
         if data is None:
             return
-        if way.link.link not in self._ways:
+        if state.link.link not in self._links:
             for packet in packets:
                 self._queues.put_back(packet)
             return
         first, sinks = packets[0], tuple(packet.sink for packet in packets)
         label = wire.encode(Label(first.name, sinks, (*first.came_by, self._name)))
-        link, pace = way.link, first.line.pace
+        link, pace = state.link, first.route.pace
         if pace and isinstance(link, Session):
-            way.untaken[link.send_packet(label, data, first.priority, pace)] = packets
+            state.untaken[link.send_packet(label, data, first.priority, pace)] = packets
         else:
-            way.untaken[link.send_packet(label, data, first.priority)] = packets
+            state.untaken[link.send_packet(label, data, first.priority)] = packets
 
     def _advertise(self) -> None:
         full = self._queues.full_for()
-        for way in self._ways.values():
-            if isinstance(way.link, Session):
-                advert = self._routes.advert_for(way.exit.peer, full)
-                is_due = way.advert or advert.pauses or self._routes.is_configured(way.exit.peer)
-                if is_due and advert != way.advert:
-                    way.advert = advert
-                    way.link.send_control(wire.encode(advert), ADVERT)
+        for state in self._links.values():
+            if isinstance(state.link, Session):
+                advert = self._routes.advert_for(state.exit.peer, full)
+                is_due = (
+                    state.advert or advert.pauses or self._routes.is_configured(state.exit.peer)
+                )
+                if is_due and advert != state.advert:
+                    state.advert = advert
+                    state.link.send_control(wire.encode(advert), ADVERT)

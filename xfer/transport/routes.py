@@ -23,14 +23,14 @@ class Exit(Struct, frozen=True):
     is_split: bool = False  # Through child shipments to that peer, and not a link to it.
 
 
-class Way(Struct):
+class LiveRoute(Struct):
     least_priority: int
     nodes: list[Node]  # Between here and the sink.
 
 
 class Advert(Struct):
     asks: list[Node] = []  # The sinks that the speaker reaches through the hearer.
-    live: dict[Node, Way] = {}  # Of those asked for.
+    live: dict[Node, LiveRoute] = {}  # Of those asked for.
     full: list[Node] = []
     pauses: bool = False  # The speaker's operator has paused the hearer, who should send nothing.
 
@@ -42,18 +42,18 @@ class Routes:
         self._paused: frozenset[str] = frozenset()
         self.back: dict[Topic, str] = {}  # Whence a node with no `via` last asked to fetch on each.
         self._linked: dict[str, int] = {}
-        self._at_hand: set[str] = set()  # Peers whose disk is plugged in.
+        self._disks_present: set[str] = set()  # Peers whose disk is plugged in.
         self._adverts: dict[str, Advert] = {}
         self._moved_at_s: dict[str, float] = {}
         self._fine_at_s: dict[str, float] = {}
         self._falling_back: set[str] = set()
-        self._ways: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
+        self._exits_by_sink: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
         self._chosen: dict[RouteClass, list[Exit]] = {}
         self._toward: dict[str, frozenset[str]] = {}
         self._served: dict[str, tuple[str, ...]] = {}
 
     def configure(self, peers: dict[str, Peer]) -> None:
-        self.peers, self._ways, self._chosen, self._toward = peers, {}, {}, {}
+        self.peers, self._exits_by_sink, self._chosen, self._toward = peers, {}, {}, {}
         self._served = {}
 
     def pause(self, peers: Iterable[str]) -> None:
@@ -123,7 +123,7 @@ class Routes:
 
     def link_changed(self, peer: str, change: int, is_disk: bool = False) -> None:
         if is_disk:
-            (self._at_hand.add if change > 0 else self._at_hand.discard)(peer)
+            (self._disks_present.add if change > 0 else self._disks_present.discard)(peer)
         elif count := self._linked.pop(peer, 0) + change:
             self._linked[peer] = count
         else:
@@ -138,7 +138,7 @@ class Routes:
             return Advert(pauses=neighbour in self._paused)
         asks = [sink for sink in self.served_by(neighbour) if sink != neighbour]
         asked = self._adverts.get(neighbour, Advert()).asks
-        ways = {sink: self._live_way(sink, neighbour) for sink in asked if sink in self.peers}
+        ways = {sink: self._live_route(sink, neighbour) for sink in asked if sink in self.peers}
         live = {sink: way for sink, way in ways.items() if way is not None}
         return Advert(asks, live, [sink for sink in asked if sink in full and sink not in live])
 
@@ -146,7 +146,7 @@ class Routes:
         self._moved_at_s[peer] = self._clock.now_s
 
     def is_live(self, sink: str, priority: int) -> bool:
-        way = self._live_way(sink)
+        way = self._live_route(sink)
         return way is not None and way.least_priority <= priority
 
     def tick(self, is_waiting: Callable[[str], bool]) -> None:
@@ -166,64 +166,64 @@ class Routes:
         if before != self._falling_back:
             self._chosen = {}
 
-    def chosen(self, line: RouteClass) -> list[Exit]:
-        if line not in self._chosen:
-            self._chosen[line] = self._choose(line)
-        return self._chosen[line]
+    def chosen(self, route: RouteClass) -> list[Exit]:
+        if route not in self._chosen:
+            self._chosen[route] = self._choose(route)
+        return self._chosen[route]
 
-    def is_stalled(self, line: RouteClass) -> bool:
+    def is_stalled(self, route: RouteClass) -> bool:
         """A split hop lets go of a packet only when its far end has it, however long that takes."""
-        ways = self.chosen(line)
-        return all(way.is_split and not self.is_live(way.peer, line.priority) for way in ways)
+        ways = self.chosen(route)
+        return all(way.is_split and not self.is_live(way.peer, route.priority) for way in ways)
 
     def _is_paused(self, peer: str) -> bool:
         return peer in self._paused or (peer in self._adverts and self._adverts[peer].pauses)
 
-    def _choose(self, line: RouteClass) -> list[Exit]:
-        if line.sink in self._paused:
+    def _choose(self, route: RouteClass) -> list[Exit]:
+        if route.sink in self._paused:
             return []
-        usual, spare = self._exits(line.sink, line.is_cut)
-        back = map(Exit, sorted(self.hops_back(line.asked_on) - self.toward(line.sink)))
+        usual, spare = self._exits(route.sink, route.is_child)
+        back = map(Exit, sorted(self.hops_back(route.asked_on) - self.toward(route.sink)))
         usual, spare = (
-            [way for way in ways if way.peer not in line.avoid and self._is_up(way, line)]
+            [way for way in ways if way.peer not in route.avoid and self._is_up(way, route)]
             for ways in ([*usual, *back], spare)
         )
-        at_hand = self._at_hand - line.avoid - self._paused
-        disks = [Exit(peer) for peer in sorted(at_hand & self.toward(line.sink))]
-        live = [way for way in usual if self._is_live(way, line.sink, line.priority)]
-        live_spare = [way for way in spare if self._is_live(way, line.sink, line.priority)]
-        if line.sink in self._falling_back:
+        present = self._disks_present - route.avoid - self._paused
+        disks = [Exit(peer) for peer in sorted(present & self.toward(route.sink))]
+        live = [way for way in usual if self._is_live(way, route.sink, route.priority)]
+        live_spare = [way for way in spare if self._is_live(way, route.sink, route.priority)]
+        if route.sink in self._falling_back:
             return disks + (live + live_spare or spare or usual)
         return disks + (live if live or live_spare else usual)
 
-    def _exits(self, sink: str, is_cut: bool) -> tuple[list[Exit], list[Exit]]:
+    def _exits(self, sink: str, is_child: bool) -> tuple[list[Exit], list[Exit]]:
         """The usual ones, and the fallbacks."""
-        if (sink, is_cut) not in self._ways:
+        if (sink, is_child) not in self._exits_by_sink:
             peer = self.peers.get(sink, Peer(b""))
-            usual, spare = [Exit(sink, bool(peer.split) and not is_cut)], list[Exit]()
+            usual, spare = [Exit(sink, bool(peer.split) and not is_child)], list[Exit]()
             for hop in () if usual[0].is_split else peer.via + peer.fallback:
                 first, second = self._exits(hop, False)
                 (usual if hop in peer.via else spare).extend(first)
                 spare += second
-            self._ways[sink, is_cut] = usual, spare
-        return self._ways[sink, is_cut]
+            self._exits_by_sink[sink, is_child] = usual, spare
+        return self._exits_by_sink[sink, is_child]
 
-    def _is_up(self, way: Exit, line: RouteClass) -> bool:
+    def _is_up(self, way: Exit, route: RouteClass) -> bool:
         if self._is_paused(way.peer):
             return False
         if way.is_split:  # A disk takes packets whole.
-            onward = self.chosen(RouteClass(way.peer, True, line.priority))
+            onward = self.chosen(RouteClass(way.peer, True, route.priority))
             return any(
                 other.is_split or other.peer in self._linked
                 for other in onward
-                if self._admits(other, line)
+                if self._admits(other, route)
             )
         advert = self._adverts.get(way.peer)
-        takes_it = way.peer == line.sink or (advert is not None and line.sink not in advert.full)
-        return way.peer in self._linked and takes_it and self._admits(way, line)
+        takes_it = way.peer == route.sink or (advert is not None and route.sink not in advert.full)
+        return way.peer in self._linked and takes_it and self._admits(way, route)
 
-    def _admits(self, way: Exit, line: RouteClass) -> bool:
-        return way.is_split or line.priority >= self._least_priority(way.peer)
+    def _admits(self, way: Exit, route: RouteClass) -> bool:
+        return way.is_split or route.priority >= self._least_priority(way.peer)
 
     def _least_priority(self, neighbour: str) -> int:
         return self.peers[neighbour].min_priority if neighbour in self.peers else 0
@@ -231,22 +231,22 @@ class Routes:
     def _is_live(self, way: Exit, sink: str, priority: int) -> bool:
         if way.is_split and way.peer not in self._linked:
             return self.is_live(way.peer, priority)
-        found = self._way_through(way.peer, sink)
+        found = self._route_through(way.peer, sink)
         return found is not None and found.least_priority <= priority
 
-    def _way_through(self, peer: str, sink: str) -> Way | None:
+    def _route_through(self, peer: str, sink: str) -> LiveRoute | None:
         if self._is_paused(peer) or sink in self._paused:
             return None
         least = self._least_priority(peer)
         if peer == sink:
-            return Way(least, []) if peer in self._linked else None
+            return LiveRoute(least, []) if peer in self._linked else None
         way = self._adverts.get(peer, Advert()).live.get(sink)
         if way is None or self._name in way.nodes or len(way.nodes) >= HOP_LIMIT:
             return None
-        return Way(max(least, way.least_priority), [peer, *way.nodes])
+        return LiveRoute(max(least, way.least_priority), [peer, *way.nodes])
 
-    def _live_way(self, sink: str, without: str = "") -> Way | None:
+    def _live_route(self, sink: str, without: str = "") -> LiveRoute | None:
         """The one that takes the most."""
-        ways = (self._way_through(peer, sink) for peer in sorted(self.toward(sink)))
+        ways = (self._route_through(peer, sink) for peer in sorted(self.toward(sink)))
         usable = (way for way in ways if way is not None and without not in way.nodes)
         return min(usable, key=lambda way: (way.least_priority, len(way.nodes)), default=None)

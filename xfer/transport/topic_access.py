@@ -53,7 +53,7 @@ class TopicAccess:
         known = self.keys_of(Chain(header.bus_topic(), header.origin))
         return header.origin_key in map(keys.to_text, known)
 
-    def give_another_hearing(self) -> set[str]:
+    def take_rejected_neighbours(self) -> set[str]:
         """The neighbours whose events were ignored. They say them again only on a new link."""
         rejected, self._rejected = self._rejected, set()
         return {neighbour for neighbour, _ in rejected}

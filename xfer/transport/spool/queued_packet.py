@@ -15,7 +15,7 @@ class RouteClass(Struct, frozen=True):
     """Packets that may all take the same ways out."""
 
     sink: str
-    is_cut: bool  # They are our own child packets, and need no splitting for this sink.
+    is_child: bool  # They are our own child packets, and need no splitting for this sink.
     priority: int
     avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
     pace: Pace | None = None  # The limit of the send that they belong to.
@@ -26,7 +26,7 @@ class QueuedPacket(Struct, eq=False):
     shipment: str
     number: int
     is_hollow: bool
-    line: RouteClass
+    route: RouteClass
     came_by: tuple[str, ...]
     size: int
     rank: tuple[int, int]  # Within a priority, the lowest goes first.
@@ -41,11 +41,11 @@ class QueuedPacket(Struct, eq=False):
 
     @property
     def sink(self) -> str:
-        return self.line.sink
+        return self.route.sink
 
     @property
     def priority(self) -> int:
-        return self.line.priority
+        return self.route.priority
 
     @property
     def origin(self) -> str:

@@ -29,7 +29,7 @@ from xfer.transport.spool.send_order import SendOrder
 from xfer.transport.spool.startup_backlog import StartupBacklog
 
 _LINGER_S = 0.5
-_BRISK_LINGER_S = 5.0
+_MOVING_LINGER_S = 5.0
 _RETRY_S = 5.0
 _STALLED_S = 60.0
 _LONGEST_REST_S = 30.0
@@ -67,14 +67,14 @@ class Queues:
         self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
         self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
         self.asked_on: Callable[[str], Topic | None] = lambda _: None  # By shipment.
-        self.selection = SendOrder()
+        self.send_order = SendOrder()
         self._holdings: Holdings[QueuedPacket] = Holdings()
         self._copies: dict[QueuedPacket, _Copy] = {}
         self._by_name: dict[tuple[str, str], QueuedPacket] = {}
         self._in_memory: dict[_Copy, None] = {}
         self._backlog = StartupBacklog({})
         self._evictable: dict[str, dict[QueuedPacket, None]] = {}  # By sink: others', on our disk.
-        self._resting: dict[QueuedPacket, float] = {}
+        self._deferred: dict[QueuedPacket, float] = {}
         self._rests: list[
             tuple[float, QueuedPacket]
         ] = []  # A heap, which may list earlier times too.
@@ -111,10 +111,10 @@ class Queues:
         rank, packets = (header.rank, next(self._serials)), []
         pace, asked_on = self.pace_of(header.names), self.asked_on(header.shipment)
         for sink in sinks:
-            is_cut = header.parent is not None and not came_by
+            is_child = header.parent is not None and not came_by
             avoid = self.avoided(sink, came_by)
-            line = RouteClass(sink, is_cut, self.priority_of(header), avoid, pace, asked_on)
-            where = (header.shipment, header.packet, is_hollow, line, came_by)
+            route = RouteClass(sink, is_child, self.priority_of(header), avoid, pace, asked_on)
+            where = (header.shipment, header.packet, is_hollow, route, came_by)
             packet = QueuedPacket(*where, len(data), rank)
             if (packet.name, sink) not in self._by_name:
                 self._hold(packet, header.names)
@@ -126,15 +126,15 @@ class Queues:
         copy = self._share(packets)
         copy.done, copy.spill_at_s = done, self._clock.now_s + _LINGER_S
         self._in_memory[copy] = None
-        if done and not all(self.is_open(packet.line) for packet in packets):
+        if done and not all(self.is_open(packet.route) for packet in packets):
             self._spill(copy)
 
     def tick(self) -> None:
-        self.selection.now_s = now_s = self._clock.now_s
+        self.send_order.now_s = now_s = self._clock.now_s
         while self._rests and self._rests[0][0] <= now_s:
             due_s, packet = heapq.heappop(self._rests)
-            if self._resting.get(packet) == due_s:
-                del self._resting[packet]
+            if self._deferred.get(packet) == due_s:
+                del self._deferred[packet]
                 self.put_back(packet)
         for copy in list(self._in_memory):
             if copy.spill_at_s <= now_s and not (copy.is_spilling or self._leaves_soon(copy)):
@@ -162,10 +162,10 @@ class Queues:
         It stays held until it is `passed` or `put_back`.
         """
         copy = self._copies[first]
-        packets = [p for p in copy.packets if p.is_waiting and (p is first or is_served(p.line))]
+        packets = [p for p in copy.packets if p.is_waiting and (p is first or is_served(p.route))]
         for packet in packets:
             packet.is_waiting = False
-        self.selection.charge(first)
+        self.send_order.charge(first)
         if not copy.is_stored:
             then(packets, self._memory.get(first.name, first.sink))
             return
@@ -196,7 +196,7 @@ class Queues:
             self._holdings.drop(packet)
             self._remove(packet)
             if via:
-                self.selection.accepted(packet)
+                self.send_order.accepted(packet)
                 self._moved_at_s[packet.sink] = self._clock.now_s
             self._emit(Passed(packet.shipment, packet.number, packet.sink, via, loaded_us))
 
@@ -206,26 +206,26 @@ class Queues:
         due_s = self._clock.now_s + min(2.0 ** min(packet.refusals - 1, 9), _LONGEST_REST_S)
         for other in self._holdings.under(f"{packet.shipment}/{packet.sink}"):
             if other is packet or other.is_waiting:
-                other.is_waiting, self._resting[other] = False, due_s
+                other.is_waiting, self._deferred[other] = False, due_s
                 heapq.heappush(self._rests, (due_s, other))
         if not self._is_held_back(packet):
-            self.selection.refused(packet, self._clock.now_s)
+            self.send_order.refused(packet, self._clock.now_s)
 
     def hold_back(self, shipment: str, sink: str) -> None:
         """The sink has no room for it. Its packets stay here, and those of others go on."""
         self._held_back.setdefault(shipment, set()).add(sink)
-        self.selection.excuse(sink, owner(shipment))
+        self.send_order.clear_refusals(sink, owner(shipment))
         for packet in self._holdings.under(f"{shipment}/{sink}"):
             if packet.is_waiting:
                 self._offer(packet)
 
-    def let_go(self, sink: str, shipment: str | None = None) -> None:
+    def end_hold(self, sink: str, shipment: str | None = None) -> None:
         """Undo `hold_back`, for one shipment or for all."""
         for name in [shipment] if shipment else self._held_back:
             if sink in self._held_back.get(name, ()):
                 self._held_back[name].remove(sink)
                 for packet in self._holdings.under(f"{name}/{sink}"):
-                    if self._resting.pop(packet, None) is not None:
+                    if self._deferred.pop(packet, None) is not None:
                         self._offer(packet)
 
     def drop(self, packet: QueuedPacket, reason: str) -> None:
@@ -239,15 +239,15 @@ class Queues:
 
     def reorder(self, shipment: str, priority: int) -> None:
         for packet in self._holdings.under(shipment):
-            packet.line = structs.replace(packet.line, priority=priority)
+            packet.route = structs.replace(packet.route, priority=priority)
             if packet.is_waiting:
-                self.selection.add(packet)
+                self.send_order.add(packet)
 
-    def end_rests(self) -> None:
-        self._rests = [(0.0, packet) for packet in self._resting]
-        self._resting = dict.fromkeys(self._resting, 0.0)
+    def retry_now(self) -> None:
+        self._rests = [(0.0, packet) for packet in self._deferred]
+        self._deferred = dict.fromkeys(self._deferred, 0.0)
         heapq.heapify(self._rests)
-        self.selection.forget_refusals()
+        self.send_order.clear_all_refusals()
 
     def release(self, name: str) -> None:
         self._held_back.pop(name, None)
@@ -258,7 +258,7 @@ class Queues:
         def measured(sizes: list[int | None]) -> None:
             self._backlog.remove(names)
             for (name, sinks), size in zip(names.items(), sizes, strict=True):
-                self._take_up(name, sinks, size, plan_for)
+                self._restore(name, sinks, size, plan_for)
             self._reload_slice(plan_for)
 
         def measure() -> list[int | None]:
@@ -267,7 +267,7 @@ class Queues:
         if names := self._backlog.first(_RELOAD_SLICE):
             self._emit(Work(self._disk.lane, measure, measured))
 
-    def _take_up(self, name: str, sinks: list[str], size: int | None, plan_for: PlanFor) -> None:
+    def _restore(self, name: str, sinks: list[str], size: int | None, plan_for: PlanFor) -> None:
         parts, packets = parse_name(name), []
         if parts is None:
             return
@@ -278,9 +278,9 @@ class Queues:
                     self._unlink(name, sink)
             elif plan and parts[3] and size is not None:
                 came_by, asked_on = ("?",) * parts[3], self.asked_on(plan.shipment)
-                line = RouteClass(sink, False, self.priority_of(plan), asked_on=asked_on)
+                route = RouteClass(sink, False, self.priority_of(plan), asked_on=asked_on)
                 packet = QueuedPacket(
-                    *parts[:3], line, came_by, size, (plan.rank, next(self._serials))
+                    *parts[:3], route, came_by, size, (plan.rank, next(self._serials))
                 )
                 self._hold(packet, plan.inherits)
                 packets.append(packet)
@@ -300,9 +300,9 @@ class Queues:
 
     def _offer(self, packet: QueuedPacket) -> None:
         if self._is_held_back(packet):
-            packet.is_waiting, self._resting[packet] = False, math.inf
+            packet.is_waiting, self._deferred[packet] = False, math.inf
         else:
-            self.selection.add(packet)
+            self.send_order.add(packet)
 
     def _is_held_back(self, packet: QueuedPacket) -> bool:
         return packet.sink in self._held_back.get(packet.shipment, ())
@@ -319,10 +319,10 @@ class Queues:
         return copy
 
     def _leaves_soon(self, copy: _Copy) -> bool:
-        """Our own are bounded, and nobody waits for them. The disk would only slow a brisk line."""
+        """Our own are bounded, and nobody waits for them. The disk would slow a busy route."""
         now_s = self._clock.now_s
-        is_brisk = all(now_s - self._moved_at_s[p.sink] < _LINGER_S for p in copy.packets)
-        return is_brisk and not copy.done and now_s - copy.spill_at_s < _BRISK_LINGER_S
+        is_moving = all(now_s - self._moved_at_s[p.sink] < _LINGER_S for p in copy.packets)
+        return is_moving and not copy.done and now_s - copy.spill_at_s < _MOVING_LINGER_S
 
     def _spill(self, copy: _Copy) -> None:
         first, sinks = copy.packets[0], [packet.sink for packet in copy.packets]
@@ -370,12 +370,12 @@ class Queues:
         for packet in list(filter(self._cannot_move, copy.packets)):
             self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S
             self.drop(packet, f"{packet.sink} is out of reach, and the spool is full: {reason}")
-        if all(self.is_stalled(packet.line) for packet in copy.packets):
+        if all(self.is_stalled(packet.route) for packet in copy.packets):
             _acknowledge(copy)  # It is under way, and the split hop's window bounds its memory.
 
     def _cannot_move(self, packet: QueuedPacket) -> bool:
-        is_stalled = packet.is_waiting and self.is_stalled(packet.line)
-        return is_stalled or packet in self._resting or not self.is_open(packet.line)
+        is_stalled = packet.is_waiting and self.is_stalled(packet.route)
+        return is_stalled or packet in self._deferred or not self.is_open(packet.route)
 
     def _evict_for(self, packet: QueuedPacket) -> bool:
         """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
@@ -383,7 +383,7 @@ class Queues:
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
         evicted = []
         for old in (old for queue in stalled for old in reversed(queue)):
-            if not (old.is_waiting or old in self._resting):
+            if not (old.is_waiting or old in self._deferred):
                 continue
             evicted.append(old)
             if (freed := freed + old.size) >= 4 * packet.size:
@@ -400,7 +400,7 @@ class Queues:
         copy = self._copies.pop(packet)
         copy.packets.remove(packet)
         packet.is_waiting = False
-        self._resting.pop(packet, None)
+        self._deferred.pop(packet, None)
         del self._by_name[packet.name, packet.sink]
         self._count(packet, -1)
         self._memory.remove(packet.name, packet.sink)

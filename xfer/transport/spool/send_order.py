@@ -20,21 +20,23 @@ class SendOrder:
         self.now_s = 0.0
 
     def __iter__(self) -> Iterator[RouteClass]:
-        """Cheaper than `lines`, but may name some that have just emptied."""
+        """Cheaper than `route_classes`, but may name some that have just emptied."""
         return iter(self._heaps)
 
     def add(self, packet: QueuedPacket) -> None:
         packet.is_waiting = True
-        heaps = self._heaps.setdefault(packet.line, {})
+        heaps = self._heaps.setdefault(packet.route, {})
         heapq.heappush(heaps.setdefault(packet.origin, []), packet)
 
-    def lines(self) -> list[RouteClass]:
-        return [line for line in list(self._heaps) if self._heads(line)]
+    def route_classes(self) -> list[RouteClass]:
+        return [route for route in list(self._heaps) if self._first_packets(route)]
 
     def best(
         self, is_served: Callable[[RouteClass], bool], min_priority: int
     ) -> QueuedPacket | None:
-        heads = (p for line in list(self._heaps) if is_served(line) for p in self._heads(line))
+        heads = (
+            p for route in list(self._heaps) if is_served(route) for p in self._first_packets(route)
+        )
         return min(
             (
                 packet
@@ -57,25 +59,25 @@ class SendOrder:
         self._refusals[packet.sink, packet.origin] = (count, now_s + pause_s)
 
     def accepted(self, packet: QueuedPacket) -> None:
-        self.excuse(packet.sink, packet.origin)
+        self.clear_refusals(packet.sink, packet.origin)
 
-    def excuse(self, sink: str, origin: str) -> None:
+    def clear_refusals(self, sink: str, origin: str) -> None:
         """The sink's refusals so far say nothing about that origin's other packets."""
         self._refusals.pop((sink, origin), None)
 
-    def forget_refusals(self) -> None:
+    def clear_all_refusals(self) -> None:
         self._refusals = {}
 
     def _is_paused(self, packet: QueuedPacket) -> bool:
         return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self.now_s
 
-    def _heads(self, line: RouteClass) -> list[QueuedPacket]:
-        heaps = self._heaps[line]
+    def _first_packets(self, route: RouteClass) -> list[QueuedPacket]:
+        heaps = self._heaps[route]
         for origin, heap in list(heaps.items()):
-            while heap and not (heap[0].is_waiting and heap[0].priority == line.priority):
+            while heap and not (heap[0].is_waiting and heap[0].priority == route.priority):
                 heapq.heappop(heap)
             if not heap:
                 del heaps[origin]
         if not heaps:
-            del self._heaps[line]
+            del self._heaps[route]
         return [heap[0] for heap in heaps.values()]

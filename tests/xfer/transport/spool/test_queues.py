@@ -38,10 +38,10 @@ class Spool:
         def got(packets, data):
             taken.append((packets, data and int(Packet(data).header.shipment[-23:-9], 16)))
 
-        def is_served(line):
-            return line.sink in (sinks or "a")
+        def is_served(route):
+            return route.sink in (sinks or "a")
 
-        while best := self.queues.selection.best(is_served, 0):
+        while best := self.queues.send_order.best(is_served, 0):
             self.queues.take(best, is_served, got)
         return taken
 
@@ -196,7 +196,7 @@ def test_a_long_queue_is_taken_up_in_slices_and_is_never_said_to_be_lost(tmp_pat
         spool.step()
         lengths.append(len(spool.queues))
     assert lengths == [4, 8, 10] and spool.queues.is_settled()
-    first = spool.queues.selection.best(lambda _: True, 0)
+    first = spool.queues.send_order.best(lambda _: True, 0)
     taken = []
     spool.queues.take(first, lambda _: True, lambda packets, _: taken.extend(packets))
     spool.finish()
@@ -240,7 +240,7 @@ def test_a_refused_packet_rests_for_longer_each_time(spool):
 
 
 @pytest.mark.parametrize(("done", "stays"), [(None, True), (print, False)])
-def test_our_own_packet_stays_in_memory_a_while_if_its_line_is_brisk(tmp_path, done, stays):
+def test_our_own_packet_stays_in_memory_a_while_if_its_line_is_moving(tmp_path, done, stays):
     spool = Spool(tmp_path)
 
     def keep_moving(seconds):
