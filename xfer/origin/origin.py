@@ -57,7 +57,6 @@ class Origin:
         self._paces: dict[
             SendTask, Pace
         ] = {}  # So has each send with a limit, for the same reason.
-        queues.pace_of = self._pace_of
         self.when_settled = self._recovered.settle
         self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
         self._config, self._runs_watches = Config(home.name), False
@@ -243,7 +242,7 @@ class Origin:
         """Those that ship originals."""
         return [shipper for shipper in self._shippers if shipper is not self.child_shipper]
 
-    def _pace_of(self, names: Sequence[str]) -> Pace | None:
+    def pace_of(self, names: Sequence[str]) -> Pace | None:
         """A child packet inherits its parent's names, and so its limit."""
         paces = self._paces.items()
         return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)

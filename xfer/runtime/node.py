@@ -39,12 +39,12 @@ from xfer.repair.restore_detector import RestoreDetector
 from xfer.transport.links.loopback import Loopback
 from xfer.transport.links.manager import LinkManager
 from xfer.transport.links.split_hop import Rebuilder
-from xfer.transport.relay import Relay
+from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
 from xfer.transport.spool.packet_stores import DirectoryStore
 from xfer.transport.spool.queued_packet import parse_name
-from xfer.transport.spool.queues import Queues
+from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
 if TYPE_CHECKING:
@@ -86,9 +86,17 @@ class Node:
         self.log_mender = LogMender(
             ledger_store, self.bus, self._topic_access.keys_of, self._on_refolded, clock, emit
         )
-        self.spool = DirectoryStore(home.path / "queue")
-        self.queues = Queues(self.spool, clock, emit)
-        self.queues.is_signed = self._topic_access.is_signed_by_origin
+        policy = QueuePolicy(
+            is_signed=self._topic_access.is_signed_by_origin,
+            priority_of=partial(priority_of, ledger),
+            pace_of=lambda names: self.origin.pace_of(names),
+            asked_on=ledger.asked_on,
+            avoided=self.routes.avoided,
+            is_open=self.routes.is_open,
+            is_stalled=self.routes.is_stalled,
+        )
+        spool = DirectoryStore(home.path / "queue", lambda size: self._config.min_free_of(size))
+        self.queues = Queues(spool, policy, clock, emit)
         self.router = Router(name, self.routes, self.queues, self._is_current, emit)
         self._relay = Relay(
             ledger, self.routes, self._topic_access, self.queues, self._deliver, clock, emit
@@ -124,7 +132,6 @@ class Node:
             )
         self._config, self._topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
-        self.spool.min_free_of = config.min_free_of
         self._pruner.keep_s = config.keep_log_s
         self.origin.configure(config, with_watches)
 

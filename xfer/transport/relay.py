@@ -74,7 +74,6 @@ class Relay:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
                 loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
                 self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
-        queues.priority_of, queues.asked_on = self._priority_of, ledger.asked_on
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -160,7 +159,7 @@ class Relay:
                 event.serial,
                 self._queues.numbers(event.shipment, event.sink),
                 passed=passing.passed.get(event.sink, Ranges()).copy(),
-                stuck=not self._routes.is_live(event.sink, self._priority_of(plan)),
+                stuck=not self._routes.is_live(event.sink, priority_of(self._ledger, plan)),
                 forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
                 loaded_us=passing.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
@@ -256,14 +255,16 @@ class Relay:
             return shipment.plan
         return None
 
-    def _priority_of(self, planned: Planned | Header) -> int:
-        shipment = self._ledger.shipments.get(planned.shipment)
-        return planned.priority if shipment is None else shipment.priority()
-
     def _note(self, text: str) -> None:
         if text != self._last_note:
             self._last_note = text
             self._emit(Report("note", text))
+
+
+def priority_of(ledger: Ledger, planned: Planned | Header) -> int:
+    """The shipment's priority now. A packet's header gives the one that it was planned with."""
+    shipment = ledger.shipments.get(planned.shipment)
+    return planned.priority if shipment is None else shipment.priority()
 
 
 def _after_both(done: Callable[[bool], None]) -> Callable[[bool], None]:

@@ -66,9 +66,6 @@ class Router:
         self._is_current, self._emit = is_current, emit
         self._links: dict[int, _LinkState] = {}
         self._chosen: dict[str, list[Exit]] = {}
-        queues.avoided = routes.avoided
-        queues.is_open = lambda route: bool(routes.chosen(route))
-        queues.is_stalled = routes.is_stalled
 
     def link_up(self, link: Link, is_split: bool = False, loaded_us: int = 0) -> None:
         """`loaded_us` marks a disk, with the time of this load."""
@@ -185,7 +182,7 @@ class Router:
             state.untaken[link.send_packet(label, data, first.priority)] = packets
 
     def _advertise(self) -> None:
-        full = self._queues.full_for()
+        full = list(self._queues.full_sinks)
         for state in self._links.values():
             if isinstance(state.link, Session):
                 advert = self._routes.advert_for(state.exit.peer, full)

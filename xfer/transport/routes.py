@@ -171,6 +171,9 @@ class Routes:
             self._chosen[route] = self._choose(route)
         return self._chosen[route]
 
+    def is_open(self, route: RouteClass) -> bool:
+        return bool(self.chosen(route))
+
     def is_stalled(self, route: RouteClass) -> bool:
         """A split hop lets go of a packet only when its far end has it, however long that takes."""
         ways = self.chosen(route)

@@ -1,6 +1,7 @@
 from bus.clock import Clock
 from bus.streams import Topic
 from tests.support import KEY, shipment
+from tests.xfer.transport.support import queues_in
 from xfer.base.actions import Passed
 from xfer.base.ranges import Ranges
 from xfer.config.model import Peer
@@ -8,8 +9,6 @@ from xfer.formats.events import Asked, Planned
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.transport.relay import Relay
 from xfer.transport.routes import Routes
-from xfer.transport.spool.packet_stores import DirectoryStore
-from xfer.transport.spool.queues import Queues
 
 
 def test_a_disk_for_one_sink_vouches_for_no_packet_of_another(tmp_path):
@@ -17,7 +16,7 @@ def test_a_disk_for_one_sink_vouches_for_no_packet_of_another(tmp_path):
     known = OpenShipment(topic, Planned(shipment(), topic.sinks, "xxh3"))
     routes = Routes("base", clock)
     routes.configure(dict.fromkeys(topic.sinks, Peer(KEY.public)))
-    queues = Queues(DirectoryStore(tmp_path), clock, said.append)
+    queues = queues_in(tmp_path, clock, said.append)
     ledger = Ledger("base", shipments={shipment(): known})
     relay = Relay(ledger, routes, None, queues, None, clock, said.append)
     relay.on_passed(Passed(shipment(), 0, "ship", "ship", loaded_us=7))

@@ -9,6 +9,7 @@ from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, header
+from tests.xfer.transport.support import queues_in
 from xfer.base.actions import Arrived, ignore
 from xfer.config.model import Peer
 from xfer.formats.packet.jar import Manifest
@@ -16,8 +17,6 @@ from xfer.formats.packet.manifest import write_header
 from xfer.ledger.fold import Ledger
 from xfer.transport.relay import Relay
 from xfer.transport.routes import Routes
-from xfer.transport.spool.packet_stores import DirectoryStore
-from xfer.transport.spool.queues import Queues
 from xfer.transport.topic_access import TopicAccess
 
 ARCHIVE, SHIP, GUEST = SecretKey(b"a" * 32), SecretKey(b"s" * 32), SecretKey(b"g" * 32)
@@ -44,7 +43,7 @@ def topic_access(routes):
 def arrive(routes, topic_access, tmp_path):
     """Returns a function that tells whether a packet signed with that key is delivered."""
     delivered, clock = [], Clock()
-    queues = Queues(DirectoryStore(tmp_path), clock, ignore)
+    queues = queues_in(tmp_path, clock, ignore)
     relay = Relay(
         Ledger("archive"),
         routes,

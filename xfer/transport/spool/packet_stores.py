@@ -1,4 +1,7 @@
-"""Where queued packets lie. Both stores hold caches: the origin can make any packet again."""
+"""Keep the bytes of queued packets, in memory or on disk.
+
+Both stores are only caches, and sync nothing, because an origin can make any packet again.
+"""
 
 import errno
 import os
@@ -13,21 +16,25 @@ from xfer.fs import durable
 
 
 class PacketStore(Protocol):
-    lane: Lane
+    """Holds the bytes of packets, by name and sink."""
+
+    lane: Lane  # All calls run in this lane, so a removal cannot overtake the write before it.
 
     def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
         """Queue one packet for each of the sinks, holding its bytes once."""
 
     def get(self, name: str, sink: str) -> memoryview:
-        """Raises FileNotFoundError if it is not there."""
+        """Raises FileNotFoundError if the packet is not there."""
 
     def remove(self, name: str, sink: str) -> None: ...
 
     def held(self) -> dict[str, list[str]]:
-        """For each sink with anything queued, the names in order."""
+        """For each sink with anything queued, the sorted names of its packets."""
 
 
 class MemoryStore:
+    """The store for packets that have not had to wait."""
+
     lane: Lane = "now"
 
     def __init__(self) -> None:
@@ -52,20 +59,20 @@ class MemoryStore:
 
 
 class DirectoryStore:
-    """`queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
+    """The spool on disk, as `queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
 
     lane: Lane = "spool"
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self.min_free_of: Callable[[int], int] = lambda _: 0
+    def __init__(self, root: Path, min_free_of: Callable[[int], int]) -> None:
+        """`min_free_of` gives the bytes to leave free on a disk of that size."""
+        self._root, self._min_free_of = root, min_free_of
 
     def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
         first, *others = files = [self._file(name, sink) for sink in sinks]
         for file in files:
             file.parent.mkdir(parents=True, exist_ok=True)
         disk = os.statvfs(self._root)
-        min_free = self.min_free_of(disk.f_blocks * disk.f_frsize)
+        min_free = self._min_free_of(disk.f_blocks * disk.f_frsize)
         if disk.f_bavail * disk.f_frsize - len(data) < min_free:
             raise OSError(errno.ENOSPC, "its disk is down to `min_free`")
         durable.write_file(first, data, 0o600, synced=False)
@@ -88,7 +95,7 @@ class DirectoryStore:
         for queue in sorted(self._root.glob("*/")):
             with suppress(OSError):
                 names = os.listdir(queue)
-                if jars := sorted(name[:-4] for name in names if name.endswith(".jar")):
+                if jars := sorted(n.removesuffix(".jar") for n in names if n.endswith(".jar")):
                     found[queue.name] = jars
                 for name in names:
                     if name.endswith(".draft") and name.startswith("."):

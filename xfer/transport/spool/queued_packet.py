@@ -1,6 +1,7 @@
-"""The handle of a queued packet, and its name in a store."""
+"""Define the handle of a queued packet, and the name under which a store keeps its bytes."""
 
 import re
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -12,25 +13,27 @@ _NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
 
 
 class RouteClass(Struct, frozen=True):
-    """Packets that may all take the same ways out."""
+    """All that decides where a packet may go next. Packets of one class are routed alike."""
 
     sink: str
-    is_child: bool  # They are our own child packets, and need no splitting for this sink.
+    is_child: bool  # The packet is a piece that we cut for a split hop, and is not cut again.
     priority: int
-    avoid: frozenset[str] = frozenset()  # Next hops that they have come through.
-    pace: Pace | None = None  # The limit of the send that they belong to.
-    asked_on: Topic | None = None  # Of the fetch that they answer.
+    avoid: frozenset[str] = frozenset()  # Next hops that the packet has already come through.
+    pace: Pace | None = None  # The rate limit of the packet's send.
+    asked_on: Topic | None = None  # The topic of the fetch that the packet answers.
 
 
 class QueuedPacket(Struct, eq=False):
+    """One packet in the queue of one sink."""
+
     shipment: str
     number: int
-    is_hollow: bool
+    is_hollow: bool  # It has a manifest and no payload.
     route: RouteClass
-    came_by: tuple[str, ...]
+    came_by: tuple[str, ...]  # From its origin to our neighbour. Empty if it is our own.
     size: int
     rank: tuple[int, int]  # Within a priority, the lowest goes first.
-    is_waiting: bool = False
+    is_waiting: bool = False  # A link may take it: it is neither on its way nor deferred.
     refusals: int = 0
 
     @property
@@ -55,9 +58,17 @@ class QueuedPacket(Struct, eq=False):
         return self.rank < other.rank
 
 
-def parse_name(name: str) -> tuple[str, int, bool, int] | None:
-    """The shipment, the packet's number, whether it is hollow, and its hops so far."""
+class NameParts(NamedTuple):
+    shipment: str
+    number: int
+    is_hollow: bool
+    hops: int
+
+
+def parse_name(name: str) -> NameParts | None:
+    """The reverse of `QueuedPacket.name`."""
     match = _NAME.fullmatch(name)
     if not match:
         return None
-    return f"{match[1]}/{match[2]}", int(match[3]), bool(match[4]), min(int(match[5] or 0), 99)
+    hops = min(int(match[5] or 0), 99)
+    return NameParts(f"{match[1]}/{match[2]}", int(match[3]), bool(match[4]), hops)

@@ -1,11 +1,11 @@
-"""What waits for each sink. It holds handles; the stores hold the bytes.
+"""Queue packets for each sink. The queues hold handles, and the packet stores hold the bytes.
 
-A packet starts in memory, and goes to the spool's disk only if it has to wait. Its sender is
-acknowledged when it has gone there or onward, so a full spool pushes back. It leaves its queue
-when the next hop has taken it, or when one of its names is released.
+A packet starts in memory, and is spilled to the spool's disk only if it has to wait. The hop that
+sent it is acknowledged once the packet is on that disk or has gone onward, so a full spool slows
+its senders. A packet leaves its queue when the next hop has taken it, or when its shipment or one
+of that shipment's parents is released.
 """
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from functools import partial
 
 from msgspec import Struct, structs
 
+from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.link.rates import Pace
 from bus.names import Holdings, owner
@@ -20,6 +21,7 @@ from bus.streams import Topic
 from xfer.base.actions import Emit, Lost, Passed, Work, ignore
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
+from xfer.base.timers import Timers
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
@@ -28,21 +30,41 @@ from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass, parse_n
 from xfer.transport.spool.send_order import SendOrder
 from xfer.transport.spool.startup_backlog import StartupBacklog
 
-_LINGER_S = 0.5
-_MOVING_LINGER_S = 5.0
-_RETRY_S = 5.0
+_LINGER_S = 0.5  # How long a packet may wait in memory before it is spilled.
+_MOVING_LINGER_S = 5.0  # How much longer our own packet may, while its queue is moving.
+_FULL_FOR_S = 5.0  # How long after a drop the neighbours are told that a sink's queue is full.
 _STALLED_S = 60.0
-_LONGEST_REST_S = 30.0
+_AFTER_REFUSAL = Backoff(first_s=1.0, longest_s=30.0)
 _RELOAD_SLICE = 200
 
+# Given a shipment and a sink, returns the shipment's plan if the sink still needs it.
 PlanFor = Callable[[str, str], Planned | None]
+
+
+class QueuePolicy(Struct, frozen=True, kw_only=True):
+    """The questions that the queues put to the rest of the node."""
+
+    # Whether the packet is signed by a key that is still its origin's.
+    is_signed: Callable[[Header], bool]
+    # The shipment's priority, which an operator may have changed since it was planned.
+    priority_of: Callable[[Header | Planned], int]
+    # The rate limit of the send that planned any of these shipments, if it has one.
+    pace_of: Callable[[Sequence[str]], Pace | None]
+    # If the shipment answers a fetch, the topic on which that was asked.
+    asked_on: Callable[[str], Topic | None]
+    # Of the next hops toward a sink, those that a packet has already come through.
+    avoided: Callable[[str, Sequence[str]], frozenset[str]]
+    # Whether such packets have any way out now.
+    is_open: Callable[[RouteClass], bool]
+    # Whether their only ways out are split hops whose far ends are out of reach.
+    is_stalled: Callable[[RouteClass], bool]
 
 
 class _Copy(Struct, eq=False):
     """One packet's bytes, shared by the queues of its sinks."""
 
     packets: list[QueuedPacket]
-    done: Callable[[bool], None] | None = None
+    done: Callable[[bool], None] | None = None  # Acknowledges the packet to the hop that sent it.
     spill_at_s: float = 0.0
     is_spilling: bool = False
     is_stored: bool = False
@@ -55,34 +77,28 @@ def _acknowledge(copy: _Copy) -> None:
 
 
 class Queues:
-    def __init__(self, disk: DirectoryStore, clock: Clock, emit: Emit) -> None:
+    """Owns every packet that waits at this node, and decides which of them go to disk."""
+
+    def __init__(self, disk: DirectoryStore, policy: QueuePolicy, clock: Clock, emit: Emit) -> None:
         self._memory: PacketStore = MemoryStore()
-        self._disk, self._clock, self._emit = disk, clock, emit
-        self.limit_bytes: int | None = None
-        self.avoided: Callable[[str, Sequence[str]], frozenset[str]] = lambda *_: frozenset()
-        self.is_open: Callable[[RouteClass], bool] = lambda _: True
-        # Whether it can go only by a split hop whose far end is out of reach for now.
-        self.is_stalled: Callable[[RouteClass], bool] = lambda _: False
-        self.is_signed: Callable[[Header], bool] = lambda _: True
-        self.priority_of: Callable[[Header | Planned], int] = lambda planned: planned.priority
-        self.pace_of: Callable[[Sequence[str]], Pace | None] = lambda _: None  # By names.
-        self.asked_on: Callable[[str], Topic | None] = lambda _: None  # By shipment.
-        self.send_order = SendOrder()
+        self._disk, self._policy, self._clock, self._emit = disk, policy, clock, emit
+        self.limit_bytes: int | None = None  # The configured size of the spool.
+        self.send_order = SendOrder(clock)
         self._holdings: Holdings[QueuedPacket] = Holdings()
         self._copies: dict[QueuedPacket, _Copy] = {}
         self._by_name: dict[tuple[str, str], QueuedPacket] = {}
         self._in_memory: dict[_Copy, None] = {}
         self._backlog = StartupBacklog({})
-        self._evictable: dict[str, dict[QueuedPacket, None]] = {}  # By sink: others', on our disk.
-        self._deferred: dict[QueuedPacket, float] = {}
-        self._rests: list[
-            tuple[float, QueuedPacket]
-        ] = []  # A heap, which may list earlier times too.
+        # For each sink, the packets of other origins that lie on our disk.
+        self._evictable: dict[str, dict[QueuedPacket, None]] = {}
+        # Packets that were refused, until their next attempt. Those that are held back have none.
+        self._deferred: Timers[QueuedPacket] = Timers()
         self._held_back: dict[str, set[str]] = {}  # By shipment: the sinks that lack room for it.
         self._stored_bytes = 0
-        self.sizes: dict[tuple[str, str], tuple[int, int]] = {}  # By origin and sink.
+        # The number of packets and their bytes, by origin and sink.
+        self.sizes: dict[tuple[str, str], tuple[int, int]] = {}
         self._moved_at_s: dict[str, float] = {}
-        self._full_until_s: dict[str, float] = {}
+        self.full_sinks: Timers[str] = Timers()  # Those for which a packet has just been dropped.
         self._serials = itertools.count()
 
     def __len__(self) -> int:
@@ -92,9 +108,10 @@ class Queues:
         return packet in self._holdings
 
     def reload(self, plan_for: PlanFor) -> None:
-        """At start-up: take up what an earlier process queued for others. Our own are made again.
+        """Restore the packets that an earlier process queued for other origins.
 
-        That goes on a slice at a time, so that a long queue does not delay what arrives meanwhile.
+        Our own packets are deleted, because they are made again. The work is done a slice at a
+        time, so that a long queue does not delay the packets that arrive meanwhile.
         """
         self._backlog = StartupBacklog(self._disk.held())
         self._reload_slice(plan_for)
@@ -108,14 +125,16 @@ class Queues:
         came_by: tuple[str, ...] = (),
         done: Callable[[bool], None] | None = None,
     ) -> None:
-        rank, packets = (header.rank, next(self._serials)), []
-        pace, asked_on = self.pace_of(header.names), self.asked_on(header.shipment)
+        """Queue a packet for the sinks. `done` acknowledges it to the hop that sent it."""
+        policy, rank, packets = self._policy, (header.rank, next(self._serials)), []
+        pace, asked_on = policy.pace_of(header.names), policy.asked_on(header.shipment)
+        priority, is_child = policy.priority_of(header), header.parent is not None and not came_by
         for sink in sinks:
-            is_child = header.parent is not None and not came_by
-            avoid = self.avoided(sink, came_by)
-            route = RouteClass(sink, is_child, self.priority_of(header), avoid, pace, asked_on)
-            where = (header.shipment, header.packet, is_hollow, route, came_by)
-            packet = QueuedPacket(*where, len(data), rank)
+            avoid = policy.avoided(sink, came_by)
+            route = RouteClass(sink, is_child, priority, avoid=avoid, pace=pace, asked_on=asked_on)
+            packet = QueuedPacket(
+                header.shipment, header.packet, is_hollow, route, came_by, size=len(data), rank=rank
+            )
             if (packet.name, sink) not in self._by_name:
                 self._hold(packet, header.names)
                 packets.append(packet)
@@ -126,27 +145,24 @@ class Queues:
         copy = self._share(packets)
         copy.done, copy.spill_at_s = done, self._clock.now_s + _LINGER_S
         self._in_memory[copy] = None
-        if done and not all(self.is_open(packet.route) for packet in packets):
+        if done and not all(self._policy.is_open(packet.route) for packet in packets):
             self._spill(copy)
 
     def tick(self) -> None:
-        self.send_order.now_s = now_s = self._clock.now_s
-        while self._rests and self._rests[0][0] <= now_s:
-            due_s, packet = heapq.heappop(self._rests)
-            if self._deferred.get(packet) == due_s:
-                del self._deferred[packet]
-                self.put_back(packet)
+        now_s = self._clock.now_s
+        self.full_sinks.take_due(now_s)
+        for packet in self._deferred.take_due(now_s):
+            self.put_back(packet)
         for copy in list(self._in_memory):
             if copy.spill_at_s <= now_s and not (copy.is_spilling or self._leaves_soon(copy)):
                 self._spill(copy)
 
     def is_settled(self) -> bool:
+        """Whether the reload is over, and every packet that has arrived is acknowledged."""
         return not (self._backlog or any(copy.done for copy in self._in_memory))
 
-    def full_for(self) -> list[str]:
-        return [sink for sink, until_s in self._full_until_s.items() if until_s > self._clock.now_s]
-
     def numbers(self, shipment: str, sink: str) -> Ranges:
+        """The numbers of the shipment's packets that are queued for the sink."""
         held = self._holdings.under(f"{shipment}/{sink}")
         numbers = [packet.number for packet in held if packet.shipment == shipment]
         return Ranges(numbers + self._backlog.numbers(shipment, sink))
@@ -157,9 +173,10 @@ class Queues:
         is_served: Callable[[RouteClass], bool],
         then: Callable[[list[QueuedPacket], memoryview | None], None],
     ) -> None:
-        """Load a packet for all its sinks that one link serves, so that it crosses that once.
+        """Load a packet for all its sinks that one link serves, so that it crosses the link once.
 
-        It stays held until it is `passed` or `put_back`.
+        `then` gets the handles and the bytes, or None if the packet had to be dropped. The packet
+        stays here, offered to no other link, until it is `passed`, `refused` or `put_back`.
         """
         copy = self._copies[first]
         packets = [p for p in copy.packets if p.is_waiting and (p is first or is_served(p.route))]
@@ -177,7 +194,7 @@ class Queues:
             then(packets, None)
 
         def loaded(found: tuple[Header, memoryview]) -> None:
-            if self.is_signed(found[0]):
+            if self._policy.is_signed(found[0]):
                 then(packets, found[1])
                 return
             for packet in [packet for packet in packets if packet in self]:
@@ -192,27 +209,27 @@ class Queues:
             self._offer(packet)
 
     def passed(self, packet: QueuedPacket, via: str | None, loaded_us: int = 0) -> None:
+        """Remove a packet that the hop `via` has kept, or that is lost if `via` is None."""
         if packet in self:
             self._holdings.drop(packet)
             self._remove(packet)
             if via:
-                self.send_order.accepted(packet)
+                self.send_order.clear_refusals(packet.sink, packet.origin)
                 self._moved_at_s[packet.sink] = self._clock.now_s
             self._emit(Passed(packet.shipment, packet.number, packet.sink, via, loaded_us))
 
     def refused(self, packet: QueuedPacket) -> None:
-        """The next hop cannot take it now. We keep it, and its shipment rests so that others go."""
+        """The next hop cannot take the packet now. Defer its shipment, so that others can go."""
         packet.refusals += 1
-        due_s = self._clock.now_s + min(2.0 ** min(packet.refusals - 1, 9), _LONGEST_REST_S)
+        due_s = self._clock.now_s + _AFTER_REFUSAL.delay_s(packet.refusals)
         for other in self._holdings.under(f"{packet.shipment}/{packet.sink}"):
             if other is packet or other.is_waiting:
-                other.is_waiting, self._deferred[other] = False, due_s
-                heapq.heappush(self._rests, (due_s, other))
+                self._defer(other, due_s)
         if not self._is_held_back(packet):
-            self.send_order.refused(packet, self._clock.now_s)
+            self.send_order.refused(packet)
 
     def hold_back(self, shipment: str, sink: str) -> None:
-        """The sink has no room for it. Its packets stay here, and those of others go on."""
+        """The sink has no room for the shipment. Keep its packets here, while others go on."""
         self._held_back.setdefault(shipment, set()).add(sink)
         self.send_order.clear_refusals(sink, owner(shipment))
         for packet in self._holdings.under(f"{shipment}/{sink}"):
@@ -225,7 +242,8 @@ class Queues:
             if sink in self._held_back.get(name, ()):
                 self._held_back[name].remove(sink)
                 for packet in self._holdings.under(f"{name}/{sink}"):
-                    if self._deferred.pop(packet, None) is not None:
+                    if packet in self._deferred:
+                        self._deferred.cancel(packet)
                         self._offer(packet)
 
     def drop(self, packet: QueuedPacket, reason: str) -> None:
@@ -233,7 +251,7 @@ class Queues:
         self.passed(packet, None)
 
     def drop_all(self, sink: str, reason: str) -> None:
-        """Of what we hold for others."""
+        """Drop the packets for this sink that came from other origins."""
         for packet in [p for p in self._copies if p.sink == sink and p.came_by]:
             self.drop(packet, reason)
 
@@ -244,12 +262,13 @@ class Queues:
                 self.send_order.add(packet)
 
     def retry_now(self) -> None:
-        self._rests = [(0.0, packet) for packet in self._deferred]
-        self._deferred = dict.fromkeys(self._deferred, 0.0)
-        heapq.heapify(self._rests)
+        """Make every deferred packet due at the next tick."""
+        for packet in list(self._deferred):
+            self._deferred.set(packet, 0.0)
         self.send_order.clear_all_refusals()
 
     def release(self, name: str) -> None:
+        """Remove all that is queued under a name: `SHIPMENT`, or `SHIPMENT/SINK` for one sink."""
         self._held_back.pop(name, None)
         for packet in self._holdings.release(name):
             self._remove(packet)
@@ -272,20 +291,28 @@ class Queues:
         if parts is None:
             return
         for sink in sinks:
-            plan = plan_for(parts[0], sink)
-            if again := self._by_name.get((name, sink)):
+            plan = plan_for(parts.shipment, sink)
+            if again := self._by_name.get((name, sink)):  # It has arrived again since the start.
                 if not (self._copies[again].is_stored or self._copies[again].is_spilling):
                     self._unlink(name, sink)
-            elif plan and parts[3] and size is not None:
-                came_by, asked_on = ("?",) * parts[3], self.asked_on(plan.shipment)
-                route = RouteClass(sink, False, self.priority_of(plan), asked_on=asked_on)
+            elif plan and parts.hops and size is not None:
+                priority = self._policy.priority_of(plan)
+                route = RouteClass(
+                    sink, False, priority, asked_on=self._policy.asked_on(plan.shipment)
+                )
                 packet = QueuedPacket(
-                    *parts[:3], route, came_by, size, (plan.rank, next(self._serials))
+                    parts.shipment,
+                    parts.number,
+                    parts.is_hollow,
+                    route=route,
+                    came_by=("?",) * parts.hops,  # The file's name holds only their number.
+                    size=size,
+                    rank=(plan.rank, next(self._serials)),
                 )
                 self._hold(packet, plan.inherits)
                 packets.append(packet)
             else:
-                lost = partial(self._on_damaged, parts[0], sink)
+                lost = partial(self._on_damaged, parts.shipment, sink)
                 discard = partial(self._discard, name, sink, bool(plan and size is not None))
                 self._emit(Work(self._disk.lane, discard, failed=lost))
         if packets:
@@ -300,9 +327,13 @@ class Queues:
 
     def _offer(self, packet: QueuedPacket) -> None:
         if self._is_held_back(packet):
-            packet.is_waiting, self._deferred[packet] = False, math.inf
+            self._defer(packet, math.inf)
         else:
             self.send_order.add(packet)
+
+    def _defer(self, packet: QueuedPacket, due_s: float) -> None:
+        packet.is_waiting = False
+        self._deferred.set(packet, due_s)
 
     def _is_held_back(self, packet: QueuedPacket) -> bool:
         return packet.sink in self._held_back.get(packet.shipment, ())
@@ -319,7 +350,10 @@ class Queues:
         return copy
 
     def _leaves_soon(self, copy: _Copy) -> bool:
-        """Our own are bounded, and nobody waits for them. The disk would slow a busy route."""
+        """Whether one of our own packets may stay in memory, because its queues are moving.
+
+        The shipper bounds their memory and no hop waits for them, so spilling would only be slower.
+        """
         now_s = self._clock.now_s
         is_moving = all(now_s - self._moved_at_s[p.sink] < _LINGER_S for p in copy.packets)
         return is_moving and not copy.done and now_s - copy.spill_at_s < _MOVING_LINGER_S
@@ -333,7 +367,8 @@ class Queues:
             if error:
                 self._on_no_room(copy, cause(error))
                 return
-            for sink in sinks:  # Meanwhile it may have left, and even have come again.
+            # During the write the packet may have left its queue, and even have arrived again.
+            for sink in sinks:
                 packet = self._by_name.get((first.name, sink))
                 other = self._copies[packet] if packet and packet not in copy.packets else None
                 if packet in copy.packets:
@@ -344,7 +379,7 @@ class Queues:
                 self._on_stored(copy)
 
         if self.limit_bytes is not None and self._backlog:
-            copy.spill_at_s = 0.0  # As soon as it is known how full the spool is.
+            copy.spill_at_s = 0.0  # Try at each tick, until the reload has measured the spool.
             return
         if self.limit_bytes is not None and self._stored_bytes + first.size > self.limit_bytes:
             self._on_no_room(copy, "it has reached its size")
@@ -357,28 +392,36 @@ class Queues:
     def _on_stored(self, copy: _Copy) -> None:
         copy.is_stored = True
         self._stored_bytes += copy.packets[0].size
-        for packet in copy.packets if copy.packets[0].came_by else ():
-            self._evictable.setdefault(packet.sink, {})[packet] = None
+        if copy.packets[0].came_by:
+            for packet in copy.packets:
+                self._evictable.setdefault(packet.sink, {})[packet] = None
         self._leave_memory(copy)
 
     def _on_no_room(self, copy: _Copy, reason: str) -> None:
-        """A packet that can move stays in memory. One that cannot must not hold up its link."""
+        """A packet could not be spilled. It stays in memory if it is our own, or can move on.
+
+        A relayed packet that cannot move is dropped, or it would block the link that brought it.
+        """
         copy.spill_at_s = self._clock.now_s + _LINGER_S
         is_relayed = bool(copy.packets and copy.packets[0].came_by)
         if not is_relayed or self._evict_for(copy.packets[0]):
             return
         for packet in list(filter(self._cannot_move, copy.packets)):
-            self._full_until_s[packet.sink] = self._clock.now_s + _RETRY_S
+            self.full_sinks.set(packet.sink, self._clock.now_s + _FULL_FOR_S)
             self.drop(packet, f"{packet.sink} is out of reach, and the spool is full: {reason}")
-        if all(self.is_stalled(packet.route) for packet in copy.packets):
-            _acknowledge(copy)  # It is under way, and the split hop's window bounds its memory.
+        if all(self._policy.is_stalled(packet.route) for packet in copy.packets):
+            # A split hop has taken the packet, and that hop's window bounds the memory it uses.
+            _acknowledge(copy)
 
     def _cannot_move(self, packet: QueuedPacket) -> bool:
-        is_stalled = packet.is_waiting and self.is_stalled(packet.route)
-        return is_stalled or packet in self._deferred or not self.is_open(packet.route)
+        is_stalled = packet.is_waiting and self._policy.is_stalled(packet.route)
+        return is_stalled or packet in self._deferred or not self._policy.is_open(packet.route)
 
     def _evict_for(self, packet: QueuedPacket) -> bool:
-        """Our copies are only caches, so those of a stalled sink give way to a livelier one."""
+        """Make room by dropping packets of sinks that stalled long before this packet's sink.
+
+        That loses nothing, because their origins can make them again.
+        """
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
         evicted = []
@@ -400,7 +443,7 @@ class Queues:
         copy = self._copies.pop(packet)
         copy.packets.remove(packet)
         packet.is_waiting = False
-        self._deferred.pop(packet, None)
+        self._deferred.cancel(packet)
         del self._by_name[packet.name, packet.sink]
         self._count(packet, -1)
         self._memory.remove(packet.name, packet.sink)
@@ -429,7 +472,7 @@ class Queues:
 
     def _discard(self, name: str, sink: str, is_worth_checking: bool) -> None:
         try:
-            if is_worth_checking:  # Damage is worth knowing of, though the packet is made anew.
+            if is_worth_checking:  # The packet is made again, but a failing disk must be logged.
                 self._load(name, sink)
         finally:
             self._disk.remove(name, sink)

@@ -1,9 +1,10 @@
-"""What goes next: by priority, then fairly between origins, then in each origin's order."""
+"""Choose the next packet: by priority, then fairly between origins, then by rank."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from bus.clock import Clock
 from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass
 
 _REFUSALS_IN_A_ROW = 12
@@ -11,16 +12,20 @@ _PAUSE_S = 5.0
 
 
 class SendOrder:
-    def __init__(self) -> None:
-        # Heaps, which may still list packets that no longer wait, or wait in another.
-        self._heaps: dict[RouteClass, dict[str, list[QueuedPacket]]] = {}  # By origin.
+    """Owns the order of the packets that wait for a link."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        # A heap for each origin. It may still list packets that have left or changed priority.
+        self._heaps: dict[RouteClass, dict[str, list[QueuedPacket]]] = {}
+        # Fair queuing: the origin with the lowest count of bytes goes next.
         self._served: Counter[str] = Counter()
         self._floor = 0
-        self._refusals: dict[tuple[str, str], tuple[int, float]] = {}  # In a row, and the pause.
-        self.now_s = 0.0
+        # By sink and origin: the refusals in a row, and when the pause that they caused ends.
+        self._refusals: dict[tuple[str, str], tuple[int, float]] = {}
 
     def __iter__(self) -> Iterator[RouteClass]:
-        """Cheaper than `route_classes`, but may name some that have just emptied."""
+        """Cheaper than `route_classes`, but may include classes whose last packet has gone."""
         return iter(self._heaps)
 
     def add(self, packet: QueuedPacket) -> None:
@@ -48,28 +53,24 @@ class SendOrder:
         )
 
     def charge(self, packet: QueuedPacket) -> None:
-        """An origin that has been quiet starts level with the others, not ahead of them."""
+        """Count a packet against its origin. An origin earns no credit while it is idle."""
         self._floor = max(self._floor, self._served[packet.origin])
         self._served[packet.origin] = self._floor + packet.size
 
-    def refused(self, packet: QueuedPacket, now_s: float) -> None:
-        """A sink that takes nothing of an origin is offered one packet now and then, not all."""
+    def refused(self, packet: QueuedPacket) -> None:
+        """After many refusals in a row, pause between offers of that origin's packets."""
         count = self._refusals.get((packet.sink, packet.origin), (0, 0.0))[0] + 1
         pause_s = _PAUSE_S if count > _REFUSALS_IN_A_ROW else 0.0
-        self._refusals[packet.sink, packet.origin] = (count, now_s + pause_s)
-
-    def accepted(self, packet: QueuedPacket) -> None:
-        self.clear_refusals(packet.sink, packet.origin)
+        self._refusals[packet.sink, packet.origin] = (count, self._clock.now_s + pause_s)
 
     def clear_refusals(self, sink: str, origin: str) -> None:
-        """The sink's refusals so far say nothing about that origin's other packets."""
         self._refusals.pop((sink, origin), None)
 
     def clear_all_refusals(self) -> None:
         self._refusals = {}
 
     def _is_paused(self, packet: QueuedPacket) -> bool:
-        return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self.now_s
+        return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self._clock.now_s
 
     def _first_packets(self, route: RouteClass) -> list[QueuedPacket]:
         heaps = self._heaps[route]

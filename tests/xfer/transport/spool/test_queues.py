@@ -5,18 +5,25 @@ from msgspec import structs
 
 from bus.clock import Clock
 from tests.support import KEY, header, shipment
+from tests.xfer.transport.support import queues_in
 from xfer.base.actions import Lost, Passed, Work
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Manifest, Packet
 from xfer.formats.packet.manifest import write_header
 from xfer.transport.spool.packet_stores import DirectoryStore, MemoryStore
-from xfer.transport.spool.queues import Queues
 
 
 class Spool:
     def __init__(self, root, limit_bytes=None):
         self.root, self.clock, self.said = root, Clock(), []
-        self.queues = Queues(DirectoryStore(root), self.clock, self._perform)
+        self.is_stalled, self.is_signed = False, True
+        self.queues = queues_in(
+            root,
+            self.clock,
+            self._perform,
+            is_stalled=lambda _: self.is_stalled,
+            is_signed=lambda _: self.is_signed,
+        )
         self.queues.limit_bytes = limit_bytes
 
     def _perform(self, action):
@@ -63,7 +70,7 @@ def spool(request, tmp_path):
 
 @pytest.mark.parametrize("kind", [MemoryStore, DirectoryStore])
 def test_a_store_gives_back_what_was_put_until_it_is_removed(kind, tmp_path):
-    store = kind() if kind is MemoryStore else kind(tmp_path)
+    store = kind() if kind is MemoryStore else kind(tmp_path, lambda _: 0)
     store.put("p", ["a", "b"], memoryview(b"jar"))
     store.remove("p", "a")
     assert store.get("p", "b") == b"jar" and store.held() == {"b": ["p"]}
@@ -225,18 +232,39 @@ def test_a_spool_keeps_to_its_size_while_it_is_being_taken_up(tmp_path, short_sl
     assert len(spool.jars()) == 4
 
 
-def test_a_refused_packet_rests_for_longer_each_time(spool):
+def test_a_stored_packet_is_dropped_if_its_origin_has_another_key_by_then(tmp_path):
+    spool = Spool(tmp_path)
     spool.add(1)
-    rests_s = []
+    spool.is_signed = False
+    assert spool.numbers() == [None] and not spool.jars()
+    assert "no longer summit's" in spool.said[0].reason
+
+
+def test_a_retry_frees_refused_packets_but_not_those_that_a_sink_has_no_room_for(spool):
+    for number in (1, 2):
+        spool.add(number)
+    for [packet], _ in spool.take():
+        spool.queues.refused(packet)
+    spool.queues.hold_back(shipment(2), "a")
+    spool.queues.retry_now()
+    spool.queues.tick()
+    assert spool.numbers() == [1]
+    spool.queues.end_hold("a")
+    assert spool.numbers() == [2]
+
+
+def test_a_refused_packet_is_deferred_for_longer_each_time(spool):
+    spool.add(1)
+    delays_s = []
     (([packet], _),) = spool.take()
     for _ in range(3):
         spool.queues.refused(packet)
-        rests_s.append(0)
+        delays_s.append(0)
         while not spool.take():
             spool.clock.now_s += 1
             spool.queues.tick()
-            rests_s[-1] += 1
-    assert rests_s == [1, 2, 4]
+            delays_s[-1] += 1
+    assert delays_s == [1, 2, 4]
 
 
 @pytest.mark.parametrize(("done", "stays"), [(None, True), (print, False)])
@@ -261,12 +289,12 @@ def test_a_packet_on_a_stalled_split_hop_is_acknowledged_and_is_still_dropped_if
     spool, acknowledged = Spool(tmp_path, 0), []
     spool.add(1, done=acknowledged.append)
     [([packet], _)] = spool.take()
-    spool.queues.is_stalled = lambda _: True
+    spool.is_stalled = True
     spool.clock.now_s += 1
     spool.queues.tick()
     assert acknowledged == [True] and packet in spool.queues
 
-    spool.queues.is_stalled = lambda _: False
+    spool.is_stalled = False
     spool.queues.hold_back(packet.shipment, packet.sink)
     spool.queues.refused(packet)
     spool.clock.now_s += 0.6
