@@ -175,10 +175,6 @@ class Asked(OfOrigin, frozen=True):
     withdrawn: Ranges = field(default_factory=Ranges)
     needs: int = 0  # The sink is to answer `waiting` unless it has room for so many bytes.
 
-    def refusal(self) -> "Receipt":
-        """The sink's last word on what is withdrawn, unless it has delivered it."""
-        return Receipt(self.shipment, "", b"", "", refused=self.withdrawn)
-
     def answer(self, held: Ranges, unloaded: Names) -> "Holds":
         """The sink's."""
         lacks = self.packets - held
@@ -374,6 +370,10 @@ class Receipt(OfSink, frozen=True):
     marker: str
     had: Ranges = field(default_factory=Ranges)
     refused: Ranges = field(default_factory=Ranges)
+
+    def is_from_inbox(self) -> bool:
+        """Whether a commit made it. Those for a child, a reply or a refusal have no marker."""
+        return bool(self.marker)
 
 
 class Queued(OfSink, frozen=True):

@@ -47,8 +47,6 @@ class FlowStats(Struct):
         self, time: str, author: str, event: events.OfShipment, topic: Topic, plan: events.Planned
     ) -> None:
         """For an event that counts, of a shipment that is open."""
-        if plan.inherits:  # Its parent counts.
-            return
         name, flows = plan.shipment, self.by_origin.setdefault(topic.origin, {})
         match event:
             case events.Planned() if event is plan:

@@ -5,6 +5,7 @@ a shipment gives a receipt for it. Anything else stays in the log as text and mo
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from msgspec import Struct, field, structs
 
@@ -15,6 +16,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.base.ranges import Ranges
 from xfer.formats import event_lines, events
 from xfer.formats.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
+from xfer.formats.shipment_kinds import FETCH, Child, Reply, ShipmentKind, kind_of
 from xfer.ledger import origin_quotas, restored_sinks
 from xfer.ledger.flow_stats import FlowStats
 from xfer.ledger.operator_decisions import OperatorDecisions
@@ -27,7 +29,7 @@ _OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ", b"
 _TIME_BYTES = len(lines.timestamp(0))
 
 
-class OpenShipment(Struct, omit_defaults=True):
+class OpenShipment(Struct, omit_defaults=True, dict=True):
     topic: Topic
     plan: Planned
     receipts: dict[str, Receipt] = {}
@@ -41,6 +43,11 @@ class OpenShipment(Struct, omit_defaults=True):
     packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
     satisfied_us: int = 0
     deleting: Released | None = None  # Released here, and its originals not yet dealt with.
+
+    @cached_property
+    def kind(self) -> ShipmentKind:
+        """Not a field, so that a checkpoint does not store it."""
+        return kind_of(self.plan)
 
     def priority(self) -> int:
         return self.plan.priority if self.reordered is None else self.reordered
@@ -96,6 +103,7 @@ class Ledger(Struct):
         for name, known in self.shipments.items():
             if name in fresh.shipments:
                 _assign(known, fresh.shipments[name])
+                known.kind = kind_of(known.plan)
                 fresh.shipments[name] = known
             else:
                 released = Released(name, cancelled="restated")
@@ -124,8 +132,10 @@ class Ledger(Struct):
     def asked_on(self, name: str) -> Topic | None:
         """The topic of the open fetch that a shipment answers, if it is from sink to asker."""
         answer = self.shipments.get(name)
-        question = self.shipments.get(answer.plan.answers) if answer else None
-        if not (answer and question and question.plan.asks == "fetch"):
+        if answer is None or not isinstance(answer.kind, Reply):
+            return None
+        question = self.shipments.get(answer.kind.query)
+        if question is None or question.kind != FETCH:
             return None
         is_to_asker = answer.topic.sinks == (question.topic.origin,)
         return question.topic if is_to_asker and owner(name) in question.plan.to else None
@@ -236,7 +246,8 @@ class Ledger(Struct):
         if shipment is None:
             return None
         shipment.since.setdefault(author, batch.start.stream)
-        self.flows.fold(_time_of(batch), author, event, topic, shipment.plan)
+        if not isinstance(shipment.kind, Child):  # A child's bytes are counted with its parent.
+            self.flows.fold(_time_of(batch), author, event, topic, shipment.plan)
         match event:
             case Planned(watch=watch) if watch and is_own:
                 self.has_watched = True

@@ -36,7 +36,7 @@ class RestoredSinks(Struct):
         """A replay folds one chain after another, so the order between chains must not matter."""
         chain, is_origin = batch.chain, node == batch.chain.topic.origin
         match event:
-            case Receipt(marker=marker) if marker and (is_origin or node == chain.author):
+            case Receipt() if event.is_from_inbox() and (is_origin or node == chain.author):
                 self.receipted[chain] = _mark(batch.end)
             case Continued(after=after) if is_origin and after < self.receipted.get(chain, ""):
                 del self.receipted[chain]

@@ -144,7 +144,7 @@ class Operation(Generic[J]):
 
     def tick(self) -> None:
         asker, questions = self.tools.asker, self.tools.asker.of(self)
-        audits = (question for question in questions if question.plan.asks == "audit")
+        audits = (question for question in questions if not question.is_fetch)
         self.tally.read_bytes = self.settled_bytes + sum(each.read_bytes for each in audits)
         self.tally.trouble = next(filter(None, map(asker.trouble, questions)), "")
         self._await_log()

@@ -17,15 +17,17 @@ from xfer.base.ranges import Ranges
 from xfer.base.runner import Future
 from xfer.base.units import format_duration
 from xfer.formats import events
-from xfer.formats.events import FAULTS, Checked, Planned, Receipt
+from xfer.formats.events import FAULTS, Asked, Checked, Planned
 from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Manifest, Packet
 from xfer.formats.packet.manifest import Entry, Header
+from xfer.formats.shipment_kinds import FETCH, Reply, kind_of
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.origin.inputs.send.surveyor import Survey
 from xfer.origin.origin import Origin
 from xfer.repair.read_back import VERSION, Part
+from xfer.sink import receipts
 
 Wanted = tuple[ShippedFile, int, int]  # With an offset and a length.
 # For each thing wanted: what is wrong with it; or else its bytes, or for an audit None.
@@ -62,6 +64,10 @@ class PendingQuery(Struct, eq=False):
     @property
     def sink(self) -> str:
         return self.plan.to[0]
+
+    @property
+    def is_fetch(self) -> bool:
+        return kind_of(self.plan) == FETCH
 
 
 class QueryClient:
@@ -146,23 +152,25 @@ class QueryClient:
             self._heard_from(question.sink)
             self._conclude(question)
 
-    def on_answer_fact(self, fact: Fact, known: OpenShipment) -> None:
-        """About a shipment that says it answers us."""
-        event, name = fact.event, known.plan.shipment
-        is_asked = isinstance(event, events.Asked) and event.sink == self._ledger.node
-        if not (is_asked or isinstance(event, Planned)):
+    def on_fact(self, fact: Fact, reply: OpenShipment) -> None:
+        """Refuse a reply that no open fetch waits for, and answer the questions about any other."""
+        event, question = fact.event, self._answered_by(reply)
+        asked = event if isinstance(event, Asked) and event.sink == self._ledger.node else None
+        if question is None and self._ledger.node not in reply.receipts:
+            if asked or isinstance(event, Planned):
+                refusal = receipts.for_refusal(reply.plan.shipment, Ranges([0]))
+                self._emit(Post(reply.topic, [refusal]))
+        elif asked:
+            held = asked.packets if question and question.is_unpacking else Ranges()
+            self._emit(receipts.answer(self._ledger, reply, asked, held))
+
+    def on_packet(self, packet: Packet, arrived: Arrived) -> None:
+        header = packet.header
+        known = self._ledger.shipments[header.shipment]  # Only an open plan marks it as a reply.
+        if self._ledger.node not in known.plan.to:
+            arrived.done(False)
             return
         question = self._answered_by(known)
-        if receipt := known.receipts.get(self._ledger.node):
-            self._emit(Post(known.topic, [receipt]))
-        elif question is None:
-            self._emit(Post(known.topic, [Receipt(name, "", b"", "", refused=Ranges([0]))]))
-        elif isinstance(event, events.Asked):
-            held = event.packets if question.is_unpacking else Ranges()
-            self._emit(Post(known.topic, [event.answer(held, ())]))
-
-    def on_answer(self, known: OpenShipment, packet: Packet, arrived: Arrived) -> None:
-        question, header = self._answered_by(known), packet.header
         is_right = question and header.algorithm == question.plan.algorithm and header.packets == 1
         if question is None or not is_right or question.is_unpacking or packet.is_hollow:
             arrived.done(question is None or question.is_unpacking)
@@ -176,7 +184,7 @@ class QueryClient:
                 return
             pairs = zip(*result, strict=True)
             question.parts = {e.path: (e.digest, (data, e.attributes)) for e, data in pairs}
-            receipt = Receipt(header.shipment, packet.manifest.digest.hex(), b"", "")
+            receipt = receipts.for_transfer(header.shipment, packet.manifest.digest.hex())
             self._emit(Post(known.topic, [receipt]))
             self._heard_from(question.sink)
             self._conclude(question)
@@ -185,8 +193,8 @@ class QueryClient:
         self._emit(Work("write", packet.verify, verified, verified))
 
     def _answered_by(self, known: OpenShipment) -> PendingQuery | None:
-        question = self._open.get(known.plan.answers)
-        is_asked = question and (question.sink, question.plan.asks) == (known.topic.origin, "fetch")
+        question = self._open.get(known.kind.query) if isinstance(known.kind, Reply) else None
+        is_asked = question and question.is_fetch and question.sink == known.topic.origin
         return question if is_asked else None
 
     def _pose(self, question: PendingQuery) -> None:
@@ -199,7 +207,7 @@ class QueryClient:
         self._open[question.survey.header.shipment] = question
 
     def _conclude(self, question: PendingQuery) -> None:
-        checked, is_fetch = question.checked, question.plan.asks == "fetch"
+        checked, is_fetch = question.checked, question.is_fetch
         if checked is None:
             return
         found = dict(zip(FAULTS, checked.faults(), strict=True))

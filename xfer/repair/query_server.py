@@ -16,15 +16,16 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post
 from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.base.runner import Future, Runner
-from xfer.formats.events import Checked, Checking, Planned
+from xfer.formats.events import Checked, Checking, Planned, Released
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
-from xfer.ledger.fold import OpenShipment
+from xfer.formats.shipment_kinds import FETCH, ShipmentKind
+from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.origin.origin import Origin
 from xfer.origin.originals import Original
 from xfer.origin.ship.packing import BuiltPacket, Contents
 from xfer.origin.ship.shipment import Order, Release
-from xfer.origin.ship.shipper import Shipper
 from xfer.repair.order_future import OrderFuture
 from xfer.repair.read_back import Part, ReadBack, Verified
 from xfer.repair.restore_detector import RestoreDetector
@@ -71,10 +72,10 @@ class _Question(Struct, eq=False):
 class QueryServer:
     def __init__(
         self,
-        name: str,
+        ledger: Ledger,
         place_for: Callable[[str, str], tuple[Inbox, PathOwnersIndex, bool] | None],
         restores: RestoreDetector,
-        shipper: Shipper,
+        origin: Origin,
         clock: Clock,
         emit: Emit,
     ) -> None:
@@ -82,16 +83,22 @@ class QueryServer:
 
         Its last part says whether that origin was only invited.
         """
-        self._name, self._place_for, self._restores = name, place_for, restores
-        self._shipper, self._clock, self._emit, self._runner = shipper, clock, emit, Runner(emit)
+        self._ledger, self._place_for, self._restores = ledger, place_for, restores
+        self._origin, self._shipper = origin, origin.child_shipper
+        self._clock, self._emit, self._runner = clock, emit, Runner(emit)
         self._open: dict[str, _Question] = {}
         # One line for each asker and kind of question, so that none waits for another's.
-        self._lines: dict[tuple[str, str], deque[tuple[_Question, Packet]]] = {}
+        self._lines: dict[tuple[str, ShipmentKind], deque[tuple[_Question, Packet]]] = {}
         self._under_way: dict[Order, tuple[float, Future[None]]] = {}
         self._verified: Verified = {}
 
-    def on_question(self, known: OpenShipment, packet: Packet, arrived: Arrived) -> None:
-        name, key = known.plan.shipment, (known.topic.origin, known.plan.asks)
+    def on_packet(self, packet: Packet, arrived: Arrived) -> None:
+        known = self._ledger.shipments.get(packet.header.shipment)
+        if not (known and self._ledger.node in known.plan.to and _agree(packet.header, known.plan)):
+            arrived.done(False)
+            return
+        self._origin.when_settled(lambda: None)  # Cancels the replies of an earlier process.
+        name, key = known.plan.shipment, (known.topic.origin, known.kind)
         line = self._lines.get(key, deque())
         if name not in self._open and len(line) < _QUESTIONS_IN_LINE:
             self._open[name] = _Question(known)
@@ -101,9 +108,11 @@ class QueryServer:
                 self._runner.spawn(self._work_off(key))
         arrived.done(name in self._open)
 
-    def on_released(self, name: str) -> None:
-        if (question := self._open.pop(name, None)) and question.answer:
-            self._shipper.cancel(question.answer, "nobody waits for it")
+    def on_fact(self, fact: Fact, query: OpenShipment) -> None:
+        if isinstance(fact.event, Released):
+            question = self._open.pop(query.plan.shipment, None)
+            if question and question.answer:
+                self._shipper.cancel(question.answer, "nobody waits for it")
 
     def tick(self) -> None:
         now_s = self._clock.now_s
@@ -121,12 +130,12 @@ class QueryServer:
             elif now_s >= ends_s:
                 self._shipper.cancel(order, "nobody has taken it")
 
-    async def _work_off(self, key: tuple[str, str]) -> None:
-        (asker, asks), line = key, self._lines[key]
+    async def _work_off(self, key: tuple[str, ShipmentKind]) -> None:
+        (asker, kind), line = key, self._lines[key]
         while line:
             question, packet = line[0]
             name = question.known.plan.shipment
-            while asks == "fetch" and len(sent := self._answers_to(asker)) >= _ANSWERS_UNDER_WAY:
+            while kind == FETCH and len(sent := self._answers_to(asker)) >= _ANSWERS_UNDER_WAY:
                 await sent[0]
             try:
                 result = await self._answer(question, packet)
@@ -169,7 +178,12 @@ class QueryServer:
     def _ship(self, question: _Question, parts: dict[int, Part]) -> None:
         asked, asker, waiter = question.known.plan, question.known.topic.origin, OrderFuture()
         plan = Planned("", (asker,), asked.algorithm, answers=asked.shipment)
-        topic = Topic(self._name, (asker,))
+        topic = Topic(self._ledger.node, (asker,))
         order = question.answer = Order(waiter, waiter, topic, plan, _Answer(parts), Release(), 1)
         self._under_way[order] = (self._clock.now_s + _ANSWER_LIFE_S, waiter.over)
         self._shipper.ship(order)
+
+
+def _agree(header: Header, plan: Planned) -> bool:
+    """Only the header has been checked, and the answer is made from the plan."""
+    return header.asks == plan.asks in ("audit", "fetch") and header.algorithm == plan.algorithm

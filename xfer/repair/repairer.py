@@ -119,7 +119,7 @@ class Repairer:
 
     def tick(self) -> None:
         now_s, operation = self._tools.clock.now_s, self._operation
-        is_fetching = any(q.plan.asks == "fetch" for q in self._tools.asker.of(operation))
+        is_fetching = any(q.is_fetch for q in self._tools.asker.of(operation))
         steps = {waiter: waiter.steps for waiter in self._under_way}
         if is_fetching or steps != self._under_way or not steps:
             self._under_way, self._moved_at_s = steps, now_s

@@ -48,7 +48,7 @@ class RestoreDetector:
 
     def on_fact(self, fact: Fact) -> None:
         event, origin = fact.event, fact.topic.origin
-        if isinstance(event, Receipt) and fact.author == self._name and event.marker:
+        if isinstance(event, Receipt) and fact.author == self._name and event.is_from_inbox():
             if inbox := self._inbox_of(origin):
                 self._owed[inbox] = None
                 self._raise_counts()

@@ -4,13 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from bus.clock import Clock
-from xfer.base.actions import Arrived, Emit, Report
+from xfer.base.actions import Emit, Report
 from xfer.config.home import Home
 from xfer.config.model import Config
-from xfer.formats.events import Planned, Released
-from xfer.formats.packet.jar import Packet
-from xfer.formats.packet.manifest import Header
-from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.indexes.shipped_files import ShippedFilesIndex
 from xfer.ledger.ledger_store import LedgerStore
@@ -49,8 +45,8 @@ class RepairService:
         self.asker = QueryClient(
             home.key, ledger_store.ledger, origin, received_toward, clock, emit
         )
-        self._answerer = QueryServer(
-            home.name, self._place_for, restores, origin.child_shipper, clock, emit
+        self.answerer = QueryServer(
+            ledger_store.ledger, self._place_for, restores, origin, clock, emit
         )
         self._sent: dict[str, ShippedFilesIndex] = {}
         self._operations: list[Audit | Fetch] = []
@@ -85,28 +81,9 @@ class RepairService:
         operation.prepare()
         return operation
 
-    def on_packet(self, known: OpenShipment | None, packet: Packet, arrived: Arrived) -> None:
-        is_for_us = known is not None and self._home.name in known.plan.to
-        if known and is_for_us and known.plan.answers:
-            self.asker.on_answer(known, packet, arrived)
-        elif known and is_for_us and _is_question(packet.header, known.plan):
-            self._origin.when_settled(lambda: None)  # Cancels the answers of an earlier process.
-            self._answerer.on_question(known, packet, arrived)
-        else:
-            arrived.done(False)
-
-    def on_fact(self, fact: Fact, known: OpenShipment) -> None:
-        is_own, is_for_us = fact.topic.origin == self._home.name, self._home.name in known.plan.to
-        if is_own and known.plan.asks:
-            self.asker.on_word(fact)
-        if is_for_us and known.plan.answers:
-            self.asker.on_answer_fact(fact, known)
-        elif is_for_us and isinstance(fact.event, Released):
-            self._answerer.on_released(known.plan.shipment)
-
     def tick(self) -> None:
         self.asker.tick()
-        self._answerer.tick()
+        self.answerer.tick()
         self._operations = [
             operation for operation in self._operations if not operation.tally.is_done
         ]
@@ -118,8 +95,3 @@ class RepairService:
         may_read = asker == origin or (rule is not None and asker in rule.readers)
         sink = sinks.of(origin) if sinks and may_read else None
         return (sink.inbox, sinks.owners, rule is None) if sinks and sink else None
-
-
-def _is_question(header: Header, plan: Planned) -> bool:
-    """Only the header has been checked, and the answer is made from the plan."""
-    return header.asks == plan.asks in ("audit", "fetch") and header.algorithm == plan.algorithm

@@ -26,7 +26,7 @@ from xfer.base.actions import Arrived, Post, Report, Work
 from xfer.base.errors import XferError
 from xfer.config.home import Home
 from xfer.config.model import Config, Peer, Watch
-from xfer.formats import event_lines, events
+from xfer.formats import event_lines, events, shipment_kinds
 from xfer.formats.packet.jar import Packet
 from xfer.ledger import stream_preface
 from xfer.ledger.fold import Fact
@@ -36,6 +36,7 @@ from xfer.ledger.log_mender import LogMender
 from xfer.ledger.log_pruner import LogPruner
 from xfer.origin.origin import Origin
 from xfer.repair.restore_detector import RestoreDetector
+from xfer.sink.receiver import NoInbox, Receiver, kind_of_packet
 from xfer.transport.links.loopback import Loopback
 from xfer.transport.links.manager import LinkManager
 from xfer.transport.links.split_hop import Rebuilder
@@ -114,6 +115,14 @@ class Node:
         self.router.link_up(self._loopback)
         self._config = Config(name)
         self._repair_service: RepairService | None = None
+        # For each kind of shipment, what finds its receiver, given the shipment's origin.
+        self._receivers: dict[type[shipment_kinds.ShipmentKind], Callable[[str], Receiver]] = {
+            shipment_kinds.Delivery: self._sink_for,
+            shipment_kinds.AtomicSet: self._sink_for,
+            shipment_kinds.Child: lambda _: self._rebuilder,
+            shipment_kinds.Query: lambda _: self.repair_service.answerer,
+            shipment_kinds.Reply: lambda _: self.repair_service.asker,
+        }
         self._disks: dict[int, DiskVisit] = {}
         self._held_questions: list[Fact] | None = None
         self._is_winding_down = False
@@ -368,6 +377,7 @@ class Node:
             return
         if isinstance(event, events.Released):
             self.queues.release(event.shipment)
+            self._rebuilder.on_released(event.shipment)
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
@@ -378,31 +388,19 @@ class Node:
             elif isinstance(event, events.Asked) and event.sink == self._home.name:
                 self.emit(Post(fact.topic, [events.Waiting(event.shipment, str(AwaitsMending()))]))
         self._relay.on_fact(fact)
-        self._rebuilder.on_fact(fact)
         self.restores.on_fact(fact)
         if fact.topic.origin == self._home.name:
             self.origin.on_fact(fact)
-        if (known := fact.shipment) and (known.plan.asks or known.plan.answers):
-            if self._repair_service or self._home.name in known.plan.to:
-                self.repair_service.on_fact(fact, known)
-        elif known and not known.plan.inherits and self._home.name in known.plan.to:
-            if sink := self.sinks and self.sinks.of(fact.topic.origin):
-                sink.on_fact(fact)
-            elif isinstance(event, events.Asked) and event.sink == self._home.name:
-                self._turn_away(fact.topic, event.shipment)
+            if self._repair_service:
+                self._repair_service.asker.on_word(fact)
+        if (known := fact.shipment) and self._home.name in known.plan.to:
+            self._receivers[type(known.kind)](fact.topic.origin).on_fact(fact, known)
 
     def _deliver(self, packet: Packet, arrived: Arrived) -> None:
-        known = self._ledger_store.ledger.shipments.get(packet.header.shipment)
-        if packet.header.parent:
-            self._rebuilder.on_packet(packet, arrived)
-        elif packet.header.asks or (known and (known.plan.asks or known.plan.answers)):
-            self.repair_service.on_packet(known, packet, arrived)
-        elif sink := self.sinks and self.sinks.of(packet.header.origin):
-            sink.on_packet(packet, arrived)
-        else:
-            self._turn_away(packet.header.bus_topic(), packet.header.shipment)
-            arrived.done(False)
+        header = packet.header
+        kind = kind_of_packet(header, self._ledger_store.ledger.shipments.get(header.shipment))
+        self._receivers[kind](header.origin).on_packet(packet, arrived)
 
-    def _turn_away(self, topic: Topic, shipment: str) -> None:
-        reason = f"it has no inbox for {topic.origin}. List that under `from` in an [[inbox]] there"
-        self.emit(Post(topic, [events.Waiting(shipment, reason)]))
+    def _sink_for(self, origin: str) -> Receiver:
+        sink = self.sinks.of(origin) if self.sinks else None
+        return sink or NoInbox(self._home.name, self.emit)

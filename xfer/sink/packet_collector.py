@@ -8,11 +8,12 @@ from typing import Protocol
 from xfer.base.actions import Arrived, Emit, Post, Work
 from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Asked, Rechecked
+from xfer.formats.events import Rechecked
 from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory.compare import Differs, LargeFileComparison
@@ -50,7 +51,7 @@ class PacketCollector:
         self.idle_s = 0.0
         self._compares = compares
         self._file: LargeFileStaging | SetStaging | LargeFileComparison | None = None
-        if compares and not shipment.plan.set_files:
+        if compares and not isinstance(shipment.kind, AtomicSet):
             self._file = LargeFileComparison(inbox, compares)
         self._when_open: list[Callable[[], None]] = []
         self._undo_if_unopened: list[Callable[[], None]] = []
@@ -74,12 +75,11 @@ class PacketCollector:
             lane: Lane = "staging" if packet.header.piece_of()[1] == 1 else "write"
             self._emit(Work(lane, partial(self._file.take, packet), taken, taken))
 
-    def on_asked(self, asked: Asked, unloaded: tuple[str, ...]) -> None:
+    def tell_held(self, tell: Callable[[Ranges], None]) -> None:
         if self._file is None:
-            self._open(partial(self.on_asked, asked, unloaded), lambda: None)
+            self._open(partial(self.tell_held, tell), lambda: None)
         else:
-            held = self._held | Ranges(self._writing)
-            self._emit(Post(self.shipment.topic, [asked.answer(held, unloaded)]))
+            tell(self._held | Ranges(self._writing))
 
     def is_at_work(self) -> bool:
         return bool(self._when_open or self._writing or self._unchecked or self._is_finishing)
@@ -95,15 +95,15 @@ class PacketCollector:
             return
 
         def load() -> tuple[LargeFileStaging | SetStaging, Ranges]:
-            plan, inbox = self.shipment.plan, self._inbox
-            if plan.lent and self._owner.is_own(self.shipment):
+            plan, kind, inbox = self.shipment.plan, self.shipment.kind, self._inbox
+            file: LargeFileStaging | SetStaging
+            if not isinstance(kind, AtomicSet):
+                file = LargeFileStaging(inbox, self.stage, plan.path)
+            elif kind.is_linked and self._owner.is_own(self.shipment):
                 return HardlinkStaging(inbox, self.stage, plan), Ranges()
-            size = plan.needs_bytes if self._compares else plan.set_bytes
-            file = (
-                SetStaging(inbox, self.stage, size, self._compares, path=plan.path)
-                if plan.set_files
-                else LargeFileStaging(inbox, self.stage, plan.path)
-            )
+            else:
+                size = plan.needs_bytes if self._compares else kind.size
+                file = SetStaging(inbox, self.stage, size, self._compares, path=plan.path)
             return file, file.journalled(plan.packets)
 
         def loaded(result: tuple[LargeFileStaging | SetStaging, Ranges] | Exception) -> None:

@@ -19,7 +19,6 @@ from xfer.formats.events import (
     Lacks,
     OfSink,
     Planned,
-    Receipt,
     Received,
     Refused,
     Released,
@@ -28,12 +27,13 @@ from xfer.formats.events import (
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
+from xfer.formats.shipment_kinds import AtomicSet, Delivery
 from xfer.ledger.flow_stats import MOST
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
-from xfer.sink import space_waiters
+from xfer.sink import receipts, space_waiters
 from xfer.sink.committer import Committer
 from xfer.sink.packet_collector import PacketCollector
 from xfer.sink.postponed_topics import PostponedTopics
@@ -190,10 +190,7 @@ class Sink:
         else:
             arrived.done(False)
 
-    def on_fact(self, fact: Fact) -> None:
-        shipment = fact.shipment
-        if shipment is None or self._name not in shipment.plan.to:
-            return
+    def on_fact(self, fact: Fact, shipment: OpenShipment) -> None:
         event = fact.event
         if event is shipment.plan and self._deferred is None:
             self._on_planned(shipment)
@@ -204,7 +201,7 @@ class Sink:
         if self._unavailable:
             self._wait(shipment.topic, shipment.plan.shipment, self._unavailable)
         elif self._deferred is not None:
-            self._deferred.append(partial(self.on_fact, fact))
+            self._deferred.append(partial(self.on_fact, fact, shipment))
             self.recover()
         elif self._postponed.holds(shipment.topic):
             if isinstance(event, Asked):
@@ -230,8 +227,10 @@ class Sink:
             self._say_and_rest(shipment, [Lacks(plan.shipment)])
         elif plan.packets > 1 and file_writer.is_refusal(error):
             self._discard(stage)
-            every = Ranges.below(max(plan.set_files, 1))
-            receipt = Receipt(plan.shipment, "", bytes(self.inbox.path), "", refused=every)
+            files = max(shipment.kind.files, 1) if isinstance(shipment.kind, AtomicSet) else 1
+            receipt = receipts.for_refusal(
+                plan.shipment, Ranges.below(files), bytes(self.inbox.path)
+            )
             self._say_and_rest(
                 shipment, [Refused(plan.shipment, 0, plan.path, cause(error)), receipt]
             )
@@ -275,6 +274,7 @@ class Sink:
         if shipment is None or self._name not in shipment.plan.to:
             return None
         is_sound = shipment.plan.algorithm in ALGORITHMS and shipment.plan.packets >= 1
+        is_sound &= isinstance(shipment.kind, (Delivery, AtomicSet))
         return shipment if is_sound and self._name not in shipment.receipts else None
 
     def _open_here(self) -> list[OpenShipment]:
@@ -367,7 +367,7 @@ class Sink:
             if isinstance(error, NoRoom) and self._awaited(plan.shipment):
                 self._wait_for_room(shipment, error)
 
-        if not self._compares(shipment) and (size := space_waiters.stated_in(plan)):
+        if not self._compares(shipment) and (size := space_waiters.stated_in(shipment)):
             self._space.check(plan.shipment, self._stage_of(shipment), size, checked)
 
     def _on_asked(self, shipment: OpenShipment, asked: Asked) -> None:
@@ -386,23 +386,21 @@ class Sink:
 
     def _answer(self, shipment: OpenShipment, asked: Asked) -> None:
         name, stage = shipment.plan.shipment, self._stage_of(shipment)
-        unloaded = self._ledger.unloaded(shipment.topic)
         self._space.discard(name)
-        if receipt := shipment.receipts.get(self._name):
-            self._emit(Post(shipment.topic, [receipt]))
+        say_held = partial(receipts.answer, self._ledger, shipment, asked)
+        if self._name in shipment.receipts or self._busy.get(stage) == name:
+            self._emit(say_held(asked.packets))
         elif self._awaited(name) is None:
             return
-        elif self._busy.get(stage) == name:
-            self._emit(Post(shipment.topic, [asked.answer(asked.packets, unloaded)]))
         elif stage in self._busy:
             self._wait(shipment.topic, name, XferError("an earlier attempt is being cleared up"))
         elif asked.withdrawn:
             self._discard(stage)
-            self._say_and_rest(shipment, [asked.refusal()])
+            self._say_and_rest(shipment, [receipts.for_refusal(name, asked.withdrawn)])
         elif shipment.plan.packets > 1 and (collector := self._collector(shipment)):
-            collector.on_asked(asked, unloaded)
+            collector.tell_held(lambda held: self._emit(say_held(held)))
         else:
-            self._emit(Post(shipment.topic, [asked.answer(Ranges(), unloaded)]))
+            self._emit(say_held(Ranges()))
 
     def _on_cancelled(self, shipment: OpenShipment) -> None:
         stage = self._stage_of(shipment)

@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from bus.clock import Clock
 from xfer.base.actions import Emit, Post, Work
-from xfer.formats.events import Fits, Planned
+from xfer.formats.events import Fits
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs import durable
 from xfer.fs.paths import has_few_blocks, status_from
 from xfer.ledger.fold import OpenShipment
@@ -101,12 +102,12 @@ class SpaceWaiters:
             self._emit(Post(need.shipment.topic, [Fits(name)]))
 
 
-def stated_in(plan: Planned) -> int:
+def stated_in(shipment: OpenShipment) -> int:
     """The bytes that a sink will reserve. Only the plan of a large file or of a set says."""
-    if plan.set_files:
-        return plan.set_bytes
+    if isinstance(shipment.kind, AtomicSet):
+        return shipment.kind.size
     with suppress(ValueError, OverflowError):
-        status = status_from(plan.status)
+        status = status_from(shipment.plan.status)
         return 0 if has_few_blocks(status) else status.st_size
     return 0
 

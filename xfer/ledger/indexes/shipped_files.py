@@ -241,7 +241,7 @@ class ShippedFilesIndex:
                 case events.Packed():
                     packed = (event.digest, event.files, shipment)
                     run("UPDATE plans SET digest = ?, count = ? WHERE id = ?", packed)
-                case events.Receipt() if event.marker:
+                case events.Receipt() if event.is_from_inbox():
                     receipt = (shipment, author, event.digest, str(event.refused))
                     run("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?, ?)", receipt)
                     run("INSERT OR IGNORE INTO inboxes VALUES (?, ?)", (author, event.inbox))

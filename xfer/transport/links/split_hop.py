@@ -22,15 +22,17 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post, Report, Work
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Asked, Planned, Receipt, Released, Waiting
+from xfer.formats.events import Asked, Planned, Waiting
 from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
+from xfer.formats.shipment_kinds import Child
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.origin.originals import Original
 from xfer.origin.ship.packing import BuiltPacket, Contents
 from xfer.origin.ship.shipment import Client, Observer, Order, Release
 from xfer.origin.ship.shipper import Shipper
+from xfer.sink import receipts
 from xfer.transport.router import Label
 from xfer.transport.routes import HOP_LIMIT
 
@@ -149,6 +151,7 @@ class Splitter(Client, Observer):
 
 
 class _Rebuilding(Struct):
+    kind: Child
     data: memoryview
     held: Ranges
     digest: str = ""
@@ -168,25 +171,17 @@ class Rebuilder:
         is_quick = packet.header.algorithm == "xxh3" and len(arrived.data) <= _QUICK_BYTES
         self._emit(Work("now" if is_quick else "write", packet.verify, verified, verified))
 
-    def on_fact(self, fact: Fact) -> None:
-        event, child = fact.event, fact.shipment
-        if isinstance(event, Released):
-            for name in list(self._children):
-                known = self._ledger.shipments.get(name)
-                if known is None or event.shipment in known.plan.inherits:
-                    del self._children[name]
-        elif (
-            isinstance(event, Asked) and child and child.plan.inherits and event.sink == self._name
-        ):
-            held = (
-                self._children[event.shipment].held
-                if event.shipment in self._children
-                else Ranges()
-            )
-            answer = child.receipts.get(self._name) or event.answer(
-                held.copy(), self._ledger.unloaded(child.topic)
-            )
-            self._emit(Post(child.topic, [answer]))
+    def on_fact(self, fact: Fact, child: OpenShipment) -> None:
+        if isinstance(fact.event, Asked) and fact.event.sink == self._name:
+            rebuilding = self._children.get(child.plan.shipment)
+            held = rebuilding.held.copy() if rebuilding else Ranges()
+            self._emit(receipts.answer(self._ledger, child, fact.event, held))
+
+    def on_released(self, released: str) -> None:
+        """Drop the pieces of each child that has closed, or that has this shipment for ancestor."""
+        for name, rebuilding in list(self._children.items()):
+            if name not in self._ledger.shipments or released in rebuilding.kind.ancestors:
+                del self._children[name]
 
     def _on_verified(
         self,
@@ -212,17 +207,20 @@ class Rebuilder:
             rebuilding.digest = packet.manifest.digest.hex()
         if len(rebuilding.held) == child.plan.packets and not rebuilding.is_whole:
             rebuilding.is_whole = True
-            came_by = (*child.plan.came_by[:-1][: HOP_LIMIT - 1], child.topic.origin)
+            came_by = (*rebuilding.kind.came_by[:-1][: HOP_LIMIT - 1], child.topic.origin)
             done = partial(self._on_taken, child, rebuilding.digest)
             self._emit(
-                Arrived(rebuilding.data, came_by, child.plan.onward_to, done, rebuilding.nesting)
+                Arrived(
+                    rebuilding.data, came_by, rebuilding.kind.onward_to, done, rebuilding.nesting
+                )
             )
 
     def _put_in(
         self, child: OpenShipment, header: Header, entries: list[Entry], payloads: list[memoryview]
     ) -> _Rebuilding:
         if (
-            len(payloads) != 1
+            not isinstance(child.kind, Child)
+            or len(payloads) != 1
             or entries[0].size > PACKET_LIMIT
             or header.packets != child.plan.packets
         ):
@@ -234,7 +232,7 @@ class Rebuilder:
             # One origin's count twice, so that it can take no more than half of what is left.
             if sum(size for _, size in sizes) + own + entry.size > _REBUILDING_BYTES:
                 raise DamagedPacket(f"{self._name} is rebuilding too many packets at once")
-            rebuilding = _Rebuilding(buffers.take(entry.size), Ranges())
+            rebuilding = _Rebuilding(child.kind, buffers.take(entry.size), Ranges())
             self._children[header.shipment] = rebuilding
         if entry.size != len(rebuilding.data):
             raise DamagedPacket("child packets disagree on the size of their parent")
@@ -245,7 +243,7 @@ class Rebuilder:
 
     def _on_taken(self, child: OpenShipment, digest: str, kept: bool) -> None:
         name = child.plan.shipment
-        receipt = Receipt(name, digest, b"", "", refused=Ranges([] if kept else [0]))
+        receipt = receipts.for_transfer(name, digest, kept)
         self._emit(Post(child.topic, [receipt], then=partial(self._forget, name)))
 
     def _forget(self, name: str) -> None:

@@ -9,11 +9,10 @@ import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from hashlib import sha256
 
 from xfer.base.errors import XferError, bare, cause
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Lacks, OfSink, Receipt, Refused, Waiting
+from xfer.formats.events import Lacks, OfSink, Refused, Waiting
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable, linux, tree_walk
 from xfer.fs.durable import SyncBarrier
@@ -21,6 +20,7 @@ from xfer.fs.inherited_permissions import InheritedPermissions
 from xfer.fs.paths import IN_OWN_INBOX, Fingerprint
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.gaps import LogDamaged
+from xfer.sink import receipts
 from xfer.sink.stores.directory import (
     copy_delivery,
     file_writer,
@@ -104,13 +104,15 @@ class Publisher:
         refused = [
             Refused(name, i, entries[i].path[:4096], why) for i, why in self._refusals.items()
         ]
-        digest = sha256(self._staged.manifest).hexdigest()
-        outcome = map(Ranges, (self._conflicts.had, self._refusals))
-        return [
-            *refused,
-            *self._conflicts.displaced,
-            Receipt(name, digest, inbox, self._marker, *outcome),
-        ]
+        receipt = receipts.for_delivery(
+            name,
+            self._staged.manifest,
+            inbox=inbox,
+            marker=self._marker,
+            had=Ranges(self._conflicts.had),
+            refused=Ranges(self._refusals),
+        )
+        return [*refused, *self._conflicts.displaced, receipt]
 
     def _record(self, delivered: list[bytes]) -> None:
         delivered += self._tree.take_made()

@@ -1,0 +1,62 @@
+"""The kinds of shipment, as types. The ledger parses each plan once, into `OpenShipment.kind`.
+
+A `planned` line has no key for its kind, which follows from the optional keys that it has. A survey
+is none of these kinds, because it has no plan: only its packet's header marks it.
+"""
+
+from msgspec import Struct
+
+from xfer.formats.events import Planned
+
+
+class Delivery(Struct, frozen=True):
+    """Small files in one packet, or one large file in many. A sink may refuse single files."""
+
+
+class AtomicSet(Struct, frozen=True):
+    """Files that a sink delivers all together, or not at all."""
+
+    files: int
+    size: int  # The bytes that a sink reserves for it.
+    notice_index: int | None  # Of the notice, which is delivered last and is never freed.
+    is_linked: bool  # The origin's own inbox takes hard links to the files, in place of copies.
+
+
+class Child(Struct, frozen=True):
+    """The pieces of one packet of another shipment, on their way across a split hop."""
+
+    ancestors: tuple[str, ...]  # The parent shipment first. A release of any also ends the child.
+    onward_to: tuple[str, ...]  # The sinks that the rebuilt packet is for.
+    came_by: tuple[str, ...]  # The nodes that the packet had passed when it was split.
+
+
+class Query(Struct, frozen=True):
+    """Has a sink read delivered files back, for an audit or for a fetch."""
+
+    is_fetch: bool  # The sink is also to send the bytes, in a `Reply`.
+
+
+class Reply(Struct, frozen=True):
+    """Carries the bytes that a fetch asked for, from the sink to the node that asked."""
+
+    query: str  # The name of the query's shipment.
+
+
+ShipmentKind = Delivery | AtomicSet | Child | Query | Reply
+
+FETCH = Query(is_fetch=True)
+_DELIVERY = Delivery()
+
+
+def kind_of(plan: Planned) -> ShipmentKind:
+    """A faulty origin may give a plan the keys of several kinds. The first test here decides."""
+    if plan.answers:
+        return Reply(plan.answers)
+    if plan.asks:
+        return Query(plan.asks == "fetch")
+    if plan.inherits:
+        return Child(plan.inherits, plan.onward_to, plan.came_by)
+    if plan.set_files:
+        notice_index = plan.set_files - 1 if plan.notice else None
+        return AtomicSet(plan.set_files, plan.set_bytes, notice_index, is_linked=bool(plan.lent))
+    return _DELIVERY

@@ -1,0 +1,38 @@
+"""Every receipt is made here, and so is a receiver's answer to `asked`.
+
+A receipt is an event. Its receiver posts it on the shipment's topic, and `bus.streams.seal` signs
+the batch of log lines that holds it with this node's key. The batch is sent only once it is synced.
+"""
+
+from hashlib import sha256
+
+from xfer.base.actions import Post
+from xfer.base.ranges import Ranges
+from xfer.formats.events import Asked, Receipt
+from xfer.ledger.fold import Ledger, OpenShipment
+
+
+def for_delivery(
+    shipment: str, manifest: bytes, *, inbox: bytes, marker: str, had: Ranges, refused: Ranges
+) -> Receipt:
+    """Vouch that every file but those refused is verified and synced in the inbox.
+
+    Only this receipt lets an origin free files. It quotes the digest of the last manifest.
+    """
+    return Receipt(shipment, sha256(manifest).hexdigest(), inbox, marker, had, refused)
+
+
+def for_transfer(shipment: str, digest: str, is_kept: bool = True) -> Receipt:
+    """Close a `Child` or a `Reply`, which counts as one file and goes into no inbox."""
+    return Receipt(shipment, digest, b"", "", refused=Ranges([] if is_kept else [0]))
+
+
+def for_refusal(shipment: str, files: Ranges, inbox: bytes = b"") -> Receipt:
+    """Refuse a whole shipment for good. With no digest, this confirms nothing."""
+    return Receipt(shipment, "", inbox, "", refused=files)
+
+
+def answer(ledger: Ledger, shipment: OpenShipment, asked: Asked, held: Ranges) -> Post:
+    """Repeat our receipt if we gave one, since the origin missed it. Else list the packets held."""
+    receipt = shipment.receipts.get(ledger.node)
+    return Post(shipment.topic, [receipt or asked.answer(held, ledger.unloaded(shipment.topic))])
