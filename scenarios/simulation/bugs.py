@@ -76,7 +76,7 @@ BUGS = {
     ),
     "acknowledgement-as-receipt": Bug(
         "xfer.origin.ship.shipper:Shipper.on_passed",
-        "        self._update(shipment, transfer)",
+        "        self._table.update(shipment, transfer)",
         "        if shipment.packed and not (transfer.todo or transfer.out):\n"
         "            receipt = events.Receipt(shipment.name, shipment.packed.digest, b'', '')\n"
         "            self._releaser.on_receipt(shipment, transfer.sink, receipt)",

@@ -48,9 +48,18 @@ class Origin:
         self.surveyor = Surveyor(home.key, queues, clock, ids, emit)
         file_clocks = FileClocks()
         self._new_shipper = partial(
-            Shipper, home.key, ledger_store, queues, self._recovered, Freer(file_clocks),
-            has_another_route, self._covered, clock, ids, emit,
-        )  # fmt: skip
+            Shipper,
+            key=home.key,
+            ledger_store=ledger_store,
+            queues=queues,
+            recovered=self._recovered,
+            freer=Freer(file_clocks),
+            has_another_route=has_another_route,
+            covered=self._covered,
+            clock=clock,
+            ids=ids,
+            emit=emit,
+        )
         # Children have a shipper of their own, or parents that wait for them would take their room.
         self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
         self._shippers = [self.shipper, self.child_shipper]

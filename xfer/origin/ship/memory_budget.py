@@ -1,18 +1,21 @@
-"""Count the files that shipments keep in memory. The log can stand in for them."""
+"""Count the files that shipments keep in memory, and say which shipment should drop its list."""
 
 from xfer.origin.ship.shipment import Shipment
 
 FILES_IN_MEMORY = 20_000
-_FEW_FILES = 2  # A shipment of so few is no smaller without them.
+_FEW_FILES = 2  # A shipment of so few files would save no memory by dropping them.
 
 
 class MemoryBudget:
+    """Owns a count of the files of some shipments, which could be read back from the log."""
+
     def __init__(self) -> None:
         self._shipments: dict[Shipment, None] = {}
         self._files = 0
 
     def add(self, shipment: Shipment) -> None:
-        plan = shipment.order.plan  # Only a watch's set can be made again from the log.
+        plan = shipment.order.plan
+        # Among atomic sets, only a watch's can be rebuilt from the log.
         if shipment.order.files > _FEW_FILES and (plan.watch or not plan.set_files):
             self._shipments[shipment] = None
             self._files += shipment.order.files
@@ -23,5 +26,5 @@ class MemoryBudget:
             self._files -= shipment.order.files
 
     def excess(self) -> Shipment | None:
-        """The oldest, while they hold too many."""
+        """The oldest shipment, if the budget is exceeded."""
         return next(iter(self._shipments)) if self._files > FILES_IN_MEMORY else None

@@ -31,23 +31,22 @@ from xfer.origin.originals import Original, Reading
 from xfer.origin.release.delete import Freer, FreeRequest, FreeResult
 from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipment import Observer, Shipment
+from xfer.origin.ship.shipment_table import ShipmentTable
 
 
 class Releaser:
     def __init__(
         self,
-        end_transfer: Callable[[Shipment, str], None],
-        forget: Callable[[Shipment], None],
-        read: Callable[[Shipment], None],
+        table: ShipmentTable,
+        *,
         recovered: RecoveredShipments,
         freer: Freer,
         covered: Callable[[Observer], list[bytes]],
         clock: Clock,
         emit: Emit,
     ) -> None:
-        self._end_transfer, self._forget, self._recovered = end_transfer, forget, recovered
+        self._table, self._recovered, self._freer = table, recovered, freer
         self._covered, self._clock, self._emit = covered, clock, emit
-        self._read, self._freer = read, freer
         self._in_grace: dict[Shipment, None] = {}
         self._reviewed_at_s = 0.0
 
@@ -78,7 +77,7 @@ class Releaser:
 
     def do_without(self, shipment: Shipment, sink: str) -> None:
         """The sink is done with it, whatever it has confirmed."""
-        self._end_transfer(shipment, sink)
+        self._table.end_transfer(shipment, sink)
         self.review(shipment)
 
     def ship_anew(self, shipment: Shipment, reason: str) -> None:
@@ -139,7 +138,7 @@ class Releaser:
             () if cancelled else (*shipment.retired, *shipment.transfers),
         )
         for sink in list(shipment.transfers):
-            self._end_transfer(shipment, sink)
+            self._table.end_transfer(shipment, sink)
         if not shipment.name:
             self._finish(shipment)
             return
@@ -214,7 +213,7 @@ class Releaser:
             self.close(shipment)
         elif not shipment.is_being_read:
             shipment.is_being_read = True
-            self._read(shipment)
+            self._table.to_read.append(shipment)
 
     def _log_answers(self, shipment: Shipment) -> None:
         """So that a watch sends again what a sink did not take, and waits for no other sink."""
@@ -266,7 +265,7 @@ class Releaser:
         shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
 
     def _finish(self, shipment: Shipment) -> None:
-        self._forget(shipment)
+        self._table.remove(shipment)
         shipment.order.client.closed(shipment.order, shipment.outcome)
 
 

@@ -8,7 +8,9 @@ from xfer.origin.ship.shipment import Order, Release, Shipment
 
 def test_a_restored_sink_is_logged_as_owed_only_once_the_files_are_in_the_log():
     said, sinks = [], ("far", "near")
-    releaser = Releaser(None, None, None, None, None, None, Clock(), said.append)
+    releaser = Releaser(
+        None, recovered=None, freer=None, covered=None, clock=Clock(), emit=said.append
+    )
     plan = Planned(shipment(), ("far",), "xxh3", held_by=("near",), watch=b"/out#1")
     order = Order(None, None, Topic("summit", sinks), plan, None, Release(sinks, True), 1)
     sending = Shipment(order, 5, 0)

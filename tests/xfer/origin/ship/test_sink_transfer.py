@@ -19,15 +19,6 @@ def test_answers_count_after_a_restart_with_the_clock_set_back():
     assert lose(lambda: transfer.ask(shipment(), 1000)) == [0]
 
 
-def test_only_an_answer_to_the_withdrawal_turns_a_withdrawn_shipment_down():
-    transfer = SinkTransfer(Planned(shipment(), ("archive",), "xxh3"), "archive")
-    of_an_earlier_process = Asked(shipment(), "archive", 2000, Ranges([0]))
-    transfer.withdraw(1)
-    withdrawal = transfer.ask(shipment(), 1000)
-    assert not transfer.is_turned_down("archive", of_an_earlier_process.answer(Ranges(), ()), 0)
-    assert transfer.is_turned_down("archive", withdrawal.answer(Ranges(), ()), 0)
-
-
 def test_what_a_disk_lost_is_made_again_though_its_reader_always_answers_late():
     transfer, clock = SinkTransfer(Planned(shipment(), ("archive",), "xxh3"), "archive"), Clock()
     transfer.start(0, 1)

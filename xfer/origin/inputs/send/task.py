@@ -143,7 +143,7 @@ class SendTask:
         for sink in account.live_sinks():
             if not any(lot.awaits(sink) for lot in self._lots):
                 continue
-            if not self.shipper.is_reading_for(sink):
+            if not self.shipper.is_reading_for(sink, self.terms.lane):
                 account.quiet_s[sink] += elapsed_s
             if account.quiet_s[sink] >= self._job.timeout_s:
                 damage = next(filter(None, (lot.log_damage() for lot in self._lots)), "")

@@ -142,7 +142,8 @@ def test_the_origin_frees_all_but_the_notice_or_nothing(made, refused, deleted):
     opened.transfers, opened.packed = {}, Packed(plan.shipment, "digest", 5, 12)
     receipt = Receipt(plan.shipment, "digest", b"/in", "", refused=Ranges.parse(refused))
     opened.on_receipt("archive", receipt)
-    Releaser(*[None] * 6, Clock(), actions.append).close(opened)
+    unused = dict.fromkeys(["table", "recovered", "freer", "covered"])
+    Releaser(**unused, clock=Clock(), emit=actions.append).close(opened)
     (released,) = actions[0].events
     assert isinstance(released, Released) and str(released.delete) == deleted
 
