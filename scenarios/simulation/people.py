@@ -15,7 +15,7 @@ from scenarios.simulation.volume import Inode, Volume
 from xfer.base.errors import EXPECTED
 from xfer.origin.inputs.send.job import SendJob, SendTally
 from xfer.runtime import tasks
-from xfer.runtime.control.requests import CarryRequest, SendRequest
+from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, Task
 from xfer.runtime.node_runtime import NodeRuntime
 
 PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
@@ -139,9 +139,9 @@ class Consumer:
 class Errand:
     """A command that is run beside a node, and dies with it."""
 
-    def __init__(self, machine: Machine, request: tasks.Request) -> None:
+    def __init__(self, machine: Machine, request: Request) -> None:
         self._machine, self._runtime = machine, machine.runtime
-        self._task: tasks.Task | None = None
+        self._task: Task | None = None
         machine.act(partial(self._begin, request))
 
     def is_over(self) -> bool:
@@ -158,7 +158,7 @@ class Errand:
         if self._task and not self.is_over():
             self._machine.act(lambda _, abandon=self._task.abandon: abandon())  # type: ignore[misc]
 
-    def _begin(self, request: tasks.Request, runtime: NodeRuntime) -> None:
+    def _begin(self, request: Request, runtime: NodeRuntime) -> None:
         try:
             self._task = tasks.begin(runtime, request, self._machine.report)
         except EXPECTED:

@@ -7,12 +7,11 @@ import msgspec
 import pytest
 
 from bus import wire
-from bus.errors import BusError
 from scenarios.nodes import describe
 from tests.shims import environment_with
 from tests.support import MIB, one_line, wait_until, write
 from xfer.origin.inputs.send.job import SendJob
-from xfer.runtime.control.requests import SendRequest, send_request
+from xfer.runtime.control.requests import SendRequest
 
 
 def names(directory):
@@ -99,24 +98,6 @@ def test_a_limited_send_holds_up_no_other_and_its_list_outlasts_a_restart(site):
     net.start("summit")
     wait_until(lambda: not os.listdir(summit.home / "jobs"))
     assert sorted(os.listdir(inbox)) == [".xfer", "fast", "large"]
-
-
-def test_a_node_of_the_first_release_refuses_a_job_that_it_would_misread():
-    class FirstJob(msgspec.Struct):
-        paths: tuple[bytes, ...]
-
-    class FirstRequest(msgspec.Struct, tag="send"):
-        job: FirstJob
-
-    def ask(**fields):
-        return wire.decode(
-            wire.encode(send_request(SendJob(paths=(b"/a",), **fields), ())), FirstRequest
-        )
-
-    assert ask(move=True).job.paths == (b"/a",)
-    for fields in ({"rules": (b"- *",)}, {"listed": "a.list"}, {"rate": 1024}, {"atomic": True}):
-        with pytest.raises(BusError):
-            ask(move=True, **fields)
 
 
 def test_a_job_that_the_first_release_stored_still_loads():

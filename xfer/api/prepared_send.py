@@ -136,7 +136,7 @@ class PreparedSend:
         from msgspec import structs
 
         from xfer.base.actions import Report
-        from xfer.runtime.control.requests import send_request
+        from xfer.runtime.control.requests import SendRequest
 
         kept: dict[str, list[str]] = {"problem": [], "note": [], "result": [], "status": []}
         is_cut_off = False
@@ -160,7 +160,7 @@ class PreparedSend:
             # If an ssh sink could not be reached, delete no original, since that sink lacks them
             # all.
             job = structs.replace(self.job, move=self.job.move and len(met) == len(self._urls))
-            request = send_request(job, (*self._targets, *met), self._wait)
+            request = SendRequest(job, (*self._targets, *met), self._wait)
             is_over = driver.is_cancelled()
             tally, is_over = (None, True) if is_over else driver.perform(request, report, watch)
         return Result(

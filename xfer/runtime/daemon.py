@@ -19,7 +19,7 @@ from xfer.formats.events import Noted
 from xfer.fs import linux
 from xfer.observe.log import word_index
 from xfer.observe.web.service import PageService
-from xfer.runtime import catalog_launcher
+from xfer.runtime import catalog_launcher, tasks
 from xfer.runtime.control.server import ControlServer
 from xfer.runtime.fs_events import FsEventListener
 from xfer.runtime.node_runtime import NodeRuntime
@@ -56,7 +56,14 @@ class Daemon:
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
         self._prepare(home.config)()
-        self._server = ControlServer(runtime)
+        self._server = ControlServer(
+            home=home.path,
+            loop=runtime.loop,
+            bus=runtime.node.bus,
+            begin=partial(tasks.begin, runtime),
+            on_report=runtime.on_report,
+        )
+        self._server.listen()
 
     def address(self, given: Address | None) -> Address:
         """What senders should dial."""

@@ -31,6 +31,8 @@ def status(home: Path) -> Snapshot:
     connection.settimeout(_PATIENCE_S)
     try:
         answer = client.follow(connection, StatusRequest(), StatusAnswer, lambda _: None)
+    except client.OtherVersion:
+        return _left_behind(home, "incompatible")
     except (XferError, TimeoutError):
         answer = None
     if answer:

@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,39 +16,42 @@ from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED
 from xfer.base.request_requirements import RequestRequirements
 from xfer.config.home import Home
-from xfer.runtime import one_off_node
+from xfer.runtime import one_off_node, tasks
 from xfer.runtime.control.client import ControlReply
 from xfer.runtime.control.server import ControlServer
 from xfer.runtime.node_runtime import NodeRuntime
 
 
-class _Server(ControlServer):
-    def __init__(self, runtime: NodeRuntime, channel: socket.socket, said: list[Report]) -> None:
-        self._channel, self._said = channel, said
-        self.is_over = False
-        super().__init__(runtime)
+class _Channel:
+    """Hands each connection that the program passes over stdin to the control server."""
 
-    def _open(self) -> None:
-        self._runtime.loop.readers[self._channel.fileno()] = self._accept
-        self._runtime.loop.after_each_turn.insert(0, self._pass_on)
+    def __init__(self, runtime: NodeRuntime, channel: socket.socket, said: list[Report]) -> None:
+        self._loop, self._channel, self._said = runtime.loop, channel, said
+        self.is_over = False
+        self.server = ControlServer(
+            home=runtime.home.path,
+            loop=runtime.loop,
+            bus=runtime.node.bus,
+            begin=partial(tasks.begin, runtime),
+            on_report=said.append,
+        )
+        self._loop.readers[channel.fileno()] = self._accept
+        self._loop.after_each_turn.insert(0, self._pass_on)
 
     def _accept(self) -> None:
         fds: list[int] = []
         with suppress(OSError):
             fds = socket.recv_fds(self._channel, 1, 1)[1]
         if fds:
-            self._adopt(socket.socket(fileno=fds[0]))
+            self.server.serve(socket.socket(fileno=fds[0]))
             return
-        del self._runtime.loop.readers[self._channel.fileno()]
+        del self._loop.readers[self._channel.fileno()]
         self.is_over = True
-        for client in list(self._clients):
-            self._hang_up(client)
+        self.server.hang_up_all()
 
     def _pass_on(self) -> None:
-        """What concerns the whole node is told with each send."""
-        if self._said and self._clients:
-            for client in self._clients:
-                client.reports += [report for report in self._said if report.kind != "status"]
+        """Give the reports about the whole node to each send, or keep them until there is one."""
+        if self._said and self.server.tell_all([r for r in self._said if r.kind != "status"]):
             self._said.clear()
 
 
@@ -58,7 +62,7 @@ def main() -> NoReturn:
         said += [Report("note", home.warning)] if home.warning else []
         if home.try_lock():
             runtime = one_off_node.runtime_for(home, RequestRequirements(network=True), said.append)
-            server = _Server(runtime, channel, said)
+            server = _Channel(runtime, channel, said)
         greeting = ControlReply(progress=server is not None)
     except EXPECTED as error:
         greeting = ControlReply.refusing(error)
@@ -67,5 +71,5 @@ def main() -> NoReturn:
         channel.shutdown(socket.SHUT_WR)
     if serving := server:
         runtime.loop.stop_on_signals()
-        runtime.loop.run(lambda: serving.is_over, serving.tick)
+        runtime.loop.run(lambda: serving.is_over, serving.server.tick)
     os._exit(0)  # Workers may be in the middle of a read.

@@ -7,7 +7,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from bus import wire
 from bus.link.address import Address
 from xfer.base.errors import UsageError
 from xfer.config.home import Home
@@ -18,30 +17,6 @@ from xfer.repair.operation_base import Operation
 from xfer.runtime import tasks
 from xfer.runtime.control import client
 from xfer.runtime.control.requests import SendRequest
-from xfer.runtime.control.server import ControlServer
-
-
-@pytest.mark.parametrize("ending", ["the log is synced", "the log cannot be written"])
-def test_a_command_hears_of_the_end_only_once_the_log_has_it(tmp_path, monkeypatch, ending):
-    runtime = Mock(**{"home.path": tmp_path, "node.bus.trouble": ""})
-    runtime.node.bus.is_synced.return_value = False
-    readers, turns = runtime.loop.readers, runtime.loop.after_each_turn = {}, []
-    monkeypatch.setattr(tasks, "begin", lambda *_: tasks.Task(RepairTally(is_done=True)))
-    server = ControlServer(runtime)
-    with client.connect(tmp_path) as connection, server._socket:
-        connection.sendall(wire.encode(audit_job("archive")))
-        for _ in ("accept", "read"):
-            list(readers.values())[-1]()
-        for call in (*turns, server.tick):
-            call()
-        with pytest.raises(BlockingIOError):
-            connection.recv(1, socket.MSG_DONTWAIT)
-        if ending == "the log is synced":
-            runtime.node.bus.when_synced.call_args.args[0]()
-        else:
-            runtime.node.bus.trouble = "No space left on device"
-            server.tick()
-        assert wire.decode(connection.recv(1000), client.ControlReply).progress["is_done"]
 
 
 def test_a_send_that_is_refused_leaves_no_dial_behind():

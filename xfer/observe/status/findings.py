@@ -53,8 +53,11 @@ def _of_node(snapshot: Snapshot, limits: Limits) -> Iterator[Finding]:
     if snapshot.state == "stopped":
         advice = "Start it with `xfer run`" if limits.running else ""
         yield Finding("running", node, f"{node} is not running", advice, bool(limits.running))
+    elif snapshot.state == "incompatible":
+        text = f"{node} is running another version of xfer than this command"
+        yield Finding("running", node, text, "Restart it with this version; nothing is lost")
     elif snapshot.state != "running":
-        text = f"{node} does not answer: it is stuck, or older than this command"
+        text = f"{node} does not answer"
         yield Finding("running", node, text, "Restart it; nothing is lost")
     elif snapshot.log_trouble:
         text = f"{node} cannot write its log, so nothing moves: {snapshot.log_trouble}"

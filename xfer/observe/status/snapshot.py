@@ -167,7 +167,9 @@ class Finding(Struct):
 class Snapshot(Struct):
     node: str
     taken_us: Annotated[int, Meta(ge=0, lt=1 << 57)]
-    state: str = "running"  # Or "stopped" or "unresponsive", with the last figures that it saved.
+    # A node may also be "stopped", "unresponsive", or "incompatible" if it runs another version
+    # than the command. The other fields then hold the last figures that it saved.
+    state: str = "running"
     uptime_s: float = 0.0
     peers: list[PeerStatus] = []
     queues: list[QueueStatus] = []

@@ -1,8 +1,9 @@
-"""What a node can be asked to do. This imports far less than the node that does it.
+"""The requests that a command can make of a node, and the `Task` that the node makes of each.
 
-The tags and fields cross between versions, and `jobs/` stores a send's.
+A command imports this module without the node, which is much slower to import.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from xfer.base.errors import UsageError, XferError, show
 from xfer.base.request_requirements import RequestRequirements
 from xfer.origin.inputs.send.job import SendJob
 from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
+from xfer.runtime.control.client import StatusRequest, TaskProgress
 from xfer.sink.pipeline.requests import StagesRequest
 
 
@@ -25,12 +27,17 @@ class TemporarySink(Struct, frozen=True):
 
 
 class SendRequest(Struct, tag="send"):
+    """Asks for `xfer send`. It is stored in `jobs/` by field name, so never rename a field.
+
+    The job's paths must be absolute, because a running node has another working directory.
+    """
+
     job: SendJob
     targets: tuple[str | TemporarySink, ...]
     wait: bool = True
 
     def needs(self) -> RequestRequirements:
-        # People start several sends through ssh at once, as they would rsync.
+        # People start several ssh sends at once, as with rsync, so each waits for the home's lock.
         waits_its_turn = any(isinstance(target, TemporarySink) for target in self.targets)
         return RequestRequirements(
             refusal_if_stopped=None if self.wait else _nobody_to_take_it,
@@ -39,25 +46,16 @@ class SendRequest(Struct, tag="send"):
         )
 
 
-class NewerSendRequest(SendRequest, tag="send-2"):
-    """For a job that is not plain. A node of the first release refuses it by its tag."""
-
-
-def send_request(
-    job: SendJob, targets: tuple[str | TemporarySink, ...], wait: bool = True
-) -> SendRequest:
-    """The job's paths must be absolute: a running node has another working directory."""
-    return (SendRequest if job.is_plain() else NewerSendRequest)(job, targets, wait)
-
-
 class CarryRequest(Struct, tag="carry"):
+    """Asks for `xfer carry`."""
+
     directory: bytes
     peer: str = ""
 
     def needs(self) -> RequestRequirements:
-        return RequestRequirements(
-            watches=True, saves="figures"
-        )  # Such a node may never run in any other way.
+        # A node that is reached by disk may only ever run for this command. So the command runs the
+        # watches, and saves the figures for `xfer status`.
+        return RequestRequirements(watches=True, saves="figures")
 
 
 Verb = Literal[
@@ -66,6 +64,8 @@ Verb = Literal[
 
 
 class SteerRequest(Struct, tag="steer"):
+    """Asks for one of the operator's commands, such as `xfer pause`."""
+
     verb: Verb
     targets: tuple[bytes, ...] = ()  # Names of peers and shipments, and resolved paths.
     priority: int = 5
@@ -77,17 +77,20 @@ class SteerRequest(Struct, tag="steer"):
         return RequestRequirements(refusal_if_stopped=_no_node)
 
 
-# What a command may have done in its own process, if no node runs.
+# The requests that a command can perform in its own process if no node runs.
 Performable = (
-    SendRequest
-    | NewerSendRequest
-    | CarryRequest
-    | SteerRequest
-    | StagesRequest
-    | AuditJob
-    | FetchJob
-    | FetchKnownJob
+    SendRequest | CarryRequest | SteerRequest | StagesRequest | AuditJob | FetchJob | FetchKnownJob
 )
+Request = Performable | StatusRequest
+
+
+class Task(Struct):
+    """A request that the node is working on."""
+
+    progress: TaskProgress
+    abandon: Callable[[], None] = lambda: None  # Called if the command goes away.
+    finish: Callable[[], None] = lambda: None  # Called a few seconds after the task is done.
+    is_logged: bool = True  # The task is over only once its events are on disk.
 
 
 def _nobody_to_take_it(_: Path) -> XferError:

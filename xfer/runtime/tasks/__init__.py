@@ -1,26 +1,16 @@
 """Turn a request into a task of a node at work, whether that is a one-off or runs for long."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from xfer.repair.job import AuditJob, FetchJob
-from xfer.runtime.control.client import OnReport, StatusRequest, TaskProgress
-from xfer.runtime.control.requests import CarryRequest, Performable, SendRequest, SteerRequest
+from xfer.runtime.control.client import OnReport, StatusRequest
+from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, SteerRequest, Task
 from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.tasks.target_peers import dials_for, disk_peer
 from xfer.sink.pipeline.requests import StagesRequest
-
-Request = Performable | StatusRequest
-
-
-class Task(Struct):
-    progress: TaskProgress
-    abandon: Callable[[], None] = lambda: None
-    finish: Callable[[], None] = lambda: None
-    is_logged: bool = True  # It is over only once its events are on disk.
 
 
 def begin(runtime: NodeRuntime, request: Request, report: OnReport) -> Task:

@@ -27,12 +27,6 @@ class SendJob(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     roots: tuple[Root, ...] = ()  # Besides `paths`, each under a path of its own.
     assume_closed_s: float = ASSUME_CLOSED_S
 
-    def is_plain(self) -> bool:
-        """Whether the first release, which ignores the fields after `timeout_s`, would obey it."""
-        fields = self.__struct_fields__
-        first = fields[: fields.index("timeout_s") + 1]
-        return self == SendJob(**{name: getattr(self, name) for name in first})
-
 
 def subdirectory(into: bytes) -> bytes:
     """`--into` as people type it: `./a//b/` is `a/b`."""
