@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cli.streams import OutputLost, Reader
+from cli.standard_streams import OutputLost, StderrProbe
 
 if TYPE_CHECKING:
     from bus.link.address import Address
@@ -50,7 +50,7 @@ def _digest(text: str) -> str:
     return digests.named(text).name
 
 
-_STDERR_READER = Reader()
+_STDERR = StderrProbe()
 
 DURATION = _Parsed("duration", _duration)
 ADDRESS = _Parsed("host:port", _address)
@@ -141,7 +141,7 @@ def complain(text: str) -> None:
 
 def tell_operator(report: "Report") -> None:
     """Print a standing node's report, or drop it if stderr is blocked. The node must not wait."""
-    if _STDERR_READER.has_room():
+    if _STDERR.has_room():
         complain(report.text)
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from cli.common import complain, home_option
-from cli.streams import OutputLost, Streams
+from cli.standard_streams import OutputLost, StandardStreams
 
 
 class _Commands(click.Group):
@@ -39,7 +39,7 @@ def xfer(context: click.Context, home: Path | None) -> None:
 
 
 def main() -> NoReturn:
-    streams = Streams()
+    streams = StandardStreams()
     status = _run()
     if failure := streams.finish():
         status = status or 1
@@ -53,9 +53,9 @@ def main() -> NoReturn:
 
 def _run() -> int:
     if "_XFER_COMPLETE" in os.environ:
-        from cli.commands.completion import equip
+        from cli.commands.completion import add_completions
 
-        equip(xfer)
+        add_completions(xfer)
     try:
         return xfer.main(prog_name="xfer", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:

@@ -27,10 +27,10 @@ def steer(
 
     request = SteerRequest(verb, tuple(targets), priority, operator())
     hint = "`xfer status` shows what is in force"
-    return decide(existing_home(home), request, SteeringProgress, hint, on_report)
+    return submit_order(existing_home(home), request, SteeringProgress, hint, on_report)
 
 
-def decide(
+def submit_order(
     home: "Home",
     request: "Performable",
     kind: "type[P]",
@@ -45,12 +45,12 @@ def decide(
     from xfer.base.errors import XferError
     from xfer.runtime.run_request import perform
 
-    def hear(report: Report) -> None:
+    def handle_report(report: Report) -> None:
         if report.kind == "problem":
             raise XferError(report.text)
         (on_report or Printer())(report)
 
-    done, was_interrupted = perform(home, request, kind, hear)
+    done, was_interrupted = perform(home, request, kind, handle_report)
     if was_interrupted or done is None:
         raise XferError(f"interrupted. {hint}.")
     return done

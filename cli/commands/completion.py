@@ -29,18 +29,18 @@ def completion(context: click.Context, shell: str) -> None:
     say(kind(context.find_root().command, {}, "xfer", "_XFER_COMPLETE").source())
 
 
-def equip(command: click.Command) -> None:
+def add_completions(command: click.Command) -> None:
     """Give each parameter of the command and its subcommands the completion its name implies."""
     for parameter in command.params:
-        _equip(parameter)
+        _add_completion(parameter)
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):
             if found := command.get_command(context, name):
-                equip(found)
+                add_completions(found)
 
 
-def _equip(parameter: click.Parameter) -> None:
+def _add_completion(parameter: click.Parameter) -> None:
     from click.shell_completion import CompletionItem
 
     label, own = f"{parameter.name} {parameter.metavar or ''}".lower(), parameter.shell_complete

@@ -94,8 +94,8 @@ def log(
             say_json(fields | {"time": line.time, "node": line.node, "event": line.verb})
             is_empty = False
     else:
-        for lot in event_reader.texts(path, only, last, follow, is_over):
-            say("\n".join(lot))
+        for batch in event_reader.texts(path, only, last, follow, is_over):
+            say("\n".join(batch))
             is_empty = False
     # Report damage last, because the rest of the log is still useful.
     damage_check.require_sound(path)

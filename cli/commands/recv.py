@@ -17,7 +17,7 @@ from cli.common import (
     say,
     tell_operator,
 )
-from cli.streams import OutputLost
+from cli.standard_streams import OutputLost
 
 if TYPE_CHECKING:
     from bus.link.address import Address

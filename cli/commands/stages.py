@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cli.common import complain, existing_home, home_option, json_option, say, say_json
-from cli.steering import decide, operator
+from cli.steering import operator, submit_order
 
 if TYPE_CHECKING:
     from xfer.config.home import Home
@@ -115,7 +115,7 @@ def _order(home: "Home", verb: str, selection: "EntrySelection", as_json: bool) 
     from xfer.sink.pipeline.requests import StagesRequest
 
     request = StagesRequest(_ORDERS[verb], selection, operator())
-    done = decide(home, request, StagesProgress, "`xfer stages` shows how far it got")
+    done = submit_order(home, request, StagesProgress, "`xfer stages` shows how far it got")
     if as_json:
         say_json({_ORDERS[verb]: done.files})
     elif done.files:

@@ -65,7 +65,7 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
 @json_option
 def archive(timeout: float, home: Path | None, as_json: bool) -> int:
     """Ship the units that a sink has yet to confirm, and wait for its receipts."""
-    return _tend(home, False, timeout, as_json)
+    return _maintain(home, False, timeout, as_json)
 
 
 @storage.command()
@@ -74,7 +74,7 @@ def archive(timeout: float, home: Path | None, as_json: bool) -> int:
 @json_option
 def expire(timeout: float, home: Path | None, as_json: bool) -> int:
     """Archive what is due, and then free the units that are past their retention and not open."""
-    return _tend(home, True, timeout, as_json)
+    return _maintain(home, True, timeout, as_json)
 
 
 def _site(home: Path | None) -> "LocalSource":
@@ -89,15 +89,15 @@ def _site(home: Path | None) -> "LocalSource":
     return LocalSource(existing_home(home), None, complain)
 
 
-def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> int:
+def _maintain(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> int:
     if not timeout_s > 0:
         raise click.UsageError("--timeout must be longer than 0s")
     site = _site(home)
     from xfer.catalog.storage.maintenance import StorageMaintenance
 
-    upkeep = StorageMaintenance(site, frees, timeout_s, complain)
-    upkeep.run()
-    shipped, freed, in_use = +upkeep.shipped, upkeep.freed, sorted(upkeep.in_use)
+    maintenance = StorageMaintenance(site, frees, timeout_s, complain)
+    maintenance.run()
+    shipped, freed, in_use = +maintenance.shipped, maintenance.freed, sorted(maintenance.in_use)
     for sunum in in_use:
         complain(f"D{sunum} stays for now: a process has it open.")
     if as_json:
@@ -106,4 +106,4 @@ def _tend(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> in
         done = [f"{count:,} confirmed by {sink}" for sink, count in sorted(shipped.items())]
         done += [f"{len(freed):,} freed"] if frees else []
         say(f"Units: {', '.join(done) or 'none confirmed'}")
-    return int(upkeep.has_failed)
+    return int(maintenance.has_failed)

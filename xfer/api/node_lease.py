@@ -15,11 +15,11 @@ from pathlib import Path
 
 from xfer.runtime import child_python
 
-_FAREWELL_S = 30.0  # A private node that takes longer than this to stop is killed.
+_STOP_WITHIN_S = 30.0  # A private node that takes longer than this to stop is killed.
 
 _lock = threading.Lock()
 # Keyed by process id and home, because a forked process must start its own node.
-_nodes: dict[tuple[int, Path], "_Private"] = {}
+_nodes: dict[tuple[int, Path], "_PrivateNode"] = {}
 
 
 class NodeLease:
@@ -27,7 +27,7 @@ class NodeLease:
 
     def __init__(self, home: Path) -> None:
         self._home, self._key = home, (os.getpid(), home)
-        self._node: _Private | None = None
+        self._node: _PrivateNode | None = None
         self._share()
 
     def connect(self) -> socket.socket | None:
@@ -60,12 +60,12 @@ class NodeLease:
             if not (node and node.is_alive()):
                 if _is_taken(self._home):
                     return
-                node = _nodes[self._key] = _Private(self._home)
+                node = _nodes[self._key] = _PrivateNode(self._home)
             self._node = node
             node.users += 1
 
 
-class _Private:
+class _PrivateNode:
     """A node in a child process, which gets its connections as descriptors over a socket."""
 
     def __init__(self, home: Path) -> None:
@@ -116,7 +116,7 @@ class _Private:
         with self._channel, suppress(OSError):
             # Closing is not enough, since a forked process may hold the socket too.
             self._channel.shutdown(socket.SHUT_RDWR)
-        watchdog = threading.Timer(_FAREWELL_S, self._process.kill)
+        watchdog = threading.Timer(_STOP_WITHIN_S, self._process.kill)
         watchdog.start()
         self._process.wait()
         watchdog.cancel()

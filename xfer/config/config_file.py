@@ -25,7 +25,7 @@ from xfer.config.model import (
     Watch,
     check_name,
 )
-from xfer.config.pattern_settings import idle_patterns, patterns_of
+from xfer.config.pattern_settings import blocked_patterns, patterns_of
 from xfer.config.stage_settings import stages_of
 from xfer.config.toml_tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.fs.paths import lies_in
@@ -209,7 +209,7 @@ class _Reader:
             table.complain("notice", "another watch has that directory, and could take its files")
         # A key with a mistake has its default here, so this check could blame the wrong key.
         if not table.mistakes:
-            for key, complaint in idle_patterns(watch, watches):
+            for key, complaint in blocked_patterns(watch, watches):
                 table.complain(key, complaint)
         if "storage" not in self._top.values and lies_in(watch.dir, bytes(self._home / "units")):
             table.complain("dir", "the catalog keeps its units there. Use [tapegroups] for those")

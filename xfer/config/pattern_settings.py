@@ -134,7 +134,7 @@ def _plainer_spelling(written: str, pattern: str, is_sparing: bool) -> str:
     return "" if pattern == written else f"Write {pattern!r}"
 
 
-def idle_patterns(watch: Watch, watches: Sequence[Watch]) -> Iterator[tuple[str, str]]:
+def blocked_patterns(watch: Watch, watches: Sequence[Watch]) -> Iterator[tuple[str, str]]:
     """Yield (key, complaint) for each pattern of which this watch would never get a file.
 
     The test builds example paths for the pattern, and sees whether something blocks them all.

@@ -309,20 +309,20 @@ class SyncBarrier(Descriptor):
         super().__init__(os.open(".", DIRECTORY, dir_fd=directory))
         self._serial = next(self._serials)
         self._can_syncfs = filesystems.can_syncfs(self.fd)
-        self._is_wholesale = self._can_syncfs and expected > _FEW
+        self._needs_syncfs = self._can_syncfs and expected > _FEW
         self._held: list[Descriptor] = []
         self._error: OSError | None = None
 
     def add(self, fd: int) -> None:
         """Include a file or directory, after its last change. `wait` raises any failure."""
-        if self._is_wholesale:
+        if self._needs_syncfs:
             return
         try:
             if len(self._all_held) < _MOST_HELD:
                 self._held.append(Descriptor(os.dup(fd)))
                 self._all_held.add(self._held[-1])
             elif self._can_syncfs:
-                self._is_wholesale = True
+                self._needs_syncfs = True
             else:
                 sync(fd)
         except OSError as error:
@@ -337,7 +337,7 @@ class SyncBarrier(Descriptor):
         if error := next((barrier._error for barrier in barriers if barrier._error), None):
             raise error
         oldest = min(barriers, key=lambda barrier: barrier._serial)
-        is_many = len(held) > _FEW or any(barrier._is_wholesale for barrier in barriers)
+        is_many = len(held) > _FEW or any(barrier._needs_syncfs for barrier in barriers)
         if is_many and oldest._can_syncfs:
             linux.syncfs(oldest.fd)
         else:

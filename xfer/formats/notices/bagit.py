@@ -51,7 +51,7 @@ class _Bag:
         self._sizes = _walk(directory)
         self._payload: list[bytes] = []
         self._checksums: dict[bytes, list[Checksum]] = defaultdict(list)
-        self._room = LIMIT
+        self._bytes_left = LIMIT
         self.flaws: list[FileCheck] = []
         self._read_manifests()
         self._compare_oxum()
@@ -139,8 +139,8 @@ class _Bag:
         path = os.path.join(self._directory, name)
         try:
             status = os.lstat(path)
-            self._room -= status.st_size
-            if self._room < 0:
+            self._bytes_left -= status.st_size
+            if self._bytes_left < 0:
                 raise BadNotice(f"the bag's manifests are past the limit of {LIMIT >> 20} MiB")
             raw = text_of(path, status)
             # Add a checksum of what was read, so that the check fails if the file changes before it

@@ -70,7 +70,7 @@ class _Envelope(Struct):
     response: Raw = Raw()
 
 
-def is_one(name: bytes, text: bytes) -> bool:
+def is_cnm(name: bytes, text: bytes) -> bool:
     return name.lower().endswith(b".json") or bool(_START.match(text))
 
 

@@ -38,7 +38,7 @@ def _check(parent: int, file: ListedFile, earlier: FileCheck | None) -> FileChec
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if earlier and earlier.status and fingerprint(earlier.status) == fingerprint(status):
             return earlier
-        fault = _outward_fault(file, status)
+        fault = _kind_or_size_fault(file, status)
         if fault:
             return FileCheck(file, status, fault)
         fd = os.open(name, durable.READ, dir_fd=parent)
@@ -52,7 +52,7 @@ def _check(parent: int, file: ListedFile, earlier: FileCheck | None) -> FileChec
     return FileCheck(file, status, fault) if is_same else FileCheck(file, None, _CHANGED)
 
 
-def _outward_fault(file: ListedFile, status: os.stat_result) -> FileFault | None:
+def _kind_or_size_fault(file: ListedFile, status: os.stat_result) -> FileFault | None:
     if not stat.S_ISREG(status.st_mode):
         what = {stat.S_IFLNK: "a symbolic link", stat.S_IFDIR: "a directory"}
         found = what.get(stat.S_IFMT(status.st_mode), "a FIFO, socket or device")

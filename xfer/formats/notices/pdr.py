@@ -62,8 +62,10 @@ class _IsReply(BadNotice):
     pass
 
 
-def is_one(name: bytes, text: bytes) -> bool:
-    return name.lower().endswith(b".pdr") or bool(pvl.starts_one(text) and _MARK.search(text))
+def is_pdr(name: bytes, text: bytes) -> bool:
+    return name.lower().endswith(b".pdr") or bool(
+        pvl.starts_with_statement(text) and _MARK.search(text)
+    )
 
 
 def parse(name: bytes, text: bytes) -> list[ListedFile]:

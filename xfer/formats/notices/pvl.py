@@ -14,7 +14,7 @@ _VALUE = (
     rb"""|(\([^)]*+\)|\{[^}]*+\}|(?!["'({])(?:[^;\r\n/]++|/(?!\*))*+)"""
 )
 _STATEMENT = re.compile(rb"%b([\w^:.-]++)%b(?:=%b(?>%b)%b)?+;" % (*[_GAP] * 3, _VALUE, _GAP), re.S)
-starts_one = re.compile(rb"%b\w++%b=" % (_GAP, _GAP), re.S).match
+starts_with_statement = re.compile(rb"%b\w++%b=" % (_GAP, _GAP), re.S).match
 _SKIP = re.compile(_GAP, re.S)
 _END = re.compile(rb"(?:END%b)?\Z" % _GAP, re.S | re.I)
 

@@ -51,8 +51,8 @@ def _parse(directory: bytes, notice: Notice) -> None:
 def _kind(name: bytes, text: bytes) -> Kind:
     if name == bagit.DECLARATION:
         return "bag"
-    if cnm.is_one(name, text):
+    if cnm.is_cnm(name, text):
         return "cnm"
-    if pdr.is_one(name, text):
+    if pdr.is_pdr(name, text):
         return "pdr"
     return "checksums" if plain_lists.has_checksums(text) else "list"

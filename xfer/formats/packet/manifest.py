@@ -111,7 +111,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
 # The defaults that `write_header` leaves out. Fields are left out by value, so that a header
 # rebuilt from the log is written exactly as the first one was.
-_LEFT_OUT = {
+_DEFAULTS = {
     field.name: field.default
     for field in structs.fields(Header)
     if not field.required and field.name != "directory_mode"
@@ -173,7 +173,7 @@ def entry_name(header: Header, path: bytes, kind: Kind) -> bytes:
 def write_header(header: Header) -> bytes:
     lines = ["Manifest-Version: 1.0", f"Xfer-Format: {_format_of(header)}"]
     for key, value in structs.asdict(header).items():
-        if key in _LEFT_OUT and value == _LEFT_OUT[key]:
+        if key in _DEFAULTS and value == _DEFAULTS[key]:
             continue
         text = " ".join(value) if key in _LISTS else value
         lines.append(f"Xfer-{key.replace('_', '-').title()}: {text}")

@@ -44,7 +44,7 @@ class _Output(io.FileIO):
         return whole.nbytes
 
 
-class Streams:
+class StandardStreams:
     """Replaces `sys.stdout` and `sys.stderr` for the rest of the process."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Streams:
         return self._stdout.failure
 
 
-class Reader:
+class StderrProbe:
     """Tells whether stderr can take a message, so that a stalled reader cannot stall a node."""
 
     def __init__(self) -> None:
