@@ -249,8 +249,11 @@ def read_entries(manifest: bytes, header: Header) -> list[Entry]:
             )
             for name, kind, size, mode, mtime, offset, length, holes, pairs, digest in rows
         ]
-        for entry in entries if _PERCENT in sections else ():
-            entry.path = _percent_decode(entry.path) if _PERCENT in entry.path else entry.path
+        if _PERCENT in sections:
+            from urllib.parse import unquote_to_bytes  # Late, because few paths need it.
+
+            for entry in entries:  # `_check_entries` refuses any spelling but xfer's own.
+                entry.path = unquote_to_bytes(entry.path)
     except ValueError as error:
         raise DamagedPacket(f"its manifest is malformed ({error})") from None
     _check_entries(entries, header)
@@ -310,10 +313,6 @@ def _percent_encode(path: bytes) -> bytes:
 
     unsafe = rf"[{UNSAFE}%\\]|\A(?=(?i:META-INF)(?:/|\Z))."
     return re.sub(unsafe, encode, path.decode(errors="surrogateescape")).encode()
-
-
-def _percent_decode(name: bytes) -> bytes:
-    return re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), name)
 
 
 def _base64(raw: bytes) -> bytes:
