@@ -99,8 +99,9 @@ def log(
             is_empty = False
     # Report damage last, because the rest of the log is still useful.
     damage_check.require_sound(path)
-    in_doubt = only.paths if not follow and (is_empty or len(only.paths) > 1) else ()
-    if unmentioned := [each for each in in_doubt if not event_reader.mentions(path, each)]:
+    if follow or (len(only.paths) == 1 and not is_empty):
+        return
+    if unmentioned := [each for each in only.paths if not event_reader.mentions(path, each)]:
         raise XferError(f"the log does not mention {', '.join(map(show, unmentioned))}.")
 
 

@@ -81,8 +81,8 @@ def stages(
     if given:
         return _order(node, given[0], selection, as_json)
     # For --check, a file that has not arrived yet counts as not ready.
-    for target in targets if check else ():
-        if not any(entries_in(node, EntrySelection((target,), origin=origin))):
+    for target in targets:
+        if check and not any(entries_in(node, EntrySelection((target,), origin=origin))):
             raise XferError(f"{show(target[0])} has not entered the stages.")
     counts = {True: 0, False: 0}
 

@@ -146,11 +146,13 @@ def _amount(amount: Backlog) -> Row:
 
 def _table(heading: Row, body: Iterator[Row], *to_the_right: int) -> list[str]:
     rows = [heading, *body]
+    if len(rows) == 1:
+        return []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
             (cell.rjust if n in to_the_right else cell.ljust)(widths[n])
             for n, cell in enumerate(row)
         ).rstrip()
-        for row in (rows if len(rows) > 1 else ())
+        for row in rows
     ]

@@ -29,9 +29,8 @@ def home_path(given: AnyPath | None) -> Path:
 
 def several(given: AnyPath | Iterable[AnyPath]) -> list[bytes]:
     """Return one path, or an iterable of paths, as a list of bytes."""
-    return list(
-        map(os.fsencode, [given] if isinstance(given, str | bytes | os.PathLike) else given)
-    )
+    paths = [given] if isinstance(given, str | bytes | os.PathLike) else given
+    return list(map(os.fsencode, paths))
 
 
 def texts(given: str | Iterable[str]) -> tuple[str, ...]:

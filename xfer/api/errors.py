@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from bus.errors import BusError
 from xfer.api.results import FetchResult, Result
-from xfer.base.errors import XferError, cause, show
+from xfer.base.errors import XferError, explain
 
 
 class SendFailed(XferError):
@@ -51,6 +51,4 @@ def as_xfer_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, BusError) as error:
-        file = getattr(error, "filename", None)
-        where = f"{show(file)}: " if isinstance(file, str | bytes) else ""
-        raise XferError(where + cause(error)) from error
+        raise XferError(explain(error)) from error

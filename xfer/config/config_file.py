@@ -85,15 +85,15 @@ class _Reader:
         for watch, table in zip(watches, watch_tables, strict=True):
             self._check_watch(watch, table, watches, inboxes.get(self._name))
         config = Config(
-            self._name,
-            top.take("listen", _address, None),
-            peers,
-            watches,
-            inboxes,
-            top.take("monitors", self._peer_names, ()),
-            top.take("spool", lambda v: 0 if quantity(v).lower() == "memory" else _size(v), None),
-            top.take("min_free", _size, None),
-            top.take("keep_log", _retention, KEEP_LOG_S),
+            name=self._name,
+            listen=top.take("listen", _address, None),
+            peers=peers,
+            watches=watches,
+            inboxes=inboxes,
+            monitors=top.take("monitors", self._peer_names, ()),
+            spool_bytes=top.take("spool", _spool_size, None),
+            min_free_bytes=top.take("min_free", _size, None),
+            keep_log_s=top.take("keep_log", _retention, KEEP_LOG_S),
             limits=_limits(top.table("check")),
             web=top.take("web", _web, None),
             catalog=top.take("catalog", _catalog, ""),
@@ -113,14 +113,14 @@ class _Reader:
         table.require("key", '"what `xfer key` prints on that node"')
         key, *others = table.take("key", _keys, [b""])
         peer = Peer(
-            key,
-            table.take("address", _address, None),
-            table.take("via", self._peer_names, ()),
-            table.take("fallback", self._peer_names, ()),
-            table.take("rate", _timetable, Timetable()),
-            table.take("split", _split, 0),
-            table.take("min_priority", _priority, 0),
-            table.take("disk", toml_tables.flag, False),
+            key=key,
+            address=table.take("address", _address, None),
+            via=table.take("via", self._peer_names, ()),
+            fallback=table.take("fallback", self._peer_names, ()),
+            rate=table.take("rate", _timetable, Timetable()),
+            split=table.take("split", _split, 0),
+            min_priority=table.take("min_priority", _priority, 0),
+            disk=table.take("disk", toml_tables.flag, False),
             second_key=b"".join(others),
         )
         table.finish(_TOP_KEYS)
@@ -146,15 +146,12 @@ class _Reader:
                 table.complain("", "there is no route to it. Add `address`, `via` or `disk = true`")
 
     def _is_destination(self, name: str) -> bool:
+        """Whether a watch ships to the peer, or a route leads through it."""
         watches = self._top.values.get("watch")
-        users = (
-            [w.get("to") for w in watches if isinstance(w, dict)]
-            if isinstance(watches, list)
-            else []
-        )
-        users += [
-            t.values.get(key) for t in self._peer_tables.values() for key in ("via", "fallback")
-        ]
+        peers = self._peer_tables.values()
+        users = [peer.values.get(key) for peer in peers for key in ("via", "fallback")]
+        if isinstance(watches, list):
+            users += [watch.get("to") for watch in watches if isinstance(watch, dict)]
         return any(name == user or (isinstance(user, list) and name in user) for user in users)
 
     def _watch(self, table: Table) -> Watch:
@@ -171,29 +168,29 @@ class _Reader:
             return table.take(key, lambda value: patterns_of(value, key, top, deletes), ())
 
         watch = Watch(
-            directory,
-            to,
-            patterns("include"),
-            patterns("exclude"),
-            patterns("growing"),
-            table.take("settle", _duration, None),
-            delete_after_s,
-            move_to,
-            table.take("release", lambda value: _rule(value, to), None),
-            table.take("grace", _duration, 86400.0),
-            table.take("priority", _priority, 5),
-            table.take("order", one_of("oldest", "newest"), "oldest") == "newest",
-            table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
-            patterns("notice"),
-            table.take("wait", _duration, 0.0),
-            table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
+            dir=directory,
+            to=to,
+            include=patterns("include"),
+            exclude=patterns("exclude"),
+            growing=patterns("growing"),
+            settle_s=table.take("settle", _duration, None),
+            delete_after_s=delete_after_s,
+            move_to=move_to,
+            rule=table.take("release", lambda value: _rule(value, to), None),
+            grace_s=table.take("grace", _duration, 86400.0),
+            priority=table.take("priority", _priority, 5),
+            newest_first=table.take("order", one_of("oldest", "newest"), "oldest") == "newest",
+            algorithm=table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
+            notice=patterns("notice"),
+            wait_s=table.take("wait", _duration, 0.0),
+            assume_closed_s=table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
             skip_unfinished=table.take("skip_unfinished", toml_tables.flag, True),
             written_dir=bytes(self._as_written(table.values["dir"])) if directory != b"?" else b"",
         )
         if table.values.get("notice") == []:
             table.complain("notice", 'the list is empty. Write a pattern like "PNM_*.txt"')
-        for key in ("include", "growing") if watch.notice else ():
-            if key in table.values:
+        for key in ("include", "growing"):
+            if watch.notice and key in table.values:
                 table.complain(key, "with `notice`, the notices say what is shipped. Remove it")
         if "wait" in table.values and "notice" not in table.values:
             table.complain("wait", "it is for the files that a notice lists. Add `notice`")
@@ -223,9 +220,7 @@ class _Reader:
     def _inbox(self, table: Table, inboxes: dict[str, InboxRule]) -> None:
         table.require("dir", '"/data/in"')
         table.require("from", '["summit"]')
-        template = str(
-            table.take("dir", lambda value: self._directory(value, takes_from=True), "?")
-        )
+        template = table.take("dir", lambda v: str(self._directory(v, takes_from=True)), "?")
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
         attributes = table.take("attributes", one_of("required", "optional"), "required")
         readers = table.take("readers", self._peer_names, ())
@@ -235,13 +230,12 @@ class _Reader:
             rule = InboxRule(directory, conflict, readers, stages, attributes)
             if rule.dir == self._home:
                 table.complain("dir", "that is the node's home. Choose another directory")
-            if any(
-                other.dir == rule.dir and other.conflict != conflict for other in inboxes.values()
-            ):
+            sharing = [other for other in inboxes.values() if other.dir == directory]
+            if any(other.conflict != conflict for other in sharing):
                 table.complain("conflict", "that directory has another setting above. Use one")
-            if any(o.dir == rule.dir and o.attributes != attributes for o in inboxes.values()):
+            if any(other.attributes != attributes for other in sharing):
                 table.complain("attributes", "that directory has another setting above. Use one")
-            if any(other.dir == rule.dir and other.stages != stages for other in inboxes.values()):
+            if any(other.stages != stages for other in sharing):
                 table.complain("stages", "that directory has other stages above. List the same")
             if inboxes.setdefault(origin, rule) is not rule:
                 table.complain("from", f"{origin} has an inbox above already. List it once")
@@ -336,6 +330,10 @@ def _size(value: object) -> int:
     return parse_size(quantity(value))
 
 
+def _spool_size(value: object) -> int:
+    return 0 if quantity(value).lower() == "memory" else _size(value)
+
+
 def _duration(value: object) -> float:
     return parse_duration(quantity(value))
 
@@ -360,11 +358,11 @@ def _limits(table: Table) -> Limits:
         return table.take(key, or_off, getattr(Limits(), key))
 
     limits = Limits(
-        limit("disk_used", _percent),
-        limit("disk_full_in", _duration),
-        limit("waiting", _duration),
-        limit("silent", _duration),
-        table.take("running", toml_tables.flag, None),
+        disk_used=limit("disk_used", _percent),
+        disk_full_in=limit("disk_full_in", _duration),
+        waiting=limit("waiting", _duration),
+        silent=limit("silent", _duration),
+        running=table.take("running", toml_tables.flag, None),
     )
     table.finish(_TOP_KEYS)
     return limits
@@ -393,8 +391,8 @@ def _rule(value: object, to: tuple[str, ...]) -> rules.Rule | None:
     if text(value).lower() == "all":
         return None
     rule = rules.parse(text(value))
-    for name in sorted(rule.names() - set(to)) if to else ():
-        raise UsageError(f"{name!r} is not in `to`. {suggestion(name, to)}")
+    if to and (unknown := sorted(rule.names() - set(to))):
+        raise UsageError(f"{unknown[0]!r} is not in `to`. {suggestion(unknown[0], to)}")
     return rule
 
 

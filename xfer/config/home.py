@@ -138,18 +138,12 @@ class Home:
         for file in (file for file in (self.path / "peers").glob("*.json") if is_node(file.stem)):
             saved = read_json(file, _Remembered)
             try:
-                key, address = (
-                    keys.from_text(saved.key),
-                    saved.address and Address.parse(saved.address),
-                )
+                key = keys.from_text(saved.key)
+                address = Address.parse(saved.address) if saved.address else None
                 keys.curve_public(key)
             except BusError as error:
-                raise XferError(
-                    f"{show(file)} is damaged ({error}). Correct or delete it."
-                ) from None
-            peers[file.stem] = Peer(
-                key, address or None, is_configured=False, is_admitted=saved.admitted
-            )
+                raise _damaged(file, error) from None
+            peers[file.stem] = Peer(key, address, is_configured=False, is_admitted=saved.admitted)
         return peers | configured.peers
 
     def known_keys(self) -> dict[str, list[str]]:
@@ -249,7 +243,11 @@ def read_json(file: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(file.read_text("utf-8-sig"), type=kind)
     except (ValueError, msgspec.DecodeError) as error:
-        raise XferError(f"{show(file)} is damaged ({error}). Correct or delete it.") from None
+        raise _damaged(file, error) from None
+
+
+def _damaged(file: Path, error: Exception) -> XferError:
+    return XferError(f"{show(file)} is damaged ({error}). Correct or delete it.")
 
 
 def write_json(file: Path, value: object) -> None:

@@ -50,14 +50,14 @@ def _stage(table: Table, top: str) -> Stage:
     if not name and (command or not is_command):
         table.require("name", '"verify"')
     stage = Stage(
-        name,
-        command,
-        "" if is_command else builtin or name.lower(),
-        table.take("match", lambda value: patterns_of(value, "match", top), ()),
-        table.take("timeout", _duration, 3600.0) if is_command else 0.0,
-        table.take("retries", lambda value: _count(value, 0, 1000), 2),
-        table.take("backoff", _duration, 10.0),
-        table.take("parallel", lambda value: _count(value, 1, 256), 1),
+        name=name,
+        command=command,
+        builtin="" if is_command else builtin or name.lower(),
+        match=table.take("match", lambda value: patterns_of(value, "match", top), ()),
+        timeout_s=table.take("timeout", _duration, 3600.0) if is_command else 0.0,
+        retries=table.take("retries", lambda value: _count(value, 0, 1000), 2),
+        backoff_s=table.take("backoff", _duration, 10.0),
+        parallel=table.take("parallel", lambda value: _count(value, 1, 256), 1),
     )
     if is_command:
         table.finish()

@@ -16,26 +16,14 @@ because a bag may have gained files.
 """
 
 from xfer.formats.notices.file_checks import check
-from xfer.formats.notices.model import (
-    LIMIT,
-    SUFFIXES,
-    BadNotice,
-    FileCheck,
-    FileFault,
-    ListedFile,
-    Notice,
-    NoticeReply,
-)
+from xfer.formats.notices.model import LIMIT, FileCheck, FileFault, Notice, NoticeReply
 from xfer.formats.notices.reader import is_foreign, read
 from xfer.formats.notices.replies import is_reply, reply
 
 __all__ = [
     "LIMIT",
-    "SUFFIXES",
-    "BadNotice",
     "FileCheck",
     "FileFault",
-    "ListedFile",
     "Notice",
     "NoticeReply",
     "check",

@@ -79,16 +79,14 @@ class _Bag:
             if not is_tag:
                 listed[name] = paths
         if not listed:
-            self._flaw(
-                b"manifest-*.txt", FileFault("missing", "the bag has none", may_yet_come=True)
-            )
+            fault = FileFault("missing", "the bag has none", may_yet_come=True)
+            self._flaw(b"manifest-*.txt", fault)
         elif not any(listed.values()):
             raise BadNotice("the bag's manifests list no file", is_unfinished=True)
         # Another program's unfinished file is part of the bag only if a manifest lists it.
-        for path in [
-            p for p in self._sizes if p not in self._checksums and unfinished_files.by_path(p)
-        ]:
-            del self._sizes[path]
+        for path in self._sizes.keys() - self._checksums.keys():
+            if unfinished_files.by_path(path):
+                del self._sizes[path]
         self._payload = [path for path in self._sizes if path.startswith(b"data/")]
         for path in self._payload:
             lacking = [name for name, paths in listed.items() if path not in paths]

@@ -70,9 +70,8 @@ def _content_fault(file: ListedFile, fd: int, size: int) -> FileFault | None:
     for (algorithm, stated), found in zip(file.checksums, values, strict=True):
         if found == stated:
             continue
-        if algorithm != checksum_kinds.UNNAMED_512 or checksum_kinds.of_file(
-            fd, size, ["blake2b"]
-        ) != [stated]:
+        may_be_blake2b = algorithm == checksum_kinds.UNNAMED_512
+        if not (may_be_blake2b and checksum_kinds.of_file(fd, size, ["blake2b"]) == [stated]):
             name = algorithm.partition(" ")[0]
             words = f"its {name} checksum is {found}, not {excerpt(stated)} as stated"
             return FileFault("checksum", words, may_yet_come=file.size is None)

@@ -156,11 +156,8 @@ def _checksums(spec: _Fields) -> list[Checksum]:
     if not (algorithm := checksum_kinds.named(kind.decode("latin-1"))):
         raise _wrong("UNSUPPORTED CHECKSUM TYPE", spec, b"FILE_CKSUM_TYPE")
     if not (value := checksum_kinds.canonical(algorithm, stated.decode("latin-1"))):
-        form = (
-            f"{checksum_kinds.HEX_LENGTH[algorithm]} hex digits"
-            if algorithm != "cksum"
-            else "32-bit decimal"
-        )
+        digits = checksum_kinds.HEX_LENGTH.get(algorithm)  # Only cksum is not in hex.
+        form = f"{digits} hex digits" if digits else "32-bit decimal"
         raise _wrong("INVALID FILE_CKSUM_VALUE", spec, b"FILE_CKSUM_VALUE", f", not {form}")
     return [(algorithm, value)]
 
@@ -210,11 +207,8 @@ def acceptance(
     lines = ["MESSAGE_TYPE = LONGPAN", f"NO_OF_FILES = {len(specs)}"]
     for spec, result in zip(specs, results, strict=True):
         lines.append(f"FILE_DIRECTORY = {pvl.written(spec[b'DIRECTORY_ID'])}")
-        lines += [
-            f"FILE_NAME = {pvl.written(spec[b'FILE_ID'])}",
-            f'DISPOSITION = "{result}"',
-            stamp,
-        ]
+        lines.append(f"FILE_NAME = {pvl.written(spec[b'FILE_ID'])}")
+        lines += [f'DISPOSITION = "{result}"', stamp]
     return _reply(name, b"PAN", lines)
 
 
@@ -223,9 +217,8 @@ def _disposition(fault: str | None) -> str:
 
 
 def _reply(name: bytes, extension: bytes, lines: list[str]) -> NoticeReply:
-    return NoticeReply(
-        _reply_name(name, extension), "".join(f"{line};\n" for line in lines).encode()
-    )
+    text = "".join(f"{line};\n" for line in lines)
+    return NoticeReply(_reply_name(name, extension), text.encode())
 
 
 def _reply_name(name: bytes, extension: bytes) -> bytes:

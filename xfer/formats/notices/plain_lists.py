@@ -28,10 +28,8 @@ def lines(text: bytes) -> Iterator[tuple[int, bytes]]:
 
 def line_at(text: bytes, offset: int) -> str:
     """Return "line N" for the offset. A line may end in LF, CR or CRLF."""
-    ends = sum(text.count(end, 0, offset) for end in (b"\n", b"\r")) - text.count(
-        b"\r\n", 0, offset
-    )
-    return f"line {ends + 1}"
+    lf, cr, crlf = (text.count(end, 0, offset) for end in (b"\n", b"\r", b"\r\n"))
+    return f"line {lf + cr - crlf + 1}"
 
 
 def is_cut(text: bytes) -> bool:
@@ -64,13 +62,10 @@ def parse(name: bytes, text: bytes, with_checksums: bool) -> list[ListedFile]:
 def _entry(line: bytes) -> tuple[bytes, Checksum] | None:
     if match := _GNU(line):
         escaped, digits, name = match.groups()
-        if len(digits) not in checksum_kinds.BY_LENGTH:
+        if not (algorithm := checksum_kinds.BY_LENGTH.get(len(digits))):
             raise BadNotice(f"no known checksum has {len(digits)} hex digits")
-        algorithm = (
-            checksum_kinds.UNNAMED_512
-            if len(digits) == 128
-            else checksum_kinds.BY_LENGTH[len(digits)]
-        )
+        if algorithm == "sha512":
+            algorithm = checksum_kinds.UNNAMED_512
         checksum = algorithm, digits.decode().lower()
     elif match := _TAGGED(line):
         escaped, tag, name, digits = match.groups()

@@ -18,9 +18,8 @@ def reply(
     """
     name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
     if notice.kind == "cnm":
-        return cnm.response(
-            name, text, cnm.outcome(notice.refusal, checks, failure), received_s, now_s
-        )
+        outcome = cnm.outcome(notice.refusal, checks, failure)
+        return cnm.response(name, text, outcome, received_s=received_s, now_s=now_s)
     if notice.kind != "pdr":
         return None
     if notice.refusal:
