@@ -16,7 +16,7 @@ from typing import NoReturn
 from xfer.base.errors import EXPECTED, cause, sentence
 from xfer.catalog.api import to_stderr
 from xfer.catalog.storage.directory import names_in
-from xfer.catalog.storage.local_source import LocalSource
+from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.maintenance import RETRY_S, StorageMaintenance
 from xfer.config.home import Home
 from xfer.fs import durable
@@ -25,7 +25,7 @@ from xfer.runtime import catalog_launcher
 _ALONE_PATIENCE_S = 10.0  # It has the home meanwhile.
 
 
-def _for_node(site: LocalSource, lock: int) -> None:
+def _for_node(site: LocalCatalog, lock: int) -> None:
     home, root = site.home.path, site.storage.root
 
     def has_news() -> bool:
@@ -45,7 +45,7 @@ def _for_node(site: LocalSource, lock: int) -> None:
         catalog_launcher.bring_forward(home, RETRY_S)
 
 
-def _alone(site: LocalSource, lock: int) -> None:
+def _alone(site: LocalCatalog, lock: int) -> None:
     """A commit that finds the lock taken has moved its mtime, and leaves the rest to us."""
     seen = None
 
@@ -74,7 +74,7 @@ def main() -> NoReturn:
     ending = end_with_the_node if is_for_node else give_way_to_a_node
     threading.Thread(target=ending, daemon=True).start()
     try:
-        with closing(LocalSource(Home(home), None, lambda _: None)) as site:
+        with closing(LocalCatalog(Home(home), None, lambda _: None)) as site:
             site.make_root()
             with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
                 (_for_node if is_for_node else _alone)(site, lock)

@@ -286,7 +286,7 @@ def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeyp
 
         unit.receipts["archive"] = 1.0
         monkeypatch.setattr(archive, "_fetch", lambda *call: shutil.copytree("archived", call[-1]))
-        site.recall(unit, files)
+        archive.recall(site, unit, files)
         assert since(".recalled/D1") == ["sync .recalled", "D1", "sync .", "sync .recalling"]
 
         with pytest.raises(ZeroDivisionError), removal.removing(site.storage, 1, files, True):

@@ -25,14 +25,9 @@ _POOL = {"max_overflow": -1, "hide_parameters": True}  # Each open stream holds 
 
 
 class Database:
-    def __init__(
-        self,
-        where: str | Path,
-        make_files: Callable[[sql.Connection], Files],
-        tell: Callable[[str], None],
-    ) -> None:
+    def __init__(self, where: str | Path, tell: Callable[[str], None]) -> None:
         """`where` is a PostgreSQL URL or an SQLite file. `tell` takes a note for the operator."""
-        self._make_files, self.tell = make_files, tell
+        self.tell = tell
         self._known: dict[str, Known] = {}
         self._secrets: list[str] = []
         self.is_sqlite = isinstance(where, Path)
@@ -47,13 +42,19 @@ class Database:
         self.engine.dispose()
 
     @contextmanager
-    def begin(self, write: bool) -> Iterator[SqlTransaction]:
+    def transaction(
+        self, write: bool, make_files: Callable[[sql.Connection], Files]
+    ) -> Iterator[SqlTransaction]:
         """What the block raises stays as it is: it may come from a database of the caller's."""
         with self._begun(write) as connection:
             if write and self.is_sqlite:
                 sql.event.listen(connection, "before_cursor_execute", self._require_intact)
             transaction = SqlTransaction(
-                connection, write, self._known, self._make_files, self.plain_errors
+                connection,
+                write,
+                known=self._known,
+                make_files=make_files,
+                plain_errors=self.plain_errors,
             )
             committed: bool | None = False
             try:

@@ -144,8 +144,7 @@ class _Master:
         if call.verb == "locate":  # However it asks, a module may use the path later on.
             with self._transaction():
                 offline = self.units.open_for_reading(*arguments)
-            for unit, files in offline:  # Other processes go on meanwhile.
-                self._site.recall(unit, files)
+            self.units.recall(offline)  # Without the lock, so that other modules can go on.
         with self._transaction():
             if call.verb == "end":
                 if call.block in self._unfinished and not arguments[0]:

@@ -10,7 +10,7 @@ from xfer.api import fetch
 from xfer.base.errors import EXPECTED, XferError, cause, show
 from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import RECALLS, StoredFile, survey, verify
-from xfer.catalog.storage.local_source import LocalSource
+from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import Unit
 from xfer.fs import durable
 from xfer.fs.paths import Fingerprint
@@ -26,7 +26,7 @@ class SinkAway(XferError):
     """It would take no other unit now either."""
 
 
-def ship(site: LocalSource, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[int, str]:
+def ship(site: LocalCatalog, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[int, str]:
     """Have the sinks confirm these, by bytes that they hash now. Returns what went wrong, by unit.
 
     A receipt is noted only if the unit had its committed bytes before, and has not changed since.
@@ -58,7 +58,7 @@ def ship(site: LocalSource, lot: list[Unit], sinks: Sinks, timeout_s: float) -> 
     return problems
 
 
-def _send(site: LocalSource, sunums: list[int], sinks: Sinks, timeout_s: float) -> dict[int, str]:
+def _send(site: LocalCatalog, sunums: list[int], sinks: Sinks, timeout_s: float) -> dict[int, str]:
     """If one is refused, the others must still count."""
     if not sunums:
         return {}
@@ -82,7 +82,7 @@ def _send(site: LocalSource, sunums: list[int], sinks: Sinks, timeout_s: float) 
     return dict.fromkeys(sunums, "some of its files were skipped") if result.skipped else {}
 
 
-def recall(site: LocalSource, unit: Unit, files: list[StoredFile]) -> None:
+def recall(site: LocalCatalog, unit: Unit, files: list[StoredFile]) -> None:
     """Bring an offline unit back. The caller holds it open."""
     storage, what = site.storage, f"{unit.name} of {unit.series}"
     mapped = site.sinks_of(unit.tape_group) if unit.archive == 1 else ()
@@ -116,7 +116,7 @@ def recall(site: LocalSource, unit: Unit, files: list[StoredFile]) -> None:
             site.expect_work()
 
 
-def _fetch(site: LocalSource, unit: Unit, files: list[StoredFile], sink: str, into: Path) -> None:
+def _fetch(site: LocalCatalog, unit: Unit, files: list[StoredFile], sink: str, into: Path) -> None:
     there = f"{site.storage.root.name}/{unit.name}"
     known = [
         KnownFile(

@@ -1,190 +1,21 @@
-"""A catalog's database together with this node's storage: what a process outside a session opens.
+"""The catalog as a process outside a pipeline session opens it.
 
-Every transaction that writes is a pipeline session, whether a master serves it to modules or not.
+A transaction that writes stores its units exactly as a pipeline session does, whether or not a
+master serves it to modules. So the storage code calls every such transaction a session.
 """
 
-import fcntl
-import math
-import os
-import re
-import subprocess
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property, partial
-from pathlib import Path
+from contextlib import AbstractContextManager
+from functools import partial
 
-import sqlalchemy as sql
-
-from xfer.base.errors import EXPECTED, XferError, cause, show
-from xfer.catalog.database.engine import Database
-from xfer.catalog.database.schema import IDENTITY, UNITS
 from xfer.catalog.database.transaction import SqlTransaction
-from xfer.catalog.database_url import location
-from xfer.catalog.storage import unit_table
-from xfer.catalog.storage.directory import Storage, StoredFile, names_in, session_byte, verify_file
+from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.open_units import OpenUnits
-from xfer.catalog.storage.unit_table import DAY_S, Unit
-from xfer.config.home import Home
-from xfer.fs import durable, linux
-from xfer.fs.paths import fingerprint
-from xfer.runtime import catalog_launcher
-from xfer.runtime.control import client
 
 
-class LocalSource(Database):
-    def __init__(self, home: Home, url: str | None, tell: Callable[[str], None]) -> None:
-        self.home, self.where = home, location(home, url)
-        super().__init__(self.where, partial(OpenUnits, self), tell)
-        with self.connect(False) as connection:
-            identity = connection.execute(sql.select(IDENTITY)).scalar_one()
-        self.storage = Storage((home.config.storage or home.path / "units") / identity)
-        # Whoever tends this catalog here has it locked. Its mtime moves with each commit.
-        self.tending_file = self.storage.root / f".tending-{home.name}"
-        self._warned_of: set[int] = set()  # Tape groups.
-        self._genuine: set[int] = set()  # Units.
+class LocalSource(LocalCatalog):
+    """The `Source` whose transactions keep their files in this node's storage units."""
 
-    @cached_property
-    def _holds(self) -> durable.Descriptor:
-        self.make_root()
-        return self.storage.locks()
-
-    def close(self) -> None:
-        vars(self).pop("_holds", None)
-        super().close()
-
-    @contextmanager
-    def begin(self, write: bool) -> Iterator[SqlTransaction]:
+    def begin(self, write: bool) -> AbstractContextManager[SqlTransaction]:
         if write:
             self.clear_up()
-        with super().begin(write) as transaction:
-            yield transaction
-
-    def make_root(self) -> None:
-        """But never anew: units made under a lost mount would be hidden when it returns."""
-        if self.storage.root.is_dir():
-            return
-        own = sql.select(UNITS.c.sunum).where(UNITS.c.node == self.home.name).limit(1)
-        with self.connect(False) as connection:
-            if connection.scalar(own) and not self.storage.root.is_dir():
-                raise XferError(
-                    f"{show(self.storage.root)} is missing. If it is on a mount, mount that again. "
-                    "If its units are lost, make it anew."
-                )
-        durable.make_directories(self.storage.root)
-
-    def sinks_of(self, tape_group: int) -> tuple[str, ...]:
-        return self.home.config.tape_groups.get(tape_group, ())
-
-    def no_sinks(self, tape_group: int) -> str:
-        return (
-            f"tape group {tape_group} has no sinks, so its units stay here and are not archived. "
-            f'Add a line like {tape_group} = ["archive"] under [tapegroups] in '
-            f"{show(self.home.path / 'xfer.toml')}."
-        )
-
-    def is_online(self, unit: Unit, hold: bool) -> bool:
-        """With `hold`, it is not freed until this is closed."""
-        if hold:
-            linux.lock_byte(self._holds.fd, fcntl.F_RDLCK, unit.sunum, True)
-            return self.storage.is_online(unit.sunum, unit.session)
-        if not self.storage.root.is_dir():
-            return False
-        with self.storage.locked(unit.sunum, fcntl.F_RDLCK, wait=True):
-            return self.storage.is_online(unit.sunum, unit.session)
-
-    def require_genuine(self, connection: sql.Connection, sunums: set[int]) -> None:
-        """After a restore, another node may reuse the number of a forgotten unit that lies here."""
-        for unit in unit_table.numbered(connection, list(sunums - self._genuine)):
-            if unit.node != self.home.name:
-                path = self.storage.path_of(unit.sunum)
-                for file in unit_table.files_of(connection, unit.sunum):
-                    with suppress(FileNotFoundError):  # That one misleads nobody.
-                        verify_file(path, file, fingerprint((path / file.path).lstat()), False)
-            self._genuine.add(unit.sunum)
-
-    def find_units(self, *conditions: sql.ColumnElement[bool]) -> Iterator[Unit]:
-        """No transaction stays open between two."""
-        last = 0
-        while True:
-            with self.connect(False) as connection:
-                page = unit_table.find(connection, UNITS.c.sunum > last, *conditions)
-            if not page:
-                return
-            yield from page
-            last = page[-1].sunum
-
-    def expiry(self, unit: Unit) -> float:
-        """When its files here may go."""
-        own = math.inf if unit.expires is None else unit.expires
-        try:
-            recalled = (self.storage.recalled / unit.name).stat().st_mtime
-        except FileNotFoundError:
-            return own
-        staged = recalled + (1 if unit.staging_days is None else unit.staging_days) * DAY_S
-        return max(own, staged) if unit.node == self.home.name else staged
-
-    def recall(self, unit: Unit, files: list[StoredFile]) -> None:
-        from xfer.catalog.storage.archive import recall
-
-        recall(self, unit, files)
-
-    def clear_up(self) -> None:
-        """After dead masters. Only the database says whether a session has committed."""
-        for session in filter(
-            re.compile("[0-9a-f]{32}").fullmatch, names_in(self.storage.creating)
-        ):
-            with suppress(*EXPECTED), self.storage.locked(session_byte(session)) as is_dead:
-                if not is_dead:
-                    continue
-                with self.connect(True) as connection:
-                    if not self.is_sqlite:  # It lives, on a machine whose locks we cannot see.
-                        connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
-                    unit_table.rule_out(connection, session)
-                    has_committed = unit_table.has_committed(connection, session)
-                    connection.commit()
-                (self.storage.publish if has_committed else self.storage.discard)(session)
-
-    def expect_work(self) -> None:
-        """Before a commit, so that the node looks soon even if we die just after it."""
-        if not (file := catalog_launcher.due_file(self.home.path)).exists():
-            durable.write_file(file, b"")
-        catalog_launcher.bring_forward(self.home.path, catalog_launcher.SOON_S)
-
-    def announce_work(self, tape_groups: set[int]) -> None:
-        """After a commit. It waits for nothing, and no failure here undoes the commit."""
-        if not all(map(self.sinks_of, tape_groups)):
-            with suppress(*EXPECTED):  # A stage keeps its catalog open across reloads.
-                self.home.config = self.home.read_config()
-        for group in sorted(tape_groups - self._warned_of - self.home.config.tape_groups.keys()):
-            self._warned_of.add(group)
-            self.tell(self.no_sinks(group))
-        try:
-            catalog_launcher.bring_forward(self.home.path, 0)
-            if any(map(self.sinks_of, tape_groups)) and not self._has_node():
-                self._ship_alone()
-        except OSError as error:
-            self.tell(f"shipping has not begun ({cause(error)}). Run `xfer storage archive`.")
-
-    def _has_node(self) -> bool:
-        """One that is sure to tend this very catalog."""
-        is_configured = isinstance(self.where, Path) or self.where == self.home.config.catalog
-        if is_configured and (connection := client.connect(self.home.path)):
-            connection.close()
-            return True
-        return False
-
-    def _ship_alone(self) -> None:
-        self.tending_file.touch()
-        with durable.opened(self.tending_file, os.O_RDWR) as fd:
-            if not durable.lock(fd, fcntl.LOCK_EX):
-                return
-        url = "" if isinstance(self.where, Path) else self.where
-        process = catalog_launcher.start(
-            self.home.path, False, stderr=subprocess.DEVNULL, env=os.environ | {"XFER_CATALOG": url}
-        )
-        threading.Thread(target=process.wait, name="tender", daemon=True).start()
-        self.tell(
-            "no node runs this catalog here, so its units get one try at shipping, in the "
-            "background. `xfer storage list` shows the result."
-        )
+        return self.transaction(write, partial(OpenUnits, self))

@@ -20,7 +20,7 @@ from xfer.catalog.database.schema import UNITS
 from xfer.catalog.storage import archive, removal, unit_table
 from xfer.catalog.storage.archive import Sinks
 from xfer.catalog.storage.directory import sunums_in
-from xfer.catalog.storage.local_source import LocalSource
+from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable
 
@@ -33,7 +33,7 @@ RETRY_S = 300.0
 
 class StorageMaintenance:
     def __init__(
-        self, site: LocalSource, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
+        self, site: LocalCatalog, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
     ) -> None:
         self._site, self._frees, self._timeout_s = site, frees, timeout_s
         self._on_problem = on_problem

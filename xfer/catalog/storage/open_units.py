@@ -9,7 +9,6 @@ import stat
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 import sqlalchemy as sql
@@ -22,12 +21,10 @@ from xfer.catalog.interfaces import File, OpenUnit, place_of
 from xfer.catalog.language.model import Series
 from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import SHA256, StoredFile, session_byte, verify
+from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable, linux, trees
 from xfer.fs.paths import is_private
-
-if TYPE_CHECKING:
-    from xfer.catalog.storage.local_source import LocalSource
 
 
 class _New(Struct):
@@ -38,7 +35,7 @@ class _New(Struct):
 
 
 class OpenUnits:
-    def __init__(self, site: "LocalSource", connection: sql.Connection) -> None:
+    def __init__(self, site: LocalCatalog, connection: sql.Connection) -> None:
         self._site, self._connection, self._storage = site, connection, site.storage
         self.session = os.urandom(16).hex()
         self.drafts = self._storage.creating / self.session
@@ -76,8 +73,8 @@ class OpenUnits:
         return [(unit.sunum, slot) for unit, slot in taken]
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
-        for unit, files in self.open_for_reading(places, True) if fetch else ():
-            self._site.recall(unit, files)
+        if fetch:
+            self.recall(self.open_for_reading(places, fetch=True))
         sunums = list(map(_sunum, places))
         roots = dict.fromkeys(set(sunums) & self._new.keys(), self.drafts)
         unseen = {n for n in set(sunums) - roots.keys() if not self._storage.path_of(n).is_dir()}
@@ -103,6 +100,13 @@ class OpenUnits:
         return [
             (unit, unit_table.files_of(self._connection, unit.sunum)) for unit in offline if fetch
         ]
+
+    def recall(self, offline: list[tuple[Unit, list[StoredFile]]]) -> None:
+        """Fetch the units that `open_for_reading` returned. This does not use the transaction."""
+        for unit, files in offline:
+            from xfer.catalog.storage import archive  # Late, since it imports the transfer API.
+
+            archive.recall(self._site, unit, files)
 
     def prepare(self) -> None:
         barrier, self._barrier, now = self._barrier, None, time.time()
