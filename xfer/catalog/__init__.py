@@ -1,7 +1,7 @@
-"""Series of records: what an archive's files are.
+"""The catalog: series of records that describe an archive's files.
 
 The names here are the Python API, which docs/catalog.md describes. Each is imported on first use.
-To read the code, start at `seam.py`.
+To read the code, start at `interfaces.py`.
 """
 
 TYPE_CHECKING = False

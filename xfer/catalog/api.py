@@ -1,4 +1,4 @@
-"""The catalog as programs see it. It is the same on a database and in a pipeline session."""
+"""The catalog's Python API, which works the same on a database and in a pipeline session."""
 
 import os
 import sys
@@ -24,6 +24,7 @@ from xfer.catalog.record_batches import New, batch_of
 from xfer.catalog.sessions import client
 from xfer.config.home import Home, host_name
 
+# Records are inserted in batches of about this many values.
 _BATCH_VALUES = 100_000
 
 
@@ -38,7 +39,10 @@ def open(
     url: str | None = None,
     tell: Callable[[str], None] = to_stderr,
 ) -> "Catalog":
-    """In a module of a pipeline session, it joins that session. `tell` takes warnings."""
+    """Open the home's catalog, or join the pipeline session that this program is a module of.
+
+    `tell` is called with each warning.
+    """
     require_extra()
     node = Home(home_path(home))
     if node.warning:
@@ -53,12 +57,18 @@ def open(
 
 
 class _Block(threading.local):
+    """The `Catalog.transaction` block that the current thread is in, if any."""
+
     transaction: Transaction | None = None
+    # An inner block has raised, so the outer block must not commit.
     is_spoiled = False
 
 
 class Catalog:
-    """Any thread may use it. Each call is a transaction of its own, unless in `transaction`."""
+    """An open catalog, which any thread may use.
+
+    Each call is a transaction of its own, unless it is made inside a `transaction` block.
+    """
 
     def __init__(self, source: Source, tell: Callable[[str], None] = to_stderr) -> None:
         self.source, self._tell, self._block = source, tell, _Block()
@@ -75,7 +85,7 @@ class Catalog:
 
     @contextmanager
     def transaction(self) -> Iterator[Self]:
-        """What this thread does in the block is committed at its end, or not at all."""
+        """Commit all that this thread does in the block at the block's end, or else none of it."""
         block = self._block
         if block.transaction:
             try:
@@ -96,6 +106,7 @@ class Catalog:
 
     @contextmanager
     def begin(self, write: bool) -> Iterator[Transaction]:
+        """Yield the transaction of this thread's `transaction` block, or else a new one."""
         if self._block.transaction:
             yield self._block.transaction
         else:
@@ -114,7 +125,7 @@ class Catalog:
             raise UsageError(f"{show(path)}: {error}") from None
 
     def define(self, text: str) -> Series:
-        """As `create`, from the text itself."""
+        """Make a series from the text of a .jsd file."""
         return self._create(jsd.parse(text, self._tell))
 
     def _create(self, series: Series) -> Series:
@@ -136,7 +147,8 @@ class Catalog:
         if not (series := self._described.get(name)):
             with self.begin(False) as transaction:
                 series = transaction.describe(name)
-            if not self._block.transaction:  # Or it may yet be rolled back.
+            if not self._block.transaction:
+                # A series that was made in this block may yet be rolled back, so it is not cached.
                 self._described[name] = series
         return series
 
@@ -147,20 +159,21 @@ class Catalog:
         segments: Mapping[str, AnyPath] | None = None,
         links: Mapping[str, object] | None = None,
     ) -> int:
-        """Returns the record's number."""
+        """Add one record, and return its record number."""
         return self.add_many(series, [New(keywords or {}, segments or {}, links or {})])[0]
 
     def add_many(self, series: str, records: Iterable[New | Mapping[str, object]]) -> list[int]:
-        """All of them or none."""
+        """Add all the records or none of them, and return their record numbers."""
         defined, left = self.describe(series), iter(records)
-        # A link into the same series must see the records just before it.
+        # A link into the same series may lead to the record just before it, so the records of such
+        # a series are inserted one at a time.
         has_own_link = any(link.target.lower() == series.lower() for link in defined.links)
         size = 1 if has_own_link else _BATCH_VALUES // (len(defined.keywords) + 4)
         if not (first := list(islice(left, size))):
             return []
         batch = batch_of(defined, first)
         if len(first) < size or not (more := list(islice(left, size))):
-            with self.begin(True) as transaction:  # One call, which fails whole.
+            with self.begin(True) as transaction:  # A single insert is atomic by itself.
                 return transaction.insert(batch)
         with self.transaction(), self.begin(True) as transaction:
             recnums = transaction.insert(batch)
@@ -178,7 +191,7 @@ class Catalog:
         segment: str | None = None,
         hdu: int | str | None = None,
     ) -> list[int]:
-        """A record for each FITS file, or none. `keywords` take the place of the headers'."""
+        """Add a record for each FITS file, or none at all. `keywords` override the headers."""
         from xfer.catalog.fits.records import records_of
 
         reading = records_of(self.describe(series), several(files), keywords or {}, segment, hdu)
@@ -188,7 +201,7 @@ class Catalog:
     def query(
         self, records: str, keys: str | Sequence[str] | None = None, n: int | None = None
     ) -> "Iterator[Record]":
-        """They stream. `keys` are the keywords to read, by default all."""
+        """Stream the records of a record set. `keys` are the keywords to read, by default all."""
         chosen = recordset.parse(records)
         series = self.describe(chosen.series)
         names = recordset.names_in(keys) if isinstance(keys, str) else keys
@@ -197,7 +210,7 @@ class Catalog:
         return (Record(shape, row) for page in pages for row in page)
 
     def pages(self, query: Query) -> Iterator[list[Row]]:
-        """The query is run by this call, and not when the first page is asked for."""
+        """Run the query at once, so that a mistake raises here, and return its pages of rows."""
 
         def read() -> Generator[list[Row], None, None]:
             with self.begin(False) as transaction:
@@ -218,7 +231,10 @@ class Catalog:
         return [Path(os.fsdecode(path)) if path else None for path in paths]
 
     def keyword_behind(self, series: Series, key: Keyword) -> Keyword:
-        """The one whose type and format an inherited keyword has, if its series exists."""
+        """Return the keyword from which an inherited keyword takes its type and format.
+
+        The links are followed only as far as their target series exist.
+        """
         seen = set()
         while key.link and (series.name, key.name) not in seen:
             seen.add((series.name, key.name))
@@ -232,7 +248,7 @@ class Catalog:
 
 
 class _Shape:
-    """What the records of one query share."""
+    """What the records of one query share: their series, keywords and segments."""
 
     def __init__(
         self,
@@ -249,7 +265,10 @@ class _Shape:
 
 
 class Record(Mapping[str, Value]):
-    """Its keywords, by name in any case. As text it is a record set of just this version."""
+    """One version of a record, as a mapping of its keywords, whose names match in any case.
+
+    `str()` gives a record set that selects exactly this version.
+    """
 
     __slots__ = ("_row", "_shape")
 
@@ -289,19 +308,22 @@ class Record(Mapping[str, Value]):
         return f"<{self} {dict(self)}>"
 
     def text(self, name: str) -> str:
-        """The value in its keyword's format."""
+        """Return the keyword's value as text, in the keyword's format."""
         catalog, series = self._shape.catalog, self._shape.series
         return values.text(catalog.keyword_behind(series, series.keyword(name)), self[name])
 
     def path(self, segment: str) -> Path | None:
-        """Its file, fetched back if it is offline, and kept online until the catalog is closed."""
+        """Return the path of the segment's file, which is fetched back if it is offline.
+
+        The file is kept online until the catalog is closed.
+        """
         if (name := self._shape.series.segment(segment).name) not in self.segments:
             raise UsageError(f"the record set's braces leave out the segment {name}")
         place = self._ask(Query(str(self), segments=(name,)))
         return self._shape.catalog.locate([place], fetch=True)[0]
 
     def link(self, name: str) -> "Record | None":
-        """The record that the link leads to now."""
+        """Return the record that the link leads to at this moment, if any."""
         target = self._ask(Query(str(self), links=(name,)))
         return next(self._shape.catalog.query(target), None) if target else None
 

@@ -1,4 +1,4 @@
-"""A record set as named columns, for the commands and the drms client."""
+"""Read a record set as named columns, for the commands and the drms server."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,21 +16,26 @@ _TEXT = Keyword("", "string", "variable")
 
 
 class Column(Struct, frozen=True):
-    title: str  # As it was asked for.
+    """One keyword, segment or link that is to be shown."""
+
+    title: str  # The name as the user typed it.
     kind: str  # One of _KINDS.
     name: str
     format: Keyword = _TEXT
 
 
 class Columns:
+    """Resolves column names against a record set's series, and reads the rows."""
+
     def __init__(self, catalog: Catalog, records: str) -> None:
-        self.offline = 0  # Segments among the pages so far.
+        self.offline = 0  # How many segments in the pages read so far are offline.
         self._catalog, self._records = catalog, records
         chosen = recordset.parse(records)
         self.series: Series = catalog.describe(chosen.series)
         self.braces = chosen.segments and [self.series.segment(s).name for s in chosen.segments]
 
     def expanded(self, kind: str, names: Sequence[str]) -> list[str]:
+        """Replace `**ALL**` among the names by every keyword, segment or link, as `kind` says."""
         if kind == "segment" and self.braces is not None:
             every = list(self.braces)
         else:
@@ -51,11 +56,11 @@ class Columns:
         return Column(name, kind, key.name, self._catalog.keyword_behind(series, key))
 
     def kind_of(self, name: str) -> str:
-        """A keyword comes before a segment of the same name, and that before a link."""
+        """Return a name's kind of column. A keyword wins over a segment, and that over a link."""
         return next((k for k in _KINDS if find(getattr(self.series, f"{k}s"), name)), "keyword")
 
     def pages(self, columns: Sequence[Column], n: int | None, fetch: bool) -> Iterator[list[Row]]:
-        """A segment is its file's path, or None if it has none online."""
+        """Read the rows. A segment's cell is its file's path, or None if no file is online."""
         asked = [[at for at, each in enumerate(columns) if each.kind == kind] for kind in _KINDS]
         keywords, segments, links = (tuple(columns[at].name for at in each) for each in asked)
         positions = [at for each in asked for at in each]

@@ -1,4 +1,4 @@
-"""Which database a home's catalog is in. It needs none of the catalog's libraries."""
+"""Find which database holds a home's catalog, without importing the catalog's libraries."""
 
 import os
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ def require_extra() -> None:
 
 
 def location(home: Home, given: str | None = None) -> str | Path:
-    """A PostgreSQL URL, or an SQLite file. A URL may hold a password, so it is never shown."""
+    """Return a PostgreSQL URL or an SQLite file. Never show the URL: it may hold a password."""
     text = (given or os.environ.get("XFER_CATALOG") or home.config.catalog).strip()
     if not text:
         return home.path / "catalog" / "catalog.sqlite"

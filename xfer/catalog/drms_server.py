@@ -1,6 +1,7 @@
 """Answer the read-only HTTP calls of the Python `drms` client.
 
-A refusal is HTTP 200 with a status of 1, since the client hides the text of any other.
+An error is sent as HTTP 200 with `"status": 1` in the JSON, because the client hides the text of an
+HTTP error.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import RECNUM, Keyword, Series, Value, find
 from xfer.observe.web.http_server import HttpError, HttpServer, Response
 
-MAX_VALUES = 1_000_000  # The reply is by column, so all of it is in memory.
+MAX_VALUES = 1_000_000  # A reply is arranged by column, so all of it must be held in memory.
 _SIZE = "*size*"
 _UNKNOWN = {"keyword": "Invalid KeyLink", "segment": "InvalidSegName", "link": "Invalid_Link"}
 
@@ -46,7 +47,8 @@ def _reply(call: Callable[..., Reply], catalog: Catalog, query: dict[str, str]) 
         reply = {"status": 0} | call(catalog, query)
     except EXPECTED as error:
         reply = {"status": 1, "error": cause(error)}
-    return Response(json.dumps(reply).encode("ascii"))  # The client reads Latin-1.
+    # ASCII, because the client decodes the reply as Latin-1.
+    return Response(json.dumps(reply).encode("ascii"))
 
 
 def _show_series(catalog: Catalog, query: dict[str, str]) -> Reply:
@@ -62,7 +64,7 @@ def _show_series(catalog: Catalog, query: dict[str, str]) -> Reply:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
-    """One that could backtrack for hours is refused, since nothing can interrupt it."""
+    """Compile a filter. Refuse one that could backtrack for hours, as `re` cannot be stopped."""
     repeats, choices = len(re.findall("[*+{]", text)), len(re.findall("[(?]", text))
     is_nested = re.search(r"\)[*+{]|\(\?[^:]", text)
     ways = (text.count("|") // max(1, choices) + 2) ** choices
@@ -191,7 +193,7 @@ def _text(key: Keyword, value: Value) -> str:
 def _size(path: str | None) -> int:
     try:
         return os.stat(path).st_size if path else 0
-    except FileNotFoundError:  # It has just been freed.
+    except FileNotFoundError:  # The file's unit has just been freed.
         return 0
 
 

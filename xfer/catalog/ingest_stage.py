@@ -1,7 +1,10 @@
-"""The built-in stage `ingest`. Nothing heavy is imported until a file comes.
+"""The built-in stage `ingest`, which makes a record of each delivered FITS file.
 
-Each delivery is marked in the transaction that makes its record. So a stage that runs again, after
-a crash between the commit and its status, finds the mark and adds nothing.
+Each delivery is marked as done in the transaction that makes its record. If a crash comes after
+that commit but before the stage's status is saved, the stage runs again, finds the mark and adds
+nothing.
+
+The catalog's libraries are imported only when the first file comes.
 """
 
 import os
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class Ingest(Step):
+    """The stage. It opens the catalog for its first file, and keeps it open."""
+
     takes_sets = True
 
     def __init__(self, settings: Table, home: Path) -> None:
@@ -58,13 +63,16 @@ class Ingest(Step):
                 raise XferError("a file was replaced while it was cataloged")
 
     def _token(self, file: DeliveredFile) -> str:
-        """Stored, so it must never change. A shove is a new shipment, and so makes new versions."""
+        """Return the mark for a delivery. Marks are stored, so this formula must never change.
+
+        `xfer shove` makes a new shipment, and so a new mark and a new version of the record.
+        """
         delivery = self._series.lower(), file.origin, file.shipment, file.path, file.digest
         return f"ingest:{sha256(msgpack.encode(delivery)).hexdigest()}"
 
 
 def _fingerprint(file: DeliveredFile) -> Fingerprint:
-    """Through no symlink, which could lead out of the inbox."""
+    """Fingerprint the file without following a symlink, which could lead out of the inbox."""
     with file.opened() as (_, fd):
         return fingerprint(os.fstat(fd))
 

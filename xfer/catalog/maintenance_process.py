@@ -1,6 +1,8 @@
-"""The process that `runtime/tender.py` starts, to ship and free units in the background.
+"""The background process that ships and frees storage units.
 
-A node that has run since before an upgrade starts it too, so its name and arguments must stay.
+`xfer/runtime/catalog_launcher.py` starts it with two arguments: the home, and `node` or `alone`. A
+running node starts it whenever work is due. Where no node runs, a commit starts it alone, to make
+one try at shipping.
 """
 
 import fcntl
@@ -22,10 +24,12 @@ from xfer.config.home import Home
 from xfer.fs import durable
 from xfer.runtime import catalog_launcher
 
-_ALONE_PATIENCE_S = 10.0  # It has the home meanwhile.
+# Short, because the process holds the home's lock while it waits for a sink.
+_ALONE_PATIENCE_S = 10.0
 
 
 def _for_node(site: LocalCatalog, lock: int) -> None:
+    """Ship and free all that is due, and then tell the node when the next round is due."""
     home, root = site.home.path, site.storage.root
 
     def has_news() -> bool:
@@ -46,7 +50,10 @@ def _for_node(site: LocalCatalog, lock: int) -> None:
 
 
 def _alone(site: LocalCatalog, lock: int) -> None:
-    """A commit that finds the lock taken has moved its mtime, and leaves the rest to us."""
+    """Ship, and go on while commits add work. Nothing is freed without a node.
+
+    A commit that finds the lock taken only moves the lock file's mtime, and relies on this loop.
+    """
     seen = None
 
     def has_news() -> bool:

@@ -1,4 +1,4 @@
-"""Check new records, and turn them into a `Batch`. It works by column, for speed."""
+"""Check new records, and turn them into a `RecordBatch`. The checks go by column, for speed."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import SLOTTED, Keyword, Series
 from xfer.catalog.language.slots import slots_of
 
-_INDEXED_BYTES = 2048  # PostgreSQL cannot index much more.
+_INDEXED_BYTES = 2048  # PostgreSQL cannot index a much longer value.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class New:
 
 @as_xfer_errors()
 def batch_of(series: Series, records: list[Any]) -> Batch:
-    """Each is a `New`, or a mapping of keywords."""
+    """Check the records, each of which is a `New` or a mapping of keywords, and batch them."""
     batch = Batch(series.name, len(records))
     if New in set(map(type, records)):
         records = [each if isinstance(each, New) else New(each) for each in records]
@@ -75,7 +75,7 @@ def _columns(
         return found
 
     if len(set(map(len, records))) == 1:
-        try:  # Usually all name the same keywords.
+        try:  # The fast path: usually all records name the same keywords.
             given = [list(map(itemgetter(name), records)) for name in records[0]]
             return list(zip(named(records[0]), given, strict=True))
         except KeyError:
@@ -90,12 +90,12 @@ def _columns(
 
 
 def _check_keys(series: Series, batch: Batch) -> None:
-    """And add the slots' numbers."""
+    """Check the prime and indexed keys, and add the slot numbers of slotted keys to the batch."""
     primes = list(map(series.keyword, series.prime_keys))
     for key in primes:
         column = batch.column(key)
         if ("" if key.type == "string" else None) in column:
-            # All such records would be versions of one, and hide each other.
+            # All records that lack the value would be versions of one record, and hide each other.
             raise UsageError(f"the prime key {key.name} needs a value")
         if key.scope in SLOTTED:
             batch.keywords[f"{key.name}_index"] = slots_of(series, key).indexes(column)

@@ -1,1 +1,1 @@
-"""Series and their records in SQLite or PostgreSQL. `transaction.py` is the way in."""
+"""Series and their records in SQLite or PostgreSQL. Start at `transaction.py`."""

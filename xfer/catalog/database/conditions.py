@@ -1,6 +1,6 @@
-"""Turn the condition of `[? ... ?]` into an SQL expression, with every value bound.
+"""Turn the condition of `[? ... ?]` into an SQL expression, with every value a bound parameter.
 
-Types are checked here, since SQLite would compare what PostgreSQL refuses.
+Types are checked here, because SQLite would accept comparisons that PostgreSQL refuses.
 """
 
 import math
@@ -36,19 +36,22 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_ARITHMETIC = (("&", "|"), ("+", "-"), ("*", "/", "%"))  # From the loosest.
+_ARITHMETIC = (("&", "|"), ("+", "-"), ("*", "/", "%"))  # By precedence, lowest first.
 _NUMBERS = ("integer", "real")
 
 
 class _Term(Struct):
+    """A parsed part of a condition."""
+
     sql: Expression
     type: str  # "integer", "real", "string" or "truth".
-    key: Keyword | None = None  # If it is just a keyword.
-    literal: str | None = None  # If it is just a number or a string: as it was written.
-    number: float | None = None  # If it is just a number or a time.
+    key: Keyword | None = None  # Set if the term is a bare keyword.
+    literal: str | None = None  # The text of a term that is a bare number or string.
+    number: float | None = None  # The value of a term that is a bare number or time.
 
 
 def bound(value: Value) -> Expression:
+    """Return the value as a bound SQL parameter."""
     if isinstance(value, int) and not -1 << 63 <= value < 1 << 63:
         raise UsageError(f"{value} does not fit in 64 bits")
     if isinstance(value, float) and not math.isfinite(value):
@@ -74,6 +77,8 @@ def parse(text: str, series: Series, table: sql.Table, is_sqlite: bool) -> Expre
 
 
 class _Parser:
+    """A recursive-descent parser. `_left` holds the unread tokens, with the next one last."""
+
     def __init__(self, text: str, series: Series, table: sql.Table, is_sqlite: bool) -> None:
         self._series, self._table, self._is_sqlite = series, table, is_sqlite
         tokens, at = [], 0
@@ -160,7 +165,8 @@ class _Parser:
         is_missing = bits and number == -1 << bits - 1 and compare in (operator.eq, operator.ne)
         test: Expression = compare(left.sql, None if is_missing else right.sql)
         if key and key.scope in SLOTTED and number is not None and compare is not operator.ne:
-            # This follows from the test, and lets the database use its index of the slots.
+            # Add a test of the slot number. It is implied by the first test, but lets the database
+            # use its index of the slots.
             with suppress(UsageError):
                 (slot,) = slots_of(self._series, key).indexes([number])
                 index = self._table.c[schema.column_name("keyword", f"{key.name}_index")]
@@ -180,7 +186,7 @@ class _Parser:
             raise UsageError("LIKE takes a pattern in quotes")
         if not self._is_sqlite:
             return left.sql.like(bound(pattern.literal.replace("\\", "\\\\")))
-        # SQLite's LIKE ignores case.
+        # SQLite's LIKE ignores case, so use GLOB.
         glob = {"%": "*", "_": "?", "*": "[*]", "?": "[?]", "[": "[[]"}
         return left.sql.bool_op("GLOB")(bound(pattern.literal.translate(str.maketrans(glob))))
 
@@ -194,7 +200,7 @@ class _Parser:
             allowed = ("integer",) if word in "&|%" else _NUMBERS
             right = _of_type(self._arithmetic(level + 1), *allowed)
             type = "real" if "real" in (_of_type(left, *allowed).type, right.type) else "integer"
-            # Only PostgreSQL would fail on a division by zero.
+            # Make a division by zero NULL, as it is in SQLite. PostgreSQL would fail.
             operand = sql.func.nullif(right.sql, 0) if word in "/%" else right.sql
             left = _Term(sql.Grouping(left.sql.op(word)(operand)), type)
         raise UsageError("a sum or a product has too many terms")
@@ -249,12 +255,16 @@ def _of_type(term: _Term, *types: str) -> _Term:
 
 
 def _alike(left: _Term, right: _Term) -> _Term:
+    """Return `right`, having checked that it can be compared with `left`."""
     kinds = _NUMBERS if _of_type(left, "string", *_NUMBERS).type in _NUMBERS else ("string",)
     return _of_type(right, *kinds)
 
 
 def _facing(term: _Term, other: _Term) -> _Term:
-    """A literal beside a keyword is read as that keyword's: a time in quotes, or a bit pattern."""
+    """Convert a literal to the type of the keyword that it is compared with.
+
+    This matters for a time in quotes, and for a bit pattern in hexadecimal.
+    """
     if term.literal is None or not other.key:
         return term
     is_time = term.type == "string" and values.is_moment(other.key)

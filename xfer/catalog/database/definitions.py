@@ -15,7 +15,7 @@ _PARTS = {"keywords": schema.KEYWORDS, "links": schema.LINKS, "segments": schema
 
 
 def write(connection: sql.Connection, series: Series) -> None:
-    """With its own table, indexes and sequence."""
+    """Store the definition, and create the series' table of records, indexes and sequence."""
     row = _stored(series) | {"folded": series.name.lower()}
     row = {name: value for name, value in row.items() if name not in (*_PARTS, "id")}
     try:

@@ -1,6 +1,7 @@
-"""Connections and transactions, on SQLite or PostgreSQL. The database's errors end here.
+"""Connect to SQLite or PostgreSQL, run transactions, and turn their errors into `XferError`.
 
-Readers never wait. SQLite has one writer at a time, and the next waits its turn and says so.
+Readers never wait. SQLite allows one writer at a time, so a second writer tells the user, and
+waits.
 """
 
 import sqlite3
@@ -21,12 +22,15 @@ from xfer.fs import durable
 from xfer.ledger.indexes.database import check_library
 
 _SET_UP_LOCK = 0x78666572  # Any number that other users of the database are unlikely to choose.
-_POOL = {"max_overflow": -1, "hide_parameters": True}  # Each open stream holds a connection.
+# The pool has no limit, because each query that is still streaming holds a connection.
+_POOL = {"max_overflow": -1, "hide_parameters": True}
 
 
 class Database:
+    """The connection pool of one catalog, whose tables are created on first use."""
+
     def __init__(self, where: str | Path, tell: Callable[[str], None]) -> None:
-        """`where` is a PostgreSQL URL or an SQLite file. `tell` takes a note for the operator."""
+        """`where` is a PostgreSQL URL or an SQLite file. `tell` shows the operator a message."""
         self.tell = tell
         self._known: dict[str, Known] = {}
         self._secrets: list[str] = []
@@ -45,7 +49,11 @@ class Database:
     def transaction(
         self, write: bool, make_files: Callable[[sql.Connection], Files]
     ) -> Iterator[SqlTransaction]:
-        """What the block raises stays as it is: it may come from a database of the caller's."""
+        """Run a transaction, and commit its files together with its records.
+
+        Errors from the block are not translated, since they may come from the caller's own
+        database.
+        """
         with self._begun(write) as connection:
             if write and self.is_sqlite:
                 sql.event.listen(connection, "before_cursor_execute", self._require_intact)
@@ -60,7 +68,9 @@ class Database:
             try:
                 yield transaction
                 with self.plain_errors(), as_xfer_errors():
-                    if write:  # After an error that was passed over, COMMIT may commit nothing.
+                    if write:
+                        # If the caller swallowed an error, PostgreSQL's COMMIT would roll back
+                        # silently. A statement fails in that state, so run one first.
                         connection.exec_driver_sql("SELECT 1").close()
                     if transaction.files:
                         transaction.files.prepare()
@@ -76,7 +86,7 @@ class Database:
 
     @contextmanager
     def connect(self, write: bool) -> Iterator[sql.Connection]:
-        """In a transaction, which is rolled back unless the caller commits it."""
+        """Yield a connection in a transaction, which is rolled back unless the caller commits."""
         with self.plain_errors(), self._begun(write) as connection:
             yield connection
 
@@ -92,7 +102,7 @@ class Database:
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:
-        """Without the statement, its values or the password."""
+        """Turn the database's errors into `XferError`, without statement, values or password."""
         try:
             yield
         except (sql.exc.DBAPIError, self.engine.dialect.loaded_dbapi.Error) as error:
@@ -104,7 +114,10 @@ class Database:
             raise XferError(f"the connection to the catalog {self.name} was lost.") from None
 
     def _require_intact(self, connection: sql.Connection, *_: object) -> None:
-        """On a full disk SQLite may roll back by itself, and would then commit each statement."""
+        """Raise if SQLite has rolled back by itself, as it may on a full disk.
+
+        Each further statement would otherwise be committed on its own.
+        """
         if not connection.connection.in_transaction:
             raise XferError(f"the catalog {self.name} has rolled back. Is its disk full?")
 
@@ -128,7 +141,7 @@ class Database:
             url = sql.make_url(text).set(drivername="postgresql+psycopg")
             parts = f"{url.username} {url.password} {url.host} {url.database}".lower()
             if text.count("@") > bool(url.username) or "password=" in parts:
-                raise ValueError  # Or the password would be shown as a part of the name.
+                raise ValueError  # Part of the password would be shown in the catalog's name.
         except (sql.exc.ArgumentError, ValueError):
             raise UsageError(
                 "the catalog's URL cannot be read. Write it like "
@@ -149,7 +162,9 @@ class Database:
         )
 
     def _in_turn(self, connection: sql.Connection, statement: str) -> None:
-        connection.exec_driver_sql("PRAGMA busy_timeout = 500")  # Signals are seen between tries.
+        """Run a statement that needs SQLite's write lock, and wait for as long as that takes."""
+        # Wait in short tries, because Python handles signals only between them.
+        connection.exec_driver_sql("PRAGMA busy_timeout = 500")
         has_told = False
         while True:
             try:

@@ -23,6 +23,8 @@ _TAIL = re.compile(r"(?:-([^@]+)|/([^@]+))(?:@(.+))?")
 
 
 class RecordSelection:
+    """The records that a record set's filters select from one series."""
+
     def __init__(
         self,
         connection: sql.Connection,
@@ -57,7 +59,7 @@ class RecordSelection:
                 )
 
     def query(self, columns: list[str], n: int | None) -> sql.Select[Any]:
-        """In the order of the prime keys. A negative `n` keeps the last."""
+        """Build the SELECT, in prime key order. A negative `n` keeps the last records."""
         order = [*self._identity, self._table.c.recnum]
         query = sql.select(*(self._table.c[name] for name in columns))
         if n is None or n >= 0:
@@ -72,13 +74,16 @@ class RecordSelection:
         return conditions.column_of(self._series, self._table, key)
 
     def _is_current(self) -> Expression:
+        """Return a test that the record is the newest version with its prime keys."""
         names = schema.identity_columns(self._series)
-        # An alias of the whole table would take longer to make than the query to run.
+        # Name only the columns needed. Making an alias of the whole table would take longer than
+        # running the query.
         newer = sql.table(self._table.name, *map(sql.column, (*names, "recnum"))).alias("newer")
         same = (newer.c[name] == self._table.c[name] for name in names)
         return ~sql.exists().where(*same, newer.c.recnum > self._table.c.recnum)
 
     def _keep(self, key: Keyword, text: str) -> None:
+        """Narrow the selection by one filter: a comma-separated list of values and ranges."""
         if not text:
             return
         slots = slots_of(self._series, key) if key.scope in SLOTTED else None
@@ -102,7 +107,7 @@ class RecordSelection:
         self._where.append(sql.or_(*tests))
 
     def _item(self, key: Keyword, slots: Slots | None, column: Expression, item: str) -> Any:
-        """One value of the column, or a test."""
+        """Parse one item of a filter, into either a single value or an SQL test."""
         if not item:
             raise UsageError("a value is missing beside a comma")
         if item in ("^", "$", "#^", "#$"):
@@ -133,13 +138,16 @@ class RecordSelection:
         return _span(column, low, high if count is None else int(low) + int(count) - 1, step)
 
     def _extreme(self, column: Expression, is_last: bool) -> Any:
-        """Asked now, since as a subquery each would repeat all those before it."""
+        """Return the least or greatest value among the records selected so far.
+
+        The query runs at once. As a subquery, each would repeat all the earlier ones.
+        """
         left = sql.select(column).select_from(self._table).where(*self._where, column.is_not(None))
         return self._connection.scalar(left.order_by(column.desc() if is_last else column).limit(1))
 
 
 def _values(key: Keyword, slots: Slots | None, column: Expression, item: str) -> Any:
-    """`v`, `a-b` or `a/d`, and perhaps `@s`."""
+    """Parse a value `v`, or a range `a-b` or `a/length` with an optional `@step`."""
 
     def value(text: str) -> Any:
         text = seconds[1] if (seconds := _SECONDS.fullmatch(text.strip())) else text
@@ -148,7 +156,7 @@ def _values(key: Keyword, slots: Slots | None, column: Expression, item: str) ->
         return slots.indexes([found])[0] if slots else found
 
     def length(text: str) -> float:
-        """In slots, if there are any."""
+        """Parse a range's length or step, in slots if the key is slotted."""
         if slots and text.strip().endswith("u"):
             found = values.parse_number(text.strip()[:-1])
         else:
@@ -173,7 +181,7 @@ def _values(key: Keyword, slots: Slots | None, column: Expression, item: str) ->
             raise UsageError(f"{key.name} is an integer, so its step must be one")
         high = value(tail[1]) if tail[1] else low + math.ceil(length(tail[2])) - 1
         return _span(column, low, high, step and int(step))
-    # Decimals are not exact in a double, so the end and the steps allow for its last bits.
+    # A double holds decimals inexactly, so the range's end and its steps allow for rounding errors.
     if tail[1]:
         high = value(tail[1])
         test = column.between(bound(low), bound(high))
@@ -190,7 +198,7 @@ def _values(key: Keyword, slots: Slots | None, column: Expression, item: str) ->
 
 
 def _span(column: Expression, low: Any, high: Any, step: Any) -> Expression:
-    """Of integers, with both ends."""
+    """Return a test for a range of integers that includes both ends."""
     tests = [column >= bound(low)]
     if high is not None:
         tests.append(column <= bound(min(high, (1 << 63) - 1)))

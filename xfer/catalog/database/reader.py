@@ -15,15 +15,17 @@ from xfer.catalog.interfaces import PAGE_ROWS, Batch, Query, Row, place_of
 from xfer.catalog.language import checks, recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, Link, Segment, Series
 
-Known = tuple[Series, sql.Table]
-Wanted = Keyword | Segment | Link | str  # A string is one of a table's own columns.
-Page = Mapping[str, Sequence[Any]]  # By column.
+Known = tuple[Series, sql.Table]  # A series' definition, and its table of records.
+Wanted = Keyword | Segment | Link | str  # A string names a built-in column, such as recnum.
+Page = Mapping[str, Sequence[Any]]  # The values of each column, by the column's name.
 
 _OWN = {RECNUM.name: "recnum", SUNUM.name: "sunum"}
 _MAX_HOPS = 32
 
 
 class RecordReader:
+    """Reads records and resolves links, on one transaction's connection."""
+
     def __init__(
         self,
         connection: sql.Connection,
@@ -33,7 +35,7 @@ class RecordReader:
         self._connection, self._find, self._need = connection, find_series, need_series
 
     def pages(self, query: Query) -> Iterator[list[Row]]:
-        """A mistake in the query is raised by this call, and not by the first page."""
+        """Run a query. A mistake in it raises here, rather than when the first page is read."""
         chosen = recordset.parse(query.records)
         series, table = self._need(chosen.series)
         wanted: list[Wanted] = [_OWN.get(name) or series.keyword(name) for name in query.keywords]
@@ -49,13 +51,13 @@ class RecordReader:
                     page = dict(zip(names, zip(*rows, strict=True), strict=True))
                     cells = [self._cells(series, table, each, page, 0) for each in wanted]
                     yield list(map(list, zip(*cells, strict=True))) or [[] for _ in rows]
-                    if len(rows) < PAGE_ROWS:  # It saves asking the server once more.
+                    if len(rows) < PAGE_ROWS:  # A short page is the last, so save a round trip.
                         break
 
         return pages()
 
     def bind_links(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
-        """What new records store of their links, by column."""
+        """Return the values that new records store for their links, by column."""
         columns: dict[str, list[Any]] = {}
         for link in series.links:
             if link.binds == "made":
@@ -69,7 +71,7 @@ class RecordReader:
         return columns
 
     def check_links(self, series: Series) -> None:
-        """As far as their targets exist. A series that would close a cycle is refused."""
+        """Check a new series' links to the targets that exist so far, and refuse a cycle."""
         parts: list[Keyword | Segment] = [*series.keywords, *series.segments]
         for part in parts:
             here, trail = series, [f"{series.name}.{part.name}"]
@@ -110,7 +112,8 @@ class RecordReader:
     def _through_link(
         self, series: Series, part: Keyword | Segment, page: Page, hops: int
     ) -> list[Any]:
-        if hops > _MAX_HOPS:  # Two series that were made at once could not see each other.
+        if hops > _MAX_HOPS:
+            # `check_links` misses a cycle between two series that were created concurrently.
             raise XferError(f"the links of {series.name}.{part.name} form a cycle")
         link = series.link(part.link)
         recnums = self._targets(series, link, page)
@@ -127,7 +130,7 @@ class RecordReader:
         return list(map(found.get, recnums))
 
     def _targets(self, series: Series, link: Link, page: Page) -> Sequence[int | None]:
-        """The record number that each record's link leads to now."""
+        """Return the record number that each record's link leads to at this moment."""
         if link.binds == "read":
             given = {key.name: _values(key, page) for key in recordset.placeholders(series, link)}
             return self._answers(series, link, given, len(page["recnum"]))
@@ -148,7 +151,7 @@ class RecordReader:
         return recnum
 
     def _answers(self, series: Series, link: Link, given: Page, count: int) -> list[int | None]:
-        """The last record that a query link selects, for each record."""
+        """Return, for each record, the number of the last record that its query link selects."""
         if not (target := self._find(link.target)):
             return [None] * count
         rows = list(zip(*given.values(), strict=True) if given else repeat((), count))
@@ -162,6 +165,7 @@ class RecordReader:
         return list(map(found.get, rows))
 
     def _bound(self, link: Link, text: str) -> int | str:
+        """Return what to store for a link: the target's number, or its prime keys if dynamic."""
         chosen = recordset.parse(link.target + text if text.lstrip().startswith("[") else text)
         if chosen.series.lower() != link.target.lower():
             raise UsageError(f"the link {link.name} leads to {link.target}, not {chosen.series}")

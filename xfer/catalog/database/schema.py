@@ -1,7 +1,8 @@
-"""The tables. What is stored here must open in every later release.
+"""The catalog's tables. What is stored in them must open in every later release.
 
-Users' names never become identifiers as they are: a series' table is named by its number, and a
-column has a prefix. So no name is reserved, too long, or different in the two databases.
+Users' names are never used as SQL identifiers unchanged: a series' table is named by the series'
+number, and a column's name has a prefix. So no name is reserved, too long, or different in the two
+databases.
 """
 
 import os
@@ -17,9 +18,9 @@ from xfer.catalog.language.model import INTEGER_BITS, Series
 VERSION = 1
 METADATA = sql.MetaData()
 
-# SQLite's INTEGER has 64 bits, and as a primary key it is the row's own number.
+# SQLite's INTEGER has 64 bits, and as a primary key it is the rowid.
 BIG = sql.BigInteger().with_variant(Integer(), "sqlite")
-# Ordered by code point, whatever the server's locale.
+# Text sorts by code point, whatever the server's locale.
 TEXT = sql.Text().with_variant(sql.Text(collation="C"), "postgresql")
 
 
@@ -48,7 +49,8 @@ SERIES = Table(
     Column("retention_days", BIG),
     Column("staging_retention_days", BIG),
     *_texts("prime_keys indexed"),  # JSON, as are `default` and `dims` below.
-    Column("last_recnum", BIG, nullable=False, default=0),  # SQLite has no sequences.
+    # Used only on SQLite, which has no sequences.
+    Column("last_recnum", BIG, nullable=False, default=0),
 )
 KEYWORDS = _parts(
     "master_keywords", *_texts("name type scope default format unit note link target")
@@ -63,9 +65,11 @@ SEGMENTS = _parts(
 MARKS = Table("master_marks", METADATA, Column("token", TEXT, primary_key=True))
 JSON_COLUMNS = ("prime_keys", "indexed", "default", "dims")
 
-# It names the storage's directory, here and at the sinks, so two catalogs never mix their units.
+# The catalog's random id. It names the storage's directory, here and at the sinks, so that two
+# catalogs never mix their units.
 IDENTITY = Table("storage_identity", METADATA, Column("id", TEXT, nullable=False))
-# A session that makes units says here that it commits. Whoever finds it dead says that it did not.
+# A session that makes units inserts its row, with is_committed true, in its own transaction. A
+# process that finds the session dead without a row inserts one with is_committed false.
 SESSIONS = Table(
     "storage_sessions",
     METADATA,
@@ -78,14 +82,15 @@ UNITS = Table(
     Column("sunum", BIG, primary_key=True),
     Column("series", BIG, nullable=False),
     Column("session", TEXT, nullable=False),
-    Column("node", TEXT, nullable=False),  # It ships the unit, and is its origin at the sinks.
-    Column("expires", Double),  # None is never.
-    Column("due", Double, index=True),  # When it is next to be shipped or freed, if ever.
+    # The node that ships the unit, and so its origin at the sinks.
+    Column("node", TEXT, nullable=False),
+    Column("expires", Double),  # NULL means never.
+    Column("due", Double, index=True),  # When the unit is next to be shipped or freed, if ever.
     Column("size", BIG, nullable=False, default=0),
-    Column("files", TEXT, nullable=False, default="[]"),  # `Stored`, in JSON.
+    Column("files", TEXT, nullable=False, default="[]"),  # A list of `StoredFile`, in JSON.
     sqlite_autoincrement=True,
 )
-# The last time that a sink gave its receipts for the very bytes in `files`.
+# The last time that each sink confirmed the exact bytes that the unit's `files` column describes.
 RECEIPTS = Table(
     "storage_receipts",
     METADATA,
@@ -101,19 +106,19 @@ def _name_the_catalog(table: Table, connection: sql.Connection, **_: object) -> 
 
 
 def insert_numbered(connection: sql.Connection, table: Table, row: Mapping[str, object]) -> int:
-    """Return the number that the row gets as its key. SQLite has RETURNING only from 3.35."""
+    """Insert a row and return its generated key, without RETURNING, which needs SQLite 3.35."""
     key = connection.execute(table.insert(), row).inserted_primary_key
     assert key is not None
     return int(key[0])
 
 
 def is_among(column: sql.ColumnElement[int], numbers: Iterable[int]) -> sql.ColumnElement[bool]:
-    """The numbers are written out, because SQLite before 3.32 takes only 999 parameters."""
+    """Return an IN test with literal numbers, as SQLite before 3.32 takes only 999 parameters."""
     return column.in_(sql.bindparam(None, list(numbers), expanding=True, literal_execute=True))
 
 
 def upsert(connection: sql.Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
-    """An INSERT that can be told what to do on a conflict."""
+    """Return an INSERT that supports ON CONFLICT in the connection's dialect."""
     return (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
 
 
@@ -147,10 +152,11 @@ def records_table(series: Series) -> Table:
         if keyword.is_stored:
             add("keyword", keyword.name, sql_type(keyword.type))
     for link in series.links:
-        if link.binds != "read":  # The target's record number, or its prime keys in JSON.
+        if link.binds != "read":
+            # The column holds the target's record number, or its prime keys in JSON.
             add("link", link.name, TEXT if link.kind == "dynamic" else BIG)
     for segment in series.segments:
-        if not segment.link:  # The file's name in the slot.
+        if not segment.link:  # The column holds the file's name in its slot.
             add("segment", segment.name, TEXT)
 
     primes = [table.c[column] for column in identity_columns(series)]
@@ -164,7 +170,8 @@ def records_table(series: Series) -> Table:
         has_unit = table.c.sunum.is_not(None)
         sql.Index(f"{name}_sunum", table.c.sunum, sqlite_where=has_unit, postgresql_where=has_unit)
     for segment in series.segments:
-        if segment.scope == "constant":  # To find the record that has the series' one file.
+        if segment.scope == "constant":
+            # This index finds the records that hold the series' shared file.
             file = table.c[column_name("segment", segment.name)]
             where = file.is_not(None)
             sql.Index(f"{name}_{file.name}", file, sqlite_where=where, postgresql_where=where)

@@ -1,4 +1,4 @@
-"""The `Transaction` of seam.py, on a connection to the database."""
+"""The `Transaction` of `interfaces.py`, on a connection to the database."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +18,8 @@ from xfer.catalog.language.model import SERIES_NAME, Series
 
 
 class SqlTransaction:
+    """One open transaction. `Database.transaction` makes it, and commits or rolls it back."""
+
     def __init__(
         self,
         connection: sql.Connection,
@@ -32,7 +34,9 @@ class SqlTransaction:
         self.files: Files | None = None
 
     def create(self, series: Series) -> None:
-        self._known = dict(self._known)  # Others must not learn of what may be rolled back.
+        # Copy the shared cache, so that other transactions do not see a series that may be rolled
+        # back.
+        self._known = dict(self._known)
         with self._step():
             definitions.write(self.connection, series)
             try:
@@ -84,7 +88,8 @@ class SqlTransaction:
         if not self._write:
             with self._plain_errors():
                 return self._plainly(self._reader().pages(query))
-        # Taken whole, or later inserts could show in it, and a late error would spoil all.
+        # In a writing transaction, read the whole result at once. Otherwise later inserts could
+        # appear in it, and an error in a later page would abort the whole transaction.
         spool = SpooledTemporaryFile(8 << 20)  # noqa: SIM115
         try:
             with self._step():
@@ -108,7 +113,7 @@ class SqlTransaction:
 
     @contextmanager
     def _step(self) -> Iterator[None]:
-        """All of it or none. After an error PostgreSQL would refuse all else in the transaction."""
+        """Run the block in a savepoint, since an error would abort PostgreSQL's transaction."""
         with self._plain_errors(), self.connection.begin_nested():
             yield
 
@@ -124,7 +129,10 @@ class SqlTransaction:
         return self.files
 
     def _carry_constants(self, series: Series, batch: Batch) -> None:
-        """Copy a constant segment into the last new record, or it would expire before them."""
+        """Copy each constant segment's file into the batch's last record.
+
+        The file would otherwise expire with an older unit, before the new records that share it.
+        """
         given = {file.segment for files in batch.files for file in files}
         for name in (s.name for s in series.segments if s.scope == "constant"):
             newest = Query(f"{series.name}[:#$]", segments=(name,))
@@ -136,7 +144,11 @@ class SqlTransaction:
                 add_file(batch.files[-1], name, path)
 
     def _place(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
-        """Outside any step, so that what storage remembers is never rolled back behind it."""
+        """Store the batch's files, and return the columns that say where they are.
+
+        This runs outside any savepoint, whose rollback would delete rows of units that the storage
+        still counts as open.
+        """
         with self._plain_errors():
             given = iter(self._files().place(series, [files for files in batch.files if files]))
         slots = [next(given) if files else (None, None) for files in batch.files]
@@ -165,13 +177,14 @@ class SqlTransaction:
         return sorted(taken or ())
 
     def _append(self, table: sql.Table, columns: dict[str, Iterable[Any]]) -> None:
-        """By the driver's fastest way: Core would spend longer on a row than the database."""
+        """Insert rows through the driver, as SQLAlchemy would take longer than the database."""
         quote = self.connection.dialect.identifier_preparer.quote
         target = f"{table.name} ({', '.join(quote(table.c[name].name) for name in columns)})"
         rows = zip(*columns.values(), strict=True)
         cursor: Any = self.connection.connection.cursor()
         if self._is_sqlite:
-            # Many rows a statement save a quarter. Any SQLite takes 999 values.
+            # Several rows in a statement save a quarter of the time. Every SQLite accepts 999
+            # parameters.
             marks, most = f"({','.join('?' * len(columns))})", max(999 // len(columns), 1)
             while flat := list(chain.from_iterable(islice(rows, most))):
                 values = ",".join([marks] * (len(flat) // len(columns)))

@@ -1,1 +1,1 @@
-"""Records from FITS files. Only this package needs astropy."""
+"""Make records from FITS files. Only this package imports astropy."""

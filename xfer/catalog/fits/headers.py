@@ -1,4 +1,4 @@
-"""Read the header of a FITS file, having checked that the file is whole."""
+"""Check that a FITS file is complete, and read its header."""
 
 import lzma
 import warnings
@@ -15,16 +15,18 @@ _BLOCK = 2880
 _ALL_ONES = 0xFFFFFFFF
 _NO_VALUE = ("", "COMMENT", "HISTORY")
 
-# We check the length ourselves, and its remarks on a card's style are of no use here.
+# Silence astropy. `_check` checks the file's length, and remarks on a card's style do not matter.
 warnings.filterwarnings("ignore", module=r"astropy\.io\.fits")
 
 
 def cards(path: bytes, hdu: int | str | None) -> dict[str, Any]:
-    """By their upper-case names: the primary header's, and over them the chosen HDU's.
+    """Return the cards of the primary header and the chosen HDU, by upper-case name.
 
-    By default that is the first with an image, compressed or not, or else with a table.
+    The chosen HDU's cards win. By default it is the first with an image, compressed or not, or else
+    the first with a table.
     """
-    with open(path, "rb") as file:  # Given a name, astropy would fetch one that looks like a URL.
+    # Given a name, astropy would download one that looks like a URL.
+    with open(path, "rb") as file:
         try:
             with fits.open(file, memmap=False, lazy_load_hdus=False) as hdus:
                 _check(hdus)
@@ -64,13 +66,17 @@ def _chosen(hdus: Any, wanted: int | str | None) -> Any:
 
 
 def _check(hdus: Any) -> None:
-    """On the file's bytes. astropy sums what it would write, and only warns of a short file."""
+    """Check each HDU's length and checksums against the file's own bytes.
+
+    astropy's checks do not serve: it sums what it would write, and only warns of a short file.
+    """
     for at, hdu in enumerate(hdus):
         place = hdu.fileinfo()
         file, start, size = place["file"], place["datLoc"], place["datSpan"]
         file.seek(place["hdrLoc"])
         head = file.read(start - place["hdrLoc"])
-        header = fits.Header.fromstring(head)  # Of a compressed image, this is the table's.
+        # For a compressed image, this is the header of the table that holds it.
+        header = fits.Header.fromstring(head)
         checksum, datasum = (
             str(header.get(name) or "").strip() for name in ("CHECKSUM", "DATASUM")
         )
@@ -95,7 +101,7 @@ def _check(hdus: Any) -> None:
 
 
 def _sum(data: bytes, total: int) -> int:
-    """In ones' complement."""
+    """Add the data's 32-bit words to `total`, in ones' complement."""
     total += int(numpy.frombuffer(data, ">u4").sum(dtype=numpy.uint64))
     while total > _ALL_ONES:
         total = (total & _ALL_ONES) + (total >> 32)

@@ -27,7 +27,7 @@ def records_of(
     segment_name: str | None,
     hdu: int | str | None,
 ) -> Iterator[Iterator[New]]:
-    """Add them in the block. It raises at its end if a file has changed meanwhile."""
+    """Yield the records, for the block to add. Raise afterwards if a file has changed meanwhile."""
     segment = _segment(series, segment_name)
     overrides = {series.keyword(name).name: value for name, value in given.items()}
     read: dict[bytes, Fingerprint] = {}
@@ -42,14 +42,16 @@ def records_of(
                 read[path] = fingerprint(status)
                 found = _keywords(series, segment, headers.cards(path, hdu), overrides)
                 record = New(found, {segment.name: path} if segment else {})
-                batch_of(series, [record])  # Here, so that a refusal names the file.
+                # Check each record alone, so that an error names its file.
+                batch_of(series, [record])
             except UsageError as error:
                 raise UnfitFile(f"{show(path)}: {error}") from None
             yield record
 
     yield records()
     for path, before in read.items():
-        if fingerprint(os.stat(path)) != before:  # The copy may not go with the header.
+        if fingerprint(os.stat(path)) != before:
+            # The stored copy may not match the header that was read.
             raise XferError(f"{show(path)} changed while it was read. Ingest it again.")
 
 
@@ -70,7 +72,8 @@ def _keywords(
         if not key.is_stored or key.scope == "index" or key.name in found:
             continue
         name = key.name.upper()
-        short = re.match(r"\s*\[([\w-]{1,8})\]", key.note)  # As DRMS names a keyword's card.
+        # In DRMS, a note that starts with `[NAME]` names the keyword's FITS card.
+        short = re.match(r"\s*\[([\w-]{1,8})\]", key.note)
         names = [name, name.replace("__", "_"), short[1].upper() if short else name]
         names.append(name.removesuffix(own_suffix))
         if segment and name in (f"{segment.name.upper()}_{each}" for each in ("BZERO", "BSCALE")):
@@ -78,7 +81,9 @@ def _keywords(
         if card_name := next((each for each in names if each in cards), None):
             found[key.name] = _value(key, cards, card_name.replace("-", "_"), cards[card_name])
     lacking = [series.keyword(name) for name in series.prime_keys if name not in found]
-    for key in lacking:  # With such a default, different files would be versions of one record.
+    # A prime key may take its default, unless it is a time or no prime key has a value. Different
+    # files would then become versions of one record.
+    for key in lacking:
         if values.is_moment(key) or len(lacking) == len(series.prime_keys):
             raise UsageError(f"its header has no {key.name}, which is a prime key")
     return found
@@ -96,7 +101,8 @@ def _value(key: Keyword, cards: dict[str, Any], name: str, card: Any) -> Value:
     text = str(value).strip()
     if not (values.is_moment(key) and (match := times.TIME.fullmatch(text))):
         return values.convert(key, str(value))
-    if name.startswith("DATE_") and not match["hour"]:  # The older way, in two cards.
+    if name.startswith("DATE_") and not match["hour"]:
+        # Older files give the date and the time in two cards.
         text = "T".join(filter(None, (text, text_of(name.replace("DATE", "TIME", 1)))))
     has_zone = match["zone"] or match["east"] or not match["year"]
     zone = "UTC" if has_zone or name == "DATE" else text_of("TIMESYS").upper() or "UTC"

@@ -1,1 +1,1 @@
-"""What users write: definitions, values, times and record sets. No database, and no files."""
+"""Parse what users write: definitions, values, times and record sets. No database is used here."""

@@ -7,13 +7,17 @@ from xfer.catalog.language import recordset
 from xfer.catalog.language.model import SERIES_NAME, SLOTTED, Keyword, Link, Segment, Series, find
 from xfer.catalog.language.slots import slots_of
 
-# A row must fit a page of PostgreSQL, where a longer string takes no more room than this.
+# A row must fit in one PostgreSQL page. A long string is stored outside the row, and so takes at
+# most _STRING_BYTES in it.
 _ROW_BYTES, _NUMBER_BYTES, _STRING_BYTES = 7800, 8, 24
 _PARTS = 1500
 
 
 def completed(series: Series, declared: list[tuple[Keyword, bool]]) -> Series:
-    """`declared` also says of each keyword whether there is one for each segment."""
+    """Check a parsed series, and return it with all its keywords.
+
+    `declared` pairs each keyword with whether it is repeated for each segment.
+    """
     for name in (series.name, *(link.target for link in series.links)):
         if not SERIES_NAME.fullmatch(name) or len(name) > 63:
             raise UsageError(
@@ -69,6 +73,7 @@ def _keywords(series: Series, declared: list[tuple[Keyword, bool]]) -> tuple[Key
 
 
 def _implied(at: int, segment: Segment) -> list[Keyword]:
+    """Return the keywords that a segment implies: its scaling, and its compression."""
     scaling = {"bzero": segment.bzero, "bscale": segment.bscale}
     keys = [
         Keyword(f"{segment.name}_{name}", "double", "variable", value, "%g", "none")
@@ -82,6 +87,7 @@ def _implied(at: int, segment: Segment) -> list[Keyword]:
 
 
 def _spelled(series: Series, names: tuple[str, ...], tag: str) -> tuple[str, ...]:
+    """Return the keywords' names as their Keyword lines spell them, without repeats."""
     for name in names:
         if not find(series.keywords, name):
             raise UsageError(f"{tag} names {name[:64]!r}, which no Keyword line declares")
@@ -109,7 +115,7 @@ def _check_links(series: Series) -> None:
 
 
 def sample_query(series: Series, link: Link) -> str:
-    """What a query link could ask for some record."""
+    """Fill a query link's placeholders with made-up values, so that its query can be checked."""
     keys = recordset.placeholders(series, link)
     given = {key.name: "x" if key.type == "string" else 1 for key in keys}
     return recordset.filled(series, link, given) or ""

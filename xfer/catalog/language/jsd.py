@@ -31,7 +31,7 @@ def parse(text: str, warn: Callable[[str], None] = lambda _: None) -> Series:
     if len(text) > MAX_BYTES:
         raise UsageError(f"a series definition may be {MAX_BYTES:,} bytes long")
     top: dict[str, Any] = {}
-    keywords: dict[str, tuple[Keyword, bool]] = {}  # Of two with one name, the last wins.
+    keywords: dict[str, tuple[Keyword, bool]] = {}  # Of two keywords with one name, the last wins.
     links: dict[str, Link] = {}
     segments: dict[str, Segment] = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
@@ -56,7 +56,7 @@ def parse(text: str, warn: Callable[[str], None] = lambda _: None) -> Series:
                 segments[segment.name.lower()] = segment
             elif tag in _TEXTS or tag in _LISTS or tag in _NUMBERS:
                 top |= _setting(tag, rest)
-            elif tag != "version":  # A slip in `PrimeKeys` would otherwise go unseen.
+            elif tag != "version":  # Warn, or a misspelt `PrimeKeys` would go unnoticed.
                 warn(f"line {number}: the tag {entry[1]!r} is not known, and is ignored")
         except UsageError as error:
             raise UsageError(f"line {number}: {error}") from None
@@ -67,7 +67,7 @@ def parse(text: str, warn: Callable[[str], None] = lambda _: None) -> Series:
 
 
 class _Fields:
-    """They end where no comma follows. What comes after that is `rest`."""
+    """The comma-separated fields of a line. Any text after the last field is `rest`."""
 
     def __init__(self, text: str) -> None:
         self.left: list[str] = []
@@ -118,11 +118,12 @@ def _setting(tag: str, text: str) -> dict[str, Any]:
         return {_TEXTS[tag]: bare if is_bare else _Fields(text).take("text").strip()}
     fields = _Fields(bare)
     if tag in _LISTS:
-        if fields.rest:  # To drop a prime key would make different records versions of one.
+        if fields.rest:  # Dropping a prime key would make different records versions of one.
             raise UsageError(f"a comma is missing before {fields.rest[:40]!r}")
         return {_LISTS[tag]: tuple(filter(None, fields.left))}
     number = _integer(fields.take("number"))
-    after = " ".join([*fields.left, fields.rest]).strip()  # Or `2 years` would be two days.
+    # Check what follows the number, or `2 years` would be read as two days.
+    after = " ".join([*fields.left, fields.rest]).strip()
     if after[:1].isdecimal():
         raise UsageError(f"write {bare[:40]!r} without a comma or a blank")
     if tag.endswith("retention") and _NOT_DAYS.match(after):
@@ -137,7 +138,7 @@ def _integer(text: str) -> int:
 
 
 def _keyword(fields: _Fields) -> tuple[Keyword, bool]:
-    """And whether there is one for each segment."""
+    """Parse a Keyword line. Also return whether the keyword is repeated for each segment."""
     name = fields.name()
     if name.lower().endswith("_index") and "index" in map(str.lower, fields.left[:2]):
         raise UsageError(f"{name} is generated from its slotted key. Remove the line")

@@ -19,6 +19,8 @@ SLOTTED = ("ts_eq", "ts_slot", "slot")
 
 
 class Keyword(Struct, frozen=True):
+    """A Keyword line of a series: one named value of each record."""
+
     name: str
     type: str  # One of TYPES, or "link".
     scope: str  # "variable", "constant", one of SLOTTED, "index" (generated) or "link".
@@ -26,7 +28,8 @@ class Keyword(Struct, frozen=True):
     format: str = ""
     unit: str = ""
     note: str = ""
-    link: str = ""  # An inherited keyword is `target` in the record that this link leads to.
+    # For an inherited keyword: its value is that of `target` in the record that this link leads to.
+    link: str = ""
     target: str = ""
 
     @property
@@ -34,24 +37,28 @@ class Keyword(Struct, frozen=True):
         return self.scope not in ("constant", "link")
 
 
-# Every record has these. A query asks for them as for keywords.
+# The record's number and its storage unit's number. A query asks for them as for keywords.
 RECNUM, SUNUM = (Keyword(name, "longlong", "variable") for name in ("*recnum*", "*sunum*"))
 
 
 class Link(Struct, frozen=True):
+    """A Link line of a series: a reference from each record to a record of the `target` series."""
+
     name: str
     target: str
     kind: str  # "static", "dynamic" or "query".
     note: str = ""
-    binds: str = ""  # Of a query link: "made" or "read".
+    binds: str = ""  # When a query link is evaluated: as the record is "made", or "read".
     query: str = ""
 
 
 class Segment(Struct, frozen=True):
+    """A Data line of a series: one file of each record."""
+
     name: str
     scope: str  # "variable", "vardim", "constant" or "link".
     type: str = ""
-    dims: tuple[int, ...] = ()  # 0 is unknown.
+    dims: tuple[int, ...] = ()  # 0 is an unknown size.
     unit: str = ""
     protocol: str = ""
     note: str = ""
@@ -63,13 +70,15 @@ class Segment(Struct, frozen=True):
 
 
 class Series(Struct, frozen=True):
+    """The definition of a series: its keywords, links, segments and storage settings."""
+
     name: str
     description: str = ""
     author: str = ""
     owner: str = ""
     unit_size: int = 1
     archive: int = 0  # 1 archives, 0 does not, and -1 also drops records whose files expire.
-    retention_days: int | None = None  # None is for ever.
+    retention_days: int | None = None  # None means for ever.
     staging_retention_days: int | None = None
     tape_group: int = 0
     prime_keys: tuple[str, ...] = ()
@@ -91,7 +100,7 @@ class Series(Struct, frozen=True):
         return self._need(self.segments, name, "segment")
 
     def identity(self) -> list[Keyword]:
-        """The keywords in which two versions of a record agree."""
+        """Return the keywords whose values all versions of one record share."""
         primes = map(self.keyword, self.prime_keys)
         return [self.keyword(f"{k.name}_index") if k.scope in SLOTTED else k for k in primes]
 
@@ -107,6 +116,6 @@ Part = TypeVar("Part", Keyword, Link, Segment)
 
 
 def find(parts: Iterable[Part], name: str) -> Part | None:
-    """Names keep their spelling, but match in any case."""
+    """Find a keyword, link or segment by name, in any case."""
     name = name.lower()
     return next((part for part in parts if part.name.lower() == name), None)

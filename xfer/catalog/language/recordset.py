@@ -1,4 +1,4 @@
-"""Split a record set, `series[filter]...{segment,...}`, into its parts, and write one."""
+"""Split a record set, `series[filter]...{segment,...}`, into its parts, and write record sets."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,16 @@ _PLACEHOLDER = re.compile(rf"{QUOTED}|\$\{{(\w+)\}}")
 
 
 class RecordFilter(Struct, frozen=True):
+    """One bracketed filter. `key` is set if the filter names its keyword, as in `[KEY=...]`."""
+
     kind: str  # "" for values, ":" for record numbers, "?" or "!" for a condition.
     text: str
     key: str = ""
 
 
 class RecordSet(Struct, frozen=True):
+    """A parsed record set. `segments` is None if there are no braces."""
+
     series: str
     filters: tuple[RecordFilter, ...]
     segments: tuple[str, ...] | None
@@ -53,7 +57,7 @@ def parse(text: str) -> RecordSet:
 
 
 def names_in(*lists: str) -> list[str]:
-    """Keywords, segments or links, parted by commas or blanks."""
+    """Split lists of names at commas and blanks."""
     return " ".join(lists).replace(",", " ").split()
 
 
@@ -66,7 +70,10 @@ def by_number(series: str, recnum: int) -> str:
 
 
 def by_prime_keys(series: Series, primes: Sequence[Value]) -> str:
-    """A time is in its keyword's format, unless that would name another record."""
+    """Write the record set that selects a record by its prime keys.
+
+    A time is written in its keyword's format, unless the rounding would select another record.
+    """
     filters = []
     for key, value in zip(map(series.keyword, series.prime_keys), primes, strict=True):
         text = str(values.exact(key, value))
@@ -77,7 +84,7 @@ def by_prime_keys(series: Series, primes: Sequence[Value]) -> str:
 
 
 def placeholders(series: Series, link: Link) -> list[Keyword]:
-    """The keywords that a query link names as `${KEY}`."""
+    """Return the keywords that a query link names as `${KEY}`."""
     keys = [series.keyword(name) for name in _PLACEHOLDER.findall(link.query) if name]
     for key in keys:
         if key.link:
@@ -86,7 +93,7 @@ def placeholders(series: Series, link: Link) -> list[Keyword]:
 
 
 def filled(series: Series, link: Link, record: Mapping[str, Value]) -> str | None:
-    """The link's query for one record. None if a value that it needs is missing."""
+    """Return the link's query for one record, or None if a value that it needs is missing."""
 
     def literal(match: re.Match[str]) -> str:
         key = series.keyword(match[1]) if match[1] else None

@@ -10,11 +10,13 @@ from xfer.base.errors import UsageError
 from xfer.catalog.language import times, values
 from xfer.catalog.language.model import Keyword, Series, find
 
-# A time on a slot's edge may be stored just below it, since a double holds few decimals exactly.
+# A time on a slot's edge may be stored as slightly less, since a double holds decimals inexactly.
 _SLACK_S = 5e-7
 
 
 class Slots(Struct, frozen=True):
+    """Maps a value to its slot's number: floor((value - base + shift) / step)."""
+
     base: float
     step: float
     shift: float
@@ -70,7 +72,7 @@ def slots_of(series: Series, key: Keyword) -> Slots:
 
 
 def duration(text: str, bare_s: float = 1.0) -> float:
-    """Such as `96m`, in seconds."""
+    """Parse a duration such as `96m` into seconds. `bare_s` is the unit of a bare number."""
     match = re.fullmatch(r"([-+.\deE]+) *([a-zA-Z]*)", text.strip())
     if not match or not (unit_s := times.unit_s(match[2]) if match[2] else bare_s):
         raise UsageError(f"{text[:64]!r} is not a duration. End it in s, m, h or d")

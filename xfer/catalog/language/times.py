@@ -1,7 +1,7 @@
-"""Times: SI seconds since 1977.01.01_00:00:00_TAI, to and from text.
+"""Convert times to and from text. A time is SI seconds since 1977.01.01_00:00:00_TAI.
 
-Leap seconds come from the table that is installed with astropy. It is read as a file, which takes
-a thousandth of the time that importing astropy does, and which never asks the network.
+Leap seconds come from the table that is installed with astropy. The table is read as a plain file,
+which takes a thousandth of the time that importing astropy does, and never uses the network.
 """
 
 import re
@@ -17,7 +17,7 @@ _EPOCH_DAY = date(1977, 1, 1).toordinal()
 _EPOCH_MJD = 43144
 _TAI_MINUS = {"TAI": 0.0, "TT": -32.184, "TDT": -32.184, "GPS": 19.0}
 ZONES = (*_TAI_MINUS, "UTC", "UT", "Z")
-# A day within the years 1 to 9999, so that each can be written in every zone.
+# The limits lie a day inside the years 1 to 9999, so that a time can be written in every zone.
 EARLIEST_S = float((date.min.toordinal() + 1 - _EPOCH_DAY) * _DAY_S)
 LATEST_S = float((date.max.toordinal() - _EPOCH_DAY) * _DAY_S)
 MISSING_S = -211087684832.184
@@ -50,12 +50,12 @@ _UNITS_S = {
 
 
 def unit_s(name: str) -> float | None:
-    """None unless it is a unit of duration."""
+    """Return the seconds in a unit of duration, or None if the name is not one."""
     return _UNITS_S.get(name.strip().lower())
 
 
 def parse(text: str, zone: str = "UTC") -> float | None:
-    """None is the missing time. `zone` is for a text that names none."""
+    """Parse a time, or return None for DRMS's missing time. `zone` applies if none is named."""
     if not (match := TIME.fullmatch(_EPOCHS.get(text.upper(), text))):
         raise UsageError(
             f"{text[:64]!r} is not a time. Write it like 2010.05.01_12:00:00_TAI or "
@@ -86,7 +86,7 @@ def parse(text: str, zone: str = "UTC") -> float | None:
 
 
 def text(seconds: float, precision: int = 0, zone: str = "TAI") -> str:
-    """A negative precision stops at the minute, the hour or the day."""
+    """Format a time. A precision of -1, -2 or -3 stops at the minute, the hour or the day."""
     zone = zone.upper() if zone.upper() in (*ZONES, "ISO") else "UTC"
     if zone in _TAI_MINUS:
         whole, part = _rounded(seconds - _TAI_MINUS[zone], precision)
@@ -99,7 +99,7 @@ def text(seconds: float, precision: int = 0, zone: str = "TAI") -> str:
         whole, part = _rounded(seconds, precision)
         utc_starts, tai_starts = _leaps()
         at = bisect_right(tai_starts, whole + 1) - 1
-        is_leap = whole < tai_starts[at]  # In the second before the next offset starts.
+        is_leap = whole < tai_starts[at]  # The leap second, just before the next offset starts.
         whole -= tai_starts[at] - utc_starts[at]
     days, rest = divmod(whole, _DAY_S)
     day = date.fromordinal(days + _EPOCH_DAY).isoformat()
@@ -115,21 +115,21 @@ def from_unix(unix_s: float) -> str:
 
 
 def _rounded(seconds: float, precision: int) -> tuple[int, str]:
-    """Whole seconds, and the decimals with their point."""
+    """Round to the precision. Return the whole seconds, and the decimals with their point."""
     whole, part = divmod(seconds, 1)
     digits = f"{part:.{precision if precision >= 0 else 6}f}"
     return int(whole) + int(digits[0]), digits[1:] if precision > 0 else ""
 
 
 def _tai_minus_utc(utc_s: float) -> float:
-    """`utc_s` counts 86,400 seconds to each day."""
+    """Return the offset at a UTC time that is counted with 86,400 seconds in every day."""
     utc_starts, tai_starts = _leaps()
     if at := bisect_right(utc_starts, utc_s):
         return tai_starts[at - 1] - utc_starts[at - 1]
     days, rest = divmod(utc_s, _DAY_S)
-    if days < date(1960, 1, 1).toordinal() - _EPOCH_DAY:  # There was no UTC.
+    if days < date(1960, 1, 1).toordinal() - _EPOCH_DAY:  # UTC began in 1960.
         return 0
-    import erfa  # Until 1972 the offset drifted.
+    import erfa  # Until 1972 the offset drifted, and only ERFA has those rates.
 
     day = date.fromordinal(int(days) + _EPOCH_DAY)
     return float(erfa.dat(day.year, day.month, day.day, rest / _DAY_S))
@@ -137,7 +137,7 @@ def _tai_minus_utc(utc_s: float) -> float:
 
 @cache
 def _leaps() -> tuple[list[int], list[int]]:
-    """When each whole offset starts, in UTC and in TAI."""
+    """Return the times at which each whole-second offset starts: a list in UTC, and one in TAI."""
     from astropy_iers_data import IERS_LEAP_SECOND_FILE
 
     lines = Path(IERS_LEAP_SECOND_FILE).read_text("utf-8").splitlines()

@@ -1,6 +1,7 @@
-"""A keyword's values: checked on the way in, and formatted on the way out.
+"""Check and convert keywords' values for storing, and format them for output.
 
-Only what both databases hold alike gets in: no NaN, infinity or negative zero, and no NUL.
+Only values that SQLite and PostgreSQL hold alike are stored: no NaN, infinity, negative zero or
+NUL.
 """
 
 import math
@@ -21,11 +22,15 @@ _CONVERSION = re.compile(r"%%|(%[-+ #0]*\d{0,2}(?:\.\d{0,2})?)(?:hh|h|ll|l|j|L)?
 
 
 def interval_s(key: Keyword) -> float | None:
-    """A time whose unit is a duration is an interval. It is written in that unit."""
+    """Return the seconds in the keyword's unit if it is an interval, and else None.
+
+    An interval is a keyword of type `time` whose unit is a duration. Its text is in that unit.
+    """
     return times.unit_s(key.unit) if key.type == "time" else None
 
 
 def is_moment(key: Keyword) -> bool:
+    """Say whether the keyword is a point in time, as opposed to an interval or another type."""
     return key.type == "time" and not interval_s(key)
 
 
@@ -45,7 +50,7 @@ def convert(key: Keyword, given: object) -> Value:
 
 
 def convert_all(key: Keyword, column: list[Any]) -> list[Any]:
-    """As `convert`. A column that is right as it stands is checked without a loop in Python."""
+    """Convert a column. One that needs no change is checked without a loop in Python."""
     kinds = set(map(type, column))
     if key.type in INTEGER_BITS:
         limit = 1 << INTEGER_BITS[key.type] - 1
@@ -94,7 +99,8 @@ def _from_text(key: Keyword, text: str) -> float | None:
         return times.parse(text)
     number = parse_number(text)
     if (bits := INTEGER_BITS.get(key.type)) and "x" in text.lower() and number < 1 << bits:
-        return number - (1 << bits) if number >= 1 << bits - 1 else number  # A bit pattern.
+        # Hexadecimal is a bit pattern, so its top bit is the sign.
+        return number - (1 << bits) if number >= 1 << bits - 1 else number
     return number * (interval_s(key) or 1)
 
 
@@ -122,7 +128,7 @@ def _number(key: Keyword, given: object) -> Value:
 
 
 def exact(key: Keyword, value: Value) -> Value:
-    """For other programs: a number as it is, in the keyword's unit, and a time as text."""
+    """Return a value for programs: a number unrounded in the keyword's unit, or a time as text."""
     if key.type != "time" or not isinstance(value, float):
         return value
     if unit_s := interval_s(key):
@@ -132,7 +138,7 @@ def exact(key: Keyword, value: Value) -> Value:
 
 
 def text(key: Keyword, value: Value) -> str:
-    """For people: in the keyword's format, if that fits its type."""
+    """Return a value for people: in the keyword's format, if that format fits its type."""
     if (value := exact(key, value)) is None:
         return "MISSING"
     if is_moment(key) or not (format := python_format(key)):
@@ -143,7 +149,7 @@ def text(key: Keyword, value: Value) -> str:
 
 
 def python_format(key: Keyword) -> str | None:
-    """None if the C format does not fit the type."""
+    """Translate the keyword's C format for Python's `%`, or return None if it does not fit."""
     fitting = "diuxXo" if key.type in INTEGER_BITS else "s" if key.type == "string" else "eEfFgG"
     if _letter(key) not in fitting:
         return None
@@ -151,6 +157,6 @@ def python_format(key: Keyword) -> str | None:
 
 
 def _letter(key: Keyword) -> str:
-    """Of the format's one conversion."""
+    """Return the conversion letter of the keyword's format, or "?" unless there is exactly one."""
     letters = [found[2] for found in _CONVERSION.finditer(key.format) if found[1]]
     return (len(letters) == 1 and letters[0]) or "?"

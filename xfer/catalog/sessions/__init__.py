@@ -1,1 +1,1 @@
-"""Pipeline sessions: one master holds a transaction, and its modules call it over a socket."""
+"""Pipeline sessions: a master process holds one transaction, and modules use it over a socket."""

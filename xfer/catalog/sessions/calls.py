@@ -1,6 +1,6 @@
-"""What passes between a module and its master, on a socket that only the home's user can reach.
+"""The protocol between a module and its master, on a socket that only the home's user can reach.
 
-Each call has one reply. A connection keeps no state, so a module may have any number of them.
+Each call has one reply. A connection keeps no state, so a module may open any number of them.
 """
 
 import hashlib
@@ -17,40 +17,48 @@ from msgspec import Raw, Struct
 from xfer.catalog.interfaces import OpenUnit
 from xfer.fs import durable, linux
 
-VARIABLE = "XFER_SESSION"  # The socket's path.
-PREFIX = "session-"  # Of its name, in the home's `control/`.
+VARIABLE = "XFER_SESSION"  # The environment variable that holds the socket's path.
+PREFIX = "session-"  # How the socket's name starts, in the home's `control/`.
 
 
 class Call(Struct, array_like=True):
+    """A module's request: a method's name, and its encoded arguments."""
+
     verb: str
     arguments: Raw
-    block: str = ""  # The same for all calls of one `begin(write=True)`.
+    block: str = ""  # An id that all calls within one `begin(write=True)` share.
 
 
 class CallReply(Struct, array_like=True):
+    """The master's reply: an encoded result, or the text of an error."""
+
     result: Raw = Raw(b"\xc0")
     error: str = ""
     is_usage: bool = False
 
 
 class RowPage(Struct, array_like=True):
+    """One page of a query's result."""
+
     rows: list[list[Any]] | None = None
-    cursor: int = 0  # For the next, if there is one.
+    cursor: int = 0  # Asks the master for the next page. 0 if there is none.
 
 
 class SessionState(Struct):
-    pid: int  # The master's.
+    """A running session, and the units that it has open."""
+
+    pid: int  # The master's process id.
     units: list[OpenUnit]
 
 
 def digest_of(where: str | Path) -> str:
-    """Tells catalogs apart. A URL may hold a password."""
+    """Identify a catalog by a digest of its location, since a URL may hold a password."""
     return hashlib.sha256(os.fsencode(where)).hexdigest()
 
 
 @contextmanager
 def address(file: Path) -> Iterator[str]:
-    """An address has room for 107 bytes."""
+    """Yield a short path to the socket, since a Unix socket's address has only 107 bytes."""
     with durable.opened(file.parent, durable.DIRECTORY) as fd:
         yield f"{linux.short_path(fd) or file.parent}/{file.name}"
 

@@ -1,4 +1,4 @@
-"""A module's end of a pipeline session: the `Source` of seam.py, by calls to the master.
+"""A module's end of a pipeline session: a `Source` that makes calls to the master.
 
 A module that has lost its master fails. It never opens the database itself.
 """
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class MasterGone(XferError):
+    """The session has ended or failed, so its master takes no more calls."""
+
     def __init__(self) -> None:
         super().__init__(
             "this program's pipeline session is over, so it cannot use the catalog. "
@@ -31,13 +33,14 @@ class MasterGone(XferError):
 
 
 def join(file: Path, where: str | Path) -> "MasterConnection":
-    """The master refuses if its catalog is not the one at `where`."""
+    """Connect to the master, which refuses unless its catalog is the one at `where`."""
     line = MasterConnection(file)
     line.call("join", bool, calls.digest_of(where))
     return line
 
 
 def own_session() -> Path | None:
+    """Return the socket of the session that this program is a module of, if any."""
     return Path(text) if (text := os.environ.get(calls.VARIABLE)) else None
 
 
@@ -50,7 +53,7 @@ def abort(reason: str = "") -> None:
 
 
 def states(home: Path) -> Iterator[SessionState]:
-    """Of this program's session, or else of every one that runs in the home."""
+    """Yield the state of this program's session, or else of every session in the home."""
     own = own_session()
     for file in [own] if own else sorted((home / "control").glob(f"{calls.PREFIX}*")):
         with closing(MasterConnection(file)) as line, suppress(*() if own else (MasterGone,)):
@@ -58,16 +61,21 @@ def states(home: Path) -> Iterator[SessionState]:
 
 
 class MasterConnection:
-    """To the master. Any thread may use it, and so may a fork."""
+    """A pool of sockets to the master. Any thread may use it, and so may a forked child."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)  # By process.
+        # Idle sockets by process id, so that a forked child never uses its parent's.
+        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
         self.known: dict[str, Series] = {}
 
     @contextmanager
     def begin(self, write: bool) -> Iterator[Transaction]:
-        """Others' writes lie between a block's own, so half a block ends the whole session."""
+        """Run a block of calls within the session's one transaction.
+
+        Other modules' writes are interleaved with the block's, so it cannot be rolled back alone. A
+        block that raises after it has written therefore fails the whole session.
+        """
         block = os.urandom(8).hex() if write else ""
         try:
             yield _Remote(self, block)
@@ -107,17 +115,20 @@ class MasterConnection:
             connection, is_new = socket.socket(socket.AF_UNIX), True
         try:
             if is_new:
-                connection.settimeout(None)  # Whatever the program has made the default.
+                # Override any default timeout that the program has set.
+                connection.settimeout(None)
                 with calls.address(self._file) as address:
                     connection.connect(address)
             yield connection
-        except BaseException:  # A reply may still be on its way.
+        except BaseException:  # A reply may still be on its way, so the socket cannot be reused.
             connection.close()
             raise
         idle.append(connection)
 
 
 class _Remote:
+    """A `Transaction` that forwards each call to the master."""
+
     def __init__(self, line: MasterConnection, block: str) -> None:
         self._line, self._block = line, block
 

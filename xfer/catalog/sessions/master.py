@@ -1,6 +1,7 @@
-"""The master of a pipeline session. It holds the one transaction, and serves it to the modules.
+"""The master of a pipeline session, which holds the one transaction and serves it to the modules.
 
-It commits only if every process of every module has ended well, and none left a block half done.
+The master commits only if every process of every module has ended successfully, and no module left
+a transaction block unfinished after writing in it.
 """
 
 import itertools
@@ -36,7 +37,7 @@ _HALF_DONE = "a module gave up a transaction in which it had written"
 
 
 def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> None:
-    """Returns once it has committed. It takes this process's signals and children for its own."""
+    """Run the modules, and commit. This takes over the process's signal handlers and children."""
     if own_session():
         raise UsageError("this is a module of a pipeline session already. Sessions do not nest.")
     with closing(LocalSource(home, None, tell)) as site, site.begin(True) as transaction:
@@ -46,7 +47,9 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
                 signal.signal(number, master.on_signal)
         master.run(commands)
         if not master.failure:
-            with site.plain_errors():  # It may take long, and a signal meanwhile still counts.
+            # Sync before the last check for failure. Syncing may take long, and a signal that comes
+            # meanwhile must still roll back.
+            with site.plain_errors():
                 master.units.prepare()
         if master.failure:
             raise XferError(f"{master.failure}. The session is rolled back.")
@@ -58,15 +61,15 @@ class _Master:
         self.units = transaction.files = OpenUnits(site, transaction.connection)
         self.failure = ""
         self._lifeline, self._runners_end = socket.socketpair()
-        self._turn = threading.Lock()  # For the transaction.
+        self._turn = threading.Lock()  # Serialises the use of the transaction.
         self._is_over = False
-        self._unfinished: set[str] = set()  # Blocks that have written.
+        self._unfinished: set[str] = set()  # Ids of the open blocks that have written.
         self._cursors: dict[int, tuple[list[Row], Iterator[list[Row]]]] = {}
         self._serials = itertools.count(1)
 
     def run(self, commands: Sequence[str]) -> None:
         with self._listening() as file:
-            linux.adopt_orphans()  # Should the runner be killed.
+            linux.adopt_orphans()  # If the runner is killed, its modules become our children.
             fd = self._runners_end.fileno()
             arguments = fd, file, self.units.drafts, *commands
             joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._site.home.path)}
@@ -90,6 +93,7 @@ class _Master:
             self.fail(_HALF_DONE)
 
     def fail(self, reason: str) -> None:
+        """Record the first failure, and have the runner stop the modules."""
         self.failure = self.failure or reason
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
@@ -102,7 +106,7 @@ class _Master:
         file = self._site.home.path / "control" / f"{calls.PREFIX}{self.units.session[:16]}"
         listener = socket.socket(socket.AF_UNIX)
         with client.address(self._site.home.path), calls.address(file) as address:
-            listener.bind(address)  # The first has closed the directory to others.
+            listener.bind(address)  # `client.address` has made the directory private.
         listener.listen(socket.SOMAXCONN)
 
         def accept() -> None:
@@ -128,20 +132,21 @@ class _Master:
                     )
                 except EXPECTED as error:
                     reply = CallReply(error=cause(error), is_usage=isinstance(error, UsageError))
-                except Exception as error:  # What the transaction holds now is not known.
+                except Exception as error:  # The transaction's state is unknown after a bug.
                     traceback.print_exc()
                     self.fail(f"the master failed: {error}")
                     return
                 calls.send(connection, reply)
 
     def _answer(self, call: Call) -> object:
-        """A verb is the method `_on_VERB` here, or else one of `Transaction`."""
+        """Run a call: the method `_on_VERB` if there is one, or else the transaction's method."""
         own = getattr(self, f"_on_{call.verb}", None)
         declared = own or getattr(Transaction, call.verb)
         arguments = _decoder(getattr(declared, "__func__", declared)).decode(call.arguments)
         if call.verb == "abort":
             return self._on_abort(*arguments)
-        if call.verb == "locate":  # However it asks, a module may use the path later on.
+        if call.verb == "locate":
+            # Hold the units online even without `fetch`, since the module may use the paths later.
             with self._transaction():
                 offline = self.units.open_for_reading(*arguments)
             self.units.recall(offline)  # Without the lock, so that other modules can go on.
@@ -191,7 +196,7 @@ class _Master:
         return self._cursors.pop(cursor, None) is not None
 
     def _page(self, page: list[Row] | None, rest: Iterator[list[Row]]) -> RowPage:
-        """It looks one ahead, so that a short result takes one call."""
+        """Build a reply. It reads one page ahead, so that a short result takes only one call."""
         if page is None or (following := next(rest, None)) is None:
             return RowPage(page)
         self._cursors[cursor := next(self._serials)] = following, rest
@@ -200,7 +205,7 @@ class _Master:
 
 @cache
 def _decoder(method: Callable[..., object]) -> "msgspec.msgpack.Decoder[Any]":
-    """Of its arguments."""
+    """Return a decoder for the method's arguments, made from its type hints."""
     kinds = tuple(kind for name, kind in get_type_hints(method).items() if name != "return")
     return msgspec.msgpack.Decoder(tuple[kinds])  # type: ignore[valid-type]
 

@@ -1,8 +1,9 @@
-"""The parent of a pipeline session's modules. It runs them in order, and outlives a killed master.
+"""The process that runs a pipeline session's modules in order, and outlives a killed master.
 
-It shares a socket with the master. When that ends, it ends every process that a module has started.
-The master commits only after this process has exited with 0, so until then it may also remove the
-session's files. It imports little, and never opens the database.
+It shares a socket with the master. When the master's end closes, it ends every process that a
+module has started. The master commits only after this process has exited with 0, so on any other
+path this process may safely remove the session's files. It imports little, and never opens the
+database.
 """
 
 import os
@@ -16,8 +17,10 @@ from typing import NoReturn
 from xfer.fs import linux, trees
 
 _GRACE_S = 2.0  # Between SIGTERM and SIGKILL.
+# How long a module's background processes may outlast it before the user is told.
 _QUIET_S = 2.0
-_DISMISSED = (0, -signal.SIGTERM, -signal.SIGPIPE)  # How a module may end a helper of its own.
+# Exit codes that are no failure in a background process, since a module may end its own that way.
+_DISMISSED = (0, -signal.SIGTERM, -signal.SIGPIPE)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -26,7 +29,10 @@ class _MasterGone(Exception):
 
 
 def end_children(known: set[int]) -> None:
-    """Each one's children become ours as it ends. Only we reap them, so no id is another's."""
+    """End all descendants. The children of each become ours when it ends.
+
+    Only this process reaps them, so no id that is signalled can have passed to another process.
+    """
     told: set[int] = set()
     deadline_s = time.monotonic() + _GRACE_S
     while living := known | set(linux.children()):
@@ -42,8 +48,9 @@ def end_children(known: set[int]) -> None:
 
 
 def _run(command: str, title: str, master: int, wakeups: int, running: set[int]) -> int:
-    """A module is over when all its processes are, or as soon as one that we wait for fails."""
-    defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores them.
+    """Run a module until all its processes have ended or one fails, and return the exit code."""
+    # Python ignores these, and a child would inherit that.
+    defaults = (signal.SIGPIPE, signal.SIGXFSZ)
     shell = os.posix_spawn("/bin/sh", ["sh", "-c", command], os.environ, setsigdef=defaults)
     running.add(shell)
     has_said = False
@@ -75,7 +82,8 @@ def main() -> NoReturn:
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *STOP_SIGNALS):  # The master decides what those mean.
+    # These only wake the loop. The master decides what a stop signal means.
+    for number in (signal.SIGCHLD, *STOP_SIGNALS):
         if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     running: set[int] = set()

@@ -1,1 +1,1 @@
-"""The records' files: storage units, made, archived, freed and fetched back. See `site.py`."""
+"""Storage units, which hold the records' files. Start at `local_catalog.py`."""

@@ -1,4 +1,4 @@
-"""Send storage units to a sink, and fetch them back. Both go by the catalog's own digests."""
+"""Send storage units to sinks, and fetch them back, checked against the catalog's digests."""
 
 import os
 import time
@@ -17,19 +17,21 @@ from xfer.fs.paths import Fingerprint
 from xfer.repair.job import FetchKnownJob, KnownFile
 from xfer.runtime import catalog_launcher
 
-_LOT_FILES = 1000  # As many as one question may name.
+_LOT_FILES = 1000  # The most files that one fetch query may name.
 
 Sinks = tuple[str, ...]
 
 
 class SinkAway(XferError):
-    """It would take no other unit now either."""
+    """A send was interrupted or gave up on a sink, so trying further units now is pointless."""
 
 
 def ship(site: LocalCatalog, lot: list[Unit], sinks: Sinks, timeout_s: float) -> dict[int, str]:
-    """Have the sinks confirm these, by bytes that they hash now. Returns what went wrong, by unit.
+    """Send units, and record the sinks' receipts. Return what went wrong, by unit number.
 
-    A receipt is noted only if the unit had its committed bytes before, and has not changed since.
+    The send compares by checksum, so a sink that has a unit already hashes its copy again. A
+    receipt is recorded only if the unit held its committed bytes before the send, and is unchanged
+    after it.
     """
     problems: dict[int, str] = {}
     sound: dict[int, dict[str, Fingerprint]] = {}
@@ -59,7 +61,7 @@ def ship(site: LocalCatalog, lot: list[Unit], sinks: Sinks, timeout_s: float) ->
 
 
 def _send(site: LocalCatalog, sunums: list[int], sinks: Sinks, timeout_s: float) -> dict[int, str]:
-    """If one is refused, the others must still count."""
+    """Send units, and return the problems. A failed send is halved to find the refused units."""
     if not sunums:
         return {}
     try:
@@ -83,12 +85,12 @@ def _send(site: LocalCatalog, sunums: list[int], sinks: Sinks, timeout_s: float)
 
 
 def recall(site: LocalCatalog, unit: Unit, files: list[StoredFile]) -> None:
-    """Bring an offline unit back. The caller holds it open."""
+    """Fetch an offline unit back from a sink. The caller must hold the unit's lock."""
     storage, what = site.storage, f"{unit.name} of {unit.series}"
     mapped = site.sinks_of(unit.tape_group) if unit.archive == 1 else ()
     sinks = [*(s for s in mapped if s in unit.receipts), *unit.receipts]
     if unit.node == site.home.name:
-        sinks += mapped  # A database that was restored may have forgotten their receipts.
+        sinks += mapped  # A restored database may have forgotten these sinks' receipts.
     if not sinks:
         has_expired = unit.archive != 1 and (unit.expires or float("inf")) <= time.time()
         why = "have expired" if has_expired else f"are not here, but at the node {unit.node}"
@@ -101,7 +103,8 @@ def recall(site: LocalCatalog, unit: Unit, files: list[StoredFile]) -> None:
         draft, reasons = storage.recalling / unit.name, []
         for sink in dict.fromkeys(sinks):
             site.tell(f"fetching {what} from {sink}")
-            try:  # What one sink has brought, the next is not asked for.
+            # Files that one sink has delivered stay in the draft, and are not asked of the next.
+            try:
                 _fetch(site, unit, files, sink, draft)
                 break
             except XferError as error:

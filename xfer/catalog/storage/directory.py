@@ -1,8 +1,11 @@
-"""The directory that holds one catalog's storage units, and the locks on them. No database here.
+"""The directory that holds one catalog's storage units, and the locks on them.
 
-A unit is `D<sunum>`. It gets that name by one rename, whole: from `.creating/SESSION/` once its
-session has committed, or from `.recalling/` once it is verified. It loses it by one rename, into
-`.freeing/`. Whoever finds a committed unit halfway there moves it into place.
+A unit is the directory `D<sunum>`. It gets that name whole, by one rename: from
+`.creating/SESSION/` once its session has committed, or from `.recalling/` once it is verified. It
+loses the name by one rename, into `.freeing/`. After a crash, the first process to find a committed
+unit in `.creating/` or `.freeing/` moves it into place.
+
+Nothing here uses the database.
 """
 
 import fcntl
@@ -19,7 +22,8 @@ from xfer.fs import durable, linux, trees
 from xfer.fs.paths import Fingerprint, fingerprint
 
 SHA256 = ALGORITHMS["sha256"]
-# Each lock is one byte of `.locks`: a unit's is at its number, and the others lie around those.
+# Each lock is one byte of the file `.locks`. A unit's lock is at the offset of its number. Byte 0
+# guards `.last-freed`, and the locks of recalls and of sessions start at these offsets.
 _LAST_FREED, RECALLS, _SESSIONS = 0, 1 << 60, 1 << 61
 
 
@@ -34,23 +38,28 @@ class StoredFile(Struct, frozen=True, array_like=True):
 
 
 class Storage:
+    """The paths and locks under one catalog's storage root."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.creating, self.freeing = root / ".creating", root / ".freeing"
         self.recalling, self.trash = root / ".recalling", root / ".trash"
-        self.recalled = root / ".recalled"  # An empty file for each, whose mtime says when.
+        # Holds an empty file for each unit that was fetched back. Its mtime is the time of the
+        # fetch.
+        self.recalled = root / ".recalled"
 
     def path_of(self, sunum: int) -> Path:
         return self.root / f"D{sunum}"
 
     def locks(self) -> durable.Descriptor:
-        """Its locks last as long as it does, and conflict with those of any other."""
+        """Open the lock file. Each descriptor's locks last until it closes, and bind all others."""
         file = self.root / ".locks"
         flags = os.O_RDONLY if file.exists() and not os.access(file, os.W_OK) else os.O_RDWR
         return durable.Descriptor(os.open(file, flags | os.O_CREAT, 0o666))
 
     @contextmanager
     def locked(self, byte: int, kind: int = fcntl.F_WRLCK, wait: bool = False) -> Iterator[bool]:
+        """Lock one byte for the block. Yield False if it is taken, unless `wait` is set."""
         locks = self.locks()
         try:
             yield linux.lock_byte(locks.fd, kind, byte, wait)
@@ -58,7 +67,10 @@ class Storage:
             linux.lock_byte(locks.fd, fcntl.F_UNLCK, byte, False)
 
     def is_online(self, sunum: int, session: str) -> bool:
-        """For a committed unit whose lock the caller holds, shared or not."""
+        """Say whether a committed unit is here, after moving it into place if it was left aside.
+
+        The caller must hold the unit's lock, either shared or exclusive.
+        """
         place = self.path_of(sunum)
         for halfway in () if place.is_dir() else (self.creating / session, self.freeing):
             with suppress(FileNotFoundError):
@@ -66,11 +78,14 @@ class Storage:
         return place.is_dir()
 
     def has_had(self, sunum: int) -> bool:
-        """Whether the number may have been used. A restored database forgets that."""
+        """Say whether a unit here may have had this number. A restored database forgets that."""
         return os.path.lexists(self.path_of(sunum)) or sunum <= self._last_freed()
 
     def retire(self, sunum: int) -> None:
-        """Before its unit goes. Another with that number would displace it at the sinks."""
+        """Keep the number of a unit that is about to be freed from being given out again.
+
+        A new unit with the same number would overwrite the old one at the sinks.
+        """
         with self.locked(_LAST_FREED, wait=True):
             if sunum > self._last_freed():
                 durable.write_file(self.root / ".last-freed", b"%d\n" % sunum)
@@ -86,18 +101,19 @@ class Storage:
         drafts = self.creating / session
         with suppress(FileNotFoundError):
             for name in os.listdir(drafts):
-                with suppress(FileNotFoundError):  # A reader was quicker.
+                with suppress(FileNotFoundError):  # A reader has moved it already.
                     os.rename(drafts / name, self.root / name)
-            for parent in (self.root, drafts):  # Once for all of them.
+            for parent in (self.root, drafts):  # One sync covers all the renames.
                 durable.sync_path(parent)
             drafts.rmdir()
 
     def discard(self, session: str) -> None:
-        """Only for a session that can never commit."""
+        """Delete the new units of a session. Call this only if the session can never commit."""
         trees.discard(self.creating / session)
 
 
 def session_byte(session: str) -> int:
+    """Return the offset of the lock that a session holds for as long as it is alive."""
     return _SESSIONS + int(session[:15], 16)
 
 
@@ -113,7 +129,7 @@ def sunums_in(directory: Path) -> list[int]:
 
 
 def survey(unit: Path) -> dict[str, Fingerprint]:
-    """Every file under it. It differs from an earlier one if anything has changed."""
+    """Fingerprint every file of a unit. Two results differ if anything changed in between."""
     return {
         os.path.relpath(entry.path, unit): fingerprint(entry.stat(follow_symlinks=False))
         for entry in trees.walk(unit)
@@ -122,7 +138,11 @@ def survey(unit: Path) -> dict[str, Fingerprint]:
 
 
 def verify(unit: Path, files: list[StoredFile], by_bytes: bool) -> dict[str, Fingerprint]:
-    """Raise unless it holds just what was committed. Returns a survey from before the reading."""
+    """Raise unless the unit holds exactly the committed files.
+
+    Return the files' fingerprints from before they were read, so that the caller can detect a later
+    change.
+    """
     if unit.is_symlink():
         raise XferError(f"{show(unit)} is a symlink. Put the directory itself there")
     found = survey(unit)
@@ -134,7 +154,10 @@ def verify(unit: Path, files: list[StoredFile], by_bytes: bool) -> dict[str, Fin
 
 
 def verify_file(unit: Path, file: StoredFile, found: Fingerprint | None, by_bytes: bool) -> None:
-    """Without `by_bytes`, it is read only if its mtime has changed."""
+    """Raise unless the file is as committed.
+
+    Without `by_bytes`, a file whose size and mtime are unchanged is not hashed.
+    """
     if found and found[1] == file.size:
         if not by_bytes and found[2] == file.mtime_ns:
             return

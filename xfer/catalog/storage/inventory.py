@@ -1,4 +1,4 @@
-"""Each unit's state, as `xfer storage list` shows it."""
+"""Collect each unit's state for `xfer storage list`."""
 
 from collections.abc import Iterator
 
@@ -10,15 +10,17 @@ from xfer.catalog.storage.local_source import LocalSource
 
 
 class UnitState(Struct):
+    """One row of `xfer storage list`."""
+
     sunum: int
     series: str
     bytes: int
     online: bool
-    path: str  # Where it is whenever it is online.
+    path: str  # Where the unit is whenever it is online.
     expires: str | None
     archived_at: list[str]
     waiting_for: list[str]
-    unmapped_group: int | None  # Its tape group, if that has no sinks.
+    unmapped_group: int | None  # The unit's tape group, if that group has no sinks.
 
 
 def inventory(site: LocalSource, series: str | None) -> Iterator[UnitState]:

@@ -1,7 +1,4 @@
-"""A catalog's database together with this node's storage: what a process outside a session opens.
-
-Every transaction that writes is a pipeline session, whether a master serves it to modules or not.
-"""
+"""A catalog's database together with this node's storage units."""
 
 import fcntl
 import math
@@ -31,19 +28,26 @@ from xfer.runtime.control import client
 
 
 class LocalCatalog(Database):
+    """Answers the questions that need both the database and the unit directory.
+
+    It also cleans up after sessions that died, and has shipping started after a commit.
+    """
+
     def __init__(self, home: Home, url: str | None, tell: Callable[[str], None]) -> None:
         self.home, self.where = home, location(home, url)
         super().__init__(self.where, tell)
         with self.connect(False) as connection:
             identity = connection.execute(sql.select(IDENTITY)).scalar_one()
         self.storage = Storage((home.config.storage or home.path / "units") / identity)
-        # Whoever tends this catalog here has it locked. Its mtime moves with each commit.
+        # The maintenance process holds a lock on this file. A commit that no node will follow up
+        # moves the file's mtime.
         self.tending_file = self.storage.root / f".tending-{home.name}"
-        self._warned_of: set[int] = set()  # Tape groups.
-        self._genuine: set[int] = set()  # Units.
+        self._warned_of: set[int] = set()  # Tape groups that were reported to have no sinks.
+        self._genuine: set[int] = set()  # Units that `require_genuine` has checked.
 
     @cached_property
     def _holds(self) -> durable.Descriptor:
+        """The descriptor whose shared locks keep units online until `close`."""
         self.make_root()
         return self.storage.locks()
 
@@ -52,7 +56,11 @@ class LocalCatalog(Database):
         super().close()
 
     def make_root(self) -> None:
-        """But never anew: units made under a lost mount would be hidden when it returns."""
+        """Make the storage root, unless this node has stored units before.
+
+        A missing root may then mean a lost mount, and new units would be hidden when the mount
+        returns.
+        """
         if self.storage.root.is_dir():
             return
         own = sql.select(UNITS.c.sunum).where(UNITS.c.node == self.home.name).limit(1)
@@ -75,7 +83,7 @@ class LocalCatalog(Database):
         )
 
     def is_online(self, unit: Unit, hold: bool) -> bool:
-        """With `hold`, it is not freed until this is closed."""
+        """Say whether the unit is here. With `hold`, it cannot be freed until `close`."""
         if hold:
             linux.lock_byte(self._holds.fd, fcntl.F_RDLCK, unit.sunum, True)
             return self.storage.is_online(unit.sunum, unit.session)
@@ -85,17 +93,22 @@ class LocalCatalog(Database):
             return self.storage.is_online(unit.sunum, unit.session)
 
     def require_genuine(self, connection: sql.Connection, sunums: set[int]) -> None:
-        """After a restore, another node may reuse the number of a forgotten unit that lies here."""
+        """Raise if the files here under another node's unit number are not that unit's.
+
+        A restored database forgets recent units, and another node may then reuse the number of one
+        that is still on this disk.
+        """
         for unit in unit_table.numbered(connection, list(sunums - self._genuine)):
             if unit.node != self.home.name:
                 path = self.storage.path_of(unit.sunum)
                 for file in unit_table.files_of(connection, unit.sunum):
-                    with suppress(FileNotFoundError):  # That one misleads nobody.
+                    # A missing file cannot be taken for the right one.
+                    with suppress(FileNotFoundError):
                         verify_file(path, file, fingerprint((path / file.path).lstat()), False)
             self._genuine.add(unit.sunum)
 
     def find_units(self, *conditions: sql.ColumnElement[bool]) -> Iterator[Unit]:
-        """No transaction stays open between two."""
+        """Yield the matching units a page at a time, with no transaction open during a yield."""
         last = 0
         while True:
             with self.connect(False) as connection:
@@ -106,7 +119,7 @@ class LocalCatalog(Database):
             last = page[-1].sunum
 
     def expiry(self, unit: Unit) -> float:
-        """When its files here may go."""
+        """Return the time after which the unit's local files may be freed."""
         own = math.inf if unit.expires is None else unit.expires
         try:
             recalled = (self.storage.recalled / unit.name).stat().st_mtime
@@ -116,7 +129,10 @@ class LocalCatalog(Database):
         return max(own, staged) if unit.node == self.home.name else staged
 
     def clear_up(self) -> None:
-        """After dead masters. Only the database says whether a session has committed."""
+        """Publish or discard the new units of sessions whose process has died.
+
+        Only the database knows whether such a session committed.
+        """
         for session in filter(
             re.compile("[0-9a-f]{32}").fullmatch, names_in(self.storage.creating)
         ):
@@ -124,7 +140,9 @@ class LocalCatalog(Database):
                 if not is_dead:
                     continue
                 with self.connect(True) as connection:
-                    if not self.is_sqlite:  # It lives, on a machine whose locks we cannot see.
+                    if not self.is_sqlite:
+                        # The session may be alive on a machine whose file locks are not visible
+                        # here. Its row is then locked, so give up soon.
                         connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
                     unit_table.rule_out(connection, session)
                     has_committed = unit_table.has_committed(connection, session)
@@ -132,15 +150,16 @@ class LocalCatalog(Database):
                 (self.storage.publish if has_committed else self.storage.discard)(session)
 
     def expect_work(self) -> None:
-        """Before a commit, so that the node looks soon even if we die just after it."""
+        """Schedule maintenance before a commit, in case this process dies just after committing."""
         if not (file := catalog_launcher.due_file(self.home.path)).exists():
             durable.write_file(file, b"")
         catalog_launcher.bring_forward(self.home.path, catalog_launcher.SOON_S)
 
     def announce_work(self, tape_groups: set[int]) -> None:
-        """After a commit. It waits for nothing, and no failure here undoes the commit."""
+        """Start shipping after a commit, without waiting. No failure here undoes the commit."""
         if not all(map(self.sinks_of, tape_groups)):
-            with suppress(*EXPECTED):  # A stage keeps its catalog open across reloads.
+            # xfer.toml may have changed, since a stage keeps its catalog open across reloads.
+            with suppress(*EXPECTED):
                 self.home.config = self.home.read_config()
         for group in sorted(tape_groups - self._warned_of - self.home.config.tape_groups.keys()):
             self._warned_of.add(group)
@@ -153,7 +172,7 @@ class LocalCatalog(Database):
             self.tell(f"shipping has not begun ({cause(error)}). Run `xfer storage archive`.")
 
     def _has_node(self) -> bool:
-        """One that is sure to tend this very catalog."""
+        """Say whether a node is running in this home that is sure to maintain this catalog."""
         is_configured = isinstance(self.where, Path) or self.where == self.home.config.catalog
         if is_configured and (connection := client.connect(self.home.path)):
             connection.close()
@@ -161,6 +180,7 @@ class LocalCatalog(Database):
         return False
 
     def _ship_alone(self) -> None:
+        """Start the maintenance process without a node, or tell the running one of new work."""
         self.tending_file.touch()
         with durable.opened(self.tending_file, os.O_RDWR) as fd:
             if not durable.lock(fd, fcntl.LOCK_EX):

@@ -1,8 +1,10 @@
-"""Ship the units that are owed to a sink, and free those that are past their time.
+"""Ship the units that a sink has yet to confirm, and free those that have expired.
 
-All that is owed follows from the database and xfer.toml, so this may be killed at any moment. Each
-sink has a thread of its own, so one that is away delays no other. But those behind the same relay
-share a send until it stalls, so that the link to it carries a unit once.
+All the work follows from the database and xfer.toml, so the process may be killed at any moment.
+
+Each sink has a thread of its own, so a sink that is away delays no other. Sinks behind the same
+relay share a send, so that the link to the relay carries each unit once. If that send stalls, each
+of them gets its own.
 """
 
 import math
@@ -24,33 +26,45 @@ from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable
 
-_FRESH_S = 3600.0  # A receipt from longer before a unit's expiry is asked for again.
-_OLDEST_S = DAY_S  # So is an older one, when the unit is freed late.
+# A unit is freed only on recent receipts. A sink must confirm again if its receipt dates from more
+# than _FRESH_S before the unit's expiry, or is older than _OLDEST_S when the unit is freed.
+_FRESH_S = 3600.0
+_OLDEST_S = DAY_S
+# How long a send to several sinks may go without progress.
 _TOGETHER_PATIENCE_S = 3.0
 _LOT_UNITS, _LOT_BYTES = 256, 16 << 30
 RETRY_S = 300.0
 
 
 class StorageMaintenance:
+    """One run of maintenance. It owns the sending threads, and counts what was done."""
+
     def __init__(
         self, site: LocalCatalog, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
     ) -> None:
         self._site, self._frees, self._timeout_s = site, frees, timeout_s
         self._on_problem = on_problem
         self._lanes: dict[Sinks, threading.Thread] = {}
-        self._apart: set[str] = set()  # Sinks that get sends of their own.
-        self._unmapped: set[int] = set()  # Tape groups.
-        self._failed: set[tuple[int, str]] = set()  # By unit or 0, and sink or "". Not tried again.
-        self.shipped: Counter[str] = Counter()  # Units, by sink.
+        self._apart: set[str] = set()  # Sinks whose shared send failed, and which get their own.
+        self._unmapped: set[int] = set()  # Tape groups that were found to have no sinks.
+        # What has failed, and is not tried again, as (sunum, sink). Sunum 0 stands for every unit,
+        # and sink "" for a failure that concerns no sink.
+        self._failed: set[tuple[int, str]] = set()
+        self.shipped: Counter[str] = Counter()  # How many units each sink confirmed.
         self.freed: list[int] = []
         self.in_use: set[int] = set()
-        self.next_s = math.inf  # When there will be more to do.
+        self.next_s = math.inf  # The Unix time at which more work is due.
 
     @property
     def has_failed(self) -> bool:
         return bool(self._failed or self._unmapped)
 
     def run(self, has_news: Callable[[], bool] = lambda: False, retries: bool = False) -> None:
+        """Work until no send is under way.
+
+        The database is scanned again whenever a send ends or `has_news` is true. With `retries`,
+        what has failed is tried again every RETRY_S.
+        """
         retry_s = time.monotonic() + RETRY_S
         while True:
             began_s = time.thread_time()
@@ -59,7 +73,8 @@ class StorageMaintenance:
             mapped = {s for sinks in self._site.home.config.tape_groups.values() for s in sinks}
             if not (lanes := [lane for to, lane in self._lanes.items() if mapped & {*to}]):
                 return
-            time.sleep(min(4 * (time.thread_time() - began_s), 60))  # A backlog is long to list.
+            # Scanning a long backlog is costly, so pause in proportion to the CPU time used.
+            time.sleep(min(4 * (time.thread_time() - began_s), 60))
             while all(lane.is_alive() for lane in lanes) and not has_news():
                 if retries and time.monotonic() > retry_s:
                     self._failed, retry_s = set(), time.monotonic() + RETRY_S
@@ -67,6 +82,7 @@ class StorageMaintenance:
                 time.sleep(0.05)
 
     def _look(self) -> None:
+        """Go through the units that are due: free those that may go, and start sends."""
         site, now = self._site, time.time()
         site.home.config = site.home.read_config()
         site.make_root()
@@ -82,7 +98,8 @@ class StorageMaintenance:
         wanted, groups = UNITS.c.due <= now, repr(sorted(site.home.config.tape_groups.items()))
         groups_file = site.storage.root / f".groups-{site.home.name}"
         if has_new_groups := not groups_file.exists() or groups_file.read_text() != groups:
-            wanted = UNITS.c.due.is_not(None) | UNITS.c.expires.is_(None)  # All that are not freed.
+            # The tape groups have changed, so look at every unit that has not been freed.
+            wanted = UNITS.c.due.is_not(None) | UNITS.c.expires.is_(None)
         due = {unit.sunum: unit for unit in (*recalled, *site.find_units(wanted))}
         for unit in due.values():
             try:
@@ -93,13 +110,15 @@ class StorageMaintenance:
                     self.in_use.add(unit.sunum)
             except EXPECTED as error:
                 self._fail(unit.sunum, "", f"{unit.name} of {unit.series}: {cause(error)}")
-        for sinks in sorted(owed, key=len, reverse=True):  # A shared send never waits for long.
+        # Shared sends start first. They give up quickly, so they hold no sink up for long.
+        for sinks in sorted(owed, key=len, reverse=True):
             if not any({*sinks} & {*busy} for busy in self._lanes):
                 ship = self._ship_together if len(sinks) > 1 else self._ship
                 lane = threading.Thread(target=ship, args=(sinks, owed[sinks]), daemon=True)
                 self._lanes[sinks] = lane
                 lane.start()
-        if dues:  # Last, since on SQLite it waits for a session that is under way.
+        if dues:
+            # This write comes last, because on SQLite it waits for any session that is under way.
             with site.connect(True) as connection:
                 for sunum, time_due in dues.items():
                     unit_table.change(connection, sunum, due=time_due)
@@ -110,14 +129,16 @@ class StorageMaintenance:
     def _tend(
         self, unit: Unit, now: float, owed: dict[Sinks, list[Unit]], dues: dict[int, float | None]
     ) -> None:
+        """Free the unit, add it to `owed`, or leave it. A change of its due time goes in `dues`."""
         site, expires = self._site, self._site.expiry(unit)
         is_online = site.is_online(unit, hold=False)
-        # Where no other node stores, one of another name was made before this node was renamed.
+        # If no other node can store units here, a unit under another node's name was made by this
+        # node before it was renamed.
         is_unshared = site.is_sqlite or not site.home.config.storage
         is_own = unit.node == site.home.name or (is_unshared and is_online and not unit.receipts)
         is_copy = (site.storage.recalled / unit.name).exists()
         if not (is_own or is_copy or (is_online and unit.archive != 1)):
-            return  # Its own node sees to it.
+            return  # The node that made the unit maintains it.
         if is_own and unit.archive == 1:
             if not (is_online or unit.receipts):
                 raise XferError(f"it is missing from {show(site.storage.root)}, and not archived")
@@ -138,7 +159,7 @@ class StorageMaintenance:
     def _is_archived(
         self, unit: Unit, now: float, expires: float, owed: dict[Sinks, list[Unit]]
     ) -> bool:
-        """If not, it is added to what is owed."""
+        """Say whether every sink has confirmed the unit. If not, add the unit to `owed`."""
         if not (sinks := self._site.sinks_of(unit.tape_group)):
             if unit.tape_group not in self._unmapped:
                 self._unmapped.add(unit.tape_group)
@@ -149,8 +170,9 @@ class StorageMaintenance:
             return [sink for sink in dict.fromkeys(sinks) if unit.receipts.get(sink, -1) < since]
 
         if self._frees and expires <= now:
-            # A sink may have lost it since. So it confirms anew before the copy here goes, though
-            # not day after day while another is away.
+            # A sink may have lost the unit since its receipt, so it must confirm again before the
+            # local copy goes. Receipts that have merely aged are renewed last, so that one sink is
+            # not asked day after day while another is away.
             wanted = lacking(expires - _FRESH_S) or lacking(now - _OLDEST_S)
         else:
             wanted = lacking(0)
@@ -160,14 +182,14 @@ class StorageMaintenance:
         return not wanted
 
     def _way_to(self, sink: str) -> tuple[str, ...]:
-        """The same for sinks that are to share a send."""
+        """Return a key that is equal for the sinks that should share a send."""
         if sink in self._apart or (sink,) in self._lanes:
             return "", sink
         return self._site.home.config.peers[sink].via or (sink,)
 
     def _free(self, unit: Unit) -> None:
         site, drops = self._site, unit.archive == -1
-        # The database's lock comes before the unit's, as it does in a session that reads.
+        # Take the database's lock before the unit's, as a reading session does, to avoid deadlock.
         with site.connect(drops) as connection:
             files = unit_table.files_of(connection, unit.sunum)
             with removal.removing(site.storage, unit.sunum, files, by_bytes=unit.archive == 1):
@@ -176,7 +198,7 @@ class StorageMaintenance:
                     connection.commit()
 
     def _ship_together(self, sinks: Sinks, owed: list[Unit]) -> None:
-        """Whatever goes wrong here is met again, and told, when each sink is sent its own."""
+        """Ship to several sinks at once. A failure is left for their separate sends to report."""
         left, patience_s = len(owed), min(self._timeout_s, _TOGETHER_PATIENCE_S)
         try:
             with suppress(*EXPECTED):

@@ -1,6 +1,6 @@
-"""One transaction's table of storage units: those open for reading, and those open for creation.
+"""The storage units that one transaction has open, for reading or for creation.
 
-It is the `Files` of seam.py. New units stay out of sight until the commit, and are synced first.
+New units are written under `.creating/`, synced before the commit, and moved into place after it.
 """
 
 import fcntl
@@ -28,6 +28,8 @@ from xfer.fs.paths import is_private
 
 
 class _New(Struct):
+    """A unit that this transaction is creating."""
+
     sunum: int
     series: Series
     path: Path
@@ -35,13 +37,16 @@ class _New(Struct):
 
 
 class OpenUnits:
+    """The `TransactionFiles` of one transaction. It owns the new units until they are published."""
+
     def __init__(self, site: LocalCatalog, connection: sql.Connection) -> None:
         self._site, self._connection, self._storage = site, connection, site.storage
         self.session = os.urandom(16).hex()
         self.drafts = self._storage.creating / self.session
         self._reading: dict[int, Unit] = {}
         self._new: dict[int, _New] = {}
-        self._filling: dict[str, _New] = {}  # By series.
+        self._filling: dict[str, _New] = {}  # The unit that is being filled for each series.
+        # Holds the session's lock, which tells other processes that the session is alive.
         self._alive: durable.Descriptor | None = None
         self._barrier: durable.SyncBarrier | None = None
 
@@ -89,7 +94,7 @@ class OpenUnits:
     def open_for_reading(
         self, places: list[str], fetch: bool
     ) -> list[tuple[Unit, list[StoredFile]]]:
-        """Returns those that must be fetched."""
+        """Hold the units of these places online. Return the units to fetch, with their files."""
         wanted = set(map(_sunum, places)) - self._new.keys()
         wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
         found = unit_table.numbered(self._connection, list(wanted))
@@ -118,14 +123,14 @@ class OpenUnits:
                 trees.remove(self._new.pop(unit.sunum).path)
                 continue
             files, days = [file for slot in unit.slots for file in slot], unit.series.retention_days
-            verify(unit.path, files, by_bytes=False)  # A module may have written there.
+            verify(unit.path, files, by_bytes=False)  # A module may have written into the unit.
             _add_directory(barrier, unit.path)
             expires = None if days is None else now + days * DAY_S
             unit_table.change(
                 self._connection,
                 unit.sunum,
                 expires=expires,
-                due=0 if unit.series.archive == 1 else expires,  # The duty to ship.
+                due=0 if unit.series.archive == 1 else expires,  # 0 makes shipping due at once.
                 size=sum(file.size for file in files),
                 files=msgspec.json.encode(files).decode(),
             )
@@ -139,7 +144,7 @@ class OpenUnits:
     def finish(self, committed: bool | None) -> None:
         if self._alive is None:
             return
-        with suppress(OSError):  # What is left is cleared up later, as after a crash.
+        with suppress(OSError):  # `clear_up` deals with whatever is left, as after a crash.
             if committed:
                 self._storage.publish(self.session)
             elif committed is False:
@@ -194,7 +199,7 @@ def _add_directory(barrier: durable.SyncBarrier, path: Path) -> None:
 
 
 def _copy(source: bytes, unit: Path, name: str, barrier: durable.SyncBarrier) -> StoredFile:
-    """The copy is read-only, and no more readable than its source."""
+    """Copy and hash a file. The copy is read-only, and no more widely readable than the source."""
     try:
         original = durable.Descriptor(os.open(source, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:

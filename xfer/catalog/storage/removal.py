@@ -1,11 +1,14 @@
-"""Delete an expired unit's local files, and only if it is still exactly what was committed.
+"""Delete an expired unit's local files, but only if they are exactly what was committed.
 
-Check it. Then, under its lock: check that nothing has changed and nothing has a file open, rename
-it out of sight, and check both again. Only after that does it go to the trash. On a mismatch, and
-after a crash, it is put back.
+1. Verify the unit against the database.
+2. Take the unit's lock. Check that no file has changed since, and that none is open.
+3. Rename the unit into `.freeing/`, and check both again.
+4. Rename it into `.trash/`, and delete it there.
 
-`source/freeing.py` does the like for originals, but file by file, in users' directories, by the
-log. A unit is our own directory, goes whole, and is checked against the database.
+After a failed check or a crash, a unit in `.freeing/` is put back.
+
+`xfer/origin/release/delete.py` does the same for originals, but file by file, in users'
+directories, and against the log. A unit is xfer's own directory, and is deleted whole.
 """
 
 import fcntl
@@ -28,10 +31,12 @@ from xfer.catalog.storage.directory import (
 from xfer.fs import durable, filesystems, trees
 from xfer.fs.paths import Fingerprint
 
-_RESUMABLE_S = 86400.0
+_RESUMABLE_S = 86400.0  # How long a partly fetched unit is kept for the next fetch to resume.
 
 
 class UnitInUse(XferError):
+    """The unit cannot be freed yet, because a process holds its lock or has a file open."""
+
     def __init__(self) -> None:
         super().__init__("a process has it open")
 
@@ -40,10 +45,10 @@ class UnitInUse(XferError):
 def removing(
     storage: Storage, sunum: int, files: list[StoredFile], by_bytes: bool
 ) -> Iterator[None]:
-    """The unit goes at the end of the block, unless that raises. One that has gone is no error."""
+    """Delete the unit at the end of the block, unless the block raises. It may be gone already."""
     place = storage.path_of(sunum)
     private = storage.freeing / place.name
-    with storage.locked(sunum) as is_unused:  # Spare an open one the reading.
+    with storage.locked(sunum) as is_unused:  # Do not spend time on hashing a unit that is in use.
         if not is_unused:
             raise UnitInUse
     checked = verify(place, files, by_bytes) if os.path.lexists(place) else None
@@ -80,13 +85,15 @@ def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
 
 
 def clear_up(storage: Storage) -> None:
-    """After a crash in freeing, and after fetches that nobody has taken up again."""
+    """Put back or delete what a crash left half freed, and delete abandoned fetches."""
     for sunum in sunums_in(storage.freeing):
         with storage.locked(sunum, fcntl.F_RDLCK) as is_left, suppress(FileNotFoundError):
             if is_left:
                 durable.replace(storage.freeing / f"D{sunum}", storage.path_of(sunum))
     for name in names_in(storage.trash):
-        for parent in (storage.trash, storage.freeing):  # Or half of it could be put back.
+        # Make the rename into the trash durable first. Otherwise a power loss could return a
+        # half-deleted unit to `.freeing/`, from where it would be put back.
+        for parent in (storage.trash, storage.freeing):
             durable.sync_path(parent)
         trees.discard(storage.trash / name)
     for sunum in sunums_in(storage.recalling):

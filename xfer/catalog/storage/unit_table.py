@@ -1,6 +1,7 @@
-"""What the database knows of storage units.
+"""Read and write the database's rows about storage units.
 
-A unit's row has all that it takes to verify and fetch it, so it needs no log. Times are Unix time.
+A unit's row has all that is needed to verify and fetch the unit, so the log is not needed. Times
+are Unix time.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ DAY_S = 86400.0
 
 
 class Unit(Struct):
+    """A unit's row, with its series' storage settings and the time of each sink's last receipt."""
+
     sunum: int
     session: str
     node: str
@@ -50,7 +53,7 @@ _UNITS = sql.select(
 
 
 def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> list[Unit]:
-    """The first thousand."""
+    """Return the first thousand matching units, in order of number."""
     rows = connection.execute(_UNITS.where(*conditions).order_by(UNITS.c.sunum).limit(1000))
     found = {row[0]: Unit(*row) for row in rows}
     for sunum, sink, time in connection.execute(
@@ -94,9 +97,10 @@ def has_committed(connection: sql.Connection, session: str) -> bool:
 
 
 def rule_out(connection: sql.Connection, session: str) -> None:
-    """Once this is committed, the session either has committed or never can.
+    """Bar a session from committing, unless it has committed. This holds once the caller commits.
 
-    It waits for the session's own row, and so for a commit that was under way when its master died.
+    The insert waits for the lock on the session's own row, and so for a commit that was under way
+    when the session's master died.
     """
     insert = upsert(connection, SESSIONS).values(id=session, is_committed=False)
     connection.execute(insert.on_conflict_do_nothing())
