@@ -61,7 +61,7 @@ class _Block(threading.local):
 
     transaction: Transaction | None = None
     # An inner block has raised, so the outer block must not commit.
-    is_spoiled = False
+    has_failed = False
 
 
 class Catalog:
@@ -91,18 +91,18 @@ class Catalog:
             try:
                 yield self
             except BaseException:
-                block.is_spoiled = True
+                block.has_failed = True
                 raise
             return
         try:
             with self.source.begin(True) as block.transaction:
                 yield self
-                if block.is_spoiled:
+                if block.has_failed:
                     raise XferError(
                         "a part of the transaction failed halfway, so it is rolled back."
                     )
         finally:
-            block.transaction, block.is_spoiled = None, False
+            block.transaction, block.has_failed = None, False
 
     @contextmanager
     def begin(self, write: bool) -> Iterator[Transaction]:
@@ -205,7 +205,7 @@ class Catalog:
         chosen = recordset.parse(records)
         series = self.describe(chosen.series)
         names = recordset.names_in(keys) if isinstance(keys, str) else keys
-        shape = _Shape(self, series, names, chosen.segments)
+        shape = _QueryShape(self, series, names, chosen.segments)
         pages = self.pages(Query(records, (RECNUM.name, *(key.name for key in shape.keys)), n=n))
         return (Record(shape, row) for page in pages for row in page)
 
@@ -230,7 +230,7 @@ class Catalog:
         paths = (found[place] if place else None for place in places)
         return [Path(os.fsdecode(path)) if path else None for path in paths]
 
-    def keyword_behind(self, series: Series, key: Keyword) -> Keyword:
+    def source_keyword(self, series: Series, key: Keyword) -> Keyword:
         """Return the keyword from which an inherited keyword takes its type and format.
 
         The links are followed only as far as their target series exist.
@@ -247,7 +247,7 @@ class Catalog:
         return key
 
 
-class _Shape:
+class _QueryShape:
     """What the records of one query share: their series, keywords and segments."""
 
     def __init__(
@@ -272,7 +272,7 @@ class Record(Mapping[str, Value]):
 
     __slots__ = ("_row", "_shape")
 
-    def __init__(self, shape: _Shape, row: Row) -> None:
+    def __init__(self, shape: _QueryShape, row: Row) -> None:
         self._shape, self._row = shape, row
 
     @property
@@ -310,7 +310,7 @@ class Record(Mapping[str, Value]):
     def text(self, name: str) -> str:
         """Return the keyword's value as text, in the keyword's format."""
         catalog, series = self._shape.catalog, self._shape.series
-        return values.text(catalog.keyword_behind(series, series.keyword(name)), self[name])
+        return values.text(catalog.source_keyword(series, series.keyword(name)), self[name])
 
     def path(self, segment: str) -> Path | None:
         """Return the path of the segment's file, which is fetched back if it is offline.

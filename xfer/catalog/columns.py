@@ -53,7 +53,7 @@ class Columns:
         if own := find((RECNUM, SUNUM), f"*{name.strip('*')}*"):
             return Column(name, kind, own.name, own)
         key = series.keyword(name)
-        return Column(name, kind, key.name, self._catalog.keyword_behind(series, key))
+        return Column(name, kind, key.name, self._catalog.source_keyword(series, key))
 
     def kind_of(self, name: str) -> str:
         """Return a name's kind of column. A keyword wins over a segment, and that over a link."""

@@ -90,7 +90,7 @@ def _jsoc_info(catalog: Catalog, query: dict[str, str]) -> Reply:
 
 def _structure(catalog: Catalog, series: Series) -> Reply:
     def keyword(key: Keyword) -> Reply:
-        behind = catalog.keyword_behind(series, key)
+        behind = catalog.source_keyword(series, key)
         return {
             "name": key.name,
             "type": behind.type,

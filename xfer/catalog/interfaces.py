@@ -18,7 +18,7 @@ Row = list[Any]  # Each cell is a `Value`.
 PAGE_ROWS = 1000
 
 
-class File(Struct, frozen=True, array_like=True):
+class SegmentFile(Struct, frozen=True, array_like=True):
     """A file to store as one segment of a new record."""
 
     segment: str
@@ -26,14 +26,14 @@ class File(Struct, frozen=True, array_like=True):
     source: bytes  # The absolute path to copy from. That file is left as it is.
 
 
-class Batch(Struct):
+class RecordBatch(Struct):
     """New records, by column. The values are checked, and names are spelled as in the series."""
 
     series: str
     count: int
     keywords: dict[str, list[Any]] = {}  # A keyword that is left out takes its default.
     links: dict[str, list[str | None]] = {}  # Each target is a record set.
-    files: list[list[File]] = []  # A list for each record, or empty if no record has files.
+    files: list[list[SegmentFile]] = []  # A list for each record, or empty if no record has files.
 
     def column(self, key: Keyword) -> list[Any]:
         return self.keywords.get(key.name) or [key.default] * self.count
@@ -74,7 +74,7 @@ class Transaction(Protocol):
 
     def describe(self, name: str) -> Series: ...
 
-    def insert(self, batch: Batch) -> list[int]:
+    def insert(self, batch: RecordBatch) -> list[int]:
         """Add the records, and return their record numbers."""
 
     def select(self, query: Query) -> Iterator[list[Row]]:
@@ -99,10 +99,10 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class Files(Protocol):
+class TransactionFiles(Protocol):
     """The storage side of one transaction. `SqlTransaction` makes one when it first needs it."""
 
-    def place(self, series: Series, files: list[list[File]]) -> list[tuple[int, int]]:
+    def place(self, series: Series, files: list[list[SegmentFile]]) -> list[tuple[int, int]]:
         """Copy each new record's files to a free slot. Return each record's sunum and slot."""
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]: ...
@@ -122,9 +122,9 @@ def place_of(sunum: int, slot: int, name: str) -> str:
     return f"D{sunum}/S{slot:05}/{name}"
 
 
-def add_file(files: list[File], segment: str, source: bytes) -> None:
+def add_file(files: list[SegmentFile], segment: str, source: bytes) -> None:
     """Append a file. Its name is prefixed with the segment's if another in the list has it."""
     name = os.path.basename(source).decode(errors="replace")
     while any(name.lower() == file.name.lower() for file in files):
         name = f"{segment}.{name}"
-    files.append(File(segment, name, source))
+    files.append(SegmentFile(segment, name, source))

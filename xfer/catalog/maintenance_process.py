@@ -28,9 +28,9 @@ from xfer.runtime import catalog_launcher
 _ALONE_PATIENCE_S = 10.0
 
 
-def _for_node(site: LocalCatalog, lock: int) -> None:
+def _for_node(local: LocalCatalog, lock: int) -> None:
     """Ship and free all that is due, and then tell the node when the next round is due."""
-    home, root = site.home.path, site.storage.root
+    home, root = local.home.path, local.storage.root
 
     def has_news() -> bool:
         if is_due := catalog_launcher.is_due(home):
@@ -41,15 +41,15 @@ def _for_node(site: LocalCatalog, lock: int) -> None:
     catalog_launcher.put_off(home)
     for other in set(names_in(root.parent)) - {root.name}:
         if (root.parent / other / ".locks").exists():
-            to_stderr(f"this node tends only the catalog {site.name}, not the units in {other}.")
-    upkeep = StorageMaintenance(site, True, math.inf, to_stderr)
-    upkeep.run(has_news, retries=True)
-    catalog_launcher.bring_forward(home, upkeep.next_s - time.time())
-    if upkeep.has_failed or upkeep.in_use or names_in(site.storage.creating):
+            to_stderr(f"this node tends only the catalog {local.name}, not the units in {other}.")
+    maintenance = StorageMaintenance(local, True, math.inf, to_stderr)
+    maintenance.run(has_news, retries=True)
+    catalog_launcher.bring_forward(home, maintenance.next_s - time.time())
+    if maintenance.has_failed or maintenance.in_use or names_in(local.storage.creating):
         catalog_launcher.bring_forward(home, RETRY_S)
 
 
-def _alone(site: LocalCatalog, lock: int) -> None:
+def _alone(local: LocalCatalog, lock: int) -> None:
     """Ship, and go on while commits add work. Nothing is freed without a node.
 
     A commit that finds the lock taken only moves the lock file's mtime, and relies on this loop.
@@ -62,7 +62,7 @@ def _alone(site: LocalCatalog, lock: int) -> None:
         return before != seen
 
     while has_news() and durable.lock(lock, fcntl.LOCK_EX):
-        StorageMaintenance(site, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
+        StorageMaintenance(local, False, _ALONE_PATIENCE_S, to_stderr).run(has_news)
         fcntl.flock(lock, fcntl.LOCK_UN)
 
 
@@ -81,10 +81,10 @@ def main() -> NoReturn:
     ending = end_with_the_node if is_for_node else give_way_to_a_node
     threading.Thread(target=ending, daemon=True).start()
     try:
-        with closing(LocalCatalog(Home(home), None, lambda _: None)) as site:
-            site.make_root()
-            with durable.opened(site.tending_file, os.O_RDWR | os.O_CREAT) as lock:
-                (_for_node if is_for_node else _alone)(site, lock)
+        with closing(LocalCatalog(Home(home), None, lambda _: None)) as local:
+            local.make_root()
+            with durable.opened(local.maintenance_lock, os.O_RDWR | os.O_CREAT) as lock:
+                (_for_node if is_for_node else _alone)(local, lock)
     except EXPECTED as error:
         to_stderr(f"the catalog's storage is not tended: {sentence(cause(error))}")
         os._exit(1)

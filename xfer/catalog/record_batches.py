@@ -12,7 +12,7 @@ from typing import Any
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import as_xfer_errors
 from xfer.base.errors import UsageError, show
-from xfer.catalog.interfaces import Batch, File, add_file
+from xfer.catalog.interfaces import RecordBatch, SegmentFile, add_file
 from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import SLOTTED, Keyword, Series
 from xfer.catalog.language.slots import slots_of
@@ -30,9 +30,9 @@ class New:
 
 
 @as_xfer_errors()
-def batch_of(series: Series, records: list[Any]) -> Batch:
+def batch_of(series: Series, records: list[Any]) -> RecordBatch:
     """Check the records, each of which is a `New` or a mapping of keywords, and batch them."""
-    batch = Batch(series.name, len(records))
+    batch = RecordBatch(series.name, len(records))
     if New in set(map(type, records)):
         records = [each if isinstance(each, New) else New(each) for each in records]
         if any(each.segments for each in records):
@@ -89,7 +89,7 @@ def _columns(
     return [(keys[name.lower()], column) for name, column in columns.items()]
 
 
-def _check_keys(series: Series, batch: Batch) -> None:
+def _check_keys(series: Series, batch: RecordBatch) -> None:
     """Check the prime and indexed keys, and add the slot numbers of slotted keys to the batch."""
     primes = list(map(series.keyword, series.prime_keys))
     for key in primes:
@@ -107,8 +107,8 @@ def _check_keys(series: Series, batch: Batch) -> None:
                 raise UsageError(f"{key.name} is indexed, so it may be {limit} bytes long")
 
 
-def _files(series: Series, given: Mapping[str, AnyPath]) -> list[File]:
-    files: list[File] = []
+def _files(series: Series, given: Mapping[str, AnyPath]) -> list[SegmentFile]:
+    files: list[SegmentFile] = []
     for segment, path in zip(map(series.segment, given), given.values(), strict=True):
         if segment.link:
             raise UsageError(

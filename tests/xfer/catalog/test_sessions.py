@@ -84,11 +84,13 @@ def test_modules_share_units_and_see_each_other_and_nobody_else_does(catalog, st
 import multiprocessing
 with multiprocessing.get_context("fork").Pool(3) as pool:
     pool.map(add, range(1, 7), 1)
-from xfer.catalog.interfaces import Batch, File
-files = [[File("f", "f", os.path.abspath(name))] for name in (b"file", b"file", b"file", b"gone")]
+from xfer.catalog.interfaces import RecordBatch, SegmentFile
+files = [
+    [SegmentFile("f", "f", os.path.abspath(name))] for name in (b"file", b"file", b"file", b"gone")
+]
 try:
     with c.begin(True) as transaction:
-        transaction.insert(Batch("a.b", 4, {"N": [8] * 4}, files=files))
+        transaction.insert(RecordBatch("a.b", 4, {"N": [8] * 4}, files=files))
 except xfer.XferError as error:
     print(error, file=sys.stderr)
 c.add_many("a.b", ({"N": n} for n in range(100, 2600)))
@@ -124,9 +126,9 @@ def test_a_unit_stays_for_a_module_that_was_only_shown_its_path(catalog, start):
     catalog.add("a.c", {"N": 1}, segments={"f": "file"})
     master = start(f"{XFER} catalog query 'a.c[]' --segment f --json", "read line")
     (record,) = json.loads(master.stdout.readline())
-    tending = StorageMaintenance(catalog.source, True, 60, print)
-    tending.run()
-    assert tending.in_use == {1} and Path(record["f"]).exists()
+    maintenance = StorageMaintenance(catalog.source, True, 60, print)
+    maintenance.run()
+    assert maintenance.in_use == {1} and Path(record["f"]).exists()
     end(master)
 
 

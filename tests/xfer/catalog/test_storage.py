@@ -328,7 +328,7 @@ def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
     with Network(tmp_path, configurations("../pipeline/network")) as network:
         home = tmp_path / "summit"
         with xfer.catalog.open(home, tell=lambda _: None) as catalog:
-            catalog.source._ship_alone = lambda: None
+            catalog.source._ship_without_node = lambda: None
             catalog.define(SERIES + "Archive: 1")
             catalog.add("a.b", {"N": 1}, segments={"f": write("file")})
         with catalog_launcher.start(home, for_node=False) as shipper:
@@ -340,7 +340,9 @@ def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
 @on_sqlite
 def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
-    monkeypatch.setattr("xfer.catalog.storage.local_source.LocalSource._ship_alone", lambda _: None)
+    monkeypatch.setattr(
+        "xfer.catalog.storage.local_source.LocalSource._ship_without_node", lambda _: None
+    )
     texts = configurations("../pipeline/network")
     texts["mirror"] = texts["archive"].replace('name = "archive"', 'name = "mirror"')
     texts["base"] += '[peers.mirror]\nkey = "KEY OF mirror"\n'

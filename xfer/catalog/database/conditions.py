@@ -155,7 +155,7 @@ class _Parser:
         return _Term(sql.not_(test) if is_negated else test, "truth")
 
     def _compared(self, word: str, left: _Term, right: _Term) -> Expression:
-        left, right = _facing(left, right), _facing(right, left)
+        left, right = _converted_for(left, right), _converted_for(right, left)
         if right.key and not left.key:
             word, left, right = word.translate(str.maketrans("<>", "><")), right, left
         compare = _COMPARISONS[word.replace("><", "<>")]
@@ -175,9 +175,9 @@ class _Parser:
 
     def _among(self, left: _Term) -> Expression:
         self._expect("(")
-        choices = [_facing(self._arithmetic(), left)]
+        choices = [_converted_for(self._arithmetic(), left)]
         while self._accept(","):
-            choices.append(_facing(self._arithmetic(), left))
+            choices.append(_converted_for(self._arithmetic(), left))
         self._expect(")")
         return left.sql.in_([_alike(left, choice).sql for choice in choices])
 
@@ -260,7 +260,7 @@ def _alike(left: _Term, right: _Term) -> _Term:
     return _of_type(right, *kinds)
 
 
-def _facing(term: _Term, other: _Term) -> _Term:
+def _converted_for(term: _Term, other: _Term) -> _Term:
     """Convert a literal to the type of the keyword that it is compared with.
 
     This matters for a time in quotes, and for a bit pattern in hexadecimal.

@@ -15,9 +15,9 @@ import sqlalchemy as sql
 from xfer.api.errors import as_xfer_errors
 from xfer.base.errors import UsageError, XferError, show
 from xfer.catalog.database import schema
-from xfer.catalog.database.reader import Known
+from xfer.catalog.database.reader import SeriesTable
 from xfer.catalog.database.transaction import SqlTransaction
-from xfer.catalog.interfaces import Files
+from xfer.catalog.interfaces import TransactionFiles
 from xfer.fs import durable
 from xfer.ledger.indexes.database import check_library
 
@@ -32,7 +32,7 @@ class Database:
     def __init__(self, where: str | Path, tell: Callable[[str], None]) -> None:
         """`where` is a PostgreSQL URL or an SQLite file. `tell` shows the operator a message."""
         self.tell = tell
-        self._known: dict[str, Known] = {}
+        self._known: dict[str, SeriesTable] = {}
         self._secrets: list[str] = []
         self.is_sqlite = isinstance(where, Path)
         self.engine = self._sqlite(where) if isinstance(where, Path) else self._postgresql(where)
@@ -47,7 +47,7 @@ class Database:
 
     @contextmanager
     def transaction(
-        self, write: bool, make_files: Callable[[sql.Connection], Files]
+        self, write: bool, make_files: Callable[[sql.Connection], TransactionFiles]
     ) -> Iterator[SqlTransaction]:
         """Run a transaction, and commit its files together with its records.
 
@@ -94,7 +94,7 @@ class Database:
         with self.plain_errors(), ExitStack() as stack:
             connection = stack.enter_context(self.engine.connect())
             if self.is_sqlite and write:
-                self._in_turn(connection, "BEGIN IMMEDIATE")
+                self._wait_for_writer(connection, "BEGIN IMMEDIATE")
             elif self.is_sqlite:
                 connection.exec_driver_sql("BEGIN")
             stack.pop_all()
@@ -161,7 +161,7 @@ class Database:
             **_POOL,
         )
 
-    def _in_turn(self, connection: sql.Connection, statement: str) -> None:
+    def _wait_for_writer(self, connection: sql.Connection, statement: str) -> None:
         """Run a statement that needs SQLite's write lock, and wait for as long as that takes."""
         # Wait in short tries, because Python handles signals only between them.
         connection.exec_driver_sql("PRAGMA busy_timeout = 500")
@@ -183,8 +183,8 @@ class Database:
             if self._is_set_up(connection):
                 return
             if self.is_sqlite:
-                self._in_turn(connection, "PRAGMA journal_mode = WAL")
-                self._in_turn(connection, "BEGIN IMMEDIATE")
+                self._wait_for_writer(connection, "PRAGMA journal_mode = WAL")
+                self._wait_for_writer(connection, "BEGIN IMMEDIATE")
             elif connection.exec_driver_sql("SHOW server_encoding").scalar() != "UTF8":
                 raise XferError(f"{self.name} cannot hold all text. Make it with ENCODING 'UTF8'.")
             else:

@@ -11,12 +11,12 @@ from xfer.base.errors import UsageError, XferError
 from xfer.catalog.database.conditions import bound
 from xfer.catalog.database.filters import RecordSelection
 from xfer.catalog.database.schema import column_name, identity_columns, is_among
-from xfer.catalog.interfaces import PAGE_ROWS, Batch, Query, Row, place_of
+from xfer.catalog.interfaces import PAGE_ROWS, Query, RecordBatch, Row, place_of
 from xfer.catalog.language import checks, recordset
-from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, Link, Segment, Series
+from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, RecordLink, Segment, Series
 
-Known = tuple[Series, sql.Table]  # A series' definition, and its table of records.
-Wanted = Keyword | Segment | Link | str  # A string names a built-in column, such as recnum.
+SeriesTable = tuple[Series, sql.Table]  # A series' definition, and its table of records.
+Wanted = Keyword | Segment | RecordLink | str  # A string names a built-in column, such as recnum.
 Page = Mapping[str, Sequence[Any]]  # The values of each column, by the column's name.
 
 _OWN = {RECNUM.name: "recnum", SUNUM.name: "sunum"}
@@ -29,8 +29,8 @@ class RecordReader:
     def __init__(
         self,
         connection: sql.Connection,
-        find_series: Callable[[str], Known | None],
-        need_series: Callable[[str], Known],
+        find_series: Callable[[str], SeriesTable | None],
+        need_series: Callable[[str], SeriesTable],
     ) -> None:
         self._connection, self._find, self._need = connection, find_series, need_series
 
@@ -56,7 +56,7 @@ class RecordReader:
 
         return pages()
 
-    def bind_links(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
+    def bind_links(self, series: Series, batch: RecordBatch) -> dict[str, list[Any]]:
         """Return the values that new records store for their links, by column."""
         columns: dict[str, list[Any]] = {}
         for link in series.links:
@@ -94,7 +94,7 @@ class RecordReader:
         count = len(page["recnum"])
         if isinstance(wanted, str):
             return page[wanted]
-        if isinstance(wanted, Link):
+        if isinstance(wanted, RecordLink):
             recnums = self._targets(series, wanted, page)
             return [each and recordset.by_number(wanted.target, each) for each in recnums]
         if wanted.link:
@@ -129,7 +129,7 @@ class RecordReader:
                 found = dict(zip(theirs["recnum"], cells, strict=True))
         return list(map(found.get, recnums))
 
-    def _targets(self, series: Series, link: Link, page: Page) -> Sequence[int | None]:
+    def _targets(self, series: Series, link: RecordLink, page: Page) -> Sequence[int | None]:
         """Return the record number that each record's link leads to at this moment."""
         if link.binds == "read":
             given = {key.name: _values(key, page) for key in recordset.placeholders(series, link)}
@@ -142,7 +142,7 @@ class RecordReader:
         }
         return list(map(newest.get, stored))
 
-    def _newest(self, link: Link, primes: list[Any]) -> int | None:
+    def _newest(self, link: RecordLink, primes: list[Any]) -> int | None:
         target, table = self._need(link.target)
         pairs = zip(identity_columns(target), primes, strict=True)
         same = (table.c[name] == bound(value) for name, value in pairs)
@@ -150,7 +150,9 @@ class RecordReader:
         recnum: int | None = self._connection.scalar(newest)
         return recnum
 
-    def _answers(self, series: Series, link: Link, given: Page, count: int) -> list[int | None]:
+    def _answers(
+        self, series: Series, link: RecordLink, given: Page, count: int
+    ) -> list[int | None]:
         """Return, for each record, the number of the last record that its query link selects."""
         if not (target := self._find(link.target)):
             return [None] * count
@@ -164,7 +166,7 @@ class RecordReader:
                 found[row] = self._connection.scalar(selection.query(["recnum"], -1))
         return list(map(found.get, rows))
 
-    def _bound(self, link: Link, text: str) -> int | str:
+    def _bound(self, link: RecordLink, text: str) -> int | str:
         """Return what to store for a link: the target's number, or its prime keys if dynamic."""
         chosen = recordset.parse(link.target + text if text.lstrip().startswith("[") else text)
         if chosen.series.lower() != link.target.lower():
@@ -186,9 +188,9 @@ def _columns(series: Series, wanted: Sequence[Wanted]) -> list[str]:
     for each in wanted:
         if isinstance(each, str):
             names.append(each)
-        elif isinstance(each, Link) and each.binds == "read":
+        elif isinstance(each, RecordLink) and each.binds == "read":
             names += _columns(series, recordset.placeholders(series, each))
-        elif isinstance(each, Link):
+        elif isinstance(each, RecordLink):
             names.append(column_name("link", each.name))
         elif each.link:
             names += _columns(series, [series.link(each.link)])
@@ -209,6 +211,6 @@ def _inherited(target: Series, part: Keyword | Segment) -> Keyword | Segment:
     return target.keyword(part.target) if isinstance(part, Keyword) else target.segment(part.target)
 
 
-def _check_target(link: Link, target: Series) -> None:
+def _check_target(link: RecordLink, target: Series) -> None:
     if link.kind == "dynamic" and not target.prime_keys:
         raise UsageError(f"the link {link.name} cannot be dynamic: {target.name} has no prime keys")

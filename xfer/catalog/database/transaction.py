@@ -11,9 +11,9 @@ from msgspec import msgpack
 
 from xfer.base.errors import XferError
 from xfer.catalog.database import definitions, schema
-from xfer.catalog.database.reader import Known, RecordReader
+from xfer.catalog.database.reader import RecordReader, SeriesTable
 from xfer.catalog.database.schema import column_name
-from xfer.catalog.interfaces import Batch, Files, Query, Row, add_file
+from xfer.catalog.interfaces import Query, RecordBatch, Row, TransactionFiles, add_file
 from xfer.catalog.language.model import SERIES_NAME, Series
 
 
@@ -24,20 +24,20 @@ class SqlTransaction:
         self,
         connection: sql.Connection,
         write: bool,
-        known: dict[str, Known],
-        make_files: Callable[[sql.Connection], Files],
+        known: dict[str, SeriesTable],
+        make_files: Callable[[sql.Connection], TransactionFiles],
         plain_errors: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.connection, self._write, self._known = connection, write, known
         self._make_files, self._plain_errors = make_files, plain_errors
         self._is_sqlite = connection.dialect.name == "sqlite"
-        self.files: Files | None = None
+        self.files: TransactionFiles | None = None
 
     def create(self, series: Series) -> None:
         # Copy the shared cache, so that other transactions do not see a series that may be rolled
         # back.
         self._known = dict(self._known)
-        with self._step():
+        with self._savepoint():
             definitions.write(self.connection, series)
             try:
                 self._reader().check_links(self.describe(series.name))
@@ -52,19 +52,19 @@ class SqlTransaction:
     def describe(self, name: str) -> Series:
         return self.known(name)[0]
 
-    def known(self, name: str) -> Known:
+    def known(self, name: str) -> SeriesTable:
         if not (found := self._find(name)):
             raise XferError(f"there is no series {name[:80]!r}. See `xfer catalog list`.")
         return found
 
-    def _find(self, name: str) -> Known | None:
+    def _find(self, name: str) -> SeriesTable | None:
         if name.lower() not in self._known and SERIES_NAME.fullmatch(name):
             with self._plain_errors():
                 if series := definitions.read(self.connection, name):
                     self._known[name.lower()] = series, schema.records_table(series)
         return self._known.get(name.lower())
 
-    def insert(self, batch: Batch) -> list[int]:
+    def insert(self, batch: RecordBatch) -> list[int]:
         series, table = self.known(batch.series)
         columns: dict[str, Iterable[Any]] = {}
         for key in series.keywords:
@@ -73,13 +73,13 @@ class SqlTransaction:
             elif key.is_stored and key.default is not None:
                 columns[column_name("keyword", key.name)] = repeat(key.default, batch.count)
         if series.links:
-            with self._step():
+            with self._savepoint():
                 columns |= self._reader().bind_links(series, batch)
         if series.retention_days is not None and series.archive != 1:
             self._carry_constants(series, batch)
         if any(batch.files):
             columns |= self._place(series, batch)
-        with self._step():
+        with self._savepoint():
             columns["recnum"] = recnums = self._next_recnums(series, batch.count)
             self._append(table, columns)
         return recnums
@@ -87,12 +87,12 @@ class SqlTransaction:
     def select(self, query: Query) -> Iterator[list[Row]]:
         if not self._write:
             with self._plain_errors():
-                return self._plainly(self._reader().pages(query))
+                return self._with_plain_errors(self._reader().pages(query))
         # In a writing transaction, read the whole result at once. Otherwise later inserts could
         # appear in it, and an error in a later page would abort the whole transaction.
         spool = SpooledTemporaryFile(8 << 20)  # noqa: SIM115
         try:
-            with self._step():
+            with self._savepoint():
                 sizes = [spool.write(msgpack.encode(page)) for page in self._reader().pages(query)]
         except BaseException:
             spool.close()
@@ -106,13 +106,13 @@ class SqlTransaction:
     def mark(self, token: str) -> bool:
         insert = schema.upsert(self.connection, schema.MARKS)
         new = insert.values(token=token).on_conflict_do_nothing()
-        with self._step():
+        with self._savepoint():
             return (
                 self.connection.execute(new.execution_options(preserve_rowcount=True)).rowcount > 0
             )
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _savepoint(self) -> Iterator[None]:
         """Run the block in a savepoint, since an error would abort PostgreSQL's transaction."""
         with self._plain_errors(), self.connection.begin_nested():
             yield
@@ -120,15 +120,15 @@ class SqlTransaction:
     def _reader(self) -> RecordReader:
         return RecordReader(self.connection, self._find, self.known)
 
-    def _plainly(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
+    def _with_plain_errors(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
         with self._plain_errors():
             yield from pages
 
-    def _files(self) -> Files:
+    def _files(self) -> TransactionFiles:
         self.files = self.files or self._make_files(self.connection)
         return self.files
 
-    def _carry_constants(self, series: Series, batch: Batch) -> None:
+    def _carry_constants(self, series: Series, batch: RecordBatch) -> None:
         """Copy each constant segment's file into the batch's last record.
 
         The file would otherwise expire with an older unit, before the new records that share it.
@@ -143,7 +143,7 @@ class SqlTransaction:
                 batch.files = batch.files or [[] for _ in range(batch.count)]
                 add_file(batch.files[-1], name, path)
 
-    def _place(self, series: Series, batch: Batch) -> dict[str, list[Any]]:
+    def _place(self, series: Series, batch: RecordBatch) -> dict[str, list[Any]]:
         """Store the batch's files, and return the columns that say where they are.
 
         This runs outside any savepoint, whose rollback would delete rows of units that the storage

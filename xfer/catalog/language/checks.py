@@ -4,7 +4,15 @@ from msgspec.structs import replace
 
 from xfer.base.errors import UsageError
 from xfer.catalog.language import recordset
-from xfer.catalog.language.model import SERIES_NAME, SLOTTED, Keyword, Link, Segment, Series, find
+from xfer.catalog.language.model import (
+    SERIES_NAME,
+    SLOTTED,
+    Keyword,
+    RecordLink,
+    Segment,
+    Series,
+    find,
+)
 from xfer.catalog.language.slots import slots_of
 
 # A row must fit in one PostgreSQL page. A long string is stored outside the row, and so takes at
@@ -114,7 +122,7 @@ def _check_links(series: Series) -> None:
             recordset.parse(sample_query(series, link))
 
 
-def sample_query(series: Series, link: Link) -> str:
+def sample_query(series: Series, link: RecordLink) -> str:
     """Fill a query link's placeholders with made-up values, so that its query can be checked."""
     keys = recordset.placeholders(series, link)
     given = {key.name: "x" if key.type == "string" else 1 for key in keys}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from xfer.base.errors import UsageError
 from xfer.catalog.language import checks, values
-from xfer.catalog.language.model import NAME, SLOTTED, TYPES, Keyword, Link, Segment, Series
+from xfer.catalog.language.model import NAME, SLOTTED, TYPES, Keyword, RecordLink, Segment, Series
 
 MAX_BYTES = 1 << 20
 _FIELD = re.compile(r"""\s*+(?:"([^"]*)"|'([^']*)'|(?!["'])([^\s,]*))\s*(,?)""")
@@ -32,7 +32,7 @@ def parse(text: str, warn: Callable[[str], None] = lambda _: None) -> Series:
         raise UsageError(f"a series definition may be {MAX_BYTES:,} bytes long")
     top: dict[str, Any] = {}
     keywords: dict[str, tuple[Keyword, bool]] = {}  # Of two keywords with one name, the last wins.
-    links: dict[str, Link] = {}
+    links: dict[str, RecordLink] = {}
     segments: dict[str, Segment] = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
         if not (line := line.strip()) or line.startswith("#"):
@@ -153,13 +153,13 @@ def _keyword(fields: _Fields) -> tuple[Keyword, bool]:
     return replace(key, default=values.convert(key, default)), per_segment
 
 
-def _link(fields: _Fields) -> Link:
+def _link(fields: _Fields) -> RecordLink:
     name, target = fields.name(), fields.take("target series")
     kind = fields.choice("kind of link", "static", "dynamic", "query")
     if kind != "query":
-        return Link(name, target, kind, fields.take("note"))
+        return RecordLink(name, target, kind, fields.take("note"))
     binds, query = fields.choice("time to bind", "made", "read"), fields.take("query")
-    return Link(name, target, kind, fields.take("note"), binds, query)
+    return RecordLink(name, target, kind, fields.take("note"), binds, query)
 
 
 def _segment(fields: _Fields) -> Segment:

@@ -41,7 +41,7 @@ class Keyword(Struct, frozen=True):
 RECNUM, SUNUM = (Keyword(name, "longlong", "variable") for name in ("*recnum*", "*sunum*"))
 
 
-class Link(Struct, frozen=True):
+class RecordLink(Struct, frozen=True):
     """A Link line of a series: a reference from each record to a record of the `target` series."""
 
     name: str
@@ -84,7 +84,7 @@ class Series(Struct, frozen=True):
     prime_keys: tuple[str, ...] = ()
     indexed: tuple[str, ...] = ()
     keywords: tuple[Keyword, ...] = ()
-    links: tuple[Link, ...] = ()
+    links: tuple[RecordLink, ...] = ()
     segments: tuple[Segment, ...] = ()
     created: str = ""  # ISO 8601, in UTC.
     creator: str = ""  # user@host
@@ -93,7 +93,7 @@ class Series(Struct, frozen=True):
     def keyword(self, name: str) -> Keyword:
         return self._need(self.keywords, name, "keyword")
 
-    def link(self, name: str) -> Link:
+    def link(self, name: str) -> RecordLink:
         return self._need(self.links, name, "link")
 
     def segment(self, name: str) -> Segment:
@@ -112,7 +112,7 @@ class Series(Struct, frozen=True):
         raise UsageError(f"{self.name} has no {kind} {name[:64]!r}. {fix}")
 
 
-Part = TypeVar("Part", Keyword, Link, Segment)
+Part = TypeVar("Part", Keyword, RecordLink, Segment)
 
 
 def find(parts: Iterable[Part], name: str) -> Part | None:

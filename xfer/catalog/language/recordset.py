@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from xfer.base.errors import UsageError
 from xfer.catalog.language import times, values
-from xfer.catalog.language.model import NAME, SERIES_NAME, Keyword, Link, Series, Value
+from xfer.catalog.language.model import NAME, SERIES_NAME, Keyword, RecordLink, Series, Value
 
 MAX_LENGTH, _MAX_FILTERS = 30_000, 32
 QUOTED = r"'(?:[^']|'')*+'"
@@ -83,7 +83,7 @@ def by_prime_keys(series: Series, primes: Sequence[Value]) -> str:
     return series.name + "".join(filters)
 
 
-def placeholders(series: Series, link: Link) -> list[Keyword]:
+def placeholders(series: Series, link: RecordLink) -> list[Keyword]:
     """Return the keywords that a query link names as `${KEY}`."""
     keys = [series.keyword(name) for name in _PLACEHOLDER.findall(link.query) if name]
     for key in keys:
@@ -92,7 +92,7 @@ def placeholders(series: Series, link: Link) -> list[Keyword]:
     return keys
 
 
-def filled(series: Series, link: Link, record: Mapping[str, Value]) -> str | None:
+def filled(series: Series, link: RecordLink, record: Mapping[str, Value]) -> str | None:
     """Return the link's query for one record, or None if a value that it needs is missing."""
 
     def literal(match: re.Match[str]) -> str:

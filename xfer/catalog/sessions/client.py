@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from xfer.base.errors import UsageError, XferError
-from xfer.catalog.interfaces import Batch, Query, Row, Transaction
+from xfer.catalog.interfaces import Query, RecordBatch, Row, Transaction
 from xfer.catalog.language.model import Series
 from xfer.catalog.sessions import calls
 from xfer.catalog.sessions.calls import Call, CallReply, RowPage, SessionState
@@ -34,9 +34,9 @@ class MasterGone(XferError):
 
 def join(file: Path, where: str | Path) -> "MasterConnection":
     """Connect to the master, which refuses unless its catalog is the one at `where`."""
-    line = MasterConnection(file)
-    line.call("join", bool, calls.digest_of(where))
-    return line
+    master = MasterConnection(file)
+    master.call("join", bool, calls.digest_of(where))
+    return master
 
 
 def own_session() -> Path | None:
@@ -48,16 +48,16 @@ def abort(reason: str = "") -> None:
     """Roll back the pipeline session that this program is a module of, which ends the program."""
     if not (file := own_session()):
         raise UsageError("only a module of `xfer session` can abort it.")
-    with closing(MasterConnection(file)) as line:
-        line.call("abort", bool, reason)
+    with closing(MasterConnection(file)) as master:
+        master.call("abort", bool, reason)
 
 
 def states(home: Path) -> Iterator[SessionState]:
     """Yield the state of this program's session, or else of every session in the home."""
     own = own_session()
     for file in [own] if own else sorted((home / "control").glob(f"{calls.PREFIX}*")):
-        with closing(MasterConnection(file)) as line, suppress(*() if own else (MasterGone,)):
-            yield line.call("state", SessionState)
+        with closing(MasterConnection(file)) as master, suppress(*() if own else (MasterGone,)):
+            yield master.call("state", SessionState)
 
 
 class MasterConnection:
@@ -78,7 +78,7 @@ class MasterConnection:
         """
         block = os.urandom(8).hex() if write else ""
         try:
-            yield _Remote(self, block)
+            yield _RemoteTransaction(self, block)
         except BaseException:
             if block:
                 with suppress(XferError):
@@ -126,11 +126,11 @@ class MasterConnection:
         idle.append(connection)
 
 
-class _Remote:
+class _RemoteTransaction:
     """A `Transaction` that forwards each call to the master."""
 
-    def __init__(self, line: MasterConnection, block: str) -> None:
-        self._line, self._block = line, block
+    def __init__(self, master: MasterConnection, block: str) -> None:
+        self._master, self._block = master, block
 
     def create(self, series: Series) -> None:
         self._call("create", type(None), series)
@@ -139,11 +139,11 @@ class _Remote:
         return self._call("names", list[str])
 
     def describe(self, name: str) -> Series:
-        if name not in self._line.known:
-            self._line.known[name] = self._call("describe", Series, name)
-        return self._line.known[name]
+        if name not in self._master.known:
+            self._master.known[name] = self._call("describe", Series, name)
+        return self._master.known[name]
 
-    def insert(self, batch: Batch) -> list[int]:
+    def insert(self, batch: RecordBatch) -> list[int]:
         return self._call("insert", list[int], batch)
 
     def select(self, query: Query) -> Iterator[list[Row]]:
@@ -166,4 +166,4 @@ class _Remote:
                     self._call("forget", bool, page.cursor)
 
     def _call(self, verb: str, result: type[T], *arguments: object) -> T:
-        return self._line.call(verb, result, *arguments, block=self._block)
+        return self._master.call(verb, result, *arguments, block=self._block)

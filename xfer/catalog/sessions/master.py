@@ -22,7 +22,7 @@ import msgspec
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.interfaces import Query, Row, Transaction
-from xfer.catalog.sessions import calls, runner
+from xfer.catalog.sessions import calls, module_runner
 from xfer.catalog.sessions.calls import Call, CallReply, RowPage, SessionState
 from xfer.catalog.sessions.client import MasterGone, own_session
 from xfer.catalog.storage.local_source import LocalSource
@@ -40,28 +40,28 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
     """Run the modules, and commit. This takes over the process's signal handlers and children."""
     if own_session():
         raise UsageError("this is a module of a pipeline session already. Sessions do not nest.")
-    with closing(LocalSource(home, None, tell)) as site, site.begin(True) as transaction:
-        master = _Master(site, transaction)
-        for number in runner.STOP_SIGNALS:
+    with closing(LocalSource(home, None, tell)) as local, local.begin(True) as transaction:
+        master = _Master(local, transaction)
+        for number in module_runner.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, master.on_signal)
         master.run(commands)
         if not master.failure:
             # Sync before the last check for failure. Syncing may take long, and a signal that comes
             # meanwhile must still roll back.
-            with site.plain_errors():
+            with local.plain_errors():
                 master.units.prepare()
         if master.failure:
             raise XferError(f"{master.failure}. The session is rolled back.")
 
 
 class _Master:
-    def __init__(self, site: LocalSource, transaction: SqlTransaction) -> None:
-        self._site, self._held = site, transaction
-        self.units = transaction.files = OpenUnits(site, transaction.connection)
+    def __init__(self, local: LocalSource, transaction: SqlTransaction) -> None:
+        self._local, self._sql = local, transaction
+        self.units = transaction.files = OpenUnits(local, transaction.connection)
         self.failure = ""
-        self._lifeline, self._runners_end = socket.socketpair()
-        self._turn = threading.Lock()  # Serialises the use of the transaction.
+        self._to_runner, self._runners_end = socket.socketpair()
+        self._transaction_lock = threading.Lock()  # Serialises the use of the transaction.
         self._is_over = False
         self._unfinished: set[str] = set()  # Ids of the open blocks that have written.
         self._cursors: dict[int, tuple[list[Row], Iterator[list[Row]]]] = {}
@@ -72,21 +72,21 @@ class _Master:
             linux.adopt_orphans()  # If the runner is killed, its modules become our children.
             fd = self._runners_end.fileno()
             arguments = fd, file, self.units.drafts, *commands
-            joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._site.home.path)}
+            joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._local.home.path)}
             with self._runners_end:
                 process = subprocess.Popen(
-                    child_python.command(runner.__name__, *arguments),
+                    child_python.command(module_runner.__name__, *arguments),
                     pass_fds=[fd],
                     env=os.environ | joined,
                 )
-            if said := self._lifeline.recv(64):
+            if said := self._to_runner.recv(64):
                 number, code = map(int, said.split())
                 how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
                 self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
             if process.wait():
                 self.fail("the parent of the modules was killed")
-                runner.end_children(set())
-        with self._turn:
+                module_runner.end_children(set())
+        with self._transaction_lock:
             self._is_over = True
             self._cursors.clear()
         if self._unfinished:
@@ -96,16 +96,16 @@ class _Master:
         """Record the first failure, and have the runner stop the modules."""
         self.failure = self.failure or reason
         with suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._to_runner.shutdown(socket.SHUT_WR)
 
     def on_signal(self, number: int, _: object) -> None:
         self.fail(f"stopped by {signal.Signals(number).name}")
 
     @contextmanager
     def _listening(self) -> Iterator[Path]:
-        file = self._site.home.path / "control" / f"{calls.PREFIX}{self.units.session[:16]}"
+        file = self._local.home.path / "control" / f"{calls.PREFIX}{self.units.session[:16]}"
         listener = socket.socket(socket.AF_UNIX)
-        with client.address(self._site.home.path), calls.address(file) as address:
+        with client.address(self._local.home.path), calls.address(file) as address:
             listener.bind(address)  # `client.address` has made the directory private.
         listener.listen(socket.SOMAXCONN)
 
@@ -155,22 +155,22 @@ class _Master:
                 if call.block in self._unfinished and not arguments[0]:
                     self.fail(_HALF_DONE)
                 self._unfinished.discard(call.block)
-            result = (own or getattr(self._held, call.verb))(*arguments)
+            result = (own or getattr(self._sql, call.verb))(*arguments)
             if call.verb in _WRITES and result is not False:
                 self._unfinished.add(call.block)
             return result
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
-        with self._turn, self._site.plain_errors():
+        with self._transaction_lock, self._local.plain_errors():
             if self.failure or self._is_over:
                 raise MasterGone
             yield
 
     def _on_join(self, digest: str) -> bool:
-        if digest != calls.digest_of(self._site.where):
+        if digest != calls.digest_of(self._local.where):
             raise UsageError(
-                f"this module's session is on the catalog {self._site.name}, and it can use no "
+                f"this module's session is on the catalog {self._local.name}, and it can use no "
                 "other. Leave its home and XFER_CATALOG as the session sets them."
             )
         return True
@@ -186,7 +186,7 @@ class _Master:
         return SessionState(os.getpid(), self.units.table())
 
     def _on_select(self, query: Query) -> RowPage:
-        pages = self._held.select(query)
+        pages = self._sql.select(query)
         return self._page(next(pages, None), pages)
 
     def _on_page(self, cursor: int) -> RowPage:

@@ -37,7 +37,7 @@ class StoredFile(Struct, frozen=True, array_like=True):
     sha256: str
 
 
-class Storage:
+class UnitDirectory:
     """The paths and locks under one catalog's storage root."""
 
     def __init__(self, root: Path) -> None:
@@ -77,11 +77,11 @@ class Storage:
                 durable.replace(halfway / place.name, place)
         return place.is_dir()
 
-    def has_had(self, sunum: int) -> bool:
+    def may_have_used(self, sunum: int) -> bool:
         """Say whether a unit here may have had this number. A restored database forgets that."""
         return os.path.lexists(self.path_of(sunum)) or sunum <= self._last_freed()
 
-    def retire(self, sunum: int) -> None:
+    def reserve_number(self, sunum: int) -> None:
         """Keep the number of a unit that is about to be freed from being given out again.
 
         A new unit with the same number would overwrite the old one at the sinks.
@@ -128,7 +128,7 @@ def sunums_in(directory: Path) -> list[int]:
     return [int(n[1:]) for n in names_in(directory) if n[0] == "D" and n[1:].isdecimal()]
 
 
-def survey(unit: Path) -> dict[str, Fingerprint]:
+def fingerprint_files(unit: Path) -> dict[str, Fingerprint]:
     """Fingerprint every file of a unit. Two results differ if anything changed in between."""
     return {
         os.path.relpath(entry.path, unit): fingerprint(entry.stat(follow_symlinks=False))
@@ -145,7 +145,7 @@ def verify(unit: Path, files: list[StoredFile], by_bytes: bool) -> dict[str, Fin
     """
     if unit.is_symlink():
         raise XferError(f"{show(unit)} is a symlink. Put the directory itself there")
-    found = survey(unit)
+    found = fingerprint_files(unit)
     for path in sorted(found.keys() - {file.path for file in files}):
         raise XferError(f"{show(unit / path)} belongs to no record. Move it away")
     for file in files:

@@ -23,18 +23,18 @@ class UnitState(Struct):
     unmapped_group: int | None  # The unit's tape group, if that group has no sinks.
 
 
-def inventory(site: LocalSource, series: str | None) -> Iterator[UnitState]:
-    with site.begin(False) as transaction:
+def inventory(local: LocalSource, series: str | None) -> Iterator[UnitState]:
+    with local.begin(False) as transaction:
         chosen = [UNITS.c.series == transaction.describe(series).id] if series else []
-    for unit in site.find_units(*chosen):
-        is_online, expires = site.is_online(unit, hold=False), site.expiry(unit)
-        sinks, is_owed = site.sinks_of(unit.tape_group), unit.archive == 1 and is_online
+    for unit in local.find_units(*chosen):
+        is_online, expires = local.is_online(unit, hold=False), local.expiry(unit)
+        sinks, is_owed = local.sinks_of(unit.tape_group), unit.archive == 1 and is_online
         yield UnitState(
             unit.sunum,
             unit.series,
             unit.size,
             is_online,
-            str(site.storage.path_of(unit.sunum)),
+            str(local.storage.path_of(unit.sunum)),
             times.from_unix(expires) if expires < 2e11 else None,
             sorted(unit.receipts),
             [s for s in sinks if s not in unit.receipts and is_owed],

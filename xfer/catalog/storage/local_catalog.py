@@ -18,7 +18,7 @@ from xfer.catalog.database.engine import Database
 from xfer.catalog.database.schema import IDENTITY, UNITS
 from xfer.catalog.database_url import location
 from xfer.catalog.storage import unit_table
-from xfer.catalog.storage.directory import Storage, names_in, session_byte, verify_file
+from xfer.catalog.storage.directory import UnitDirectory, names_in, session_byte, verify_file
 from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.config.home import Home
 from xfer.fs import durable, linux
@@ -38,12 +38,12 @@ class LocalCatalog(Database):
         super().__init__(self.where, tell)
         with self.connect(False) as connection:
             identity = connection.execute(sql.select(IDENTITY)).scalar_one()
-        self.storage = Storage((home.config.storage or home.path / "units") / identity)
+        self.storage = UnitDirectory((home.config.storage or home.path / "units") / identity)
         # The maintenance process holds a lock on this file. A commit that no node will follow up
         # moves the file's mtime.
-        self.tending_file = self.storage.root / f".tending-{home.name}"
+        self.maintenance_lock = self.storage.root / f".tending-{home.name}"
         self._warned_of: set[int] = set()  # Tape groups that were reported to have no sinks.
-        self._genuine: set[int] = set()  # Units that `require_genuine` has checked.
+        self._verified: set[int] = set()  # Units that `require_right_files` has checked.
 
     @cached_property
     def _holds(self) -> durable.Descriptor:
@@ -92,20 +92,20 @@ class LocalCatalog(Database):
         with self.storage.locked(unit.sunum, fcntl.F_RDLCK, wait=True):
             return self.storage.is_online(unit.sunum, unit.session)
 
-    def require_genuine(self, connection: sql.Connection, sunums: set[int]) -> None:
+    def require_right_files(self, connection: sql.Connection, sunums: set[int]) -> None:
         """Raise if the files here under another node's unit number are not that unit's.
 
         A restored database forgets recent units, and another node may then reuse the number of one
         that is still on this disk.
         """
-        for unit in unit_table.numbered(connection, list(sunums - self._genuine)):
+        for unit in unit_table.numbered(connection, list(sunums - self._verified)):
             if unit.node != self.home.name:
                 path = self.storage.path_of(unit.sunum)
                 for file in unit_table.files_of(connection, unit.sunum):
                     # A missing file cannot be taken for the right one.
                     with suppress(FileNotFoundError):
                         verify_file(path, file, fingerprint((path / file.path).lstat()), False)
-            self._genuine.add(unit.sunum)
+            self._verified.add(unit.sunum)
 
     def find_units(self, *conditions: sql.ColumnElement[bool]) -> Iterator[Unit]:
         """Yield the matching units a page at a time, with no transaction open during a yield."""
@@ -144,7 +144,7 @@ class LocalCatalog(Database):
                         # The session may be alive on a machine whose file locks are not visible
                         # here. Its row is then locked, so give up soon.
                         connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
-                    unit_table.rule_out(connection, session)
+                    unit_table.bar_from_committing(connection, session)
                     has_committed = unit_table.has_committed(connection, session)
                     connection.commit()
                 (self.storage.publish if has_committed else self.storage.discard)(session)
@@ -167,7 +167,7 @@ class LocalCatalog(Database):
         try:
             catalog_launcher.bring_forward(self.home.path, 0)
             if any(map(self.sinks_of, tape_groups)) and not self._has_node():
-                self._ship_alone()
+                self._ship_without_node()
         except OSError as error:
             self.tell(f"shipping has not begun ({cause(error)}). Run `xfer storage archive`.")
 
@@ -179,17 +179,17 @@ class LocalCatalog(Database):
             return True
         return False
 
-    def _ship_alone(self) -> None:
+    def _ship_without_node(self) -> None:
         """Start the maintenance process without a node, or tell the running one of new work."""
-        self.tending_file.touch()
-        with durable.opened(self.tending_file, os.O_RDWR) as fd:
+        self.maintenance_lock.touch()
+        with durable.opened(self.maintenance_lock, os.O_RDWR) as fd:
             if not durable.lock(fd, fcntl.LOCK_EX):
                 return
         url = "" if isinstance(self.where, Path) else self.where
         process = catalog_launcher.start(
             self.home.path, False, stderr=subprocess.DEVNULL, env=os.environ | {"XFER_CATALOG": url}
         )
-        threading.Thread(target=process.wait, name="tender", daemon=True).start()
+        threading.Thread(target=process.wait, name="storage-maintenance", daemon=True).start()
         self.tell(
             "no node runs this catalog here, so its units get one try at shipping, in the "
             "background. `xfer storage list` shows the result."

@@ -32,7 +32,7 @@ _FRESH_S = 3600.0
 _OLDEST_S = DAY_S
 # How long a send to several sinks may go without progress.
 _TOGETHER_PATIENCE_S = 3.0
-_LOT_UNITS, _LOT_BYTES = 256, 16 << 30
+_BATCH_UNITS, _BATCH_BYTES = 256, 16 << 30
 RETRY_S = 300.0
 
 
@@ -40,11 +40,11 @@ class StorageMaintenance:
     """One run of maintenance. It owns the sending threads, and counts what was done."""
 
     def __init__(
-        self, site: LocalCatalog, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
+        self, local: LocalCatalog, frees: bool, timeout_s: float, on_problem: Callable[[str], None]
     ) -> None:
-        self._site, self._frees, self._timeout_s = site, frees, timeout_s
+        self._local, self._frees, self._timeout_s = local, frees, timeout_s
         self._on_problem = on_problem
-        self._lanes: dict[Sinks, threading.Thread] = {}
+        self._senders: dict[Sinks, threading.Thread] = {}
         self._apart: set[str] = set()  # Sinks whose shared send failed, and which get their own.
         self._unmapped: set[int] = set()  # Tape groups that were found to have no sinks.
         # What has failed, and is not tried again, as (sunum, sink). Sunum 0 stands for every unit,
@@ -68,80 +68,82 @@ class StorageMaintenance:
         retry_s = time.monotonic() + RETRY_S
         while True:
             began_s = time.thread_time()
-            self._lanes = {to: lane for to, lane in self._lanes.items() if lane.is_alive()}
-            self._look()
-            mapped = {s for sinks in self._site.home.config.tape_groups.values() for s in sinks}
-            if not (lanes := [lane for to, lane in self._lanes.items() if mapped & {*to}]):
+            self._senders = {
+                to: sender for to, sender in self._senders.items() if sender.is_alive()
+            }
+            self._scan()
+            mapped = {s for sinks in self._local.home.config.tape_groups.values() for s in sinks}
+            if not (senders := [sender for to, sender in self._senders.items() if mapped & {*to}]):
                 return
             # Scanning a long backlog is costly, so pause in proportion to the CPU time used.
             time.sleep(min(4 * (time.thread_time() - began_s), 60))
-            while all(lane.is_alive() for lane in lanes) and not has_news():
+            while all(sender.is_alive() for sender in senders) and not has_news():
                 if retries and time.monotonic() > retry_s:
                     self._failed, retry_s = set(), time.monotonic() + RETRY_S
                     break
                 time.sleep(0.05)
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         """Go through the units that are due: free those that may go, and start sends."""
-        site, now = self._site, time.time()
-        site.home.config = site.home.read_config()
-        site.make_root()
-        site.clear_up()
-        removal.clear_up(site.storage)
+        local, now = self._local, time.time()
+        local.home.config = local.home.read_config()
+        local.make_root()
+        local.clear_up()
+        removal.clear_up(local.storage)
         self.in_use, self.next_s = set(), math.inf
         owed: defaultdict[Sinks, list[Unit]] = defaultdict(list)
         dues: dict[int, float | None] = {}
-        with site.connect(False) as connection:
-            recalled = unit_table.numbered(connection, sunums_in(site.storage.recalled))
+        with local.connect(False) as connection:
+            recalled = unit_table.numbered(connection, sunums_in(local.storage.recalled))
             upcoming = sql.select(sql.func.min(UNITS.c.due)).where(UNITS.c.due > now)
             self.next_s = connection.scalar(upcoming) or math.inf
-        wanted, groups = UNITS.c.due <= now, repr(sorted(site.home.config.tape_groups.items()))
-        groups_file = site.storage.root / f".groups-{site.home.name}"
+        wanted, groups = UNITS.c.due <= now, repr(sorted(local.home.config.tape_groups.items()))
+        groups_file = local.storage.root / f".groups-{local.home.name}"
         if has_new_groups := not groups_file.exists() or groups_file.read_text() != groups:
             # The tape groups have changed, so look at every unit that has not been freed.
             wanted = UNITS.c.due.is_not(None) | UNITS.c.expires.is_(None)
-        due = {unit.sunum: unit for unit in (*recalled, *site.find_units(wanted))}
+        due = {unit.sunum: unit for unit in (*recalled, *local.find_units(wanted))}
         for unit in due.values():
             try:
                 if (unit.sunum, "") not in self._failed:
-                    self._tend(unit, now, owed, dues)
+                    self._maintain(unit, now, owed, dues)
             except (removal.UnitInUse, FileNotFoundError):  # Another process may be freeing it too.
-                if site.is_online(unit, hold=False):
+                if local.is_online(unit, hold=False):
                     self.in_use.add(unit.sunum)
             except EXPECTED as error:
                 self._fail(unit.sunum, "", f"{unit.name} of {unit.series}: {cause(error)}")
         # Shared sends start first. They give up quickly, so they hold no sink up for long.
         for sinks in sorted(owed, key=len, reverse=True):
-            if not any({*sinks} & {*busy} for busy in self._lanes):
+            if not any({*sinks} & {*busy} for busy in self._senders):
                 ship = self._ship_together if len(sinks) > 1 else self._ship
-                lane = threading.Thread(target=ship, args=(sinks, owed[sinks]), daemon=True)
-                self._lanes[sinks] = lane
-                lane.start()
+                sender = threading.Thread(target=ship, args=(sinks, owed[sinks]), daemon=True)
+                self._senders[sinks] = sender
+                sender.start()
         if dues:
             # This write comes last, because on SQLite it waits for any session that is under way.
-            with site.connect(True) as connection:
+            with local.connect(True) as connection:
                 for sunum, time_due in dues.items():
                     unit_table.change(connection, sunum, due=time_due)
                 connection.commit()
         if has_new_groups:
             durable.write_file(groups_file, groups.encode())
 
-    def _tend(
+    def _maintain(
         self, unit: Unit, now: float, owed: dict[Sinks, list[Unit]], dues: dict[int, float | None]
     ) -> None:
         """Free the unit, add it to `owed`, or leave it. A change of its due time goes in `dues`."""
-        site, expires = self._site, self._site.expiry(unit)
-        is_online = site.is_online(unit, hold=False)
+        local, expires = self._local, self._local.expiry(unit)
+        is_online = local.is_online(unit, hold=False)
         # If no other node can store units here, a unit under another node's name was made by this
         # node before it was renamed.
-        is_unshared = site.is_sqlite or not site.home.config.storage
-        is_own = unit.node == site.home.name or (is_unshared and is_online and not unit.receipts)
-        is_copy = (site.storage.recalled / unit.name).exists()
+        is_unshared = local.is_sqlite or not local.home.config.storage
+        is_own = unit.node == local.home.name or (is_unshared and is_online and not unit.receipts)
+        is_copy = (local.storage.recalled / unit.name).exists()
         if not (is_own or is_copy or (is_online and unit.archive != 1)):
             return  # The node that made the unit maintains it.
         if is_own and unit.archive == 1:
             if not (is_online or unit.receipts):
-                raise XferError(f"it is missing from {show(site.storage.root)}, and not archived")
+                raise XferError(f"it is missing from {show(local.storage.root)}, and not archived")
             if is_online and not self._is_archived(unit, now, expires, owed):
                 if unit.due is None or unit.due > now:
                     dues[unit.sunum] = 0
@@ -160,10 +162,10 @@ class StorageMaintenance:
         self, unit: Unit, now: float, expires: float, owed: dict[Sinks, list[Unit]]
     ) -> bool:
         """Say whether every sink has confirmed the unit. If not, add the unit to `owed`."""
-        if not (sinks := self._site.sinks_of(unit.tape_group)):
+        if not (sinks := self._local.sinks_of(unit.tape_group)):
             if unit.tape_group not in self._unmapped:
                 self._unmapped.add(unit.tape_group)
-                self._on_problem(self._site.no_sinks(unit.tape_group))
+                self._on_problem(self._local.no_sinks(unit.tape_group))
             return False
 
         def lacking(since: float) -> list[str]:
@@ -177,22 +179,22 @@ class StorageMaintenance:
         else:
             wanted = lacking(0)
         able = [s for s in wanted if self._failed.isdisjoint({(0, s), (unit.sunum, s)})]
-        for _, to in groupby(sorted(able, key=self._way_to), self._way_to):
+        for _, to in groupby(sorted(able, key=self._send_group), self._send_group):
             owed[tuple(sorted(to))].append(unit)
         return not wanted
 
-    def _way_to(self, sink: str) -> tuple[str, ...]:
+    def _send_group(self, sink: str) -> tuple[str, ...]:
         """Return a key that is equal for the sinks that should share a send."""
-        if sink in self._apart or (sink,) in self._lanes:
+        if sink in self._apart or (sink,) in self._senders:
             return "", sink
-        return self._site.home.config.peers[sink].via or (sink,)
+        return self._local.home.config.peers[sink].via or (sink,)
 
     def _free(self, unit: Unit) -> None:
-        site, drops = self._site, unit.archive == -1
+        local, drops = self._local, unit.archive == -1
         # Take the database's lock before the unit's, as a reading session does, to avoid deadlock.
-        with site.connect(drops) as connection:
+        with local.connect(drops) as connection:
             files = unit_table.files_of(connection, unit.sunum)
-            with removal.removing(site.storage, unit.sunum, files, by_bytes=unit.archive == 1):
+            with removal.removing(local.storage, unit.sunum, files, by_bytes=unit.archive == 1):
                 if drops:
                     unit_table.drop_records(connection, unit)
                     connection.commit()
@@ -202,8 +204,10 @@ class StorageMaintenance:
         left, patience_s = len(owed), min(self._timeout_s, _TOGETHER_PATIENCE_S)
         try:
             with suppress(*EXPECTED):
-                for lot in _lots(owed):
-                    confirmed = len(lot) - len(archive.ship(self._site, lot, sinks, patience_s))
+                for batch in _batches(owed):
+                    confirmed = len(batch) - len(
+                        archive.ship(self._local, batch, sinks, patience_s)
+                    )
                     self.shipped.update(dict.fromkeys(sinks, confirmed))
                     left -= confirmed
         finally:
@@ -212,11 +216,11 @@ class StorageMaintenance:
     def _ship(self, sinks: Sinks, owed: list[Unit]) -> None:
         (sink,) = sinks
         try:
-            for lot in _lots(owed):
-                problems = archive.ship(self._site, lot, sinks, self._timeout_s)
-                self.shipped[sink] += len(lot) - len(problems)
-                for unit in lot:  # Another process may have shipped and freed one meanwhile.
-                    if unit.sunum in problems and self._site.is_online(unit, hold=False):
+            for batch in _batches(owed):
+                problems = archive.ship(self._local, batch, sinks, self._timeout_s)
+                self.shipped[sink] += len(batch) - len(problems)
+                for unit in batch:  # Another process may have shipped and freed one meanwhile.
+                    if unit.sunum in problems and self._local.is_online(unit, hold=False):
                         text = f"{unit.name} is not archived at {sink}: {problems[unit.sunum]}"
                         self._fail(unit.sunum, sink, text)
         except EXPECTED as error:
@@ -230,12 +234,12 @@ class StorageMaintenance:
         self._on_problem(sentence(text))
 
 
-def _lots(owed: list[Unit]) -> Iterator[list[Unit]]:
-    lot: list[Unit] = []
+def _batches(owed: list[Unit]) -> Iterator[list[Unit]]:
+    batch: list[Unit] = []
     for unit in owed:
-        lot.append(unit)
-        if len(lot) >= _LOT_UNITS or sum(each.size for each in lot) >= _LOT_BYTES:
-            yield lot
-            lot = []
-    if lot:
-        yield lot
+        batch.append(unit)
+        if len(batch) >= _BATCH_UNITS or sum(each.size for each in batch) >= _BATCH_BYTES:
+            yield batch
+            batch = []
+    if batch:
+        yield batch

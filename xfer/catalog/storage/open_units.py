@@ -17,7 +17,7 @@ from msgspec import Struct
 from bus import buffers
 from xfer.base.errors import XferError, cause, show
 from xfer.catalog.database.schema import SESSIONS, UNITS, insert_numbered
-from xfer.catalog.interfaces import File, OpenUnit, place_of
+from xfer.catalog.interfaces import OpenUnit, SegmentFile, place_of
 from xfer.catalog.language.model import Series
 from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import SHA256, StoredFile, session_byte, verify
@@ -27,7 +27,7 @@ from xfer.fs import durable, linux, trees
 from xfer.fs.paths import is_private
 
 
-class _New(Struct):
+class _NewUnit(Struct):
     """A unit that this transaction is creating."""
 
     sunum: int
@@ -39,13 +39,13 @@ class _New(Struct):
 class OpenUnits:
     """The `TransactionFiles` of one transaction. It owns the new units until they are published."""
 
-    def __init__(self, site: LocalCatalog, connection: sql.Connection) -> None:
-        self._site, self._connection, self._storage = site, connection, site.storage
+    def __init__(self, local: LocalCatalog, connection: sql.Connection) -> None:
+        self._local, self._connection, self._storage = local, connection, local.storage
         self.session = os.urandom(16).hex()
         self.drafts = self._storage.creating / self.session
         self._reading: dict[int, Unit] = {}
-        self._new: dict[int, _New] = {}
-        self._filling: dict[str, _New] = {}  # The unit that is being filled for each series.
+        self._new: dict[int, _NewUnit] = {}
+        self._filling: dict[str, _NewUnit] = {}  # The unit that is being filled for each series.
         # Holds the session's lock, which tells other processes that the session is alive.
         self._alive: durable.Descriptor | None = None
         self._barrier: durable.SyncBarrier | None = None
@@ -57,8 +57,8 @@ class OpenUnits:
             for u in self._new.values()
         ]
 
-    def place(self, series: Series, files: list[list[File]]) -> list[tuple[int, int]]:
-        taken: list[tuple[_New, int]] = []
+    def place(self, series: Series, files: list[list[SegmentFile]]) -> list[tuple[int, int]]:
+        taken: list[tuple[_NewUnit, int]] = []
         try:
             for record in files:
                 unit = self._filling.get(series.name)
@@ -84,8 +84,8 @@ class OpenUnits:
         roots = dict.fromkeys(set(sunums) & self._new.keys(), self.drafts)
         unseen = {n for n in set(sunums) - roots.keys() if not self._storage.path_of(n).is_dir()}
         halfway = unit_table.numbered(self._connection, list(unseen))
-        unseen -= {unit.sunum for unit in halfway if self._site.is_online(unit, hold=False)}
-        self._site.require_genuine(self._connection, set(sunums) - unseen - roots.keys())
+        unseen -= {unit.sunum for unit in halfway if self._local.is_online(unit, hold=False)}
+        self._local.require_right_files(self._connection, set(sunums) - unseen - roots.keys())
         return [
             None if sunum in unseen else bytes(roots.get(sunum, self._storage.root) / place)
             for sunum, place in zip(sunums, places, strict=True)
@@ -99,9 +99,9 @@ class OpenUnits:
         wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
         found = unit_table.numbered(self._connection, list(wanted))
         if not fetch:
-            found = [unit for unit in found if self._site.is_online(unit, hold=False)]
+            found = [unit for unit in found if self._local.is_online(unit, hold=False)]
         self._reading |= {unit.sunum: unit for unit in found}
-        offline = [unit for unit in found if not self._site.is_online(unit, hold=True)]
+        offline = [unit for unit in found if not self._local.is_online(unit, hold=True)]
         return [
             (unit, unit_table.files_of(self._connection, unit.sunum)) for unit in offline if fetch
         ]
@@ -111,7 +111,7 @@ class OpenUnits:
         for unit, files in offline:
             from xfer.catalog.storage import archive  # Late, since it imports the transfer API.
 
-            archive.recall(self._site, unit, files)
+            archive.recall(self._local, unit, files)
 
     def prepare(self) -> None:
         barrier, self._barrier, now = self._barrier, None, time.time()
@@ -139,7 +139,7 @@ class OpenUnits:
             durable.SyncBarrier.wait(barrier)
         except OSError as error:
             raise self._cannot_store(error) from None
-        self._site.expect_work()
+        self._local.expect_work()
 
     def finish(self, committed: bool | None) -> None:
         if self._alive is None:
@@ -152,14 +152,14 @@ class OpenUnits:
         linux.lock_byte(self._alive.fd, fcntl.F_UNLCK, session_byte(self.session), False)
         if committed:
             made = (unit.series for unit in self._new.values())
-            self._site.announce_work({each.tape_group for each in made if each.archive == 1})
+            self._local.announce_work({each.tape_group for each in made if each.archive == 1})
 
     def _cannot_store(self, error: OSError) -> XferError:
         return XferError(f"cannot store files in {show(self._storage.root)}: {cause(error)}.")
 
-    def _open_new(self, series: Series) -> _New:
+    def _open_new(self, series: Series) -> _NewUnit:
         if self._alive is None:
-            self._site.make_root()
+            self._local.make_root()
             self._alive = self._storage.locks()
             linux.lock_byte(self._alive.fd, fcntl.F_WRLCK, session_byte(self.session), True)
             self._connection.execute(SESSIONS.insert().values(id=self.session, is_committed=True))
@@ -167,17 +167,17 @@ class OpenUnits:
             durable.make_directories(self.drafts)
             with durable.opened(self.drafts, durable.DIRECTORY) as directory:
                 self._barrier = durable.SyncBarrier(directory)
-        row = {"series": series.id, "session": self.session, "node": self._site.home.name}
+        row = {"series": series.id, "session": self.session, "node": self._local.home.name}
         while True:
             sunum = insert_numbered(self._connection, UNITS, row)
-            if not self._storage.has_had(sunum):
+            if not self._storage.may_have_used(sunum):
                 break
             self._connection.execute(UNITS.delete().where(UNITS.c.sunum == sunum))
-        unit = self._new[sunum] = _New(sunum, series, self.drafts / f"D{sunum}")
+        unit = self._new[sunum] = _NewUnit(sunum, series, self.drafts / f"D{sunum}")
         unit.path.mkdir()
         return unit
 
-    def _fill(self, unit: _New, slot: int, files: list[File]) -> None:
+    def _fill(self, unit: _NewUnit, slot: int, files: list[SegmentFile]) -> None:
         assert self._barrier is not None
         (directory := self.drafts / place_of(unit.sunum, slot, "")).mkdir()
         for file in files:

@@ -21,11 +21,11 @@ from pathlib import Path
 from xfer.base.errors import XferError
 from xfer.catalog.storage.directory import (
     RECALLS,
-    Storage,
     StoredFile,
+    UnitDirectory,
+    fingerprint_files,
     names_in,
     sunums_in,
-    survey,
     verify,
 )
 from xfer.fs import durable, filesystems, trees
@@ -43,7 +43,7 @@ class UnitInUse(XferError):
 
 @contextmanager
 def removing(
-    storage: Storage, sunum: int, files: list[StoredFile], by_bytes: bool
+    storage: UnitDirectory, sunum: int, files: list[StoredFile], by_bytes: bool
 ) -> Iterator[None]:
     """Delete the unit at the end of the block, unless the block raises. It may be gone already."""
     place = storage.path_of(sunum)
@@ -61,7 +61,7 @@ def removing(
             _check(place, checked)
             for directory in (storage.freeing, storage.trash):
                 durable.make_directories(directory)
-            storage.retire(sunum)
+            storage.reserve_number(sunum)
             durable.replace(place, private)
             try:
                 _check(private, checked)
@@ -80,11 +80,11 @@ def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
         with durable.opened(unit / name, durable.READ) as fd:
             if filesystems.is_open_elsewhere(fd):
                 raise UnitInUse
-    if survey(unit) != checked:
+    if fingerprint_files(unit) != checked:
         raise XferError("it changed while it was checked")
 
 
-def clear_up(storage: Storage) -> None:
+def clear_up(storage: UnitDirectory) -> None:
     """Put back or delete what a crash left half freed, and delete abandoned fetches."""
     for sunum in sunums_in(storage.freeing):
         with storage.locked(sunum, fcntl.F_RDLCK) as is_left, suppress(FileNotFoundError):

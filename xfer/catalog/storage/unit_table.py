@@ -64,8 +64,8 @@ def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> li
 
 
 def numbered(connection: sql.Connection, sunums: Sequence[int]) -> list[Unit]:
-    lots = (sunums[start : start + 1000] for start in range(0, len(sunums), 1000))
-    return [unit for lot in lots for unit in find(connection, is_among(UNITS.c.sunum, lot))]
+    batches = (sunums[start : start + 1000] for start in range(0, len(sunums), 1000))
+    return [unit for batch in batches for unit in find(connection, is_among(UNITS.c.sunum, batch))]
 
 
 def files_of(connection: sql.Connection, sunum: int) -> list[StoredFile]:
@@ -96,7 +96,7 @@ def has_committed(connection: sql.Connection, session: str) -> bool:
     )
 
 
-def rule_out(connection: sql.Connection, session: str) -> None:
+def bar_from_committing(connection: sql.Connection, session: str) -> None:
     """Bar a session from committing, unless it has committed. This holds once the caller commits.
 
     The insert waits for the lock on the session's own row, and so for a commit that was under way

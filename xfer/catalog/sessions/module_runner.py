@@ -20,7 +20,7 @@ _GRACE_S = 2.0  # Between SIGTERM and SIGKILL.
 # How long a module's background processes may outlast it before the user is told.
 _QUIET_S = 2.0
 # Exit codes that are no failure in a background process, since a module may end its own that way.
-_DISMISSED = (0, -signal.SIGTERM, -signal.SIGPIPE)
+_BENIGN_CODES = (0, -signal.SIGTERM, -signal.SIGPIPE)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -62,7 +62,7 @@ def _run(command: str, title: str, master: int, wakeups: int, running: set[int])
         if pid:
             running.discard(pid)
             code = os.waitstatus_to_exitcode(status)
-            if code and (pid == shell or code not in _DISMISSED):
+            if code and (pid == shell or code not in _BENIGN_CODES):
                 return code
             continue
         ready = select.select([master, wakeups], [], [], _QUIET_S)[0]
