@@ -49,9 +49,8 @@ def open(
         tell(node.warning)
     if file := client.own_session():
         return Catalog(client.join(file, location(node, url)), tell)
-    from xfer.catalog.storage.local_source import (
-        LocalSource,  # Late, since a module needs no SQLAlchemy.
-    )
+    # Imported late, so that a session's modules do not load SQLAlchemy.
+    from xfer.catalog.storage.local_source import LocalSource
 
     return Catalog(LocalSource(node, url, tell), tell)
 
@@ -238,9 +237,8 @@ class Catalog:
         seen = set()
         while key.link and (series.name, key.name) not in seen:
             seen.add((series.name, key.name))
-            if (target := series.link(key.link).target).lower() not in map(
-                str.lower, self.series()
-            ):
+            target = series.link(key.link).target
+            if target.lower() not in map(str.lower, self.series()):
                 break
             series = self.describe(target)
             key = series.keyword(key.target)

@@ -52,9 +52,8 @@ def _reply(call: Callable[..., Reply], catalog: Catalog, query: dict[str, str]) 
 
 
 def _show_series(catalog: Catalog, query: dict[str, str]) -> Reply:
-    found = map(
-        catalog.describe, filter(_pattern(query.get("filter", "")).search, catalog.series())
-    )
+    pattern = _pattern(query.get("filter", ""))
+    found = [catalog.describe(name) for name in catalog.series() if pattern.search(name)]
     return {
         "names": [
             {"name": each.name, "primekeys": ",".join(each.prime_keys), "note": each.description}

@@ -50,9 +50,8 @@ def batch_of(series: Series, records: list[Any]) -> RecordBatch:
         records = [each.keywords for each in records]
     for key, column in _columns(series, records):
         if key.link or key.scope == "index":
-            raise UsageError(
-                f"{key.name} follows from {key.link or 'its key'}, and cannot be given"
-            )
+            source = key.link or "its key"
+            raise UsageError(f"{key.name} follows from {source}, and cannot be given")
         column = values.convert_all(key, column)
         if key.scope != "constant":
             batch.keywords[key.name] = column

@@ -160,9 +160,8 @@ class RecordReader:
         found: dict[tuple[Any, ...], int | None] = {}
         for row in set(rows):
             if text := recordset.filled(series, link, dict(zip(given, row, strict=True))):
-                selection = RecordSelection(
-                    self._connection, *target, recordset.parse(text).filters
-                )
+                filters = recordset.parse(text).filters
+                selection = RecordSelection(self._connection, *target, filters)
                 found[row] = self._connection.scalar(selection.query(["recnum"], -1))
         return list(map(found.get, rows))
 

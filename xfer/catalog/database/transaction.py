@@ -104,12 +104,10 @@ class SqlTransaction:
             return self._files().locate(places, fetch)
 
     def mark(self, token: str) -> bool:
-        insert = schema.upsert(self.connection, schema.MARKS)
-        new = insert.values(token=token).on_conflict_do_nothing()
+        insert = schema.upsert(self.connection, schema.MARKS).values(token=token)
+        new = insert.on_conflict_do_nothing().execution_options(preserve_rowcount=True)
         with self._savepoint():
-            return (
-                self.connection.execute(new.execution_options(preserve_rowcount=True)).rowcount > 0
-            )
+            return self.connection.execute(new).rowcount > 0
 
     @contextmanager
     def _savepoint(self) -> Iterator[None]:
@@ -134,12 +132,11 @@ class SqlTransaction:
         The file would otherwise expire with an older unit, before the new records that share it.
         """
         given = {file.segment for files in batch.files for file in files}
-        for name in (s.name for s in series.segments if s.scope == "constant"):
+        lacking = [s.name for s in series.segments if s.scope == "constant" and s.name not in given]
+        for name in lacking:
             newest = Query(f"{series.name}[:#$]", segments=(name,))
-            found = (
-                [] if name in given else [row[0] for page in self.select(newest) for row in page]
-            )
-            for path in filter(None, self.locate(list(filter(None, found)), False)):
+            places = [place for page in self.select(newest) for (place,) in page if place]
+            for path in filter(None, self.locate(places, fetch=False)):
                 batch.files = batch.files or [[] for _ in range(batch.count)]
                 add_file(batch.files[-1], name, path)
 

@@ -77,9 +77,8 @@ def _check(hdus: Any) -> None:
         head = file.read(start - place["hdrLoc"])
         # For a compressed image, this is the header of the table that holds it.
         header = fits.Header.fromstring(head)
-        checksum, datasum = (
-            str(header.get(name) or "").strip() for name in ("CHECKSUM", "DATASUM")
-        )
+        checksum = str(header.get("CHECKSUM") or "").strip()
+        datasum = str(header.get("DATASUM") or "").strip()
         if not (checksum or datasum):
             file.seek(start + max(0, size - _BLOCK))  # Some writers leave out the padding.
             if len(file.read(min(size, _BLOCK))) < (header.data_size - 1) % _BLOCK + 1 and size:

@@ -12,9 +12,8 @@ from xfer.catalog.language.model import NAME, SLOTTED, TYPES, Keyword, RecordLin
 
 MAX_BYTES = 1 << 20
 _FIELD = re.compile(r"""\s*+(?:"([^"]*)"|'([^']*)'|(?!["'])([^\s,]*))\s*(,?)""")
-_TEXTS = {"seriesname": "name", "owners": "owner"} | {
-    tag: tag for tag in ("description", "author", "owner")
-}
+_TEXTS = {tag: tag for tag in ("description", "author", "owner")}
+_TEXTS |= {"seriesname": "name", "owners": "owner"}
 _LISTS = {"primekeys": "prime_keys", "index": "prime_keys", "dbindex": "indexed"}
 _NUMBERS = {
     "unitsize": "unit_size",

@@ -13,6 +13,7 @@ from typing import Any
 from xfer.base.errors import UsageError
 from xfer.catalog.language import times
 from xfer.catalog.language.model import INTEGER_BITS, Keyword, Value
+from xfer.catalog.language.times import EARLIEST_S, LATEST_S
 
 NUMBER = re.compile(r"(?ai)[+-]?(?:0x[0-9a-f]{1,16}|(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # A NUL, or a byte that was not UTF-8.
@@ -61,14 +62,10 @@ def convert_all(key: Keyword, column: list[Any]) -> list[Any]:
             is_short = len(whole) <= STRING_BYTES or max(map(len, column)) <= STRING_BYTES
             if is_short and "DRMS_MISSING_VALUE" not in whole:
                 return column
-    elif (
-        kinds == {float}
-        and math.isfinite(sum(column))
-        and not (
-            is_moment(key) and (min(column) < times.EARLIEST_S or max(column) > times.LATEST_S)
-        )
-    ):
-        return [each + 0.0 for each in column] if 0.0 in column else column
+    elif kinds == {float} and math.isfinite(sum(column)):
+        is_valid = not is_moment(key) or EARLIEST_S <= min(column) <= max(column) <= LATEST_S
+        if is_valid:  # Adding 0.0 turns a negative zero into zero.
+            return [each + 0.0 for each in column] if 0.0 in column else column
     return [convert(key, each) for each in column]
 
 
@@ -120,7 +117,7 @@ def _number(key: Keyword, given: object) -> Value:
         return None if number == -(1 << bits - 1) else int(number)
     if not abs(number) <= 1.7976931348623157e308:
         raise UsageError("the number is not finite")
-    if is_moment(key) and not times.EARLIEST_S <= number <= times.LATEST_S:
+    if is_moment(key) and not EARLIEST_S <= number <= LATEST_S:
         if abs(number - times.MISSING_S) < 86400:
             return None
         raise UsageError("the time is not within the years 1 to 9999")

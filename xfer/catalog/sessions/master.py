@@ -79,8 +79,8 @@ class _Master:
                     pass_fds=[fd],
                     env=os.environ | joined,
                 )
-            if said := self._to_runner.recv(64):
-                number, code = map(int, said.split())
+            if report := self._to_runner.recv(64):
+                number, code = map(int, report.split())
                 how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
                 self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
             if process.wait():
@@ -127,9 +127,8 @@ class _Master:
             while True:
                 data = calls.receive(connection)
                 try:
-                    reply = CallReply(
-                        calls.raw(self._answer(msgspec.msgpack.decode(data, type=Call)))
-                    )
+                    call = msgspec.msgpack.decode(data, type=Call)
+                    reply = CallReply(calls.raw(self._answer(call)))
                 except EXPECTED as error:
                     reply = CallReply(error=cause(error), is_usage=isinstance(error, UsageError))
                 except Exception as error:  # The transaction's state is unknown after a bug.

@@ -72,7 +72,9 @@ class UnitDirectory:
         The caller must hold the unit's lock, either shared or exclusive.
         """
         place = self.path_of(sunum)
-        for halfway in () if place.is_dir() else (self.creating / session, self.freeing):
+        if place.is_dir():
+            return True
+        for halfway in (self.creating / session, self.freeing):
             with suppress(FileNotFoundError):
                 durable.replace(halfway / place.name, place)
         return place.is_dir()
@@ -158,8 +160,9 @@ def verify_file(unit: Path, file: StoredFile, found: Fingerprint | None, by_byte
 
     Without `by_bytes`, a file whose size and mtime are unchanged is not hashed.
     """
-    if found and found[1] == file.size:
-        if not by_bytes and found[2] == file.mtime_ns:
+    _, size, mtime_ns, _ = found or (None,) * 4
+    if size == file.size:
+        if not by_bytes and mtime_ns == file.mtime_ns:
             return
         with durable.opened(unit / file.path, durable.READ) as fd:
             if SHA256.of_file(fd, 0, file.size) == bytes.fromhex(file.sha256):

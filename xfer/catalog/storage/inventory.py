@@ -30,13 +30,13 @@ def inventory(local: LocalSource, series: str | None) -> Iterator[UnitState]:
         is_online, expires = local.is_online(unit, hold=False), local.expiry(unit)
         sinks, is_owed = local.sinks_of(unit.tape_group), unit.archive == 1 and is_online
         yield UnitState(
-            unit.sunum,
-            unit.series,
-            unit.size,
-            is_online,
-            str(local.storage.path_of(unit.sunum)),
-            times.from_unix(expires) if expires < 2e11 else None,
-            sorted(unit.receipts),
-            [s for s in sinks if s not in unit.receipts and is_owed],
-            unit.tape_group if is_owed and not sinks else None,
+            sunum=unit.sunum,
+            series=unit.series,
+            bytes=unit.size,
+            online=is_online,
+            path=str(local.storage.path_of(unit.sunum)),
+            expires=times.from_unix(expires) if expires < 2e11 else None,
+            archived_at=sorted(unit.receipts),
+            waiting_for=[s for s in sinks if s not in unit.receipts and is_owed],
+            unmapped_group=unit.tape_group if is_owed and not sinks else None,
         )

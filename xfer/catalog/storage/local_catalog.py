@@ -26,6 +26,8 @@ from xfer.fs.paths import fingerprint
 from xfer.runtime import catalog_launcher
 from xfer.runtime.control import client
 
+_SESSION_ID = re.compile("[0-9a-f]{32}")
+
 
 class LocalCatalog(Database):
     """Answers the questions that need both the database and the unit directory.
@@ -133,9 +135,7 @@ class LocalCatalog(Database):
 
         Only the database knows whether such a session committed.
         """
-        for session in filter(
-            re.compile("[0-9a-f]{32}").fullmatch, names_in(self.storage.creating)
-        ):
+        for session in filter(_SESSION_ID.fullmatch, names_in(self.storage.creating)):
             with suppress(*EXPECTED), self.storage.locked(session_byte(session)) as is_dead:
                 if not is_dead:
                     continue
