@@ -68,7 +68,7 @@ def _pattern(text: str) -> re.Pattern[str]:
     is_nested = re.search(r"\)[*+{]|\(\?[^:]", text)
     ways = (text.count("|") // max(1, choices) + 2) ** choices
     if len(text) > 200 or is_nested or ways * 20**repeats > 10_000:
-        raise UsageError("the filter is too intricate. Use fewer groups and repeats")
+        raise UsageError("the filter is too complex. Use fewer groups and repeats")
     try:
         return re.compile(text, re.IGNORECASE)
     except (re.error, OverflowError) as error:

@@ -41,7 +41,7 @@ def _for_node(local: LocalCatalog, lock: int) -> None:
     catalog_launcher.put_off(home)
     for other in set(names_in(root.parent)) - {root.name}:
         if (root.parent / other / ".locks").exists():
-            to_stderr(f"this node tends only the catalog {local.name}, not the units in {other}.")
+            to_stderr(f"this node maintains only the catalog {local.name}, not units in {other}.")
     maintenance = StorageMaintenance(local, True, math.inf, to_stderr)
     maintenance.run(has_news, retries=True)
     catalog_launcher.bring_forward(home, maintenance.next_s - time.time())
@@ -86,6 +86,6 @@ def main() -> NoReturn:
             with durable.opened(local.maintenance_lock, os.O_RDWR | os.O_CREAT) as lock:
                 (_for_node if is_for_node else _alone)(local, lock)
     except EXPECTED as error:
-        to_stderr(f"the catalog's storage is not tended: {sentence(cause(error))}")
+        to_stderr(f"cannot ship or free the catalog's units: {sentence(cause(error))}")
         os._exit(1)
     os._exit(0)

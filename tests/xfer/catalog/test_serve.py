@@ -67,7 +67,7 @@ def test_the_drms_client_lists_describes_and_queries(catalog, tmp_path, monkeypa
             for ask, cause in [
                 (lambda: client.info("obs.none"), "no series"),
                 (lambda: client.query("obs.img[? 1; ?]", key="T_REC"), "cannot be read"),
-                (lambda: client.series("(.*)*x"), "intricate"),
+                (lambda: client.series("(.*)*x"), "too complex"),
                 (lambda: client.series("["), "not a regular expression"),
             ]:
                 with pytest.raises(drms.DrmsQueryError, match=cause):

@@ -165,7 +165,7 @@ def _values(key: Keyword, slots: Slots | None, column: Expression, item: str) ->
             found = duration(text, bare_s) if is_time else values.parse_number(text.strip())
             found = round(found / slots.step, 9) if slots else found
         if not 0 < found < 1 << 62:
-            raise UsageError(f"{text[:40]!r} must be above 0, and not vast")
+            raise UsageError(f"{text[:40]!r} must be above 0, and below 2**62")
         return found
 
     shape = TIME if values.is_moment(key) else values.NUMBER

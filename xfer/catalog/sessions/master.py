@@ -84,7 +84,7 @@ class _Master:
                 how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
                 self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
             if process.wait():
-                self.fail("the parent of the modules was killed")
+                self.fail("the process that runs the modules was killed")
                 module_runner.end_children(set())
         with self._transaction_lock:
             self._is_over = True

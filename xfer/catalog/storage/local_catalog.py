@@ -70,7 +70,7 @@ class LocalCatalog(Database):
             if connection.scalar(own) and not self.storage.root.is_dir():
                 raise XferError(
                     f"{show(self.storage.root)} is missing. If it is on a mount, mount that again. "
-                    "If its units are lost, make it anew."
+                    "If its units are lost, create the directory again."
                 )
         durable.make_directories(self.storage.root)
 
