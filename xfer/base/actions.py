@@ -1,4 +1,8 @@
-"""What the cores ask of each other and of whoever drives them. They do no I/O themselves."""
+"""The actions that the cores emit, for each other and for the loop that drives them.
+
+A core is a state machine that does no I/O itself, so the simulation can drive the same code. All
+cores run on one thread.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +21,10 @@ OnUnexpected = Callable[[Unexpected], None]
 
 
 class Work(Struct, Generic[T]):
-    """A worker runs `call`. The cores' thread then runs `then`, or `failed` for an error."""
+    """A blocking call for a worker to run in a lane.
+
+    Afterwards the cores' thread passes the result to `then`, or an error to `failed`.
+    """
 
     lane: Lane
     call: Callable[[], T]
@@ -27,11 +34,12 @@ class Work(Struct, Generic[T]):
     partition: int = 0
 
     def perform(self, on_unexpected: OnUnexpected | None = None) -> Callable[[], None]:
-        """Do the work, and return what the cores' thread must call.
+        """Run `call`, and return the callback that the cores' thread must run next.
 
         An unexpected error in `call` or `then` goes to `on_unexpected` and then to `failed`, so
         that only this work fails. It is raised instead if there is no `on_unexpected`, as in a
-        simulation, or if the work is the log's, on which every decision rests.
+        simulation. It is also raised for work in the "log" lane, because every decision depends on
+        the log.
         """
         if self.lane == "log":
             on_unexpected = None
@@ -73,40 +81,41 @@ def _raise(error: BaseException) -> None:
 
 
 class Post(Struct):
-    """Put events on the bus. `then` is called once they, and all before, are on our disk."""
+    """Publish events on the bus. `then` runs once they and all earlier ones are synced here."""
 
     topic: Topic
     events: Sequence[Event] = ()
-    lines: str = ""  # Events that a worker has already written out.
+    lines: str = ""  # Events that a worker has already formatted as lines.
     then: Callable[[], None] | None = None
 
 
 class Arrived(Struct):
-    """A packet has come. Call `done`, with whether it was kept, to make room for more."""
+    """A packet has arrived. Call `done` with whether it was kept, to make room for more."""
 
     data: memoryview
-    came_by: tuple[str, ...]  # From its origin to our neighbour.
+    # The nodes that it passed through, from its origin to this node's neighbour.
+    came_by: tuple[str, ...]
     sinks: tuple[str, ...]
     done: Callable[[bool], None]
-    nesting: int = 0  # How many packets it was inside, if it was rebuilt here.
+    nesting: int = 0  # If it was rebuilt here from a split hop: how many packets it was nested in.
 
     @property
     def via(self) -> str:
         return self.came_by[-1]
 
     def without_data(self) -> "Arrived":
-        """For keeping, without keeping the buffer from its pool."""
+        """Return a copy that can be kept without keeping the packet's buffer from its pool."""
         return Arrived(memoryview(b""), self.came_by, self.sinks, self.done)
 
 
 class Passed(Struct):
-    """A packet has left its queue: the hop `via` kept it, or else it is lost."""
+    """A packet has left its queue. The next hop `via` kept it, or with None it was lost."""
 
     shipment: str
     number: int
     sink: str
     via: str | None
-    loaded_us: int = 0  # If it went onto a disk.
+    loaded_us: int = 0  # When it was loaded onto a carried disk, if it was.
 
 
 class Lost(Struct):
@@ -118,7 +127,7 @@ class Lost(Struct):
 
 
 class Rerouted(Struct):
-    """One of several ways to the sink has gone."""
+    """One of several routes to the sink has gone."""
 
     sink: str
 
@@ -135,7 +144,7 @@ Emit = Callable[[Action], None]
 
 
 def failing_to(failed: Callable[[Exception], None], emit: Emit) -> Emit:
-    """An `emit` for one job, which gives `failed` to all work that has no handler of its own."""
+    """Wrap `emit` for one job, so that work with no error handler of its own gets `failed`."""
 
     def emit_with_handler(action: Action) -> None:
         if isinstance(action, Work) and action.failed is None:
@@ -146,4 +155,4 @@ def failing_to(failed: Callable[[Exception], None], emit: Emit) -> Emit:
 
 
 def ignore(_: object) -> None:
-    """For the failure of work that only tidies up, and that the next start does again."""
+    """An error handler for work that only cleans up, and that the next start will repeat."""

@@ -1,4 +1,4 @@
-"""Failures that an operator can act on. Our own bugs keep their tracebacks."""
+"""The errors that an operator can act on, and helpers to word them. Bugs keep their tracebacks."""
 
 import os
 from typing import TypeVar
@@ -10,25 +10,27 @@ E = TypeVar("E", bound=BaseException)
 
 
 class XferError(Exception):
-    """The message gives the cause, then the next step."""
+    """A failure that an operator can act on. Its message gives the cause, then the next step."""
 
 
 class UsageError(XferError):
-    """What was asked for cannot be right, whatever the state of disks and links."""
+    """The request itself is wrong, so it would fail whatever the state of disks and links."""
 
 
 class BadConfig(UsageError):
+    """`xfer.toml` has mistakes. `mistakes` has one message for each."""
+
     def __init__(self, mistakes: list[str]) -> None:
         super().__init__(mistakes[0])
         self.mistakes = mistakes
 
 
 class DamagedPacket(XferError):
-    """Bytes that are not a whole, signed packet."""
+    """The bytes are not a whole, correctly signed packet."""
 
 
 class Unexpected(XferError):
-    """Stands for a bug of ours in a piece of work that can fail alone. It says where the bug is."""
+    """Wraps a bug in xfer, so that only one piece of work fails. It says where the bug is."""
 
     def __init__(self, error: Exception) -> None:
         from traceback import walk_tb
@@ -54,18 +56,21 @@ def as_expected(error: Exception) -> Exception:
 
 
 def bare(error: E) -> E:
-    """For an error that is kept. Its frames would keep buffers and deleted files in being."""
+    """Strip the traceback from an error that will be stored.
+
+    Its frames would otherwise keep buffers allocated and deleted files open.
+    """
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return error
 
 
 def cause(error: BaseException) -> str:
-    """In the operating system's words, if it has any."""
+    """Return the operating system's message for the error, or else the error's own text."""
     return error.strerror if isinstance(error, OSError) and error.strerror else str(error)
 
 
 def explain(error: BaseException) -> str:
-    """The cause, after the file's name if the error has one."""
+    """Return the error's cause, preceded by the file's name if the error has one."""
     file = getattr(error, "filename", None)
     return f"{show(file)}: {cause(error)}" if isinstance(file, str | bytes) else cause(error)
 
@@ -75,5 +80,5 @@ def sentence(text: str) -> str:
 
 
 def show(path: bytes | str | os.PathLike[str]) -> str:
-    """A path as it stands in messages: quoted as in the log, so that it stays text."""
+    """Format a path for a message. It is quoted as in the log, so any bytes are printable."""
     return quote(os.fsencode(path))

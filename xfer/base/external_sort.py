@@ -12,19 +12,26 @@ _READ_BYTES = 1 << 16
 
 
 class ExternalSorter:
-    """Gives up its keys lowest first. More may be added meanwhile. Only `add` never blocks."""
+    """A priority queue of keys, lowest first, that spills sorted runs to temporary files.
+
+    Keys may be added while others are taken. Every method but `add` may block on the disk.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._loose: list[bytes] = []
-        self._runs: list[tuple[bytes, int, Iterator[bytes]]] = []  # A heap, by each one's next key.
+        self._loose: list[bytes] = []  # The keys that are not in a sorted run yet.
+        # A heap, ordered by each run's next key.
+        self._runs: list[tuple[bytes, int, Iterator[bytes]]] = []
         self._serials = itertools.count()
 
     def add(self, key: bytes) -> None:
         self._loose.append(key)
 
     def spill(self) -> None:
-        """Call now and then while adding. If it raises, the latest keys are lost."""
+        """Move the unsorted keys to a file if there are many. If this raises, they are lost.
+
+        Call this now and then while adding.
+        """
         if len(self._loose) >= _SORTED_AT_ONCE:
             self._begin(_through_a_file(self._take_loose(), self._scratch))
 
@@ -53,7 +60,11 @@ class ExternalSorter:
 
 
 def _through_a_file(keys: list[bytes], scratch: Path) -> Iterator[bytes]:
-    """It holds no sorter, so the file closes as soon as that is dropped."""
+    """Write the keys to a temporary file, and yield them back.
+
+    This is not a method, so that it holds no reference to the sorter, and the file closes as soon
+    as the sorter is dropped.
+    """
     import tempfile  # Every node imports this module, and few need a file.
 
     with tempfile.TemporaryFile(dir=scratch) as file:

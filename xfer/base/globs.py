@@ -1,9 +1,11 @@
-"""The one translation of wildcards into regular expressions.
+"""Translate globs into regular expressions. No other module does.
 
-`send` reads a pattern as rsync does. Watches, stages, `trace`, `audit` and `fetch` share a second
-reading, in which a wildcard also matches slashes and a backslash is an ordinary character.
+There are two dialects. `send` reads a pattern as rsync does. Watches, stages, `trace`, `audit` and
+`fetch` share the other, in which a wildcard also matches slashes and a backslash is an ordinary
+character.
 
-Each star keeps the first match of what follows it, so no pattern takes exponential time.
+A star never backtracks past the first match of what follows it, so no pattern takes exponential
+time.
 """
 
 import os
@@ -35,7 +37,10 @@ _CLASSES = {
 
 
 def matcher(patterns: Iterable[str]) -> Matcher:
-    """A pattern is tried on a file's name or, if it has a slash, on the whole relative path."""
+    """Return a test of whether any of the patterns matches a relative path.
+
+    A pattern with a slash is matched against the whole path, and any other against the file's name.
+    """
     named, rooted = [], []
     for pattern in patterns:
         if "/" in pattern.rstrip("/"):
@@ -52,7 +57,7 @@ def matches(path: bytes, pattern: bytes) -> bool:
 
 
 def rsync_matcher(pattern: bytes) -> Matcher:
-    """Matches a whole path, byte by byte. Raises ValueError if the pattern is malformed."""
+    """Return a test of a whole path, byte by byte. Raises ValueError for a malformed pattern."""
     spans = [[""]]  # The pattern is cut at each `**`, and then at each `*`.
     for token in _RSYNC_TOKEN.findall(pattern.decode("latin-1")):
         if token in ("[", "\\"):
@@ -71,12 +76,12 @@ def rsync_matcher(pattern: bytes) -> Matcher:
 
 
 def tokens(pattern: str) -> list[str]:
-    """The wildcards and the single characters of a pattern that is not `send`'s."""
+    """Split a pattern into wildcards and single characters. Not for rsync's dialect."""
     return _TOKEN.findall(pattern)
 
 
 def check_brackets(pattern: str) -> None:
-    """Raise ValueError if a `[...]` is malformed. `matcher` takes such a one as plain text."""
+    """Raise ValueError if a `[...]` is malformed. `matcher` would take it as plain text."""
     for token in tokens(pattern):
         if token == "[":
             raise ValueError("a [ is not closed. Write [[] for the character itself")
@@ -114,7 +119,7 @@ def _translate(pattern: str) -> str:
 
 
 def _joined(spans: list[str], between: str) -> str:
-    """Any number of `between` may come before each span but the first."""
+    """Join the spans, allowing any number of `between` before each span but the first."""
     return spans[0] + "".join(f"(?>{between}*?{span})" for span in spans[1:])
 
 
@@ -131,7 +136,7 @@ def _brackets(token: str, member: re.Pattern[str]) -> str:
 
 
 def why_never(pattern: str) -> str:
-    """Why a pattern cannot match what its writer meant, in either reading. Empty if it can."""
+    """Return why the pattern cannot match what its writer meant, in either dialect, or ""."""
     plain = re.sub(BRACKETS, "?", pattern)
     if ".." in plain.split("/"):
         return "no path that it is tried on has a part '..'. Write the path from the top down"

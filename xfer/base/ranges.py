@@ -1,4 +1,7 @@
-"""Sets of packet or file numbers, such as `0-59,64`. Their size follows the gaps, not the count."""
+"""A set of packet or file numbers, stored as ranges such as `0-59,64`.
+
+Its memory grows with the number of gaps, and not with the number of members.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -8,6 +11,8 @@ _SPAN = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15}))?")
 
 
 class Ranges:
+    """A mutable set of non-negative integers. `str` and `parse` convert it to and from text."""
+
     __slots__ = ("_edges",)
 
     def __init__(self, numbers: Iterable[int] = ()) -> None:
@@ -27,7 +32,7 @@ class Ranges:
     @classmethod
     def parse(cls, text: str) -> "Ranges":
         ranges = cls()
-        # In order, each span goes on the end. In any other, each would move all the rest.
+        # Sort first, so that each span is appended. Inserting one would shift all the later edges.
         for start, end in sorted(map(_span, text.split(",")) if text else ()):
             ranges._set(start, end, True)
         return ranges
@@ -79,7 +84,11 @@ class Ranges:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
     def _with(self, other: "Ranges", present: bool) -> "Ranges":
-        """Copies our edges only as far as each span reaches, so that it changes only the end."""
+        """Return the union with `other` or, if not `present`, the difference.
+
+        The edges are copied only as far as each span reaches, so that `_set` changes only the end
+        of the list, and the whole takes linear time.
+        """
         result, copied = Ranges(), 0
         for start, end in other._spans():
             reached = bisect_right(self._edges, end, copied)

@@ -1,4 +1,4 @@
-"""What a command's request needs of the node that does it. Each request has a method `needs`."""
+"""What a command's request needs from the node that performs it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +10,13 @@ from xfer.base.errors import XferError
 
 
 class RequestRequirements(Struct, frozen=True, kw_only=True):
-    # The refusal in a home where no node runs, unless a one-off node will do.
+    """What each request's `needs` method returns."""
+
+    # Makes the error to raise if no node is running. With None, a one-off node is started instead.
     refusal_if_stopped: Callable[[Path], XferError] | None = None
-    patience_s: float | None = 60.0  # For another command to leave the home. None has no limit.
-    # The rest is for a one-off node.
+    # How long to wait for another command to leave the home. None waits for ever.
+    patience_s: float | None = 60.0
+    # The rest say what a one-off node must start, and what it saves for `xfer status` at its end.
     network: bool = False
     watches: bool = False
-    saves: Literal["nothing", "figures", "decisions"] = "nothing"  # For `xfer status`.
+    saves: Literal["nothing", "figures", "decisions"] = "nothing"

@@ -1,6 +1,6 @@
-"""Coroutines on the cores' thread, for tasks that are a long series of steps and waits.
+"""Run coroutines on the cores' thread, for tasks that are a series of steps and waits.
 
-They do no I/O themselves: they wait for `Work`, for the log, and for what other cores report.
+The coroutines do no I/O themselves. They await `Work`, the log, and what other cores report.
 """
 
 from collections.abc import Callable, Coroutine, Generator
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    """A result to come, or a known error. Only the first counts, and one coroutine may wait."""
+    """A result or an expected error that will come later.
+
+    Only the first outcome counts, and only one coroutine may await it.
+    """
 
     def __init__(self) -> None:
         self._outcome: tuple[T] | Exception | None = None
@@ -49,13 +52,14 @@ class Future(Generic[T]):
 
 
 class Runner:
-    """Runs coroutines, and can stop them all."""
+    """Owns one core's running coroutines, and can stop them all."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._running: set[Coroutine[Any, None, Any]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, None, T]) -> Future[T]:
+        """Start the coroutine, and return a future for its result."""
         later: Future[T] = Future()
 
         def step() -> None:
@@ -70,7 +74,8 @@ class Runner:
                 later.fail(bare(error))
             self._running.discard(coroutine)
 
-        def resume() -> None:  # Not from inside whichever core gave the result.
+        # Emitted as work, so that the coroutine never runs inside the core that gave the result.
+        def resume() -> None:
             self._emit(Work("now", step, failed=later.fail))
 
         self._running.add(coroutine)
@@ -78,16 +83,18 @@ class Runner:
         return later
 
     def stop(self) -> None:
-        """Not for one of the coroutines to call."""
+        """Close every running coroutine. None of those coroutines may call this."""
         while self._running:
             self._running.pop().close()
 
     def work(self, lane: Lane, call: Callable[[], T]) -> Future[T]:
+        """Have a worker run the call in the lane."""
         later: Future[T] = Future()
         self._emit(Work(lane, call, later.give, later.fail))
         return later
 
     def synced(self, topic: Topic) -> Future[None]:
+        """Return a future that is done once all events posted so far are synced to disk."""
         later: Future[None] = Future()
         self._emit(Post(topic, then=lambda: later.give(None)))
         return later

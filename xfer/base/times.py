@@ -1,4 +1,4 @@
-"""Times as the log writes them, and as people type and read them."""
+"""Convert between times as the log writes them, and as people type and read them."""
 
 import re
 from contextlib import suppress
@@ -15,19 +15,22 @@ _UNIT = re.compile(r"(?<=[\d ])(?:(s)ec(?:ond)?|(m)in(?:ute)?|(h)(?:ou)?r|(d)ay)
 
 
 def moment(utc_us: int) -> str:
-    """For a number from elsewhere, which may be no time at all."""
+    """Format a time as the log does. It is clamped, because a peer may send any number."""
     return timestamp(min(max(utc_us, 0), 1 << 57))
 
 
 def micros(time: str) -> int:
-    """Of a line, which may give any digits."""
+    """Parse a log line's time into microseconds since 1970. Return 0 if it is not valid."""
     with suppress(ValueError):
         return _micros(time)
     return 0
 
 
 def parse_time(text: str, now_us: int) -> int:
-    """A date or time of day, in UTC unless it has an offset; or how long ago."""
+    """Parse a date, a time of day, or how long ago, into microseconds since 1970.
+
+    A date or a time of day is in UTC, unless it has an offset.
+    """
     word = text.strip().lower()
     if word == "now":
         return now_us
@@ -37,7 +40,7 @@ def parse_time(text: str, now_us: int) -> int:
     with suppress(ValueError):
         return _micros(f"{moment(now_us)[:10]}T{typed}" if typed[2:3] == ":" else typed)
     ago = _UNIT.sub(r"\1\2\3\4", word.removeprefix("-").removesuffix("ago").strip())
-    if not ago.isdecimal():  # That could as well be a year.
+    if not ago.isdecimal():  # A bare number could be a year as well as seconds, so it is refused.
         with suppress(UsageError):
             return now_us - int(parse_duration(ago) * 1e6)
     raise UsageError(

@@ -1,4 +1,4 @@
-"""Durations, sizes and counts as people write and read them."""
+"""Parse and format durations, sizes and counts for people."""
 
 import re
 
@@ -8,7 +8,7 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. A bare number is seconds too."""
+    """Parse a duration such as `5m` into seconds. A bare number is seconds."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(ms|[smhd])?", text.strip().lower())
     if not match:
         raise UsageError(f"{text!r} is not a duration. Write it like 10s, 5m or 2d.")
@@ -16,7 +16,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """`15M` is decimal and `256KiB` binary. Bits are refused, lest they be taken for bytes."""
+    """Parse a size in bytes: `15M` is decimal, and `256KiB` binary.
+
+    A size such as `15Mbit` is refused, so that bits are not mistaken for bytes.
+    """
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgtp])(i?))?b?", text.strip().lower())
     if not match:
         raise UsageError(f"{text!r} is not a number of bytes. Write it like 15M or 256KiB.")
@@ -32,7 +35,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_age(seconds: float) -> str:
-    """To the two largest units."""
+    """Format a duration with its two largest units, as in `3h05m`."""
     minutes, rest = divmod(max(0, round(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
