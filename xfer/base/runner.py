@@ -60,7 +60,7 @@ class Runner:
 
     def spawn(self, coroutine: Coroutine[Any, None, T]) -> Future[T]:
         """Start the coroutine, and return a future for its result."""
-        later: Future[T] = Future()
+        future: Future[T] = Future()
 
         def step() -> None:
             if coroutine not in self._running:
@@ -69,18 +69,18 @@ class Runner:
                 coroutine.send(None).on_done = resume
                 return
             except StopIteration as stop:
-                later.give(stop.value)
+                future.give(stop.value)
             except EXPECTED as error:
-                later.fail(bare(error))
+                future.fail(bare(error))
             self._running.discard(coroutine)
 
         # Emitted as work, so that the coroutine never runs inside the core that gave the result.
         def resume() -> None:
-            self._emit(Work("now", step, failed=later.fail))
+            self._emit(Work("now", step, failed=future.fail))
 
         self._running.add(coroutine)
         resume()
-        return later
+        return future
 
     def stop(self) -> None:
         """Close every running coroutine. None of those coroutines may call this."""
@@ -89,12 +89,12 @@ class Runner:
 
     def work(self, lane: Lane, call: Callable[[], T]) -> Future[T]:
         """Have a worker run the call in the lane."""
-        later: Future[T] = Future()
-        self._emit(Work(lane, call, later.give, later.fail))
-        return later
+        future: Future[T] = Future()
+        self._emit(Work(lane, call, future.give, future.fail))
+        return future
 
     def synced(self, topic: Topic) -> Future[None]:
         """Return a future that is done once all events posted so far are synced to disk."""
-        later: Future[None] = Future()
-        self._emit(Post(topic, then=lambda: later.give(None)))
-        return later
+        future: Future[None] = Future()
+        self._emit(Post(topic, then=lambda: future.give(None)))
+        return future
