@@ -63,9 +63,9 @@ open_stage = staging.open_stage
 staging.open_stage = lambda *a, **k: time.sleep(0.3) or open_stage(*a, **k)
 """
 MANY_QUESTIONS = """
-from xfer.origin.ship import timer_queue
+from xfer.origin.ship import shipment_table
 
-timer_queue._MOST_AT_A_TICK = 1
+shipment_table._MOST_DUE_AT_A_TICK = 1
 """
 
 
