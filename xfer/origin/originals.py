@@ -133,7 +133,7 @@ def overlapping(roots: Sequence[Root], inbox: bytes, marker: str) -> list[Root]:
     return [root for root in roots if paths.lies_in(os.path.realpath(inbox), root.source)]
 
 
-def look_again(originals: Sequence[Original]) -> tuple[list[Original], list[Failed]]:
+def stat_again(originals: Sequence[Original]) -> tuple[list[Original], list[Failed]]:
     found, failures = [], []
     for original in originals:
         try:

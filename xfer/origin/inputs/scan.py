@@ -1,4 +1,4 @@
-"""Walk the roots of a send, a bounded lot at a time. Symlinks are never followed.
+"""Walk the roots of a send, a bounded batch at a time. Symlinks are never followed.
 
 A directory comes after all that it holds, because delivering into it would change its mtime.
 """
@@ -26,7 +26,7 @@ _NAME_OVERHEAD_BYTES = 56
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 Problem = Failed | Skipped
-Look = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
+Examine = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
 # What to do with other programs' unfinished files: treat them like any other, list them in
 # `ScanBatch.unfinished`, or give a problem for each.
 Unfinished = Literal["take", "list", "report"]
@@ -56,13 +56,13 @@ class Scanner:
         self._home, self._is_pruned = home, is_pruned
         self._only: dict[bytes, set[bytes]] = {}
         self._narrow_to(set(only or ()))
-        self._lots = self._in_lots(chain.from_iterable(map(self._walk, roots)))
+        self._batches = self._in_batches(chain.from_iterable(map(self._walk, roots)))
 
     def next(self) -> ScanBatch | None:
-        return next(self._lots, None)
+        return next(self._batches, None)
 
     def __iter__(self) -> Iterator[ScanBatch]:
-        return self._lots
+        return self._batches
 
     def _narrow_to(self, only: set[bytes]) -> None:
         beside: dict[bytes, list[bytes]] = {}
@@ -76,7 +76,7 @@ class Scanner:
                 for child, above in pairwise(levels):
                     self._only.setdefault(above, set()).add(os.path.basename(child))
 
-    def _in_lots(self, items: Iterator[Original | Problem]) -> Iterator[ScanBatch]:
+    def _in_batches(self, items: Iterator[Original | Problem]) -> Iterator[ScanBatch]:
         files, directories = ScanBatch([], []), ScanBatch([], [])
         count = file_names = directory_names = 0
         most = LOT_FILES // 8  # Small at first, so that the sink starts early.
@@ -144,7 +144,7 @@ class Scanner:
         return directories
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
-        top = self._look(root.source, root.path, Place(root, 0o777, inboxes_above(root.source)))
+        top = self._examine(root.source, root.path, Place(root, 0o777, inboxes_above(root.source)))
         if isinstance(top, Skipped):  # It was asked for by name.
             top = Failed(top.path, top.source, top.reason)
         stack: list[Iterator[Original | Problem]] = [iter([top])]
@@ -178,23 +178,23 @@ class Scanner:
         )
         directory.place = Place(above.root, above.mode, place.inboxes)
 
-        def look(name: bytes) -> Original | Problem | None:
+        def examine(name: bytes) -> Original | Problem | None:
             if not name.startswith((b".x", b".X")):
-                return self._look(source + name, path + name, place)
+                return self._examine(source + name, path + name, place)
             is_staging = marker and name == paths.STAGING
-            return None if is_staging else self._look_reserved(source, path, name, place)
+            return None if is_staging else self._examine_reserved(source, path, name, place)
 
         try:
-            yield from self._entries(directory, look)
+            yield from self._entries(directory, examine)
         except OSError as error:
             yield directory.failed(advice(error))
         self._with_control_files.discard(directory.source)
 
-    def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
+    def _entries(self, directory: Original, examine: Examine) -> Iterator[Original | Problem]:
         if names := self._only.get(directory.source):
             self._with_control_files.add(directory.source)  # It is not listed, so it may have some.
-            return filter(None, map(look, names))
-        return filter(None, map(look, self._names_in(directory.source)))
+            return filter(None, map(examine, names))
+        return filter(None, map(examine, self._names_in(directory.source)))
 
     def _names_in(self, directory: bytes) -> Iterator[bytes]:
         runs = _sorted_runs(directory)
@@ -205,19 +205,19 @@ class Scanner:
                 self._with_control_files.add(directory)
         return chain(first, chain.from_iterable(runs))
 
-    def _look_reserved(
+    def _examine_reserved(
         self, source: bytes, path: bytes, name: bytes, place: Place
     ) -> Original | Problem | None:
         if name.lower() == paths.STAGING:
             return Skipped(path + name, source + name, "that name is reserved for inboxes")
         if not paths.is_private(name):
-            return self._look(source + name, path + name, place)
+            return self._examine(source + name, path + name, place)
         if delete.is_in_use(name) or not os.path.lexists(source + name):
             return None
         reason = "an interrupted --move left it; `xfer trace` on it tells what to rename it to"
         return Failed(path + name, source + name, reason)
 
-    def _look(self, source: bytes, path: bytes, place: Place) -> Original | Problem:
+    def _examine(self, source: bytes, path: bytes, place: Place) -> Original | Problem:
         try:
             status = os.lstat(source)
             if len(path) > paths.PATH_LIMIT:

@@ -1,4 +1,4 @@
-"""All the originals of a send that is atomic: set aside lot by lot, then ordered as one set."""
+"""All the originals of a send that is atomic: set aside batch by batch, then ordered as one set."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -37,11 +37,11 @@ class AtomicSend(SendBatch):
         set_packing.check_size(self._count, self._name_bytes)
 
     def add(
-        self, originals: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
+        self, originals: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
     ) -> None:
-        self._standings = self._standings or {}
-        self._standings.update(
-            {o.source: standings[o.source] for o in originals if o.source in standings}
+        self._receipts = self._receipts or {}
+        self._receipts.update(
+            {o.source: receipts[o.source] for o in originals if o.source in receipts}
         )
         if not needs.is_confirmed:
             self._needing.update(needs.compare + needs.full)
@@ -59,7 +59,7 @@ class AtomicSend(SendBatch):
             self._serve_confirmed()
         sinks = tuple(sink for sink in account.live_sinks() if sink in self._needing)
         self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
-        # Lots are answered in any order, and a send can resume only the very same set.
+        # Batches are answered in any order, and a send can resume only the very same set.
         groups = [
             PacketGroup(sorted(originals, key=lambda original: original.path), needs.full)
             for needs, originals in sorted(self._files.items())
@@ -72,7 +72,7 @@ class AtomicSend(SendBatch):
             self._work(partial(set_packing.faults_in, files), self._refuse)
             return
         if self._job.dry_run:
-            self._would_all(sinks)
+            self._report_dry_run_of_set(sinks)
             return
         for sink in set(account.live_sinks()) - set(sinks):
             account.found_there(sink, files)
@@ -104,7 +104,7 @@ class AtomicSend(SendBatch):
             kept = [structs.replace(directory, stays=True) for directory in self._directories]
             self._directories = kept if is_needed else []
 
-    def _would_all(self, sinks: tuple[str, ...]) -> None:
+    def _report_dry_run_of_set(self, sinks: tuple[str, ...]) -> None:
         """A name that is taken at a sink has the whole set refused there."""
         taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
         parts = [*self._files.items(), (SinkNeeds((), (), sinks, (), 0), self._directories)]

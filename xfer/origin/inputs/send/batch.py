@@ -1,4 +1,4 @@
-"""One lot of originals on its way through a send: surveyed, ordered, and answered."""
+"""One batch of originals on its way through a send: surveyed, ordered, and answered."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -40,32 +40,32 @@ class SinkNeeds(NamedTuple):
 
 
 class BatchOwner(Protocol):
-    """What a lot needs of the send that it belongs to."""
+    """What a batch needs of the send that it belongs to."""
 
     terms: ShipmentSettings
     account: SendProgress
     shipper: Shipper
     surveyor: Surveyor
-    standings: EarlierReceipts
+    earlier_receipts: EarlierReceipts
     dry_run: DryRun
     markers: dict[str, str]
     load: Counter[str]
     sent_to: set[str]
     first_answers: dict[str, Surveyed]
 
-    def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
+    def check_inbox(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
 
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]: ...
 
-    def try_again(self, lot: "SendBatch", changed: list[Original]) -> None: ...
+    def try_again(self, batch: "SendBatch", changed: list[Original]) -> None: ...
 
-    def on_deferred(self, lot: "SendBatch", originals: list[Original]) -> None: ...
+    def on_deferred(self, batch: "SendBatch", originals: list[Original]) -> None: ...
 
     def set_aside(
-        self, group: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
+        self, group: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
     ) -> None: ...
 
-    def add_after(self, lot: "SendBatch", originals: list[Original]) -> None: ...
+    def add_after(self, batch: "SendBatch", originals: list[Original]) -> None: ...
 
     def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> DryRunComparison: ...
 
@@ -81,7 +81,7 @@ class SendBatch(Client):
         self.is_directories = bool(originals) and originals[0].kind == "directory"
         sinks = send.account.live_sinks() if originals else ()
         # What is tried again may be there by now, from this very send.
-        self._answers = {} if attempt else _foregone(send.first_answers, sinks, originals)
+        self._answers = {} if attempt else _implied_answers(send.first_answers, sinks, originals)
         self.unanswered = [sink for sink in sinks if sink not in self._answers]
         self.first_answer_s: float | None = None
         self.is_ordered = False
@@ -101,19 +101,19 @@ class SendBatch(Client):
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
         # What earlier moves have left standing, by source. None while it is looked up.
-        self._standings: dict[bytes, EarlierReceipt] | None = {}
-        if sinks and not self.is_directories and send.standings.may_exist():
-            self._standings = None
-            send.standings.look_up(originals, self._on_looked_up, self._on_lookup_failed)
+        self._receipts: dict[bytes, EarlierReceipt] | None = {}
+        if sinks and not self.is_directories and send.earlier_receipts.may_exist():
+            self._receipts = None
+            send.earlier_receipts.look_up(originals, self._on_looked_up, self._on_lookup_failed)
 
     def is_asking(self) -> bool:
         is_comparing = self._comparison is not None and not self._comparison.is_over
-        is_looking_up = self._standings is None and bool(self._send.account.live_sinks())
+        is_looking_up = self._receipts is None and bool(self._send.account.live_sinks())
         return bool(self.unanswered) or is_looking_up or is_comparing
 
     def log_damage(self) -> str:
         """What must be mended before it can go on, if anything."""
-        return self._log_damage if self._standings is None else ""
+        return self._log_damage if self._receipts is None else ""
 
     def awaits(self, sink: str) -> bool:
         is_comparing = self._comparison is not None and sink in self._comparison.unanswered
@@ -145,16 +145,16 @@ class SendBatch(Client):
         judged = zip(originals, zip(*verdicts, strict=True), strict=False)
         for original, verdict in compress(judged, clear):
             alike[verdict].append(original)
-        named = {sink: self._named_at(sink, originals) for sink in sinks if self._standings}
+        named = {sink: self._named_at(sink, originals) for sink in sinks if self._receipts}
         for key, group in alike.items():
             nothing, compare, full, taken = (
                 tuple(sink for sink, got in zip(sinks, key, strict=True) if got == wanted)
                 for wanted in (_NOTHING, _COMPARE, _SEND, _TAKEN)
             )
             needs = SinkNeeds(nothing, compare, full, (), self._job.assume_closed_s, taken)
-            for each, together in self._by_standing(needs, group, named).items():
+            for each, together in self._by_receipt(needs, group, named).items():
                 if self._job.atomic and not self.attempt:
-                    send.set_aside(together, each, self._standings or {})
+                    send.set_aside(together, each, self._receipts or {})
                 else:
                     self._serve(together, each)
 
@@ -182,8 +182,8 @@ class SendBatch(Client):
         for order in self.open_orders:
             self._send.shipper.open_gate(order, sink)
 
-    def _on_looked_up(self, standings: dict[bytes, EarlierReceipt]) -> None:
-        self._standings = standings
+    def _on_looked_up(self, receipts: dict[bytes, EarlierReceipt]) -> None:
+        self._receipts = receipts
         self._send.review()
 
     def _on_lookup_failed(self, error: Exception) -> None:
@@ -198,9 +198,9 @@ class SendBatch(Client):
             self._send.account.troubled(sink, answer.reason)
         else:
             self._send.account.progressed(sink, 0)
-            self._send.vet(sink, answer, partial(self._on_vetted, sink, answer))
+            self._send.check_inbox(sink, answer, partial(self._on_inbox_checked, sink, answer))
 
-    def _on_vetted(self, sink: str, answer: Surveyed) -> None:
+    def _on_inbox_checked(self, sink: str, answer: Surveyed) -> None:
         if sink in self.unanswered:
             self._answers[sink] = answer
             self._send.first_answers.setdefault(sink, answer)
@@ -252,7 +252,7 @@ class SendBatch(Client):
         absent = answer.lacks - answer.taken
         return {original.source for n, original in enumerate(originals) if n not in absent}
 
-    def _by_standing(
+    def _by_receipt(
         self, needs: SinkNeeds, originals: list[Original], named: dict[str, set[bytes]]
     ) -> dict[SinkNeeds, list[Original]]:
         """Divide originals with the same needs by what earlier moves have left standing.
@@ -260,24 +260,24 @@ class SendBatch(Client):
         A receipt stands for a file that a consumer has taken. A file that the sink still has is
         compared once more before its original goes.
         """
-        if not self._standings:
+        if not self._receipts:
             return {needs: originals}
         send, groups = self._send, defaultdict(list)
-        sinks = send.account.live_sinks() if send.standings.are_receipts_valid() else ()
+        sinks = send.account.live_sinks() if send.earlier_receipts.are_receipts_valid() else ()
         for original in originals:
-            if (standing := self._standings.get(original.source)) is None:
+            if (receipt := self._receipts.get(original.source)) is None:
                 groups[needs].append(original)
                 continue
-            original.known_digest = standing.digest
-            confirmed = tuple(sink for sink in sinks if standing.is_held_by(sink, send.markers))
-            compares = not self.attempt and (self._job.checksum or standing.may_be_freed)
+            original.known_digest = receipt.digest
+            confirmed = tuple(sink for sink in sinks if receipt.is_held_by(sink, send.markers))
+            compares = not self.attempt and (self._job.checksum or receipt.may_be_freed)
             own = needs._replace(
                 held_by=tuple(
                     s for s in confirmed if not (compares and original.source in named[s])
                 ),
                 least_age_s=0
-                if self._job.dry_run and standing.is_nearly_over
-                else standing.least_age_s,
+                if self._job.dry_run and receipt.is_nearly_over
+                else receipt.least_age_s,
                 is_confirmed=confirmed == self._job.sinks,
             )
             groups[own].append(original)
@@ -293,10 +293,10 @@ class SendBatch(Client):
         for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
             account.found_there(sink, originals)
         if self._job.dry_run:
-            self._would(originals, needs._replace(compare=compare, full=full))
+            self._report_dry_run(originals, needs._replace(compare=compare, full=full))
             return
         if needs.held_by == self._job.sinks:
-            originals = self._without_resting(originals)
+            originals = self._without_waiting(originals)
         elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
             # A part of it alone would be no set.
             account.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
@@ -305,7 +305,7 @@ class SendBatch(Client):
             return
         self._ship(originals, needs._replace(compare=compare, full=full))
 
-    def _would(self, originals: list[Original], needs: SinkNeeds) -> None:
+    def _report_dry_run(self, originals: list[Original], needs: SinkNeeds) -> None:
         """In a dry run, the sinks that were to compare have found the same bytes."""
 
         def reported() -> None:
@@ -328,15 +328,15 @@ class SendBatch(Client):
             self.retries += 1
             send.dry_run.report(originals, intent, reported)
 
-    def _without_resting(self, originals: list[Original]) -> list[Original]:
+    def _without_waiting(self, originals: list[Original]) -> list[Original]:
         """Those that every sink holds need not even be read while they wait."""
-        standings, to_read = self._standings or {}, []
+        receipts, to_read = self._receipts or {}, []
         for original in originals:
-            standing = standings[original.source]
-            if standing.may_be_freed or standing.may_have_changed:
+            receipt = receipts[original.source]
+            if receipt.may_be_freed or receipt.may_have_changed:
                 to_read.append(original)
             else:
-                self._send.account.deferred(original, standing)
+                self._send.account.deferred(original, receipt)
         return to_read
 
     def _ship(self, originals: list[Original], needs: SinkNeeds) -> None:
@@ -365,7 +365,7 @@ class SendBatch(Client):
         return Release(self._job.sinks, deletes, least_age_s=least_age_s)
 
 
-def _foregone(
+def _implied_answers(
     first: dict[str, Surveyed], sinks: tuple[str, ...], originals: list[Original]
 ) -> dict[str, Surveyed]:
     """The answers, if every sink lacked a directory that holds all the originals.

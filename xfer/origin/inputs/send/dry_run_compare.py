@@ -28,7 +28,7 @@ _Piece = tuple[int, Look]  # With the number of its original.
 
 
 class DryRunComparison:
-    """Finds which of a lot's originals differ from the sinks' copies."""
+    """Finds which of a batch's originals differ from the sinks' copies."""
 
     def __init__(
         self,

@@ -90,15 +90,15 @@ class EarlierReceipts:
         deferrals.catch_up(synced)
         found = deferrals.of({o.source: status_text(o.status) for o in originals})
         return {
-            o.source: self._standing(o, found[o.source]) for o in originals if o.source in found
+            o.source: self._receipt_of(o, found[o.source]) for o in originals if o.source in found
         }
 
-    def _standing(self, original: Original, deferral: "Deferral") -> EarlierReceipt:
+    def _receipt_of(self, original: Original, deferral: "Deferral") -> EarlierReceipt:
         assume_closed_s = self._job.assume_closed_s
         left_s = writer_evidence.wait_left_s(deferral, assume_closed_s)
         age_s = deferral.age_s + time.monotonic() - deferral.uptime_s
         is_nearly_over = left_s is not None and age_s >= assume_closed_s
-        standing = EarlierReceipt(
+        receipt = EarlierReceipt(
             reason=deferral.reason,
             least_age_s=writer_evidence.least_age_s(deferral, assume_closed_s),
             left_s=left_s,
@@ -110,8 +110,8 @@ class EarlierReceipts:
             obstacle=locks_and_permissions.why_not_freed(original, b""),
         )
         if deferral.algorithm != self._job.algorithm:  # Nothing then proves it unchanged.
-            standing.least_age_s = float("inf") if assume_closed_s else 0.0
+            receipt.least_age_s = float("inf") if assume_closed_s else 0.0
         elif deferral.digest:
-            standing.digest = bytes.fromhex(deferral.digest)
-            standing.inboxes = deferral.inboxes if deferral.path == original.path else {}
-        return standing
+            receipt.digest = bytes.fromhex(deferral.digest)
+            receipt.inboxes = deferral.inboxes if deferral.path == original.path else {}
+        return receipt

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from xfer.formats.events import Failed
 from xfer.fs import paths
-from xfer.origin.inputs.scan import Look, Problem, Scanner, inboxes_above, unfinished_for
+from xfer.origin.inputs.scan import Examine, Problem, Scanner, inboxes_above, unfinished_for
 from xfer.origin.inputs.send import files_from_list
 from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter
 from xfer.origin.inputs.send.job import SendJob
@@ -25,8 +25,8 @@ class FilteredScanner(Scanner):
         if top == root.path or self._takes_path(root.path, is_directory):
             yield from super()._walk(root)
 
-    def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
-        return filter(self._takes, super()._entries(directory, look))
+    def _entries(self, directory: Original, examine: Examine) -> Iterator[Original | Problem]:
+        return filter(self._takes, super()._entries(directory, examine))
 
     def _takes(self, item: Original | Problem) -> bool:
         if isinstance(item, Failed) and self._takes_path(item.path, True):  # Its kind is unknown.
@@ -61,7 +61,7 @@ class FilesFromScanner(FilteredScanner):
                 last = item.path
             yield item
 
-    def _entries(self, directory: Original, look: Look) -> Iterator[Original | Problem]:
+    def _entries(self, directory: Original, examine: Examine) -> Iterator[Original | Problem]:
         inside = directory.path[self._top_bytes :].replace(b"/", b"\0")
         prefix, is_whole, named = inside + b"\0" * bool(inside), self._is_whole, set()
         is_deep = is_whole and self._is_recursive
@@ -70,11 +70,11 @@ class FilesFromScanner(FilteredScanner):
             name = self._key[len(prefix) :].partition(b"\0")[0]
             if is_whole:
                 named.add(name)
-            yield from self._named(prefix + name, look(name), directory, is_whole)
+            yield from self._named(prefix + name, examine(name), directory, is_whole)
         others = (
             n for n in (self._names_in(directory.source) if is_whole else ()) if n not in named
         )
-        for item in filter(self._takes, filter(None, map(look, others))):
+        for item in filter(self._takes, filter(None, map(examine, others))):
             self._is_whole = is_deep
             yield item
 
@@ -113,7 +113,7 @@ class FilesFromScanner(FilteredScanner):
         if paths.lies_in(source, self._home):
             return link.failed("it leads into this node's home, which holds its secret key")
         inboxes = place.inboxes | inboxes_above(source)
-        return self._look(source, link.path, Place(place.root, place.mode, inboxes))
+        return self._examine(source, link.path, Place(place.root, place.mode, inboxes))
 
     def _take(self, key: bytes) -> bool:
         if self._key != key:

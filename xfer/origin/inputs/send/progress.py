@@ -69,16 +69,16 @@ class SendProgress(Observer):
         self.report(report_of(failure))
         return True
 
-    def deferred(self, original: Original, standing: EarlierReceipt | None) -> None:
+    def deferred(self, original: Original, receipt: EarlierReceipt | None) -> None:
         """It is kept because its writers cannot be seen."""
-        if standing and standing.obstacle:
-            self.failed(original.undeleted(standing.obstacle))
+        if receipt and receipt.obstacle:
+            self.failed(original.undeleted(receipt.obstacle))
             return
         self.tally.deferred += 1
-        left_s = standing.left_s if standing else None
+        left_s = receipt.left_s if receipt else None
         left_s = self.job.assume_closed_s if left_s is None else left_s
         self._deferred_for_s = max(self._deferred_for_s, left_s)
-        why = f", since {standing.reason}" if standing else ""
+        why = f", since {receipt.reason}" if receipt else ""
         text = (
             "delivered, but not deleted yet: "
             f"a writer may still have it open, which xfer cannot see{why}"

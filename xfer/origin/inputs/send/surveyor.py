@@ -1,4 +1,4 @@
-"""Ask the sinks which originals of a lot they lack, judging by size and mtime.
+"""Ask the sinks which originals of a batch they lack, judging by size and mtime.
 
 The question is a hollow packet and the answer is an event, so it travels as everything else
 does. An answer only spares work. It never counts toward a release.

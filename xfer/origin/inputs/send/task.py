@@ -1,6 +1,6 @@
 """One send, from its arguments to its last receipt.
 
-It scans a lot at a time, for as long as any sink is hungry, so a slow or dead sink delays no
+It scans a batch at a time, for as long as any sink is hungry, so a slow or dead sink delays no
 other. A sink that is late to say what it lacks is sent digests to compare instead.
 """
 
@@ -47,7 +47,7 @@ class SendTask:
         surveyor: Surveyor,
         shipper: Shipper,
         recovered: RecoveredShipments,
-        standings: EarlierReceipts,
+        earlier_receipts: EarlierReceipts,
         report: Callable[[Report], None],
         clock: Clock,
         emit: Emit,
@@ -57,7 +57,10 @@ class SendTask:
         self.terms = structs.replace(terms, into_depth=depth, lane=("read", job_id))
         self.account = SendProgress(job, terms.topic, report, emit)
         self.surveyor, self.shipper = surveyor, shipper
-        self.standings, self.dry_run = standings, DryRun(self.account, self.terms.lane, emit)
+        self.earlier_receipts, self.dry_run = (
+            earlier_receipts,
+            DryRun(self.account, self.terms.lane, emit),
+        )
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
         # Nothing is asked about what lies in a directory that a sink lacked at the start.
@@ -66,16 +69,16 @@ class SendTask:
         self._recovered, self._clock, self._emit = recovered, clock, emit
         self.roots: list[Root] = []
         self.markers: dict[str, str] = {}  # Of each sink's inbox.
-        self._earlier: list[SendTask] = []  # The moves that this one waits for.
+        self._earlier_moves: list[SendTask] = []  # The moves that this one waits for.
         self._barred: set[Root] = set()
         self._late: set[str] = set()
         self._ticked_at_s = clock.now_s
         self._scanner: Scanner | None = None
         self._is_scanning = True
         self._needs_review = False
-        self._lots: list[SendBatch] = []  # In the order of the scan.
+        self._batches: list[SendBatch] = []  # In the order of the scan.
         self._retries: list[tuple[float, Work[tuple[list[Original], list[Failed]]]]] = []
-        self._whole = AtomicSend(self, self._make_way_for, emit) if job.atomic else None
+        self._atomic = AtomicSend(self, self._make_way_for, emit) if job.atomic else None
 
     def start(self) -> None:
         job = self._job
@@ -85,8 +88,10 @@ class SendTask:
             offers = [Offered(self._id, job.sinks, root.path, root.source) for root in self.roots]
             self._emit(Post(self.terms.topic, offers))
             self.account.on_problems(failures)
-            self._earlier = [other for other in self._earlier if _overlap(self.roots, other.roots)]
-            if self._earlier:
+            self._earlier_moves = [
+                other for other in self._earlier_moves if _overlap(self.roots, other.roots)
+            ]
+            if self._earlier_moves:
                 self.account.report(Report("note", "waiting for an earlier move of these files"))
             else:
                 self._scan(self.roots)
@@ -95,10 +100,10 @@ class SendTask:
 
     def follow(self, earlier: list["SendTask"]) -> None:
         """Wait for any of these that moves some of the same files, and move what it leaves."""
-        self._earlier = earlier
+        self._earlier_moves = earlier
 
     def is_shipping(self) -> bool:
-        return not (self.account.tally.is_done or self._earlier)
+        return not (self.account.tally.is_done or self._earlier_moves)
 
     def review(self) -> None:
         self._needs_review = True
@@ -106,26 +111,26 @@ class SendTask:
     def pump(self) -> None:
         while self._needs_review:
             self._needs_review = False
-            self._advance_lots()
+            self._advance_batches()
         sinks = self.account.live_sinks()
-        if self._earlier and self.roots:
+        if self._earlier_moves and self.roots:
             self._await_earlier()
         if self._is_scanning or self.account.tally.is_done:
             return
         if self._scanner and sinks:
-            surveys = sum(not lot.is_ordered for lot in self._lots[-16:])
+            surveys = sum(not batch.is_ordered for batch in self._batches[-16:])
             if min(self.load[sink] for sink in sinks) < LOAD_LIMIT and surveys < 16:
                 self._is_scanning = True
                 self._emit(Work(self.terms.lane, self._scanner.next, self._on_found))
-        elif not self._lots and self._whole and sinks:
-            self._lots, self._whole = [self._whole], None
+        elif not self._batches and self._atomic and sinks:
+            self._batches, self._atomic = [self._atomic], None
             self.review()
             self.pump()
-        elif not self._lots:
+        elif not self._batches:
             self.account.advise_on_deferred()
             self.account.tally.is_done = True
             if not self._job.dry_run:
-                self.standings.forget_freed(self.roots)
+                self.earlier_receipts.forget_freed(self.roots)
                 self._recovered.supersede(self._takes_over)
 
     def tick(self) -> None:
@@ -134,19 +139,19 @@ class SendTask:
         for retry in [retry for retry in self._retries if retry[0] <= now_s]:
             self._retries.remove(retry)
             self._emit(retry[1])
-        for lot in self._lots:
-            if lot.unanswered and lot.has_answers() and not self._job.dry_run:
-                lot.first_answer_s = lot.first_answer_s or now_s
-                if now_s - lot.first_answer_s >= min(_LATE_S, self._job.timeout_s / 2):
-                    self._late.update(lot.unanswered)
+        for batch in self._batches:
+            if batch.unanswered and batch.has_answers() and not self._job.dry_run:
+                batch.first_answer_s = batch.first_answer_s or now_s
+                if now_s - batch.first_answer_s >= min(_LATE_S, self._job.timeout_s / 2):
+                    self._late.update(batch.unanswered)
                     self.review()
         for sink in account.live_sinks():
-            if not any(lot.awaits(sink) for lot in self._lots):
+            if not any(batch.awaits(sink) for batch in self._batches):
                 continue
             if not self.shipper.is_reading_for(sink, self.terms.lane):
                 account.quiet_s[sink] += elapsed_s
             if account.quiet_s[sink] >= self._job.timeout_s:
-                damage = next(filter(None, (lot.log_damage() for lot in self._lots)), "")
+                damage = next(filter(None, (batch.log_damage() for batch in self._batches)), "")
                 reason = damage or account.tally.sinks[sink].trouble or "it does not answer"
                 waited = format_duration(self._job.timeout_s)
                 self.give_up(sink, f"no progress for {waited}: {reason}", "Run again to resume.")
@@ -155,8 +160,10 @@ class SendTask:
         """Whether some of it is not yet the shipper's to pack."""
         if self._job.dry_run or self.account.tally.is_done or sink not in self.account.live_sinks():
             return False
-        is_scanned = not (self._is_scanning or self._scanner or self._whole)
-        return not is_scanned or any(not lot.is_ordered or sink in lot.gated for lot in self._lots)
+        is_scanned = not (self._is_scanning or self._scanner or self._atomic)
+        return not is_scanned or any(
+            not batch.is_ordered or sink in batch.gated for batch in self._batches
+        )
 
     def give_up(self, sink: str, reason: str, advice: str = "") -> None:
         if sink in self.account.live_sinks() and not self.account.tally.is_done:
@@ -175,7 +182,7 @@ class SendTask:
         self.abandon()
         self.account.tally.is_done = True
 
-    def vet(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None:
+    def check_inbox(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None:
         """Before anything goes to a sink, find the roots that contain its inbox."""
         self._late.discard(sink)
         if self.markers.get(sink) == answer.marker:
@@ -201,14 +208,14 @@ class SendTask:
             self.account.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
         return clear
 
-    def try_again(self, lot: SendBatch, changed: list[Original]) -> None:
-        if lot.attempt >= len(_RETRY_DELAYS_S):
+    def try_again(self, batch: SendBatch, changed: list[Original]) -> None:
+        if batch.attempt >= len(_RETRY_DELAYS_S):
             reason = "it keeps changing; run again when it is complete"
             self.account.on_problems([original.failed(reason) for original in changed])
         else:
-            self._look_again(lot, changed, _RETRY_DELAYS_S[lot.attempt])
+            self._stat_again(batch, changed, _RETRY_DELAYS_S[batch.attempt])
 
-    def on_deferred(self, lot: SendBatch, originals: list[Original]) -> None:
+    def on_deferred(self, batch: SendBatch, originals: list[Original]) -> None:
         """Keep them for a later send, unless their wait is all but over."""
 
         def looked_up(found: dict[bytes, EarlierReceipt]) -> None:
@@ -216,20 +223,20 @@ class SendTask:
                 return
             soon, left_s = [], 0.0
             for original in originals:
-                standing = found.get(original.source)
-                if standing and standing.is_nearly_over and lot.attempt < len(_RETRY_DELAYS_S):
+                receipt = found.get(original.source)
+                if receipt and receipt.is_nearly_over and batch.attempt < len(_RETRY_DELAYS_S):
                     soon.append(original)
-                    left_s = max(left_s, standing.left_s or 0.0)
+                    left_s = max(left_s, receipt.left_s or 0.0)
                 else:
-                    self.account.deferred(original, standing)
+                    self.account.deferred(original, receipt)
             originals.clear()
             if soon:
-                self._look_again(lot, soon, left_s + _RETRY_DELAYS_S[0])
-            lot.retries -= 1
+                self._stat_again(batch, soon, left_s + _RETRY_DELAYS_S[0])
+            batch.retries -= 1
             self.review()
 
-        lot.retries += 1
-        self.standings.look_up(list(originals), looked_up, lambda _: looked_up({}))
+        batch.retries += 1
+        self.earlier_receipts.look_up(list(originals), looked_up, lambda _: looked_up({}))
 
     def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> DryRunComparison:
         return DryRunComparison(
@@ -242,29 +249,31 @@ class SendTask:
             then=self.review,
         )
 
-    def add_after(self, lot: SendBatch, originals: list[Original]) -> None:
-        """Take up some of a lot's originals once more."""
-        self._lots.insert(self._lots.index(lot) + 1, SendBatch(self, originals, lot.attempt + 1))
+    def add_after(self, batch: SendBatch, originals: list[Original]) -> None:
+        """Take up some of a batch's originals once more."""
+        self._batches.insert(
+            self._batches.index(batch) + 1, SendBatch(self, originals, batch.attempt + 1)
+        )
         self.review()
 
     def set_aside(
-        self, group: list[Original], needs: SinkNeeds, standings: dict[bytes, EarlierReceipt]
+        self, group: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
     ) -> None:
-        if self._whole:
-            self._whole.add(group, needs, standings)
+        if self._atomic:
+            self._atomic.add(group, needs, receipts)
 
     def _scan(self, roots: list[Root]) -> None:
         self._scanner, self._is_scanning = scanner_for(self._job, roots, self._home), False
 
     def _await_earlier(self) -> None:
-        earlier = [other for other in self._earlier if not other.account.tally.is_done]
+        earlier = [other for other in self._earlier_moves if not other.account.tally.is_done]
         for other in earlier:
             for sink in other.account.live_sinks():
                 if other.account.quiet_s[sink] >= self._job.timeout_s:
                     self.give_up(sink, "an earlier move of these files is still waiting for it")
         if earlier and self.account.live_sinks():
             return
-        self._earlier, roots = [], self.roots
+        self._earlier_moves, roots = [], self.roots
         # A root that has gone meanwhile was moved by them.
         self._emit(
             Work(
@@ -274,16 +283,16 @@ class SendTask:
             )
         )
 
-    def _look_again(self, lot: SendBatch, originals: list[Original], delay_s: float) -> None:
+    def _stat_again(self, batch: SendBatch, originals: list[Original], delay_s: float) -> None:
         def looked(result: tuple[list[Original], list[Failed]]) -> None:
             self.account.on_problems(result[1])
             if result[0] and self.account.live_sinks():
-                self.add_after(lot, result[0])
-            lot.retries -= 1
+                self.add_after(batch, result[0])
+            batch.retries -= 1
             self.review()
 
-        lot.retries += 1
-        look = Work(self.terms.lane, partial(finding.look_again, originals), looked)
+        batch.retries += 1
+        look = Work(self.terms.lane, partial(finding.stat_again, originals), looked)
         self._retries.append((self._clock.now_s + delay_s, look))
 
     def _takes_over(self, plan: Planned) -> bool:
@@ -299,27 +308,29 @@ class SendTask:
     def _drop(self, sink: str, reason: str) -> None:
         self.account.tally.sinks[sink].given_up = True
         self.account.post([Stalled(self._id, sink, reason)])
-        for lot in self._lots:
-            lot.do_without(sink)
+        for batch in self._batches:
+            batch.do_without(sink)
         self.shipper.give_up(sink, self.account)
 
-    def _advance_lots(self) -> None:
+    def _advance_batches(self) -> None:
         """Directories follow all that the scan found before them, at each sink."""
         are_ordered, are_over = True, True
         busy: set[str] = set()
-        for lot in list(self._lots):
-            for sink in [s for s in lot.unanswered if s in self._late and lot.has_answers()]:
-                lot.do_without(sink)
-            if not (lot.is_ordered or lot.is_asking()) and (are_ordered or not lot.is_directories):
-                lot.order()
+        for batch in list(self._batches):
+            for sink in [s for s in batch.unanswered if s in self._late and batch.has_answers()]:
+                batch.do_without(sink)
+            if not (batch.is_ordered or batch.is_asking()) and (
+                are_ordered or not batch.is_directories
+            ):
+                batch.order()
             # The last sink also waits for originals to be freed, and tried again if they changed.
-            for sink in list(lot.gated):
+            for sink in list(batch.gated):
                 if are_over or (busy and sink not in busy):
-                    lot.open_gate(sink)
-            are_ordered &= lot.is_ordered
-            are_over &= lot.is_over()
-            busy.update(lot.unanswered, (sink for sink, count in lot.awaited.items() if count))
-        self._lots = [lot for lot in self._lots if not lot.is_over()]
+                    batch.open_gate(sink)
+            are_ordered &= batch.is_ordered
+            are_over &= batch.is_over()
+            busy.update(batch.unanswered, (sink for sink, count in batch.awaited.items() if count))
+        self._batches = [batch for batch in self._batches if not batch.is_over()]
 
     def _on_found(self, found: ScanBatch | None) -> None:
         self._is_scanning = False
@@ -330,15 +341,15 @@ class SendTask:
         # A directory that changes while it is listed may give a name twice.
         originals = list({original.path: original for original in found.originals}.values())
         try:
-            if self._whole:
-                self._whole.count(originals)
+            if self._atomic:
+                self._atomic.count(originals)
         except XferError as error:
             self.account.problem(f"{error}.")
-            self._scanner = self._whole = None
+            self._scanner = self._atomic = None
             return
         if originals and self.account.live_sinks():
             self.account.tally.found.add(originals)
-            self._lots.append(SendBatch(self, originals, 0))
+            self._batches.append(SendBatch(self, originals, 0))
             self.review()
 
 

@@ -1,4 +1,4 @@
-"""Which lots of a send are surveyed, and what is shipped of those that are not."""
+"""Which batches of a send are surveyed, and what is shipped of those that are not."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ class Send:
         self.account = SendProgress(SendJob(paths=(), sinks=sinks), self.terms.topic, print, print)
         self.load, self.sent_to, self.first_answers = Counter(), set(), {}
         self.surveyor, self.orders = self, []
-        self.standings = SimpleNamespace(may_exist=lambda: False)
+        self.earlier_receipts = SimpleNamespace(may_exist=lambda: False)
         self.shipper = SimpleNamespace(ship=self.orders.append)
 
     def ask(self, terms, sinks, looks, on_answer):
@@ -35,7 +35,7 @@ class Send:
         self.packet = Packet(write_survey(first, KEY, looks()))
         self.on_answer = on_answer
 
-    def vet(self, sink, answer, then):
+    def check_inbox(self, sink, answer, then):
         then()
 
     def clear_of_inboxes(self, originals):
@@ -44,17 +44,17 @@ class Send:
     def review(self):
         pass
 
-    def lot(self, *paths, attempt=0):
+    def batch(self, *paths, attempt=0):
         """Returns the sinks that were asked, and what each is sent in full."""
         found = [o for o in scan(*(self.root / "out").iterdir()) if o.path.decode() in paths]
-        lot = SendBatch(self, found, attempt)
-        asked = list(lot.unanswered)
+        batch = SendBatch(self, found, attempt)
+        asked = list(batch.unanswered)
         for sink in asked:
             inbox = Inbox(self.root / sink, sink)
             inbox.create()
             self.on_answer(sink, compare.survey(inbox, PathOwnersIndex(None), self.packet))
         self.orders.clear()
-        lot.order()
+        batch.order()
         sent = {}
         for order in self.orders:
             for sink in set(order.plan.to) - set(order.plan.compare):
@@ -71,37 +71,37 @@ def root(tmp_path):
 
 def test_nothing_is_asked_about_what_lies_in_a_directory_that_the_sink_lacked(root):
     send = Send(root, "archive")
-    assert send.lot("new/d/a") == (["archive"], {"archive": ["new/d/a"]})
-    asked, sent = send.lot("new/b", "new/c")
+    assert send.batch("new/d/a") == (["archive"], {"archive": ["new/d/a"]})
+    asked, sent = send.batch("new/b", "new/c")
     assert not asked and sorted(sent["archive"]) == ["new/b", "new/c"]
 
 
-def test_a_lot_that_reaches_beyond_it_is_surveyed(root):
+def test_a_batch_that_reaches_beyond_it_is_surveyed(root):
     send = Send(root, "archive")
     write(root / "archive/newer/e")
-    send.lot("new/d/a")
-    assert send.lot("new/b", "newer/e") == (["archive"], {"archive": ["new/b"]})
+    send.batch("new/d/a")
+    assert send.batch("new/b", "newer/e") == (["archive"], {"archive": ["new/b"]})
 
 
 def test_a_resumed_send_is_surveyed_beside_the_directory_that_is_still_missing(root):
     send = Send(root, "archive")
     write(root / "archive/new/b")
-    send.lot("new/d/a")
-    assert send.lot("new/b", "new/c") == (["archive"], {"archive": ["new/c"]})
+    send.batch("new/d/a")
+    assert send.batch("new/b", "new/c") == (["archive"], {"archive": ["new/c"]})
 
 
 def test_a_retry_is_surveyed_since_this_send_may_have_delivered_its_file(root):
     send = Send(root, "archive")
-    send.lot("new/b")
+    send.batch("new/b")
     write(root / "archive/new/b")
-    assert send.lot("new/b", attempt=1) == (["archive"], {})
+    assert send.batch("new/b", attempt=1) == (["archive"], {})
 
 
 @pytest.mark.parametrize("is_given_up", [False, True])
 def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_given_up):
     send = Send(root, "archive", "mirror")
     write(root / "mirror/new/b")
-    send.lot("new/c")
+    send.batch("new/c")
     send.account.tally.sinks["archive"].given_up = is_given_up
-    lot = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
-    assert not lot.has_answers() and "mirror" in lot.unanswered
+    batch = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
+    assert not batch.has_answers() and "mirror" in batch.unanswered
