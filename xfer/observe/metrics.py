@@ -1,6 +1,6 @@
-"""A snapshot as Prometheus metrics. Each is one of its figures, as it stands.
+"""Render a status snapshot as Prometheus metrics, each of which is one of its figures.
 
-Dashboards and alerts rely on these names and labels, so none is ever changed.
+Dashboards and alerts rely on these names and labels, so they must never change.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,8 @@ class _Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         for snapshot in (self._snapshot, *self._snapshot.network):
-            # A report is another node's word, and a repeat in it would spoil the whole scrape.
+            # Drop duplicates, which another node's report might hold, and which would make
+            # Prometheus reject the whole scrape.
             distinct = {(each[0], *each[1].values()): each for each in _figures(snapshot)}
             for name, labels, value in distinct.values():
                 if value is not None:
@@ -102,7 +103,10 @@ def _amount(prefix: str, labels: dict[str, str], amount: Backlog) -> Iterator[Fi
 
 
 def _held(snapshot: Snapshot) -> dict[tuple[str, str, str], Backlog]:
-    """Two watches may share a directory, and Prometheus takes each set of labels only once."""
+    """Sum the held originals by their labels.
+
+    Two watches may share a directory, and Prometheus accepts each set of labels only once.
+    """
     places: list[tuple[str, list[HeldOriginals]]] = [
         (watch.dir, watch.held) for watch in snapshot.watches
     ]

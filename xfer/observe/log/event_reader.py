@@ -1,4 +1,4 @@
-"""The way in to `xfer log`: a home's events, filtered, and followed as they come."""
+"""Read a home's events for `xfer log`: filter them, and follow new ones as they are logged."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -24,13 +24,15 @@ _MOST_UNCLAIMED = 1000
 
 
 class EventFilter(Struct, frozen=True, kw_only=True):
-    """An event must match each field that is set, and of a tuple any one member."""
+    """Which events to read. An event must match every field that is set, by any one member."""
 
     verbs: tuple[str, ...] = ()
-    nodes: tuple[str, ...] = ()  # Authors.
+    nodes: tuple[str, ...] = ()  # The nodes that wrote the events.
     shipments: tuple[str, ...] = ()
-    paths: tuple[bytes, ...] = ()  # Files or globs, as for a trace: their events and shipments'.
-    since_us: int | None = None  # Microseconds since 1970, by the author's clock.
+    # Files or globs, as for `xfer trace`. These select the events of the files and of their
+    # shipments.
+    paths: tuple[bytes, ...] = ()
+    since_us: int | None = None  # Microseconds since 1970, by the clock of the event's node.
     until_us: int | None = None
 
 
@@ -45,10 +47,11 @@ def events(
     follow: bool = False,
     stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[Line]:
-    """The events that the home holds now, oldest first, or only the `last` so many of them.
+    """Return the home's events, oldest first, or only the newest `last` of them.
 
-    With `follow` it goes on with each new one, until `stop`, which is asked several times a
-    second, says so. `last=0` gives only what comes after this call. It needs no running node.
+    With `follow`, new events are yielded until `stop` returns true. It is called several times a
+    second. `last=0` gives only the events that are logged after this call. No running node is
+    needed.
     """
     return _parsed(texts(home, only, last, follow, stop))
 
@@ -56,7 +59,7 @@ def events(
 def texts(
     home: Path, only: EventFilter, last: int | None, follow: bool, stop: Callable[[], bool]
 ) -> Iterator[list[str]]:
-    """The same, as lines fit for a terminal. Each lot is all that there is to show for now."""
+    """Like `events`, but yield lists of printable lines. No list waits for further events."""
     if last is not None and last < 0:
         raise UsageError("the number of events cannot be negative.")
     streams, sieve = (
@@ -79,7 +82,7 @@ def texts(
 
 
 def mentions(home: Path, path: bytes) -> bool:
-    """Whether any event is about a file that the path names."""
+    """Say whether any event in the log is about a file that the path names."""
     sieve = _Sieve(EventFilter(paths=(path,)), home)
     sieve.learn_the_past()
     return any(in_time_order(TimeOrderedLog(str(home / "log")).so_far(), sieve.sift))
@@ -97,6 +100,11 @@ def _parsed(lots: Iterator[list[str]]) -> Iterator[Line]:
 
 
 class _Sieve:
+    """Applies an `EventFilter` to raw lines, and parses as few of them as it can.
+
+    To filter by path, it tracks which shipments hold the files that the paths name.
+    """
+
     def __init__(self, only: EventFilter, home: Path) -> None:
         self._verbs = {verb.encode() for verb in only.verbs}
         self._nodes = {node.encode() for node in only.nodes}
@@ -106,16 +114,20 @@ class _Sieve:
         self._log = SearchableLog(home if only.paths else None)
         self._queries = [FileQuery(path, self._log) for path in only.paths]
         self._needles = [needle.text for query in self._queries for needle in query.needles()]
-        self._files: dict[bytes, Ranges] = {}  # Those that the paths name, by shipment id.
-        self._unclaimed: dict[bytes, bytes] = {}  # Plans whose `file` lines may yet come.
+        # The indexes of the files that the paths name, by shipment id.
+        self._files: dict[bytes, Ranges] = {}
+        # `planned` lines that were held back, by shipment id. A later `file` line may show that the
+        # shipment is wanted.
+        self._unclaimed: dict[bytes, bytes] = {}
 
     def learn_the_past(self) -> None:
+        """Find the shipments of the wanted files in the log as it stands."""
         for query in self._queries:
             for step in self._log.steps(query.needles(), query.may_be_in):
                 self._claim(step)
 
     def learn(self, spans: list[Span]) -> list[bytes]:
-        """Returns the earlier plans that now turn out to be wanted."""
+        """Note the wanted files in new spans. Return the held-back plans of their shipments."""
         late = []
         for raw in in_time_order(spans if self._queries else [], self._naming):
             if plan := self._unclaimed.pop(self._claim(step_of(raw)), None):
@@ -166,7 +178,7 @@ class _Sieve:
         return bool(path) and any(query.names_any([path]) for query in self._queries)
 
     def _claim(self, step: LoggedEvent | None) -> bytes:
-        """Returns the id of its shipment, if it is of a file that is wanted."""
+        """If the event is about a wanted file, note its shipment and return the shipment's id."""
         event = step and step.event
         if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(step)):
             return b""

@@ -1,4 +1,4 @@
-"""What a user may type for a file, and how to find that in a log."""
+"""Interpret what a user types to name a file, and match it against the log's events."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from xfer.formats import events as ev
 from xfer.fs import paths
 from xfer.observe.log.search import SearchableLog, SearchTerm
 
+# The events that name a file.
 Mention = (
     ev.File
     | ev.Planned
@@ -27,16 +28,19 @@ _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
 
 
 def shipment_in(text: str) -> str | None:
-    """Its name, which may go on with a sink's, or its id alone."""
+    """Return the shipment that the text names, as ORIGIN/ID or a bare ID, or else None.
+
+    A trailing `/SINK` is dropped.
+    """
     match = _SHIPMENT.fullmatch(text.strip())
     return match and (match[1] or match[2])
 
 
 class FileQuery:
-    """A path at either end, the end of one, a glob, a digest, or a shipment.
+    """A query for files: a path at the origin or a sink, a path's tail, a glob, digest or shipment.
 
-    A directory stands for all that is in it, and so does a glob that matches the directory.
-    A name that merely looks like a glob or a digest is found too.
+    A directory stands for everything in it, and so does a glob that matches the directory. A file
+    whose name merely looks like a glob or a digest is found too.
     """
 
     def __init__(self, text: bytes, log: SearchableLog) -> None:
@@ -55,7 +59,8 @@ class FileQuery:
         self._pattern = self.absolute if self.tail.startswith(b"..") else self.tail
         self._is_like = _matcher(self._pattern) if self.is_glob else _matcher()
         self._is_below_like = _matcher(self.absolute + b"/*") if self.is_glob else _matcher()
-        self.in_inbox: bytes | None = None  # A directory's path within the inbox that holds it.
+        # If the query names a directory in an inbox, its path within that inbox.
+        self.in_inbox: bytes | None = None
         self._in_inboxes: list[bytes] = []
         if self.is_glob and b"/" in self.tail:
             self._in_inboxes = self._within_inboxes(log, _WILD.split(self.absolute)[0])
@@ -67,9 +72,9 @@ class FileQuery:
         ]
 
     def look_in_inboxes(self, log: SearchableLog) -> bool:
-        """Take it for a directory of an inbox too, if it is one. This costs searches of the log.
+        """Check whether the query names a directory in an inbox. This costs searches of the log.
 
-        Files that have yet to arrive in that directory then match.
+        If it does, files that have yet to arrive in that directory match from then on.
         """
         if self.is_glob or not (within := self._within_inboxes(log, self.absolute + b"/")):
             return False
@@ -77,6 +82,7 @@ class FileQuery:
         return True
 
     def needles(self) -> list[SearchTerm]:
+        """Return terms such that every line which mentions a matching file holds one of them."""
         if self.private:
             return [SearchTerm.of_id(self.private[1].decode())]
         if self.shipment:
@@ -89,19 +95,22 @@ class FileQuery:
         if b"/" not in self.tail or not self.name:
             digests = [SearchTerm.of_id(self.digest)] if self.digest else []
             return [SearchTerm.of_path(self.name or b"/"), *digests]
-        # With its directory, because a million files may have one name.
+        # Include the directory's name, because a million files may have the same name.
         ends = {b"/".join(path.split(b"/")[-2:]) for path in (self.tail, self.absolute)}
         starts = (SearchTerm.of_path(self.name, before) for before in (b" path=", b' path="'))
         return [*map(SearchTerm.of_path, ends), *starts]
 
     def may_be_in(self, raw: bytes) -> bool:
-        """Far cheaper than parsing the line."""
+        """Say whether a raw line could match. This is far cheaper than parsing the line."""
         if b" source=" not in raw:
             return False
         return not self.is_glob or any(all(r.text in raw for r in runs) for runs in self._runs)
 
     def may_match(self, event: Mention) -> bool:
-        """Whether a path is in an inbox is known only once the receipts have been read."""
+        """Say whether the event could be about a matching file.
+
+        This errs towards yes, since a file's path at a sink is known only from the receipts.
+        """
         parts = event.path.split(b"/")
         leading = (b"/".join(parts[:count]) for count in range(1, len(parts) + 1))
         is_in_inbox = self.names_in_inbox(event.path) or (
@@ -114,6 +123,7 @@ class FileQuery:
         )
 
     def identifies(self, event: ev.Event) -> bool:
+        """Say whether the event has the digest, shipment or private name that the query gives."""
         if isinstance(event, ev.Unsound):
             return event.digest == self.digest
         if not isinstance(event, ev.File | ev.Planned | ev.Listed):
@@ -133,20 +143,21 @@ class FileQuery:
         return is_named or bool(self._is_like(path))
 
     def names_in_inbox(self, path: bytes) -> bool:
-        """Whether a file would match once it had that path in the inbox that the query names."""
+        """Say whether a file would match once it had this path in the inbox that is queried."""
         if self.in_inbox is not None:
             return not self.in_inbox or paths.lies_in(path, self.in_inbox)
         return bool(self._is_like_in_inbox(b"/" + path))
 
     def _names_above(self, path: bytes) -> bool:
-        """Whether it names a directory that the path lies in."""
+        """Say whether the query names a directory that the path lies in."""
         if self.shipment:
             return False
         if paths.lies_in(path, self.absolute) or b"/%b/" % self.tail in b"/" + path:
             return True
         if not self.is_glob:
             return False
-        # `o*` must not stand for all that was sent from under `/opt`, unless it is typed in `/`.
+        # `o*` must not match everything that was sent from under `/opt`, unless the current
+        # directory is `/`.
         if path.startswith(b"/") and b"/" not in self._pattern:
             return bool(self._is_below_like(path))
         while path := path.rpartition(b"/")[0]:
@@ -155,7 +166,7 @@ class FileQuery:
         return False
 
     def _within_inboxes(self, log: SearchableLog, fixed: bytes) -> list[bytes]:
-        """What is left of the query after each inbox that its fixed part may begin with."""
+        """Return the query relative to each logged inbox that its literal prefix `fixed` is in."""
         found, inbox = [], fixed
         while inbox := inbox.rpartition(b"/")[0]:
             needle = SearchTerm.of_value("inbox", inbox)
@@ -166,7 +177,10 @@ class FileQuery:
 
 
 def _matcher(*patterns: bytes) -> Callable[[bytes], object]:
-    """As in a watch: one with no slash is tried on the name. A relative one fits a path's end."""
+    """Match globs as a watch does: one without a slash is matched against the file's name.
+
+    A relative glob with a slash may match the end of a path.
+    """
     texts = [os.fsdecode(pattern) for pattern in patterns]
     matches = globs.matcher(f"**/{text}" if text.find("/") > 0 else text for text in texts)
     relative = globs.matcher(f"**/{t}" if "/" in t else t for t in texts if t[0] != "/")

@@ -1,6 +1,6 @@
-"""Search log files, wherever they were copied to. Signatures are not checked.
+"""Search log files, in a home or wherever they were copied to. Signatures are not checked.
 
-Logs are long, so their bytes are searched and only the lines found are parsed.
+Logs are long, so their bytes are searched, and only the lines that are found are parsed.
 """
 
 import os
@@ -20,7 +20,8 @@ from xfer.formats import events as ev
 from xfer.fs import linux
 from xfer.observe.log.word_index import END, WordIndex, files_under, values_of
 
-_BLOCK_BYTES = 60 << 10  # With more, the allocator takes fresh pages each time: thrice as slow.
+# Larger blocks make the allocator map fresh pages for each, which is three times as slow.
+_BLOCK_BYTES = 60 << 10
 _LONGEST_LINE_BYTES = 8 << 20
 _FEW_NEEDLES = 8
 _is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
@@ -28,15 +29,20 @@ _SEAL = re.compile(rb"^\S+ \S+ sealed format=\d+ topic=(\S+) stream=(\S+) ", re.
 
 
 class LoggedEvent(Struct, eq=False):
+    """An event, with the time and the node that logged it."""
+
     time: str
     node: str
     event: ev.Event
-    file: str = ""  # Where it was read.
+    file: str = ""  # The log file that it was read from.
 
 
 class SearchTerm(Struct, frozen=True):
+    """Bytes to search the log for."""
+
     text: bytes
-    words: tuple[bytes, ...]  # What the index lists for any stream that holds the text.
+    # The word index lists all of these for any stream that holds the text.
+    words: tuple[bytes, ...]
 
     @classmethod
     def of_verb(cls, kind: type[ev.Event]) -> "SearchTerm":
@@ -45,7 +51,7 @@ class SearchTerm(Struct, frozen=True):
 
     @classmethod
     def of_id(cls, text: str) -> "SearchTerm":
-        """A shipment's name or id, or a digest."""
+        """Make a term for a shipment's name or id, or for a digest."""
         return cls(text.encode(), (text[-END:].encode(),))
 
     @classmethod
@@ -60,13 +66,15 @@ class SearchTerm(Struct, frozen=True):
 
 
 class _Head(Struct):
+    """A stream's topic and id, and the origin's `restated` event if its first batch has one."""
+
     topic: bytes
     stream: bytes
     restated: LoggedEvent | None
 
 
 class SearchableLog:
-    """The copied logs in these places if there are any, and else the home's."""
+    """The log files to search: the copies in `places` if any are given, or else the home's log."""
 
     def __init__(self, home: Path | None, places: Sequence[Path] = ()) -> None:
         self._words = WordIndex(home) if home and not places else None
@@ -84,19 +92,20 @@ class SearchableLog:
         accepts: Callable[[bytes], object] = bool,
         key: str = "",
     ) -> Iterator[LoggedEvent]:
-        """Of the lines that hold any needle. One that is in several files comes from each.
+        """Yield the events of the lines that hold any of the terms, and that `accepts` passes.
 
-        If each needle is the whole value of one key, naming that makes many needles cheap.
+        A line that is in several files is yielded once for each. If every term is the whole value
+        of one key, pass that `key`, which makes a search for many terms cheap.
         """
         return self._steps(self._files, needles, accepts, key)
 
     def notes(self, kinds: Iterable[type[ev.Event]]) -> Iterator[LoggedEvent]:
-        """Of what nodes note for themselves."""
+        """Yield events of these kinds from nodes' own streams, skipping those about shipments."""
         files = [file for file in self._files if not _is_of_traffic(file)]
         return self._steps(files, list(map(SearchTerm.of_verb, kinds)), bool, "")
 
     def closing(self, last: LoggedEvent, shipment_id: str) -> LoggedEvent | None:
-        """The restatement that closed a shipment, given its origin's last word of it."""
+        """Find the `restated` event that closed a shipment, given its origin's last event."""
         own, directory = self._head(last.file), os.path.dirname(last.file)
         for file in self._files if own else ():
             head = self._head(file) if file.startswith(directory) else None
@@ -107,7 +116,10 @@ class SearchableLog:
         return None
 
     def _head(self, file: str) -> _Head | None:
-        """Only a seal tells a line's topic, and only a stream's own file has one topic."""
+        """Read a stream's first batch. Return None unless the file holds just that one stream.
+
+        Only a seal names a topic, so the topic of a line is known only in such a file.
+        """
         if file not in self._heads:
             self._heads[file], restated = None, None
             for block in _blocks(file, 16 << 10):
@@ -151,7 +163,7 @@ class SearchableLog:
 
 
 def step_of(raw: bytes, file: str = "") -> LoggedEvent | None:
-    """None unless it is an event that this version knows, and that its author may say."""
+    """Parse a line. Return None if it is no known event, or if its node may not log that event."""
     with suppress(BusError):
         line = lines.parse(raw.decode("utf-8-sig", "replace").strip())
         event = event_lines.from_line(line)
@@ -172,7 +184,7 @@ def _lines_with(block: bytes, texts: list[bytes]) -> list[bytes]:
 
 
 def _blocks(file: str, size: int) -> Iterator[bytes]:
-    """Of whole lines. A running node may prune a file after it has been listed."""
+    """Read a file in blocks of whole lines. A file that a running node has pruned is empty."""
     with suppress(FileNotFoundError), open(file, "rb", 0) as opened:
         rest = b""
         while part := opened.read(size):

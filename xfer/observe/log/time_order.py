@@ -1,6 +1,7 @@
-"""Read a home's log in time order, from either end, and on as it grows.
+"""Read a home's log in time order, from either end, and follow it as it grows.
 
-Only sealed lines are events. What follows a file's last seal is torn, or is still being written.
+Only lines that a seal follows are events. Whatever comes after a file's last seal is torn, or is
+still being written. A chain is one directory of the log, whose streams follow one another.
 """
 
 import heapq
@@ -12,28 +13,35 @@ from itertools import groupby
 
 from xfer.observe.log.word_index import files_under
 
-Sift = Callable[[bytes], list[bytes]]  # From a block of whole lines to those that are wanted.
-Span = tuple[str, int, int]  # Of a file. It begins after a seal, and may end anywhere.
+Sift = Callable[[bytes], list[bytes]]  # Picks the wanted lines from a block of whole lines.
+# A file, and a range of its bytes that starts after a seal or at 0, and may end anywhere.
+Span = tuple[str, int, int]
 
-_BLOCK_BYTES = 32 << 10  # A node may hold thousands of chains, and each needs one.
+# Small, because a block is in memory for each of what may be thousands of chains.
+_BLOCK_BYTES = 32 << 10
 _TICK_S = 0.2
 _SWEEP_S = 5.0
-_REST = 100  # Between sweeps of the whole log, so many times as long as one takes.
+_REST = 100  # The pause between scans of the whole log, as a multiple of the CPU time of a scan.
 
 
 class TimeOrderedLog:
+    """Splits a log into what it held when this object was made, and what is added later."""
+
     def __init__(self, log: str) -> None:
         self._log = os.path.realpath(log)
         self._seen = {file: stamp for file in files_under(self._log) if (stamp := _stamp(file))}
-        self._offsets: dict[str, int] = {}  # Of those that have grown since.
+        self._offsets: dict[str, int] = {}  # How far each file that has grown has been read.
         self._first = {file: size for file, (size, _) in self._seen.items()}
 
     def so_far(self) -> list[Span]:
-        """All that was there when this was made."""
+        """Return all that the log held when this object was made."""
         return [(file, 0, size) for file, size in self._first.items()]
 
     def growth(self, stop: Callable[[], bool]) -> Iterator[list[Span]]:
-        """Each byte that is sealed later, once. Sweeps find it, and file events only hurry it."""
+        """Yield each range of bytes that is sealed later, exactly once.
+
+        Periodic scans of the whole log find every change. File system events only find it sooner.
+        """
         sweep_at_s = 0.0
         for hints in _hints(self._log):
             if stop():
@@ -47,7 +55,8 @@ class TimeOrderedLog:
                 rest_s = _REST * (time.thread_time() - began_s)
                 sweep_at_s = time.monotonic() + (rest_s / 5 if hints is None else rest_s + _SWEEP_S)
             else:
-                # With its whole chain, so that no stream is read before the one that it follows.
+                # Check the file's whole chain, so that no stream is read before the one that it
+                # follows.
                 places = {os.path.dirname(h) if h.endswith(".log") else h for h in hints or ()}
                 found = {f for place in filter(os.path.isdir, places) for f in files_under(place)}
                 spans = self._grown(sorted(found))
@@ -61,7 +70,8 @@ class TimeOrderedLog:
                 self._seen[file] = stamp
                 if (start := self._offsets.get(file)) is None:
                     start = _sealed_end(file, 0, self._first.get(file, 0))
-                # A power loss can leave a hole, which is filled when the batch comes again.
+                # Stop at NULs. A power loss can leave a hole, which is filled when the batch is
+                # received again.
                 whole = _read(file, start, stamp[0]).partition(b"\0")[0]
                 self._offsets[file] = end = start + _sealed_length(whole)
                 spans += [(file, start, end)] if end > start else []
@@ -69,7 +79,7 @@ class TimeOrderedLog:
 
 
 def in_time_order(spans: list[Span], sift: Sift, backwards: bool = False) -> Iterator[bytes]:
-    """Each chain stays in its own order, whatever its author's clock did."""
+    """Merge the chains by time. Each keeps its own order, even if its node's clock went back."""
 
     def chain(own: list[Span]) -> Iterator[bytes]:
         for file, start, size in reversed(own) if backwards else own:
@@ -79,16 +89,16 @@ def in_time_order(spans: list[Span], sift: Sift, backwards: bool = False) -> Ite
 
     chains = [chain(list(own)) for _, own in groupby(spans, lambda s: os.path.dirname(s[0]))]
     if backwards:
-        chains.reverse()  # So that equal times come in the opposite order too.
+        chains.reverse()  # Lines with equal times must be reversed too.
     return heapq.merge(*chains, key=lambda raw: raw[:27], reverse=backwards)
 
 
 def _hints(log: str) -> Iterator[Iterable[str] | None]:
-    """Several times a second, the paths that have changed; or None while that cannot be known."""
+    """Yield the changed paths several times a second, or None while events are unavailable."""
     from watchfiles import watch
 
     while True:
-        # It fails on a missing directory, a name that is not UTF-8, or too many watches.
+        # `watch` fails on a missing directory, a name that is not UTF-8, or too many watches.
         with suppress(OSError, RuntimeError, UnicodeError):
             for changes in watch(
                 log,
@@ -112,13 +122,17 @@ def _stamp(file: str) -> tuple[int, int] | None:
 
 
 def _read(file: str, start: int, end: int) -> bytes:
-    """Opened anew each time, for there may be more chains than descriptors. Empty if pruned."""
+    """Read a range, or nothing if the file is pruned.
+
+    No file is kept open, because there may be more chains than descriptors.
+    """
     with suppress(FileNotFoundError), open(file, "rb", 0) as opened:
         return os.pread(opened.fileno(), max(0, end - start), start)
     return b""
 
 
 def _sealed_length(text: bytes) -> int:
+    """Return the length of the text up to the end of its last `sealed` line."""
     end = text.rfind(b"\n") + 1
     while end:
         start = text.rfind(b"\n", 0, end - 1) + 1

@@ -1,8 +1,8 @@
-"""An index of which words each finished stream holds, so that a search can pass it over.
+"""An index of the words in each finished stream, so that a search can skip most streams.
 
-`index/words/` has a plain list for each: its verbs, the parts of its paths, and the ends of its
-ids and digests. A list is named for the stream's size and mtime, so it cannot be out of date. A
-stream that has no list is simply read.
+`index/words/` holds a plain list for each stream: its verbs, the components of its paths, and the
+ends of its ids and digests. A list's name includes the stream's size and mtime, so an outdated list
+is never used. A stream that has no list is read in full.
 """
 
 import os
@@ -15,21 +15,25 @@ from pathlib import Path
 
 from xfer.fs import durable
 
-END = 10  # So many characters stand for an id or a digest.
-_LAST_LINE = b"\n/\n"  # No word holds a slash. A list that was cut short lacks this.
-_LEAST_BYTES = 64 << 10  # A smaller stream is as quickly read as its list.
+END = 10  # An id or a digest is indexed by this many of its last characters.
+_LAST_LINE = b"\n/\n"  # Marks a list as complete. No word holds a slash.
+_LEAST_BYTES = 64 << 10  # A smaller stream is as quick to read as its list.
+# The newest stream of a chain counts as finished once it has not changed for this long.
 _QUIET_S = 600.0
 _PAUSE_S = 60.0
-_REST = 50  # The indexer rests so many times as long as it has worked.
+_REST = 50  # The indexer pauses for this multiple of the CPU time that it has used.
 
 
 def values_of(key: str) -> Callable[[bytes], list[bytes]]:
-    """As written. It consumes no value, so a name that looks like a key hides no real one."""
+    """Return a function that finds the key's values in log text, quoted as they are there.
+
+    The pattern only looks ahead at a value, so a file name that looks like a key hides no real key.
+    """
     return re.compile(rb' %s=(?=("(?:[^"\\\n]|\\.)*+"|\S+))' % key.encode()).findall
 
 
 def files_under(directory: str) -> Iterator[str]:
-    """The log files, in the order of their names. A running node may prune them meanwhile."""
+    """Yield the log files in order of name. A running node may prune them meanwhile."""
     with suppress(FileNotFoundError):
         for entry in sorted(os.scandir(directory), key=lambda entry: entry.name):
             if entry.is_dir(follow_symlinks=False):
@@ -39,6 +43,8 @@ def files_under(directory: str) -> Iterator[str]:
 
 
 class WordIndex:
+    """The word lists of one home, as they stood when this object was made."""
+
     def __init__(self, home: Path) -> None:
         self._log, self._directory = str(home / "log"), home / "index/words"
         self._names: set[str] = set()
@@ -47,6 +53,7 @@ class WordIndex:
         self._streams = {name.partition("+")[0] for name in self._names}
 
     def of(self, file: str) -> bytes | None:
+        """Return the word list of a stream's file, or None if it has no valid list."""
         if os.path.basename(file) in self._streams:
             with (
                 suppress(OSError),
@@ -57,7 +64,10 @@ class WordIndex:
         return None
 
     def refresh(self) -> Iterator[None]:
-        """Pauses after each list. Only the process that runs the home may call it."""
+        """Write the missing lists and delete the outdated ones, yielding after each write.
+
+        Only the process that holds the home's lock may call this.
+        """
         files, stale = list(files_under(self._log)), set(self._names)
         for file, following in zip(files, [*files[1:], ""], strict=False):
             with suppress(FileNotFoundError):
@@ -74,7 +84,7 @@ class WordIndex:
     def _write(self, file: str, name: str) -> None:
         words: set[bytes] = set()
         with open(file, "rb") as opened:
-            # In small parts, because a search of one keeps every other thread waiting.
+            # Read in small parts, because a regular expression holds the GIL while it runs.
             while part := b"".join(opened.readlines(128 << 10)):
                 words.update(_words_in(part))
             if _name(file, os.fstat(opened.fileno())) != name:
@@ -85,7 +95,7 @@ class WordIndex:
 
 
 def keep_fresh(home: Path) -> None:
-    """For as long as this process runs, with a fiftieth of a core at most."""
+    """Start a thread that keeps the index up to date, using at most a fiftieth of a core."""
 
     def run() -> None:
         while True:
@@ -95,7 +105,8 @@ def keep_fresh(home: Path) -> None:
                 for _ in WordIndex(home).refresh():
                     time.sleep(_REST * (time.thread_time() - began_s))
                     began_s = time.thread_time()
-            time.sleep(20 * _REST * (time.thread_time() - began_s))  # Mostly it finds nothing.
+            # Most rounds find nothing to do, so pause for much longer after listing the log.
+            time.sleep(20 * _REST * (time.thread_time() - began_s))
 
     threading.Thread(target=run, name="words", daemon=True).start()
 

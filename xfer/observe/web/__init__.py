@@ -1,1 +1,1 @@
-"""The read-only web page and the metrics. `page.py` is the way in, and imports the rest late."""
+"""The read-only web page and the metrics. Start at `service.py`, which imports the rest late."""

@@ -1,6 +1,6 @@
-"""A small HTTP server on a thread of its own: one GET a connection, and a bound on everything.
+"""A small HTTP server on its own thread, with one GET for each connection and strict limits.
 
-`http.server` would spend a thread on each slow client, and read megabytes of headers from it.
+`http.server` would spend a thread on each slow client, and would read megabytes of headers from it.
 """
 
 import asyncio
@@ -19,8 +19,10 @@ from bus.link.address import Address
 
 HEAD_BYTES = 32 << 10  # Room for the longest path, percent-encoded, and for other sites' cookies.
 CONNECTIONS = 64
-_PATIENCE_S = 10.0  # For the request, and again for the client to take the answer.
-_PACE_S = 0.005  # Between connections. This thread shares the interpreter with the cores.
+_PATIENCE_S = 10.0  # How long a client has to send its request, and again to read the response.
+# A pause after each connection, because this thread competes with the node's event loop for the
+# GIL.
+_PACE_S = 0.005
 
 _REQUEST = re.compile(r"([A-Z]+) (/[!->@-~]*)(?:\?([!-~]*))? HTTP/1\.[01]\r?\n")
 _HEADERS = {
@@ -39,24 +41,33 @@ _HEADERS = {
 
 
 class Response(Struct):
+    """An HTTP response. `kind` is its content type."""
+
     body: bytes
     kind: str = "application/json"
     status: HTTPStatus = HTTPStatus.OK
 
 
 class HttpError(Exception):
+    """Raised to answer a request with an error status and a line of text."""
+
     def __init__(self, status: HTTPStatus, text: str) -> None:
         self.response = Response(f"{text}\n".encode(), "text/plain; charset=utf-8", status)
 
 
 class HttpServer:
+    """Owns the listening socket and the thread that serves it. It starts as soon as it is made."""
+
     def __init__(
         self,
         address: Address,
         answer: Callable[[str, dict[str, str]], Awaitable[Response]],
         meanwhile: Callable[[], Coroutine[None, None, None]],
     ) -> None:
-        """`answer` is given the path and the query. It and `meanwhile` run on the new thread."""
+        """`answer` takes a request's path and query. `meanwhile` is a background task.
+
+        Both run on the server's thread.
+        """
         host = min((each.host for each in address.resolve()), key=lambda host: ":" in host)
         # Only the full socket address keeps the interface of a link-local host.
         family, *_, full_address = socket.getaddrinfo(host, address.port)[0]
@@ -71,7 +82,7 @@ class HttpServer:
         self._thread.start()
 
     def stop(self) -> None:
-        """Returns once the port is free."""
+        """Stop serving, and wait up to a second for the port to be free."""
         self._loop.call_soon_threadsafe(self._main.cancel)
         self._thread.join(1)
 
@@ -84,10 +95,11 @@ class HttpServer:
         visits: list[asyncio.Task[None]] = []
         try:
             while True:
-                with suppress(OSError):  # Out of descriptors, perhaps.
+                with suppress(OSError):  # The process may be out of descriptors.
                     connection, _ = await self._loop.sock_accept(self._socket)
                     visits = [visit for visit in visits if not visit.done()]
-                    if len(visits) >= CONNECTIONS:  # The oldest goes, so idlers shut nobody out.
+                    if len(visits) >= CONNECTIONS:
+                        # Drop the oldest, so that idle clients cannot lock others out.
                         visits.pop(0).cancel()
                     visits.append(asyncio.create_task(self._visit(connection)))
                 await asyncio.sleep(_PACE_S)
@@ -95,7 +107,7 @@ class HttpServer:
             background.cancel()
 
     async def _visit(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):  # TimeoutError is one.
+        with connection, suppress(OSError):  # This includes TimeoutError.
             try:
                 async with asyncio.timeout(_PATIENCE_S):
                     head = await self._read_head(connection)
@@ -106,7 +118,8 @@ class HttpServer:
                 await self._loop.sock_sendall(connection, _head_of(response))
                 await self._loop.sock_sendall(connection, response.body)
                 connection.shutdown(socket.SHUT_WR)
-                # A close with input unread is a reset, which can overtake the answer.
+                # Closing with unread input sends a reset, which can make the client lose the
+                # response.
                 await self._loop.sock_recv(connection, HEAD_BYTES)
 
     async def _read_head(self, connection: socket.socket) -> str:
@@ -116,7 +129,8 @@ class HttpServer:
                 status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
                 raise HttpError(status, f"A request may be {HEAD_BYTES:,} bytes long.")
             if head:
-                await asyncio.sleep(0.05)  # Or a client could wake us for every byte.
+                # A client could otherwise wake this thread for every byte.
+                await asyncio.sleep(0.05)
             if not (more := await self._loop.sock_recv(connection, HEAD_BYTES - len(head))):
                 raise ConnectionAbortedError
             head += more
@@ -128,7 +142,8 @@ class HttpServer:
         method, path, query = request.groups("")
         if method != "GET":
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "The page is read-only. Use GET.")
-        # A site can point its own name at 127.0.0.1, and a browser would then let it read us.
+        # Guard against DNS rebinding: a web site can point its own name at 127.0.0.1, and a browser
+        # would then let the site read the page.
         hosts = [re.sub(r":\d+$", "", host).strip("[]") for host in _values(head, "host")]
         if self.is_local and not (len(hosts) == 1 and _is_loopback(hosts[0])):
             raise HttpError(HTTPStatus.FORBIDDEN, "Ask for this page as localhost or 127.0.0.1.")

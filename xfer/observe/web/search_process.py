@@ -1,4 +1,7 @@
-"""One search, as a process: the home as its argument, the query on stdin, and JSON on stdout."""
+"""The process that runs one search for the page.
+
+Its argument is the home. It reads the query from stdin, and writes JSON to stdout.
+"""
 
 import signal
 import sys
@@ -13,7 +16,8 @@ from xfer.ledger.log.gaps import describe
 from xfer.observe.trace.trace import stories
 
 _FILES = 20
-_ITEMS = 200  # Of one file's steps or hops. A growing file may have shipped many thousand times.
+# The most steps or hops shown for a file. A growing file may have shipped thousands of times.
+_ITEMS = 200
 _LIMIT_S = 60
 
 
@@ -44,6 +48,6 @@ def _cut(value: object) -> object:
 
 
 if __name__ == "__main__":
-    signal.alarm(_LIMIT_S)  # It ends by itself, even if the node is killed.
+    signal.alarm(_LIMIT_S)  # The search ends in time even if the node is killed.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.stdout.buffer.write(json.encode(search(sys.stdin.buffer.read(), Path(sys.argv[1]))))

@@ -1,6 +1,7 @@
 """Run the page's searches one at a time, each in a process of its own.
 
-In a thread, a search of a long log would take the interpreter from the cores, and grow the node.
+In a thread, a search of a long log would compete with the node's event loop for the GIL, and would
+add to the node's memory.
 """
 
 import asyncio
@@ -18,6 +19,8 @@ _WAITING = 4
 
 
 class SearchQueue:
+    """Runs one search at a time, and refuses more while a few are waiting."""
+
     def __init__(self, home: Path) -> None:
         self._command = (sys.executable, "-P", "-m", "xfer.observe.web.search_process", home)
         self._turn = asyncio.Lock()

@@ -1,7 +1,8 @@
-"""The page's secret, which is the first part of each path that tells of files.
+"""The page's secret, which starts every URL path that reveals anything about files.
 
-A cookie would not do, because a browser sends it to every port of the host, and so to a server
-that another user runs there. `xfer status` imports this module, so it imports little.
+A cookie would not be safe, because a browser sends it to every port of the host, and so to any
+server that another user runs there. `xfer status` imports this module, so its imports must stay
+light.
 """
 
 import os
@@ -14,10 +15,10 @@ _SECRET_BYTES = 16
 
 
 def new_secret() -> str:
-    """One for each time that the port is bound.
+    """Make a secret. A new one is needed each time that the port is bound.
 
-    While the port was free, another user may have bound it, and been sent the last secret by a
-    page that was left open.
+    While the port was free, another user may have bound it, and a page that was left open may have
+    sent that user the previous secret.
     """
     return os.urandom(_SECRET_BYTES).hex()
 
@@ -32,7 +33,7 @@ def withdraw_url(home: Path) -> None:
 
 
 def published_url(home: Path) -> str:
-    """Where the home's running node serves the page. It is empty if no page is served."""
+    """Return the URL at which the home's running node serves the page, or "" if it does not."""
     with suppress(OSError):
         return _url_file(home).read_text("latin-1").strip()
     return ""

@@ -1,4 +1,4 @@
-// The backlog over time, stacked by sink.
+// Draws the backlog over time, stacked by sink.
 
 import { html, hue, quiet, svg } from "./dom.js";
 import { byName, size, sum } from "./words.js";
@@ -40,7 +40,7 @@ export function chart({ backlog, choices }, width) {
   ];
 }
 
-/** The sinks with the most that waited keep their names, and the others go together under "". */
+/** The five sinks with the largest backlogs keep their names. The others are summed under "". */
 function series(samples) {
   const totals = new Map();
   for (const [sink, bytes] of samples.flatMap(([, each]) => Object.entries(each))) {

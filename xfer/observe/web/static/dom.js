@@ -1,4 +1,4 @@
-// Building elements. A string only ever becomes a text node or an attribute, never markup.
+// Builds DOM elements. A string only ever becomes a text node or an attribute, never markup.
 
 const maker = (namespace) => (spec, ...parts) => {
   const [tag, ...classes] = spec.split(".");
@@ -14,7 +14,7 @@ const maker = (namespace) => (spec, ...parts) => {
   return element;
 };
 
-/** html("td.number", {title: "…"}, "text", child, [children]). What is falsy is left out. */
+/** html("td.number", {title: "…"}, "text", child, [children]). Falsy parts are left out. */
 export const html = maker("http://www.w3.org/1999/xhtml");
 export const svg = maker("http://www.w3.org/2000/svg");
 
@@ -42,8 +42,8 @@ function morph(old, fresh) {
 }
 
 /**
- * `columns` maps each heading to a function of the row. One that starts with # is for numbers.
- * `notes` gives the remarks that stand under a row, across the table.
+ * `columns` maps each heading to a function of the row. A heading that starts with # marks a
+ * column of numbers. `notes` returns the remarks to show under a row, across the whole table.
  */
 export function table(rows, columns, notes = () => []) {
   const cells = (tag, content) =>
@@ -61,7 +61,7 @@ export function table(rows, columns, notes = () => []) {
 export const quiet = (text) => html("p.quiet", text);
 export const remark = (text, tone = "quiet") => text && html(`small.${tone}`, text);
 
-/** Each node keeps its colour in every drawing. */
+/** The colour of each node, so that it is the same in every drawing. */
 const hues = new Map();
 export function hue(name) {
   if (!name) return "hue-rest";

@@ -1,10 +1,10 @@
-// The network that a snapshot describes, in layers from the origins to the sinks.
+// Arranges the network that a snapshot describes in layers, from the origins to the sinks.
 
 import { byName, count, standing, urgency } from "./words.js";
 
 const STRENGTH = { unknown: 0, route: 1, link: 2 };
 
-/** A layer with more than `room` nodes ends with one that stands for the rest. */
+/** Return the layers and edges. In a layer of over `room` nodes, the excess is drawn as one. */
 export function layered(status, room) {
   const { nodes, edges } = survey(status);
   const layers = arrange(status, nodes, edges);
@@ -39,7 +39,7 @@ export function layered(status, room) {
   return { layers, edges: [...merged.values()] };
 }
 
-/** This node's own view comes first, and a monitor's reports fill in the rest. */
+/** Collect the nodes and edges. This node's own view wins over the reports that it monitors. */
 function survey(status) {
   const nodes = new Map(), edges = new Map();
   const meet = (name, state, knownTo) => {
@@ -84,7 +84,7 @@ function arrange(status, nodes, edges) {
     && !sinks.has(peer.name)).map((peer) => peer.name);
   const next = new Map([...nodes.keys()].map((name) => [name, []]));
   for (const { from, to, kind } of edges) {
-    // An origin whose way here is not known lies beyond the neighbours that only relay.
+    // If an origin's route to this node is unknown, draw it behind the neighbours that only relay.
     for (const end of kind === "unknown" && origins.has(from) && feeders.length ? feeders : [to]) {
       next.get(from).push(end);
       next.get(end).push(from);
@@ -95,7 +95,7 @@ function arrange(status, nodes, edges) {
   if (!front.length) {
     front = status.peers.filter((peer) => peer.received_bytes > peer.sent_bytes).map((p) => p.name);
   }
-  // At a sink, all its senders belong on one side, whether or not they have sent anything yet.
+  // On a sink's page, put all its senders on one side, even those that have sent nothing yet.
   if (sinks.size === 1 && sinks.has(status.node) && !status.network.length) {
     front.push(...[...left].filter((name) => name !== status.node && next.get(name).length === 1));
   }

@@ -1,10 +1,10 @@
-// A file's story, as `xfer trace` tells it, drawn as a timeline.
+// Draws a file's history, as `xfer trace` reports it, as a timeline.
 
 import { html, hue, quiet, svg } from "./dom.js";
 import { stagesPart } from "./stages.js";
 import { took } from "./words.js";
 
-// What is drawn for each story, from top to bottom.
+// The sections that are drawn for each file, from top to bottom.
 const PARTS = [hops, stagesPart, steps, waits];
 
 export function journeys({ stories, note }) {
@@ -19,7 +19,7 @@ export function journeys({ stories, note }) {
 
 const seconds = (time) => Date.parse(time) / 1000;
 
-/** A bar for each hop of the latest shipments, all on one scale of time. */
+/** Draw a bar for each hop of the latest shipments, all on one time scale. */
 function hops(story) {
   const spans = story.hops.slice(-12).map((hop) => ({ ...hop, start: seconds(hop.began) }));
   const first = Math.min(...spans.map(({ start }) => start));

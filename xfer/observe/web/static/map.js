@@ -1,4 +1,4 @@
-// The map of the network: left to right, or top to bottom where it is narrow.
+// Draws the map of the network: left to right, or top to bottom on a narrow screen.
 
 import { html, svg } from "./dom.js";
 import { layered } from "./graph.js";
@@ -33,7 +33,7 @@ export function map({ status }, width) {
   ];
 }
 
-/** The four points of a Bézier curve. One within a layer bows out to the side. */
+/** Return an edge's four Bézier points. An edge within one layer bows out to the side. */
 function curve({ from, to }, centre, axis, half) {
   const moved = (point, by) => point.map((value, index) => value + (index === axis ? by : 0));
   const isLevel = from.depth === to.depth;
@@ -52,13 +52,14 @@ function line({ kind, state, forth, back }, [start, ...rest]) {
 function label({ from, to, forth, back }, points, isTall) {
   const arrows = isTall ? "↓↑" : "→←";
   const texts = [forth, back].flatMap((each, i) => (each >= 1 ? `${arrows[i]} ${rate(each)}` : []));
-  // Nearer the end at which the lines have fanned out, where there is room for that.
+  // If there is room, move the label towards the end with more nodes, where lines are apart.
   const hasRoom = isTall || points[3][0] - points[0][0] > 180;
   const t = 0.5 + (hasRoom ? 0.2 * Math.sign(to.among - from.among) : 0), u = 1 - t;
   const weights = [u ** 3, 3 * u * u * t, 3 * u * t * t, t ** 3];
   const [x, y] = [0, 1].map((axis) => weights.reduce((at, w, i) => at + w * points[i][axis], 0));
   return texts.map((text, row) => {
-    const isAlone = !isTall && from.among + to.among === 2; // A label on it would hide it.
+    // Put the labels of a lone edge above and below it, since they would hide it.
+    const isAlone = !isTall && from.among + to.among === 2;
     const down = isAlone ? row * 32 - 16 : (row - (texts.length - 1) / 2) * 20;
     const width = text.length * 6 + 12;
     return svg("g.rate", { transform: `translate(${x} ${y + down})` },

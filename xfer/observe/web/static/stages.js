@@ -1,4 +1,4 @@
-// Stages: how many files stand at each, and where one file stands.
+// Draws the pipeline: how many files are at each stage, and which stage one file has reached.
 
 import { html, table } from "./dom.js";
 import { count } from "./words.js";

@@ -1,9 +1,9 @@
-// The figures of the snapshot, as `xfer status` has them.
+// Draws the snapshot's figures as tables, like those of `xfer status`.
 
 import { html, quiet, remark, table } from "./dom.js";
 import { age, byName, count, counted, rate, size, standing, sum, tone, urgency } from "./words.js";
 
-/** At a monitor, the rows of every node that reports to it, each marked with that node. */
+/** Return the rows of this node and of every node that reports to it, each with its node's name. */
 const everywhere = (status, rowsOf) =>
   [status, ...status.network].flatMap((report) =>
     rowsOf(report).map((row) => ({ ...row, node: report.node })));

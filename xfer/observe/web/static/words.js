@@ -1,4 +1,4 @@
-// Figures as people read them.
+// Formats figures and states for display.
 
 export function size(bytes) {
   const units = ["B", "kB", "MB", "GB", "TB"];
@@ -14,7 +14,7 @@ export const count = (number) => number.toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
-/** To the two largest units. */
+/** Format a duration in its two largest units. */
 export function age(seconds) {
   const whole = Math.max(0, Math.round(seconds));
   const parts = [[86400, Infinity, "d"], [3600, 24, "h"], [60, 60, "m"], [1, 60, "s"]]
@@ -23,7 +23,7 @@ export function age(seconds) {
   return parts[0] + (parts[1]?.padStart(3, "0") ?? "");
 }
 
-/** Finer than `age`, for the time that a step took. */
+/** Format the time that a step took, more finely than `age` does. */
 export function took(seconds) {
   if (seconds < 1) return `${Math.round(seconds * 1000)}ms`;
   return seconds < 60 ? `${seconds.toFixed(1)}s` : age(seconds);
@@ -35,11 +35,11 @@ const TONES = {
 };
 export const tone = (state) => TONES[state] ?? "idle";
 
-/** For sorting: what needs attention comes first. */
+/** A sort key that puts the states which need attention first. */
 export const urgency = (state) => ["bad", "warn", "good", "idle"].indexOf(tone(state));
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-/** A report is a node's last word, so only the monitor's findings tell whether it still holds. */
+/** Return a reporting node's state. Only the monitor's findings tell if its report is overdue. */
 export function standing(report, status) {
   if (report === status) return "running";
   const isLate = status.findings.some((it) => it.check === "report" && it.subject === report.node);
