@@ -74,7 +74,7 @@ class Daemon:
 
     def run(self) -> None:
         self._notifier.ready()
-        word_index.keep_fresh(self.runtime.home.path)
+        word_index.start_indexer(self.runtime.home.path)
         catalog_launcher.keep_calling(self.runtime.home.path)
         self.runtime.loop.run(lambda: False, self._tick)
         self.runtime.status_collector.save()

@@ -16,11 +16,11 @@ from xfer.base.ranges import Ranges
 from xfer.base.times import moment
 from xfer.formats import events as ev
 from xfer.observe.log.file_query import FileQuery, Mention, shipment_in
-from xfer.observe.log.search import LoggedEvent, SearchableLog, step_of
+from xfer.observe.log.search import LoggedEvent, SearchableLog, parse_event
 from xfer.observe.log.time_order import Span, TimeOrderedLog, in_time_order
 
 _INDEX = re.compile(rb"index=(\d{1,18})\b")
-_MOST_UNCLAIMED = 1000
+_MOST_HELD_PLANS = 1000
 
 
 class EventFilter(Struct, frozen=True, kw_only=True):
@@ -62,44 +62,44 @@ def texts(
     """Like `events`, but yield lists of printable lines. No list waits for further events."""
     if last is not None and last < 0:
         raise UsageError("the number of events cannot be negative.")
-    streams, sieve = (
+    streams, line_filter = (
         TimeOrderedLog(str(home / "log")),
-        _Sieve(only, home),
+        _LineFilter(only, home),
     )  # Now, not at the first `next`.
 
-    def lots() -> Iterator[list[str]]:
-        sieve.learn_the_past()
+    def batches() -> Iterator[list[str]]:
+        line_filter.learn_the_past()
         if last is None:
-            yield from _in_lots(in_time_order(streams.so_far(), sieve.sift))
+            yield from _in_batches(in_time_order(streams.so_far(), line_filter.sift))
         else:
-            newest = in_time_order(streams.so_far(), sieve.sift, backwards=True)
-            yield from _in_lots(reversed(list(islice(newest, last))))
+            newest = in_time_order(streams.so_far(), line_filter.sift, backwards=True)
+            yield from _in_batches(reversed(list(islice(newest, last))))
         for spans in streams.growth(stop) if follow else ():
-            yield from _in_lots(iter(sieve.learn(spans)))
-            yield from _in_lots(in_time_order(spans, sieve.sift))
+            yield from _in_batches(iter(line_filter.learn(spans)))
+            yield from _in_batches(in_time_order(spans, line_filter.sift))
 
-    return lots()
+    return batches()
 
 
 def mentions(home: Path, path: bytes) -> bool:
     """Say whether any event in the log is about a file that the path names."""
-    sieve = _Sieve(EventFilter(paths=(path,)), home)
-    sieve.learn_the_past()
-    return any(in_time_order(TimeOrderedLog(str(home / "log")).so_far(), sieve.sift))
+    line_filter = _LineFilter(EventFilter(paths=(path,)), home)
+    line_filter.learn_the_past()
+    return any(in_time_order(TimeOrderedLog(str(home / "log")).so_far(), line_filter.sift))
 
 
-def _in_lots(found: Iterator[bytes]) -> Iterator[list[str]]:
-    while lot := list(islice(found, 1000)):
-        yield [lines.harmless(raw.decode(errors="surrogateescape")) for raw in lot]
+def _in_batches(found: Iterator[bytes]) -> Iterator[list[str]]:
+    while batch := list(islice(found, 1000)):
+        yield [lines.harmless(raw.decode(errors="surrogateescape")) for raw in batch]
 
 
-def _parsed(lots: Iterator[list[str]]) -> Iterator[Line]:
-    for text in chain.from_iterable(lots):
+def _parsed(batches: Iterator[list[str]]) -> Iterator[Line]:
+    for text in chain.from_iterable(batches):
         with suppress(BusError):
             yield lines.parse(text)
 
 
-class _Sieve:
+class _LineFilter:
     """Applies an `EventFilter` to raw lines, and parses as few of them as it can.
 
     To filter by path, it tracks which shipments hold the files that the paths name.
@@ -113,24 +113,24 @@ class _Sieve:
         self._ids = {_id(text) for text in only.shipments}
         self._log = SearchableLog(home if only.paths else None)
         self._queries = [FileQuery(path, self._log) for path in only.paths]
-        self._needles = [needle.text for query in self._queries for needle in query.needles()]
+        self._terms = [term.text for query in self._queries for term in query.terms()]
         # The indexes of the files that the paths name, by shipment id.
         self._files: dict[bytes, Ranges] = {}
         # `planned` lines that were held back, by shipment id. A later `file` line may show that the
         # shipment is wanted.
-        self._unclaimed: dict[bytes, bytes] = {}
+        self._held_plans: dict[bytes, bytes] = {}
 
     def learn_the_past(self) -> None:
         """Find the shipments of the wanted files in the log as it stands."""
         for query in self._queries:
-            for step in self._log.steps(query.needles(), query.may_be_in):
-                self._claim(step)
+            for logged in self._log.find(query.terms(), query.may_be_in):
+                self._note_if_wanted(logged)
 
     def learn(self, spans: list[Span]) -> list[bytes]:
         """Note the wanted files in new spans. Return the held-back plans of their shipments."""
         late = []
         for raw in in_time_order(spans if self._queries else [], self._naming):
-            if plan := self._unclaimed.pop(self._claim(step_of(raw)), None):
+            if plan := self._held_plans.pop(self._note_if_wanted(parse_event(raw)), None):
                 late.append(plan)
         return late
 
@@ -158,29 +158,29 @@ class _Sieve:
             return True
         if shipment in self._files:
             if parts[2] == b"listed":
-                return bool(self._naming(raw)) and self._is_named(step_of(raw))
+                return bool(self._naming(raw)) and self._is_named(parse_event(raw))
             index = _INDEX.match(parts[-1])
             return not index or int(index[1]) in self._files[shipment]
         if parts[2] == b"planned" and shipment:
-            self._unclaimed[shipment] = raw
-            if len(self._unclaimed) > _MOST_UNCLAIMED:
-                del self._unclaimed[next(iter(self._unclaimed))]
-        return not shipment and bool(self._naming(raw)) and self._is_named(step_of(raw))
+            self._held_plans[shipment] = raw
+            if len(self._held_plans) > _MOST_HELD_PLANS:
+                del self._held_plans[next(iter(self._held_plans))]
+        return not shipment and bool(self._naming(raw)) and self._is_named(parse_event(raw))
 
     def _naming(self, block: bytes) -> list[bytes]:
-        return [raw for raw in block.splitlines() if any(text in raw for text in self._needles)]
+        return [raw for raw in block.splitlines() if any(text in raw for text in self._terms)]
 
-    def _is_named(self, step: LoggedEvent | None) -> bool:
-        event = step and step.event
+    def _is_named(self, logged: LoggedEvent | None) -> bool:
+        event = logged and logged.event
         if isinstance(event, Mention):
             return any(query.may_match(event) for query in self._queries)
         path = event.source if isinstance(event, ev.Offered) else getattr(event, "path", b"")
         return bool(path) and any(query.names_any([path]) for query in self._queries)
 
-    def _claim(self, step: LoggedEvent | None) -> bytes:
+    def _note_if_wanted(self, logged: LoggedEvent | None) -> bytes:
         """If the event is about a wanted file, note its shipment and return the shipment's id."""
-        event = step and step.event
-        if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(step)):
+        event = logged and logged.event
+        if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(logged)):
             return b""
         shipment = event.shipment.rpartition("/")[2].encode()
         files = self._files.setdefault(shipment, Ranges())

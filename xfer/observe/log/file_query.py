@@ -81,7 +81,7 @@ class FileQuery:
         self.in_inbox = within[0]
         return True
 
-    def needles(self) -> list[SearchTerm]:
+    def terms(self) -> list[SearchTerm]:
         """Return terms such that every line which mentions a matching file holds one of them."""
         if self.private:
             return [SearchTerm.of_id(self.private[1].decode())]
@@ -169,9 +169,9 @@ class FileQuery:
         """Return the query relative to each logged inbox that its literal prefix `fixed` is in."""
         found, inbox = [], fixed
         while inbox := inbox.rpartition(b"/")[0]:
-            needle = SearchTerm.of_value("inbox", inbox)
-            steps = log.steps([SearchTerm(needle.text + b" ", needle.words)])
-            if any(getattr(step.event, "inbox", None) == inbox for step in steps):
+            term = SearchTerm.of_value("inbox", inbox)
+            found_events = log.find([SearchTerm(term.text + b" ", term.words)])
+            if any(getattr(logged.event, "inbox", None) == inbox for logged in found_events):
                 found.append(self.absolute[len(inbox) + 1 :])
         return found
 

@@ -18,13 +18,13 @@ from xfer.base.errors import XferError, show
 from xfer.formats import event_lines
 from xfer.formats import events as ev
 from xfer.fs import linux
-from xfer.observe.log.word_index import END, WordIndex, files_under, values_of
+from xfer.observe.log.word_index import ID_END_CHARS, WordIndex, files_under, values_of
 
 # Larger blocks make the allocator map fresh pages for each, which is three times as slow.
 _BLOCK_BYTES = 60 << 10
 _LONGEST_LINE_BYTES = 8 << 20
-_FEW_NEEDLES = 8
-_is_of_traffic = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
+_FEW_TERMS = 8
+_is_about_shipments = re.compile(rf"/{NODE}(\+{NODE})+/{NODE}/{ID}\.log\Z").search
 _SEAL = re.compile(rb"^\S+ \S+ sealed format=\d+ topic=(\S+) stream=(\S+) ", re.MULTILINE)
 
 
@@ -52,7 +52,7 @@ class SearchTerm(Struct, frozen=True):
     @classmethod
     def of_id(cls, text: str) -> "SearchTerm":
         """Make a term for a shipment's name or id, or for a digest."""
-        return cls(text.encode(), (text[-END:].encode(),))
+        return cls(text.encode(), (text[-ID_END_CHARS:].encode(),))
 
     @classmethod
     def of_path(cls, part: bytes, before: bytes = b"") -> "SearchTerm":
@@ -86,9 +86,9 @@ class SearchableLog:
             if place.is_dir() or place.is_file():
                 self._files += files_under(str(place)) if place.is_dir() else [str(place)]
 
-    def steps(
+    def find(
         self,
-        needles: Collection[SearchTerm],
+        terms: Collection[SearchTerm],
         accepts: Callable[[bytes], object] = bool,
         key: str = "",
     ) -> Iterator[LoggedEvent]:
@@ -97,12 +97,12 @@ class SearchableLog:
         A line that is in several files is yielded once for each. If every term is the whole value
         of one key, pass that `key`, which makes a search for many terms cheap.
         """
-        return self._steps(self._files, needles, accepts, key)
+        return self._find(self._files, terms, accepts, key)
 
-    def notes(self, kinds: Iterable[type[ev.Event]]) -> Iterator[LoggedEvent]:
+    def find_own(self, kinds: Iterable[type[ev.Event]]) -> Iterator[LoggedEvent]:
         """Yield events of these kinds from nodes' own streams, skipping those about shipments."""
-        files = [file for file in self._files if not _is_of_traffic(file)]
-        return self._steps(files, list(map(SearchTerm.of_verb, kinds)), bool, "")
+        files = [file for file in self._files if not _is_about_shipments(file)]
+        return self._find(files, list(map(SearchTerm.of_verb, kinds)), bool, "")
 
     def closing(self, last: LoggedEvent, shipment_id: str) -> LoggedEvent | None:
         """Find the `restated` event that closed a shipment, given its origin's last event."""
@@ -125,8 +125,10 @@ class SearchableLog:
             for block in _blocks(file, 16 << 10):
                 seal = _SEAL.search(block)
                 for raw in _lines_with(block[: seal.start()] if seal else block, [b" restated"]):
-                    step = step_of(raw, file)
-                    restated = step if step and isinstance(step.event, ev.Restated) else restated
+                    logged = parse_event(raw, file)
+                    restated = (
+                        logged if logged and isinstance(logged.event, ev.Restated) else restated
+                    )
                 if seal:
                     if os.fsdecode(seal[2]) in os.path.basename(file):
                         is_origins = restated and seal[1].startswith(f"{restated.node}:".encode())
@@ -136,33 +138,33 @@ class SearchableLog:
                     break
         return self._heads[file]
 
-    def _steps(
+    def _find(
         self,
         files: list[str],
-        needles: Collection[SearchTerm],
+        terms: Collection[SearchTerm],
         accepts: Callable[[bytes], object],
         key: str,
     ) -> Iterator[LoggedEvent]:
-        every, values_in = [needle.text for needle in needles], values_of(key)
-        for file in files if needles else ():
+        every, values_in = [term.text for term in terms], values_of(key)
+        for file in files if terms else ():
             texts = every
             if listed := self._words and self._words.of(file):
                 texts = [
-                    needle.text
-                    for needle in needles
-                    if all(linux.contains(listed, word) for word in reversed(needle.words))
+                    term.text
+                    for term in terms
+                    if all(linux.contains(listed, word) for word in reversed(term.words))
                 ]
             for block in _blocks(file, _BLOCK_BYTES) if texts else ():
                 present = texts
-                if key and len(texts) > _FEW_NEEDLES:
+                if key and len(texts) > _FEW_TERMS:
                     values, prefix = set(values_in(block)), f" {key}=".encode()
                     present = [text for text in texts if text.removeprefix(prefix) in values]
                 for raw in filter(accepts, _lines_with(block, present)):
-                    if step := step_of(raw, file):
-                        yield step
+                    if logged := parse_event(raw, file):
+                        yield logged
 
 
-def step_of(raw: bytes, file: str = "") -> LoggedEvent | None:
+def parse_event(raw: bytes, file: str = "") -> LoggedEvent | None:
     """Parse a line. Return None if it is no known event, or if its node may not log that event."""
     with suppress(BusError):
         line = lines.parse(raw.decode("utf-8-sig", "replace").strip())

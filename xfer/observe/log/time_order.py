@@ -20,8 +20,10 @@ Span = tuple[str, int, int]
 # Small, because a block is in memory for each of what may be thousands of chains.
 _BLOCK_BYTES = 32 << 10
 _TICK_S = 0.2
-_SWEEP_S = 5.0
-_REST = 100  # The pause between scans of the whole log, as a multiple of the CPU time of a scan.
+_SCAN_S = 5.0
+_PAUSE_FACTOR = (
+    100  # The pause between scans of the whole log, as a multiple of the CPU time of a scan.
+)
 
 
 class TimeOrderedLog:
@@ -42,22 +44,24 @@ class TimeOrderedLog:
 
         Periodic scans of the whole log find every change. File system events only find it sooner.
         """
-        sweep_at_s = 0.0
-        for hints in _hints(self._log):
+        scan_at_s = 0.0
+        for changed in _changed_paths(self._log):
             if stop():
                 return
-            if time.monotonic() >= sweep_at_s:
+            if time.monotonic() >= scan_at_s:
                 began_s, files = time.thread_time(), list(files_under(self._log))
                 for pruned in self._seen.keys() - files:
                     for known in (self._seen, self._offsets, self._first):
                         known.pop(pruned, None)
                 spans = self._grown(files)
-                rest_s = _REST * (time.thread_time() - began_s)
-                sweep_at_s = time.monotonic() + (rest_s / 5 if hints is None else rest_s + _SWEEP_S)
+                pause_s = _PAUSE_FACTOR * (time.thread_time() - began_s)
+                scan_at_s = time.monotonic() + (
+                    pause_s / 5 if changed is None else pause_s + _SCAN_S
+                )
             else:
                 # Check the file's whole chain, so that no stream is read before the one that it
                 # follows.
-                places = {os.path.dirname(h) if h.endswith(".log") else h for h in hints or ()}
+                places = {os.path.dirname(h) if h.endswith(".log") else h for h in changed or ()}
                 found = {f for place in filter(os.path.isdir, places) for f in files_under(place)}
                 spans = self._grown(sorted(found))
             if spans:
@@ -93,7 +97,7 @@ def in_time_order(spans: list[Span], sift: Sift, backwards: bool = False) -> Ite
     return heapq.merge(*chains, key=lambda raw: raw[:27], reverse=backwards)
 
 
-def _hints(log: str) -> Iterator[Iterable[str] | None]:
+def _changed_paths(log: str) -> Iterator[Iterable[str] | None]:
     """Yield the changed paths several times a second, or None while events are unavailable."""
     from watchfiles import watch
 
@@ -109,7 +113,7 @@ def _hints(log: str) -> Iterator[Iterable[str] | None]:
                 force_polling=False,
             ):
                 yield [path for _, path in changes if "/." not in path[len(log) :]]
-        for _ in range(round(_SWEEP_S / _TICK_S)):
+        for _ in range(round(_SCAN_S / _TICK_S)):
             yield None
             time.sleep(_TICK_S)
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 from xfer.fs import durable
 
-END = 10  # An id or a digest is indexed by this many of its last characters.
+ID_END_CHARS = 10  # An id or a digest is indexed by this many of its last characters.
 _LAST_LINE = b"\n/\n"  # Marks a list as complete. No word holds a slash.
 _LEAST_BYTES = 64 << 10  # A smaller stream is as quick to read as its list.
 # The newest stream of a chain counts as finished once it has not changed for this long.
 _QUIET_S = 600.0
 _PAUSE_S = 60.0
-_REST = 50  # The indexer pauses for this multiple of the CPU time that it has used.
+_PAUSE_FACTOR = 50  # The indexer pauses for this multiple of the CPU time that it has used.
 
 
 def values_of(key: str) -> Callable[[bytes], list[bytes]]:
@@ -94,7 +94,7 @@ class WordIndex:
         durable.write_file(self._directory / name, b"\n".join(words) + _LAST_LINE)
 
 
-def keep_fresh(home: Path) -> None:
+def start_indexer(home: Path) -> None:
     """Start a thread that keeps the index up to date, using at most a fiftieth of a core."""
 
     def run() -> None:
@@ -103,10 +103,10 @@ def keep_fresh(home: Path) -> None:
             began_s = time.thread_time()
             with suppress(OSError):  # A full disk only makes traces slower.
                 for _ in WordIndex(home).refresh():
-                    time.sleep(_REST * (time.thread_time() - began_s))
+                    time.sleep(_PAUSE_FACTOR * (time.thread_time() - began_s))
                     began_s = time.thread_time()
             # Most rounds find nothing to do, so pause for much longer after listing the log.
-            time.sleep(20 * _REST * (time.thread_time() - began_s))
+            time.sleep(20 * _PAUSE_FACTOR * (time.thread_time() - began_s))
 
     threading.Thread(target=run, name="words", daemon=True).start()
 
@@ -122,4 +122,4 @@ def _words_in(text: bytes) -> list[bytes]:
         value for key in (b"shipment", b"digest") for value in re.findall(key + rb"=(\S+)", text)
     ]
     verbs = re.findall(rb"\n\S+ \S+ (\w+)", b"\n" + text)
-    return [*b"/".join(paths).split(b"/"), *(value[-END:] for value in ids), *verbs]
+    return [*b"/".join(paths).split(b"/"), *(value[-ID_END_CHARS:] for value in ids), *verbs]

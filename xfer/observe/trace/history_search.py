@@ -29,11 +29,11 @@ def histories_of(
 
     A directory's own entry says nothing of its contents, so it is left out unless it is asked for.
     """
-    needles = [SearchTerm.of_value("source", source) for source in sources]
+    terms = [SearchTerm.of_value("source", source) for source in sources]
 
     def matching() -> Iterator[LoggedEvent]:
         key = "source" if sources else ""
-        for step in log.steps(needles or query.needles(), query.may_be_in, key):
+        for step in log.find(terms or query.terms(), query.may_be_in, key):
             event = step.event
             if not (isinstance(event, Mention) and query.may_match(event)):
                 continue
@@ -47,7 +47,7 @@ def histories_of(
         histories, is_whole = _gather(query, matching(), log, most := 4 * most)
     del histories[limit:]
     troubles = list(
-        _once(log.steps([SearchTerm.of_verb(ev.Stalled), SearchTerm.of_verb(ev.Doubted)]))
+        _once(log.find([SearchTerm.of_verb(ev.Stalled), SearchTerm.of_verb(ev.Doubted)]))
     )
     if histories or not (sources or directories):
         _add_stalled_sends(query, histories, troubles, log)
@@ -56,7 +56,7 @@ def histories_of(
 
 
 def pruned_before(log: SearchableLog) -> str:
-    said = (step.event for step in log.notes([ev.Pruned]))
+    said = (step.event for step in log.find_own([ev.Pruned]))
     return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
 
 
@@ -66,8 +66,8 @@ def _gather(
     """With whether that is all of them."""
     mentions, is_whole = _by_file(matching, limit)
     if not (is_whole or query.shipment or query.digest):  # Later versions lie further on.
-        needles = {SearchTerm.of_value("source", source) for _, source, _ in mentions}
-        found = log.steps(needles, key="source")
+        terms = {SearchTerm.of_value("source", source) for _, source, _ in mentions}
+        found = log.find(terms, key="source")
         mentions, _ = _by_file((step for step in found if _key(step) in mentions), limit)
     kept = {key: _newest(steps) for key, steps in mentions.items()}
     by_shipment = _steps_of([step.event for steps in kept.values() for step in steps], log)
@@ -114,8 +114,8 @@ def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[Lo
     files = (event for event in mentions if isinstance(event, ev.File))
     own = {f"shipment={file.shipment} index={file.index}".encode() for file in files}
     found: dict[str, list[LoggedEvent]] = {name: [] for name in names}
-    needles = list(map(SearchTerm.of_id, names))
-    for step in _once(log.steps(needles, lambda raw: _is_wanted(raw, own), key="shipment")):
+    terms = list(map(SearchTerm.of_id, names))
+    for step in _once(log.find(terms, lambda raw: _is_wanted(raw, own), key="shipment")):
         if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
             found[step.event.shipment].append(step)
     for name, steps in found.items():
@@ -178,7 +178,7 @@ def _add_stalled_sends(
             stalls[step.node, step.event.job].append(step)
     offers = [
         (step, step.event)
-        for step in _once(log.steps([SearchTerm.of_verb(ev.Offered)] if stalls else []))
+        for step in _once(log.find([SearchTerm.of_verb(ev.Offered)] if stalls else []))
         if isinstance(step.event, ev.Offered) and (step.node, step.event.job) in stalls
     ]
     for step, offer in offers if not histories else ():
@@ -213,7 +213,7 @@ def _add_doubts(
         ]
         ends = (
             step
-            for step in log.steps([SearchTerm.of_verb(ev.Cleared)] if struck else [])
+            for step in log.find([SearchTerm.of_verb(ev.Cleared)] if struck else [])
             if isinstance(step.event, ev.Cleared)
             and (step.node, step.event.sink) == (origin, sink)
             and step.event.at >= at

@@ -27,7 +27,7 @@ class NodeContext:
         self.unreadable: dict[bytes, OSError] = {}  # Directories that `originals` could not list.
         self.decisions: dict[str, OperatorDecisions] = defaultdict(OperatorDecisions)
         self._marks: dict[tuple[str, ev.Mark], LoggedEvent] = {}
-        for step in log.notes(k for k in ev.VERBS.values() if issubclass(k, ev.Decision)):
+        for step in log.find_own(k for k in ev.VERBS.values() if issubclass(k, ev.Decision)):
             if isinstance(step.event, ev.Decision):
                 self.decisions[step.node].fold(step.event)
             if isinstance(step.event, ev.Mark):  # Each stream restates it.

@@ -14,7 +14,7 @@ def unfinished(
 ) -> list[bytes]:
     """Those of the origin's files that some sink lacks as they are now. The unsent come first."""
     newest: dict[bytes, ev.File] = {}
-    for step in log.steps(query.needles(), query.may_be_in):
+    for step in log.find(query.terms(), query.may_be_in):
         file = step.event
         if isinstance(file, ev.File) and step.node == origin and file.source in originals:
             is_current = _is_current(file, originals[file.source])
@@ -23,7 +23,7 @@ def unfinished(
     names = {file.shipment for file in newest.values()}
     sinks: dict[str, tuple[str, ...]] = {}
     holders: dict[str, ev.RangesBySink] = {}
-    for step in log.steps(list(map(SearchTerm.of_id, names)), _is_plan_or_release, key="shipment"):
+    for step in log.find(list(map(SearchTerm.of_id, names)), _is_plan_or_release, key="shipment"):
         if isinstance(step.event, ev.Planned):
             sinks[step.event.shipment] = step.event.to
         elif isinstance(step.event, ev.Released):

@@ -55,7 +55,9 @@ def test_the_last_events_are_the_end_of_them_all(logs):
 @pytest.mark.parametrize("has_hints", [True, False])
 def test_following_shows_each_event_once_whatever_befalls_the_files(logs, monkeypatch, has_hints):
     if not has_hints:
-        monkeypatch.setattr(time_order, "_hints", lambda _: iter(lambda: time.sleep(0.01), 0))
+        monkeypatch.setattr(
+            time_order, "_changed_paths", lambda _: iter(lambda: time.sleep(0.01), 0)
+        )
     first = logs.say("summit", ev.Noted("old"))
     whole, (_, torn) = first.read_bytes(), logs.batch("summit", ev.Noted("torn"))
     first.write_bytes(whole + torn[:-30])

@@ -1,7 +1,7 @@
 // Draws the backlog over time, stacked by sink.
 
 import { html, hue, quiet, svg } from "./dom.js";
-import { byName, size, sum } from "./words.js";
+import { byName, size, sum } from "./format.js";
 
 const [HEIGHT, LEFT, TOP, BOTTOM] = [220, 62, 8, 22];
 

@@ -1,6 +1,6 @@
 // Arranges the network that a snapshot describes in layers, from the origins to the sinks.
 
-import { byName, count, standing, urgency } from "./words.js";
+import { byName, count, standing, urgency } from "./format.js";
 
 const STRENGTH = { unknown: 0, route: 1, link: 2 };
 

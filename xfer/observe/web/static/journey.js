@@ -2,7 +2,7 @@
 
 import { html, hue, quiet, svg } from "./dom.js";
 import { stagesPart } from "./stages.js";
-import { took } from "./words.js";
+import { took } from "./format.js";
 
 // The sections that are drawn for each file, from top to bottom.
 const PARTS = [hops, stagesPart, steps, waits];

@@ -2,7 +2,7 @@
 
 import { html, svg } from "./dom.js";
 import { layered } from "./graph.js";
-import { rate, tone } from "./words.js";
+import { rate, tone } from "./format.js";
 
 const HEIGHT = 44;
 

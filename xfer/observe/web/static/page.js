@@ -6,7 +6,7 @@ import { journeys } from "./journey.js";
 import { map } from "./map.js";
 import { stagesPanel } from "./stages.js";
 import * as tables from "./tables.js";
-import { age } from "./words.js";
+import { age } from "./format.js";
 
 // `draw` is given the view and the panel's width. A panel for which it returns false is hidden.
 const PANELS = [

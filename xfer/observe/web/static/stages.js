@@ -1,7 +1,7 @@
 // Draws the pipeline: how many files are at each stage, and which stage one file has reached.
 
 import { html, table } from "./dom.js";
-import { count } from "./words.js";
+import { count } from "./format.js";
 
 const TONES = { complete: "good", processing: "warn", held: "warn", error: "bad" };
 

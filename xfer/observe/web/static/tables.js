@@ -1,7 +1,7 @@
 // Draws the snapshot's figures as tables, like those of `xfer status`.
 
 import { html, quiet, remark, table } from "./dom.js";
-import { age, byName, count, counted, rate, size, standing, sum, tone, urgency } from "./words.js";
+import { age, byName, count, counted, rate, size, standing, sum, tone, urgency } from "./format.js";
 
 /** Return the rows of this node and of every node that reports to it, each with its node's name. */
 const everywhere = (status, rowsOf) =>
