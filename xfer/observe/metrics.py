@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from xfer.observe.status.snapshot import Backlog, HeldOriginals, Snapshot
+from xfer.observe.status.snapshot import Backlog, Snapshot
 
 KIND = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -53,6 +53,7 @@ class _Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         for snapshot in (self._snapshot, *self._snapshot.network):
+            node_label = {"node": snapshot.node}
             # Drop duplicates, which another node's report might hold, and which would make
             # Prometheus reject the whole scrape.
             distinct = {(each[0], *each[1].values()): each for each in _figures(snapshot)}
@@ -61,9 +62,7 @@ class _Figures(Collector):
                     if name not in families:
                         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                         families[name] = kind(f"xfer_{name}", _HELP[name])
-                    families[name].add_sample(
-                        f"xfer_{name}", labels | {"node": snapshot.node}, value
-                    )
+                    families[name].add_sample(f"xfer_{name}", labels | node_label, value)
         return iter(families.values())
 
 
@@ -107,9 +106,7 @@ def _held(snapshot: Snapshot) -> dict[tuple[str, str, str], Backlog]:
 
     Two watches may share a directory, and Prometheus accepts each set of labels only once.
     """
-    places: list[tuple[str, list[HeldOriginals]]] = [
-        (watch.dir, watch.held) for watch in snapshot.watches
-    ]
+    places = [(watch.dir, watch.held) for watch in snapshot.watches]
     amounts: dict[tuple[str, str, str], Backlog] = {}
     for place, groups in [*places, ("", snapshot.sends)]:
         for held in groups:

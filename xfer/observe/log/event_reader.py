@@ -62,10 +62,8 @@ def texts(
     """Like `events`, but yield lists of printable lines. No list waits for further events."""
     if last is not None and last < 0:
         raise UsageError("the number of events cannot be negative.")
-    streams, line_filter = (
-        TimeOrderedLog(str(home / "log")),
-        _LineFilter(only, home),
-    )  # Now, not at the first `next`.
+    # Made outside the generator, so that "new" counts from this call and not from the first `next`.
+    streams, line_filter = TimeOrderedLog(str(home / "log")), _LineFilter(only, home)
 
     def batches() -> Iterator[list[str]]:
         line_filter.learn_the_past()
@@ -74,9 +72,10 @@ def texts(
         else:
             newest = in_time_order(streams.so_far(), line_filter.sift, backwards=True)
             yield from _in_batches(reversed(list(islice(newest, last))))
-        for spans in streams.growth(stop) if follow else ():
-            yield from _in_batches(iter(line_filter.learn(spans)))
-            yield from _in_batches(in_time_order(spans, line_filter.sift))
+        if follow:
+            for spans in streams.growth(stop):
+                yield from _in_batches(iter(line_filter.learn(spans)))
+                yield from _in_batches(in_time_order(spans, line_filter.sift))
 
     return batches()
 

@@ -107,9 +107,11 @@ class SearchableLog:
     def closing(self, last: LoggedEvent, shipment_id: str) -> LoggedEvent | None:
         """Find the `restated` event that closed a shipment, given its origin's last event."""
         own, directory = self._head(last.file), os.path.dirname(last.file)
-        for file in self._files if own else ():
+        if own is None:
+            return None
+        for file in self._files:
             head = self._head(file) if file.startswith(directory) else None
-            if own and head and head.topic == own.topic and head.stream > own.stream:
+            if head and head.topic == own.topic and head.stream > own.stream:
                 said = head.restated and head.restated.event
                 if isinstance(said, ev.Restated) and shipment_id not in said.open:
                     return head.restated
@@ -132,9 +134,8 @@ class SearchableLog:
                 if seal:
                     if os.fsdecode(seal[2]) in os.path.basename(file):
                         is_origins = restated and seal[1].startswith(f"{restated.node}:".encode())
-                        self._heads[file] = _Head(
-                            seal[1], seal[2], restated if is_origins else None
-                        )
+                        restated = restated if is_origins else None
+                        self._heads[file] = _Head(seal[1], seal[2], restated)
                     break
         return self._heads[file]
 
@@ -146,7 +147,9 @@ class SearchableLog:
         key: str,
     ) -> Iterator[LoggedEvent]:
         every, values_in = [term.text for term in terms], values_of(key)
-        for file in files if terms else ():
+        if not terms:
+            return
+        for file in files:
             texts = every
             if listed := self._words and self._words.of(file):
                 texts = [
@@ -154,7 +157,9 @@ class SearchableLog:
                     for term in terms
                     if all(linux.contains(listed, word) for word in reversed(term.words))
                 ]
-            for block in _blocks(file, _BLOCK_BYTES) if texts else ():
+            if not texts:
+                continue
+            for block in _blocks(file, _BLOCK_BYTES):
                 present = texts
                 if key and len(texts) > _FEW_TERMS:
                     values, prefix = set(values_in(block)), f" {key}=".encode()

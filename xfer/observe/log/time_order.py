@@ -19,6 +19,7 @@ Span = tuple[str, int, int]
 
 # Small, because a block is in memory for each of what may be thousands of chains.
 _BLOCK_BYTES = 32 << 10
+_TIME_BYTES = 27  # Each line starts with its time, in this many bytes.
 _TICK_S = 0.2
 _SCAN_S = 5.0
 _PAUSE_FACTOR = (
@@ -94,7 +95,7 @@ def in_time_order(spans: list[Span], sift: Sift, backwards: bool = False) -> Ite
     chains = [chain(list(own)) for _, own in groupby(spans, lambda s: os.path.dirname(s[0]))]
     if backwards:
         chains.reverse()  # Lines with equal times must be reversed too.
-    return heapq.merge(*chains, key=lambda raw: raw[:27], reverse=backwards)
+    return heapq.merge(*chains, key=lambda raw: raw[:_TIME_BYTES], reverse=backwards)
 
 
 def _changed_paths(log: str) -> Iterator[Iterable[str] | None]:

@@ -55,11 +55,9 @@ class WordIndex:
     def of(self, file: str) -> bytes | None:
         """Return the word list of a stream's file, or None if it has no valid list."""
         if os.path.basename(file) in self._streams:
-            with (
-                suppress(OSError),
-                open(f"{self._directory}/{_name(file, os.stat(file))}", "rb", 0) as opened,
-            ):
-                listed = opened.read()
+            with suppress(OSError):
+                with open(f"{self._directory}/{_name(file, os.stat(file))}", "rb", 0) as opened:
+                    listed = opened.read()
                 return listed if listed.endswith(_LAST_LINE) else None
         return None
 
@@ -118,8 +116,6 @@ def _name(file: str, status: os.stat_result) -> str:
 
 def _words_in(text: bytes) -> list[bytes]:
     paths = [value for key in ("path", "source", "inbox") for value in values_of(key)(text)]
-    ids = [
-        value for key in (b"shipment", b"digest") for value in re.findall(key + rb"=(\S+)", text)
-    ]
+    ids = re.findall(rb"shipment=(\S+)", text) + re.findall(rb"digest=(\S+)", text)
     verbs = re.findall(rb"\n\S+ \S+ (\w+)", b"\n" + text)
     return [*b"/".join(paths).split(b"/"), *(value[-ID_END_CHARS:] for value in ids), *verbs]

@@ -32,9 +32,8 @@ class SearchQueue:
             limit = f"of up to {_QUERY_BYTES:,} bytes"
             raise HttpError(HTTPStatus.BAD_REQUEST, f"Give a path, glob or digest {limit}.")
         if self._waiting >= _WAITING:
-            raise HttpError(
-                HTTPStatus.SERVICE_UNAVAILABLE, "Other searches are running. Try again."
-            )
+            advice = "Other searches are running. Try again."
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, advice)
         self._waiting += 1
         try:
             async with self._turn:
