@@ -23,7 +23,7 @@ SINK_STEPS = {
     "unzipped": ("xfer.sink.pipeline.gunzip_step", "_publish", "after"),
 }
 OWN_INBOX_STEPS = {
-    "linked": ("xfer.sink.stores.directory.hardlink_staging", "_check_copy", "after"),
+    "linked": ("xfer.sink.stores.directory.local_copy_staging", "_check_copy", "after"),
     "intended": ("xfer.sink.stores.directory.commit", "_publish", "before"),
     "released": ("xfer.origin.release.delete", "_delete", "before"),
 }

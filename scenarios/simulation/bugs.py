@@ -41,7 +41,7 @@ class Bug(Struct, frozen=True):
 BUGS = {
     "no-data-sync": Bug(
         "xfer.sink.stores.directory.commit:commit",
-        "SyncBarrier.wait(*(on_stage for _, on_stage in written))",
+        "SyncBarrier.wait(*(on_staging for _, on_staging in written))",
         "pass",
         "before it is synced",
     ),

@@ -59,8 +59,8 @@ SLOW_TO_ANSWER = """
 import time
 from xfer.sink.stores.directory import staging
 
-open_stage = staging.open_stage
-staging.open_stage = lambda *a, **k: time.sleep(0.3) or open_stage(*a, **k)
+open_directory = staging.open_directory
+staging.open_directory = lambda *a, **k: time.sleep(0.3) or open_directory(*a, **k)
 """
 MANY_QUESTIONS = """
 from xfer.origin.ship import shipment_table

@@ -14,7 +14,7 @@ DIE_AT_A_PAYLOAD = """
         def die(*_):
             os.unlink({flag!r})
             os.kill(os.getpid(), 9)
-        staging.stage_bundle = die
+        staging.write_small_files = die
 """
 
 

@@ -19,7 +19,7 @@ class AtomicSet(Struct, frozen=True):
     files: int
     size: int  # The bytes that a sink reserves for it.
     notice_index: int | None  # Of the notice, which is delivered last and is never freed.
-    is_linked: bool  # The origin's own inbox takes hard links to the files, in place of copies.
+    is_local_copy: bool  # The origin is also a sink, and copies the originals into its inbox.
 
 
 class Child(Struct, frozen=True):
@@ -58,5 +58,7 @@ def kind_of(plan: Planned) -> ShipmentKind:
         return Child(plan.inherits, plan.onward_to, plan.came_by)
     if plan.set_files:
         notice_index = plan.set_files - 1 if plan.notice else None
-        return AtomicSet(plan.set_files, plan.set_bytes, notice_index, is_linked=bool(plan.lent))
+        return AtomicSet(
+            plan.set_files, plan.set_bytes, notice_index, is_local_copy=bool(plan.lent)
+        )
     return _DELIVERY

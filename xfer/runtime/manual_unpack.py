@@ -133,7 +133,7 @@ class Unpack:
                 if packet.is_hollow and not (header.packets > 1 and packet.may_be_hole()):
                     raise XferError("it is a hollow packet, and carries no payload")
                 if header.packets == 1:
-                    return staging.stage_bundle(self._inbox, packet)
+                    return staging.write_small_files(self._inbox, packet)
                 assembly = assembly or self._assembly_for(header)
                 digest.add(header.packet, assembly.take(packet))
             return assembly.finish(header, packet.manifest.text, digest) if assembly else None
@@ -142,14 +142,14 @@ class Unpack:
             return None
 
     def _assembly_for(self, header: Header) -> LargeFileStaging | SetStaging:
-        stage = staging.stage_name(header.shipment)
+        dir_name = staging.directory_name(header.shipment)
         if header.set_files:
-            return SetStaging(self._inbox, stage, 0)
-        return LargeFileStaging(self._inbox, stage)
+            return SetStaging(self._inbox, dir_name, 0)
+        return LargeFileStaging(self._inbox, dir_name)
 
     def _commit(self, staged: Staged) -> None:
         committed = commit.commit(self._inbox, self._owners, [staged])
-        commit.tidy(self._inbox, committed.intent, [staged.stage])
+        commit.tidy(self._inbox, committed.intent, [staged.dir_name])
         for _, error in committed.unfinished:
             raise error
         refused = Ranges()

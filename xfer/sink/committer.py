@@ -110,7 +110,7 @@ class Committer:
     def conclude(self, committed: Committed, batch: list[Staged] | None = None) -> None:
         batch = batch or [staged for staged, _ in committed.shipments]
         for staged, events in committed.shipments:
-            self.busy[staged.stage] = staged.header.shipment
+            self.busy[staged.dir_name] = staged.header.shipment
             if stages := self._inbox.stages:
                 known = self._is_awaited(staged.header.shipment)
                 shoved, now = bool(known and known.plan.shoved), timestamp(self._clock.utc_us)
@@ -129,7 +129,7 @@ class Committer:
 
     def _resume(self, intent: str, unfinished: list[Staged], batch: list[Staged]) -> None:
         def failed(error: Exception) -> None:
-            if isinstance(error, commit.StageGone):
+            if isinstance(error, commit.StagingGone):
                 self._tidy(intent, batch)
             else:
                 self._later(partial(self._resume, intent, unfinished, batch))
@@ -141,18 +141,18 @@ class Committer:
         self._emit(Work("commit", work, lambda done: self.conclude(done, batch), failed))
 
     def _tidy(self, intent: str, batch: list[Staged]) -> None:
-        stages = [staged.stage for staged in batch]
-        self.busy |= dict.fromkeys(stages, "")
+        dir_names = [staged.dir_name for staged in batch]
+        self.busy |= dict.fromkeys(dir_names, "")
 
         def tidied(_: None) -> None:
-            for stage in stages:
-                self.busy.pop(stage, None)
+            for dir_name in dir_names:
+                self.busy.pop(dir_name, None)
 
         def failed(_: Exception) -> None:
             self._later(partial(self._tidy, intent, batch))
 
         self._emit(
-            Work("commit", partial(commit.tidy, self._inbox, intent, stages), tidied, failed)
+            Work("commit", partial(commit.tidy, self._inbox, intent, dir_names), tidied, failed)
         )
 
     def _all_wait(self, batch: list[Staged], error: Exception) -> None:

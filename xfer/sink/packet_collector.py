@@ -17,9 +17,9 @@ from xfer.formats.shipment_kinds import AtomicSet
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory.compare import Differs, LargeFileComparison
-from xfer.sink.stores.directory.hardlink_staging import HardlinkStaging
 from xfer.sink.stores.directory.inbox import Inbox
 from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
+from xfer.sink.stores.directory.local_copy_staging import LocalCopyStaging
 from xfer.sink.stores.directory.set_staging import SetStaging, Unmatched
 from xfer.sink.stores.directory.staging import Staged
 
@@ -40,13 +40,13 @@ class PacketCollector:
         owner: CollectorOwner,
         inbox: Inbox,
         shipment: OpenShipment,
-        stage: str,
+        dir_name: str,
         compares: PathOwnersIndex | None,
         emit: Emit,
     ) -> None:
         """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
         self._owner, self._inbox, self._emit = owner, inbox, emit
-        self.shipment, self.stage = shipment, stage
+        self.shipment, self.dir_name = shipment, dir_name
         self.is_cancelled = False
         self.idle_s = 0.0
         self._compares = compares
@@ -98,12 +98,12 @@ class PacketCollector:
             plan, kind, inbox = self.shipment.plan, self.shipment.kind, self._inbox
             file: LargeFileStaging | SetStaging
             if not isinstance(kind, AtomicSet):
-                file = LargeFileStaging(inbox, self.stage, plan.path)
-            elif kind.is_linked and self._owner.is_own(self.shipment):
-                return HardlinkStaging(inbox, self.stage, plan), Ranges()
+                file = LargeFileStaging(inbox, self.dir_name, plan.path)
+            elif kind.is_local_copy and self._owner.is_own(self.shipment):
+                return LocalCopyStaging(inbox, self.dir_name, plan), Ranges()
             else:
                 size = plan.needs_bytes if self._compares else kind.size
-                file = SetStaging(inbox, self.stage, size, self._compares, path=plan.path)
+                file = SetStaging(inbox, self.dir_name, size, self._compares, path=plan.path)
             return file, file.journalled(plan.packets)
 
         def loaded(result: tuple[LargeFileStaging | SetStaging, Ranges] | Exception) -> None:

@@ -89,7 +89,7 @@ class Sink:
             if self._owes_sweep:
                 swept(None)
                 return
-            wanted = {self._stage_of(s) for s in self._open_here() if s.plan.packets > 1}
+            wanted = {self._dir_name_of(s) for s in self._open_here() if s.plan.packets > 1}
             self._emit(
                 Work(
                     "commit",
@@ -151,10 +151,10 @@ class Sink:
         if self._deferred is None and not self._is_recovering:
             self._catch_up_after_mending()
         elapsed_s, self._ticked_at_s = self._clock.now_s - self._ticked_at_s, self._clock.now_s
-        for stage, collector in list(self._collectors.items()):
+        for dir_name, collector in list(self._collectors.items()):
             collector.idle_s += elapsed_s
             if collector.idle_s > _IDLE_S:  # Its pieces stay on disk.
-                self._collectors.pop(stage).is_cancelled = True
+                self._collectors.pop(dir_name).is_cancelled = True
 
     def is_idle(self) -> bool:
         is_collecting = any(collector.is_at_work() for collector in self._collectors.values())
@@ -181,10 +181,10 @@ class Sink:
             arrived.done(False)
         elif self._is_straggler(packet, shipment):
             self._on_straggler(shipment, packet, arrived)
-        elif self._stage_of(shipment) in self._busy:
-            arrived.done(self._busy[self._stage_of(shipment)] == header.shipment)
+        elif self._dir_name_of(shipment) in self._busy:
+            arrived.done(self._busy[self._dir_name_of(shipment)] == header.shipment)
         elif header.packets == 1:
-            self._stage_bundle(shipment, packet, arrived)
+            self._write_small_files(shipment, packet, arrived)
         elif collector := self._collector(shipment):
             collector.on_packet(packet, arrived)
         else:
@@ -216,17 +216,19 @@ class Sink:
 
     def on_collected(self, collector: PacketCollector, staged: Staged, last: Arrived) -> None:
         if not collector.is_cancelled:
-            del self._collectors[collector.stage]
-            staged.stage = collector.stage  # A comparison too must clear the one that it took over.
+            del self._collectors[collector.dir_name]
+            staged.dir_name = (
+                collector.dir_name
+            )  # A comparison too must clear the one that it took over.
             self._on_staged(collector.shipment, staged, last)
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None:
-        plan, stage = shipment.plan, self._stage_of(shipment)
+        plan, dir_name = shipment.plan, self._dir_name_of(shipment)
         if isinstance(error, compare.Differs):
-            self._collectors.pop(stage).is_cancelled = True
+            self._collectors.pop(dir_name).is_cancelled = True
             self._say_and_rest(shipment, [Lacks(plan.shipment)])
         elif plan.packets > 1 and file_writer.is_refusal(error):
-            self._discard(stage)
+            self._discard(dir_name)
             files = max(shipment.kind.files, 1) if isinstance(shipment.kind, AtomicSet) else 1
             receipt = receipts.for_refusal(
                 plan.shipment, Ranges.below(files), bytes(self.inbox.path)
@@ -236,7 +238,7 @@ class Sink:
             )
         else:
             if isinstance(error, (StagingSpoilt, Unexpected, *MISPLACED)):
-                self._discard(stage)
+                self._discard(dir_name)
             if isinstance(error, NoRoom):
                 self._wait_for_room(shipment, error)
             else:
@@ -244,9 +246,9 @@ class Sink:
 
     def _say_and_rest(self, shipment: OpenShipment, events: list[OfSink]) -> None:
         """Take none of its packets until the ledger knows."""
-        stage = self._stage_of(shipment)
-        self._busy[stage] = shipment.plan.shipment
-        self._emit(Post(shipment.topic, events, then=partial(self._idle, stage)))
+        dir_name = self._dir_name_of(shipment)
+        self._busy[dir_name] = shipment.plan.shipment
+        self._emit(Post(shipment.topic, events, then=partial(self._idle, dir_name)))
 
     def _is_straggler(self, packet: Packet, shipment: OpenShipment) -> bool:
         """Whether it has a payload where we compare, or none where we do not.
@@ -259,9 +261,9 @@ class Sink:
 
     def _on_straggler(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
         """A payload comes only once we have said that we lack it. A restore has undone that."""
-        stage = self._stage_of(shipment)
-        if not (packet.is_hollow or stage in self._busy):
-            if collector := self._collectors.pop(stage, None):
+        dir_name = self._dir_name_of(shipment)
+        if not (packet.is_hollow or dir_name in self._busy):
+            if collector := self._collectors.pop(dir_name, None):
                 collector.is_cancelled = True
             self._say_and_rest(shipment, [Lacks(shipment.plan.shipment)])
         arrived.done(packet.is_hollow)
@@ -280,24 +282,24 @@ class Sink:
     def _open_here(self) -> list[OpenShipment]:
         return list(filter(None, map(self._awaited, self._ledger.shipments)))
 
-    def _stage_of(self, shipment: OpenShipment) -> str:
+    def _dir_name_of(self, shipment: OpenShipment) -> str:
         """A shipment that resumes another takes over its stage."""
         plan = shipment.plan
         resumes = is_shipment(plan.resumes) and owner(plan.resumes) == owner(plan.shipment)
         takes_over = resumes and plan.packets > 1
-        return staging.stage_name(plan.resumes if takes_over else plan.shipment)
+        return staging.directory_name(plan.resumes if takes_over else plan.shipment)
 
     def _collector(self, shipment: OpenShipment) -> PacketCollector | None:
-        stage = self._stage_of(shipment)
-        collector = self._collectors.get(stage)
+        dir_name = self._dir_name_of(shipment)
+        collector = self._collectors.get(dir_name)
         if collector is None and not self._has_room_for(shipment.topic.origin):
             return None
         if collector is None or collector.shipment.plan.shipment < shipment.plan.shipment:
             if collector:
                 collector.is_cancelled = True
             compares = self._owners if self._compares(shipment) else None
-            collector = PacketCollector(self, self.inbox, shipment, stage, compares, self._emit)
-            self._collectors[stage] = collector
+            collector = PacketCollector(self, self.inbox, shipment, dir_name, compares, self._emit)
+            self._collectors[dir_name] = collector
         return collector if collector.shipment is shipment else None
 
     def _has_room_for(self, origin: str) -> bool:
@@ -309,7 +311,7 @@ class Sink:
             (c for c in own if not c.is_at_work()), key=PacketCollector.idleness, default=None
         )
         if idlest:
-            self._collectors.pop(idlest.stage).is_cancelled = True
+            self._collectors.pop(idlest.dir_name).is_cancelled = True
         return idlest is not None
 
     def _survey(self, packet: Packet, arrived: Arrived) -> None:
@@ -325,14 +327,14 @@ class Sink:
         work = partial(compare.survey, self.inbox, self._owners, packet)
         self._emit(Work("staging", work, surveyed, surveyed))
 
-    def _stage_bundle(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
-        stage = self._stage_of(shipment)
-        self._busy[stage] = shipment.plan.shipment
+    def _write_small_files(self, shipment: OpenShipment, packet: Packet, arrived: Arrived) -> None:
+        dir_name = self._dir_name_of(shipment)
+        self._busy[dir_name] = shipment.plan.shipment
 
         def staged(result: Staged | Exception) -> None:
             if isinstance(result, Exception):
                 arrived.done(False)
-                self._idle(stage)
+                self._idle(dir_name)
                 self.on_failure(shipment, arrived.via, result)
             else:
                 self._committer.when_there_is_room(partial(arrived.done, True))
@@ -341,9 +343,9 @@ class Sink:
         # Threads that each make many small calls only fight over the interpreter lock.
         lane: Lane = "write" if len(packet.manifest.text) < _SMALL_MANIFEST_BYTES else "staging"
         if packet.is_hollow:
-            work = partial(compare.compare_bundle, self.inbox, self._owners, packet)
+            work = partial(compare.compare_small_files, self.inbox, self._owners, packet)
         else:
-            work = partial(staging.stage_bundle, self.inbox, packet)
+            work = partial(staging.write_small_files, self.inbox, packet)
         self._emit(Work(lane, work, staged, staged))
 
     def _on_staged(self, shipment: OpenShipment, staged: Staged, last: Arrived) -> None:
@@ -351,13 +353,13 @@ class Sink:
         if staged.matches is not None and len(staged.matches) < len(staged.entries):
             self._say_and_rest(shipment, [Lacks(name)])
             return
-        self._busy[staged.stage], self._last_trouble = name, ""
+        self._busy[staged.dir_name], self._last_trouble = name, ""
         # This also makes sure that its plan is on our disk before anything of it shows.
         received = Received(name, last.via, len(last.came_by))
         self._emit(Post(shipment.topic, [received], then=partial(self._committer.add, staged)))
 
-    def _idle(self, stage: str) -> None:
-        self._busy.pop(stage, None)
+    def _idle(self, dir_name: str) -> None:
+        self._busy.pop(dir_name, None)
 
     def _on_planned(self, shipment: OpenShipment) -> None:
         """Say at once if it cannot fit, so that as little as possible of it sets out."""
@@ -368,34 +370,34 @@ class Sink:
                 self._wait_for_room(shipment, error)
 
         if not self._compares(shipment) and (size := space_waiters.stated_in(shipment)):
-            self._space.check(plan.shipment, self._stage_of(shipment), size, checked)
+            self._space.check(plan.shipment, self._dir_name_of(shipment), size, checked)
 
     def _on_asked(self, shipment: OpenShipment, asked: Asked) -> None:
-        name, stage = shipment.plan.shipment, self._stage_of(shipment)
+        name, dir_name = shipment.plan.shipment, self._dir_name_of(shipment)
 
         def checked(error: Exception | None) -> None:
-            if isinstance(error, NoRoom) and self._awaited(name) and stage not in self._busy:
+            if isinstance(error, NoRoom) and self._awaited(name) and dir_name not in self._busy:
                 self._wait_for_room(shipment, error)
             else:
                 self._answer(shipment, asked)
 
         if asked.needs > 0 and not asked.withdrawn:
-            self._space.check(name, stage, asked.needs, checked)
+            self._space.check(name, dir_name, asked.needs, checked)
         else:
             self._answer(shipment, asked)
 
     def _answer(self, shipment: OpenShipment, asked: Asked) -> None:
-        name, stage = shipment.plan.shipment, self._stage_of(shipment)
+        name, dir_name = shipment.plan.shipment, self._dir_name_of(shipment)
         self._space.discard(name)
         say_held = partial(receipts.answer, self._ledger, shipment, asked)
-        if self._name in shipment.receipts or self._busy.get(stage) == name:
+        if self._name in shipment.receipts or self._busy.get(dir_name) == name:
             self._emit(say_held(asked.packets))
         elif self._awaited(name) is None:
             return
-        elif stage in self._busy:
+        elif dir_name in self._busy:
             self._wait(shipment.topic, name, XferError("an earlier attempt is being cleared up"))
         elif asked.withdrawn:
-            self._discard(stage)
+            self._discard(dir_name)
             self._say_and_rest(shipment, [receipts.for_refusal(name, asked.withdrawn)])
         elif shipment.plan.packets > 1 and (collector := self._collector(shipment)):
             collector.tell_held(lambda held: self._emit(say_held(held)))
@@ -403,14 +405,14 @@ class Sink:
             self._emit(say_held(Ranges()))
 
     def _on_cancelled(self, shipment: OpenShipment) -> None:
-        stage = self._stage_of(shipment)
-        if stage not in self._busy and stage not in map(self._stage_of, self._open_here()):
-            self._discard(stage)
+        dir_name = self._dir_name_of(shipment)
+        if dir_name not in self._busy and dir_name not in map(self._dir_name_of, self._open_here()):
+            self._discard(dir_name)
 
-    def _discard(self, stage: str) -> None:
-        if collector := self._collectors.pop(stage, None):
+    def _discard(self, dir_name: str) -> None:
+        if collector := self._collectors.pop(dir_name, None):
             collector.is_cancelled = True
-        self._emit(Work("staging", partial(self.inbox.discard, stage), failed=ignore))
+        self._emit(Work("staging", partial(self.inbox.discard, dir_name), failed=ignore))
 
     def _wait_for_room(self, shipment: OpenShipment, error: NoRoom) -> None:
         self._space.add(shipment, error)

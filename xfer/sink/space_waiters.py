@@ -42,15 +42,15 @@ class SpaceWaiters:
         self._look_at_s: float | None = 0.0  # None while a worker is looking.
 
     def check(
-        self, name: str, stage: str, size: int, then: Callable[[Exception | None], None]
+        self, name: str, dir_name: str, size: int, then: Callable[[Exception | None], None]
     ) -> None:
         """Whether a shipment of that size fits, given what its stage holds. `then` gets why not."""
         is_past_quota = name in self._needs and self._needs[name].is_past_quota
 
         def look() -> None:
             with self._inbox.opened() as opened:
-                needed = size - large_file_staging.reserved_bytes(opened.staging, stage)
-                if needed > 0 and not set_staging.has_claimed(opened.staging, stage):
+                needed = size - large_file_staging.reserved_bytes(opened.staging, dir_name)
+                if needed > 0 and not set_staging.has_claimed(opened.staging, dir_name):
                     self._inbox.check_room(opened.staging, needed)
                     if is_past_quota:
                         _try_reserving(opened, needed)

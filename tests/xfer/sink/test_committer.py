@@ -32,7 +32,7 @@ class Rig:
             lambda *said: self.waits.append(said[2]), self.clock, self._perform,
         )  # fmt: skip
         made = pack(write(root / "a"), write(root / "b"))
-        self.committer.add(staging.stage_bundle(self.inbox, Packet(made.jar)))
+        self.committer.add(staging.write_small_files(self.inbox, Packet(made.jar)))
 
     def _perform(self, action):
         if isinstance(action, Work):

@@ -17,7 +17,7 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from bus import wire
 from bus.errors import BusError
@@ -28,7 +28,7 @@ from xfer.fs import durable, linux
 from xfer.fs.durable import SyncBarrier
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import copy_delivery, rename_journal
-from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_stage
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.publisher import Publisher
 from xfer.sink.stores.directory.set_publisher import SetPublisher
 from xfer.sink.stores.directory.set_staging import SHOWN, entries_in
@@ -42,12 +42,12 @@ _OLD_SUFFIX = ".nested"
 _DAMAGE = (*MISPLACED, DamagedPacket, StagingSpoilt, ValueError)
 
 
-class StageGone(XferError):
+class StagingGone(XferError):
     pass
 
 
 class _Intended(Struct):
-    stage: str
+    dir_name: str = field(name="stage")  # Stored intents have this key.
     manifest: bytes
     refusals: list[tuple[int, str]]
     had: list[int] = []  # The files of a set that the inbox was found to hold.
@@ -67,13 +67,13 @@ def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Commit
     with inbox.opened() as opened:
         barrier = SyncBarrier(opened.root)
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
-            _check_stages(opened, batch)
+            _check_still_staged(opened, batch)
             if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
                 return Committed(intent, [(batch[0], said)], [])
-            for staged, on_stage in written:
-                rename_journal.prepare(inbox, on_stage.fd, len(staged.entries))
-                staged.has_progress = True
-            SyncBarrier.wait(*(on_stage for _, on_stage in written))
+            for staged, on_staging in written:
+                rename_journal.prepare(inbox, on_staging.fd, len(staged.entries))
+                staged.has_journal = True
+            SyncBarrier.wait(*(on_staging for _, on_staging in written))
             durable.sync(opened.staging)
             intended = [_intended(staged) for staged, _ in written]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
@@ -103,27 +103,27 @@ def recover(
 
 def resume(inbox: Inbox, owners: PathOwnersIndex, intent: str, batch: list[Staged]) -> Committed:
     with inbox.opened() as opened:
-        _check_stages(opened, batch)
+        _check_still_staged(opened, batch)
         return _publish(inbox, opened, owners, SyncBarrier(opened.root), intent, batch, True)
 
 
-def tidy(inbox: Inbox, intent: str, stages: list[str]) -> None:
+def tidy(inbox: Inbox, intent: str, dir_names: list[str]) -> None:
     """For a commit that failed too: an intent must never outlive the files that it lists."""
     with inbox.opened() as opened:
-        remove_stage(opened, intent)
+        remove_from_staging(opened, intent)
         durable.sync(opened.staging)
-        for stage in stages:
-            remove_stage(opened, stage)
+        for dir_name in dir_names:
+            remove_from_staging(opened, dir_name)
 
 
 def _is_begun(staged: Staged) -> bool:
     """For what an intent lists: whether it is a set of which only a part may show."""
-    stage = staged.barrier if staged.header.set_files else None
-    return stage is not None and not os.access(SHOWN, os.F_OK, dir_fd=stage.fd)
+    on_staging = staged.barrier if staged.header.set_files else None
+    return on_staging is not None and not os.access(SHOWN, os.F_OK, dir_fd=on_staging.fd)
 
 
 def intent_of(batch: list[Staged]) -> str:
-    return batch[0].stage + _INTENT
+    return batch[0].dir_name + _INTENT
 
 
 def sweep(inbox: Inbox, wanted: set[str]) -> None:
@@ -132,18 +132,18 @@ def sweep(inbox: Inbox, wanted: set[str]) -> None:
         for name in os.listdir(opened.staging):
             if not (name.endswith(_INTENT) or name in wanted):
                 with suppress(OSError, XferError):  # What cannot be removed is in nobody's way.
-                    remove_stage(opened, name)
+                    remove_from_staging(opened, name)
 
 
-def _check_stages(opened: OpenInbox, batch: list[Staged]) -> None:
+def _check_still_staged(opened: OpenInbox, batch: list[Staged]) -> None:
     for staged in batch:
         with suppress(FileNotFoundError):
-            found = staged.barrier and os.stat(staged.stage, dir_fd=opened.staging)
+            found = staged.barrier and os.stat(staged.dir_name, dir_fd=opened.staging)
             if not (found and staged.barrier) or os.path.samestat(
                 found, os.fstat(staged.barrier.fd)
             ):
                 continue
-        raise StageGone("the inbox was replaced while files were staged in it")
+        raise StagingGone("the inbox was replaced while files were staged in it")
 
 
 def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Staged) -> list[OfSink]:
@@ -158,9 +158,9 @@ def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Stage
     return []
 
 
-def _mark_shown(stage: SyncBarrier) -> None:
-    os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stage.fd))
-    durable.sync(stage.fd)
+def _mark_shown(on_staging: SyncBarrier) -> None:
+    os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=on_staging.fd))
+    durable.sync(on_staging.fd)
 
 
 def _publish(
@@ -206,7 +206,7 @@ def _publish(
 def _intended(staged: Staged) -> _Intended:
     refusals = list(staged.refusals.items())
     return _Intended(
-        staged.stage,
+        staged.dir_name,
         staged.manifest,
         refusals,
         sorted(staged.had),
@@ -222,17 +222,17 @@ def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
         return batch
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
-            stage = item.stage.removesuffix(_OLD_SUFFIX)
+            dir_name = item.dir_name.removesuffix(_OLD_SUFFIX)
             with (
                 suppress(*_DAMAGE),
-                durable.opened(stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
+                durable.opened(dir_name.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
             ):
                 header = manifest.read_header(item.manifest)
                 entries = manifest.read_entries(item.manifest, header)
                 entries = entries_in(fd, header) if header.set_files else entries
-                staged = Staged(stage, header, item.manifest, entries, SyncBarrier(fd))
+                staged = Staged(dir_name, header, item.manifest, entries, SyncBarrier(fd))
                 staged.refusals, staged.had = dict(item.refusals), set(item.had)
                 staged.subtrees = item.subtrees
-                staged.has_progress = item.boot == linux.boot_id()
+                staged.has_journal = item.boot == linux.boot_id()
                 batch.append(staged)
     return batch

@@ -20,7 +20,7 @@ from xfer.fs.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree
 from xfer.sink.stores.directory.large_file_staging import last_entry
-from xfer.sink.stores.directory.staging import Staged, stage_name
+from xfer.sink.stores.directory.staging import Staged, directory_name
 
 
 class Differs(XferError):
@@ -97,7 +97,7 @@ def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool
     return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
 
 
-def compare_bundle(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Staged:
+def compare_small_files(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Staged:
     entries, _ = packet.verify()
     found = matches(inbox, owners, packet.header, entries)
     return _compared(packet.header, packet.manifest.text, entries, found)
@@ -151,7 +151,7 @@ def _is_usual_piece(entry: Entry, number: int) -> bool:
 def _compared(
     header: Header, manifest: bytes, entries: list[Entry], matches: dict[int, Fingerprint]
 ) -> Staged:
-    return Staged(stage_name(header.shipment), header, manifest, entries, matches=matches)
+    return Staged(directory_name(header.shipment), header, manifest, entries, matches=matches)
 
 
 def _lstat(directory: int, name: bytes) -> os.stat_result | None:

@@ -37,10 +37,10 @@ _STEP_BYTES = 1 << 20
 class CopyDelivery:
     def __init__(self, inbox: Inbox, directory: int, staged: Staged, index: int) -> None:
         assert staged.barrier is not None
-        self._inbox, self._directory, self._stage = inbox, directory, staged.barrier.fd
+        self._inbox, self._directory, self._staging_fd = inbox, directory, staged.barrier.fd
         # Only a lone file can be sent again without bringing files that have shown already.
         self._may_use_up = len(staged.entries) == 1 and not staged.header.set_files
-        self._mark, name = _mark(index), private_name(inbox, f"{staged.stage}.{index}")
+        self._mark, name = _mark(index), private_name(inbox, f"{staged.dir_name}.{index}")
         # A `.xfer/` that is there already may be another user's, or hand down an old group. Then
         # the second layout is used. In both, the copy lies under a `.xfer/`, which watches skip.
         self._layouts = (STAGING, name), (name, STAGING)
@@ -60,8 +60,8 @@ class CopyDelivery:
 
     def take(self, staged: Place, entry: Entry) -> tuple[Place, RenameJournal]:
         """Returns the copy, and the record in which its rename is to be noted at index 0."""
-        os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stage))
-        durable.sync(self._stage)
+        os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._staging_fd))
+        durable.sync(self._staging_fd)
         try:
             self._opened = self._make()
             copy_delivery = self._opened.fd
@@ -97,7 +97,7 @@ class CopyDelivery:
     def _open_own(self, parent: int, name: bytes) -> durable.Descriptor:
         """The stage says which owner is ours, since a file server may map users."""
         directory = _open(parent, name)
-        if os.fstat(directory.fd).st_uid != os.fstat(self._stage).st_uid:
+        if os.fstat(directory.fd).st_uid != os.fstat(self._staging_fd).st_uid:
             raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
         return directory
 
@@ -128,14 +128,14 @@ class CopyDelivery:
             file_writer.copy(source, fd, entry)
 
 
-def is_marked(stage: int, index: int) -> bool:
+def is_marked(staging_fd: int, index: int) -> bool:
     """Whether a copy of that file was begun, and is not known to be durable under its name."""
-    return os.access(_mark(index), os.F_OK, dir_fd=stage)
+    return os.access(_mark(index), os.F_OK, dir_fd=staging_fd)
 
 
-def release(stage: int, index: int, staged: Place) -> None:
+def release(staging_fd: int, index: int, staged: Place) -> None:
     """Free the space of a staged file whose copy is durable under its final name."""
-    os.unlink(_mark(index), dir_fd=stage)
+    os.unlink(_mark(index), dir_fd=staging_fd)
     with suppress(FileNotFoundError):
         os.unlink(staged[1], dir_fd=staged[0])
 

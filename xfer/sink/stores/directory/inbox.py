@@ -109,9 +109,9 @@ class Inbox:
             self.staging.with_name(ATTRIBUTES_OPTIONAL)
         )
 
-    def discard(self, stage: str) -> None:
+    def discard(self, dir_name: str) -> None:
         with self.opened() as opened:
-            remove_stage(opened, stage)
+            remove_from_staging(opened, dir_name)
 
     def _make_marker(self) -> str:
         file = self.staging.parent / MARKER.decode()
@@ -123,8 +123,8 @@ class Inbox:
         return marker
 
 
-def remove_stage(opened: OpenInbox, stage: str) -> None:
-    tree_walk.remove(opened.staging, os.fsencode(stage))
+def remove_from_staging(opened: OpenInbox, dir_name: str) -> None:
+    tree_walk.remove(opened.staging, os.fsencode(dir_name))
 
 
 def remove_staging(staging: Path) -> None:

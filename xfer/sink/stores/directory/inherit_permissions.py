@@ -20,12 +20,12 @@ from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox
 Place = tuple[int, bytes]  # A directory, and a name in it.
 
 
-def private_name(inbox: Inbox, stage: str) -> bytes:
+def private_name(inbox: Inbox, dir_name: str) -> bytes:
     """A name that only this stage of this node uses in the directories of the inbox."""
-    return b".xfer-" + sha256(f"{inbox.staging.name}/{stage}".encode()).hexdigest()[:32].encode()
+    return b".xfer-" + sha256(f"{inbox.staging.name}/{dir_name}".encode()).hexdigest()[:32].encode()
 
 
-def make_stage_for(inbox: Inbox, opened: OpenInbox, stage: str, path: bytes) -> None:
+def make_staging_directory(inbox: Inbox, opened: OpenInbox, dir_name: str, path: bytes) -> None:
     """If the path's directory has its own group or ACL, make the stage there, and move it away.
 
     A directory keeps what it has inherited, even a group that this user could not give to it.
@@ -36,7 +36,7 @@ def make_stage_for(inbox: Inbox, opened: OpenInbox, stage: str, path: bytes) -> 
             tree.check(parent)
         if missing := tree.first_missing(parent):
             parent = missing.rpartition(b"/")[0]
-        directory, name = tree.enter(parent, None), private_name(inbox, stage)
+        directory, name = tree.enter(parent, None), private_name(inbox, dir_name)
         wanted, had = InheritedPermissions.of(directory), InheritedPermissions.of(opened.staging)
         if wanted == had or not wanted.allows_rename_from(had):
             return
@@ -44,12 +44,12 @@ def make_stage_for(inbox: Inbox, opened: OpenInbox, stage: str, path: bytes) -> 
             os.rmdir(name, dir_fd=directory)
         os.mkdir(name, 0o700, dir_fd=directory)
         try:
-            durable.rename_new(directory, name, opened.staging, stage.encode())
+            durable.rename_new(directory, name, opened.staging, dir_name.encode())
         except OSError:
             os.rmdir(name, dir_fd=directory)
 
 
-def bestow(
+def apply(
     wanted: InheritedPermissions,
     had: InheritedPermissions,
     staged: Place,

@@ -24,7 +24,7 @@ from xfer.sink.stores.directory.staging import (
     Staged,
     StagingSpoilt,
     clear_strays,
-    open_stage,
+    open_directory,
     staged_name,
 )
 
@@ -36,12 +36,12 @@ _LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 class LargeFileStaging:
     """Several workers may write pieces at once. Making one opens, or makes, its stage."""
 
-    def __init__(self, inbox: Inbox, stage: str, path: bytes = b"") -> None:
-        self._inbox, self._stage = inbox, stage
+    def __init__(self, inbox: Inbox, dir_name: str, path: bytes = b"") -> None:
+        self._inbox, self._dir_name = inbox, dir_name
         self._reserving = threading.Lock()
         self._size: int | None = None
-        self._barrier = open_stage(inbox, stage, path)
-        clear_strays(self._barrier.fd, _belongs_in_stage)
+        self._barrier = open_directory(inbox, dir_name, path)
+        clear_strays(self._barrier.fd, _is_expected)
         with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
         # Open from before the first write, so that its fsync reports every failure since.
@@ -100,7 +100,7 @@ class LargeFileStaging:
         file_writer.set_metadata(self._data.fd, entry, self._inbox)
         self._barrier.add(self._data.fd)
         self._barrier.add(self._barrier.fd)
-        return Staged(self._stage, header, text, [entry], self._barrier)
+        return Staged(self._dir_name, header, text, [entry], self._barrier)
 
     def _next_written(self, number: int) -> int:
         """One piece with a high number makes a journal that is terabytes of hole."""
@@ -122,14 +122,14 @@ class LargeFileStaging:
         return os.open(name, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self._barrier.fd)
 
 
-def _belongs_in_stage(name: str, mode: int) -> bool:
+def _is_expected(name: str, mode: int) -> bool:
     return os.fsencode(name) in (_DATA, _JOURNAL) and stat.S_ISREG(mode)
 
 
-def reserved_bytes(staging: int, stage: str) -> int:
+def reserved_bytes(staging: int, dir_name: str) -> int:
     """The space that the large file in this stage holds already."""
     with suppress(OSError):
-        return os.lstat(os.path.join(stage.encode(), _DATA), dir_fd=staging).st_blocks * 512
+        return os.lstat(os.path.join(dir_name.encode(), _DATA), dir_fd=staging).st_blocks * 512
     return 0
 
 

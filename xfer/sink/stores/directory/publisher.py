@@ -66,7 +66,7 @@ class Publisher:
         self._lacks = False
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
-        self._last_heritage: tuple[bytes, InheritedPermissions] | None = None
+        self._last_permissions: tuple[bytes, InheritedPermissions] | None = None
         self.trouble: Exception | None = None  # For example, the disk is full: try again later.
 
     def publish(self, is_recovery: bool) -> None:
@@ -122,37 +122,37 @@ class Publisher:
 
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
         """Where it is staged."""
-        return self._stage_fd, self._names[index]
+        return self._staging_fd, self._names[index]
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
-        return self._stage_fd, staged_name(subtree.indexes[0])
+        return self._staging_fd, staged_name(subtree.indexes[0])
 
     @cached_property
     def _names(self) -> list[bytes]:
         return self._staged.names()
 
     @property
-    def _stage_fd(self) -> int:
+    def _staging_fd(self) -> int:
         assert self._staged.barrier is not None
         return self._staged.barrier.fd
 
     @cached_property
-    def _progress(self) -> RenameJournal | None:
+    def _journal(self) -> RenameJournal | None:
         staged = self._staged
-        if staged.barrier is None or not staged.has_progress:
+        if staged.barrier is None or not staged.has_journal:
             return None
         return RenameJournal(staged.barrier.fd, len(staged.entries))
 
     @cached_property
-    def _stage_heritage(self) -> InheritedPermissions:
-        return InheritedPermissions.of(self._stage_fd)
+    def _staging_permissions(self) -> InheritedPermissions:
+        return InheritedPermissions.of(self._staging_fd)
 
-    def _heritage_at(self, path: bytes, directory: int) -> InheritedPermissions:
+    def _permissions_at(self, path: bytes, directory: int) -> InheritedPermissions:
         """Of the directory that holds this path. Most files follow another of their directory."""
         parent = path.rpartition(b"/")[0]
-        if self._last_heritage is None or self._last_heritage[0] != parent:
-            self._last_heritage = parent, InheritedPermissions.of(directory)
-        return self._last_heritage[1]
+        if self._last_permissions is None or self._last_permissions[0] != parent:
+            self._last_permissions = parent, InheritedPermissions.of(directory)
+        return self._last_permissions[1]
 
     def _make_directory(self, entry: Entry) -> None:
         self._tree.check(entry.path)
@@ -178,11 +178,11 @@ class Publisher:
         for subtree in candidates:
             with suppress(OSError, XferError):
                 directory, name = self._tree.parent_of(subtree.top, self._staged.header)
-                stage, ours = self._source_of_whole(subtree)
-                is_alike = self._heritage_at(subtree.top, directory) == self._stage_heritage
-                if is_alike and self._is_intact(subtree, (stage, ours)):
+                staging_fd, ours = self._source_of_whole(subtree)
+                is_alike = self._permissions_at(subtree.top, directory) == self._staging_permissions
+                if is_alike and self._is_intact(subtree, (staging_fd, ours)):
                     self._rename_noted(
-                        self._progress, subtree.indexes, (stage, ours), (directory, name)
+                        self._journal, subtree.indexes, (staging_fd, ours), (directory, name)
                     )
                     done.update(subtree.indexes)
                     paths = [self._staged.entries[index].path for index in subtree.indexes]
@@ -192,7 +192,7 @@ class Publisher:
 
     def _is_intact(self, subtree: Subtree, staged: Place) -> bool:
         """Whether it still holds as many files as were staged. Somebody may have taken one."""
-        if self._progress and any(map(self._progress.has_begun, subtree.indexes)):
+        if self._journal and any(map(self._journal.has_begun, subtree.indexes)):
             return False
         files = sum(self._staged.entries[index].kind != "directory" for index in subtree.indexes)
         return files == sum(len(listing.files) for listing in tree_walk.walk(*staged))
@@ -205,10 +205,10 @@ class Publisher:
             durable.finish_rename(*there)
             if self._was_delivered(index, ours, there):
                 return True
-        wanted, had = self._heritage_at(entry.path, there[0]), self._stage_heritage
-        if wanted == had or inherit_permissions.bestow(wanted, had, ours, entry, self._barrier):
+        wanted, had = self._permissions_at(entry.path, there[0]), self._staging_permissions
+        if wanted == had or inherit_permissions.apply(wanted, had, ours, entry, self._barrier):
             try:
-                rename = partial(self._rename_noted, self._progress, [index])
+                rename = partial(self._rename_noted, self._journal, [index])
                 return self._move(index, entry, ours, there, rename)
             except OSError as error:
                 if error.errno != errno.EXDEV:
@@ -217,13 +217,13 @@ class Publisher:
 
     def _was_delivered(self, index: int, ours: Place, there: Place) -> bool:
         """Whether an earlier attempt gave it its name. Raises if none did, and none can."""
-        progress = self._progress
-        if copy_delivery.is_marked(self._stage_fd, index):
+        journal = self._journal
+        if copy_delivery.is_marked(self._staging_fd, index):
             leftover = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
-            if progress and leftover.has_shown():
-                progress.note_copied(index)
+            if journal and leftover.has_shown():
+                journal.note_copied(index)
             leftover.clear()
-        is_staged = progress.is_still_staged(index, ours) if progress else exists(ours)
+        is_staged = journal.is_still_staged(index, ours) if journal else exists(ours)
         if not is_staged and self._is_unshown(index):
             raise XferError(TAKEN)
         if is_staged and self._was_used_up(index):
@@ -232,19 +232,19 @@ class Publisher:
 
     def _is_unshown(self, index: int) -> bool:
         """Whether the file cannot count as delivered, even if it has left the stage."""
-        if self._progress:
-            return not self._progress.has_begun(index)
-        return copy_delivery.is_marked(self._stage_fd, index)
+        if self._journal:
+            return not self._journal.has_begun(index)
+        return copy_delivery.is_marked(self._staging_fd, index)
 
     def _was_used_up(self, index: int) -> bool:
         """Whether a copy that lacked room has cut the staged file short, and has not shown."""
         entry = self._staged.entries[index]
         if entry.kind != "file" or self._staged.header.set_files or len(self._staged.entries) > 1:
             return False
-        if self._progress and self._progress.was_copied(index):
+        if self._journal and self._journal.was_copied(index):
             return False
         with suppress(FileNotFoundError):
-            return os.lstat(self._names[index], dir_fd=self._stage_fd).st_size != entry.size
+            return os.lstat(self._names[index], dir_fd=self._staging_fd).st_size != entry.size
         return False
 
     def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
@@ -253,20 +253,20 @@ class Publisher:
             self._conflicts.check_taken(
                 index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
             )
-        second_stage = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
+        delivery = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
         try:
-            copy, record = second_stage.take(ours, entry)
+            copy, record = delivery.take(ours, entry)
             rename = partial(self._rename_noted, record, [0])
             is_delivered = self._move(index, entry, copy, there, rename)
             if index in self._conflicts.had:
                 return False
-            if self._progress:
-                self._progress.note_copied(index)
+            if self._journal:
+                self._journal.note_copied(index)
         finally:
-            second_stage.clear()
+            delivery.clear()
         self._tree.leave()
         SyncBarrier.wait(self._barrier)
-        copy_delivery.release(self._stage_fd, index, ours)
+        copy_delivery.release(self._staging_fd, index, ours)
         return is_delivered
 
     def _move(
@@ -291,25 +291,25 @@ class Publisher:
         durable.rename_new(*ours, *there, self._rooted)
 
     def _rename_noted(
-        self, progress: RenameJournal | None, indexes: Sequence[int], ours: Place, there: Place
+        self, journal: RenameJournal | None, indexes: Sequence[int], ours: Place, there: Place
     ) -> None:
         """`ours` is the one file of these indexes, or the directory that holds them all."""
-        if progress is None:
+        if journal is None:
             self._rename_new(ours, there)
             return
         is_by_link = self._tree.inbox.renames_by_link
         if is_by_link and not stat.S_ISDIR(os.lstat(ours[1], dir_fd=ours[0]).st_mode):
-            progress.begin(indexes, linux.fresh_ctime_ns(*ours))
+            journal.begin(indexes, linux.fresh_ctime_ns(*ours))
         else:
-            progress.begin(indexes)
+            journal.begin(indexes)
         try:
             self._rename_new(ours, there)
         except FileExistsError:
-            progress.begin(indexes)  # `NameConflicts.resolve` may yet rename it, or move its ctime.
+            journal.begin(indexes)  # `NameConflicts.resolve` may yet rename it, or move its ctime.
             raise
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or progress.is_still_staged(indexes[0], ours):
-                progress.undo(indexes)
+            if isinstance(error, FileNotFoundError) or journal.is_still_staged(indexes[0], ours):
+                journal.undo(indexes)
             raise
 
 

@@ -23,11 +23,14 @@ _UNTOUCHED, _BEGUN, _COPIED = 0, 1, 2
 
 
 class RenameJournal:
-    def __init__(self, stage: int, files: int) -> None:
+    def __init__(self, staging_fd: int, files: int) -> None:
         """Reads the record. If somebody has taken that too, no rename counts as begun."""
-        self._stage, self._slots = stage, bytearray(files * _SLOT.size)
+        self._staging_fd, self._slots = staging_fd, bytearray(files * _SLOT.size)
         self._file: durable.Descriptor | None = None
-        with suppress(FileNotFoundError), durable.opened(_FILE, durable.READ, dir_fd=stage) as fd:
+        with (
+            suppress(FileNotFoundError),
+            durable.opened(_FILE, durable.READ, dir_fd=staging_fd) as fd,
+        ):
             durable.read_at(fd, memoryview(self._slots), 0)
 
     def has_begun(self, index: int) -> bool:
@@ -53,7 +56,7 @@ class RenameJournal:
             _SLOT.pack_into(self._slots, index * _SLOT.size, ctime_ns)
         if self._file is None:
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-            self._file = durable.Descriptor(os.open(_FILE, flags, 0o600, dir_fd=self._stage))
+            self._file = durable.Descriptor(os.open(_FILE, flags, 0o600, dir_fd=self._staging_fd))
         start, end = indexes[0] * _SLOT.size, (indexes[-1] + 1) * _SLOT.size
         durable.write_at(self._file.fd, memoryview(self._slots)[start:end], start)
 
@@ -73,16 +76,18 @@ def exists(place: tuple[int, bytes]) -> bool:
     return True
 
 
-def prepare(inbox: Inbox, stage: int, files: int) -> None:
+def prepare(inbox: Inbox, staging_fd: int, files: int) -> None:
     """Call before the intent is written, so that a full disk cannot hold up the renames.
 
     The inbox's first record is made under another name, to find out how its disk renames.
     """
     is_first = inbox.renames_by_link is None
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-    with durable.opened(_DRAFT if is_first else _FILE, flags, 0o600, stage) as fd:
+    with durable.opened(_DRAFT if is_first else _FILE, flags, 0o600, staging_fd) as fd:
         durable.write_at(fd, bytes(files * _SLOT.size), 0)
     if is_first:
-        inbox.renames_by_link = not filesystems.rename_no_replace(stage, _DRAFT, stage, _FILE)
+        inbox.renames_by_link = not filesystems.rename_no_replace(
+            staging_fd, _DRAFT, staging_fd, _FILE
+        )
         if inbox.renames_by_link:
-            durable.take_away(stage, _DRAFT, _FILE)
+            durable.take_away(staging_fd, _DRAFT, _FILE)

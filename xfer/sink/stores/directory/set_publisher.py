@@ -42,7 +42,7 @@ class SetPublisher(Publisher):
         super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
         self._inbox, self._entries = inbox, staged.entries
         self._conflicts.had = staged.had
-        self._stage: InboxTree
+        self._staged_tree: InboxTree
 
     def vet(self) -> bool:
         """Whether it may show. If not, `events` says why. Raises if the disk fails."""
@@ -81,14 +81,14 @@ class SetPublisher(Publisher):
         assert self._staged.barrier is not None
         with set_staging.staged_tree(
             self._inbox, self._staged.barrier, self._barrier
-        ) as self._stage:
+        ) as self._staged_tree:
             yield
 
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
-        return self._stage.parent_of(entry.path, self._staged.header)
+        return self._staged_tree.parent_of(entry.path, self._staged.header)
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
-        return self._stage.parent_of(subtree.top, self._staged.header)
+        return self._staged_tree.parent_of(subtree.top, self._staged.header)
 
     def _taken(self) -> list[int]:
         """The files that have left the stage, though we never began to rename them."""
@@ -97,10 +97,10 @@ class SetPublisher(Publisher):
             is_staged = entry.kind != "directory" and index not in self._conflicts.had
             if is_staged and self._is_unshown(index):
                 with suppress(FileNotFoundError):
-                    if exists(self._stage.parent_of(entry.path)):
+                    if exists(self._staged_tree.parent_of(entry.path)):
                         continue
                 taken.append(index)
-        self._stage.leave()  # It has only looked, and made nothing writable.
+        self._staged_tree.leave()  # It has only looked, and made nothing writable.
         return taken
 
     def _vet(self, index: int) -> None:
@@ -139,9 +139,9 @@ class SetPublisher(Publisher):
     def _show_at_once(self) -> bool:
         if self._conflicts.had:
             return False
-        top = self._stage.first_missing(self._common())  # It was renamed before a crash.
+        top = self._staged_tree.first_missing(self._common())  # It was renamed before a crash.
         if not top and not ((top := self._new_top()) and self._rename(top)):
-            self._stage.leave()  # They have only looked so far, and made nothing writable.
+            self._staged_tree.leave()  # They have only looked so far, and made nothing writable.
             self._tree.leave()
             return False
         with suppress(FileNotFoundError, XferError):  # So that the way to it is synced.
@@ -154,7 +154,7 @@ class SetPublisher(Publisher):
     def _rename(self, top: bytes) -> bool:
         """False if somebody has made that directory meanwhile, or it must inherit otherwise."""
         header, mode = self._staged.header, None
-        if self._heritage_at(top, self._tree.parent_of(top)[0]) != self._stage_heritage:
+        if self._permissions_at(top, self._tree.parent_of(top)[0]) != self._staging_permissions:
             return False
         for entry in self._entries:
             if entry.kind == "directory" and lies_in(entry.path, top):
@@ -163,16 +163,16 @@ class SetPublisher(Publisher):
                 mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
                 as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
                 file_writer.set_metadata(
-                    self._stage.enter(entry.path, header), as_staged, self._inbox
+                    self._staged_tree.enter(entry.path, header), as_staged, self._inbox
                 )
-                self._stage.keep_mode()
-        self._stage.leave()
+                self._staged_tree.keep_mode()
+        self._staged_tree.leave()
         self._tree.leave()
-        ours, name = self._stage.parent_of(top, header)
+        ours, name = self._staged_tree.parent_of(top, header)
         with durable.opened(name, durable.DIRECTORY, dir_fd=ours) as fd:
             try:
                 there = self._tree.parent_of(top, header)
-                self._rename_noted(self._progress, range(len(self._entries)), (ours, name), there)
+                self._rename_noted(self._journal, range(len(self._entries)), (ours, name), there)
             except OSError as error:
                 if error.errno not in (errno.EEXIST, errno.EXDEV):
                     raise
@@ -192,7 +192,7 @@ class SetPublisher(Publisher):
             # If the directory around all of it left the stage, recovery would take it for finished.
             if notice not in subtree.indexes and not lies_in(common, subtree.top):
                 done |= self._deliver_whole([subtree])
-        self._stage.leave()
+        self._staged_tree.leave()
         return done
 
     def _show_one_by_one(self, is_recovery: bool) -> None:

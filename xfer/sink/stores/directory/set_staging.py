@@ -56,18 +56,18 @@ class SetStaging:
     def __init__(
         self,
         inbox: Inbox,
-        stage: str,
+        dir_name: str,
         needed_bytes: int,
         compares: PathOwnersIndex | None = None,
         path: bytes = b"",
     ) -> None:
         """If the set is to be compared with the inbox, `compares` says whose files lie there."""
-        self._inbox, self._stage = inbox, stage
+        self._inbox, self._dir_name = inbox, dir_name
         self._needed_bytes, self._compares = needed_bytes, compares
         self._lock = threading.Lock()
-        self._barrier = staging.open_stage(inbox, stage, path, expected=1 << 30)
+        self._barrier = staging.open_directory(inbox, dir_name, path, expected=1 << 30)
         # This also removes the `SHOWN` mark of the set that this one resumes.
-        staging.clear_strays(self._barrier.fd, _belongs_in_stage)
+        staging.clear_strays(self._barrier.fd, _is_expected)
         for name in (TREE, _MANIFESTS):
             with suppress(FileExistsError):
                 os.mkdir(name, dir_fd=self._barrier.fd)
@@ -154,7 +154,7 @@ class SetStaging:
             self._barrier.add(fd)
         self._barrier.add(self._barrier.fd)
         return Staged(
-            self._stage, header, text, entries, self._barrier, self._refusals, seen=self._seen
+            self._dir_name, header, text, entries, self._barrier, self._refusals, seen=self._seen
         )
 
     def _tree(self) -> AbstractContextManager[InboxTree]:
@@ -214,10 +214,10 @@ class SetStaging:
 
     def _draw(self, size: int) -> None:
         """Hand over space that was claimed. The first packet to need any claims it all."""
-        stage = self._barrier.fd
-        if not os.access(_BALLAST, os.F_OK, dir_fd=stage):
+        staging_fd = self._barrier.fd
+        if not os.access(_BALLAST, os.F_OK, dir_fd=staging_fd):
             self._claim(self._needed_bytes)
-        with durable.opened(_BALLAST, os.O_WRONLY, dir_fd=stage) as fd:
+        with durable.opened(_BALLAST, os.O_WRONLY, dir_fd=staging_fd) as fd:
             left = os.fstat(fd).st_size
             os.ftruncate(fd, max(0, left - size))
         if size > left:
@@ -322,27 +322,27 @@ class SetStaging:
 
 @contextmanager
 def staged_tree(
-    inbox: Inbox, stage: SyncBarrier, barrier: SyncBarrier | None = None
+    inbox: Inbox, on_staging: SyncBarrier, barrier: SyncBarrier | None = None
 ) -> Iterator[InboxTree]:
     with (
-        _directory(stage.fd, TREE) as root,
-        InboxTree(inbox, OpenInbox(root, stage.fd, ""), barrier or stage) as tree,
+        _directory(on_staging.fd, TREE) as root,
+        InboxTree(inbox, OpenInbox(root, on_staging.fd, ""), barrier or on_staging) as tree,
     ):
         yield tree
 
 
-def has_claimed(staging: int, stage: str) -> bool:
+def has_claimed(staging: int, dir_name: str) -> bool:
     """Whether the set in this stage has claimed its space already."""
-    return os.access(os.path.join(stage.encode(), _BALLAST), os.F_OK, dir_fd=staging)
+    return os.access(os.path.join(dir_name.encode(), _BALLAST), os.F_OK, dir_fd=staging)
 
 
-def entries_in(stage: int, seal: Header) -> list[Entry]:
+def entries_in(staging_fd: int, seal: Header) -> list[Entry]:
     """Of the whole set. Raises Spoilt unless the kept manifests make up just what is sealed."""
     entries: list[Entry] = []
     digest, size = pieces_digest.PiecesDigest(), 0
     large: tuple[Header, Entry] | None = None  # The last piece, if its file has more.
     for number in range(seal.packets - 1):
-        text = _recall(stage, number)[1]
+        text = _recall(staging_fd, number)[1]
         if not text:
             raise StagingSpoilt("a manifest has gone from its stage")
         header = manifest.read_header(text)
@@ -376,10 +376,10 @@ def _follows(header: Header, entry: Entry, next_header: Header, following: Entry
     return is_next and (*found, following.path, following.size) == expected
 
 
-def _recall(stage: int, number: int) -> tuple[bytes, bytes]:
+def _recall(staging_fd: int, number: int) -> tuple[bytes, bytes]:
     """How the packet was taken, and its manifest. Nothing, if that is missing or torn."""
     name = b"%b/%d" % (_MANIFESTS, number)
-    with suppress(FileNotFoundError), durable.opened(name, durable.READ, dir_fd=stage) as fd:
+    with suppress(FileNotFoundError), durable.opened(name, durable.READ, dir_fd=staging_fd) as fd:
         kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + 33), 0)
         if sha256(kept[33:]).digest() == kept[1:33]:
             return kept[:1], kept[33:]
@@ -395,7 +395,7 @@ def _status_of_own(tree: InboxTree, directory: int, name: bytes, entry: Entry) -
     raise XferError("its set holds another kind of thing under that name")
 
 
-def _belongs_in_stage(name: str, mode: int) -> bool:
+def _is_expected(name: str, mode: int) -> bool:
     if os.fsencode(name) == _BALLAST:
         return stat.S_ISREG(mode)
     return os.fsencode(name) in (TREE, _MANIFESTS) and stat.S_ISDIR(mode)
@@ -413,5 +413,5 @@ def _is_staged(tree: InboxTree, path: bytes) -> bool:
         return False
 
 
-def _directory(stage: int, name: bytes) -> AbstractContextManager[int]:
-    return durable.opened(name, durable.DIRECTORY, dir_fd=stage)
+def _directory(staging_fd: int, name: bytes) -> AbstractContextManager[int]:
+    return durable.opened(name, durable.DIRECTORY, dir_fd=staging_fd)

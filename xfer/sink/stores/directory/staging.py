@@ -16,7 +16,7 @@ from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, check_path
 from xfer.sink.stores.directory import file_writer, inherit_permissions, subtree_staging
 from xfer.sink.stores.directory.file_writer import FileRefused
-from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_stage
+from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
 # Errors that mean that something in a stage has gone, or is of the wrong kind.
@@ -30,7 +30,7 @@ class StagingSpoilt(XferError):
 class Staged(Struct, eq=False):
     """A whole shipment, verified and ready to be published."""
 
-    stage: str
+    dir_name: str
     header: Header  # Of its last packet.
     manifest: bytes
     entries: list[Entry]
@@ -43,7 +43,7 @@ class Staged(Struct, eq=False):
     had: set[int] = set()
     steps: int = 0  # Rises while a worker commits the set.
     subtrees: list[Subtree] = []  # Each lies in the stage under the name of its first file.
-    has_progress: bool = False  # Its stage's record of the renames begun can be trusted.
+    has_journal: bool = False  # Its stage's record of the renames begun can be trusted.
 
     def names(self) -> list[bytes]:
         """Of its entries, in its stage."""
@@ -55,7 +55,7 @@ class Staged(Struct, eq=False):
         return names
 
 
-def stage_name(shipment: str) -> str:
+def directory_name(shipment: str) -> str:
     return f"{owner(shipment)}.{id_of(shipment)}"
 
 
@@ -64,18 +64,18 @@ def staged_name(index: int) -> bytes:
     return b"%032d" % index
 
 
-def open_stage(inbox: Inbox, stage: str, path: bytes, expected: int = 0) -> SyncBarrier:
+def open_directory(inbox: Inbox, dir_name: str, path: bytes, expected: int = 0) -> SyncBarrier:
     """Makes it if need be. `path` is where its first file goes, or empty if that is unknown."""
     with inbox.opened() as opened:
-        if not os.access(stage, os.F_OK, dir_fd=opened.staging):
-            inherit_permissions.make_stage_for(inbox, opened, stage, path)
+        if not os.access(dir_name, os.F_OK, dir_fd=opened.staging):
+            inherit_permissions.make_staging_directory(inbox, opened, dir_name, path)
         try:
-            os.mkdir(stage, dir_fd=opened.staging)
+            os.mkdir(dir_name, dir_fd=opened.staging)
         except FileExistsError:
-            if not stat.S_ISDIR(os.lstat(stage, dir_fd=opened.staging).st_mode):
-                remove_stage(opened, stage)
-                os.mkdir(stage, dir_fd=opened.staging)
-        with durable.opened(stage.encode(), tree_walk.SUBDIRECTORY, dir_fd=opened.staging) as fd:
+            if not stat.S_ISDIR(os.lstat(dir_name, dir_fd=opened.staging).st_mode):
+                remove_from_staging(opened, dir_name)
+                os.mkdir(dir_name, dir_fd=opened.staging)
+        with durable.opened(dir_name.encode(), tree_walk.SUBDIRECTORY, dir_fd=opened.staging) as fd:
             return SyncBarrier(fd, expected)
 
 
@@ -87,12 +87,12 @@ def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> Non
                 tree_walk.remove(directory, os.fsencode(name))
 
 
-def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
+def write_small_files(inbox: Inbox, packet: Packet) -> Staged:
     entries, payloads = packet.verify()
-    stage = stage_name(packet.header.shipment)
-    staged = Staged(stage, packet.header, packet.manifest.text, entries)
+    dir_name = directory_name(packet.header.shipment)
+    staged = Staged(dir_name, packet.header, packet.manifest.text, entries)
     with inbox.opened() as opened:
-        remove_stage(opened, stage)
+        remove_from_staging(opened, dir_name)
         inbox.check_room(
             opened.staging, sum([entry.length for entry in entries if not entry.holes])
         )
@@ -108,9 +108,11 @@ def stage_bundle(inbox: Inbox, packet: Packet) -> Staged:
 
 
 def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memoryview]) -> Staged:
-    os.mkdir(staged.stage, dir_fd=opened.staging)
+    os.mkdir(staged.dir_name, dir_fd=opened.staging)
     try:
-        with durable.opened(staged.stage.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
+        with durable.opened(
+            staged.dir_name.encode(), durable.DIRECTORY, dir_fd=opened.staging
+        ) as fd:
             staged.barrier = barrier = SyncBarrier(fd, len(staged.entries))
         made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
         for index, name in enumerate(staged.names()):
@@ -126,12 +128,12 @@ def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memor
                 barrier.add(fd)
         barrier.add(barrier.fd)
     except (OSError, XferError):
-        remove_stage(opened, staged.stage)
+        remove_from_staging(opened, staged.dir_name)
         raise
     return staged
 
 
-def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
+def _make(staged: Staged, subtree: Subtree, staging_fd: int) -> list[bytes]:
     """All its directories before any file or symlink, so that no path leads through a symlink."""
     paths = [staged.entries[index].path for index in subtree.indexes]
     for path in paths:
@@ -139,7 +141,7 @@ def _make(staged: Staged, subtree: Subtree, stage: int) -> list[bytes]:
     root, made = staged_name(subtree.indexes[0]), []
     for directory in subtree_staging.directories_of(subtree.top, paths):
         made.append(root + directory[len(subtree.top) :])
-        os.mkdir(made[-1], staged.header.mode_at(directory.count(b"/") + 1), dir_fd=stage)
+        os.mkdir(made[-1], staged.header.mode_at(directory.count(b"/") + 1), dir_fd=staging_fd)
     return made
 
 

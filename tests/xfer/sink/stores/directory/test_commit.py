@@ -18,9 +18,9 @@ from xfer.sink.stores.directory.inbox import Inbox
 
 
 def deliver(inbox, made, owners=None):
-    staged = staging.stage_bundle(inbox, Packet(made.jar))
+    staged = staging.write_small_files(inbox, Packet(made.jar))
     committed = commit.commit(inbox, owners or PathOwnersIndex(None), [staged])
-    commit.tidy(inbox, committed.intent, [staged.stage])
+    commit.tidy(inbox, committed.intent, [staged.dir_name])
     return committed.shipments[0][1]
 
 
@@ -54,7 +54,7 @@ def test_data_then_intent_then_names_are_synced_before_the_receipt(
             calls.append(("sync", "all" if name == "syncfs" else os.fstat(arguments[0]).st_ino))
 
     intercept(monkeypatch, record)
-    staged = staging.stage_bundle(inbox, Packet(pack(tmp_path / "night").jar))
+    staged = staging.write_small_files(inbox, Packet(pack(tmp_path / "night").jar))
     commit.commit(inbox, PathOwnersIndex(None), [staged])
     renames = [index for index, (kind, _) in enumerate(calls) if kind == "rename"]
     before = {what for _, what in calls[: renames[0]]}
@@ -94,7 +94,9 @@ def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch, name
             intercept(patch, crash)
             try:
                 commit.commit(
-                    inbox, PathOwnersIndex(None), [staging.stage_bundle(inbox, Packet(made.jar))]
+                    inbox,
+                    PathOwnersIndex(None),
+                    [staging.write_small_files(inbox, Packet(made.jar))],
                 )
                 break
             except Crash:
@@ -119,7 +121,7 @@ def test_no_failed_sync_leads_to_a_confirmation(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             intercept(patch, fail)
             try:
-                staged = staging.stage_bundle(inbox, Packet(made.jar))
+                staged = staging.write_small_files(inbox, Packet(made.jar))
                 committed = commit.commit(inbox, PathOwnersIndex(None), [staged])
             except OSError:
                 continue

@@ -27,14 +27,14 @@ def night(tmp_path):
 
 def stage(inbox, originals, number=1, **fields):
     first = structs.replace(header(number=number), **fields)
-    return staging.stage_bundle(
+    return staging.write_small_files(
         inbox, Packet(SmallFilePacker(originals).make(first, KEY, 0, 0).jar)
     )
 
 
 def refused_in(inbox, *batch, owners=None):
     committed = commit.commit(inbox, owners or PathOwnersIndex(None), list(batch))
-    commit.tidy(inbox, committed.intent, [staged.stage for staged in batch])
+    commit.tidy(inbox, committed.intent, [staged.dir_name for staged in batch])
     assert not os.listdir(inbox.staging)
     return [list(said[-1].refused) for _, said in committed.shipments]
 
@@ -105,6 +105,6 @@ def test_an_intent_with_subtrees_is_finished_after_a_crash(inbox, night, monkeyp
     items[0]["stage"] += suffix
     intent.write_bytes(wire.encode(items))
     (recovered,) = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
-    commit.tidy(inbox, recovered.intent, [staged.stage for staged, _ in recovered.shipments])
+    commit.tidy(inbox, recovered.intent, [staged.dir_name for staged, _ in recovered.shipments])
     assert files_in(inbox.path / "night") == files_in(inbox.path.parent / "night")
     assert not os.listdir(inbox.staging)

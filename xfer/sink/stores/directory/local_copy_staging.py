@@ -20,11 +20,11 @@ from xfer.sink.stores.directory.set_staging import COMPARED, SetStaging, entries
 from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
 
-class HardlinkStaging(SetStaging):
+class LocalCopyStaging(SetStaging):
     """Only for a plan of this node's own: it says what to read."""
 
-    def __init__(self, inbox: Inbox, stage: str, plan: Planned) -> None:
-        super().__init__(inbox, stage, plan.set_bytes, path=plan.path)
+    def __init__(self, inbox: Inbox, dir_name: str, plan: Planned) -> None:
+        super().__init__(inbox, dir_name, plan.set_bytes, path=plan.path)
         self._watch, self._notice = plan.watch.rpartition(b"#")[0], plan.lent
 
     def take(self, packet: Packet) -> bytes:
