@@ -8,11 +8,14 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import xfer
+from bus.link.messages import VERSION
 from scenarios.benchmark.sshd import Sshd
 from scenarios.nodes import XFER, Node, Receiver, describe
 from tests.support import MIB, one_line, wait_until, write
@@ -24,7 +27,7 @@ from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.ssh import receiver_homes
 from xfer.runtime.ssh.command import SshUrl, command
 from xfer.runtime.ssh.direct_probe import first_to_answer
-from xfer.runtime.ssh.protocol import ReceiverRequest
+from xfer.runtime.ssh.protocol import ReceiverRequest, name_ending
 from xfer.runtime.ssh.sender import SshSession
 from xfer.runtime.tasks.target_peers import dials_for
 from xfer.sink.stores.directory.inbox import Inbox
@@ -212,3 +215,25 @@ def test_a_home_that_is_replaced_takes_its_staging_along_and_nothing_else(tmp_pa
     kept = {inbox.staging.with_name("id"), *(piece.parents[1] for piece in staged[1:])}
     assert set(inbox.staging.parent.iterdir()) == kept
     assert all(file.exists() for file in (delivered, *staged[1:]))
+
+
+def test_a_receiver_of_0_2_0_is_named_and_nothing_is_sent(net):
+    key = Home(net.root / "old").key.public
+    ready = {"error": "", "name": f"old{name_ending(key)}", "key": key, "address": ""}
+    said = write(net.root / "said", b"\0xfer over ssh 1\n" + msgspec.json.encode(ready) + b"\n")
+    file, rsh = write(net.root / "file"), f"sh -c 'cat {said}; read _' sh"
+    line = one_line(net.try_send(file, "--move", "-e", rsh, to="ssh://127.0.0.1/in"), 1)
+    assert "the xfer there is 0.2.0 and speaks link version 1" in line
+    assert "Upgrade xfer there" in line and file.exists()
+
+
+@pytest.mark.parametrize(("fields", "older"), [({}, "here"), ({"link_version": 99}, "there")])
+def test_a_receiver_names_its_version_to_another_and_makes_nothing(tmp_path, fields, older):
+    wanted = {"name": "summit", "key": bytes(32), "directory": bytes(tmp_path / "in"), **fields}
+    said = subprocess.check_output(
+        Node(tmp_path / "home").command("recv", "--over-ssh", "."),
+        input=msgspec.json.encode(wanted) + b"\n",
+    )
+    error = json.loads(said.removeprefix(b"\0xfer over ssh 1\n"))["error"]
+    assert f"there is {version('xfer-toolkit')} and speaks link version {VERSION}," in error
+    assert error.endswith(f"Upgrade xfer {older}") and not os.listdir(tmp_path)

@@ -23,7 +23,7 @@ from xfer.observe import metrics
 from xfer.observe.status.snapshot import Finding, PeerStatus, Snapshot
 from xfer.origin.inputs.send.job import SendJob
 from xfer.runtime.ssh.protocol import HELLO, ReceiverReady, name_ending
-from xfer.runtime.ssh.sender import Call
+from xfer.runtime.ssh.sender import SshSession
 from xfer.transport.router import ADVERT
 from xfer.transport.routes import Advert, LiveRoute
 
@@ -133,7 +133,7 @@ def test_a_host_that_ssh_reaches_cannot_choose_who_it_is(tmp_path, changes):
     key = changes.get("key", key_of("host").public)
     ready = structs.replace(ReceiverReady("", f"host{name_ending(key)}", key), **changes)
     said = write(tmp_path / "said", HELLO + msgspec.json.encode(ready) + b"\n")
-    call = Call("ssh://127.0.0.1/in", f"sh -c 'cat {said}; read _' sh", "")
+    call = SshSession("ssh://127.0.0.1/in", f"sh -c 'cat {said}; read _' sh", "")
     with call, pytest.raises(XferError, match="false name, key or address"):
         call.meet(Home(tmp_path / "home"), SendJob(paths=()), print, lambda: False)
 

@@ -1,1 +1,1 @@
-"""`send --to ssh://`: a receiver that lasts for one send, started through ssh."""
+"""`send --to ssh://`: start a receiver through ssh that lasts for one send."""

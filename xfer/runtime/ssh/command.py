@@ -1,6 +1,6 @@
-"""From `ssh://USER@HOST:PORT/DIR` to the command that starts the receiver.
+"""Parse `ssh://USER@HOST:PORT/DIR`, and build the ssh command that starts the receiver.
 
-The directory is no part of that command. It goes over ssh's stdin, so no shell ever sees it.
+The directory is not part of that command. It goes over ssh's stdin, so no shell ever sees it.
 """
 
 import os
@@ -9,9 +9,10 @@ import shlex
 
 from xfer.base.errors import UsageError
 
-# Neither can be taken for an option, nor mean anything to the shell of a ProxyCommand.
+# The user and the host are restricted, so that ssh cannot take either for an option, and neither
+# means anything to the shell of a ProxyCommand.
 _URL = re.compile(
-    r"(?i:ssh)://(?:(?P<user>\w[\w.@+-]*)@)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|"
+    r"(?i:ssh)://(?:(?P<user>\w[\w.@+-]*)@)?(?:\[(?P<ipv6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|"
     r"(?P<host>\w[\w.-]*))(?::(?P<port>[0-9]{1,5})?)?(?P<path>/[^\0]*)",
     re.ASCII,
 )
@@ -30,18 +31,18 @@ _NO_LOGIN = (
 
 
 class SshUrl:
+    """The parts of an ssh target. A malformed one raises UsageError."""
+
     def __init__(self, text: str) -> None:
         match = _URL.fullmatch(text)
         if not match or not 0 < int(match["port"] or 22) < 65536:
-            raise UsageError(  # It is not quoted, since it may hold a password.
+            # The message does not quote the target, which may hold a password.
+            raise UsageError(
                 "an ssh target is written ssh://USER@HOST:PORT/DIR, where USER@ and :PORT may be "
                 "left out, and /~/DIR lies in the user's home. It takes no password."
             )
-        self.user, self.host, self.port = (
-            match["user"],
-            match["six"] or match["host"],
-            match["port"],
-        )
+        self.user, self.port = match["user"], match["port"]
+        self.host = match["ipv6"] or match["host"]
         path = match["path"]
         self.directory = os.fsencode(path[1:] if path.startswith("/~") else path)
 
@@ -68,4 +69,5 @@ def _words(text: str, option: str) -> list[str]:
 
 
 def _quoted(word: str) -> str:
+    """Quote a word for the remote shell, but let that shell expand a leading `~/`."""
     return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)

@@ -13,7 +13,7 @@ from xfer.fs import linux
 
 
 class _Outcomes:
-    """Each candidate is dialled as a peer that has its address for a name."""
+    """Notes which dials succeed and fail. Each candidate's address serves as its peer name."""
 
     def __init__(self) -> None:
         self.reached = ""
@@ -35,6 +35,7 @@ class _Outcomes:
 def first_to_answer(
     home: Home, key: bytes, candidates: set[Address], patience_s: float
 ) -> Address | None:
+    """The first candidate at which a handshake with that key succeeds in time, if any."""
     clock, outcomes, deadline_s = Clock(), _Outcomes(), time.monotonic() + patience_s
     sockets = Sockets(name=home.name, key=home.key, clock=clock, handler=outcomes, tcp_info=linux)
     try:

@@ -12,11 +12,18 @@ from pathlib import Path
 import msgspec
 
 from bus.link.address import Address
+from bus.link.messages import VERSION
 from xfer.base.actions import Report
-from xfer.base.errors import EXPECTED, cause
+from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.config import model
 from xfer.config.model import Peer
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, ReceiverRequest
+from xfer.runtime.ssh.protocol import (
+    HELLO,
+    LINE_BYTES,
+    ReceiverReady,
+    ReceiverRequest,
+    refusal_of_versions,
+)
 from xfer.runtime.ssh.receiver_homes import claim_home
 from xfer.runtime.ssh.tunnel import Tunnel
 
@@ -25,15 +32,22 @@ _LOOPBACK = "127.0.0.1"
 
 
 def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
+    """Serve the sender at the other end of stdin and stdout, until it goes away."""
     incoming = sys.stdin.buffer
     _write(HELLO)
-    from xfer.runtime.node_runtime import NodeRuntime  # While that and its answer cross.
+    # This import is slow, so do it while `HELLO` and the request cross the network.
+    from xfer.runtime.node_runtime import NodeRuntime
 
     if not (line := incoming.readline(LINE_BYTES)):
         return
-    outer = _address_of_sshd()
+    sshd_host = _address_of_sshd()
     try:
         wanted = msgspec.json.decode(line, type=ReceiverRequest)
+        if wanted.link_version != VERSION:
+            from importlib.metadata import version
+
+            release = version("xfer-toolkit")
+            raise XferError(refusal_of_versions(release, there=VERSION, here=wanted.link_version))
         inbox = Path(os.path.realpath(os.path.expanduser(os.fsdecode(wanted.directory))))
         is_absent = wanted.dry_run and not inbox.exists()
         home, claim = claim_home(users_home, wanted, b"" if is_absent else bytes(inbox))
@@ -43,20 +57,23 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
         inbox = home.path.with_suffix(".empty") if is_absent else inbox
         runtime = NodeRuntime(home, on_report)
         runtime.guest_inbox = inbox
-        listen = Address(outer or _LOOPBACK, 0)
+        listen = Address(sshd_host or _LOOPBACK, 0)
         runtime.apply(home.config, watches=False, network=True, listen=listen)
     except (*EXPECTED, msgspec.DecodeError) as error:
         _write(msgspec.json.encode(ReceiverReady(cause(error))) + b"\n")
         return
     runtime.loop.stop_on_signals()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The end of stdin says the same.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A hang-up also ends stdin, which stops us.
     bound = runtime.bound
     assert bound is not None
-    ready = ReceiverReady("", home.name, home.key.public, str(bound) if outer else "")
+    address = str(bound) if sshd_host else ""
+    ready = ReceiverReady(
+        name=home.name, key=home.key.public, address=address, link_version=VERSION
+    )
     _write(msgspec.json.encode(ready) + b"\n")
     tunnel = Tunnel(incoming, _write)
 
-    def follow() -> None:
+    def run_tunnel() -> None:
         tunnel.run(lambda: socket.create_connection((bound.host, bound.port), 5))
 
     def await_silence() -> None:
@@ -71,13 +88,13 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
             claim.close()
             os.kill(os.getpid(), signal.SIGTERM)
 
-    for call in (follow, await_silence):
+    for call in (run_tunnel, await_silence):
         threading.Thread(target=stop_after, args=(call,), daemon=True).start()
     runtime.loop.run(lambda: False)
 
 
 def _address_of_sshd() -> str | None:
-    """The only interface to listen on: the one by which the sender came."""
+    """The local address that the sender's ssh reached, if we can listen on it. We use no other."""
     try:
         host = os.environ["SSH_CONNECTION"].split()[2]
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

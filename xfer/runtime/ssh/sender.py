@@ -1,4 +1,4 @@
-"""The sender's end: run the user's ssh, meet the receiver, and keep it alive for the send."""
+"""The sender's end of an ssh send: runs ssh, greets the receiver, and keeps it alive."""
 
 import select
 import socket
@@ -16,7 +16,14 @@ from bus.lines import harmless
 from bus.link.address import Address
 from xfer.base.errors import XferError, cause, sentence, show
 from xfer.runtime.ssh.command import SshUrl, command
-from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, ReceiverRequest, name_ending
+from xfer.runtime.ssh.protocol import (
+    HELLO,
+    LINE_BYTES,
+    ReceiverReady,
+    ReceiverRequest,
+    name_ending,
+    refusal_of_versions,
+)
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
@@ -27,9 +34,10 @@ if TYPE_CHECKING:
 
 _LONGEST_PROBE_S = 2.0
 _FAREWELL_S = 5.0
-_GRACE_S = 1.0  # Ctrl-C reaches ssh too, and is not to be reported as its failure.
-_ADVICE = {
-    2: "the xfer there is too old to receive over ssh. Upgrade it",
+# The wait before the end of ssh is reported. Ctrl-C ends ssh too, and that is not its failure.
+_GRACE_S = 1.0
+_LAST_ERROR_LINES = 20
+_ADVICE_BY_EXIT_STATUS = {
     126: "the xfer there cannot be run. Name another with --xfer-path",
     127: "xfer is not found there. Install it, or say where it is with --xfer-path",
     255: "ssh failed",
@@ -39,12 +47,14 @@ OnReport = Callable[["Report"], None]
 
 
 class SshSession:
+    """Owns one ssh process and its tunnel, for the length of one send."""
+
     def __init__(self, target: str, rsh: str, xfer_path: str) -> None:
         self._url = SshUrl(target)
         self._command = command(self._url, rsh, xfer_path)
         self._process: subprocess.Popen[bytes] | None = None
         self._stack = ExitStack()
-        self._heard = self._said = b""  # On ssh's stdout and its stderr, and not yet dealt with.
+        self._stdout = self._stderr = b""  # What ssh has written, and we have yet to deal with.
         self._lost_at_s: float | None = None
         self.is_lost = False
 
@@ -55,10 +65,10 @@ class SshSession:
         self._stack.close()
 
     def start(self) -> "subprocess.Popen[bytes]":
-        """ssh keeps the terminal, to ask for a password."""
+        """Start ssh, unless it runs already. It keeps the terminal, to ask for a password."""
         if self._process:
             return self._process
-        # Sockets rather than pipes: shutting one down wakes the threads that use it.
+        # Use sockets rather than pipes, because shutting one down wakes the threads that use it.
         (self._stream, its_stream), (self._errors, its_errors) = _pair(), _pair()
         self._stack.enter_context(self._stream)
         self._stack.enter_context(self._errors).setblocking(False)
@@ -80,37 +90,54 @@ class SshSession:
     def meet(
         self, home: "Home", job: "SendJob", report: OnReport, is_cancelled: Callable[[], bool]
     ) -> "TemporarySink":
+        """Wait for the receiver, and return it with a direct address or else the tunnel's."""
+        from bus.link.messages import VERSION
         from xfer.runtime.control.requests import TemporarySink
         from xfer.runtime.ssh.direct_probe import first_to_answer
 
-        def hear(end: bytes) -> bytes:
-            while end not in self._heard:
-                self._listen(asked_s, job.timeout_s, report, is_cancelled)
-            line, _, self._heard = self._heard.partition(end)
+        def read_until(end: bytes) -> bytes:
+            while end not in self._stdout:
+                waited_s = time.monotonic() - asked_s
+                if waited_s > job.timeout_s or is_cancelled():
+                    raise self._failure(
+                        f"ssh has not started xfer there within {job.timeout_s:g} s"
+                    )
+                if waited_s > _GRACE_S:  # ssh may be telling the user how to log in.
+                    self._pass_on_errors(report)
+                self._read_stdout()
+            line, _, self._stdout = self._stdout.partition(end)
             return line
 
         self.start()
-        asked_s = time.monotonic()  # A list on stdin may have taken long since the start.
-        hear(HELLO)
-        wanted = ReceiverRequest(home.name, home.key.public, self._url.directory, job.dry_run)
-        with suppress(OSError):  # Its end will tell why.
+        asked_s = time.monotonic()  # Reading `--files-from -` may have taken long since `start`.
+        read_until(HELLO)
+        wanted = ReceiverRequest(
+            name=home.name,
+            key=home.key.public,
+            directory=self._url.directory,
+            dry_run=job.dry_run,
+            link_version=VERSION,
+        )
+        with suppress(OSError):  # If ssh has ended, the next read reports why.
             self._stream.sendall(msgspec.json.encode(wanted) + b"\n")
         try:
-            ready = msgspec.json.decode(hear(b"\n"), type=ReceiverReady)
+            ready = msgspec.json.decode(read_until(b"\n"), type=ReceiverReady)
         except msgspec.DecodeError:
             raise self._failure("something else there writes to the output of xfer") from None
         if ready.error:
             raise self._failure(ready.error)
-        own = self._vet(ready)
+        own = self._checked_address(ready)
+        if ready.link_version != VERSION:  # Only version 1 leaves this check to the sender.
+            raise self._failure(refusal_of_versions("0.2.0", ready.link_version, here=VERSION))
         self._pass_on_errors(report)
         address = None
         if own:
             # A login takes more round trips than a handshake, so that is long enough to wait.
             patience_s = min(time.monotonic() - self._began_s, _LONGEST_PROBE_S)
-            # Behind NAT, only the name that the user gave leads there.
+            # If the receiver is behind NAT, only the host name that the user gave leads to it.
             candidates = {own, Address(self._url.host, own.port)}
             address = first_to_answer(home, ready.key, candidates, patience_s)
-        entrance = self._keep_up(with_entrance=address is None)
+        entrance = self._start_tunnel(with_entrance=address is None)
         if address is None:
             from xfer.base.actions import Report
 
@@ -118,7 +145,7 @@ class SshSession:
         return TemporarySink(ready.name, ready.key, address or Address(*entrance))
 
     def pass_on(self, report: OnReport) -> None:
-        """Call now and then: tells what ssh and the receiver have said, and if they have ended."""
+        """Report what ssh and the receiver have printed, or that they ended. Call it regularly."""
         from xfer.base.actions import Report
 
         if self._lost_at_s is None:
@@ -128,8 +155,8 @@ class SshSession:
             failure = self._failure("ssh or the receiver has ended. Run again to resume")
             report(Report("problem", str(failure)))
 
-    def _vet(self, ready: ReceiverReady) -> Address | None:
-        """Returns where it says that it listens."""
+    def _checked_address(self, ready: ReceiverReady) -> Address | None:
+        """Check the receiver's name and key, and return the address that it says it listens on."""
         from bus import keys
 
         with suppress(BusError):
@@ -138,14 +165,7 @@ class SshSession:
                 return Address.parse(ready.address) if ready.address else None
         raise self._failure("what answers there gives a false name, key or address")
 
-    def _listen(
-        self, since_s: float, timeout_s: float, report: OnReport, is_cancelled: Callable[[], bool]
-    ) -> None:
-        waited_s = time.monotonic() - since_s
-        if waited_s > timeout_s or is_cancelled():
-            raise self._failure(f"ssh has not started xfer there within {timeout_s:g} s")
-        if waited_s > _GRACE_S:  # It may be telling the user how to log in.
-            self._pass_on_errors(report)
+    def _read_stdout(self) -> None:
         if not _is_readable(self._stream, 0.1):
             return
         data = b""
@@ -154,11 +174,14 @@ class SshSession:
         if not data:
             status = self._reap(self.start(), _FAREWELL_S)
             other = f"ssh ended with status {status} before xfer answered"
-            raise self._failure(_ADVICE.get(status, other))
-        self._heard = self._heard[-LINE_BYTES:] + data
+            raise self._failure(_ADVICE_BY_EXIT_STATUS.get(status, other))
+        self._stdout = self._stdout[-LINE_BYTES:] + data
 
-    def _keep_up(self, with_entrance: bool) -> tuple[str, int]:
-        """Returns the address that leads through the tunnel."""
+    def _start_tunnel(self, with_entrance: bool) -> tuple[str, int]:
+        """Start the tunnel, and return the local address that leads through it, if one is wanted.
+
+        A direct send needs the tunnel too, because its heartbeat keeps the receiver alive.
+        """
         tunnel = Tunnel(
             self._stack.enter_context(self._stream.makefile("rb")), self._stream.sendall
         )
@@ -175,7 +198,10 @@ class SshSession:
                 watched.register(each, select.POLLIN)
             while stopped.fileno() not in (ready := dict(watched.poll(1000 * HEARTBEAT_S))):
                 with suppress(OSError):
-                    tunnel.add(entrances[0].accept()[0]) if ready else tunnel.beat()
+                    if ready:
+                        tunnel.add(entrances[0].accept()[0])
+                    else:
+                        tunnel.beat()
 
         def close() -> None:
             stop.shutdown(socket.SHUT_RDWR)
@@ -184,7 +210,7 @@ class SshSession:
             for entrance in entrances:
                 entrance.close()
             tunnel.close()
-            receiver.join(_FAREWELL_S)  # It ends when the receiver has.
+            receiver.join(_FAREWELL_S)  # This thread ends when the remote receiver has ended.
             self._hang_up(socket.SHUT_RDWR)
             receiver.join()
 
@@ -203,6 +229,7 @@ class SshSession:
             self._stream.shutdown(how)
 
     def _reap(self, process: "subprocess.Popen[bytes]", patience_s: float) -> int:
+        """Wait for ssh to end, with SIGTERM and then SIGKILL if need be, and return its status."""
         for end in (process.terminate, process.kill):
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(patience_s)
@@ -212,9 +239,9 @@ class SshSession:
 
     def _new_errors(self) -> list[str]:
         with suppress(OSError):
-            self._said += self._errors.recv(1 << 20)
-        *lines, rest = self._said.split(b"\n")
-        self._said = rest[-LINE_BYTES:]
+            self._stderr += self._errors.recv(1 << 20)
+        *lines, rest = self._stderr.split(b"\n")
+        self._stderr = rest[-LINE_BYTES:]
         texts = (line.decode(errors="replace").strip() for line in lines)
         return [harmless(text) for text in texts if text]
 
@@ -225,7 +252,7 @@ class SshSession:
             report(Report("note", f"{self._url.host}: {line.removeprefix('xfer: ')}"))
 
     def _failure(self, reason: str) -> XferError:
-        said = "; ".join(self._new_errors()[-20:])
+        said = "; ".join(self._new_errors()[-_LAST_ERROR_LINES:])
         text = f"{self._url.host}: {sentence(harmless(reason))}"
         return XferError(f"{text} It said: {said}" if said else text)
 
@@ -233,7 +260,7 @@ class SshSession:
 def _pair() -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair()
     for end in pair:
-        end.settimeout(None)  # Whatever the program has made the default.
+        end.settimeout(None)  # The calling program may have set a default timeout.
     return pair
 
 
