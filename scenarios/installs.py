@@ -63,7 +63,7 @@ def use(root: Path, xfer: Path) -> None:
 
 def read_page(url: str) -> None:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    files = (CHECKOUT / "xfer/runtime/web/static").iterdir()
+    files = (CHECKOUT / "xfer/observe/web/static").iterdir()
     expected = {"": b"<title>", "metrics": b"xfer_node_", "api/trace?q=a.fits": b"night/a.fits"}
     for path, part in (expected | {file.name: b"\n" for file in files}).items():
         with opener.open(url + path, timeout=120) as response:

@@ -293,8 +293,8 @@ class World:
     def _has_to_send(self, origin: str) -> bool:
         """An interrupted send leaves its large files open, for the next one to resume."""
         runtime = self.machines[origin].runtime
-        has_recovered = runtime and not self._dead and runtime.loop.ledger_store.ledger.shipments
-        return bool(has_recovered or self.oracle.owed_by(origin, self._dead))
+        has_open = runtime and not self._dead and runtime.loop.ledger_store.ledger.shipments
+        return bool(has_open or self.oracle.owed_by(origin, self._dead))
 
     def _judge(self) -> None:
         if self.oracle.verdict:

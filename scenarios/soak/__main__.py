@@ -58,7 +58,7 @@ def await_quiet(oracle: Oracle) -> Activity:
     busy_at = time.monotonic()
     while time.monotonic() < busy_at + _QUIET_S:
         yield 0.5
-        if oracle.recovered():
+        if oracle.leftovers():
             busy_at = time.monotonic()
 
 

@@ -29,7 +29,7 @@ class Oracle:
     def took(self, sink: str, name: str, file: Path) -> None:
         self._taken[sink][_version(name, file)] += 1
 
-    def recovered(self) -> list[Path]:
+    def leftovers(self) -> list[Path]:
         """Originals and their private names, queued jars, staged files, and drafts."""
         root, found = self._network.root, self._network.files(WATCHED)
         for sink in SINKS:
@@ -44,7 +44,7 @@ class Oracle:
         """All that is wrong. Call it once the nodes have stopped."""
         root = self._network.root
         faults = [fault for sink in SINKS for fault in self._faults_at(sink)]
-        faults += [f"left behind: {file.relative_to(root)}" for file in self.recovered()]
+        faults += [f"left behind: {file.relative_to(root)}" for file in self.leftovers()]
         crashed = [node for node in NODES if "Traceback" in self._network.said(node)]
         return faults + [f"traceback: {node}" for node in crashed]
 

@@ -117,7 +117,7 @@ def test_idle_clients_shut_nobody_out_and_hold_few_descriptors(network, port):
 
 
 def test_a_search_that_hangs_holds_up_neither_the_node_nor_the_page(network, port):
-    command = f"web.search\0{network.root}/solo\0".encode()
+    command = f"web.search_process\0{network.root}/solo\0".encode()
 
     def searches():
         found = []
