@@ -78,6 +78,7 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (Path, "glob", _glob),  # Some versions of pathlib hold on to the real `scandir`.
         (sqlite3, "connect", _connect_to),
         (threading, "Lock", partial(_Lock, kernel)),
+        (threading, "RLock", partial(_Lock, kernel)),
     ]
 
 

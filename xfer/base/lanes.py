@@ -14,6 +14,7 @@ LaneKind = Literal[
     "now",  # Cannot block, so it runs on the cores' thread.
     "log",  # Append to the log, sync it and read it back.
     "log_check",  # Search the log for damage.
+    "prune",  # Delete the log's old streams.
     "spool",  # Write and read queued packets.
     "carry",  # Load and unload a carried disk.
     "watch",  # Scan a watched directory.

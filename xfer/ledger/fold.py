@@ -86,7 +86,7 @@ class Ledger(Struct):
         """A replay gives `was_open`, for the plans that must be opened whatever the allowance."""
         chain = batch.chain
         self.positions[chain], self.keys[chain] = batch.end, batch.key
-        self.heard[chain.author] = max(_time_of(batch), self.heard.get(chain.author, ""))
+        self.heard[chain.author] = max(time_of(batch), self.heard.get(chain.author, ""))
         return [
             Fact(chain.topic, chain.author, event, self._apply(batch, event, was_open))
             for said in events_in(batch)
@@ -247,7 +247,7 @@ class Ledger(Struct):
             return None
         shipment.since.setdefault(author, batch.start.stream)
         if not isinstance(shipment.kind, Child):  # A child's bytes are counted with its parent.
-            self.flows.fold(_time_of(batch), author, event, topic, shipment.plan)
+            self.flows.fold(time_of(batch), author, event, topic, shipment.plan)
         match event:
             case Planned(watch=watch) if watch and is_own:
                 self.has_watched = True
@@ -287,7 +287,7 @@ def _assign(target: Struct, source: Struct) -> None:
         setattr(target, name, value)
 
 
-def _time_of(batch: Batch) -> str:
+def time_of(batch: Batch) -> str:
     return batch.text[:_TIME_BYTES].decode()
 
 

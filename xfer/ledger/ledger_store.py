@@ -1,7 +1,8 @@
 """Keeps a home's log and its ledger in step: loads them, and does the bus's reading and writing."""
 
+import threading
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -38,13 +39,17 @@ class LedgerStore:
         self._unsaved_bytes = self._saved_bytes = 0
         self._await_mending: list[Callable[[], None]] = []
         self._heard_while_refolding: list[Batch] | None = None
+        self._deferrals: DeferralsIndex | None = None
+        self._deferrals_lock = threading.Lock()
 
-    @cached_property
+    @property
     def deferrals(self) -> "DeferralsIndex":
-        """Only work in the "watch" lane may use it."""
+        """Made on first use, so that a plain send need not import SQLite."""
         from xfer.ledger.indexes.deferred_deletions import DeferralsIndex
 
-        return DeferralsIndex(self._index, self.log)
+        with self._deferrals_lock:
+            self._deferrals = self._deferrals or DeferralsIndex(self._index, self.log)
+            return self._deferrals
 
     def fold(self, batch: Batch) -> list[Fact]:
         if self._heard_while_refolding is not None:

@@ -174,7 +174,7 @@ class Operation(Generic[J]):
 
         def lots() -> Generator[list[ShippedFile] | list[UnsentFile], None, None]:
             with sent.opened():
-                for _ in sent.catch_up(ends):
+                for _ in sent.catch_up_in_steps(ends):
                     yield []
                 self.tally.covers_since = sent.covers_since(sinks)
                 finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)

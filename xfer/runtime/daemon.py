@@ -155,7 +155,7 @@ class Daemon:
 
 
 def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
-    from xfer.ledger.indexes.stage_statuses import FILE, StageStatusIndex
+    from xfer.ledger.indexes.stage_statuses import StageStatusIndex
     from xfer.sink.pipeline.scheduler import PipelineScheduler
 
     home, loop = runtime.home, runtime.loop
@@ -166,7 +166,7 @@ def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
 
         threading.Thread(target=perform, daemon=True).start()
 
-    statuses = partial(StageStatusIndex, home.index / FILE, home.name, loop.ledger_store.log)
+    statuses = partial(StageStatusIndex, home.index, loop.ledger_store.log, home.name)
     pipeline = PipelineScheduler(
         loop.ledger_store.ledger, statuses, spawn, loop.clock, runtime.node.emit
     )

@@ -141,7 +141,6 @@ class Node:
             )
         self._config, self._topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
-        self._pruner.keep_s = config.keep_log_s
         self.origin.configure(config, with_watches)
 
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
@@ -246,7 +245,7 @@ class Node:
         self.queues.tick()
         self.router.tick()
         if not self._is_winding_down:
-            self._pruner.tick()
+            self._pruner.tick(self._config.keep_log_s)
             self.log_mender.tick()
             if self._ledger_store.is_held() and self.log_mender.is_stuck():
                 self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))

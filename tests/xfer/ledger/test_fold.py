@@ -232,7 +232,7 @@ def test_a_topic_is_told_only_of_its_own_disk_peers():
 def test_a_damaged_record_of_pruned_logs_is_not_thrown_away(tmp_path):
     kept = write(tmp_path / ".kept/owners.1.db", b"damaged" * 1000)
     with pytest.raises(XferError, match="restore it from a backup"):
-        PathOwnersIndex(kept)
+        PathOwnersIndex(kept).sync()
     assert kept.read_bytes() == b"damaged" * 1000
 
 

@@ -5,6 +5,7 @@ lost with the log's older streams, such a file is only sent again and waits anew
 """
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 import msgspec
 from msgspec import Struct, structs
@@ -12,14 +13,13 @@ from msgspec import Struct, structs
 from bus.streams import Batch
 from xfer.formats.events import Changed, Deferred, Doubted, Unsound
 from xfer.ledger.fold import events_in
-from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import LogIndex
+from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning
 from xfer.ledger.log.gaps import Gap
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;
 """
-_SOURCES_AT_ONCE = 500
+_AMONG = "SELECT * FROM deferrals WHERE source IN ({})"
 _VERBS = (b" deferred ", b" changed ", b" doubted ", b" unsound ")
 
 
@@ -41,19 +41,17 @@ _decode = msgspec.msgpack.Decoder(Deferral).decode
 
 
 class DeferralsIndex(LogIndex):
-    FILE, SCHEMA, TABLES = "deferrals.1.db", _SCHEMA, ("deferrals",)
+    """Remembers each deferred deletion, so that the file is not sent again while it waits."""
+
+    FILE, SCHEMA = "deferrals.1.db", _SCHEMA + POSITIONS_SCHEMA
 
     def of(self, statuses: Mapping[bytes, str]) -> dict[bytes, Deferral]:
         """Those of these sources that still have the inode, size and mtime that they had.
 
         A touch voids a file's receipts. It may be a sink's, telling another node "already here".
         """
-        sources, found = list(statuses), dict[bytes, Deferral]()
-        with database.explained(self._file):
-            for start in range(0, len(sources), _SOURCES_AT_ONCE):
-                part = sources[start : start + _SOURCES_AT_ONCE]
-                query = f"SELECT * FROM deferrals WHERE source IN ({','.join('?' * len(part))})"
-                found |= {source: _decode(row) for source, row in self._db.execute(query, part)}
+        rows = self._select_among(_AMONG, list(statuses))
+        found = {source: _decode(encoded) for source, encoded in rows}
         for source, deferral in found.items():
             if not _is_untouched(deferral.status, statuses[source]):
                 deferral.inboxes = {}
@@ -61,13 +59,17 @@ class DeferralsIndex(LogIndex):
 
     def forget(self, top: bytes, is_gone: Callable[[bytes], bool]) -> None:
         """Drop the files at or under this path that have gone."""
-        query = "SELECT source FROM deferrals WHERE source = ? OR (source > ? AND source < ?)"
-        with database.explained(self._file), self._db:
-            rows = self._db.execute(query, (top, top + b"/", top + b"0"))
-            gone = [row for row in rows if is_gone(row[0])]
-            self._db.executemany("DELETE FROM deferrals WHERE source = ?", gone)
+        below = self._select_under("SELECT * FROM deferrals WHERE true", top)
+        gone = [row for row in chain(self._select_among(_AMONG, [top]), below) if is_gone(row[0])]
+        with self._transaction() as db:  # A row that has changed meanwhile is of a new file.
+            db.executemany("DELETE FROM deferrals WHERE source = ? AND deferral = ?", gone)
 
-    def _take(self, batch: Batch) -> None:
+    def keep(self, pruning: Pruning) -> None:
+        """This index has no twin, so it reads the streams itself."""
+        if pruning.ledger.has_deferred:
+            self.catch_up(pruning.synced)
+
+    def _fold(self, batch: Batch) -> None:
         if not any(verb in batch.text for verb in _VERBS):
             return
         for event in events_in(batch, b""):
@@ -84,9 +86,9 @@ class DeferralsIndex(LogIndex):
                 case Doubted(restated=False):
                     self._void_receipts(event.sink)
 
-    def _pass(self, lost: Gap) -> None:
+    def _on_loss(self, lost: Gap) -> None:
         """What is lost may have said that a sink was restored, or that a file had changed."""
-        super()._pass(lost)
+        super()._on_loss(lost)
         self._db.execute("DELETE FROM deferrals")
 
     def _void_receipts(self, sink: str) -> None:

@@ -1,7 +1,8 @@
-"""An index that follows this node's own events in the log, and so is right after any crash.
+"""The base of the indexes that follow the log: their positions, catching up, and their twins.
 
-If it is deleted, or has yet to read a stream that is pruned, it is begun again from its kept twin.
-One worker uses it.
+An index records how far it has read each chain in the same transaction as its rows, so it is right
+after any crash. Before streams are pruned, a twin of the index in `log/.kept/` reads them. An index
+that is deleted, or that has missed a pruned stream, starts again from a copy of its twin.
 """
 
 import heapq
@@ -11,119 +12,209 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import starmap, takewhile
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from bus.streams import Batch, Chain, Position
-from xfer.ledger.indexes import database
+from msgspec import Struct
+
+from bus.streams import Batch, Chain, Position, Topic
+from xfer.ledger.fold import Ledger, time_of
+from xfer.ledger.indexes.database import Database
 from xfer.ledger.log.gaps import Gap
 from xfer.ledger.log.log_files import LogFiles
 
-_POSITIONS = """
-CREATE TABLE IF NOT EXISTS positions (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
-CREATE TABLE IF NOT EXISTS pruned (topic TEXT PRIMARY KEY, stream TEXT, at INTEGER);
+Positions = Mapping[Chain, Position]
+
+_COLUMNS = "(chain TEXT PRIMARY KEY, stream TEXT, at INTEGER)"
+POSITIONS_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS positions {_COLUMNS};
+-- Only in a twin: up to where each chain may have been pruned.
+CREATE TABLE IF NOT EXISTS pruned {_COLUMNS};
 """
+_STEP_BYTES = 4 << 20  # Of log in one transaction, so that no other user of the index waits long.
+_START = Position()
 
 
-class LogIndex(ABC):
+class Pruning(Struct):
+    """The streams that are about to be deleted from a log."""
+
+    log: LogFiles
+    ledger: Ledger
+    streams: dict[Chain, list[Path]]
+    ends: Positions  # Where the last of those streams ends in each chain.
+    synced: Positions  # How far each chain that this node writes is on disk.
+
+
+class LogIndex(Database, ABC):
+    """Owns the tables that one fold of the log fills. Several threads may use it at once."""
+
     FILE: ClassVar[str]
-    SCHEMA: ClassVar[str]
-    TABLES: ClassVar[tuple[str, ...]]
+    TABLES: ClassVar[tuple[str, ...]] = ()  # Those to copy from the twin.
+    VERSION = 2
 
-    def __init__(self, index: Path, log: LogFiles) -> None:
-        self._file, self._log = index / self.FILE, log
-        self._connection: sqlite3.Connection | None = None
+    def __init__(self, directory: Path, log: LogFiles, name: str = "") -> None:
+        super().__init__(directory / (name or self.FILE))
+        self._log, self._twin_file = log, log.kept / (name or self.FILE)
 
-    @classmethod
-    def keep(
-        cls,
-        log: LogFiles,
-        synced: dict[Chain, Position],
-        ends: dict[Chain, Position],
-        is_needed: bool,
-    ) -> None:
-        """Before each chain is pruned up to its end."""
-        own = {chain: end for chain, end in ends.items() if chain in synced}
-        if own and (is_needed or (log.kept / cls.FILE).exists()):
-            with closing(cls(log.kept, log)) as twin:
-                twin._stand_in_for(synced, own)
-            database.sync_names(log.kept / cls.FILE)
+    def catch_up(self, synced: Positions) -> None:
+        """Read the chains at least this far. Another thread may have read further already."""
+        for _ in self.catch_up_in_steps(synced):
+            pass
 
-    @property
-    def _db(self) -> sqlite3.Connection:
-        if self._connection is None:
-            synchronous = "FULL" if self._file.parent == self._log.kept else "NORMAL"
-            self._connection = database.connect(self._file, self.SCHEMA + _POSITIONS, synchronous)
-            self._prepare(self._connection)
-        return self._connection
+    def catch_up_in_steps(self, synced: Positions) -> Iterator[None]:
+        """Yields between transactions, when it holds no lock."""
+        ends = self._followed(synced)
+        with self._using():
+            is_current = self._positions() == ends
+        while not (is_current or self._step(ends, lambda: False)):
+            yield
 
-    def _prepare(self, db: sqlite3.Connection) -> None:  # noqa: B027
-        """Register any SQL functions that the index uses."""
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
-        with database.explained(self._file), self._db:
-            if self._has_missed_pruned(synced):
-                database.copy(self._log.kept / self.FILE, self._db, *self.TABLES, "positions")
-            self._read(synced, lambda: False)
+    def keep(self, pruning: Pruning) -> None:
+        """Make durable whatever this index needs of the streams that are about to be deleted."""
+        synced = self._followed(pruning.synced)
+        ends = {chain: end for chain, end in pruning.ends.items() if chain in synced}
+        if not (ends and (self._twin_file.exists() or self._needs_twin(pruning))):
+            return
+        with self._log.index_lock, closing(self._twin()) as twin:
+            twin._read_past(ends, synced)
+        if self.IS_SHARED:  # The lock does not stop a command from reading a stream as it goes.
+            with closing(self):
+                self.catch_up(synced)
 
     @abstractmethod
-    def _take(self, batch: Batch) -> None: ...
+    def _fold(self, batch: Batch) -> None:
+        """Apply the batch's events to the tables."""
 
-    def _pass(self, lost: Gap) -> None:
-        """Go on behind a part of the log that an operator has given up."""
+    def _follows(self, chain: Chain) -> bool:
+        return chain.author == chain.topic.origin
+
+    def _needs_twin(self, pruning: Pruning) -> bool:
+        """Whether the streams may say anything that this index stores."""
+        return True
+
+    def _twin(self) -> Self:
+        return type(self)(self._log.kept, self._log)
+
+    def _on_loss(self, lost: Gap) -> None:
+        """Skip a part of the log whose loss an operator has accepted."""
         self._set_position(lost.chain, lost.end)
 
-    def _stand_in_for(self, synced: dict[Chain, Position], ends: dict[Chain, Position]) -> None:
-        """As the twin: read as far as it takes to pass those ends."""
+    def _migrate(self, db: sqlite3.Connection, version: int) -> None:
+        """Version 1 named a chain by its topic alone, since the author was always the origin."""
+        for table in ("positions", "pruned"):
+            chain = "topic || '/' || substr(topic, 1, instr(topic, ':') - 1)"
+            convert_positions(db, table, "topic, stream, at", f"{chain}, stream, at")
+
+    def _followed(self, positions: Positions) -> Positions:
+        return {chain: at for chain, at in positions.items() if self._follows(chain)}
+
+    def _read_past(self, ends: Positions, synced: Positions) -> None:
+        """As the twin: read no further than it takes to pass the ends, and record them."""
 
         def has_passed() -> bool:
-            return all(self._position(chain) >= end for chain, end in ends.items())
+            positions = self._positions()
+            return all(positions.get(chain, _START) >= end for chain, end in ends.items())
 
-        with database.explained(self._file), self._db:
-            self._read(synced, has_passed)
+        while not self._step(synced, has_passed):
+            pass
+        with self._transaction():
+            before = self._positions("pruned")
             for chain, end in ends.items():
-                self._set_position(chain, max(end, self._position(chain, "pruned")), "pruned")
+                self._set_position(chain, max(end, before.get(chain, _START)), "pruned")
+        self._sync_directories()
 
-    def _read(self, synced: dict[Chain, Position], is_enough: Callable[[], bool]) -> None:
-        # One is past its end if the log was lost, and begun again with the clock set back.
-        starts = {c: at for c, end in synced.items() if (at := self._position(c)) <= end}
-        for batch in in_order(self._log, starts, synced, self._pass):
-            if is_enough():
-                return
-            self._take(batch)
-            self._set_position(batch.chain, batch.end)
+    def _step(self, ends: Positions, is_enough: Callable[[], bool]) -> bool:
+        """Fold one transaction's worth of the log. Returns whether that was the last."""
+        size = 0
+        with self._log.index_lock, self._transaction():
+            self._align(ends)
+            for batch in self._unread(ends):
+                if is_enough():
+                    break
+                self._fold(batch)
+                self._set_position(batch.chain, batch.end)
+                size += len(batch.text)
+                if size > _STEP_BYTES:
+                    return False
+        return True
 
-    def _position(self, chain: Chain, table: str = "positions") -> Position:
-        query = f"SELECT stream, at FROM {table} WHERE topic = ?"
-        return Position(*self._db.execute(query, (str(chain.topic),)).fetchone() or ())
+    def _align(self, ends: Positions) -> None:
+        """Deal with a log that no longer has what the index needs next, or what it has read."""
+        positions = self._positions()
+        # A chain's newest stream is never pruned, so most calls need not open the twin.
+        behind = [c for c, end in ends.items() if positions.get(c, _START).stream < end.stream]
+        if not (behind or self._lost(ends, {})):
+            return
+        pruned = self._pruned()
+        has_missed = any(positions.get(c, _START) < pruned.get(c, _START) for c in behind)
+        # A command reads unsynced events too. If those were lost, their rows must go with them.
+        if not self._is_twin and (has_missed or (self.IS_SHARED and self._lost(ends, pruned))):
+            self._start_again()
+        for chain in self._lost(ends, pruned):
+            self._db.execute("DELETE FROM positions WHERE chain = ?", (_key(chain),))
+
+    def _lost(self, ends: Positions, pruned: Positions) -> list[Chain]:
+        """The chains in which the log has gone backwards, and which must be read again.
+
+        Such a chain lacks the position that the index has reached, and pruning does not explain
+        that. The log was restored from a backup, or lost and begun again. To be ahead of `ends` is
+        no sign of it, since a caller's `ends` may be older than another thread's.
+        """
+        return [
+            chain
+            for chain, at in self._positions().items()
+            if at != ends.get(chain) and not self._log.holds(chain, at)
+            if at > min(pruned.get(chain, _START), ends.get(chain, _START))
+        ]
+
+    def _pruned(self) -> Positions:
+        if self._is_twin:
+            return self._positions("pruned")
+        if not self._twin_file.exists():
+            return {}
+        with closing(self._twin()) as twin, twin._using():
+            return twin._pruned()
+
+    def _start_again(self) -> None:
+        tables = (*self.TABLES, "positions")
+        for table in tables:
+            self._db.execute(f"DELETE FROM {table}")
+        if self._twin_file.exists():
+            self._copy_from(self._twin(), tables)
+
+    def _unread(self, ends: Positions) -> Iterator[Batch]:
+        """The chains are merged by time, so that the newest event about a file is folded last."""
+        starts = self._positions()
+
+        def unread(chain: Chain, end: Position) -> Iterator[Batch]:
+            start = starts.get(chain, _START)
+            batches = self._log.after(chain, start, self._on_loss) if start < end else ()
+            return takewhile(lambda batch: batch.end <= end, batches)
+
+        return heapq.merge(*starmap(unread, ends.items()), key=time_of)
+
+    def _positions(self, table: str = "positions") -> Positions:
+        rows = self._db.execute(f"SELECT chain, stream, at FROM {table}")
+        return {_chain(key): Position(stream, offset) for key, stream, offset in rows}
 
     def _set_position(self, chain: Chain, position: Position, table: str = "positions") -> None:
-        row = (str(chain.topic), position.stream, position.offset)
+        row = (_key(chain), position.stream, position.offset)
         self._db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", row)
 
-    def _has_missed_pruned(self, synced: dict[Chain, Position]) -> bool:
-        """The newest stream is never pruned, so most calls need not look."""
-        behind = [c for c, end in synced.items() if self._position(c).stream < end.stream]
-        if not (behind and (self._log.kept / self.FILE).exists()):
-            return False
-        with closing(type(self)(self._log.kept, self._log)) as twin:
-            return any(self._position(c) < twin._position(c, "pruned") for c in behind)
+
+def convert_positions(db: sqlite3.Connection, table: str, old_columns: str, select: str) -> None:
+    """Rebuild a table of positions in its present form. `select` makes a new row of an old one."""
+    db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({old_columns})")
+    rows = db.execute(f"SELECT {select} FROM {table}").fetchall()
+    db.execute(f"DROP TABLE {table}")
+    db.execute(f"CREATE TABLE {table} {_COLUMNS}")
+    db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", rows)
 
 
-def in_order(
-    log: LogFiles,
-    starts: Mapping[Chain, Position],
-    ends: Mapping[Chain, Position],
-    on_loss: Callable[[Gap], None] | None = None,
-) -> Iterator[Batch]:
-    """Topics are merged by time, so that the newest word on a file is folded last."""
+def _key(chain: Chain) -> str:
+    return f"{chain.topic}/{chain.author}"
 
-    def unread(chain: Chain, end: Position) -> Iterator[Batch]:
-        start = starts.get(chain, Position())
-        batches = log.after(chain, start, on_loss) if start < end else ()
-        return takewhile(lambda batch: batch.end <= end, batches)
 
-    return heapq.merge(*starmap(unread, ends.items()), key=lambda batch: batch.text[:27])
+def _chain(key: str) -> Chain:
+    topic, author = key.split("/")
+    origin, sinks = topic.split(":")
+    return Chain(Topic(origin, tuple(sinks.split(",")) if sinks else ()), author)

@@ -6,17 +6,17 @@ leaves no name on record.
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 from msgspec import Struct
 
-from bus.streams import Batch, Chain, Position
+from bus.streams import Batch, Chain
 from xfer.formats.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger.fold import events_in
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import LogIndex
+from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning
 
 _SCHEMA = """
 -- `holders` are the sinks that had the file's set when that was completed, and NULL until then.
@@ -34,7 +34,6 @@ CREATE TABLE IF NOT EXISTS unjudged (notice TEXT PRIMARY KEY);
 """
 _OWN = "notice = :notice AND source IN (SELECT source FROM members WHERE notice = :notice)"
 _ACCEPT = "REPLACE INTO received SELECT source, notice, NULL FROM members WHERE notice = :notice"
-_CHUNK = 500
 
 
 class NoticeDelivery(Struct):
@@ -48,14 +47,13 @@ class ReceivedName(Struct, gc=False):
 
 
 class NoticeDeliveriesIndex(LogIndex):
-    FILE, SCHEMA = "deliveries.1.db", _SCHEMA
+    """Tells a notice watch which notice listed a file, and which notices are unfinished."""
+
+    FILE, SCHEMA = "deliveries.1.db", _SCHEMA + POSITIONS_SCHEMA
     TABLES = ("received", "notices", "members", "unjudged")
 
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
-        super().catch_up(own_notes(synced))
-
     def received(self, sources: Sequence[bytes]) -> dict[bytes, ReceivedName]:
-        rows = self._among("SELECT * FROM received WHERE source IN ({})", sources)
+        rows = self._select_among("SELECT * FROM received WHERE source IN ({})", sources)
         return {
             source: ReceivedName(notice, None if holders is None else Holders.decode(holders))
             for source, notice, holders in rows
@@ -67,13 +65,14 @@ class NoticeDeliveriesIndex(LogIndex):
         """Oldest first. All, or those that are or were at these paths, or list one of them."""
         select = "SELECT notice, watch, judged, completed FROM notices WHERE"
         if touching is None:
-            rows = list(self._among(f"{select} watch IN ({{}})", [watch]))
+            rows = self._select_among(f"{select} watch IN ({{}})", [watch])
         else:
             paths = list(touching)
-            listing = list({entry.notice for entry in self.received(paths).values()})
-            rows = list(self._among(f"{select} notice IN ({{}})", listing))
-            for column in ("source", "was"):
-                rows += self._among(f"{select} {column} IN ({{}})", paths)
+            with self._lock:
+                listing = list({entry.notice for entry in self.received(paths).values()})
+                rows = self._select_among(f"{select} notice IN ({{}})", listing)
+                for column in ("source", "was"):
+                    rows += self._select_among(f"{select} {column} IN ({{}})", paths)
         decode = msgspec.msgpack.decode
         return [
             NoticeDelivery(
@@ -84,16 +83,17 @@ class NoticeDeliveriesIndex(LogIndex):
         ]
 
     def members(self, notice: str) -> list[Announced]:
-        rows = self._among("SELECT * FROM members WHERE notice IN ({}) ORDER BY rowid", [notice])
-        return [Announced(*row) for row in rows]
+        query = "SELECT * FROM members WHERE notice IN ({}) ORDER BY rowid"
+        return [Announced(*row) for row in self._select_among(query, [notice])]
 
-    def _among(self, query: str, values: Sequence[bytes | str]) -> Iterator[Any]:
-        with database.explained(self._file):
-            for start in range(0, len(values), _CHUNK):
-                part = values[start : start + _CHUNK]
-                yield from self._db.execute(query.format(",".join("?" * len(part))), part)
+    def _follows(self, chain: Chain) -> bool:
+        """A node logs its notices on the topic that has no sinks."""
+        return super()._follows(chain) and not chain.topic.sinks
 
-    def _take(self, batch: Batch) -> None:
+    def _needs_twin(self, pruning: Pruning) -> bool:
+        return pruning.ledger.has_judged
+
+    def _fold(self, batch: Batch) -> None:
         for notice, group in groupby(events_in(batch, b" notice="), _announced_by):
             if notice:
                 self._add_members(notice, cast(Iterator[Announced], group))
@@ -137,8 +137,3 @@ class NoticeDeliveriesIndex(LogIndex):
 
 def _announced_by(event: Event) -> str:
     return event.notice if isinstance(event, Announced) else ""
-
-
-def own_notes(positions: dict[Chain, Position]) -> dict[Chain, Position]:
-    """Of a node's own chains, the one that tells of its notices."""
-    return {chain: at for chain, at in positions.items() if not chain.topic.sinks}

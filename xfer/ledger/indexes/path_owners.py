@@ -6,7 +6,7 @@ It is only an index: if it is missing or damaged, it is rebuilt from its kept tw
 
 import json
 import re
-import threading
+import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,7 +15,8 @@ from bus.names import id_of, is_id, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.formats.events import File, Planned, Receipt
 from xfer.ledger.fold import events_in
-from xfer.ledger.indexes import database
+from xfer.ledger.indexes.database import Database, user_version
+from xfer.ledger.indexes.log_index import Positions, Pruning
 from xfer.ledger.log.gaps import AwaitsMending, Gap, LogDamaged
 from xfer.ledger.log.log_files import LogFiles
 
@@ -24,7 +25,9 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
 -- Origins that were given a receipt for another's file, or nobody's, which was there already.
 CREATE TABLE IF NOT EXISTS sharers (
-    inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID"""
+    inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID;
+-- Has a row once the whole log has been replayed into the index.
+CREATE TABLE IF NOT EXISTS built (is_built INTEGER)"""
 _SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
     LEFT JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin IS NOT :origin"""
 # Whoever shared the old version has shown nothing of the new one.
@@ -43,13 +46,21 @@ _FOREIGN = """SELECT json_group_array(key) FROM json_each(:paths) AS asked WHERE
     SELECT 1 FROM sharers WHERE inbox = :inbox AND sharers.path = asked.value AND origin = :origin
 )"""
 _SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
-_TWIN_LOCK = threading.Lock()  # A reload may open the first inbox while the log is pruned.
 
 
-class PathOwnersIndex:
+class PathOwnersIndex(Database):
+    """Holds the owner of each delivered path. The commits of several inboxes may use it at once.
+
+    It is no `LogIndex`: commits write to it before their receipts are logged, and it reads the log
+    only to be rebuilt. Records wait in one transaction until any inbox calls `sync`. A record that
+    becomes durable before its rename does no harm, since recovery repeats that rename.
+    """
+
+    SCHEMA, VERSION, IS_SYNCED = _SCHEMA, 2, True
+
     def __init__(self, file: Path | None) -> None:
-        self._file, self._lock = file, threading.RLock()
-        self._db = database.connect(file, _SCHEMA, "FULL")
+        super().__init__(file)
+        self._unsynced: list[dict[str, object]] = []
         self._origins: dict[str, set[str]] = {}  # By inbox, once `hidden_from` has asked.
         self._noted: dict[str, set[str]] = {}  # By inbox: those that this process delivers for.
         self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
@@ -62,27 +73,49 @@ class PathOwnersIndex:
         owners._is_built()  # If it is not, the node must start all the same, to mend its log.
         return owners
 
+    @staticmethod
+    def keep(pruning: Pruning) -> None:
+        """Add to the twin the paths whose lines or receipts are about to be deleted."""
+        log, node = pruning.log, pruning.ledger.node
+        if topics := sorted({chain.topic for chain in pruning.ends if node in chain.topic.sinks}):
+            with log.index_lock, closing(PathOwnersIndex(log.kept / _FILE)) as twin, twin._using():
+                twin._replay(node, log, topics, pruning.ends)
+                twin.sync()
+            twin._sync_directories()
+
+    def _migrate(self, db: sqlite3.Connection, version: int) -> None:
+        """Version 1 kept the flag `built` in SQLite's `user_version`."""
+        db.execute("CREATE TABLE built (is_built INTEGER)")
+        if user_version(db):
+            db.execute("INSERT INTO built VALUES (1)")
+
     def _is_built(self) -> bool:
         """Build the index if need be. Until the log allows that, any answer would be a guess."""
-        if self._source is None:
-            return True
-        with _TWIN_LOCK, self._using():
+        if source := self._source:
+            node, log = source
             try:
-                if self._source and not self._db.execute("PRAGMA user_version").fetchone()[0]:
-                    self._build(*self._source)
+                if not self._is_marked_built():  # Only then wait for the pruner.
+                    with log.index_lock, self._using():
+                        self._build(node, log)
             except LogDamaged as error:
                 self._obstacle = error.gaps[0]
                 return False
             self._source = None
         return True
 
+    def _is_marked_built(self) -> bool:
+        with self._using() as db:
+            return bool(db.execute("SELECT * FROM built").fetchall())
+
     def _build(self, node: str, log: LogFiles) -> None:
-        if gap := self._obstacle:  # This raises if it is still there, and saves a whole replay.
+        if self._is_marked_built():  # By another thread, while this one waited for the locks.
+            return
+        if gap := self._obstacle:  # This raises if the gap is still there, and saves a replay.
             next(log.after(gap.chain, gap.start), None)
         if (log.kept / _FILE).exists():
-            database.copy(log.kept / _FILE, self._db, "owners", "sharers")
+            self._copy_from(PathOwnersIndex(log.kept / _FILE), ("owners", "sharers"))
         self._replay(node, log, [c.topic for c in log.chains() if c.author == node])
-        self._db.execute("PRAGMA user_version = 1")
+        self._db.execute("INSERT INTO built VALUES (1)")
         self.sync()
 
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
@@ -127,15 +160,12 @@ class PathOwnersIndex:
             return set(json.loads(self._db.execute(_FOREIGN, values).fetchone()[0]))
 
     def record(self, inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool) -> None:
-        values = {"inbox": inbox, "origin": owner(shipment), "id": id_of(shipment)}
+        """Note who delivered these paths, or found them there. `sync` makes that durable."""
         if paths:
-            values["paths"] = _json(paths)
+            values = _record_of(inbox, shipment, paths, takes_over)
             with self._using():
-                if not takes_over:
-                    self._db.execute(_SHARE, values)
-                elif self._db.execute("SELECT 1 FROM sharers LIMIT 1").fetchone():
-                    self._db.execute(_UNSHARE, values)
-                self._db.execute(_RECORD, values | {"takes_over": takes_over})
+                self._write(values)
+                self._unsynced.append(values)
 
     def is_shared_with(self, inbox: str, path: bytes, origin: str) -> bool:
         if not self._is_built():
@@ -145,23 +175,36 @@ class PathOwnersIndex:
             return self._db.execute(query, (inbox, _text(path), origin)).fetchone() is not None
 
     def sync(self) -> None:
-        with self._using():
-            self._db.commit()
-
-    def close(self) -> None:
-        self._db.close()
+        with self._using() as db:
+            db.commit()
+            self._unsynced.clear()
 
     @contextmanager
-    def _using(self) -> Iterator[None]:
-        with database.explained(self._file), self._lock:
-            yield
+    def _using(self) -> Iterator[sqlite3.Connection]:
+        """An error in one inbox's commit rolls back all inboxes' records, so they are redone."""
+        with super()._using() as db:
+            try:
+                if not db.in_transaction:
+                    for values in self._unsynced:
+                        self._write(values)
+                yield db
+            except sqlite3.Error:
+                db.rollback()
+                raise
+
+    def _write(self, values: dict[str, object]) -> None:
+        if not values["takes_over"]:
+            self._db.execute(_SHARE, values)
+        elif self._db.execute("SELECT 1 FROM sharers LIMIT 1").fetchone():
+            self._db.execute(_UNSHARE, values)
+        self._db.execute(_RECORD, values)
 
     def _replay(
         self,
         node: str,
         log: LogFiles,
         topics: list[Topic],
-        ends: dict[Chain, Position] | None = None,
+        ends: Positions | None = None,
     ) -> None:
         """All, or only the files whose lines or receipts lie before the `ends`."""
 
@@ -192,19 +235,16 @@ class PathOwnersIndex:
             found = self._db.execute("SELECT n, path FROM files WHERE shipment = ?", (name,))
             held = [(n in receipt.had, path) for n, path in found if n not in receipt.refused]
             for had in (True, False):
-                paths = [p for h, p in held if h == had]
-                self.record(receipt.marker, ranks.get(name, name), paths, not had)
+                if paths := [p for h, p in held if h == had]:
+                    self._write(_record_of(receipt.marker, ranks.get(name, name), paths, not had))
         self._db.execute("DROP TABLE files")
 
 
-def keep(log: LogFiles, node: str, ends: dict[Chain, Position]) -> None:
-    """Before each chain is pruned up to its end."""
-    if topics := sorted({chain.topic for chain in ends if node in chain.topic.sinks}):
-        file = log.kept / _FILE
-        with database.explained(file), _TWIN_LOCK, closing(PathOwnersIndex(file)) as twin:
-            twin._replay(node, log, topics, ends)
-            twin.sync()
-        database.sync_names(file)
+def _record_of(
+    inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool
+) -> dict[str, object]:
+    who = {"origin": owner(shipment), "id": id_of(shipment)}
+    return {"inbox": inbox, "paths": _json(paths), "takes_over": takes_over, **who}
 
 
 def _repairs_in(batch: Batch) -> Iterator[tuple[str, str]]:

@@ -10,14 +10,15 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
 
 from bus.names import id_of, is_shipment, owner
-from bus.streams import Batch, Chain, Position
+from bus.streams import Batch, Chain
 from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.formats.events import Planned
@@ -26,7 +27,7 @@ from xfer.fs import path_patterns
 from xfer.fs.paths import KINDS, Kind, status_from
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes import database
+from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex
 from xfer.ledger.log.log_files import LogFiles
 
 _SCHEMA = """
@@ -46,10 +47,8 @@ CREATE TABLE IF NOT EXISTS holders (
 CREATE TABLE IF NOT EXISTS inboxes (sink TEXT, inbox BLOB, UNIQUE (sink, inbox));
 -- Restatements that speak of shipments which the log no longer had.
 CREATE TABLE IF NOT EXISTS gaps (sinks TEXT, time TEXT, UNIQUE (sinks, time));
-CREATE TABLE IF NOT EXISTS positions (chain TEXT PRIMARY KEY, stream TEXT, at INTEGER);
 """
 _COLUMNS = "id, n, files.version, path, source, digest, status"
-_COMMIT_BYTES = 4 << 20
 _LOT_FILES = 1000
 _LOT_NAME_BYTES = 500_000
 _ABOVE_ALL = b"\xff" * 4097
@@ -87,62 +86,44 @@ class ShippedFile(Struct):
 Choose = Callable[[Iterator[ShippedFile]], ShippedFile | None]
 
 
-class ShippedFilesIndex:
-    def __init__(self, index: Path, log: LogFiles, origin: str) -> None:
-        self._file, self._log, self._origin = index / f"sent.1.{origin}.db", log, origin
-        self._db: sqlite3.Connection
-        self._users = 0
+class ShippedFilesIndex(LogIndex):
+    """Finds the logged files that an audit or a fetch names. Use it only inside `opened`."""
+
+    SCHEMA, VERSION = _SCHEMA + POSITIONS_SCHEMA, 1
+
+    def __init__(self, directory: Path, log: LogFiles, origin: str) -> None:
+        super().__init__(directory, log, f"sent.1.{origin}.db")
+        self._origin, self._users = origin, 0
         self._serials = itertools.count()
         self._recently_shipped = lru_cache(2000)(self._shipped)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with database.explained(self._file):
-            if not self._users:
-                self._db = database.connect(self._file, _SCHEMA, "NORMAL")
+        """The last user to leave closes the file, which drops the temporary tables of matches."""
+        with self._lock:
             self._users += 1
-            try:
+        try:
+            with self._explained():
                 yield
-            finally:
+        finally:
+            with self._lock:
                 self._users -= 1
                 if not self._users:
                     self._recently_shipped.cache_clear()
-                    self._db.close()
-
-    def catch_up(self, ends: dict[Chain, Position]) -> Iterator[None]:
-        """It pauses now and then."""
-        unsaved = 0
-        for chain, end in ends.items():
-            topic, key = chain.topic, f"{chain.topic}/{chain.author}"
-            if topic.origin != self._origin or chain.author not in (topic.origin, *topic.sinks):
-                continue
-            row = self._db.execute("SELECT stream, at FROM positions WHERE chain = ?", (key,))
-            start = Position(*row.fetchone() or ())
-            start = start if start <= end else Position()
-            for batch in self._log.after(chain, start) if start < end else ():
-                self._fold(batch)
-                values = (key, batch.end.stream, batch.end.offset)
-                self._db.execute("REPLACE INTO positions VALUES (?, ?, ?)", values)
-                if (unsaved := unsaved + len(batch.text)) > _COMMIT_BYTES:
-                    self._db.commit()
-                    unsaved = 0
-                    yield
-        self._db.commit()
+                    self.close()
 
     def covers_since(self, sinks: set[str]) -> str:
         """The time before which the log has lost shipments to those sinks, if it has."""
-        gaps = self._db.execute("SELECT sinks, time FROM gaps")
+        gaps = self._rows("SELECT sinks, time FROM gaps")
         return max((time for names, time in gaps if sinks & set(names.split(","))), default="")
 
     def inboxes_of(self, sink: str) -> list[bytes]:
-        rows = self._db.execute("SELECT inbox FROM inboxes WHERE sink = ?", (sink,))
-        return [inbox for (inbox,) in rows]
+        return [inbox for (inbox,) in self._rows("SELECT inbox FROM inboxes WHERE sink = ?", sink)]
 
     def versions_of(self, source: bytes) -> Iterator[ShippedFile]:
         """Newest first."""
         query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
-        rows = self._db.execute(query, (source,)).fetchall()
-        return map(partial(self._logged, self._recently_shipped), rows)
+        return map(self._file_of, list(self._rows(query, source)))
 
     def lots(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
@@ -151,7 +132,7 @@ class ShippedFilesIndex:
         lot: list[ShippedFile] = []
         name_bytes = 0
         rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
-        versions = map(partial(self._logged, self._recently_shipped), rows)
+        versions = map(self._file_of, rows)
         for _, group in itertools.groupby(versions, lambda v: v.name if by_name else v.path):
             if chosen := _choose_from(group, choose):
                 lot.append(chosen)
@@ -161,39 +142,54 @@ class ShippedFilesIndex:
                 lot, name_bytes = [], 0
         yield lot
 
-    def _all(self) -> Iterator[tuple[object, ...]]:
-        return self._db.execute(
-            f"SELECT {_COLUMNS}, path, 0 FROM files ORDER BY path, version DESC"
-        )
+    def _rows(self, query: str, *values: object) -> Iterator[Any]:
+        """The lock is free while a row is yielded, since the caller may read originals."""
+        with self._lock:
+            cursor = self._db.execute(query, values)
+        while True:
+            with self._lock:
+                rows = cursor.fetchmany(_LOT_FILES)
+            if not rows:
+                return
+            yield from rows
+
+    def _all(self) -> Iterator[Any]:
+        return self._rows(f"SELECT {_COLUMNS}, path, 0 FROM files ORDER BY path, version DESC")
 
     def _matching(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool
-    ) -> Iterator[tuple[object, ...]]:
-        run, table = self._db.execute, f"temp.matches{next(self._serials)}"
-        inboxes = self.inboxes_of(sink)
-        run(f"CREATE TABLE {table} (file INTEGER, name BLOB, pattern INTEGER)")
-        for number, text in enumerate(typed):
-            for pattern in path_patterns.readings(text, cwd, inboxes):
+    ) -> Iterator[Any]:
+        table, inboxes = f"temp.matches{next(self._serials)}", self.inboxes_of(sink)
+        patterns = [
+            (number, pattern)
+            for number, text in enumerate(typed)
+            for pattern in path_patterns.readings(text, cwd, inboxes)
+        ]
+        with self._using() as db:
+            # Outside the transaction: to roll back a CREATE would abort other threads' queries.
+            db.execute(f"CREATE TABLE {table} (file INTEGER, name BLOB, pattern INTEGER)")
+        with self._transaction() as db:
+            for number, pattern in patterns:
                 end, prefix = pattern.end, pattern.prefix
                 query = f"SELECT rowid, {end} FROM files WHERE {end} >= ? AND {end} < ?"
                 # `a/1` must not have to pass over all of `a/10` to `a/199999`.
                 above = prefix + (b"0" if prefix and prefix == pattern.text else _ABOVE_ALL)
-                named = ((row, pattern.name_of(path)) for row, path in run(query, (prefix, above)))
+                rows = db.execute(query, (prefix, above))
+                named = ((row, pattern.name_of(path)) for row, path in rows)
                 found = ((row, name, number) for row, name in named if name)
-                self._db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", found)
-        self._db.commit()
-        return run(
+                db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?)", found)
+        return self._rows(
             f"SELECT {_COLUMNS}, name, pattern FROM {table} JOIN files ON files.rowid = file"
             f" ORDER BY {'name' if by_name else 'path'}, version DESC"
         )
 
-    def _logged(
-        self, shipped_of: Callable[[str], LoggedShipment], row: tuple[object, ...]
-    ) -> ShippedFile:
+    def _file_of(self, row: tuple[object, ...]) -> ShippedFile:
         shipment, index, version, path, source, digest, text, name, pattern = msgspec.convert(
             row, tuple[str, int, str, bytes, bytes, str, str, bytes, int], builtin_types=(bytes,)
         )
-        shipped, status = shipped_of(shipment), status_from(text)
+        with self._lock:
+            shipped = self._recently_shipped(shipment)
+        status = status_from(text)
         holders = Holders(frozenset(s for s, files in shipped.holders.items() if index in files))
         kind, raw = KINDS[status.st_mode & 0o170000], bytes.fromhex(digest)
         return ShippedFile(
@@ -213,6 +209,10 @@ class ShippedFilesIndex:
                 holders[sink] = Ranges.below(count) - Ranges.parse(refused)
         holders = {sink: files for sink, files in holders.items() if sink in plan.to}
         return LoggedShipment(plan, holders, {*plan.to, *skipped.split(",")}, moved_to)
+
+    def _follows(self, chain: Chain) -> bool:
+        topic = chain.topic
+        return topic.origin == self._origin and chain.author in (topic.origin, *topic.sinks)
 
     def _fold(self, batch: Batch) -> None:
         run, author = self._db.execute, batch.chain.author

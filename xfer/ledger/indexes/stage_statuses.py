@@ -5,9 +5,9 @@ Its kept twin reads the same log for itself, before any of that is pruned.
 """
 
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct, structs
 
@@ -15,16 +15,19 @@ from bus.names import id_of, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.formats.events import Entered, Processed, Queued
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import in_order
+from xfer.ledger.indexes.log_index import (
+    POSITIONS_SCHEMA,
+    LogIndex,
+    Pruning,
+    convert_positions,
+)
 from xfer.ledger.log.log_files import LogFiles
 
-FILE = "stages.1.db"
 _UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
     ON CONFLICT (inbox, stage, status) DO UPDATE SET files = files + 1;"""
 _DOWN = """UPDATE counts SET files = files - 1
     WHERE (inbox, stage, status) = (old.inbox, old.stage, old.status);"""
-_SCHEMA = f"""PRAGMA busy_timeout = 60000;
+_SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS files (number INTEGER PRIMARY KEY, inbox BLOB, path BLOB, shipment TEXT,
     nth INTEGER, sinks TEXT, digest TEXT, shoved INTEGER, newest TEXT, in_set TEXT,
     is_notice INTEGER, stages TEXT, stage TEXT, status TEXT, current BLOB, made BLOB, since TEXT,
@@ -34,16 +37,14 @@ CREATE INDEX IF NOT EXISTS sets ON files (in_set, stage) WHERE stage != '' AND i
 -- The files of a shipment whose `entered` line is yet to come.
 CREATE TABLE IF NOT EXISTS queued (shipment TEXT, nth INTEGER, path BLOB, digest TEXT,
     PRIMARY KEY (shipment, nth)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS positions (origin TEXT, sinks TEXT, stream TEXT, offset INTEGER,
-    PRIMARY KEY (origin, sinks));
 CREATE TABLE IF NOT EXISTS counts (inbox BLOB, stage TEXT, status TEXT, files INTEGER,
     PRIMARY KEY (inbox, stage, status));
 CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON files BEGIN {_UP} END;
 CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON files BEGIN {_DOWN} END;
-CREATE TRIGGER IF NOT EXISTS moved AFTER UPDATE OF stage, status ON files BEGIN {_DOWN} {_UP} END"""
-_TABLES = ("files", "queued", "positions")
-_STEP_BYTES = 1 << 20  # Of log in one transaction, so that no other process waits long.
+CREATE TRIGGER IF NOT EXISTS moved AFTER UPDATE OF stage, status ON files BEGIN {_DOWN} {_UP} END;
+"""
 PAGE = 1000
+_ANY_OFFSET = 1 << 59
 
 
 class StageRow(Struct):
@@ -72,7 +73,7 @@ class StageRow(Struct):
 
     @property
     def topic(self) -> Topic:
-        return _topic(owner(self.shipment), self.sinks)
+        return Topic(owner(self.shipment), tuple(self.sinks.split(",")))
 
     def passed(self) -> list[str]:
         names = self.stages.split(",")
@@ -89,36 +90,30 @@ class StageCount(Struct):
     files: int
 
 
-class StageStatusIndex:
-    """For one thread at a time."""
+class StageStatusIndex(LogIndex):
+    """Holds the stage and status of each file in a node's inboxes."""
 
-    def __init__(self, file: Path, node: str, log: LogFiles) -> None:
-        self._file, self._node, self._log = file, node, log
-        is_twin = file.parent == log.kept
-        self._db = database.connect(file, _SCHEMA, "FULL" if is_twin else "NORMAL", not is_twin)
-        self._is_checked = is_twin
+    FILE, SCHEMA, TABLES = "stages.1.db", _SCHEMA + POSITIONS_SCHEMA, ("files", "queued")
+    IS_SHARED = True
 
-    def close(self) -> None:
-        self._db.close()
+    def __init__(self, directory: Path, log: LogFiles, node: str) -> None:
+        super().__init__(directory, log)
+        self._node = node
 
-    def catch_up(self, ends: Mapping[Chain, Position] | None = None) -> None:
-        """To the `ends` of the chains, or else with all that is in the log."""
-        if not self._is_checked:
-            with self._writing():
-                self._begin_anew_if_astray()
-            self._is_checked = True
-        if ends is None:
-            ends = dict.fromkeys(self._log.chains(), Position("~"))
-        ends = {c: end for c, end in ends.items() if is_as_sink(c, self._node)}
-        while self._step(ends):
-            pass
+    def catch_up_with_files(self) -> None:
+        """For a command, which has no ledger: read all that the log's files hold, synced or not."""
+        log, ends = self._log, {}
+        for chain in filter(self._follows, log.chains()):
+            newest = max(log.streams(chain), default="")
+            ends[chain] = Position(newest, _ANY_OFFSET)
+        self.catch_up(ends)
 
     def select(self, where: str, *values: object) -> list[StageRow]:
         return [StageRow(*found) for found in self.ask(f"SELECT * FROM files {where}", *values)]
 
     def ask(self, query: str, *values: object) -> list[sqlite3.Row]:
-        with database.explained(self._file):
-            return self._db.execute(query, values).fetchall()
+        with self._using() as db:
+            return db.execute(query, values).fetchall()
 
     def counts(self) -> list[StageCount]:
         return [StageCount(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
@@ -134,40 +129,27 @@ class StageStatusIndex:
         query = "SELECT 1 FROM files WHERE in_set = ? AND stage != '' AND in_set != '' LIMIT 1"
         return not self.ask(query, name)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        with database.explained(self._file), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
+    def _follows(self, chain: Chain) -> bool:
+        return is_as_sink(chain, self._node)
 
-    def _positions(self) -> dict[Chain, Position]:
-        return {
-            Chain(_topic(origin, sinks), self._node): Position(stream, offset)
-            for origin, sinks, stream, offset in self.ask("SELECT * FROM positions")
-        }
+    def _needs_twin(self, pruning: Pruning) -> bool:
+        chains = filter(self._follows, pruning.streams)
+        files = (file for chain in chains for file in pruning.streams[chain])
+        return any(b" queued shipment=" in file.read_bytes() for file in files)
 
-    def _begin_anew_if_astray(self) -> None:
-        """It may have read what a power loss or a restore then took from the log."""
-        positions = self._positions()
-        if positions and all(self._log.holds(*item) for item in positions.items()):
-            return
-        for table in _TABLES:
-            self._db.execute(f"DELETE FROM {table}")
-        if (self._log.kept / FILE).exists():
-            database.copy(self._log.kept / FILE, self._db, *_TABLES)
+    def _twin(self) -> Self:
+        return type(self)(self._log.kept, self._log, self._node)
 
-    def _step(self, ends: Mapping[Chain, Position]) -> bool:
-        """Returns whether there is more."""
-        size = 0
-        with self._writing():
-            for batch in in_order(self._log, self._positions(), ends):
-                self._fold(batch)
-                if (size := size + len(batch.text)) > _STEP_BYTES:
-                    return True
-        return False
+    def _migrate(self, db: sqlite3.Connection, version: int) -> None:
+        """Version 1 named a chain by its origin and sinks, and did not record what was pruned."""
+        select = f"origin || ':' || sinks || '/{self._node}', stream, offset"
+        convert_positions(db, "positions", "origin, sinks, stream, offset", select)
+        if self._is_twin:  # Any stream that the twin has read may be gone.
+            convert_positions(db, "pruned", "chain", "*")
+            db.execute("INSERT INTO pruned SELECT * FROM positions")
 
     def _fold(self, batch: Batch) -> None:
-        origin, sinks = batch.chain.topic.origin, ",".join(batch.chain.topic.sinks)
+        sinks = ",".join(batch.chain.topic.sinks)
         is_of_stages = any(v in batch.text for v in (b" queued ", b" entered ", b" processed "))
         queued = "INSERT OR REPLACE INTO queued VALUES (?, ?, ?, ?)"
         for time, event in timed_events_in(batch, b" shipment=") if is_of_stages else ():
@@ -180,8 +162,6 @@ class StageStatusIndex:
                 self._db.execute("DELETE FROM queued WHERE shipment = ?", (event.shipment,))
             elif isinstance(event, Processed):
                 self._advance(time, event)
-        position = (origin, sinks, batch.end.stream, batch.end.offset)
-        self._db.execute("INSERT OR REPLACE INTO positions VALUES (?, ?, ?, ?)", position)
 
     def _row(self, inbox: bytes, path: bytes) -> StageRow | None:
         query = "SELECT * FROM files WHERE inbox = ? AND path = ?"
@@ -236,24 +216,3 @@ class StageStatusIndex:
 
 def is_as_sink(chain: Chain, node: str) -> bool:
     return chain.author == node and node in chain.topic.sinks
-
-
-def _topic(origin: str, sinks: str) -> Topic:
-    return Topic(origin, tuple(sinks.split(",")))
-
-
-def keep(
-    index: Path,
-    log: LogFiles,
-    node: str,
-    synced: dict[Chain, Position],
-    old: dict[Chain, list[Path]],
-) -> None:
-    """Before the old streams are pruned. An index that is there must not miss them either."""
-    twin = log.kept / FILE
-    files = (file for chain in old if is_as_sink(chain, node) for file in old[chain])
-    if twin.exists() or any(b" queued shipment=" in file.read_bytes() for file in files):
-        for file in (twin, index / FILE):
-            with closing(StageStatusIndex(file, node, log)) as statuses:
-                statuses.catch_up(synced)
-        database.sync_names(twin)

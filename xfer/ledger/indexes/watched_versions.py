@@ -7,15 +7,16 @@ import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import ClassVar
 
 from msgspec import Struct
 
-from bus.streams import Batch, Chain, Position
+from bus.streams import Batch
 from xfer.formats import events
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import database
-from xfer.ledger.indexes.log_index import LogIndex
+from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Positions, Pruning
 from xfer.ledger.log.gaps import Gap
 
 _SCHEMA = """
@@ -53,7 +54,6 @@ _CHANGED = """DELETE FROM versions WHERE source = :source
 _HELD_SINCE = "held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END"
 _OWED_AFTER_DOUBT = """UPDATE owed SET shipment = ''
     WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
-_CHUNK = 500
 _OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
 
 
@@ -105,13 +105,14 @@ class _Plans(dict[str, str]):
 
 
 class WatchedVersionsIndex(LogIndex):
-    FILE, SCHEMA, TABLES = "versions.1.db", _SCHEMA, ("versions", "owed", "besides", "plans")
+    """Tells a watch which of its files it has shipped as they are, and who has confirmed them."""
+
+    FILE, SCHEMA = "versions.1.db", _SCHEMA + POSITIONS_SCHEMA
+    TABLES = ("versions", "owed", "besides", "plans")
+    FUNCTIONS: ClassVar = {"is_confirmed": _is_confirmed}
 
     _open_at_start: set[str] | None = None
     _is_checked = False
-
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        db.create_function("is_confirmed", 2, _is_confirmed)
 
     def check_against(self, open_at_start: set[str] | None) -> None:
         """Have the next catch-up close any other shipment. Call this before a watch plans one.
@@ -120,62 +121,60 @@ class WatchedVersionsIndex(LogIndex):
         """
         self._open_at_start = open_at_start
 
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
+    def catch_up(self, synced: Positions) -> None:
         super().catch_up(synced)
-        if self._is_checked or self._open_at_start is None:
-            return
-        with database.explained(self._file), self._db:
-            query = "SELECT shipment FROM plans"
-            for (name,) in self._db.execute(query).fetchall():
-                if name not in self._open_at_start:
-                    self._close(name, "closed", _Plans(self._db))
-        self._is_checked = True
+        with self._lock:
+            if self._is_checked or self._open_at_start is None:
+                return
+            with self._transaction() as db:
+                for (name,) in db.execute("SELECT shipment FROM plans").fetchall():
+                    if name not in self._open_at_start:
+                        self._close(name, "closed", _Plans(db))
+            self._is_checked = True
 
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
-        found: dict[bytes, Version] = {}
+        with self._lock:
+            rows = self._select_among("SELECT * FROM versions WHERE source IN ({})", sources)
+            owed = self._select_among("SELECT * FROM owed WHERE source IN ({})", sources)
         decode = Holders.decode
-        with database.explained(self._file):
-            for start in range(0, len(sources), _CHUNK):
-                part = sources[start : start + _CHUNK]
-                among = f"WHERE source IN ({','.join('?' * len(part))})"
-                rows = self._db.execute(f"SELECT * FROM versions {among}", part)
-                found |= {
-                    source: Version(source, status, digest, decode(held), us, state, how, name, n)
-                    for source, status, digest, held, us, state, how, name, n in rows
-                }
-                for source, sink, name, _ in self._db.execute(f"SELECT * FROM owed {among}", part):
-                    version = found[source]
-                    version.owed = (version.owed or {}) | {sink: name}
+        found = {
+            source: Version(source, status, digest, decode(held), held_us, state, how, name, n)
+            for source, status, digest, held, held_us, state, how, name, n in rows
+        }
+        for source, sink, name, _ in owed:
+            version = found[source]
+            version.owed = (version.owed or {}) | {sink: name}
         return found
 
-    def restate(self, source: bytes, status: str) -> None:
-        """It was touched, but still has its logged digest."""
-        with database.explained(self._file), self._db:
-            self._db.execute("UPDATE versions SET status = ? WHERE source = ?", (status, source))
+    def restate(self, version: Version, status: str) -> None:
+        """Store the new status of a file that was touched, but still has that version's digest."""
+        query = "UPDATE versions SET status = ? WHERE source = ? AND digest = ?"
+        with self._transaction() as db:  # Another thread may have folded a newer version meanwhile.
+            db.execute(query, (status, version.source, version.digest))
 
     def closed_under(self, directory: bytes) -> Iterator[bytes]:
-        query = "SELECT source FROM versions WHERE source > ? AND source < ? AND state != 'open'"
-        with database.explained(self._file):
-            yield from (
-                row[0] for row in self._db.execute(query, (directory + b"/", directory + b"0"))
-            )
+        rows = self._select_under("SELECT source FROM versions WHERE state != 'open'", directory)
+        return (source for (source,) in rows)
 
     def forget(self, sources: Sequence[bytes]) -> None:
-        with database.explained(self._file), self._db:
-            self._db.executemany("DELETE FROM versions WHERE source = ?", [(s,) for s in sources])
+        """Drop the versions of files that have gone, unless they were shipped again meanwhile."""
+        query = "DELETE FROM versions WHERE source = ? AND state != 'open'"
+        with self._transaction() as db:
+            db.executemany(query, [(source,) for source in sources])
 
-    def _take(self, batch: Batch) -> None:
-        # A relay's restart brings a question for each shipment, and none changes a version.
-        if _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
-            self._fold(batch, _Plans(self._db))
+    def _needs_twin(self, pruning: Pruning) -> bool:
+        return pruning.ledger.has_watched
 
-    def _pass(self, lost: Gap) -> None:
-        """Any open shipment's release may be lost. Its files would then wait for ever."""
-        super()._pass(lost)
+    def _on_loss(self, lost: Gap) -> None:
+        """The lost part may have released any open shipment, whose files would wait for ever."""
+        super()._on_loss(lost)
         self._db.execute("UPDATE versions SET state = 'closed' WHERE state = 'open'")
 
-    def _fold(self, batch: Batch, plans: _Plans) -> None:
-        run = self._db.execute
+    def _fold(self, batch: Batch) -> None:
+        # A relay's restart brings a question for each shipment, and none changes a version.
+        if not _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
+            return
+        run, plans = self._db.execute, _Plans(self._db)
         is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
         besides = dict(run("SELECT * FROM besides").fetchall())
         files: list[events.File] = []

@@ -8,6 +8,7 @@ part that is missing or wrong is a gap, and no reader passes one unawares.
 import errno
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -42,6 +43,9 @@ class LogFiles:
         self.has_suspects = False  # Whether a reader has met a gap since this was last cleared.
         self._reserve = root / ".reserve"
         self.kept = root / KEPT  # What pruned streams said of each path.
+        # Held while an index reads the log or opens its twin, and while streams are deleted, so
+        # that no stream vanishes unread. Take it before an index's own lock.
+        self.index_lock = threading.RLock()
         self.rooted: set[Chain] = set()  # Those whose directories are known to be durable.
 
     def reserve_space(self) -> None:
@@ -173,9 +177,10 @@ class LogFiles:
         self.append(fitting)
 
     def remove(self, chain: Chain, files: list[Path]) -> None:
-        self.recorded(chain).forget([file.stem for file in files])
-        for file in files:
-            file.unlink()
+        with self.index_lock:
+            self.recorded(chain).forget([file.stem for file in files])
+            for file in files:
+                file.unlink()
 
     def _parts_of(self, chain: Chain, start: Position) -> Iterator[Batch | Gap]:
         """The rest of one stream, without a torn end."""

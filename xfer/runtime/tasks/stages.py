@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from xfer.base.actions import Report, Work
 from xfer.base.errors import cause
-from xfer.ledger.indexes.stage_statuses import FILE, StageRow, StageStatusIndex
+from xfer.ledger.indexes.stage_statuses import StageRow, StageStatusIndex
 from xfer.runtime.control.client import OnReport
 from xfer.runtime.node_runtime import NodeRuntime
 from xfer.sink.pipeline import scheduler
@@ -32,7 +32,7 @@ class StagesTask:
 
     def _read(self) -> Iterator[list[StageRow]]:
         home, log = self._runtime.home, self._runtime.loop.ledger_store.log
-        with closing(StageStatusIndex(home.index / FILE, home.name, log)) as statuses:
+        with closing(StageStatusIndex(home.index, log, home.name)) as statuses:
             statuses.catch_up(self._synced)
             for page in selected(self._request.selection, statuses, unfinished=True):
                 yield [row for row in page if applies(self._request.order, row)]

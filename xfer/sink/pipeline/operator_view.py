@@ -12,7 +12,7 @@ from bus.names import owner
 from xfer.base.globs import matcher
 from xfer.config.home import Home
 from xfer.fs.paths import lies_in
-from xfer.ledger.indexes.stage_statuses import FILE, StageRow, StageStatusIndex
+from xfer.ledger.indexes.stage_statuses import StageRow, StageStatusIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.sink.pipeline.requests import EntrySelection, Order
 
@@ -95,8 +95,8 @@ def entries(statuses: StageStatusIndex, selection: EntrySelection) -> Iterator[S
 
 def entries_in(home: Home, selection: EntrySelection) -> Iterator[StageEntry]:
     """It needs no running node."""
-    with closing(StageStatusIndex(home.index / FILE, home.name, LogFiles(home.log))) as statuses:
-        statuses.catch_up()
+    with closing(StageStatusIndex(home.index, LogFiles(home.log), home.name)) as statuses:
+        statuses.catch_up_with_files()
         yield from entries(statuses, selection)
 
 

@@ -11,7 +11,7 @@ from xfer.config.model import Stage
 from xfer.formats.event_lines import to_line
 from xfer.formats.events import Entered, Planned, Queued
 from xfer.ledger.fold import Ledger, OpenShipment
-from xfer.ledger.indexes.stage_statuses import FILE, StageStatusIndex
+from xfer.ledger.indexes.stage_statuses import StageStatusIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.sink.pipeline.operator_view import entries
 from xfer.sink.pipeline.requests import EntrySelection
@@ -35,7 +35,7 @@ class Noting(Step):
 class Rig:
     def __init__(self, home, parallel=2):
         self.log, self.ledger, self.clock = LogFiles(home / "log"), Ledger("archive"), Clock()
-        self.statuses = StageStatusIndex(home / "index" / FILE, "archive", self.log)
+        self.statuses = StageStatusIndex(home / "index", self.log, "archive")
         self.actions, self.jobs, self.ran = [], [], []
         self.pipeline = PipelineScheduler(
             self.ledger, lambda: self.statuses, self.jobs.append, self.clock, self.actions.append
@@ -76,7 +76,7 @@ class Rig:
             self.settle()
 
     def letters(self):
-        self.statuses.catch_up()
+        self.statuses.catch_up_with_files()
         return " ".join(entry.letters for entry in entries(self.statuses, EntrySelection()))
 
 

@@ -355,7 +355,7 @@ class WatchScanner:
             self._touched.add(touched)
         if not (frees and version.state == "open"):
             self._touched.discard(touched)
-            self._versions.restate(original.source, status_text(original.status))
+            self._versions.restate(version, status_text(original.status))
         return True
 
     def _confirm(self, original: Original, need: PlannedAction) -> Original | Failed | bool:
