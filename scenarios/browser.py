@@ -25,7 +25,7 @@ _FLAGS = (
 
 class Browser(Chrome):
     def __init__(self) -> None:
-        # Both are named, or Selenium would go and download its own.
+        # Name both programs, or Selenium would download its own.
         browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
         if not (browser and driver):
             raise RuntimeError("install chromium and chromium-driver")
@@ -52,6 +52,6 @@ class Browser(Chrome):
 
 
 def page_of(network: Network, name: str) -> str:
-    """The address, with its secret, at which that node serves its page."""
+    """Wait for the node's page, and return its URL with the secret."""
     wait_until(lambda: published_url(network.root / name))
     return published_url(network.root / name)

@@ -1,6 +1,6 @@
 """Run a network of `scenarios/networks/` with real processes on loopback, and trace a file.
 
-A directory is put into the watch of the node `summit`. It is a copy, so yours is never deleted.
+A copy of DIRECTORY is put into the watch of the node `summit`, so your own files are never deleted.
 """
 
 import random

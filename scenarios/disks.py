@@ -1,4 +1,4 @@
-"""Real file systems of a chosen size, and a way to fill them."""
+"""Mount real file systems of a chosen size, and fill them."""
 
 import errno
 import os
@@ -8,9 +8,9 @@ from pathlib import Path
 
 
 def mount(directory: Path, size: int) -> str | None:
-    """Returns the kind of file system, or None if this user can mount none.
+    """Mount a new file system. Return its kind, or None if this user cannot mount one.
 
-    Its image has no name, so unmounting leaves nothing behind.
+    Its image file is unlinked, so unmounting leaves nothing behind.
     """
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(prefix="xfer-disk-") as image:
@@ -35,9 +35,10 @@ def mount_new(directory: Path, size: int, kind: str, *options: str) -> bool:
 
 
 def mount_as_network(backing: Path, directory: Path) -> bool:
-    """Mount a stand-in for a network file system. Writing in `backing` stands for another client.
+    """Mount a stand-in for a network file system. A write in `backing` acts as another client's.
 
-    As on NFS, a lease there knows only this client, and there are no rename flags or attributes.
+    As on NFS, a lease there sees only this client, and there are no rename flags or extended
+    attributes.
     """
     for each in (backing, directory):
         each.mkdir(parents=True, exist_ok=True)
@@ -58,7 +59,7 @@ def succeeds(*command: str | Path) -> bool:
 
 
 class Ballast:
-    """Takes up the free space of a small disk, in a file with no name."""
+    """An unnamed file that takes up the free space of a small disk."""
 
     def __init__(self, directory: Path) -> None:
         self._fd = os.open(directory, os.O_TMPFILE | os.O_WRONLY)

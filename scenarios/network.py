@@ -31,6 +31,8 @@ def wait_until(condition: Callable[[], object], seconds: float = 90, pause_s: fl
 
 
 class Network:
+    """Owns the homes, processes and proxies of a set of nodes, and kills them on exit."""
+
     def __init__(self, root: Path, texts: dict[str, str], **options: Any) -> None:
         self.root, self.texts = root, dict(texts)
         self.nodes = {name: Node(root / name, **options) for name in texts}
@@ -60,7 +62,7 @@ class Network:
         return proxy
 
     def start(self, *names: str) -> None:
-        """These nodes, or all. Returns when they are running."""
+        """Start these nodes, or all of them, and wait until they are running."""
         runs = {name: self.said(name).count(" is running") for name in names or self.nodes}
         for name in runs:
             self.launch(name)
@@ -81,11 +83,12 @@ class Network:
         return process.wait()
 
     def said(self, name: str) -> str:
+        """Return all that the node has printed, over all its runs."""
         file = self.root / f"{name}.stderr"
         return file.read_text() if file.exists() else ""
 
     def files(self, directory: str) -> list[Path]:
-        """Those under a directory such as `archive/in`, but for what is staged."""
+        """List the files under a directory such as `archive/in`, leaving out staged ones."""
         found = []
         for parent, directories, names in os.walk(self.root / directory):
             links = [name for name in directories if os.path.islink(f"{parent}/{name}")]

@@ -21,9 +21,10 @@ _twins: list[socket.socket] = []
 
 
 def free_port() -> int:
-    """Below the ports that the kernel hands out, so that no connection takes it meanwhile.
+    """Pick a port below the ephemeral range, so that no outgoing connection takes it.
 
-    Its UDP twin stays bound, so that no other process picks it while its node is not running.
+    The UDP port of the same number stays bound as a reservation, so that no other test process
+    picks the port while its node is not running.
     """
     if len(_twins) == _MOST_TWINS:
         _twins.pop(0).close()
@@ -37,6 +38,8 @@ def free_port() -> int:
 
 
 class Node:
+    """Runs `xfer` commands in one home."""
+
     def __init__(self, home: Path, name: str | None = None, **options: Any) -> None:
         """`options` go to every process started for this node."""
         self.home, self._options = home, options
@@ -95,7 +98,7 @@ class Receiver:
 
 
 def describe(root: Path, times: bool = True) -> dict[bytes, tuple[int, bytes, int]]:
-    """Every name under the root with its type, mode, content and mtime, for comparing trees."""
+    """Map every path under the root to its mode, content digest and mtime, for comparing trees."""
     found: dict[bytes, tuple[int, bytes, int]] = {}
     top = bytes(root)
     pending = [top]

@@ -30,7 +30,7 @@ class Postgres:
             connection.execute(statement)
 
     def new_database(self) -> str:
-        """Its collation is a language's, as on most servers, so that "a" sorts before "B"."""
+        """Create a database with English collation, as on most servers: "a" sorts before "B"."""
         name = f"test{next(self._numbers)}"
         locale = "LOCALE_PROVIDER icu ICU_LOCALE 'en'"
         self.execute(f"CREATE DATABASE {name} TEMPLATE template0 {locale} STRATEGY file_copy")
@@ -49,7 +49,7 @@ def running(fsync: bool = False) -> Iterator[Postgres]:
     programs = Path(initdb() or "initdb").resolve().parent
     with tempfile.TemporaryDirectory(prefix="xfer-pg-") as directory:
         options: dict[str, Any] = {"cwd": directory, "stdout": subprocess.DEVNULL}
-        if os.getuid() == 0:  # It refuses to run as root.
+        if os.getuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(directory, nobody.pw_uid, nobody.pw_gid)
             options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}

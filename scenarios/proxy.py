@@ -1,11 +1,11 @@
-"""A bad link on loopback: a TCP proxy that counts, holds back, throttles and cuts."""
+"""A TCP proxy on loopback that acts as a bad link: it counts, holds back, throttles and cuts."""
 
 import socket
 import threading
 import time
 from contextlib import suppress
 
-UP, DOWN = 0, 1  # From the end that dials, and back to it.
+UP, DOWN = 0, 1  # UP is from the end that dials, and DOWN is back to it.
 
 
 class Proxy:
@@ -14,7 +14,7 @@ class Proxy:
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = int(self._server.getsockname()[1])
         self.passed = [0, 0]
-        self.swallowed = 0  # Sent to the proxy, and lost in it.
+        self.swallowed = 0  # Bytes that the proxy received and discarded.
         self.recorded: bytearray | None = None
         self._hold: tuple[int, int, int] | None = None
         self._silenced: set[socket.socket] = set()
@@ -23,7 +23,7 @@ class Proxy:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def hold(self, direction: int, after_bytes: int, counted: int = UP) -> None:
-        """Pass nothing in that direction once so many bytes have gone in the one counted."""
+        """Block `direction` once `after_bytes` have passed in the direction `counted`."""
         self._hold = (direction, after_bytes, counted)
 
     def release(self) -> None:
@@ -32,7 +32,7 @@ class Proxy:
             self._changed.notify_all()
 
     def silence(self) -> None:
-        """The open connections swallow all from now on, and never close. New ones pass."""
+        """Make the open connections discard everything, and never close. New connections work."""
         self._silenced.update(self._sockets)
 
     def cut(self) -> None:

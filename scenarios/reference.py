@@ -50,7 +50,7 @@ def _section(context: click.Context) -> str:
 
 
 def _prose(text: str) -> str:
-    """Help is plain text but for its backticks, so a glob in it must not turn into emphasis."""
+    """Escape help text for Markdown outside its backticks, so that a glob is not emphasis."""
     return re.sub(r"(`[^`]*`)|[*<]", lambda found: found[1] or f"\\{found[0]}", text)
 
 

@@ -1,1 +1,1 @@
-"""Times the installed command beside its peers. docs/performance.md has the method."""
+"""Time the installed command against other tools. docs/performance.md has the method."""

@@ -65,7 +65,8 @@ CASES: dict[str, Race | Callable[[Path, int, float], Row]] = {
 def _rows(names: list[str], work: Path, rounds: int, size: float, tools: set[str]) -> Iterator[Row]:
     sources: dict[str, Path] = {}
     with ProcessPoolExecutor(1) as pool:
-        # It waits for minutes on a thin link and costs next to nothing, so it runs meanwhile.
+        # This case waits for minutes on a slow link and uses almost no CPU, so it runs alongside
+        # the others.
         if "flapping" in names:
             flapping = pool.submit(standing.flapping, work / "flapping", rounds, size)
         for number, name in enumerate(names):
@@ -109,7 +110,7 @@ def main(
         print(f"The data is {size} times what each case says.\n")
     if names:
         print(HEADING, flush=True)
-    # One clean-up at the end, since deleting many files slows the making of new ones.
+    # Clean up only at the end, since deleting many files slows the creation of new ones.
     with scratch_in(work) as scratch:
         for row in _rows(names, scratch, rounds, size, tools):
             print(row, flush=True)

@@ -1,7 +1,8 @@
-"""Batch inserts through a pipeline session, against the bare driver at its best.
+"""Time batch inserts through a pipeline session, against the bare driver at its fastest.
 
-That is `executemany` for SQLite and `COPY` for PostgreSQL, in one synced transaction, into a table
-with the same columns and index. Each is timed from rows in memory to the end of the commit.
+The driver uses `executemany` for SQLite and `COPY` for PostgreSQL, in one synced transaction, into
+a table with the same columns and index. Both are timed from rows in memory to the end of the
+commit.
 """
 
 import os
@@ -113,7 +114,7 @@ def _module() -> None:
     with xfer.catalog.open() as catalog:
         print(time.monotonic(), flush=True)
         catalog.add_many("bench.frames", records)
-    os._exit(0)  # The driver's time does not include freeing its rows either.
+    os._exit(0)  # Skip freeing the rows, which the driver's time does not include either.
 
 
 if __name__ == "__main__":

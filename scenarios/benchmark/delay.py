@@ -60,13 +60,13 @@ class DelayedLink:
 
     @contextmanager
     def at(self, end: str) -> Iterator[None]:
-        """The sockets, threads and processes that this thread makes meanwhile live at that end."""
+        """Enter one end's namespace, for the sockets, threads and processes made in the block."""
         with _returning():
             _succeed(_libc.setns(self._namespaces[end], _CLONE_NEWNET))
             yield
 
     def carry(self, size: int, connections: int = 8) -> None:
-        """Move so many bytes in all over bare TCP connections, as a yardstick."""
+        """Move `size` bytes in all over bare TCP connections, as a baseline."""
         share = size // connections
 
         def send() -> None:

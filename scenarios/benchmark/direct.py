@@ -1,4 +1,4 @@
-"""Commands with no standing node: starting up, and resuming."""
+"""Benchmarks of commands that need no standing node: start-up time, and resuming a send."""
 
 import statistics
 import subprocess

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their data, a fair start, checks and rows."""
+"""What the benchmarks share: test data, a fair start, checks of the copies, and result rows."""
 
 import mmap
 import os
@@ -51,7 +51,7 @@ def write_random(file: Path, size: int) -> Path:
 
 
 def write_many(root: Path, numbers: range, per_directory: int = 1000) -> Path:
-    """Files of 100 bytes. Their names come in no order, as in a directory that has grown."""
+    """Write files of 100 bytes, with names in random order, as in a directory that has grown."""
     for number in numbers:
         if number == numbers.start or number % per_directory == 0:
             (directory := root / f"{number // per_directory:04d}").mkdir(
@@ -65,14 +65,14 @@ def write_many(root: Path, numbers: range, per_directory: int = 1000) -> Path:
 
 
 def start_clean(warm_mib: int = 2560) -> None:
-    """Nothing waits to be written, and the machine's free pages are warm."""
+    """Flush dirty pages and touch free memory, so that every run starts from the same state."""
     os.sync()
     with mmap.mmap(-1, warm_mib * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         pass
 
 
 def delete_large(*roots: Path) -> None:
-    """Small files stay: ext4 is slow to make files just after many were deleted."""
+    """Delete the large files only, since ext4 is slow to create files just after many deletions."""
     for root in roots:
         for file in root.rglob("*"):
             if file.lstat().st_size > MIB and file.is_file():
@@ -89,11 +89,11 @@ def scratch_in(work: Path | None) -> Iterator[Path]:
 
 
 def _empty(root: str) -> None:
-    """With many threads: on a disk mounted with `discard`, each deletion waits for the disk."""
+    """Empty a tree with many threads, since with `discard` each deletion waits for the disk."""
 
     def delete(entries: list[os.DirEntry[str]]) -> None:
         for entry in entries:
-            with suppress(OSError):  # What is left gets an ordinary clean-up.
+            with suppress(OSError):  # `TemporaryDirectory` removes whatever is left.
                 (os.rmdir if entry.is_dir(follow_symlinks=False) else os.unlink)(entry)
 
     def empty(directories: list[str]) -> None:
@@ -112,7 +112,7 @@ def check(is_same: bool, what: str) -> None:
 
 
 def check_copies(source: Path, *copies: Path) -> None:
-    """For trees so large that both cores should read them."""
+    """Check that the copies equal the source, reading the trees on two cores."""
     with ProcessPoolExecutor(2) as pool:
         expected, *found = pool.map(digest_of_tree, (source, *copies))
     for copy, digest in zip(copies, found, strict=True):
@@ -120,7 +120,7 @@ def check_copies(source: Path, *copies: Path) -> None:
 
 
 def check_watched(source: Path, copy: Path) -> None:
-    """A watch ships files, and leaves their directories to come about."""
+    """Check a copy made by a watch, which ships files but not their directories' metadata."""
     expected, found = (
         {name: facts for name, facts in describe(root).items() if not stat.S_ISDIR(facts[0])}
         for root in (source, copy)
@@ -137,7 +137,7 @@ def peak_mib(process: "subprocess.Popen[str]") -> float:
 
 
 def peak_mib_of(pid: int) -> float:
-    """Read from /proc while it lives: getrusage would count what it inherited from us."""
+    """Read a live process's peak memory. getrusage would count what it inherited from us."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024 if "VmHWM:" in status else 0
 
@@ -151,12 +151,12 @@ def peak_mib_until_exit(process: "subprocess.Popen[str]") -> float:
 
 
 def stat_of(pid: int) -> list[str]:
-    """The fields after the program's name."""
+    """Return the fields of /proc/PID/stat that follow the program's name."""
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
 def processor_s(process: "subprocess.Popen[str]") -> tuple[float, float]:
-    """In the program, and in the kernel."""
+    """Return the process's user and system time."""
     fields = stat_of(process.pid)
     ticks_per_s = os.sysconf("SC_CLK_TCK")
     return int(fields[11]) / ticks_per_s, int(fields[12]) / ticks_per_s

@@ -1,4 +1,4 @@
-"""What one run costs: seconds, and the processor time and memory of all who take part."""
+"""Measure one run: its duration, and the processor time and memory of all its processes."""
 
 import os
 import resource
@@ -15,10 +15,10 @@ from scenarios.benchmark.measuring import peak_mib_of, stat_of
 class Cost(NamedTuple):
     seconds: float
     processor_s: float
-    peak_mib: float  # Of the largest process. 0 if all ended too soon to be seen.
+    peak_mib: float  # Of the largest process. 0 if every process ended too soon to be seen.
 
 
-_parents: dict[int, int] = {}  # Kept, so that a look reads only the processes that are new.
+_parents: dict[int, int] = {}  # Cached, so that each scan of /proc reads only new processes.
 
 
 def children() -> set[int]:
@@ -33,7 +33,7 @@ def children() -> set[int]:
 
 @contextmanager
 def metered(servers: set[int], costs: list[Cost]) -> Iterator[None]:
-    """Adds the cost of the servers, of what is started meanwhile, and of their descendants."""
+    """Append to `costs` the cost of the servers, the block's processes, and their descendants."""
     bystanders, peaks, ended = children() - servers, [0.0], threading.Event()
 
     def look() -> None:
@@ -57,13 +57,13 @@ def metered(servers: set[int], costs: list[Cost]) -> Iterator[None]:
         ended.set()
         scanner.join()
     look()
-    # A reading misses a process that its parent reaps just then, so take the best of several.
+    # A reading misses a process that is being reaped just then, so take the highest of several.
     after = max(_processor_s(servers) for _ in range(3))
     costs.append(Cost(seconds, after - before, max(peaks)))
 
 
 def _children_of(pid: int) -> set[int]:
-    """As of the last call of `children`."""
+    """Return a process's children, as of the last call of `children`."""
     return {child for child, parent in _parents.items() if parent == pid}
 
 

@@ -1,4 +1,4 @@
-"""Three NNCP nodes in a row. They know only loopback addresses, and have no discovery."""
+"""Three NNCP nodes in a row, with only loopback addresses and no discovery."""
 
 import json
 import re
@@ -44,7 +44,7 @@ class Nncp:
         def is_sent() -> bool:
             return not any(path.is_file() for path in (self._work / sender).glob("*/tx/*"))
 
-        # A call lingers when all is sent, which should not count against it.
+        # `nncp-call` lingers after everything is sent, which should not count against NNCP.
         with subprocess.Popen(self._command(sender, "call", receiver)) as call:
             try:
                 wait_until(lambda: is_sent() or call.poll() is not None, 600)

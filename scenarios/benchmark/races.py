@@ -1,4 +1,4 @@
-"""A race: tools take turns at one shape, every copy is checked, and targets are judged."""
+"""Compare tools: they take turns to copy one data set, and the results are held against targets."""
 
 import stat
 import statistics
@@ -17,13 +17,15 @@ Medians = dict[str, Cost]
 
 
 class Target(NamedTuple):
+    """A performance target, judged from the tools' median costs."""
+
     text: str
-    tools: list[str]  # The one that is judged comes first.
+    tools: list[str]  # The tool that is judged comes first.
     judge: Callable[[Medians], tuple[str, bool]]
 
 
 def faster(tool: str, times: float, *peers: str) -> Target:
-    """Than the fastest of the peers."""
+    """Require the tool to be `times` as fast as the fastest of the peers."""
 
     def judge(costs: Medians) -> tuple[str, bool]:
         best = min(peers, key=lambda peer: costs[peer].seconds)
@@ -60,13 +62,16 @@ def smaller(tool: str, mib: int) -> Target:
 
 
 class Race(NamedTuple):
+    """One comparison of tools on one of the shapes in `shapes.py`."""
+
     shape: str
     targets: list[Target]
-    also: str = ""  # Tools that no target names.
+    also: str = ""  # Tools to time although no target names them.
     note: str = ""
     pace: float = 1  # Multiplies the rounds.
-    slow: str = ""  # A tool that is slow only here.
+    slow: str = ""  # A tool that is slow in this case only, and so runs fewer rounds.
     round_trip_s: float = 0
+    # Time repeated copies to a destination that is already up to date.
     is_again: bool = False
 
     def run(self, work: Path, source: Path, rounds: int, wanted: set[str]) -> Iterator[Row]:
@@ -134,7 +139,8 @@ class Race(NamedTuple):
                     continue
                 (into := rig.inbox / f"copy{0 if self.is_again else turn}").mkdir(exist_ok=True)
                 if not self.is_again:
-                    describe(source)  # So that every tool finds it in the page cache.
+                    # Read the source, so that every tool finds it in the page cache.
+                    describe(source)
                 with link.at(NEAR) if link else nullcontext():
                     copies[name](into)
                 if tool.keeps:
@@ -146,7 +152,7 @@ class Race(NamedTuple):
 
 
 def _median(costs: list[Cost]) -> Cost:
-    """But the highest peak."""
+    """Return the median times, with the highest peak of memory."""
     seconds, processor_s, peaks = zip(*costs, strict=True)
     return Cost(statistics.median(seconds), statistics.median(processor_s), max(peaks))
 
@@ -156,7 +162,7 @@ def _row(title: str, tool: Tool, costs: list[Cost]) -> Row:
     figure = f"{seconds:.2f} s, 1 round"
     if costs[1:]:
         figure = f"{spread([cost.seconds for cost in costs])} s, {len(costs)} rounds"
-    if not tool.keeps:  # A yardstick, which has no processes.
+    if not tool.keeps:  # A baseline that copies no files, and starts no processes.
         return Row(title, tool.title, figure)
     return Row(
         title, tool.title, figure, f"{processor_s:.2f}", f"{peak_mib:.0f}" if peak_mib else ""
@@ -164,7 +170,7 @@ def _row(title: str, tool: Tool, costs: list[Cost]) -> Row:
 
 
 def _kept(tree: dict[bytes, tuple[int, bytes, int]], keeps: int) -> dict[bytes, object]:
-    """Of a directory only the name, since a watch leaves it to come about."""
+    """Reduce a tree to what is compared. For a directory that is only its name."""
     return {
         name: stat.S_ISDIR(mode) or (content, mode, mtime)[:keeps]
         for name, (mode, content, mtime) in tree.items()

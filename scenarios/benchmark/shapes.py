@@ -1,4 +1,4 @@
-"""The data that is sent. A shape's names, sizes and bytes follow from its name and `--size`."""
+"""Generate the data to send. A shape's names, sizes and bytes follow from its name and `--size`."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from random import Random
 
 from scenarios.benchmark.measuring import MIB
 
-# Each gives the sizes of its files, for a factor that scales their number or the size of the one.
+# Returns the sizes of a shape's files. The factor scales their number, or the size of a lone file.
 Sizes = Callable[[Random, float], list[int]]
 
 
@@ -48,7 +48,7 @@ def make(shape: str, root: Path, factor: float) -> None:
 
         shutil.copytree(Path(os.__file__).parent, root, ignore=left_out)
         return
-    # Repeated, since the generator is slow and no tool here compresses.
+    # Reuse one block of noise, since the generator is slow and no tool here compresses.
     noise = memoryview(random.randbytes(MIB + 7) * 2)
     for size, file in zip(sizes(random, factor), _uneven_tree(random, root), strict=False):
         with file.open("wb") as opened:
@@ -57,7 +57,7 @@ def make(shape: str, root: Path, factor: float) -> None:
 
 
 def _uneven_tree(random: Random, root: Path) -> Iterator[Path]:
-    """Most directories hold a few files, and a few hold thousands."""
+    """Yield new paths. Most directories get a few files, and a few get thousands."""
     directories = [root]
     while True:
         directories[-1].mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""An sshd of the benchmark's own, with keys made for the occasion."""
+"""A private sshd for benchmarks and tests, with throwaway keys."""
 
 import os
 import shlex
@@ -42,7 +42,7 @@ class Sshd:
         self._process = subprocess.Popen([sshd, "-D", "-f/dev/null", *options])
         client = ["ssh", "-F/dev/null", f"-i{directory}/user", "-oBatchMode=yes"]
         client += ["-caes128-gcm@openssh.com", f"-oUserKnownHostsFile={directory}/known_hosts"]
-        self.rsh = shlex.join(client)  # Without the port.
+        self.rsh = shlex.join(client)  # The ssh command without the port.
         client.append(f"-p{port}")
         self.ssh = shlex.join(client)
         for _ in range(50):

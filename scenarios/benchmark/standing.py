@@ -1,4 +1,4 @@
-"""Standing nodes: two routes, thin links, and the delay from a watch to an inbox."""
+"""Benchmarks of standing nodes: two routes, slow links, and the delay from a watch to an inbox."""
 
 import os
 import statistics
@@ -12,7 +12,7 @@ from scenarios.proxy import UP
 
 
 def one_relay() -> dict[str, str]:
-    """summit > north > archive, with no cap."""
+    """Return the configurations of summit > north > archive, with no rate limit."""
     texts = configurations("two-routes")
     del texts["south"]
     for name, text in texts.items():
@@ -26,11 +26,11 @@ def start_linked(network: Network, links: int) -> None:
     wait_until(
         lambda: sum(network.said(name).count("linked") for name in network.nodes) == 2 * links
     )
-    time.sleep(0.3)  # For routes to be told.
+    time.sleep(0.3)  # Let the nodes announce their routes.
 
 
 def _deliver(network: Network, size: int, watch: str = "out") -> float:
-    """Seconds from a file's rename into a watch until it shows in the archive's inbox."""
+    """Return the seconds from a file's rename into a watch until it is in the archive's inbox."""
     name = os.urandom(4).hex()
     draft, copy = write_random(network.root / name, size), network.root / "archive/in" / name
     expected = describe(draft)

@@ -1,6 +1,7 @@
-"""The ways to copy a tree: xfer's ways in, and its peers.
+"""The ways to copy a tree that are timed: each of xfer's, and the other tools'.
 
-Each starts its servers on a rig of its own, and returns what copies the source into a directory.
+Each is a function that starts its servers on its own `Rig`, and returns a function that copies the
+source into a directory.
 """
 
 import getpass
@@ -28,6 +29,8 @@ Copy = Callable[[Path], object]
 
 @dataclass
 class Rig:
+    """One tool's work directory, servers and measured costs in one comparison."""
+
     work: Path
     source: Path
     files: list[Path]  # Relative to the source's parent.
@@ -75,14 +78,14 @@ def _run(*commands: Sequence[Argument]) -> None:
 
 
 def _have_come(awaited: list[Path]) -> bool:
-    """Drops those that have, so that each costs one look."""
+    """Say whether all the files exist. Those found are dropped, so each is found only once."""
     while awaited and awaited[-1].exists():
         awaited.pop()
     return not awaited
 
 
 def _one_hop(more: str = "") -> dict[str, str]:
-    """`more` goes on from the summit's table for the archive."""
+    """Return one hop's configurations, with `more` appended to the summit's `[peers.archive]`."""
     texts = configurations("single-hop")
     return texts | {"summit": texts["summit"].partition("[[watch]]")[0] + more}
 
@@ -113,13 +116,13 @@ def _watch(rig: Rig, has_notice: bool = False) -> Copy:
         awaited = [into / file for file in rig.files]
         if has_notice:
             (draft / "NOTICE").write_text("".join(f"{file}\n" for file in rig.files))
-            awaited.append(into / "NOTICE")  # It shows last.
+            awaited.append(into / "NOTICE")  # The notice is delivered last.
 
         with rig.timing():
             watched = draft.rename(rig.work / "summit/out" / into.name)
             wait_until(lambda: _have_come(awaited), 600)
             _run(["sync"])
-        watched.rename(draft)  # Or its scans would cost the other tools time.
+        watched.rename(draft)  # Otherwise the watch's scans would slow the other tools.
 
     return copy
 
@@ -142,14 +145,14 @@ def _carry(rig: Rig) -> Copy:
     def copy(into: Path) -> None:
         awaited = [into / file for file in rig.files]
 
-        def is_last_trip() -> bool:  # The first may leave before the node has read the job.
+        def is_last_trip() -> bool:  # The first trip may leave before the node has read the job.
             _run(load, unload)
             return _have_come(awaited)
 
         with rig.timing():
             _run(rig.send("--to", "archive", "--into", into.name, "--no-wait"))
             wait_until(is_last_trip, 600)
-            _run(load)  # The receipts come home.
+            _run(load)  # Bring the receipts back.
 
     return copy
 
@@ -193,7 +196,7 @@ def _rclone(rig: Rig) -> Copy:
         "disable-hashcheck": "true",
         "shell-type": "unix",
     }
-    # As a variable, since older versions lack the option, and always write in place.
+    # Use the variable, since older versions lack the option. They always write in place.
     command = ["env", "RCLONE_INPLACE=true", "rclone", "copy", "-q", "--config=/dev/null"]
     command += ["--transfers=16", "--no-check-dest", "--create-empty-src-dirs"]
     command += [f"--sftp-{key}={value}" for key, value in sftp.items()]
@@ -228,8 +231,8 @@ def _bare_tcp(rig: Rig) -> Copy:
 class Tool(NamedTuple):
     title: str
     start: Callable[[Rig], Copy]
-    needs: str = ""  # Programs.
-    keeps: int = 3  # So many are compared of: bytes, modes, mtimes.
+    needs: str = ""  # The programs that must be installed.
+    keeps: int = 3  # How many of bytes, mode and mtime the tool preserves, in that order.
     is_slow: bool = False
 
 

@@ -1,1 +1,1 @@
-"""The story of a watch that ships only what notices list."""
+"""A scenario of a watch that ships only the files that notices list."""

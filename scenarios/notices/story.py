@@ -42,7 +42,7 @@ from = ["summit"]
 
 
 def pdr(files: dict[str, int]) -> str:
-    """A Product Delivery Record for files of these sizes."""
+    """Return a Product Delivery Record for files of these sizes."""
     specs = "".join(
         f"OBJECT = FILE_SPEC;\nDIRECTORY_ID = /out;\nFILE_ID = {name};\nFILE_TYPE = SCIENCE;\n"
         f"FILE_SIZE = {size};\nEND_OBJECT = FILE_SPEC;\n"
@@ -103,7 +103,8 @@ class Story:
         self._run_until_killed("summit", step)
         left = sorted(path.name for path in self._out.glob(f"{step}*"))
         if was_answered := reply.exists():
-            reply.unlink()  # As a provider does, so a second reply would show.
+            # Remove the reply as a provider does, so that a second one would be noticed.
+            reply.unlink()
         self._network.start("summit")
         self._await_delivery(notice, files)
         wait_until(self._logged(" finished ", f" path={notice} "))

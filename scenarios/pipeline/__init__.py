@@ -1,1 +1,1 @@
-"""A pipeline of four modules, from its first rollback to reading back from the archive."""
+"""A scenario of a pipeline session: rollbacks, a commit, archiving and reading back."""

@@ -23,7 +23,7 @@ from scenarios.nodes import XFER
 from scenarios.pipeline import module
 
 RECORDS, UNIT_SIZE = 100, 90
-MODULES = {  # What each writes, and reads.
+MODULES = {  # The series that each module writes, and the one that it reads.
     "lev1.v": "lev0.cam1",
     "lev1.v_quick": "lev0.cam1",
     "lev1.m": "lev0.cam2",
@@ -77,7 +77,9 @@ class Pipeline:
                 catalog.add_many(name, new)
 
     def roll_back(self, at: int, how: str | signal.Signals) -> None:
-        """`how` is what the module runs once it has written, or a signal for the master."""
+        """Fail module `at`. `how` is a command that it runs after writing, or a signal for the
+        master.
+        """
         before, commands = self._stored(), list(self._commands)
         commands[at] += f"; {how}" if isinstance(how, str) else "; echo written; sleep 600"
         name = how if isinstance(how, str) else f"{how.name} to the master"
@@ -88,12 +90,13 @@ class Pipeline:
                 master.stdout.readline()
                 require(not self._count(), "Meanwhile, nobody else sees any record.")
                 master.send_signal(how)
-            master.stdout.read()  # It ends when the last process that has it open does.
+            # This returns when the last process that holds the pipe has ended.
+            master.stdout.read()
         is_clean = master.returncode and not self._count() and self._stored() == before
         require(is_clean, "No record, no file and no module is left.")
 
     def commit(self) -> list[Path]:
-        """Returns the units that wait for the archive."""
+        """Run the session to its commit, and return the units that wait for the archive."""
         show(
             self._network,
             "summit",
@@ -147,7 +150,7 @@ def main() -> None:
     ):
         if url := os.environ.get("XFER_CATALOG"):
             network.configure("summit", f"catalog = {json.dumps(url)}\n{network.texts['summit']}")
-        os.environ["TMPDIR"] = scratch  # Modules that are killed leave their own files.
+        os.environ["TMPDIR"] = scratch  # Modules that are killed leave temporary files behind.
         pipeline = Pipeline(network)
         pipeline.set_up()
         abort = f"{shlex.quote(XFER)} session --abort 'a bad frame'"

@@ -1,6 +1,6 @@
-"""A module: `python module.py SOURCE TARGET` makes a record of TARGET from each of SOURCE.
+"""An example module: `module.py SOURCE TARGET` makes a record of TARGET from each of SOURCE.
 
-It is an ordinary program. Nothing in it says whether it runs in a pipeline session.
+It is an ordinary program, and is the same whether or not it runs in a pipeline session.
 """
 
 import sys

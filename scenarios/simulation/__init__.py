@@ -1,1 +1,1 @@
-"""A whole network in one process: the shipped code on a simulated clock, network and disks."""
+"""A whole network in one process: xfer's real code on a simulated clock, network and disks."""

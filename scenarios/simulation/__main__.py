@@ -1,4 +1,4 @@
-"""Run the seeds from FIRST to LAST, and name each that fails. With FIRST alone, tell its story."""
+"""Run the seeds from FIRST to LAST, and name each that fails. With FIRST alone, log that run."""
 
 import os
 import re
@@ -103,6 +103,7 @@ def _describe(outcome: Outcome) -> str:
 
 
 if __name__ == "__main__":
-    if os.environ.get("PYTHONHASHSEED") != "0":  # Or sets of names would iterate in another order.
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        # Otherwise sets of names would iterate in a different order in each run.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     main()

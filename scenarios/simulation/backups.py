@@ -1,4 +1,4 @@
-"""Backups of an origin's home, or of a sink's home and inbox, and the putting back of them."""
+"""Back up and restore an origin's home, or a sink's home and inbox."""
 
 import os
 import shutil
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from scenarios.simulation.world import World
 
 _INBOX = Path(INBOX)
-_COUNTED_WITHIN_S = 8.0  # A sink takes a second to count its receipts, and a tick may be long.
+# A sink takes a second to record its count of receipts, and a simulated tick may be long.
+_COUNTED_WITHIN_S = 8.0
 
 
 class Saved(NamedTuple):
@@ -28,7 +29,7 @@ Backup = dict[Path, Saved]
 
 
 def back_up(machine: Machine, top: Path) -> Backup:
-    """It is a snapshot, which sees what is not yet synced."""
+    """Take a snapshot of a top-level directory, including what is not yet synced."""
     root = machine.host.volume.root.entries.get(top.name.encode())
     found = root.walk(bytes(top) + b"/") if root else ()
     return {
@@ -38,7 +39,7 @@ def back_up(machine: Machine, top: Path) -> Backup:
 
 
 def put_back(world: "World", machine: Machine, top: Path, backup: Backup) -> None:
-    """The node is killed first. Its configuration is kept as it is."""
+    """Kill the node, and replace a directory by its backup. The current xfer.toml is kept."""
     machine.kill()
     configuration = {p: s for p, s in back_up(machine, top).items() if p == HOME / "xfer.toml"}
     with by_hand(world.kernel, machine):
@@ -57,7 +58,7 @@ def put_back(world: "World", machine: Machine, top: Path, backup: Backup) -> Non
 
 
 class SinkBackups:
-    """A backup is put back soon after the first delivery that it lacks.
+    """Backs up sinks, and restores each soon after the first delivery that its backup lacks.
 
     Each sink is restored at most once, so that every alarm belongs to one restore.
     """
@@ -65,7 +66,8 @@ class SinkBackups:
     def __init__(self, world: "World") -> None:
         self._world, self._oracle = world, world.oracle
         self._backups: dict[Machine, dict[Path, Backup]] = {}
-        self._delivered: dict[Machine, tuple[Process, float]] = {}  # The latest since the backup.
+        # The process and time of each sink's latest delivery since its backup.
+        self._delivered: dict[Machine, tuple[Process, float]] = {}
         self.due: set[str] = set()
 
     def make(self, machine: Machine) -> None:
@@ -96,7 +98,10 @@ class SinkBackups:
                 put_back(world, machine, top, backup)
 
     def _has_counted_receipts(self, machine: Machine) -> bool:
-        """Otherwise the manual allows the restore of an inbox alone to go unnoticed."""
+        """Say whether the sink has had time to record its count of receipts.
+
+        Until it has, the manual allows a restore of the inbox alone to go unnoticed.
+        """
         process, at_s = self._delivered[machine]
         has_lived = not process.is_dead and self._world.now_s >= at_s + _COUNTED_WITHIN_S
         return has_lived and not machine.is_busy()

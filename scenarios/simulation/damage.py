@@ -1,4 +1,4 @@
-"""Damage to the streams of a node's log, which the node must mend from a neighbour's copy."""
+"""Damage streams of a node's log, which the node must repair from a neighbour's copy."""
 
 import os
 from collections.abc import Iterable
@@ -19,19 +19,23 @@ _RECORDED_WITHIN_S = 15.0  # A node checks its log every few seconds, and a tick
 
 class _Harm(NamedTuple):
     file: Path
-    sound: bytes  # What it held before.
+    sound: bytes  # The stream's content before the damage.
 
 
 class LogDamage:
+    """Injects the damage, and tracks which streams have yet to be repaired."""
+
     def __init__(self, world: "World") -> None:
         self._world, self._random = world, world.random
         self._unmended: dict[Machine, list[_Harm]] = {}
-        # Those whose record of lengths may be behind, each with the time since which it has run.
+        # Machines whose record of their streams' lengths may be out of date, each with the time
+        # since which its node has been running.
         self._unrecorded: dict[Machine, float] = {}
 
     def inflict(self, machine: Machine) -> bool:
-        """Damage a stream of which a neighbour has a whole copy. False if there is none."""
-        machine.host.volume.flush()  # A disk decays long after it was written.
+        """Damage a stream of which a neighbour has a whole copy. Return False if there is none."""
+        # A disk decays long after it was written, so nothing is still unsynced.
+        machine.host.volume.flush()
         harms = [_Harm(file, data) for file, data in _streams(machine).items()]
         harms = [
             harm for harm in harms if _is_whole(harm.sound) and self._has_a_copy(machine, harm)
@@ -41,7 +45,8 @@ class LogDamage:
         own = [harm for harm in harms if harm.file.parent.name == machine.name]
         file, sound = harm = self._random.choice(harms + 2 * own)
         way = self._random.choice(["flip", "flip", "cut", "remove"])
-        if machine in self._unrecorded:  # The manual allows a short stream to go unnoticed then.
+        if machine in self._unrecorded:
+            # The manual allows a shortened stream to go unnoticed then.
             way = "flip"
         at = self._random.randrange(len(sound))
         self._world.faults.note("damaged log", machine, way, str(file), at)
@@ -63,7 +68,7 @@ class LogDamage:
         return machine in self._unmended
 
     def on_restore(self, machine: Machine) -> None:
-        """Its home has been replaced."""
+        """Forget the damage to a machine whose home has been replaced by a backup."""
         self._unmended.pop(machine, None)
         self.on_death(machine, lost_power=True)
 
@@ -72,13 +77,13 @@ class LogDamage:
             self._unrecorded[machine] = self._world.now_s
 
     def on_change(self, machine: Machine, change: Change) -> None:
-        """A stream that the node prunes needs no mending."""
+        """Forget the damage to a stream that the node has pruned."""
         if machine in self._unmended and not change.new:
             pruned = Path(os.fsdecode(change.paths()[0]))
             self._unmended[machine] = [h for h in self._unmended[machine] if h.file != pruned]
 
     def after_power_loss(self, machine: Machine) -> None:
-        """A stream that was cut short looks sound once the record of its length is torn too."""
+        """Accept the loss if the record of lengths is torn, since a cut stream then looks sound."""
         self.review(is_calm=False)
         records = (inode for path, inode in _log_files(machine) if b"/.lengths/" in path)
         if machine in self._unmended and any(inode.is_torn for inode in records):
@@ -91,7 +96,11 @@ class LogDamage:
         return ""
 
     def review(self, is_calm: bool) -> None:
-        """In the end, an operator gives up what the neighbours have lost or pruned since."""
+        """Drop the damage that has been repaired.
+
+        Once the faults have stopped, an operator accepts the loss of any stream that the neighbours
+        have since lost or pruned.
+        """
         now_s = self._world.now_s
         for machine, since_s in list(self._unrecorded.items()):
             if not machine.runtime:
@@ -112,7 +121,8 @@ class LogDamage:
         with by_hand(self._world.kernel, machine):
             damage_check.accept_loss(HOME)
         del self._unmended[machine]
-        self._world.oracle.restored_sinks.add(machine.name)  # Its log may lack receipts for good.
+        # Its log may lack receipts for good, as a restored sink's does.
+        self._world.oracle.restored_sinks.add(machine.name)
         if machine.name in self._world.layout.flows:
             self._world.faults.excuse_amnesia(machine.name)
 
@@ -123,7 +133,7 @@ class LogDamage:
 
 
 def _is_whole(stream: bytes) -> bool:
-    """Damage to a torn end is no damage."""
+    """Say whether a stream ends with a seal. Damage to a torn end would lose nothing."""
     return stream.endswith(b"\n") and b" sealed " in stream.splitlines()[-1]
 
 

@@ -1,4 +1,4 @@
-"""All that goes wrong. Each seed has only some of the kinds, which finds more than a blend does."""
+"""Inject faults. Each seed uses only some of the kinds, which finds more bugs than using all."""
 
 import shutil
 from collections.abc import Callable
@@ -26,10 +26,12 @@ KINDS = (
 
 
 class Faults:
+    """One run's faults. Each name in KINDS is a method here."""
+
     def __init__(self, world: "World", only: tuple[str, ...]) -> None:
         self._world, self._random = world, world.random
         self._backups: dict[Machine, Backup] = {}
-        self.at_call = 0  # If set, when the next fault comes.
+        self.at_call = 0  # If set, the next fault comes after this many calls that change a disk.
         self._latest_ns: dict[Clock, int] = {}
         self.are_over = False
         self.restored: set[str] = set()
@@ -42,7 +44,7 @@ class Faults:
         getattr(self, self._random.choice(self._kinds))(self._random.choice(2 * busy + machines))
 
     def stop(self) -> None:
-        """Clocks stay wrong, unless a grace or a delay would then last a year."""
+        """End the faults. Clocks stay wrong, unless a grace or delay would then last a year."""
         self.are_over = True
         for name, machine in self._world.machines.items():
             host, flow = machine.host, self._world.layout.flows.get(name)
@@ -67,7 +69,7 @@ class Faults:
             return
 
     def stall(self, machine: Machine) -> None:
-        """What took this route is overtaken by what takes another."""
+        """Hold up one connection, so that messages on other routes overtake its own."""
         for connection in self._world.wires.connections_of(machine):
             self.note("stalled link", machine)
             end = connection.ends_from(machine)[0]
@@ -111,7 +113,7 @@ class Faults:
         self._soon("failed write-back", machine, fail)
 
     def flipped_bit(self, machine: Machine, tries: int = 30) -> None:
-        """In a packet that waits, on any machine or disk, as soon as there is one."""
+        """Flip a bit in a queued packet on any machine or carried disk, as soon as there is one."""
         hosts = [each.host for each in self._world.machines.values()]
         volumes = (volume for host in hosts for volume in (host.volume, *host.mounts.values()))
         files = (pair for volume in volumes for pair in volume.root.walk())
@@ -138,7 +140,7 @@ class Faults:
             shutil.rmtree(HOME / "index", ignore_errors=True)
 
     def restore(self, _: Machine) -> None:
-        """The backup is made now, and is put back by the next such fault or a little later."""
+        """Back up an origin's home. It is restored a little later, or by the next such fault."""
         machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
 
         def restore() -> None:
@@ -154,7 +156,7 @@ class Faults:
             self._later(self._random.choice([0.1, 1, 10]), restore)
 
     def excuse_amnesia(self, origin: str) -> None:
-        """The origin has lost a part of its log for good."""
+        """Relax the oracle's checks for an origin that has lost part of its log for good."""
         oracle = self._world.oracle
         self.restored.add(origin)
         oracle.paused.discard(origin)
@@ -165,7 +167,7 @@ class Faults:
             provider.excuse_all()
 
     def damaged_log(self, machine: Machine) -> None:
-        """A node that must then rebuild its indexes has only the damaged log to go by."""
+        """Damage a log, and sometimes delete the indexes, which must then be rebuilt from it."""
         if self._random.random() < 0.5:
             machine = self._world.machines[self._random.choice(list(self._world.layout.flows))]
         if self._world.log_damage.inflict(machine) and self._random.random() < 0.5:
@@ -216,7 +218,7 @@ class Faults:
     def _soon(
         self, kind: str, machine: Machine, fault: Callable[[], None], within: int = 0
     ) -> None:
-        """Now, or in the middle of its work, just before some call that changes a disk."""
+        """Inject a fault now, or just before one of the node's next calls that change a disk."""
 
         def spring() -> None:
             self.note(kind, machine)

@@ -1,4 +1,4 @@
-"""The system calls that xfer makes, on simulated volumes. Their names and forms are Python's."""
+"""The system calls that xfer makes, on simulated volumes, with Python's names and signatures."""
 
 import errno
 import fcntl
@@ -20,11 +20,11 @@ AnyPath = str | bytes | os.PathLike[str]
 
 
 class Killed(BaseException):
-    """Unwinds a process that has died. None of its calls does anything after that."""
+    """Unwinds the stack of a process that has been killed. Its later calls all raise this too."""
 
 
 class Host:
-    """One machine, as its kernel sees it."""
+    """One machine's volumes, clock and kernel features."""
 
     def __init__(self, name: str, device: int, random: Random) -> None:
         self.name, self.volume = name, Volume(device)
@@ -32,17 +32,18 @@ class Host:
         self.shared: Volume | None = None
         self.clock = Clock(random)
         self.boots = self.uptime_offset_ns = 0
-        self.tick_ns = random.choice([1, 4_000_000])  # Of the times that files get.
+        self.tick_ns = random.choice([1, 4_000_000])  # The granularity of file times.
         self.has_syncfs = random.random() < 0.7
         self.has_noreplace = random.random() < 0.85
-        self.has_locks = random.random() < 0.85  # Outside the home, which cannot do without.
+        # Whether flock works outside the home. In the home it always does.
+        self.has_locks = random.random() < 0.85
         self.fails_next_sync = False
 
     def volumes(self) -> list[Volume]:
         return [self.volume, *self.mounts.values(), *filter(None, [self.shared])]
 
     def mount_shared(self, name: bytes, volume: Volume) -> None:
-        """Unlike a carried disk it stays, so it becomes a part of the tree."""
+        """Mount a shared volume. Unlike a carried disk it is permanent, so it joins the tree."""
         self.shared = volume
         self.volume.root.entries[name], volume.root.place = volume.root, (self.volume.root, name)
 
@@ -50,7 +51,7 @@ class Host:
         return f"{self.name}-{self.boots}"
 
     def lose_power(self, now_ns: int, random: Random) -> None:
-        """The monotonic times of the next boot may be lower or higher than those of this one."""
+        """Reboot. The monotonic clock may restart lower or higher than it was."""
         self.boots += 1
         self.uptime_offset_ns = random.choice([1, 100, 1000]) * 10**9 - now_ns
         for volume in self.volumes():
@@ -58,10 +59,13 @@ class Host:
 
 
 class Process:
+    """One run of a node, or of a user's program, on a host."""
+
     def __init__(self, host: Host) -> None:
         self.host, self.is_dead = host, False
-        self.clocks_read: set[tuple[Clock, int]] = set()  # Of file systems, each with its offset.
-        # Told of each call before it is made, and of each change of a name after it.
+        # The clocks of file systems that this process has read, each with its offset at the time.
+        self.clocks_read: set[tuple[Clock, int]] = set()
+        # Hooks: `before` runs before each system call, and `after` after each change of a name.
         self.before: Callable[[bool, Inode | None], None] | None = None
         self.after: Callable[[Change], None] | None = None
 
@@ -74,6 +78,8 @@ class _Open:
 
 
 class Kernel:
+    """Serves the system calls of every host, on behalf of the process that is `running`."""
+
     def __init__(self, random: Random) -> None:
         self.random = random
         self.now_ns = self.locks_held = 0
@@ -149,7 +155,8 @@ class Kernel:
         return self._number(self._file(fd))
 
     def close(self, fd: int) -> None:
-        if file := self._files.pop(fd, None):  # A finalizer may come after its process has died.
+        if file := self._files.pop(fd, None):
+            # A finalizer may close a descriptor after its process has died.
             file.descriptors -= 1
             if not file.descriptors:
                 file.inode.writers -= file.writes
@@ -165,7 +172,7 @@ class Kernel:
         file.inode.locks[file] = kind
 
     def take_read_lease(self, fd: int) -> bool | None:
-        """On a shared volume it is granted whatever other machines are doing."""
+        """Take a lease. On a shared volume it is granted even if another machine is writing."""
         file = self._file(fd, False)
         if file.inode.owner:
             return None
@@ -367,7 +374,7 @@ class Kernel:
             raise Killed
 
     def _reach(self, path: AnyPath | int, dir_fd: int | None, is_change: bool = False) -> Inode:
-        """Others may act just before the call, so the name is looked up again after that."""
+        """Look up a path for a call, and again if something else ran just before the call."""
         began_ns, inode = self.now_ns, self.find(path, dir_fd)
         self._enter(is_change, inode)
         return inode if self.now_ns == began_ns + _CALL_NS else self.find(path, dir_fd)

@@ -1,4 +1,4 @@
-"""From a seed, a network of 2 to 12 nodes, and the `xfer.toml` of each."""
+"""Generate a network of 2 to 12 nodes from a seed, and the `xfer.toml` of each node."""
 
 import json
 from itertools import combinations
@@ -8,7 +8,8 @@ from typing import Literal
 from msgspec import Struct, structs
 
 OUT, INBOX, SENT = "/out", "/in", "/sent"
-_SIZES = {2: 16, 3: 24, 4: 22, 5: 14, 6: 8, 7: 5, 8: 4, 9: 2, 10: 2, 11: 1, 12: 2}  # Weights.
+# The weight of each size.
+_SIZES = {2: 16, 3: 24, 4: 22, 5: 14, 6: 8, 7: 5, 8: 4, 9: 2, 10: 2, 11: 1, 12: 2}
 
 ASSUME_CLOSED_S = 20
 _DELAYED = {"delete": "20s"}
@@ -18,24 +19,24 @@ Unseen = Literal["", "another user", "another machine"]
 
 
 class Flow(Struct):
-    """One origin's files, and what is to become of them."""
+    """One origin's files: where they go, and what becomes of the originals."""
 
     origin: str
     sinks: list[str]
-    is_watched: bool  # Else somebody runs `send` again and again.
+    is_watched: bool  # If false, somebody runs `send` again and again.
     frees: bool
     enough: list[set[str]]  # The sets of sinks that allow an original to be freed.
     digest: str
-    nodes: set[str]  # All that have a part in it.
+    nodes: set[str]  # Every node that takes part in the flow.
     is_atomic: bool = False
     moves: bool = False
     has_short_grace: bool = False
     waits_by_the_clock: bool = False
-    unseen: Unseen = ""  # Who writes its files, if the origin cannot see that writer.
+    unseen: Unseen = ""  # Who writes the files, if the origin cannot see that writer.
 
 
 class Changes(Struct):
-    """Settings to put over those of one node."""
+    """Settings that override those of one node."""
 
     own: Table = {}
     watch: Table = {}
@@ -43,6 +44,8 @@ class Changes(Struct):
 
 
 class Layout:
+    """One seed's network: its nodes, links, routes and flows."""
+
     def __init__(self, random: Random, size: int) -> None:
         self._random = random
         size = size or random.choices(list(_SIZES), list(_SIZES.values()))[0]
@@ -51,7 +54,7 @@ class Layout:
         roles = ["origin"] * origins + ["relay"] * (size - origins - sinks) + ["sink"] * sinks
         self.names = [f"{role}{number}" for number, role in enumerate(roles)]
         self.sinks, self.relays = self.names[-sinks:], self.names[origins:-sinks]
-        self.wires: list[tuple[str, str]] = []  # The first dials.
+        self.wires: list[tuple[str, str]] = []  # The first of each pair dials.
         self.disks: list[tuple[str, str]] = []
         self._peers: dict[str, dict[str, Table]] = {name: {} for name in self.names}
         self._watches: dict[str, Table] = {}
@@ -78,7 +81,7 @@ class Layout:
         )
 
     def make_own_sink(self, flow: Flow) -> None:
-        """Its watch also delivers to its own inbox, unless a rule names the sinks."""
+        """Have a watch deliver to its own node too, unless a release rule names its sinks."""
         if flow.is_watched and "release" not in self._watches[flow.origin]:
             flow.sinks.insert(0, flow.origin)
             flow.enough = [set(flow.sinks)]
@@ -96,7 +99,8 @@ class Layout:
         table: Table = {"name": name, "listen": f"{name}:7337"}
         if self._random.random() < 0.2:
             table["keep_log"] = self._random.choice(["16s", "2m"])
-        # A relay that can hold nothing, and is never linked both ways at once, is no route.
+        # A relay that cannot store packets is useless beside a carried disk, since it is never
+        # linked both ways at once.
         if not self.disks and (spool := self._random.choice([None, None, "memory", "60k"])):
             table["spool"] = spool
         return table
@@ -146,12 +150,16 @@ class Layout:
                 self._route(hop, sink)
 
     def _is_direct(self, node: str, sink: str) -> bool:
-        """A sink that relays is a neighbour, or those before it would need routes too."""
+        """Link a node straight to a sink, and say whether that is its only route there.
+
+        A sink may relay only for its neighbours. Otherwise the nodes in between would need routes
+        too.
+        """
         self._join(node, sink)
         return self._hops.setdefault((node, sink), [sink]) == [sink]
 
     def _choose_hops(self, node: str, sink: str) -> list[str]:
-        """Hops lead down the list of names, so no route is a loop."""
+        """Choose the next hops. They are always later in `names`, so no route is a loop."""
         random, names = self._random, self.names
         between = names[names.index(node) + 1 : names.index(sink)]
         near = [

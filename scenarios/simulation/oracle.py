@@ -1,6 +1,7 @@
-"""Judges the promises. It knows what producers wrote and consumers took, and looks at the disks.
+"""Check xfer's promises against what producers wrote, what consumers took, and the disks.
 
-It imports nothing of xfer, and believes nothing that a node says.
+The oracle imports nothing from xfer, and never takes a node's word that a file is safe. A state is
+one content that a path has had. A file shows at a sink once it is visible in the inbox.
 """
 
 import hashlib
@@ -37,17 +38,25 @@ class History:
         self.flow, self.path = flow, path
         self.states: list[bytes] = []
         self.freed: list[bytes] = []
-        self.freed_without: dict[bytes, str] = {}  # The sink that was retired then.
-        self.taken: Counter[tuple[str, bytes]] = Counter()  # By the consumer at each sink.
-        self.excused: Counter[bytes] = Counter()  # Further deliveries that no promise rules out.
-        self.unheard: Counter[tuple[str, bytes]] = Counter()  # The same, at one sink.
-        self.moving: bytes | None = None  # Its state when the latest move began.
-        self.waiting: bytes | None = None  # A move has delivered this state, and had to keep it.
-        self.has_moved_times = True  # Whether the latest write did.
-        self.stamped_at_offset_ns = 0  # Of the clock that last gave the file its times.
-        self.void: set[tuple[str, bytes]] = set()  # A sink had these, until it was restored.
-        self.forgiven: set[tuple[str, bytes]] = set()  # Of those, the ones relied on in good faith.
-        self.states_at_restore: dict[str, int] = {}  # For each restored sink, how many there were.
+        # For each freed state, the sink that was retired at the time.
+        self.freed_without: dict[bytes, str] = {}
+        # How often the consumer at each sink took each state.
+        self.taken: Counter[tuple[str, bytes]] = Counter()
+        # How many extra deliveries of each state are allowed.
+        self.excused: Counter[bytes] = Counter()
+        # The same allowance, for one sink and state.
+        self.unheard: Counter[tuple[str, bytes]] = Counter()
+        self.moving: bytes | None = None  # The file's state when the latest move began.
+        # A state that a move has delivered, but whose original it had to keep.
+        self.waiting: bytes | None = None
+        self.has_moved_times = True  # Whether the latest write changed the file's times.
+        self.stamped_at_offset_ns = 0  # The offset of the clock that last set the file's times.
+        # The (sink, state) pairs that were lost when the sink was restored.
+        self.void: set[tuple[str, bytes]] = set()
+        # The pairs in `void` that the origin relied on before it could know of the restore.
+        self.forgiven: set[tuple[str, bytes]] = set()
+        # For each restored sink, how many states there were at the restore.
+        self.states_at_restore: dict[str, int] = {}
 
     def number(self, content: bytes) -> int:
         return self.states.index(content) if content in self.states else -1
@@ -57,37 +66,46 @@ class History:
 
 
 class AtomicSet:
+    """The files of one atomic set, each with the state that was packed."""
+
     def __init__(self, members: list[tuple[History, bytes]], has_notice: bool) -> None:
         self.members = members
         self.notice = members[-1] if has_notice and members else None
 
 
 class Oracle:
+    """Checks safety at every change that a node makes, and says what work is still unfinished."""
+
     def __init__(self, flows: dict[str, Flow], hosts: dict[str, Host], kernel: Kernel) -> None:
         self._flows, self._hosts, self._kernel = flows, hosts, kernel
-        self.is_racing = False  # People are acting between two calls of a node.
+        self.is_racing = False  # True while a user acts between two system calls of a node.
         self.restored_sinks: set[str] = set()
-        # Each of these holds pairs of an origin and a restored sink.
-        self.told: set[tuple[str, str]] = set()  # The origin has said that it knows.
+        # Each of these two holds pairs of an origin and a restored sink.
+        self.told: set[tuple[str, str]] = set()  # The origin has reported the restore.
         self.may_not_notice: set[tuple[str, str]] = set()
         self.histories: dict[bytes, History] = {}
         self.originals: dict[Inode, History] = {}
         self._overtaken: set[Inode] = set()
-        self._set_aside: dict[tuple[str, bytes], int] = {}  # The state that has just made way.
+        # The state that was just renamed aside at each sink and path.
+        self._set_aside: dict[tuple[str, bytes], int] = {}
         self._forgotten: set[Inode] = set()
         self._freed: set[Inode] = set()
         self._sets: list[AtomicSet] = []
-        # Each file that shows without its fellows, with its sink and the sets that it may be of.
+        # Files that show while the rest of their set does not, each with its sink and the sets that
+        # it may belong to.
         self._begun: list[tuple[str, str, list[AtomicSet]]] = []
         self.sets_shown = 0
-        self.notices: dict[bytes, list[bytes]] = {}  # With the paths that each lists.
-        self.unowed: set[bytes] = set()  # No good notice lists them as they are.
+        self.notices: dict[bytes, list[bytes]] = {}  # The paths that each notice lists.
+        # Paths that need not be delivered, as no valid notice lists them in their present state.
+        self.unowed: set[bytes] = set()
         self.moving: set[str] = set()  # Origins at which a move that may defer files is under way.
-        self.paused: set[str] = set()  # Origins whose watch is paused for certain.
-        self.retired: dict[str, str] = {}  # For an origin, the one sink that may be retired there.
-        self.verdict: Broken | None = None  # Kept, since it may be reached inside a worker.
+        self.paused: set[str] = set()  # Origins whose watch is certainly paused.
+        # For each origin, the one sink that may be retired there.
+        self.retired: dict[str, str] = {}
+        # Stored rather than raised, since a worker would catch the exception.
+        self.verdict: Broken | None = None
 
-    # What people did
+    # What the users did
 
     def histories_of(self, origin: str) -> list[History]:
         return [history for history in self.histories.values() if history.flow.origin == origin]
@@ -101,8 +119,8 @@ class Oracle:
         history.has_moved_times = moves_times
         if moves_times:
             history.stamped_at_offset_ns = self._clock_of(inode).offset_ns
-        if not flow.is_watched:  # A send that meets a change starts again with that packet's files.
-            self.excuse_repeats(flow.origin, even_waiting=flow.is_atomic)  # A set goes whole.
+        if not flow.is_watched:  # A send that finds a file changed sends that packet's files again.
+            self.excuse_repeats(flow.origin, even_waiting=flow.is_atomic)  # A set is resent whole.
 
     def move_began(self, origin: str) -> None:
         self.moving.add(origin)
@@ -110,17 +128,17 @@ class Oracle:
             history.moving = history.states[-1]
 
     def move_ended(self, origin: str) -> None:
-        """No later move may deliver again what this one has delivered and kept."""
+        """Note what this move delivered and kept, which no later move may deliver again."""
         flow, histories = self._flows[origin], self.histories_of(origin)
         held = [h for h in histories if all(self._holds(s, h, h.states[-1]) for s in flow.sinks)]
         if flow.is_atomic and held != histories:
-            return  # A set goes whole.
+            return  # The next move sends the whole set again.
         for history in held:
             if history.moving == history.states[-1]:
                 history.waiting = history.moving
 
     def sealed(self, digests: dict[bytes, str], has_notice: bool) -> None:
-        """Which files form a set is for their origin to say."""
+        """Record an atomic set. Only its origin can say which files form it."""
         members = [
             (history, next(s for s in history.states if _DIGESTS[history.flow.digest](s) == digest))
             for history, digest in ((self.histories[path], d) for path, d in digests.items())
@@ -131,29 +149,30 @@ class Oracle:
         return inode in self._freed
 
     def orphans_at(self, origin: str) -> list[bytes]:
-        """The files that a called-off deletion has left under their private names for good."""
+        """Return the files that an abandoned deletion has left under private names for good."""
         files = self._hosts[origin].volume.root.walk(b"/")
         return [p for p, inode in files if b"/.xfer-deleting-" in p and self._is_orphan(p, inode)]
 
     def raced(self, inode: Inode) -> None:
-        """Its producer writes to its path in the middle of a node's work on it."""
+        """Note that a producer writes to the file's path while a node is working on it."""
         if inode.path() != _OUT + self.originals[inode].path:
             self._overtaken.add(inode)
 
     def took(self, sink: str, path: bytes, content: bytes) -> None:
         if history := self._check_whole(sink, path, content):
             history.taken[sink, content] += 1
-            if history.flow.origin in self.moving:  # That move may have set out to compare it.
+            if history.flow.origin in self.moving:
+                # That move may be about to compare the file, and will find it gone.
                 history.moving = history.waiting = None
 
     def retire(self, origin: str, sink: str) -> None:
-        """Its receipts are no longer heard, so it may get again what was on its way."""
+        """Note a retirement. The sink's receipts are ignored, so files in transit may repeat."""
         self.retired[origin] = sink
         self._excuse_repeats_at(sink, origin)
 
     @contextmanager
     def restoring(self, sink: str) -> Iterator[None]:
-        """Around the putting back of a backup. What was freed before that is beyond any promise."""
+        """Wrap the restore of a sink's backup. No promise covers what was freed before it."""
         ours = [history for history in self.histories.values() if sink in history.flow.sinks]
         held = [(h, state) for h in ours for state in h.states if self._holds(sink, h, state)]
         yield
@@ -167,11 +186,13 @@ class Oracle:
                 if state in history.freed or self._is_completed(history):
                     history.forgiven.add((sink, state))
         for origin in {history.flow.origin for history in ours}:
-            self._excuse_repeats_at(sink, origin)  # It may bring back what a consumer has taken.
-            self._excuse_repeats_at(sink, origin)  # The sink may have forgotten its receipt.
+            # Once, because the backup may bring back what a consumer has taken.
+            self._excuse_repeats_at(sink, origin)
+            # And again, because the sink may have forgotten its receipt.
+            self._excuse_repeats_at(sink, origin)
 
     def _is_completed(self, history: History) -> bool:
-        """Whether the success of its notice is logged. The reply may yet have to get its name."""
+        """Say whether the file's notice is logged as completed, even if no reply shows yet."""
         log = self._log_of(history.flow.origin)
         return any(
             re.search(rb" completed \S+ path=%b " % re.escape(notice), log)
@@ -180,14 +201,14 @@ class Oracle:
         )
 
     def _completed_unaware(self, origin: str, notice: bytes, sink: str) -> bool:
-        """Whether the origin logged that notice's success before it logged that sink's restore."""
+        """Say whether the origin logged the notice's success before the sink's restore."""
         log = self._log_of(origin)
         completed = re.findall(rb"(\S+) \S+ completed \S+ path=%b " % re.escape(notice), log)
         doubted = re.findall(rb"(\S+) \S+ doubted sink=%b " % sink.encode(), log)
         return bool(completed and doubted and max(completed) < min(doubted))
 
     def forget_restores(self, origin: str) -> None:
-        """A restored origin may have lost the receipts that show a restore, or its word on it."""
+        """Excuse an origin that has lost log from noticing or remembering a sink's restore."""
         for sink in self._flows[origin].sinks:
             self.may_not_notice.add((origin, sink))
             self.told.discard((origin, sink))
@@ -198,25 +219,25 @@ class Oracle:
             history.moving = history.waiting = None
 
     def excuse_repeats(self, origin: str, even_waiting: bool = True) -> None:
-        """Another `send`, or an origin's amnesia, may rightly deliver again what there is now."""
+        """Allow every present state one more delivery, after another `send` or a loss of log."""
         for history in self.histories_of(origin):
             history.excused.update(history.states)
             if even_waiting:
                 history.moving = history.waiting = None
 
     def excuse_private_names(self, origin: str) -> None:
-        """An origin that is restored after a crash cannot know what it was deleting."""
+        """Excuse the files under private names, which a restored origin cannot know about."""
         files = self._hosts[origin].volume.root.walk(b"/")
         self._forgotten.update(inode for path, inode in files if b"/.xfer-deleting-" in path)
 
     def excuse_staged(self, sink: str) -> None:
-        """Where a rename is a link and an unlink, a crash can come between the two."""
+        """Allow the inbox's files one more delivery, since a crash can split a rename by link."""
         files = self._hosts[sink].volume.root.walk(b"/")
         staged = {inode.data for path, inode in files if path.startswith(_IN)}
         for history in self.histories.values():
             history.excused.update(staged.intersection(history.states))
 
-    # Safety, at every change that a node makes
+    # Safety checks, at every change that a node makes
 
     def on_change(self, node: str, change: Change) -> None:
         old, new = change.paths()
@@ -240,7 +261,7 @@ class Oracle:
             self._on_shown(node, new[len(_IN) :], change.inode)
 
     def check_safe(self, notice: bytes) -> None:
-        """Its provider has been told of success, and may delete its files."""
+        """Check that a notice's files are safe, since a success lets its provider delete them."""
         for path in (notice, *self.notices[notice]):
             history = self.histories[path]
             sinks = history.flow.sinks
@@ -259,15 +280,18 @@ class Oracle:
             node, sink = match[1], match[2] or match[1]
             if sink not in self.restored_sinks:
                 self.fail(f"a false alarm: {text}")
-            elif node != sink:  # It has the sink confirm anew what waits, and sends what it lacks.
+            elif node != sink:
+                # The origin has the sink confirm the waiting files again, and resends what the sink
+                # lacks.
                 self.told.add((node, sink))
                 self._excuse_repeats_at(sink, node)
 
     def after_death(self, node: str) -> None:
-        """An origin forgets a restore that it had no time to log.
+        """Allow for what an origin does about restored sinks when it starts again.
 
-        If it remembers, it cannot tell which receipts of its open shipments came before the
-        restore, so it has that sink confirm all of them anew.
+        It forgets a restore that it had no time to log. If it remembers, it cannot tell which
+        receipts of its open shipments came before the restore, so it has the sink confirm them all
+        again.
         """
         for origin, sink in sorted(self.told):
             if origin == node:
@@ -281,15 +305,16 @@ class Oracle:
         self._check_nothing_lost()
         self._check_begun()
 
-    # The end
+    # Checks at the end of a run
 
     def owed_by(self, origin: str, without: str = "") -> str:
-        """What that origin has yet to do, if anything. One sink may be left out."""
+        """Describe any work that the origin has yet to do, ignoring the sink `without`."""
         flow, present = self._flows[origin], dict(self._hosts[origin].volume.root.walk(b"/"))
         for history in (h for h in self.histories.values() if h.flow is flow):
             newest = history.states[-1]
             listed = [self.histories[path] for path in self.notices.get(history.path, ())]
-            # Judged when it was freed. Under a weak rule it may skip a sink, and so may its notice.
+            # A freed file was checked when it was freed. Under a weak release rule it may skip a
+            # sink, and so may its notice.
             if (
                 newest in history.freed
                 or history.path in self.unowed
@@ -297,9 +322,11 @@ class Oracle:
             ):
                 continue
             if without and not history.has_moved_times:
-                continue  # Such a write shows only when the file is read again to be freed.
+                # Such a write is noticed only when the file is read again before it is freed.
+                continue
             for sink in flow.sinks:
-                # A watch that keeps a file leaves its repair to an audit, and none is run.
+                # A watch that keeps its files leaves repairs to an audit, and the simulation runs
+                # none.
                 needs_audit = (sink, newest) in history.void and flow.is_watched and not flow.frees
                 if sink != without and not (needs_audit or self._holds(sink, history, newest)):
                     return f"{history.name(newest)} has not reached {sink}"
@@ -323,7 +350,7 @@ class Oracle:
         return ""
 
     def check_the_end(self, forgetful: set[str]) -> None:
-        """The logs of forgetful origins are not expected to be whole."""
+        """Make the final checks. The logs of the `forgetful` origins may be incomplete."""
         self._check_nothing_lost()
         for history in self.histories.values():
             flow, volume = history.flow, self._hosts[history.flow.origin].volume
@@ -341,7 +368,7 @@ class Oracle:
                     self.fail(f"{node} has heard of {flow_heard.origin}, in which it has no part")
 
     def _unnoticed_restore(self) -> str:
-        """An origin must say so if a restored sink still lacks something that it had confirmed."""
+        """Describe a restore that lost a confirmed file, and that its origin has not reported."""
         for history in self.histories.values():
             origin = history.flow.origin
             for sink, state in history.void:
@@ -351,16 +378,19 @@ class Oracle:
                 is_relied_on = len(history.flow.enough) == 1 and is_owed
                 if is_known or not is_relied_on or self._holds(sink, history, state):
                     continue
-                if b" pruned " not in self._log_of(sink):  # The evidence lasts for `keep_log`.
+                if b" pruned " not in self._log_of(sink):  # The evidence lasts only for `keep_log`.
                     return f"{origin} has not noticed that {sink} has lost {history.name(state)}"
         return ""
 
     def _is_orphan(self, path: bytes, inode: Inode) -> bool:
-        """Its deletion was called off, and a newer file has its name. It must then be kept."""
+        """Say whether a file may rightly stay in the watched directory.
+
+        The main case is a file whose deletion was abandoned after a newer file took its name.
+        """
         if inode in self._forgotten or re.search(rb"\.PAN(\.~\d+~)?$", path):
             return True
         history = self.originals.get(inode)
-        if history is None:  # The draft of a reply.
+        if history is None:  # The file is the draft of a reply.
             return bool(self.unowed)
         if history.path in self.notices or history.path in self.unowed:
             return True
@@ -377,16 +407,17 @@ class Oracle:
             self.fail(f"{history.name(inode.data)} was freed by a paused watch")
         history.freed.append(inode.data)
         self._freed.add(inode)
-        retired = self.retired.get(history.flow.origin, "")  # A send never does without one.
+        # A send never frees a file without one of its sinks.
+        retired = self.retired.get(history.flow.origin, "")
         history.freed_without[inode.data] = retired if history.flow.is_watched else ""
         self._forgive(history, inode.data)
         self._check_held(history, inode.data)
 
     def _seems_closed(self, history: History, inode: Inode) -> bool:
-        """Whether a clock has aged the file by a jump of which its origin could not know.
+        """Say whether a clock jump that the origin could not know of made the file look old.
 
-        A file whose times are old enough is freed at once. The origin knows better only if it has
-        read that clock before the jump, or has begun to wait for the file since its machine booted.
+        A file whose times are old enough is freed at once. The origin can know better only if it
+        read that clock before the jump, or has deferred the file since its machine booted.
         """
         host, clock = self._hosts[history.flow.origin], self._clock_of(inode)
         age_ns = self._kernel.now_ns + clock.offset_ns - inode.mtime_ns
@@ -401,7 +432,9 @@ class Oracle:
         return inode.volume.server_clock or self._hosts[self.originals[inode].flow.origin].clock
 
     def _forgive(self, history: History, *states: bytes) -> None:
-        """The origin relies on its receipts for these now, and may not know that they are void."""
+        """Excuse the origin for relying on receipts for these states, unless it knows they are
+        void.
+        """
         for sink, state in history.void:
             if state in states and (history.flow.origin, sink) not in self.told:
                 history.forgiven.add((sink, state))
@@ -442,7 +475,7 @@ class Oracle:
             self.fail(f"the notice {name} shows at {sink} before the rest of its set is safe")
 
     def _check_begun(self) -> None:
-        """What does not show yet must be staged, and safe there, until it does."""
+        """Check that the rest of each partly visible set is staged and synced at its sink."""
         begun, self._begun = self._begun, []
         for sink, name, sets in begun:
             if any(all(self._had(sink, *member) for member in s.members) for s in sets):
@@ -504,7 +537,9 @@ class Oracle:
         return (sink, content) in history.void or self._holds(sink, history, content)
 
     def _holds(self, sink: str, history: History, content: bytes) -> bool:
-        """Whether those bytes would outlast a power loss now, if only as the start of more."""
+        """Say whether the sink would still have these bytes after a power loss, at least as a
+        prefix.
+        """
         directory, name = posixpath.split(_IN + history.path)
         lasting = self._hosts[sink].volume.lasting(directory)
         copies = [data for other, data in lasting.items() if _ASIDE.sub(b"", other) == name]
@@ -521,14 +556,20 @@ class Oracle:
 
 
 def _is_enough(holders: set[str], ways: list[set[str]], retired: str = "") -> bool:
-    """A retired sink is waived only if there is no way without it, and never if it is the last."""
+    """Say whether the holders satisfy the release rule.
+
+    A retired sink is waived only if every way needs it, and never if it is a way's only sink.
+    """
     if all(retired in way for way in ways):
         ways = [way - {retired} or way for way in ways]
     return any(way <= holders for way in ways)
 
 
 def _was_put_back(change: Change) -> bool:
-    """By a link, of which this is the unlink. Its producer may have replaced it since."""
+    """Say whether this unlink only ends a rename by link, which put the file back.
+
+    The producer may have replaced the file since.
+    """
     newest_name = change.inode.path()
     if b"/.xfer-renaming-" in change.paths()[0]:  # The last step of a rename by link.
         return change.inode.links > 0

@@ -1,4 +1,4 @@
-"""A producer that announces its files by notices, and judges what becomes of those."""
+"""A producer that announces its files with notices, and checks what becomes of the notices."""
 
 import os
 import re
@@ -19,11 +19,15 @@ class _Delivery(Struct):
     notice: str
     files: list[str]
     repeats: "_Delivery | None" = None
-    is_excused: bool = False  # It may rightly end in any way, as long as nothing is lost.
-    successes: set[Inode] = set()  # A power loss may undo the rename of one, which is then redone.
+    is_excused: bool = False  # Any outcome is acceptable, as long as nothing is lost.
+    # The files of its success replies. These are inodes, because a power loss may undo a reply's
+    # rename, which is then redone.
+    successes: set[Inode] = set()
 
 
 class Provider(Producer):
+    """Writes files and a notice for each delivery, and checks the notices' marks and replies."""
+
     def __init__(self, flow: Flow, machine: Machine, kernel: Kernel, oracle: Oracle) -> None:
         super().__init__(flow, machine, kernel, oracle)
         self._deliveries: dict[str, _Delivery] = {}
@@ -38,7 +42,7 @@ class Provider(Producer):
             super().add()
         files = self._paths[before:] + (repeats.files[:1] if repeats else [])
         kind = self._random.choice(["lst", "PDR"] if len(files) == 1 else ["lst"])
-        # A PDR names no directory, so it lies beside its file.
+        # This PDR names no directory, so it must lie beside its file.
         directory = os.path.dirname(files[0]) if kind == "PDR" else self._flow.origin
         delivery = _Delivery(f"{directory}/{len(self._deliveries):02}.{kind}", files, repeats)
         self._deliveries[delivery.notice] = delivery
@@ -63,11 +67,11 @@ class Provider(Producer):
             super().rewrite(path)
 
     def excuse_all(self) -> None:
-        """A restored origin knows nothing of the notices that it has marked since."""
+        """Excuse every delivery, since a restored origin forgets the notices that it has marked."""
         self._excuse(list(self._deliveries.values()))
 
     def excuse_freed(self) -> None:
-        """A sink proves restored. A set that has lost its originals cannot be confirmed anew."""
+        """Excuse the sets with freed originals, which a restored sink cannot confirm again."""
         histories = self._oracle.histories
         deliveries = self._deliveries.values()
         self._excuse([d for d in deliveries if any(histories[f.encode()].freed for f in d.files)])

@@ -1,7 +1,7 @@
-"""An operator who edits `xfer.toml` and reloads it, by the daemon's own code.
+"""An operator who edits `xfer.toml` and reloads it, through the daemon's own code.
 
-A reload that is to fail asks for settings that would break a promise. The oracle never hears of
-them, so it objects if any part of that reload takes effect.
+A reload that is meant to fail also asks for settings that would break a promise. The oracle is not
+told of them, so it objects if any part of that reload takes effect.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,14 +25,14 @@ _OBSTACLES = ("damaged inboxes.json", "damaged inboxes.json", "taken port", "new
 
 
 class _Absent:
-    """Stands for what the simulation lacks: systemd, the page, file events and symlinks."""
+    """A stub for what the simulation lacks: systemd, the page, file events and symlinks."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *_: None
 
 
 class _Daemon(Daemon):
-    """Only as much of a daemon as a reload needs."""
+    """The real daemon, with only the parts that a reload needs."""
 
     def __init__(self, runtime: NodeRuntime) -> None:
         absent: Any = _Absent()
@@ -41,6 +41,8 @@ class _Daemon(Daemon):
 
 
 class Reloads:
+    """Makes reloads that change settings, and reloads that must be refused."""
+
     def __init__(self, world: "World") -> None:
         self._world, self._random = world, world.random
 
@@ -66,7 +68,8 @@ class Reloads:
                 world.layout.change_watch(flow.origin, {"after": "delete"})
                 flow.frees = True
         self.write_configuration(machine)
-        if self._reload(machine) == "refused":  # A disk may fail it, so the operator restarts.
+        if self._reload(machine) == "refused":
+            # A disk fault may refuse the reload, and the operator then restarts the node.
             machine.kill()
 
     def _reload_in_vain(self, machine: Machine, obstacle: str) -> None:
@@ -85,7 +88,7 @@ class Reloads:
         with self._damaged(machine, _INBOXES) if is_damaged else nullcontext():
             if self._reload(machine) == "done":
                 self._world.oracle.fail(f"{machine.name} has reloaded in spite of a {obstacle}")
-        self.write_configuration(machine)  # Or the next start would put the changes in force.
+        self.write_configuration(machine)  # Otherwise the next start would apply the changes.
 
     def _reload(self, machine: Machine) -> str:
         outcome = "killed"

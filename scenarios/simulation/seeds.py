@@ -1,4 +1,4 @@
-"""Run one seed, with the product's sizes scaled down so that a few small files meet every limit."""
+"""Run one seed, with xfer's sizes scaled down so that a few small files reach every limit."""
 
 import gc
 import itertools
@@ -31,21 +31,27 @@ from xfer.runtime import node_runtime
 from xfer.sink import sink
 from xfer.sink.stores.directory import compare, large_file_staging
 
-_verify = lru_cache(maxsize=4096)(keys.verify)  # Every node checks the same signatures.
+# Cached, because every node checks the same signatures.
+_verify = lru_cache(maxsize=4096)(keys.verify)
 
 
 class Setup(Struct, frozen=True):
+    """The parameters of one run."""
+
     seed: int
-    nodes: int = 0  # By default, the seed chooses this and the faults.
+    nodes: int = 0  # By default, the seed chooses the number of nodes and the faults.
     faults: tuple[str, ...] = ()
     bug: str = ""
-    point: tuple[int, int] | None = None  # A node and one of its calls: the only fault is there.
+    # A node, and the number of one of its calls. The run's only fault comes there.
+    point: tuple[int, int] | None = None
     keeps_files: bool = False
-    atomic: bool = False  # Else one flow in four is.
-    unseen: bool = False  # Else the writers of two flows in seven are.
+    atomic: bool = False  # Make every flow atomic, rather than one in four.
+    unseen: bool = False  # Hide the writers of every flow, rather than two in seven.
 
 
 class Outcome(Struct):
+    """The result of one run. `story` is its log."""
+
     setup: Setup
     failure: str  # Empty if every promise was kept.
     story: list[str]
@@ -57,13 +63,15 @@ def run(setup: Setup) -> Outcome:
     _load_everything()
     kernel, failure = Kernel(random := Random(setup.seed)), None
     bug = [BUGS[setup.bug].patch()] if setup.bug else []
-    gc.disable()  # It closes descriptors, at moments that depend on earlier seeds.
+    gc.disable()  # The collector closes descriptors, at moments that would depend on earlier seeds.
     with patched([*patches_for(kernel), *_scaled_down(random), *bug]):
         layout = Layout(random, setup.nodes)
         for number, flow in enumerate(layout.flows.values()):
-            variety = 0 if setup.bug else setup.seed + number  # It would only dilute the search.
+            # Variety would only slow the search for a deliberate bug.
+            variety = 0 if setup.bug else setup.seed + number
             flow.is_atomic = setup.atomic or variety % 4 == 3
-            has_notices = flow.is_atomic and flow.is_watched  # Those say that a file is closed.
+            # A notice says that its files are closed.
+            has_notices = flow.is_atomic and flow.is_watched
             if (setup.unseen or variety % 7 >= 5) and not has_notices:
                 flow.unseen = "another user" if (setup.seed + number) % 2 else "another machine"
             if variety % 5 == 4:
@@ -90,7 +98,7 @@ def run(setup: Setup) -> Outcome:
 
 
 def run_at_every_point(setup: Setup, stride: int = 1) -> Iterator[Outcome]:
-    """Once for each fault, each node, and each call of that node that changes a disk."""
+    """Run once for each fault, each node, and each call of that node that changes a disk."""
     for fault, node in itertools.product(setup.faults, reversed(range(setup.nodes))):
         for call in itertools.count(1, stride):
             outcome = run(structs.replace(setup, faults=(fault,), point=(node, call)))
@@ -131,7 +139,7 @@ def _scaled_down(random: Random) -> list[Patch]:
 
 @cache
 def _load_everything() -> None:
-    """Whatever is loaded late would look for its files on a simulated disk."""
+    """Import everything first, since a late import would look for its files on a simulated disk."""
     for module in walk_packages(xfer.__path__, "xfer."):
         import_module(module.name)
     rules.parse("a")

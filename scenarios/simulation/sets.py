@@ -1,4 +1,4 @@
-"""Tell the oracle what each atomic set holds."""
+"""Patch the packer of atomic sets, so that it tells the oracle what each set holds."""
 
 from bus.keys import SecretKey
 from scenarios.simulation.oracle import Oracle

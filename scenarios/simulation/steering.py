@@ -1,4 +1,4 @@
-"""An operator who pauses, cancels, reorders and retires at random, and in the end undoes it all."""
+"""An operator who pauses, cancels, reorders and retires at random, and later undoes it all."""
 
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Operator:
+    """Runs the steering commands, one at a time on each machine."""
+
     def __init__(self, world: "World") -> None:
         self._world, self._random, self._oracle = world, world.random, world.oracle
         self._errands: dict[Machine, Errand] = {}
@@ -26,7 +28,8 @@ class Operator:
         peers = sorted(machine.runtime.node.routes.peers)
         choices: list[tuple[Verb, str]] = [("pause", peer) for peer in peers[:2]]
         sinks = [peer for peer in peers if peer in (flow or world.layout).sinks]
-        # A notice that is completed without a sink reaches it only by an audit, and none is run.
+        # A notice that is completed without a sink reaches that sink only by an audit, and the
+        # simulation runs none.
         if sinks and not (flow and flow.is_atomic and flow.is_watched):
             choices += [("retire", self._oracle.retired.get(machine.name, random.choice(sinks)))]
         if flow:
@@ -41,7 +44,10 @@ class Operator:
         world.later(random.choice([0.1, 1, 10, 60]), lambda: self._undo(machine))
 
     def go_on(self, is_calm: bool) -> None:
-        """It sees what `xfer status` would: which decisions stand, and what is being deleted."""
+        """Tell the oracle which decisions are in force, and undo them once the faults stop.
+
+        This reads only what `xfer status` would show.
+        """
         for machine in self._errands:
             if not (machine.runtime and self._is_free(machine)):
                 continue

@@ -1,4 +1,4 @@
-"""A producer whose open files the origin cannot see. It is another user, or on another machine."""
+"""A producer whose open files the origin cannot see: another user, or another machine."""
 
 import os
 from collections.abc import Callable
@@ -12,12 +12,13 @@ from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.people import Producer, by_hand
 
 _USER = 1000
-_LONGEST_PAUSE_S = ASSUME_CLOSED_S - 8  # The world may be one long tick late in calling back.
-_WRITE_BACK_NS = 35 * 10**9  # After that, the next write to a mapped page moves the times again.
+_LONGEST_PAUSE_S = ASSUME_CLOSED_S - 8  # Leave room for the timer to fire one long tick late.
+# After write-back, the next write to a mapped page changes the file's times again.
+_WRITE_BACK_NS = 35 * 10**9
 
 
 class UnseenProducer(Producer):
-    """It keeps files open, and pauses for less than `assume_closed_after` between its writes."""
+    """Keeps files open, and pauses for less than `assume_closed_after` between writes."""
 
     def __init__(
         self,
@@ -31,7 +32,7 @@ class UnseenProducer(Producer):
         self._later = later
         self._is_local = flow.unseen == "another user"
         self._has_events &= self._is_local
-        # A watch that keeps its files never reads one again unless its times move.
+        # A watch that keeps its files reads one again only if its times change.
         self._maps_files = flow.frees and self._random.random() < 0.5
         self._stamped_ns: dict[int, int] = {}
 
@@ -42,7 +43,7 @@ class UnseenProducer(Producer):
             self._pause(opened, fd, writes_left=self._random.randint(1, 3))
 
     def finish(self) -> None:
-        """Each file is closed in its own time, which may be after the faults have stopped."""
+        """Do nothing: a timer closes each file, which may be after the faults have stopped."""
 
     def on_power_loss(self) -> None:
         while self._is_local and self._unfinished:
@@ -52,9 +53,10 @@ class UnseenProducer(Producer):
         return self._random.random() < 0.3
 
     def _may_hide_write(self) -> bool:
-        """Only a lease can show a write that puts the mtime back just before the origin's rename.
+        """Allow a write that restores the mtime, except in a race with the node.
 
-        No promise covers that here: the file has by then rested for `assume_closed_after`.
+        Just before the origin's rename, only a lease could reveal such a write. No promise covers
+        that here, since the file has by then been unchanged for `assume_closed_after`.
         """
         return not self._oracle.is_racing
 
@@ -66,7 +68,8 @@ class UnseenProducer(Producer):
         if self._unfinished.get(path) != fd:
             return
         with by_hand(self._kernel, self._machine):
-            if self._oracle.was_freed(self._kernel.inode_of(fd)):  # It was judged then.
+            if self._oracle.was_freed(self._kernel.inode_of(fd)):
+                # The oracle checked the file when it was freed.
                 os.close(self._unfinished.pop(path))
                 return
             if self._maps_files and self._kernel.now_ns < self._stamped_ns[fd] + _WRITE_BACK_NS:
@@ -80,7 +83,7 @@ class UnseenProducer(Producer):
                 os.close(self._unfinished.pop(path))
 
     def _write_through_mapping(self, path: str, fd: int) -> None:
-        """It moves no time, and stays within one packet, so that no reader gets a torn file."""
+        """Write without changing the file's times, and within one packet, so no read is torn."""
         inode = self._kernel.inode_of(fd)
         inode.data = inode.stored = self._content(8) + inode.data[8:]
         self._oracle.wrote(self._flow, path.encode(), inode, inode.data, moves_times=False)

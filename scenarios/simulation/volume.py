@@ -1,6 +1,6 @@
-"""A file system in memory that knows what is on its disk, and what is only in the page cache.
+"""An in-memory file system that tracks what is on its disk, and what is only in the page cache.
 
-It promises no more than POSIX and a journal do. Data lasts once its file is synced, and a name
+It promises no more than POSIX and a journal do. Data is durable once its file is synced, and a name
 once its directory is. A rename is atomic, and changes to one name keep their order.
 """
 
@@ -21,7 +21,11 @@ def error(code: int) -> OSError:
 
 
 class Errors:
-    """Linux tells each open descriptor of a failed write-back once, and no later one after that."""
+    """Counts failed write-backs.
+
+    As on Linux, each open descriptor is told of a failure once. A descriptor that is opened after
+    any has been told is not told.
+    """
 
     def __init__(self) -> None:
         self.count, self.told = 0, 0
@@ -40,6 +44,8 @@ class Clock:
 
 
 class Inode:
+    """A file or directory. `data` is what a read sees, and `stored` is what is on the disk."""
+
     def __init__(self, volume: "Volume", mode: int, now_ns: int) -> None:
         self.volume, self.number = volume, next(volume.numbers)
         self.mode, self.mtime_ns, self.ctime_ns = mode, now_ns, now_ns
@@ -48,12 +54,14 @@ class Inode:
         self.links = self.writers = self.opened_to_write = self.reserved = 0
         self.data = self.stored = b""
         self.dirty: list[tuple[int, int]] = []
-        self.stored_status: tuple[int, int, int] | None = None  # If that differs from the cache.
-        self.is_torn = False  # By the latest power loss that met it unsynced.
+        # The mode, mtime and ctime on the disk, if they differ from the cached ones.
+        self.stored_status: tuple[int, int, int] | None = None
+        # Whether the latest power loss that found it unsynced left it partly written.
+        self.is_torn = False
         self.errors = Errors()
         self.locks: dict[object, int] = {}
         self.entries: dict[bytes, Inode] = {}
-        self.place: Slot | None = None  # The name that it got last.
+        self.place: Slot | None = None  # The name that it was given last.
 
     def path(self) -> bytes:
         return self.place[0].path() + b"/" + self.place[1] if self.place else b""
@@ -64,7 +72,7 @@ class Inode:
             yield from inode.walk(above + name + b"/")
 
     def touch(self, now_ns: int) -> None:
-        """Call before any change to its data or status."""
+        """Mark the inode dirty. Call this before any change to its data or status."""
         self.stored_status = self.stored_status or (self.mode, self.mtime_ns, self.ctime_ns)
         self.ctime_ns = now_ns
         self.volume.dirty[self] = None
@@ -81,7 +89,7 @@ class Inode:
         return len(data)
 
     def write_back(self, fails: bool = False) -> None:
-        """After a failure the pages count as clean, and still read as if they had been written."""
+        """Write the dirty pages. After a failure they count as clean, but still read as written."""
         if fails:
             self.errors.count += 1
             self.volume.errors.count += 1
@@ -121,7 +129,7 @@ def _patched(data: bytes, offset: int, part: bytes) -> bytes:
 
 
 class Change:
-    """One step in the directories: an inode gets a name, loses one, or both."""
+    """One change to the directories: an inode gains a name, loses one, or both."""
 
     def __init__(self, inode: Inode, old: Slot | None, new: Slot | None) -> None:
         self.inode, self.old, self.new = inode, old, new
@@ -149,8 +157,10 @@ class Change:
 
 
 class Volume:
+    """One file system, with a journal of the changes of names that a power loss may undo."""
+
     def __init__(self, device: int, server_clock: Clock | None = None) -> None:
-        """One with a server is shared. That server stamps its files, and syncs names at once."""
+        """A `server_clock` makes it shared: the server sets times, and syncs names at once."""
         self.device, self.numbers = device, itertools.count(2)
         self.server_clock = server_clock
         self.root = Inode(self, stat.S_IFDIR | 0o755, 0)
@@ -158,7 +168,7 @@ class Volume:
         self.errors = Errors()
         self.dirty: dict[Inode, None] = {}
         self.free_bytes = _ROOMY_BYTES
-        self.hides_fullness = False  # As a quota does.
+        self.hides_fullness = False  # Report free space even when full, as under a quota.
         self._journal: list[Change] = []
         self._latest: dict[Slot, Change] = {}
         self._unsynced: dict[Inode, list[Change]] = {}
@@ -212,7 +222,9 @@ class Volume:
         self._forget()
 
     def lasting(self, directory: bytes) -> dict[bytes, bytes]:
-        """The files that the worst power loss would leave in a directory, with their content."""
+        """Return the files, with their content, that the worst power loss would leave in a
+        directory.
+        """
         undone = dict(pair for c in reversed(self._dropped(lambda: False)) for pair in c.undone())
 
         def entries(parent: Inode) -> dict[bytes, Inode]:

@@ -1,4 +1,4 @@
-"""The connections between machines. Each keeps its order, as TCP does, until it fails."""
+"""The connections between machines. Each keeps messages in order, as TCP does, until it fails."""
 
 import itertools
 from collections import deque
@@ -17,14 +17,16 @@ _REDIAL_S = 2.0
 class _End:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.is_open = machine, True
-        self.arriving: deque[Frames | None] = deque()  # None is the other end's hanging up.
+        self.arriving: deque[Frames | None] = deque()  # None means that the other end has hung up.
         self.stalled_until_s = 0.0
 
 
 class Connection:
+    """One connection, with the messages that are on their way to each end."""
+
     def __init__(self, link: int, dialler: Machine, listener: Machine) -> None:
         self.link, self.ends = link, (_End(dialler), _End(listener))
-        self.is_silent = False  # It swallows everything, and tells neither end.
+        self.is_silent = False  # If set, everything sent is lost, and neither end is told.
 
     def hang_up(self, machine: Machine) -> None:
         near, far = self.ends_from(machine)
@@ -43,6 +45,8 @@ class Connection:
 
 
 class Wires:
+    """Dials the connections, and delivers their messages when the world picks them."""
+
     def __init__(self, pairs: list[tuple[Machine, Machine]], random: Random) -> None:
         self._random, self._links = random, itertools.count(1)
         self.connections: dict[int, Connection] = {}
@@ -79,14 +83,14 @@ class Wires:
                 self._loaded[connection, far] = None
 
     def on_death(self, machine: Machine, lost_power: bool) -> None:
-        """A kernel closes a dead process's sockets. A dead kernel leaves them half open."""
+        """Close a dead process's sockets. After a power loss they are left half open instead."""
         for connection in self.connections_of(machine):
             connection.is_silent |= lost_power
             connection.hang_up(machine)
             self._review(connection)
 
     def connections_of(self, machine: Machine) -> list[Connection]:
-        """In random order."""
+        """Return the machine's connections, in random order."""
         own = [c for c in self.connections.values() if any(e.machine is machine for e in c.ends)]
         return self._random.sample(own, len(own))
 

@@ -1,4 +1,4 @@
-"""One seed's run: a stormy time with faults and work, and then a calm in which all must finish."""
+"""One seed's run: a period of work and faults, and then a calm period in which all must finish."""
 
 import heapq
 import itertools
@@ -28,10 +28,12 @@ from xfer.config.home import Home
 
 _PATIENCE_S = 2 * 3600
 _STEP_LIMIT = 60_000
-_LONGEST_TICK_S = 6.0  # Well short of the silence that ends a link.
+_LONGEST_TICK_S = 6.0  # Well below the silence after which a link is dropped.
 
 
 class World:
+    """Owns the machines, users, faults and oracle of one run, and picks what happens next."""
+
     def __init__(self, kernel: Kernel, layout: Layout, faults: tuple[str, ...]) -> None:
         self.kernel, self.layout, self.random = kernel, layout, kernel.random
         self.story: list[str] = []
@@ -65,7 +67,7 @@ class World:
         self.log_damage = LogDamage(self)
         self.keys: dict[str, str] = {}
         self._has_unseen_writers = any(flow.unseen for _, flow in flows)
-        self._races = 0  # How many more times people may act in the middle of a node's work.
+        self._races = 0  # How many more times a user may act in the middle of a node's work.
         self._dead = ""
         self._quiet_s = 0.0
         self._install()
@@ -79,7 +81,7 @@ class World:
         self._produce()
         self._races = random.choice([0, 2, 6])
         for _ in range(random.randint(1, 12)):
-            # Most faults meet a network at work. The others pile up on one that is still down.
+            # Most faults hit a network that is at work. The others come while nodes are still down.
             if random.random() < 0.6:
                 while not all(machine.runtime for machine in self.machines.values()):
                     self.step()
@@ -91,7 +93,7 @@ class World:
         self._finish()
 
     def run_with_one_fault(self, fault: str, node: str, call: int) -> None:
-        """It comes just before that node's nth call that changes a disk, if it makes so many."""
+        """Run with one fault, just before the node's nth call that changes a disk, if any."""
         self._produce()
         self.faults.at_call = call
         getattr(self.faults, fault)(self.machines[node])
@@ -115,7 +117,7 @@ class World:
         self._run_until(self._unfinished)
         for consumer in self.consumers.values():
             consumer.take_all()
-        if self.random.random() < 0.3:  # Nothing may come again, not even after a restart.
+        if self.random.random() < 0.3:  # Nothing may be delivered again, even after a restart.
             self.random.choice(list(self.machines.values())).kill(lose_power=True)
         until_s = self.now_s + 12
         self._run_until(lambda: "time" if self.now_s < until_s else self._unfinished())
@@ -123,7 +125,7 @@ class World:
         self._judge()
 
     def step(self) -> bool:
-        """Returns whether time passed, because there was nothing else to do."""
+        """Take one step. Return True if there was nothing to do but let time pass."""
         moves = self.wires.deliveries(self.now_s)
         moves += [machine.step for machine in self.machines.values() if machine.is_busy()]
         if moves and self.random.random() < 0.99:
@@ -148,7 +150,7 @@ class World:
         self.wires.on_effect(machine, effect)
 
     def on_call(self, machine: Machine, inode: Inode) -> None:
-        """The worst time to touch a file is just as the node does."""
+        """Sometimes have a user touch a file just as the node does, which is the worst moment."""
         if not self._races or self.random.random() > 0.03:
             return
         if history := self.oracle.originals.get(inode):
@@ -199,7 +201,8 @@ class World:
                     self._mount_shared(machine.host)
                 else:
                     os.mkdir(OUT)
-                for flow in self.layout.flows.values():  # Or a first set always takes one rename.
+                # Otherwise a first set would always be published by one rename.
+                for flow in self.layout.flows.values():
                     if flow.is_atomic and name in flow.sinks and self.random.random() < 0.5:
                         os.makedirs(f"{INBOX}/{flow.origin}")
         for machine in self.machines.values():
@@ -237,7 +240,7 @@ class World:
             self._dead = self.random.choice(leaves)
             self.say(f"{self._dead} stays dead, and must delay no other")
             self.machines[self._dead].kill()
-            for sender in self.senders.values():  # Rather than wait for its timeout.
+            for sender in self.senders.values():  # Do not wait for the send's timeout.
                 sender.interrupt()
             self._run_until(partial(self.oracle.unfinished, self._dead))
             dead, self._dead = self._dead, ""
@@ -282,7 +285,8 @@ class World:
             if self.random.random() < seconds / 3 and self._has_to_send(name):
                 sender.go_on()
         if self._has_unseen_writers and self.random.random() < seconds / 10:
-            for consumer in self.consumers.values():  # Or a second delivery would leave no trace.
+            # Otherwise a second delivery would leave no trace.
+            for consumer in self.consumers.values():
                 consumer.take_all()
         self.log_damage.review(self.faults.are_over)
         self.operator.go_on(self.faults.are_over)
@@ -291,7 +295,7 @@ class World:
                 courier.go_on()
 
     def _has_to_send(self, origin: str) -> bool:
-        """An interrupted send leaves its large files open, for the next one to resume."""
+        """Say whether to run `send` again. An interrupted one leaves shipments open to resume."""
         runtime = self.machines[origin].runtime
         has_open = runtime and not self._dead and runtime.loop.ledger_store.ledger.shipments
         return bool(has_open or self.oracle.owed_by(origin, self._dead))

@@ -1,7 +1,7 @@
 """Run five real nodes under steady load, with kill -9, partitions, wiped relays and full disks.
 
-Then the faults stop, and every byte at the sinks is compared with what was written. The seed
-fixes the dice but not the timing, so a run does not replay exactly.
+Then the faults stop, and every byte at the sinks is compared with what was written. The seed fixes
+the random choices but not the timing, so a run does not replay exactly.
 """
 
 import secrets
@@ -33,7 +33,7 @@ _MOST_SHOWN = 40
 def soak(
     network: Network, hosts: Namespaces | Loopback, small_disks: list[Path], kills: int, seed: int
 ) -> list[str]:
-    """Prints the counts, and returns the faults found."""
+    """Run the soak, print its counts, and return the failures that were found."""
     counts: Counter[str] = Counter()
     oracle = Oracle(network)
     load = Load(network, oracle, Random(f"load {seed}"), counts)
@@ -63,7 +63,10 @@ def await_quiet(oracle: Oracle) -> Activity:
 
 
 def mount_disks(root: Path, stack: ExitStack) -> list[Path]:
-    """The small ones. The rest gets a disk too, which goes with us even if we are killed."""
+    """Mount the disks, and return the small ones.
+
+    The root gets a disk too, so that its files vanish with the namespace even if this is killed.
+    """
     if not (kind := disks.mount(root, 32 << 30)):
         return []
     stack.callback(disks.unmount, root)

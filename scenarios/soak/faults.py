@@ -1,4 +1,4 @@
-"""What goes wrong: kills, wiped relays, partitions and full disks."""
+"""The soak's faults: kills, wiped relays, partitions and full disks."""
 
 import shutil
 import signal
@@ -22,7 +22,8 @@ _PATIENCE_S = 20.0
 class Faults:
     def __init__(self, network: Network, dice: Random, counts: Counter[str]) -> None:
         self._network, self._dice, self._counts = network, dice, counts
-        self._runs = dict.fromkeys(NODES, 1)  # How often each will have said so, once it runs.
+        # How often each node will have printed "is running" once its latest start is complete.
+        self._runs = dict.fromkeys(NODES, 1)
         self._victims: set[str] = set()
         self._wiped_at_run: dict[str, int] = {}
         self._start_up_s = 0.3
@@ -56,12 +57,12 @@ class Faults:
                 self._counts["full disks"] += 1
                 room = dice.choice([0, 0, 50_000, 3_000_000, 12_000_000])
                 for _ in range(dice.randint(5, 30)):
-                    ballast.fill(room)  # Again and again, since the node frees space too.
+                    ballast.fill(room)  # Fill repeatedly, since the node keeps freeing space.
                     yield 0.2
             yield dice.uniform(3, 20)
 
     def revive(self) -> None:
-        """Start the nodes that are down. One that ended by itself is a fault of the product's."""
+        """Start the nodes that are down. A node that exited by itself counts as a failure."""
         for node in NODES:
             if node in self._network.processes and self._network.processes[node].poll() is not None:
                 self._stop(node)
@@ -75,7 +76,8 @@ class Faults:
             self._victims.add(node)
             yield dice.uniform(0, 1.5)
             if node not in RELAYS and dice.random() < 0.6:
-                # Chance alone would seldom hit a window of a few milliseconds.
+                # Wait for a commit or a deletion, since chance would seldom hit those few
+                # milliseconds.
                 yield from _until(partial(self._delicate_step, node), 1.5, 0.002)
             while self._counts["kills"] < kills:
                 self._kill(node)
@@ -85,7 +87,7 @@ class Faults:
                     yield from _until(partial(self._is_up, node), _PATIENCE_S, 0.02)
                     self._start_up_s += (time.monotonic() - launched_at - self._start_up_s) / 4
                     break
-                # Again: late in its start-up, when it reads its home, or in its recovery.
+                # Kill it again late in its start-up, while it reads its home or recovers.
                 yield self._start_up_s * dice.uniform(0.5, 1.3)
             self._victims.remove(node)
 

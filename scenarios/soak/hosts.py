@@ -12,8 +12,8 @@ from scenarios.nodes import Argument, Node
 from scenarios.proxy import DOWN, UP
 from scenarios.soak.layout import LINKS, NODES, PORTS
 
-# When the first process in these ends, however it does, the kernel kills the others and takes
-# down every mount, link and namespace that they made. No route leads out.
+# When the first process in these namespaces ends, however it does, the kernel kills the others and
+# removes every mount, link and namespace that they made. No route leads out of them.
 _UNSHARE = ("unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
 _ADDRESSES = {name: f"198.18.0.{number}" for number, name in enumerate(NODES, 1)}
 _SWITCH = "ip link add switch up type bridge"
@@ -28,7 +28,7 @@ _FILTER = """table bridge soak {
 
 
 def isolate() -> bool:
-    """Start this program again in namespaces of its own. Returns whether it is in them."""
+    """Re-execute this program in namespaces of its own. Return whether it is running in them."""
     if _is_alone():
         return True
     trial = f'{_SWITCH} && ip link add type veth && nft "$0" && nsenter -V'
@@ -38,7 +38,7 @@ def isolate() -> bool:
 
 
 class Namespaces:
-    """Hosts on one switch, which drops what a partition cuts off and tells nobody."""
+    """A host for each node, all on one bridge, which silently drops the packets of a cut link."""
 
     def __init__(self, network: Network) -> None:
         assert _is_alone(), "call isolate() first"
@@ -63,7 +63,7 @@ class Namespaces:
 
 
 class Loopback:
-    """A proxy on each link holds back what a partition cuts off."""
+    """Nodes on loopback, with a proxy on each link that holds back the data while it is cut."""
 
     def __init__(self, network: Network) -> None:
         self._proxies = {link: network.proxy(link[0], PORTS[link[1]]) for link in LINKS}
@@ -102,7 +102,7 @@ class _Host(Node):
 
 
 def _is_alone() -> bool:
-    """Whether this is the first process of its namespaces, and they have no route at all."""
+    """Say whether this is the first process of its namespaces, and they have no routes."""
     return os.getpid() == 1 and not Path("/proc/net/route").read_text().splitlines()[1:]
 
 

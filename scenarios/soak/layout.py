@@ -6,7 +6,7 @@ ORIGIN = "summit"
 RELAYS = ("north", "south")
 SINKS = ("archive", "mirror")
 NODES = (ORIGIN, *RELAYS, *SINKS)
-CONSUMED = "archive"  # A consumer empties this sink's inbox. The other keeps all.
+CONSUMED = "archive"  # A consumer empties this sink's inbox. The other sink keeps everything.
 
 PORTS = {"north": 7001, "south": 7002, "archive": 7003, "mirror": 7004}
 LINKS = [(ORIGIN, relay) for relay in RELAYS] + [(r, sink) for r in RELAYS for sink in SINKS]

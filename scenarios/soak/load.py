@@ -1,4 +1,4 @@
-"""The users: a producer at the origin, and a consumer at one sink."""
+"""The soak's users: a producer at the origin, and a consumer at one sink."""
 
 import os
 from collections import Counter
@@ -12,7 +12,8 @@ from scenarios.soak.turns import Activity
 
 _MIB = 1 << 20
 _BACKLOG_BYTES = 200 * _MIB  # Past this, the producer writes only small files.
-_RECENT = 60  # The files that may be rewritten: some still there, some just deleted.
+# How many of the latest files may be rewritten. Some are still there, and some just deleted.
+_RECENT = 60
 
 
 class Load:

@@ -1,4 +1,4 @@
-"""Judge a soak by what was written and what is on the disks. It knows nothing of the product."""
+"""Check a soak's result from what was written and what is on the disks, without xfer's code."""
 
 import hashlib
 import os
@@ -17,7 +17,8 @@ class Oracle:
         self._network = network
         self._written: set[Version] = set()
         self._newest: dict[str, Version] = {}
-        self._overwritten: set[Version] = set()  # By the producer, so they need not arrive.
+        # Versions that the producer overwrote, which need not arrive.
+        self._overwritten: set[Version] = set()
         self._taken: dict[str, Counter[Version]] = {sink: Counter() for sink in SINKS}
 
     def wrote(self, name: str, content: bytes, overwrites: bool) -> None:
@@ -30,7 +31,7 @@ class Oracle:
         self._taken[sink][_version(name, file)] += 1
 
     def leftovers(self) -> list[Path]:
-        """Originals and their private names, queued jars, staged files, and drafts."""
+        """List what should be gone in the end: originals, queued jars, staged files and drafts."""
         root, found = self._network.root, self._network.files(WATCHED)
         for sink in SINKS:
             found += (root / inbox_of(sink)).glob(".xfer/*/*")
@@ -41,7 +42,7 @@ class Oracle:
         return sorted(set(found))
 
     def faults(self) -> list[str]:
-        """All that is wrong. Call it once the nodes have stopped."""
+        """List everything that is wrong. Call this once the nodes have stopped."""
         root = self._network.root
         faults = [fault for sink in SINKS for fault in self._faults_at(sink)]
         faults += [f"left behind: {file.relative_to(root)}" for file in self.leftovers()]
@@ -68,6 +69,6 @@ class Oracle:
 
 
 def _version(name: str, file: Path) -> Version:
-    """An older version may be kept as `NAME.~N~`."""
+    """Identify a delivered file's version. An older version may be kept as `NAME.~N~`."""
     with file.open("rb") as opened:
         return re.sub(r"(\.~\d+~)+$", "", name), hashlib.file_digest(opened, "sha256").digest()

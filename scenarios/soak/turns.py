@@ -1,4 +1,4 @@
-"""Activities that take turns on one thread."""
+"""A small scheduler for generators that take turns on one thread."""
 
 import heapq
 import time
@@ -9,7 +9,7 @@ Activity = Generator[float, None, None]  # Yields the seconds until its next tur
 
 
 def take_turns(activities: list[Activity], seconds: float) -> bool:
-    """Until one of them ends, or else False when the time is up. All are then closed."""
+    """Run the activities until one ends, and close them all. Return False if time ran out first."""
     deadline = time.monotonic() + seconds
     turns = [(0.0, index) for index in range(len(activities))]
     with ExitStack() as stack:

@@ -1,1 +1,1 @@
-"""Checks that cost follows the work: many files, a long history, many senders, and rest."""
+"""Check that cost stays in proportion to work: many files, long histories, many senders, idling."""

@@ -14,7 +14,7 @@ import click
 from scenarios import disks
 from scenarios.benchmark.scale import asking, crowd, files, history, notice, rest
 
-_DISK_BYTES = 48 << 30  # Sparse. It is so large for the sake of its inodes.
+_DISK_BYTES = 48 << 30  # The image is sparse. It is this large only to have enough inodes.
 
 CASES: dict[str, Callable[[Path, float], bool]] = {
     "sends": history.sends,
@@ -30,13 +30,13 @@ CASES: dict[str, Callable[[Path, float], bool]] = {
 
 @contextmanager
 def _scratch(work: Path | None) -> Iterator[Path]:
-    """A new file system if we may mount one. Deleting two million files can take 20 minutes."""
+    """Use a new file system if possible, since deleting two million files can take 20 minutes."""
     with tempfile.TemporaryDirectory(prefix="xfer-scale-", dir=work) as name, ExitStack() as stack:
         if work is None and (kind := disks.mount(Path(name), _DISK_BYTES)):
             stack.callback(disks.unmount, Path(name))
             if kind != "ext4":
                 print(f"Measured on {kind}. Name a directory on a disk with --work.")
-            # Or every page would be cached twice.
+            # Without direct I/O, every page would be cached twice.
             disks.succeeds("sh", "-c", 'losetup --direct-io=on "$(findmnt -no SOURCE "$0")"', name)
         yield Path(name)
 

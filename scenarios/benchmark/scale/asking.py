@@ -1,6 +1,7 @@
-"""`xfer trace` and `xfer status` beside running nodes that have a million files behind them.
+"""Time `xfer trace` and `xfer status` on running nodes whose logs hold a million files.
 
-The history is one real shipment's lines, repeated under new names and signed with the nodes' keys.
+The log is made of one real shipment's lines, repeated under new names and signed with the nodes'
+keys.
 """
 
 import json
@@ -52,7 +53,7 @@ def _ask(work: Path, count: int, each: int) -> bool:
         ]
         nodes = list(network.nodes.values())
         cold_s = max(_trace_s(node, queries[1], number, 1) for node in nodes)
-        for node in nodes:  # A node would take its time over it.
+        for node in nodes:  # Build the index now, since a node does so slowly.
             list(WordIndex(node.home).refresh())
         trace_s = max(_trace_s(node, q, number, _ROUNDS) for node in nodes for q in queries)
         status_s = max(_seconds(node, _ROUNDS, "status")[0] for node in nodes)
@@ -67,7 +68,8 @@ def _ask(work: Path, count: int, each: int) -> bool:
 def _trace_s(node: Node, query: str, number: int, rounds: int) -> float:
     seconds, printed = _seconds(node, rounds, "trace", query)
     states = {story["path"]: story["state"] for story in json.loads(printed)}
-    check(_path(number) in states or len(states) == 100, "the files of a trace")  # Or at its limit.
+    # A trace stops at 100 files.
+    check(_path(number) in states or len(states) == 100, "the files of a trace")
     check(set(states.values()) == {"delivered to archive; the original is deleted"}, "a trace")
     return seconds
 
@@ -91,6 +93,8 @@ def _digest(number: int) -> str:
 
 
 class _Past:
+    """Forges a long history from the log of one real shipment."""
+
     def __init__(self, network: Network, each: int) -> None:
         self._network, self._each = network, each
         summit = network.nodes["summit"]
@@ -106,7 +110,7 @@ class _Past:
         return f"summit/{self._id(number)}"
 
     def write(self, author: str, count: int) -> None:
-        """Into both homes."""
+        """Write one node's events for `count` files into both homes."""
         key, chain = Home(self._network.nodes[author].home).key, Chain(_TOPIC, author)
         at, stream, batch = Position(self._id(0)), bytearray(), bytearray()
         for number, text in self._texts(author, count):

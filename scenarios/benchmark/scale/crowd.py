@@ -1,4 +1,4 @@
-"""One sink, and many senders that all begin at the same moment."""
+"""Measure one sink with many senders that all begin at the same moment."""
 
 import os
 import resource
@@ -26,7 +26,8 @@ from xfer.config.home import Home
 from xfer.runtime.admission import invite
 
 _DESCRIPTORS = 1024
-_MOST_MIB = 512  # The room for packets, as much again in ZeroMQ on its way there, and the rest.
+# The sink's buffer for packets, as much again in ZeroMQ's queues, and everything else.
+_MOST_MIB = 512
 
 
 def senders(work: Path, size: float) -> bool:
@@ -53,7 +54,8 @@ def senders(work: Path, size: float) -> bool:
                 Node(home.path).start("send", source, *to)
             )
             stack.callback(send.kill)
-            # Held once its imports are done, or the first would finish before the last began.
+            # Stop each send once its imports are done, or the first would finish before the last
+            # began.
             wait_until((home.path / "lock").exists)
             send.send_signal(signal.SIGSTOP)
         began, descriptors, seconds = time.perf_counter(), 0, dict[str, float]()

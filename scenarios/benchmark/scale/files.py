@@ -1,4 +1,4 @@
-"""One send of a million files, beside one of a tenth as many."""
+"""Compare the cost of one send of a million files with that of a tenth as many."""
 
 import tempfile
 import time
@@ -19,7 +19,7 @@ from scenarios.nodes import Node, Receiver
 
 
 class _Cost(NamedTuple):
-    """Times are for each file."""
+    """The cost of one send. Times are per file."""
 
     us: float
     sink_own_us: float
@@ -29,7 +29,7 @@ class _Cost(NamedTuple):
 
 
 def _send(source: Path, count: int, work: Path) -> _Cost:
-    """Between new homes."""
+    """Measure one send between new homes."""
     work.mkdir()
     expected = digest_of_tree(source)
     with Receiver(Node(work / "archive"), work / "in") as receiver:
@@ -48,7 +48,8 @@ def _send(source: Path, count: int, work: Path) -> _Cost:
 
 def _grow(work: Path, size: float, per_directory: int, shape: str) -> bool:
     few, many = int(100_000 * size), int(1_000_000 * size)
-    # A machine that reclaims idle pages would keep the few in its page cache, but not the many.
+    # The source is in memory, since a machine that reclaims idle pages would keep the small set in
+    # its page cache but not the large one.
     with tempfile.TemporaryDirectory(prefix="xfer-scale-", dir="/dev/shm") as memory:
         source = Path(memory, "data")
         small = _send(write_many(source, range(few), per_directory), few, work / "few")

@@ -1,4 +1,4 @@
-"""Homes with a long past: a thousand sends, or a million files and a long queue."""
+"""Measure homes with a long history: a thousand sends, or a million files and a long queue."""
 
 import os
 import signal
@@ -60,7 +60,7 @@ def sends(work: Path, size: float) -> bool:
         for home, receiver, nth in ("old", old, count), ("new", new, 10):
             for _ in range(nth - 1 - _PAIRS // 2):
                 send(home, receiver)
-        # In turns, so that a change in the machine's mood falls on both.
+        # Alternate the two, so that a change in the machine's load affects both.
         pairs = [(send("new", new), send("old", old)) for _ in range(_PAIRS)]
     early_ms, late_ms = (1000 * statistics.median(each) for each in zip(*pairs, strict=True))
     figure = f"{late_ms:.0f} ms against {early_ms:.0f} ms: {late_ms / early_ms:.2f} times"
@@ -69,7 +69,10 @@ def sends(work: Path, size: float) -> bool:
 
 
 def restart(work: Path, size: float) -> bool:
-    """`base` is the sink of the million, and a relay to a dead mirror and a live archive."""
+    """Time a restart of `base`, which has received a million files and has a long queue.
+
+    It relays to a mirror that is down and to an archive that is up.
+    """
     packets = int(100_000 * size)
     with Network(work, _texts()) as network:
         source = write_many(work / "data", range(packets))
@@ -93,7 +96,7 @@ def restart(work: Path, size: float) -> bool:
 
 
 def _texts() -> dict[str, str]:
-    """`base` dials all its links, so that no neighbour's pause between redials is measured."""
+    """Configure `base` to dial all its links, so that no neighbour's redial delay is measured."""
     texts, address = configurations("two-sinks"), 'address = "127.0.0.1:7001"\n'
     summit = texts["summit"].partition("[[watch]]")[0].replace(address, "")
     texts["summit"] = 'listen = "127.0.0.1:7004"\n' + summit + _WATCHES
@@ -111,7 +114,7 @@ def _await_queue(network: Network, queue: Path, packets: int) -> None:
 
 
 def _restart(network: Network, how: signal.Signals) -> float:
-    """Seconds from the start of `base` until an urgent file has come through it."""
+    """Return the seconds from the start of `base` until an urgent file has come through it."""
     network.stop("base", how)
     name = os.urandom(4).hex()
     draft, copy = write_random(network.root / name, 100_000), network.root / "archive/in" / name

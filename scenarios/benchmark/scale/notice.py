@@ -1,7 +1,7 @@
-"""A notice of 10,000 files with their checksums, to a watch that has a million names on record.
+"""Time a notice of 10,000 files with checksums, at a watch that has a million names on record.
 
-The old names are put straight into the record's index, and the node proves by a duplicate that it
-knows them. The time runs from the notice's arrival until it is `_done`.
+The old names are written straight into the index, and a duplicate notice proves that the node knows
+them. The time runs from the notice's arrival until it is marked `_done`.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 
 
 def _remember(file: Path, out: Path, count: int) -> None:
-    """Among the names to come, so that no look-up finds its page in memory already."""
+    """Record old names that sort among the new ones, so that look-ups touch pages all over."""
     names = sorted(b"%b/%b" % (bytes(out), _name(number)) for number in range(count))
     with closing(sqlite3.connect(file)) as record, record:
         record.executescript(NoticeDeliveriesIndex.SCHEMA)

@@ -1,4 +1,4 @@
-"""A node with nothing to do but watch the files that it has shipped."""
+"""Measure the CPU use of an idle node, which only watches files that it has shipped."""
 
 import subprocess
 import time
@@ -13,7 +13,7 @@ _LONGEST_S = 700  # A watch scans at least every ten minutes.
 
 
 def is_busy(*processes: "subprocess.Popen[str]") -> bool:
-    """Takes a moment to tell."""
+    """Sample the processes' CPU time for half a second, and say whether they are working."""
     before_s = sum(sum(processor_s(process)) for process in processes)
     time.sleep(_STEP_S)
     after_s = sum(sum(processor_s(process)) for process in processes)
@@ -32,7 +32,7 @@ def idle(work: Path, size: float) -> bool:
         network.start()
         while len(network.files("archive/in")) < count:
             await_rest(*network.processes.values())
-        # A new start scans at once. From there, one whole pause and the scan that ends it.
+        # A restarted node scans at once. Measure from then, over one whole pause and the next scan.
         network.stop("summit")
         network.start("summit")
         summit = network.processes["summit"]
