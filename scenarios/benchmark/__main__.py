@@ -12,53 +12,53 @@ from pathlib import Path
 
 import click
 
-from scenarios.benchmark import direct, shapes, standing
-from scenarios.benchmark.measuring import HEADING, Row, delete_large, scratch_in
-from scenarios.benchmark.races import Race, either, faster, smaller, within
+from scenarios.benchmark import datasets, standing_nodes, startup_and_resume
+from scenarios.benchmark.common import HEADING, Row, delete_large, scratch_in
+from scenarios.benchmark.comparisons import Comparison, either, faster, smaller, within
 from scenarios.benchmark.tools import OURS, TOOLS
 
 _PEERS = ("rsync", "fsync", "tar", "rclone")
 _WAYS_IN = [within(way, 1.2, "send") for way in ("watch", "notice", "api")]
 _FAR = ", 100 ms round trip"
 
-CASES: dict[str, Race | Callable[[Path, int, float], Row]] = {
-    "help": direct.start_up,
-    "tiny": Race("one byte", [faster("send", 1, "rsync")], "beside api ssh tar", pace=3),
-    "large": Race(
+CASES: dict[str, Comparison | Callable[[Path, int, float], Row]] = {
+    "help": startup_and_resume.start_up,
+    "tiny": Comparison("one byte", [faster("send", 1, "rsync")], "beside api ssh tar", pace=3),
+    "large": Comparison(
         "one file of 1.1 GB",
         [faster("send", 2.3, *_PEERS), *_WAYS_IN, within("split", 1.4, "beside")],
         "ssh carry cp",
     ),
-    "relay": Race(
+    "relay": Comparison(
         "one file of 1.1 GB", [faster("relay", 2.2, "twice"), faster("relay", 6, "nncp")]
     ),
-    "medium": Race("220 files of 1 to 9 MiB", [faster("send", 2.3, *_PEERS)], "cp"),
-    "small": Race(
+    "medium": Comparison("220 files of 1 to 9 MiB", [faster("send", 2.3, *_PEERS)], "cp"),
+    "small": Comparison(
         "25,000 small files",
         [faster("send", 1, *_PEERS), faster("send", 6, "fsync"), *_WAYS_IN],
         "beside ssh carry cp",
     ),
-    "far": Race(
+    "far": Comparison(
         "one file of 500 MB",
         [either(faster("send", 4, "rsync"), faster("send", 0.8, "tcp"))],
         note=_FAR,
         slow="rsync",
         round_trip_s=0.1,
     ),
-    "far-small": Race(
+    "far-small": Comparison(
         "5,000 small files", [faster("send", 1, "rsync")], note=_FAR, round_trip_s=0.1
     ),
-    "again": Race(
+    "again": Comparison(
         "100,000 tiny files", [within("send", 1.5, "rsync")], note=", unchanged", is_again=True
     ),
-    "mixed": Race("1,500 files of 0 to 64 MiB", [], "send rsync fsync tar rclone cp"),
-    "library": Race("Python's standard library", [], "send rsync fsync tar rclone cp"),
-    "memory": Race("one file of 10 GiB", [smaller("send", 300)], "rsync tar", pace=0),
-    "resume": direct.resume,
-    "latency": standing.latency,
-    "routes": standing.routes,
-    "urgent": standing.urgent,
-    "flapping": standing.flapping,
+    "mixed": Comparison("1,500 files of 0 to 64 MiB", [], "send rsync fsync tar rclone cp"),
+    "library": Comparison("Python's standard library", [], "send rsync fsync tar rclone cp"),
+    "memory": Comparison("one file of 10 GiB", [smaller("send", 300)], "rsync tar", pace=0),
+    "resume": startup_and_resume.resume,
+    "latency": standing_nodes.latency,
+    "routes": standing_nodes.routes,
+    "urgent": standing_nodes.urgent,
+    "flapping": standing_nodes.flapping,
 }
 
 
@@ -68,16 +68,18 @@ def _rows(names: list[str], work: Path, rounds: int, size: float, tools: set[str
         # This case waits for minutes on a slow link and uses almost no CPU, so it runs alongside
         # the others.
         if "flapping" in names:
-            flapping = pool.submit(standing.flapping, work / "flapping", rounds, size)
+            flapping = pool.submit(standing_nodes.flapping, work / "flapping", rounds, size)
         for number, name in enumerate(names):
             (directory := work / name).mkdir(exist_ok=True)
-            if isinstance(case := CASES[name], Race):
+            if isinstance(case := CASES[name], Comparison):
                 if case.shape not in sources:
                     sources[case.shape] = work / f"source-{name}/data"
-                    shapes.make(case.shape, sources[case.shape], size)
+                    datasets.make(case.shape, sources[case.shape], size)
                 yield from case.run(directory, sources[case.shape], rounds, tools)
                 later = (CASES[other] for other in names[number + 1 :])
-                if not any(isinstance(race, Race) and race.shape == case.shape for race in later):
+                if not any(
+                    isinstance(each, Comparison) and each.shape == case.shape for each in later
+                ):
                     delete_large(sources[case.shape])
             else:
                 yield flapping.result() if name == "flapping" else case(directory, rounds, size)

@@ -16,7 +16,7 @@ from contextlib import closing
 from pathlib import Path
 
 import xfer.catalog
-from scenarios.benchmark.measuring import check, figure_row
+from scenarios.benchmark.common import check, figure_row
 from scenarios.nodes import Node
 
 RECORDS = 500_000

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from scenarios.benchmark.measuring import find_program
+from scenarios.benchmark.common import find_program
 from scenarios.nodes import Argument, free_port
 
 

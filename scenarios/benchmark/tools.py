@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from scenarios.benchmark.delay import FAR, DelayedLink
-from scenarios.benchmark.measuring import MIB, start_clean
-from scenarios.benchmark.meter import Cost, metered
+from scenarios.benchmark.common import MIB, start_clean
+from scenarios.benchmark.cost_meter import Cost, metered
+from scenarios.benchmark.delayed_link import FAR, DelayedLink
 from scenarios.benchmark.nncp import Nncp
 from scenarios.benchmark.sshd import Sshd
-from scenarios.benchmark.standing import one_relay, start_linked
+from scenarios.benchmark.standing_nodes import one_relay, start_linked
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import XFER, Argument, Node, Receiver, free_port
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from scenarios.demo import show
 from scenarios.network import Network, wait_until
-from scenarios.notices.dying import SINK_STEPS, STEPS
+from scenarios.notices.kill_at_step import SINK_STEPS, STEPS
 
 SUMMIT = """
 name = "summit"
@@ -136,7 +136,15 @@ class Story:
 
     def _run_until_killed(self, node: str, step: str) -> None:
         home = str(self._network.root / node)
-        command = [sys.executable, "-m", "scenarios.notices.dying", step, "--home", home, "run"]
+        command = [
+            sys.executable,
+            "-m",
+            "scenarios.notices.kill_at_step",
+            step,
+            "--home",
+            home,
+            "run",
+        ]
         died = subprocess.run(command, capture_output=True, text=True, timeout=90)
         _expect(died.returncode == -signal.SIGKILL, f"{node} was not killed: {died.stderr}")
 

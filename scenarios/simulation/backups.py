@@ -71,7 +71,7 @@ class SinkBackups:
         self.due: set[str] = set()
 
     def make(self, machine: Machine) -> None:
-        if machine in self._backups or self._world.log_damage.is_unmended(machine):
+        if machine in self._backups or self._world.log_damage.is_unrepaired(machine):
             return
         if _INBOX / ".xfer" in back_up(machine, _INBOX):
             tops = self._world.random.choice([[HOME, _INBOX], [HOME, _INBOX], [_INBOX], [HOME]])

@@ -147,15 +147,15 @@ class Faults:
             if backup := self._backups.pop(machine, None):
                 self.note("restored origin", machine)
                 put_back(self._world, machine, HOME, backup)
-                self.excuse_amnesia(machine.name)
+                self.excuse_lost_log(machine.name)
 
         if machine in self._backups:
             restore()
-        elif not self._world.log_damage.is_unmended(machine):
+        elif not self._world.log_damage.is_unrepaired(machine):
             self._backups[machine] = back_up(machine, HOME)
             self._later(self._random.choice([0.1, 1, 10]), restore)
 
-    def excuse_amnesia(self, origin: str) -> None:
+    def excuse_lost_log(self, origin: str) -> None:
         """Relax the oracle's checks for an origin that has lost part of its log for good."""
         oracle = self._world.oracle
         self.restored.add(origin)

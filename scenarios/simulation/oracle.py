@@ -332,7 +332,9 @@ class Oracle:
                     return f"{history.name(newest)} has not reached {sink}"
         can_skip = flow.has_short_grace and any(without not in sinks for sinks in flow.enough)
         frees = flow.frees and (can_skip or without not in flow.sinks)
-        for path, inode in present.items() if frees else ():
+        if not frees:
+            return ""
+        for path, inode in present.items():
             if path.startswith(_OUT) and not (inode.is_directory or self._is_orphan(path, inode)):
                 return f"{path.decode()} is not freed"
         return ""
@@ -341,9 +343,11 @@ class Oracle:
         for origin in self._flows:
             if owed := self.owed_by(origin, without):
                 return owed
-        if not without and (unnoticed := self._unnoticed_restore()):
+        if without:
+            return ""
+        if unnoticed := self._unnoticed_restore():
             return unnoticed
-        for node, host in () if without else self._hosts.items():
+        for node, host in self._hosts.items():
             for path, _ in host.volume.root.walk(b"/"):
                 if re.match(rb"/home/queue/.*/|/in/\.xfer/.*/|/sent/.*\.xfer", path):
                     return f"{node} still keeps {path.decode()}"
@@ -355,8 +359,8 @@ class Oracle:
         for history in self.histories.values():
             flow, volume = history.flow, self._hosts[history.flow.origin].volume
             moved = [inode.data for path, inode in volume.root.walk(b"/") if path.startswith(_SENT)]
-            for content in history.freed if flow.moves else ():
-                if content not in moved:
+            for content in history.freed:
+                if flow.moves and content not in moved:
                     self.fail(f"{history.name(content)} was to be moved, and is gone")
             if flow.origin not in forgetful:
                 self._check_explained(history)
@@ -521,7 +525,9 @@ class Oracle:
 
     def _check_explained(self, history: History) -> None:
         log = self._log_of(history.flow.origin)
-        for content in () if b" pruned " in log else history.freed:
+        if b" pruned " in log:
+            return
+        for content in history.freed:
             digest = _DIGESTS[history.flow.digest](content).encode()
             if not re.search(rb" path=%b .* digest=%b " % (re.escape(history.path), digest), log):
                 self.fail(f"the log does not tell of {history.name(content)}")

@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 
 import xfer
 from bus import broadcast, keys, rules
-from scenarios.simulation import machine, sets
+from scenarios.simulation import machine, set_reporting
 from scenarios.simulation.bugs import BUGS
 from scenarios.simulation.kernel import Kernel
 from scenarios.simulation.layout import Layout
@@ -78,7 +78,7 @@ def run(setup: Setup) -> Outcome:
                 layout.make_own_sink(flow)
         world = World(kernel, layout, setup.faults)
         try:
-            with patched(sets.patches_for(world.oracle)):
+            with patched(set_reporting.patches_for(world.oracle)):
                 _play(world, setup)
         except Exception as error:
             failure = error
@@ -91,9 +91,10 @@ def run(setup: Setup) -> Outcome:
     freed = sum(len(history.freed) for history in world.oracle.histories.values())
     world.tally.update(nodes=len(world.machines), seconds=int(world.now_s), freed=freed)
     world.tally.update(sets=world.oracle.sets_shown)
-    for name, each in world.machines.items() if setup.keeps_files else ():
-        files = each.host.volume.root.walk(f"{name}/".encode())
-        outcome.files |= {path.decode(): i.data for path, i in files if not i.is_directory}
+    if setup.keeps_files:
+        for name, each in world.machines.items():
+            files = each.host.volume.root.walk(f"{name}/".encode())
+            outcome.files |= {path.decode(): i.data for path, i in files if not i.is_directory}
     return outcome
 
 

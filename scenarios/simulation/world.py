@@ -11,17 +11,17 @@ from functools import partial
 from bus import keys
 from bus.link.session import Down, Transmit
 from scenarios.simulation.backups import SinkBackups
-from scenarios.simulation.damage import LogDamage
 from scenarios.simulation.faults import Faults
 from scenarios.simulation.kernel import Host, Kernel
 from scenarios.simulation.layout import INBOX, OUT, Flow, Layout
+from scenarios.simulation.log_damage import LogDamage
 from scenarios.simulation.machine import HOME, Machine
+from scenarios.simulation.notice_provider import Provider
 from scenarios.simulation.oracle import Broken, Oracle
 from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
-from scenarios.simulation.provider import Provider
 from scenarios.simulation.reloads import Reloads
 from scenarios.simulation.steering import Operator
-from scenarios.simulation.unseen import UnseenProducer
+from scenarios.simulation.unseen_producer import UnseenProducer
 from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.config.home import Home

@@ -23,7 +23,7 @@ from scenarios.soak.faults import Faults
 from scenarios.soak.hosts import Loopback, Namespaces, isolate
 from scenarios.soak.load import Load
 from scenarios.soak.oracle import Oracle
-from scenarios.soak.turns import Activity, take_turns
+from scenarios.soak.scheduler import Activity, take_turns
 
 _QUIET_S = 3.0
 _DRAIN_LIMIT_S = 120.0

@@ -13,15 +13,15 @@ from scenarios.disks import Ballast
 from scenarios.network import Network
 from scenarios.soak.hosts import Loopback, Namespaces
 from scenarios.soak.layout import LINKS, NODES, ORIGIN, RELAYS, SINKS, WATCHED, inbox_of
-from scenarios.soak.turns import Activity
+from scenarios.soak.scheduler import Activity
 
 _KILLERS = 2  # So that two nodes are sometimes down together.
 _PATIENCE_S = 20.0
 
 
 class Faults:
-    def __init__(self, network: Network, dice: Random, counts: Counter[str]) -> None:
-        self._network, self._dice, self._counts = network, dice, counts
+    def __init__(self, network: Network, random: Random, counts: Counter[str]) -> None:
+        self._network, self._random, self._counts = network, random, counts
         # How often each node will have printed "is running" once its latest start is complete.
         self._runs = dict.fromkeys(NODES, 1)
         self._victims: set[str] = set()
@@ -33,33 +33,35 @@ class Faults:
         return [self._kill_until(kills) for _ in range(_KILLERS)]
 
     def partition(self, hosts: Namespaces | Loopback) -> Activity:
-        dice = self._dice
+        random = self._random
         while True:
-            node = dice.choice(NODES)
-            links = dice.choice([[dice.choice(LINKS)], [link for link in LINKS if node in link]])
-            ways = dice.choice([(1,), (-1,), (1, -1), (1, -1)])
+            node = random.choice(NODES)
+            links = random.choice(
+                [[random.choice(LINKS)], [link for link in LINKS if node in link]]
+            )
+            ways = random.choice([(1,), (-1,), (1, -1), (1, -1)])
             self._counts["partitions"] += 1
             try:
                 for link in links:
                     for way in ways:
                         hosts.cut(*link[::way])
                 # Some outlast the 15 s after which a silent link is given up.
-                yield dice.uniform(16, 20) if dice.random() < 0.15 else dice.uniform(0.5, 5)
+                yield random.uniform(16, 20) if random.random() < 0.15 else random.uniform(0.5, 5)
             finally:
                 hosts.heal()
-            yield dice.uniform(2, 12)
+            yield random.uniform(2, 12)
 
     def fill(self, disk: Path) -> Activity:
-        dice = self._dice
+        random = self._random
         while True:
-            yield dice.uniform(0, 3)
+            yield random.uniform(0, 3)
             with Ballast(disk) as ballast:
                 self._counts["full disks"] += 1
-                room = dice.choice([0, 0, 50_000, 3_000_000, 12_000_000])
-                for _ in range(dice.randint(5, 30)):
+                room = random.choice([0, 0, 50_000, 3_000_000, 12_000_000])
+                for _ in range(random.randint(5, 30)):
                     ballast.fill(room)  # Fill repeatedly, since the node keeps freeing space.
                     yield 0.2
-            yield dice.uniform(3, 20)
+            yield random.uniform(3, 20)
 
     def revive(self) -> None:
         """Start the nodes that are down. A node that exited by itself counts as a failure."""
@@ -70,25 +72,25 @@ class Faults:
                 self._launch(node)
 
     def _kill_until(self, kills: int) -> Activity:
-        dice = self._dice
+        random = self._random
         while self._counts["kills"] < kills:
-            node = dice.choice([node for node in NODES if node not in self._victims])
+            node = random.choice([node for node in NODES if node not in self._victims])
             self._victims.add(node)
-            yield dice.uniform(0, 1.5)
-            if node not in RELAYS and dice.random() < 0.6:
+            yield random.uniform(0, 1.5)
+            if node not in RELAYS and random.random() < 0.6:
                 # Wait for a commit or a deletion, since chance would seldom hit those few
                 # milliseconds.
-                yield from _until(partial(self._delicate_step, node), 1.5, 0.002)
+                yield from _until(partial(self._critical_step, node), 1.5, 0.002)
             while self._counts["kills"] < kills:
                 self._kill(node)
-                yield dice.choice([0, 0, 0, dice.uniform(0, 1.5)])
+                yield random.choice([0, 0, 0, random.uniform(0, 1.5)])
                 launched_at = self._launch(node)
-                if dice.random() > 0.45:
+                if random.random() > 0.45:
                     yield from _until(partial(self._is_up, node), _PATIENCE_S, 0.02)
                     self._start_up_s += (time.monotonic() - launched_at - self._start_up_s) / 4
                     break
                 # Kill it again late in its start-up, while it reads its home or recovers.
-                yield self._start_up_s * dice.uniform(0.5, 1.3)
+                yield self._start_up_s * random.uniform(0.5, 1.3)
             self._victims.remove(node)
 
     def _kill(self, node: str) -> None:
@@ -97,9 +99,9 @@ class Faults:
         self._counts["kills"] += 1
         if self._runs_so_far(node) < self._runs[node]:
             self._counts["kills in start-up"] += 1
-        elif step := self._delicate_step(node):
+        elif step := self._critical_step(node):
             self._counts[f"kills in {step}"] += 1
-        if node in RELAYS and self._dice.random() < 0.15:
+        if node in RELAYS and self._random.random() < 0.15:
             self._wipe(node)
 
     def _stop(self, node: str) -> bool:
@@ -126,7 +128,7 @@ class Faults:
     def _runs_so_far(self, node: str) -> int:
         return self._network.said(node).count(" is running")
 
-    def _delicate_step(self, node: str) -> str | None:
+    def _critical_step(self, node: str) -> str | None:
         if node in SINKS and any((self._network.root / inbox_of(node)).glob(".xfer/*/*.intent")):
             return "a commit"
         if node == ORIGIN and any((self._network.root / WATCHED).glob("*/*/.xfer-deleting-*")):

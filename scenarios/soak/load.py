@@ -8,7 +8,7 @@ from random import Random
 from scenarios.network import Network
 from scenarios.soak.layout import CONSUMED, WATCHED, inbox_of
 from scenarios.soak.oracle import Oracle
-from scenarios.soak.turns import Activity
+from scenarios.soak.scheduler import Activity
 
 _MIB = 1 << 20
 _BACKLOG_BYTES = 200 * _MIB  # Past this, the producer writes only small files.
@@ -18,25 +18,25 @@ _RECENT = 60
 
 class Load:
     def __init__(
-        self, network: Network, oracle: Oracle, dice: Random, counts: Counter[str]
+        self, network: Network, oracle: Oracle, random: Random, counts: Counter[str]
     ) -> None:
-        self._network, self._oracle, self._dice, self._counts = network, oracle, dice, counts
+        self._network, self._oracle, self._random, self._counts = network, oracle, random, counts
         self._out = network.root / WATCHED
         self._sizes: dict[str, int] = {}
         self._large: list[str] = []
 
     def produce(self) -> Activity:
-        dice = self._dice
+        random = self._random
         while True:
-            for _ in range(dice.choice([1, 1, 2, 3, 5, 30])):
-                self._add(dice.choice([0, 100, 100, 5000, 5000, 70_000, 70_000, 600_000]))
-            if dice.random() < 0.08 and self._backlog_bytes() < _BACKLOG_BYTES:
-                self._large.append(self._add(dice.randint(8 * _MIB + 1, 26 * _MIB)))
+            for _ in range(random.choice([1, 1, 2, 3, 5, 30])):
+                self._add(random.choice([0, 100, 100, 5000, 5000, 70_000, 70_000, 600_000]))
+            if random.random() < 0.08 and self._backlog_bytes() < _BACKLOG_BYTES:
+                self._large.append(self._add(random.randint(8 * _MIB + 1, 26 * _MIB)))
                 self._counts["files over 8 MiB"] += 1
-            if dice.random() < 0.5:
-                is_large = self._large and dice.random() < 0.04
-                self._rewrite(dice.choice(self._large[-2:] if is_large else self._recent()))
-            yield dice.uniform(0, 0.5)
+            if random.random() < 0.5:
+                is_large = self._large and random.random() < 0.04
+                self._rewrite(random.choice(self._large[-2:] if is_large else self._recent()))
+            yield random.uniform(0, 0.5)
 
     def consume(self) -> Activity:
         inbox = self._network.root / inbox_of(CONSUMED)
@@ -67,9 +67,9 @@ class Load:
     def _rewrite(self, name: str) -> None:
         if not self._sizes[name]:
             return  # An empty file is a prefix of any other, which may rightly replace it.
-        content = self._content(name, self._sizes[name] + self._dice.choice([0, 0, 1000]))
+        content = self._content(name, self._sizes[name] + self._random.choice([0, 0, 1000]))
         self._counts["rewrites"] += 1
-        if self._dice.random() < 0.5:
+        if self._random.random() < 0.5:
             with suppress(FileNotFoundError), (self._out / name).open("r+b") as file:
                 file.write(content)
                 self._oracle.wrote(name, content, overwrites=True)
@@ -85,4 +85,4 @@ class Load:
     def _content(self, name: str, size: int) -> bytes:
         self._sizes[name] = size
         self._counts["bytes written"] += size
-        return self._dice.randbytes(size)
+        return self._random.randbytes(size)

@@ -18,7 +18,7 @@ def inodes(directory, names):
 
 
 def run_until_killed(net, step):
-    command = [sys.executable, "-m", "scenarios.notices.dying", step]
+    command = [sys.executable, "-m", "scenarios.notices.kill_at_step", step]
     command += ["--home", net.root / "summit", "run"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=90)
     assert result.returncode == -signal.SIGKILL

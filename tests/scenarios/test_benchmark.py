@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from scenarios.benchmark.__main__ import main
-from scenarios.benchmark.meter import Cost
-from scenarios.benchmark.races import either, faster, within
+from scenarios.benchmark.comparisons import either, faster, within
+from scenarios.benchmark.cost_meter import Cost
 from scenarios.benchmark.tools import TOOLS, Tool
 
 

@@ -12,19 +12,26 @@ from pathlib import Path
 import click
 
 from scenarios import disks
-from scenarios.benchmark.scale import asking, crowd, files, history, notice, rest
+from scenarios.benchmark.scale import (
+    idle_watch,
+    large_notice,
+    long_history,
+    many_files,
+    many_senders,
+    trace_and_status,
+)
 
 _DISK_BYTES = 48 << 30  # The image is sparse. It is this large only to have enough inodes.
 
 CASES: dict[str, Callable[[Path, float], bool]] = {
-    "sends": history.sends,
-    "senders": crowd.senders,
-    "idle": rest.idle,
-    "restart": history.restart,
-    "ask": asking.ask,
-    "notice": notice.notice,
-    "tree": files.tree,
-    "flat": files.flat,
+    "sends": long_history.sends,
+    "senders": many_senders.senders,
+    "idle": idle_watch.idle,
+    "restart": long_history.restart,
+    "ask": trace_and_status.ask,
+    "notice": large_notice.notice,
+    "tree": many_files.tree,
+    "flat": many_files.flat,
 }
 
 

@@ -1,4 +1,4 @@
-"""`python -m scenarios.notices.dying STEP ARGUMENTS`: xfer, killed with SIGKILL at that step."""
+"""Run xfer, and kill it with SIGKILL at a named step. The arguments are STEP, and then xfer's."""
 
 import os
 import signal

@@ -16,8 +16,8 @@ from xxhash import xxh3_128_hexdigest
 
 from bus import lines, streams
 from bus.streams import Chain, Position, Topic
-from scenarios.benchmark.measuring import check, figure_row, write_random
-from scenarios.benchmark.scale.rest import await_rest
+from scenarios.benchmark.common import check, figure_row, write_random
+from scenarios.benchmark.scale.idle_watch import await_idle
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import Node
 from xfer.config.home import Home
@@ -39,17 +39,17 @@ def ask(work: Path, size: float) -> bool:
 
 def _ask(work: Path, count: int, each: int) -> bool:
     with Network(work, configurations("single-hop")) as network:
-        past = _Past(network, each)
+        history = _ForgedHistory(network, each)
         for author in network.nodes:
-            past.write(author, count)
+            history.write(author, count)
         network.start()
-        await_rest(*network.processes.values())
+        await_idle(*network.processes.values())
         number = count // 2 // each * each
         queries = [
             str(work / "summit/out" / _path(number)),
             _path(number).rpartition("/")[2],
             _digest(number),
-            past.shipment(number),
+            history.shipment(number),
         ]
         nodes = list(network.nodes.values())
         cold_s = max(_trace_s(node, queries[1], number, 1) for node in nodes)
@@ -92,7 +92,7 @@ def _digest(number: int) -> str:
     return xxh3_128_hexdigest(b"%d" % number)
 
 
-class _Past:
+class _ForgedHistory:
     """Forges a long history from the log of one real shipment."""
 
     def __init__(self, network: Network, each: int) -> None:

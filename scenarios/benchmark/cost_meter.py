@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from scenarios.benchmark.measuring import peak_mib_of, stat_of
+from scenarios.benchmark.common import peak_mib_of, stat_of
 
 
 class Cost(NamedTuple):

@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from scenarios.benchmark.measuring import check, figure_row, start_clean
+from scenarios.benchmark.common import check, figure_row, start_clean
 from scenarios.network import Network, wait_until
 from scenarios.notices.story import ARCHIVE, SUMMIT
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex

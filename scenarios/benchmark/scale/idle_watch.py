@@ -4,7 +4,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from scenarios.benchmark.measuring import check_watched, figure_row, processor_s, write_many
+from scenarios.benchmark.common import check_watched, figure_row, processor_s, write_many
 from scenarios.network import Network, configurations, wait_until
 
 _STEP_S = 0.5
@@ -20,7 +20,7 @@ def is_busy(*processes: "subprocess.Popen[str]") -> bool:
     return after_s - before_s >= _BUSY_SHARE * _STEP_S
 
 
-def await_rest(*processes: "subprocess.Popen[str]", steps: int = 4) -> None:
+def await_idle(*processes: "subprocess.Popen[str]", steps: int = 4) -> None:
     wait_until(lambda: not any(is_busy(*processes) for _ in range(steps)), _LONGEST_S)
 
 
@@ -31,15 +31,15 @@ def idle(work: Path, size: float) -> bool:
         source = write_many(work / "summit/out/data", range(count))
         network.start()
         while len(network.files("archive/in")) < count:
-            await_rest(*network.processes.values())
+            await_idle(*network.processes.values())
         # A restarted node scans at once. Measure from then, over one whole pause and the next scan.
         network.stop("summit")
         network.start("summit")
         summit = network.processes["summit"]
-        await_rest(summit)
+        await_idle(summit)
         began, before_s = time.perf_counter(), sum(processor_s(summit))
         wait_until(lambda: is_busy(summit), _LONGEST_S)
-        await_rest(summit, steps=1)
+        await_idle(summit, steps=1)
         ended, after_s = time.perf_counter(), sum(processor_s(summit))
     check_watched(source, work / "archive/in/data")
     share = (after_s - before_s) / (ended - began)

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from scenarios.benchmark.measuring import MIB, Row, check, spread, write_random
+from scenarios.benchmark.common import MIB, Row, check, spread, write_random
 from scenarios.network import wait_until
 from scenarios.nodes import XFER, Node, Receiver, describe
 from scenarios.proxy import UP, Proxy

@@ -5,7 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from scenarios.benchmark.measuring import MIB, Row, check, spread, write_random
+from scenarios.benchmark.common import MIB, Row, check, spread, write_random
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import describe
 from scenarios.proxy import UP

@@ -7,9 +7,9 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from scenarios.benchmark.delay import FAR, NEAR, DelayedLink
-from scenarios.benchmark.measuring import Row, check, delete_large, find_program, spread
-from scenarios.benchmark.meter import Cost, children
+from scenarios.benchmark.common import Row, check, delete_large, find_program, spread
+from scenarios.benchmark.cost_meter import Cost, children
+from scenarios.benchmark.delayed_link import FAR, NEAR, DelayedLink
 from scenarios.benchmark.tools import TOOLS, Rig, Tool
 from scenarios.nodes import describe
 
@@ -61,8 +61,8 @@ def smaller(tool: str, mib: int) -> Target:
     return Target(f"under {mib} MiB at each end", [tool], judge)
 
 
-class Race(NamedTuple):
-    """One comparison of tools on one of the shapes in `shapes.py`."""
+class Comparison(NamedTuple):
+    """One comparison of tools on one of the shapes in `datasets.py`."""
 
     shape: str
     targets: list[Target]

@@ -17,7 +17,7 @@ _LOG = HOME / "log"
 _RECORDED_WITHIN_S = 15.0  # A node checks its log every few seconds, and a tick may be long.
 
 
-class _Harm(NamedTuple):
+class _Damage(NamedTuple):
     file: Path
     sound: bytes  # The stream's content before the damage.
 
@@ -27,7 +27,7 @@ class LogDamage:
 
     def __init__(self, world: "World") -> None:
         self._world, self._random = world, world.random
-        self._unmended: dict[Machine, list[_Harm]] = {}
+        self._unrepaired: dict[Machine, list[_Damage]] = {}
         # Machines whose record of their streams' lengths may be out of date, each with the time
         # since which its node has been running.
         self._unrecorded: dict[Machine, float] = {}
@@ -36,14 +36,16 @@ class LogDamage:
         """Damage a stream of which a neighbour has a whole copy. Return False if there is none."""
         # A disk decays long after it was written, so nothing is still unsynced.
         machine.host.volume.flush()
-        harms = [_Harm(file, data) for file, data in _streams(machine).items()]
-        harms = [
-            harm for harm in harms if _is_whole(harm.sound) and self._has_a_copy(machine, harm)
+        damages = [_Damage(file, data) for file, data in _streams(machine).items()]
+        damages = [
+            damage
+            for damage in damages
+            if _is_whole(damage.sound) and self._has_a_copy(machine, damage)
         ]
-        if not harms:
+        if not damages:
             return False
-        own = [harm for harm in harms if harm.file.parent.name == machine.name]
-        file, sound = harm = self._random.choice(harms + 2 * own)
+        own = [damage for damage in damages if damage.file.parent.name == machine.name]
+        file, sound = damage = self._random.choice(damages + 2 * own)
         way = self._random.choice(["flip", "flip", "cut", "remove"])
         if machine in self._unrecorded:
             # The manual allows a shortened stream to go unnoticed then.
@@ -61,15 +63,15 @@ class LogDamage:
                     os.pwrite(fd, bytes([sound[at] ^ 1 << self._random.randrange(8)]), at)
                 os.close(fd)
             sync_up_from(self._world.kernel, file)
-        self._unmended.setdefault(machine, []).append(harm)
+        self._unrepaired.setdefault(machine, []).append(damage)
         return True
 
-    def is_unmended(self, machine: Machine) -> bool:
-        return machine in self._unmended
+    def is_unrepaired(self, machine: Machine) -> bool:
+        return machine in self._unrepaired
 
     def on_restore(self, machine: Machine) -> None:
         """Forget the damage to a machine whose home has been replaced by a backup."""
-        self._unmended.pop(machine, None)
+        self._unrepaired.pop(machine, None)
         self.on_death(machine, lost_power=True)
 
     def on_death(self, machine: Machine, lost_power: bool) -> None:
@@ -78,21 +80,21 @@ class LogDamage:
 
     def on_change(self, machine: Machine, change: Change) -> None:
         """Forget the damage to a stream that the node has pruned."""
-        if machine in self._unmended and not change.new:
+        if machine in self._unrepaired and not change.new:
             pruned = Path(os.fsdecode(change.paths()[0]))
-            self._unmended[machine] = [h for h in self._unmended[machine] if h.file != pruned]
+            self._unrepaired[machine] = [h for h in self._unrepaired[machine] if h.file != pruned]
 
     def after_power_loss(self, machine: Machine) -> None:
         """Accept the loss if the record of lengths is torn, since a cut stream then looks sound."""
         self.review(is_calm=False)
         records = (inode for path, inode in _log_files(machine) if b"/.lengths/" in path)
-        if machine in self._unmended and any(inode.is_torn for inode in records):
+        if machine in self._unrepaired and any(inode.is_torn for inode in records):
             self._accept_loss(machine)
 
     def unfinished(self) -> str:
-        for machine, harms in self._unmended.items():
-            if harms:
-                return f"{machine.name} has not mended {harms[0].file}"
+        for machine, damages in self._unrepaired.items():
+            if damages:
+                return f"{machine.name} has not mended {damages[0].file}"
         return ""
 
     def review(self, is_calm: bool) -> None:
@@ -107,12 +109,12 @@ class LogDamage:
                 self._unrecorded[machine] = now_s
             elif now_s > since_s + _RECORDED_WITHIN_S and not machine.is_busy():
                 del self._unrecorded[machine]
-        for machine, harms in list(self._unmended.items()):
+        for machine, damages in list(self._unrepaired.items()):
             streams = _streams(machine)
-            harms[:] = [h for h in harms if not streams.get(h.file, b"").startswith(h.sound)]
-            if not harms:
-                del self._unmended[machine]
-            elif is_calm and not all(self._has_a_copy(machine, harm) for harm in harms):
+            damages[:] = [h for h in damages if not streams.get(h.file, b"").startswith(h.sound)]
+            if not damages:
+                del self._unrepaired[machine]
+            elif is_calm and not all(self._has_a_copy(machine, damage) for damage in damages):
                 self._accept_loss(machine)
 
     def _accept_loss(self, machine: Machine) -> None:
@@ -120,16 +122,16 @@ class LogDamage:
         self._world.say(f"{machine.name}$ xfer log --accept-loss")
         with by_hand(self._world.kernel, machine):
             damage_check.accept_loss(HOME)
-        del self._unmended[machine]
+        del self._unrepaired[machine]
         # Its log may lack receipts for good, as a restored sink's does.
         self._world.oracle.restored_sinks.add(machine.name)
         if machine.name in self._world.layout.flows:
-            self._world.faults.excuse_amnesia(machine.name)
+            self._world.faults.excuse_lost_log(machine.name)
 
-    def _has_a_copy(self, machine: Machine, harm: _Harm) -> bool:
+    def _has_a_copy(self, machine: Machine, damage: _Damage) -> bool:
         wires = (pair for pair in self._world.wires.down_until_s if machine in pair)
         neighbours = {other for pair in wires for other in pair if other is not machine}
-        return any(_streams(n).get(harm.file, b"").startswith(harm.sound) for n in neighbours)
+        return any(_streams(n).get(damage.file, b"").startswith(damage.sound) for n in neighbours)
 
 
 def _is_whole(stream: bytes) -> bool:

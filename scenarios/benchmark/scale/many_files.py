@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from scenarios.benchmark.measuring import (
+from scenarios.benchmark.common import (
     check,
     digest_of_tree,
     figure_row,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from random import Random
 
-from scenarios.benchmark.measuring import MIB
+from scenarios.benchmark.common import MIB
 
 # Returns the sizes of a shape's files. The factor scales their number, or the size of a lone file.
 Sizes = Callable[[Random, float], list[int]]

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from bus.link.address import Address
-from scenarios.benchmark.measuring import (
+from scenarios.benchmark.common import (
     MIB,
     check,
     figure_row,

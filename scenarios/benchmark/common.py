@@ -20,7 +20,7 @@ from xxhash import xxh3_128_intdigest
 from scenarios.nodes import describe
 
 MIB = 1 << 20
-_DELETERS = 64
+_DELETER_THREADS = 64
 HEADING = "| Case | Tool | Measured | CPU s | Peak MiB | Target |\n|---|---|---|---|---|---|"
 
 
@@ -100,9 +100,9 @@ def _empty(root: str) -> None:
         entries = [entry for directory in directories for entry in os.scandir(directory)]
         if inner := [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]:
             empty(inner)
-        list(pool.map(delete, (entries[n::_DELETERS] for n in range(_DELETERS))))
+        list(pool.map(delete, (entries[n::_DELETER_THREADS] for n in range(_DELETER_THREADS))))
 
-    with ThreadPoolExecutor(_DELETERS) as pool, suppress(OSError):
+    with ThreadPoolExecutor(_DELETER_THREADS) as pool, suppress(OSError):
         empty([root])
 
 

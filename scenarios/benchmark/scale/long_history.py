@@ -6,7 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
-from scenarios.benchmark.measuring import (
+from scenarios.benchmark.common import (
     check,
     check_copies,
     check_watched,
@@ -15,7 +15,7 @@ from scenarios.benchmark.measuring import (
     write_many,
     write_random,
 )
-from scenarios.benchmark.scale.rest import await_rest
+from scenarios.benchmark.scale.idle_watch import await_idle
 from scenarios.network import Network, configurations, wait_until
 from scenarios.nodes import Node, Receiver, describe
 
@@ -107,7 +107,7 @@ def _texts() -> dict[str, str]:
 
 def _await_queue(network: Network, queue: Path, packets: int) -> None:
     def has_settled() -> bool:
-        await_rest(*network.processes.values())
+        await_idle(*network.processes.values())
         return len(os.listdir(queue)) == packets
 
     wait_until(has_settled, 1800)
@@ -126,5 +126,5 @@ def _restart(network: Network, how: signal.Signals) -> float:
     wait_until(copy.exists, 600)
     seconds = time.perf_counter() - began
     check(describe(copy) == expected, "the urgent file")
-    await_rest(*network.processes.values())
+    await_idle(*network.processes.values())
     return seconds
