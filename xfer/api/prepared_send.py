@@ -73,8 +73,8 @@ class PreparedSend:
         targets = dict.fromkeys(target.strip() for target in arguments.texts(to))
         self._urls = [target for target in targets if target.lower().startswith("ssh:")]
         self._targets = [target for target in targets if target not in self._urls]
-        self._calls: list[SshSession] = []
-        sources = list(map(_anchored, arguments.several(paths)))
+        self._ssh_sessions: list[SshSession] = []
+        sources = list(map(_absolute, arguments.several(paths)))
         if not (sources and targets):
             raise UsageError("a send needs at least one path and one sink.")
         if not timeout > 0:
@@ -82,31 +82,29 @@ class PreparedSend:
         if assume_closed_after is not None and not assume_closed_after >= 0:
             raise UsageError("--assume-closed-after must be 0s or longer.")
         if not wait and (dry_run or self._urls):
-            raise UsageError(
-                f"--no-wait and {'--dry-run' if dry_run else 'ssh'} do not go together."
-            )
+            other = "--dry-run" if dry_run else "ssh"
+            raise UsageError(f"--no-wait and {other} do not go together.")
         with ExitStack() as stack:
             if self._urls:
                 from xfer.runtime.ssh import sender
 
-                self._calls = [
-                    stack.enter_context(sender.SshSession(url, rsh, xfer_path))
-                    for url in self._urls
-                ]
+                for url in self._urls:
+                    ssh = sender.SshSession(url, rsh, xfer_path)
+                    self._ssh_sessions.append(stack.enter_context(ssh))
                 # The others start later, so that two never ask for a password at once.
-                self._calls[0].start()
+                self._ssh_sessions[0].start()
             from xfer.config.model import ASSUME_CLOSED_S
             from xfer.formats.packet import digests
             from xfer.origin.inputs.send.job import SendJob, subdirectory
 
             _refuse_secrets([*sources, os.fsencode(into)])
+            if assume_closed_after is None:
+                assume_closed_after = ASSUME_CLOSED_S
             self.job = SendJob(
                 paths=tuple(sources),
                 into=subdirectory(os.fsencode(into)),
                 move=bool(move),
-                assume_closed_s=float(
-                    ASSUME_CLOSED_S if assume_closed_after is None else assume_closed_after
-                ),
+                assume_closed_s=float(assume_closed_after),
                 atomic=bool(atomic),
                 checksum=bool(checksum),
                 dry_run=bool(dry_run),
@@ -115,11 +113,12 @@ class PreparedSend:
                 rules=_rules(arguments.several(rules), arguments.several(exclude)),
                 rate=arguments.rate_of(bwlimit),
                 recursive=bool(recursive) and files_from is not None,
-                listed="" if files_from is None else _keep(files_from, sources, home, stack),
+                listed="" if files_from is None else _store(files_from, sources, home, stack),
             )
             _check_anchors(self.job)
-            for path in () if wait else sources:
-                os.lstat(path)  # Report a missing path now, while the caller is there to see it.
+            if not wait:  # Report a missing path now, while the caller is there to see it.
+                for path in sources:
+                    os.lstat(path)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -141,26 +140,27 @@ class PreparedSend:
         kept: dict[str, list[str]] = {"problem": [], "note": [], "result": [], "status": []}
         is_cut_off = False
 
-        def report(said: Report) -> None:
-            if keeps_all or said.kind == "problem":
-                kept[said.kind].append(said.text)
-            on_report(said)
+        def report(each: Report) -> None:
+            if keeps_all or each.kind == "problem":
+                kept[each.kind].append(each.text)
+            on_report(each)
 
         def watch(tally: "SendTally") -> None:
             nonlocal is_cut_off
-            for call in self._calls:
-                call.pass_on(report)
-            if not (self._targets or is_cut_off) and all(call.is_lost for call in self._calls):
+            for ssh in self._ssh_sessions:
+                ssh.pass_on(report)
+            if not (self._targets or is_cut_off) and all(ssh.is_lost for ssh in self._ssh_sessions):
                 is_cut_off = True
                 driver.cancel()
             on_progress(_progress(tally))
 
         with self._stack:
-            met = self._meet(driver, report)
+            ssh_sinks = self._set_up_ssh_sinks(driver, report)
             # If an ssh sink could not be reached, delete no original, since that sink lacks them
             # all.
-            job = structs.replace(self.job, move=self.job.move and len(met) == len(self._urls))
-            request = SendRequest(job, (*self._targets, *met), self._wait)
+            move = self.job.move and len(ssh_sinks) == len(self._urls)
+            job = structs.replace(self.job, move=move)
+            request = SendRequest(job, (*self._targets, *ssh_sinks), self._wait)
             is_over = driver.is_cancelled()
             tally, is_over = (None, True) if is_over else driver.perform(request, report, watch)
         return Result(
@@ -172,27 +172,27 @@ class PreparedSend:
             would=tuple(kept["result"]),
         )
 
-    def _meet(
+    def _set_up_ssh_sinks(
         self, driver: SendDriver, report: Callable[["Report"], None]
     ) -> list["TemporarySink"]:
         """Set up a sink at each ssh host. A host that cannot be reached does not stop the rest."""
         from xfer.base.actions import Report
 
-        met = []
-        for call in list(self._calls):
+        ssh_sinks = []
+        for ssh in list(self._ssh_sessions):
             try:
-                met.append(call.meet(driver.home(), self.job, report, driver.is_cancelled))
+                ssh_sinks.append(ssh.meet(driver.home(), self.job, report, driver.is_cancelled))
             except XferError as error:
-                self._calls.remove(call)
+                self._ssh_sessions.remove(ssh)
                 if driver.is_cancelled():
                     break
-                if not (self._targets or self._calls):
+                if not (self._targets or self._ssh_sessions):
                     raise
                 report(Report("problem", str(error)))
-        return met
+        return ssh_sinks
 
 
-def _anchored(path: bytes) -> bytes:
+def _absolute(path: bytes) -> bytes:
     """Make the path absolute, since the node has another working directory.
 
     An empty path is left empty, so that it fails later and does not mean the working directory.
@@ -203,23 +203,23 @@ def _anchored(path: bytes) -> bytes:
 def _progress(tally: "SendTally") -> Progress:
     sinks = {
         name: SinkProgress(
-            sink.delivered.files,
-            sink.delivered.size,
-            sink.already_there.files,
-            sink.wire_bytes,
-            sink.given_up,
-            max(sink.settled_bytes, 0),
-            sink.trouble,
+            sent_files=sink.delivered.files,
+            sent_bytes=sink.delivered.size,
+            already_there=sink.already_there.files,
+            wire_bytes=sink.wire_bytes,
+            given_up=sink.given_up,
+            done_bytes=max(sink.settled_bytes, 0),
+            trouble=sink.trouble,
         )
         for name, sink in tally.sinks.items()
     }
     return Progress(
-        tally.found.files,
-        tally.found.size,
-        tally.deleted.files,
-        tally.skipped,
-        sinks,
-        tally.deferred,
+        files=tally.found.files,
+        bytes=tally.found.size,
+        deleted=tally.deleted.files,
+        skipped=tally.skipped,
+        sinks=sinks,
+        deferred=tally.deferred,
     )
 
 
@@ -252,7 +252,7 @@ def _check_anchors(job: "SendJob") -> None:
         check_anchors(job.rules, [path + b"/" * bool(job.listed) for path in job.paths])
 
 
-def _keep(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:
+def _store(names: Iterable[AnyPath], sources: list[bytes], home: Path, stack: ExitStack) -> str:
     """Store the names of `files_from` in the home, where the node can read them."""
     from xfer.origin.inputs.send import files_from_list
 
