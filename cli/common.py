@@ -121,7 +121,7 @@ def existing_home(option: Path | None) -> "Home":
     from xfer.base.errors import UsageError, show
 
     if not ((path := home_path(option)) / "xfer.toml").exists():
-        raise UsageError(f"{show(path)} is no node's home. Run `xfer init NAME`, or give --home.")
+        raise UsageError(f"{show(path)} has no xfer.toml. Run `xfer init NAME`, or give --home.")
     return open_home(option)
 
 

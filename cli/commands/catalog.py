@@ -176,7 +176,7 @@ def query(
     if limit is not None:
         if n is not None or not re.fullmatch("n=-?[0-9]{1,18}", limit):
             raise click.UsageError(
-                f"{limit!r} is not expected. Quote the record set, and give n=N once"
+                f"{limit!r} is an extra argument. Quote the record set, and give n=N only once"
             )
         n = int(limit[2:])
     if as_csv and as_json:

@@ -79,7 +79,7 @@ def log(
     )
     # An unknown verb gets only a warning, because a newer node may have logged it.
     for unknown in (each for each in only.verbs if each not in VERBS):
-        complain(f"{unknown!r} is no verb of this version. Those are {', '.join(sorted(VERBS))}.")
+        complain(f"{unknown!r} is not a known verb. The verbs are {', '.join(sorted(VERBS))}.")
 
     def is_over() -> bool:
         return only.until_us is not None and time.time_ns() // 1000 > only.until_us + 1_000_000

@@ -29,9 +29,9 @@ def session(
     from xfer.catalog.sessions import client
 
     if units and (abort or commands):
-        raise click.UsageError("--units goes alone")
+        raise click.UsageError("--units cannot be combined with commands or --abort")
     if as_json and not units:
-        raise click.UsageError("--json goes with --units")
+        raise click.UsageError("--json works only with --units")
     if abort:
         client.abort(" ".join(commands))
     elif units:

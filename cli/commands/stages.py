@@ -121,5 +121,5 @@ def _order(home: "Home", verb: str, selection: "EntrySelection", as_json: bool) 
     elif done.files:
         say(f"{_ORDERS[verb]} {counted(done.files, 'file')}")
     if not done.files:
-        raise XferError(f"there is no such file to {verb}. `xfer stages` shows how each stands.")
+        raise XferError(f"there is no such file to {verb}. `xfer stages` shows their status.")
     return 0

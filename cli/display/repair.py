@@ -82,7 +82,7 @@ def run(
         rest = "; it stopped before the rest" if is_partial else ""
         say(f"{job.sink}: {amount}: {counts}{rest}")
     elif is_ok:
-        say(f"{job.sink}: the log has no files for it")
+        say(f"{job.sink}: the log lists no files sent to this sink")
     if was_interrupted:
         complain("interrupted. Nothing is lost; run the same command again.")
     return 0 if is_ok else 1

@@ -58,7 +58,9 @@ def _title(snapshot: Snapshot) -> str:
     if not snapshot.uptime_s:
         return f"{snapshot.node} at {when}: {snapshot.state}, and has saved no figures"
     age = format_age(time.time() - snapshot.taken_us / 1e6)
-    return f"{snapshot.node}: {snapshot.state}. All but the disks is as of {when}, {age} ago"
+    return (
+        f"{snapshot.node}: {snapshot.state}. Figures, except for disks, are from {when}, {age} ago"
+    )
 
 
 def _findings(snapshot: Snapshot) -> Iterator[str]:

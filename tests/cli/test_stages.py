@@ -187,7 +187,7 @@ def test_check_names_mistakes_in_stages_and_in_the_settings_of_built_in_ones(net
     for text, said in {
         'name = "gunzp"': "Did you mean `gunzip`?",
         'name = "gunzip"\nlimt = "1G"': "limt: unknown key. Did you mean `limit`?",
-        'command = "gzip -t"': "line 6, [[inbox.stages]], command: no shell reads it",
+        'command = "gzip -t"': "line 6, [[inbox.stages]], command: it is run without a shell",
         'command = ["sh", "-c", "gzip {path}"]': "a file's name could be run as code",
         'command = ["{path}"]': "the program cannot be a placeholder",
     }.items():

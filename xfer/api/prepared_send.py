@@ -229,7 +229,7 @@ def _refuse_secrets(paths: list[bytes]) -> None:
         from xfer.config.invitations import without_secrets
 
         if without_secrets(text) != text:
-            raise UsageError("an invitation stands where a path should. Put --to before each.")
+            raise UsageError("an invitation was given as a path. Put --to before each invitation.")
         if "\0" in text:
             raise UsageError(f"{show(text)} is not a path: it holds a NUL.")
 

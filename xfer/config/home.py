@@ -71,7 +71,7 @@ class Home:
         """Give the node another name, if it has no other settings and no peers yet."""
         if self.config != Config(self.name, text=self.config.text) or self.peers(self.config):
             raise XferError(
-                f"{show(self.path)} is already the node {self.name}, and its peers know it so. "
+                f"{show(self.path)} is already the node {self.name}, and its peers use that name. "
                 "For a new node, choose another --home."
             )
         if not self.try_lock():

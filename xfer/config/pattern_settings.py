@@ -61,7 +61,10 @@ def _check_syntax(pattern: str) -> None:
             "star, and [\\\\] for a backslash"
         )
     if pattern.startswith(("!", "+ ", "- ")):
-        raise ValueError("a pattern has no sign. Use `include` and `exclude`, or start it with ?")
+        raise ValueError(
+            "a pattern here takes no sign. Use `include` and `exclude` instead, or write ? if a "
+            "name really starts with that character"
+        )
     if pattern.startswith("^") and (pattern.endswith("$") or ".*" in pattern):
         raise ValueError("it is a regular expression. Write it with *, ? and [...]")
     if reason := globs.why_never(pattern):

@@ -75,7 +75,7 @@ def _name(value: object) -> str:
 def _command(value: object) -> tuple[str, ...]:
     words = value if isinstance(value, list) else []
     if not (words and words[0] and all(isinstance(w, str) and "\0" not in w for w in words)):
-        raise UsageError('no shell reads it, so write a list of texts: ["fitsverify", "{path}"]')
+        raise UsageError('it is run without a shell, so write a list: ["fitsverify", "{path}"]')
     if PLACEHOLDER.search(words[0]):
         raise UsageError("the program cannot be a placeholder, or senders would choose it")
     for word in words:
@@ -91,7 +91,7 @@ def _command(value: object) -> tuple[str, ...]:
 
 def _duration(value: object) -> float:
     if not (seconds := parse_duration(quantity(value))):
-        raise UsageError(f'{value!r} is no time at all. Write it like "10s"')
+        raise UsageError(f'{value!r} is zero. Write a duration like "10s"')
     return seconds
 
 

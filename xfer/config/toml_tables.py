@@ -105,7 +105,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise UsageError(f"{value!r} is not a text. Write one in double quotes")
+        raise UsageError(f"{value!r} is not a usable string. Write some text in double quotes")
     return value.strip()
 
 

@@ -85,7 +85,7 @@ def is_foreign(text: bytes) -> bool:
 
 def parse(name: bytes, text: bytes) -> list[ListedFile]:
     if _decoded(text, _Envelope).response:
-        raise BadNotice("it is the response to a CNM, and no notice")
+        raise BadNotice("it is the response to a CNM, not a notice")
     product = _decoded(text, _Message).product
     if (product.files is None) == (product.filegroups is None):
         raise BadNotice("its product must have either files or filegroups")

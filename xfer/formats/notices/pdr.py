@@ -70,7 +70,7 @@ def is_pdr(name: bytes, text: bytes) -> bool:
 
 def parse(name: bytes, text: bytes) -> list[ListedFile]:
     if _REPLY.match(text):
-        raise _IsReply("it is the reply to a PDR, and no notice")
+        raise _IsReply("it is the reply to a PDR, not a notice")
     try:
         top, groups = _objects(text)
     except BadNotice as refusal:
