@@ -41,7 +41,7 @@ class PathPattern(Struct):
         return None
 
 
-def readings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[PathPattern]:
+def meanings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[PathPattern]:
     """Yield each pattern that the typed text may mean. This reads the disk to resolve symlinks."""
     parent, name = os.path.split(os.path.join(cwd, typed).rstrip(b"/"))
     if name in (b"", b".", b".."):

@@ -44,7 +44,7 @@ class UnsentFinder:
         self._readings = [
             (number, pattern)
             for number, text in enumerate(job.patterns)
-            for pattern in path_patterns.readings(text, job.cwd, inboxes)
+            for pattern in path_patterns.meanings(text, job.cwd, inboxes)
         ] or [(0, PathPattern("path", b"", b""))]
         self._by_number: dict[int, list[PathPattern]] = {}
         for number, pattern in self._readings:

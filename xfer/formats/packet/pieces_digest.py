@@ -47,6 +47,6 @@ class PiecesDigest:
     def hexdigest(self) -> str:
         return self._hasher.hexdigest()
 
-    def make_up(self, size: int, hexdigest: str) -> bool:
+    def matches(self, size: int, hexdigest: str) -> bool:
         """Whether the pieces cover exactly `size` bytes without a gap, and have this digest."""
         return self._is_seamless and self._size == size and self.hexdigest() == hexdigest

@@ -163,7 +163,7 @@ class ShippedFilesIndex(LogIndex):
         patterns = [
             (number, pattern)
             for number, text in enumerate(typed)
-            for pattern in path_patterns.readings(text, cwd, inboxes)
+            for pattern in path_patterns.meanings(text, cwd, inboxes)
         ]
         with self._using() as db:
             # Outside the transaction: to roll back a CREATE would abort other threads' queries.

@@ -155,6 +155,6 @@ def write_piece(
 def last_entry(header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Entry:
     """Of a large file's last packet. Raises unless the pieces taken make up that file."""
     (entry,) = manifest.read_entries(text, header)
-    if not digest.make_up(entry.size, header.pieces_digest):
+    if not digest.matches(entry.size, header.pieces_digest):
         raise StagingSpoilt("the staged pieces are not those that the origin read")
     return entry
