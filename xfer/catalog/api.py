@@ -97,9 +97,7 @@ class Catalog:
             with self.source.begin(True) as block.transaction:
                 yield self
                 if block.has_failed:
-                    raise XferError(
-                        "a part of the transaction failed halfway, so it is rolled back."
-                    )
+                    raise XferError("part of the transaction failed halfway, so it is rolled back.")
         finally:
             block.transaction, block.has_failed = None, False
 

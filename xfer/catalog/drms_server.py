@@ -143,8 +143,10 @@ def _records(chosen: Columns, query: dict[str, str]) -> Reply:
     needed = [*asked, *(("keyword", name) for name in (RECNUM.name, *series.prime_keys))]
     needed += [("link", segment.link) for segment in series.segments if segment.link]
     own = [("segment", segment.name) for segment in series.segments if not segment.link]
+    if ("keyword", _SIZE) in asked:
+        needed += own
     columns: dict[tuple[str, str], Column] = {}
-    for each in dict.fromkeys(needed + (own if ("keyword", _SIZE) in asked else [])):
+    for each in dict.fromkeys(needed):
         with suppress(UsageError):  # DRMS answers an unknown name with a placeholder.
             columns[each] = chosen.column(*each)
     cells: dict[tuple[str, str], list[Any]] = {each: [] for each in columns}

@@ -144,8 +144,7 @@ class LocalCatalog(Database):
                         # The session may be alive on a machine whose file locks are not visible
                         # here. Its row is then locked, so give up soon.
                         connection.exec_driver_sql("SET LOCAL lock_timeout = '200ms'")
-                    unit_table.bar_from_committing(connection, session)
-                    has_committed = unit_table.has_committed(connection, session)
+                    has_committed = unit_table.settle_session(connection, session)
                     connection.commit()
                 (self.storage.publish if has_committed else self.storage.discard)(session)
 

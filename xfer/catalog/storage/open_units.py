@@ -102,9 +102,7 @@ class OpenUnits:
             found = [unit for unit in found if self._local.is_online(unit, hold=False)]
         self._reading |= {unit.sunum: unit for unit in found}
         offline = [unit for unit in found if not self._local.is_online(unit, hold=True)]
-        return [
-            (unit, unit_table.files_of(self._connection, unit.sunum)) for unit in offline if fetch
-        ]
+        return [(u, unit_table.files_of(self._connection, u.sunum)) for u in offline if fetch]
 
     def recall(self, offline: list[tuple[Unit, list[StoredFile]]]) -> None:
         """Fetch the units that `open_for_reading` returned. This does not use the transaction."""

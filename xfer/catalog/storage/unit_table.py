@@ -11,16 +11,8 @@ import msgspec
 import sqlalchemy as sql
 from msgspec import Struct
 
-from xfer.catalog.database import definitions
-from xfer.catalog.database.schema import (
-    RECEIPTS,
-    SERIES,
-    SESSIONS,
-    UNITS,
-    is_among,
-    records_table,
-    upsert,
-)
+from xfer.catalog.database import definitions, schema
+from xfer.catalog.database.schema import RECEIPTS, SERIES, SESSIONS, UNITS, is_among, upsert
 from xfer.catalog.storage.directory import StoredFile
 
 DAY_S = 86400.0
@@ -56,9 +48,8 @@ def find(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> li
     """Return the first thousand matching units, in order of number."""
     rows = connection.execute(_UNITS.where(*conditions).order_by(UNITS.c.sunum).limit(1000))
     found = {row[0]: Unit(*row) for row in rows}
-    for sunum, sink, time in connection.execute(
-        RECEIPTS.select().where(is_among(RECEIPTS.c.sunum, found))
-    ):
+    receipts = RECEIPTS.select().where(is_among(RECEIPTS.c.sunum, found))
+    for sunum, sink, time in connection.execute(receipts):
         found[sunum].receipts[sink] = time
     return list(found.values())
 
@@ -80,7 +71,7 @@ def change(connection: sql.Connection, sunum: int, **values: Any) -> None:
 def drop_records(connection: sql.Connection, unit: Unit) -> None:
     series = definitions.read(connection, unit.series)
     assert series is not None
-    records = records_table(series)
+    records = schema.records_table(series)
     connection.execute(records.delete().where(records.c.sunum == unit.sunum))
 
 
@@ -90,17 +81,13 @@ def note_receipts(connection: sql.Connection, sunums: list[int], sink: str, time
     connection.execute(renew, [{"sunum": n, "sink": sink, "time": time} for n in sunums])
 
 
-def has_committed(connection: sql.Connection, session: str) -> bool:
-    return bool(
-        connection.scalar(sql.select(SESSIONS.c.is_committed).where(SESSIONS.c.id == session))
-    )
-
-
-def bar_from_committing(connection: sql.Connection, session: str) -> None:
-    """Bar a session from committing, unless it has committed. This holds once the caller commits.
+def settle_session(connection: sql.Connection, session: str) -> bool:
+    """Say whether a session has committed. If not, it never can once the caller has committed.
 
     The insert waits for the lock on the session's own row, and so for a commit that was under way
     when the session's master died.
     """
     insert = upsert(connection, SESSIONS).values(id=session, is_committed=False)
     connection.execute(insert.on_conflict_do_nothing())
+    outcome = sql.select(SESSIONS.c.is_committed).where(SESSIONS.c.id == session)
+    return bool(connection.scalar(outcome))

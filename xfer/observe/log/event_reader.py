@@ -127,11 +127,10 @@ class _LineFilter:
 
     def learn(self, spans: list[Span]) -> list[bytes]:
         """Note the wanted files in new spans. Return the held-back plans of their shipments."""
-        late = []
-        for raw in in_time_order(spans if self._queries else [], self._naming):
-            if plan := self._held_plans.pop(self._note_if_wanted(parse_event(raw)), None):
-                late.append(plan)
-        return late
+        if not self._queries:
+            return []
+        wanted = [self._note_if_wanted(parse_event(r)) for r in in_time_order(spans, self._naming)]
+        return [plan for shipment in wanted if (plan := self._held_plans.pop(shipment, None))]
 
     def sift(self, block: bytes) -> list[bytes]:
         for wanted in (self._ids, self._verbs):
