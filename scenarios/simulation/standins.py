@@ -1,4 +1,4 @@
-"""Put a simulated kernel under the shipped code, in place of the real one."""
+"""Patch the standard library and xfer, so that the real code runs on the simulated kernel."""
 
 import builtins
 import fcntl
@@ -38,7 +38,7 @@ _connect = sqlite3.connect
 
 @contextmanager
 def patched(patches: list[Patch]) -> Iterator[None]:
-    """Raises if a name has gone, so that no patch can silently stop applying."""
+    """Apply the patches for the block. A name that has gone raises, so no patch lapses unseen."""
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in patches]
     for patch in patches:
         setattr(*patch)
@@ -72,10 +72,11 @@ def patches_for(kernel: Kernel) -> list[Patch]:
         (linux, "set_direct", lambda *_: False),
         (linux, "start_writeback", lambda *_: None),
         (linux, "stop_watching", lambda _: None),
-        (filesystems, "keeps_order", lambda _: False),  # Any unsynced change may be dropped here.
+        # The simulated disks may drop any unsynced change.
+        (filesystems, "keeps_order", lambda _: False),
         (builtins, "open", _open),
         (io, "open", _open),
-        (Path, "glob", _glob),  # Some versions of pathlib hold on to the real `scandir`.
+        (Path, "glob", _glob),  # Some versions of pathlib keep a reference to the real `scandir`.
         (sqlite3, "connect", _connect_to),
         (threading, "Lock", partial(_Lock, kernel)),
         (threading, "RLock", partial(_Lock, kernel)),
@@ -120,7 +121,8 @@ def _glob(top: Path, pattern: str) -> Iterator[Path]:
 
 class _Raw(io.RawIOBase):
     def __init__(self, fd: int) -> None:
-        self._fd, self._close = fd, os.close  # It may be collected after the seed has ended.
+        # The file may be garbage-collected after the patches are undone.
+        self._fd, self._close = fd, os.close
 
     def fileno(self) -> int:
         return self._fd
@@ -161,7 +163,7 @@ def _open(
 
 
 class _Database(sqlite3.Connection):
-    """SQLite's own journal is taken on trust: here a commit replaces the file whole."""
+    """An in-memory database whose commit replaces its file whole. SQLite's journal is trusted."""
 
     file: Path
     saved: bytes
@@ -192,7 +194,7 @@ class _Database(sqlite3.Connection):
         (self.rollback if kind else self.commit)()
 
     def _restore(self) -> None:
-        """By way of a copy: `deserialize` would leave our prepared statements dangling."""
+        """Load the saved image through a copy, as `deserialize` would break prepared statements."""
         if self.saved:
             with closing(_connect(":memory:")) as saved:
                 saved.deserialize(self.saved)
@@ -206,7 +208,7 @@ def _connect_to(file: Path, **options: Any) -> sqlite3.Connection:
 
 
 class _Lock:
-    """Only counts: no other worker is let in while any lock is held."""
+    """A lock that only counts, since no other worker is scheduled while any lock is held."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
