@@ -297,11 +297,14 @@ class Session:
             self.close(str(error))
 
     def _refuse(self, version: int) -> None:
-        """The peer needs no goodbye, because our `Hello` tells it the same."""
+        """End the session for its version. The peer needs no goodbye, as our `Hello` says the same.
+
+        The end is not final, because sends must keep waiting for the upgrade.
+        """
         mismatch = versions.Mismatch.after(self._neighbour.mismatch, version, self._clock.now_s)
         self._neighbour.mismatch = mismatch
         reason = ". ".join(versions.explain(self._name, self.peer, version))
-        self.end(reason, final=True, mismatch=mismatch)
+        self.end(reason, mismatch=mismatch)
 
     def _on_message(self, message: messages.Message, rest: Frames) -> None:
         if len(rest) != isinstance(message, Chunk):

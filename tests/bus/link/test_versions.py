@@ -32,7 +32,7 @@ def test_a_greeting_of_another_version_and_any_shape_names_whom_to_upgrade(frame
     end = End("a", "b", Clock())
     end.session.on_frames(frames)
     (down,) = end.of(Down)
-    assert down.final and f"Upgrade xfer on {older}," in down.reason
+    assert not down.final and f"Upgrade xfer on {older}," in down.reason
     assert down.mismatch.version == version and not end.of(Up)
 
 

@@ -194,7 +194,9 @@ class StatusCollector:
         neighbour = links.neighbours.get(name)
         is_neighbour = bool(neighbour or peer.address or peer.disk or name in self._neighbours)
         found = PeerStatus(name, "away", is_neighbour, peer.via, peer.fallback)
-        if name in linked:
+        found.link_version = links.refused_version(name)
+        is_linked = name in linked and found.link_version is None
+        if is_linked:
             found.state = "up"
         elif is_routed and self._node.routes.is_live(name, 9):
             found.state = "reachable"
@@ -221,7 +223,7 @@ class StatusCollector:
         if found.state == "away" and is_heard and not is_neighbour:
             found.state = "reachable"
         found.rate_limit = peer.rate.rate_at(self._clock.utc_us)
-        found.trouble = "" if name in linked else links.trouble_of(name)
+        found.trouble = "" if is_linked else links.trouble_of(name)
         return found
 
     def _watch(self, watcher: "Watcher") -> WatchStatus:

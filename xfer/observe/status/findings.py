@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from bus.link import versions
 from xfer.base.units import counted, format_age, format_size
 from xfer.config.model import Limits
 from xfer.ledger.log.gaps import ADVICE
@@ -18,6 +19,7 @@ from xfer.observe.status.snapshot import (
 
 _RECENT_S = 86400.0
 _LEAST_OBSERVED_S = 60.0  # One large file is no trend.
+_STILL_TRYING_S = 60.0  # A refused peer that is silent for longer may have been upgraded since.
 _OUT_OF_TOUCH = ("down", "unreachable", "away")
 _FAILURES = {
     "refused": "Mend the cause at the sink, then `xfer retry`",
@@ -37,6 +39,7 @@ def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
     found += _of_stages(snapshot)
     if snapshot.state == "running":
         peers = {peer.name: peer for peer in snapshot.peers}
+        found += _of_versions(snapshot)
         for peer in _missed(snapshot):
             found.append(_of_absence(peer, snapshot, peers, limits))
         for queue in snapshot.queues:
@@ -134,6 +137,8 @@ def _about_sink(sink: str, peers: dict[str, PeerStatus], is_ours: bool) -> tuple
     for each in (peer, *hops):
         if each.state == "paused":
             return _pause(each)
+        if _refused_version(each) is not None:
+            return f"{each.name} speaks another link version", ""  # Its own finding has the advice.
     if peer.state in _OUT_OF_TOUCH:
         lost = [hop.name for hop in hops if hop.state in _OUT_OF_TOUCH]
         if lost and len(lost) == len(hops):
@@ -181,6 +186,20 @@ def _of_stages(snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding("stages", f"{stage.inbox} {stage.stage}", f"{text} in {stage.inbox}", advice)
 
 
+def _of_versions(snapshot: Snapshot) -> Iterator[Finding]:
+    for peer in snapshot.peers:
+        if (version := _refused_version(peer)) is not None:
+            cause, advice = versions.explain(snapshot.node, peer.name, version)
+            yield Finding(
+                "link_version", peer.name, f"{cause}, so nothing moves between them", advice
+            )
+
+
+def _refused_version(peer: PeerStatus) -> int | None:
+    """The peer's link version, if attempts to link are still failing because of it."""
+    return None if _is_past(peer.silent_s or 0, _STILL_TRYING_S) else peer.link_version
+
+
 def _missed(snapshot: Snapshot) -> list[PeerStatus]:
     """A peer that we do not dial is missed only if something waits for it, or it reports here."""
     awaited = {queue.sink for queue in snapshot.queues if _is_held_here(queue, snapshot.node)}
@@ -188,7 +207,7 @@ def _missed(snapshot: Snapshot) -> list[PeerStatus]:
     return [
         peer
         for peer in snapshot.peers
-        if peer.state in _OUT_OF_TOUCH
+        if peer.state in _OUT_OF_TOUCH and _refused_version(peer) is None
         if peer.state == "down"
         or peer.name in awaited
         or (peer.name in reporting and peer.is_neighbour)

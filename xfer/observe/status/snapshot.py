@@ -75,6 +75,7 @@ class PeerStatus(Struct):
     rate_limit: Count | None = None  # By the timetable, now.
     paused_at: str = ""  # This node, or the peer itself if it has paused this one.
     trouble: str = ""
+    link_version: Count | None = None  # Set only if the peer was last refused for that version.
 
 
 class FileProblem(Struct):

@@ -11,7 +11,7 @@ from bus.broadcast import Broadcast
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.lines import harmless
-from bus.link import session
+from bus.link import session, versions
 from bus.link.messages import Frames
 from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session, trim_partials
@@ -106,8 +106,16 @@ class LinkManager:
         self._tell_once(node, reason)
 
     def trouble_of(self, peer: str) -> str:
+        """Why the peer has no link, if that is known."""
         said = self._said.get(peer, "")
+        if not said and (version := self.refused_version(peer)) is not None:
+            return ". ".join(versions.explain(self._name, peer, version))
         return "" if said == "linked" else said
+
+    def refused_version(self, peer: str) -> int | None:
+        """The link version for which the peer was last refused, unless it has linked since."""
+        neighbour = self.neighbours.get(peer)
+        return neighbour.mismatch.version if neighbour and neighbour.mismatch else None
 
     def received_toward(self, sink: str) -> int:
         """The bytes of packets that have come from the neighbours on the way to it."""
@@ -130,15 +138,20 @@ class LinkManager:
                 self._router.link_up(self.sessions[link])
                 self._origin.troubled(self._routes.served_by(peer), "")
                 self._tell_once(peer, "linked")
-            case session.Down(link, peer, reason, final):
+            case session.Down(link, peer, reason, final, mismatch):
                 del self.sessions[link]
                 linked = {other.peer for other in self.sessions.values()}
                 gone = (n for n in self.neighbours.values() if n.name not in linked)
                 trim_partials(gone, self._clock.now_s)
                 self._bus.link_down(link)
                 self._router.link_down(link)
-                if reason:
+                if mismatch and mismatch.is_news:  # Unlike a status, a send prints a note too.
+                    self._emit(Report("note", f"{peer}: {reason}"))
+                    if self._routes.is_configured(peer):
+                        self._said[peer] = reason
+                if reason and (mismatch is None or mismatch.is_news):
                     self._emit(Post(Topic(self._name), [Disconnected(peer, reason[:1000])]))
+                if reason:
                     self.unreachable(peer, reason[:1000], final)
             case session.ControlArrived(link, label, data):
                 try:

@@ -115,3 +115,23 @@ def test_absurd_sizes_from_an_origin_still_fit_a_checkpoint():
         fold(ledger, "archive", TOPIC, events.Receipt(name, "digest", b"/in", "marker"))
     assert list(ledger.flows.by_origin["summit"]) == ["archive"]
     assert checkpoint.encode(ledger) and not ledger.flows.by_origin["summit"]["archive"].open
+
+
+@pytest.mark.parametrize(("silent_s", "expected"), [(3, "link_version"), (3600, "silent")])
+def test_another_link_version_is_a_breach_only_while_the_peer_is_heard(silent_s, expected):
+    peer = PeerStatus("archive", "down", silent_s=silent_s, link_version=1)
+    (finding,) = findings.of(Snapshot("summit", 0, peers=[peer]), Limits())
+    assert (finding.check, finding.is_breach) == (expected, True)
+
+
+def test_files_behind_a_relay_of_another_version_do_not_suggest_retiring_their_sink():
+    peers = [
+        PeerStatus("archive", "unreachable", via=("base",)),
+        PeerStatus("base", "down", silent_s=3, link_version=1),
+    ]
+    queue = QueueStatus("summit", "archive", Backlog(1, 1, age_s=1e6))
+    found = findings.of(Snapshot("summit", 0, peers=peers, queues=[queue]), Limits())
+    by_check = {finding.check: finding.describe() for finding in found}
+    assert by_check["waiting"].endswith("base speaks another link version.")
+    assert "Upgrade xfer on base" in by_check["link_version"]
+    assert "retire" not in "".join(by_check.values())
