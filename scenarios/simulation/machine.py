@@ -24,7 +24,7 @@ from xfer.config.home import Home
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.runtime.node import Node
 from xfer.runtime.node_runtime import NodeRuntime
-from xfer.transport.router import Label
+from xfer.transport.links.link import Label
 
 HOME = Path("/home")
 TAKEN_PORT = 80

@@ -25,7 +25,7 @@ from tests.support import KEY, TOPIC
 from xfer.base.actions import ignore
 from xfer.config.model import Peer
 from xfer.ledger.fold import Ledger
-from xfer.transport.router import Label
+from xfer.transport.links.link import Label
 from xfer.transport.routes import Advert, LiveRoute, Routes
 from xfer.transport.spool.queued_packet import RouteClass
 from xfer.transport.topic_access import TopicAccess

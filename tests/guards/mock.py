@@ -18,7 +18,8 @@ from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import header_of
 from xfer.ledger.fold import events_in
-from xfer.transport.router import ADVERT, Label
+from xfer.transport.links.link import Label
+from xfer.transport.router import ADVERT
 from xfer.transport.routes import Advert
 
 SITE = "site"  # The node under test.

@@ -21,7 +21,7 @@ from xfer.config.model import Peer
 from xfer.formats.events import Asked, Dropped, Holds, Packed, Receipt, Released, Waiting
 from xfer.formats.packet.jar import NESTING_LIMIT
 from xfer.formats.packet.manifest import MANIFEST_LIMIT
-from xfer.transport.routes import HOP_LIMIT
+from xfer.transport.links.link import HOP_LIMIT
 
 EVERY = Ranges.parse("0-999999999999999")
 

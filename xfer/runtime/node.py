@@ -36,10 +36,10 @@ from xfer.ledger.log_mender import LogMender
 from xfer.ledger.log_pruner import LogPruner
 from xfer.origin.origin import Origin
 from xfer.repair.restore_detector import RestoreDetector
+from xfer.runtime.link_manager import LinkManager
 from xfer.sink.receiver import NoInbox, Receiver, kind_of_packet
 from xfer.transport.links.loopback import Loopback
-from xfer.transport.links.manager import LinkManager
-from xfer.transport.links.split_hop import Rebuilder
+from xfer.transport.links.split_hop_far_end import Rebuilder
 from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
@@ -98,7 +98,7 @@ class Node:
         )
         spool = DirectoryStore(home.path / "queue", lambda size: self._config.min_free_of(size))
         self.queues = Queues(spool, policy, clock, emit)
-        self.router = Router(name, self.routes, self.queues, self._is_current, emit)
+        self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
         self._relay = Relay(
             ledger, self.routes, self._topic_access, self.queues, self._deliver, clock, emit
         )
@@ -111,8 +111,9 @@ class Node:
             home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit
         )
         self.links = LinkManager(name, self.bus, self.routes, self.router, self.origin, clock, emit)
-        self._loopback = Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
-        self.router.link_up(self._loopback)
+        self.router.link_up(
+            Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
+        )
         self._config = Config(name)
         self._repair_service: RepairService | None = None
         # For each kind of shipment, what finds its receiver, given the shipment's origin.
@@ -269,9 +270,6 @@ class Node:
                     link.flush()
             if not self._actions:
                 return effects
-
-    def _is_current(self, link: int) -> bool:
-        return link == self._loopback.link or self.bus.is_current(link)
 
     def _pump(self, is_busy: bool) -> None:
         if self._topic_access.has_grown:

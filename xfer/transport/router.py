@@ -1,58 +1,39 @@
-"""Each link pulls from the queues that it can serve. Striping and failover follow from that."""
+"""Hand queued packets to links.
+
+Each link that has room takes the best packet that may go its way. No packet is assigned to a link
+in advance, so several links to one sink share the load, and the rest take over if one fails.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Protocol
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from bus import wire
 from bus.errors import BusError
 from bus.link.session import PacketArrived, PacketTaken, Session
-from bus.names import NODE
-from bus.streams import Sinks
 from xfer.base.actions import Arrived, Emit, Rerouted
-from xfer.transport.routes import HOP_LIMIT, Advert, Exit, Routes
+from xfer.transport.links.link import Label, Link, LiveLink
+from xfer.transport.routes import TOP_PRIORITY, Advert, Exit, Routes
 from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass
 from xfer.transport.spool.queues import Queues
 
-ADVERT = b"routes"  # The label of these control messages.
-
-_Hop = Annotated[str, Meta(pattern=rf"\A(?:{NODE}|\?)\Z")]  # A restart forgets their names.
+ADVERT = b"routes"  # The label of the control messages that hold an `Advert`.
 
 
-class Label(Struct):
-    """What changes from hop to hop, and so cannot stand in the signed manifest."""
-
-    packet: str
-    sinks: Sinks
-    came_by: Annotated[tuple[_Hop, ...], Meta(min_length=1, max_length=HOP_LIMIT)]
-
-
-class Link(Protocol):
-    """A session, a carried disk, or the splitting of a hop."""
-
-    link: int
-    peer: str
-
-    def wants_packet(self, size: int, priority: int) -> bool: ...
-
-    def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
-        """Returns the serial that `PacketTaken` will quote."""
-
-    def withdraw(self, serial: int) -> None:
-        """Nobody needs that packet any more. Saves work, if the link can."""
-
-
-class _LinkState:
-    def __init__(self, link: Link, exit: Exit, loaded_us: int) -> None:
-        self.link, self.exit, self.loaded_us = link, exit, loaded_us
-        self.is_loading = False
-        self.untaken: dict[int, list[QueuedPacket]] = {}
-        self.advert: Advert | None = None
+class _LinkState(Struct):
+    link: Link
+    exit: Exit
+    loaded_us: int = 0
+    live: LiveLink | None = None  # The same link, if it is a live one.
+    is_loading: bool = False  # Its next packet is being read from the spool.
+    untaken: dict[int, list[QueuedPacket]] = {}  # Sent and not yet acknowledged, by serial.
+    advert: Advert | None = None  # The last that was sent.
 
 
 class Router:
+    """Owns the links that are up, and the packets that are on their way across each."""
+
     def __init__(
         self,
         name: str,
@@ -61,25 +42,25 @@ class Router:
         is_current: Callable[[int], bool],
         emit: Emit,
     ) -> None:
-        """A link carries packets only while `is_current`, so none overtakes its own plan."""
+        """`is_current` says whether the bus has put all its events on that link."""
         self._name, self._routes, self._queues = name, routes, queues
         self._is_current, self._emit = is_current, emit
         self._links: dict[int, _LinkState] = {}
-        self._chosen: dict[str, list[Exit]] = {}
+        self._last_exits: dict[str, list[Exit]] = {}  # By sink.
 
     def link_up(self, link: Link, is_split: bool = False, loaded_us: int = 0) -> None:
-        """`loaded_us` marks a disk, with the time of this load."""
-        self._links[link.link] = _LinkState(link, Exit(link.peer, is_split), loaded_us)
-        if not is_split:
-            self._routes.link_changed(link.peer, 1, bool(loaded_us))
-        self._advertise()
+        """For a carried disk, `loaded_us` is the time of this load."""
+        self._add(_LinkState(link, Exit(link.peer, is_split), loaded_us))
+
+    def live_link_up(self, link: LiveLink) -> None:
+        self._add(_LinkState(link, Exit(link.peer), live=link))
 
     def link_down(self, link: int) -> None:
         if state := self._links.pop(link, None):
             if not state.exit.is_split:
-                self._routes.link_changed(state.exit.peer, -1, bool(state.loaded_us))
-            for packet in (packet for packets in state.untaken.values() for packet in packets):
-                self._queues.put_back(packet)
+                self._routes.link_changed(state.exit.peer, -1, is_disk=bool(state.loaded_us))
+            for packets in state.untaken.values():
+                self._put_back(packets)
 
     def on_advert(self, session: Session, data: memoryview) -> None:
         self._routes.on_advert(session.peer, wire.decode(data, Advert))
@@ -87,12 +68,11 @@ class Router:
 
     def on_taken(self, taken: PacketTaken) -> None:
         if state := self._links.get(taken.link):
+            via = state.exit.peer if taken.kept else None
             for packet in state.untaken.pop(taken.serial, ()):
                 if taken.kept or not packet.came_by or packet.is_hollow:
-                    self._queues.passed(
-                        packet, state.exit.peer if taken.kept else None, state.loaded_us
-                    )
-                else:  # An origin can make it again, but it may have been days on its way to us.
+                    self._queues.passed(packet, via, state.loaded_us)
+                else:  # Keep a relayed packet, which may have taken days to get here.
                     self._queues.refused(packet)
 
     def on_packet(self, session: Session, arrived: PacketArrived) -> None:
@@ -103,8 +83,10 @@ class Router:
             return
         if label.sinks != (self._name,):
             session.pass_on(arrived.serial)
-        done = partial(session.take, arrived.serial)
-        self._emit(Arrived(arrived.data, (*label.came_by[:-1], session.peer), label.sinks, done))
+        came_by = (*label.came_by[:-1], session.peer)  # A neighbour cannot pose as another.
+        self._emit(
+            Arrived(arrived.data, came_by, label.sinks, partial(session.take, arrived.serial))
+        )
 
     def has_waiting_for(self, link: int) -> bool:
         state = self._links[link]
@@ -115,53 +97,39 @@ class Router:
         self._routes.tick(waiting.__contains__)
         self._advertise()
         for state in self._links.values():
-            for serial, packets in list(state.untaken.items()):
-                wanted = [packet for packet in packets if packet in self._queues]
-                if not wanted or (
-                    state.exit.is_split and self._is_bypassed(state, wanted[0].route)
-                ):
-                    del state.untaken[serial]
-                    state.link.withdraw(serial)
-                    for packet in wanted:
-                        self._queues.put_back(packet)
-        for sink in [sink for sink in self._routes.peers if self._routes.peers[sink].via]:
-            before, now = self._chosen.get(sink, []), self._routes.chosen(RouteClass(sink, True, 9))
-            if now:  # Only then is there another state for what the lost one may have held.
-                self._chosen[sink] = now
-                if not set(before) <= set(now):
-                    self._emit(Rerouted(sink))
+            self._withdraw_unwanted(state)
+        self._report_lost_exits()
 
     def pump(self) -> None:
-        # Of many links, most lead nowhere that a packet wants to go.
+        # A hub has many links, and most of them lead nowhere that a waiting packet must go.
         exits = {exit for route in self._queues.send_order for exit in self._routes.chosen(route)}
-        for state in (
-            [state for state in self._links.values() if state.exit in exits] if exits else ()
-        ):
+        if not exits:
+            return
+        for state in [state for state in self._links.values() if state.exit in exits]:
             packet = None if state.is_loading else self._best(state)
             if not (packet and state.link.wants_packet(packet.size, packet.priority)):
                 continue
-            if state.exit.is_split or self._is_current(state.link.link):
+            # No packet may overtake its own plan. Split hops and the loopback carry no events.
+            carries_events = not state.exit.is_split and state.exit.peer != self._name
+            if not carries_events or self._is_current(state.link.link):
                 state.is_loading = True
                 self._queues.take(packet, partial(self._serves, state), partial(self._send, state))
 
+    def _add(self, state: _LinkState) -> None:
+        self._links[state.link.link] = state
+        if not state.exit.is_split:
+            self._routes.link_changed(state.exit.peer, 1, is_disk=bool(state.loaded_us))
+        self._advertise()
+
     def _best(self, state: _LinkState) -> QueuedPacket | None:
         peer = self._routes.peers.get(state.exit.peer)
-        is_thin = peer is not None and isinstance(state.link, Session)
-        least = peer.min_priority if peer and is_thin else 0
-        return self._queues.send_order.best(partial(self._serves, state), least)
+        min_priority = peer.min_priority if peer and state.live else 0
+        return self._queues.send_order.best(partial(self._serves, state), min_priority)
 
     def _serves(self, state: _LinkState, route: RouteClass) -> bool:
-        if (
-            route.pace
-            and isinstance(state.link, Session)
-            and not state.link.wants_paced(route.pace)
-        ):
+        if route.pace and state.live and not state.live.wants_paced(route.pace):
             return False
         return state.exit in self._routes.chosen(route)
-
-    def _is_bypassed(self, state: _LinkState, route: RouteClass) -> bool:
-        """A split hop has no link to lose, so it gives its packets back when others are chosen."""
-        return bool(self._routes.chosen(route)) and not self._serves(state, route)
 
     def _send(
         self, state: _LinkState, packets: list[QueuedPacket], data: memoryview | None
@@ -170,25 +138,48 @@ class Router:
         if data is None:
             return
         if state.link.link not in self._links:
-            for packet in packets:
-                self._queues.put_back(packet)
+            self._put_back(packets)
             return
         first, sinks = packets[0], tuple(packet.sink for packet in packets)
         label = wire.encode(Label(first.name, sinks, (*first.came_by, self._name)))
-        link, pace = state.link, first.route.pace
-        if pace and isinstance(link, Session):
-            state.untaken[link.send_packet(label, data, first.priority, pace)] = packets
+        if state.live:
+            serial = state.live.send_packet(label, data, first.priority, first.route.pace)
         else:
-            state.untaken[link.send_packet(label, data, first.priority)] = packets
+            serial = state.link.send_packet(label, data, first.priority)
+        state.untaken[serial] = packets
+
+    def _put_back(self, packets: list[QueuedPacket]) -> None:
+        for packet in packets:
+            self._queues.put_back(packet)
+
+    def _withdraw_unwanted(self, state: _LinkState) -> None:
+        for serial, packets in list(state.untaken.items()):
+            wanted = [packet for packet in packets if packet in self._queues]
+            if not wanted or self._is_bypassed(state, wanted[0].route):
+                del state.untaken[serial]
+                state.link.withdraw(serial)
+                self._put_back(wanted)
+
+    def _is_bypassed(self, state: _LinkState, route: RouteClass) -> bool:
+        """A split hop never goes down, so it gives its packets back once other exits are chosen."""
+        return (
+            state.exit.is_split and self._routes.is_open(route) and not self._serves(state, route)
+        )
+
+    def _report_lost_exits(self) -> None:
+        """A relay that is lost may hold packets, which the origin can send again by another."""
+        for sink, peer in self._routes.peers.items():
+            if peer.via and (exits := self._routes.chosen(RouteClass(sink, True, TOP_PRIORITY))):
+                if not set(self._last_exits.get(sink, ())) <= set(exits):
+                    self._emit(Rerouted(sink))
+                self._last_exits[sink] = exits
 
     def _advertise(self) -> None:
         full = list(self._queues.full_sinks)
         for state in self._links.values():
-            if isinstance(state.link, Session):
-                advert = self._routes.advert_for(state.exit.peer, full)
-                is_due = (
-                    state.advert or advert.pauses or self._routes.is_configured(state.exit.peer)
-                )
-                if is_due and advert != state.advert:
+            if link := state.live:
+                advert = self._routes.advert_for(link.peer, full)
+                is_wanted = state.advert or advert.pauses or self._routes.is_configured(link.peer)
+                if is_wanted and advert != state.advert:
                     state.advert = advert
-                    state.link.send_control(wire.encode(advert), ADVERT)
+                    link.send_control(wire.encode(advert), ADVERT)

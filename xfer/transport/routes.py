@@ -12,10 +12,11 @@ from msgspec import Struct
 from bus.clock import Clock
 from bus.streams import Node, Topic
 from xfer.config.model import Peer
+from xfer.transport.links.link import HOP_LIMIT
 from xfer.transport.spool.queued_packet import RouteClass
 
 _FALLBACK_AFTER_S = 5.0
-HOP_LIMIT = 16
+TOP_PRIORITY = 9  # Every link accepts it, so it serves to ask whether any route is live.
 
 
 class Exit(Struct, frozen=True):
@@ -154,7 +155,9 @@ class Routes:
         for sink, peer in self.peers.items():
             if not peer.fallback:
                 continue
-            live = [way for way in self._exits(sink, True)[0] if self._is_live(way, sink, 9)]
+            live = [
+                way for way in self._exits(sink, True)[0] if self._is_live(way, sink, TOP_PRIORITY)
+            ]
             fine_at_s = self._fine_at_s.setdefault(sink, now_s)
             hops = frozenset().union(*(self.toward(way.peer) for way in live)) - set(peer.fallback)
             if live and not is_waiting(sink):

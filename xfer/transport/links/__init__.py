@@ -1,1 +1,1 @@
-"""The kinds of link: network sessions, split hops, carried disks and the loopback."""
+"""The kinds of link. Begin at `link.py`, which lists them and says how to add one."""

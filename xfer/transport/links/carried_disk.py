@@ -25,7 +25,8 @@ from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.transport.links import carried_disk_format
 from xfer.transport.links.carried_disk_format import DiskDirectory, DiskLoad
-from xfer.transport.router import Label, Router
+from xfer.transport.links.link import Label
+from xfer.transport.router import Router
 
 _AT_ONCE = 4
 

@@ -18,7 +18,7 @@ from bus.link.messages import CONTROL_LIMIT, PACKET_LIMIT
 from xfer.base.errors import DamagedPacket
 from xfer.fs import durable
 from xfer.ledger.log import log_files
-from xfer.transport.router import Label
+from xfer.transport.links.link import Label
 
 _PURPOSE = b"xfer load"
 _EVENTS_MARGIN_BYTES = 4 << 20

@@ -19,10 +19,10 @@ from bus.streams import Topic
 from xfer.base.actions import Post, Report, ignore
 from xfer.config.model import Peer
 from xfer.formats.events import Disconnected
+from xfer.origin.inputs.split_hop_near_end import Splitter
 from xfer.origin.origin import Origin
-from xfer.transport.links.split_hop import Splitter
 from xfer.transport.router import ADVERT, Router
-from xfer.transport.routes import Routes
+from xfer.transport.routes import TOP_PRIORITY, Routes
 
 
 class LinkManager:
@@ -71,7 +71,9 @@ class LinkManager:
     def tick(self) -> None:
         """A send that a pause holds up should say so."""
         for peer, where in self._routes.pauses().items():
-            held = [s for s in self._routes.served_by(peer) if not self._routes.is_live(s, 9)]
+            held = [
+                s for s in self._routes.served_by(peer) if not self._routes.is_live(s, TOP_PRIORITY)
+            ]
             whom = self._name if where == peer else peer
             self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
 
@@ -135,7 +137,7 @@ class LinkManager:
             case session.Up(link, peer):
                 self.on_up(peer)
                 self._bus.link_up(link, peer)
-                self._router.link_up(self.sessions[link])
+                self._router.live_link_up(self.sessions[link])
                 self._origin.troubled(self._routes.served_by(peer), "")
                 self._tell_once(peer, "linked")
             case session.Down(link, peer, reason, final, mismatch):

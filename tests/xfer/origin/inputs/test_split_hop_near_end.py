@@ -5,8 +5,8 @@ from bus.clock import Clock
 from tests.support import KEY, header
 from xfer.formats.packet.jar import Manifest
 from xfer.formats.packet.manifest import write_header
-from xfer.transport.links.split_hop import Splitter
-from xfer.transport.router import Label
+from xfer.origin.inputs.split_hop_near_end import Splitter
+from xfer.transport.links.link import Label
 
 
 def test_a_split_hop_takes_more_ahead_only_while_it_is_fast():

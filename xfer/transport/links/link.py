@@ -1,0 +1,73 @@
+"""Define what the router needs of a link. A link carries packets, unread, to one peer.
+
+Kind             The `Link`                                        Made by
+network session  `bus.link.session.Session`                        `xfer.runtime.link_manager`
+split hop        `xfer.origin.inputs.split_hop_near_end.Splitter`  `xfer.runtime.link_manager`
+carried disk     `carried_disk.DiskLink`                           `xfer.runtime.tasks.carry`
+loopback         `loopback.Loopback`                               `xfer.runtime.node`
+
+A new kind is a module in this package, of which `loopback.py` is the shortest example. Its maker
+takes a number from `LinkManager.own_numbers`, and calls `Router.link_up` and `Router.link_down`.
+The receiving end emits `Arrived` for each packet.
+
+Every link to a neighbour must carry the bus's events as well (`Broadcast.link_up`, `Tell` and
+`Broadcast.on_message`), since the router offers it no packet before that packet's plan has gone.
+
+A link may lose packets. Its `PacketTaken` only frees a place in a queue: the origin keeps its
+originals, and sends again, until it has the sink's receipt.
+"""
+
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from bus.link.rates import Pace
+from bus.names import NODE
+from bus.streams import Sinks
+
+HOP_LIMIT = 16
+
+# A relay that has restarted knows only how many hops a queued packet has made, and writes "?".
+_Hop = Annotated[str, Meta(pattern=rf"\A(?:{NODE}|\?)\Z")]
+
+
+class Label(Struct):
+    """Travels beside a packet. It changes from hop to hop, so the signed manifest cannot hold it."""
+
+    packet: str
+    sinks: Sinks
+    came_by: Annotated[tuple[_Hop, ...], Meta(min_length=1, max_length=HOP_LIMIT)]
+
+
+class Link(Protocol):
+    """The sending end of a link. Its methods run on the cores' thread, and must not block."""
+
+    link: int  # Its number, which no other link of this process has.
+    peer: str
+
+    def wants_packet(self, size: int, priority: int) -> bool:
+        """Whether the link has room for such a packet now. The router asks before each packet."""
+
+    def send_packet(self, label: bytes, data: memoryview, priority: int) -> int:
+        """Start to send a packet with its encoded `Label`, and return a serial for it.
+
+        The link later emits a `PacketTaken` with that serial, which says whether the packet was
+        kept. If the link goes down first, the router queues the packet again.
+        """
+
+    def withdraw(self, serial: int) -> None:
+        """Nobody needs that packet any more. The link may stop sending it."""
+
+
+class LiveLink(Link, Protocol):
+    """A link whose peer is listening now. Only these exchange route adverts and obey rate limits."""
+
+    def wants_paced(self, pace: Pace) -> bool:
+        """Whether the link has room for a packet of the send that has this rate limit."""
+
+    def send_packet(
+        self, label: bytes, data: memoryview, priority: int, pace: Pace | None = None
+    ) -> int: ...
+
+    def send_control(self, data: bytes, label: bytes = b"") -> None:
+        """Send a message ahead of all packets."""
