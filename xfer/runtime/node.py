@@ -7,9 +7,8 @@ what workers report, calls `tick` a few times a second, and performs what `drain
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import structs
 
@@ -44,7 +43,6 @@ from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
 from xfer.transport.spool.packet_stores import DirectoryStore
-from xfer.transport.spool.queued_packet import parse_name
 from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
@@ -52,7 +50,7 @@ if TYPE_CHECKING:
     from xfer.repair.service import RepairService
     from xfer.sink.registry import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
-    from xfer.transport.links.carried_disk import DiskVisit
+    from xfer.transport.links.carried_disk import DiskLink
 
 Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
@@ -60,10 +58,22 @@ Effect = Transmit | Down | Work[Any] | Report
 _CLASH_OVERTAKINGS = 3  # A restored backup explains one or two.
 
 
+class Visit(Protocol):
+    """The visit of a carried disk, of which a node has one at a time."""
+
+    disk: "DiskLink"
+
+    def pump(self) -> None:
+        """Called whenever the cores have no actions left to handle."""
+
+    def holds_back(self, fact: Fact) -> bool:
+        """Whether the visit has kept this fact, which it will give to `Node.on_fact` later."""
+
+
 class Node:
     def __init__(self, home: Home, ledger_store: LedgerStore, clock: Clock, random: Random) -> None:
         name, ledger = home.name, ledger_store.ledger
-        self._home, self._ledger_store, self._clock = home, ledger_store, clock
+        self.home, self.ledger_store, self.clock = home, ledger_store, clock
         self._actions: deque[Action] = deque()
         self.emit: Callable[[Any], None] = self._actions.append
         emit, ids = self.emit, Ids(clock, random)
@@ -72,11 +82,11 @@ class Node:
                 ids.move_past(highest, is_from_own_log=True)
         self.routes = Routes(name, clock)
         self.routes.pause(ledger.decisions.paused_peers)
-        self._topic_access = TopicAccess(ledger, home.key.public, self.routes, emit)
+        self.topic_access = TopicAccess(ledger, home.key.public, self.routes, emit)
         self.bus = Broadcast(
             name=name,
             key=home.key,
-            policy=self._topic_access,
+            policy=self.topic_access,
             held=ledger.positions,
             clock=clock,
             ids=ids,
@@ -85,10 +95,10 @@ class Node:
         )
         self._pruner = LogPruner(home.index, ledger_store, self.bus, clock, emit)
         self.log_mender = LogMender(
-            ledger_store, self.bus, self._topic_access.keys_of, self._on_refolded, clock, emit
+            ledger_store, self.bus, self.topic_access.keys_of, self._on_refolded, clock, emit
         )
         policy = QueuePolicy(
-            is_signed=self._topic_access.is_signed_by_origin,
+            is_signed=self.topic_access.is_signed_by_origin,
             priority_of=partial(priority_of, ledger),
             pace_of=lambda names: self.origin.pace_of(names),
             asked_on=ledger.asked_on,
@@ -100,7 +110,7 @@ class Node:
         self.queues = Queues(spool, policy, clock, emit)
         self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
         self._relay = Relay(
-            ledger, self.routes, self._topic_access, self.queues, self._deliver, clock, emit
+            ledger, self.routes, self.topic_access, self.queues, self._deliver, clock, emit
         )
         self._rebuilder = Rebuilder(ledger, emit)
         self.origin = Origin(
@@ -124,13 +134,12 @@ class Node:
             shipment_kinds.Query: lambda _: self.repair_service.answerer,
             shipment_kinds.Reply: lambda _: self.repair_service.asker,
         }
-        self._disks: dict[int, DiskVisit] = {}
-        self._held_questions: list[Fact] | None = None
+        self._visit: Visit | None = None
         self._is_winding_down = False
         # Those whose stream was begun while damage kept its preface from naming what is open.
         self._unrestated: dict[Topic, None] = {}
         self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
-        self._topic_access.announce()
+        self.topic_access.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
         """`peers` are the configured and the remembered."""
@@ -138,9 +147,9 @@ class Node:
         self.set_peers(peers)
         if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
             self.links.cut(
-                self._topic_access.take_rejected_neighbours(), "the keys known here changed"
+                self.topic_access.take_rejected_neighbours(), "the keys known here changed"
             )
-        self._config, self._topic_access.monitors = config, config.monitors
+        self._config, self.topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.origin.configure(config, with_watches)
 
@@ -150,29 +159,15 @@ class Node:
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
         self.links.set_peers(peers)
-        self._topic_access.has_grown = True
+        self.topic_access.has_grown = True
 
-    def carry(self, directory: Path, peer: str, report: Callable[[Report], None]) -> "DiskVisit":
-        from xfer.transport.links.carried_disk import DiskVisit
-
-        if self._ledger_store.is_held():
-            raise LogDamaged(self.log_mender.gaps())
-        link, keys = next(self.links.own_numbers), self.routes.peers[peer].keys
-        self._disks = {n: visit for n, visit in self._disks.items() if not visit.tally.is_done}
-        if self._disks:
+    def begin_visit(self, visit: Visit) -> None:
+        if self._visit:
             raise XferError("another disk is being served. Run this again when that is done.")
-        # A load must count as later than all that are on their way, whatever the clock has done.
-        sent = (
-            each
-            for known in self._ledger_store.ledger.shipments.values()
-            for each in known.sent.values()
-        )
-        loaded_us = max([self._clock.utc_us, *(each.loaded_us + 1 for each in sent)])
-        self._disks[link] = DiskVisit(
-            link, self, self._home, peer, keys, directory, loaded_us, report
-        )
-        self.origin.watches.hint(None)
-        return self._disks[link]
+        self._visit = visit
+
+    def end_visit(self) -> None:
+        self._visit = None
 
     @property
     def repair_service(self) -> "RepairService":
@@ -180,8 +175,8 @@ class Node:
             from xfer.repair.service import RepairService
 
             self._repair_service = RepairService(
-                self._home, self._ledger_store, self.origin, self.restores, lambda: self.sinks,
-                lambda: self._config, self.links.received_toward, self.log_mender, self._clock,
+                self.home, self.ledger_store, self.origin, self.restores, lambda: self.sinks,
+                lambda: self._config, self.links.received_toward, self.log_mender, self.clock,
                 self.emit,
             )  # fmt: skip
         return self._repair_service
@@ -189,32 +184,6 @@ class Node:
     def inbox_of(self, origin: str) -> "Inbox | None":
         sink = self.sinks.of(origin) if self.sinks else None
         return sink.inbox if sink else None
-
-    def when_ready(self, then: Callable[[], None]) -> None:
-        self.origin.when_ready(then)
-
-    def hold_questions(self, is_holding: bool) -> None:
-        held, self._held_questions = self._held_questions, [] if is_holding else None
-        for fact in held or ():
-            self._on_fact(fact)
-        if held is not None:
-            self._topic_access.announce()
-
-    def is_digested(self) -> bool:
-        """Whether all that has arrived is delivered or queued, and logged."""
-        is_delivered = self.sinks is None or self.sinks.is_idle()
-        return is_delivered and self.queues.is_settled() and self.bus.is_synced()
-
-    def is_awaited(self, packet: str) -> bool:
-        parts = parse_name(packet)
-        return parts is not None and parts[0] in self._ledger_store.ledger.shipments
-
-    def has_more_for(self, peer: str) -> bool:
-        return self.origin.has_more_for(self.routes.served_by(peer))
-
-    def holds_back_for(self, peer: str) -> bool:
-        sinks = self.routes.served_by(peer)
-        return any(each.holds_back_for(sink) for sink in sinks for each in self.origin.sendings)
 
     def log_progress(self) -> None:
         self.origin.log_progress()
@@ -232,13 +201,13 @@ class Node:
 
     def note(self, event: events.Event) -> None:
         """Log something that concerns no other node."""
-        self.emit(Post(Topic(self._home.name), [event]))
+        self.emit(Post(Topic(self.home.name), [event]))
 
     def retry(self) -> None:
         """Whatever waits for its next attempt makes it now."""
         self.origin.retry()
         self.queues.retry_now()
-        self._topic_access.announce()
+        self.topic_access.announce()
 
     def tick(self) -> None:
         self.links.tick()
@@ -248,7 +217,7 @@ class Node:
         if not self._is_winding_down:
             self._pruner.tick(self._config.keep_log_s)
             self.log_mender.tick()
-            if self._ledger_store.is_held() and self.log_mender.is_stuck():
+            if self.ledger_store.is_held() and self.log_mender.is_stuck():
                 self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
         if self.sinks:
             self.sinks.tick()
@@ -272,15 +241,15 @@ class Node:
                 return effects
 
     def _pump(self, is_busy: bool) -> None:
-        if self._topic_access.has_grown:
-            self._topic_access.has_grown = False
+        if self.topic_access.has_grown:
+            self.topic_access.has_grown = False
             self.bus.reconsider()
         self.origin.pump()
         self.router.pump()
         if self.sinks:
             self.sinks.pump(is_busy)
-        for visit in self._disks.values() if not self._actions else ():
-            visit.pump()
+        if self._visit and not self._actions:
+            self._visit.pump()
 
     def _route(self, action: Action, effects: list[Effect]) -> None:
         match action:
@@ -295,10 +264,10 @@ class Node:
                 self._post(action)
             case actions.Passed():
                 if action.via and (
-                    known := self._ledger_store.ledger.shipments.get(action.shipment)
+                    known := self.ledger_store.ledger.shipments.get(action.shipment)
                 ):
-                    self._topic_access.handed(known.topic, action.via)
-                is_own = owner(action.shipment) == self._home.name
+                    self.topic_access.handed(known.topic, action.via)
+                is_own = owner(action.shipment) == self.home.name
                 (self.origin if is_own else self._relay).on_passed(action)
             case Arrived():
                 self._relay.on_arrived(action)
@@ -307,15 +276,17 @@ class Node:
             case actions.Rerouted(sink):
                 self.origin.rerouted(sink)
             case broadcast.Tell(link, message):
-                if target := self.links.sessions.get(link) or self._disks.get(link):
-                    target.send_control(message)
+                if link in self.links.sessions:
+                    self.links.sessions[link].send_control(message)
+                elif self._visit and self._visit.disk.link == link:
+                    self._visit.disk.send_control(message)
             case broadcast.Append() | broadcast.ReadBatches() | broadcast.ReadSpan():
-                effects.append(self._ledger_store.work_for(action, self.bus))
+                effects.append(self.ledger_store.work_for(action, self.bus))
             case broadcast.Copied():
                 self.log_mender.on_copied(action)
             case broadcast.Heard(batch):
-                for fact in self._ledger_store.fold(batch):
-                    self._on_fact(fact)
+                for fact in self.ledger_store.fold(batch):
+                    self.on_fact(fact)
             case broadcast.Overtaken(topic, times):
                 self._on_overtaken(topic, times)
             case broadcast.Troubled(node, reason):
@@ -333,23 +304,23 @@ class Node:
             self.bus.when_synced(partial(self.emit, Work("now", post.then)))
 
     def _lines(self, said: Iterable[events.Event]) -> str:
-        time, name = timestamp(self._clock.utc_us), self._home.name
+        time, name = timestamp(self.clock.utc_us), self.home.name
         return "".join([event_lines.to_line(time, name, event) for event in said])
 
     def _preface(self, topic: Topic) -> bytes:
-        is_complete = self._ledger_store.knows_all_of(topic)
+        is_complete = self.ledger_store.knows_all_of(topic)
         if not is_complete:
             self._unrestated[topic] = None
         return self._lines(
-            stream_preface.preface(self._ledger_store.ledger, topic, is_complete)
+            stream_preface.preface(self.ledger_store.ledger, topic, is_complete)
         ).encode()
 
     def _on_refolded(self, releases: list[Fact]) -> None:
         for fact in releases:
-            self._on_fact(fact)
-        self.routes.pause(self._ledger_store.ledger.decisions.paused_peers)
-        self._topic_access.announce()
-        for topic in list(filter(self._ledger_store.knows_all_of, self._unrestated)):
+            self.on_fact(fact)
+        self.routes.pause(self.ledger_store.ledger.decisions.paused_peers)
+        self.topic_access.announce()
+        for topic in list(filter(self.ledger_store.knows_all_of, self._unrestated)):
             del self._unrestated[topic]
             self.bus.end_stream(topic)
             self.emit(Post(topic, [events.Started()]))
@@ -357,20 +328,19 @@ class Node:
     def _on_overtaken(self, topic: Topic, times: int) -> None:
         """Questions and answers may have gone unheard, so they are all put again."""
         self.emit(Post(topic, [events.Started()]))
-        for sink in topic.sinks if topic.origin == self._home.name else ():
+        for sink in topic.sinks if topic.origin == self.home.name else ():
             self.origin.rerouted(sink)
         if times == _CLASH_OVERTAKINGS:
             text = (
-                f"a copy of {self._home.name} seems to be running elsewhere, so the two must take "
+                f"a copy of {self.home.name} seems to be running elsewhere, so the two must take "
                 "turns. Stop one, and give it a home of its own with `xfer init`."
             )
             self.note(events.Noted(text))
             self.emit(Report("note", text))
 
-    def _on_fact(self, fact: Fact) -> None:
+    def on_fact(self, fact: Fact) -> None:
         event = fact.event
-        if isinstance(event, events.Asked) and self._held_questions is not None:
-            self._held_questions.append(fact)
+        if self._visit and self._visit.holds_back(fact):
             return
         if isinstance(event, events.Released):
             self.queues.release(event.shipment)
@@ -378,26 +348,26 @@ class Node:
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
-            self.routes.pause(self._ledger_store.ledger.decisions.paused_peers)
-        if replies := stream_preface.replies(self._ledger_store.ledger, fact):
-            if self._ledger_store.knows_all_of(fact.topic):
+            self.routes.pause(self.ledger_store.ledger.decisions.paused_peers)
+        if replies := stream_preface.replies(self.ledger_store.ledger, fact):
+            if self.ledger_store.knows_all_of(fact.topic):
                 self.emit(Post(fact.topic, replies))
-            elif isinstance(event, events.Asked) and event.sink == self._home.name:
+            elif isinstance(event, events.Asked) and event.sink == self.home.name:
                 self.emit(Post(fact.topic, [events.Waiting(event.shipment, str(AwaitsMending()))]))
         self._relay.on_fact(fact)
         self.restores.on_fact(fact)
-        if fact.topic.origin == self._home.name:
+        if fact.topic.origin == self.home.name:
             self.origin.on_fact(fact)
             if self._repair_service:
                 self._repair_service.asker.on_word(fact)
-        if (known := fact.shipment) and self._home.name in known.plan.to:
+        if (known := fact.shipment) and self.home.name in known.plan.to:
             self._receivers[type(known.kind)](fact.topic.origin).on_fact(fact, known)
 
     def _deliver(self, packet: Packet, arrived: Arrived) -> None:
         header = packet.header
-        kind = kind_of_packet(header, self._ledger_store.ledger.shipments.get(header.shipment))
+        kind = kind_of_packet(header, self.ledger_store.ledger.shipments.get(header.shipment))
         self._receivers[kind](header.origin).on_packet(packet, arrived)
 
     def _sink_for(self, origin: str) -> Receiver:
         sink = self.sinks.of(origin) if self.sinks else None
-        return sink or NoInbox(self._home.name, self.emit)
+        return sink or NoInbox(self.home.name, self.emit)

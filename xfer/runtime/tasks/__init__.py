@@ -24,10 +24,11 @@ def begin(runtime: NodeRuntime, request: Request, report: OnReport) -> Task:
             runtime.add_dials(dials)
             return Task(sending.account.tally, sending.abandon, lambda: runtime.remove_dials(dials))
         case CarryRequest():
+            from xfer.runtime.tasks.carry import DiskVisit
+
             directory = Path(os.fsdecode(request.directory))
-            visit = node.carry(
-                directory, disk_peer(runtime.config, directory, request.peer), report
-            )
+            peer = disk_peer(runtime.config, directory, request.peer)
+            visit = DiskVisit(node, directory, peer, report)
             return Task(visit.tally, visit.abandon)
         case AuditJob() | FetchJob():
             from xfer.runtime.tasks.repair import begin_operation

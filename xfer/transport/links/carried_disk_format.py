@@ -1,6 +1,7 @@
-"""One direction of a carried disk: `DIR/xfer-FROM+TO/`, with jars and events in it.
+"""Read and write the files on a carried disk. Each direction has a directory, `xfer-FROM+TO/`.
 
-Whatever is there is signed by its author, and is checked as if it had come over a link.
+That holds packets, a label for each, events, and a note called `load`. The packets, the events and
+the note are signed by their authors, and are checked as if they had come over the network.
 """
 
 import os
@@ -16,6 +17,7 @@ from bus.broadcast import Have
 from bus.errors import BusError
 from bus.link.messages import CONTROL_LIMIT, PACKET_LIMIT
 from xfer.base.errors import DamagedPacket
+from xfer.base.lanes import Lane
 from xfer.fs import durable
 from xfer.ledger.log import log_files
 from xfer.transport.links.link import Label
@@ -25,7 +27,7 @@ _EVENTS_MARGIN_BYTES = 4 << 20
 
 
 class DiskLoad(Struct):
-    """How far the loader had read the bus, and when."""
+    """The note that ends a load: when it was made, and which events the loader held by then."""
 
     loaded_us: int
     to: str
@@ -38,8 +40,12 @@ class _Signed(Struct):
 
 
 class DiskDirectory:
+    """The directory for one direction. All its methods block, so they run in `lane`."""
+
     def __init__(self, disk: Path, sender: str, receiver: str) -> None:
         self.path = disk / f"xfer-{sender}+{receiver}"
+        # Both directions share the lane, so a new visit waits for the writes of an abandoned one.
+        self.lane: Lane = ("carry", disk)
         self.note = self.path / "load"
 
     def event_files(self) -> list[Path]:
@@ -59,7 +65,7 @@ class DiskDirectory:
             durable.sync(fd)
 
     def add_packet(self, label: bytes, data: memoryview) -> bool:
-        """False if the disk is full. Some room is always left for events."""
+        """Return False if the disk is full. Some room is always left for events."""
         durable.make_directories(self.path)
         disk = os.statvfs(self.path)
         if disk.f_bavail * disk.f_frsize < len(data) + _EVENTS_MARGIN_BYTES:
@@ -70,7 +76,10 @@ class DiskDirectory:
         return True
 
     def finish(self, load: DiskLoad, key: keys.SecretKey, older_events: list[Path]) -> None:
-        """The new events begin where the far end last said it was, so they replace the older."""
+        """Sign the note, and delete the events of earlier loads.
+
+        The new events replace those, since they begin where the peer last said that it was.
+        """
         durable.make_directories(self.path)
         text = wire.encode(load)
         signed = _Signed(text, key.sign(_PURPOSE, sha256(text).digest()))
@@ -87,6 +96,7 @@ class DiskDirectory:
 
 
 def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> DiskLoad | None:
+    """Return None unless the note is whole, signed with one of those keys, and meant for `to`."""
     with suppress(OSError, BusError), file.open("rb") as opened:
         signed: _Signed = wire.decode(opened.read(CONTROL_LIMIT), _Signed)
         digest = sha256(signed.load).digest()

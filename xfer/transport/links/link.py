@@ -32,7 +32,7 @@ _Hop = Annotated[str, Meta(pattern=rf"\A(?:{NODE}|\?)\Z")]
 
 
 class Label(Struct):
-    """Travels beside a packet. It changes from hop to hop, so the signed manifest cannot hold it."""
+    """Goes with each packet. It changes at each hop, so the signed manifest cannot hold it."""
 
     packet: str
     sinks: Sinks
@@ -60,7 +60,7 @@ class Link(Protocol):
 
 
 class LiveLink(Link, Protocol):
-    """A link whose peer is listening now. Only these exchange route adverts and obey rate limits."""
+    """A link whose peer is listening now. Only these carry route adverts and obey rate limits."""
 
     def wants_paced(self, pace: Pace) -> bool:
         """Whether the link has room for a packet of the send that has this rate limit."""
