@@ -52,12 +52,8 @@ class Listener:
         admission: Admission,
         attach: Callable[[int, Frames, list[int]], bool],
     ) -> None:
-        self._local, self._handler, self._admission, self._attach = (
-            local,
-            local.handler,
-            admission,
-            attach,
-        )
+        self._local, self._handler = local, local.handler
+        self._admission, self._attach = admission, attach
         self._connections: dict[bytes, _Connection] = {}
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
@@ -149,11 +145,10 @@ class Listener:
                 self._authenticate([frame.bytes for frame in frames])
             elif socket is self._monitor:
                 event, fd = connections.event_in(frames)
-                (
-                    self._size_guard.opened
-                    if event == zmq.EVENT_ACCEPTED
-                    else self._size_guard.closed
-                )(fd)
+                if event == zmq.EVENT_ACCEPTED:
+                    self._size_guard.opened(fd)
+                else:
+                    self._size_guard.closed(fd)
             else:
                 self._dispatch(frames)
 
@@ -183,18 +178,17 @@ class Listener:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
                 connections.send(self._router, [route, wire.encode(reply)])
                 return
-            connection = _Connection(
-                next(self._local.numbers), user, fd, is_extra=message[0] == MARK
-            )
+            link = next(self._local.numbers)
+            connection = _Connection(link, user, fd, is_extra=message[0] == MARK)
             if connection.is_extra:
-                if self._attach(connection.link, message, self._links_of(user)):
+                if self._attach(link, message, self._links_of(user)):
                     self._add(route, connection)
                 else:  # The connection is most likely left over from a link that we ended.
                     connections.send(self._router, [route, _LOST])
                 return
             self._drop_oldest_if_full(user)
             self._add(route, connection)
-            self._handler.connected(connection.link, peer)
+            self._handler.connected(link, peer)
         self._handler.received(connection.link, message)
 
     def _add(self, route: bytes, connection: _Connection) -> None:
@@ -207,9 +201,8 @@ class Listener:
         links = self._links_of(user)
         if len(links) >= _CONNECTIONS_A_KEY:
             self.close(links[0])
-            self._handler.disconnected(
-                links[0], f"it has more than {_CONNECTIONS_A_KEY} connections"
-            )
+            reason = f"it has more than {_CONNECTIONS_A_KEY} connections"
+            self._handler.disconnected(links[0], reason)
 
     def _join(self, curve_key: bytes, message: bytes) -> Joined:
         try:

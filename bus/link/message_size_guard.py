@@ -21,15 +21,15 @@ class MessageSizeGuard:
 
     def __init__(self, tcp_info: TcpInfo) -> None:
         self._tcp_info = tcp_info
-        self._received_at_last_message: dict[int, int] = {}  # By descriptor.
+        self._count_at_last_message: dict[int, int] = {}  # By descriptor.
         self._heard: set[int] = set()
         self._check_at_s = 0.0
 
     def opened(self, fd: int) -> None:
-        self._received_at_last_message[fd] = 0
+        self._count_at_last_message[fd] = 0
 
     def closed(self, fd: int) -> None:
-        self._received_at_last_message.pop(fd, None)
+        self._count_at_last_message.pop(fd, None)
 
     def heard(self, fd: int) -> None:
         self._heard.add(fd)
@@ -38,9 +38,7 @@ class MessageSizeGuard:
         if now_s < self._check_at_s:
             return []
         self._check_at_s, heard, self._heard = now_s + _EVERY_S, self._heard, set()
-        cut = [
-            fd for fd in self._received_at_last_message if self._cut_if_overfull(fd, fd in heard)
-        ]
+        cut = [fd for fd in self._count_at_last_message if self._cut_if_overfull(fd, fd in heard)]
         for fd in cut:
             self.closed(fd)
         return cut
@@ -51,8 +49,8 @@ class MessageSizeGuard:
         with suppress(OSError), borrowed(fd) as connection:
             count = self._tcp_info.bytes_received(connection)
             if was_heard:
-                self._received_at_last_message[fd] = count
-            if count - self._received_at_last_message[fd] > MESSAGE_LIMIT:
+                self._count_at_last_message[fd] = count
+            if count - self._count_at_last_message[fd] > MESSAGE_LIMIT:
                 connection.shutdown(socket.SHUT_RDWR)
                 return True
         return False

@@ -29,11 +29,9 @@ from bus.link.striping import Striper
 
 LINK_EXTRAS = 11
 NODE_EXTRAS = 44
-_MANY_IN_FLIGHT_BYTES = (
-    512 << 10
-    # Ask for extras at this many bytes a round trip, so that they are open by the time that one
-    # connection is full.
-)
+# Ask for extras at this many bytes a round trip, so that they are open by the time that one
+# connection is full.
+_MANY_IN_FLIGHT_BYTES = 512 << 10
 _FAST_BYTES_PER_S = 500 << 20  # This is half of what one thread can encrypt.
 _REVIEW_S = 0.05
 # Extras have no heartbeat, so idle ones are closed before a firewall forgets them.

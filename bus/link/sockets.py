@@ -107,11 +107,8 @@ class Sockets:
 
     def _ends(self) -> list[Listener | Dialler]:
         ends: list[Listener | Dialler] = [self._listener] if self._listener else []
-        return [
-            *ends,
-            *self._diallers,
-            *(extra for extra, _ in self._multi_connection.diallers.values()),
-        ]
+        extras = (extra for extra, _ in self._multi_connection.diallers.values())
+        return [*ends, *self._diallers, *extras]
 
     def _dialler_of(self, connection: int) -> Dialler | None:
         return next((dialler for dialler in self._diallers if dialler.owns(connection)), None)

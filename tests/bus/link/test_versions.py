@@ -1,11 +1,16 @@
+from itertools import pairwise
+
 import pytest
 from msgspec import Struct
 
 from bus import wire
 from bus.clock import Clock
-from bus.link.messages import VERSION, Hello
+from bus.link.dialler import Dial
+from bus.link.messages import VERSION, Bye, Hello
 from bus.link.session import Down, Transmit, Up
 from bus.link.versions import RETRY_S
+from tests.bus.link.test_multi_connection import KEYS, network  # noqa: F401
+from tests.bus.link.test_multi_connection import End as SocketEnd
 from tests.bus.link.test_session import End, exchange
 
 
@@ -56,3 +61,21 @@ def test_version_1_is_told_why_at_first_then_within_each_minute_and_after_a_brea
             assert "Upgrade xfer on b" in goodbye.reason
             told_at_s.append(clock.now_s)
     assert told_at_s == [0, 4, 52, 100, 200]
+
+
+@pytest.mark.parametrize("refuser", ["the listener", "the dialler"])
+def test_either_end_alone_spaces_the_attempts(network, refuser):  # noqa: F811
+    """The other end plays version 1, which reads a goodbye and would dial again at once."""
+    hub, refused_at_s = network.hub, []
+    network.ends.append(dialler := SocketEnd("a", network))
+    new, old = (hub, dialler) if refuser == "the listener" else (dialler, hub)
+
+    def refuse(link, frames):
+        refused_at_s.append(network.clock.now_s)
+        new.sessions[link].on_frames([wire.encode({"version": 1})])
+
+    new.received = refuse
+    old.received = lambda link, _: old.sessions[link].on_frames([wire.encode(Bye())])
+    dialler.sockets.dial([Dial("hub", KEYS["hub"].public, network.address, {})])
+    network.until(lambda: len(refused_at_s) >= 4, step_s=0.02)
+    assert min(b - a for a, b in pairwise(refused_at_s)) >= RETRY_S

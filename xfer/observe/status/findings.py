@@ -1,4 +1,4 @@
-"""Read a snapshot as an operator would: what is wrong, why, and what to do next."""
+"""Derive the findings from a status snapshot: what is wrong, why, and what to do next."""
 
 from collections.abc import Iterator
 
@@ -18,10 +18,11 @@ from xfer.observe.status.snapshot import (
 )
 
 _RECENT_S = 86400.0
-_LEAST_OBSERVED_S = 60.0  # One large file is no trend.
-_STILL_TRYING_S = 60.0  # A refused peer that is silent for longer may have been upgraded since.
+_LEAST_OBSERVED_S = 60.0  # Over a shorter time, one large file would look like a trend.
+# A peer that was refused for its version, and is then silent for this long, may be upgraded by now.
+_STILL_TRYING_S = 60.0
 _OUT_OF_TOUCH = ("down", "unreachable", "away")
-_FAILURES = {
+_ADVICE_ON_FAILURES = {
     "refused": "Mend the cause at the sink, then `xfer retry`",
     "unreadable": "Mend the cause, then `xfer retry`",
     "undeletable": "Mend the cause, then `xfer retry`",
@@ -31,7 +32,7 @@ _FAILURES = {
 
 
 def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
-    """Breaches first. Of a node that does not run, only its disks and its log are current."""
+    """The findings, with the breaches first. A stopped node's peers and queues are not judged."""
     found = list(_of_node(snapshot, limits))
     for disk in snapshot.disks:
         found += _of_disk(disk, snapshot, limits)
@@ -40,7 +41,7 @@ def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
     if snapshot.state == "running":
         peers = {peer.name: peer for peer in snapshot.peers}
         found += _of_versions(snapshot)
-        for peer in _missed(snapshot):
+        for peer in _missed_peers(snapshot):
             found.append(_of_absence(peer, snapshot, peers, limits))
         for queue in snapshot.queues:
             found += _of_queue(queue, snapshot.node, peers, limits)
@@ -86,17 +87,18 @@ def _of_disk(disk: DiskStatus, snapshot: Snapshot, limits: Limits) -> Iterator[F
 
 
 def _why_full(disk: DiskStatus, snapshot: Snapshot) -> tuple[str, str]:
-    """The most that xfer holds there for one reason."""
+    """A sentence on the largest thing that xfer holds on that disk, and the next step."""
     causes = [
         (held.amount.bytes, f"in {watch.dir}: {held.describe()}", _advice(held, watch, snapshot))
         for watch in snapshot.watches
         for held in watch.held
         if f"watch {watch.dir}" in disk.uses
     ]
-    relayed = (queue for queue in snapshot.queues if queue.origin != snapshot.node)
-    for queue in relayed if "home" in disk.uses else ():  # Our own are few, and may be in memory.
-        advice = "Lower `spool`, or raise `min_free`"
-        causes.append((queue.packet_bytes, f"of packets for {queue.sink}", advice))
+    for queue in snapshot.queues:
+        # Only relayed packets count. Our own are few, and may be in memory.
+        if "home" in disk.uses and queue.origin != snapshot.node:
+            advice = "Lower `spool`, or raise `min_free`"
+            causes.append((queue.packet_bytes, f"of packets for {queue.sink}", advice))
     size, what, advice = max(causes, default=(0, "", ""))
     if size > (disk.total_bytes - disk.free_bytes) / 100:
         return f". The most that xfer holds there is {format_size(size)} {what}", advice
@@ -124,12 +126,12 @@ def _advice(held: HeldOriginals, watch: WatchStatus, snapshot: Snapshot) -> str:
         "excluded": "xfer never deletes those",
         "unfinished": "Finish or delete them, or set `skip_unfinished = false` in xfer.toml",
         "unlisted": "xfer never deletes those",
-        **_FAILURES,
+        **_ADVICE_ON_FAILURES,
     }.get(held.reason, "")
 
 
 def _about_sink(sink: str, peers: dict[str, PeerStatus], is_ours: bool) -> tuple[str, str]:
-    """What holds up the way to it, if this node can tell, and the next step."""
+    """What holds up delivery to that sink, if this node can tell, and the next step."""
     peer = peers.get(sink)
     if peer is None:
         return "", ""
@@ -163,7 +165,7 @@ def _pause(peer: PeerStatus) -> tuple[str, str]:
 
 
 def _of_decisions(snapshot: Snapshot) -> Iterator[Finding]:
-    """They are meant, so none is a breach. What piles up behind one may be."""
+    """Pauses and retirements are deliberate, so none is a breach. Their backlog may be one."""
     for peer in snapshot.peers:
         name = peer.name
         if peer.state == "paused":
@@ -200,8 +202,8 @@ def _refused_version(peer: PeerStatus) -> int | None:
     return None if _is_past(peer.silent_s or 0, _STILL_TRYING_S) else peer.link_version
 
 
-def _missed(snapshot: Snapshot) -> list[PeerStatus]:
-    """A peer that we do not dial is missed only if something waits for it, or it reports here."""
+def _missed_peers(snapshot: Snapshot) -> list[PeerStatus]:
+    """The absent peers that matter: we dial them, have something for them, or monitor them."""
     awaited = {queue.sink for queue in snapshot.queues if _is_held_here(queue, snapshot.node)}
     reporting = {report.node for report in snapshot.network}
     return [
@@ -265,9 +267,9 @@ def _of_watch(watch: WatchStatus) -> Iterator[Finding]:
     if watch.unseen_writers:
         yield Finding("writers", watch.dir, watch.unseen_writers, is_breach=False)
     for held in watch.held:
-        if held.reason in _FAILURES:
+        if held.reason in _ADVICE_ON_FAILURES:
             text = f"{counted(held.amount.files, 'file')} {held.describe()}, such as {held.example}"
-            yield Finding(held.reason, watch.dir, text, _FAILURES[held.reason])
+            yield Finding(held.reason, watch.dir, text, _ADVICE_ON_FAILURES[held.reason])
 
 
 def _resume(watch: WatchStatus) -> str:
@@ -275,20 +277,20 @@ def _resume(watch: WatchStatus) -> str:
 
 
 def _for_a_shell(shown: str) -> str:
-    """The log's quotes and escapes are those of `$'...'`, in which nothing is expanded."""
+    """Quote a path for a shell. The log's escapes are those of `$'...'`, which expands nothing."""
     if not shown.startswith('"'):
         return shown
     return "$'{}'".format(shown[1:-1].replace("'", r"\'"))
 
 
 def _of_report(report: Snapshot, now_us: int, is_listed: bool, limits: Limits) -> Iterator[Finding]:
-    """Each node is judged by its own thresholds."""
+    """A monitor judges only a report's age. The reporting node has judged the rest itself."""
     node, age_s = report.node, (now_us - report.taken_us) / 1e6
     if _is_past(age_s - REPORT_EVERY_S, limits.silent):
         text = f"{node} has not reported for {format_age(age_s)}"
         advice = f"If it is gone for good, run `xfer retire {node}`" if is_listed else ""
         yield Finding("report", node, text, advice)
-    elif _is_past(-age_s, limits.silent):  # It could then die unnoticed.
+    elif _is_past(-age_s, limits.silent):  # Its last report would look fresh after it had died.
         text = f"the clock of {node} is {format_age(-age_s)} ahead of this node's"
         yield Finding("report", node, text, "Set the one that is wrong")
     for each in report.findings:

@@ -1,7 +1,7 @@
-"""A node reports its snapshot to its monitors, as an event, and a monitor reads them back.
+"""Report this node's snapshot to its monitors as an event, and read the reports of other nodes.
 
-Events alone cannot tell a monitor of a disk, a dead link, or a backlog that is not planned yet.
-Reports are logged like any event, so they are few: an idle node makes one an hour.
+The other events cannot tell a monitor of a disk, a dead link, or a backlog that is not planned yet.
+Reports are logged like any event, so they are kept few: an idle node makes one an hour.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,15 +19,18 @@ from xfer.formats.events import Reported
 from xfer.ledger.fold import REPORT_BYTES, Ledger
 from xfer.observe.status.snapshot import REPORT_EVERY_S, Snapshot
 
-_FIRST_S, _LOOK_EVERY_S, _BUSY_EVERY_S = 2.0, 2.0, 300.0
-_BURST = 10  # Changes of state reported at once. After those, as seldom as a busy node's figures.
+_FIRST_S, _CHECK_EVERY_S, _BUSY_EVERY_S = 2.0, 2.0, 300.0
+# This many changes of state in a row are reported at once. More wait for `_BUSY_EVERY_S` each.
+_BURST = 10
 _FORGOTTEN_AFTER_S = 7 * 86400
 
 
 class MonitorReports:
+    """Decides when this node reports, and caches the decoded reports of other nodes."""
+
     def __init__(self, ledger: Ledger, clock: Clock, emit: Emit) -> None:
         self._ledger, self._clock, self._emit = ledger, clock, emit
-        self._look_at_s = clock.now_s + _FIRST_S
+        self._check_at_s = clock.now_s + _FIRST_S
         self._sent_at_s, self._credit = clock.now_s, float(_BURST)
         self._state: object = None
         self._figures: object = None
@@ -35,10 +38,10 @@ class MonitorReports:
 
     def tick(self, monitors: tuple[str, ...], take: Callable[[], Snapshot]) -> None:
         now_s = self._clock.now_s
-        if not monitors or now_s < self._look_at_s:
+        if not monitors or now_s < self._check_at_s:
             return
-        self._look_at_s, snapshot = now_s + _LOOK_EVERY_S, take()
-        if snapshot.log_trouble:  # It would only pile up in memory.
+        self._check_at_s, snapshot = now_s + _CHECK_EVERY_S, take()
+        if snapshot.log_trouble:  # The report could not be logged, and would pile up in memory.
             return
         state, figures = (monitors, _state(snapshot)), _figures(snapshot)
         quiet_s = now_s - self._sent_at_s
@@ -51,7 +54,7 @@ class MonitorReports:
             self._emit(Post(topic, [Reported(_encoded(snapshot))]))
 
     def heard(self, peers: Mapping[str, Peer]) -> list[Snapshot]:
-        """A node that is not listed here is forgotten a week after its last report."""
+        """The latest report of each node. One that is not a peer is dropped after a week."""
         before, self._decoded = self._decoded, {}
         for node in self._reporters(peers):
             text = self._ledger.reports[node]
@@ -66,23 +69,27 @@ class MonitorReports:
         ]
 
     def _reporters(self, peers: Mapping[str, Peer]) -> set[str]:
-        """The listed, and those that a relay brought. A guest has no say in `status --check`."""
+        """The nodes whose reports count: configured peers, and those that a relay brought.
+
+        A guest is left out, so that it cannot make `status --check` fail.
+        """
         nodes = self._ledger.reports.keys()
         unlisted, carriers = nodes - peers.keys(), self._ledger.carriers
-        relayed = {
-            topic.origin
-            for topic in (carriers if unlisted else ())
-            if topic.origin in unlisted and any(carriers[topic].values())
-        }
-        return relayed | {node for node in nodes if node in peers and peers[node].is_configured}
+        found = {node for node in nodes if node in peers and peers[node].is_configured}
+        if unlisted:
+            topics = (topic for topic in carriers if topic.origin in unlisted)
+            found |= {topic.origin for topic in topics if any(carriers[topic].values())}
+        return found
 
 
 def _state(snapshot: Snapshot) -> object:
+    """The parts of a snapshot whose change is reported at once."""
     found = {(finding.check, finding.subject, finding.is_breach) for finding in snapshot.findings}
     return found, [(peer.name, peer.state) for peer in snapshot.peers]
 
 
 def _figures(snapshot: Snapshot) -> object:
+    """The parts of a snapshot whose change is reported within `_BUSY_EVERY_S`."""
     return (
         [(q.waiting.files, q.delivered_files, q.packets) for q in snapshot.queues],
         [(p.sent_bytes, p.received_bytes, p.send_rate, p.receive_rate) for p in snapshot.peers],
@@ -92,7 +99,7 @@ def _figures(snapshot: Snapshot) -> object:
 
 
 def _encoded(snapshot: Snapshot) -> bytes:
-    """A hub's lists are cut short until they fit. Its breaches come first, and so stay."""
+    """Encode a report, with its lists cut until it fits. Breaches come first, so they stay."""
     report, most = structs.replace(snapshot, network=[]), 256
     while len(text := msgspec.json.encode(report)) > REPORT_BYTES and most:
         most //= 2

@@ -1,4 +1,4 @@
-"""What the status measures over time: how fast links run, and how fast disks fill."""
+"""Measure the disks for the status, and how fast disks fill and links run."""
 
 import os
 from collections import deque
@@ -16,7 +16,7 @@ Place = tuple[str, bytes]  # What a directory is used for, and its path.
 
 
 class Trend:
-    """How fast a quantity has changed over the last while."""
+    """How fast a quantity has changed over a sliding window of time."""
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
@@ -36,13 +36,13 @@ class Trend:
 
 
 class DiskFillRates:
-    """Adds to each reading of a disk how fast that is filling."""
+    """Adds to each reading of a disk how fast that disk is filling."""
 
     def __init__(self) -> None:
         self._trends: dict[tuple[str, int], Trend] = {}
 
     def follow(self, disks: list[DiskStatus], now_s: float) -> list[DiskStatus]:
-        # A disk of another size is another disk, mounted late or lost.
+        # A change of size means that a disk was mounted or unmounted there, so start a new trend.
         keys = [(disk.path, disk.total_bytes) for disk in disks]
         self._trends = {key: self._trends.get(key) or Trend(_FILL_WINDOW_S) for key in keys}
         return [_follow(d, self._trends[k], now_s) for d, k in zip(disks, keys, strict=True)]
@@ -66,7 +66,7 @@ def places(home: bytes, config: Config, *more_inboxes: bytes) -> list[Place]:
 
 
 def read_disks(directories: Sequence[Place]) -> list[DiskStatus]:
-    """One for each file system. It may block, on a network mount."""
+    """Measure each file system that those directories are on. A network mount may block this."""
     disks: dict[object, DiskStatus] = {}
     for kind, path in directories:
         try:

@@ -1,9 +1,9 @@
-"""How a node stands: the one snapshot behind `xfer status`, the page, the metrics and the monitors.
+"""The snapshot of a node's state that `xfer status`, the page, the metrics and monitors all show.
 
-`station.lookout.snapshot()` builds it, on the cores' thread. It is plain data, which any thread
-may then read. Ages are seconds before `taken_us`, so they need no agreement between clocks. Paths
-are quoted as in the log. Monitors keep it in their logs, so a field is never renamed, and a new
-one has a default.
+`StatusCollector.snapshot` builds it on the event loop's thread. It is plain data, which any thread
+may then read. Ages are seconds before `taken_us`, so clocks need not agree. Paths are quoted as in
+the log. Monitors keep snapshots in their logs, so never rename a field, and give each new one a
+default.
 """
 
 from contextlib import suppress
@@ -16,10 +16,11 @@ from msgspec import Meta, Struct, field
 from xfer.base.errors import sentence
 from xfer.fs import durable
 
-REPORT_EVERY_S = 3600.0  # The longest that a running node keeps its monitors waiting.
+REPORT_EVERY_S = 3600.0  # The longest time between a running node's reports to its monitors.
 _SAVED = "status.1.json"
 
-Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]  # A report is another node's word.
+# The bounds are checked on decoding, because a monitor reads snapshots that other nodes wrote.
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 # Why an original is still on the disk, in the order shown.
 REASONS = {
@@ -47,9 +48,11 @@ REASONS = {
 
 
 class Backlog(Struct):
+    """The number, total size and age of some waiting files."""
+
     files: Count = 0
     bytes: Count = 0
-    age_s: float = 0.0  # Of the oldest.
+    age_s: float = 0.0  # The age of the oldest file.
 
     def add(self, other: "Backlog") -> None:
         self.files += other.files
@@ -58,7 +61,7 @@ class Backlog(Struct):
 
 
 class PeerStatus(Struct):
-    """Also an edge of the map: a link if `is_neighbour`, and a route through each of `via`."""
+    """One peer. The page's map draws a link if `is_neighbour`, and a route through each `via`."""
 
     name: str
     # "up" or "down" for a neighbour; "reachable" or "unreachable" through others; "disk";
@@ -68,18 +71,18 @@ class PeerStatus(Struct):
     via: tuple[str, ...] = ()
     fallback: tuple[str, ...] = ()
     silent_s: float | None = None  # Since the last contact, if there has been one.
-    send_rate: float = 0.0  # Bytes of packets a second, over the last few.
+    send_rate: float = 0.0  # Bytes of packets a second, over the last few seconds.
     receive_rate: float = 0.0
     sent_bytes: Count = 0  # Since this node started.
     received_bytes: Count = 0
-    rate_limit: Count | None = None  # By the timetable, now.
-    paused_at: str = ""  # This node, or the peer itself if it has paused this one.
+    rate_limit: Count | None = None  # The limit that the timetable sets at this moment.
+    paused_at: str = ""  # The node at which the pause was made: this one, or the peer.
     trouble: str = ""
     link_version: Count | None = None  # Set only if the peer was last refused for that version.
 
 
 class FileProblem(Struct):
-    """How many files it has befallen, as far back as the log goes, and the latest case."""
+    """How many files had one kind of problem, as far back as the log goes, and the latest case."""
 
     files: Count = 0
     ago_s: float = 0.0
@@ -94,11 +97,11 @@ class QueueStatus(Struct):
     waiting: Backlog = field(default_factory=Backlog)
     packets: Count = 0  # Queued at this node, in memory or on disk.
     packet_bytes: Count = 0
-    packet_age_s: float = 0.0  # Of the oldest shipment that has one here.
+    packet_age_s: float = 0.0  # The age of the oldest shipment with a packet here.
     delivered_files: Count = 0  # As far back as the log goes.
     delivered_bytes: Count = 0
     refusals: FileProblem | None = None
-    skips: FileProblem | None = None  # Freed without this sink, under a weaker rule.
+    skips: FileProblem | None = None  # Files that a release rule freed without this sink.
     restored: str = ""  # Why the sink seems restored from a backup, until an audit clears it.
     trouble: str = ""
 
@@ -107,7 +110,7 @@ class HeldOriginals(Struct):
     """Originals that are on the disk for one reason."""
 
     reason: str  # One of `REASONS`.
-    sinks: tuple[str, ...]  # Those that block them.
+    sinks: tuple[str, ...]  # The sinks that these originals wait for.
     amount: Backlog
     example: str = ""  # For a failure: one of the files, with the cause.
 
@@ -116,14 +119,16 @@ class HeldOriginals(Struct):
 
 
 class WatchStatus(Struct):
+    """One watch, with its originals grouped by why they are still there."""
+
     dir: str
     to: tuple[str, ...]
-    frees: bool  # It deletes or moves what is delivered.
+    frees: bool  # Whether the watch deletes or moves what is delivered.
     held: list[HeldOriginals] = []
-    counted_s: float | None = None  # Since the scan that counted them, if one has ended.
+    counted_s: float | None = None  # The age of the scan that counted `held`, if one has ended.
     is_paused: bool = False
     trouble: str = ""
-    unseen_writers: str = ""  # If it cannot see writers: why, and what it does about that.
+    unseen_writers: str = ""  # Why the watch cannot see writers, and what it does about that.
 
 
 class DiskStatus(Struct):
@@ -133,7 +138,7 @@ class DiskStatus(Struct):
     uses: list[str] = []  # "home", "watch DIR", "inbox DIR"
     total_bytes: Count = 0
     free_bytes: Count = 0
-    used_percent: float = 0.0  # As `df` has it.
+    used_percent: float = 0.0  # Calculated as `df` does.
     fill_rate: float = 0.0  # Net bytes a second, over `observed_s`.
     observed_s: float = 0.0
     full_in_s: float | None = None
@@ -166,6 +171,8 @@ class Finding(Struct):
 
 
 class Snapshot(Struct):
+    """The state of one node at one moment."""
+
     node: str
     taken_us: Annotated[int, Meta(ge=0, lt=1 << 57)]
     # A node may also be "stopped", "unresponsive", or "incompatible" if it runs another version
@@ -175,7 +182,7 @@ class Snapshot(Struct):
     peers: list[PeerStatus] = []
     queues: list[QueueStatus] = []
     watches: list[WatchStatus] = []
-    sends: list[HeldOriginals] = []  # Of the sends under way, as far as they have scanned.
+    sends: list[HeldOriginals] = []  # The files that the sends under way have scanned so far.
     disks: list[DiskStatus] = []
     log_trouble: str = ""
     log_damage: str = ""  # The first part of the log that is damaged, until it is mended.
@@ -185,7 +192,7 @@ class Snapshot(Struct):
     network: list["Snapshot"] = []  # At a monitor: the latest report of each other node.
 
     def save(self, index: Path) -> None:
-        """For when the node has stopped."""
+        """Store it in the index, for `xfer status` to show when the node has stopped."""
         index.mkdir(exist_ok=True)
         durable.write_file(index / _SAVED, msgspec.json.encode(self), synced=False)
 

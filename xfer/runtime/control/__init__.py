@@ -1,1 +1,1 @@
-"""The socket in a home on which commands and programs hand requests to its running node."""
+"""The control socket, on which commands and programs hand requests to a running node."""
