@@ -83,8 +83,8 @@ BUGS = {
         "is lost",
     ),
     "one-sink-is-enough": Bug(
-        "xfer.origin.ship.shipment:Shipment.satisfied",
-        "rule.holds({sink for sink, held in holders.items() if index in held})",
+        "xfer.origin.release.policy:_tally",
+        "terms.rule.holds(set(held_by))",
         "True",
         "is lost",
         ("partition",),
@@ -245,9 +245,9 @@ BUGS = {
         seed=48,
     ),
     "void-receipts-count": Bug(
-        "xfer.ledger.holders:Holders.has",
-        "not to_free_it and ",
-        "",
+        "xfer.origin.release.policy:_tally",
+        "if not terms.frees:",
+        "if True:",
         "is lost",
         ("restored_sink",),
         seed=25,

@@ -25,14 +25,6 @@ class Holders(Struct, frozen=True, cache_hash=True):
     def __bool__(self) -> bool:
         return bool(self.confirmed or self.restored)
 
-    def has(self, sink: str, to_free_it: bool) -> bool:
-        """A restored sink need not be sent the file again, unless the original is to be freed."""
-        return sink in self.confirmed or (not to_free_it and sink in self.restored)
-
-    def among(self, sinks: Iterable[str], to_free_it: bool) -> tuple[str, ...]:
-        """Those of the sinks that have the file, in the order given."""
-        return tuple(sink for sink in sinks if self.has(sink, to_free_it))
-
     def with_receipt(self, sink: str) -> "Holders":
         return Holders(self.confirmed | {sink}, self.restored - {sink}, self.unsound)
 

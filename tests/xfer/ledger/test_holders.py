@@ -6,11 +6,10 @@ from xfer.ledger.holders import Holders
 CHANGES = [Holders.with_receipt, Holders.with_restored, Holders.with_unsound]
 
 
-def test_a_restored_sink_has_the_file_but_does_not_count_towards_freeing_it():
+def test_a_restored_sink_is_no_longer_confirmed():
     holders = Holders.of("ab", restored="bc")
     assert holders == Holders.of("ab").with_restored("b").with_restored("c")
-    assert holders.among("cba", to_free_it=False) == ("b", "a")
-    assert holders.among("cba", to_free_it=True) == ("a",)
+    assert (holders.confirmed, holders.restored) == ({"a"}, {"b"})
 
 
 def test_a_new_receipt_makes_a_restored_sink_count_again():

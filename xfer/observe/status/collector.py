@@ -236,10 +236,10 @@ class StatusCollector:
                 watch, pending.why_unseen
             )
             found.counted_s = self._since(pending.utc_us)
-            for (reason, sinks), pile in pending.piles.items():
-                age_s = round((pending.utc_us - pile.oldest_ns // 1000) / 1e6, 1)
-                amount = Backlog(pile.files, pile.size, age_s)
-                found.held.append(HeldOriginals(reason, sinks, amount, pile.example))
+            for (reason, sinks), group in pending.groups.items():
+                age_s = round((pending.utc_us - group.oldest_ns // 1000) / 1e6, 1)
+                amount = Backlog(group.files, group.size, age_s)
+                found.held.append(HeldOriginals(reason, sinks, amount, group.example))
             found.held.sort(key=lambda held: (list(REASONS).index(held.reason), held.sinks))
         return found
 

@@ -11,11 +11,13 @@ from xfer.base.units import format_duration
 from xfer.config.model import Watch
 from xfer.formats import events as ev
 from xfer.fs import paths
+from xfer.ledger.holders import Holders
 from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace import notice_sentences
 from xfer.observe.trace.file_history import Episode, FileHistory
 from xfer.observe.trace.node_context import NodeContext
 from xfer.observe.trace.result import Wait
+from xfer.origin.release import policy
 
 _SETTLE_S = 5.0  # The least that a watch takes by default.
 
@@ -192,13 +194,20 @@ def _once_closed(history: FileHistory, episode: Episode, context: NodeContext) -
     if is_due:
         why = f": {kept.reason}" if kept else ""
         yield Wait(origin, "retry", f"for another try at deleting it{why}", since=step.time)
-    elif lacking := [sink for sink in sinks if sink not in {*holders, *spared, *history.faults()}]:
-        yield from (_retry(origin, episode, sink) for sink in lacking)
-    elif delay_s:
-        held = _held_since(history) or step.time
-        ends = moment(micros(held) + int(delay_s * 1e6))
-        text = f"for its delay of {format_duration(delay_s)} before deletion, until {ends[:19]}Z"
-        yield Wait(origin, "delay", text, since=held)
+        return
+    # Of the terms, only the delay is left to ask about: the log says which sinks were skipped, and
+    # an unsound copy is reported as a wait for its repair.
+    terms = policy.Terms(sinks, delay_us=int(delay_s * 1e6) if delay_s else None)
+    settled = Holders.of({*holders, *spared, *history.faults()})
+    held = _held_since(history) or step.time
+    held_us = micros(held)
+    match policy.decide(terms, settled, held_us=held_us, now_us=held_us, is_disk_low=False):
+        case policy.Ship(to=lacking):
+            yield from (_retry(origin, episode, sink) for sink in lacking)
+        case policy.Wait(reason="delay", until_us=until_us):
+            delay, ends = format_duration(delay_s or 0), moment(int(until_us))[:19]
+            text = f"for its delay of {delay} before deletion, until {ends}Z"
+            yield Wait(origin, "delay", text, since=held)
 
 
 def _held_since(history: FileHistory) -> str:

@@ -108,7 +108,7 @@ class Releaser:
     def tick(self) -> None:
         if self._clock.now_s - self._reviewed_at_s >= 1:
             self._reviewed_at_s = self._clock.now_s
-            for shipment in [s for s in self._in_grace if self._is_grace_over(s)]:
+            for shipment in [s for s in self._in_grace if s.is_grace_over(self._clock.utc_us)]:
                 self._close_when_read(shipment)
 
     def report_unmade(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
@@ -144,9 +144,7 @@ class Releaser:
             return
         delete = Ranges()
         if order.release.delete and not cancelled:
-            is_over = self._is_grace_over(shipment)
-            delete = shipment.satisfied() if is_over else shipment.held_by_all()
-            delete -= shipment.staying
+            delete = shipment.freeable(self._clock.utc_us)
             skipped += shipment.left_out() if delete else ()
         released = Released(
             shipment.name,
@@ -239,14 +237,6 @@ class Releaser:
             shipment.has_said_satisfied = True
             ends_us = order.satisfied_us + order.release.grace_us
             self._emit(Post(order.topic, [Satisfied(shipment.name, order.satisfied_us, ends_us)]))
-
-    def _is_grace_over(self, shipment: Shipment) -> bool:
-        """By the watch as it is now, so that a reload can lengthen the grace or end the rule."""
-        order, release = shipment.order, shipment.order.release
-        if release.rule is None or not (order.satisfied_us or not release.grace_us):
-            return False
-        is_over = self._clock.utc_us >= order.satisfied_us + release.grace_us
-        return (is_over or shipment.is_hurried) and shipment.is_rule_met()
 
     def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
         source, packer = shipment.readings, shipment.order.packer

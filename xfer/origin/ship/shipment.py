@@ -13,7 +13,9 @@ from bus.streams import Topic
 from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
+from xfer.ledger.holders import Holders
 from xfer.origin.originals import Original, Reading
+from xfer.origin.release import policy
 from xfer.origin.ship.packing import Packer
 from xfer.origin.ship.sink_transfer import SinkTransfer
 
@@ -69,6 +71,10 @@ class Release(Struct, frozen=True):
     grace_us: int = 0
     # Where writers cannot be seen: how old an original's times must be for it to be freed.
     least_age_s: float = math.inf
+
+    def terms(self) -> policy.Terms:
+        """These have no delay: a shipment closes without waiting for one, and `delete` is false."""
+        return policy.Terms(self.sinks, self.rule, self.grace_us)
 
 
 class Order(Struct, eq=False):
@@ -163,29 +169,48 @@ class Shipment:
             return True
         return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)
 
-    def held_by_all(self) -> Ranges:
-        files, holders = self._every(), self.holders()
-        for sink in self.order.release.sinks:
-            files &= holders.get(sink, Ranges())
-        return files if self.order.release.sinks else Ranges()
-
-    def satisfied(self) -> Ranges:
-        """The files for which the release rule holds."""
-        rule, holders = self.order.release.rule, self.holders()
-        if rule is None:
-            return self.held_by_all()
-        return Ranges(
-            index
-            for index in self._every()
-            if rule.holds({sink for sink, held in holders.items() if index in held})
-        )
-
     def is_rule_met(self) -> bool:
-        """Whether a weaker rule holds for any of its files."""
-        rule = self.order.release.rule
-        return rule is not None and (
-            rule.holds(set(self.order.plan.held_by)) or bool(self.satisfied())
+        """Whether a rule weaker than `all` holds for any file, so that the grace is running."""
+        terms = self.order.release.terms
+        return any(policy.rule_holds(terms(), holders) for holders in self._holders_in_grace())
+
+    def is_grace_over(self, now_us: int) -> bool:
+        """Judged by the present terms, so that a reload can lengthen the grace or end the rule."""
+        return any(self._is_free(holders, now_us) for holders in self._holders_in_grace())
+
+    def freeable(self, now_us: int) -> Ranges:
+        """The files whose originals the policy would free now."""
+        free = Ranges()
+        for files, holders in self._by_holders():
+            if self._is_free(holders, now_us):
+                free |= files
+        return free - self.staying
+
+    def _is_free(self, holders: Holders, now_us: int) -> bool:
+        terms, held_us = self.order.release.terms(), self.order.satisfied_us
+        verdict = policy.decide(
+            terms, holders, held_us=held_us, now_us=now_us, is_disk_low=self.is_hurried
         )
+        return isinstance(verdict, policy.Free)
+
+    def _holders_in_grace(self) -> list[Holders]:
+        """The sets of holders that can start and end a grace, which closes the shipment.
+
+        Earlier shipments' receipts count here even if a sink has been restored since. They then
+        free nothing, but closing lets the watch send the files to that sink again.
+        """
+        if self.order.release.rule is None:
+            return []
+        return [Holders.of(self.order.plan.held_by), *(each for _, each in self._by_holders())]
+
+    def _by_holders(self) -> list[tuple[Ranges, Holders]]:
+        """The files, in groups that the same sinks have confirmed."""
+        groups = [(self._every(), self.order.plan.held_by)]
+        for sink, confirmed in self.confirmed.items():
+            held = [(files & confirmed, (*sinks, sink)) for files, sinks in groups]
+            lacked = [(files - confirmed, sinks) for files, sinks in groups]
+            groups = [(files, sinks) for files, sinks in held + lacked if files]
+        return [(files, Holders.of(sinks, restored=self.doubted)) for files, sinks in groups]
 
     def _every(self) -> Ranges:
         return Ranges.below(self.packed.files if self.packed else 0)

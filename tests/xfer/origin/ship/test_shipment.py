@@ -17,7 +17,7 @@ answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files)
 
 @given(answers, st.sampled_from([None, "a or b", "2 of (a, b)"]))
 def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, text):
-    release = Release(("a", "b"), True, rule=text and rules.parse(text))
+    release = Release(("a", "b"), True, rule=text and rules.parse(text), grace_us=10)
     shipment = Shipment(
         Order(None, None, None, Planned("s/1", ("a", "b"), "xxh3"), None, release, 3), 5, 0
     )
@@ -27,8 +27,9 @@ def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, 
         digest = "right" if is_right else "other"
         shipment.on_receipt(sink, Receipt("s/1", digest, b"", "", refused=Ranges(refused)))
         held[sink] = {0, 1, 2} - refused if is_right else set()
-    assert set(shipment.held_by_all()) == held["a"] & held["b"]
-    assert set(shipment.satisfied()) == (
+    shipment.order.satisfied_us = 100
+    assert set(shipment.freeable(now_us=109)) == held["a"] & held["b"]
+    assert set(shipment.freeable(now_us=110)) == (
         held["a"] | held["b"] if text == "a or b" else held["a"] & held["b"]
     )
 

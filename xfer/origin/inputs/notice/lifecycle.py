@@ -36,6 +36,7 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs import durable, unfinished_files
 from xfer.fs.paths import KINDS, lies_in, marker_of, status_from, status_text
 from xfer.ledger.holders import Holders
+from xfer.ledger.indexes.deferred_deletions import Deferral
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex, NoticeDelivery
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.operator_decisions import PathMarks
@@ -45,6 +46,7 @@ from xfer.origin.inputs.scan import inboxes_above
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.scanner import MOST_IN_HAND, PlannedAction, ScanResult, WatchScanner
 from xfer.origin.originals import Original, Place, Root, ancestors
+from xfer.origin.release import policy
 from xfer.origin.ship.originals_from_log import NOWHERE
 
 CLAIM = PlannedAction((), stays=True)  # Of a notice that has yet to be judged.
@@ -80,6 +82,10 @@ class NoticeLifecycle(WatchScanner):
         self.record, self.names = record, NoticeNames(watch)
         self._listers = NestedNotices(watch, self.names)
         self._frees = watch.delete_after_s is not None
+        # A set is complete when its files could be freed but for the delay. A watch that keeps its
+        # files skips no sink, but its reply must not rest on a restored sink's receipt either.
+        freeing_terms = structs.replace(self._terms, delay_us=0)
+        self._set_terms = freeing_terms if self._frees else policy.Terms(watch.to)
         is_move = (watch.to, watch.delete_after_s, watch.move_to) == ((config.name,), 0, b"")
         # Whether its files go to the node's own inbox by rename, where they can.
         self.lends = is_move and config.name in config.inboxes
@@ -197,9 +203,9 @@ class NoticeLifecycle(WatchScanner):
                 ours.append(original)
                 self._holders[original.source] = entry.holders
             if pending and pile:
-                pending.count_as(pile, original)
+                pending.count_as(pile, [original])
         if pending:
-            pending.count(under_way, versions, (), 0, self._filter.grows)
+            pending.count(under_way, versions)
         return ours
 
     def _is_unfinished(self, original: Original, is_notice: bool) -> bool:
@@ -210,9 +216,10 @@ class NoticeLifecycle(WatchScanner):
 
     def _why_not_freed(self, holders: Holders) -> str:
         """A sink that was added or resumed after a set was completed gets no part of it."""
-        had, rule = set(holders.confirmed), self._watch.rule
-        lacking = [sink for sink in self._watch.to if sink not in had]
-        if not (self._frees and lacking) or (rule and rule.holds(had)):
+        if not self._frees or policy.rule_holds(self._terms, holders):
+            return ""
+        lacking = [sink for sink in self._watch.to if sink not in holders.confirmed]
+        if not lacking:  # Every sink has been retired.
             return ""
         return (
             f"it stays, since its set was completed without {', '.join(lacking)}. "
@@ -268,7 +275,12 @@ class NoticeLifecycle(WatchScanner):
         return faults
 
     def _need(
-        self, original: Original, version: Version | None, utc_us: int, is_short: bool
+        self,
+        original: Original,
+        version: Version | None,
+        utc_us: int,
+        is_short: bool,
+        deferral: Deferral | None = None,
     ) -> PlannedAction | None:
         """A file goes by itself only to a sink that has had its set, and was restored since."""
         need = super()._need(original, version, utc_us, is_short)
@@ -308,14 +320,17 @@ class NoticeLifecycle(WatchScanner):
         if is_open and not (self.marks or (version and version.owed)):
             return
         watch, is_short = self._watch, review.seen.is_short_of_space
-        holders = version.holders.among(watch.to, to_free_it=True) if version else ()
-        is_enough = bool(self._frees and watch.rule and watch.rule.holds(set(holders)))
-        if version and holders and not is_open:
-            is_over = is_short or utc_us >= version.held_us + watch.grace_s * 1e6
+        receipts, held_us = (version.holders, version.held_us) if version else (Holders(), 0)
+        verdict = policy.decide(
+            self._set_terms, receipts, held_us=held_us, now_us=utc_us, is_disk_low=is_short
+        )
+        holders = verdict.held_by
+        is_enough = policy.rule_holds(self._set_terms, receipts)
+        if holders and not is_open:
             if faults := self._overwritten(judged):
                 review.said += self._give_up(judged, faults, True, utc_us)
                 return
-            if holders == watch.to or (is_enough and is_over):
+            if not (isinstance(verdict, policy.Ship) and verdict.to):
                 review.said.append(self._complete(judged, holders, utc_us))
                 return
         own = Announced(judged.notice, judged.path, judged.source, "", judged.digest)
@@ -367,7 +382,7 @@ class NoticeLifecycle(WatchScanner):
                 for o in originals
             )
             if not all(is_same):  # A touch voids the receipts.
-                return PlannedAction(to, compare=True, is_due=not self._watch.delete_after_s)
+                return PlannedAction(to, compare=True, is_due=self._terms.frees_at_once)
         return need
 
     def _set_as_marked(

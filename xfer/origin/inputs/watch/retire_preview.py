@@ -7,9 +7,11 @@ from msgspec import Struct, field
 from bus.streams import Chain, Position
 from xfer.config.model import Watch
 from xfer.formats.events import RangesBySink
+from xfer.ledger.holders import Holders
 from xfer.origin.inputs.send.job import Amount
 from xfer.origin.inputs.watch.scanner import WatchScanner
 from xfer.origin.originals import Original
+from xfer.origin.release import policy
 
 _FILES_AT_A_TIME = 3000
 
@@ -35,13 +37,14 @@ def foresee(
     The watch is as it would be, and `receipts` are those for the shipments that are open.
     """
     freed: list[Original] = []
+    terms = policy.Terms.of(watch)
     for count, (original, version) in enumerate(scanner.shipped(synced), 1):
-        holders: set[str] = set()
+        holders = version.holders if version else Holders()
         if version:
-            confirmed = receipts.get(version.shipment, {})
-            holders = {sink for sink, files in confirmed.items() if version.index in files}
-            holders.update(version.holders.confirmed)
-        if watch.to and (watch.rule.holds(holders) if watch.rule else holders >= set(watch.to)):
+            for sink, files in receipts.get(version.shipment, {}).items():
+                if version.index in files:
+                    holders = holders.with_receipt(sink)
+        if policy.rule_holds(terms, holders):
             forecast.freed.add([original])
             freed.append(original)
         else:

@@ -34,7 +34,7 @@ from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity, ident
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
 from xfer.origin.originals import Original, Root
-from xfer.origin.release import locks_and_permissions
+from xfer.origin.release import locks_and_permissions, policy
 
 MOST_IN_HAND = 15_000  # For each set of sinks.
 _LOTS_AT_A_TIME = 3
@@ -92,7 +92,8 @@ class WatchScanner:
         # A file belongs to the deepest watch, and there to the first that matches.
         self._rivals = [WatchFilter(other) for other in earlier if other.dir == watch.dir]
         self._deeper = {o.dir for o in config.watches if lies_in(o.dir, watch.dir)} - {watch.dir}
-        self._filter = WatchFilter(watch)
+        self._filter, self._terms = WatchFilter(watch), policy.Terms.of(watch)
+        self._kept_terms = structs.replace(self._terms, delay_us=None)
         self._is_last = watch == [w for w in config.watches if w.dir == watch.dir][-1]
         self._touched: set[tuple[bytes, int]] = set()  # Hashed already, and found the same.
 
@@ -120,6 +121,8 @@ class WatchScanner:
         default_s = _REMOTE_SETTLE_S if is_remote else _SETTLE_S
         settle_s = default_s if watch.settle_s is None else watch.settle_s
         seen = ScanResult([], [], set(), is_short, settle_s, set())
+        if pending:
+            pending.settle_s, pending.is_disk_low = settle_s, is_short
         best: dict[Sinks, list[_Candidate]] = defaultdict(list)
         if self.unseen and only is None:
             self.unseen.begin_scan()
@@ -130,20 +133,16 @@ class WatchScanner:
             versions = self._versions.of([original.source for original in ours])
             deferrals = self.unseen.deferrals_of(ours) if self.unseen else {}
             if pending:
-                pending.count(ours, versions, deferrals, settle_s, self._filter.grows)
-                pending.count_excluded(self._unowned(found.originals, ours))
-                for original in found.unfinished:
-                    if self._owns(original.path):
-                        pending.count_as("unfinished", original)
-                    else:
-                        pending.count_excluded(self._unowned([original], []))
+                pending.count(ours, versions, deferrals)
+                pending.count_as("unfinished", [o for o in found.unfinished if self._owns(o.path)])
+                pending.count_as("excluded", self._unowned(found.originals + found.unfinished))
             for original in filterfalse(is_busy, ours):
                 version = versions.get(original.source)
-                need = self._need(original, version, utc_us, is_short)
-                if need and need.is_due and (deferral := deferrals.get(original.source)):
-                    need = self._as_deferred(original, need, deferral)
-                if need and need.is_due and version and version.holders.unsound:
-                    need = _without_unsound(need, version)
+                deferral = deferrals.get(original.source)
+                need = self._need(original, version, utc_us, is_short, deferral)
+                if need and need.is_due and deferral and self.unseen:
+                    least_age_s = self.unseen.least_age_s(original, deferral)
+                    need = structs.replace(need, least_age_s=least_age_s)
                 if has_marks:
                     need = self._as_marked(original, version, need, seen)
                 if need:
@@ -274,9 +273,9 @@ class WatchScanner:
     def _owns(self, path: bytes) -> bool:
         return self._filter.takes(path) and not any(rival.takes(path) for rival in self._rivals)
 
-    def _unowned(self, found: list[Original], ours: list[Original]) -> list[Original]:
+    def _unowned(self, found: list[Original]) -> list[Original]:
         """Those of no watch at all. The last watch of a directory counts them."""
-        if len(found) == len(ours) or not self._is_last:
+        if self._filter.takes_all or not self._is_last:
             return []
         filters = [self._filter, *self._rivals]
         return [o for o in found if not any(each.takes(o.path) for each in filters)]
@@ -286,7 +285,12 @@ class WatchScanner:
         return not has_vanished and self._owns(problem.path)
 
     def _need(
-        self, original: Original, version: Version | None, utc_us: int, is_short: bool
+        self,
+        original: Original,
+        version: Version | None,
+        utc_us: int,
+        is_short: bool,
+        deferral: Deferral | None = None,
     ) -> PlannedAction | None:
         watch, is_directory = self._watch, original.kind == "directory"
         if is_directory and version is None and not _is_empty(original.source):
@@ -295,50 +299,27 @@ class WatchScanner:
             watch.growing and self._filter.grows(original.path)
         )
         stays = growing or is_directory
-        frees = watch.delete_after_s is not None and not stays
-        is_due = frees and not watch.delete_after_s
-        if version is None or not (is_directory or self._is_same(original, version, frees)):
+        terms = self._kept_terms if stays else self._terms
+        if version is None or not (is_directory or self._is_same(original, version, terms.frees)):
             was_touched = version is not None and _is_only_touched(original, version)
-            return PlannedAction(watch.to, (), was_touched, growing, stays, is_due)
+            return PlannedAction(watch.to, (), was_touched, growing, stays, terms.frees_at_once)
         if version.state == "open" and not version.owed:
             return None
-        held_by = version.holders.among(watch.to, frees)
-        lacking = tuple(sink for sink in watch.to if sink not in held_by)
-        satisfied_us = 0
-        if frees and held_by:
-            is_due |= utc_us >= version.held_us + (watch.delete_after_s or 0) * 1e6
-            if lacking and watch.rule and watch.rule.holds(set(held_by)):
-                satisfied_us = version.held_us
-        is_skipped = satisfied_us and (is_short or utc_us >= satisfied_us + watch.grace_s * 1e6)
-        if not is_due and (is_skipped or not lacking):
+        left_s = self.unseen.wait_left_s(original, deferral) if deferral and self.unseen else 0.0
+        verdict = policy.decide(
+            terms,
+            version.holders,
+            held_us=version.held_us,
+            now_us=utc_us,
+            is_disk_low=is_short,
+            writers_left_s=left_s,
+        )
+        if isinstance(verdict, policy.Wait):
             return None
-        if is_skipped:  # It may have a receipt on its way, and must not get the file again.
-            lacking = ()
-        owed = version.owed or {}
-        is_open = version.state == "open"  # Then the sinks that are not listed have yet to answer.
-        is_beside = is_open or any(owed.get(sink) for sink in lacking)
-        if is_beside and not is_skipped:
-            lacking = tuple(sink for sink in lacking if not owed.get(sink, is_open))
-            if not lacking:
-                return None
-            need = PlannedAction(lacking, stays=True, beside=True, algorithm=version.algorithm)
-        else:
-            algorithm = version.algorithm if held_by else ""
-            compare = not version.holders.restored.isdisjoint(lacking)
-            need = PlannedAction(
-                lacking, held_by, compare, growing, stays, is_due, satisfied_us, False, algorithm
-            )
-        if need.algorithm and not is_directory:
+        need = _action_for(verdict, version, growing, stays)
+        if need and need.algorithm and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)
         return need
-
-    def _as_deferred(
-        self, original: Original, need: PlannedAction, deferral: Deferral
-    ) -> PlannedAction | None:
-        assert self.unseen is not None
-        if not need.send_to and self.unseen.is_waiting(original, deferral):
-            return None
-        return structs.replace(need, least_age_s=self.unseen.least_age_s(original, deferral))
 
     def _is_same(self, original: Original, version: Version, frees: bool) -> bool:
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
@@ -383,17 +364,37 @@ class WatchScanner:
         return original
 
 
-def _without_unsound(need: PlannedAction, version: Version) -> PlannedAction:
-    """A sink at which an audit found the file unsound must confirm it anew before it is freed."""
-    unsound = tuple(sink for sink in need.held_by if sink in version.holders.unsound)
-    if not unsound:
-        return need
-    return structs.replace(
-        need,
-        send_to=tuple(sorted(need.send_to + unsound)),
-        held_by=tuple(sink for sink in need.held_by if sink not in unsound),
-        compare=True,
-        satisfied_us=0,
+def _action_for(
+    verdict: policy.Ship | policy.Free, version: Version, growing: bool, stays: bool
+) -> PlannedAction | None:
+    """Fit the verdict to the shipments of this version that are still open."""
+    to = verdict.to if isinstance(verdict, policy.Ship) else ()
+    # A sink that is skipped may have a receipt on its way, and must not get the file again.
+    skips = bool(verdict.lacking) and not to
+    owed, is_open = version.owed or {}, version.state == "open"
+    if not skips and (is_open or any(owed.get(sink) for sink in to)):
+        # In an open shipment, the sinks that `owed` does not list have yet to answer.
+        to = tuple(sink for sink in to if not owed.get(sink, is_open))
+        beside = PlannedAction(to, stays=True, beside=True, algorithm=version.algorithm)
+        return beside if to else None
+    if isinstance(verdict, policy.Free):
+        return PlannedAction(
+            send_to=(),
+            held_by=verdict.held_by,
+            is_due=True,
+            satisfied_us=version.held_us if skips else 0,
+            algorithm=version.algorithm,
+        )
+    is_in_grace = verdict.grace_ends_us is not None and not verdict.recheck
+    return PlannedAction(
+        send_to=tuple(sorted(to + verdict.recheck)),
+        held_by=tuple(sink for sink in verdict.held_by if sink not in verdict.recheck),
+        compare=bool(verdict.recheck) or not version.holders.restored.isdisjoint(to),
+        growing=growing,
+        stays=stays,
+        is_due=verdict.is_due,
+        satisfied_us=version.held_us if is_in_grace else 0,
+        algorithm=version.algorithm if verdict.held_by else "",
     )
 
 

@@ -50,9 +50,8 @@ class SettlingFiles:
         """Whether any is still in its first wait."""
         return not all(item.has_waited for item in self._items.values())
 
-    def is_blocked(self, source: bytes) -> bool:
-        item = self._items.get(source)
-        return item is not None and item.is_blocked
+    def blocked(self) -> set[bytes]:
+        return {source for source, item in self._items.items() if item.is_blocked}
 
     def take_due(self, now_s: float, most: int) -> list[tuple[Original, PlannedAction]]:
         """Each must then be `done` or `block`ed."""

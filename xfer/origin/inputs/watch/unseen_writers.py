@@ -98,11 +98,13 @@ class UnseenWriters:
         self._is_first_scan = False
         return self._survey.end()
 
-    def is_waiting(self, original: Original, deferral: Deferral) -> bool:
-        """A node that has just started may have been given the right to ask for writers."""
-        if not writer_evidence.wait_left_s(deferral, self._watch.assume_closed_s):
-            return False
-        return not (self._is_first_scan and writer_evidence.can_be_seen(original.source))
+    def wait_left_s(self, original: Original, deferral: Deferral) -> float:
+        """How much longer a deferred file must stay unchanged."""
+        left_s = writer_evidence.wait_left_s(deferral, self._watch.assume_closed_s) or 0.0
+        # A node that has just started may have been given the right to take leases.
+        if left_s and self._is_first_scan and writer_evidence.can_be_seen(original.source):
+            return 0.0
+        return left_s
 
     def least_age_s(self, original: Original, deferral: Deferral) -> float:
         least_s = writer_evidence.least_age_s(deferral, self._watch.assume_closed_s)

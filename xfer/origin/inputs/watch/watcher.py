@@ -35,6 +35,7 @@ from xfer.origin.inputs.watch.scanner import (
 )
 from xfer.origin.inputs.watch.settling_files import SettlingFiles
 from xfer.origin.originals import Original
+from xfer.origin.release import policy
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import Packer, ShipmentSettings
@@ -278,8 +279,8 @@ class Watcher(Client, Observer):
         synced, utc_us, pending = self._ledger.own_positions(), self._clock.utc_us, None
         if only is None:
             self._scan_at_s, self._owes_scan = float("inf"), False
-            failures, is_blocked = self._retries.failures, self._settling.is_blocked
-            pending = PendingStats(self.watch, self._ledger, failures, is_blocked, utc_us)
+            failures, blocked = self._retries.failures, self._settling.blocked()
+            pending = PendingStats(self.watch, self._ledger, failures, blocked, utc_us)
         self._go_through(look(), looked)
 
     def _go_through(
@@ -458,14 +459,12 @@ class Watcher(Client, Observer):
         if plan.lent and plan.watch == self._identity:
             # A rename is finished regardless, or a write to the first name would reach the inbox.
             return Release(watch.to, delete=True, least_age_s=least_age_s)
-        if watch.delete_after_s is None or plan.stays or self._is_paused:
+        terms = policy.Terms.of(watch)
+        if not terms.frees or plan.stays or self._is_paused:
             return Release(watch.to)  # No sink is ever skipped.
-        # With a delay, only a later shipment of files that sinks hold already may delete.
-        delete = is_due and (not watch.delete_after_s or bool(plan.held_by))
         # Under other patterns its files may be another watch's. The next scan decides.
-        delete &= plan.watch == self._identity
-        grace_us = int(watch.grace_s * 1e6)
-        return Release(watch.to, delete, watch.move_to, watch.rule, grace_us, least_age_s)
+        delete = is_due and plan.watch == self._identity
+        return Release(watch.to, delete, watch.move_to, terms.rule, terms.grace_us, least_age_s)
 
 
 def _in_shipments(originals: list[Original]) -> Iterable[list[Original]]:
