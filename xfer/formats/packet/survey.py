@@ -20,7 +20,7 @@ from xfer.fs.paths import Kind
 
 
 class Look(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    """What a survey says about one original."""
+    """What a survey says about one original: one item of the manifest's `Xfer-Looks`."""
 
     path: bytes
     kind: Kind
