@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from xfer.base.actions import Post, Report
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
@@ -29,6 +29,8 @@ from xfer.repair.operation_base import (
 from xfer.repair.query_client import Answer, Unanswered
 from xfer.repair.unsent_files import UnsentFile
 
+T = TypeVar("T")
+
 _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose another --into"
 
 
@@ -47,9 +49,7 @@ class Fetch(Operation[FetchJob]):
 
     async def run(self) -> None:
         job, tally = self.job, self.tally
-        self._destination = await self.runner.work(
-            "fetch", partial(FetchWriter, job.into, self.tools.home)
-        )
+        self._destination = await self._write(partial(FetchWriter, job.into, self.tools.home))
         if isinstance(job, FetchKnownJob):
             await self.runner.synced(self.topic)
             for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
@@ -58,7 +58,7 @@ class Fetch(Operation[FetchJob]):
             await self.walk({job.sink}, True, self._choose, self._steps)
             for file in self._unconfirmed:
                 self._settle(file, f"{job.sink} has not confirmed it")
-        await self.runner.work("fetch", self._destination.finish)
+        await self._write(self._destination.finish)
         if fetched := tally.found.get("fetched"):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
             self.tools.emit(Post(self.topic, [said]))
@@ -72,6 +72,10 @@ class Fetch(Operation[FetchJob]):
 
     def _is_meant_for_sink(self, file: ShippedFile) -> bool:
         return self.job.sink in (*file.shipped.meant_for, *file.shipped.plan.held_by)
+
+    def _write(self, call: Callable[[], T]) -> Future[T]:
+        """The lane keeps two fetches into one directory from writing the same draft at once."""
+        return self.runner.work(("fetch", self.job.into), call)
 
     def _refusal(self, target: bytes) -> str:
         watched = (watch.dir for watch in self.tools.config.watches if lies_in(target, watch.dir))
@@ -105,7 +109,7 @@ class Fetch(Operation[FetchJob]):
 
     async def _fetch(self, files: list[ShippedFile]) -> None:
         wanted = []
-        reasons = await self.runner.work("fetch", partial(self._destination.look, files))
+        reasons = await self._write(partial(self._destination.look, files))
         for file, reason in zip(files, reasons, strict=True):
             if reason:
                 self._settle(file, reason)
@@ -131,15 +135,14 @@ class Fetch(Operation[FetchJob]):
                 served.append((file, part))
             else:
                 self._settle(file, self._words(part))
-        faults = await self.runner.work("fetch", partial(self._destination.put, served))
+        faults = await self._write(partial(self._destination.put, served))
         for (file, _), fault in zip(served, faults, strict=True):
             self.settled_bytes += 0 if fault else file.size
             self._settle(file, fault)
 
     async def _fetch_large(self, file: ShippedFile) -> bool:
         """False if what an earlier fetch left was of no use."""
-        work = partial(self.runner.work, "fetch")
-        draft = await self.runner.work("fetch", partial(PartialFile, self._destination, file))
+        draft = await self._write(partial(PartialFile, self._destination, file))
         numbers = deque(range(draft.pieces, pieces_in(file)))
         asked: deque[Future[Answer]] = deque()
         try:
@@ -149,16 +152,16 @@ class Fetch(Operation[FetchJob]):
                 (part,) = await asked.popleft()
                 if not isinstance(part, tuple):
                     raise XferError(self._words(part))
-                await work(partial(draft.add, part))
+                await self._write(partial(draft.add, part))
                 self.settled_bytes += len(part[0])
-            is_sound = await work(draft.finish)
+            is_sound = await self._write(draft.finish)
         except EXPECTED as error:
             if not (isinstance(error, Unanswered) and draft.pieces):  # Else it can be resumed.
-                await work(draft.discard)
+                await self._write(draft.discard)
             raise
         if not (is_sound or draft.is_resumed):
             raise XferError(f"what {self.job.sink} sent does not have the logged digest")
-        return bool(is_sound)
+        return is_sound
 
     def _words(self, fault: str | None) -> str:
         return f"{self.job.sink} {FAULT_TEXTS[fault or 'missing']}"

@@ -12,6 +12,7 @@ from bus.clock import Clock
 from bus.streams import Topic
 from xfer.base.actions import Emit, Report, Work
 from xfer.base.errors import EXPECTED, cause, sentence, show
+from xfer.base.lanes import Lane
 from xfer.base.runner import Future, Runner
 from xfer.base.times import moment
 from xfer.config.model import Config
@@ -58,6 +59,9 @@ class Operation(Generic[J]):
         self.tally, self.runner = RepairTally(), Runner(tools.emit)
         self.name = tools.ledger.node
         self.topic = self.topic_for(job.sink)
+        # The walk reads the watches and originals, so a hung mount stalls only this operation.
+        # The lane also keeps `abandon` from closing the walk in the middle of a step.
+        self._lane: Lane = ("fetch", self)
         self.about = ""  # The origin, if it is another node.
         self.settled_bytes = 0
         self.reads_log = True
@@ -140,7 +144,7 @@ class Operation(Generic[J]):
             self.runner.stop()
             self.tools.asker.forget(self)
             close = self._lots.close if self._lots else lambda: None
-            self.tools.emit(Work("fetch", close, done, done))
+            self.tools.emit(Work(self._lane, close, done, done))
 
     def tick(self) -> None:
         asker, questions = self.tools.asker, self.tools.asker.of(self)
@@ -179,13 +183,8 @@ class Operation(Generic[J]):
                 self.tally.covers_since = sent.covers_since(sinks)
                 finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)
 
-                def noted(versions: Iterator[ShippedFile]) -> Iterator[ShippedFile]:
-                    for version in versions:
-                        finder.note(version)
-                        yield version
-
                 def note_and_choose(versions: Iterator[ShippedFile]) -> ShippedFile | None:
-                    return choose(noted(versions))
+                    return choose(map(finder.note, versions))
 
                 yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
                 if not self.about:
@@ -198,7 +197,8 @@ class Operation(Generic[J]):
 
         self._lots = lots()
         under_way: deque[Future[None]] = deque()
-        while (lot := await self.runner.work("fetch", partial(next, self._lots, None))) is not None:
+        next_lot = partial(next, self._lots, None)
+        while (lot := await self.runner.work(self._lane, next_lot)) is not None:
             self.matched.update(*(file.patterns for file in lot))
             for file in lot:
                 if isinstance(file, UnsentFile) and file.trouble:

@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 
 from bus.keys import SecretKey
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
+from xfer.base.lanes import Lane
 from xfer.base.runner import Future
 from xfer.base.units import format_duration
 from xfer.formats.events import REFUSED
@@ -59,26 +60,30 @@ class _Faithful(Struct):
 
 
 class _Stream:
-    """A large file's pieces, fetched a few ahead of the shipper."""
+    """Fetches a large file's pieces from another sink, a few ahead of the shipper."""
 
     def __init__(self, count: int, ask: Callable[[int], Future[Answer]]) -> None:
         self._count, self._ask = count, ask
         self._asked: dict[int, Future[Answer]] = {}
-        self.at_hand: dict[int, Part] = {}  # By offset.
+        self._at_hand: dict[int, Part] = {}  # By offset.
         self.error: Exception | None = None
-        self.on_change: Callable[[], None] = lambda: None
 
-    def is_at_hand(self, number: int) -> bool:
+    def read(self, payload: memoryview, offset: int) -> linux.Attributes:
+        if offset not in self._at_hand:
+            raise XferError("the sink that it comes from has not served it")
+        return _copy(self._at_hand.pop(offset), payload, offset)
+
+    def is_at_hand(self, number: int, on_arrival: Callable[[], None]) -> bool:
         ahead = range(number, min(number + WINDOW, self._count))
         self._asked = {n: self._asked.get(n) or self._ask(n) for n in ahead}
         if not self._asked[number].is_done():
-            self._asked[number].on_done = self.on_change
+            self._asked[number].on_done = on_arrival
             return False
         try:
             (part,) = self._asked.pop(number).result()
             if not isinstance(part, tuple):
                 raise XferError(FAULT_TEXTS[part or "missing"])
-            self.at_hand[number * PAYLOAD_BYTES] = part
+            self._at_hand[number * PAYLOAD_BYTES] = part
         except XferError as error:
             self.error = error  # Then the packet cannot be made, which ends the shipment.
         return True
@@ -88,6 +93,7 @@ class Repairer:
     def __init__(self, operation: Operation[Any]) -> None:
         self._operation, self._sink, self._tools = operation, operation.job.sink, operation.tools
         self._shipper = operation.tools.origin.shipper
+        self._lane: Lane = ("read", self)  # It reads originals, whose mount may hang.
         self._silent: dict[str, str] = {}  # Sinks that are not asked again, each with the reason.
         self._under_way: dict[OrderFuture, int] = {}
         self._moved_at_s = 0.0
@@ -96,16 +102,11 @@ class Repairer:
         """One large file, or a packet's worth of small ones."""
         outcomes: Outcomes = {}
         reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
-        donors = sorted(
-            {holder for file in files for holder in file.holders.confirmed} - {self._sink}
-        )
+        donors = {holder for file in files for holder in file.holders.confirmed} - {self._sink}
         attempt = self._mend_large if files[0].size > PAYLOAD_BYTES else self._mend_small
-        for source in (_HERE, *donors):
-            left = [
-                f
-                for f in files
-                if f.path not in outcomes and source in (_HERE, *f.holders.confirmed)
-            ]
+        for source in (_HERE, *sorted(donors)):
+            held = (file for file in files if source in (_HERE, *file.holders.confirmed))
+            left = [file for file in held if file.path not in outcomes]
             results: _Attempts = {}
             if left and self._can_ask(source):
                 results = await attempt(left, source)
@@ -141,10 +142,9 @@ class Repairer:
         return source not in self._silent
 
     async def _mend_small(self, files: list[ShippedFile], source: str) -> _Attempts:
+        runner = self._operation.runner
         if source == _HERE:
-            parts = await self._operation.runner.work(
-                "fetch", lambda: list(map(_read_whole, files))
-            )
+            parts = await runner.work(self._lane, lambda: list(map(_read_whole, files)))
         else:
             try:
                 parts = await self._operation.ask(source, "fetch", whole(files))
@@ -158,18 +158,16 @@ class Repairer:
                 alike.setdefault(file.version, []).append((file, partial(_copy, part)))
             else:
                 results[file.path] = _why_not(source, part or "missing")
-        shipped = [
-            (group, self._operation.runner.spawn(self._ship(group))) for group in alike.values()
-        ]
-        for group, later in shipped:
-            waiter = await later
+        orders = [(group, runner.spawn(self._ship(group))) for group in alike.values()]
+        for group, shipping in orders:
+            waiter = await shipping
             results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
         return results
 
     async def _mend_large(self, files: list[ShippedFile], source: str) -> _Attempts:
         (file,), operation = files, self._operation
         if source == _HERE:
-            place = await operation.runner.work("fetch", partial(_place_of, file))
+            place = await operation.runner.work(self._lane, partial(_place_of, file))
             if place is None:
                 return {file.path: _why_not(source, "missing")}
             waiter = await self._ship([(file, partial(_read_at, place))])
@@ -177,7 +175,7 @@ class Repairer:
             stream = _Stream(
                 pieces_in(file), lambda n: operation.ask(source, "fetch", piece(file, n))
             )
-            waiter = await self._ship([(file, partial(_take, stream.at_hand))], stream)
+            waiter = await self._ship([(file, stream.read)], stream)
             if isinstance(stream.error, Unanswered):
                 self._silent[source] = cause(stream.error)
                 return {}
@@ -206,12 +204,21 @@ class Repairer:
         plan = structs.replace(
             terms.plan(originals, (self._sink,)), restores=first.version, source=b""
         )
-        packer = _Faithful(packing.packer(originals))
-        order = Order(waiter, waiter, topic, plan, packer, Release(), len(originals))
-        order.lane = ("read", self)
-        if stream:
-            order.is_at_hand = stream.is_at_hand
-            stream.on_change = partial(self._shipper.open_gate, order, self._sink)
+
+        def open_gate() -> None:
+            self._shipper.open_gate(order, self._sink)
+
+        order = Order(
+            client=waiter,
+            observer=waiter,
+            topic=topic,
+            plan=plan,
+            packer=_Faithful(packing.packer(originals)),
+            release=Release(),
+            files=len(originals),
+            lane=self._lane,
+            is_at_hand=partial(stream.is_at_hand, on_arrival=open_gate) if stream else None,
+        )
         self._under_way[waiter] = -1
         self._shipper.ship(order)
         try:
@@ -241,12 +248,6 @@ def _why_not(source: str, fault: str) -> str:
 def _copy(part: Part, payload: memoryview, offset: int) -> linux.Attributes:
     payload[:] = part[0]
     return part[1]
-
-
-def _take(at_hand: dict[int, Part], payload: memoryview, offset: int) -> linux.Attributes:
-    if offset not in at_hand:
-        raise XferError("the sink that it comes from has not served it")
-    return _copy(at_hand.pop(offset), payload, offset)
 
 
 def _places(file: ShippedFile) -> list[bytes]:

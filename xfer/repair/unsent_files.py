@@ -52,14 +52,14 @@ class UnsentFinder:
         # The directories that sends took matching files from, each with its path at the sink.
         self._sent_from: dict[tuple[int, bytes], bytes] = {}
 
-    def note(self, file: ShippedFile) -> None:
-        """Call this for each logged file that matches, before `lots`."""
-        if file.shipped.plan.watch or not self._job.patterns:
-            return
-        for number in file.patterns:
-            for pattern in self._by_number[number]:
-                if pattern.name_of(getattr(file, pattern.end)):
-                    self._note_directory(number, pattern, file)
+    def note(self, file: ShippedFile) -> ShippedFile:
+        """Pass each logged file that matches through this, before calling `lots`."""
+        if self._job.patterns and not file.shipped.plan.watch:
+            for number in file.patterns:
+                for pattern in self._by_number[number]:
+                    if pattern.name_of(getattr(file, pattern.end)):
+                        self._note_directory(number, pattern, file)
+        return file
 
     def lots(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
         """It pauses after every so many files, even if it has found none."""
