@@ -1,4 +1,4 @@
-"""One node's machine: its process, the workers that it waits for, and the ways that it dies."""
+"""One node's machine: its process, its worker lanes, and the ways in which it can die."""
 
 import errno
 import os
@@ -27,11 +27,14 @@ from xfer.runtime.node_runtime import NodeRuntime
 from xfer.transport.links.link import Label
 
 HOME = Path("/home")
+# Listening on this port fails, as if another program had it.
 TAKEN_PORT = 80
 _WRITE_THREADS = 3
 
 
 class Surroundings(Protocol):
+    """What a machine needs from the simulated world."""
+
     kernel: Kernel
     random: Random
 
@@ -47,7 +50,7 @@ class Surroundings(Protocol):
 
 
 class Loop:
-    """What a station needs of its loop. The machine and the wires do the rest."""
+    """The part of `EventLoop` that a `NodeRuntime` needs. `Machine` and `Wires` do the rest."""
 
     def __init__(self, home: Home, on_report: object) -> None:
         self.clock, self.sockets = Clock(), self
@@ -67,13 +70,16 @@ def set_clock(clock: Clock) -> None:
 
 
 class Machine:
+    """Runs one node on a simulated host, a step at a time and in an order that the seed picks."""
+
     def __init__(self, host: Host, world: Surroundings) -> None:
         self.name, self.host, self._world = host.name, host, world
         self.runtime: NodeRuntime | None = None
         self.process = Process(host)
-        self.changes = 0  # Calls that could change a disk, over all its runs.
-        self.trap: tuple[int, Callable[[], None]] | None = None  # Springs at that count.
-        self.tasks: deque[Callable[[], None]] = deque()  # For the cores' thread.
+        self.changes = 0  # How many calls could have changed a disk, over all the node's runs.
+        # A fault to inject when `changes` reaches that count.
+        self.trap: tuple[int, Callable[[], None]] | None = None
+        self.tasks: deque[Callable[[], None]] = deque()  # Callbacks that wait for the event loop.
         self.arrived: list[PacketArrived | ControlArrived] = []
         self._lanes: dict[Lane, deque[Work[Any]]] = {}
         self._working: list[Lane] = []
@@ -107,7 +113,7 @@ class Machine:
         self._world.on_death(self, lose_power)
 
     def act(self, call: Callable[[NodeRuntime], object]) -> None:
-        """On the cores' thread, if the node runs."""
+        """If the node is up, make a call as the event loop would, and carry out its effects."""
         runtime = self.runtime
 
         def run() -> None:
@@ -131,7 +137,7 @@ class Machine:
             self._world.say(f"{self.name} says: {report.text}")
 
     def arrive_again(self, old: PacketArrived | ControlArrived) -> None:
-        """As if by another route, or from a disk that has lain in a drawer."""
+        """Deliver an old message again, as another route or a long-forgotten disk might."""
 
         def repeat(runtime: NodeRuntime) -> None:
             node = runtime.node
@@ -190,7 +196,7 @@ class Machine:
             assert process.is_dead
 
     def _before(self, is_change: bool, inode: Inode | None) -> None:
-        """Between any two of its calls, a worker may be overtaken by another, or by a fault."""
+        """Before each system call, maybe inject a fault, or let another worker run first."""
         world = self._world
         self.changes += is_change
         if self.trap and self.changes >= self.trap[0]:

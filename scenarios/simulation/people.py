@@ -1,4 +1,4 @@
-"""Those who use the network: producers, consumers, whoever runs `send`, and couriers."""
+"""The simulated users: producers, consumers, people who run `send`, and couriers of disks."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,14 +18,14 @@ from xfer.runtime import tasks
 from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, Task
 from xfer.runtime.node_runtime import NodeRuntime
 
-PIECE_BYTES = 8 << 10  # What a packet holds here, in place of 8 MiB.
+PIECE_BYTES = 8 << 10  # The most that a packet holds in the simulation, in place of 8 MiB.
 _DISK = b"disk"
-_DRAFT = f"{OUT}/draft"  # No node runs while it exists.
+_DRAFT = f"{OUT}/draft"  # No node takes a step while this file exists.
 
 
 @contextmanager
 def by_hand(kernel: Kernel, machine: Machine) -> Iterator[None]:
-    """Faults are for xfer to meet. What people do succeeds."""
+    """Run a user's file operations with the disk faults suspended, since those are for xfer."""
     host = machine.host
     fails_next_sync, host.fails_next_sync = host.fails_next_sync, False
     free_bytes = {volume: volume.free_bytes for volume in host.volumes()}
@@ -45,7 +45,7 @@ def sync_up_from(kernel: Kernel, path: Path) -> None:
 
 
 class Producer:
-    """Whatever it has written is synced at once, so only xfer can lose it."""
+    """Writes files at an origin. Each write is synced at once, so only xfer can lose it."""
 
     def __init__(self, flow: Flow, machine: Machine, kernel: Kernel, oracle: Oracle) -> None:
         self._flow, self._machine, self._kernel, self._oracle = flow, machine, kernel, oracle
@@ -85,7 +85,7 @@ class Producer:
         self._hint(file)
 
     def on_power_loss(self) -> None:
-        """It is taken to open its unfinished files again before the node starts."""
+        """Do nothing: this producer is assumed to reopen its files before the node starts."""
 
     def _keeps_open(self) -> bool:
         return self._random.random() < 0.1
@@ -102,7 +102,7 @@ class Producer:
             self.rewrite(path)
 
     def _content(self, size: int | None = None) -> bytes:
-        """No two begin alike."""
+        """Make new content. It starts with a serial number, so none is a prefix of another."""
         random = self._random
         self._serial += 1
         large = random.randint(PIECE_BYTES + 1, 4 * PIECE_BYTES)
@@ -117,6 +117,8 @@ class Producer:
 
 
 class Consumer:
+    """Takes delivered files out of a sink's inbox, and tells the oracle."""
+
     def __init__(self, machine: Machine, kernel: Kernel, oracle: Oracle) -> None:
         self._machine, self._kernel, self._oracle = machine, kernel, oracle
 
@@ -137,7 +139,7 @@ class Consumer:
 
 
 class Errand:
-    """A command that is run beside a node, and dies with it."""
+    """A command that runs against a node, and dies with the node."""
 
     def __init__(self, machine: Machine, request: Request) -> None:
         self._machine, self._runtime = machine, machine.runtime
@@ -149,7 +151,7 @@ class Errand:
         return is_dead or self._task is None or self._task.progress.is_done
 
     def outcome(self) -> object:
-        """What the command has printed, if it has ended. It waits for its events to be logged."""
+        """Return the command's result, once it has ended and its events are safely logged."""
         runtime = self._machine.runtime
         is_logged = runtime and runtime is self._runtime and runtime.node.bus.is_synced()
         return self._task.progress if self._task and is_logged and self.is_over() else None
@@ -166,7 +168,7 @@ class Errand:
 
 
 class Sender:
-    """Runs `send` again whenever the last one is over."""
+    """Runs `send` again whenever the previous one has ended."""
 
     def __init__(
         self, flow: Flow, machine: Machine, kernel: Kernel, oracle: Oracle, timeout_s: float
@@ -174,7 +176,8 @@ class Sender:
         self._flow, self._machine, self._kernel, self._oracle = flow, machine, kernel, oracle
         self._timeout_s = timeout_s
         self._errand: Errand | None = None
-        self._may_defer = False  # Whether the send under way may have to keep what it delivers.
+        # Whether the running send may deliver files and yet have to keep them.
+        self._may_defer = False
 
     def interrupt(self) -> None:
         if self._errand:
@@ -182,7 +185,7 @@ class Sender:
             self._may_defer = False
 
     def review(self) -> None:
-        """Tell the oracle of a move that has run to its end, with an answer from every sink."""
+        """Tell the oracle when a move has run to its end, with an answer from every sink."""
         if self._errand and self._errand.is_over():
             self._oracle.moving.discard(self._flow.origin)
         tally = self._errand.outcome() if self._errand and self._may_defer else None
@@ -213,7 +216,7 @@ class Sender:
             self._errand = Errand(self._machine, SendRequest(job, tuple(flow.sinks)))
 
     def _remove_orphans(self) -> None:
-        """An atomic send names each of them and fails, until somebody has dealt with it."""
+        """Remove files left under private names, on which an atomic send would keep failing."""
         for path in self._oracle.orphans_at(self._flow.origin):
             with by_hand(self._kernel, self._machine):
                 os.unlink(path)
@@ -221,7 +224,7 @@ class Sender:
 
 
 class Courier:
-    """Takes one disk to and fro."""
+    """Carries one disk back and forth between two machines."""
 
     def __init__(self, ends: list[Machine], random: Random, new_disk: Callable[[], Volume]) -> None:
         self._ends, self._random, self._new_disk = ends, random, new_disk
@@ -238,5 +241,6 @@ class Courier:
             here.host.mounts[_DISK] = self._disk
             self._errand = Errand(here, CarryRequest(b"/" + _DISK, there.name))
         elif self._errand and self._errand.is_over():
-            here.host.mounts.pop(_DISK).lose_power(self._random)  # It is simply unplugged.
+            # The disk is unplugged without being unmounted.
+            here.host.mounts.pop(_DISK).lose_power(self._random)
             self._ends, self._errand = [there, here], None
