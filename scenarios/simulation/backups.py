@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from scenarios.simulation.kernel import Process
 from scenarios.simulation.layout import INBOX
 from scenarios.simulation.machine import HOME, Machine
-from scenarios.simulation.people import by_hand
+from scenarios.simulation.users import by_hand
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from scenarios.simulation.backups import Backup, back_up, put_back
 from scenarios.simulation.machine import HOME, Machine
-from scenarios.simulation.people import by_hand
+from scenarios.simulation.users import by_hand
 from scenarios.simulation.volume import Clock
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from scenarios.simulation.machine import HOME, Machine
-from scenarios.simulation.people import by_hand, sync_up_from
+from scenarios.simulation.users import by_hand, sync_up_from
 from scenarios.simulation.volume import Change, Inode
 from xfer.ledger.log import damage_check
 

@@ -11,7 +11,7 @@ from scenarios.simulation.kernel import Kernel
 from scenarios.simulation.layout import OUT, Flow
 from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
-from scenarios.simulation.people import Producer, by_hand, sync_up_from
+from scenarios.simulation.users import Producer, by_hand, sync_up_from
 from scenarios.simulation.volume import Change, Inode
 
 

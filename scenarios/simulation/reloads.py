@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from scenarios.simulation.layout import Changes
 from scenarios.simulation.machine import HOME, TAKEN_PORT, Machine
 from scenarios.simulation.oracle import Broken
-from scenarios.simulation.people import by_hand, sync_up_from
+from scenarios.simulation.users import by_hand, sync_up_from
 from xfer.base.errors import EXPECTED, Fatal
 from xfer.runtime.daemon import Daemon
 from xfer.runtime.node_runtime import NodeRuntime

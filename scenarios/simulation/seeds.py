@@ -20,8 +20,8 @@ from scenarios.simulation.bugs import BUGS
 from scenarios.simulation.kernel import Kernel
 from scenarios.simulation.layout import Layout
 from scenarios.simulation.oracle import Broken
-from scenarios.simulation.people import PIECE_BYTES
 from scenarios.simulation.standins import Patch, patched, patches_for
+from scenarios.simulation.users import PIECE_BYTES
 from scenarios.simulation.world import World
 from xfer.fs import durable
 from xfer.ledger import ledger_store

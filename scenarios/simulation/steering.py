@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from scenarios.simulation.layout import OUT
 from scenarios.simulation.machine import Machine
-from scenarios.simulation.people import Errand
+from scenarios.simulation.users import Errand
 from xfer.runtime.control.requests import SteerRequest, Verb
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from scenarios.simulation.kernel import Kernel
 from scenarios.simulation.layout import ASSUME_CLOSED_S, OUT, Flow
 from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
-from scenarios.simulation.people import Producer, by_hand
+from scenarios.simulation.users import Producer, by_hand
 
 _USER = 1000
 _LONGEST_PAUSE_S = ASSUME_CLOSED_S - 8  # Leave room for the timer to fire one long tick late.

@@ -18,10 +18,10 @@ from scenarios.simulation.log_damage import LogDamage
 from scenarios.simulation.machine import HOME, Machine
 from scenarios.simulation.notice_provider import Provider
 from scenarios.simulation.oracle import Broken, Oracle
-from scenarios.simulation.people import Consumer, Courier, Producer, Sender, by_hand
 from scenarios.simulation.reloads import Reloads
 from scenarios.simulation.steering import Operator
 from scenarios.simulation.unseen_producer import UnseenProducer
+from scenarios.simulation.users import Consumer, Courier, Producer, Sender, by_hand
 from scenarios.simulation.volume import Change, Clock, Inode, Volume
 from scenarios.simulation.wires import Wires
 from xfer.config.home import Home
