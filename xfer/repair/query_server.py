@@ -4,7 +4,7 @@ A question counts once, and only while the ledger has its plan open. So a replay
 The bytes go back as a shipment of one packet, whose entries are named by their numbers.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +16,7 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Post
 from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.base.runner import Future, Runner
+from xfer.base.timers import Timers
 from xfer.formats.events import Checked, Checking, Planned, Released
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
@@ -89,8 +90,10 @@ class QueryServer:
         self._open: dict[str, _Question] = {}
         # One line for each asker and kind of question, so that none waits for another's.
         self._lines: dict[tuple[str, ShipmentKind], deque[tuple[_Question, Packet]]] = {}
-        self._under_way: dict[Order, tuple[float, Future[None]]] = {}
-        self._verified: Verified = {}
+        self._under_way: dict[Order, Future[None]] = {}  # Replies, each with when it is over.
+        self._reply_ends: Timers[Order] = Timers()
+        # By inbox, since each inbox is read back in a lane of its own.
+        self._verified: defaultdict[Inbox, Verified] = defaultdict(dict)
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
         known = self._ledger.shipments.get(packet.header.shipment)
@@ -122,13 +125,14 @@ class QueryServer:
             if checker and checker.effort > effort and is_due:
                 question.beat = (now_s, checker.effort)
                 self._emit(Post(known.topic, [Checking(known.plan.shipment, checker.read_bytes)]))
-        for order, (ends_s, over) in list(self._under_way.items()):
+        for order, over in list(self._under_way.items()):
             if over.is_done():
                 del self._under_way[order]
+                self._reply_ends.cancel(order)
                 if answered := self._open.get(order.plan.answers):
                     answered.answer = None  # It holds the bytes.
-            elif now_s >= ends_s:
-                self._shipper.cancel(order, "nobody has taken it")
+        for order in self._reply_ends.take_due(now_s):
+            self._shipper.cancel(order, "nobody has taken it")
 
     async def _work_off(self, key: tuple[str, ShipmentKind]) -> None:
         (asker, kind), line = key, self._lines[key]
@@ -148,7 +152,7 @@ class QueryServer:
         del self._lines[key]
 
     def _answers_to(self, asker: str) -> list[Future[None]]:
-        to_it = (over for order, (_, over) in self._under_way.items() if asker in order.plan.to)
+        to_it = (over for order, over in self._under_way.items() if asker in order.plan.to)
         return [over for over in to_it if not over.is_done()]
 
     async def _answer(self, question: _Question, packet: Packet) -> Checked:
@@ -159,18 +163,19 @@ class QueryServer:
             raise XferError(f"it has no inbox for {asker}")
         if place is None:
             raise XferError(f"it does not list {asker} under `readers` of the inbox for {origin}")
+        inbox, lane = place[0], place[0].lane("audit")
         # So that an audit does not end before the doubt that it should clear has come.
         looked: Future[None] = Future()
-        self._restores.check(place[0], partial(looked.give, None))
+        self._restores.check(inbox, partial(looked.give, None))
         await looked
-        entries, _ = await self._runner.work("audit", packet.verify)
-        checker = question.checker = ReadBack(*place, origin, packet.header, self._verified)
+        entries, _ = await self._runner.work(lane, packet.verify)
+        checker = question.checker = ReadBack(*place, origin, packet.header, self._verified[inbox])
         question.beat, steps = (self._clock.now_s, 0), checker.steps(entries)
         step = partial(next, steps, False)
-        while plan.shipment in self._open and await self._runner.work("audit", step):
+        while plan.shipment in self._open and await self._runner.work(lane, step):
             pass
         if plan.shipment not in self._open:
-            await self._runner.work("audit", steps.close)
+            await self._runner.work(lane, steps.close)
         elif checker.parts:
             self._ship(question, checker.parts)
         return checker.result()
@@ -180,7 +185,8 @@ class QueryServer:
         plan = Planned("", (asker,), asked.algorithm, answers=asked.shipment)
         topic = Topic(self._ledger.node, (asker,))
         order = question.answer = Order(waiter, waiter, topic, plan, _Answer(parts), Release(), 1)
-        self._under_way[order] = (self._clock.now_s + _ANSWER_LIFE_S, waiter.over)
+        self._under_way[order] = waiter.over
+        self._reply_ends.set(order, self._clock.now_s + _ANSWER_LIFE_S)
         self._shipper.ship(order)
 
 

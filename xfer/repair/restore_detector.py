@@ -93,7 +93,7 @@ class RestoreDetector:
                 self._on_behind(inbox, ours)
             then()
 
-        self._emit(Work("measure", compare, compared, compared))
+        self._emit(Work(inbox.lane("measure"), compare, compared, compared))
 
     def _on_behind(self, inbox: "Inbox", ours: Path) -> None:
         """Our count is forgotten only once the log has the news."""
@@ -109,7 +109,7 @@ class RestoreDetector:
             self._behind.discard(inbox)
             self._owed[inbox] = None
 
-        forget = Work("measure", partial(_write, ours, 0), forgotten, forgotten)
+        forget = Work(inbox.lane("measure"), partial(_write, ours, 0), forgotten, forgotten)
         self._emit(Post(Topic(self._name), then=partial(self._emit, forget)))
 
     def _topics(self) -> dict["Inbox", list[Topic]]:

@@ -167,11 +167,14 @@ def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
         threading.Thread(target=perform, daemon=True).start()
 
     statuses = partial(StageStatusIndex, home.index, loop.ledger_store.log, home.name)
-    pipeline = PipelineScheduler(
-        loop.ledger_store.ledger, statuses, spawn, loop.clock, runtime.node.emit
+    return PipelineScheduler(
+        ledger=loop.ledger_store.ledger,
+        open_statuses=statuses,
+        spawn=spawn,
+        is_stopping=lambda: loop.stopped_by is not None,
+        clock=loop.clock,
+        emit=runtime.node.emit,
     )
-    pipeline.is_stopping = lambda: loop.stopped_by is not None
-    return pipeline
 
 
 def _has_stages(config: Config, home: Home) -> bool:

@@ -1,17 +1,20 @@
-"""Run an inbox's commits one at a time, give their receipts, and clear up after them.
+"""Run an inbox's commits one at a time, post their receipts, and clear up after them.
 
-A stage is busy from when a packet is staged in it until its intent is gone for certain. Used
-again any sooner, it could make an old intent vouch for files that were never delivered.
+A staging directory is busy from when a shipment is staged in it until its intent is gone for
+certain. If it were used any sooner, an old intent could vouch for files that were never delivered.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from bus.clock import Clock
 from bus.lines import timestamp
 from bus.streams import Topic
-from xfer.base.actions import Emit, Post, Report, Work
-from xfer.base.errors import show
+from xfer.base.actions import Emit, Post, Report
+from xfer.base.errors import EXPECTED, as_expected, bare, show
+from xfer.base.runner import Future, Runner
+from xfer.base.timers import Timers
 from xfer.formats.events import Rechecked, Refused
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
@@ -21,36 +24,43 @@ from xfer.sink.stores.directory.commit import Committed
 from xfer.sink.stores.directory.inbox import Inbox
 from xfer.sink.stores.directory.staging import Staged
 
+T = TypeVar("T")
+
 _GATHER_S = 0.2
 _RETRY_S = 2.0
 _PROGRESS_S = 2.0
-_READY_FILES = 16_000
+_MOST_READY_FILES = 16_000
 
 
 class Committer:
+    """Owns the shipments that are staged in one inbox, until their staging directories are gone."""
+
     def __init__(
         self,
+        *,
         name: str,
         inbox: Inbox,
         owners: PathOwnersIndex,
-        is_awaited: Callable[[str], OpenShipment | None],
-        wait: Callable[[Topic, str, Exception], None],
+        awaited: Callable[[str], OpenShipment | None],
+        say_waiting: Callable[[Topic, str, Exception], None],
         clock: Clock,
         emit: Emit,
     ) -> None:
         self._name, self._inbox, self._owners = name, inbox, owners
-        self._is_awaited, self._wait, self._clock, self._emit = is_awaited, wait, clock, emit
-        self.busy: dict[str, str] = {}  # For each stage, the shipment that it holds, if any.
+        self._awaited, self._say_waiting = awaited, say_waiting
+        self._clock, self._emit, self._runner = clock, emit, Runner(emit)
+        # The shipment in each busy staging directory, or "" while that is being removed.
+        self.busy: dict[str, str] = {}
         self._ready: list[Staged] = []
         self._held_back: list[Callable[[], None]] = []
-        self._retries: list[tuple[float, Callable[[], None]]] = []
-        self._committing: Staged | None = None  # The first of its batch.
-        self._told = (0.0, 0)  # When its progress was last looked at, and its steps then.
+        self._retries: Timers[Future[None]] = Timers()
+        self._committing: Staged | None = None  # The first shipment of the commit under way.
         self._committed_at_s = -_GATHER_S
+        self._report_at_s, self._reported_steps = 0.0, 0
 
     def when_there_is_room(self, then: Callable[[], None]) -> None:
-        """Staging must not run away from a slow disk's commits."""
-        if sum(len(staged.entries) for staged in self._ready) < _READY_FILES:
+        """Hold the call back while many files wait, so that staging cannot outrun a slow disk."""
+        if sum(len(staged.entries) for staged in self._ready) < _MOST_READY_FILES:
             then()
         else:
             self._held_back.append(then)
@@ -59,105 +69,123 @@ class Committer:
         self._ready.append(staged)
 
     def is_idle(self) -> bool:
+        """A committer that waits to retry counts as idle, since that wait may never end."""
         return not self.busy or bool(self._retries)
 
     def tick(self) -> None:
-        while self._retries and self._retries[0][0] <= self._clock.now_s:
-            self._retries.pop(0)[1]()
-        staged, (told_s, steps) = self._committing, self._told
-        if staged and self._clock.now_s >= told_s + _PROGRESS_S:
-            self._told = (self._clock.now_s, staged.steps)
-            if staged.steps > steps:  # A large set may take longer than its sender's timeout.
+        now_s, staged = self._clock.now_s, self._committing
+        for pause in self._retries.take_due(now_s):
+            pause.give(None)
+        # A large set may take longer than its sender's timeout, so its progress is reported.
+        if staged and now_s >= self._report_at_s:
+            if staged.steps > self._reported_steps:
                 self._emit(Post(staged.header.bus_topic(), [Rechecked(staged.header.shipment)]))
+            self._report_at_s, self._reported_steps = now_s + _PROGRESS_S, staged.steps
 
     def pump(self, is_busy: bool) -> None:
-        """Start the next commit. While packets stream in, more are left to share its syncs."""
+        """Start the next commit. While packets stream in, wait a little so that more share it."""
+        now_s = self._clock.now_s
         if self._committing or not self._ready:
             return
-        if is_busy and self._clock.now_s < self._committed_at_s + _GATHER_S:
+        if is_busy and now_s < self._committed_at_s + _GATHER_S:
             return
-        self._committed_at_s = self._clock.now_s
+        self._committed_at_s = now_s
         # A set goes alone, so that no other shipment takes a name between its vetting and its turn.
         count = next((n or 1 for n, s in enumerate(self._ready) if s.header.set_files), None)
         ready, held_back, self._held_back = self._ready[:count], self._held_back, []
         del self._ready[:count]
         for then in held_back:
             then()
-        batch = [staged for staged in ready if self._is_awaited(staged.header.shipment)]
+        batch = [staged for staged in ready if self._awaited(staged.header.shipment)]
         if cancelled := [staged for staged in ready if staged not in batch]:
-            self._tidy(commit.intent_of(cancelled), cancelled)
-        if not batch:
-            return
+            self._runner.spawn(self._tidy(commit.intent_of(cancelled), cancelled))
+        if batch:
+            self._committing = batch[0]
+            self._report_at_s, self._reported_steps = now_s + _PROGRESS_S, 0
+            self._runner.spawn(self._commit(batch))
 
-        has_returned = False
+    def conclude(self, committed: Committed) -> None:
+        """Post the receipts of a commit at once, and then see the commit through to its end."""
+        self._announce(committed)
+        self._runner.spawn(self._finish(committed))
 
-        def committed(result: Committed) -> None:
-            nonlocal has_returned
-            self._committing, has_returned = None, True
-            self.conclude(result)
-
-        def failed(error: Exception) -> None:
+    async def _commit(self, batch: list[Staged]) -> None:
+        try:
+            committed = await self._work(partial(commit.commit, self._inbox, self._owners, batch))
+        except EXPECTED as error:
             self._committing = None
-            self._all_wait(batch, error)
-            # If `conclude` failed, files may show. The intent stays for the next start to finish.
-            if not has_returned:
-                self._tidy(commit.intent_of(batch), batch)
+            self._say_all_waiting(batch, bare(error))
+            self._runner.spawn(self._tidy(commit.intent_of(batch), batch))
+            return
+        self._committing = None
+        try:
+            self.conclude(committed)
+        except Exception as error:  # Files may be visible, so the intent stays for the next start.
+            self._say_all_waiting(batch, as_expected(error))
+            raise
 
-        self._committing, self._told = batch[0], (self._clock.now_s, 0)
-        work = partial(commit.commit, self._inbox, self._owners, batch)
-        self._emit(Work("commit", work, committed, failed))
+    async def _finish(self, committed: Committed) -> None:
+        intent, batch = committed.intent, [staged for staged, _ in committed.shipments]
+        while committed.unfinished:
+            await self._pause()
+            # A set that has begun to appear is finished even if its origin has cancelled it.
+            unfinished = (staged for staged, _ in committed.unfinished)
+            wanted = [
+                s for s in unfinished if s.header.set_files or self._awaited(s.header.shipment)
+            ]
+            resume = partial(commit.resume, self._inbox, self._owners, intent, wanted)
+            try:
+                committed = await self._work(resume)
+            except commit.StagingGone:
+                break
+            except EXPECTED:
+                continue
+            self._announce(committed)
+        await self._runner.synced(Topic(self._name))  # The intent must outlast unsynced receipts.
+        await self._tidy(intent, batch)
 
-    def conclude(self, committed: Committed, batch: list[Staged] | None = None) -> None:
-        batch = batch or [staged for staged, _ in committed.shipments]
-        for staged, events in committed.shipments:
-            self.busy[staged.dir_name] = staged.header.shipment
-            if stages := self._inbox.stages:
-                known = self._is_awaited(staged.header.shipment)
-                shoved, now = bool(known and known.plan.shoved), timestamp(self._clock.utc_us)
-                lines = enqueue.lines_for(staged, events, stages, shoved, (now, self._name))
-                self._emit(Post(staged.header.bus_topic(), lines=lines))
-            self._emit(Post(staged.header.bus_topic(), events))
-            for refused in (event for event in events if isinstance(event, Refused)):
-                text = f"refused {show(refused.path)} from {staged.header.origin}: {refused.reason}"
-                self._emit(Report("note", text))
-        for staged, error in committed.unfinished:
-            self._all_wait([staged], error)
-        if unfinished := [staged for staged, _ in committed.unfinished]:
-            self._later(partial(self._resume, committed.intent, unfinished, batch))
-        else:
-            self._emit(Post(Topic(self._name), then=partial(self._tidy, committed.intent, batch)))
-
-    def _resume(self, intent: str, unfinished: list[Staged], batch: list[Staged]) -> None:
-        def failed(error: Exception) -> None:
-            if isinstance(error, commit.StagingGone):
-                self._tidy(intent, batch)
-            else:
-                self._later(partial(self._resume, intent, unfinished, batch))
-
-        awaited = [
-            s for s in unfinished if s.header.set_files or self._is_awaited(s.header.shipment)
-        ]
-        work = partial(commit.resume, self._inbox, self._owners, intent, awaited)
-        self._emit(Work("commit", work, lambda done: self.conclude(done, batch), failed))
-
-    def _tidy(self, intent: str, batch: list[Staged]) -> None:
+    async def _tidy(self, intent: str, batch: list[Staged]) -> None:
         dir_names = [staged.dir_name for staged in batch]
         self.busy |= dict.fromkeys(dir_names, "")
+        while True:
+            try:
+                await self._work(partial(commit.tidy, self._inbox, intent, dir_names))
+                break
+            except EXPECTED:
+                await self._pause()
+        for dir_name in dir_names:
+            self.busy.pop(dir_name, None)
 
-        def tidied(_: None) -> None:
-            for dir_name in dir_names:
-                self.busy.pop(dir_name, None)
+    def _announce(self, committed: Committed) -> None:
+        for staged, events in committed.shipments:
+            header = staged.header
+            self.busy[staged.dir_name] = header.shipment
+            if self._inbox.stages:
+                known = self._awaited(header.shipment)
+                lines = enqueue.lines_for(
+                    staged,
+                    events,
+                    stages=self._inbox.stages,
+                    shoved=bool(known and known.plan.shoved),
+                    at=(timestamp(self._clock.utc_us), self._name),
+                )
+                self._emit(Post(header.bus_topic(), lines=lines))
+            self._emit(Post(header.bus_topic(), events))
+            for refused in (event for event in events if isinstance(event, Refused)):
+                text = f"refused {show(refused.path)} from {header.origin}: {refused.reason}"
+                self._emit(Report("note", text))
+        for staged, error in committed.unfinished:
+            self._say_all_waiting([staged], error)
 
-        def failed(_: Exception) -> None:
-            self._later(partial(self._tidy, intent, batch))
-
-        self._emit(
-            Work("commit", partial(commit.tidy, self._inbox, intent, dir_names), tidied, failed)
-        )
-
-    def _all_wait(self, batch: list[Staged], error: Exception) -> None:
+    def _say_all_waiting(self, batch: list[Staged], error: Exception) -> None:
         for staged in batch:
-            self._wait(staged.header.bus_topic(), staged.header.shipment, error)
+            self._say_waiting(staged.header.bus_topic(), staged.header.shipment, error)
 
-    def _later(self, retry: Callable[[], None]) -> None:
-        self._retries.append((self._clock.now_s + _RETRY_S, retry))
+    def _work(self, call: Callable[[], T]) -> Future[T]:
+        """The lane serialises all that reads or writes this inbox's intents, recovery included."""
+        return self._runner.work(self._inbox.lane("commit"), call)
+
+    def _pause(self) -> Future[None]:
+        pause: Future[None] = Future()
+        self._retries.set(pause, self._clock.now_s + _RETRY_S)
+        return pause

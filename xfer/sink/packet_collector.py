@@ -5,9 +5,11 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
+from bus.clock import Clock
 from xfer.base.actions import Arrived, Emit, Post, Work
-from xfer.base.lanes import Lane
+from xfer.base.errors import EXPECTED, bare
 from xfer.base.ranges import Ranges
+from xfer.base.runner import Future, Runner
 from xfer.formats.events import Rechecked
 from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.digests import ALGORITHMS
@@ -21,9 +23,11 @@ from xfer.sink.stores.directory.inbox import Inbox
 from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
 from xfer.sink.stores.directory.local_copy_staging import LocalCopyStaging
 from xfer.sink.stores.directory.set_staging import SetStaging, Unmatched
-from xfer.sink.stores.directory.staging import Staged
+from xfer.sink.stores.directory.staging import Staged, directory_for
 
 _RECHECK_PIECES = 32
+
+_Staging = LargeFileStaging | SetStaging
 
 
 class CollectorOwner(Protocol):
@@ -35,115 +39,121 @@ class CollectorOwner(Protocol):
 
 
 class PacketCollector:
+    """Owns one staging directory while a shipment arrives, and knows which packets lie in it."""
+
     def __init__(
         self,
+        *,
         owner: CollectorOwner,
         inbox: Inbox,
         shipment: OpenShipment,
-        dir_name: str,
         compares: PathOwnersIndex | None,
+        clock: Clock,
         emit: Emit,
     ) -> None:
         """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
-        self._owner, self._inbox, self._emit = owner, inbox, emit
-        self.shipment, self.dir_name = shipment, dir_name
-        self.is_cancelled = False
-        self.idle_s = 0.0
-        self._compares = compares
-        self._file: LargeFileStaging | SetStaging | LargeFileComparison | None = None
+        self._owner, self._inbox, self._compares = owner, inbox, compares
+        self._clock, self._emit, self._runner = clock, emit, Runner(emit)
+        self.shipment, self.dir_name = shipment, directory_for(shipment.plan)
+        self.is_closed, self.used_at_s = False, clock.now_s
+        self._target: _Staging | LargeFileComparison | None = None  # None until it is open.
         if compares and not isinstance(shipment.kind, AtomicSet):
-            self._file = LargeFileComparison(inbox, compares)
-        self._when_open: list[Callable[[], None]] = []
-        self._undo_if_unopened: list[Callable[[], None]] = []
+            self._target = LargeFileComparison(inbox, compares)
+        # What to call once the staging directory is open, and what if it cannot be opened.
+        self._waiting: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._held = Ranges()
-        self._unchecked = Ranges()
+        self._unchecked = Ranges()  # Held from an earlier attempt, and not yet read back.
         self._writing: set[int] = set()
         self._digest = pieces_digest.PiecesDigest()
         self._last: tuple[Header, bytes, Arrived] | None = None
         self._is_finishing = False
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
-        number, self.idle_s = packet.header.packet, 0.0
-        if self._file is None:
-            self._open(partial(self.on_packet, packet, arrived), partial(arrived.done, False))
-        elif self.is_cancelled or number in self._held or number in self._writing:
-            arrived.done(not self.is_cancelled)
+        number, self.used_at_s = packet.header.packet, self._clock.now_s
+        if self.is_closed or number in self._held or number in self._writing:
+            arrived.done(not self.is_closed)
+        elif self._target is None:
+            self._when_open(partial(self.on_packet, packet, arrived), partial(arrived.done, False))
         else:
             self._writing.add(number)
             taken = partial(self._on_taken, packet, arrived)
-            # One at a time, and so behind any that an earlier collector of this stage began.
-            lane: Lane = "staging" if packet.header.piece_of()[1] == 1 else "write"
-            self._emit(Work(lane, partial(self._file.take, packet), taken, taken))
+            # Pieces may overlap in time. Packets of whole files are written one at a time, and so
+            # after any that an earlier collector began in this directory.
+            lane = self._inbox.lane("staging" if packet.header.piece_of()[1] == 1 else "write")
+            self._emit(Work(lane, partial(self._target.take, packet), taken, taken))
 
     def tell_held(self, tell: Callable[[Ranges], None]) -> None:
-        if self._file is None:
-            self._open(partial(self.tell_held, tell), lambda: None)
+        """Make the call with the packets that need not come again, once those are known."""
+        if self._target is None and not self.is_closed:
+            self._when_open(partial(self.tell_held, tell), lambda: None)
         else:
             tell(self._held | Ranges(self._writing))
 
     def is_at_work(self) -> bool:
-        return bool(self._when_open or self._writing or self._unchecked or self._is_finishing)
+        return bool(self._waiting or self._writing or self._unchecked or self._is_finishing)
 
-    def idleness(self) -> tuple[bool, float]:
-        """One that holds no piece costs nothing to open again."""
-        return not self._held, self.idle_s
+    def worth_keeping(self) -> tuple[bool, float]:
+        """A sort key. A collector that holds no piece costs nothing to open again."""
+        return bool(self._held), self.used_at_s
 
-    def _open(self, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-        self._when_open.append(then)
-        self._undo_if_unopened.append(otherwise)
-        if len(self._when_open) > 1:
+    def close(self) -> None:
+        """A worker drops the open files, because closing one blocks if its mount hangs."""
+        self.is_closed, last_reference, self._target = True, [self._target], None
+        self._emit(Work(self._inbox.lane("staging"), last_reference.clear))
+
+    def _when_open(self, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        self._waiting.append((then, otherwise))
+        if len(self._waiting) == 1:
+            # Not from a coroutine, which would start later: the lane must run this before a
+            # discard of the directory that is ordered next.
+            opening = self._runner.work(self._inbox.lane("staging"), self._open_directory)
+            self._runner.spawn(self._resume(opening))
+
+    def _open_directory(self) -> tuple[_Staging, Ranges]:
+        """In a worker. Also returns the packets that an earlier attempt says it has staged."""
+        plan, kind, inbox = self.shipment.plan, self.shipment.kind, self._inbox
+        target: _Staging
+        if not isinstance(kind, AtomicSet):
+            target = LargeFileStaging(inbox, self.dir_name, plan.path)
+        elif kind.is_local_copy and self._owner.is_own(self.shipment):
+            return LocalCopyStaging(inbox, self.dir_name, plan), Ranges()
+        else:
+            size = plan.needs_bytes if self._compares else kind.size
+            target = SetStaging(inbox, self.dir_name, size, self._compares, path=plan.path)
+        return target, target.journalled(plan.packets)
+
+    async def _resume(self, opening: Future[tuple[_Staging, Ranges]]) -> None:
+        """Serve those who wait for the directory, and read back what was staged in it before."""
+        try:
+            target, self._held = await opening
+        except EXPECTED as error:
+            waiting, self._waiting = self._waiting, []
+            self._fail("", bare(error))
+            for _, otherwise in waiting:
+                otherwise()
             return
+        self._target, self._unchecked = target, self._held.copy()
+        waiting, self._waiting = self._waiting, []
+        for then, _ in waiting:
+            then()
+        while self._unchecked and not self.is_closed:
+            await self._recheck(target, Ranges(islice(self._unchecked, _RECHECK_PIECES)))
+        self._finish_if_whole()
 
-        def load() -> tuple[LargeFileStaging | SetStaging, Ranges]:
-            plan, kind, inbox = self.shipment.plan, self.shipment.kind, self._inbox
-            file: LargeFileStaging | SetStaging
-            if not isinstance(kind, AtomicSet):
-                file = LargeFileStaging(inbox, self.dir_name, plan.path)
-            elif kind.is_local_copy and self._owner.is_own(self.shipment):
-                return LocalCopyStaging(inbox, self.dir_name, plan), Ranges()
-            else:
-                size = plan.needs_bytes if self._compares else kind.size
-                file = SetStaging(inbox, self.dir_name, size, self._compares, path=plan.path)
-            return file, file.journalled(plan.packets)
-
-        def loaded(result: tuple[LargeFileStaging | SetStaging, Ranges] | Exception) -> None:
-            waiting, undo = self._when_open, self._undo_if_unopened
-            self._when_open, self._undo_if_unopened = [], []
-            if isinstance(result, Exception):
-                self._fail("", result)
-                waiting = undo
-            else:
-                self._file, self._held = result
-                self._unchecked = self._held.copy()
-                self._recheck()
-            for call in waiting:
-                call()
-
-        self._emit(Work("staging", load, loaded, loaded))
-
-    def _recheck(self) -> None:
-        """A slice at a time, each reported, so that the origin sees progress."""
-        if (
-            self.is_cancelled
-            or not self._unchecked
-            or not isinstance(self._file, LargeFileStaging | SetStaging)
-        ):
-            self._finish_if_whole()
-            return
-        numbers, plan = Ranges(islice(self._unchecked, _RECHECK_PIECES)), self.shipment.plan
-
-        def rechecked(good: dict[int, bytes]) -> None:
-            for number, record in good.items():
-                self._digest.add(number, record)
-            self.idle_s = 0.0
-            bad = numbers - Ranges(good)
-            self._held -= bad
-            self._unchecked -= numbers
-            self._emit(Post(self.shipment.topic, [Rechecked(plan.shipment, Ranges(good), bad)]))
-            self._recheck()
-
-        recheck = partial(self._file.recheck, numbers, ALGORITHMS[plan.algorithm])
-        self._emit(Work("write", recheck, rechecked, lambda _: rechecked({})))
+    async def _recheck(self, target: _Staging, numbers: Ranges) -> None:
+        """Each few pieces are reported, so that the origin sees progress."""
+        plan = self.shipment.plan
+        recheck = partial(target.recheck, numbers, ALGORITHMS[plan.algorithm])
+        try:
+            good = await self._runner.work(self._inbox.lane("write"), recheck)
+        except EXPECTED:
+            good = {}
+        for number, record in good.items():
+            self._digest.add(number, record)
+        bad, self.used_at_s = numbers - Ranges(good), self._clock.now_s
+        self._held -= bad
+        self._unchecked -= numbers
+        self._emit(Post(self.shipment.topic, [Rechecked(plan.shipment, Ranges(good), bad)]))
 
     def _on_taken(self, packet: Packet, arrived: Arrived, record: bytes | Exception) -> None:
         header = packet.header
@@ -161,7 +171,7 @@ class PacketCollector:
 
     def _finish_if_whole(self) -> None:
         is_whole = self._digest.count == self.shipment.plan.packets == len(self._held)
-        if self.is_cancelled or self._is_finishing or not (is_whole and self._last and self._file):
+        if self.is_closed or self._is_finishing or not (is_whole and self._last and self._target):
             return
         self._is_finishing = True
         header, manifest, arrived = self._last
@@ -169,16 +179,17 @@ class PacketCollector:
         def failed(error: Exception) -> None:
             self._is_finishing = False
             if not isinstance(error, Unmatched):
-                self._held.discard(header.packet)  # So it comes again, and we try again.
+                # The origin then sends the last packet again, which starts another try.
+                self._held.discard(header.packet)
                 self._last = None
             self._fail("", error)
 
-        finish = partial(self._file.finish, header, manifest, self._digest)
+        finish = partial(self._target.finish, header, manifest, self._digest)
         finished = partial(self._owner.on_collected, self, last=arrived)
-        self._emit(Work("write", finish, finished, failed))
+        self._emit(Work(self._inbox.lane("write"), finish, finished, failed))
 
     def _fail(self, via: str, error: Exception) -> None:
-        if self.is_cancelled:
+        if self.is_closed:
             return
         if isinstance(error, Unmatched):
             self._held -= error.packets

@@ -25,12 +25,15 @@ class SinkRegistry:
         for inbox in inboxes:
             if inbox.path not in self._sinks:
                 self._sinks[inbox.path] = Sink(
-                    inbox, self._ledger_store, self.owners, self._clock, self._emit
+                    inbox=inbox,
+                    ledger_store=self._ledger_store,
+                    owners=self.owners,
+                    clock=self._clock,
+                    emit=self._emit,
                 )
-                self._sinks[inbox.path].recover()
-            self._sinks[inbox.path].inbox.conflict = inbox.conflict
-            self._sinks[inbox.path].inbox.stages = inbox.stages
-            self._sinks[inbox.path].inbox.attributes = inbox.attributes
+            in_use = self._sinks[inbox.path].inbox
+            in_use.conflict, in_use.attributes = inbox.conflict, inbox.attributes
+            in_use.stages = inbox.stages
 
     def of(self, origin: str) -> Sink | None:
         path = self._path_for(origin)

@@ -1,9 +1,10 @@
-"""The shipments that do not fit an inbox. No payload comes for them until there is room.
+"""Watch an inbox's free space for the shipments that do not fit.
 
 The sink says `waiting` with the bytes that a shipment needs, and its origin and relays then hold
-its packets back. The sink watches its disk, and says `fits` once there is room.
+its packets back. Once there is room, the sink says `fits`.
 """
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,16 +14,18 @@ from msgspec import Struct
 
 from bus.clock import Clock
 from xfer.base.actions import Emit, Post, Work
-from xfer.formats.events import Fits
+from xfer.base.timers import Timers
+from xfer.formats.events import Fits, Planned
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs import durable
 from xfer.fs.paths import has_few_blocks, status_from
 from xfer.ledger.fold import OpenShipment
 from xfer.sink.stores.directory import file_writer, large_file_staging, set_staging
 from xfer.sink.stores.directory.inbox import Inbox, NoRoom, OpenInbox
+from xfer.sink.stores.directory.staging import directory_for
 
-_LOOK_EVERY_S = 1.0
-_PROMISE_S = 30.0  # For so long after `fits`, that room is offered to no other shipment.
+_CHECK_EVERY_S = 1.0
+_PROMISE_S = 30.0  # For this long after `fits`, that room is offered to no other shipment.
 _TRIAL = b"trial"
 
 
@@ -33,33 +36,35 @@ class _Need(Struct):
 
 
 class SpaceWaiters:
+    """Owns the shipments that wait for room in one inbox, and the room promised to them."""
+
     def __init__(
         self, inbox: Inbox, is_awaited: Callable[[str], object], clock: Clock, emit: Emit
     ) -> None:
         self._inbox, self._is_awaited, self._clock, self._emit = inbox, is_awaited, clock, emit
         self._needs: dict[str, _Need] = {}
-        self._promised: dict[str, tuple[int, float]] = {}  # The bytes of each, and until when.
-        self._look_at_s: float | None = 0.0  # None while a worker is looking.
+        self._promised_bytes: dict[str, int] = {}
+        self._promise_ends: Timers[str] = Timers()
+        self._check_at_s = 0.0  # Infinite while a worker is checking.
 
-    def check(
-        self, name: str, dir_name: str, size: int, then: Callable[[Exception | None], None]
-    ) -> None:
-        """Whether a shipment of that size fits, given what its stage holds. `then` gets why not."""
-        is_past_quota = name in self._needs and self._needs[name].is_past_quota
+    def check(self, plan: Planned, size: int, then: Callable[[Exception | None], None]) -> None:
+        """Find out whether that size fits, less what is staged already. `then` gets why not."""
+        need, dir_name = self._needs.get(plan.shipment), directory_for(plan)
 
-        def look() -> None:
+        def check_room() -> None:
             with self._inbox.opened() as opened:
                 needed = size - large_file_staging.reserved_bytes(opened.staging, dir_name)
                 if needed > 0 and not set_staging.has_claimed(opened.staging, dir_name):
                     self._inbox.check_room(opened.staging, needed)
-                    if is_past_quota:
+                    if need and need.is_past_quota:
                         _try_reserving(opened, needed)
 
-        self._emit(Work("staging", look, then, then))
+        # The lane also keeps two trial reservations from using the same file at once.
+        self._emit(Work(self._inbox.lane("staging"), check_room, then, then))
 
     def add(self, shipment: OpenShipment, error: NoRoom) -> None:
         name = shipment.plan.shipment
-        self._promised.pop(name, None)
+        self._promised_bytes.pop(name, None)
         self._needs[name] = _Need(shipment, error.size, error.is_past_quota)
 
     def discard(self, name: str) -> None:
@@ -70,31 +75,31 @@ class SpaceWaiters:
 
         def watched(is_kept: bool) -> None:
             if is_kept:
-                self._promised.pop(name, None)
+                self._promised_bytes.pop(name, None)
                 self._say_fits(name)
             done(is_kept)
 
-        return watched if name in self._needs or name in self._promised else done
+        return watched if name in self._needs or name in self._promised_bytes else done
 
     def tick(self) -> None:
-        now_s = self._clock.now_s
-        if self._look_at_s is None or now_s < self._look_at_s:
+        if self._clock.now_s < self._check_at_s:
             return
-        self._look_at_s = now_s + _LOOK_EVERY_S
+        for name in self._promise_ends.take_due(self._clock.now_s):
+            self._promised_bytes.pop(name, None)
         self._needs = {name: n for name, n in self._needs.items() if self._is_awaited(name)}
-        self._promised = {name: p for name, p in self._promised.items() if p[1] > now_s}
+        self._check_at_s = math.inf if self._needs else self._clock.now_s + _CHECK_EVERY_S
         if self._needs:
-            self._look_at_s = None
             needs = sorted(self._needs.values(), key=lambda need: -need.shipment.priority())
-            promised = sum(size for size, _ in self._promised.values())
-            work = partial(_those_that_fit, self._inbox, needs, promised)
-            self._emit(Work("staging", work, self._on_looked, lambda _: self._on_looked([])))
+            work = partial(_those_that_fit, self._inbox, needs, sum(self._promised_bytes.values()))
+            lane = self._inbox.lane("staging")
+            self._emit(Work(lane, work, self._on_checked, lambda _: self._on_checked([])))
 
-    def _on_looked(self, fitting: list[_Need]) -> None:
-        self._look_at_s = self._clock.now_s + _LOOK_EVERY_S
+    def _on_checked(self, fitting: list[_Need]) -> None:
+        self._check_at_s = self._clock.now_s + _CHECK_EVERY_S
         for need in fitting:
             name = need.shipment.plan.shipment
-            self._promised[name] = need.size, self._clock.now_s + _PROMISE_S
+            self._promised_bytes[name] = need.size
+            self._promise_ends.set(name, self._clock.now_s + _PROMISE_S)
             self._say_fits(name)
 
     def _say_fits(self, name: str) -> None:
@@ -102,8 +107,8 @@ class SpaceWaiters:
             self._emit(Post(need.shipment.topic, [Fits(name)]))
 
 
-def stated_in(shipment: OpenShipment) -> int:
-    """The bytes that a sink will reserve. Only the plan of a large file or of a set says."""
+def stated_size(shipment: OpenShipment) -> int:
+    """The bytes that a sink will reserve. It is 0 unless the plan is of a large file or a set."""
     if isinstance(shipment.kind, AtomicSet):
         return shipment.kind.size
     with suppress(ValueError, OverflowError):

@@ -28,9 +28,14 @@ class Rig:
         )
         self.inbox.create()
         self.committer = Committer(
-            "archive", self.inbox, PathOwnersIndex(None), lambda _: True,
-            lambda *said: self.waits.append(said[2]), self.clock, self._perform,
-        )  # fmt: skip
+            name="archive",
+            inbox=self.inbox,
+            owners=PathOwnersIndex(None),
+            awaited=lambda _: True,
+            say_waiting=lambda *said: self.waits.append(said[2]),
+            clock=self.clock,
+            emit=self._perform,
+        )
         made = pack(write(root / "a"), write(root / "b"))
         self.committer.add(staging.write_small_files(self.inbox, Packet(made.jar)))
 
@@ -63,7 +68,7 @@ def fail(monkeypatch, module, name, code, when):
     monkeypatch.setattr(module, name, failing)
 
 
-def test_a_stage_is_not_used_again_while_its_intent_cannot_be_removed(rig, monkeypatch):
+def test_a_staging_directory_is_not_used_again_while_its_intent_cannot_be_removed(rig, monkeypatch):
     fail(monkeypatch, durable, "sync_path", errno.EIO, lambda _: True)
     fail(monkeypatch, os, "unlink", errno.EIO, lambda name: os.fsdecode(name).endswith(".intent"))
     rig.committer.pump(False)

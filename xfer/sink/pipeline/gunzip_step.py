@@ -32,7 +32,9 @@ from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure, S
 _PACKED = re.compile(rb"(.*[^/])([.-]gz|\.tgz)", re.IGNORECASE | re.DOTALL).fullmatch
 _STRIDE = 1 << 20
 _SPARE_BYTES = 32 << 20  # Of the disk, for deliveries and the log.
-_granting = threading.Lock()
+# For each inbox, the lock under which a directory's mode is changed. One lock for all would let a
+# hung mount stop the jobs of other inboxes.
+_mode_locks: dict[Path, threading.Lock] = {}
 
 
 class Gunzip(Step):
@@ -51,7 +53,7 @@ class Gunzip(Step):
             file.opened() as (directory, source),
             durable.opened(marks, durable.DIRECTORY | os.O_NOFOLLOW) as staging,
         ):
-            writable = partial(_writable, directory, is_inbox=b"/" not in made)
+            writable = partial(_writable, file.inbox, directory, is_inbox=b"/" not in made)
             drafts = staging
             if InheritedPermissions.of(directory) != InheritedPermissions.of(staging):
                 drafts, draft = directory, b".xfer-" + draft
@@ -116,9 +118,9 @@ def _unpacked(source: int) -> Iterator[bytes]:
 
 
 @contextmanager
-def _writable(directory: int, is_inbox: bool) -> Iterator[None]:
+def _writable(inbox: Path, directory: int, is_inbox: bool) -> Iterator[None]:
     """As for a delivery, a read-only directory takes files. The inbox's mode is the operator's."""
-    with _granting:
+    with _mode_locks.setdefault(inbox, threading.Lock()):
         status = os.fstat(directory)
         if not (is_inbox or status.st_mode & stat.S_IWUSR) and status.st_uid == os.geteuid():
             os.fchmod(directory, status.st_mode | stat.S_IWUSR)

@@ -1,7 +1,7 @@
-"""The core of a node's stages: starts what is due, and logs how it ended.
+"""Start the stages that are due for delivered files, and log how each run ended.
 
-It remembers only what is running. A job counts as running until its end is in the synced log, and
-each look at the table first reads the log that far. So only a crash makes anything run twice.
+Only the running jobs are kept in memory. A job counts as running until its end is in the synced
+log, and the index is brought up to the log before jobs are picked. So only a crash repeats a job.
 """
 
 from collections import defaultdict
@@ -11,10 +11,12 @@ from typing import Any
 
 from msgspec import structs
 
+from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import EXPECTED, XferError, cause, show
+from xfer.base.runner import Future, Runner
 from xfer.formats.events import Processed
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.stage_statuses import StageCount, StageRow, StageStatusIndex, is_as_sink
@@ -22,103 +24,108 @@ from xfer.sink.pipeline.job_picker import JobPicker, PickedJobs, StageJob
 from xfer.sink.pipeline.step_builder import Steps
 from xfer.sink.pipeline.step_interface import PermanentFailure
 
-_LOOK_EVERY_S, _AFTER_TROUBLE_S = 0.25, 5.0
+_PICK_EVERY_S, _AFTER_TROUBLE_S = 0.25, 5.0
 _LONGEST_BACKOFF_S = 3600.0
+
+_Changes = Iterable[tuple[StageRow, Processed]]
 
 
 class PipelineScheduler:
+    """Owns the running jobs of all inboxes. The index has every other file's status."""
+
     def __init__(
         self,
+        *,
         ledger: Ledger,
         open_statuses: Callable[[], StageStatusIndex],
         spawn: Callable[[Work[Any]], None],
+        is_stopping: Callable[[], bool],
         clock: Clock,
         emit: Emit,
     ) -> None:
-        """`spawn` gives work a thread of its own."""
-        self._ledger, self._open, self._spawn = ledger, open_statuses, spawn
-        self._clock, self._emit = clock, emit
+        """`spawn` gives each job a thread of its own, so a hung inbox blocks only its own jobs."""
+        self._ledger, self._open, self._is_stopping = ledger, open_statuses, is_stopping
+        self._spawn, self._clock, self._emit, self._runner = spawn, clock, emit, Runner(emit)
         self.steps: Steps = {}
         self.counts: list[StageCount] = []
         self.trouble = ""
-        self.is_stopping: Callable[[], bool] = lambda: False
         self._statuses: StageStatusIndex | None = None
         self._running: list[StageJob] = []
-        self._read: dict[Chain, Position] | None = None
-        self._is_looking = False
-        self._look_at_s, self._turn = 0.0, 0
+        self._read: dict[Chain, Position] | None = None  # How far the last pick read the log.
+        self._is_picking = False
+        self._pick_at_s, self._turn = 0.0, 0
 
     def tick(self) -> None:
-        if self._is_looking or self._clock.now_s < self._look_at_s or self.is_stopping():
+        if self._is_picking or self._clock.now_s < self._pick_at_s or self._is_stopping():
             return
-        self._look_at_s = self._clock.now_s + _LOOK_EVERY_S
+        self._pick_at_s = self._clock.now_s + _PICK_EVERY_S
         node, positions = self._ledger.node, self._ledger.positions
         ends = {chain: end for chain, end in positions.items() if is_as_sink(chain, node)}
         is_waiting = any(count.status in ("waiting", "processing") for count in self.counts)
         if ends == self._read and not (is_waiting or self.trouble):
             return
-        self._is_looking, self._read, self._turn = True, ends, self._turn + 1
+        self._is_picking, self._read, self._turn = True, ends, self._turn + 1
         steps, running, utc_us, turn = self.steps, [*self._running], self._clock.utc_us, self._turn
-        lent = {each.plan.shipment for each in self._ledger.own_shipments() if each.plan.lent}
+        lent = {own.plan.shipment for own in self._ledger.own_shipments() if own.plan.lent}
 
-        def look() -> PickedJobs:
+        def pick() -> PickedJobs:
             self._statuses = self._statuses or self._open()
             self._statuses.catch_up(ends)
-            return JobPicker(self._statuses, steps, running, utc_us, lent).pick(turn)
+            return JobPicker(self._statuses, steps, running, utc_us=utc_us, lent=lent).pick(turn)
 
-        self._emit(Work("pipeline", look, self._on_picked, self._on_trouble))
+        # The lane serialises the use of the index, which lies in the home. It touches no inbox.
+        self._emit(Work("pipeline", pick, self._on_picked, self._on_trouble))
 
     def _on_picked(self, picked: PickedJobs) -> None:
         self.counts, self.trouble = picked.counts, ""
-        if self.is_stopping():
-            return
-        begun = [
-            (row, structs.replace(row.said("processing"), tries=row.tries))
-            for job in picked.jobs
-            for row in job.rows
-        ]
-        self._running += picked.jobs
-
-        def logged() -> None:
-            self._is_looking = False
-            for job in picked.jobs:
-                ended = partial(self._on_ended, job)
-                self._spawn(Work("pipeline", partial(_run, job), ended, ended))
-            if picked.settled or not self._look_at_s:
-                self._look_now()
-
-        post(self._emit, [*picked.settled, *begun], logged)
+        if not self._is_stopping():
+            self._running += picked.jobs
+            self._runner.spawn(self._start(picked))
 
     def _on_trouble(self, error: Exception) -> None:
-        self._is_looking, self._look_at_s = False, self._clock.now_s + _AFTER_TROUBLE_S
+        self._is_picking, self._pick_at_s = False, self._clock.now_s + _AFTER_TROUBLE_S
         if cause(error) != self.trouble:
             self.trouble = cause(error)
             self._emit(Report("note", f"no stage can run: {self.trouble}"))
 
-    def _on_ended(self, job: StageJob, result: Mapping[bytes, bytes] | Exception) -> None:
-        if not isinstance(result, Exception):
+    async def _start(self, picked: PickedJobs) -> None:
+        rows = (row for job in picked.jobs for row in job.rows)
+        begun = [(row, structs.replace(row.said("processing"), tries=row.tries)) for row in rows]
+        await self._log([*picked.settled, *begun])
+        self._is_picking = False
+        for job in picked.jobs:
+            self._runner.spawn(self._run_job(job))
+        if picked.settled or not self._pick_at_s:
+            self._pick_now()
+
+    async def _run_job(self, job: StageJob) -> None:
+        ended: Future[Mapping[bytes, bytes]] = Future()
+        self._spawn(Work("pipeline", partial(_run, job), ended.give, ended.fail))
+        try:
+            made = await ended
             said = [
-                (row, structs.replace(row.said("complete"), made=result.get(row.path, b"")))
+                (row, structs.replace(row.said("complete"), made=made.get(row.path, b"")))
                 for row in job.rows
             ]
-        elif self.is_stopping():  # What stops the node may have stopped the command.
-            return
-        else:
-            said = self._failure(job, result)
+        except EXPECTED as error:
+            if self._is_stopping():  # The signal that stops the node may have ended the command.
+                return
+            said = self._failure(job, error)
+        await self._log(said)
+        self._running.remove(job)
+        self._pick_now()
 
-        def logged() -> None:
-            self._running.remove(job)
-            self._look_now()
-
-        post(self._emit, said, logged)
+    def _log(self, said: _Changes) -> Future[None]:
+        synced: Future[None] = Future()
+        post(self._emit, said, partial(synced.give, None))
+        return synced
 
     def _failure(self, job: StageJob, error: Exception) -> list[tuple[StageRow, Processed]]:
         stage, tries = job.prepared.stage, max(row.tries for row in job.rows) + 1
         status, due_us, reason = "error", 0, cause(error).encode(errors="replace")[:4000]
         if tries <= stage.retries and not isinstance(error, PermanentFailure):
-            longest_s = max(stage.backoff_s, _LONGEST_BACKOFF_S)
-            pause_s = min(stage.backoff_s * 2 ** min(tries - 1, 30), longest_s)
-            status, due_us = "waiting", self._clock.utc_us + int(pause_s * 1e6)
+            backoff = Backoff(stage.backoff_s, max(stage.backoff_s, _LONGEST_BACKOFF_S))
+            status, due_us = "waiting", self._clock.utc_us + int(backoff.delay_s(tries) * 1e6)
         else:
             what = show(job.rows[0].path) + " and the rest of its set" * (len(job.rows) > 1)
             self._emit(Report("note", f"the stage {stage.name} failed on {what}: {cause(error)}"))
@@ -127,13 +134,13 @@ class PipelineScheduler:
             for row in job.rows
         ]
 
-    def _look_now(self) -> None:
-        self._look_at_s = 0.0
+    def _pick_now(self) -> None:
+        self._pick_at_s = 0.0
         self.tick()
 
 
-def post(emit: Emit, said: Iterable[tuple[StageRow, Processed]], then: Callable[[], None]) -> None:
-    """Each to the topic of its file, so that the origin hears it."""
+def post(emit: Emit, said: _Changes, then: Callable[[], None]) -> None:
+    """Post each event on its file's topic, for the origin to hear. `then` follows their sync."""
     topics: dict[Topic, list[Processed]] = defaultdict(list)
     for row, event in said:
         topics[row.topic].append(event)
@@ -148,5 +155,5 @@ def _run(job: StageJob) -> Mapping[bytes, bytes]:
         return job.prepared.step.run(job.files) or {}
     except EXPECTED:
         raise
-    except Exception as error:  # No file that trips a library may stop the deliveries.
+    except Exception as error:  # A file that trips a library fails its job, and is no bug of ours.
         raise XferError(f"{type(error).__name__}: {error}") from None

@@ -38,7 +38,12 @@ class Rig:
         self.statuses = StageStatusIndex(home / "index", self.log, "archive")
         self.actions, self.jobs, self.ran = [], [], []
         self.pipeline = PipelineScheduler(
-            self.ledger, lambda: self.statuses, self.jobs.append, self.clock, self.actions.append
+            ledger=self.ledger,
+            open_statuses=lambda: self.statuses,
+            spawn=self.jobs.append,
+            is_stopping=lambda: False,
+            clock=self.clock,
+            emit=self.actions.append,
         )
         for name in ("each", "all"):
             stage = Stage(name, (), name, (), 0, 1, 10, parallel)

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from xfer.base.errors import XferError, show
+from xfer.base.lanes import Lane, LaneKind
 from xfer.formats.packet.manifest import Header
 from xfer.fs import durable, paths, tree_walk
 from xfer.fs.durable import SyncBarrier
@@ -88,6 +89,10 @@ class Inbox:
                 self._is_synced = True
             with durable.opened(self._inside, SUBDIRECTORY, dir_fd=root) as staging:
                 yield OpenInbox(root, staging, marker)
+
+    def lane(self, kind: LaneKind) -> Lane:
+        """This inbox's own lane of that kind, so that a hung mount stalls no other inbox."""
+        return kind, self._root
 
     def room(self, fd: int) -> int | None:
         """The bytes that may still be written to that descriptor's disk, if the disk says.

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from bus.names import id_of, owner
+from bus.names import id_of, is_shipment, owner
 from xfer.base.errors import XferError, cause
+from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, tree_walk
@@ -57,6 +58,19 @@ class Staged(Struct, eq=False):
 
 def directory_name(shipment: str) -> str:
     return f"{owner(shipment)}.{id_of(shipment)}"
+
+
+def directory_for(plan: Planned) -> str:
+    """A shipment that resumes another of its own origin takes over that one's staging directory."""
+    earlier = plan.resumes
+    if (
+        earlier
+        and plan.packets > 1
+        and is_shipment(earlier)
+        and owner(earlier) == owner(plan.shipment)
+    ):
+        return directory_name(earlier)
+    return directory_name(plan.shipment)
 
 
 def staged_name(index: int) -> bytes:

@@ -123,10 +123,17 @@ def test_an_obstacle_that_comes_too_late_to_refuse_holds_back_notice_and_receipt
 def test_a_long_commit_tells_its_origin_for_as_long_as_it_gets_on(inbox, staged):
     clock, actions = Clock(), []
     committer = Committer(
-        "archive", inbox, PathOwnersIndex(None), bool, print, clock, actions.append
+        name="archive",
+        inbox=inbox,
+        owners=PathOwnersIndex(None),
+        awaited=bool,
+        say_waiting=print,
+        clock=clock,
+        emit=actions.append,
     )
     committer.add(staged)
     committer.pump(False)
+    actions.pop().perform()()  # This starts the commit, whose own work is never done.
     assert isinstance(actions.pop(), Work)
     for steps in (5, 9, 9):
         staged.steps, clock.now_s = steps, clock.now_s + 10

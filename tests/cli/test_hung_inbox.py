@@ -1,0 +1,60 @@
+"""An inbox whose mount hangs stops no other inbox of its node."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from scenarios import disks
+from tests.programs import program
+from tests.support import MIB, wait_until
+
+# The node `city` also sends files of its own, so one link carries the packets of both inboxes.
+CITY_SENDS = '\n[[watch]]\ndir = "out"\nto = ["archive"]\nsettle = "0s"\nafter = "delete"\n'
+INBOX_FOR_CITY = '\n[[inbox]]\ndir = "other"\nfrom = ["city"]\n'
+
+
+@pytest.fixture
+def file_server(tmp_path):
+    """A bindfs process that serves `backing` at `mount`. Stopping it makes the mount hang."""
+    program("bindfs")
+    backing, mount = tmp_path / "backing", tmp_path / "mount"
+    for directory in (backing, mount):
+        directory.mkdir()
+    with subprocess.Popen(["bindfs", "-f", "--xattr-none", backing, mount]) as server:
+        try:
+            wait_until(lambda: os.path.ismount(mount) or server.poll() is not None)
+            if server.poll() is not None:
+                pytest.skip("this user cannot mount a file system")
+            yield server
+        finally:
+            server.kill()
+            disks.succeeds("umount", "--lazy", mount)
+
+
+def test_a_hung_inbox_stops_no_other_and_goes_on_when_its_mount_returns(site, file_server):
+    net = site("relay-chain")
+    net.edit("archive", 'dir = "in"', f'dir = "{net.root / "mount"}"')
+    net.configure("archive", net.texts["archive"] + INBOX_FOR_CITY)
+    net.configure("city", net.texts["city"] + CITY_SENDS)
+    net.start()
+    sent = {"before": net.put("summit/out/before")}
+    net.await_files("summit/out", 0)
+
+    file_server.send_signal(signal.SIGSTOP)
+    try:
+        # This is more than the receive credit of one link.
+        sent |= {"large": net.put("summit/out/large", 100 * MIB), "a": net.put("summit/out/a")}
+        net.await_said("archive", "mount does not answer")
+        others = {"b": net.put("city/out/b"), "large": net.put("city/out/large", 20 * MIB)}
+        net.await_files("city/out", 0)  # The originals are freed only after a receipt.
+        assert net.held("archive/other") == others
+        assert json.loads(net.do("status", "--json", at="archive"))["node"] == "archive"
+        assert "2 sound" in net.do("audit", "archive", at="city")
+        assert len(net.files("summit/out")) == 2
+    finally:
+        file_server.send_signal(signal.SIGCONT)
+    net.await_files("summit/out", 0)
+    assert net.held("backing") == sent
