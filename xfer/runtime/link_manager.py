@@ -1,6 +1,6 @@
-"""A node's links: its sessions and its split hops, joined to the bus, the router and the origin.
+"""Connect a node's links to its bus, its router and its origin.
 
-Sockets, or a simulation, report to this.
+`Sockets`, or the simulation's stand-in, reports each connection and its frames here.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from bus.broadcast import Broadcast
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.lines import harmless
-from bus.link import session, versions
+from bus.link import session
 from bus.link.messages import Frames
 from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session, trim_partials
@@ -24,8 +24,12 @@ from xfer.origin.origin import Origin
 from xfer.transport.router import ADVERT, Router
 from xfer.transport.routes import TOP_PRIORITY, Routes
 
+_LONGEST_REASON = 1000  # A peer's goodbye may give a reason of any length.
+
 
 class LinkManager:
+    """Owns the sessions and split hops of one node, and knows why a peer has no link."""
+
     def __init__(
         self,
         name: str,
@@ -44,7 +48,7 @@ class LinkManager:
         self._budget = ReceiveBudget()
         self.neighbours: dict[str, Neighbour] = {}
         self._splitters: dict[str, Splitter] = {}
-        self._said: dict[str, str] = {}
+        self._troubles: dict[str, str] = {}
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
         before = self._routes.peers
@@ -69,11 +73,10 @@ class LinkManager:
             link.close(reason)
 
     def tick(self) -> None:
-        """A send that a pause holds up should say so."""
+        """Tell the sends that a pause holds up why they are waiting."""
         for peer, where in self._routes.pauses().items():
-            held = [
-                s for s in self._routes.served_by(peer) if not self._routes.is_live(s, TOP_PRIORITY)
-            ]
+            sinks = self._routes.served_by(peer)
+            held = [sink for sink in sinks if not self._routes.is_live(sink, TOP_PRIORITY)]
             whom = self._name if where == peer else peer
             self._origin.troubled(held, f"{where} has paused {whom}; `xfer resume {whom}` there")
 
@@ -93,26 +96,22 @@ class LinkManager:
             self.sessions[link].end(reason)
 
     def unreachable(self, peer: str, reason: str, final: bool) -> None:
+        """Unless the peer has another link, tell the sends that go through it why they wait."""
         reason = harmless(reason)
         if all(link.peer != peer for link in self.sessions.values()):
             self._origin.troubled(set(self._routes.served_by(peer)) - {peer}, f"{peer}: {reason}")
             self._origin.troubled([peer], reason, final and self._routes.count(peer) == 1)
-            self._tell_once(peer, reason)
+            self._set_trouble(peer, reason)
 
     def on_log_trouble(self, node: str, cause: str) -> None:
         reason = f"{node} cannot write its log: {harmless(cause)}"
-        is_ours = node == self._name
-        self._origin.troubled(
-            self._routes.peers if is_ours else self._routes.served_by(node), reason
-        )
-        self._tell_once(node, reason)
+        sinks = self._routes.peers if node == self._name else self._routes.served_by(node)
+        self._origin.troubled(sinks, reason)
+        self._set_trouble(node, reason)
 
     def trouble_of(self, peer: str) -> str:
         """Why the peer has no link, if that is known."""
-        said = self._said.get(peer, "")
-        if not said and (version := self.refused_version(peer)) is not None:
-            return ". ".join(versions.explain(self._name, peer, version))
-        return "" if said == "linked" else said
+        return self._troubles.get(peer, "")
 
     def refused_version(self, peer: str) -> int | None:
         """The link version for which the peer was last refused, unless it has linked since."""
@@ -120,12 +119,12 @@ class LinkManager:
         return neighbour.mismatch.version if neighbour and neighbour.mismatch else None
 
     def received_toward(self, sink: str) -> int:
-        """The bytes of packets that have come from the neighbours on the way to it."""
+        """The bytes of packets that have come from the neighbours on the way to that sink."""
         hops = self._routes.toward(sink) & self.neighbours.keys()
         return sum(self.neighbours[hop].received_bytes for hop in hops)
 
     def is_busy(self) -> bool:
-        """Syncs gather meanwhile, so the node must be drained as soon as there is a lull."""
+        """Whether packets are streaming. The log delays its syncs meanwhile, until a lull."""
         return any(map(Session.is_busy, self.sessions.values()))
 
     def say_goodbye(self) -> None:
@@ -139,22 +138,9 @@ class LinkManager:
                 self._bus.link_up(link, peer)
                 self._router.live_link_up(self.sessions[link])
                 self._origin.troubled(self._routes.served_by(peer), "")
-                self._tell_once(peer, "linked")
-            case session.Down(link, peer, reason, final, mismatch):
-                del self.sessions[link]
-                linked = {other.peer for other in self.sessions.values()}
-                gone = (n for n in self.neighbours.values() if n.name not in linked)
-                trim_partials(gone, self._clock.now_s)
-                self._bus.link_down(link)
-                self._router.link_down(link)
-                if mismatch and mismatch.is_news:  # Unlike a status, a send prints a note too.
-                    self._emit(Report("note", f"{peer}: {reason}"))
-                    if self._routes.is_configured(peer):
-                        self._said[peer] = reason
-                if reason and (mismatch is None or mismatch.is_news):
-                    self._emit(Post(Topic(self._name), [Disconnected(peer, reason[:1000])]))
-                if reason:
-                    self.unreachable(peer, reason[:1000], final)
+                self._set_trouble(peer, "")
+            case session.Down():
+                self._on_down(action)
             case session.ControlArrived(link, label, data):
                 try:
                     if label == ADVERT:
@@ -171,6 +157,22 @@ class LinkManager:
                 self._routes.moved(peer)
                 self._origin.moved(self._routes.served_by(peer), packet_bytes)
 
+    def _on_down(self, down: session.Down) -> None:
+        del self.sessions[down.link]
+        linked = {other.peer for other in self.sessions.values()}
+        gone = (n for n in self.neighbours.values() if n.name not in linked)
+        trim_partials(gone, self._clock.now_s)
+        self._bus.link_down(down.link)
+        self._router.link_down(down.link)
+        if not (reason := down.reason[:_LONGEST_REASON]):
+            return
+        if down.mismatch:
+            self._set_trouble(down.peer, reason, is_for_sends=True)
+        # A peer of another link version is refused every few seconds, but is logged only once.
+        if down.mismatch is None or down.mismatch.is_news:
+            self._emit(Post(Topic(self._name), [Disconnected(down.peer, reason)]))
+        self.unreachable(down.peer, reason, down.final)
+
     def _splitter(self, peer: str) -> Splitter:
         if peer not in self._splitters:
             number, shipper = next(self.own_numbers), self._origin.child_shipper
@@ -180,9 +182,16 @@ class LinkManager:
             self._router.link_up(self._splitters[peer], is_split=True)
         return self._splitters[peer]
 
-    def _tell_once(self, peer: str, text: str) -> None:
-        """For the operator of a standing node. A send reports for itself."""
+    def _set_trouble(self, peer: str, trouble: str, is_for_sends: bool = False) -> None:
+        """Remember and print a change in a peer's trouble. An empty trouble means that it linked.
+
+        A guest comes and goes, so its trouble matters only if its link version was refused.
+        """
         is_standing = peer == self._name or self._routes.is_configured(peer)
-        if is_standing and self._said.get(peer) != text:
-            self._said[peer] = text
-            self._emit(Report("status", f"{peer}: {text}"))
+        if not is_standing and self.refused_version(peer) is None:
+            self._troubles.pop(peer, None)
+        elif self._troubles.get(peer) != trouble:
+            self._troubles[peer] = trouble
+            # A send that runs its own node prints the node's notes, but not its status lines.
+            text = f"{peer}: {trouble or 'linked'}"
+            self._emit(Report("note" if is_for_sends else "status", text))
