@@ -12,11 +12,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option(
-    "--address",
-    type=ADDRESS,
-    help="The address for the sender to dial. By default, where `recv` last listened.",
-)
+@click.option("--address", type=ADDRESS, help="The address to dial, if not `recv`'s last one.")
 @expires_option
 @home_option
 def invite(address: "Address | None", expires: float, home: Path | None) -> None:

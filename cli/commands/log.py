@@ -13,17 +13,10 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 @click.argument("paths", nargs=-1, metavar="[FILE]...")
 @click.option("-f", "--follow", is_flag=True, help="Show the last 10 events, then new ones.")
 @click.option("-n", "--lines", "count", metavar="N|all", help="Only the last N events.")
-@click.option(
-    "--verb", multiple=True, metavar="VERB,...", help="Only these verbs, such as refused."
-)
+@click.option("--verb", multiple=True, metavar="VERB,...", help="Only these verbs, like refused.")
 @click.option("--node", multiple=True, metavar="NAME,...", help="Only what these nodes wrote.")
 @click.option("--shipment", multiple=True, metavar="NAME,...", help="Only these shipments' events.")
-@click.option(
-    "-S",
-    "--since",
-    metavar="TIME",
-    help="Only events from this time on, such as '2027-01-02 18:30' (UTC), today or 10m.",
-)
+@click.option("-S", "--since", metavar="TIME", help="A time: '2027-01-02 18:30' UTC, today or 10m.")
 @click.option("-U", "--until", metavar="TIME", help="Only events up to this time.")
 @click.option("--accept-loss", is_flag=True, help="Continue without the log's damaged parts.")
 @home_option

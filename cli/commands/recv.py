@@ -32,9 +32,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="Where to listen. Port 0 picks a free one.",
 )
-@click.option(
-    "--address", type=ADDRESS, help="The address for senders to dial. By default, this host's name."
-)
+@click.option("--address", type=ADDRESS, help="The address to dial, if not this host's name.")
 @click.option("--over-ssh", is_flag=True, hidden=True)  # `send --to ssh://` uses this.
 @expires_option
 @home_option

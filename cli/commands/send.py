@@ -53,9 +53,7 @@ class _InOrder(click.Command):
     help="Where xfer cannot see writers, as on NFS, --move deletes only files that have been "
     "unchanged for this long. [default: 1d]",
 )
-@click.option(
-    "--into", default="", metavar="DIR", help="Deliver into this subdirectory of the inbox."
-)
+@click.option("--into", default="", metavar="DIR", help="Deliver to this directory in the inbox.")
 @click.option("--atomic", is_flag=True, help="Deliver all the files together, or none.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
@@ -67,19 +65,10 @@ class _InOrder(click.Command):
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out what matches.")
 @click.option("--include-from", multiple=True, type=_FILE, help="Patterns to include, one a line.")
 @click.option("--exclude-from", multiple=True, type=_FILE, help="Patterns to exclude, one a line.")
-@click.option(
-    "--files-from",
-    type=_FILE,
-    help="Send only the names that this file lists, relative to PATH. - is stdin.",
-)
+@click.option("--files-from", type=_FILE, help="A list of the names in PATH to send. - is stdin.")
 @click.option("-0", "--from0", is_flag=True, help="Lists are separated by NUL, not newline.")
 @click.option("-r", "--recursive", is_flag=True, help="Enter the directories of --files-from.")
-@click.option(
-    "--bwlimit",
-    default="0",
-    metavar="RATE",
-    help="Limit the rate: KiB a second, or with a unit as in 1.5M.",
-)
+@click.option("--bwlimit", default="0", metavar="RATE", help="Rate limit, in KiB/s or like 1.5M.")
 @click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh command and options.")
 @click.option("--xfer-path", default="", metavar="COMMAND", help="How to run xfer on the ssh host.")
 @digest_option

@@ -9,11 +9,7 @@ from cli.common import complain, home_option, home_path, json_option, open_home,
 
 @click.command()
 @click.argument("commands", nargs=-1)
-@click.option(
-    "--abort",
-    is_flag=True,
-    help="From within a module, roll the session back. Any arguments give the reason.",
-)
+@click.option("--abort", is_flag=True, help="From a module, roll back. Arguments give the reason.")
 @click.option("--units", is_flag=True, help="Show the storage units that sessions have open.")
 @home_option
 @json_option

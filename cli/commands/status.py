@@ -8,11 +8,7 @@ from cli.common import complain, home_option, home_path, json_option, say
 
 
 @click.command()
-@click.option(
-    "--check",
-    is_flag=True,
-    help="List each limit of [check] in xfer.toml that is exceeded, and exit with 1 if any is.",
-)
+@click.option("--check", is_flag=True, help="List each exceeded [check] limit, and exit 1 if any.")
 @click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @home_option
 @json_option
