@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xfer.api import results
-from xfer.origin.inputs.scan import measure
 from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_scan import measure
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

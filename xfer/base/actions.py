@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from bus.streams import Topic
 from xfer.base.errors import EXPECTED, Unexpected, bare
@@ -141,17 +141,6 @@ class Report(Struct):
 
 Action = Work[Any] | Post | Arrived | Passed | Lost | Rerouted | Report
 Emit = Callable[[Action], None]
-
-
-def failing_to(failed: Callable[[Exception], None], emit: Emit) -> Emit:
-    """Wrap `emit` for one job, so that work with no error handler of its own gets `failed`."""
-
-    def emit_with_handler(action: Action) -> None:
-        if isinstance(action, Work) and action.failed is None:
-            action = structs.replace(action, failed=failed)
-        emit(action)
-
-    return emit_with_handler
 
 
 def ignore(_: object) -> None:

@@ -45,7 +45,7 @@ class Origin:
         self._home, self._ledger_store = home, ledger_store
         self._clock, self._ids, self._emit = clock, ids, emit
         self._recovered = RecoveredShipments(ledger_store, emit)
-        self.surveyor = Surveyor(home.key, queues, clock, ids, emit)
+        self.surveyor = Surveyor(home.key, queues, clock=clock, ids=ids, emit=emit)
         file_clocks = FileClocks()
         self._new_shipper = partial(
             Shipper,
@@ -108,22 +108,29 @@ class Origin:
     def send(self, job: SendJob, report: Callable[[Report], None]) -> SendTask:
         for sink in self._decisions.retired.keys() & job.sinks:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
-        terms = ShipmentSettings(self.topic_of(job.sinks), job.algorithm, rank=self._clock.utc_us)
-        shipper = self._new_shipper() if job.rate else self.shipper
+        job_id, shipper = self._ids.next(), self._new_shipper() if job.rate else self.shipper
+        terms = ShipmentSettings(
+            self.topic_of(job.sinks),
+            job.algorithm,
+            into_depth=len(job.into.split(b"/")) if job.into else 0,
+            rank=self._clock.utc_us,
+            lane=("read", job_id),
+        )
+        receipts = EarlierReceipts(job, terms, ledger_store=self._ledger_store, emit=self._emit)
         sending = SendTask(
             job,
-            terms,
-            self._ids.next(),
-            bytes(self._home.path),
-            self.surveyor,
-            shipper,
-            self._recovered,
-            EarlierReceipts(job, terms.topic, self._ledger_store, self._emit),
-            report,
-            self._clock,
-            self._emit,
+            terms=terms,
+            job_id=job_id,
+            home=bytes(self._home.path),
+            earlier_moves=[s for s in self.sendings if _is_same_move(job, s.account.job)],
+            surveyor=self.surveyor,
+            shipper=shipper,
+            recovered=self._recovered,
+            earlier_receipts=receipts,
+            report=report,
+            clock=self._clock,
+            emit=self._emit,
         )
-        sending.follow([other for other in self.sendings if _is_same_move(job, other.account.job)])
         self.sendings.append(sending)
         if job.rate:
             self._shippers.append(shipper)

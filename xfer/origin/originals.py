@@ -126,7 +126,7 @@ def find_roots(
     return list(roots.values()), failures
 
 
-def overlapping(roots: Sequence[Root], inbox: bytes, marker: str) -> list[Root]:
+def roots_containing(roots: Sequence[Root], inbox: bytes, marker: str) -> list[Root]:
     """The roots that contain a sink's inbox, if that is on this machine."""
     if paths.marker_of(inbox) != marker:
         return []

@@ -15,8 +15,7 @@ from xfer.base.actions import Report
 from xfer.base.errors import XferError, show
 from xfer.formats.events import Failed, Skipped
 from xfer.fs import paths, unfinished_files
-from xfer.origin.inputs.send.job import SendJob
-from xfer.origin.originals import Original, Place, Root, advice, ancestors, find_roots
+from xfer.origin.originals import Original, Place, Root, advice, ancestors
 from xfer.origin.release import delete
 
 LOT_FILES = 1000
@@ -262,27 +261,3 @@ def report_of(problem: Problem) -> Report:
     if isinstance(problem, Skipped):
         return Report("note", f"{show(problem.source)}: skipped: {problem.reason}")
     return Report("problem", f"{show(problem.source)}: {problem.reason}")
-
-
-def roots_of(job: SendJob) -> tuple[list[Root], list[Failed]]:
-    arguments = [path + b"/." for path in job.paths] if job.listed else job.paths
-    roots, failures = find_roots(arguments, job.into, job.move)
-    return [*roots, *job.roots], failures
-
-
-def unfinished_for(job: SendJob) -> Unfinished:
-    """A copy harms no other program, so it takes everything, as `cp -r` would."""
-    return "report" if job.move else "take"
-
-
-def scanner_for(job: SendJob, roots: Sequence[Root], home: bytes) -> Scanner:
-    if not (job.rules or job.listed):
-        return Scanner(roots, home, on_unfinished=unfinished_for(job))
-    from xfer.origin.inputs.send.filtered_scan import FilesFromScanner, FilteredScanner
-
-    return (FilesFromScanner if job.listed else FilteredScanner)(job, roots, home)
-
-
-def measure(job: SendJob, home: bytes) -> int:
-    scanner = scanner_for(job, roots_of(job)[0], home)
-    return sum(original.size for found in scanner for original in found.originals)

@@ -7,10 +7,13 @@ from an earlier send ever deletes anything.
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from bus.streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import XferError, as_expected, cause, show
+from xfer.base.runner import Future, Runner
 from xfer.formats.events import Deleted, Kept, Planned, Released
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs.paths import fingerprint, status_from
@@ -21,51 +24,62 @@ from xfer.origin.release import delete
 from xfer.origin.ship import originals_from_log
 from xfer.origin.ship.packing import Packer
 
+# For a shipment that was being freed, the files that could not be put back. For any other,
+# whether it can go on.
+_Finding = list[Kept] | bool
+
 
 class RecoveredShipments:
+    """Decides once what becomes of the shipments open at start-up, and owns the resumable ones."""
+
     def __init__(self, ledger_store: LedgerStore, emit: Emit) -> None:
-        ledger, self._log, self._emit = ledger_store.ledger, ledger_store.log, emit
-        self._ledger_store, self._earlier = ledger_store, ledger.own_positions()
-        self._own: list[OpenShipment] = []
-        self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}
-        self._waiting: list[Callable[[], None]] | None = []
-        self.of_watches: list[OpenShipment] = []
-        self.open_at_start: set[str] | None = None  # Known once no damage holds up the ledger.
-        self._decisions = ledger.decisions
+        self._ledger_store, self._ledger = ledger_store, ledger_store.ledger
+        self._log, self._emit, self._runner = ledger_store.log, emit, Runner(emit)
+        self._positions_at_start = self._ledger.own_positions()
+        self._resumable: dict[bytes, list[tuple[Topic, Planned]]] = {}  # By source.
+        self._waiting: list[Callable[[], None]] | None = []  # None once recovery is over.
         self._unread_sets: dict[str, Packer] = {}
+        self.of_watches: list[OpenShipment] = []  # For the watches to take up.
+        self.open_at_start: set[str] | None = None  # Known once no damage holds up the ledger.
 
     def settle(self, then: Callable[[], None]) -> None:
-        """Must come before any scan, which would miss a file left under its private name."""
+        """Call back after recovery, which the first caller starts.
+
+        No scan may come earlier, for it would miss a file that was left under its private name.
+        """
         if self._waiting is None:
             then()
             return
         self._waiting.append(then)
         if len(self._waiting) == 1:
-            self._inspect_all()
+            recovery = self._runner.spawn(self._recover())
+            # Nobody awaits the recovery, so this is what reports an error in it.
+            recovery.on_done = partial(self._emit, Work("now", recovery.result))
 
-    def _inspect_all(self) -> None:
+    async def _recover(self) -> None:
+        for shipment, result in await self._inspect_all():
+            self._take_up(shipment, result)
+        waiting, self._waiting = self._waiting or [], None
+        for then in waiting:
+            then()
+
+    async def _inspect_all(self) -> list[tuple[OpenShipment, _Finding]]:
         """If the log is damaged, nothing is taken up or cancelled before it is mended."""
-        if self._ledger_store.is_held():
-            self._ledger_store.after_mending(self._inspect_all)
-            return
-        node = self._ledger_store.ledger.node
-        self.open_at_start = {
-            each.plan.shipment for each in self._ledger_store.ledger.own_shipments()
-        }
-        self._own = [
-            known
-            for known in self._ledger_store.ledger.own_shipments()
-            if known.since[node] <= self._earlier.get(Chain(known.topic, node), Position()).stream
-        ]
+        while True:
+            if not self._ledger_store.is_held():
+                own = list(self._ledger.own_shipments())
+                self.open_at_start = {known.plan.shipment for known in own}
+                earlier = list(filter(self._is_of_earlier_process, own))
+                with suppress(LogDamaged):
+                    return await self._runner.work("free", partial(self._inspect_each, earlier))
+            mended: Future[None] = Future()
+            self._ledger_store.after_mending(partial(mended.give, None))
+            await mended
 
-        def failed(error: Exception) -> None:
-            if not isinstance(error, LogDamaged):
-                raise error
-            self._ledger_store.after_mending(self._inspect_all)
-
-        self._emit(
-            Work("free", lambda: list(map(self._inspect, self._own)), self._on_inspected, failed)
-        )
+    def _is_of_earlier_process(self, known: OpenShipment) -> bool:
+        node = self._ledger.node
+        at_start = self._positions_at_start.get(Chain(known.topic, node), Position())
+        return known.since[node] <= at_start.stream
 
     def packer_of(self, shipment: OpenShipment) -> Packer:
         """For one of `of_watches`."""
@@ -74,12 +88,12 @@ class RecoveredShipments:
 
     def keep(self, topic: Topic, plan: Planned) -> None:
         self._resumable.setdefault(plan.source, []).append((topic, plan))
-        if not self._decisions.retired.keys().isdisjoint(plan.to):
+        if not self._ledger.decisions.retired.keys().isdisjoint(plan.to):
             self.heed_retirements()
 
     def heed_retirements(self) -> None:
         """No send can take those up any more."""
-        retired = self._decisions.retired.keys()
+        retired = self._ledger.decisions.retired.keys()
         self.supersede(lambda plan: not retired.isdisjoint(plan.to), "a sink of it is retired")
 
     def resumed_by(self, plan: Planned) -> str:
@@ -97,7 +111,10 @@ class RecoveredShipments:
                 kept.remove((topic, plan))
                 self._emit(Post(topic, [Released(plan.shipment, cancelled=reason)]))
 
-    def _inspect(self, shipment: OpenShipment) -> list[Kept] | bool:
+    def _inspect_each(self, earlier: list[OpenShipment]) -> list[tuple[OpenShipment, _Finding]]:
+        return [(known, self._inspect(known)) for known in earlier]
+
+    def _inspect(self, shipment: OpenShipment) -> _Finding:
         """In a worker. What could not be put back, or else whether it can go on."""
         plan = shipment.plan
         try:
@@ -131,24 +148,20 @@ class RecoveredShipments:
             return False
         return True
 
-    def _on_inspected(self, results: list[list[Kept] | bool]) -> None:
-        for shipment, result in zip(self._own, results, strict=True):
-            topic, plan = shipment.topic, shipment.plan
-            is_complete = shipment.packed is not None and set(shipment.receipts) >= set(plan.to)
-            if isinstance(result, list):
-                for kept in result:
-                    self._emit(Report("problem", f"{show(kept.source)}: {kept.reason}"))
-                self._emit(Post(topic, [*result, Deleted(plan.shipment, interrupted=True)]))
-            elif result and plan.watch:
-                self.of_watches.append(shipment)
-            elif result and not is_complete:
-                self.keep(topic, plan)
-            else:
-                cancelled = "" if is_complete else "the node was interrupted"
-                self._emit(Post(topic, [Released(plan.shipment, cancelled=cancelled)]))
-        waiting, self._waiting, self._own = self._waiting or [], None, []
-        for then in waiting:
-            then()
+    def _take_up(self, shipment: OpenShipment, result: _Finding) -> None:
+        topic, plan = shipment.topic, shipment.plan
+        is_complete = shipment.packed is not None and set(shipment.receipts) >= set(plan.to)
+        if isinstance(result, list):
+            for kept in result:
+                self._emit(Report("problem", f"{show(kept.source)}: {kept.reason}"))
+            self._emit(Post(topic, [*result, Deleted(plan.shipment, interrupted=True)]))
+        elif result and plan.watch:
+            self.of_watches.append(shipment)
+        elif result and not is_complete:
+            self.keep(topic, plan)
+        else:
+            cancelled = "" if is_complete else "the node was interrupted"
+            self._emit(Post(topic, [Released(plan.shipment, cancelled=cancelled)]))
 
 
 def _identity(plan: Planned) -> tuple[object, ...]:

@@ -2,26 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from msgspec import structs
 
-from xfer.base.actions import Emit, Work
-from xfer.formats.events import Failed, Planned
+from xfer.formats.events import Planned
 from xfer.origin.inputs.send.batch import CHANGED_IN_A_SET, BatchOwner, SendBatch, SinkNeeds
 from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
-from xfer.origin.ship.set_packing import PacketGroup, SetPacker
+from xfer.origin.ship.set_packing import PacketGroup
 from xfer.origin.ship.shipment import Order, Outcome
-
-T = TypeVar("T")
 
 
 class AtomicSend(SendBatch):
-    def __init__(self, send: BatchOwner, on_planned: Callable[[Planned], None], emit: Emit) -> None:
+    def __init__(self, send: BatchOwner, on_planned: Callable[[Planned], None]) -> None:
         super().__init__(send, [], 0)
-        self._on_planned, self._emit = on_planned, emit
+        self._on_planned = on_planned
         self._files: dict[SinkNeeds, list[Original]] = {}
         self._directories: list[Original] = []
         self._paths: set[bytes] = set()
@@ -69,7 +65,7 @@ class AtomicSend(SendBatch):
         compare = tuple(s for s in sinks if any(s not in group.lacked_by for group in groups))
         groups += [PacketGroup(self._directories, sinks)] if self._directories else []
         if account.has_failures:
-            self._work(partial(set_packing.faults_in, files), self._refuse)
+            send.run_for(self, self._refuse(files))
             return
         if self._job.dry_run:
             self._report_dry_run_of_set(sinks)
@@ -77,7 +73,7 @@ class AtomicSend(SendBatch):
         for sink in set(account.live_sinks()) - set(sinks):
             account.found_there(sink, files)
         if sinks and groups:
-            self._work(partial(set_packing.make, send.terms, groups, sinks, compare), self._on_made)
+            send.run_for(self, self._ship_set(groups, sinks, compare))
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         super().answered(order, sink, confirmed)
@@ -116,23 +112,19 @@ class AtomicSend(SendBatch):
                 originals, SinkNeeds(needs.nothing, compare, full, (), self._least_age_s, taken_at)
             )
 
-    def _work(self, call: Callable[[], T], then: Callable[[T], None]) -> None:
-        def done(result: T) -> None:
-            self.retries -= 1
-            then(result)
-            self._send.review()
-
-        self.retries += 1
-        self._emit(Work(self._send.terms.lane, call, done))
-
-    def _on_made(self, made: tuple[Planned, SetPacker]) -> None:
-        plan, packer = made
+    async def _ship_set(
+        self, groups: list[PacketGroup], sinks: tuple[str, ...], compare: tuple[str, ...]
+    ) -> None:
+        make = partial(set_packing.make, self._send.terms, groups, sinks, compare)
+        plan, packer = await self._send.read(make)
         self._on_planned(plan)
         self._place(plan, packer, self._release(plan.to, self._least_age_s))
         for sink in set(plan.to) - set(self._send.account.live_sinks()):
             self._send.shipper.give_up(sink, self._send.account)
 
-    def _refuse(self, failures: list[Failed]) -> None:
+    async def _refuse(self, files: list[Original]) -> None:
+        """Name every file that is at fault, so that the operator can mend them all at once."""
+        failures = await self._send.read(partial(set_packing.faults_in, files))
         self._send.account.on_problems(failures)
         self._say_undelivered(self._job.sinks)
 

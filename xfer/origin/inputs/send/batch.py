@@ -1,15 +1,16 @@
 """One batch of originals on its way through a send: surveyed, ordered, and answered."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import compress, takewhile
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import structs
 
 from xfer.base.errors import cause
 from xfer.base.ranges import Ranges
+from xfer.base.runner import Future
 from xfer.formats.events import Planned, Surveyed, Waiting
 from xfer.ledger.log.gaps import LogDamaged
 from xfer.origin.inputs.send.dry_run import DryRun, DryRunAction
@@ -25,6 +26,9 @@ from xfer.origin.ship.shipper import Shipper
 
 CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
 _NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
+
+T = TypeVar("T")
+Steps = Coroutine[Any, None, None]
 
 
 class SinkNeeds(NamedTuple):
@@ -48,30 +52,41 @@ class BatchOwner(Protocol):
     surveyor: Surveyor
     earlier_receipts: EarlierReceipts
     dry_run: DryRun
-    markers: dict[str, str]
-    load: Counter[str]
-    sent_to: set[str]
-    first_answers: dict[str, Surveyed]
+    markers: dict[str, str]  # The marker of each sink's inbox.
+    load: Counter[str]  # By sink: the originals that it has yet to answer for.
+    sent_to: set[str]  # The sinks to which anything has been shipped.
+    first_answers: dict[str, Surveyed]  # Each may name a directory that the sink lacked.
 
-    def check_inbox(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None: ...
+    def read(self, call: Callable[[], T]) -> Future[T]:
+        """Make the call in the send's read lane."""
 
-    def clear_of_inboxes(self, originals: list[Original]) -> list[bool]: ...
+    def run_for(self, batch: "SendBatch", steps: Steps) -> None:
+        """Run the steps. The batch is not over until they end, and an error ends the send."""
 
-    def try_again(self, batch: "SendBatch", changed: list[Original]) -> None: ...
+    def check_inbox(self, sink: str, answer: Surveyed, then: Callable[[], None]) -> None:
+        """Find the roots that contain the sink's inbox, before anything goes to that sink."""
 
-    def on_deferred(self, batch: "SendBatch", originals: list[Original]) -> None: ...
+    def clear_of_inboxes(self, originals: list[Original]) -> list[bool]:
+        """For each original, whether it may be sent. Reports the roots that overlap an inbox."""
+
+    def on_changed(self, batch: "SendBatch", changed: list[Original]) -> None:
+        """Try these again after a delay, unless they have changed too often."""
+
+    def on_deferred(self, batch: "SendBatch", originals: list[Original]) -> None:
+        """These were delivered, but are too fresh to be freed."""
+
+    def add_after(self, batch: "SendBatch", originals: list[Original]) -> None:
+        """Take up some of the batch's originals once more, in a new batch."""
 
     def set_aside(
         self, group: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
-    ) -> None: ...
-
-    def add_after(self, batch: "SendBatch", originals: list[Original]) -> None: ...
-
-    def compare(self, originals: list[Original], wanted: dict[str, Ranges]) -> DryRunComparison: ...
+    ) -> None:
+        """Add the originals to the send's atomic set."""
 
     def give_up(self, sink: str, reason: str) -> None: ...
 
-    def review(self) -> None: ...
+    def review(self) -> None:
+        """Have the next `pump` advance the batches."""
 
 
 class SendBatch(Client):
@@ -85,7 +100,7 @@ class SendBatch(Client):
         self.unanswered = [sink for sink in sinks if sink not in self._answers]
         self.first_answer_s: float | None = None
         self.is_ordered = False
-        self.retries = 0
+        self.running = 0  # The coroutines that the send runs for this batch.
         self.open_orders: dict[Order, None] = {}
         self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
         self.gated: list[str] = []
@@ -96,8 +111,8 @@ class SendBatch(Client):
             self._survey: Survey = send.surveyor.ask(
                 send.terms,
                 tuple(self.unanswered),
-                lambda: [o.look() for o in originals],
-                self._on_answer,
+                entries=lambda: [o.look() for o in originals],
+                on_answer=self._on_answer,
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
         # What earlier moves have left standing, by source. None while it is looked up.
@@ -121,7 +136,7 @@ class SendBatch(Client):
         return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage())
 
     def is_over(self) -> bool:
-        return self.is_ordered and not (self.open_orders or self.retries)
+        return self.is_ordered and not (self.open_orders or self.running)
 
     def has_answers(self) -> bool:
         return bool(self._answers)
@@ -167,7 +182,7 @@ class SendBatch(Client):
         self._send.account.tally.deleted.add(outcome.deleted)
         del self.open_orders[order]
         if outcome.changed:
-            self._send.try_again(self, outcome.changed)
+            self._send.on_changed(self, outcome.changed)
         if outcome.deferred:
             self._send.on_deferred(self, outcome.deferred)
         if outcome.spare:
@@ -210,7 +225,11 @@ class SendBatch(Client):
         self.unanswered.remove(sink)
         self._send.load[sink] -= len(self._originals)
         if self._job.dry_run and not (self.unanswered or self.is_directories):
-            self._comparison = self._send.compare(self._originals, self._to_compare())
+            send = self._send
+            self._comparison = DryRunComparison(
+                self._to_compare(), terms=send.terms, surveyor=send.surveyor, account=send.account
+            )
+            send.run_for(self, self._comparison.run(self._originals, send.read))
         self._send.review()
 
     def _verdicts(self, sink: str, count: int) -> list[int]:
@@ -307,11 +326,6 @@ class SendBatch(Client):
 
     def _report_dry_run(self, originals: list[Original], needs: SinkNeeds) -> None:
         """In a dry run, the sinks that were to compare have found the same bytes."""
-
-        def reported() -> None:
-            self.retries -= 1
-            send.review()
-
         send, held_by = self._send, needs.compare + needs.held_by
         for sink in needs.compare:
             send.account.found_there(sink, originals)
@@ -325,8 +339,13 @@ class SendBatch(Client):
         )
         send.sent_to.update(needs.full)
         if needs.full or refused_by or intent.deletes:
-            self.retries += 1
-            send.dry_run.report(originals, intent, reported)
+            send.run_for(self, self._judge_and_report(originals, intent))
+
+    async def _judge_and_report(self, originals: list[Original], intent: DryRunAction) -> None:
+        dry_run = self._send.dry_run
+        verdicts = await self._send.read(lambda: [dry_run.judge(o, intent) for o in originals])
+        for original, verdict in zip(originals, verdicts, strict=True):
+            dry_run.report(original, intent, verdict)
 
     def _without_waiting(self, originals: list[Original]) -> list[Original]:
         """Those that every sink holds need not even be read while they wait."""

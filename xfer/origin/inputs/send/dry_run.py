@@ -3,14 +3,12 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from xfer.base.actions import Emit, Report, Work
+from xfer.base.actions import Report
 from xfer.base.errors import cause, show
-from xfer.base.lanes import Lane
 from xfer.formats.events import Failed
 from xfer.fs import durable
 from xfer.origin.inputs.send.progress import SendProgress
@@ -32,25 +30,14 @@ _Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted
 
 
 class DryRun:
-    def __init__(self, account: SendProgress, lane: Lane, emit: Emit) -> None:
-        self._account, self._lane, self._emit = account, lane, emit
+    """Judges and reports the originals of one dry run."""
+
+    def __init__(self, account: SendProgress) -> None:
+        self._account = account
         self._freed_in: Counter[bytes] = Counter()  # By directory. Only the worker uses it.
 
-    def report(
-        self, originals: list[Original], intent: DryRunAction, then: Callable[[], None]
-    ) -> None:
-        """Give directories after all that they hold."""
-
-        def judged(verdicts: list[_Verdict]) -> None:
-            for original, verdict in zip(originals, verdicts, strict=True):
-                self._report(original, intent, verdict)
-            then()
-
-        judge = partial(self._judge, intent)
-        self._emit(Work(self._lane, lambda: list(map(judge, originals)), judged))
-
-    def _judge(self, intent: DryRunAction, original: Original) -> _Verdict:
-        """In a worker."""
+    def judge(self, original: Original, intent: DryRunAction) -> _Verdict:
+        """Runs in the send's read lane. Give it each directory after all that this holds."""
         try:
             if original.kind == "file":
                 os.close(os.open(original.source, os.O_RDONLY | os.O_NONBLOCK))
@@ -83,7 +70,7 @@ class DryRun:
         age_s = writer_evidence.age_s(original.status, time.time())
         return None if age_s >= least_age_s else "a writer may still have it open"
 
-    def _report(self, original: Original, intent: DryRunAction, verdict: _Verdict) -> None:
+    def report(self, original: Original, intent: DryRunAction, verdict: _Verdict) -> None:
         account = self._account
         if isinstance(verdict, Failed):
             account.failed(verdict)

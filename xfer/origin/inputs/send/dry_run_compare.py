@@ -10,8 +10,8 @@ from functools import partial
 
 from msgspec import structs
 
-from xfer.base.actions import Emit, Work
 from xfer.base.ranges import Ranges
+from xfer.base.runner import Future
 from xfer.formats.events import Surveyed, Waiting
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
@@ -32,14 +32,11 @@ class DryRunComparison:
 
     def __init__(
         self,
-        originals: list[Original],
         wanted: Mapping[str, Ranges],
         *,
         terms: ShipmentSettings,
         surveyor: Surveyor,
         account: SendProgress,
-        emit: Emit,
-        then: Callable[[], None],
     ) -> None:
         """`wanted` has the numbers of the originals that each sink is to compare."""
         self.differ = {sink: Ranges() for sink in wanted}
@@ -48,28 +45,24 @@ class DryRunComparison:
         self.is_over = False
         self._wanted = {sink: numbers for sink, numbers in wanted.items() if numbers}
         self._terms, self._surveyor, self._account = terms, surveyor, account
-        self._emit, self._then = emit, then
-        numbers = sorted({number for each in wanted.values() for number in each})
-        self._pieces = (piece for n in numbers for piece in self._pieces_of(n, originals[n]))
-        self._read_next()
+
+    async def run(
+        self,
+        originals: list[Original],
+        read: Callable[[Callable[[], list[_Piece]]], Future[list[_Piece]]],
+    ) -> None:
+        """`read` makes a call in the send's read lane."""
+        numbers = sorted({number for each in self._wanted.values() for number in each})
+        unread = (piece for n in numbers for piece in self._pieces_of(n, originals[n]))
+        while (pieces := await read(partial(_next_survey, unread))) and self._wanted:
+            await self._ask(pieces)
+        self.is_over = True
 
     def do_without(self, sink: str) -> None:
         self._wanted.pop(sink, None)
         if sink in self.unanswered:
             self._surveyor.withdraw(self._survey, sink)
             self._heard_from(sink)
-
-    def _read_next(self) -> None:
-        self._emit(Work(self._terms.lane, self._next_pieces, self._ask))
-
-    def _next_pieces(self) -> list[_Piece]:
-        """In a worker."""
-        pieces, size = [], 0
-        for piece in self._pieces:
-            pieces.append(piece)
-            if (size := size + min(piece[1].size, PAYLOAD_BYTES)) >= _SURVEY_BYTES:
-                break
-        return pieces
 
     def _pieces_of(self, number: int, original: Original) -> Iterator[_Piece]:
         algorithm = ALGORITHMS[self._terms.algorithm]
@@ -84,25 +77,21 @@ class DryRunComparison:
                     with durable.opened(original.source, durable.READ) as fd:
                         length = min(PAYLOAD_BYTES, original.size - offset)
                         digest = algorithm.of_file(fd, offset, length)
-            # What cannot be read matches nothing.
-            look = structs.astuple(original.look())
-            yield (
-                number,
-                structs.replace(
-                    PieceLook(*look), digest=digest or b"?", piece=offset // PAYLOAD_BYTES
-                ),
-            )
+            entry = PieceLook(*structs.astuple(original.look()))
+            entry.piece = offset // PAYLOAD_BYTES
+            entry.digest = digest or b"?"  # What cannot be read matches nothing.
+            yield number, entry
 
-    def _ask(self, pieces: list[_Piece]) -> None:
-        self.unanswered = list(self._wanted) if pieces else []
-        if self.unanswered:
-            looks, on_answer = [look for _, look in pieces], partial(self._on_answer, pieces)
-            self._survey: Survey = self._surveyor.ask(
-                self._terms, tuple(self.unanswered), lambda: looks, on_answer
-            )
-        else:
-            self.is_over = True
-            self._then()
+    def _ask(self, pieces: list[_Piece]) -> Future[None]:
+        self.unanswered = list(self._wanted)
+        self._answered: Future[None] = Future()
+        self._survey: Survey = self._surveyor.ask(
+            self._terms,
+            tuple(self.unanswered),
+            entries=lambda: [entry for _, entry in pieces],
+            on_answer=partial(self._on_answer, pieces),
+        )
+        return self._answered
 
     def _on_answer(self, pieces: list[_Piece], sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
@@ -117,4 +106,13 @@ class DryRunComparison:
     def _heard_from(self, sink: str) -> None:
         self.unanswered.remove(sink)
         if not self.unanswered:
-            self._read_next()
+            self._answered.give(None)
+
+
+def _next_survey(unread: Iterator[_Piece]) -> list[_Piece]:
+    pieces, size = [], 0
+    for piece in unread:
+        pieces.append(piece)
+        if (size := size + min(piece[1].size, PAYLOAD_BYTES)) >= _SURVEY_BYTES:
+            break
+    return pieces

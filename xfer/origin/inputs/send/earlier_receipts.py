@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from bus.streams import Chain, Position, Topic
+from bus.streams import Chain, Position
 from xfer.base.actions import Emit, Post, Work, ignore
 from xfer.fs.paths import is_gone, status_text
 from xfer.ledger.ledger_store import LedgerStore
@@ -19,6 +19,7 @@ from xfer.ledger.log.gaps import LogDamaged
 from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.originals import Original, Root
 from xfer.origin.release import locks_and_permissions, writer_evidence
+from xfer.origin.ship.packing import ShipmentSettings
 
 if TYPE_CHECKING:
     from xfer.ledger.indexes.deferred_deletions import Deferral
@@ -45,8 +46,10 @@ class EarlierReceipt(Struct):
 class EarlierReceipts:
     """Looks up the originals of one move."""
 
-    def __init__(self, job: SendJob, topic: Topic, ledger_store: LedgerStore, emit: Emit) -> None:
-        self._job, self._topic, self._ledger_store, self._emit = job, topic, ledger_store, emit
+    def __init__(
+        self, job: SendJob, terms: ShipmentSettings, *, ledger_store: LedgerStore, emit: Emit
+    ) -> None:
+        self._job, self._terms, self._ledger_store, self._emit = job, terms, ledger_store, emit
         self._ledger = ledger_store.ledger
         self._doubts = dict(self._ledger.doubts.standing)
 
@@ -68,14 +71,22 @@ class EarlierReceipts:
 
         def logged() -> None:
             find = partial(self._find, originals, self._ledger.own_positions())
-            self._emit(Work("watch", find, then, on_error))
+            self._emit(Work("watch", find, found, on_error))
+
+        def found(deferrals: dict[bytes, "Deferral"]) -> None:
+            if not deferrals:
+                then({})
+                return
+            # This touches the originals, so it must not run in the lane that all sends share.
+            judge = partial(self._receipts_of, originals, deferrals)
+            self._emit(Work(self._terms.lane, judge, then=then, failed=failed))
 
         def on_error(error: Exception) -> None:
             if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
                 self._ledger_store.after_mending(logged)
             failed(error)
 
-        self._emit(Post(self._topic, then=logged))
+        self._emit(Post(self._terms.topic, then=logged))
 
     def forget_freed(self, roots: Sequence[Root]) -> None:
         for root in roots if self.may_exist() else ():
@@ -84,11 +95,14 @@ class EarlierReceipts:
 
     def _find(
         self, originals: Sequence[Original], synced: dict[Chain, Position]
-    ) -> dict[bytes, EarlierReceipt]:
-        """In a worker."""
+    ) -> dict[bytes, "Deferral"]:
         deferrals = self._ledger_store.deferrals
         deferrals.catch_up(synced)
-        found = deferrals.of({o.source: status_text(o.status) for o in originals})
+        return deferrals.of({o.source: status_text(o.status) for o in originals})
+
+    def _receipts_of(
+        self, originals: Sequence[Original], found: dict[bytes, "Deferral"]
+    ) -> dict[bytes, EarlierReceipt]:
         return {
             o.source: self._receipt_of(o, found[o.source]) for o in originals if o.source in found
         }

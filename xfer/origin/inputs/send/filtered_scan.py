@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from xfer.formats.events import Failed
 from xfer.fs import paths
-from xfer.origin.inputs.scan import Examine, Problem, Scanner, inboxes_above, unfinished_for
+from xfer.origin.inputs.scan import Examine, Problem, Scanner, Unfinished, inboxes_above
 from xfer.origin.inputs.send import files_from_list
 from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter
 from xfer.origin.inputs.send.job import SendJob
@@ -13,8 +13,10 @@ from xfer.origin.originals import Original, Place, Root, advice
 
 
 class FilteredScanner(Scanner):
-    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
-        super().__init__(roots, home, on_unfinished=unfinished_for(job))
+    def __init__(
+        self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
+    ) -> None:
+        super().__init__(roots, home, on_unfinished=on_unfinished)
         self._filter = IncludeExcludeFilter(job.rules)
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
@@ -40,8 +42,10 @@ class FilteredScanner(Scanner):
 class FilesFromScanner(FilteredScanner):
     """Goes down the tree and the sorted list together. It has one root."""
 
-    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
-        super().__init__(job, roots, home)
+    def __init__(
+        self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
+    ) -> None:
+        super().__init__(job, roots, home, on_unfinished=on_unfinished)
         self._keys, self._is_recursive = files_from_list.read(home, job.listed), job.recursive
         self._key: bytes | None = None
         self._is_whole = False  # Of the directory that is entered next.

@@ -30,9 +30,9 @@ class Send:
         self.earlier_receipts = SimpleNamespace(may_exist=lambda: False)
         self.shipper = SimpleNamespace(ship=self.orders.append)
 
-    def ask(self, terms, sinks, looks, on_answer):
+    def ask(self, terms, sinks, entries, on_answer):
         first = structs.replace(header(), purpose="survey")
-        self.packet = Packet(write_survey(first, KEY, looks()))
+        self.packet = Packet(write_survey(first, KEY, entries()))
         self.on_answer = on_answer
 
     def check_inbox(self, sink, answer, then):
