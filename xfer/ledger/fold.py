@@ -80,7 +80,7 @@ class Ledger(Struct):
     reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
     has_judged: bool = False  # Whether this node has judged a notice.
     has_deferred: bool = False  # Whether it has deferred a deletion.
-    allowances: OriginQuotas = field(default_factory=OriginQuotas)
+    quotas: OriginQuotas = field(default_factory=OriginQuotas, name="allowances")
 
     def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
         """A replay gives `was_open`, for the plans that must be opened whatever the allowance."""
@@ -127,7 +127,7 @@ class Ledger(Struct):
 
     def has_no_room_for(self, name: str) -> bool:
         """Whether that shipment is not open, and its origin may open no more."""
-        return name not in self.shipments and self.allowances.is_spent(owner(name))
+        return name not in self.shipments and self.quotas.is_spent(owner(name))
 
     def asked_on(self, name: str) -> Topic | None:
         """The topic of the open fetch that a shipment answers, if it is from sink to asker."""
@@ -210,10 +210,10 @@ class Ledger(Struct):
         if new <= highest and is_sink and topic in self.restated:
             return None
         self.highest[topic] = max(new, highest)
-        if self.allowances.is_spent(topic.origin) and not was_open(plan.shipment):
+        if self.quotas.is_spent(topic.origin) and not was_open(plan.shipment):
             return None
         cost = 0 if topic.origin == self.node else origin_quotas.cost_of(plan)
-        self.allowances.charge(topic.origin, cost)
+        self.quotas.charge(topic.origin, cost)
         self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))
 
@@ -277,7 +277,7 @@ class Ledger(Struct):
                 self.has_deferred |= (
                     is_own and isinstance(event, events.Deleted) and event.deferred > 0
                 )
-                self.allowances.charge(topic.origin, -shipment.cost)
+                self.quotas.charge(topic.origin, -shipment.cost)
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment
 

@@ -27,7 +27,7 @@ from xfer.ledger.log.gaps import ADVICE, Gap, describe
 from xfer.ledger.log.topic_directories import is_identified
 
 _CHECK_EVERY_S = 5.0
-_REST = 100  # Checks are at least this many times as far apart as one takes.
+_PAUSE_FACTOR = 100  # Checks are at least this many times as far apart as one takes.
 _SCRUB_EVERY_S = 60.0  # One stream is then read whether or not its file has changed.
 _ANSWER_WITHIN_S = 30.0
 _ASK_AGAIN_S = 60.0
@@ -68,7 +68,7 @@ class LogMender:
         for gap in ledger_store.unfolded:
             self._gaps.setdefault(_stream_of(gap), []).append(gap)
         if self._gaps:
-            self._tell_of(self.gaps())
+            self._report_damage(self.gaps())
 
     def gaps(self) -> list[Gap]:
         """Those that are neither mended nor accepted."""
@@ -177,7 +177,7 @@ class LogMender:
 
         def checked(result: tuple[list[Gap], list[Gap]] | Exception) -> None:
             took_s = self._clock.now_s - began_s
-            pause_s = _CHECK_EVERY_S if self._gaps else min(_REST * took_s, 600)
+            pause_s = _CHECK_EVERY_S if self._gaps else min(_PAUSE_FACTOR * took_s, 600)
             self._check_at_s = self._clock.now_s + max(_CHECK_EVERY_S, pause_s)
             if isinstance(result, Exception):
                 self.trouble = f"it cannot be checked: {cause(result)}"
@@ -200,7 +200,7 @@ class LogMender:
         new = [stream for stream, gaps in self._gaps.items() if gaps != before.get(stream)]
         self._to_ask += ((stream, link) for stream in new for link in self._links)
         if new:
-            self._tell_of([gap for stream in new for gap in self._gaps[stream]])
+            self._report_damage([gap for stream in new for gap in self._gaps[stream]])
         if lost := [gap for gap in self._accepted if gap in before.get(_stream_of(gap), ())]:
             self._note(f"an operator has accepted a loss: {describe(lost)}")
         if before.keys() - self._gaps.keys():
@@ -247,7 +247,7 @@ class LogMender:
         self._is_working = self._is_mending = False
         self._step()
 
-    def _tell_of(self, gaps: list[Gap]) -> None:
+    def _report_damage(self, gaps: list[Gap]) -> None:
         text = f"the log is damaged: {describe(gaps)}"
         self._emit(Post(Topic(self._ledger_store.ledger.node), [Noted(text)]))
         self._emit(Report("note", f"{text}. {sentence(ADVICE)}"))

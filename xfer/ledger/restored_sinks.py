@@ -29,7 +29,7 @@ class RestoredSinks(Struct):
     receipted: dict[Chain, str] = {}  # Where its last receipt ends. At the origin and the sink.
 
     def of(self, origin: str) -> dict[str, str]:
-        """The origin's sinks that are in doubt, each with the reason."""
+        """The origin's sinks that were restored from a backup, each with the evidence."""
         return {c.author: d.reason for c, d in self.standing.items() if c.topic.origin == origin}
 
     def fold(self, node: str, batch: Batch, event: Event) -> None:
@@ -40,13 +40,13 @@ class RestoredSinks(Struct):
                 self.receipted[chain] = _mark(batch.end)
             case Continued(after=after) if is_origin and after < self.receipted.get(chain, ""):
                 del self.receipted[chain]
-                self._raise(chain, RestoredSink(_mark(batch.end), "its log has lost receipts"))
+                self._record(chain, RestoredSink(_mark(batch.end), "its log has lost receipts"))
             case Restored(inbox=inbox) if is_origin:
                 reason = f"its inbox {show(inbox[:500])} is older than its last receipt"
-                self._raise(chain, RestoredSink(_mark(batch.end), reason))
+                self._record(chain, RestoredSink(_mark(batch.end), reason))
             case Doubted():
-                doubt = RestoredSink(event.at, event.reason[:_REASON_CHARS], True)
-                self._raise(Chain(chain.topic, event.sink), doubt)
+                restore = RestoredSink(event.at, event.reason[:_REASON_CHARS], True)
+                self._record(Chain(chain.topic, event.sink), restore)
             case Cleared():
                 chain = Chain(chain.topic, event.sink)
                 self.cleared[chain] = event.at
@@ -59,14 +59,14 @@ class RestoredSinks(Struct):
         for sink in topic.sinks if node == topic.origin else ():
             if at := self.cleared.get(Chain(topic, sink)):
                 yield Cleared(sink, at, restated=True)
-            if (doubt := self.standing.get(Chain(topic, sink))) and doubt.is_logged:
-                yield Doubted(sink, doubt.at, doubt.reason, restated=True)
+            if (restore := self.standing.get(Chain(topic, sink))) and restore.is_logged:
+                yield Doubted(sink, restore.at, restore.reason, restated=True)
 
-    def _raise(self, chain: Chain, doubt: RestoredSink) -> None:
+    def _record(self, chain: Chain, restore: RestoredSink) -> None:
         known = self.standing.get(chain)
-        is_news = known is None or (doubt.at, doubt.is_logged) > (known.at, known.is_logged)
-        if is_news and doubt.at > self.cleared.get(chain, ""):
-            self.standing[chain] = doubt
+        is_news = known is None or (restore.at, restore.is_logged) > (known.at, known.is_logged)
+        if is_news and restore.at > self.cleared.get(chain, ""):
+            self.standing[chain] = restore
 
 
 def counts(chain: Chain, event: Event) -> bool:

@@ -10,7 +10,7 @@ from xfer.config.watch_filter import watch_of
 from xfer.formats.events import Audited, Cleared, Unsound
 from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.repair.job import AuditJob
-from xfer.repair.operation_base import Operation, OperationContext, in_groups, whole
+from xfer.repair.operation import Operation, OperationContext, in_groups, whole
 from xfer.repair.repairer import Repairer
 from xfer.repair.unsent_files import UnsentFile, is_same
 
@@ -19,27 +19,28 @@ _BAD = ("missing", "damaged", "unreadable")
 
 class Audit(Operation[AuditJob]):
     def __init__(
-        self, job: AuditJob, tools: OperationContext, report: Callable[[Report], None]
+        self, job: AuditJob, context: OperationContext, report: Callable[[Report], None]
     ) -> None:
-        super().__init__(job, tools, report)
-        topics = (topic for topic in tools.ledger.highest if topic.origin == self.name)
+        super().__init__(job, context, report)
+        topics = (topic for topic in context.ledger.highest if topic.origin == self.name)
         for other in set(job.like).difference(*(topic.sinks for topic in topics)):
             raise UsageError(f"--like {other[:63]!r}: this node has sent nothing to such a sink.")
-        self._mender = Repairer(self)
+        self._repairer = Repairer(self)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
         self._left_out = self._unsent = 0
         self._awaited: list[bytes] = []  # Of the named files, those with a version under way.
-        self._doubts: list[Post] | None = None
+        # As at the first answer. A restore that shows later may affect files already found sound.
+        self._first_clearances: list[Post] | None = None
 
     async def run(self) -> None:
-        job, found, shipments = self.job, self.tally.found, self.tools.ledger.shipments
+        job, found, shipments = self.job, self.tally.found, self.context.ledger.shipments
         await self.runner.synced(self.topic)  # What an earlier process left is cancelled by then.
         self._coming = {
             name
             for name, known in shipments.items()
             if job.sink in known.plan.to and job.sink not in known.receipts
         }
-        watches = (watch for watch in self.tools.config.watches if job.sink in watch.to)
+        watches = (watch for watch in self.context.config.watches if job.sink in watch.to)
         sinks = {job.sink, *job.like}.union(*(watch.to for watch in watches))
         await self.walk(sinks, False, self._choose, self._steps)
         if self._left_out:
@@ -50,11 +51,11 @@ class Audit(Operation[AuditJob]):
             self._report_unchecked("awaited", path, "its newest version is under way")
         counts = (found.get(state, 0) for state in ("sound", *_BAD, "newer", "repaired"))
         audited = Audited(job.sink, not job.patterns, self.tally.covers_since, *counts)
-        self.tools.emit(Post(self.topic, [audited]))
+        self.context.emit(Post(self.topic, [audited]))
         is_clean = not any(map(found.get, _BAD))
         if not job.patterns and (is_clean or job.accept):
             self._clear()
-        elif not is_clean and job.sink in self.tools.ledger.doubts.of(self.name):
+        elif not is_clean and job.sink in self.context.ledger.doubts.of(self.name):
             text = f"{job.sink} stays in doubt. If those files are gone for good, add --accept"
             self.report(Report("note", text))
 
@@ -80,7 +81,7 @@ class Audit(Operation[AuditJob]):
 
     def tick(self) -> None:
         super().tick()
-        self._mender.tick()
+        self._repairer.tick()
 
     def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
         """In a worker. What the sink has confirmed, unless it has missed something newer."""
@@ -106,20 +107,20 @@ class Audit(Operation[AuditJob]):
 
     def _is_due(self, file: ShippedFile) -> bool:
         sink, shipped = self.job.sink, file.shipped
-        watch = watch_of(self.tools.config.watches, file.source) if shipped.plan.watch else None
+        watch = watch_of(self.context.config.watches, file.source) if shipped.plan.watch else None
         if watch and os.path.join(watch.dir, file.path) != file.source:
             watch = None  # It would go by another name now.
         is_liked = not file.holders.confirmed.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 
-    def _steps(self, lot: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
-        return map(self._audit, in_groups(lot, float("inf")))
+    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
+        return map(self._audit, in_groups(chunk, float("inf")))
 
     async def _audit(self, files: list[ShippedFile]) -> None:
         sink = self.job.sink
         answer = await self.ask(sink, "audit", whole(files))
-        if self._doubts is None:  # One that comes later may be about files already found sound.
-            self._doubts = self._clearances()
+        if self._first_clearances is None:
+            self._first_clearances = self._clearances()
         self.settled_bytes += sum(file.size for file in files)
         bad: list[tuple[ShippedFile, str]] = []
         for file, fault in zip(files, answer, strict=True):
@@ -128,27 +129,29 @@ class Audit(Operation[AuditJob]):
             else:
                 self.tally.add("newer" if fault else "sound", file.size)
         said = [Unsound(sink, f.path, f.source, f.digest.hex(), fault) for f, fault in bad]
-        self.tools.emit(Post(self.topic, said))
+        self.context.emit(Post(self.topic, said))
         faults = {file.path: fault for file, fault in bad}
         for group in in_groups(file for file, _ in bad):
-            outcomes = await self._mender.mend(group) if self.job.repair else {}
+            outcomes = await self._repairer.repair(group) if self.job.repair else {}
             for file in group:
-                is_mended, how = outcomes.get(file.path, (False, ""))
-                self.tally.add("repaired" if is_mended else faults[file.path], file.size)
-                self.tally.problems += not is_mended
+                is_repaired, how = outcomes.get(file.path, (False, ""))
+                self.tally.add("repaired" if is_repaired else faults[file.path], file.size)
+                self.tally.problems += not is_repaired
                 text = f"{faults[file.path]} {show(file.path)}"
                 self.report(Report("result", f"{text}: {how}" if how else text))
 
     def _clearances(self) -> list[Post]:
         return [
             Post(chain.topic, [Cleared(chain.author, doubt.at)])
-            for chain, doubt in self.tools.ledger.doubts.standing.items()
+            for chain, doubt in self.context.ledger.doubts.standing.items()
             if (chain.topic.origin, chain.author) == (self.name, self.job.sink)
         ]
 
     def _clear(self) -> None:
-        clearances = self._clearances() if self._doubts is None else self._doubts
+        clearances = (
+            self._clearances() if self._first_clearances is None else self._first_clearances
+        )
         for post in clearances:
-            self.tools.emit(post)
+            self.context.emit(post)
         if clearances:
             self.report(Report("note", f"{self.job.sink} is no longer in doubt"))

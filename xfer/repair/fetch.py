@@ -16,7 +16,7 @@ from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
 from xfer.repair.fetch_writer import ALREADY_HERE, FetchWriter, PartialFile
 from xfer.repair.job import FetchJob, FetchKnownJob, KnownFile
-from xfer.repair.operation_base import (
+from xfer.repair.operation import (
     FAULT_TEXTS,
     WINDOW,
     Operation,
@@ -36,10 +36,10 @@ _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose anothe
 
 class Fetch(Operation[FetchJob]):
     def __init__(
-        self, job: FetchJob, tools: OperationContext, report: Callable[[Report], None]
+        self, job: FetchJob, context: OperationContext, report: Callable[[Report], None]
     ) -> None:
         """`job.into` is resolved."""
-        super().__init__(job, tools, report)
+        super().__init__(job, context, report)
         self.about = "" if job.origin == self.name else job.origin
         self.reads_log = not isinstance(job, FetchKnownJob)
         self._destination: FetchWriter
@@ -49,7 +49,7 @@ class Fetch(Operation[FetchJob]):
 
     async def run(self) -> None:
         job, tally = self.job, self.tally
-        self._destination = await self._write(partial(FetchWriter, job.into, self.tools.home))
+        self._destination = await self._write(partial(FetchWriter, job.into, self.context.home))
         if isinstance(job, FetchKnownJob):
             await self.runner.synced(self.topic)
             for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
@@ -61,7 +61,7 @@ class Fetch(Operation[FetchJob]):
         await self._write(self._destination.finish)
         if fetched := tally.found.get("fetched"):
             said = Fetched(job.sink, job.into, fetched, self.settled_bytes, self.about)
-            self.tools.emit(Post(self.topic, [said]))
+            self.context.emit(Post(self.topic, [said]))
 
     def is_covered(self, status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
         return any(map(self._is_meant_for_sink, versions))
@@ -78,7 +78,7 @@ class Fetch(Operation[FetchJob]):
         return self.runner.work(("fetch", self.job.into), call)
 
     def _refusal(self, target: bytes) -> str:
-        watched = (watch.dir for watch in self.tools.config.watches if lies_in(target, watch.dir))
+        watched = (watch.dir for watch in self.context.config.watches if lies_in(target, watch.dir))
         return next((_IN_A_WATCH.format(show(directory)) for directory in watched), "")
 
     def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
@@ -96,9 +96,9 @@ class Fetch(Operation[FetchJob]):
             self._unconfirmed.append(unconfirmed)
         return earlier
 
-    def _steps(self, lot: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
+    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
         allowed = []
-        for file in lot:
+        for file in chunk:
             if refusal := self._refusal(os.path.join(self.job.into, file.name)):
                 self._settle(file, f"it {refusal}")
             else:
@@ -109,7 +109,7 @@ class Fetch(Operation[FetchJob]):
 
     async def _fetch(self, files: list[ShippedFile]) -> None:
         wanted = []
-        reasons = await self._write(partial(self._destination.look, files))
+        reasons = await self._write(partial(self._destination.check, files))
         for file, reason in zip(files, reasons, strict=True):
             if reason:
                 self._settle(file, reason)
@@ -134,7 +134,7 @@ class Fetch(Operation[FetchJob]):
             if isinstance(part, tuple):
                 served.append((file, part))
             else:
-                self._settle(file, self._words(part))
+                self._settle(file, self._fault_text(part))
         faults = await self._write(partial(self._destination.put, served))
         for (file, _), fault in zip(served, faults, strict=True):
             self.settled_bytes += 0 if fault else file.size
@@ -151,7 +151,7 @@ class Fetch(Operation[FetchJob]):
                     asked.append(self.ask(self.job.sink, "fetch", piece(file, numbers.popleft())))
                 (part,) = await asked.popleft()
                 if not isinstance(part, tuple):
-                    raise XferError(self._words(part))
+                    raise XferError(self._fault_text(part))
                 await self._write(partial(draft.add, part))
                 self.settled_bytes += len(part[0])
             is_sound = await self._write(draft.finish)
@@ -163,7 +163,7 @@ class Fetch(Operation[FetchJob]):
             raise XferError(f"what {self.job.sink} sent does not have the logged digest")
         return is_sound
 
-    def _words(self, fault: str | None) -> str:
+    def _fault_text(self, fault: str | None) -> str:
         return f"{self.job.sink} {FAULT_TEXTS[fault or 'missing']}"
 
     def _settle(self, file: ShippedFile, reason: str) -> None:

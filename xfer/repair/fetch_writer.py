@@ -40,10 +40,10 @@ class FetchWriter:
         self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
         self._directories: list[ShippedFile] = []
 
-    def look(self, files: Sequence[ShippedFile]) -> list[str]:
+    def check(self, files: Sequence[ShippedFile]) -> list[str]:
         """For each, why it is not to be fetched, if it is not. Directories are made at once."""
         with self.tree() as (tree, _):
-            return [self._look(tree, file) for file in files]
+            return [self._check(tree, file) for file in files]
 
     def put(self, files: Sequence[tuple[ShippedFile, Part]]) -> list[str]:
         """Small files, verified already. For each, what went wrong."""
@@ -78,7 +78,7 @@ class FetchWriter:
                 yield tree, barrier
             SyncBarrier.wait(barrier)
 
-    def _look(self, tree: InboxTree, file: ShippedFile) -> str:
+    def _check(self, tree: InboxTree, file: ShippedFile) -> str:
         try:
             directory, name = tree.parent_of(file.name)
             verdict = _judge(directory, name, file)

@@ -29,7 +29,7 @@ from xfer.origin.originals import Original, Place, Reader, Root
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import BuiltPacket, HasChanged, Packer, ShipmentSettings
 from xfer.origin.ship.shipment import Order, Release
-from xfer.repair.operation_base import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
+from xfer.repair.operation import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
 from xfer.repair.order_future import OrderFuture
 from xfer.repair.query_client import Answer, Unanswered
 from xfer.repair.read_back import Part
@@ -37,11 +37,11 @@ from xfer.repair.read_back import Part
 Outcomes = dict[bytes, tuple[bool, str]]  # By path: whether it was repaired, and how or why not.
 _Attempts = dict[bytes, tuple[bool, str] | str]  # Or only why this one source was of no use.
 
-_HERE = "the original"
+_ORIGINAL = "the original"
 _NOT_AS_LOGGED = "it does not have the logged digest"
 
 
-class _Faithful(Struct):
+class _RepairPacker(Struct):
     """A cargo whose failure says nothing about the original, which a watch would ship anew."""
 
     packer: Packer
@@ -59,7 +59,7 @@ class _Faithful(Struct):
             raise XferError(_NOT_AS_LOGGED) from None
 
 
-class _Stream:
+class _PieceFetcher:
     """Fetches a large file's pieces from another sink, a few ahead of the shipper."""
 
     def __init__(self, count: int, ask: Callable[[int], Future[Answer]]) -> None:
@@ -91,27 +91,27 @@ class _Stream:
 
 class Repairer:
     def __init__(self, operation: Operation[Any]) -> None:
-        self._operation, self._sink, self._tools = operation, operation.job.sink, operation.tools
-        self._shipper = operation.tools.origin.shipper
+        self._operation, self._context = operation, operation.context
+        self._sink, self._shipper = operation.job.sink, operation.context.origin.shipper
         self._lane: Lane = ("read", self)  # It reads originals, whose mount may hang.
-        self._silent: dict[str, str] = {}  # Sinks that are not asked again, each with the reason.
+        self._unreachable: dict[str, str] = {}  # Why each of these sinks is not asked again.
         self._under_way: dict[OrderFuture, int] = {}
         self._moved_at_s = 0.0
 
-    async def mend(self, files: list[ShippedFile]) -> Outcomes:
+    async def repair(self, files: list[ShippedFile]) -> Outcomes:
         """One large file, or a packet's worth of small ones."""
         outcomes: Outcomes = {}
         reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
         donors = {holder for file in files for holder in file.holders.confirmed} - {self._sink}
-        attempt = self._mend_large if files[0].size > PAYLOAD_BYTES else self._mend_small
-        for source in (_HERE, *sorted(donors)):
-            held = (file for file in files if source in (_HERE, *file.holders.confirmed))
+        attempt = self._repair_large if files[0].size > PAYLOAD_BYTES else self._repair_small
+        for source in (_ORIGINAL, *sorted(donors)):
+            held = (file for file in files if source in (_ORIGINAL, *file.holders.confirmed))
             left = [file for file in held if file.path not in outcomes]
             results: _Attempts = {}
             if left and self._can_ask(source):
                 results = await attempt(left, source)
             for file in left:
-                result = results.get(file.path) or self._silent[source]
+                result = results.get(file.path) or self._unreachable[source]
                 if isinstance(result, str):
                     reasons[file.path].append(result)
                 else:
@@ -119,15 +119,15 @@ class Repairer:
         return {p: (False, f"not repaired: {'; '.join(r)}") for p, r in reasons.items()} | outcomes
 
     def tick(self) -> None:
-        now_s, operation = self._tools.clock.now_s, self._operation
-        is_fetching = any(q.is_fetch for q in self._tools.asker.of(operation))
+        now_s, operation = self._context.clock.now_s, self._operation
+        is_fetching = any(q.is_fetch for q in self._context.asker.of(operation))
         steps = {waiter: waiter.steps for waiter in self._under_way}
         if is_fetching or steps != self._under_way or not steps:
             self._under_way, self._moved_at_s = steps, now_s
         trouble = next((waiter.trouble for waiter in steps if waiter.trouble), "")
         operation.tally.trouble = operation.tally.trouble or trouble
         if now_s >= self._moved_at_s + operation.job.timeout_s:
-            on_the_way, _ = self._tools.origin.troubles.get(self._sink, ("", False))
+            on_the_way, _ = self._context.origin.troubles.get(self._sink, ("", False))
             reason = trouble or on_the_way or "it does not answer"
             waited = format_duration(operation.job.timeout_s)
             for waiter in steps:
@@ -135,21 +135,21 @@ class Repairer:
 
     def _can_ask(self, source: str) -> bool:
         try:
-            if source != _HERE:
-                self._tools.reach(source)
+            if source != _ORIGINAL:
+                self._context.reach(source)
         except UsageError:
-            self._silent[source] = f"{source} is retired, or no longer a peer"
-        return source not in self._silent
+            self._unreachable[source] = f"{source} is retired, or no longer a peer"
+        return source not in self._unreachable
 
-    async def _mend_small(self, files: list[ShippedFile], source: str) -> _Attempts:
+    async def _repair_small(self, files: list[ShippedFile], source: str) -> _Attempts:
         runner = self._operation.runner
-        if source == _HERE:
+        if source == _ORIGINAL:
             parts = await runner.work(self._lane, lambda: list(map(_read_whole, files)))
         else:
             try:
                 parts = await self._operation.ask(source, "fetch", whole(files))
             except Unanswered as error:
-                self._silent[source] = cause(error)
+                self._unreachable[source] = cause(error)
                 return {}
         results: _Attempts = {}
         alike: dict[str, list[tuple[ShippedFile, Reader]]] = {}
@@ -164,30 +164,30 @@ class Repairer:
             results |= {file.path: _outcome(file, waiter, source) for file, _ in group}
         return results
 
-    async def _mend_large(self, files: list[ShippedFile], source: str) -> _Attempts:
+    async def _repair_large(self, files: list[ShippedFile], source: str) -> _Attempts:
         (file,), operation = files, self._operation
-        if source == _HERE:
+        if source == _ORIGINAL:
             place = await operation.runner.work(self._lane, partial(_place_of, file))
             if place is None:
                 return {file.path: _why_not(source, "missing")}
             waiter = await self._ship([(file, partial(_read_at, place))])
         else:
-            stream = _Stream(
+            fetcher = _PieceFetcher(
                 pieces_in(file), lambda n: operation.ask(source, "fetch", piece(file, n))
             )
-            waiter = await self._ship([(file, stream.read)], stream)
-            if isinstance(stream.error, Unanswered):
-                self._silent[source] = cause(stream.error)
+            waiter = await self._ship([(file, fetcher.read)], fetcher)
+            if isinstance(fetcher.error, Unanswered):
+                self._unreachable[source] = cause(fetcher.error)
                 return {}
-            if stream.error:
-                return {file.path: f"{source} {stream.error}"}
+            if fetcher.error:
+                return {file.path: f"{source} {fetcher.error}"}
         failure = waiter.failures.get(file.path)
         if failure and failure.code != REFUSED:
             return {file.path: _why_not(source, "damaged")}
         return {file.path: _outcome(file, waiter, source)}
 
     async def _ship(
-        self, files: list[tuple[ShippedFile, Reader]], stream: _Stream | None = None
+        self, files: list[tuple[ShippedFile, Reader]], fetcher: _PieceFetcher | None = None
     ) -> OrderFuture:
         """Files of one version, and so of one earlier shipment."""
         first, waiter, topic = files[0][0], OrderFuture(), self._operation.topic
@@ -198,7 +198,7 @@ class Repairer:
             for f, reader in files
         ]
         terms = ShipmentSettings(
-            topic, old.algorithm, old.into_depth, rank=self._tools.clock.utc_us
+            topic, old.algorithm, old.into_depth, rank=self._context.clock.utc_us
         )
         # With no source, it is cancelled after a crash, and no send resumes it.
         plan = structs.replace(
@@ -213,11 +213,11 @@ class Repairer:
             observer=waiter,
             topic=topic,
             plan=plan,
-            packer=_Faithful(packing.packer(originals)),
+            packer=_RepairPacker(packing.packer(originals)),
             release=Release(),
             files=len(originals),
             lane=self._lane,
-            is_at_hand=partial(stream.is_at_hand, on_arrival=open_gate) if stream else None,
+            is_at_hand=partial(fetcher.is_at_hand, on_arrival=open_gate) if fetcher else None,
         )
         self._under_way[waiter] = -1
         self._shipper.ship(order)
@@ -240,9 +240,9 @@ def _outcome(file: ShippedFile, waiter: OrderFuture, source: str) -> tuple[bool,
 
 
 def _why_not(source: str, fault: str) -> str:
-    return (
-        "the original is gone or changed" if source == _HERE else f"{source} {FAULT_TEXTS[fault]}"
-    )
+    if source == _ORIGINAL:
+        return "the original is gone or changed"
+    return f"{source} {FAULT_TEXTS[fault]}"
 
 
 def _copy(part: Part, payload: memoryview, offset: int) -> linux.Attributes:

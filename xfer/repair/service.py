@@ -15,7 +15,7 @@ from xfer.origin.origin import Origin
 from xfer.repair.audit import Audit
 from xfer.repair.fetch import Fetch
 from xfer.repair.job import AuditJob, FetchJob
-from xfer.repair.operation_base import OperationContext
+from xfer.repair.operation import OperationContext
 from xfer.repair.query_client import QueryClient
 from xfer.repair.query_server import QueryServer
 from xfer.repair.restore_detector import RestoreDetector
@@ -48,7 +48,7 @@ class RepairService:
         self.answerer = QueryServer(
             ledger_store.ledger, self._place_for, restores, origin, clock, emit
         )
-        self._sent: dict[str, ShippedFilesIndex] = {}
+        self._shipped_files: dict[str, ShippedFilesIndex] = {}
         self._operations: list[Audit | Fetch] = []
 
     def begin(
@@ -59,23 +59,22 @@ class RepairService:
     ) -> Audit | Fetch:
         home, ledger_store = self._home, self._ledger_store
         whose = (job.origin if isinstance(job, FetchJob) else "") or home.name
-        sent = self._sent.setdefault(whose, ShippedFilesIndex(home.index, ledger_store.log, whose))
-        tools = OperationContext(
-            bytes(home.path),
-            self._config(),
-            ledger_store.ledger,
-            self._origin,
-            self.asker,
-            sent,
-            reach,
-            self._log_mender,
-            self._clock,
-            self._emit,
+        index = ShippedFilesIndex(home.index, ledger_store.log, whose)
+        context = OperationContext(
+            home=bytes(home.path),
+            config=self._config(),
+            ledger=ledger_store.ledger,
+            origin=self._origin,
+            asker=self.asker,
+            shipped_files=self._shipped_files.setdefault(whose, index),
+            reach=reach,
+            log_mender=self._log_mender,
+            clock=self._clock,
+            emit=self._emit,
         )
-        operation = (
-            Audit(job, tools, report) if isinstance(job, AuditJob) else Fetch(job, tools, report)
-        )
-        self._origin.troubles.pop(job.sink, None)  # If it lasts, it comes again.
+        given = context, report
+        operation = Audit(job, *given) if isinstance(job, AuditJob) else Fetch(job, *given)
+        self._origin.troubles.pop(job.sink, None)  # A trouble that lasts is reported again.
         reach(job.sink)
         self._operations.append(operation)
         operation.prepare()
@@ -84,9 +83,7 @@ class RepairService:
     def tick(self) -> None:
         self.asker.tick()
         self.answerer.tick()
-        self._operations = [
-            operation for operation in self._operations if not operation.tally.is_done
-        ]
+        self._operations = [each for each in self._operations if not each.tally.is_done]
         for operation in self._operations:
             operation.tick()
 

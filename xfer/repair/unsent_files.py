@@ -21,7 +21,7 @@ from xfer.ledger.indexes.shipped_files import ShippedFile, ShippedFilesIndex
 from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
 from xfer.repair.job import RepairJob
 
-_LOT_FILES = 1000
+_CHUNK_FILES = 1000
 
 
 class UnsentFile(Struct):
@@ -37,23 +37,23 @@ IsCovered = Callable[[os.stat_result, Iterator[ShippedFile]], bool]
 
 class UnsentFinder:
     def __init__(
-        self, job: RepairJob, watches: Sequence[Watch], home: bytes, sent: ShippedFilesIndex
+        self, job: RepairJob, watches: Sequence[Watch], home: bytes, index: ShippedFilesIndex
     ) -> None:
-        self._job, self._watches, self._home, self._sent = job, watches, home, sent
-        inboxes = sent.inboxes_of(job.sink)
-        self._readings = [
+        self._job, self._watches, self._home, self._shipped_files = job, watches, home, index
+        inboxes = index.inboxes_of(job.sink)
+        self._patterns = [
             (number, pattern)
             for number, text in enumerate(job.patterns)
             for pattern in path_patterns.meanings(text, job.cwd, inboxes)
         ] or [(0, PathPattern("path", b"", b""))]
         self._by_number: dict[int, list[PathPattern]] = {}
-        for number, pattern in self._readings:
+        for number, pattern in self._patterns:
             self._by_number.setdefault(number, []).append(pattern)
         # The directories that sends took matching files from, each with its path at the sink.
         self._sent_from: dict[tuple[int, bytes], bytes] = {}
 
     def note(self, file: ShippedFile) -> ShippedFile:
-        """Pass each logged file that matches through this, before calling `lots`."""
+        """Pass each logged file that matches through this, before calling `chunks`."""
         if self._job.patterns and not file.shipped.plan.watch:
             for number in file.patterns:
                 for pattern in self._by_number[number]:
@@ -61,23 +61,24 @@ class UnsentFinder:
                         self._note_directory(number, pattern, file)
         return file
 
-    def lots(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
+    def chunks(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
         """It pauses after every so many files, even if it has found none."""
-        lot: list[UnsentFile] = []
+        chunk: list[UnsentFile] = []
         found: dict[bytes, UnsentFile] = {}
         for count, (number, source, path, status) in enumerate(self._candidates(), 1):
             if source in found:
                 found[source].patterns.add(number)
             elif isinstance(status, OSError):
-                lot.append(found.setdefault(source, UnsentFile(source, 0, {number}, cause(status))))
-            elif not is_covered(status, self._sent.versions_of(source)):
-                lot.append(UnsentFile(path, status.st_size, {number}))
-                if len(self._readings) > 1:  # Only then can a file be met twice.
-                    found[source] = lot[-1]
-            if count % _LOT_FILES == 0:
-                yield lot
-                lot = []
-        yield lot
+                found[source] = UnsentFile(source, 0, {number}, cause(status))
+                chunk.append(found[source])
+            elif not is_covered(status, self._shipped_files.versions_of(source)):
+                chunk.append(UnsentFile(path, status.st_size, {number}))
+                if len(self._patterns) > 1:  # Only then can a file be met twice.
+                    found[source] = chunk[-1]
+            if count % _CHUNK_FILES == 0:
+                yield chunk
+                chunk = []
+        yield chunk
 
     def _note_directory(self, number: int, pattern: PathPattern, file: ShippedFile) -> None:
         """Climb from the file to the directory that was named, as far as both ends agree."""
@@ -101,7 +102,7 @@ class UnsentFinder:
         tops: dict[int, set[bytes]] = {number: set() for number in self._by_number}
         for number, directory in self._sent_from:
             tops[number].add(directory)
-        for number, pattern in self._readings:
+        for number, pattern in self._patterns:
             fixed = _fixed_part(pattern)
             for directory in watched:
                 if pattern.end == "path":

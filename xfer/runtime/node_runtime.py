@@ -78,9 +78,9 @@ class NodeRuntime:
         unsaved = {name: self._unsaved[name] for name in dialled - config.peers.keys()}
         peers = self.home.peers(config) | unsaved
         if watches and config.watches:
-            from xfer.ledger.indexes import database
+            from xfer.ledger.indexes import sqlite_file
 
-            database.check_library()
+            sqlite_file.check_library()
         has_inboxes = config.inboxes or self.guest_inbox or self.node.sinks
         open_inboxes = self._prepare_inboxes(config) if has_inboxes else None
         if network and listen != self._listening:

@@ -36,7 +36,7 @@ class Rig:
             cancel=lambda order, _: self.cancelled.append(order),
             open_gate=lambda order, _: self.gates.append(order),
         )
-        tools = SimpleNamespace(
+        context = SimpleNamespace(
             origin=SimpleNamespace(shipper=shipper, troubles={}),
             asker=SimpleNamespace(of=lambda _: []),
             reach=self._reach,
@@ -45,7 +45,7 @@ class Rig:
         operation = SimpleNamespace(
             job=AuditJob(sink="archive", timeout_s=60),
             topic=Topic("summit", ("archive",)),
-            tools=tools,
+            context=context,
             runner=self.runner,
             tally=RepairTally(),
             ask=self._ask,
@@ -76,7 +76,7 @@ class Rig:
         )
 
     def repair(self, file):
-        self.outcomes = self.runner.spawn(self.repairer.mend([file]))
+        self.outcomes = self.runner.spawn(self.repairer.repair([file]))
         self.run()
 
     def run(self):

@@ -13,7 +13,7 @@ from xfer.config.home import Home
 from xfer.config.model import Peer
 from xfer.origin.inputs.send.job import SendJob
 from xfer.repair.job import RepairTally, audit_job
-from xfer.repair.operation_base import Operation
+from xfer.repair.operation import Operation
 from xfer.runtime import tasks
 from xfer.runtime.control import client
 from xfer.runtime.control.requests import SendRequest

@@ -19,7 +19,7 @@ from xfer.catalog.database.reader import SeriesTable
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.interfaces import TransactionFiles
 from xfer.fs import durable
-from xfer.ledger.indexes.database import check_library
+from xfer.ledger.indexes.sqlite_file import check_library
 
 _SET_UP_LOCK = 0x78666572  # Any number that other users of the database are unlikely to choose.
 # The pool has no limit, because each query that is still streaming holds a connection.

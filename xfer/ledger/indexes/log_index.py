@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.ledger.fold import Ledger, time_of
-from xfer.ledger.indexes.database import Database
+from xfer.ledger.indexes.sqlite_file import SqliteFile
 from xfer.ledger.log.gaps import Gap
 from xfer.ledger.log.log_files import LogFiles
 
@@ -44,7 +44,7 @@ class Pruning(Struct):
     synced: Positions  # How far each chain that this node writes is on disk.
 
 
-class LogIndex(Database, ABC):
+class LogIndex(SqliteFile, ABC):
     """Owns the tables that one fold of the log fills. Several threads may use it at once."""
 
     FILE: ClassVar[str]

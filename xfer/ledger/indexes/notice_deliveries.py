@@ -15,7 +15,7 @@ from bus.streams import Batch, Chain
 from xfer.formats.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger.fold import events_in
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes import database
+from xfer.ledger.indexes import sqlite_file
 from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning
 
 _SCHEMA = """
@@ -120,7 +120,7 @@ class NoticeDeliveriesIndex(LogIndex):
         if self._db.execute("INSERT OR IGNORE INTO unjudged VALUES (?)", (notice,)).rowcount:
             self._db.execute("DELETE FROM members WHERE notice = ?", (notice,))
         rows = ((notice, each.path, each.source, each.status, each.digest) for each in members)
-        database.insert_many(self._db, "INSERT INTO members {}", rows)
+        sqlite_file.insert_many(self._db, "INSERT INTO members {}", rows)
 
     def _on_judged(self, judged: Judged) -> None:
         run, notice = self._db.execute, judged.notice

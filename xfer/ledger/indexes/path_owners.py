@@ -15,8 +15,8 @@ from bus.names import id_of, is_id, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.formats.events import File, Planned, Receipt
 from xfer.ledger.fold import events_in
-from xfer.ledger.indexes.database import Database, user_version
 from xfer.ledger.indexes.log_index import Positions, Pruning
+from xfer.ledger.indexes.sqlite_file import SqliteFile, user_version
 from xfer.ledger.log.gaps import AwaitsMending, Gap, LogDamaged
 from xfer.ledger.log.log_files import LogFiles
 
@@ -48,7 +48,7 @@ _FOREIGN = """SELECT json_group_array(key) FROM json_each(:paths) AS asked WHERE
 _SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
 
 
-class PathOwnersIndex(Database):
+class PathOwnersIndex(SqliteFile):
     """Holds the owner of each delivered path. The commits of several inboxes may use it at once.
 
     It is no `LogIndex`: commits write to it before their receipts are logged, and it reads the log

@@ -49,8 +49,8 @@ CREATE TABLE IF NOT EXISTS inboxes (sink TEXT, inbox BLOB, UNIQUE (sink, inbox))
 CREATE TABLE IF NOT EXISTS gaps (sinks TEXT, time TEXT, UNIQUE (sinks, time));
 """
 _COLUMNS = "id, n, files.version, path, source, digest, status"
-_LOT_FILES = 1000
-_LOT_NAME_BYTES = 500_000
+_CHUNK_FILES = 1000
+_CHUNK_NAME_BYTES = 500_000
 _ABOVE_ALL = b"\xff" * 4097
 _is_mode = re.compile("[0-7]{3}").fullmatch
 _is_digest = re.compile("(?:[0-9a-f]{2}){1,32}").fullmatch
@@ -125,22 +125,22 @@ class ShippedFilesIndex(LogIndex):
         query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
         return map(self._file_of, list(self._rows(query, source)))
 
-    def lots(
+    def chunks(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
     ) -> Iterator[list[ShippedFile]]:
         """What `choose` takes from the versions of each path, or name, which come newest first."""
-        lot: list[ShippedFile] = []
+        chunk: list[ShippedFile] = []
         name_bytes = 0
         rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
         versions = map(self._file_of, rows)
         for _, group in itertools.groupby(versions, lambda v: v.name if by_name else v.path):
             if chosen := _choose_from(group, choose):
-                lot.append(chosen)
+                chunk.append(chosen)
                 name_bytes += len(chosen.path)
-            if len(lot) >= _LOT_FILES or name_bytes > _LOT_NAME_BYTES:
-                yield lot
-                lot, name_bytes = [], 0
-        yield lot
+            if len(chunk) >= _CHUNK_FILES or name_bytes > _CHUNK_NAME_BYTES:
+                yield chunk
+                chunk, name_bytes = [], 0
+        yield chunk
 
     def _rows(self, query: str, *values: object) -> Iterator[Any]:
         """The lock is free while a row is yielded, since the caller may read originals."""
@@ -148,7 +148,7 @@ class ShippedFilesIndex(LogIndex):
             cursor = self._db.execute(query, values)
         while True:
             with self._lock:
-                rows = cursor.fetchmany(_LOT_FILES)
+                rows = cursor.fetchmany(_CHUNK_FILES)
             if not rows:
                 return
             yield from rows

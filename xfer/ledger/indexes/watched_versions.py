@@ -15,7 +15,7 @@ from bus.streams import Batch
 from xfer.formats import events
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes import database
+from xfer.ledger.indexes import sqlite_file
 from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Positions, Pruning
 from xfer.ledger.log.gaps import Gap
 
@@ -46,15 +46,15 @@ _OF_BESIDE = "source IN (SELECT source FROM owed WHERE shipment = :name AND {})"
 _CONFIRMED = "n IN (SELECT value FROM json_each(:files))"
 _OWED = """INSERT OR IGNORE INTO owed SELECT source, :sink, '', 0 FROM versions
     WHERE state = 'open' AND shipment = :name AND NOT is_confirmed(holders, :sink)"""
-_MADE_UP = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
+_RESENT = "REPLACE INTO owed SELECT source, ?, ?, ? FROM versions WHERE source = ? AND digest = ?"
 _OWED_AGAIN = """UPDATE owed SET shipment = '' WHERE shipment = :name AND sink = :sink
     AND NOT (SELECT is_confirmed(holders, :sink) FROM versions WHERE source = owed.source)"""
 _CHANGED = """DELETE FROM versions WHERE source = :source
     AND (state != 'open' OR EXISTS (SELECT 1 FROM owed WHERE source = :source))"""
 _HELD_SINCE = "held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held_us END"
-_OWED_AFTER_DOUBT = """UPDATE owed SET shipment = ''
+_OWED_AFTER_RESTORE = """UPDATE owed SET shipment = ''
     WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
-_OTHER_THAN_A_QUESTION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
+_MAY_CHANGE_A_VERSION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
 
 
 class Version(Struct, gc=False):
@@ -74,8 +74,8 @@ class Version(Struct, gc=False):
     def is_under_way(self) -> bool:
         """Whether its own shipment is open, or another one to a sink that did not take that."""
         owed = (self.owed or {}).items()
-        is_made_up = any(name and sink not in self.holders.confirmed for sink, name in owed)
-        return self.state == "open" or is_made_up
+        is_resent = any(name and sink not in self.holders.confirmed for sink, name in owed)
+        return self.state == "open" or is_resent
 
 
 def _is_confirmed(holders: str, sink: str) -> bool:
@@ -172,7 +172,7 @@ class WatchedVersionsIndex(LogIndex):
 
     def _fold(self, batch: Batch) -> None:
         # A relay's restart brings a question for each shipment, and none changes a version.
-        if not _OTHER_THAN_A_QUESTION(b"\n" + batch.text):
+        if not _MAY_CHANGE_A_VERSION(b"\n" + batch.text):
             return
         run, plans = self._db.execute, _Plans(self._db)
         is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
@@ -197,7 +197,7 @@ class WatchedVersionsIndex(LogIndex):
                     )
                 case events.Doubted(sink=sink, restated=False):
                     self._change_holders(Holders.with_restored, sink, "true", {})
-                    run(_OWED_AFTER_DOUBT, {"sink": sink})
+                    run(_OWED_AFTER_RESTORE, {"sink": sink})
                 case events.Unsound(sink=sink, source=source, digest=digest):
                     which = "source = :source AND digest = :digest"
                     values = {"source": source, "digest": digest}
@@ -226,11 +226,11 @@ class WatchedVersionsIndex(LogIndex):
     def _add_files(self, files: list[events.File], plans: _Plans, besides: dict[str, str]) -> None:
         for name, group in groupby(files, attrgetter("shipment")):
             if name in besides:
-                made_up = [(besides[name], name, f.index, f.source, f.digest) for f in group]
-                self._db.executemany(_MADE_UP, made_up)
+                resent = [(besides[name], name, f.index, f.source, f.digest) for f in group]
+                self._db.executemany(_RESENT, resent)
             elif plans[name]:
                 rows = ((f.source, f.status, f.digest, f.index) for f in group)
-                database.insert_many(self._db, _SHIPPED, rows, plans[name], name)
+                sqlite_file.insert_many(self._db, _SHIPPED, rows, plans[name], name)
 
     def _add_holders(self, which: str, event: events.Released | events.Answered, time: str) -> None:
         since_us = event.satisfied_us if isinstance(event, events.Released) else 0

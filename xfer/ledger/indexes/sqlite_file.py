@@ -42,7 +42,7 @@ def check_library() -> None:
         )
 
 
-class Database:
+class SqliteFile:
     """Owns one connection, which is opened on first use and which any thread may use.
 
     A subclass uses the connection only inside `_using` or `_transaction`. Both hold the lock, so
@@ -112,7 +112,7 @@ class Database:
             yield from rows
             after = rows[-1][0]
 
-    def _copy_from(self, twin: "Database", tables: Sequence[str]) -> None:
+    def _copy_from(self, twin: "SqliteFile", tables: Sequence[str]) -> None:
         """Make these tables equal to the twin's, within the caller's transaction."""
         with closing(twin), twin._using() as source:
             for table in tables:

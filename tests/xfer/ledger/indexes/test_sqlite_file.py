@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from xfer.ledger.indexes import database
+from xfer.ledger.indexes import sqlite_file
 
 
 def test_many_rows_go_in_under_the_limit_on_variables_of_an_older_sqlite():
@@ -11,5 +11,5 @@ def test_many_rows_go_in_under_the_limit_on_variables_of_an_older_sqlite():
     with closing(sqlite3.connect(":memory:")) as db:
         db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
         db.execute("CREATE TABLE t (a, b, c, d, e, f, g)")
-        database.insert_many(db, "INSERT INTO t SELECT ?, ?, * FROM ({})", iter(rows), "x", "y")
+        sqlite_file.insert_many(db, "INSERT INTO t SELECT ?, ?, * FROM ({})", iter(rows), "x", "y")
         assert db.execute("SELECT * FROM t").fetchall() == [("x", "y", *row) for row in rows]

@@ -44,7 +44,7 @@ class OperationContext(Struct):
     ledger: Ledger
     origin: Origin
     asker: QueryClient
-    sent: ShippedFilesIndex
+    shipped_files: ShippedFilesIndex
     reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
     log_mender: LogMender
     clock: Clock
@@ -52,12 +52,12 @@ class OperationContext(Struct):
 
 
 class Operation(Generic[J]):
-    def __init__(self, job: J, tools: OperationContext, report: Callable[[Report], None]) -> None:
-        typed = (through_symlink(tools.config.watches, text, job.cwd) for text in job.patterns)
+    def __init__(self, job: J, context: OperationContext, report: Callable[[Report], None]) -> None:
+        typed = (through_symlink(context.config.watches, text, job.cwd) for text in job.patterns)
         job = structs.replace(job, patterns=tuple(typed))
-        self.job, self.tools, self.report = job, tools, report
-        self.tally, self.runner = RepairTally(), Runner(tools.emit)
-        self.name = tools.ledger.node
+        self.job, self.context, self.report = job, context, report
+        self.tally, self.runner = RepairTally(), Runner(context.emit)
+        self.name = context.ledger.node
         self.topic = self.topic_for(job.sink)
         # The walk reads the watches and originals, so a hung mount stalls only this operation.
         # The lane also keeps `abandon` from closing the walk in the middle of a step.
@@ -66,7 +66,7 @@ class Operation(Generic[J]):
         self.settled_bytes = 0
         self.reads_log = True
         self.matched: set[int] = set()  # The numbers of the patterns that name some file.
-        self._lots: Generator[list[ShippedFile] | list[UnsentFile], None, None] | None = None
+        self._chunks: Generator[list[ShippedFile] | list[UnsentFile], None, None] | None = None
         self._mended_by_s: float | None = None  # Set while it waits for the log to be mended.
         self._awaits_origin = self._is_ending = False
 
@@ -84,22 +84,22 @@ class Operation(Generic[J]):
         """Start once the part of the log that it reads is sound, and the origin is ready."""
 
         def checked() -> None:
-            self._mended_by_s = self.tools.clock.now_s + self.job.timeout_s
+            self._mended_by_s = self.context.clock.now_s + self.job.timeout_s
             self._await_log()
 
-        self.tools.log_mender.check(checked)
+        self.context.log_mender.check(checked)
 
     def _await_log(self) -> None:
-        mender = self.tools.log_mender
+        mender = self.context.log_mender
         if self._mended_by_s is None or self._is_ending:
             return
         gaps = self._among_needed(mender.gaps())
-        is_hopeless = mender.is_stuck() or self.tools.clock.now_s > self._mended_by_s
+        is_hopeless = mender.is_stuck() or self.context.clock.now_s > self._mended_by_s
         if mender.trouble and self.reads_log:
             self._fail(f"cannot rely on the log: {mender.trouble}.")
         elif not (gaps or self._awaits_origin):
             self._awaits_origin = True
-            self.tools.origin.when_settled(self.start)
+            self.context.origin.when_settled(self.start)
         elif gaps := gaps or (mender.gaps() if mender.holds_origin() else []):
             self.tally.trouble = "waiting for a neighbour to mend the log"
             if is_hopeless:
@@ -133,7 +133,7 @@ class Operation(Generic[J]):
                 self._fail(sentence(cause(error)))
             self.abandon()
 
-        running.on_done = partial(self.tools.emit, Work("now", ended))
+        running.on_done = partial(self.context.emit, Work("now", ended))
 
     def abandon(self) -> None:
         def done(_: object) -> None:
@@ -142,19 +142,19 @@ class Operation(Generic[J]):
         if not self._is_ending:
             self._is_ending = True
             self.runner.stop()
-            self.tools.asker.forget(self)
-            close = self._lots.close if self._lots else lambda: None
-            self.tools.emit(Work(self._lane, close, done, done))
+            self.context.asker.forget(self)
+            close = self._chunks.close if self._chunks else lambda: None
+            self.context.emit(Work(self._lane, close, done, done))
 
     def tick(self) -> None:
-        asker, questions = self.tools.asker, self.tools.asker.of(self)
+        asker, questions = self.context.asker, self.context.asker.of(self)
         audits = (question for question in questions if not question.is_fetch)
         self.tally.read_bytes = self.settled_bytes + sum(each.read_bytes for each in audits)
         self.tally.trouble = next(filter(None, map(asker.trouble, questions)), "")
         self._await_log()
 
     def topic_for(self, sink: str) -> Topic:
-        return self.tools.origin.topic_of((sink,))
+        return self.context.origin.topic_of((sink,))
 
     def problem(self, text: str) -> None:
         self.tally.problems += 1
@@ -162,7 +162,7 @@ class Operation(Generic[J]):
 
     def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Future[Answer]:
         topic, timeout_s = self.topic_for(sink), self.job.timeout_s
-        return self.tools.asker.ask(self, topic, sink, asks, self.about, wanted, timeout_s).answer
+        return self.context.asker.ask(self, topic, sink, asks, self.about, wanted, timeout_s).answer
 
     async def walk(
         self,
@@ -171,41 +171,41 @@ class Operation(Generic[J]):
         choose: Choose,
         steps: Callable[[list[ShippedFile]], Iterable[Coroutine[Any, None, None]]],
     ) -> None:
-        """Take the steps for each lot of the chosen files, a few at once."""
-        job, sent = self.job, self.tools.sent
+        """Take the steps for each chunk of the chosen files, a few at once."""
+        job, index = self.job, self.context.shipped_files
         await self.runner.synced(self.topic)
-        ends = dict(self.tools.ledger.positions)
+        ends = dict(self.context.ledger.positions)
 
-        def lots() -> Generator[list[ShippedFile] | list[UnsentFile], None, None]:
-            with sent.opened():
-                for _ in sent.catch_up_in_steps(ends):
+        def chunks() -> Generator[list[ShippedFile] | list[UnsentFile], None, None]:
+            with index.opened():
+                for _ in index.catch_up_in_steps(ends):
                     yield []
-                self.tally.covers_since = sent.covers_since(sinks)
-                finder = UnsentFinder(job, self.tools.config.watches, self.tools.home, sent)
+                self.tally.covers_since = index.covers_since(sinks)
+                finder = UnsentFinder(job, self.context.config.watches, self.context.home, index)
 
                 def note_and_choose(versions: Iterator[ShippedFile]) -> ShippedFile | None:
                     return choose(map(finder.note, versions))
 
-                yield from sent.lots(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
+                yield from index.chunks(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
                 if not self.about:
-                    yield from finder.lots(is_covered)
+                    yield from finder.chunks(is_covered)
 
         def is_covered(status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
             """An older file may have been shipped in a part of the log that was pruned."""
             is_too_old = moment(status.st_ctime_ns // 1000) < self.tally.covers_since
             return is_too_old or self.is_covered(status, versions)
 
-        self._lots = lots()
+        self._chunks = chunks()
         under_way: deque[Future[None]] = deque()
-        next_lot = partial(next, self._lots, None)
-        while (lot := await self.runner.work(self._lane, next_lot)) is not None:
-            self.matched.update(*(file.patterns for file in lot))
-            for file in lot:
+        next_chunk = partial(next, self._chunks, None)
+        while (chunk := await self.runner.work(self._lane, next_chunk)) is not None:
+            self.matched.update(*(file.patterns for file in chunk))
+            for file in chunk:
                 if isinstance(file, UnsentFile) and file.trouble:
                     self.problem(f"cannot tell what {show(file.path)} holds: {file.trouble}")
                 elif isinstance(file, UnsentFile):
                     self.on_unsent(file)
-            for step in steps([file for file in lot if isinstance(file, ShippedFile)]):
+            for step in steps([file for file in chunk if isinstance(file, ShippedFile)]):
                 under_way.append(self.runner.spawn(step))
                 if len(under_way) >= WINDOW:
                     await under_way.popleft()
@@ -214,7 +214,7 @@ class Operation(Generic[J]):
         if since := self.tally.covers_since:
             text = f"files shipped before {since[:19]}Z may be left out: the log no longer has them"
             self.report(Report("note", text))
-        if lost := describe(self._among_needed(self.tools.log_mender.accepted())):
+        if lost := describe(self._among_needed(self.context.log_mender.accepted())):
             self.report(Report("note", f"some files may be left out, because {lost}"))
         for number, pattern in enumerate(job.patterns):
             if number not in self.matched:
