@@ -4,14 +4,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
+PYTEST := $(BIN)/pytest -q -n 6 --dist worksteal
+# Each part by itself, and the main paths through real nodes. `test-slow` runs every other test.
+QUICK_TESTS := tests/bus tests/xfer tests/fuzz tests/test_shims.py \
+  $(patsubst %,tests/cli/test_%.py,send watches notices bad_input fixtures reference)
 
-.PHONY: demo test journeys conda lint reference installs screenshot bench scale clean
+.PHONY: demo test test-slow journeys conda lint reference installs screenshot bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 6 --dist worksteal
+	$(PYTEST) $(QUICK_TESTS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) $(addprefix --ignore=,$(QUICK_TESTS))
 
 journeys: $(VENV)/.dev
 	JOURNEYS_DISK=$(DISK) $(BIN)/pytest -q -n 3 tests/journeys

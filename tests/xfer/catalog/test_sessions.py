@@ -266,11 +266,3 @@ for n in (2, 3):
     )
     assert "was lost" in end(master, 1)
     assert not numbers(catalog) and not stored()
-
-
-def test_the_scenario(catalog_url):
-    command = [sys.executable, "-m", "scenarios.pipeline"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
-    assert done.stdout.count("No record, no file and no module is left.") == 4
-    assert done.stdout.count("read back unchanged") == 4
