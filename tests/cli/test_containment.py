@@ -23,11 +23,11 @@ BUGS = {
     "callback": """
         from xfer.origin.ship.shipper import Shipper
         real = Shipper._on_made
-        def on_made(self, shipment, takers, made):
-            if shipment.order.packer.originals()[0].path == b"bad":
+        def on_made(self, read, made):
+            if read.shipment.order.packer.originals()[0].path == b"bad":
                 if not isinstance(made, Exception):
                     int("a bug")
-            real(self, shipment, takers, made)
+            real(self, read, made)
         Shipper._on_made = on_made
     """,
     "lot": """
