@@ -66,11 +66,10 @@ class Origin:
         self._paces: dict[
             SendTask, Pace
         ] = {}  # So has each send with a limit, for the same reason.
-        self.when_settled = self._recovered.settle
         self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
         self._config, self._runs_watches = Config(home.name), False
-        self._decisions, self._has_news = ledger_store.ledger.decisions, False
-        self.sendings: list[SendTask] = []
+        self._decisions, self._has_new_decision = ledger_store.ledger.decisions, False
+        self.sends: list[SendTask] = []
         self.watches = WatchManager(
             home,
             ledger_store,
@@ -95,12 +94,12 @@ class Origin:
 
     def _apply(self) -> None:
         """The configuration, with what the operator has decided."""
-        self._has_news = False
+        self._has_new_decision = False
         if self._runs_watches:
             self._recovered.settle(partial(self.watches.configure, self._config))
         for sink in self._decisions.retired:
-            for sending in self.sendings:
-                sending.give_up(sink, "it is retired")
+            for send in self.sends:
+                send.give_up(sink, "it is retired")
             for shipper in self._own_shippers():
                 shipper.retire(sink)
         self._recovered.heed_retirements()
@@ -109,20 +108,20 @@ class Origin:
         for sink in self._decisions.retired.keys() & job.sinks:
             raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
         job_id, shipper = self._ids.next(), self._new_shipper() if job.rate else self.shipper
-        terms = ShipmentSettings(
+        settings = ShipmentSettings(
             self.topic_of(job.sinks),
             job.algorithm,
             into_depth=len(job.into.split(b"/")) if job.into else 0,
             rank=self._clock.utc_us,
             lane=("read", job_id),
         )
-        receipts = EarlierReceipts(job, terms, ledger_store=self._ledger_store, emit=self._emit)
-        sending = SendTask(
+        receipts = EarlierReceipts(job, settings, ledger_store=self._ledger_store, emit=self._emit)
+        send = SendTask(
             job,
-            terms=terms,
+            settings=settings,
             job_id=job_id,
             home=bytes(self._home.path),
-            earlier_moves=[s for s in self.sendings if _is_same_move(job, s.account.job)],
+            earlier_moves=[s for s in self.sends if _is_same_move(job, s.progress.job)],
             surveyor=self.surveyor,
             shipper=shipper,
             recovered=self._recovered,
@@ -131,17 +130,17 @@ class Origin:
             clock=self._clock,
             emit=self._emit,
         )
-        self.sendings.append(sending)
+        self.sends.append(send)
         if job.rate:
             self._shippers.append(shipper)
-            self._paces[sending] = Pace(job.rate, self._clock)
+            self._paces[send] = Pace(job.rate, self._clock)
         if job.dry_run:
-            sending.start()
+            send.start()
         else:
-            self._recovered.settle(sending.start)
-        return sending
+            self._recovered.settle(send.start)
+        return send
 
-    def when_ready(self, then: Callable[[], None]) -> None:
+    def when_recovered(self, then: Callable[[], None]) -> None:
         """Once it has taken up what an earlier process left open, and can heed answers."""
         self._recovered.settle(then)
 
@@ -149,9 +148,9 @@ class Origin:
         is_looking = not all(watcher.is_idle() for watcher in self.watches)
         return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
 
-    def doubt(self, sink: str) -> None:
+    def on_sink_restored(self, sink: str) -> None:
         for shipper in self._own_shippers():
-            shipper.doubt(sink)
+            shipper.on_sink_restored(sink)
 
     def log_progress(self) -> None:
         for shipper in self._own_shippers():
@@ -163,12 +162,12 @@ class Origin:
             shipper.tick()
         for watcher in self.watches:
             watcher.tick()
-        self.sendings = [sending for sending in self.sendings if not sending.account.tally.is_done]
-        for sending in self.sendings:
-            sending.tick()
-        for sending in [s for s in self._paces if s.account.tally.is_done and s.shipper.is_idle()]:
-            self._shippers.remove(sending.shipper)
-            del self._paces[sending]
+        self.sends = [send for send in self.sends if not send.progress.tally.is_done]
+        for send in self.sends:
+            send.tick()
+        for send in [s for s in self._paces if s.progress.tally.is_done and s.shipper.is_idle()]:
+            self._shippers.remove(send.shipper)
+            del self._paces[send]
 
     def retry(self) -> None:
         for shipper in self._shippers:
@@ -176,12 +175,12 @@ class Origin:
         for watcher in self.watches:
             watcher.retry()
 
-    def cancel_sends(self, sendings: list[SendTask], paths: list[bytes]) -> None:
+    def cancel_sends(self, sends: list[SendTask], paths: list[bytes]) -> None:
         """Also the unfinished files of earlier sends, for which the sinks keep space."""
-        paths = [*paths, *(root.source for sending in sendings for root in sending.roots)]
-        for sending in sendings:
-            for sink in sending.account.live_sinks():
-                sending.give_up(sink, "cancelled by the operator")
+        paths = [*paths, *(root.source for send in sends for root in send.roots)]
+        for send in sends:
+            for sink in send.progress.live_sinks():
+                send.give_up(sink, "cancelled by the operator")
 
         def is_named(plan: Planned) -> bool:
             return any(lies_in(plan.source, path) for path in paths)
@@ -190,17 +189,17 @@ class Origin:
 
     def refuse_sends(self, reason: str) -> None:
         """End the sends that are still waiting to start."""
-        for sending in self.sendings:
-            if not (sending.roots or sending.account.job.dry_run):
-                for sink in sending.account.live_sinks():
-                    sending.give_up(sink, reason)
-                sending.account.tally.is_done = True
+        for send in self.sends:
+            if not (send.roots or send.progress.job.dry_run):
+                for sink in send.progress.live_sinks():
+                    send.give_up(sink, reason)
+                send.progress.tally.is_done = True
 
-    def reorder_sends(self, sendings: list[SendTask], priority: int) -> None:
-        for sending in sendings:
-            sending.terms = structs.replace(sending.terms, priority=priority)
-            shipper = sending.shipper
-            shipper.reorder(dict.fromkeys(shipper.orders_of(sending.account), priority))
+    def reorder_sends(self, sends: list[SendTask], priority: int) -> None:
+        for send in sends:
+            send.settings = structs.replace(send.settings, priority=priority)
+            shipper = send.shipper
+            shipper.reorder(dict.fromkeys(shipper.orders_of(send.progress), priority))
 
     def unfinished(self) -> list[bytes]:
         """The files that earlier sends left half sent."""
@@ -208,10 +207,10 @@ class Origin:
         return [plan.source for plan in plans if plan.source and not plan.watch]
 
     def pump(self) -> None:
-        if self._has_news:
+        if self._has_new_decision:
             self._apply()
-        for sending in self.sendings:
-            sending.pump()
+        for send in self.sends:
+            send.pump()
         for watcher in self.watches:
             watcher.pump()
         for shipper in self._shippers:
@@ -223,7 +222,7 @@ class Origin:
             shipper.on_passed(passed)
 
     def on_fact(self, fact: Fact) -> None:
-        self._has_news |= isinstance(fact.event, Decision)
+        self._has_new_decision |= isinstance(fact.event, Decision)
         for sink in fact.topic.sinks if isinstance(fact.event, Started) else ():
             self.surveyor.disturbed(sink)
         # Whatever the clock says, a new version must rank above all that a sink has had from us.
@@ -241,18 +240,18 @@ class Origin:
             shipper.disturbed(sink)
 
     def moved(self, sinks: Iterable[str], packet_bytes: int) -> None:
-        for sending in self.sendings:
+        for send in self.sends:
             for sink in sinks:
-                sending.account.moved(sink, packet_bytes)
+                send.progress.moved(sink, packet_bytes)
 
     def troubled(self, sinks: Iterable[str], reason: str, is_final: bool = False) -> None:
         self.troubles |= dict.fromkeys(sinks, (reason, is_final))
-        for sending in self.sendings:
+        for send in self.sends:
             for sink in sinks:
                 if is_final:
-                    sending.give_up(sink, reason)
+                    send.give_up(sink, reason)
                 else:
-                    sending.account.troubled(sink, reason)
+                    send.progress.troubled(sink, reason)
 
     def _own_shippers(self) -> list[Shipper]:
         """Those that ship originals."""
@@ -268,8 +267,8 @@ class Origin:
 
     def _covered(self, observer: Observer) -> list[bytes]:
         """The paths that others are shipping, which this one must therefore not delete."""
-        sendings = [s for s in self.sendings if s.account is not observer and s.is_shipping()]
-        covered = [root.source for sending in sendings for root in sending.roots]
+        sends = [s for s in self.sends if s.progress is not observer and s.is_shipping()]
+        covered = [root.source for send in sends for root in send.roots]
         if not any(watcher is observer for watcher in self.watches):
             covered += [watcher.watch.dir for watcher in self.watches if watcher.orders]
         return covered

@@ -99,7 +99,7 @@ class Operation(Generic[J]):
             self._fail(f"cannot rely on the log: {mender.trouble}.")
         elif not (gaps or self._awaits_origin):
             self._awaits_origin = True
-            self.context.origin.when_settled(self.start)
+            self.context.origin.when_recovered(self.start)
         elif gaps := gaps or (mender.gaps() if mender.holds_origin() else []):
             self.tally.trouble = "waiting for a neighbour to mend the log"
             if is_hopeless:

@@ -100,7 +100,7 @@ class QueryServer:
         if not (known and self._ledger.node in known.plan.to and _agree(packet.header, known.plan)):
             arrived.done(False)
             return
-        self._origin.when_settled(lambda: None)  # Cancels the replies of an earlier process.
+        self._origin.when_recovered(lambda: None)  # Cancels the replies of an earlier process.
         name, key = known.plan.shipment, (known.topic.origin, known.kind)
         line = self._lines.get(key, deque())
         if name not in self._open and len(line) < _QUESTIONS_IN_LINE:

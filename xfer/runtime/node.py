@@ -118,7 +118,7 @@ class Node:
         )
         self.sinks: SinkRegistry | None = None
         self.restores = RestoreDetector(
-            home.path, ledger, self.inbox_of, self.origin.doubt, clock, emit
+            home.path, ledger, self.inbox_of, self.origin.on_sink_restored, clock, emit
         )
         self.links = LinkManager(name, self.bus, self.routes, self.router, self.origin, clock, emit)
         self.router.link_up(

@@ -245,9 +245,9 @@ class StatusCollector:
 
     def _sends(self) -> list[HeldOriginals]:
         held = []
-        for sending in self._node.origin.sendings:
-            tally, age_s = sending.account.tally, self._since(sending.terms.rank)
-            for sink in () if sending.account.job.dry_run else sending.account.live_sinks():
+        for send in self._node.origin.sends:
+            tally, age_s = send.progress.tally, self._since(send.settings.rank)
+            for sink in () if send.progress.job.dry_run else send.progress.live_sinks():
                 there = tally.sinks[sink].delivered, tally.sinks[sink].already_there
                 files = max(0, tally.found.files - sum(amount.files for amount in there))
                 size = max(0, tally.found.size - sum(amount.size for amount in there))

@@ -49,7 +49,7 @@ def check_size(files: int, name_bytes: int) -> None:
 
 
 def make(
-    terms: ShipmentSettings,
+    settings: ShipmentSettings,
     groups: Sequence[PacketGroup],
     sinks: tuple[str, ...],
     compare: tuple[str, ...] = (),
@@ -67,7 +67,7 @@ def make(
         original.has_holes()  # The plan's reservation depends on it.
         listing.update(b"%b\0%d:%d:%d:%d\0" % (original.path, *fingerprint(original.status)))
     plan = structs.replace(
-        terms.plan(originals, sinks, compare),
+        settings.plan(originals, sinks, compare),
         packets=packer.starts[-1] + 1,
         path=first.path,
         source=first.source,

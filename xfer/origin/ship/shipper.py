@@ -97,7 +97,7 @@ class Shipper:
             shipment.doubt(sink)
         self._releaser.review(shipment)
 
-    def doubt(self, sink: str) -> None:
+    def on_sink_restored(self, sink: str) -> None:
         """The sink was restored from a backup, so its receipts until now must free nothing."""
         for shipment in list(self._table.by_order.values()):
             shipment.doubt(sink)

@@ -20,9 +20,9 @@ def begin(runtime: NodeRuntime, request: Request, report: OnReport) -> Task:
         case SendRequest():
             sinks, dials = dials_for(runtime.home, node.routes.peers, request.targets)
             # First, so that a send that is refused leaves no dial behind.
-            sending = node.origin.send(structs.replace(request.job, sinks=sinks), report)
+            send = node.origin.send(structs.replace(request.job, sinks=sinks), report)
             runtime.add_dials(dials)
-            return Task(sending.account.tally, sending.abandon, lambda: runtime.remove_dials(dials))
+            return Task(send.progress.tally, send.abandon, lambda: runtime.remove_dials(dials))
         case CarryRequest():
             from xfer.runtime.tasks.carry import DiskVisit
 

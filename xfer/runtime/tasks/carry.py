@@ -83,7 +83,7 @@ class DiskVisit:
         node, bus, disk = self._node, self._node.bus, self.disk
         # An answer that the origin is not ready for is lost, and costs the disk a round trip.
         ready: Future[None] = Future()
-        node.origin.when_ready(partial(ready.give, None))
+        node.origin.when_recovered(partial(ready.give, None))
         await ready
         new_load, last_load = await self._on_disk(self._read_loads)
         older_events = await self._on_disk(disk.directory.event_files)
@@ -168,7 +168,7 @@ class DiskVisit:
         await self._until(is_loaded)
         disk.takes_packets, sinks = False, node.routes.served_by(self._peer)
         self.tally.send_has_more = any(
-            send.holds_back_for(sink) for sink in sinks for send in node.origin.sendings
+            send.holds_back_for(sink) for sink in sinks for send in node.origin.sends
         )
         await self._until(lambda: not disk.writes)
 

@@ -180,13 +180,13 @@ class SteeringTask:
         """Raises unless each path is a watch's, or takes in a whole argument of a send."""
         origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
         watches = self._runtime.config.watches
-        roots = [(root.source, sending) for sending in origin.sendings for root in sending.roots]
+        roots = [(root.source, send) for send in origin.sends for root in send.roots]
         unfinished = origin.unfinished()
-        sendings: dict[SendTask, None] = {}
+        sends: dict[SendTask, None] = {}
         for path in paths:
             is_watched = any(lies_in(path, w.dir) or lies_in(w.dir, path) for w in watches)
-            whole = {sending: None for root, sending in roots if lies_in(root, path)}
-            sendings |= whole
+            whole = {send: None for root, send in roots if lies_in(root, path)}
+            sends |= whole
             if is_watched:
                 self._decided.append(_mark(verb, path, priority))
             elif not (whole or verb == "retry" or any(lies_in(s, path) for s in unfinished)):
@@ -194,8 +194,8 @@ class SteeringTask:
                     raise XferError(f"{show(path)} is only part of a send. Name {show(root)}.")
                 raise XferError(f"{show(path)} is in no watch, and is not being sent.")
         if verb == "cancel":
-            return partial(origin.cancel_sends, list(sendings), paths)
-        return partial(origin.reorder_sends, list(sendings) if verb == "priority" else [], priority)
+            return partial(origin.cancel_sends, list(sends), paths)
+        return partial(origin.reorder_sends, list(sends) if verb == "priority" else [], priority)
 
 
 def _mark(verb: Verb, path: bytes, priority: int) -> events.Mark:

@@ -50,10 +50,10 @@ class AtomicSend(SendBatch):
 
     def order(self) -> None:
         self.is_ordered, self._paths = True, set()
-        send, account = self._send, self._send.account
-        if not account.has_failures:
+        send, progress = self._send, self._send.progress
+        if not progress.has_failures:
             self._serve_confirmed()
-        sinks = tuple(sink for sink in account.live_sinks() if sink in self._needing)
+        sinks = tuple(sink for sink in progress.live_sinks() if sink in self._needing)
         self._least_age_s = max((n.least_age_s for n in self._files), default=self._least_age_s)
         # Batches are answered in any order, and a send can resume only the very same set.
         groups = [
@@ -64,26 +64,26 @@ class AtomicSend(SendBatch):
         files = [original for group in groups for original in group.originals]
         compare = tuple(s for s in sinks if any(s not in group.lacked_by for group in groups))
         groups += [PacketGroup(self._directories, sinks)] if self._directories else []
-        if account.has_failures:
+        if progress.has_failures:
             send.run_for(self, self._refuse(files))
             return
         if self._job.dry_run:
             self._report_dry_run_of_set(sinks)
             return
-        for sink in set(account.live_sinks()) - set(sinks):
-            account.found_there(sink, files)
+        for sink in set(progress.live_sinks()) - set(sinks):
+            progress.found_there(sink, files)
         if sinks and groups:
             send.run_for(self, self._ship_set(groups, sinks, compare))
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         super().answered(order, sink, confirmed)
-        if not confirmed and sink in self._send.account.live_sinks():
+        if not confirmed and sink in self._send.progress.live_sinks():
             self._lacking.append(sink)
 
     def closed(self, order: Order, outcome: Outcome) -> None:
         """Nothing is tried again: a part of it alone would be no set."""
-        account = self._send.account
-        account.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
+        progress = self._send.progress
+        progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
         if self._lacking:
             self._say_undelivered(self._lacking)
         super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
@@ -115,21 +115,21 @@ class AtomicSend(SendBatch):
     async def _ship_set(
         self, groups: list[PacketGroup], sinks: tuple[str, ...], compare: tuple[str, ...]
     ) -> None:
-        make = partial(set_packing.make, self._send.terms, groups, sinks, compare)
+        make = partial(set_packing.make, self._send.settings, groups, sinks, compare)
         plan, packer = await self._send.read(make)
         self._on_planned(plan)
         self._place(plan, packer, self._release(plan.to, self._least_age_s))
-        for sink in set(plan.to) - set(self._send.account.live_sinks()):
-            self._send.shipper.give_up(sink, self._send.account)
+        for sink in set(plan.to) - set(self._send.progress.live_sinks()):
+            self._send.shipper.give_up(sink, self._send.progress)
 
     async def _refuse(self, files: list[Original]) -> None:
         """Name every file that is at fault, so that the operator can mend them all at once."""
         failures = await self._send.read(partial(set_packing.faults_in, files))
-        self._send.account.on_problems(failures)
+        self._send.progress.on_problems(failures)
         self._say_undelivered(self._job.sinks)
 
     def _say_undelivered(self, sinks: Sequence[str]) -> None:
         kept = ", and no original is deleted" if self._job.move else ""
-        self._send.account.problem(
+        self._send.progress.problem(
             f"the send is atomic, so none of it is delivered to {', '.join(sinks)}{kept}"
         )

@@ -46,8 +46,8 @@ class SinkNeeds(NamedTuple):
 class BatchOwner(Protocol):
     """What a batch needs of the send that it belongs to."""
 
-    terms: ShipmentSettings
-    account: SendProgress
+    settings: ShipmentSettings
+    progress: SendProgress
     shipper: Shipper
     surveyor: Surveyor
     earlier_receipts: EarlierReceipts
@@ -91,10 +91,10 @@ class BatchOwner(Protocol):
 
 class SendBatch(Client):
     def __init__(self, send: BatchOwner, originals: list[Original], attempt: int) -> None:
-        self._send, self._job = send, send.account.job
+        self._send, self._job = send, send.progress.job
         self.attempt = attempt
         self.is_directories = bool(originals) and originals[0].kind == "directory"
-        sinks = send.account.live_sinks() if originals else ()
+        sinks = send.progress.live_sinks() if originals else ()
         # What is tried again may be there by now, from this very send.
         self._answers = {} if attempt else _implied_answers(send.first_answers, sinks, originals)
         self.unanswered = [sink for sink in sinks if sink not in self._answers]
@@ -109,7 +109,7 @@ class SendBatch(Client):
         self._log_damage = ""  # What keeps the look-up of earlier moves waiting.
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
-                send.terms,
+                send.settings,
                 tuple(self.unanswered),
                 entries=lambda: [o.look() for o in originals],
                 on_answer=self._on_answer,
@@ -123,7 +123,7 @@ class SendBatch(Client):
 
     def is_asking(self) -> bool:
         is_comparing = self._comparison is not None and not self._comparison.is_over
-        is_looking_up = self._receipts is None and bool(self._send.account.live_sinks())
+        is_looking_up = self._receipts is None and bool(self._send.progress.live_sinks())
         return bool(self.unanswered) or is_looking_up or is_comparing
 
     def log_damage(self) -> str:
@@ -153,7 +153,7 @@ class SendBatch(Client):
         """Group the originals by what each sink needs, and order their shipments."""
         self.is_ordered = True
         send, originals, self._originals = self._send, self._originals, []
-        sinks = send.account.live_sinks()
+        sinks = send.progress.live_sinks()
         verdicts = [self._verdicts(sink, len(originals)) for sink in sinks]
         alike: dict[tuple[int, ...], list[Original]] = defaultdict(list)
         clear = send.clear_of_inboxes(originals)
@@ -179,7 +179,7 @@ class SendBatch(Client):
         self._send.review()
 
     def closed(self, order: Order, outcome: Outcome) -> None:
-        self._send.account.tally.deleted.add(outcome.deleted)
+        self._send.progress.tally.deleted.add(outcome.deleted)
         del self.open_orders[order]
         if outcome.changed:
             self._send.on_changed(self, outcome.changed)
@@ -202,7 +202,7 @@ class SendBatch(Client):
         self._send.review()
 
     def _on_lookup_failed(self, error: Exception) -> None:
-        for sink in self._send.account.live_sinks():
+        for sink in self._send.progress.live_sinks():
             if isinstance(error, LogDamaged):
                 self._log_damage = cause(error)
             else:
@@ -210,9 +210,9 @@ class SendBatch(Client):
 
     def _on_answer(self, sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
-            self._send.account.troubled(sink, answer.reason)
+            self._send.progress.troubled(sink, answer.reason)
         else:
-            self._send.account.progressed(sink, 0)
+            self._send.progress.progressed(sink, 0)
             self._send.check_inbox(sink, answer, partial(self._on_inbox_checked, sink, answer))
 
     def _on_inbox_checked(self, sink: str, answer: Surveyed) -> None:
@@ -227,14 +227,17 @@ class SendBatch(Client):
         if self._job.dry_run and not (self.unanswered or self.is_directories):
             send = self._send
             self._comparison = DryRunComparison(
-                self._to_compare(), terms=send.terms, surveyor=send.surveyor, account=send.account
+                self._to_compare(),
+                settings=send.settings,
+                surveyor=send.surveyor,
+                progress=send.progress,
             )
             send.run_for(self, self._comparison.run(self._originals, send.read))
         self._send.review()
 
     def _verdicts(self, sink: str, count: int) -> list[int]:
         answer = self._answers.get(sink)
-        deletes = self._job.move and self._send.account.live_sinks() == self._job.sinks
+        deletes = self._job.move and self._send.progress.live_sinks() == self._job.sinks
         if self.is_directories:
             # They cost nothing to send, one shipment keeps them in order, and any file delivered
             # has changed some of their mtimes.
@@ -261,7 +264,7 @@ class SendBatch(Client):
         count = len(self._originals)
         return {
             sink: Ranges(n for n, got in enumerate(self._verdicts(sink, count)) if got == _COMPARE)
-            for sink in self._send.account.live_sinks()
+            for sink in self._send.progress.live_sinks()
         }
 
     def _named_at(self, sink: str, originals: list[Original]) -> set[bytes]:
@@ -282,7 +285,7 @@ class SendBatch(Client):
         if not self._receipts:
             return {needs: originals}
         send, groups = self._send, defaultdict(list)
-        sinks = send.account.live_sinks() if send.earlier_receipts.are_receipts_valid() else ()
+        sinks = send.progress.live_sinks() if send.earlier_receipts.are_receipts_valid() else ()
         for original in originals:
             if (receipt := self._receipts.get(original.source)) is None:
                 groups[needs].append(original)
@@ -304,13 +307,13 @@ class SendBatch(Client):
 
     def _serve(self, originals: list[Original], needs: SinkNeeds) -> None:
         """Send them to the sinks that need them, and free them if that is wanted."""
-        account = self._send.account
+        progress = self._send.progress
         compare, full = (
             tuple(sink for sink in sinks if sink not in needs.held_by)
             for sinks in (needs.compare, needs.full)
         )
         for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
-            account.found_there(sink, originals)
+            progress.found_there(sink, originals)
         if self._job.dry_run:
             self._report_dry_run(originals, needs._replace(compare=compare, full=full))
             return
@@ -318,7 +321,7 @@ class SendBatch(Client):
             originals = self._without_waiting(originals)
         elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
             # A part of it alone would be no set.
-            account.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
+            progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
             return
         elif not (compare or full):
             return
@@ -328,7 +331,7 @@ class SendBatch(Client):
         """In a dry run, the sinks that were to compare have found the same bytes."""
         send, held_by = self._send, needs.compare + needs.held_by
         for sink in needs.compare:
-            send.account.found_there(sink, originals)
+            send.progress.found_there(sink, originals)
         refused_by = [sink for sink in needs.taken_at if sink not in held_by]
         intent = DryRunAction(
             send_to=needs.full,
@@ -355,24 +358,26 @@ class SendBatch(Client):
             if receipt.may_be_freed or receipt.may_have_changed:
                 to_read.append(original)
             else:
-                self._send.account.deferred(original, receipt)
+                self._send.progress.deferred(original, receipt)
         return to_read
 
     def _ship(self, originals: list[Original], needs: SinkNeeds) -> None:
         send, compare = self._send, needs.compare
-        sinks = tuple(sink for sink in send.account.live_sinks() if sink in needs.full + compare)
+        sinks = tuple(sink for sink in send.progress.live_sinks() if sink in needs.full + compare)
         release = self._release(sinks + needs.held_by, needs.least_age_s)
         send.sent_to.update(sinks)
         if self.is_directories:
             self.gated = list(sinks)
         for together in packing.in_shipments(originals) if sinks or release.delete else ():
-            plan = structs.replace(send.terms.plan(together, sinks, compare), held_by=needs.held_by)
+            plan = structs.replace(
+                send.settings.plan(together, sinks, compare), held_by=needs.held_by
+            )
             self._place(plan, packing.packer(together), release)
 
     def _place(self, plan: Planned, packer: Packer, release: Release) -> None:
         send, count = self._send, len(packer.originals())
-        order = Order(self, send.account, send.terms.topic, plan, packer, release, count)
-        order.lane, order.is_gated = send.terms.lane, self.is_directories
+        order = Order(self, send.progress, send.settings.topic, plan, packer, release, count)
+        order.lane, order.is_gated = send.settings.lane, self.is_directories
         self.open_orders[order] = None
         self.awaited.update(plan.to)
         send.load.update(dict.fromkeys(plan.to, count))

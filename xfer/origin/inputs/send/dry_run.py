@@ -32,8 +32,8 @@ _Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted
 class DryRun:
     """Judges and reports the originals of one dry run."""
 
-    def __init__(self, account: SendProgress) -> None:
-        self._account = account
+    def __init__(self, progress: SendProgress) -> None:
+        self._progress = progress
         self._freed_in: Counter[bytes] = Counter()  # By directory. Only the worker uses it.
 
     def judge(self, original: Original, intent: DryRunAction) -> _Verdict:
@@ -71,23 +71,23 @@ class DryRun:
         return None if age_s >= least_age_s else "a writer may still have it open"
 
     def report(self, original: Original, intent: DryRunAction, verdict: _Verdict) -> None:
-        account = self._account
+        progress = self._progress
         if isinstance(verdict, Failed):
-            account.failed(verdict)
+            progress.failed(verdict)
             return
         for sink in intent.send_to:
-            account.delivered(sink, [original], [])
+            progress.delivered(sink, [original], [])
         steps = [f"send to {', '.join(intent.send_to)}"] if intent.send_to else []
         if intent.refused_by:
             steps.append(f"{', '.join(intent.refused_by)} may refuse it, since its name is taken")
         if verdict is None:
-            account.tally.deleted.add([original])
+            progress.tally.deleted.add([original])
         if verdict != "":
             steps += [f"already at {', '.join(intent.held_by)}"] if intent.held_by else []
             steps.append(f"keep, since {verdict}" if verdict else "delete")
         if steps:
             slash = b"/" if original.kind == "directory" else b""
-            account.report(Report("result", f"{show(original.path + slash)}: {'; '.join(steps)}"))
+            progress.report(Report("result", f"{show(original.path + slash)}: {'; '.join(steps)}"))
 
 
 def _is_unseen(directory: Original) -> bool:

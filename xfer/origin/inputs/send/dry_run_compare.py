@@ -34,9 +34,9 @@ class DryRunComparison:
         self,
         wanted: Mapping[str, Ranges],
         *,
-        terms: ShipmentSettings,
+        settings: ShipmentSettings,
         surveyor: Surveyor,
-        account: SendProgress,
+        progress: SendProgress,
     ) -> None:
         """`wanted` has the numbers of the originals that each sink is to compare."""
         self.differ = {sink: Ranges() for sink in wanted}
@@ -44,7 +44,7 @@ class DryRunComparison:
         self.unanswered: list[str] = []
         self.is_over = False
         self._wanted = {sink: numbers for sink, numbers in wanted.items() if numbers}
-        self._terms, self._surveyor, self._account = terms, surveyor, account
+        self._settings, self._surveyor, self._progress = settings, surveyor, progress
 
     async def run(
         self,
@@ -65,7 +65,7 @@ class DryRunComparison:
             self._heard_from(sink)
 
     def _pieces_of(self, number: int, original: Original) -> Iterator[_Piece]:
-        algorithm = ALGORITHMS[self._terms.algorithm]
+        algorithm = ALGORITHMS[self._settings.algorithm]
         for offset in range(0, max(1, original.size), PAYLOAD_BYTES):
             if all(number in self.differ[sink] for sink in list(self._wanted)):
                 return
@@ -86,7 +86,7 @@ class DryRunComparison:
         self.unanswered = list(self._wanted)
         self._answered: Future[None] = Future()
         self._survey: Survey = self._surveyor.ask(
-            self._terms,
+            self._settings,
             tuple(self.unanswered),
             entries=lambda: [entry for _, entry in pieces],
             on_answer=partial(self._on_answer, pieces),
@@ -95,9 +95,9 @@ class DryRunComparison:
 
     def _on_answer(self, pieces: list[_Piece], sink: str, answer: Surveyed | Waiting) -> None:
         if isinstance(answer, Waiting):
-            self._account.troubled(sink, answer.reason)
+            self._progress.troubled(sink, answer.reason)
             return
-        self._account.progressed(sink, 0)
+        self._progress.progressed(sink, 0)
         asked = Ranges.below(len(pieces))
         self.differ[sink] |= Ranges(pieces[n][0] for n in answer.lacks & asked) & self._wanted[sink]
         self.refused[sink] |= Ranges(pieces[n][0] for n in answer.refuses & asked)

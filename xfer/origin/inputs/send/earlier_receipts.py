@@ -47,9 +47,14 @@ class EarlierReceipts:
     """Looks up the originals of one move."""
 
     def __init__(
-        self, job: SendJob, terms: ShipmentSettings, *, ledger_store: LedgerStore, emit: Emit
+        self, job: SendJob, settings: ShipmentSettings, *, ledger_store: LedgerStore, emit: Emit
     ) -> None:
-        self._job, self._terms, self._ledger_store, self._emit = job, terms, ledger_store, emit
+        self._job, self._settings, self._ledger_store, self._emit = (
+            job,
+            settings,
+            ledger_store,
+            emit,
+        )
         self._ledger = ledger_store.ledger
         self._doubts = dict(self._ledger.doubts.standing)
 
@@ -79,14 +84,14 @@ class EarlierReceipts:
                 return
             # This touches the originals, so it must not run in the lane that all sends share.
             judge = partial(self._receipts_of, originals, deferrals)
-            self._emit(Work(self._terms.lane, judge, then=then, failed=failed))
+            self._emit(Work(self._settings.lane, judge, then=then, failed=failed))
 
         def on_error(error: Exception) -> None:
             if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
                 self._ledger_store.after_mending(logged)
             failed(error)
 
-        self._emit(Post(self._terms.topic, then=logged))
+        self._emit(Post(self._settings.topic, then=logged))
 
     def forget_freed(self, roots: Sequence[Root]) -> None:
         for root in roots if self.may_exist() else ():

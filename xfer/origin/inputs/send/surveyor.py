@@ -55,7 +55,7 @@ class Surveyor:
 
     def ask(
         self,
-        terms: ShipmentSettings,
+        settings: ShipmentSettings,
         sinks: tuple[str, ...],
         *,
         entries: Callable[[], list[Look]],
@@ -63,11 +63,11 @@ class Surveyor:
     ) -> Survey:
         """Survey the files that `entries` lists. A worker calls it."""
         return self.pose(
-            Planned("", sinks, terms.algorithm, priority=9),
-            terms.topic,
+            Planned("", sinks, settings.algorithm, priority=9),
+            settings.topic,
             make=lambda header: write_survey(header, self._key, entries()),
             on_answer=on_answer,
-            lane=terms.lane,
+            lane=settings.lane,
         )
 
     def pose(

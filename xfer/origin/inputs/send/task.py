@@ -50,7 +50,7 @@ class SendTask:
         self,
         job: SendJob,
         *,
-        terms: ShipmentSettings,
+        settings: ShipmentSettings,
         job_id: str,
         home: bytes,
         earlier_moves: list["SendTask"],
@@ -66,10 +66,10 @@ class SendTask:
         self._job, self._id, self._home = job, job_id, home
         self._earlier_moves, self._recovered = earlier_moves, recovered
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
-        self.terms, self.surveyor, self.shipper = terms, surveyor, shipper
+        self.settings, self.surveyor, self.shipper = settings, surveyor, shipper
         self.earlier_receipts = earlier_receipts
-        self.account = SendProgress(job, terms.topic, report, emit)
-        self.dry_run = DryRun(self.account)
+        self.progress = SendProgress(job, settings.topic, report, emit)
+        self.dry_run = DryRun(self.progress)
         self.roots: list[Root] = []
         self.load: Counter[str] = Counter()
         self.sent_to: set[str] = set()
@@ -88,7 +88,7 @@ class SendTask:
         self._runner.spawn(self._supervise(self._run()))
 
     def is_shipping(self) -> bool:
-        return not (self.account.tally.is_done or self._earlier_moves)
+        return not (self.progress.tally.is_done or self._earlier_moves)
 
     def review(self) -> None:
         self._needs_review = True
@@ -97,12 +97,12 @@ class SendTask:
         while self._needs_review:
             self._needs_review = False
             self._advance_batches()
-        if self._awaited and not self.account.tally.is_done and self._awaited[0]():
+        if self._awaited and not self.progress.tally.is_done and self._awaited[0]():
             (_, future), self._awaited = self._awaited, None
             future.give(None)
 
     def tick(self) -> None:
-        now_s, account = self._clock.now_s, self.account
+        now_s, progress = self._clock.now_s, self.progress
         elapsed_s, self._ticked_at_s = now_s - self._ticked_at_s, now_s
         for sleeper in self._sleepers.take_due(now_s):
             sleeper.give(None)
@@ -112,39 +112,43 @@ class SendTask:
                 if now_s - batch.first_answer_s >= min(_LATE_S, self._job.timeout_s / 2):
                     self._late.update(batch.unanswered)
                     self.review()
-        for sink in account.live_sinks():
+        for sink in progress.live_sinks():
             if not any(batch.awaits(sink) for batch in self._batches):
                 continue
-            if not self.shipper.is_reading_for(sink, self.terms.lane):
-                account.quiet_s[sink] += elapsed_s
-            if account.quiet_s[sink] >= self._job.timeout_s:
+            if not self.shipper.is_reading_for(sink, self.settings.lane):
+                progress.quiet_s[sink] += elapsed_s
+            if progress.quiet_s[sink] >= self._job.timeout_s:
                 damage = next(filter(None, (batch.log_damage() for batch in self._batches)), "")
-                reason = damage or account.tally.sinks[sink].trouble or "it does not answer"
+                reason = damage or progress.tally.sinks[sink].trouble or "it does not answer"
                 waited = format_duration(self._job.timeout_s)
                 self.give_up(sink, f"no progress for {waited}: {reason}", "Run again to resume.")
 
     def holds_back_for(self, sink: str) -> bool:
         """Whether the send has files for the sink that the shipper may not pack yet."""
-        if self._job.dry_run or self.account.tally.is_done or sink not in self.account.live_sinks():
+        if (
+            self._job.dry_run
+            or self.progress.tally.is_done
+            or sink not in self.progress.live_sinks()
+        ):
             return False
         is_waiting = any(not batch.is_ordered or sink in batch.gated for batch in self._batches)
         return is_waiting or not self._is_scanned
 
     def give_up(self, sink: str, reason: str, advice: str = "") -> None:
-        if sink in self.account.live_sinks() and not self.account.tally.is_done:
+        if sink in self.progress.live_sinks() and not self.progress.tally.is_done:
             reason = reason.rstrip(".")
-            self.account.problem(f"{sink}: {sentence(reason)} {advice}".rstrip())
+            self.progress.problem(f"{sink}: {sentence(reason)} {advice}".rstrip())
             self._drop(sink, reason)
 
     def abandon(self) -> None:
         """Stop sending, because the command that asked for this send has gone."""
-        for sink in self.account.live_sinks():
+        for sink in self.progress.live_sinks():
             self._drop(sink, "the send was interrupted")
 
     # `BatchOwner` describes the methods from here to `set_aside`.
 
     def read(self, call: Callable[[], T]) -> Future[T]:
-        return self._runner.work(self.terms.lane, call)
+        return self._runner.work(self.settings.lane, call)
 
     def run_for(self, batch: SendBatch, steps: Steps) -> None:
         async def run() -> None:
@@ -178,13 +182,13 @@ class SendTask:
         ]
         if not all(clear):
             roots = {o.place.root: None for o, ok in zip(originals, clear, strict=True) if not ok}
-            self.account.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
+            self.progress.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
         return clear
 
     def on_changed(self, batch: SendBatch, changed: list[Original]) -> None:
         if batch.attempt >= _MOST_RETRIES:
             reason = "it keeps changing; run again when it is complete"
-            self.account.on_problems([original.failed(reason) for original in changed])
+            self.progress.on_problems([original.failed(reason) for original in changed])
         else:
             delay_s = _RETRY_BACKOFF.delay_s(batch.attempt + 1)
             self.run_for(batch, self._retry(batch, changed, delay_s))
@@ -204,20 +208,20 @@ class SendTask:
             self._atomic.add(group, needs, receipts)
 
     async def _run(self) -> None:
-        job, account = self._job, self.account
+        job, progress = self._job, self.progress
         self.roots, failures = await self.read(partial(roots_of, job))
         offers = [Offered(self._id, job.sinks, root.path, root.source) for root in self.roots]
-        self._emit(Post(self.terms.topic, offers))
-        account.on_problems(failures)
+        self._emit(Post(self.settings.topic, offers))
+        progress.on_problems(failures)
         await self._scan(await self._roots_left_by_earlier_moves())
         if self._atomic:
             await self._until(lambda: not self._batches)
-            self._batches = [self._atomic] if account.live_sinks() else []
+            self._batches = [self._atomic] if progress.live_sinks() else []
             self.review()
         self._is_scanned = True
         await self._until(lambda: not self._batches)
-        account.advise_on_deferred()
-        account.tally.is_done = True
+        progress.advise_on_deferred()
+        progress.tally.is_done = True
         if not job.dry_run:
             self.earlier_receipts.forget_freed(self.roots)
             self._recovered.supersede(self._takes_over)
@@ -227,41 +231,41 @@ class SendTask:
         self._earlier_moves = [move for move in self._earlier_moves if _overlap(roots, move.roots)]
         if not self._earlier_moves:
             return roots
-        self.account.report(Report("note", "waiting for an earlier move of these files"))
+        self.progress.report(Report("note", "waiting for an earlier move of these files"))
         await self._until(self._check_on_earlier_moves)
         self._earlier_moves = []
         return await self.read(lambda: [root for root in roots if not paths.is_gone(root.source)])
 
     def _check_on_earlier_moves(self) -> bool:
         """Give up on the sinks that keep those moves waiting. Returns whether the wait is over."""
-        running = [move.account for move in self._earlier_moves if not move.account.tally.is_done]
+        running = [move.progress for move in self._earlier_moves if not move.progress.tally.is_done]
         for other in running:
             for sink in other.live_sinks():
                 if other.quiet_s[sink] >= self._job.timeout_s:
                     self.give_up(sink, "an earlier move of these files is still waiting for it")
-        return not (running and self.account.live_sinks())
+        return not (running and self.progress.live_sinks())
 
     async def _scan(self, roots: list[Root]) -> None:
-        scanner, account = scanner_for(self._job, roots, self._home), self.account
-        while account.live_sinks() and (found := await self.read(scanner.next)):
-            account.on_problems(found.problems)
+        scanner, progress = scanner_for(self._job, roots, self._home), self.progress
+        while progress.live_sinks() and (found := await self.read(scanner.next)):
+            progress.on_problems(found.problems)
             # A directory that changes while it is listed may give a name twice.
             originals = list({original.path: original for original in found.originals}.values())
             try:
                 if self._atomic:
                     self._atomic.count(originals)
             except XferError as error:
-                account.problem(f"{error}.")
+                progress.problem(f"{error}.")
                 self._atomic = None
                 return
-            if originals and account.live_sinks():
-                account.tally.found.add(originals)
+            if originals and progress.live_sinks():
+                progress.tally.found.add(originals)
                 self._batches.append(SendBatch(self, originals, 0))
                 self.review()
             await self._until(self._is_short_of_work)
 
     def _is_short_of_work(self) -> bool:
-        sinks = self.account.live_sinks()
+        sinks = self.progress.live_sinks()
         surveys = sum(not batch.is_ordered for batch in self._batches[-_MOST_SURVEYS:])
         return not sinks or (
             surveys < _MOST_SURVEYS and min(self.load[sink] for sink in sinks) < _MOST_LOAD
@@ -272,8 +276,8 @@ class SendTask:
         self._sleepers.set(sleeper, self._clock.now_s + delay_s)
         await sleeper
         found, failures = await self.read(partial(stat_again, originals))
-        self.account.on_problems(failures)
-        if found and self.account.live_sinks():
+        self.progress.on_problems(failures)
+        if found and self.progress.live_sinks():
             self.add_after(batch, found)
 
     async def _retry_or_keep(self, batch: SendBatch, deferred: list[Original]) -> None:
@@ -287,7 +291,7 @@ class SendTask:
                 soon.append(original)
                 left_s = max(left_s, receipt.left_s or 0.0)
             else:
-                self.account.deferred(original, receipt)
+                self.progress.deferred(original, receipt)
         if soon:
             await self._retry(batch, soon, left_s + _RETRY_BACKOFF.first_s)
 
@@ -303,13 +307,13 @@ class SendTask:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self.account.problem(f"the send cannot go on: {cause(error)}")
+        self.progress.problem(f"the send cannot go on: {cause(error)}")
         self.abandon()
-        self.account.tally.is_done = True
+        self.progress.tally.is_done = True
 
     def _takes_over(self, plan: Planned) -> bool:
         is_ours = any(paths.lies_in(plan.source, root.source) for root in self.roots)
-        return is_ours and set(plan.to) <= set(self.account.live_sinks())
+        return is_ours and set(plan.to) <= set(self.progress.live_sinks())
 
     def _cancel_other_sets(self, new: Planned) -> None:
         """An earlier set that cannot be resumed holds space at the sinks that ours may need."""
@@ -318,11 +322,11 @@ class SendTask:
         )
 
     def _drop(self, sink: str, reason: str) -> None:
-        self.account.tally.sinks[sink].given_up = True
-        self.account.post([Stalled(self._id, sink, reason)])
+        self.progress.tally.sinks[sink].given_up = True
+        self.progress.post([Stalled(self._id, sink, reason)])
         for batch in self._batches:
             batch.do_without(sink)
-        self.shipper.give_up(sink, self.account)
+        self.shipper.give_up(sink, self.progress)
 
     def _advance_batches(self) -> None:
         """Order the batches that are answered. At each sink, directories follow all before them."""

@@ -23,14 +23,16 @@ class Send:
     """Real inboxes answer its surveys. Its shipments are only noted."""
 
     def __init__(self, root, *sinks):
-        self.root, self.terms = root, packing.ShipmentSettings(Topic("summit", sinks), "xxh3")
-        self.account = SendProgress(SendJob(paths=(), sinks=sinks), self.terms.topic, print, print)
+        self.root, self.settings = root, packing.ShipmentSettings(Topic("summit", sinks), "xxh3")
+        self.progress = SendProgress(
+            SendJob(paths=(), sinks=sinks), self.settings.topic, print, print
+        )
         self.load, self.sent_to, self.first_answers = Counter(), set(), {}
         self.surveyor, self.orders = self, []
         self.earlier_receipts = SimpleNamespace(may_exist=lambda: False)
         self.shipper = SimpleNamespace(ship=self.orders.append)
 
-    def ask(self, terms, sinks, entries, on_answer):
+    def ask(self, settings, sinks, entries, on_answer):
         first = structs.replace(header(), purpose="survey")
         self.packet = Packet(write_survey(first, KEY, entries()))
         self.on_answer = on_answer
@@ -102,6 +104,6 @@ def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_give
     send = Send(root, "archive", "mirror")
     write(root / "mirror/new/b")
     send.batch("new/c")
-    send.account.tally.sinks["archive"].given_up = is_given_up
+    send.progress.tally.sinks["archive"].given_up = is_given_up
     batch = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
     assert not batch.has_answers() and "mirror" in batch.unanswered
