@@ -1,1 +1,4 @@
-"""The sink's side: verify and stage what arrives, publish it, and give receipts."""
+"""The sink's side: verify what arrives, deliver it into an inbox, and give receipts.
+
+Start at `sink.py`. `receipts.py` makes every receipt, and says where it is signed.
+"""

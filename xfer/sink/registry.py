@@ -1,4 +1,4 @@
-"""This node's inboxes, and which origin delivers to which."""
+"""Keep one `Sink` for each of this node's inboxes, and find the one for an origin."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +12,8 @@ from xfer.sink.stores.directory.inbox import Inbox
 
 
 class SinkRegistry:
+    """Owns the node's sinks, and passes the event loop's calls on to each."""
+
     def __init__(
         self, ledger_store: LedgerStore, owners: PathOwnersIndex, clock: Clock, emit: Emit
     ) -> None:
@@ -20,7 +22,7 @@ class SinkRegistry:
         self._path_for: Callable[[str], Path | None] = lambda _: None
 
     def configure(self, inboxes: list[Inbox], path_for: Callable[[str], Path | None]) -> None:
-        """An inbox that is no longer named finishes what it has begun."""
+        """Put a configuration in force. An inbox that it omits still finishes what it has begun."""
         self._path_for = path_for
         for inbox in inboxes:
             if inbox.path not in self._sinks:

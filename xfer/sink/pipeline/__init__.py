@@ -1,1 +1,4 @@
-"""What a delivered file passes before it is ready. `ledger/stages.py` holds their status."""
+"""Runs the stages, the user's processing steps, that a delivered file passes to become ready.
+
+`ledger/indexes/stage_statuses.py` holds each file's status.
+"""

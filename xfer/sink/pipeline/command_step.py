@@ -17,12 +17,15 @@ from xfer.config.stage_settings import PLACEHOLDER
 from xfer.sink.pipeline.step_interface import DeliveredFile, Step
 
 _KEPT_BYTES = 1000
-_LOOK_EVERY_S = 0.05
-# It leads the process group, and kills it when its input ends: as it does however the node dies.
-_WARDEN = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0")
+_POLL_EVERY_S = 0.05
+# This shell leads the command's process group, and kills the group when its input ends. That
+# happens however the node dies.
+_GROUP_LEADER = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0")
 
 
 class Command(Step):
+    """Runs the stage's `command` on one file, within its time limit."""
+
     def __init__(self, stage: Stage, home: Path) -> None:
         self._words, self._timeout_s, self._home = stage.command, stage.timeout_s, home
         if not any("{path}" in word for word in self._words):
@@ -42,7 +45,8 @@ class Command(Step):
                     stdin=DEVNULL,
                     stdout=DEVNULL,
                     stderr=PIPE,
-                    cwd=self._home,  # In the inbox, a sender could plant what it loads.
+                    # Not the inbox, where a sender could plant files that the program loads.
+                    cwd=self._home,
                     env=_environment(file),
                     process_group=group,
                 )
@@ -52,7 +56,7 @@ class Command(Step):
                 try:
                     said, status = _follow(process, time.monotonic() + self._timeout_s)
                 finally:
-                    process.kill()  # It may have left the group.
+                    process.kill()  # The program may have left the group.
         if status != 0:
             text = said.decode(errors="replace").strip()
             raise XferError(f"{self._ending(status)}: {text}" if text else self._ending(status))
@@ -78,24 +82,28 @@ def _environment(file: DeliveredFile) -> dict[str, str]:
 @contextmanager
 def _group() -> Iterator[int]:
     with subprocess.Popen(
-        _WARDEN, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
-    ) as warden:
+        _GROUP_LEADER, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
+    ) as leader:
         try:
-            yield warden.pid
+            yield leader.pid
         finally:
-            with suppress(OSError):  # Until it is waited for, no other can have that id.
-                os.killpg(warden.pid, signal.SIGKILL)
+            # The group's id cannot be reused until its leader has been waited for.
+            with suppress(OSError):
+                os.killpg(leader.pid, signal.SIGKILL)
 
 
 def _follow(process: "subprocess.Popen[bytes]", deadline_s: float) -> tuple[bytes, int | None]:
-    """The end of its stderr, and its status if it ended in time. A child may keep the pipe open."""
+    """The end of the process's stderr, and its status if it ended in time.
+
+    The end of the pipe is not waited for, because a child of the process may keep it open.
+    """
     assert process.stderr is not None
     said, fd = b"", process.stderr.fileno()
     with selectors.DefaultSelector() as selector:
         selector.register(fd, selectors.EVENT_READ)
         while (left_s := deadline_s - time.monotonic()) > 0:
             status = process.poll()
-            if selector.select(min(left_s, _LOOK_EVERY_S) if status is None else 0):
+            if selector.select(min(left_s, _POLL_EVERY_S) if status is None else 0):
                 if not (part := os.read(fd, 1 << 20)):
                     break
                 said = (said + part)[-_KEPT_BYTES:]

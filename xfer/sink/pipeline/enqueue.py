@@ -1,4 +1,4 @@
-"""Enter a shipment's files for their inbox's stages.
+"""Write the log lines that enter a shipment's files into their inbox's stages.
 
 These lines go into the log just before the receipt, so no file has a receipt without them. They
 come from the verified manifests, so no origin can have a stage run on another's file.
@@ -20,7 +20,7 @@ def lines_for(
     shoved: bool,
     at: tuple[str, str],
 ) -> str:
-    """`at` is the time and this node."""
+    """The `queued` lines and their `entered` line. `at` is the time and this node's name."""
     receipt, header = next((e for e in said if isinstance(e, Receipt)), None), staged.header
     if receipt is None:
         return ""
@@ -33,11 +33,11 @@ def lines_for(
     if not files:
         return ""
     entered = Entered(
-        header.shipment,
-        receipt.inbox,
-        stages,
-        header.algorithm,
-        Ranges(files),
+        shipment=header.shipment,
+        inbox=receipt.inbox,
+        stages=stages,
+        algorithm=header.algorithm,
+        files=Ranges(files),
         had=Ranges(files) if header.restores else receipt.had,
         is_set=bool(header.set_files),
         notice=header.set_files - 1 if header.notice else -1,

@@ -2,11 +2,12 @@
 
 The order of writes that makes a crash safe:
 
-1. Write and sync a draft under `.xfer/`. Its name follows from the file's, so none piles up.
-   If its own directory hands down another group, ACL or project, the draft is a dot file there.
-2. Rename it into place, never over another file, and sync that directory.
+1. Write and sync a draft under `.xfer/`. Its name follows from the file's, so drafts do not pile
+   up. If the file's directory passes on another group, ACL or project, the draft is a dot file
+   there.
+2. Rename the draft into place, never over another file, and sync that directory.
 
-Run again after step 2, it finds the same bytes there, and is done.
+If the stage runs again after step 2, it finds the same bytes there, and is done.
 """
 
 import errno
@@ -31,13 +32,15 @@ from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure, S
 
 _PACKED = re.compile(rb"(.*[^/])([.-]gz|\.tgz)", re.IGNORECASE | re.DOTALL).fullmatch
 _STRIDE = 1 << 20
-_SPARE_BYTES = 32 << 20  # Of the disk, for deliveries and the log.
+_SPARE_BYTES = 32 << 20  # This much of the disk is left free for deliveries and the log.
 # For each inbox, the lock under which a directory's mode is changed. One lock for all would let a
 # hung mount stop the jobs of other inboxes.
 _mode_locks: dict[Path, threading.Lock] = {}
 
 
 class Gunzip(Step):
+    """Unpacks a gzip file beside itself, up to the stage's `limit`."""
+
     def __init__(self, settings: Table, _home: Path) -> None:
         self._limit = settings.take("limit", lambda value: parse_size(quantity(value)), 10**10)
 
@@ -106,7 +109,7 @@ def _unpacked_name(path: bytes) -> bytes:
 
 def _unpacked(source: int) -> Iterator[bytes]:
     try:
-        if not os.fstat(source).st_size:  # The library reads that as an empty file.
+        if not os.fstat(source).st_size:  # The library would take an empty file for valid gzip.
             raise EOFError
         with open(source, "rb", closefd=False) as raw, gzip.open(raw) as packed:
             while part := packed.read(_STRIDE):
@@ -119,7 +122,7 @@ def _unpacked(source: int) -> Iterator[bytes]:
 
 @contextmanager
 def _writable(inbox: Path, directory: int, is_inbox: bool) -> Iterator[None]:
-    """As for a delivery, a read-only directory takes files. The inbox's mode is the operator's."""
+    """Make a read-only directory of ours writable for a while, unless it is the inbox itself."""
     with _mode_locks.setdefault(inbox, threading.Lock()):
         status = os.fstat(directory)
         if not (is_inbox or status.st_mode & stat.S_IWUSR) and status.st_uid == os.geteuid():

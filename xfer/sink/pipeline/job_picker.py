@@ -1,4 +1,4 @@
-"""Choose what runs next. It runs in a worker, and reads no more of the table than it must."""
+"""Choose the stage jobs that run next. This runs in a worker, and reads few rows of the index."""
 
 import os
 from collections import Counter
@@ -14,7 +14,7 @@ from xfer.ledger.indexes.stage_statuses import PAGE, StageCount, StageRow, Stage
 from xfer.sink.pipeline.step_builder import PreparedStage, Steps
 from xfer.sink.pipeline.step_interface import DeliveredFile
 
-# One that is processing, and is not running in this process, was interrupted.
+# A file that is `processing`, and is in no job of this process, was interrupted.
 _DUE = ("processing", "waiting")
 _AT = "INDEXED BY turns WHERE stage != '' AND inbox = ? AND stage = ? AND status = ?"
 _IN_SET = "INDEXED BY sets WHERE stage != '' AND in_set != '' AND in_set = ?"
@@ -22,6 +22,8 @@ _GONE = b"xfer.toml no longer has this stage. Put it back and retry, or skip it"
 
 
 class StageJob(Struct, eq=False):
+    """One run of a stage, on one file or on one set."""
+
     prepared: PreparedStage
     rows: list[StageRow]
     files: list[DeliveredFile]
@@ -30,10 +32,12 @@ class StageJob(Struct, eq=False):
 class PickedJobs(Struct):
     counts: list[StageCount]
     jobs: list[StageJob] = []
-    settled: list[tuple[StageRow, Processed]] = []  # With nothing to run.
+    settled: list[tuple[StageRow, Processed]] = []  # Files whose status changes without a job.
 
 
 class JobPicker:
+    """Makes one choice of jobs, within each stage's `parallel` limit."""
+
     def __init__(
         self,
         statuses: StageStatusIndex,
@@ -42,11 +46,14 @@ class JobPicker:
         utc_us: int,
         lent: Collection[str] = (),
     ) -> None:
-        """The `lent` sets are not released yet. Release 0.2.0 hard-linked those to originals."""
+        """No job starts for the `lent` sets, which this node sent to itself and has not released.
+
+        Release 0.2.0 delivered such a set as hard links, so a stage could change its originals.
+        """
         self._lent = lent
         self._statuses, self._steps, self._utc_us = statuses, steps, utc_us
         self._running = Counter(job.prepared.stage.name for job in running)
-        # By path, so that two versions of a file are never worked on at once.
+        # Files are taken by path, so that two versions of a file are never worked on at once.
         self._taken = {(row.inbox, row.path) for job in running for row in job.rows}
         self._picked = PickedJobs(statuses.counts())
 
@@ -120,7 +127,10 @@ class JobPicker:
         return any(self._statuses.ask(query, row.in_set, stage, row.number) for stage in stages)
 
     def _whole_set(self, row: StageRow) -> list[StageRow]:
-        """Nothing, unless all of it may go now. What failed with an older version goes again."""
+        """The set's files at this stage, or none unless all of them may run at once.
+
+        Files that failed at this stage with an older version of the set are included.
+        """
         if self._has_others_at(row, row.passed()):
             return []
         rows = self._statuses.select(f"{_IN_SET} AND stage = ?", row.in_set, row.stage)

@@ -1,4 +1,4 @@
-"""The table as an operator sees it, and what an operator may do to an entry."""
+"""List the files in the stages for `xfer stages`, and say which of them an order applies to."""
 
 import os
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ from xfer.sink.pipeline.requests import EntrySelection, Order
 def selected(
     selection: EntrySelection, statuses: StageStatusIndex, unfinished: bool
 ) -> Iterator[list[StageRow]]:
+    """The rows that the selection names, a page at a time."""
     matches = matcher([os.fsdecode(typed) for typed, _ in selection.targets])
 
     def is_named(row: StageRow) -> bool:
@@ -49,12 +50,13 @@ class StageEntry(Struct):
 
     inbox: str
     path: str
-    file: str  # For a consumer to read: what the stages made of it, or else itself.
+    file: str  # The file for a consumer to read: what the stages made, or else the delivered file.
     origin: str
     shipment: str
     digest: str
     letters: str
-    stages: dict[str, str]  # The status at each. Empty at those that it has not come to.
+    # The status at each stage. It is empty at those that the file has not reached.
+    stages: dict[str, str]
     stage: str | None
     status: str
     ready: bool
@@ -94,14 +96,14 @@ def entries(statuses: StageStatusIndex, selection: EntrySelection) -> Iterator[S
 
 
 def entries_in(home: Home, selection: EntrySelection) -> Iterator[StageEntry]:
-    """It needs no running node."""
+    """The entries of a home, read from its index and log. No node need be running."""
     with closing(StageStatusIndex(home.index, LogFiles(home.log), home.name)) as statuses:
         statuses.catch_up_with_files()
         yield from entries(statuses, selection)
 
 
 def applies(order: Order, row: StageRow) -> bool:
-    """To an entry that is not ready."""
+    """Whether the order can be given for a file that has not passed all its stages."""
     return {
         "retried": row.status == "error" or (row.status == "waiting" and row.tries > 0),
         "held": row.status != "held",

@@ -1,4 +1,4 @@
-"""What an operator asks of the stages. Every command that drives a node imports this."""
+"""The requests of `xfer stages`. Every command that drives a node imports this module."""
 
 from typing import Literal
 
@@ -10,16 +10,18 @@ Order = Literal["retried", "held", "released", "skipped"]
 
 
 class EntrySelection(Struct, frozen=True):
-    """An entry must fit each part that is given."""
+    """Selects files in the stages. A file must match each field that is given."""
 
     # Shipments, patterns and paths in an inbox, each with the absolute path that it may mean.
     targets: tuple[tuple[bytes, bytes], ...] = ()
-    stage: str = ""  # That it has come to.
+    stage: str = ""  # The stage that the file has reached.
     statuses: tuple[str, ...] = ()
     origin: str = ""
 
 
 class StagesRequest(Struct, tag="stages"):
+    """Asks a node to retry, hold, release or skip the selected files."""
+
     order: Order
     selection: EntrySelection
     by: str = ""

@@ -15,6 +15,8 @@ from xfer.sink.pipeline.step_interface import Builtin, Step
 
 
 class PreparedStage(Struct, frozen=True):
+    """A configured stage, with the step that does its work."""
+
     stage: Stage
     step: Step
     matches: Callable[[bytes], object]
@@ -27,7 +29,7 @@ Steps = dict[tuple[bytes, str], PreparedStage]  # By inbox and name.
 
 
 def prepare(config: Config, home: Path, builtins: Mapping[str, Builtin]) -> Steps:
-    """Raises BadConfig."""
+    """Build the steps of all inboxes. Raises BadConfig with every mistake found."""
     mistakes: list[str] = []
     steps: Steps = {}
     for rule in config.inboxes.values():
@@ -36,7 +38,7 @@ def prepare(config: Config, home: Path, builtins: Mapping[str, Builtin]) -> Step
             if stage.command:
                 step: Step = Command(stage, home)
             elif stage.builtin in builtins:
-                for key in COMMON_KEYS:  # So that a slip in one of them gets a suggestion.
+                for key in COMMON_KEYS:  # This lets a misspelling of one get a suggestion.
                     table.take(key, bool, None)
                 step = builtins[stage.builtin](table, home)
                 table.finish()

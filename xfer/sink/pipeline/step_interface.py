@@ -1,4 +1,4 @@
-"""What a stage does: the interface of the built-in stages, which commands share.
+"""The interface of a step, which does a stage's work. Built-in stages and commands implement it.
 
 `cli` hands a node its built-in stages by name, so that a transfer imports none of them.
 """
@@ -21,15 +21,18 @@ class PermanentFailure(XferError):
 
 
 class DeliveredFile(Struct, frozen=True):
+    """A file in an inbox, as a step is given it."""
+
     origin: str
     shipment: str
     inbox: Path
     path: bytes  # Within the inbox, as it was delivered.
-    digest: str  # Of what was delivered, as `ALGORITHM:HEX`.
+    digest: str  # The digest of the delivered file, as `ALGORITHM:HEX`.
     current: bytes  # What to work on: `path`, or what an earlier stage made of it.
-    shoved: bool = False  # It is to be done anew, even if these bytes were done before.
+    shoved: bool = False  # The step is to run anew, even if it has processed these bytes before.
     is_notice: bool = False
-    made_before: bytes = b""  # What stages made of an older version, unless that was delivered too.
+    # What the stages made of an older version, unless a file of that name was also delivered.
+    made_before: bytes = b""
 
     @property
     def file(self) -> Path:
@@ -37,7 +40,7 @@ class DeliveredFile(Struct, frozen=True):
 
     @contextmanager
     def opened(self) -> Iterator[tuple[int, int]]:
-        """Descriptors of its directory and of itself, reached through no symlink."""
+        """Open the file's directory and the file, following no symlink."""
         *directories, name = self.current.split(b"/")
         directory = os.open(self.inbox, durable.DIRECTORY)
         try:
@@ -54,12 +57,14 @@ class DeliveredFile(Struct, frozen=True):
 
 
 class Step:
-    # If so, `run` gets the files of an atomic set together, once all have passed the stages before.
-    # Those that passed this one in an earlier shipment are left out.
+    """The base class of steps. A subclass implements `run`."""
+
+    # If true, `run` gets the files of an atomic set together, once all passed the stages before.
+    # Files that passed this stage in an earlier shipment are left out.
     takes_sets = False
 
     def wants(self, current: bytes) -> bool:
-        """By its name alone. A file that is not wanted passes at once."""
+        """Whether this step is for a file of that name. Any other file passes at once."""
         return True
 
     def run(self, files: Sequence[DeliveredFile]) -> Mapping[bytes, bytes] | None:
@@ -71,6 +76,6 @@ class Step:
         raise NotImplementedError
 
 
-# Is given the stage's table in xfer.toml, from which it takes its own keys, and the node's home.
-# It changes nothing, since `xfer check` calls it too.
+# Makes a step from the node's home and the stage's table in xfer.toml, where it takes its keys.
+# It must change nothing, since `xfer check` calls it too.
 Builtin = Callable[[Table, Path], Step]

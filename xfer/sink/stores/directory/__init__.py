@@ -1,1 +1,1 @@
-"""An inbox that is a directory: stage files under `.xfer/`, then rename them into place."""
+"""An inbox that is a directory: write files under `.xfer/`, then rename them into place."""

@@ -1,4 +1,4 @@
-"""Make staged shipments durable under their final names, several for the price of one.
+"""Commit staged shipments: make them durable under their final names, several with one sync.
 
 The order of writes that makes a crash safe:
 
@@ -6,10 +6,10 @@ The order of writes that makes a crash safe:
 2. Write and sync the intent, which lists them.
 3. Rename them into place, and sync every directory on the way to them.
 4. The caller syncs the receipts in the log, and only then sends them.
-5. `tidy` removes the intent, and after it the stages.
+5. `tidy` removes the intent, and after it the staging directories.
 
-An atomic set is committed alone. It is vetted before step 2, and marked as shown after step 3.
-In between it is finished even if its origin has cancelled it.
+An atomic set is committed alone. It is vetted before step 2, and marked as shown after step 3. In
+between it is finished even if its origin has cancelled it.
 """
 
 import os
@@ -38,31 +38,35 @@ from xfer.sink.stores.directory.subtree_staging import Subtree
 _INTENT = ".intent"
 # In its intents, release 0.2.0 added this to the name of a staging directory that has subtrees.
 _OLD_SUFFIX = ".nested"
-# What reading an intent's stage raises if that is damaged or gone.
+# What reading a staging directory raises if that directory is damaged or gone.
 _DAMAGE = (*MISPLACED, DamagedPacket, StagingSpoilt, ValueError)
 
 
 class StagingGone(XferError):
-    pass
+    """A staging directory is not the one that was written to, so its files must come again."""
 
 
 class _Intended(Struct):
+    """One shipment's record in an intent. The field names are stored on disk."""
+
     dir_name: str = field(name="stage")  # Stored intents have this key.
     manifest: bytes
     refusals: list[tuple[int, str]]
     had: list[int] = []  # The files of a set that the inbox was found to hold.
     subtrees: list[Subtree] = []
-    boot: str = ""  # Until the next reboot, the stage's record of progress can be trusted.
+    boot: str = ""  # The rename journal is never synced, so it is trusted only in this boot.
 
 
 class Committed(Struct):
+    """The outcome of a commit: the events to post for each shipment, and what is left to do."""
+
     intent: str
     shipments: list[tuple[Staged, list[OfSink]]]
     unfinished: list[tuple[Staged, Exception]]  # The intent must stay until these are `resume`d.
 
 
 def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Committed:
-    """If this raises, nothing was published, and the stages are to be thrown away."""
+    """If this raises, nothing was published, and the staging directories are to be removed."""
     intent = intent_of(batch)
     with inbox.opened() as opened:
         barrier = SyncBarrier(opened.root)
@@ -102,13 +106,14 @@ def recover(
 
 
 def resume(inbox: Inbox, owners: PathOwnersIndex, intent: str, batch: list[Staged]) -> Committed:
+    """Try again to publish the shipments that a commit left unfinished."""
     with inbox.opened() as opened:
         _check_still_staged(opened, batch)
         return _publish(inbox, opened, owners, SyncBarrier(opened.root), intent, batch, True)
 
 
 def tidy(inbox: Inbox, intent: str, dir_names: list[str]) -> None:
-    """For a commit that failed too: an intent must never outlive the files that it lists."""
+    """Also call this after a failed commit: an intent must never outlive the files it lists."""
     with inbox.opened() as opened:
         remove_from_staging(opened, intent)
         durable.sync(opened.staging)
@@ -117,7 +122,7 @@ def tidy(inbox: Inbox, intent: str, dir_names: list[str]) -> None:
 
 
 def _is_begun(staged: Staged) -> bool:
-    """For what an intent lists: whether it is a set of which only a part may show."""
+    """Whether a shipment that an intent lists is a set that may be only partly visible."""
     on_staging = staged.barrier if staged.header.set_files else None
     return on_staging is not None and not os.access(SHOWN, os.F_OK, dir_fd=on_staging.fd)
 
@@ -131,7 +136,7 @@ def sweep(inbox: Inbox, wanted: set[str]) -> None:
     with inbox.opened() as opened:
         for name in os.listdir(opened.staging):
             if not (name.endswith(_INTENT) or name in wanted):
-                with suppress(OSError, XferError):  # What cannot be removed is in nobody's way.
+                with suppress(OSError, XferError):  # A leftover that stays does no harm.
                     remove_from_staging(opened, name)
 
 
@@ -147,7 +152,7 @@ def _check_still_staged(opened: OpenInbox, batch: list[Staged]) -> None:
 
 
 def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Staged) -> list[OfSink]:
-    """What to say instead of delivering the set, if anything."""
+    """The events to post instead of delivering the set, or none if it can be delivered."""
     barrier = SyncBarrier(opened.root)
     with InboxTree(inbox, opened, barrier) as tree:
         publisher = SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
@@ -194,7 +199,8 @@ def _publish(
             if staged.header.set_files and staged.barrier and not publisher.trouble:
                 _mark_shown(staged.barrier)
     except Exception as error:
-        # Some may show, and a consumer may take them. To refuse them would have them come twice.
+        # Some files may be visible, and a consumer may take them. If they were refused, the origin
+        # would send them again, and they would be delivered twice.
         trouble = bare(as_expected(error))
         for publisher in publishers:
             publisher.trouble = trouble
@@ -216,7 +222,7 @@ def _intended(staged: Staged) -> _Intended:
 
 
 def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
-    """What is damaged or gone is left out: with no receipt, the origin sends it again."""
+    """A damaged or missing shipment is left out. With no receipt, its origin sends it again."""
     batch: list[Staged] = []
     if not stat.S_ISREG(os.lstat(intent, dir_fd=opened.staging).st_mode):
         return batch

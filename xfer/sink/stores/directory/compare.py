@@ -1,7 +1,7 @@
 """Compare a hollow packet's entries with what the inbox holds: by size and mtime, or by bytes.
 
-A file that is hidden from the sender is never looked at, so a right guess at its size or digest
-gets the same answer as a wrong one.
+A file that is hidden from the sender is never read, so a right guess at its size or digest gets the
+same answer as a wrong one.
 """
 
 import os
@@ -28,6 +28,7 @@ class Differs(XferError):
 
 
 def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
+    """Say which of a survey's files the inbox lacks, judging by size, mtime and mode."""
     looks, origin = read_survey(packet), packet.header.origin
     lacks, unsure, same, taken, refuses = [], [], [], [], []
     missing: bytes | None = None
@@ -67,7 +68,8 @@ def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
                 same.append(index)
         absent = tree.first_missing(os.path.dirname(looks[0].path)) if looks else b""
         if os.access(STAGING.upper(), os.F_OK, dir_fd=opened.root):
-            unsure, same = unsure + same, []  # It ignores case, so it may be another's name.
+            # The disk ignores case, so a match may be a file whose name is spelt otherwise.
+            unsure, same = unsure + same, []
         # Another origin's file may look the same by chance.
         paths = [looks[index].path for index in same]
         unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
@@ -84,14 +86,14 @@ def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
 
 
 def _piece_of(look: PieceLook) -> Entry:
-    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    """Only a whole piece is compared. With smaller ranges, a sender could guess byte by byte."""
     offset = min(look.piece * PAYLOAD_BYTES, look.size - look.size % PAYLOAD_BYTES)
     length = min(PAYLOAD_BYTES, look.size - offset)
     return Entry(b"", look.path, look.kind, look.size, 0, 0, offset, length, look.digest)
 
 
 def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool) -> bool:
-    """Whether what has that name would not give way to other content."""
+    """Whether the existing file or directory would not give way to other content."""
     if stat.S_ISDIR(found.st_mode) or look.kind == "directory":
         return True
     return inbox.conflict == "refuse" or (is_hidden and inbox.conflict != "replace")
@@ -106,7 +108,7 @@ def compare_small_files(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -
 def matches(
     inbox: Inbox, owners: PathOwnersIndex, header: Header, entries: list[Entry]
 ) -> dict[int, Fingerprint]:
-    """Those whose bytes the inbox holds, with how its file looked then."""
+    """The entries whose bytes the inbox holds, each with the fingerprint of the inbox's file."""
     algorithm, (number, count) = header.digests(), header.piece_of()
     if count > 1 and not all(_is_usual_piece(entry, number) for entry in entries):
         return {}
@@ -121,7 +123,7 @@ def matches(
 
 
 class LargeFileComparison:
-    """Stands in for an `Assembly`, when the inbox seems to hold the large file already."""
+    """Takes the place of a `LargeFileStaging` when the inbox seems to hold the file already."""
 
     def __init__(self, inbox: Inbox, owners: PathOwnersIndex) -> None:
         self._inbox, self._owners = inbox, owners
@@ -143,7 +145,7 @@ class LargeFileComparison:
 
 
 def _is_usual_piece(entry: Entry, number: int) -> bool:
-    """With ranges of its own choice, a sender could guess any file here byte by byte."""
+    """Only a whole piece is compared. With smaller ranges, a sender could guess byte by byte."""
     offset = number * PAYLOAD_BYTES
     return (entry.offset, entry.length) == (offset, min(PAYLOAD_BYTES, entry.size - offset))
 
@@ -162,7 +164,7 @@ def _lstat(directory: int, name: bytes) -> os.stat_result | None:
 
 
 def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
-    """Whether it is the same kind of thing, of the same size."""
+    """Whether the file is of the entry's kind and size."""
     is_same_size = entry.kind == "directory" or status.st_size == entry.size
     return is_same_size and KINDS.get(stat.S_IFMT(status.st_mode)) == entry.kind
 

@@ -1,15 +1,16 @@
-"""Deliver a staged file by a copy, where a rename cannot give it what its directory hands down.
+"""Deliver a staged file by a copy, where a rename cannot give it its directory's group or ACL.
 
-An annex is a short-lived second stage, inside the directory that the file goes to. It holds the
-copy, and its own record of progress. The order of writes:
+The copy is made in a short-lived copy directory, inside the directory that the file goes to. That
+also holds a rename journal of its own. The order of writes:
 
-1. Mark the file in its stage as being copied, and sync the mark.
-2. Make the annex, copy the file into it, and sync the copy.
-3. The caller renames the copy into place, records that in the stage, and removes the annex.
-4. The caller syncs the new name. Only then do the mark and the staged file go.
+1. Mark the file in its staging directory as being copied, and sync the mark.
+2. Make the copy directory, copy the file into it, and sync the copy.
+3. The caller renames the copy into place, notes that in the staging directory's journal, and
+   removes the copy directory.
+4. The caller syncs the new name. Only then are the mark and the staged file removed.
 
-An annex may vanish with its directory or its mount, so its absence proves nothing. A marked file
-is copied again unless a record says that it has shown.
+A copy directory may vanish with its parent or its mount, so its absence proves nothing. A marked
+file is copied again unless a journal says that its copy was renamed into place.
 """
 
 import errno
@@ -35,13 +36,15 @@ _STEP_BYTES = 1 << 20
 
 
 class CopyDelivery:
+    """Owns the copy directory of one staged file."""
+
     def __init__(self, inbox: Inbox, directory: int, staged: Staged, index: int) -> None:
         assert staged.barrier is not None
         self._inbox, self._directory, self._staging_fd = inbox, directory, staged.barrier.fd
-        # Only a lone file can be sent again without bringing files that have shown already.
+        # Only a shipment of one file can be sent again without repeating delivered files.
         self._may_use_up = len(staged.entries) == 1 and not staged.header.set_files
         self._mark, name = _mark(index), private_name(inbox, f"{staged.dir_name}.{index}")
-        # A `.xfer/` that is there already may be another user's, or hand down an old group. Then
+        # An existing `.xfer/` may be another user's, or pass on an old group. In that case
         # the second layout is used. In both, the copy lies under a `.xfer/`, which watches skip.
         self._layouts = (STAGING, name), (name, STAGING)
         self._opened: durable.Descriptor | None = None
@@ -51,31 +54,29 @@ class CopyDelivery:
         for outer, inner in self._layouts:
             with suppress(OSError):
                 holder = self._open_own(self._directory, outer)
-                copy_delivery = self._open_own(holder.fd, inner)
-                record = RenameJournal(copy_delivery.fd, 1)
-                return record.has_begun(0) and not record.is_still_staged(
-                    0, (copy_delivery.fd, _COPY)
-                )
+                copy_dir = self._open_own(holder.fd, inner)
+                journal = RenameJournal(copy_dir.fd, 1)
+                return journal.has_begun(0) and not journal.is_still_staged(0, (copy_dir.fd, _COPY))
         return False
 
     def take(self, staged: Place, entry: Entry) -> tuple[Place, RenameJournal]:
-        """Returns the copy, and the record in which its rename is to be noted at index 0."""
+        """Make the copy. Returns it, and the journal in which its rename is noted at index 0."""
         os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._staging_fd))
         durable.sync(self._staging_fd)
         try:
             self._opened = self._make()
-            copy_delivery = self._opened.fd
-            rename_journal.prepare(self._inbox, copy_delivery, 1)
-            self._copy(staged, (copy_delivery, _COPY), entry)
+            copy_dir = self._opened.fd
+            rename_journal.prepare(self._inbox, copy_dir, 1)
+            self._copy(staged, (copy_dir, _COPY), entry)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             reason = f"{cause(error)} for the copy of {show(entry.path)} that its directory needs"
             raise OSError(error.errno, reason) from None
-        return (copy_delivery, _COPY), RenameJournal(copy_delivery, 1)
+        return (copy_dir, _COPY), RenameJournal(copy_dir, 1)
 
     def clear(self) -> None:
-        """A `.xfer/` stays if it holds anything else, as it does in an inbox."""
+        """Remove the copy directory. A `.xfer/` stays if it holds anything else."""
         self._opened = None
         for outer, inner in self._layouts:
             with suppress(OSError, XferError):
@@ -95,7 +96,7 @@ class CopyDelivery:
         return _open(holder.fd, inner)
 
     def _open_own(self, parent: int, name: bytes) -> durable.Descriptor:
-        """The stage says which owner is ours, since a file server may map users."""
+        """A file server may map users, so the staging directory's owner is taken as ours."""
         directory = _open(parent, name)
         if os.fstat(directory.fd).st_uid != os.fstat(self._staging_fd).st_uid:
             raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
@@ -141,7 +142,7 @@ def release(staging_fd: int, index: int, staged: Place) -> None:
 
 
 def sweep(tree: InboxTree, batch: Iterable[Staged]) -> None:
-    """Remove the annexes that a crash has left of these shipments."""
+    """Remove the copy directories that a crash has left of these shipments."""
     for staged in batch:
         assert staged.barrier is not None
         marks = {name for name in os.listdir(staged.barrier.fd) if name.startswith(_MARK)}

@@ -19,7 +19,7 @@ from xfer.sink.stores.directory.inbox import ATTRIBUTES_OPTIONAL, Inbox, NoRoom
 
 CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _ZEROS = bytes(PAGE)
-# The file is at fault, and waiting would not help. Any other error is the disk's, and we wait.
+# These errors are the file's fault, so waiting would not help. Any other is the disk's.
 _REFUSALS = {errno.EFBIG, errno.ENOTSUP, errno.ENAMETOOLONG, errno.EINVAL}
 _WITHOUT_ATTRIBUTES = (
     'To take files without them, set attributes = "optional" in that [[inbox]], '
@@ -38,7 +38,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def write_payload(fd: int, entry: Entry, payload: memoryview, is_unwritten: bool = False) -> None:
-    """Unless nothing was ever written in the entry's range, the file must be open to read too."""
+    """`is_unwritten` says that the entry's range is untouched. If not, `fd` must be readable."""
     if entry.holes and (is_unwritten or _is_zero(fd, entry.offset, entry.length)):
         _write_around_zeros(fd, payload, entry.offset)
     elif entry.length >= ALIGNED_FROM:
@@ -61,7 +61,7 @@ def copy(source: int, fd: int, entry: Entry) -> None:
 
 
 def copy_part(source: int, fd: int, entry: Entry) -> None:
-    """Copy the entry's range into a file in which nothing was ever written there."""
+    """Copy the entry's range into a file in which that range has never been written."""
     if entry.holes and sparse.is_hole(source, entry.offset, entry.length):
         return
     part = memoryview(bytearray(entry.length))
@@ -71,7 +71,7 @@ def copy_part(source: int, fd: int, entry: Entry) -> None:
 
 
 def reserve(fd: int, size: int) -> bool:
-    """False if the file system cannot reserve. A quota shows only here, and not as free space."""
+    """False if the file system cannot reserve. A full quota shows only here, not as free space."""
     before = os.fstat(fd).st_size
     try:
         return linux.reserve(fd, size)
@@ -84,7 +84,7 @@ def reserve(fd: int, size: int) -> bool:
 
 @contextmanager
 def opened_to_read(directory: int, name: bytes) -> Iterator[int]:
-    """Also opens a file of ours whose carried mode denies us that."""
+    """Open a file to read, even if it is ours and the mode that it came with forbids that."""
     try:
         fd = os.open(name, durable.READ, dir_fd=directory)
     except PermissionError:
@@ -99,7 +99,7 @@ def opened_to_read(directory: int, name: bytes) -> Iterator[int]:
 
 
 def set_metadata(fd: int, entry: Entry, inbox: Inbox | None = None) -> None:
-    """`inbox` is where the file goes, whose settings may let it go without its attributes."""
+    """Set attributes, mode and mtime. The inbox's settings may allow attributes to be dropped."""
     if entry.attributes:
         try:
             if linux.read_attributes(fd) != entry.attributes:
@@ -135,7 +135,7 @@ def times_of(entry: Entry) -> tuple[int, int]:
 
 
 def _is_zero(fd: int, offset: int, length: int) -> bool:
-    """Zeros may be skipped only where the file holds nothing else."""
+    """Whether the range holds only zeros. Only then may the writing of zeros be skipped."""
     if os.fstat(fd).st_size <= offset or sparse.is_hole(fd, offset, length):
         return True
     return not os.pread(fd, length, offset).strip(b"\0")

@@ -20,13 +20,14 @@ from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import MARKER, STAGING
 from xfer.fs.tree_walk import SUBDIRECTORY
 
-ATTRIBUTES_OPTIONAL = "attributes-optional"  # A file in `.xfer/`, for an inbox with no table.
+# The name of a file in `.xfer/`. It stands for that setting in an inbox with no [[inbox]] table.
+ATTRIBUTES_OPTIONAL = "attributes-optional"
 _LOG_MARGIN_BYTES = 4 << 20
-_LEVELS_HELD = 16  # A tree keeps only so many directories open, besides its root.
+_LEVELS_HELD = 16  # An `InboxTree` keeps this many directories open, besides its root.
 
 
 class NoRoom(OSError):
-    """So many bytes do not fit, and that can be tested again without any payload."""
+    """This many bytes do not fit. Whether they fit later can be tested without any payload."""
 
     def __init__(self, size: int, code: int = errno.ENOSPC, is_past_quota: bool = False) -> None:
         super().__init__(code, os.strerror(code))
@@ -43,20 +44,25 @@ class InboxMissing(XferError):
 
 
 class OpenInbox(Struct):
+    """The descriptors of an inbox, and the marker that identifies it."""
+
     root: int
-    staging: int  # This node's own directory under `.xfer/`.
+    staging: int  # This node's staging area under `.xfer/`, which holds the staging directories.
     marker: str
 
 
 class Inbox:
+    """An inbox's place and settings. Workers use it, and it holds no descriptor itself."""
+
     def __init__(
         self, path: Path, node: str, home: Path | None = None, conflict: str = "keep"
     ) -> None:
         self.conflict = conflict
         self.attributes = "required"
-        self.stages: tuple[str, ...] = ()  # Their names.
+        self.stages: tuple[str, ...] = ()  # The names of the stages that its delivered files pass.
         self.renames_by_link: bool | None = None  # Unknown until its first commit.
-        self.lately_staged: set[bytes] = set()  # Directories, which may have yet to show.
+        # Directories that staged shipments may be about to make.
+        self.lately_staged: set[bytes] = set()
         self.path = Path(os.path.realpath(path))
         self.staging = self.path / STAGING.decode() / f"{node}.staging"
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
@@ -68,14 +74,14 @@ class Inbox:
         self.barred = bytes(home.relative_to(self.path)).lower() if home and inside else None
 
     def create(self) -> None:
-        """If this fails, each later use of the inbox tries again."""
+        """Make the inbox. If this fails, each later use of the inbox tries again."""
         self._is_new = True
         with self.opened():
             pass
 
     @contextmanager
     def opened(self) -> Iterator[OpenInbox]:
-        """Looks the inbox up anew each time, to notice a lost mount."""
+        """Open the inbox by its path each time, so that a lost mount is noticed."""
         if self._is_new:
             durable.make_directories(self.staging.parent)
             self._is_new = False
@@ -97,7 +103,7 @@ class Inbox:
     def room(self, fd: int) -> int | None:
         """The bytes that may still be written to that descriptor's disk, if the disk says.
 
-        Never take the last of a disk that also holds the log, which must say why we wait.
+        A margin is kept on a disk that also holds the log, so that the log can say why we wait.
         """
         disk = os.fstatvfs(fd)
         margin = _LOG_MARGIN_BYTES if self._home_device == os.fstat(fd).st_dev else 0
@@ -133,9 +139,13 @@ def remove_from_staging(opened: OpenInbox, dir_name: str) -> None:
 
 
 def remove_staging(staging: Path) -> None:
-    """Of a node that is gone for good. It confirmed nothing that is still there."""
+    """Remove the staging area of a node that is gone for good. Nothing in it has a receipt."""
     with durable.opened(staging.parent, SUBDIRECTORY) as marks:
         tree_walk.remove(marks, os.fsencode(staging.name))
+
+
+def _names_in(directory: bytes) -> list[bytes]:
+    return directory.split(b"/") if directory else []
 
 
 class _Level(Struct):
@@ -146,7 +156,10 @@ class _Level(Struct):
 
 
 class InboxTree:
-    """Holds open the last directories of the last path. With a barrier, it syncs all it enters."""
+    """Walks an inbox by descriptor, and keeps the directories of the last path open.
+
+    Each directory that it enters is added to the barrier, if it has one.
+    """
 
     def __init__(self, inbox: Inbox, opened: OpenInbox, barrier: SyncBarrier | None = None) -> None:
         self.inbox, self._barred, self._barrier = inbox, inbox.barred, barrier
@@ -163,7 +176,7 @@ class InboxTree:
         self._leave_to(0)
 
     def parent_of(self, path: bytes, making: Header | None = None) -> tuple[int, bytes]:
-        """The directory and the name in it. With `making`, it is made, and made writable."""
+        """The path's directory and name. With `making`, the directory is made, and writable."""
         self.check(path)
         directory, _, name = path.rpartition(b"/")
         if directory != self._entered:
@@ -171,14 +184,14 @@ class InboxTree:
         return self._levels[-1].fd, name
 
     def probe(self, path: bytes) -> int | None:
-        """Its directory, if that is there. Raises if the path could not be delivered to."""
+        """The path's directory, if it exists. Raises if the path could not be delivered to."""
         self.check(path)
         directory = path.rpartition(b"/")[0]
         if self._probed == (directory, self._entered):
             return self._levels[-1].fd if self._entered == directory else None
         self.enter(b"", None)
         self._entered, found = None, True
-        for name in directory.split(b"/") if directory else ():
+        for name in _names_in(directory):
             self.check_spelling(name)
             try:
                 self._descend(name, None)
@@ -194,7 +207,7 @@ class InboxTree:
         return fd if found else None
 
     def first_missing(self, directory: bytes) -> bytes:
-        """The outermost that is not there, of those down to this one."""
+        """The outermost missing directory on the way to this one, or b"" if none is missing."""
         try:
             self.check(directory)
             self.enter(directory, None)
@@ -205,7 +218,7 @@ class InboxTree:
         return b""
 
     def leave(self) -> None:
-        """So that the barrier has every directory entered so far."""
+        """Go back to the root, so that the barrier has every directory entered so far."""
         self._entered = None
         self._leave_to(1)
         if self._barrier:
@@ -217,7 +230,7 @@ class InboxTree:
             raise XferError("the path leads into the sink's own home")
 
     def enter(self, directory: bytes, making: Header | None) -> int:
-        names = directory.split(b"/") if directory else []
+        names = _names_in(directory)
         self._entered, depth = None, 0
         for level, name in zip(self._levels[1:], names, strict=False):
             if level.name != name:
@@ -236,8 +249,8 @@ class InboxTree:
     def check_spelling(self, name: bytes) -> None:
         """Raise if, in the directory last entered, the name leads to an entry spelt otherwise.
 
-        Only where another case of it exists too need the directory be read. Inode numbers cannot
-        tell: FUSE and SMB may give one file another for each spelling.
+        The directory is listed only if the name also exists in another case. Inode numbers cannot
+        tell, because FUSE and SMB may give one file a different number for each spelling.
         """
         level, text = self._levels[-1], os.fsdecode(name)
         other = text.swapcase()
@@ -258,7 +271,7 @@ class InboxTree:
         return made
 
     def keep_mode(self) -> None:
-        """The mode just given to the directory last entered is to stay."""
+        """Do not restore the mode of the directory last entered, which has just been set."""
         self._levels[-1].mode_to_restore, self._entered = None, None
 
     def _path(self) -> bytes:
@@ -291,7 +304,10 @@ class InboxTree:
             self._close(self._levels[-_LEVELS_HELD - 1])
 
     def _grant(self, bits: int) -> None:
-        """A read-only directory still receives files. The inbox's own mode is the operator's."""
+        """Add mode bits for a while, so that a read-only directory still receives files.
+
+        The mode of the inbox itself is left as the operator set it.
+        """
         level = self._levels[-1]
         status = os.fstat(level.fd)
         if self._is_ours(status) and status.st_mode & bits != bits:

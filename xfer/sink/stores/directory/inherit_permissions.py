@@ -1,8 +1,8 @@
 """Give a staged file what it would have inherited, had it been made in its own directory.
 
-A rename gives a file neither the group nor the ACL of its new directory. So the stage of a large
-file or a set is made to hand down those of the directory that it goes to, and other files are
-given them where that is allowed. What neither can achieve takes a copy: see `annex.py`.
+A rename gives a file neither the group nor the ACL of its new directory. So the staging directory
+of a large file or a set is made to pass on those of the directory that it goes to, and other files
+are given them where that is allowed. If neither works, `copy_delivery.py` makes a copy.
 """
 
 import os
@@ -21,15 +21,15 @@ Place = tuple[int, bytes]  # A directory, and a name in it.
 
 
 def private_name(inbox: Inbox, dir_name: str) -> bytes:
-    """A name that only this stage of this node uses in the directories of the inbox."""
+    """A name in the inbox's directories that only this node uses, for this staging directory."""
     return b".xfer-" + sha256(f"{inbox.staging.name}/{dir_name}".encode()).hexdigest()[:32].encode()
 
 
 def make_staging_directory(inbox: Inbox, opened: OpenInbox, dir_name: str, path: bytes) -> None:
-    """If the path's directory has its own group or ACL, make the stage there, and move it away.
+    """If the path's directory has its own group or ACL, make the staging directory inherit them.
 
-    A directory keeps what it has inherited, even a group that this user could not give to it.
-    If this makes no stage, the caller makes an ordinary one.
+    It is made in that directory and then moved. A directory keeps what it has inherited, even a
+    group that this user could not give to it. If this makes none, the caller makes an ordinary one.
     """
     with suppress(OSError, XferError), InboxTree(inbox, opened) as tree:
         if parent := path.rpartition(b"/")[0]:

@@ -34,7 +34,7 @@ _LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 
 
 class LargeFileStaging:
-    """Several workers may write pieces at once. Making one opens, or makes, its stage."""
+    """Opens or makes a large file's staging directory. Several workers may write at once."""
 
     def __init__(self, inbox: Inbox, dir_name: str, path: bytes = b"") -> None:
         self._inbox, self._dir_name = inbox, dir_name
@@ -42,16 +42,19 @@ class LargeFileStaging:
         self._size: int | None = None
         self._barrier = open_directory(inbox, dir_name, path)
         clear_strays(self._barrier.fd, _is_expected)
-        with suppress(FileNotFoundError):  # It may have got its final mode just before a crash.
+        # The file may have got its final mode just before a crash.
+        with suppress(FileNotFoundError):
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
-        # Open from before the first write, so that its fsync reports every failure since.
+        # The file is open from before the first write, so that its fsync reports every failure.
         self._data = durable.Descriptor(self._open(_DATA))
-        linux.drop_clean_pages(self._data.fd)  # An earlier process may have been told of one.
+        # A failed write-back may have been reported to an earlier process only, and left its pages
+        # looking clean. Dropping them makes the read-back see the disk.
+        linux.drop_clean_pages(self._data.fd)
         self._is_new, self._begun = not os.fstat(self._data.fd).st_size, Ranges()
         self._journal = durable.Descriptor(self._open(_JOURNAL))
 
     def journalled(self, packets: int) -> Ranges:
-        """Never the last piece, whose manifest is needed to finish."""
+        """The pieces that the journal lists, but for the last, whose manifest `finish` needs."""
         held, number = Ranges(), 0
         while True:
             number = self._next_written(number)
@@ -77,7 +80,7 @@ class LargeFileStaging:
         return good
 
     def take(self, packet: Packet) -> bytes:
-        """Returns the piece's record."""
+        """Verify and write one piece, and return its record for the digest of all pieces."""
         (entry,), payloads = packet.verify()
         check_piece(packet.header, entry, payloads)
         with self._reserving:
@@ -103,13 +106,13 @@ class LargeFileStaging:
         return Staged(self._dir_name, header, text, [entry], self._barrier)
 
     def _next_written(self, number: int) -> int:
-        """One piece with a high number makes a journal that is terabytes of hole."""
+        """Skip holes. One piece with a high number makes a journal that is terabytes of hole."""
         with suppress(OSError):
             return os.lseek(self._journal.fd, number * RECORD.size, os.SEEK_DATA) // RECORD.size
         return number
 
     def _reserve(self, entry: Entry) -> None:
-        """Claim the space for all of it now, so that two half files cannot fill the disk."""
+        """Claim the space for the whole file at once, so two half files cannot fill the disk."""
         status = os.fstat(self._data.fd)
         if not entry.holes:
             with self._inbox.opened() as opened:
@@ -127,7 +130,7 @@ def _is_expected(name: str, mode: int) -> bool:
 
 
 def reserved_bytes(staging: int, dir_name: str) -> int:
-    """The space that the large file in this stage holds already."""
+    """The space that the large file in this staging directory holds already."""
     with suppress(OSError):
         return os.lstat(os.path.join(dir_name.encode(), _DATA), dir_fd=staging).st_blocks * 512
     return 0
@@ -153,7 +156,7 @@ def write_piece(
 
 
 def last_entry(header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Entry:
-    """Of a large file's last packet. Raises unless the pieces taken make up that file."""
+    """The entry of a large file's last packet. Raises unless the pieces make up that file."""
     (entry,) = manifest.read_entries(text, header)
     if not digest.matches(entry.size, header.pieces_digest):
         raise StagingSpoilt("the staged pieces are not those that the origin read")

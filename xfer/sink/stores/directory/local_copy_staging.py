@@ -1,4 +1,4 @@
-"""Stage a set that this node has sent to itself, straight from its originals.
+"""Fill a staging directory from the originals, for a set that this node has sent to itself.
 
 Each file is a reflink where the file system has them, and otherwise a copy. It is never a hard
 link: the provider could open the original's name, and change what the inbox shows.
@@ -21,14 +21,14 @@ from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
 
 class LocalCopyStaging(SetStaging):
-    """Only for a plan of this node's own: it says what to read."""
+    """Use this only for a plan that this node made, because the plan names the files to read."""
 
     def __init__(self, inbox: Inbox, dir_name: str, plan: Planned) -> None:
         super().__init__(inbox, dir_name, plan.set_bytes, path=plan.path)
         self._watch, self._notice = plan.watch.rpartition(b"#")[0], plan.lent
 
     def take(self, packet: Packet) -> bytes:
-        """Nothing is copied before the seal, which says that no original has changed."""
+        """Only keep the manifest. The copying waits for the seal, which says nothing changed."""
         number, text = packet.header.packet, packet.manifest.text
         if packet.verify()[0]:
             self._keep(number, COMPARED, text)
@@ -42,7 +42,7 @@ class LocalCopyStaging(SetStaging):
                 source = self._notice if is_notice else os.path.join(self._watch, entry.path)
                 try:
                     there = tree.parent_of(entry.path, header)
-                    with suppress(FileNotFoundError):  # From an attempt that was cut short.
+                    with suppress(FileNotFoundError):  # An interrupted attempt may have left one.
                         os.unlink(there[1], dir_fd=there[0])
                     with durable.opened(source, durable.READ) as fd:
                         self._copy(fd, entry, algorithm, *there)

@@ -22,7 +22,8 @@ from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.staging import Staged
 
 _STRIDE = 1 << 20
-_ATIME_STEP_NS = 2_000_000_000  # Backwards, since reading moves it forwards. FAT has steps of 2 s.
+# An atime is moved back by this much, since reading moves it forwards. FAT has steps of 2 s.
+_ATIME_STEP_NS = 2_000_000_000
 
 
 class NameConflicts:
@@ -63,7 +64,7 @@ class NameConflicts:
     def check_taken(
         self, index: int, ours: Callable[[], Place], there: Place, status: os.stat_result
     ) -> None:
-        """Raises if `resolve` would. It reads the files only if that depends on their bytes."""
+        """Raise if `resolve` would. The files are read only if that depends on their bytes."""
         entry = self._staged.entries[index]
         self._check_kind(there[1], status)
         if (reason := self._why_not_displace(entry)) and not (
@@ -72,7 +73,7 @@ class NameConflicts:
             raise XferError(reason)
 
     def resolve(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
-        """The name is taken. Returns whether it now holds what this shipment staged."""
+        """Deal with a taken name. Returns whether it then holds what this shipment staged."""
         directory, name = there
         status = os.lstat(name, dir_fd=directory)
         self._check_kind(name, status)
@@ -109,7 +110,7 @@ class NameConflicts:
             moved = os.lstat(aside, dir_fd=directory)
             may_go = (extends or self._conflict == "replace") and not self._staged.header.restores
             if may_go and fingerprint_ignoring_ctime(moved) == fingerprint_ignoring_ctime(status):
-                durable.sync(directory)  # Its bytes must be durable under the new name first.
+                durable.sync(directory)  # The new name must be durable before the old file goes.
                 os.unlink(aside, dir_fd=directory)
             else:
                 self._note(index, entry, aside, late=False)
@@ -127,11 +128,11 @@ class NameConflicts:
         return False
 
     def adopt(self, directory: int, name: bytes, entry: Entry, seen: Fingerprint) -> bool:
-        """Answer "already here" for a file that had the right bytes when it looked like `seen`.
+        """Confirm an existing file, which had the right bytes when its fingerprint was `seen`.
 
-        Under its lock, its ctime is moved. A node that means to delete it, because it has read
-        it for a shipment of its own, then sees a change and does not. Its atime is moved too: where
-        there is no lock, that node's own rename may hide the change of ctime.
+        The file's ctime is moved under its lock. A node that has read the file for a shipment of
+        its own, and means to delete it, then sees a change and keeps it. The atime is moved too,
+        because where there is no lock, that node's own rename may hide the change of ctime.
         """
         is_link = entry.kind == "symlink"
         with durable.opened(b"." if is_link else name, durable.READ, dir_fd=directory) as fd:
@@ -158,7 +159,7 @@ class NameConflicts:
 
 
 def _is_prefix(short: Place, long: Place) -> bool:
-    """Whether all that the first holds is at the start of the second. For links, if equal."""
+    """Whether the second file starts with all the bytes of the first. Symlinks must be equal."""
     try:
         first, second = (os.lstat(name, dir_fd=directory) for directory, name in (short, long))
         if stat.S_ISLNK(first.st_mode) and stat.S_ISLNK(second.st_mode):

@@ -1,6 +1,7 @@
 """Give one staged shipment its final names, and never destroy other content to do so.
 
-Running it again after a crash finishes the job: `progress.py` tells which files were delivered.
+Publishing again after a crash finishes the job. The rename journal tells which files were
+delivered.
 """
 
 import errno
@@ -39,9 +40,12 @@ _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFIL
 TAKEN = "it was taken from under .xfer before it was delivered"
 _USED_UP = "its copy into its directory was interrupted, so it must come again"
 _MOST_CLASHES = 8
+_MOST_LOGGED_PATH_BYTES = 4096
 
 
 class Publisher:
+    """Renames one shipment's files into place, and keeps the outcome of each for its receipt."""
+
     def __init__(
         self,
         staged: Staged,
@@ -54,7 +58,7 @@ class Publisher:
         self._staged, self._tree, self._barrier = staged, tree, barrier
         self._owners, self._marker = owners, marker
         header = staged.header
-        # What it ranks as. A repair must not outrank a newer version.
+        # A repair ranks as the version that it restores, so that it cannot outrank a newer one.
         self._shipment = (
             f"{header.origin}/{header.restores}" if header.restores else header.shipment
         )
@@ -67,7 +71,8 @@ class Publisher:
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
         self._last_permissions: tuple[bytes, InheritedPermissions] | None = None
-        self.trouble: Exception | None = None  # For example, the disk is full: try again later.
+        # A fault of the sink, such as a full disk. The shipment is then tried again later.
+        self.trouble: Exception | None = None
 
     def publish(self, is_recovery: bool) -> None:
         staged, delivered = self._staged, []
@@ -95,14 +100,15 @@ class Publisher:
         self._record(delivered)
 
     def events(self, inbox: bytes) -> list[OfSink]:
-        """What to say, once all of it is durable."""
+        """The events to post, receipt included. Post them only once the commit is durable."""
         name, entries = self._staged.header.shipment, self._staged.entries
         if self._is_used_up and not self.trouble:
             return [*self._conflicts.displaced, Waiting(name, _USED_UP)]
         if self._lacks or self.trouble:
             return [*self._conflicts.displaced] if self.trouble else [Lacks(name)]
         refused = [
-            Refused(name, i, entries[i].path[:4096], why) for i, why in self._refusals.items()
+            Refused(name, i, entries[i].path[:_MOST_LOGGED_PATH_BYTES], why)
+            for i, why in self._refusals.items()
         ]
         receipt = receipts.for_delivery(
             name,
@@ -121,7 +127,7 @@ class Publisher:
         self._owners.record(self._marker, self._shipment, had, takes_over=False)
 
     def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
-        """Where it is staged."""
+        """The directory and the name under which the entry is staged."""
         return self._staging_fd, self._names[index]
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
@@ -148,7 +154,7 @@ class Publisher:
         return InheritedPermissions.of(self._staging_fd)
 
     def _permissions_at(self, path: bytes, directory: int) -> InheritedPermissions:
-        """Of the directory that holds this path. Most files follow another of their directory."""
+        """What the path's directory passes on. The last answer is kept for the next file."""
         parent = path.rpartition(b"/")[0]
         if self._last_permissions is None or self._last_permissions[0] != parent:
             self._last_permissions = parent, InheritedPermissions.of(directory)
@@ -160,7 +166,7 @@ class Publisher:
         made = self._tree.take_made()
         self._owners.record(self._marker, self._shipment, made, takes_over=True)
         self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
-        # Origins may share a directory, but only the first says who may look into it.
+        # Origins may share a directory, but only the first one sets its mode.
         if self._conflicts.is_first_at(entry):
             file_writer.set_metadata(fd, entry, self._tree.inbox)
             self._tree.keep_mode()
@@ -173,7 +179,10 @@ class Publisher:
         self._lacks = True
 
     def _deliver_whole(self, candidates: list[Subtree]) -> set[int]:
-        """Returns the files done. The rest go one by one, which names faults and ends a crash."""
+        """Deliver each subtree by one rename, and return the files that are thus done.
+
+        The caller delivers the others one by one, which names each fault and completes a recovery.
+        """
         done, delivered = set[int](), list[bytes]()
         for subtree in candidates:
             with suppress(OSError, XferError):
@@ -191,14 +200,14 @@ class Publisher:
         return done
 
     def _is_intact(self, subtree: Subtree, staged: Place) -> bool:
-        """Whether it still holds as many files as were staged. Somebody may have taken one."""
+        """Whether the subtree still holds as many files as were staged. One may have been taken."""
         if self._journal and any(map(self._journal.has_begun, subtree.indexes)):
             return False
         files = sum(self._staged.entries[index].kind != "directory" for index in subtree.indexes)
         return files == sum(len(listing.files) for listing in tree_walk.walk(*staged))
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
-        """Returns whether the name now holds what this shipment staged."""
+        """Deliver one file. Returns whether its name then holds what this shipment staged."""
         ours = self._source(index, entry)
         there = self._tree.parent_of(entry.path, self._staged.header)
         if is_recovery:
@@ -216,7 +225,7 @@ class Publisher:
         return self._deliver_copy(index, entry, ours, there)
 
     def _was_delivered(self, index: int, ours: Place, there: Place) -> bool:
-        """Whether an earlier attempt gave it its name. Raises if none did, and none can."""
+        """Whether an earlier attempt delivered the file. Raises if none did, and none can."""
         journal = self._journal
         if copy_delivery.is_marked(self._staging_fd, index):
             leftover = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
@@ -231,13 +240,13 @@ class Publisher:
         return not is_staged
 
     def _is_unshown(self, index: int) -> bool:
-        """Whether the file cannot count as delivered, even if it has left the stage."""
+        """Whether the file cannot count as delivered, even if it has left its staging directory."""
         if self._journal:
             return not self._journal.has_begun(index)
         return copy_delivery.is_marked(self._staging_fd, index)
 
     def _was_used_up(self, index: int) -> bool:
-        """Whether a copy that lacked room has cut the staged file short, and has not shown."""
+        """Whether a copy that lacked room has cut the staged file short, and was not delivered."""
         entry = self._staged.entries[index]
         if entry.kind != "file" or self._staged.header.set_files or len(self._staged.entries) > 1:
             return False
@@ -248,8 +257,8 @@ class Publisher:
         return False
 
     def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
-        """Deliver by way of an annex, in the order that `annex.py` gives."""
-        with suppress(FileNotFoundError):  # Refuse it now, if at all, while no copy is made.
+        """Deliver a copy of the file, in the order of writes that `copy_delivery.py` gives."""
+        with suppress(FileNotFoundError):  # Any refusal should come before the copy is made.
             self._conflicts.check_taken(
                 index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
             )
@@ -282,7 +291,7 @@ class Publisher:
                 rename(ours, there)
                 return True
             except FileExistsError:
-                # These mean that somebody took what was there, or put another file there.
+                # These mean that another program has removed or replaced the existing file.
                 with suppress(FileNotFoundError, FileExistsError):
                     return self._conflicts.resolve(index, entry, ours, there)
         raise XferError("another program keeps changing what has that name")
@@ -293,7 +302,7 @@ class Publisher:
     def _rename_noted(
         self, journal: RenameJournal | None, indexes: Sequence[int], ours: Place, there: Place
     ) -> None:
-        """`ours` is the one file of these indexes, or the directory that holds them all."""
+        """Journal a rename and do it. `ours` is the one file, or the directory of all of them."""
         if journal is None:
             self._rename_new(ours, there)
             return

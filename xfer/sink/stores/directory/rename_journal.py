@@ -1,11 +1,11 @@
-"""Which files of a stage the sink has begun to rename, so that a recovery need not guess.
+"""Record which staged files the sink has begun to rename, so that a recovery need not guess.
 
-A staged file that has gone was delivered only if its rename had begun. Where a rename is a link
-and an unlink, a staged file that is still there was delivered if the link has moved its ctime.
+A staged file that has gone was delivered only if its rename had begun. Where a rename is a link and
+an unlink, a staged file that is still there was delivered if the link has moved its ctime.
 
-The record is never synced, so it holds through a crash of the process but not of the machine.
-After a reboot nothing is known: what has gone counts as delivered, and what is there does not.
-A file that was being copied is the exception: see `annex.py`.
+The journal is never synced, so it holds through a crash of the process but not of the machine.
+After a reboot, a file that has gone counts as delivered, and one that is still there does not. A
+file that was being copied is the exception: see `copy_delivery.py`.
 """
 
 import os
@@ -17,14 +17,16 @@ from xfer.fs import durable, filesystems, linux
 from xfer.sink.stores.directory.inbox import Inbox
 
 _FILE, _DRAFT = b"progress", b"progress.draft"
-# One slot for each file. Any other value than these is its ctime before it was linked.
+# Each file has one slot. Any value but these three is the file's ctime before it was linked.
 _SLOT = struct.Struct("q")
 _UNTOUCHED, _BEGUN, _COPIED = 0, 1, 2
 
 
 class RenameJournal:
+    """The journal in one staging directory."""
+
     def __init__(self, staging_fd: int, files: int) -> None:
-        """Reads the record. If somebody has taken that too, no rename counts as begun."""
+        """Read the journal. If it has been removed, no rename counts as begun."""
         self._staging_fd, self._slots = staging_fd, bytearray(files * _SLOT.size)
         self._file: durable.Descriptor | None = None
         with (
@@ -37,7 +39,7 @@ class RenameJournal:
         return self._slot(index) != _UNTOUCHED
 
     def is_still_staged(self, index: int, staged: tuple[int, bytes]) -> bool:
-        """Not if it has been linked or copied into place, though it may then be there too."""
+        """False once the file is linked or copied into place, even if its staged name remains."""
         slot = self._slot(index)
         if slot == _COPIED or not exists(staged):
             return False
@@ -47,11 +49,11 @@ class RenameJournal:
         return self._slot(index) == _COPIED
 
     def note_copied(self, index: int) -> None:
-        """A copy of that file has been renamed into place."""
+        """Note that a copy of that file has been renamed into place."""
         self.begin([index], _COPIED)
 
     def begin(self, indexes: Sequence[int], ctime_ns: int = _BEGUN) -> None:
-        """The indexes must be in rising order."""
+        """Note that these files are about to be renamed. The indexes must be in rising order."""
         for index in indexes:
             _SLOT.pack_into(self._slots, index * _SLOT.size, ctime_ns)
         if self._file is None:
@@ -61,7 +63,7 @@ class RenameJournal:
         durable.write_at(self._file.fd, memoryview(self._slots)[start:end], start)
 
     def undo(self, indexes: Sequence[int]) -> None:
-        """Their rename has failed, and nothing of them shows."""
+        """Note that the rename of these files has failed, and that none of them is visible."""
         self.begin(indexes, _UNTOUCHED)
 
     def _slot(self, index: int) -> int:
@@ -77,9 +79,9 @@ def exists(place: tuple[int, bytes]) -> bool:
 
 
 def prepare(inbox: Inbox, staging_fd: int, files: int) -> None:
-    """Call before the intent is written, so that a full disk cannot hold up the renames.
+    """Make the journal. Call this before the intent is written, so a full disk stops no rename.
 
-    The inbox's first record is made under another name, to find out how its disk renames.
+    The inbox's first journal is made under another name, to find out how its disk renames.
     """
     is_first = inbox.renames_by_link is None
     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW

@@ -1,7 +1,7 @@
 """Give a staged set its final names: all of them, or none.
 
 `vet` finds every reason to refuse before the intent is written. From then on the set is finished
-whatever happens: by one rename if its directory is new, else bit by bit with its notice last.
+whatever happens: by one rename if its directory is new, and else in parts, with its notice last.
 """
 
 import errno
@@ -30,6 +30,8 @@ from xfer.sink.stores.directory.subtree_staging import Subtree
 
 
 class SetPublisher(Publisher):
+    """A `Publisher` that refuses no single file, but only the whole set."""
+
     def __init__(
         self,
         staged: Staged,
@@ -45,25 +47,27 @@ class SetPublisher(Publisher):
         self._staged_tree: InboxTree
 
     def vet(self) -> bool:
-        """Whether it may show. If not, `events` says why. Raises if the disk fails."""
+        """Whether the set may be delivered. If not, `events` says why. Raises if the disk fails."""
         staged = self._staged
         if self._marker in staged.header.inboxes:
             self._refusals = dict.fromkeys(range(len(self._entries)), IN_OWN_INBOX)
         with self._opened():
             top = self._new_top()
-            is_clear = top and not _objection(partial(self._tree.probe, top))
-            for index in () if is_clear else range(len(self._entries)):
-                staged.steps += 1
-                is_settled = index in self._refusals or index in staged.seen
-                if not is_settled and (objection := _objection(partial(self._vet, index))):
-                    self._refusals[index] = objection
-        for index, seen in () if self._refusals else sorted(staged.seen.items()):
+            if not top or _objection(partial(self._tree.probe, top)):
+                for index in range(len(self._entries)):
+                    staged.steps += 1
+                    is_settled = index in self._refusals or index in staged.seen
+                    if not is_settled and (objection := _objection(partial(self._vet, index))):
+                        self._refusals[index] = objection
+        if self._refusals:
+            return False
+        for index, seen in sorted(staged.seen.items()):
             staged.steps += 1
             self._confirm(index, self._entries[index], seen)
-        return not (self._refusals or self._lacks)
+        return not self._lacks
 
     def publish(self, is_recovery: bool) -> None:
-        """Raises whatever stands in its way: it is too late to refuse, unless files are lost."""
+        """Raises at any obstacle, since it is too late to refuse unless staged files are lost."""
         with self._opened():
             if is_recovery and (taken := self._taken()):
                 self._refusals |= dict.fromkeys(taken, TAKEN)
@@ -91,7 +95,7 @@ class SetPublisher(Publisher):
         return self._staged_tree.parent_of(subtree.top, self._staged.header)
 
     def _taken(self) -> list[int]:
-        """The files that have left the stage, though we never began to rename them."""
+        """The files that have left the staging directory, though their rename never began."""
         taken = []
         for index, entry in enumerate(self._entries):
             is_staged = entry.kind != "directory" and index not in self._conflicts.had
@@ -100,7 +104,7 @@ class SetPublisher(Publisher):
                     if exists(self._staged_tree.parent_of(entry.path)):
                         continue
                 taken.append(index)
-        self._staged_tree.leave()  # It has only looked, and made nothing writable.
+        self._staged_tree.leave()  # The directories that it holds open were not made writable.
         return taken
 
     def _vet(self, index: int) -> None:
@@ -139,12 +143,15 @@ class SetPublisher(Publisher):
     def _show_at_once(self) -> bool:
         if self._conflicts.had:
             return False
-        top = self._staged_tree.first_missing(self._common())  # It was renamed before a crash.
+        # If so, the rename came before a crash.
+        top = self._staged_tree.first_missing(self._common())
         if not top and not ((top := self._new_top()) and self._rename(top)):
-            self._staged_tree.leave()  # They have only looked so far, and made nothing writable.
+            # The two trees have entered directories without making them writable, so they start
+            # anew.
+            self._staged_tree.leave()
             self._tree.leave()
             return False
-        with suppress(FileNotFoundError, XferError):  # So that the way to it is synced.
+        with suppress(FileNotFoundError, XferError):  # Entering these directories has them synced.
             self._tree.parent_of(top)
         paths = {entry.path for entry in self._entries}
         paths.update(subtree_staging.directories_of(top, paths))
@@ -152,7 +159,7 @@ class SetPublisher(Publisher):
         return True
 
     def _rename(self, top: bytes) -> bool:
-        """False if somebody has made that directory meanwhile, or it must inherit otherwise."""
+        """False if that directory has been made meanwhile, or must inherit other permissions."""
         header, mode = self._staged.header, None
         if self._permissions_at(top, self._tree.parent_of(top)[0]) != self._staging_permissions:
             return False
@@ -183,13 +190,14 @@ class SetPublisher(Publisher):
         return True
 
     def _show_new_directories(self, notice: int | None) -> set[int]:
-        """Returns the entries moved. A rename takes along all that is staged in its directory."""
+        """Deliver each directory that the inbox lacks by one rename. Returns the entries moved."""
         new = subtree_staging.find(self._tree, enumerate(e.path for e in self._entries), set())
-        self._tree.leave()  # It has only looked, and made nothing writable.
+        self._tree.leave()  # The directories that it holds open were not made writable.
         done, common = set[int](), self._common()
         for subtree in new:
             self._staged.steps += 1
-            # If the directory around all of it left the stage, recovery would take it for finished.
+            # If the directory that holds the whole set moved, a recovery would take the set for
+            # finished.
             if notice not in subtree.indexes and not lies_in(common, subtree.top):
                 done |= self._deliver_whole([subtree])
         self._staged_tree.leave()
@@ -212,7 +220,7 @@ class SetPublisher(Publisher):
                     continue
                 elif self._deliver(index, entry, is_recovery):
                     delivered.append(entry.path)
-            if notice is not None:  # It has moved its directory's mtime.
+            if notice is not None:  # The notice's rename has moved its directory's mtime.
                 parent = os.path.dirname(entries[notice].path)
                 for entry in (e for e in entries if e.path == parent):
                     self._make_directory(entry)

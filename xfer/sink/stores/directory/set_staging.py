@@ -1,8 +1,8 @@
-"""An atomic set being put together from its packets, on disk.
+"""Put an atomic set together from its packets, on disk.
 
-Its stage holds `tree/`, laid out as the inbox will be; `manifests/`, one for each packet taken;
-and `ballast`, which claims the space of what has yet to come. Nothing is synced until the end, so
-after an interruption a manifest is only a hint, and what it lists is read back.
+Its staging directory holds `tree/`, laid out as the inbox will be; `manifests/`, one for each
+packet taken; and `ballast`, which claims the space of what has yet to come. Nothing is synced until
+the end, so after an interruption a manifest is only a hint, and what it lists is read back.
 """
 
 import errno
@@ -39,19 +39,23 @@ from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 TREE, SHOWN = b"tree", b"shown"
 _MANIFESTS, _BALLAST = b"manifests", b"ballast"
 _STAGED, COMPARED = b"s", b"c"  # The first byte of a kept manifest. Its SHA-256 follows.
+_TEXT_AT = 1 + 32
 _MANIFESTS_LIMIT = 6 * SET_NAME_BYTES
 _is_number = re.compile("0|[1-9][0-9]*").fullmatch
 
 
 class Unmatched(XferError):
-    """These came hollow, and the inbox does not hold what they describe."""
+    """These packets came hollow, and the inbox does not hold what they describe."""
 
     def __init__(self, packets: Ranges) -> None:
         self.packets = packets
 
 
 class SetStaging:
-    """Workers may write pieces at once, but other packets one at a time."""
+    """Owns a set's staging directory.
+
+    Workers may write the pieces of large files at once, but other packets only one at a time.
+    """
 
     def __init__(
         self,
@@ -76,15 +80,17 @@ class SetStaging:
         self._refusals: dict[int, str] = {}
         self._seen: dict[int, Fingerprint] = {}  # The files that the inbox holds already.
         self._written: set[int] = set()  # Large files that are staged, or must be.
-        self._made: set[bytes] = set()  # The paths of those that have a piece on disk.
-        self._begun: dict[bytes, Ranges] = {}  # The packets written to each that we found empty.
-        self._compared: dict[int, Ranges] = {}  # The packets of each that were only compared.
+        self._made: set[bytes] = set()  # The paths of the large files that have a piece on disk.
+        # For each large file that was found empty, the packets written to it since.
+        self._begun: dict[bytes, Ranges] = {}
+        # For each large file, the packets that were only compared.
+        self._compared: dict[int, Ranges] = {}
 
     def journalled(self, packets: int) -> Ranges:
         with _directory(self._barrier.fd, _MANIFESTS) as fd:
             numbers = [int(name) for name in os.listdir(fd) if _is_number(name)]
         if max(numbers, default=0) >= packets - 1:
-            raise StagingSpoilt("its stage holds packets of another set")
+            raise StagingSpoilt("its staging directory holds packets of another set")
         return Ranges(n for n in numbers if _recall(self._barrier.fd, n)[0] == _STAGED)
 
     def recheck(self, numbers: Ranges, algorithm: Algorithm) -> dict[int, bytes]:
@@ -116,7 +122,8 @@ class SetStaging:
             return record
         if packet.is_hollow and not (header.pieces > 1 and packet.may_be_hole()):
             raise Unmatched(Ranges([header.packet]))
-        self._keep(header.packet, _STAGED, text)  # First, so that no file is staged unlisted.
+        # The manifest comes first, so that no file is staged without being listed.
+        self._keep(header.packet, _STAGED, text)
         if header.pieces == 1:  # A large file draws all of its space when it is made.
             with self._lock:
                 self._draw(sum([e.size for e in entries if not e.holes]))
@@ -161,14 +168,14 @@ class SetStaging:
         return staged_tree(self._inbox, self._barrier)
 
     def _refuse(self, index: int, error: Exception) -> None:
-        """The rest is staged all the same, so that every file at fault is named."""
+        """Note a file's refusal. The rest is still staged, so that every file at fault is named."""
         is_disks = isinstance(error, OSError) and not file_writer.is_refusal(error)
         if is_disks or isinstance(error, DamagedPacket | InboxMissing):
             raise error
         self._refusals[index] = cause(error)
 
     def _check_tree(self, entries: list[Entry]) -> None:
-        """One rename may show the whole tree, so it must hold all of the set and nothing else."""
+        """One rename may deliver the whole tree, so it must hold the set and nothing else."""
         files = {e.path: n for n, e in enumerate(entries) if e.kind != "directory"}
         staged = {path: index for path, index in files.items() if index not in self._seen}
         listed, directories = set[bytes](), set[bytes]()
@@ -180,7 +187,7 @@ class SetStaging:
         unlisted = staged.keys() - listed
         with self._tree() as tree:
             if not all(_is_staged(tree, path) for path in unlisted):
-                raise StagingSpoilt("a file has been taken from its stage under .xfer")
+                raise StagingSpoilt("a file has been taken from its staging directory under .xfer")
             if unlisted and len(listed) < len(staged):
                 # A disk may take two names for one, and not by case alone.
                 reason = "that disk takes it for another name of its set; rename it"
@@ -213,7 +220,7 @@ class SetStaging:
         return is_same
 
     def _draw(self, size: int) -> None:
-        """Hand over space that was claimed. The first packet to need any claims it all."""
+        """Free that much of the ballast. The first packet to need space claims the whole set's."""
         staging_fd = self._barrier.fd
         if not os.access(_BALLAST, os.F_OK, dir_fd=staging_fd):
             self._claim(self._needed_bytes)
@@ -232,12 +239,14 @@ class SetStaging:
                 if size > 0 and file_writer.reserve(fd, size):
                     os.ftruncate(fd, size)
             except OSError as error:
-                if error.errno != errno.EFBIG:  # Else no one file can be so large there.
+                # EFBIG only says that no one file can be that large.
+                if error.errno != errno.EFBIG:
                     os.unlink(_BALLAST, dir_fd=self._barrier.fd)
                     raise
 
     def _write(self, tree: InboxTree, header: Header, entry: Entry, payload: memoryview) -> None:
-        if entry.kind == "directory":  # Only a trial: what it holds may be yet to come.
+        # This only tests that the metadata can be set. The directory's files may be yet to come.
+        if entry.kind == "directory":
             tree.check(entry.path)
             fd = tree.enter(entry.path, header)
             # Its mode stays as it is, since a chmod may clear its setgid bit.
@@ -248,7 +257,7 @@ class SetStaging:
         directory, name = tree.parent_of(entry.path, header)
         try:
             staging.write_entry(self._inbox, self._barrier, (directory, name), entry, payload)
-        except FileExistsError:  # From an attempt that was cut short.
+        except FileExistsError:  # An interrupted attempt has left the file.
             with self._lock:
                 _status_of_own(tree, directory, name, entry)
                 os.unlink(name, dir_fd=directory)
@@ -263,7 +272,8 @@ class SetStaging:
             directory, name = tree.parent_of(entry.path, header)
             with suppress(FileNotFoundError):
                 if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
-                    os.chmod(name, 0o600, dir_fd=directory)  # It was finished once before.
+                    # An earlier attempt had given the file its final mode.
+                    os.chmod(name, 0o600, dir_fd=directory)
             # If somebody has taken the file, a new one would silently lack the earlier pieces.
             making = 0 if entry.path in self._made else os.O_CREAT
             fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
@@ -281,7 +291,7 @@ class SetStaging:
             os.close(fd)
 
     def _begin(self, fd: int, path: bytes, packet: int) -> bool:
-        """Returns whether nothing was ever written where that packet's piece goes."""
+        """Note a piece as begun. Returns whether its range of the file was never written before."""
         if not os.fstat(fd).st_size:
             self._begun[path] = Ranges()
         begun = self._begun.get(path)
@@ -300,7 +310,7 @@ class SetStaging:
     def _read_back(
         self, tree: InboxTree, header: Header, entry: Entry, algorithm: Algorithm
     ) -> None:
-        """Raises unless it is as it was written. A power loss may have undone any step of that."""
+        """Raise unless the file is as it was written. A power loss may have undone any step."""
         if entry.kind == "directory":
             self._write(tree, header, entry, memoryview(b""))
             return
@@ -332,19 +342,19 @@ def staged_tree(
 
 
 def has_claimed(staging: int, dir_name: str) -> bool:
-    """Whether the set in this stage has claimed its space already."""
+    """Whether the set in this staging directory has claimed its space already."""
     return os.access(os.path.join(dir_name.encode(), _BALLAST), os.F_OK, dir_fd=staging)
 
 
 def entries_in(staging_fd: int, seal: Header) -> list[Entry]:
-    """Of the whole set. Raises Spoilt unless the kept manifests make up just what is sealed."""
+    """All entries of the set. Raises StagingSpoilt unless the kept manifests match the seal."""
     entries: list[Entry] = []
     digest, size = pieces_digest.PiecesDigest(), 0
     large: tuple[Header, Entry] | None = None  # The last piece, if its file has more.
     for number in range(seal.packets - 1):
         text = _recall(staging_fd, number)[1]
         if not text:
-            raise StagingSpoilt("a manifest has gone from its stage")
+            raise StagingSpoilt("a manifest has gone from its staging directory")
         header = manifest.read_header(text)
         found = manifest.read_entries(text, header)
         digest.add(number, pieces_digest.record_in_set(number, text))
@@ -361,7 +371,8 @@ def entries_in(staging_fd: int, seal: Header) -> list[Entry]:
             raise StagingSpoilt("its packets do not fit together")
         if header.pieces > 1:
             entries[-1] = found[0]
-            entries[-1].digest = bytes.fromhex(header.file_digest)  # Known with its last piece.
+            # Only the last piece has the file's digest.
+            entries[-1].digest = bytes.fromhex(header.file_digest)
     if large or not len({entry.path for entry in entries}) == len(entries) == seal.set_files:
         raise StagingSpoilt("its packets do not hold each of its files once")
     if digest.hexdigest() != seal.pieces_digest:
@@ -377,12 +388,13 @@ def _follows(header: Header, entry: Entry, next_header: Header, following: Entry
 
 
 def _recall(staging_fd: int, number: int) -> tuple[bytes, bytes]:
-    """How the packet was taken, and its manifest. Nothing, if that is missing or torn."""
+    """Whether a packet was staged or compared, and its manifest. Both are empty if it is torn."""
     name = b"%b/%d" % (_MANIFESTS, number)
     with suppress(FileNotFoundError), durable.opened(name, durable.READ, dir_fd=staging_fd) as fd:
-        kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + 33), 0)
-        if sha256(kept[33:]).digest() == kept[1:33]:
-            return kept[:1], kept[33:]
+        kept = os.pread(fd, min(os.fstat(fd).st_size, MANIFEST_LIMIT + _TEXT_AT), 0)
+        how, digest, text = kept[:1], kept[1:_TEXT_AT], kept[_TEXT_AT:]
+        if sha256(text).digest() == digest:
+            return how, text
     return b"", b""
 
 

@@ -1,4 +1,8 @@
-"""Verify a one-packet shipment, and write it under `.xfer/`. Nothing of it shows yet."""
+"""Make staging directories under `.xfer/`, and write a shipment of small files into one.
+
+A shipment is staged when it is verified and lies in its own staging directory. Nothing of it is
+visible in the inbox until it is committed.
+"""
 
 import os
 import stat
@@ -20,7 +24,7 @@ from xfer.sink.stores.directory.file_writer import FileRefused
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
-# Errors that mean that something in a stage has gone, or is of the wrong kind.
+# These errors mean that something in a staging directory has gone, or is of the wrong kind.
 MISPLACED = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
@@ -32,22 +36,23 @@ class Staged(Struct, eq=False):
     """A whole shipment, verified and ready to be published."""
 
     dir_name: str
-    header: Header  # Of its last packet.
+    header: Header  # The header and the manifest are those of its last packet.
     manifest: bytes
     entries: list[Entry]
-    barrier: SyncBarrier | None = None  # On its stage directory.
+    # Opened on its staging directory. None if it was only compared.
+    barrier: SyncBarrier | None = None
     refusals: dict[int, str] = {}
-    # If it was only compared: the files of the inbox found equal, as they looked then.
+    # If it was only compared: the fingerprints of the inbox's files that were found equal.
     matches: dict[int, Fingerprint] | None = None
-    # Of a set: the same for those of its files that were only compared, and which are confirmed.
+    # For a set: the fingerprints of the files that were only compared, and those then confirmed.
     seen: dict[int, Fingerprint] = {}
     had: set[int] = set()
     steps: int = 0  # Rises while a worker commits the set.
-    subtrees: list[Subtree] = []  # Each lies in the stage under the name of its first file.
-    has_journal: bool = False  # Its stage's record of the renames begun can be trusted.
+    subtrees: list[Subtree] = []  # Each is staged under the name of its first file.
+    has_journal: bool = False  # Whether its rename journal can be trusted.
 
     def names(self) -> list[bytes]:
-        """Of its entries, in its stage."""
+        """The path of each entry within the staging directory."""
         names = list(map(staged_name, range(len(self.entries))))
         for subtree in self.subtrees:
             root, start = names[subtree.indexes[0]], len(subtree.top)
@@ -79,7 +84,7 @@ def staged_name(index: int) -> bytes:
 
 
 def open_directory(inbox: Inbox, dir_name: str, path: bytes, expected: int = 0) -> SyncBarrier:
-    """Makes it if need be. `path` is where its first file goes, or empty if that is unknown."""
+    """Open or make a staging directory. `path` is where its first file goes, if that is known."""
     with inbox.opened() as opened:
         if not os.access(dir_name, os.F_OK, dir_fd=opened.staging):
             inherit_permissions.make_staging_directory(inbox, opened, dir_name, path)
@@ -94,7 +99,7 @@ def open_directory(inbox: Inbox, dir_name: str, path: bytes, expected: int = 0) 
 
 
 def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> None:
-    """Remove what somebody else has put in a stage. The test gets each name and its mode."""
+    """Remove what others have put in a staging directory. The test gets each name and its mode."""
     for name in os.listdir(directory):
         with suppress(FileNotFoundError):
             if not is_expected(name, os.lstat(name, dir_fd=directory).st_mode):
@@ -117,7 +122,7 @@ def write_small_files(inbox: Inbox, packet: Packet) -> Staged:
         if staged.subtrees:
             with suppress(OSError, XferError):
                 return _write(inbox, opened, staged, payloads)
-            staged.subtrees = []  # File by file, a fault is that of one file alone.
+            staged.subtrees = []  # Without subtrees, a fault refuses only the one file.
         return _write(inbox, opened, staged, payloads)
 
 
@@ -148,7 +153,7 @@ def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memor
 
 
 def _make(staged: Staged, subtree: Subtree, staging_fd: int) -> list[bytes]:
-    """All its directories before any file or symlink, so that no path leads through a symlink."""
+    """Make a subtree's directories before any symlink, so that no path leads through a symlink."""
     paths = [staged.entries[index].path for index in subtree.indexes]
     for path in paths:
         check_path(path)

@@ -1,6 +1,6 @@
-"""Directories that an inbox lacks. Each is staged whole, so that one rename shows all its files.
+"""Find the directories that an inbox lacks. Each is staged whole, and delivered by one rename.
 
-That only saves time. Whatever stands in the way, its files can still be delivered one by one.
+That only saves time. If anything stands in the way, its files can still be delivered one by one.
 """
 
 from collections.abc import Iterable
@@ -11,17 +11,20 @@ from xfer.base.errors import XferError
 from xfer.formats.packet.manifest import Entry
 from xfer.sink.stores.directory.inbox import InboxTree
 
-_MOST_BYTES, _MOST_LEVELS = 900, 32  # Of a path. Each is named in full to a system call.
+# A nested path is passed whole to system calls, so its length and depth are limited.
+_MOST_BYTES, _MOST_LEVELS = 900, 32
 _MOST_REMEMBERED = 20_000
 
 
 class Subtree(Struct, array_like=True):
+    """A new directory and what it holds. Intents store the fields by position."""
+
     top: bytes
     indexes: list[int]  # Of the entries that are staged in it.
 
 
 def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
-    """The indexes and paths of those that a bundle may stage in a subtree."""
+    """The indexes and paths of the entries that may be staged in a subtree."""
     return [
         (index, path)
         for index, entry in enumerate(entries)
@@ -34,7 +37,7 @@ def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
 def find(
     tree: InboxTree, paths: Iterable[tuple[int, bytes]], lately_staged: set[bytes]
 ) -> list[Subtree]:
-    """A directory that an earlier shipment is about to make is not new to this one."""
+    """The missing directories of these paths, but for those that earlier shipments will make."""
     within: dict[bytes, Subtree | None] = {b"": None}
     found: list[Subtree] = []
 
@@ -61,7 +64,7 @@ def find(
 
 
 def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
-    """From the top down to each of the paths. Each comes before those in it."""
+    """The directories from `top` down to each of the paths, each before those inside it."""
     found = {top}
     for directory in {path.rpartition(b"/")[0] for path in paths}:
         while len(directory) > len(top) and directory not in found:
