@@ -1,7 +1,8 @@
-"""Every verb of the log.
+"""Define the events of the log, one class for each verb.
 
-A class's name is its verb and its fields are the line's keys. A field at its default is left
-out, and unknown verbs and keys are passed over, so that versions can differ.
+A class's name is its verb and its fields are the line's keys, so renaming either changes the log's
+format. A field at its default is left out. Unknown verbs and keys are passed over, so that the
+lines of any release can be read.
 """
 
 from msgspec import field
@@ -16,19 +17,21 @@ REFUSED, UNDELETED, CHANGED = "refused", "undeleted", "changed"  # The values of
 
 
 class OfShipment(Event, frozen=True):
+    """The base of the events that are about one shipment."""
+
     shipment: str
 
 
 class OfOrigin(OfShipment, frozen=True):
-    """Counts only if the shipment's origin wrote it."""
+    """An event that counts only if the shipment's origin wrote it."""
 
 
 class OfSink(OfShipment, frozen=True):
-    """Counts only if one of the shipment's sinks wrote it."""
+    """An event that counts only if one of the shipment's sinks wrote it."""
 
 
 class OfHolder(OfShipment, frozen=True):
-    """From any node on the way. It can only move the time at which packets are sent again."""
+    """An event from any node on the way. It can only change when packets are sent, not freed."""
 
 
 # What an origin says of a send, and of files that never got into a shipment.
@@ -48,7 +51,7 @@ class Stalled(Event, frozen=True):
 
 
 class Skipped(Event, frozen=True):
-    """Not a thing that xfer carries."""
+    """The path is of a kind that xfer does not carry."""
 
     path: bytes
     source: bytes
@@ -66,7 +69,7 @@ class Failed(Event, frozen=True):
 
 
 class Changed(Event, frozen=True):
-    """It changed while it was read, so that reading is void."""
+    """A file changed while it was read, so what was read of it is void."""
 
     path: bytes
     source: bytes
@@ -75,23 +78,29 @@ class Changed(Event, frozen=True):
 # What an origin says of a shipment.
 
 
-class Planned(OfOrigin, frozen=True, omit_defaults=True):  # That keeps a checkpoint small.
+class Planned(OfOrigin, frozen=True, omit_defaults=True):
+    """Opens a shipment. `shipment_kinds.py` tells its kind from the optional fields.
+
+    `omit_defaults` keeps small the checkpoint, which stores the plan of every open shipment.
+    """
+
     to: Names
     algorithm: str
     packets: int = 1
-    compare: Names = ()  # Sinks that seem to hold it already, and get only its manifests.
+    compare: Names = ()  # Sinks that seem to hold the files already, and get only the manifests.
     held_by: Names = ()  # Sinks whose receipts for these very versions came in earlier shipments.
     priority: int = 5
     rank: int = 0  # Within a priority, the lowest goes first.
     watch: bytes = b""
     growing: bool = False
     stays: bool = False  # Its originals are never freed.
-    delay_s: int = 0  # How long they stay once delivered. Only a trace reads it.
-    beside: bool = False  # It makes up for one sink what a shipment that is still open did not.
+    delay_s: int = 0  # How long the originals stay once delivered. Only a trace reads this.
+    # A retry to one sink of files that it did not accept, while the first shipment stays open.
+    beside: bool = False
     directory_mode: str = "777"
     into_depth: int = 0
     inboxes: Names = ()  # The markers of the inboxes that the originals lie in.
-    # For a child shipment: the names that it inherits, its parent's first, and where that goes.
+    # For a `Child`: its ancestors, its parent first, and the way of the packet that it carries.
     inherits: Names = ()
     onward_to: Names = ()
     came_by: Names = ()
@@ -99,25 +108,25 @@ class Planned(OfOrigin, frozen=True, omit_defaults=True):  # That keeps a checkp
     path: bytes = b""
     source: bytes = b""
     status: str = ""
-    known_digest: str = ""  # What earlier receipts for this version were for.
+    known_digest: str = ""  # The digest that earlier receipts for this version confirmed.
     resumes: str = ""  # The earlier shipment whose pieces the sinks have staged.
     restores: str = ""  # For a repair: the id of the version that it brings back, and ranks as.
-    # For a question: `audit` or `fetch`, whose files if not our own, and how often to report.
+    # For a `Query`: `audit` or `fetch`; the origin of the files, if that is not the asker; and how
+    # often the sink is to report progress.
     asks: str = ""
     about: str = ""
     beat_ms: int = 0
-    answers: str = ""  # The question whose bytes it brings back.
-    # For an atomic set. Its `path`, `source` and `status` are those of its first file.
+    answers: str = ""  # For a `Reply`: the query whose bytes it carries.
+    # For an `AtomicSet`, whose `path`, `source` and `status` are those of its first file.
     set_files: int = 0
-    set_bytes: int = 0  # What a sink reserves.
-    notice: bool = False  # Its last file shows last, and is never freed.
+    set_bytes: int = 0  # The space that a sink reserves.
+    notice: bool = False  # Its last file is a notice, which is delivered last and is never freed.
     listing: str = ""  # A digest of its files' paths and statuses, by which a send resumes it.
-    needs: RangesBySink = field(
-        default_factory=dict
-    )  # Packets that a sink which compares gets in full.
-    needs_bytes: int = 0  # What such a sink reserves.
+    # For each sink that compares the set, the packets that it gets in full all the same.
+    needs: RangesBySink = field(default_factory=dict)
+    needs_bytes: int = 0  # The space that such a sink reserves.
     shoved: bool = False  # Its files pass their stages anew, even where a sink held them already.
-    # If the origin's own inbox is to take hard links to its files: where its notice lies.
+    # The path of the set's notice, if the origin's own inbox is to copy the originals directly.
     lent: bytes = b""
 
 
@@ -130,25 +139,27 @@ class Listed(OfOrigin, frozen=True):
 
 
 class Packed(OfOrigin, frozen=True):
-    """All of it has been read. Its `file` lines follow, and a receipt must quote this digest."""
+    """The whole shipment has been read. Its `file` lines follow. A receipt must quote `digest`."""
 
     digest: str
     files: int
     size: int
 
     def confirmed_by(self, receipt: "Receipt", plan: Planned) -> Ranges:
-        """Only the right digest counts, and a set only whole."""
+        """The files that a receipt confirms: none if its digest is wrong or it splits a set."""
         if receipt.digest != self.digest or (plan.set_files and receipt.refused):
             return Ranges()
         return Ranges.below(self.files) - receipt.refused
 
     def holders(self, confirmed: RangesBySink, plan: Planned) -> RangesBySink:
-        """With the sinks that confirmed the same versions in earlier shipments."""
+        """The files that each sink holds, counting receipts from earlier shipments too."""
         held = dict.fromkeys(plan.held_by, Ranges.below(self.files)) | confirmed
         return {sink: files for sink, files in held.items() if files}
 
 
 class File(OfOrigin, frozen=True):
+    """One file of a shipment, as it was read."""
+
     index: int
     path: bytes
     source: bytes
@@ -159,6 +170,8 @@ class File(OfOrigin, frozen=True):
 
 
 class Sent(OfOrigin, frozen=True):
+    """These packets have left for the sink, by way of these neighbours."""
+
     sink: str
     via: Names
     packets: Ranges
@@ -166,23 +179,24 @@ class Sent(OfOrigin, frozen=True):
 
 
 class Asked(OfOrigin, frozen=True):
-    """Who holds these packets, which left for the sink?"""
+    """The origin asks the sink and the relays which of these packets they hold."""
 
     sink: str
     serial: int
     packets: Ranges
-    # All its files, if the origin cannot send them again. The sink must then give its last word.
+    # All its files, if the origin cannot send them again. The sink must then give a receipt, which
+    # refuses them unless it has delivered them.
     withdrawn: Ranges = field(default_factory=Ranges)
     needs: int = 0  # The sink is to answer `waiting` unless it has room for so many bytes.
 
     def answer(self, held: Ranges, unloaded: Names) -> "Holds":
-        """The sink's."""
+        """The sink's answer, given the packets that it holds."""
         lacks = self.packets - held
         return Holds(self.shipment, self.sink, self.serial, held, lacks, unloaded=unloaded)
 
 
 class Answered(OfOrigin, frozen=True):
-    """These sinks are done with it, some without every file, while others have yet to answer."""
+    """These sinks have answered, some without taking every file. Others have yet to answer."""
 
     sinks: Names
     holders: RangesBySink = field(default_factory=dict)
@@ -190,45 +204,50 @@ class Answered(OfOrigin, frozen=True):
 
 
 class Satisfied(OfOrigin, frozen=True):
-    """The release rule holds, and the other sinks have until then."""
+    """The release rule holds, and the other sinks have until `grace_ends_us` to confirm."""
 
     since_us: int
     grace_ends_us: int
 
 
 class Released(OfOrigin, frozen=True):
+    """Closes a shipment, so that every node drops its packets. The origin may then delete."""
+
     delete: Ranges = field(default_factory=Ranges)  # The originals for which the rule holds.
     cancelled: str = ""
     holders: RangesBySink = field(default_factory=dict)  # The files that each sink has confirmed.
     skipped: Names = ()
     held_before: Names = ()
     satisfied_us: int = 0
-    fate: bytes = b""  # Of those to delete: `unlink`, or the directory to move them to.
+    # What becomes of those originals: `unlink`, or the directory to move them to.
+    fate: bytes = b""
 
     def move_to(self) -> bytes:
         return b"" if self.fate == UNLINK else self.fate
 
 
 class Kept(OfOrigin, frozen=True):
+    """An original that was released for deletion has stayed, for this reason."""
+
     index: int
     source: bytes
     reason: str
-    status: str = ""  # If it was renamed and put back, which moved its ctime.
+    status: str = ""  # Its new status, if it was renamed and put back, which moved its ctime.
 
 
 class Deferred(OfOrigin, frozen=True):
-    """Its writers cannot be seen, so this original stays until it has been unchanged for longer."""
+    """An original stays until it has been unchanged for longer, as its writers cannot be seen."""
 
     index: int
     path: bytes
     source: bytes
     status: str
     algorithm: str
-    digest: str  # Empty if it was found to have changed, though its status has not.
+    digest: str  # Empty if its bytes were found to have changed, though its status has not.
     reason: str
     boot: str
     uptime_ms: int  # On the monotonic clock of that boot.
-    age_ms: int  # Of its times, by its file system's clock.
+    age_ms: int  # The age of its mtime and ctime, by its file system's clock.
     inboxes: Names = ()  # `SINK:MARKER` for each receipt that this shipment has for it.
 
 
@@ -257,7 +276,7 @@ class OfNotice(Event, frozen=True):
 
 
 class Announced(OfNotice, frozen=True):
-    """A file that it lists, as checked. These count only once the verdict follows."""
+    """A file that the notice lists, as it was checked. It counts only once the verdict follows."""
 
     status: str
     digest: str
@@ -270,13 +289,13 @@ class Faulted(OfNotice, frozen=True):
 
 
 class Withheld(OfNotice, frozen=True):
-    """Another file of its accepted notice has changed or vanished."""
+    """The file is not sent, as another file of its accepted notice has changed or vanished."""
 
     by: bytes
 
 
 class Judged(OfNotice, frozen=True):
-    """Its `source` is the name that the notice is now given."""
+    """The verdict on a notice. `source` is the name that the notice is given for it."""
 
     verdict: str  # `done`, `bad` or `duplicate`. A `done` one may yet turn `bad`.
     watch: bytes
@@ -293,69 +312,81 @@ class Judged(OfNotice, frozen=True):
 
 
 class Renamed(OfNotice, frozen=True):
-    """It has a second verdict."""
+    """The notice gets a new name, because it has a second verdict."""
 
     to: bytes
 
 
 class Completed(OfNotice, frozen=True):
-    """No sink is waited for any longer, so its provider may be told."""
+    """The notice waits for no more sinks, so its provider may be told."""
 
     holders: Names
     reply: bytes = b""
 
 
 class Finished(OfNotice, frozen=True):
-    """It is renamed and answered."""
+    """The notice has been renamed, and its provider has been answered."""
 
 
 # What a sink says.
 
 
 class Surveyed(OfSink, frozen=True):
-    """Judged by size and mtime, so it confirms nothing."""
+    """A sink's answer to a survey. It is judged by size and mtime, so it confirms nothing."""
 
     inbox: bytes
     marker: str
     lacks: Ranges = field(default_factory=Ranges)
     unsure: Ranges = field(default_factory=Ranges)
-    taken: Ranges = field(default_factory=Ranges)  # Of those it lacks: it has their names.
-    refuses: Ranges = field(default_factory=Ranges)  # Of those taken: they would not give way.
+    # The lacking files whose names are taken by something else.
+    taken: Ranges = field(default_factory=Ranges)
+    refuses: Ranges = field(default_factory=Ranges)  # The taken names that would not give way.
     absent: bytes = b""  # The outermost directory of the first path that the inbox lacks.
 
 
 class Received(OfSink, frozen=True):
+    """The whole shipment is staged at the sink, and is about to be committed."""
+
     via: str
     hops: int
 
 
 class Lacks(OfSink, frozen=True):
-    """It compared a hollow shipment with its inbox, and needs the payload."""
+    """The sink compared a hollow shipment with its inbox, and needs the payload."""
 
 
 class Rechecked(OfSink, frozen=True):
-    """Pieces staged before an interruption were read back."""
+    """The sink read back pieces staged before an interruption, and needs the `bad` ones again.
+
+    With no ranges, it says that the commit of a large set is making progress.
+    """
 
     good: Ranges = field(default_factory=Ranges)
     bad: Ranges = field(default_factory=Ranges)
 
 
 class Waiting(OfSink, frozen=True):
+    """The sink cannot take the shipment yet, for this reason."""
+
     reason: str
     needs: int = 0  # The bytes that do not fit. No packet is to come until `fits` or `holds`.
 
 
 class Fits(OfSink, frozen=True):
-    """The inbox now has the room that it was waiting for."""
+    """The inbox has the room that the shipment was waiting for."""
 
 
 class Refused(OfSink, frozen=True):
+    """The sink will not deliver this file. The receipt that follows lists it as refused."""
+
     index: int
     path: bytes
     reason: str
 
 
 class Displaced(OfSink, frozen=True):
+    """A file's name was taken, so one of the two files was set aside as `kept_as`."""
+
     index: int
     path: bytes
     kept_as: bytes
@@ -363,7 +394,11 @@ class Displaced(OfSink, frozen=True):
 
 
 class Receipt(OfSink, frozen=True):
-    """Every file but those refused is verified and synced in the inbox."""
+    """Every file but those refused is verified and synced in the inbox.
+
+    `sink/receipts.py` makes these. `marker` identifies the inbox, and `had` lists the files that
+    were there already.
+    """
 
     digest: str
     inbox: bytes
@@ -377,7 +412,7 @@ class Receipt(OfSink, frozen=True):
 
 
 class Queued(OfSink, frozen=True):
-    """A file that the next `entered` line enters."""
+    """One of the files that the next `entered` line puts into the stages."""
 
     index: int
     path: bytes
@@ -385,7 +420,7 @@ class Queued(OfSink, frozen=True):
 
 
 class Entered(OfSink, frozen=True):
-    """These files are to pass these stages. Of those that it `had`, only any that never did."""
+    """These files are to pass these stages, but those in `had` only if they never have."""
 
     inbox: bytes
     stages: Names
@@ -393,13 +428,13 @@ class Entered(OfSink, frozen=True):
     files: Ranges
     had: Ranges = field(default_factory=Ranges)
     is_set: bool = False
-    notice: int = -1  # Its index.
+    notice: int = -1  # The index of the set's notice, if it has one.
     shoved: bool = False
     restores: str = ""
 
 
 class Processed(OfSink, frozen=True):
-    """What befell a file at the stage that it has come to."""
+    """A file's new status at the stage that it has reached."""
 
     index: int
     path: bytes
@@ -408,9 +443,9 @@ class Processed(OfSink, frozen=True):
     # From an operator: `retried`, `held`, `released` or `skipped`.
     status: str
     inbox: bytes
-    made: bytes = b""  # What later stages get.
-    is_unwanted: bool = False  # The stage is for other files.
-    tries: int = 0  # That have failed.
+    made: bytes = b""  # The file that this stage made, which later stages get instead.
+    is_unwanted: bool = False  # The stage does not apply to this file.
+    tries: int = 0  # How many tries have failed.
     due_us: int = 0
     reason: bytes = b""
     by: str = ""
@@ -419,14 +454,14 @@ class Processed(OfSink, frozen=True):
         return self.status in ("complete", "skipped")
 
     def status_after(self, before: str) -> str:
-        """At this stage, or at the next if it has passed. A hold outlasts what was running."""
+        """The file's status here, or at the next stage if it passed. A hold outlasts a run."""
         if before == "held" and self.status != "released":
             return before
         return self.status if self.status in ("processing", "error", "held") else "waiting"
 
 
 class Checking(OfSink, frozen=True):
-    """It is still reading what a question names."""
+    """The sink is still reading the files that a query names."""
 
     read_bytes: int
 
@@ -435,7 +470,7 @@ FAULTS = ("missing", "damaged", "unreadable", "newer")
 
 
 class Checked(OfSink, frozen=True):
-    """Its answer to a question. All else in that has the digest asked for."""
+    """The sink's answer to a query. Each file that is not listed has the digest asked for."""
 
     refusal: str = ""
     missing: Ranges = field(default_factory=Ranges)
@@ -459,7 +494,7 @@ class Unsound(Event, frozen=True):
 
 
 class Audited(Event, frozen=True):
-    """The counts of faults leave out what was repaired."""
+    """Sums up an audit. The counts of faults leave out what was repaired."""
 
     sink: str
     whole: bool
@@ -498,8 +533,10 @@ class Loaded(OfHolder, frozen=True):
 
 
 class Holds(OfHolder, frozen=True):
+    """The answer to `asked`, from the sink or from a relay."""
+
     sink: str
-    serial: int  # Of the question.
+    serial: int  # That of the `asked` line.
     packets: Ranges = field(default_factory=Ranges)
     lacks: Ranges = field(default_factory=Ranges)  # From the sink.
     passed: Ranges = field(default_factory=Ranges)  # From a relay: handed to the next hop.
@@ -515,13 +552,13 @@ class Dropped(OfHolder, frozen=True):
 
 
 class Unknown(OfHolder, frozen=True):
-    """It is not open here. From a sink, which will never take it, this has it shipped anew."""
+    """The shipment is not open here. If a sink says so, the origin ships the files anew."""
 
     highest: str = ""  # The highest id that this node has heard on the topic.
 
 
 class Reordered(OfHolder, frozen=True):
-    """Its priority in every queue, if the origin says so. Else only in the author's own."""
+    """A new priority. The origin's word holds in every queue, and another's only in its own."""
 
     priority: int
 
@@ -551,7 +588,7 @@ class OfRestore(Event, frozen=True):
 
 
 class Continued(OfRestore, frozen=True):
-    """Opens a sink's stream. It holds its own chain up to that place."""
+    """Opens a sink's stream, and says up to which place the sink holds its own chain."""
 
     after: str = ""
 
@@ -578,7 +615,7 @@ class Cleared(OfRestore, frozen=True):
 
 
 class Reported(Event, frozen=True):
-    """To this node's monitors: its status, as `xfer status --json` has it."""
+    """A node's status for its monitors, as `xfer status --json` has it."""
 
     status: bytes
 
@@ -635,7 +672,7 @@ class Retired(Decision, frozen=True):
 
 
 class Mark(Decision, frozen=True):
-    """On the files at or under the path that have not changed since."""
+    """A decision about the files at or under the path that have not changed since it was made."""
 
     path: bytes = b""
 

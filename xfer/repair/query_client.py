@@ -1,6 +1,7 @@
-"""Put questions to sinks, and take from them only what was asked for.
+"""Send the queries of an audit or a fetch to sinks, and take from them only what was asked for.
 
-A question is a shipment of one hollow packet, and is released as soon as it has its answer.
+A query is a shipment of one hollow packet, and is released as soon as it has its answer. The sink
+answers with a `checked` event, and for a fetch also with a reply that carries the bytes.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,11 +30,12 @@ from xfer.origin.origin import Origin
 from xfer.repair.read_back import VERSION, Part
 from xfer.sink import receipts
 
-Wanted = tuple[ShippedFile, int, int]  # With an offset and a length.
-# For each thing wanted: what is wrong with it; or else its bytes, or for an audit None.
+# A file, and the offset and length of the part that is wanted.
+Wanted = tuple[ShippedFile, int, int]
+# For each wanted part: its fault if it has one, and else its bytes, or None in an audit.
 Answer = list[str | Part | None]
 
-_BEATS = 4  # In each span of the timeout.
+_BEATS = 4  # How often a sink is to report progress within one timeout.
 _LONGEST_BEAT_S = 15.0
 _NO_WAY_BACK = (
     "it has sent the data, which does not arrive. If the link is slow, raise --timeout. "
@@ -42,10 +44,12 @@ _NO_WAY_BACK = (
 
 
 class Unanswered(XferError):
-    """That sink cannot be asked now, about any file."""
+    """The sink cannot be asked at present, about any file."""
 
 
 class PendingQuery(Struct, eq=False):
+    """A query that waits for its answer."""
+
     client: object
     topic: Topic
     plan: Planned
@@ -55,7 +59,8 @@ class PendingQuery(Struct, eq=False):
     heard_at_s: float
     survey: Survey | None = None
     checked: Checked | None = None
-    parts: dict[bytes, tuple[bytes, Part]] | None = None  # By name, each with its digest.
+    # The reply's parts by name, each with its digest.
+    parts: dict[bytes, tuple[bytes, Part]] | None = None
     is_unpacking: bool = False
     read_bytes: int = 0
     received_bytes: int = 0
@@ -71,6 +76,8 @@ class PendingQuery(Struct, eq=False):
 
 
 class QueryClient:
+    """Owns this node's open queries, and is the `Receiver` of the replies to them."""
+
     def __init__(
         self,
         key: SecretKey,
@@ -95,154 +102,156 @@ class QueryClient:
         wanted: Sequence[Wanted],
         timeout_s: float,
     ) -> PendingQuery:
-        """All that is wanted must have digests of one algorithm."""
+        """Send a query. All the wanted files must have digests of one algorithm."""
         beat_ms = int(1000 * min(timeout_s / _BEATS, _LONGEST_BEAT_S))
         algorithm = wanted[0][0].shipped.plan.algorithm
         plan = Planned("", (sink,), algorithm, priority=9, asks=asks, about=about, beat_ms=beat_ms)
-        question = PendingQuery(client, topic, plan, wanted, timeout_s, Future(), self._clock.now_s)
-        self._pose(question)
-        return question
+        query = PendingQuery(client, topic, plan, wanted, timeout_s, Future(), self._clock.now_s)
+        self._pose(query)
+        return query
 
     def of(self, client: object) -> list[PendingQuery]:
-        return [question for question in self._open.values() if question.client is client]
+        return [query for query in self._open.values() if query.client is client]
 
     def forget(self, client: object) -> None:
-        for question in self.of(client):
-            self._close(question)
+        for query in self.of(client):
+            self._close(query)
 
-    def trouble(self, question: PendingQuery) -> str:
-        return question.trouble or self._troubles.get(question.sink, ("",))[0]
+    def trouble(self, query: PendingQuery) -> str:
+        return query.trouble or self._troubles.get(query.sink, ("",))[0]
 
     def tick(self) -> None:
-        for question in list(self._open.values()):
-            received = self._received_toward(question.sink) if question.checked else 0
-            if received != question.received_bytes:  # One packet may take longer than the timeout.
-                question.received_bytes, question.heard_at_s = received, self._clock.now_s
-            reason, is_final = self._troubles.get(question.sink, ("", False))
+        for query in list(self._open.values()):
+            received = self._received_toward(query.sink) if query.checked else 0
+            if received != query.received_bytes:  # One packet may take longer than the timeout.
+                query.received_bytes, query.heard_at_s = received, self._clock.now_s
+            reason, is_final = self._troubles.get(query.sink, ("", False))
             if is_final:
-                self._fail(question, reason)
-            elif self._clock.now_s >= question.heard_at_s + question.timeout_s:
-                silence = _NO_WAY_BACK if question.checked else "it does not answer"
-                reason = self.trouble(question) or silence.format(self._ledger.node)
-                waited = format_duration(question.timeout_s)
-                self._fail(question, f"no progress for {waited}: {reason}")
+                self._fail(query, reason)
+            elif self._clock.now_s >= query.heard_at_s + query.timeout_s:
+                silence = _NO_WAY_BACK if query.checked else "it does not answer"
+                reason = self.trouble(query) or silence.format(self._ledger.node)
+                waited = format_duration(query.timeout_s)
+                self._fail(query, f"no progress for {waited}: {reason}")
 
     def _heard_from(self, sink: str) -> None:
-        """It takes our questions in turn, so progress on one is progress on all."""
-        for question in self._open.values():
-            if question.sink == sink:
-                question.heard_at_s, question.trouble = self._clock.now_s, ""
+        """A sink takes our queries in turn, so progress on one is progress on all."""
+        for query in self._open.values():
+            if query.sink == sink:
+                query.heard_at_s, query.trouble = self._clock.now_s, ""
 
     def on_word(self, fact: Fact) -> None:
-        """About one of our questions."""
+        """Hear an event on one of our own topics, which may be a sink's word on a query."""
         event = fact.event
-        question = self._open.get(event.shipment) if isinstance(event, events.OfShipment) else None
-        if question is None or fact.author != question.sink:
+        query = self._open.get(event.shipment) if isinstance(event, events.OfShipment) else None
+        if query is None or fact.author != query.sink:
             return
-        if isinstance(event, events.Unknown):  # Our counter has moved past the sink's by now.
-            self._close(question)
-            self._pose(question)
+        # The sink refused the id as too low. Our counter has since moved past the sink's.
+        if isinstance(event, events.Unknown):
+            self._close(query)
+            self._pose(query)
         elif isinstance(event, events.Checking):
-            question.read_bytes = event.read_bytes
-            self._heard_from(question.sink)
+            query.read_bytes = event.read_bytes
+            self._heard_from(query.sink)
         elif isinstance(event, Checked) and event.refusal:
-            self._fail(question, event.refusal)
+            self._fail(query, event.refusal)
         elif isinstance(event, Checked):
-            question.checked = event
-            self._heard_from(question.sink)
-            self._conclude(question)
+            query.checked = event
+            self._heard_from(query.sink)
+            self._conclude(query)
 
     def on_fact(self, fact: Fact, reply: OpenShipment) -> None:
-        """Refuse a reply that no open fetch waits for, and answer the questions about any other."""
-        event, question = fact.event, self._answered_by(reply)
+        """Refuse a reply that no open fetch waits for, and answer `asked` about any other."""
+        event, query = fact.event, self._query_for(reply)
         asked = event if isinstance(event, Asked) and event.sink == self._ledger.node else None
-        if question is None and self._ledger.node not in reply.receipts:
+        if query is None and self._ledger.node not in reply.receipts:
             if asked or isinstance(event, Planned):
                 refusal = receipts.for_refusal(reply.plan.shipment, Ranges([0]))
                 self._emit(Post(reply.topic, [refusal]))
         elif asked:
-            held = asked.packets if question and question.is_unpacking else Ranges()
+            held = asked.packets if query and query.is_unpacking else Ranges()
             self._emit(receipts.answer(self._ledger, reply, asked, held))
 
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
         header = packet.header
-        known = self._ledger.shipments[header.shipment]  # Only an open plan marks it as a reply.
-        if self._ledger.node not in known.plan.to:
+        reply = self._ledger.shipments[header.shipment]  # Only an open plan marks it as a reply.
+        if self._ledger.node not in reply.plan.to:
             arrived.done(False)
             return
-        question = self._answered_by(known)
-        is_right = question and header.algorithm == question.plan.algorithm and header.packets == 1
-        if question is None or not is_right or question.is_unpacking or packet.is_hollow:
-            arrived.done(question is None or question.is_unpacking)
+        query = self._query_for(reply)
+        is_right = query and header.algorithm == query.plan.algorithm and header.packets == 1
+        if query is None or not is_right or query.is_unpacking or packet.is_hollow:
+            arrived.done(query is None or query.is_unpacking)
             return
 
         def verified(result: tuple[list[Entry], list[memoryview]] | Exception) -> None:
-            question.is_unpacking = not isinstance(result, Exception)
-            arrived.done(question.is_unpacking)
+            query.is_unpacking = not isinstance(result, Exception)
+            arrived.done(query.is_unpacking)
             if isinstance(result, Exception):
-                question.trouble = f"a packet from {arrived.via} is damaged: {result}"
+                query.trouble = f"a packet from {arrived.via} is damaged: {result}"
                 return
             pairs = zip(*result, strict=True)
-            question.parts = {e.path: (e.digest, (data, e.attributes)) for e, data in pairs}
+            query.parts = {e.path: (e.digest, (data, e.attributes)) for e, data in pairs}
             receipt = receipts.for_transfer(header.shipment, packet.manifest.digest.hex())
-            self._emit(Post(known.topic, [receipt]))
-            self._heard_from(question.sink)
-            self._conclude(question)
+            self._emit(Post(reply.topic, [receipt]))
+            self._heard_from(query.sink)
+            self._conclude(query)
 
-        question.is_unpacking = True
+        query.is_unpacking = True
         self._emit(Work("write", packet.verify, verified, verified))
 
-    def _answered_by(self, known: OpenShipment) -> PendingQuery | None:
-        question = self._open.get(known.kind.query) if isinstance(known.kind, Reply) else None
-        is_asked = question and question.is_fetch and question.sink == known.topic.origin
-        return question if is_asked else None
+    def _query_for(self, reply: OpenShipment) -> PendingQuery | None:
+        query = self._open.get(reply.kind.query) if isinstance(reply.kind, Reply) else None
+        is_asked = query and query.is_fetch and query.sink == reply.topic.origin
+        return query if is_asked else None
 
-    def _pose(self, question: PendingQuery) -> None:
+    def _pose(self, query: PendingQuery) -> None:
         def on_answer(_: str, said: events.Surveyed | events.Waiting) -> None:
             if isinstance(said, events.Waiting):
-                question.trouble = said.reason
+                query.trouble = said.reason
 
-        make = partial(_packet, self._key, question.wanted)
-        question.survey = self._surveyor.pose(question.plan, question.topic, make, on_answer)
-        self._open[question.survey.header.shipment] = question
+        make = partial(_packet, self._key, query.wanted)
+        query.survey = self._surveyor.pose(query.plan, query.topic, make, on_answer)
+        self._open[query.survey.header.shipment] = query
 
-    def _conclude(self, question: PendingQuery) -> None:
-        checked, is_fetch = question.checked, question.is_fetch
+    def _conclude(self, query: PendingQuery) -> None:
+        checked, is_fetch = query.checked, query.is_fetch
         if checked is None:
             return
         found = dict(zip(FAULTS, checked.faults(), strict=True))
         faults = [
             next((fault for fault, files in found.items() if index in files), None)
-            for index in range(len(question.wanted))
+            for index in range(len(query.wanted))
         ]
-        if is_fetch and question.parts is None and not all(faults):
+        if is_fetch and query.parts is None and not all(faults):
             return
-        self._close(question)
-        question.answer.give(
-            [f or (_part(question, n) if is_fetch else None) for n, f in enumerate(faults)]
+        self._close(query)
+        query.answer.give(
+            [f or (_part(query, n) if is_fetch else None) for n, f in enumerate(faults)]
         )
 
-    def _fail(self, question: PendingQuery, reason: str) -> None:
-        self._close(question)
-        question.answer.fail(Unanswered(f"{question.sink}: {reason}"))
+    def _fail(self, query: PendingQuery, reason: str) -> None:
+        self._close(query)
+        query.answer.fail(Unanswered(f"{query.sink}: {reason}"))
 
-    def _close(self, question: PendingQuery) -> None:
-        # The survey refers to the question, whose bytes must not wait for the collector.
-        survey, question.survey = question.survey, None
+    def _close(self, query: PendingQuery) -> None:
+        # The survey refers back to the query. Breaking that cycle frees the query's bytes at once.
+        survey, query.survey = query.survey, None
         if survey:
             del self._open[survey.header.shipment]
-            self._surveyor.withdraw(survey, question.sink)
+            self._surveyor.withdraw(survey, query.sink)
 
 
-def _part(question: PendingQuery, index: int) -> Part | str:
-    """A piece is checked with its whole file, by whoever puts that together."""
-    file, _, length = question.wanted[index]
-    digest, part = (question.parts or {}).get(b"%d" % index, (b"", None))
+def _part(query: PendingQuery, index: int) -> Part | str:
+    """The fetched bytes, or "damaged". A piece is checked later, with its whole file."""
+    file, _, length = query.wanted[index]
+    digest, part = (query.parts or {}).get(b"%d" % index, (b"", None))
     is_right = part and len(part[0]) == length and (length < file.size or digest == file.digest)
     return part if part and is_right else "damaged"
 
 
 def _packet(key: SecretKey, wanted: Sequence[Wanted], header: Header) -> memoryview:
+    """The query's hollow packet, whose manifest lists the wanted parts."""
     sections, digest_name = [manifest.write_header(header)], header.digests().jar_name.encode()
     for file, offset, length in wanted:
         name = manifest.entry_name(header, file.path, file.kind)

@@ -1,7 +1,7 @@
-"""A sink answers questions: what is damaged or missing, and for a fetch, the bytes themselves.
+"""Answer queries at a sink: say which files are damaged or missing, and for a fetch send the bytes.
 
-A question counts once, and only while the ledger has its plan open. So a replay does nothing.
-The bytes go back as a shipment of one packet, whose entries are named by their numbers.
+A query counts once, and only while the ledger has its plan open, so a replayed packet does nothing.
+The bytes go back in a reply: a shipment of one packet, whose entries are named by their numbers.
 """
 
 from collections import defaultdict, deque
@@ -32,14 +32,14 @@ from xfer.repair.read_back import Part, ReadBack, Verified
 from xfer.repair.restore_detector import RestoreDetector
 from xfer.sink.stores.directory.inbox import Inbox
 
-_QUESTIONS_IN_LINE = 16
-_ANSWERS_UNDER_WAY = 3
-_ANSWER_LIFE_S = 3600.0  # Its asker may never come back to say that it has gone.
+_MOST_QUEUED = 16
+_MOST_REPLIES_UNDER_WAY = 3
+_REPLY_LIFE_S = 3600.0  # A reply is given up after this long, since its asker may never come back.
 _SHORTEST_BEAT_S = 0.1
 
 
-class _Answer:
-    """The cargo of an answer."""
+class _ReplyPacker:
+    """Makes the one packet of a reply."""
 
     def __init__(self, parts: dict[int, Part]) -> None:
         self._parts, self._size = parts, sum(len(payload) for payload, _ in parts.values())
@@ -63,14 +63,17 @@ class _Answer:
         return BuiltPacket(header, signed, jar, Contents(signed.digest.hex(), 1, self._size))
 
 
-class _Question(Struct, eq=False):
+class _Query(Struct, eq=False):
     known: OpenShipment
-    checker: ReadBack | None = None  # While it is at work.
-    beat: tuple[float, int] = (0.0, 0)  # When the asker last heard, and of how much effort.
-    answer: Order | None = None
+    read_back: ReadBack | None = None  # Set while the files are being read.
+    # When progress was last reported, and the read-back's effort at that time.
+    beat: tuple[float, int] = (0.0, 0)
+    reply: Order | None = None
 
 
 class QueryServer:
+    """The `Receiver` of queries. It owns those that wait, and the replies under way."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -82,15 +85,16 @@ class QueryServer:
     ) -> None:
         """`place_for(origin, asker)` is None unless that asker may read that origin's files.
 
-        Its last part says whether that origin was only invited.
+        Otherwise it gives the origin's inbox, the owners' index, and whether it was only invited.
         """
         self._ledger, self._place_for, self._restores = ledger, place_for, restores
         self._origin, self._shipper = origin, origin.child_shipper
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
-        self._open: dict[str, _Question] = {}
-        # One line for each asker and kind of question, so that none waits for another's.
-        self._lines: dict[tuple[str, ShipmentKind], deque[tuple[_Question, Packet]]] = {}
-        self._under_way: dict[Order, Future[None]] = {}  # Replies, each with when it is over.
+        self._open: dict[str, _Query] = {}
+        # Each asker has a queue for each kind of query, so that none waits for another's.
+        self._queues: dict[tuple[str, ShipmentKind], deque[tuple[_Query, Packet]]] = {}
+        # The replies under way, each with the future of its end.
+        self._under_way: dict[Order, Future[None]] = {}
         self._reply_ends: Timers[Order] = Timers()
         # By inbox, since each inbox is read back in a lane of its own.
         self._verified: defaultdict[Inbox, Verified] = defaultdict(dict)
@@ -102,61 +106,61 @@ class QueryServer:
             return
         self._origin.when_recovered(lambda: None)  # Cancels the replies of an earlier process.
         name, key = known.plan.shipment, (known.topic.origin, known.kind)
-        line = self._lines.get(key, deque())
-        if name not in self._open and len(line) < _QUESTIONS_IN_LINE:
-            self._open[name] = _Question(known)
-            line.append((self._open[name], packet))
-            if key not in self._lines:
-                self._lines[key] = line
-                self._runner.spawn(self._work_off(key))
+        queue = self._queues.get(key, deque())
+        if name not in self._open and len(queue) < _MOST_QUEUED:
+            self._open[name] = _Query(known)
+            queue.append((self._open[name], packet))
+            if key not in self._queues:
+                self._queues[key] = queue
+                self._runner.spawn(self._answer_in_turn(key))
         arrived.done(name in self._open)
 
-    def on_fact(self, fact: Fact, query: OpenShipment) -> None:
+    def on_fact(self, fact: Fact, known: OpenShipment) -> None:
         if isinstance(fact.event, Released):
-            question = self._open.pop(query.plan.shipment, None)
-            if question and question.answer:
-                self._shipper.cancel(question.answer, "nobody waits for it")
+            query = self._open.pop(known.plan.shipment, None)
+            if query and query.reply:
+                self._shipper.cancel(query.reply, "nobody waits for it")
 
     def tick(self) -> None:
         now_s = self._clock.now_s
-        for question, _ in (line[0] for line in self._lines.values() if line):
-            (said_at_s, effort), checker, known = question.beat, question.checker, question.known
+        for query, _ in (queue[0] for queue in self._queues.values() if queue):
+            (said_at_s, effort), read_back, known = query.beat, query.read_back, query.known
             is_due = now_s >= said_at_s + max(known.plan.beat_ms / 1000, _SHORTEST_BEAT_S)
-            if checker and checker.effort > effort and is_due:
-                question.beat = (now_s, checker.effort)
-                self._emit(Post(known.topic, [Checking(known.plan.shipment, checker.read_bytes)]))
+            if read_back and read_back.effort > effort and is_due:
+                query.beat = (now_s, read_back.effort)
+                self._emit(Post(known.topic, [Checking(known.plan.shipment, read_back.read_bytes)]))
         for order, over in list(self._under_way.items()):
             if over.is_done():
                 del self._under_way[order]
                 self._reply_ends.cancel(order)
                 if answered := self._open.get(order.plan.answers):
-                    answered.answer = None  # It holds the bytes.
+                    answered.reply = None  # This frees the reply's bytes.
         for order in self._reply_ends.take_due(now_s):
             self._shipper.cancel(order, "nobody has taken it")
 
-    async def _work_off(self, key: tuple[str, ShipmentKind]) -> None:
-        (asker, kind), line = key, self._lines[key]
-        while line:
-            question, packet = line[0]
-            name = question.known.plan.shipment
-            while kind == FETCH and len(sent := self._answers_to(asker)) >= _ANSWERS_UNDER_WAY:
+    async def _answer_in_turn(self, key: tuple[str, ShipmentKind]) -> None:
+        (asker, kind), queue = key, self._queues[key]
+        while queue:
+            query, packet = queue[0]
+            name = query.known.plan.shipment
+            while kind == FETCH and len(sent := self._replies_to(asker)) >= _MOST_REPLIES_UNDER_WAY:
                 await sent[0]
             try:
-                result = await self._answer(question, packet)
+                result = await self._answer(query, packet)
             except EXPECTED as error:
                 result = Checked(name, cause(error))
-            question.checker = None
+            query.read_back = None
             if name in self._open:
-                self._emit(Post(question.known.topic, [result]))
-            line.popleft()
-        del self._lines[key]
+                self._emit(Post(query.known.topic, [result]))
+            queue.popleft()
+        del self._queues[key]
 
-    def _answers_to(self, asker: str) -> list[Future[None]]:
+    def _replies_to(self, asker: str) -> list[Future[None]]:
         to_it = (over for order, over in self._under_way.items() if asker in order.plan.to)
         return [over for over in to_it if not over.is_done()]
 
-    async def _answer(self, question: _Question, packet: Packet) -> Checked:
-        plan, asker = question.known.plan, question.known.topic.origin
+    async def _answer(self, query: _Query, packet: Packet) -> Checked:
+        plan, asker = query.known.plan, query.known.topic.origin
         origin = plan.about or asker
         place = self._place_for(origin, asker)
         if place is None and origin == asker:
@@ -164,32 +168,33 @@ class QueryServer:
         if place is None:
             raise XferError(f"it does not list {asker} under `readers` of the inbox for {origin}")
         inbox, lane = place[0], place[0].lane("audit")
-        # So that an audit does not end before the doubt that it should clear has come.
-        looked: Future[None] = Future()
-        self._restores.check(inbox, partial(looked.give, None))
-        await looked
+        # Check for a restore first, so that the asker hears of one before its audit ends. Otherwise
+        # the audit could not clear it.
+        checked: Future[None] = Future()
+        self._restores.check(inbox, partial(checked.give, None))
+        await checked
         entries, _ = await self._runner.work(lane, packet.verify)
-        checker = question.checker = ReadBack(*place, origin, packet.header, self._verified[inbox])
-        question.beat, steps = (self._clock.now_s, 0), checker.steps(entries)
+        read_back = query.read_back = ReadBack(*place, origin, packet.header, self._verified[inbox])
+        query.beat, steps = (self._clock.now_s, 0), read_back.steps(entries)
         step = partial(next, steps, False)
         while plan.shipment in self._open and await self._runner.work(lane, step):
             pass
         if plan.shipment not in self._open:
             await self._runner.work(lane, steps.close)
-        elif checker.parts:
-            self._ship(question, checker.parts)
-        return checker.result()
+        elif read_back.parts:
+            self._ship(query, read_back.parts)
+        return read_back.result()
 
-    def _ship(self, question: _Question, parts: dict[int, Part]) -> None:
-        asked, asker, waiter = question.known.plan, question.known.topic.origin, OrderFuture()
+    def _ship(self, query: _Query, parts: dict[int, Part]) -> None:
+        asked, asker, waiter = query.known.plan, query.known.topic.origin, OrderFuture()
         plan = Planned("", (asker,), asked.algorithm, answers=asked.shipment)
         topic = Topic(self._ledger.node, (asker,))
-        order = question.answer = Order(waiter, waiter, topic, plan, _Answer(parts), Release(), 1)
+        order = query.reply = Order(waiter, waiter, topic, plan, _ReplyPacker(parts), Release(), 1)
         self._under_way[order] = waiter.over
-        self._reply_ends.set(order, self._clock.now_s + _ANSWER_LIFE_S)
+        self._reply_ends.set(order, self._clock.now_s + _REPLY_LIFE_S)
         self._shipper.ship(order)
 
 
 def _agree(header: Header, plan: Planned) -> bool:
-    """Only the header has been checked, and the answer is made from the plan."""
+    """Only the header was validated, and the reply is made from the plan, so they must agree."""
     return header.asks == plan.asks in ("audit", "fetch") and header.algorithm == plan.algorithm
