@@ -6,6 +6,7 @@ is none of these kinds, because it has no plan: only its packet's header marks i
 
 from msgspec import Struct
 
+from xfer.base.ranges import Ranges
 from xfer.formats.events import Planned
 
 
@@ -18,7 +19,7 @@ class AtomicSet(Struct, frozen=True):
 
     files: int
     size: int  # The bytes that a sink reserves for it.
-    notice_index: int | None  # Of the notice, which is delivered last and is never freed.
+    has_notice: bool  # Its last file is a notice, which is delivered last and is never freed.
     is_local_copy: bool  # The origin is also a sink, and copies the originals into its inbox.
 
 
@@ -57,8 +58,10 @@ def kind_of(plan: Planned) -> ShipmentKind:
     if plan.inherits:
         return Child(plan.inherits, plan.onward_to, plan.came_by)
     if plan.set_files:
-        notice_index = plan.set_files - 1 if plan.notice else None
-        return AtomicSet(
-            plan.set_files, plan.set_bytes, notice_index, is_local_copy=bool(plan.lent)
-        )
+        return AtomicSet(plan.set_files, plan.set_bytes, plan.notice, is_local_copy=bool(plan.lent))
     return _DELIVERY
+
+
+def notice_of(kind: ShipmentKind) -> Ranges:
+    """The index of the shipment's notice, or no index if it has none."""
+    return Ranges([kind.files - 1] if isinstance(kind, AtomicSet) and kind.has_notice else [])

@@ -31,6 +31,7 @@ from xfer.formats.events import (
 )
 from xfer.formats.packet.jar import NESTING_LIMIT, Packet
 from xfer.formats.packet.manifest import Header
+from xfer.formats.shipment_kinds import Reply
 from xfer.ledger import origin_quotas
 from xfer.ledger.fold import Fact, Ledger
 from xfer.transport.routes import Routes
@@ -134,11 +135,11 @@ class Relay:
             self._note(f"dropped a packet of {owner(lost.shipment)}: {lost.reason}")
 
     def on_fact(self, fact: Fact) -> None:
-        event = fact.event
+        event, known = fact.event, fact.shipment
         if isinstance(event, Released):
             self._passing.pop(event.shipment, None)
-        elif isinstance(event, Planned | Asked) and fact.shipment and fact.shipment.plan.answers:
-            self._topic_access.lead_back(fact.shipment)
+        elif isinstance(event, Planned | Asked) and known and isinstance(known.kind, Reply):
+            self._topic_access.lead_back(known)
         elif isinstance(event, Reordered):
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):

@@ -12,6 +12,7 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.base.actions import Emit, Post
 from xfer.formats.events import Carried, Planned, Rejected, Started
 from xfer.formats.packet.manifest import Header
+from xfer.formats.shipment_kinds import FETCH, kind_of
 from xfer.ledger.fold import Ledger, OpenShipment, events_in
 from xfer.transport.routes import Routes
 
@@ -187,4 +188,4 @@ class TopicAccess:
 
 def _plans_a_fetch(batch: Batch) -> bool:
     events = events_in(batch, b" asks=fetch") if b" asks=fetch" in batch.text else ()
-    return any(isinstance(event, Planned) and event.asks == "fetch" for event in events)
+    return any(isinstance(event, Planned) and kind_of(event) == FETCH for event in events)

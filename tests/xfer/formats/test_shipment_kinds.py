@@ -5,7 +5,7 @@ import pytest
 
 from bus.streams import Topic
 from xfer.formats.events import Planned
-from xfer.formats.shipment_kinds import AtomicSet, Child, Delivery, Query, Reply, kind_of
+from xfer.formats.shipment_kinds import AtomicSet, Child, Delivery, Query, Reply, kind_of, notice_of
 from xfer.ledger.fold import OpenShipment
 
 
@@ -18,8 +18,8 @@ def plan(**keys):
     [
         ({}, Delivery()),
         ({"packets": 9, "restores": "1", "beside": True}, Delivery()),
-        ({"set_files": 3, "set_bytes": 70}, AtomicSet(3, 70, None, False)),
-        ({"set_files": 3, "notice": True, "lent": b"/a.ready"}, AtomicSet(3, 0, 2, True)),
+        ({"set_files": 3, "set_bytes": 70}, AtomicSet(3, 70, False, False)),
+        ({"set_files": 3, "notice": True, "lent": b"/a.ready"}, AtomicSet(3, 0, True, True)),
         (
             {"inherits": ("a/1",), "onward_to": ("b",), "came_by": ("a",)},
             Child(ancestors=("a/1",), onward_to=("b",), came_by=("a",)),
@@ -38,8 +38,13 @@ def test_a_plan_with_the_keys_of_another_kind_is_never_taken_for_a_set(keys):
     assert kind_of(plan(set_files=2, **keys)) == kind_of(plan(**keys))
 
 
+def test_only_a_set_has_a_notice_and_that_is_its_last_file():
+    plans = plan(set_files=3, notice=True), plan(set_files=3), plan(notice=True)
+    assert [list(notice_of(kind_of(each))) for each in plans] == [[2], [], []]
+
+
 def test_an_open_shipment_keeps_its_kind_but_does_not_store_it():
     shipment = OpenShipment(Topic("summit", ("archive",)), plan(set_files=2))
     stored = msgspec.msgpack.encode(shipment)
-    assert shipment.kind is shipment.kind == AtomicSet(2, 0, None, False)
+    assert shipment.kind is shipment.kind == AtomicSet(2, 0, False, False)
     assert msgspec.msgpack.encode(shipment) == stored

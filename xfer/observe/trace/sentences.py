@@ -8,6 +8,7 @@ from xfer.base.errors import show
 from xfer.base.times import moment
 from xfer.base.units import counted, format_size
 from xfer.formats import events as ev
+from xfer.formats.shipment_kinds import AtomicSet, kind_of
 from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace import notice_sentences, stage_sentences
 from xfer.observe.trace.file_history import Episode, FileHistory
@@ -126,7 +127,7 @@ def _words(step: LoggedEvent, episode: Episode, history: FileHistory) -> str | N
             return f"{did} as {where}, synced it, and signed a receipt"
         case ev.Receipt(inbox=b""):
             return "had not received it, and will take it only from another shipment"
-        case ev.Receipt() if plan and plan.set_files:
+        case ev.Receipt() if plan and isinstance(kind_of(plan), AtomicSet):
             return "refused the whole set"
         case ev.Released(cancelled=reason) if reason:
             return f"cancelled the shipment: {reason}"

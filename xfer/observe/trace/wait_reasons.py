@@ -10,6 +10,7 @@ from xfer.base.times import micros, moment
 from xfer.base.units import format_duration
 from xfer.config.model import Watch
 from xfer.formats import events as ev
+from xfer.formats.shipment_kinds import kind_of, notice_of
 from xfer.fs import paths
 from xfer.ledger.holders import Holders
 from xfer.observe.log.search import LoggedEvent
@@ -188,7 +189,7 @@ def _once_closed(history: FileHistory, episode: Episode, context: NodeContext) -
     if not watched and origin == context.config.name:
         return
     sinks = watched[0].to if watched else plan.to
-    stays = plan.stays or (plan.notice and episode.index == plan.set_files - 1)
+    stays = plan.stays or episode.index in notice_of(kind_of(plan))
     delay_s = 0 if stays else watched[0].delete_after_s if watched else plan.delay_s
     spared = {*released.skipped, *context.decisions[origin].retired} if holders else set()
     if is_due:

@@ -1,5 +1,6 @@
 """Count the files that shipments keep in memory, and say which shipment should drop its list."""
 
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.origin.ship.shipment import Shipment
 
 FILES_IN_MEMORY = 20_000
@@ -16,7 +17,8 @@ class MemoryBudget:
     def add(self, shipment: Shipment) -> None:
         plan = shipment.order.plan
         # Among atomic sets, only a watch's can be rebuilt from the log.
-        if shipment.order.files > _FEW_FILES and (plan.watch or not plan.set_files):
+        can_be_rebuilt = plan.watch or not isinstance(shipment.kind, AtomicSet)
+        if shipment.order.files > _FEW_FILES and can_be_rebuilt:
             self._shipments[shipment] = None
             self._files += shipment.order.files
 

@@ -8,6 +8,7 @@ from bus.streams import Chain, Position
 from xfer.base.errors import XferError
 from xfer.formats.events import File, Listed
 from xfer.formats.packet.manifest import Header
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs.paths import KINDS, status_from
 from xfer.ledger.fold import OpenShipment, events_in
 from xfer.ledger.log.log_files import LogFiles
@@ -53,7 +54,7 @@ def listed(log: LogFiles, shipment: OpenShipment) -> SetPacker:
 def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
     """Of a set, only once it is packed."""
     plan, digest = shipment.plan, shipment.packed.digest if shipment.packed else None
-    if plan.set_files:
+    if isinstance(shipment.kind, AtomicSet):
         return _LoggedSet(log, shipment)
     if plan.packets > 1:
         original = _original(plan.source, plan.path, plan.status)

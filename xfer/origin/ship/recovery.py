@@ -16,6 +16,7 @@ from xfer.base.errors import XferError, as_expected, cause, show
 from xfer.base.runner import Future, Runner
 from xfer.formats.events import Deleted, Kept, Planned, Released
 from xfer.formats.packet.digests import ALGORITHMS
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs.paths import fingerprint, status_from
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.ledger_store import LedgerStore
@@ -123,7 +124,7 @@ class RecoveredShipments:
                 return delete.put_back(files, shipment.deleting, ALGORITHMS[plan.algorithm])
             if plan.held_by and not (shipment.packed or plan.known_digest):
                 return False  # What it reads now may not be what those sinks hold.
-            if plan.watch and plan.set_files:
+            if plan.watch and isinstance(shipment.kind, AtomicSet):
                 return self._is_logged_whole(shipment)
             if plan.watch or not plan.source:
                 return bool(plan.watch and (shipment.packed or plan.source))

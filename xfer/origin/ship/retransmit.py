@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from bus.clock import Clock
 from xfer.base.actions import Emit, Post
-from xfer.base.ranges import Ranges
 from xfer.formats import events
+from xfer.formats.shipment_kinds import AtomicSet, Query, Reply
 from xfer.ledger.fold import OpenShipment
 from xfer.origin.ship.releaser import Releaser
 from xfer.origin.ship.set_packing import space_for
@@ -67,7 +67,7 @@ class Retransmitter:
     def ask_before_resuming(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         """If the shipment resumes another, send nothing until the sink has said what it holds."""
         plan = shipment.order.plan
-        if plan.resumes and (plan.set_files or not transfer.is_hollow):
+        if plan.resumes and (isinstance(shipment.kind, AtomicSet) or not transfer.is_hollow):
             transfer.is_paused = True
             self._ask(shipment, transfer)
 
@@ -116,7 +116,8 @@ class Retransmitter:
                 self.ask_before_resuming(shipment, transfer)
             case events.Rechecked(bad=bad):
                 transfer.lose(bad)
-                transfer.in_full |= bad if order.plan.set_files else Ranges()
+                if isinstance(shipment.kind, AtomicSet):
+                    transfer.in_full |= bad
                 order.observer.progressed(sink, 0)
             case events.Waiting(reason=reason, needs=needs) if needs > 0 and not transfer.withdrawn:
                 self._too_large[sink] = min(needs, self._too_large.get(sink, needs))
@@ -159,7 +160,9 @@ class Retransmitter:
 
 def _space_needed(shipment: Shipment, transfer: SinkTransfer) -> int:
     """The bytes that the shipment needs at the transfer's sink, or 0 if that is not known."""
-    plan = shipment.order.plan
-    if transfer.is_hollow or plan.asks or plan.answers:
+    kind = shipment.kind
+    if transfer.is_hollow or isinstance(kind, Query | Reply):
         return 0
-    return plan.set_bytes if plan.set_files else space_for(shipment.order.packer.originals())
+    if isinstance(kind, AtomicSet):
+        return kind.size
+    return space_for(shipment.order.packer.originals())

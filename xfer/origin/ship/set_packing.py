@@ -19,6 +19,7 @@ from xfer.formats.events import Failed, Listed, Planned
 from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.jar import PacketWriter
 from xfer.formats.packet.manifest import SET_LIMIT, SET_NAME_BYTES, Header
+from xfer.formats.shipment_kinds import AtomicSet, kind_of
 from xfer.fs import durable
 from xfer.fs.paths import fingerprint, fingerprint_ignoring_ctime, status_text
 from xfer.origin.originals import Original, advice
@@ -84,7 +85,7 @@ def make(
 
 def listed(plan: Planned, packer: packing.Packer) -> list[Listed]:
     """Goes into the log with the plan, so that a watch's set outlives the process."""
-    originals = packer.originals() if plan.set_files and plan.watch else []
+    originals = packer.originals() if plan.watch and isinstance(kind_of(plan), AtomicSet) else []
     return [Listed(plan.shipment, o.path, o.source, status_text(o.status)) for o in originals]
 
 

@@ -13,6 +13,7 @@ from bus.streams import Topic
 from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
+from xfer.formats.shipment_kinds import kind_of, notice_of
 from xfer.ledger.holders import Holders
 from xfer.origin.originals import Original, Reading
 from xfer.origin.release import policy
@@ -96,7 +97,7 @@ class Order(Struct, eq=False):
 
 class Shipment:
     def __init__(self, order: Order, priority: int, serial: int) -> None:
-        self.order = order
+        self.order, self.kind = order, kind_of(order.plan)
         self.rank = (-priority, order.plan.rank, serial)
         self.transfers = {sink: SinkTransfer(order.plan, sink) for sink in order.plan.to}
         self.packed: Packed | None = None
@@ -113,7 +114,7 @@ class Shipment:
         self.inboxes: dict[str, str] = {}  # The marker in each receipt that is not in doubt.
         self.doubted: set[str] = set()
         # Never freed. The log does not say which directories those are, so this outlasts readings.
-        self.staying = Ranges([order.plan.set_files - 1] if order.plan.notice else [])
+        self.staying = notice_of(self.kind)
 
     def __lt__(self, other: "Shipment") -> bool:
         return self.rank < other.rank

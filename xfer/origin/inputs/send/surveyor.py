@@ -20,6 +20,7 @@ from xfer.base.timers import Timers
 from xfer.formats.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.formats.packet.manifest import Header, header_of
 from xfer.formats.packet.survey import Look, write_survey
+from xfer.formats.shipment_kinds import Query, kind_of
 from xfer.ledger.fold import Fact
 from xfer.origin.ship.packing import ShipmentSettings
 from xfer.transport.spool.queues import Queues
@@ -82,7 +83,7 @@ class Surveyor:
         plan = structs.replace(plan, shipment=f"{topic.origin}/{self._ids.next()}")
         header = structs.replace(header_of(plan, topic, self._key.public), purpose="survey")
         survey = self._open[header.shipment] = Survey(header, on_answer, dict.fromkeys(plan.to, 0))
-        if plan.asks:
+        if isinstance(kind_of(plan), Query):
             survey.needs_release, survey.backoff = True, _QUERY_BACKOFF
             self._emit(Post(topic, [plan]))
 
