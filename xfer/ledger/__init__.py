@@ -1,1 +1,1 @@
-"""The text log, the one fold of its events into state, and the indexes that can be rebuilt."""
+"""The text log, the fold of its events into the ledger, its pruning, and its indexes."""

@@ -1,6 +1,6 @@
-"""A saved ledger, so that a start folds only the log's newest events.
+"""Save and load the ledger, so that a start folds only the log's newest events.
 
-It is only an index. If it is missing, damaged or ahead of the log, the whole log is folded.
+If the checkpoint is missing, damaged or ahead of the log, the whole log is folded.
 """
 
 from collections.abc import Container
@@ -20,7 +20,8 @@ from xfer.ledger.log.gaps import Gap
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.log.topic_directories import is_identified
 
-_FILE = "ledger.7"  # A change of form takes a new number, and so a fresh fold.
+_FILE = "ledger.7"  # A change of format takes a new number, which forces a fresh fold.
+_DIGEST_BYTES = 32
 
 
 def encode(ledger: Ledger) -> bytes:
@@ -36,7 +37,7 @@ def save(index: Path, encoded: bytes) -> None:
 def load(
     node: str, index: Path, log: LogFiles, open_now: Container[str] = ()
 ) -> tuple[Ledger, list[Gap]]:
-    """The ledger, and the gaps whose events it lacks, unless their loss is accepted."""
+    """Return the ledger, and the gaps whose events it lacks and whose loss is not accepted."""
     ledger, gaps = _read(index) or Ledger(node), []
     if ledger.node != node or not all(log.holds(*item) for item in ledger.positions.items()):
         ledger = Ledger(node)
@@ -50,16 +51,17 @@ def load(
         return {event.shipment for event in said if isinstance(event, Received | Receipt)}
 
     def was_open(topic: Topic, shipment: str) -> bool:
-        """A replay goes topic by topic, so it may spend an allowance sooner than the node did.
+        """A replay goes topic by topic, so it may spend a quota sooner than the node did.
 
-        To leave out a shipment that this node has received would have it delivered again.
+        A shipment that this node has received must still be opened, or it would be delivered again.
         """
         return shipment in open_now or shipment in received_on(topic)
 
     for chain in log.chains(known=ledger.positions):
         tail: list[Batch] = []
         for part in log.parts_after(chain, ledger.positions.get(chain, Position())):
-            # No stream is begun before the one before it is synced, and a gap was synced once.
+            # Only the tail can be unsynced. A stream is synced before the next one is begun, and
+            # a gap is by definition a part that was once synced.
             if part.start.offset == 0 or isinstance(part, Gap):
                 tail = []
             if isinstance(part, Gap):
@@ -69,8 +71,8 @@ def load(
             else:
                 tail.append(part)
                 ledger.fold(part, partial(was_open, chain.topic))
-        # After a kill it is visible, but need not be durable. Nor would a sync alone make it so:
-        # after one has failed, Linux takes the lost pages for written.
+        # After a kill, the tail is visible but may not be durable. It is written again rather than
+        # only synced, because after a failed sync Linux marks the lost pages as written.
         log.append(tail)
     return ledger, log.unaccepted(gaps)
 
@@ -78,8 +80,9 @@ def load(
 def _read(index: Path) -> Ledger | None:
     with suppress(OSError, msgspec.DecodeError):
         saved = (index / _FILE).read_bytes()
-        if sha256(saved[32:]).digest() == saved[:32]:
+        digest, encoded = saved[:_DIGEST_BYTES], saved[_DIGEST_BYTES:]
+        if sha256(encoded).digest() == digest:
             return msgspec.msgpack.decode(
-                saved[32:], type=Ledger, dec_hook=lambda _, text: Ranges.parse(text)
+                encoded, type=Ledger, dec_hook=lambda _, text: Ranges.parse(text)
             )
     return None

@@ -1,6 +1,6 @@
-"""What each origin has under way to each sink, and how that has gone. Only `status` reads it.
+"""Count what each origin has under way to each sink, and how that has gone, for `status`.
 
-It is kept up as events are folded, so that nobody need walk the open shipments.
+The counts are updated as events are folded, so that nobody need walk the open shipments.
 """
 
 from contextlib import suppress
@@ -13,17 +13,21 @@ from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.fs.paths import status_from
 
-MOST = 1 << 62  # Sizes are other nodes' word, and their sums must still fit a checkpoint.
+MOST = 1 << 62  # Caps sums of sizes, which other nodes claim, so that they fit a checkpoint.
 _REASON_CHARS = 500
 
 
 class ProblemCount(Struct):
+    """How many files had one kind of problem, and the latest example."""
+
     files: int
     time: str  # Of the latest, by its author's clock.
     detail: str
 
 
 class Flow(Struct):
+    """The counts for one origin and one sink."""
+
     open: dict[str, tuple[int, int]] = {}  # Files and bytes of each shipment, oldest first.
     delivered_files: int = 0
     delivered_bytes: int = 0  # Of the shipments in which nothing was refused.
@@ -41,12 +45,14 @@ class Flow(Struct):
 
 
 class FlowStats(Struct):
-    by_origin: dict[str, dict[str, Flow]] = {}  # And then by sink.
+    """Owns the `Flow` of each origin and sink that this node has heard of."""
+
+    by_origin: dict[str, dict[str, Flow]] = {}  # By origin, and then by sink.
 
     def fold(
         self, time: str, author: str, event: events.OfShipment, topic: Topic, plan: events.Planned
     ) -> None:
-        """For an event that counts, of a shipment that is open."""
+        """Apply an event that counts, and whose shipment is open."""
         name, flows = plan.shipment, self.by_origin.setdefault(topic.origin, {})
         match event:
             case events.Planned() if event is plan:
@@ -78,7 +84,7 @@ class FlowStats(Struct):
                         flow.skips = _with(flow.skips, files, time, name)
 
     def audited(self, origin: str, audit: events.Audited) -> None:
-        """A sink that was found to hold everything has had its skips made up."""
+        """Once an audit finds everything at a sink, the files that skipped it are no problem."""
         flow = self.by_origin.get(origin, {}).get(audit.sink)
         if flow and audit.whole and not (audit.missing or audit.damaged or audit.unreadable):
             flow.skips = None
@@ -89,7 +95,7 @@ def _awaiting(flows: dict[str, Flow], shipment: str, *sinks: str) -> list[Flow]:
 
 
 def _planned(plan: events.Planned) -> tuple[int, int]:
-    """A large file is packed only once all of it has been read, which may be days away."""
+    """The files and bytes by the plan alone. A large file's `packed` line may be days away."""
     if plan.status:
         with suppress(ValueError):
             return 1, min(max(status_from(plan.status).st_size, 0), MOST)

@@ -1,7 +1,8 @@
-"""The one fold of events into state: which shipments are open, and who has confirmed them.
+"""Fold the log's events into the ledger: which shipments are open, and who has confirmed them.
 
-It also decides what counts. Only an origin plans and releases its shipments, and only a sink of
-a shipment gives a receipt for it. Anything else stays in the log as text and moves nothing.
+The fold also decides which events count. Only an origin plans and releases its shipments, and only
+a sink of a shipment gives a receipt for it. Any other event stays in the log as text and changes
+nothing.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,29 +25,31 @@ from xfer.ledger.origin_quotas import OriginQuotas
 from xfer.ledger.restored_sinks import RestoredSinks
 
 REPORT_BYTES = 64 << 10
-MOST_REPORTS = 1024  # A relay can make up any number of nodes.
+MOST_REPORTS = 1024  # Bounded, because a relay can invent any number of nodes.
 _OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ", b"deferred ")
 _TIME_BYTES = len(lines.timestamp(0))
 
 
 class OpenShipment(Struct, omit_defaults=True, dict=True):
+    """What the log says about a shipment that is planned and not yet closed."""
+
     topic: Topic
     plan: Planned
     receipts: dict[str, Receipt] = {}
     lacking: list[str] = []  # Sinks that compared it, and need its payload.
-    sent: dict[str, Sent] = {}  # By this node.
-    since: dict[str, str] = {}  # The stream in which each author first spoke of it.
+    sent: dict[str, Sent] = {}  # What this node has sent to each sink.
+    since: dict[str, str] = {}  # The first stream in which each author mentions the shipment.
     reordered: int | None = None  # The priority that an operator has given it.
-    cost: int = 0  # What it takes of its origin's allowance.
+    cost: int = 0  # What it takes of its origin's quota.
     # The rest is kept at the origin only.
     packed: Packed | None = None
-    packed_at: Position = Position()  # Its `file` lines follow, in the origin's chain.
+    packed_at: Position = Position()  # The shipment's `file` lines follow, in the origin's chain.
     satisfied_us: int = 0
     deleting: Released | None = None  # Released here, and its originals not yet dealt with.
 
     @cached_property
     def kind(self) -> ShipmentKind:
-        """Not a field, so that a checkpoint does not store it."""
+        """This is not a field, so that a checkpoint does not store it."""
         return kind_of(self.plan)
 
     def priority(self) -> int:
@@ -54,7 +57,7 @@ class OpenShipment(Struct, omit_defaults=True, dict=True):
 
 
 class Fact(Struct):
-    """An event that counts."""
+    """An event that counts, as the fold hands it to the cores."""
 
     topic: Topic
     author: str
@@ -63,27 +66,36 @@ class Fact(Struct):
 
 
 class Ledger(Struct):
+    """Owns the state that a node derives from its log. Only the cores' thread changes it.
+
+    A checkpoint stores the fields by name, so a field that is renamed must keep its stored `name`.
+    """
+
     node: str
     positions: dict[Chain, Position] = {}
     shipments: dict[str, OpenShipment] = {}
-    open_ids: dict[Topic, dict[str, None]] = {}  # So that no origin pays for another's backlog.
+    open_ids: dict[Topic, dict[str, None]] = {}  # So that a restatement scans only its own topic.
     keys: dict[Chain, bytes] = {}  # As first seen, for authors that are not our peers.
-    carriers: dict[Topic, dict[str, bool]] = {}  # With whether the topic came from it.
+    # The neighbours that carry each topic, and whether the topic came from that neighbour.
+    carriers: dict[Topic, dict[str, bool]] = {}
     loads: dict[str, int] = {}  # When the newest disk unloaded from each peer was loaded.
-    highest: dict[Topic, str] = {}  # Of its shipments' ids.
+    highest: dict[Topic, str] = {}  # The highest shipment id in each topic.
     has_watched: bool = False  # Whether a watch of this node has shipped anything.
-    restated: dict[Topic, str] = {}  # The stream of its origin's last restatement.
+    restated: dict[Topic, str] = {}  # The stream that has each topic's last restatement.
     decisions: OperatorDecisions = field(default_factory=OperatorDecisions)
     doubts: RestoredSinks = field(default_factory=RestoredSinks)
     flows: FlowStats = field(default_factory=FlowStats)
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
-    reports: dict[str, bytes] = {}  # The newest of each node that has this one for a monitor.
+    reports: dict[str, bytes] = {}  # The newest status of each node that this one monitors.
     has_judged: bool = False  # Whether this node has judged a notice.
     has_deferred: bool = False  # Whether it has deferred a deletion.
     quotas: OriginQuotas = field(default_factory=OriginQuotas, name="allowances")
 
     def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
-        """A replay gives `was_open`, for the plans that must be opened whatever the allowance."""
+        """Apply a batch, and return its events that count.
+
+        A replay gives `was_open`, for the plans that must be opened whatever their origin's quota.
+        """
         chain = batch.chain
         self.positions[chain], self.keys[chain] = batch.end, batch.key
         self.heard[chain.author] = max(time_of(batch), self.heard.get(chain.author, ""))
@@ -117,20 +129,20 @@ class Ledger(Struct):
         return [known for known in self.shipments.values() if known.topic.origin == self.node]
 
     def holders_of(self, known: OpenShipment) -> dict[str, Ranges]:
-        """The files of an own shipment that each sink has confirmed, but for restored sinks."""
-        packed, plan, doubted = known.packed, known.plan, self.doubts.of(self.node)
+        """The files of our own shipment that each sink has confirmed, without restored sinks."""
+        packed, plan, restored = known.packed, known.plan, self.doubts.of(self.node)
         if packed is None:
             return {}
         confirmed = {sink: packed.confirmed_by(r, plan) for sink, r in known.receipts.items()}
         holders = packed.holders(confirmed, plan)
-        return {sink: files for sink, files in holders.items() if sink not in doubted}
+        return {sink: files for sink, files in holders.items() if sink not in restored}
 
     def has_no_room_for(self, name: str) -> bool:
         """Whether that shipment is not open, and its origin may open no more."""
         return name not in self.shipments and self.quotas.is_spent(owner(name))
 
     def asked_on(self, name: str) -> Topic | None:
-        """The topic of the open fetch that a shipment answers, if it is from sink to asker."""
+        """If the shipment is a sink's reply to an open fetch, the topic of that fetch."""
         answer = self.shipments.get(name)
         if answer is None or not isinstance(answer.kind, Reply):
             return None
@@ -141,17 +153,21 @@ class Ledger(Struct):
         return question.topic if is_to_asker and owner(name) in question.plan.to else None
 
     def own_positions(self) -> dict[Chain, Position]:
-        """Of this node's chains as an origin. They hold only what is synced."""
+        """How far this node's own chains as an origin are synced."""
         return {
             c: at for c, at in self.positions.items() if c.author == self.node == c.topic.origin
         }
 
     def unloaded(self, topic: Topic) -> tuple[str, ...]:
-        """Only of those with a part in the topic. Its origin must learn of no others."""
+        """The newest disk unloaded from each peer that has a part in the topic.
+
+        Other peers are left out, because the topic's origin must not learn of them.
+        """
         loads = self.loads.items()
         return tuple(f"{peer}:{at}" for peer, at in loads if Chain(topic, peer) in self.positions)
 
     def _counts(self, chain: Chain, event: Event) -> bool:
+        """Whether the chain's author is entitled to say this."""
         if isinstance(event, Restated | events.Audited):
             return chain.author == chain.topic.origin
         if isinstance(event, events.OfRestore):
@@ -189,7 +205,7 @@ class Ledger(Struct):
         return [said]
 
     def _releases(self, batch: Batch, restated: Restated) -> list[Event]:
-        """A restatement stands for each release that this node has missed."""
+        """A restatement stands in for each release that this node has missed."""
         topic = batch.chain.topic
         self.restated[topic] = batch.start.stream
         if is_id(restated.highest):
@@ -200,10 +216,13 @@ class Ledger(Struct):
     def _open(
         self, topic: Topic, plan: Planned, was_open: Callable[[str], bool]
     ) -> OpenShipment | None:
-        """A sink takes ids only in rising order.
+        """Open a shipment, unless its id is too low or its origin's quota is spent.
 
-        So it never delivers a closed shipment again, nor takes a new version for a late one.
-        An origin that does not restate would not understand why, and is taken at its word.
+        A sink takes ids only in rising order, so that it never delivers a closed shipment again,
+        nor mistakes a new version for a late one. The rule starts at the topic's first restatement.
+        A stored log may predate restatements and have plans out of order, and its replay must open
+        the shipments that the node opened then. An origin that has too many open shipments to list
+        may also have yet to restate.
         """
         new, highest = id_of(plan.shipment), self.highest.get(topic, "")
         is_sink = self.node in plan.to and self.node != topic.origin
@@ -292,15 +311,16 @@ def time_of(batch: Batch) -> str:
 
 
 def _is_sound(plan: Planned) -> bool:
-    """A relay queues by the plan after a restart, and labels a rebuilt packet by it."""
+    """Check the fields by which a relay queues after a restart, and labels a rebuilt packet."""
     hops = (hop == "?" or is_node(hop) for hop in plan.came_by)
     return 0 <= plan.priority <= 9 and all(hops) and all(map(is_shipment, plan.inherits))
 
 
 def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
-    """All but each file's lines, which are most of a log; or else all that contain some text.
+    """The batch's events, without the lines about single files, which are most of a log.
 
-    The text only saves parsing. Any path may contain it, so the caller must select by the fields.
+    With `containing`, it yields every event whose line has that text instead. That only saves
+    parsing: any path may contain the text, so the caller must still select by the fields.
     """
     for _, event in timed_events_in(batch, containing):
         yield event

@@ -1,4 +1,4 @@
-"""Keeps a home's log and its ledger in step: loads them, and does the bus's reading and writing."""
+"""Load a home's log and ledger, keep them in step, and do the bus's reading and writing."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -24,11 +24,14 @@ _CHECKPOINT_EVERY_BYTES = 4 << 20
 
 
 class LedgerStore:
+    """Owns a home's log files, its ledger and the ledger's checkpoint."""
+
     def __init__(self, home: Home) -> None:
         self._index = home.index
         self.log = LogFiles(home.log)
         try:
-            # While the ledger lacks the events of some gaps, it is neither saved nor restated.
+            # `unfolded` has the gaps whose events the ledger lacks. While there are any, the
+            # ledger is neither saved nor restated.
             self.ledger, self.unfolded = checkpoint.load(home.name, home.index, self.log)
         except OSError as error:
             raise XferError(
@@ -57,9 +60,9 @@ class LedgerStore:
         return self.ledger.fold(batch)
 
     def knows_all_of(self, topic: Topic, gaps: list[Gap] | None = None) -> bool:
-        """Whether the ledger lacks none of its events, now or when `gaps` were the unfolded ones.
+        """Whether the ledger lacks none of the topic's events, given these gaps or `unfolded`.
 
-        Directories are compared, because a gap's topic may be known by that name alone.
+        Directories are compared, because a gap's topic may be known by its directory's name alone.
         """
         gaps = self.unfolded if gaps is None else gaps
         return all(directory_name(gap.chain.topic) != directory_name(topic) for gap in gaps)
@@ -70,7 +73,7 @@ class LedgerStore:
         return is_own or bool(self._await_mending)
 
     def after_mending(self, then: Callable[[], None]) -> None:
-        """Call back when some damage has gone. The caller must see for itself if that is enough."""
+        """Call back when some damage has been mended. The caller must check if that is enough."""
         self._await_mending.append(then)
 
     def wake(self) -> None:
@@ -81,12 +84,15 @@ class LedgerStore:
     def refold(
         self, bus: Broadcast, emit: Emit, then: Callable[[list[Fact] | None], None]
     ) -> Work[Any]:
-        """Fold the log anew. `then` gets a release for each shipment that proves to be closed."""
+        """Fold the log again, after a gap was mended or given up.
+
+        `then` gets a release for each shipment that proves to be closed, or None after a failure.
+        """
         heard = self._heard_while_refolding = bus.unsynced()
 
         def adopt(result: tuple[Ledger, list[Gap]] | Exception) -> None:
             self._heard_while_refolding = None
-            # After a failed write, the files may show batches that are yet to be heard.
+            # After a failed write, the files may show batches that the ledger has yet to get.
             if isinstance(result, Exception) or bus.trouble:
                 then(None)
                 return
@@ -97,7 +103,7 @@ class LedgerStore:
             then(self.ledger.adopt(fresh))
 
         def loaded(result: tuple[Ledger, list[Gap]] | Exception) -> None:
-            """It queues behind the batches that earlier writes have yet to hand to the ledger."""
+            """Queue behind the batches that earlier writes have yet to hand to the ledger."""
             emit(Work("now", partial(adopt, result)))
 
         node, open_now = self.ledger.node, set(self.ledger.shipments)
@@ -115,13 +121,14 @@ class LedgerStore:
         state = None
         # A byte of log takes ten times as long to fold as a byte of the checkpoint to read.
         is_due = self._unsaved_bytes > max(_CHECKPOINT_EVERY_BYTES, self._saved_bytes // 8)
-        # What the ledger holds now is on disk once this write is done, unless more came meanwhile.
+        # Once this write is done, the log holds all that the ledger does. That is not so for a
+        # retry, since more events may have been folded after the first attempt.
         if is_due and not (action.is_retry or self.unfolded):
             state = checkpoint.encode(self.ledger)
             self._unsaved_bytes, self._saved_bytes = 0, len(state)
 
         def append() -> None:
-            # Ours come last, so that a power loss keeps no release without its receipts.
+            # Our own batches come last, so that a power loss keeps no release without its receipts.
             self.log.append([b for b in action.batches if b.chain.author != self.ledger.node])
             self.log.append([b for b in action.batches if b.chain.author == self.ledger.node])
             if state:
@@ -152,13 +159,13 @@ class LedgerStore:
         return _first_of(takewhile(lambda batch: batch.start < end, batches()))
 
     def save(self) -> None:
-        """At a clean stop, when every event folded is on disk."""
+        """Write a checkpoint. Call this only at a clean stop, when every folded event is synced."""
         if not self.unfolded:
             checkpoint.save(self._index, checkpoint.encode(self.ledger))
 
 
 def _first_of(batches: Iterator[Batch]) -> list[Batch]:
-    """As many as one message can hold."""
+    """The first batches, as many as one message can hold."""
     found: list[Batch] = []
     size = 0
     for batch in batches:

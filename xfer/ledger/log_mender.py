@@ -28,6 +28,7 @@ from xfer.ledger.log.topic_directories import is_identified
 
 _CHECK_EVERY_S = 5.0
 _PAUSE_FACTOR = 100  # Checks are at least this many times as far apart as one takes.
+_LONGEST_PAUSE_S = 600.0
 _SCRUB_EVERY_S = 60.0  # One stream is then read whether or not its file has changed.
 _ANSWER_WITHIN_S = 30.0
 _ASK_AGAIN_S = 60.0
@@ -41,6 +42,11 @@ class _Request(Struct):
 
 
 class LogMender:
+    """Owns the list of the log's gaps, and the requests for copies that could mend them.
+
+    It is a state machine, since checks, copies and changes of links may come in any order.
+    """
+
     def __init__(
         self,
         ledger_store: LedgerStore,
@@ -71,7 +77,7 @@ class LogMender:
             self._report_damage(self.gaps())
 
     def gaps(self) -> list[Gap]:
-        """Those that are neither mended nor accepted."""
+        """The gaps that are neither mended nor accepted as lost."""
         return [gap for gaps in self._gaps.values() for gap in gaps]
 
     def accepted(self) -> list[Gap]:
@@ -113,10 +119,10 @@ class LogMender:
         if request is None or request.link != copied.link:
             return
         if copied.batches and copied.batches[0].start != request.gap.start:
-            return  # It answers an earlier request.
+            return  # The copy answers an earlier request.
         self._request, gap = None, request.gap
         keys = self._keys_of(gap.chain)
-        # From a sink of this node's own topics, a forged receipt would have originals deleted.
+        # A copy of our own sinks' chains needs a known key: a forged receipt would free originals.
         topic = gap.chain.topic
         needs_key = (
             topic.origin == self._ledger_store.ledger.node and gap.chain.author in topic.sinks
@@ -144,7 +150,7 @@ class LogMender:
             self._is_working = True
             self._emit(self._ledger_store.refold(self._bus, self._emit, self._refolded))
         elif self._await_check or (is_due and not self._request):
-            if request := self._request:  # Its answer would come while the check is under way.
+            if request := self._request:  # The answer would come during the check, so ask again.
                 self._to_ask.appendleft((_stream_of(request.gap), request.link))
                 self._request = None
             self._check()
@@ -177,7 +183,9 @@ class LogMender:
 
         def checked(result: tuple[list[Gap], list[Gap]] | Exception) -> None:
             took_s = self._clock.now_s - began_s
-            pause_s = _CHECK_EVERY_S if self._gaps else min(_PAUSE_FACTOR * took_s, 600)
+            pause_s = (
+                _CHECK_EVERY_S if self._gaps else min(_PAUSE_FACTOR * took_s, _LONGEST_PAUSE_S)
+            )
             self._check_at_s = self._clock.now_s + max(_CHECK_EVERY_S, pause_s)
             if isinstance(result, Exception):
                 self.trouble = f"it cannot be checked: {cause(result)}"
@@ -208,7 +216,10 @@ class LogMender:
         self._ledger_store.wake()
 
     def _leave_streams_with(self, losses: list[Gap]) -> None:
-        """A neighbour that lacks the lost part could never take the rest of that stream."""
+        """Begin a new stream after a loss in our newest one.
+
+        A neighbour that lacks the lost part could never take the rest of that stream.
+        """
         ledger = self._ledger_store.ledger
         for chain, stream in dict.fromkeys(map(_stream_of, losses)):
             is_newest = chain in ledger.positions and ledger.positions[chain].stream == stream
@@ -235,7 +246,7 @@ class LogMender:
         return any(gap.chain.topic not in damaged for gap in unfolded) and not self._bus.trouble
 
     def _refolded(self, closed: list[Fact] | None) -> None:
-        """After a failure, the next tick tries again."""
+        """After a failure, `closed` is None and the next tick tries again."""
         self._is_working = False
         if closed is not None:
             for gap in self._ledger_store.unfolded:
@@ -248,13 +259,12 @@ class LogMender:
         self._step()
 
     def _report_damage(self, gaps: list[Gap]) -> None:
-        text = f"the log is damaged: {describe(gaps)}"
-        self._emit(Post(Topic(self._ledger_store.ledger.node), [Noted(text)]))
-        self._emit(Report("note", f"{text}. {sentence(ADVICE)}"))
+        self._note(f"the log is damaged: {describe(gaps)}", f". {sentence(ADVICE)}")
 
-    def _note(self, text: str) -> None:
+    def _note(self, text: str, advice: str = "") -> None:
+        """The advice is shown to the operator, but not logged."""
         self._emit(Post(Topic(self._ledger_store.ledger.node), [Noted(text)]))
-        self._emit(Report("note", text))
+        self._emit(Report("note", text + advice))
 
 
 def _stream_of(gap: Gap) -> Stream:

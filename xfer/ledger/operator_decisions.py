@@ -1,4 +1,4 @@
-"""What this node's operator has decided, for as long as it stands."""
+"""The operator's decisions that still apply: pauses, retired sinks, and marks on paths."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -21,7 +21,10 @@ M = TypeVar("M", bound=Mark)
 
 
 class PathMarks(Struct):
-    """On the watched files at or under a path, as they stood then. A later version is free."""
+    """Cancels, retries and priorities for the watched files at or under a path.
+
+    A mark covers the files as they were when it was made, and not their later versions.
+    """
 
     cancelled: dict[bytes, Cancelled] = {}
     retried: dict[bytes, Retried] = {}
@@ -31,7 +34,7 @@ class PathMarks(Struct):
         return bool(self.cancelled or self.prioritised)
 
     def copy(self) -> "PathMarks":
-        """For a worker."""
+        """A copy for a worker, which must not see the marks change."""
         return PathMarks(*(each.copy() for each in structs.astuple(self)))
 
     def paths(self) -> set[bytes]:
@@ -48,6 +51,8 @@ class PathMarks(Struct):
 
 
 class OperatorDecisions(Struct):
+    """Owns the decisions that were made at this node and have not been undone."""
+
     paused_peers: dict[str, Paused] = {}
     paused_watches: dict[bytes, Paused] = {}
     retired: dict[str, Retired] = {}
@@ -89,6 +94,7 @@ class OperatorDecisions(Struct):
 
 
 def _latest(marks: Mapping[bytes, M], path: bytes, ctime_ns: int) -> M | None:
+    """The newest mark on the path or a directory above it, if made after the file's ctime."""
     found: M | None = None
     while marks and path:
         mark = marks.get(path)

@@ -1,7 +1,7 @@
-"""How much of this node's memory the open shipments of other origins may take.
+"""Limit how much of this node's memory the open shipments of other origins may take.
 
-A plan past the limit is not opened. Its origin is told to wait, and once some of its shipments
-have been released, it is told to plan that one again.
+A plan past the limit is not opened, and its origin is told to wait. Once some of that origin's
+shipments have been released, it is told to plan the shipment again.
 """
 
 from msgspec import Struct
@@ -16,6 +16,8 @@ REASON = "{} has as many shipments open at {} as it may. This one waits until so
 
 
 class OriginQuotas(Struct):
+    """Counts the memory that each other origin's open shipments take."""
+
     used: dict[str, int] = {}  # Bytes, by origin.
     total: int = 0
 
@@ -25,14 +27,14 @@ class OriginQuotas(Struct):
         return own >= _ASSURED_BYTES and self.total + own >= 2 * _LIMIT_BYTES
 
     def charge(self, origin: str, size: int) -> None:
-        """A negative size gives it back."""
+        """A negative size is a refund."""
         self.total += size
         if used := self.used.pop(origin, 0) + size:
             self.used[origin] = used
 
 
 def cost_of(plan: Planned) -> int:
-    """About the memory that keeping it takes. Each item of a list is an object of its own."""
+    """Estimate the memory that an open plan takes. Each item of a list is a separate object."""
     line = event_lines.to_line("", "", plan)
     items = line.count(",") + line.count("+")
     return _SHIPMENT_BYTES + len(line) + _ITEM_BYTES * items + _SINK_BYTES * len(plan.to)

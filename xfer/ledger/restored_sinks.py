@@ -1,7 +1,8 @@
-"""Which sinks were restored to before receipts that they gave, until that is cleared.
+"""Track the sinks that were restored from a backup older than their receipts, until cleared.
 
 A sink opens each stream by saying how far it holds its own chain. If that is short of a receipt
-that the origin has read, it has lost its home. That it has lost its inbox, it must say itself.
+that the origin has read, the sink's home was restored. A restored inbox does not show that way, so
+the sink reports it with a `restored` event.
 """
 
 from collections.abc import Iterator
@@ -16,17 +17,19 @@ _REASON_CHARS = 1000
 
 
 class RestoredSink(Struct):
-    at: str  # Where in the sink's chain it showed.
+    """The evidence that a sink was restored."""
+
+    at: str  # The position in the sink's chain at which the restore showed.
     reason: str
-    is_logged: bool = False  # By the origin.
+    is_logged: bool = False  # Whether the origin has logged `doubted` for it.
 
 
 class RestoredSinks(Struct):
-    """Each is kept under the sink's chain."""
+    """Owns the restores that no audit has cleared, each keyed by the sink's chain."""
 
     standing: dict[Chain, RestoredSink] = {}
-    cleared: dict[Chain, str] = {}
-    receipted: dict[Chain, str] = {}  # Where its last receipt ends. At the origin and the sink.
+    cleared: dict[Chain, str] = {}  # The `at` of the last restore that was cleared.
+    receipted: dict[Chain, str] = {}  # Where the last receipt ends. Only at origin and sink.
 
     def of(self, origin: str) -> dict[str, str]:
         """The origin's sinks that were restored from a backup, each with the evidence."""
@@ -54,9 +57,12 @@ class RestoredSinks(Struct):
                     del self.standing[chain]
 
     def restated(self, node: str, topic: Topic, own: Position) -> Iterator[Event]:
+        """The events about restores with which the node opens a new stream of the topic."""
         if node in topic.sinks and node != topic.origin:
             yield Continued(_mark(own))
-        for sink in topic.sinks if node == topic.origin else ():
+        if node != topic.origin:
+            return
+        for sink in topic.sinks:
             if at := self.cleared.get(Chain(topic, sink)):
                 yield Cleared(sink, at, restated=True)
             if (restore := self.standing.get(Chain(topic, sink))) and restore.is_logged:
@@ -70,11 +76,12 @@ class RestoredSinks(Struct):
 
 
 def counts(chain: Chain, event: Event) -> bool:
+    """Whether the chain's author is entitled to log this event about a restore."""
     if isinstance(event, Doubted | Cleared):
         return chain.author == chain.topic.origin and event.sink in chain.topic.sinks
     return chain.author in chain.topic.sinks
 
 
 def _mark(position: Position) -> str:
-    """Sorts as positions do."""
+    """A position as text, which sorts as positions do."""
     return f"{position.stream}:{position.offset:010d}" if position.stream else ""

@@ -1,8 +1,8 @@
-"""What a node says so that no reader needs the whole of its chain.
+"""Build the events that let a reader do without the earlier streams of a chain.
 
 A reader may miss streams: they were pruned, or their author lost them to a restored backup or a
-wiped disk. So each stream opens by restating what still holds of all before it. And whoever is
-asked about a shipment that it does not have open says so.
+wiped disk. So each stream opens by restating what still holds from the earlier ones. And a node
+that is asked about a shipment which it does not have open says so.
 """
 
 from bus.streams import Chain, Position, Topic
@@ -10,13 +10,14 @@ from xfer.formats.events import Asked, Carried, Event, Planned, Restated, Unknow
 from xfer.ledger import origin_quotas
 from xfer.ledger.fold import Fact, Ledger
 
-_MOST_OPEN = 10_000  # A line of 240 kB. With more, it is left to a later stream.
+_MOST_OPEN = 10_000  # A line of 240 kB. With more open, a later stream restates them.
 
 
 def preface(ledger: Ledger, topic: Topic, is_complete: bool = True) -> list[Event]:
-    """The ledger must have folded all that this node has written on the topic.
+    """The events that open a new stream of this node's.
 
-    If damage has kept it from that, it does not know which shipments are open, and names none.
+    The ledger must have folded all that this node has written on the topic. If damage has prevented
+    that, `is_complete` is false, and the preface does not say which shipments are open.
     """
     carriers, ids = ledger.carriers.get(topic, {}), ledger.open_ids.get(topic, {})
     said: list[Event] = [Carried(name, onward=not came) for name, came in carriers.items()]
@@ -30,11 +31,13 @@ def preface(ledger: Ledger, topic: Topic, is_complete: bool = True) -> list[Even
 
 
 def replies(ledger: Ledger, fact: Fact) -> list[Event]:
+    """The answer to a plan or a question whose shipment this node does not have open."""
     event, is_ours = fact.event, fact.topic.origin == ledger.node
     if isinstance(event, Planned | Asked) and not (fact.shipment or is_ours):
         if not ledger.has_no_room_for(event.shipment):
             return [Unknown(event.shipment, ledger.highest.get(fact.topic, ""))]
-        # `unknown` would have it planned anew at once. A relay speaks when a packet comes.
+        # The origin's quota is spent, and `unknown` would make it plan the shipment again at once.
+        # Only a sink answers here. A relay answers when a packet comes.
         if ledger.node in (event.to if isinstance(event, Planned) else (event.sink,)):
             reason = origin_quotas.REASON.format(fact.topic.origin, ledger.node)
             return [Waiting(event.shipment, reason)]

@@ -1,4 +1,4 @@
-"""An audit: ask a sink to read back the newest version of each file that it should hold."""
+"""Run an audit: ask a sink to read back the newest version of each file that it should hold."""
 
 import os
 from collections.abc import Callable, Coroutine, Iterator
@@ -18,6 +18,8 @@ _BAD = ("missing", "damaged", "unreadable")
 
 
 class Audit(Operation[AuditJob]):
+    """Chooses the version to check of each file, and reports or repairs what is wrong."""
+
     def __init__(
         self, job: AuditJob, context: OperationContext, report: Callable[[Report], None]
     ) -> None:
@@ -28,13 +30,14 @@ class Audit(Operation[AuditJob]):
         self._repairer = Repairer(self)
         self._coming: set[str] = set()  # Open shipments that the sink has yet to answer.
         self._left_out = self._unsent = 0
-        self._awaited: list[bytes] = []  # Of the named files, those with a version under way.
-        # As at the first answer. A restore that shows later may affect files already found sound.
+        self._awaited: list[bytes] = []  # The named files that have a version under way.
+        # Only restores known at the first answer are cleared. A later one may have lost files
+        # that were already found sound.
         self._first_clearances: list[Post] | None = None
 
     async def run(self) -> None:
         job, found, shipments = self.job, self.tally.found, self.context.ledger.shipments
-        await self.runner.synced(self.topic)  # What an earlier process left is cancelled by then.
+        await self.runner.synced(self.topic)  # By then, an earlier process's sends are cancelled.
         self._coming = {
             name
             for name, known in shipments.items()
@@ -42,7 +45,7 @@ class Audit(Operation[AuditJob]):
         }
         watches = (watch for watch in self.context.config.watches if job.sink in watch.to)
         sinks = {job.sink, *job.like}.union(*(watch.to for watch in watches))
-        await self.walk(sinks, False, self._choose, self._steps)
+        await self.walk(sinks, by_name=False, choose=self._choose, steps=self._steps)
         if self._left_out:
             found["under way"] = self._left_out
         if self._unsent:
@@ -84,7 +87,7 @@ class Audit(Operation[AuditJob]):
         self._repairer.tick()
 
     def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
-        """In a worker. What the sink has confirmed, unless it has missed something newer."""
+        """In a worker: the version that the sink confirmed, unless it has missed a newer one."""
         sink, is_coming = self.job.sink, False
         earlier: ShippedFile | None = None
         for file in versions:
@@ -98,7 +101,7 @@ class Audit(Operation[AuditJob]):
                     self._awaited.append(file.path)
                     self.matched.update(file.patterns)
                 is_coming = True
-            elif sink in plan.held_by:  # Its own receipt follows, unless that has been pruned.
+            elif sink in plan.held_by:  # An older version has the receipt, unless it was pruned.
                 earlier = earlier or file
             elif (file.holders or plan.held_by) and not is_coming and self._is_due(file):
                 return file
@@ -106,10 +109,11 @@ class Audit(Operation[AuditJob]):
         return earlier
 
     def _is_due(self, file: ShippedFile) -> bool:
+        """Whether the sink should have been sent this file."""
         sink, shipped = self.job.sink, file.shipped
         watch = watch_of(self.context.config.watches, file.source) if shipped.plan.watch else None
         if watch and os.path.join(watch.dir, file.path) != file.source:
-            watch = None  # It would go by another name now.
+            watch = None  # The present watch would ship the file under another path.
         is_liked = not file.holders.confirmed.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 
@@ -141,16 +145,16 @@ class Audit(Operation[AuditJob]):
                 self.report(Report("result", f"{text}: {how}" if how else text))
 
     def _clearances(self) -> list[Post]:
+        """The events that would clear each restore that is known of the sink now."""
         return [
-            Post(chain.topic, [Cleared(chain.author, doubt.at)])
-            for chain, doubt in self.context.ledger.doubts.standing.items()
+            Post(chain.topic, [Cleared(chain.author, restore.at)])
+            for chain, restore in self.context.ledger.doubts.standing.items()
             if (chain.topic.origin, chain.author) == (self.name, self.job.sink)
         ]
 
     def _clear(self) -> None:
-        clearances = (
-            self._clearances() if self._first_clearances is None else self._first_clearances
-        )
+        first = self._first_clearances
+        clearances = self._clearances() if first is None else first
         for post in clearances:
             self.context.emit(post)
         if clearances:

@@ -1,4 +1,4 @@
-"""A fetch: bring back from a sink the newest version that it confirmed of each file."""
+"""Run a fetch: bring back from a sink the newest version that it confirmed of each file."""
 
 import os
 from collections import deque
@@ -35,15 +35,17 @@ _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose anothe
 
 
 class Fetch(Operation[FetchJob]):
+    """Chooses the version to fetch of each file, asks for it, and has it written."""
+
     def __init__(
         self, job: FetchJob, context: OperationContext, report: Callable[[Report], None]
     ) -> None:
-        """`job.into` is resolved."""
+        """`job.into` must be absolute, with its symlinks resolved."""
         super().__init__(job, context, report)
         self.about = "" if job.origin == self.name else job.origin
         self.reads_log = not isinstance(job, FetchKnownJob)
         self._destination: FetchWriter
-        self._unconfirmed: list[ShippedFile] = []  # Meant for the sink, which confirmed no version.
+        self._unconfirmed: list[ShippedFile] = []  # Files of which the sink confirmed no version.
         if refusal := self._refusal(job.into):
             raise UsageError(f"the files {refusal}.")
 
@@ -55,7 +57,7 @@ class Fetch(Operation[FetchJob]):
             for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
                 await step
         else:
-            await self.walk({job.sink}, True, self._choose, self._steps)
+            await self.walk({job.sink}, by_name=True, choose=self._choose, steps=self._steps)
             for file in self._unconfirmed:
                 self._settle(file, f"{job.sink} has not confirmed it")
         await self._write(self._destination.finish)
@@ -82,6 +84,7 @@ class Fetch(Operation[FetchJob]):
         return next((_IN_A_WATCH.format(show(directory)) for directory in watched), "")
 
     def _choose(self, versions: Iterator[ShippedFile]) -> ShippedFile | None:
+        """In a worker: the newest version that the sink has confirmed."""
         earlier: ShippedFile | None = None
         unconfirmed: ShippedFile | None = None
         for file in versions:
@@ -141,7 +144,7 @@ class Fetch(Operation[FetchJob]):
             self._settle(file, fault)
 
     async def _fetch_large(self, file: ShippedFile) -> bool:
-        """False if what an earlier fetch left was of no use."""
+        """Returns False if the draft that an earlier fetch left was wrong, so it must restart."""
         draft = await self._write(partial(PartialFile, self._destination, file))
         numbers = deque(range(draft.pieces, pieces_in(file)))
         asked: deque[Future[Answer]] = deque()
@@ -156,7 +159,7 @@ class Fetch(Operation[FetchJob]):
                 self.settled_bytes += len(part[0])
             is_sound = await self._write(draft.finish)
         except EXPECTED as error:
-            if not (isinstance(error, Unanswered) and draft.pieces):  # Else it can be resumed.
+            if not (isinstance(error, Unanswered) and draft.pieces):  # Keep a resumable draft.
                 await self._write(draft.discard)
             raise
         if not (is_sound or draft.is_resumed):
@@ -167,6 +170,7 @@ class Fetch(Operation[FetchJob]):
         return f"{self.job.sink} {FAULT_TEXTS[fault or 'missing']}"
 
     def _settle(self, file: ShippedFile, reason: str) -> None:
+        """Count a file, and report `reason` if it is a failure. An empty one means fetched."""
         is_fine = reason in ("", ALREADY_HERE)
         if not is_fine:
             self.problem(f"{show(file.name)}: {reason}")
@@ -177,7 +181,7 @@ class Fetch(Operation[FetchJob]):
 def _as_logged(file: KnownFile, sink: str) -> ShippedFile:
     shipped = LoggedShipment(Planned("", (sink,), "sha256"), {}, {sink}, b"")
     status = status_from(f"0:{file.size}:{file.mtime_ns}:0:{file.mode:o}:0")
-    version = "~"  # Above every id: other bytes there are damage, and not a newer version.
+    version = "~"  # Above every id, so the sink calls other bytes damaged rather than newer.
     holders = Holders.of([sink])
     return ShippedFile(
         shipped, version, file.path, b"", "file", status, file.sha256, holders, file.name, set()

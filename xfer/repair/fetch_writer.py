@@ -1,7 +1,7 @@
 """Write fetched files under a directory, overwriting nothing. This runs in a worker.
 
-Each is written under a draft's name, verified and synced, and only then renamed. A draft's name
-follows from the file, so a fetch that is run again takes up what a killed one left.
+Each file is written as a draft, verified and synced, and only then renamed. A draft's name is
+derived from the file, so a fetch that is run again resumes what a killed one left.
 """
 
 import fcntl
@@ -31,22 +31,24 @@ from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox
 
 ALREADY_HERE = "already here"
 _TAKEN = "something else has that name here, and stays. Move it away, or choose another --into"
-_UNFINISHED = b".xfer-fetching"  # In a directory that we made, until it has its mode and time.
+_UNFINISHED = b".xfer-fetching"  # Marks a new directory until it has its mode and mtime.
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class FetchWriter:
+    """Owns the destination of one fetch, and the directories that it has made there."""
+
     def __init__(self, into: bytes, home: bytes) -> None:
         self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
         self._directories: list[ShippedFile] = []
 
     def check(self, files: Sequence[ShippedFile]) -> list[str]:
-        """For each, why it is not to be fetched, if it is not. Directories are made at once."""
+        """For each file, why it is not to be fetched, or "". Directories are made at once."""
         with self.tree() as (tree, _):
             return [self._check(tree, file) for file in files]
 
     def put(self, files: Sequence[tuple[ShippedFile, Part]]) -> list[str]:
-        """Small files, verified already. For each, what went wrong."""
+        """Write small files that are already verified. Returns each one's error, or ""."""
         faults = [""] * len(files)
         for step in (_write_draft, _rename):
             with self.tree(len(files)) as (tree, barrier):
@@ -70,7 +72,7 @@ class FetchWriter:
 
     @contextmanager
     def tree(self, expected: int = 0) -> Iterator[tuple[InboxTree, SyncBarrier]]:
-        """All that is done in it is durable at its end."""
+        """Open the destination. All that is written inside the block is durable at its end."""
         durable.make_directories(self._place.path)
         with durable.opened(self._place.path, durable.DIRECTORY) as root:
             barrier = SyncBarrier(root, expected)
@@ -102,7 +104,7 @@ class FetchWriter:
 
 
 class PartialFile:
-    """A large file, written from its start to its end."""
+    """Owns the draft of a large file, which is written from its start to its end."""
 
     def __init__(self, destination: FetchWriter, file: ShippedFile) -> None:
         self._destination, self._file, self._name = destination, file, _draft(file)
@@ -113,23 +115,23 @@ class PartialFile:
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
             with suppress(FileNotFoundError):
                 status = os.lstat(_draft(file), dir_fd=directory)
-                if status.st_nlink > 1:  # A rename by link was cut short, so it is the user's now.
+                if status.st_nlink > 1:  # An interrupted rename has linked it as the user's file.
                     os.unlink(_draft(file), dir_fd=directory)
-                elif stat.S_ISREG(status.st_mode):  # It may have got its mode just before a kill.
+                elif stat.S_ISREG(status.st_mode):  # A kill may have left it read-only.
                     os.chmod(_draft(file), 0o600, dir_fd=directory)
             self._data = durable.Descriptor(os.open(_draft(file), flags, 0o600, dir_fd=directory))
             try:
                 if not durable.lock(self._data.fd, fcntl.LOCK_EX):
                     raise XferError("another fetch is writing it")
-            except durable.NoLock:  # Then no draft can be shared, so none is resumed.
+            except durable.NoLock:  # Without locks, use a private draft and resume nothing.
                 os.unlink(self._name, dir_fd=directory)
                 self._name += os.urandom(8).hex().encode()
                 self._data = durable.Descriptor(os.open(self._name, flags, 0o600, dir_fd=directory))
-        # Never the last piece, which brings the attributes.
+        # The last piece is always fetched again, because it brings the attributes.
         self.pieces = min(os.fstat(self._data.fd).st_size, file.size - 1) // PAYLOAD_BYTES
         os.ftruncate(self._data.fd, self.pieces * PAYLOAD_BYTES)
         self.is_resumed, buffer = self.pieces > 0, buffers.take(PAYLOAD_BYTES)
-        if self.is_resumed:  # What failed to reach the disk may still be in the cache.
+        if self.is_resumed:  # The page cache may hold bytes that failed to reach the disk.
             linux.drop_clean_pages(self._data.fd)
         for number in range(self.pieces):
             durable.read_at(self._data.fd, buffer, number * PAYLOAD_BYTES)
@@ -144,7 +146,7 @@ class PartialFile:
         self.pieces, self._last = self.pieces + 1, part
 
     def finish(self) -> bool:
-        """Whether it has the logged digest. If so it has its name now, and if not it is gone."""
+        """Rename the draft if it has the logged digest, or else delete it and return False."""
         if self._hasher.digest() != self._file.digest:
             self.discard()
             return False
@@ -160,7 +162,7 @@ class PartialFile:
 
 
 def parent_of(tree: InboxTree, file: ShippedFile) -> tuple[int, bytes]:
-    """Directories on the way are made no more open than those that the original lay in."""
+    """Missing parents are made with no more permissions than the original's directories had."""
     header = header_of(file.shipped.plan, Topic("", ()), bytes(32))
     return tree.parent_of(file.name, structs.replace(header, into_depth=0))
 

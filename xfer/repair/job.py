@@ -14,6 +14,8 @@ AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class RepairJob(Struct, frozen=True, kw_only=True):
+    """What an audit and a fetch are both given."""
+
     sink: str
     patterns: tuple[bytes, ...] = ()  # Files, directories and globs, by the path at either end.
     cwd: bytes = b"/"
@@ -24,18 +26,22 @@ class RepairJob(Struct, frozen=True, kw_only=True):
 
 
 class AuditJob(RepairJob, frozen=True, tag="audit"):
+    """A request to audit a sink."""
+
     repair: bool = False
-    like: tuple[str, ...] = ()  # The sink should also hold all that these do.
+    like: tuple[str, ...] = ()  # The sink should also hold all that these sinks hold.
     accept: bool = False
 
 
 class FetchJob(RepairJob, frozen=True, tag="fetch"):
+    """A request to fetch files back from a sink."""
+
     into: bytes = b"."
-    origin: str = ""  # If another node sent the files.
+    origin: str = ""  # Set if another node sent the files.
 
 
 class KnownFile(Struct, frozen=True, array_like=True):
-    """A file that the asker has its own record of."""
+    """A file that the caller describes from its own records, rather than from the log."""
 
     path: bytes  # In the inbox.
     name: bytes  # Under `into`.
@@ -46,19 +52,21 @@ class KnownFile(Struct, frozen=True, array_like=True):
 
 
 class FetchKnownJob(FetchJob, frozen=True, tag="fetch-known"):
-    """It needs no log, so it outlives `keep_log`."""
+    """A fetch that does not read the log, and so works after `keep_log` has passed."""
 
     files: tuple[KnownFile, ...] = ()
 
 
 class RepairTally(Struct):
+    """The progress of an audit or a fetch, for its command to show."""
+
     files: Amount = field(default_factory=Amount)  # All that have been dealt with.
     found: dict[str, int] = {}  # How many of them were sound, damaged, fetched, and so on.
-    read_bytes: int = 0  # Of files that are not yet dealt with, too.
+    read_bytes: int = 0  # Includes the files that are still being read.
     problems: int = 0
-    covers_since: str = ""  # If the log is pruned.
+    covers_since: str = ""  # If the log was pruned, the time from which it is complete.
     trouble: str = ""
-    is_partial: bool = False  # It was cut short, so the counts leave some files out.
+    is_partial: bool = False  # The operation was cut short, so the counts leave some files out.
     is_done: bool = False
 
     def add(self, state: str, size: int) -> None:
@@ -121,7 +129,7 @@ def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
 
 
 def _working_directory() -> bytes:
-    """One that was deleted holds no original that a relative pattern could name."""
+    """A deleted working directory holds no original that a relative pattern could name."""
     try:
         return os.getcwdb()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""What an audit and a fetch share: the walk through the log, their questions, and their end."""
+"""The base of an audit and a fetch: starting, walking the logged files, asking, and ending."""
 
 import os
 from collections import deque
@@ -39,6 +39,8 @@ FAULT_TEXTS = {
 
 
 class OperationContext(Struct):
+    """The parts of the node that an audit or a fetch uses."""
+
     home: bytes
     config: Config
     ledger: Ledger
@@ -52,6 +54,8 @@ class OperationContext(Struct):
 
 
 class Operation(Generic[J]):
+    """Owns one audit's or fetch's coroutines and tally. A subclass supplies `run`."""
+
     def __init__(self, job: J, context: OperationContext, report: Callable[[Report], None]) -> None:
         typed = (through_symlink(context.config.watches, text, job.cwd) for text in job.patterns)
         job = structs.replace(job, patterns=tuple(typed))
@@ -62,26 +66,26 @@ class Operation(Generic[J]):
         # The walk reads the watches and originals, so a hung mount stalls only this operation.
         # The lane also keeps `abandon` from closing the walk in the middle of a step.
         self._lane: Lane = ("fetch", self)
-        self.about = ""  # The origin, if it is another node.
+        self.about = ""  # The files' origin, if that is another node.
         self.settled_bytes = 0
         self.reads_log = True
         self.matched: set[int] = set()  # The numbers of the patterns that name some file.
         self._chunks: Generator[list[ShippedFile] | list[UnsentFile], None, None] | None = None
-        self._mended_by_s: float | None = None  # Set while it waits for the log to be mended.
+        self._mended_by_s: float | None = None  # The deadline, while waiting for a sound log.
         self._awaits_origin = self._is_ending = False
 
     async def run(self) -> None:
         raise NotImplementedError
 
     def is_covered(self, status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
-        """In a worker. Whether the walk through the log has dealt with a file that lies here."""
+        """In a worker: whether the walk of the log has dealt with a local file as it is now."""
         raise NotImplementedError
 
     def on_unsent(self, file: UnsentFile) -> None:
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Start once the part of the log that it reads is sound, and the origin is ready."""
+        """Start once the part of the log that the operation reads is sound and the origin ready."""
 
         def checked() -> None:
             self._mended_by_s = self.context.clock.now_s + self.job.timeout_s
@@ -106,7 +110,7 @@ class Operation(Generic[J]):
                 self._fail(str(LogDamaged(gaps)))
 
     def _among_needed(self, gaps: list[Gap]) -> list[Gap]:
-        """The origin's word on its shipments is needed, and its sinks'. A relay's is not."""
+        """The gaps in the chains of the origin and its sinks. A relay's events are not needed."""
         origin = self.about or self.name
         return [
             gap
@@ -122,7 +126,7 @@ class Operation(Generic[J]):
 
     def start(self) -> None:
         self._mended_by_s = None
-        if self._is_ending:  # Its command went away while the node was settling.
+        if self._is_ending:  # The command went away while the origin was recovering.
             return
         running = self.runner.spawn(self.run())
 
@@ -136,6 +140,8 @@ class Operation(Generic[J]):
         running.on_done = partial(self.context.emit, Work("now", ended))
 
     def abandon(self) -> None:
+        """End the operation, whether it has finished or not."""
+
         def done(_: object) -> None:
             self.tally.is_done = True
 
@@ -171,7 +177,11 @@ class Operation(Generic[J]):
         choose: Choose,
         steps: Callable[[list[ShippedFile]], Iterable[Coroutine[Any, None, None]]],
     ) -> None:
-        """Take the steps for each chunk of the chosen files, a few at once."""
+        """Run the steps for each chunk of the chosen files, a few at once.
+
+        Then report the local files that match and were never sent. `sinks` are those whose pruned
+        shipments could make the walk incomplete.
+        """
         job, index = self.job, self.context.shipped_files
         await self.runner.synced(self.topic)
         ends = dict(self.context.ledger.positions)
@@ -186,7 +196,13 @@ class Operation(Generic[J]):
                 def note_and_choose(versions: Iterator[ShippedFile]) -> ShippedFile | None:
                     return choose(map(finder.note, versions))
 
-                yield from index.chunks(job.patterns, job.cwd, job.sink, by_name, note_and_choose)
+                yield from index.chunks(
+                    job.patterns,
+                    cwd=job.cwd,
+                    sink=job.sink,
+                    by_name=by_name,
+                    choose=note_and_choose,
+                )
                 if not self.about:
                     yield from finder.chunks(is_covered)
 
@@ -212,7 +228,8 @@ class Operation(Generic[J]):
         while under_way:
             await under_way.popleft()
         if since := self.tally.covers_since:
-            text = f"files shipped before {since[:19]}Z may be left out: the log no longer has them"
+            second = since.partition(".")[0]
+            text = f"files shipped before {second}Z may be left out: the log no longer has them"
             self.report(Report("note", text))
         if lost := describe(self._among_needed(self.context.log_mender.accepted())):
             self.report(Report("note", f"some files may be left out, because {lost}"))
@@ -224,7 +241,7 @@ class Operation(Generic[J]):
 def in_groups(
     files: Iterable[ShippedFile], most_bytes: float = PAYLOAD_BYTES
 ) -> Iterator[list[ShippedFile]]:
-    """Those that one question can name. A file of more than `most_bytes` is alone."""
+    """Group the files that one question can name. A file over `most_bytes` goes alone."""
     groups: dict[str, tuple[list[ShippedFile], int]] = {}
     for file in files:
         algorithm = file.shipped.plan.algorithm

@@ -1,7 +1,7 @@
-"""A sink reads back what a question names. This runs in a worker.
+"""Read back from an inbox the files that a question names. This runs in a worker.
 
-Nothing is looked at but what the origin delivered, so any other path is simply missing. And no
-byte is served but of a file that has, whole, the digest in the question.
+Only the files that the origin delivered are read, and any other path counts as missing. Bytes are
+served only from a file whose whole content has the digest that the question gives.
 """
 
 import errno
@@ -28,13 +28,15 @@ Verified = dict[tuple[int, Fingerprint, bytes], None]  # Large files, so that ea
 
 _STRIDE = 1 << 20
 _STEP_BYTES = 32 << 20
-_FILE_COST = 128 << 10
+_FILE_COST = 128 << 10  # The effort of opening a file, as a number of bytes read.
 _MOST_VERIFIED = 256
 _ATTRIBUTE_BYTES = 2 << 20  # What an answer's manifest has room for.
 _FAULT_OF = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EIO: "damaged"}
 
 
 class ReadBack:
+    """Works out the answer to one question: each file's fault, and for a fetch its bytes."""
+
     def __init__(
         self,
         inbox: Inbox,
@@ -57,7 +59,7 @@ class ReadBack:
         return Checked(self._header.shipment, "", *self._faults.values())
 
     def steps(self, entries: list[Entry]) -> Generator[bool, None, None]:
-        """It pauses now and then, so that other questions get a turn."""
+        """Check each entry, and yield now and then so that other questions get a turn."""
         is_sound = all(e.offset + e.length <= e.size and e.digest for e in entries)
         if not is_sound or (self._serves and sum(e.length for e in entries) > PAYLOAD_BYTES):
             raise XferError("the question is malformed, or asks for more than a packet holds")
@@ -68,7 +70,7 @@ class ReadBack:
                 fault = "missing"
                 is_guests = is_own and self._is_guest
                 if is_guests and self._serves and self._shares(opened.marker, entry):
-                    fault = "unreadable"  # It has shown only a digest, which may be public.
+                    fault = "unreadable"  # The guest has shown only a digest, which may be public.
                 elif is_own or (not self._serves and self._shares(opened.marker, entry)):
                     try:
                         fault = yield from self._check(tree, index, entry)
@@ -114,7 +116,11 @@ class ReadBack:
             return self._keep(index, (payload, linux.read_attributes(fd)))
 
     def _digest(self, fd: int, size: int, algorithm: Algorithm) -> Generator[bool, None, bytes]:
-        """Of what is on the disk. The page cache could hide damage, and is better used."""
+        """The digest of what is on the disk.
+
+        The file's cached pages are dropped, because they could hide damage and would crowd out more
+        useful pages.
+        """
         hasher, buffer = algorithm.new(), buffers.take(min(size, _STRIDE))
         linux.drop_clean_pages(fd)
         for offset in range(0, size, _STRIDE):

@@ -1,8 +1,8 @@
-"""Send a sink again what it has lost: from the original, or else from another sink.
+"""Send a sink the files that it has lost, from the original or else from another sink.
 
-What comes from a sink passes through memory, a few packets at a time, and is never a file here.
-It goes on as an ordinary shipment, which gets its last packet only if it has the logged digest,
-and which ranks as the version that it restores.
+Bytes from another sink pass through memory, a few packets at a time, and are never a file here.
+They go on as an ordinary shipment, which gets its last packet only if it has the logged digest, and
+which ranks as the version that it restores.
 """
 
 import os
@@ -35,14 +35,17 @@ from xfer.repair.query_client import Answer, Unanswered
 from xfer.repair.read_back import Part
 
 Outcomes = dict[bytes, tuple[bool, str]]  # By path: whether it was repaired, and how or why not.
-_Attempts = dict[bytes, tuple[bool, str] | str]  # Or only why this one source was of no use.
+_Attempts = dict[bytes, tuple[bool, str] | str]  # A bare reason: try the next source.
 
 _ORIGINAL = "the original"
 _NOT_AS_LOGGED = "it does not have the logged digest"
 
 
 class _RepairPacker(Struct):
-    """A cargo whose failure says nothing about the original, which a watch would ship anew."""
+    """Turns `HasChanged` into a plain error.
+
+    Otherwise a failed repair would log `changed`, and a watch would ship the file again.
+    """
 
     packer: Packer
 
@@ -74,6 +77,7 @@ class _PieceFetcher:
         return _copy(self._at_hand.pop(offset), payload, offset)
 
     def is_at_hand(self, number: int, on_arrival: Callable[[], None]) -> bool:
+        """Whether packet `number` can be made. If not, `on_arrival` is called once it can."""
         ahead = range(number, min(number + WINDOW, self._count))
         self._asked = {n: self._asked.get(n) or self._ask(n) for n in ahead}
         if not self._asked[number].is_done():
@@ -90,16 +94,18 @@ class _PieceFetcher:
 
 
 class Repairer:
+    """Runs the repairs of one audit, and gives up those that make no progress."""
+
     def __init__(self, operation: Operation[Any]) -> None:
         self._operation, self._context = operation, operation.context
         self._sink, self._shipper = operation.job.sink, operation.context.origin.shipper
-        self._lane: Lane = ("read", self)  # It reads originals, whose mount may hang.
+        self._lane: Lane = ("read", self)  # Its own, since an original's mount may hang.
         self._unreachable: dict[str, str] = {}  # Why each of these sinks is not asked again.
-        self._under_way: dict[OrderFuture, int] = {}
+        self._under_way: dict[OrderFuture, int] = {}  # Each order's `steps` at the last tick.
         self._moved_at_s = 0.0
 
     async def repair(self, files: list[ShippedFile]) -> Outcomes:
-        """One large file, or a packet's worth of small ones."""
+        """Repair one large file, or a packet's worth of small ones, trying each source in turn."""
         outcomes: Outcomes = {}
         reasons: dict[bytes, list[str]] = {file.path: [] for file in files}
         donors = {holder for file in files for holder in file.holders.confirmed} - {self._sink}
@@ -189,7 +195,7 @@ class Repairer:
     async def _ship(
         self, files: list[tuple[ShippedFile, Reader]], fetcher: _PieceFetcher | None = None
     ) -> OrderFuture:
-        """Files of one version, and so of one earlier shipment."""
+        """Ship files that share a version, and wait until the shipment is over."""
         first, waiter, topic = files[0][0], OrderFuture(), self._operation.topic
         old = first.shipped.plan
         place = Place(Root(b"", b""), int(old.directory_mode, 8), frozenset(old.inboxes))
@@ -200,7 +206,7 @@ class Repairer:
         terms = ShipmentSettings(
             topic, old.algorithm, old.into_depth, rank=self._context.clock.utc_us
         )
-        # With no source, it is cancelled after a crash, and no send resumes it.
+        # A plan with no source is cancelled after a crash, and no send resumes it.
         plan = structs.replace(
             terms.plan(originals, (self._sink,)), restores=first.version, source=b""
         )
@@ -256,7 +262,7 @@ def _places(file: ShippedFile) -> list[bytes]:
 
 
 def _place_of(file: ShippedFile) -> bytes | None:
-    """Where a large original may still be. One that has grown may still begin the same."""
+    """The path at which a large original may still be. A grown file may still begin the same."""
     for place in _places(file):
         with suppress(OSError):
             status = os.lstat(place)

@@ -1,7 +1,8 @@
 """Notice a sink that was restored from a backup, and tell the operators at both ends.
 
-After its receipts a sink raises a count in the inbox, and only then the same count in its home.
-So an inbox whose count is the lower has gone back in time, whatever crashes there were.
+After giving receipts, a sink raises a count in the inbox, and only then the same count in its home.
+No crash can leave the inbox's count the lower one, so a lower count shows that the inbox was
+restored.
 """
 
 import os
@@ -27,6 +28,8 @@ _CHECK_EVERY_S = 30.0
 
 
 class RestoreDetector:
+    """At a sink, keeps the inboxes' counts. At an origin, logs each restore and voids receipts."""
+
     def __init__(
         self,
         home: Path,
@@ -39,12 +42,12 @@ class RestoreDetector:
         self._counts, self._ledger, self._name = home / "counts", ledger, ledger.node
         self._inbox_of, self._void_receipts = inbox_of, void_receipts
         self._clock, self._emit = clock, emit
-        self._owed: dict[Inbox, None] = {}  # Those with receipts since their count was raised.
+        self._owed: dict[Inbox, None] = {}  # Inboxes with receipts since their last count.
         self._raised_at_s = self._checked_at_s = float("-inf")
         self._said: set[tuple[Topic, str, str]] = set()
         self._told: dict[str, float] = {}
         self._behind: set[Inbox] = set()
-        self._log_doubts()
+        self._log_restores()
 
     def on_fact(self, fact: Fact) -> None:
         event, origin = fact.event, fact.topic.origin
@@ -53,7 +56,7 @@ class RestoreDetector:
                 self._owed[inbox] = None
                 self._raise_counts()
         elif isinstance(event, OfRestore) and origin == self._name:
-            self._log_doubts()
+            self._log_restores()
         elif isinstance(event, Doubted) and event.sink == self._name and not event.restated:
             self._tell(_advice(origin, self._name, event.reason))
 
@@ -65,6 +68,7 @@ class RestoreDetector:
                 self.check(inbox)
 
     def check(self, inbox: "Inbox", then: Callable[[], None] = lambda: None) -> None:
+        """Compare the inbox's count with the home's now, and then call back."""
         self._compare(inbox, False, then)
 
     def _raise_counts(self) -> None:
@@ -78,7 +82,7 @@ class RestoreDetector:
         theirs = inbox.staging.with_name(f"{self._name}.count")
 
         def compare() -> bool:
-            with inbox.opened():  # A lost mount is no restore.
+            with inbox.opened():  # This raises for a lost mount, which is not a restore.
                 expected, found = _read(ours), _read(theirs)
                 if raises and found >= expected:
                     _write(theirs, found + 1)
@@ -96,7 +100,7 @@ class RestoreDetector:
         self._emit(Work(inbox.lane("measure"), compare, compared, compared))
 
     def _on_behind(self, inbox: "Inbox", ours: Path) -> None:
-        """Our count is forgotten only once the log has the news."""
+        """Log the restore. The home's count is reset only once that event is synced."""
         for topic in self._topics().get(inbox, ()):
             self._emit(Post(topic, [Restored(bytes(inbox.path))]))
         text = (
@@ -113,24 +117,24 @@ class RestoreDetector:
         self._emit(Post(Topic(self._name), then=partial(self._emit, forget)))
 
     def _topics(self) -> dict["Inbox", list[Topic]]:
-        """Those on which this node has given receipts."""
+        """For each inbox, the topics on which this node has given receipts."""
         found: dict[Inbox, list[Topic]] = {}
         for chain in self._ledger.doubts.receipted:
             if chain.author == self._name and (inbox := self._inbox_of(chain.topic.origin)):
                 found.setdefault(inbox, []).append(chain.topic)
         return found
 
-    def _log_doubts(self) -> None:
-        for chain, doubt in self._ledger.doubts.standing.items():
+    def _log_restores(self) -> None:
+        for chain, restore in self._ledger.doubts.standing.items():
             topic, sink = chain.topic, chain.author
-            if not (doubt.is_logged or (topic, sink, doubt.at) in self._said):
-                self._said.add((topic, sink, doubt.at))
-                self._emit(Post(topic, [Doubted(sink, doubt.at, doubt.reason)]))
+            if not (restore.is_logged or (topic, sink, restore.at) in self._said):
+                self._said.add((topic, sink, restore.at))
+                self._emit(Post(topic, [Doubted(sink, restore.at, restore.reason)]))
                 self._void_receipts(sink)
-                self._tell(_advice(self._name, sink, doubt.reason))
+                self._tell(_advice(self._name, sink, restore.reason))
 
     def _tell(self, text: str) -> None:
-        """One restore shows on each of the two nodes' topics."""
+        """Skip a repeat, since one restore shows on every topic that the two nodes share."""
         if self._clock.now_s >= self._told.get(text, float("-inf")) + _RAISE_EVERY_S:
             self._emit(Report("note", text))
         self._told = {text: self._clock.now_s}
@@ -152,8 +156,8 @@ def _read(file: Path) -> int:
 
 
 def _write(file: Path, count: int) -> None:
-    """In place, which needs no room on a full disk."""
-    if is_new := not _read(file):  # An earlier try may have made it, and got no further.
+    """Write in place, which needs no free space on a full disk."""
+    if is_new := not _read(file):  # An earlier try may have made the file, and then failed.
         durable.make_directories(file.parent, 0o700)
     with durable.opened(file, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as fd:
         durable.write_at(fd, b"%020d\n" % count, 0)

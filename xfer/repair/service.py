@@ -1,4 +1,4 @@
-"""A node's audits and fetches, at both ends. It is made only when the first one comes."""
+"""Start and tick a node's audits and fetches, and answer those of other nodes."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class RepairService:
+    """Owns the running operations and both ends of their questions. Made on first use."""
+
     def __init__(
         self,
         home: Home,

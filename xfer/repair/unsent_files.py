@@ -1,4 +1,4 @@
-"""The files that an audit's or a fetch's paths name here, and that the log may know nothing of.
+"""Find the local files that an audit's or a fetch's paths name, and that were never sent.
 
 A directory or a glob stands for all that is in it. A worker walks the watches that send to the
 sink, and the directories from which matching files were once sent.
@@ -25,9 +25,11 @@ _CHUNK_FILES = 1000
 
 
 class UnsentFile(Struct):
+    """A local file that the log does not show as sent to the sink."""
+
     path: bytes
     size: int
-    patterns: set[int]  # The numbers of those that match it.
+    patterns: set[int]  # The numbers of the patterns that match the file.
     trouble: str = ""  # For a directory that cannot be listed.
 
 
@@ -36,6 +38,8 @@ IsCovered = Callable[[os.stat_result, Iterator[ShippedFile]], bool]
 
 
 class UnsentFinder:
+    """Learns from the logged files where to search, and then walks those directories."""
+
     def __init__(
         self, job: RepairJob, watches: Sequence[Watch], home: bytes, index: ShippedFilesIndex
     ) -> None:
@@ -62,7 +66,7 @@ class UnsentFinder:
         return file
 
     def chunks(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
-        """It pauses after every so many files, even if it has found none."""
+        """Yields regularly, even if it has found nothing, so that the walk can be stopped."""
         chunk: list[UnsentFile] = []
         found: dict[bytes, UnsentFile] = {}
         for count, (number, source, path, status) in enumerate(self._candidates(), 1):
@@ -89,7 +93,7 @@ class UnsentFinder:
             if not path_above or os.path.basename(above) != os.path.basename(path_above):
                 break
             source, path = above, path_above
-            if is_bare_glob:  # It could stand for a whole disk.
+            if is_bare_glob:  # Climbing further could take in a whole disk.
                 break
         if pattern.end == "source" and not is_bare_glob and source != named:
             source, path = named, named  # What a send would call these files is not known.
@@ -97,7 +101,7 @@ class UnsentFinder:
             self._sent_from[number, source] = path
 
     def _candidates(self) -> Iterator[tuple[int, bytes, bytes, os.stat_result | OSError]]:
-        """With the number of the pattern, the source, and the path at the sink."""
+        """Each matching file: its pattern's number, source, path at the sink, and status."""
         watched = {watch.dir for watch in self._watches if self._job.sink in watch.to}
         tops: dict[int, set[bytes]] = {number: set() for number in self._by_number}
         for number, directory in self._sent_from:
@@ -132,12 +136,12 @@ class UnsentFinder:
         return path if any(named) else None
 
     def _is_never_sent(self, source: bytes) -> bool:
-        """Whether it belongs to the home, or to a watch that does not send it to this sink."""
+        """Whether the file is the home's, or in a watch that does not send it to this sink."""
         return any(lies_in(source, top) for top in (self._home, *(w.dir for w in self._watches)))
 
 
 def is_same(status: os.stat_result, version: ShippedFile) -> bool:
-    """Whether the original is still that version. One that was only touched is read to see."""
+    """Whether the original is still that version. If its status differs, its bytes decide."""
     if fingerprint(status) == fingerprint(version.status):
         return True
     algorithm = ALGORITHMS[version.shipped.plan.algorithm]
@@ -151,5 +155,5 @@ def is_same(status: os.stat_result, version: ShippedFile) -> bool:
 
 
 def _fixed_part(pattern: PathPattern) -> bytes:
-    """The file or directory that it names, or the directory in which its glob begins."""
+    """The file or directory that a pattern names, or the directory in which its glob begins."""
     return pattern.text if pattern.prefix == pattern.text else os.path.dirname(pattern.prefix)

@@ -1,7 +1,7 @@
-"""The delivered originals that wait to be freed because their writers cannot be seen.
+"""Index the delivered originals that wait to be freed because their writers cannot be seen.
 
-For each, this index has the receipts that stand and the time at which its wait began. If it is
-lost with the log's older streams, such a file is only sent again and waits anew.
+For each, the index has the receipts that still count and the time at which its wait began. If the
+index is lost after the log was pruned, such a file is only sent again and waits anew.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,21 +20,24 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;
 """
 _AMONG = "SELECT * FROM deferrals WHERE source IN ({})"
+_IGNORING_CTIME = slice(3)  # The first fields of a status.
 _VERBS = (b" deferred ", b" changed ", b" doubted ", b" unsound ")
 
 
 class Deferral(Struct, array_like=True, gc=False):
+    """One original's wait. It is stored by position, so new fields must go last."""
+
     status: str
     path: bytes
     algorithm: str
     digest: str  # Empty if the file has since been found to differ.
-    inboxes: dict[str, str]  # The marker of each sink's inbox, by the receipts that stand.
+    inboxes: dict[str, str]  # For each sink whose receipt counts, its inbox's marker.
     reason: str
     boot: str
     uptime_s: float  # When the wait began, on the monotonic clock of that boot.
-    age_s: float  # Of the file's times, when the wait began.
+    age_s: float  # How old the file's times were when the wait began.
     last_age_s: float  # The same, when it was last deferred.
-    times_lie: bool = False  # Its content has changed while its times did not.
+    times_lie: bool = False  # The content has changed while the times did not.
 
 
 _decode = msgspec.msgpack.Decoder(Deferral).decode
@@ -46,9 +49,10 @@ class DeferralsIndex(LogIndex):
     FILE, SCHEMA = "deferrals.1.db", _SCHEMA + POSITIONS_SCHEMA
 
     def of(self, statuses: Mapping[bytes, str]) -> dict[bytes, Deferral]:
-        """Those of these sources that still have the inode, size and mtime that they had.
+        """The deferrals of those sources that still have the same inode, size and mtime.
 
-        A touch voids a file's receipts. It may be a sink's, telling another node "already here".
+        A touch voids a file's receipts, because a sink may have touched the file while telling
+        another node that it already holds it.
         """
         rows = self._select_among(_AMONG, list(statuses))
         found = {source: _decode(encoded) for source, encoded in rows}
@@ -87,7 +91,7 @@ class DeferralsIndex(LogIndex):
                     self._void_receipts(event.sink)
 
     def _on_loss(self, lost: Gap) -> None:
-        """What is lost may have said that a sink was restored, or that a file had changed."""
+        """The lost part may have said that a sink was restored, or that a file had changed."""
         super()._on_loss(lost)
         self._db.execute("DELETE FROM deferrals")
 
@@ -142,9 +146,9 @@ def _after(known: Deferral | None, event: Deferred) -> Deferral:
 
 def _is_same(status: str, other: str) -> bool:
     """Whether the inode, size and mtime agree."""
-    return status.split(":")[:3] == other.split(":")[:3]
+    return status.split(":")[_IGNORING_CTIME] == other.split(":")[_IGNORING_CTIME]
 
 
 def _is_untouched(status: str, other: str) -> bool:
-    """The last field says whether it has few blocks, which may change as a file is written back."""
+    """Compare all but the last field, the flag for sparseness, which write-back may change."""
     return status.rpartition(":")[0] == other.rpartition(":")[0]

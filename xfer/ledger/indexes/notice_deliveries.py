@@ -1,6 +1,6 @@
-"""The names that notices have brought, and the notices that are not yet finished with.
+"""Index the names that notices have brought, and the notices that are not yet finished.
 
-A notice's `announced` lines count only once its `judged` line follows, so a crash in their midst
+A notice's `announced` lines count only once its `judged` line follows, so a crash between them
 leaves no name on record.
 """
 
@@ -26,7 +26,7 @@ CREATE TABLE IF NOT EXISTS notices (
     notice TEXT PRIMARY KEY, watch BLOB, source BLOB, was BLOB, judged BLOB, completed BLOB);
 CREATE INDEX IF NOT EXISTS by_source ON notices (source);
 CREATE INDEX IF NOT EXISTS by_was ON notices (was);
--- In the order of their rowids.
+-- The files that each notice lists, in the order of their rowids.
 CREATE TABLE IF NOT EXISTS members (notice TEXT, path BLOB, source BLOB, status TEXT, digest TEXT);
 CREATE INDEX IF NOT EXISTS by_notice ON members (notice);
 -- The notice whose members are being read, until it is judged.
@@ -37,11 +37,15 @@ _ACCEPT = "REPLACE INTO received SELECT source, notice, NULL FROM members WHERE 
 
 
 class NoticeDelivery(Struct):
+    """A notice that is judged and not yet finished."""
+
     judged: Judged
     completed: Completed | None
 
 
 class ReceivedName(Struct, gc=False):
+    """Which accepted notice listed a file."""
+
     notice: str
     holders: Holders | None  # The sinks that had its set when that was completed. None until then.
 
@@ -62,7 +66,10 @@ class NoticeDeliveriesIndex(LogIndex):
     def open_in(
         self, watch: bytes, touching: Collection[bytes] | None = None
     ) -> list[NoticeDelivery]:
-        """Oldest first. All, or those that are or were at these paths, or list one of them."""
+        """The watch's unfinished notices, oldest first.
+
+        With `touching`, only those that are or were at one of these paths, or that list one.
+        """
         select = "SELECT notice, watch, judged, completed FROM notices WHERE"
         if touching is None:
             rows = self._select_among(f"{select} watch IN ({{}})", [watch])
@@ -116,7 +123,7 @@ class NoticeDeliveriesIndex(LogIndex):
                 run("DELETE FROM notices WHERE notice = ?", (notice,))
 
     def _add_members(self, notice: str, members: Iterator[Announced]) -> None:
-        """An index that is newer than a restored log reads its lines a second time."""
+        """Replace any earlier members, since a restored log makes the index read lines again."""
         if self._db.execute("INSERT OR IGNORE INTO unjudged VALUES (?)", (notice,)).rowcount:
             self._db.execute("DELETE FROM members WHERE notice = ?", (notice,))
         rows = ((notice, each.path, each.source, each.status, each.digest) for each in members)

@@ -1,7 +1,7 @@
-"""Which origin delivered each path of an inbox, and in which shipment.
+"""Index which origin delivered each path of an inbox, and in which shipment.
 
-A sink asks when a name is taken, to tell a newer version from a late one or a stranger's file.
-It is only an index: if it is missing or damaged, it is rebuilt from its kept twin and the log.
+A sink asks when a name is taken, to tell a newer version from a late one or from another origin's
+file. If the index is missing or damaged, it is rebuilt from its twin and the log.
 """
 
 import json
@@ -23,14 +23,14 @@ from xfer.ledger.log.log_files import LogFiles
 _FILE = "owners.1.db"
 _SCHEMA = """CREATE TABLE IF NOT EXISTS owners (
     inbox TEXT, path TEXT, origin TEXT, id TEXT, PRIMARY KEY (inbox, path)) WITHOUT ROWID;
--- Origins that were given a receipt for another's file, or nobody's, which was there already.
+-- Origins that got a receipt for a file which was already there, and which they do not own.
 CREATE TABLE IF NOT EXISTS sharers (
     inbox TEXT, path TEXT, origin TEXT, PRIMARY KEY (inbox, path, origin)) WITHOUT ROWID;
 -- Has a row once the whole log has been replayed into the index.
 CREATE TABLE IF NOT EXISTS built (is_built INTEGER)"""
 _SHARE = """INSERT OR IGNORE INTO sharers SELECT :inbox, value, :origin FROM json_each(:paths)
     LEFT JOIN owners ON inbox = :inbox AND owners.path = value WHERE origin IS NOT :origin"""
-# Whoever shared the old version has shown nothing of the new one.
+# An origin that shared the old version has not shown that it knows the new one.
 _UNSHARE = """DELETE FROM sharers WHERE inbox = :inbox
     AND path IN (SELECT value FROM json_each(:paths))"""
 # One statement for a whole shipment: every step of SQLite's gives up the interpreter lock.
@@ -61,8 +61,8 @@ class PathOwnersIndex(SqliteFile):
     def __init__(self, file: Path | None) -> None:
         super().__init__(file)
         self._unsynced: list[dict[str, object]] = []
-        self._origins: dict[str, set[str]] = {}  # By inbox, once `hidden_from` has asked.
-        self._noted: dict[str, set[str]] = {}  # By inbox: those that this process delivers for.
+        self._origins: dict[str, set[str]] = {}  # By inbox. A cache for `hidden_from`.
+        self._noted: dict[str, set[str]] = {}  # By inbox: the origins given to `note_origin`.
         self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
         self._obstacle: Gap | None = None  # The gap at which the last attempt to build it stopped.
 
@@ -70,7 +70,7 @@ class PathOwnersIndex(SqliteFile):
     def open(cls, index: Path, node: str, log: LogFiles) -> "PathOwnersIndex":
         owners = cls(index / _FILE)
         owners._source = node, log
-        owners._is_built()  # If it is not, the node must start all the same, to mend its log.
+        owners._is_built()  # Even if this fails, the node must start, to mend its log.
         return owners
 
     @staticmethod
@@ -119,7 +119,7 @@ class PathOwnersIndex(SqliteFile):
         self.sync()
 
     def shipment_of(self, inbox: str, path: bytes) -> str | None:
-        """Raises LogDamaged while the index cannot be built."""
+        """The shipment that delivered the path. Raises while the index cannot be built."""
         if not self._is_built():
             raise AwaitsMending
         with self._using():
@@ -138,7 +138,7 @@ class PathOwnersIndex(SqliteFile):
         return list(json.loads(found))
 
     def note_origin(self, inbox: str, origin: str) -> None:
-        """Call before a file of that origin shows, since `record` comes only afterwards."""
+        """Call this before a file of that origin is visible, since `record` comes only later."""
         with self._lock:
             self._noted.setdefault(inbox, set()).add(origin)
 
@@ -206,7 +206,7 @@ class PathOwnersIndex(SqliteFile):
         topics: list[Topic],
         ends: Positions | None = None,
     ) -> None:
-        """All, or only the files whose lines or receipts lie before the `ends`."""
+        """Record every delivered file, or only those whose lines or receipts precede `ends`."""
 
         def is_wanted(batch: Batch) -> bool:
             return ends is None or batch.start < ends.get(batch.chain, Position())

@@ -1,7 +1,7 @@
-"""Every version of each file that one origin has shipped, and which sinks confirmed it.
+"""Index every version of each file that one origin has shipped, and the sinks that confirmed it.
 
-It is only an index of the log, and is brought up to date when an audit or a fetch begins. Its rows
-may come in any order and any number of times. One worker uses it.
+The index is brought up to date when an audit or a fetch begins. To fold an event twice does no
+harm. The index has no twin, but its rows outlast the streams that they came from.
 """
 
 import itertools
@@ -41,16 +41,17 @@ CREATE TABLE IF NOT EXISTS plans (
     moved_to BLOB) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS receipts (
     id TEXT, sink TEXT, digest TEXT, refused TEXT, PRIMARY KEY (id, sink)) WITHOUT ROWID;
--- By the origin's word, which may outlast the sink's in the log.
+-- From the origin's releases, which may stay in the log longer than the sinks' receipts.
 CREATE TABLE IF NOT EXISTS holders (
     id TEXT, sink TEXT, files TEXT, PRIMARY KEY (id, sink)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS inboxes (sink TEXT, inbox BLOB, UNIQUE (sink, inbox));
--- Restatements that speak of shipments which the log no longer had.
+-- Restatements that mention shipments which were pruned before the index read them.
 CREATE TABLE IF NOT EXISTS gaps (sinks TEXT, time TEXT, UNIQUE (sinks, time));
 """
 _COLUMNS = "id, n, files.version, path, source, digest, status"
 _CHUNK_FILES = 1000
 _CHUNK_NAME_BYTES = 500_000
+_MOST_OLDER_VERSIONS = 100  # To search for holders. A growing file may have very many.
 _ABOVE_ALL = b"\xff" * 4097
 _is_mode = re.compile("[0-7]{3}").fullmatch
 _is_digest = re.compile("(?:[0-9a-f]{2}){1,32}").fullmatch
@@ -58,6 +59,8 @@ _is_status = re.compile(r"\d+:\d{1,18}(?::-?\d+){2}:(?:4|10|12)[0-7]{4}:[01]", r
 
 
 class LoggedShipment(Struct):
+    """What the log says about the shipment that carried a file."""
+
     plan: Planned
     holders: dict[str, Ranges]  # By this shipment's own receipts.
     meant_for: set[str]
@@ -74,9 +77,9 @@ class ShippedFile(Struct):
     kind: Kind
     status: os.stat_result
     digest: bytes
-    holders: Holders  # Once it is chosen, all that confirmed these bytes at this path.
+    holders: Holders  # For a chosen file, every sink that confirmed these bytes at this path.
     name: bytes  # As `cp -r` would call it.
-    patterns: set[int]  # The numbers of those that match it.
+    patterns: set[int]  # The numbers of the patterns that match the file.
 
     @property
     def size(self) -> int:
@@ -113,7 +116,7 @@ class ShippedFilesIndex(LogIndex):
                     self.close()
 
     def covers_since(self, sinks: set[str]) -> str:
-        """The time before which the log has lost shipments to those sinks, if it has."""
+        """The time before which shipments to those sinks were pruned unread, or ""."""
         gaps = self._rows("SELECT sinks, time FROM gaps")
         return max((time for names, time in gaps if sinks & set(names.split(","))), default="")
 
@@ -121,14 +124,18 @@ class ShippedFilesIndex(LogIndex):
         return [inbox for (inbox,) in self._rows("SELECT inbox FROM inboxes WHERE sink = ?", sink)]
 
     def versions_of(self, source: bytes) -> Iterator[ShippedFile]:
-        """Newest first."""
+        """Every version that was shipped from this source, newest first."""
         query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
         return map(self._file_of, list(self._rows(query, source)))
 
     def chunks(
         self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
     ) -> Iterator[list[ShippedFile]]:
-        """What `choose` takes from the versions of each path, or name, which come newest first."""
+        """The file that `choose` takes from each path's versions, which it gets newest first.
+
+        With `by_name`, versions are grouped by `ShippedFile.name` instead. With no patterns in
+        `typed`, every path is taken.
+        """
         chunk: list[ShippedFile] = []
         name_bytes = 0
         rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
@@ -257,11 +264,12 @@ class ShippedFilesIndex(LogIndex):
 
 
 def _is_sound(file: events.File) -> bool:
-    """The log may be another node's."""
+    """Check the fields that are parsed later, since another node may have written them."""
     return bool(_is_digest(file.digest) and _is_status(file.status))
 
 
 def _choose_from(versions: Iterator[ShippedFile], choose: Choose) -> ShippedFile | None:
+    """Choose a version, and credit it with the holders of other versions with the same bytes."""
     holders: dict[tuple[bytes, bytes], set[str]] = {}
     matching: set[int] = set()
 
@@ -274,7 +282,7 @@ def _choose_from(versions: Iterator[ShippedFile], choose: Choose) -> ShippedFile
 
     chosen = choose(rest := noted())
     if chosen:
-        for _ in itertools.islice(rest, 100):  # A growing file may have very many.
+        for _ in itertools.islice(rest, _MOST_OLDER_VERSIONS):
             pass
         chosen.holders = Holders.of(holders[chosen.path, chosen.digest])
         chosen.patterns = matching

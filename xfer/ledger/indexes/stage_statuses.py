@@ -1,7 +1,6 @@
-"""Where each delivered file stands in its inbox's stages: the fold of a sink's own events.
+"""Index where each delivered file stands in its inbox's stages, from a sink's own events.
 
-It is only an index. The node and commands share it, and whoever reads it brings it up to date.
-Its kept twin reads the same log for itself, before any of that is pruned.
+The node and commands share the file, and each brings it up to date before reading it.
 """
 
 import sqlite3
@@ -48,23 +47,23 @@ _ANY_OFFSET = 1 << 59
 
 
 class StageRow(Struct):
-    """The newest version of a path."""
+    """Where the newest version of a path stands in the stages."""
 
     number: int | None
     inbox: bytes
     path: bytes
-    shipment: str  # The one that set it going, with its index and its topic's sinks.
+    shipment: str  # The one that started its stages. `nth` is the file's index in that shipment.
     nth: int
-    sinks: str
+    sinks: str  # Of that shipment's topic, with commas.
     digest: str
     shoved: bool
-    newest: str  # The last shipment that found it there, as that ranks.
+    newest: str  # The rank of the last shipment that delivered it or found it there.
     in_set: str  # The last atomic set that held it.
     is_notice: bool
-    stages: str  # As the inbox listed them then, with commas.
-    stage: str  # The first that it has yet to pass. Empty once it is ready.
+    stages: str  # As the inbox listed them at the delivery, with commas.
+    stage: str  # The first stage that the file has yet to pass. Empty once it is ready.
     status: str  # At that stage.
-    current: bytes
+    current: bytes  # The file's present path, which a stage may have changed.
     made: bytes  # The last file that a stage made of any version.
     since: str
     tries: int = 0
@@ -84,6 +83,8 @@ class StageRow(Struct):
 
 
 class StageCount(Struct):
+    """How many of an inbox's files have one status at one stage."""
+
     inbox: bytes
     stage: str  # Empty for those that are ready.
     status: str
@@ -119,7 +120,7 @@ class StageStatusIndex(LogIndex):
         return [StageCount(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
 
     def pages(self, unfinished: bool) -> Iterator[list[StageRow]]:
-        """In the order of delivery."""
+        """All rows, or only those that are not ready, in the order of delivery."""
         after, only = 0, "AND stage != ''" * unfinished
         while page := self.select(f"WHERE number > ? {only} ORDER BY number LIMIT {PAGE}", after):
             yield page
@@ -150,11 +151,11 @@ class StageStatusIndex(LogIndex):
 
     def _fold(self, batch: Batch) -> None:
         sinks = ",".join(batch.chain.topic.sinks)
-        is_of_stages = any(v in batch.text for v in (b" queued ", b" entered ", b" processed "))
-        queued = "INSERT OR REPLACE INTO queued VALUES (?, ?, ?, ?)"
-        for time, event in timed_events_in(batch, b" shipment=") if is_of_stages else ():
+        if not any(verb in batch.text for verb in (b" queued ", b" entered ", b" processed ")):
+            return
+        for time, event in timed_events_in(batch, b" shipment="):
             if isinstance(event, Queued):
-                self._db.execute(queued, structs.astuple(event))
+                self._db.execute("REPLACE INTO queued VALUES (?, ?, ?, ?)", structs.astuple(event))
             elif isinstance(event, Entered):
                 query = "SELECT nth, path, digest FROM queued WHERE shipment = ? ORDER BY nth"
                 for nth, path, digest in self._db.execute(query, (event.shipment,)):
@@ -169,13 +170,15 @@ class StageStatusIndex(LogIndex):
         return StageRow(*found) if found else None
 
     def _enter(self, time: str, sinks: str, entered: Entered, file: Queued) -> None:
+        """Start a delivered file on its stages, unless that content has entered them already."""
         name, old = entered.shipment, self._row(entered.inbox, file.path)
         rank = f"{owner(name)}/{entered.restores or id_of(name)}"
         digest, in_set = f"{entered.algorithm}:{file.digest}", name if entered.is_set else ""
         is_notice, was_there = file.index == entered.notice, file.index in entered.had
         if old:
             is_older = owner(old.newest) == owner(name) and rank < old.newest
-            # A crash may have it said twice. An older one that was not there took an empty name.
+            # After a crash, the event may be logged twice. An older version is entered only if it
+            # was really delivered, because a consumer had taken the newer one.
             if name in (old.shipment, old.newest) or (is_older and was_there):
                 return
             is_same = old.digest == digest or not old.digest.startswith(f"{entered.algorithm}:")

@@ -1,4 +1,4 @@
-"""The newest version of each watched file that has been shipped, and which sinks hold it."""
+"""Index the newest shipped version of each watched file, and the sinks that hold it."""
 
 import datetime
 import json
@@ -24,7 +24,8 @@ CREATE TABLE IF NOT EXISTS versions (
     source BLOB PRIMARY KEY, status TEXT, digest TEXT, holders TEXT, held_us INTEGER,
     state TEXT, algorithm TEXT, shipment TEXT, n INTEGER) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_shipment ON versions (shipment) WHERE state = 'open';
--- Sinks that are done with a version's open shipment and lack it, and what is making that up.
+-- Sinks that have answered a version's open shipment without taking the file. `shipment` is the
+-- retry to that sink, or '' if there is none.
 CREATE TABLE IF NOT EXISTS owed (
     source BLOB, sink TEXT, shipment TEXT, n INTEGER, PRIMARY KEY (source, sink)) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS owed_by_shipment ON owed (shipment);
@@ -32,6 +33,7 @@ CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON versions
     BEGIN DELETE FROM owed WHERE source = old.source; END;
 CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
     BEGIN DELETE FROM owed WHERE source = old.source; END;
+-- The open retries: shipments to one sink, beside a first one that stays open for the others.
 CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
 """
@@ -58,21 +60,23 @@ _MAY_CHANGE_A_VERSION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |lis
 
 
 class Version(Struct, gc=False):
+    """A watched file as it was last shipped."""
+
     source: bytes
     status: str
     digest: str
     holders: Holders
-    held_us: int  # When the rule came to hold, or else when the last of them was added.
+    held_us: int  # When the watch's rule came to hold, or else when the last holder was added.
     state: str  # "open" in a shipment, "closed", or "put back" after an interrupted deletion.
     algorithm: str
     shipment: str
     index: int
-    # If some sinks did not take it while others have yet to answer: those, each with the shipment
-    # of its own that is under way or has arrived, if any.
+    # The sinks that did not take the file while others have yet to answer. Each has the name of
+    # its retry, which is under way or has arrived, or else "".
     owed: dict[str, str] | None = None
 
     def is_under_way(self) -> bool:
-        """Whether its own shipment is open, or another one to a sink that did not take that."""
+        """Whether its shipment is open, or a retry is on its way to a sink that lacks the file."""
         owed = (self.owed or {}).items()
         is_resent = any(name and sink not in self.holders.confirmed for sink, name in owed)
         return self.state == "open" or is_resent
@@ -83,7 +87,10 @@ def _is_confirmed(holders: str, sink: str) -> bool:
 
 
 class _Plans(dict[str, str]):
-    """The algorithm of each open shipment of a watch, or "". There may be too many to read all."""
+    """Caches the digest algorithm of each open shipment of a watch, and "" for any other.
+
+    Entries are read on demand, because there may be too many open shipments to read them all.
+    """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._run = db.execute
@@ -115,9 +122,10 @@ class WatchedVersionsIndex(LogIndex):
     _is_checked = False
 
     def check_against(self, open_at_start: set[str] | None) -> None:
-        """Have the next catch-up close any other shipment. Call this before a watch plans one.
+        """Make the next catch-up close every shipment that is not in `open_at_start`.
 
-        The index may have read a plan that the log has lost since. No release would ever follow.
+        The index may have read a plan that the log has since lost, and no release would ever
+        follow. Call this before any watch plans a shipment.
         """
         self._open_at_start = open_at_start
 
@@ -171,7 +179,7 @@ class WatchedVersionsIndex(LogIndex):
         self._db.execute("UPDATE versions SET state = 'closed' WHERE state = 'open'")
 
     def _fold(self, batch: Batch) -> None:
-        # A relay's restart brings a question for each shipment, and none changes a version.
+        # A relay's restart brings an `asked` line for each shipment, which need not be parsed.
         if not _MAY_CHANGE_A_VERSION(b"\n" + batch.text):
             return
         run, plans = self._db.execute, _Plans(self._db)
@@ -249,7 +257,10 @@ class WatchedVersionsIndex(LogIndex):
         values: Mapping[str, object],
         *also_set: str,
     ) -> None:
-        """Many rows share few values, so this runs one statement for each value, not each row."""
+        """Apply `change` to the holders of the rows that the condition `which` selects.
+
+        Many rows share few values, so this runs one statement for each value rather than each row.
+        """
         assignments = ", ".join(["holders = :new", *also_set])
         update = f"UPDATE versions SET {assignments} WHERE {which} AND holders = :old"
         select = f"SELECT DISTINCT holders FROM versions WHERE {which}"

@@ -23,13 +23,13 @@ def streams_of(log: LogFiles) -> list[Stream]:
 
 
 def find_gaps(log: LogFiles, regardless: Container[Stream] = ()) -> list[Gap]:
-    """For the node that runs the home. It also reads the streams in `regardless`."""
+    """Verify the changed streams, and those in `regardless`. This is for the running node."""
     changed = (s for s in streams_of(log) if s in regardless or not log.is_unchanged(*s))
     return [gap for stream in changed for gap in log.verify(*stream)]
 
 
 def gaps_in(home: Path) -> list[Gap]:
-    """For a command. It writes nothing, and a node may be running meanwhile."""
+    """The unaccepted gaps, for a command. It writes nothing, so a node may be running."""
     log, budget, found = LogFiles(home / "log", is_writable=False), _UNRECORDED_BYTES, []
     for chain, stream in streams_of(log):
         if not log.recorded(chain).of(stream).size:

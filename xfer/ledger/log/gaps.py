@@ -1,4 +1,4 @@
-"""A damaged part of the log, how it is worded, and the list of those that an operator gave up."""
+"""Describe a damaged part of the log, and keep the list of losses that an operator accepted."""
 
 import re
 from collections.abc import Sequence
@@ -44,13 +44,15 @@ def describe(gaps: Sequence[Gap]) -> str:
 
 
 class LogDamaged(XferError):
+    """A reader has met gaps that are neither mended nor accepted as lost."""
+
     def __init__(self, gaps: Sequence[Gap]) -> None:
         super().__init__(f"the log is damaged: {describe(gaps)}. {ADVICE}.")
         self.gaps = gaps
 
 
 class AwaitsMending(LogDamaged):
-    """What a peer is told. It names no file, since that would name another origin's topic."""
+    """`LogDamaged` for a peer. It names no file, which could reveal another origin's topic."""
 
     def __init__(self) -> None:
         super().__init__([])

@@ -1,8 +1,8 @@
-"""The log on disk: `log/TOPIC/AUTHOR/STREAM.log`.
+"""Read and write the log's files, `log/TOPIC/AUTHOR/STREAM.log`.
 
-No file is ever cut off, and a writer puts each batch at its own offset, so writing it again mends
-the file. A crash may leave a torn end, which was never synced and which readers ignore. Any other
-part that is missing or wrong is a gap, and no reader passes one unawares.
+No file is ever truncated, and each batch is written at its own offset, so writing a batch again
+mends the file. A crash may leave a torn end, which was never synced and which readers ignore. Any
+other part that is missing or wrong is a gap, and every reader is told when it meets one.
 """
 
 import errno
@@ -36,6 +36,8 @@ _UNWRITTEN = re.compile(rb"\A\0|\0\0")  # A power loss leaves zeros where pages 
 
 
 class LogFiles:
+    """Owns a log's directory and the records of its synced lengths. Any thread may read."""
+
     def __init__(self, root: Path, is_writable: bool = True) -> None:
         self._root, self._is_writable = root, is_writable
         self._lengths: dict[Chain, SyncedLengths] = {}
@@ -67,7 +69,7 @@ class LogFiles:
             self._write(batches)
 
     def chains(self, known: Iterable[Chain] = ()) -> list[Chain]:
-        """Each topic's origin comes before its other authors, whose events answer its own."""
+        """Every chain. A topic's origin comes first, since the other authors answer its events."""
         found = list(known)
         directories = {d for d in self._root.glob("*/*/") if not d.parent.name.startswith(".")}
         for record in (self._root / _LENGTHS).glob("*/*"):
@@ -76,7 +78,7 @@ class LogFiles:
         return sorted(set(found), key=lambda c: (c.topic, c.author != c.topic.origin, c.author))
 
     def streams(self, chain: Chain, after: str = "") -> list[str]:
-        """Those that are there, and those that should be."""
+        """The names of the chain's streams, including any that are recorded but missing."""
         names = {file.stem for file in self.files(chain)}.union(self.recorded(chain).streams())
         return sorted(name for name in names if name > after and is_id(name))
 
@@ -112,6 +114,7 @@ class LogFiles:
                 on_loss(part)
 
     def parts_after(self, chain: Chain, position: Position) -> Iterator[Batch | Gap]:
+        """The batches and the gaps that follow the position."""
         for start in self._starts_from(chain, position):
             for part in self._parts_of(chain, start):
                 if isinstance(part, Gap):
@@ -160,8 +163,8 @@ class LogFiles:
     ) -> None:
         """Write those of a neighbour's batches that fit the gap and have their author's key.
 
-        That is one of `keys`, or the key of the stream's sound batches, which may be an older one.
-        If no key is known, any is accepted, unless `needs_key` is set.
+        The key must be one of `keys`, or that of the stream's sound batches, which may be an older
+        one. If no key is known, any is accepted, unless `needs_key` is set.
         """
         with suppress(OSError):
             parts = self._parts_of(gap.chain, Position(gap.start.stream))
@@ -183,7 +186,7 @@ class LogFiles:
                 file.unlink()
 
     def _parts_of(self, chain: Chain, start: Position) -> Iterator[Batch | Gap]:
-        """The rest of one stream, without a torn end."""
+        """The batches and gaps in the rest of one stream, without a torn end."""
         file, end, rest = self._file(chain, start.stream), start, b""
         synced = self.recorded(chain).of(start.stream).size
         try:
@@ -263,7 +266,7 @@ class LogFiles:
             self._record(chain, stream, known, SyncedLength(size, ctime_ns))
 
     def _make_directory(self, chain: Chain) -> None:
-        """One that is there may have been made just before a kill or a failed sync."""
+        """A directory that exists may still need a sync, if a kill or a failed sync came first."""
         directory = self._directory(chain)
         if chain not in self.rooted or not directory.is_dir():
             directory.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A record of how much of each stream this node has synced: `log/.lengths/TOPIC/AUTHOR`.
+"""Record how much of each stream this node has synced: `log/.lengths/TOPIC/AUTHOR`.
 
 A stream cannot show by itself that its end, or all of it, has gone. The record is written after
 the stream is synced and is not synced itself, so it may claim too little but never too much.
@@ -27,6 +27,8 @@ _STAMP_SLACK_NS = 500_000_000  # Writing the stamp changes the ctime once more.
 
 
 class SyncedLength(NamedTuple):
+    """How much of one stream is synced."""
+
     size: int = 0
     ctime_ns: int = 0  # The file's ctime when it was last known to be sound, or 0 if it is not.
 
@@ -79,7 +81,7 @@ class SyncedLengths:
                     self._stamp(fd)
 
     def forget(self, streams: list[str]) -> None:
-        """This is synced, so that a stream that is pruned afterwards never counts as missing."""
+        """Drop these streams' lines durably, so that a pruned stream never counts as missing."""
         with self._lock:
             known = [stream for stream in streams if stream in self._lines]
             with suppress(FileNotFoundError), durable.opened(self._file, os.O_WRONLY) as fd:
@@ -94,7 +96,7 @@ class SyncedLengths:
                 del self._lengths[stream]
 
     def _stamp(self, fd: int) -> None:
-        """Call after each write. A copy loses its dropped lines before it counts as original."""
+        """Call this after each write. A copy's dropped lines are erased before it is stamped."""
         if self._is_copy:
             for number in self._free_lines:
                 durable.write_at(fd, _FREE_LINE, number * _LINE_BYTES)
@@ -106,7 +108,7 @@ class SyncedLengths:
 
 
 def _is_original(fd: int, stamp: tuple[str, int, int] | None) -> bool:
-    """A restore in place may keep the inode, but not the ctime."""
+    """Whether the record is no copy. A restore in place may keep the inode, but not the ctime."""
     if stamp is None or stamp[0] != _STAMP:
         return False
     status, (_, inode, ctime_ns) = os.fstat(fd), stamp

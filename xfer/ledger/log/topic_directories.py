@@ -1,4 +1,4 @@
-"""The name of a topic's directory in the log, and the way back from that name to the topic."""
+"""Map a topic to the name of its directory in the log, and back."""
 
 import re
 from collections.abc import Iterator
@@ -12,19 +12,20 @@ from bus.streams import Topic
 from xfer.fs import durable
 
 _LONGEST = 200
-_SHORTENED = re.compile(r".{180}~[0-9a-f]{16}")
+_KEPT_CHARS, _HASH_CHARS = 180, 16  # The two parts of a shortened name.
+_SHORTENED = re.compile(f".{{{_KEPT_CHARS}}}~[0-9a-f]{{{_HASH_CHARS}}}")
 _FULL_NAME = ".topic"  # Beside the records of lengths, if the directory's name is shortened.
 
 
 def directory_name(topic: Topic) -> str:
     name = _full_name(topic)
     if len(name) > _LONGEST:
-        return f"{name[:180]}~{sha256(name.encode()).hexdigest()[:16]}"
+        return f"{name[:_KEPT_CHARS]}~{sha256(name.encode()).hexdigest()[:_HASH_CHARS]}"
     return name
 
 
 def note_full_name(topic: Topic, records: Path) -> None:
-    """Like the records of lengths, it is not synced, and a full disk only leaves it out."""
+    """Record what a shortened name stands for. The note is not synced, and may fail."""
     if (name := _full_name(topic)) != records.name and _noted_in(records) != topic:
         with suppress(OSError):
             records.mkdir(parents=True, exist_ok=True)
@@ -32,10 +33,10 @@ def note_full_name(topic: Topic, records: Path) -> None:
 
 
 def topic_of(directory: Path, records: Path) -> Topic | None:
-    """None if the directory is no topic's.
+    """The topic that a directory holds, or None if it holds none.
 
     If nothing tells what a shortened name stood for, the result is a stand-in that has the same
-    directory, so that the damage there is reported. `is_identified` is false of it.
+    directory, so that the damage there is reported. `is_identified` is false for a stand-in.
     """
     named = _parse(directory.name)
     if is_identified(named):
