@@ -52,11 +52,20 @@ class Surroundings(Protocol):
 class Loop:
     """The part of `EventLoop` that a `NodeRuntime` needs. `Machine` and `Wires` do the rest."""
 
-    def __init__(self, home: Home, on_report: object) -> None:
+    def __init__(self, home: Home, on_report: object, on_link_up: Callable[[str], None]) -> None:
         self.clock, self.sockets = Clock(), self
         set_clock(self.clock)
-        self.ledger_store = LedgerStore(home)
-        self.node = Node(home, self.ledger_store, self.clock, Random(os.urandom(8)))
+        self.node = Node(
+            home=home,
+            ledger_store=LedgerStore(home),
+            clock=self.clock,
+            random=Random(os.urandom(8)),
+            on_link_up=on_link_up,
+            on_unexpected=None,
+        )
+
+    def call_blocking(self, call: Callable[[], object], what: str) -> object:
+        return call()
 
     def listen(self, address: Address, *_: object) -> None:
         if address.port == TAKEN_PORT:

@@ -13,6 +13,7 @@ from scenarios.simulation.layout import Changes
 from scenarios.simulation.machine import HOME, TAKEN_PORT, Machine
 from scenarios.simulation.oracle import Broken
 from scenarios.simulation.users import by_hand, sync_up_from
+from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED, Fatal
 from xfer.runtime.daemon import Daemon
 from xfer.runtime.node_runtime import NodeRuntime
@@ -34,10 +35,10 @@ class _Absent:
 class _Daemon(Daemon):
     """The real daemon, with only the parts that a reload needs."""
 
-    def __init__(self, runtime: NodeRuntime) -> None:
+    def __init__(self, runtime: NodeRuntime, on_report: Callable[[Report], None]) -> None:
         absent: Any = _Absent()
-        self.runtime, self._listen = runtime, None
-        self._notifier = self._page = self._hints = self._symlinks = absent
+        self.runtime, self._on_report, self._listen, self._pipeline = runtime, on_report, None, None
+        self._notifier = self._page = self._file_events = self._symlinks = absent
 
 
 class Reloads:
@@ -96,7 +97,7 @@ class Reloads:
         def reload(runtime: NodeRuntime) -> None:
             nonlocal outcome
             try:
-                _Daemon(runtime)._reload()
+                _Daemon(runtime, machine.report)._reload()
                 outcome = "done"
             except EXPECTED:
                 outcome = "refused"

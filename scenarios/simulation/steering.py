@@ -51,7 +51,7 @@ class Operator:
         for machine in self._errands:
             if not (machine.runtime and self._is_free(machine)):
                 continue
-            ledger = machine.runtime.loop.ledger_store.ledger
+            ledger = machine.runtime.node.ledger_store.ledger
             is_deleting = any(known.deleting for known in ledger.shipments.values())
             if machine.runtime.node.bus.is_synced() and not is_deleting:
                 if ledger.decisions.paused_watches:
@@ -64,7 +64,7 @@ class Operator:
     def _undo(self, machine: Machine) -> None:
         if not (machine.runtime and self._is_free(machine)):
             return
-        decisions = machine.runtime.loop.ledger_store.ledger.decisions
+        decisions = machine.runtime.node.ledger_store.ledger.decisions
         peers = [name.encode() for name in (*decisions.paused_peers, *decisions.retired)]
         if held := [*peers, *decisions.paused_watches]:
             self._oracle.paused.discard(machine.name)

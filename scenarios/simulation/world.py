@@ -266,7 +266,7 @@ class World:
                 return f"{name} is down"
             if len(machine.runtime.node.queues):
                 return f"{name} still holds packets in memory"
-            for shipment in machine.runtime.loop.ledger_store.ledger.shipments:
+            for shipment in machine.runtime.node.ledger_store.ledger.shipments:
                 return f"{name} still has {shipment} open"
         return ""
 
@@ -297,7 +297,7 @@ class World:
     def _has_to_send(self, origin: str) -> bool:
         """Say whether to run `send` again. An interrupted one leaves shipments open to resume."""
         runtime = self.machines[origin].runtime
-        has_open = runtime and not self._dead and runtime.loop.ledger_store.ledger.shipments
+        has_open = runtime and not self._dead and runtime.node.ledger_store.ledger.shipments
         return bool(has_open or self.oracle.owed_by(origin, self._dead))
 
     def _judge(self) -> None:

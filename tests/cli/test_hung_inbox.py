@@ -58,3 +58,30 @@ def test_a_hung_inbox_stops_no_other_and_goes_on_when_its_mount_returns(site, fi
         file_server.send_signal(signal.SIGCONT)
     net.await_files("summit/out", 0)
     assert net.held("backing") == sent
+
+
+def test_a_node_with_a_hung_mount_gives_up_a_reload_and_still_reports_and_stops(site, file_server):
+    net = site("single-hop")
+    net.edit("archive", 'dir = "in"', f'dir = "{net.root / "mount"}"')
+    net.start()
+    net.put("summit/out/before")
+    net.await_files("summit/out", 0)
+
+    file_server.send_signal(signal.SIGSTOP)
+    try:
+        net.put("summit/out/a")
+        # If the kernel has cached the directory, only the opening of the inbox is given up.
+        net.nodes["archive"].run("reload")
+        assert "has not answered for 5 s" in net.said("archive")
+
+        def troubles():
+            status = json.loads(net.do("status", "--json", at="archive"))
+            assert status["state"] == "running"
+            return {disk["uses"][0].split()[0]: disk["trouble"] for disk in status["disks"]}
+
+        wait_until(lambda: troubles().get("inbox"))
+        assert troubles() == {"home": "", "inbox": "it does not answer. Check network mounts"}
+        assert net.stop("archive") == 0
+    finally:
+        file_server.send_signal(signal.SIGCONT)
+    assert len(net.files("summit/out")) == 1

@@ -1,4 +1,4 @@
-"""A node that runs until it is stopped: `xfer run`, or `xfer recv` with its one inbox."""
+"""Run a node until it is stopped: `xfer run`, or `xfer recv` with its one inbox."""
 
 import os
 import signal
@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 from bus.link.address import Address
 from xfer.base.actions import Report, Work
 from xfer.base.errors import EXPECTED, BadConfig, Fatal, UsageError, as_expected, explain
-from xfer.config.home import Home
+from xfer.config.home import Home, write_json
 from xfer.config.model import Config
 from xfer.formats.events import Noted
 from xfer.fs import linux
 from xfer.observe.log import word_index
 from xfer.observe.web.service import PageService
-from xfer.runtime import catalog_launcher, tasks
+from xfer.runtime import catalog_launcher, last_run, tasks
 from xfer.runtime.control.server import ControlServer
+from xfer.runtime.event_loop import EventLoop
 from xfer.runtime.fs_events import FsEventListener
 from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.systemd import Notifier
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 
 class Daemon:
+    """Owns what only a standing node has: reloads, stages, the page and the control socket."""
+
     def __init__(
         self,
         home: Home,
@@ -45,13 +48,19 @@ class Daemon:
         catalog_launcher.take_home(home, lambda text: on_report(Report("note", text)))
         if inbox and os.path.realpath(inbox) == str(home.path):
             raise UsageError("the inbox cannot be the node's home. Choose another directory.")
-        self.runtime = runtime = NodeRuntime(home, on_report)
-        runtime.guest_inbox, runtime.reload, self._listen = inbox, self._reload, listen
-        self._hints = FsEventListener(bytes(home.path), self._on_file_events)
+        self._pipeline: PipelineScheduler | None = None  # Made if there are or have been stages.
+        self.runtime = runtime = NodeRuntime(home, on_report, inbox, lambda: self._pipeline)
+        self._on_report, self._listen = on_report, listen
+        self._file_events = FsEventListener(bytes(home.path), self._on_file_events)
         self._symlinks: SymlinkFollower | None = None
         self._must_reload = False
         self._notifier = Notifier(runtime.loop.clock)
-        self._page = PageService(runtime)
+        self._page = PageService(
+            home=home.path,
+            collector=runtime.status_collector,
+            on_cores_thread=runtime.loop.from_another_thread,
+            on_report=on_report,
+        )
         runtime.loop.stop_on_signals()
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
@@ -60,16 +69,19 @@ class Daemon:
             home=home.path,
             loop=runtime.loop,
             bus=runtime.node.bus,
-            begin=partial(tasks.begin, runtime),
-            on_report=runtime.on_report,
+            begin=partial(tasks.begin, runtime, reload=self._reload),
+            on_report=on_report,
         )
         self._server.listen()
 
     def address(self, given: Address | None) -> Address:
-        """What senders should dial."""
+        """Return the address that senders should dial, and store it for `xfer invite`."""
         assert self.runtime.bound is not None
         address = given or _as_others_see(self.runtime.bound)
-        self.runtime.advertise(address)
+        home = self.runtime.home
+        write_json(
+            last_run.file_in(home), last_run.LastRun(str(address), last_run.read(home).mounts)
+        )
         return address
 
     def run(self) -> None:
@@ -84,8 +96,8 @@ class Daemon:
 
     def _tick(self) -> None:
         self._notifier.feed_watchdog()
-        if self.runtime.pipeline:
-            self.runtime.pipeline.tick()
+        if self._pipeline:
+            self._pipeline.tick()
         if self._symlinks:
             self._symlinks.tick()
         self.runtime.status_collector.tick()
@@ -99,7 +111,9 @@ class Daemon:
         """A reload happens whole or not at all. If it is refused, this raises the reason."""
         self._notifier.reloading()
         try:
-            put_in_force = self._prepare(self.runtime.home.read_config())
+            # Reading the file resolves the directories that it names.
+            read, what = self.runtime.home.read_config, "an inbox or a watched directory"
+            put_in_force = self._prepare(self.runtime.loop.call_blocking(read, what))
         except Exception as raised:
             error = as_expected(raised)
             mistakes = error.mistakes if isinstance(error, BadConfig) else [explain(error)]
@@ -116,24 +130,25 @@ class Daemon:
     def _say(self, *texts: str) -> None:
         for text in texts:
             self.runtime.node.note(Noted(text))
-            self.runtime.on_report(Report("note", text))
+            self._on_report(Report("note", text))
 
     def _prepare(self, config: Config) -> Callable[[], None]:
-        """As `NodeRuntime.prepare`, with the stages, the page and the file events."""
+        """Extend `NodeRuntime.prepare` to the stages, the page and the file events."""
         runtime, runs_watches = self.runtime, self.runtime.guest_inbox is None
         steps = None
         if _has_stages(config, runtime.home):
             from xfer.sink.pipeline.step_builder import prepare
 
-            steps = prepare(config, runtime.home.path, self._builtins)
+            build = partial(prepare, config, runtime.home.path, self._builtins)
+            steps = runtime.loop.call_blocking(build, "an inbox")
         listen = self._listen or config.listen
         configure_runtime = runtime.prepare(config, runs_watches, network=True, listen=listen)
 
         def put_in_force() -> None:
             configure_runtime()
-            if steps is not None or runtime.pipeline:
-                runtime.pipeline = runtime.pipeline or _pipeline_for(runtime)
-                runtime.pipeline.steps = steps or {}
+            if steps is not None or self._pipeline:
+                self._pipeline = self._pipeline or _pipeline_for(runtime.loop)
+                self._pipeline.steps = steps or {}
             self._page.serve_at(config.web)
             if runs_watches:
                 self._follow_watches()
@@ -141,24 +156,24 @@ class Daemon:
         return put_in_force
 
     def _follow_watches(self) -> None:
-        watches = self.runtime.config.watches
-        self._hints.follow([watch.dir for watch in watches])
+        watches = self.runtime.node.config.watches
+        self._file_events.follow([watch.dir for watch in watches])
         if watches and self._symlinks is None:
             from xfer.runtime.watch_symlinks import SymlinkFollower
 
-            self._symlinks = SymlinkFollower(self.runtime, self._follow_watches)
+            self._symlinks = SymlinkFollower(self.runtime.node, self._follow_watches)
 
     def _on_file_events(self, paths: list[bytes] | None) -> None:
-        """This is called from another thread."""
+        """The file event listener calls this from its own threads."""
         watches = self.runtime.node.origin.watches
         self.runtime.loop.from_another_thread(partial(watches.hint, paths))
 
 
-def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
+def _pipeline_for(loop: EventLoop) -> "PipelineScheduler":
     from xfer.ledger.indexes.stage_statuses import StageStatusIndex
     from xfer.sink.pipeline.scheduler import PipelineScheduler
 
-    home, loop = runtime.home, runtime.loop
+    node, home = loop.node, loop.node.home
 
     def spawn(work: Work[Any]) -> None:
         def perform() -> None:
@@ -166,19 +181,19 @@ def _pipeline_for(runtime: NodeRuntime) -> "PipelineScheduler":
 
         threading.Thread(target=perform, daemon=True).start()
 
-    statuses = partial(StageStatusIndex, home.index, loop.ledger_store.log, home.name)
+    statuses = partial(StageStatusIndex, home.index, node.ledger_store.log, home.name)
     return PipelineScheduler(
-        ledger=loop.ledger_store.ledger,
+        ledger=node.ledger_store.ledger,
         open_statuses=statuses,
         spawn=spawn,
         is_stopping=lambda: loop.stopped_by is not None,
         clock=loop.clock,
-        emit=runtime.node.emit,
+        emit=node.emit,
     )
 
 
 def _has_stages(config: Config, home: Home) -> bool:
-    """Or had: files may still wait for stages that have been taken out."""
+    """Whether the node has stages or has had any. Files may still wait for one that was removed."""
     is_listed = any(rule.stages for rule in config.inboxes.values())
     return is_listed or any(home.index.glob("stages.*.db"))
 

@@ -44,7 +44,7 @@ def _left_behind(home: Path, state: str) -> Snapshot:
     """Its last figures, with the disks and the log as they are now."""
     from xfer.config import config_file
     from xfer.ledger.log import damage_check, gaps
-    from xfer.observe.status import findings, rates
+    from xfer.observe.status import disks, findings
 
     home = Path(os.path.realpath(home))
     config, last = config_file.load(home / "xfer.toml"), Snapshot.saved_in(home / "index")
@@ -55,7 +55,7 @@ def _left_behind(home: Path, state: str) -> Snapshot:
         limits = structs.replace(limits, running=has_work and not is_carried)
     snapshot = last or Snapshot(config.name, time.time_ns() // 1000)
     snapshot.node, snapshot.state, snapshot.log_trouble = config.name, state, ""
-    snapshot.disks = rates.read_disks(rates.places(bytes(home), config))
+    snapshot.disks = disks.read_disks(disks.places(bytes(home), config))
     try:
         snapshot.log_damage = gaps.describe(damage_check.gaps_in(home))
     except OSError as error:

@@ -16,7 +16,7 @@ from bus.link.messages import Frames
 from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session, trim_partials
 from bus.streams import Topic
-from xfer.base.actions import Post, Report, ignore
+from xfer.base.actions import Post, Report
 from xfer.config.model import Peer
 from xfer.formats.events import Disconnected
 from xfer.origin.inputs.split_hop_near_end import Splitter
@@ -32,11 +32,13 @@ class LinkManager:
 
     def __init__(
         self,
+        *,
         name: str,
         bus: Broadcast,
         routes: Routes,
         router: Router,
         origin: Origin,
+        on_up: Callable[[str], None],
         clock: Clock,
         emit: Callable[[Any], None],
     ) -> None:
@@ -44,7 +46,7 @@ class LinkManager:
         self._origin, self._clock, self._emit = origin, clock, emit
         self.sessions: dict[int, Session] = {}
         self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
-        self.on_up: Callable[[str], None] = ignore
+        self._on_up = on_up
         self._budget = ReceiveBudget()
         self.neighbours: dict[str, Neighbour] = {}
         self._splitters: dict[str, Splitter] = {}
@@ -134,7 +136,7 @@ class LinkManager:
     def route(self, action: session.Action) -> None:
         match action:
             case session.Up(link, peer):
-                self.on_up(peer)
+                self._on_up(peer)
                 self._bus.link_up(link, peer)
                 self._router.live_link_up(self.sessions[link])
                 self._origin.troubled(self._routes.served_by(peer), "")

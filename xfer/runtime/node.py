@@ -7,6 +7,7 @@ what workers report, calls `tick` a few times a second, and performs what `drain
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -21,7 +22,7 @@ from bus.link.session import Down, Transmit
 from bus.names import Ids, owner
 from bus.streams import Topic
 from xfer.base import actions
-from xfer.base.actions import Arrived, Post, Report, Work
+from xfer.base.actions import Arrived, OnUnexpected, Post, Report, Work
 from xfer.base.errors import XferError
 from xfer.config.home import Home
 from xfer.config.model import Config, Peer, Watch
@@ -47,6 +48,7 @@ from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
 if TYPE_CHECKING:
+    from xfer.ledger.indexes.path_owners import PathOwnersIndex
     from xfer.repair.service import RepairService
     from xfer.sink.registry import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
@@ -71,7 +73,20 @@ class Visit(Protocol):
 
 
 class Node:
-    def __init__(self, home: Home, ledger_store: LedgerStore, clock: Clock, random: Random) -> None:
+    """Owns the cores of one home, and the queue of actions by which they talk to each other."""
+
+    def __init__(
+        self,
+        *,
+        home: Home,
+        ledger_store: LedgerStore,
+        clock: Clock,
+        random: Random,
+        on_link_up: Callable[[str], None],
+        on_unexpected: OnUnexpected | None,
+    ) -> None:
+        """`on_link_up` is given the peer's name. `Work.perform` explains `on_unexpected`."""
+        self._on_unexpected = on_unexpected
         name, ledger = home.name, ledger_store.ledger
         self.home, self.ledger_store, self.clock = home, ledger_store, clock
         self._actions: deque[Action] = deque()
@@ -106,7 +121,7 @@ class Node:
             is_open=self.routes.is_open,
             is_stalled=self.routes.is_stalled,
         )
-        spool = DirectoryStore(home.path / "queue", lambda size: self._config.min_free_of(size))
+        spool = DirectoryStore(home.path / "queue", lambda size: self.config.min_free_of(size))
         self.queues = Queues(spool, policy, clock, emit)
         self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
         self._relay = Relay(
@@ -120,11 +135,20 @@ class Node:
         self.restores = RestoreDetector(
             home.path, ledger, self.inbox_of, self.origin.on_sink_restored, clock, emit
         )
-        self.links = LinkManager(name, self.bus, self.routes, self.router, self.origin, clock, emit)
+        self.links = LinkManager(
+            name=name,
+            bus=self.bus,
+            routes=self.routes,
+            router=self.router,
+            origin=self.origin,
+            on_up=on_link_up,
+            clock=clock,
+            emit=emit,
+        )
         self.router.link_up(
             Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
         )
-        self._config = Config(name)
+        self.config = Config(name)
         self._repair_service: RepairService | None = None
         # For each kind of shipment, what finds its receiver, given the shipment's origin.
         self._receivers: dict[type[shipment_kinds.ShipmentKind], Callable[[str], Receiver]] = {
@@ -138,7 +162,6 @@ class Node:
         self._is_winding_down = False
         # Those whose stream was begun while damage kept its preface from naming what is open.
         self._unrestated: dict[Topic, None] = {}
-        self.on_unexpected: actions.OnUnexpected | None = None  # See `Work.perform`.
         self.topic_access.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
@@ -149,12 +172,24 @@ class Node:
             self.links.cut(
                 self.topic_access.take_rejected_neighbours(), "the keys known here changed"
             )
-        self._config, self.topic_access.monitors = config, config.monitors
+        self.config, self.topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.origin.configure(config, with_watches)
 
+    def set_inboxes(
+        self,
+        inboxes: "list[Inbox]",
+        path_for: Callable[[str], Path | None],
+        owners: "PathOwnersIndex",
+    ) -> None:
+        """`path_for` gives the inbox to which an origin delivers, if it has one."""
+        from xfer.sink.registry import SinkRegistry
+
+        self.sinks = self.sinks or SinkRegistry(self.ledger_store, owners, self.clock, self.emit)
+        self.sinks.configure(inboxes, path_for)
+
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
-        self._config = structs.replace(self._config, watches=watches)
+        self.config = structs.replace(self.config, watches=watches)
         self.origin.set_watches(watches)
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
@@ -176,7 +211,7 @@ class Node:
 
             self._repair_service = RepairService(
                 self.home, self.ledger_store, self.origin, self.restores, lambda: self.sinks,
-                lambda: self._config, self.links.received_toward, self.log_mender, self.clock,
+                lambda: self.config, self.links.received_toward, self.log_mender, self.clock,
                 self.emit,
             )  # fmt: skip
         return self._repair_service
@@ -203,6 +238,11 @@ class Node:
         """Log something that concerns no other node."""
         self.emit(Post(Topic(self.home.name), [event]))
 
+    def tell_operator(self, text: str) -> None:
+        """Log the text, and print it."""
+        self.note(events.Noted(text))
+        self.emit(Report("note", text))
+
     def retry(self) -> None:
         """Whatever waits for its next attempt makes it now."""
         self.origin.retry()
@@ -215,7 +255,7 @@ class Node:
         self.queues.tick()
         self.router.tick()
         if not self._is_winding_down:
-            self._pruner.tick(self._config.keep_log_s)
+            self._pruner.tick(self.config.keep_log_s)
             self.log_mender.tick()
             if self.ledger_store.is_held() and self.log_mender.is_stuck():
                 self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
@@ -257,7 +297,7 @@ class Node:
                 effects.append(action)
             case Work():
                 if action.lane == "now":
-                    action.perform(self.on_unexpected)()
+                    action.perform(self._on_unexpected)()
                 else:
                     effects.append(action)
             case Post():
@@ -335,8 +375,7 @@ class Node:
                 f"a copy of {self.home.name} seems to be running elsewhere, so the two must take "
                 "turns. Stop one, and give it a home of its own with `xfer init`."
             )
-            self.note(events.Noted(text))
-            self.emit(Report("note", text))
+            self.tell_operator(text)
 
     def on_fact(self, fact: Fact) -> None:
         event = fact.event

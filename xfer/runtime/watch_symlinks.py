@@ -10,70 +10,72 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from xfer.base.actions import Report, Work
+from xfer.base.actions import Work
 from xfer.base.errors import EXPECTED, BadConfig, cause, show
+from xfer.base.lanes import Lane
 from xfer.config.model import Config, Watch
-from xfer.formats.events import Noted
 from xfer.fs.paths import is_gone
 from xfer.origin.inputs.watch.watcher import Watcher
-from xfer.runtime.node_runtime import NodeRuntime
+from xfer.runtime.node import Node
 
-_LOOK_EVERY_S = 1.0
+_CHECK_EVERY_S = 1.0
+_LANE: Lane = ("watch", "symlinks")  # No watch shares it, so a check that hangs stops no scan.
 
 
 class SymlinkFollower:
-    def __init__(self, runtime: NodeRuntime, on_changed: Callable[[], None]) -> None:
-        self._runtime, self._watches = runtime, runtime.node.origin.watches
+    """Owns the periodic check of the watches' symlinks, and decides when a former one is done."""
+
+    def __init__(self, node: Node, on_changed: Callable[[], None]) -> None:
+        self._node, self._watches, self._clock = node, node.origin.watches, node.clock
         self._on_changed = on_changed
-        self._look_at_s = 0.0
+        self._check_at_s = 0.0
         self._finished_at_s: dict[Watcher, float] = {}
-        self._moved: list[bytes] = []  # The `dir`s that the last look found to lead elsewhere.
+        self._moved: list[bytes] = []  # The `dir`s that the last check found to lead elsewhere.
 
     def tick(self) -> None:
-        runtime = self._runtime
-        if runtime.config.watches and runtime.loop.clock.now_s >= self._look_at_s:
-            self._look_at_s = float("inf")
+        config, now_s = self._node.config, self._clock.now_s
+        if config.watches and now_s >= self._check_at_s:
+            self._check_at_s = math.inf
             former = [watcher for watcher in self._watches if watcher.watch.is_former]
-            now_s, since = runtime.loop.clock.now_s, self._finished_at_s
+            since = self._finished_at_s
             self._finished_at_s = {w: since.get(w, now_s) for w in former if w.is_finished()}
-            finished = _where_all(former, self._has_rested)
+            finished = _where_all(former, self._has_stayed_finished)
             idle = _where_all(former, Watcher.is_unavailable_and_idle)
-            look = partial(self._watches_now, runtime.config, finished, idle)
-            runtime.node.emit(
-                Work("watch", look, partial(self._on_seen, runtime.config), self._on_failed)
-            )
+            check = partial(self._watches_now, config, finished, idle)
+            self._node.emit(Work(_LANE, check, partial(self._on_checked, config), self._on_failed))
 
-    def _has_rested(self, watcher: Watcher) -> bool:
-        """A writer may still be at work in the former directory, and only pause."""
-        now_s = self._runtime.loop.clock.now_s
-        rested_s = now_s - self._finished_at_s.get(watcher, math.inf)
-        return rested_s >= watcher.watch.assume_closed_s
+    def _has_stayed_finished(self, watcher: Watcher) -> bool:
+        """A writer may only have paused in the former directory, so it is given time to go on."""
+        finished_s = self._clock.now_s - self._finished_at_s.get(watcher, math.inf)
+        return finished_s >= watcher.watch.assume_closed_s
 
     def _watches_now(
         self, config: Config, finished: set[bytes], unavailable: set[bytes]
     ) -> tuple[Watch, ...]:
-        """In a worker. A new directory must pass the checks of the configuration in force."""
+        """Runs in a worker. A new directory must pass the checks of the configuration in force."""
         self._moved = [w.written_dir for w in config.watches if not w.is_former and _has_moved(w)]
         if self._moved:
-            return self._runtime.home.read_config(config.text).watches
+            return self._node.home.read_config(config.text).watches
         done = finished | set(filter(_was_removed, unavailable))
         return tuple(watch for watch in config.watches if watch.dir not in done)
 
-    def _on_seen(self, config: Config, watches: tuple[Watch, ...]) -> None:
-        runtime = self._runtime
+    def _on_checked(self, config: Config, watches: tuple[Watch, ...]) -> None:
         self._set_trouble("")
-        if runtime.config is not config or watches == config.watches:
-            return  # After a reload, the next look decides.
+        if self._node.config is not config or watches == config.watches:
+            return  # After a reload, the next check decides.
         try:
-            runtime.set_watches(watches)
+            self._node.home.remember_watched(watches)
         except EXPECTED as error:
             self._on_failed(error)
             return
+        self._node.set_watches(watches)
         before, now = ({w.dir: w for w in each} for each in (config.watches, watches))
-        for watch in (watch for watch in now.values() if watch.dir not in before):
-            self._say(f"the watched {show(watch.written_dir)} leads to {show(watch.dir)} now")
+        for watch in now.values():
+            if watch.dir not in before:
+                text = f"the watched {show(watch.written_dir)} leads to {show(watch.dir)} now"
+                self._node.tell_operator(text)
         for directory in before.keys() - now.keys():
-            self._say(f"{show(directory)} is finished, and is no longer watched")
+            self._node.tell_operator(f"{show(directory)} is finished, and is no longer watched")
         self._on_changed()
 
     def _on_failed(self, error: Exception) -> None:
@@ -81,18 +83,14 @@ class SymlinkFollower:
         self._set_trouble(f"a watch cannot follow its symlink: {reason}")
 
     def _set_trouble(self, text: str) -> None:
-        self._look_at_s = self._runtime.loop.clock.now_s + _LOOK_EVERY_S
+        self._check_at_s = self._clock.now_s + _CHECK_EVERY_S
         if text and text not in self._watches.symlink_troubles.values():
-            self._say(text)
+            self._node.tell_operator(text)
         self._watches.symlink_troubles = dict.fromkeys(self._moved, text)
-
-    def _say(self, text: str) -> None:
-        self._runtime.node.note(Noted(text))
-        self._runtime.on_report(Report("note", text))
 
 
 def _where_all(watchers: list[Watcher], holds: Callable[[Watcher], bool]) -> set[bytes]:
-    """Several watches may share a directory."""
+    """The directories for all of whose watchers the test holds. Several may share one."""
     return {w.watch.dir for w in watchers} - {w.watch.dir for w in watchers if not holds(w)}
 
 
@@ -102,7 +100,7 @@ def _has_moved(watch: Watch) -> bool:
 
 
 def _was_removed(directory: bytes) -> bool:
-    """Not if it may only have been unmounted, which leaves nothing beside it either."""
+    """Whether it is gone while its parent has other entries. An unmount leaves the parent empty."""
     try:
         with os.scandir(os.path.dirname(directory)) as beside:
             return is_gone(directory) and next(beside, None) is not None

@@ -46,7 +46,14 @@ def run(home, *posts, ahead_us=0, keep_s=None):
     """One process. Returns its reports."""
     clock, ledger_store, reports = Clock(), LedgerStore(home), []
     clock.utc_us = time.time_ns() // 1000 + ahead_us
-    node = Node(home, ledger_store, clock, Random())
+    node = Node(
+        home=home,
+        ledger_store=ledger_store,
+        clock=clock,
+        random=Random(),
+        on_link_up=print,
+        on_unexpected=None,
+    )
     node.configure(Config("base", keep_log_s=keep_s), {}, False)
     node.tick()
     for topic, *said in posts:

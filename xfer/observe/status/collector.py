@@ -1,30 +1,35 @@
-"""Builds the status's snapshot, from the ledger and from what only a running node knows.
+"""Build the status's snapshot, from the ledger and from what only a running node knows.
 
-It reads no file, and does no more for an open shipment than add up its size. The last snapshot is
-kept in the index, for when the node has stopped.
+A snapshot is taken on the cores' thread, so it reads no file, and does no more for an open shipment
+than add up its size. The last snapshot is kept in the index, for when the node has stopped.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
-import msgspec
-
+from bus.broadcast import Broadcast
+from bus.clock import Clock
+from bus.link.session import Neighbour, Session
 from bus.names import id_of
 from xfer.base.actions import Work, ignore
 from xfer.base.errors import show
 from xfer.base.times import micros
 from xfer.config import model
+from xfer.config.home import Home
 from xfer.ledger.flow_stats import MOST, Flow, ProblemCount
-from xfer.observe.status import findings, rates
+from xfer.ledger.ledger_store import LedgerStore
+from xfer.ledger.log_mender import LogMender
+from xfer.observe.status import disks, findings, rates
 from xfer.observe.status.monitor_reports import MonitorReports
 from xfer.observe.status.snapshot import (
     REASONS,
     Backlog,
-    DiskStatus,
     FileProblem,
     HeldOriginals,
     PeerStatus,
@@ -33,44 +38,80 @@ from xfer.observe.status.snapshot import (
     StageStatus,
     WatchStatus,
 )
+from xfer.origin.origin import Origin
 from xfer.origin.release.writer_evidence import advice_on_unseen
-from xfer.runtime.control.client import StatusAnswer
+from xfer.transport.routes import TOP_PRIORITY, Routes
+from xfer.transport.spool.queues import Queues
 
 if TYPE_CHECKING:
     from xfer.origin.inputs.watch.watcher import Watcher
-    from xfer.runtime.node_runtime import NodeRuntime
     from xfer.sink.pipeline.scheduler import PipelineScheduler
 
 _RATE_WINDOW_S = 5.0
-_DISKS_EVERY_S, _DISK_PATIENCE_S = 5.0, 10.0
 _SAVE_EVERY_S = 60.0
 _HEARD_WITHIN_S = 60.0
 _FRESH_WITHIN_S = 0.05
 _LOG_CHECKED_WITHIN_S = 2.0
 _MOST_SEARCHED = 500
-_OWED = ("waiting", "refused", "grace")  # The reasons whose sinks have yet to get the files.
+_TIME_DIGITS = 14  # A shipment's id begins with its time in microseconds, in hexadecimal.
+_OWED = ("waiting", "refused", "grace")  # Of held files, those that their sinks still lack.
+
+
+class ObservedLinks(Protocol):
+    """What the status reads of the link manager."""
+
+    sessions: dict[int, Session]
+    neighbours: dict[str, Neighbour]
+
+    def refused_version(self, peer: str) -> int | None: ...
+
+    def trouble_of(self, peer: str) -> str: ...
+
+
+class ObservedNode(Protocol):
+    """The parts of a node that the status reads."""
+
+    home: Home
+    config: model.Config
+    clock: Clock
+    ledger_store: LedgerStore
+    log_mender: LogMender
+    bus: Broadcast
+    routes: Routes
+    queues: Queues
+    origin: Origin
+    emit: Callable[[Any], None]
+
+    @property
+    def links(self) -> ObservedLinks: ...
 
 
 class StatusCollector:
-    def __init__(self, runtime: "NodeRuntime") -> None:
-        self._runtime, self._node, self._name = runtime, runtime.node, runtime.home.name
-        self._ledger, self._clock = runtime.loop.ledger_store.ledger, runtime.loop.clock
+    """Owns the measurements behind the status, and the requests that wait for fresh ones."""
+
+    def __init__(
+        self,
+        node: ObservedNode,
+        guest_inbox: Path | None,
+        pipeline: "Callable[[], PipelineScheduler | None]",
+    ) -> None:
+        self._node, self._guest_inbox, self._pipeline = node, guest_inbox, pipeline
+        self._name, self._index = node.home.name, node.home.index
+        self._ledger, self._clock = node.ledger_store.ledger, node.clock
         self._began_s = self._clock.now_s
         self._reports = MonitorReports(self._ledger, self._clock, self._node.emit)
         self._rates: dict[str, tuple[rates.Trend, rates.Trend]] = defaultdict(
             lambda: (rates.Trend(_RATE_WINDOW_S), rates.Trend(_RATE_WINDOW_S))
         )
-        self._filling = rates.DiskFillRates()
-        self._disks: list[DiskStatus] = []
-        self._reading_since_s: float | None = None
-        self._sample_at_s = self._read_at_s = 0.0
+        self._disks = disks.DiskMonitor(self._places, self._clock, node.emit)
+        self._sample_at_s = 0.0
         self._save_at_s = self._began_s + 1
-        self._asked: list[tuple[float, StatusAnswer]] = []  # Each with the time that it is due.
-        self._log_checks = 0  # That have been asked for, and have not ended.
-        runtime.loop.after_each_turn.insert(0, self._answer)
+        self._askers: list[Callable[[Snapshot], None]] = []
+        self._answer_at_s = 0.0  # When they are answered, even if measurements are still under way.
+        self._log_checks = 0  # The number under way.
         self._contact_us: dict[str, int] = {}
         self._neighbours: set[str] = set()
-        if last := Snapshot.saved_in(runtime.home.index):
+        if last := Snapshot.saved_in(self._index):
             self._neighbours = {peer.name for peer in last.peers if peer.is_neighbour}
             self._contact_us = {
                 peer.name: last.taken_us - int(peer.silent_s * 1e6)
@@ -79,7 +120,6 @@ class StatusCollector:
             }
 
     def snapshot(self) -> Snapshot:
-        """Call it on the cores' thread."""
         watches, sends = list(map(self._watch, self._node.origin.watches.in_order())), self._sends()
         linked = {link.peer for link in self._node.links.sessions.values()}
         peers, pauses = self._node.routes.peers, self._node.routes.pauses()
@@ -91,25 +131,26 @@ class StatusCollector:
             queues=self._queues(watches, sends),
             watches=watches,
             sends=sends,
-            disks=self._current_disks(),
+            disks=self._disks.disks(),
             log_trouble=self._node.bus.trouble,
             log_damage=self._node.log_mender.damage(),
             network=self._reports.heard(peers),
         )
-        if pipeline := self._runtime.pipeline:
+        if pipeline := self._pipeline():
             snapshot.stages, snapshot.stages_trouble = _stages(pipeline), pipeline.trouble
-        snapshot.findings = findings.of(snapshot, self._runtime.config.limits)
+        snapshot.findings = findings.of(snapshot, self._node.config.limits)
         return snapshot
 
-    def ask(self) -> StatusAnswer:
-        """For a command. What is quick to measure is first measured anew."""
-        self._read_disks()
+    def ask(self, then: Callable[[Snapshot], None]) -> None:
+        """Measure anew whatever is quick to measure, and then give `then` a snapshot."""
+        self._disks.measure()
         for watcher in self._node.origin.watches.in_order():
             watcher.recount()
         self._log_checks += 1
         self._node.log_mender.check(self._on_log_checked)
-        self._asked.append((self._clock.now_s + _FRESH_WITHIN_S, answer := StatusAnswer()))
-        return answer
+        if not self._askers:
+            self._answer_at_s = self._clock.now_s + _FRESH_WITHIN_S
+        self._askers.append(then)
 
     def tick(self) -> None:
         now_s = self._clock.now_s
@@ -117,22 +158,21 @@ class StatusCollector:
             return
         self._sample_at_s = now_s + 1
         self._sample_links()
-        if now_s >= self._read_at_s:
-            self._read_disks()
-        self._reports.tick(self._runtime.config.monitors, self.snapshot)
+        self._disks.tick()
+        self._reports.tick(self._node.config.monitors, self.snapshot)
         if now_s >= self._save_at_s:
             self._save_at_s = now_s + _SAVE_EVERY_S
-            write = partial(self.snapshot().save, self._runtime.home.index)
+            write = partial(self.snapshot().save, self._index)
             self._node.emit(Work("status", write, failed=ignore))
 
     def save(self) -> None:
-        """When the node has stopped."""
+        """Save a last snapshot, after the node's loop has ended."""
         with suppress(OSError):
-            self.snapshot().save(self._runtime.home.index)
+            self.snapshot().save(self._index)
 
     def save_decisions(self) -> None:
-        """After a command has steered a stopped node. The last run's figures are still the best."""
-        index, decisions = self._runtime.home.index, self._ledger.decisions
+        """After a command has steered a stopped node, update only the pauses and retirements."""
+        index, decisions = self._index, self._ledger.decisions
         if last := Snapshot.saved_in(index):
             states = {peer.name: peer for peer in self.snapshot().peers}
             for peer in (peer for peer in last.peers if peer.name in states):
@@ -145,18 +185,18 @@ class StatusCollector:
     def _on_log_checked(self) -> None:
         self._log_checks -= 1
 
-    def _answer(self) -> None:
-        if not self._asked:
+    def answer_if_ready(self) -> None:
+        """Call this after each turn of the loop. No measurement delays an answer for long."""
+        if not self._askers:
             return
-        if self._log_checks and self._clock.now_s < self._asked[0][0] + _LOG_CHECKED_WITHIN_S:
+        if self._log_checks and self._clock.now_s < self._answer_at_s + _LOG_CHECKED_WITHIN_S:
             return
         is_counting = any(watcher.is_counting() for watcher in self._node.origin.watches.in_order())
-        is_fresh = self._reading_since_s is None and not is_counting
-        if is_fresh or self._clock.now_s >= self._asked[0][0]:
-            text = msgspec.json.encode(self.snapshot()).decode()
-            for _, answer in self._asked:
-                answer.snapshot, answer.is_done = text, True
-            self._asked = []
+        is_fresh = not (self._disks.is_measuring() or is_counting)
+        if is_fresh or self._clock.now_s >= self._answer_at_s:
+            snapshot, askers, self._askers = self.snapshot(), self._askers, []
+            for then in askers:
+                then(snapshot)
 
     def _sample_links(self) -> None:
         now_s, routes = self._clock.now_s, self._node.routes
@@ -164,28 +204,12 @@ class StatusCollector:
             self._rates[name][0].add(now_s, neighbour.sent_bytes)
             self._rates[name][1].add(now_s, neighbour.received_bytes)
         for name, peer in routes.peers.items():
-            if (peer.via or peer.fallback) and routes.is_live(name, 9):
+            if (peer.via or peer.fallback) and routes.is_live(name, TOP_PRIORITY):
                 self._contact_us[name] = self._clock.utc_us
 
-    def _read_disks(self) -> None:
-        def read(disks: list[DiskStatus]) -> None:
-            self._disks = self._filling.follow(disks, self._clock.now_s)
-            self._reading_since_s, self._read_at_s = None, self._clock.now_s + _DISKS_EVERY_S
-
-        if self._reading_since_s is None:
-            self._reading_since_s, runtime = self._clock.now_s, self._runtime
-            guests = [bytes(runtime.guest_inbox.absolute())] if runtime.guest_inbox else []
-            places = rates.places(bytes(runtime.home.path), runtime.config, *guests)
-            self._node.emit(Work("status", partial(rates.read_disks, places), read))
-
-    def _current_disks(self) -> list[DiskStatus]:
-        since_s = self._reading_since_s
-        if since_s is None or self._clock.now_s - since_s < _DISK_PATIENCE_S:
-            return self._disks
-        return [
-            *self._disks,
-            DiskStatus("a disk", trouble="it does not answer. Check network mounts"),
-        ]
+    def _places(self) -> list[disks.Place]:
+        guests = [bytes(self._guest_inbox.absolute())] if self._guest_inbox else []
+        return disks.places(bytes(self._node.home.path), self._node.config, *guests)
 
     def _peer(
         self, name: str, peer: model.Peer, linked: set[str], pauses: dict[str, str]
@@ -198,7 +222,7 @@ class StatusCollector:
         is_linked = name in linked and found.link_version is None
         if is_linked:
             found.state = "up"
-        elif is_routed and self._node.routes.is_live(name, 9):
+        elif is_routed and self._node.routes.is_live(name, TOP_PRIORITY):
             found.state = "reachable"
         elif peer.disk:
             found.state = "disk"
@@ -247,7 +271,9 @@ class StatusCollector:
         held = []
         for send in self._node.origin.sends:
             tally, age_s = send.progress.tally, self._since(send.settings.rank)
-            for sink in () if send.progress.job.dry_run else send.progress.live_sinks():
+            if send.progress.job.dry_run:
+                continue
+            for sink in send.progress.live_sinks():
                 there = tally.sinks[sink].delivered, tally.sinks[sink].already_there
                 files = max(0, tally.found.files - sum(amount.files for amount in there))
                 size = max(0, tally.found.size - sum(amount.size for amount in there))
@@ -260,27 +286,31 @@ class StatusCollector:
         def queue_of(origin: str, sink: str) -> QueueStatus:
             return queues.setdefault((origin, sink), QueueStatus(origin, sink))
 
-        # The ledger knows only what has been planned. Of our own files, the scans know more.
+        # The ledger knows only planned shipments, so our own files are counted from the scans.
         is_counted = all(watch.counted_s is not None for watch in watches)
         for origin, flows in self._ledger.flows.by_origin.items():
             for sink, flow in flows.items():
                 queue = queue_of(origin, sink)
                 if flow.open and not (origin == self._name and is_counted):
-                    sums = (min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1))
-                    queue.waiting = Backlog(
-                        next(sums), next(sums), self._age(next(iter(flow.open)))
+                    files, size = (
+                        min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1)
                     )
+                    queue.waiting = Backlog(files, size, self._age(next(iter(flow.open))))
                 if (origin, sink) in self._node.queues.sizes:
                     queue.packet_age_s = self._packet_age(flow, sink)
                 queue.delivered_files = flow.delivered_files
                 queue.delivered_bytes = flow.delivered_bytes
-                queue.refusals, queue.skips = self._mishap(flow.refusals), self._mishap(flow.skips)
+                queue.refusals, queue.skips = (
+                    self._problem(flow.refusals),
+                    self._problem(flow.skips),
+                )
                 queue.trouble = flow.trouble
         for sink in (sink for watch in watches for sink in watch.to):
             queue_of(self._name, sink)
-        for held in [*sends, *(h for watch in watches for h in watch.held)] if is_counted else ():
-            for sink in held.sinks if held.reason in _OWED else ():
-                queue_of(self._name, sink).waiting.add(held.amount)
+        for held in [*sends, *(h for watch in watches for h in watch.held)]:
+            if is_counted and held.reason in _OWED:
+                for sink in held.sinks:
+                    queue_of(self._name, sink).waiting.add(held.amount)
         for (origin, sink), (packets, size) in self._node.queues.sizes.items():
             queue = queue_of(origin, sink)
             queue.packets, queue.packet_bytes = packets, size
@@ -289,7 +319,7 @@ class StatusCollector:
         return [queues[key] for key in sorted(queues)]
 
     def _packet_age(self, flow: Flow, sink: str) -> float:
-        """Older shipments may have gone on, or belong to a send that was never finished."""
+        """The age of the oldest shipment that has a packet queued here. Older ones may be open."""
         name = ""
         for name in islice(flow.open, _MOST_SEARCHED):
             if self._node.queues.numbers(name, sink):
@@ -297,9 +327,9 @@ class StatusCollector:
         return self._age(name) if len(flow.open) > _MOST_SEARCHED else 0.0
 
     def _age(self, shipment: str) -> float:
-        return self._since(int(id_of(shipment)[:14], 16))  # Its id counts microseconds.
+        return self._since(int(id_of(shipment)[:_TIME_DIGITS], 16))
 
-    def _mishap(self, cases: ProblemCount | None) -> FileProblem | None:
+    def _problem(self, cases: ProblemCount | None) -> FileProblem | None:
         if cases is None:
             return None
         return FileProblem(cases.files, self._since(micros(cases.time)), cases.detail)

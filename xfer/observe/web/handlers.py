@@ -1,23 +1,21 @@
-"""What each path answers. It runs on the server's thread, and asks the cores only for snapshots."""
+"""Answer the page's requests, on the server's thread. The cores are asked only for snapshots."""
 
 import asyncio
 import hmac
 import time
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import json
 
 from xfer.observe import metrics
+from xfer.observe.status.collector import StatusCollector
 from xfer.observe.status.snapshot import REASONS, Snapshot
 from xfer.observe.web.backlog_chart import STEP_S, BacklogChart
 from xfer.observe.web.http_server import HttpError, Response
 from xfer.observe.web.search_queue import SearchQueue
-from xfer.runtime.node_runtime import NodeRuntime
-
-T = TypeVar("T")
 
 _KINDS = {
     ".html": "text/html",
@@ -25,27 +23,33 @@ _KINDS = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_FRESH_S = 1.0  # However many ask, the cores take one snapshot in this time.
+_FRESH_S = 1.0  # However many requests come, the cores take only one snapshot in this time.
 _PATIENCE_S, _POLL_S = 5.0, 0.02
 
 
 class PageHandlers:
-    def __init__(self, runtime: NodeRuntime, secret: str) -> None:
+    """Owns the page's secret, and the snapshot that all its readers share."""
+
+    def __init__(
+        self,
+        *,
+        home: Path,
+        secret: str,
+        collector: StatusCollector,
+        on_cores_thread: Callable[[Callable[[], None]], None],
+    ) -> None:
         self._prefix = f"/{secret}"
-        self._status_collector, self._on_cores_thread = (
-            runtime.status_collector,
-            runtime.loop.from_another_thread,
-        )
-        self._searches, self._backlog = SearchQueue(runtime.home.path), BacklogChart()
+        self._collector, self._on_cores_thread = collector, on_cores_thread
+        self._searches, self._backlog = SearchQueue(home), BacklogChart()
         self._snapshot: asyncio.Task[Snapshot] | None = None
         self._stale_at_s = 0.0
-        self._answers: dict[str, Response] = {}  # From that snapshot.
+        self._answers: dict[str, Response] = {}  # By path, for that snapshot.
         self._views: dict[str, Callable[[Snapshot], Response]] = {
             "/metrics": lambda snapshot: Response(metrics.text(snapshot), metrics.KIND),
             "/api/status": lambda snapshot: Response(json.encode(snapshot)),
             "/api/backlog": lambda _: Response(json.encode(self._backlog.spans)),
         }
-        # Read now, so that an upgrade on the disk cannot pair a new page with an old node.
+        # The files are read now, so that an upgrade cannot pair a new page with an old node.
         self._fixed = {
             f"/{file.name}": Response(file.read_bytes(), f"{_KINDS[file.suffix]}; charset=utf-8")
             for file in Path(__file__).with_name("static").iterdir()
@@ -82,7 +86,7 @@ class PageHandlers:
 
     async def keep_history(self) -> None:
         while True:
-            self._backlog.add(await self._from_cores(self._status_collector.snapshot))
+            self._backlog.add(await self._from_cores(lambda then: then(self._collector.snapshot())))
             await asyncio.sleep(STEP_S)
 
     async def _fresh_snapshot(self) -> Snapshot:
@@ -94,18 +98,16 @@ class PageHandlers:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "The node does not answer.") from None
 
     async def _ask(self) -> Snapshot:
-        """Just as `xfer status` asks, so that the same things are first measured anew."""
-        answer = await self._from_cores(self._status_collector.ask)
-        while not answer.is_done:
-            await asyncio.sleep(_POLL_S)
+        """Ask just as `xfer status` does, so that the same things are first measured anew."""
+        snapshot = await self._from_cores(self._collector.ask)
         self._stale_at_s, self._answers = time.monotonic() + _FRESH_S, {}
-        self._backlog.add(snapshot := json.decode(answer.snapshot, type=Snapshot))
+        self._backlog.add(snapshot)
         return snapshot
 
-    async def _from_cores(self, call: Callable[[], T]) -> T:
-        """We look for the result. A future would fail on their thread once ours has stopped."""
-        result: list[T] = []
-        self._on_cores_thread(lambda: result.append(call()))
-        while not result:
+    async def _from_cores(self, ask: Callable[[Callable[[Snapshot], None]], None]) -> Snapshot:
+        """Poll for the answer. A future would raise on the cores' thread if our loop had closed."""
+        answers: list[Snapshot] = []
+        self._on_cores_thread(partial(ask, answers.append))
+        while not answers:
             await asyncio.sleep(_POLL_S)
-        return result[0]
+        return answers[0]

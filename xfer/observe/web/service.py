@@ -1,28 +1,39 @@
 """Turn the page on and off, and move it, as the configuration says."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from bus.link.address import Address
 from xfer.base.actions import Report
 from xfer.base.errors import explain
+from xfer.observe.status.collector import StatusCollector
 from xfer.observe.web import secret_url
-from xfer.runtime.node_runtime import NodeRuntime
 
 
 class PageService:
-    def __init__(self, runtime: NodeRuntime) -> None:
-        self._runtime = runtime
+    """Owns the page's HTTP server, while there is one."""
+
+    def __init__(
+        self,
+        *,
+        home: Path,
+        collector: StatusCollector,
+        on_cores_thread: Callable[[Callable[[], None]], None],
+        on_report: Callable[[Report], None],
+    ) -> None:
+        self._home, self._collector = home, collector
+        self._on_cores_thread, self._on_report = on_cores_thread, on_report
         self._address: Address | None = None
         self._stop: Callable[[], None] = lambda: None
-        secret_url.withdraw_url(runtime.home.path)  # An earlier run may have served the page.
+        secret_url.withdraw_url(home)  # An earlier run may have served the page.
 
     def serve_at(self, address: Address | None) -> None:
-        """A port that is taken is no reason to move no data, so this only says so."""
+        """A failure is only reported, because the node can move files without its page."""
         if address == self._address:
             return
         self._stop()
         self._address, self._stop = None, lambda: None
-        secret_url.withdraw_url(self._runtime.home.path)
+        secret_url.withdraw_url(self._home)
         if address is None:
             return
         try:
@@ -30,19 +41,23 @@ class PageService:
         except OSError as error:
             fix = "Mend that" if error.filename else "Change `web`"
             text = f"cannot serve the page on {address}: {explain(error)}. {fix}, and reload."
-        self._runtime.on_report(Report("note", text))
+        self._on_report(Report("note", text))
 
     def _start(self, address: Address) -> str:
-        """Return what to tell the operator. Others may read that, so it lacks the secret."""
+        """Return what to tell the operator. Others may read that text, so it lacks the secret."""
         from xfer.observe.web.handlers import PageHandlers
         from xfer.observe.web.http_server import HttpServer
 
-        home = self._runtime.home.path
         secret = secret_url.new_secret()
-        site = PageHandlers(self._runtime, secret)
+        site = PageHandlers(
+            home=self._home,
+            secret=secret,
+            collector=self._collector,
+            on_cores_thread=self._on_cores_thread,
+        )
         server = HttpServer(address, site.answer, site.keep_history)
         try:
-            secret_url.publish_url(home, f"http://{server.address}/{secret}/")
+            secret_url.publish_url(self._home, f"http://{server.address}/{secret}/")
         except OSError:
             server.stop()
             raise

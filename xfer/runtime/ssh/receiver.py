@@ -55,8 +55,7 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
         if not home.peer_file(model.check_name(wanted.name)).exists():
             home.remember(wanted.name, guest)
         inbox = home.path.with_suffix(".empty") if is_absent else inbox
-        runtime = NodeRuntime(home, on_report)
-        runtime.guest_inbox = inbox
+        runtime = NodeRuntime(home, on_report, guest_inbox=inbox)
         listen = Address(sshd_host or _LOOPBACK, 0)
         runtime.apply(home.config, watches=False, network=True, listen=listen)
     except (*EXPECTED, msgspec.DecodeError) as error:

@@ -9,7 +9,7 @@ from xfer.base.actions import Report, Work
 from xfer.base.errors import cause
 from xfer.ledger.indexes.stage_statuses import StageRow, StageStatusIndex
 from xfer.runtime.control.client import OnReport
-from xfer.runtime.node_runtime import NodeRuntime
+from xfer.runtime.node import Node
 from xfer.sink.pipeline import scheduler
 from xfer.sink.pipeline.operator_view import applies, selected
 from xfer.sink.pipeline.requests import StagesRequest
@@ -23,15 +23,15 @@ class StagesProgress(Struct):
 class StagesTask:
     """A page of entries at a time, each logged before the next is read."""
 
-    def __init__(self, runtime: NodeRuntime, request: StagesRequest, report: OnReport) -> None:
-        self._runtime, self._request, self._report = runtime, request, report
-        self._synced = dict(runtime.loop.ledger_store.ledger.positions)
+    def __init__(self, node: Node, request: StagesRequest, report: OnReport) -> None:
+        self._node, self._request, self._report = node, request, report
+        self._synced = dict(node.ledger_store.ledger.positions)
         self._pages = self._read()
         self.progress = StagesProgress()
         self._continue()
 
     def _read(self) -> Iterator[list[StageRow]]:
-        home, log = self._runtime.home, self._runtime.loop.ledger_store.log
+        home, log = self._node.home, self._node.ledger_store.log
         with closing(StageStatusIndex(home.index, log, home.name)) as statuses:
             statuses.catch_up(self._synced)
             for page in selected(self._request.selection, statuses, unfinished=True):
@@ -39,7 +39,7 @@ class StagesTask:
 
     def _continue(self) -> None:
         work = Work("pipeline", lambda: next(self._pages, None), self._on_page, self._fail)
-        self._runtime.node.emit(work)
+        self._node.emit(work)
 
     def _on_page(self, rows: list[StageRow] | None) -> None:
         if rows is None:
@@ -48,7 +48,7 @@ class StagesTask:
         self.progress.files += len(rows)
         order, by = self._request.order, self._request.by
         said = [(row, structs.replace(row.said(order), by=by)) for row in rows]
-        scheduler.post(self._runtime.node.emit, said, self._continue)
+        scheduler.post(self._node.emit, said, self._continue)
 
     def _fail(self, error: Exception) -> None:
         self._report(Report("problem", cause(error)))

@@ -24,7 +24,7 @@ from xfer.origin.inputs.watch.retire_preview import RetirePreview
 from xfer.origin.ship import originals_from_log
 from xfer.runtime.control.client import OnReport
 from xfer.runtime.control.requests import SteerRequest, Verb
-from xfer.runtime.node_runtime import NodeRuntime
+from xfer.runtime.node import Node
 
 
 class SteeringProgress(Struct):
@@ -33,10 +33,12 @@ class SteeringProgress(Struct):
 
 
 class SteeringTask:
-    def __init__(self, runtime: NodeRuntime, request: SteerRequest, report: OnReport) -> None:
+    def __init__(
+        self, node: Node, request: SteerRequest, report: OnReport, reload: Callable[[], None]
+    ) -> None:
         """Raises, having done nothing, if any target is wrong."""
-        self._runtime, self._node, self._request = runtime, runtime.node, request
-        self._ledger, self._report = runtime.loop.ledger_store.ledger, report
+        self._node, self._request = node, request
+        self._ledger, self._report = node.ledger_store.ledger, report
         self._decided: list[events.Decision] = []
         self.progress = SteeringProgress()
         names = [os.fsdecode(target) for target in request.targets]
@@ -56,14 +58,14 @@ class SteeringTask:
                 self._shove(request.targets[0])
                 return
             case "reload":
-                runtime.reload()
+                reload()
             case _:
                 self._find_files(names)
                 return
         self._conclude()
 
     def _conclude(self) -> None:
-        now_us, by = self._runtime.loop.clock.utc_us, self._request.by
+        now_us, by = self._node.clock.utc_us, self._request.by
         if self._request.verb == "retry":  # It must count as later, whatever the clock has done.
             cancels = self._ledger.decisions.marks.cancelled.values()
             now_us = max([now_us, *(cancel.since_us + 1 for cancel in cancels)])
@@ -108,18 +110,18 @@ class SteeringTask:
         """The peer, or else the watch's directory and any others that its symlink has led to."""
         if not name.startswith("/"):
             return [(self._peer(name, " A watch's path needs a slash."), b"")]
-        watched = [watch.dir for watch in self._runtime.config.watches]
+        watched = [watch.dir for watch in self._node.config.watches]
         if os.fsencode(name) not in [*watched, *self._ledger.decisions.paused_watches]:
             choices = ", ".join(map(show, dict.fromkeys(watched))) or "none"
             raise UsageError(f"{show(name)} is not a watch's directory. This node has: {choices}.")
-        watches, directory = self._runtime.config.watches, os.fsencode(name)
+        watches, directory = self._node.config.watches, os.fsencode(name)
         written = {watch.written_dir for watch in watches if watch.dir == directory}
         alike = [watch.dir for watch in watches if watch.written_dir in written]
         return [("", each) for each in dict.fromkeys([directory, *alike])]
 
     def _foresee(self, sinks: set[str]) -> Iterator[list[bytes]]:
         """What is read of the cores is read here, before a worker takes over."""
-        config = self._runtime.config
+        config = self._node.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
         receipts = {
@@ -148,7 +150,7 @@ class SteeringTask:
     def _find_files(self, names: list[str]) -> None:
         paths = [os.fsencode(name) for name in names if not is_shipment(name)]
         shipments = list(map(self._shipment, filter(is_shipment, names)))
-        log = self._runtime.loop.ledger_store.log
+        log = self._node.ledger_store.log
 
         def sources() -> list[bytes]:
             own = [known for known in shipments if known.topic.origin == self._ledger.node]
@@ -179,7 +181,7 @@ class SteeringTask:
     def _for_files(self, paths: list[bytes]) -> Callable[[], None]:
         """Raises unless each path is a watch's, or takes in a whole argument of a send."""
         origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
-        watches = self._runtime.config.watches
+        watches = self._node.config.watches
         roots = [(root.source, send) for send in origin.sends for root in send.roots]
         unfinished = origin.unfinished()
         sends: dict[SendTask, None] = {}

@@ -11,8 +11,8 @@ from xfer.formats import event_lines, events
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import REPORT_BYTES, Ledger
 from xfer.observe.status import findings
+from xfer.observe.status.disks import DiskFillRates
 from xfer.observe.status.monitor_reports import MonitorReports
-from xfer.observe.status.rates import DiskFillRates
 from xfer.observe.status.snapshot import Backlog, DiskStatus, PeerStatus, QueueStatus, Snapshot
 
 TIME = "2027-01-01T00:00:00.000000Z"
