@@ -1,4 +1,4 @@
-"""This node as an origin: its sends and its watches, and the shipper that they share."""
+"""Run this node as an origin: its sends, its watches, and the shippers that serve them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -32,6 +32,8 @@ from xfer.transport.spool.queues import Queues
 
 
 class Origin:
+    """Owns the node's sends, watches and shippers, and passes the node's events to each."""
+
     def __init__(
         self,
         home: Home,
@@ -60,13 +62,14 @@ class Origin:
             ids=ids,
             emit=emit,
         )
-        # Children have a shipper of their own, or parents that wait for them would take their room.
+        # The child shipments of split hops have a shipper of their own. Otherwise the packets that
+        # wait to be split would use up the read-ahead that their children need.
         self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
         self._shippers = [self.shipper, self.child_shipper]
-        self._paces: dict[
-            SendTask, Pace
-        ] = {}  # So has each send with a limit, for the same reason.
-        self.troubles: dict[str, tuple[str, bool]] = {}  # By sink, with whether each is final.
+        # Each rate-limited send also has its own shipper, so that its slow packets do not use up
+        # the others' read-ahead.
+        self._paces: dict[SendTask, Pace] = {}
+        self.troubles: dict[str, tuple[str, bool]] = {}  # By sink: why, and whether it is final.
         self._config, self._runs_watches = Config(home.name), False
         self._decisions, self._has_new_decision = ledger_store.ledger.decisions, False
         self.sends: list[SendTask] = []
@@ -88,12 +91,12 @@ class Origin:
         self._apply()
 
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
-        """Unlike a reload, this accepts no directory that has taken a watched one's place."""
+        """Change the watches. Unlike a reload, this accepts no replaced watch directory."""
         self._config = structs.replace(self._config, watches=watches)
         self._recovered.settle(lambda: self.watches.configure(self._config, only_changed=True))
 
     def _apply(self) -> None:
-        """The configuration, with what the operator has decided."""
+        """Apply the configuration, and the operator's decisions such as retiring a sink."""
         self._has_new_decision = False
         if self._runs_watches:
             self._recovered.settle(partial(self.watches.configure, self._config))
@@ -102,7 +105,7 @@ class Origin:
                 send.give_up(sink, "it is retired")
             for shipper in self._own_shippers():
                 shipper.retire(sink)
-        self._recovered.heed_retirements()
+        self._recovered.cancel_for_retired_sinks()
 
     def send(self, job: SendJob, report: Callable[[Report], None]) -> SendTask:
         for sink in self._decisions.retired.keys() & job.sinks:
@@ -141,12 +144,13 @@ class Origin:
         return send
 
     def when_recovered(self, then: Callable[[], None]) -> None:
-        """Once it has taken up what an earlier process left open, and can heed answers."""
+        """Call back once the shipments that an earlier process left open have been taken up."""
         self._recovered.settle(then)
 
     def has_more_for(self, sinks: Iterable[str]) -> bool:
-        is_looking = not all(watcher.is_idle() for watcher in self.watches)
-        return is_looking or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
+        """Whether more packets may be about to be queued for any of these sinks."""
+        is_scanning = not all(watcher.is_idle() for watcher in self.watches)
+        return is_scanning or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
 
     def on_sink_restored(self, sink: str) -> None:
         for shipper in self._own_shippers():
@@ -176,7 +180,7 @@ class Origin:
             watcher.retry()
 
     def cancel_sends(self, sends: list[SendTask], paths: list[bytes]) -> None:
-        """Also the unfinished files of earlier sends, for which the sinks keep space."""
+        """Cancel these sends, and what earlier sends left half sent under the same paths."""
         paths = [*paths, *(root.source for send in sends for root in send.roots)]
         for send in sends:
             for sink in send.progress.live_sinks():
@@ -223,8 +227,9 @@ class Origin:
 
     def on_fact(self, fact: Fact) -> None:
         self._has_new_decision |= isinstance(fact.event, Decision)
-        for sink in fact.topic.sinks if isinstance(fact.event, Started) else ():
-            self.surveyor.disturbed(sink)
+        if isinstance(fact.event, Started):
+            for sink in fact.topic.sinks:
+                self.surveyor.disturbed(sink)
         # Whatever the clock says, a new version must rank above all that a sink has had from us.
         if isinstance(fact.event, OfSink) and fact.shipment is None:
             self._ids.move_past(id_of(fact.event.shipment))
@@ -235,16 +240,19 @@ class Origin:
             shipper.on_fact(fact)
 
     def rerouted(self, sink: str) -> None:
+        """One of the routes to the sink has gone, perhaps with packets on it."""
         self.surveyor.disturbed(sink)
         for shipper in self._shippers:
             shipper.disturbed(sink)
 
     def moved(self, sinks: Iterable[str], packet_bytes: int) -> None:
+        """That many bytes have crossed a link on the way to these sinks."""
         for send in self.sends:
             for sink in sinks:
                 send.progress.moved(sink, packet_bytes)
 
     def troubled(self, sinks: Iterable[str], reason: str, is_final: bool = False) -> None:
+        """These sinks cannot be reached. If that is final, the sends give up on them."""
         self.troubles |= dict.fromkeys(sinks, (reason, is_final))
         for send in self.sends:
             for sink in sinks:
@@ -254,11 +262,11 @@ class Origin:
                     send.progress.troubled(sink, reason)
 
     def _own_shippers(self) -> list[Shipper]:
-        """Those that ship originals."""
+        """The shippers of originals, as opposed to child shipments."""
         return [shipper for shipper in self._shippers if shipper is not self.child_shipper]
 
     def pace_of(self, names: Sequence[str]) -> Pace | None:
-        """A child packet inherits its parent's names, and so its limit."""
+        """The rate limit for a packet of these shipments. A child inherits its parent's."""
         paces = self._paces.items()
         return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)
 
@@ -266,7 +274,7 @@ class Origin:
         return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))
 
     def _covered(self, observer: Observer) -> list[bytes]:
-        """The paths that others are shipping, which this one must therefore not delete."""
+        """The paths that other sends or watches are shipping, which this one must not delete."""
         sends = [s for s in self.sends if s.progress is not observer and s.is_shipping()]
         covered = [root.source for send in sends for root in send.roots]
         if not any(watcher is observer for watcher in self.watches):
@@ -275,6 +283,6 @@ class Origin:
 
 
 def _is_same_move(job: SendJob, other: SendJob) -> bool:
-    """Whether a file that both would take needs only one of them."""
+    """Whether both jobs are moves to the same sinks, so that one must wait for the other."""
     are_moves = job.move and other.move and not (job.dry_run or other.dry_run)
     return are_moves and job.sinks == other.sinks

@@ -1,6 +1,7 @@
-"""An original as it was found, and the paths that a send starts from."""
+"""Describe originals as they were found, and turn the arguments of a send into its roots."""
 
 import os
+import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -19,6 +20,8 @@ Reader = Callable[[memoryview, int], Attributes]  # Fills a payload from an offs
 
 
 class Root(Struct, frozen=True):
+    """A file or directory that a scan starts from."""
+
     source: bytes  # Absolute, with no symlink before its last part.
     path: bytes  # In the inbox.
     contents_only: bool = False  # Given as `DIR/.`
@@ -35,28 +38,30 @@ class Place(Struct, frozen=True):
 
 
 class Original(Struct, gc=False):
+    """A file, symlink or directory at the origin, with its status when it was found."""
+
     source: bytes
     path: bytes
     kind: Kind
     status: os.stat_result
     place: Place
-    known_digest: bytes = b""  # What earlier receipts for this version were for.
-    stays: bool = False  # A directory that only leads to what was chosen.
-    reader: Reader | None = None  # In place of the file at `source`.
-    is_sparse: bool | None = None  # Once `has_holes` has found out.
-    may_be_mapped: bool = False  # A writer that cannot be seen may have it mapped.
+    known_digest: bytes = b""  # The digest that earlier receipts for this version confirmed.
+    stays: bool = False  # A directory that a move must leave, even if it is empty.
+    reader: Reader | None = None  # If given, it is read in place of the file at `source`.
+    is_sparse: bool | None = None  # None until `has_holes` has found out.
+    may_be_mapped: bool = False  # An unseen writer may have it mapped into memory.
 
     @property
     def size(self) -> int:
         return 0 if self.kind == "directory" else self.status.st_size
 
-    def look(self) -> Look:
+    def survey_entry(self) -> Look:
         status, kind = self.status, self.kind
         mode = status.st_mode & CARRIED_MODE[kind]
         return Look(self.path, kind, self.size, mode, status.st_mtime_ns)
 
     def has_holes(self) -> bool:
-        """It may read a little of the file, so only a worker asks."""
+        """Whether the file is sparse. This may open the file, so only a worker may call it."""
         if self.is_sparse is None:
             self.is_sparse = self.kind == "file" and paths.has_few_blocks(self.status)
             if self.is_sparse and not self.reader:
@@ -65,7 +70,7 @@ class Original(Struct, gc=False):
         return self.is_sparse
 
     def may_have_holes(self) -> bool:
-        """As `has_holes`, by what is known already."""
+        """Estimate `has_holes` without touching the file system."""
         return paths.has_few_blocks(self.status) if self.is_sparse is None else self.is_sparse
 
     def must_stay(self) -> bool:
@@ -101,7 +106,7 @@ class Reading(Struct, gc=False):
 def find_roots(
     arguments: Sequence[bytes], into: bytes, move: bool
 ) -> tuple[list[Root], list[Failed]]:
-    """Name things as `cp -r` would."""
+    """Give each argument its path in the inbox, as `cp -r` would, or else a failure."""
     roots: dict[bytes, Root] = {}
     failures = []
     for argument in arguments:
@@ -134,12 +139,13 @@ def roots_containing(roots: Sequence[Root], inbox: bytes, marker: str) -> list[R
 
 
 def stat_again(originals: Sequence[Original]) -> tuple[list[Original], list[Failed]]:
+    """The originals with their present status, and a failure for each that has gone."""
     found, failures = [], []
     for original in originals:
         try:
             status = os.lstat(original.source)
             parent = os.path.dirname(original.source)
-            kind = paths.KINDS.get(status.st_mode & 0o170000)
+            kind = paths.KINDS.get(stat.S_IFMT(status.st_mode))
             if kind != original.kind or os.path.realpath(parent) != parent:
                 raise XferError("something else took its place; run again")
             found.append(structs.replace(original.with_status(status), known_digest=b""))
@@ -149,6 +155,7 @@ def stat_again(originals: Sequence[Original]) -> tuple[list[Original], list[Fail
 
 
 def ancestors(path: bytes) -> list[bytes]:
+    """The directories above an absolute path, the nearest first."""
     found = []
     while (parent := os.path.dirname(path)) != path:
         found.append(path := parent)
@@ -156,6 +163,7 @@ def ancestors(path: bytes) -> list[bytes]:
 
 
 def advice(error: Exception) -> str:
+    """The cause of an error in reading an original, with the next step if one is known."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return f"{cause(error)}; check the path"
     if isinstance(error, PermissionError):

@@ -1,4 +1,4 @@
-"""The worker threads, one set for each lane, and the way their results come back."""
+"""Run blocking work in threads, one set for each lane, and bring the results back to the cores."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from xfer.base.actions import OnUnexpected, Work
 from xfer.base.lanes import Lane, LaneKind, kind_of
 
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
-# A direct write waits for the disk, which does best with several. They also check the digests.
+# Direct writes wait for the disk, which does best with several at once. Writers also check digests.
 _WRITERS = max(3, min(_HALF_THE_CORES, 16))
 _PARTITIONS = max(2, min(_HALF_THE_CORES, 12))  # An origin packs only twelve full packets ahead.
 _IDLE_S = 5.0  # After this, a keyed lane's threads end. Each send has lanes of its own.

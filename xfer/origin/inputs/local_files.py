@@ -1,4 +1,4 @@
-"""The files that lie at an origin now. The log knows nothing of those that are yet to be sent."""
+"""List the files that lie at an origin now, including those that the log does not know yet."""
 
 import os
 import stat
@@ -29,7 +29,7 @@ def files_at(
 
 
 def outermost(tops: set[bytes]) -> list[bytes]:
-    """Those that lie in no other."""
+    """The paths that lie under none of the others."""
     found: list[bytes] = []
     for top in sorted(tops, key=lambda path: path.split(b"/")):
         if not (found and paths.lies_in(top, found[-1])):
@@ -38,7 +38,7 @@ def outermost(tops: set[bytes]) -> list[bytes]:
 
 
 def is_xfers_own(source: bytes, watch: Watch | None) -> bool:
-    """Whether it is an original that is being deleted, or a reply to a notice."""
+    """Whether the path is an original that is being deleted, or a reply to a notice."""
     if paths.is_private(os.path.basename(source)):
         return True
     if not (watch and watch.notice):

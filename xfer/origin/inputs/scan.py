@@ -1,4 +1,4 @@
-"""Walk the roots of a send, a bounded batch at a time. Symlinks are never followed.
+"""Walk the roots of a send or a watch, a bounded batch at a time. Symlinks are never followed.
 
 A directory comes after all that it holds, because delivering into it would change its mtime.
 """
@@ -19,20 +19,20 @@ from xfer.origin.originals import Original, Place, Root, advice, ancestors
 from xfer.origin.release import delete
 
 LOT_FILES = 1000
-LOT_NAME_BYTES = 192 << 10  # Escaped in full, this still fits one manifest and one batch.
+LOT_NAME_BYTES = 192 << 10  # Even fully escaped, this fits a manifest and a log batch.
 _FIRST_SORTED_BYTES, _SORTED_BYTES = 2 << 20, 32 << 20
 _NAME_OVERHEAD_BYTES = 56
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 Problem = Failed | Skipped
-Examine = Callable[[bytes], Original | Problem | None]  # At one name of a directory.
+Examine = Callable[[bytes], Original | Problem | None]  # Takes one name in a directory.
 # What to do with other programs' unfinished files: treat them like any other, list them in
 # `ScanBatch.unfinished`, or give a problem for each.
 Unfinished = Literal["take", "list", "report"]
 
 
 class ScanBatch(Struct):
-    """Either files and symlinks, or directories."""
+    """Part of a scan. Its originals are either all files and symlinks, or all directories."""
 
     originals: list[Original]
     problems: list[Problem]
@@ -40,6 +40,8 @@ class ScanBatch(Struct):
 
 
 class Scanner:
+    """Owns one walk. Each step touches the file system, so only a worker may advance it."""
+
     def __init__(
         self,
         roots: Sequence[Root],
@@ -48,7 +50,7 @@ class Scanner:
         only: Collection[bytes] | None = None,
         on_unfinished: Unfinished = "take",
     ) -> None:
-        """With `only`, it goes straight to those paths, and walks what lies under them."""
+        """Directories that `is_pruned` are skipped. With `only`, just those paths are walked."""
         self._unfinished, self._has_met_transfer = on_unfinished, False
         # The directories being walked in which a file may have a control file beside it.
         self._with_control_files: set[bytes] = set()
@@ -64,6 +66,7 @@ class Scanner:
         return self._batches
 
     def _narrow_to(self, only: set[bytes]) -> None:
+        """Record, for each directory above those paths, the only names to examine in it."""
         beside: dict[bytes, list[bytes]] = {}
         for path in only:
             parent, _, name = path.rpartition(b"/")
@@ -85,7 +88,7 @@ class Scanner:
                 files.problems.append(item)
                 count += 1
             elif self._unfinished != "take" and (program := self._program_of(item)):
-                self._leave(item, program, files)
+                self._leave_unfinished(item, program, files)
                 count += 1
             elif item.kind != "directory":
                 files.originals.append(item)
@@ -94,17 +97,16 @@ class Scanner:
             else:
                 directories.originals.append(item)
                 directory_names += len(item.source) + len(item.path)
-                is_full = (
-                    len(directories.originals) >= LOT_FILES or directory_names > LOT_NAME_BYTES
-                )
+                is_full = len(directories.originals) >= LOT_FILES
+                is_full |= directory_names > LOT_NAME_BYTES
             if is_full or count >= most or file_names > LOT_NAME_BYTES:
                 yield files
                 files, count, file_names, most = ScanBatch([], []), 0, 0, min(2 * most, LOT_FILES)
             if is_full:
-                yield self._spared(directories)
+                yield self._kept_if_in_use(directories)
                 directories, directory_names = ScanBatch([], []), 0
         yield files
-        yield self._spared(directories)
+        yield self._kept_if_in_use(directories)
 
     def _program_of(self, original: Original) -> str:
         """The program whose unfinished file this is, if any."""
@@ -119,7 +121,7 @@ class Scanner:
             return unfinished_files.by_control_file(source)
         return program
 
-    def _leave(self, original: Original, program: str, found: ScanBatch) -> None:
+    def _leave_unfinished(self, original: Original, program: str, found: ScanBatch) -> None:
         self._has_met_transfer |= unfinished_files.is_transfer(program)
         if original.kind == "directory":
             return
@@ -135,8 +137,8 @@ class Scanner:
             reason = f"it is a temporary file of {program}"
             found.problems.append(Skipped(original.path, original.source, reason))
 
-    def _spared(self, directories: ScanBatch) -> ScanBatch:
-        """rsync makes directories long before it fills them, and fails if they have gone."""
+    def _kept_if_in_use(self, directories: ScanBatch) -> ScanBatch:
+        """Keep directories while another program copies. rsync makes them long before use."""
         if self._has_met_transfer and self._unfinished == "report":
             for directory in directories.originals:
                 directory.stays = True
@@ -144,7 +146,7 @@ class Scanner:
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
         top = self._examine(root.source, root.path, Place(root, 0o777, inboxes_above(root.source)))
-        if isinstance(top, Skipped):  # It was asked for by name.
+        if isinstance(top, Skipped):  # A root was asked for by name, so skipping it is a failure.
             top = Failed(top.path, top.source, top.reason)
         stack: list[Iterator[Original | Problem]] = [iter([top])]
         open_directories: list[Original] = []
@@ -191,7 +193,7 @@ class Scanner:
 
     def _entries(self, directory: Original, examine: Examine) -> Iterator[Original | Problem]:
         if names := self._only.get(directory.source):
-            self._with_control_files.add(directory.source)  # It is not listed, so it may have some.
+            self._with_control_files.add(directory.source)  # Without a listing, assume it has some.
             return filter(None, map(examine, names))
         return filter(None, map(examine, self._names_in(directory.source)))
 
@@ -207,6 +209,7 @@ class Scanner:
     def _examine_reserved(
         self, source: bytes, path: bytes, name: bytes, place: Place
     ) -> Original | Problem | None:
+        """Examine a name that may be xfer's own: an inbox's `.xfer`, or a file being freed."""
         if name.lower() == paths.STAGING:
             return Skipped(path + name, source + name, "that name is reserved for inboxes")
         if not paths.is_private(name):
@@ -223,7 +226,7 @@ class Scanner:
                 paths.check_path(path)
         except (OSError, XferError) as error:
             return Failed(path, source, advice(error))
-        bits = status.st_mode & 0o170000
+        bits = stat.S_IFMT(status.st_mode)
         kind = paths.KINDS.get(bits)
         if kind is None:
             return Skipped(path, source, f"it is {_SPECIAL.get(bits, 'a device')}")
@@ -233,6 +236,7 @@ class Scanner:
 
 
 def inboxes_above(source: bytes) -> frozenset[str]:
+    """The markers of the inboxes that the path lies in."""
     return frozenset(filter(None, map(paths.marker_of, ancestors(source))))
 
 
@@ -242,9 +246,9 @@ def _unsorted(directory: bytes) -> Iterator[bytes]:
 
 
 def _sorted_runs(directory: bytes) -> Iterator[list[bytes]]:
-    """Short at first, so that shipping starts early.
+    """The directory's names in sorted runs, which start short so that shipping starts early.
 
-    Each run makes a sink write its index of the whole directory anew, so later ones are long.
+    Each run makes a sink's file system rewrite its index of the directory, so later runs are long.
     """
     most, names, size = _FIRST_SORTED_BYTES, list[bytes](), 0
     with os.scandir(directory) as entries:

@@ -1,5 +1,6 @@
 """Read a shipment's originals back from the log, so that memory need not hold them."""
 
+import stat
 from collections.abc import Iterator
 from itertools import islice
 
@@ -21,6 +22,8 @@ _LOST = "the log has lost some of its files' lines, so they are sent anew"
 
 
 def files(log: LogFiles, shipment: OpenShipment) -> list[File]:
+    """The shipment's `file` events, or as many of them as the log still has."""
+
     def logged() -> Iterator[File]:
         name = shipment.plan.shipment
         for batch in log.after(Chain(shipment.topic, shipment.topic.origin), shipment.packed_at):
@@ -39,7 +42,7 @@ def readings(log: LogFiles, shipment: OpenShipment) -> list[Reading]:
 
 
 def listed(log: LogFiles, shipment: OpenShipment) -> SetPacker:
-    """A watch's atomic set, read or not."""
+    """The packer of a watch's atomic set, from its `listed` lines."""
     plan, origin = shipment.plan, shipment.topic.origin
     batches = log.after(Chain(shipment.topic, origin), Position(shipment.since[origin]))
     wanted = b" listed shipment=%b " % plan.shipment.encode()
@@ -52,7 +55,7 @@ def listed(log: LogFiles, shipment: OpenShipment) -> SetPacker:
 
 
 def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
-    """Of a set, only once it is packed."""
+    """A packer for a logged shipment. Unless that is one large file, it must have been packed."""
     plan, digest = shipment.plan, shipment.packed.digest if shipment.packed else None
     if isinstance(shipment.kind, AtomicSet):
         return _LoggedSet(log, shipment)
@@ -60,10 +63,12 @@ def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
         original = _original(plan.source, plan.path, plan.status)
         original.known_digest = bytes.fromhex(plan.known_digest)
         return LargeFilePacker(original, plan.growing, digest)
-    return _LoggedBundle(log, shipment)
+    return _LoggedSmallFiles(log, shipment)
 
 
-class _LoggedBundle:
+class _LoggedSmallFiles:
+    """Packs small files again, reading their list from the log each time."""
+
     def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
         assert shipment.packed is not None
         self._log, self._shipment, self._packed = log, shipment, shipment.packed
@@ -76,12 +81,12 @@ class _LoggedBundle:
 
     def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         originals = [reading.original for reading in readings(self._log, self._shipment)]
-        bundle = SmallFilePacker(originals, self._shipment.plan.growing, self._packed.digest)
-        return bundle.make(header, key, number, utc_us)
+        real = SmallFilePacker(originals, self._shipment.plan.growing, self._packed.digest)
+        return real.make(header, key, number, utc_us)
 
 
 class _LoggedSet:
-    """Holds its originals from when a packet is asked for until it has made the seal."""
+    """Packs a set again, keeping its originals in memory only until it has made the seal."""
 
     def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
         assert shipment.packed is not None
@@ -106,4 +111,4 @@ class _LoggedSet:
 
 def _original(source: bytes, path: bytes, text: str) -> Original:
     status = status_from(text)
-    return Original(source, path, KINDS[status.st_mode & 0o170000], status, NOWHERE)
+    return Original(source, path, KINDS[stat.S_IFMT(status.st_mode)], status, NOWHERE)

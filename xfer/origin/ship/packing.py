@@ -1,6 +1,6 @@
-"""Read originals into the packets of one shipment. These run in a worker.
+"""Group originals into shipments, and read them into packets in a worker.
 
-A file is read once, straight into its packet, and is looked at again afterwards. A packet that
+A file is read once, straight into its packet, and its status is checked afterwards. A packet that
 is made a second time, for a sink that lags, must come out the same.
 """
 
@@ -30,7 +30,8 @@ from xfer.origin.originals import HAS_CHANGED, Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
-_FILES_A_PROBE = 32
+_FILES_A_PROBE = 32  # If the first of so many files is cached, the others are taken to be.
+_KEPT_DIGEST_BYTES = 8  # Of each piece, to tell whether it comes out the same a second time.
 
 
 class HasChanged(XferError):
@@ -39,19 +40,20 @@ class HasChanged(XferError):
 
 
 class ShipmentSettings(Struct, frozen=True):
-    """What the shipments of one send have in common."""
+    """What the shipments of one send, or of one group of a watch's files, have in common."""
 
     topic: Topic
     algorithm: str
     into_depth: int = 0
     priority: int = 5
     rank: int = 0
-    inboxes: frozenset[str] = frozenset()  # Barred, besides those that the originals lie in.
+    inboxes: frozenset[str] = frozenset()  # The markers of more inboxes that must not get these.
     lane: Lane = "read"  # Where the originals are scanned and read.
 
     def plan(
         self, originals: Sequence[Original], sinks: tuple[str, ...], compare: tuple[str, ...] = ()
     ) -> Planned:
+        """The plan of a shipment of these originals. The shipper gives it its name."""
         mode, inboxes = 0o777, set(self.inboxes)
         for place in {id(original.place): original.place for original in originals}.values():
             mode &= place.mode
@@ -90,15 +92,17 @@ class Contents(Struct):
     lines: str = ""
     changed: list[Original] = []
     failed: list[Failed] = []
-    spare: list[Original] = []  # The manifest had no room for their attributes.
+    spare: list[Original] = []  # Left for another shipment: the manifest had no room for them.
 
 
 class BuiltPacket(Struct):
+    """A signed packet that is ready to be queued."""
+
     header: Header
     manifest: Manifest
     jar: memoryview
-    contents: Contents | None = None  # The first time that the last packet is made.
-    is_hole: bool = False  # Then its manifest says everything.
+    contents: Contents | None = None  # Given only the first time that the last packet is made.
+    is_hole: bool = False  # It has no payload, so its manifest alone is sent.
 
 
 class Packer(Protocol):
@@ -112,7 +116,7 @@ class Packer(Protocol):
 
 
 def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
-    """Small files share a packet, and each large one travels alone."""
+    """Group the originals: small files share a packet, and each large file goes alone."""
     bundle: list[Original] = []
     room = PAYLOAD_BYTES
     for original in originals:
@@ -130,16 +134,16 @@ def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
 
 
 def in_lots(originals: Sequence[Original], files: int, name_bytes: int) -> Iterator[list[Original]]:
-    """As `in_shipments`, for more originals than one manifest may hold."""
-    lot: list[Original] = []
+    """Like `in_shipments`, but also bound the files and the bytes of names in each group."""
+    batch: list[Original] = []
     size = 0
     for original in originals:
-        lot.append(original)
+        batch.append(original)
         size += len(original.source) + len(original.path)
-        if len(lot) >= files or size > name_bytes:
-            yield from in_shipments(lot)
-            lot, size = [], 0
-    yield from in_shipments(lot)
+        if len(batch) >= files or size > name_bytes:
+            yield from in_shipments(batch)
+            batch, size = [], 0
+    yield from in_shipments(batch)
 
 
 def packets_of(originals: Sequence[Original]) -> int:
@@ -153,7 +157,7 @@ def packer(originals: list[Original], growing: bool = False, fills_holes: bool =
 
 
 class SmallFilePacker:
-    """A shipment of one packet. A file that changes or cannot be read is left out of it."""
+    """Packs small files into one packet, leaving out any that changes or cannot be read."""
 
     def __init__(
         self, originals: list[Original], growing: bool = False, digest: str | None = None
@@ -172,7 +176,7 @@ class SmallFilePacker:
         name_bytes = sum(len(original.path) for original in self._originals)
         writer = PacketWriter(header, self._size, len(self._originals), name_bytes)
         contents = Contents("")
-        _outwait_tick(max((o.status.st_ctime_ns for o in self._originals), default=0))
+        _wait_past_tick(max((o.status.st_ctime_ns for o in self._originals), default=0))
         _read_ahead(self._originals)
         for original in self._originals:
             try:
@@ -207,7 +211,7 @@ class SmallFilePacker:
 
 
 class LargeFilePacker:
-    """A shipment of one large file. It gets its last packet only if the file never changed."""
+    """Packs one large file in pieces, and makes the last only if the file never changed."""
 
     def __init__(
         self,
@@ -216,7 +220,7 @@ class LargeFilePacker:
         digest: str | None = None,
         fills_holes: bool = False,
     ) -> None:
-        """Unless it `fills_holes`, a piece that is all hole gets a jar with no payload."""
+        """Unless `fills_holes` is set, a piece that is all hole gets a jar with no payload."""
         self._original, self._growing, self._digest = original, growing, digest
         self._fills_holes = fills_holes
         self._whole: Hasher | None = None
@@ -232,7 +236,7 @@ class LargeFilePacker:
 
     def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
         if self._whole is None:
-            _outwait_tick(self._original.status.st_ctime_ns)
+            _wait_past_tick(self._original.status.st_ctime_ns)
             self._is_settled = _is_settled(self._original, utc_us)
             self._whole = header.digests().new()
         while self._pieces.count < number:  # No sink needs these, but the file's digest does.
@@ -277,12 +281,13 @@ class LargeFilePacker:
         entry.digest = (
             digests.of_zeros(algorithm, entry.length) if is_hole else algorithm.of(payload)
         )
+        short_digest = entry.digest[:_KEPT_DIGEST_BYTES]
         if number == self._pieces.count:
             whole.update(payload)
             digests.add_zeros(whole, entry.length - length)
             self._pieces.add(number, pieces_digest.record(entry))
-            self._seen += entry.digest[:8]
-        elif not self._seen.startswith(entry.digest[:8], 8 * number):
+            self._seen += short_digest
+        elif not self._seen.startswith(short_digest, _KEPT_DIGEST_BYTES * number):
             raise HasChanged
         return header, writer, entry, payload
 
@@ -303,7 +308,7 @@ def _is_hole(original: Original, entry: Entry) -> bool:
 
 
 def _read_ahead(originals: list[Original]) -> None:
-    """Ask the disk for many files at once. One that is in memory speaks for its neighbours."""
+    """Ask the kernel to start reading these files, skipping runs that seem to be cached."""
     files = [o for o in originals if o.kind == "file" and o.status.st_size and not o.reader]
     for start in range(0, len(files) - 1, _FILES_A_PROBE):
         for file in files[start : start + _FILES_A_PROBE]:
@@ -316,7 +321,7 @@ def _read_ahead(originals: list[Original]) -> None:
 def _read(
     original: Original, payload: memoryview, offset: int
 ) -> tuple[os.stat_result, linux.Attributes]:
-    """Fill the payload, and return how the original looks after that."""
+    """Fill the payload. Returns the original's status after the read, and its attributes."""
     if original.reader:
         return original.status, original.reader(payload, offset)
     if original.kind == "symlink":
@@ -332,7 +337,7 @@ def _read(
         if not (sparse.read_at if original.is_sparse else durable.read_at)(fd, payload, offset):
             raise HasChanged
         attributes = linux.read_attributes(fd)
-        # A directory goes as it was before we deleted from it.
+        # A directory keeps its status from the scan, since a move changes it by deleting files.
         return original.status if original.kind == "directory" else os.fstat(fd), attributes
     finally:
         os.close(fd)
@@ -347,29 +352,36 @@ def _is_as_planned(original: Original, status: os.stat_result, growing: bool) ->
 def _read_anew(
     header: Header, original: Original, status: os.stat_result, payload: memoryview
 ) -> tuple[Original, Entry]:
-    """It was touched since the scan, perhaps by our deleting another of its hard links."""
-    # A touch voids earlier receipts: it may be a sink's, saying "already here" to another node.
+    """Read again a file whose times have moved, as when we delete another of its hard links."""
+    # Such a change voids earlier receipts. A sink may have touched the file when it confirmed to
+    # another node that it holds the file already.
     is_same_file = status.st_ino == original.status.st_ino
     if original.known_digest or not is_same_file or status.st_size != original.status.st_size:
         raise HasChanged
     original = original.with_status(status)
     entry = _entry(header, original)
-    _outwait_tick(status.st_ctime_ns)
+    _wait_past_tick(status.st_ctime_ns)
     after, entry.attributes = _read(original, payload, 0)
     if fingerprint(after) != fingerprint(status):
         raise HasChanged
     return original, entry
 
 
-def _outwait_tick(ctime_ns: int) -> None:
-    """A write in the same tick as the last moves no time, so it must not come after our read."""
+def _wait_past_tick(ctime_ns: int) -> None:
+    """Sleep until the file system's clock has passed this ctime.
+
+    A write within the same tick would change no time, so it must come before our read.
+    """
     tick_ns = tick_of(ctime_ns)
     if 0 < (left_ns := ctime_ns + tick_ns - time.time_ns()) <= tick_ns:
         time.sleep(left_ns / 1e9)
 
 
 def _is_settled(original: Original, utc_us: int) -> bool:
-    """A writer that has the file open may write through a mapping, which changes no time."""
+    """Whether any later write is sure to change the file's ctime.
+
+    That needs an old ctime and no open writer, since a write through a mapping may change no time.
+    """
     if original.reader or utc_us * 1000 - original.status.st_ctime_ns < _SETTLED_NS:
         return False
     with durable.opened(original.source, durable.READ) as fd:
@@ -377,6 +389,7 @@ def _is_settled(original: Original, utc_us: int) -> bool:
 
 
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
+    """Add the totals, and the `file` lines for the log."""
     line = partial(event_lines.file_line, timestamp(utc_us), header.origin, header.shipment)
     lines = []
     for index, reading in enumerate(contents.readings, header.first):

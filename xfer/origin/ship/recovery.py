@@ -1,4 +1,4 @@
-"""The shipments that an earlier process of this node, or a send that has ended, left open.
+"""Take up the shipments that an earlier process, or a send that has ended, left open.
 
 A watch's shipments carry on. Of a send's, a large file or a set that seems unchanged stays open,
 so that the sinks keep its packets for the next send to resume. All else is cancelled: no receipt
@@ -83,17 +83,18 @@ class RecoveredShipments:
         return known.since[node] <= at_start.stream
 
     def packer_of(self, shipment: OpenShipment) -> Packer:
-        """For one of `of_watches`."""
+        """The packer for a shipment in `of_watches`."""
         unread = self._unread_sets.pop(shipment.plan.shipment, None)
         return unread or originals_from_log.packer(self._log, shipment)
 
     def keep(self, topic: Topic, plan: Planned) -> None:
+        """Leave a send's shipment open, for a later send to resume."""
         self._resumable.setdefault(plan.source, []).append((topic, plan))
         if not self._ledger.decisions.retired.keys().isdisjoint(plan.to):
-            self.heed_retirements()
+            self.cancel_for_retired_sinks()
 
-    def heed_retirements(self) -> None:
-        """No send can take those up any more."""
+    def cancel_for_retired_sinks(self) -> None:
+        """Cancel the resumable shipments to retired sinks, since no send can take them up."""
         retired = self._ledger.decisions.retired.keys()
         self.supersede(lambda plan: not retired.isdisjoint(plan.to), "a sink of it is retired")
 
@@ -107,6 +108,7 @@ class RecoveredShipments:
     def supersede(
         self, is_dealt_with: Callable[[Planned], bool], reason: str = "a later send took over"
     ) -> None:
+        """Cancel the resumable shipments whose plans match."""
         for kept in self._resumable.values():
             for topic, plan in [pair for pair in kept if is_dealt_with(pair[1])]:
                 kept.remove((topic, plan))
@@ -116,14 +118,14 @@ class RecoveredShipments:
         return [(known, self._inspect(known)) for known in earlier]
 
     def _inspect(self, shipment: OpenShipment) -> _Finding:
-        """In a worker. What could not be put back, or else whether it can go on."""
+        """Runs in a worker. Puts back the files of a deletion that was interrupted."""
         plan = shipment.plan
         try:
             if shipment.deleting is not None:
                 files = originals_from_log.files(self._log, shipment)
                 return delete.put_back(files, shipment.deleting, ALGORITHMS[plan.algorithm])
             if plan.held_by and not (shipment.packed or plan.known_digest):
-                return False  # What it reads now may not be what those sinks hold.
+                return False  # With no digest, a new read may differ from what `held_by` hold.
             if plan.watch and isinstance(shipment.kind, AtomicSet):
                 return self._is_logged_whole(shipment)
             if plan.watch or not plan.source:
@@ -134,7 +136,7 @@ class RecoveredShipments:
             return [stuck] if shipment.deleting is not None else False
 
     def _is_logged_whole(self, shipment: OpenShipment) -> bool:
-        """A set's lines fill many batches. If a crash cut them short, its seal never left."""
+        """Whether the log has all of a set's lines. If a crash cut them short, no seal has left."""
         if shipment.packed:
             return bool(shipment.receipts) or (
                 len(originals_from_log.files(self._log, shipment)) == shipment.packed.files

@@ -1,6 +1,6 @@
-"""An atomic set at its origin: any originals as one shipment, which a sink takes whole or not.
+"""Pack an atomic set: any originals as one shipment, which a sink takes whole or not at all.
 
-Its packets are those that its originals would get by themselves, numbered through, and then a
+Its packets are those that its originals would get by themselves, numbered in one run, and then a
 seal. The seal covers all before it, and is made only if no original has changed by then.
 """
 
@@ -26,11 +26,14 @@ from xfer.origin.originals import Original, advice
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import BuiltPacket, Contents, HasChanged, ShipmentSettings
 
-# A watch's set is cut again from its `listed` lines, and must come out the same in any version.
+# Never change these. After a restart or an upgrade, a watch's set is cut into packets again from
+# its `listed` lines, and must come out the same.
 _PART_FILES, _PART_NAME_BYTES = 1000, 192 << 10
 
 
 class FaultySet(XferError):
+    """A set cannot be sent, because of the originals that `failures` names."""
+
     def __init__(self, failures: list[Failed]) -> None:
         super().__init__("a file of its atomic set has changed, or cannot be read")
         self.failures = failures
@@ -56,9 +59,10 @@ def make(
     compare: tuple[str, ...] = (),
     notice: bool = False,
 ) -> tuple[Planned, "SetPacker"]:
-    """The plan and cargo of an order. With `notice`, the last original shows last, and stays.
+    """The plan and packer of a set. This may touch the files, so only a worker may call it.
 
-    A directory must follow all that it holds. A watch's set must be a single group.
+    With `notice`, the last original appears last in the inbox, and is never freed. A directory
+    must follow all that it holds. A watch's set must be a single group.
     """
     originals = [original for group in groups for original in group.originals]
     check_size(len(originals), sum([len(original.path) for original in originals]))
@@ -84,7 +88,7 @@ def make(
 
 
 def listed(plan: Planned, packer: packing.Packer) -> list[Listed]:
-    """Goes into the log with the plan, so that a watch's set outlives the process."""
+    """The events to log with the plan of a watch's set, so that the set outlives the process."""
     originals = packer.originals() if plan.watch and isinstance(kind_of(plan), AtomicSet) else []
     return [Listed(plan.shipment, o.path, o.source, status_text(o.status)) for o in originals]
 
@@ -92,14 +96,15 @@ def listed(plan: Planned, packer: packing.Packer) -> list[Listed]:
 def faults_in(
     originals: Sequence[Original], notice: Original | None = None, opens: bool = True
 ) -> list[Failed]:
-    """Those that have changed, and those that cannot be opened."""
+    """A failure for each original that has changed or, with `opens`, cannot be opened."""
     failures = []
     for original in originals:
         try:
-            # A notice is never freed, so its ctime is no matter: it may have been renamed.
+            # A notice is never freed, and may have been renamed, so its ctime is ignored.
             version_of = fingerprint_ignoring_ctime if original is notice else fingerprint
             has_changed = version_of(original.status) != version_of(os.lstat(original.source))
-            if has_changed and original.kind != "directory":  # What it gains is no part of the set.
+            # A directory may change, since the files that it gains are no part of the set.
+            if has_changed and original.kind != "directory":
                 failures.append(original.changed())
             elif opens and original.kind != "symlink":
                 os.close(os.open(original.source, durable.READ))
@@ -109,6 +114,8 @@ def faults_in(
 
 
 class _Part(Struct):
+    """Originals that would be one shipment by themselves. `first` is their index in the set."""
+
     first: int
     originals: list[Original]
     packer: packing.Packer
@@ -116,7 +123,7 @@ class _Part(Struct):
 
 
 class SetPacker:
-    """Raises Faulty, which names every original at fault, rather than leave one out."""
+    """Packs a set. It leaves no original out, but raises FaultySet, which names all at fault."""
 
     def __init__(self, groups: Sequence[PacketGroup], digest: str | None = None) -> None:
         self._originals: list[Original] = []
@@ -137,6 +144,7 @@ class SetPacker:
         return self._originals
 
     def lacked_by(self, sink: str) -> Ranges:
+        """The packets whose payload the sink needs."""
         spans = zip(self._parts, self.starts, self.starts[1:], strict=False)
         return Ranges(n for part, *span in spans if sink in part.lacked_by for n in range(*span))
 
@@ -173,10 +181,10 @@ class SetPacker:
         if contents := made.contents:
             _check_whole(contents)
             pairs = zip(contents.readings, part.originals, strict=True)
-            self._check(
-                [original for read, original in pairs if read.original is not original], header
-            )
-            self._read += [contents] if self._digest is None else []
+            read_anew = [original for read, original in pairs if read.original is not original]
+            self._check(read_anew, header)
+            if self._digest is None:
+                self._read.append(contents)
             made.contents = None
         self._pieces.add(number, pieces_digest.record_in_set(number, made.manifest.text))
         return made
@@ -193,7 +201,7 @@ class SetPacker:
             readings = [reading for contents in read for reading in contents.readings]
             size, lines = sum(c.size for c in read), "".join(c.lines for c in read)
             made.contents = Contents(self._digest, len(readings), size, readings, lines)
-        elif signed.digest.hex() != self._digest:  # No time has moved, so none can be named.
+        elif signed.digest.hex() != self._digest:  # No file's times show which has changed.
             raise HasChanged
         return made
 
@@ -210,6 +218,7 @@ def _lacked(groups: Sequence[PacketGroup], sink: str) -> list[Original]:
 
 
 def space_for(originals: list[Original]) -> int:
+    """The bytes that a sink should reserve for the originals. Sparse files count as none."""
     return sum([o.size for o in originals if o.kind == "file" and not o.may_have_holes()])
 
 

@@ -1,4 +1,4 @@
-"""All the originals of a send that is atomic: set aside batch by batch, then ordered as one set."""
+"""Collect the originals of an atomic send, batch by batch, and order them as one set."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +15,8 @@ from xfer.origin.ship.shipment import Order, Outcome
 
 
 class AtomicSend(SendBatch):
+    """The last batch of an atomic send, to which the other batches hand their originals."""
+
     def __init__(self, send: BatchOwner, on_planned: Callable[[Planned], None]) -> None:
         super().__init__(send, [], 0)
         self._on_planned = on_planned
@@ -22,12 +24,12 @@ class AtomicSend(SendBatch):
         self._directories: list[Original] = []
         self._paths: set[bytes] = set()
         self._count = self._name_bytes = 0
-        self._lacking: list[str] = []
-        self._needing: set[str] = set()  # The sinks that need any of it.
+        self._lacking: list[str] = []  # The sinks that have answered, and not confirmed the set.
+        self._needing: set[str] = set()  # The sinks that need any part of the set.
         self._least_age_s = self._job.assume_closed_s
 
     def count(self, originals: list[Original]) -> None:
-        """Raises past the limit."""
+        """Count scanned originals. Raises XferError once they are too many for a set."""
         self._count += len(originals)
         self._name_bytes += sum([len(original.path) for original in originals])
         set_packing.check_size(self._count, self._name_bytes)
@@ -81,7 +83,7 @@ class AtomicSend(SendBatch):
             self._lacking.append(sink)
 
     def closed(self, order: Order, outcome: Outcome) -> None:
-        """Nothing is tried again: a part of it alone would be no set."""
+        """Retry no changed file, since it would arrive without the rest of its set."""
         progress = self._send.progress
         progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
         if self._lacking:
@@ -89,28 +91,27 @@ class AtomicSend(SendBatch):
         super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
 
     def _serve_confirmed(self) -> None:
-        """What every sink has confirmed to an earlier move is no part of this set."""
+        """Free apart from the set what every sink has confirmed to an earlier move."""
         confirmed = [needs for needs in self._files if needs.is_confirmed]
         for needs in confirmed:
             self._serve(self._files.pop(needs), needs)
         if confirmed and self._directories:
-            # The directories can be removed only after all of it.
+            # The directories can be removed only after the set and those files.
             self._send.add_after(self, self._directories)
             is_needed = self._files and not self._job.dry_run
             kept = [structs.replace(directory, stays=True) for directory in self._directories]
             self._directories = kept if is_needed else []
 
     def _report_dry_run_of_set(self, sinks: tuple[str, ...]) -> None:
-        """A name that is taken at a sink has the whole set refused there."""
+        """Report what would be done. One name that is taken has a sink refuse the whole set."""
         taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
         parts = [*self._files.items(), (SinkNeeds((), (), sinks, (), 0), self._directories)]
         for needs, originals in parts:
             compare, full = (
                 tuple(s for s in each if s not in taken_at) for each in (needs.compare, needs.full)
             )
-            self._serve(
-                originals, SinkNeeds(needs.nothing, compare, full, (), self._least_age_s, taken_at)
-            )
+            as_set = SinkNeeds(needs.nothing, compare, full, (), self._least_age_s, taken_at)
+            self._serve(originals, as_set)
 
     async def _ship_set(
         self, groups: list[PacketGroup], sinks: tuple[str, ...], compare: tuple[str, ...]

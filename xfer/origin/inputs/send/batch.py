@@ -1,4 +1,4 @@
-"""One batch of originals on its way through a send: surveyed, ordered, and answered."""
+"""Take one batch of a send's originals through its survey, its orders and their outcomes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
@@ -25,6 +25,7 @@ from xfer.origin.ship.shipment import Client, Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
 CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
+# What a sink needs of one original. _TAKEN, in a dry run, means that it would refuse the name.
 _NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
 
 T = TypeVar("T")
@@ -32,13 +33,13 @@ Steps = Coroutine[Any, None, None]
 
 
 class SinkNeeds(NamedTuple):
-    """The sinks that need nothing of some originals, their digests, and their bytes."""
+    """For some originals: which sinks need nothing, which the digests, and which the bytes."""
 
     nothing: tuple[str, ...]
     compare: tuple[str, ...]
     full: tuple[str, ...]
     held_by: tuple[str, ...]  # The receipts that these gave to an earlier move are relied on.
-    least_age_s: float  # For their release.
+    least_age_s: float  # How old they must be to be freed, if their writers cannot be seen.
     taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
     is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
 
@@ -90,12 +91,14 @@ class BatchOwner(Protocol):
 
 
 class SendBatch(Client):
+    """Owns some originals of a send until every order for them has closed."""
+
     def __init__(self, send: BatchOwner, originals: list[Original], attempt: int) -> None:
         self._send, self._job = send, send.progress.job
         self.attempt = attempt
         self.is_directories = bool(originals) and originals[0].kind == "directory"
         sinks = send.progress.live_sinks() if originals else ()
-        # What is tried again may be there by now, from this very send.
+        # A retry is always surveyed, since this very send may have delivered its files by now.
         self._answers = {} if attempt else _implied_answers(send.first_answers, sinks, originals)
         self.unanswered = [sink for sink in sinks if sink not in self._answers]
         self.first_answer_s: float | None = None
@@ -103,34 +106,36 @@ class SendBatch(Client):
         self.running = 0  # The coroutines that the send runs for this batch.
         self.open_orders: dict[Order, None] = {}
         self.awaited: Counter[str] = Counter()  # For each sink, the orders that it has to answer.
-        self.gated: list[str] = []
+        self.gated: list[str] = []  # The sinks for which its directories are still held back.
         self._originals = originals
         self._comparison: DryRunComparison | None = None
-        self._log_damage = ""  # What keeps the look-up of earlier moves waiting.
+        self._log_damage = ""  # The damage that keeps the look-up of earlier receipts waiting.
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
                 send.settings,
                 tuple(self.unanswered),
-                entries=lambda: [o.look() for o in originals],
+                entries=lambda: [o.survey_entry() for o in originals],
                 on_answer=self._on_answer,
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
-        # What earlier moves have left standing, by source. None while it is looked up.
+        # The receipts that earlier moves got, by source. None while they are looked up.
         self._receipts: dict[bytes, EarlierReceipt] | None = {}
         if sinks and not self.is_directories and send.earlier_receipts.may_exist():
             self._receipts = None
             send.earlier_receipts.look_up(originals, self._on_looked_up, self._on_lookup_failed)
 
     def is_asking(self) -> bool:
+        """Whether the batch waits for answers, without which it cannot be ordered."""
         is_comparing = self._comparison is not None and not self._comparison.is_over
         is_looking_up = self._receipts is None and bool(self._send.progress.live_sinks())
         return bool(self.unanswered) or is_looking_up or is_comparing
 
     def log_damage(self) -> str:
-        """What must be mended before it can go on, if anything."""
+        """The damage to the log that must be mended before the batch can go on, if any."""
         return self._log_damage if self._receipts is None else ""
 
     def awaits(self, sink: str) -> bool:
+        """Whether the batch is waiting for that sink, so that the send's timeout runs."""
         is_comparing = self._comparison is not None and sink in self._comparison.unanswered
         is_ordered = self.awaited[sink] > 0 and sink not in self.gated
         return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage())
@@ -239,8 +244,8 @@ class SendBatch(Client):
         answer = self._answers.get(sink)
         deletes = self._job.move and self._send.progress.live_sinks() == self._job.sinks
         if self.is_directories:
-            # They cost nothing to send, one shipment keeps them in order, and any file delivered
-            # has changed some of their mtimes.
+            # Directories go all or none. They cost little to send, one shipment keeps them in
+            # order, and any delivered file has changed some of their mtimes at the sink.
             is_settled = answer and not (answer.lacks or answer.unsure)
             needed = deletes or sink in self._send.sent_to or not is_settled
             return [_SEND if needed else _NOTHING] * count
@@ -268,7 +273,7 @@ class SendBatch(Client):
         }
 
     def _named_at(self, sink: str, originals: list[Original]) -> set[bytes]:
-        """The sources of those whose names the sink has, whatever lies under them."""
+        """The sources of the originals whose names exist at the sink, with any content."""
         if (answer := self._answers.get(sink)) is None:
             return set()
         absent = answer.lacks - answer.taken
@@ -277,10 +282,10 @@ class SendBatch(Client):
     def _by_receipt(
         self, needs: SinkNeeds, originals: list[Original], named: dict[str, set[bytes]]
     ) -> dict[SinkNeeds, list[Original]]:
-        """Divide originals with the same needs by what earlier moves have left standing.
+        """Divide originals with the same needs by the receipts that earlier moves got for them.
 
-        A receipt stands for a file that a consumer has taken. A file that the sink still has is
-        compared once more before its original goes.
+        An earlier receipt is relied on if a consumer has taken the file from the inbox. A file
+        that the sink still has is compared once more before its original is freed.
         """
         if not self._receipts:
             return {needs: originals}
@@ -293,20 +298,18 @@ class SendBatch(Client):
             original.known_digest = receipt.digest
             confirmed = tuple(sink for sink in sinks if receipt.is_held_by(sink, send.markers))
             compares = not self.attempt and (self._job.checksum or receipt.may_be_freed)
+            held_by = (s for s in confirmed if not (compares and original.source in named[s]))
+            would_wait_it_out = self._job.dry_run and receipt.is_nearly_over
             own = needs._replace(
-                held_by=tuple(
-                    s for s in confirmed if not (compares and original.source in named[s])
-                ),
-                least_age_s=0
-                if self._job.dry_run and receipt.is_nearly_over
-                else receipt.least_age_s,
+                held_by=tuple(held_by),
+                least_age_s=0 if would_wait_it_out else receipt.least_age_s,
                 is_confirmed=confirmed == self._job.sinks,
             )
             groups[own].append(original)
         return groups
 
     def _serve(self, originals: list[Original], needs: SinkNeeds) -> None:
-        """Send them to the sinks that need them, and free them if that is wanted."""
+        """Send the originals to the sinks that need them, and have a move free them."""
         progress = self._send.progress
         compare, full = (
             tuple(sink for sink in sinks if sink not in needs.held_by)
@@ -320,7 +323,7 @@ class SendBatch(Client):
         if needs.held_by == self._job.sinks:
             originals = self._without_waiting(originals)
         elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
-            # A part of it alone would be no set.
+            # Sending these alone would deliver only a part of the set.
             progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
             return
         elif not (compare or full):
@@ -328,7 +331,7 @@ class SendBatch(Client):
         self._ship(originals, needs._replace(compare=compare, full=full))
 
     def _report_dry_run(self, originals: list[Original], needs: SinkNeeds) -> None:
-        """In a dry run, the sinks that were to compare have found the same bytes."""
+        """Report what would be done. The sinks still in `needs.compare` hold the same bytes."""
         send, held_by = self._send, needs.compare + needs.held_by
         for sink in needs.compare:
             send.progress.found_there(sink, originals)
@@ -351,7 +354,7 @@ class SendBatch(Client):
             dry_run.report(original, intent, verdict)
 
     def _without_waiting(self, originals: list[Original]) -> list[Original]:
-        """Those that every sink holds need not even be read while they wait."""
+        """Of originals that every sink holds, report those still too fresh, and return the rest."""
         receipts, to_read = self._receipts or {}, []
         for original in originals:
             receipt = receipts[original.source]
@@ -368,11 +371,13 @@ class SendBatch(Client):
         send.sent_to.update(sinks)
         if self.is_directories:
             self.gated = list(sinks)
-        for together in packing.in_shipments(originals) if sinks or release.delete else ():
-            plan = structs.replace(
-                send.settings.plan(together, sinks, compare), held_by=needs.held_by
+        if not (sinks or release.delete):
+            return
+        for together in packing.in_shipments(originals):
+            plan = send.settings.plan(together, sinks, compare)
+            self._place(
+                structs.replace(plan, held_by=needs.held_by), packing.packer(together), release
             )
-            self._place(plan, packing.packer(together), release)
 
     def _place(self, plan: Planned, packer: Packer, release: Release) -> None:
         send, count = self._send, len(packer.originals())
@@ -392,9 +397,9 @@ class SendBatch(Client):
 def _implied_answers(
     first: dict[str, Surveyed], sinks: tuple[str, ...], originals: list[Original]
 ) -> dict[str, Surveyed]:
-    """The answers, if every sink lacked a directory that holds all the originals.
+    """Answers that need no survey, if every sink lacked a directory that holds all the originals.
 
-    All or none: beside an answer that is there at once, a sink that is late could never catch up.
+    It is all sinks or none. Beside an immediate answer, a late sink could never catch up.
     """
     if not all(sink in first and _all_lie_in(originals, first[sink].absent) for sink in sinks):
         return {}

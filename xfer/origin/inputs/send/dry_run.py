@@ -1,4 +1,4 @@
-"""Say what a send would do, from the sinks' answers and a look at each original."""
+"""Say what a send would do, from the sinks' answers and a check of each original."""
 
 import os
 import time
@@ -26,7 +26,9 @@ class DryRunAction(Struct, frozen=True, kw_only=True):
     least_age_s: float = 0.0
 
 
-_Verdict = Failed | str | None  # Unreadable, kept for a reason, or else deleted if that is wanted.
+# A failure if the original cannot be read, None if it would be deleted, or else why it would be
+# kept. That reason is empty if there is nothing to tell.
+_Verdict = Failed | str | None
 
 
 class DryRun:
@@ -66,7 +68,7 @@ class DryRun:
             return why
         if original.kind == "symlink" or writer_evidence.can_be_seen(original.source):
             return None
-        # The file system's own clock can be read only by touching a directory.
+        # Our own clock must do: reading the file system's would mean touching a directory.
         age_s = writer_evidence.age_s(original.status, time.time())
         return None if age_s >= least_age_s else "a writer may still have it open"
 
@@ -91,6 +93,7 @@ class DryRun:
 
 
 def _is_unseen(directory: Original) -> bool:
+    """Whether a program that is about to write into the directory could go unseen."""
     with durable.opened(directory.source, durable.DIRECTORY) as fd:
         why = writer_evidence.why_unseen_in(fd, directory.source)
     return bool(why) or writer_evidence.is_foreign([directory.status])

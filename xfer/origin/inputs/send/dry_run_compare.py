@@ -77,7 +77,7 @@ class DryRunComparison:
                     with durable.opened(original.source, durable.READ) as fd:
                         length = min(PAYLOAD_BYTES, original.size - offset)
                         digest = algorithm.of_file(fd, offset, length)
-            entry = PieceLook(*structs.astuple(original.look()))
+            entry = PieceLook(*structs.astuple(original.survey_entry()))
             entry.piece = offset // PAYLOAD_BYTES
             entry.digest = digest or b"?"  # What cannot be read matches nothing.
             yield number, entry

@@ -1,4 +1,4 @@
-"""What earlier moves of the same files have left standing: receipts, and waits that have begun.
+"""Look up the receipts that earlier moves got for the same files, and the waits that began then.
 
 A move defers the deletion of a fresh file whose writers cannot be seen. A later move sends that
 file to no sink that has confirmed it, and frees it once its wait is over.
@@ -26,25 +26,25 @@ if TYPE_CHECKING:
 
 
 class EarlierReceipt(Struct):
-    """Of one original that is as it was when it was deferred."""
+    """What an earlier move established for an original, which seems unchanged since then."""
 
     reason: str  # Why its writers cannot be seen.
-    least_age_s: float  # For its release.
-    left_s: float | None  # Of its wait, if that can be told.
+    least_age_s: float  # How old its times must be for it to be freed.
+    left_s: float | None  # How much of its wait is left, if that can be told.
     is_nearly_over: bool  # Its times are old enough, and only their possible lag is waited out.
-    may_be_freed: bool  # By this send.
+    may_be_freed: bool  # This send may be able to free it.
     may_have_changed: bool  # Its times were too fresh to be sure of, when it was last read.
     obstacle: str  # What else would keep it from being freed.
     digest: bytes = b""
     inboxes: dict[str, str] = {}  # The marker of each inbox that has confirmed it.
 
     def is_held_by(self, sink: str, markers: dict[str, str]) -> bool:
-        """Not if that sink is known to deliver into another inbox now."""
+        """Whether the sink has confirmed it, and is not known to use another inbox now."""
         return sink in self.inboxes and markers.get(sink) in (None, self.inboxes[sink])
 
 
 class EarlierReceipts:
-    """Looks up the originals of one move."""
+    """Finds the earlier receipts for the originals of one move."""
 
     def __init__(
         self, job: SendJob, settings: ShipmentSettings, *, ledger_store: LedgerStore, emit: Emit
@@ -62,7 +62,7 @@ class EarlierReceipts:
         return self._job.move and self._ledger.has_deferred
 
     def are_receipts_valid(self) -> bool:
-        """Not if a sink has proved restored since this send began."""
+        """False if a sink has been found restored from a backup since this send began."""
         doubts = self._ledger.doubts.standing
         return doubts == self._doubts and all(doubt.is_logged for doubt in doubts.values())
 
@@ -94,7 +94,10 @@ class EarlierReceipts:
         self._emit(Post(self._settings.topic, then=logged))
 
     def forget_freed(self, roots: Sequence[Root]) -> None:
-        for root in roots if self.may_exist() else ():
+        """Drop from the index the deferred files under these roots that have gone."""
+        if not self.may_exist():
+            return
+        for root in roots:
             forget = partial(self._ledger_store.deferrals.forget, root.source, is_gone)
             self._emit(Work("watch", forget, failed=ignore))
 
@@ -117,14 +120,13 @@ class EarlierReceipts:
         left_s = writer_evidence.wait_left_s(deferral, assume_closed_s)
         age_s = deferral.age_s + time.monotonic() - deferral.uptime_s
         is_nearly_over = left_s is not None and age_s >= assume_closed_s
+        is_due = not left_s or is_nearly_over
         receipt = EarlierReceipt(
             reason=deferral.reason,
             least_age_s=writer_evidence.least_age_s(deferral, assume_closed_s),
             left_s=left_s,
             is_nearly_over=is_nearly_over,
-            may_be_freed=not left_s
-            or is_nearly_over
-            or writer_evidence.can_be_seen(original.source),
+            may_be_freed=is_due or writer_evidence.can_be_seen(original.source),
             may_have_changed=deferral.last_age_s < writer_evidence.TIMES_LAG_S,
             obstacle=locks_and_permissions.why_not_freed(original, b""),
         )

@@ -1,8 +1,8 @@
-"""The names of `--files-from`. They may be millions, so a job holds only the name of their file.
+"""Read the names of `--files-from`, and store them in the home for the send's job.
 
-That file, `jobs/*.list`, is a run of msgpack strings, sorted and each once. A NUL stands for each
-slash, so that what lies in a directory comes straight after it. One at the end asks for a
-directory's contents.
+There may be millions, so a job holds only the name of their file, `jobs/*.list`. That is a run of
+msgpack strings, sorted and without repeats. A NUL stands for each slash, so that what lies in a
+directory sorts straight after it. A NUL at the end asks for a directory's contents.
 """
 
 import codecs
@@ -27,7 +27,7 @@ _READ_BYTES = 1 << 16
 
 
 def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
-    """The lines of a file of names or of patterns, but for blank ones and comments."""
+    """The lines of a file of names or of patterns, except blank ones and comments."""
     ends, blank = (re.compile(rb"\0"), b"") if from0 else (re.compile(rb"[\r\n]"), b" \t")
     rest, part = b"", file.read(_READ_BYTES).removeprefix(codecs.BOM_UTF8)
     while part or rest:
@@ -41,7 +41,7 @@ def entries_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
 
 
 def patterns_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
-    """A name with a stray space is reported as missing. Such a pattern would just not match."""
+    """The patterns in a file. One with a trailing space is refused: it would silently not match."""
     for pattern in entries_in(file, name, from0):
         if not from0 and pattern.endswith((b" ", b"\t")):
             raise UsageError(
@@ -53,7 +53,7 @@ def patterns_in(file: IO[bytes], name: str, from0: bool) -> Iterator[bytes]:
 
 @contextmanager
 def kept(home: Path, names: Iterable[bytes]) -> Iterator[str]:
-    """Keep the names for as long as this lasts, and after that if a stored job refers to them."""
+    """Store the names, and yield their file's name. It is then removed, unless a job needs it."""
     directory = home / "jobs"
     durable.make_directories(home, 0o700)
     durable.make_directories(directory, 0o700)

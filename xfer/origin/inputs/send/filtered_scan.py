@@ -13,6 +13,8 @@ from xfer.origin.originals import Original, Place, Root, advice
 
 
 class FilteredScanner(Scanner):
+    """Scans only what the job's `--include` and `--exclude` rules take."""
+
     def __init__(
         self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
     ) -> None:
@@ -31,7 +33,7 @@ class FilteredScanner(Scanner):
         return filter(self._takes, super()._entries(directory, examine))
 
     def _takes(self, item: Original | Problem) -> bool:
-        if isinstance(item, Failed) and self._takes_path(item.path, True):  # Its kind is unknown.
+        if isinstance(item, Failed) and self._takes_path(item.path, True):  # May be a directory.
             return True
         return self._takes_path(item.path, isinstance(item, Original) and item.kind == "directory")
 
@@ -40,15 +42,15 @@ class FilteredScanner(Scanner):
 
 
 class FilesFromScanner(FilteredScanner):
-    """Goes down the tree and the sorted list together. It has one root."""
+    """Scans the names of `--files-from`, by walking its one root and the sorted list in step."""
 
     def __init__(
         self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
     ) -> None:
         super().__init__(job, roots, home, on_unfinished=on_unfinished)
         self._keys, self._is_recursive = files_from_list.read(home, job.listed), job.recursive
-        self._key: bytes | None = None
-        self._is_whole = False  # Of the directory that is entered next.
+        self._key: bytes | None = None  # The next listed name, with a NUL for each slash.
+        self._is_whole = False  # Whether all entries of the next directory are wanted.
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
         try:
@@ -59,7 +61,7 @@ class FilesFromScanner(FilteredScanner):
         self._is_whole, last = self._take(b""), b""
         for item in super()._walk(root):
             if isinstance(item, Original):
-                # A directory comes straight after what it holds. It may have led to nothing.
+                # Skip a directory that only leads to listed names, if none of them was taken.
                 if item.stays and not paths.lies_in(last, item.path):
                     continue
                 last = item.path
@@ -69,15 +71,15 @@ class FilesFromScanner(FilteredScanner):
         inside = directory.path[self._top_bytes :].replace(b"/", b"\0")
         prefix, is_whole, named = inside + b"\0" * bool(inside), self._is_whole, set()
         is_deep = is_whole and self._is_recursive
-        self._with_control_files.add(directory.source)  # The list may leave those out.
+        self._with_control_files.add(directory.source)  # The list may omit control files.
         while self._key is not None and self._key.startswith(prefix):
             name = self._key[len(prefix) :].partition(b"\0")[0]
             if is_whole:
                 named.add(name)
             yield from self._named(prefix + name, examine(name), directory, is_whole)
-        others = (
-            n for n in (self._names_in(directory.source) if is_whole else ()) if n not in named
-        )
+        if not is_whole:
+            return
+        others = (name for name in self._names_in(directory.source) if name not in named)
         for item in filter(self._takes, filter(None, map(examine, others))):
             self._is_whole = is_deep
             yield item
@@ -85,7 +87,7 @@ class FilesFromScanner(FilteredScanner):
     def _named(
         self, key: bytes, item: Original | Problem | None, parent: Original, is_wanted: bool
     ) -> Iterator[Original | Problem]:
-        """One name of the list, with all that is listed under it."""
+        """Yield the item for one name of the list, or failures for what is listed under it."""
         is_wanted |= self._take(key)
         has_slash = self._take(key + b"\0")
         leads_on = self._has_under(key)
@@ -96,7 +98,7 @@ class FilesFromScanner(FilteredScanner):
         if isinstance(item, Original) and is_directory and (is_taken or leads_on):
             self._is_whole = is_taken and (has_slash or self._is_recursive)
             if not (is_taken and item.source == _below(parent, key)):
-                # It only leads to what is listed, so a move leaves it.
+                # The directory only leads to what is listed, so a move leaves it.
                 item.stays = True
             yield item
         elif isinstance(item, Original) and not is_directory and has_slash:
@@ -112,7 +114,7 @@ class FilesFromScanner(FilteredScanner):
             self._take(self._key)
 
     def _followed(self, link: Original) -> Original | Problem:
-        """The user wrote a path through it."""
+        """Examine a symlink's target, because the list names a path through the link."""
         source, place = os.path.realpath(link.source), link.place
         if paths.lies_in(source, self._home):
             return link.failed("it leads into this node's home, which holds its secret key")
@@ -120,6 +122,7 @@ class FilesFromScanner(FilteredScanner):
         return self._examine(source, link.path, Place(place.root, place.mode, inboxes))
 
     def _take(self, key: bytes) -> bool:
+        """Move past the next listed name if it is this one. Returns whether it was."""
         if self._key != key:
             return False
         self._key = next(self._keys, None)

@@ -1,4 +1,4 @@
-"""`--include` and `--exclude`, as rsync means them.
+"""Parse and match `--include` and `--exclude` rules, as rsync does.
 
 A rule is `+ PATTERN` or `- PATTERN`. The first that matches decides, and what none matches is sent.
 """
@@ -12,7 +12,7 @@ from xfer.base.errors import UsageError, show
 
 
 def rules_from(given: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, ...]:
-    """Each is a sign and a pattern. The pattern's own sign wins, and `!` forgets all before it."""
+    """Make rules of (sign, pattern) pairs. A pattern's own sign wins, and `!` clears the rules."""
     rules: list[bytes] = []
     for sign, text in given:
         if text == b"!":
@@ -22,11 +22,13 @@ def rules_from(given: Iterable[tuple[bytes, bytes]]) -> tuple[bytes, ...]:
     for rule in rules:
         if reason := _why_never(rule[2:]):
             raise UsageError(f"the pattern {show(rule[2:])} cannot match: {reason}.")
-    IncludeExcludeFilter(rules)  # So that a bad one is refused before anything is sent.
+    IncludeExcludeFilter(rules)  # Refuses a bad pattern before anything is sent.
     return tuple(rules)
 
 
 class IncludeExcludeFilter:
+    """Owns the compiled rules of one send."""
+
     def __init__(self, rules: Sequence[bytes]) -> None:
         self._rules = [_Rule(rule) for rule in rules]
 

@@ -1,4 +1,4 @@
-"""What a send is asked to do, and the running account of how it goes."""
+"""Define what a send is asked to do, and the tally of what it has done."""
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ from xfer.origin.originals import Original, Root
 
 
 class SendJob(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A node refuses a job that uses a field it does not know, rather than do something else."""
+    """One send, as it is given to a node or stored in `jobs/`. An unknown field is refused."""
 
     paths: tuple[bytes, ...]
     sinks: tuple[str, ...] = ()  # Sorted.
@@ -20,16 +20,16 @@ class SendJob(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     algorithm: str = "xxh3"
     timeout_s: float = 60.0
     atomic: bool = False
-    rules: tuple[bytes, ...] = ()  # As `filters.py` reads them.
-    listed: str = ""  # A file of `lists.py`. Its names are in the one directory of `paths`.
-    recursive: bool = False  # Into the directories that are listed.
+    rules: tuple[bytes, ...] = ()  # As `include_exclude.py` reads them.
+    listed: str = ""  # A file of `files_from_list.py`, with names under the only path.
+    recursive: bool = False  # Whether listed directories are sent with all that they hold.
     rate: int = 0  # Bytes a second, or 0 for no limit.
-    roots: tuple[Root, ...] = ()  # Besides `paths`, each under a path of its own.
+    roots: tuple[Root, ...] = ()  # Sent besides `paths`, each to its own path in the inbox.
     assume_closed_s: float = ASSUME_CLOSED_S
 
 
 def subdirectory(into: bytes) -> bytes:
-    """`--into` as people type it: `./a//b/` is `a/b`."""
+    """Normalise and check the value of `--into`: `./a//b/` becomes `a/b`."""
     path = b"/".join(part for part in into.split(b"/") if part not in (b"", b"."))
     try:
         if path or into.startswith(b"/"):
@@ -53,6 +53,8 @@ class Amount(Struct):
 
 
 class SinkTally(Struct):
+    """What a send has achieved at one sink."""
+
     delivered: Amount
     already_there: Amount
     settled_bytes: int = 0  # Sent, compared or found not to need either: for a progress bar.
@@ -62,6 +64,8 @@ class SinkTally(Struct):
 
 
 class SendTally(Struct):
+    """What a send has achieved so far. The node reports it to the command that waits."""
+
     sinks: dict[str, SinkTally]
     found: Amount
     deleted: Amount

@@ -1,4 +1,4 @@
-"""The running account of a send: its tally, what it reports, and how long each sink is quiet."""
+"""Keep a send's tally, report its problems, and track how long each sink has been quiet."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,6 +18,8 @@ _MOST_DEFERRED_NAMED = 20  # More would bury the other problems.
 
 
 class SendProgress(Observer):
+    """Owns a send's tally, and observes all of the send's orders."""
+
     def __init__(
         self, job: SendJob, topic: Topic, report: Callable[[Report], None], emit: Emit
     ) -> None:
@@ -32,7 +34,7 @@ class SendProgress(Observer):
         return tuple(sink for sink, tally in self.tally.sinks.items() if not tally.given_up)
 
     def moved(self, sink: str, packet_bytes: int) -> None:
-        """On a thin link one packet may take longer than the timeout."""
+        """Count moving bytes as progress, since on a slow link a packet may outlast the timeout."""
         if tally := self.tally.sinks.get(sink):
             tally.wire_bytes += packet_bytes
             if not tally.trouble:
@@ -52,12 +54,13 @@ class SendProgress(Observer):
         self.tally.sinks[sink].already_there.add(had)
 
     def found_there(self, sink: str, originals: list[Original]) -> None:
+        """Count originals that the sink holds already, and that are not shipped to it."""
         tally = self.tally.sinks[sink]
         before = tally.already_there.size
         tally.settled_bytes += tally.already_there.add(originals).size - before
 
     def failed(self, failure: Problem) -> bool:
-        """Returns whether it is news."""
+        """Count and report the problem, unless it is a repeat. Returns whether it was new."""
         if (failure.source, failure.reason) in self._reported:
             return False
         self._reported.add((failure.source, failure.reason))
@@ -70,7 +73,7 @@ class SendProgress(Observer):
         return True
 
     def deferred(self, original: Original, receipt: EarlierReceipt | None) -> None:
-        """It is kept because its writers cannot be seen."""
+        """Report an original that is delivered, but kept because its writers cannot be seen."""
         if receipt and receipt.obstacle:
             self.failed(original.undeleted(receipt.obstacle))
             return
@@ -115,6 +118,7 @@ class SendProgress(Observer):
         self.report(Report("note", text))
 
     def on_problems(self, problems: Sequence[Problem]) -> None:
+        """Report and log those that are new."""
         self.post([problem for problem in problems if self.failed(problem)])
 
     def post(self, events: Sequence[Event]) -> None:
