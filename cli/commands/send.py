@@ -101,12 +101,14 @@ def send(
 
     from cli.display import send_summary
     from cli.display.progress import ProgressBar
-    from xfer.runtime.run_request import Foreground
+    from xfer.runtime.run_request import ForegroundDriver
 
     job, printer = prepared.job, Printer(shows_results=not as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
     with closing(prepared), ProgressBar(job, path, is_shown) as bar:
-        result = prepared.run(Foreground(open_home(home)), printer, bar.update, keeps_all=as_json)
+        result = prepared.run(
+            ForegroundDriver(open_home(home)), printer, bar.update, keeps_all=as_json
+        )
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:

@@ -23,10 +23,10 @@ def unpack(packets: tuple[Path, ...], into: Path, home: Path | None) -> int:
     """Verify PACKETS, which are jars or directories of them, and unpack their files."""
     from xfer.base.errors import show
     from xfer.base.units import counted
-    from xfer.runtime.manual_unpack import Unpack, packet_files
+    from xfer.runtime.manual_unpack import ManualUnpacker, packet_files
 
     printer = Printer()
-    unpacking = Unpack(into, open_home(home).known_keys().get, printer)
+    unpacking = ManualUnpacker(into, open_home(home).known_keys().get, printer)
     unpacking.run(packet_files(packets))
     if unpacking.files or not printer.status:
         say(f"unpacked {counted(unpacking.files, 'file')} into {show(into)}")

@@ -34,11 +34,11 @@ def _for_node(local: LocalCatalog, lock: int) -> None:
 
     def has_news() -> bool:
         if is_due := catalog_launcher.is_due(home):
-            catalog_launcher.put_off(home)
+            catalog_launcher.postpone(home)
         return is_due
 
     fcntl.flock(lock, fcntl.LOCK_EX)
-    catalog_launcher.put_off(home)
+    catalog_launcher.postpone(home)
     for other in set(names_in(root.parent)) - {root.name}:
         if (root.parent / other / ".locks").exists():
             to_stderr(f"this node maintains only the catalog {local.name}, not units in {other}.")

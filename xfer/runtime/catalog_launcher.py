@@ -22,7 +22,7 @@ from xfer.runtime.control import client
 
 LONGEST_S = 3600.0  # Nothing is put off for longer.
 SOON_S = 5.0
-_LOOK_EVERY_S = 0.5
+_CHECK_EVERY_S = 0.5
 _AFTER_FAILURE_S = 60.0
 _AWAITED = "awaited.lock"  # A node holds it while it waits for the home's lock.
 
@@ -39,7 +39,7 @@ def is_due(home: Path) -> bool:
     return not 0 < ahead_s <= LONGEST_S + 60  # Further ahead, the clock has been set back.
 
 
-def put_off(home: Path) -> None:
+def postpone(home: Path) -> None:
     """Before a round, so that a commit during it calls for another."""
     _set(home, time.time() + LONGEST_S)
 
@@ -90,7 +90,7 @@ def is_awaited(home: Path) -> bool:
     return False
 
 
-def keep_calling(home: Path) -> None:
+def start_when_due(home: Path) -> None:
     def succeeds() -> bool:
         with suppress(OSError), start(home, for_node=True) as process:
             return process.wait() == 0
@@ -101,7 +101,7 @@ def keep_calling(home: Path) -> None:
             with suppress(OSError):
                 os.utime(due_file(home))  # A crash or a failure may have cut the last round short.
             while not is_due(home) or succeeds():
-                time.sleep(_LOOK_EVERY_S)
+                time.sleep(_CHECK_EVERY_S)
             time.sleep(_AFTER_FAILURE_S)
 
-    threading.Thread(target=run, name="tender", daemon=True).start()
+    threading.Thread(target=run, name="catalog launcher", daemon=True).start()

@@ -24,7 +24,7 @@ from xfer.runtime.control.server import ControlServer
 from xfer.runtime.event_loop import EventLoop
 from xfer.runtime.fs_events import FsEventListener
 from xfer.runtime.node_runtime import NodeRuntime
-from xfer.runtime.systemd import Notifier
+from xfer.runtime.systemd import SystemdNotifier
 
 if TYPE_CHECKING:
     from xfer.runtime.watch_symlinks import SymlinkFollower
@@ -54,7 +54,7 @@ class Daemon:
         self._file_events = FsEventListener(bytes(home.path), self._on_file_events)
         self._symlinks: SymlinkFollower | None = None
         self._must_reload = False
-        self._notifier = Notifier(runtime.loop.clock)
+        self._notifier = SystemdNotifier(runtime.loop.clock)
         self._page = PageService(
             home=home.path,
             collector=runtime.status_collector,
@@ -87,7 +87,7 @@ class Daemon:
     def run(self) -> None:
         self._notifier.ready()
         word_index.start_indexer(self.runtime.home.path)
-        catalog_launcher.keep_calling(self.runtime.home.path)
+        catalog_launcher.start_when_due(self.runtime.home.path)
         self.runtime.loop.run(lambda: False, self._tick)
         self.runtime.status_collector.save()
 

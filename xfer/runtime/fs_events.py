@@ -36,7 +36,7 @@ class FsEventListener:
             self._stops.pop(directory).set()
         for directory in wanted - self._stops.keys():
             stop = self._stops[directory] = threading.Event()
-            thread = threading.Thread(target=self._run, args=(directory, stop), name="hints")
+            thread = threading.Thread(target=self._run, args=(directory, stop), name="fs events")
             thread.daemon = True
             thread.start()
 

@@ -27,20 +27,20 @@ def status(home: Path) -> Snapshot:
         raise XferError(f"there is no node in {show(home)}. Choose one with --home or XFER_HOME.")
     connection = client.connect(home) if has_socket else None
     if connection is None:
-        return _left_behind(home, "stopped")
+        return _last_saved(home, "stopped")
     connection.settimeout(_PATIENCE_S)
     try:
         answer = client.follow(connection, StatusRequest(), StatusAnswer, lambda _: None)
     except client.OtherVersion:
-        return _left_behind(home, "incompatible")
+        return _last_saved(home, "incompatible")
     except (XferError, TimeoutError):
         answer = None
     if answer:
         return msgspec.json.decode(answer.snapshot, type=Snapshot)
-    return _left_behind(home, "unresponsive" if client.is_running(home) else "stopped")
+    return _last_saved(home, "unresponsive" if client.is_running(home) else "stopped")
 
 
-def _left_behind(home: Path, state: str) -> Snapshot:
+def _last_saved(home: Path, state: str) -> Snapshot:
     """Its last figures, with the disks and the log as they are now."""
     from xfer.config import config_file
     from xfer.ledger.log import damage_check, gaps

@@ -27,10 +27,10 @@ from xfer.origin.ship.packing import HasChanged, Packer, ShipmentSettings, Small
 _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
 
 
-class Pack:
+class ManualPacker:
     def __init__(self, home: Home, algorithm: str, on_report: Callable[[Report], None]) -> None:
         self._home, self._on_report = home, on_report
-        self._terms = ShipmentSettings(Topic(home.name), algorithm)
+        self._settings = ShipmentSettings(Topic(home.name), algorithm)
         self._clock = Clock()
         self._clock.utc_us = time.time_ns() // 1000
         self._ids = Ids(self._clock, SystemRandom())
@@ -38,9 +38,9 @@ class Pack:
     def into_jar(self, paths: Sequence[bytes], output: Path) -> None:
         originals: list[Original] = []
         size = 0
-        for lot in self._scan(paths, output):
-            originals += lot
-            size += sum(original.size for original in lot)
+        for batch in self._scan(paths, output):
+            originals += batch
+            size += sum(original.size for original in batch)
             if size > PACKET_LIMIT or len(originals) > ENTRY_LIMIT:
                 limits = f"{PACKET_LIMIT >> 20} MiB and {ENTRY_LIMIT:,} entries"
                 raise XferError(f"a packet holds at most {limits}. {_ONE_JAR}")
@@ -49,8 +49,8 @@ class Pack:
             self._write(header, SmallFilePacker(originals), lambda _: output, is_all=True)
 
     def into_directory(self, paths: Sequence[bytes], output: Path) -> None:
-        for lot in self._scan(paths, output):
-            for originals in packing.in_shipments(lot):
+        for batch in self._scan(paths, output):
+            for originals in packing.in_shipments(batch):
                 while originals:
                     header = self._header(originals)
                     stem = header.shipment.replace("/", ".")
@@ -62,8 +62,8 @@ class Pack:
 
     def _header(self, originals: list[Original]) -> Header:
         shipment = f"{self._home.name}/{self._ids.next()}"
-        plan = structs.replace(self._terms.plan(originals, ()), shipment=shipment, inboxes=())
-        return header_of(plan, self._terms.topic, self._home.key.public)
+        plan = structs.replace(self._settings.plan(originals, ()), shipment=shipment, inboxes=())
+        return header_of(plan, self._settings.topic, self._home.key.public)
 
     def _scan(self, paths: Sequence[bytes], output: Path) -> Iterator[list[Original]]:
         roots, failures = find_roots(paths, b"", move=False)

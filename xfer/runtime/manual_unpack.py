@@ -85,7 +85,7 @@ def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
     return Inspected(packet.header, packet.is_hollow, is_known, entries, nested)
 
 
-class Unpack:
+class ManualUnpacker:
     def __init__(self, into: Path, key_of: KeyOf, on_report: Callable[[Report], None]) -> None:
         self._inbox = Inbox(into, f"unpack-{os.urandom(4).hex()}")
         self._key_of, self._on_report = key_of, on_report

@@ -43,7 +43,7 @@ from xfer.transport.links.split_hop_far_end import Rebuilder
 from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
-from xfer.transport.spool.packet_stores import DirectoryStore
+from xfer.transport.spool.packet_stores import DiskPacketStore
 from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
@@ -121,7 +121,7 @@ class Node:
             is_open=self.routes.is_open,
             is_stalled=self.routes.is_stalled,
         )
-        spool = DirectoryStore(home.path / "queue", lambda size: self.config.min_free_of(size))
+        spool = DiskPacketStore(home.path / "queue", lambda size: self.config.min_free_of(size))
         self.queues = Queues(spool, policy, clock, emit)
         self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
         self._relay = Relay(
@@ -161,7 +161,7 @@ class Node:
         self._visit: Visit | None = None
         self._is_winding_down = False
         # Those whose stream was begun while damage kept its preface from naming what is open.
-        self._unrestated: dict[Topic, None] = {}
+        self._partial_prefaces: dict[Topic, None] = {}
         self.topic_access.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
@@ -194,7 +194,7 @@ class Node:
 
     def set_peers(self, peers: dict[str, Peer]) -> None:
         self.links.set_peers(peers)
-        self.topic_access.has_grown = True
+        self.topic_access.has_new_audience = True
 
     def begin_visit(self, visit: Visit) -> None:
         if self._visit:
@@ -281,8 +281,8 @@ class Node:
                 return effects
 
     def _pump(self, is_busy: bool) -> None:
-        if self.topic_access.has_grown:
-            self.topic_access.has_grown = False
+        if self.topic_access.has_new_audience:
+            self.topic_access.has_new_audience = False
             self.bus.reconsider()
         self.origin.pump()
         self.router.pump()
@@ -306,7 +306,7 @@ class Node:
                 if action.via and (
                     known := self.ledger_store.ledger.shipments.get(action.shipment)
                 ):
-                    self.topic_access.handed(known.topic, action.via)
+                    self.topic_access.add_carrier(known.topic, action.via)
                 is_own = owner(action.shipment) == self.home.name
                 (self.origin if is_own else self._relay).on_passed(action)
             case Arrived():
@@ -350,7 +350,7 @@ class Node:
     def _preface(self, topic: Topic) -> bytes:
         is_complete = self.ledger_store.knows_all_of(topic)
         if not is_complete:
-            self._unrestated[topic] = None
+            self._partial_prefaces[topic] = None
         return self._lines(
             stream_preface.preface(self.ledger_store.ledger, topic, is_complete)
         ).encode()
@@ -360,8 +360,8 @@ class Node:
             self.on_fact(fact)
         self.routes.pause(self.ledger_store.ledger.decisions.paused_peers)
         self.topic_access.announce()
-        for topic in list(filter(self.ledger_store.knows_all_of, self._unrestated)):
-            del self._unrestated[topic]
+        for topic in list(filter(self.ledger_store.knows_all_of, self._partial_prefaces)):
+            del self._partial_prefaces[topic]
             self.bus.end_stream(topic)
             self.emit(Post(topic, [events.Started()]))
 

@@ -36,7 +36,7 @@ def perform(
     return progress, not progress.is_done
 
 
-class Foreground:
+class ForegroundDriver:
     """Drives the send of a command, which owns its process and hears of an end by signals."""
 
     def __init__(self, home: Home) -> None:

@@ -64,7 +64,7 @@ def _quoted(path: Path) -> str:
     return '"' + text.replace("%", "%%") + '"'
 
 
-class Notifier:
+class SystemdNotifier:
     """Does nothing unless a service manager listens."""
 
     def __init__(self, clock: Clock) -> None:

@@ -42,7 +42,7 @@ _REPEAT_AFTER_S = 1.0
 _RETIRED = "its operator has retired {}"
 
 
-class _Passing(Struct):
+class _Progress(Struct):
     """What this process has done for one shipment."""
 
     vias: set[str] = set()
@@ -67,14 +67,14 @@ class Relay:
         self._name, self._ledger = ledger.node, ledger
         self._routes, self._topic_access = routes, topic_access
         self._queues, self._deliver, self._clock, self._emit = queues, deliver, clock, emit
-        self._passing: dict[str, _Passing] = {}
+        self._progress: dict[str, _Progress] = {}
         self._last_note = ""
         self._unlogged: dict[tuple[str, str], None] = {}
         for name, shipment in ledger.shipments.items():
             if shipment.sent and owner(name) != self._name:
                 passed = {sink: sent.packets.copy() for sink, sent in shipment.sent.items()}
                 loaded_us = {sink: sent.loaded_us for sink, sent in shipment.sent.items()}
-                self._passing[name] = _Passing(passed=passed, loaded_us=loaded_us)
+                self._progress[name] = _Progress(passed=passed, loaded_us=loaded_us)
         queues.reload(self._plan_for)
 
     def on_arrived(self, arrived: Arrived) -> None:
@@ -108,25 +108,25 @@ class Relay:
 
     def on_passed(self, passed: Passed) -> None:
         if passed.via and self._plan_for(passed.shipment, passed.sink):
-            passing = self._passing.setdefault(passed.shipment, _Passing())
-            passing.passed.setdefault(passed.sink, Ranges()).add(passed.number)
-            passing.onward.setdefault(passed.sink, set()).add(passed.via)
+            progress = self._progress.setdefault(passed.shipment, _Progress())
+            progress.passed.setdefault(passed.sink, Ranges()).add(passed.number)
+            progress.onward.setdefault(passed.sink, set()).add(passed.via)
             if passed.loaded_us:
-                passing.loaded_us[passed.sink] = passed.loaded_us
+                progress.loaded_us[passed.sink] = passed.loaded_us
                 self._unlogged[passed.shipment, passed.sink] = None
 
     def log_progress(self) -> None:
         """What went onto a disk must be remembered for as long as that travels."""
         unlogged, self._unlogged = self._unlogged, {}
         for name, sink in unlogged:
-            if passing := self._passing.get(name):
-                loaded = Loaded(name, sink, passing.passed[sink].copy(), passing.loaded_us[sink])
+            if progress := self._progress.get(name):
+                loaded = Loaded(name, sink, progress.passed[sink].copy(), progress.loaded_us[sink])
                 self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
 
     def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
         shipment = self._ledger.shipments.get(lost.shipment)
         if shipment:
-            said_at_s = self._passing.setdefault(lost.shipment, _Passing()).dropped_at_s
+            said_at_s = self._progress.setdefault(lost.shipment, _Progress()).dropped_at_s
             if self._clock.now_s < said_at_s.get(lost.sink, -_REPEAT_AFTER_S) + _REPEAT_AFTER_S:
                 return
             said_at_s[lost.sink], topic = self._clock.now_s, shipment.topic
@@ -137,15 +137,15 @@ class Relay:
     def on_fact(self, fact: Fact) -> None:
         event, known = fact.event, fact.shipment
         if isinstance(event, Released):
-            self._passing.pop(event.shipment, None)
+            self._progress.pop(event.shipment, None)
         elif isinstance(event, Planned | Asked) and known and isinstance(known.kind, Reply):
-            self._topic_access.lead_back(known)
+            self._topic_access.route_reply(known)
         elif isinstance(event, Reordered):
             self._queues.reorder(event.shipment, event.priority)
         elif isinstance(event, Retired):
             self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
         elif fact.topic.origin != self._name:
-            self._heed_room(fact)
+            self._follow_sink_space(fact)
         if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
             return
         if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
@@ -153,27 +153,27 @@ class Relay:
         plan = self._plan_for(event.shipment, event.sink)
         has_way_back = self._ledger.asked_on(event.shipment) in self._routes.back
         if plan and (self._routes.is_configured(event.sink) or has_way_back):
-            passing = self._passing.get(event.shipment, _Passing())
+            progress = self._progress.get(event.shipment, _Progress())
             holds = Holds(
                 event.shipment,
                 event.sink,
                 event.serial,
                 self._queues.numbers(event.shipment, event.sink),
-                passed=passing.passed.get(event.sink, Ranges()).copy(),
+                passed=progress.passed.get(event.sink, Ranges()).copy(),
                 stuck=not self._routes.is_live(event.sink, priority_of(self._ledger, plan)),
-                forks=self._routes.has_another(event.sink, passing.onward.get(event.sink, set())),
-                loaded_us=passing.loaded_us.get(event.sink, 0),
+                forks=self._routes.has_another(event.sink, progress.onward.get(event.sink, set())),
+                loaded_us=progress.loaded_us.get(event.sink, 0),
                 unloaded=self._ledger.unloaded(fact.topic),
             )
             self._emit(Post(fact.topic, [holds]))
         elif (
             fact.shipment
             and event.sink not in fact.shipment.receipts
-            and event.shipment in self._passing
+            and event.shipment in self._progress
         ):
             self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
 
-    def _heed_room(self, fact: Fact) -> None:
+    def _follow_sink_space(self, fact: Fact) -> None:
         """A sink that has restarted has forgotten what it lacked room for, and must be tried."""
         event, sink = fact.event, fact.author
         if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
@@ -221,7 +221,7 @@ class Relay:
             return
 
         def queue() -> None:
-            passing.is_logged = True
+            progress.is_logged = True
             is_survey = header.purpose == "survey"
             wanted = [s for s in sinks if is_survey or self._plan_for(header.shipment, s)]
             data, is_hollow = arrived.data, packet.is_hollow
@@ -229,13 +229,13 @@ class Relay:
 
         def verified(_: object) -> None:
             said = [Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))]
-            is_news = header.purpose != "survey" and arrived.via not in passing.vias
-            passing.vias.add(arrived.via)
+            is_news = header.purpose != "survey" and arrived.via not in progress.vias
+            progress.vias.add(arrived.via)
             # The first must wait until its plan is on our disk, and so ahead of it on every link.
             self._emit(
-                Post(topic, said if is_news else [], then=None if passing.is_logged else queue)
+                Post(topic, said if is_news else [], then=None if progress.is_logged else queue)
             )
-            if passing.is_logged:
+            if progress.is_logged:
                 queue()
 
         def damaged(error: Exception) -> None:
@@ -244,9 +244,9 @@ class Relay:
                 self.on_lost(Lost(header.shipment, sink, reason), topic)
             arrived.done(False)
 
-        passing = _Passing()
+        progress = _Progress()
         if header.shipment in self._ledger.shipments:
-            passing = self._passing.setdefault(header.shipment, passing)
+            progress = self._progress.setdefault(header.shipment, progress)
         self._emit(Work("write", packet.verify, verified, damaged))
 
     def _plan_for(self, name: str, sink: str) -> Planned | None:

@@ -27,7 +27,7 @@ class TopicAccess:
     def __init__(self, ledger: Ledger, key: bytes, routes: Routes, emit: Emit) -> None:
         self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
         self.monitors: tuple[str, ...] = ()
-        self.has_grown = False  # So the bus must look again at who lacks what.
+        self.has_new_audience = False  # So the bus must look again at who lacks what.
         self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
         self._key, self._pinned = key, dict(ledger.keys)
         self._started: set[Topic] = set()
@@ -99,7 +99,7 @@ class TopicAccess:
         if not is_known_way or (is_first and neighbour not in self._routes.toward(topic.origin)):
             self._carriers.setdefault(topic, {})[neighbour] = True
             self._emit(Post(topic, [Carried(neighbour)]))
-            self.has_grown = True
+            self.has_new_audience = True
         self._pinned[chain] = batch.key
         if chain.author == topic.origin:
             self._start(topic)
@@ -108,7 +108,7 @@ class TopicAccess:
                 self._guess_way_back(topic, neighbour)
         return True
 
-    def handed(self, topic: Topic, neighbour: str) -> None:
+    def add_carrier(self, topic: Topic, neighbour: str) -> None:
         """It holds packets now, and must hear of their release even if the routes change."""
         if neighbour not in topic.sinks and neighbour not in self._carriers.get(topic, ()):
             self._carriers.setdefault(topic, {})[neighbour] = False
@@ -120,7 +120,7 @@ class TopicAccess:
             self._seen_asking.add(question.bus_topic())
             self._learn_way_back(question.bus_topic(), via)
 
-    def lead_back(self, answer: OpenShipment) -> None:
+    def route_reply(self, answer: OpenShipment) -> None:
         """Let the events of an answer go where its packet will."""
         topic = self._ledger.asked_on(answer.plan.shipment)
         if topic is None:
@@ -129,8 +129,8 @@ class TopicAccess:
             if came and topic not in self._routes.back:  # We have restarted since the question.
                 self._guess_way_back(topic, neighbour)
         for neighbour in sorted(self._routes.hops_back(topic)):
-            self.has_grown |= neighbour not in self._carriers.get(answer.topic, ())
-            self.handed(answer.topic, neighbour)
+            self.has_new_audience |= neighbour not in self._carriers.get(answer.topic, ())
+            self.add_carrier(answer.topic, neighbour)
 
     def _guess_way_back(self, topic: Topic, via: str) -> None:
         """From events alone, since on a split hop a question's packet passes unseen in others.

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from xfer.transport.spool.packet_stores import DirectoryStore
+from xfer.transport.spool.packet_stores import DiskPacketStore
 from xfer.transport.spool.queues import QueuePolicy, Queues
 
 _LENIENT = QueuePolicy(
@@ -18,5 +18,5 @@ _LENIENT = QueuePolicy(
 
 def queues_in(root, clock, emit, **policy):
     return Queues(
-        DirectoryStore(root, lambda _: 0), structs.replace(_LENIENT, **policy), clock, emit
+        DiskPacketStore(root, lambda _: 0), structs.replace(_LENIENT, **policy), clock, emit
     )

@@ -32,7 +32,7 @@ class PacketStore(Protocol):
         """For each sink with anything queued, the sorted names of its packets."""
 
 
-class MemoryStore:
+class MemoryPacketStore:
     """The store for packets that have not had to wait."""
 
     lane: Lane = "now"
@@ -58,7 +58,7 @@ class MemoryStore:
         return found
 
 
-class DirectoryStore:
+class DiskPacketStore:
     """The spool on disk, as `queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
 
     lane: Lane = "spool"

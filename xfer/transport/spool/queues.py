@@ -25,7 +25,7 @@ from xfer.base.timers import Timers
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
-from xfer.transport.spool.packet_stores import DirectoryStore, MemoryStore, PacketStore
+from xfer.transport.spool.packet_stores import DiskPacketStore, MemoryPacketStore, PacketStore
 from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass, parse_name
 from xfer.transport.spool.send_order import SendOrder
 from xfer.transport.spool.startup_backlog import StartupBacklog
@@ -79,8 +79,10 @@ def _acknowledge(copy: _Copy) -> None:
 class Queues:
     """Owns every packet that waits at this node, and decides which of them go to disk."""
 
-    def __init__(self, disk: DirectoryStore, policy: QueuePolicy, clock: Clock, emit: Emit) -> None:
-        self._memory: PacketStore = MemoryStore()
+    def __init__(
+        self, disk: DiskPacketStore, policy: QueuePolicy, clock: Clock, emit: Emit
+    ) -> None:
+        self._memory: PacketStore = MemoryPacketStore()
         self._disk, self._policy, self._clock, self._emit = disk, policy, clock, emit
         self.limit_bytes: int | None = None  # The configured size of the spool.
         self.send_order = SendOrder(clock)

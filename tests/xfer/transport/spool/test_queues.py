@@ -10,7 +10,7 @@ from xfer.base.actions import Lost, Passed, Work
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Manifest, Packet
 from xfer.formats.packet.manifest import write_header
-from xfer.transport.spool.packet_stores import DirectoryStore, MemoryStore
+from xfer.transport.spool.packet_stores import DiskPacketStore, MemoryPacketStore
 
 
 class Spool:
@@ -68,9 +68,9 @@ def spool(request, tmp_path):
     assert not len(spool.queues) and not spool.jars()
 
 
-@pytest.mark.parametrize("kind", [MemoryStore, DirectoryStore])
+@pytest.mark.parametrize("kind", [MemoryPacketStore, DiskPacketStore])
 def test_a_store_gives_back_what_was_put_until_it_is_removed(kind, tmp_path):
-    store = kind() if kind is MemoryStore else kind(tmp_path, lambda _: 0)
+    store = kind() if kind is MemoryPacketStore else kind(tmp_path, lambda _: 0)
     store.put("p", ["a", "b"], memoryview(b"jar"))
     store.remove("p", "a")
     assert store.get("p", "b") == b"jar" and store.held() == {"b": ["p"]}
