@@ -248,7 +248,7 @@ def _unsorted(directory: bytes) -> Iterator[bytes]:
 def _sorted_runs(directory: bytes) -> Iterator[list[bytes]]:
     """The directory's names in sorted runs, which start short so that shipping starts early.
 
-    Each run makes a sink's file system rewrite its index of the directory, so later runs are long.
+    Each run makes a sink rewrite its whole index of path owners, so later runs are long.
     """
     most, names, size = _FIRST_SORTED_BYTES, list[bytes](), 0
     with os.scandir(directory) as entries:
