@@ -82,3 +82,9 @@ def sentence(text: str) -> str:
 def show(path: bytes | str | os.PathLike[str]) -> str:
     """Format a path for a message. It is quoted as in the log, so any bytes are printable."""
     return quote(os.fsencode(path))
+
+
+def excerpt(text: bytes | str) -> str:
+    """Quote the start of some untrusted text, for use in a message."""
+    raw = text[:200].encode() if isinstance(text, str) else text[:200]
+    return show(raw) + "..." * (len(text) > 200)

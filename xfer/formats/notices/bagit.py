@@ -6,25 +6,16 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from xfer.base.errors import cause, show
-from xfer.formats.notices import checksum_kinds, plain_lists
-from xfer.formats.notices.model import (
-    LIMIT,
-    SUFFIXES,
-    BadNotice,
-    Checksum,
-    FileCheck,
-    FileFault,
-    ListedFile,
-    excerpt,
-)
+from xfer.base.errors import cause, excerpt, show
+from xfer.formats.notices import checksum_kinds, model, plain_lists
+from xfer.formats.notices.model import LIMIT, BadNotice, Checksum, FileCheck, FileFault, ListedFile
 from xfer.formats.notices.name_rules import path_of
 from xfer.formats.notices.safe_open import entered, text_of
 from xfer.fs import unfinished_files
 
 DECLARATION = b"bagit.txt"
 _INFO = b"bag-info.txt"
-_RENAMED = {DECLARATION + suffix for suffix in (b"", *SUFFIXES)}
+_RENAMED = {DECLARATION + suffix for suffix in (b"", *model.SUFFIXES)}
 _MANIFEST = re.compile(rb"(tag)?manifest-([\w-]+)\.txt").fullmatch
 _ENTRY = re.compile(rb"(\S++)[ \t]++\*?(.+)").fullmatch
 # The encodings that a bag may declare. Python has other codecs, but some are not text encodings,
@@ -161,10 +152,8 @@ def _declared(text: bytes) -> tuple[bool, str]:
     if not re.fullmatch(rb"[01]\.\d+", version):
         raise BadNotice(f"the BagIt-Version {excerpt(version)} is not known")
     if _ENCODING.fullmatch(encoding.lower()):
-        try:
+        with suppress(LookupError):
             return version.startswith(b"0"), codecs.lookup(encoding.decode()).name
-        except LookupError:
-            pass
     raise BadNotice(f"the encoding {excerpt(encoding)} is not known", plain_lists.is_cut(text))
 
 

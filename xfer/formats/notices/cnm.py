@@ -8,16 +8,9 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, json
 
 from bus.lines import harmless, timestamp
-from xfer.base.errors import show
+from xfer.base.errors import excerpt, show
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import (
-    BadNotice,
-    Checksum,
-    FileCheck,
-    ListedFile,
-    NoticeReply,
-    excerpt,
-)
+from xfer.formats.notices.model import BadNotice, Checksum, FileCheck, ListedFile, NoticeReply
 from xfer.formats.notices.name_rules import FileListBuilder
 
 T = TypeVar("T")

@@ -5,9 +5,9 @@ import stat
 from collections.abc import Iterable
 from itertools import groupby
 
-from xfer.base.errors import cause
+from xfer.base.errors import cause, excerpt
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import FileCheck, FileFault, ListedFile, Notice, excerpt
+from xfer.formats.notices.model import FileCheck, FileFault, ListedFile, Notice
 from xfer.formats.notices.safe_open import entered
 from xfer.fs import durable
 from xfer.fs.paths import fingerprint

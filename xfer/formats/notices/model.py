@@ -5,8 +5,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xfer.base.errors import show
-
 LIMIT = 64 << 20  # The largest size of a notice, or of a bag's manifests together.
 # xfer adds one of these to a notice's name to show its state.
 SUFFIXES = (b"_proc", b"_done", b"_bad", b"_duplicate")
@@ -69,9 +67,3 @@ class NoticeReply(Struct, frozen=True):
 
     name: bytes  # A name in the notice's directory.
     text: bytes
-
-
-def excerpt(text: bytes | str) -> str:
-    """Quote the start of some text from a notice, for use in a message."""
-    raw = text[:200].encode() if isinstance(text, str) else text[:200]
-    return show(raw) + "..." * (len(text) > 200)

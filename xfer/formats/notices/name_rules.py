@@ -1,7 +1,7 @@
 """Check and normalise the file names that a notice of any format lists."""
 
-from xfer.base.errors import XferError
-from xfer.formats.notices.model import SUFFIXES, BadNotice, Checksum, ListedFile, excerpt
+from xfer.base.errors import XferError, excerpt
+from xfer.formats.notices.model import SUFFIXES, BadNotice, Checksum, ListedFile
 from xfer.fs.paths import PATH_LIMIT, check_path
 
 

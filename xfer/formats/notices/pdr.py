@@ -10,15 +10,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from xfer.base.errors import excerpt
 from xfer.formats.notices import checksum_kinds, pvl
-from xfer.formats.notices.model import (
-    BadNotice,
-    Checksum,
-    FileCheck,
-    ListedFile,
-    NoticeReply,
-    excerpt,
-)
+from xfer.formats.notices.model import BadNotice, Checksum, FileCheck, ListedFile, NoticeReply
 from xfer.formats.notices.name_rules import FileListBuilder, path_of
 from xfer.formats.notices.plain_lists import line_at
 
@@ -32,10 +26,7 @@ _KEYS = frozenset(
     b"ORIGINATING_SYSTEM TOTAL_FILE_COUNT DATA_TYPE DIRECTORY_ID FILE_ID FILE_TYPE "
     b"FILE_SIZE FILE_CKSUM_TYPE FILE_CKSUM_VALUE".split()
 )
-_MARK = re.compile(
-    rb"\b(?:MESSAGE_TYPE|ORIGINATING_SYSTEM|TOTAL_FILE_COUNT|OBJECT)[ \t]*+=",
-    re.I,
-)
+_MARK = re.compile(rb"\b(?:MESSAGE_TYPE|ORIGINATING_SYSTEM|TOTAL_FILE_COUNT|OBJECT)[ \t]*+=", re.I)
 _REPLY = re.compile(rb"\s*+MESSAGE_TYPE\s*+=\W*+(SHORT|LONG)(PAN|PDRD)", re.I)
 _DEEPEST = 32
 _DISPOSITIONS = {

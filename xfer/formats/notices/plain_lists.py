@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from xfer.base.errors import excerpt
 from xfer.formats.notices import checksum_kinds
-from xfer.formats.notices.model import BadNotice, Checksum, ListedFile, excerpt
+from xfer.formats.notices.model import BadNotice, Checksum, ListedFile
 from xfer.formats.notices.name_rules import FileListBuilder
 from xfer.fs.paths import PATH_LIMIT
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from bus.lines import harmless
-from xfer.formats.notices.model import BadNotice, excerpt
+from xfer.base.errors import excerpt
+from xfer.formats.notices.model import BadNotice
 from xfer.formats.notices.plain_lists import line_at
 
 # None of these expressions backtracks, so parsing takes linear time.
