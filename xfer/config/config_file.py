@@ -13,18 +13,9 @@ from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer.base.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.base.units import parse_duration, parse_size
-from xfer.config import toml_tables
+from xfer.config import model, toml_tables
 from xfer.config.directory_names import check_directory
-from xfer.config.model import (
-    ASSUME_CLOSED_S,
-    KEEP_LOG_S,
-    Config,
-    InboxRule,
-    Limits,
-    Peer,
-    Watch,
-    check_name,
-)
+from xfer.config.model import Config, InboxRule, Limits, Peer, Watch, check_name
 from xfer.config.pattern_settings import blocked_patterns, patterns_of
 from xfer.config.stage_settings import stages_of
 from xfer.config.toml_tables import Table, one_of, quantity, suggestion, text, texts
@@ -53,7 +44,7 @@ def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
         raise BadConfig([f"{show(file)}: it is not UTF-8 text. Save it as UTF-8"]) from None
     except tomllib.TOMLDecodeError as error:
         raise BadConfig([f"{show(file)}: {error}. Correct the TOML there"]) from None
-    config = _Reader(top, source, file.parent, own_key).config()
+    config = _Reader(top, file.parent, own_key).config()
     if top.mistakes:
         raise BadConfig([f"{show(file)}: {mistake}" for mistake in top.mistakes])
     return config
@@ -62,8 +53,8 @@ def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
 class _Reader:
     """Builds a Config from the parsed TOML, and records each mistake on its table."""
 
-    def __init__(self, top: Table, source: str, home: Path, own_key: bytes | None) -> None:
-        self._source, self._stage_numbers = source, count()
+    def __init__(self, top: Table, home: Path, own_key: bytes | None) -> None:
+        self._stage_numbers = count()
         self._top, self._home, self._own_key = top, home, own_key
         if "name" not in top.values:
             top.require("name", '"summit"')
@@ -93,13 +84,13 @@ class _Reader:
             monitors=top.take("monitors", self._peer_names, ()),
             spool_bytes=top.take("spool", _spool_size, None),
             min_free_bytes=top.take("min_free", _size, None),
-            keep_log_s=top.take("keep_log", _retention, KEEP_LOG_S),
+            keep_log_s=top.take("keep_log", _retention, model.KEEP_LOG_S),
             limits=_limits(top.table("check")),
             web=top.take("web", _web, None),
             catalog=top.take("catalog", _catalog, ""),
             storage=top.take("storage", lambda value: self._storage(value, watches), None),
             tape_groups=self._tape_groups(top.table("tapegroups")),
-            text=self._source,
+            text=top.source,
         )
         top.finish()
         return config
@@ -183,7 +174,7 @@ class _Reader:
             algorithm=table.take("digest", lambda value: digests.named(text(value)).name, "xxh3"),
             notice=patterns("notice"),
             wait_s=table.take("wait", _duration, 0.0),
-            assume_closed_s=table.take("assume_closed_after", _duration, ASSUME_CLOSED_S),
+            assume_closed_s=table.take("assume_closed_after", _duration, model.ASSUME_CLOSED_S),
             skip_unfinished=table.take("skip_unfinished", toml_tables.flag, True),
             written_dir=bytes(self._as_written(table.values["dir"])) if directory != b"?" else b"",
         )
@@ -224,7 +215,7 @@ class _Reader:
         conflict = table.take("conflict", one_of("keep", "replace", "refuse"), "keep")
         attributes = table.take("attributes", one_of("required", "optional"), "required")
         readers = table.take("readers", self._peer_names, ())
-        stages = stages_of(table, self._source, self._stage_numbers, template)
+        stages = stages_of(table, self._stage_numbers, template)
         for origin in table.take("from", lambda v: self._some_peer_names(v, self._name), ()):
             directory = Path(template.replace("{from}", origin))
             rule = InboxRule(directory, conflict, readers, stages, attributes)

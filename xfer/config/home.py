@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,8 +15,8 @@ from bus.errors import BusError
 from bus.link.address import Address
 from bus.names import is_node
 from xfer.base.errors import UsageError, XferError, cause, show
-from xfer.config import config_file, model
-from xfer.config.model import Config, Peer, Watch
+from xfer.config import config_file
+from xfer.config.model import Config, Peer, Watch, check_name
 from xfer.fs import durable
 
 T = TypeVar("T")
@@ -113,15 +113,13 @@ class Home:
     def try_lock(self) -> bool:
         """Take the home's lock until this process exits or unlocks it. False if another has it."""
         fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        is_locked = False
-        try:
-            is_locked = lock_in_home(self.path, fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        finally:
-            if not is_locked:
-                os.close(fd)
-        if is_locked:
-            self._lock = fd
-        return is_locked
+        with ExitStack() as unless_locked:
+            unless_locked.callback(os.close, fd)
+            if not lock_in_home(self.path, fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                return False
+            unless_locked.pop_all()
+        self._lock = fd
+        return True
 
     def unlock(self) -> None:
         os.close(self._lock)
@@ -212,7 +210,7 @@ class Home:
         )
 
     def _write_name(self, name: str, replace: bool) -> None:
-        text = f'name = "{model.check_name(name)}"\n'
+        text = f'name = "{check_name(name)}"\n'
         durable.write_file(self._config, text.encode(), _FILE_MODE, replace=replace)
 
 

@@ -8,6 +8,7 @@ secret.
 import os
 import re
 import struct
+from contextlib import suppress
 from hashlib import sha256
 
 from msgspec import Struct
@@ -42,14 +43,12 @@ class Invitation(Struct, frozen=True):
     def parse(cls, text: str) -> "Invitation":
         """Raise UsageError if the text is malformed. The error never quotes this secret text."""
         match = re.fullmatch(rf"(?i:xfer)://({NODE})@([^/]+)/([A-Za-z2-7]{{96}})/?", text.strip())
-        try:
-            if match:
+        if match:
+            with suppress(BusError):
                 token = keys.from_text(match[3])
                 invitation = cls(match[1], Address.parse(match[2]), *_TOKEN.unpack(token[:-4]))
                 if invitation._token() == token:
                     return invitation
-        except BusError:
-            pass
         raise UsageError(
             "the invitation is mistyped or cut short. "
             "Copy the whole line that `xfer recv` or `xfer invite` printed."

@@ -19,15 +19,15 @@ PLACEHOLDER = re.compile(r"\{(path|origin)\}")
 _MOST = 32
 
 
-def stages_of(inbox: Table, source: str, numbers: Iterator[int], top: str) -> tuple[Stage, ...]:
+def stages_of(inbox: Table, numbers: Iterator[int], top: str) -> tuple[Stage, ...]:
     """Return the stages of one inbox, whose directory is `top`.
 
-    `source` is the text of `xfer.toml`. `numbers` counts the [[inbox.stages]] tables of the whole
-    file, so that a mistake can be traced to its line.
+    `numbers` counts the [[inbox.stages]] tables of the whole file, so that a mistake can be traced
+    to its line.
     """
     stages: dict[str, Stage] = {}
     for values in inbox.take("stages", _listed, []):
-        table = Table(values, source, inbox.mistakes, "[[inbox.stages]]", next(numbers))
+        table = inbox.child(values, "[[inbox.stages]]", next(numbers))
         stage = _stage(table, top)
         if stage.name and stages.setdefault(stage.name, stage) is not stage:
             table.complain("name", f"there is a stage {stage.name} above. Give this another `name`")

@@ -9,19 +9,21 @@ from xfer.base.errors import EXPECTED, UsageError
 
 T = TypeVar("T")
 D = TypeVar("D")
+_Values = dict[str, Any]
 
 
 class Table:
     """One TOML table. Reading it adds to a shared list of mistakes, instead of raising.
 
-    `title` is the table's heading, and `nth` counts earlier tables with the same heading.
+    `source` is the text of the whole file. `title` is the table's heading, and `nth` counts earlier
+    tables with the same heading.
     """
 
     def __init__(
-        self, values: dict[str, Any], text: str, mistakes: list[str], title: str = "", nth: int = 0
+        self, values: _Values, source: str, mistakes: list[str], title: str = "", nth: int = 0
     ) -> None:
-        self.values, self.mistakes = values, mistakes
-        self._text, self._title, self._nth = text, title, nth
+        self.values, self.source, self.mistakes = values, source, mistakes
+        self._title, self._nth = title, nth
         self._known: list[str] = []
 
     def take(self, key: str, parse: Callable[[Any], T], default: D) -> T | D:
@@ -40,21 +42,22 @@ class Table:
         if not get_close_matches(key, map(str.lower, self.values), 1, 0.75):
             self.complain("", f"`{key}` is missing. Add a line like: {key} = {example}")
 
+    def child(self, values: _Values, title: str, nth: int = 0) -> "Table":
+        return Table(values, self.source, self.mistakes, title, nth)
+
     def table(self, key: str) -> "Table":
-        def parse(value: object) -> dict[str, Any]:
+        def parse(value: object) -> _Values:
             if not isinstance(value, dict):
                 raise UsageError(f"write it as a table [{key}]")
             return value
 
-        return Table(self.take(key, parse, {}), self._text, self.mistakes, f"[{key}]")
+        return self.child(self.take(key, parse, {}), f"[{key}]")
 
     def named_tables(self, key: str) -> dict[str, "Table"]:
         def parse(value: object) -> dict[str, Table]:
             if not isinstance(value, dict) or not all(isinstance(v, dict) for v in value.values()):
                 raise UsageError(f"write a table [{key}.NAME] for each")
-            return {
-                n: Table(v, self._text, self.mistakes, f"[{key}.{n}]") for n, v in value.items()
-            }
+            return {name: self.child(each, f"[{key}.{name}]") for name, each in value.items()}
 
         return self.take(key, parse, {})
 
@@ -62,9 +65,7 @@ class Table:
         def parse(value: object) -> list[Table]:
             if not isinstance(value, list) or not all(isinstance(v, dict) for v in value):
                 raise UsageError(f"write it as [[{key}]], with double brackets")
-            return [
-                Table(v, self._text, self.mistakes, f"[[{key}]]", n) for n, v in enumerate(value)
-            ]
+            return [self.child(each, f"[[{key}]]", nth) for nth, each in enumerate(value)]
 
         return self.take(key, parse, [])
 
@@ -84,7 +85,7 @@ class Table:
 
     def _line_of(self, key: str) -> int | None:
         """Search the text for the table's heading and then the key. tomllib gives no lines."""
-        lines = [re.sub(r"""[\s"']""", "", line) for line in self._text.split("\n")]
+        lines = [re.sub(r"""[\s"']""", "", line) for line in self.source.split("\n")]
         headings = [n for n, line in enumerate(lines) if line.startswith(self._title)]
         if len(headings) <= self._nth:
             return None
