@@ -94,6 +94,13 @@ def _failure() -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def _checked(result: int) -> int:
+    """Return a call's result, or raise its error if it failed."""
+    if result < 0:
+        raise _failure()
+    return result
+
+
 def _unsupported() -> bool:
     """After a failed call, return False if the call is unsupported, and raise any other error."""
     if ctypes.get_errno() not in _UNSUPPORTED:
@@ -140,8 +147,7 @@ def syncfs_reports_errors() -> bool:
 
 def syncfs(fd: int) -> None:
     assert _syncfs is not None
-    if _syncfs(fd) != 0:
-        raise _failure()
+    _checked(_syncfs(fd))
 
 
 def reserve(fd: int, size: int) -> bool:
@@ -179,13 +185,11 @@ def drop_clean_pages(fd: int) -> None:
 
 def set_direct(fd: int, direct: bool) -> bool:
     """Turn O_DIRECT on or off, and return whether that worked."""
-    if not _IS_LINUX:
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
-    except OSError:
-        return False
-    return True
+    if _IS_LINUX:
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+            return True
+    return False
 
 
 def take_read_lease(fd: int) -> bool | None:
@@ -306,9 +310,8 @@ def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
             fcntl.fcntl(fd, _F_OFD_SETLKW if wait else _F_OFD_SETLK, span)
         else:
             how = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX}
-            fcntl.lockf(
-                fd, how.get(kind, fcntl.LOCK_UN) | (0 if wait else fcntl.LOCK_NB), 1, offset
-            )
+            blocking = 0 if wait else fcntl.LOCK_NB
+            fcntl.lockf(fd, how.get(kind, fcntl.LOCK_UN) | blocking, 1, offset)
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -316,8 +319,8 @@ def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
 
 def adopt_orphans() -> None:
     """Become the parent of each descendant whose own parent exits, even of one that detached."""
-    if _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
-        raise _failure()
+    if _prctl is not None:
+        _checked(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 
 
 def keep_lease_capability_from_children() -> None:
@@ -340,9 +343,7 @@ class Inotify:
     def __init__(self) -> None:
         if _inotify_init1 is None:
             raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-        self.fd: int = _inotify_init1(os.O_CLOEXEC)
-        if self.fd < 0:
-            raise _failure()
+        self.fd = _checked(_inotify_init1(os.O_CLOEXEC))
 
     def close(self) -> None:
         os.close(self.fd)
@@ -352,10 +353,7 @@ class Inotify:
         assert _inotify_add_watch is not None
         mask = IN_CAME | IN_LEFT | _IN_CHANGED | _IN_ONLYDIR | _IN_EXCL_UNLINK
         mask |= 0 if follow_symlink else _IN_DONT_FOLLOW
-        watch: int = _inotify_add_watch(self.fd, directory, mask)
-        if watch < 0:
-            raise _failure()
-        return watch
+        return _checked(_inotify_add_watch(self.fd, directory, mask))
 
     def remove(self, watch: int) -> None:
         """Stop a watch. Errors are ignored, since the kernel drops a deleted directory's watch."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 from xfer.base.globs import matches
 from xfer.fs.paths import lies_in
 
-_FIXED_PART = re.compile(rb"[^*?\[]*")
+_WILDCARD = re.compile(rb"[*?\[]")
 
 
 class PathPattern(Struct):
@@ -26,7 +26,7 @@ class PathPattern(Struct):
     @property
     def prefix(self) -> bytes:
         """The text before the first wildcard, with which every match begins."""
-        return _fixed(self.text)
+        return _WILDCARD.split(self.text, maxsplit=1)[0]
 
     def name_of(self, path: bytes) -> bytes | None:
         """Return the name that `cp -r` would give the path, or None if it does not match.
@@ -61,7 +61,3 @@ def meanings(typed: bytes, cwd: bytes, inboxes: Iterable[bytes]) -> Iterator[Pat
 
 def _named(end: Literal["path", "source"], text: bytes) -> PathPattern:
     return PathPattern(end, text, text[: text.rfind(b"/") + 1])
-
-
-def _fixed(text: bytes) -> bytes:
-    return next(_FIXED_PART.finditer(text))[0]

@@ -3,10 +3,12 @@
 import os
 import re
 import stat
+from contextlib import suppress
 from typing import Literal
 
 from bus.names import ID
 from xfer.base.errors import XferError
+from xfer.fs import durable
 
 # The staging directory in an inbox. Its presence also marks a directory as an inbox.
 STAGING = b".xfer"
@@ -99,11 +101,7 @@ def is_gone(path: bytes) -> bool:
 
 def marker_of(inbox: bytes) -> str | None:
     """Return the id of the inbox at this path, or None if there is no inbox."""
-    try:
-        fd = os.open(b"/".join((inbox, STAGING, MARKER)), os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.read(fd, 64).decode("latin-1").strip()
-        finally:
-            os.close(fd)
-    except (OSError, ValueError):
-        return None
+    marker = b"/".join((inbox, STAGING, MARKER))
+    with suppress(OSError, ValueError), durable.opened(marker, os.O_RDONLY | os.O_NONBLOCK) as fd:
+        return os.read(fd, 64).decode("latin-1").strip()
+    return None
