@@ -15,7 +15,7 @@ from xfer.base.errors import UsageError
 from xfer.base.ranges import Ranges
 from xfer.base.times import moment
 from xfer.formats import events as ev
-from xfer.observe.log.file_query import FileQuery, Mention, shipment_in
+from xfer.observe.log.file_query import FileQuery, Mention, ShipmentMention, shipment_in
 from xfer.observe.log.search import LoggedEvent, SearchableLog, parse_event
 from xfer.observe.log.time_order import Span, TimeOrderedLog, in_time_order
 
@@ -178,7 +178,7 @@ class _LineFilter:
     def _note_if_wanted(self, logged: LoggedEvent | None) -> bytes:
         """If the event is about a wanted file, note its shipment and return the shipment's id."""
         event = logged and logged.event
-        if not (isinstance(event, ev.File | ev.Planned | ev.Listed) and self._is_named(logged)):
+        if not (isinstance(event, ShipmentMention) and self._is_named(logged)):
             return b""
         shipment = event.shipment.rpartition("/")[2].encode()
         files = self._files.setdefault(shipment, Ranges())

@@ -11,17 +11,9 @@ from xfer.formats import events as ev
 from xfer.fs import paths
 from xfer.observe.log.search import SearchableLog, SearchTerm
 
-# The events that name a file.
-Mention = (
-    ev.File
-    | ev.Planned
-    | ev.Listed
-    | ev.Skipped
-    | ev.Failed
-    | ev.Changed
-    | ev.Unsound
-    | ev.OfNotice
-)
+# The events that name a file: those that place it in a shipment, and then all of them.
+ShipmentMention = ev.File | ev.Planned | ev.Listed
+Mention = ShipmentMention | ev.Skipped | ev.Failed | ev.Changed | ev.Unsound | ev.OfNotice
 
 _WILD = re.compile(rb"(?<![^/])\*\*+/|[*?]|" + globs.BRACKETS.encode())
 _SHIPMENT = re.compile(rf"({NODE}/{ID})(?:/{NODE})?|({ID})")
@@ -126,7 +118,7 @@ class FileQuery:
         """Say whether the event has the digest, shipment or private name that the query gives."""
         if isinstance(event, ev.Unsound):
             return event.digest == self.digest
-        if not isinstance(event, ev.File | ev.Planned | ev.Listed):
+        if not isinstance(event, ShipmentMention):
             return False
         if self.private:
             is_its = event.shipment.endswith(self.private[1].decode())

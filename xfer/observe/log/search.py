@@ -91,18 +91,40 @@ class SearchableLog:
         terms: Collection[SearchTerm],
         accepts: Callable[[bytes], object] = bool,
         key: str = "",
+        files: list[str] | None = None,
     ) -> Iterator[LoggedEvent]:
         """Yield the events of the lines that hold any of the terms, and that `accepts` passes.
 
         A line that is in several files is yielded once for each. If every term is the whole value
-        of one key, pass that `key`, which makes a search for many terms cheap.
+        of one key, pass that `key`, which makes a search for many terms cheap. `files`
+        limits the search to some of the log's files.
         """
-        return self._find(self._files, terms, accepts, key)
+        every, values_in = [term.text for term in terms], values_of(key)
+        if not terms:
+            return
+        for file in self._files if files is None else files:
+            texts = every
+            if listed := self._words and self._words.of(file):
+                texts = [
+                    term.text
+                    for term in terms
+                    if all(linux.contains(listed, word) for word in reversed(term.words))
+                ]
+            if not texts:
+                continue
+            for block in _blocks(file, _BLOCK_BYTES):
+                present = texts
+                if key and len(texts) > _FEW_TERMS:
+                    values, prefix = set(values_in(block)), f" {key}=".encode()
+                    present = [text for text in texts if text.removeprefix(prefix) in values]
+                for raw in filter(accepts, _lines_with(block, present)):
+                    if logged := parse_event(raw, file):
+                        yield logged
 
     def find_own(self, kinds: Iterable[type[ev.Event]]) -> Iterator[LoggedEvent]:
         """Yield events of these kinds from nodes' own streams, skipping those about shipments."""
         files = [file for file in self._files if not _is_about_shipments(file)]
-        return self._find(files, list(map(SearchTerm.of_verb, kinds)), bool, "")
+        return self.find(list(map(SearchTerm.of_verb, kinds)), files=files)
 
     def closing(self, last: LoggedEvent, shipment_id: str) -> LoggedEvent | None:
         """Find the `restated` event that closed a shipment, given its origin's last event."""
@@ -128,9 +150,8 @@ class SearchableLog:
                 seal = _SEAL.search(block)
                 for raw in _lines_with(block[: seal.start()] if seal else block, [b" restated"]):
                     logged = parse_event(raw, file)
-                    restated = (
-                        logged if logged and isinstance(logged.event, ev.Restated) else restated
-                    )
+                    if logged and isinstance(logged.event, ev.Restated):
+                        restated = logged
                 if seal:
                     if os.fsdecode(seal[2]) in os.path.basename(file):
                         is_origins = restated and seal[1].startswith(f"{restated.node}:".encode())
@@ -138,35 +159,6 @@ class SearchableLog:
                         self._heads[file] = _Head(seal[1], seal[2], restated)
                     break
         return self._heads[file]
-
-    def _find(
-        self,
-        files: list[str],
-        terms: Collection[SearchTerm],
-        accepts: Callable[[bytes], object],
-        key: str,
-    ) -> Iterator[LoggedEvent]:
-        every, values_in = [term.text for term in terms], values_of(key)
-        if not terms:
-            return
-        for file in files:
-            texts = every
-            if listed := self._words and self._words.of(file):
-                texts = [
-                    term.text
-                    for term in terms
-                    if all(linux.contains(listed, word) for word in reversed(term.words))
-                ]
-            if not texts:
-                continue
-            for block in _blocks(file, _BLOCK_BYTES):
-                present = texts
-                if key and len(texts) > _FEW_TERMS:
-                    values, prefix = set(values_in(block)), f" {key}=".encode()
-                    present = [text for text in texts if text.removeprefix(prefix) in values]
-                for raw in filter(accepts, _lines_with(block, present)):
-                    if logged := parse_event(raw, file):
-                        yield logged
 
 
 def parse_event(raw: bytes, file: str = "") -> LoggedEvent | None:

@@ -22,9 +22,8 @@ _BLOCK_BYTES = 32 << 10
 _TIME_BYTES = 27  # Each line starts with its time, in this many bytes.
 _TICK_S = 0.2
 _SCAN_S = 5.0
-_PAUSE_FACTOR = (
-    100  # The pause between scans of the whole log, as a multiple of the CPU time of a scan.
-)
+# The pause between scans of the whole log, as a multiple of the CPU time of a scan.
+_PAUSE_FACTOR = 100
 
 
 class TimeOrderedLog:
@@ -56,9 +55,8 @@ class TimeOrderedLog:
                         known.pop(pruned, None)
                 spans = self._grown(files)
                 pause_s = _PAUSE_FACTOR * (time.thread_time() - began_s)
-                scan_at_s = time.monotonic() + (
-                    pause_s / 5 if changed is None else pause_s + _SCAN_S
-                )
+                pause_s = pause_s / 5 if changed is None else pause_s + _SCAN_S
+                scan_at_s = time.monotonic() + pause_s
             else:
                 # Check the file's whole chain, so that no stream is read before the one that it
                 # follows.

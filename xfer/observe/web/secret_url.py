@@ -12,6 +12,7 @@ from pathlib import Path
 from xfer.fs import durable
 
 _SECRET_BYTES = 16
+_URL_FILE = "page.url"
 
 
 def new_secret() -> str:
@@ -24,20 +25,16 @@ def new_secret() -> str:
 
 
 def publish_url(home: Path, url: str) -> None:
-    durable.write_file(_url_file(home), f"{url}\n".encode(), 0o600, synced=False)
+    durable.write_file(home / _URL_FILE, f"{url}\n".encode(), 0o600, synced=False)
 
 
 def withdraw_url(home: Path) -> None:
     with suppress(OSError):
-        _url_file(home).unlink()
+        (home / _URL_FILE).unlink()
 
 
 def published_url(home: Path) -> str:
     """Return the URL at which the home's running node serves the page, or "" if it does not."""
     with suppress(OSError):
-        return _url_file(home).read_text("latin-1").strip()
+        return (home / _URL_FILE).read_text("latin-1").strip()
     return ""
-
-
-def _url_file(home: Path) -> Path:
-    return home / "page.url"
