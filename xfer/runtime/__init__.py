@@ -1,1 +1,1 @@
-"""The threads, sockets and clock. They perform the cores' actions and report the results."""
+"""Run a node: build its cores, and give them threads, sockets, a clock and commands' tasks."""

@@ -1,4 +1,4 @@
-"""Who may connect to a listening node: its peers, and one sender per invitation.
+"""Decide who may connect to a listening node: its peers, and one sender for each invitation.
 
 Invitations are files in the home, so that `xfer invite` works beside a running node.
 """
@@ -24,15 +24,19 @@ from xfer.config.model import Peer
 from xfer.ledger.fold import Ledger
 
 _FORGET_AFTER_S = 7 * 86400
-_curve_key = cache(keys.curve_public)  # Each admission goes through all the peers again.
+_curve_key = cache(keys.curve_public)  # Each admission converts the keys of all peers again.
 
 
 class _Issued(Struct):
+    """The file of one invitation. `admitted` names the sender that has spent it."""
+
     expires_s: int
     admitted: str = ""
 
 
 class AdmissionControl:
+    """Answers the listener's questions about keys, and owns the spending of invitations."""
+
     def __init__(
         self, home: Home, ledger: Ledger, on_admitted: Callable[[str, Peer], None]
     ) -> None:
@@ -63,14 +67,15 @@ class AdmissionControl:
         return USED_INVITATION if issued.admitted or time.time() >= issued.expires_s else None
 
     def join(self, curve_key: bytes, name: str, key: bytes) -> None:
+        """Spend an invitation to admit a sender. The sender is shown any BusError's text."""
         if self.refusal_of(curve_key):
             if self._has_admitted(curve_key, name, key):
-                return  # It asks again because we were slow to answer.
+                return  # The same sender asks again, because we were slow to answer.
             raise BusError("that invitation is spent or has expired. Get a new one")
         if not is_node(name):
             raise BusError("its name is not a valid one")
         keys.curve_public(key)
-        # Lowered, because names become file names, and some file systems ignore case.
+        # Case is ignored, because names become file names, and some file systems ignore it.
         for other, peer in [*self._peers.items(), *self._heard_of(), (self._home.name, Peer(b""))]:
             if other.lower() == name.lower() and (other, peer.key) != (name, key):
                 raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
@@ -81,7 +86,7 @@ class AdmissionControl:
         )
         file = _file(self._home, curve_key)
         try:
-            # In this order, a crash wastes an invitation rather than admit two by it.
+            # Spend the invitation first, so that a crash cannot let it admit a second sender.
             write_json(file, structs.replace(read_json(file, _Issued), admitted=name))
             if not peer.is_configured:
                 self._home.remember(name, peer)
@@ -90,7 +95,7 @@ class AdmissionControl:
         self._on_admitted(name, peer)
 
     def _heard_of(self) -> Iterator[tuple[str, Peer]]:
-        """The nodes that we know only through others. A forgotten peer's name is free again."""
+        """The nodes known only through relays, whose names are taken. A forgotten peer's is not."""
         for chain, key in self._ledger.keys.items():
             author, origin = chain.author, chain.topic.origin
             if origin in self._peers and not self._peers[origin].is_configured:

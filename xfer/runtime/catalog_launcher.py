@@ -1,7 +1,7 @@
-"""Have the catalog's storage tended when that is due, by a process of its own.
+"""Start the catalog's maintenance process whenever its storage is due for maintenance.
 
 A node never imports the catalog. All that they share is one file in the home, which exists once a
-storage unit has been made there, and whose mtime says when there is something to do.
+storage unit has been made there, and whose mtime is the time when maintenance is next due.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ from xfer.fs import durable
 from xfer.runtime import child_python
 from xfer.runtime.control import client
 
-LONGEST_S = 3600.0  # Nothing is put off for longer.
+LONGEST_S = 3600.0  # Maintenance is never postponed for longer.
 SOON_S = 5.0
 _CHECK_EVERY_S = 0.5
 _AFTER_FAILURE_S = 60.0
@@ -36,11 +36,11 @@ def is_due(home: Path) -> bool:
         ahead_s = due_file(home).stat().st_mtime - time.time()
     except OSError:
         return False
-    return not 0 < ahead_s <= LONGEST_S + 60  # Further ahead, the clock has been set back.
+    return not 0 < ahead_s <= LONGEST_S + 60  # Any later time means the clock was set back.
 
 
 def postpone(home: Path) -> None:
-    """Before a round, so that a commit during it calls for another."""
+    """Call this before a round of maintenance, so that a commit during it brings on another."""
     _set(home, time.time() + LONGEST_S)
 
 
@@ -54,7 +54,7 @@ def _set(home: Path, due_s: float) -> None:
 
 
 def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes]":
-    """One that is started for a node ends when its stdin does."""
+    """Start the maintenance process. If it is for a node, it ends when its stdin closes."""
     return subprocess.Popen(
         child_python.command(
             "xfer.catalog.maintenance_process", home, "node" if for_node else "alone"
@@ -67,7 +67,10 @@ def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes
 
 
 def take_home(home: Home, tell: Callable[[str], None]) -> None:
-    """For a node. A tender that ships alone gives way, and a one-off command is waited for."""
+    """Take the home's lock for a standing node. Raises if another node is running there.
+
+    A maintenance process that holds the lock gives it up, and a one-off command is waited for.
+    """
     tell_s = time.monotonic() + 2
     if home.try_lock():
         return
@@ -84,13 +87,15 @@ def take_home(home: Home, tell: Callable[[str], None]) -> None:
 
 
 def is_awaited(home: Path) -> bool:
-    """Whether a node is in `take_home`."""
+    """Whether a node is waiting for the home's lock, in `take_home`."""
     with suppress(OSError), durable.opened(home / _AWAITED, os.O_RDONLY) as awaited:
         return not durable.lock(awaited, fcntl.LOCK_SH)
     return False
 
 
 def start_when_due(home: Path) -> None:
+    """Start a thread that runs the maintenance process each time that it is due."""
+
     def succeeds() -> bool:
         with suppress(OSError), start(home, for_node=True) as process:
             return process.wait() == 0

@@ -1,12 +1,13 @@
-"""Start another Python that imports just what this one would. It imports little itself."""
+"""Start another Python with this one's import path. This module itself imports little."""
 
 import os
 import sys
 
 
 def command(module: str, *arguments: object) -> list[str]:
-    """It calls the module's `main`, which finds the arguments in `sys.argv`."""
-    code = (  # The collector would run all through the imports, and find nothing.
+    """A command that calls the module's `main`, which finds the arguments in `sys.argv`."""
+    # With its usual threshold, the cycle collector would run often during the imports, in vain.
+    code = (
         f"import gc, sys; gc.set_threshold(50_000); sys.path[:] = {list(map(str, sys.path))!a}; "
         f"from {__name__} import open_closed_streams; open_closed_streams(); "
         f"from {module} import main; main()"

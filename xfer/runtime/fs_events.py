@@ -1,4 +1,4 @@
-"""File events, which only hurry a watch. If they are lost or unavailable, scans find everything.
+"""Listen for file events, so that watches notice files sooner. Without them, scans find all.
 
 Each directory of a tree costs one inotify watch. A symlink inside the tree costs none, and is
 never followed.
@@ -16,13 +16,13 @@ from xfer.fs.paths import STAGING, is_private
 
 Tell = Callable[[list[bytes] | None], None]
 
-_MOST_PATHS = 2000  # A scan is cheaper than a look at each of more paths than this.
-_GATHER_S = 0.008  # The events of this time are told together.
+_MOST_PATHS = 2000  # With more changed paths than this, a scan is cheaper than a check of each.
+_GATHER_S = 0.008  # The events within this time are reported together.
 _CHECK_S = 1.0  # How often to check that the watched path still names the same directory.
 
 
 class FsEventListener:
-    """The file events of a set of directories, each read by a thread of its own."""
+    """Owns a thread for each watched directory, so a mount that hangs stops only its own."""
 
     def __init__(self, home: bytes, tell: Tell) -> None:
         """`tell` is called from those threads, with None if anything may have changed."""
@@ -30,7 +30,7 @@ class FsEventListener:
         self._stops: dict[bytes, threading.Event] = {}
 
     def follow(self, directories: Iterable[bytes]) -> None:
-        """Follow these and no others. It never waits, and keeps the watches of those that stay."""
+        """Follow these and no others, without blocking. Those that stay keep their threads."""
         wanted = set(directories)
         for directory in self._stops.keys() - wanted:
             self._stops.pop(directory).set()

@@ -1,6 +1,6 @@
-"""Get a home's status: from its running node, or else from what that left behind.
+"""Get a home's status: from its running node, or else from the last one that was saved.
 
-It changes nothing in the home, and imports little.
+This changes nothing in the home, and imports little so that `xfer status` starts quickly.
 """
 
 import os
@@ -41,7 +41,7 @@ def status(home: Path) -> Snapshot:
 
 
 def _last_saved(home: Path, state: str) -> Snapshot:
-    """Its last figures, with the disks and the log as they are now."""
+    """The node's last saved status, with the disks and the log checked now."""
     from xfer.config import config_file
     from xfer.ledger.log import damage_check, gaps
     from xfer.observe.status import disks, findings

@@ -1,4 +1,4 @@
-"""Make packets by hand, with the code that a send uses."""
+"""Make packets for `xfer pack`, without a node, with the code that a send uses."""
 
 import os
 import time
@@ -28,6 +28,8 @@ _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
 
 
 class ManualPacker:
+    """Writes the jars of one `xfer pack`. They are addressed to no sink."""
+
     def __init__(self, home: Home, algorithm: str, on_report: Callable[[Report], None]) -> None:
         self._home, self._on_report = home, on_report
         self._settings = ShipmentSettings(Topic(home.name), algorithm)
@@ -80,7 +82,7 @@ class ManualPacker:
         file_of: Callable[..., Path],
         is_all: bool = False,
     ) -> list[Original]:
-        """Returns the originals that need another packet."""
+        """Write one shipment's packets. Return the originals that did not fit in its manifest."""
         spare: list[Original] = []
         for number in range(header.packets):
             try:

@@ -1,4 +1,4 @@
-"""Verify, show and unpack packets by hand, with the code that a sink uses."""
+"""Read packets for `xfer inspect` and `xfer unpack`, without a node, with a sink's code."""
 
 import os
 from collections import defaultdict
@@ -25,10 +25,12 @@ from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
 from xfer.sink.stores.directory.set_staging import SetStaging
 from xfer.sink.stores.directory.staging import Staged
 
-KeyOf = Callable[[str], list[str] | None]
+KeyOf = Callable[[str], list[str] | None]  # Gives a node's keys, or None if it is unknown here.
 
 
 class Inspected(Struct):
+    """A verified packet, with the packets inside it by the index of their entries."""
+
     header: Header
     is_hollow: bool
     is_origin_known: bool
@@ -47,7 +49,7 @@ def packet_files(places: Sequence[Path]) -> list[Path]:
 
 
 def _jars_under(directory: Path) -> list[Path]:
-    """A directory that cannot be read, such as a disk's `lost+found`, is passed over."""
+    """A directory that cannot be read, such as a disk's `lost+found`, is skipped."""
     entries = trees.walk(directory, enters=lambda entry: os.access(entry, os.R_OK | os.X_OK))
     return sorted(Path(entry) for entry in entries if entry.name.endswith(".jar"))
 
@@ -70,7 +72,7 @@ def read_packet(file: Path, key_of: KeyOf) -> Packet:
 
 
 def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
-    """Verifies the packet, and every whole packet inside it."""
+    """Verify the packet, and every whole packet inside it."""
     entries, payloads = packet.verify(crcs=True)
     nested = {}
     for index, payload in enumerate(payloads if packet.header.piece_of()[1] == 1 else ()):
@@ -86,6 +88,8 @@ def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
 
 
 class ManualUnpacker:
+    """Delivers the jars of one `xfer unpack`, using the target directory as an inbox."""
+
     def __init__(self, into: Path, key_of: KeyOf, on_report: Callable[[Report], None]) -> None:
         self._inbox = Inbox(into, f"unpack-{os.urandom(4).hex()}")
         self._key_of, self._on_report = key_of, on_report

@@ -1,7 +1,11 @@
-"""Builds the cores and routes messages between them. It decides nothing.
+"""Build a node's cores, and pass actions and logged events between them.
 
-Whoever drives a node, the runtime or a simulation, sets its clock, feeds `links` and hands over
-what workers report, calls `tick` a few times a second, and performs what `drain` returns.
+The cores are the parts that decide: the bus, the origin, the sinks, the queues and so on. They do
+no I/O, and all run on one thread. The node itself decides only what spans several of them: which
+receiver gets a shipment, and what waits while the log is damaged.
+
+The event loop or a simulation drives a node. That sets its clock, feeds `links`, hands over what
+workers report, calls `tick` a few times a second, and performs the effects that `drain` returns.
 """
 
 from collections import deque
@@ -57,7 +61,7 @@ if TYPE_CHECKING:
 Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
 
-_CLASH_OVERTAKINGS = 3  # A restored backup explains one or two.
+_CLASH_OVERTAKINGS = 3  # So many suggest a second copy. A restore explains one or two.
 
 
 class Visit(Protocol):
@@ -89,6 +93,7 @@ class Node:
         self._on_unexpected = on_unexpected
         name, ledger = home.name, ledger_store.ledger
         self.home, self.ledger_store, self.clock = home, ledger_store, clock
+        self._ledger = ledger
         self._actions: deque[Action] = deque()
         self.emit: Callable[[Any], None] = self._actions.append
         emit, ids = self.emit, Ids(clock, random)
@@ -145,9 +150,7 @@ class Node:
             clock=clock,
             emit=emit,
         )
-        self.router.link_up(
-            Loopback(next(self.links.own_numbers), name, self.router.on_taken, emit)
-        )
+        self.router.link_up(Loopback(next(self.links.own_numbers), name, emit))
         self.config = Config(name)
         self._repair_service: RepairService | None = None
         # For each kind of shipment, what finds its receiver, given the shipment's origin.
@@ -160,18 +163,18 @@ class Node:
         }
         self._visit: Visit | None = None
         self._is_winding_down = False
-        # Those whose stream was begun while damage kept its preface from naming what is open.
+        # Topics whose stream began with a preface that damage to the log had left incomplete.
         self._partial_prefaces: dict[Topic, None] = {}
         self.topic_access.announce()
 
     def configure(self, config: Config, peers: dict[str, Peer], with_watches: bool) -> None:
-        """`peers` are the configured and the remembered."""
+        """Put a checked configuration in force. `peers` also has those that the home remembers."""
         before = self.routes.peers
         self.set_peers(peers)
         if any(name not in before or before[name].keys != p.keys for name, p in peers.items()):
-            self.links.cut(
-                self.topic_access.take_rejected_neighbours(), "the keys known here changed"
-            )
+            # A neighbour sends the events that we rejected again only on a new link.
+            rejected = self.topic_access.take_rejected_neighbours()
+            self.links.cut(rejected, "the keys known here changed")
         self.config, self.topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.origin.configure(config, with_watches)
@@ -206,6 +209,7 @@ class Node:
 
     @property
     def repair_service(self) -> "RepairService":
+        """Made when it is first needed, because a one-off send would pay for the import."""
         if self._repair_service is None:
             from xfer.repair.service import RepairService
 
@@ -221,6 +225,7 @@ class Node:
         return sink.inbox if sink else None
 
     def log_progress(self) -> None:
+        """Log which packets have left, so that the next process does not send them again."""
         self.origin.log_progress()
         self._relay.log_progress()
 
@@ -230,7 +235,7 @@ class Node:
         return is_written and all(map(self.bus.is_acknowledged, self.links.sessions))
 
     def wind_down(self) -> None:
-        """Start nothing new. What is under way still reports."""
+        """Start nothing new. The results of work that is under way are still handled."""
         self._is_winding_down = True
         self.log_progress()
 
@@ -244,7 +249,7 @@ class Node:
         self.emit(Report("note", text))
 
     def retry(self) -> None:
-        """Whatever waits for its next attempt makes it now."""
+        """End every back-off, so that whatever waits for its next attempt makes it now."""
         self.origin.retry()
         self.queues.retry_now()
         self.topic_access.announce()
@@ -257,6 +262,7 @@ class Node:
         if not self._is_winding_down:
             self._pruner.tick(self.config.keep_log_s)
             self.log_mender.tick()
+            # No send can start until the log is mended, so none is left waiting if that is stuck.
             if self.ledger_store.is_held() and self.log_mender.is_stuck():
                 self.origin.refuse_sends(str(LogDamaged(self.log_mender.gaps())))
         if self.sinks:
@@ -266,6 +272,7 @@ class Node:
             self._repair_service.tick()
 
     def drain(self) -> list[Effect]:
+        """Let the cores act until all are idle. Return what the driver must do for them."""
         effects: list[Effect] = []
         while True:
             while self._actions:
@@ -303,9 +310,8 @@ class Node:
             case Post():
                 self._post(action)
             case actions.Passed():
-                if action.via and (
-                    known := self.ledger_store.ledger.shipments.get(action.shipment)
-                ):
+                known = self._ledger.shipments.get(action.shipment)
+                if action.via and known:
                     self.topic_access.add_carrier(known.topic, action.via)
                 is_own = owner(action.shipment) == self.home.name
                 (self.origin if is_own else self._relay).on_passed(action)
@@ -340,7 +346,7 @@ class Node:
         if text := self._lines(post.events) + post.lines:
             self.bus.post(post.topic, text.encode())
         if post.then:
-            # Behind the facts of that sync, so that the ledger knows them by then.
+            # The call queues behind that sync's events, so the ledger has folded them by then.
             self.bus.when_synced(partial(self.emit, Work("now", post.then)))
 
     def _lines(self, said: Iterable[events.Event]) -> str:
@@ -351,14 +357,13 @@ class Node:
         is_complete = self.ledger_store.knows_all_of(topic)
         if not is_complete:
             self._partial_prefaces[topic] = None
-        return self._lines(
-            stream_preface.preface(self.ledger_store.ledger, topic, is_complete)
-        ).encode()
+        return self._lines(stream_preface.preface(self._ledger, topic, is_complete)).encode()
 
     def _on_refolded(self, releases: list[Fact]) -> None:
+        """The log is mended. Catch up on missed releases, and replace incomplete prefaces."""
         for fact in releases:
             self.on_fact(fact)
-        self.routes.pause(self.ledger_store.ledger.decisions.paused_peers)
+        self.routes.pause(self._ledger.decisions.paused_peers)
         self.topic_access.announce()
         for topic in list(filter(self.ledger_store.knows_all_of, self._partial_prefaces)):
             del self._partial_prefaces[topic]
@@ -366,18 +371,19 @@ class Node:
             self.emit(Post(topic, [events.Started()]))
 
     def _on_overtaken(self, topic: Topic, times: int) -> None:
-        """Questions and answers may have gone unheard, so they are all put again."""
+        """Readers may have ignored our questions and answers on the topic, so all are repeated."""
         self.emit(Post(topic, [events.Started()]))
-        for sink in topic.sinks if topic.origin == self.home.name else ():
-            self.origin.rerouted(sink)
+        if topic.origin == self.home.name:
+            for sink in topic.sinks:
+                self.origin.rerouted(sink)
         if times == _CLASH_OVERTAKINGS:
-            text = (
+            self.tell_operator(
                 f"a copy of {self.home.name} seems to be running elsewhere, so the two must take "
                 "turns. Stop one, and give it a home of its own with `xfer init`."
             )
-            self.tell_operator(text)
 
     def on_fact(self, fact: Fact) -> None:
+        """Give each core an event that is on our disk and has been folded into the ledger."""
         event = fact.event
         if self._visit and self._visit.holds_back(fact):
             return
@@ -387,8 +393,9 @@ class Node:
         elif isinstance(event, events.Receipt | events.Lacks | events.Surveyed):
             self.queues.release(f"{event.shipment}/{fact.author}")
         elif isinstance(event, events.Paused | events.Resumed):
-            self.routes.pause(self.ledger_store.ledger.decisions.paused_peers)
-        if replies := stream_preface.replies(self.ledger_store.ledger, fact):
+            self.routes.pause(self._ledger.decisions.paused_peers)
+        # A damaged log may have lost a plan, so the node must not yet say that it is unknown.
+        if replies := stream_preface.replies(self._ledger, fact):
             if self.ledger_store.knows_all_of(fact.topic):
                 self.emit(Post(fact.topic, replies))
             elif isinstance(event, events.Asked) and event.sink == self.home.name:
@@ -404,7 +411,7 @@ class Node:
 
     def _deliver(self, packet: Packet, arrived: Arrived) -> None:
         header = packet.header
-        kind = kind_of_packet(header, self.ledger_store.ledger.shipments.get(header.shipment))
+        kind = kind_of_packet(header, self._ledger.shipments.get(header.shipment))
         self._receivers[kind](header.origin).on_packet(packet, arrived)
 
     def _sink_for(self, origin: str) -> Receiver:

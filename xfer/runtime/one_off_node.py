@@ -1,4 +1,4 @@
-"""A node for the length of a command, in a home where none runs."""
+"""Run a node for the length of one command, in a home where none is running."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ def run(
     on_report: OnReport,
     on_progress: Callable[[P], None],
 ) -> P:
-    """The caller has taken the home's lock, and this gives it up."""
+    """Perform the request. The caller has taken the home's lock, and this releases it."""
 
     def of_the_node(report: Report) -> None:
         if report.kind != "status":
@@ -48,9 +48,9 @@ def run(
 
 
 def runtime_for(home: Home, needs: RequestRequirements, on_report: OnReport) -> NodeRuntime:
-    """The caller holds the home's lock."""
+    """Make a node with only what the request needs. The caller holds the home's lock."""
     runtime, config = NodeRuntime(home, on_report), home.config
-    if not config.peers:  # It relays nothing, and its own packets need no disk.
+    if not config.peers:  # Such a node relays nothing, so its own packets need no spool.
         config = structs.replace(config, spool_bytes=0)
     runtime.apply(config, needs.watches, needs.network, config.listen)
     return runtime

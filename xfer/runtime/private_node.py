@@ -1,6 +1,7 @@
-"""A node that serves only the program that started it, and ends with that.
+"""Run a node that serves only the program that started it, and ends when that program does.
 
-Its stdin is a socket. It says there whether it runs, and is then handed one connection a send.
+Its stdin is a socket, on which the node says whether it has got the home's lock. The program then
+passes it one connection for each send.
 """
 
 import os
@@ -72,4 +73,4 @@ def main() -> NoReturn:
     if serving := server:
         runtime.loop.stop_on_signals()
         runtime.loop.run(lambda: serving.is_over, serving.server.tick)
-    os._exit(0)  # Workers may be in the middle of a read.
+    os._exit(0)  # Do not wait for workers, which may be in the middle of a read.

@@ -1,4 +1,4 @@
-"""Have a command's request done: by the running node if there is one, and else by this process.
+"""Perform a command's request: in the running node if there is one, and else in this process.
 
 The node is imported only in the second case.
 """
@@ -17,7 +17,7 @@ from xfer.runtime.control import client
 from xfer.runtime.control.client import OnReport, P
 from xfer.runtime.control.requests import Performable, SendRequest
 
-_SILENT_S = 1.0  # A wait that has no limit is mentioned after so long.
+_SILENT_S = 1.0  # After this long, a wait that has no limit is reported to the operator.
 
 
 def perform(
@@ -27,7 +27,7 @@ def perform(
     on_report: OnReport,
     on_progress: Callable[[P], None] = lambda _: None,
 ) -> tuple[P | None, bool]:
-    """Returns how far it got, and whether a signal cut it short."""
+    """Return the task's last progress, and whether a signal interrupted the task."""
     if connection := _lock_or_connect(home, request.needs().patience_s, on_report):
         return _follow(connection, request, kind, on_report, on_progress)
     from xfer.runtime import one_off_node
@@ -37,15 +37,14 @@ def perform(
 
 
 class ForegroundDriver:
-    """Drives the send of a command, which owns its process and hears of an end by signals."""
+    """Drives the send of a command, which has its process to itself and is ended by signals."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
 
     def home(self) -> Home:
-        import_module(
-            "xfer.runtime.one_off_node"
-        )  # Only ssh asks, and its login leaves time for this.
+        # Only a send through ssh calls this. Importing the node now overlaps with ssh's login.
+        import_module("xfer.runtime.one_off_node")
         return self._home
 
     def perform(
@@ -63,7 +62,7 @@ class ForegroundDriver:
 def _lock_or_connect(
     home: Home, patience_s: float | None, on_report: OnReport
 ) -> socket.socket | None:
-    """None once this process has the home's lock."""
+    """Return a connection to the running node, or None once this process has the home's lock."""
     deadline_s = time.monotonic() + (_SILENT_S if patience_s is None else patience_s)
     while not home.try_lock():
         if connection := client.connect(home.path):
@@ -73,7 +72,7 @@ def _lock_or_connect(
                 raise home.in_use()
             on_report(Report("note", f"waiting for another xfer in {show(home.path)}"))
             deadline_s = float("inf")
-        time.sleep(0.05)  # It is starting up, or is another one-off command.
+        time.sleep(0.05)  # The lock's holder is a node that is starting, or a one-off command.
     return None
 
 

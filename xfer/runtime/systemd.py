@@ -1,4 +1,4 @@
-"""Running under systemd: the unit, and the notifications that it expects. See sd_notify(3)."""
+"""Write a systemd unit, and send the notifications that it expects. See sd_notify(3)."""
 
 import os
 import socket
@@ -43,7 +43,7 @@ AmbientCapabilities=CAP_LEASE
 
 
 def unit(name: str, program: Path, home: Path, user: str | None) -> str:
-    """With no `user`, it is for a user's own service manager."""
+    """The text of the unit. With no `user`, the unit is for a user's own service manager."""
     return _UNIT.format(
         name=name,
         program=_quoted(program),
@@ -65,10 +65,10 @@ def _quoted(path: Path) -> str:
 
 
 class SystemdNotifier:
-    """Does nothing unless a service manager listens."""
+    """Tells the service manager the node's state. Does nothing if no service manager listens."""
 
     def __init__(self, clock: Clock) -> None:
-        # Taken out of the environment, so that no child process speaks for the node.
+        # These are removed from the environment, so that no child process speaks for the node.
         address, period_us, pid = (
             os.environ.pop(name, "") for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
         )
@@ -84,10 +84,10 @@ class SystemdNotifier:
         self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
     def feed_watchdog(self) -> None:
-        """Call it from the cores' loop and nowhere else, or a hung node would look alive."""
+        """Call this only from the cores' thread, or a hung node would look alive."""
         if self._feed_every_s and self._clock.now_s >= self._feed_at_s:
             self._feed_at_s = self._clock.now_s + self._feed_every_s
-            self._send("WATCHDOG=1", patience_s=0)  # Another follows soon.
+            self._send("WATCHDOG=1", patience_s=0)  # If this one is lost, another follows soon.
 
     def _send(self, text: str, patience_s: float = 5.0) -> None:
         if self._address:

@@ -1,7 +1,7 @@
-"""Check what arrives, hand over what is for this node, and queue the rest for its sinks.
+"""Check each packet that arrives, and either deliver it here or queue it for its sinks.
 
-A relay's copies are caches. It never speaks for a sink: it only says what it holds when the
-origin asks, and says so when it drops something.
+A relay's copies are only caches, so it never gives a receipt for a sink. It says which packets it
+holds when the origin asks, and logs each that it drops, so that the origin sends them again.
 """
 
 from collections.abc import Callable
@@ -45,15 +45,17 @@ _RETIRED = "its operator has retired {}"
 class _Progress(Struct):
     """What this process has done for one shipment."""
 
-    vias: set[str] = set()
-    is_logged: bool = False
-    passed: dict[str, Ranges] = {}
+    vias: set[str] = set()  # The neighbours from which its packets have come.
+    is_logged: bool = False  # Its plan is known to be on our disk.
+    passed: dict[str, Ranges] = {}  # For each sink, the packets that a next hop has taken.
     onward: dict[str, set[str]] = {}  # For each sink, the next hops used.
     loaded_us: dict[str, int] = {}  # For each sink, when its last packet went onto a disk.
-    dropped_at_s: dict[str, float] = {}
+    dropped_at_s: dict[str, float] = {}  # For each sink, when a drop was last logged.
 
 
 class Relay:
+    """Owns the checks on arriving packets, and the record of what was passed on for others."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -92,11 +94,8 @@ class Relay:
                 self.on_lost(lost, header.bus_topic())
             arrived.done(False)
             return
-        if (
-            header.asks == "fetch"
-            and header.shipment in self._ledger.shipments
-            and not arrived.nesting
-        ):
+        is_fetch = header.asks == "fetch" and header.shipment in self._ledger.shipments
+        if is_fetch and not arrived.nesting:
             self._topic_access.note_way_back(header, arrived.via)
         onward = [sink for sink in arrived.sinks if sink != self._name]
         if onward and self._name in arrived.sinks:
@@ -116,7 +115,7 @@ class Relay:
                 self._unlogged[passed.shipment, passed.sink] = None
 
     def log_progress(self) -> None:
-        """What went onto a disk must be remembered for as long as that travels."""
+        """Log the packets that went onto a carried disk, which may travel past our next restart."""
         unlogged, self._unlogged = self._unlogged, {}
         for name, sink in unlogged:
             if progress := self._progress.get(name):
@@ -124,6 +123,7 @@ class Relay:
                 self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
 
     def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
+        """Log a dropped packet, at most once a second for each open shipment and sink."""
         shipment = self._ledger.shipments.get(lost.shipment)
         if shipment:
             said_at_s = self._progress.setdefault(lost.shipment, _Progress()).dropped_at_s
@@ -146,11 +146,15 @@ class Relay:
             self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
         elif fact.topic.origin != self._name:
             self._follow_sink_space(fact)
-        if not isinstance(event, Asked) or self._name in (event.sink, fact.topic.origin):
-            return
-        if event.withdrawn:  # The sink hears that before any packet from here, and will refuse it.
+        if isinstance(event, Asked) and self._name not in (event.sink, fact.topic.origin):
+            self._answer(fact, event)
+
+    def _answer(self, fact: Fact, event: Asked) -> None:
+        """Tell the origin which of the packets for a sink are held here, or have gone on."""
+        # The sink hears of a withdrawal before any packet from here, and would refuse the packet.
+        if event.withdrawn:
             self._queues.release(f"{event.shipment}/{event.sink}")
-        plan = self._plan_for(event.shipment, event.sink)
+        known, plan = fact.shipment, self._plan_for(event.shipment, event.sink)
         has_way_back = self._ledger.asked_on(event.shipment) in self._routes.back
         if plan and (self._routes.is_configured(event.sink) or has_way_back):
             progress = self._progress.get(event.shipment, _Progress())
@@ -166,15 +170,15 @@ class Relay:
                 unloaded=self._ledger.unloaded(fact.topic),
             )
             self._emit(Post(fact.topic, [holds]))
-        elif (
-            fact.shipment
-            and event.sink not in fact.shipment.receipts
-            and event.shipment in self._progress
-        ):
+        elif known and event.sink not in known.receipts and event.shipment in self._progress:
+            # There is no route to the sink any more, so the origin must not count on this relay.
             self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
 
     def _follow_sink_space(self, fact: Fact) -> None:
-        """A sink that has restarted has forgotten what it lacked room for, and must be tried."""
+        """Hold a shipment back while its sink has no room for it.
+
+        A sink that restarts forgets what it was waiting to have room for, so that ends all holds.
+        """
         event, sink = fact.event, fact.author
         if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
             self._queues.hold_back(event.shipment, sink)
@@ -184,6 +188,7 @@ class Relay:
             self._queues.end_hold(sink)
 
     def _opened(self, arrived: Arrived) -> Packet:
+        """Raise unless the packet is signed by its origin, and may come from that neighbour."""
         packet = Packet(arrived.data)
         header, topic = packet.header, packet.header.bus_topic()
         if not self._topic_access.is_signed_by_origin(header):
@@ -195,7 +200,7 @@ class Relay:
         if max(len(header.names) - 1, arrived.nesting) > NESTING_LIMIT:
             raise DamagedPacket(f"it is past the limit of packets nested {NESTING_LIMIT} deep")
         is_direct = arrived.sinks == (self._name,) and header.origin == arrived.via
-        # A rebuilt packet came in pieces that were each checked here.
+        # A rebuilt packet came in pieces, and each of those has passed this check.
         is_trusted = arrived.nesting or self._routes.is_configured(arrived.via)
         if not (is_trusted or (is_direct and not header.parent)):
             raise DamagedPacket(f"{arrived.via} was only invited, and may only deliver here")
@@ -231,10 +236,9 @@ class Relay:
             said = [Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))]
             is_news = header.purpose != "survey" and arrived.via not in progress.vias
             progress.vias.add(arrived.via)
-            # The first must wait until its plan is on our disk, and so ahead of it on every link.
-            self._emit(
-                Post(topic, said if is_news else [], then=None if progress.is_logged else queue)
-            )
+            # The first packet waits until its plan is on our disk, so it cannot overtake the plan.
+            then = None if progress.is_logged else queue
+            self._emit(Post(topic, said if is_news else [], then=then))
             if progress.is_logged:
                 queue()
 
@@ -269,6 +273,7 @@ def priority_of(ledger: Ledger, planned: Planned | Header) -> int:
 
 
 def _after_both(done: Callable[[bool], None]) -> Callable[[bool], None]:
+    """For a packet that is both delivered and relayed. It counts as kept if either kept it."""
     results: list[bool] = []
 
     def collect(kept: bool) -> None:

@@ -1,8 +1,8 @@
-"""The ways out toward each sink, and which of them to use now.
+"""Work out the exits that lead toward each sink, and choose which of them to use now.
 
-Neighbours tell each other which sinks they have a live way to. Live ways are used together. If
-there is none, packets go to the relays that are up, which hold them. Fallbacks are used while the
-usual ways make no progress.
+Neighbours tell each other, in adverts, to which sinks they have a live route: one on which every
+link is up. All live routes are used together. If there is none, packets go to the relays that are
+up, which hold them. Fallbacks are used while the usual routes make no progress.
 """
 
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -20,34 +20,44 @@ TOP_PRIORITY = 9  # Every link accepts it, so it serves to ask whether any route
 
 
 class Exit(Struct, frozen=True):
+    """A first hop by which a packet can leave this node."""
+
     peer: str
-    is_split: bool = False  # Through child shipments to that peer, and not a link to it.
+    is_split: bool = False  # The packet goes to that peer as a child shipment, in pieces.
 
 
 class LiveRoute(Struct):
-    least_priority: int
-    nodes: list[Node]  # Between here and the sink.
+    """A route to a sink on which every link is up."""
+
+    least_priority: int  # The highest `min_priority` on the route.
+    nodes: list[Node]  # The relays between here and the sink.
 
 
 class Advert(Struct):
+    """What a node tells a neighbour about routes, whenever that changes."""
+
     asks: list[Node] = []  # The sinks that the speaker reaches through the hearer.
-    live: dict[Node, LiveRoute] = {}  # Of those asked for.
-    full: list[Node] = []
+    live: dict[Node, LiveRoute] = {}  # For those sinks that the hearer has asked about.
+    full: list[Node] = []  # Sinks that are out of reach, and for which the spool has no room.
     pauses: bool = False  # The speaker's operator has paused the hearer, who should send nothing.
 
 
 class Routes:
+    """Owns the peers, which of them are linked or paused, and their latest adverts."""
+
     def __init__(self, name: str, clock: Clock) -> None:
         self._name, self._clock = name, clock
         self.peers: dict[str, Peer] = {}
         self._paused: frozenset[str] = frozenset()
-        self.back: dict[Topic, str] = {}  # Whence a node with no `via` last asked to fetch on each.
-        self._linked: dict[str, int] = {}
+        # For each topic whose origin has no `via` here, the neighbour that brought its last fetch.
+        self.back: dict[Topic, str] = {}
+        self._linked: dict[str, int] = {}  # The number of links to each neighbour.
         self._disks_present: set[str] = set()  # Peers whose disk is plugged in.
         self._adverts: dict[str, Advert] = {}
         self._moved_at_s: dict[str, float] = {}
-        self._fine_at_s: dict[str, float] = {}
+        self._fine_at_s: dict[str, float] = {}  # When each sink's usual routes last worked.
         self._falling_back: set[str] = set()
+        # The rest are caches.
         self._exits_by_sink: dict[tuple[str, bool], tuple[list[Exit], list[Exit]]] = {}
         self._chosen: dict[RouteClass, list[Exit]] = {}
         self._toward: dict[str, frozenset[str]] = {}
@@ -58,7 +68,7 @@ class Routes:
         self._served = {}
 
     def pause(self, peers: Iterable[str]) -> None:
-        """These, and no others."""
+        """Pause these peers, and resume all others."""
         self._paused, self._chosen = frozenset(peers), {}
 
     def pauses(self) -> dict[str, str]:
@@ -71,18 +81,18 @@ class Routes:
             self.back[asked_on], self._chosen = via, {}
 
     def hops_back(self, asked_on: Topic | None) -> frozenset[str]:
-        """Only for answers to that topic's questions. All else goes as the configuration says."""
+        """The hops that replies to that topic's fetches may take, besides the configured ones."""
         return self.toward(self.back[asked_on]) if asked_on in self.back else frozenset()
 
     def count(self, sink: str) -> int:
-        """Of the first hops that the configuration names for it."""
+        """The number of first hops that the configuration names for the sink."""
         peer = self.peers.get(sink)
         if peer is None:
             return 0
         return len(peer.via + peer.fallback) + (bool(peer.address) or not peer.via)
 
     def has_another(self, sink: str, used: Set[str]) -> bool:
-        """Whether what went by those first hops could take another way now."""
+        """Whether packets that went by the first hops in `used` could take another route now."""
         back = (self.hops_back(topic) for topic in self.back if topic.origin == sink)
         return self.count(sink) > 1 or not used <= self.toward(sink).union(*back)
 
@@ -95,6 +105,7 @@ class Routes:
         return self._toward[node]
 
     def served_by(self, peer: str) -> tuple[str, ...]:
+        """The sinks whose packets may pass through that peer, itself included."""
         if peer not in self._served:
             self._served[peer] = tuple(sink for sink in self.peers if peer in self.toward(sink))
         return self._served[peer]
@@ -108,7 +119,7 @@ class Routes:
     def refusal(
         self, sink: str, came_by: Sequence[str], asked_on: Topic | None = None
     ) -> str | None:
-        """Why a packet that came this way cannot go on."""
+        """Why a packet that came by those nodes cannot go on to the sink, or None if it can."""
         peer = self.peers.get(sink, Peer(b"") if asked_on in self.back else None)
         if peer is None or not peer.is_configured:
             return f"there is no route to {sink}. Add [peers.{sink}] to its xfer.toml"
@@ -151,6 +162,7 @@ class Routes:
         return way is not None and way.least_priority <= priority
 
     def tick(self, is_waiting: Callable[[str], bool]) -> None:
+        """Start or end the use of fallbacks. `is_waiting` says if a sink has packets queued."""
         now_s, before = self._clock.now_s, set(self._falling_back)
         for sink, peer in self.peers.items():
             if not peer.fallback:
@@ -170,15 +182,20 @@ class Routes:
             self._chosen = {}
 
     def chosen(self, route: RouteClass) -> list[Exit]:
+        """The exits that packets of this class may take now."""
         if route not in self._chosen:
             self._chosen[route] = self._choose(route)
         return self._chosen[route]
 
     def is_open(self, route: RouteClass) -> bool:
+        """Whether packets of this class have any exit now."""
         return bool(self.chosen(route))
 
     def is_stalled(self, route: RouteClass) -> bool:
-        """A split hop lets go of a packet only when its far end has it, however long that takes."""
+        """Whether the only exits are split hops whose far ends are out of reach.
+
+        A split hop keeps a packet until its far end has it, however long that takes.
+        """
         ways = self.chosen(route)
         return all(way.is_split and not self.is_live(way.peer, route.priority) for way in ways)
 
@@ -203,21 +220,22 @@ class Routes:
         return disks + (live if live or live_spare else usual)
 
     def _exits(self, sink: str, is_child: bool) -> tuple[list[Exit], list[Exit]]:
-        """The usual ones, and the fallbacks."""
+        """The sink's usual exits and its fallbacks, whether or not they are up."""
         if (sink, is_child) not in self._exits_by_sink:
             peer = self.peers.get(sink, Peer(b""))
             usual, spare = [Exit(sink, bool(peer.split) and not is_child)], list[Exit]()
-            for hop in () if usual[0].is_split else peer.via + peer.fallback:
-                first, second = self._exits(hop, False)
-                (usual if hop in peer.via else spare).extend(first)
-                spare += second
+            if not usual[0].is_split:  # A split packet's pieces are routed when they are queued.
+                for hop in peer.via + peer.fallback:
+                    first, second = self._exits(hop, False)
+                    (usual if hop in peer.via else spare).extend(first)
+                    spare += second
             self._exits_by_sink[sink, is_child] = usual, spare
         return self._exits_by_sink[sink, is_child]
 
     def _is_up(self, way: Exit, route: RouteClass) -> bool:
         if self._is_paused(way.peer):
             return False
-        if way.is_split:  # A disk takes packets whole.
+        if way.is_split:  # A carried disk does not count, because it takes packets whole.
             onward = self.chosen(RouteClass(way.peer, True, route.priority))
             return any(
                 other.is_split or other.peer in self._linked
@@ -252,7 +270,7 @@ class Routes:
         return LiveRoute(max(least, way.least_priority), [peer, *way.nodes])
 
     def _live_route(self, sink: str, without: str = "") -> LiveRoute | None:
-        """The one that takes the most."""
+        """The live route that admits the most priorities, and of those the shortest."""
         ways = (self._route_through(peer, sink) for peer in sorted(self.toward(sink)))
         usable = (way for way in ways if way is not None and without not in way.nodes)
         return min(usable, key=lambda way: (way.least_priority, len(way.nodes)), default=None)

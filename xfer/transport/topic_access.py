@@ -1,7 +1,8 @@
-"""Who may hear a topic, and whose events are believed.
+"""Decide who may hear a topic, and whose events are believed.
 
-A topic's events go to its members, along the routes to them, back the way that the topic came,
-and to this node's monitors. Nobody else learns that it exists.
+A topic's events go to its origin and sinks, to the nodes on the routes to those, to its carriers,
+and to this node's monitors. A carrier is a neighbour that has brought us the topic, or has taken
+its packets from us. No other node learns that the topic exists.
 """
 
 from collections import Counter, defaultdict
@@ -16,34 +17,38 @@ from xfer.formats.shipment_kinds import FETCH, kind_of
 from xfer.ledger.fold import Ledger, OpenShipment, events_in
 from xfer.transport.routes import Routes
 
-# How much in new chains a peer may bring for one origin in one run, by their size in a `have`.
-_CHAIN_BYTES = 40  # Besides the names.
+# The limits on the new chains that a peer may bring for one origin, in one run of this node.
+# A chain counts as its size in a `Have` message.
+_CHAIN_BYTES = 40  # That size, without the names.
 _LISTED_BYTES = 8 << 20
 _INVITED_BYTES = 128 << 10
 _ACCOUNTS = 4  # For all origins together, a peer may bring that many times as much.
 
 
 class TopicAccess:
+    """The bus's access policy. Owns each topic's carriers, and the key seen for each chain."""
+
     def __init__(self, ledger: Ledger, key: bytes, routes: Routes, emit: Emit) -> None:
         self._name, self._ledger, self._routes, self._emit = ledger.node, ledger, routes, emit
         self.monitors: tuple[str, ...] = ()
-        self.has_new_audience = False  # So the bus must look again at who lacks what.
+        self.has_new_audience = False  # Once this is set, the node has the bus reconsider.
+        # A carrier is marked True if it brought the topic, and False if it only took packets.
         self._carriers = {topic: dict(names) for topic, names in ledger.carriers.items()}
         self._key, self._pinned = key, dict(ledger.keys)
         self._started: set[Topic] = set()
         self._brought_bytes: dict[str, Counter[tuple[str, bool]]] = defaultdict(Counter)
         self._total_bytes: Counter[str] = Counter()
         self._rejected: set[tuple[str, str]] = set()
-        self._seen_asking: set[Topic] = set()  # A question's own packet has come on these.
+        self._seen_asking: set[Topic] = set()  # Topics on which a fetch's packet has come.
 
     def announce(self) -> None:
-        """Tell the origins of all that is open here to ask again what we hold."""
+        """Tell the origin of each open shipment to ask again which packets are held here."""
         self._started = set()
         for shipment in self._ledger.shipments.values():
             self._start(shipment.topic)
 
     def keys_of(self, chain: Chain) -> tuple[bytes, ...]:
-        """A relay need not know an origin. It then holds to the key that it has seen."""
+        """The keys that may sign the chain. For an author that is no peer, the one seen before."""
         if chain.author == self._name:
             return (self._key,)
         if peer := self._routes.peers.get(chain.author):
@@ -55,30 +60,31 @@ class TopicAccess:
         return header.origin_key in map(keys.to_text, known)
 
     def take_rejected_neighbours(self) -> set[str]:
-        """The neighbours whose events were ignored. They say them again only on a new link."""
+        """Return the neighbours whose events were rejected since the last call."""
         rejected, self._rejected = self._rejected, set()
         return {neighbour for neighbour, _ in rejected}
 
     def reaches(self, chain: Chain, node: str) -> bool:
+        """Whether the chain's events may be sent to that neighbour."""
         topic, toward = chain.topic, self._routes.toward
         if any(node in toward(monitor) for monitor in self.monitors):
             return True
         if not (self._routes.is_configured(node) or topic.origin in (node, self._name)):
             return False  # A guest chooses its own name, and could choose a member's.
         origin = self._routes.peers.get(topic.origin)
-        if origin and not origin.is_configured:  # We relay nothing for one that was only invited.
+        if origin and not origin.is_configured:  # Nothing is relayed for a guest.
             return node == topic.origin
-        # Only peers have routes, and the routes remember each name that they are asked about.
+        # Ask only about peers. Others have no routes, and their names would fill the routes' cache.
         members = (m for m in (topic.origin, *topic.sinks) if m in self._routes.peers)
         return node in self._carriers.get(topic, ()) or any(node in toward(m) for m in members)
 
     def admits(self, batch: Batch, neighbour: str) -> bool:
-        """Raises if the neighbour is at fault. What it only passes on is ignored instead."""
+        """Whether to accept a batch. A bad one raises BusError if the neighbour is at fault."""
         chain, topic = batch.chain, batch.chain.topic
         known = self.keys_of(chain)
         is_our_sink = topic.origin == self._name != chain.author and chain.author in topic.sinks
         if is_our_sink and chain.author not in self._routes.peers:
-            return False  # It was removed, so neither its old key nor any other gives receipts.
+            return False  # A sink that is no longer a peer can give no receipt, with any key.
         is_believed = not known or batch.key in known or self._is_new_key(batch, neighbour)
         if chain.author == self._name or not is_believed:
             reason = f"events in the name of {chain.author} are signed by another key"
@@ -86,15 +92,15 @@ class TopicAccess:
             return self._reject(neighbour, reason, chain.author == self._name)
         is_listed = self._routes.is_configured(neighbour)
         if not (is_listed or topic.origin in (neighbour, self._name)):
-            return False  # Or one that was only invited could name itself a sink of any topic.
+            return False  # Otherwise a guest could name itself a sink of any topic.
         is_known_way = self.reaches(chain, neighbour)
-        # Holding the origin's own events shows that a neighbour is on the topic's way.
+        # Holding the origin's own events shows that a neighbour is on the topic's route.
         if not (is_known_way or (chain.author == topic.origin and is_listed)):
             return False
         if chain not in self._pinned and (spent := self._charge(chain, neighbour)):
             reason = f"{spent} is past the limit on new topics"
             return self._reject(neighbour, reason, neighbour == topic.origin == chain.author)
-        # The way back is kept even if, for now, a route to some sink leads there too.
+        # Record the carrier even if a route to some sink leads there too, since routes can change.
         is_first = chain.author == topic.origin and chain not in self._pinned
         if not is_known_way or (is_first and neighbour not in self._routes.toward(topic.origin)):
             self._carriers.setdefault(topic, {})[neighbour] = True
@@ -109,19 +115,19 @@ class TopicAccess:
         return True
 
     def add_carrier(self, topic: Topic, neighbour: str) -> None:
-        """It holds packets now, and must hear of their release even if the routes change."""
+        """A neighbour that has taken packets must hear of their release, even if routes change."""
         if neighbour not in topic.sinks and neighbour not in self._carriers.get(topic, ()):
             self._carriers.setdefault(topic, {})[neighbour] = False
             self._emit(Post(topic, [Carried(neighbour, onward=True)]))
 
     def note_way_back(self, question: Header, via: str) -> None:
-        """What is fetched goes back the way that it was asked for, unless `via` says otherwise."""
+        """A reply goes back the way that its fetch came, if the asker has no `via` here."""
         if via not in question.sinks:
             self._seen_asking.add(question.bus_topic())
             self._learn_way_back(question.bus_topic(), via)
 
     def route_reply(self, answer: OpenShipment) -> None:
-        """Let the events of an answer go where its packet will."""
+        """Let the events of a reply go where its packets will."""
         topic = self._ledger.asked_on(answer.plan.shipment)
         if topic is None:
             return
@@ -133,9 +139,10 @@ class TopicAccess:
             self.add_carrier(answer.topic, neighbour)
 
     def _guess_way_back(self, topic: Topic, via: str) -> None:
-        """From events alone, since on a split hop a question's packet passes unseen in others.
+        """Guess from who brought the fetch's events, since a split hop hides the fetch's packet.
 
-        A monitor has those events too, and is not to have the files.
+        A packet that was seen counts for more: a monitor may bring the events too, and must not be
+        sent the files.
         """
         if topic not in self._seen_asking and via not in topic.sinks:
             self._learn_way_back(topic, via)
@@ -154,10 +161,11 @@ class TopicAccess:
         return False
 
     def _charge(self, chain: Chain, neighbour: str) -> str | None:
-        """Each chain costs memory and files. Returns who has brought too many, if anyone has.
+        """Count a new chain, which costs memory and files. Return who is past a limit, if any.
 
-        No one node can use up an honest relay's share. A listed author pays for its own, each
-        origin has an account, and what others say on its topics has another.
+        An author that is a configured peer pays for its own chains, and else the neighbour pays.
+        The payer has two accounts for each origin: for the origin's own chains, and for other
+        authors' on its topics. So no single node can use up all that an honest relay may bring.
         """
         payer = chain.author if self._routes.is_configured(chain.author) else neighbour
         origin, size = chain.topic.origin, len(f"{chain.topic}{chain.author}") + _CHAIN_BYTES
@@ -172,7 +180,7 @@ class TopicAccess:
         return None
 
     def _is_new_key(self, batch: Batch, neighbour: str) -> bool:
-        """Whether an unlisted origin was set up anew, by the word of its topic's carrier."""
+        """Whether to believe the topic's carrier that an origin that is no peer has a new key."""
         chain = batch.chain
         is_unlisted = chain.author == chain.topic.origin and chain.author not in self._routes.peers
         is_newer = batch.start > self._ledger.positions.get(chain, Position())

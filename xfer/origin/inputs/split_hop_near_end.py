@@ -27,6 +27,7 @@ from xfer.origin.ship.shipment import Client, Observer, Order, Release
 from xfer.origin.ship.shipper import Shipper
 from xfer.transport.links.link import Label
 
+# The window: how much of the parents may wait for the far end's receipts.
 _WINDOW_BYTES = 48 << 20
 _WINDOW_PACKETS = 64
 _LEAST_UNSENT_BYTES = 9 << 20
@@ -34,7 +35,7 @@ _LEAD_S = 0.5
 
 
 class _Pieces:
-    """The cargo of a child shipment."""
+    """The packer of a child shipment, which cuts the parent packet into pieces."""
 
     def __init__(self, name: str, data: memoryview, piece_bytes: int) -> None:
         self._path, self._data, self._piece_bytes = f"{name}.jar".encode(), data, piece_bytes
@@ -56,13 +57,12 @@ class _Pieces:
         writer.add(Entry(name, self._path, "file", size, 0o600, 0, offset, length, digest), payload)
         signed, jar = writer.finish(header, key)
         is_last = number == header.packets - 1
-        return BuiltPacket(
-            header, signed, jar, Contents(signed.digest.hex(), 1, size) if is_last else None
-        )
+        contents = Contents(signed.digest.hex(), 1, size) if is_last else None
+        return BuiltPacket(header, signed, jar, contents)
 
 
 class Splitter(Client, Observer):
-    """The near end of the hop to one peer."""
+    """Owns the child shipments that are on their way to one peer."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Splitter(Client, Observer):
         self.link, self.peer, self.piece_bytes = link, peer, 0
         self._topic, self._shipper, self._emit = Topic(name, (peer,)), shipper, emit
         self._serials = itertools.count(1)
-        self._orders: dict[int, tuple[Order, int]] = {}
+        self._orders: dict[int, tuple[Order, int]] = {}  # By serial, with the parent's size.
         self._unsent_bytes = 0
         self._clock, self._moved_bytes, self._moved_at_s = clock, 0.0, clock.now_s
         self._last_trouble = ""
@@ -84,7 +84,8 @@ class Splitter(Client, Observer):
     def wants_packet(self, size: int, priority: int) -> bool:
         ahead = [n for order, n in self._orders.values() if order.plan.priority >= priority]
         lead = max(_LEAST_UNSENT_BYTES, self._moved_lately())
-        if ahead and self._unsent_bytes > lead:  # Else a slow hop would hoard what others can take.
+        # A slow hop must not take many packets in advance that other links could carry sooner.
+        if ahead and self._unsent_bytes > lead:
             return False
         return not ahead or (sum(ahead) + size <= _WINDOW_BYTES and len(ahead) < _WINDOW_PACKETS)
 
@@ -95,7 +96,7 @@ class Splitter(Client, Observer):
             "",
             (self.peer,),
             "xxh3",
-            -(-len(data) // self.piece_bytes),
+            math.ceil(len(data) / self.piece_bytes),
             priority=priority,
             rank=parent.rank,
             inherits=parent.names,
@@ -135,5 +136,5 @@ class Splitter(Client, Observer):
             self._emit(Report("note", f"{sink}: {reason}"))
 
     def _moved_lately(self) -> float:
-        """About as many bytes as the hop carries in `_LEAD_S`."""
+        """A decaying sum, of about as many bytes as the hop carries in `_LEAD_S`."""
         return self._moved_bytes * math.exp((self._moved_at_s - self._clock.now_s) / _LEAD_S)

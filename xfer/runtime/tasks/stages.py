@@ -1,4 +1,4 @@
-"""Carry out an operator's order to the stages."""
+"""Carry out an operator's order about files in the stages, such as to hold or to retry them."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,12 +16,14 @@ from xfer.sink.pipeline.requests import StagesRequest
 
 
 class StagesProgress(Struct):
+    """How many files the order has applied to so far."""
+
     files: int = 0
     is_done: bool = False
 
 
 class StagesTask:
-    """A page of entries at a time, each logged before the next is read."""
+    """Logs the order for a page of files at a time, and only then reads the next page."""
 
     def __init__(self, node: Node, request: StagesRequest, report: OnReport) -> None:
         self._node, self._request, self._report = node, request, report

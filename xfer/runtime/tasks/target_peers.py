@@ -1,4 +1,4 @@
-"""Which peers a request means: those that `--to` names in any of its ways, or a disk's."""
+"""Work out which peers a request means: the sinks that `--to` names, or a carried disk's peer."""
 
 import re
 import time
@@ -14,6 +14,7 @@ from xfer.config.invitations import Invitation
 from xfer.config.model import Config, Peer
 from xfer.runtime.control.requests import TemporarySink
 
+_BEFORE_SECRET = 51  # Characters.
 _NEW_INVITATION = "Get a new one with `xfer invite` there"
 
 
@@ -25,7 +26,7 @@ def dials_for(
     dials: dict[str, Dial] = {}
     for target in targets:
         if isinstance(target, TemporarySink):
-            dial: Dial | None = _by_meeting(peers, target)
+            dial: Dial | None = _by_ssh(peers, target)
         else:
             dial = _by_invitation(home, peers, target) if "/" in target else _by_name(peers, target)
         name = dial.peer if dial else str(target).strip()
@@ -37,8 +38,8 @@ def dials_for(
     return tuple(sorted(keys)), list(dials.values())
 
 
-def _by_meeting(known: dict[str, Peer], met: TemporarySink) -> Dial:
-    """A host that ssh reaches must not pass for another peer."""
+def _by_ssh(known: dict[str, Peer], met: TemporarySink) -> Dial:
+    """A receiver that ssh has started chooses its own name, and must not take another peer's."""
     if not is_node(met.name) or (met.name in known and known[met.name].key != met.key):
         raise XferError(f"the receiver started by ssh cannot be called {met.name[:63]!r} here.")
     refusals = {UNKNOWN_KEY: "it does not know this node's key"}
@@ -50,8 +51,9 @@ def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
     name = target.strip()
     if name not in sinks:
         names = f"It knows {', '.join(sorted(sinks))}. " if sinks else ""
-        raise UsageError(  # Cut where the secret would begin, should it be an invitation's token.
-            f"this node knows no sink called {name[:51]!r}. {names}"
+        # The name may be part of an invitation, so it is cut off where the secret would begin.
+        raise UsageError(
+            f"this node knows no sink called {name[:_BEFORE_SECRET]!r}. {names}"
             "The first time, give --to the invitation that `xfer recv` prints."
         )
     refusal = "it does not know this node's key. Get an invitation with `xfer invite` there"
@@ -85,6 +87,7 @@ def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
 
 
 def disk_peer(config: Config, directory: Path, chosen: str) -> str:
+    """The peer that was chosen, or else the one that loaded the disk, or else the only one."""
     from xfer.transport.links.carried_disk_format import DiskDirectory
 
     if not directory.is_dir():

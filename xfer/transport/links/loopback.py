@@ -1,19 +1,19 @@
-"""The link from a node to its own inbox. A packet takes the same steps as after any other hop."""
+"""Link a node to its own inbox. A packet takes the same steps there as after any other hop."""
 
 import itertools
 from collections.abc import Callable
 
 from bus.link.session import PacketTaken
-from xfer.base.actions import Arrived, Emit
+from xfer.base.actions import Arrived
 
 _MOST_UNTAKEN = 4
 
 
 class Loopback:
-    def __init__(
-        self, link: int, name: str, on_taken: Callable[[PacketTaken], None], emit: Emit
-    ) -> None:
-        self.link, self.peer, self._on_taken, self._emit = link, name, on_taken, emit
+    """Hands each packet back to this node as one that has arrived."""
+
+    def __init__(self, link: int, name: str, emit: Callable[[Arrived | PacketTaken], None]) -> None:
+        self.link, self.peer, self._emit = link, name, emit
         self._serials = itertools.count()
         self._untaken: set[int] = set()
 
@@ -25,10 +25,10 @@ class Loopback:
 
         def done(kept: bool) -> None:
             self._untaken.discard(serial)
-            self._on_taken(PacketTaken(self.link, serial, kept))
+            self._emit(PacketTaken(self.link, serial, kept))
 
         self._emit(Arrived(data, (self.peer,), (self.peer,), done))
         return serial
 
     def withdraw(self, serial: int) -> None:
-        """The sink has it already."""
+        """Nothing is saved by stopping, because the sink has the packet already."""

@@ -23,7 +23,7 @@ from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.sink import receipts
 from xfer.transport.links.link import HOP_LIMIT
 
-_QUICK_BYTES = 2 << 20  # XXH3 takes less time over so many than handing them to a worker does.
+_QUICK_BYTES = 2 << 20  # XXH3 checks this much in less time than it takes to call a worker.
 _REBUILDING_BYTES = 256 << 20
 
 
@@ -37,7 +37,7 @@ class _Rebuilding(Struct):
 
 
 class Rebuilder:
-    """The far end, for every node that splits a hop to this one."""
+    """Owns the packets that are being rebuilt here, in memory, for all split hops to this node."""
 
     def __init__(self, ledger: Ledger, emit: Emit) -> None:
         self._name, self._ledger, self._emit = ledger.node, ledger, emit
@@ -73,7 +73,7 @@ class Rebuilder:
         try:
             if isinstance(parts, Exception):
                 raise DamagedPacket(f"a packet from {arrived.via} is damaged: {cause(parts)}")
-            rebuilding = self._put_in(child, header, *parts)
+            rebuilding = self._add_piece(child, header, *parts)
         except DamagedPacket as error:
             self._emit(Post(child.topic, [Waiting(header.shipment, str(error))]))
             arrived.done(False)
@@ -84,15 +84,13 @@ class Rebuilder:
             rebuilding.digest = packet.manifest.digest.hex()
         if len(rebuilding.held) == child.plan.packets and not rebuilding.is_whole:
             rebuilding.is_whole = True
-            came_by = (*rebuilding.kind.came_by[:-1][: HOP_LIMIT - 1], child.topic.origin)
+            # The last hop is the node that signed the child, whatever the plan claims.
+            earlier_hops, sinks = rebuilding.kind.came_by[:-1], rebuilding.kind.onward_to
+            came_by = (*earlier_hops[: HOP_LIMIT - 1], child.topic.origin)
             done = partial(self._on_taken, child, rebuilding.digest)
-            self._emit(
-                Arrived(
-                    rebuilding.data, came_by, rebuilding.kind.onward_to, done, rebuilding.nesting
-                )
-            )
+            self._emit(Arrived(rebuilding.data, came_by, sinks, done, nesting=rebuilding.nesting))
 
-    def _put_in(
+    def _add_piece(
         self, child: OpenShipment, header: Header, entries: list[Entry], payloads: list[memoryview]
     ) -> _Rebuilding:
         if (
@@ -103,10 +101,10 @@ class Rebuilder:
         ):
             raise DamagedPacket("a child packet does not match its plan")
         (entry,), rebuilding = entries, self._children.get(header.shipment)
-        if rebuilding is None:  # Space for all of it is claimed at its first piece.
+        if rebuilding is None:  # The first piece claims memory for the whole packet.
             sizes = [(owner(name), len(r.data)) for name, r in self._children.items()]
             own = sum(size for origin, size in sizes if origin == header.origin)
-            # One origin's count twice, so that it can take no more than half of what is left.
+            # The sender's own bytes count twice, so it gets at most half of what others leave.
             if sum(size for _, size in sizes) + own + entry.size > _REBUILDING_BYTES:
                 raise DamagedPacket(f"{self._name} is rebuilding too many packets at once")
             rebuilding = _Rebuilding(child.kind, buffers.take(entry.size), Ranges())

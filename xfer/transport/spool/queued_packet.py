@@ -59,6 +59,8 @@ class QueuedPacket(Struct, eq=False):
 
 
 class NameParts(NamedTuple):
+    """What the name of a stored packet tells about it."""
+
     shipment: str
     number: int
     is_hollow: bool
