@@ -148,6 +148,13 @@ def test_a_clock_a_year_ahead_prunes_what_is_closed_and_nothing_that_is_open(hom
     assert state(home) == rebuilt(home) == before
 
 
+def test_pruning_needs_no_lane_that_a_hung_watch_could_block(home, monkeypatch):
+    lanes, perform = set(), Work.perform
+    monkeypatch.setattr(Work, "perform", lambda w, *rest: lanes.add(w.lane) or perform(w, *rest))
+    prune(home)
+    assert b"file1" not in text(home) and lanes <= {"now", "log", "spool", "prune"}
+
+
 def test_nothing_younger_than_the_setting_is_pruned(home):
     before = files(home)
     run(home, ahead_us=YEAR_US, keep_s=366 * 86400.0)

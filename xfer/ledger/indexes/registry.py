@@ -1,6 +1,7 @@
-"""The list of indexes that must take what they need from a stream before it is pruned.
+"""List the indexes that must take what they need from a stream before it is pruned.
 
-`ShippedFilesIndex` is not among them: an audit covers only what its index has had a chance to read.
+`ShippedFilesIndex` is not among them. An audit reports which shipments were pruned before its index
+could read them.
 """
 
 from pathlib import Path
@@ -16,6 +17,8 @@ from xfer.ledger.log.log_files import LogFiles
 
 
 class OutlivesPruning(Protocol):
+    """An index, as the pruner sees it."""
+
     def keep(self, pruning: Pruning) -> None: ...
 
 
