@@ -25,10 +25,10 @@ LaneKind = Literal[
     "staging",  # Stage packets that must be taken in order.
     "write",  # Verify packets, and stage those that may be taken in any order.
     "commit",  # Sync staged files, and rename them into place.
-    "pipeline",  # Choose and run an inbox's stages.
+    "pipeline",  # Choose the stage jobs from their index. Each job then has its own thread.
     "audit",  # Read delivered files back for an audit or a fetch.
     "fetch",  # Drive an audit or a fetch, and write what it brings.
-    "status",  # Measure disks, and save the status.
+    "status",  # Measure disks, probe an inbox that may hang, and save the status.
 ]
 Lane = LaneKind | tuple[LaneKind, Hashable]
 

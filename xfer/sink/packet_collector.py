@@ -31,8 +31,6 @@ _Staging = LargeFileStaging | SetStaging
 
 
 class CollectorOwner(Protocol):
-    def is_own(self, shipment: OpenShipment) -> bool: ...
-
     def on_collected(self, collector: "PacketCollector", staged: Staged, last: Arrived) -> None: ...
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None: ...
@@ -47,12 +45,13 @@ class PacketCollector:
         owner: CollectorOwner,
         inbox: Inbox,
         shipment: OpenShipment,
+        is_own: bool,
         compares: PathOwnersIndex | None,
         clock: Clock,
         emit: Emit,
     ) -> None:
         """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
-        self._owner, self._inbox, self._compares = owner, inbox, compares
+        self._owner, self._inbox, self._is_own, self._compares = owner, inbox, is_own, compares
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
         self.shipment, self.dir_name = shipment, directory_for(shipment.plan)
         self.is_closed, self.used_at_s = False, clock.now_s
@@ -115,7 +114,7 @@ class PacketCollector:
         target: _Staging
         if not isinstance(kind, AtomicSet):
             target = LargeFileStaging(inbox, self.dir_name, plan.path)
-        elif kind.is_local_copy and self._owner.is_own(self.shipment):
+        elif kind.is_local_copy and self._is_own:
             return LocalCopyStaging(inbox, self.dir_name, plan), Ranges()
         else:
             size = plan.needs_bytes if self._compares else kind.size

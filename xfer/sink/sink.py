@@ -118,9 +118,6 @@ class Sink:
 
     # What a `PacketCollector` calls.
 
-    def is_own(self, shipment: OpenShipment) -> bool:
-        return shipment.topic.origin == self._name
-
     def on_collected(self, collector: PacketCollector, staged: Staged, last: Arrived) -> None:
         if not collector.is_closed:
             self._close_collector(collector.dir_name)
@@ -241,6 +238,7 @@ class Sink:
                 owner=self,
                 inbox=self.inbox,
                 shipment=shipment,
+                is_own=shipment.topic.origin == self._name,
                 compares=self._owners if self._compares(shipment) else None,
                 clock=self._clock,
                 emit=self._emit,

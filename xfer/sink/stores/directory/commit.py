@@ -155,9 +155,9 @@ def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Stage
     """The events to post instead of delivering the set, or none if it can be delivered."""
     barrier = SyncBarrier(opened.root)
     with InboxTree(inbox, opened, barrier) as tree:
-        publisher = SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        publisher = SetPublisher(staged, tree, barrier, owners, opened.marker)
         if not publisher.vet():
-            return publisher.events(bytes(inbox.path))
+            return publisher.events()
     if staged.had:
         SyncBarrier.wait(barrier)
     return []
@@ -179,9 +179,9 @@ def _publish(
 ) -> Committed:
     tree = InboxTree(inbox, opened, barrier)
     publishers = [
-        SetPublisher(staged, inbox, tree, barrier, owners, opened.marker)
+        SetPublisher(staged, tree, barrier, owners, opened.marker)
         if staged.header.set_files
-        else Publisher(staged, tree, barrier, owners, opened.marker, inbox.conflict)
+        else Publisher(staged, tree, barrier, owners, opened.marker)
         for staged in batch
     ]
     try:
@@ -205,7 +205,7 @@ def _publish(
         for publisher in publishers:
             publisher.trouble = trouble
     pairs = list(zip(batch, publishers, strict=True))
-    said = [(staged, publisher.events(bytes(inbox.path))) for staged, publisher in pairs]
+    said = [(staged, publisher.events()) for staged, publisher in pairs]
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
 
 

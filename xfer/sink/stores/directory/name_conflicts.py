@@ -37,10 +37,9 @@ class NameConflicts:
         barrier: SyncBarrier,
         owners: PathOwnersIndex,
         marker: str,
-        conflict: str,
     ) -> None:
         self._staged, self._shipment, self._tree, self._barrier = staged, ranks_as, tree, barrier
-        self._owners, self._marker, self._conflict = owners, marker, conflict
+        self._owners, self._marker, self._conflict = owners, marker, tree.inbox.conflict
         self.had: set[int] = set()  # The files that were there already.
         self.displaced: list[Displaced] = []
 

@@ -53,7 +53,6 @@ class Publisher:
         barrier: SyncBarrier,
         owners: PathOwnersIndex,
         marker: str,
-        conflict: str,
     ) -> None:
         self._staged, self._tree, self._barrier = staged, tree, barrier
         self._owners, self._marker = owners, marker
@@ -64,9 +63,7 @@ class Publisher:
         )
         self._refusals = dict(staged.refusals)
         owners.note_origin(marker, header.origin)
-        self._conflicts = NameConflicts(
-            staged, self._shipment, tree, barrier, owners, marker, conflict
-        )
+        self._conflicts = NameConflicts(staged, self._shipment, tree, barrier, owners, marker)
         self._lacks = False
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
@@ -99,7 +96,7 @@ class Publisher:
                 self._refusals[index] = cause(error)
         self._record(delivered)
 
-    def events(self, inbox: bytes) -> list[OfSink]:
+    def events(self) -> list[OfSink]:
         """The events to post, receipt included. Post them only once the commit is durable."""
         name, entries = self._staged.header.shipment, self._staged.entries
         if self._is_used_up and not self.trouble:
@@ -113,7 +110,7 @@ class Publisher:
         receipt = receipts.for_delivery(
             name,
             self._staged.manifest,
-            inbox=inbox,
+            inbox=bytes(self._tree.inbox.path),
             marker=self._marker,
             had=Ranges(self._conflicts.had),
             refused=Ranges(self._refusals),

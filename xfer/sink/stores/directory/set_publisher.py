@@ -22,7 +22,7 @@ from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import file_writer, set_staging, subtree_staging
-from xfer.sink.stores.directory.inbox import Inbox, InboxTree
+from xfer.sink.stores.directory.inbox import InboxTree
 from xfer.sink.stores.directory.publisher import TAKEN, Publisher, is_trouble
 from xfer.sink.stores.directory.rename_journal import exists
 from xfer.sink.stores.directory.staging import Staged
@@ -35,14 +35,13 @@ class SetPublisher(Publisher):
     def __init__(
         self,
         staged: Staged,
-        inbox: Inbox,
         tree: InboxTree,
         barrier: SyncBarrier,
         owners: PathOwnersIndex,
         marker: str,
     ) -> None:
-        super().__init__(staged, tree, barrier, owners, marker, inbox.conflict)
-        self._inbox, self._entries = inbox, staged.entries
+        super().__init__(staged, tree, barrier, owners, marker)
+        self._inbox, self._entries = tree.inbox, staged.entries
         self._conflicts.had = staged.had
         self._staged_tree: InboxTree
 
@@ -74,8 +73,8 @@ class SetPublisher(Publisher):
             elif not self._show_at_once():
                 self._show_one_by_one(is_recovery)
 
-    def events(self, inbox: bytes) -> list[OfSink]:
-        said = super().events(inbox)
+    def events(self) -> list[OfSink]:
+        said = super().events()
         if self._refusals and said and isinstance(said[-1], Receipt):
             said[-1] = structs.replace(said[-1], refused=Ranges.below(len(self._entries)))
         return said
