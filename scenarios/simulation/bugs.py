@@ -190,8 +190,8 @@ BUGS = {
     ),
     "reply-before-receipts": Bug(
         "xfer.origin.inputs.notice.lifecycle:NoticeLifecycle._review",
-        "if is_open and not (self.marks or (version and version.owed)):",
-        "if is_open and not review.said.append(self._complete(judged, (), utc_us)):",
+        "if is_open and not (self._planner.marks or (version and version.owed)):",
+        "if is_open and not review.events.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",
         atomic=True,
         seed=7,

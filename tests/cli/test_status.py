@@ -8,7 +8,7 @@ import pytest
 
 from scenarios.nodes import Node
 from tests.support import MIB, one_line, wait_until, write
-from xfer.origin.inputs.watch.scanner import MOST_IN_HAND
+from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY
 from xfer.runtime import get_status
 
 STRICT = '[check]\nwaiting = "0s"\nsilent = "0s"\n'
@@ -178,7 +178,7 @@ def test_each_original_is_counted_under_why_it_is_still_there(site):
 
 
 def test_a_backlog_beyond_what_the_watch_has_in_hand_is_counted_whole(site):
-    site, count = site("single-hop"), MOST_IN_HAND + 500
+    site, count = site("single-hop"), MOST_IN_MEMORY + 500
     first = write(site.root / "summit/out/0", b"12")
     for number in range(1, count):
         os.link(first, first.with_name(str(number)))

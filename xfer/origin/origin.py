@@ -277,8 +277,8 @@ class Origin:
         """The paths that other sends or watches are shipping, which this one must not delete."""
         sends = [s for s in self.sends if s.progress is not observer and s.is_shipping()]
         covered = [root.source for send in sends for root in send.roots]
-        if not any(watcher is observer for watcher in self.watches):
-            covered += [watcher.watch.dir for watcher in self.watches if watcher.orders]
+        if not any(watcher.orders is observer for watcher in self.watches):
+            covered += [watcher.watch.dir for watcher in self.watches if watcher.orders.open]
         return covered
 
 

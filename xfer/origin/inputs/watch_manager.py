@@ -1,4 +1,4 @@
-"""A node's watches: keeps a watcher for each, through reloads, decisions and restarts."""
+"""Keep one watcher for each configured watch, through reloads, decisions and restarts."""
 
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
@@ -18,7 +18,7 @@ from xfer.origin.release.writer_evidence import FileClocks
 from xfer.origin.ship.recovery import RecoveredShipments
 from xfer.origin.ship.shipper import Shipper
 
-if TYPE_CHECKING:  # A one-off send imports none of these.
+if TYPE_CHECKING:  # Imported late, so that a one-off send starts quickly.
     from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
     from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
     from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity
@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # A one-off send imports none of these.
 
 
 class WatchManager:
+    """Owns a node's watchers and the indexes that they share."""
+
     def __init__(
         self,
         home: Home,
@@ -39,14 +41,9 @@ class WatchManager:
         ids: Ids,
         emit: Emit,
     ) -> None:
-        self._home, self._ledger_store, self._shipper, self._recovered = (
-            home,
-            ledger_store,
-            shipper,
-            recovered,
-        )
+        self._home, self._ledger_store, self._shipper = home, ledger_store, shipper
         self._topic_of, self._clock, self._ids, self._emit = topic_of, clock, ids, emit
-        self._file_clocks = file_clocks
+        self._recovered, self._file_clocks = recovered, file_clocks
         self._decisions = ledger_store.ledger.decisions
         self._watchers: dict[bytes, Watcher] = {}  # By identity, last in the configuration first.
         self._directories: dict[bytes, DirectoryIdentity] = {}  # As first seen since a reload.
@@ -79,87 +76,90 @@ class WatchManager:
             watcher.hint(paths and [path for path in paths if lies_in(path, watcher.watch.dir)])
 
     def configure(self, config: Config, only_changed: bool = False) -> None:
-        """Open shipments go on under a changed watch, as long as all their sinks are wanted.
+        """Start, change and stop watchers. A changed watch that loses no sink keeps its shipments.
 
-        With `only_changed`, a watch that is as it was is not started anew.
+        With `only_changed`, a watch that is unchanged is left running as it is.
         """
         unchanged = self._configured if only_changed else ()
         old, self._watchers, self._configured = self._watchers, {}, config.watches
         watches = {_identity(watch, config): watch for watch in reversed(config.watches)}
-        heirs = {identity: old.pop(identity) for identity in watches if identity in old}
-        untouched = {identity for identity in heirs if watches[identity] in unchanged}
+        kept = {identity: old.pop(identity) for identity in watches if identity in old}
+        untouched = {identity for identity in kept if watches[identity] in unchanged}
         for watcher in old.values():
             free = (
                 i
                 for i, w in watches.items()
-                if i not in heirs
-                and _goes_on(w, watcher.watch.dir, watcher.watch.to)
+                if i not in kept
+                and _can_continue(w, watcher.watch.dir, watcher.watch.to)
                 and bool(w.notice) == bool(watcher.watch.notice)
             )
             if identity := next(free, None):
-                heirs[identity] = watcher
+                kept[identity] = watcher
             else:
                 watcher.stop()
         for identity, watch in watches.items():
             if identity in untouched:
-                self._watchers[identity] = heirs[identity]
+                self._watchers[identity] = kept[identity]
             else:
-                self._start(
-                    identity, watch, config, heirs.get(identity) or self._watcher_for(watch)
-                )
+                watcher = kept.get(identity) or self._new_watcher(watch)
+                self._start(identity, watch, config, watcher)
         recovered, self._recovered.of_watches = self._recovered.of_watches, []
         for known in recovered:
             self._restore(known)
 
-    def scanner(self, watch: Watch, config: Config) -> "WatchScanner":
+    def scanner(
+        self, watch: Watch, config: Config, identities: "dict[bytes, DirectoryIdentity]"
+    ) -> "WatchScanner":
         from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
-        from xfer.origin.inputs.watch.scanner import WatchScanner
+        from xfer.origin.inputs.watch.directory import WatchedDirectory
+        from xfer.origin.inputs.watch.planner import ActionPlanner
+        from xfer.origin.inputs.watch.scanner import Selector, WatchScanner
         from xfer.origin.inputs.watch.unseen_writers import UnseenWriters, needs_evidence
 
-        if self._versions is None:
-            self._versions = WatchedVersionsIndex(self._home.index, self._ledger_store.log)
-        self._versions.check_against(self._recovered.open_at_start)
-        marks = self._decisions.marks.copy()
-        if not watch.notice:
-            scanner = WatchScanner(watch, config, bytes(self._home.path), self._versions, marks)
-            if needs_evidence(watch):
-                scanner.unseen = UnseenWriters(watch, self._ledger_store, self._file_clocks)
-            return scanner
-        from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
-        from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle
+        index, store = self._home.index, self._ledger_store
+        versions = self._versions = self._versions or WatchedVersionsIndex(index, store.log)
+        versions.check_against(self._recovered.open_at_start)
+        directory = WatchedDirectory(watch, config, bytes(self._home.path), identities)
+        planner = ActionPlanner(directory, versions, self._decisions.marks.copy())
+        selector = Selector(versions)
+        if watch.notice:
+            from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+            from xfer.origin.inputs.notice.selector import NoticeSelector
 
-        record = self._record = self._record or NoticeDeliveriesIndex(
-            self._home.index, self._ledger_store.log
-        )
-        return NoticeLifecycle(watch, config, bytes(self._home.path), self._versions, marks, record)
+            self._record = self._record or NoticeDeliveriesIndex(index, store.log)
+            selector = NoticeSelector(directory, planner, versions, self._record)
+        unseen = UnseenWriters(watch, store, self._file_clocks) if needs_evidence(watch) else None
+        return WatchScanner(directory, planner, selector, unseen)
 
-    def _watcher_for(self, watch: Watch) -> "Watcher":
-        from xfer.origin.inputs.watch.watcher import Watcher
+    def _new_watcher(self, watch: Watch) -> "Watcher":
+        from xfer.origin.inputs.watch.orders import WatchOrders
+        from xfer.origin.inputs.watch.schedule import ScanSchedule
+        from xfer.origin.inputs.watch.watcher import Intake, Watcher
 
-        if not watch.notice:
-            return Watcher(self._shipper, self._ledger_store.ledger, self._clock, self._emit)
-        from xfer.origin.inputs.notice.watcher import NoticeWatcher
+        ledger, clock, emit = self._ledger_store.ledger, self._clock, self._emit
+        schedule, intake = ScanSchedule(), Intake()
+        orders = WatchOrders(self._shipper, schedule, clock, emit)
+        if watch.notice:
+            from xfer.origin.inputs.notice.intake import NoticeIntake
 
-        return NoticeWatcher(
-            self._shipper, self._ledger_store.ledger, self._clock, self._ids, self._emit
-        )
+            intake = NoticeIntake(orders, schedule, ledger, clock=clock, ids=self._ids, emit=emit)
+        return Watcher(orders, schedule, intake, ledger=ledger, clock=clock, emit=emit)
 
     def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
         retired = self._decisions.retired.keys()
         left = watch.without(retired)
         is_paused = self.is_paused(watch) or not left.to
-        scanner = self.scanner(left, config.without(retired))
-        scanner.directories = self._directories
-        watcher.configure(identity, self._topic_of(watch.to), left, scanner, is_paused)
+        scanner = self.scanner(left, config.without(retired), self._directories)
+        watcher.configure(identity, self._topic_of(watch.to), scanner, is_paused)
         self._watchers[identity] = watcher
 
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
         sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
-        others = (watcher for watcher in self if _goes_on(watcher.watch, directory, sinks))
-        if heir := self._watchers.get(plan.watch) or next(others, None):
+        others = (watcher for watcher in self if _can_continue(watcher.watch, directory, sinks))
+        if watcher := self._watchers.get(plan.watch) or next(others, None):
             packer = self._recovered.packer_of(known)
-            order = heir.adopt(plan, packer, known.packed.files if known.packed else 0)
+            order = watcher.orders.adopt(plan, packer, known.packed.files if known.packed else 0)
             order.topic, order.satisfied_us = known.topic, known.satisfied_us
             self._shipper.restore(order, known)
         else:
@@ -170,13 +170,16 @@ class WatchManager:
 
 
 def _identity(watch: Watch, config: Config) -> bytes:
-    """Covers all that decides which files are the watch's own, and where they go."""
-    kin = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
-    kin += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
-    terms: tuple[object, ...] = ([(w.dir, w.include, w.exclude, w.growing) for w in kin], watch.to)
+    """A digest of all that decides which files a watch owns and where they go. Plans store it."""
+    related = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
+    related += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
+    terms: tuple[object, ...] = (
+        [(w.dir, w.include, w.exclude, w.growing) for w in related],
+        watch.to,
+    )
     terms += ("notice",) if watch.notice else ()
     return b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
 
 
-def _goes_on(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:
+def _can_continue(watch: Watch, directory: bytes, sinks: tuple[str, ...]) -> bool:
     return watch.dir == directory and set(sinks) <= set(watch.to)

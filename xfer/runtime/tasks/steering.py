@@ -82,7 +82,7 @@ class SteeringTask:
         self.progress.is_done = True
 
     def _shove(self, source: bytes) -> None:
-        from xfer.origin.inputs.notice.watcher import NoticeWatcher
+        from xfer.origin.inputs.notice.intake import NoticeIntake
 
         def shoved(judged: events.Judged | Exception) -> None:
             if isinstance(judged, Exception):
@@ -94,9 +94,9 @@ class SteeringTask:
 
         above = [w for w in self._node.origin.watches.in_order() if lies_in(source, w.watch.dir)]
         watcher = max(above, key=lambda w: len(w.watch.dir), default=None)
-        if not isinstance(watcher, NoticeWatcher):
+        if not (watcher and isinstance(watcher.intake, NoticeIntake)):
             raise XferError(f"{show(source)} is in no watch that has `notice`.")
-        watcher.shove(source, shoved)
+        watcher.intake.shove(source, shoved)
 
     def _peer(self, name: str, hint: str = "") -> str:
         decisions = self._ledger.decisions
@@ -132,8 +132,8 @@ class SteeringTask:
         for before, watch in zip(config.watches, after.watches, strict=True):
             if sinks.intersection(before.to) and watch.delete_after_s is not None:
                 forecast = RetirePreview(watch.dir, watch.to, watch.move_to, watch.delete_after_s)
-                scanner = self._node.origin.watches.scanner(watch, after)
-                steps.append(retire_preview.foresee(forecast, watch, scanner, synced, receipts))
+                scanner = self._node.origin.watches.scanner(watch, after, identities={})
+                steps.append(retire_preview.foresee(forecast, scanner, synced, receipts))
                 self.progress.forecasts.append(forecast)
         return (paths for each in steps for paths in each)
 
@@ -145,7 +145,8 @@ class SteeringTask:
             if paths is not None:
                 self._continue(steps)
 
-        self._node.emit(Work("watch", lambda: next(steps, None), found, self._fail))
+        # A lane of its own, since any of the watched directories may hang.
+        self._node.emit(Work(("watch", self), lambda: next(steps, None), found, self._fail))
 
     def _find_files(self, names: list[str]) -> None:
         paths = [os.fsencode(name) for name in names if not is_shipment(name)]

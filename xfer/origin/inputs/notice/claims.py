@@ -36,8 +36,7 @@ class Claim(Struct, eq=False):
     path: bytes  # Within the watch, and without a suffix.
     suffix: bytes  # As it is named now.
     settle_s: float
-    due_s: float = 0.0
-    pause_s: float = 0.0
+    postponements: int = 0
     taken_up_s: float = 0.0
     claimed_s: float | None = None
     is_wary: bool = False  # Its files have been read in vain once.

@@ -10,9 +10,11 @@ from xfer.origin.originals import ancestors
 
 
 class DirectoryIdentity(Struct, frozen=True):
+    """Which directory was found at a watched path."""
+
     device: int
     inode: int
-    mount: int  # It changes with each mounting, where the kernel tells.
+    mount: int  # The kernel's mount id, if it gives one. Each new mount has another.
     mount_point: bytes
 
 
@@ -28,13 +30,14 @@ def identify(
     found = DirectoryIdentity(*numbers, mount_point)
     if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
         return found
-    # What shows after an unmount lies on a mount further up.
+    # A new mount in the same place is accepted. The directory that an unmount uncovers is not:
+    # its mount point is further up.
     is_mounted_anew = (found.device, found.mount) != (known.device, known.mount)
     return found if is_mounted_anew and lies_in(mount_point, known.mount_point) else None
 
 
 def _mount_point(path: bytes, device: int, mount: int) -> bytes:
-    """A bind mount has the device of what it shows, so only its mount id gives it away."""
+    """Compares mount ids too, because a bind mount has the same device as its source."""
     for above in ancestors(path):
         try:
             with durable.opened(above, durable.DIRECTORY) as fd:

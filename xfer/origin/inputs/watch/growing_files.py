@@ -1,4 +1,4 @@
-"""Pace the files that a watch ships while they grow."""
+"""Limit how often a watch ships a file that is still growing."""
 
 from msgspec import Struct
 
@@ -6,6 +6,7 @@ from bus.clock import Clock
 from xfer.origin.originals import Original
 from xfer.origin.ship.shipment import Order
 
+# Each version is sent whole, so a larger file waits longer before its next version.
 _PAUSE_S, _BYTES_PER_S = 10.0, 1e6
 
 
@@ -15,6 +16,8 @@ class _File(Struct):
 
 
 class GrowingFiles:
+    """For each growing file: when its next version may go, and which sinks are getting one."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._files: dict[bytes, _File] = {}
@@ -23,7 +26,7 @@ class GrowingFiles:
     def wait_s(self, source: bytes) -> float:
         return max(0, self._files.get(source, _File()).due_s - self._clock.now_s)
 
-    def free_sinks(self, source: bytes, sinks: tuple[str, ...]) -> tuple[str, ...]:
+    def idle_sinks(self, source: bytes, sinks: tuple[str, ...]) -> tuple[str, ...]:
         """A sink that is still getting one version is not sent the next."""
         busy = self._files.get(source, _File()).orders
         return tuple(sink for sink in sinks if sink not in busy)

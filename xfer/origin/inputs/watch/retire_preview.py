@@ -1,11 +1,10 @@
-"""What a watch would free if a sink were retired. It only looks; this runs in a worker."""
+"""List what a watch would free if a sink were retired. Runs in a worker, and changes nothing."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct, field
 
 from bus.streams import Chain, Position
-from xfer.config.model import Watch
 from xfer.formats.events import RangesBySink
 from xfer.ledger.holders import Holders
 from xfer.origin.inputs.send.job import Amount
@@ -17,8 +16,10 @@ _FILES_AT_A_TIME = 3000
 
 
 class RetirePreview(Struct):
+    """The totals for one watch."""
+
     dir: bytes
-    sinks: tuple[str, ...]  # Those that are left.
+    sinks: tuple[str, ...]  # The sinks that would remain.
     move_to: bytes
     delay_s: float
     freed: Amount = field(default_factory=Amount)
@@ -27,18 +28,17 @@ class RetirePreview(Struct):
 
 def foresee(
     forecast: RetirePreview,
-    watch: Watch,
     scanner: WatchScanner,
     synced: dict[Chain, Position],
     receipts: dict[str, RangesBySink],
 ) -> Iterator[list[bytes]]:
     """Fills in the forecast, and yields the paths that would be freed, some at a time.
 
-    The watch is as it would be, and `receipts` are those for the shipments that are open.
+    The scanner has the watch without that sink. `receipts` are those of the open shipments.
     """
     freed: list[Original] = []
-    terms = policy.Terms.of(watch)
-    for count, (original, version) in enumerate(scanner.shipped(synced), 1):
+    terms = scanner.planner.terms
+    for count, (original, version) in enumerate(scanner.freeable(synced), 1):
         holders = version.holders if version else Holders()
         if version:
             for sink, files in receipts.get(version.shipment, {}).items():

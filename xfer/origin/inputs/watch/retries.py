@@ -1,57 +1,58 @@
-"""The originals of a watch that have failed. Each rests, for longer each time."""
-
-import heapq
+"""Back off from the originals of a watch that have failed, for longer after each failure."""
 
 from msgspec import Struct
 
+from bus.backoff import Backoff
 from bus.clock import Clock
+from xfer.base.timers import Timers
 from xfer.formats.events import Failed
 from xfer.origin.originals import Original
 
-FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 600.0
+BACKOFF = Backoff(first_s=2.0, longest_s=600.0)
 
 
-class Failure(Struct):
-    due_s: float  # 0 once its rest is over.
-    delay_s: float
+class Failure(Struct, frozen=True):
+    """The last failure of one original."""
+
     event: Failed
+    count: int
     failed_ns: int
 
 
 class Retries:
+    """The failures of one watch's originals, and when each is to be tried again."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.failures: dict[bytes, Failure] = {}
-        self._times: list[tuple[float, bytes]] = []  # A heap.
+        self._timers = Timers[bytes]()
 
-    def is_news(self, failure: Failed) -> bool:
-        last = self.failures.get(failure.source)
-        return last is None or last.event.reason != failure.reason
+    def is_news(self, event: Failed) -> bool:
+        last = self.failures.get(event.source)
+        return last is None or last.event.reason != event.reason
 
-    def add(self, failure: Failed) -> None:
-        last = self.failures.get(failure.source)
-        delay_s = min(2 * last.delay_s, _LONGEST_RETRY_S) if last else FIRST_RETRY_S
-        due_s, now_ns = self._clock.now_s + delay_s, self._clock.utc_us * 1000
-        self.failures[failure.source] = Failure(due_s, delay_s, failure, now_ns)
-        heapq.heappush(self._times, (due_s, failure.source))
+    def add(self, event: Failed) -> None:
+        last = self.failures.get(event.source)
+        count = last.count + 1 if last else 1
+        self.failures[event.source] = Failure(event, count, self._clock.utc_us * 1000)
+        self._timers.set(event.source, self._clock.now_s + BACKOFF.delay_s(count))
 
-    def is_resting(self, source: bytes) -> bool:
-        failure = self.failures.get(source)
-        return bool(failure and failure.due_s)
+    def is_backing_off(self, source: bytes) -> bool:
+        return source in self._timers
 
     def holds_back(self, original: Original) -> bool:
-        """Called by a worker too. A change ends the rest."""
+        """As `is_backing_off`, but a change to the file ends the back-off.
+
+        A scan's worker calls this too, so that it sees a failure that comes during the scan. It
+        only looks up single keys, which is safe while the cores' thread changes the dictionaries.
+        """
         failure = self.failures.get(original.source)
-        return bool(failure and failure.due_s and original.status.st_ctime_ns <= failure.failed_ns)
+        if failure is None or original.status.st_ctime_ns > failure.failed_ns:
+            return False
+        return original.source in self._timers
 
     def take_due(self) -> list[bytes]:
-        due, now_s = [], self._clock.now_s
-        while self._times and self._times[0][0] <= now_s:
-            _, source = heapq.heappop(self._times)
-            if (failure := self.failures.get(source)) and 0 < failure.due_s <= now_s:
-                failure.due_s = 0.0
-                due.append(source)
-        return due
+        return self._timers.take_due(self._clock.now_s)
 
     def prune(self) -> None:
-        self.failures = {source: each for source, each in self.failures.items() if each.due_s}
+        self.failures = {source: self.failures[source] for source in self._timers}

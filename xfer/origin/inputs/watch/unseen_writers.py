@@ -1,4 +1,4 @@
-"""What a watch that frees its files knows about writers that it cannot see. It runs in a worker."""
+"""Find out whether a watch can see its files' writers, and how long deferred files must wait."""
 
 import math
 import os
@@ -17,10 +17,10 @@ from xfer.origin.inputs.scan import Scanner
 from xfer.origin.originals import Original, Root
 from xfer.origin.release import writer_evidence
 
-_LOTS_TO_CHECK = 5
+_BATCHES_TO_CHECK = 5
 
 
-class _Survey:
+class _Probe:
     """Finds out from a directory and its files why their writers cannot be seen."""
 
     def __init__(self, directory: bytes) -> None:
@@ -46,57 +46,59 @@ class _Survey:
 
 
 def needs_evidence(watch: Watch) -> bool:
-    """A notice is the evidence for the files that it lists."""
+    """Whether the watch must know about writers. A notice vouches for the files that it lists."""
     return watch.delete_after_s is not None and not watch.notice and watch.assume_closed_s > 0
 
 
 def why_unseen_by(watch: Watch, home: bytes) -> str:
-    """For `xfer check`, by the watch's first files. Empty if it sees writers, or need not."""
+    """For `xfer check`: why the watch cannot see writers, judged by its first files, or ""."""
     if not needs_evidence(watch):
         return ""
-    survey, takes = _Survey(watch.dir), WatchFilter(watch).takes
+    probe, takes = _Probe(watch.dir), WatchFilter(watch).takes
     with suppress(OSError), durable.opened(watch.dir, durable.DIRECTORY) as directory:
-        survey.begin(directory)
+        probe.begin(directory)
         scanner = Scanner([Root(watch.dir, b"", contents_only=True, stays=True)], home)
-        for found in islice(scanner, 0 if survey.why else _LOTS_TO_CHECK):
-            survey.add([o for o in found.originals if o.kind == "file" and takes(o.path)])
-    return survey.end()
+        for found in islice(scanner, 0 if probe.why else _BATCHES_TO_CHECK):
+            probe.add([o for o in found.originals if o.kind == "file" and takes(o.path)])
+    return probe.end()
 
 
 class UnseenWriters:
+    """Looks up deferred deletions for one watch. Only its scans' workers call it."""
+
     def __init__(
         self, watch: Watch, ledger_store: LedgerStore, clocks: writer_evidence.FileClocks
     ) -> None:
         self._watch, self._ledger, self._clocks = watch, ledger_store.ledger, clocks
         self._deferrals = ledger_store.deferrals
         self._is_first_scan = True
-        self._survey = _Survey(watch.dir)  # Of the scan under way.
+        self._probe = _Probe(watch.dir)  # Of the scan under way.
 
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
+    def begin_scan(self, synced: dict[Chain, Position], is_whole: bool) -> None:
         if self._ledger.has_deferred:
             self._deferrals.catch_up(synced)
-
-    def begin_scan(self) -> None:
-        self._survey = _Survey(self._watch.dir)
+        if not is_whole:
+            return
+        self._probe = _Probe(self._watch.dir)
         with suppress(OSError), durable.opened(self._watch.dir, durable.DIRECTORY) as directory:
-            self._survey.begin(directory)
-            if self._survey.why and self._is_first_scan:
-                self._clocks.now_s(directory)  # Any later jump of that clock then shows.
+            self._probe.begin(directory)
+            if self._probe.why and self._is_first_scan:
+                self._clocks.now_s(directory)  # A first reading, so that a later jump shows.
 
     def deferrals_of(self, originals: Sequence[Original]) -> dict[bytes, Deferral]:
         files = [original for original in originals if original.kind == "file"]
-        self._survey.add(files)
+        self._probe.add(files)
         if not self._ledger.has_deferred:
             return {}
         found = self._deferrals.of({file.source: status_text(file.status) for file in files})
-        if found and not self._survey.why:  # They may lie on another mount.
-            self._survey.why = next(iter(found.values())).reason
+        if found and not self._probe.why:  # These files may lie on another mount.
+            self._probe.why = next(iter(found.values())).reason
         return found
 
     def end_scan(self) -> str:
         """Why the watch cannot see writers, or "" if it can."""
         self._is_first_scan = False
-        return self._survey.end()
+        return self._probe.end()
 
     def wait_left_s(self, original: Original, deferral: Deferral) -> float:
         """How much longer a deferred file must stay unchanged."""

@@ -1,19 +1,19 @@
-from xfer.config.model import Config, Watch
-from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
-from xfer.ledger.log.log_files import LogFiles
-from xfer.ledger.operator_decisions import PathMarks
+from tests.xfer.origin.inputs.watch.support import scanner_for
+from xfer.config.model import Watch
 from xfer.origin.inputs import scan
-from xfer.origin.inputs.watch.scanner import WatchScanner
+from xfer.origin.inputs.watch.backlog import new_backlogs
 
 
-def test_a_long_look_pauses_for_other_watches_and_misses_nothing(tmp_path, monkeypatch):
+def test_a_long_scan_pauses_for_other_work_and_misses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "LOT_FILES", 8)
     (watched := tmp_path / "out").mkdir()
     for number in range(100):
         (watched / str(number)).touch()
     watch = Watch(bytes(watched), ("archive",))
-    versions = WatchedVersionsIndex(tmp_path / "index", LogFiles(tmp_path / "log"))
-    scanner = WatchScanner(watch, Config("summit", watches=(watch,)), b"", versions, PathMarks())
-    *pauses, seen = scanner.look(None, lambda _: False, {}, 0, {})
+    scanner = scanner_for(watch, tmp_path)
+    backlogs = new_backlogs(bytes(tmp_path))
+    *pauses, seen = scanner.scan(
+        None, is_busy=lambda _: False, synced={}, utc_us=0, backlogs=backlogs
+    )
     assert len(pauses) >= 4 and not any(pauses)
     assert sorted(int(original.path) for original, _ in seen.wanted) == list(range(100))

@@ -12,19 +12,19 @@ from msgspec import structs
 from bus.clock import Clock
 from bus.streams import Chain
 from tests.support import TOPIC, write
+from tests.xfer.origin.inputs.watch.support import scanner_for
 from xfer.base import external_sort
 from xfer.base.actions import Post, Work
-from xfer.config.model import Config, Watch
+from xfer.config.model import Watch
 from xfer.fs.paths import status_text
 from xfer.ledger.fold import Ledger
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
-from xfer.ledger.log.log_files import LogFiles
-from xfer.ledger.operator_decisions import PathMarks
 from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.watch import scanner as scanner_module
 from xfer.origin.inputs.watch import watcher
-from xfer.origin.inputs.watch.scanner import WatchScanner
+from xfer.origin.inputs.watch.orders import WatchOrders
+from xfer.origin.inputs.watch.schedule import ScanSchedule
 
 FILES = 60
 
@@ -36,17 +36,16 @@ class Rig:
         self.clock, self.orders, self.shipped, self._actions = Clock(), [], [], []
         self.ledger, self.plans, out = Ledger("summit"), [], bytes(root / "out")
         watch = Watch(out, TOPIC.sinks, settle_s=5, newest_first=newest_first, **terms)
-        versions = WatchedVersionsIndex(root / "index", LogFiles(root / "log"))
-        config = Config("summit", watches=(watch,))
-        scanner = WatchScanner(watch, config, bytes(root), versions, PathMarks())
-        self.scanner, self.cancelled = scanner, []
+        self.scanner, self.cancelled = scanner_for(watch, root), []
         shipper = SimpleNamespace(
             ship=self.orders.append,
             cancel=lambda order, _: self.cancelled.append(order),
             **dict.fromkeys(["hurry", "set_gate", "reconsider"], lambda *_: None),
         )
-        self.watcher = watcher.Watcher(shipper, self.ledger, self.clock, self._actions.append)
-        self.watcher.configure(b"id", TOPIC, watch, scanner, is_paused=False)
+        schedule, clock, emit = ScanSchedule(), self.clock, self._actions.append
+        orders = WatchOrders(shipper, schedule, clock, emit)
+        self.watcher = watcher.Watcher(orders, schedule, watcher.Intake(), self.ledger, clock, emit)
+        self.watcher.configure(b"id", TOPIC, self.scanner, is_paused=False)
 
     def run_at(self, now_s):
         """Returns the names shipped so far. The sink takes each order as it comes."""
@@ -58,7 +57,7 @@ class Rig:
                 order = self.orders.pop(0)
                 self.shipped += [int(os.path.basename(o.path)) for o in order.packer.originals()]
                 self.plans.append(order.plan)
-                self.watcher.logged(order)
+                order.client.logged(order)
         return self.shipped
 
     def finish_work(self):
@@ -72,7 +71,7 @@ class Rig:
 @pytest.fixture(autouse=True)
 def small_hands(monkeypatch):
     for module in (scanner_module, watcher):
-        monkeypatch.setattr(module, "MOST_IN_HAND", 6)
+        monkeypatch.setattr(module, "MOST_IN_MEMORY", 6)
     monkeypatch.setattr(external_sort, "_SORTED_AT_ONCE", 10)
 
 
@@ -169,9 +168,9 @@ def test_a_file_that_grows_in_the_backlog_settles_anew_though_its_times_lag(tmp_
 def test_what_has_not_begun_is_ordered_anew_when_a_retired_sink_is_resumed(tmp_path):
     rig = Rig(tmp_path)
     rig.run_at(0), rig.run_at(5)
-    orders, watch = list(rig.watcher.orders), rig.watcher.watch
-    rig.watcher.configure(b"id", TOPIC, watch, rig.scanner, is_paused=False)
+    orders, watch = list(rig.watcher.orders.open), rig.watcher.watch
+    rig.watcher.configure(b"id", TOPIC, rig.scanner, is_paused=False)
     assert orders and not rig.cancelled
     wider = structs.replace(watch, to=(*watch.to, "resumed"))
-    rig.watcher.configure(b"id", TOPIC, wider, rig.scanner, is_paused=False)
+    rig.watcher.configure(b"id", TOPIC, scanner_for(wider, tmp_path), is_paused=False)
     assert rig.cancelled == orders
