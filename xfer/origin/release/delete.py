@@ -10,6 +10,7 @@ import math
 import os
 import stat
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ from xfer.fs.paths import (
 )
 from xfer.origin.originals import Reading
 from xfer.origin.release import locks_and_permissions, move, writer_evidence
+from xfer.origin.release.inode_lock import InodeLock
 
 IS_COVERED = "another send or a watch is still shipping from there; run again"
 _LEASED_READ_BYTES = 8 << 20
@@ -41,7 +43,7 @@ _HARD_LINKS_REMEMBERED = 50_000
 
 # Unlinking one hard link changes the ctime of the others. For each such file: the ctimes that only
 # our own unlinks have led away from, the last being the one we left it with.
-_Ctimes = dict[tuple[int, int], list[int]]
+_Ctimes = OrderedDict[tuple[int, int], list[int]]
 
 
 class _Differs(XferError):
@@ -116,7 +118,7 @@ class Freer:
 
     def __init__(self, clocks: writer_evidence.FileClocks) -> None:
         self._clocks = clocks
-        self._ctimes: _Ctimes = {}
+        self._ctimes = _Ctimes()
 
     def free(self, freeing: FreeRequest, readings: dict[int, Reading]) -> FreeResult:
         _freeing_now.add(id_of(freeing.shipment).encode())
@@ -164,7 +166,8 @@ class _Sweep:
                     if device not in barriers:
                         barriers[device] = durable.SyncBarrier(fd)
                     for index in left:
-                        self._free_one(directory, index, readings[index])
+                        with InodeLock("original", device, readings[index].original.status.st_ino):
+                            self._free_one(directory, index, readings[index])
                     barriers[device].add(fd)
             except OSError as error:
                 for index in left:
@@ -252,7 +255,7 @@ class _Sweep:
             if before.st_nlink > 1:
                 self._ctimes[before.st_dev, before.st_ino] = [*ctimes, os.fstat(fd).st_ctime_ns]
                 if len(self._ctimes) > _HARD_LINKS_REMEMBERED:
-                    del self._ctimes[next(iter(self._ctimes))]
+                    self._ctimes.popitem(last=False)
 
     def _require_age(self, directory: _Directory, read: os.stat_result, why_unseen: str) -> None:
         if self._freeing.least_age_s:

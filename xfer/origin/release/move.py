@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xfer.fs import durable, linux, sparse
 from xfer.fs.paths import CARRIED_MODE
+from xfer.origin.release.inode_lock import InodeLock
 
 _STRIDE = 4 << 20
 
@@ -29,9 +30,7 @@ def move(
     durable.make_directories(Path(os.fsdecode(parent)))
     with durable.opened(parent, durable.DIRECTORY) as there:
         try:
-            status = os.fstat(there)
-            rooted = {(status.st_dev, status.st_ino)}
-            durable.rename_to_free_name((directory, private), there, name, rooted=rooted)
+            _rename((directory, private), there, name)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -47,6 +46,14 @@ def clear_up(private: bytes, target: bytes) -> None:
     """Remove what a crash left of a copy to another file system."""
     with suppress(OSError):
         os.unlink(os.path.join(os.path.dirname(target), private))
+
+
+def _rename(source: tuple[int, bytes], there: int, name: bytes) -> None:
+    """Locked, because on FAT a check that the name is free and the rename are separate calls."""
+    status = os.fstat(there)
+    identity = status.st_dev, status.st_ino
+    with InodeLock("target", *identity):
+        durable.rename_to_free_name(source, there, name, rooted={identity})
 
 
 def _copy(
@@ -75,7 +82,7 @@ def _copy(
                 durable.sync(copy)
                 checks.copy(copy)
         checks.original()
-        durable.rename_to_free_name((there, private), there, name)
+        _rename((there, private), there, name)
     except Exception:
         with suppress(OSError):
             os.unlink(private, dir_fd=there)

@@ -201,9 +201,10 @@ class Releaser:
             freed(({}, FreeResult()))
 
         if released.delete:
-            self._emit(Work("free", free, freed, failed))
-        else:  # Behind any report that is waiting for the log to be read.
-            self._emit(Work(self._lane(shipment), lambda: None, lambda _: self._finish(shipment)))
+            self._emit(Work(_lane_of(shipment), free, freed, failed))
+        else:  # Finish only after any report for which a worker is still reading the log.
+            lane: Lane = "now" if isinstance(source, list) else _lane_of(shipment)
+            self._emit(Work(lane, lambda: None, lambda _: self._finish(shipment)))
 
     def _close_when_read(self, shipment: Shipment) -> None:
         """Earlier receipts count only for bytes that have just been found to be the same."""
@@ -246,10 +247,9 @@ class Releaser:
             then([reading.original for reading in source])
         else:
             failed = partial(self._cannot_recall, shipment)
-            self._emit(Work("free", lambda: [r.original for r in source()], then, failed))
-
-    def _lane(self, shipment: Shipment) -> Lane:
-        return "now" if isinstance(shipment.readings, list) else "free"
+            self._emit(
+                Work(_lane_of(shipment), lambda: [r.original for r in source()], then, failed)
+            )
 
     def _cannot_recall(self, shipment: Shipment, error: Exception) -> None:
         shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
@@ -257,6 +257,15 @@ class Releaser:
     def _finish(self, shipment: Shipment) -> None:
         self._table.remove(shipment)
         shipment.order.client.closed(shipment.order, shipment.outcome)
+
+
+def _lane_of(shipment: Shipment) -> Lane:
+    """One for each watched directory and each send, so that a hung mount stalls only its own.
+
+    The lane puts a shipment's reports before its end, and a send's files before their directories.
+    `InodeLock` keeps two lanes from freeing one file at once.
+    """
+    return "free", shipment.order.lane
 
 
 def _with_receipts(deferred: Deferred, shipment: Shipment) -> Deferred:
