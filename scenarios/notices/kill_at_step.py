@@ -35,9 +35,9 @@ def main() -> None:
     where, name, when = (STEPS | SINK_STEPS | OWN_INBOX_STEPS)[sys.argv.pop(1)]
     call = getattr(module := import_module(where), name)
 
-    def die(*arguments: Any) -> None:
+    def die(*arguments: Any, **keywords: Any) -> None:
         if when == "after":
-            call(*arguments)
+            call(*arguments, **keywords)
         os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(module, name, die)
