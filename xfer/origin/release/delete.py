@@ -132,7 +132,7 @@ class _Directory:
     """The open directory of some originals."""
 
     def __init__(self, fd: int, path: bytes, clocks: writer_evidence.FileClocks) -> None:
-        self.fd, self._clocks = fd, clocks
+        self.fd, self.device, self._clocks = fd, os.fstat(fd).st_dev, clocks
         self.why_unseen = writer_evidence.why_unseen_in(fd, path)
         self.locks_everywhere = filesystems.of(fd).locks_everywhere
 
@@ -162,13 +162,12 @@ class _Sweep:
             left = list(group)
             try:
                 with durable.opened(parent, durable.DIRECTORY) as fd:
-                    device, directory = os.fstat(fd).st_dev, _Directory(fd, parent, self._clocks)
-                    if device not in barriers:
-                        barriers[device] = durable.SyncBarrier(fd)
+                    directory = _Directory(fd, parent, self._clocks)
+                    if directory.device not in barriers:
+                        barriers[directory.device] = durable.SyncBarrier(fd)
                     for index in left:
-                        with InodeLock("original", device, readings[index].original.status.st_ino):
-                            self._free_one(directory, index, readings[index])
-                    barriers[device].add(fd)
+                        self._free_one(directory, index, readings[index])
+                    barriers[directory.device].add(fd)
             except OSError as error:
                 for index in left:
                     source = readings[index].original.source
@@ -195,12 +194,13 @@ class _Sweep:
         try:
             if any(lies_in(original.source, path) for path in self._freeing.covered):
                 raise XferError(IS_COVERED)
-            if original.kind == "file":
-                self._delete_file(directory, names, reading)
-            elif original.kind == "symlink":
-                self._delete_symlink(directory, names, reading)
-            elif not self._remove_directory(directory, names.public, original.status):
-                return
+            with InodeLock("original", directory.device, original.status.st_ino):
+                if original.kind == "file":
+                    self._delete_file(directory, names, reading)
+                elif original.kind == "symlink":
+                    self._delete_symlink(directory, names, reading)
+                elif not self._remove_directory(directory, names.public, original.status):
+                    return
             freed.deleted.add(index)
         except _TooFresh as fresh:
             freed.deferred.append(self._deferred(index, reading, fresh))

@@ -5,25 +5,28 @@ file, through a hard link or through overlapping paths, and not every file syste
 lock is for one inode, so a thread that hangs on a dead mount blocks nobody who works elsewhere.
 """
 
-import threading
+import errno
+import time
 from typing import Literal
 
-_held: dict[tuple[str, int, int], threading.Lock] = {}
+_POLL_S, _MOST_POLLS = 0.001, 5000
+
+# Not `threading.Lock`s, since the simulation runs no other worker while one of those is held.
+_held: dict[tuple[str, int, int], "InodeLock"] = {}
 
 
 class InodeLock:
-    """A context manager, which waits while another thread has the same inode."""
+    """A context manager. It waits a few seconds for another holder, and then raises OSError."""
 
     def __init__(self, role: Literal["original", "target"], device: int, inode: int) -> None:
-        """A thread that has an original's lock may take a target's, but never the reverse."""
-        self._key, self._lock = (role, device, inode), threading.Lock()
+        self._key = role, device, inode
 
     def __enter__(self) -> None:
-        self._lock.acquire()
-        while (holder := _held.setdefault(self._key, self._lock)) is not self._lock:
-            with holder:  # Only to wait until that thread has finished.
-                pass
+        for _ in range(_MOST_POLLS):
+            if _held.setdefault(self._key, self) is self:
+                return
+            time.sleep(_POLL_S)
+        raise OSError(errno.EBUSY, "another send or a watch is freeing files there; run again")
 
     def __exit__(self, *_: object) -> None:
         del _held[self._key]
-        self._lock.release()

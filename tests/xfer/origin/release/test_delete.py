@@ -12,7 +12,7 @@ from xfer.formats.events import UNLINK, File, Released
 from xfer.formats.packet.digests import XXH3
 from xfer.fs import durable, linux
 from xfer.fs.paths import status_text
-from xfer.origin.release import delete
+from xfer.origin.release import delete, inode_lock
 from xfer.origin.release.writer_evidence import FileClocks
 
 
@@ -178,3 +178,17 @@ def test_a_large_file_is_hashed_again_where_a_new_mapping_moves_no_time(small_di
     with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as mapped:
         mapped[0] += 1
     assert free(made).changed and file.exists()
+
+
+@pytest.mark.parametrize("role", ["original", "target"])
+def test_a_file_stays_while_another_lane_is_freeing_it_or_moving_into_its_target(
+    file, tmp_path, monkeypatch, role
+):
+    monkeypatch.setattr(inode_lock, "_MOST_POLLS", 2)
+    (done := tmp_path / "done").mkdir()
+    status = (file if role == "original" else done).stat()
+    with inode_lock.InodeLock(role, status.st_dev, status.st_ino):
+        (kept,) = free(pack(file), move_to=bytes(done)).kept
+    assert "another send or a watch" in kept.reason
+    assert file.read_bytes() == b"read" and not os.listdir(done)
+    assert list(free(pack(file), move_to=bytes(done)).deleted) == [0]
