@@ -16,19 +16,7 @@ because a bag may have gained files.
 """
 
 from xfer.formats.notices.file_checks import check
-from xfer.formats.notices.model import LIMIT, FileCheck, FileFault, Notice, NoticeReply
 from xfer.formats.notices.reader import is_foreign, read
 from xfer.formats.notices.replies import is_reply, reply
 
-__all__ = [
-    "LIMIT",
-    "FileCheck",
-    "FileFault",
-    "Notice",
-    "NoticeReply",
-    "check",
-    "is_foreign",
-    "is_reply",
-    "read",
-    "reply",
-]
+__all__ = ["check", "is_foreign", "is_reply", "read", "reply"]

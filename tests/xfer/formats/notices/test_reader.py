@@ -10,6 +10,7 @@ from tests.fuzz.mutation import edits, mutated
 from tests.programs import program
 from tests.xfer.formats.notices.texts import BSD, CNM, GNU, KINDS, PATHS, PLAIN, TEXTS, A, B, faults
 from xfer.formats import notices
+from xfer.formats.notices.model import LIMIT
 from xfer.fs.paths import check_path
 
 HABITS = [
@@ -107,7 +108,7 @@ def test_a_refusal_names_its_cause(read, text, cause):
 
 def test_only_a_regular_file_within_the_limit_is_read(drop):
     with open(drop / "huge", "wb") as file:
-        file.truncate(notices.LIMIT + 1)
+        file.truncate(LIMIT + 1)
     os.mkfifo(drop / "fifo")
     (drop / "link").symlink_to("a.fits")
     for name, cause in {b"huge": "64 MiB", b"fifo": "regular", b"link": "regular"}.items():

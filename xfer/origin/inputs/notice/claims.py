@@ -11,7 +11,7 @@ from xfer.config.model import Watch
 from xfer.config.notice_names import NoticeNames
 from xfer.formats import notices
 from xfer.formats.events import Announced
-from xfer.formats.notices import FileCheck, FileFault, Notice
+from xfer.formats.notices.model import FileCheck, FileFault, Notice
 from xfer.formats.packet.digests import ALGORITHMS, Algorithm
 from xfer.fs import durable, filesystems, linux
 from xfer.fs.paths import (

@@ -26,6 +26,7 @@ from xfer.formats.events import (
     Renamed,
     Withheld,
 )
+from xfer.formats.notices.model import NoticeReply
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs.paths import KINDS, lies_in, marker_of, status_from, status_text
 from xfer.ledger.holders import Holders
@@ -314,7 +315,7 @@ class NoticeLifecycle:
             bad,
         ]
 
-    def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> notices.NoticeReply | None:
+    def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> NoticeReply | None:
         """None if the notice's format has no reply, or if the notice has gone or changed."""
         directory, name = os.path.split(plain := os.path.join(self._watch.dir, judged.path))
         try:

@@ -16,7 +16,8 @@ from xfer.base.globs import matcher
 from xfer.config.model import Watch
 from xfer.config.notice_names import NoticeNames
 from xfer.formats import notices
-from xfer.formats.notices import Notice, bagit
+from xfer.formats.notices import bagit
+from xfer.formats.notices.model import Notice
 from xfer.fs import durable
 from xfer.fs.paths import size_and_mtime
 from xfer.origin.inputs.notice.rename_and_reply import has_writer

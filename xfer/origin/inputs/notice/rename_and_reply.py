@@ -10,7 +10,7 @@ from hashlib import sha256
 
 from xfer.config.notice_names import REPLY_DRAFT
 from xfer.formats.events import Judged
-from xfer.formats.notices import NoticeReply
+from xfer.formats.notices.model import NoticeReply
 from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint_ignoring_ctime, status_from
 
