@@ -13,7 +13,7 @@ from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.fs.paths import status_from
 
-MOST = 1 << 62  # Caps sums of sizes, which other nodes claim, so that they fit a checkpoint.
+MAX_COUNT = 1 << 62  # Caps sums of sizes, which other nodes claim, so that they fit a checkpoint.
 _REASON_CHARS = 500
 
 
@@ -37,9 +37,9 @@ class Flow(Struct):
 
     def end(self, shipment: str, confirmed: Ranges) -> None:
         files, size = self.open.pop(shipment)
-        self.delivered_files = min(self.delivered_files + _count(confirmed, files), MOST)
+        self.delivered_files = min(self.delivered_files + _count(confirmed, files), MAX_COUNT)
         if _count(confirmed, files) == files:
-            self.delivered_bytes = min(self.delivered_bytes + size, MOST)
+            self.delivered_bytes = min(self.delivered_bytes + size, MAX_COUNT)
         if confirmed or not self.open:
             self.trouble = ""
 
@@ -79,7 +79,7 @@ class FlowStats(Struct):
                     for flow in _awaiting(flows, name, sink):
                         flow.end(name, event.holders.get(sink, Ranges()))
                 for sink in set(event.skipped).intersection(topic.sinks):
-                    if files := _count(event.delete - event.holders.get(sink, Ranges()), MOST):
+                    if files := _count(event.delete - event.holders.get(sink, Ranges()), MAX_COUNT):
                         flow = flows.setdefault(sink, Flow())
                         flow.skips = _with(flow.skips, files, time, name)
 
@@ -98,7 +98,7 @@ def _planned(plan: events.Planned) -> tuple[int, int]:
     """The files and bytes by the plan alone. A large file's `packed` line may be days away."""
     if plan.status:
         with suppress(ValueError):
-            return 1, min(max(status_from(plan.status).st_size, 0), MOST)
+            return 1, min(max(status_from(plan.status).st_size, 0), MAX_COUNT)
     return 0, 0
 
 
@@ -108,5 +108,5 @@ def _count(files: Ranges, below: int) -> int:
 
 def _with(cases: ProblemCount | None, files: int, time: str, detail: str) -> ProblemCount:
     return ProblemCount(
-        min((cases.files if cases else 0) + files, MOST), time, detail[:_REASON_CHARS]
+        min((cases.files if cases else 0) + files, MAX_COUNT), time, detail[:_REASON_CHARS]
     )

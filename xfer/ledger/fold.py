@@ -83,7 +83,7 @@ class Ledger(Struct):
     has_watched: bool = False  # Whether a watch of this node has shipped anything.
     restated: dict[Topic, str] = {}  # The stream that has each topic's last restatement.
     decisions: OperatorDecisions = field(default_factory=OperatorDecisions)
-    doubts: RestoredSinks = field(default_factory=RestoredSinks)
+    restored_sinks: RestoredSinks = field(default_factory=RestoredSinks, name="doubts")
     flows: FlowStats = field(default_factory=FlowStats)
     heard: dict[str, str] = {}  # The time of each author's newest events, by its own clock.
     reports: dict[str, bytes] = {}  # The newest status of each node that this one monitors.
@@ -130,7 +130,7 @@ class Ledger(Struct):
 
     def holders_of(self, known: OpenShipment) -> dict[str, Ranges]:
         """The files of our own shipment that each sink has confirmed, without restored sinks."""
-        packed, plan, restored = known.packed, known.plan, self.doubts.of(self.node)
+        packed, plan, restored = known.packed, known.plan, self.restored_sinks.of(self.node)
         if packed is None:
             return {}
         confirmed = {sink: packed.confirmed_by(r, plan) for sink, r in known.receipts.items()}
@@ -246,7 +246,7 @@ class Ledger(Struct):
         if isinstance(event, events.Unloaded):
             self.loads[event.peer] = max(event.loaded_us, self.loads.get(event.peer, 0))
         if isinstance(event, events.OfRestore | Receipt):
-            self.doubts.fold(self.node, batch, event)
+            self.restored_sinks.fold(self.node, batch, event)
         if isinstance(event, events.Audited):
             self.flows.audited(author, event)
         if isinstance(event, events.Decision):

@@ -27,7 +27,7 @@ def preface(ledger: Ledger, topic: Topic, is_complete: bool = True) -> list[Even
     elif topic.origin == ledger.node and is_complete and len(ids) <= _MOST_OPEN:
         said.append(Restated(tuple(ids), ledger.highest.get(topic, "")))
     own = ledger.positions.get(Chain(topic, ledger.node), Position())
-    return [*said, *ledger.doubts.restated(ledger.node, topic, own)]
+    return [*said, *ledger.restored_sinks.restated(ledger.node, topic, own)]
 
 
 def replies(ledger: Ledger, fact: Fact) -> list[Event]:

@@ -58,7 +58,7 @@ class Audit(Operation[AuditJob]):
         is_clean = not any(map(found.get, _BAD))
         if not job.patterns and (is_clean or job.accept):
             self._clear()
-        elif not is_clean and job.sink in self.context.ledger.doubts.of(self.name):
+        elif not is_clean and job.sink in self.context.ledger.restored_sinks.of(self.name):
             text = f"{job.sink} stays in doubt. If those files are gone for good, add --accept"
             self.report(Report("note", text))
 
@@ -148,7 +148,7 @@ class Audit(Operation[AuditJob]):
         """The events that would clear each restore that is known of the sink now."""
         return [
             Post(chain.topic, [Cleared(chain.author, restore.at)])
-            for chain, restore in self.context.ledger.doubts.standing.items()
+            for chain, restore in self.context.ledger.restored_sinks.standing.items()
             if (chain.topic.origin, chain.author) == (self.name, self.job.sink)
         ]
 

@@ -119,13 +119,13 @@ class RestoreDetector:
     def _topics(self) -> dict["Inbox", list[Topic]]:
         """For each inbox, the topics on which this node has given receipts."""
         found: dict[Inbox, list[Topic]] = {}
-        for chain in self._ledger.doubts.receipted:
+        for chain in self._ledger.restored_sinks.receipted:
             if chain.author == self._name and (inbox := self._inbox_of(chain.topic.origin)):
                 found.setdefault(inbox, []).append(chain.topic)
         return found
 
     def _log_restores(self) -> None:
-        for chain, restore in self._ledger.doubts.standing.items():
+        for chain, restore in self._ledger.restored_sinks.standing.items():
             topic, sink = chain.topic, chain.author
             if not (restore.is_logged or (topic, sink, restore.at) in self._said):
                 self._said.add((topic, sink, restore.at))

@@ -16,7 +16,7 @@ from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
 from xfer.formats.shipment_kinds import AtomicSet, Delivery
-from xfer.ledger.flow_stats import MOST
+from xfer.ledger.flow_stats import MAX_COUNT
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.ledger_store import LedgerStore
@@ -354,7 +354,7 @@ class Sink:
 
     def _wait_for_room(self, shipment: OpenShipment, error: NoRoom) -> None:
         self._space.add(shipment, error)
-        needs = min(max(error.size, 1), MOST)
+        needs = min(max(error.size, 1), MAX_COUNT)
         self._say_waiting(shipment.topic, shipment.plan.shipment, error, needs=needs)
 
     def _say_waiting(

@@ -22,7 +22,7 @@ from xfer.base.errors import show
 from xfer.base.times import micros
 from xfer.config import model
 from xfer.config.home import Home
-from xfer.ledger.flow_stats import MOST, Flow, ProblemCount
+from xfer.ledger.flow_stats import MAX_COUNT, Flow, ProblemCount
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log_mender import LogMender
 from xfer.observe.status import disks, findings, rates
@@ -293,7 +293,7 @@ class StatusCollector:
                 queue = queue_of(origin, sink)
                 if flow.open and not (origin == self._name and is_counted):
                     files, size = (
-                        min(sum(map(itemgetter(n), flow.open.values())), MOST) for n in (0, 1)
+                        min(sum(map(itemgetter(n), flow.open.values())), MAX_COUNT) for n in (0, 1)
                     )
                     queue.waiting = Backlog(files, size, self._age(next(iter(flow.open))))
                 if (origin, sink) in self._node.queues.sizes:
@@ -314,7 +314,7 @@ class StatusCollector:
         for (origin, sink), (packets, size) in self._node.queues.sizes.items():
             queue = queue_of(origin, sink)
             queue.packets, queue.packet_bytes = packets, size
-        for chain, doubt in self._ledger.doubts.standing.items():
+        for chain, doubt in self._ledger.restored_sinks.standing.items():
             queue_of(chain.topic.origin, chain.author).restored = doubt.reason
         return [queues[key] for key in sorted(queues)]
 

@@ -93,7 +93,7 @@ class Shipper:
                 self._retire(shipment, sink)
             else:
                 self._retransmitter.restore(shipment, transfer, known)
-        for sink in self._ledger.doubts.of(known.topic.origin):
+        for sink in self._ledger.restored_sinks.of(known.topic.origin):
             shipment.doubt(sink)
         self._releaser.review(shipment)
 

@@ -126,7 +126,9 @@ class NoticeIntake(Intake):
             only = self._reviews.paths if self._reviews.whole_at_s else None
             self._reviews = ScanSchedule(whole_at_s=math.inf)
             # The watcher has just made sure that every restore is logged.
-            self._step = self._runner.spawn(self._review(only, dict(self._ledger.doubts.standing)))
+            self._step = self._runner.spawn(
+                self._review(only, dict(self._ledger.restored_sinks.standing))
+            )
         elif self._is_claim_due():
             (claim,) = self._timers.take_due(self._clock.now_s, most=1)
             self._step = self._runner.spawn(self._process(claim))
@@ -273,7 +275,9 @@ class NoticeIntake(Intake):
                 orders.set_unavailable(cause(error))
             return
         # After a reload or a restore the review is void, and a whole scan brings another.
-        is_current = lifecycle is self._lifecycle and restores == self._ledger.doubts.standing
+        is_current = (
+            lifecycle is self._lifecycle and restores == self._ledger.restored_sinks.standing
+        )
         if self._is_stopped or not is_current:
             return
         if self._planner.marks:

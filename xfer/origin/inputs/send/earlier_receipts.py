@@ -56,14 +56,14 @@ class EarlierReceipts:
             emit,
         )
         self._ledger = ledger_store.ledger
-        self._doubts = dict(self._ledger.doubts.standing)
+        self._doubts = dict(self._ledger.restored_sinks.standing)
 
     def may_exist(self) -> bool:
         return self._job.move and self._ledger.has_deferred
 
     def are_receipts_valid(self) -> bool:
         """False if a sink has been found restored from a backup since this send began."""
-        doubts = self._ledger.doubts.standing
+        doubts = self._ledger.restored_sinks.standing
         return doubts == self._doubts and all(doubt.is_logged for doubt in doubts.values())
 
     def look_up(

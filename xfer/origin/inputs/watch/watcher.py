@@ -168,7 +168,7 @@ class Watcher:
         if self._is_working or self._is_stopped or self.intake.is_working():
             return
         self.orders.forget_logged()
-        restores = self._ledger.doubts.standing
+        restores = self._ledger.restored_sinks.standing
         if restores != self._restores:
             # What the scans have found may rest on receipts that a restore has voided.
             self._settling = SettlingFiles()
@@ -202,7 +202,9 @@ class Watcher:
 
     def _is_current(self, scanner: WatchScanner) -> bool:
         """Whether what this scanner has found may still be ordered."""
-        is_unchanged = scanner is self._scanner and self._restores == self._ledger.doubts.standing
+        is_unchanged = (
+            scanner is self._scanner and self._restores == self._ledger.restored_sinks.standing
+        )
         return is_unchanged and not self._is_stopped
 
     def _is_running_dry(self) -> bool:

@@ -138,7 +138,7 @@ def test_receipts_found_before_a_sink_proves_restored_free_nothing(
     rig.finish_work()  # The scan has found that all may be deleted.
     if is_confirming:
         rig.watcher.pump()
-    standing, chain = rig.ledger.doubts.standing, Chain(TOPIC, restored)
+    standing, chain = rig.ledger.restored_sinks.standing, Chain(TOPIC, restored)
     standing[chain] = RestoredSink("at", "its log has lost receipts")
     assert rig.run_at(0) == []
 
