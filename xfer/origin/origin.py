@@ -93,13 +93,13 @@ class Origin:
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
         """Change the watches. Unlike a reload, this accepts no replaced watch directory."""
         self._config = structs.replace(self._config, watches=watches)
-        self._recovered.settle(lambda: self.watches.configure(self._config, only_changed=True))
+        self.when_recovered(lambda: self.watches.configure(self._config, only_changed=True))
 
     def _apply(self) -> None:
         """Apply the configuration, and the operator's decisions such as retiring a sink."""
         self._has_new_decision = False
         if self._runs_watches:
-            self._recovered.settle(partial(self.watches.configure, self._config))
+            self.when_recovered(partial(self.watches.configure, self._config))
         for sink in self._decisions.retired:
             for send in self.sends:
                 send.give_up(sink, "it is retired")
@@ -140,12 +140,12 @@ class Origin:
         if job.dry_run:
             send.start()
         else:
-            self._recovered.settle(send.start)
+            self.when_recovered(send.start)
         return send
 
     def when_recovered(self, then: Callable[[], None]) -> None:
         """Call back once the shipments that an earlier process left open have been taken up."""
-        self._recovered.settle(then)
+        self._recovered.when_recovered(then)
 
     def has_more_for(self, sinks: Iterable[str]) -> bool:
         """Whether more packets may be about to be queued for any of these sinks."""
@@ -189,7 +189,7 @@ class Origin:
         def is_named(plan: Planned) -> bool:
             return any(lies_in(plan.source, path) for path in paths)
 
-        self._recovered.settle(partial(self._recovered.supersede, is_named, "by the operator"))
+        self.when_recovered(partial(self._recovered.supersede, is_named, "by the operator"))
 
     def refuse_sends(self, reason: str) -> None:
         """End the sends that are still waiting to start."""

@@ -18,8 +18,8 @@ from xfer.fs import paths, unfinished_files
 from xfer.origin.originals import Original, Place, Root, advice, ancestors
 from xfer.origin.release import delete
 
-LOT_FILES = 1000
-LOT_NAME_BYTES = 192 << 10  # Even fully escaped, this fits a manifest and a log batch.
+BATCH_FILES = 1000
+BATCH_NAME_BYTES = 192 << 10  # Even fully escaped, this fits a manifest and a log batch.
 _FIRST_SORTED_BYTES, _SORTED_BYTES = 2 << 20, 32 << 20
 _NAME_OVERHEAD_BYTES = 56
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
@@ -81,7 +81,7 @@ class Scanner:
     def _in_batches(self, items: Iterator[Original | Problem]) -> Iterator[ScanBatch]:
         files, directories = ScanBatch([], []), ScanBatch([], [])
         count = file_names = directory_names = 0
-        most = LOT_FILES // 8  # Small at first, so that the sink starts early.
+        most = BATCH_FILES // 8  # Small at first, so that the sink starts early.
         for item in items:
             is_full = False
             if not isinstance(item, Original):
@@ -97,11 +97,11 @@ class Scanner:
             else:
                 directories.originals.append(item)
                 directory_names += len(item.source) + len(item.path)
-                is_full = len(directories.originals) >= LOT_FILES
-                is_full |= directory_names > LOT_NAME_BYTES
-            if is_full or count >= most or file_names > LOT_NAME_BYTES:
+                is_full = len(directories.originals) >= BATCH_FILES
+                is_full |= directory_names > BATCH_NAME_BYTES
+            if is_full or count >= most or file_names > BATCH_NAME_BYTES:
                 yield files
-                files, count, file_names, most = ScanBatch([], []), 0, 0, min(2 * most, LOT_FILES)
+                files, count, file_names, most = ScanBatch([], []), 0, 0, min(2 * most, BATCH_FILES)
             if is_full:
                 yield self._kept_if_in_use(directories)
                 directories, directory_names = ScanBatch([], []), 0
@@ -201,7 +201,7 @@ class Scanner:
         runs = _sorted_runs(directory)
         first = next(runs)
         if self._unfinished != "take":
-            is_all = len(first) < LOT_FILES
+            is_all = len(first) < BATCH_FILES
             if unfinished_files.has_control_file(first if is_all else _unsorted(directory)):
                 self._with_control_files.add(directory)
         return chain(first, chain.from_iterable(runs))
@@ -252,7 +252,7 @@ def _sorted_runs(directory: bytes) -> Iterator[list[bytes]]:
     """
     most, names, size = _FIRST_SORTED_BYTES, list[bytes](), 0
     with os.scandir(directory) as entries:
-        while more := [entry.name for entry in islice(entries, LOT_FILES)]:
+        while more := [entry.name for entry in islice(entries, BATCH_FILES)]:
             names += more
             size += sum(map(len, more)) + len(more) * _NAME_OVERHEAD_BYTES
             if size > most:

@@ -133,7 +133,9 @@ def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
         yield bundle
 
 
-def in_lots(originals: Sequence[Original], files: int, name_bytes: int) -> Iterator[list[Original]]:
+def in_bounded_shipments(
+    originals: Sequence[Original], files: int, name_bytes: int
+) -> Iterator[list[Original]]:
     """Like `in_shipments`, but also bound the files and the bytes of names in each group."""
     batch: list[Original] = []
     size = 0

@@ -43,7 +43,7 @@ class RecoveredShipments:
         self.of_watches: list[OpenShipment] = []  # For the watches to take up.
         self.open_at_start: set[str] | None = None  # Known once no damage holds up the ledger.
 
-    def settle(self, then: Callable[[], None]) -> None:
+    def when_recovered(self, then: Callable[[], None]) -> None:
         """Call back after recovery, which the first caller starts.
 
         No scan may come earlier, for it would miss a file that was left under its private name.

@@ -22,7 +22,7 @@ from xfer.formats.events import Failed, Lapsed
 from xfer.fs.paths import tick_of
 from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
-from xfer.origin.inputs.scan import LOT_FILES, LOT_NAME_BYTES, report_of
+from xfer.origin.inputs.scan import BATCH_FILES, BATCH_NAME_BYTES, report_of
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, WatchBacklog, new_backlogs, stamp_of
 from xfer.origin.inputs.watch.orders import WatchOrders
 from xfer.origin.inputs.watch.pending_stats import PendingStats
@@ -189,7 +189,7 @@ class Watcher:
         now_s, schedule = self._clock.now_s, self._schedule
         if self._settling.is_due(now_s):
             due = self._settling.take_due(now_s, MOST_IN_MEMORY)
-            self._confirm(due, is_few=len(due) <= LOT_FILES)
+            self._confirm(due, is_few=len(due) <= BATCH_FILES)
         elif now_s >= schedule.whole_at_s:
             self._scan(None)
         elif schedule.paths:
@@ -208,7 +208,7 @@ class Watcher:
         return is_unchanged and not self._is_stopped
 
     def _is_running_dry(self) -> bool:
-        return any(self.orders.unlogged_for[to] < LOT_FILES for to in self._schedule.more_for)
+        return any(self.orders.unlogged_for[to] < BATCH_FILES for to in self._schedule.more_for)
 
     def _next_backlog(self) -> WatchBacklog | None:
         """A backlog to take from now, early enough that its sinks never run out of work."""
@@ -317,7 +317,7 @@ class Watcher:
 
         The first `singly` originals are taken one by one, to find which made their batch fail.
         """
-        count = 1 if singly > 0 else LOT_FILES
+        count = 1 if singly > 0 else BATCH_FILES
         wanted, rest, scanner = due[:count], due[count:], self._scanner
 
         def confirmed(results: list[Original | Failed | bool]) -> None:
@@ -368,7 +368,9 @@ class Watcher:
         for original in originals[room:]:
             self._backlogs[action.send_to].add(self._scanner.rank_of(original, action), original)
         del originals[room:]
-        batches = packing.in_lots(originals, 1 if action.growing else LOT_FILES, LOT_NAME_BYTES)
+        batches = packing.in_bounded_shipments(
+            originals, 1 if action.growing else BATCH_FILES, BATCH_NAME_BYTES
+        )
         for batch in batches:
             first, sinks = batch[0], action.send_to
             if action.growing and not (sinks := orders.growing.idle_sinks(first.source, sinks)):

@@ -58,7 +58,7 @@ def test_a_directory_is_shipped_only_once_its_files_are_confirmed(summit, file):
 
 
 def test_scanning_pauses_while_the_sink_has_enough_to_answer_for(summit, tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "LOT_FILES", 8)
+    monkeypatch.setattr(scan, "BATCH_FILES", 8)
     monkeypatch.setattr(module, "_MOST_LOAD", 3)
     found = summit.send(*(write(tmp_path / str(n)) for n in range(9))).progress.tally.found
     assert found.files == 3

@@ -5,7 +5,7 @@ from xfer.origin.inputs.watch.backlog import new_backlogs
 
 
 def test_a_long_scan_pauses_for_other_work_and_misses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "LOT_FILES", 8)
+    monkeypatch.setattr(scan, "BATCH_FILES", 8)
     (watched := tmp_path / "out").mkdir()
     for number in range(100):
         (watched / str(number)).touch()
