@@ -50,13 +50,23 @@ def _digest(text: str) -> str:
     return digests.named(text).name
 
 
+def _note_home(context: click.Context, _: click.Parameter, home: Path | None) -> None:
+    """Keep --home for `chosen_home`. A subcommand inherits its group's, unless it has its own."""
+    context.obj = home or context.obj
+
+
 _STDERR = StderrProbe()
 
 DURATION = _Parsed("duration", _duration)
 ADDRESS = _Parsed("host:port", _address)
 
 home_option = click.option(
-    "--home", type=Path, metavar="DIR", help="The node's directory. Overrides XFER_HOME."
+    "--home",
+    type=Path,
+    metavar="DIR",
+    expose_value=False,
+    callback=_note_home,
+    help="The node's directory. Overrides XFER_HOME.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report in JSON.")
 digest_option = click.option(
@@ -79,16 +89,16 @@ timeout_option = click.option(
 )
 
 
-def chosen_home(option: Path | None) -> Path | None:
+def chosen_home() -> Path | None:
     """Return the home that --home or XFER_HOME names, or None if the user chose none."""
-    chosen = option or click.get_current_context().obj or os.environ.get("XFER_HOME")
+    chosen = click.get_current_context().obj or os.environ.get("XFER_HOME")
     return Path(chosen) if chosen else None
 
 
-def home_path(option: Path | None) -> Path:
+def home_path() -> Path:
     from xfer.api import arguments
 
-    path = chosen_home(option) or arguments.home_path(None)
+    path = chosen_home() or arguments.home_path(None)
     _provide_for_temporary_files(path)
     return path
 
@@ -103,16 +113,16 @@ def _provide_for_temporary_files(home: Path) -> None:
         os.environ.setdefault("SQLITE_TMPDIR", tempfile.tempdir)
 
 
-def open_home(option: Path | None, name: str | None = None) -> "Home":
+def open_home(name: str | None = None) -> "Home":
     from xfer.config.home import Home
 
-    home = Home(home_path(option), name)
+    home = Home(home_path(), name)
     if home.warning:
         complain(home.warning)
     return home
 
 
-def existing_home(option: Path | None) -> "Home":
+def existing_home() -> "Home":
     """Open a home, but refuse to create one.
 
     This is for commands that make no sense on a new node. There, a missing home means a mistyped
@@ -120,9 +130,9 @@ def existing_home(option: Path | None) -> "Home":
     """
     from xfer.base.errors import UsageError, show
 
-    if not ((path := home_path(option)) / "xfer.toml").exists():
+    if not ((path := home_path()) / "xfer.toml").exists():
         raise UsageError(f"{show(path)} has no xfer.toml. Run `xfer init NAME`, or give --home.")
-    return open_home(option)
+    return open_home()
 
 
 def say(text: str, err: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -32,10 +31,8 @@ def _modules() -> list[str]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @home_option
 @click.version_option(package_name="xfer-toolkit", prog_name="xfer")
-@click.pass_context
-def xfer(context: click.Context, home: Path | None) -> None:
+def xfer() -> None:
     """Move data between sites, and delete nothing until it has arrived."""
-    context.obj = home
 
 
 def main() -> NoReturn:

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cli.common import Printer, existing_home
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 
 
 def steer(
-    home: Path | None,
     verb: "Verb",
     targets: Iterable[bytes] = (),
     priority: int = 5,
@@ -27,7 +25,7 @@ def steer(
 
     request = SteerRequest(verb, tuple(targets), priority, operator())
     hint = "`xfer status` shows what is in force"
-    return submit_order(existing_home(home), request, SteeringProgress, hint, on_report)
+    return submit_order(existing_home(), request, SteeringProgress, hint, on_report)
 
 
 def submit_order(

@@ -1,7 +1,6 @@
 """`xfer audit`: have a sink read back what it was sent, and repair what it has lost."""
 
 import re
-from pathlib import Path
 
 import click
 
@@ -31,7 +30,6 @@ def audit(
     like: tuple[str, ...],
     accept: bool,
     timeout: float,
-    home: Path | None,
     as_json: bool,
 ) -> int:
     """Have SINK read back the files that this node sent, and list what is damaged or missing.
@@ -43,7 +41,7 @@ def audit(
     from xfer.repair.job import audit_job
 
     job = audit_job(sink, paths, repair, like, accept, timeout)
-    return display.run(open_home(home), job, as_json, _finding)
+    return display.run(open_home(), job, as_json, _finding)
 
 
 def _finding(line: str) -> dict[str, object]:

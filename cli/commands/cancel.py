@@ -1,7 +1,5 @@
 """`xfer cancel`: stop sending some files."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, say
@@ -11,10 +9,10 @@ from cli.steering import files_or_shipments, steer
 @click.command()
 @click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
 @home_option
-def cancel(targets: tuple[str, ...], home: Path | None) -> None:
+def cancel(targets: tuple[str, ...]) -> None:
     """Stop sending these files, and keep the originals.
 
     A watch ships a cancelled file again only if it changes, or after `xfer retry PATH`.
     """
-    steer(home, "cancel", files_or_shipments(targets))
+    steer("cancel", files_or_shipments(targets))
     say("cancelled, for the sinks that do not have it yet")

@@ -13,7 +13,7 @@ from cli.common import Printer, complain, home_option, json_option, open_home, s
 @click.option("--peer", default="", metavar="NAME", help="The disk's peer, if several use disks.")
 @home_option
 @json_option
-def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
+def carry(directory: Path, peer: str, as_json: bool) -> int:
     """Unload this node's packets from the disk at DIRECTORY, and load those for its peer."""
     import msgspec
 
@@ -23,7 +23,7 @@ def carry(directory: Path, peer: str, home: Path | None, as_json: bool) -> int:
     from xfer.transport.links.carried_disk import DiskVisitTally
 
     printer, request = Printer(), CarryRequest(os.path.abspath(bytes(directory)), peer)
-    done, was_interrupted = perform(open_home(home), request, DiskVisitTally, printer)
+    done, was_interrupted = perform(open_home(), request, DiskVisitTally, printer)
     if was_interrupted or done is None:
         complain("interrupted. Nothing is lost; run this again before the disk leaves.")
         return 1

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -15,16 +14,14 @@ if TYPE_CHECKING:
 
 @click.group()
 @home_option
-@click.pass_context
-def catalog(context: click.Context, home: Path | None) -> None:
+def catalog() -> None:
     """Define series of records, add to them and query them."""
-    context.obj = home or context.obj
 
 
-def _open(home: Path | None) -> "Catalog":
+def _open() -> "Catalog":
     from xfer.catalog import api
 
-    return api.open(home_path(home), tell=complain)
+    return api.open(home_path(), tell=complain)
 
 
 def _pairs(given: Iterable[str]) -> dict[str, str]:
@@ -51,9 +48,9 @@ def _say_added(series: str, recnums: list[int], as_json: bool) -> None:
 @click.argument("files", nargs=-1, required=True, metavar="FILE.jsd...")
 @home_option
 @json_option
-def create(files: tuple[str, ...], home: Path | None, as_json: bool) -> None:
+def create(files: tuple[str, ...], as_json: bool) -> None:
     """Create the series that the files define. If one fails, none is created."""
-    with _open(home) as opened, opened.transaction():
+    with _open() as opened, opened.transaction():
         names = [opened.create(file).name for file in files]
     say_json(names) if as_json else say("\n".join(f"created {name}" for name in names))
 
@@ -61,11 +58,11 @@ def create(files: tuple[str, ...], home: Path | None, as_json: bool) -> None:
 @catalog.command("list")
 @home_option
 @json_option
-def list_(home: Path | None, as_json: bool) -> None:
+def list_(as_json: bool) -> None:
     """Show every series."""
     from cli.display import catalog as display
 
-    with _open(home) as opened:
+    with _open() as opened:
         found = list(map(opened.describe, opened.series()))
     if as_json:
         fields = ("name", "prime_keys", "description")
@@ -80,11 +77,11 @@ def list_(home: Path | None, as_json: bool) -> None:
 @click.argument("series")
 @home_option
 @json_option
-def describe(series: str, home: Path | None, as_json: bool) -> None:
+def describe(series: str, as_json: bool) -> None:
     """Show a series' keywords, links, segments, storage policy and creator."""
     from cli.display import catalog as display
 
-    with _open(home) as opened:
+    with _open() as opened:
         found = opened.describe(series)
     say_json(display.described_in_json(found)) if as_json else say(display.described(found))
 
@@ -101,7 +98,6 @@ def add(
     keywords: tuple[str, ...],
     segment: tuple[str, ...],
     link: tuple[str, ...],
-    home: Path | None,
     as_json: bool,
 ) -> None:
     """Add a record to SERIES.
@@ -109,7 +105,7 @@ def add(
     If an earlier record has the same prime keys, this one becomes its new version.
     """
     given = _pairs(keywords), _pairs(segment), _pairs(link)
-    with _open(home) as opened:
+    with _open() as opened:
         _say_added(opened.describe(series).name, [opened.add(series, *given)], as_json)
 
 
@@ -129,14 +125,13 @@ def ingest(
     keywords: tuple[str, ...],
     segment: str | None,
     hdu: str | None,
-    home: Path | None,
     as_json: bool,
 ) -> None:
     """Add a record for each FITS file, with keywords from its header.
 
     If one file fails, no record is added.
     """
-    with _open(home) as opened:
+    with _open() as opened:
         recnums = opened.ingest(series, files, _pairs(keywords), segment, hdu)
         _say_added(opened.describe(series).name, recnums, as_json)
 
@@ -161,7 +156,6 @@ def query(
     n: int | None,
     fetch: bool,
     as_csv: bool,
-    home: Path | None,
     as_json: bool,
 ) -> None:
     """Show the records of a record set, such as 'obs.img[2020.01.01_TAI/1d][2]'.
@@ -184,7 +178,7 @@ def query(
     show: Callable[..., None] = (
         display.json if as_json else display.csv if as_csv else display.table
     )
-    with _open(home) as opened:
+    with _open() as opened:
         chosen = Columns(opened, recordset)
         keys = names_in(*key) if key or segment or link else ["recnum", *chosen.series.prime_keys]
         asked = [(chosen.kind_of(name), name) for name in chosen.expanded("keyword", keys)]
@@ -208,7 +202,7 @@ def query(
     help="Where to listen.",
 )
 @home_option
-def serve(listen: str, home: Path | None) -> None:
+def serve(listen: str) -> None:
     """Answer the Python `drms` client's queries, read-only, until stopped."""
     import signal
 
@@ -222,7 +216,7 @@ def serve(listen: str, home: Path | None) -> None:
     except BusError as error:
         raise click.BadParameter(str(error), param_hint="--listen") from None
     stops = {signal.SIGINT, signal.SIGTERM}
-    with _open(home) as opened:
+    with _open() as opened:
         signal.pthread_sigmask(signal.SIG_BLOCK, stops)
         try:
             server = start(opened, address)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import click
 
@@ -13,7 +12,7 @@ from cli.common import complain, existing_home, home_option, json_option, say, s
 @click.command()
 @home_option
 @json_option
-def check(home: Path | None, as_json: bool) -> int:
+def check(as_json: bool) -> int:
     """Check xfer.toml, and list each mistake with its line and a fix."""
     from xfer.base.errors import BadConfig, show
     from xfer.base.units import counted
@@ -22,7 +21,7 @@ def check(home: Path | None, as_json: bool) -> int:
     from xfer.sink.pipeline.step_builder import prepare
 
     try:
-        node = existing_home(home)
+        node = existing_home()
         prepare(config := node.config, node.path, STAGES)
     except BadConfig as error:
         if as_json:

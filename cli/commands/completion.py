@@ -65,9 +65,8 @@ def _peers(context: click.Context, typed: str) -> list[str]:
 
     from bus.names import is_node
 
-    given = context.params.get("home") or context.find_root().params.get("home")
     with context.scope(cleanup=False):
-        home = Path(os.path.expanduser(home_path(given)))
+        home = Path(os.path.expanduser(home_path()))
     names = set()
     with suppress(OSError):
         names |= {file.stem for file in (home / "peers").glob("*.json")}

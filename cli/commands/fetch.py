@@ -1,7 +1,5 @@
 """`xfer fetch`: bring back files that this node once sent."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, json_option, open_home, timeout_option
@@ -23,13 +21,7 @@ from cli.common import home_option, json_option, open_home, timeout_option
 @home_option
 @json_option
 def fetch(
-    paths: tuple[str, ...],
-    sink: str,
-    into: str,
-    origin: str,
-    timeout: float,
-    home: Path | None,
-    as_json: bool,
+    paths: tuple[str, ...], sink: str, into: str, origin: str, timeout: float, as_json: bool
 ) -> int:
     """Bring back files that this node once sent.
 
@@ -40,4 +32,4 @@ def fetch(
     from cli.display import repair as display
     from xfer.repair.job import fetch_job
 
-    return display.run(open_home(home), fetch_job(paths, sink, into, origin, timeout), as_json)
+    return display.run(open_home(), fetch_job(paths, sink, into, origin, timeout), as_json)

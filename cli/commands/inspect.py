@@ -11,13 +11,13 @@ from cli.common import Printer, home_option, json_option, open_home, say, say_js
 @click.argument("packets", nargs=-1, required=True, type=Path)
 @home_option
 @json_option
-def inspect(packets: tuple[Path, ...], home: Path | None, as_json: bool) -> int:
+def inspect(packets: tuple[Path, ...], as_json: bool) -> int:
     """Verify PACKETS and show what they hold, including any nested packets."""
     from cli.display import packets as display
     from xfer.base.errors import XferError, show
     from xfer.runtime import manual_unpack
 
-    printer, key_of = Printer(), open_home(home).known_keys().get
+    printer, key_of = Printer(), open_home().known_keys().get
     described = []
     for file in manual_unpack.packet_files(packets):
         try:

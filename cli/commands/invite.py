@@ -1,6 +1,5 @@
 """`xfer invite`: print an invitation for one more sender."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -15,10 +14,10 @@ if TYPE_CHECKING:
 @click.option("--address", type=ADDRESS, help="The address to dial, if not `recv`'s last one.")
 @expires_option
 @home_option
-def invite(address: "Address | None", expires: float, home: Path | None) -> None:
+def invite(address: "Address | None", expires: float) -> None:
     """Print an invitation, which admits one more sender."""
     from xfer.runtime import admission
     from xfer.runtime.last_run import last_address
 
-    node = open_home(home)
+    node = open_home()
     say(str(admission.invite(node, address or last_address(node), expires)))

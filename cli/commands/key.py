@@ -1,7 +1,5 @@
 """`xfer key`: print or change the node's key."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, json_option, open_home, say, say_json
@@ -16,11 +14,11 @@ from cli.common import home_option, json_option, open_home, say, say_json
 )
 @home_option
 @json_option
-def key(is_next: bool, rotate: bool, home: Path | None, as_json: bool) -> None:
+def key(is_next: bool, rotate: bool, as_json: bool) -> None:
     """Print this node's public key, or change it."""
     from bus import keys
 
-    node = open_home(home)
+    node = open_home()
     if rotate:
         node.rotate_key(to_a_new_one=is_next)
     text = keys.to_text((node.next_key() if is_next and not rotate else node.key).public)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 import click
 
@@ -31,7 +30,6 @@ def log(
     since: str | None,
     until: str | None,
     accept_loss: bool,
-    home: Path | None,
     as_json: bool,
 ) -> None:
     """Print the events that this node holds, oldest first.
@@ -45,7 +43,7 @@ def log(
     from xfer.ledger.log import damage_check, gaps
     from xfer.observe.log import event_reader
 
-    path = home_path(home)
+    path = home_path()
     if not (follow or (path / "log").exists() or (path / "xfer.toml").exists()):
         raise XferError(f"there is no node in {show(path)}. Choose one with --home or XFER_HOME.")
     if accept_loss:

@@ -20,12 +20,12 @@ from cli.common import Printer, digest_option, home_option, open_home
 )
 @digest_option
 @home_option
-def pack(paths: tuple[str, ...], output: Path, digest: str, home: Path | None) -> int:
+def pack(paths: tuple[str, ...], output: Path, digest: str) -> int:
     """Pack files and directories into signed jars, and print the jars' names."""
     from xfer.runtime.manual_pack import ManualPacker
 
     printer = Printer()
-    packing = ManualPacker(open_home(home), digest, printer)
+    packing = ManualPacker(open_home(), digest, printer)
     write = packing.into_jar if output.suffix.lower() == ".jar" else packing.into_directory
     write([os.fsencode(path) for path in paths], output)
     return printer.status

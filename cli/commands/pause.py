@@ -1,7 +1,5 @@
 """`xfer pause`: pause a peer or a watch."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, say
@@ -11,11 +9,11 @@ from cli.steering import peer_or_watch, steer
 @click.command()
 @click.argument("targets", nargs=-1, required=True, metavar="PEER-OR-DIR...")
 @home_option
-def pause(targets: tuple[str, ...], home: Path | None) -> None:
+def pause(targets: tuple[str, ...]) -> None:
     """Pause a peer or a watch until `xfer resume`, even across restarts.
 
     No packets pass to or from a paused peer, though events still do. A paused watch ships and
     deletes nothing. Name a watch by its directory, with a slash in it.
     """
-    steer(home, "pause", map(peer_or_watch, targets))
+    steer("pause", map(peer_or_watch, targets))
     say("paused")

@@ -1,7 +1,5 @@
 """`xfer priority`: change the priority of waiting files."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, say
@@ -12,10 +10,10 @@ from cli.steering import files_or_shipments, steer
 @click.argument("level", type=click.IntRange(0, 9))
 @click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
 @home_option
-def priority(level: int, targets: tuple[str, ...], home: Path | None) -> None:
+def priority(level: int, targets: tuple[str, ...]) -> None:
     """Set the priority of waiting files, on this node and at the relays.
 
     Priorities run from 0 to 9, and higher goes first.
     """
-    steer(home, "priority", files_or_shipments(targets), level)
+    steer("priority", files_or_shipments(targets), level)
     say(f"priority {level}")

@@ -1,7 +1,5 @@
 """`xfer reload`: have the running node read xfer.toml again."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, say
@@ -10,7 +8,7 @@ from cli.steering import steer
 
 @click.command()
 @home_option
-def reload(home: Path | None) -> None:
+def reload() -> None:
     """Have the running node read xfer.toml again, as SIGHUP does, and report the result."""
-    steer(home, "reload")
+    steer("reload")
     say("reloaded")

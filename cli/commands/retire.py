@@ -1,7 +1,6 @@
 """`xfer retire`: stop waiting for a sink that is gone for good."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -22,7 +21,7 @@ _NOTHING = "Nothing would be deleted."
 @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 @home_option
 @json_option
-def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool) -> int:
+def retire(sink: str, dry_run: bool, yes: bool, as_json: bool) -> int:
     """Stop waiting for SINK, because it is gone for good.
 
     This first shows which originals would then be deleted, and asks you to confirm. A file that no
@@ -36,7 +35,7 @@ def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool
         if report.kind == "result" and (dry_run or len(files) < _FILES_SHOWN):
             files.append(report.text)
 
-    forecasts = steer(home, "foresee", [os.fsencode(sink)], on_report=note).forecasts
+    forecasts = steer("foresee", [os.fsencode(sink)], on_report=note).forecasts
     unlisted = sum(forecast.freed.files for forecast in forecasts) - len(files)
     lines = [*files, f"and {unlisted:,} more; --dry-run lists them"] if unlisted else files
     lines = [*lines, *(map(display.as_line, forecasts) if forecasts else [_NOTHING])]
@@ -44,7 +43,7 @@ def retire(sink: str, dry_run: bool, yes: bool, home: Path | None, as_json: bool
         say("\n".join(lines), err=as_json)
     is_agreed = not dry_run and (yes or _confirms(f"Retire {sink}?"))
     if is_agreed:
-        steer(home, "retire", [os.fsencode(sink)])
+        steer("retire", [os.fsencode(sink)])
     if as_json:
         watches = list(map(display.as_json, forecasts))
         say_json({"retired": is_agreed, "watches": watches} | ({"files": files} if dry_run else {}))

@@ -1,7 +1,5 @@
 """`xfer retry`: retry failed work without waiting for its back-off."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import home_option, say
@@ -11,10 +9,10 @@ from cli.steering import files_or_shipments, steer
 @click.command()
 @click.argument("paths", nargs=-1)
 @home_option
-def retry(paths: tuple[str, ...], home: Path | None) -> None:
+def retry(paths: tuple[str, ...]) -> None:
     """Retry at once whatever is waiting for its next attempt.
 
     With PATHS, this also undoes `xfer cancel` for those files.
     """
-    steer(home, "retry", files_or_shipments(paths))
+    steer("retry", files_or_shipments(paths))
     say("trying again")

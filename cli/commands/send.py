@@ -4,24 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import click
 
-from cli.common import (
-    DURATION,
-    Printer,
-    complain,
-    digest_option,
-    home_option,
-    home_path,
-    json_option,
-    open_home,
-    say,
-    say_json,
-    timeout_option,
-)
+from cli import common
+from cli.common import Printer, complain, home_path, open_home, say, say_json
 
 _RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -49,7 +37,7 @@ class _InOrder(click.Command):
 @click.option("--move", is_flag=True, help="Delete each original once every sink holds it.")
 @click.option(
     "--assume-closed-after",
-    type=DURATION,
+    type=common.DURATION,
     help="Where xfer cannot see writers, as on NFS, --move deletes only files that have been "
     "unchanged for this long. [default: 1d]",
 )
@@ -57,7 +45,7 @@ class _InOrder(click.Command):
 @click.option("--atomic", is_flag=True, help="Deliver all the files together, or none.")
 @click.option("--checksum", is_flag=True, help="Compare bytes, not only size and mtime.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would be done.")
-@timeout_option
+@common.timeout_option
 @click.option("--no-wait", is_flag=True, help="Return once the running node has the job.")
 @click.option(
     "--include", multiple=True, metavar="PATTERN", help="Send what matches. The first match wins."
@@ -71,16 +59,15 @@ class _InOrder(click.Command):
 @click.option("--bwlimit", default="0", metavar="RATE", help="Rate limit, in KiB/s or like 1.5M.")
 @click.option("-e", "--rsh", default="ssh", metavar="COMMAND", help="The ssh command and options.")
 @click.option("--xfer-path", default="", metavar="COMMAND", help="How to run xfer on the ssh host.")
-@digest_option
-@home_option
-@json_option
+@common.digest_option
+@common.home_option
+@common.json_option
 def send(
     paths: tuple[str, ...],
     targets: tuple[str, ...],
     no_wait: bool,
     files_from: str | None,
     from0: bool,
-    home: Path | None,
     as_json: bool,
     **options: Any,
 ) -> int:
@@ -94,7 +81,7 @@ def send(
     if [files_from, *given["include_from"], *given["exclude_from"]].count("-") > 1:
         raise click.UsageError("only one list can come from stdin")
     names = None if files_from is None else _entries(files_from, from0)
-    path, rules = home_path(home), _rules(given, from0)
+    path, rules = home_path(), _rules(given, from0)
     prepared = PreparedSend(
         paths, targets, path, rules=rules, files_from=names, wait=not no_wait, **options
     )
@@ -106,9 +93,7 @@ def send(
     job, printer = prepared.job, Printer(shows_results=not as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
     with closing(prepared), ProgressBar(job, path, is_shown) as bar:
-        result = prepared.run(
-            ForegroundDriver(open_home(home)), printer, bar.update, keeps_all=as_json
-        )
+        result = prepared.run(ForegroundDriver(open_home()), printer, bar.update, keeps_all=as_json)
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")
     elif as_json:

@@ -13,9 +13,7 @@ from cli.common import complain, home_option, home_path, json_option, open_home,
 @click.option("--units", is_flag=True, help="Show the storage units that sessions have open.")
 @home_option
 @json_option
-def session(
-    commands: tuple[str, ...], abort: bool, units: bool, home: Path | None, as_json: bool
-) -> None:
+def session(commands: tuple[str, ...], abort: bool, units: bool, as_json: bool) -> None:
     """Run shell COMMANDS in order, and commit all that they write to the catalog, or none of it.
 
     Each command is one module of a pipeline session. Any program that it starts joins the session
@@ -31,14 +29,14 @@ def session(
     if abort:
         client.abort(" ".join(commands))
     elif units:
-        _show_units(home_path(home), as_json)
+        _show_units(home_path(), as_json)
     elif not commands or not all(command.strip() for command in commands):
         raise click.UsageError("name at least one command, each in quotes, and no empty one")
     else:
         require_extra()
         from xfer.catalog.sessions import master
 
-        master.run(open_home(home), commands, complain)
+        master.run(open_home(), commands, complain)
 
 
 def _show_units(home: Path, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """`xfer shove`: force a duplicate notice through."""
 
 import os
-from pathlib import Path
 
 import click
 
@@ -12,10 +11,10 @@ from cli.steering import files_or_shipments, steer
 @click.command()
 @click.argument("file")
 @home_option
-def shove(file: str, home: Path | None) -> None:
+def shove(file: str) -> None:
     """Accept the _duplicate notice FILE, even though its files were received before."""
     from xfer.base.errors import XferError, show
 
     if not os.path.isfile(file):
         raise XferError(f"{show(file)}: no such file. Give the path of a _duplicate notice.")
-    steer(home, "shove", files_or_shipments([os.path.abspath(file)]))
+    steer("shove", files_or_shipments([os.path.abspath(file)]))

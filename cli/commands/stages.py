@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -51,7 +50,6 @@ def stages(
     origin: str,
     ready: bool,
     check: bool,
-    home: Path | None,
     as_json: bool,
     **orders: bool,
 ) -> int:
@@ -75,7 +73,7 @@ def stages(
         raise UsageError("say which stage to skip, with --stage.")
     if "" in files:
         raise UsageError("a name is empty. Leave it out to mean every file.")
-    node = existing_home(home)
+    node = existing_home()
     targets = tuple((os.fsencode(file), os.fsencode(os.path.realpath(file))) for file in files)
     selection = EntrySelection(targets, stage, status, origin)
     if given:

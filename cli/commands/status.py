@@ -1,7 +1,5 @@
 """`xfer status`: show the state of this node."""
 
-from pathlib import Path
-
 import click
 
 from cli.common import complain, home_option, home_path, json_option, say
@@ -12,7 +10,7 @@ from cli.common import complain, home_option, home_path, json_option, say
 @click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @home_option
 @json_option
-def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
+def status(check: bool, watch: bool, as_json: bool) -> int:
     """Show peers, queues and disks, and why originals are still held.
 
     On a monitor, this also shows each node that reports to it.
@@ -29,7 +27,7 @@ def status(check: bool, watch: bool, home: Path | None, as_json: bool) -> int:
 
     if check and watch:
         raise click.UsageError("--check gives one verdict, so it cannot go with --watch")
-    path = home_path(home)
+    path = home_path()
     if watch:
         display.follow(lambda: as_text(get_status.status(path)), redraws=not as_json)
         return 0

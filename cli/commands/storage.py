@@ -1,19 +1,11 @@
 """`xfer storage`: list, archive and expire the catalog's storage units."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import (
-    complain,
-    existing_home,
-    home_option,
-    json_option,
-    say,
-    say_json,
-    timeout_option,
-)
+from cli import common
+from cli.common import complain, existing_home, say, say_json
 
 if TYPE_CHECKING:
     from xfer.catalog.storage.local_source import LocalSource
@@ -29,9 +21,9 @@ def storage() -> None:
 
 @storage.command("list")
 @click.argument("series", required=False)
-@home_option
-@json_option
-def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
+@common.home_option
+@common.json_option
+def list_units(series: str | None, as_json: bool) -> None:
     """List the units of SERIES, or of every series.
 
     Each line says whether the unit is online, until when, and which sinks have archived it.
@@ -43,7 +35,7 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
     from xfer.catalog.storage.inventory import inventory
 
     separator = "["
-    for unit in inventory(_site(home), series):
+    for unit in inventory(_site(), series):
         if as_json:
             say(separator + json.dumps(msgspec.to_builtins(unit)))
             separator = ","
@@ -60,24 +52,24 @@ def list_units(series: str | None, home: Path | None, as_json: bool) -> None:
 
 
 @storage.command()
-@timeout_option
-@home_option
-@json_option
-def archive(timeout: float, home: Path | None, as_json: bool) -> int:
+@common.timeout_option
+@common.home_option
+@common.json_option
+def archive(timeout: float, as_json: bool) -> int:
     """Ship the units that a sink has yet to confirm, and wait for its receipts."""
-    return _maintain(home, False, timeout, as_json)
+    return _maintain(False, timeout, as_json)
 
 
 @storage.command()
-@timeout_option
-@home_option
-@json_option
-def expire(timeout: float, home: Path | None, as_json: bool) -> int:
+@common.timeout_option
+@common.home_option
+@common.json_option
+def expire(timeout: float, as_json: bool) -> int:
     """Archive what is due, and then free the units that are past their retention and not open."""
-    return _maintain(home, True, timeout, as_json)
+    return _maintain(True, timeout, as_json)
 
 
-def _site(home: Path | None) -> "LocalSource":
+def _site() -> "LocalSource":
     from xfer.catalog.database_url import require_extra
     from xfer.catalog.sessions.client import own_session
 
@@ -86,13 +78,13 @@ def _site(home: Path | None) -> "LocalSource":
     require_extra()
     from xfer.catalog.storage.local_source import LocalSource
 
-    return LocalSource(existing_home(home), None, complain)
+    return LocalSource(existing_home(), None, complain)
 
 
-def _maintain(home: Path | None, frees: bool, timeout_s: float, as_json: bool) -> int:
+def _maintain(frees: bool, timeout_s: float, as_json: bool) -> int:
     if not timeout_s > 0:
         raise click.UsageError("--timeout must be longer than 0s")
-    site = _site(home)
+    site = _site()
     from xfer.catalog.storage.maintenance import StorageMaintenance
 
     maintenance = StorageMaintenance(site, frees, timeout_s, complain)

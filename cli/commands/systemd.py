@@ -12,14 +12,14 @@ from cli.common import existing_home, home_option, say
 @click.command()
 @click.option("--user", is_flag=True, help="For `systemctl --user`, not for the system.")
 @home_option
-def systemd(user: bool, home: Path | None) -> None:
+def systemd(user: bool) -> None:
     """Print a systemd unit that runs this node.
 
     The unit runs this same xfer program, as the user who owns the home.
     """
     from xfer.runtime.systemd import unit
 
-    node = existing_home(home)
+    node = existing_home()
     try:
         owner = node.path.owner()
     except KeyError:

@@ -26,7 +26,7 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 )
 @home_option
 @json_option
-def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_json: bool) -> None:
+def trace(file: str, logs: tuple[Path, ...], limit: int, as_json: bool) -> None:
     """Show everything that happened to FILE, at every site, and what it waits for.
 
     FILE is a path at the origin or in an inbox, a name, a directory, a quoted glob, a digest, or a
@@ -40,7 +40,7 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, home: Path | None, as_j
     from xfer.observe.log.file_query import shipment_in
     from xfer.observe.trace.trace import stories
 
-    own = None if logs else home_path(home)
+    own = None if logs else home_path()
     found = stories(file, own, logs=logs, limit=limit + 1)
     if not found:
         if own:
