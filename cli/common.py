@@ -156,9 +156,12 @@ def tell_operator(report: "Report") -> None:
 
 
 def say_json(value: object) -> None:
+    """Print the value as one line of JSON. It may hold Structs."""
     import json
 
-    say(json.dumps(value))
+    import msgspec
+
+    say(json.dumps(value, default=msgspec.to_builtins))
 
 
 class Printer:

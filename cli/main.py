@@ -14,18 +14,14 @@ class _Commands(click.Group):
     """Finds each subcommand in the module of its name, and imports only the one that is run."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _modules()
+        files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
+        return sorted(file[:-3] for file in files if file.endswith(".py") and file[0].islower())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _modules():
+        if cmd_name not in self.list_commands(ctx):
             return None
         command: click.Command = getattr(import_module(f"cli.commands.{cmd_name}"), cmd_name)
         return command
-
-
-def _modules() -> list[str]:
-    files = os.listdir(os.path.join(os.path.dirname(__file__), "commands"))
-    return sorted(file[:-3] for file in files if file.endswith(".py") and file[0].islower())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -15,7 +15,6 @@ from cli.common import Printer, complain, home_option, json_option, open_home, s
 @json_option
 def carry(directory: Path, peer: str, as_json: bool) -> int:
     """Unload this node's packets from the disk at DIRECTORY, and load those for its peer."""
-    import msgspec
 
     from xfer.base.units import counted, format_size
     from xfer.runtime.control.requests import CarryRequest
@@ -28,7 +27,7 @@ def carry(directory: Path, peer: str, as_json: bool) -> int:
         complain("interrupted. Nothing is lost; run this again before the disk leaves.")
         return 1
     if as_json:
-        say_json(msgspec.to_builtins(done))
+        say_json(done)
         return printer.status
     unloaded = f"unloaded {counted(done.unloaded, 'packet')} ({format_size(done.unloaded_bytes)})"
     loaded = f"loaded {counted(done.loaded, 'packet')} ({format_size(done.loaded_bytes)})"

@@ -1,7 +1,7 @@
 """`xfer catalog`: define series, and add and query their records."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import click
@@ -175,9 +175,7 @@ def query(
         n = int(limit[2:])
     if as_csv and as_json:
         raise click.UsageError("give only one of --csv and --json")
-    show: Callable[..., None] = (
-        display.json if as_json else display.csv if as_csv else display.table
-    )
+    show = display.json if as_json else display.csv if as_csv else display.table
     with _open() as opened:
         chosen = Columns(opened, recordset)
         keys = names_in(*key) if key or segment or link else ["recnum", *chosen.series.prime_keys]

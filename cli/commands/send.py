@@ -92,7 +92,7 @@ def send(
 
     job, printer = prepared.job, Printer(shows_results=not as_json)
     is_shown = sys.stderr.isatty() and not job.dry_run
-    with closing(prepared), ProgressBar(job, path, is_shown) as bar:
+    with closing(prepared), closing(ProgressBar(job, path, is_shown)) as bar:
         result = prepared.run(ForegroundDriver(open_home()), printer, bar.update, keeps_all=as_json)
     if no_wait and result.ok:
         say('{"ok": true}' if as_json else "the running node has the job")

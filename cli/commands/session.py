@@ -40,14 +40,13 @@ def session(commands: tuple[str, ...], abort: bool, units: bool, as_json: bool) 
 
 
 def _show_units(home: Path, as_json: bool) -> None:
-    import msgspec
 
     from xfer.base.units import counted
     from xfer.catalog.sessions import client
 
     states = list(client.states(home))
     if as_json:
-        say_json(msgspec.to_builtins(states))
+        say_json(states)
         return
     if not states:
         complain("no pipeline session is running in this home")

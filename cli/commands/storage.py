@@ -35,7 +35,7 @@ def list_units(series: str | None, as_json: bool) -> None:
     from xfer.catalog.storage.inventory import inventory
 
     separator = "["
-    for unit in inventory(_site(), series):
+    for unit in inventory(_open_catalog(), series):
         if as_json:
             say(separator + json.dumps(msgspec.to_builtins(unit)))
             separator = ","
@@ -69,7 +69,7 @@ def expire(timeout: float, as_json: bool) -> int:
     return _maintain(True, timeout, as_json)
 
 
-def _site() -> "LocalSource":
+def _open_catalog() -> "LocalSource":
     from xfer.catalog.database_url import require_extra
     from xfer.catalog.sessions.client import own_session
 
@@ -84,10 +84,10 @@ def _site() -> "LocalSource":
 def _maintain(frees: bool, timeout_s: float, as_json: bool) -> int:
     if not timeout_s > 0:
         raise click.UsageError("--timeout must be longer than 0s")
-    site = _site()
+    local = _open_catalog()
     from xfer.catalog.storage.maintenance import StorageMaintenance
 
-    maintenance = StorageMaintenance(site, frees, timeout_s, complain)
+    maintenance = StorageMaintenance(local, frees, timeout_s, complain)
     maintenance.run()
     shipped, freed, in_use = +maintenance.shipped, maintenance.freed, sorted(maintenance.in_use)
     for sunum in in_use:

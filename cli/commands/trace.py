@@ -32,7 +32,6 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, as_json: bool) -> None:
     FILE is a path at the origin or in an inbox, a name, a directory, a quoted glob, a digest, or a
     shipment.
     """
-    import msgspec
 
     from cli.display.trace import as_lines
     from xfer.base.errors import XferError, show
@@ -45,14 +44,12 @@ def trace(file: str, logs: tuple[Path, ...], limit: int, as_json: bool) -> None:
     if not found:
         if own:
             require_sound(own)
-        advice = (
-            "Try its name alone, or its digest." if "/" in file else "Try a glob, or its digest."
-        )
+        advice = f"Try {'its name alone' if '/' in file else 'a glob'}, or its digest."
         if any(place.is_dir() for place in logs):
             advice += " In a directory, only *.log files are read; give --logs any other by name."
         raise XferError(f"the log does not mention {show(file)}. {advice}")
     if as_json:
-        say_json(msgspec.to_builtins(found[:limit]))
+        say_json(found[:limit])
     else:
         label = "In this shipment" if shipment_in(file) else "Now"
         say("\n\n".join("\n".join(as_lines(story, label)) for story in found[:limit]))

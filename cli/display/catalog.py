@@ -95,38 +95,23 @@ def described(series: Series) -> str:
         ("Retention", retention + ("" if staging_days is None else f", {staging_days} on recall")),
     ]
     keywords = [("KEYWORD", "TYPE", "SCOPE", "DEFAULT", "FORMAT", "UNIT", "NOTE")]
-    keywords += [
-        (
-            k.name,
-            k.type,
-            _scope(k),
-            "" if k.link else values.text(k, k.default),
-            k.format,
-            k.unit,
-            k.note,
-        )
-        for k in series.keywords
-    ]
+    for k in series.keywords:
+        default = "" if k.link else values.text(k, k.default)
+        keywords.append((k.name, k.type, _scope(k), default, k.format, k.unit, k.note))
     links = [("LINK", "TARGET", "KIND", "NOTE")]
-    links += [
-        (k.name, k.target + k.query, f"query, when {k.binds}" if k.binds else k.kind, k.note)
-        for k in series.links
-    ]
+    for link in series.links:
+        kind = f"query, when {link.binds}" if link.binds else link.kind
+        links.append((link.name, link.target + link.query, kind, link.note))
     segments = [("SEGMENT", "TYPE", "SCOPE", "SHAPE", "UNIT", "PROTOCOL", "NOTE")]
-    segments += [
-        (s.name, s.type or "link", _scope(s), _shape(s), s.unit, s.protocol, s.note)
-        for s in series.segments
-    ]
+    for s in series.segments:
+        shape = "x".join(str(size or "*") for size in s.dims)
+        segments.append((s.name, s.type or "link", _scope(s), shape, s.unit, s.protocol, s.note))
     tables: list[Sequence[Sequence[str]]] = [[f for f in facts if f[1]], keywords, links, segments]
     return "\n\n".join(_aligned(rows) for rows in tables if len(rows) > 1)
 
 
 def _scope(part: Keyword | Segment) -> str:
     return f"{part.link}->{part.target}" if part.link else part.scope
-
-
-def _shape(segment: Segment) -> str:
-    return "x".join(str(size or "*") for size in segment.dims)
 
 
 def described_in_json(series: Series) -> dict[str, Any]:

@@ -9,14 +9,8 @@ from bus.lines import harmless, timestamp
 from cli.common import say
 from xfer.base.errors import sentence
 from xfer.base.units import counted, format_age, format_size
-from xfer.observe.status.snapshot import (
-    Backlog,
-    DiskStatus,
-    PeerStatus,
-    QueueStatus,
-    Snapshot,
-    StageStatus,
-)
+from xfer.observe.status import snapshot as model
+from xfer.observe.status.snapshot import Backlog, Snapshot
 
 Row = Sequence[str]
 
@@ -57,10 +51,8 @@ def _title(snapshot: Snapshot) -> str:
         return f"{snapshot.node} at {when}: running for {format_age(snapshot.uptime_s)}"
     if not snapshot.uptime_s:
         return f"{snapshot.node} at {when}: {snapshot.state}, and has saved no figures"
-    age = format_age(time.time() - snapshot.taken_us / 1e6)
-    return (
-        f"{snapshot.node}: {snapshot.state}. Figures, except for disks, are from {when}, {age} ago"
-    )
+    when += f", {format_age(time.time() - snapshot.taken_us / 1e6)} ago"
+    return f"{snapshot.node}: {snapshot.state}. Figures, except for disks, are from {when}"
 
 
 def _findings(snapshot: Snapshot) -> Iterator[str]:
@@ -84,7 +76,7 @@ def _tables(snapshot: Snapshot) -> list[list[str]]:
     ]
 
 
-def _peer(peer: PeerStatus) -> Row:
+def _peer(peer: model.PeerStatus) -> Row:
     contact = "never" if peer.silent_s is None else f"{format_age(peer.silent_s)} ago"
     notes = [
         f"via {', '.join(peer.via)}" if peer.via else "",
@@ -95,7 +87,7 @@ def _peer(peer: PeerStatus) -> Row:
     return peer.name, peer.state, contact, *rates, "; ".join(filter(None, notes))
 
 
-def _queue(queue: QueueStatus) -> Row:
+def _queue(queue: model.QueueStatus) -> Row:
     notes = []
     if (refusals := queue.refusals) and refusals.ago_s < _SHOWN_S:
         when = format_age(refusals.ago_s)
@@ -126,12 +118,12 @@ def _originals(snapshot: Snapshot) -> Iterator[Row]:
         yield "a send", *_amount(held.amount), held.describe()
 
 
-def _stage(stage: StageStatus) -> Row:
+def _stage(stage: model.StageStatus) -> Row:
     counts = (stage.waiting, stage.processing, stage.held, stage.error, stage.ready)
     return stage.inbox, stage.stage, *("" if count is None else f"{count:,}" for count in counts)
 
 
-def _disk(disk: DiskStatus) -> Row:
+def _disk(disk: model.DiskStatus) -> Row:
     if not disk.total_bytes:
         return disk.path, "?", "?", "?", disk.trouble
     full_in = "-" if disk.full_in_s is None else format_age(disk.full_in_s)

@@ -13,9 +13,8 @@ def as_lines(story: Story, label: str) -> Iterator[str]:
     hops = {(hop.shipment, hop.receiver, hop.ended): hop for hop in story.hops}
     for step in story.steps:
         text = step.text
-        if step.event in ("relayed", "received") and (
-            hop := hops.get((step.shipment or "", step.node, step.time))
-        ):
+        hop = hops.get((step.shipment or "", step.node, step.time))
+        if hop and step.event in ("relayed", "received"):
             took = "clocks disagree" if hop.seconds is None else format_span(hop.seconds)
             text += f" [{hop.sender} > {hop.receiver}: {took}]"
         yield f"  {step.time[:23]}Z  {step.node:{width}}  {text}"
