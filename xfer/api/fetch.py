@@ -3,16 +3,15 @@
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import FetchFailed, as_xfer_errors
 from xfer.api.node_lease import NodeLease
 from xfer.api.results import FetchResult
-
-if TYPE_CHECKING:
-    from xfer.repair.job import FetchJob
+from xfer.base.actions import Report
+from xfer.repair.job import FetchJob, RepairTally, fetch_job
+from xfer.runtime.control import client
 
 
 def fetch(
@@ -33,19 +32,13 @@ def fetch(
     Returns once every file is verified and synced under `into`. Raises `FetchFailed` if any file
     could not be fetched.
     """
-    from xfer.repair.job import fetch_job
-
     with as_xfer_errors():
         job = fetch_job(arguments.several(paths), sink, into, origin, timeout)
     return perform(job, home)
 
 
-def perform(job: "FetchJob", home: AnyPath | None) -> FetchResult:
+def perform(job: FetchJob, home: AnyPath | None) -> FetchResult:
     """Have the home's node run the fetch, and wait for its result."""
-    from xfer.base.actions import Report
-    from xfer.repair.job import RepairTally
-    from xfer.runtime.control import client
-
     problems: list[str] = []
 
     def on_report(report: Report) -> None:

@@ -17,9 +17,9 @@ from xfer.api.results import Progress, Result, SinkProgress
 from xfer.base.errors import UsageError, XferError, show
 
 if TYPE_CHECKING:
-    from xfer.base.actions import Report
     from xfer.config.home import Home
     from xfer.origin.inputs.send.job import SendJob, SendTally
+    from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest, TemporarySink
     from xfer.runtime.ssh.sender import SshSession
 
@@ -30,10 +30,7 @@ class SendDriver(Protocol):
     def home(self) -> "Home": ...
 
     def perform(
-        self,
-        request: "SendRequest",
-        on_report: Callable[["Report"], None],
-        on_tally: Callable[["SendTally"], None],
+        self, request: "SendRequest", on_report: "OnReport", on_tally: Callable[["SendTally"], None]
     ) -> tuple["SendTally | None", bool]:
         """Have a node do the send. Return its last tally, and whether it was interrupted."""
 
@@ -127,7 +124,7 @@ class PreparedSend:
     def run(
         self,
         driver: SendDriver,
-        on_report: Callable[["Report"], None],
+        on_report: "OnReport",
         on_progress: Callable[[Progress], None],
         keeps_all: bool = True,
     ) -> Result:
@@ -172,9 +169,7 @@ class PreparedSend:
             would=tuple(kept["result"]),
         )
 
-    def _set_up_ssh_sinks(
-        self, driver: SendDriver, report: Callable[["Report"], None]
-    ) -> list["TemporarySink"]:
+    def _set_up_ssh_sinks(self, driver: SendDriver, report: "OnReport") -> list["TemporarySink"]:
         """Set up a sink at each ssh host. A host that cannot be reached does not stop the rest."""
         from xfer.base.actions import Report
 

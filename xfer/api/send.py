@@ -18,9 +18,9 @@ from xfer.api.node_lease import NodeLease
 if TYPE_CHECKING:
     from xfer.api.prepared_send import PreparedSend
     from xfer.api.results import Progress, Result
-    from xfer.base.actions import Report
     from xfer.config.home import Home
     from xfer.origin.inputs.send.job import SendTally
+    from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest
 
 _PROGRESS_EVERY_S = 0.1
@@ -167,10 +167,7 @@ class _Driver:
         return Home(self._home)
 
     def perform(
-        self,
-        request: "SendRequest",
-        on_report: Callable[["Report"], None],
-        on_tally: Callable[["SendTally"], None],
+        self, request: "SendRequest", on_report: "OnReport", on_tally: Callable[["SendTally"], None]
     ) -> tuple["SendTally | None", bool]:
         from xfer.base.errors import EXPECTED
         from xfer.origin.inputs.send.job import SendTally

@@ -12,6 +12,7 @@ from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import as_xfer_errors
 from xfer.base.times import micros
+from xfer.ledger.log.damage_check import require_sound
 from xfer.observe.trace.result import Story
 
 
@@ -36,7 +37,6 @@ def trace(
     `file` is a path, a name, a directory, a glob, a digest or a shipment. With `logs`, those copied
     log files are read instead of the home's log.
     """
-    from xfer.ledger.log.damage_check import require_sound
     from xfer.observe.trace.trace import stories
 
     copies = [Path(os.fsdecode(path)) for path in arguments.several(logs)]
@@ -63,7 +63,6 @@ def follow(
     `last=0` starts from now. While waiting, `stop` is called several times a second, and the
     iteration ends when it returns true.
     """
-    from xfer.ledger.log.damage_check import require_sound
     from xfer.observe.log import event_reader
 
     only = event_reader.EventFilter(
