@@ -199,10 +199,7 @@ class Catalog:
         self, records: str, keys: str | Sequence[str] | None = None, n: int | None = None
     ) -> "Iterator[Record]":
         """Stream the records of a record set. `keys` are the keywords to read, by default all."""
-        chosen = recordset.parse(records)
-        series = self.describe(chosen.series)
-        names = recordset.names_in(keys) if isinstance(keys, str) else keys
-        shape = _QueryShape(self, series, names, chosen.segments)
+        shape = _QueryShape(self, records, keys)
         pages = self.pages(Query(records, (RECNUM.name, *(key.name for key in shape.keys)), n=n))
         return (Record(shape, row) for page in pages for row in page)
 
@@ -246,18 +243,16 @@ class Catalog:
 class _QueryShape:
     """What the records of one query share: their series, keywords and segments."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        series: Series,
-        names: Sequence[str] | None,
-        segments: Sequence[str] | None,
-    ) -> None:
+    def __init__(self, catalog: Catalog, records: str, keys: str | Sequence[str] | None) -> None:
+        chosen = recordset.parse(records)
+        series = catalog.describe(chosen.series)
+        names = recordset.names_in(keys) if isinstance(keys, str) else keys
         self.catalog, self.series = catalog, series
         self.keys = series.keywords if names is None else tuple(map(series.keyword, names))
         self.positions = {key.name.lower(): at for at, key in enumerate(self.keys, 1)}
-        chosen = series.segments if segments is None else map(series.segment, segments)
-        self.segments = tuple(segment.name for segment in chosen)
+        braces = chosen.segments
+        segments = series.segments if braces is None else map(series.segment, braces)
+        self.segments = tuple(segment.name for segment in segments)
 
 
 class Record(Mapping[str, Value]):

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral
 from operator import itemgetter
@@ -74,11 +75,9 @@ def _columns(
         return found
 
     if len(set(map(len, records))) == 1:
-        try:  # The fast path: usually all records name the same keywords.
+        with suppress(KeyError):  # The fast path: usually all records name the same keywords.
             given = [list(map(itemgetter(name), records)) for name in records[0]]
             return list(zip(named(records[0]), given, strict=True))
-        except KeyError:
-            pass
     columns: dict[str, list[Any]] = {}
     for at, record in enumerate(records):
         for key, value in zip(named(record), record.values(), strict=True):

@@ -15,7 +15,6 @@ import sqlalchemy as sql
 from xfer.api.errors import as_xfer_errors
 from xfer.base.errors import UsageError, XferError, show
 from xfer.catalog.database import schema
-from xfer.catalog.database.reader import SeriesTable
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.interfaces import TransactionFiles
 from xfer.fs import durable
@@ -32,7 +31,7 @@ class Database:
     def __init__(self, where: str | Path, tell: Callable[[str], None]) -> None:
         """`where` is a PostgreSQL URL or an SQLite file. `tell` shows the operator a message."""
         self.tell = tell
-        self._known: dict[str, SeriesTable] = {}
+        self._known: dict[str, schema.SeriesTable] = {}
         self._secrets: list[str] = []
         self.is_sqlite = isinstance(where, Path)
         self.engine = self._sqlite(where) if isinstance(where, Path) else self._postgresql(where)

@@ -9,9 +9,10 @@ import sqlalchemy as sql
 from xfer.base.errors import UsageError
 from xfer.catalog.database import conditions, schema
 from xfer.catalog.database.conditions import Expression, bound
+from xfer.catalog.database.schema import SeriesTable
 from xfer.catalog.language import recordset, values
-from xfer.catalog.language.model import INTEGER_BITS, RECNUM, SLOTTED, Keyword, Series, Value
-from xfer.catalog.language.recordset import QUOTED, RecordFilter
+from xfer.catalog.language.model import INTEGER_BITS, RECNUM, SLOTTED, Keyword, Value
+from xfer.catalog.language.recordset import QUOTED, RecordSet
 from xfer.catalog.language.slots import Slots, duration, slots_of
 from xfer.catalog.language.times import TIME
 
@@ -25,22 +26,17 @@ _TAIL = re.compile(r"(?:-([^@]+)|/([^@]+))(?:@(.+))?")
 class RecordSelection:
     """The records that a record set's filters select from one series."""
 
-    def __init__(
-        self,
-        connection: sql.Connection,
-        series: Series,
-        table: sql.Table,
-        filters: tuple[RecordFilter, ...],
-    ) -> None:
+    def __init__(self, connection: sql.Connection, target: SeriesTable, chosen: RecordSet) -> None:
+        series, table = target
         self._connection, self._series, self._table = connection, series, table
         self._identity = [self._column(key) for key in series.identity()]
         self._where: list[Expression] = []
         self._ranges = 0
-        kinds = {each.kind for each in filters}
+        kinds = {each.kind for each in chosen.filters}
         if self._identity and ("?" in kinds or not kinds & {"!", ":"}):
             self._where.append(self._is_current())
         unnamed = list(series.prime_keys)
-        for each in filters:
+        for each in chosen.filters:
             if each.kind in ("?", "!"):
                 is_sqlite = connection.dialect.name == "sqlite"
                 self._where.append(conditions.parse(each.text, series, table, is_sqlite))

@@ -10,12 +10,11 @@ import sqlalchemy as sql
 from xfer.base.errors import UsageError, XferError
 from xfer.catalog.database.conditions import bound
 from xfer.catalog.database.filters import RecordSelection
-from xfer.catalog.database.schema import column_name, identity_columns, is_among
+from xfer.catalog.database.schema import SeriesTable, column_name, identity_columns, is_among
 from xfer.catalog.interfaces import PAGE_ROWS, Query, RecordBatch, Row, place_of
 from xfer.catalog.language import checks, recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, RecordLink, Segment, Series
 
-SeriesTable = tuple[Series, sql.Table]  # A series' definition, and its table of records.
 Wanted = Keyword | Segment | RecordLink | str  # A string names a built-in column, such as recnum.
 Page = Mapping[str, Sequence[Any]]  # The values of each column, by the column's name.
 
@@ -42,7 +41,7 @@ class RecordReader:
         wanted += [*map(series.segment, query.segments), *map(series.link, query.links)]
         names = _columns(series, wanted)
         n = query.n and max(-1 << 62, min(query.n, 1 << 62))
-        statement = RecordSelection(self._connection, series, table, chosen.filters).query(names, n)
+        statement = RecordSelection(self._connection, (series, table), chosen).query(names, n)
         result = self._connection.execute(statement, execution_options={"yield_per": PAGE_ROWS})
 
         def pages() -> Iterator[list[Row]]:
@@ -85,8 +84,8 @@ class RecordReader:
             if target := self._find(link.target):
                 _check_target(link, target[0])
                 if link.kind == "query":
-                    filters = recordset.parse(checks.sample_query(series, link)).filters
-                    RecordSelection(self._connection, *target, filters)
+                    sample = recordset.parse(checks.sample_query(series, link))
+                    RecordSelection(self._connection, target, sample)  # Raises for a wrong filter.
 
     def _cells(
         self, series: Series, table: sql.Table, wanted: Wanted, page: Page, hops: int
@@ -137,14 +136,13 @@ class RecordReader:
         stored = page[column_name("link", link.name)]
         if link.kind != "dynamic":
             return stored
-        newest = {
-            primes: self._newest(link, json.loads(primes)) for primes in set(stored) if primes
-        }
+        newest = {primes: self._newest(link, primes) for primes in set(stored) if primes}
         return list(map(newest.get, stored))
 
-    def _newest(self, link: RecordLink, primes: list[Any]) -> int | None:
+    def _newest(self, link: RecordLink, primes: str) -> int | None:
+        """Return the number of the newest record with these prime keys, which are in JSON."""
         target, table = self._need(link.target)
-        pairs = zip(identity_columns(target), primes, strict=True)
+        pairs = zip(identity_columns(target), json.loads(primes), strict=True)
         same = (table.c[name] == bound(value) for name, value in pairs)
         newest = sql.select(sql.func.max(table.c.recnum)).where(*same)
         recnum: int | None = self._connection.scalar(newest)
@@ -160,8 +158,7 @@ class RecordReader:
         found: dict[tuple[Any, ...], int | None] = {}
         for row in set(rows):
             if text := recordset.filled(series, link, dict(zip(given, row, strict=True))):
-                filters = recordset.parse(text).filters
-                selection = RecordSelection(self._connection, *target, filters)
+                selection = RecordSelection(self._connection, target, recordset.parse(text))
                 found[row] = self._connection.scalar(selection.query(["recnum"], -1))
         return list(map(found.get, rows))
 
@@ -172,7 +169,7 @@ class RecordReader:
             raise UsageError(f"the link {link.name} leads to {link.target}, not {chosen.series}")
         target, table = self._need(link.target)
         _check_target(link, target)
-        selection = RecordSelection(self._connection, target, table, chosen.filters)
+        selection = RecordSelection(self._connection, (target, table), chosen)
         query = selection.query(["recnum", *identity_columns(target)], 2)
         rows = self._connection.execute(query).all()
         if len(rows) != 1:

@@ -15,6 +15,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from xfer.catalog.language.model import INTEGER_BITS, Series
 
+SeriesTable = tuple[Series, Table]  # A series' definition, and its table of records.
+
 VERSION = 1
 METADATA = sql.MetaData()
 

@@ -11,8 +11,8 @@ from msgspec import msgpack
 
 from xfer.base.errors import XferError
 from xfer.catalog.database import definitions, schema
-from xfer.catalog.database.reader import RecordReader, SeriesTable
-from xfer.catalog.database.schema import column_name
+from xfer.catalog.database.reader import RecordReader
+from xfer.catalog.database.schema import SeriesTable, column_name
 from xfer.catalog.interfaces import Query, RecordBatch, Row, TransactionFiles, add_file
 from xfer.catalog.language.model import SERIES_NAME, Series
 

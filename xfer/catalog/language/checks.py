@@ -3,16 +3,8 @@
 from msgspec.structs import replace
 
 from xfer.base.errors import UsageError
-from xfer.catalog.language import recordset
-from xfer.catalog.language.model import (
-    SERIES_NAME,
-    SLOTTED,
-    Keyword,
-    RecordLink,
-    Segment,
-    Series,
-    find,
-)
+from xfer.catalog.language import model, recordset
+from xfer.catalog.language.model import Keyword, RecordLink, Segment, Series
 from xfer.catalog.language.slots import slots_of
 
 # A row must fit in one PostgreSQL page. A long string is stored outside the row, and so takes at
@@ -27,7 +19,7 @@ def completed(series: Series, declared: list[tuple[Keyword, bool]]) -> Series:
     `declared` pairs each keyword with whether it is repeated for each segment.
     """
     for name in (series.name, *(link.target for link in series.links)):
-        if not SERIES_NAME.fullmatch(name) or len(name) > 63:
+        if not model.SERIES_NAME.fullmatch(name) or len(name) > 63:
             raise UsageError(
                 f"{name[:80]!r} cannot name a series. Write NAMESPACE.NAME, in up to 63 letters, "
                 "digits and _"
@@ -37,18 +29,15 @@ def completed(series: Series, declared: list[tuple[Keyword, bool]]) -> Series:
     if count + len(series.segments) + len(series.links) > _PARTS:
         raise UsageError(f"a series may have {_PARTS} keywords, links and segments")
     series = replace(series, keywords=_keywords(series, declared))
-    series = replace(
-        series,
-        prime_keys=_spelled(series, series.prime_keys, "PrimeKeys"),
-        indexed=_spelled(series, series.indexed, "DBIndex"),
-    )
+    series = replace(series, prime_keys=_spelled(series, series.prime_keys, "PrimeKeys"))
+    series = replace(series, indexed=_spelled(series, series.indexed, "DBIndex"))
     if len(series.prime_keys) > 15:
         raise UsageError("a series may have 15 prime keys")
     for key in map(series.keyword, series.prime_keys):
         if not key.is_stored:
             raise UsageError(f"the prime key {key.name} cannot be constant or inherited")
     for key in series.keywords:
-        if key.scope in SLOTTED:
+        if key.scope in model.SLOTTED:
             series = replace(series, keywords=(*series.keywords, _index_of(series, key)))
     _check_links(series)
     _check_width(series)
@@ -97,14 +86,14 @@ def _implied(at: int, segment: Segment) -> list[Keyword]:
 def _spelled(series: Series, names: tuple[str, ...], tag: str) -> tuple[str, ...]:
     """Return the keywords' names as their Keyword lines spell them, without repeats."""
     for name in names:
-        if not find(series.keywords, name):
+        if not model.find(series.keywords, name):
             raise UsageError(f"{tag} names {name[:64]!r}, which no Keyword line declares")
     return tuple(dict.fromkeys(series.keyword(name).name for name in names))
 
 
 def _index_of(series: Series, key: Keyword) -> Keyword:
     name = f"{key.name}_index"
-    if find(series.keywords, name):
+    if model.find(series.keywords, name):
         raise UsageError(f"{name} is generated from its slotted key. Remove its line")
     if key.name not in series.prime_keys:
         raise UsageError(f"the slotted key {key.name} must be among the PrimeKeys")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -23,12 +24,10 @@ class Slots(Struct, frozen=True):
 
     def indexes(self, column: list[Any]) -> list[int]:
         base, step, shift, floor = self.base, self.step, self.shift, math.floor
-        try:
+        with suppress(OverflowError):
             found = [floor((value - base + shift) / step) for value in column]
             if max(found) < 1 << 62 and min(found) > -1 << 62:
                 return found
-        except OverflowError:
-            pass
         raise UsageError("a value is too far from its first slot")
 
 

@@ -37,15 +37,11 @@ TIME = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _UNITS_S = {
-    name: seconds
-    for seconds, names in {
-        0.1: "tenthsec tenthsecs",
-        1.0: "s sec secs second seconds",
-        60.0: "m min mins minute minutes",
-        3600.0: "h hr hrs hour hours",
-        86400.0: "d day days",
-    }.items()
-    for name in names.split()
+    **dict.fromkeys(("tenthsec", "tenthsecs"), 0.1),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
 
 
@@ -88,13 +84,12 @@ def parse(text: str, zone: str = "UTC") -> float | None:
 def text(seconds: float, precision: int = 0, zone: str = "TAI") -> str:
     """Format a time. A precision of -1, -2 or -3 stops at the minute, the hour or the day."""
     zone = zone.upper() if zone.upper() in (*ZONES, "ISO") else "UTC"
+    is_leap = False
     if zone in _TAI_MINUS:
         whole, part = _rounded(seconds - _TAI_MINUS[zone], precision)
-        is_leap = False
     elif seconds < _leaps()[1][0]:
         guess_s = seconds - _tai_minus_utc(seconds - 10)
         whole, part = _rounded(seconds - _tai_minus_utc(guess_s + 1e-3), precision)
-        is_leap = False
     else:
         whole, part = _rounded(seconds, precision)
         utc_starts, tai_starts = _leaps()

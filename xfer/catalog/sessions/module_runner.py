@@ -25,7 +25,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _MasterGone(Exception):
-    pass
+    """The master has closed its end of the socket, because it died or the session failed."""
 
 
 def end_children(known: set[int]) -> None:
@@ -87,7 +87,7 @@ def main() -> NoReturn:
         if number == signal.SIGCHLD or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     running: set[int] = set()
-    try:
+    with suppress(_MasterGone, BrokenPipeError):
         for nth, command in enumerate(commands, 1):
             if select.select([master], [], [], 0)[0]:
                 raise _MasterGone
@@ -96,8 +96,6 @@ def main() -> NoReturn:
                 break
         else:
             os._exit(0)
-    except (_MasterGone, BrokenPipeError):
-        pass
     end_children(running)
     trees.discard(drafts)
     with suppress(OSError):

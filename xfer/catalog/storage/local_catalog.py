@@ -173,10 +173,7 @@ class LocalCatalog(Database):
     def _has_node(self) -> bool:
         """Say whether a node is running in this home that is sure to maintain this catalog."""
         is_configured = isinstance(self.where, Path) or self.where == self.home.config.catalog
-        if is_configured and (connection := client.connect(self.home.path)):
-            connection.close()
-            return True
-        return False
+        return is_configured and client.is_running(self.home.path)
 
     def _ship_without_node(self) -> None:
         """Start the maintenance process without a node, or tell the running one of new work."""

@@ -205,9 +205,8 @@ class StorageMaintenance:
         try:
             with suppress(*EXPECTED):
                 for batch in _batches(owed):
-                    confirmed = len(batch) - len(
-                        archive.ship(self._local, batch, sinks, patience_s)
-                    )
+                    problems = archive.ship(self._local, batch, sinks, patience_s)
+                    confirmed = len(batch) - len(problems)
                     self.shipped.update(dict.fromkeys(sinks, confirmed))
                     left -= confirmed
         finally:

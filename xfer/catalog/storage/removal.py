@@ -19,15 +19,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from xfer.base.errors import XferError
-from xfer.catalog.storage.directory import (
-    RECALLS,
-    StoredFile,
-    UnitDirectory,
-    fingerprint_files,
-    names_in,
-    sunums_in,
-    verify,
-)
+from xfer.catalog.storage import directory
+from xfer.catalog.storage.directory import StoredFile, UnitDirectory, verify
 from xfer.fs import durable, filesystems, trees
 from xfer.fs.paths import Fingerprint
 
@@ -59,8 +52,8 @@ def removing(
             yield
         else:
             _check(place, checked)
-            for directory in (storage.freeing, storage.trash):
-                durable.make_directories(directory)
+            for parent in (storage.freeing, storage.trash):
+                durable.make_directories(parent)
             storage.reserve_number(sunum)
             durable.replace(place, private)
             try:
@@ -80,24 +73,24 @@ def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
         with durable.opened(unit / name, durable.READ) as fd:
             if filesystems.is_open_elsewhere(fd):
                 raise UnitInUse
-    if fingerprint_files(unit) != checked:
+    if directory.fingerprint_files(unit) != checked:
         raise XferError("it changed while it was checked")
 
 
 def clear_up(storage: UnitDirectory) -> None:
     """Put back or delete what a crash left half freed, and delete abandoned fetches."""
-    for sunum in sunums_in(storage.freeing):
+    for sunum in directory.sunums_in(storage.freeing):
         with storage.locked(sunum, fcntl.F_RDLCK) as is_left, suppress(FileNotFoundError):
             if is_left:
                 durable.replace(storage.freeing / f"D{sunum}", storage.path_of(sunum))
-    for name in names_in(storage.trash):
+    for name in directory.names_in(storage.trash):
         # Make the rename into the trash durable first. Otherwise a power loss could return a
         # half-deleted unit to `.freeing/`, from where it would be put back.
         for parent in (storage.trash, storage.freeing):
             durable.sync_path(parent)
         trees.discard(storage.trash / name)
-    for sunum in sunums_in(storage.recalling):
-        with storage.locked(RECALLS + sunum) as is_left, suppress(FileNotFoundError):
+    for sunum in directory.sunums_in(storage.recalling):
+        with storage.locked(directory.RECALLS + sunum) as is_left, suppress(FileNotFoundError):
             draft = storage.recalling / f"D{sunum}"
             if is_left and draft.stat().st_mtime < time.time() - _RESUMABLE_S:
                 trees.remove(draft)
