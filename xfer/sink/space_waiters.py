@@ -13,8 +13,8 @@ from functools import partial
 from msgspec import Struct
 
 from bus.clock import Clock
+from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Work
-from xfer.base.timers import Timers
 from xfer.formats.events import Fits, Planned
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs import durable

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from bus.clock import Clock
+from bus.timers import Timers
 from xfer.base.lanes import Lane
-from xfer.base.timers import Timers
 from xfer.origin.ship.shipment import Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer
 

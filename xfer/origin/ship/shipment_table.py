@@ -4,7 +4,7 @@ import heapq
 import itertools
 
 from bus.clock import Clock
-from xfer.base.timers import Timers
+from bus.timers import Timers
 from xfer.origin.ship.memory_budget import MemoryBudget
 from xfer.origin.ship.pack_scheduler import PackScheduler
 from xfer.origin.ship.shipment import Order, Shipment

@@ -18,10 +18,10 @@ from bus.clock import Clock
 from bus.link.rates import Pace
 from bus.names import Holdings, owner
 from bus.streams import Topic
+from bus.timers import Timers
 from xfer.base.actions import Emit, Lost, Passed, Work, ignore
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
-from xfer.base.timers import Timers
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header

@@ -22,10 +22,10 @@ from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.names import Ids
 from bus.streams import Chain, Topic
+from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Report
 from xfer.base.errors import EXPECTED, XferError, cause, show
 from xfer.base.runner import Future, Runner
-from xfer.base.timers import Timers
 from xfer.base.units import counted, format_duration
 from xfer.formats.events import Completed, Failed, Judged, OfNotice
 from xfer.ledger.fold import Ledger

@@ -14,9 +14,9 @@ from bus.clock import Clock
 from bus.keys import SecretKey
 from bus.names import Ids
 from bus.streams import Topic
+from bus.timers import Timers
 from xfer.base.actions import Emit, Passed, Post, Work
 from xfer.base.lanes import Lane
-from xfer.base.timers import Timers
 from xfer.formats.events import Dropped, OfShipment, Planned, Released, Surveyed, Waiting
 from xfer.formats.packet.manifest import Header, header_of
 from xfer.formats.packet.survey import Look, write_survey

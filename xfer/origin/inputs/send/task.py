@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from bus.backoff import Backoff
 from bus.clock import Clock
+from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import EXPECTED, XferError, cause, sentence
 from xfer.base.runner import Future, Runner
-from xfer.base.timers import Timers
 from xfer.base.units import format_duration
 from xfer.formats.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.fs import paths

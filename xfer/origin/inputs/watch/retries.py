@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from bus.backoff import Backoff
 from bus.clock import Clock
-from xfer.base.timers import Timers
+from bus.timers import Timers
 from xfer.formats.events import Failed
 from xfer.origin.originals import Original
 

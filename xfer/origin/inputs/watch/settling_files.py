@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from xfer.base.timers import Timers
+from bus.timers import Timers
 from xfer.fs.paths import fingerprint
 from xfer.origin.inputs.watch.planner import PlannedAction
 from xfer.origin.originals import Original
