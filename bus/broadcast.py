@@ -30,6 +30,7 @@ from bus.lines import timestamp
 from bus.link.messages import CONTROL_LIMIT
 from bus.names import Ids
 from bus.streams import Batch, Chain, Position, Topic
+from bus.timers import Timers
 
 BATCH_BYTES = 1 << 20
 STREAM_BYTES = 4 << 20  # A stream ends at about this size, which keeps log files small.
@@ -179,7 +180,7 @@ class Broadcast:
         self._accepted = dict(held)
         self._own_streams: dict[Chain, str] = {}
         self._overtakings: Counter[Topic] = Counter()
-        self._new_stream_at_s: dict[Topic, float] = {}
+        self._new_streams: Timers[Topic] = Timers()
         self._neighbours: dict[int, _LinkState] = {}
         self._posted: dict[Topic, list[bytes]] = {}
         self._unwritten: list[Batch] = []
@@ -284,11 +285,8 @@ class Broadcast:
             self._emit(Append(self._writing, is_retry=True))
         if self._writing or (is_busy and self._clock.now_s < self._wrote_at_s + _GATHER_S):
             return
-        if due := [
-            topic for topic, at_s in self._new_stream_at_s.items() if at_s <= self._clock.now_s
-        ]:
+        if due := self._new_streams.take_due(self._clock.now_s):
             for topic in due:
-                del self._new_stream_at_s[topic]
                 self.end_stream(topic)
                 self._emit(Overtaken(topic, self._overtakings[topic]))
             return  # Events that are posted in answer to `Overtaken` then share the next write.
@@ -387,9 +385,9 @@ class Broadcast:
             if is_ours and position.stream and position > self._accepted.get(chain, Position()):
                 self._ids.move_past(position.stream)
                 is_likely = chain in self._accepted or len(self._overtakings) < _LOST_TOPICS
-                if (topic := chain.topic) not in self._new_stream_at_s and is_likely:
+                if (topic := chain.topic) not in self._new_streams and is_likely:
                     pause_s = _AFTER_OVERTAKING.delay_s(self._overtakings[topic])
-                    self._new_stream_at_s[topic] = self._clock.now_s + pause_s
+                    self._new_streams.set(topic, self._clock.now_s + pause_s)
                     self._overtakings[topic] += 1
 
     def _on_batch(self, link: int, neighbour: _LinkState, batch: Batch) -> None:

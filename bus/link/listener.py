@@ -17,6 +17,7 @@ from bus.link import connections, message_size_guard
 from bus.link.address import Address
 from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
+from bus.timers import Timers
 
 _MESSAGES_A_TURN = 16
 # A peer needs one link, but its dead ones take time to notice. Each link holds memory.
@@ -58,9 +59,8 @@ class Listener:
         self._routes: dict[int, bytes] = {}
         self._bound: Address | None = None
         self._endpoint = ""  # libzmq's name for the address, which omits a link-local interface.
-        # For each postponed CURVE key: when its handshakes may finish, and their waiting ZAP
-        # requests.
-        self._postponed: dict[bytes, tuple[float, list[list[bytes]]]] = {}
+        self._postponed: Timers[bytes] = Timers()  # When each CURVE key's handshakes may finish.
+        self._held_requests: dict[bytes, list[list[bytes]]] = {}  # Their waiting ZAP requests.
         self._zap = local.context.socket(zmq.ROUTER)  # A REP socket could not answer out of order.
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
@@ -124,12 +124,12 @@ class Listener:
         whose handshake has finished would show the link as up.
         """
         key = bytes.fromhex(self._connections[self._routes[link]].user)
-        self._postponed.setdefault(key, (until_s, []))
+        self._postponed.set(key, min(until_s, self._postponed.due_s(key)))
 
     def tick(self) -> None:
         now_s = self._local.clock.now_s
-        for key in [key for key, (until_s, _) in self._postponed.items() if until_s <= now_s]:
-            for request in self._postponed.pop(key)[1]:
+        for key in self._postponed.take_due(now_s):
+            for request in self._held_requests.pop(key, []):
                 self._authenticate(request)
         for fd in self._size_guard.cut_overfull(now_s):
             for link in [c.link for c in self._connections.values() if c.fd == fd]:
@@ -155,7 +155,7 @@ class Listener:
     def _authenticate(self, request: list[bytes]) -> None:
         route, empty, version, serial, _domain, _address, _identity, _mechanism, key = request
         if key in self._postponed:
-            self._postponed[key][1].append(request)
+            self._held_requests.setdefault(key, []).append(request)
             return
         refusal = None if self._admission.peer_with(key) else self._admission.refusal_of(key)
         status = b"%d" % (refusal or 200)
