@@ -69,7 +69,7 @@ class Rig:
 
 
 @pytest.fixture(autouse=True)
-def small_hands(monkeypatch):
+def small_memory(monkeypatch):
     for module in (scanner_module, watcher):
         monkeypatch.setattr(module, "MOST_IN_MEMORY", 6)
     monkeypatch.setattr(external_sort, "_SORTED_AT_ONCE", 10)

@@ -1,0 +1,122 @@
+"""A notice's steps from its claim to its verdict, with work and syncs done when the test says."""
+
+import os
+from hashlib import md5
+from types import SimpleNamespace
+
+import pytest
+
+from bus.clock import Clock
+from tests.support import TOPIC, scan, write
+from xfer.base.actions import Post, Report, Work
+from xfer.config.model import Config, Watch
+from xfer.formats.events import Judged
+from xfer.ledger.fold import Ledger
+from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
+from xfer.ledger.log.log_files import LogFiles
+from xfer.ledger.operator_decisions import PathMarks
+from xfer.origin.inputs.notice import claims, verdict_events
+from xfer.origin.inputs.notice.intake import NoticeIntake
+from xfer.origin.inputs.notice.selector import NoticeSelector
+from xfer.origin.inputs.watch.directory import WatchedDirectory
+from xfer.origin.inputs.watch.orders import WatchOrders
+from xfer.origin.inputs.watch.planner import ActionPlanner
+from xfer.origin.inputs.watch.scanner import WatchScanner
+from xfer.origin.inputs.watch.schedule import ScanSchedule
+
+
+class Rig:
+    def __init__(self, root):
+        self.out, self.clock, self.actions = root / "out", Clock(), []
+        self.events, self.reports, self.lanes = [], [], set()
+        write(self.out / "a", b"data")
+        notice = write(self.out / "n.md5", f"{md5(b'data').hexdigest()}  a\n".encode())
+        watch = Watch(bytes(self.out), TOPIC.sinks, notice=("*.md5",), wait_s=60)
+        directory = WatchedDirectory(watch, Config("summit", watches=(watch,)), b"/home", {})
+        index, log = root / "index", LogFiles(root / "log")
+        versions = WatchedVersionsIndex(index, log)
+        planner = ActionPlanner(directory, versions, PathMarks())
+        selector = NoticeSelector(directory, planner, versions, NoticeDeliveriesIndex(index, log))
+        schedule, emit = ScanSchedule(), self.actions.append
+        orders = WatchOrders(None, schedule, self.clock, emit)
+        orders.configure(b"id", TOPIC, watch, is_paused=False)
+        ids = SimpleNamespace(next=lambda: "1")
+        self.intake = NoticeIntake(orders, schedule, Ledger("summit"), self.clock, ids, emit)
+        self.intake.configure(WatchScanner(directory, planner, selector, None))
+        self.intake.take_up(scan(notice))
+
+    def run(self, until=lambda: False):
+        while not until() and (self.actions or not self.intake.is_idle()):
+            if not self.intake.is_working():
+                self.intake.step()
+            match self.actions.pop(0):
+                case Work() as work:
+                    self.lanes.add(work.lane)
+                    work.perform(on_unexpected=lambda _: None)()
+                case Post(events=events, then=then):
+                    self.events += events
+                    then and then()
+                case Report(text=text):
+                    self.reports.append(text)
+
+    def verdicts(self):
+        return [event.verdict for event in self.events if isinstance(event, Judged)]
+
+    def notice(self):
+        (name,) = (name for name in os.listdir(self.out) if name.startswith("n.md5"))
+        return name
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "_TICK_S", 0)
+    return Rig(tmp_path)
+
+
+def test_a_notice_is_renamed_for_its_verdict_only_once_that_is_synced(rig):
+    rig.run(until=rig.verdicts)
+    (sync,) = rig.actions
+    assert isinstance(sync, Post) and rig.intake.is_working() and rig.notice() == "n.md5_proc"
+    rig.run()
+    assert rig.verdicts() == ["done"] and rig.notice() == "n.md5_done"
+    assert rig.lanes == {"now", ("watch", bytes(rig.out)), ("check", bytes(rig.out))}
+
+
+def test_a_watch_that_stops_logs_no_new_verdict(rig):
+    rig.run(until=lambda: rig.notice() == "n.md5_proc")
+    rig.intake.stop()
+    rig.run()
+    assert not rig.verdicts() and rig.notice() == "n.md5_proc"
+
+
+def test_a_watch_that_stops_still_renames_a_notice_whose_verdict_is_logged(rig):
+    rig.run(until=rig.verdicts)
+    rig.intake.stop()
+    rig.run()
+    assert rig.notice() == "n.md5_done"
+
+
+def test_a_notice_that_lacks_a_file_says_so_once_and_is_checked_again_after_a_pause(rig):
+    (rig.out / "a").unlink()
+    rig.run()
+    rig.clock.now_s += 0.06
+    rig.run()
+    assert len(rig.reports) == 1 and "waits for 1 file" in rig.reports[0]
+    write(rig.out / "a", b"data")
+    rig.clock.now_s += 0.06  # The second pause is twice as long as the first.
+    rig.run()
+    assert not rig.verdicts()
+    rig.clock.now_s += 0.06
+    rig.run()
+    assert rig.verdicts() == ["done"]
+
+
+@pytest.mark.parametrize("where", ["worker", "coroutine"])
+def test_a_bug_in_judging_fails_that_notice_and_leaves_the_intake_idle(rig, monkeypatch, where):
+    target = (verdict_events, "judge") if where == "worker" else (NoticeIntake, "_judge")
+    monkeypatch.setattr(*target, lambda *_: int("a bug"))
+    rig.run()
+    (report,) = rig.reports
+    assert "n.md5_proc" in report and "ValueError" in report
+    assert not rig.verdicts() and rig.intake.is_idle()
