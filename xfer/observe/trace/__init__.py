@@ -1,4 +1,4 @@
-"""A file's history, from the log's text. The way in is `trace.py`.
+"""Tell a file's history from the log's text. The entry point is `trace.stories`.
 
-`gather` finds its `episodes`. `sentences` and `waits` put them into the words of a `story`.
+`history_search` builds a `FileHistory`. `sentences` and `wait_reasons` turn that into a `Story`.
 """

@@ -10,13 +10,14 @@ _CAUSES = (ev.Planned, ev.File, ev.Relayed, ev.Received, ev.Receipt, ev.Released
 
 
 def in_causal_order(steps: list[LoggedEvent]) -> list[LoggedEvent]:
-    is_bundle = any(isinstance(s.event, ev.Planned) and s.event.packets == 1 for s in steps)
+    # A shipment of one packet is logged whole before that packet leaves.
+    is_small = any(isinstance(s.event, ev.Planned) and s.event.packets == 1 for s in steps)
     causes = [step for step in steps if isinstance(step.event, _CAUSES)]
     waiting = sorted(steps, key=lambda step: step.time)
     ordered = []
     while waiting:
         free = (
-            s for s in waiting if not any(_precedes(c, s, is_bundle) for c in causes if c is not s)
+            s for s in waiting if not any(_precedes(c, s, is_small) for c in causes if c is not s)
         )
         ordered.append(step := next(free, waiting[0]))
         waiting.remove(step)
@@ -24,7 +25,7 @@ def in_causal_order(steps: list[LoggedEvent]) -> list[LoggedEvent]:
     return ordered
 
 
-def _precedes(cause: LoggedEvent, step: LoggedEvent, is_bundle: bool) -> bool:
+def _precedes(cause: LoggedEvent, step: LoggedEvent, is_small: bool) -> bool:
     later = step.event
     if isinstance(later, ev.Restated):
         return True
@@ -33,7 +34,7 @@ def _precedes(cause: LoggedEvent, step: LoggedEvent, is_bundle: bool) -> bool:
             return True
         case ev.File():  # A large file is logged only once its last piece has been read.
             is_whole = isinstance(later, ev.Received | ev.Released)
-            return is_whole or (is_bundle and not isinstance(later, ev.Planned))
+            return is_whole or (is_small and not isinstance(later, ev.Planned))
         case ev.Relayed(hops=hops):
             is_next = isinstance(later, ev.Relayed | ev.Received) and later.via == cause.node
             return is_next and getattr(later, "hops", 0) > hops

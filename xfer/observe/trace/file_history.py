@@ -1,4 +1,4 @@
-"""A file's history as the log gives it: its steps, shipment by shipment, and what follows."""
+"""Hold a file's logged events, grouped by shipment, and work out which sinks have the file."""
 
 import os
 import re
@@ -16,7 +16,7 @@ E = TypeVar("E", bound=ev.Event)
 
 
 class Episode(Struct):
-    """A file's part in one shipment, or one thing that befell it outside any."""
+    """A file's part in one shipment, or one event about the file outside any shipment."""
 
     steps: list[LoggedEvent]
     index: int = 0
@@ -31,7 +31,7 @@ class Episode(Struct):
         return file.digest if (file := self.first(ev.File)) else ""
 
     def is_an_aside(self) -> bool:
-        """It only makes up for what one sink lacks."""
+        """Whether the shipment is only a retry or a repair for one sink."""
         return any(plan.beside or plan.restores for _, plan in self.said(ev.Planned))
 
     def is_closed(self) -> bool:
@@ -41,23 +41,25 @@ class Episode(Struct):
         return any(self.index in deleted.files for _, deleted in self.said(ev.Deleted))
 
     def status(self) -> os.stat_result | None:
-        """Of the original, when it was read."""
+        """The original's status when it was read, if the log has a valid one."""
         event = self.first(ev.File) or self.first(ev.Listed) or self.first(ev.Planned)
         is_sound = event and re.fullmatch(r"(-?\d{1,20}:){4}[0-7]{1,7}:[01]", event.status)
         return paths.status_from(event.status) if event and is_sound else None
 
 
 class FileHistory(Struct):
+    """All that the logs say about one original."""
+
     origin: str
     source: bytes
     path: bytes
     episodes: list[Episode] = []
-    pruned_before: str = ""  # If steps of it may be missing.
+    pruned_before: str = ""  # Set if pruning may have removed some of its events.
     is_cut: bool = False  # Older episodes were left out.
-    has_changed: bool = False  # Its source no longer holds the newest version that was read.
+    has_changed: bool = False  # The original differs from the newest version that was read.
 
     def of_newest(self) -> list[Episode]:
-        """The shipments of the newest version. The last is the one that decides on the original."""
+        """The newest version's shipments. The last one decides what becomes of the original."""
         shipped = [e for e in self.episodes if e.first(ev.File) or e.first(ev.Planned)]
         if not shipped:
             return []
@@ -66,19 +68,19 @@ class FileHistory(Struct):
         return [*(e for e in shipped if e is not last and version and e.digest() == version), last]
 
     def holders(self) -> list[str]:
-        """The sinks that have confirmed that version."""
+        """The sinks that have confirmed the newest version."""
         found: set[str] = set()
         for episode in self.of_newest():
             index = episode.index
             found |= {
                 s.node for s, receipt in episode.said(ev.Receipt) if index not in receipt.refused
             }
-            for _, released in episode.said(ev.Released):  # Its receipts may have been pruned.
+            for _, released in episode.said(ev.Released):  # The receipts may have been pruned.
                 found |= {sink for sink, files in released.holders.items() if index in files}
         return sorted(found - self.faults().keys())
 
     def faults(self) -> dict[str, str]:
-        """What an audit found wrong with that version at each sink, unless it was repaired."""
+        """What an audit found wrong with the newest version at each sink, unless repaired since."""
         found: dict[str, str] = {}
         newest = self.of_newest()
         for episode in self.episodes:
@@ -91,7 +93,7 @@ class FileHistory(Struct):
         return found
 
     def doubts(self) -> list[tuple[LoggedEvent, ev.Doubted]]:
-        """Those that stand, on receipts that their sink has not given anew."""
+        """The restores that still void a receipt, since their sink has not given a new one."""
         found: dict[str, tuple[LoggedEvent, ev.Doubted]] = {}
         for episode in self.episodes:
             if not episode.first(ev.Cleared):
@@ -116,7 +118,7 @@ def _has_gaps(episode: Episode) -> bool:
 
 
 def began(first: LoggedEvent) -> tuple[str, str]:
-    """All by the origin's own clock: an id begins with the time at which it was made."""
+    """An episode's sort key, by the origin's clock. An id begins with the time that it was made."""
     if isinstance(first.event, ev.OfShipment) and re.fullmatch(f".+/{ID}", first.event.shipment):
         counter = id_of(first.event.shipment)
         return lines.timestamp(int(counter[:14], 16)), counter

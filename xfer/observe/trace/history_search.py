@@ -15,7 +15,7 @@ from xfer.observe.trace.file_history import Episode, FileHistory, began
 
 _Key = tuple[str, bytes, bytes]
 
-MOST_EPISODES = 100  # Of one file. A growing one may have millions.
+MOST_EPISODES = 100  # For each file. A growing file may have millions.
 
 
 def histories_of(
@@ -25,7 +25,7 @@ def histories_of(
     sources: Collection[bytes] = (),
     directories: bool = False,
 ) -> list[FileHistory]:
-    """Of the first files found, up to the limit. Given `sources`, of those originals only.
+    """The histories of the first `limit` files that match. Given `sources`, of those files only.
 
     A directory's own entry says nothing of its contents, so it is left out unless it is asked for.
     """
@@ -43,7 +43,7 @@ def histories_of(
                 yield step
 
     histories, is_whole = _gather(query, matching(), log, most := limit)
-    while not is_whole and len(histories) < limit:  # Some were in other inboxes.
+    while not is_whole and len(histories) < limit:  # Some matches were in other inboxes.
         histories, is_whole = _gather(query, matching(), log, most := 4 * most)
     del histories[limit:]
     troubles = list(
@@ -63,9 +63,9 @@ def pruned_before(log: SearchableLog) -> str:
 def _gather(
     query: FileQuery, matching: Iterator[LoggedEvent], log: SearchableLog, limit: int
 ) -> tuple[list[FileHistory], bool]:
-    """With whether that is all of them."""
+    """The histories of up to `limit` files, and whether no more files match."""
     mentions, is_whole = _by_file(matching, limit)
-    if not (is_whole or query.shipment or query.digest):  # Later versions lie further on.
+    if not (is_whole or query.shipment or query.digest):  # The log may have later versions too.
         terms = {SearchTerm.of_value("source", source) for _, source, _ in mentions}
         found = log.find(terms, key="source")
         mentions, _ = _by_file((step for step in found if _key(step) in mentions), limit)
@@ -86,7 +86,7 @@ def _key(step: LoggedEvent) -> _Key | None:
 def _by_file(
     steps: Iterable[LoggedEvent], limit: int
 ) -> tuple[dict[_Key, list[LoggedEvent]], bool]:
-    """With whether that is all of them."""
+    """The events of up to `limit` files, by file, and whether there are no more files."""
     found: dict[_Key, list[LoggedEvent]] = {}
     for step in steps:
         key = _key(step)
@@ -104,12 +104,12 @@ def _newest(steps: list[LoggedEvent], most: int = MOST_EPISODES) -> list[LoggedE
 
 
 def _once(steps: Iterable[LoggedEvent]) -> Iterator[LoggedEvent]:
-    """The logs of both ends hold each."""
+    """Drop repeats. An event is in the log of every node that has heard it."""
     return iter({(step.time, step.node, repr(step.event)): step for step in steps}.values())
 
 
 def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[LoggedEvent]]:
-    """Of their shipments, but for the lines that there are for every other file."""
+    """The events of the mentioned shipments, without the lines about their other files."""
     names = {event.shipment for event in mentions if isinstance(event, ev.OfShipment)}
     files = (event for event in mentions if isinstance(event, ev.File))
     own = {f"shipment={file.shipment} index={file.index}".encode() for file in files}
@@ -144,7 +144,7 @@ def _episodes(
             episodes.append(_episode([step, *by_shipment[event.shipment]], event.index))
         elif not isinstance(event, ev.Planned | ev.Listed):
             episodes.append(Episode([step]))
-        elif event.shipment not in told:  # It has yet to be read.
+        elif event.shipment not in told:  # The file has yet to be read.
             told.add(event.shipment)
             steps = list(_once([step, *by_shipment[event.shipment]]))
             episodes.append(_episode(steps, 0 if isinstance(event, ev.Planned) else -1))
@@ -157,11 +157,11 @@ def _episode(steps: list[LoggedEvent], index: int) -> Episode:
 
 
 def _matches(query: FileQuery, history: FileHistory) -> bool:
-    """Whether a path that may be in an inbox is in one that the file went to."""
+    """Whether the query names this file. A path in an inbox must be in one that it went to."""
     events = [step.event for episode in history.episodes for step in episode.steps]
     places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
     if not places and query.names_in_inbox(history.path):
-        return True  # It has yet to arrive in any.
+        return True  # The file has yet to arrive in any inbox.
     places += [os.path.join(e.watch, e.path) for e in events if isinstance(e, ev.Judged)]
     return any(map(query.identifies, events)) or query.names_any(
         [history.source, history.path, *places]
@@ -171,7 +171,7 @@ def _matches(query: FileQuery, history: FileHistory) -> bool:
 def _add_stalled_sends(
     query: FileQuery, histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
 ) -> None:
-    """A send that gave up explains the files under its arguments, even those it never reached."""
+    """Add each send that gave up to the files under its arguments, even those it never reached."""
     stalls: dict[tuple[str, str], list[LoggedEvent]] = defaultdict(list)
     for step in troubles:
         if isinstance(step.event, ev.Stalled):
@@ -197,7 +197,7 @@ def _add_stalled_sends(
 def _add_doubts(
     histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
 ) -> None:
-    """To the files that a sink had confirmed before it was found to have been restored."""
+    """Add each restore of a sink to the files that the sink had confirmed before it."""
     firsts: dict[tuple[str, str, str], LoggedEvent] = {}  # Each stream restates a doubt.
     for step in troubles:
         if isinstance(step.event, ev.Doubted):

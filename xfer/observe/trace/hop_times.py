@@ -1,4 +1,4 @@
-"""How long a file spent on each hop, as far as the sites' clocks can be believed."""
+"""Work out how long a file spent on each hop, where the sites' clocks agree well enough."""
 
 from xfer.base.times import micros
 from xfer.formats import events as ev
@@ -6,14 +6,14 @@ from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace.file_history import Episode
 from xfer.observe.trace.result import Hop
 
-_TOLERANCE = 0.1  # Of a hop's time. If the clocks are further apart, that time is not given.
+_TOLERANCE = 0.1  # No time is given if the clocks differ by more than this share of it.
 
 
 def hops_of(episode: Episode) -> list[Hop]:
     plan = episode.first(ev.Planned)
     if plan is None:
         return []
-    had: dict[str, LoggedEvent] = {}  # When each node first had it.
+    had: dict[str, LoggedEvent] = {}  # When each node first had the file.
     spans: dict[tuple[str, str], tuple[LoggedEvent, LoggedEvent]] = {}
     for step in episode.steps:
         if isinstance(step.event, ev.Relayed | ev.Received) and step.event.via in had:

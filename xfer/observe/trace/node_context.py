@@ -1,4 +1,4 @@
-"""What bears on a file besides its own lines: operators' decisions, and this node's watches."""
+"""Look up what a file's own events omit: operators' decisions, and this node's watches."""
 
 import os
 import stat
@@ -21,6 +21,8 @@ from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
 
 
 class NodeContext:
+    """The decisions in the logs, with the configuration and the files of the node that is asked."""
+
     def __init__(self, log: SearchableLog, home: Path | None) -> None:
         """With no home, nothing is known of watches or of what lies on a disk."""
         self._home = home
@@ -30,12 +32,12 @@ class NodeContext:
         for step in log.find_own(k for k in ev.VERBS.values() if issubclass(k, ev.Decision)):
             if isinstance(step.event, ev.Decision):
                 self.decisions[step.node].fold(step.event)
-            if isinstance(step.event, ev.Mark):  # Each stream restates it.
+            if isinstance(step.event, ev.Mark):  # Each stream restates a mark, so keep the first.
                 self._marks.setdefault((step.node, step.event), step)
 
     @cached_property
     def config(self) -> Config:
-        """A mistake in the file must not keep an operator from the history."""
+        """Empty if xfer.toml has a mistake, which must not keep an operator from the history."""
         if self._home:
             from xfer.config import config_file
 
@@ -44,7 +46,7 @@ class NodeContext:
         return Config("")
 
     def watched(self, history: FileHistory) -> tuple[Watch, os.stat_result] | None:
-        """If a watch of this node has the original now."""
+        """The watch of this node that has the original now, if any, and the original's status."""
         with suppress(OSError, ValueError):
             status = os.lstat(history.source)
             is_ours = history.origin == self.config.name
@@ -64,7 +66,7 @@ class NodeContext:
         return False
 
     def add_marks(self, history: FileHistory) -> None:
-        """Those made while it lay there."""
+        """Add the operator's marks that were made while the original was at its path."""
         watched = self.watched(history) if self._marks else None
         spans = [(watched[1].st_ctime_ns, "~")] if watched else []
         for episode in history.episodes if self._marks else ():
@@ -80,7 +82,7 @@ class NodeContext:
     def originals(
         self, query: FileQuery, known: list[FileHistory]
     ) -> Iterator[tuple[FileHistory, os.stat_result]]:
-        """The files that it names here: in the watches, and beside those that sends have taken.
+        """The files here that the query names: in watches, and beside those that sends took.
 
         All of a watch is walked only if the query may stand for more than is `known` of it.
         """
@@ -127,7 +129,7 @@ class NodeContext:
                     yield source, path
 
     def is_left_out(self, query: FileQuery) -> bool:
-        """Whether it names a file under a watched directory that no watch takes."""
+        """Whether the query names a file that is in a watched directory, but in no watch."""
         watches = self.config.watches
         return any(
             paths.lies_in(source, watch.dir) and _is_file(source) and not watch_of(watches, source)
@@ -137,7 +139,7 @@ class NodeContext:
 
 
 def has_contents(query: FileQuery, known: list[FileHistory]) -> bool:
-    """Whether some of these files match only because they lie in a directory that it names."""
+    """Whether some of these files match only because the query names a directory above them."""
     return not all(
         query.names_itself(each.source)
         or query.names_itself(each.path)

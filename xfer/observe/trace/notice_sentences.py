@@ -1,4 +1,4 @@
-"""A notice's part in a file's history: its words, and what the file waits for."""
+"""Put notices' events into words, and say what a file in a notice watch waits for."""
 
 import os
 
@@ -34,11 +34,12 @@ def words(event: ev.OfNotice) -> str | None:
 
 
 def waits(history: FileHistory, watch: Watch, status: os.stat_result) -> list[Wait] | None:
-    """For a file that lies in such a watch. None if its shipments tell."""
+    """What a file in a notice watch waits for, or None if its shipments explain that."""
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
     said = [s.event for e in history.episodes for s in e.steps if isinstance(s.event, ev.OfNotice)]
     parts = NoticeNames(watch).parts(history.source.removeprefix(watch.dir).lstrip(b"/"))
-    if parts and not any(isinstance(event, ev.Announced) for event in said):  # Else it is data.
+    # A file that a notice lists is data, even if it is named like a notice.
+    if parts and not any(isinstance(event, ev.Announced) for event in said):
         if parts[1] in (b"", b"_proc"):
             text = "to be judged, once it has settled and its files are there or `wait` is over"
             return [Wait(origin, "notice", text, since=since)]
@@ -58,7 +59,7 @@ def waits(history: FileHistory, watch: Watch, status: os.stat_result) -> list[Wa
 
 
 def _is_accepted(said: list[ev.OfNotice], status: os.stat_result) -> bool:
-    """As it is now. A later notice that finds fault with it changes nothing."""
+    """Whether an accepted notice lists the file as it is now, whatever later notices have found."""
     last = next((e for e in reversed(said) if isinstance(e, ev.Announced)), None)
     if last is None or f":{status.st_size}:{status.st_mtime_ns}:" not in last.status:
         return False

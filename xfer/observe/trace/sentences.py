@@ -23,7 +23,7 @@ def tell(history: FileHistory, waits: list[Wait]) -> Story:
             verb = type(step.event).__name__.lower()
             shipment = step.event.shipment if isinstance(step.event, ev.OfShipment) else None
             at = len(sentences)
-            if isinstance(step.event, ev.Mark):  # Before what it caused.
+            if isinstance(step.event, ev.Mark):  # A mark goes before the events that it caused.
                 later = (s.node == step.node and s.time > step.time for s in sentences)
                 at = next(compress(count(), later), at)
             said = [(s.node, s.text, s.shipment) for s in sentences[-2:]]
@@ -38,7 +38,7 @@ def tell(history: FileHistory, waits: list[Wait]) -> Story:
 
 
 def _told(episode: Episode, history: FileHistory) -> Iterator[tuple[LoggedEvent, str]]:
-    """A week in a queue is many questions, with the same answers."""
+    """The episode's events in words. A long wait repeats questions and answers, so drop repeats."""
     last: dict[object, str] = {}
     for step in episode.steps:
         event, text = step.event, _words(step, episode, history)

@@ -1,4 +1,4 @@
-"""What a file's history says of its stages at each sink."""
+"""Put a file's stage events into words, and work out its progress at each sink."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ def words(event: Processed) -> str:
 
 
 def progress_of(history: FileHistory) -> list[StageProgress]:
-    """Of the newest version."""
+    """The newest version's progress at each sink that has stages."""
     found: dict[str, StageProgress] = {}
     for episode in history.of_newest():
         for step, entered in episode.said(Entered):
@@ -35,7 +35,8 @@ def progress_of(history: FileHistory) -> list[StageProgress]:
             if episode.index not in entered.files or (is_again and step.node in found):
                 continue
             said = [(s, event) for s, event in episode.said(Processed) if s.node == step.node]
-            if said or not is_again:  # Else it passed them in a shipment that is not at hand.
+            # A file that the sink had, with no events here, passed its stages in another shipment.
+            if said or not is_again:
                 stages = dict.fromkeys(entered.stages, "")
                 found[step.node] = progress = StageProgress(step.node, stages, since=step.time)
                 _move_on(progress, "waiting")

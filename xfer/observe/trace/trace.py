@@ -1,4 +1,4 @@
-"""The way in to `xfer trace`, for the command, the Python API and the web page."""
+"""Trace files: the entry point for the command, the Python API and the web page."""
 
 import heapq
 import os
@@ -23,7 +23,7 @@ from xfer.observe.trace.undelivered_first import unfinished
 from xfer.observe.trace.wait_reasons import waits_of
 
 LIMIT = 100
-_MOST_ORIGINALS = 50_000  # Of those that lie here, the newest are looked up in the log.
+_MOST_ORIGINALS = 50_000  # Only so many local files, the newest, are looked up in the log.
 
 
 def stories(
@@ -69,7 +69,7 @@ def stories(
         context.add_marks(history)
         history.sort()
         history.has_changed = not asked.shipment and context.has_changed(history)
-        # What came after a shipment is in others, which were not asked for.
+        # A closed shipment waits for nothing. Later shipments of the file were not asked for.
         is_over = asked.shipment and all(episode.is_closed() for episode in history.of_newest())
         told.append(tell(history, [] if is_over else waits_of(history, context)))
     # A caller that asked for one more than it shows drops the last, which must be the least urgent.
@@ -86,7 +86,7 @@ def _with_unsent(
     limit: int,
     before: Callable[[], str],
 ) -> list[FileHistory]:
-    """Add the files that the log does not know. Past the limit, delivered ones make way."""
+    """Add the files that the log does not know. Past the limit, drop delivered files first."""
 
     def is_recent(status: os.stat_result) -> bool:
         """An older file may have been shipped in a part of the log that is gone."""

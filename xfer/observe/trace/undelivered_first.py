@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 
 from xfer.formats import events as ev
-from xfer.fs import paths
 from xfer.observe.log.file_query import FileQuery
 from xfer.observe.log.search import SearchableLog, SearchTerm
 
@@ -12,7 +11,7 @@ from xfer.observe.log.search import SearchableLog, SearchTerm
 def unfinished(
     query: FileQuery, log: SearchableLog, origin: str, originals: Mapping[bytes, os.stat_result]
 ) -> list[bytes]:
-    """Those of the origin's files that some sink lacks as they are now. The unsent come first."""
+    """The origin's files whose present version some sink lacks. Unsent files come first."""
     newest: dict[bytes, ev.File] = {}
     for step in log.find(query.terms(), query.may_be_in):
         file = step.event
@@ -40,8 +39,8 @@ def unfinished(
 
 
 def _is_current(file: ev.File, status: os.stat_result) -> bool:
-    """By size and mtime, which are the second and third parts of a logged status."""
-    return file.status.split(":")[1:3] == paths.status_text(status).split(":")[1:3]
+    """Whether the logged version has the file's present size and mtime."""
+    return f":{status.st_size}:{status.st_mtime_ns}:" in file.status
 
 
 def _is_plan_or_release(raw: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""What a file waits for, and where, by the last word of each node that has had it."""
+"""Work out what a file waits for, and where, from the last event of each node that had it."""
 
 import os
 import stat
@@ -20,7 +20,7 @@ from xfer.observe.trace.node_context import NodeContext
 from xfer.observe.trace.result import Wait
 from xfer.origin.release import policy
 
-_SETTLE_S = 5.0  # The least that a watch takes by default.
+_SETTLE_S = 5.0  # A watch's default on a local file system.
 
 
 def waits_of(history: FileHistory, context: NodeContext) -> list[Wait]:
@@ -68,7 +68,7 @@ def _while_open(history: FileHistory, episode: Episode, holders: list[str]) -> I
 
 
 def _on_its_way(origin: str, episode: Episode, plan: ev.Planned, sink: str) -> Iterator[Wait]:
-    last = _last_words(episode, sink)
+    last = _last_events(episode, sink)
     if step := last.pop(sink, None):
         if isinstance(step.event, ev.Waiting):
             yield Wait(sink, "sink", f"to be delivered: {step.event.reason}", sink, step.time)
@@ -107,12 +107,12 @@ def _on_its_way(origin: str, episode: Episode, plan: ev.Planned, sink: str) -> I
         yield Wait(origin, "queue", text, sink, own.time)
 
 
-def _last_words(episode: Episode, sink: str) -> dict[str, LoggedEvent]:
-    """Each node's, on the copy for this sink. Saying the same again does not count."""
+def _last_events(episode: Episode, sink: str) -> dict[str, LoggedEvent]:
+    """Each node's last event about the copy for this sink. A repeat does not count as later."""
     last: dict[str, LoggedEvent] = {}
     for step in episode.steps:
         event, before = step.event, last.get(step.node)
-        if step.node == sink:  # One that cannot deliver still answers what it holds.
+        if step.node == sink:  # A sink that cannot deliver still answers what it holds.
             has_more = isinstance(event, ev.Holds) and event.packets and not event.lacks
             counts = isinstance(event, ev.Waiting | ev.Received | ev.Lacks) or (
                 has_more and not (before and isinstance(before.event, ev.Received))
@@ -182,7 +182,7 @@ def _once_closed(history: FileHistory, episode: Episode, context: NodeContext) -
             text += ", and then for another `xfer send --move`"
         yield Wait(origin, "writers", text, since=step.time)
         return
-    # Only a watch comes back to a file. At the origin, it is known whether one still has it.
+    # Only a watch comes back to a file, and only the origin knows whether a watch still has it.
     if not (plan and plan.watch):
         return
     watched = context.watched(history)
@@ -223,7 +223,7 @@ def _held_since(history: FileHistory) -> str:
 
 
 def _is_another(episode: Episode, now: os.stat_result) -> bool:
-    """Not by ctime, which our own renames move."""
+    """Whether the file is another version. The ctime is ignored, since our own renames move it."""
     then = episode.status()
     if then is None or stat.S_ISDIR(now.st_mode):
         return False
@@ -260,7 +260,7 @@ def _before_shipping(history: FileHistory, watch: Watch, status: os.stat_result)
 def _as_decided(
     history: FileHistory, waits: list[Wait], status: os.stat_result | None, context: NodeContext
 ) -> list[Wait]:
-    """An operator's decisions come first. Only the log of the node that they are for has them."""
+    """Put operators' decisions before the other waits. Only the deciding node's log has them."""
     origin, first = history.origin, []
     own = context.decisions[origin]
     is_moving = any(not episode.is_closed() for episode in history.of_newest())

@@ -38,11 +38,11 @@ from xfer.origin.release.inode_lock import InodeLock
 
 IS_COVERED = "another send or a watch is still shipping from there; run again"
 _LEASED_READ_BYTES = 8 << 20
-_freeing_now: set[bytes] = set()  # The ids of shipments. A scan may run at the same time.
+_freeing_now: set[bytes] = set()  # Shipments' ids. They tell a scan which private names are in use.
 _HARD_LINKS_REMEMBERED = 50_000
 
-# Unlinking one hard link changes the ctime of the others. For each such file: the ctimes that only
-# our own unlinks have led away from, the last being the one we left it with.
+# Unlinking one hard link changes the ctime of the others. For each such file, by device and inode:
+# its ctimes before each of our own unlinks, and last the ctime that we left it with.
 _Ctimes = OrderedDict[tuple[int, int], list[int]]
 
 
@@ -52,7 +52,7 @@ class _Differs(XferError):
 
 
 class _PutBack(XferError):
-    """Unlinking or moving failed. Our own renames have moved its ctime, under its lock."""
+    """Unlinking or moving failed, so the file was put back. `status` has the ctime that left."""
 
     def __init__(self, reason: str, status: os.stat_result) -> None:
         super().__init__(reason)
@@ -60,7 +60,7 @@ class _PutBack(XferError):
 
 
 class _TooFresh(Exception):
-    """Its writers cannot be seen, and it is not known to have been unchanged for long enough."""
+    """The file's writers cannot be seen, and it may not have been unchanged for long enough."""
 
     def __init__(self, reason: str, age_s: float, has_changed: bool = False) -> None:
         self.reason, self.age_s, self.has_changed = reason, age_s, has_changed
@@ -71,10 +71,10 @@ class FreeRequest(Struct, frozen=True, kw_only=True):
 
     shipment: str
     algorithm: Algorithm
-    least_age_s: float  # Of an original's times, where its writers cannot be seen.
+    least_age_s: float  # How old an original's times must be, if its writers cannot be seen.
     move_to: bytes = b""
     covered: Sequence[bytes] = ()  # The paths that others are still shipping from.
-    is_lent: bool = False  # They have been linked to, so only their bytes can tell of a change.
+    is_lent: bool = False  # The inbox's hard links have moved their ctimes, so compare their bytes.
 
 
 class _Names(Struct, gc=False):
@@ -98,6 +98,8 @@ class _Content(Struct, gc=False):
 
 
 class FreeResult(Struct):
+    """What became of each original. One that somebody else had removed is in no list."""
+
     deleted: Ranges = field(default_factory=Ranges)
     changed: list[Kept] = []  # These have a new version to ship.
     kept: list[Kept] = []
@@ -114,7 +116,7 @@ def is_in_use(private: bytes) -> bool:
 
 
 class Freer:
-    """Remembers from one shipment to the next what it has done to hard links."""
+    """Frees originals for all of a node's lanes, and remembers what that did to hard links."""
 
     def __init__(self, clocks: writer_evidence.FileClocks) -> None:
         self._clocks = clocks
@@ -172,11 +174,11 @@ class _Sweep:
                 for index in left:
                     source = readings[index].original.source
                     self._freed.kept.append(Kept(self._shipment, index, source, cause(error)))
-        # Or a power cut could bring back a private name that the log calls deleted.
+        # Sync, or a power cut could bring back a private name that the log calls deleted.
         for barrier in barriers.values():
             try:
                 durable.SyncBarrier.wait(barrier)
-            except OSError:  # The fault may lie in anybody's data on that disk.
+            except OSError:  # syncfs also fails for other programs' data, so sync ours alone.
                 for parent in {os.path.dirname(r.original.source) for r in readings.values()}:
                     with suppress(OSError):
                         durable.sync_path(parent)
@@ -227,7 +229,8 @@ class _Sweep:
             ctimes = self._ctimes.get((before.st_dev, before.st_ino), [])
             if ctimes[-1:] != [before.st_ctime_ns]:
                 ctimes = [before.st_ctime_ns]
-            # A ctime that we did not cause may be a sink's, telling another node "already here".
+            # A ctime that we did not cause may come from a sink that has told another node
+            # "already here". That node will delete its own copy, so this one must stay.
             is_untouched = is_lent or (
                 read.st_ctime_ns in ctimes and before.st_mode == read.st_mode
             )
@@ -264,9 +267,9 @@ class _Sweep:
                 raise _TooFresh(why_unseen, age_s)
 
     def _has_digest(self, fd: int, reading: Reading, is_leased: bool) -> bool:
-        """A writer would have to wait for our lease, so we hold none while we read a large file.
+        """Hash the file. A lease makes writers wait, so it is dropped while a large file is read.
 
-        That is safe only where each new writer moves the file's times.
+        Dropping it is safe only on a file system where each new writer moves the file's times.
         """
         size = reading.original.size
         lets_go = (
@@ -281,9 +284,8 @@ class _Sweep:
 
     def _delete_symlink(self, directory: _Directory, names: _Names, reading: Reading) -> None:
         with durable.opened(b".", durable.DIRECTORY, dir_fd=directory.fd) as fd:
-            is_locked = locks_and_permissions.lock_out_others(
-                fd, b".", fd
-            )  # A symlink has no lock of its own.
+            # A symlink cannot be locked, so lock its directory.
+            is_locked = locks_and_permissions.lock_out_others(fd, b".", fd)
             read = reading.original.status
             if fingerprint(os.lstat(names.public, dir_fd=fd)) != fingerprint(read):
                 raise _Differs
@@ -297,7 +299,7 @@ class _Sweep:
     def _remove_directory(
         self, directory: _Directory, name: bytes, scanned: os.stat_result
     ) -> bool:
-        """One that we have not emptied ourselves gets the same time as a file, for its writer."""
+        """Where writers cannot be seen, a directory that we did not empty must be old enough."""
         status = os.lstat(name, dir_fd=directory.fd)
         is_unseen = directory.why_unseen or writer_evidence.is_foreign([status])
         least_age_s = self._freeing.least_age_s
@@ -324,7 +326,7 @@ class _Sweep:
 
 
 def _take_lease(fd: int) -> bool:
-    """Raise if the file has a writer. False if we cannot ask."""
+    """Raise if the file has a writer. Return False if no lease can be had to find out."""
     is_written = filesystems.has_writer(fd)
     if is_written:
         raise XferError(locks_and_permissions.HAS_A_WRITER)
@@ -351,10 +353,12 @@ def put_back(files: Iterable[File], released: Released, algorithm: Algorithm) ->
             with durable.opened(parent, durable.DIRECTORY) as directory:
                 try:
                     _put_back(directory, private, name)
-                except XferError:  # The name is taken, but if this is what was released it may go.
+                except XferError:  # The name is taken, so finish freeing it if that is safe.
                     content = _Content(
                         status_from(file.status), algorithm, bytes.fromhex(file.digest)
                     )
+                    # Logs from before release 0.2.0 may have no `fate`. The file is then kept,
+                    # since it is not known whether it was to be moved.
                     if not (released.fate and _is_as_logged(directory, private, content)):
                         raise
                     names = _Names(directory, name, private, target)
@@ -425,7 +429,7 @@ def _remove_if_empty(directory: int, name: bytes) -> bool:
     try:
         os.rmdir(name, dir_fd=directory)
     except OSError as error:
-        # It holds what was kept, skipped or is new, or it is a mount point.
+        # The directory holds files that were kept, skipped or are new, or is a mount point.
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
             raise
         return False

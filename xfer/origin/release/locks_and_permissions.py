@@ -1,4 +1,4 @@
-"""What keeps an original from being freed, besides a change or a writer: locks and permissions."""
+"""Lock an original for freeing, and foresee the locks and permissions that would prevent it."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ HAS_A_WRITER = "a writer has it open; run again when that is done"
 
 
 def lock_out_others(directory: int, name: bytes, fd: int) -> bool:
-    """Lock the file, or raise if another process has. False if others may yet get a lock on it."""
+    """Lock the file, or raise if another process has. Return False if our lock is not exclusive."""
     try:
         is_free, is_exclusive = durable.lock(fd, fcntl.LOCK_EX), True
     except durable.NoLock:
@@ -31,12 +31,12 @@ def _is_unlocked(directory: int, name: bytes, fd: int) -> bool:
         flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
         with durable.opened(name, flags, dir_fd=directory) as writable:
             return durable.lock(writable, fcntl.LOCK_EX)
-    except OSError:  # Either nobody can lock it, or we may not write it and nobody has it alone.
+    except OSError:  # There are no locks here, or we may not write and none is exclusive.
         return True
 
 
 def why_not_freed(original: Original, move_to: bytes) -> str:
-    """What would make freeing it fail now, as far as that shows without reading it."""
+    """Why freeing the original would fail now, as far as that shows without reading it, or ""."""
     parent, name = os.path.split(original.source)
     try:
         with durable.opened(parent, durable.DIRECTORY) as directory:

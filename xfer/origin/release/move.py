@@ -1,4 +1,4 @@
-"""`after = { move = DIR }`: move a released original there, overwriting nothing."""
+"""Move a released original to the directory of `after = { move = DIR }`, overwriting nothing."""
 
 import errno
 import os
@@ -38,7 +38,7 @@ def move(
             checks.original()
             os.unlink(private, dir_fd=directory)
         else:
-            with suppress(OSError):  # It is in one of its two places, whatever happens.
+            with suppress(OSError):  # After a crash the file is in one place or the other.
                 durable.sync(there)
 
 
@@ -63,7 +63,7 @@ def _copy(
     read: os.stat_result,
     checks: MoveChecks,
 ) -> None:
-    """To another file system. It shows there only when whole, synced and known to be unchanged."""
+    """Copy to another file system. The copy gets its name once it is whole, synced and checked."""
     directory, private = source
     with suppress(FileNotFoundError):
         os.unlink(private, dir_fd=there)
@@ -91,7 +91,7 @@ def _copy(
 
 
 def _copy_content(original: int, copy: int, size: int, checks: MoveChecks) -> None:
-    """It checks as it goes, so that a writer who comes does not have to wait for long."""
+    """Checks after each stride, so that a new writer does not wait long for our lease."""
     for start, end, is_hole in sparse.spans(original, 0, size):
         if not is_hole:
             for offset in range(start, end, _STRIDE):

@@ -1,4 +1,4 @@
-"""The evidence that nobody is writing an original, without which it is never freed.
+"""Gather the evidence that nobody is writing an original, without which it is never freed.
 
 A lease is evidence on a local file system, to the file's owner. Where none is to be had, the
 evidence is time in which the file has not changed. A file whose times are old enough has that
@@ -38,7 +38,7 @@ def why_unseen_in(directory: int, path: bytes) -> str:
 
 
 def is_foreign(statuses: Iterable[os.stat_result]) -> bool:
-    """Whether any of these files belongs to a user about whose files this process may not ask."""
+    """Whether any of these files belongs to a user whose files this process may not lease."""
     user = os.geteuid()
     return any(status.st_uid != user for status in statuses) and not linux.may_lease_any_file()
 
@@ -82,7 +82,7 @@ def wait_left_s(deferral: "Deferral", assume_closed_s: float) -> float | None:
     """How much longer a deferred file must stay unchanged.
 
     None if the wait began before this machine last started, or on another, or if the file has
-    changed since. It must then be looked at anew.
+    changed since. The wait must then begin again.
     """
     if deferral.boot != linux.boot_id() or not deferral.digest:
         return None
@@ -93,7 +93,7 @@ def wait_left_s(deferral: "Deferral", assume_closed_s: float) -> float | None:
 def least_age_s(deferral: "Deferral | None", assume_closed_s: float) -> float:
     """How old a file's times must be for it to be freed now without a lease.
 
-    Once its wait has begun only that counts, so that a clock which jumps cannot shorten it.
+    Once a deferral's wait has begun only the wait counts, so that a clock jump cannot shorten it.
     """
     if deferral is None or not assume_closed_s:
         return assume_closed_s

@@ -1,4 +1,4 @@
-"""Decide when a shipment is released, and have its originals freed.
+"""Close each shipment with a `released` line, and have the originals freed that the policy allows.
 
 The release is synced before an original is touched: deleting starts only when the bus hands our
 own `released` event back.
@@ -35,6 +35,8 @@ from xfer.origin.ship.shipment_table import ShipmentTable
 
 
 class Releaser:
+    """Owns the end of each shipment: its receipts, its grace, its release and the deletions."""
+
     def __init__(
         self,
         table: ShipmentTable,
@@ -61,11 +63,13 @@ class Releaser:
             had = [originals[index] for index in every & confirmed & receipt.had]
             observer.delivered(sink, sent, had)
             at_fault = every - confirmed
-            if shipment.order.plan.set_files:  # The rest only share their fate.
+            if shipment.order.plan.set_files:  # Report only the files that the sink named.
                 at_fault = (
                     every & Ranges(i for by, i in shipment.refusals if by == sink) or at_fault
                 )
-            for index in () if is_withdrawn else at_fault:
+            if is_withdrawn:
+                return
+            for index in at_fault:
                 reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
                 observer.failed(originals[index].refused(sink, reason))
 
@@ -76,7 +80,7 @@ class Releaser:
         self.do_without(shipment, sink)
 
     def do_without(self, shipment: Shipment, sink: str) -> None:
-        """The sink is done with it, whatever it has confirmed."""
+        """End the sink's part in the shipment, whatever it has confirmed."""
         self._table.end_transfer(shipment, sink)
         self.review(shipment)
 
@@ -85,6 +89,7 @@ class Releaser:
         self.close(shipment, reason)
 
     def review(self, shipment: Shipment) -> None:
+        """Call after any change that may let the shipment close, or start its grace."""
         order = shipment.order
         if shipment.is_closed:
             return
@@ -112,7 +117,7 @@ class Releaser:
                 self._close_when_read(shipment)
 
     def report_unmade(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
-        """A packet cannot be made, or not as it was before."""
+        """Report that a packet cannot be made, or would differ from the one made before."""
         order = shipment.order
 
         def report(originals: list[Original]) -> None:
@@ -133,10 +138,8 @@ class Releaser:
             return
         shipment.is_closed = True
         self._in_grace.pop(shipment, None)
-        order, skipped = (
-            shipment.order,
-            () if cancelled else (*shipment.retired, *shipment.transfers),
-        )
+        order = shipment.order
+        skipped = () if cancelled else (*shipment.retired, *shipment.transfers)
         for sink in list(shipment.transfers):
             self._table.end_transfer(shipment, sink)
         if not shipment.name:
@@ -148,13 +151,13 @@ class Releaser:
             skipped += shipment.left_out() if delete else ()
         released = Released(
             shipment.name,
-            delete,
-            cancelled,
-            shipment.holders(),
-            skipped,
-            order.plan.held_by,
-            order.satisfied_us,
-            (order.release.move_to or UNLINK) if delete else b"",
+            delete=delete,
+            cancelled=cancelled,
+            holders=shipment.holders(),
+            skipped=skipped,
+            held_before=order.plan.held_by,
+            satisfied_us=order.satisfied_us,
+            fate=(order.release.move_to or UNLINK) if delete else b"",
         )
         self._emit(Post(order.topic, [released]))
 
@@ -171,10 +174,11 @@ class Releaser:
             is_lent=bool(order.plan.lent),
         )
 
-        restored: list[str] = []  # Of the sinks that the release relies on.
+        restored: list[str] = []  # Sinks that the release relies on, and that were restored since.
 
         def free() -> tuple[dict[int, Reading], FreeResult]:
-            # The news of a restore often comes right behind the receipts that it voids.
+            # The news of a restore often comes right behind the receipts that it voids. The worker
+            # therefore reads the live set, at the last moment before it deletes.
             restored.extend(sink for sink in released.holders if sink in shipment.doubted)
             if restored:
                 return {}, FreeResult()
@@ -197,7 +201,7 @@ class Releaser:
             self._finish(shipment)
 
         def failed(error: Exception) -> None:
-            self._cannot_recall(shipment, error)
+            self._report_error(shipment, error)
             freed(({}, FreeResult()))
 
         if released.delete:
@@ -207,7 +211,7 @@ class Releaser:
             self._emit(Work(lane, lambda: None, lambda _: self._finish(shipment)))
 
     def _close_when_read(self, shipment: Shipment) -> None:
-        """Earlier receipts count only for bytes that have just been found to be the same."""
+        """Read the files first: earlier receipts count only if the bytes are still the same."""
         if shipment.packed:
             self.close(shipment)
         elif not shipment.is_being_read:
@@ -215,7 +219,7 @@ class Releaser:
             self._table.to_read.append(shipment)
 
     def _log_answers(self, shipment: Shipment) -> None:
-        """So that a watch sends again what a sink did not take, and waits for no other sink."""
+        """Log which sinks have finished, so that a watch can retry them before the rest answer."""
         plan = shipment.order.plan
         done = tuple(sink for sink in plan.to if sink not in shipment.transfers)
         done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
@@ -246,12 +250,12 @@ class Releaser:
         elif isinstance(source, list):
             then([reading.original for reading in source])
         else:
-            failed = partial(self._cannot_recall, shipment)
+            failed = partial(self._report_error, shipment)
             self._emit(
                 Work(_lane_of(shipment), lambda: [r.original for r in source()], then, failed)
             )
 
-    def _cannot_recall(self, shipment: Shipment, error: Exception) -> None:
+    def _report_error(self, shipment: Shipment, error: Exception) -> None:
         shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
 
     def _finish(self, shipment: Shipment) -> None:

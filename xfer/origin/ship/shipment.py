@@ -1,4 +1,4 @@
-"""One open shipment at its origin, and what its receipts prove.
+"""Define an order, and track one open shipment at its origin with what its receipts prove.
 
 Only a sink's receipt for the right digest counts. A hop's acknowledgement never does.
 """
@@ -22,7 +22,7 @@ from xfer.origin.ship.sink_transfer import SinkTransfer
 
 
 class Outcome(Struct):
-    """What a closed order leaves to its client."""
+    """What became of a closed order's originals, for its client to act on."""
 
     deleted: list[Original] = []
     changed: list[Original] = []
@@ -65,16 +65,16 @@ class Client:
 class Release(Struct, frozen=True):
     """When a shipment may close, and what then becomes of its originals."""
 
-    sinks: tuple[str, ...] = ()  # All that should hold them, be they in this shipment or not.
+    sinks: tuple[str, ...] = ()  # Every sink that should hold them, even if not in this shipment.
     delete: bool = False
-    move_to: bytes = b""  # Instead of unlinking.
-    rule: Rule | None = None  # One weaker than `all`.
+    move_to: bytes = b""  # If set, they are moved there and not unlinked.
+    rule: Rule | None = None  # None requires every sink.
     grace_us: int = 0
     # Where writers cannot be seen: how old an original's times must be for it to be freed.
     least_age_s: float = math.inf
 
     def terms(self) -> policy.Terms:
-        """These have no delay: a shipment closes without waiting for one, and `delete` is false."""
+        """The policy's terms. They have no delay: while one remains, `delete` is false instead."""
         return policy.Terms(self.sinks, self.rule, self.grace_us)
 
 
@@ -91,29 +91,32 @@ class Order(Struct, eq=False):
     lane: Lane = "read"  # Where its packets are made. Keyed, if that reads a user's file system.
     satisfied_us: int = 0  # When the rule came to hold, if it has.
     is_gated: bool = False  # Nothing goes to a sink until the client opens its gate.
-    # Asked before each packet is made. A no closes the gate.
+    # Whether a packet's bytes are available. Asked before each is made, and False closes the gate.
     is_at_hand: Callable[[int], bool] | None = None
 
 
 class Shipment:
+    """Owns the state of one order from when it is placed until its originals are freed."""
+
     def __init__(self, order: Order, priority: int, serial: int) -> None:
         self.order, self.kind = order, kind_of(order.plan)
         self.rank = (-priority, order.plan.rank, serial)
         self.transfers = {sink: SinkTransfer(order.plan, sink) for sink in order.plan.to}
         self.packed: Packed | None = None
-        # In memory for a while. After that they are read back from the log, by a worker.
+        # The files as they were read, or once memory is short a call that reads them from the log.
         self.readings: list[Reading] | Callable[[], list[Reading]] = []
         self.outcome = Outcome()
         self.is_closed = self.is_being_read = self.has_said_satisfied = False
-        self.is_hurried = bool(order.satisfied_us) and not order.plan.to  # The rest are skipped.
-        self.said_done: tuple[str, ...] = ()
+        # Its grace is cut short: the disk is low, or a scan has already skipped the other sinks.
+        self.is_hurried = bool(order.satisfied_us) and not order.plan.to
+        self.said_done: tuple[str, ...] = ()  # The sinks in its last `answered` line.
         self.given_up: list[str] = []
         self.retired: tuple[str, ...] = ()
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
-        self.inboxes: dict[str, str] = {}  # The marker in each receipt that is not in doubt.
-        self.doubted: set[str] = set()
-        # Never freed. The log does not say which directories those are, so this outlasts readings.
+        self.inboxes: dict[str, str] = {}  # The marker in each receipt that still counts.
+        self.doubted: set[str] = set()  # Sinks that were restored after their receipt.
+        # The notice and the directories that are never freed. The log does not mark the latter.
         self.staying = notice_of(self.kind)
 
     def __lt__(self, other: "Shipment") -> bool:
@@ -121,7 +124,7 @@ class Shipment:
 
     @property
     def priority(self) -> int:
-        """An operator may have changed it from the plan's, which stands in each manifest."""
+        """The present priority. An operator may have changed it from the one in the plan."""
         return -self.rank[0]
 
     @property
@@ -129,7 +132,7 @@ class Shipment:
         return self.order.plan.shipment
 
     def must_not_be_cancelled(self) -> bool:
-        """A watch ships each version once, and a sink may be delivering this one."""
+        """Whether a sink may be delivering a watch's files. Cancelling would ship them twice."""
         return bool(self.order.plan.watch) and self.packed is not None
 
     def on_receipt(self, sink: str, receipt: Receipt) -> None:
@@ -142,7 +145,7 @@ class Shipment:
         return {sink: files for sink, files in held.items() if sink not in self.doubted}
 
     def doubt(self, sink: str) -> None:
-        """It was restored, so what it has confirmed until now must free nothing."""
+        """The sink was restored, so what it has confirmed until now must free nothing."""
         order = self.order
         self.inboxes.pop(sink, None)
         is_relied_on = sink in self.confirmed or sink in order.plan.held_by
@@ -156,7 +159,7 @@ class Shipment:
     def report_doubt(self, sink: str) -> None:
         """A watch needs no report, because it sends the files again by itself."""
         if not self.order.plan.watch:
-            reason = f"nothing of it is deleted, since {sink} was restored; run again"
+            reason = f"its originals are not deleted, since {sink} was restored; run again"
             self.order.observer.failed(Failed(b"", self.name.encode(), reason))
 
     def left_out(self) -> tuple[str, ...]:
@@ -165,7 +168,7 @@ class Shipment:
         return tuple(sorted(set(self.order.release.sinks) - {*plan.to, *plan.held_by}))
 
     def leaves_out(self, sinks: tuple[str, ...]) -> bool:
-        """Whether any of them has not confirmed every file, or was restored since it did."""
+        """Whether any of these sinks has not confirmed every file, or was restored since."""
         if not self.doubted.isdisjoint(sinks):
             return True
         return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)

@@ -31,31 +31,33 @@ _PROC = b"_proc"
 
 
 class Claim(Struct, eq=False):
-    """A notice in hand. Only one worker has it at a time."""
+    """A notice that awaits its verdict. Only one thread uses a claim at a time."""
 
     path: bytes  # Within the watch, and without a suffix.
-    suffix: bytes  # As it is named now.
+    suffix: bytes  # The suffix that the notice has now.
     settle_s: float
     postponements: int = 0
     taken_up_s: float = 0.0
     claimed_s: float | None = None
-    is_wary: bool = False  # Its files have been read in vain once.
-    seen: tuple[tuple[int, int, int], float] | None = None  # The notice itself, and since when.
+    is_wary: bool = False  # Its files were hashed once in vain, so ask about writers first.
+    seen: tuple[tuple[int, int, int], float] | None = None  # Its text's version, and since when.
     checks: list[FileCheck] = []
     missing: int = 0
 
 
 class ExaminedNotice(Struct):
+    """A notice that is ready to be judged, with the checks of its files."""
+
     notice: Notice
     checks: list[FileCheck]
-    members: list[Announced]  # Synced, and digested as they were checked. Empty if it is bad.
+    members: list[Announced]  # Its files, synced and digested. Empty if the notice is bad.
     algorithm: str
 
 
 def examine(
     watch: Watch, claim: Claim, name: str, objection: Callable[[bytes], str], now_s: float
 ) -> ExaminedNotice | None:
-    """None if it is too early to judge. Raises FileNotFoundError if the notice has gone."""
+    """Returns None if the notice cannot be judged yet. Raises FileNotFoundError if it has gone."""
     directory, first = os.path.split(plain := os.path.join(watch.dir, claim.path))
     notice = notices.read(directory, first, claim.suffix)
     if not _is_written(claim, notice, plain + claim.suffix, now_s) or not _claim(claim, plain):
@@ -99,13 +101,13 @@ def examine(
         if not is_same or filesystems.has_writer(fd):
             return None
     for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
-        durable.sync_path(above)  # Or a power loss could undo the claim, and keep the verdict.
+        durable.sync_path(above)  # A power loss must not undo the claim but keep the verdict.
     notice.status = status
     return ExaminedNotice(notice, checks, members, watch.algorithm)
 
 
 def digest_of(source: bytes, status: os.stat_result, algorithm: Algorithm) -> bytes | None:
-    """None unless it is the file with that status, before and after."""
+    """The file's digest, or None unless the file still has that status after it is read."""
     with durable.opened(source, durable.READ) as fd:
         return _digest(fd, status, algorithm)
 
@@ -116,7 +118,7 @@ def _digest(fd: int, status: os.stat_result, algorithm: Algorithm) -> bytes | No
 
 
 def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bool:
-    """One that breaks off must first have stood still for long."""
+    """Whether the notice is finished. One that seems cut short must stay unchanged for longer."""
     version = fingerprint_ignoring_ctime(notice.status)  # Our own claim moves its ctime.
     if claim.seen is None:
         claim.seen = version, now_s - claim.settle_s
@@ -128,7 +130,7 @@ def _is_written(claim: Claim, notice: Notice, source: bytes, now_s: float) -> bo
 
 
 def _claim(claim: Claim, plain: bytes) -> bool:
-    """False while an earlier notice of that name is in hand."""
+    """Rename the notice to `_proc`. Returns False while an earlier notice has that name."""
     if claim.suffix == _PROC:  # Where a rename is a link and an unlink, a crash can come between.
         finish_rename(plain)
         with suppress(FileNotFoundError, FileExistsError):
@@ -144,7 +146,7 @@ def _claim(claim: Claim, plain: bytes) -> bool:
 
 
 def _is_costly(check: FileCheck) -> bool:
-    """Whether to judge it too early could give a wrong verdict, or waste much reading."""
+    """Whether judging this file too early could give a wrong verdict, or waste much reading."""
     is_large = check.status is not None and check.status.st_size > _SMALL_BYTES
     return bool(check.fault or check.file.checksums or is_large)
 

@@ -31,11 +31,13 @@ _Key = tuple[bytes, int]  # A notice's path without a suffix, and its inode.
 
 
 class _Lister(Struct):
+    """A notice that is not accepted, and what it lists."""
+
     suffix: bytes
     version: tuple[int, ...]  # The size and the mtime of the text that was read.
     mtime_ns: int
     listed: list[bytes]  # Only the paths that are named like notices.
-    cut_text: bytes | None  # Its text, if that breaks off.
+    cut_text: bytes | None  # The notice's text, if that seems cut short.
 
 
 class NestedNotices:
@@ -63,7 +65,7 @@ class NestedNotices:
         try:
             notice = notices.read(self._source(directory), name, suffix)
         except OSError:
-            return  # Its own check names the cause.
+            return  # The notice's own check reports the cause.
         paths = (os.path.join(directory, file.path) for file in notice.files)
         listed = [each for each in paths if self._names.parts(each)]
         is_new = suffix in (b"", b"_proc")
@@ -141,7 +143,7 @@ class NestedNotices:
         return False
 
     def _refresh(self, key: _Key) -> _Lister | None:
-        """The notice as it is now, under whichever name. None if it is accepted or has gone."""
+        """The notice as it is now, under any suffix. None if it is accepted or has gone."""
         if known := self._known.get(key):
             for suffix in (known.suffix, *_UNACCEPTED):
                 with suppress(OSError):
@@ -196,7 +198,7 @@ def reclaim(directory: bytes, notice: Notice, missing: list[bytes]) -> bool:
 
 
 def _rejected(plain: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each file that had this name and was rejected, with the time of that."""
+    """Each file that had this name and was rejected, with the time of its rejection."""
     for first in (plain + b"_bad", plain + b"_duplicate"):
         source, number = first, 0
         while os.path.lexists(source):
@@ -205,7 +207,7 @@ def _rejected(plain: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _withdraw_reply(plain: bytes, listed: set[bytes]) -> None:
-    """Remove the failure that answered it, if that is xfer's own text but for the times."""
+    """Remove the reply that rejected a reclaimed file, if its text is ours apart from the times."""
     directory, name = os.path.split(plain)
     mistaken = notices.read(directory, name)
     reply = notices.reply(mistaken, [], 0, 0) if mistaken.refusal else None

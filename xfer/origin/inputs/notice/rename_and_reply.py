@@ -1,4 +1,4 @@
-"""A notice's names, and its reply. These run in a worker, and overwrite nothing of a provider's.
+"""Rename a judged notice and write its reply, in a worker, overwriting nothing of a provider's.
 
 A reply is first a synced draft. Then the log says that it is due, and then the draft gets its name.
 So after a crash a draft that has gone was published, and no reply is given twice.
@@ -16,7 +16,7 @@ from xfer.fs.paths import fingerprint_ignoring_ctime, status_from
 
 
 def free_name(wanted: bytes, taken: set[bytes]) -> bytes:
-    """A provider may use a notice's name again."""
+    """The wanted name, or one with `.~N~` if that is taken. A provider may use a name again."""
     name, number = wanted, 0
     while name in taken or os.path.lexists(name):
         name = b"%b.~%d~" % (wanted, number := number + 1)
@@ -28,7 +28,7 @@ def has_writer(source: bytes) -> bool:
         with durable.opened(source, durable.READ) as fd:
             return bool(filesystems.has_writer(fd))
     except OSError:
-        return False  # The check names the cause.
+        return False  # The notice's check reports the cause.
 
 
 def is_unmarked(judged: Judged) -> bool:
@@ -48,7 +48,11 @@ def finish_rename(path: bytes) -> None:
 
 
 def mark(judged: Judged) -> None:
-    """Name it by its verdict. A failure's reply goes first, while its draft is its own."""
+    """Rename the notice for its verdict.
+
+    A rejection's reply is published first. Its draft is named after the notice's present name,
+    which another notice may take once it is free.
+    """
     if is_unmarked(judged):
         publish(judged.was, judged.reply)
         durable.rename_new(None, judged.was, None, judged.source)
@@ -58,8 +62,8 @@ def mark(judged: Judged) -> None:
 
 
 def draft(notice: bytes, reply: NoticeReply | None) -> bytes:
-    """Returns the name that the reply is to have, if there is one."""
-    with suppress(FileNotFoundError):  # A crash came before the log heard of it.
+    """Write and sync the reply's draft. Returns the name that the reply is to have, if any."""
+    with suppress(FileNotFoundError):  # A crash may have left a draft that was never logged.
         os.unlink(_draft_of(notice))
     if reply is None:
         return b""
@@ -71,7 +75,7 @@ def draft(notice: bytes, reply: NoticeReply | None) -> bytes:
 
 
 def publish(notice: bytes, name: bytes) -> None:
-    """The provider looks for this very name, so it is an earlier reply that makes way."""
+    """Give the draft its name. The provider looks for that name, so an earlier reply is moved."""
     if not name:
         return
     if os.path.lexists(ours := _draft_of(notice)):

@@ -1,4 +1,4 @@
-"""What the log is to say of a notice that has been examined. This runs in a watch's worker."""
+"""Judge an examined notice, and make the events that log its verdict. Runs in a worker."""
 
 import os
 
@@ -25,9 +25,9 @@ def judge(
     name: str,
     times_us: list[int],
 ) -> list[OfNotice]:
-    """The verdict comes last. A shove that cannot go through raises, and changes nothing.
+    """Returns the events, with the verdict last. A shove that fails raises, and changes nothing.
 
-    `times_us` are when it was claimed, and now.
+    `times_us` are the time at which the notice was claimed, and the present time.
     """
     notice, plain = found.notice, os.path.join(watch.dir, claim.path)
     was, is_shoved = plain + claim.suffix, claim.suffix != b"_proc"
@@ -81,7 +81,7 @@ def judge(
 
 
 def name_for(verdict: str, watch: Watch, path: bytes, record: NoticeDeliveriesIndex) -> bytes:
-    """Not one that a notice which is still open has had, even if somebody has removed that."""
+    """A notice's new name. It is never that of an unfinished notice, even one that was removed."""
     wanted, taken = os.path.join(watch.dir, path) + b"_" + verdict.encode(), set[bytes]()
     while record.open_in(watch.dir, [name := rename_and_reply.free_name(wanted, taken)]):
         taken.add(name)
@@ -106,7 +106,7 @@ def _past_limit(paths: list[bytes]) -> str:
 def _check_none_is_under_way(
     record: NoticeDeliveriesIndex, found: ExaminedNotice, earlier: set[str]
 ) -> None:
-    """Its first set could free the file before the second has read it."""
+    """Raise if an earlier set has a listed file, which it could free before this set is read."""
     digests = {member.source: member.digest for member in found.members}
     for member in (member for notice in sorted(earlier) for member in record.members(notice)):
         if digests.get(member.source) == member.digest:
