@@ -124,7 +124,12 @@ def test_f54_the_copy_of_a_cancelled_file_is_swept(net):
     sending.kill()
     sending.wait()
     assert os.listdir(project) == [".xfer"]
-    commit.recover(Inbox(sink.inbox, "archive"), PathOwnersIndex(None), is_awaited=lambda _: False)
+    commit.recover(
+        Inbox(sink.inbox, "archive"),
+        PathOwnersIndex(None),
+        is_awaited=lambda _: False,
+        is_due=lambda *_: True,
+    )
     assert not os.listdir(project)
 
 

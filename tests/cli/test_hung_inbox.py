@@ -70,9 +70,9 @@ def test_a_node_with_a_hung_mount_gives_up_a_reload_and_still_reports_and_stops(
     file_server.send_signal(signal.SIGSTOP)
     try:
         net.put("summit/out/a")
-        # If the kernel has cached the directory, only the opening of the inbox is given up.
-        net.nodes["archive"].run("reload")
-        assert "has not answered for 5 s" in net.said("archive")
+        # `xfer reload` would wait for the mount, because a command reads xfer.toml too.
+        net.processes["archive"].send_signal(signal.SIGHUP)
+        net.await_said("archive", "has not answered for 5 s")
 
         def troubles():
             status = json.loads(net.do("status", "--json", at="archive"))
@@ -85,3 +85,23 @@ def test_a_node_with_a_hung_mount_gives_up_a_reload_and_still_reports_and_stops(
     finally:
         file_server.send_signal(signal.SIGCONT)
     assert len(net.files("summit/out")) == 1
+
+
+def test_a_hung_watch_holds_up_neither_a_reload_nor_the_other_watches(site, file_server):
+    net = site("single-hop")
+    hung_watch = CITY_SENDS.replace('"out"', f'"{net.root / "mount"}"')
+    net.configure("summit", net.texts["summit"] + hung_watch)
+    net.start()
+
+    file_server.send_signal(signal.SIGSTOP)
+    try:
+        net.processes["summit"].send_signal(signal.SIGHUP)
+        # The reload is refused, unless the kernel still has the directory in its cache.
+        wait_until(lambda: "configuration" in net.said("summit"))
+        sent = {"a": net.put("summit/out/a")}
+        net.await_files("summit/out", 0)
+        assert net.held("archive/in") == sent
+        assert json.loads(net.do("status", "--json"))["state"] == "running"
+        assert net.stop("summit") == 0
+    finally:
+        file_server.send_signal(signal.SIGCONT)

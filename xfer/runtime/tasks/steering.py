@@ -1,6 +1,7 @@
-"""An operator's commands to a node. Each is checked whole, then logged, and the log does the rest.
+"""Carry out an operator's commands to a node, such as `pause`, `cancel` and `retire`.
 
-So a decision takes effect only once it is on disk, and is the same after a restart.
+A command is checked in full and then logged, and the cores act on the logged event. So a decision
+takes effect only once it is on disk, and still holds after a restart.
 """
 
 import os
@@ -28,11 +29,15 @@ from xfer.runtime.node import Node
 
 
 class SteeringProgress(Struct):
+    """What the command hears. Only the preview of a retirement fills `forecasts`."""
+
     forecasts: list[RetirePreview] = []
     is_done: bool = False
 
 
 class SteeringTask:
+    """Owns one command, from the check of its targets until its decisions are in the log."""
+
     def __init__(
         self, node: Node, request: SteerRequest, report: OnReport, reload: Callable[[], None]
     ) -> None:
@@ -43,12 +48,9 @@ class SteeringTask:
         self.progress = SteeringProgress()
         names = [os.fsdecode(target) for target in request.targets]
         match request.verb:
-            case "pause":
-                self._decided += [events.Paused(*p) for name in names for p in self._pausable(name)]
-            case "resume":
-                self._decided += [
-                    events.Resumed(*p) for name in names for p in self._pausable(name)
-                ]
+            case "pause" | "resume":
+                decision = events.Paused if request.verb == "pause" else events.Resumed
+                self._decided += [decision(*p) for name in names for p in self._pausable(name)]
             case "retire":
                 self._decided += [events.Retired(self._peer(name)) for name in names]
             case "foresee":
@@ -66,7 +68,8 @@ class SteeringTask:
 
     def _conclude(self) -> None:
         now_us, by = self._node.clock.utc_us, self._request.by
-        if self._request.verb == "retry":  # It must count as later, whatever the clock has done.
+        if self._request.verb == "retry":
+            # A retry must count as later than every cancellation, whatever the clock has done.
             cancels = self._ledger.decisions.marks.cancelled.values()
             now_us = max([now_us, *(cancel.since_us + 1 for cancel in cancels)])
         decided = [structs.replace(each, since_us=now_us, by=by) for each in self._decided]
@@ -82,6 +85,7 @@ class SteeringTask:
         self.progress.is_done = True
 
     def _shove(self, source: bytes) -> None:
+        """For `xfer shove`: have the deepest watch that holds this notice accept it."""
         from xfer.origin.inputs.notice.intake import NoticeIntake
 
         def shoved(judged: events.Judged | Exception) -> None:
@@ -107,7 +111,7 @@ class SteeringTask:
         return name
 
     def _pausable(self, name: str) -> list[tuple[str, bytes]]:
-        """The peer, or else the watch's directory and any others that its symlink has led to."""
+        """Pairs of peer and directory: the peer, or each directory that the watch has led to."""
         if not name.startswith("/"):
             return [(self._peer(name, " A watch's path needs a slash."), b"")]
         watched = [watch.dir for watch in self._node.config.watches]
@@ -120,7 +124,7 @@ class SteeringTask:
         return [("", each) for each in dict.fromkeys([directory, *alike])]
 
     def _foresee(self, sinks: set[str]) -> Iterator[list[bytes]]:
-        """What is read of the cores is read here, before a worker takes over."""
+        """Return the steps of a preview. All state of the cores is read here, not in a worker."""
         config = self._node.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
@@ -149,6 +153,7 @@ class SteeringTask:
         self._node.emit(Work(("watch", self), lambda: next(steps, None), found, self._fail))
 
     def _find_files(self, names: list[str]) -> None:
+        """Look up the files of the named shipments in the log, and then steer all the paths."""
         paths = [os.fsencode(name) for name in names if not is_shipment(name)]
         shipments = list(map(self._shipment, filter(is_shipment, names)))
         log = self._node.ledger_store.log
@@ -165,9 +170,10 @@ class SteeringTask:
                 self._fail(error)
                 return
             act()
-            for known in shipments if self._request.verb == "priority" else ():
-                reordered = events.Reordered(known.plan.shipment, self._request.priority)
-                self._node.emit(Post(known.topic, [reordered]))
+            if self._request.verb == "priority":
+                for known in shipments:
+                    reordered = events.Reordered(known.plan.shipment, self._request.priority)
+                    self._node.emit(Post(known.topic, [reordered]))
             self._conclude()
 
         self._node.emit(Work("watch" if shipments else "now", sources, found, self._fail))
@@ -180,7 +186,10 @@ class SteeringTask:
         return self._ledger.shipments[name]
 
     def _for_files(self, paths: list[bytes]) -> Callable[[], None]:
-        """Raises unless each path is a watch's, or takes in a whole argument of a send."""
+        """Decide for the watched paths, and return the call that steers the sends.
+
+        Raises unless each path belongs to a watch, or covers a whole argument of a send.
+        """
         origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
         watches = self._node.config.watches
         roots = [(root.source, send) for send in origin.sends for root in send.roots]

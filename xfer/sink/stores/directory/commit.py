@@ -88,7 +88,7 @@ def recover(
     inbox: Inbox,
     owners: PathOwnersIndex,
     is_awaited: Callable[[str], bool],
-    is_due: Callable[[str, list[Staged]], bool] = lambda _intent, _batch: True,
+    is_due: Callable[[str, list[Staged]], bool],
 ) -> list[Committed]:
     """Finish what the intents say, for the shipments that still lack our receipt."""
     done = []

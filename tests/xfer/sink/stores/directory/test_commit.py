@@ -101,7 +101,9 @@ def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch, name
                 break
             except Crash:
                 consume()
-        recovered = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
+        recovered = commit.recover(
+            inbox, PathOwnersIndex(None), lambda _: True, is_due=lambda *_: True
+        )
         (receipt,) = recovered[0].shipments[0][1] if recovered else deliver(inbox, made)
         consume()
         assert sorted(consumed) == [b"a", b"b", b"c"] and not receipt.refused

@@ -97,10 +97,10 @@ def test_once_begun_it_is_finished_though_cancelled_and_only_once(inbox, staged,
     with pytest.raises(Crash):
         commit.commit(inbox, PathOwnersIndex(None), [staged])
     monkeypatch.undo()
-    commit.recover(inbox, PathOwnersIndex(None), lambda _: False)
+    commit.recover(inbox, PathOwnersIndex(None), lambda _: False, is_due=lambda *_: True)
     assert shown(inbox) == set(NAMES)
     shutil.rmtree(inbox.path / "night")
-    commit.recover(inbox, PathOwnersIndex(None), lambda _: False)
+    commit.recover(inbox, PathOwnersIndex(None), lambda _: False, is_due=lambda *_: True)
     assert os.listdir(inbox.path) == [".xfer"]
 
 
@@ -235,7 +235,7 @@ def test_a_crash_after_a_consumer_took_the_sets_directory_leaves_no_mode_unset(
     with pytest.raises(Crash):
         commit.commit(inbox, PathOwnersIndex(None), [staged])
     monkeypatch.undo()
-    commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
+    commit.recover(inbox, PathOwnersIndex(None), lambda _: True, is_due=lambda *_: True)
     assert describe(inbox.path / "night") == describe(tmp_path / "night")
 
 

@@ -104,7 +104,9 @@ def test_an_intent_with_subtrees_is_finished_after_a_crash(inbox, night, monkeyp
     assert [(inbox.staging / item["stage"]).exists() for item in items] == [True, True]
     items[0]["stage"] += suffix
     intent.write_bytes(wire.encode(items))
-    (recovered,) = commit.recover(inbox, PathOwnersIndex(None), lambda _: True)
+    (recovered,) = commit.recover(
+        inbox, PathOwnersIndex(None), lambda _: True, is_due=lambda *_: True
+    )
     commit.tidy(inbox, recovered.intent, [staged.dir_name for staged, _ in recovered.shipments])
     assert files_in(inbox.path / "night") == files_in(inbox.path.parent / "night")
     assert not os.listdir(inbox.staging)
