@@ -1,1 +1,1 @@
-"""Small parts that every other package uses: errors, units, actions, timers and the runner."""
+"""Small parts that every other package uses: errors, units, actions and the runner."""
