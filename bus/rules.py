@@ -28,9 +28,7 @@ class Rule(Struct, frozen=True):
     parts: tuple["Rule | str", ...]
 
     def holds(self, sinks: Set[str]) -> bool:
-        held = (
-            part in sinks if isinstance(part, str) else part.holds(sinks) for part in self.parts
-        )
+        held = (p.holds(sinks) if isinstance(p, Rule) else p in sinks for p in self.parts)
         return sum(held) >= self.needed
 
     def without(self, sinks: Set[str]) -> "Rule | None":
@@ -43,9 +41,7 @@ class Rule(Struct, frozen=True):
         return Rule(min(self.needed, len(left)), left) if left else None
 
     def names(self) -> set[str]:
-        return {
-            n for part in self.parts for n in ([part] if isinstance(part, str) else part.names())
-        }
+        return {name for p in self.parts for name in (p.names() if isinstance(p, Rule) else [p])}
 
 
 def parse(text: str) -> Rule:

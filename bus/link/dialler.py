@@ -62,8 +62,7 @@ class Dialler:
         self._resolver: threading.Thread | None = None
 
     def sockets(self) -> list[Socket]:
-        # The dealer comes first, so that a goodbye is read before the disconnection that follows
-        # it.
+        # The dealer comes first, so that a goodbye is read before the disconnection after it.
         return [socket for socket in (self._dealer, self._monitor) if socket is not None]
 
     def owns(self, link: int) -> bool:
@@ -105,13 +104,12 @@ class Dialler:
         if self._dealer is not None:
             self._fail("no answer")
         elif self._is_resolved():
-            addresses, self._addresses = self._addresses, []
-            if isinstance(addresses, OSError):
-                self._fail(f"its address cannot be looked up ({addresses.strerror})")
+            if isinstance(self._addresses, OSError):
+                lookup_error, self._addresses = self._addresses, []
+                self._fail(f"its address cannot be looked up ({lookup_error.strerror})")
             else:
-                self._addresses = addresses[1:]
                 try:
-                    self._connect(addresses[0])
+                    self._connect(self._addresses.pop(0))
                 except zmq.ZMQError as error:  # The process may have run out of descriptors.
                     self._fail(f"no socket can be opened ({error.strerror})")
 
@@ -194,9 +192,8 @@ class Dialler:
             self._handler.connected(self._link, self.dial.peer)
         else:
             proof = self._key.sign(JOIN_PURPOSE, keys.curve_public(self._keys[0].public))
-            connections.send(
-                self._dealer, [wire.encode(Join(self._local.name, self._key.public, proof))]
-            )
+            join = Join(self._local.name, self._key.public, proof)
+            connections.send(self._dealer, [wire.encode(join)])
 
     def _on_joined(self, message: bytes) -> None:
         try:
@@ -216,9 +213,8 @@ class Dialler:
         self._hang_up()
         if link is not None:
             self._handler.disconnected(link, reason)
-        self._handler.unreachable(
-            self.dial.peer, f"no link to {self.dial.address}: {reason}", False
-        )
+        trouble = f"no link to {self.dial.address}: {reason}"
+        self._handler.unreachable(self.dial.peer, trouble, False)
 
     def _hang_up(self, linger_ms: int = 0) -> None:
         if self._dealer is not None:

@@ -12,19 +12,10 @@ from contextlib import suppress
 from bus import wire
 from bus.clock import Clock
 from bus.errors import BusError
+from bus.link import messages
 from bus.link.connections import LinkHandler
 from bus.link.dialler import Dialler
-from bus.link.messages import (
-    MARK,
-    Attach,
-    Bye,
-    ExtrasGrant,
-    ExtrasRequest,
-    Frames,
-    Message,
-    Slice,
-    SliceAck,
-)
+from bus.link.messages import MARK, Attach, Bye, ExtrasGrant, ExtrasRequest, Frames
 from bus.link.striping import Striper
 
 LINK_EXTRAS = 11
@@ -80,7 +71,7 @@ class MultiConnection:
             return
         link.moved += len(frames[-1])
         # A goodbye is not striped: it would wait for slices on connections that are about to close.
-        if link.is_sliced and not isinstance(wire.decode(frames[0], Message), Bye):
+        if link.is_sliced and not isinstance(wire.decode(frames[0], messages.Message), Bye):
             link.striper.send(frames)
         else:
             self._transmit(number, frames)
@@ -114,10 +105,8 @@ class MultiConnection:
             self._add(whole, link)
             self._transmit(link, [MARK, wire.encode(Attach(whole.ticket))])
         else:
-            striper = Striper(link, self._transmit)
-            self._links[link] = _Link(
-                link, striper, self._dialler_of(link), now_s=self._clock.now_s
-            )
+            striper, dialler = Striper(link, self._transmit), self._dialler_of(link)
+            self._links[link] = _Link(link, striper, dialler, now_s=self._clock.now_s)
             self._node.connected(link, peer)
 
     def received(self, link: int, frames: Frames) -> None:
@@ -150,8 +139,8 @@ class MultiConnection:
             self.disconnected(connection, "the connection was lost")
 
     def _on_marked(self, link: _Link, connection: int, frames: Frames) -> None:
-        message = wire.decode(frames[1], Slice | SliceAck)
-        if isinstance(message, SliceAck):
+        message = wire.decode(frames[1], messages.Slice | messages.SliceAck)
+        if isinstance(message, messages.SliceAck):
             link.striper.on_ack(connection, message.size)
             return
         for whole in link.striper.on_slice(connection, message, frames[2:]):

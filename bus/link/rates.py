@@ -1,6 +1,7 @@
 """How many bytes a second we may send to a peer, by the time of day."""
 
 import datetime
+from collections import defaultdict
 
 from msgspec import Struct
 
@@ -28,8 +29,8 @@ class Timetable(Struct, frozen=True):
 class Throttle:
     """A token bucket that follows a timetable. All the sessions with one peer share one."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.timetable = Timetable()
+    def __init__(self, clock: Clock, rate: int | None = None) -> None:
+        self.timetable = Timetable(((0, rate),))
         self._clock = clock
         self._credit = 0.0
         self._counted_at_s = clock.now_s
@@ -55,11 +56,7 @@ class Pace:
     """A rate limit for some packets only, such as one send's. Each peer has the full rate."""
 
     def __init__(self, rate: int, clock: Clock) -> None:
-        self._rate, self._clock = rate, clock
-        self._throttles: dict[str, Throttle] = {}
+        self._throttles: dict[str, Throttle] = defaultdict(lambda: Throttle(clock, rate))
 
     def toward(self, peer: str) -> Throttle:
-        if peer not in self._throttles:
-            self._throttles[peer] = Throttle(self._clock)
-            self._throttles[peer].timetable = Timetable(((0, self._rate),))
         return self._throttles[peer]

@@ -180,17 +180,14 @@ class ReceiveBudget:
             for account, best in self._slow.items()
             if rates[account] < _SLOW_BYTES_PER_S
         }
-        slowed = sum(
-            account.unfilled() for account in slow if rates[account] < slow[account] * 2 / 3
-        )
+        slowed = sum(each.unfilled() for each, best in slow.items() if rates[each] < best * 2 / 3)
         total_rate = sum(rates.values())
         if slowed > max(_HALF_BYTES, self._exempt_bytes() // 2):
             self._top_rate = total_rate
         elif not self._waiting or total_rate < self._top_rate * 3 / 4:
             self._top_rate = 0.0
-        if self._top_rate >= _SLOW_BYTES_PER_S or (
-            self._waiting and total_rate >= _FAST_BYTES_PER_S
-        ):
+        is_served_soon = self._waiting and total_rate >= _FAST_BYTES_PER_S
+        if self._top_rate >= _SLOW_BYTES_PER_S or is_served_soon:
             for account in self._waiting:
                 slow.pop(account, None)
             return

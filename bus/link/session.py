@@ -14,17 +14,7 @@ from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages, versions
-from bus.link.messages import (
-    CONTROL,
-    Ack,
-    Bye,
-    Chunk,
-    CreditGrant,
-    CreditRequest,
-    Frames,
-    Hello,
-    Taken,
-)
+from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Taken
 from bus.link.rates import Pace, Throttle
 from bus.link.receive_credit import LINK_BYTES, NODE_BYTES, ReceiveBudget, SenderCredit, cost
 from bus.link.window import Window
@@ -234,9 +224,8 @@ class Session:
         """Note that a packet is no longer needed. It is still sent, since the peer expects it."""
         # No paced lane is free, so lift the packet's pace, or it could hold its lane for hours.
         if self._free_lane() == _PACED_LANES:
-            self._paced = {
-                n: p for n, p in self._paced.items() if self._lanes[n][0].serial != serial
-            }
+            paced = self._paced.items()
+            self._paced = {n: pace for n, pace in paced if self._lanes[n][0].serial != serial}
 
     def pass_on(self, serial: int) -> None:
         """Note that a received packet is for another node, so it may wait for another link."""
@@ -328,11 +317,11 @@ class Session:
             case Taken(serial, kept) if serial in self._untaken_there:
                 del self._untaken_there[serial]
                 self._emit(PacketTaken(self.link, serial, kept))
-            case CreditRequest():
+            case messages.CreditRequest():
                 self._budget.on_request(self._account, message)
-            case CreditGrant(0):
+            case messages.CreditGrant(0):
                 self._emit(LinkProgress(self.peer, 0))
-            case CreditGrant(size):
+            case messages.CreditGrant(size):
                 self._credit.on_grant(size)
             case _:
                 raise BusError("a message came out of turn")
@@ -349,7 +338,7 @@ class Session:
 
     def _grant(self, size: int) -> None:
         self._used_credit_at_s = self._clock.now_s
-        self._say(CreditGrant(size))
+        self._say(messages.CreditGrant(size))
 
     def _review_credit(self) -> None:
         account, budget, now_s = self._account, self._budget, self._clock.now_s
@@ -358,7 +347,7 @@ class Session:
         self._credit.repay_if_idle()
         budget.review(now_s)
         if budget.is_waiting(account) and now_s - budget.moved_at_s < SILENCE_S:
-            self._say(CreditGrant(0))
+            self._say(messages.CreditGrant(0))
         is_begun = any(lane != CONTROL for lane in self._arriving)
         is_stalled = now_s - self._used_credit_at_s > SILENCE_S
         if is_stalled and (is_begun or account.credit > cost(0)) and budget.is_wanted_from(account):

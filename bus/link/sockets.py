@@ -58,13 +58,10 @@ class Sockets:
 
     def dial(self, dials: list[Dial]) -> None:
         """Keep dialling these peers, and stop dialling any others."""
-        kept = []
-        for dialler in list(self._diallers):
-            if dialler.dial in dials:
-                kept.append(dialler.dial)
-            else:
-                self._diallers.remove(dialler)
-                dialler.stop()
+        for unwanted in [dialler for dialler in self._diallers if dialler.dial not in dials]:
+            self._diallers.remove(unwanted)
+            unwanted.stop()
+        kept = [dialler.dial for dialler in self._diallers]
         self._diallers += [Dialler(self._local, dial) for dial in dials if dial not in kept]
 
     def send(self, link: int, frames: Frames) -> None:

@@ -81,9 +81,8 @@ class AdmissionControl:
                 raise BusError(f"another node is called {name} there. Run `xfer init NEW-NAME`")
             if key in peer.keys and other != name:
                 raise BusError(f"this node's key is known there as {other}. Use that name")
-        peer = structs.replace(
-            self._peers.get(name, Peer(key, is_configured=False)), is_admitted=True
-        )
+        known = self._peers.get(name, Peer(key, is_configured=False))
+        peer = structs.replace(known, is_admitted=True)
         file = _file(self._home, curve_key)
         try:
             # Spend the invitation first, so that a crash cannot let it admit a second sender.

@@ -55,10 +55,9 @@ def _set(home: Path, due_s: float) -> None:
 
 def start(home: Path, for_node: bool, **options: Any) -> "subprocess.Popen[bytes]":
     """Start the maintenance process. If it is for a node, it ends when its stdin closes."""
+    mode = "node" if for_node else "alone"
     return subprocess.Popen(
-        child_python.command(
-            "xfer.catalog.maintenance_process", home, "node" if for_node else "alone"
-        ),
+        child_python.command("xfer.catalog.maintenance_process", home, mode),
         stdin=subprocess.PIPE if for_node else subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
@@ -76,8 +75,7 @@ def take_home(home: Home, tell: Callable[[str], None]) -> None:
         return
     with durable.opened(home.path / _AWAITED, os.O_RDWR | os.O_CREAT, 0o600) as awaited:
         while not home.try_lock():
-            if connection := client.connect(home.path):
-                connection.close()
+            if client.is_running(home.path):
                 raise home.in_use()
             lock_in_home(home.path, awaited, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if time.monotonic() > tell_s:

@@ -65,23 +65,16 @@ class Daemon:
         if inbox is None or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_hangup)
         self._prepare(home.config)()
-        self._server = ControlServer(
-            home=home.path,
-            loop=runtime.loop,
-            bus=runtime.node.bus,
-            begin=partial(tasks.begin, runtime, reload=self._reload),
-            on_report=on_report,
-        )
+        begin = partial(tasks.begin, runtime, reload=self._reload)
+        self._server = ControlServer(runtime.loop, begin, on_report)
         self._server.listen()
 
     def address(self, given: Address | None) -> Address:
         """Return the address that senders should dial, and store it for `xfer invite`."""
         assert self.runtime.bound is not None
         address = given or _as_others_see(self.runtime.bound)
-        home = self.runtime.home
-        write_json(
-            last_run.file_in(home), last_run.LastRun(str(address), last_run.read(home).mounts)
-        )
+        mounts = last_run.read(self.runtime.home).mounts
+        write_json(last_run.file_in(self.runtime.home), last_run.LastRun(str(address), mounts))
         return address
 
     def run(self) -> None:

@@ -9,8 +9,8 @@ import resource
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from random import SystemRandom
 from typing import TypeVar
@@ -46,7 +46,10 @@ class EventLoop:
         _tune_process()
         self.clock = Clock()
         self._set_clock()
-        with _frozen_for_the_collector():
+        # Reference counting frees the objects made at start-up, so the cycle collector need not
+        # scan them. It is off while they are made, and then they are frozen.
+        gc.disable()
+        try:
             self.node = Node(
                 home=home,
                 ledger_store=LedgerStore(home),
@@ -55,6 +58,9 @@ class EventLoop:
                 on_link_up=on_link_up,
                 on_unexpected=self.on_unexpected,
             )
+        finally:
+            gc.freeze()
+            gc.enable()
         self.sockets = Sockets(
             name=home.name, key=home.key, clock=self.clock, handler=self.node.links, tcp_info=linux
         )
@@ -88,9 +94,8 @@ class EventLoop:
         try:
             finished.get(timeout=_BLOCKING_S)()
         except Empty:
-            raise XferError(
-                f"{what} has not answered for {_BLOCKING_S:.0f} s. Check the network mounts."
-            ) from None
+            text = f"{what} has not answered for {_BLOCKING_S:.0f} s. Check the network mounts."
+            raise XferError(text) from None
         return outcome.result()
 
     def stop_on_signals(self) -> None:
@@ -187,17 +192,3 @@ def _tune_process() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-
-
-@contextmanager
-def _frozen_for_the_collector() -> Iterator[None]:
-    """Turn the cycle collector off during start-up, and then freeze the objects made so far.
-
-    Reference counting frees them, so scanning them would be wasted.
-    """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

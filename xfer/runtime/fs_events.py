@@ -6,10 +6,10 @@ never followed.
 
 import os
 import select
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from threading import Event, Thread
 
 from xfer.fs import linux
 from xfer.fs.paths import STAGING, is_private
@@ -27,7 +27,7 @@ class FsEventListener:
     def __init__(self, home: bytes, tell: Tell) -> None:
         """`tell` is called from those threads, with None if anything may have changed."""
         self._home, self._tell = home, tell
-        self._stops: dict[bytes, threading.Event] = {}
+        self._stops: dict[bytes, Event] = {}
 
     def follow(self, directories: Iterable[bytes]) -> None:
         """Follow these and no others, without blocking. Those that stay keep their threads."""
@@ -35,12 +35,10 @@ class FsEventListener:
         for directory in self._stops.keys() - wanted:
             self._stops.pop(directory).set()
         for directory in wanted - self._stops.keys():
-            stop = self._stops[directory] = threading.Event()
-            thread = threading.Thread(target=self._run, args=(directory, stop), name="fs events")
-            thread.daemon = True
-            thread.start()
+            stop = self._stops[directory] = Event()
+            Thread(target=self._run, args=(directory, stop), name="fs events", daemon=True).start()
 
-    def _run(self, directory: bytes, stop: threading.Event) -> None:
+    def _run(self, directory: bytes, stop: Event) -> None:
         while not stop.is_set():
             try:
                 with closing(linux.Inotify()) as inotify:
@@ -48,7 +46,7 @@ class FsEventListener:
             except OSError:  # The directory is missing, or the kernel gives no more watches.
                 stop.wait(_CHECK_S)
 
-    def _pass_on(self, tree: "_Tree", stop: threading.Event) -> None:
+    def _pass_on(self, tree: "_Tree", stop: Event) -> None:
         """Return when the tree's watches must be set up anew."""
         self._tell(None)  # Whatever happened before now was missed.
         check_at_s = time.monotonic() + _CHECK_S

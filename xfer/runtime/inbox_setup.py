@@ -36,9 +36,8 @@ class InboxSetup:
         for rule in config.inboxes.values():
             inboxes[rule.dir].stages = tuple(stage.name for stage in rule.stages)
             inboxes[rule.dir].attributes = rule.attributes
-        self._owners = self._owners or PathOwnersIndex.open(
-            home.index, home.name, self._node.ledger_store.log
-        )
+        if not self._owners:
+            self._owners = PathOwnersIndex.open(home.index, home.name, self._node.ledger_store.log)
         return partial(self._open, inboxes, remembered, self._owners)
 
     def _open(
@@ -54,9 +53,8 @@ class InboxSetup:
             except EXPECTED as error:
                 text = str(error)
                 if isinstance(error, OSError):
-                    text = (
-                        f"cannot use {name} as an inbox: {cause(error)}. Choose one you can write."
-                    )
+                    advice = "Choose one you can write."
+                    text = f"cannot use {name} as an inbox: {cause(error)}. {advice}"
                 if is_for_guests and node.sinks is None:  # `recv` is starting, and needs this one.
                     raise XferError(text) from None
                 self._on_report(Report("note", text))

@@ -76,11 +76,7 @@ class ManualPacker:
             yield [original for original in found.originals if not lies_in(original.source, own)]
 
     def _write(
-        self,
-        header: Header,
-        packer: Packer,
-        file_of: Callable[..., Path],
-        is_all: bool = False,
+        self, header: Header, packer: Packer, file_of: Callable[..., Path], is_all: bool = False
     ) -> list[Original]:
         """Write one shipment's packets. Return the originals that did not fit in its manifest."""
         spare: list[Original] = []
@@ -108,9 +104,8 @@ class ManualPacker:
             durable.make_directories(file.parent)
             durable.write_file(file, jar, replace=False)
         except OSError as error:
-            raise XferError(
-                f"cannot write {show(file)}: {cause(error)}. Choose another --output."
-            ) from None
+            text = f"cannot write {show(file)}: {cause(error)}. Choose another --output."
+            raise XferError(text) from None
         self._on_report(Report("result", show(file)))
 
     def _report(self, problems: Sequence[Problem]) -> None:

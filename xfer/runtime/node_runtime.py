@@ -137,9 +137,8 @@ class NodeRuntime:
         peers = dict(self.node.routes.peers)
         for dial in dials:
             before = peers.get(dial.peer)
-            peer = structs.replace(
-                before or Peer(dial.key, is_configured=False), address=dial.address
-            )
+            known = before or Peer(dial.key, is_configured=False)
+            peer = structs.replace(known, address=dial.address)
             if peer != before:
                 peers[dial.peer] = self._unsaved[dial.peer] = peer
             self._task_dials.setdefault(dial.peer, []).append(dial)
@@ -160,9 +159,8 @@ class NodeRuntime:
             if peer.is_configured and peer.address and self._is_networked:
                 refusal = f"it does not know this node's key. Add [peers.{self.home.name}] there"
                 dial = Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal})
-                dials.append(
-                    structs.replace(dial, second_key=peer.second_key, retries_refusal=True)
-                )
+                dial = structs.replace(dial, second_key=peer.second_key, retries_refusal=True)
+                dials.append(dial)
         self.loop.sockets.dial(dials)
 
     def _on_admitted(self, name: str, peer: Peer) -> None:

@@ -29,13 +29,7 @@ class _Channel:
     def __init__(self, runtime: NodeRuntime, channel: socket.socket, said: list[Report]) -> None:
         self._loop, self._channel, self._said = runtime.loop, channel, said
         self.is_over = False
-        self.server = ControlServer(
-            home=runtime.home.path,
-            loop=runtime.loop,
-            bus=runtime.node.bus,
-            begin=partial(tasks.begin, runtime),
-            on_report=said.append,
-        )
+        self.server = ControlServer(runtime.loop, partial(tasks.begin, runtime), said.append)
         self._loop.readers[channel.fileno()] = self._accept
         self._loop.after_each_turn.insert(0, self._pass_on)
 

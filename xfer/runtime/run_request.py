@@ -28,12 +28,24 @@ def perform(
     on_progress: Callable[[P], None] = lambda _: None,
 ) -> tuple[P | None, bool]:
     """Return the task's last progress, and whether a signal interrupted the task."""
-    if connection := _lock_or_connect(home, request.needs().patience_s, on_report):
-        return _follow(connection, request, kind, on_report, on_progress)
-    from xfer.runtime import one_off_node
+    connection = _lock_or_connect(home, request.needs().patience_s, on_report)
+    if connection is None:
+        from xfer.runtime import one_off_node
 
-    progress = one_off_node.run(home, request, kind, on_report, on_progress)
-    return progress, not progress.is_done
+        progress = one_off_node.run(home, request, kind, on_report, on_progress)
+        return progress, not progress.is_done
+    last: P | None = None
+
+    def note(progress: P) -> None:
+        nonlocal last
+        on_progress(last := progress)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return client.follow(connection, request, kind, on_report, note), False
+    except KeyboardInterrupt:
+        return last, True
 
 
 class ForegroundDriver:
@@ -74,24 +86,3 @@ def _lock_or_connect(
             deadline_s = float("inf")
         time.sleep(0.05)  # The lock's holder is a node that is starting, or a one-off command.
     return None
-
-
-def _follow(
-    connection: socket.socket,
-    request: Performable,
-    kind: type[P],
-    on_report: OnReport,
-    on_progress: Callable[[P], None],
-) -> tuple[P | None, bool]:
-    last: P | None = None
-
-    def note(progress: P) -> None:
-        nonlocal last
-        on_progress(last := progress)
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return client.follow(connection, request, kind, on_report, note), False
-    except KeyboardInterrupt:
-        return last, True

@@ -14,21 +14,8 @@ from bus.streams import Topic
 from xfer.base.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
-from xfer.formats.events import (
-    Asked,
-    Dropped,
-    Fits,
-    Holds,
-    Loaded,
-    Planned,
-    Rejected,
-    Relayed,
-    Released,
-    Reordered,
-    Retired,
-    Started,
-    Waiting,
-)
+from xfer.formats import events
+from xfer.formats.events import Asked, Planned
 from xfer.formats.packet.jar import NESTING_LIMIT, Packet
 from xfer.formats.packet.manifest import Header
 from xfer.formats.shipment_kinds import Reply
@@ -83,7 +70,7 @@ class Relay:
         try:
             packet = self._opened(arrived)
         except DamagedPacket as error:
-            self._emit(Post(Topic(self._name), [Rejected(arrived.via, cause(error))]))
+            self._emit(Post(Topic(self._name), [events.Rejected(arrived.via, cause(error))]))
             self._note(f"a packet from {arrived.via} is damaged: {error}")
             arrived.done(False)
             return
@@ -119,7 +106,8 @@ class Relay:
         unlogged, self._unlogged = self._unlogged, {}
         for name, sink in unlogged:
             if progress := self._progress.get(name):
-                loaded = Loaded(name, sink, progress.passed[sink].copy(), progress.loaded_us[sink])
+                passed = progress.passed[sink].copy()
+                loaded = events.Loaded(name, sink, passed, progress.loaded_us[sink])
                 self._emit(Post(self._ledger.shipments[name].topic, [loaded]))
 
     def on_lost(self, lost: Lost, topic: Topic | None = None) -> None:
@@ -131,18 +119,18 @@ class Relay:
                 return
             said_at_s[lost.sink], topic = self._clock.now_s, shipment.topic
         if topic:
-            self._emit(Post(topic, [Dropped(lost.shipment, lost.sink, lost.reason)]))
+            self._emit(Post(topic, [events.Dropped(lost.shipment, lost.sink, lost.reason)]))
             self._note(f"dropped a packet of {owner(lost.shipment)}: {lost.reason}")
 
     def on_fact(self, fact: Fact) -> None:
         event, known = fact.event, fact.shipment
-        if isinstance(event, Released):
+        if isinstance(event, events.Released):
             self._progress.pop(event.shipment, None)
         elif isinstance(event, Planned | Asked) and known and isinstance(known.kind, Reply):
             self._topic_access.route_reply(known)
-        elif isinstance(event, Reordered):
+        elif isinstance(event, events.Reordered):
             self._queues.reorder(event.shipment, event.priority)
-        elif isinstance(event, Retired):
+        elif isinstance(event, events.Retired):
             self._queues.drop_all(event.sink, _RETIRED.format(event.sink))
         elif fact.topic.origin != self._name:
             self._follow_sink_space(fact)
@@ -158,7 +146,7 @@ class Relay:
         has_way_back = self._ledger.asked_on(event.shipment) in self._routes.back
         if plan and (self._routes.is_configured(event.sink) or has_way_back):
             progress = self._progress.get(event.shipment, _Progress())
-            holds = Holds(
+            holds = events.Holds(
                 event.shipment,
                 event.sink,
                 event.serial,
@@ -172,7 +160,7 @@ class Relay:
             self._emit(Post(fact.topic, [holds]))
         elif known and event.sink not in known.receipts and event.shipment in self._progress:
             # There is no route to the sink any more, so the origin must not count on this relay.
-            self._emit(Post(fact.topic, [Holds(event.shipment, event.sink, event.serial)]))
+            self._emit(Post(fact.topic, [events.Holds(event.shipment, event.sink, event.serial)]))
 
     def _follow_sink_space(self, fact: Fact) -> None:
         """Hold a shipment back while its sink has no room for it.
@@ -180,11 +168,11 @@ class Relay:
         A sink that restarts forgets what it was waiting to have room for, so that ends all holds.
         """
         event, sink = fact.event, fact.author
-        if isinstance(event, Waiting) and event.needs > 0 and fact.shipment:
+        if isinstance(event, events.Waiting) and event.needs > 0 and fact.shipment:
             self._queues.hold_back(event.shipment, sink)
-        elif isinstance(event, Fits | Holds):
+        elif isinstance(event, events.Fits | events.Holds):
             self._queues.end_hold(sink, event.shipment)
-        elif isinstance(event, Started):
+        elif isinstance(event, events.Started):
             self._queues.end_hold(sink)
 
     def _opened(self, arrived: Arrived) -> Packet:
@@ -233,12 +221,12 @@ class Relay:
             self._queues.add(header, wanted, data, is_hollow, arrived.came_by, arrived.done)
 
         def verified(_: object) -> None:
-            said = [Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))]
+            said = events.Relayed(header.shipment, arrived.via, len(arrived.came_by), tuple(sinks))
             is_news = header.purpose != "survey" and arrived.via not in progress.vias
             progress.vias.add(arrived.via)
             # The first packet waits until its plan is on our disk, so it cannot overtake the plan.
             then = None if progress.is_logged else queue
-            self._emit(Post(topic, said if is_news else [], then=then))
+            self._emit(Post(topic, [said] if is_news else [], then=then))
             if progress.is_logged:
                 queue()
 

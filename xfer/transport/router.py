@@ -84,9 +84,8 @@ class Router:
         if label.sinks != (self._name,):
             session.pass_on(arrived.serial)
         came_by = (*label.came_by[:-1], session.peer)  # A neighbour cannot pose as another.
-        self._emit(
-            Arrived(arrived.data, came_by, label.sinks, partial(session.take, arrived.serial))
-        )
+        done = partial(session.take, arrived.serial)
+        self._emit(Arrived(arrived.data, came_by, label.sinks, done))
 
     def has_waiting_for(self, link: int) -> bool:
         state = self._links[link]

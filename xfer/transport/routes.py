@@ -167,9 +167,8 @@ class Routes:
         for sink, peer in self.peers.items():
             if not peer.fallback:
                 continue
-            live = [
-                way for way in self._exits(sink, True)[0] if self._is_live(way, sink, TOP_PRIORITY)
-            ]
+            usual, _ = self._exits(sink, True)
+            live = [way for way in usual if self._is_live(way, sink, TOP_PRIORITY)]
             fine_at_s = self._fine_at_s.setdefault(sink, now_s)
             hops = frozenset().union(*(self.toward(way.peer) for way in live)) - set(peer.fallback)
             if live and not is_waiting(sink):
@@ -237,11 +236,8 @@ class Routes:
             return False
         if way.is_split:  # A carried disk does not count, because it takes packets whole.
             onward = self.chosen(RouteClass(way.peer, True, route.priority))
-            return any(
-                other.is_split or other.peer in self._linked
-                for other in onward
-                if self._admits(other, route)
-            )
+            admitting = (other for other in onward if self._admits(other, route))
+            return any(other.is_split or other.peer in self._linked for other in admitting)
         advert = self._adverts.get(way.peer)
         takes_it = way.peer == route.sink or (advert is not None and route.sink not in advert.full)
         return way.peer in self._linked and takes_it and self._admits(way, route)

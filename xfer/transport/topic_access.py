@@ -184,9 +184,8 @@ class TopicAccess:
         chain = batch.chain
         is_unlisted = chain.author == chain.topic.origin and chain.author not in self._routes.peers
         is_newer = batch.start > self._ledger.positions.get(chain, Position())
-        return (
-            is_unlisted and is_newer and self._carriers.get(chain.topic, {}).get(neighbour, False)
-        )
+        has_brought_topic = self._carriers.get(chain.topic, {}).get(neighbour, False)
+        return is_unlisted and is_newer and has_brought_topic
 
     def _start(self, topic: Topic) -> None:
         if topic.origin != self._name and topic.sinks and topic not in self._started:

@@ -256,9 +256,8 @@ class StatusCollector:
         found.is_paused = self._node.origin.watches.is_paused(watch)
         found.trouble = watcher.trouble() or self._node.origin.watches.trouble_of(watch)
         if pending:
-            found.unseen_writers = pending.why_unseen and advice_on_unseen(
-                watch, pending.why_unseen
-            )
+            if pending.why_unseen:
+                found.unseen_writers = advice_on_unseen(watch, pending.why_unseen)
             found.counted_s = self._since(pending.utc_us)
             for (reason, sinks), group in pending.groups.items():
                 age_s = round((pending.utc_us - group.oldest_ns // 1000) / 1e6, 1)
@@ -292,18 +291,15 @@ class StatusCollector:
             for sink, flow in flows.items():
                 queue = queue_of(origin, sink)
                 if flow.open and not (origin == self._name and is_counted):
-                    files, size = (
-                        min(sum(map(itemgetter(n), flow.open.values())), MAX_COUNT) for n in (0, 1)
-                    )
+                    files = min(sum(map(itemgetter(0), flow.open.values())), MAX_COUNT)
+                    size = min(sum(map(itemgetter(1), flow.open.values())), MAX_COUNT)
                     queue.waiting = Backlog(files, size, self._age(next(iter(flow.open))))
                 if (origin, sink) in self._node.queues.sizes:
                     queue.packet_age_s = self._packet_age(flow, sink)
                 queue.delivered_files = flow.delivered_files
                 queue.delivered_bytes = flow.delivered_bytes
-                queue.refusals, queue.skips = (
-                    self._problem(flow.refusals),
-                    self._problem(flow.skips),
-                )
+                queue.refusals = self._problem(flow.refusals)
+                queue.skips = self._problem(flow.skips)
                 queue.trouble = flow.trouble
         for sink in (sink for watch in watches for sink in watch.to):
             queue_of(self._name, sink)
@@ -339,10 +335,8 @@ class StatusCollector:
 
 
 def _stages(pipeline: "PipelineScheduler") -> list[StageStatus]:
-    places = [
-        *pipeline.steps,
-        *((count.inbox, count.stage) for count in pipeline.counts if count.stage),
-    ]
+    counted = [(count.inbox, count.stage) for count in pipeline.counts if count.stage]
+    places = [*pipeline.steps, *counted]
     found = {(inbox, name): StageStatus(show(inbox), name) for inbox, name in places}
     last = {inbox: found[inbox, name] for inbox, name in pipeline.steps}
     for stage in last.values():

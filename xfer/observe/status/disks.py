@@ -43,9 +43,8 @@ class DiskMonitor:
         for _, path in self._places():
             if path not in self._pending_since_s:
                 self._pending_since_s[path] = self._clock.now_s
-                self._emit(
-                    Work(("status", path), partial(_read, path), partial(self._on_read, path))
-                )
+                on_read = partial(self._on_read, path)
+                self._emit(Work(("status", path), partial(_read, path), on_read))
 
     def is_measuring(self) -> bool:
         return bool(self._pending_since_s)

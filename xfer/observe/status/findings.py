@@ -104,9 +104,8 @@ def _why_full(disk: DiskStatus, snapshot: Snapshot) -> tuple[str, str]:
         return f". The most that xfer holds there is {format_size(size)} {what}", advice
     if any(use.startswith("inbox") for use in disk.uses):
         return "", "Make room; senders wait while an inbox is full"
-    is_counted = snapshot.state == "running" and all(
-        watch.counted_s is not None for watch in snapshot.watches
-    )
+    is_scanned = all(watch.counted_s is not None for watch in snapshot.watches)
+    is_counted = snapshot.state == "running" and is_scanned
     return (". Little or nothing on it is waiting for xfer" if is_counted else ""), ""
 
 
@@ -192,9 +191,8 @@ def _of_versions(snapshot: Snapshot) -> Iterator[Finding]:
     for peer in snapshot.peers:
         if (version := _refused_version(peer)) is not None:
             cause, advice = versions.explain(snapshot.node, peer.name, version)
-            yield Finding(
-                "link_version", peer.name, f"{cause}, so nothing moves between them", advice
-            )
+            text = f"{cause}, so nothing moves between them"
+            yield Finding("link_version", peer.name, text, advice)
 
 
 def _refused_version(peer: PeerStatus) -> int | None:
@@ -206,14 +204,9 @@ def _missed_peers(snapshot: Snapshot) -> list[PeerStatus]:
     """The absent peers that matter: we dial them, have something for them, or monitor them."""
     awaited = {queue.sink for queue in snapshot.queues if _is_held_here(queue, snapshot.node)}
     reporting = {report.node for report in snapshot.network}
-    return [
-        peer
-        for peer in snapshot.peers
-        if peer.state in _OUT_OF_TOUCH and _refused_version(peer) is None
-        if peer.state == "down"
-        or peer.name in awaited
-        or (peer.name in reporting and peer.is_neighbour)
-    ]
+    monitored = {peer.name for peer in snapshot.peers if peer.is_neighbour} & reporting
+    absent = [p for p in snapshot.peers if p.state in _OUT_OF_TOUCH and _refused_version(p) is None]
+    return [p for p in absent if p.state == "down" or p.name in awaited or p.name in monitored]
 
 
 def _of_absence(

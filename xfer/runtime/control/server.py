@@ -10,15 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import msgpack
 import msgspec
 from msgspec import structs
 
 from bus import wire
-from bus.broadcast import Broadcast
-from bus.clock import Clock
 from bus.link.messages import CONTROL_LIMIT
 from xfer.base.actions import Report
 from xfer.base.errors import Unexpected, as_expected
@@ -26,18 +23,7 @@ from xfer.fs import durable
 from xfer.origin.inputs.send import files_from_list
 from xfer.runtime.control.client import VERSION, ControlReply, OnReport, OtherVersion, address
 from xfer.runtime.control.requests import Request, SendRequest, Task
-
-
-class ServerLoop(Protocol):
-    """What the server needs of the node's event loop."""
-
-    clock: Clock
-    readers: dict[int, Callable[[], None]]
-    after_each_turn: list[Callable[[], None]]
-
-    def later(self, call: Callable[[], None]) -> None: ...
-
-    def on_unexpected(self, error: Unexpected) -> None: ...
+from xfer.runtime.event_loop import EventLoop
 
 
 class _StoredSend(SendRequest, tag=False):
@@ -61,15 +47,10 @@ class ControlServer:
     """Owns the connections of commands, and the tasks that they and `jobs/` have started."""
 
     def __init__(
-        self,
-        *,
-        home: Path,
-        loop: ServerLoop,
-        bus: Broadcast,
-        begin: Callable[[Request, OnReport], Task],
-        on_report: OnReport,
+        self, loop: EventLoop, begin: Callable[[Request, OnReport], Task], on_report: OnReport
     ) -> None:
-        self._home, self._jobs, self._loop, self._bus = home, home / "jobs", loop, bus
+        self._loop, self._bus, self._home = loop, loop.node.bus, loop.node.home.path
+        self._jobs = self._home / "jobs"
         self._begin_task, self._on_report = begin, on_report
         self._clients: list[_Client] = []
         loop.after_each_turn.append(self._end_done_tasks)

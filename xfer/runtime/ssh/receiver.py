@@ -17,13 +17,8 @@ from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.config import model
 from xfer.config.model import Peer
-from xfer.runtime.ssh.protocol import (
-    HELLO,
-    LINE_BYTES,
-    ReceiverReady,
-    ReceiverRequest,
-    refusal_of_versions,
-)
+from xfer.runtime.ssh import protocol
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, ReceiverRequest
 from xfer.runtime.ssh.receiver_homes import claim_home
 from xfer.runtime.ssh.tunnel import Tunnel
 
@@ -47,7 +42,8 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
             from importlib.metadata import version
 
             release = version("xfer-toolkit")
-            raise XferError(refusal_of_versions(release, there=VERSION, here=wanted.link_version))
+            refusal = protocol.refusal_of_versions(release, there=VERSION, here=wanted.link_version)
+            raise XferError(refusal)
         inbox = Path(os.path.realpath(os.path.expanduser(os.fsdecode(wanted.directory))))
         is_absent = wanted.dry_run and not inbox.exists()
         home, claim = claim_home(users_home, wanted, b"" if is_absent else bytes(inbox))

@@ -15,15 +15,9 @@ from bus.errors import BusError
 from bus.lines import harmless
 from bus.link.address import Address
 from xfer.base.errors import XferError, cause, sentence, show
+from xfer.runtime.ssh import protocol
 from xfer.runtime.ssh.command import SshUrl, command
-from xfer.runtime.ssh.protocol import (
-    HELLO,
-    LINE_BYTES,
-    ReceiverReady,
-    ReceiverRequest,
-    name_ending,
-    refusal_of_versions,
-)
+from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, name_ending
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
@@ -92,6 +86,7 @@ class SshSession:
     ) -> "TemporarySink":
         """Wait for the receiver, and return it with a direct address or else the tunnel's."""
         from bus.link.messages import VERSION
+        from xfer.base.actions import Report
         from xfer.runtime.control.requests import TemporarySink
         from xfer.runtime.ssh.direct_probe import first_to_answer
 
@@ -99,9 +94,8 @@ class SshSession:
             while end not in self._stdout:
                 waited_s = time.monotonic() - asked_s
                 if waited_s > job.timeout_s or is_cancelled():
-                    raise self._failure(
-                        f"ssh has not started xfer there within {job.timeout_s:g} s"
-                    )
+                    reason = f"ssh has not started xfer there within {job.timeout_s:g} s"
+                    raise self._failure(reason)
                 if waited_s > _GRACE_S:  # ssh may be telling the user how to log in.
                     self._pass_on_errors(report)
                 self._read_stdout()
@@ -111,7 +105,7 @@ class SshSession:
         self.start()
         asked_s = time.monotonic()  # Reading `--files-from -` may have taken long since `start`.
         read_until(HELLO)
-        wanted = ReceiverRequest(
+        wanted = protocol.ReceiverRequest(
             name=home.name,
             key=home.key.public,
             directory=self._url.directory,
@@ -128,7 +122,8 @@ class SshSession:
             raise self._failure(ready.error)
         own = self._checked_address(ready)
         if ready.link_version != VERSION:  # Only version 1 leaves this check to the sender.
-            raise self._failure(refusal_of_versions("0.2.0", ready.link_version, here=VERSION))
+            refusal = protocol.refusal_of_versions("0.2.0", ready.link_version, here=VERSION)
+            raise self._failure(refusal)
         self._pass_on_errors(report)
         address = None
         if own:
@@ -139,8 +134,6 @@ class SshSession:
             address = first_to_answer(home, ready.key, candidates, patience_s)
         entrance = self._start_tunnel(with_entrance=address is None)
         if address is None:
-            from xfer.base.actions import Report
-
             report(Report("note", f"{self._url.host}: no direct connection, so through ssh"))
         return TemporarySink(ready.name, ready.key, address or Address(*entrance))
 
@@ -166,7 +159,7 @@ class SshSession:
         raise self._failure("what answers there gives a false name, key or address")
 
     def _read_stdout(self) -> None:
-        if not _is_readable(self._stream, 0.1):
+        if not _readable([self._stream], 0.1):
             return
         data = b""
         with suppress(OSError):
@@ -182,9 +175,8 @@ class SshSession:
 
         A direct send needs the tunnel too, because its heartbeat keeps the receiver alive.
         """
-        tunnel = Tunnel(
-            self._stack.enter_context(self._stream.makefile("rb")), self._stream.sendall
-        )
+        incoming = self._stack.enter_context(self._stream.makefile("rb"))
+        tunnel = Tunnel(incoming, self._stream.sendall)
         stop, stopped = map(self._stack.enter_context, _pair())
         entrances = [socket.create_server(("127.0.0.1", 0))] if with_entrance else []
 
@@ -193,10 +185,7 @@ class SshSession:
             self._lost_at_s = time.monotonic()
 
         def serve() -> None:
-            watched = select.poll()
-            for each in (stopped, *entrances):
-                watched.register(each, select.POLLIN)
-            while stopped.fileno() not in (ready := dict(watched.poll(1000 * HEARTBEAT_S))):
+            while stopped.fileno() not in (ready := _readable([stopped, *entrances], HEARTBEAT_S)):
                 with suppress(OSError):
                     if ready:
                         tunnel.add(entrances[0].accept()[0])
@@ -264,7 +253,9 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _is_readable(stream: socket.socket, within_s: float) -> bool:
+def _readable(streams: list[socket.socket], within_s: float) -> list[int]:
+    """Wait until any of the streams can be read, and return the descriptors of those that can."""
     watched = select.poll()
-    watched.register(stream, select.POLLIN)
-    return bool(watched.poll(1000 * within_s))
+    for stream in streams:
+        watched.register(stream, select.POLLIN)
+    return [fd for fd, _ in watched.poll(1000 * within_s)]

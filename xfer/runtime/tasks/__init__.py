@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct, json, structs
 
+from bus.link.dialler import Dial
+from xfer.base.errors import UsageError
 from xfer.repair.job import AuditJob, FetchJob
 from xfer.runtime.control.client import OnReport, StatusAnswer, StatusRequest
 from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, SteerRequest, Task
@@ -40,9 +42,7 @@ def begin(
             visit = DiskVisit(node, directory, peer, report)
             return Task(visit.tally, visit.abandon)
         case AuditJob() | FetchJob():
-            from xfer.runtime.tasks.repair import begin_operation
-
-            return begin_operation(runtime, request, report)
+            return _begin_repair(runtime, request, report)
         case SteerRequest():
             from xfer.runtime.tasks.steering import SteeringTask
 
@@ -59,3 +59,27 @@ def begin(
 
             runtime.status_collector.ask(give)
             return Task(answer, is_logged=False)
+
+
+def _begin_repair(runtime: NodeRuntime, job: AuditJob | FetchJob, report: OnReport) -> Task:
+    """Start an audit or a fetch, and dial the sinks that it needs until it ends."""
+    node, dialled = runtime.node, dict[str, list[Dial]]()
+
+    def reach(sink: str) -> None:
+        if sink == runtime.home.name and sink in node.config.inboxes:
+            return
+        sinks = sorted(n for n, p in node.routes.peers.items() if p.address or p.is_configured)
+        if sink not in sinks:  # The name is not quoted, since it may be a secret invitation.
+            known = f"It knows {', '.join(sinks)}" if sinks else "It has sent to none"
+            raise UsageError(f"this node knows no sink of that name. {known}.")
+        if sink in node.ledger_store.ledger.decisions.retired:
+            raise UsageError(f"{sink} is retired. If it is back, run `xfer resume {sink}`.")
+        if sink not in dialled:
+            _, dialled[sink] = dials_for(runtime.home, node.routes.peers, [sink])
+            runtime.add_dials(dialled[sink])
+
+    def hang_up() -> None:
+        runtime.remove_dials([dial for dials in dialled.values() for dial in dials])
+
+    operation = node.repair_service.begin(job, reach, report)
+    return Task(operation.tally, operation.abandon, hang_up)

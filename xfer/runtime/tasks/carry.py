@@ -167,9 +167,8 @@ class DiskVisit:
         node.router.link_up(disk, loaded_us=disk.loaded_us)
         await self._until(is_loaded)
         disk.takes_packets, sinks = False, node.routes.served_by(self._peer)
-        self.tally.send_has_more = any(
-            send.holds_back_for(sink) for sink in sinks for send in node.origin.sends
-        )
+        held_back = (send.holds_back_for(sink) for sink in sinks for send in node.origin.sends)
+        self.tally.send_has_more = any(held_back)
         await self._until(lambda: not disk.writes)
 
     def _is_settled(self) -> bool:

@@ -99,7 +99,6 @@ def disk_peer(config: Config, directory: Path, chosen: str) -> str:
     senders = [name for name in names if DiskDirectory(directory, name, config.name).path.exists()]
     candidates = [chosen] if chosen else senders or names
     if len(candidates) > 1:
-        raise UsageError(
-            f"this disk could be for {' or '.join(candidates)}. Say which with --peer."
-        )
+        choices = " or ".join(candidates)
+        raise UsageError(f"this disk could be for {choices}. Say which with --peer.")
     return candidates[0]

@@ -30,9 +30,7 @@ class DiskVisitTally(Struct):
     loaded: int = 0
     loaded_bytes: int = 0
     is_full: bool = False
-    send_has_more: bool = (
-        False  # A send has files that it has yet to scan, or to ask the sink about.
-    )
+    send_has_more: bool = False  # A send has files yet to scan, or to ask the sink about.
     problems: int = 0
     is_synced: bool = False  # The disk is safe to unplug.
     is_done: bool = False
@@ -52,12 +50,8 @@ class DiskLink:
         on_failed: Callable[[Exception], None],
         emit: Callable[[PacketTaken | Work[Any]], None],
     ) -> None:
-        self.link, self.peer, self.directory, self.loaded_us = (
-            link,
-            tally.peer,
-            directory,
-            loaded_us,
-        )
+        self.link, self.peer = link, tally.peer
+        self.directory, self.loaded_us = directory, loaded_us
         self._tally, self._tell_bus, self._on_failed, self._emit = tally, tell_bus, on_failed, emit
         self._serials = itertools.count(1)
         self._events_bytes = 0

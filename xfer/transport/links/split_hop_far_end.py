@@ -26,6 +26,8 @@ from xfer.transport.links.link import HOP_LIMIT
 _QUICK_BYTES = 2 << 20  # XXH3 checks this much in less time than it takes to call a worker.
 _REBUILDING_BYTES = 256 << 20
 
+_Parts = tuple[list[Entry], list[memoryview]]  # A verified packet's entries and their payloads.
+
 
 class _Rebuilding(Struct):
     kind: Child
@@ -60,12 +62,7 @@ class Rebuilder:
             if name not in self._ledger.shipments or released in rebuilding.kind.ancestors:
                 del self._children[name]
 
-    def _on_verified(
-        self,
-        packet: Packet,
-        arrived: Arrived,
-        parts: tuple[list[Entry], list[memoryview]] | Exception,
-    ) -> None:
+    def _on_verified(self, packet: Packet, arrived: Arrived, parts: _Parts | Exception) -> None:
         header, child = packet.header, self._ledger.shipments.get(packet.header.shipment)
         if child is None or self._name in child.receipts:
             arrived.done(child is not None)
@@ -73,7 +70,7 @@ class Rebuilder:
         try:
             if isinstance(parts, Exception):
                 raise DamagedPacket(f"a packet from {arrived.via} is damaged: {cause(parts)}")
-            rebuilding = self._add_piece(child, header, *parts)
+            rebuilding = self._add_piece(child, header, parts)
         except DamagedPacket as error:
             self._emit(Post(child.topic, [Waiting(header.shipment, str(error))]))
             arrived.done(False)
@@ -90,9 +87,8 @@ class Rebuilder:
             done = partial(self._on_taken, child, rebuilding.digest)
             self._emit(Arrived(rebuilding.data, came_by, sinks, done, nesting=rebuilding.nesting))
 
-    def _add_piece(
-        self, child: OpenShipment, header: Header, entries: list[Entry], payloads: list[memoryview]
-    ) -> _Rebuilding:
+    def _add_piece(self, child: OpenShipment, header: Header, parts: _Parts) -> _Rebuilding:
+        entries, payloads = parts
         if (
             not isinstance(child.kind, Child)
             or len(payloads) != 1

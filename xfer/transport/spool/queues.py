@@ -76,6 +76,10 @@ def _acknowledge(copy: _Copy) -> None:
         done(True)
 
 
+def _damage(error: Exception) -> str:
+    return f"a queued packet is damaged: {cause(error)}"
+
+
 class Queues:
     """Owns every packet that waits at this node, and decides which of them go to disk."""
 
@@ -189,22 +193,19 @@ class Queues:
             then(packets, self._memory.get(first.name, first.sink))
             return
 
-        def failed(error: Exception) -> None:
+        def drop_taken(reason: str) -> None:
             for packet in [packet for packet in packets if packet in self]:
-                self._on_damaged(packet.shipment, packet.sink, error)
-                self.passed(packet, None)
+                self.drop(packet, reason)
             then(packets, None)
 
         def loaded(found: tuple[Header, memoryview]) -> None:
             if self._policy.is_signed(found[0]):
                 then(packets, found[1])
-                return
-            for packet in [packet for packet in packets if packet in self]:
-                self.drop(packet, f"it is signed by a key that is no longer {packet.origin}'s")
-            then(packets, None)
+            else:
+                drop_taken(f"it is signed by a key that is no longer {first.origin}'s")
 
         load = partial(self._load, first.name, first.sink)
-        self._emit(Work(self._disk.lane, load, loaded, failed))
+        self._emit(Work(self._disk.lane, load, loaded, lambda error: drop_taken(_damage(error))))
 
     def put_back(self, packet: QueuedPacket) -> None:
         if packet in self:
@@ -298,10 +299,8 @@ class Queues:
                 if not (self._copies[again].is_stored or self._copies[again].is_spilling):
                     self._unlink(name, sink)
             elif plan and parts.hops and size is not None:
-                priority = self._policy.priority_of(plan)
-                route = RouteClass(
-                    sink, False, priority, asked_on=self._policy.asked_on(plan.shipment)
-                )
+                asked_on = self._policy.asked_on(plan.shipment)
+                route = RouteClass(sink, False, self._policy.priority_of(plan), asked_on=asked_on)
                 packet = QueuedPacket(
                     parts.shipment,
                     parts.number,
@@ -460,7 +459,7 @@ class Queues:
         self._emit(Work(self._disk.lane, partial(self._disk.remove, name, sink), failed=ignore))
 
     def _on_damaged(self, shipment: str, sink: str, error: Exception) -> None:
-        self._emit(Lost(shipment, sink, f"a queued packet is damaged: {cause(error)}"))
+        self._emit(Lost(shipment, sink, _damage(error)))
 
     def _load(self, name: str, sink: str) -> tuple[Header, memoryview]:
         data = self._disk.get(name, sink)

@@ -39,18 +39,10 @@ class SendOrder:
     def best(
         self, is_served: Callable[[RouteClass], bool], min_priority: int
     ) -> QueuedPacket | None:
-        heads = (
-            p for route in list(self._heaps) if is_served(route) for p in self._first_packets(route)
-        )
-        return min(
-            (
-                packet
-                for packet in heads
-                if packet.priority >= min_priority and not self._is_paused(packet)
-            ),
-            key=lambda p: (-p.priority, max(self._served[p.origin], self._floor), p.rank),
-            default=None,
-        )
+        routes = filter(is_served, list(self._heaps))
+        heads = (packet for route in routes for packet in self._first_packets(route))
+        allowed = (p for p in heads if p.priority >= min_priority and not self._is_paused(p))
+        return min(allowed, key=self._place_in_order, default=None)
 
     def charge(self, packet: QueuedPacket) -> None:
         """Count a packet against its origin. An origin earns no credit while it is idle."""
@@ -68,6 +60,9 @@ class SendOrder:
 
     def clear_all_refusals(self) -> None:
         self._refusals = {}
+
+    def _place_in_order(self, packet: QueuedPacket) -> tuple[int, int, tuple[int, int]]:
+        return -packet.priority, max(self._served[packet.origin], self._floor), packet.rank
 
     def _is_paused(self, packet: QueuedPacket) -> bool:
         return self._refusals.get((packet.sink, packet.origin), (0, 0.0))[1] > self._clock.now_s

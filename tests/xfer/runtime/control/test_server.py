@@ -26,9 +26,8 @@ class Rig:
         self.loop, self.bus = Mock(readers={}, after_each_turn=[]), Mock(trouble="")
         self.task = Task(RepairTally(), abandon=Mock())
         self.begin, self.reports = Mock(return_value=self.task), []
-        self.server = ControlServer(
-            home=home, loop=self.loop, bus=self.bus, begin=self.begin, on_report=self.reports.append
-        )
+        self.loop.node.bus, self.loop.node.home.path = self.bus, home
+        self.server = ControlServer(self.loop, self.begin, self.reports.append)
         self.ours, self.theirs = socket.socketpair()
         self.server.serve(self.theirs)
 
