@@ -6,17 +6,17 @@ that ZeroMQ or a worker still reads.
 
 import ctypes
 import mmap
-import sys
 import weakref
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable
 
 # A pooled buffer holds a usual packet with its headers and padding. Untouched pages cost nothing.
 _POOLED_BYTES = 14 << 20
 _SMALL_BYTES = 3 << 20
 _Lease = ctypes.c_char * _POOLED_BYTES
 _free: deque[mmap.mmap] = deque(maxlen=14)
-_MADV_HUGEPAGE = 14  # This is Linux's value. Some builds of Python lack `mmap.MADV_HUGEPAGE`.
+# The pool serves the whole process, which may tune each new buffer for its operating system.
+on_new_memory: list[Callable[[mmap.mmap], None]] = []
 
 
 def take(size: int) -> memoryview:
@@ -29,9 +29,8 @@ def take(size: int) -> memoryview:
         memory = _free.pop()
     except IndexError:
         memory = mmap.mmap(-1, _POOLED_BYTES, flags=mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            with suppress(OSError):
-                memory.madvise(_MADV_HUGEPAGE)
+        for tune in on_new_memory:
+            tune(memory)
     lease = _Lease.from_buffer(memory)
     weakref.finalize(lease, _free.append, memory).atexit = False
     return memoryview(lease).cast("B")[:size]

@@ -6,6 +6,7 @@ Where a call is missing, its wrapper says so or does nothing, and the caller wor
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import re
 import signal
@@ -25,6 +26,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _STATX_MNT_IDS, _STX_MNT_ID = 0x1000 | 0x4000, slice(144, 152)
+_MADV_HUGEPAGE = 14  # Some builds of Python lack `mmap.MADV_HUGEPAGE`.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RENAME_NOREPLACE = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -87,6 +89,12 @@ def keep_freed_memory() -> None:
     if _mallopt is not None:
         _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
         _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if _IS_LINUX:
+        with suppress(OSError):
+            memory.madvise(_MADV_HUGEPAGE)
 
 
 def _failure() -> OSError:

@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from random import SystemRandom
 from typing import TypeVar
 
+from bus import buffers
 from bus.clock import Clock
 from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
@@ -188,6 +189,7 @@ class EventLoop:
 
 def _tune_process() -> None:
     linux.keep_freed_memory()
+    buffers.on_new_memory[:] = [linux.prefer_huge_pages]
     # A sink keeps a few descriptors for each file that is arriving, and may have many senders.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
