@@ -27,6 +27,7 @@ from xfer.formats.events import (
     Satisfied,
 )
 from xfer.formats.packet.digests import ALGORITHMS
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.origin.originals import Original, Reading
 from xfer.origin.release.delete import Freer, FreeRequest, FreeResult
 from xfer.origin.ship.recovery import RecoveredShipments
@@ -63,7 +64,7 @@ class Releaser:
             had = [originals[index] for index in every & confirmed & receipt.had]
             observer.delivered(sink, sent, had)
             at_fault = every - confirmed
-            if shipment.order.plan.set_files:  # Report only the files that the sink named.
+            if isinstance(shipment.kind, AtomicSet):  # Report only the files that the sink named.
                 at_fault = (
                     every & Ranges(i for by, i in shipment.refusals if by == sink) or at_fault
                 )
