@@ -76,15 +76,7 @@ class EarlierReceipts:
 
         def logged() -> None:
             find = partial(self._find, originals, self._ledger.own_positions())
-            self._emit(Work("watch", find, found, on_error))
-
-        def found(deferrals: dict[bytes, "Deferral"]) -> None:
-            if not deferrals:
-                then({})
-                return
-            # This touches the originals, so it must not run in the lane that all sends share.
-            judge = partial(self._receipts_of, originals, deferrals)
-            self._emit(Work(self._settings.lane, judge, then=then, failed=failed))
+            self._emit(Work(self._settings.lane, find, then=then, failed=on_error))
 
         def on_error(error: Exception) -> None:
             if isinstance(error, LogDamaged):  # A sink may have a copy of that part.
@@ -99,18 +91,15 @@ class EarlierReceipts:
             return
         for root in roots:
             forget = partial(self._ledger_store.deferrals.forget, root.source, is_gone)
-            self._emit(Work("watch", forget, failed=ignore))
+            self._emit(Work(self._settings.lane, forget, failed=ignore))
 
     def _find(
         self, originals: Sequence[Original], synced: dict[Chain, Position]
-    ) -> dict[bytes, "Deferral"]:
+    ) -> dict[bytes, EarlierReceipt]:
+        """Runs in the send's read lane, because it touches the originals."""
         deferrals = self._ledger_store.deferrals
         deferrals.catch_up(synced)
-        return deferrals.of({o.source: status_text(o.status) for o in originals})
-
-    def _receipts_of(
-        self, originals: Sequence[Original], found: dict[bytes, "Deferral"]
-    ) -> dict[bytes, EarlierReceipt]:
+        found = deferrals.of({o.source: status_text(o.status) for o in originals})
         return {
             o.source: self._receipt_of(o, found[o.source]) for o in originals if o.source in found
         }
