@@ -6,7 +6,6 @@ takes effect only once it is on disk, and still holds after a restart.
 
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from msgspec import Struct, structs
 
@@ -114,11 +113,11 @@ class SteeringTask:
         """Pairs of peer and directory: the peer, or each directory that the watch has led to."""
         if not name.startswith("/"):
             return [(self._peer(name, " A watch's path needs a slash."), b"")]
-        watched = [watch.dir for watch in self._node.config.watches]
-        if os.fsencode(name) not in [*watched, *self._ledger.decisions.paused_watches]:
+        watches, directory = self._node.config.watches, os.fsencode(name)
+        watched = [watch.dir for watch in watches]
+        if directory not in [*watched, *self._ledger.decisions.paused_watches]:
             choices = ", ".join(map(show, dict.fromkeys(watched))) or "none"
             raise UsageError(f"{show(name)} is not a watch's directory. This node has: {choices}.")
-        watches, directory = self._node.config.watches, os.fsencode(name)
         written = {watch.written_dir for watch in watches if watch.dir == directory}
         alike = [watch.dir for watch in watches if watch.written_dir in written]
         return [("", each) for each in dict.fromkeys([directory, *alike])]
@@ -128,10 +127,8 @@ class SteeringTask:
         config = self._node.config
         after = config.without(sinks | self._ledger.decisions.retired.keys())
         synced = self._ledger.own_positions()
-        receipts = {
-            known.plan.shipment: self._ledger.holders_of(known)
-            for known in self._ledger.own_shipments()
-        }
+        own = self._ledger.own_shipments()
+        receipts = {known.plan.shipment: self._ledger.holders_of(known) for known in own}
         steps = []
         for before, watch in zip(config.watches, after.watches, strict=True):
             if sinks.intersection(before.to) and watch.delete_after_s is not None:
@@ -165,11 +162,10 @@ class SteeringTask:
 
         def found(more: list[bytes]) -> None:
             try:
-                act = self._for_files(list(dict.fromkeys(paths + more)))
+                self._steer_files(list(dict.fromkeys(paths + more)))
             except XferError as error:
                 self._fail(error)
                 return
-            act()
             if self._request.verb == "priority":
                 for known in shipments:
                     reordered = events.Reordered(known.plan.shipment, self._request.priority)
@@ -185,10 +181,11 @@ class SteeringTask:
             raise XferError(f"only its origin can cancel {name}. Run this on {owner(name)}.")
         return self._ledger.shipments[name]
 
-    def _for_files(self, paths: list[bytes]) -> Callable[[], None]:
-        """Decide for the watched paths, and return the call that steers the sends.
+    def _steer_files(self, paths: list[bytes]) -> None:
+        """Decide for the watched paths, and steer the sends.
 
-        Raises unless each path belongs to a watch, or covers a whole argument of a send.
+        Raises, before any send is steered, unless each path belongs to a watch, or covers a whole
+        argument of a send.
         """
         origin, verb, priority = self._node.origin, self._request.verb, self._request.priority
         watches = self._node.config.watches
@@ -206,8 +203,9 @@ class SteeringTask:
                     raise XferError(f"{show(path)} is only part of a send. Name {show(root)}.")
                 raise XferError(f"{show(path)} is in no watch, and is not being sent.")
         if verb == "cancel":
-            return partial(origin.cancel_sends, list(sends), paths)
-        return partial(origin.reorder_sends, list(sends) if verb == "priority" else [], priority)
+            origin.cancel_sends(list(sends), paths)
+        elif verb == "priority":
+            origin.reorder_sends(list(sends), priority)
 
 
 def _mark(verb: Verb, path: bytes, priority: int) -> events.Mark:
