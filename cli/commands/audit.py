@@ -1,7 +1,5 @@
 """`xfer audit`: have a sink read back what it was sent, and repair what it has lost."""
 
-import re
-
 import click
 
 from cli.common import home_option, json_option, open_home, timeout_option
@@ -41,10 +39,4 @@ def audit(
     from xfer.repair.job import audit_job
 
     job = audit_job(sink, paths, repair, like, accept, timeout)
-    return display.run(open_home(), job, as_json, _finding)
-
-
-def _finding(line: str) -> dict[str, object]:
-    match = re.fullmatch(r'(\w+) ("(?:[^"\\]|\\.)*"|\S+?)(?:: (.*))?', line)
-    assert match is not None
-    return {"path": match[2], "found": match[1], "outcome": match[3]}
+    return display.run(open_home(), job, as_json)

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 
 from cli.common import Printer, complain, say, say_json
 from xfer.base.actions import Report
@@ -41,19 +40,14 @@ class _Meter:
             print(_WIPE, end="", file=sys.stderr, flush=True)
 
 
-def run(
-    home: Home,
-    job: AuditJob | FetchJob,
-    as_json: bool,
-    finding: Callable[[str], object] = lambda text: text,
-) -> int:
-    meter, kept = _Meter(), dict[str, list[str]](result=[], note=[], problem=[])
+def run(home: Home, job: AuditJob | FetchJob, as_json: bool) -> int:
+    meter, kept = _Meter(), list[Report]()
     printer = Printer(shows_results=not as_json)
 
     def on_report(report: Report) -> None:
         meter.wipe()
         if as_json:
-            kept[report.kind].append(report.text)
+            kept.append(report)
         printer(report)
 
     tally, was_interrupted = perform(home, job, RepairTally, on_report, meter.update)
@@ -71,9 +65,9 @@ def run(
                 "bytes": tally.files.size,
                 "counts": tally.found,
                 "covers_since": tally.covers_since or None,
-                "findings": list(map(finding, kept["result"])),
-                "notes": kept["note"],
-                "problems": kept["problem"],
+                "findings": [report.finding for report in kept if report.finding],
+                "notes": [report.text for report in kept if report.kind == "note"],
+                "problems": [report.text for report in kept if report.kind == "problem"],
             }
         )
     elif tally.found:

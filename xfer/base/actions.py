@@ -132,11 +132,20 @@ class Rerouted(Struct):
     sink: str
 
 
+class AuditFinding(Struct):
+    """What an audit found of one file. The field names are also the keys of its `--json`."""
+
+    path: str  # Quoted as in a message.
+    found: str
+    outcome: str | None  # What came of its repair, or why it was not checked.
+
+
 class Report(Struct):
     """A line for the operator."""
 
     kind: Literal["result", "status", "note", "problem"]
     text: str
+    finding: AuditFinding | None = None  # The facts behind an audit's "result" line.
 
 
 Action = Work[Any] | Post | Arrived | Passed | Lost | Rerouted | Report

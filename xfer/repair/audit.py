@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from xfer.base.actions import Post, Report
+from xfer.base.actions import AuditFinding, Post, Report
 from xfer.base.errors import UsageError, show
 from xfer.config.watch_filter import watch_of
 from xfer.formats.events import Audited, Cleared, Unsound
@@ -51,7 +51,7 @@ class Audit(Operation[AuditJob]):
         if self._unsent:
             found["unsent"] = self._unsent
         for path in self._awaited:
-            self._report_unchecked("awaited", path, "its newest version is under way")
+            self._report_finding("awaited", path, "its newest version is under way")
         counts = (found.get(state, 0) for state in ("sound", *_BAD, "newer", "repaired"))
         audited = Audited(job.sink, not job.patterns, self.tally.covers_since, *counts)
         self.context.emit(Post(self.topic, [audited]))
@@ -69,11 +69,14 @@ class Audit(Operation[AuditJob]):
     def on_unsent(self, file: UnsentFile) -> None:
         self._unsent += 1
         if self.job.patterns:  # A watch nearly always holds some file that is yet to be sent.
-            self._report_unchecked("unsent", file.path, "it has not been sent as it is now")
+            self._report_finding("unsent", file.path, "it has not been sent as it is now")
 
-    def _report_unchecked(self, found: str, path: bytes, why: str) -> None:
-        self.tally.problems += 1
-        self.report(Report("result", f"{found} {show(path)}: {why}"))
+    def _report_finding(
+        self, found: str, path: bytes, outcome: str, is_repaired: bool = False
+    ) -> None:
+        self.tally.problems += not is_repaired
+        text = f"{found} {show(path)}: {outcome}" if outcome else f"{found} {show(path)}"
+        self.report(Report("result", text, AuditFinding(show(path), found, outcome or None)))
 
     def _is_expected(self, file: ShippedFile) -> bool:
         """Whether the sink should hold this version by now, or it is under way."""
@@ -140,9 +143,7 @@ class Audit(Operation[AuditJob]):
             for file in group:
                 is_repaired, how = outcomes.get(file.path, (False, ""))
                 self.tally.add("repaired" if is_repaired else faults[file.path], file.size)
-                self.tally.problems += not is_repaired
-                text = f"{faults[file.path]} {show(file.path)}"
-                self.report(Report("result", f"{text}: {how}" if how else text))
+                self._report_finding(faults[file.path], file.path, how, is_repaired=is_repaired)
 
     def _clearances(self) -> list[Post]:
         """The events that would clear each restore that is known of the sink now."""
