@@ -60,7 +60,7 @@ class LogMender:
         self._keys_of, self._on_refolded = keys_of, on_refolded
         self._clock, self._emit = clock, emit
         self._gaps: dict[Stream, list[Gap]] = {}
-        self._accepted: list[Gap] = []
+        self.accepted: list[Gap] = []  # The gaps that an operator has accepted as lost.
         self._to_ask: deque[tuple[Stream, int]] = deque()
         self._request: _Request | None = None
         self._links: list[int] = []
@@ -79,9 +79,6 @@ class LogMender:
     def gaps(self) -> list[Gap]:
         """The gaps that are neither mended nor accepted as lost."""
         return [gap for gaps in self._gaps.values() for gap in gaps]
-
-    def accepted(self) -> list[Gap]:
-        return self._accepted
 
     def damage(self) -> str:
         return describe(self.gaps()) or self.trouble
@@ -203,13 +200,13 @@ class LogMender:
         for gap in unaccepted:
             self._gaps.setdefault(_stream_of(gap), []).append(gap)
         standing = set(unaccepted)
-        known, self._accepted = self._accepted, [gap for gap in every if gap not in standing]
-        self._leave_streams_with([gap for gap in self._accepted if gap not in known])
+        known, self.accepted = self.accepted, [gap for gap in every if gap not in standing]
+        self._leave_streams_with([gap for gap in self.accepted if gap not in known])
         new = [stream for stream, gaps in self._gaps.items() if gaps != before.get(stream)]
         self._to_ask += ((stream, link) for stream in new for link in self._links)
         if new:
             self._report_damage([gap for stream in new for gap in self._gaps[stream]])
-        if lost := [gap for gap in self._accepted if gap in before.get(_stream_of(gap), ())]:
+        if lost := [gap for gap in self.accepted if gap in before.get(_stream_of(gap), ())]:
             self._note(f"an operator has accepted a loss: {describe(lost)}")
         if before.keys() - self._gaps.keys():
             self._bus.reconsider()

@@ -1,8 +1,7 @@
 """Run an audit: ask a sink to read back the newest version of each file that it should hold."""
 
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from xfer.base.actions import AuditFinding, Post, Report
 from xfer.base.errors import UsageError, show
@@ -10,7 +9,8 @@ from xfer.config.watch_filter import watch_of
 from xfer.formats.events import Audited, Cleared, Unsound
 from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.repair.job import AuditJob
-from xfer.repair.operation import Operation, OperationContext, in_groups, whole
+from xfer.repair.operation import Operation, OperationContext, Step, in_groups
+from xfer.repair.query_client import whole
 from xfer.repair.repairer import Repairer
 from xfer.repair.unsent_files import UnsentFile, is_same
 
@@ -20,10 +20,8 @@ _BAD = ("missing", "damaged", "unreadable")
 class Audit(Operation[AuditJob]):
     """Chooses the version to check of each file, and reports or repairs what is wrong."""
 
-    def __init__(
-        self, job: AuditJob, context: OperationContext, report: Callable[[Report], None]
-    ) -> None:
-        super().__init__(job, context, report)
+    def __init__(self, job: AuditJob, context: OperationContext) -> None:
+        super().__init__(job, context)
         topics = (topic for topic in context.ledger.highest if topic.origin == self.name)
         for other in set(job.like).difference(*(topic.sinks for topic in topics)):
             raise UsageError(f"--like {other[:63]!r}: this node has sent nothing to such a sink.")
@@ -120,7 +118,7 @@ class Audit(Operation[AuditJob]):
         is_liked = not file.holders.confirmed.isdisjoint(self.job.like)
         return is_liked or sink in (watch.to if watch else shipped.meant_for)
 
-    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
+    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Step]:
         return map(self._audit, in_groups(chunk, float("inf")))
 
     async def _audit(self, files: list[ShippedFile]) -> None:

@@ -2,11 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from xfer.base.actions import Post, Report
+from xfer.base.actions import Post
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.base.runner import Future
 from xfer.formats.events import Fetched, Planned
@@ -16,17 +16,8 @@ from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
 from xfer.repair.fetch_writer import ALREADY_HERE, FetchWriter, PartialFile
 from xfer.repair.job import FetchJob, FetchKnownJob, KnownFile
-from xfer.repair.operation import (
-    FAULT_TEXTS,
-    WINDOW,
-    Operation,
-    OperationContext,
-    in_groups,
-    piece,
-    pieces_in,
-    whole,
-)
-from xfer.repair.query_client import Answer, Unanswered
+from xfer.repair.operation import WINDOW, Operation, OperationContext, Step, in_groups
+from xfer.repair.query_client import FAULT_TEXTS, Answer, Unanswered, piece, pieces_in, whole
 from xfer.repair.unsent_files import UnsentFile
 
 T = TypeVar("T")
@@ -37,11 +28,9 @@ _IN_A_WATCH = "would land in the watched {}, and be shipped again. Choose anothe
 class Fetch(Operation[FetchJob]):
     """Chooses the version to fetch of each file, asks for it, and has it written."""
 
-    def __init__(
-        self, job: FetchJob, context: OperationContext, report: Callable[[Report], None]
-    ) -> None:
+    def __init__(self, job: FetchJob, context: OperationContext) -> None:
         """`job.into` must be absolute, with its symlinks resolved."""
-        super().__init__(job, context, report)
+        super().__init__(job, context)
         self.about = "" if job.origin == self.name else job.origin
         self.reads_log = not isinstance(job, FetchKnownJob)
         self._destination: FetchWriter
@@ -99,7 +88,7 @@ class Fetch(Operation[FetchJob]):
             self._unconfirmed.append(unconfirmed)
         return earlier
 
-    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Coroutine[Any, None, None]]:
+    def _steps(self, chunk: list[ShippedFile]) -> Iterator[Step]:
         allowed = []
         for file in chunk:
             if refusal := self._refusal(os.path.join(self.job.into, file.name)):

@@ -7,8 +7,9 @@ derived from the file, so a fetch that is run again resumes what a killed one le
 import fcntl
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -49,16 +50,13 @@ class FetchWriter:
 
     def put(self, files: Sequence[tuple[ShippedFile, Part]]) -> list[str]:
         """Write small files that are already verified. Returns each one's error, or ""."""
-        faults = [""] * len(files)
-        for step in (_write_draft, _rename):
-            with self.tree(len(files)) as (tree, barrier):
-                for index, (file, part) in enumerate(files):
-                    try:
-                        if not faults[index]:
-                            step(*parent_of(tree, file), file, part, barrier)
-                    except EXPECTED as error:
-                        faults[index] = cause(error)
-        return faults
+        with self.tree(len(files)) as (tree, barrier):
+            faults = [_error_of(partial(_write_draft, tree, *each, barrier)) for each in files]
+        with self.tree(len(files)) as (tree, _):
+            return [
+                fault or _error_of(partial(_rename, tree, file, _draft(file)))
+                for (file, _), fault in zip(files, faults, strict=True)
+            ]
 
     def finish(self) -> None:
         """Directories get their modes and times last, the deepest first."""
@@ -92,15 +90,13 @@ class FetchWriter:
             pass
         except EXPECTED as error:
             return cause(error)
-        if file.kind == "directory":
-            try:
-                directory, name = parent_of(tree, file)
-                os.mkdir(name, 0o700 | file.status.st_mode & 0o777, dir_fd=directory)
-                os.close(os.open(_UNFINISHED, _CREATE, 0o600, dir_fd=tree.enter(file.name, None)))
-                self._directories.append(file)
-            except EXPECTED as error:
-                return cause(error)
-        return ""
+        return _error_of(partial(self._make, tree, file)) if file.kind == "directory" else ""
+
+    def _make(self, tree: InboxTree, directory: ShippedFile) -> None:
+        parent, name = parent_of(tree, directory)
+        os.mkdir(name, 0o700 | directory.status.st_mode & 0o777, dir_fd=parent)
+        os.close(os.open(_UNFINISHED, _CREATE, 0o600, dir_fd=tree.enter(directory.name, None)))
+        self._directories.append(directory)
 
 
 class PartialFile:
@@ -109,17 +105,17 @@ class PartialFile:
     def __init__(self, destination: FetchWriter, file: ShippedFile) -> None:
         self._destination, self._file, self._name = destination, file, _draft(file)
         self._hasher = ALGORITHMS[file.shipped.plan.algorithm].new()
-        self._last: Part = (memoryview(b""), ())
+        self._attributes: Attributes = ()
         with destination.tree() as (tree, _):
             directory, _name = parent_of(tree, file)
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
             with suppress(FileNotFoundError):
-                status = os.lstat(_draft(file), dir_fd=directory)
+                status = os.lstat(self._name, dir_fd=directory)
                 if status.st_nlink > 1:  # An interrupted rename has linked it as the user's file.
-                    os.unlink(_draft(file), dir_fd=directory)
+                    os.unlink(self._name, dir_fd=directory)
                 elif stat.S_ISREG(status.st_mode):  # A kill may have left it read-only.
-                    os.chmod(_draft(file), 0o600, dir_fd=directory)
-            self._data = durable.Descriptor(os.open(_draft(file), flags, 0o600, dir_fd=directory))
+                    os.chmod(self._name, 0o600, dir_fd=directory)
+            self._data = durable.Descriptor(os.open(self._name, flags, 0o600, dir_fd=directory))
             try:
                 if not durable.lock(self._data.fd, fcntl.LOCK_EX):
                     raise XferError("another fetch is writing it")
@@ -143,17 +139,17 @@ class PartialFile:
         file_writer.write_payload(self._data.fd, entry, part[0])
         os.ftruncate(self._data.fd, entry.offset + entry.length)
         self._hasher.update(part[0])
-        self.pieces, self._last = self.pieces + 1, part
+        self.pieces, self._attributes = self.pieces + 1, part[1]
 
     def finish(self) -> bool:
         """Rename the draft if it has the logged digest, or else delete it and return False."""
         if self._hasher.digest() != self._file.digest:
             self.discard()
             return False
-        file_writer.set_metadata(self._data.fd, _entry(self._file, self._last[1]))
+        file_writer.set_metadata(self._data.fd, _entry(self._file, self._attributes))
         durable.sync(self._data.fd)
-        with self._destination.tree() as (tree, barrier):
-            _rename(*parent_of(tree, self._file), self._file, self._last, barrier, self._name)
+        with self._destination.tree() as (tree, _):
+            _rename(tree, self._file, self._name)
         return True
 
     def discard(self) -> None:
@@ -167,19 +163,21 @@ def parent_of(tree: InboxTree, file: ShippedFile) -> tuple[int, bytes]:
     return tree.parent_of(file.name, structs.replace(header, into_depth=0))
 
 
+def _error_of(call: Callable[[], None]) -> str:
+    """Make the call, and return why it failed, or an empty string."""
+    try:
+        call()
+    except EXPECTED as error:
+        return cause(error)
+    return ""
+
+
 def _judge(directory: int, name: bytes, file: ShippedFile) -> str:
-    status, algorithm = os.lstat(name, dir_fd=directory), ALGORITHMS[file.shipped.plan.algorithm]
+    status = os.lstat(name, dir_fd=directory)
     if KINDS.get(stat.S_IFMT(status.st_mode)) != file.kind:
         return _TAKEN
-    if file.kind == "directory":
-        return ALREADY_HERE
-    digest = None
-    if file.kind == "symlink":
-        digest = algorithm.of(os.readlink(name, dir_fd=directory))
-    elif status.st_size == file.size:
-        with durable.opened(name, durable.READ, dir_fd=directory) as fd:
-            digest = algorithm.of_file(fd, 0, file.size)
-    return ALREADY_HERE if digest == file.digest else _TAKEN
+    is_same = file.kind == "directory" or file.is_at(name, status.st_size, directory)
+    return ALREADY_HERE if is_same else _TAKEN
 
 
 def _draft(file: ShippedFile) -> bytes:
@@ -194,9 +192,8 @@ def _entry(file: ShippedFile, attributes: Attributes) -> Entry:
     return entry
 
 
-def _write_draft(
-    directory: int, name: bytes, file: ShippedFile, part: Part, barrier: SyncBarrier
-) -> None:
+def _write_draft(tree: InboxTree, file: ShippedFile, part: Part, barrier: SyncBarrier) -> None:
+    directory, _ = parent_of(tree, file)
     draft, entry = _draft(file), _entry(file, part[1])
     with suppress(FileNotFoundError):
         os.unlink(draft, dir_fd=directory)
@@ -216,15 +213,8 @@ def _write_draft(
         raise
 
 
-def _rename(
-    directory: int,
-    name: bytes,
-    file: ShippedFile,
-    part: Part,
-    barrier: SyncBarrier,
-    draft: bytes = b"",
-) -> None:
-    draft = draft or _draft(file)
+def _rename(tree: InboxTree, file: ShippedFile, draft: bytes) -> None:
+    directory, name = parent_of(tree, file)
     try:
         durable.rename_new(directory, draft, directory, name)
     except FileExistsError:

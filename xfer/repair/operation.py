@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, structs
 
 from bus.clock import Clock
-from bus.streams import Topic
 from xfer.base.actions import Emit, Report, Work
 from xfer.base.errors import EXPECTED, cause, sentence, show
 from xfer.base.lanes import Lane
@@ -28,14 +27,9 @@ from xfer.repair.query_client import Answer, QueryClient, Wanted
 from xfer.repair.unsent_files import UnsentFile, UnsentFinder
 
 J = TypeVar("J", bound=RepairJob)
+Step = Coroutine[Any, None, None]
 
 WINDOW = 4  # Questions, or shipments, under way at once.
-FAULT_TEXTS = {
-    "missing": "does not have it",
-    "damaged": "has only a damaged copy",
-    "unreadable": "cannot read it",
-    "newer": "has a newer version in its place",
-}
 
 
 class OperationContext(Struct):
@@ -48,6 +42,7 @@ class OperationContext(Struct):
     asker: QueryClient
     shipped_files: ShippedFilesIndex
     reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
+    report: Callable[[Report], None]  # Tells the command that asked for the operation.
     log_mender: LogMender
     clock: Clock
     emit: Emit
@@ -56,13 +51,13 @@ class OperationContext(Struct):
 class Operation(Generic[J]):
     """Owns one audit's or fetch's coroutines and tally. A subclass supplies `run`."""
 
-    def __init__(self, job: J, context: OperationContext, report: Callable[[Report], None]) -> None:
+    def __init__(self, job: J, context: OperationContext) -> None:
         typed = (through_symlink(context.config.watches, text, job.cwd) for text in job.patterns)
         job = structs.replace(job, patterns=tuple(typed))
-        self.job, self.context, self.report = job, context, report
+        self.job, self.context, self.report = job, context, context.report
         self.tally, self.runner = RepairTally(), Runner(context.emit)
         self.name = context.ledger.node
-        self.topic = self.topic_for(job.sink)
+        self.topic = context.origin.topic_of((job.sink,))
         # The walk reads the watches and originals, so a hung mount stalls only this operation.
         # The lane also keeps `abandon` from closing the walk in the middle of a step.
         self._lane: Lane = ("fetch", self)
@@ -159,57 +154,44 @@ class Operation(Generic[J]):
         self.tally.trouble = next(filter(None, map(asker.trouble, questions)), "")
         self._await_log()
 
-    def topic_for(self, sink: str) -> Topic:
-        return self.context.origin.topic_of((sink,))
-
     def problem(self, text: str) -> None:
         self.tally.problems += 1
         self.report(Report("problem", text))
 
     def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Future[Answer]:
-        topic, timeout_s = self.topic_for(sink), self.job.timeout_s
-        return self.context.asker.ask(self, topic, sink, asks, self.about, wanted, timeout_s).answer
+        return self.context.asker.ask(self, sink, asks, self.about, wanted, self.job.timeout_s)
 
     async def walk(
         self,
         sinks: set[str],
         by_name: bool,
         choose: Choose,
-        steps: Callable[[list[ShippedFile]], Iterable[Coroutine[Any, None, None]]],
+        steps: Callable[[list[ShippedFile]], Iterable[Step]],
     ) -> None:
         """Run the steps for each chunk of the chosen files, a few at once.
 
         Then report the local files that match and were never sent. `sinks` are those whose pruned
         shipments could make the walk incomplete.
         """
-        job, index = self.job, self.context.shipped_files
+        job, context, index = self.job, self.context, self.context.shipped_files
         await self.runner.synced(self.topic)
-        ends = dict(self.context.ledger.positions)
+        ends = dict(context.ledger.positions)
 
         def chunks() -> Generator[list[ShippedFile] | list[UnsentFile], None, None]:
             with index.opened():
                 for _ in index.catch_up_in_steps(ends):
                     yield []
                 self.tally.covers_since = index.covers_since(sinks)
-                finder = UnsentFinder(job, self.context.config.watches, self.context.home, index)
-
-                def note_and_choose(versions: Iterator[ShippedFile]) -> ShippedFile | None:
-                    return choose(map(finder.note, versions))
-
-                yield from index.chunks(
-                    job.patterns,
-                    cwd=job.cwd,
-                    sink=job.sink,
-                    by_name=by_name,
-                    choose=note_and_choose,
-                )
+                patterns = index.meanings(job.patterns, job.cwd, job.sink)
+                finder = UnsentFinder(job, patterns, context.config.watches, context.home)
+                yield from index.chunks(patterns, by_name, lambda v: choose(map(finder.note, v)))
                 if not self.about:
                     yield from finder.chunks(is_covered)
 
-        def is_covered(status: os.stat_result, versions: Iterator[ShippedFile]) -> bool:
+        def is_covered(source: bytes, status: os.stat_result) -> bool:
             """An older file may have been shipped in a part of the log that was pruned."""
             is_too_old = moment(status.st_ctime_ns // 1000) < self.tally.covers_since
-            return is_too_old or self.is_covered(status, versions)
+            return is_too_old or self.is_covered(status, index.versions_of(source))
 
         self._chunks = chunks()
         under_way: deque[Future[None]] = deque()
@@ -231,7 +213,7 @@ class Operation(Generic[J]):
             second = since.partition(".")[0]
             text = f"files shipped before {second}Z may be left out: the log no longer has them"
             self.report(Report("note", text))
-        if lost := describe(self._among_needed(self.context.log_mender.accepted())):
+        if lost := describe(self._among_needed(context.log_mender.accepted)):
             self.report(Report("note", f"some files may be left out, because {lost}"))
         for number, pattern in enumerate(job.patterns):
             if number not in self.matched:
@@ -255,16 +237,3 @@ def in_groups(
             group.append(file)
             groups[algorithm] = (group, size + file.size)
     yield from (group for group, _ in groups.values())
-
-
-def whole(files: Iterable[ShippedFile]) -> list[Wanted]:
-    return [(file, 0, file.size) for file in files]
-
-
-def piece(file: ShippedFile, number: int) -> list[Wanted]:
-    offset = number * PAYLOAD_BYTES
-    return [(file, offset, min(PAYLOAD_BYTES, file.size - offset))]
-
-
-def pieces_in(file: ShippedFile) -> int:
-    return -(-file.size // PAYLOAD_BYTES)

@@ -4,7 +4,7 @@ A query is a shipment of one hollow packet, and is released as soon as it has it
 answers with a `checked` event, and for a fetch also with a reply that carries the bytes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ from xfer.base.units import format_duration
 from xfer.formats import events
 from xfer.formats.events import FAULTS, Asked, Checked, Planned
 from xfer.formats.packet import manifest
-from xfer.formats.packet.jar import Manifest, Packet
+from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.shipment_kinds import FETCH, Reply, kind_of
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
@@ -35,6 +35,12 @@ Wanted = tuple[ShippedFile, int, int]
 # For each wanted part: its fault if it has one, and else its bytes, or None in an audit.
 Answer = list[str | Part | None]
 
+FAULT_TEXTS = {
+    "missing": "does not have it",
+    "damaged": "has only a damaged copy",
+    "unreadable": "cannot read it",
+    "newer": "has a newer version in its place",
+}
 _BEATS = 4  # How often a sink is to report progress within one timeout.
 _LONGEST_BEAT_S = 15.0
 _NO_WAY_BACK = (
@@ -89,26 +95,25 @@ class QueryClient:
     ) -> None:
         self._key, self._ledger, self._surveyor = key, ledger, origin.surveyor
         self._troubles, self._received_toward = origin.troubles, received_toward
-        self._clock, self._emit = clock, emit
+        self._topic_of, self._clock, self._emit = origin.topic_of, clock, emit
         self._open: dict[str, PendingQuery] = {}
 
     def ask(
         self,
         client: object,
-        topic: Topic,
         sink: str,
         asks: str,
         about: str,
         wanted: Sequence[Wanted],
         timeout_s: float,
-    ) -> PendingQuery:
+    ) -> Future[Answer]:
         """Send a query. All the wanted files must have digests of one algorithm."""
         beat_ms = int(1000 * min(timeout_s / _BEATS, _LONGEST_BEAT_S))
-        algorithm = wanted[0][0].shipped.plan.algorithm
+        algorithm, topic = wanted[0][0].shipped.plan.algorithm, self._topic_of((sink,))
         plan = Planned("", (sink,), algorithm, priority=9, asks=asks, about=about, beat_ms=beat_ms)
         query = PendingQuery(client, topic, plan, wanted, timeout_s, Future(), self._clock.now_s)
         self._pose(query)
-        return query
+        return query.answer
 
     def of(self, client: object) -> list[PendingQuery]:
         return [query for query in self._open.values() if query.client is client]
@@ -226,9 +231,8 @@ class QueryClient:
         if is_fetch and query.parts is None and not all(faults):
             return
         self._close(query)
-        query.answer.give(
-            [f or (_part(query, n) if is_fetch else None) for n, f in enumerate(faults)]
-        )
+        parts = [_part(query, index) if is_fetch else None for index in range(len(faults))]
+        query.answer.give([fault or part for fault, part in zip(faults, parts, strict=True)])
 
     def _fail(self, query: PendingQuery, reason: str) -> None:
         self._close(query)
@@ -240,6 +244,19 @@ class QueryClient:
         if survey:
             del self._open[survey.header.shipment]
             self._surveyor.withdraw(survey, query.sink)
+
+
+def whole(files: Iterable[ShippedFile]) -> list[Wanted]:
+    return [(file, 0, file.size) for file in files]
+
+
+def piece(file: ShippedFile, number: int) -> list[Wanted]:
+    offset = number * PAYLOAD_BYTES
+    return [(file, offset, min(PAYLOAD_BYTES, file.size - offset))]
+
+
+def pieces_in(file: ShippedFile) -> int:
+    return -(-file.size // PAYLOAD_BYTES)
 
 
 def _part(query: PendingQuery, index: int) -> Part | str:

@@ -22,13 +22,12 @@ from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.shipment_kinds import FETCH, ShipmentKind
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.origin.origin import Origin
 from xfer.origin.originals import Original
 from xfer.origin.ship.packing import BuiltPacket, Contents
 from xfer.origin.ship.shipment import Order, Release
 from xfer.repair.order_future import OrderFuture
-from xfer.repair.read_back import Part, ReadBack, Verified
+from xfer.repair.read_back import InboxAccess, Part, ReadBack, Verified
 from xfer.repair.restore_detector import RestoreDetector
 from xfer.sink.stores.directory.inbox import Inbox
 
@@ -77,17 +76,14 @@ class QueryServer:
     def __init__(
         self,
         ledger: Ledger,
-        place_for: Callable[[str, str], tuple[Inbox, PathOwnersIndex, bool] | None],
+        access_for: Callable[[str, str], InboxAccess | None],
         restores: RestoreDetector,
         origin: Origin,
         clock: Clock,
         emit: Emit,
     ) -> None:
-        """`place_for(origin, asker)` is None unless that asker may read that origin's files.
-
-        Otherwise it gives the origin's inbox, the owners' index, and whether it was only invited.
-        """
-        self._ledger, self._place_for, self._restores = ledger, place_for, restores
+        """`access_for(origin, asker)` is None unless that asker may read that origin's files."""
+        self._ledger, self._access_for, self._restores = ledger, access_for, restores
         self._origin, self._shipper = origin, origin.child_shipper
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
         self._open: dict[str, _Query] = {}
@@ -162,19 +158,19 @@ class QueryServer:
     async def _answer(self, query: _Query, packet: Packet) -> Checked:
         plan, asker = query.known.plan, query.known.topic.origin
         origin = plan.about or asker
-        place = self._place_for(origin, asker)
-        if place is None and origin == asker:
+        access = self._access_for(origin, asker)
+        if access is None and origin == asker:
             raise XferError(f"it has no inbox for {asker}")
-        if place is None:
+        if access is None:
             raise XferError(f"it does not list {asker} under `readers` of the inbox for {origin}")
-        inbox, lane = place[0], place[0].lane("audit")
+        inbox, lane = access.inbox, access.inbox.lane("audit")
         # Check for a restore first, so that the asker hears of one before its audit ends. Otherwise
         # the audit could not clear it.
         checked: Future[None] = Future()
         self._restores.check(inbox, partial(checked.give, None))
         await checked
         entries, _ = await self._runner.work(lane, packet.verify)
-        read_back = query.read_back = ReadBack(*place, origin, packet.header, self._verified[inbox])
+        read_back = query.read_back = ReadBack(access, origin, packet.header, self._verified[inbox])
         query.beat, steps = (self._clock.now_s, 0), read_back.steps(entries)
         step = partial(next, steps, False)
         while plan.shipment in self._open and await self._runner.work(lane, step):

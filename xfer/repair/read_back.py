@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 from bus import buffers
 from bus.names import id_of, owner
@@ -34,22 +35,23 @@ _ATTRIBUTE_BYTES = 2 << 20  # What an answer's manifest has room for.
 _FAULT_OF = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EIO: "damaged"}
 
 
+class InboxAccess(NamedTuple):
+    """The inbox that has an origin's files, and the index that tells which of them are its own."""
+
+    inbox: Inbox
+    owners: PathOwnersIndex
+    is_guest: bool  # The origin was only invited, and has no [[inbox]] of its own.
+
+
 class ReadBack:
     """Works out the answer to one question: each file's fault, and for a fetch its bytes."""
 
     def __init__(
-        self,
-        inbox: Inbox,
-        owners: PathOwnersIndex,
-        is_guest: bool,
-        origin: str,
-        header: Header,
-        verified: Verified,
+        self, access: InboxAccess, origin: str, header: Header, verified: Verified
     ) -> None:
-        self._is_guest = is_guest
-        self._inbox, self._owners, self._origin, self._header = inbox, owners, origin, header
+        self._inbox, self._owners, self._is_guest = access
+        self._origin, self._header, self._verified = origin, header, verified
         self._serves = header.asks == "fetch"
-        self._verified = verified
         self._faults = {fault: Ranges() for fault in FAULTS}
         self._attribute_bytes = self._paused_at = 0
         self.parts: dict[int, Part] = {}

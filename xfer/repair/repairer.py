@@ -29,9 +29,9 @@ from xfer.origin.originals import Original, Place, Reader, Root
 from xfer.origin.ship import packing
 from xfer.origin.ship.packing import BuiltPacket, HasChanged, Packer, ShipmentSettings
 from xfer.origin.ship.shipment import Order, Release
-from xfer.repair.operation import FAULT_TEXTS, WINDOW, Operation, piece, pieces_in, whole
+from xfer.repair.operation import WINDOW, Operation
 from xfer.repair.order_future import OrderFuture
-from xfer.repair.query_client import Answer, Unanswered
+from xfer.repair.query_client import FAULT_TEXTS, Answer, Unanswered, piece, pieces_in, whole
 from xfer.repair.read_back import Part
 
 Outcomes = dict[bytes, tuple[bool, str]]  # By path: whether it was repaired, and how or why not.
@@ -178,9 +178,8 @@ class Repairer:
                 return {file.path: _why_not(source, "missing")}
             waiter = await self._ship([(file, partial(_read_at, place))])
         else:
-            fetcher = _PieceFetcher(
-                pieces_in(file), lambda n: operation.ask(source, "fetch", piece(file, n))
-            )
+            fetch = partial(operation.ask, source, "fetch")
+            fetcher = _PieceFetcher(pieces_in(file), lambda number: fetch(piece(file, number)))
             waiter = await self._ship([(file, fetcher.read)], fetcher)
             if isinstance(fetcher.error, Unanswered):
                 self._unreachable[source] = cause(fetcher.error)
@@ -203,13 +202,11 @@ class Repairer:
             Original(f.source, f.path, f.kind, f.status, place, f.digest, reader=reader)
             for f, reader in files
         ]
-        terms = ShipmentSettings(
-            topic, old.algorithm, old.into_depth, rank=self._context.clock.utc_us
-        )
+        now_us = self._context.clock.utc_us
+        settings = ShipmentSettings(topic, old.algorithm, old.into_depth, rank=now_us)
+        plan = settings.plan(originals, (self._sink,))
         # A plan with no source is cancelled after a crash, and no send resumes it.
-        plan = structs.replace(
-            terms.plan(originals, (self._sink,)), restores=first.version, source=b""
-        )
+        plan = structs.replace(plan, restores=first.version, source=b"")
 
         def open_gate() -> None:
             self._shipper.open_gate(order, self._sink)

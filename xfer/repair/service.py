@@ -7,7 +7,6 @@ from bus.clock import Clock
 from xfer.base.actions import Emit, Report
 from xfer.config.home import Home
 from xfer.config.model import Config
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.indexes.shipped_files import ShippedFilesIndex
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log_mender import LogMender
@@ -18,8 +17,8 @@ from xfer.repair.job import AuditJob, FetchJob
 from xfer.repair.operation import OperationContext
 from xfer.repair.query_client import QueryClient
 from xfer.repair.query_server import QueryServer
+from xfer.repair.read_back import InboxAccess
 from xfer.repair.restore_detector import RestoreDetector
-from xfer.sink.stores.directory.inbox import Inbox
 
 if TYPE_CHECKING:
     from xfer.sink.registry import SinkRegistry
@@ -43,13 +42,9 @@ class RepairService:
     ) -> None:
         self._home, self._ledger_store, self._origin = home, ledger_store, origin
         self._sinks, self._config, self._clock, self._emit = sinks, config, clock, emit
-        self._log_mender = log_mender
-        self.asker = QueryClient(
-            home.key, ledger_store.ledger, origin, received_toward, clock, emit
-        )
-        self.answerer = QueryServer(
-            ledger_store.ledger, self._place_for, restores, origin, clock, emit
-        )
+        self._log_mender, ledger = log_mender, ledger_store.ledger
+        self.asker = QueryClient(home.key, ledger, origin, received_toward, clock, emit)
+        self.answerer = QueryServer(ledger, self._access_for, restores, origin, clock, emit)
         self._shipped_files: dict[str, ShippedFilesIndex] = {}
         self._operations: list[Audit | Fetch] = []
 
@@ -70,12 +65,12 @@ class RepairService:
             asker=self.asker,
             shipped_files=self._shipped_files.setdefault(whose, index),
             reach=reach,
+            report=report,
             log_mender=self._log_mender,
             clock=self._clock,
             emit=self._emit,
         )
-        given = context, report
-        operation = Audit(job, *given) if isinstance(job, AuditJob) else Fetch(job, *given)
+        operation = Audit(job, context) if isinstance(job, AuditJob) else Fetch(job, context)
         self._origin.troubles.pop(job.sink, None)  # A trouble that lasts is reported again.
         reach(job.sink)
         self._operations.append(operation)
@@ -89,8 +84,8 @@ class RepairService:
         for operation in self._operations:
             operation.tick()
 
-    def _place_for(self, origin: str, asker: str) -> tuple[Inbox, PathOwnersIndex, bool] | None:
+    def _access_for(self, origin: str, asker: str) -> InboxAccess | None:
         sinks, rule = self._sinks(), self._config().inboxes.get(origin)
         may_read = asker == origin or (rule is not None and asker in rule.readers)
         sink = sinks.of(origin) if sinks and may_read else None
-        return (sink.inbox, sinks.owners, rule is None) if sinks and sink else None
+        return InboxAccess(sink.inbox, sinks.owners, rule is None) if sinks and sink else None

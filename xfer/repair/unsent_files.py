@@ -7,17 +7,16 @@ sink, and the directories from which matching files were once sent.
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 
 from msgspec import Struct
 
 from xfer.base.errors import cause
 from xfer.config.model import Watch
 from xfer.config.watch_filter import watch_of
-from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import durable, path_patterns
 from xfer.fs.path_patterns import PathPattern
 from xfer.fs.paths import fingerprint, lies_in
-from xfer.ledger.indexes.shipped_files import ShippedFile, ShippedFilesIndex
+from xfer.ledger.indexes.shipped_files import Meanings, ShippedFile
 from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
 from xfer.repair.job import RepairJob
 
@@ -33,40 +32,34 @@ class UnsentFile(Struct):
     trouble: str = ""  # For a directory that cannot be listed.
 
 
-# Given a file's status here and its logged versions: whether the operation deals with it anyway.
-IsCovered = Callable[[os.stat_result, Iterator[ShippedFile]], bool]
+# Given a file's source and its status: whether the operation deals with it anyway.
+_IsCovered = Callable[[bytes, os.stat_result], bool]
 
 
 class UnsentFinder:
     """Learns from the logged files where to search, and then walks those directories."""
 
     def __init__(
-        self, job: RepairJob, watches: Sequence[Watch], home: bytes, index: ShippedFilesIndex
+        self, job: RepairJob, patterns: Meanings, watches: Sequence[Watch], home: bytes
     ) -> None:
-        self._job, self._watches, self._home, self._shipped_files = job, watches, home, index
-        inboxes = index.inboxes_of(job.sink)
-        self._patterns = [
-            (number, pattern)
-            for number, text in enumerate(job.patterns)
-            for pattern in path_patterns.meanings(text, job.cwd, inboxes)
-        ] or [(0, PathPattern("path", b"", b""))]
-        self._by_number: dict[int, list[PathPattern]] = {}
-        for number, pattern in self._patterns:
-            self._by_number.setdefault(number, []).append(pattern)
-        # The directories that sends took matching files from, each with its path at the sink.
-        self._sent_from: dict[tuple[int, bytes], bytes] = {}
+        self._job, self._watches, self._home = job, watches, home
+        self._patterns = patterns or [[PathPattern("path", b"", b"")]]
+        # For each pattern: the directories that sends took matching files from, each with its path
+        # at the sink.
+        self._sent_from: list[dict[bytes, bytes]] = [{} for _ in self._patterns]
 
     def note(self, file: ShippedFile) -> ShippedFile:
         """Pass each logged file that matches through this, before calling `chunks`."""
         if self._job.patterns and not file.shipped.plan.watch:
             for number in file.patterns:
-                for pattern in self._by_number[number]:
+                for pattern in self._patterns[number]:
                     if pattern.name_of(getattr(file, pattern.end)):
                         self._note_directory(number, pattern, file)
         return file
 
-    def chunks(self, is_covered: IsCovered) -> Iterator[list[UnsentFile]]:
+    def chunks(self, is_covered: _IsCovered) -> Iterator[list[UnsentFile]]:
         """Yields regularly, even if it has found nothing, so that the walk can be stopped."""
+        may_meet_twice = sum(map(len, self._patterns)) > 1
         chunk: list[UnsentFile] = []
         found: dict[bytes, UnsentFile] = {}
         for count, (number, source, path, status) in enumerate(self._candidates(), 1):
@@ -75,9 +68,9 @@ class UnsentFinder:
             elif isinstance(status, OSError):
                 found[source] = UnsentFile(source, 0, {number}, cause(status))
                 chunk.append(found[source])
-            elif not is_covered(status, self._shipped_files.versions_of(source)):
+            elif not is_covered(source, status):
                 chunk.append(UnsentFile(path, status.st_size, {number}))
-                if len(self._patterns) > 1:  # Only then can a file be met twice.
+                if may_meet_twice:
                     found[source] = chunk[-1]
             if count % _CHUNK_FILES == 0:
                 yield chunk
@@ -98,23 +91,20 @@ class UnsentFinder:
         if pattern.end == "source" and not is_bare_glob and source != named:
             source, path = named, named  # What a send would call these files is not known.
         if source != file.source or file.kind == "directory":
-            self._sent_from[number, source] = path
+            self._sent_from[number][source] = path
 
     def _candidates(self) -> Iterator[tuple[int, bytes, bytes, os.stat_result | OSError]]:
         """Each matching file: its pattern's number, source, path at the sink, and status."""
         watched = {watch.dir for watch in self._watches if self._job.sink in watch.to}
-        tops: dict[int, set[bytes]] = {number: set() for number in self._by_number}
-        for number, directory in self._sent_from:
-            tops[number].add(directory)
-        for number, pattern in self._patterns:
-            fixed = _fixed_part(pattern)
-            for directory in watched:
+        for number, patterns in enumerate(self._patterns):
+            tops = set(self._sent_from[number])
+            for pattern, directory in product(patterns, watched):
+                fixed = _fixed_part(pattern)
                 if pattern.end == "path":
-                    tops[number].add(os.path.join(directory, fixed) if fixed else directory)
+                    tops.add(os.path.join(directory, fixed) if fixed else directory)
                 elif lies_in(fixed, directory) or lies_in(directory, fixed):
-                    tops[number].add(max(fixed, directory, key=len))
-        for number, own in tops.items():
-            for top in outermost(own):
+                    tops.add(max(fixed, directory, key=len))
+            for top in outermost(tops):
                 errors: dict[bytes, OSError] = {}
                 for source, status in files_at(top, errors.__setitem__):
                     if path := self._path_if_named(number, top, source):
@@ -128,11 +118,11 @@ class UnsentFinder:
             return None
         if watch and self._job.sink in watch.to:
             path = source[len(watch.dir) :].lstrip(b"/")
-        elif (number, top) in self._sent_from and not self._is_never_sent(source):
-            path = self._sent_from[number, top] + source[len(top) :]
+        elif top in self._sent_from[number] and not self._is_never_sent(source):
+            path = self._sent_from[number][top] + source[len(top) :]
         else:
             return None
-        named = (p.name_of(source if p.end == "source" else path) for p in self._by_number[number])
+        named = (p.name_of(source if p.end == "source" else path) for p in self._patterns[number])
         return path if any(named) else None
 
     def _is_never_sent(self, source: bytes) -> bool:
@@ -144,13 +134,8 @@ def is_same(status: os.stat_result, version: ShippedFile) -> bool:
     """Whether the original is still that version. If its status differs, its bytes decide."""
     if fingerprint(status) == fingerprint(version.status):
         return True
-    algorithm = ALGORITHMS[version.shipped.plan.algorithm]
     with suppress(OSError):
-        if version.kind == "symlink":
-            return algorithm.of(os.readlink(version.source)) == version.digest
-        if version.kind == "file" and status.st_size == version.size:
-            with durable.opened(version.source, durable.READ) as fd:
-                return algorithm.of_file(fd, 0, version.size) == version.digest
+        return version.is_at(version.source, status.st_size)
     return False
 
 

@@ -18,6 +18,7 @@ from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.repair.query_client import QueryClient, Unanswered
 from xfer.repair.query_server import QueryServer
+from xfer.repair.read_back import InboxAccess
 from xfer.sink.stores.directory.inbox import Inbox
 
 QUERY, REPLY, BACK = shipment(2), shipment(3, "archive"), Topic("archive", ("summit",))
@@ -32,10 +33,11 @@ class Rig:
         self.inbox.create()
         with self.inbox.opened() as opened:
             owners.record(opened.marker, shipment(), [b"a", b"b"], takes_over=True)
-        self.place = self.inbox, owners, False
+        self.place = InboxAccess(self.inbox, owners, is_guest=False)
         origin = SimpleNamespace(
             surveyor=SimpleNamespace(pose=self._pose, withdraw=lambda *_: None),
             troubles={},
+            topic_of=lambda _: TOPIC,
             when_recovered=lambda _: None,
             child_shipper=SimpleNamespace(
                 ship=self.orders.append, cancel=lambda order, _: self.cancelled.append(order)
@@ -52,7 +54,7 @@ class Rig:
         logged = SimpleNamespace(plan=Planned(shipment(), TOPIC.sinks, "xxh3"))
         common = {"kind": "file", "size": 4, "digest": XXH3.of(b"data"), "version": VERSION}
         wanted = [(SimpleNamespace(shipped=logged, path=path, **common), 0, 4) for path in paths]
-        return self.client.ask(self, TOPIC, "archive", asks, "", wanted, 30).answer
+        return self.client.ask(self, "archive", asks, "", wanted, 30)
 
     def carry_query(self):
         self.server.on_packet(Packet(self.jar), self._arrival(self.jar))

@@ -30,7 +30,7 @@ def test_a_send_that_is_refused_leaves_no_dial_behind():
 
 def test_an_audit_or_fetch_that_is_abandoned_before_its_start_never_starts():
     tools = Mock()
-    operation = Operation(audit_job("archive"), tools, print)
+    operation = Operation(audit_job("archive"), tools)
     operation.abandon()
     tools.emit.reset_mock()
     operation.start()

@@ -200,11 +200,7 @@ class PathOwnersIndex(SqliteFile):
         self._db.execute(_RECORD, values)
 
     def _replay(
-        self,
-        node: str,
-        log: LogFiles,
-        topics: list[Topic],
-        ends: Positions | None = None,
+        self, node: str, log: LogFiles, topics: list[Topic], ends: Positions | None = None
     ) -> None:
         """Record every delivered file, or only those whose lines or receipts precede `ends`."""
 

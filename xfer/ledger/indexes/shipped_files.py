@@ -23,7 +23,7 @@ from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.formats.events import Planned
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import path_patterns
+from xfer.fs import durable, path_patterns
 from xfer.fs.paths import KINDS, Kind, status_from
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
@@ -49,6 +49,7 @@ CREATE TABLE IF NOT EXISTS inboxes (sink TEXT, inbox BLOB, UNIQUE (sink, inbox))
 CREATE TABLE IF NOT EXISTS gaps (sinks TEXT, time TEXT, UNIQUE (sinks, time));
 """
 _COLUMNS = "id, n, files.version, path, source, digest, status"
+_ALL = f"SELECT {_COLUMNS}, path, 0 FROM files ORDER BY path, version DESC"
 _CHUNK_FILES = 1000
 _CHUNK_NAME_BYTES = 500_000
 _MOST_OLDER_VERSIONS = 100  # To search for holders. A growing file may have very many.
@@ -85,8 +86,19 @@ class ShippedFile(Struct):
     def size(self) -> int:
         return 0 if self.kind == "directory" else self.status.st_size
 
+    def is_at(self, path: bytes, size: int, dir_fd: int | None = None) -> bool:
+        """Whether the local file or symlink, which has that size, has this version's digest."""
+        algorithm = ALGORITHMS[self.shipped.plan.algorithm]
+        if self.kind == "symlink":
+            return algorithm.of(os.readlink(path, dir_fd=dir_fd)) == self.digest
+        if self.kind != "file" or size != self.size:
+            return False
+        with durable.opened(path, durable.READ, dir_fd=dir_fd) as fd:
+            return algorithm.of_file(fd, 0, size) == self.digest
+
 
 Choose = Callable[[Iterator[ShippedFile]], ShippedFile | None]
+Meanings = list[list[path_patterns.PathPattern]]  # By the number of the pattern as it was typed.
 
 
 class ShippedFilesIndex(LogIndex):
@@ -123,22 +135,27 @@ class ShippedFilesIndex(LogIndex):
     def inboxes_of(self, sink: str) -> list[bytes]:
         return [inbox for (inbox,) in self._rows("SELECT inbox FROM inboxes WHERE sink = ?", sink)]
 
+    def meanings(self, typed: Sequence[bytes], cwd: bytes, sink: str) -> Meanings:
+        """What each typed pattern may mean, here or in the sink's inboxes. This reads the disk."""
+        inboxes = self.inboxes_of(sink)
+        return [list(path_patterns.meanings(text, cwd, inboxes)) for text in typed]
+
     def versions_of(self, source: bytes) -> Iterator[ShippedFile]:
         """Every version that was shipped from this source, newest first."""
         query = f"SELECT {_COLUMNS}, path, 0 FROM files WHERE source = ? ORDER BY version DESC"
         return map(self._file_of, list(self._rows(query, source)))
 
     def chunks(
-        self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool, choose: Choose
+        self, patterns: Meanings, by_name: bool, choose: Choose
     ) -> Iterator[list[ShippedFile]]:
         """The file that `choose` takes from each path's versions, which it gets newest first.
 
-        With `by_name`, versions are grouped by `ShippedFile.name` instead. With no patterns in
-        `typed`, every path is taken.
+        With `by_name`, versions are grouped by `ShippedFile.name` instead. With no patterns,
+        every path is taken.
         """
         chunk: list[ShippedFile] = []
         name_bytes = 0
-        rows = self._matching(typed, cwd, sink, by_name) if typed else self._all()
+        rows = self._matching(patterns, by_name) if patterns else self._rows(_ALL)
         versions = map(self._file_of, rows)
         for _, group in itertools.groupby(versions, lambda v: v.name if by_name else v.path):
             if chosen := _choose_from(group, choose):
@@ -160,23 +177,14 @@ class ShippedFilesIndex(LogIndex):
                 return
             yield from rows
 
-    def _all(self) -> Iterator[Any]:
-        return self._rows(f"SELECT {_COLUMNS}, path, 0 FROM files ORDER BY path, version DESC")
-
-    def _matching(
-        self, typed: Sequence[bytes], cwd: bytes, sink: str, by_name: bool
-    ) -> Iterator[Any]:
-        table, inboxes = f"temp.matches{next(self._serials)}", self.inboxes_of(sink)
-        patterns = [
-            (number, pattern)
-            for number, text in enumerate(typed)
-            for pattern in path_patterns.meanings(text, cwd, inboxes)
-        ]
+    def _matching(self, patterns: Meanings, by_name: bool) -> Iterator[Any]:
+        table = f"temp.matches{next(self._serials)}"
+        numbered = [(number, each) for number, meant in enumerate(patterns) for each in meant]
         with self._using() as db:
             # Outside the transaction: to roll back a CREATE would abort other threads' queries.
             db.execute(f"CREATE TABLE {table} (file INTEGER, name BLOB, pattern INTEGER)")
         with self._transaction() as db:
-            for number, pattern in patterns:
+            for number, pattern in numbered:
                 end, prefix = pattern.end, pattern.prefix
                 query = f"SELECT rowid, {end} FROM files WHERE {end} >= ? AND {end} < ?"
                 # `a/1` must not have to pass over all of `a/10` to `a/199999`.

@@ -14,12 +14,7 @@ from bus.names import id_of, owner
 from bus.streams import Batch, Chain, Position, Topic
 from xfer.formats.events import Entered, Processed, Queued
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.indexes.log_index import (
-    POSITIONS_SCHEMA,
-    LogIndex,
-    Pruning,
-    convert_positions,
-)
+from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning, convert_positions
 from xfer.ledger.log.log_files import LogFiles
 
 _UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
