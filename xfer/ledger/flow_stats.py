@@ -107,6 +107,5 @@ def _count(files: Ranges, below: int) -> int:
 
 
 def _with(cases: ProblemCount | None, files: int, time: str, detail: str) -> ProblemCount:
-    return ProblemCount(
-        min((cases.files if cases else 0) + files, MAX_COUNT), time, detail[:_REASON_CHARS]
-    )
+    total = min((cases.files if cases else 0) + files, MAX_COUNT)
+    return ProblemCount(total, time, detail[:_REASON_CHARS])

@@ -154,9 +154,8 @@ class Ledger(Struct):
 
     def own_positions(self) -> dict[Chain, Position]:
         """How far this node's own chains as an origin are synced."""
-        return {
-            c: at for c, at in self.positions.items() if c.author == self.node == c.topic.origin
-        }
+        positions = self.positions.items()
+        return {c: at for c, at in positions if c.author == self.node == c.topic.origin}
 
     def unloaded(self, topic: Topic) -> tuple[str, ...]:
         """The newest disk unloaded from each peer that has a part in the topic.
@@ -293,9 +292,8 @@ class Ledger(Struct):
             case Released() if event.delete and is_own:
                 shipment.deleting = event
             case Released() | events.Deleted():
-                self.has_deferred |= (
-                    is_own and isinstance(event, events.Deleted) and event.deferred > 0
-                )
+                if is_own and isinstance(event, events.Deleted) and event.deferred > 0:
+                    self.has_deferred = True
                 self.quotas.charge(topic.origin, -shipment.cost)
                 del self.shipments[event.shipment], self.open_ids[topic][id_of(event.shipment)]
         return shipment

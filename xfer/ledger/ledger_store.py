@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from bus.broadcast import BATCH_BYTES, Append, Broadcast, ReadBatches, ReadSpan, StreamSpan
@@ -149,14 +148,15 @@ class LedgerStore:
         return _first_of(batches())
 
     def _read_span(self, span: StreamSpan) -> list[Batch]:
+        end = Position(span.start.stream, max(0, span.end_offset))
+
         def batches() -> Iterator[Batch]:
             for part in self.log.parts_after(span.chain, span.start):
-                if isinstance(part, Gap):
+                if isinstance(part, Gap) or part.start >= end:
                     return
                 yield part
 
-        end = Position(span.start.stream, max(0, span.end_offset))
-        return _first_of(takewhile(lambda batch: batch.start < end, batches()))
+        return _first_of(batches())
 
     def save(self) -> None:
         """Write a checkpoint. Call this only at a clean stop, when every folded event is synced."""

@@ -120,10 +120,8 @@ class LogMender:
         self._request, gap = None, request.gap
         keys = self._keys_of(gap.chain)
         # A copy of our own sinks' chains needs a known key: a forged receipt would free originals.
-        topic = gap.chain.topic
-        needs_key = (
-            topic.origin == self._ledger_store.ledger.node and gap.chain.author in topic.sinks
-        )
+        topic, node = gap.chain.topic, self._ledger_store.ledger.node
+        needs_key = topic.origin == node and gap.chain.author in topic.sinks
 
         def mend() -> list[Gap]:
             self._log.mend(gap, copied.batches, keys, needs_key)
@@ -180,9 +178,7 @@ class LogMender:
 
         def checked(result: tuple[list[Gap], list[Gap]] | Exception) -> None:
             took_s = self._clock.now_s - began_s
-            pause_s = (
-                _CHECK_EVERY_S if self._gaps else min(_PAUSE_FACTOR * took_s, _LONGEST_PAUSE_S)
-            )
+            pause_s = 0 if self._gaps else min(_PAUSE_FACTOR * took_s, _LONGEST_PAUSE_S)
             self._check_at_s = self._clock.now_s + max(_CHECK_EVERY_S, pause_s)
             if isinstance(result, Exception):
                 self.trouble = f"it cannot be checked: {cause(result)}"

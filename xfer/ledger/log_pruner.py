@@ -111,13 +111,8 @@ class LogPruner:
 
     def _find(self, needed: dict[Chain, str], before_us: int) -> list[Chain]:
         """In a worker. The chains that have something to prune."""
-        found = []
-        for chain, first in needed.items():
-            old = self._old(chain, first, before_us)
-            # A stream with only the last round's `pruned` line is not worth another round.
-            if old and not (len(old) == 1 and _only_says_pruned(old[0])):
-                found.append(chain)
-        return found
+        old = {chain: self._old(chain, first, before_us) for chain, first in needed.items()}
+        return [chain for chain, files in old.items() if files and not _only_says_pruned(files)]
 
     def _delete(
         self, needed: dict[Chain, str], before_us: int, synced: dict[Chain, Position]
@@ -129,9 +124,7 @@ class LogPruner:
         old = {chain: self._old(chain, first, before_us) for chain, first in needed.items()}
         ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
         pruning = Pruning(log=self._log, ledger=self._ledger, streams=old, ends=ends, synced=synced)
-        deferrals = self._ledger_store.deferrals
-        for index in registry.all_to_keep(self._index, self._log, self._name, deferrals):
-            index.keep(pruning)
+        registry.keep_all(pruning, self._index, self._ledger_store.deferrals)
         for chain, files in old.items():
             self._log.remove(chain, files)
 
@@ -149,7 +142,8 @@ class LogPruner:
             durable.write_file(self._stamp, b"%d\n" % self._last_round_us, synced=False)
 
 
-def _only_says_pruned(file: Path) -> bool:
-    batches = list(batches_in(file))
+def _only_says_pruned(files: list[Path]) -> bool:
+    """A single stream with only the last round's `pruned` line is not worth another round."""
+    batches = list(batches_in(files[0])) if len(files) == 1 else []
     last = list(events_in(batches[0], b""))[-1:] if len(batches) == 1 else []
     return any(isinstance(event, Pruned) for event in last)

@@ -5,19 +5,9 @@ from typing import TypeVar
 
 from msgspec import Struct, field, structs
 
-from xfer.formats.events import (
-    Cancelled,
-    Decision,
-    Lapsed,
-    Mark,
-    Paused,
-    Prioritised,
-    Resumed,
-    Retired,
-    Retried,
-)
+from xfer.formats import events
 
-M = TypeVar("M", bound=Mark)
+M = TypeVar("M", bound=events.Mark)
 
 
 class PathMarks(Struct):
@@ -26,9 +16,9 @@ class PathMarks(Struct):
     A mark covers the files as they were when it was made, and not their later versions.
     """
 
-    cancelled: dict[bytes, Cancelled] = {}
-    retried: dict[bytes, Retried] = {}
-    prioritised: dict[bytes, Prioritised] = {}
+    cancelled: dict[bytes, events.Cancelled] = {}
+    retried: dict[bytes, events.Retried] = {}
+    prioritised: dict[bytes, events.Prioritised] = {}
 
     def __bool__(self) -> bool:
         return bool(self.cancelled or self.prioritised)
@@ -53,38 +43,38 @@ class PathMarks(Struct):
 class OperatorDecisions(Struct):
     """Owns the decisions that were made at this node and have not been undone."""
 
-    paused_peers: dict[str, Paused] = {}
-    paused_watches: dict[bytes, Paused] = {}
-    retired: dict[str, Retired] = {}
+    paused_peers: dict[str, events.Paused] = {}
+    paused_watches: dict[bytes, events.Paused] = {}
+    retired: dict[str, events.Retired] = {}
     marks: PathMarks = field(default_factory=PathMarks)
 
-    def fold(self, event: Decision) -> None:
+    def fold(self, event: events.Decision) -> None:
         marks = self.marks
         match event:
-            case Paused(peer=peer) if peer:
+            case events.Paused(peer=peer) if peer:
                 self.paused_peers.setdefault(peer, event)
-            case Paused(watch=watch):
+            case events.Paused(watch=watch):
                 self.paused_watches.setdefault(watch, event)
-            case Retired(sink=sink):
+            case events.Retired(sink=sink):
                 self.retired.setdefault(sink, event)
-            case Resumed(peer=peer, watch=watch):
+            case events.Resumed(peer=peer, watch=watch):
                 self.paused_peers.pop(peer, None)
                 self.retired.pop(peer, None)
                 self.paused_watches.pop(watch, None)
-            case Cancelled(path=path):
+            case events.Cancelled(path=path):
                 marks.cancelled[path] = event
                 marks.retried.pop(path, None)
-            case Retried(path=path):
+            case events.Retried(path=path):
                 marks.cancelled.pop(path, None)
                 if path and marks.cancelled:
                     marks.retried[path] = event
-            case Prioritised(path=path):
+            case events.Prioritised(path=path):
                 marks.prioritised[path] = event
-            case Lapsed(path=path):
+            case events.Lapsed(path=path):
                 for each in structs.astuple(marks):
                     each.pop(path, None)
 
-    def standing(self) -> Iterator[Decision]:
+    def standing(self) -> Iterator[events.Decision]:
         """Events that would bring an empty ledger to these decisions."""
         yield from self.paused_peers.values()
         yield from self.paused_watches.values()

@@ -82,11 +82,10 @@ class DeferralsIndex(LogIndex):
                     self._put(event.source, _after(self._get(event.source), event))
                 case Changed() if known := self._get(event.source):
                     self._put(event.source, structs.replace(known, digest="", times_lie=True))
-                case Unsound() if (
-                    known := self._get(event.source)
-                ) and known.digest == event.digest:
-                    known.inboxes.pop(event.sink, None)
-                    self._put(event.source, known)
+                case Unsound() if known := self._get(event.source):
+                    if known.digest == event.digest:
+                        known.inboxes.pop(event.sink, None)
+                        self._put(event.source, known)
                 case Doubted(restated=False):
                     self._void_receipts(event.sink)
 
@@ -103,9 +102,8 @@ class DeferralsIndex(LogIndex):
                 self._db.execute(query, (msgspec.msgpack.encode(deferral), source))
 
     def _get(self, source: bytes) -> Deferral | None:
-        query = "SELECT deferral FROM deferrals WHERE source = ?"
-        row = self._db.execute(query, (source,)).fetchone()
-        return _decode(row[0]) if row else None
+        encoded = self._value("SELECT deferral FROM deferrals WHERE source = ?", source)
+        return _decode(encoded) if encoded else None
 
     def _put(self, source: bytes, deferral: Deferral) -> None:
         row = (source, msgspec.msgpack.encode(deferral))
@@ -134,11 +132,11 @@ def _after(known: Deferral | None, event: Deferred) -> Deferral:
             new.times_lie |= known.times_lie or has_changed
             if is_unchanged and known.path == new.path:
                 new.inboxes = known.inboxes | new.inboxes
-        if known.boot == new.boot:
-            # The age that the times give now may come from a clock that has jumped since.
-            new.uptime_s, new.age_s = (
-                (known.uptime_s, known.age_s) if is_unchanged else (new.uptime_s, 0)
-            )
+        # The age that the times give now may come from a clock that has jumped since.
+        if known.boot == new.boot and is_unchanged:
+            new.uptime_s, new.age_s = known.uptime_s, known.age_s
+        elif known.boot == new.boot:
+            new.age_s = 0
     if new.times_lie:
         new.age_s = new.last_age_s = 0.0
     return new

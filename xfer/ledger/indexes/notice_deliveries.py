@@ -34,6 +34,8 @@ CREATE TABLE IF NOT EXISTS unjudged (notice TEXT PRIMARY KEY);
 """
 _OWN = "notice = :notice AND source IN (SELECT source FROM members WHERE notice = :notice)"
 _ACCEPT = "REPLACE INTO received SELECT source, notice, NULL FROM members WHERE notice = :notice"
+_decode_judged = msgspec.msgpack.Decoder(Judged).decode
+_decode_completed = msgspec.msgpack.Decoder(Completed).decode
 
 
 class NoticeDelivery(Struct):
@@ -72,7 +74,7 @@ class NoticeDeliveriesIndex(LogIndex):
         """
         select = "SELECT notice, watch, judged, completed FROM notices WHERE"
         if touching is None:
-            rows = self._select_among(f"{select} watch IN ({{}})", [watch])
+            rows = self.ask(f"{select} watch = ?", watch)
         else:
             paths = list(touching)
             with self._lock:
@@ -80,18 +82,15 @@ class NoticeDeliveriesIndex(LogIndex):
                 rows = self._select_among(f"{select} notice IN ({{}})", listing)
                 for column in ("source", "was"):
                     rows += self._select_among(f"{select} {column} IN ({{}})", paths)
-        decode = msgspec.msgpack.decode
         return [
-            NoticeDelivery(
-                decode(judged, type=Judged), completed and decode(completed, type=Completed)
-            )
+            NoticeDelivery(_decode_judged(judged), completed and _decode_completed(completed))
             for _, directory, judged, completed in sorted(set(rows))
             if directory == watch
         ]
 
     def members(self, notice: str) -> list[Announced]:
-        query = "SELECT * FROM members WHERE notice IN ({}) ORDER BY rowid"
-        return [Announced(*row) for row in self._select_among(query, [notice])]
+        rows = self.ask("SELECT * FROM members WHERE notice = ? ORDER BY rowid", notice)
+        return [Announced(*row) for row in rows]
 
     def _follows(self, chain: Chain) -> bool:
         """A node logs its notices on the topic that has no sinks."""

@@ -104,8 +104,7 @@ class PathOwnersIndex(SqliteFile):
         return True
 
     def _is_marked_built(self) -> bool:
-        with self._using() as db:
-            return bool(db.execute("SELECT * FROM built").fetchall())
+        return bool(self.ask("SELECT * FROM built"))
 
     def _build(self, node: str, log: LogFiles) -> None:
         if self._is_marked_built():  # By another thread, while this one waited for the locks.
@@ -122,19 +121,15 @@ class PathOwnersIndex(SqliteFile):
         """The shipment that delivered the path. Raises while the index cannot be built."""
         if not self._is_built():
             raise AwaitsMending
-        with self._using():
-            row = self._db.execute(
-                "SELECT origin || '/' || id FROM owners WHERE inbox = ? AND path = ?",
-                (inbox, _text(path)),
-            ).fetchone()
-        return row[0] if row else None
+        query = "SELECT origin || '/' || id FROM owners WHERE inbox = ? AND path = ?"
+        rows = self.ask(query, inbox, _text(path))
+        return rows[0][0] if rows else None
 
     def of_others(self, inbox: str, paths: Sequence[bytes], origin: str) -> list[int]:
         """The indexes of the paths that another origin delivered, or may have."""
         if not self._is_built():
             return list(range(len(paths)))
-        with self._using():
-            found = self._db.execute(_OTHERS, (_json(paths), inbox, origin)).fetchone()[0]
+        ((found,),) = self.ask(_OTHERS, _json(paths), inbox, origin)
         return list(json.loads(found))
 
     def note_origin(self, inbox: str, origin: str) -> None:
@@ -152,8 +147,7 @@ class PathOwnersIndex(SqliteFile):
             return set(range(len(paths)))
         with self._using():
             if inbox not in self._origins:
-                rows = self._db.execute(_ORIGINS, (inbox,)).fetchall()
-                self._origins[inbox] = {name for (name,) in rows}
+                self._origins[inbox] = {name for (name,) in self._db.execute(_ORIGINS, (inbox,))}
             if self._origins[inbox] | self._noted.get(inbox, set()) <= {origin}:
                 return set()
             values = {"inbox": inbox, "origin": origin, "paths": _json(paths)}
@@ -171,8 +165,7 @@ class PathOwnersIndex(SqliteFile):
         if not self._is_built():
             raise AwaitsMending
         query = "SELECT 1 FROM sharers WHERE inbox = ? AND path = ? AND origin = ?"
-        with self._using():
-            return self._db.execute(query, (inbox, _text(path), origin)).fetchone() is not None
+        return bool(self.ask(query, inbox, _text(path), origin))
 
     def sync(self) -> None:
         with self._using() as db:

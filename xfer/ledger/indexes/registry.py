@@ -1,11 +1,10 @@
-"""List the indexes that must take what they need from a stream before it is pruned.
+"""Have each index take what it needs from the streams that are about to be pruned.
 
 `ShippedFilesIndex` is not among them. An audit reports which shipments were pruned before its index
 could read them.
 """
 
 from pathlib import Path
-from typing import Protocol
 
 from xfer.ledger.indexes.deferred_deletions import DeferralsIndex
 from xfer.ledger.indexes.log_index import Pruning
@@ -13,23 +12,12 @@ from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.indexes.stage_statuses import StageStatusIndex
 from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
-from xfer.ledger.log.log_files import LogFiles
 
 
-class OutlivesPruning(Protocol):
-    """An index, as the pruner sees it."""
-
-    def keep(self, pruning: Pruning) -> None: ...
-
-
-def all_to_keep(
-    directory: Path, log: LogFiles, node: str, deferrals: DeferralsIndex
-) -> list[OutlivesPruning]:
+def keep_all(pruning: Pruning, directory: Path, deferrals: DeferralsIndex) -> None:
     """`deferrals` must be the node's own, since it has no twin and only one may open its file."""
-    return [
-        WatchedVersionsIndex(directory, log),
-        NoticeDeliveriesIndex(directory, log),
-        deferrals,
-        PathOwnersIndex,
-        StageStatusIndex(directory, log, node),
-    ]
+    WatchedVersionsIndex(directory, pruning.log).keep(pruning)
+    NoticeDeliveriesIndex(directory, pruning.log).keep(pruning)
+    deferrals.keep(pruning)
+    PathOwnersIndex.keep(pruning)
+    StageStatusIndex(directory, pruning.log, pruning.ledger.node).keep(pruning)

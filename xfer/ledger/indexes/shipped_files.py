@@ -10,7 +10,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -232,7 +232,7 @@ class ShippedFilesIndex(LogIndex):
     def _fold(self, batch: Batch) -> None:
         run, author = self._db.execute, batch.chain.author
         self._recently_shipped.cache_clear()
-        version_of = lru_cache(None)(self._version_of)
+        version_of = cache(partial(self._value, "SELECT version FROM plans WHERE id = ?"))
         for time, event in timed_events_in(batch, b""):
             if isinstance(event, events.Restated) and author == self._origin:
                 if event.highest and version_of(event.highest) is None:
@@ -265,10 +265,6 @@ class ShippedFilesIndex(LogIndex):
                     run("UPDATE plans SET skipped = ?, moved_to = ? WHERE id = ?", released)
                     held = [(shipment, sink, str(files)) for sink, files in event.holders.items()]
                     self._db.executemany("REPLACE INTO holders VALUES (?, ?, ?)", held)
-
-    def _version_of(self, shipment: str) -> str | None:
-        row = self._db.execute("SELECT version FROM plans WHERE id = ?", (shipment,)).fetchone()
-        return row[0] if row else None
 
 
 def _is_sound(file: events.File) -> bool:

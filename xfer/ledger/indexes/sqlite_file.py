@@ -67,6 +67,11 @@ class SqliteFile:
                 self._connection.close()
                 self._connection = None
 
+    def ask(self, query: str, *values: object) -> list[Any]:
+        """All the rows of a query."""
+        with self._using() as db:
+            return db.execute(query, values).fetchall()
+
     def _migrate(self, db: sqlite3.Connection, version: int) -> None:
         """Convert the tables of that version to the next, within the caller's transaction."""
         raise NotImplementedError
@@ -88,6 +93,11 @@ class SqliteFile:
             db.execute("BEGIN IMMEDIATE")
             yield db
 
+    def _value(self, query: str, *values: object) -> Any:
+        """The first column of a query's first row, or None. Call this inside `_using`."""
+        row = self._db.execute(query, values).fetchone()
+        return row[0] if row else None
+
     def _select_among(self, query: str, keys: Sequence[bytes | str]) -> list[Any]:
         """Run a query in which `{}` stands for any number of keys."""
         rows: list[Any] = []
@@ -104,11 +114,7 @@ class SqliteFile:
         """
         query += f" AND source > ? AND source < ? ORDER BY source LIMIT {_KEYS_AT_ONCE}"
         after, above_all = directory + b"/", directory + b"0"  # "0" follows "/" in ASCII.
-        while True:
-            with self._using() as db:
-                rows = db.execute(query, (after, above_all)).fetchall()
-            if not rows:
-                return
+        while rows := self.ask(query, after, above_all):
             yield from rows
             after = rows[-1][0]
 

@@ -98,18 +98,12 @@ class StageStatusIndex(LogIndex):
 
     def catch_up_with_files(self) -> None:
         """For a command, which has no ledger: read all that the log's files hold, synced or not."""
-        log, ends = self._log, {}
-        for chain in filter(self._follows, log.chains()):
-            newest = max(log.streams(chain), default="")
-            ends[chain] = Position(newest, _ANY_OFFSET)
-        self.catch_up(ends)
+        chains = filter(self._follows, self._log.chains())
+        newest = {chain: max(self._log.streams(chain), default="") for chain in chains}
+        self.catch_up({chain: Position(stream, _ANY_OFFSET) for chain, stream in newest.items()})
 
     def select(self, where: str, *values: object) -> list[StageRow]:
         return [StageRow(*found) for found in self.ask(f"SELECT * FROM files {where}", *values)]
-
-    def ask(self, query: str, *values: object) -> list[sqlite3.Row]:
-        with self._using() as db:
-            return db.execute(query, values).fetchall()
 
     def counts(self) -> list[StageCount]:
         return [StageCount(*found) for found in self.ask("SELECT * FROM counts WHERE files > 0")]
@@ -178,15 +172,9 @@ class StageStatusIndex(LogIndex):
                 return
             is_same = old.digest == digest or not old.digest.startswith(f"{entered.algorithm}:")
             if was_there and is_same and not entered.shoved:
-                self._db.execute(
-                    "UPDATE files SET newest = ?, in_set = ?, is_notice = ? WHERE number = ?",
-                    (
-                        rank,
-                        in_set or old.in_set,
-                        is_notice if in_set else old.is_notice,
-                        old.number,
-                    ),
-                )
+                is_notice = is_notice if in_set else old.is_notice
+                query = "UPDATE files SET newest = ?, in_set = ?, is_notice = ? WHERE number = ?"
+                self._db.execute(query, (rank, in_set or old.in_set, is_notice, old.number))
                 return
             self._db.execute("DELETE FROM files WHERE number = ?", (old.number,))
         values = structs.astuple(StageRow(

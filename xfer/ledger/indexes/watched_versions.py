@@ -3,7 +3,6 @@
 import datetime
 import json
 import re
-import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -43,6 +42,7 @@ _SHIPPED = """INSERT INTO versions SELECT column1, column2, column3, '', 0, 'ope
     held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
     algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
+_KEPT = f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?"
 _OF_SHIPMENT = "state = 'open' AND shipment = :name AND {}"
 _OF_BESIDE = "source IN (SELECT source FROM owed WHERE shipment = :name AND {})"
 _CONFIRMED = "n IN (SELECT value FROM json_each(:files))"
@@ -57,6 +57,8 @@ _HELD_SINCE = "held_us = CASE WHEN :is_new OR NOT held_us THEN :now_us ELSE held
 _OWED_AFTER_RESTORE = """UPDATE owed SET shipment = ''
     WHERE sink = :sink AND shipment NOT IN (SELECT shipment FROM besides)"""
 _MAY_CHANGE_A_VERSION = re.compile(rb"\n\S+ \S+ (?!asked |sealed |announced |listed )").search
+
+_Change = Callable[[Holders, str], Holders]  # A method of `Holders` that takes a sink.
 
 
 class Version(Struct, gc=False):
@@ -86,31 +88,6 @@ def _is_confirmed(holders: str, sink: str) -> bool:
     return sink in Holders.decode(holders).confirmed
 
 
-class _Plans(dict[str, str]):
-    """Caches the digest algorithm of each open shipment of a watch, and "" for any other.
-
-    Entries are read on demand, because there may be too many open shipments to read them all.
-    """
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._run = db.execute
-
-    def __missing__(self, name: str) -> str:
-        row = self._run("SELECT algorithm FROM plans WHERE shipment = ?", (name,)).fetchone()
-        return self.setdefault(name, row[0] if row else "")
-
-    def is_empty(self) -> bool:
-        return self._run("SELECT 1 FROM plans LIMIT 1").fetchone() is None
-
-    def add(self, name: str, algorithm: str) -> None:
-        self[name] = algorithm
-        self._run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, algorithm))
-
-    def remove(self, name: str) -> None:
-        self.pop(name, None)
-        self._run("DELETE FROM plans WHERE shipment = ?", (name,))
-
-
 class WatchedVersionsIndex(LogIndex):
     """Tells a watch which of its files it has shipped as they are, and who has confirmed them."""
 
@@ -137,7 +114,7 @@ class WatchedVersionsIndex(LogIndex):
             with self._transaction() as db:
                 for (name,) in db.execute("SELECT shipment FROM plans").fetchall():
                     if name not in self._open_at_start:
-                        self._close(name, "closed", _Plans(db))
+                        self._close(name, "closed")
             self._is_checked = True
 
     def of(self, sources: Sequence[bytes]) -> dict[bytes, Version]:
@@ -182,27 +159,24 @@ class WatchedVersionsIndex(LogIndex):
         # A relay's restart brings an `asked` line for each shipment, which need not be parsed.
         if not _MAY_CHANGE_A_VERSION(b"\n" + batch.text):
             return
-        run, plans = self._db.execute, _Plans(self._db)
-        is_of_a_watch = not plans.is_empty() or b" watch=" in batch.text
+        run = self._db.execute
+        is_of_a_watch = self._value("SELECT 1 FROM plans LIMIT 1") or b" watch=" in batch.text
         besides = dict(run("SELECT * FROM besides").fetchall())
         files: list[events.File] = []
         for time, event in timed_events_in(batch, b"" if is_of_a_watch else None):
             if isinstance(event, events.File):
                 files.append(event)
                 continue
-            self._add_files(files, plans, besides)
+            self._add_files(files, besides)
             files = []
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
-                    plans.add(name, event.algorithm)
+                    run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
                     if event.beside:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
-                case events.Kept(shipment=name, status=status) if status and plans[name]:
-                    run(
-                        f"UPDATE versions SET status = ? WHERE {_OPEN} AND n = ?",
-                        (status, name, event.index),
-                    )
+                case events.Kept(shipment=name, status=status) if status:
+                    run(_KEPT, (status, name, event.index))
                 case events.Doubted(sink=sink, restated=False):
                     self._change_holders(Holders.with_restored, sink, "true", {})
                     run(_OWED_AFTER_RESTORE, {"sink": sink})
@@ -212,33 +186,37 @@ class WatchedVersionsIndex(LogIndex):
                     self._change_holders(Holders.with_unsound, sink, which, values)
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
-                case events.Answered(shipment=name) if plans[name]:
+                case events.Answered(shipment=name) if self._algorithm_of(name):
                     self._add_holders(_OF_SHIPMENT, event, time)
                     for sink in event.sinks:
                         run(_OWED, {"name": name, "sink": sink})
                 case events.Released(shipment=name) if name in besides:
                     self._add_holders(_OF_BESIDE, event, time)
                     del besides[name]
-                    self._close(name, "closed", plans)
-                case events.Released(shipment=name) if plans[name]:
+                    self._close(name, "closed")
+                case events.Released(shipment=name) if self._algorithm_of(name):
                     self._add_holders(_OF_SHIPMENT, event, time)
                     if not event.delete:
-                        self._close(name, "closed", plans)
-                case events.Deleted(shipment=name) if plans[name]:
+                        self._close(name, "closed")
+                case events.Deleted(shipment=name) if self._algorithm_of(name):
                     rows = run(f"SELECT n, source FROM versions WHERE {_OPEN}", (name,)).fetchall()
                     gone = [(source,) for n, source in rows if n in event.files]
                     self._db.executemany("DELETE FROM versions WHERE source = ?", gone)
-                    self._close(name, "put back" if event.interrupted else "closed", plans)
-        self._add_files(files, plans, besides)
+                    self._close(name, "put back" if event.interrupted else "closed")
+        self._add_files(files, besides)
 
-    def _add_files(self, files: list[events.File], plans: _Plans, besides: dict[str, str]) -> None:
+    def _algorithm_of(self, shipment: str) -> str:
+        """The digest algorithm of an open shipment of a watch, and "" for any other shipment."""
+        return self._value("SELECT algorithm FROM plans WHERE shipment = ?", shipment) or ""
+
+    def _add_files(self, files: list[events.File], besides: dict[str, str]) -> None:
         for name, group in groupby(files, attrgetter("shipment")):
             if name in besides:
                 resent = [(besides[name], name, f.index, f.source, f.digest) for f in group]
                 self._db.executemany(_RESENT, resent)
-            elif plans[name]:
+            elif algorithm := self._algorithm_of(name):
                 rows = ((f.source, f.status, f.digest, f.index) for f in group)
-                sqlite_file.insert_many(self._db, _SHIPPED, rows, plans[name], name)
+                sqlite_file.insert_many(self._db, _SHIPPED, rows, algorithm, name)
 
     def _add_holders(self, which: str, event: events.Released | events.Answered, time: str) -> None:
         since_us = event.satisfied_us if isinstance(event, events.Released) else 0
@@ -250,12 +228,7 @@ class WatchedVersionsIndex(LogIndex):
             self._change_holders(Holders.with_receipt, sink, confirmed, values, _HELD_SINCE)
 
     def _change_holders(
-        self,
-        change: Callable[[Holders, str], Holders],
-        sink: str,
-        which: str,
-        values: Mapping[str, object],
-        *also_set: str,
+        self, change: _Change, sink: str, which: str, values: Mapping[str, object], *also_set: str
     ) -> None:
         """Apply `change` to the holders of the rows that the condition `which` selects.
 
@@ -269,10 +242,9 @@ class WatchedVersionsIndex(LogIndex):
             if (new := change(old, sink)) != old:
                 self._db.execute(update, {**values, "old": text, "new": new.encode()})
 
-    def _close(self, shipment: str, state: str, plans: _Plans) -> None:
-        plans.remove(shipment)
-        query = "SELECT sink FROM besides WHERE shipment = ?"
-        for (sink,) in self._db.execute(query, (shipment,)).fetchall():
+    def _close(self, shipment: str, state: str) -> None:
+        self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
+        if sink := self._value("SELECT sink FROM besides WHERE shipment = ?", shipment):
             self._db.execute(_OWED_AGAIN, {"name": shipment, "sink": sink})
             self._db.execute("DELETE FROM besides WHERE shipment = ?", (shipment,))
         self._db.execute(f"UPDATE versions SET state = ? WHERE {_OPEN}", (state, shipment))

@@ -83,7 +83,9 @@ class LogFiles:
         return sorted(name for name in names if name > after and is_id(name))
 
     def files(self, chain: Chain) -> list[Path]:
-        return _streams_in(self._directory(chain))
+        directory = self._directory(chain)
+        names = os.listdir(directory) if directory.is_dir() else []
+        return [directory / name for name in sorted(names) if name.endswith(".log")]
 
     def size(self, chain: Chain, stream: str) -> int:
         with suppress(FileNotFoundError):
@@ -242,9 +244,8 @@ class LogFiles:
     def _chain_in(self, directory: Path) -> Chain | None:
         if not is_node(directory.name):
             return None
-        topic = topic_directories.topic_of(
-            directory.parent, self._root / _LENGTHS / directory.parent.name
-        )
+        records = self._root / _LENGTHS / directory.parent.name
+        topic = topic_directories.topic_of(directory.parent, records)
         return Chain(topic, directory.name) if topic else None
 
     def _write(self, batches: list[Batch]) -> None:
@@ -285,11 +286,6 @@ class LogFiles:
 
     def _file(self, chain: Chain, stream: str) -> Path:
         return self._directory(chain) / f"{stream}.log"
-
-
-def _streams_in(directory: Path) -> list[Path]:
-    names = os.listdir(directory) if directory.is_dir() else []
-    return [directory / name for name in sorted(name for name in names if name[-4:] == ".log")]
 
 
 def _whole_length(text: bytes) -> int:
