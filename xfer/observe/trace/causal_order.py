@@ -39,9 +39,8 @@ def _precedes(cause: LoggedEvent, step: LoggedEvent, is_small: bool) -> bool:
             is_next = isinstance(later, ev.Relayed | ev.Received) and later.via == cause.node
             return is_next and getattr(later, "hops", 0) > hops
         case ev.Received():
-            return step.node == cause.node and isinstance(
-                later, ev.Receipt | ev.Refused | ev.Displaced
-            )
+            is_verdict = isinstance(later, ev.Receipt | ev.Refused | ev.Displaced)
+            return is_verdict and step.node == cause.node
         case ev.Receipt() if isinstance(later, ev.Processed):
             return step.node == cause.node
         case ev.Receipt():

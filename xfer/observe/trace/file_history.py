@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import TypeVar
 
 from msgspec import Struct
@@ -22,10 +23,14 @@ class Episode(Struct):
     index: int = 0
 
     def said(self, kind: type[E]) -> list[tuple[LoggedEvent, E]]:
-        return [(step, step.event) for step in self.steps if isinstance(step.event, kind)]
+        return of_kind(kind, self.steps)
 
     def first(self, kind: type[E]) -> E | None:
         return next((step.event for step in self.steps if isinstance(step.event, kind)), None)
+
+    def confirmed(self) -> set[str]:
+        """The sinks whose receipts here cover the file."""
+        return {s.node for s, receipt in self.said(ev.Receipt) if self.index not in receipt.refused}
 
     def digest(self) -> str:
         return file.digest if (file := self.first(ev.File)) else ""
@@ -58,6 +63,9 @@ class FileHistory(Struct):
     is_cut: bool = False  # Older episodes were left out.
     has_changed: bool = False  # The original differs from the newest version that was read.
 
+    def steps(self) -> list[LoggedEvent]:
+        return [step for episode in self.episodes for step in episode.steps]
+
     def of_newest(self) -> list[Episode]:
         """The newest version's shipments. The last one decides what becomes of the original."""
         shipped = [e for e in self.episodes if e.first(ev.File) or e.first(ev.Planned)]
@@ -71,12 +79,9 @@ class FileHistory(Struct):
         """The sinks that have confirmed the newest version."""
         found: set[str] = set()
         for episode in self.of_newest():
-            index = episode.index
-            found |= {
-                s.node for s, receipt in episode.said(ev.Receipt) if index not in receipt.refused
-            }
+            found |= episode.confirmed()
             for _, released in episode.said(ev.Released):  # The receipts may have been pruned.
-                found |= {sink for sink, files in released.holders.items() if index in files}
+                found.update(s for s, files in released.holders.items() if episode.index in files)
         return sorted(found - self.faults().keys())
 
     def faults(self) -> dict[str, str]:
@@ -87,9 +92,8 @@ class FileHistory(Struct):
             for _, unsound in episode.said(ev.Unsound):
                 if not newest or unsound.digest == newest[-1].digest():
                     found[unsound.sink] = unsound.found
-            for step, receipt in episode.said(ev.Receipt):
-                if episode.index not in receipt.refused:
-                    found.pop(step.node, None)
+            for sink in episode.confirmed():
+                found.pop(sink, None)
         return found
 
     def doubts(self) -> list[tuple[LoggedEvent, ev.Doubted]]:
@@ -105,8 +109,9 @@ class FileHistory(Struct):
     def has_gaps(self) -> bool:
         return any(map(_has_gaps, self.episodes))
 
-    def sort(self) -> None:
-        self.episodes.sort(key=lambda episode: began(episode.steps[0]))
+
+def of_kind(kind: type[E], steps: Iterable[LoggedEvent]) -> list[tuple[LoggedEvent, E]]:
+    return [(step, step.event) for step in steps if isinstance(step.event, kind)]
 
 
 def _has_gaps(episode: Episode) -> bool:

@@ -11,7 +11,7 @@ from xfer.fs import paths
 from xfer.observe.log.file_query import FileQuery, Mention
 from xfer.observe.log.search import LoggedEvent, SearchableLog, SearchTerm
 from xfer.observe.trace.causal_order import in_causal_order
-from xfer.observe.trace.file_history import Episode, FileHistory, began
+from xfer.observe.trace.file_history import Episode, FileHistory, began, of_kind
 
 _Key = tuple[str, bytes, bytes]
 
@@ -46,9 +46,8 @@ def histories_of(
     while not is_whole and len(histories) < limit:  # Some matches were in other inboxes.
         histories, is_whole = _gather(query, matching(), log, most := 4 * most)
     del histories[limit:]
-    troubles = list(
-        _once(log.find([SearchTerm.of_verb(ev.Stalled), SearchTerm.of_verb(ev.Doubted)]))
-    )
+    verbs = [SearchTerm.of_verb(ev.Stalled), SearchTerm.of_verb(ev.Doubted)]
+    troubles = _once(log.find(verbs))
     if histories or not (sources or directories):
         _add_stalled_sends(query, histories, troubles, log)
     _add_doubts(histories, troubles, log)
@@ -56,8 +55,8 @@ def histories_of(
 
 
 def pruned_before(log: SearchableLog) -> str:
-    said = (step.event for step in log.find_own([ev.Pruned]))
-    return max((event.before for event in said if isinstance(event, ev.Pruned)), default="")
+    said = of_kind(ev.Pruned, log.find_own([ev.Pruned]))
+    return max((pruned.before for _, pruned in said), default="")
 
 
 def _gather(
@@ -96,16 +95,16 @@ def _by_file(
         if len(own := found.setdefault(key, [])) > 4 * MOST_EPISODES:
             own[:] = _newest(own, MOST_EPISODES + 1)
         own.append(step)
-    return {key: list(_once(own)) for key, own in found.items()}, True
+    return {key: _once(own) for key, own in found.items()}, True
 
 
 def _newest(steps: list[LoggedEvent], most: int = MOST_EPISODES) -> list[LoggedEvent]:
     return sorted(_once(steps), key=began)[-most:]
 
 
-def _once(steps: Iterable[LoggedEvent]) -> Iterator[LoggedEvent]:
+def _once(steps: Iterable[LoggedEvent]) -> list[LoggedEvent]:
     """Drop repeats. An event is in the log of every node that has heard it."""
-    return iter({(step.time, step.node, repr(step.event)): step for step in steps}.values())
+    return list({(step.time, step.node, repr(step.event)): step for step in steps}.values())
 
 
 def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[LoggedEvent]]:
@@ -119,8 +118,8 @@ def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[Lo
         if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
             found[step.event.shipment].append(step)
     for name, steps in found.items():
-        plans = [step for step in steps if isinstance(step.event, ev.Planned)]
-        if plans and "/" in name and not Episode(steps).is_closed():
+        episode = Episode(steps)
+        if episode.first(ev.Planned) and "/" in name and not episode.is_closed():
             last = max((s for s in steps if s.node == owner(name)), key=lambda step: step.time)
             steps += filter(None, [log.closing(last, id_of(name))])
     return found
@@ -146,7 +145,7 @@ def _episodes(
             episodes.append(Episode([step]))
         elif event.shipment not in told:  # The file has yet to be read.
             told.add(event.shipment)
-            steps = list(_once([step, *by_shipment[event.shipment]]))
+            steps = _once([step, *by_shipment[event.shipment]])
             episodes.append(_episode(steps, 0 if isinstance(event, ev.Planned) else -1))
     return episodes
 
@@ -158,14 +157,13 @@ def _episode(steps: list[LoggedEvent], index: int) -> Episode:
 
 def _matches(query: FileQuery, history: FileHistory) -> bool:
     """Whether the query names this file. A path in an inbox must be in one that it went to."""
-    events = [step.event for episode in history.episodes for step in episode.steps]
+    events = [step.event for step in history.steps()]
     places = [os.path.join(e.inbox, history.path) for e in events if isinstance(e, ev.Receipt)]
     if not places and query.names_in_inbox(history.path):
         return True  # The file has yet to arrive in any inbox.
     places += [os.path.join(e.watch, e.path) for e in events if isinstance(e, ev.Judged)]
-    return any(map(query.identifies, events)) or query.names_any(
-        [history.source, history.path, *places]
-    )
+    places += [history.source, history.path]
+    return any(map(query.identifies, events)) or query.names_any(places)
 
 
 def _add_stalled_sends(
@@ -173,14 +171,12 @@ def _add_stalled_sends(
 ) -> None:
     """Add each send that gave up to the files under its arguments, even those it never reached."""
     stalls: dict[tuple[str, str], list[LoggedEvent]] = defaultdict(list)
-    for step in troubles:
-        if isinstance(step.event, ev.Stalled):
-            stalls[step.node, step.event.job].append(step)
-    offers = [
-        (step, step.event)
-        for step in _once(log.find([SearchTerm.of_verb(ev.Offered)] if stalls else []))
-        if isinstance(step.event, ev.Offered) and (step.node, step.event.job) in stalls
-    ]
+    for step, stalled in of_kind(ev.Stalled, troubles):
+        stalls[step.node, stalled.job].append(step)
+    if not stalls:
+        return
+    offered = of_kind(ev.Offered, _once(log.find([SearchTerm.of_verb(ev.Offered)])))
+    offers = [(step, offer) for step, offer in offered if (step.node, offer.job) in stalls]
     for step, offer in offers if not histories else ():
         source = offer.source if offer.source.endswith(b"/" + query.tail) else query.absolute
         if paths.lies_in(source, offer.source) and os.path.lexists(source):
@@ -199,9 +195,8 @@ def _add_doubts(
 ) -> None:
     """Add each restore of a sink to the files that the sink had confirmed before it."""
     firsts: dict[tuple[str, str, str], LoggedEvent] = {}  # Each stream restates a doubt.
-    for step in troubles:
-        if isinstance(step.event, ev.Doubted):
-            firsts.setdefault((step.node, step.event.sink, step.event.at), step)
+    for step, doubted in of_kind(ev.Doubted, troubles):
+        firsts.setdefault((step.node, doubted.sink, doubted.at), step)
     for (origin, sink, at), doubt in firsts.items():
         struck = [
             history

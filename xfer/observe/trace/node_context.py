@@ -61,8 +61,7 @@ class NodeContext:
         if then is None or not stat.S_ISREG(then.st_mode):
             return False
         with suppress(OSError, ValueError):
-            now = os.lstat(history.source)
-            return (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+            return paths.size_and_mtime(os.lstat(history.source)) != paths.size_and_mtime(then)
         return False
 
     def add_marks(self, history: FileHistory) -> None:
@@ -88,14 +87,12 @@ class NodeContext:
         """
         watches, name = self.config.watches, self.config.name
         is_thorough = query.is_glob or not known or has_contents(query, known)
+        is_elsewhere = os.path.isabs(query.tail) and not query.is_glob and query.in_inbox is None
         tops: set[bytes] = set()
         for watch in watches:
             inside = os.path.normpath(os.path.join(watch.dir, query.tail))
             named = {top for top in (query.absolute, inside) if paths.lies_in(top, watch.dir)}
             tops |= named
-            is_elsewhere = (
-                os.path.isabs(query.tail) and not query.is_glob and query.in_inbox is None
-            )
             is_settled = is_elsewhere or (not query.is_glob and any(map(_is_file, named)))
             if (is_thorough and not is_settled) or paths.lies_in(watch.dir, query.absolute):
                 tops.add(watch.dir)

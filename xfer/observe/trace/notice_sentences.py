@@ -36,7 +36,7 @@ def words(event: ev.OfNotice) -> str | None:
 def waits(history: FileHistory, watch: Watch, status: os.stat_result) -> list[Wait] | None:
     """What a file in a notice watch waits for, or None if its shipments explain that."""
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
-    said = [s.event for e in history.episodes for s in e.steps if isinstance(s.event, ev.OfNotice)]
+    said = [step.event for step in history.steps() if isinstance(step.event, ev.OfNotice)]
     parts = NoticeNames(watch).parts(history.source.removeprefix(watch.dir).lstrip(b"/"))
     # A file that a notice lists is data, even if it is named like a notice.
     if parts and not any(isinstance(event, ev.Announced) for event in said):

@@ -84,17 +84,14 @@ def _words(step: LoggedEvent, episode: Episode, history: FileHistory) -> str | N
             return f"withdrew it, and asked {sink} whether it had arrived"
         case ev.Asked(sink=sink):
             return f"asked {sink} what it holds"
-        case (
-            ev.Sent(sink=sink, loaded_us=loaded_us) | ev.Loaded(sink=sink, loaded_us=loaded_us)
-        ) if loaded_us:
-            return f"put it on a disk, for {sink}"
+        case ev.Sent() | ev.Loaded() as sent if sent.loaded_us:
+            return f"put it on a disk, for {sent.sink}"
         case ev.Relayed(via=via, to=sinks):
             return f"received and verified it from {via}, and queued it for {', '.join(sinks)}"
         case ev.Dropped(sink=sink, reason=reason):
             return f"dropped its copy for {sink}: {reason}"
         case ev.Satisfied(grace_ends_us=ends_us):
-            until = moment(ends_us)
-            return f"found that the release rule holds; other sinks have until {until}"
+            return f"found that the release rule holds; other sinks have until {moment(ends_us)}"
         case ev.Holds(sink=sink, packets=packets):
             whose = "of the shipment" if sink == step.node else f"for {sink}"
             return f"holds {counted(len(packets), 'packet')} {whose}"
@@ -105,9 +102,7 @@ def _words(step: LoggedEvent, episode: Episode, history: FileHistory) -> str | N
         case ev.Fits():
             return "now has room for it"
         case ev.Received(via=via):
-            lacked = any(
-                isinstance(s.event, ev.Lacks) and s.node == step.node for s in episode.steps
-            )
+            lacked = any(each.node == step.node for each, _ in episode.said(ev.Lacks))
             only = plan is not None and step.node in plan.compare and not lacked
             return f"received {'its digest' if only else 'and verified it'} from {via}"
         case ev.Refused(reason=reason):

@@ -14,7 +14,7 @@ from xfer.formats.events import Failed
 from xfer.fs.paths import lies_in
 from xfer.observe.log.file_query import FileQuery
 from xfer.observe.log.search import LoggedEvent, SearchableLog
-from xfer.observe.trace.file_history import Episode, FileHistory
+from xfer.observe.trace.file_history import Episode, FileHistory, began
 from xfer.observe.trace.history_search import histories_of, pruned_before
 from xfer.observe.trace.node_context import NodeContext, has_contents
 from xfer.observe.trace.result import Story
@@ -67,7 +67,7 @@ def stories(
     for history in histories:
         history.pruned_before = before() if history.has_gaps() else ""
         context.add_marks(history)
-        history.sort()
+        history.episodes.sort(key=lambda episode: began(episode.steps[0]))
         history.has_changed = not asked.shipment and context.has_changed(history)
         # A closed shipment waits for nothing. Later shipments of the file were not asked for.
         is_over = asked.shipment and all(episode.is_closed() for episode in history.of_newest())

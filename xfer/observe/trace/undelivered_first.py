@@ -30,9 +30,8 @@ def unfinished(
 
     def is_delivered(file: ev.File) -> bool:
         held = holders.get(file.shipment, {})
-        return bool(held) and all(
-            file.index in held.get(s, ()) for s in sinks.get(file.shipment, ())
-        )
+        planned = sinks.get(file.shipment, ())
+        return bool(held) and all(file.index in held.get(sink, ()) for sink in planned)
 
     unsent = sorted(originals.keys() - newest.keys())
     return unsent + sorted(source for source, file in newest.items() if not is_delivered(file))

@@ -234,18 +234,13 @@ def _before_shipping(history: FileHistory, watch: Watch, status: os.stat_result)
     origin, since = history.origin, moment(status.st_ctime_ns // 1000)
     what = "a newer version lies" if history.of_newest() else "it lies"
     where = f"{what} in the watched {show(watch.dir)}"
-    troubles = [
-        step
-        for episode in history.episodes
-        for step in episode.steps
-        if isinstance(step.event, ev.Failed | ev.Skipped) and step.time >= since
-    ]
+    recent = (step for step in history.steps() if step.time >= since)
+    troubles = [step for step in recent if isinstance(step.event, ev.Failed | ev.Skipped)]
     settle_s = _SETTLE_S if watch.settle_s is None else watch.settle_s
     if troubles:
         if isinstance(failed := troubles[-1].event, ev.Failed):
-            yield Wait(
-                origin, "retry", f"for another try: {failed.reason}", None, troubles[-1].time
-            )
+            text = f"for another try: {failed.reason}"
+            yield Wait(origin, "retry", text, since=troubles[-1].time)
     elif time.time() - status.st_ctime < settle_s:
         text = f"to settle: {where}, and must stay unchanged for {format_duration(settle_s)}"
         yield Wait(origin, "settling", text, since=since)
