@@ -105,9 +105,13 @@ class Committer:
             self._runner.spawn(self._commit(batch))
 
     def conclude(self, committed: Committed) -> None:
-        """Post the receipts of a commit at once, and then see the commit through to its end."""
+        """Post the receipts of a commit at once, and then see the commit through to its end.
+
+        The wait for their sync also begins at once. A recovery's sweep waits for a later sync, and
+        so comes after the removal of a finished commit's intent.
+        """
         self._announce(committed)
-        self._runner.spawn(self._finish(committed))
+        self._runner.spawn(self._finish(committed, self._runner.synced(Topic(self._name))))
 
     async def _commit(self, batch: list[Staged]) -> None:
         try:
@@ -124,7 +128,7 @@ class Committer:
             self._say_all_waiting(batch, as_expected(error))
             raise
 
-    async def _finish(self, committed: Committed) -> None:
+    async def _finish(self, committed: Committed, synced: Future[None]) -> None:
         intent, batch = committed.intent, [staged for staged, _ in committed.shipments]
         while committed.unfinished:
             await self._pause()
@@ -135,13 +139,15 @@ class Committer:
             ]
             resume = partial(commit.resume, self._inbox, self._owners, intent, wanted)
             try:
-                committed = await self._work(resume)
+                resumed = await self._work(resume)
+                # As work, so that a bug in it is reported, and the commit is then tried again.
+                await self._runner.work("now", partial(self._announce, resumed))
             except commit.StagingGone:
                 break
             except EXPECTED:
                 continue
-            self._announce(committed)
-        await self._runner.synced(Topic(self._name))  # The intent must outlast unsynced receipts.
+            committed, synced = resumed, self._runner.synced(Topic(self._name))
+        await synced  # The intent must outlast unsynced receipts.
         await self._tidy(intent, batch)
 
     async def _tidy(self, intent: str, batch: list[Staged]) -> None:

@@ -111,3 +111,20 @@ def test_a_damaged_log_means_waiting_not_refusing(rig, monkeypatch):
     monkeypatch.undo()
     rig.later()
     assert isinstance(rig.events[-1], Receipt) and not rig.events[-1].refused
+
+
+def test_a_bug_in_the_receipts_of_a_resumed_commit_is_reported_and_retried(rig, monkeypatch):
+    perform, bugs = Work.perform, []
+    monkeypatch.setattr(Work, "perform", lambda work: perform(work, bugs.append))
+    with monkeypatch.context() as patch:
+        fail(patch, durable, "rename_new", errno.ENOSPC, lambda *arguments: arguments[3] == b"b")
+        rig.committer.pump(False)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.committer, "_announce", lambda _: 1 / 0)
+        rig.later()
+    assert len(bugs) == 1 and not rig.events
+    (rig.inbox.path / "b").unlink()  # A consumer takes it.
+    rig.later()
+    (receipt,) = rig.events
+    assert not receipt.refused and not rig.committer.busy
+    assert sorted(os.listdir(rig.inbox.path)) == [".xfer", "a"]

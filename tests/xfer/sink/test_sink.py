@@ -195,6 +195,25 @@ def test_a_restart_finishes_an_intent_before_it_takes_packets(rig, small, monkey
     assert (rig.inbox.path / "a").exists() and not os.listdir(rig.inbox.staging)
 
 
+def test_a_restart_removes_an_intent_before_the_directories_that_it_lists(rig, small, monkeypatch):
+    """A set's directory that was only half removed would look like a commit to be finished."""
+
+    def crash(*_):
+        raise Crash
+
+    rig.hear(plan())
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(commit, "tidy", crash)
+        rig.offer(small)
+    assert rig.events(Receipt)
+    removed, remove = [], commit.remove_from_staging
+    monkeypatch.setattr(
+        commit, "remove_from_staging", lambda at, name: (removed.append(name), remove(at, name))
+    )
+    rig.restart()
+    assert [name.endswith(".intent") for name in removed] == [True, False]
+
+
 def test_an_intent_is_left_alone_until_the_log_is_mended(rig, small, monkeypatch):
     crash_before_the_rename(rig, small, monkeypatch)
     rig.is_log_sound = False
