@@ -24,8 +24,12 @@ class SinkRegistry:
     def configure(self, inboxes: list[Inbox], path_for: Callable[[str], Path | None]) -> None:
         """Put a configuration in force. An inbox that it omits still finishes what it has begun."""
         self._path_for = path_for
-        for inbox in inboxes:
+        for inbox in sorted(inboxes, key=lambda inbox: len(inbox.path.parts)):  # Outermost first.
             if inbox.path not in self._sinks:
+                # Inboxes that overlap share their lanes, so that their commits take turns.
+                for other in (sink.inbox for sink in self._sinks.values()):
+                    if inbox.lies_in(other) or other.lies_in(inbox):
+                        inbox.lane_key = other.lane_key
                 self._sinks[inbox.path] = Sink(
                     inbox=inbox,
                     ledger_store=self._ledger_store,

@@ -68,6 +68,9 @@ class Inbox:
         self._root, self._marks = bytes(self.path), bytes(self.staging.parent)
         self._inside = bytes(self.staging.relative_to(self.path))
         self._is_new = self._is_synced = False
+        self.lane_key = self._root
+        # The device and inode of its directory, and of those above it on that device.
+        self._lineage: list[tuple[int, int]] = []
         self._home_device = home.stat().st_dev if home else None
         inside = home is not None and home.is_relative_to(self.path)
         # If the node's home lies in the inbox, no sender may write there.
@@ -77,7 +80,12 @@ class Inbox:
         """Make the inbox. If this fails, each later use of the inbox tries again."""
         self._is_new = True
         with self.opened():
-            pass
+            found = [os.stat(directory) for directory in (self.path, *self.path.parents)]
+        self._lineage = [(s.st_dev, s.st_ino) for s in found if s.st_dev == found[0].st_dev]
+
+    def lies_in(self, other: "Inbox") -> bool:
+        """Whether the other inbox can deliver into this one. It is known once both are created."""
+        return bool(other._lineage) and other._lineage[0] in self._lineage
 
     @contextmanager
     def opened(self) -> Iterator[OpenInbox]:
@@ -97,8 +105,8 @@ class Inbox:
                 yield OpenInbox(root, staging, marker)
 
     def lane(self, kind: LaneKind) -> Lane:
-        """This inbox's own lane of that kind, so that a hung mount stalls no other inbox."""
-        return kind, self._root
+        """This inbox's lane of that kind. Only inboxes that overlap it share that lane."""
+        return kind, self.lane_key
 
     def room(self, fd: int) -> int | None:
         """The bytes that may still be written to that descriptor's disk, if the disk says.
