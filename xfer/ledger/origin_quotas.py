@@ -11,7 +11,7 @@ from xfer.formats.events import Planned
 
 _LIMIT_BYTES = 150_000_000  # For one origin. That is over 100,000 ordinary shipments.
 _ASSURED_BYTES = 100_000  # An origin may have so much open, whatever the others have.
-_SHIPMENT_BYTES, _ITEM_BYTES, _SINK_BYTES = 900, 100, 200
+_SHIPMENT_BYTES, _ITEM_BYTES, _SINK_BYTES = 1100, 100, 200
 REASON = "{} has as many shipments open at {} as it may. This one waits until some are released"
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tracemalloc
 
 import pytest
 
@@ -14,6 +15,7 @@ from xfer.base.errors import XferError
 from xfer.config.home import Home
 from xfer.formats.events import Planned
 from xfer.ledger import checkpoint, origin_quotas
+from xfer.ledger.fold import Ledger
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log import synced_lengths
 from xfer.ledger.log.damage_check import accept_loss, gaps_in
@@ -117,6 +119,18 @@ def test_f58_a_replay_keeps_a_receipt_though_an_earlier_topic_spends_the_allowan
     ledger, _ = checkpoint.load("archive", tmp_path, log)
     assert ledger.shipments[NAME].receipts == {"archive": RECEIPT}
     assert shipment(3) not in ledger.shipments
+
+
+def test_an_origin_is_charged_about_the_memory_that_its_open_shipments_take():
+    ledger, batches = Ledger("archive"), [batch("summit", plan(1))]
+    for number in range(2, 1000):
+        batches.append(batch("summit", plan(number), TOPIC, batches[-1].end))
+    tracemalloc.start()
+    for each in batches:
+        assert all(fact.shipment.kind for fact in ledger.fold(each))
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sum(known.cost for known in ledger.shipments.values()) > 0.9 * taken
 
 
 def test_a_nodes_own_events_reach_its_disk_after_those_that_they_answer(tmp_path):
