@@ -209,8 +209,10 @@ class Shipment:
 
     def _by_holders(self) -> list[tuple[Ranges, Holders]]:
         """The files, in groups that the same sinks have confirmed."""
-        groups = [(self._every(), self.order.plan.held_by)]
-        for sink, confirmed in self.confirmed.items():
+        if self.packed is None:
+            return []
+        groups: list[tuple[Ranges, tuple[str, ...]]] = [(self._every(), ())]
+        for sink, confirmed in self.packed.holders(self.confirmed, self.order.plan).items():
             held = [(files & confirmed, (*sinks, sink)) for files, sinks in groups]
             lacked = [(files - confirmed, sinks) for files, sinks in groups]
             groups = [(files, sinks) for files, sinks in held + lacked if files]

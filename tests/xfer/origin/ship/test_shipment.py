@@ -34,6 +34,14 @@ def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, 
     )
 
 
+def test_a_sinks_refusal_overrides_its_receipt_for_an_earlier_shipment():
+    plan = Planned("s/1", ("a",), "xxh3", held_by=("a",))
+    shipment = Shipment(Order(None, None, None, plan, None, Release(("a",), True), 2), 5, 0)
+    shipment.packed = Packed("s/1", "right", 2, 0)
+    shipment.on_receipt("a", Receipt("s/1", "right", b"", "", refused=Ranges([1])))
+    assert list(shipment.freeable(now_us=0)) == [0]
+
+
 def gone(via, count=4):
     """A leg whose first packets have left, and the question about them."""
     transfer = SinkTransfer(Planned("s/1", ("sink",), "xxh3", 6), "sink")
