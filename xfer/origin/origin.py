@@ -124,7 +124,7 @@ class Origin:
             settings=settings,
             job_id=job_id,
             home=bytes(self._home.path),
-            earlier_moves=[s for s in self.sends if _is_same_move(job, s.progress.job)],
+            other_moves=[s for s in self.sends if _is_same_move(job, s.progress.job)],
             surveyor=self.surveyor,
             shipper=shipper,
             recovered=self._recovered,

@@ -129,7 +129,12 @@ class PackScheduler:
                 heapq.heapify(schedule.ready)
 
     def is_reading_for(self, sink: str, own_lane: Lane) -> bool:
-        """Whether a packet is being read for the sink, not counting others' stalled lanes."""
+        """Whether the sink waits for a read, not counting those in others' stalled lanes."""
+        if self._is_stalled(own_lane):  # It starts no reads, so the sink may be waiting for one.
+            for shipment, transfer in self.transfers_to(sink):
+                is_own = shipment.order.lane == own_lane
+                if is_own and transfer.is_ready() and self.has_room(sink, shipment):
+                    return True
         lanes = (lane for lane in self._reads if lane == own_lane or not self._is_stalled(lane))
         return any(sink in read.sinks for lane in lanes for read in self._reads[lane])
 

@@ -53,7 +53,7 @@ class SendTask:
         settings: ShipmentSettings,
         job_id: str,
         home: bytes,
-        earlier_moves: list["SendTask"],
+        other_moves: list["SendTask"],
         surveyor: Surveyor,
         shipper: Shipper,
         recovered: RecoveredShipments,
@@ -62,9 +62,14 @@ class SendTask:
         clock: Clock,
         emit: Emit,
     ) -> None:
-        """The send waits for those `earlier_moves` that share files with it, and moves the rest."""
+        """The send waits for those `other_moves` that share files with it, and moves the rest."""
         self._job, self._id, self._home = job, job_id, home
-        self._earlier_moves, self._recovered = earlier_moves, recovered
+        self._other_moves, self._recovered = other_moves, recovered
+        # Each send finds its roots in its own lane, so an older one may be the last to know them.
+        # Only that last one can see an overlap, and it is the one that waits.
+        for move in other_moves:
+            if not move.roots:
+                move._other_moves.append(self)
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
         self.settings, self.surveyor, self.shipper = settings, surveyor, shipper
         self.earlier_receipts = earlier_receipts
@@ -88,7 +93,7 @@ class SendTask:
         self._runner.spawn(self._supervise(self._run()))
 
     def is_shipping(self) -> bool:
-        return not (self.progress.tally.is_done or self._earlier_moves)
+        return not (self.progress.tally.is_done or self._other_moves)
 
     def review(self) -> None:
         self._needs_review = True
@@ -228,17 +233,17 @@ class SendTask:
 
     async def _roots_left_by_earlier_moves(self) -> list[Root]:
         roots = self.roots
-        self._earlier_moves = [move for move in self._earlier_moves if _overlap(roots, move.roots)]
-        if not self._earlier_moves:
+        self._other_moves = [move for move in self._other_moves if _overlap(roots, move.roots)]
+        if not self._other_moves:
             return roots
         self.progress.report(Report("note", "waiting for an earlier move of these files"))
         await self._until(self._check_on_earlier_moves)
-        self._earlier_moves = []
+        self._other_moves = []
         return await self.read(lambda: [root for root in roots if not paths.is_gone(root.source)])
 
     def _check_on_earlier_moves(self) -> bool:
         """Give up on the sinks that keep those moves waiting. Returns whether the wait is over."""
-        running = [move.progress for move in self._earlier_moves if not move.progress.tally.is_done]
+        running = [move.progress for move in self._other_moves if not move.progress.tally.is_done]
         for other in running:
             for sink in other.live_sinks():
                 if other.quiet_s[sink] >= self._job.timeout_s:

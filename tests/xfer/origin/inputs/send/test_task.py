@@ -1,9 +1,11 @@
 import pytest
 
-from tests.support import write
+from tests.support import MIB, write
 from xfer.formats import events
 from xfer.origin.inputs import scan
 from xfer.origin.inputs.send import task as module
+from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.ship import pack_scheduler
 
 
 @pytest.fixture
@@ -111,3 +113,27 @@ def test_an_error_in_a_step_ends_the_send_with_a_problem(summit, file, monkeypat
 
     monkeypatch.setattr(scan.Scanner, "next", fail)
     assert summit.send(file).progress.tally.is_done and "the send cannot go on" in said(summit)
+
+
+def test_of_two_moves_the_one_that_finds_its_roots_last_waits(summit, file):
+    slow = summit.origin.send(SendJob(paths=(bytes(file),), sinks=("archive",), move=True), print)
+    summit.hung[slow.settings.lane] = []
+    quick = summit.send(file, move=True)
+    summit.unhang(slow.settings.lane)
+    assert len(summit.queued) == 1 and quick.is_shipping() and not slow.is_shipping()
+
+
+def test_no_sink_is_given_up_while_its_packets_wait_for_a_slow_read_for_another(
+    summit, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pack_scheduler, "_AHEAD_BYTES", 2 * MIB)
+    files = [write(tmp_path / name, 5 * MIB) for name in "ab"]
+    task = summit.send(*files, sinks=("archive", "mirror"), timeout_s=10)
+    summit.answer_surveys("archive")
+    summit.answer_surveys("mirror")
+    summit.hung[task.settings.lane] = []
+    summit.take("archive")
+    summit.wait(pack_scheduler.STALLED_AFTER_S)
+    summit.take("mirror")
+    summit.wait(10)
+    assert task.progress.live_sinks() == ("archive", "mirror")
