@@ -42,7 +42,7 @@ class Harness:
         self.clock, self._actions = Clock(), deque()
         self.clock.now_s, self.clock.utc_us = 100.0, 1_800_000_000_000_000
         home = Home(root / "home", "summit")
-        store = LedgerStore(home)
+        self.ledger_store = store = LedgerStore(home)
         self.ledger, ids = store.ledger, Ids(self.clock, Random(0))
         self.origin = Origin(
             home,

@@ -131,6 +131,8 @@ class RecoveredShipments:
             if plan.watch or not plan.source:
                 return bool(plan.watch and (shipment.packed or plan.source))
             return fingerprint(os.lstat(plan.source)) == fingerprint(status_from(plan.status))
+        except LogDamaged:  # A sink may have a copy of that part, so wait for the mending.
+            raise
         except Exception as error:  # One shipment must not keep all watches from starting.
             stuck = Kept(plan.shipment, 0, plan.shipment.encode(), cause(as_expected(error)))
             return [stuck] if shipment.deleting is not None else False
