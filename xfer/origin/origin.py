@@ -17,7 +17,6 @@ from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.origin.inputs.send.earlier_receipts import EarlierReceipts
 from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.inputs.send.surveyor import Surveyor
 from xfer.origin.inputs.send.task import SendTask
@@ -118,7 +117,6 @@ class Origin:
             rank=self._clock.utc_us,
             lane=("read", job_id),
         )
-        receipts = EarlierReceipts(job, settings, ledger_store=self._ledger_store, emit=self._emit)
         send = SendTask(
             job,
             settings=settings,
@@ -128,7 +126,7 @@ class Origin:
             surveyor=self.surveyor,
             shipper=shipper,
             recovered=self._recovered,
-            earlier_receipts=receipts,
+            ledger_store=self._ledger_store,
             report=report,
             clock=self._clock,
             emit=self._emit,
@@ -150,7 +148,8 @@ class Origin:
     def has_more_for(self, sinks: Iterable[str]) -> bool:
         """Whether more packets may be about to be queued for any of these sinks."""
         is_scanning = not all(watcher.is_idle() for watcher in self.watches)
-        return is_scanning or any(s.has_more_for(sink) for s in self._shippers for sink in sinks)
+        schedulers = [shipper.scheduler for shipper in self._shippers]
+        return is_scanning or any(s.has_more_for(sink) for s in schedulers for sink in sinks)
 
     def on_sink_restored(self, sink: str) -> None:
         for shipper in self._own_shippers():
@@ -268,7 +267,7 @@ class Origin:
     def pace_of(self, names: Sequence[str]) -> Pace | None:
         """The rate limit for a packet of these shipments. A child inherits its parent's."""
         paces = self._paces.items()
-        return next((pace for s, pace in paces if any(map(s.shipper.has_planned, names))), None)
+        return next((pace for s, pace in paces if any(map(s.shipper.order_of, names))), None)
 
     def topic_of(self, sinks: tuple[str, ...]) -> Topic:
         return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))

@@ -21,8 +21,7 @@ from xfer.formats.events import Planned
 from xfer.formats.packet import manifest
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header
-from xfer.origin.originals import Original
-from xfer.origin.ship.packing import BuiltPacket, Contents
+from xfer.origin.ship.packing import BuiltPacket, Contents, Packer
 from xfer.origin.ship.shipment import Client, Observer, Order, Release
 from xfer.origin.ship.shipper import Shipper
 from xfer.transport.links.link import Label
@@ -34,14 +33,11 @@ _LEAST_UNSENT_BYTES = 9 << 20
 _LEAD_S = 0.5
 
 
-class _Pieces:
+class _Pieces(Packer):
     """The packer of a child shipment, which cuts the parent packet into pieces."""
 
     def __init__(self, name: str, data: memoryview, piece_bytes: int) -> None:
         self._path, self._data, self._piece_bytes = f"{name}.jar".encode(), data, piece_bytes
-
-    def originals(self) -> list[Original]:
-        return []
 
     def payload_bytes(self, number: int) -> int:
         return min(self._piece_bytes, len(self._data) - number * self._piece_bytes)

@@ -66,15 +66,12 @@ def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
     return _LoggedSmallFiles(log, shipment)
 
 
-class _LoggedSmallFiles:
+class _LoggedSmallFiles(Packer):
     """Packs small files again, reading their list from the log each time."""
 
     def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
         assert shipment.packed is not None
         self._log, self._shipment, self._packed = log, shipment, shipment.packed
-
-    def originals(self) -> list[Original]:
-        return []
 
     def payload_bytes(self, number: int) -> int:
         return self._packed.size
@@ -85,7 +82,7 @@ class _LoggedSmallFiles:
         return real.make(header, key, number, utc_us)
 
 
-class _LoggedSet:
+class _LoggedSet(Packer):
     """Packs a set again, keeping its originals in memory only until it has made the seal."""
 
     def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
@@ -93,9 +90,6 @@ class _LoggedSet:
         self._log, self._shipment = log, shipment
         self._mean_bytes = shipment.packed.size // shipment.plan.packets
         self._packer: SetPacker | None = None
-
-    def originals(self) -> list[Original]:
-        return []
 
     def payload_bytes(self, number: int) -> int:
         packer = self._packer

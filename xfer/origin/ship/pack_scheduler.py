@@ -142,7 +142,7 @@ class PackScheduler:
         """Whether more packets, or a question, are about to be queued for the sink."""
         schedule, now_s = self._sinks.get(sink, _SinkSchedule()), self._clock.now_s
         return (
-            any(self.is_reading_for(sink, lane) for lane in self._reads)
+            any(sink in read.sinks for reads in self._reads.values() for read in reads)
             or (bool(schedule.ready) and self.has_room(sink, schedule.ready[0]))
             or any(transfer.is_due(now_s) for transfer in schedule.transfers.values())
         )

@@ -108,7 +108,9 @@ class BuiltPacket(Struct):
 class Packer(Protocol):
     """Makes the packets of one shipment. Only `make` may block."""
 
-    def originals(self) -> list[Original]: ...
+    def originals(self) -> list[Original]:
+        """The originals that the packer keeps in memory. By default there are none."""
+        return []
 
     def payload_bytes(self, number: int) -> int: ...
 

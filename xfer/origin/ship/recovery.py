@@ -144,13 +144,12 @@ class RecoveredShipments:
                 len(originals_from_log.files(self._log, shipment)) == shipment.packed.files
             )
         try:
-            self._unread_sets[shipment.plan.shipment] = originals_from_log.listed(
-                self._log, shipment
-            )
+            packer = originals_from_log.listed(self._log, shipment)
         except LogDamaged:
             raise
         except XferError:
             return False
+        self._unread_sets[shipment.plan.shipment] = packer
         return True
 
     def _take_up(self, shipment: OpenShipment, result: _Finding) -> None:

@@ -14,18 +14,7 @@ from xfer.base.actions import Emit, Post, Work
 from xfer.base.errors import cause
 from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
-from xfer.formats.events import (
-    UNLINK,
-    Answered,
-    Changed,
-    Deferred,
-    Deleted,
-    Event,
-    Failed,
-    Receipt,
-    Released,
-    Satisfied,
-)
+from xfer.formats import events
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.origin.originals import Original, Reading
@@ -53,23 +42,21 @@ class Releaser:
         self._in_grace: dict[Shipment, None] = {}
         self._reviewed_at_s = 0.0
 
-    def on_receipt(self, shipment: Shipment, sink: str, receipt: Receipt) -> None:
+    def on_receipt(self, shipment: Shipment, sink: str, receipt: events.Receipt) -> None:
         shipment.on_receipt(sink, receipt)
         observer, confirmed = shipment.order.observer, shipment.confirmed[sink]
-        is_withdrawn = not receipt.inbox
 
         def report(originals: list[Original]) -> None:
             every = Ranges.below(len(originals))
             sent = [originals[index] for index in every & confirmed - receipt.had]
             had = [originals[index] for index in every & confirmed & receipt.had]
             observer.delivered(sink, sent, had)
+            if not receipt.inbox:  # The shipment was withdrawn, so no file is at fault.
+                return
             at_fault = every - confirmed
             if isinstance(shipment.kind, AtomicSet):  # Report only the files that the sink named.
-                at_fault = (
-                    every & Ranges(i for by, i in shipment.refusals if by == sink) or at_fault
-                )
-            if is_withdrawn:
-                return
+                named = every & Ranges(index for by, index in shipment.refusals if by == sink)
+                at_fault = named or at_fault
             for index in at_fault:
                 reason = shipment.refusals.get((sink, index), "its receipt does not confirm it")
                 observer.failed(originals[index].refused(sink, reason))
@@ -122,10 +109,10 @@ class Releaser:
         order = shipment.order
 
         def report(originals: list[Original]) -> None:
-            said: list[Event] = []
+            said: list[events.Event] = []
             if has_changed:
                 shipment.outcome.changed += originals
-                said += [Changed(o.path, o.source) for o in originals if len(originals) == 1]
+                said += [events.Changed(o.path, o.source) for o in originals if len(originals) == 1]
             else:
                 said += (failures := [original.failed(reason) for original in originals])
                 for failure in failures:
@@ -150,7 +137,7 @@ class Releaser:
         if order.release.delete and not cancelled:
             delete = shipment.freeable(self._clock.utc_us)
             skipped += shipment.left_out() if delete else ()
-        released = Released(
+        released = events.Released(
             shipment.name,
             delete=delete,
             cancelled=cancelled,
@@ -158,11 +145,11 @@ class Releaser:
             skipped=skipped,
             held_before=order.plan.held_by,
             satisfied_us=order.satisfied_us,
-            fate=(order.release.move_to or UNLINK) if delete else b"",
+            fate=(order.release.move_to or events.UNLINK) if delete else b"",
         )
         self._emit(Post(order.topic, [released]))
 
-    def on_released(self, shipment: Shipment, released: Released) -> None:
+    def on_released(self, shipment: Shipment, released: events.Released) -> None:
         order, outcome, source = shipment.order, shipment.outcome, shipment.readings
         covered = self._covered(order.observer) if released.delete else []
 
@@ -197,7 +184,7 @@ class Releaser:
             for kept in done.kept:
                 order.observer.failed(readings[kept.index].original.undeleted(kept.reason))
             deferred = [_with_receipts(event, shipment) for event in done.deferred]
-            deleted = Deleted(shipment.name, done.deleted, deferred=len(deferred))
+            deleted = events.Deleted(shipment.name, done.deleted, deferred=len(deferred))
             self._emit(Post(order.topic, [*done.changed, *done.kept, *deferred, deleted]))
             self._finish(shipment)
 
@@ -229,7 +216,7 @@ class Releaser:
         is_new = shipment.packed is not None and done != shipment.said_done
         if plan.watch and is_new and shipment.leaves_out(done):
             shipment.said_done = done
-            answered = Answered(shipment.name, done, shipment.holders(), plan.held_by)
+            answered = events.Answered(shipment.name, done, shipment.holders(), plan.held_by)
             self._emit(Post(shipment.order.topic, [answered]))
 
     def _watch_grace(self, shipment: Shipment) -> None:
@@ -242,7 +229,8 @@ class Releaser:
         if shipment.name and not shipment.has_said_satisfied:
             shipment.has_said_satisfied = True
             ends_us = order.satisfied_us + order.release.grace_us
-            self._emit(Post(order.topic, [Satisfied(shipment.name, order.satisfied_us, ends_us)]))
+            satisfied = events.Satisfied(shipment.name, order.satisfied_us, ends_us)
+            self._emit(Post(order.topic, [satisfied]))
 
     def _with_originals(self, shipment: Shipment, then: Callable[[list[Original]], None]) -> None:
         source, packer = shipment.readings, shipment.order.packer
@@ -251,13 +239,11 @@ class Releaser:
         elif isinstance(source, list):
             then([reading.original for reading in source])
         else:
-            failed = partial(self._report_error, shipment)
-            self._emit(
-                Work(_lane_of(shipment), lambda: [r.original for r in source()], then, failed)
-            )
+            lane, failed = _lane_of(shipment), partial(self._report_error, shipment)
+            self._emit(Work(lane, lambda: [each.original for each in source()], then, failed))
 
     def _report_error(self, shipment: Shipment, error: Exception) -> None:
-        shipment.order.observer.failed(Failed(b"", shipment.name.encode(), cause(error)))
+        shipment.order.observer.failed(events.Failed(b"", shipment.name.encode(), cause(error)))
 
     def _finish(self, shipment: Shipment) -> None:
         self._table.remove(shipment)
@@ -273,9 +259,7 @@ def _lane_of(shipment: Shipment) -> Lane:
     return "free", shipment.order.lane
 
 
-def _with_receipts(deferred: Deferred, shipment: Shipment) -> Deferred:
-    inboxes = shipment.inboxes.items()
-    held = (
-        f"{sink}:{marker}" for sink, marker in inboxes if deferred.index in shipment.confirmed[sink]
-    )
+def _with_receipts(deferred: events.Deferred, shipment: Shipment) -> events.Deferred:
+    sinks = (sink for sink in shipment.inboxes if deferred.index in shipment.confirmed[sink])
+    held = (f"{sink}:{shipment.inboxes[sink]}" for sink in sinks)
     return structs.replace(deferred, inboxes=tuple(sorted(held)))

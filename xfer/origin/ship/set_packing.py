@@ -129,9 +129,8 @@ class SetPacker:
         self._originals: list[Original] = []
         self._parts: list[_Part] = []
         for group in groups:
-            for together in packing.in_bounded_shipments(
-                group.originals, _PART_FILES, _PART_NAME_BYTES
-            ):
+            parts = packing.in_bounded_shipments(group.originals, _PART_FILES, _PART_NAME_BYTES)
+            for together in parts:
                 packer = packing.packer(together)
                 self._parts.append(_Part(len(self._originals), together, packer, group.lacked_by))
                 self._originals += together

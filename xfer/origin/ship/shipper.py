@@ -14,10 +14,8 @@ from bus.clock import Clock
 from bus.keys import SecretKey
 from bus.names import Ids
 from xfer.base.actions import Emit, Passed, Post, Work
-from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
 from xfer.formats import events
-from xfer.formats.events import Changed, Packed, Reordered, Sent
 from xfer.formats.packet.manifest import header_of
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.ledger_store import LedgerStore
@@ -63,7 +61,7 @@ class Shipper:
         self._ledger, self._log = ledger_store.ledger, ledger_store.log
         self._clock, self._ids, self._emit = clock, ids, emit
         self._table = table = ShipmentTable(queues, clock)
-        self._scheduler = table.scheduler
+        self.scheduler = table.scheduler
         self._releaser = Releaser(
             table, recovered=recovered, freer=freer, covered=covered, clock=clock, emit=emit
         )
@@ -115,7 +113,7 @@ class Shipper:
             self._table.update(shipment, shipment.transfers[sink])
 
     def order_of(self, name: str) -> Order | None:
-        return self._table.by_name[name].order if self.has_planned(name) else None
+        return self._table.by_name[name].order if name in self._table.by_name else None
 
     def orders_of(self, observer: Observer) -> list[Order]:
         return [order for order in self._table.by_order if order.observer is observer]
@@ -132,26 +130,24 @@ class Shipper:
     def reorder(self, priorities: Mapping[Order, int]) -> None:
         wanted = {self._table.by_order[order]: new for order, new in priorities.items()}
         changed = {s: new for s, new in wanted.items() if s.priority != new and not s.is_closed}
-        self._scheduler.reorder(changed)
+        self.scheduler.reorder(changed)
         for shipment, priority in changed.items():
             order = shipment.order
             if shipment.name:
-                self._emit(Post(order.topic, [Reordered(shipment.name, priority)]))
+                self._emit(Post(order.topic, [events.Reordered(shipment.name, priority)]))
             else:
                 order.plan = structs.replace(order.plan, priority=priority)
-            for transfer in shipment.transfers.values():
-                self._table.update(shipment, transfer)
 
     def retire(self, sink: str) -> None:
         """Stop waiting for the sink. That confirms nothing: only receipts free originals."""
-        for shipment, _ in self._scheduler.transfers_to(sink):
+        for shipment, _ in self.scheduler.transfers_to(sink):
             self._retire(shipment, sink)
             self._releaser.review(shipment)
 
     def retry(self) -> None:
         """Ask every sink now about what has left for it, without waiting for the back-off."""
-        for sink in self._scheduler.sinks():
-            for shipment, transfer in self._scheduler.transfers_to(sink):
+        for sink in self.scheduler.sinks():
+            for shipment, transfer in self.scheduler.transfers_to(sink):
                 transfer.retry(self._clock.now_s)
                 self._table.update(shipment, transfer)
 
@@ -164,7 +160,7 @@ class Shipper:
         self._releaser.review(self._table.by_order[order])
 
     def give_up(self, sink: str, observer: Observer) -> None:
-        for shipment, _ in self._scheduler.transfers_to(sink):
+        for shipment, _ in self.scheduler.transfers_to(sink):
             if shipment.order.observer is observer and sink in shipment.transfers:
                 shipment.given_up.append(sink)
                 self._table.end_transfer(shipment, sink)
@@ -174,21 +170,12 @@ class Shipper:
         """The disk runs short, so the grace of this observer's shipments ends now."""
         self._releaser.hurry(observer)
 
-    def has_planned(self, name: str) -> bool:
-        return name in self._table.by_name
-
     def is_idle(self) -> bool:
         return not self._table.by_order
 
-    def is_reading_for(self, sink: str, own_lane: Lane) -> bool:
-        return self._scheduler.is_reading_for(sink, own_lane)
-
-    def has_more_for(self, sink: str) -> bool:
-        return self._scheduler.has_more_for(sink)
-
     def disturbed(self, sink: str, by_relay: bool = False) -> None:
         """Something on the way to the sink has restarted or been cut off."""
-        for shipment, transfer in self._scheduler.transfers_to(sink):
+        for shipment, transfer in self.scheduler.transfers_to(sink):
             transfer.disturbed(self._clock.now_s, by_relay)
             self._table.update(shipment, transfer)
 
@@ -199,19 +186,19 @@ class Shipper:
                 self._log_sent(shipment, transfer)
 
     def tick(self) -> None:
-        self._scheduler.tick()
+        self.scheduler.tick()
         self._retransmitter.tick()
         self._releaser.tick()
 
     def pump(self) -> None:
         """Start making every packet for which there is room."""
-        table, sinks = self._table, self._scheduler.sinks()
+        table, sinks = self._table, self.scheduler.sinks()
         for shipment in table.to_read:
             if not shipment.is_closed:
                 self._read_through(shipment)
         table.to_read.clear()
         for sink in sinks:
-            for shipment, transfer in self._scheduler.in_turn(sink):
+            for shipment, transfer in self.scheduler.in_turn(sink):
                 self._make_next(shipment, transfer)
         # These wait for a sink that lags. Once read, their files are in the log and can be dropped.
         if len(sinks) > 1 and (oldest := table.unread.excess()):
@@ -223,7 +210,7 @@ class Shipper:
         if not (shipment and transfer and passed.number in transfer.out):
             return
         order = shipment.order
-        self._scheduler.give_back(shipment, transfer.sink, transfer.out[passed.number])
+        self.scheduler.give_back(shipment, transfer.sink, transfer.out[passed.number])
         transfer.loaded_us = max(transfer.loaded_us, passed.loaded_us)
         if transfer.passed(passed.number, passed.via, self._clock.now_s):
             order.observer.progressed(transfer.sink, order.packer.payload_bytes(passed.number))
@@ -241,7 +228,7 @@ class Shipper:
         shipment = self._table.by_name[event.shipment]
         if isinstance(event, events.Released):
             self._releaser.on_released(shipment, event)
-        elif isinstance(event, Packed) and fact.shipment:
+        elif isinstance(event, events.Packed) and fact.shipment:
             self._on_logged(shipment)
         elif not isinstance(event, events.OfOrigin):
             self._retransmitter.on_event(shipment, fact.author, event)
@@ -257,7 +244,7 @@ class Shipper:
             self._retransmitter.ask_if_short_of_room(shipment, each)
         if transfer.is_ready():  # Unless it has just had to ask the sink a question.
             ready = (each for each in transfers if each.is_ready() and number in each.todo)
-            takers = [each for each in ready if self._scheduler.has_room(each.sink, shipment)]
+            takers = [each for each in ready if self.scheduler.has_room(each.sink, shipment)]
             self._make(PacketRead(shipment, number, takers))
 
     def _plan(self, shipment: Shipment) -> None:
@@ -278,7 +265,7 @@ class Shipper:
         if transfer.unlogged and (shipment.order.plan.watch or transfer.loaded_us):
             transfer.unlogged = 0
             vias, packets = tuple(sorted(transfer.vias)), transfer.gone.copy()
-            sent = Sent(shipment.name, transfer.sink, vias, packets, transfer.loaded_us)
+            sent = events.Sent(shipment.name, transfer.sink, vias, packets, transfer.loaded_us)
             self._emit(Post(shipment.order.topic, [sent]))
 
     def _read_through(self, shipment: Shipment) -> None:
@@ -289,7 +276,7 @@ class Shipper:
         shipment, order = read.shipment, read.shipment.order
         self._plan(shipment)
         self._table.unread.discard(shipment)
-        self._scheduler.begin_read(read)
+        self.scheduler.begin_read(read)
         header = header_of(order.plan, order.topic, self._key.public)
         make = partial(order.packer.make, header, self._key, read.number, self._clock.utc_us)
         made = partial(self._on_made, read)
@@ -301,7 +288,7 @@ class Shipper:
 
     def _on_made(self, read: PacketRead, made: BuiltPacket | Exception) -> None:
         shipment = read.shipment
-        self._scheduler.end_read(read)
+        self.scheduler.end_read(read)
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
@@ -320,11 +307,12 @@ class Shipper:
             numbered = enumerate(contents.readings)
             shipment.staying |= Ranges(n for n, each in numbered if each.original.must_stay())
         shipment.outcome.changed, shipment.outcome.spare = contents.changed, contents.spare
-        shipment.packed = Packed(shipment.name, contents.digest, contents.files, contents.size)
+        packed = events.Packed(shipment.name, contents.digest, contents.files, contents.size)
+        shipment.packed = packed
         for failure in contents.failed:
             order.observer.failed(failure)
-        changes = [Changed(original.path, original.source) for original in contents.changed]
-        self._emit(Post(order.topic, [*contents.failed, *changes, shipment.packed], contents.lines))
+        changes = [events.Changed(original.path, original.source) for original in contents.changed]
+        self._emit(Post(order.topic, [*contents.failed, *changes, packed], contents.lines))
 
     def _on_unmade(self, read: PacketRead, error: Exception) -> None:
         shipment, order, transfers = read.shipment, read.shipment.order, read.waiting()
@@ -333,7 +321,7 @@ class Shipper:
             # A send logs `changed` to end any deferral of the file. If its times have not moved,
             # the deferred digest would otherwise fail every later set too.
             changed = (f for f in error.failures if f.code == events.CHANGED)
-            changes = [Changed(f.path, f.source) for f in changed if not order.plan.watch]
+            changes = [events.Changed(f.path, f.source) for f in changed if not order.plan.watch]
             self._emit(Post(order.topic, [*error.failures, *changes]))
             for failure in error.failures:
                 order.observer.failed(failure)

@@ -138,9 +138,8 @@ class SinkTransfer:
         # those before discarding the answer.
         for loader, _, at in (mark.partition(":") for mark in holds.unloaded):
             if at.isdecimal():
-                self._unloaded_us[loader] = max(
-                    int(at[:_MOST_TIME_DIGITS]), self._unloaded_us.get(loader, 0)
-                )
+                at_us = int(at[:_MOST_TIME_DIGITS])
+                self._unloaded_us[loader] = max(at_us, self._unloaded_us.get(loader, 0))
         if holds.serial <= self._decided:
             return Ranges()
         self._answers[node] = holds

@@ -38,9 +38,7 @@ class AtomicSend(SendBatch):
         self, originals: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
     ) -> None:
         self._receipts = self._receipts or {}
-        self._receipts.update(
-            {o.source: receipts[o.source] for o in originals if o.source in receipts}
-        )
+        self._receipts |= {o.source: receipts[o.source] for o in originals if o.source in receipts}
         if not needs.is_confirmed:
             self._needing.update(needs.compare + needs.full)
         originals = [o for o in originals if o.path not in self._paths]  # A listing may repeat one.
@@ -68,14 +66,13 @@ class AtomicSend(SendBatch):
         groups += [PacketGroup(self._directories, sinks)] if self._directories else []
         if progress.has_failures:
             send.run_for(self, self._refuse(files))
-            return
-        if self._job.dry_run:
+        elif self._job.dry_run:
             self._report_dry_run_of_set(sinks)
-            return
-        for sink in set(progress.live_sinks()) - set(sinks):
-            progress.found_there(sink, files)
-        if sinks and groups:
-            send.run_for(self, self._ship_set(groups, sinks, compare))
+        else:
+            for sink in set(progress.live_sinks()) - set(sinks):
+                progress.found_there(sink, files)
+            if sinks and groups:
+                send.run_for(self, self._ship_set(groups, sinks, compare))
 
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         super().answered(order, sink, confirmed)
@@ -107,11 +104,8 @@ class AtomicSend(SendBatch):
         taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
         parts = [*self._files.items(), (SinkNeeds((), (), sinks, (), 0), self._directories)]
         for needs, originals in parts:
-            compare, full = (
-                tuple(s for s in each if s not in taken_at) for each in (needs.compare, needs.full)
-            )
-            as_set = SinkNeeds(needs.nothing, compare, full, (), self._least_age_s, taken_at)
-            self._serve(originals, as_set)
+            as_set = needs._replace(held_by=(), least_age_s=self._least_age_s, taken_at=taken_at)
+            self._serve(originals, as_set.sending_none_to(taken_at))
 
     async def _ship_set(
         self, groups: list[PacketGroup], sinks: tuple[str, ...], compare: tuple[str, ...]

@@ -43,6 +43,10 @@ class SinkNeeds(NamedTuple):
     taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
     is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
 
+    def sending_none_to(self, sinks: tuple[str, ...]) -> "SinkNeeds":
+        compare = tuple(sink for sink in self.compare if sink not in sinks)
+        return self._replace(compare=compare, full=tuple(s for s in self.full if s not in sinks))
+
 
 class BatchOwner(Protocol):
     """What a batch needs of the send that it belongs to."""
@@ -109,7 +113,7 @@ class SendBatch(Client):
         self.gated: list[str] = []  # The sinks for which its directories are still held back.
         self._originals = originals
         self._comparison: DryRunComparison | None = None
-        self._log_damage = ""  # The damage that keeps the look-up of earlier receipts waiting.
+        self.log_damage = ""  # The damage that keeps the look-up of earlier receipts waiting.
         if self.unanswered:
             self._survey: Survey = send.surveyor.ask(
                 send.settings,
@@ -130,15 +134,11 @@ class SendBatch(Client):
         is_looking_up = self._receipts is None and bool(self._send.progress.live_sinks())
         return bool(self.unanswered) or is_looking_up or is_comparing
 
-    def log_damage(self) -> str:
-        """The damage to the log that must be mended before the batch can go on, if any."""
-        return self._log_damage if self._receipts is None else ""
-
     def awaits(self, sink: str) -> bool:
         """Whether the batch is waiting for that sink, so that the send's timeout runs."""
         is_comparing = self._comparison is not None and sink in self._comparison.unanswered
         is_ordered = self.awaited[sink] > 0 and sink not in self.gated
-        return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage())
+        return sink in self.unanswered or is_comparing or is_ordered or bool(self.log_damage)
 
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.running)
@@ -203,13 +203,13 @@ class SendBatch(Client):
             self._send.shipper.open_gate(order, sink)
 
     def _on_looked_up(self, receipts: dict[bytes, EarlierReceipt]) -> None:
-        self._receipts = receipts
+        self._receipts, self.log_damage = receipts, ""
         self._send.review()
 
     def _on_lookup_failed(self, error: Exception) -> None:
         for sink in self._send.progress.live_sinks():
             if isinstance(error, LogDamaged):
-                self._log_damage = cause(error)
+                self.log_damage = cause(error)
             else:
                 self._send.give_up(sink, cause(error))
 
@@ -230,12 +230,9 @@ class SendBatch(Client):
         self.unanswered.remove(sink)
         self._send.load[sink] -= len(self._originals)
         if self._job.dry_run and not (self.unanswered or self.is_directories):
-            send = self._send
+            send, wanted = self._send, self._to_compare()
             self._comparison = DryRunComparison(
-                self._to_compare(),
-                settings=send.settings,
-                surveyor=send.surveyor,
-                progress=send.progress,
+                wanted, settings=send.settings, surveyor=send.surveyor, progress=send.progress
             )
             send.run_for(self, self._comparison.run(self._originals, send.read))
         self._send.review()
@@ -256,10 +253,8 @@ class SendBatch(Client):
         if self._job.dry_run:
             judged.append((_TAKEN, answer.refuses))
         if self._comparison and sink in self._comparison.differ:
-            judged += [
-                (_SEND, self._comparison.differ[sink]),
-                (_TAKEN, self._comparison.refused[sink]),
-            ]
+            judged.append((_SEND, self._comparison.differ[sink]))
+            judged.append((_TAKEN, self._comparison.refused[sink]))
         for verdict, numbers in judged:
             for number in takewhile(count.__gt__, numbers):
                 verdicts[number] = verdict
@@ -310,15 +305,11 @@ class SendBatch(Client):
 
     def _serve(self, originals: list[Original], needs: SinkNeeds) -> None:
         """Send the originals to the sinks that need them, and have a move free them."""
-        progress = self._send.progress
-        compare, full = (
-            tuple(sink for sink in sinks if sink not in needs.held_by)
-            for sinks in (needs.compare, needs.full)
-        )
+        progress, needs = self._send.progress, needs.sending_none_to(needs.held_by)
         for sink in {*needs.nothing, *(() if self.attempt else needs.held_by)}:
             progress.found_there(sink, originals)
         if self._job.dry_run:
-            self._report_dry_run(originals, needs._replace(compare=compare, full=full))
+            self._report_dry_run(originals, needs)
             return
         if needs.held_by == self._job.sinks:
             originals = self._without_waiting(originals)
@@ -326,9 +317,9 @@ class SendBatch(Client):
             # Sending these alone would deliver only a part of the set.
             progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
             return
-        elif not (compare or full):
+        elif not (needs.compare or needs.full):
             return
-        self._ship(originals, needs._replace(compare=compare, full=full))
+        self._ship(originals, needs)
 
     def _report_dry_run(self, originals: list[Original], needs: SinkNeeds) -> None:
         """Report what would be done. The sinks still in `needs.compare` hold the same bytes."""
@@ -365,19 +356,17 @@ class SendBatch(Client):
         return to_read
 
     def _ship(self, originals: list[Original], needs: SinkNeeds) -> None:
-        send, compare = self._send, needs.compare
+        send, compare, held_by = self._send, needs.compare, needs.held_by
         sinks = tuple(sink for sink in send.progress.live_sinks() if sink in needs.full + compare)
-        release = self._release(sinks + needs.held_by, needs.least_age_s)
+        release = self._release(sinks + held_by, needs.least_age_s)
         send.sent_to.update(sinks)
         if self.is_directories:
             self.gated = list(sinks)
         if not (sinks or release.delete):
             return
         for together in packing.in_shipments(originals):
-            plan = send.settings.plan(together, sinks, compare)
-            self._place(
-                structs.replace(plan, held_by=needs.held_by), packing.packer(together), release
-            )
+            plan = structs.replace(send.settings.plan(together, sinks, compare), held_by=held_by)
+            self._place(plan, packing.packer(together), release)
 
     def _place(self, plan: Planned, packer: Packer, release: Release) -> None:
         send, count = self._send, len(packer.originals())

@@ -49,13 +49,8 @@ class EarlierReceipts:
     def __init__(
         self, job: SendJob, settings: ShipmentSettings, *, ledger_store: LedgerStore, emit: Emit
     ) -> None:
-        self._job, self._settings, self._ledger_store, self._emit = (
-            job,
-            settings,
-            ledger_store,
-            emit,
-        )
-        self._ledger = ledger_store.ledger
+        self._job, self._settings, self._emit = job, settings, emit
+        self._ledger_store, self._ledger = ledger_store, ledger_store.ledger
         self._doubts = dict(self._ledger.restored_sinks.standing)
 
     def may_exist(self) -> bool:
@@ -100,9 +95,8 @@ class EarlierReceipts:
         deferrals = self._ledger_store.deferrals
         deferrals.catch_up(synced)
         found = deferrals.of({o.source: status_text(o.status) for o in originals})
-        return {
-            o.source: self._receipt_of(o, found[o.source]) for o in originals if o.source in found
-        }
+        deferred = (original for original in originals if original.source in found)
+        return {o.source: self._receipt_of(o, found[o.source]) for o in deferred}
 
     def _receipt_of(self, original: Original, deferral: "Deferral") -> EarlierReceipt:
         assume_closed_s = self._job.assume_closed_s

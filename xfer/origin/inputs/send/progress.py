@@ -82,18 +82,16 @@ class SendProgress(Observer):
         left_s = self.job.assume_closed_s if left_s is None else left_s
         self._deferred_for_s = max(self._deferred_for_s, left_s)
         why = f", since {receipt.reason}" if receipt else ""
-        text = (
-            "delivered, but not deleted yet: "
-            f"a writer may still have it open, which xfer cannot see{why}"
-        )
         if self.tally.deferred <= _MOST_DEFERRED_NAMED:
-            self.problem(f"{show(original.source)}: {text}")
+            self.problem(
+                f"{show(original.source)}: delivered, but not deleted yet: "
+                f"a writer may still have it open, which xfer cannot see{why}"
+            )
 
     def advise_on_deferred(self) -> None:
         if (unnamed := self.tally.deferred - _MOST_DEFERRED_NAMED) > 0:
-            self.problem(
-                f"{counted(unnamed, 'more file')} will not be deleted yet, for the same reason"
-            )
+            others = counted(unnamed, "more file")
+            self.problem(f"{others} will not be deleted yet, for the same reason")
         if not self.tally.deferred:
             return
         text = (

@@ -18,6 +18,7 @@ from xfer.base.runner import Future, Runner
 from xfer.base.units import format_duration
 from xfer.formats.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.fs import paths
+from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.send.atomic import AtomicSend
 from xfer.origin.inputs.send.batch import SendBatch, SinkNeeds, Steps
 from xfer.origin.inputs.send.dry_run import DryRun
@@ -57,7 +58,7 @@ class SendTask:
         surveyor: Surveyor,
         shipper: Shipper,
         recovered: RecoveredShipments,
-        earlier_receipts: EarlierReceipts,
+        ledger_store: LedgerStore,
         report: Callable[[Report], None],
         clock: Clock,
         emit: Emit,
@@ -72,7 +73,7 @@ class SendTask:
                 move._other_moves.append(self)
         self._clock, self._emit, self._runner = clock, emit, Runner(emit)
         self.settings, self.surveyor, self.shipper = settings, surveyor, shipper
-        self.earlier_receipts = earlier_receipts
+        self.earlier_receipts = EarlierReceipts(job, settings, ledger_store=ledger_store, emit=emit)
         self.progress = SendProgress(job, settings.topic, report, emit)
         self.dry_run = DryRun(self.progress)
         self.roots: list[Root] = []
@@ -120,27 +121,23 @@ class SendTask:
         for sink in progress.live_sinks():
             if not any(batch.awaits(sink) for batch in self._batches):
                 continue
-            if not self.shipper.is_reading_for(sink, self.settings.lane):
+            if not self.shipper.scheduler.is_reading_for(sink, self.settings.lane):
                 progress.quiet_s[sink] += elapsed_s
             if progress.quiet_s[sink] >= self._job.timeout_s:
-                damage = next(filter(None, (batch.log_damage() for batch in self._batches)), "")
+                damage = next(filter(None, (batch.log_damage for batch in self._batches)), "")
                 reason = damage or progress.tally.sinks[sink].trouble or "it does not answer"
                 waited = format_duration(self._job.timeout_s)
                 self.give_up(sink, f"no progress for {waited}: {reason}", "Run again to resume.")
 
     def holds_back_for(self, sink: str) -> bool:
         """Whether the send has files for the sink that the shipper may not pack yet."""
-        if (
-            self._job.dry_run
-            or self.progress.tally.is_done
-            or sink not in self.progress.live_sinks()
-        ):
+        if self._job.dry_run or not self._is_sending_to(sink):
             return False
         is_waiting = any(not batch.is_ordered or sink in batch.gated for batch in self._batches)
         return is_waiting or not self._is_scanned
 
     def give_up(self, sink: str, reason: str, advice: str = "") -> None:
-        if sink in self.progress.live_sinks() and not self.progress.tally.is_done:
+        if self._is_sending_to(sink):
             reason = reason.rstrip(".")
             self.progress.problem(f"{sink}: {sentence(reason)} {advice}".rstrip())
             self._drop(sink, reason)
@@ -310,6 +307,9 @@ class SendTask:
             await self._runner.spawn(steps)  # Spawned, so that a bug in them is raised here too.
         except EXPECTED as error:
             self._fail(error)
+
+    def _is_sending_to(self, sink: str) -> bool:
+        return sink in self.progress.live_sinks() and not self.progress.tally.is_done
 
     def _fail(self, error: Exception) -> None:
         self.progress.problem(f"the send cannot go on: {cause(error)}")
