@@ -26,15 +26,14 @@ class Receiver(Protocol):
 def kind_of_packet(header: Header, shipment: OpenShipment | None) -> type[ShipmentKind]:
     """Which kind's receiver gets a packet. Surveys and sets go where deliveries go.
 
-    The header decides before the plan does, because the relay has checked a child's packet by its
-    header: a node that was only invited may not send one.
+    The header alone marks a child's packet, because the relay has checked that by its header: a
+    node that was only invited may not send one.
     """
     if header.parent:
         return Child
-    if header.asks:
-        return Query
-    kind = shipment.kind if shipment else None
-    return type(kind) if isinstance(kind, Query | Reply) else Delivery
+    if shipment and isinstance(shipment.kind, Query | Reply):
+        return type(shipment.kind)
+    return Query if header.asks else Delivery
 
 
 class NoInbox:

@@ -297,6 +297,7 @@ def test_the_files_of_an_idle_collector_are_closed_by_a_worker(rig, large):
         ({"asks": "audit"}, None, Query),
         ({}, {"asks": "audit"}, Query),
         ({}, {"answers": shipment(9)}, Reply),
+        ({"asks": "fetch"}, {"asks": "fetch", "answers": shipment(9)}, Reply),
     ],
 )
 def test_a_packet_goes_to_the_receiver_that_its_header_and_plan_name(in_header, in_plan, kind):
