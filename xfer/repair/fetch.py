@@ -65,8 +65,8 @@ class Fetch(Operation[FetchJob]):
         return self.job.sink in (*file.shipped.meant_for, *file.shipped.plan.held_by)
 
     def _write(self, call: Callable[[], T]) -> Future[T]:
-        """The lane keeps two fetches into one directory from writing the same draft at once."""
-        return self.runner.work(("fetch", self.job.into), call)
+        """All fetches share this lane, since two into nested directories can share a draft."""
+        return self.runner.work("fetch", call)
 
     def _refusal(self, target: bytes) -> str:
         watched = (watch.dir for watch in self.context.config.watches if lies_in(target, watch.dir))
