@@ -61,7 +61,7 @@ def stages(
     """
     from cli.display import stages as display
     from xfer.base.errors import UsageError, XferError, show
-    from xfer.sink.pipeline.operator_view import entries_in
+    from xfer.sink.pipeline.operator_view import entries_in, index_of
     from xfer.sink.pipeline.requests import EntrySelection
 
     given = [name for name, is_given in orders.items() if is_given]
@@ -78,6 +78,12 @@ def stages(
     selection = EntrySelection(targets, stage, status, origin)
     if given:
         return _order(node, given[0], selection, as_json)
+    if index_of(node).is_outdated():  # Converting it would stop the stages of an older node.
+        from xfer.runtime import get_status
+        from xfer.runtime.control.client import OtherVersion
+
+        if get_status.status(node.path).state == "incompatible":
+            raise OtherVersion
     # For --check, a file that has not arrived yet counts as not ready.
     for target in targets:
         if check and not any(entries_in(node, EntrySelection((target,), origin=origin))):

@@ -7,7 +7,7 @@ streams said and cannot be rebuilt, so it is never deleted, and its tables are a
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -71,6 +71,13 @@ class SqliteFile:
         """All the rows of a query."""
         with self._using() as db:
             return db.execute(query, values).fetchall()
+
+    def is_outdated(self) -> bool:
+        """Whether using the file would convert it, so that an earlier release could not."""
+        if self._file and self._file.exists():
+            with suppress(sqlite3.Error), closing(sqlite3.connect(self._file)) as db:
+                return user_version(db) < self.VERSION
+        return False
 
     def _migrate(self, db: sqlite3.Connection, version: int) -> None:
         """Convert the tables of that version to the next, within the caller's transaction."""

@@ -95,9 +95,13 @@ def entries(statuses: StageStatusIndex, selection: EntrySelection) -> Iterator[S
         )
 
 
+def index_of(home: Home) -> StageStatusIndex:
+    return StageStatusIndex(home.index, LogFiles(home.log), home.name)
+
+
 def entries_in(home: Home, selection: EntrySelection) -> Iterator[StageEntry]:
     """The entries of a home, read from its index and log. No node need be running."""
-    with closing(StageStatusIndex(home.index, LogFiles(home.log), home.name)) as statuses:
+    with closing(index_of(home)) as statuses:
         statuses.catch_up_with_files()
         yield from entries(statuses, selection)
 

@@ -9,6 +9,8 @@ import msgspec
 import pytest
 
 from bus import wire
+from scenarios.nodes import Node
+from tests.xfer.ledger.indexes.test_migration import STAGES, dump, store
 from xfer.base.errors import UsageError, XferError
 from xfer.config.home import Home
 from xfer.repair.job import RepairTally, audit_job
@@ -132,7 +134,10 @@ def test_a_command_tells_a_node_of_another_version_from_one_that_stopped(answer,
             client.follow(ours, AUDIT, RepairTally, print)
 
 
-def test_status_says_to_restart_a_node_of_another_version(tmp_path):
+@pytest.fixture
+def old_node(tmp_path):
+    """The home of a node that treats one request as release 0.2.0 does."""
+
     def hang_up_on_a_request():
         with listener.accept()[0] as connection:
             connection.recv(1000)
@@ -142,6 +147,17 @@ def test_status_says_to_restart_a_node_of_another_version(tmp_path):
         listener.bind(path)
         listener.listen()
         threading.Thread(target=hang_up_on_a_request, daemon=True).start()
-        snapshot = status(home)
+        yield home
+
+
+def test_status_says_to_restart_a_node_of_another_version(old_node):
+    snapshot = status(old_node)
     assert snapshot.state == "incompatible"
     assert any(f.is_breach and "Restart it with this" in f.advice for f in snapshot.findings)
+
+
+def test_the_stages_command_converts_no_index_that_an_old_node_is_using(old_node):
+    file = store(old_node / "index/stages.1.db", STAGES)
+    before, result = dump(file), Node(old_node).run("stages")
+    assert result.returncode == 1 and "Restart the node with this version" in result.stderr
+    assert dump(file) == before
