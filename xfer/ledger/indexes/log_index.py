@@ -47,13 +47,14 @@ class Pruning(Struct):
 class LogIndex(SqliteFile, ABC):
     """Owns the tables that one fold of the log fills. Several threads may use it at once."""
 
-    FILE: ClassVar[str]
+    FILE: ClassVar[str]  # A `{}` in it stands for the node.
     TABLES: ClassVar[tuple[str, ...]] = ()  # Those to copy from the twin.
     VERSION = 2
 
-    def __init__(self, directory: Path, log: LogFiles, name: str = "") -> None:
-        super().__init__(directory / (name or self.FILE))
-        self._log, self._twin_file = log, log.kept / (name or self.FILE)
+    def __init__(self, directory: Path, log: LogFiles, node: str = "") -> None:
+        """`node` is for an index that covers the events of one origin or sink."""
+        super().__init__(directory / self.FILE.format(node))
+        self._log, self._node, self._twin_file = log, node, log.kept / self.FILE.format(node)
 
     def catch_up(self, synced: Positions) -> None:
         """Read the chains at least this far. Another thread may have read further already."""
@@ -92,7 +93,7 @@ class LogIndex(SqliteFile, ABC):
         return True
 
     def _twin(self) -> Self:
-        return type(self)(self._log.kept, self._log)
+        return type(self)(self._log.kept, self._log, self._node)
 
     def _on_loss(self, lost: Gap) -> None:
         """Skip a part of the log whose loss an operator has accepted."""

@@ -104,12 +104,11 @@ Meanings = list[list[path_patterns.PathPattern]]  # By the number of the pattern
 class ShippedFilesIndex(LogIndex):
     """Finds the logged files that an audit or a fetch names. Use it only inside `opened`."""
 
-    SCHEMA, VERSION = _SCHEMA + POSITIONS_SCHEMA, 1
+    FILE, SCHEMA, VERSION = "sent.1.{}.db", _SCHEMA + POSITIONS_SCHEMA, 1
 
     def __init__(self, directory: Path, log: LogFiles, origin: str) -> None:
-        super().__init__(directory, log, f"sent.1.{origin}.db")
-        self._origin, self._users = origin, 0
-        self._serials = itertools.count()
+        super().__init__(directory, log, origin)
+        self._users, self._serials = 0, itertools.count()
         self._recently_shipped = lru_cache(2000)(self._shipped)
 
     @contextmanager
@@ -227,21 +226,21 @@ class ShippedFilesIndex(LogIndex):
 
     def _follows(self, chain: Chain) -> bool:
         topic = chain.topic
-        return topic.origin == self._origin and chain.author in (topic.origin, *topic.sinks)
+        return topic.origin == self._node and chain.author in (topic.origin, *topic.sinks)
 
     def _fold(self, batch: Batch) -> None:
         run, author = self._db.execute, batch.chain.author
         self._recently_shipped.cache_clear()
         version_of = cache(partial(self._value, "SELECT version FROM plans WHERE id = ?"))
         for time, event in timed_events_in(batch, b""):
-            if isinstance(event, events.Restated) and author == self._origin:
+            if isinstance(event, events.Restated) and author == self._node:
                 if event.highest and version_of(event.highest) is None:
                     sinks = ",".join(batch.chain.topic.sinks)
                     run("INSERT OR IGNORE INTO gaps VALUES (?, ?)", (sinks, time))
                 continue
             name = event.shipment if isinstance(event, events.OfShipment) else ""
-            is_genuine = author == self._origin or not isinstance(event, events.OfOrigin)
-            if not (is_genuine and is_shipment(name) and owner(name) == self._origin):
+            is_genuine = author == self._node or not isinstance(event, events.OfOrigin)
+            if not (is_genuine and is_shipment(name) and owner(name) == self._node):
                 continue
             shipment = id_of(name)
             match event:

@@ -5,8 +5,6 @@ The node and commands share the file, and each brings it up to date before readi
 
 import sqlite3
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Self
 
 from msgspec import Struct, structs
 
@@ -15,7 +13,6 @@ from bus.streams import Batch, Chain, Position, Topic
 from xfer.formats.events import Entered, Processed, Queued
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning, convert_positions
-from xfer.ledger.log.log_files import LogFiles
 
 _UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
     ON CONFLICT (inbox, stage, status) DO UPDATE SET files = files + 1;"""
@@ -87,14 +84,10 @@ class StageCount(Struct):
 
 
 class StageStatusIndex(LogIndex):
-    """Holds the stage and status of each file in a node's inboxes."""
+    """Holds the stage and status of each file in the inboxes of the node that it is given."""
 
     FILE, SCHEMA, TABLES = "stages.1.db", _SCHEMA + POSITIONS_SCHEMA, ("files", "queued")
     IS_SHARED = True
-
-    def __init__(self, directory: Path, log: LogFiles, node: str) -> None:
-        super().__init__(directory, log)
-        self._node = node
 
     def catch_up_with_files(self) -> None:
         """For a command, which has no ledger: read all that the log's files hold, synced or not."""
@@ -126,9 +119,6 @@ class StageStatusIndex(LogIndex):
         chains = filter(self._follows, pruning.streams)
         files = (file for chain in chains for file in pruning.streams[chain])
         return any(b" queued shipment=" in file.read_bytes() for file in files)
-
-    def _twin(self) -> Self:
-        return type(self)(self._log.kept, self._log, self._node)
 
     def _migrate(self, db: sqlite3.Connection, version: int) -> None:
         """Version 1 named a chain by its origin and sinks, and did not record what was pruned."""
