@@ -143,7 +143,8 @@ class LogIndex(SqliteFile, ABC):
         positions = self._positions()
         # A chain's newest stream is never pruned, so most calls need not open the twin.
         behind = [c for c, end in ends.items() if positions.get(c, _START).stream < end.stream]
-        if not (behind or self._lost(ends, {})):
+        behind += self._lost(ends, {})  # The stream at which `ends` stop may be pruned by now.
+        if not behind:
             return
         pruned = self._pruned()
         has_missed = any(positions.get(c, _START) < pruned.get(c, _START) for c in behind)

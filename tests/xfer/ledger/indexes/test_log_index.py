@@ -173,3 +173,16 @@ def test_threads_that_catch_up_at_once_fold_each_batch_once(rig, monkeypatch):
     with rig.index() as index, ThreadPoolExecutor(8) as threads:
         seen = list(threads.map(read, reversed(every_end)))
     assert all(texts.startswith(each) and len(each) >= 26 - n for n, each in enumerate(seen))
+
+
+def test_an_index_misses_nothing_that_is_pruned_between_its_steps(rig, monkeypatch):
+    """The caller took its ends before the pruner opened a new stream."""
+    monkeypatch.setattr(log_index, "_STEP_BYTES", 1)
+    rig.say("a")
+    earlier = rig.say("b")
+    with rig.index() as index:
+        next(steps := index.catch_up_in_steps(earlier))
+        rig.say("c", stream=2)
+        rig.prune_first_stream()
+        list(steps)
+        assert index.texts() == "ab"
