@@ -201,8 +201,7 @@ class Origin:
     def reorder_sends(self, sends: list[SendTask], priority: int) -> None:
         for send in sends:
             send.settings = structs.replace(send.settings, priority=priority)
-            shipper = send.shipper
-            shipper.reorder(dict.fromkeys(shipper.orders_of(send.progress), priority))
+            send.shipper.reorder(dict.fromkeys(send.shipper.orders_of(send.progress), priority))
 
     def unfinished(self) -> list[bytes]:
         """The files that earlier sends left half sent."""

@@ -23,8 +23,7 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.shipment_kinds import FETCH, ShipmentKind
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.origin.origin import Origin
-from xfer.origin.originals import Original
-from xfer.origin.ship.packing import BuiltPacket, Contents
+from xfer.origin.ship.packing import BuiltPacket, Contents, Packer
 from xfer.origin.ship.shipment import Order, Release
 from xfer.repair.order_future import OrderFuture
 from xfer.repair.read_back import InboxAccess, Part, ReadBack, Verified
@@ -37,14 +36,11 @@ _REPLY_LIFE_S = 3600.0  # A reply is given up after this long, since its asker m
 _SHORTEST_BEAT_S = 0.1
 
 
-class _ReplyPacker:
+class _ReplyPacker(Packer):
     """Makes the one packet of a reply."""
 
     def __init__(self, parts: dict[int, Part]) -> None:
         self._parts, self._size = parts, sum(len(payload) for payload, _ in parts.values())
-
-    def originals(self) -> list[Original]:
-        return []
 
     def payload_bytes(self, number: int) -> int:
         return self._size

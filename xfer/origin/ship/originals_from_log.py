@@ -1,7 +1,8 @@
 """Read a shipment's originals back from the log, so that memory need not hold them."""
 
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
 from bus.keys import SecretKey
@@ -23,15 +24,11 @@ _LOST = "the log has lost some of its files' lines, so they are sent anew"
 
 def files(log: LogFiles, shipment: OpenShipment) -> list[File]:
     """The shipment's `file` events, or as many of them as the log still has."""
-
-    def logged() -> Iterator[File]:
-        name = shipment.plan.shipment
-        for batch in log.after(Chain(shipment.topic, shipment.topic.origin), shipment.packed_at):
-            for event in events_in(batch, name.encode()):
-                if isinstance(event, File) and event.shipment == name:
-                    yield event
-
-    return list(islice(logged(), shipment.packed.files if shipment.packed else 0))
+    name = shipment.plan.shipment
+    batches = log.after(Chain(shipment.topic, shipment.topic.origin), shipment.packed_at)
+    lines = (e for batch in batches for e in events_in(batch, name.encode()) if isinstance(e, File))
+    own = (line for line in lines if line.shipment == name)
+    return list(islice(own, shipment.packed.files if shipment.packed else 0))
 
 
 def readings(log: LogFiles, shipment: OpenShipment) -> list[Reading]:
@@ -58,49 +55,35 @@ def packer(log: LogFiles, shipment: OpenShipment) -> Packer:
     """A packer for a logged shipment. Unless that is one large file, it must have been packed."""
     plan, digest = shipment.plan, shipment.packed.digest if shipment.packed else None
     if isinstance(shipment.kind, AtomicSet):
-        return _LoggedSet(log, shipment)
+        return _LoggedPacker(shipment, partial(listed, log, shipment))
     if plan.packets > 1:
         original = _original(plan.source, plan.path, plan.status)
         original.known_digest = bytes.fromhex(plan.known_digest)
         return LargeFilePacker(original, plan.growing, digest)
-    return _LoggedSmallFiles(log, shipment)
+
+    def load() -> Packer:
+        originals = [reading.original for reading in readings(log, shipment)]
+        return SmallFilePacker(originals, plan.growing, digest)
+
+    return _LoggedPacker(shipment, load)
 
 
-class _LoggedSmallFiles(Packer):
-    """Packs small files again, reading their list from the log each time."""
+class _LoggedPacker(Packer):
+    """Loads the real packer when a packet is wanted, and keeps it only until the last packet."""
 
-    def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
+    def __init__(self, shipment: OpenShipment, load: Callable[[], Packer]) -> None:
         assert shipment.packed is not None
-        self._log, self._shipment, self._packed = log, shipment, shipment.packed
-
-    def payload_bytes(self, number: int) -> int:
-        return self._packed.size
-
-    def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
-        originals = [reading.original for reading in readings(self._log, self._shipment)]
-        real = SmallFilePacker(originals, self._shipment.plan.growing, self._packed.digest)
-        return real.make(header, key, number, utc_us)
-
-
-class _LoggedSet(Packer):
-    """Packs a set again, keeping its originals in memory only until it has made the seal."""
-
-    def __init__(self, log: LogFiles, shipment: OpenShipment) -> None:
-        assert shipment.packed is not None
-        self._log, self._shipment = log, shipment
-        self._mean_bytes = shipment.packed.size // shipment.plan.packets
-        self._packer: SetPacker | None = None
+        self._load, self._mean_bytes = load, shipment.packed.size // shipment.plan.packets
+        self._packer: Packer | None = None
 
     def payload_bytes(self, number: int) -> int:
         packer = self._packer
         return packer.payload_bytes(number) if packer else self._mean_bytes
 
     def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket:
-        self._packer = self._packer or listed(self._log, self._shipment)
-        made = self._packer.make(header, key, number, utc_us)
-        if made.header.is_seal():
-            self._packer = None
-        return made
+        packer = self._packer or self._load()
+        self._packer = packer if number < header.packets - 1 else None
+        return packer.make(header, key, number, utc_us)
 
 
 def _original(source: bytes, path: bytes, text: str) -> Original:

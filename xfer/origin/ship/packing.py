@@ -281,10 +281,10 @@ class LargeFilePacker:
         status, entry.attributes = _read(self._original, payload, entry.offset)
         if not _is_as_planned(self._original, status, self._growing):
             raise HasChanged
-        algorithm = header.digests()
-        entry.digest = (
-            digests.of_zeros(algorithm, entry.length) if is_hole else algorithm.of(payload)
-        )
+        if is_hole:
+            entry.digest = digests.of_zeros(header.digests(), entry.length)
+        else:
+            entry.digest = header.digests().of(payload)
         short_digest = entry.digest[:_KEPT_DIGEST_BYTES]
         if number == self._pieces.count:
             whole.update(payload)
@@ -397,10 +397,8 @@ def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
     line = partial(event_lines.file_line, timestamp(utc_us), header.origin, header.shipment)
     lines = []
     for index, reading in enumerate(contents.readings, header.first):
-        o, size = reading.original, reading.original.size
+        o, size, digest = reading.original, reading.original.size, reading.digest
         contents.size += size
-        lines.append(
-            line(index, o.path, o.source, o.kind, size, reading.digest, status_text(o.status))
-        )
+        lines.append(line(index, o.path, o.source, o.kind, size, digest, status_text(o.status)))
     contents.files, contents.lines = len(lines), "".join(lines)
     return contents

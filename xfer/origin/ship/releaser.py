@@ -151,17 +151,18 @@ class Releaser:
 
     def on_released(self, shipment: Shipment, released: events.Released) -> None:
         order, outcome, source = shipment.order, shipment.outcome, shipment.readings
-        covered = self._covered(order.observer) if released.delete else []
-
+        if not released.delete:  # Finish only after any report that is still reading the log.
+            lane: Lane = "now" if isinstance(source, list) else _lane_of(shipment)
+            self._emit(Work(lane, lambda: None, lambda _: self._finish(shipment)))
+            return
         freeing = FreeRequest(
             shipment=shipment.name,
             algorithm=ALGORITHMS[order.plan.algorithm],
             least_age_s=order.release.least_age_s,
             move_to=released.move_to(),
-            covered=covered,
+            covered=self._covered(order.observer),
             is_lent=bool(order.plan.lent),
         )
-
         restored: list[str] = []  # Sinks that the release relies on, and that were restored since.
 
         def free() -> tuple[dict[int, Reading], FreeResult]:
@@ -192,11 +193,7 @@ class Releaser:
             self._report_error(shipment, error)
             freed(({}, FreeResult()))
 
-        if released.delete:
-            self._emit(Work(_lane_of(shipment), free, freed, failed))
-        else:  # Finish only after any report for which a worker is still reading the log.
-            lane: Lane = "now" if isinstance(source, list) else _lane_of(shipment)
-            self._emit(Work(lane, lambda: None, lambda _: self._finish(shipment)))
+        self._emit(Work(_lane_of(shipment), free, freed, failed))
 
     def _close_when_read(self, shipment: Shipment) -> None:
         """Read the files first: earlier receipts count only if the bytes are still the same."""

@@ -8,7 +8,6 @@ import os
 from bisect import bisect_right
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import accumulate
 
 from msgspec import Struct, structs
 
@@ -128,14 +127,14 @@ class SetPacker:
     def __init__(self, groups: Sequence[PacketGroup], digest: str | None = None) -> None:
         self._originals: list[Original] = []
         self._parts: list[_Part] = []
+        self.starts = [0]  # The first packet of each part, and the seal.
         for group in groups:
             parts = packing.in_bounded_shipments(group.originals, _PART_FILES, _PART_NAME_BYTES)
             for together in parts:
                 packer = packing.packer(together)
                 self._parts.append(_Part(len(self._originals), together, packer, group.lacked_by))
                 self._originals += together
-        counts = (packing.packets_of(part.originals) for part in self._parts)
-        self.starts = [0, *accumulate(counts)]  # The first packet of each part, and the seal.
+                self.starts.append(self.starts[-1] + packing.packets_of(together))
         self._digest = digest
         self._pieces = pieces_digest.PiecesDigest()
         self._read: list[Contents] = []

@@ -157,8 +157,9 @@ class SinkTransfer:
         if of_sink:
             serial, lost = of_sink.serial, of_sink.lacks
         elif question and any(a.serial == question.serial for a in self._answers.values()):
+            is_direct = self.vias == {self.sink}
             # Relays never saw what went straight to the sink, or went there as child packets.
-            serial, lost = question.serial, question.packets if self._is_relayed() else Ranges()
+            serial, lost = question.serial, Ranges() if is_direct else question.packets
         else:
             return
         answers = {node: a for node, a in self._answers.items() if a.serial >= serial}
@@ -181,9 +182,6 @@ class SinkTransfer:
     def lose(self, numbers: Ranges) -> None:
         self.todo |= numbers & self.gone
         self.gone -= numbers
-
-    def _is_relayed(self) -> bool:
-        return self.vias != {self.sink}
 
     def _is_on_its_way(self, loader: str, loaded_us: int, utc_us: int) -> bool:
         """A disk counts as lost once it, or a later one, has been unloaded; or after two weeks."""

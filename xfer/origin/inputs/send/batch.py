@@ -103,8 +103,8 @@ class SendBatch(Client):
         self.is_directories = bool(originals) and originals[0].kind == "directory"
         sinks = send.progress.live_sinks() if originals else ()
         # A retry is always surveyed, since this very send may have delivered its files by now.
-        self._answers = {} if attempt else _implied_answers(send.first_answers, sinks, originals)
-        self.unanswered = [sink for sink in sinks if sink not in self._answers]
+        self.answers = {} if attempt else _implied_answers(send.first_answers, sinks, originals)
+        self.unanswered = [sink for sink in sinks if sink not in self.answers]
         self.first_answer_s: float | None = None
         self.is_ordered = False
         self.running = 0  # The coroutines that the send runs for this batch.
@@ -142,9 +142,6 @@ class SendBatch(Client):
 
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.running)
-
-    def has_answers(self) -> bool:
-        return bool(self._answers)
 
     def do_without(self, sink: str) -> None:
         """The sink is late or given up, so stop waiting for its answer."""
@@ -222,7 +219,7 @@ class SendBatch(Client):
 
     def _on_inbox_checked(self, sink: str, answer: Surveyed) -> None:
         if sink in self.unanswered:
-            self._answers[sink] = answer
+            self.answers[sink] = answer
             self._send.first_answers.setdefault(sink, answer)
             self._heard_from(sink)
 
@@ -238,7 +235,7 @@ class SendBatch(Client):
         self._send.review()
 
     def _verdicts(self, sink: str, count: int) -> list[int]:
-        answer = self._answers.get(sink)
+        answer = self.answers.get(sink)
         deletes = self._job.move and self._send.progress.live_sinks() == self._job.sinks
         if self.is_directories:
             # Directories go all or none. They cost little to send, one shipment keeps them in
@@ -269,7 +266,7 @@ class SendBatch(Client):
 
     def _named_at(self, sink: str, originals: list[Original]) -> set[bytes]:
         """The sources of the originals whose names exist at the sink, with any content."""
-        if (answer := self._answers.get(sink)) is None:
+        if (answer := self.answers.get(sink)) is None:
             return set()
         absent = answer.lacks - answer.taken
         return {original.source for n, original in enumerate(originals) if n not in absent}

@@ -25,6 +25,7 @@ from xfer.origin.ship.packing import ShipmentSettings
 _SURVEY_BYTES = 8 * PAYLOAD_BYTES
 
 _Piece = tuple[int, Look]  # With the number of its original.
+_Read = Callable[[Callable[[], list[_Piece]]], Future[list[_Piece]]]  # In the send's read lane.
 
 
 class DryRunComparison:
@@ -46,12 +47,7 @@ class DryRunComparison:
         self._wanted = {sink: numbers for sink, numbers in wanted.items() if numbers}
         self._settings, self._surveyor, self._progress = settings, surveyor, progress
 
-    async def run(
-        self,
-        originals: list[Original],
-        read: Callable[[Callable[[], list[_Piece]]], Future[list[_Piece]]],
-    ) -> None:
-        """`read` makes a call in the send's read lane."""
+    async def run(self, originals: list[Original], read: _Read) -> None:
         numbers = sorted({number for each in self._wanted.values() for number in each})
         unread = (piece for n in numbers for piece in self._pieces_of(n, originals[n]))
         while (pieces := await read(partial(_next_survey, unread))) and self._wanted:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from xfer.formats.events import Failed
 from xfer.fs import paths
-from xfer.origin.inputs.scan import Examine, Problem, Scanner, Unfinished, inboxes_above
+from xfer.origin.inputs.scan import Examine, Problem, Scanner, inboxes_above
 from xfer.origin.inputs.send import files_from_list
 from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter
 from xfer.origin.inputs.send.job import SendJob
@@ -15,10 +15,8 @@ from xfer.origin.originals import Original, Place, Root, advice
 class FilteredScanner(Scanner):
     """Scans only what the job's `--include` and `--exclude` rules take."""
 
-    def __init__(
-        self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
-    ) -> None:
-        super().__init__(roots, home, on_unfinished=on_unfinished)
+    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
+        super().__init__(roots, home, on_unfinished=job.on_unfinished())
         self._filter = IncludeExcludeFilter(job.rules)
 
     def _walk(self, root: Root) -> Iterator[Original | Problem]:
@@ -44,10 +42,8 @@ class FilteredScanner(Scanner):
 class FilesFromScanner(FilteredScanner):
     """Scans the names of `--files-from`, by walking its one root and the sorted list in step."""
 
-    def __init__(
-        self, job: SendJob, roots: Sequence[Root], home: bytes, *, on_unfinished: Unfinished
-    ) -> None:
-        super().__init__(job, roots, home, on_unfinished=on_unfinished)
+    def __init__(self, job: SendJob, roots: Sequence[Root], home: bytes) -> None:
+        super().__init__(job, roots, home)
         self._keys, self._is_recursive = files_from_list.read(home, job.listed), job.recursive
         self._key: bytes | None = None  # The next listed name, with a NUL for each slash.
         self._is_whole = False  # Whether all entries of the next directory are wanted.

@@ -1,5 +1,7 @@
 """Define what a send is asked to do, and the tally of what it has done."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from xfer.base.errors import UsageError, XferError, show
@@ -26,6 +28,10 @@ class SendJob(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     rate: int = 0  # Bytes a second, or 0 for no limit.
     roots: tuple[Root, ...] = ()  # Sent besides `paths`, each to its own path in the inbox.
     assume_closed_s: float = ASSUME_CLOSED_S
+
+    def on_unfinished(self) -> Literal["take", "report"]:
+        """A copy harms no other program, so it takes their unfinished files, as `cp -r` would."""
+        return "report" if self.move else "take"
 
 
 def subdirectory(into: bytes) -> bytes:

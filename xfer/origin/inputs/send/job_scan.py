@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xfer.formats.events import Failed
-from xfer.origin.inputs.scan import Scanner, Unfinished
+from xfer.origin.inputs.scan import Scanner
 from xfer.origin.inputs.send.job import SendJob
 from xfer.origin.originals import Root, find_roots
 
@@ -15,14 +15,12 @@ def roots_of(job: SendJob) -> tuple[list[Root], list[Failed]]:
 
 
 def scanner_for(job: SendJob, roots: Sequence[Root], home: bytes) -> Scanner:
-    # A copy harms no other program, so it takes their unfinished files too, as `cp -r` would.
-    on_unfinished: Unfinished = "report" if job.move else "take"
     if not (job.rules or job.listed):
-        return Scanner(roots, home, on_unfinished=on_unfinished)
+        return Scanner(roots, home, on_unfinished=job.on_unfinished())
     from xfer.origin.inputs.send.filtered_scan import FilesFromScanner, FilteredScanner
 
     scanner_class = FilesFromScanner if job.listed else FilteredScanner
-    return scanner_class(job, roots, home, on_unfinished=on_unfinished)
+    return scanner_class(job, roots, home)
 
 
 def measure(job: SendJob, home: bytes) -> int:

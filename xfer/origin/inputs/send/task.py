@@ -113,7 +113,7 @@ class SendTask:
         for sleeper in self._sleepers.take_due(now_s):
             sleeper.give(None)
         for batch in self._batches:
-            if batch.unanswered and batch.has_answers() and not self._job.dry_run:
+            if batch.unanswered and batch.answers and not self._job.dry_run:
                 batch.first_answer_s = batch.first_answer_s or now_s
                 if now_s - batch.first_answer_s >= min(_LATE_S, self._job.timeout_s / 2):
                     self._late.update(batch.unanswered)
@@ -269,9 +269,8 @@ class SendTask:
     def _is_short_of_work(self) -> bool:
         sinks = self.progress.live_sinks()
         surveys = sum(not batch.is_ordered for batch in self._batches[-_MOST_SURVEYS:])
-        return not sinks or (
-            surveys < _MOST_SURVEYS and min(self.load[sink] for sink in sinks) < _MOST_LOAD
-        )
+        least_load = min((self.load[sink] for sink in sinks), default=0)
+        return not sinks or (surveys < _MOST_SURVEYS and least_load < _MOST_LOAD)
 
     async def _retry(self, batch: SendBatch, originals: list[Original], delay_s: float) -> None:
         sleeper: Future[None] = Future()
@@ -338,7 +337,7 @@ class SendTask:
         are_ordered, are_over = True, True
         busy: set[str] = set()
         for batch in list(self._batches):
-            for sink in [s for s in batch.unanswered if s in self._late and batch.has_answers()]:
+            for sink in [s for s in batch.unanswered if s in self._late and batch.answers]:
                 batch.do_without(sink)
             is_in_turn = are_ordered or not batch.is_directories
             if is_in_turn and not (batch.is_ordered or batch.is_asking()):

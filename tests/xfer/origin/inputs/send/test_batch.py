@@ -106,4 +106,4 @@ def test_no_sink_is_made_late_by_an_answer_that_another_never_gave(root, is_give
     send.batch("new/c")
     send.progress.tally.sinks["archive"].given_up = is_given_up
     batch = SendBatch(send, [o for o in scan(root / "out/new") if o.path == b"new/b"], 0)
-    assert not batch.has_answers() and "mirror" in batch.unanswered
+    assert not batch.answers and "mirror" in batch.unanswered
