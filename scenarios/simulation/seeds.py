@@ -3,6 +3,7 @@
 import gc
 import itertools
 import traceback
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ class Outcome(Struct):
 
 def run(setup: Setup) -> Outcome:
     _load_everything()
+    # A kill may come between a coroutine's spawn and its first step. A real process says nothing.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     kernel, failure = Kernel(random := Random(setup.seed)), None
     bug = [BUGS[setup.bug].patch()] if setup.bug else []
     gc.disable()  # The collector closes descriptors, at moments that would depend on earlier seeds.
