@@ -20,7 +20,7 @@ from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
 from bus.link.session import SILENCE_S
 
 _REDIAL = Backoff(first_s=0.1, longest_s=2.0)
-_MESSAGES_A_TURN = 16
+_MESSAGES_PER_TURN = 16
 _HANDSHAKE_FAILED = (zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
 
@@ -114,7 +114,7 @@ class Dialler:
                     self._fail(f"no socket can be opened ({error.strerror})")
 
     def read(self, socket: Socket) -> None:
-        for _ in range(_MESSAGES_A_TURN):
+        for _ in range(_MESSAGES_PER_TURN):
             if socket.closed or (frames := connections.receive(socket)) is None:
                 return
             if socket is self._monitor:

@@ -19,9 +19,9 @@ from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
 from bus.timers import Timers
 
-_MESSAGES_A_TURN = 16
+_MESSAGES_PER_TURN = 16
 # A peer needs one link, but its dead ones take time to notice. Each link holds memory.
-_CONNECTIONS_A_KEY = 3
+_CONNECTIONS_PER_KEY = 3
 _LOST = wire.encode(Bye("the connection was lost"))
 
 
@@ -137,7 +137,7 @@ class Listener:
                 self._handler.disconnected(link, message_size_guard.REASON)
 
     def read(self, socket: Socket) -> None:
-        for _ in range(_MESSAGES_A_TURN):
+        for _ in range(_MESSAGES_PER_TURN):
             frames = connections.receive(socket)
             if frames is None:
                 return
@@ -199,9 +199,9 @@ class Listener:
 
     def _drop_oldest_if_full(self, user: str) -> None:
         links = self._links_of(user)
-        if len(links) >= _CONNECTIONS_A_KEY:
+        if len(links) >= _CONNECTIONS_PER_KEY:
             self.close(links[0])
-            reason = f"it has more than {_CONNECTIONS_A_KEY} connections"
+            reason = f"it has more than {_CONNECTIONS_PER_KEY} connections"
             self._handler.disconnected(links[0], reason)
 
     def _join(self, curve_key: bytes, message: bytes) -> Joined:

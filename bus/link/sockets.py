@@ -18,7 +18,7 @@ from bus.link.listener import Admission, Listener
 from bus.link.messages import Frames
 from bus.link.multi_connection import LINK_EXTRAS, MultiConnection
 
-_LINKS_A_READ = 16
+_LINKS_PER_READ = 16
 
 
 class Sockets:
@@ -96,7 +96,7 @@ class Sockets:
         for end in self._ends():
             for socket in end.sockets():
                 if socket in ready:
-                    for _ in range(1 + links // _LINKS_A_READ if end is self._listener else 1):
+                    for _ in range(1 + links // _LINKS_PER_READ if end is self._listener else 1):
                         end.read(socket)
 
     def shut_down(self) -> None:

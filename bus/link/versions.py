@@ -31,7 +31,7 @@ class Mismatch(Struct, frozen=True):
         return cls(version, now_s, is_news=False, retries=retries)
 
     def needs_explaining(self, now_s: float) -> bool:
-        """Whether our next `Hello` should carry a reason for link version 1.
+        """Whether our next `Hello` should carry a refusal that a peer of link version 1 can read.
 
         That version logs every reason that it is given, so most attempts get none. But it forgets
         the reason when it restarts, so some must.

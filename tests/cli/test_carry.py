@@ -65,7 +65,7 @@ staging.open_directory = lambda *a, **k: time.sleep(0.3) or open_directory(*a, *
 MANY_QUESTIONS = """
 from xfer.origin.ship import shipment_table
 
-shipment_table._MOST_DUE_AT_A_TICK = 1
+shipment_table._MOST_DUE_PER_TICK = 1
 """
 
 

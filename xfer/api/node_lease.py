@@ -103,7 +103,7 @@ class _PrivateNode:
         reply = wire.decode(self._greeting, ControlReply)
         if reply.error:
             raise (UsageError if reply.is_usage else XferError)(reply.error)
-        if not reply.progress:
+        if not reply.progress:  # The child did not get the home's lock.
             return None
         ours, its_end = socket.socketpair()
         ours.settimeout(None)

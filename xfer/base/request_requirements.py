@@ -19,4 +19,5 @@ class RequestRequirements(Struct, frozen=True, kw_only=True):
     # The rest say what a one-off node must start, and what it saves for `xfer status` at its end.
     network: bool = False
     watches: bool = False
+    # "figures" is the whole status. "decisions" is only the operator's pauses and retirements.
     saves: Literal["nothing", "figures", "decisions"] = "nothing"

@@ -1,4 +1,4 @@
-"""Durable writes: the only module that syncs and renames.
+"""Durable writes: the only module that syncs, and the renames that must survive a crash.
 
 Never retry a file's failed fsync, because Linux may have marked its dirty pages clean. The caller
 must write the data again, or give the file up. A directory's fsync may be retried: names go through

@@ -61,7 +61,9 @@ if TYPE_CHECKING:
 Action = actions.Action | session.Action | broadcast.Action
 Effect = Transmit | Down | Work[Any] | Report
 
-_CLASH_OVERTAKINGS = 3  # So many suggest a second copy. A restore explains one or two.
+# If peers are ahead of our own log this often, another copy of this node is probably running.
+# A restore from a backup explains only one or two.
+_CLASH_OVERTAKINGS = 3
 
 
 class Visit(Protocol):

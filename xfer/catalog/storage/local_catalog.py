@@ -104,7 +104,7 @@ class LocalCatalog(Database):
             if unit.node != self.home.name:
                 path = self.storage.path_of(unit.sunum)
                 for file in unit_table.files_of(connection, unit.sunum):
-                    # A missing file cannot be taken for the right one.
+                    # Skip a missing file, since only a wrong one could mislead a reader.
                     with suppress(FileNotFoundError):
                         verify_file(path, file, fingerprint((path / file.path).lstat()), False)
             self._verified.add(unit.sunum)

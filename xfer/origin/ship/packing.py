@@ -30,7 +30,7 @@ from xfer.origin.originals import HAS_CHANGED, Original, Reading, advice
 
 # Longer than any file system's tick, so that a later write is sure to change ctime.
 _SETTLED_NS = 2_000_000_000
-_FILES_A_PROBE = 32  # If the first of so many files is cached, the others are taken to be.
+_FILES_PER_PROBE = 32  # If the first of so many files is cached, the others are taken to be.
 _KEPT_DIGEST_BYTES = 8  # Of each piece, to tell whether it comes out the same a second time.
 
 
@@ -314,8 +314,8 @@ def _is_hole(original: Original, entry: Entry) -> bool:
 def _read_ahead(originals: list[Original]) -> None:
     """Ask the kernel to start reading these files, skipping runs that seem to be cached."""
     files = [o for o in originals if o.kind == "file" and o.status.st_size and not o.reader]
-    for start in range(0, len(files) - 1, _FILES_A_PROBE):
-        for file in files[start : start + _FILES_A_PROBE]:
+    for start in range(0, len(files) - 1, _FILES_PER_PROBE):
+        for file in files[start : start + _FILES_PER_PROBE]:
             with suppress(OSError), durable.opened(file.source, durable.READ) as fd:
                 if linux.read_ahead(fd, file.size):
                     continue

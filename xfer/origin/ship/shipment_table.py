@@ -13,7 +13,7 @@ from xfer.transport.spool.queues import Queues
 
 # When a relay restarts, every transfer through it falls due at once. Only this many are served at a
 # tick, or their questions would stand on the bus in front of all new work.
-_MOST_DUE_AT_A_TICK = 400
+_MOST_DUE_PER_TICK = 400
 
 
 class ShipmentTable:
@@ -55,7 +55,7 @@ class ShipmentTable:
             if shipment := self.by_name.get(name):
                 heapq.heappush(self._due, (shipment.rank, name, sink))
         taken: dict[SinkTransfer, Shipment] = {}
-        while self._due and len(taken) < _MOST_DUE_AT_A_TICK:
+        while self._due and len(taken) < _MOST_DUE_PER_TICK:
             _, name, sink = heapq.heappop(self._due)
             if (shipment := self.by_name.get(name)) and sink in shipment.transfers:
                 taken[shipment.transfers[sink]] = shipment

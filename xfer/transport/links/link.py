@@ -6,12 +6,14 @@ split hop        `xfer.origin.inputs.split_hop_near_end.Splitter`  `xfer.runtime
 carried disk     `carried_disk.DiskLink`                           `xfer.runtime.tasks.carry`
 loopback         `loopback.Loopback`                               `xfer.runtime.node`
 
-A new kind is a module in this package, of which `loopback.py` is the shortest example. Its maker
-takes a number from `LinkManager.own_numbers`, and calls `Router.link_up` and `Router.link_down`.
-The receiving end emits `Arrived` for each packet.
+A new kind is a module in this package. `carried_disk.py` is the example to follow.
 
-Every link to a neighbour must carry the bus's events as well (`Broadcast.link_up`, `Tell` and
-`Broadcast.on_message`), since the router offers it no packet before that packet's plan has gone.
+1. Its maker takes a number from `LinkManager.own_numbers`. It calls `Router.link_up`, or
+   `Router.live_link_up` for a `LiveLink`, and later `Router.link_down`.
+2. The receiving end emits `Arrived` for each packet.
+3. It carries the bus's events too, since the router offers it no packet before that packet's plan
+   has gone. Its maker calls `Broadcast.link_up` and `Broadcast.on_message`, and `Node._route` must
+   be extended to hand it each `Tell`. Only split hops and the loopback carry no events.
 
 A link may lose packets. Its `PacketTaken` only frees a place in a queue: the origin keeps its
 originals, and sends again, until it has the sink's receipt.

@@ -109,7 +109,7 @@ def test_a_transfer_asks_once_at_its_earliest_time_unless_it_has_ended(summit, f
 def test_many_that_fall_due_together_take_turns_and_an_urgent_one_passes_them(
     summit, file, monkeypatch
 ):
-    monkeypatch.setattr(shipment_table, "_MOST_DUE_AT_A_TICK", 2)
+    monkeypatch.setattr(shipment_table, "_MOST_DUE_PER_TICK", 2)
     usual = [summit.ship(file).plan.shipment for _ in range(4)]
     summit.take()
     summit.wait(1)

@@ -31,7 +31,7 @@ class EarlierReceipt(Struct):
     reason: str  # Why its writers cannot be seen.
     least_age_s: float  # How old its times must be for it to be freed.
     left_s: float | None  # How much of its wait is left, if that can be told.
-    is_nearly_over: bool  # Its times are old enough, and only their possible lag is waited out.
+    is_nearly_over: bool  # It is old enough, but for the margin allowed for late timestamps.
     may_be_freed: bool  # This send may be able to free it.
     may_have_changed: bool  # Its times were too fresh to be sure of, when it was last read.
     obstacle: str  # What else would keep it from being freed.
