@@ -47,7 +47,7 @@ BUGS = {
     ),
     "no-directory-sync": Bug(
         "xfer.sink.stores.directory.commit:_publish",
-        "SyncBarrier.wait(barrier)",
+        "SyncBarrier.wait(tree.barrier)",
         "pass",
         "is lost",
     ),
@@ -183,7 +183,7 @@ BUGS = {
     ),
     "notice-before-its-files": Bug(
         "xfer.sink.stores.directory.set_publisher:SetPublisher._show_one_by_one",
-        "SyncBarrier.wait(self._barrier)",
+        "SyncBarrier.wait(self._tree.barrier)",
         "pass",
         "before the rest of its set is safe",
         atomic=True,

@@ -28,6 +28,7 @@ from xfer.fs import durable, linux
 from xfer.fs.durable import SyncBarrier
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import copy_delivery, rename_journal
+from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.publisher import Publisher
 from xfer.sink.stores.directory.set_publisher import SetPublisher
@@ -68,12 +69,12 @@ class Committed(Struct):
 def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Committed:
     """If this raises, nothing was published, and the staging directories are to be removed."""
     intent = intent_of(batch)
-    with inbox.opened() as opened:
-        barrier = SyncBarrier(opened.root)
+    with inbox.opened() as opened, CommitTree(inbox, opened, owners) as tree:
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
             _check_still_staged(opened, batch)
-            if batch[0].header.set_files and (said := _vet(inbox, opened, owners, batch[0])):
-                return Committed(intent, [(batch[0], said)], [])
+            first = batch[0]
+            if first.header.set_files and (said := _vet(CommitTree(inbox, opened, owners), first)):
+                return Committed(intent, [(first, said)], [])
             for staged, on_staging in written:
                 rename_journal.prepare(inbox, on_staging.fd, len(staged.entries))
                 staged.has_journal = True
@@ -81,7 +82,7 @@ def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Commit
             durable.sync(opened.staging)
             intended = [_intended(staged) for staged, _ in written]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
-        return _publish(inbox, opened, owners, barrier, intent, batch, False)
+        return _publish(tree, intent, batch, is_recovery=False)
 
 
 def recover(
@@ -100,8 +101,7 @@ def recover(
             batch = [s for s in listed if is_awaited(s.header.shipment) or _is_begun(s)]
             with InboxTree(inbox, opened) as tree:
                 copy_delivery.sweep(tree, (staged for staged in listed if staged not in batch))
-            barrier = SyncBarrier(opened.root)
-            done.append(_publish(inbox, opened, owners, barrier, intent, batch, True))
+            done.append(_publish(CommitTree(inbox, opened, owners), intent, batch, True))
     return done
 
 
@@ -109,7 +109,7 @@ def resume(inbox: Inbox, owners: PathOwnersIndex, intent: str, batch: list[Stage
     """Try again to publish the shipments that a commit left unfinished."""
     with inbox.opened() as opened:
         _check_still_staged(opened, batch)
-        return _publish(inbox, opened, owners, SyncBarrier(opened.root), intent, batch, True)
+        return _publish(CommitTree(inbox, opened, owners), intent, batch, is_recovery=True)
 
 
 def tidy(inbox: Inbox, intent: str, dir_names: list[str]) -> None:
@@ -141,25 +141,21 @@ def sweep(inbox: Inbox, wanted: set[str]) -> None:
 
 
 def _check_still_staged(opened: OpenInbox, batch: list[Staged]) -> None:
-    for staged in batch:
+    for dir_name, fd in ((s.dir_name, s.barrier.fd) for s in batch if s.barrier):
         with suppress(FileNotFoundError):
-            found = staged.barrier and os.stat(staged.dir_name, dir_fd=opened.staging)
-            if not (found and staged.barrier) or os.path.samestat(
-                found, os.fstat(staged.barrier.fd)
-            ):
+            if os.path.samestat(os.stat(dir_name, dir_fd=opened.staging), os.fstat(fd)):
                 continue
         raise StagingGone("the inbox was replaced while files were staged in it")
 
 
-def _vet(inbox: Inbox, opened: OpenInbox, owners: PathOwnersIndex, staged: Staged) -> list[OfSink]:
+def _vet(tree: CommitTree, staged: Staged) -> list[OfSink]:
     """The events to post instead of delivering the set, or none if it can be delivered."""
-    barrier = SyncBarrier(opened.root)
-    with InboxTree(inbox, opened, barrier) as tree:
-        publisher = SetPublisher(staged, tree, barrier, owners, opened.marker)
+    with tree:
+        publisher = SetPublisher(staged, tree)
         if not publisher.vet():
             return publisher.events()
     if staged.had:
-        SyncBarrier.wait(barrier)
+        SyncBarrier.wait(tree.barrier)
     return []
 
 
@@ -168,43 +164,32 @@ def _mark_shown(on_staging: SyncBarrier) -> None:
     durable.sync(on_staging.fd)
 
 
-def _publish(
-    inbox: Inbox,
-    opened: OpenInbox,
-    owners: PathOwnersIndex,
-    barrier: SyncBarrier,
-    intent: str,
-    batch: list[Staged],
-    is_recovery: bool,
-) -> Committed:
-    tree = InboxTree(inbox, opened, barrier)
-    publishers = [
-        SetPublisher(staged, tree, barrier, owners, opened.marker)
-        if staged.header.set_files
-        else Publisher(staged, tree, barrier, owners, opened.marker)
+def _publish(tree: CommitTree, intent: str, batch: list[Staged], is_recovery: bool) -> Committed:
+    """This closes the tree, which adds the directories that it holds open to its barrier."""
+    pairs = [
+        (staged, SetPublisher(staged, tree) if staged.header.set_files else Publisher(staged, tree))
         for staged in batch
     ]
     try:
         with tree:
-            for publisher in publishers:
+            for _, publisher in pairs:
                 try:
                     publisher.publish(is_recovery)
                 except EXPECTED:
                     raise
                 except Exception as error:
                     publisher.trouble = bare(as_expected(error))
-        SyncBarrier.wait(barrier)
-        owners.sync()
-        for staged, publisher in zip(batch, publishers, strict=True):
+        SyncBarrier.wait(tree.barrier)
+        tree.owners.sync()
+        for staged, publisher in pairs:
             if staged.header.set_files and staged.barrier and not publisher.trouble:
                 _mark_shown(staged.barrier)
     except Exception as error:
         # Some files may be visible, and a consumer may take them. If they were refused, the origin
         # would send them again, and they would be delivered twice.
         trouble = bare(as_expected(error))
-        for publisher in publishers:
+        for _, publisher in pairs:
             publisher.trouble = trouble
-    pairs = list(zip(batch, publishers, strict=True))
     said = [(staged, publisher.events()) for staged, publisher in pairs]
     return Committed(intent, said, [(staged, p.trouble) for staged, p in pairs if p.trouble])
 

@@ -13,11 +13,9 @@ from xfer.base.errors import XferError
 from xfer.formats.events import Displaced
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable
-from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, fingerprint, fingerprint_ignoring_ctime
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import file_writer
-from xfer.sink.stores.directory.inbox import InboxTree
+from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.staging import Staged
 
@@ -29,24 +27,19 @@ _ATIME_STEP_NS = 2_000_000_000
 class NameConflicts:
     """Resolves the taken names of one shipment, and keeps the outcomes for its receipt."""
 
-    def __init__(
-        self,
-        staged: Staged,
-        ranks_as: str,
-        tree: InboxTree,
-        barrier: SyncBarrier,
-        owners: PathOwnersIndex,
-        marker: str,
-    ) -> None:
-        self._staged, self._shipment, self._tree, self._barrier = staged, ranks_as, tree, barrier
-        self._owners, self._marker, self._conflict = owners, marker, tree.inbox.conflict
+    def __init__(self, staged: Staged, ranks_as: str, tree: CommitTree) -> None:
+        self._staged, self._shipment, self._tree = staged, ranks_as, tree
+        self._conflict = tree.inbox.conflict
         self.had: set[int] = set()  # The files that were there already.
         self.displaced: list[Displaced] = []
 
     def is_first_at(self, entry: Entry) -> bool:
         """Whether no other origin has delivered that path."""
-        earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
-        return owner(earlier) == owner(self._shipment)
+        return owner(self._earlier(entry)) == owner(self._shipment)
+
+    def _earlier(self, entry: Entry) -> str:
+        """The shipment that delivered that path, or this one if none did."""
+        return self._tree.owners.shipment_of(self._tree.marker, entry.path) or self._shipment
 
     def _check_kind(self, name: bytes, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
@@ -66,9 +59,8 @@ class NameConflicts:
         """Raise if `resolve` would. The files are read only if that depends on their bytes."""
         entry = self._staged.entries[index]
         self._check_kind(there[1], status)
-        if (reason := self._why_not_displace(entry)) and not (
-            status.st_size == entry.size and _is_prefix(there, ours())
-        ):
+        reason = self._why_not_displace(entry)
+        if reason and not (status.st_size == entry.size and _is_prefix(there, ours())):
             raise XferError(reason)
 
     def resolve(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
@@ -78,11 +70,8 @@ class NameConflicts:
         self._check_kind(name, status)
         extends = _is_prefix(there, ours)
         is_equal = extends and status.st_size == entry.size
-        earlier = self._owners.shipment_of(self._marker, entry.path)
-        is_strangers = earlier is not None and owner(earlier) != owner(self._shipment)
-        is_late = (
-            earlier is not None and not is_strangers and id_of(earlier) > id_of(self._shipment)
-        )
+        earlier = self._earlier(entry)
+        is_late = owner(earlier) == owner(self._shipment) and id_of(earlier) > id_of(self._shipment)
         if is_equal and self._touch(directory, name, entry, status):
             self.had.add(index)
             return False
@@ -117,9 +106,8 @@ class NameConflicts:
 
     def _note(self, index: int, entry: Entry, aside: bytes, late: bool) -> None:
         kept_as = os.path.join(os.path.dirname(entry.path), aside)
-        self.displaced.append(
-            Displaced(self._staged.header.shipment, index, entry.path, kept_as, late)
-        )
+        shipment = self._staged.header.shipment
+        self.displaced.append(Displaced(shipment, index, entry.path, kept_as, late))
 
     def _touch(self, directory: int, name: bytes, entry: Entry, status: os.stat_result) -> bool:
         with suppress(OSError, file_writer.FileRefused):
@@ -141,7 +129,7 @@ class NameConflicts:
             status = os.lstat(name, dir_fd=directory)
             if fingerprint(status) != seen or not (is_link or fingerprint(os.fstat(fd)) == seen):
                 return False
-            earlier = self._owners.shipment_of(self._marker, entry.path) or self._shipment
+            earlier = self._earlier(entry)
             is_newest = owner(earlier) == owner(self._shipment) and earlier <= self._shipment
             mtime_ns = file_writer.times_of(entry)[1] if is_newest else status.st_mtime_ns
             times = status.st_atime_ns - _ATIME_STEP_NS, mtime_ns
@@ -152,7 +140,7 @@ class NameConflicts:
                 os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
                 touched = os.lstat(name, dir_fd=directory)
                 if touched.st_ctime_ns != status.st_ctime_ns:
-                    self._barrier.add(fd)
+                    self._tree.barrier.add(fd)
                     return os.path.samestat(touched, status)
         return False
 

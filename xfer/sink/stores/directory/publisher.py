@@ -7,9 +7,9 @@ delivered.
 import errno
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 from xfer.base.errors import XferError, bare, cause
 from xfer.base.ranges import Ranges
@@ -19,22 +19,16 @@ from xfer.fs import durable, linux, tree_walk
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.inherited_permissions import InheritedPermissions
 from xfer.fs.paths import IN_OWN_INBOX, Fingerprint
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.gaps import LogDamaged
 from xfer.sink import receipts
-from xfer.sink.stores.directory import (
-    copy_delivery,
-    file_writer,
-    inherit_permissions,
-    subtree_staging,
-)
+from xfer.sink.stores.directory import copy_delivery, file_writer, inherit_permissions
+from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.copy_delivery import CopyDelivery
-from xfer.sink.stores.directory.inbox import InboxTree
 from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.name_conflicts import NameConflicts
 from xfer.sink.stores.directory.rename_journal import RenameJournal, exists
 from xfer.sink.stores.directory.staging import Staged, staged_name
-from xfer.sink.stores.directory.subtree_staging import Subtree
+from xfer.sink.stores.directory.subtree_staging import Subtree, directories_of
 
 _DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ENFILE, errno.ESTALE}
 TAKEN = "it was taken from under .xfer before it was delivered"
@@ -46,24 +40,18 @@ _MOST_LOGGED_PATH_BYTES = 4096
 class Publisher:
     """Renames one shipment's files into place, and keeps the outcome of each for its receipt."""
 
-    def __init__(
-        self,
-        staged: Staged,
-        tree: InboxTree,
-        barrier: SyncBarrier,
-        owners: PathOwnersIndex,
-        marker: str,
-    ) -> None:
-        self._staged, self._tree, self._barrier = staged, tree, barrier
-        self._owners, self._marker = owners, marker
+    def __init__(self, staged: Staged, tree: CommitTree) -> None:
+        self._staged, self._entries, self._tree = staged, staged.entries, tree
         header = staged.header
         # A repair ranks as the version that it restores, so that it cannot outrank a newer one.
         self._shipment = (
             f"{header.origin}/{header.restores}" if header.restores else header.shipment
         )
         self._refusals = dict(staged.refusals)
-        owners.note_origin(marker, header.origin)
-        self._conflicts = NameConflicts(staged, self._shipment, tree, barrier, owners, marker)
+        if tree.marker in header.inboxes:
+            self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
+        tree.owners.note_origin(tree.marker, header.origin)
+        self._conflicts = NameConflicts(staged, self._shipment, tree)
         self._lacks = False
         self._is_used_up = False  # An unfinished copy has cut its one staged file short.
         self._rooted: set[tuple[int, int]] = set()
@@ -73,8 +61,6 @@ class Publisher:
 
     def publish(self, is_recovery: bool) -> None:
         staged, delivered = self._staged, []
-        if self._marker in staged.header.inboxes:
-            self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
         settled = set(self._refusals) or self._deliver_whole(staged.subtrees)
         for index, entry in enumerate(staged.entries):
             if index in settled:
@@ -98,7 +84,7 @@ class Publisher:
 
     def events(self) -> list[OfSink]:
         """The events to post, receipt included. Post them only once the commit is durable."""
-        name, entries = self._staged.header.shipment, self._staged.entries
+        name, entries = self._staged.header.shipment, self._entries
         if self._is_used_up and not self.trouble:
             return [*self._conflicts.displaced, Waiting(name, _USED_UP)]
         if self._lacks or self.trouble:
@@ -111,23 +97,24 @@ class Publisher:
             name,
             self._staged.manifest,
             inbox=bytes(self._tree.inbox.path),
-            marker=self._marker,
+            marker=self._tree.marker,
             had=Ranges(self._conflicts.had),
             refused=Ranges(self._refusals),
         )
         return [*refused, *self._conflicts.displaced, receipt]
 
     def _record(self, delivered: list[bytes]) -> None:
-        delivered += self._tree.take_made()
-        had = [self._staged.entries[index].path for index in self._conflicts.had]
-        self._owners.record(self._marker, self._shipment, delivered, takes_over=True)
-        self._owners.record(self._marker, self._shipment, had, takes_over=False)
+        self._record_paths(delivered + self._tree.take_made(), takes_over=True)
+        self._record_paths([self._entries[n].path for n in self._conflicts.had], takes_over=False)
 
-    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
+    def _record_paths(self, paths: list[bytes], takes_over: bool) -> None:
+        self._tree.owners.record(self._tree.marker, self._shipment, paths, takes_over)
+
+    def _source(self, index: int) -> Place:
         """The directory and the name under which the entry is staged."""
         return self._staging_fd, self._names[index]
 
-    def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
+    def _source_of_whole(self, subtree: Subtree) -> Place:
         return self._staging_fd, staged_name(subtree.indexes[0])
 
     @cached_property
@@ -141,10 +128,8 @@ class Publisher:
 
     @cached_property
     def _journal(self) -> RenameJournal | None:
-        staged = self._staged
-        if staged.barrier is None or not staged.has_journal:
-            return None
-        return RenameJournal(staged.barrier.fd, len(staged.entries))
+        has_journal = self._staged.has_journal
+        return RenameJournal(self._staging_fd, len(self._entries)) if has_journal else None
 
     @cached_property
     def _staging_permissions(self) -> InheritedPermissions:
@@ -160,9 +145,8 @@ class Publisher:
     def _make_directory(self, entry: Entry) -> None:
         self._tree.check(entry.path)
         fd = self._tree.enter(entry.path, self._staged.header)
-        made = self._tree.take_made()
-        self._owners.record(self._marker, self._shipment, made, takes_over=True)
-        self._owners.record(self._marker, self._shipment, [entry.path], takes_over=False)
+        self._record_paths(self._tree.take_made(), takes_over=True)
+        self._record_paths([entry.path], takes_over=False)
         # Origins may share a directory, but only the first one sets its mode.
         if self._conflicts.is_first_at(entry):
             file_writer.set_metadata(fd, entry, self._tree.inbox)
@@ -183,16 +167,14 @@ class Publisher:
         done, delivered = set[int](), list[bytes]()
         for subtree in candidates:
             with suppress(OSError, XferError):
-                directory, name = self._tree.parent_of(subtree.top, self._staged.header)
-                staging_fd, ours = self._source_of_whole(subtree)
-                is_alike = self._permissions_at(subtree.top, directory) == self._staging_permissions
-                if is_alike and self._is_intact(subtree, (staging_fd, ours)):
-                    self._rename_noted(
-                        self._journal, subtree.indexes, (staging_fd, ours), (directory, name)
-                    )
+                there = self._tree.parent_of(subtree.top, self._staged.header)
+                ours = self._source_of_whole(subtree)
+                is_alike = self._permissions_at(subtree.top, there[0]) == self._staging_permissions
+                if is_alike and self._is_intact(subtree, ours):
+                    self._rename_noted(self._journal, subtree.indexes, ours, there)
                     done.update(subtree.indexes)
-                    paths = [self._staged.entries[index].path for index in subtree.indexes]
-                    delivered += paths + subtree_staging.directories_of(subtree.top, paths)
+                    paths = [self._entries[index].path for index in subtree.indexes]
+                    delivered += paths + directories_of(subtree.top, paths)
         self._record(delivered)
         return done
 
@@ -200,22 +182,21 @@ class Publisher:
         """Whether the subtree still holds as many files as were staged. One may have been taken."""
         if self._journal and any(map(self._journal.has_begun, subtree.indexes)):
             return False
-        files = sum(self._staged.entries[index].kind != "directory" for index in subtree.indexes)
+        files = sum(self._entries[index].kind != "directory" for index in subtree.indexes)
         return files == sum(len(listing.files) for listing in tree_walk.walk(*staged))
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Deliver one file. Returns whether its name then holds what this shipment staged."""
-        ours = self._source(index, entry)
+        ours = self._source(index)
         there = self._tree.parent_of(entry.path, self._staged.header)
         if is_recovery:
             durable.finish_rename(*there)
             if self._was_delivered(index, ours, there):
                 return True
         wanted, had = self._permissions_at(entry.path, there[0]), self._staging_permissions
-        if wanted == had or inherit_permissions.apply(wanted, had, ours, entry, self._barrier):
+        if wanted == had or inherit_permissions.apply(wanted, had, ours, entry, self._tree.barrier):
             try:
-                rename = partial(self._rename_noted, self._journal, [index])
-                return self._move(index, entry, ours, there, rename)
+                return self._move(index, ours, there, journal=self._journal, slot=index)
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
@@ -244,8 +225,8 @@ class Publisher:
 
     def _was_used_up(self, index: int) -> bool:
         """Whether a copy that lacked room has cut the staged file short, and was not delivered."""
-        entry = self._staged.entries[index]
-        if entry.kind != "file" or self._staged.header.set_files or len(self._staged.entries) > 1:
+        entry = self._entries[index]
+        if entry.kind != "file" or self._staged.header.set_files or len(self._entries) > 1:
             return False
         if self._journal and self._journal.was_copied(index):
             return False
@@ -256,14 +237,12 @@ class Publisher:
     def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
         """Deliver a copy of the file, in the order of writes that `copy_delivery.py` gives."""
         with suppress(FileNotFoundError):  # Any refusal should come before the copy is made.
-            self._conflicts.check_taken(
-                index, lambda: ours, there, os.lstat(there[1], dir_fd=there[0])
-            )
+            status = os.lstat(there[1], dir_fd=there[0])
+            self._conflicts.check_taken(index, lambda: ours, there, status)
         delivery = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
         try:
             copy, record = delivery.take(ours, entry)
-            rename = partial(self._rename_noted, record, [0])
-            is_delivered = self._move(index, entry, copy, there, rename)
+            is_delivered = self._move(index, copy, there, journal=record, slot=0)
             if index in self._conflicts.had:
                 return False
             if self._journal:
@@ -271,37 +250,30 @@ class Publisher:
         finally:
             delivery.clear()
         self._tree.leave()
-        SyncBarrier.wait(self._barrier)
+        SyncBarrier.wait(self._tree.barrier)
         copy_delivery.release(self._staging_fd, index, ours)
         return is_delivered
 
     def _move(
-        self,
-        index: int,
-        entry: Entry,
-        ours: Place,
-        there: Place,
-        rename: Callable[[Place, Place], None],
+        self, index: int, ours: Place, there: Place, journal: RenameJournal | None, slot: int
     ) -> bool:
+        """Rename a file into place, and note that in the journal's slot. Resolves a taken name."""
         for _ in range(_MOST_CLASHES):
             try:
-                rename(ours, there)
+                self._rename_noted(journal, [slot], ours, there)
                 return True
             except FileExistsError:
                 # These mean that another program has removed or replaced the existing file.
                 with suppress(FileNotFoundError, FileExistsError):
-                    return self._conflicts.resolve(index, entry, ours, there)
+                    return self._conflicts.resolve(index, self._entries[index], ours, there)
         raise XferError("another program keeps changing what has that name")
-
-    def _rename_new(self, ours: Place, there: Place) -> None:
-        durable.rename_new(*ours, *there, self._rooted)
 
     def _rename_noted(
         self, journal: RenameJournal | None, indexes: Sequence[int], ours: Place, there: Place
     ) -> None:
         """Journal a rename and do it. `ours` is the one file, or the directory of all of them."""
         if journal is None:
-            self._rename_new(ours, there)
+            durable.rename_new(*ours, *there, self._rooted)
             return
         is_by_link = self._tree.inbox.renames_by_link
         if is_by_link and not stat.S_ISDIR(os.lstat(ours[1], dir_fd=ours[0]).st_mode):
@@ -309,7 +281,7 @@ class Publisher:
         else:
             journal.begin(indexes)
         try:
-            self._rename_new(ours, there)
+            durable.rename_new(*ours, *there, self._rooted)
         except FileExistsError:
             journal.begin(indexes)  # `NameConflicts.resolve` may yet rename it, or move its ctime.
             raise

@@ -16,12 +16,11 @@ from msgspec import structs
 from xfer.base.errors import XferError, cause, show
 from xfer.base.ranges import Ranges
 from xfer.formats.events import OfSink, Receipt
-from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable
 from xfer.fs.durable import SyncBarrier
-from xfer.fs.paths import CARRIED_MODE, IN_OWN_INBOX, lies_in
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.fs.paths import CARRIED_MODE, lies_in
 from xfer.sink.stores.directory import file_writer, set_staging, subtree_staging
+from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.inbox import InboxTree
 from xfer.sink.stores.directory.publisher import TAKEN, Publisher, is_trouble
 from xfer.sink.stores.directory.rename_journal import exists
@@ -32,24 +31,14 @@ from xfer.sink.stores.directory.subtree_staging import Subtree
 class SetPublisher(Publisher):
     """A `Publisher` that refuses no single file, but only the whole set."""
 
-    def __init__(
-        self,
-        staged: Staged,
-        tree: InboxTree,
-        barrier: SyncBarrier,
-        owners: PathOwnersIndex,
-        marker: str,
-    ) -> None:
-        super().__init__(staged, tree, barrier, owners, marker)
-        self._inbox, self._entries = tree.inbox, staged.entries
+    def __init__(self, staged: Staged, tree: CommitTree) -> None:
+        super().__init__(staged, tree)
         self._conflicts.had = staged.had
         self._staged_tree: InboxTree
 
     def vet(self) -> bool:
         """Whether the set may be delivered. If not, `events` says why. Raises if the disk fails."""
         staged = self._staged
-        if self._marker in staged.header.inboxes:
-            self._refusals = dict.fromkeys(range(len(self._entries)), IN_OWN_INBOX)
         with self._opened():
             top = self._new_top()
             if not top or _objection(partial(self._tree.probe, top)):
@@ -81,14 +70,13 @@ class SetPublisher(Publisher):
 
     @contextmanager
     def _opened(self) -> Iterator[None]:
-        assert self._staged.barrier is not None
-        with set_staging.staged_tree(
-            self._inbox, self._staged.barrier, self._barrier
-        ) as self._staged_tree:
+        tree, on_staging = self._tree, self._staged.barrier
+        assert on_staging is not None
+        with set_staging.staged_tree(tree.inbox, on_staging, tree.barrier) as self._staged_tree:
             yield
 
-    def _source(self, index: int, entry: Entry) -> tuple[int, bytes]:
-        return self._staged_tree.parent_of(entry.path, self._staged.header)
+    def _source(self, index: int) -> tuple[int, bytes]:
+        return self._staged_tree.parent_of(self._entries[index].path, self._staged.header)
 
     def _source_of_whole(self, subtree: Subtree) -> tuple[int, bytes]:
         return self._staged_tree.parent_of(subtree.top, self._staged.header)
@@ -118,7 +106,7 @@ class SetPublisher(Publisher):
             return
         if entry.kind != "directory":
             self._conflicts.check_taken(
-                index, lambda: self._source(index, entry), (directory, name), status
+                index, lambda: self._source(index), (directory, name), status
             )
             return
         self._tree.check_spelling(name)
@@ -154,7 +142,7 @@ class SetPublisher(Publisher):
             self._tree.parent_of(top)
         paths = {entry.path for entry in self._entries}
         paths.update(subtree_staging.directories_of(top, paths))
-        self._owners.record(self._marker, self._shipment, sorted(paths), takes_over=True)
+        self._record_paths(sorted(paths), takes_over=True)
         return True
 
     def _rename(self, top: bytes) -> bool:
@@ -168,9 +156,8 @@ class SetPublisher(Publisher):
                 is_top = entry.path == top and entry.mode & 0o700 != 0o700
                 mode = entry.mode & CARRIED_MODE["directory"] if is_top else mode
                 as_staged = structs.replace(entry, mode=entry.mode | 0o700) if is_top else entry
-                file_writer.set_metadata(
-                    self._staged_tree.enter(entry.path, header), as_staged, self._inbox
-                )
+                fd = self._staged_tree.enter(entry.path, header)
+                file_writer.set_metadata(fd, as_staged, self._tree.inbox)
                 self._staged_tree.keep_mode()
         self._staged_tree.leave()
         self._tree.leave()
@@ -185,7 +172,7 @@ class SetPublisher(Publisher):
                 return False
             if mode is not None:
                 os.fchmod(fd, mode | os.fstat(fd).st_mode & stat.S_ISGID)
-                self._barrier.add(fd)
+                self._tree.barrier.add(fd)
         return True
 
     def _show_new_directories(self, notice: int | None) -> set[int]:
@@ -212,7 +199,7 @@ class SetPublisher(Publisher):
                 if index == notice:
                     self._tree.leave()
                     # Without this sync, a power loss could leave the notice without its files.
-                    SyncBarrier.wait(self._barrier)
+                    SyncBarrier.wait(self._tree.barrier)
                 if entry.kind == "directory":
                     self._make_directory(entry)
                 elif index in self._conflicts.had or index in done:
