@@ -584,7 +584,7 @@ class Carried(Event, frozen=True):
 
 
 class OfRestore(Event, frozen=True):
-    pass
+    """The base of the events by which the restore of a sink is noticed and dealt with."""
 
 
 class Continued(OfRestore, frozen=True):
@@ -678,11 +678,11 @@ class Mark(Decision, frozen=True):
 
 
 class Cancelled(Mark, frozen=True):
-    pass
+    """The operator has cancelled these files, with `xfer cancel`."""
 
 
 class Retried(Mark, frozen=True):
-    pass
+    """The operator has had these files tried again, with `xfer retry`."""
 
 
 class Prioritised(Mark, frozen=True):

@@ -4,7 +4,7 @@ A staging directory is busy from when a shipment is staged in it until its inten
 certain. If it were used any sooner, an old intent could vouch for files that were never delivered.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -104,6 +104,16 @@ class Committer:
             self._report_at_s, self._reported_steps = now_s + _PROGRESS_S, 0
             self._runner.spawn(self._commit(batch))
 
+    async def recover(self, awaited: set[str], is_due: Callable[[str, list[Staged]], bool]) -> None:
+        """Finish the intents that are due, for the awaited shipments, and post their receipts."""
+        recover = partial(commit.recover, self._inbox, self._owners, awaited.__contains__, is_due)
+        for committed in await self._work(recover):
+            self.conclude(committed)
+
+    def sweep(self, wanted: Iterable[str]) -> Future[None]:
+        """Remove the staging directories that are neither wanted nor busy."""
+        return self._work(partial(commit.sweep, self._inbox, {*wanted, *self.busy}))
+
     def conclude(self, committed: Committed) -> None:
         """Post the receipts of a commit at once, and then see the commit through to its end.
 
@@ -166,15 +176,11 @@ class Committer:
         for staged, events in committed.shipments:
             header = staged.header
             self.busy[staged.dir_name] = header.shipment
-            if self._inbox.stages:
+            if stages := self._inbox.stages:
                 known = self._awaited(header.shipment)
-                lines = enqueue.lines_for(
-                    staged,
-                    events,
-                    stages=self._inbox.stages,
-                    shoved=bool(known and known.plan.shoved),
-                    at=(timestamp(self._clock.utc_us), self._name),
-                )
+                shoved = bool(known and known.plan.shoved)
+                at = timestamp(self._clock.utc_us), self._name
+                lines = enqueue.lines_for(staged, events, stages=stages, shoved=shoved, at=at)
                 self._emit(Post(header.bus_topic(), lines=lines))
             self._emit(Post(header.bus_topic(), events))
             for refused in (event for event in events if isinstance(event, Refused)):

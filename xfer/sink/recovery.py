@@ -12,13 +12,10 @@ from xfer.base.actions import Emit
 from xfer.base.errors import as_expected
 from xfer.base.runner import Runner
 from xfer.formats.events import Planned
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.gaps import AwaitsMending, Gap
 from xfer.sink.committer import Committer
-from xfer.sink.stores.directory import commit, staging
-from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.staging import Staged
+from xfer.sink.stores.directory.staging import Staged, directory_for
 
 _Proceed = Callable[[], None]
 _TurnAway = Callable[[Exception], None]
@@ -30,15 +27,13 @@ class InboxRecovery:
     def __init__(
         self,
         *,
-        inbox: Inbox,
         ledger_store: LedgerStore,
-        owners: PathOwnersIndex,
         committer: Committer,
         awaited_plans: Callable[[], list[Planned]],
         emit: Emit,
     ) -> None:
-        self._inbox, self._ledger_store, self._owners = inbox, ledger_store, owners
-        self._committer, self._awaited_plans, self._runner = committer, awaited_plans, Runner(emit)
+        self._ledger_store, self._committer = ledger_store, committer
+        self._awaited_plans, self._runner = awaited_plans, Runner(emit)
         self.is_finished = False
         self.waiting: list[tuple[Topic, _Proceed, _TurnAway]] = []
         self._is_running = False
@@ -83,7 +78,8 @@ class InboxRecovery:
             await self._runner.synced(Topic(self._ledger_store.ledger.node))
             self._owes_sweep = not self._may_sweep()
             if not self._owes_sweep:
-                await self._sweep()
+                resumable = (plan for plan in self._awaited_plans() if plan.packets > 1)
+                await self._committer.sweep(map(directory_for, resumable))
         except Exception as error:
             self._is_running, waiting, self.waiting = False, self.waiting, []
             for _, _, turn_away in waiting:
@@ -103,17 +99,7 @@ class InboxRecovery:
             self._is_running = False  # After a failure, the next tick tries again.
 
     async def _finish_intents(self, is_due: Callable[[str, list[Staged]], bool]) -> None:
-        awaited = {plan.shipment for plan in self._awaited_plans()}
-        recover = partial(commit.recover, self._inbox, self._owners, awaited.__contains__, is_due)
-        for committed in await self._runner.work(self._inbox.lane("commit"), recover):
-            self._committer.conclude(committed)
-
-    async def _sweep(self) -> None:
-        """Remove the leftover staging directories, but for those whose pieces are still of use."""
-        resumable = (plan for plan in self._awaited_plans() if plan.packets > 1)
-        wanted = {*map(staging.directory_for, resumable), *self._committer.busy}
-        sweep = partial(commit.sweep, self._inbox, wanted)
-        await self._runner.work(self._inbox.lane("commit"), sweep)
+        await self._committer.recover({plan.shipment for plan in self._awaited_plans()}, is_due)
 
     def _is_due(self, gaps: list[Gap], intent: str, batch: list[Staged]) -> bool:
         """Whether the intent may be recovered, or else postpone it. This runs in a worker.

@@ -62,9 +62,7 @@ class Sink:
         )
         self._busy = self._committer.busy
         self._recovery = InboxRecovery(
-            inbox=inbox,
             ledger_store=ledger_store,
-            owners=owners,
             committer=self._committer,
             awaited_plans=self._awaited_plans,
             emit=emit,
@@ -126,16 +124,14 @@ class Sink:
             self._on_staged(collector.shipment, staged, last)
 
     def on_failure(self, shipment: OpenShipment, via: str, error: Exception) -> None:
-        plan, dir_name = shipment.plan, directory_for(shipment.plan)
+        plan, kind, dir_name = shipment.plan, shipment.kind, directory_for(shipment.plan)
         if isinstance(error, compare.Differs):
             self._ask_for_payload(shipment)
         elif plan.packets > 1 and file_writer.is_refusal(error):
             self._discard(dir_name)
-            files = max(shipment.kind.files, 1) if isinstance(shipment.kind, AtomicSet) else 1
+            files = Ranges.below(max(kind.files, 1) if isinstance(kind, AtomicSet) else 1)
             refused = Refused(plan.shipment, 0, plan.path, cause(error))
-            receipt = receipts.for_refusal(
-                plan.shipment, Ranges.below(files), bytes(self.inbox.path)
-            )
+            receipt = receipts.for_refusal(plan.shipment, files, bytes(self.inbox.path))
             self._say_and_block(shipment, [refused, receipt])
         elif isinstance(error, NoRoom):
             self._wait_for_room(shipment, error)
@@ -315,9 +311,7 @@ class Sink:
         """Remove the pieces of a cancelled shipment, unless another shipment resumes it."""
         if shipment.plan.packets > 1 and self._name not in shipment.receipts:
             dir_name = directory_for(shipment.plan)
-            if not (
-                dir_name in self._busy or dir_name in map(directory_for, self._awaited_plans())
-            ):
+            if dir_name not in (*self._busy, *map(directory_for, self._awaited_plans())):
                 self._discard(dir_name)
 
     # What the ledger says.

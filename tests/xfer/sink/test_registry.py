@@ -2,11 +2,19 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from bus.clock import Clock
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.recovery import InboxRecovery
 from xfer.sink.registry import SinkRegistry
 from xfer.sink.stores.directory.inbox import Inbox
+
+
+@pytest.fixture(autouse=True)
+def no_recovery(monkeypatch):
+    monkeypatch.setattr(InboxRecovery, "start", lambda _: None)
 
 
 def commit_lanes(root, *configurations):

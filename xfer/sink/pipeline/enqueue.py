@@ -9,16 +9,12 @@ from collections.abc import Sequence
 from bus.lines import quote
 from xfer.base.ranges import Ranges
 from xfer.formats.event_lines import to_line
-from xfer.formats.events import Displaced, Entered, OfSink, Receipt
+from xfer.formats.events import Displaced, Entered, Names, OfSink, Receipt
 from xfer.sink.stores.directory.staging import Staged
 
 
 def lines_for(
-    staged: Staged,
-    said: Sequence[OfSink],
-    stages: tuple[str, ...],
-    shoved: bool,
-    at: tuple[str, str],
+    staged: Staged, said: Sequence[OfSink], stages: Names, shoved: bool, at: tuple[str, str]
 ) -> str:
     """The `queued` lines and their `entered` line. `at` is the time and this node's name."""
     receipt, header = next((e for e in said if isinstance(e, Receipt)), None), staged.header

@@ -141,7 +141,8 @@ def sweep(inbox: Inbox, wanted: set[str]) -> None:
 
 
 def _check_still_staged(opened: OpenInbox, batch: list[Staged]) -> None:
-    for dir_name, fd in ((s.dir_name, s.barrier.fd) for s in batch if s.barrier):
+    fds = {staged.dir_name: staged.barrier.fd for staged in batch if staged.barrier}
+    for dir_name, fd in fds.items():
         with suppress(FileNotFoundError):
             if os.path.samestat(os.stat(dir_name, dir_fd=opened.staging), os.fstat(fd)):
                 continue

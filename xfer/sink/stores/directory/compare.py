@@ -6,6 +6,7 @@ same answer as a wrong one.
 
 import os
 import stat
+from contextlib import suppress
 
 from xfer.base.errors import XferError
 from xfer.base.ranges import Ranges
@@ -29,11 +30,11 @@ class Differs(XferError):
 
 def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
     """Say which of a survey's files the inbox lacks, judging by size, mtime and mode."""
-    looks, origin = read_survey(packet), packet.header.origin
+    looks, header = read_survey(packet), packet.header
     lacks, unsure, same, taken, refuses = [], [], [], [], []
     missing: bytes | None = None
     with inbox.opened() as opened, InboxTree(inbox, opened) as tree:
-        hidden = owners.hidden_from(opened.marker, [look.path for look in looks], origin)
+        hidden = owners.hidden_from(opened.marker, [look.path for look in looks], header.origin)
         for index, look in enumerate(looks):
             is_hidden = index in hidden and look.kind != "directory"
             if missing is not None and look.path.startswith(missing):
@@ -47,11 +48,7 @@ def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
                 continue
             found = _lstat(directory, name)
             status = found if found and not is_hidden and _is_like(found, look) else None
-            if (
-                status
-                and look.digest
-                and not _match(tree, _piece_of(look), packet.header.digests())
-            ):
+            if status and look.digest and not _match(tree, _piece_of(look), header.digests()):
                 status = None
             if status is None:
                 lacks.append(index)
@@ -72,9 +69,9 @@ def survey(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Surveyed:
             unsure, same = unsure + same, []
         # Another origin's file may look the same by chance.
         paths = [looks[index].path for index in same]
-        unsure += [same[n] for n in owners.of_others(opened.marker, paths, origin)]
+        unsure += [same[n] for n in owners.of_others(opened.marker, paths, header.origin)]
     return Surveyed(
-        shipment=packet.header.shipment,
+        shipment=header.shipment,
         inbox=bytes(inbox.path),
         marker=opened.marker,
         lacks=Ranges(lacks),
@@ -101,8 +98,9 @@ def _is_refused(inbox: Inbox, found: os.stat_result, look: Look, is_hidden: bool
 
 def compare_small_files(inbox: Inbox, owners: PathOwnersIndex, packet: Packet) -> Staged:
     entries, _ = packet.verify()
-    found = matches(inbox, owners, packet.header, entries)
-    return _compared(packet.header, packet.manifest.text, entries, found)
+    header, manifest = packet.header, packet.manifest.text
+    found = matches(inbox, owners, header, entries)
+    return Staged(directory_name(header.shipment), header, manifest, entries, matches=found)
 
 
 def matches(
@@ -141,7 +139,8 @@ class LargeFileComparison:
         entry = last_entry(header, manifest, digest)
         if len(self._seen) != 1:
             raise Differs
-        return _compared(header, manifest, [entry], {0: next(iter(self._seen))})
+        found = {0: next(iter(self._seen))}
+        return Staged(directory_name(header.shipment), header, manifest, [entry], matches=found)
 
 
 def _is_usual_piece(entry: Entry, number: int) -> bool:
@@ -150,17 +149,10 @@ def _is_usual_piece(entry: Entry, number: int) -> bool:
     return (entry.offset, entry.length) == (offset, min(PAYLOAD_BYTES, entry.size - offset))
 
 
-def _compared(
-    header: Header, manifest: bytes, entries: list[Entry], matches: dict[int, Fingerprint]
-) -> Staged:
-    return Staged(directory_name(header.shipment), header, manifest, entries, matches=matches)
-
-
 def _lstat(directory: int, name: bytes) -> os.stat_result | None:
-    try:
+    with suppress(OSError):
         return os.lstat(name, dir_fd=directory)
-    except OSError:
-        return None
+    return None
 
 
 def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
@@ -170,7 +162,7 @@ def _is_like(status: os.stat_result, entry: Entry | Look) -> bool:
 
 
 def _match(tree: InboxTree, entry: Entry, algorithm: Algorithm) -> Fingerprint | None:
-    try:
+    with suppress(OSError, XferError):
         directory, name = tree.parent_of(entry.path)
         status = _lstat(directory, name)
         if status is None or not _is_like(status, entry) or entry.kind == "directory":
@@ -181,6 +173,5 @@ def _match(tree: InboxTree, entry: Entry, algorithm: Algorithm) -> Fingerprint |
             with durable.opened(name, durable.READ, dir_fd=directory) as fd:
                 is_same = algorithm.of_file(fd, entry.offset, entry.length) == entry.digest
                 is_same &= fingerprint(os.fstat(fd)) == fingerprint(status)
-    except (OSError, XferError):
-        return None
-    return fingerprint(status) if is_same else None
+        return fingerprint(status) if is_same else None
+    return None

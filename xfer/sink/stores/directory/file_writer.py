@@ -47,8 +47,11 @@ def write_payload(fd: int, entry: Entry, payload: memoryview, is_unwritten: bool
         durable.write_at(fd, payload, entry.offset)
 
 
-def write_hole(fd: int, entry: Entry, is_unwritten: bool = False) -> None:
-    if not (is_unwritten or _is_zero(fd, entry.offset, entry.length)):
+def write_piece(fd: int, entry: Entry, payloads: list[memoryview], is_unwritten: bool) -> None:
+    """A piece that comes with no payload is a hole."""
+    if payloads:
+        write_payload(fd, entry, payloads[0], is_unwritten)
+    elif not (is_unwritten or _is_zero(fd, entry.offset, entry.length)):
         durable.write_at(fd, bytes(entry.length), entry.offset)
 
 

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct
 
@@ -124,9 +125,8 @@ class Inbox:
             raise NoRoom(size)
 
     def may_drop_attributes(self) -> bool:
-        return self.attributes == "optional" or os.path.exists(
-            self.staging.with_name(ATTRIBUTES_OPTIONAL)
-        )
+        flag_file = self.staging.with_name(ATTRIBUTES_OPTIONAL)
+        return self.attributes == "optional" or os.path.exists(flag_file)
 
     def discard(self, dir_name: str) -> None:
         with self.opened() as opened:
@@ -162,6 +162,9 @@ class _Level(Struct):
     mode_to_restore: int | None = None
     listed: frozenset[str] = frozenset()
 
+    def holds(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
+
 
 class InboxTree:
     """Walks an inbox by descriptor, and keeps the directories of the last path open.
@@ -177,7 +180,7 @@ class InboxTree:
         self._probed: tuple[bytes, bytes | None] | None = None
         self._made: list[bytes] = []
 
-    def __enter__(self) -> "InboxTree":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -264,11 +267,9 @@ class InboxTree:
         other = text.swapcase()
         if other == text or text in level.listed:
             return
-        if os.access(other, os.F_OK, dir_fd=level.fd, follow_symlinks=False):
+        if level.holds(other):
             level.listed = frozenset(os.listdir(level.fd))
-            if text not in level.listed and os.access(
-                name, os.F_OK, dir_fd=level.fd, follow_symlinks=False
-            ):
+            if text not in level.listed and level.holds(text):
                 raise XferError(
                     f"that disk ignores case, and holds {show(name)} in another spelling; rename it"
                 )

@@ -18,17 +18,11 @@ from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.packet.pieces_digest import RECORD
 from xfer.fs import durable, linux
-from xfer.sink.stores.directory import file_writer
+from xfer.sink.stores.directory import file_writer, staging
 from xfer.sink.stores.directory.inbox import Inbox
-from xfer.sink.stores.directory.staging import (
-    Staged,
-    StagingSpoilt,
-    clear_strays,
-    open_directory,
-    staged_name,
-)
+from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
-_DATA = staged_name(0)
+_DATA = staging.staged_name(0)
 _JOURNAL = b"pieces"
 _LEAST_PIECE_BYTES = 1 << 20  # Keeps the journal small.
 
@@ -40,8 +34,8 @@ class LargeFileStaging:
         self._inbox, self._dir_name = inbox, dir_name
         self._reserving = threading.Lock()
         self._size: int | None = None
-        self._barrier = open_directory(inbox, dir_name, path)
-        clear_strays(self._barrier.fd, _is_expected)
+        self._barrier = staging.open_directory(inbox, dir_name, path)
+        staging.clear_strays(self._barrier.fd, _is_expected)
         # The file may have got its final mode just before a crash.
         with suppress(FileNotFoundError):
             os.chmod(_DATA, 0o600, dir_fd=self._barrier.fd)
@@ -92,7 +86,7 @@ class LargeFileStaging:
             raise DamagedPacket("its pieces disagree on the size of the file")
         # A descriptor of its own, because O_DIRECT is switched on and off for it.
         with durable.opened(_DATA, os.O_RDWR, dir_fd=self._barrier.fd) as fd:
-            write_piece(fd, entry, payloads, is_unwritten)
+            file_writer.write_piece(fd, entry, payloads, is_unwritten)
         at = packet.header.packet * RECORD.size
         durable.write_at(self._journal.fd, pieces_digest.record(entry), at)
         return pieces_digest.record(entry)
@@ -129,10 +123,10 @@ def _is_expected(name: str, mode: int) -> bool:
     return os.fsencode(name) in (_DATA, _JOURNAL) and stat.S_ISREG(mode)
 
 
-def reserved_bytes(staging: int, dir_name: str) -> int:
+def reserved_bytes(staging_fd: int, dir_name: str) -> int:
     """The space that the large file in this staging directory holds already."""
     with suppress(OSError):
-        return os.lstat(os.path.join(dir_name.encode(), _DATA), dir_fd=staging).st_blocks * 512
+        return os.lstat(os.path.join(dir_name.encode(), _DATA), dir_fd=staging_fd).st_blocks * 512
     return 0
 
 
@@ -144,15 +138,6 @@ def check_piece(header: Header, entry: Entry, payloads: list[memoryview]) -> Non
         raise DamagedPacket("it has no payload")
     if entry.offset < header.piece_of()[0] * _LEAST_PIECE_BYTES:
         raise DamagedPacket("its pieces are smaller than 1 MiB")
-
-
-def write_piece(
-    fd: int, entry: Entry, payloads: list[memoryview], is_unwritten: bool = False
-) -> None:
-    if payloads:
-        file_writer.write_payload(fd, entry, payloads[0], is_unwritten)
-    else:
-        file_writer.write_hole(fd, entry, is_unwritten)
 
 
 def last_entry(header: Header, text: bytes, digest: pieces_digest.PiecesDigest) -> Entry:

@@ -16,6 +16,7 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, linux
 from xfer.sink.stores.directory import file_writer
 from xfer.sink.stores.directory.inbox import Inbox
+from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.set_staging import COMPARED, SetStaging, entries_in
 from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
@@ -45,19 +46,17 @@ class LocalCopyStaging(SetStaging):
                     with suppress(FileNotFoundError):  # An interrupted attempt may have left one.
                         os.unlink(there[1], dir_fd=there[0])
                     with durable.opened(source, durable.READ) as fd:
-                        self._copy(fd, entry, algorithm, *there)
+                        self._copy(fd, entry, algorithm, there)
                 except (StagingSpoilt, FileNotFoundError):
                     raise StagingSpoilt(f"{show(source)} changed while it was being sent") from None
                 except (OSError, XferError) as error:
                     self._refuse(index, error)
         return super().finish(header, text, digest)
 
-    def _copy(
-        self, source: int, entry: Entry, algorithm: Algorithm, directory: int, name: bytes
-    ) -> None:
+    def _copy(self, source: int, entry: Entry, algorithm: Algorithm, there: Place) -> None:
         if os.fstat(source).st_size != entry.size:
             raise StagingSpoilt
-        with durable.opened(name, file_writer.CREATE, 0o600, directory) as fd:
+        with durable.opened(there[1], file_writer.CREATE, 0o600, there[0]) as fd:
             if entry.size and not linux.clone(source, fd):
                 self._draw(0 if entry.holes else entry.size)
                 file_writer.copy(source, fd, entry)

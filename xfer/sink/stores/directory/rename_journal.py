@@ -71,11 +71,10 @@ class RenameJournal:
 
 
 def exists(place: tuple[int, bytes]) -> bool:
-    try:
+    with suppress(FileNotFoundError):
         os.lstat(place[1], dir_fd=place[0])
-    except FileNotFoundError:
-        return False
-    return True
+        return True
+    return False
 
 
 def prepare(inbox: Inbox, staging_fd: int, files: int) -> None:
@@ -88,8 +87,7 @@ def prepare(inbox: Inbox, staging_fd: int, files: int) -> None:
     with durable.opened(_DRAFT if is_first else _FILE, flags, 0o600, staging_fd) as fd:
         durable.write_at(fd, bytes(files * _SLOT.size), 0)
     if is_first:
-        inbox.renames_by_link = not filesystems.rename_no_replace(
-            staging_fd, _DRAFT, staging_fd, _FILE
-        )
+        is_renamed = filesystems.rename_no_replace(staging_fd, _DRAFT, staging_fd, _FILE)
+        inbox.renames_by_link = not is_renamed
         if inbox.renames_by_link:
             durable.take_away(staging_fd, _DRAFT, _FILE)

@@ -11,7 +11,7 @@ import re
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from hashlib import sha256
 
 from msgspec import structs
@@ -26,14 +26,9 @@ from xfer.fs import durable, linux, tree_walk
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.sink.stores.directory import (
-    compare,
-    file_writer,
-    large_file_staging,
-    staging,
-    subtree_staging,
-)
+from xfer.sink.stores.directory import compare, file_writer, staging, subtree_staging
 from xfer.sink.stores.directory.inbox import Inbox, InboxMissing, InboxTree, OpenInbox
+from xfer.sink.stores.directory.large_file_staging import check_piece
 from xfer.sink.stores.directory.staging import Staged, StagingSpoilt
 
 TREE, SHOWN = b"tree", b"shown"
@@ -250,9 +245,8 @@ class SetStaging:
             tree.check(entry.path)
             fd = tree.enter(entry.path, header)
             # Its mode stays as it is, since a chmod may clear its setgid bit.
-            file_writer.set_metadata(
-                fd, structs.replace(entry, mode=os.fstat(fd).st_mode), self._inbox
-            )
+            as_it_is = structs.replace(entry, mode=os.fstat(fd).st_mode)
+            file_writer.set_metadata(fd, as_it_is, self._inbox)
             return
         directory, name = tree.parent_of(entry.path, header)
         try:
@@ -266,29 +260,24 @@ class SetStaging:
     def _write_piece(
         self, tree: InboxTree, header: Header, entry: Entry, payloads: list[memoryview]
     ) -> None:
-        large_file_staging.check_piece(header, entry, payloads)
-        with self._lock:
-            self._written.add(header.first)
-            directory, name = tree.parent_of(entry.path, header)
-            with suppress(FileNotFoundError):
-                if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
-                    # An earlier attempt had given the file its final mode.
-                    os.chmod(name, 0o600, dir_fd=directory)
-            # If somebody has taken the file, a new one would silently lack the earlier pieces.
-            making = 0 if entry.path in self._made else os.O_CREAT
-            fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
-            self._made.add(entry.path)
-            try:
+        check_piece(header, entry, payloads)
+        with ExitStack() as stack:
+            with self._lock:
+                self._written.add(header.first)
+                directory, name = tree.parent_of(entry.path, header)
+                with suppress(FileNotFoundError):
+                    if _status_of_own(tree, directory, name, entry).st_mode & 0o600 != 0o600:
+                        # An earlier attempt had given the file its final mode.
+                        os.chmod(name, 0o600, dir_fd=directory)
+                # If somebody has taken the file, a new one would silently lack the earlier pieces.
+                making = 0 if entry.path in self._made else os.O_CREAT
+                fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW | making, 0o600, dir_fd=directory)
+                stack.callback(os.close, fd)
+                self._made.add(entry.path)
                 is_unwritten = self._begin(fd, entry.path, header.packet)
                 self._make_room(fd, entry)
-            except BaseException:
-                os.close(fd)
-                raise
-        try:
-            large_file_staging.write_piece(fd, entry, payloads, is_unwritten)
+            file_writer.write_piece(fd, entry, payloads, is_unwritten)
             self._barrier.add(fd)
-        finally:
-            os.close(fd)
 
     def _begin(self, fd: int, path: bytes, packet: int) -> bool:
         """Note a piece as begun. Returns whether its range of the file was never written before."""
@@ -418,11 +407,10 @@ def _is_manifest(name: str, mode: int) -> bool:
 
 
 def _is_staged(tree: InboxTree, path: bytes) -> bool:
-    try:
+    with suppress(FileNotFoundError):
         directory, name = tree.parent_of(path)
         return not stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode)
-    except FileNotFoundError:
-        return False
+    return False
 
 
 def _directory(staging_fd: int, name: bytes) -> AbstractContextManager[int]:

@@ -68,14 +68,8 @@ def directory_name(shipment: str) -> str:
 def directory_for(plan: Planned) -> str:
     """A shipment that resumes another of its own origin takes over that one's staging directory."""
     earlier = plan.resumes
-    if (
-        earlier
-        and plan.packets > 1
-        and is_shipment(earlier)
-        and owner(earlier) == owner(plan.shipment)
-    ):
-        return directory_name(earlier)
-    return directory_name(plan.shipment)
+    is_own = earlier and is_shipment(earlier) and owner(earlier) == owner(plan.shipment)
+    return directory_name(earlier if is_own and plan.packets > 1 else plan.shipment)
 
 
 def staged_name(index: int) -> bytes:
@@ -112,9 +106,8 @@ def write_small_files(inbox: Inbox, packet: Packet) -> Staged:
     staged = Staged(dir_name, packet.header, packet.manifest.text, entries)
     with inbox.opened() as opened:
         remove_from_staging(opened, dir_name)
-        inbox.check_room(
-            opened.staging, sum([entry.length for entry in entries if not entry.holes])
-        )
+        size = sum([entry.length for entry in entries if not entry.holes])
+        inbox.check_room(opened.staging, size)
         if len(entries) > 1:
             with InboxTree(inbox, opened) as tree:
                 paths = subtree_staging.nestable(entries)
@@ -127,11 +120,10 @@ def write_small_files(inbox: Inbox, packet: Packet) -> Staged:
 
 
 def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memoryview]) -> Staged:
-    os.mkdir(staged.dir_name, dir_fd=opened.staging)
+    dir_name = staged.dir_name
+    os.mkdir(dir_name, dir_fd=opened.staging)
     try:
-        with durable.opened(
-            staged.dir_name.encode(), durable.DIRECTORY, dir_fd=opened.staging
-        ) as fd:
+        with durable.opened(dir_name.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd:
             staged.barrier = barrier = SyncBarrier(fd, len(staged.entries))
         made = [name for each in staged.subtrees for name in _make(staged, each, barrier.fd)]
         for index, name in enumerate(staged.names()):
@@ -147,7 +139,7 @@ def _write(inbox: Inbox, opened: OpenInbox, staged: Staged, payloads: list[memor
                 barrier.add(fd)
         barrier.add(barrier.fd)
     except (OSError, XferError):
-        remove_from_staging(opened, staged.dir_name)
+        remove_from_staging(opened, dir_name)
         raise
     return staged
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from xfer.base.errors import XferError
 from xfer.formats.packet.manifest import Entry
 from xfer.sink.stores.directory.inbox import InboxTree
 
@@ -48,7 +47,7 @@ def find(
             directory = directory.rpartition(b"/")[0]
         subtree = within[directory]
         for directory in reversed(unknown):
-            if not (subtree or directory in lately_staged) and _is_missing(tree, directory):
+            if not (subtree or directory in lately_staged) and tree.first_missing(directory):
                 found.append(subtree := Subtree(directory, []))
             within[directory] = subtree
         return subtree
@@ -71,12 +70,3 @@ def directories_of(top: bytes, paths: Iterable[bytes]) -> list[bytes]:
             found.add(directory)
             directory = directory.rpartition(b"/")[0]
     return sorted(found)
-
-
-def _is_missing(tree: InboxTree, directory: bytes) -> bool:
-    try:
-        tree.check(directory)
-        tree.enter(directory, None)
-    except (OSError, XferError) as error:
-        return isinstance(error, FileNotFoundError)
-    return False
