@@ -5,6 +5,7 @@ The node and commands share the file, and each brings it up to date before readi
 
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -70,8 +71,9 @@ class StageRow(Struct):
         names = self.stages.split(",")
         return names[: names.index(self.stage)] if self.stage else names
 
-    def said(self, status: str) -> Processed:
-        return Processed(self.shipment, self.nth, self.path, self.stage, status, self.inbox)
+    def said(self, status: str, **keys: Any) -> Processed:
+        """The event that gives this file a new status. `keys` are its optional fields."""
+        return Processed(self.shipment, self.nth, self.path, self.stage, status, self.inbox, **keys)
 
 
 class StageCount(Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from xfer.base.actions import Report, Work
 from xfer.base.errors import cause
@@ -49,7 +49,7 @@ class StagesTask:
             return
         self.progress.files += len(rows)
         order, by = self._request.order, self._request.by
-        said = [(row, structs.replace(row.said(order), by=by)) for row in rows]
+        said = [(row, row.said(order, by=by)) for row in rows]
         scheduler.post(self._node.emit, said, self._continue)
 
     def _fail(self, error: Exception) -> None:

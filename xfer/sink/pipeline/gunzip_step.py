@@ -80,10 +80,8 @@ class Gunzip(Step):
         size, status = 0, os.fstat(source)
         for part in _unpacked(source):
             if size + len(part) > self._limit:
-                limit = format_size(self._limit)
-                raise PermanentFailure(
-                    f"it unpacks to more than the limit of {limit}. Raise `limit`"
-                )
+                reason = f"it unpacks to more than the limit of {format_size(self._limit)}"
+                raise PermanentFailure(f"{reason}. Raise `limit`")
             disk = os.fstatvfs(fd)
             if disk.f_blocks and disk.f_bavail * disk.f_frsize < _SPARE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -101,9 +99,8 @@ def _unpacked_name(path: bytes) -> bytes:
     try:
         paths.check_path(made)
     except XferError:
-        raise PermanentFailure(
-            f"it would unpack to {show(made)}, which no file may be called"
-        ) from None
+        reason = f"it would unpack to {show(made)}, which no file may be called"
+        raise PermanentFailure(reason) from None
     return made
 
 

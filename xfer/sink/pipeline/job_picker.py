@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from bus.names import owner
 from xfer.formats.events import Processed
@@ -59,16 +59,15 @@ class JobPicker:
 
     def pick(self, turn: int) -> PickedJobs:
         """With each `turn`, another inbox has the first choice."""
-        places = list(
-            dict.fromkeys((c.inbox, c.stage) for c in self._picked.counts if c.status in _DUE)
-        )
+        due = (count for count in self._picked.counts if count.status in _DUE)
+        places = list(dict.fromkeys((count.inbox, count.stage) for count in due))
         first = turn % max(len(places), 1)
         for inbox, name in places[first:] + places[:first]:
             if prepared := self._steps.get((inbox, name)):
                 self._fill(inbox, prepared)
                 continue
             for row in islice(self._due(inbox, name, PAGE, False), PAGE):
-                self._picked.settled.append((row, structs.replace(row.said("error"), reason=_GONE)))
+                self._picked.settled.append((row, row.said("error", reason=_GONE)))
         return self._picked
 
     def _fill(self, inbox: bytes, prepared: PreparedStage) -> None:
@@ -81,13 +80,11 @@ class JobPicker:
                 if prepared.wants(each.current):
                     wanted.append(each)
                 else:
-                    said = structs.replace(each.said("complete"), is_unwanted=True)
-                    self._picked.settled.append((each, said))
+                    self._picked.settled.append((each, each.said("complete", is_unwanted=True)))
                     passed += 1
             if wanted:
-                self._picked.jobs.append(
-                    StageJob(prepared, wanted, list(map(self._delivered, wanted)))
-                )
+                files = list(map(self._delivered, wanted))
+                self._picked.jobs.append(StageJob(prepared, wanted, files))
                 self._running[stage.name] += 1
             self._taken.update((each.inbox, each.path) for each in (row, *wanted))
             if self._running[stage.name] >= stage.parallel or passed >= PAGE:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from msgspec import structs
-
 from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.streams import Chain, Position, Topic
@@ -90,7 +88,7 @@ class PipelineScheduler:
 
     async def _start(self, picked: PickedJobs) -> None:
         rows = (row for job in picked.jobs for row in job.rows)
-        begun = [(row, structs.replace(row.said("processing"), tries=row.tries)) for row in rows]
+        begun = [(row, row.said("processing", tries=row.tries)) for row in rows]
         await self._log([*picked.settled, *begun])
         self._is_picking = False
         for job in picked.jobs:
@@ -103,10 +101,7 @@ class PipelineScheduler:
         self._spawn(Work("pipeline", partial(_run, job), ended.give, ended.fail))
         try:
             made = await ended
-            said = [
-                (row, structs.replace(row.said("complete"), made=made.get(row.path, b"")))
-                for row in job.rows
-            ]
+            said = [(row, row.said("complete", made=made.get(row.path, b""))) for row in job.rows]
         except EXPECTED as error:
             if self._is_stopping():  # The signal that stops the node may have ended the command.
                 return
@@ -130,8 +125,7 @@ class PipelineScheduler:
             what = show(job.rows[0].path) + " and the rest of its set" * (len(job.rows) > 1)
             self._emit(Report("note", f"the stage {stage.name} failed on {what}: {cause(error)}"))
         return [
-            (row, structs.replace(row.said(status), tries=tries, due_us=due_us, reason=reason))
-            for row in job.rows
+            (row, row.said(status, tries=tries, due_us=due_us, reason=reason)) for row in job.rows
         ]
 
     def _pick_now(self) -> None:

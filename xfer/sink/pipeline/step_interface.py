@@ -14,6 +14,7 @@ from msgspec import Struct
 from xfer.base.errors import XferError, show
 from xfer.config.toml_tables import Table
 from xfer.fs import durable
+from xfer.fs.tree_walk import SUBDIRECTORY
 
 
 class PermanentFailure(XferError):
@@ -42,18 +43,13 @@ class DeliveredFile(Struct, frozen=True):
     def opened(self) -> Iterator[tuple[int, int]]:
         """Open the file's directory and the file, following no symlink."""
         *directories, name = self.current.split(b"/")
-        directory = os.open(self.inbox, durable.DIRECTORY)
-        try:
-            for each in directories:
-                outer = directory
-                directory = os.open(each, durable.DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
-                os.close(outer)
-            if not stat.S_ISREG(os.lstat(name, dir_fd=directory).st_mode):
-                raise PermanentFailure(f"{show(self.current)} is no longer a regular file")
-            with durable.opened(name, durable.READ, dir_fd=directory) as fd:
-                yield directory, fd
-        finally:
-            os.close(directory)
+        directory = durable.Descriptor(os.open(self.inbox, durable.DIRECTORY))
+        for each in directories:
+            directory = durable.Descriptor(os.open(each, SUBDIRECTORY, dir_fd=directory.fd))
+        if not stat.S_ISREG(os.lstat(name, dir_fd=directory.fd).st_mode):
+            raise PermanentFailure(f"{show(self.current)} is no longer a regular file")
+        with durable.opened(name, durable.READ, dir_fd=directory.fd) as fd:
+            yield directory.fd, fd
 
 
 class Step:
