@@ -89,6 +89,7 @@ class Ledger(Struct):
     reports: dict[str, bytes] = {}  # The newest status of each node that this one monitors.
     has_judged: bool = False  # Whether this node has judged a notice.
     has_deferred: bool = False  # Whether it has deferred a deletion.
+    has_unsound: bool = False  # Whether an audit of its own has found an unsound copy.
     quotas: OriginQuotas = field(default_factory=OriginQuotas, name="allowances")
 
     def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
@@ -167,7 +168,7 @@ class Ledger(Struct):
 
     def _counts(self, chain: Chain, event: Event) -> bool:
         """Whether the chain's author is entitled to say this."""
-        if isinstance(event, Restated | events.Audited):
+        if isinstance(event, Restated | events.Audited | events.Unsound):
             return chain.author == chain.topic.origin
         if isinstance(event, events.OfRestore):
             return restored_sinks.counts(chain, event)
@@ -251,6 +252,7 @@ class Ledger(Struct):
         if isinstance(event, events.Decision):
             self.decisions.fold(event)
         self.has_judged |= isinstance(event, Judged)
+        self.has_unsound |= isinstance(event, events.Unsound) and author == self.node
         if isinstance(event, events.Reported):
             self.reports.pop(author, None)
             self.reports[author] = event.status

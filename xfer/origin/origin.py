@@ -13,7 +13,7 @@ from xfer.base.actions import Emit, Passed, Report
 from xfer.base.errors import UsageError
 from xfer.config.home import Home
 from xfer.config.model import Config, Watch
-from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown
+from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown, Unsound
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
@@ -233,9 +233,20 @@ class Origin:
             self._ids.move_past(id_of(fact.event.shipment))
         elif isinstance(fact.event, Unknown):
             self._ids.move_past(fact.event.highest)
+        elif isinstance(fact.event, Unsound):
+            self._on_unsound(fact.event)
         self.surveyor.on_fact(fact)
         for shipper in self._shippers:
             shipper.on_fact(fact)
+
+    def _on_unsound(self, finding: Unsound) -> None:
+        """No shipment that is open now may free that original."""
+        for send in self.sends:
+            if send.progress.job.move and finding.sink in send.progress.job.sinks:
+                send.progress.unsound.add(finding.source)
+        for watcher in self.watches:
+            if lies_in(finding.source, watcher.watch.dir):
+                watcher.orders.on_unsound()
 
     def rerouted(self, sink: str) -> None:
         """One of the routes to the sink has gone, perhaps with packets on it."""

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bus.streams import Batch
 from xfer.formats import events
@@ -35,10 +35,14 @@ CREATE TRIGGER IF NOT EXISTS shipped_anew AFTER UPDATE OF shipment ON versions
 -- The open retries: shipments to one sink, beside a first one that stays open for the others.
 CREATE TABLE IF NOT EXISTS besides (shipment TEXT PRIMARY KEY, sink TEXT);
 CREATE TABLE IF NOT EXISTS plans (shipment TEXT PRIMARY KEY, algorithm TEXT);
+-- The sinks whose earlier receipts an open shipment relies on, as `Holders` encodes them.
+CREATE TABLE IF NOT EXISTS held_before (shipment TEXT PRIMARY KEY, sinks TEXT);
 """
 _SHIPPED = """INSERT INTO versions SELECT column1, column2, column3, '', 0, 'open', ?, ?, column4
     FROM ({}) WHERE true ON CONFLICT (source) DO
-    UPDATE SET holders = '', status = excluded.status, digest = excluded.digest, state = 'open',
+    UPDATE SET status = excluded.status, digest = excluded.digest, state = 'open',
+    holders = CASE WHEN instr(holders, '!') THEN still_unsound(holders,
+        (SELECT sinks FROM held_before WHERE shipment = excluded.shipment)) ELSE '' END,
     held_us = CASE digest WHEN excluded.digest THEN held_us ELSE 0 END,
     algorithm = excluded.algorithm, shipment = excluded.shipment, n = excluded.n"""
 _OPEN = "state = 'open' AND shipment = ?"
@@ -88,12 +92,23 @@ def _is_confirmed(holders: str, sink: str) -> bool:
     return sink in Holders.decode(holders).confirmed
 
 
+def _still_unsound(holders: str, held_before: str | None) -> str:
+    """A new shipment ends an audit's finding, unless it relies on that sink's earlier receipt."""
+    relied_on = Holders.decode(held_before or "").confirmed
+    return Holders(unsound=Holders.decode(holders).unsound & relied_on).encode()
+
+
+def _with_finding(holders: Holders, sink: str) -> Holders:
+    """For an open shipment, whose receipts the index may not have yet."""
+    return structs.replace(holders, unsound=holders.unsound | {sink})
+
+
 class WatchedVersionsIndex(LogIndex):
     """Tells a watch which of its files it has shipped as they are, and who has confirmed them."""
 
     FILE, SCHEMA = "versions.1.db", _SCHEMA + POSITIONS_SCHEMA
-    TABLES = ("versions", "owed", "besides", "plans")
-    FUNCTIONS: ClassVar = {"is_confirmed": _is_confirmed}
+    TABLES = ("versions", "owed", "besides", "plans", "held_before")
+    FUNCTIONS: ClassVar = {"is_confirmed": _is_confirmed, "still_unsound": _still_unsound}
 
     _open_at_start: set[str] | None = None
     _is_checked = False
@@ -172,6 +187,11 @@ class WatchedVersionsIndex(LogIndex):
             match event:
                 case events.Planned(shipment=name, watch=watch) if watch:
                     run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
+                    if event.held_by:
+                        run(
+                            "REPLACE INTO held_before VALUES (?, ?)",
+                            (name, ",".join(event.held_by)),
+                        )
                     if event.beside:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))
@@ -184,6 +204,7 @@ class WatchedVersionsIndex(LogIndex):
                     which = "source = :source AND digest = :digest"
                     values = {"source": source, "digest": digest}
                     self._change_holders(Holders.with_unsound, sink, which, values)
+                    self._change_holders(_with_finding, sink, f"{which} AND state = 'open'", values)
                 case events.Changed(source=source):
                     run(_CHANGED, {"source": source})
                 case events.Answered(shipment=name) if self._algorithm_of(name):
@@ -243,7 +264,8 @@ class WatchedVersionsIndex(LogIndex):
                 self._db.execute(update, {**values, "old": text, "new": new.encode()})
 
     def _close(self, shipment: str, state: str) -> None:
-        self._db.execute("DELETE FROM plans WHERE shipment = ?", (shipment,))
+        for table in ("plans", "held_before"):
+            self._db.execute(f"DELETE FROM {table} WHERE shipment = ?", (shipment,))
         if sink := self._value("SELECT sink FROM besides WHERE shipment = ?", shipment):
             self._db.execute(_OWED_AGAIN, {"name": shipment, "sink": sink})
             self._db.execute("DELETE FROM besides WHERE shipment = ?", (shipment,))

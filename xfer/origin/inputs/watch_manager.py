@@ -159,7 +159,8 @@ class WatchManager:
         others = (watcher for watcher in self if _can_continue(watcher.watch, directory, sinks))
         if watcher := self._watchers.get(plan.watch) or next(others, None):
             packer = self._recovered.packer_of(known)
-            order = watcher.orders.adopt(plan, packer, known.packed.files if known.packed else 0)
+            files = known.packed.files if known.packed else 0
+            order = watcher.orders.adopt(plan, packer, files, self._ledger_store.ledger.has_unsound)
             order.topic, order.satisfied_us = known.topic, known.satisfied_us
             self._shipper.restore(order, known)
         else:

@@ -11,7 +11,7 @@ import os
 import stat
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import groupby
@@ -74,6 +74,7 @@ class FreeRequest(Struct, frozen=True, kw_only=True):
     least_age_s: float  # How old an original's times must be, if its writers cannot be seen.
     move_to: bytes = b""
     covered: Sequence[bytes] = ()  # The paths that others are still shipping from.
+    unsound: Container[bytes] = ()  # The sources of which an audit has found a copy unsound.
     is_lent: bool = False  # The inbox's hard links have moved their ctimes, so compare their bytes.
 
 
@@ -196,6 +197,8 @@ class _Sweep:
         try:
             if any(lies_in(original.source, path) for path in self._freeing.covered):
                 raise XferError(IS_COVERED)
+            if original.source in self._freeing.unsound:
+                raise XferError("an audit found a sink's copy of it unsound; run again")
             with InodeLock("original", directory.device, original.status.st_ino):
                 if original.kind == "file":
                     self._delete_file(directory, names, reading)

@@ -161,6 +161,7 @@ class Releaser:
             least_age_s=order.release.least_age_s,
             move_to=released.move_to(),
             covered=self._covered(order.observer),
+            unsound=order.observer.unsound,
             is_lent=bool(order.plan.lent),
         )
         restored: list[str] = []  # Sinks that the release relies on, and that were restored since.

@@ -4,7 +4,7 @@ Only a sink's receipt for the right digest counts. A hop's acknowledgement never
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from msgspec import Struct
 
@@ -32,6 +32,9 @@ class Outcome(Struct):
 
 class Observer:
     """Hears how a send's or a watch's orders are getting on. By default it ignores the news."""
+
+    # Sources that must stay, because an audit has found a copy unsound. Workers read this live.
+    unsound: Container[bytes] = ()
 
     def progressed(self, sink: str, payload_bytes: int) -> None:
         """That many more bytes have left for the sink. A negative count must be sent again."""

@@ -175,6 +175,8 @@ class NoticeLifecycle:
             )
             if not all(is_same):  # A touch voids the receipts.
                 return PlannedAction(terms.sinks, compare=True, is_due=terms.frees_at_once)
+            if any(each.holders.unsound for each in versions.values()):
+                return structs.replace(action, is_due=False)  # Scans send those files again first.
         return action
 
     def _apply_marks(

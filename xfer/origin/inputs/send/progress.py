@@ -27,6 +27,7 @@ class SendProgress(Observer):
         self.quiet_s = dict.fromkeys(job.sinks, 0.0)
         self.report, self._topic, self._emit = report, topic, emit
         self.has_failures = False
+        self.unsound: set[bytes] = set()
         self._deferred_for_s = 0.0  # The longest that a kept original has yet to wait.
         self._reported: set[tuple[bytes, str]] = set()
 

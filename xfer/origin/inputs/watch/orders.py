@@ -39,6 +39,7 @@ class WatchOrders(Client, Observer):
         self.growing, self.retries = GrowingFiles(clock), Retries(clock)
         self.inboxes: set[str] = set()  # The directory contains these, so nothing may go to them.
         self.why_unavailable = ""
+        self.has_new_finding = False  # An audit has found a copy unsound since the last scan began.
         self._troubles: dict[str, str] = {}  # By sink.
         # A scan learns from the log what has been shipped, so it must be told of what is ordered
         # and not yet logged. Scans' workers read `unlogged`, which changes only between scans.
@@ -97,17 +98,28 @@ class WatchOrders(Client, Observer):
             self.growing.ordered(originals[0], order)
         self._shipper.ship(order)
 
-    def adopt(self, plan: Planned, packer: Packer, files: int) -> Order:
-        """Make the order for a shipment that an earlier process left open."""
+    def adopt(self, plan: Planned, packer: Packer, files: int, has_unsound: bool) -> Order:
+        """Make the order for a shipment that an earlier process left open.
+
+        If any audit has found a copy unsound, it frees nothing, as after `on_unsound`.
+        """
+        is_due = policy.Terms.of(self.watch).frees_at_once and not has_unsound
         unread = [] if files else [original.source for original in packer.originals()]
         # Where writers cannot be seen, only a scan knows whether a wait has begun for the files.
-        release = self._release(plan, policy.Terms.of(self.watch).frees_at_once, math.inf)
+        release = self._release(plan, is_due, math.inf)
         order = self._order(plan, packer, release, files or len(unread))
         # The set's first file leads to its notice, unless a shove has taken that file over.
         self.open[order] = plan.source if plan.notice else b""
         if unread:
             self._await_logging(order, unread)
         return order
+
+    def on_unsound(self) -> None:
+        """Leave the freeing of the open orders' files to a later scan, which knows the finding."""
+        if not self.has_new_finding:
+            self.has_new_finding = True
+            for order in self.open:
+                order.release = self._release(order.plan, False, order.release.least_age_s)
 
     def cancel_all(self) -> None:
         for order in list(self.open):
@@ -212,5 +224,5 @@ class WatchOrders(Client, Observer):
         if not terms.frees or plan.stays or self.is_paused:
             return Release(watch.to)  # Without a rule, no sink is skipped.
         # If the patterns have changed, the files may be another watch's. The next scan decides.
-        delete = is_due and plan.watch == self._identity
+        delete = is_due and plan.watch == self._identity and not self.has_new_finding
         return Release(watch.to, delete, watch.move_to, terms.rule, terms.grace_us, least_age_s)

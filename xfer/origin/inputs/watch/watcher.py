@@ -256,6 +256,7 @@ class Watcher:
                 self._on_scanned(result, taken, backlog.seen_s if backlog else 0)
 
         self._is_working, schedule.paths = True, set()
+        self.orders.has_new_finding = False
         if only is None:
             schedule.whole_at_s, schedule.is_owed = math.inf, False
             failures, blocked = self.orders.retries.failures, self._settling.blocked()

@@ -174,3 +174,27 @@ def test_what_has_not_begun_is_ordered_anew_when_a_retired_sink_is_resumed(tmp_p
     wider = structs.replace(watch, to=(*watch.to, "resumed"))
     rig.watcher.configure(b"id", TOPIC, scanner_for(wider, tmp_path), is_paused=False)
     assert rig.cancelled == orders
+
+
+def test_what_a_scan_found_before_an_audits_finding_is_not_freed(tmp_path):
+    rig = Rig(tmp_path, delete_after_s=0)
+    orders = rig.watcher.orders
+    rig.run_at(0)
+    orders.on_unsound()
+    rig.run_at(5)
+    first, *_, last = orders.open  # The last comes from the backlog, which is scanned again.
+    assert not first.release.delete and last.release.delete
+    orders.on_unsound()
+    assert not last.release.delete
+
+
+@pytest.mark.parametrize("delays", [(60,), (None, 60), (60, 0, 60)])
+def test_no_series_of_reloads_lets_a_first_shipment_free_before_a_delay(tmp_path, delays):
+    rig = Rig(tmp_path, delete_after_s=0)
+    rig.run_at(0), rig.run_at(5)
+    orders = rig.watcher.orders.open
+    assert orders and all(order.release.delete for order in orders)
+    for delay_s in delays:
+        watch = structs.replace(rig.watcher.watch, delete_after_s=delay_s)
+        rig.watcher.configure(b"id", TOPIC, scanner_for(watch, tmp_path), is_paused=False)
+    assert not any(order.release.delete for order in orders)
