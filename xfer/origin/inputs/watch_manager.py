@@ -98,11 +98,10 @@ class WatchManager:
             else:
                 watcher.stop()
         for identity, watch in watches.items():
-            if identity in untouched:
-                self._watchers[identity] = kept[identity]
-            else:
-                watcher = kept.get(identity) or self._new_watcher(watch)
+            watcher = kept.get(identity) or self._new_watcher(watch)
+            if identity not in untouched:
                 self._start(identity, watch, config, watcher)
+            self._watchers[identity] = watcher
         recovered, self._recovered.of_watches = self._recovered.of_watches, []
         for known in recovered:
             self._restore(known)
@@ -121,29 +120,27 @@ class WatchManager:
         versions.check_against(self._recovered.open_at_start)
         directory = WatchedDirectory(watch, config, bytes(self._home.path), identities)
         planner = ActionPlanner(directory, versions, self._decisions.marks.copy())
-        selector = Selector(versions)
+        selector = Selector(planner)
         if watch.notice:
             from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
             from xfer.origin.inputs.notice.selector import NoticeSelector
 
             self._record = self._record or NoticeDeliveriesIndex(index, store.log)
-            selector = NoticeSelector(directory, planner, versions, self._record)
+            selector = NoticeSelector(planner, self._record)
         unseen = UnseenWriters(watch, store, self._file_clocks) if needs_evidence(watch) else None
-        return WatchScanner(directory, planner, selector, unseen)
+        return WatchScanner(selector, unseen)
 
     def _new_watcher(self, watch: Watch) -> "Watcher":
         from xfer.origin.inputs.watch.orders import WatchOrders
-        from xfer.origin.inputs.watch.schedule import ScanSchedule
         from xfer.origin.inputs.watch.watcher import Intake, Watcher
 
         ledger, clock, emit = self._ledger_store.ledger, self._clock, self._emit
-        schedule, intake = ScanSchedule(), Intake()
-        orders = WatchOrders(self._shipper, schedule, clock, emit)
+        orders, intake = WatchOrders(self._shipper, clock, emit), Intake()
         if watch.notice:
             from xfer.origin.inputs.notice.intake import NoticeIntake
 
-            intake = NoticeIntake(orders, schedule, ledger, clock=clock, ids=self._ids, emit=emit)
-        return Watcher(orders, schedule, intake, ledger=ledger, clock=clock, emit=emit)
+            intake = NoticeIntake(orders, ledger, clock=clock, ids=self._ids, emit=emit)
+        return Watcher(orders, intake, ledger=ledger, clock=clock, emit=emit)
 
     def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
         retired = self._decisions.retired.keys()
@@ -151,7 +148,6 @@ class WatchManager:
         is_paused = self.is_paused(watch) or not left.to
         scanner = self.scanner(left, config.without(retired), self._directories)
         watcher.configure(identity, self._topic_of(watch.to), scanner, is_paused)
-        self._watchers[identity] = watcher
 
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]

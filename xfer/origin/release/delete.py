@@ -23,15 +23,8 @@ from xfer.base.errors import XferError, cause, show
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Deferred, File, Kept, Released
 from xfer.formats.packet.digests import Algorithm
-from xfer.fs import durable, filesystems, linux
-from xfer.fs.paths import (
-    fingerprint,
-    fingerprint_ignoring_ctime,
-    is_private,
-    lies_in,
-    status_from,
-    status_text,
-)
+from xfer.fs import durable, filesystems, linux, paths
+from xfer.fs.paths import fingerprint, fingerprint_ignoring_ctime, status_text
 from xfer.origin.originals import Reading
 from xfer.origin.release import locks_and_permissions, move, writer_evidence
 from xfer.origin.release.inode_lock import InodeLock
@@ -112,7 +105,7 @@ def private_name(shipment: str, index: int) -> bytes:
 
 
 def is_in_use(private: bytes) -> bool:
-    match = is_private(private)
+    match = paths.is_private(private)
     return match is not None and match[1] in _freeing_now
 
 
@@ -120,13 +113,12 @@ class Freer:
     """Frees originals for all of a node's lanes, and remembers what that did to hard links."""
 
     def __init__(self, clocks: writer_evidence.FileClocks) -> None:
-        self._clocks = clocks
-        self._ctimes = _Ctimes()
+        self.clocks, self.ctimes = clocks, _Ctimes()
 
     def free(self, freeing: FreeRequest, readings: dict[int, Reading]) -> FreeResult:
         _freeing_now.add(id_of(freeing.shipment).encode())
         try:
-            return _Sweep(freeing, self._ctimes, self._clocks).free(readings)
+            return _Sweep(freeing, self).free(readings)
         finally:
             _freeing_now.discard(id_of(freeing.shipment).encode())
 
@@ -151,10 +143,8 @@ class _Directory:
 class _Sweep:
     """The freeing of one shipment's originals."""
 
-    def __init__(
-        self, freeing: FreeRequest, ctimes: _Ctimes, clocks: writer_evidence.FileClocks
-    ) -> None:
-        self._freeing, self._ctimes, self._clocks = freeing, ctimes, clocks
+    def __init__(self, freeing: FreeRequest, freer: Freer) -> None:
+        self._freeing, self._ctimes, self._clocks = freeing, freer.ctimes, freer.clocks
         self._shipment, self._algorithm = freeing.shipment, freeing.algorithm
         self._freed = FreeResult()
 
@@ -195,7 +185,7 @@ class _Sweep:
         )
         kept = partial(Kept, self._shipment, index, original.source)
         try:
-            if any(lies_in(original.source, path) for path in self._freeing.covered):
+            if any(paths.lies_in(original.source, path) for path in self._freeing.covered):
                 raise XferError(IS_COVERED)
             if original.source in self._freeing.unsound:
                 raise XferError("an audit found a sink's copy of it unsound; run again")
@@ -275,9 +265,8 @@ class _Sweep:
         Dropping it is safe only on a file system where each new writer moves the file's times.
         """
         size = reading.original.size
-        lets_go = (
-            is_leased and size > _LEASED_READ_BYTES and filesystems.of(fd).stamps_mapped_writes
-        )
+        is_large = size > _LEASED_READ_BYTES
+        lets_go = is_leased and is_large and filesystems.of(fd).stamps_mapped_writes
         if lets_go:
             linux.stop_watching(fd)
         is_same = self._algorithm.of_file(fd, 0, size) == reading.digest
@@ -309,7 +298,14 @@ class _Sweep:
         must_be_old = is_unseen and least_age_s and status.st_mtime_ns == scanned.st_mtime_ns
         if must_be_old and writer_evidence.age_s(status, directory.now_s) < least_age_s:
             return False
-        return _remove_if_empty(directory.fd, name)
+        try:
+            os.rmdir(name, dir_fd=directory.fd)
+        except OSError as error:
+            # The directory holds files that were kept, skipped or are new, or is a mount point.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+                raise
+            return False
+        return True
 
     def _deferred(self, index: int, reading: Reading, fresh: _TooFresh) -> Deferred:
         original = reading.original
@@ -357,15 +353,13 @@ def put_back(files: Iterable[File], released: Released, algorithm: Algorithm) ->
                 try:
                     _put_back(directory, private, name)
                 except XferError:  # The name is taken, so finish freeing it if that is safe.
-                    content = _Content(
-                        status_from(file.status), algorithm, bytes.fromhex(file.digest)
-                    )
+                    status = paths.status_from(file.status)
+                    content = _Content(status, algorithm, bytes.fromhex(file.digest))
                     # Logs from before release 0.2.0 may have no `fate`. The file is then kept,
                     # since it is not known whether it was to be moved.
                     if not (released.fate and _is_as_logged(directory, private, content)):
                         raise
-                    names = _Names(directory, name, private, target)
-                    _dispose(names, content, lambda: None)
+                    _dispose(_Names(directory, name, private, target), content, lambda: None)
                     durable.sync(directory)
         except (OSError, XferError) as error:
             stuck.append(Kept(file.shipment, file.index, file.source, cause(error)))
@@ -426,14 +420,3 @@ def _put_back(directory: int, private: bytes, name: bytes) -> None:
             f"a new file took its name, so the old one is kept as {show(private)}"
         ) from None
     durable.sync(directory)
-
-
-def _remove_if_empty(directory: int, name: bytes) -> bool:
-    try:
-        os.rmdir(name, dir_fd=directory)
-    except OSError as error:
-        # The directory holds files that were kept, skipped or are new, or is a mount point.
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
-            raise
-        return False
-    return True

@@ -57,11 +57,7 @@ def _rename(source: tuple[int, bytes], there: int, name: bytes) -> None:
 
 
 def _copy(
-    source: tuple[int, bytes],
-    there: int,
-    name: bytes,
-    read: os.stat_result,
-    checks: MoveChecks,
+    source: tuple[int, bytes], there: int, name: bytes, read: os.stat_result, checks: MoveChecks
 ) -> None:
     """Copy to another file system. The copy gets its name once it is whole, synced and checked."""
     directory, private = source
@@ -95,8 +91,7 @@ def _copy_content(original: int, copy: int, size: int, checks: MoveChecks) -> No
     for start, end, is_hole in sparse.spans(original, 0, size):
         if not is_hole:
             for offset in range(start, end, _STRIDE):
-                durable.write_at(
-                    copy, os.pread(original, min(_STRIDE, end - offset), offset), offset
-                )
+                data = os.pread(original, min(_STRIDE, end - offset), offset)
+                durable.write_at(copy, data, offset)
                 checks.original()
     os.ftruncate(copy, size)

@@ -14,12 +14,7 @@ from xfer.formats.events import Announced
 from xfer.formats.notices.model import FileCheck, FileFault, Notice
 from xfer.formats.packet.digests import ALGORITHMS, Algorithm
 from xfer.fs import durable, filesystems, linux
-from xfer.fs.paths import (
-    fingerprint,
-    fingerprint_ignoring_ctime,
-    lies_in,
-    status_text,
-)
+from xfer.fs.paths import fingerprint, fingerprint_ignoring_ctime, lies_in, status_text
 from xfer.origin.inputs.notice import nested_notices
 from xfer.origin.inputs.notice.rename_and_reply import finish_rename, has_writer
 from xfer.origin.originals import ancestors
@@ -51,7 +46,6 @@ class ExaminedNotice(Struct):
     notice: Notice
     checks: list[FileCheck]
     members: list[Announced]  # Its files, synced and digested. Empty if the notice is bad.
-    algorithm: str
 
 
 def examine(
@@ -103,7 +97,7 @@ def examine(
     for above in (path for path in ancestors(source) if lies_in(path, watch.dir)):
         durable.sync_path(above)  # A power loss must not undo the claim but keep the verdict.
     notice.status = status
-    return ExaminedNotice(notice, checks, members, watch.algorithm)
+    return ExaminedNotice(notice, checks, members)
 
 
 def digest_of(source: bytes, status: os.stat_result, algorithm: Algorithm) -> bytes | None:

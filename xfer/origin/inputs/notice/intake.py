@@ -32,7 +32,7 @@ from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
 from xfer.origin.inputs.notice.claims import Claim, ExaminedNotice
-from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle, ReadySet
+from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle, ReadySet, Review
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY
 from xfer.origin.inputs.watch.orders import WatchOrders
@@ -55,15 +55,9 @@ class NoticeIntake(Intake):
     """Owns the claims on one watch's notices, and has judged notices reviewed until finished."""
 
     def __init__(
-        self,
-        orders: WatchOrders,
-        schedule: ScanSchedule,
-        ledger: Ledger,
-        clock: Clock,
-        ids: Ids,
-        emit: Emit,
+        self, orders: WatchOrders, ledger: Ledger, clock: Clock, ids: Ids, emit: Emit
     ) -> None:
-        self._orders, self._schedule, self._ledger = orders, schedule, ledger
+        self._orders, self._schedule, self._ledger = orders, orders.schedule, ledger
         self._clock, self._ids, self._emit = clock, ids, emit
         self._runner, self._notes = Runner(emit), Topic(ledger.node)
         self._claims: dict[bytes, Claim] = {}  # By the name that each notice has now.
@@ -78,8 +72,7 @@ class NoticeIntake(Intake):
     def configure(self, scanner: WatchScanner) -> None:
         assert isinstance(scanner.selector, NoticeSelector)
         self._watch, self._planner = scanner.directory.watch, scanner.planner
-        self._selector = scanner.selector
-        self._lifecycle = NoticeLifecycle(scanner.directory, scanner.planner, scanner.selector)
+        self._selector, self._lifecycle = scanner.selector, NoticeLifecycle(scanner.selector)
         # The next scan finds the other notices again, if the new patterns and marks allow it.
         self._claims = {source: c for source, c in self._claims.items() if c in self._shoves}
         if self._orders.is_paused:
@@ -126,9 +119,8 @@ class NoticeIntake(Intake):
             only = self._reviews.paths if self._reviews.whole_at_s else None
             self._reviews = ScanSchedule(whole_at_s=math.inf)
             # The watcher has just made sure that every restore is logged.
-            self._step = self._runner.spawn(
-                self._review(only, dict(self._ledger.restored_sinks.standing))
-            )
+            restores = dict(self._ledger.restored_sinks.standing)
+            self._step = self._runner.spawn(self._review(only, restores))
         elif self._is_claim_due():
             (claim,) = self._timers.take_due(self._clock.now_s, most=1)
             self._step = self._runner.spawn(self._process(claim))
@@ -210,7 +202,7 @@ class NoticeIntake(Intake):
                 self._schedule.request([self._source_of(claim)])
 
     async def _judge(self, claim: Claim, found: ExaminedNotice, name: str) -> None:
-        watch, selector, source = self._watch, self._selector, self._source_of(claim)
+        selector, source = self._selector, self._source_of(claim)
         synced, now_us = self._ledger.own_positions(), self._clock.utc_us
         waited_us = int((self._clock.now_s - (claim.claimed_s or self._clock.now_s)) * 1e6)
 
@@ -218,8 +210,7 @@ class NoticeIntake(Intake):
             selector.catch_up(synced)
             if selector.is_judged(source):
                 return []
-            times_us = [now_us - waited_us, now_us]
-            return verdict_events.judge(watch, selector.record, claim, found, name, times_us)
+            return verdict_events.judge(selector, claim, found, name, [now_us - waited_us, now_us])
 
         events = await self._in_watch_lane(judge)
         if not self._is_claimed(claim):
@@ -259,26 +250,18 @@ class NoticeIntake(Intake):
     # From a verdict to its reply
 
     async def _review(self, only: set[bytes] | None, restores: dict[Chain, RestoredSink]) -> None:
-        orders, lifecycle = self._orders, self._lifecycle
-        review_them = partial(
-            lifecycle.review,
-            only,
-            is_busy=self._is_set_busy,
-            synced=self._ledger.own_positions(),
-            utc_us=self._clock.utc_us,
-            room=0 if orders.is_paused else MOST_IN_MEMORY - orders.unlogged_for[self._watch.to],
-        )
+        orders, lifecycle, synced = self._orders, self._lifecycle, self._ledger.own_positions()
+        room = 0 if orders.is_paused else MOST_IN_MEMORY - orders.unlogged_for[self._watch.to]
+        review = Review(is_busy=self._is_set_busy, utc_us=self._clock.utc_us, room=room)
         try:
-            review = await self._in_watch_lane(review_them)
+            await self._in_watch_lane(partial(lifecycle.review, only, synced, review))
         except EXPECTED as error:
             if not self._is_stopped:
                 orders.set_unavailable(cause(error))
             return
         # After a reload or a restore the review is void, and a whole scan brings another.
-        is_current = (
-            lifecycle is self._lifecycle and restores == self._ledger.restored_sinks.standing
-        )
-        if self._is_stopped or not is_current:
+        has_new_restore = restores != self._ledger.restored_sinks.standing
+        if self._is_stopped or has_new_restore or lifecycle is not self._lifecycle:
             return
         if self._planner.marks:
             orders.apply_marks(self._planner.marks, review.marked)

@@ -7,36 +7,25 @@ notice is never freed. Once a set is complete, scans free its files as in any ot
 
 import os
 import stat
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct, structs
 
-from bus.streams import Chain, Position
 from xfer.base.errors import EXPECTED, XferError, cause
-from xfer.formats import notices
-from xfer.formats.events import (
-    Announced,
-    Completed,
-    Failed,
-    Faulted,
-    Finished,
-    Judged,
-    OfNotice,
-    Renamed,
-    Withheld,
-)
+from xfer.formats import events, notices
+from xfer.formats.events import Announced, Completed, Failed, Faulted, Finished, Judged, OfNotice
 from xfer.formats.notices.model import NoticeReply
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs.paths import KINDS, lies_in, marker_of, status_from, status_text
+from xfer.fs.paths import lies_in, marker_of, status_from, status_text
 from xfer.ledger.holders import Holders
+from xfer.ledger.indexes.log_index import Positions
 from xfer.ledger.indexes.notice_deliveries import NoticeDelivery
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.scan import inboxes_above
-from xfer.origin.inputs.watch.directory import WatchedDirectory
-from xfer.origin.inputs.watch.planner import ActionPlanner, Marked, PlannedAction
+from xfer.origin.inputs.watch.planner import Marked, PlannedAction
 from xfer.origin.originals import Original, Place, ancestors
 from xfer.origin.release import policy
 from xfer.origin.ship.originals_from_log import NOWHERE
@@ -56,8 +45,8 @@ class Review(Struct):
 
     is_busy: Callable[[Original], bool]
     utc_us: int
-    is_disk_low: bool
     room: int  # How many more files may be ordered.
+    is_disk_low: bool = False
     has_more: bool = False  # Some set was left out for lack of room.
     marked: Marked = {}
     ready: list[ReadySet] = []
@@ -68,9 +57,8 @@ class Review(Struct):
 class NoticeLifecycle:
     """Reviews the notices of one watch under one configuration."""
 
-    def __init__(
-        self, directory: WatchedDirectory, planner: ActionPlanner, selector: NoticeSelector
-    ) -> None:
+    def __init__(self, selector: NoticeSelector) -> None:
+        planner, directory = selector.planner, selector.planner.directory
         self._directory, self._planner, self._selector = directory, planner, selector
         self._watch, self._record = directory.watch, selector.record
         self._own_inbox = directory.config.inboxes.get(directory.config.name)
@@ -81,19 +69,10 @@ class NoticeLifecycle:
         # By notice: the sources and ctimes of touched files that hashed the same.
         self._verified: dict[str, set[tuple[bytes, int]]] = {}
 
-    def review(
-        self,
-        only: Collection[bytes] | None,
-        *,
-        is_busy: Callable[[Original], bool],
-        synced: dict[Chain, Position],
-        utc_us: int,
-        room: int,
-    ) -> Review:
+    def review(self, only: set[bytes] | None, synced: Positions, review: Review) -> None:
         """Review every unfinished notice, or only those that have or list these paths."""
-        is_disk_low, _ = self._directory.check()
+        review.is_disk_low, _ = self._directory.check()
         self._selector.catch_up(synced)
-        review = Review(is_busy=is_busy, utc_us=utc_us, is_disk_low=is_disk_low, room=room)
         found = self._record.open_in(self._watch.dir, only)
         for delivery in reversed(found) if self._watch.newest_first else found:
             try:
@@ -101,7 +80,6 @@ class NoticeLifecycle:
             except EXPECTED as error:
                 judged = delivery.judged
                 review.failures.append(Failed(judged.path, judged.source, cause(error)))
-        return review
 
     def _review(self, delivery: NoticeDelivery, review: Review) -> None:
         judged, version = delivery.judged, self._selector.version_of(delivery.judged)
@@ -230,13 +208,9 @@ class NoticeLifecycle:
             source, digest, reason = member.source, bytes.fromhex(member.digest), "changed"
             try:
                 status, parent = os.lstat(source), source.rpartition(b"/")[0] or b"/"
-                place, kind = self._place(parent, places), KINDS.get(status.st_mode & 0o170000)
-                if (
-                    place
-                    and kind == "file"
-                    and (held := self._status_if_same(member, status, judged))
-                ):
-                    originals.append(Original(source, member.path, kind, held, place, digest))
+                place, is_file = self._place(parent, places), stat.S_ISREG(status.st_mode)
+                if place and is_file and (held := self._status_if_same(member, status, judged)):
+                    originals.append(Original(source, member.path, "file", held, place, digest))
                     continue
             except (FileNotFoundError, NotADirectoryError):
                 reason = "vanished"
@@ -299,7 +273,7 @@ class NoticeLifecycle:
             status = status_text(os.lstat(judged.source))
         bad = structs.replace(
             judged,
-            source=verdict_events.name_for("bad", self._watch, judged.path, self._record),
+            source=self._selector.name_for("bad", judged.path),
             verdict="bad",
             was=judged.source,
             status=status,
@@ -309,13 +283,9 @@ class NoticeLifecycle:
         )
         at_fault = {fault.source for fault in faults}
         rest = [m for m in self._record.members(judged.notice) if m.source not in at_fault]
-        withheld = [Withheld(m.notice, m.path, m.source, judged.path) for m in rest]
-        return [
-            *faults,
-            *withheld,
-            Renamed(judged.notice, judged.path, judged.source, bad.source),
-            bad,
-        ]
+        withheld = [events.Withheld(m.notice, m.path, m.source, judged.path) for m in rest]
+        renamed = events.Renamed(judged.notice, judged.path, judged.source, bad.source)
+        return [*faults, *withheld, renamed, bad]
 
     def _reply(self, judged: Judged, utc_us: int, failure: str = "") -> NoticeReply | None:
         """None if the notice's format has no reply, or if the notice has gone or changed."""
@@ -334,7 +304,7 @@ def _inside(directory: bytes, above: Place) -> Place | None:
     mode = above.mode
     if directory != above.root.source:
         status = os.lstat(directory)
-        if KINDS.get(status.st_mode & 0o170000) != "directory":
+        if not stat.S_ISDIR(status.st_mode):
             return None
         mode &= status.st_mode
     return Place(above.root, mode, above.inboxes | set(filter(None, [marker_of(directory)])))

@@ -15,14 +15,6 @@ from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint_ignoring_ctime, status_from
 
 
-def free_name(wanted: bytes, taken: set[bytes]) -> bytes:
-    """The wanted name, or one with `.~N~` if that is taken. A provider may use a name again."""
-    name, number = wanted, 0
-    while name in taken or os.path.lexists(name):
-        name = b"%b.~%d~" % (wanted, number := number + 1)
-    return name
-
-
 def has_writer(source: bytes) -> bool:
     try:
         with durable.opened(source, durable.READ) as fd:

@@ -8,19 +8,18 @@ from typing import Literal
 from msgspec import structs
 
 from bus.names import id_of
-from bus.streams import Chain, Position
 from xfer.config.notice_names import NoticeNames, is_reply
 from xfer.formats.events import Judged
 from xfer.formats.notices import bagit
 from xfer.fs import durable, unfinished_files
 from xfer.fs.paths import lies_in
 from xfer.ledger.holders import Holders
+from xfer.ledger.indexes.log_index import Positions
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
-from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
+from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.notice import rename_and_reply
 from xfer.origin.inputs.notice.claims import Claim
 from xfer.origin.inputs.notice.nested_notices import NestedNotices
-from xfer.origin.inputs.watch.directory import WatchedDirectory
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.planner import ActionPlanner, PlannedAction
 from xfer.origin.inputs.watch.scanner import ScanResult, Selector
@@ -35,23 +34,18 @@ _REASONS = {b"": "unjudged", b"_proc": "unjudged", b"_bad": "bad", b"_duplicate"
 class NoticeSelector(Selector):
     """Selects the files whose sets are complete, and hands new notices to the intake."""
 
-    def __init__(
-        self,
-        directory: WatchedDirectory,
-        planner: ActionPlanner,
-        versions: WatchedVersionsIndex,
-        record: NoticeDeliveriesIndex,
-    ) -> None:
-        super().__init__(versions)
-        self._directory, self._planner, self._watch = directory, planner, directory.watch
-        self.record, self.names = record, NoticeNames(self._watch)
+    def __init__(self, planner: ActionPlanner, record: NoticeDeliveriesIndex) -> None:
+        super().__init__(planner)
+        directory = planner.directory
+        self.watch = directory.watch
+        self.record, self.names = record, NoticeNames(self.watch)
         self.cancelled: set[str] = set()  # The notices whose sets a review has found cancelled.
-        self._nested = NestedNotices(self._watch, self.names)
-        home = [directory.home] if lies_in(directory.home, self._watch.dir) else []
+        self._nested = NestedNotices(self.watch, self.names)
+        home = [directory.home] if lies_in(directory.home, self.watch.dir) else []
         self._barred = [*directory.deeper, *home]
         self._set_holders: dict[bytes, Holders] = {}  # For each file that was last selected.
 
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
+    def catch_up(self, synced: Positions) -> None:
         super().catch_up(synced)
         self.record.catch_up(synced)
 
@@ -62,7 +56,7 @@ class NoticeSelector(Selector):
         sources = [original.source for original in files]
         received, versions = self.record.received(sources), self.versions.of(sources)
         selected, under_way, self._set_holders = [], [], {}
-        frees = self._planner.terms.frees
+        frees = self.planner.terms.frees
         for original in files:
             entry, version = received.get(original.source), versions.get(original.source)
             parts, reason = self.names.parts(original.path), ""
@@ -83,7 +77,7 @@ class NoticeSelector(Selector):
                 reason = "cancelled"
             elif entry.holders is None:
                 under_way.append(original)
-            elif not (version and self._planner.is_same(original, version, frees)):
+            elif not (version and self.planner.is_same(original, version, frees)):
                 reason = "unlisted"
             elif why := self._why_not_freed(entry.holders):
                 result.problems.append(original.failed(why))
@@ -114,19 +108,19 @@ class NoticeSelector(Selector):
         parts = self.names.parts(path)
         if (parts and parts[1]) or os.path.basename(path).startswith(b".xfer"):
             return "its name is that of a notice with a verdict, or of a file of xfer's own"
-        if any(lies_in(os.path.join(self._watch.dir, path), top) for top in self._barred):
+        if any(lies_in(os.path.join(self.watch.dir, path), top) for top in self._barred):
             return "it lies in another watch, or in this node's home"
-        return "" if self._directory.owns(path) else "the watch excludes it"
+        return "" if self.planner.directory.owns(path) else "the watch excludes it"
 
     def role_of(
-        self, claim: Claim, synced: dict[Chain, Position], now_s: float
+        self, claim: Claim, synced: Positions, now_s: float
     ) -> Literal["notice", "data", "undecided"]:
         """Whether a file named like a notice is one, or is data that another notice lists.
 
         Data that has been renamed to `_proc` is given back its first name.
         """
         self.catch_up(synced)
-        plain = os.path.join(self._watch.dir, claim.path)
+        plain = os.path.join(self.watch.dir, claim.path)
         if claim.suffix not in (b"", b"_proc") or self.is_judged(plain + claim.suffix):
             return "notice"
         patience_s = self._nested.patience_s(claim.path, claim.suffix)
@@ -145,7 +139,7 @@ class NoticeSelector(Selector):
             each.judged.was == source
             and rename_and_reply.is_unmarked(each.judged)
             and not (each.completed or self.version_of(each.judged))
-            for each in self.record.open_in(self._watch.dir, [source])
+            for each in self.record.open_in(self.watch.dir, [source])
         )
 
     def version_of(self, judged: Judged) -> Version | None:
@@ -153,24 +147,35 @@ class NoticeSelector(Selector):
         version = self.versions.of([judged.source]).get(judged.source)
         return version if version and id_of(version.shipment) > judged.notice else None
 
+    def name_for(self, verdict: str, path: bytes) -> bytes:
+        """A notice's new name, with `.~N~` if that is taken, since a provider may use a name again.
+
+        It is never the name of an unfinished notice, even one that was removed.
+        """
+        wanted = os.path.join(self.watch.dir, path) + b"_" + verdict.encode()
+        name, number = wanted, 0
+        while os.path.lexists(name) or self.record.open_in(self.watch.dir, [name]):
+            name = b"%b.~%d~" % (wanted, number := number + 1)
+        return name
+
     def _note_notice(self, notice: Original, plain: bytes, suffix: bytes) -> str:
         """Returns the reason that status gives for it."""
         self._nested.note(plain, suffix, notice.status)
         if not suffix and self._nested.lists(notice.path):
             return "unlisted"
         reason = _REASONS.get(suffix.partition(b".")[0], "answered")
-        is_cancelled = reason == "unjudged" and self._planner.is_cancelled(notice)
+        is_cancelled = reason == "unjudged" and self.planner.is_cancelled(notice)
         return "cancelled" if is_cancelled else reason
 
     def _is_unfinished(self, original: Original, is_notice: bool) -> bool:
-        if not self._watch.skip_unfinished:
+        if not self.watch.skip_unfinished:
             return False
         program = unfinished_files.by_path(original.path)
         return bool(program or (is_notice and unfinished_files.by_control_file(original.source)))
 
     def _why_not_freed(self, holders: Holders) -> str:
         """A sink that was added or resumed after a set was completed gets no part of that set."""
-        terms = self._planner.terms
+        terms = self.planner.terms
         if not (terms.frees and terms.sinks) or policy.rule_holds(terms, holders):
             return ""
         lacking = ", ".join(sink for sink in terms.sinks if sink not in holders.confirmed)
@@ -190,6 +195,6 @@ class NoticeSelector(Selector):
         with suppress(OSError):
             directory = os.path.dirname(original.source)
             quiet_s = time.time() - os.stat(directory).st_ctime_ns / 1e9
-            if quiet_s >= settle_s + self._watch.wait_s:
+            if quiet_s >= settle_s + self.watch.wait_s:
                 return not any(n.startswith(bagit.DECLARATION) for n in os.listdir(directory))
         return False

@@ -4,7 +4,6 @@ import os
 
 from xfer.base.errors import XferError, show
 from xfer.base.units import counted
-from xfer.config.model import Watch
 from xfer.formats import notices
 from xfer.formats.events import Faulted, Judged, OfNotice, Renamed
 from xfer.formats.packet.digests import ALGORITHMS
@@ -12,23 +11,20 @@ from xfer.fs.paths import status_text
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 from xfer.origin.inputs.notice import rename_and_reply
 from xfer.origin.inputs.notice.claims import Claim, ExaminedNotice
+from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.ship import set_packing
 
 _REASON_CHARS = 2000
 
 
 def judge(
-    watch: Watch,
-    record: NoticeDeliveriesIndex,
-    claim: Claim,
-    found: ExaminedNotice,
-    name: str,
-    times_us: list[int],
+    selector: NoticeSelector, claim: Claim, found: ExaminedNotice, name: str, times_us: list[int]
 ) -> list[OfNotice]:
     """Returns the events, with the verdict last. A shove that fails raises, and changes nothing.
 
     `times_us` are the time at which the notice was claimed, and the present time.
     """
+    watch, record = selector.watch, selector.record
     notice, plain = found.notice, os.path.join(watch.dir, claim.path)
     was, is_shoved = plain + claim.suffix, claim.suffix != b"_proc"
     prefix = claim.path.removesuffix(os.path.basename(plain))
@@ -63,13 +59,13 @@ def judge(
     judged = Judged(
         name,
         claim.path,
-        name_for(verdict, watch, claim.path, record),
+        selector.name_for(verdict, claim.path),
         verdict,
         watch.dir,
         was,
         status_text(notice.status),
-        digest=ALGORITHMS[found.algorithm].of(notice.text).hex(),
-        algorithm=found.algorithm,
+        digest=ALGORITHMS[watch.algorithm].of(notice.text).hex(),
+        algorithm=watch.algorithm,
         files=len(paths),
         claimed_us=times_us[0],
         reason=reason[:_REASON_CHARS],
@@ -78,14 +74,6 @@ def judge(
     )
     renamed = [Renamed(name, claim.path, was, judged.source)] if is_shoved else []
     return [*(faults if reason else found.members), *renamed, judged]
-
-
-def name_for(verdict: str, watch: Watch, path: bytes, record: NoticeDeliveriesIndex) -> bytes:
-    """A notice's new name. It is never that of an unfinished notice, even one that was removed."""
-    wanted, taken = os.path.join(watch.dir, path) + b"_" + verdict.encode(), set[bytes]()
-    while record.open_in(watch.dir, [name := rename_and_reply.free_name(wanted, taken)]):
-        taken.add(name)
-    return name
 
 
 def summary(faults: list[Faulted]) -> str:

@@ -33,8 +33,9 @@ class WatchOrders(Client, Observer):
 
     watch: Watch
 
-    def __init__(self, shipper: Shipper, schedule: ScanSchedule, clock: Clock, emit: Emit) -> None:
-        self._shipper, self._schedule, self._clock, self._emit = shipper, schedule, clock, emit
+    def __init__(self, shipper: Shipper, clock: Clock, emit: Emit) -> None:
+        self._shipper, self._clock, self._emit = shipper, clock, emit
+        self.schedule = ScanSchedule()
         self.open: dict[Order, bytes] = {}  # For a notice's set, with a path that leads to it.
         self.growing, self.retries = GrowingFiles(clock), Retries(clock)
         self.inboxes: set[str] = set()  # The directory contains these, so nothing may go to them.
@@ -158,7 +159,7 @@ class WatchOrders(Client, Observer):
     def set_unavailable(self, reason: str) -> None:
         """Say why the directory cannot be scanned, or with "" that it can."""
         if reason:
-            self._schedule.whole_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
+            self.schedule.whole_at_s = self._clock.now_s + _UNAVAILABLE_POLL_S
         if reason != self.why_unavailable:
             self.why_unavailable = reason
             if reason:
@@ -168,8 +169,8 @@ class WatchOrders(Client, Observer):
     def answered(self, order: Order, sink: str, confirmed: bool) -> None:
         self.growing.answered(order, sink)
         if not (confirmed and order.plan.watch == self._identity):
-            self._schedule.request_whole_by(self._clock.now_s + BACKOFF.first_s)
-            self._schedule.is_owed = True
+            self.schedule.request_whole_by(self._clock.now_s + BACKOFF.first_s)
+            self.schedule.is_owed = True
         if notice := self.open.get(order):
             self._scan_once_logged([notice])
 
@@ -200,7 +201,7 @@ class WatchOrders(Client, Observer):
         self.retries.add(failure)
 
     def _scan_once_logged(self, paths: list[bytes]) -> None:
-        self._emit(Post(self.topic, then=partial(self._schedule.request, paths)))
+        self._emit(Post(self.topic, then=partial(self.schedule.request, paths)))
 
     def _order(self, plan: Planned, packer: Packer, release: Release, files: int) -> Order:
         lane: Lane = ("read", self.watch.dir)

@@ -58,7 +58,9 @@ class PendingStats:
         self._grows = WatchFilter(watch).grows
         self._terms = policy.Terms.of(watch)
         self._growing_terms = structs.replace(self._terms, delay_us=None)
-        self._unshipped = self._decide(self._terms, Holders(), held_us=0, is_deferred=False)
+        self._unshipped = policy.decide(
+            self._terms, Holders(), held_us=0, now_us=utc_us, is_disk_low=False
+        )
 
     def count(
         self,
@@ -123,11 +125,6 @@ class PendingStats:
             holders = _with_receipts(holders, confirmed)
             if not holders.confirmed.issuperset(terms.sinks):
                 held_us = 0  # The releaser times the grace of an open shipment.
-        return self._decide(terms, holders, held_us, is_deferred)
-
-    def _decide(
-        self, terms: policy.Terms, holders: Holders, held_us: int, is_deferred: bool
-    ) -> policy.Verdict:
         return policy.decide(
             terms,
             holders,

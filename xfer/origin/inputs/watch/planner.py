@@ -50,7 +50,7 @@ class ActionPlanner:
         watch, config = directory.watch, directory.config
         self.terms, self.marks = policy.Terms.of(watch), marks
         self._kept_terms = structs.replace(self.terms, delay_us=None)
-        self._versions, self._grows = versions, directory.filter.grows
+        self.directory, self.versions, self._grows = directory, versions, directory.filter.grows
         is_move = watch.to == (config.name,) and self.terms.frees_at_once and not watch.move_to
         # Whether files go to this node's own inbox as hard links, where they can.
         self.lends = bool(watch.notice) and is_move and config.name in config.inboxes
@@ -87,6 +87,8 @@ class ActionPlanner:
         )
         if isinstance(verdict, policy.Wait):
             return None
+        if isinstance(verdict, policy.Free):  # Freeing takes a shipment too, though to no sink.
+            verdict = policy.Ship(verdict.held_by, verdict.lacking, to=(), is_due=True)
         action = _action_of(verdict, version, growing=growing, stays=stays)
         if action and action.algorithm and not is_directory:
             original.known_digest = bytes.fromhex(version.digest)
@@ -139,7 +141,7 @@ class ActionPlanner:
             self._verified.add(touched)
         if not (is_strict and version.state == "open"):
             self._verified.discard(touched)
-            self._versions.restate(version, status_text(original.status))
+            self.versions.restate(version, status_text(original.status))
         return True
 
     def prune(self) -> None:
@@ -153,10 +155,10 @@ def is_only_touched(original: Original, version: Version) -> bool:
 
 
 def _action_of(
-    verdict: policy.Ship | policy.Free, version: Version, growing: bool, stays: bool
+    verdict: policy.Ship, version: Version, growing: bool, stays: bool
 ) -> PlannedAction | None:
     """Fit the verdict to the shipments of this version that are still open."""
-    to = verdict.to if isinstance(verdict, policy.Ship) else ()
+    to = verdict.to
     # A sink that is skipped may have a receipt on its way, and must not get the file again.
     skips = bool(verdict.lacking) and not to
     owed, is_open = version.owed or {}, version.state == "open"
@@ -165,15 +167,7 @@ def _action_of(
         to = tuple(sink for sink in to if not owed.get(sink, is_open))
         beside = PlannedAction(to, stays=True, beside=True, algorithm=version.algorithm)
         return beside if to else None
-    if isinstance(verdict, policy.Free):
-        return PlannedAction(
-            send_to=(),
-            held_by=verdict.held_by,
-            is_due=True,
-            satisfied_us=version.held_us if skips else 0,
-            algorithm=version.algorithm,
-        )
-    is_in_grace = verdict.grace_ends_us is not None and not verdict.recheck
+    is_satisfied = (skips or verdict.grace_ends_us is not None) and not verdict.recheck
     return PlannedAction(
         send_to=tuple(sorted(to + verdict.recheck)),
         held_by=tuple(sink for sink in verdict.held_by if sink not in verdict.recheck),
@@ -181,7 +175,7 @@ def _action_of(
         growing=growing,
         stays=stays,
         is_due=verdict.is_due,
-        satisfied_us=version.held_us if is_in_grace else 0,
+        satisfied_us=version.held_us if is_satisfied else 0,
         algorithm=version.algorithm if verdict.held_by else "",
     )
 

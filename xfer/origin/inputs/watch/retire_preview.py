@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from bus.streams import Chain, Position
 from xfer.formats.events import RangesBySink
 from xfer.ledger.holders import Holders
+from xfer.ledger.indexes.log_index import Positions
 from xfer.origin.inputs.send.job import Amount
 from xfer.origin.inputs.watch.scanner import WatchScanner
-from xfer.origin.originals import Original
 from xfer.origin.release import policy
 
 _FILES_AT_A_TIME = 3000
@@ -29,27 +28,26 @@ class RetirePreview(Struct):
 def foresee(
     forecast: RetirePreview,
     scanner: WatchScanner,
-    synced: dict[Chain, Position],
+    synced: Positions,
     receipts: dict[str, RangesBySink],
 ) -> Iterator[list[bytes]]:
     """Fills in the forecast, and yields the paths that would be freed, some at a time.
 
     The scanner has the watch without that sink. `receipts` are those of the open shipments.
     """
-    freed: list[Original] = []
-    terms = scanner.planner.terms
+    freed: list[bytes] = []
     for count, (original, version) in enumerate(scanner.freeable(synced), 1):
         holders = version.holders if version else Holders()
         if version:
             for sink, files in receipts.get(version.shipment, {}).items():
                 if version.index in files:
                     holders = holders.with_receipt(sink)
-        if policy.rule_holds(terms, holders):
+        if policy.rule_holds(scanner.planner.terms, holders):
             forecast.freed.add([original])
-            freed.append(original)
+            freed.append(original.source)
         else:
             forecast.stays.add([original])
         if count % _FILES_AT_A_TIME == 0:
-            yield [original.source for original in freed]
+            yield freed
             freed = []
-    yield [original.source for original in freed]
+    yield freed

@@ -8,14 +8,13 @@ from operator import itemgetter
 
 from msgspec import Struct, structs
 
-from bus.streams import Chain, Position
 from xfer.formats.events import Failed
 from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint, is_gone, lies_in
-from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
+from xfer.ledger.indexes.log_index import Positions
+from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.scan import Problem
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, Backlogs, Rank, WatchBacklog
-from xfer.origin.inputs.watch.directory import WatchedDirectory
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.planner import ActionPlanner, Marked, PlannedAction, is_only_touched
 from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
@@ -45,10 +44,10 @@ class ScanResult(Struct):
 class Selector:
     """Chooses which of a watch's files are shipped and freed. A plain watch chooses them all."""
 
-    def __init__(self, versions: WatchedVersionsIndex) -> None:
-        self.versions = versions
+    def __init__(self, planner: ActionPlanner) -> None:
+        self.planner, self.versions = planner, planner.versions
 
-    def catch_up(self, synced: dict[Chain, Position]) -> None:
+    def catch_up(self, synced: Positions) -> None:
         """Bring the indexes up to these positions in the log."""
         self.versions.catch_up(synced)
 
@@ -72,23 +71,18 @@ class Selector:
 class WatchScanner:
     """Scans for one watch under one configuration."""
 
-    def __init__(
-        self,
-        directory: WatchedDirectory,
-        planner: ActionPlanner,
-        selector: Selector,
-        unseen: UnseenWriters | None,
-    ) -> None:
+    def __init__(self, selector: Selector, unseen: UnseenWriters | None) -> None:
         """`unseen` is None if the watch needs no evidence about writers."""
-        self.directory, self.planner, self.selector = directory, planner, selector
-        self._watch, self._versions, self._unseen = directory.watch, selector.versions, unseen
+        self.selector, self.planner, self._unseen = selector, selector.planner, unseen
+        self.directory, self._versions = self.planner.directory, self.planner.versions
+        self._watch = self.directory.watch
 
     def scan(
         self,
         only: Collection[bytes] | None,
         *,
         is_busy: Callable[[Original], bool],
-        synced: dict[Chain, Position],
+        synced: Positions,
         utc_us: int,
         backlogs: Backlogs,
         pending: PendingStats | None = None,
@@ -149,7 +143,7 @@ class WatchScanner:
         priority = watch.priority if action.priority is None else action.priority
         return priority, mtime_ns if watch.newest_first else -mtime_ns
 
-    def freeable(self, synced: dict[Chain, Position]) -> Iterator[tuple[Original, Version | None]]:
+    def freeable(self, synced: Positions) -> Iterator[tuple[Original, Version | None]]:
         """Each file that the watch could free, with its version if it was shipped as it is now."""
         self.directory.check()
         self.selector.catch_up(synced)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
-from bus.streams import Chain, Position
 from xfer.config.model import Watch
 from xfer.config.watch_filter import WatchFilter
 from xfer.fs import durable
 from xfer.fs.paths import is_gone, status_text
 from xfer.ledger.indexes.deferred_deletions import Deferral
+from xfer.ledger.indexes.log_index import Positions
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.scan import Scanner
 from xfer.origin.originals import Original, Root
@@ -27,9 +27,6 @@ class _Probe:
         self._directory, self._has_files = directory, False
         self.why = ""
 
-    def begin(self, fd: int) -> None:
-        self.why = writer_evidence.why_unseen_in(fd, self._directory)
-
     def add(self, files: Sequence[Original]) -> None:
         self._has_files |= bool(files)
         if not self.why and writer_evidence.is_foreign(file.status for file in files):
@@ -37,10 +34,9 @@ class _Probe:
 
     def end(self) -> str:
         """The owner of an empty directory is likely to own the files that will come."""
+        is_undecided = not (self.why or self._has_files)
         with suppress(OSError):
-            if not (self.why or self._has_files) and writer_evidence.is_foreign(
-                [os.stat(self._directory)]
-            ):
+            if is_undecided and writer_evidence.is_foreign([os.stat(self._directory)]):
                 return writer_evidence.NOT_THE_OWNER
         return self.why
 
@@ -56,7 +52,7 @@ def why_unseen_by(watch: Watch, home: bytes) -> str:
         return ""
     probe, takes = _Probe(watch.dir), WatchFilter(watch).takes
     with suppress(OSError), durable.opened(watch.dir, durable.DIRECTORY) as directory:
-        probe.begin(directory)
+        probe.why = writer_evidence.why_unseen_in(directory, watch.dir)
         scanner = Scanner([Root(watch.dir, b"", contents_only=True, stays=True)], home)
         for found in islice(scanner, 0 if probe.why else _BATCHES_TO_CHECK):
             probe.add([o for o in found.originals if o.kind == "file" and takes(o.path)])
@@ -74,14 +70,14 @@ class UnseenWriters:
         self._is_first_scan = True
         self._probe = _Probe(watch.dir)  # Of the scan under way.
 
-    def begin_scan(self, synced: dict[Chain, Position], is_whole: bool) -> None:
+    def begin_scan(self, synced: Positions, is_whole: bool) -> None:
         if self._ledger.has_deferred:
             self._deferrals.catch_up(synced)
         if not is_whole:
             return
         self._probe = _Probe(self._watch.dir)
         with suppress(OSError), durable.opened(self._watch.dir, durable.DIRECTORY) as directory:
-            self._probe.begin(directory)
+            self._probe.why = writer_evidence.why_unseen_in(directory, self._watch.dir)
             if self._probe.why and self._is_first_scan:
                 self._clocks.now_s(directory)  # A first reading, so that a later jump shows.
 

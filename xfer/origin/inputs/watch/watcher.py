@@ -29,7 +29,6 @@ from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.planner import PlannedAction
 from xfer.origin.inputs.watch.retries import Retries
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
-from xfer.origin.inputs.watch.schedule import ScanSchedule
 from xfer.origin.inputs.watch.settling_files import SettlingFiles
 from xfer.origin.originals import Original
 from xfer.origin.release.writer_evidence import advice_on_unseen
@@ -74,15 +73,9 @@ class Watcher:
     """Owns one watch's scans, backlogs and settling files. It outlasts reloads."""
 
     def __init__(
-        self,
-        orders: WatchOrders,
-        schedule: ScanSchedule,
-        intake: Intake,
-        ledger: Ledger,
-        clock: Clock,
-        emit: Emit,
+        self, orders: WatchOrders, intake: Intake, ledger: Ledger, clock: Clock, emit: Emit
     ) -> None:
-        self.orders, self.intake, self._schedule = orders, intake, schedule
+        self.orders, self.intake, self._schedule = orders, intake, orders.schedule
         self._ledger, self._clock, self._emit = ledger, clock, emit
         self._is_working = self._is_stopped = self._is_intakes_turn = False
         self._prune_at_s = clock.now_s + _PRUNE_S
@@ -161,8 +154,9 @@ class Watcher:
             self._reported = {
                 key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
             }
-            lane: Lane = ("watch", self.watch.dir)
-            self._emit(Work(lane, self._scanner.prune, self._on_pruned, ignore))
+            self._emit(
+                Work(("watch", self.watch.dir), self._scanner.prune, self._on_pruned, ignore)
+            )
 
     def pump(self) -> None:
         if self._is_working or self._is_stopped or self.intake.is_working():
@@ -202,10 +196,8 @@ class Watcher:
 
     def _is_current(self, scanner: WatchScanner) -> bool:
         """Whether what this scanner has found may still be ordered."""
-        is_unchanged = (
-            scanner is self._scanner and self._restores == self._ledger.restored_sinks.standing
-        )
-        return is_unchanged and not self._is_stopped
+        has_new_restore = self._restores != self._ledger.restored_sinks.standing
+        return scanner is self._scanner and not (has_new_restore or self._is_stopped)
 
     def _is_running_dry(self) -> bool:
         return any(self.orders.unlogged_for[to] < BATCH_FILES for to in self._schedule.more_for)

@@ -23,7 +23,6 @@ from xfer.origin.inputs.watch.directory import WatchedDirectory
 from xfer.origin.inputs.watch.orders import WatchOrders
 from xfer.origin.inputs.watch.planner import ActionPlanner
 from xfer.origin.inputs.watch.scanner import WatchScanner
-from xfer.origin.inputs.watch.schedule import ScanSchedule
 
 
 class Rig:
@@ -37,13 +36,13 @@ class Rig:
         index, log = root / "index", LogFiles(root / "log")
         versions = WatchedVersionsIndex(index, log)
         planner = ActionPlanner(directory, versions, PathMarks())
-        selector = NoticeSelector(directory, planner, versions, NoticeDeliveriesIndex(index, log))
-        schedule, emit = ScanSchedule(), self.actions.append
-        orders = WatchOrders(None, schedule, self.clock, emit)
+        selector = NoticeSelector(planner, NoticeDeliveriesIndex(index, log))
+        emit = self.actions.append
+        orders = WatchOrders(None, self.clock, emit)
         orders.configure(b"id", TOPIC, watch, is_paused=False)
         ids = SimpleNamespace(next=lambda: "1")
-        self.intake = NoticeIntake(orders, schedule, Ledger("summit"), self.clock, ids, emit)
-        self.intake.configure(WatchScanner(directory, planner, selector, None))
+        self.intake = NoticeIntake(orders, Ledger("summit"), self.clock, ids, emit)
+        self.intake.configure(WatchScanner(selector, None))
         self.intake.take_up(scan(notice))
 
     def run(self, until=lambda: False):

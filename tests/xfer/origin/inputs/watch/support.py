@@ -13,4 +13,4 @@ def scanner_for(watch, home):
     versions = WatchedVersionsIndex(home / "index", LogFiles(home / "log"))
     directory = WatchedDirectory(watch, Config("summit", watches=(watch,)), bytes(home), {})
     planner = ActionPlanner(directory, versions, PathMarks())
-    return WatchScanner(directory, planner, Selector(versions), unseen=None)
+    return WatchScanner(Selector(planner), unseen=None)

@@ -24,7 +24,6 @@ from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.watch import scanner as scanner_module
 from xfer.origin.inputs.watch import watcher
 from xfer.origin.inputs.watch.orders import WatchOrders
-from xfer.origin.inputs.watch.schedule import ScanSchedule
 
 FILES = 60
 
@@ -42,9 +41,9 @@ class Rig:
             cancel=lambda order, _: self.cancelled.append(order),
             **dict.fromkeys(["hurry", "set_gate", "reconsider"], lambda *_: None),
         )
-        schedule, clock, emit = ScanSchedule(), self.clock, self._actions.append
-        orders = WatchOrders(shipper, schedule, clock, emit)
-        self.watcher = watcher.Watcher(orders, schedule, watcher.Intake(), self.ledger, clock, emit)
+        clock, emit = self.clock, self._actions.append
+        orders = WatchOrders(shipper, clock, emit)
+        self.watcher = watcher.Watcher(orders, watcher.Intake(), self.ledger, clock, emit)
         self.watcher.configure(b"id", TOPIC, self.scanner, is_paused=False)
 
     def run_at(self, now_s):
