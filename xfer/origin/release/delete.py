@@ -275,8 +275,9 @@ class _Sweep:
         return is_same
 
     def _delete_symlink(self, directory: _Directory, names: _Names, reading: Reading) -> None:
-        with durable.opened(b".", durable.DIRECTORY, dir_fd=directory.fd) as fd:
-            # A symlink cannot be locked, so lock its directory.
+        # A symlink cannot be locked, so lock its directory, for which other lanes must wait.
+        turn = InodeLock("original", directory.device, os.fstat(directory.fd).st_ino)
+        with turn, durable.opened(b".", durable.DIRECTORY, dir_fd=directory.fd) as fd:
             is_locked = locks_and_permissions.lock_out_others(fd, b".", fd)
             read = reading.original.status
             if fingerprint(os.lstat(names.public, dir_fd=fd)) != fingerprint(read):

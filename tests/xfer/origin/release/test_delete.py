@@ -3,6 +3,7 @@ import fcntl
 import mmap
 import os
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -192,3 +193,17 @@ def test_a_file_stays_while_another_lane_is_freeing_it_or_moving_into_its_target
     assert "another send or a watch" in kept.reason
     assert file.read_bytes() == b"read" and not os.listdir(done)
     assert list(free(pack(file), move_to=bytes(done)).deleted) == [0]
+
+
+def test_a_symlink_waits_for_another_lane_that_has_locked_its_directory(tmp_path, monkeypatch):
+    def let_other_lane_finish(_):
+        other_lane.close()
+
+    (link := tmp_path / "link").symlink_to("anywhere")
+    made, status = pack(link), tmp_path.stat()
+    monkeypatch.setattr(time, "sleep", let_other_lane_finish)
+    with ExitStack() as other_lane:
+        other_lane.enter_context(inode_lock.InodeLock("original", status.st_dev, status.st_ino))
+        fd = other_lane.enter_context(durable.opened(bytes(tmp_path), durable.DIRECTORY))
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        assert list(free(made).deleted) == [0]
