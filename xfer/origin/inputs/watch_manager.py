@@ -21,7 +21,7 @@ from xfer.origin.ship.shipper import Shipper
 if TYPE_CHECKING:  # Imported late, so that a one-off send starts quickly.
     from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
     from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
-    from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity
+    from xfer.origin.inputs.watch.directory import DirectoryIdentity
     from xfer.origin.inputs.watch.scanner import WatchScanner
     from xfer.origin.inputs.watch.watcher import Watcher
 

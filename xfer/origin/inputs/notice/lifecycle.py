@@ -195,9 +195,7 @@ class NoticeLifecycle:
                     delivered = os.path.join(os.fsencode(inbox.dir), member.path)
                     is_shared = os.path.samestat(now, os.lstat(delivered))
                 if is_shared and not self._status_if_same(member, now, judged):
-                    faults.append(
-                        Faulted(judged.notice, member.path, member.source, reason, judged.path)
-                    )
+                    faults.append(_fault(judged, member, reason))
         return faults
 
     def _find(self, judged: Judged) -> tuple[list[Original], list[Faulted]]:
@@ -214,8 +212,7 @@ class NoticeLifecycle:
                     continue
             except (FileNotFoundError, NotADirectoryError):
                 reason = "vanished"
-            reason = f"it has {reason} since its notice was accepted"
-            faults.append(Faulted(judged.notice, member.path, source, reason, judged.path))
+            faults.append(_fault(judged, member, f"it has {reason} since its notice was accepted"))
         if not originals and not os.listdir(self._watch.dir):
             raise XferError("the watched directory is empty. If it is a mount point, mount it")
         return originals, faults
@@ -298,6 +295,10 @@ class NoticeLifecycle:
             return None
         checks = notices.check(directory, notice) if failure else []
         return notices.reply(notice, checks, judged.claimed_us / 1e6, utc_us / 1e6, failure)
+
+
+def _fault(judged: Judged, member: Announced, reason: str) -> Faulted:
+    return Faulted(judged.notice, member.path, member.source, reason, judged.path)
 
 
 def _inside(directory: bytes, above: Place) -> Place | None:

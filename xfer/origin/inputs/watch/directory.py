@@ -3,14 +3,24 @@
 import os
 from collections.abc import Collection
 
+from msgspec import Struct
+
 from xfer.base.errors import XferError, cause, show
 from xfer.config.model import Config, Watch
 from xfer.config.watch_filter import WatchFilter, leaves_unfinished
-from xfer.fs import durable, filesystems
+from xfer.fs import durable, filesystems, linux
 from xfer.fs.paths import lies_in
 from xfer.origin.inputs.scan import Scanner, Unfinished
-from xfer.origin.inputs.watch.directory_identity import DirectoryIdentity, identify
-from xfer.origin.originals import Original, Root
+from xfer.origin.originals import Original, Root, ancestors
+
+
+class DirectoryIdentity(Struct, frozen=True):
+    """Which directory was found at a watched path."""
+
+    device: int
+    inode: int
+    mount: int  # The kernel's mount id, if it gives one. Each new mount has another.
+    mount_point: bytes
 
 
 class WatchedDirectory:
@@ -35,7 +45,7 @@ class WatchedDirectory:
         try:
             with durable.opened(path, durable.DIRECTORY) as fd:
                 disk, is_shared = os.fstatvfs(fd), filesystems.of(fd).is_shared
-                identity = identify(fd, path, self._identities.get(path))
+                identity = _identify(fd, path, self._identities.get(path))
         except OSError as error:
             raise XferError(f"the watched {show(path)} is unavailable: {cause(error)}") from None
         if identity is None or os.path.realpath(path) != path:
@@ -69,3 +79,35 @@ class WatchedDirectory:
 
     def _is_pruned(self, directory: Original) -> bool:
         return directory.source in self.deeper or bool(self.filter.excludes(directory.path))
+
+
+def _identify(
+    directory: int, path: bytes, known: DirectoryIdentity | None
+) -> DirectoryIdentity | None:
+    """The directory's identity, or None if it cannot be the one that is known."""
+    status = os.fstat(directory)
+    numbers = status.st_dev, status.st_ino, linux.mount_id(directory)
+    if known and numbers == (known.device, known.inode, known.mount):
+        return known
+    mount_point = _mount_point(path, numbers[0], numbers[2])
+    found = DirectoryIdentity(*numbers, mount_point)
+    if known is None or mount_point == path or numbers[:2] == (known.device, known.inode):
+        return found
+    # A new mount in the same place is accepted. The directory that an unmount uncovers is not:
+    # its mount point is further up.
+    is_mounted_anew = (found.device, found.mount) != (known.device, known.mount)
+    return found if is_mounted_anew and lies_in(mount_point, known.mount_point) else None
+
+
+def _mount_point(path: bytes, device: int, mount: int) -> bytes:
+    """Compares mount ids too, because a bind mount has the same device as its source."""
+    for above in ancestors(path):
+        try:
+            with durable.opened(above, durable.DIRECTORY) as fd:
+                is_inside = (os.fstat(fd).st_dev, linux.mount_id(fd)) == (device, mount)
+        except PermissionError:
+            is_inside = os.stat(above).st_dev == device
+        if not is_inside:
+            break
+        path = above
+    return path

@@ -102,10 +102,9 @@ class ActionPlanner:
         marked: Marked,
     ) -> PlannedAction | None:
         """Apply an operator's `cancel` or `priority`, and add its open shipments to `marked`."""
-        shipments = []
-        if version:
-            shipments = [name for name in (version.owed or {}).values() if name]
-            shipments += [version.shipment] if version.state == "open" else []
+        shipments = [version.shipment] if version and version.state == "open" else []
+        if version and version.owed:
+            shipments += filter(None, version.owed.values())
         if self.is_cancelled(original):
             marked |= dict.fromkeys(shipments)
             return None if action and action.send_to else action
