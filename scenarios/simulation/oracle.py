@@ -326,8 +326,10 @@ class Oracle:
                 continue
             for sink in flow.sinks:
                 # A watch that keeps its files leaves repairs to an audit, and the simulation runs
-                # none.
-                needs_audit = (sink, newest) in history.void and flow.is_watched and not flow.frees
+                # none. So does a watch that was excused from noticing the restore.
+                is_unnoticed = (origin, sink) in self.may_not_notice - self.told
+                is_left = flow.is_watched and (is_unnoticed or not flow.frees)
+                needs_audit = (sink, newest) in history.void and is_left
                 if sink != without and not (needs_audit or self._holds(sink, history, newest)):
                     return f"{history.name(newest)} has not reached {sink}"
         can_skip = flow.has_short_grace and any(without not in sinks for sinks in flow.enough)

@@ -167,6 +167,12 @@ class _Database(sqlite3.Connection):
 
     file: Path
     saved: bytes
+    schema = ""
+
+    def executescript(self, script: str, /) -> sqlite3.Cursor:
+        """SQLite commits a script by itself, so a later commit that fails must not undo it."""
+        self.schema = script
+        return super().executescript(script)
 
     def load(self, file: Path) -> None:
         self.file, self.saved = file, file.read_bytes() if file.exists() else b""
@@ -187,6 +193,7 @@ class _Database(sqlite3.Connection):
                     os.fsync(fd)
         except OSError:
             self._restore()
+            self.executescript(self.schema)
             raise sqlite3.OperationalError("disk I/O error") from None
         self.saved = image
 
