@@ -21,15 +21,15 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from bus import streams, wire
+from bus import signed_streams, wire
 from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
-from bus.lines import timestamp
 from bus.link.messages import CONTROL_LIMIT
+from bus.log_lines import timestamp
 from bus.names import Ids
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from bus.timers import Timers
 
 BATCH_BYTES = 1 << 20
@@ -250,10 +250,10 @@ class Broadcast:
             case Have() as have:
                 self._on_have(link, neighbour, have)
             case Events(text):
-                for batch in streams.batches(text):
+                for batch in signed_streams.batches(text):
                     self._on_batch(link, neighbour, batch)
             case Copy(text):
-                self._emit(Copied(link, neighbour.name, list(streams.batches(text))))
+                self._emit(Copied(link, neighbour.name, list(signed_streams.batches(text))))
 
     def greeted_links(self) -> list[int]:
         return [link for link, neighbour in self._neighbours.items() if neighbour.greeted]
@@ -353,7 +353,7 @@ class Broadcast:
             lines = self._preface(chain.topic) + lines
         for part in _split_into_batches(lines):
             time = timestamp(self._clock.utc_us)
-            batch = streams.seal(chain, start, part, time=time, key=self._key)
+            batch = signed_streams.seal(chain, start, part, time=time, key=self._key)
             self._accepted[chain] = start = batch.end
             self._unwritten.append(batch)
 

@@ -143,7 +143,7 @@ def say(text: str, err: bool = False) -> None:
 
 def complain(text: str) -> None:
     """Print a message on stderr, with control characters escaped and invitations hidden."""
-    from bus.lines import harmless
+    from bus.log_lines import harmless
     from xfer.config.invitations import without_secrets
 
     say(f"xfer: {harmless(without_secrets(text))}", err=True)

@@ -83,7 +83,7 @@ def files_or_shipments(texts: Iterable[str]) -> list[bytes]:
 
 def _expanded(pattern: str) -> list[str]:
     """Expand a glob as a shell would. Python's `**` would follow symlinks, and recurse."""
-    from xfer.fs import trees
+    from xfer.fs import walk_by_path
 
     def is_visible(entry: os.DirEntry[str]) -> bool:
         return not entry.name.startswith(".")
@@ -96,7 +96,7 @@ def _expanded(pattern: str) -> list[str]:
     for index, part in enumerate(parts):
         directories = list(filter(os.path.isdir, found))
         if part == "**":
-            below = (entry for top in directories for entry in trees.walk(top, enters))
+            below = (entry for top in directories for entry in walk_by_path.walk(top, enters))
             is_last = index == len(parts) - 1
             found = directories + [
                 entry.path

@@ -5,8 +5,8 @@ from itertools import count
 from msgspec import structs
 from zlib_ng.zlib_ng import crc32
 
-from bus import streams
-from bus.streams import Chain, Position
+from bus import signed_streams
+from bus.signed_streams import Chain, Position
 from xfer.formats import event_lines
 from xfer.formats.packet import manifest, zip_layout
 from xfer.formats.packet.digests import XXH3
@@ -57,6 +57,6 @@ class Author:
             for one in said
         )
         start = self._ends.get(topic) or Position(f"{next(_streams):014x}-00000000")
-        batch = streams.seal(Chain(topic, self.name), start, lines.encode(), TIME, self.key)
+        batch = signed_streams.seal(Chain(topic, self.name), start, lines.encode(), TIME, self.key)
         self._ends[topic] = batch.end
         return batch

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from bus.keys import SecretKey
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from scenarios.network import wait_until as wait_until
 from xfer.formats.packet.manifest import header_of
 from xfer.origin.inputs.scan import Scanner

@@ -13,11 +13,11 @@ from msgspec import Struct
 from bus import keys, wire
 from bus.backoff import Backoff
 from bus.errors import BusError
-from bus.link import connections, message_size_guard
+from bus.link import message_size_guard, socket_options
 from bus.link.address import Address
-from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, Frames, Join, Joined
 from bus.link.session import SILENCE_S
+from bus.link.socket_options import LocalNode, Socket
 
 _REDIAL = Backoff(first_s=0.1, longest_s=2.0)
 _MESSAGES_PER_TURN = 16
@@ -49,7 +49,7 @@ class Dialler:
         if dial.is_known:
             self._keys.reverse()
         self._peer_keys = [key for key in (dial.key, dial.second_key) if key]
-        self._refusal = connections.UNKNOWN_KEY
+        self._refusal = socket_options.UNKNOWN_KEY
         self._dealer: Socket | None = None
         self._monitor: Socket | None = None
         self._link: int | None = None
@@ -74,13 +74,13 @@ class Dialler:
         return Dialler(self._local, dial)
 
     def round_trip_s(self) -> float:
-        with suppress(OSError), connections.borrowed(self._fd) as connection:
+        with suppress(OSError), socket_options.borrowed(self._fd) as connection:
             return self._local.tcp_info.least_round_trip_s(connection)
         return 0.0
 
     def send(self, link: int, frames: Frames) -> bool:
         assert self._dealer is not None
-        return connections.send(self._dealer, frames)
+        return socket_options.send(self._dealer, frames)
 
     def close(self, link: int) -> None:
         self._hang_up(linger_ms=100)  # The linger lets the goodbye leave.
@@ -115,12 +115,12 @@ class Dialler:
 
     def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if socket.closed or (frames := connections.receive(socket)) is None:
+            if socket.closed or (frames := socket_options.receive(socket)) is None:
                 return
             if socket is self._monitor:
-                self._on_event(*connections.event_in(frames))
+                self._on_event(*socket_options.event_in(frames))
             elif self._link is not None:
-                self._size_guard.heard(connections.descriptor_of(frames[0]))
+                self._size_guard.heard(socket_options.descriptor_of(frames[0]))
                 self._handler.received(self._link, [frame.buffer for frame in frames])
             else:
                 self._on_joined(frames[0].bytes)
@@ -142,7 +142,7 @@ class Dialler:
             self._addresses = error
 
     def _connect(self, address: Address) -> None:
-        self._dealer = dealer = connections.open_socket(self._local.context, zmq.DEALER)
+        self._dealer = dealer = socket_options.open_socket(self._local.context, zmq.DEALER)
         self._address = address
         dealer.ipv6 = ":" in address.host
         dealer.curve_serverkey = keys.curve_public(self._peer_keys[0])
@@ -193,7 +193,7 @@ class Dialler:
         else:
             proof = self._key.sign(JOIN_PURPOSE, keys.curve_public(self._keys[0].public))
             join = Join(self._local.name, self._key.public, proof)
-            connections.send(self._dealer, [wire.encode(join)])
+            socket_options.send(self._dealer, [wire.encode(join)])
 
     def _on_joined(self, message: bytes) -> None:
         try:

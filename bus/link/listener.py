@@ -13,10 +13,10 @@ from msgspec import Struct
 
 from bus import keys, wire
 from bus.errors import BusError
-from bus.link import connections, message_size_guard
+from bus.link import message_size_guard, socket_options
 from bus.link.address import Address
-from bus.link.connections import LocalNode, Socket
 from bus.link.messages import JOIN_PURPOSE, MARK, Bye, Frames, Join, Joined
+from bus.link.socket_options import LocalNode, Socket
 from bus.timers import Timers
 
 _MESSAGES_PER_TURN = 16
@@ -64,7 +64,7 @@ class Listener:
         self._zap = local.context.socket(zmq.ROUTER)  # A REP socket could not answer out of order.
         self._zap.linger = 0
         self._zap.bind("inproc://zeromq.zap.01")
-        self._router = connections.open_socket(local.context, zmq.ROUTER)
+        self._router = socket_options.open_socket(local.context, zmq.ROUTER)
         self._router.router_mandatory = True
         self._router.curve_server = True
         self._router.curve_secretkey = local.key.curve_secret()
@@ -111,7 +111,7 @@ class Listener:
         return link in self._routes
 
     def send(self, link: int, frames: Frames) -> bool:
-        return connections.send(self._router, [self._routes[link], *frames])
+        return socket_options.send(self._router, [self._routes[link], *frames])
 
     def close(self, link: int) -> None:
         if link in self._routes:
@@ -138,13 +138,13 @@ class Listener:
 
     def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            frames = connections.receive(socket)
+            frames = socket_options.receive(socket)
             if frames is None:
                 return
             if socket is self._zap:
                 self._authenticate([frame.bytes for frame in frames])
             elif socket is self._monitor:
-                event, fd = connections.event_in(frames)
+                event, fd = socket_options.event_in(frames)
                 if event == zmq.EVENT_ACCEPTED:
                     self._size_guard.opened(fd)
                 else:
@@ -165,7 +165,7 @@ class Listener:
     def _dispatch(self, frames: list[zmq.Frame]) -> None:
         # The client chooses its routing id, so only the User-Id that ZAP set identifies it.
         route, user = frames[0].bytes, str(frames[1].get("User-Id"))
-        self._size_guard.heard(fd := connections.descriptor_of(frames[1]))
+        self._size_guard.heard(fd := socket_options.descriptor_of(frames[1]))
         message: Frames = [frame.buffer for frame in frames[1:]]
         connection = self._connections.get(route)
         if connection and connection.user != user:
@@ -176,7 +176,7 @@ class Listener:
             peer = self._admission.peer_with(bytes.fromhex(user))
             if peer is None:
                 reply = self._join(bytes.fromhex(user), frames[1].bytes)
-                connections.send(self._router, [route, wire.encode(reply)])
+                socket_options.send(self._router, [route, wire.encode(reply)])
                 return
             link = next(self._local.numbers)
             connection = _Connection(link, user, fd, is_extra=message[0] == MARK)
@@ -184,7 +184,7 @@ class Listener:
                 if self._attach(link, message, self._links_of(user)):
                     self._add(route, connection)
                 else:  # The connection is most likely left over from a link that we ended.
-                    connections.send(self._router, [route, _LOST])
+                    socket_options.send(self._router, [route, _LOST])
                 return
             self._drop_oldest_if_full(user)
             self._add(route, connection)

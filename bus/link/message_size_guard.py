@@ -7,7 +7,7 @@ message was last read. An honest peer is never more than its window ahead.
 
 from contextlib import suppress
 
-from bus.link.connections import TcpInfo, borrowed
+from bus.link.socket_options import TcpInfo, borrowed
 from bus.link.window import OUTSTANDING_LIMIT
 
 MESSAGE_LIMIT = OUTSTANDING_LIMIT

@@ -13,9 +13,9 @@ from bus import wire
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.link import messages
-from bus.link.connections import LinkHandler
 from bus.link.dialler import Dialler
 from bus.link.messages import MARK, Attach, Bye, ExtrasGrant, ExtrasRequest, Frames
+from bus.link.socket_options import LinkHandler
 from bus.link.striping import Striper
 
 LINK_EXTRAS = 11

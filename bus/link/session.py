@@ -13,10 +13,11 @@ from msgspec import Struct
 from bus import buffers, wire
 from bus.clock import Clock
 from bus.errors import BusError
-from bus.link import messages, versions
+from bus.link import messages, version_mismatch
 from bus.link.messages import CONTROL, Ack, Bye, Chunk, Frames, Hello, Taken
 from bus.link.rates import Pace, Throttle
 from bus.link.receive_credit import LINK_BYTES, NODE_BYTES, ReceiveBudget, SenderCredit, cost
+from bus.link.version_mismatch import Mismatch
 from bus.link.window import Window
 
 SILENCE_S = 15.0
@@ -55,7 +56,7 @@ class Down(Struct):
     peer: str
     reason: str
     final: bool
-    mismatch: versions.Mismatch | None = None  # Set if the peer speaks another link version.
+    mismatch: Mismatch | None = None  # Set if the peer speaks another link version.
 
 
 class ControlArrived(Struct):
@@ -120,7 +121,7 @@ class Neighbour:
         self.heard_at_s = clock.now_s
         self.sent_bytes = self.received_bytes = 0  # These count packets only.
         # This is kept until the peer greets us in our own link version.
-        self.mismatch: versions.Mismatch | None = None
+        self.mismatch: Mismatch | None = None
 
 
 def trim_partials(gone: Iterable[Neighbour], now_s: float) -> None:
@@ -176,7 +177,7 @@ class Session:
         partial = [(label, transfer.offset) for label, transfer in peer.partial.items()]
         hello = Hello(messages.VERSION, name, link_bytes=LINK_BYTES, partial=partial)
         if peer.mismatch is None or peer.mismatch.needs_explaining(clock.now_s):
-            hello.reason = ". ".join(versions.explain(name, peer.name, peer_version=1))
+            hello.reason = ". ".join(version_mismatch.explain(name, peer.name, peer_version=1))
         self._say(hello)
 
     def send_control(self, data: bytes, label: bytes = b"") -> None:
@@ -246,9 +247,7 @@ class Session:
         self._say(Bye(reason, final))
         self.end(reason, final)
 
-    def end(
-        self, reason: str, final: bool = False, mismatch: versions.Mismatch | None = None
-    ) -> None:
+    def end(self, reason: str, final: bool = False, mismatch: Mismatch | None = None) -> None:
         """End the session without telling the peer."""
         if not self._is_over:
             self._is_over = True
@@ -290,9 +289,9 @@ class Session:
 
         The end is not final, because sends must keep waiting for the upgrade.
         """
-        mismatch = versions.Mismatch.after(self._neighbour.mismatch, version, self._clock.now_s)
+        mismatch = Mismatch.after(self._neighbour.mismatch, version, self._clock.now_s)
         self._neighbour.mismatch = mismatch
-        reason = ". ".join(versions.explain(self._name, self.peer, version))
+        reason = ". ".join(version_mismatch.explain(self._name, self.peer, version))
         self.end(reason, mismatch=mismatch)
 
     def _on_message(self, message: messages.Message, rest: Frames) -> None:

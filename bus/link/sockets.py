@@ -10,13 +10,13 @@ import zmq
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
-from bus.link import versions
+from bus.link import version_mismatch
 from bus.link.address import Address
-from bus.link.connections import LinkHandler, LocalNode, TcpInfo
 from bus.link.dialler import Dial, Dialler
 from bus.link.listener import Admission, Listener
 from bus.link.messages import Frames
 from bus.link.multi_connection import LINK_EXTRAS, MultiConnection
+from bus.link.socket_options import LinkHandler, LocalNode, TcpInfo
 
 _LINKS_PER_READ = 16
 
@@ -72,7 +72,7 @@ class Sockets:
         if is_mismatched:
             for end in self._ends():
                 if end.owns(link):
-                    end.postpone(link, self._local.clock.now_s + versions.RETRY_S)
+                    end.postpone(link, self._local.clock.now_s + version_mismatch.RETRY_S)
         self._multi_connection.close(link)
 
     def tick(self) -> None:

@@ -36,7 +36,7 @@ def audit(
     the sink's inbox.
     """
     from cli.display import repair as display
-    from xfer.repair.job import audit_job
+    from xfer.repair.job_and_tally import audit_job
 
     job = audit_job(sink, paths, repair, like, accept, timeout)
     return display.run(open_home(), job, as_json)

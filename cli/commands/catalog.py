@@ -164,8 +164,8 @@ def query(
     names in braces.
     """
     from cli.display import catalog as display
-    from xfer.catalog.columns import Columns
     from xfer.catalog.language.recordset import names_in
+    from xfer.catalog.output_columns import Columns
 
     if limit is not None:
         if n is not None or not re.fullmatch("n=-?[0-9]{1,18}", limit):

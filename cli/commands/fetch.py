@@ -30,6 +30,6 @@ def fetch(
     that `cp -r` would give them.
     """
     from cli.display import repair as display
-    from xfer.repair.job import fetch_job
+    from xfer.repair.job_and_tally import fetch_job
 
     return display.run(open_home(), fetch_job(paths, sink, into, origin, timeout), as_json)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def invite(address: "Address | None", expires: float) -> None:
     """Print an invitation, which admits one more sender."""
     from xfer.runtime import admission
-    from xfer.runtime.last_run import last_address
+    from xfer.runtime.inboxes_json import last_address
 
     node = open_home()
     say(str(admission.invite(node, address or last_address(node), expires)))

@@ -40,7 +40,7 @@ def log(
     from xfer.base.errors import XferError, show
     from xfer.base.times import parse_time
     from xfer.formats.events import VERBS
-    from xfer.ledger.log import damage_check, gaps
+    from xfer.ledger.log import damage_check, damaged_ranges
     from xfer.observe.log import event_reader
 
     path = home_path()
@@ -76,7 +76,7 @@ def log(
         return only.until_us is not None and time.time_ns() // 1000 > only.until_us + 1_000_000
 
     last = None if count == "all" else int(count)
-    if follow and (damage := gaps.describe(damage_check.gaps_in(path))):
+    if follow and (damage := damaged_ranges.describe(damage_check.gaps_in(path))):
         complain(f"the log is damaged, so some events may be wrong or missing: {damage}.")
     is_empty = True
     if as_json:

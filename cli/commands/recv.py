@@ -41,7 +41,7 @@ def recv(
 
         answer(home_path(), tell_operator)
         return
-    from xfer.config.directory_names import check_directory
+    from xfer.config.directory_checks import check_directory
     from xfer.config.home import host_name
     from xfer.runtime.admission import invite
     from xfer.runtime.daemon import Daemon

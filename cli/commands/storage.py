@@ -8,7 +8,7 @@ from cli import common
 from cli.common import complain, existing_home, say, say_json
 
 if TYPE_CHECKING:
-    from xfer.catalog.storage.local_source import LocalSource
+    from xfer.catalog.storage.direct_access import LocalSource
 
 
 @click.group()
@@ -32,7 +32,7 @@ def list_units(series: str | None, as_json: bool) -> None:
 
     import msgspec
 
-    from xfer.catalog.storage.inventory import inventory
+    from xfer.catalog.storage.unit_states import inventory
 
     separator = "["
     for unit in inventory(_open_catalog(), series):
@@ -76,7 +76,7 @@ def _open_catalog() -> "LocalSource":
     if own_session():
         raise click.UsageError("a module cannot do this. Run it after the pipeline session")
     require_extra()
-    from xfer.catalog.storage.local_source import LocalSource
+    from xfer.catalog.storage.direct_access import LocalSource
 
     return LocalSource(existing_home(), None, complain)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from cli.common import complain, say
-from xfer.catalog.columns import Column
 from xfer.catalog.interfaces import Row
 from xfer.catalog.language import values
 from xfer.catalog.language.model import Keyword, Segment, Series, Value
+from xfer.catalog.output_columns import Column
 
 _ARCHIVE = {0: "not archived", -1: "not archived, and records are dropped when their files expire"}
 

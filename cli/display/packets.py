@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from xfer.base.errors import show
 from xfer.runtime.manual_unpack import Inspected
 

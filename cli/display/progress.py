@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xfer.api import results
-from xfer.origin.inputs.send.job import SendJob
-from xfer.origin.inputs.send.job_scan import measure
+from xfer.origin.inputs.send.choose_scanner import measure
+from xfer.origin.inputs.send.job_and_tally import SendJob
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

@@ -7,7 +7,7 @@ from cli.common import Printer, complain, say, say_json
 from xfer.base.actions import Report
 from xfer.base.units import counted, format_size
 from xfer.config.home import Home
-from xfer.repair.job import AuditJob, FetchJob, RepairTally
+from xfer.repair.job_and_tally import AuditJob, FetchJob, RepairTally
 from xfer.runtime.run_request import perform
 
 _TERMINAL_EVERY_S, _PIPE_EVERY_S = 0.3, 10.0

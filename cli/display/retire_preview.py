@@ -2,7 +2,7 @@
 
 from xfer.base.errors import show
 from xfer.base.units import counted, format_duration, format_size
-from xfer.origin.inputs.send.job import Amount
+from xfer.origin.inputs.send.job_and_tally import Amount
 from xfer.origin.inputs.watch.retire_preview import RetirePreview
 
 

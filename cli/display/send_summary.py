@@ -2,7 +2,7 @@
 
 from xfer.api.results import Result, SinkProgress
 from xfer.base.units import counted, format_size
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 
 _OF_A_SINK = ("sent_files", "sent_bytes", "already_there", "wire_bytes", "given_up")
 

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from msgspec import structs
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from cli.common import say
 from xfer.base.errors import show
 from xfer.sink.pipeline.operator_view import StageEntry

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from bus.lines import harmless, timestamp
+from bus.log_lines import harmless, timestamp
 from cli.common import say
 from xfer.base.errors import sentence
 from xfer.base.units import counted, format_age, format_size

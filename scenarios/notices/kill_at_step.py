@@ -9,7 +9,7 @@ from typing import Any
 # For each step: a module, a function in it, and whether the kill comes before or after its call.
 STEPS = {
     "claimed": ("xfer.formats.notices", "check", "before"),
-    "checked": ("xfer.origin.inputs.notice.verdict_events", "judge", "after"),
+    "checked": ("xfer.origin.inputs.notice.judgement", "judge", "after"),
     "logged": ("xfer.origin.inputs.notice.rename_and_reply", "mark", "before"),
     "renamed": ("xfer.origin.inputs.notice.rename_and_reply", "mark", "after"),
     "shipping": ("xfer.origin.ship.set_packing", "_check_whole", "after"),

@@ -237,7 +237,7 @@ BUGS = {
         seed=5,
     ),
     "standing-receipts-forgotten": Bug(
-        "xfer.origin.inputs.send.earlier_receipts:EarlierReceipt.is_held_by",
+        "xfer.origin.inputs.send.deferred_moves:EarlierReceipt.is_held_by",
         "return sink in",
         "return False and sink in",
         "while it waited",
@@ -287,7 +287,7 @@ BUGS = {
         seed=2,
     ),
     "reload-in-part": Bug(
-        "xfer.runtime.node_runtime:NodeRuntime.prepare",
+        "xfer.runtime.apply_config:NodeRuntime.prepare",
         "        has_inboxes = ",
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",

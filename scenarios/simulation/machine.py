@@ -19,11 +19,11 @@ from scenarios.simulation.kernel import Host, Kernel, Killed, Process
 from scenarios.simulation.volume import Change, Inode, error
 from xfer.base.actions import Arrived, Report, Work, ignore
 from xfer.base.errors import EXPECTED
-from xfer.base.lanes import Lane, kind_of
+from xfer.base.worker_lanes import Lane, kind_of
 from xfer.config.home import Home
 from xfer.ledger.ledger_store import LedgerStore
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.node import Node
-from xfer.runtime.node_runtime import NodeRuntime
 from xfer.transport.links.link import Label
 
 HOME = Path("/home")

@@ -15,8 +15,8 @@ from scenarios.simulation.oracle import Broken
 from scenarios.simulation.users import by_hand, sync_up_from
 from xfer.base.actions import Report
 from xfer.base.errors import EXPECTED, Fatal
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.daemon import Daemon
-from xfer.runtime.node_runtime import NodeRuntime
 
 if TYPE_CHECKING:
     from scenarios.simulation.world import World

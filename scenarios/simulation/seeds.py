@@ -15,7 +15,7 @@ from random import Random
 from msgspec import Struct, structs
 
 import xfer
-from bus import broadcast, keys, rules
+from bus import broadcast, keys, release_rules
 from scenarios.simulation import machine, set_reporting
 from scenarios.simulation.bugs import BUGS
 from scenarios.simulation.kernel import Kernel
@@ -27,8 +27,8 @@ from scenarios.simulation.world import World
 from xfer.fs import durable
 from xfer.ledger import ledger_store
 from xfer.origin.inputs.watch import scanner, watcher
-from xfer.origin.ship import memory_budget, pack_scheduler, packing
-from xfer.runtime import node_runtime
+from xfer.origin.ship import file_list_budget, pack_scheduler, packing
+from xfer.runtime import apply_config
 from xfer.sink import sink
 from xfer.sink.stores.directory import compare, large_file_staging
 
@@ -124,14 +124,14 @@ def _scaled_down(random: Random) -> list[Patch]:
         return [(module, name, small)] if random.random() < 0.4 else []
 
     return [
-        (node_runtime, "EventLoop", machine.Loop),
+        (apply_config, "EventLoop", machine.Loop),
         (keys, "verify", _verify),
         (durable.SyncBarrier, "_all_held", weakref.WeakSet()),
         (packing, "PAYLOAD_BYTES", PIECE_BYTES),
         (large_file_staging, "_LEAST_PIECE_BYTES", PIECE_BYTES),
         (compare, "PAYLOAD_BYTES", PIECE_BYTES),
         *sometimes(pack_scheduler, "_AHEAD_BYTES", 3 << 20),
-        *sometimes(memory_budget, "FILES_IN_MEMORY", 2),
+        *sometimes(file_list_budget, "FILES_IN_MEMORY", 2),
         *(in_hand := sometimes(scanner, "MOST_IN_MEMORY", 2)),
         *([(watcher, "MOST_IN_MEMORY", 2)] if in_hand else []),
         *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),
@@ -146,5 +146,5 @@ def _load_everything() -> None:
     """Import everything first, since a late import would look for its files on a simulated disk."""
     for module in walk_packages(xfer.__path__, "xfer."):
         import_module(module.name)
-    rules.parse("a")
+    release_rules.parse("a")
     "".encode("utf-8-sig")

@@ -13,10 +13,10 @@ from scenarios.simulation.machine import Machine
 from scenarios.simulation.oracle import Oracle
 from scenarios.simulation.volume import Inode, Volume
 from xfer.base.errors import EXPECTED
-from xfer.origin.inputs.send.job import SendJob, SendTally
+from xfer.origin.inputs.send.job_and_tally import SendJob, SendTally
 from xfer.runtime import tasks
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, Task
-from xfer.runtime.node_runtime import NodeRuntime
 
 PIECE_BYTES = 8 << 10  # The most that a packet holds in the simulation, in place of 8 MiB.
 _DISK = b"disk"

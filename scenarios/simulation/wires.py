@@ -9,7 +9,7 @@ from random import Random
 from bus.link.messages import Frames
 from bus.link.session import Down, Transmit
 from scenarios.simulation.machine import Machine
-from xfer.runtime.node_runtime import NodeRuntime
+from xfer.runtime.apply_config import NodeRuntime
 
 _REDIAL_S = 2.0
 

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import broadcast, streams, wire
+from bus import broadcast, signed_streams, wire
 from bus.broadcast import Broadcast, Events
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link.messages import CONTROL_LIMIT
 from bus.names import Ids
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 
 TIME = "2027-01-01T00:00:00.000000Z"
 KEYS = {name: SecretKey(name.encode() * 32) for name in "abcx"}
@@ -177,7 +177,7 @@ def test_two_copies_of_an_author_take_turns_ever_more_slowly():
 
 
 def sealed(line=f"{TIME} a count n=1\n", key="a", start=START, topic=TOPIC):
-    return streams.seal(Chain(topic, "a"), start, line.encode(), TIME, KEYS[key]).text
+    return signed_streams.seal(Chain(topic, "a"), start, line.encode(), TIME, KEYS[key]).text
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_a_position_in_no_stream_is_harmless():
 
 def test_no_message_is_past_the_limit_however_long_the_lines_or_many_the_chains():
     wide = Topic("c", ("a", "b", *(f"{n:063}" for n in range(900))))
-    others = [streams.Batch(Chain(wide, f"n{n}"), START, b"", b"x") for n in range(100)]
+    others = [signed_streams.Batch(Chain(wide, f"n{n}"), START, b"", b"x") for n in range(100)]
     a = Member("a", others)
     a.bus.link_up(2, "c")
     assert len(a.actions.pop().message) <= CONTROL_LIMIT

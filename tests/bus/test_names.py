@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import names, rules
+from bus import names, release_rules
 from bus.clock import Clock
 from bus.names import Holdings, Ids
 
@@ -52,6 +52,6 @@ def test_no_quoted_counter_makes_ids_overflow():
     ],
 )
 def test_a_retired_sink_never_counts_as_a_copy(rule, enough):
-    left = rules.parse(rule).without({"gone"})
+    left = release_rules.parse(rule).without({"gone"})
     for holders in (set(), {"a"}, {"b"}, {"a", "b"}):
         assert left.holds(holders | {"gone"}) == any(holders >= each for each in enough)

@@ -19,7 +19,7 @@ KILLER = """
 import os, sys
 if os.path.exists({flag!r}) and "recv" in sys.orig_argv:
     from xfer.fs import durable
-    from xfer.sink.stores.directory import copy_delivery, file_writer
+    from xfer.sink.stores.directory import copy_for_permissions, file_writer
     real = {call}
     def call(*a, **k):
         result = real(*a, **k)
@@ -67,7 +67,7 @@ def bind():
 
 @pytest.mark.parametrize("also", ["", REBOOTED], ids=["killed", "rebooted"])
 def test_f54_a_copy_that_went_with_its_directory_is_made_again(net, also):
-    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take", also=also)
+    sink = receiver_killed_after(net, "copy_for_permissions.CopyDelivery.take", also=also)
     project = give_to_group(sink.inbox / "project")
     sending = net.start(write(net.root / "a", b"precious"), "--into", "project/night", "--move")
     sink.process.wait(15)
@@ -79,7 +79,7 @@ def test_f54_a_copy_that_went_with_its_directory_is_made_again(net, also):
 
 
 def test_f54_a_copy_that_went_with_its_mount_is_made_again(net, bind):
-    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
+    sink = receiver_killed_after(net, "copy_for_permissions.CopyDelivery.take")
     bind(net.root / "elsewhere", sink.inbox / "project")
     sending = net.start(write(net.root / "a", b"precious"), "--into", "project", "--move")
     sink.process.wait(15)
@@ -91,7 +91,7 @@ def test_f54_a_copy_that_went_with_its_mount_is_made_again(net, bind):
 
 @pytest.mark.parametrize("also", ["", REBOOTED], ids=["killed", "rebooted"])
 def test_f54_a_staged_file_that_is_taken_before_its_copy_shows_is_not_confirmed(net, also):
-    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take", also=also)
+    sink = receiver_killed_after(net, "copy_for_permissions.CopyDelivery.take", also=also)
     project, file = give_to_group(sink.inbox / "project"), write(net.root / "a")
     sending = net.start(file, "--into", "project", "--move")
     sink.process.wait(15)
@@ -117,7 +117,7 @@ def test_f54_a_copy_that_has_shown_does_not_show_again_after_a_kill(net, mounts,
 
 
 def test_f54_the_copy_of_a_cancelled_file_is_swept(net):
-    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
+    sink = receiver_killed_after(net, "copy_for_permissions.CopyDelivery.take")
     project = give_to_group(sink.inbox / "project")
     sending = net.start(write(net.root / "a"), "--into", "project")
     sink.process.wait(15)
@@ -134,7 +134,7 @@ def test_f54_the_copy_of_a_cancelled_file_is_swept(net):
 
 
 def test_f54_no_copy_is_made_in_another_users_directory(net):
-    sink = receiver_killed_after(net, "copy_delivery.CopyDelivery.take")
+    sink = receiver_killed_after(net, "copy_for_permissions.CopyDelivery.take")
     project = give_to_group(sink.inbox / "project")
     theirs = write(project / ".xfer/theirs").parent
     os.chown(theirs, 4343, 4343)

@@ -11,9 +11,9 @@ from tests.shims import environment_with
 from tests.support import as_ordinary_user, wait_until, write
 
 _NEXT_VERSION = """
-from bus.link import messages, versions
+from bus.link import messages, version_mismatch
 messages.VERSION += 1
-versions.RETRY_S = 0.5
+version_mismatch.RETRY_S = 0.5
 """
 
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from bus import streams
+from bus import signed_streams
 from scenarios.network import configurations
 from xfer.config.home import Home
 
@@ -11,13 +11,13 @@ from xfer.config.home import Home
 def _share_one_batch(home, first):
     """Reseal the origin's stream as a busy node writes it, with one shipment's lines first."""
     (file,) = home.glob("log/summit+archive+mirror/summit/*.log")
-    batches = list(streams.batches(file.read_bytes()))
+    batches = list(signed_streams.batches(file.read_bytes()))
     lines = [line + b"\n" for batch in batches for line in batch.lines()]
     preface = [line for line in lines if b" shipment=" not in line]
     rest = [line for line in lines if b" shipment=" in line]
     rest.sort(key=lambda line: f" shipment={first}".encode() not in line)
     text, time = b"".join(preface + rest), lines[0][:27].decode()
-    batch = streams.seal(batches[0].chain, batches[0].start, text, time, Home(home).key)
+    batch = signed_streams.seal(batches[0].chain, batches[0].start, text, time, Home(home).key)
     file.write_bytes(batch.text)
     shutil.rmtree(home / "index")
     shutil.rmtree(home / "log/.lengths", ignore_errors=True)

@@ -23,7 +23,7 @@ from tests.xfer.guest import this_process
 from xfer.base.errors import UsageError, XferError
 from xfer.config.home import Home
 from xfer.config.model import Peer
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.runtime.ssh import receiver_homes
 from xfer.runtime.ssh.command import SshUrl, command
 from xfer.runtime.ssh.direct_probe import first_to_answer

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from bus import lines, streams
+from bus import log_lines, signed_streams
 from bus.errors import BusError
 from tests import forging, support
 from tests.forging import TIME
@@ -32,15 +32,15 @@ def written(event):
 def test_a_changed_line(original, edits):
     text = mutated(written(original).encode(), edits).decode(errors="surrogateescape")
     try:
-        line = lines.parse(text)
+        line = log_lines.parse(text)
         read = event_lines.from_line(line)
     except BusError:
         event("refused")
         return
     event("accepted")
-    assert lines.parse(str(line)) == line
+    assert log_lines.parse(str(line)) == line
     if read is not None:
-        assert event_lines.from_line(lines.parse(written(read))) == read
+        assert event_lines.from_line(log_lines.parse(written(read))) == read
 
 
 def signed_again(text):
@@ -56,15 +56,17 @@ def test_a_changed_batch_signed_again(said, edits):
     plan = author.batch(TOPIC, events.Planned(SHIPMENT, ("archive",), "xxh3"))
     text = signed_again(mutated(author.batch(TOPIC, *said).text, edits))
     try:
-        (batch,) = streams.batches(text)
+        (batch,) = signed_streams.batches(text)
     except BusError:
         event("refused")
         return
     event("accepted")
-    assert list(streams.batches(plan.text + text + plan.text)) == [plan, batch, plan]
-    assert streams.sealed_length(text + plan.text[:-1]) == len(text) == len(batch.text)
+    assert list(signed_streams.batches(plan.text + text + plan.text)) == [plan, batch, plan]
+    assert signed_streams.sealed_length(text + plan.text[:-1]) == len(text) == len(batch.text)
     for line in text.decode().split("\n")[:-1]:
-        assert line.split(" ")[1] == batch.chain.author and not re.search(f"[{lines.UNSAFE}]", line)
+        assert line.split(" ")[1] == batch.chain.author and not re.search(
+            f"[{log_lines.UNSAFE}]", line
+        )
     ledger = Ledger("archive")
     ledger.fold(plan)
     ledger.fold(batch)
@@ -77,7 +79,7 @@ def test_no_changed_batch_is_accepted(edits):
     batch = forging.Author("summit", KEY).batch(TOPIC, events.Noted("a b"), events.Started())
     if (text := mutated(batch.text, edits)) != batch.text:
         with pytest.raises(BusError):
-            list(streams.batches(text))
+            list(signed_streams.batches(text))
 
 
 spans = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 5)), max_size=8)

@@ -18,7 +18,7 @@ from bus.link.messages import CONTROL, Chunk, CreditGrant, Hello, Join, Joined
 from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session
 from bus.names import Ids
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests import forging
 from tests.fuzz.mutation import EDGES, edits, many, mutated
 from tests.support import KEY, TOPIC

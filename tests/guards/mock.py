@@ -6,13 +6,13 @@ from itertools import count
 import zmq
 from msgspec import structs
 
-from bus import keys, streams, wire
+from bus import keys, signed_streams, wire
 from bus.broadcast import Events, Have
 from bus.clock import Clock
 from bus.link import session
 from bus.link.receive_credit import ReceiveBudget
 from bus.link.session import Neighbour, Session
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests import forging, support
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
@@ -134,5 +134,5 @@ class Mock:
                 if isinstance(message, Have):
                     self.held.update(message.positions)
                 else:
-                    self.batches += streams.batches(message.text)
+                    self.batches += signed_streams.batches(message.text)
                     self.tell(Have([(self.batches[-1].chain, self.batches[-1].end)]))

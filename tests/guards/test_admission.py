@@ -6,7 +6,7 @@ from msgspec import structs
 
 from bus import keys, wire
 from bus.link.address import Address
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from scenarios.nodes import Node, free_port
 from tests import forging
 from tests.guards.mock import SITE, author, key_of
@@ -21,7 +21,7 @@ from xfer.formats.packet.jar import Manifest
 from xfer.ledger.fold import MOST_REPORTS, Ledger
 from xfer.observe import metrics
 from xfer.observe.status.snapshot import Finding, PeerStatus, Snapshot
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.runtime.ssh.protocol import HELLO, ReceiverReady, name_ending
 from xfer.runtime.ssh.sender import SshSession
 from xfer.transport.router import ADVERT

@@ -5,7 +5,7 @@ from msgspec import structs
 
 from bus import keys
 from bus.broadcast import Have
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests import forging
 from tests.guards.mock import SITE, author
 from tests.support import write

@@ -7,7 +7,7 @@ from tests.guards.mock import SITE
 from tests.support import MIB, write
 from xfer.formats.events import Lacks, Receipt, Surveyed
 from xfer.formats.packet.jar import Manifest
-from xfer.formats.packet.survey import Look, write_survey
+from xfer.formats.packet.survey_packet import Look, write_survey
 
 
 def deliver(mock, path, content):

@@ -10,7 +10,7 @@ from bus import wire
 from bus.broadcast import Events, Have
 from bus.link.address import Address
 from bus.link.messages import CONTROL, CONTROL_LIMIT, PACKET_LIMIT, Chunk
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from scenarios.proxy import DOWN, Proxy
 from tests import forging, support
 from tests.guards.mock import SITE, key_of

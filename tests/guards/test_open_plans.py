@@ -1,6 +1,6 @@
 """An origin may have only so many shipments open at another node."""
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests import support
 from tests.guards.mock import SITE
 from xfer.base.ranges import Ranges

@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from bus import lines
+from bus import log_lines
 from bus.errors import BusError
 from bus.keys import SecretKey
 from bus.link.address import Address
@@ -18,7 +18,7 @@ TIME = "2027-01-01T00:00:00.000000Z"
 numbers = st.sets(st.integers(0, 40))
 VALUES = {
     bytes: st.binary(),
-    str: st.text().map(lines.harmless),
+    str: st.text().map(log_lines.harmless),
     int: st.integers(0, (1 << 63) - 1),
     bool: st.booleans(),
     events.Names: st.lists(st.sampled_from(["a", "b.c"])).map(tuple),
@@ -34,7 +34,7 @@ any_event = st.one_of(
 @given(any_event)
 def test_every_event_comes_back_from_its_line(event):
     line = event_lines.to_line(TIME, "summit", event)
-    assert event_lines.from_line(lines.parse(line.removesuffix("\n"))) == event
+    assert event_lines.from_line(log_lines.parse(line.removesuffix("\n"))) == event
 
 
 @given(st.binary(), st.binary(), st.binary(min_size=1))
@@ -50,7 +50,7 @@ def test_the_quick_reading_of_a_file_line_is_the_ordinary_one(at, cut, put):
     text = event_lines.file_line(TIME, "s", "s/1", 3, b"a", b"/b", "file", 9, b"d", "1:2").encode()
     text = text[:at] + put + text[at + cut : -1]
     try:
-        line = lines.parse(text.decode())
+        line = log_lines.parse(text.decode())
         ordinary = (line.time, event_lines.from_line(line))
     except (BusError, UnicodeError) as error:
         with pytest.raises(type(error)):
@@ -60,8 +60,8 @@ def test_the_quick_reading_of_a_file_line_is_the_ordinary_one(at, cut, put):
 
 
 def test_unknown_verbs_and_keys_are_passed_over():
-    assert event_lines.from_line(lines.parse(f"{TIME} s teleported to=mars")) is None
-    line = lines.parse(f"{TIME} s asked shipment=s/1 sink=a serial=1 packets=0 politely=yes")
+    assert event_lines.from_line(log_lines.parse(f"{TIME} s teleported to=mars")) is None
+    line = log_lines.parse(f"{TIME} s asked shipment=s/1 sink=a serial=1 packets=0 politely=yes")
     assert event_lines.from_line(line) == events.Asked("s/1", "a", 1, Ranges([0]))
 
 
@@ -106,5 +106,5 @@ def test_an_invitation_comes_back_whole_and_any_typo_is_noticed(place, host):
 def test_a_number_that_no_index_could_store_makes_an_event_malformed():
     with pytest.raises(BusError, match="out of range"):
         event_lines.from_line(
-            lines.parse(f"{TIME} s planned shipment=s/1 to=a algorithm=md5 packets={10**30}")
+            log_lines.parse(f"{TIME} s planned shipment=s/1 to=a algorithm=md5 packets={10**30}")
         )

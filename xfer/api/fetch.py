@@ -10,7 +10,7 @@ from xfer.api.errors import FetchFailed, as_xfer_errors
 from xfer.api.node_lease import NodeLease
 from xfer.api.results import FetchResult
 from xfer.base.actions import Report
-from xfer.repair.job import FetchJob, RepairTally, fetch_job
+from xfer.repair.job_and_tally import FetchJob, RepairTally, fetch_job
 from xfer.runtime.control import client
 
 

@@ -79,7 +79,7 @@ class _PrivateNode:
             its_end.settimeout(None)
             # The child gets its own session, so that Ctrl-C reaches only the program.
             self._process = subprocess.Popen(
-                child_python.command("xfer.runtime.private_node", home),
+                child_python.command("xfer.runtime.api_child_node", home),
                 stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

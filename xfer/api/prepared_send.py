@@ -18,7 +18,7 @@ from xfer.base.errors import UsageError, XferError, show
 
 if TYPE_CHECKING:
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import SendJob, SendTally
+    from xfer.origin.inputs.send.job_and_tally import SendJob, SendTally
     from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest, TemporarySink
     from xfer.runtime.ssh.sender import SshSession
@@ -92,7 +92,7 @@ class PreparedSend:
                 self._ssh_sessions[0].start()
             from xfer.config.model import ASSUME_CLOSED_S
             from xfer.formats.packet import digests
-            from xfer.origin.inputs.send.job import SendJob, subdirectory
+            from xfer.origin.inputs.send.job_and_tally import SendJob, subdirectory
 
             _refuse_secrets([*sources, os.fsencode(into)])
             if assume_closed_after is None:

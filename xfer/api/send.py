@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from xfer.api.prepared_send import PreparedSend
     from xfer.api.results import Progress, Result
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import SendTally
+    from xfer.origin.inputs.send.job_and_tally import SendTally
     from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest
 
@@ -170,7 +170,7 @@ class _Driver:
         self, request: "SendRequest", on_report: "OnReport", on_tally: Callable[["SendTally"], None]
     ) -> tuple["SendTally | None", bool]:
         from xfer.base.errors import EXPECTED
-        from xfer.origin.inputs.send.job import SendTally
+        from xfer.origin.inputs.send.job_and_tally import SendTally
         from xfer.runtime.control import client
 
         last = None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from bus.lines import Line
+from bus.log_lines import Line
 from xfer.api import arguments
 from xfer.api.arguments import AnyPath
 from xfer.api.errors import as_xfer_errors

@@ -10,10 +10,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.errors import EXPECTED, Unexpected, bare
 from xfer.base.event import Event
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import os
 from typing import TypeVar
 
 from bus.errors import BusError
-from bus.lines import quote
+from bus.log_lines import quote
 
 E = TypeVar("E", bound=BaseException)
 

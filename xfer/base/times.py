@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from bus.lines import timestamp
+from bus.log_lines import timestamp
 from xfer.base.errors import UsageError
 from xfer.base.units import parse_duration
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from xfer.api.arguments import AnyPath, home_path, several
 from xfer.api.errors import as_xfer_errors
 from xfer.base.errors import UsageError, XferError, show
@@ -50,7 +50,7 @@ def open(
     if file := client.own_session():
         return Catalog(client.join(file, location(node, url)), tell)
     # Imported late, so that a session's modules do not load SQLAlchemy.
-    from xfer.catalog.storage.local_source import LocalSource
+    from xfer.catalog.storage.direct_access import LocalSource
 
     return Catalog(LocalSource(node, url, tell), tell)
 

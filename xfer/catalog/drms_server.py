@@ -17,9 +17,9 @@ from typing import Any
 from bus.link.address import Address
 from xfer.base.errors import EXPECTED, UsageError, cause
 from xfer.catalog.api import Catalog
-from xfer.catalog.columns import Column, Columns
 from xfer.catalog.language import recordset, values
 from xfer.catalog.language.model import RECNUM, Keyword, Series, Value, find
+from xfer.catalog.output_columns import Column, Columns
 from xfer.observe.web.http_server import HttpError, HttpServer, Response
 
 MAX_VALUES = 1_000_000  # A reply is arranged by column, so all of it must be held in memory.

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
-from bus import keys, rules
+from bus import keys, release_rules
 from bus.link.address import Address
 from bus.link.rates import Timetable
 from xfer.base.errors import EXPECTED, BadConfig, UsageError, show
 from xfer.base.units import parse_duration, parse_size
 from xfer.config import model, toml_tables
-from xfer.config.directory_names import check_directory
+from xfer.config.directory_checks import check_directory
+from xfer.config.glob_settings import blocked_patterns, patterns_of
 from xfer.config.model import Config, InboxRule, Limits, Peer, Watch, check_name
-from xfer.config.pattern_settings import blocked_patterns, patterns_of
 from xfer.config.stage_settings import stages_of
 from xfer.config.toml_tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.fs.paths import lies_in
@@ -378,10 +378,10 @@ def _priority(value: object) -> int:
     return int(quantity(value))
 
 
-def _rule(value: object, to: tuple[str, ...]) -> rules.Rule | None:
+def _rule(value: object, to: tuple[str, ...]) -> release_rules.Rule | None:
     if text(value).lower() == "all":
         return None
-    rule = rules.parse(text(value))
+    rule = release_rules.parse(text(value))
     if to and (unknown := sorted(rule.names() - set(to))):
         raise UsageError(f"{unknown[0]!r} is not in `to`. {suggestion(unknown[0], to)}")
     return rule

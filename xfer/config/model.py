@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from bus.link.address import Address
 from bus.link.rates import Timetable
 from bus.names import is_node
-from bus.rules import Rule
+from bus.release_rules import Rule
 from xfer.base.errors import UsageError
 
 
@@ -61,7 +61,7 @@ class Watch(Struct, frozen=True):
     notice: tuple[str, ...] = ()
     wait_s: float = 0.0
     assume_closed_s: float = ASSUME_CLOSED_S
-    skip_unfinished: bool = True  # Skip the files that `fs/unfinished_files.py` recognises.
+    skip_unfinished: bool = True  # Skip the files that `fs/unfinished_names.py` recognises.
     # The directory as the configuration names it. `dir` has its symlinks resolved.
     written_dir: bytes = b""
     is_former: bool = False  # `written_dir` led to `dir` once, but leads elsewhere now.

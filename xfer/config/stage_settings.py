@@ -10,8 +10,8 @@ from msgspec import structs
 from bus.names import is_node
 from xfer.base.errors import UsageError
 from xfer.base.units import parse_duration
+from xfer.config.glob_settings import patterns_of
 from xfer.config.model import Stage
-from xfer.config.pattern_settings import patterns_of
 from xfer.config.toml_tables import Table, quantity, text
 
 COMMON_KEYS = ("name", "builtin", "match", "retries", "backoff", "parallel")

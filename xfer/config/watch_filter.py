@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from xfer.base.globs import Matcher, matcher
 from xfer.config.model import Watch
-from xfer.fs import unfinished_files
+from xfer.fs import unfinished_names
 from xfer.fs.paths import lies_in
 
 
@@ -43,7 +43,7 @@ def watch_of(watches: Sequence[Watch], source: bytes) -> Watch | None:
     top = max((w.dir for w in watches if lies_in(source, w.dir)), key=len, default=None)
     path = source[len(top or b"") :].lstrip(b"/")
     watch = next((w for w in watches if w.dir == top and WatchFilter(w).takes(path)), None)
-    return None if watch and leaves_unfinished(watch) and unfinished_files.by_path(path) else watch
+    return None if watch and leaves_unfinished(watch) and unfinished_names.by_path(path) else watch
 
 
 def leaves_unfinished(watch: Watch) -> bool:

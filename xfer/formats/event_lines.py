@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from bus import lines
+from bus import log_lines
 from bus.errors import BusError
 from bus.names import NODE
 from xfer.base.ranges import Ranges
@@ -28,16 +28,16 @@ def _read_int(raw: bytes) -> int:
 
 
 def _read_names(raw: bytes) -> Names:
-    return tuple(lines.harmless(raw.decode()).split(",")) if raw else ()
+    return tuple(log_lines.harmless(raw.decode()).split(",")) if raw else ()
 
 
 def _read_holders(raw: bytes) -> RangesBySink:
     pairs = (pair.split(":") for pair in raw.decode().split("+"))
-    return {lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
+    return {log_lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
 
 
 def _write_text(text: str) -> str:
-    return lines.quote(text.encode(errors="surrogateescape"))
+    return log_lines.quote(text.encode(errors="surrogateescape"))
 
 
 def _write_holders(holders: RangesBySink) -> str:
@@ -46,8 +46,8 @@ def _write_holders(holders: RangesBySink) -> str:
 
 # The reader and the writer for each type of field.
 _CODECS: dict[Any, tuple[_Reader, Callable[[Any], str]]] = {
-    bytes: (bytes, lines.quote),
-    str: (lambda raw: lines.harmless(raw.decode(errors="surrogateescape")), _write_text),
+    bytes: (bytes, log_lines.quote),
+    str: (lambda raw: log_lines.harmless(raw.decode(errors="surrogateescape")), _write_text),
     int: (_read_int, str),
     bool: (lambda raw: raw == b"yes", lambda value: "yes" if value else "no"),
     Names: (_read_names, lambda names: _write_text(",".join(names))),
@@ -93,8 +93,8 @@ def file_line(
 ) -> str:
     """Return what `to_line` would for a `File` event, but several times faster."""
     return (
-        f"{time} {node} file shipment={shipment} index={index} path={lines.quote(path)}"
-        f" source={lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
+        f"{time} {node} file shipment={shipment} index={index} path={log_lines.quote(path)}"
+        f" source={log_lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
         f" status={status}\n"
     )
 
@@ -108,11 +108,11 @@ def parse(text: bytes) -> tuple[str, Event | None]:
         if match := pattern.fullmatch(text):
             time, *values = match.groups()
             return time.decode(), usual(*map(call, readers, values))
-    line = lines.parse(text.decode())
+    line = log_lines.parse(text.decode())
     return line.time, from_line(line)
 
 
-def from_line(line: lines.Line) -> Event | None:
+def from_line(line: log_lines.Line) -> Event | None:
     """Return the line's event, or None if this version does not know its verb."""
     kind = VERBS.get(line.verb)
     if kind is None:
@@ -140,5 +140,5 @@ def _bare_form(kind: type[Event]) -> tuple[re.Pattern[bytes], list[_Reader]]:
     """Return the pattern of a line with every key and no quotes, and a reader for each value."""
     fields = _fields(kind)
     pairs = "".join(f" {field.name}={_BARE_READERS[field.type][0]}" for field in fields)
-    pattern = re.compile(f"({lines.TIME}) {NODE} {kind.__name__.lower()}{pairs}".encode())
+    pattern = re.compile(f"({log_lines.TIME}) {NODE} {kind.__name__.lower()}{pairs}".encode())
     return pattern, [_BARE_READERS[field.type][1] for field in fields]

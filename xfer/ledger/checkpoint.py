@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Receipt, Received
 from xfer.fs import durable
 from xfer.ledger.fold import Ledger, events_in
-from xfer.ledger.log.gaps import Gap
+from xfer.ledger.log.damaged_ranges import Gap
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.log.topic_directories import is_identified
 

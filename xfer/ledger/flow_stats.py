@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.errors import show
 from xfer.base.ranges import Ranges
 from xfer.formats import events

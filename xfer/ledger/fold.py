@@ -10,24 +10,24 @@ from functools import cached_property
 
 from msgspec import Struct, field, structs
 
-from bus import lines
+from bus import log_lines
 from bus.errors import BusError
 from bus.names import id_of, is_id, is_node, is_shipment, owner
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.base.ranges import Ranges
 from xfer.formats import event_lines, events
 from xfer.formats.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.formats.shipment_kinds import FETCH, Child, Reply, ShipmentKind, kind_of
-from xfer.ledger import origin_quotas, restored_sinks
+from xfer.ledger import open_shipment_limits, restored_sinks
 from xfer.ledger.flow_stats import FlowStats
+from xfer.ledger.open_shipment_limits import OriginQuotas
 from xfer.ledger.operator_decisions import OperatorDecisions
-from xfer.ledger.origin_quotas import OriginQuotas
 from xfer.ledger.restored_sinks import RestoredSinks
 
 REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # Bounded, because a relay can invent any number of nodes.
 _OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ", b"deferred ")
-_TIME_BYTES = len(lines.timestamp(0))
+_TIME_BYTES = len(log_lines.timestamp(0))
 
 
 class OpenShipment(Struct, omit_defaults=True, dict=True):
@@ -231,7 +231,7 @@ class Ledger(Struct):
         self.highest[topic] = max(new, highest)
         if self.quotas.is_spent(topic.origin) and not was_open(plan.shipment):
             return None
-        cost = 0 if topic.origin == self.node else origin_quotas.cost_of(plan)
+        cost = 0 if topic.origin == self.node else open_shipment_limits.cost_of(plan)
         self.quotas.charge(topic.origin, cost)
         self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))

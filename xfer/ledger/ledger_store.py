@@ -6,13 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bus.broadcast import BATCH_BYTES, Append, Broadcast, ReadBatches, ReadSpan, StreamSpan
-from bus.streams import Batch, Position, Topic
+from bus.signed_streams import Batch, Position, Topic
 from xfer.base.actions import Emit, Work
 from xfer.base.errors import XferError, cause, show
 from xfer.config.home import Home
 from xfer.ledger import checkpoint
 from xfer.ledger.fold import Fact, Ledger
-from xfer.ledger.log.gaps import Gap
+from xfer.ledger.log.damaged_ranges import Gap
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.log.topic_directories import directory_name
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from bus.broadcast import Broadcast, Copied
 from bus.clock import Clock
-from bus.streams import Chain, Topic
+from bus.signed_streams import Chain, Topic
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import cause, sentence
 from xfer.formats.events import Noted, Started
@@ -23,7 +23,7 @@ from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log import damage_check
 from xfer.ledger.log.damage_check import Stream
-from xfer.ledger.log.gaps import ADVICE, Gap, describe
+from xfer.ledger.log.damaged_ranges import ADVICE, Gap, describe
 from xfer.ledger.log.topic_directories import is_identified
 
 _CHECK_EVERY_S = 5.0

@@ -24,11 +24,11 @@ from pathlib import Path
 
 from bus.broadcast import Broadcast
 from bus.clock import Clock
-from bus.lines import timestamp
-from bus.streams import Chain, Position, Topic
+from bus.log_lines import timestamp
+from bus.signed_streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, cause
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Pruned
 from xfer.fs import durable
 from xfer.ledger.fold import events_in
@@ -118,13 +118,13 @@ class LogPruner:
         self, needed: dict[Chain, str], before_us: int, synced: dict[Chain, Position]
     ) -> None:
         """In a worker: steps 3 to 5."""
-        from xfer.ledger.indexes import registry  # Late, since it imports SQLite.
-        from xfer.ledger.indexes.log_index import Pruning
+        from xfer.ledger.indexes import before_pruning  # Late, since it imports SQLite.
+        from xfer.ledger.indexes.index_base import Pruning
 
         old = {chain: self._old(chain, first, before_us) for chain, first in needed.items()}
         ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
         pruning = Pruning(log=self._log, ledger=self._ledger, streams=old, ends=ends, synced=synced)
-        registry.keep_all(pruning, self._index, self._ledger_store.deferrals)
+        before_pruning.keep_all(pruning, self._index, self._ledger_store.deferrals)
         for chain, files in old.items():
             self._log.remove(chain, files)
 

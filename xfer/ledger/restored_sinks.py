@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.base.errors import show
 from xfer.formats.events import Cleared, Continued, Doubted, Event, Receipt, Restored
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from bus.clock import Clock
 from bus.link.rates import Pace
 from bus.names import Ids, id_of
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Emit, Passed, Report
 from xfer.base.errors import UsageError
 from xfer.config.home import Home
@@ -17,8 +17,8 @@ from xfer.formats.events import Decision, OfSink, Planned, Started, Unknown, Uns
 from xfer.fs.paths import lies_in
 from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.origin.inputs.send.job import SendJob
-from xfer.origin.inputs.send.surveyor import Surveyor
+from xfer.origin.inputs.send.job_and_tally import SendJob
+from xfer.origin.inputs.send.sink_survey import Surveyor
 from xfer.origin.inputs.send.task import SendTask
 from xfer.origin.inputs.watch_manager import WatchManager
 from xfer.origin.release.delete import Freer

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from xfer.base.errors import XferError, cause, show
 from xfer.formats.events import CHANGED, REFUSED, UNDELETED, Failed
-from xfer.formats.packet.survey import Look
+from xfer.formats.packet.survey_packet import Look
 from xfer.fs import durable, paths, sparse
 from xfer.fs.linux import Attributes
 from xfer.fs.paths import CARRIED_MODE, Kind

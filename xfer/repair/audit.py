@@ -8,7 +8,7 @@ from xfer.base.errors import UsageError, show
 from xfer.config.watch_filter import watch_of
 from xfer.formats.events import Audited, Cleared, Unsound
 from xfer.ledger.indexes.shipped_files import ShippedFile
-from xfer.repair.job import AuditJob
+from xfer.repair.job_and_tally import AuditJob
 from xfer.repair.operation import Operation, OperationContext, Step, in_groups
 from xfer.repair.query_client import whole
 from xfer.repair.repairer import Repairer

@@ -7,15 +7,15 @@ from functools import partial
 from typing import TypeVar
 
 from xfer.base.actions import Post
+from xfer.base.coroutine_runner import Future
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.base.runner import Future
 from xfer.formats.events import Fetched, Planned
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs.paths import lies_in, status_from
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
 from xfer.repair.fetch_writer import ALREADY_HERE, FetchWriter, PartialFile
-from xfer.repair.job import FetchJob, FetchKnownJob, KnownFile
+from xfer.repair.job_and_tally import FetchJob, FetchKnownJob, KnownFile
 from xfer.repair.operation import WINDOW, Operation, OperationContext, Step, in_groups
 from xfer.repair.query_client import FAULT_TEXTS, Answer, Unanswered, piece, pieces_in, whole
 from xfer.repair.unsent_files import UnsentFile

@@ -16,7 +16,7 @@ from pathlib import Path
 from msgspec import structs
 
 from bus import buffers
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES

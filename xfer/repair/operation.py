@@ -10,19 +10,19 @@ from msgspec import Struct, structs
 
 from bus.clock import Clock
 from xfer.base.actions import Emit, Report, Work
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, cause, sentence, show
-from xfer.base.lanes import Lane
-from xfer.base.runner import Future, Runner
 from xfer.base.times import moment
+from xfer.base.worker_lanes import Lane
 from xfer.config.model import Config
 from xfer.config.watch_filter import through_symlink
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.shipped_files import Choose, ShippedFile, ShippedFilesIndex
-from xfer.ledger.log.gaps import Gap, LogDamaged, describe
+from xfer.ledger.log.damaged_ranges import Gap, LogDamaged, describe
 from xfer.ledger.log_mender import LogMender
 from xfer.origin.origin import Origin
-from xfer.repair.job import RepairJob, RepairTally
+from xfer.repair.job_and_tally import RepairJob, RepairTally
 from xfer.repair.query_client import Answer, QueryClient, Wanted
 from xfer.repair.unsent_files import UnsentFile, UnsentFinder
 

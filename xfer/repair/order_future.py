@@ -1,6 +1,6 @@
 """Hand an order to a shipper, and learn from a coroutine how it ended."""
 
-from xfer.base.runner import Future
+from xfer.base.coroutine_runner import Future
 from xfer.formats.events import Displaced, Failed
 from xfer.origin.originals import Original
 from xfer.origin.ship.shipment import Client, Observer, Order, Outcome

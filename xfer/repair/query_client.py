@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from bus.clock import Clock
 from bus.keys import SecretKey
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Arrived, Emit, Post, Work
+from xfer.base.coroutine_runner import Future
 from xfer.base.errors import XferError
 from xfer.base.ranges import Ranges
-from xfer.base.runner import Future
 from xfer.base.units import format_duration
 from xfer.formats import events
 from xfer.formats.events import FAULTS, Asked, Checked, Planned
@@ -25,7 +25,7 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.formats.shipment_kinds import FETCH, Reply, kind_of
 from xfer.ledger.fold import Fact, Ledger, OpenShipment
 from xfer.ledger.indexes.shipped_files import ShippedFile
-from xfer.origin.inputs.send.surveyor import Survey
+from xfer.origin.inputs.send.sink_survey import Survey
 from xfer.origin.origin import Origin
 from xfer.repair.read_back import VERSION, Part
 from xfer.sink import receipts

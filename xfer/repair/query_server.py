@@ -12,11 +12,11 @@ from msgspec import Struct
 
 from bus.clock import Clock
 from bus.keys import SecretKey
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from bus.timers import Timers
 from xfer.base.actions import Arrived, Emit, Post
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, XferError, cause
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Checked, Checking, Planned, Released
 from xfer.formats.packet.jar import Packet, PacketWriter
 from xfer.formats.packet.manifest import Entry, Header

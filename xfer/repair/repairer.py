@@ -15,10 +15,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from bus.keys import SecretKey
+from xfer.base.coroutine_runner import Future
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
-from xfer.base.lanes import Lane
-from xfer.base.runner import Future
 from xfer.base.units import format_duration
+from xfer.base.worker_lanes import Lane
 from xfer.formats.events import REFUSED
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES

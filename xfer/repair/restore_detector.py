@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.errors import show
 from xfer.formats.events import Doubted, OfRestore, Receipt, Restored

@@ -13,7 +13,7 @@ from xfer.ledger.log_mender import LogMender
 from xfer.origin.origin import Origin
 from xfer.repair.audit import Audit
 from xfer.repair.fetch import Fetch
-from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.job_and_tally import AuditJob, FetchJob
 from xfer.repair.operation import OperationContext
 from xfer.repair.query_client import QueryClient
 from xfer.repair.query_server import QueryServer
@@ -21,7 +21,7 @@ from xfer.repair.read_back import InboxAccess
 from xfer.repair.restore_detector import RestoreDetector
 
 if TYPE_CHECKING:
-    from xfer.sink.registry import SinkRegistry
+    from xfer.sink.sinks_by_inbox import SinkRegistry
 
 
 class RepairService:

@@ -14,11 +14,11 @@ from msgspec import Struct
 from xfer.base.errors import cause
 from xfer.config.model import Watch
 from xfer.config.watch_filter import watch_of
-from xfer.fs.path_patterns import PathPattern
+from xfer.fs.path_arguments import PathPattern
 from xfer.fs.paths import fingerprint, lies_in
 from xfer.ledger.indexes.shipped_files import Meanings, ShippedFile
-from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
-from xfer.repair.job import RepairJob
+from xfer.origin.inputs.list_present_files import files_at, is_xfers_own, outermost
+from xfer.repair.job_and_tally import RepairJob
 
 _CHUNK_FILES = 1000
 

@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 from bus import keys
 from bus.errors import BusError
 from bus.link.address import Address
-from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
+from bus.link.socket_options import UNKNOWN_KEY, USED_INVITATION
 from bus.names import is_node
 from xfer.base.errors import XferError, cause
 from xfer.config.home import Home, read_json, write_json

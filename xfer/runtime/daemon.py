@@ -19,15 +19,15 @@ from xfer.formats.events import Noted
 from xfer.fs import linux
 from xfer.observe.log import word_index
 from xfer.observe.web.service import PageService
-from xfer.runtime import catalog_launcher, last_run, tasks
+from xfer.runtime import catalog_launcher, inboxes_json, tasks
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.control.server import ControlServer
 from xfer.runtime.event_loop import EventLoop
 from xfer.runtime.fs_events import FsEventListener
-from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.systemd import SystemdNotifier
 
 if TYPE_CHECKING:
-    from xfer.runtime.watch_symlinks import SymlinkFollower
+    from xfer.runtime.repointed_watches import SymlinkFollower
     from xfer.sink.pipeline.scheduler import PipelineScheduler
     from xfer.sink.pipeline.step_interface import Builtin
 
@@ -73,8 +73,10 @@ class Daemon:
         """Return the address that senders should dial, and store it for `xfer invite`."""
         assert self.runtime.bound is not None
         address = given or _as_others_see(self.runtime.bound)
-        mounts = last_run.read(self.runtime.home).mounts
-        write_json(last_run.file_in(self.runtime.home), last_run.LastRun(str(address), mounts))
+        mounts = inboxes_json.read(self.runtime.home).mounts
+        write_json(
+            inboxes_json.file_in(self.runtime.home), inboxes_json.LastRun(str(address), mounts)
+        )
         return address
 
     def run(self) -> None:
@@ -152,7 +154,7 @@ class Daemon:
         watches = self.runtime.node.config.watches
         self._file_events.follow([watch.dir for watch in watches])
         if watches and self._symlinks is None:
-            from xfer.runtime.watch_symlinks import SymlinkFollower
+            from xfer.runtime.repointed_watches import SymlinkFollower
 
             self._symlinks = SymlinkFollower(self.runtime.node, self._follow_watches)
 

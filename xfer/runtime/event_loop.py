@@ -21,8 +21,8 @@ from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from bus.timers import Timers
 from xfer.base.actions import Report, Work
+from xfer.base.coroutine_runner import Future
 from xfer.base.errors import Unexpected, XferError
-from xfer.base.runner import Future
 from xfer.config.home import Home
 from xfer.fs import linux
 from xfer.ledger.ledger_store import LedgerStore

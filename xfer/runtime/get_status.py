@@ -43,7 +43,7 @@ def status(home: Path) -> Snapshot:
 def _last_saved(home: Path, state: str) -> Snapshot:
     """The node's last saved status, with the disks and the log checked now."""
     from xfer.config import config_file
-    from xfer.ledger.log import damage_check, gaps
+    from xfer.ledger.log import damage_check, damaged_ranges
     from xfer.observe.status import disks, findings
 
     home = Path(os.path.realpath(home))
@@ -57,7 +57,7 @@ def _last_saved(home: Path, state: str) -> Snapshot:
     snapshot.node, snapshot.state, snapshot.log_trouble = config.name, state, ""
     snapshot.disks = disks.read_disks(disks.places(bytes(home), config))
     try:
-        snapshot.log_damage = gaps.describe(damage_check.gaps_in(home))
+        snapshot.log_damage = damaged_ranges.describe(damage_check.gaps_in(home))
     except OSError as error:
         snapshot.log_damage = f"it cannot be checked: {cause(error)}"
     for peer in snapshot.peers:

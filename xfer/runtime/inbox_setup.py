@@ -10,7 +10,7 @@ from xfer.base.errors import EXPECTED, XferError, cause, show
 from xfer.config.home import write_json
 from xfer.config.model import Config, InboxRule
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.runtime import last_run
+from xfer.runtime import inboxes_json
 from xfer.runtime.event_loop import EventLoop
 from xfer.sink.stores.directory.inbox import Inbox, InboxMissing
 
@@ -27,7 +27,7 @@ class InboxSetup:
 
     def prepare(self, config: Config) -> Callable[[], None]:
         """Read all that the inboxes need, and return the call that opens them."""
-        home, remembered = self._home, last_run.read(self._home)
+        home, remembered = self._home, inboxes_json.read(self._home)
         guest_rules = [InboxRule(self._guest_inbox)] if self._guest_inbox else []
         inboxes = {}
         for rule in [*config.inboxes.values(), *guest_rules]:
@@ -41,7 +41,7 @@ class InboxSetup:
         return partial(self._open, inboxes, remembered, self._owners)
 
     def _open(
-        self, inboxes: dict[Path, Inbox], remembered: last_run.LastRun, owners: PathOwnersIndex
+        self, inboxes: dict[Path, Inbox], remembered: inboxes_json.LastRun, owners: PathOwnersIndex
     ) -> None:
         """An inbox that cannot be created is only reported, because each delivery tries again."""
         node, mounts = self._node, dict(remembered.mounts)
@@ -59,7 +59,7 @@ class InboxSetup:
                     raise XferError(text) from None
                 self._on_report(Report("note", text))
         if mounts != remembered.mounts:
-            self._remember(last_run.LastRun(remembered.address, mounts))
+            self._remember(inboxes_json.LastRun(remembered.address, mounts))
 
         def path_for(origin: str) -> Path | None:
             rule, peer = node.config.inboxes.get(origin), node.routes.peers.get(origin)
@@ -68,8 +68,8 @@ class InboxSetup:
 
         node.set_inboxes(list(inboxes.values()), path_for, owners)
 
-    def _remember(self, this_run: last_run.LastRun) -> None:
-        file = last_run.file_in(self._home)
+    def _remember(self, this_run: inboxes_json.LastRun) -> None:
+        file = inboxes_json.file_in(self._home)
         try:
             write_json(file, this_run)
         except OSError as error:

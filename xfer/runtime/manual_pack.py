@@ -11,7 +11,7 @@ from msgspec import structs
 from bus.clock import Clock
 from bus.link.messages import PACKET_LIMIT
 from bus.names import Ids
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Report
 from xfer.base.errors import XferError, cause, show
 from xfer.config.home import Home

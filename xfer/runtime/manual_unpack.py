@@ -17,7 +17,7 @@ from xfer.formats.events import Displaced, Receipt, Refused
 from xfer.formats.packet import jar, pieces_digest
 from xfer.formats.packet.jar import NESTING_LIMIT, Packet
 from xfer.formats.packet.manifest import Entry, Header
-from xfer.fs import durable, trees
+from xfer.fs import durable, walk_by_path
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.stores.directory import commit, staging
 from xfer.sink.stores.directory.inbox import Inbox
@@ -50,7 +50,7 @@ def packet_files(places: Sequence[Path]) -> list[Path]:
 
 def _jars_under(directory: Path) -> list[Path]:
     """A directory that cannot be read, such as a disk's `lost+found`, is skipped."""
-    entries = trees.walk(directory, enters=lambda entry: os.access(entry, os.R_OK | os.X_OK))
+    entries = walk_by_path.walk(directory, enters=lambda entry: os.access(entry, os.R_OK | os.X_OK))
     return sorted(Path(entry) for entry in entries if entry.name.endswith(".jar"))
 
 
@@ -106,9 +106,9 @@ class ManualUnpacker:
             where = show(self._inbox.path)
             raise XferError(f"cannot write to {where}: {cause(error)}") from None
         finally:
-            trees.discard(self._inbox.staging)
+            walk_by_path.discard(self._inbox.staging)
             if not was_inbox and not list(marks.glob("*.staging")):
-                trees.discard(marks)
+                walk_by_path.discard(marks)
 
     def _unpack(self, files: Sequence[Path]) -> None:
         shipments: dict[str, dict[int, Path]] = defaultdict(dict)

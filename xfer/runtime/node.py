@@ -20,11 +20,11 @@ from msgspec import structs
 from bus import broadcast
 from bus.broadcast import Broadcast
 from bus.clock import Clock
-from bus.lines import timestamp
 from bus.link import session
 from bus.link.session import Down, Transmit
+from bus.log_lines import timestamp
 from bus.names import Ids, owner
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base import actions
 from xfer.base.actions import Arrived, OnUnexpected, Post, Report, Work
 from xfer.base.errors import XferError
@@ -32,18 +32,18 @@ from xfer.config.home import Home
 from xfer.config.model import Config, Peer, Watch
 from xfer.formats import event_lines, events, shipment_kinds
 from xfer.formats.packet.jar import Packet
-from xfer.ledger import stream_preface
+from xfer.ledger import restatements
 from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
+from xfer.ledger.log.damaged_ranges import AwaitsMending, LogDamaged
 from xfer.ledger.log_mender import LogMender
 from xfer.ledger.log_pruner import LogPruner
 from xfer.origin.origin import Origin
 from xfer.repair.restore_detector import RestoreDetector
-from xfer.runtime.link_manager import LinkManager
-from xfer.sink.receiver import NoInbox, Receiver, kind_of_packet
+from xfer.runtime.link_wiring import LinkManager
+from xfer.sink.receiver_interface import NoInbox, Receiver, kind_of_packet
 from xfer.transport.links.loopback import Loopback
-from xfer.transport.links.split_hop_far_end import Rebuilder
+from xfer.transport.links.packet_rebuilder import Rebuilder
 from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
@@ -54,7 +54,7 @@ from xfer.transport.topic_access import TopicAccess
 if TYPE_CHECKING:
     from xfer.ledger.indexes.path_owners import PathOwnersIndex
     from xfer.repair.service import RepairService
-    from xfer.sink.registry import SinkRegistry
+    from xfer.sink.sinks_by_inbox import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
     from xfer.transport.links.carried_disk import DiskLink
 
@@ -188,7 +188,7 @@ class Node:
         owners: "PathOwnersIndex",
     ) -> None:
         """`path_for` gives the inbox to which an origin delivers, if it has one."""
-        from xfer.sink.registry import SinkRegistry
+        from xfer.sink.sinks_by_inbox import SinkRegistry
 
         self.sinks = self.sinks or SinkRegistry(self.ledger_store, owners, self.clock, self.emit)
         self.sinks.configure(inboxes, path_for)
@@ -359,7 +359,7 @@ class Node:
         is_complete = self.ledger_store.knows_all_of(topic)
         if not is_complete:
             self._partial_prefaces[topic] = None
-        return self._lines(stream_preface.preface(self._ledger, topic, is_complete)).encode()
+        return self._lines(restatements.preface(self._ledger, topic, is_complete)).encode()
 
     def _on_refolded(self, releases: list[Fact]) -> None:
         """The log is mended. Catch up on missed releases, and replace incomplete prefaces."""
@@ -397,7 +397,7 @@ class Node:
         elif isinstance(event, events.Paused | events.Resumed):
             self.routes.pause(self._ledger.decisions.paused_peers)
         # A damaged log may have lost a plan, so the node must not yet say that it is unknown.
-        if replies := stream_preface.replies(self._ledger, fact):
+        if replies := restatements.replies(self._ledger, fact):
             if self.ledger_store.knows_all_of(fact.topic):
                 self.emit(Post(fact.topic, replies))
             elif isinstance(event, events.Asked) and event.sink == self.home.name:

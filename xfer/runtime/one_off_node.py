@@ -5,12 +5,12 @@ from collections.abc import Callable
 from msgspec import structs
 
 from xfer.base.actions import Report
-from xfer.base.request_requirements import RequestRequirements
+from xfer.base.one_off_node_needs import RequestRequirements
 from xfer.config.home import Home
 from xfer.runtime import tasks
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.control.client import OnReport, P
 from xfer.runtime.control.requests import Performable
-from xfer.runtime.node_runtime import NodeRuntime
 
 
 def run(

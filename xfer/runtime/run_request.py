@@ -12,7 +12,7 @@ from importlib import import_module
 from xfer.base.actions import Report
 from xfer.base.errors import show
 from xfer.config.home import Home
-from xfer.origin.inputs.send.job import SendTally
+from xfer.origin.inputs.send.job_and_tally import SendTally
 from xfer.runtime.control import client
 from xfer.runtime.control.client import OnReport, P
 from xfer.runtime.control.requests import Performable, SendRequest

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from xfer.base.actions import OnUnexpected, Work
-from xfer.base.lanes import Lane, LaneKind, kind_of
+from xfer.base.worker_lanes import Lane, LaneKind, kind_of
 
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
 # Direct writes wait for the disk, which does best with several at once. Writers also check digests.

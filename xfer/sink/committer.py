@@ -9,12 +9,12 @@ from functools import partial
 from typing import TypeVar
 
 from bus.clock import Clock
-from bus.lines import timestamp
-from bus.streams import Topic
+from bus.log_lines import timestamp
+from bus.signed_streams import Topic
 from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Report
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, as_expected, bare, show
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Rechecked, Refused
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from bus.clock import Clock
 from xfer.base.actions import Arrived, Emit, Post, Work
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, bare
 from xfer.base.ranges import Ranges
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Rechecked
 from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.digests import ALGORITHMS

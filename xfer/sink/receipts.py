@@ -1,7 +1,8 @@
 """Every receipt is made here, and so is a receiver's answer to `asked`.
 
-A receipt is an event. Its receiver posts it on the shipment's topic, and `bus.streams.seal` signs
-the batch of log lines that holds it with this node's key. The batch is sent only once it is synced.
+A receipt is an event. Its receiver posts it on the shipment's topic, and
+`bus.signed_streams.seal` signs the batch of log lines that holds it with this node's key. The batch
+is sent only once it is synced.
 """
 
 from hashlib import sha256

@@ -7,13 +7,13 @@ that a delivered shipment looks undelivered, or a plan, so that a half-done comm
 from collections.abc import Callable
 from functools import partial
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Emit
+from xfer.base.coroutine_runner import Runner
 from xfer.base.errors import as_expected
-from xfer.base.runner import Runner
 from xfer.formats.events import Planned
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.ledger.log.gaps import AwaitsMending, Gap
+from xfer.ledger.log.damaged_ranges import AwaitsMending, Gap
 from xfer.sink.committer import Committer
 from xfer.sink.stores.directory.staging import Staged, directory_for
 

@@ -7,7 +7,7 @@ is delivered once, however late or often its packets come. `receipts.py` makes t
 from functools import partial
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Arrived, Emit, Post, Report, Work, ignore
 from xfer.base.errors import DamagedPacket, Unexpected, XferError, cause, show
 from xfer.base.ranges import Ranges
@@ -20,7 +20,7 @@ from xfer.ledger.flow_stats import MAX_COUNT
 from xfer.ledger.fold import Fact, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.ledger.log.gaps import AwaitsMending, LogDamaged
+from xfer.ledger.log.damaged_ranges import AwaitsMending, LogDamaged
 from xfer.sink import receipts
 from xfer.sink.committer import Committer
 from xfer.sink.mount_watchdog import MountWatchdog

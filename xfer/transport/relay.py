@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from bus.clock import Clock
 from bus.names import owner
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Arrived, Emit, Lost, Passed, Post, Report, Work
 from xfer.base.errors import DamagedPacket, cause
 from xfer.base.ranges import Ranges
@@ -19,7 +19,7 @@ from xfer.formats.events import Asked, Planned
 from xfer.formats.packet.jar import NESTING_LIMIT, Packet
 from xfer.formats.packet.manifest import Header
 from xfer.formats.shipment_kinds import Reply
-from xfer.ledger import origin_quotas
+from xfer.ledger import open_shipment_limits
 from xfer.ledger.fold import Fact, Ledger
 from xfer.transport.routes import Routes
 from xfer.transport.spool.queues import Queues
@@ -200,7 +200,7 @@ class Relay:
         for sink in onward:
             if header.purpose != "survey" and not self._plan_for(header.shipment, sink):
                 if self._ledger.has_no_room_for(header.shipment):
-                    why = origin_quotas.REASON.format(header.origin, self._name)
+                    why = open_shipment_limits.REASON.format(header.origin, self._name)
                     self.on_lost(Lost(header.shipment, sink, why), topic)
                 continue
             if sink in self._ledger.decisions.retired:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from msgspec import Struct
 
 from bus.clock import Clock
-from bus.streams import Node, Topic
+from bus.signed_streams import Node, Topic
 from xfer.config.model import Peer
 from xfer.transport.links.link import HOP_LIMIT
 from xfer.transport.spool.queued_packet import RouteClass

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 from bus import keys
 from bus.errors import BusError
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.base.actions import Emit, Post
 from xfer.formats.events import Carried, Planned, Rejected, Started
 from xfer.formats.packet.manifest import Header

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from bus import lines, streams
-from bus.streams import Chain, Position, Topic
+from bus import log_lines, signed_streams
+from bus.signed_streams import Chain, Position, Topic
 from scenarios.benchmark.common import check, figure_row, write_random
 from scenarios.benchmark.scale.idle_watch import await_idle
 from scenarios.network import Network, configurations, wait_until
@@ -117,8 +117,8 @@ class _ForgedHistory:
             batch += text.encode()
             is_last = number + self._each >= count
             if len(batch) >= _BATCH_BYTES or is_last:
-                now = lines.timestamp(self._first_us + number)
-                sealed = streams.seal(chain, at, bytes(batch), now, key)
+                now = log_lines.timestamp(self._first_us + number)
+                sealed = signed_streams.seal(chain, at, bytes(batch), now, key)
                 at, stream, batch = sealed.end, stream + sealed.text, bytearray()
             if len(stream) >= _STREAM_BYTES or is_last:
                 for node in self._network.nodes.values():

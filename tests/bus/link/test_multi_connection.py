@@ -10,7 +10,7 @@ import zmq
 
 from bus import keys, wire
 from bus.clock import Clock
-from bus.link import connections, multi_connection
+from bus.link import multi_connection, socket_options
 from bus.link.address import Address
 from bus.link.dialler import Dial
 from bus.link.messages import MARK, Attach, Bye, ExtrasRequest, Slice
@@ -196,7 +196,7 @@ def test_losing_an_extra_ends_the_link_and_the_packet_resumes(network):
     a.up["hub"].send_packet(b"cut", PACKET, 5)
     network.until(lambda: count.sent_bytes - before > 1 << 20, step_s=0.01)
     extra, _ = next(iter(a.sockets._multi_connection.diallers.values()))
-    with connections.borrowed(extra._fd) as connection:
+    with socket_options.borrowed(extra._fd) as connection:
         connection.shutdown(2)
     network.until(lambda: a.reasons and hub.reasons)
     assert a.reasons == hub.reasons == ["the connection was lost"]

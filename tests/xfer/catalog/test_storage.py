@@ -19,10 +19,10 @@ from tests.support import MIB, wait_until, write
 from xfer.base.errors import XferError
 from xfer.catalog.database.schema import RECEIPTS
 from xfer.catalog.storage import archive, removal, unit_table
-from xfer.catalog.storage.inventory import inventory
 from xfer.catalog.storage.maintenance import StorageMaintenance
 from xfer.catalog.storage.open_units import OpenUnits
-from xfer.fs import durable, linux, trees
+from xfer.catalog.storage.unit_states import inventory
+from xfer.fs import durable, linux, walk_by_path
 from xfer.runtime import catalog_launcher
 
 SERIES = """
@@ -167,7 +167,7 @@ def test_a_master_that_dies_just_after_its_commit_loses_nothing(monkeypatch):
     define("Retention: 5")
     with monkeypatch.context() as patch:
         patch.setattr(OpenUnits, "finish", lambda self, _: setattr(self, "_alive", None))
-        patch.setattr("xfer.catalog.storage.local_source.LocalSource.clear_up", lambda _: None)
+        patch.setattr("xfer.catalog.storage.direct_access.LocalSource.clear_up", lambda _: None)
         add(1), add(2)
     assert len(list(Path("home/units").glob("*/.creating/*/D*"))) == 2
     assert path(1).read_bytes() == b"data"  # A reader moves one into place, and a writer the other.
@@ -246,7 +246,7 @@ def test_a_unit_that_a_restore_forgot_does_not_pass_for_another_nodes():
 @on_sqlite
 def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeypatch):
     define("Archive: 1", "Retention: 0")
-    steps, sync, rename, remove = [], durable.sync, os.rename, trees.remove
+    steps, sync, rename, remove = [], durable.sync, os.rename, walk_by_path.remove
     with xfer.catalog.open(tell=lambda _: None) as catalog:
         site, root = catalog.source, catalog.source.storage.root
 
@@ -263,7 +263,7 @@ def test_each_move_of_a_unit_is_synced_at_both_ends_before_the_next_step(monkeyp
         monkeypatch.setattr(durable, "sync", syncing)
         monkeypatch.setattr(os, "rename", lambda a, b: steps.append(short(b)) or rename(a, b))
         monkeypatch.setattr(
-            trees, "remove", lambda a: steps.append(f"delete {short(a)}") or remove(a)
+            walk_by_path, "remove", lambda a: steps.append(f"delete {short(a)}") or remove(a)
         )
         catalog.add("a.b", {"N": 1}, segments={"f": write("file")})
         assert since("D1") == ["sync .", "sync .creating/*"]
@@ -341,7 +341,7 @@ def test_a_node_takes_the_home_from_a_background_shipper(tmp_path):
 def test_units_wait_for_their_tape_group_and_follow_its_changes(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XFER_HOME", str(tmp_path / "summit"))
     monkeypatch.setattr(
-        "xfer.catalog.storage.local_source.LocalSource._ship_without_node", lambda _: None
+        "xfer.catalog.storage.direct_access.LocalSource._ship_without_node", lambda _: None
     )
     texts = configurations("../pipeline/network")
     texts["mirror"] = texts["archive"].replace('name = "archive"', 'name = "mirror"')
@@ -404,7 +404,7 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
 
         # The duty is in the commit. Bytes that differ from it are neither shipped nor freed.
         monkeypatch.setattr(
-            "xfer.catalog.storage.local_source.LocalSource.announce_work", lambda *_: None
+            "xfer.catalog.storage.direct_access.LocalSource.announce_work", lambda *_: None
         )
         add(2, b"two"), add(3, b"rot")
         rotten, status = path(3), path(3).stat()

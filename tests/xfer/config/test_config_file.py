@@ -3,7 +3,7 @@ import datetime
 import pytest
 from msgspec import structs
 
-from bus import keys, rules
+from bus import keys, release_rules
 from bus.keys import SecretKey
 from xfer.base.errors import BadConfig
 from xfer.config import config_file
@@ -152,5 +152,5 @@ def test_a_timetable_runs_round_the_clock_in_its_zone(load, zone, hour, rate):
     ],
 )
 def test_a_rule_holds_for_just_the_right_sinks(text, enough):
-    rule = rules.parse(text)
+    rule = release_rules.parse(text)
     assert {s for s in ("", "a", "b", "c", "ab", "ac", "bc", "abc") if rule.holds(set(s))} == enough

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.formats.events import Planned
 from xfer.formats.shipment_kinds import AtomicSet, Child, Delivery, Query, Reply, kind_of, notice_of
 from xfer.ledger.fold import OpenShipment

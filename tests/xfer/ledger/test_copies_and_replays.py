@@ -8,13 +8,13 @@ import tracemalloc
 import pytest
 
 from bus.broadcast import Append
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import TOPIC, shipment, write
 from tests.xfer.ledger.test_fold import NAME, RECEIPT, batch, plan
 from xfer.base.errors import XferError
 from xfer.config.home import Home
 from xfer.formats.events import Planned
-from xfer.ledger import checkpoint, origin_quotas
+from xfer.ledger import checkpoint, open_shipment_limits
 from xfer.ledger.fold import Ledger
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log import synced_lengths
@@ -109,8 +109,8 @@ def test_f48_a_stream_that_needs_a_key_is_not_mended_without_one(tmp_path):
 def test_f58_a_replay_keeps_a_receipt_though_an_earlier_topic_spends_the_allowance(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(origin_quotas, "_LIMIT_BYTES", 1)
-    monkeypatch.setattr(origin_quotas, "_ASSURED_BYTES", 1)
+    monkeypatch.setattr(open_shipment_limits, "_LIMIT_BYTES", 1)
+    monkeypatch.setattr(open_shipment_limits, "_ASSURED_BYTES", 1)
     later = Topic("summit", ("archive", "mirror"))
     delivered = batch("summit", plan(1), later)
     refused = batch("summit", Planned(shipment(3), ("archive",), "xxh3"), later, delivered.end)

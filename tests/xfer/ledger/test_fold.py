@@ -5,17 +5,17 @@ import shutil
 import pytest
 from msgspec import structs
 
-from bus import streams
+from bus import signed_streams
 from bus.keys import SecretKey
 from bus.names import id_of
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, scan, shipment, write
 from xfer.base.errors import XferError
 from xfer.formats import event_lines
 from xfer.formats.events import Asked, Deleted, Planned, Receipt, Released, Restated, Unknown
 from xfer.formats.packet.manifest import header_of, write_header
 from xfer.fs import durable
-from xfer.ledger import checkpoint, stream_preface
+from xfer.ledger import checkpoint, restatements
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.log.log_files import LogFiles
@@ -29,7 +29,7 @@ RECEIPT = Receipt(NAME, "digest", b"/inbox", "marker")
 
 def batch(author, event, topic=TOPIC, start=START):
     line = event_lines.to_line(TIME, author, event).encode()
-    return streams.seal(Chain(topic, author), start, line, TIME, KEY)
+    return signed_streams.seal(Chain(topic, author), start, line, TIME, KEY)
 
 
 def plan(number=1):
@@ -80,7 +80,7 @@ def test_a_sink_never_opens_a_shipment_below_one_it_has_heard_of_but_a_relay_doe
     said = [plan(5), Asked(shipment(5), "archive", 1, RECEIPT.had), plan(6)]
     facts = [fact for event in said for fact in ledger.fold(batch("summit", event))]
     unknown = [Unknown(shipment(5), highest)] if node == "archive" else []
-    assert [stream_preface.replies(Ledger(node, highest={TOPIC: highest}), f) for f in facts] == [
+    assert [restatements.replies(Ledger(node, highest={TOPIC: highest}), f) for f in facts] == [
         unknown,
         unknown,
         [],
@@ -152,11 +152,13 @@ def test_a_flipped_bit_anywhere_is_a_gap_and_a_torn_end_is_none(log, tmp_path, i
 def test_a_copy_that_another_key_signed_mends_nothing(log, tmp_path):
     (file,) = tmp_path.glob("log/*/summit/*.log")
     sound = file.read_bytes()
-    first, second = streams.batches(sound)
+    first, second = signed_streams.batches(sound)
     file.write_bytes(first.text)
     (gap,) = log.verify(first.chain, file.stem)
     lines, time = second.lines()[0] + b"\n", second.text[:27].decode()
-    log.mend(gap, [streams.seal(first.chain, first.end, lines, time, SecretKey(b"x" * 32))], ())
+    log.mend(
+        gap, [signed_streams.seal(first.chain, first.end, lines, time, SecretKey(b"x" * 32))], ()
+    )
     assert file.read_bytes() == first.text
     log.mend(gap, [second], ())
     assert file.read_bytes() == sound

@@ -10,10 +10,10 @@ from random import Random
 
 import pytest
 
-from bus import streams
+from bus import signed_streams
 from bus.clock import Clock
 from bus.names import id_of
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, shipment
 from xfer.base.actions import Post, Report, Work
 from xfer.base.ranges import Ranges
@@ -82,7 +82,7 @@ def packed(number, origin, to):
 def hear(home, stream, *said):
     text = "".join(event_lines.to_line(TIME, "summit", event) for event in said).encode()
     start = Position(id_of(shipment(stream)))
-    LogFiles(home.log).append([streams.seal(Chain(IN, "summit"), start, text, TIME, KEY)])
+    LogFiles(home.log).append([signed_streams.seal(Chain(IN, "summit"), start, text, TIME, KEY)])
 
 
 def receipt(number):

@@ -1,7 +1,7 @@
 """Signed logs written by hand, for states that a real network passes through in a moment."""
 
-from bus import keys, lines, streams
-from bus.streams import Chain, Position, Topic
+from bus import keys, log_lines, signed_streams
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import shipment
 from xfer.formats import events as ev
 from xfer.formats.event_lines import to_line
@@ -23,12 +23,12 @@ class Logs:
     def batch(self, node, *events, topic=TOPIC, skew_s=0):
         """Each is a second after the last. Returns its file and its bytes, not yet written."""
         self.now_us += 1_000_000
-        chain, time = Chain(topic, node), lines.timestamp(self.now_us + int(skew_s * 1e6))
+        chain, time = Chain(topic, node), log_lines.timestamp(self.now_us + int(skew_s * 1e6))
         if chain not in self._ends:
             self._streams += 1
             self._ends[chain] = Position(f"{START_US + self._streams:014x}-00000000")
         text = "".join(to_line(time, node, event) for event in events).encode()
-        batch = streams.seal(chain, self._ends[chain], text, time, KEY)
+        batch = signed_streams.seal(chain, self._ends[chain], text, time, KEY)
         self._ends[chain] = batch.end
         directory = self.home / "log" / "+".join((topic.origin, *topic.sinks)) / node
         directory.mkdir(parents=True, exist_ok=True)

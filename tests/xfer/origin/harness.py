@@ -7,7 +7,7 @@ from msgspec import structs
 
 from bus.clock import Clock
 from bus.names import Ids
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import scan
 from xfer.base.actions import Passed, Post, Work
 from xfer.base.ranges import Ranges
@@ -16,7 +16,7 @@ from xfer.formats import events
 from xfer.formats.packet.jar import Packet
 from xfer.ledger.fold import Fact
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.origin import Origin
 from xfer.origin.ship import packing
 from xfer.origin.ship.shipment import Client, Observer, Order, Release

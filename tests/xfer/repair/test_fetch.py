@@ -3,7 +3,7 @@
 from unittest.mock import MagicMock
 
 from xfer.repair.fetch import Fetch
-from xfer.repair.job import FetchJob
+from xfer.repair.job_and_tally import FetchJob
 
 
 def test_fetches_into_nested_directories_never_write_at_once():

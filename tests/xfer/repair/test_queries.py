@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import KEY, TOPIC, shipment, write
 from xfer.base.actions import Arrived, Post, Work
 from xfer.base.ranges import Ranges

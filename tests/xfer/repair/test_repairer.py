@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import write
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import UsageError, XferError
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Displaced, Planned
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.fs.paths import status_from
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.shipped_files import LoggedShipment, ShippedFile
-from xfer.repair.job import AuditJob, RepairTally
+from xfer.repair.job_and_tally import AuditJob, RepairTally
 from xfer.repair.query_client import Unanswered
 from xfer.repair.repairer import Repairer
 

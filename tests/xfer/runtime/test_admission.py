@@ -3,7 +3,7 @@ import pytest
 from bus import keys
 from bus.errors import BusError
 from bus.link.address import Address
-from bus.streams import Chain, Topic
+from bus.signed_streams import Chain, Topic
 from xfer.config.home import Home
 from xfer.ledger.fold import Ledger
 from xfer.runtime.admission import AdmissionControl, invite

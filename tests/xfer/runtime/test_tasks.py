@@ -11,8 +11,8 @@ from bus.link.address import Address
 from xfer.base.errors import UsageError
 from xfer.config.home import Home
 from xfer.config.model import Peer
-from xfer.origin.inputs.send.job import SendJob
-from xfer.repair.job import RepairTally, audit_job
+from xfer.origin.inputs.send.job_and_tally import SendJob
+from xfer.repair.job_and_tally import RepairTally, audit_job
 from xfer.repair.operation import Operation
 from xfer.runtime import tasks
 from xfer.runtime.control import client

@@ -12,7 +12,7 @@ from xfer.formats.events import Receipt
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.ledger.log.gaps import LogDamaged
+from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.sink.committer import Committer
 from xfer.sink.stores.directory import staging
 from xfer.sink.stores.directory.inbox import Inbox

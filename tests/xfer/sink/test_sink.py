@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
-from bus import streams
+from bus import signed_streams
 from bus.clock import Clock
-from bus.lines import timestamp
-from bus.streams import Chain, Position, Topic
+from bus.log_lines import timestamp
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, MIB, TOPIC, Crash, header, pack, packer, shipment, write
 from xfer.base.actions import Arrived, Post, Work
-from xfer.base.lanes import kind_of
 from xfer.base.ranges import Ranges
+from xfer.base.worker_lanes import kind_of
 from xfer.formats.event_lines import to_line
 from xfer.formats.events import Asked, Holds, Planned, Receipt, Rechecked, Released, Waiting
 from xfer.formats.packet.jar import Packet
@@ -23,7 +23,7 @@ from xfer.formats.shipment_kinds import Child, Delivery, Query, Reply
 from xfer.fs import durable
 from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.sink.receiver import kind_of_packet
+from xfer.sink.receiver_interface import kind_of_packet
 from xfer.sink.sink import Sink
 from xfer.sink.stores.directory import commit
 
@@ -93,7 +93,7 @@ class Rig:
         chain, time = Chain(topic, author), timestamp(self.clock.utc_us)
         text = "".join(to_line(time, author, event) for event in events).encode()
         start = self.ledger.positions.get(chain, Position(NAME.split("/")[1]))
-        for fact in self.ledger.fold(streams.seal(chain, start, text, time, KEY)):
+        for fact in self.ledger.fold(signed_streams.seal(chain, start, text, time, KEY)):
             if fact.shipment:
                 self.sink.on_fact(fact, fact.shipment)
 

@@ -1,5 +1,5 @@
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import KEY, shipment
 from tests.xfer.transport.support import queues_in
 from xfer.base.actions import Passed

@@ -3,11 +3,11 @@
 import pytest
 from msgspec import structs
 
-from bus import keys, streams
+from bus import keys, signed_streams
 from bus.clock import Clock
 from bus.errors import BusError
 from bus.keys import SecretKey
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, header
 from tests.xfer.transport.support import queues_in
 from xfer.base.actions import Arrived, ignore
@@ -65,7 +65,7 @@ def arrive(routes, topic_access, tmp_path):
 
 def batch(author, key, topic=TOPIC):
     start = Position("00000000000001-00000000")
-    return streams.seal(Chain(topic, author), start, b"", "2027-01-01T00:00:00.000000Z", key)
+    return signed_streams.seal(Chain(topic, author), start, b"", "2027-01-01T00:00:00.000000Z", key)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_guest_that_bears_a_members_name_hears_only_its_own_topics_and_ours(to
 
 
 def unsigned(topic, author, key=GUEST):
-    return streams.Batch(Chain(topic, author), Position(), key.public, b"")
+    return signed_streams.Batch(Chain(topic, author), Position(), key.public, b"")
 
 
 def large_topics(origin):

@@ -22,10 +22,10 @@ import msgspec
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause
 from xfer.catalog.database.transaction import SqlTransaction
 from xfer.catalog.interfaces import Query, Row, Transaction
-from xfer.catalog.sessions import calls, module_runner
+from xfer.catalog.sessions import calls, module_supervisor
 from xfer.catalog.sessions.calls import Call, CallReply, RowPage, SessionState
 from xfer.catalog.sessions.client import MasterGone, own_session
-from xfer.catalog.storage.local_source import LocalSource
+from xfer.catalog.storage.direct_access import LocalSource
 from xfer.catalog.storage.open_units import OpenUnits
 from xfer.config.home import Home
 from xfer.fs import linux
@@ -42,7 +42,7 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
         raise UsageError("this is a module of a pipeline session already. Sessions do not nest.")
     with closing(LocalSource(home, None, tell)) as local, local.begin(True) as transaction:
         master = _Master(local, transaction)
-        for number in module_runner.STOP_SIGNALS:
+        for number in module_supervisor.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, master.on_signal)
         master.run(commands)
@@ -75,7 +75,7 @@ class _Master:
             joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._local.home.path)}
             with self._runners_end:
                 process = subprocess.Popen(
-                    child_python.command(module_runner.__name__, *arguments),
+                    child_python.command(module_supervisor.__name__, *arguments),
                     pass_fds=[fd],
                     env=os.environ | joined,
                 )
@@ -85,7 +85,7 @@ class _Master:
                 self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
             if process.wait():
                 self.fail("the process that runs the modules was killed")
-                module_runner.end_children(set())
+                module_supervisor.end_children(set())
         with self._transaction_lock:
             self._is_over = True
             self._cursors.clear()

@@ -14,7 +14,7 @@ from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import Unit
 from xfer.fs import durable
 from xfer.fs.paths import Fingerprint
-from xfer.repair.job import FetchKnownJob, KnownFile
+from xfer.repair.job_and_tally import FetchKnownJob, KnownFile
 from xfer.runtime import catalog_launcher
 
 _FILES_PER_FETCH = 1000  # The most files that one fetch query may name.

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from xfer.base.errors import XferError, show
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import durable, linux, trees
+from xfer.fs import durable, linux, walk_by_path
 from xfer.fs.paths import Fingerprint, fingerprint
 
 SHA256 = ALGORITHMS["sha256"]
@@ -111,7 +111,7 @@ class UnitDirectory:
 
     def discard(self, session: str) -> None:
         """Delete the new units of a session. Call this only if the session can never commit."""
-        trees.discard(self.creating / session)
+        walk_by_path.discard(self.creating / session)
 
 
 def session_byte(session: str) -> int:
@@ -134,7 +134,7 @@ def fingerprint_files(unit: Path) -> dict[str, Fingerprint]:
     """Fingerprint every file of a unit. Two results differ if anything changed in between."""
     return {
         os.path.relpath(entry.path, unit): fingerprint(entry.stat(follow_symlinks=False))
-        for entry in trees.walk(unit)
+        for entry in walk_by_path.walk(unit)
         if not entry.is_dir(follow_symlinks=False)
     }
 

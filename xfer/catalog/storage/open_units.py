@@ -23,7 +23,7 @@ from xfer.catalog.storage import unit_table
 from xfer.catalog.storage.directory import SHA256, StoredFile, session_byte, verify
 from xfer.catalog.storage.local_catalog import LocalCatalog
 from xfer.catalog.storage.unit_table import DAY_S, Unit
-from xfer.fs import durable, linux, trees
+from xfer.fs import durable, linux, walk_by_path
 from xfer.fs.paths import is_private
 
 
@@ -70,7 +70,7 @@ class OpenUnits:
         except BaseException as error:
             for unit, slot in reversed(taken):
                 del unit.slots[slot]
-                trees.discard(self.drafts / place_of(unit.sunum, slot, ""))
+                walk_by_path.discard(self.drafts / place_of(unit.sunum, slot, ""))
                 self._filling[series.name] = unit
             if isinstance(error, OSError):
                 raise self._cannot_store(error) from None
@@ -118,7 +118,7 @@ class OpenUnits:
         for unit in list(self._new.values()):
             if not unit.slots:
                 self._connection.execute(UNITS.delete().where(UNITS.c.sunum == unit.sunum))
-                trees.remove(self._new.pop(unit.sunum).path)
+                walk_by_path.remove(self._new.pop(unit.sunum).path)
                 continue
             files, days = [file for slot in unit.slots for file in slot], unit.series.retention_days
             verify(unit.path, files, by_bytes=False)  # A module may have written into the unit.

@@ -21,7 +21,7 @@ from pathlib import Path
 from xfer.base.errors import XferError
 from xfer.catalog.storage import directory
 from xfer.catalog.storage.directory import StoredFile, UnitDirectory, verify
-from xfer.fs import durable, filesystems, trees
+from xfer.fs import durable, filesystems, walk_by_path
 from xfer.fs.paths import Fingerprint
 
 _RESUMABLE_S = 86400.0  # How long a partly fetched unit is kept for the next fetch to resume.
@@ -65,7 +65,7 @@ def removing(
             durable.replace(private, trash := storage.trash / os.urandom(8).hex())
         (storage.recalled / place.name).unlink(missing_ok=True)
     if checked is not None:
-        trees.discard(trash)
+        walk_by_path.discard(trash)
 
 
 def _check(unit: Path, checked: dict[str, Fingerprint]) -> None:
@@ -88,9 +88,9 @@ def clear_up(storage: UnitDirectory) -> None:
         # half-deleted unit to `.freeing/`, from where it would be put back.
         for parent in (storage.trash, storage.freeing):
             durable.sync_path(parent)
-        trees.discard(storage.trash / name)
+        walk_by_path.discard(storage.trash / name)
     for sunum in directory.sunums_in(storage.recalling):
         with storage.locked(directory.RECALLS + sunum) as is_left, suppress(FileNotFoundError):
             draft = storage.recalling / f"D{sunum}"
             if is_left and draft.stat().st_mtime < time.time() - _RESUMABLE_S:
-                trees.remove(draft)
+                walk_by_path.remove(draft)

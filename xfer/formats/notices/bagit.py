@@ -11,7 +11,7 @@ from xfer.formats.notices import checksum_kinds, model, plain_lists
 from xfer.formats.notices.model import LIMIT, BadNotice, Checksum, FileCheck, FileFault, ListedFile
 from xfer.formats.notices.name_rules import path_of
 from xfer.formats.notices.safe_open import entered, text_of
-from xfer.fs import unfinished_files
+from xfer.fs import unfinished_names
 
 DECLARATION = b"bagit.txt"
 _INFO = b"bag-info.txt"
@@ -76,7 +76,7 @@ class _Bag:
             raise BadNotice("the bag's manifests list no file", is_unfinished=True)
         # Another program's unfinished file is part of the bag only if a manifest lists it.
         for path in self._sizes.keys() - self._checksums.keys():
-            if unfinished_files.by_path(path):
+            if unfinished_names.by_path(path):
                 del self._sizes[path]
         self._payload = [path for path in self._sizes if path.startswith(b"data/")]
         for path in self._payload:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, json
 
-from bus.lines import harmless, timestamp
+from bus.log_lines import harmless, timestamp
 from xfer.base.errors import excerpt, show
 from xfer.formats.notices import checksum_kinds
 from xfer.formats.notices.model import BadNotice, Checksum, FileCheck, ListedFile, NoticeReply

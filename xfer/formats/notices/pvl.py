@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from xfer.base.errors import excerpt
 from xfer.formats.notices.model import BadNotice
 from xfer.formats.notices.plain_lists import line_at

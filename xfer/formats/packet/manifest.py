@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from bus import keys
-from bus.lines import UNSAFE
+from bus.log_lines import UNSAFE
 from bus.names import ID, NODE, owner
-from bus.streams import Node, Sinks, Topic
+from bus.signed_streams import Node, Sinks, Topic
 from xfer.base.errors import DamagedPacket, show
 from xfer.formats.events import Planned
 from xfer.formats.packet.digests import ALGORITHMS, Algorithm

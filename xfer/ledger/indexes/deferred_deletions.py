@@ -10,11 +10,11 @@ from itertools import chain
 import msgspec
 from msgspec import Struct, structs
 
-from bus.streams import Batch
+from bus.signed_streams import Batch
 from xfer.formats.events import Changed, Deferred, Doubted, Unsound
 from xfer.ledger.fold import events_in
-from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning
-from xfer.ledger.log.gaps import Gap
+from xfer.ledger.indexes.index_base import POSITIONS_SCHEMA, LogIndex, Pruning
+from xfer.ledger.log.damaged_ranges import Gap
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS deferrals (source BLOB PRIMARY KEY, deferral BLOB) WITHOUT ROWID;

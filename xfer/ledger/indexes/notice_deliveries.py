@@ -11,12 +11,12 @@ from typing import cast
 import msgspec
 from msgspec import Struct
 
-from bus.streams import Batch, Chain
+from bus.signed_streams import Batch, Chain
 from xfer.formats.events import Announced, Completed, Event, Finished, Judged
 from xfer.ledger.fold import events_in
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import sqlite_file
-from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning
+from xfer.ledger.indexes.index_base import POSITIONS_SCHEMA, LogIndex, Pruning
 
 _SCHEMA = """
 -- `holders` are the sinks that had the file's set when that was completed, and NULL until then.

@@ -12,12 +12,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bus.names import id_of, is_id, owner
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.formats.events import File, Planned, Receipt
 from xfer.ledger.fold import events_in
-from xfer.ledger.indexes.log_index import Positions, Pruning
+from xfer.ledger.indexes.index_base import Positions, Pruning
 from xfer.ledger.indexes.sqlite_file import SqliteFile, user_version
-from xfer.ledger.log.gaps import AwaitsMending, Gap, LogDamaged
+from xfer.ledger.log.damaged_ranges import AwaitsMending, Gap, LogDamaged
 from xfer.ledger.log.log_files import LogFiles
 
 _FILE = "owners.1.db"

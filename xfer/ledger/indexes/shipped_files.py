@@ -18,16 +18,16 @@ import msgspec
 from msgspec import Struct, structs
 
 from bus.names import id_of, is_shipment, owner
-from bus.streams import Batch, Chain
+from bus.signed_streams import Batch, Chain
 from xfer.base.ranges import Ranges
 from xfer.formats import events
 from xfer.formats.events import Planned
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import durable, path_patterns
+from xfer.fs import durable, path_arguments
 from xfer.fs.paths import KINDS, Kind, status_from
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex
+from xfer.ledger.indexes.index_base import POSITIONS_SCHEMA, LogIndex
 from xfer.ledger.log.log_files import LogFiles
 
 _SCHEMA = """
@@ -98,7 +98,7 @@ class ShippedFile(Struct):
 
 
 Choose = Callable[[Iterator[ShippedFile]], ShippedFile | None]
-Meanings = list[list[path_patterns.PathPattern]]  # By the number of the pattern as it was typed.
+Meanings = list[list[path_arguments.PathPattern]]  # By the number of the pattern as it was typed.
 
 
 class ShippedFilesIndex(LogIndex):
@@ -137,7 +137,7 @@ class ShippedFilesIndex(LogIndex):
     def meanings(self, typed: Sequence[bytes], cwd: bytes, sink: str) -> Meanings:
         """What each typed pattern may mean, here or in the sink's inboxes. This reads the disk."""
         inboxes = self.inboxes_of(sink)
-        return [list(path_patterns.meanings(text, cwd, inboxes)) for text in typed]
+        return [list(path_arguments.meanings(text, cwd, inboxes)) for text in typed]
 
     def versions_of(self, source: bytes) -> Iterator[ShippedFile]:
         """Every version that was shipped from this source, newest first."""

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from bus.names import id_of, owner
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.formats.events import Entered, Processed, Queued
 from xfer.ledger.fold import timed_events_in
-from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Pruning, convert_positions
+from xfer.ledger.indexes.index_base import POSITIONS_SCHEMA, LogIndex, Pruning, convert_positions
 
 _UP = """INSERT INTO counts VALUES (new.inbox, new.stage, new.status, 1)
     ON CONFLICT (inbox, stage, status) DO UPDATE SET files = files + 1;"""

@@ -10,13 +10,13 @@ from typing import ClassVar
 
 from msgspec import Struct, structs
 
-from bus.streams import Batch
+from bus.signed_streams import Batch
 from xfer.formats import events
 from xfer.ledger.fold import timed_events_in
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes import sqlite_file
-from xfer.ledger.indexes.log_index import POSITIONS_SCHEMA, LogIndex, Positions, Pruning
-from xfer.ledger.log.gaps import Gap
+from xfer.ledger.indexes.index_base import POSITIONS_SCHEMA, LogIndex, Positions, Pruning
+from xfer.ledger.log.damaged_ranges import Gap
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS versions (

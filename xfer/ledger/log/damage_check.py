@@ -7,8 +7,8 @@ leaves no trace in a file's status is found by whoever reads that part, and by t
 from collections.abc import Container
 from pathlib import Path
 
-from bus.streams import Chain
-from xfer.ledger.log.gaps import AcceptedLosses, Gap, LogDamaged
+from bus.signed_streams import Chain
+from xfer.ledger.log.damaged_ranges import AcceptedLosses, Gap, LogDamaged
 from xfer.ledger.log.log_files import LogFiles
 
 Stream = tuple[Chain, str]

@@ -15,14 +15,14 @@ from functools import partial
 from itertools import groupby, takewhile
 from pathlib import Path
 
-from bus import streams
+from bus import signed_streams
 from bus.errors import BusError
 from bus.names import is_id, is_node
-from bus.streams import Batch, Chain, Position, Topic
+from bus.signed_streams import Batch, Chain, Position, Topic
 from xfer.base.errors import XferError, cause
 from xfer.fs import durable, linux
 from xfer.ledger.log import topic_directories
-from xfer.ledger.log.gaps import AcceptedLosses, Gap, LogDamaged
+from xfer.ledger.log.damaged_ranges import AcceptedLosses, Gap, LogDamaged
 from xfer.ledger.log.synced_lengths import SyncedLength, SyncedLengths
 
 KEPT = ".kept"
@@ -207,7 +207,7 @@ class LogFiles:
             elif synced:
                 synced = self.recorded(chain).of(start.stream).size
         synced = max(synced, end.offset + _whole_length(rest))
-        for batch in streams.salvage(rest, end.offset):
+        for batch in signed_streams.salvage(rest, end.offset):
             if (batch.chain, batch.start.stream) != (chain, start.stream):
                 continue
             if batch.start != end:
@@ -301,6 +301,6 @@ def batches_in(file: Path, offset: int = 0) -> Iterator[Batch]:
         with suppress(BusError):
             while part := opened.read(size):
                 text, size = text + part, min(2 * size, 1 << 20)
-                end = streams.sealed_length(text)
-                yield from streams.batches(text[:end])
+                end = signed_streams.sealed_length(text)
+                yield from signed_streams.batches(text[:end])
                 text = text[end:]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from bus import streams
+from bus import signed_streams
 from bus.names import is_node
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.fs import durable
 
 _LONGEST = 200
@@ -56,7 +56,7 @@ def _candidates(directory: Path, records: Path) -> Iterator[Topic]:
         yield noted
     for file in directory.glob("*/*.log"):
         with suppress(OSError):
-            yield from (batch.chain.topic for batch in streams.salvage(file.read_bytes(), 0))
+            yield from (batch.chain.topic for batch in signed_streams.salvage(file.read_bytes(), 0))
 
 
 def _noted_in(records: Path) -> Topic | None:

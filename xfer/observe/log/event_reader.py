@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from bus import lines
+from bus import log_lines
 from bus.errors import BusError
-from bus.lines import Line
+from bus.log_lines import Line
 from xfer.base.errors import UsageError
 from xfer.base.ranges import Ranges
 from xfer.base.times import moment
@@ -89,13 +89,13 @@ def mentions(home: Path, path: bytes) -> bool:
 
 def _in_batches(found: Iterator[bytes]) -> Iterator[list[str]]:
     while batch := list(islice(found, 1000)):
-        yield [lines.harmless(raw.decode(errors="surrogateescape")) for raw in batch]
+        yield [log_lines.harmless(raw.decode(errors="surrogateescape")) for raw in batch]
 
 
 def _parsed(batches: Iterator[list[str]]) -> Iterator[Line]:
     for text in chain.from_iterable(batches):
         with suppress(BusError):
-            yield lines.parse(text)
+            yield log_lines.parse(text)
 
 
 class _LineFilter:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from bus import lines
+from bus import log_lines
 from bus.errors import BusError
 from bus.names import ID, NODE, owner
 from xfer.base.errors import XferError, show
@@ -56,13 +56,13 @@ class SearchTerm(Struct, frozen=True):
 
     @classmethod
     def of_path(cls, part: bytes, before: bytes = b"") -> "SearchTerm":
-        text = lines.quote(part).encode()
+        text = log_lines.quote(part).encode()
         text = text[1:-1] if text.startswith(b'"') else text
         return cls(before + text, tuple(text.split(b"/")))
 
     @classmethod
     def of_value(cls, key: str, path: bytes) -> "SearchTerm":
-        return cls(f" {key}={lines.quote(path)}".encode(), cls.of_path(path).words)
+        return cls(f" {key}={log_lines.quote(path)}".encode(), cls.of_path(path).words)
 
 
 class _Head(Struct):
@@ -164,7 +164,7 @@ class SearchableLog:
 def parse_event(raw: bytes, file: str = "") -> LoggedEvent | None:
     """Parse a line. Return None if it is no known event, or if its node may not log that event."""
     with suppress(BusError):
-        line = lines.parse(raw.decode("utf-8-sig", "replace").strip())
+        line = log_lines.parse(raw.decode("utf-8-sig", "replace").strip())
         event = event_lines.from_line(line)
         is_forged = isinstance(event, ev.OfOrigin) and owner(event.shipment) != line.node
         if event is not None and not is_forged:

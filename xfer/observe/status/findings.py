@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from bus.link import versions
+from bus.link import version_mismatch
 from xfer.base.units import counted, format_age, format_size
 from xfer.config.model import Limits
-from xfer.ledger.log.gaps import ADVICE
+from xfer.ledger.log.damaged_ranges import ADVICE
 from xfer.observe.status.snapshot import (
     REPORT_EVERY_S,
     DiskStatus,
@@ -190,7 +190,7 @@ def _of_stages(snapshot: Snapshot) -> Iterator[Finding]:
 def _of_versions(snapshot: Snapshot) -> Iterator[Finding]:
     for peer in snapshot.peers:
         if (version := _refused_version(peer)) is not None:
-            cause, advice = versions.explain(snapshot.node, peer.name, version)
+            cause, advice = version_mismatch.explain(snapshot.node, peer.name, version)
             text = f"{cause}, so nothing moves between them"
             yield Finding("link_version", peer.name, text, advice)
 

@@ -11,8 +11,8 @@ import msgspec
 from msgspec import structs
 
 from bus.clock import Clock
-from bus.lines import harmless_within
-from bus.streams import Topic
+from bus.log_lines import harmless_within
+from bus.signed_streams import Topic
 from xfer.base.actions import Emit, Post
 from xfer.config.model import Peer
 from xfer.formats.events import Reported

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from bus import lines
+from bus import log_lines
 from bus.names import ID, id_of
 from xfer.formats import events as ev
 from xfer.fs import paths
@@ -126,5 +126,5 @@ def began(first: LoggedEvent) -> tuple[str, str]:
     """An episode's sort key, by the origin's clock. An id begins with the time that it was made."""
     if isinstance(first.event, ev.OfShipment) and re.fullmatch(f".+/{ID}", first.event.shipment):
         counter = id_of(first.event.shipment)
-        return lines.timestamp(int(counter[:14], 16)), counter
+        return log_lines.timestamp(int(counter[:14], 16)), counter
     return first.time, ""

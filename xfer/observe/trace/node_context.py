@@ -17,7 +17,7 @@ from xfer.ledger.operator_decisions import OperatorDecisions
 from xfer.observe.log.file_query import FileQuery
 from xfer.observe.log.search import LoggedEvent, SearchableLog
 from xfer.observe.trace.file_history import Episode, FileHistory
-from xfer.origin.inputs.local_files import files_at, is_xfers_own, outermost
+from xfer.origin.inputs.list_present_files import files_at, is_xfers_own, outermost
 
 
 class NodeContext:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bus.lines import harmless
+from bus.log_lines import harmless
 from xfer.base.errors import show
 from xfer.base.times import moment
 from xfer.formats.events import Entered, Processed

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec import json, to_builtins
 
-from bus.lines import harmless, harmless_within
+from bus.log_lines import harmless, harmless_within
 from xfer.base.errors import EXPECTED, cause
 from xfer.ledger.log.damage_check import gaps_in
-from xfer.ledger.log.gaps import describe
+from xfer.ledger.log.damaged_ranges import describe
 from xfer.observe.trace.trace import stories
 
 _FILES = 20

@@ -14,7 +14,7 @@ from msgspec import Struct
 from xfer.base.actions import Report
 from xfer.base.errors import XferError, show
 from xfer.formats.events import Failed, Skipped
-from xfer.fs import paths, unfinished_files
+from xfer.fs import paths, unfinished_names
 from xfer.origin.originals import Original, Place, Root, advice, ancestors
 from xfer.origin.release import delete
 
@@ -114,20 +114,20 @@ class Scanner:
         is_root = source == root.source
         path = os.path.basename(source) if is_root else original.path[len(root.path) :]
         if original.kind == "directory":  # The slash keeps the endings of files from matching.
-            return "" if is_root else unfinished_files.by_path(path + b"/")
-        program = unfinished_files.by_path(path)
+            return "" if is_root else unfinished_names.by_path(path + b"/")
+        program = unfinished_names.by_path(path)
         suspects = self._with_control_files
         if not program and (is_root or (suspects and os.path.dirname(source) in suspects)):
-            return unfinished_files.by_control_file(source)
+            return unfinished_names.by_control_file(source)
         return program
 
     def _leave_unfinished(self, original: Original, program: str, found: ScanBatch) -> None:
-        self._has_met_transfer |= unfinished_files.is_transfer(program)
+        self._has_met_transfer |= unfinished_names.is_transfer(program)
         if original.kind == "directory":
             return
         if self._unfinished == "list":
             found.unfinished.append(original)
-        elif unfinished_files.is_transfer(program):
+        elif unfinished_names.is_transfer(program):
             reason = (
                 f"it is an unfinished file of {program}, so it was neither sent nor deleted; "
                 "run again when that has finished, or send it without --move"
@@ -202,7 +202,7 @@ class Scanner:
         first = next(runs)
         if self._unfinished != "take":
             is_all = len(first) < BATCH_FILES
-            if unfinished_files.has_control_file(first if is_all else _unsorted(directory)):
+            if unfinished_names.has_control_file(first if is_all else _unsorted(directory)):
                 self._with_control_files.add(directory)
         return chain(first, chain.from_iterable(runs))
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from bus.clock import Clock
 from bus.names import Ids
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Emit, Post
 from xfer.config.home import Home
 from xfer.config.model import Config, Watch
@@ -111,7 +111,7 @@ class WatchManager:
     ) -> "WatchScanner":
         from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
         from xfer.origin.inputs.watch.directory import WatchedDirectory
-        from xfer.origin.inputs.watch.planner import ActionPlanner
+        from xfer.origin.inputs.watch.next_action import ActionPlanner
         from xfer.origin.inputs.watch.scanner import Selector, WatchScanner
         from xfer.origin.inputs.watch.unseen_writers import UnseenWriters, needs_evidence
 
@@ -131,7 +131,7 @@ class WatchManager:
         return WatchScanner(selector, unseen)
 
     def _new_watcher(self, watch: Watch) -> "Watcher":
-        from xfer.origin.inputs.watch.orders import WatchOrders
+        from xfer.origin.inputs.watch.shipment_orders import WatchOrders
         from xfer.origin.inputs.watch.watcher import Intake, Watcher
 
         ledger, clock, emit = self._ledger_store.ledger, self._clock, self._emit

@@ -14,7 +14,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from bus.rules import Rule
+from bus.release_rules import Rule
 from xfer.config.model import Watch
 from xfer.ledger.holders import Holders
 

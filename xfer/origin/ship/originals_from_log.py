@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from bus.keys import SecretKey
-from bus.streams import Chain, Position
+from bus.signed_streams import Chain, Position
 from xfer.base.errors import XferError
 from xfer.formats.events import File, Listed
 from xfer.formats.packet.manifest import Header

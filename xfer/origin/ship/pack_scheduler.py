@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from bus.clock import Clock
 from bus.timers import Timers
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 from xfer.origin.ship.shipment import Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer
 

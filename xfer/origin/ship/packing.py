@@ -14,10 +14,10 @@ from typing import Protocol
 from msgspec import Struct, structs
 
 from bus.keys import SecretKey
-from bus.lines import timestamp
-from bus.streams import Topic
+from bus.log_lines import timestamp
+from bus.signed_streams import Topic
 from xfer.base.errors import XferError
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 from xfer.formats import event_lines
 from xfer.formats.events import Failed, Planned
 from xfer.formats.packet import digests, manifest, pieces_digest

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report, Work
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import XferError, as_expected, cause, show
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Deleted, Kept, Planned, Released
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs.paths import fingerprint, status_from
 from xfer.ledger.fold import OpenShipment
 from xfer.ledger.ledger_store import LedgerStore
-from xfer.ledger.log.gaps import LogDamaged
+from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.origin.release import delete
 from xfer.origin.ship import originals_from_log
 from xfer.origin.ship.packing import Packer

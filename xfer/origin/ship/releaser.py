@@ -12,8 +12,8 @@ from msgspec import structs
 from bus.clock import Clock
 from xfer.base.actions import Emit, Post, Work
 from xfer.base.errors import cause
-from xfer.base.lanes import Lane
 from xfer.base.ranges import Ranges
+from xfer.base.worker_lanes import Lane
 from xfer.formats import events
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.shipment_kinds import AtomicSet

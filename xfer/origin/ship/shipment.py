@@ -8,10 +8,10 @@ from collections.abc import Callable, Container
 
 from msgspec import Struct
 
-from bus.rules import Rule
-from bus.streams import Topic
-from xfer.base.lanes import Lane
+from bus.release_rules import Rule
+from bus.signed_streams import Topic
 from xfer.base.ranges import Ranges
+from xfer.base.worker_lanes import Lane
 from xfer.formats.events import Displaced, Failed, Packed, Planned, Receipt
 from xfer.formats.shipment_kinds import kind_of, notice_of
 from xfer.ledger.holders import Holders

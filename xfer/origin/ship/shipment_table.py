@@ -5,7 +5,7 @@ import itertools
 
 from bus.clock import Clock
 from bus.timers import Timers
-from xfer.origin.ship.memory_budget import MemoryBudget
+from xfer.origin.ship.file_list_budget import MemoryBudget
 from xfer.origin.ship.pack_scheduler import PackScheduler
 from xfer.origin.ship.shipment import Order, Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer

@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from bus.link.address import Address
 from xfer.base.errors import UsageError, XferError, show
-from xfer.base.request_requirements import RequestRequirements
-from xfer.origin.inputs.send.job import SendJob
-from xfer.repair.job import AuditJob, FetchJob, FetchKnownJob
+from xfer.base.one_off_node_needs import RequestRequirements
+from xfer.origin.inputs.send.job_and_tally import SendJob
+from xfer.repair.job_and_tally import AuditJob, FetchJob, FetchKnownJob
 from xfer.runtime.control.client import StatusRequest, TaskProgress
 from xfer.sink.pipeline.requests import StagesRequest
 

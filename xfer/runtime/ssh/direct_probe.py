@@ -4,9 +4,9 @@ import time
 
 from bus.clock import Clock
 from bus.link.address import Address
-from bus.link.connections import UNKNOWN_KEY
 from bus.link.dialler import Dial
 from bus.link.messages import Frames
+from bus.link.socket_options import UNKNOWN_KEY
 from bus.link.sockets import Sockets
 from xfer.config.home import Home
 from xfer.fs import linux

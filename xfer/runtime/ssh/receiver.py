@@ -31,7 +31,7 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     incoming = sys.stdin.buffer
     _write(HELLO)
     # This import is slow, so do it while `HELLO` and the request cross the network.
-    from xfer.runtime.node_runtime import NodeRuntime
+    from xfer.runtime.apply_config import NodeRuntime
 
     if not (line := incoming.readline(LINE_BYTES)):
         return

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from xfer.config.home import Home, host_name, lock_in_home
-from xfer.fs import durable, trees
+from xfer.fs import durable, walk_by_path
 from xfer.runtime.ssh.protocol import ReceiverRequest, name_ending
 from xfer.sink.stores.directory.inbox import Inbox, remove_staging
 
@@ -79,7 +79,7 @@ def _delete_unused(homes: Path) -> None:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     # Rename it first, so that a crash leaves no half-deleted home in use.
                     durable.replace(home, home.with_suffix(".gone"))
-                    trees.discard(home.with_suffix(".empty"))  # A dry run uses this as its inbox.
+                    walk_by_path.discard(home.with_suffix(".empty"))  # A dry run's inbox.
                     home.with_suffix(".claim").unlink()
     for remains in homes.glob("*.gone"):
         with suppress(OSError):
@@ -87,7 +87,7 @@ def _delete_unused(homes: Path) -> None:
             # The file may be damaged, so delete only what looks like a staging directory.
             if staging.match(".xfer/*.staging"):
                 remove_staging(staging)
-        trees.discard(remains)
+        walk_by_path.discard(remains)
 
 
 def _last_used_s(home: Path) -> float:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from bus.errors import BusError
-from bus.lines import harmless
 from bus.link.address import Address
+from bus.log_lines import harmless
 from xfer.base.errors import XferError, cause, sentence, show
 from xfer.runtime.ssh import protocol
 from xfer.runtime.ssh.command import SshUrl, command
@@ -23,7 +23,7 @@ from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 if TYPE_CHECKING:
     from xfer.base.actions import Report
     from xfer.config.home import Home
-    from xfer.origin.inputs.send.job import SendJob
+    from xfer.origin.inputs.send.job_and_tally import SendJob
     from xfer.runtime.control.requests import TemporarySink
 
 _LONGEST_PROBE_S = 2.0

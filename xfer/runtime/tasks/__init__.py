@@ -8,10 +8,10 @@ from msgspec import Struct, json, structs
 
 from bus.link.dialler import Dial
 from xfer.base.errors import UsageError
-from xfer.repair.job import AuditJob, FetchJob
+from xfer.repair.job_and_tally import AuditJob, FetchJob
+from xfer.runtime.apply_config import NodeRuntime
 from xfer.runtime.control.client import OnReport, StatusAnswer, StatusRequest
 from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, SteerRequest, Task
-from xfer.runtime.node_runtime import NodeRuntime
 from xfer.runtime.tasks.target_peers import dials_for, disk_peer
 from xfer.sink.pipeline.requests import StagesRequest
 

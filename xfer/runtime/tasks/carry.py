@@ -10,13 +10,13 @@ from bus import wire
 from bus.broadcast import Events, Have
 from bus.errors import BusError
 from xfer.base.actions import Arrived, Report
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, DamagedPacket, cause, show
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Asked, Unloaded
 from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.ledger.fold import Fact
-from xfer.ledger.log.gaps import LogDamaged
+from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.runtime.node import Node
 from xfer.transport.links.carried_disk import DiskLink, DiskVisitTally
 from xfer.transport.links.carried_disk_format import DiskDirectory, DiskLoad, read_load, read_packet

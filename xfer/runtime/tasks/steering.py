@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct, structs
 
 from bus.names import is_shipment, owner
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from xfer.base.actions import Post, Report, Work
 from xfer.base.errors import UsageError, XferError, cause, show
 from xfer.base.units import counted

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bus.link.connections import UNKNOWN_KEY, USED_INVITATION
 from bus.link.dialler import Dial
+from bus.link.socket_options import UNKNOWN_KEY, USED_INVITATION
 from bus.names import is_node
 from xfer.base.errors import UsageError, XferError, show
 from xfer.config.home import Home

@@ -6,7 +6,7 @@ come from the verified manifests, so no origin can have a stage run on another's
 
 from collections.abc import Sequence
 
-from bus.lines import quote
+from bus.log_lines import quote
 from xfer.base.ranges import Ranges
 from xfer.formats.event_lines import to_line
 from xfer.formats.events import Displaced, Entered, Names, OfSink, Receipt

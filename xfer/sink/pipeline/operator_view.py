@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from bus.lines import timestamp
+from bus.log_lines import timestamp
 from bus.names import owner
 from xfer.base.globs import matcher
 from xfer.config.home import Home

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from xfer.base.request_requirements import RequestRequirements
+from xfer.base.one_off_node_needs import RequestRequirements
 
 Order = Literal["retried", "held", "released", "skipped"]
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from bus.backoff import Backoff
 from bus.clock import Clock
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report, Work
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, XferError, cause, show
-from xfer.base.runner import Future, Runner
 from xfer.formats.events import Processed
 from xfer.ledger.fold import Ledger
 from xfer.ledger.indexes.stage_statuses import StageCount, StageRow, StageStatusIndex, is_as_sink

@@ -14,7 +14,7 @@ from msgspec import Struct
 from xfer.base.errors import XferError, show
 from xfer.config.toml_tables import Table
 from xfer.fs import durable
-from xfer.fs.tree_walk import SUBDIRECTORY
+from xfer.fs.walk_by_descriptor import SUBDIRECTORY
 
 
 class PermanentFailure(XferError):

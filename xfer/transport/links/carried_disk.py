@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from bus import streams, wire
+from bus import signed_streams, wire
 from bus.broadcast import Events, Have
 from bus.link.session import PacketTaken
 from xfer.base.actions import Work
@@ -82,7 +82,7 @@ class DiskLink:
         told = wire.decode(message, Have | Events)
         if isinstance(told, Events):
             offset, self._events_bytes = self._events_bytes, self._events_bytes + len(told.text)
-            have = Have([(batch.chain, batch.end) for batch in streams.batches(told.text)])
+            have = Have([(batch.chain, batch.end) for batch in signed_streams.batches(told.text)])
             add = partial(self.directory.add_events, self.loaded_us, offset, told.text)
             self._write(add, lambda _: self._tell_bus(wire.encode(have)))
 

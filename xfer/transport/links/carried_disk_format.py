@@ -17,7 +17,7 @@ from bus.broadcast import Have
 from bus.errors import BusError
 from bus.link.messages import CONTROL_LIMIT, PACKET_LIMIT
 from xfer.base.errors import DamagedPacket
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 from xfer.fs import durable
 from xfer.ledger.log import log_files
 from xfer.transport.links.link import Label

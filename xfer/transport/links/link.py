@@ -1,8 +1,8 @@
 """Define what the router needs of a link. A link carries packets, unread, to one peer.
 
 Kind             The `Link`                                        Made by
-network session  `bus.link.session.Session`                        `xfer.runtime.link_manager`
-split hop        `xfer.origin.inputs.split_hop_near_end.Splitter`  `xfer.runtime.link_manager`
+network session  `bus.link.session.Session`                        `xfer.runtime.link_wiring`
+split hop        `xfer.origin.inputs.packet_splitter.Splitter`  `xfer.runtime.link_wiring`
 carried disk     `carried_disk.DiskLink`                           `xfer.runtime.tasks.carry`
 loopback         `loopback.Loopback`                               `xfer.runtime.node`
 
@@ -25,7 +25,7 @@ from msgspec import Meta, Struct
 
 from bus.link.rates import Pace
 from bus.names import NODE
-from bus.streams import Sinks
+from bus.signed_streams import Sinks
 
 HOP_LIMIT = 16
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from bus import buffers
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 from xfer.fs import durable
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from bus.link.rates import Pace
 from bus.names import ID, NODE, owner
-from bus.streams import Topic
+from bus.signed_streams import Topic
 
 _NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
 

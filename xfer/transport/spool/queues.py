@@ -17,7 +17,7 @@ from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.link.rates import Pace
 from bus.names import Holdings, owner
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from bus.timers import Timers
 from xfer.base.actions import Emit, Lost, Passed, Work, ignore
 from xfer.base.errors import DamagedPacket, cause

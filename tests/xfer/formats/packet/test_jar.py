@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import lines
+from bus import log_lines
 from tests import support
 from tests.support import KEY
 from xfer.base.errors import DamagedPacket
@@ -75,10 +75,10 @@ def test_any_packet_comes_back_the_same_and_zipfile_agrees(files, algorithm):
 @pytest.mark.parametrize("mode", [0o777, 0o755])
 def test_a_header_made_from_the_log_is_written_as_the_first_was(mode):
     plan = events.Planned(support.shipment(), ("archive",), "xxh3", directory_mode=f"{mode:o}")
-    line = event_lines.to_line(lines.timestamp(0), "summit", plan)
+    line = event_lines.to_line(log_lines.timestamp(0), "summit", plan)
     first, again = (
         manifest.write_header(manifest.header_of(one, support.TOPIC, KEY.public))
-        for one in (plan, event_lines.from_line(lines.parse(line.strip())))
+        for one in (plan, event_lines.from_line(log_lines.parse(line.strip())))
     )
     assert first == again
     assert first.endswith(b"Xfer-Algorithm: xxh3\r\nXfer-Directory-Mode: %o\r\n\r\n" % mode)

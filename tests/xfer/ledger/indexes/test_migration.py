@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from xfer.base.errors import XferError
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes import log_index
+from xfer.ledger.indexes import index_base
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.indexes.shipped_files import ShippedFilesIndex
 from xfer.ledger.indexes.stage_statuses import StageStatusIndex
@@ -82,10 +82,10 @@ def test_a_twin_keeps_its_rows_and_positions(log):
 
 def test_a_kill_in_the_middle_leaves_the_old_version_whole(log):
     file = store(log.kept / "versions.1.db", VERSIONS)
-    before, convert = dump(file), log_index.convert_positions
+    before, convert = dump(file), index_base.convert_positions
     if not (child := os.fork()):
         try:
-            log_index.convert_positions = lambda *values: (convert(*values), os._exit(9))
+            index_base.convert_positions = lambda *values: (convert(*values), os._exit(9))
             check_versions(log)
         finally:
             os._exit(0)

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import shipment
 from tests.xfer.observe.logs import ONE, START_US, Logs, file
 from xfer.base.errors import UsageError

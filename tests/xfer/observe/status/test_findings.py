@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from bus import streams
+from bus import signed_streams
 from bus.clock import Clock
-from bus.streams import Chain, Position, Topic
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
 from xfer.config import model
 from xfer.config.model import Limits
@@ -23,7 +23,7 @@ HOUR_US = 3600 * 1_000_000
 def fold(ledger, author, topic, *said):
     lines = "".join(event_lines.to_line(TIME, author, event) for event in said).encode()
     start = Position("00000000000001-00000000")
-    ledger.fold(streams.seal(Chain(topic, author), start, lines, TIME, KEY))
+    ledger.fold(signed_streams.seal(Chain(topic, author), start, lines, TIME, KEY))
 
 
 def clock_at(now_s=0.0):

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from bus import keys
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import shipment, write
 from tests.xfer.observe.logs import ONE, START_US, Logs, file
 from xfer.base.errors import XferError

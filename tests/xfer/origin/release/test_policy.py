@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
-from bus import rules
+from bus import release_rules
 from xfer.config.model import Watch
 from xfer.ledger.holders import Holders
 from xfer.origin.release import policy
@@ -15,7 +15,7 @@ from xfer.origin.release.policy import Free, Ship, Terms, Wait
 
 A, B, AB = ("a",), ("b",), ("a", "b")
 ALL = Terms(AB)
-EITHER = Terms(AB, rules.parse("a or b"), grace_us=50)
+EITHER = Terms(AB, release_rules.parse("a or b"), grace_us=50)
 KEEP = structs.replace(EITHER, delay_us=None)
 DELAYED = Terms(AB, delay_us=20)
 EITHER_DELAYED = structs.replace(EITHER, delay_us=80)
@@ -80,7 +80,7 @@ def test_a_watch_gives_its_terms():
     assert not Terms.of(structs.replace(watch, delete_after_s=1e-9)).frees_at_once
 
 
-RULES = [None, *map(rules.parse, ["a", "a or b", "a and (b or c)", "2 of (a, b, c)"])]
+RULES = [None, *map(release_rules.parse, ["a", "a or b", "a and (b or c)", "2 of (a, b, c)"])]
 times = st.integers(0, 6)
 some_sinks = st.frozensets(st.sampled_from("abcd"))
 

@@ -1,9 +1,9 @@
 from types import SimpleNamespace
 
-from bus.streams import Position
+from bus.signed_streams import Position
 from tests.xfer.origin.harness import TOPIC
 from xfer.formats import events
-from xfer.ledger.log.gaps import LogDamaged
+from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.origin.ship import originals_from_log
 
 

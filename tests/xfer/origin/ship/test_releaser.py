@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from bus import rules
+from bus import release_rules
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import shipment
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Answered, Packed, Planned, Receipt, Released
@@ -48,7 +48,7 @@ class Rig:
         )
         sinks = ("a", "b")
         plan = Planned(shipment(), sinks, "xxh3", watch=b"/out#1")
-        release = Release(sinks, True, rule=rules.parse("a or b"), grace_us=60_000_000)
+        release = Release(sinks, True, rule=release_rules.parse("a or b"), grace_us=60_000_000)
         topic, lane = Topic("summit", sinks), ("read", b"/out")
         self.order = Order(Client(), Observer(), topic, plan, None, release, 2, lane)
         self.shipment = Shipment(self.order, 5, 0)

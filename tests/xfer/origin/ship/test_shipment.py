@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bus import rules
+from bus import release_rules
 from bus.clock import Clock
 from tests.support import MIB, packer, write
 from xfer.base.ranges import Ranges
@@ -17,7 +17,7 @@ answers = st.dictionaries(st.sampled_from("ab"), st.tuples(st.booleans(), files)
 
 @given(answers, st.sampled_from([None, "a or b", "2 of (a, b)"]))
 def test_the_rule_is_judged_per_file_on_receipts_with_the_right_digest(answers, text):
-    release = Release(("a", "b"), True, rule=text and rules.parse(text), grace_us=10)
+    release = Release(("a", "b"), True, rule=text and release_rules.parse(text), grace_us=10)
     shipment = Shipment(
         Order(None, None, None, Planned("s/1", ("a", "b"), "xxh3"), None, release, 3), 5, 0
     )

@@ -13,7 +13,7 @@ from scenarios.nodes import Node
 from tests.xfer.ledger.indexes.test_migration import STAGES, dump, store
 from xfer.base.errors import UsageError, XferError
 from xfer.config.home import Home
-from xfer.repair.job import RepairTally, audit_job
+from xfer.repair.job_and_tally import RepairTally, audit_job
 from xfer.runtime.control import client
 from xfer.runtime.control.client import VERSION, ControlReply, OtherVersion
 from xfer.runtime.control.requests import Task

@@ -5,12 +5,12 @@ from random import Random
 import pytest
 
 from bus.clock import Clock
-from bus.streams import Topic
+from bus.signed_streams import Topic
 from tests.support import KEY, shipment
 from xfer.base.actions import Work
 from xfer.base.errors import XferError
-from xfer.base.lanes import kind_of
 from xfer.base.ranges import Ranges
+from xfer.base.worker_lanes import kind_of
 from xfer.config.home import Home
 from xfer.config.model import Config, Peer
 from xfer.formats.events import Asked

@@ -1,9 +1,9 @@
 """The stager over a real log and table. The test says when each job runs."""
 
-from bus import streams
+from bus import signed_streams
 from bus.clock import Clock
-from bus.lines import timestamp
-from bus.streams import Chain, Position, Topic
+from bus.log_lines import timestamp
+from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, TOPIC, shipment
 from xfer.base.actions import Post, Work
 from xfer.base.ranges import Ranges
@@ -54,7 +54,7 @@ class Rig:
         time = timestamp(self.clock.utc_us)
         text = "".join(to_line(time, "archive", event) for event in events).encode()
         start = self.ledger.positions.get(CHAIN, Position(shipment().split("/")[1]))
-        self.log.append([batch := streams.seal(CHAIN, start, text, time, KEY)])
+        self.log.append([batch := signed_streams.seal(CHAIN, start, text, time, KEY)])
         self.ledger.fold(batch)
 
     def enter(self, number, paths, **more):

@@ -21,24 +21,24 @@ from msgspec import structs
 from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.names import Ids
-from bus.streams import Chain, Topic
+from bus.signed_streams import Chain, Topic
 from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Report
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, XferError, cause, show
-from xfer.base.runner import Future, Runner
 from xfer.base.units import counted, format_duration
 from xfer.formats.events import Completed, Failed, Judged, OfNotice
 from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
-from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
-from xfer.origin.inputs.notice.claims import Claim, ExaminedNotice
+from xfer.origin.inputs.notice import claim_and_check, judgement, rename_and_reply
+from xfer.origin.inputs.notice.claim_and_check import Claim, ExaminedNotice
 from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle, ReadySet, Review
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY
-from xfer.origin.inputs.watch.orders import WatchOrders
-from xfer.origin.inputs.watch.planner import PlannedAction
+from xfer.origin.inputs.watch.next_action import PlannedAction
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
 from xfer.origin.inputs.watch.schedule import ScanSchedule
+from xfer.origin.inputs.watch.shipment_orders import WatchOrders
 from xfer.origin.inputs.watch.watcher import Intake
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
@@ -192,7 +192,9 @@ class NoticeIntake(Intake):
     async def _examine(self, claim: Claim, name: str) -> ExaminedNotice | None:
         """Checking may read for long, so it has a lane apart from the directory's other watches."""
         watch, source, now_s = self._watch, self._source_of(claim), self._clock.now_s
-        examine = partial(claims.examine, watch, claim, name, self._selector.objection, now_s)
+        examine = partial(
+            claim_and_check.examine, watch, claim, name, self._selector.objection, now_s
+        )
         try:
             return await self._runner.work(("check", watch.dir), examine)
         finally:  # The worker may have renamed the notice to `_proc`, even if it then failed.
@@ -210,7 +212,7 @@ class NoticeIntake(Intake):
             selector.catch_up(synced)
             if selector.is_judged(source):
                 return []
-            return verdict_events.judge(selector, claim, found, name, [now_us - waited_us, now_us])
+            return judgement.judge(selector, claim, found, name, [now_us - waited_us, now_us])
 
         events = await self._in_watch_lane(judge)
         if not self._is_claimed(claim):

@@ -19,13 +19,13 @@ from xfer.formats.notices.model import NoticeReply
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.fs.paths import lies_in, marker_of, status_from, status_text
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes.log_index import Positions
+from xfer.ledger.indexes.index_base import Positions
 from xfer.ledger.indexes.notice_deliveries import NoticeDelivery
 from xfer.ledger.indexes.watched_versions import Version
-from xfer.origin.inputs.notice import claims, rename_and_reply, verdict_events
+from xfer.origin.inputs.notice import claim_and_check, judgement, rename_and_reply
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.scan import inboxes_above
-from xfer.origin.inputs.watch.planner import Marked, PlannedAction
+from xfer.origin.inputs.watch.next_action import Marked, PlannedAction
 from xfer.origin.originals import Original, Place, ancestors
 from xfer.origin.release import policy
 from xfer.origin.ship.originals_from_log import NOWHERE
@@ -235,7 +235,7 @@ class NoticeLifecycle:
         touched = (member.source, status.st_ctime_ns)
         if status_text(status) == member.status or touched in self._verified.get(judged.notice, ()):
             return True
-        digest = claims.digest_of(member.source, status, ALGORITHMS[judged.algorithm])
+        digest = claim_and_check.digest_of(member.source, status, ALGORITHMS[judged.algorithm])
         if digest is None:
             return None
         if is_same := digest.hex() == member.digest:
@@ -265,7 +265,7 @@ class NoticeLifecycle:
         self, judged: Judged, faults: list[Faulted], utc_us: int, is_held: bool
     ) -> list[OfNotice]:
         """Judge an accepted notice bad. Unless a sink has had its files, they may come again."""
-        reason, status = verdict_events.summary(faults), judged.status
+        reason, status = judgement.summary(faults), judged.status
         with suppress(FileNotFoundError, NotADirectoryError):
             status = status_text(os.lstat(judged.source))
         bad = structs.replace(

@@ -11,17 +11,17 @@ from bus.names import id_of
 from xfer.config.notice_names import NoticeNames, is_reply
 from xfer.formats.events import Judged
 from xfer.formats.notices import bagit
-from xfer.fs import durable, unfinished_files
+from xfer.fs import durable, unfinished_names
 from xfer.fs.paths import lies_in
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes.log_index import Positions
+from xfer.ledger.indexes.index_base import Positions
 from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.notice import rename_and_reply
-from xfer.origin.inputs.notice.claims import Claim
+from xfer.origin.inputs.notice.claim_and_check import Claim
 from xfer.origin.inputs.notice.nested_notices import NestedNotices
+from xfer.origin.inputs.watch.next_action import ActionPlanner, PlannedAction
 from xfer.origin.inputs.watch.pending_stats import PendingStats
-from xfer.origin.inputs.watch.planner import ActionPlanner, PlannedAction
 from xfer.origin.inputs.watch.scanner import ScanResult, Selector
 from xfer.origin.originals import Original
 from xfer.origin.release import policy
@@ -170,8 +170,8 @@ class NoticeSelector(Selector):
     def _is_unfinished(self, original: Original, is_notice: bool) -> bool:
         if not self.watch.skip_unfinished:
             return False
-        program = unfinished_files.by_path(original.path)
-        return bool(program or (is_notice and unfinished_files.by_control_file(original.source)))
+        program = unfinished_names.by_path(original.path)
+        return bool(program or (is_notice and unfinished_names.by_control_file(original.source)))
 
     def _why_not_freed(self, holders: Holders) -> str:
         """A sink that was added or resumed after a set was completed gets no part of that set."""

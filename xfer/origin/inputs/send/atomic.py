@@ -6,8 +6,13 @@ from functools import partial
 from msgspec import structs
 
 from xfer.formats.events import Planned
-from xfer.origin.inputs.send.batch import CHANGED_IN_A_SET, BatchOwner, SendBatch, SinkNeeds
-from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt
+from xfer.origin.inputs.send.batch_lifecycle import (
+    CHANGED_IN_A_SET,
+    BatchOwner,
+    SendBatch,
+    SinkNeeds,
+)
+from xfer.origin.inputs.send.deferred_moves import EarlierReceipt
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
 from xfer.origin.ship.set_packing import PacketGroup

@@ -10,15 +10,15 @@ from functools import partial
 
 from msgspec import structs
 
+from xfer.base.coroutine_runner import Future
 from xfer.base.ranges import Ranges
-from xfer.base.runner import Future
 from xfer.formats.events import Surveyed, Waiting
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
-from xfer.formats.packet.survey import Look, PieceLook
+from xfer.formats.packet.survey_packet import Look, PieceLook
 from xfer.fs import durable
 from xfer.origin.inputs.send.progress import SendProgress
-from xfer.origin.inputs.send.surveyor import Survey, Surveyor
+from xfer.origin.inputs.send.sink_survey import Survey, Surveyor
 from xfer.origin.originals import Original
 from xfer.origin.ship.packing import ShipmentSettings
 

@@ -8,7 +8,7 @@ from xfer.fs import paths
 from xfer.origin.inputs.scan import Examine, Problem, Scanner, inboxes_above
 from xfer.origin.inputs.send import files_from_list
 from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.originals import Original, Place, Root, advice
 
 

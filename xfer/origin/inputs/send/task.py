@@ -13,20 +13,20 @@ from bus.backoff import Backoff
 from bus.clock import Clock
 from bus.timers import Timers
 from xfer.base.actions import Emit, Post, Report, Work
+from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, XferError, cause, sentence
-from xfer.base.runner import Future, Runner
 from xfer.base.units import format_duration
 from xfer.formats.events import Failed, Offered, Planned, Stalled, Surveyed
 from xfer.fs import paths
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.send.atomic import AtomicSend
-from xfer.origin.inputs.send.batch import SendBatch, SinkNeeds, Steps
+from xfer.origin.inputs.send.batch_lifecycle import SendBatch, SinkNeeds, Steps
+from xfer.origin.inputs.send.choose_scanner import roots_of, scanner_for
+from xfer.origin.inputs.send.deferred_moves import EarlierReceipt, EarlierReceipts
 from xfer.origin.inputs.send.dry_run import DryRun
-from xfer.origin.inputs.send.earlier_receipts import EarlierReceipt, EarlierReceipts
-from xfer.origin.inputs.send.job import SendJob
-from xfer.origin.inputs.send.job_scan import roots_of, scanner_for
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.inputs.send.progress import SendProgress
-from xfer.origin.inputs.send.surveyor import Surveyor
+from xfer.origin.inputs.send.sink_survey import Surveyor
 from xfer.origin.originals import Original, Root, ancestors, roots_containing, stat_again
 from xfer.origin.ship.packing import ShipmentSettings
 from xfer.origin.ship.recovery import RecoveredShipments

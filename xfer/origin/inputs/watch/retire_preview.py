@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from xfer.formats.events import RangesBySink
 from xfer.ledger.holders import Holders
-from xfer.ledger.indexes.log_index import Positions
-from xfer.origin.inputs.send.job import Amount
+from xfer.ledger.indexes.index_base import Positions
+from xfer.origin.inputs.send.job_and_tally import Amount
 from xfer.origin.inputs.watch.scanner import WatchScanner
 from xfer.origin.release import policy
 

@@ -11,12 +11,17 @@ from msgspec import Struct, structs
 from xfer.formats.events import Failed
 from xfer.fs import durable, filesystems
 from xfer.fs.paths import fingerprint, is_gone, lies_in
-from xfer.ledger.indexes.log_index import Positions
+from xfer.ledger.indexes.index_base import Positions
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.scan import Problem
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, Backlogs, Rank, WatchBacklog
+from xfer.origin.inputs.watch.next_action import (
+    ActionPlanner,
+    Marked,
+    PlannedAction,
+    is_only_touched,
+)
 from xfer.origin.inputs.watch.pending_stats import PendingStats
-from xfer.origin.inputs.watch.planner import ActionPlanner, Marked, PlannedAction, is_only_touched
 from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
 from xfer.origin.originals import Original
 from xfer.origin.release.locks_and_permissions import why_not_freed

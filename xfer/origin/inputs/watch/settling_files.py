@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from bus.timers import Timers
 from xfer.fs.paths import fingerprint
-from xfer.origin.inputs.watch.planner import PlannedAction
+from xfer.origin.inputs.watch.next_action import PlannedAction
 from xfer.origin.originals import Original
 
 _WRITER_POLL_S = 1.0

@@ -11,7 +11,7 @@ from xfer.config.watch_filter import WatchFilter
 from xfer.fs import durable
 from xfer.fs.paths import is_gone, status_text
 from xfer.ledger.indexes.deferred_deletions import Deferral
-from xfer.ledger.indexes.log_index import Positions
+from xfer.ledger.indexes.index_base import Positions
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.scan import Scanner
 from xfer.origin.originals import Original, Root

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from bus.clock import Clock
-from bus.streams import Chain, Topic
+from bus.signed_streams import Chain, Topic
 from xfer.base.actions import Emit, Post, Report, Work, ignore
 from xfer.base.errors import cause
-from xfer.base.lanes import Lane
+from xfer.base.worker_lanes import Lane
 from xfer.config.model import Watch
 from xfer.formats.events import Failed, Lapsed
 from xfer.fs.paths import tick_of
@@ -24,12 +24,12 @@ from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.scan import BATCH_FILES, BATCH_NAME_BYTES, report_of
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, WatchBacklog, new_backlogs, stamp_of
-from xfer.origin.inputs.watch.orders import WatchOrders
+from xfer.origin.inputs.watch.next_action import PlannedAction
 from xfer.origin.inputs.watch.pending_stats import PendingStats
-from xfer.origin.inputs.watch.planner import PlannedAction
 from xfer.origin.inputs.watch.retries import Retries
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
 from xfer.origin.inputs.watch.settling_files import SettlingFiles
+from xfer.origin.inputs.watch.shipment_orders import WatchOrders
 from xfer.origin.originals import Original
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.origin.ship import packing

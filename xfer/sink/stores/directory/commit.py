@@ -27,7 +27,7 @@ from xfer.formats.packet import manifest
 from xfer.fs import durable, linux
 from xfer.fs.durable import SyncBarrier
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.sink.stores.directory import copy_delivery, rename_journal
+from xfer.sink.stores.directory import copy_for_permissions, rename_journal
 from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.publisher import Publisher
@@ -100,7 +100,7 @@ def recover(
                 continue
             batch = [s for s in listed if is_awaited(s.header.shipment) or _is_begun(s)]
             with InboxTree(inbox, opened) as tree:
-                copy_delivery.sweep(tree, (staged for staged in listed if staged not in batch))
+                copy_for_permissions.sweep(tree, (s for s in listed if s not in batch))
             done.append(_publish(CommitTree(inbox, opened, owners), intent, batch, True))
     return done
 

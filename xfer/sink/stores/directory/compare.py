@@ -15,7 +15,7 @@ from xfer.formats.packet import pieces_digest
 from xfer.formats.packet.digests import Algorithm
 from xfer.formats.packet.jar import PAYLOAD_BYTES, Packet
 from xfer.formats.packet.manifest import Entry, Header
-from xfer.formats.packet.survey import Look, PieceLook, read_survey
+from xfer.formats.packet.survey_packet import Look, PieceLook, read_survey
 from xfer.fs import durable
 from xfer.fs.paths import CARRIED_MODE, KINDS, STAGING, Fingerprint, fingerprint
 from xfer.ledger.indexes.path_owners import PathOwnersIndex

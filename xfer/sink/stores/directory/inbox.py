@@ -14,12 +14,12 @@ from typing import Self
 from msgspec import Struct
 
 from xfer.base.errors import XferError, show
-from xfer.base.lanes import Lane, LaneKind
+from xfer.base.worker_lanes import Lane, LaneKind
 from xfer.formats.packet.manifest import Header
-from xfer.fs import durable, paths, tree_walk
+from xfer.fs import durable, paths, walk_by_descriptor
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import MARKER, STAGING
-from xfer.fs.tree_walk import SUBDIRECTORY
+from xfer.fs.walk_by_descriptor import SUBDIRECTORY
 
 # The name of a file in `.xfer/`. It stands for that setting in an inbox with no [[inbox]] table.
 ATTRIBUTES_OPTIONAL = "attributes-optional"
@@ -143,13 +143,13 @@ class Inbox:
 
 
 def remove_from_staging(opened: OpenInbox, dir_name: str) -> None:
-    tree_walk.remove(opened.staging, os.fsencode(dir_name))
+    walk_by_descriptor.remove(opened.staging, os.fsencode(dir_name))
 
 
 def remove_staging(staging: Path) -> None:
     """Remove the staging area of a node that is gone for good. Nothing in it has a receipt."""
     with durable.opened(staging.parent, SUBDIRECTORY) as marks:
-        tree_walk.remove(marks, os.fsencode(staging.name))
+        walk_by_descriptor.remove(marks, os.fsencode(staging.name))
 
 
 def _names_in(directory: bytes) -> list[bytes]:

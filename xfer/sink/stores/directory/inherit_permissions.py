@@ -2,7 +2,7 @@
 
 A rename gives a file neither the group nor the ACL of its new directory. So the staging directory
 of a large file or a set is made to pass on those of the directory that it goes to, and other files
-are given them where that is allowed. If neither works, `copy_delivery.py` makes a copy.
+are given them where that is allowed. If neither works, `copy_for_permissions.py` makes a copy.
 """
 
 import os

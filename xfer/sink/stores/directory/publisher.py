@@ -15,15 +15,15 @@ from xfer.base.errors import XferError, bare, cause
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Lacks, OfSink, Refused, Waiting
 from xfer.formats.packet.manifest import Entry
-from xfer.fs import durable, linux, tree_walk
+from xfer.fs import durable, linux, walk_by_descriptor
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.inherited_permissions import InheritedPermissions
 from xfer.fs.paths import IN_OWN_INBOX, Fingerprint
-from xfer.ledger.log.gaps import LogDamaged
+from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.sink import receipts
-from xfer.sink.stores.directory import copy_delivery, file_writer, inherit_permissions
+from xfer.sink.stores.directory import copy_for_permissions, file_writer, inherit_permissions
 from xfer.sink.stores.directory.commit_tree import CommitTree
-from xfer.sink.stores.directory.copy_delivery import CopyDelivery
+from xfer.sink.stores.directory.copy_for_permissions import CopyDelivery
 from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.name_conflicts import NameConflicts
 from xfer.sink.stores.directory.rename_journal import RenameJournal, exists
@@ -183,7 +183,7 @@ class Publisher:
         if self._journal and any(map(self._journal.has_begun, subtree.indexes)):
             return False
         files = sum(self._entries[index].kind != "directory" for index in subtree.indexes)
-        return files == sum(len(listing.files) for listing in tree_walk.walk(*staged))
+        return files == sum(len(listing.files) for listing in walk_by_descriptor.walk(*staged))
 
     def _deliver(self, index: int, entry: Entry, is_recovery: bool) -> bool:
         """Deliver one file. Returns whether its name then holds what this shipment staged."""
@@ -205,7 +205,7 @@ class Publisher:
     def _was_delivered(self, index: int, ours: Place, there: Place) -> bool:
         """Whether an earlier attempt delivered the file. Raises if none did, and none can."""
         journal = self._journal
-        if copy_delivery.is_marked(self._staging_fd, index):
+        if copy_for_permissions.is_marked(self._staging_fd, index):
             leftover = CopyDelivery(self._tree.inbox, there[0], self._staged, index)
             if journal and leftover.has_shown():
                 journal.note_copied(index)
@@ -221,7 +221,7 @@ class Publisher:
         """Whether the file cannot count as delivered, even if it has left its staging directory."""
         if self._journal:
             return not self._journal.has_begun(index)
-        return copy_delivery.is_marked(self._staging_fd, index)
+        return copy_for_permissions.is_marked(self._staging_fd, index)
 
     def _was_used_up(self, index: int) -> bool:
         """Whether a copy that lacked room has cut the staged file short, and was not delivered."""
@@ -235,7 +235,7 @@ class Publisher:
         return False
 
     def _deliver_copy(self, index: int, entry: Entry, ours: Place, there: Place) -> bool:
-        """Deliver a copy of the file, in the order of writes that `copy_delivery.py` gives."""
+        """Deliver a copy, in the order of writes that `copy_for_permissions.py` gives."""
         with suppress(FileNotFoundError):  # Any refusal should come before the copy is made.
             status = os.lstat(there[1], dir_fd=there[0])
             self._conflicts.check_taken(index, lambda: ours, there, status)
@@ -251,7 +251,7 @@ class Publisher:
             delivery.clear()
         self._tree.leave()
         SyncBarrier.wait(self._tree.barrier)
-        copy_delivery.release(self._staging_fd, index, ours)
+        copy_for_permissions.release(self._staging_fd, index, ours)
         return is_delivered
 
     def _move(

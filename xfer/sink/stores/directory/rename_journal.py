@@ -5,7 +5,7 @@ an unlink, a staged file that is still there was delivered if the link has moved
 
 The journal is never synced, so it holds through a crash of the process but not of the machine.
 After a reboot, a file that has gone counts as delivered, and one that is still there does not. A
-file that was being copied is the exception: see `copy_delivery.py`.
+file that was being copied is the exception: see `copy_for_permissions.py`.
 """
 
 import os

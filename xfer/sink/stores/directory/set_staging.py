@@ -22,7 +22,7 @@ from xfer.formats.packet import manifest, pieces_digest
 from xfer.formats.packet.digests import Algorithm
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import MANIFEST_LIMIT, SET_NAME_BYTES, Entry, Header
-from xfer.fs import durable, linux, tree_walk
+from xfer.fs import durable, linux, walk_by_descriptor
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
@@ -174,7 +174,7 @@ class SetStaging:
         files = {e.path: n for n, e in enumerate(entries) if e.kind != "directory"}
         staged = {path: index for path, index in files.items() if index not in self._seen}
         listed, directories = set[bytes](), set[bytes]()
-        for listing in tree_walk.walk(self._barrier.fd, TREE):
+        for listing in walk_by_descriptor.walk(self._barrier.fd, TREE):
             listed.update(listing.path + name for name in listing.files)
             directories.update(listing.path + name for name in listing.directories)
         wanted = {entry.path for entry in entries}
@@ -190,7 +190,7 @@ class SetStaging:
             elif not unlisted:  # Otherwise the disk spells names its own way.
                 for stray in sorted((listed | directories) - wanted, reverse=True):
                     parent, _, name = stray.rpartition(b"/")
-                    tree_walk.remove(tree.enter(parent, None), name)
+                    walk_by_descriptor.remove(tree.enter(parent, None), name)
 
     def _keep(self, number: int, how: bytes, text: bytes) -> None:
         name = b"%b/%d" % (_MANIFESTS, number)

@@ -16,7 +16,7 @@ from xfer.base.errors import XferError, cause
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Entry, Header
-from xfer.fs import durable, tree_walk
+from xfer.fs import durable, walk_by_descriptor
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, check_path
 from xfer.sink.stores.directory import file_writer, inherit_permissions, subtree_staging
@@ -88,7 +88,9 @@ def open_directory(inbox: Inbox, dir_name: str, path: bytes, expected: int = 0) 
             if not stat.S_ISDIR(os.lstat(dir_name, dir_fd=opened.staging).st_mode):
                 remove_from_staging(opened, dir_name)
                 os.mkdir(dir_name, dir_fd=opened.staging)
-        with durable.opened(dir_name.encode(), tree_walk.SUBDIRECTORY, dir_fd=opened.staging) as fd:
+        with durable.opened(
+            dir_name.encode(), walk_by_descriptor.SUBDIRECTORY, dir_fd=opened.staging
+        ) as fd:
             return SyncBarrier(fd, expected)
 
 
@@ -97,7 +99,7 @@ def clear_strays(directory: int, is_expected: Callable[[str, int], bool]) -> Non
     for name in os.listdir(directory):
         with suppress(FileNotFoundError):
             if not is_expected(name, os.lstat(name, dir_fd=directory).st_mode):
-                tree_walk.remove(directory, os.fsencode(name))
+                walk_by_descriptor.remove(directory, os.fsencode(name))
 
 
 def write_small_files(inbox: Inbox, packet: Packet) -> Staged:

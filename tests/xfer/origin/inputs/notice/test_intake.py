@@ -16,13 +16,13 @@ from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
 from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.operator_decisions import PathMarks
-from xfer.origin.inputs.notice import claims, verdict_events
+from xfer.origin.inputs.notice import claim_and_check, judgement
 from xfer.origin.inputs.notice.intake import NoticeIntake
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.watch.directory import WatchedDirectory
-from xfer.origin.inputs.watch.orders import WatchOrders
-from xfer.origin.inputs.watch.planner import ActionPlanner
+from xfer.origin.inputs.watch.next_action import ActionPlanner
 from xfer.origin.inputs.watch.scanner import WatchScanner
+from xfer.origin.inputs.watch.shipment_orders import WatchOrders
 
 
 class Rig:
@@ -69,7 +69,7 @@ class Rig:
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "_TICK_S", 0)
+    monkeypatch.setattr(claim_and_check, "_TICK_S", 0)
     return Rig(tmp_path)
 
 
@@ -113,7 +113,7 @@ def test_a_notice_that_lacks_a_file_says_so_once_and_is_checked_again_after_a_pa
 
 @pytest.mark.parametrize("where", ["worker", "coroutine"])
 def test_a_bug_in_judging_fails_that_notice_and_leaves_the_intake_idle(rig, monkeypatch, where):
-    target = (verdict_events, "judge") if where == "worker" else (NoticeIntake, "_judge")
+    target = (judgement, "judge") if where == "worker" else (NoticeIntake, "_judge")
     monkeypatch.setattr(*target, lambda *_: int("a bug"))
     rig.run()
     (report,) = rig.reports

@@ -11,9 +11,9 @@ from tests.support import write
 from xfer.api.arguments import rate_of
 from xfer.base import external_sort
 from xfer.base.errors import UsageError
-from xfer.origin.inputs.send import files_from_list, job_scan
+from xfer.origin.inputs.send import choose_scanner, files_from_list
 from xfer.origin.inputs.send.include_exclude import IncludeExcludeFilter, rules_from
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 
 FILES = "a b.c x.o a.d/b.c a.d/x.o foo/bar foo/a/bar foo/a/b/bar foo/x.o/in lib/foo lib/a/foo/b.c"
 ODD = ["s p", "st*r", "b\\s", "[x]", "B9", "é", "]", "a-"]
@@ -43,7 +43,7 @@ def by_rsync(top, *arguments):
 
 
 def by_xfer(job, home=b"/nowhere"):
-    lots = list(job_scan.scanner_for(job, job_scan.roots_of(job)[0], home))
+    lots = list(choose_scanner.scanner_for(job, choose_scanner.roots_of(job)[0], home))
     assert not [problem for lot in lots for problem in lot.problems]
     return sorted(original.path for lot in lots for original in lot.originals)
 

@@ -4,7 +4,7 @@ from tests.support import MIB, write
 from xfer.formats import events
 from xfer.origin.inputs import scan
 from xfer.origin.inputs.send import task as module
-from xfer.origin.inputs.send.job import SendJob
+from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.ship import pack_scheduler
 
 

@@ -5,7 +5,7 @@ from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.watch.directory import WatchedDirectory
-from xfer.origin.inputs.watch.planner import ActionPlanner
+from xfer.origin.inputs.watch.next_action import ActionPlanner
 from xfer.origin.inputs.watch.scanner import Selector, WatchScanner
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from bus import rules
+from bus import release_rules
 from tests.support import scan, write
 from xfer.config.model import Watch
 from xfer.formats.events import REFUSED, UNDELETED, Failed
@@ -15,7 +15,7 @@ from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.retries import Failure
 
-EITHER = {"delete_after_s": 0, "rule": rules.parse("a or b")}
+EITHER = {"delete_after_s": 0, "rule": release_rules.parse("a or b")}
 
 
 @pytest.fixture

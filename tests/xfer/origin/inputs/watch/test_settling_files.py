@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import scan, write
-from xfer.origin.inputs.watch.planner import PlannedAction
+from xfer.origin.inputs.watch.next_action import PlannedAction
 from xfer.origin.inputs.watch.settling_files import SettlingFiles
 
 SHIP = PlannedAction(("archive",))

@@ -10,7 +10,7 @@ import pytest
 from msgspec import structs
 
 from bus.clock import Clock
-from bus.streams import Chain
+from bus.signed_streams import Chain
 from tests.support import TOPIC, write
 from tests.xfer.origin.inputs.watch.support import scanner_for
 from xfer.base import external_sort
@@ -23,7 +23,7 @@ from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.watch import scanner as scanner_module
 from xfer.origin.inputs.watch import watcher
-from xfer.origin.inputs.watch.orders import WatchOrders
+from xfer.origin.inputs.watch.shipment_orders import WatchOrders
 
 FILES = 60
 
