@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from bus.link.address import Address
     from xfer.base.actions import Report
     from xfer.config.home import Home
+
+Texts = tuple[str, ...]  # The values of an argument or an option that may be repeated.
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in newer clicks.
@@ -162,6 +164,25 @@ def say_json(value: object) -> None:
     import msgspec
 
     say(json.dumps(value, default=msgspec.to_builtins))
+
+
+def say_json_list(pages: Iterable[Iterable[object]]) -> None:
+    """Print the values of all the pages as one JSON list, with a value on each line.
+
+    Each page is held back until it is known whether a comma must follow it.
+    """
+    import json
+
+    import msgspec
+
+    encode = json.JSONEncoder(default=msgspec.to_builtins).encode
+    before, held = "[", ""
+    for page in pages:
+        if held:
+            say(f"{before}{held},")
+            before = ""
+        held = ",\n".join(map(encode, page))
+    say(f"{before}{held}]")
 
 
 class Printer:

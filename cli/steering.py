@@ -13,12 +13,11 @@ if TYPE_CHECKING:
     from xfer.runtime.control.requests import Performable, Verb
     from xfer.runtime.tasks.steering import SteeringProgress
 
+_PRINT = Printer()
+
 
 def steer(
-    verb: "Verb",
-    targets: Iterable[bytes] = (),
-    priority: int = 5,
-    on_report: "OnReport | None" = None,
+    verb: "Verb", targets: Iterable[bytes] = (), priority: int = 5, on_report: "OnReport" = _PRINT
 ) -> "SteeringProgress":
     from xfer.runtime.control.requests import SteerRequest
     from xfer.runtime.tasks.steering import SteeringProgress
@@ -29,11 +28,7 @@ def steer(
 
 
 def submit_order(
-    home: "Home",
-    request: "Performable",
-    kind: "type[P]",
-    hint: str,
-    on_report: "OnReport | None" = None,
+    home: "Home", request: "Performable", kind: "type[P]", hint: str, on_report: "OnReport" = _PRINT
 ) -> "P":
     """Send the request, and return once the node has logged it. Raise if the node has not.
 
@@ -46,7 +41,7 @@ def submit_order(
     def handle_report(report: Report) -> None:
         if report.kind == "problem":
             raise XferError(report.text)
-        (on_report or Printer())(report)
+        on_report(report)
 
     done, was_interrupted = perform(home, request, kind, handle_report)
     if was_interrupted or done is None:
@@ -97,12 +92,9 @@ def _expanded(pattern: str) -> list[str]:
         directories = list(filter(os.path.isdir, found))
         if part == "**":
             below = (entry for top in directories for entry in walk_by_path.walk(top, enters))
-            is_last = index == len(parts) - 1
-            found = directories + [
-                entry.path
-                for entry in below
-                if is_visible(entry) and (is_last or entry.is_dir(follow_symlinks=False))
-            ]
+            if index < len(parts) - 1:  # Only a directory can hold the rest of the pattern.
+                below = (entry for entry in below if entry.is_dir(follow_symlinks=False))
+            found = directories + [entry.path for entry in below if is_visible(entry)]
         elif part:
             found = [
                 os.path.join(top, name)

@@ -2,7 +2,7 @@
 
 import click
 
-from cli.common import home_option, json_option, open_home, timeout_option
+from cli.common import Texts, home_option, json_option, open_home, timeout_option
 
 
 @click.command()
@@ -22,13 +22,7 @@ from cli.common import home_option, json_option, open_home, timeout_option
 @home_option
 @json_option
 def audit(
-    sink: str,
-    paths: tuple[str, ...],
-    repair: bool,
-    like: tuple[str, ...],
-    accept: bool,
-    timeout: float,
-    as_json: bool,
+    sink: str, paths: Texts, repair: bool, like: Texts, accept: bool, timeout: float, as_json: bool
 ) -> int:
     """Have SINK read back the files that this node sent, and list what is damaged or missing.
 

@@ -2,14 +2,14 @@
 
 import click
 
-from cli.common import home_option, say
+from cli.common import Texts, home_option, say
 from cli.steering import files_or_shipments, steer
 
 
 @click.command()
 @click.argument("targets", nargs=-1, required=True, metavar="PATH-OR-SHIPMENT...")
 @home_option
-def cancel(targets: tuple[str, ...]) -> None:
+def cancel(targets: Texts) -> None:
     """Stop sending these files, and keep the originals.
 
     A watch ships a cancelled file again only if it changes, or after `xfer retry PATH`.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import complain, home_option, home_path, json_option, say, say_json
+from cli.common import Texts, complain, home_option, home_path, json_option, say, say_json
 
 if TYPE_CHECKING:
     from xfer.catalog.api import Catalog
@@ -48,7 +48,7 @@ def _say_added(series: str, recnums: list[int], as_json: bool) -> None:
 @click.argument("files", nargs=-1, required=True, metavar="FILE.jsd...")
 @home_option
 @json_option
-def create(files: tuple[str, ...], as_json: bool) -> None:
+def create(files: Texts, as_json: bool) -> None:
     """Create the series that the files define. If one fails, none is created."""
     with _open() as opened, opened.transaction():
         names = [opened.create(file).name for file in files]
@@ -93,13 +93,7 @@ def describe(series: str, as_json: bool) -> None:
 @click.option("--link", multiple=True, metavar="NAME=RECORDSET", help="The one record to link to.")
 @home_option
 @json_option
-def add(
-    series: str,
-    keywords: tuple[str, ...],
-    segment: tuple[str, ...],
-    link: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def add(series: str, keywords: Texts, segment: Texts, link: Texts, as_json: bool) -> None:
     """Add a record to SERIES.
 
     If an earlier record has the same prime keys, this one becomes its new version.
@@ -120,12 +114,7 @@ def add(
 @home_option
 @json_option
 def ingest(
-    series: str,
-    files: tuple[str, ...],
-    keywords: tuple[str, ...],
-    segment: str | None,
-    hdu: str | None,
-    as_json: bool,
+    series: str, files: Texts, keywords: Texts, segment: str | None, hdu: str | None, as_json: bool
 ) -> None:
     """Add a record for each FITS file, with keywords from its header.
 
@@ -150,9 +139,9 @@ def ingest(
 def query(
     recordset: str,
     limit: str | None,
-    key: tuple[str, ...],
-    segment: tuple[str, ...],
-    link: tuple[str, ...],
+    key: Texts,
+    segment: Texts,
+    link: Texts,
     n: int | None,
     fetch: bool,
     as_csv: bool,

@@ -12,7 +12,7 @@ from cli.common import complain, existing_home, home_option, json_option, say, s
 @click.command()
 @home_option
 @json_option
-def check(as_json: bool) -> int:
+def check(as_json: bool) -> None:
     """Check xfer.toml, and list each mistake with its line and a fix."""
     from xfer.base.errors import BadConfig, show
     from xfer.base.units import counted
@@ -45,4 +45,3 @@ def check(as_json: bool) -> int:
         parts = f"{counted(len(config.peers), 'peer')}, {len(config.watches)} watched"
         file = show(node.path / "xfer.toml")
         say(f"{file} is sound: {config.name}, {parts} and {inboxes} inbox directories")
-    return 0

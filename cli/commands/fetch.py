@@ -2,7 +2,7 @@
 
 import click
 
-from cli.common import home_option, json_option, open_home, timeout_option
+from cli.common import Texts, home_option, json_option, open_home, timeout_option
 
 
 @click.command()
@@ -20,9 +20,7 @@ from cli.common import home_option, json_option, open_home, timeout_option
 @timeout_option
 @home_option
 @json_option
-def fetch(
-    paths: tuple[str, ...], sink: str, into: str, origin: str, timeout: float, as_json: bool
-) -> int:
+def fetch(paths: Texts, sink: str, into: str, origin: str, timeout: float, as_json: bool) -> int:
     """Bring back files that this node once sent.
 
     Each file is verified, and no existing file is overwritten. PATHS are files, directories or

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from cli.common import complain, home_option, home_path, json_option, say, say_json
+from cli.common import Texts, complain, home_option, home_path, json_option, say, say_json
 
 
 @click.command()
@@ -21,12 +21,12 @@ from cli.common import complain, home_option, home_path, json_option, say, say_j
 @home_option
 @json_option
 def log(
-    paths: tuple[str, ...],
+    paths: Texts,
     follow: bool,
     count: str | None,
-    verb: tuple[str, ...],
-    node: tuple[str, ...],
-    shipment: tuple[str, ...],
+    verb: Texts,
+    node: Texts,
+    shipment: Texts,
     since: str | None,
     until: str | None,
     accept_loss: bool,
@@ -96,5 +96,5 @@ def log(
         raise XferError(f"the log does not mention {', '.join(map(show, unmentioned))}.")
 
 
-def _listed(given: tuple[str, ...]) -> tuple[str, ...]:
+def _listed(given: Texts) -> Texts:
     return tuple(each.strip() for text in given for each in text.split(","))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from cli.common import Printer, digest_option, home_option, open_home
+from cli.common import Printer, Texts, digest_option, home_option, open_home
 
 
 @click.command()
@@ -20,7 +20,7 @@ from cli.common import Printer, digest_option, home_option, open_home
 )
 @digest_option
 @home_option
-def pack(paths: tuple[str, ...], output: Path, digest: str) -> int:
+def pack(paths: Texts, output: Path, digest: str) -> int:
     """Pack files and directories into signed jars, and print the jars' names."""
     from xfer.runtime.manual_pack import ManualPacker
 

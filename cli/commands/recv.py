@@ -7,7 +7,7 @@ import click
 
 from cli import common
 from cli.builtin_stages import STAGES
-from cli.common import chosen_home, complain, home_path, open_home, say, tell_operator
+from cli.common import ADDRESS, chosen_home, complain, home_path, open_home, say, tell_operator
 from cli.standard_streams import OutputLost
 
 if TYPE_CHECKING:
@@ -18,14 +18,12 @@ if TYPE_CHECKING:
 @click.argument("directory", type=Path)
 @click.option(
     "--listen",
-    type=common.ADDRESS,
+    type=ADDRESS,
     default="0.0.0.0:7337",
     show_default=True,
     help="Where to listen. Port 0 picks a free one.",
 )
-@click.option(
-    "--address", type=common.ADDRESS, help="The address to dial, if not this host's name."
-)
+@click.option("--address", type=ADDRESS, help="The address to dial, if not this host's name.")
 @click.option("--over-ssh", is_flag=True, hidden=True)  # `send --to ssh://` uses this.
 @common.expires_option
 @common.home_option

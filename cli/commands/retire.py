@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from xfer.base.actions import Report
 
 _FILES_SHOWN = 10
-_NOTHING = "Nothing would be deleted."
 
 
 @click.command()
@@ -38,7 +37,7 @@ def retire(sink: str, dry_run: bool, yes: bool, as_json: bool) -> int:
     forecasts = steer("foresee", [os.fsencode(sink)], on_report=note).forecasts
     unlisted = sum(forecast.freed.files for forecast in forecasts) - len(files)
     lines = [*files, f"and {unlisted:,} more; --dry-run lists them"] if unlisted else files
-    lines = [*lines, *(map(display.as_line, forecasts) if forecasts else [_NOTHING])]
+    lines = lines + (list(map(display.as_line, forecasts)) or ["Nothing would be deleted."])
     if not (as_json and (dry_run or yes)):
         say("\n".join(lines), err=as_json)
     is_agreed = not dry_run and (yes or _confirms(f"Retire {sink}?"))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from cli import common
-from cli.common import Printer, complain, home_path, open_home, say, say_json
+from cli.common import Printer, Texts, complain, home_path, open_home, say, say_json
 
 _RULE_OPTIONS = ("include", "exclude", "include_from", "exclude_from")
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -63,8 +63,8 @@ class _InOrder(click.Command):
 @common.home_option
 @common.json_option
 def send(
-    paths: tuple[str, ...],
-    targets: tuple[str, ...],
+    paths: Texts,
+    targets: Texts,
     no_wait: bool,
     files_from: str | None,
     from0: bool,
@@ -112,7 +112,7 @@ def _entries(path: str, from0: bool, are_patterns: bool = False) -> Iterator[byt
         yield from (patterns_in if are_patterns else entries_in)(file, path, from0)
 
 
-def _rules(given: dict[str, tuple[str, ...]], from0: bool) -> list[str]:
+def _rules(given: dict[str, Texts], from0: bool) -> list[str]:
     order: list[str] = click.get_current_context().meta["rules"]
     if not order:
         return []

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cli.common import complain, existing_home, home_option, json_option, say, say_json
+from cli import common
+from cli.common import Texts, complain, existing_home, home_option, json_option, say, say_json
 from cli.steering import operator, submit_order
 
 if TYPE_CHECKING:
@@ -44,14 +45,7 @@ _ORDERS: "dict[str, Order]" = {
 @home_option
 @json_option
 def stages(
-    files: tuple[str, ...],
-    stage: str,
-    status: tuple[str, ...],
-    origin: str,
-    ready: bool,
-    check: bool,
-    as_json: bool,
-    **orders: bool,
+    files: Texts, stage: str, status: Texts, origin: str, as_json: bool, **modes: bool
 ) -> int:
     """Show delivered files' progress through their stages, or retry, hold or release them.
 
@@ -64,11 +58,10 @@ def stages(
     from xfer.sink.pipeline.operator_view import entries_in, index_of
     from xfer.sink.pipeline.requests import EntrySelection
 
-    given = [name for name, is_given in orders.items() if is_given]
-    if len(given) + ready + check > 1:
-        raise UsageError(
-            "give only one of --ready, --check, --retry, --hold, --release and --skip."
-        )
+    given = [name for name, is_given in modes.items() if is_given]
+    ready, check = modes["ready"], modes["check"]
+    if len(given) > 1:
+        raise UsageError("use only one of --ready, --check, --retry, --hold, --release and --skip.")
     if given == ["skip"] and not stage:
         raise UsageError("say which stage to skip, with --stage.")
     if "" in files:
@@ -76,7 +69,7 @@ def stages(
     node = existing_home()
     targets = tuple((os.fsencode(file), os.fsencode(os.path.realpath(file))) for file in files)
     selection = EntrySelection(targets, stage, status, origin)
-    if given:
+    if given and given[0] in _ORDERS:
         return _order(node, given[0], selection, as_json)
     if index_of(node).is_outdated():  # Converting it would stop the stages of an older node.
         from xfer.runtime import get_status
@@ -98,7 +91,7 @@ def stages(
                 yield entry
 
     if as_json:
-        display.print_json(shown())
+        common.say_json_list([entry] for entry in shown())
     else:
         for line in (show(entry.file) for entry in shown()) if ready else display.table(shown()):
             say(line)

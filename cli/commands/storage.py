@@ -28,18 +28,14 @@ def list_units(series: str | None, as_json: bool) -> None:
 
     Each line says whether the unit is online, until when, and which sinks have archived it.
     """
-    import json
-
-    import msgspec
 
     from xfer.catalog.storage.unit_states import inventory
 
-    separator = "["
-    for unit in inventory(_open_catalog(), series):
-        if as_json:
-            say(separator + json.dumps(msgspec.to_builtins(unit)))
-            separator = ","
-            continue
+    units = inventory(_open_catalog(), series)
+    if as_json:
+        common.say_json_list([unit] for unit in units)
+        return
+    for unit in units:
         until = f" until {unit.expires}" if unit.expires else ""
         words = [f"online{until}" if unit.online else "offline"]
         words += [f"archived at {', '.join(unit.archived_at)}"] if unit.archived_at else []
@@ -47,8 +43,6 @@ def list_units(series: str | None, as_json: bool) -> None:
         if unit.unmapped_group is not None:
             words.append(f"waiting for a sink in tape group {unit.unmapped_group}")
         say(f"D{unit.sunum}  {unit.series}  {unit.bytes:,} bytes  {'; '.join(words)}")
-    if as_json:
-        say("[]" if separator == "[" else "]")
 
 
 @storage.command()

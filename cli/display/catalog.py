@@ -4,13 +4,12 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from csv import writer
-from json import dumps
 from typing import Any
 
 import msgspec
 
 from bus.log_lines import harmless
-from cli.common import complain, say
+from cli.common import complain, say, say_json_list
 from xfer.catalog.interfaces import Row
 from xfer.catalog.language import values
 from xfer.catalog.language.model import Keyword, Segment, Series, Value
@@ -48,15 +47,11 @@ def csv(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
 
 def json(columns: Sequence[Column], pages: Iterable[list[Row]]) -> None:
     titles, formats = _titles(columns), [column.format for column in columns]
-    # Each page is held back until it is known whether a comma must follow it.
-    before, held = "[", ""
-    for page in pages:
-        if held:
-            say(f"{before}{held},")
-            before = ""
-        records = (zip(titles, map(values.exact, formats, row), strict=True) for row in page)
-        held = ",\n".join(dumps(dict(record)) for record in records)
-    say(f"{before}{held}]")
+
+    def record(row: Row) -> dict[str, Value]:
+        return dict(zip(titles, map(values.exact, formats, row), strict=True))
+
+    say_json_list(map(record, page) for page in pages)
 
 
 def _titles(columns: Sequence[Column]) -> list[str]:

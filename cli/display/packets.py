@@ -9,6 +9,8 @@ from bus.log_lines import harmless
 from xfer.base.errors import show
 from xfer.runtime.manual_unpack import Inspected
 
+_PLAIN_FIELDS = ("kind", "size", "mode", "mtime_ns", "offset", "length")  # Of an entry, in JSON.
+
 
 def as_lines(packet: Inspected, indent: str) -> Iterator[str]:
     header = packet.header
@@ -38,19 +40,11 @@ def _place_in_set(packet: Inspected) -> str:
 
 
 def as_json(packet: Inspected) -> dict[str, object]:
-    entries = [
-        {
-            "path": os.fsdecode(entry.path),
-            "kind": entry.kind,
-            "size": entry.size,
-            "mode": entry.mode,
-            "mtime_ns": entry.mtime_ns,
-            "offset": entry.offset,
-            "length": entry.length,
-            "digest": entry.digest.hex(),
-        }
-        | ({"packet": as_json(packet.nested[index])} if index in packet.nested else {})
-        for index, entry in enumerate(packet.entries)
-    ]
+    entries = []
+    for index, entry in enumerate(packet.entries):
+        plain = {field: getattr(entry, field) for field in _PLAIN_FIELDS}
+        entries.append({"path": os.fsdecode(entry.path), **plain, "digest": entry.digest.hex()})
+        if index in packet.nested:
+            entries[-1]["packet"] = as_json(packet.nested[index])
     facts = {"hollow": packet.is_hollow, "origin_known": packet.is_origin_known}
     return structs.asdict(packet.header) | facts | {"entries": entries}

@@ -56,20 +56,19 @@ def run(home: Home, job: AuditJob | FetchJob, as_json: bool) -> int:
     is_ok = not (was_interrupted or tally.problems)
     is_partial = was_interrupted or tally.is_partial
     if as_json:
-        say_json(
-            {
-                "ok": is_ok,
-                "complete": not is_partial,
-                "sink": job.sink,
-                "files": tally.files.files,
-                "bytes": tally.files.size,
-                "counts": tally.found,
-                "covers_since": tally.covers_since or None,
-                "findings": [report.finding for report in kept if report.finding],
-                "notes": [report.text for report in kept if report.kind == "note"],
-                "problems": [report.text for report in kept if report.kind == "problem"],
-            }
-        )
+        summary = {
+            "ok": is_ok,
+            "complete": not is_partial,
+            "sink": job.sink,
+            "files": tally.files.files,
+            "bytes": tally.files.size,
+            "counts": tally.found,
+            "covers_since": tally.covers_since or None,
+            "findings": [report.finding for report in kept if report.finding],
+            "notes": [report.text for report in kept if report.kind == "note"],
+            "problems": [report.text for report in kept if report.kind == "problem"],
+        }
+        say_json(summary)
     elif tally.found:
         counts = ", ".join(f"{count:,} {state}" for state, count in sorted(tally.found.items()))
         amount = f"{counted(tally.files.files, 'file')} ({format_size(tally.files.size)})"

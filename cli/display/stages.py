@@ -1,23 +1,11 @@
-"""Format files' progress through their stages as a table or as JSON, one file at a time."""
+"""Format files' progress through their stages as a table, one file at a time."""
 
-import json
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from msgspec import structs
-
 from bus.log_lines import harmless
-from cli.common import say
 from xfer.base.errors import show
 from xfer.sink.pipeline.operator_view import StageEntry
-
-
-def print_json(entries: Iterable[StageEntry]) -> None:
-    sys.stdout.write("[")
-    for number, entry in enumerate(entries):
-        sys.stdout.write(",\n" * bool(number) + json.dumps(structs.asdict(entry)))
-    say("]")
 
 
 def table(entries: Iterable[StageEntry]) -> Iterator[str]:

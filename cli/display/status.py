@@ -94,13 +94,10 @@ def _queue(queue: model.QueueStatus) -> Row:
         notes.append(f"{counted(refusals.files, 'refusal')}, last {when} ago: {refusals.detail}")
     if (skips := queue.skips) and skips.ago_s < _SHOWN_S:
         notes.append(f"{skips.files:,} skipped, last {format_age(skips.ago_s)} ago")
-    return (
-        f"{queue.origin} > {queue.sink}",
-        *_amount(queue.waiting),
-        f"{queue.packets:,} ({format_size(queue.packet_bytes)})" if queue.packets else "-",
-        f"{queue.delivered_files:,} ({format_size(queue.delivered_bytes)})",
-        "; ".join(notes),
-    )
+    here = f"{queue.packets:,} ({format_size(queue.packet_bytes)})" if queue.packets else "-"
+    delivered = f"{queue.delivered_files:,} ({format_size(queue.delivered_bytes)})"
+    route = f"{queue.origin} > {queue.sink}"
+    return route, *_amount(queue.waiting), here, delivered, "; ".join(notes)
 
 
 def _originals(snapshot: Snapshot) -> Iterator[Row]:
@@ -143,10 +140,8 @@ def _table(heading: Row, body: Iterator[Row], *to_the_right: int) -> list[str]:
     if len(rows) == 1:
         return []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            (cell.rjust if n in to_the_right else cell.ljust)(widths[n])
-            for n, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    ]
+
+    def padded(cell: str, n: int) -> str:
+        return cell.rjust(widths[n]) if n in to_the_right else cell.ljust(widths[n])
+
+    return ["  ".join(padded(cell, n) for n, cell in enumerate(row)).rstrip() for row in rows]

@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+# An argument of these types takes either one value or several.
+AnyPaths = AnyPath | Iterable[AnyPath]
+AnyTexts = str | Iterable[str]
 
 _RATE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)(?:b()|([kmgtp])(i?b)?)?([+-]1)?")
 
@@ -27,13 +30,13 @@ def home_path(given: AnyPath | None) -> Path:
     raise UsageError("this user has no home directory. Give --home, or set XFER_HOME or HOME.")
 
 
-def several(given: AnyPath | Iterable[AnyPath]) -> list[bytes]:
+def several(given: AnyPaths) -> list[bytes]:
     """Return one path, or an iterable of paths, as a list of bytes."""
     paths = [given] if isinstance(given, str | bytes | os.PathLike) else given
     return list(map(os.fsencode, paths))
 
 
-def texts(given: str | Iterable[str]) -> tuple[str, ...]:
+def texts(given: AnyTexts) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 

@@ -1,11 +1,10 @@
 """`xfer.fetch`: bring back files that this node once sent."""
 
 import time
-from collections.abc import Iterable
 from contextlib import closing
 
 from xfer.api import arguments
-from xfer.api.arguments import AnyPath
+from xfer.api.arguments import AnyPath, AnyPaths
 from xfer.api.errors import FetchFailed, as_xfer_errors
 from xfer.api.node_lease import NodeLease
 from xfer.api.results import FetchResult
@@ -15,7 +14,7 @@ from xfer.runtime.control import client
 
 
 def fetch(
-    paths: AnyPath | Iterable[AnyPath],
+    paths: AnyPaths,
     sink: str,
     into: AnyPath = ".",
     *,

@@ -77,12 +77,10 @@ class _PrivateNode:
         self._lock = threading.Lock()
         with its_end:
             its_end.settimeout(None)
+            command = child_python.command("xfer.runtime.api_child_node", home)
             # The child gets its own session, so that Ctrl-C reaches only the program.
             self._process = subprocess.Popen(
-                child_python.command("xfer.runtime.api_child_node", home),
-                stdin=its_end.fileno(),
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
+                command, stdin=its_end.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
             )
 
     def is_alive(self) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from xfer.api import arguments
-from xfer.api.arguments import AnyPath
+from xfer.api.arguments import AnyPath, AnyPaths, AnyTexts
 from xfer.api.results import Progress, Result, SinkProgress
 from xfer.base.errors import UsageError, XferError, show
 
@@ -44,8 +44,8 @@ class PreparedSend:
 
     def __init__(
         self,
-        paths: AnyPath | Iterable[AnyPath],
-        to: str | Iterable[str],
+        paths: AnyPaths,
+        to: AnyTexts,
         home: Path,
         *,
         move: bool = False,
@@ -56,8 +56,8 @@ class PreparedSend:
         dry_run: bool = False,
         timeout: float = 60.0,
         digest: str = "xxh3",
-        rules: str | Iterable[str] = (),
-        exclude: str | Iterable[str] = (),
+        rules: AnyTexts = (),
+        exclude: AnyTexts = (),
         files_from: Iterable[AnyPath] | None = None,
         recursive: bool = False,
         bwlimit: str | float = 0,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from xfer.api import arguments
-from xfer.api.arguments import AnyPath
+from xfer.api.arguments import AnyPath, AnyPaths, AnyTexts
 from xfer.api.node_lease import NodeLease
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class Options(TypedDict, total=False):
     dry_run: bool
     timeout: float
     digest: str
-    rules: str | Iterable[str]
-    exclude: str | Iterable[str]
+    rules: AnyTexts
+    exclude: AnyTexts
     files_from: Iterable[AnyPath] | None
     recursive: bool
     bwlimit: str | float
@@ -47,11 +47,7 @@ class Options(TypedDict, total=False):
 
 
 def send(
-    paths: AnyPath | Iterable[AnyPath],
-    to: str | Iterable[str],
-    *,
-    home: AnyPath | None = None,
-    **options: Unpack[Options],
+    paths: AnyPaths, to: AnyTexts, *, home: AnyPath | None = None, **options: Unpack[Options]
 ) -> "Transfer":
     """Start to send files and directories, as `xfer send` does, and return without waiting.
 

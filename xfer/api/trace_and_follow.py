@@ -1,7 +1,7 @@
 """`xfer.trace` and `xfer.follow`. They read the log, and need no running node."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from bus.log_lines import Line
 from xfer.api import arguments
-from xfer.api.arguments import AnyPath
+from xfer.api.arguments import AnyPath, AnyPaths, AnyTexts
 from xfer.api.errors import as_xfer_errors
 from xfer.base.times import micros
 from xfer.ledger.log.damage_check import require_sound
@@ -26,11 +26,7 @@ class Event(Struct, frozen=True):
 
 
 def trace(
-    file: AnyPath,
-    *,
-    home: AnyPath | None = None,
-    logs: AnyPath | Iterable[AnyPath] = (),
-    limit: int = 100,
+    file: AnyPath, *, home: AnyPath | None = None, logs: AnyPaths = (), limit: int = 100
 ) -> list[Story]:
     """Return the history of each matching file, as `xfer trace` does, for up to `limit` files.
 
@@ -50,9 +46,9 @@ def trace(
 def follow(
     *,
     home: AnyPath | None = None,
-    verbs: str | Iterable[str] = (),
-    nodes: str | Iterable[str] = (),
-    files: AnyPath | Iterable[AnyPath] = (),
+    verbs: AnyTexts = (),
+    nodes: AnyTexts = (),
+    files: AnyPaths = (),
     last: int | None = None,
     wait: bool = True,
     stop: Callable[[], bool] = lambda: False,
