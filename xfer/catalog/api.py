@@ -13,7 +13,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from bus.log_lines import harmless
-from xfer.api.arguments import AnyPath, home_path, several
+from xfer.api.arguments import AnyPath, AnyPaths, home_path, several
 from xfer.api.errors import as_xfer_errors
 from xfer.base.errors import UsageError, XferError, show
 from xfer.catalog.database_url import location, require_extra
@@ -35,9 +35,7 @@ def to_stderr(text: str) -> None:
 
 @as_xfer_errors()
 def open(
-    home: str | os.PathLike[str] | None = None,
-    url: str | None = None,
-    tell: Callable[[str], None] = to_stderr,
+    home: AnyPath | None = None, url: str | None = None, tell: Callable[[str], None] = to_stderr
 ) -> "Catalog":
     """Open the home's catalog, or join the pipeline session that this program is a module of.
 
@@ -183,7 +181,7 @@ class Catalog:
     def ingest(
         self,
         series: str,
-        files: AnyPath | Iterable[AnyPath],
+        files: AnyPaths,
         keywords: Mapping[str, object] | None = None,
         segment: str | None = None,
         hdu: int | str | None = None,

@@ -12,10 +12,8 @@ _LIBRARIES = ("sqlalchemy", "psycopg", "astropy", "erfa")
 
 def require_extra() -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
-        raise XferError(
-            f"the catalog needs {missing[0]}, which is not installed. "
-            "Run: pip install 'xfer-toolkit[catalog]'"
-        )
+        command = "pip install 'xfer-toolkit[catalog]'"
+        raise XferError(f"the catalog needs {missing[0]}, which is not installed. Run: {command}")
 
 
 def location(home: Home, given: str | None = None) -> str | Path:

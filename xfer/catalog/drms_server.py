@@ -18,7 +18,7 @@ from bus.link.address import Address
 from xfer.base.errors import EXPECTED, UsageError, cause
 from xfer.catalog.api import Catalog
 from xfer.catalog.language import recordset, values
-from xfer.catalog.language.model import RECNUM, Keyword, Series, Value, find
+from xfer.catalog.language.model import RECNUM, Keyword, RecordLink, Segment, Series, Value, find
 from xfer.catalog.output_columns import Column, Columns
 from xfer.observe.web.http_server import HttpError, HttpServer, Response
 
@@ -34,9 +34,7 @@ def start(catalog: Catalog, address: Address) -> HttpServer:
 
     async def answer(path: str, query: dict[str, str]) -> Response:
         if not (call := _CALLS.get(path.removeprefix("/cgi-bin/"))):
-            raise HttpError(
-                HTTPStatus.NOT_FOUND, "Ask for /cgi-bin/show_series or /cgi-bin/jsoc_info."
-            )
+            raise HttpError(HTTPStatus.NOT_FOUND, "Ask for show_series or jsoc_info in /cgi-bin/.")
         return await asyncio.wrap_future(threads.submit(_reply, call, catalog, query))
 
     return HttpServer(address, answer, lambda: asyncio.sleep(0))
@@ -53,13 +51,11 @@ def _reply(call: Callable[..., Reply], catalog: Catalog, query: dict[str, str]) 
 
 def _show_series(catalog: Catalog, query: dict[str, str]) -> Reply:
     pattern = _pattern(query.get("filter", ""))
-    found = [catalog.describe(name) for name in catalog.series() if pattern.search(name)]
-    return {
-        "names": [
-            {"name": each.name, "primekeys": ",".join(each.prime_keys), "note": each.description}
-            for each in found
-        ]
-    }
+    names = []
+    for series in map(catalog.describe, filter(pattern.search, catalog.series())):
+        primes = ",".join(series.prime_keys)
+        names.append({"name": series.name, "primekeys": primes, "note": series.description})
+    return {"names": names}
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -108,27 +104,25 @@ def _structure(catalog: Catalog, series: Series) -> Reply:
         "primekeys": series.prime_keys,
         "dbindex": series.indexed,
         "keywords": list(map(keyword, series.keywords)),
-        "segments": [
-            {
-                "name": segment.name,
-                "type": segment.type or "link",
-                "units": segment.unit,
-                "protocol": segment.protocol or f"link via {segment.link}",
-                "dims": "x".join(str(size or "VAR") for size in segment.dims),
-                "note": segment.note,
-            }
-            for segment in series.segments
-        ],
-        "links": [
-            {
-                "name": link.name,
-                "target": link.target,
-                "kind": "STATIC" if link.kind == "static" or link.binds == "made" else "DYNAMIC",
-                "note": link.note,
-            }
-            for link in series.links
-        ],
+        "segments": list(map(_segment, series.segments)),
+        "links": list(map(_link, series.links)),
     }
+
+
+def _segment(segment: Segment) -> Reply:
+    return {
+        "name": segment.name,
+        "type": segment.type or "link",
+        "units": segment.unit,
+        "protocol": segment.protocol or f"link via {segment.link}",
+        "dims": "x".join(str(size or "VAR") for size in segment.dims),
+        "note": segment.note,
+    }
+
+
+def _link(link: RecordLink) -> Reply:
+    kind = "STATIC" if link.kind == "static" or link.binds == "made" else "DYNAMIC"
+    return {"name": link.name, "target": link.target, "kind": kind, "note": link.note}
 
 
 def _records(chosen: Columns, query: dict[str, str]) -> Reply:

@@ -100,7 +100,7 @@ class Source(Protocol):
 
 
 class TransactionFiles(Protocol):
-    """The storage side of one transaction. `SqlTransaction` makes one when it first needs it."""
+    """The storage side of one transaction. It touches no file until it is given work."""
 
     def place(self, series: Series, files: list[list[SegmentFile]]) -> list[tuple[int, int]]:
         """Copy each new record's files to a free slot. Return each record's sunum and slot."""

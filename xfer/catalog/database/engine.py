@@ -56,12 +56,9 @@ class Database:
         with self._begun(write) as connection:
             if write and self.is_sqlite:
                 sql.event.listen(connection, "before_cursor_execute", self._require_intact)
+            files = make_files(connection)
             transaction = SqlTransaction(
-                connection,
-                write,
-                known=self._known,
-                make_files=make_files,
-                plain_errors=self.plain_errors,
+                connection, write, known=self._known, files=files, plain_errors=self.plain_errors
             )
             committed: bool | None = False
             try:
@@ -71,8 +68,7 @@ class Database:
                         # If the caller swallowed an error, PostgreSQL's COMMIT would roll back
                         # silently. A statement fails in that state, so run one first.
                         connection.exec_driver_sql("SELECT 1").close()
-                    if transaction.files:
-                        transaction.files.prepare()
+                    files.prepare()
                     committed = None
                     connection.commit()
                     committed = True
@@ -80,8 +76,7 @@ class Database:
                 if not committed:
                     with suppress(sql.exc.DBAPIError):
                         connection.rollback()
-                if transaction.files:
-                    transaction.files.finish(committed)
+                files.finish(committed)
 
     @contextmanager
     def connect(self, write: bool) -> Iterator[sql.Connection]:
@@ -148,17 +143,11 @@ class Database:
             ) from None
         secrets = [url.password, *url.normalized_query.get("password", ())]
         self._secrets = [form for each in secrets if each for form in (each, quote(each, safe=""))]
-        self.name = sql.URL.create(
-            "postgresql", url.username, None, url.host, url.port, url.database
-        ).render_as_string()
+        shown = sql.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+        self.name = shown.render_as_string()
         url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
-        return sql.create_engine(
-            url,
-            isolation_level="READ COMMITTED",
-            pool_pre_ping=True,
-            use_native_hstore=False,
-            **_POOL,
-        )
+        options = _POOL | {"pool_pre_ping": True, "use_native_hstore": False}
+        return sql.create_engine(url, isolation_level="READ COMMITTED", **options)
 
     def _wait_for_writer(self, connection: sql.Connection, statement: str) -> None:
         """Run a statement that needs SQLite's write lock, and wait for as long as that takes."""

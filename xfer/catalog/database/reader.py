@@ -15,6 +15,7 @@ from xfer.catalog.interfaces import PAGE_ROWS, Query, RecordBatch, Row, place_of
 from xfer.catalog.language import checks, recordset
 from xfer.catalog.language.model import RECNUM, SUNUM, Keyword, RecordLink, Segment, Series
 
+Inheritable = Keyword | Segment
 Wanted = Keyword | Segment | RecordLink | str  # A string names a built-in column, such as recnum.
 Page = Mapping[str, Sequence[Any]]  # The values of each column, by the column's name.
 
@@ -26,17 +27,19 @@ class RecordReader:
     """Reads records and resolves links, on one transaction's connection."""
 
     def __init__(
-        self,
-        connection: sql.Connection,
-        find_series: Callable[[str], SeriesTable | None],
-        need_series: Callable[[str], SeriesTable],
+        self, connection: sql.Connection, find_series: Callable[[str], SeriesTable | None]
     ) -> None:
-        self._connection, self._find, self._need = connection, find_series, need_series
+        self._connection, self._find = connection, find_series
+
+    def need_series(self, name: str) -> SeriesTable:
+        if not (found := self._find(name)):
+            raise XferError(f"there is no series {name[:80]!r}. See `xfer catalog list`.")
+        return found
 
     def pages(self, query: Query) -> Iterator[list[Row]]:
         """Run a query. A mistake in it raises here, rather than when the first page is read."""
         chosen = recordset.parse(query.records)
-        series, table = self._need(chosen.series)
+        series, table = self.need_series(chosen.series)
         wanted: list[Wanted] = [_OWN.get(name) or series.keyword(name) for name in query.keywords]
         wanted += [*map(series.segment, query.segments), *map(series.link, query.links)]
         names = _columns(series, wanted)
@@ -71,7 +74,7 @@ class RecordReader:
 
     def check_links(self, series: Series) -> None:
         """Check a new series' links to the targets that exist so far, and refuse a cycle."""
-        parts: list[Keyword | Segment] = [*series.keywords, *series.segments]
+        parts: list[Inheritable] = [*series.keywords, *series.segments]
         for part in parts:
             here, trail = series, [f"{series.name}.{part.name}"]
             while part.link and (target := self._find(here.link(part.link).target)):
@@ -108,9 +111,7 @@ class RecordReader:
         places = zip(page["sunum"], page["slot"], page[file.name], strict=True)
         return [name and place_of(sunum, slot, name) for sunum, slot, name in places]
 
-    def _through_link(
-        self, series: Series, part: Keyword | Segment, page: Page, hops: int
-    ) -> list[Any]:
+    def _through_link(self, series: Series, part: Inheritable, page: Page, hops: int) -> list[Any]:
         if hops > _MAX_HOPS:
             # `check_links` misses a cycle between two series that were created concurrently.
             raise XferError(f"the links of {series.name}.{part.name} form a cycle")
@@ -118,7 +119,7 @@ class RecordReader:
         recnums = self._targets(series, link, page)
         found: dict[int | None, Any] = {}
         if linked := {recnum for recnum in recnums if recnum is not None}:
-            target, table = self._need(link.target)
+            target, table = self.need_series(link.target)
             names = _columns(target, [source := _inherited(target, part)])
             is_linked = is_among(table.c.recnum, linked)
             query = sql.select(*(table.c[name] for name in names)).where(is_linked)
@@ -141,7 +142,7 @@ class RecordReader:
 
     def _newest(self, link: RecordLink, primes: str) -> int | None:
         """Return the number of the newest record with these prime keys, which are in JSON."""
-        target, table = self._need(link.target)
+        target, table = self.need_series(link.target)
         pairs = zip(identity_columns(target), json.loads(primes), strict=True)
         same = (table.c[name] == bound(value) for name, value in pairs)
         newest = sql.select(sql.func.max(table.c.recnum)).where(*same)
@@ -167,7 +168,7 @@ class RecordReader:
         chosen = recordset.parse(link.target + text if text.lstrip().startswith("[") else text)
         if chosen.series.lower() != link.target.lower():
             raise UsageError(f"the link {link.name} leads to {link.target}, not {chosen.series}")
-        target, table = self._need(link.target)
+        target, table = self.need_series(link.target)
         _check_target(link, target)
         selection = RecordSelection(self._connection, (target, table), chosen)
         query = selection.query(["recnum", *identity_columns(target)], 2)
@@ -203,7 +204,7 @@ def _values(key: Keyword, page: Page) -> Sequence[Any]:
     return [key.default] * len(page["recnum"])
 
 
-def _inherited(target: Series, part: Keyword | Segment) -> Keyword | Segment:
+def _inherited(target: Series, part: Inheritable) -> Inheritable:
     return target.keyword(part.target) if isinstance(part, Keyword) else target.segment(part.target)
 
 

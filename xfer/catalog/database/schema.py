@@ -30,14 +30,11 @@ def _texts(names: str) -> list[Column[str]]:
     return [Column(name, TEXT, nullable=False) for name in names.split()]
 
 
-def _parts(name: str, *columns: Column[Any]) -> Table:
-    return Table(
-        name,
-        METADATA,
-        Column("series", BIG, sql.ForeignKey("master_series.id"), primary_key=True),
-        Column("position", Integer, primary_key=True),
-        *columns,
-    )
+def _parts(name: str, text_columns: str, *others: Column[Any]) -> Table:
+    """Define a table with a row for each keyword, link or segment of each series."""
+    series = Column("series", BIG, sql.ForeignKey("master_series.id"), primary_key=True)
+    position = Column("position", Integer, primary_key=True)
+    return Table(name, METADATA, series, position, *_texts(text_columns), *others)
 
 
 VERSIONS = Table("master_version", METADATA, Column("version", Integer, nullable=False))
@@ -54,13 +51,11 @@ SERIES = Table(
     # Used only on SQLite, which has no sequences.
     Column("last_recnum", BIG, nullable=False, default=0),
 )
-KEYWORDS = _parts(
-    "master_keywords", *_texts("name type scope default format unit note link target")
-)
-LINKS = _parts("master_links", *_texts("name target kind note binds query"))
+KEYWORDS = _parts("master_keywords", "name type scope default format unit note link target")
+LINKS = _parts("master_links", "name target kind note binds query")
 SEGMENTS = _parts(
     "master_segments",
-    *_texts("name scope type dims unit protocol note compression link target"),
+    "name scope type dims unit protocol note compression link target",
     Column("bzero", Double),
     Column("bscale", Double),
 )
@@ -139,13 +134,8 @@ def sequence_name(series: Series) -> str:
 
 def records_table(series: Series) -> Table:
     name = f"records_{series.id}"
-    table = Table(
-        name,
-        sql.MetaData(),
-        Column("recnum", BIG, primary_key=True, autoincrement=False),
-        Column("sunum", BIG),
-        Column("slot", BIG),
-    )
+    recnum = Column("recnum", BIG, primary_key=True, autoincrement=False)
+    table = Table(name, sql.MetaData(), recnum, Column("sunum", BIG), Column("slot", BIG))
 
     def add(kind: str, name: str, type: sql.types.TypeEngine[Any]) -> None:
         table.append_column(Column(column_name(kind, name), type))
@@ -168,15 +158,13 @@ def records_table(series: Series) -> Table:
         column = table.c.get(column_name("keyword", key))
         if column is not None and not (primes and column is primes[0]):
             sql.Index(f"{name}_{column.name}", column)
-    if any(not segment.link for segment in series.segments):
-        has_unit = table.c.sunum.is_not(None)
-        sql.Index(f"{name}_sunum", table.c.sunum, sqlite_where=has_unit, postgresql_where=has_unit)
-    for segment in series.segments:
-        if segment.scope == "constant":
-            # This index finds the records that hold the series' shared file.
-            file = table.c[column_name("segment", segment.name)]
-            where = file.is_not(None)
-            sql.Index(f"{name}_{file.name}", file, sqlite_where=where, postgresql_where=where)
+    # These indexes leave out NULLs. They find a unit's records, and the records that hold a
+    # constant segment's shared file.
+    sparse = ["sunum"] if any(not segment.link for segment in series.segments) else []
+    sparse += [column_name("segment", s.name) for s in series.segments if s.scope == "constant"]
+    for each in sparse:
+        is_set = table.c[each].is_not(None)
+        sql.Index(f"{name}_{each}", table.c[each], sqlite_where=is_set, postgresql_where=is_set)
     return table
 
 

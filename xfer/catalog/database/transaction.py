@@ -1,5 +1,6 @@
 """The `Transaction` of `interfaces.py`, on a connection to the database."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, islice, repeat
@@ -9,7 +10,6 @@ from typing import IO, Any
 import sqlalchemy as sql
 from msgspec import msgpack
 
-from xfer.base.errors import XferError
 from xfer.catalog.database import definitions, schema
 from xfer.catalog.database.reader import RecordReader
 from xfer.catalog.database.schema import SeriesTable, column_name
@@ -25,13 +25,12 @@ class SqlTransaction:
         connection: sql.Connection,
         write: bool,
         known: dict[str, SeriesTable],
-        make_files: Callable[[sql.Connection], TransactionFiles],
+        files: TransactionFiles,
         plain_errors: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.connection, self._write, self._known = connection, write, known
-        self._make_files, self._plain_errors = make_files, plain_errors
+        self.files, self._plain_errors = files, plain_errors
         self._is_sqlite = connection.dialect.name == "sqlite"
-        self.files: TransactionFiles | None = None
 
     def create(self, series: Series) -> None:
         # Copy the shared cache, so that other transactions do not see a series that may be rolled
@@ -50,12 +49,7 @@ class SqlTransaction:
             return definitions.names(self.connection)
 
     def describe(self, name: str) -> Series:
-        return self.known(name)[0]
-
-    def known(self, name: str) -> SeriesTable:
-        if not (found := self._find(name)):
-            raise XferError(f"there is no series {name[:80]!r}. See `xfer catalog list`.")
-        return found
+        return self._reader().need_series(name)[0]
 
     def _find(self, name: str) -> SeriesTable | None:
         if name.lower() not in self._known and SERIES_NAME.fullmatch(name):
@@ -65,7 +59,7 @@ class SqlTransaction:
         return self._known.get(name.lower())
 
     def insert(self, batch: RecordBatch) -> list[int]:
-        series, table = self.known(batch.series)
+        series, table = self._reader().need_series(batch.series)
         columns: dict[str, Iterable[Any]] = {}
         for key in series.keywords:
             if key.name in batch.keywords:
@@ -101,7 +95,7 @@ class SqlTransaction:
 
     def locate(self, places: list[str], fetch: bool) -> list[bytes | None]:
         with self._plain_errors():
-            return self._files().locate(places, fetch)
+            return self.files.locate(places, fetch)
 
     def mark(self, token: str) -> bool:
         insert = schema.upsert(self.connection, schema.MARKS).values(token=token)
@@ -116,15 +110,11 @@ class SqlTransaction:
             yield
 
     def _reader(self) -> RecordReader:
-        return RecordReader(self.connection, self._find, self.known)
+        return RecordReader(self.connection, self._find)
 
     def _with_plain_errors(self, pages: Iterator[list[Row]]) -> Iterator[list[Row]]:
         with self._plain_errors():
             yield from pages
-
-    def _files(self) -> TransactionFiles:
-        self.files = self.files or self._make_files(self.connection)
-        return self.files
 
     def _carry_constants(self, series: Series, batch: RecordBatch) -> None:
         """Copy each constant segment's file into the batch's last record.
@@ -147,17 +137,13 @@ class SqlTransaction:
         still counts as open.
         """
         with self._plain_errors():
-            given = iter(self._files().place(series, [files for files in batch.files if files]))
-        slots = [next(given) if files else (None, None) for files in batch.files]
-        columns: dict[str, list[Any]] = {
-            "sunum": [sunum for sunum, _ in slots],
-            "slot": [slot for _, slot in slots],
-        }
+            given = iter(self.files.place(series, [files for files in batch.files if files]))
+        columns: dict[str, list[Any]] = defaultdict(lambda: [None] * batch.count)
         for at, files in enumerate(batch.files):
+            if files:
+                columns["sunum"][at], columns["slot"][at] = next(given)
             for file in files:
-                if (name := column_name("segment", file.segment)) not in columns:
-                    columns[name] = [None] * batch.count
-                columns[name][at] = file.name
+                columns[column_name("segment", file.segment)][at] = file.name
         return columns
 
     def _next_recnums(self, series: Series, count: int) -> list[int]:

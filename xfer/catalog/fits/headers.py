@@ -14,6 +14,8 @@ from xfer.base.errors import UsageError
 _BLOCK = 2880
 _ALL_ONES = 0xFFFFFFFF
 _NO_VALUE = ("", "COMMENT", "HISTORY")
+_PARSE_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, fits.VerifyError)
+_DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 # Silence astropy. `_check` checks the file's length, and remarks on a card's style do not matter.
 warnings.filterwarnings("ignore", module=r"astropy\.io\.fits")
@@ -33,10 +35,7 @@ def cards(path: bytes, hdu: int | str | None) -> dict[str, Any]:
                 headers = hdus[0].header, _chosen(hdus, hdu).header
                 found = (card for header in headers for card in header.cards)
                 return {c.keyword.upper(): c for c in found if c.keyword not in _NO_VALUE}
-        except (
-            *(OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, fits.VerifyError),
-            *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
-        ) as error:
+        except (*_PARSE_ERRORS, *_DECOMPRESSION_ERRORS) as error:
             if getattr(error, "errno", None):
                 raise
             reason = str(error).partition(". ")[0].partition(", this")[0]

@@ -20,10 +20,8 @@ def completed(series: Series, declared: list[tuple[Keyword, bool]]) -> Series:
     """
     for name in (series.name, *(link.target for link in series.links)):
         if not model.SERIES_NAME.fullmatch(name) or len(name) > 63:
-            raise UsageError(
-                f"{name[:80]!r} cannot name a series. Write NAMESPACE.NAME, in up to 63 letters, "
-                "digits and _"
-            )
+            advice = "Write NAMESPACE.NAME, in up to 63 letters, digits and _"
+            raise UsageError(f"{name[:80]!r} cannot name a series. {advice}")
     _check_policy(series)
     count = sum(len(series.segments) if per_segment else 1 for _, per_segment in declared)
     if count + len(series.segments) + len(series.links) > _PARTS:

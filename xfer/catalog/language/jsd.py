@@ -92,10 +92,8 @@ class _Fields:
 
     def name(self, what: str = "name") -> str:
         if not NAME.fullmatch(name := self.take(what)) or len(name) > 31:
-            raise UsageError(
-                f"{name[:64]!r} cannot be a name. Use up to 31 letters, digits and _, "
-                "with no digit first"
-            )
+            advice = "Use up to 31 letters, digits and _, with no digit first"
+            raise UsageError(f"{name[:64]!r} cannot be a name. {advice}")
         return name
 
     def choice(self, what: str, *choices: str) -> str:

@@ -53,10 +53,8 @@ def unit_s(name: str) -> float | None:
 def parse(text: str, zone: str = "UTC") -> float | None:
     """Parse a time, or return None for DRMS's missing time. `zone` applies if none is named."""
     if not (match := TIME.fullmatch(_EPOCHS.get(text.upper(), text))):
-        raise UsageError(
-            f"{text[:64]!r} is not a time. Write it like 2010.05.01_12:00:00_TAI or "
-            "2010-05-01T12:00:00Z"
-        )
+        examples = "2010.05.01_12:00:00_TAI or 2010-05-01T12:00:00Z"
+        raise UsageError(f"{text[:64]!r} is not a time. Write it like {examples}")
     year, month, day, hour, minute, second = (int(field or 0) for field in match.groups()[:6])
     if year == -4712:
         return None

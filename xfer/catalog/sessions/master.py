@@ -58,9 +58,10 @@ def run(home: Home, commands: Sequence[str], tell: Callable[[str], None]) -> Non
 class _Master:
     def __init__(self, local: LocalSource, transaction: SqlTransaction) -> None:
         self._local, self._sql = local, transaction
-        self.units = transaction.files = OpenUnits(local, transaction.connection)
+        assert isinstance(transaction.files, OpenUnits)
+        self.units = transaction.files
         self.failure = ""
-        self._to_runner, self._runners_end = socket.socketpair()
+        self._to_supervisor, self._supervisors_end = socket.socketpair()
         self._transaction_lock = threading.Lock()  # Serialises the use of the transaction.
         self._is_over = False
         self._unfinished: set[str] = set()  # Ids of the open blocks that have written.
@@ -69,17 +70,14 @@ class _Master:
 
     def run(self, commands: Sequence[str]) -> None:
         with self._listening() as file:
-            linux.adopt_orphans()  # If the runner is killed, its modules become our children.
-            fd = self._runners_end.fileno()
+            linux.adopt_orphans()  # If the supervisor is killed, we inherit its modules.
+            fd = self._supervisors_end.fileno()
             arguments = fd, file, self.units.drafts, *commands
             joined = {calls.VARIABLE: str(file), "XFER_HOME": str(self._local.home.path)}
-            with self._runners_end:
-                process = subprocess.Popen(
-                    child_python.command(module_supervisor.__name__, *arguments),
-                    pass_fds=[fd],
-                    env=os.environ | joined,
-                )
-            if report := self._to_runner.recv(64):
+            command = child_python.command(module_supervisor.__name__, *arguments)
+            with self._supervisors_end:
+                process = subprocess.Popen(command, pass_fds=[fd], env=os.environ | joined)
+            if report := self._to_supervisor.recv(64):
                 number, code = map(int, report.split())
                 how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
                 self.fail(f"module {number}, {commands[number - 1][:200]!r}, {how}")
@@ -93,10 +91,10 @@ class _Master:
             self.fail(_HALF_DONE)
 
     def fail(self, reason: str) -> None:
-        """Record the first failure, and have the runner stop the modules."""
+        """Record the first failure, and have the supervisor stop the modules."""
         self.failure = self.failure or reason
         with suppress(OSError):
-            self._to_runner.shutdown(socket.SHUT_WR)
+            self._to_supervisor.shutdown(socket.SHUT_WR)
 
     def on_signal(self, number: int, _: object) -> None:
         self.fail(f"stopped by {signal.Signals(number).name}")

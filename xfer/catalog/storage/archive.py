@@ -121,18 +121,13 @@ def recall(local: LocalCatalog, unit: Unit, files: list[StoredFile]) -> None:
 
 def _fetch(local: LocalCatalog, unit: Unit, files: list[StoredFile], sink: str, into: Path) -> None:
     there = f"{local.storage.root.name}/{unit.name}"
-    known = [
-        KnownFile(
-            os.fsencode(f"{there}/{file.path}"),
-            os.fsencode(file.path),
-            file.size,
-            file.mode,
-            file.mtime_ns,
-            bytes.fromhex(file.sha256),
-        )
-        for file in files
-    ]
-    for start in range(0, len(known), _FILES_PER_FETCH):
-        batch = tuple(known[start : start + _FILES_PER_FETCH])
+
+    def known(file: StoredFile) -> KnownFile:
+        path, name = os.fsencode(f"{there}/{file.path}"), os.fsencode(file.path)
+        sha256 = bytes.fromhex(file.sha256)
+        return KnownFile(path, name, file.size, file.mode, file.mtime_ns, sha256)
+
+    for start in range(0, len(files), _FILES_PER_FETCH):
+        batch = tuple(map(known, files[start : start + _FILES_PER_FETCH]))
         job = FetchKnownJob(sink=sink, into=bytes(into), origin=unit.node, files=batch)
         fetch.perform(job, local.home.path)

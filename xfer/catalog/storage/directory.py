@@ -167,7 +167,5 @@ def verify_file(unit: Path, file: StoredFile, found: Fingerprint | None, by_byte
         with durable.opened(unit / file.path, durable.READ) as fd:
             if SHA256.of_file(fd, 0, file.size) == bytes.fromhex(file.sha256):
                 return
-    raise XferError(
-        f"{show(unit / file.path)} is not what was committed. "
-        "Restore it, or move the whole unit away"
-    )
+    advice = "Restore it, or move the whole unit away"
+    raise XferError(f"{show(unit / file.path)} is not what was committed. {advice}")

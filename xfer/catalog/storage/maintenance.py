@@ -35,6 +35,8 @@ _TOGETHER_PATIENCE_S = 3.0
 _BATCH_UNITS, _BATCH_BYTES = 256, 16 << 30
 RETRY_S = 300.0
 
+_Owed = defaultdict[Sinks, list[Unit]]  # The units to ship, by the sinks that share their send.
+
 
 class StorageMaintenance:
     """One run of maintenance. It owns the sending threads, and counts what was done."""
@@ -91,7 +93,7 @@ class StorageMaintenance:
         local.clear_up()
         removal.clear_up(local.storage)
         self.in_use, self.next_s = set(), math.inf
-        owed: defaultdict[Sinks, list[Unit]] = defaultdict(list)
+        owed: _Owed = defaultdict(list)
         dues: dict[int, float | None] = {}
         with local.connect(False) as connection:
             recalled = unit_table.numbered(connection, sunums_in(local.storage.recalled))
@@ -128,9 +130,7 @@ class StorageMaintenance:
         if has_new_groups:
             durable.write_file(groups_file, groups.encode())
 
-    def _maintain(
-        self, unit: Unit, now: float, owed: dict[Sinks, list[Unit]], dues: dict[int, float | None]
-    ) -> None:
+    def _maintain(self, unit: Unit, now: float, owed: _Owed, dues: dict[int, float | None]) -> None:
         """Free the unit, add it to `owed`, or leave it. A change of its due time goes in `dues`."""
         local, expires = self._local, self._local.expiry(unit)
         is_online = local.is_online(unit, hold=False)
@@ -158,9 +158,7 @@ class StorageMaintenance:
             if unit.due is not None and (is_own or not is_copy):
                 dues[unit.sunum] = None
 
-    def _is_archived(
-        self, unit: Unit, now: float, expires: float, owed: dict[Sinks, list[Unit]]
-    ) -> bool:
+    def _is_archived(self, unit: Unit, now: float, expires: float, owed: _Owed) -> bool:
         """Say whether every sink has confirmed the unit. If not, add the unit to `owed`."""
         if not (sinks := self._local.sinks_of(unit.tape_group)):
             if unit.tape_group not in self._unmapped:

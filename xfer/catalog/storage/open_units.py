@@ -26,6 +26,8 @@ from xfer.catalog.storage.unit_table import DAY_S, Unit
 from xfer.fs import durable, linux, walk_by_path
 from xfer.fs.paths import is_private
 
+_OfflineUnit = tuple[Unit, list[StoredFile]]  # A unit to fetch back, and its files.
+
 
 class _NewUnit(Struct):
     """A unit that this transaction is creating."""
@@ -91,9 +93,7 @@ class OpenUnits:
             for sunum, place in zip(sunums, places, strict=True)
         ]
 
-    def open_for_reading(
-        self, places: list[str], fetch: bool
-    ) -> list[tuple[Unit, list[StoredFile]]]:
+    def open_for_reading(self, places: list[str], fetch: bool) -> list[_OfflineUnit]:
         """Hold the units of these places online. Return the units to fetch, with their files."""
         wanted = set(map(_sunum, places)) - self._new.keys()
         wanted -= {n for n in wanted if n in self._reading and self._storage.path_of(n).is_dir()}
@@ -104,7 +104,7 @@ class OpenUnits:
         offline = [unit for unit in found if not self._local.is_online(unit, hold=True)]
         return [(u, unit_table.files_of(self._connection, u.sunum)) for u in offline if fetch]
 
-    def recall(self, offline: list[tuple[Unit, list[StoredFile]]]) -> None:
+    def recall(self, offline: list[_OfflineUnit]) -> None:
         """Fetch the units that `open_for_reading` returned. This does not use the transaction."""
         for unit, files in offline:
             from xfer.catalog.storage import archive  # Late, since it imports the transfer API.
@@ -214,8 +214,6 @@ def _copy(source: bytes, unit: Path, name: str, barrier: durable.SyncBarrier) ->
             durable.write_at(fd, part, offset)
         after, copy = os.fstat(original.fd), os.fstat(fd)
         if (after.st_size, after.st_mtime_ns) != (copy.st_size, before.st_mtime_ns):
-            raise XferError(
-                f"{show(source)} changed while it was read. Add it once it is complete."
-            )
+            raise XferError(f"{show(source)} changed while it was read. Add it once complete.")
         barrier.add(fd)
     return StoredFile(name, copy.st_size, copy.st_mode, copy.st_mtime_ns, hasher.digest().hex())
