@@ -9,7 +9,7 @@ _WITHOUT_RENAME_FLAGS = """
     import os
     from xfer.fs import linux
 
-    linux._renameat2 = None
+    linux._renameat2 = linux._missing
 """
 _RENAMING_AFTER_THE_LINK = """
     def link(old, new, link=os.link, **options):

@@ -240,7 +240,7 @@ def test_f10_a_directory_is_moved_in(hop):
 
 
 def test_f11_no_events_at_all(hop):
-    shim = "from xfer.fs import linux\nlinux._inotify_init1 = None"
+    shim = "from xfer.fs import linux\nlinux._inotify_init1 = linux._missing"
     hop.nodes["summit"]._options["env"] = environment_with(hop.root, shim)
     hop.edit("summit", 'settle = "0s"', "")
     os.mkfifo(hop.root / "summit/out/fifo")

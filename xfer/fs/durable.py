@@ -33,6 +33,11 @@ _MOST_HELD = 128  # The limit on descriptors that all barriers keep open for a l
 _NOT_OURS = (errno.EACCES, errno.EINVAL, errno.EROFS)
 _FULL_FSYNC = getattr(fcntl, "F_FULLFSYNC", None)  # On macOS, fsync stops at the drive's cache.
 
+_Buffer = bytes | memoryview
+_Place = tuple[int, bytes]  # A directory's descriptor, and a name in that directory.
+# The device and inode of each directory whose whole path is known to be durable.
+_Rooted = set[tuple[int, int]]
+
 
 @contextmanager
 def opened(
@@ -57,7 +62,7 @@ def sync_path(path: bytes | Path) -> None:
         sync(fd)
 
 
-def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
+def write_at(fd: int, data: _Buffer, offset: int) -> None:
     written = os.pwrite(fd, data, offset)
     while written < len(data):
         written += os.pwrite(fd, memoryview(data)[written:], offset + written)
@@ -110,11 +115,7 @@ def make_directories(path: Path, mode: int = 0o777) -> None:
 
 
 def write_file(
-    path: Path,
-    data: bytes | memoryview,
-    mode: int = 0o666,
-    replace: bool = True,
-    synced: bool = True,
+    path: Path, data: _Buffer, mode: int = 0o666, replace: bool = True, synced: bool = True
 ) -> None:
     """Write a file under a temporary name and rename it, so that it appears whole or not at all.
 
@@ -149,17 +150,12 @@ def replace(old: Path, new: Path) -> None:
 
 
 def rename_new(
-    old_dir: int | None,
-    old: bytes,
-    new_dir: int | None,
-    new: bytes,
-    rooted: set[tuple[int, int]] | None = None,
+    old_dir: int | None, old: bytes, new_dir: int | None, new: bytes, rooted: _Rooted | None = None
 ) -> None:
     """Rename, but raise FileExistsError rather than overwrite.
 
     Some file systems need a link and an unlink for that, with syncs in between. `rooted` is a cache
-    that saves most of those syncs. It holds the device and inode of each directory whose whole path
-    is known to be durable, and this call adds to it.
+    that saves most of those syncs, and this call adds to it.
     """
     if new_dir is None or b"/" in new:
         parent, name = os.path.split(new)
@@ -172,7 +168,7 @@ def rename_new(
 
 
 def _rename_by_link(
-    old_dir: int | None, old: bytes, new_dir: int, new: bytes, rooted: set[tuple[int, int]]
+    old_dir: int | None, old: bytes, new_dir: int, new: bytes, rooted: _Rooted
 ) -> None:
     linked = os.lstat(old, dir_fd=old_dir)
     try:
@@ -234,7 +230,7 @@ def _renaming_name(name: bytes) -> bytes:
     return b"%brenaming-%b" % (_OWN_PREFIX, xxhash.xxh3_64_hexdigest(name).encode())
 
 
-def _sync_above(directory: int, rooted: set[tuple[int, int]]) -> None:
+def _sync_above(directory: int, rooted: _Rooted) -> None:
     """Sync each ancestor of the directory, and add the directories passed to `rooted`.
 
     The climb stops at a directory in `rooted`, at the top of the file system, or where permission
@@ -254,13 +250,9 @@ def _sync_above(directory: int, rooted: set[tuple[int, int]]) -> None:
 
 
 def rename_to_free_name(
-    what: tuple[int, bytes],
-    directory: int,
-    name: bytes,
-    first: int = 0,
-    rooted: set[tuple[int, int]] | None = None,
+    what: _Place, directory: int, name: bytes, first: int = 0, rooted: _Rooted | None = None
 ) -> bytes:
-    """Rename `what`, a directory's descriptor and a name in it, and return the name that it got.
+    """Rename `what` into the directory, and return the name that it got.
 
     That is `name` if free, or else the first free `NAME.~N~`, shortened to fit. With `first=1`,
     `name` itself is never used.

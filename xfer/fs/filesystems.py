@@ -63,9 +63,7 @@ _KNOWN = {
     0x2011BAB0: replace(_LOCAL, name="exFAT"),
     # On overlayfs, a lease misses a writer that has mapped a file and closed it, because the
     # mapping refers only to the layer below.
-    0x794C7630: FileSystem(
-        name="overlayfs", refuses_only_for_writers=True, heeds_rename_flags=True
-    ),
+    0x794C7630: replace(_LOCAL, name="overlayfs", sees_all_writers=False, locks_everywhere=False),
     0x65735546: FUSE,
     0x6969: FileSystem(name="NFS", is_shared=True, keeps_order=True),
     0xFF534D42: FileSystem(name="SMB", is_shared=True),

@@ -1,6 +1,6 @@
 """Wrappers for the system calls that only Linux has.
 
-Where a call is missing, its wrapper says so or does nothing, and the caller works without it.
+Where a call is missing, its wrapper reports that or does nothing, and the caller works without it.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import signal
 import struct
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_ulong, c_void_p
 from functools import cache
@@ -46,10 +47,17 @@ _STATX_CTIME, _STX_CTIME = 0x80, struct.Struct("96xqI")
 Attributes = tuple[tuple[bytes, bytes], ...]
 
 
-def _bind(name: str, *argtypes: type) -> "ctypes._NamedFuncPointer | None":
-    function = getattr(_libc, name, None) if _IS_LINUX else None
-    if function is not None:
-        function.argtypes = argtypes
+def _missing(*_: object) -> int:
+    """Stand in for a function that the C library lacks, and fail as an unknown system call does."""
+    ctypes.set_errno(errno.ENOSYS)
+    return -1
+
+
+def _bind(name: str, *argtypes: type, restype: type = c_int) -> Callable[..., int]:
+    if not (_IS_LINUX and hasattr(_libc, name)):
+        return _missing
+    function = _libc[name]
+    function.argtypes, function.restype = argtypes, restype
     return function
 
 
@@ -68,16 +76,14 @@ _inotify_init1 = _bind("inotify_init1", c_int)
 _inotify_add_watch = _bind("inotify_add_watch", c_int, c_char_p, c_uint)
 _inotify_rm_watch = _bind("inotify_rm_watch", c_int, c_int)
 _name_to_handle_at = _bind("name_to_handle_at", c_int, c_char_p, c_char_p, c_void_p, c_int)
-_memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t)
-if _memmem is not None:
-    _memmem.restype = c_void_p
+_memmem = _bind("memmem", c_char_p, c_size_t, c_char_p, c_size_t, restype=c_void_p)
 
 
 def contains(text: bytes, part: bytes) -> bool:
     """Return `part in text`, using memmem, which is about four times faster on a log."""
-    if _memmem is None or len(text) < 4096:
+    if _memmem is _missing or len(text) < 4096:
         return part in text
-    return _memmem(text, len(text), part, len(part)) is not None
+    return bool(_memmem(text, len(text), part, len(part)))
 
 
 def keep_freed_memory() -> None:
@@ -86,9 +92,8 @@ def keep_freed_memory() -> None:
     libzmq allocates a new buffer for every frame. By default each frame then pays for fresh pages,
     which takes a tenth of a transfer's time.
     """
-    if _mallopt is not None:
-        _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    _mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
@@ -97,29 +102,24 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
             memory.madvise(_MADV_HUGEPAGE)
 
 
-def _failure() -> OSError:
-    code = ctypes.get_errno()
-    return OSError(code, os.strerror(code))
-
-
 def _checked(result: int) -> int:
     """Return a call's result, or raise its error if it failed."""
     if result < 0:
-        raise _failure()
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return result
 
 
-def _unsupported() -> bool:
-    """After a failed call, return False if the call is unsupported, and raise any other error."""
-    if ctypes.get_errno() not in _UNSUPPORTED:
-        raise _failure()
-    return False
+def _succeeded(result: int) -> bool:
+    """Return True if a call worked, and False if it is unsupported. Raise any other error."""
+    is_unsupported = result < 0 and ctypes.get_errno() in _UNSUPPORTED
+    return not is_unsupported and _checked(result) == 0
 
 
 def file_system_type(fd: int) -> int:
     """Return the file system's magic number from statfs, or 0 if it cannot be had."""
     statfs = ctypes.create_string_buffer(256)
-    if _fstatfs is None or _fstatfs(fd, statfs) != 0:
+    if _fstatfs(fd, statfs) != 0:
         return 0
     return ctypes.c_ulong.from_buffer(statfs).value & 0xFFFFFFFF
 
@@ -127,34 +127,27 @@ def file_system_type(fd: int) -> int:
 def mount_id(fd: int) -> int:
     """Return the id of the descriptor's mount, or 0. Before Linux 6.8, ids may be reused."""
     statx = ctypes.create_string_buffer(256)
-    is_answered = _statx is not None and _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) == 0
+    is_answered = _statx(fd, b"", _AT_EMPTY_PATH, _STATX_MNT_IDS, statx) == 0
     if is_answered and (found := int.from_bytes(statx.raw[_STX_MNT_ID], sys.byteorder)):
         return found
     mount, handle = c_int(0), ctypes.create_string_buffer(8)
-    if _name_to_handle_at is not None:
-        # This call fails because the handle's buffer is too small, but still sets the mount id.
-        _name_to_handle_at(fd, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH)
+    # This call fails because the handle's buffer is too small, but still sets the mount id.
+    _name_to_handle_at(fd, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH)
     return mount.value
 
 
-def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int | None, new: bytes) -> bool:
-    if _renameat2 is None:
-        return False
+def rename_no_replace(old_dir: int | None, old: bytes, new_dir: int, new: bytes) -> bool:
     old_dir = _AT_FDCWD if old_dir is None else old_dir
-    new_dir = _AT_FDCWD if new_dir is None else new_dir
-    return _renameat2(old_dir, old, new_dir, new, _RENAME_NOREPLACE) == 0 or _unsupported()
+    return _succeeded(_renameat2(old_dir, old, new_dir, new, _RENAME_NOREPLACE))
 
 
 def syncfs_reports_errors() -> bool:
     """Whether syncfs exists and reports write errors, which it does from Linux 5.8."""
-    if _syncfs is None:
-        return False
     release = tuple(int(n) for n in re.findall(r"\d+", os.uname().release)[:2])
-    return release >= (5, 8)
+    return _syncfs is not _missing and release >= (5, 8)
 
 
 def syncfs(fd: int) -> None:
-    assert _syncfs is not None
     _checked(_syncfs(fd))
 
 
@@ -163,18 +156,17 @@ def reserve(fd: int, size: int) -> bool:
 
     posix_fallocate is not used, because in that case it would write every block.
     """
-    return _fallocate is not None and (_fallocate(fd, 0, 0, size) == 0 or _unsupported())
+    return _succeeded(_fallocate(fd, 0, 0, size))
 
 
 def start_writeback(fd: int, offset: int, length: int) -> None:
     """Start writing a range to disk, to shorten a later fsync. This makes nothing durable."""
-    if _sync_file_range is not None:
-        _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
+    _sync_file_range(fd, offset, length, _SYNC_FILE_RANGE_WRITE)
 
 
 def read_ahead(fd: int, length: int) -> bool:
     """Start to read the file into the page cache. Return False if it is cached, or may be."""
-    if _preadv2 is None or _preadv2(fd, _ONE_BYTE_VECTOR, 1, 0, _RWF_NOWAIT) >= 0:
+    if _preadv2(fd, _ONE_BYTE_VECTOR, 1, 0, _RWF_NOWAIT) >= 0:
         return False
     if ctypes.get_errno() != errno.EAGAIN:  # The read that follows will report any real error.
         return False
@@ -206,12 +198,16 @@ def take_read_lease(fd: int) -> bool | None:
     Return True if it is granted, False if it is refused (as when the file has a writer), and None
     if this process may not ask for one. `filesystems.py` knows what each answer proves.
     """
+    return _take_lease(fd, fcntl.F_RDLCK)
+
+
+def _take_lease(fd: int, kind: int) -> bool | None:
     if not _IS_LINUX:
         return None
     try:
         # A writer's arrival raises a signal. The default one, SIGIO, would end this process.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
     except BlockingIOError:
         return False
     except OSError:
@@ -276,8 +272,7 @@ def check_may_unlink(directory: int, name: bytes) -> None:
 
 def expose_mapped_writes(fd: int) -> None:
     """Start writeback, so that the next write through a mapping updates the file's times."""
-    if _sync_file_range is not None:
-        _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE)
+    _sync_file_range(fd, 0, 0, _SYNC_FILE_RANGE_WAIT_BEFORE | _SYNC_FILE_RANGE_WRITE)
 
 
 def stop_watching(fd: int) -> None:
@@ -295,15 +290,10 @@ def is_write_lease_refused(fd: int) -> bool:
 
     The answer is also False if this process may not ask for a lease.
     """
-    if not _IS_LINUX:
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    is_granted = _take_lease(fd, fcntl.F_WRLCK)
+    if is_granted:
+        stop_watching(fd)
+    return is_granted is False
 
 
 def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
@@ -327,14 +317,13 @@ def lock_byte(fd: int, kind: int, offset: int, wait: bool) -> bool:
 
 def adopt_orphans() -> None:
     """Become the parent of each descendant whose own parent exits, even of one that detached."""
-    if _prctl is not None:
+    if _prctl is not _missing:
         _checked(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 
 
 def keep_lease_capability_from_children() -> None:
     """Keep CAP_LEASE from the programs that this thread, or threads that it starts later, run."""
-    if _prctl is not None:
-        _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE, 0, 0)
+    _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_LOWER, _CAP_LEASE, 0, 0)
 
 
 IN_CAME = 0x100 | 0x80  # IN_CREATE and IN_MOVED_TO
@@ -349,8 +338,6 @@ class Inotify:
     """An inotify(7) instance, which reports changes in directories but not in their subtrees."""
 
     def __init__(self) -> None:
-        if _inotify_init1 is None:
-            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
         self.fd = _checked(_inotify_init1(os.O_CLOEXEC))
 
     def close(self) -> None:
@@ -358,14 +345,12 @@ class Inotify:
 
     def add(self, directory: bytes, follow_symlink: bool) -> int:
         """Watch the directory, and return the watch descriptor."""
-        assert _inotify_add_watch is not None
         mask = IN_CAME | IN_LEFT | _IN_CHANGED | _IN_ONLYDIR | _IN_EXCL_UNLINK
         mask |= 0 if follow_symlink else _IN_DONT_FOLLOW
         return _checked(_inotify_add_watch(self.fd, directory, mask))
 
     def remove(self, watch: int) -> None:
         """Stop a watch. Errors are ignored, since the kernel drops a deleted directory's watch."""
-        assert _inotify_rm_watch is not None
         _inotify_rm_watch(self.fd, watch)
 
     def read(self) -> list[tuple[int, int, bytes]]:
@@ -455,7 +440,7 @@ def inherited_project(directory: int) -> int:
 def fresh_ctime_ns(directory: int, name: bytes) -> int:
     """Return the file's ctime. On a network mount this asks the server, and not a cache."""
     answer, flags = ctypes.create_string_buffer(256), _AT_SYMLINK_NOFOLLOW | _AT_STATX_FORCE_SYNC
-    if _statx is None or _statx(directory, name, flags, _STATX_CTIME, answer) != 0:
+    if _statx(directory, name, flags, _STATX_CTIME, answer) != 0:
         return os.lstat(name, dir_fd=directory).st_ctime_ns
     seconds, nanoseconds = _STX_CTIME.unpack_from(answer)
     return int(seconds * 10**9 + nanoseconds)

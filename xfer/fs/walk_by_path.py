@@ -12,10 +12,10 @@ from pathlib import Path
 from xfer.base.errors import XferError
 from xfer.fs import durable, walk_by_descriptor
 
+_Entry = os.DirEntry[str]
 
-def walk(
-    top: str | Path, enters: Callable[[os.DirEntry[str]], bool] = lambda _: True
-) -> Iterator[os.DirEntry[str]]:
+
+def walk(top: str | Path, enters: Callable[[_Entry], bool] = lambda _: True) -> Iterator[_Entry]:
     """Yield every entry below `top`, in no fixed order. Raises OSError.
 
     The walk descends only into the directories for which `enters` is true.
