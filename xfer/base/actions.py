@@ -18,6 +18,7 @@ from xfer.base.worker_lanes import Lane
 T = TypeVar("T")
 
 OnUnexpected = Callable[[Unexpected], None]
+_Failed = Callable[[Exception], None] | None
 
 
 class Work(Struct, Generic[T]):
@@ -29,7 +30,7 @@ class Work(Struct, Generic[T]):
     lane: Lane
     call: Callable[[], T]
     then: Callable[[T], None] = lambda _: None
-    failed: Callable[[Exception], None] | None = None
+    failed: _Failed = None
     # Calls with different partitions may overlap within a lane. Their results stay in order.
     partition: int = 0
 
@@ -55,22 +56,17 @@ class Work(Struct, Generic[T]):
 
 
 def _conclude(
-    callback: Callable[[Any], None],
-    outcome: object,
-    failed: Callable[[Exception], None] | None,
-    on_unexpected: OnUnexpected | None,
+    then: Callable[[Any], None], result: object, failed: _Failed, on_unexpected: OnUnexpected | None
 ) -> None:
     try:
-        callback(outcome)
+        then(result)
     except Exception as error:
         if on_unexpected is None:
             raise
         _fail(Unexpected(error), failed, on_unexpected)
 
 
-def _fail(
-    error: Unexpected, failed: Callable[[Exception], None] | None, on_unexpected: OnUnexpected
-) -> None:
+def _fail(error: Unexpected, failed: _Failed, on_unexpected: OnUnexpected) -> None:
     on_unexpected(error)
     if failed:
         _conclude(failed, error, None, on_unexpected)

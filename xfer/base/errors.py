@@ -35,10 +35,8 @@ class Unexpected(XferError):
     def __init__(self, error: Exception) -> None:
         from traceback import walk_tb
 
-        places = [
-            f"{frame.f_globals.get('__name__')}:{line}"
-            for frame, line in walk_tb(error.__traceback__)
-        ]
+        frames = walk_tb(error.__traceback__)
+        places = [f"{frame.f_globals.get('__name__')}:{line}" for frame, line in frames]
         self.place = " < ".join(reversed(places[-3:]))
         text = f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
         super().__init__(f"unexpected {text} (a bug in xfer, at {self.place})")

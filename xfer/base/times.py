@@ -43,9 +43,8 @@ def parse_time(text: str, now_us: int) -> int:
     if not ago.isdecimal():  # A bare number could be a year as well as seconds, so it is refused.
         with suppress(UsageError):
             return now_us - int(parse_duration(ago) * 1e6)
-    raise UsageError(
-        f"{text!r} is not a time. Write it like '2027-01-02 18:30', 18:30, today, or 10m."
-    )
+    examples = "'2027-01-02 18:30', 18:30, today, or 10m"
+    raise UsageError(f"{text!r} is not a time. Write it like {examples}.")
 
 
 def format_span(seconds: float) -> str:

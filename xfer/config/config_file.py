@@ -21,18 +21,9 @@ from xfer.config.stage_settings import stages_of
 from xfer.config.toml_tables import Table, one_of, quantity, suggestion, text, texts
 from xfer.fs.paths import lies_in
 
-_TOP_KEYS = (
-    "name",
-    "listen",
-    "spool",
-    "min_free",
-    "monitors",
-    "keep_log",
-    "web",
-    "catalog",
-    "storage",
-)
-_SPLITS = range(4 << 10, (8 << 20) + 1)
+# The keys that belong before any table. TOML puts one that is written later into the table above.
+_DISK_KEYS = ("spool", "min_free", "keep_log", "storage")
+_TOP_KEYS = ("name", "listen", "monitors", "web", "catalog", *_DISK_KEYS)
 
 
 def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:
@@ -60,6 +51,7 @@ class _Reader:
             top.require("name", '"summit"')
         self._name = top.take("name", lambda value: check_name(text(value)), "")
         self._peer_tables = top.named_tables("peers")
+        self._inboxes: dict[str, InboxRule] = {}  # By origin, as far as the file has been read.
 
     def config(self) -> Config:
         top = self._top
@@ -70,17 +62,16 @@ class _Reader:
         for watch, table in zip(watches, watch_tables, strict=True):
             if watch.move_to and any(lies_in(watch.move_to, other.dir) for other in watches):
                 table.complain("after", "files moved there would be shipped again. Move elsewhere")
-        inboxes: dict[str, InboxRule] = {}
         for table in top.listed_tables("inbox"):
-            self._inbox(table, inboxes)
+            self._inbox(table)
         for watch, table in zip(watches, watch_tables, strict=True):
-            self._check_watch(watch, table, watches, inboxes.get(self._name))
+            self._check_watch(watch, table, watches)
         config = Config(
             name=self._name,
             listen=top.take("listen", _address, None),
             peers=peers,
             watches=watches,
-            inboxes=inboxes,
+            inboxes=self._inboxes,
             monitors=top.take("monitors", self._peer_names, ()),
             spool_bytes=top.take("spool", _spool_size, None),
             min_free_bytes=top.take("min_free", _size, None),
@@ -190,9 +181,7 @@ class _Reader:
         table.finish(_TOP_KEYS)
         return watch
 
-    def _check_watch(
-        self, watch: Watch, table: Table, watches: tuple[Watch, ...], own: InboxRule | None
-    ) -> None:
+    def _check_watch(self, watch: Watch, table: Table, watches: tuple[Watch, ...]) -> None:
         if watch.notice and sum(other.dir == watch.dir for other in watches) > 1:
             table.complain("notice", "another watch has that directory, and could take its files")
         # A key with a mistake has its default here, so this check could blame the wrong key.
@@ -203,12 +192,13 @@ class _Reader:
             table.complain("dir", "the catalog keeps its units there. Use [tapegroups] for those")
         if self._name not in watch.to:
             return
+        own = self._inboxes.get(self._name)
         if own is None:
             table.complain("to", f"this node has no [[inbox]] with {self._name} in `from`. Add one")
         elif lies_in(bytes(own.dir), watch.dir) or lies_in(watch.dir, bytes(own.dir)):
             table.complain("to", "its own inbox and this directory overlap. Choose another")
 
-    def _inbox(self, table: Table, inboxes: dict[str, InboxRule]) -> None:
+    def _inbox(self, table: Table) -> None:
         table.require("dir", '"/data/in"')
         table.require("from", '["summit"]')
         template = table.take("dir", lambda v: str(self._directory(v, takes_from=True)), "?")
@@ -221,14 +211,14 @@ class _Reader:
             rule = InboxRule(directory, conflict, readers, stages, attributes)
             if rule.dir == self._home:
                 table.complain("dir", "that is the node's home. Choose another directory")
-            sharing = [other for other in inboxes.values() if other.dir == directory]
+            sharing = [other for other in self._inboxes.values() if other.dir == directory]
             if any(other.conflict != conflict for other in sharing):
                 table.complain("conflict", "that directory has another setting above. Use one")
             if any(other.attributes != attributes for other in sharing):
                 table.complain("attributes", "that directory has another setting above. Use one")
             if any(other.stages != stages for other in sharing):
                 table.complain("stages", "that directory has other stages above. List the same")
-            if inboxes.setdefault(origin, rule) is not rule:
+            if self._inboxes.setdefault(origin, rule) is not rule:
                 table.complain("from", f"{origin} has an inbox above already. List it once")
         table.finish(_TOP_KEYS)
 
@@ -335,9 +325,7 @@ def _retention(value: object) -> float | None:
     # A unit is required. A bare number means seconds elsewhere, but here the writer probably meant
     # days, and reading it as seconds would delete the history.
     if not quantity(value).strip()[-1:].isalpha() or _duration(value) < 1:
-        raise UsageError(
-            f'{value!r} is not a time to keep the log. Write it like "90d" or "forever"'
-        )
+        raise UsageError(f'{value!r} is not a retention time. Write it like "90d" or "forever"')
     return _duration(value)
 
 
@@ -367,7 +355,7 @@ def _percent(value: object) -> float:
 
 
 def _split(value: object) -> int:
-    if _size(value) not in _SPLITS:
+    if not (4 << 10) <= _size(value) <= (8 << 20):
         raise UsageError(f"{value!r} is out of range. Choose from 4KiB to 8MiB")
     return _size(value)
 

@@ -35,6 +35,5 @@ def check_directory(written: str, base: str, takes_from: bool = False) -> None:
         new = new.replace("{from}", "from") if takes_from else new
         reason = next((why for regex, why in _UNEXPANDED.items() if re.search(regex, new)), "")
     if reason:
-        raise UsageError(
-            f"{written!r} cannot be used: {reason}. If that really is its name, create it first."
-        )
+        advice = "If that really is its name, create it first."
+        raise UsageError(f"{written!r} cannot be used: {reason}. {advice}")

@@ -14,9 +14,9 @@ from xfer.config.watch_filter import WatchFilter, leaves_unfinished
 from xfer.fs import unfinished_names
 from xfer.fs.paths import lies_in
 
-# For these keys, a match keeps a file from being deleted, and a match on a directory covers all
-# that the directory holds.
-_SPARING_KEYS = ("exclude", "growing")
+# A file that one of these keys matches is not deleted, so here it is safe for a pattern to match
+# too much. A match on a directory covers all that the directory holds.
+_KEYS_THAT_PREVENT_DELETION = ("exclude", "growing")
 _ANY = "\x01"  # In example paths, this stands for any character that no pattern mentions.
 
 
@@ -26,20 +26,21 @@ def patterns_of(value: object, key: str, top: str, deletes: bool = False) -> tup
     `top` is the directory whose files the patterns are matched against. If the watch `deletes`, a
     pattern that could be read in two ways is refused, unless both readings are harmless.
     """
+    prevents_deletion = key in _KEYS_THAT_PREVENT_DELETION
     patterns: list[str] = []
     for written in map(file_name, texts(value)):
         try:
             _check_syntax(written)
             pattern = _from_top(written, top)
-            if key not in _SPARING_KEYS:
+            if not prevents_deletion:
                 _check_names_files(pattern, top if key == "include" else None)
         except ValueError as error:
             raise UsageError(f"the pattern {written!r} cannot be right: {error}") from None
-        if deletes and (advice := _plainer_spelling(written, pattern, key in _SPARING_KEYS)):
+        if deletes and (advice := _plainer_spelling(written, pattern, prevents_deletion)):
             raise UsageError(f"{written!r} is unclear for a watch that frees its files. {advice}")
         patterns.append(pattern)
         # Keep the written form too, since a full path could also be a path within the watch.
-        if key in _SPARING_KEYS:
+        if prevents_deletion:
             patterns += [written, *_normal_forms(pattern)]
     return tuple(dict.fromkeys(patterns))
 
@@ -118,7 +119,7 @@ def _check_names_files(pattern: str, top: str | None) -> None:
         raise ValueError(f"it names a directory, and is tried only on files. Write {inside!r}")
 
 
-def _plainer_spelling(written: str, pattern: str, is_sparing: bool) -> str:
+def _plainer_spelling(written: str, pattern: str, prevents_deletion: bool) -> str:
     """Advise a clearer spelling if the pattern may delete more than its writer expects, else "".
 
     The writer is assumed to know only `*`, `?` and `[...]`.
@@ -126,7 +127,7 @@ def _plainer_spelling(written: str, pattern: str, is_sparing: bool) -> str:
     brackets = [token for token in globs.tokens(pattern) if token.startswith("[")]
     if any(token.startswith("[^") for token in brackets):
         return "Write [!...] for any character but those"
-    if is_sparing:
+    if prevents_deletion:
         return ""
     if any(re.search(r"\[:\w+:\]", token[1:]) for token in brackets):
         return "Write the class as a range, such as [0-9]"

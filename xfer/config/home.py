@@ -63,9 +63,8 @@ class Home:
             self.config = self.read_config()
             self.name = self.config.name
         except OSError as error:
-            raise XferError(
-                f"cannot use {show(path)} as a home: {cause(error)}. Choose another with --home."
-            ) from None
+            problem = f"cannot use {show(path)} as a home: {cause(error)}"
+            raise XferError(f"{problem}. Choose another with --home.") from None
 
     def rename(self, name: str) -> None:
         """Give the node another name, if it has no other settings and no peers yet."""
@@ -86,9 +85,8 @@ class Home:
         former target, with `is_former` set.
         """
         config = config_file.load(self._config, self.key.public, text)
-        if not (config.watches and (self.path / _WATCHED).exists()):
-            return config
-        known, current = self._read_watched(), {watch.dir for watch in config.watches}
+        known = self._read_watched() if config.watches else []
+        current = {watch.dir for watch in config.watches}
         former = [
             msgspec.structs.replace(watch, dir=directory, is_former=True)
             for watch in config.watches
@@ -104,11 +102,12 @@ class Home:
         former directory.
         """
         linked = sorted({(w.written_dir, w.dir) for w in watches if w.written_dir != w.dir})
-        if linked != (self._read_watched() if (self.path / _WATCHED).exists() else []):
+        if linked != self._read_watched():
             write_json(self.path / _WATCHED, linked)
 
     def _read_watched(self) -> list[tuple[bytes, bytes]]:
-        return read_json(self.path / _WATCHED, list[tuple[bytes, bytes]])
+        file = self.path / _WATCHED
+        return read_json(file, list[tuple[bytes, bytes]]) if file.exists() else []
 
     def try_lock(self) -> bool:
         """Take the home's lock until this process exits or unlocks it. False if another has it."""
@@ -125,10 +124,8 @@ class Home:
         os.close(self._lock)
 
     def in_use(self) -> XferError:
-        return XferError(
-            f"another xfer is running in {show(self.path)}. "
-            "Wait for it to end, or choose another --home."
-        )
+        advice = "Wait for it to end, or choose another --home."
+        return XferError(f"another xfer is running in {show(self.path)}. {advice}")
 
     def peers(self, configured: Config) -> dict[str, Peer]:
         """Return the remembered and the configured peers. A configured one wins a clash."""
@@ -200,14 +197,11 @@ class Home:
             return
         # The chmod fails on a file system that keeps no modes, or that is read-only.
         if key_file.stat().st_mode & 0o077:
-            self.warning = (
-                f"other users can read {show(key_file)}. Give it mode 600, or its home mode 700."
-            )
+            advice = "Give it mode 600, or its home mode 700."
+            self.warning = f"other users can read {show(key_file)}. {advice}"
             return
-        self.warning = (
-            f"{show(key_file)} was open to other users, and now has mode 600. "
-            "If one may have read it, delete it and give this node's peers the new key."
-        )
+        advice = "If one may have read it, delete it and give this node's peers the new key."
+        self.warning = f"{show(key_file)} was open to other users, and now has mode 600. {advice}"
 
     def _write_name(self, name: str, replace: bool) -> None:
         text = f'name = "{check_name(name)}"\n'

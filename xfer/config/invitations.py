@@ -49,10 +49,8 @@ class Invitation(Struct, frozen=True):
                 invitation = cls(match[1], Address.parse(match[2]), *_TOKEN.unpack(token[:-4]))
                 if invitation._token() == token:
                     return invitation
-        raise UsageError(
-            "the invitation is mistyped or cut short. "
-            "Copy the whole line that `xfer recv` or `xfer invite` printed."
-        )
+        advice = "Copy the whole line that `xfer recv` or `xfer invite` printed."
+        raise UsageError(f"the invitation is mistyped or cut short. {advice}")
 
     def __str__(self) -> str:
         return f"xfer://{self.name}@{self.address}/{keys.to_text(self._token())}"

@@ -142,8 +142,6 @@ class Config(Struct, frozen=True):
 
 def check_name(name: str) -> str:
     if not is_node(name):
-        raise UsageError(
-            f"{name!r} cannot name a node. Use up to 63 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit."
-        )
+        rule = "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit"
+        raise UsageError(f"{name!r} cannot name a node. Use {rule}.")
     return name

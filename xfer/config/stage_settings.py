@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import structs
-
 from bus.names import is_node
 from xfer.base.errors import UsageError
 from xfer.base.units import parse_duration
@@ -49,6 +47,7 @@ def _stage(table: Table, top: str) -> Stage:
     name = table.take("name", _name, usual if is_node(usual) else "")
     if not name and (command or not is_command):
         table.require("name", '"verify"')
+    own = {key: value for key, value in table.values.items() if key not in COMMON_KEYS}
     stage = Stage(
         name=name,
         command=command,
@@ -58,12 +57,11 @@ def _stage(table: Table, top: str) -> Stage:
         retries=table.take("retries", lambda value: _count(value, 0, 1000), 2),
         backoff_s=table.take("backoff", _duration, 10.0),
         parallel=table.take("parallel", lambda value: _count(value, 1, 256), 1),
+        settings={} if is_command else own,
     )
     if is_command:
         table.finish()
-        return stage
-    own = {key: value for key, value in table.values.items() if key not in COMMON_KEYS}
-    return structs.replace(stage, settings=own)
+    return stage
 
 
 def _name(value: object) -> str:
