@@ -40,14 +40,15 @@ def test_every_event_comes_back_from_its_line(event):
 @given(st.binary(), st.binary(), st.binary(min_size=1))
 def test_the_quick_file_line_is_the_ordinary_one(path, source, digest):
     event = events.File("s/1", 3, path, source, "file", 9, digest.hex(), "1:2")
-    quick = event_lines.file_line(TIME, "s", "s/1", 3, path, source, "file", 9, digest, "1:2")
+    quick = event_lines.file_line(TIME, "s", event)
     assert quick == event_lines.to_line(TIME, "s", event)
 
 
 @given(st.integers(0, 110), st.integers(0, 2), st.binary(max_size=2))
 @example(0, 0, b"")
 def test_the_quick_reading_of_a_file_line_is_the_ordinary_one(at, cut, put):
-    text = event_lines.file_line(TIME, "s", "s/1", 3, b"a", b"/b", "file", 9, b"d", "1:2").encode()
+    event = events.File("s/1", 3, b"a", b"/b", "file", 9, "64", "1:2")
+    text = event_lines.file_line(TIME, "s", event).encode()
     text = text[:at] + put + text[at + cut : -1]
     try:
         line = log_lines.parse(text.decode())

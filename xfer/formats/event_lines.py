@@ -12,7 +12,7 @@ from bus import log_lines
 from bus.errors import BusError
 from bus.names import NODE
 from xfer.base.ranges import Ranges
-from xfer.formats.events import VERBS, Event, Names, RangesBySink
+from xfer.formats.events import VERBS, Event, File, Names, RangesBySink
 
 _Reader = Callable[[bytes], Any]
 
@@ -31,7 +31,7 @@ def _read_names(raw: bytes) -> Names:
     return tuple(log_lines.harmless(raw.decode()).split(",")) if raw else ()
 
 
-def _read_holders(raw: bytes) -> RangesBySink:
+def _read_ranges_by_sink(raw: bytes) -> RangesBySink:
     pairs = (pair.split(":") for pair in raw.decode().split("+"))
     return {log_lines.harmless(sink): Ranges.parse(files) for sink, files in pairs}
 
@@ -40,8 +40,8 @@ def _write_text(text: str) -> str:
     return log_lines.quote(text.encode(errors="surrogateescape"))
 
 
-def _write_holders(holders: RangesBySink) -> str:
-    return _write_text("+".join(f"{sink}:{files}" for sink, files in holders.items()))
+def _write_ranges_by_sink(by_sink: RangesBySink) -> str:
+    return _write_text("+".join(f"{sink}:{files}" for sink, files in by_sink.items()))
 
 
 # The reader and the writer for each type of field.
@@ -52,7 +52,7 @@ _CODECS: dict[Any, tuple[_Reader, Callable[[Any], str]]] = {
     bool: (lambda raw: raw == b"yes", lambda value: "yes" if value else "no"),
     Names: (_read_names, lambda names: _write_text(",".join(names))),
     Ranges: (lambda raw: Ranges.parse(raw.decode()), lambda ranges: _write_text(str(ranges))),
-    RangesBySink: (_read_holders, _write_holders),
+    RangesBySink: (_read_ranges_by_sink, _write_ranges_by_sink),
 }
 # For the fast parser: the regular expression and the reader for an unquoted value of each type.
 _BARE = r"([!#-\[\]-~]+)"
@@ -79,31 +79,19 @@ def to_line(time: str, node: str, event: Event) -> str:
     return f"{time} {node} {kind.__name__.lower()}{''.join(pairs)}\n"
 
 
-def file_line(
-    time: str,
-    node: str,
-    shipment: str,
-    index: int,
-    path: bytes,
-    source: bytes,
-    kind: str,
-    size: int,
-    digest: bytes,
-    status: str,
-) -> str:
-    """Return what `to_line` would for a `File` event, but several times faster."""
+def file_line(time: str, node: str, file: File) -> str:
+    """Return what `to_line` would, but several times faster. Only the paths may need quotes."""
     return (
-        f"{time} {node} file shipment={shipment} index={index} path={log_lines.quote(path)}"
-        f" source={log_lines.quote(source)} kind={kind} size={size} digest={digest.hex()}"
-        f" status={status}\n"
+        f"{time} {node} file shipment={file.shipment} index={file.index}"
+        f" path={log_lines.quote(file.path)} source={log_lines.quote(file.source)}"
+        f" kind={file.kind} size={file.size} digest={file.digest} status={file.status}\n"
     )
 
 
 def parse(text: bytes) -> tuple[str, Event | None]:
     """Return the line's time and its event, as `from_line` does. Raises BusError if malformed."""
     words = text.split(b" ", 3)
-    usual = _USUAL.get(words[2]) if len(words) > 3 else None
-    if usual:
+    if len(words) > 3 and (usual := _USUAL.get(words[2])):
         pattern, readers = _bare_form(usual)
         if match := pattern.fullmatch(text):
             time, *values = match.groups()

@@ -558,7 +558,7 @@ class Unknown(OfHolder, frozen=True):
 
 
 class Reordered(OfHolder, frozen=True):
-    """A new priority. The origin's word holds in every queue, and another's only in its own."""
+    """A new priority. The origin's applies in every queue, and another node's only in its own."""
 
     priority: int
 
@@ -577,7 +577,7 @@ class Carried(Event, frozen=True):
     """This neighbour has had a part in the topic, and so hears its events."""
 
     by: str
-    onward: bool = False  # We handed it packets. Else the topic came from it.
+    onward: bool = False  # This node gave it packets. If False, the topic came from it.
 
 
 # What shows that a sink was restored from a backup.

@@ -16,7 +16,6 @@ because a bag may have gained files.
 """
 
 from xfer.formats.notices.file_checks import check
-from xfer.formats.notices.reader import is_foreign, read
-from xfer.formats.notices.replies import is_reply, reply
+from xfer.formats.notices.read_and_reply import is_foreign, is_reply, read, reply
 
 __all__ = ["check", "is_foreign", "is_reply", "read", "reply"]

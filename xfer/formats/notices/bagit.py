@@ -114,9 +114,7 @@ class _Bag:
         if stated is None:
             return
         if not (match := re.fullmatch(rb"(\d{1,20})\.(\d{1,20})", stated)):
-            raise BadNotice(
-                f"in bag-info.txt, the Payload-Oxum {excerpt(stated)} is not BYTES.FILES"
-            )
+            raise BadNotice(f"bag-info.txt: the Payload-Oxum {excerpt(stated)} is not BYTES.FILES")
         size, count = sum(self._sizes[path] for path in self._payload), len(self._payload)
         if (size, count) != (int(match[1]), int(match[2])):
             words = f"its Payload-Oxum is {stated.decode()}, but data/ comes to {size}.{count}"

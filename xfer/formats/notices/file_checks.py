@@ -38,8 +38,7 @@ def _check(parent: int, file: ListedFile, earlier: FileCheck | None) -> FileChec
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if earlier and earlier.status and fingerprint(earlier.status) == fingerprint(status):
             return earlier
-        fault = _kind_or_size_fault(file, status)
-        if fault:
+        if fault := _kind_or_size_fault(file, status):
             return FileCheck(file, status, fault)
         fd = os.open(name, durable.READ, dir_fd=parent)
         try:

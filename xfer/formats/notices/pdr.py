@@ -50,13 +50,12 @@ class _Invalid(BadNotice):
 
 
 class _IsReply(BadNotice):
-    pass
+    """The file is a PAN or a PDRD, and so gets no reply itself."""
 
 
 def is_pdr(name: bytes, text: bytes) -> bool:
-    return name.lower().endswith(b".pdr") or bool(
-        pvl.starts_with_statement(text) and _MARK.search(text)
-    )
+    has_pdr_keys = pvl.starts_with_statement(text) and _MARK.search(text)
+    return name.lower().endswith(b".pdr") or bool(has_pdr_keys)
 
 
 def parse(name: bytes, text: bytes) -> list[ListedFile]:
@@ -68,16 +67,16 @@ def parse(name: bytes, text: bytes) -> list[ListedFile]:
         raise _Invalid("INVALID PVL STATEMENT", str(refusal), refusal.is_unfinished) from None
     count, stated = sum(len(group.specs) for group in groups), _number(top, b"TOTAL_FILE_COUNT")
     if not count or count != stated:
-        words = f"{_said(top, b'TOTAL_FILE_COUNT')}, and it lists {count:,}"
+        words = f"{_describe(top, b'TOTAL_FILE_COUNT')}, and it lists {count:,}"
         raise _Invalid("INVALID FILE COUNT", words, not count or count < (stated or 0))
     if not top.get(b"ORIGINATING_SYSTEM"):
-        raise _Invalid("INVALID PVL STATEMENT", _said(top, b"ORIGINATING_SYSTEM"))
+        raise _Invalid("INVALID PVL STATEMENT", _describe(top, b"ORIGINATING_SYSTEM"))
     listing = FileListBuilder(name, _reply_name(name, b"PAN"), _reply_name(name, b"PDRD"))
     first, results = None, []
     for group in groups:
         disposition = "SUCCESSFUL"
         try:
-            _take(group, listing)
+            _add_files(group, listing)
         except _Invalid as invalid:
             first, disposition = first or invalid, invalid.disposition
         results.append((group.fields.get(b"DATA_TYPE", b""), disposition))
@@ -118,7 +117,7 @@ def _objects(text: bytes) -> tuple[_Fields, list[_Group]]:
     return top, groups
 
 
-def _take(group: _Group, listing: FileListBuilder) -> None:
+def _add_files(group: _Group, listing: FileListBuilder) -> None:
     if not group.fields.get(b"DATA_TYPE"):
         raise _Invalid("INVALID DATA TYPE", "a FILE_GROUP has no DATA_TYPE")
     for spec in group.specs:
@@ -158,12 +157,12 @@ def _number(fields: _Fields, key: bytes) -> int | None:
     return int(digits) if digits.isdigit() and len(digits) <= 20 else None
 
 
-def _said(fields: _Fields, key: bytes) -> str:
+def _describe(fields: _Fields, key: bytes) -> str:
     return f"{key.decode()} is {excerpt(fields[key]) if key in fields else 'missing'}"
 
 
 def _wrong(disposition: str, spec: _Fields, key: bytes, more: str = "") -> _Invalid:
-    return _Invalid(disposition, f"for {excerpt(spec[b'FILE_ID'])}, {_said(spec, key)}{more}")
+    return _Invalid(disposition, f"for {excerpt(spec[b'FILE_ID'])}, {_describe(spec, key)}{more}")
 
 
 def discrepancy(name: bytes, refusal: BadNotice) -> NoticeReply | None:

@@ -111,11 +111,8 @@ class Header(Struct, frozen=True, kw_only=True):
 
 # The defaults that `write_header` leaves out. Fields are left out by value, so that a header
 # rebuilt from the log is written exactly as the first one was.
-_DEFAULTS = {
-    field.name: field.default
-    for field in structs.fields(Header)
-    if not field.required and field.name != "directory_mode"
-}
+_DEFAULTS = {field.name: field.default for field in structs.fields(Header) if not field.required}
+del _DEFAULTS["directory_mode"]  # This one is always written.
 
 
 class Entry(Struct, gc=False):
@@ -181,13 +178,9 @@ def write_header(header: Header) -> bytes:
 
 
 def write_entry(entry: Entry, digest_name: bytes) -> bytes:
-    text = b"%bKind: %b\r\nSize: %d\r\nMode: %o\r\nMtime-Ns: %d\r\n" % (
-        _wrap(b"Name: " + entry.name),
-        entry.kind.encode(),
-        entry.size,
-        entry.mode,
-        entry.mtime_ns,
-    )
+    name = _wrap(b"Name: " + entry.name)
+    values = name, entry.kind.encode(), entry.size, entry.mode, entry.mtime_ns
+    text = b"%bKind: %b\r\nSize: %d\r\nMode: %o\r\nMtime-Ns: %d\r\n" % values
     if entry.length != entry.size:
         text += b"Offset: %d\r\nLength: %d\r\n" % (entry.offset, entry.length)
     if entry.holes:
@@ -227,9 +220,8 @@ def read_header(manifest: bytes) -> Header:
 
 def read_entries(manifest: bytes, header: Header) -> list[Entry]:
     sections = _unwrap(sections_of(manifest))
-    section = re.compile(_SECTION % header.digests().jar_name.encode())
     suffix = _piece_suffix(header)
-    rows = section.findall(sections)
+    rows = re.findall(_SECTION % header.digests().jar_name.encode(), sections)
     try:
         if rows and not rows[-1][0]:
             raise ValueError(f"entry {len(rows) - 1} cannot be read")
@@ -271,9 +263,8 @@ def _format_of(header: Header) -> int:
 def _check_entries(entries: list[Entry], header: Header) -> None:
     for entry in entries:  # Other tools use the name and xfer uses the path, so the two must agree.
         if entry.name != entry_name(header, entry.path, entry.kind):
-            raise DamagedPacket(
-                f"the name {show(entry.name[:80])} is not written as xfer writes it"
-            )
+            name = show(entry.name[:80])
+            raise DamagedPacket(f"the name {name} is not written as xfer writes it")
     if header.purpose == "survey":
         return
     if not len({e.path for e in entries}) == len({e.name for e in entries}) == len(entries):
@@ -282,10 +273,9 @@ def _check_entries(entries: list[Entry], header: Header) -> None:
     if count == 1:
         sound = all(e.length == e.size and not e.offset and e.digest for e in entries)
     else:
-        sound = len(entries) == 1 and all(
-            e.kind == "file" and e.digest and 0 < e.length <= e.size - e.offset for e in entries
-        )
-        sound = sound and count <= entries[0].size <= LARGEST_FILE
+        sound = len(entries) == 1 and count <= entries[0].size <= LARGEST_FILE
+        sound &= all(e.kind == "file" and e.digest for e in entries)
+        sound &= all(0 < e.length <= e.size - e.offset for e in entries)
     if header.set_files:
         sound &= header.is_seal() != bool(entries)
         sound &= header.first + len(entries) <= header.set_files

@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Protocol
 
 from msgspec import Struct, structs
@@ -19,7 +18,7 @@ from bus.signed_streams import Topic
 from xfer.base.errors import XferError
 from xfer.base.worker_lanes import Lane
 from xfer.formats import event_lines
-from xfer.formats.events import Failed, Planned
+from xfer.formats.events import Failed, File, Planned
 from xfer.formats.packet import digests, manifest, pieces_digest
 from xfer.formats.packet.digests import Hasher
 from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, PacketWriter
@@ -394,11 +393,13 @@ def _is_settled(original: Original, utc_us: int) -> bool:
 
 def _completed(contents: Contents, header: Header, utc_us: int) -> Contents:
     """Add the totals, and the `file` lines for the log."""
-    line = partial(event_lines.file_line, timestamp(utc_us), header.origin, header.shipment)
+    logged_at = timestamp(utc_us)
     lines = []
     for index, reading in enumerate(contents.readings, header.first):
-        o, size, digest = reading.original, reading.original.size, reading.digest
+        o, size, digest = reading.original, reading.original.size, reading.digest.hex()
         contents.size += size
-        lines.append(line(index, o.path, o.source, o.kind, size, digest, status_text(o.status)))
+        status = status_text(o.status)
+        file = File(header.shipment, index, o.path, o.source, o.kind, size, digest, status)
+        lines.append(event_lines.file_line(logged_at, header.origin, file))
     contents.files, contents.lines = len(lines), "".join(lines)
     return contents

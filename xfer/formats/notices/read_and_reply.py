@@ -1,11 +1,15 @@
-"""Read a notice, and tell its format from its name and its text."""
+"""Read a notice and compose its reply, each by way of the module for the notice's format.
+
+The format is told from the notice's name and text. Only a PDR or a CNM gets a reply.
+"""
 
 import codecs
 import os
+from collections.abc import Sequence
 
 from xfer.base.errors import bare
 from xfer.formats.notices import bagit, cnm, pdr, plain_lists
-from xfer.formats.notices.model import BadNotice, Kind, Notice
+from xfer.formats.notices.model import BadNotice, FileCheck, Kind, Notice, NoticeReply
 from xfer.formats.notices.safe_open import text_of
 
 
@@ -28,6 +32,30 @@ def is_foreign(directory: bytes, name: bytes) -> bool:
     """Whether the file is far more likely to be data than a malformed notice."""
     notice = read(directory, name)
     return bool(notice.refusal) and cnm.is_foreign(notice.text.removeprefix(codecs.BOM_UTF8))
+
+
+def reply(
+    notice: Notice, checks: Sequence[FileCheck], received_s: float, now_s: float, failure: str = ""
+) -> NoticeReply | None:
+    """Return the reply to the notice, or None if it gets none.
+
+    The reply reports success only if the notice is not refused, no check has a fault, and the
+    caller gives no other `failure`, such as that the notice is a duplicate. For a success, `checks`
+    may be empty.
+    """
+    name, text = notice.name, notice.text.removeprefix(codecs.BOM_UTF8)
+    if notice.kind == "cnm":
+        outcome = cnm.outcome(notice.refusal, checks, failure)
+        return cnm.response(name, text, outcome, received_s=received_s, now_s=now_s)
+    if notice.kind != "pdr":
+        return None
+    if notice.refusal:
+        return pdr.discrepancy(name, notice.refusal)
+    return pdr.acceptance(name, text, checks, failure, now_s)
+
+
+def is_reply(name: bytes) -> bool:
+    return name.lower().endswith((b".pan", b".pdrd", cnm.RESPONSE))
 
 
 def _parse(directory: bytes, notice: Notice) -> None:
