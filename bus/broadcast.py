@@ -15,7 +15,7 @@ A node whose own copy of a stream is damaged asks a neighbour for that part agai
 only to the caller that asked, so its events are not acted on a second time.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -144,19 +144,18 @@ class Overtaken(Struct):
 Action = Tell | Append | ReadBatches | ReadSpan | Copied | Heard | Troubled | Overtaken
 
 
-class _LinkState:
+class _LinkState(Struct):
     """What the neighbour on one link holds, and what has been sent to it."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.greeted = False
-        self.is_reading = False
-        self.is_copying = False
-        self.sent: dict[Chain, Position] = {}
-        self.lacks: dict[Chain, None] = {}
-        self.unacknowledged: deque[tuple[Chain, Position, int]] = deque()
-        self.unacknowledged_bytes = 0
-        self.unsynced_bytes = 0
+    name: str
+    greeted: bool = False
+    is_reading: bool = False
+    is_copying: bool = False
+    sent: dict[Chain, Position] = {}
+    lacks: dict[Chain, None] = {}
+    unacknowledged: list[tuple[Chain, Position, int]] = []  # Each batch's chain, end and size.
+    unacknowledged_bytes: int = 0
+    unsynced_bytes: int = 0
 
 
 class Broadcast:
@@ -375,7 +374,7 @@ class Broadcast:
             neighbour.sent[chain] = max(position, neighbour.sent.get(chain, position))
         self._notice_overtaking(neighbour, held)
         waiting = [s for s in neighbour.unacknowledged if s[1] > held.get(s[0], Position())]
-        neighbour.unacknowledged = deque(waiting)
+        neighbour.unacknowledged = waiting
         neighbour.unacknowledged_bytes = sum(size for _, _, size in waiting)
         self._catch_up(link, neighbour)
 

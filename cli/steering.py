@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from cli.common import Printer, existing_home
 
 if TYPE_CHECKING:
+    from xfer.base.actions import OnReport
     from xfer.config.home import Home
-    from xfer.runtime.control.client import OnReport, P
+    from xfer.runtime.control.client import P
     from xfer.runtime.control.requests import Performable, Verb
     from xfer.runtime.tasks.steering import SteeringProgress
 

@@ -224,8 +224,7 @@ class Dialler:
             self._dealer.close(linger_ms)
         self._dealer = self._monitor = self._link = None
         self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
+        self._due_s = 0.0
         if not self._addresses:  # Back off only when all of the host's addresses have been tried.
             self._failures += 1
             self._due_s = self._clock.now_s + _REDIAL.delay_s(self._failures)
-        else:
-            self._due_s = 0.0

@@ -24,6 +24,8 @@ _MESSAGES_PER_TURN = 16
 _CONNECTIONS_PER_KEY = 3
 _LOST = wire.encode(Bye("the connection was lost"))
 
+AttachExtra = Callable[[int, Frames, list[int]], bool]  # See `MultiConnection.attach`.
+
 
 class Admission(Protocol):
     """Decides which keys may connect, and which may join by invitation."""
@@ -47,12 +49,7 @@ class _Connection(Struct):
 class Listener:
     """Owns the listening socket, its authentication, and the connections that come in."""
 
-    def __init__(
-        self,
-        local: LocalNode,
-        admission: Admission,
-        attach: Callable[[int, Frames, list[int]], bool],
-    ) -> None:
+    def __init__(self, local: LocalNode, admission: Admission, attach: AttachExtra) -> None:
         self._local, self._handler = local, local.handler
         self._admission, self._attach = admission, attach
         self._connections: dict[bytes, _Connection] = {}
@@ -72,9 +69,8 @@ class Listener:
         self._router.zap_domain = b"xfer"
         self._router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
         self._size_guard = message_size_guard.MessageSizeGuard(self._local.tcp_info)
-        self._monitor = self._router.get_monitor_socket(
-            zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED, "inproc://monitor-listener"
-        )
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._monitor = self._router.get_monitor_socket(events, "inproc://monitor-listener")
 
     def bind(self, address: Address | None) -> Address | None:
         """Listen on that address in place of the last. If this raises, nothing has changed."""
@@ -138,8 +134,7 @@ class Listener:
 
     def read(self, socket: Socket) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            frames = socket_options.receive(socket)
-            if frames is None:
+            if (frames := socket_options.receive(socket)) is None:
                 return
             if socket is self._zap:
                 self._authenticate([frame.bytes for frame in frames])

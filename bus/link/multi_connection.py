@@ -32,10 +32,8 @@ _EXTRAS_IDLE_S = 10.0
 class _Link:
     """One link's connections. The link has the number of its first connection."""
 
-    def __init__(
-        self, number: int, striper: Striper, dialler: Dialler | None, now_s: float
-    ) -> None:
-        self.number, self.striper, self.dialler = number, striper, dialler
+    def __init__(self, striper: Striper, dialler: Dialler | None, now_s: float) -> None:
+        self.number, self.striper, self.dialler = striper.first, striper, dialler
         self.is_sliced = self.is_asking = False
         self.granted, self.ticket = 0, b""
         self.extras: list[int] = []
@@ -106,7 +104,7 @@ class MultiConnection:
             self._transmit(link, [MARK, wire.encode(Attach(whole.ticket))])
         else:
             striper, dialler = Striper(link, self._transmit), self._dialler_of(link)
-            self._links[link] = _Link(link, striper, dialler, now_s=self._clock.now_s)
+            self._links[link] = _Link(striper, dialler, now_s=self._clock.now_s)
             self._node.connected(link, peer)
 
     def received(self, link: int, frames: Frames) -> None:

@@ -37,7 +37,7 @@ class Striper:
     """Owns the order of one link's slices: it cuts outgoing messages, and joins incoming ones."""
 
     def __init__(self, first: int, transmit: Callable[[int, Frames], None]) -> None:
-        self._first, self._transmit = first, transmit
+        self.first, self._transmit = first, transmit
         self._loads = {first: _ConnectionLoad(_FULL_CAPACITY_BYTES)}
         self._sent = self._due = 0
         self._early: dict[int, tuple[Slice, Frames]] = {}
@@ -49,12 +49,12 @@ class Striper:
 
     def use_first_only(self) -> None:
         """Send on the first connection alone. The others may still bring slices."""
-        self._loads = {self._first: self._loads[self._first]}
+        self._loads = {self.first: self._loads[self.first]}
 
     def send(self, frames: Frames) -> None:
         head, *rest = frames
         if not rest:
-            self._send_slice(self._first, bytes(head))
+            self._send_slice(self.first, bytes(head))
             return
         data = memoryview(rest[0])
         while True:

@@ -17,9 +17,9 @@ from xfer.api.results import Progress, Result, SinkProgress
 from xfer.base.errors import UsageError, XferError, show
 
 if TYPE_CHECKING:
+    from xfer.base.actions import OnReport
     from xfer.config.home import Home
     from xfer.origin.inputs.send.job_and_tally import SendJob, SendTally
-    from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest, TemporarySink
     from xfer.runtime.ssh.sender import SshSession
 

@@ -18,9 +18,9 @@ from xfer.api.node_lease import NodeLease
 if TYPE_CHECKING:
     from xfer.api.prepared_send import PreparedSend
     from xfer.api.results import Progress, Result
+    from xfer.base.actions import OnReport
     from xfer.config.home import Home
     from xfer.origin.inputs.send.job_and_tally import SendTally
-    from xfer.runtime.control.client import OnReport
     from xfer.runtime.control.requests import SendRequest
 
 _PROGRESS_EVERY_S = 0.1

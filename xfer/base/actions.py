@@ -146,6 +146,7 @@ class Report(Struct):
 
 Action = Work[Any] | Post | Arrived | Passed | Lost | Rerouted | Report
 Emit = Callable[[Action], None]
+OnReport = Callable[[Report], None]
 
 
 def ignore(_: object) -> None:

@@ -26,6 +26,8 @@ from xfer.ledger.fold import Ledger
 _FORGET_AFTER_S = 7 * 86400
 _curve_key = cache(keys.curve_public)  # Each admission converts the keys of all peers again.
 
+OnAdmitted = Callable[[str, Peer], None]
+
 
 class _Issued(Struct):
     """The file of one invitation. `admitted` names the sender that has spent it."""
@@ -37,9 +39,7 @@ class _Issued(Struct):
 class AdmissionControl:
     """Answers the listener's questions about keys, and owns the spending of invitations."""
 
-    def __init__(
-        self, home: Home, ledger: Ledger, on_admitted: Callable[[str, Peer], None]
-    ) -> None:
+    def __init__(self, home: Home, ledger: Ledger, on_admitted: OnAdmitted) -> None:
         self._home, self._ledger, self._on_admitted = home, ledger, on_admitted
         self._peers: dict[str, Peer] = {}
         self._names: dict[bytes, str] = {}

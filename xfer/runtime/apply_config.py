@@ -11,7 +11,7 @@ from bus import keys
 from bus.link.address import Address
 from bus.link.dialler import Dial
 from bus.link.socket_options import UNKNOWN_KEY
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.config.home import Home
 from xfer.config.model import Config, Peer
@@ -34,7 +34,7 @@ class NodeRuntime:
     def __init__(
         self,
         home: Home,
-        on_report: Callable[[Report], None],
+        on_report: OnReport,
         guest_inbox: Path | None = None,
         pipeline: "Callable[[], PipelineScheduler | None]" = lambda: None,
     ) -> None:
@@ -126,11 +126,9 @@ class NodeRuntime:
             try:
                 self.home.forget([name])
             except OSError as error:
-                text = (
-                    f"cannot delete {show(self.home.peer_file(name))}: {cause(error)}. Delete it, "
-                    f"or its key will be admitted once {name} is taken out of xfer.toml."
-                )
-                self._on_report(Report("note", text))
+                problem = f"cannot delete {show(self.home.peer_file(name))}: {cause(error)}"
+                risk = f"its key will be admitted once {name} is taken out of xfer.toml"
+                self._on_report(Report("note", f"{problem}. Delete it, or {risk}."))
 
     def add_dials(self, dials: list[Dial]) -> None:
         """Dial sinks that the configuration does not name, until their task removes the dials."""

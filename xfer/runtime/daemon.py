@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bus.link.address import Address
-from xfer.base.actions import Report, Work
+from xfer.base.actions import OnReport, Report, Work
 from xfer.base.errors import EXPECTED, BadConfig, Fatal, UsageError, as_expected, explain
 from xfer.config.home import Home, write_json
 from xfer.config.model import Config
@@ -38,7 +38,7 @@ class Daemon:
     def __init__(
         self,
         home: Home,
-        on_report: Callable[[Report], None],
+        on_report: OnReport,
         builtins: "Mapping[str, Builtin]",
         inbox: Path | None = None,
         listen: Address | None = None,
@@ -73,10 +73,8 @@ class Daemon:
         """Return the address that senders should dial, and store it for `xfer invite`."""
         assert self.runtime.bound is not None
         address = given or _as_others_see(self.runtime.bound)
-        mounts = inboxes_json.read(self.runtime.home).mounts
-        write_json(
-            inboxes_json.file_in(self.runtime.home), inboxes_json.LastRun(str(address), mounts)
-        )
+        this_run = inboxes_json.LastRun(str(address), inboxes_json.read(self.runtime.home).mounts)
+        write_json(inboxes_json.file_in(self.runtime.home), this_run)
         return address
 
     def run(self) -> None:
@@ -123,6 +121,7 @@ class Daemon:
         self._notifier.ready()
 
     def _say(self, *texts: str) -> None:
+        """Unlike `Node.tell_operator`, this prints at once, before `xfer reload` is answered."""
         for text in texts:
             self.runtime.node.note(Noted(text))
             self._on_report(Report("note", text))
@@ -176,10 +175,9 @@ def _pipeline_for(loop: EventLoop) -> "PipelineScheduler":
 
         threading.Thread(target=perform, daemon=True).start()
 
-    statuses = partial(StageStatusIndex, home.index, node.ledger_store.log, home.name)
     return PipelineScheduler(
         ledger=node.ledger_store.ledger,
-        open_statuses=statuses,
+        open_statuses=partial(StageStatusIndex, home.index, node.ledger_store.log, home.name),
         spawn=spawn,
         is_stopping=lambda: loop.stopped_by is not None,
         clock=loop.clock,

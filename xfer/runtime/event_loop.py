@@ -20,7 +20,7 @@ from bus.clock import Clock
 from bus.link.session import LULL_S, Down, Transmit
 from bus.link.sockets import Sockets
 from bus.timers import Timers
-from xfer.base.actions import Report, Work
+from xfer.base.actions import OnReport, Report, Work
 from xfer.base.coroutine_runner import Future
 from xfer.base.errors import Unexpected, XferError
 from xfer.config.home import Home
@@ -41,9 +41,7 @@ T = TypeVar("T")
 class EventLoop:
     """Owns a node with its clock, sockets and workers."""
 
-    def __init__(
-        self, home: Home, on_report: Callable[[Report], None], on_link_up: Callable[[str], None]
-    ) -> None:
+    def __init__(self, home: Home, on_report: OnReport, on_link_up: Callable[[str], None]) -> None:
         _tune_process()
         self.clock = Clock()
         self._set_clock()

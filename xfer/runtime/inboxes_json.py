@@ -28,7 +28,6 @@ def read(home: Home) -> LastRun:
 
 
 def last_address(home: Home) -> Address:
-    address = read(home).address
-    if not address:
+    if not (address := read(home).address):
         raise UsageError("this node has never listened. Run `xfer recv` first, or give --address.")
     return Address.parse(address)

@@ -33,7 +33,6 @@ class LinkManager:
     def __init__(
         self,
         *,
-        name: str,
         bus: Broadcast,
         routes: Routes,
         router: Router,
@@ -42,7 +41,7 @@ class LinkManager:
         clock: Clock,
         emit: Callable[[Any], None],
     ) -> None:
-        self._name, self._bus, self._routes, self._router = name, bus, routes, router
+        self._name, self._bus, self._routes, self._router = routes.name, bus, routes, router
         self._origin, self._clock, self._emit = origin, clock, emit
         self.sessions: dict[int, Session] = {}
         self.own_numbers = itertools.count(-1, -1)  # For links with no socket. Sockets count up.
@@ -85,9 +84,8 @@ class LinkManager:
     def connected(self, link: int, peer: str) -> None:
         neighbour = self.neighbours.setdefault(peer, Neighbour(peer, self._clock, self._budget))
         neighbour.throttle.timetable = self._routes.peers[peer].rate
-        self.sessions[link] = Session(
-            link, name=self._name, peer=neighbour, clock=self._clock, emit=self._emit
-        )
+        opened = Session(link, name=self._name, peer=neighbour, clock=self._clock, emit=self._emit)
+        self.sessions[link] = opened
 
     def received(self, link: int, frames: Frames) -> None:
         if link in self.sessions:
@@ -178,10 +176,9 @@ class LinkManager:
     def _splitter(self, peer: str) -> Splitter:
         if peer not in self._splitters:
             number, shipper = next(self.own_numbers), self._origin.child_shipper
-            self._splitters[peer] = Splitter(
-                number, self._name, peer, shipper, self._clock, self._emit
-            )
-            self._router.link_up(self._splitters[peer], is_split=True)
+            splitter = Splitter(number, self._name, peer, shipper, self._clock, self._emit)
+            self._splitters[peer] = splitter
+            self._router.link_up(splitter, is_split=True)
         return self._splitters[peer]
 
     def _set_trouble(self, peer: str, trouble: str, is_for_sends: bool = False) -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from random import SystemRandom
 
@@ -12,7 +13,7 @@ from bus.clock import Clock
 from bus.link.messages import PACKET_LIMIT
 from bus.names import Ids
 from bus.signed_streams import Topic
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import XferError, cause, show
 from xfer.config.home import Home
 from xfer.formats.packet.jar import ENTRY_LIMIT
@@ -30,7 +31,7 @@ _ONE_JAR = "Give --output a directory, to get as many packets as it takes."
 class ManualPacker:
     """Writes the jars of one `xfer pack`. They are addressed to no sink."""
 
-    def __init__(self, home: Home, algorithm: str, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, home: Home, algorithm: str, on_report: OnReport) -> None:
         self._home, self._on_report = home, on_report
         self._settings = ShipmentSettings(Topic(home.name), algorithm)
         self._clock = Clock()
@@ -55,12 +56,8 @@ class ManualPacker:
             for originals in packing.in_shipments(batch):
                 while originals:
                     header = self._header(originals)
-                    stem = header.shipment.replace("/", ".")
-                    originals = self._write(
-                        header,
-                        packing.packer(originals, fills_holes=True),
-                        lambda n, stem=stem: output / f"{stem}.{n:06d}.jar",
-                    )
+                    packer = packing.packer(originals, fills_holes=True)
+                    originals = self._write(header, packer, partial(_numbered_jar, output, header))
 
     def _header(self, originals: list[Original]) -> Header:
         shipment = f"{self._home.name}/{self._ids.next()}"
@@ -76,7 +73,7 @@ class ManualPacker:
             yield [original for original in found.originals if not lies_in(original.source, own)]
 
     def _write(
-        self, header: Header, packer: Packer, file_of: Callable[..., Path], is_all: bool = False
+        self, header: Header, packer: Packer, file_of: Callable[[int], Path], is_all: bool = False
     ) -> list[Original]:
         """Write one shipment's packets. Return the originals that did not fit in its manifest."""
         spare: list[Original] = []
@@ -111,3 +108,7 @@ class ManualPacker:
     def _report(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
             self._on_report(report_of(problem))
+
+
+def _numbered_jar(directory: Path, header: Header, number: int) -> Path:
+    return directory / f"{header.shipment.replace('/', '.')}.{number:06d}.jar"

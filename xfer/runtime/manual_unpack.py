@@ -10,7 +10,7 @@ from msgspec import Struct
 from bus import buffers
 from bus.link.messages import PACKET_LIMIT
 from bus.names import id_of
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import DamagedPacket, XferError, cause, show
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Displaced, Receipt, Refused
@@ -90,7 +90,7 @@ def inspect(packet: Packet, key_of: KeyOf, depth: int = 0) -> Inspected:
 class ManualUnpacker:
     """Delivers the jars of one `xfer unpack`, using the target directory as an inbox."""
 
-    def __init__(self, into: Path, key_of: KeyOf, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, into: Path, key_of: KeyOf, on_report: OnReport) -> None:
         self._inbox = Inbox(into, f"unpack-{os.urandom(4).hex()}")
         self._key_of, self._on_report = key_of, on_report
         self._owners = PathOwnersIndex(None)
@@ -103,8 +103,7 @@ class ManualUnpacker:
             self._inbox.create()
             self._unpack(files)
         except OSError as error:
-            where = show(self._inbox.path)
-            raise XferError(f"cannot write to {where}: {cause(error)}") from None
+            raise XferError(f"cannot write to {show(self._inbox.path)}: {cause(error)}") from None
         finally:
             walk_by_path.discard(self._inbox.staging)
             if not was_inbox and not list(marks.glob("*.staging")):

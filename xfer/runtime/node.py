@@ -11,7 +11,6 @@ workers report, calls `tick` a few times a second, and performs the effects that
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -47,12 +46,11 @@ from xfer.transport.links.packet_rebuilder import Rebuilder
 from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes
-from xfer.transport.spool.packet_stores import DiskPacketStore
+from xfer.transport.spool.packet_store import PacketStore
 from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
 if TYPE_CHECKING:
-    from xfer.ledger.indexes.path_owners import PathOwnersIndex
     from xfer.repair.service import RepairService
     from xfer.sink.sinks_by_inbox import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
@@ -102,9 +100,9 @@ class Node:
         for topic, highest in ledger.highest.items():
             if topic.origin == name:
                 ids.move_past(highest, is_from_own_log=True)
-        self.routes = Routes(name, clock)
-        self.routes.pause(ledger.decisions.paused_peers)
-        self.topic_access = TopicAccess(ledger, home.key.public, self.routes, emit)
+        self.routes = routes = Routes(name, clock)
+        routes.pause(ledger.decisions.paused_peers)
+        self.topic_access = TopicAccess(ledger, home.key.public, routes, emit)
         self.bus = Broadcast(
             name=name,
             key=home.key,
@@ -124,28 +122,23 @@ class Node:
             priority_of=partial(priority_of, ledger),
             pace_of=lambda names: self.origin.pace_of(names),
             asked_on=ledger.asked_on,
-            avoided=self.routes.avoided,
-            is_open=self.routes.is_open,
-            is_stalled=self.routes.is_stalled,
+            avoided=routes.avoided,
+            is_open=routes.is_open,
+            is_stalled=routes.is_stalled,
         )
-        spool = DiskPacketStore(home.path / "queue", lambda size: self.config.min_free_of(size))
-        self.queues = Queues(spool, policy, clock, emit)
-        self.router = Router(name, self.routes, self.queues, self.bus.is_current, emit)
-        self._relay = Relay(
-            ledger, self.routes, self.topic_access, self.queues, self._deliver, clock, emit
-        )
+        spool = PacketStore(home.path / "queue", lambda size: self.config.min_free_of(size))
+        self.queues = queues = Queues(spool, policy, clock, emit)
+        self.router = Router(routes, queues, self.bus.is_current, emit)
+        self._relay = Relay(ledger, routes, self.topic_access, queues, self._deliver, clock, emit)
         self._rebuilder = Rebuilder(ledger, emit)
-        self.origin = Origin(
-            home, ledger_store, self.queues, self.routes.has_another, clock, ids, emit
-        )
-        self.sinks: SinkRegistry | None = None
+        self.origin = Origin(home, ledger_store, queues, routes.has_another, clock, ids, emit)
+        self.sinks: SinkRegistry | None = None  # `InboxSetup` makes it, with the first inbox.
         self.restores = RestoreDetector(
             home.path, ledger, self.inbox_of, self.origin.on_sink_restored, clock, emit
         )
         self.links = LinkManager(
-            name=name,
             bus=self.bus,
-            routes=self.routes,
+            routes=routes,
             router=self.router,
             origin=self.origin,
             on_up=on_link_up,
@@ -180,18 +173,6 @@ class Node:
         self.config, self.topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.origin.configure(config, with_watches)
-
-    def set_inboxes(
-        self,
-        inboxes: "list[Inbox]",
-        path_for: Callable[[str], Path | None],
-        owners: "PathOwnersIndex",
-    ) -> None:
-        """`path_for` gives the inbox to which an origin delivers, if it has one."""
-        from xfer.sink.sinks_by_inbox import SinkRegistry
-
-        self.sinks = self.sinks or SinkRegistry(self.ledger_store, owners, self.clock, self.emit)
-        self.sinks.configure(inboxes, path_for)
 
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
         self.config = structs.replace(self.config, watches=watches)
@@ -379,10 +360,9 @@ class Node:
             for sink in topic.sinks:
                 self.origin.rerouted(sink)
         if times == _CLASH_OVERTAKINGS:
-            self.tell_operator(
-                f"a copy of {self.home.name} seems to be running elsewhere, so the two must take "
-                "turns. Stop one, and give it a home of its own with `xfer init`."
-            )
+            clash = f"a copy of {self.home.name} seems to be running elsewhere"
+            fix = "Stop one, and give it a home of its own with `xfer init`."
+            self.tell_operator(f"{clash}, so the two must take turns. {fix}")
 
     def on_fact(self, fact: Fact) -> None:
         """Give each core an event that is on our disk and has been folded into the ledger."""

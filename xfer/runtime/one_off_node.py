@@ -1,24 +1,18 @@
 """Run a node for the length of one command, in a home where none is running."""
 
-from collections.abc import Callable
-
 from msgspec import structs
 
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.one_off_node_needs import RequestRequirements
 from xfer.config.home import Home
 from xfer.runtime import tasks
 from xfer.runtime.apply_config import NodeRuntime
-from xfer.runtime.control.client import OnReport, P
+from xfer.runtime.control.client import OnProgress, P
 from xfer.runtime.control.requests import Performable
 
 
 def run(
-    home: Home,
-    request: Performable,
-    kind: type[P],
-    on_report: OnReport,
-    on_progress: Callable[[P], None],
+    home: Home, request: Performable, kind: type[P], on_report: OnReport, on_progress: OnProgress[P]
 ) -> P:
     """Perform the request. The caller has taken the home's lock, and this releases it."""
 

@@ -4,17 +4,16 @@ The node is imported only in the second case.
 """
 
 import signal
-import socket
 import time
-from collections.abc import Callable
 from importlib import import_module
+from socket import socket
 
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import show
 from xfer.config.home import Home
 from xfer.origin.inputs.send.job_and_tally import SendTally
 from xfer.runtime.control import client
-from xfer.runtime.control.client import OnReport, P
+from xfer.runtime.control.client import OnProgress, P
 from xfer.runtime.control.requests import Performable, SendRequest
 
 _SILENT_S = 1.0  # After this long, a wait that has no limit is reported to the operator.
@@ -25,7 +24,7 @@ def perform(
     request: Performable,
     kind: type[P],
     on_report: OnReport,
-    on_progress: Callable[[P], None] = lambda _: None,
+    on_progress: OnProgress[P] = lambda _: None,
 ) -> tuple[P | None, bool]:
     """Return the task's last progress, and whether a signal interrupted the task."""
     connection = _lock_or_connect(home, request.needs().patience_s, on_report)
@@ -60,7 +59,7 @@ class ForegroundDriver:
         return self._home
 
     def perform(
-        self, request: SendRequest, on_report: OnReport, on_tally: Callable[[SendTally], None]
+        self, request: SendRequest, on_report: OnReport, on_tally: OnProgress[SendTally]
     ) -> tuple[SendTally | None, bool]:
         return perform(self._home, request, SendTally, on_report, on_tally)
 
@@ -71,9 +70,7 @@ class ForegroundDriver:
         return False
 
 
-def _lock_or_connect(
-    home: Home, patience_s: float | None, on_report: OnReport
-) -> socket.socket | None:
+def _lock_or_connect(home: Home, patience_s: float | None, on_report: OnReport) -> socket | None:
     """Return a connection to the running node, or None once this process has the home's lock."""
     deadline_s = time.monotonic() + (_SILENT_S if patience_s is None else patience_s)
     while not home.try_lock():

@@ -57,10 +57,8 @@ def unit(name: str, program: Path, home: Path, user: str | None) -> str:
 def _quoted(path: Path) -> str:
     text = str(path)
     if not text.isprintable() or set(text) & set("\"'\\"):
-        raise UsageError(
-            f"a unit cannot name {show(path)}. "
-            "Choose a path in UTF-8, with no quote, backslash or control character."
-        )
+        fix = "Choose a path in UTF-8, with no quote, backslash or control character."
+        raise UsageError(f"a unit cannot name {show(path)}. {fix}")
     return '"' + text.replace("%", "%%") + '"'
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -40,15 +40,13 @@ class Workers:
 
     def __init__(self, on_unexpected: OnUnexpected | None = None) -> None:
         self._on_unexpected = on_unexpected
-        self._lanes: dict[Lane, _LaneThreads] = {}
+        self._lanes: dict[Lane, _LaneThreads] = defaultdict(_LaneThreads)
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.wake_fd, self.waker_fd = os.pipe()
         os.set_blocking(self.wake_fd, False)
         os.set_blocking(self.waker_fd, False)
 
     def submit(self, work: Work[Any]) -> None:
-        if work.lane not in self._lanes:
-            self._lanes[work.lane] = _LaneThreads()
         lane, partition = self._lanes[work.lane], work.partition % _PARTITIONS
         if partition not in lane.queues:
             kind = kind_of(work.lane)

@@ -35,15 +35,10 @@ class Router:
     """Owns the links that are up, and the packets that are on their way across each."""
 
     def __init__(
-        self,
-        name: str,
-        routes: Routes,
-        queues: Queues,
-        is_current: Callable[[int], bool],
-        emit: Emit,
+        self, routes: Routes, queues: Queues, is_current: Callable[[int], bool], emit: Emit
     ) -> None:
         """`is_current` says whether the bus has put all its events on that link."""
-        self._name, self._routes, self._queues = name, routes, queues
+        self._name, self._routes, self._queues = routes.name, routes, queues
         self._is_current, self._emit = is_current, emit
         self._links: dict[int, _LinkState] = {}
         self._last_exits: dict[str, list[Exit]] = {}  # By sink.
@@ -60,7 +55,7 @@ class Router:
             if not state.exit.is_split:
                 self._routes.link_changed(state.exit.peer, -1, is_disk=bool(state.loaded_us))
             for packets in state.untaken.values():
-                self._put_back(packets)
+                self._queues.put_back(*packets)
 
     def on_advert(self, session: Session, data: memoryview) -> None:
         self._routes.on_advert(session.peer, wire.decode(data, Advert))
@@ -137,7 +132,7 @@ class Router:
         if data is None:
             return
         if state.link.link not in self._links:
-            self._put_back(packets)
+            self._queues.put_back(*packets)
             return
         first, sinks = packets[0], tuple(packet.sink for packet in packets)
         label = wire.encode(Label(first.name, sinks, (*first.came_by, self._name)))
@@ -147,23 +142,18 @@ class Router:
             serial = state.link.send_packet(label, data, first.priority)
         state.untaken[serial] = packets
 
-    def _put_back(self, packets: list[QueuedPacket]) -> None:
-        for packet in packets:
-            self._queues.put_back(packet)
-
     def _withdraw_unwanted(self, state: _LinkState) -> None:
         for serial, packets in list(state.untaken.items()):
             wanted = [packet for packet in packets if packet in self._queues]
             if not wanted or self._is_bypassed(state, wanted[0].route):
                 del state.untaken[serial]
                 state.link.withdraw(serial)
-                self._put_back(wanted)
+                self._queues.put_back(*wanted)
 
     def _is_bypassed(self, state: _LinkState, route: RouteClass) -> bool:
         """A split hop never goes down, so it gives its packets back once other exits are chosen."""
-        return (
-            state.exit.is_split and self._routes.is_open(route) and not self._serves(state, route)
-        )
+        is_split = state.exit.is_split
+        return is_split and self._routes.is_open(route) and not self._serves(state, route)
 
     def _report_lost_exits(self) -> None:
         """A relay that is lost may hold packets, which the origin can send again by another."""

@@ -46,7 +46,7 @@ class Routes:
     """Owns the peers, which of them are linked or paused, and their latest adverts."""
 
     def __init__(self, name: str, clock: Clock) -> None:
-        self._name, self._clock = name, clock
+        self.name, self._clock = name, clock
         self.peers: dict[str, Peer] = {}
         self._paused: frozenset[str] = frozenset()
         # For each topic whose origin has no `via` here, the neighbour that brought its last fetch.
@@ -74,7 +74,7 @@ class Routes:
     def pauses(self) -> dict[str, str]:
         """The peers with which no packets pass, each with the node where that was decided."""
         theirs = {peer: peer for peer, advert in self._adverts.items() if advert.pauses}
-        return theirs | dict.fromkeys(self._paused, self._name)
+        return theirs | dict.fromkeys(self._paused, self.name)
 
     def learn_way_back(self, asked_on: Topic, via: str) -> None:
         if self.back.get(asked_on) != via:
@@ -116,22 +116,20 @@ class Routes:
     def avoided(self, sink: str, came_by: Sequence[str]) -> frozenset[str]:
         return self.toward(sink).intersection(came_by)
 
-    def refusal(
-        self, sink: str, came_by: Sequence[str], asked_on: Topic | None = None
-    ) -> str | None:
-        """Why a packet that came by those nodes cannot go on to the sink, or None if it can."""
+    def refusal(self, sink: str, came_by: Sequence[str], asked_on: Topic | None = None) -> str:
+        """Why a packet that came by those nodes cannot go on to the sink. Empty if it can."""
         peer = self.peers.get(sink, Peer(b"") if asked_on in self.back else None)
         if peer is None or not peer.is_configured:
             return f"there is no route to {sink}. Add [peers.{sink}] to its xfer.toml"
-        way = " > ".join([*came_by, self._name])
+        way = " > ".join([*came_by, self.name])
         if len(came_by) >= HOP_LIMIT:
             return f"the route to {sink} is past the limit of {HOP_LIMIT} hops: {way}"
         hops = peer.via + peer.fallback
         is_direct = peer.address or peer.disk or not hops or sink in self._linked
-        if self._name in came_by or not (is_direct or set(hops) - set(came_by)):
-            back = "" if self._name in came_by else f" > {hops[0]}"
+        if self.name in came_by or not (is_direct or set(hops) - set(came_by)):
+            back = "" if self.name in came_by else f" > {hops[0]}"
             return f"the route to {sink} is a loop: {way}{back}. Correct `via` on one of them"
-        return None
+        return ""
 
     def link_changed(self, peer: str, change: int, is_disk: bool = False) -> None:
         if is_disk:
@@ -261,7 +259,7 @@ class Routes:
         if peer == sink:
             return LiveRoute(least, []) if peer in self._linked else None
         way = self._adverts.get(peer, Advert()).live.get(sink)
-        if way is None or self._name in way.nodes or len(way.nodes) >= HOP_LIMIT:
+        if way is None or self.name in way.nodes or len(way.nodes) >= HOP_LIMIT:
             return None
         return LiveRoute(max(least, way.least_priority), [peer, *way.nodes])
 

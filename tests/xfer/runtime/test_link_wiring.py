@@ -21,7 +21,6 @@ class Rig:
         clock, self.origin, self._actions = Clock(), Mock(), deque()
         self.logged, self.printed = [], []
         self.links = LinkManager(
-            name="summit",
             bus=Mock(),
             routes=Routes("summit", clock),
             router=Mock(),

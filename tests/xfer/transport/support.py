@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from xfer.transport.spool.packet_stores import DiskPacketStore
+from xfer.transport.spool.packet_store import PacketStore
 from xfer.transport.spool.queues import QueuePolicy, Queues
 
 _LENIENT = QueuePolicy(
@@ -17,6 +17,4 @@ _LENIENT = QueuePolicy(
 
 
 def queues_in(root, clock, emit, **policy):
-    return Queues(
-        DiskPacketStore(root, lambda _: 0), structs.replace(_LENIENT, **policy), clock, emit
-    )
+    return Queues(PacketStore(root, lambda _: 0), structs.replace(_LENIENT, **policy), clock, emit)

@@ -48,7 +48,7 @@ class Hop:
         )
         self.queues = queues_in(root, clock, self.said.append, avoided=self.routes.avoided)
         self.router = Router(
-            "summit", self.routes, self.queues, lambda n: n not in self.behind, self.said.append
+            self.routes, self.queues, lambda n: n not in self.behind, self.said.append
         )
 
     def relay(self, number, name, room=9):

@@ -19,13 +19,11 @@ from msgspec import Struct
 
 from bus import wire
 from bus.link.messages import CONTROL_LIMIT
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import UsageError, XferError, cause
 from xfer.fs import durable, linux
 
 VERSION = 2  # Raise it with any change to a request, a reply or a task's progress.
-
-OnReport = Callable[[Report], None]
 
 
 class OtherVersion(XferError):
@@ -45,6 +43,7 @@ class TaskProgress(Protocol):
 
 
 P = TypeVar("P", bound=TaskProgress)
+OnProgress = Callable[[P], None]
 
 
 class ControlReply(Struct):
@@ -94,15 +93,14 @@ def follow(
     request: Struct,
     kind: type[P],
     on_report: OnReport,
-    on_progress: Callable[[P], None] = lambda _: None,
+    on_progress: OnProgress[P] = lambda _: None,
 ) -> P | None:
     """Send the request and return its last progress, or None if the node goes on with it alone."""
     with connection, connection.makefile("rb", buffering=0) as stream, suppress(ConnectionError):
         if len(encoded := wire.encode((VERSION, request))) > CONTROL_LIMIT:
-            raise UsageError(
-                f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB. "
-                "Give the names with --files-from, or in Python as files_from."
-            )
+            problem = f"the paths and patterns are past the limit of {CONTROL_LIMIT >> 20} MiB"
+            fix = "Give the names with --files-from, or in Python as files_from."
+            raise UsageError(f"{problem}. {fix}")
         connection.sendall(encoded)
         replies = msgpack.Unpacker(stream, read_size=1 << 16)
         # Release 0.2.0 reads the request and hangs up. A node that stops without having read the

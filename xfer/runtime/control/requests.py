@@ -82,6 +82,7 @@ Performable = (
     SendRequest | CarryRequest | SteerRequest | StagesRequest | AuditJob | FetchJob | FetchKnownJob
 )
 Request = Performable | StatusRequest
+Reload = Callable[[], None]  # Reloads the configuration, or raises why it was refused.
 
 
 class Task(Struct):

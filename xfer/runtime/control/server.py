@@ -17,13 +17,15 @@ from msgspec import structs
 
 from bus import wire
 from bus.link.messages import CONTROL_LIMIT
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport, Report
 from xfer.base.errors import Unexpected, as_expected
 from xfer.fs import durable
 from xfer.origin.inputs.send import files_from_list
-from xfer.runtime.control.client import VERSION, ControlReply, OnReport, OtherVersion, address
+from xfer.runtime.control.client import VERSION, ControlReply, OtherVersion, address
 from xfer.runtime.control.requests import Request, SendRequest, Task
 from xfer.runtime.event_loop import EventLoop
+
+BeginTask = Callable[[Request, OnReport], Task]
 
 
 class _StoredSend(SendRequest, tag=False):
@@ -46,9 +48,7 @@ class _Client:
 class ControlServer:
     """Owns the connections of commands, and the tasks that they and `jobs/` have started."""
 
-    def __init__(
-        self, loop: EventLoop, begin: Callable[[Request, OnReport], Task], on_report: OnReport
-    ) -> None:
+    def __init__(self, loop: EventLoop, begin: BeginTask, on_report: OnReport) -> None:
         self._loop, self._bus, self._home = loop, loop.node.bus, loop.node.home.path
         self._jobs = self._home / "jobs"
         self._begin_task, self._on_report = begin, on_report
@@ -59,8 +59,7 @@ class ControlServer:
         """Open the home's control socket, and resume the stored sends."""
         listener = socket.socket(socket.AF_UNIX)
         with address(self._home) as path:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+            Path(path).unlink(missing_ok=True)
             listener.bind(path)
         listener.listen()
         self._loop.readers[listener.fileno()] = partial(self._accept, listener)

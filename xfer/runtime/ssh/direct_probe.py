@@ -26,10 +26,10 @@ class _Outcomes:
         self.failed.add(peer)
 
     def received(self, link: int, frames: Frames) -> None:
-        pass
+        """The probe needs only the handshake, so it ignores messages."""
 
     def disconnected(self, link: int, reason: str) -> None:
-        pass
+        """A candidate that has answered once still counts."""
 
 
 def first_to_answer(

@@ -13,7 +13,7 @@ import msgspec
 
 from bus.link.address import Address
 from bus.link.messages import VERSION
-from xfer.base.actions import Report
+from xfer.base.actions import OnReport
 from xfer.base.errors import EXPECTED, XferError, cause
 from xfer.config import model
 from xfer.config.model import Peer
@@ -26,7 +26,7 @@ _SILENCE_S = 300.0  # sshd may take hours to notice that the sender's machine ha
 _LOOPBACK = "127.0.0.1"
 
 
-def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
+def answer(users_home: Path, on_report: OnReport) -> None:
     """Serve the sender at the other end of stdin and stdout, until it goes away."""
     incoming = sys.stdin.buffer
     _write(HELLO)
@@ -61,10 +61,8 @@ def answer(users_home: Path, on_report: Callable[[Report], None]) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A hang-up also ends stdin, which stops us.
     bound = runtime.bound
     assert bound is not None
-    address = str(bound) if sshd_host else ""
-    ready = ReceiverReady(
-        name=home.name, key=home.key.public, address=address, link_version=VERSION
-    )
+    ready = ReceiverReady(name=home.name, key=home.key.public, link_version=VERSION)
+    ready.address = str(bound) if sshd_host else ""
     _write(msgspec.json.encode(ready) + b"\n")
     tunnel = Tunnel(incoming, _write)
 

@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -21,7 +21,7 @@ from xfer.runtime.ssh.protocol import HELLO, LINE_BYTES, ReceiverReady, name_end
 from xfer.runtime.ssh.tunnel import HEARTBEAT_S, Tunnel
 
 if TYPE_CHECKING:
-    from xfer.base.actions import Report
+    from xfer.base.actions import OnReport
     from xfer.config.home import Home
     from xfer.origin.inputs.send.job_and_tally import SendJob
     from xfer.runtime.control.requests import TemporarySink
@@ -37,10 +37,8 @@ _ADVICE_BY_EXIT_STATUS = {
     255: "ssh failed",
 }
 
-OnReport = Callable[["Report"], None]
 
-
-class SshSession:
+class SshSession(AbstractContextManager["SshSession"]):
     """Owns one ssh process and its tunnel, for the length of one send."""
 
     def __init__(self, target: str, rsh: str, xfer_path: str) -> None:
@@ -51,9 +49,6 @@ class SshSession:
         self._stdout = self._stderr = b""  # What ssh has written, and we have yet to deal with.
         self._lost_at_s: float | None = None
         self.is_lost = False
-
-    def __enter__(self) -> "SshSession":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -68,21 +63,17 @@ class SshSession:
         self._stack.enter_context(self._errors).setblocking(False)
         self._began_s = time.monotonic()
         with its_stream, its_errors:
+            fd, err_fd = its_stream.fileno(), its_errors.fileno()
             try:
-                fd = its_stream.fileno()
-                self._process = subprocess.Popen(
-                    self._command, stdin=fd, stdout=fd, stderr=its_errors.fileno()
-                )
+                self._process = subprocess.Popen(self._command, stdin=fd, stdout=fd, stderr=err_fd)
             except OSError as error:
-                raise XferError(
-                    f"cannot run {show(self._command[0])}: {cause(error)}. "
-                    "Install it, or name another with --rsh."
-                ) from None
+                problem = f"cannot run {show(self._command[0])}: {cause(error)}"
+                raise XferError(f"{problem}. Install it, or name another with --rsh.") from None
         self._stack.callback(self._end, self._process)
         return self._process
 
     def meet(
-        self, home: "Home", job: "SendJob", report: OnReport, is_cancelled: Callable[[], bool]
+        self, home: "Home", job: "SendJob", report: "OnReport", is_cancelled: Callable[[], bool]
     ) -> "TemporarySink":
         """Wait for the receiver, and return it with a direct address or else the tunnel's."""
         from bus.link.messages import VERSION
@@ -137,7 +128,7 @@ class SshSession:
             report(Report("note", f"{self._url.host}: no direct connection, so through ssh"))
         return TemporarySink(ready.name, ready.key, address or Address(*entrance))
 
-    def pass_on(self, report: OnReport) -> None:
+    def pass_on(self, report: "OnReport") -> None:
         """Report what ssh and the receiver have printed, or that they ended. Call it regularly."""
         from xfer.base.actions import Report
 
@@ -234,7 +225,7 @@ class SshSession:
         texts = (line.decode(errors="replace").strip() for line in lines)
         return [harmless(text) for text in texts if text]
 
-    def _pass_on_errors(self, report: OnReport) -> None:
+    def _pass_on_errors(self, report: "OnReport") -> None:
         from xfer.base.actions import Report
 
         for line in self._new_errors():

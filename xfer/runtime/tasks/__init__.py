@@ -1,26 +1,24 @@
 """Start the task that a command's request asks for, in a one-off node or a standing one."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct, json, structs
 
 from bus.link.dialler import Dial
+from xfer.base.actions import OnReport
 from xfer.base.errors import UsageError
 from xfer.repair.job_and_tally import AuditJob, FetchJob
 from xfer.runtime.apply_config import NodeRuntime
-from xfer.runtime.control.client import OnReport, StatusAnswer, StatusRequest
-from xfer.runtime.control.requests import CarryRequest, Request, SendRequest, SteerRequest, Task
+from xfer.runtime.control import requests
+from xfer.runtime.control.client import StatusAnswer, StatusRequest
+from xfer.runtime.control.requests import Reload, Request, Task
 from xfer.runtime.tasks.target_peers import dials_for, disk_peer
 from xfer.sink.pipeline.requests import StagesRequest
 
 
 def begin(
-    runtime: NodeRuntime,
-    request: Request,
-    report: OnReport,
-    reload: Callable[[], None] = lambda: None,
+    runtime: NodeRuntime, request: Request, report: OnReport, reload: Reload = lambda: None
 ) -> Task:
     """Start the task. Only a standing node has a `reload`.
 
@@ -28,13 +26,13 @@ def begin(
     """
     node = runtime.node
     match request:
-        case SendRequest():
+        case requests.SendRequest():
             sinks, dials = dials_for(runtime.home, node.routes.peers, request.targets)
             # The send comes first, so that one that is refused leaves no dial behind.
             send = node.origin.send(structs.replace(request.job, sinks=sinks), report)
             runtime.add_dials(dials)
             return Task(send.progress.tally, send.abandon, lambda: runtime.remove_dials(dials))
-        case CarryRequest():
+        case requests.CarryRequest():
             from xfer.runtime.tasks.carry import DiskVisit
 
             directory = Path(os.fsdecode(request.directory))
@@ -43,7 +41,7 @@ def begin(
             return Task(visit.tally, visit.abandon)
         case AuditJob() | FetchJob():
             return _begin_repair(runtime, request, report)
-        case SteerRequest():
+        case requests.SteerRequest():
             from xfer.runtime.tasks.steering import SteeringTask
 
             return Task(SteeringTask(node, request, report, reload).progress, is_logged=False)

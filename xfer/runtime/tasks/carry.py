@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -9,18 +10,16 @@ from typing import TypeVar
 from bus import wire
 from bus.broadcast import Events, Have
 from bus.errors import BusError
-from xfer.base.actions import Arrived, Report
+from xfer.base.actions import Arrived, OnReport, Report
 from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, DamagedPacket, cause, show
 from xfer.formats.events import Asked, Unloaded
-from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.ledger.fold import Fact
 from xfer.ledger.log.damaged_ranges import LogDamaged
 from xfer.runtime.node import Node
 from xfer.transport.links.carried_disk import DiskLink, DiskVisitTally
 from xfer.transport.links.carried_disk_format import DiskDirectory, DiskLoad, read_load, read_packet
-from xfer.transport.links.link import Label
 from xfer.transport.spool.queued_packet import parse_name
 
 T = TypeVar("T")
@@ -32,7 +31,7 @@ _BATCHES_AT_ONCE = 16
 class DiskVisit:
     """Owns one visit of a disk, from the first read until the disk is safe to unplug."""
 
-    def __init__(self, node: Node, disk: Path, peer: str, report: Callable[[Report], None]) -> None:
+    def __init__(self, node: Node, disk: Path, peer: str, report: OnReport) -> None:
         if node.ledger_store.is_held():
             raise LogDamaged(node.log_mender.gaps())
         self._node, self._peer, self._report = node, peer, report
@@ -121,10 +120,9 @@ class DiskVisit:
         texts = self._incoming.events()
         while part := await self._on_disk(lambda: list(itertools.islice(texts, _BATCHES_AT_ONCE))):
             for text in part:
-                try:
+                # If earlier events are missing, our note makes the peer resend those and these.
+                with suppress(BusError):
                     self._tell_bus(wire.encode(Events(text)))
-                except BusError:
-                    continue  # Earlier events are missing. Our note makes the peer resend both.
             await self._until(self._node.bus.is_synced)
 
     async def _unload_packets(self) -> None:
@@ -144,7 +142,7 @@ class DiskVisit:
         for jar in await self._on_disk(self._incoming.jars):
             await self._until(lambda: len(arriving) < _PACKETS_AT_ONCE)
             try:
-                label, data = await self._on_disk(partial(_read_verified, jar))
+                label, data = await self._on_disk(partial(read_packet, jar))
             except (DamagedPacket, BusError, FileNotFoundError) as error:
                 text = f"damaged packet: {cause(error)}. Its origin will send it again."
                 self._problem(f"{show(jar)}: {text}")
@@ -210,9 +208,3 @@ class DiskVisit:
     def _problem(self, text: str) -> None:
         self.tally.problems += 1
         self._report(Report("problem", text))
-
-
-def _read_verified(jar: Path) -> tuple[Label, memoryview]:
-    label, data = read_packet(jar)
-    Packet(data).verify()
-    return label, data

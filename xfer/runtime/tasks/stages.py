@@ -5,10 +5,9 @@ from contextlib import closing
 
 from msgspec import Struct
 
-from xfer.base.actions import Report, Work
+from xfer.base.actions import OnReport, Report, Work
 from xfer.base.errors import cause
 from xfer.ledger.indexes.stage_statuses import StageRow, StageStatusIndex
-from xfer.runtime.control.client import OnReport
 from xfer.runtime.node import Node
 from xfer.sink.pipeline import scheduler
 from xfer.sink.pipeline.operator_view import applies, selected

@@ -5,13 +5,13 @@ takes effect only once it is on disk, and still holds after a restart.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
 from bus.names import is_shipment, owner
 from bus.signed_streams import Topic
-from xfer.base.actions import Post, Report, Work
+from xfer.base.actions import OnReport, Post, Report, Work
 from xfer.base.errors import UsageError, XferError, cause, show
 from xfer.base.units import counted
 from xfer.config.toml_tables import suggestion
@@ -22,8 +22,7 @@ from xfer.origin.inputs.send.task import SendTask
 from xfer.origin.inputs.watch import retire_preview
 from xfer.origin.inputs.watch.retire_preview import RetirePreview
 from xfer.origin.ship import originals_from_log
-from xfer.runtime.control.client import OnReport
-from xfer.runtime.control.requests import SteerRequest, Verb
+from xfer.runtime.control.requests import Reload, SteerRequest, Verb
 from xfer.runtime.node import Node
 
 
@@ -37,9 +36,7 @@ class SteeringProgress(Struct):
 class SteeringTask:
     """Owns one command, from the check of its targets until its decisions are in the log."""
 
-    def __init__(
-        self, node: Node, request: SteerRequest, report: OnReport, reload: Callable[[], None]
-    ) -> None:
+    def __init__(self, node: Node, request: SteerRequest, report: OnReport, reload: Reload) -> None:
         """Raises, having done nothing, if any target is wrong."""
         self._node, self._request = node, request
         self._ledger, self._report = node.ledger_store.ledger, report

@@ -14,8 +14,7 @@ from xfer.config.invitations import Invitation
 from xfer.config.model import Config, Peer
 from xfer.runtime.control.requests import TemporarySink
 
-_BEFORE_SECRET = 51  # Characters.
-_NEW_INVITATION = "Get a new one with `xfer invite` there"
+_BEFORE_SECRET = 51  # The characters of an invitation that come before its secret.
 
 
 def dials_for(
@@ -51,11 +50,9 @@ def _by_name(peers: dict[str, Peer], target: str) -> Dial | None:
     name = target.strip()
     if name not in sinks:
         names = f"It knows {', '.join(sorted(sinks))}. " if sinks else ""
+        fix = "The first time, give --to the invitation that `xfer recv` prints."
         # The name may be part of an invitation, so it is cut off where the secret would begin.
-        raise UsageError(
-            f"this node knows no sink called {name[:_BEFORE_SECRET]!r}. {names}"
-            "The first time, give --to the invitation that `xfer recv` prints."
-        )
+        raise UsageError(f"this node knows no sink called {name[:_BEFORE_SECRET]!r}. {names}{fix}")
     refusal = "it does not know this node's key. Get an invitation with `xfer invite` there"
     peer = sinks[name]
     return Dial(name, peer.key, peer.address, {UNKNOWN_KEY: refusal}) if peer.address else None
@@ -71,18 +68,14 @@ def _by_invitation(home: Home, known: dict[str, Peer], target: str) -> Dial:
     if name == home.name:
         raise XferError(f"this node and the sink are both called {name}. Run `xfer init NEW-NAME`.")
     if name in known and known[name].key != key:
-        raise XferError(
-            f"this node remembers another key for {name}. "
-            f"If that sink was set up anew, delete {show(home.peer_file(name))} and run again."
-        )
+        fix = f"If that sink was set up anew, delete {show(home.peer_file(name))} and run again."
+        raise XferError(f"this node remembers another key for {name}. {fix}")
     unknown = "it does not know that invitation"
     used = "that invitation is spent: it has admitted another sender"
     if time.time() >= invitation.expires_s:
         unknown = used = "that invitation has expired"
-    refusals = {
-        UNKNOWN_KEY: f"{unknown}. {_NEW_INVITATION}",
-        USED_INVITATION: f"{used}. {_NEW_INVITATION}",
-    }
+    advice = "Get a new one with `xfer invite` there"
+    refusals = {UNKNOWN_KEY: f"{unknown}. {advice}", USED_INVITATION: f"{used}. {advice}"}
     return Dial(name, key, invitation.address, refusals, invitation.joining_key(), name in known)
 
 

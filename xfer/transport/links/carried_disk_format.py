@@ -18,6 +18,7 @@ from bus.errors import BusError
 from bus.link.messages import CONTROL_LIMIT, PACKET_LIMIT
 from xfer.base.errors import DamagedPacket
 from xfer.base.worker_lanes import Lane
+from xfer.formats.packet.jar import Packet
 from xfer.fs import durable
 from xfer.ledger.log import log_files
 from xfer.transport.links.link import Label
@@ -107,10 +108,12 @@ def read_load(file: Path, its_keys: tuple[bytes, ...], to: str) -> DiskLoad | No
 
 
 def read_packet(jar: Path) -> tuple[Label, memoryview]:
+    """Read a packet and its label. Raises unless the packet is sound."""
     with jar.with_suffix(".label").open("rb") as opened:
         label: Label = wire.decode(opened.read(CONTROL_LIMIT), Label)
     with durable.opened(jar, durable.READ) as fd:
         data = buffers.take(min(os.fstat(fd).st_size, PACKET_LIMIT + 1))
         if not durable.read_at(fd, data, 0):
             raise DamagedPacket("it is cut short")
+    Packet(data).verify()
     return label, data

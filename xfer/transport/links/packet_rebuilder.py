@@ -89,12 +89,9 @@ class Rebuilder:
 
     def _add_piece(self, child: OpenShipment, header: Header, parts: _Parts) -> _Rebuilding:
         entries, payloads = parts
-        if (
-            not isinstance(child.kind, Child)
-            or len(payloads) != 1
-            or entries[0].size > PACKET_LIMIT
-            or header.packets != child.plan.packets
-        ):
+        is_one_piece = len(payloads) == 1 and entries[0].size <= PACKET_LIMIT
+        has_planned_count = header.packets == child.plan.packets
+        if not (isinstance(child.kind, Child) and is_one_piece and has_planned_count):
             raise DamagedPacket("a child packet does not match its plan")
         (entry,), rebuilding = entries, self._children.get(header.shipment)
         if rebuilding is None:  # The first piece claims memory for the whole packet.

@@ -1,7 +1,6 @@
-"""Define the handle of a queued packet, and the name under which a store keeps its bytes."""
+"""Define the handle of a queued packet, and the name under which the store keeps its bytes."""
 
 import re
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -58,7 +57,7 @@ class QueuedPacket(Struct, eq=False):
         return self.rank < other.rank
 
 
-class NameParts(NamedTuple):
+class NameParts(Struct, frozen=True):
     """What the name of a stored packet tells about it."""
 
     shipment: str

@@ -1,4 +1,4 @@
-"""Queue packets for each sink. The queues hold handles, and the packet stores hold the bytes.
+"""Queue packets for each sink. Each queue holds handles, and all share one copy of the bytes.
 
 A packet starts in memory, and is spilled to the spool's disk only if it has to wait. The hop that
 sent it is acknowledged once the packet is on that disk or has gone onward, so a full spool slows
@@ -25,9 +25,9 @@ from xfer.base.ranges import Ranges
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
-from xfer.transport.spool.packet_stores import DiskPacketStore, MemoryPacketStore, PacketStore
+from xfer.transport.spool.packet_store import PacketStore
 from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass, parse_name
-from xfer.transport.spool.send_order import SendOrder
+from xfer.transport.spool.send_order import IsServed, SendOrder
 from xfer.transport.spool.startup_backlog import StartupBacklog
 
 _LINGER_S = 0.5  # How long a packet may wait in memory before it is spilled.
@@ -39,6 +39,7 @@ _RELOAD_SLICE = 200
 
 # Given a shipment and a sink, returns the shipment's plan if the sink still needs it.
 PlanFor = Callable[[str, str], Planned | None]
+OnLoaded = Callable[[list[QueuedPacket], memoryview | None], None]
 
 
 class QueuePolicy(Struct, frozen=True, kw_only=True):
@@ -83,17 +84,14 @@ def _damage(error: Exception) -> str:
 class Queues:
     """Owns every packet that waits at this node, and decides which of them go to disk."""
 
-    def __init__(
-        self, disk: DiskPacketStore, policy: QueuePolicy, clock: Clock, emit: Emit
-    ) -> None:
-        self._memory: PacketStore = MemoryPacketStore()
+    def __init__(self, disk: PacketStore, policy: QueuePolicy, clock: Clock, emit: Emit) -> None:
         self._disk, self._policy, self._clock, self._emit = disk, policy, clock, emit
         self.limit_bytes: int | None = None  # The configured size of the spool.
         self.send_order = SendOrder(clock)
         self._holdings: Holdings[QueuedPacket] = Holdings()
         self._copies: dict[QueuedPacket, _Copy] = {}
         self._by_name: dict[tuple[str, str], QueuedPacket] = {}
-        self._in_memory: dict[_Copy, None] = {}
+        self._in_memory: dict[_Copy, memoryview] = {}  # The bytes that are not yet on disk.
         self._backlog = StartupBacklog({})
         # For each sink, the packets of other origins that lie on our disk.
         self._evictable: dict[str, dict[QueuedPacket, None]] = {}
@@ -147,18 +145,16 @@ class Queues:
         if not packets:
             (done or ignore)(True)
             return
-        self._memory.put(packets[0].name, [packet.sink for packet in packets], data)
         copy = self._share(packets)
         copy.done, copy.spill_at_s = done, self._clock.now_s + _LINGER_S
-        self._in_memory[copy] = None
+        self._in_memory[copy] = data
         if done and not all(self._policy.is_open(packet.route) for packet in packets):
             self._spill(copy)
 
     def tick(self) -> None:
         now_s = self._clock.now_s
         self.full_sinks.take_due(now_s)
-        for packet in self._deferred.take_due(now_s):
-            self.put_back(packet)
+        self.put_back(*self._deferred.take_due(now_s))
         for copy in list(self._in_memory):
             if copy.spill_at_s <= now_s and not (copy.is_spilling or self._leaves_soon(copy)):
                 self._spill(copy)
@@ -173,12 +169,7 @@ class Queues:
         numbers = [packet.number for packet in held if packet.shipment == shipment]
         return Ranges(numbers + self._backlog.numbers(shipment, sink))
 
-    def take(
-        self,
-        first: QueuedPacket,
-        is_served: Callable[[RouteClass], bool],
-        then: Callable[[list[QueuedPacket], memoryview | None], None],
-    ) -> None:
+    def take(self, first: QueuedPacket, is_served: IsServed, then: OnLoaded) -> None:
         """Load a packet for all its sinks that one link serves, so that it crosses the link once.
 
         `then` gets the handles and the bytes, or None if the packet had to be dropped. The packet
@@ -190,7 +181,7 @@ class Queues:
             packet.is_waiting = False
         self.send_order.charge(first)
         if not copy.is_stored:
-            then(packets, self._memory.get(first.name, first.sink))
+            then(packets, self._in_memory[copy])
             return
 
         def drop_taken(reason: str) -> None:
@@ -207,9 +198,10 @@ class Queues:
         load = partial(self._load, first.name, first.sink)
         self._emit(Work(self._disk.lane, load, loaded, lambda error: drop_taken(_damage(error))))
 
-    def put_back(self, packet: QueuedPacket) -> None:
-        if packet in self:
-            self._offer(packet)
+    def put_back(self, *packets: QueuedPacket) -> None:
+        for packet in packets:
+            if packet in self:
+                self._offer(packet)
 
     def passed(self, packet: QueuedPacket, via: str | None, loaded_us: int = 0) -> None:
         """Remove a packet that the hop `via` has kept, or that is lost if `via` is None."""
@@ -371,10 +363,8 @@ class Queues:
             # During the write the packet may have left its queue, and even have arrived again.
             for sink in sinks:
                 packet = self._by_name.get((first.name, sink))
-                other = self._copies[packet] if packet and packet not in copy.packets else None
-                if packet in copy.packets:
-                    self._memory.remove(first.name, sink)
-                elif not (other and (other.is_spilling or other.is_stored)):
+                holder = self._copies[packet] if packet else None
+                if not (holder and (holder is copy or holder.is_spilling or holder.is_stored)):
                     self._unlink(first.name, sink)
             if copy.packets:
                 self._on_stored(copy)
@@ -387,7 +377,7 @@ class Queues:
             return
         copy.is_spilling = True
         self._stored_bytes += first.size
-        put = partial(self._disk.put, first.name, sinks, self._memory.get(first.name, first.sink))
+        put = partial(self._disk.put, first.name, sinks, self._in_memory[copy])
         self._emit(Work(self._disk.lane, put, spilled, spilled))
 
     def _on_stored(self, copy: _Copy) -> None:
@@ -426,9 +416,8 @@ class Queues:
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
         evicted = []
-        for old in (old for queue in stalled for old in reversed(queue)):
-            if not (old.is_waiting or old in self._deferred):
-                continue
+        newest_first = (old for queue in stalled for old in reversed(queue))
+        for old in (old for old in newest_first if old.is_waiting or old in self._deferred):
             evicted.append(old)
             if (freed := freed + old.size) >= 4 * packet.size:
                 break
@@ -447,7 +436,6 @@ class Queues:
         self._deferred.cancel(packet)
         del self._by_name[packet.name, packet.sink]
         self._count(packet, -1)
-        self._memory.remove(packet.name, packet.sink)
         if copy.is_stored:
             self._evictable.get(packet.sink, {}).pop(packet, None)
             self._unlink(packet.name, packet.sink)

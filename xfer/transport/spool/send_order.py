@@ -10,6 +10,8 @@ from xfer.transport.spool.queued_packet import QueuedPacket, RouteClass
 _REFUSALS_IN_A_ROW = 12
 _PAUSE_S = 5.0
 
+IsServed = Callable[[RouteClass], bool]  # Whether a link may take packets of that class.
+
 
 class SendOrder:
     """Owns the order of the packets that wait for a link."""
@@ -36,9 +38,7 @@ class SendOrder:
     def route_classes(self) -> list[RouteClass]:
         return [route for route in list(self._heaps) if self._first_packets(route)]
 
-    def best(
-        self, is_served: Callable[[RouteClass], bool], min_priority: int
-    ) -> QueuedPacket | None:
+    def best(self, is_served: IsServed, min_priority: int) -> QueuedPacket | None:
         routes = filter(is_served, list(self._heaps))
         heads = (packet for route in routes for packet in self._first_packets(route))
         allowed = (p for p in heads if p.priority >= min_priority and not self._is_paused(p))

@@ -1,4 +1,4 @@
-"""One set of tests for both stores."""
+"""Tests of the queues. Most run with the packets in memory, and again on disk."""
 
 import pytest
 from msgspec import structs
@@ -10,7 +10,7 @@ from xfer.base.actions import Lost, Passed, Work
 from xfer.formats.events import Planned
 from xfer.formats.packet.jar import Manifest, Packet
 from xfer.formats.packet.manifest import write_header
-from xfer.transport.spool.packet_stores import DiskPacketStore, MemoryPacketStore
+from xfer.transport.spool.packet_store import PacketStore
 
 
 class Spool:
@@ -68,9 +68,16 @@ def spool(request, tmp_path):
     assert not len(spool.queues) and not spool.jars()
 
 
-@pytest.mark.parametrize("kind", [MemoryPacketStore, DiskPacketStore])
-def test_a_store_gives_back_what_was_put_until_it_is_removed(kind, tmp_path):
-    store = kind() if kind is MemoryPacketStore else kind(tmp_path, lambda _: 0)
+def test_a_packet_that_leaves_one_queue_keeps_its_bytes_for_the_other(spool):
+    spool.add(1, sinks=("a", "b"))
+    (([packet], _),) = spool.take("a")
+    spool.queues.passed(packet, "a")
+    assert list(spool.queues.sizes) == [("summit", "b")]
+    assert spool.numbers("a") == [] and spool.numbers("b") == [1]
+
+
+def test_the_store_gives_back_what_was_put_until_it_is_removed(tmp_path):
+    store = PacketStore(tmp_path, lambda _: 0)
     store.put("p", ["a", "b"], memoryview(b"jar"))
     store.remove("p", "a")
     assert store.get("p", "b") == b"jar" and store.held() == {"b": ["p"]}

@@ -1,6 +1,6 @@
-"""Keep the bytes of queued packets, in memory or on disk.
+"""Keep the bytes of queued packets on disk.
 
-Both stores are only caches, and sync nothing, because an origin can make any packet again.
+The store is only a cache, and syncs nothing, because an origin can make any packet again.
 """
 
 import errno
@@ -8,59 +8,16 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from bus import buffers
 from xfer.base.worker_lanes import Lane
 from xfer.fs import durable
 
 
-class PacketStore(Protocol):
-    """Holds the bytes of packets, by name and sink."""
-
-    lane: Lane  # All calls run in this lane, so a removal cannot overtake the write before it.
-
-    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
-        """Queue one packet for each of the sinks, holding its bytes once."""
-
-    def get(self, name: str, sink: str) -> memoryview:
-        """Raises FileNotFoundError if the packet is not there."""
-
-    def remove(self, name: str, sink: str) -> None: ...
-
-    def held(self) -> dict[str, list[str]]:
-        """For each sink with anything queued, the sorted names of its packets."""
-
-
-class MemoryPacketStore:
-    """The store for packets that have not had to wait."""
-
-    lane: Lane = "now"
-
-    def __init__(self) -> None:
-        self._packets: dict[tuple[str, str], memoryview] = {}
-
-    def put(self, name: str, sinks: Sequence[str], data: memoryview) -> None:
-        self._packets |= {(name, sink): data for sink in sinks}
-
-    def get(self, name: str, sink: str) -> memoryview:
-        if (name, sink) not in self._packets:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return self._packets[name, sink]
-
-    def remove(self, name: str, sink: str) -> None:
-        self._packets.pop((name, sink), None)
-
-    def held(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name, sink in sorted(self._packets):
-            found.setdefault(sink, []).append(name)
-        return found
-
-
-class DiskPacketStore:
+class PacketStore:
     """The spool on disk, as `queue/SINK/NAME.jar`. A packet for two sinks is two hard links."""
 
+    # Calls run in this lane, so a removal cannot overtake the write before it.
     lane: Lane = "spool"
 
     def __init__(self, root: Path, min_free_of: Callable[[int], int]) -> None:
@@ -91,6 +48,7 @@ class DiskPacketStore:
         self._file(name, sink).unlink(missing_ok=True)
 
     def held(self) -> dict[str, list[str]]:
+        """The sorted names of each sink's packets. This also deletes half-written files."""
         found = {}
         for queue in sorted(self._root.glob("*/")):
             with suppress(OSError):
