@@ -134,7 +134,7 @@ def _scaled_down(random: Random) -> list[Patch]:
         *sometimes(file_list_budget, "FILES_IN_MEMORY", 2),
         *(in_hand := sometimes(scanner, "MOST_IN_MEMORY", 2)),
         *([(watcher, "MOST_IN_MEMORY", 2)] if in_hand else []),
-        *sometimes(sink, "_COLLECTORS_AN_ORIGIN", 3),
+        *sometimes(sink, "_MOST_COLLECTORS_PER_ORIGIN", 3),
         *sometimes(durable, "_FEW", 1),
         *sometimes(broadcast, "STREAM_BYTES", 3000),
         *sometimes(ledger_store, "_CHECKPOINT_EVERY_BYTES", 2000),

@@ -13,15 +13,16 @@ class OrderFuture(Client, Observer):
         self.over: Future[None] = Future()
         self.confirmed: set[bytes] = set()
         self.failures: dict[bytes, Failed] = {}
-        self.kept_as: dict[bytes, Displaced] = {}
+        # By path, where the name was taken and the sink kept one of the two files under another.
+        self.displacements: dict[bytes, Displaced] = {}
         self.trouble = ""
-        self.steps = 0
+        self.progress_reports = 0  # While this count stands still, the order is stalled.
 
     def closed(self, order: Order, outcome: Outcome) -> None:
         self.over.give(None)
 
     def progressed(self, sink: str, payload_bytes: int) -> None:
-        self.steps, self.trouble = self.steps + 1, ""
+        self.progress_reports, self.trouble = self.progress_reports + 1, ""
 
     def troubled(self, sink: str, reason: str) -> None:
         self.trouble = reason
@@ -30,7 +31,7 @@ class OrderFuture(Client, Observer):
         self.failures[failure.path] = failure
 
     def displaced(self, sink: str, event: Displaced) -> None:
-        self.kept_as[event.path] = event
+        self.displacements[event.path] = event
 
     def delivered(self, sink: str, originals: list[Original], had: list[Original]) -> None:
         self.confirmed.update(original.path for original in originals + had)

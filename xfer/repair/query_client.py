@@ -197,7 +197,7 @@ class QueryClient:
                 return
             pairs = zip(*result, strict=True)
             query.parts = {e.path: (e.digest, (data, e.attributes)) for e, data in pairs}
-            receipt = receipts.for_transfer(header.shipment, packet.manifest.digest.hex())
+            receipt = receipts.for_child_or_reply(header.shipment, packet.manifest.digest.hex())
             self._emit(Post(reply.topic, [receipt]))
             self._heard_from(query.sink)
             self._conclude(query)

@@ -101,7 +101,8 @@ class Repairer:
         self._sink, self._shipper = operation.job.sink, operation.context.origin.shipper
         self._lane: Lane = ("read", self)  # Its own, since an original's mount may hang.
         self._unreachable: dict[str, str] = {}  # Why each of these sinks is not asked again.
-        self._under_way: dict[OrderFuture, int] = {}  # Each order's `steps` at the last tick.
+        # Each order's `progress_reports` at the last tick.
+        self._under_way: dict[OrderFuture, int] = {}
         self._moved_at_s = 0.0
 
     async def repair(self, files: list[ShippedFile]) -> Outcomes:
@@ -127,16 +128,16 @@ class Repairer:
     def tick(self) -> None:
         now_s, operation = self._context.clock.now_s, self._operation
         is_fetching = any(q.is_fetch for q in self._context.asker.of(operation))
-        steps = {waiter: waiter.steps for waiter in self._under_way}
-        if is_fetching or steps != self._under_way or not steps:
-            self._under_way, self._moved_at_s = steps, now_s
-        trouble = next((waiter.trouble for waiter in steps if waiter.trouble), "")
+        progress = {waiter: waiter.progress_reports for waiter in self._under_way}
+        if is_fetching or progress != self._under_way or not progress:
+            self._under_way, self._moved_at_s = progress, now_s
+        trouble = next((waiter.trouble for waiter in progress if waiter.trouble), "")
         operation.tally.trouble = operation.tally.trouble or trouble
         if now_s >= self._moved_at_s + operation.job.timeout_s:
             on_the_way, _ = self._context.origin.troubles.get(self._sink, ("", False))
             reason = trouble or on_the_way or "it does not answer"
             waited = format_duration(operation.job.timeout_s)
-            for waiter in steps:
+            for waiter in progress:
                 waiter.over.fail(XferError(f"{self._sink}: no progress for {waited}: {reason}"))
 
     def _can_ask(self, source: str) -> bool:
@@ -236,7 +237,7 @@ def _outcome(file: ShippedFile, waiter: OrderFuture, source: str) -> tuple[bool,
     if file.path not in waiter.confirmed:
         failure = waiter.failures.get(file.path)
         return False, f"not repaired: {failure.reason if failure else 'it was cancelled'}"
-    how, aside = f"repaired from {source}", waiter.kept_as.get(file.path)
+    how, aside = f"repaired from {source}", waiter.displacements.get(file.path)
     if aside and aside.late:
         return True, f"a newer version has come, so this one is kept as {show(aside.kept_as)}"
     return True, f"{how}; what was there is kept as {show(aside.kept_as)}" if aside else how

@@ -1,7 +1,12 @@
 """Run an inbox's commits one at a time, post their receipts, and clear up after them.
 
-A staging directory is busy from when a shipment is staged in it until its intent is gone for
-certain. If it were used any sooner, an old intent could vouch for files that were never delivered.
+`_announce` posts each receipt on its shipment's topic. The receipt thus enters this node's log, and
+goes to the origin once the log is synced.
+
+Before a commit renames any file, it writes an intent: a file that lists its staging directories, so
+that a recovery can finish the commit. A staging directory is busy, and may not be used again, until
+that file has been deleted and the deletion synced. Otherwise a recovery could apply the old intent
+to the directory's new contents, and give a receipt for files that were never delivered.
 """
 
 from collections.abc import Callable, Iterable
@@ -90,7 +95,8 @@ class Committer:
         if is_busy and now_s < self._committed_at_s + _GATHER_S:
             return
         self._committed_at_s = now_s
-        # A set goes alone, so that no other shipment takes a name between its vetting and its turn.
+        # A set is committed alone. Its names are all checked before any file is renamed, and
+        # another shipment in the same commit could take one of them after that check.
         count = next((n or 1 for n, s in enumerate(self._ready) if s.header.set_files), None)
         ready, held_back, self._held_back = self._ready[:count], self._held_back, []
         del self._ready[:count]

@@ -23,8 +23,12 @@ def for_delivery(
     return Receipt(shipment, sha256(manifest).hexdigest(), inbox, marker, had, refused)
 
 
-def for_transfer(shipment: str, digest: str, is_kept: bool = True) -> Receipt:
-    """Close a `Child` or a `Reply`, which counts as one file and goes into no inbox."""
+def for_child_or_reply(shipment: str, digest: str, is_kept: bool = True) -> Receipt:
+    """Tell the sender that a shipment which goes into no inbox has arrived, so that it can stop.
+
+    A `Child` carries one packet in smaller pieces over one hop, and a `Reply` carries the bytes
+    that a fetch asked for. Each counts as one file, which is refused unless `is_kept`.
+    """
     return Receipt(shipment, digest, b"", "", refused=Ranges([] if is_kept else [0]))
 
 

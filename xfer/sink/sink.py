@@ -33,7 +33,8 @@ from xfer.sink.stores.directory.staging import MISPLACED, Staged, StagingSpoilt,
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
 _COLLECTOR_IDLE_S = 600.0
-_COLLECTORS_AN_ORIGIN = 32  # Each holds three descriptors.
+# How many large files and sets one origin may have open at once. Each holds three descriptors.
+_MOST_COLLECTORS_PER_ORIGIN = 32
 
 
 class Sink:
@@ -167,9 +168,11 @@ class Sink:
             arrived.done(False)
 
     def _is_in_wrong_form(self, packet: Packet, shipment: OpenShipment) -> bool:
-        """Whether it has a payload though we compare, or is hollow though we do not.
+        """Whether the packet is hollow when we need its payload, or the other way round.
 
-        A set may be compared in part, so its payloads are always taken.
+        A hollow packet has only a manifest. We expect those while we compare a shipment with the
+        files that the inbox has already, and payloads otherwise. A set may be compared in part, so
+        its payloads are always taken.
         """
         if packet.may_be_hole() or (packet.header.set_files and not packet.is_hollow):
             return False
@@ -243,7 +246,7 @@ class Sink:
 
     def _make_room_for_collector(self, origin: str) -> bool:
         own = [c for c in self._collectors.values() if c.shipment.topic.origin == origin]
-        if len(own) < _COLLECTORS_AN_ORIGIN:
+        if len(own) < _MOST_COLLECTORS_PER_ORIGIN:
             return True
         if idle := [collector for collector in own if not collector.is_at_work()]:
             self._close_collector(min(idle, key=PacketCollector.worth_keeping).dir_name)

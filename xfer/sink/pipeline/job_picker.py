@@ -44,13 +44,14 @@ class JobPicker:
         steps: Steps,
         running: list[StageJob],
         utc_us: int,
-        lent: Collection[str] = (),
+        local_copies: Collection[str] = (),
     ) -> None:
-        """No job starts for the `lent` sets, which this node sent to itself and has not released.
+        """`local_copies` are the unreleased sets that this node copies into its own inbox.
 
-        Release 0.2.0 delivered such a set as hard links, so a stage could change its originals.
+        No job starts for them. Release 0.2.0 delivered such a set as hard links, so a stage could
+        change its originals.
         """
-        self._lent = lent
+        self._local_copies = local_copies
         self._statuses, self._steps, self._utc_us = statuses, steps, utc_us
         self._running = Counter(job.prepared.stage.name for job in running)
         # Files are taken by path, so that two versions of a file are never worked on at once.
@@ -94,7 +95,7 @@ class JobPicker:
         for status in _DUE:
             at, in_set = (inbox, stage, status), ""
             while True:
-                rows = () if in_set in self._lent else self._due_in(at, in_set, page)
+                rows = () if in_set in self._local_copies else self._due_in(at, in_set, page)
                 yield from filter(self._may_go, islice(rows, 1) if one_a_set and in_set else rows)
                 query = f"SELECT in_set FROM files {_AT} AND in_set > ? ORDER BY in_set LIMIT 1"
                 if not (found := self._statuses.ask(query, *at, in_set)):

@@ -64,12 +64,13 @@ class PipelineScheduler:
             return
         self._is_picking, self._read, self._turn = True, ends, self._turn + 1
         steps, running, utc_us, turn = self.steps, [*self._running], self._clock.utc_us, self._turn
-        lent = {own.plan.shipment for own in self._ledger.own_shipments() if own.plan.lent}
+        local_copies = {own.plan.shipment for own in self._ledger.own_shipments() if own.plan.lent}
 
         def pick() -> PickedJobs:
             self._statuses = self._statuses or self._open()
             self._statuses.catch_up(ends)
-            return JobPicker(self._statuses, steps, running, utc_us=utc_us, lent=lent).pick(turn)
+            picker = JobPicker(self._statuses, steps, running, utc_us, local_copies=local_copies)
+            return picker.pick(turn)
 
         # The lane serialises the use of the index, which lies in the home. It touches no inbox.
         self._emit(Work("pipeline", pick, self._on_picked, self._on_trouble))

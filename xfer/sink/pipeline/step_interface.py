@@ -32,7 +32,9 @@ class DeliveredFile(Struct, frozen=True):
     current: bytes  # What to work on: `path`, or what an earlier stage made of it.
     shoved: bool = False  # The step is to run anew, even if it has processed these bytes before.
     is_notice: bool = False
-    # What the stages made of an older version, unless a file of that name was also delivered.
+    # The path of the last file that a stage made from any version of this one, such as `a` from an
+    # earlier `a.gz`. A step may move that file aside for its new output. This is empty if there is
+    # none, or if an origin has also delivered a file to that path.
     made_before: bytes = b""
 
     @property

@@ -111,7 +111,7 @@ class Rebuilder:
 
     def _on_taken(self, child: OpenShipment, digest: str, kept: bool) -> None:
         name = child.plan.shipment
-        receipt = receipts.for_transfer(name, digest, kept)
+        receipt = receipts.for_child_or_reply(name, digest, kept)
         self._emit(Post(child.topic, [receipt], then=partial(self._forget, name)))
 
     def _forget(self, name: str) -> None:
