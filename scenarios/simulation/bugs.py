@@ -146,8 +146,8 @@ BUGS = {
         4,
     ),
     "own-receipt-forgotten": Bug(
-        "xfer.sink.sink:Sink._awaited",
-        " and self._name not in shipment.receipts",
+        "xfer.sink.context:SinkContext.awaited",
+        " and self.name not in shipment.receipts",
         "",
         "delivered twice",
         ("duplicate", "partition"),

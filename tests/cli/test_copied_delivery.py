@@ -178,7 +178,7 @@ def test_f54_a_set_shows_at_once_in_a_directory_with_its_own_group_and_acl(net, 
 @pytest.mark.parametrize("kind", ["group", "mount", "interrupted"])
 def test_f54_a_file_needs_its_space_only_once(net, small_disk, bind, kind):
     disk = small_disk("disk", "40m")
-    when = f"{kind == 'interrupted'} and a[2].offset < 10 << 20"
+    when = f"{kind == 'interrupted'} and k['offset'] < 10 << 20"
     sink = receiver_killed_after(net, "file_writer.copy_part", when, disk / "in")
     project = sink.inbox / "project"
     if kind == "group":

@@ -27,13 +27,12 @@ from xfer.fs.linux import Attributes
 from xfer.fs.paths import CARRIED_MODE, KINDS, has_few_blocks
 from xfer.ledger.indexes.shipped_files import ShippedFile
 from xfer.repair.read_back import Part
-from xfer.sink.stores.directory import file_writer
+from xfer.sink.stores.directory import file_writer, staging
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox
 
 ALREADY_HERE = "already here"
 _TAKEN = "something else has that name here, and stays. Move it away, or choose another --into"
 _UNFINISHED = b".xfer-fetching"  # Marks a new directory until it has its mode and mtime.
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class FetchWriter:
@@ -95,7 +94,8 @@ class FetchWriter:
     def _make(self, tree: InboxTree, directory: ShippedFile) -> None:
         parent, name = parent_of(tree, directory)
         os.mkdir(name, 0o700 | directory.status.st_mode & 0o777, dir_fd=parent)
-        os.close(os.open(_UNFINISHED, _CREATE, 0o600, dir_fd=tree.enter(directory.name, None)))
+        inside = tree.enter(directory.name, None)
+        os.close(os.open(_UNFINISHED, file_writer.CREATE, 0o600, dir_fd=inside))
         self._directories.append(directory)
 
 
@@ -195,18 +195,9 @@ def _entry(file: ShippedFile, attributes: Attributes) -> Entry:
 def _write_draft(tree: InboxTree, file: ShippedFile, part: Part, barrier: SyncBarrier) -> None:
     directory, _ = parent_of(tree, file)
     draft, entry = _draft(file), _entry(file, part[1])
-    with suppress(FileNotFoundError):
-        os.unlink(draft, dir_fd=directory)
+    file_writer.unlink_if_there(directory, draft)
     try:
-        if file.kind == "symlink":
-            os.symlink(part[0].tobytes(), draft, dir_fd=directory)
-            os.utime(draft, ns=file_writer.times_of(entry), dir_fd=directory, follow_symlinks=False)
-            return
-        with durable.opened(draft, _CREATE, 0o600, dir_fd=directory) as fd:
-            file_writer.write_payload(fd, entry, part[0])
-            os.ftruncate(fd, file.size)
-            file_writer.set_metadata(fd, entry)
-            barrier.add(fd)
+        staging.write_entry(None, barrier, (directory, draft), entry, part[0])
     except EXPECTED:
         with suppress(OSError):
             os.unlink(draft, dir_fd=directory)

@@ -13,12 +13,20 @@ from xfer.origin.inputs.send.job_and_tally import Amount
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
+def _working_directory() -> bytes:
+    """A deleted working directory holds no original that a relative pattern could name."""
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return b"/"
+
+
 class RepairJob(Struct, frozen=True, kw_only=True):
     """What an audit and a fetch are both given."""
 
     sink: str
     patterns: tuple[bytes, ...] = ()  # Files, directories and globs, by the path at either end.
-    cwd: bytes = b"/"
+    cwd: bytes = field(default_factory=_working_directory)  # That of the command.
     timeout_s: float = 60.0
 
     def needs(self) -> RequestRequirements:
@@ -86,37 +94,22 @@ def audit_job(
     typed = _typed(patterns, timeout_s)
     if accept and typed:
         raise UsageError("--accept is for an audit of everything. Leave out the paths.")
+    sink, like = sink.strip(), tuple(like)
     return AuditJob(
-        sink=sink.strip(),
-        patterns=typed,
-        cwd=_working_directory(),
-        timeout_s=timeout_s,
-        repair=repair,
-        like=tuple(like),
-        accept=accept,
+        sink=sink, patterns=typed, timeout_s=timeout_s, repair=repair, like=like, accept=accept
     )
 
 
 def fetch_job(
-    patterns: Iterable[AnyPath],
-    sink: str,
-    into: AnyPath = ".",
-    origin: str = "",
-    timeout_s: float = 60.0,
+    patterns: Iterable[AnyPath], sink: str, into: AnyPath, origin: str, timeout_s: float
 ) -> FetchJob:
     if not (typed := _typed(patterns, timeout_s)):
         raise UsageError("name at least one file, directory or glob to fetch.")
     directory = os.path.realpath(os.fsencode(into))
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise UsageError(f"{show(directory)} is not a directory. Choose another --into.")
-    return FetchJob(
-        sink=sink.strip(),
-        patterns=typed,
-        cwd=_working_directory(),
-        timeout_s=timeout_s,
-        into=directory,
-        origin=origin and check_name(origin),
-    )
+    sink, origin = sink.strip(), origin and check_name(origin)
+    return FetchJob(sink=sink, patterns=typed, timeout_s=timeout_s, into=directory, origin=origin)
 
 
 def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
@@ -126,11 +119,3 @@ def _typed(patterns: Iterable[AnyPath], timeout_s: float) -> tuple[bytes, ...]:
     if not all(text and b"\0" not in text for text in typed):
         raise UsageError("a path that is empty, or holds a NUL, names no file.")
     return typed
-
-
-def _working_directory() -> bytes:
-    """A deleted working directory holds no original that a relative pattern could name."""
-    try:
-        return os.getcwdb()
-    except FileNotFoundError:
-        return b"/"

@@ -28,6 +28,8 @@ from xfer.repair.unsent_files import UnsentFile, UnsentFinder
 
 J = TypeVar("J", bound=RepairJob)
 Step = Coroutine[Any, None, None]
+Reach = Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
+_StepsFor = Callable[[list[ShippedFile]], Iterable[Step]]
 
 WINDOW = 4  # Questions, or shipments, under way at once.
 
@@ -41,7 +43,7 @@ class OperationContext(Struct):
     origin: Origin
     asker: QueryClient
     shipped_files: ShippedFilesIndex
-    reach: Callable[[str], None]  # Dials a sink if need be. Raises if there is no way to it.
+    reach: Reach
     report: Callable[[Report], None]  # Tells the command that asked for the operation.
     log_mender: LogMender
     clock: Clock
@@ -158,16 +160,10 @@ class Operation(Generic[J]):
         self.tally.problems += 1
         self.report(Report("problem", text))
 
-    def ask(self, sink: str, asks: str, wanted: list[Wanted]) -> Future[Answer]:
+    def ask(self, sink: str, asks: str, wanted: Wanted) -> Future[Answer]:
         return self.context.asker.ask(self, sink, asks, self.about, wanted, self.job.timeout_s)
 
-    async def walk(
-        self,
-        sinks: set[str],
-        by_name: bool,
-        choose: Choose,
-        steps: Callable[[list[ShippedFile]], Iterable[Step]],
-    ) -> None:
+    async def walk(self, sinks: set[str], by_name: bool, choose: Choose, steps: _StepsFor) -> None:
         """Run the steps for each chunk of the chosen files, a few at once.
 
         Then report the local files that match and were never sent. `sinks` are those whose pruned

@@ -4,7 +4,7 @@ A query is a shipment of one hollow packet, and is released as soon as it has it
 answers with a `checked` event, and for a fetch also with a reply that carries the bytes.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec import Struct
@@ -30,8 +30,8 @@ from xfer.origin.origin import Origin
 from xfer.repair.read_back import VERSION, Part
 from xfer.sink import receipts
 
-# A file, and the offset and length of the part that is wanted.
-Wanted = tuple[ShippedFile, int, int]
+# For each part that a query asks for: its file, offset and length.
+Wanted = list[tuple[ShippedFile, int, int]]
 # For each wanted part: its fault if it has one, and else its bytes, or None in an audit.
 Answer = list[str | Part | None]
 
@@ -59,7 +59,7 @@ class PendingQuery(Struct, eq=False):
     client: object
     topic: Topic
     plan: Planned
-    wanted: Sequence[Wanted]
+    wanted: Wanted
     timeout_s: float
     answer: Future[Answer]
     heard_at_s: float
@@ -99,13 +99,7 @@ class QueryClient:
         self._open: dict[str, PendingQuery] = {}
 
     def ask(
-        self,
-        client: object,
-        sink: str,
-        asks: str,
-        about: str,
-        wanted: Sequence[Wanted],
-        timeout_s: float,
+        self, client: object, sink: str, asks: str, about: str, wanted: Wanted, timeout_s: float
     ) -> Future[Answer]:
         """Send a query. All the wanted files must have digests of one algorithm."""
         beat_ms = int(1000 * min(timeout_s / _BEATS, _LONGEST_BEAT_S))
@@ -246,11 +240,11 @@ class QueryClient:
             self._surveyor.withdraw(survey, query.sink)
 
 
-def whole(files: Iterable[ShippedFile]) -> list[Wanted]:
+def whole(files: Iterable[ShippedFile]) -> Wanted:
     return [(file, 0, file.size) for file in files]
 
 
-def piece(file: ShippedFile, number: int) -> list[Wanted]:
+def piece(file: ShippedFile, number: int) -> Wanted:
     offset = number * PAYLOAD_BYTES
     return [(file, offset, min(PAYLOAD_BYTES, file.size - offset))]
 
@@ -267,7 +261,7 @@ def _part(query: PendingQuery, index: int) -> Part | str:
     return part if part and is_right else "damaged"
 
 
-def _packet(key: SecretKey, wanted: Sequence[Wanted], header: Header) -> memoryview:
+def _packet(key: SecretKey, wanted: Wanted, header: Header) -> memoryview:
     """The query's hollow packet, whose manifest lists the wanted parts."""
     sections, digest_name = [manifest.write_header(header)], header.digests().jar_name.encode()
     for file, offset, length in wanted:

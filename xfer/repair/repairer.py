@@ -116,7 +116,10 @@ class Repairer:
             left = [file for file in held if file.path not in outcomes]
             results: _Attempts = {}
             if left and self._can_ask(source):
-                results = await attempt(left, source)
+                try:
+                    results = await attempt(left, source)
+                except Unanswered as error:
+                    self._unreachable[source] = cause(error)
             for file in left:
                 result = results.get(file.path) or self._unreachable[source]
                 if isinstance(result, str):
@@ -153,11 +156,7 @@ class Repairer:
         if source == _ORIGINAL:
             parts = await runner.work(self._lane, lambda: list(map(_read_whole, files)))
         else:
-            try:
-                parts = await self._operation.ask(source, "fetch", whole(files))
-            except Unanswered as error:
-                self._unreachable[source] = cause(error)
-                return {}
+            parts = await self._operation.ask(source, "fetch", whole(files))
         results: _Attempts = {}
         alike: dict[str, list[tuple[ShippedFile, Reader]]] = {}
         for file, part in zip(files, parts, strict=True):
@@ -183,8 +182,7 @@ class Repairer:
             fetcher = _PieceFetcher(pieces_in(file), lambda number: fetch(piece(file, number)))
             waiter = await self._ship([(file, fetcher.read)], fetcher)
             if isinstance(fetcher.error, Unanswered):
-                self._unreachable[source] = cause(fetcher.error)
-                return {}
+                raise fetcher.error
             if fetcher.error:
                 return {file.path: f"{source} {fetcher.error}"}
         failure = waiter.failures.get(file.path)

@@ -14,7 +14,7 @@ from xfer.origin.origin import Origin
 from xfer.repair.audit import Audit
 from xfer.repair.fetch import Fetch
 from xfer.repair.job_and_tally import AuditJob, FetchJob
-from xfer.repair.operation import OperationContext
+from xfer.repair.operation import OperationContext, Reach
 from xfer.repair.query_client import QueryClient
 from xfer.repair.query_server import QueryServer
 from xfer.repair.read_back import InboxAccess
@@ -49,10 +49,7 @@ class RepairService:
         self._operations: list[Audit | Fetch] = []
 
     def begin(
-        self,
-        job: AuditJob | FetchJob,
-        reach: Callable[[str], None],
-        report: Callable[[Report], None],
+        self, job: AuditJob | FetchJob, reach: Reach, report: Callable[[Report], None]
     ) -> Audit | Fetch:
         home, ledger_store = self._home, self._ledger_store
         whose = (job.origin if isinstance(job, FetchJob) else "") or home.name

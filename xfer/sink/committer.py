@@ -13,23 +13,21 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from bus.clock import Clock
 from bus.log_lines import timestamp
 from bus.signed_streams import Topic
 from bus.timers import Timers
-from xfer.base.actions import Emit, Post, Report
+from xfer.base.actions import Post, Report
 from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, as_expected, bare, show
 from xfer.formats.events import Rechecked, Refused
-from xfer.ledger.fold import OpenShipment
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.context import SinkContext
 from xfer.sink.pipeline import enqueue
 from xfer.sink.stores.directory import commit
-from xfer.sink.stores.directory.commit import Committed
-from xfer.sink.stores.directory.inbox import Inbox
+from xfer.sink.stores.directory.commit import Committed, IsDue
 from xfer.sink.stores.directory.staging import Staged
 
 T = TypeVar("T")
+_SayWaiting = Callable[[Topic, str, Exception], None]  # Tells an origin why its shipment waits.
 
 _GATHER_S = 0.2
 _RETRY_S = 2.0
@@ -40,20 +38,10 @@ _MOST_READY_FILES = 16_000
 class Committer:
     """Owns the shipments that are staged in one inbox, until their staging directories are gone."""
 
-    def __init__(
-        self,
-        *,
-        name: str,
-        inbox: Inbox,
-        owners: PathOwnersIndex,
-        awaited: Callable[[str], OpenShipment | None],
-        say_waiting: Callable[[Topic, str, Exception], None],
-        clock: Clock,
-        emit: Emit,
-    ) -> None:
-        self._name, self._inbox, self._owners = name, inbox, owners
-        self._awaited, self._say_waiting = awaited, say_waiting
-        self._clock, self._emit, self._runner = clock, emit, Runner(emit)
+    def __init__(self, context: SinkContext, say_waiting: _SayWaiting) -> None:
+        self._name, self._inbox, self._owners = context.name, context.inbox, context.owners
+        self._awaited, self._say_waiting = context.awaited, say_waiting
+        self._clock, self._emit, self._runner = context.clock, context.emit, Runner(context.emit)
         # The shipment in each busy staging directory, or "" while that is being removed.
         self.busy: dict[str, str] = {}
         self._ready: list[Staged] = []
@@ -110,7 +98,7 @@ class Committer:
             self._report_at_s, self._reported_steps = now_s + _PROGRESS_S, 0
             self._runner.spawn(self._commit(batch))
 
-    async def recover(self, awaited: set[str], is_due: Callable[[str, list[Staged]], bool]) -> None:
+    async def recover(self, awaited: set[str], is_due: IsDue) -> None:
         """Finish the intents that are due, for the awaited shipments, and post their receipts."""
         recover = partial(commit.recover, self._inbox, self._owners, awaited.__contains__, is_due)
         for committed in await self._work(recover):
@@ -149,10 +137,8 @@ class Committer:
         while committed.unfinished:
             await self._pause()
             # A set that has begun to appear is finished even if its origin has cancelled it.
-            unfinished = (staged for staged, _ in committed.unfinished)
-            wanted = [
-                s for s in unfinished if s.header.set_files or self._awaited(s.header.shipment)
-            ]
+            left = (staged for staged, _ in committed.unfinished)
+            wanted = [s for s in left if s.header.set_files or self._awaited(s.header.shipment)]
             resume = partial(commit.resume, self._inbox, self._owners, intent, wanted)
             try:
                 resumed = await self._work(resume)

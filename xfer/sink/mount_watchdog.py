@@ -11,10 +11,9 @@ from functools import partial
 
 from msgspec import structs
 
-from bus.clock import Clock
-from xfer.base.actions import Arrived, Emit, Work
+from xfer.base.actions import Arrived, Work
 from xfer.base.errors import XferError, show
-from xfer.sink.stores.directory.inbox import Inbox
+from xfer.sink.context import SinkContext
 
 # A packet that has waited this long starts a probe, which must then return within this time.
 _PATIENCE_S = 3.0
@@ -23,8 +22,8 @@ _PATIENCE_S = 3.0
 class MountWatchdog:
     """Tells a hung mount from a slow disk, which still answers `statvfs` at once."""
 
-    def __init__(self, inbox: Inbox, clock: Clock, emit: Emit) -> None:
-        self._inbox, self._clock, self._emit = inbox, clock, emit
+    def __init__(self, context: SinkContext) -> None:
+        self._inbox, self._clock, self._emit = context.inbox, context.clock, context.emit
         self.trouble: XferError | None = None  # Set for as long as the mount hangs.
         self._held: dict[int, Callable[[bool], None]] = {}  # Each packet's `done`, oldest first.
         self._serials = itertools.count()
@@ -43,10 +42,8 @@ class MountWatchdog:
         self._check_at_s = self._clock.now_s + _PATIENCE_S
         oldest = next(iter(self._held), None)
         if self._is_probing:
-            self.trouble = XferError(
-                f"{show(self._inbox.path)} does not answer. Check its mount. "
-                "Deliveries go on when it answers."
-            )
+            advice = "Check its mount. Deliveries go on when it answers."
+            self.trouble = XferError(f"{show(self._inbox.path)} does not answer. {advice}")
             for serial in list(self._held):  # If one is staged after all, its repeat is dropped.
                 self._on_done(serial, False)
         elif oldest is not None and oldest == self._oldest:

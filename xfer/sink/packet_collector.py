@@ -5,8 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import Protocol
 
-from bus.clock import Clock
-from xfer.base.actions import Arrived, Emit, Post, Work
+from xfer.base.actions import Arrived, Post, Work
 from xfer.base.coroutine_runner import Future, Runner
 from xfer.base.errors import EXPECTED, bare
 from xfer.base.ranges import Ranges
@@ -17,9 +16,8 @@ from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.ledger.fold import OpenShipment
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.context import SinkContext
 from xfer.sink.stores.directory.compare import Differs, LargeFileComparison
-from xfer.sink.stores.directory.inbox import Inbox
 from xfer.sink.stores.directory.large_file_staging import LargeFileStaging
 from xfer.sink.stores.directory.local_copy_staging import LocalCopyStaging
 from xfer.sink.stores.directory.set_staging import SetStaging, Unmatched
@@ -40,24 +38,18 @@ class PacketCollector:
     """Owns one staging directory while a shipment arrives, and knows which packets lie in it."""
 
     def __init__(
-        self,
-        *,
-        owner: CollectorOwner,
-        inbox: Inbox,
-        shipment: OpenShipment,
-        is_own: bool,
-        compares: PathOwnersIndex | None,
-        clock: Clock,
-        emit: Emit,
+        self, owner: CollectorOwner, context: SinkContext, shipment: OpenShipment, compares: bool
     ) -> None:
-        """If the shipment is to be compared, `compares` says whose files lie in the inbox."""
-        self._owner, self._inbox, self._is_own, self._compares = owner, inbox, is_own, compares
-        self._clock, self._emit, self._runner = clock, emit, Runner(emit)
+        """With `compares`, the shipment is compared with the files that the inbox has already."""
+        self._owner, self._inbox = owner, context.inbox
+        self._is_own = shipment.topic.origin == context.name
+        self._compares = context.owners if compares else None
+        self._clock, self._emit, self._runner = context.clock, context.emit, Runner(context.emit)
         self.shipment, self.dir_name = shipment, directory_for(shipment.plan)
-        self.is_closed, self.used_at_s = False, clock.now_s
+        self.is_closed, self.used_at_s = False, self._clock.now_s
         self._target: _Staging | LargeFileComparison | None = None  # None until it is open.
         if compares and not isinstance(shipment.kind, AtomicSet):
-            self._target = LargeFileComparison(inbox, compares)
+            self._target = LargeFileComparison(context.inbox, context.owners)
         # What to call once the staging directory is open, and what if it cannot be opened.
         self._waiting: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._held = Ranges()

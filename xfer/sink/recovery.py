@@ -8,13 +8,11 @@ from collections.abc import Callable
 from functools import partial
 
 from bus.signed_streams import Topic
-from xfer.base.actions import Emit
 from xfer.base.coroutine_runner import Runner
 from xfer.base.errors import as_expected
-from xfer.formats.events import Planned
-from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.damaged_ranges import AwaitsMending, Gap
 from xfer.sink.committer import Committer
+from xfer.sink.context import SinkContext
 from xfer.sink.stores.directory.staging import Staged, directory_for
 
 _Proceed = Callable[[], None]
@@ -24,16 +22,9 @@ _TurnAway = Callable[[Exception], None]
 class InboxRecovery:
     """Owns the recovery of one inbox, and the work that waits for it."""
 
-    def __init__(
-        self,
-        *,
-        ledger_store: LedgerStore,
-        committer: Committer,
-        awaited_plans: Callable[[], list[Planned]],
-        emit: Emit,
-    ) -> None:
-        self._ledger_store, self._committer = ledger_store, committer
-        self._awaited_plans, self._runner = awaited_plans, Runner(emit)
+    def __init__(self, context: SinkContext, committer: Committer) -> None:
+        self._ledger_store, self._committer = context.ledger_store, committer
+        self._awaited_plans, self._runner = context.awaited_plans, Runner(context.emit)
         self.is_finished = False
         self.waiting: list[tuple[Topic, _Proceed, _TurnAway]] = []
         self._is_running = False

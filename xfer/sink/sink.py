@@ -6,29 +6,26 @@ is delivered once, however late or often its packets come. `receipts.py` makes t
 
 from functools import partial
 
-from bus.clock import Clock
 from bus.signed_streams import Topic
-from xfer.base.actions import Arrived, Emit, Post, Report, Work, ignore
+from xfer.base.actions import Arrived, Post, Report, Work, ignore
 from xfer.base.errors import DamagedPacket, Unexpected, XferError, cause, show
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Asked, Lacks, OfSink, Planned, Received, Refused, Released, Waiting
-from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import Packet
 from xfer.formats.packet.manifest import Header
-from xfer.formats.shipment_kinds import AtomicSet, Delivery
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.ledger.flow_stats import MAX_COUNT
 from xfer.ledger.fold import Fact, OpenShipment
-from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.ledger.ledger_store import LedgerStore
 from xfer.ledger.log.damaged_ranges import AwaitsMending, LogDamaged
 from xfer.sink import receipts
 from xfer.sink.committer import Committer
+from xfer.sink.context import SinkContext
 from xfer.sink.mount_watchdog import MountWatchdog
 from xfer.sink.packet_collector import PacketCollector
 from xfer.sink.recovery import InboxRecovery
 from xfer.sink.space_waiters import SpaceWaiters, stated_size
 from xfer.sink.stores.directory import compare, file_writer, staging
-from xfer.sink.stores.directory.inbox import Inbox, NoRoom
+from xfer.sink.stores.directory.inbox import NoRoom
 from xfer.sink.stores.directory.staging import MISPLACED, Staged, StagingSpoilt, directory_for
 
 _SMALL_MANIFEST_BYTES = 3000  # About sixteen files.
@@ -40,36 +37,15 @@ _MOST_COLLECTORS_PER_ORIGIN = 32
 class Sink:
     """The `Receiver` for one inbox. It decides what becomes of each packet, and answers origins."""
 
-    def __init__(
-        self,
-        *,
-        inbox: Inbox,
-        ledger_store: LedgerStore,
-        owners: PathOwnersIndex,
-        clock: Clock,
-        emit: Emit,
-    ) -> None:
-        self.inbox, self._ledger, self._owners = inbox, ledger_store.ledger, owners
-        self._name, self._clock, self._emit = self._ledger.node, clock, emit
+    def __init__(self, context: SinkContext) -> None:
+        self._context, self._ledger = context, context.ledger_store.ledger
+        self.inbox, self._owners, self._awaited = context.inbox, context.owners, context.awaited
+        self._name, self._clock, self._emit = context.name, context.clock, context.emit
         self._collectors: dict[str, PacketCollector] = {}  # By staging directory.
-        self._committer = Committer(
-            name=self._name,
-            inbox=inbox,
-            owners=owners,
-            awaited=self._awaited,
-            say_waiting=self._say_waiting,
-            clock=clock,
-            emit=emit,
-        )
+        self._committer = Committer(context, self._say_waiting)
         self._busy = self._committer.busy
-        self._recovery = InboxRecovery(
-            ledger_store=ledger_store,
-            committer=self._committer,
-            awaited_plans=self._awaited_plans,
-            emit=emit,
-        )
-        self._space = SpaceWaiters(inbox, self._awaited, clock, emit)
-        self._watchdog = MountWatchdog(inbox, clock, emit)
+        self._recovery = InboxRecovery(context, self._committer)
+        self._space, self._watchdog = SpaceWaiters(context), MountWatchdog(context)
         self._last_trouble = ""
         self._recovery.start()
 
@@ -233,15 +209,8 @@ class Sink:
             return None
         if collector is None or collector.shipment.plan.shipment < shipment.plan.shipment:
             self._close_collector(dir_name)
-            collector = self._collectors[dir_name] = PacketCollector(
-                owner=self,
-                inbox=self.inbox,
-                shipment=shipment,
-                is_own=shipment.topic.origin == self._name,
-                compares=self._owners if self._compares(shipment) else None,
-                clock=self._clock,
-                emit=self._emit,
-            )
+            collector = PacketCollector(self, self._context, shipment, self._compares(shipment))
+            self._collectors[dir_name] = collector
         return collector if collector.shipment is shipment else None
 
     def _make_room_for_collector(self, origin: str) -> bool:
@@ -314,25 +283,13 @@ class Sink:
         """Remove the pieces of a cancelled shipment, unless another shipment resumes it."""
         if shipment.plan.packets > 1 and self._name not in shipment.receipts:
             dir_name = directory_for(shipment.plan)
-            if dir_name not in (*self._busy, *map(directory_for, self._awaited_plans())):
+            if dir_name not in (*self._busy, *map(directory_for, self._context.awaited_plans())):
                 self._discard(dir_name)
 
     # What the ledger says.
 
     def _compares(self, shipment: OpenShipment) -> bool:
         return self._name in shipment.plan.compare and self._name not in shipment.lacking
-
-    def _awaited(self, name: str) -> OpenShipment | None:
-        """The shipment, if it is open, has files for this node, and lacks our receipt."""
-        shipment = self._ledger.shipments.get(name)
-        if shipment is None or self._name not in shipment.plan.to:
-            return None
-        is_sound = shipment.plan.algorithm in ALGORITHMS and shipment.plan.packets >= 1
-        is_sound &= isinstance(shipment.kind, (Delivery, AtomicSet))
-        return shipment if is_sound and self._name not in shipment.receipts else None
-
-    def _awaited_plans(self) -> list[Planned]:
-        return [known.plan for known in map(self._awaited, self._ledger.shipments) if known]
 
     # What we tell the origin.
 

@@ -1,12 +1,14 @@
 """Keep one `Sink` for each of this node's inboxes, and find the one for an origin."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bus.clock import Clock
 from xfer.base.actions import Emit
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.ledger.ledger_store import LedgerStore
+from xfer.sink.context import SinkContext
 from xfer.sink.sink import Sink
 from xfer.sink.stores.directory.inbox import Inbox
 
@@ -17,7 +19,8 @@ class SinkRegistry:
     def __init__(
         self, ledger_store: LedgerStore, owners: PathOwnersIndex, clock: Clock, emit: Emit
     ) -> None:
-        self._ledger_store, self.owners, self._clock, self._emit = ledger_store, owners, clock, emit
+        self.owners, name = owners, ledger_store.ledger.node
+        self._context_of = partial(SinkContext, name, ledger_store, owners, clock, emit)
         self._sinks: dict[Path, Sink] = {}
         self._path_for: Callable[[str], Path | None] = lambda _: None
 
@@ -30,13 +33,7 @@ class SinkRegistry:
                 for other in (sink.inbox for sink in self._sinks.values()):
                     if inbox.lies_in(other) or other.lies_in(inbox):
                         inbox.lane_key = other.lane_key
-                self._sinks[inbox.path] = Sink(
-                    inbox=inbox,
-                    ledger_store=self._ledger_store,
-                    owners=self.owners,
-                    clock=self._clock,
-                    emit=self._emit,
-                )
+                self._sinks[inbox.path] = Sink(self._context_of(inbox))
             in_use = self._sinks[inbox.path].inbox
             in_use.conflict, in_use.attributes = inbox.conflict, inbox.attributes
             in_use.stages = inbox.stages

@@ -12,14 +12,14 @@ from functools import partial
 
 from msgspec import Struct
 
-from bus.clock import Clock
 from bus.timers import Timers
-from xfer.base.actions import Emit, Post, Work
+from xfer.base.actions import Post, Work
 from xfer.formats.events import Fits, Planned
 from xfer.formats.shipment_kinds import AtomicSet
 from xfer.fs import durable
 from xfer.fs.paths import has_few_blocks, status_from
 from xfer.ledger.fold import OpenShipment
+from xfer.sink.context import SinkContext
 from xfer.sink.stores.directory import file_writer, large_file_staging, set_staging
 from xfer.sink.stores.directory.inbox import Inbox, NoRoom, OpenInbox
 from xfer.sink.stores.directory.staging import directory_for
@@ -38,10 +38,9 @@ class _Need(Struct):
 class SpaceWaiters:
     """Owns the shipments that wait for room in one inbox, and the room promised to them."""
 
-    def __init__(
-        self, inbox: Inbox, is_awaited: Callable[[str], object], clock: Clock, emit: Emit
-    ) -> None:
-        self._inbox, self._is_awaited, self._clock, self._emit = inbox, is_awaited, clock, emit
+    def __init__(self, context: SinkContext) -> None:
+        self._inbox, self._is_awaited = context.inbox, context.awaited
+        self._clock, self._emit = context.clock, context.emit
         self._needs: dict[str, _Need] = {}
         self._promised_bytes: dict[str, int] = {}
         self._promise_ends: Timers[str] = Timers()

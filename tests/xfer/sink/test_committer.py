@@ -2,6 +2,7 @@
 
 import errno
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,15 +28,15 @@ class Rig:
             [],
         )
         self.inbox.create()
-        self.committer = Committer(
+        context = SimpleNamespace(
             name="archive",
             inbox=self.inbox,
             owners=PathOwnersIndex(None),
             awaited=lambda _: True,
-            say_waiting=lambda *said: self.waits.append(said[2]),
             clock=self.clock,
             emit=self._perform,
         )
+        self.committer = Committer(context, say_waiting=lambda *said: self.waits.append(said[2]))
         made = pack(write(root / "a"), write(root / "b"))
         self.committer.add(staging.write_small_files(self.inbox, Packet(made.jar)))
 

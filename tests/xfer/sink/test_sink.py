@@ -23,6 +23,7 @@ from xfer.formats.shipment_kinds import Child, Delivery, Query, Reply
 from xfer.fs import durable
 from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
+from xfer.sink.context import SinkContext
 from xfer.sink.receiver_interface import kind_of_packet
 from xfer.sink.sink import Sink
 from xfer.sink.stores.directory import commit
@@ -42,13 +43,15 @@ class Rig:
         store = SimpleNamespace(
             ledger=self.ledger, unfolded=[], knows_all_of=lambda *_: self.is_log_sound
         )
-        self.sink = Sink(
+        context = SinkContext(
+            name=self.ledger.node,
             inbox=self.inbox,
             ledger_store=store,
             owners=PathOwnersIndex(None),
             clock=self.clock,
             emit=self._actions.append,
         )
+        self.sink = Sink(context)
         self.settle()
 
     def hear(self, *events):

@@ -21,11 +21,8 @@ def lines_for(
     if receipt is None:
         return ""
     late = {event.index for event in said if isinstance(event, Displaced) and event.late}
-    files = {
-        index: entry
-        for index, entry in enumerate(staged.entries)
-        if entry.kind == "file" and index not in receipt.refused and index not in late
-    }
+    left_out = late.union(receipt.refused)
+    files = {n: e for n, e in enumerate(staged.entries) if e.kind == "file" and n not in left_out}
     if not files:
         return ""
     entered = Entered(

@@ -28,7 +28,9 @@ from xfer.base.units import format_size, parse_size
 from xfer.config.toml_tables import Table, quantity
 from xfer.fs import durable, paths
 from xfer.fs.inherited_permissions import InheritedPermissions
+from xfer.fs.walk_by_descriptor import SUBDIRECTORY
 from xfer.sink.pipeline.step_interface import DeliveredFile, PermanentFailure, Step
+from xfer.sink.stores.directory.file_writer import unlink_if_there
 
 _PACKED = re.compile(rb"(.*[^/])([.-]gz|\.tgz)", re.IGNORECASE | re.DOTALL).fullmatch
 _STRIDE = 1 << 20
@@ -52,17 +54,14 @@ class Gunzip(Step):
         made = _unpacked_name(file.current)
         marks = os.path.join(bytes(file.inbox), paths.STAGING)
         draft = b"gunzip." + sha256(file.current).hexdigest()[:32].encode()
-        with (
-            file.opened() as (directory, source),
-            durable.opened(marks, durable.DIRECTORY | os.O_NOFOLLOW) as staging,
-        ):
+        with file.opened() as (directory, source), durable.opened(marks, SUBDIRECTORY) as staging:
             writable = partial(_writable, file.inbox, directory, is_inbox=b"/" not in made)
             drafts = staging
             if InheritedPermissions.of(directory) != InheritedPermissions.of(staging):
                 drafts, draft = directory, b".xfer-" + draft
             try:
                 with writable():
-                    _remove(drafts, draft)
+                    unlink_if_there(drafts, draft)
                     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=drafts)
                 try:
                     self._write(source, fd)
@@ -72,7 +71,7 @@ class Gunzip(Step):
                     os.close(fd)
             finally:
                 with writable():
-                    _remove(drafts, draft)
+                    unlink_if_there(drafts, draft)
             durable.sync(directory)
         return {file.path: made}
 
@@ -153,8 +152,3 @@ def _publish(draft: tuple[int, bytes], fd: int, directory: int, made: bytes, is_
 def _digest(fd: int) -> bytes:
     with open(fd, "rb", closefd=False) as opened:
         return file_digest(opened, "sha256").digest()
-
-
-def _remove(directory: int, name: bytes) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(name, dir_fd=directory)

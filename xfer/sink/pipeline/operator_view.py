@@ -21,19 +21,17 @@ def selected(
     selection: EntrySelection, statuses: StageStatusIndex, unfinished: bool
 ) -> Iterator[list[StageRow]]:
     """The rows that the selection names, a page at a time."""
-    matches = matcher([os.fsdecode(typed) for typed, _ in selection.targets])
+    names = [os.fsdecode(typed) for typed, _ in selection.targets]
+    matches, targets = matcher(names), selection.targets
+
+    def names_path(inbox: bytes, path: bytes) -> bool:
+        whole = inbox + b"/" + path
+        within = (lies_in(path, typed) or lies_in(whole, absolute) for typed, absolute in targets)
+        return bool(matches(path)) or any(within)
 
     def is_named(row: StageRow) -> bool:
-        return any(
-            matches(path)
-            or any(
-                lies_in(path, typed)
-                or lies_in(row.inbox + b"/" + path, absolute)
-                or os.fsdecode(typed) in (row.shipment, row.in_set)
-                for typed, absolute in selection.targets
-            )
-            for path in {row.path, row.current}
-        )
+        by_shipment = row.shipment in names or row.in_set in names
+        return by_shipment or any(names_path(row.inbox, path) for path in {row.path, row.current})
 
     for page in statuses.pages(unfinished):
         yield [

@@ -25,9 +25,9 @@ from xfer.base.errors import EXPECTED, DamagedPacket, XferError, as_expected, ba
 from xfer.formats.events import OfSink
 from xfer.formats.packet import manifest
 from xfer.fs import durable, linux
-from xfer.fs.durable import SyncBarrier
+from xfer.fs.durable import DIRECTORY, SyncBarrier
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
-from xfer.sink.stores.directory import copy_for_permissions, rename_journal
+from xfer.sink.stores.directory import copy_for_permissions, file_writer, rename_journal
 from xfer.sink.stores.directory.commit_tree import CommitTree
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
 from xfer.sink.stores.directory.publisher import Publisher
@@ -41,6 +41,9 @@ _INTENT = ".intent"
 _OLD_SUFFIX = ".nested"
 # What reading a staging directory raises if that directory is damaged or gone.
 _DAMAGE = (*MISPLACED, DamagedPacket, StagingSpoilt, ValueError)
+
+# Given an intent's name and its shipments: whether a recovery may finish that intent now.
+IsDue = Callable[[str, list[Staged]], bool]
 
 
 class StagingGone(XferError):
@@ -86,10 +89,7 @@ def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Commit
 
 
 def recover(
-    inbox: Inbox,
-    owners: PathOwnersIndex,
-    is_awaited: Callable[[str], bool],
-    is_due: Callable[[str, list[Staged]], bool],
+    inbox: Inbox, owners: PathOwnersIndex, is_awaited: Callable[[str], bool], is_due: IsDue
 ) -> list[Committed]:
     """Finish what the intents say, for the shipments that still lack our receipt."""
     done = []
@@ -160,17 +160,13 @@ def _vet(tree: CommitTree, staged: Staged) -> list[OfSink]:
     return []
 
 
-def _mark_shown(on_staging: SyncBarrier) -> None:
-    os.close(os.open(SHOWN, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=on_staging.fd))
-    durable.sync(on_staging.fd)
+def _publisher_of(staged: Staged, tree: CommitTree) -> Publisher:
+    return SetPublisher(staged, tree) if staged.header.set_files else Publisher(staged, tree)
 
 
 def _publish(tree: CommitTree, intent: str, batch: list[Staged], is_recovery: bool) -> Committed:
     """This closes the tree, which adds the directories that it holds open to its barrier."""
-    pairs = [
-        (staged, SetPublisher(staged, tree) if staged.header.set_files else Publisher(staged, tree))
-        for staged in batch
-    ]
+    pairs = [(staged, _publisher_of(staged, tree)) for staged in batch]
     try:
         with tree:
             for _, publisher in pairs:
@@ -184,7 +180,7 @@ def _publish(tree: CommitTree, intent: str, batch: list[Staged], is_recovery: bo
         tree.owners.sync()
         for staged, publisher in pairs:
             if staged.header.set_files and staged.barrier and not publisher.trouble:
-                _mark_shown(staged.barrier)
+                file_writer.write_mark(staged.barrier.fd, SHOWN)
     except Exception as error:
         # Some files may be visible, and a consumer may take them. If they were refused, the origin
         # would send them again, and they would be delivered twice.
@@ -196,15 +192,8 @@ def _publish(tree: CommitTree, intent: str, batch: list[Staged], is_recovery: bo
 
 
 def _intended(staged: Staged) -> _Intended:
-    refusals = list(staged.refusals.items())
-    return _Intended(
-        staged.dir_name,
-        staged.manifest,
-        refusals,
-        sorted(staged.had),
-        staged.subtrees,
-        linux.boot_id(),
-    )
+    refusals, had, boot = list(staged.refusals.items()), sorted(staged.had), linux.boot_id()
+    return _Intended(staged.dir_name, staged.manifest, refusals, had, staged.subtrees, boot)
 
 
 def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
@@ -215,10 +204,8 @@ def _read_intent(inbox: Inbox, opened: OpenInbox, intent: str) -> list[Staged]:
     with suppress(BusError):
         for item in wire.decode((inbox.staging / intent).read_bytes(), list[_Intended]):
             dir_name = item.dir_name.removesuffix(_OLD_SUFFIX)
-            with (
-                suppress(*_DAMAGE),
-                durable.opened(dir_name.encode(), durable.DIRECTORY, dir_fd=opened.staging) as fd,
-            ):
+            name = dir_name.encode()
+            with suppress(*_DAMAGE), durable.opened(name, DIRECTORY, dir_fd=opened.staging) as fd:
                 header = manifest.read_header(item.manifest)
                 entries = manifest.read_entries(item.manifest, header)
                 entries = entries_in(fd, header) if header.set_files else entries

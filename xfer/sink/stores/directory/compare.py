@@ -112,11 +112,7 @@ def matches(
         return {}
     with inbox.opened() as opened, InboxTree(inbox, opened) as tree:
         hidden = owners.hidden_from(opened.marker, [entry.path for entry in entries], header.origin)
-        found = {
-            index: _match(tree, entry, algorithm)
-            for index, entry in enumerate(entries)
-            if index not in hidden
-        }
+        found = {n: _match(tree, e, algorithm) for n, e in enumerate(entries) if n not in hidden}
     return {index: seen for index, seen in found.items() if seen}
 
 

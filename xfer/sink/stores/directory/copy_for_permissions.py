@@ -18,8 +18,6 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from msgspec import structs
-
 from xfer.base.errors import XferError, cause, show
 from xfer.formats.packet.manifest import Entry
 from xfer.fs import durable, linux, walk_by_descriptor
@@ -61,8 +59,7 @@ class CopyDelivery:
 
     def take(self, staged: Place, entry: Entry) -> tuple[Place, RenameJournal]:
         """Make the copy. Returns it, and the journal in which its rename is noted at index 0."""
-        os.close(os.open(self._mark, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._staging_fd))
-        durable.sync(self._staging_fd)
+        file_writer.write_mark(self._staging_fd, self._mark)
         try:
             self._opened = self._make()
             copy_dir = self._opened.fd
@@ -137,8 +134,7 @@ def is_marked(staging_fd: int, index: int) -> bool:
 def release(staging_fd: int, index: int, staged: Place) -> None:
     """Free the space of a staged file whose copy is durable under its final name."""
     os.unlink(_mark(index), dir_fd=staging_fd)
-    with suppress(FileNotFoundError):
-        os.unlink(staged[1], dir_fd=staged[0])
+    file_writer.unlink_if_there(*staged)
 
 
 def sweep(tree: InboxTree, batch: Iterable[Staged]) -> None:
@@ -166,8 +162,7 @@ def _move_bytes(staged: Place, source: int, fd: int, entry: Entry) -> None:
         os.fchmod(source, mode)
         os.ftruncate(fd, entry.size)
         for offset in reversed(range(0, entry.size, _STEP_BYTES)):
-            length = min(_STEP_BYTES, entry.size - offset)
-            file_writer.copy_part(source, fd, structs.replace(entry, offset=offset, length=length))
+            file_writer.copy_part(source, fd, entry, offset=offset, most=_STEP_BYTES)
             os.ftruncate(shrinking, offset)
 
 

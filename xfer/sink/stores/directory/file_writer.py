@@ -5,7 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
@@ -32,9 +32,8 @@ class FileRefused(XferError):
 
 
 def is_refusal(error: Exception) -> bool:
-    return isinstance(error, FileRefused) or (
-        isinstance(error, OSError) and error.errno in _REFUSALS
-    )
+    is_files_fault = isinstance(error, OSError) and error.errno in _REFUSALS
+    return is_files_fault or isinstance(error, FileRefused)
 
 
 def write_payload(fd: int, entry: Entry, payload: memoryview, is_unwritten: bool = False) -> None:
@@ -58,13 +57,13 @@ def write_piece(fd: int, entry: Entry, payloads: list[memoryview], is_unwritten:
 def copy(source: int, fd: int, entry: Entry) -> None:
     """Fill a new file with the entry's bytes from another file."""
     for offset in range(0, entry.size, PAYLOAD_BYTES):
-        length = min(PAYLOAD_BYTES, entry.size - offset)
-        copy_part(source, fd, structs.replace(entry, offset=offset, length=length))
+        copy_part(source, fd, entry, offset=offset, most=PAYLOAD_BYTES)
     os.ftruncate(fd, entry.size)
 
 
-def copy_part(source: int, fd: int, entry: Entry) -> None:
-    """Copy the entry's range into a file in which that range has never been written."""
+def copy_part(source: int, fd: int, entry: Entry, offset: int, most: int) -> None:
+    """Copy at most `most` of the entry's bytes, into a range that has never been written."""
+    entry = structs.replace(entry, offset=offset, length=min(most, entry.size - offset))
     if entry.holes and sparse.is_hole(source, entry.offset, entry.length):
         return
     part = memoryview(bytearray(entry.length))
@@ -99,6 +98,17 @@ def opened_to_read(directory: int, name: bytes) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def unlink_if_there(directory: int, name: bytes) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=directory)
+
+
+def write_mark(directory: int, name: str | bytes) -> None:
+    """Make an empty file, and sync its directory."""
+    os.close(os.open(name, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=directory))
+    durable.sync(directory)
 
 
 def set_metadata(fd: int, entry: Entry, inbox: Inbox | None = None) -> None:

@@ -270,9 +270,8 @@ class InboxTree:
         if level.holds(other):
             level.listed = frozenset(os.listdir(level.fd))
             if text not in level.listed and level.holds(text):
-                raise XferError(
-                    f"that disk ignores case, and holds {show(name)} in another spelling; rename it"
-                )
+                reason = f"that disk ignores case, and holds {show(name)} in another spelling"
+                raise XferError(f"{reason}; rename it")
 
     def take_made(self) -> list[bytes]:
         """The directories made since the last call."""
@@ -302,9 +301,8 @@ class InboxTree:
                 self._made.append(os.path.join(self._path(), name))
             fd = os.open(name, SUBDIRECTORY, dir_fd=parent)
         except NotADirectoryError:
-            raise XferError(
-                f"{show(name)} is a file or symlink there, not a directory; move it away"
-            ) from None
+            reason = f"{show(name)} is a file or symlink there, not a directory; move it away"
+            raise XferError(reason) from None
         if os.fstat(fd).st_dev != self._device:
             os.close(fd)
             raise XferError(f"{show(name)} is another file system there; give it its own inbox")

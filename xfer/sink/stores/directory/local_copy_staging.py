@@ -5,7 +5,6 @@ link: the provider could open the original's name, and change what the inbox sho
 """
 
 import os
-from contextlib import suppress
 
 from xfer.base.errors import XferError, show
 from xfer.formats.events import Planned
@@ -43,8 +42,7 @@ class LocalCopyStaging(SetStaging):
                 source = self._notice if is_notice else os.path.join(self._watch, entry.path)
                 try:
                     there = tree.parent_of(entry.path, header)
-                    with suppress(FileNotFoundError):  # An interrupted attempt may have left one.
-                        os.unlink(there[1], dir_fd=there[0])
+                    file_writer.unlink_if_there(*there)  # An interrupted attempt may have left one.
                     with durable.opened(source, durable.READ) as fd:
                         self._copy(fd, entry, algorithm, there)
                 except (StagingSpoilt, FileNotFoundError):

@@ -44,9 +44,8 @@ class Publisher:
         self._staged, self._entries, self._tree = staged, staged.entries, tree
         header = staged.header
         # A repair ranks as the version that it restores, so that it cannot outrank a newer one.
-        self._shipment = (
-            f"{header.origin}/{header.restores}" if header.restores else header.shipment
-        )
+        restored = header.restores and f"{header.origin}/{header.restores}"
+        self._shipment = restored or header.shipment
         self._refusals = dict(staged.refusals)
         if tree.marker in header.inboxes:
             self._refusals = dict.fromkeys(range(len(staged.entries)), IN_OWN_INBOX)
@@ -89,19 +88,16 @@ class Publisher:
             return [*self._conflicts.displaced, Waiting(name, _USED_UP)]
         if self._lacks or self.trouble:
             return [*self._conflicts.displaced] if self.trouble else [Lacks(name)]
-        refused = [
+        refusals = [
             Refused(name, i, entries[i].path[:_MOST_LOGGED_PATH_BYTES], why)
             for i, why in self._refusals.items()
         ]
+        inbox, marker = bytes(self._tree.inbox.path), self._tree.marker
+        had, refused = Ranges(self._conflicts.had), Ranges(self._refusals)
         receipt = receipts.for_delivery(
-            name,
-            self._staged.manifest,
-            inbox=bytes(self._tree.inbox.path),
-            marker=self._tree.marker,
-            had=Ranges(self._conflicts.had),
-            refused=Ranges(self._refusals),
+            name, self._staged.manifest, inbox=inbox, marker=marker, had=had, refused=refused
         )
-        return [*refused, *self._conflicts.displaced, receipt]
+        return [*refusals, *self._conflicts.displaced, receipt]
 
     def _record(self, delivered: list[bytes]) -> None:
         self._record_paths(delivered + self._tree.take_made(), takes_over=True)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from xfer.fs import durable, filesystems, linux
+from xfer.fs.durable import READ
 from xfer.sink.stores.directory.inbox import Inbox
 
 _FILE, _DRAFT = b"progress", b"progress.draft"
@@ -29,10 +30,7 @@ class RenameJournal:
         """Read the journal. If it has been removed, no rename counts as begun."""
         self._staging_fd, self._slots = staging_fd, bytearray(files * _SLOT.size)
         self._file: durable.Descriptor | None = None
-        with (
-            suppress(FileNotFoundError),
-            durable.opened(_FILE, durable.READ, dir_fd=staging_fd) as fd,
-        ):
+        with suppress(FileNotFoundError), durable.opened(_FILE, READ, dir_fd=staging_fd) as fd:
             durable.read_at(fd, memoryview(self._slots), 0)
 
     def has_begun(self, index: int) -> bool:

@@ -105,9 +105,8 @@ class SetPublisher(Publisher):
         except FileNotFoundError:
             return
         if entry.kind != "directory":
-            self._conflicts.check_taken(
-                index, lambda: self._source(index), (directory, name), status
-            )
+            ours = partial(self._source, index)
+            self._conflicts.check_taken(index, ours, (directory, name), status)
             return
         self._tree.check_spelling(name)
         owned_by = os.fstat(self._tree.enter(entry.path, None)).st_uid
@@ -116,9 +115,8 @@ class SetPublisher(Publisher):
 
     def _common(self) -> bytes:
         """The innermost directory that holds all of the set."""
-        paths = {
-            e.path if e.kind == "directory" else e.path.rpartition(b"/")[0] for e in self._entries
-        }
+        entries = self._entries
+        paths = {e.path if e.kind == "directory" else e.path.rpartition(b"/")[0] for e in entries}
         return os.path.commonpath(list(paths))
 
     def _new_top(self) -> bytes:

@@ -275,7 +275,11 @@ class SetStaging:
                 stack.callback(os.close, fd)
                 self._made.add(entry.path)
                 is_unwritten = self._begin(fd, entry.path, header.packet)
-                self._make_room(fd, entry)
+                if os.fstat(fd).st_size != entry.size:  # Make room for the whole file.
+                    self._draw(0 if entry.holes else entry.size)
+                    if not entry.holes:
+                        file_writer.reserve(fd, entry.size)
+                    os.ftruncate(fd, entry.size)
             file_writer.write_piece(fd, entry, payloads, is_unwritten)
             self._barrier.add(fd)
 
@@ -288,13 +292,6 @@ class SetStaging:
             return False
         begun.add(packet)
         return True
-
-    def _make_room(self, fd: int, entry: Entry) -> None:
-        if os.fstat(fd).st_size != entry.size:
-            self._draw(0 if entry.holes else entry.size)
-            if not entry.holes:
-                file_writer.reserve(fd, entry.size)
-            os.ftruncate(fd, entry.size)
 
     def _read_back(
         self, tree: InboxTree, header: Header, entry: Entry, algorithm: Algorithm
@@ -323,11 +320,10 @@ class SetStaging:
 def staged_tree(
     inbox: Inbox, on_staging: SyncBarrier, barrier: SyncBarrier | None = None
 ) -> Iterator[InboxTree]:
-    with (
-        _directory(on_staging.fd, TREE) as root,
-        InboxTree(inbox, OpenInbox(root, on_staging.fd, ""), barrier or on_staging) as tree,
-    ):
-        yield tree
+    with _directory(on_staging.fd, TREE) as root:
+        opened = OpenInbox(root, on_staging.fd, "")
+        with InboxTree(inbox, opened, barrier or on_staging) as tree:
+            yield tree
 
 
 def has_claimed(staging: int, dir_name: str) -> bool:

@@ -19,9 +19,11 @@ from xfer.formats.packet.manifest import Entry, Header
 from xfer.fs import durable, walk_by_descriptor
 from xfer.fs.durable import SyncBarrier
 from xfer.fs.paths import Fingerprint, check_path
+from xfer.fs.walk_by_descriptor import SUBDIRECTORY
 from xfer.sink.stores.directory import file_writer, inherit_permissions, subtree_staging
 from xfer.sink.stores.directory.file_writer import FileRefused
 from xfer.sink.stores.directory.inbox import Inbox, InboxTree, OpenInbox, remove_from_staging
+from xfer.sink.stores.directory.inherit_permissions import Place
 from xfer.sink.stores.directory.subtree_staging import Subtree
 
 # These errors mean that something in a staging directory has gone, or is of the wrong kind.
@@ -88,9 +90,7 @@ def open_directory(inbox: Inbox, dir_name: str, path: bytes, expected: int = 0) 
             if not stat.S_ISDIR(os.lstat(dir_name, dir_fd=opened.staging).st_mode):
                 remove_from_staging(opened, dir_name)
                 os.mkdir(dir_name, dir_fd=opened.staging)
-        with durable.opened(
-            dir_name.encode(), walk_by_descriptor.SUBDIRECTORY, dir_fd=opened.staging
-        ) as fd:
+        with durable.opened(dir_name.encode(), SUBDIRECTORY, dir_fd=opened.staging) as fd:
             return SyncBarrier(fd, expected)
 
 
@@ -159,8 +159,9 @@ def _make(staged: Staged, subtree: Subtree, staging_fd: int) -> list[bytes]:
 
 
 def write_entry(
-    inbox: Inbox, barrier: SyncBarrier, place: tuple[int, bytes], entry: Entry, payload: memoryview
+    inbox: Inbox | None, barrier: SyncBarrier, place: Place, entry: Entry, payload: memoryview
 ) -> None:
+    """Make a file or symlink. The inbox's settings may allow attributes to be dropped."""
     directory, name = place
     if entry.kind == "file":
         fd = os.open(name, file_writer.CREATE, 0o600, dir_fd=directory)

@@ -24,13 +24,8 @@ class Subtree(Struct, array_like=True):
 
 def nestable(entries: list[Entry]) -> list[tuple[int, bytes]]:
     """The indexes and paths of the entries that may be staged in a subtree."""
-    return [
-        (index, path)
-        for index, entry in enumerate(entries)
-        if entry.kind != "directory"
-        and len(path := entry.path) < _MOST_BYTES
-        and path.count(b"/") < _MOST_LEVELS
-    ]
+    files = [(n, entry.path) for n, entry in enumerate(entries) if entry.kind != "directory"]
+    return [(n, p) for n, p in files if len(p) < _MOST_BYTES and p.count(b"/") < _MOST_LEVELS]
 
 
 def find(

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import unicodedata
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
@@ -122,15 +123,15 @@ def test_an_obstacle_that_comes_too_late_to_refuse_holds_back_notice_and_receipt
 
 def test_a_long_commit_tells_its_origin_for_as_long_as_it_gets_on(inbox, staged):
     clock, actions = Clock(), []
-    committer = Committer(
+    context = SimpleNamespace(
         name="archive",
         inbox=inbox,
         owners=PathOwnersIndex(None),
         awaited=bool,
-        say_waiting=print,
         clock=clock,
         emit=actions.append,
     )
+    committer = Committer(context, say_waiting=print)
     committer.add(staged)
     committer.pump(False)
     actions.pop().perform()()  # This starts the commit, whose own work is never done.
