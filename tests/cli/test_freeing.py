@@ -177,7 +177,7 @@ def test_f59_a_retry_does_not_read_what_it_still_cannot_delete(hop):
         hop.put("summit/out/marker")
         hop.await_files("summit/out", 1)
     assert bytes_read(hop.processes["summit"]) - before < len(content) // 2
-    assert "cannot be deleted" in hop.do("status")
+    wait_until(lambda: "cannot be deleted" in hop.do("status"))  # The last retry may be under way.
 
     (hop.root / "summit/out/own").chmod(0o755)
     hop.do("retry")
