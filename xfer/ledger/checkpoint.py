@@ -82,7 +82,6 @@ def _read(index: Path) -> Ledger | None:
         saved = (index / _FILE).read_bytes()
         digest, encoded = saved[:_DIGEST_BYTES], saved[_DIGEST_BYTES:]
         if sha256(encoded).digest() == digest:
-            return msgspec.msgpack.decode(
-                encoded, type=Ledger, dec_hook=lambda _, text: Ranges.parse(text)
-            )
+            decoder = msgspec.msgpack.Decoder(Ledger, dec_hook=lambda _, text: Ranges.parse(text))
+            return decoder.decode(encoded)
     return None

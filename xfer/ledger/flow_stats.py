@@ -59,24 +59,20 @@ class FlowStats(Struct):
                 for sink in set(plan.to).intersection(topic.sinks):
                     flows.setdefault(sink, Flow()).open[name] = _planned(plan)
             case events.Packed():
-                for flow in _awaiting(flows, name, *plan.to):
-                    flow.open[name] = max(event.files, 0), max(event.size, 0)
-            case events.Receipt():
-                for flow in _awaiting(flows, name, author):
-                    flow.end(name, Ranges.below(flow.open[name][0]) - event.refused)
-            case events.Refused():
-                for flow in _awaiting(flows, name, author):
-                    detail = f"{show(event.path)}: {event.reason}"
-                    flow.refusals = _with(flow.refusals, 1, time, detail)
-            case events.Waiting():
-                for flow in _awaiting(flows, name, author):
-                    flow.trouble = event.reason[:_REASON_CHARS]
-            case events.Dropped():
-                for flow in _awaiting(flows, name, event.sink):
-                    flow.trouble = f"{author} dropped a packet: {event.reason[:_REASON_CHARS]}"
+                for sink in plan.to:
+                    if flow := _awaiting(flows, name, sink):
+                        flow.open[name] = max(event.files, 0), max(event.size, 0)
+            case events.Receipt() if flow := _awaiting(flows, name, author):
+                flow.end(name, Ranges.below(flow.open[name][0]) - event.refused)
+            case events.Refused() if flow := _awaiting(flows, name, author):
+                flow.refusals = _with(flow.refusals, 1, time, f"{show(event.path)}: {event.reason}")
+            case events.Waiting() if flow := _awaiting(flows, name, author):
+                flow.trouble = event.reason[:_REASON_CHARS]
+            case events.Dropped() if flow := _awaiting(flows, name, event.sink):
+                flow.trouble = f"{author} dropped a packet: {event.reason[:_REASON_CHARS]}"
             case events.Released():
                 for sink in plan.to:
-                    for flow in _awaiting(flows, name, sink):
+                    if flow := _awaiting(flows, name, sink):
                         flow.end(name, event.holders.get(sink, Ranges()))
                 for sink in set(event.skipped).intersection(topic.sinks):
                     if files := _count(event.delete - event.holders.get(sink, Ranges()), MAX_COUNT):
@@ -90,8 +86,9 @@ class FlowStats(Struct):
             flow.skips = None
 
 
-def _awaiting(flows: dict[str, Flow], shipment: str, *sinks: str) -> list[Flow]:
-    return [flows[sink] for sink in set(sinks) if sink in flows and shipment in flows[sink].open]
+def _awaiting(flows: dict[str, Flow], shipment: str, sink: str) -> Flow | None:
+    """The sink's flow, if the shipment is still open in it."""
+    return flows[sink] if sink in flows and shipment in flows[sink].open else None
 
 
 def _planned(plan: events.Planned) -> tuple[int, int]:

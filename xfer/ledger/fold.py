@@ -18,7 +18,7 @@ from xfer.base.ranges import Ranges
 from xfer.formats import event_lines, events
 from xfer.formats.events import Event, Judged, Packed, Planned, Receipt, Released, Restated, Sent
 from xfer.formats.shipment_kinds import FETCH, Child, Reply, ShipmentKind, kind_of
-from xfer.ledger import open_shipment_limits, restored_sinks
+from xfer.ledger import open_shipment_limits
 from xfer.ledger.flow_stats import FlowStats
 from xfer.ledger.open_shipment_limits import OriginQuotas
 from xfer.ledger.operator_decisions import OperatorDecisions
@@ -28,6 +28,8 @@ REPORT_BYTES = 64 << 10
 MOST_REPORTS = 1024  # Bounded, because a relay can invent any number of nodes.
 _OF_A_FILE = (b"file ", b"listed ", b"announced ", b"queued ", b"processed ", b"deferred ")
 _TIME_BYTES = len(log_lines.timestamp(0))
+
+_WasOpen = Callable[[str], bool]  # Takes a shipment's name.
 
 
 class OpenShipment(Struct, omit_defaults=True, dict=True):
@@ -92,7 +94,7 @@ class Ledger(Struct):
     has_unsound: bool = False  # Whether an audit of its own has found an unsound copy.
     quotas: OriginQuotas = field(default_factory=OriginQuotas, name="allowances")
 
-    def fold(self, batch: Batch, was_open: Callable[[str], bool] = lambda _: False) -> list[Fact]:
+    def fold(self, batch: Batch, was_open: _WasOpen = lambda _: False) -> list[Fact]:
         """Apply a batch, and return its events that count.
 
         A replay gives `was_open`, for the plans that must be opened whatever their origin's quota.
@@ -170,8 +172,10 @@ class Ledger(Struct):
         """Whether the chain's author is entitled to say this."""
         if isinstance(event, Restated | events.Audited | events.Unsound):
             return chain.author == chain.topic.origin
+        if isinstance(event, events.Doubted | events.Cleared):
+            return chain.author == chain.topic.origin and event.sink in chain.topic.sinks
         if isinstance(event, events.OfRestore):
-            return restored_sinks.counts(chain, event)
+            return chain.author in chain.topic.sinks
         if isinstance(event, events.Reported):
             is_for_us = chain.author == chain.topic.origin and self.node in chain.topic.sinks
             return is_for_us and len(event.status) <= REPORT_BYTES
@@ -213,9 +217,7 @@ class Ledger(Struct):
         closed = sorted(set(self.open_ids.get(topic, ())) - set(restated.open))
         return [Released(f"{topic.origin}/{each}", cancelled="restated") for each in closed]
 
-    def _open(
-        self, topic: Topic, plan: Planned, was_open: Callable[[str], bool]
-    ) -> OpenShipment | None:
+    def _open(self, topic: Topic, plan: Planned, was_open: _WasOpen) -> OpenShipment | None:
         """Open a shipment, unless its id is too low or its origin's quota is spent.
 
         A sink takes ids only in rising order, so that it never delivers a closed shipment again,
@@ -236,9 +238,7 @@ class Ledger(Struct):
         self.open_ids.setdefault(topic, {})[new] = None
         return self.shipments.setdefault(plan.shipment, OpenShipment(topic, plan, cost=cost))
 
-    def _apply(
-        self, batch: Batch, event: Event, was_open: Callable[[str], bool]
-    ) -> OpenShipment | None:
+    def _apply(self, batch: Batch, event: Event, was_open: _WasOpen) -> OpenShipment | None:
         topic, author = batch.chain.topic, batch.chain.author
         if isinstance(event, events.Carried):
             carriers = self.carriers.setdefault(topic, {})
@@ -322,8 +322,7 @@ def events_in(batch: Batch, containing: bytes | None = None) -> Iterator[Event]:
     With `containing`, it yields every event whose line has that text instead. That only saves
     parsing: any path may contain the text, so the caller must still select by the fields.
     """
-    for _, event in timed_events_in(batch, containing):
-        yield event
+    return (event for _, event in timed_events_in(batch, containing))
 
 
 def timed_events_in(batch: Batch, containing: bytes | None) -> Iterator[tuple[str, Event]]:

@@ -26,16 +26,15 @@ class LedgerStore:
     """Owns a home's log files, its ledger and the ledger's checkpoint."""
 
     def __init__(self, home: Home) -> None:
-        self._index = home.index
+        self.index = home.index
         self.log = LogFiles(home.log)
         try:
             # `unfolded` has the gaps whose events the ledger lacks. While there are any, the
             # ledger is neither saved nor restated.
             self.ledger, self.unfolded = checkpoint.load(home.name, home.index, self.log)
         except OSError as error:
-            raise XferError(
-                f"cannot use the log in {show(home.log)}: {cause(error)}. Check that disk."
-            ) from None
+            text = f"cannot use the log in {show(home.log)}: {cause(error)}. Check that disk."
+            raise XferError(text) from None
         self.log.synced_at_start = dict(self.ledger.positions)
         self.log.reserve_space()
         self._unsaved_bytes = self._saved_bytes = 0
@@ -50,7 +49,7 @@ class LedgerStore:
         from xfer.ledger.indexes.deferred_deletions import DeferralsIndex
 
         with self._deferrals_lock:
-            self._deferrals = self._deferrals or DeferralsIndex(self._index, self.log)
+            self._deferrals = self._deferrals or DeferralsIndex(self.index, self.log)
             return self._deferrals
 
     def fold(self, batch: Batch) -> list[Fact]:
@@ -106,16 +105,15 @@ class LedgerStore:
             emit(Work("now", partial(adopt, result)))
 
         node, open_now = self.ledger.node, set(self.ledger.shipments)
-        load = partial(checkpoint.load, node, self._index, self.log, open_now)
+        load = partial(checkpoint.load, node, self.index, self.log, open_now)
         return Work("log", load, loaded, loaded)
 
     def work_for(self, action: Append | ReadBatches | ReadSpan, bus: Broadcast) -> Work[Any]:
         if isinstance(action, ReadSpan):
-            send = partial(bus.send_copy, action.link)
-            return Work("log", partial(self._read_span, action.span), send, lambda _: send([]))
+            return _reading(partial(self._within, action.span), partial(bus.send_copy, action.link))
         if isinstance(action, ReadBatches):
             fetched = partial(bus.batches_read, action.link, action.chain)
-            return Work("log", partial(self._fetch, action), fetched, lambda _: fetched([]))
+            return _reading(partial(self._following, action), fetched)
         self._unsaved_bytes += sum(len(batch.text) for batch in action.batches)
         state = None
         # A byte of log takes ten times as long to fold as a byte of the checkpoint to read.
@@ -131,37 +129,34 @@ class LedgerStore:
             self.log.append([b for b in action.batches if b.chain.author != self.ledger.node])
             self.log.append([b for b in action.batches if b.chain.author == self.ledger.node])
             if state:
-                checkpoint.save(self._index, state)
+                checkpoint.save(self.index, state)
 
         return Work("log", append, lambda _: bus.appended(), lambda e: bus.append_failed(cause(e)))
 
-    def _fetch(self, fetch: ReadBatches) -> list[Batch]:
+    def _following(self, fetch: ReadBatches) -> Iterator[Batch]:
         """A neighbour takes a stream only in order, so the part behind a gap is left out."""
-
-        def batches() -> Iterator[Batch]:
-            end = fetch.after
-            for part in self.log.parts_after(fetch.chain, end):
-                if isinstance(part, Batch) and part.follows(end):
-                    yield part
-                    end = part.end
-
-        return _first_of(batches())
-
-    def _read_span(self, span: StreamSpan) -> list[Batch]:
-        end = Position(span.start.stream, max(0, span.end_offset))
-
-        def batches() -> Iterator[Batch]:
-            for part in self.log.parts_after(span.chain, span.start):
-                if isinstance(part, Gap) or part.start >= end:
-                    return
+        end = fetch.after
+        for part in self.log.parts_after(fetch.chain, end):
+            if isinstance(part, Batch) and part.follows(end):
                 yield part
+                end = part.end
 
-        return _first_of(batches())
+    def _within(self, span: StreamSpan) -> Iterator[Batch]:
+        end = Position(span.start.stream, max(0, span.end_offset))
+        for part in self.log.parts_after(span.chain, span.start):
+            if isinstance(part, Gap) or part.start >= end:
+                return
+            yield part
 
     def save(self) -> None:
         """Write a checkpoint. Call this only at a clean stop, when every folded event is synced."""
         if not self.unfolded:
-            checkpoint.save(self._index, checkpoint.encode(self.ledger))
+            checkpoint.save(self.index, checkpoint.encode(self.ledger))
+
+
+def _reading(read: Callable[[], Iterator[Batch]], then: Callable[[list[Batch]], None]) -> Work[Any]:
+    """Work that reads one message's worth of batches. After a failure, `then` gets none."""
+    return Work("log", lambda: _first_of(read()), then, lambda _: then([]))
 
 
 def _first_of(batches: Iterator[Batch]) -> list[Batch]:

@@ -38,20 +38,20 @@ from xfer.ledger.log.log_files import batches_in
 _ROUNDS = 8  # In each span of retention, but at most one a second and at least one a day.
 _ABOVE_ALL = "~"  # Sorts after the name of any stream.
 
+_Needed = dict[Chain, str]  # The first stream of each chain that must stay.
+
 
 class LogPruner:
     """Runs the rounds of pruning, one at a time."""
 
-    def __init__(
-        self, index: Path, ledger_store: LedgerStore, bus: Broadcast, clock: Clock, emit: Emit
-    ) -> None:
+    def __init__(self, ledger_store: LedgerStore, bus: Broadcast, clock: Clock, emit: Emit) -> None:
         self._ledger_store, self._ledger = ledger_store, ledger_store.ledger
         self._log, self._name = ledger_store.log, ledger_store.ledger.node
-        self._index, self._bus, self._clock, self._emit = index, bus, clock, emit
+        self._index, self._bus, self._clock, self._emit = ledger_store.index, bus, clock, emit
         self._runner = Runner(emit)
         self._round: Future[None] | None = None
         # The time of the last round is on disk, because a home may only ever run for moments.
-        self._stamp, self._last_round_us = index / "pruned", 0
+        self._stamp, self._last_round_us = self._index / "pruned", 0
         with suppress(OSError, ValueError):
             self._last_round_us = int(self._stamp.read_bytes())
 
@@ -93,8 +93,8 @@ class LogPruner:
         first_kept = {chain: needed[chain] for chain in chains}
         await self._runner.work("prune", partial(self._delete, first_kept, before_us, synced))
 
-    def _needed(self, once_renewed: bool = False) -> dict[Chain, str]:
-        """The first stream of each chain that must stay: now, or else once step 1 is done."""
+    def _needed(self, once_renewed: bool = False) -> _Needed:
+        """The streams that are needed now, or else once step 1 is done."""
         ledger, needed = self._ledger, {}
         for chain, position in ledger.positions.items():
             if chain.author == self._name and once_renewed:
@@ -109,22 +109,32 @@ class LogPruner:
                 needed[chain] = min(stream, needed[chain])
         return needed
 
-    def _find(self, needed: dict[Chain, str], before_us: int) -> list[Chain]:
+    def _find(self, needed: _Needed, before_us: int) -> list[Chain]:
         """In a worker. The chains that have something to prune."""
         old = {chain: self._old(chain, first, before_us) for chain, first in needed.items()}
         return [chain for chain, files in old.items() if files and not _only_says_pruned(files)]
 
-    def _delete(
-        self, needed: dict[Chain, str], before_us: int, synced: dict[Chain, Position]
-    ) -> None:
-        """In a worker: steps 3 to 5."""
-        from xfer.ledger.indexes import before_pruning  # Late, since it imports SQLite.
+    def _delete(self, needed: _Needed, before_us: int, synced: dict[Chain, Position]) -> None:
+        """In a worker: steps 3 to 5. The indexes are imported late, since they import SQLite.
+
+        `ShippedFilesIndex` is not among them. An audit reports which shipments were pruned before
+        its index could read them.
+        """
         from xfer.ledger.indexes.index_base import Pruning
+        from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+        from xfer.ledger.indexes.path_owners import PathOwnersIndex
+        from xfer.ledger.indexes.stage_statuses import StageStatusIndex
+        from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
 
         old = {chain: self._old(chain, first, before_us) for chain, first in needed.items()}
         ends = {c: Position(f[-1].stem, f[-1].stat().st_size) for c, f in old.items() if f}
         pruning = Pruning(log=self._log, ledger=self._ledger, streams=old, ends=ends, synced=synced)
-        before_pruning.keep_all(pruning, self._index, self._ledger_store.deferrals)
+        WatchedVersionsIndex(self._index, self._log).keep(pruning)
+        NoticeDeliveriesIndex(self._index, self._log).keep(pruning)
+        # This one has no twin, and only the node's own object may open its file.
+        self._ledger_store.deferrals.keep(pruning)
+        PathOwnersIndex.keep(pruning)
+        StageStatusIndex(self._index, self._log, self._name).keep(pruning)
         for chain, files in old.items():
             self._log.remove(chain, files)
 

@@ -75,13 +75,6 @@ class RestoredSinks(Struct):
             self.standing[chain] = restore
 
 
-def counts(chain: Chain, event: Event) -> bool:
-    """Whether the chain's author is entitled to log this event about a restore."""
-    if isinstance(event, Doubted | Cleared):
-        return chain.author == chain.topic.origin and event.sink in chain.topic.sinks
-    return chain.author in chain.topic.sinks
-
-
 def _mark(position: Position) -> str:
     """A position as text, which sorts as positions do."""
     return f"{position.stream}:{position.offset:010d}" if position.stream else ""

@@ -113,7 +113,7 @@ class Node:
             emit=emit,
             preface=self._preface,
         )
-        self._pruner = LogPruner(home.index, ledger_store, self.bus, clock, emit)
+        self._pruner = LogPruner(ledger_store, self.bus, clock, emit)
         self.log_mender = LogMender(
             ledger_store, self.bus, self.topic_access.keys_of, self._on_refolded, clock, emit
         )

@@ -47,6 +47,8 @@ _FOREIGN = """SELECT json_group_array(key) FROM json_each(:paths) AS asked WHERE
 )"""
 _SHIPMENTS_OF_FILES = re.compile(rb" file shipment=(\S+)")
 
+_Record = dict[str, object]  # The values for `_RECORD`, `_SHARE` and `_UNSHARE`.
+
 
 class PathOwnersIndex(SqliteFile):
     """Holds the owner of each delivered path. The commits of several inboxes may use it at once.
@@ -60,7 +62,7 @@ class PathOwnersIndex(SqliteFile):
 
     def __init__(self, file: Path | None) -> None:
         super().__init__(file)
-        self._unsynced: list[dict[str, object]] = []
+        self._unsynced: list[_Record] = []
         self._origins: dict[str, set[str]] = {}  # By inbox. A cache for `hidden_from`.
         self._noted: dict[str, set[str]] = {}  # By inbox: the origins given to `note_origin`.
         self._source: tuple[str, LogFiles] | None = None  # The node and its log, until it is built.
@@ -185,7 +187,7 @@ class PathOwnersIndex(SqliteFile):
                 db.rollback()
                 raise
 
-    def _write(self, values: dict[str, object]) -> None:
+    def _write(self, values: _Record) -> None:
         if not values["takes_over"]:
             self._db.execute(_SHARE, values)
         elif self._db.execute("SELECT 1 FROM sharers LIMIT 1").fetchone():
@@ -229,9 +231,7 @@ class PathOwnersIndex(SqliteFile):
         self._db.execute("DROP TABLE files")
 
 
-def _record_of(
-    inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool
-) -> dict[str, object]:
+def _record_of(inbox: str, shipment: str, paths: Sequence[bytes], takes_over: bool) -> _Record:
     who = {"origin": owner(shipment), "id": id_of(shipment)}
     return {"inbox": inbox, "paths": _json(paths), "takes_over": takes_over, **who}
 

@@ -195,17 +195,14 @@ class SqliteFile:
         try:
             yield
         except sqlite3.Error as error:
+            text = f"cannot use {self._name()}: {error}"
             if "syntax error" in str(error):  # A newer SQLite may have written the file's triggers.
-                raise XferError(
-                    f"SQLite {sqlite3.sqlite_version} cannot use {self._name()}: {error}. "
-                    "Keep the file, and install xfer with a Python that has a newer SQLite."
-                ) from None
+                fix = "Keep the file, and install xfer with a Python that has a newer SQLite"
+                raise XferError(f"SQLite {sqlite3.sqlite_version} {text}. {fix}.") from None
             fix = "stop the node and delete it; it is then rebuilt"
             if self._is_twin:
                 fix = "restore it from a backup, or delete it to forget what the pruned log said"
-            raise XferError(
-                f"cannot use {self._name()}: {error}. If it is damaged, {fix}."
-            ) from None
+            raise XferError(f"{text}. If it is damaged, {fix}.") from None
 
     def _name(self) -> str:
         return show(self._file or "the index")

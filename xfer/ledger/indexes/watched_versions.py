@@ -188,10 +188,8 @@ class WatchedVersionsIndex(LogIndex):
                 case events.Planned(shipment=name, watch=watch) if watch:
                     run("INSERT OR IGNORE INTO plans VALUES (?, ?)", (name, event.algorithm))
                     if event.held_by:
-                        run(
-                            "REPLACE INTO held_before VALUES (?, ?)",
-                            (name, ",".join(event.held_by)),
-                        )
+                        held_by = ",".join(event.held_by)
+                        run("REPLACE INTO held_before VALUES (?, ?)", (name, held_by))
                     if event.beside:
                         besides[name] = event.to[0]
                         run("REPLACE INTO besides VALUES (?, ?)", (name, event.to[0]))

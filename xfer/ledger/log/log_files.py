@@ -202,10 +202,9 @@ class LogFiles:
                     opened.seek(end.offset)
                     rest = opened.read()
         except FileNotFoundError:
-            if synced and not self._is_writable:  # The node may have pruned it meanwhile.
-                synced = self._read_lengths(chain).of(start.stream).size
-            elif synced:
-                synced = self.recorded(chain).of(start.stream).size
+            if synced:  # The node may have pruned the stream meanwhile, so look again.
+                lengths = self.recorded(chain) if self._is_writable else self._read_lengths(chain)
+                synced = lengths.of(start.stream).size
         synced = max(synced, end.offset + _whole_length(rest))
         for batch in signed_streams.salvage(rest, end.offset):
             if (batch.chain, batch.start.stream) != (chain, start.stream):
