@@ -4,10 +4,10 @@ Dashboards and alerts rely on these names and labels, so they must never change.
 """
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from xfer.observe.status.snapshot import Backlog, Snapshot
 
@@ -43,27 +43,19 @@ Figure = tuple[str, dict[str, str], float | None]
 
 
 def text(snapshot: Snapshot) -> bytes:
-    return generate_latest(_Figures(snapshot))  # type: ignore[arg-type,unused-ignore]
-
-
-class _Figures(Collector):
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for snapshot in (self._snapshot, *self._snapshot.network):
-            node_label = {"node": snapshot.node}
-            # Drop duplicates, which another node's report might hold, and which would make
-            # Prometheus reject the whole scrape.
-            distinct = {(each[0], *each[1].values()): each for each in _figures(snapshot)}
-            for name, labels, value in distinct.values():
-                if value is not None:
-                    if name not in families:
-                        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                        families[name] = kind(f"xfer_{name}", _HELP[name])
-                    families[name].add_sample(f"xfer_{name}", labels | node_label, value)
-        return iter(families.values())
+    families: dict[str, Metric] = {}
+    for report in (snapshot, *snapshot.network):
+        # Drop duplicates, which another node's report might hold, and which would make Prometheus
+        # reject the whole scrape.
+        distinct = {(each[0], *each[1].values()): each for each in _figures(report)}
+        for name, labels, value in distinct.values():
+            if value is not None:
+                if name not in families:
+                    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                    families[name] = kind(f"xfer_{name}", _HELP[name])
+                families[name].add_sample(f"xfer_{name}", labels | {"node": report.node}, value)
+    registry = SimpleNamespace(collect=families.values)  # The library calls only `collect`.
+    return generate_latest(registry)  # type: ignore[arg-type,unused-ignore]
 
 
 def _figures(snapshot: Snapshot) -> Iterator[Figure]:

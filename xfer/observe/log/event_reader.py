@@ -189,7 +189,5 @@ class _LineFilter:
 
 def _id(text: str) -> bytes:
     if not (name := shipment_in(text)):
-        raise UsageError(
-            f"{text!r} does not name a shipment. Write it as ORIGIN/ID, as in the log."
-        )
+        raise UsageError(f"{text!r} is not a shipment. Write it as ORIGIN/ID, as in the log.")
     return name.rpartition("/")[2].encode()

@@ -37,9 +37,7 @@ class FileQuery:
 
     def __init__(self, text: bytes, log: SearchableLog) -> None:
         if not text or b"\0" in text or len(text) > 2 * paths.PATH_LIMIT:
-            raise UsageError(
-                "that cannot name a file. Give a path, a glob, a digest or a shipment."
-            )
+            raise UsageError("that cannot name a file. Give a path, glob, digest or shipment.")
         self.tail = os.path.normpath(text)
         parent, self.name = os.path.split(os.path.abspath(text))
         self.absolute = os.path.join(os.path.realpath(parent), self.name)
@@ -103,16 +101,14 @@ class FileQuery:
 
         This errs towards yes, since a file's path at a sink is known only from the receipts.
         """
+        if not event.source:
+            return False
+        if self.identifies(event) or self.names_any([event.source, event.path]):
+            return True
         parts = event.path.split(b"/")
-        leading = (b"/".join(parts[:count]) for count in range(1, len(parts) + 1))
-        is_in_inbox = self.names_in_inbox(event.path) or (
-            self.name in parts and any(self.absolute.endswith(b"/" + each) for each in leading)
-        )
-        return bool(event.source) and (
-            self.identifies(event)
-            or self.names_any([event.source, event.path])
-            or bool(event.path and is_in_inbox)
-        )
+        leading = (b"/" + b"/".join(parts[:count]) for count in range(1, len(parts) + 1))
+        may_be_in_an_inbox = self.name in parts and any(map(self.absolute.endswith, leading))
+        return bool(event.path) and (may_be_in_an_inbox or self.names_in_inbox(event.path))
 
     def identifies(self, event: ev.Event) -> bool:
         """Say whether the event has the digest, shipment or private name that the query gives."""

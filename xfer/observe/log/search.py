@@ -64,6 +64,9 @@ class SearchTerm(Struct, frozen=True):
     def of_value(cls, key: str, path: bytes) -> "SearchTerm":
         return cls(f" {key}={log_lines.quote(path)}".encode(), cls.of_path(path).words)
 
+    def is_listed_in(self, word_list: bytes) -> bool:
+        return all(linux.contains(word_list, word) for word in reversed(self.words))
+
 
 class _Head(Struct):
     """A stream's topic and id, and the origin's `restated` event if its first batch has one."""
@@ -105,11 +108,7 @@ class SearchableLog:
         for file in self._files if files is None else files:
             texts = every
             if listed := self._words and self._words.of(file):
-                texts = [
-                    term.text
-                    for term in terms
-                    if all(linux.contains(listed, word) for word in reversed(term.words))
-                ]
+                texts = [term.text for term in terms if term.is_listed_in(listed)]
             if not texts:
                 continue
             for block in _blocks(file, _BLOCK_BYTES):

@@ -170,7 +170,5 @@ def _backwards(file: str, start: int, end: int, size: int = _BLOCK_BYTES // 4) -
         if cut < len(text):
             yield text[cut:]
             end = at + cut
-        elif at == start:
-            return
         else:
             size *= 2

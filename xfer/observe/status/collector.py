@@ -56,6 +56,8 @@ _MOST_SEARCHED = 500
 _TIME_DIGITS = 14  # A shipment's id begins with its time in microseconds, in hexadecimal.
 _OWED = ("waiting", "refused", "grace")  # Of held files, those that their sinks still lack.
 
+_Pipeline = Callable[[], "PipelineScheduler | None"]  # Gets the scheduler, if there is one yet.
+
 
 class ObservedLinks(Protocol):
     """What the status reads of the link manager."""
@@ -89,12 +91,7 @@ class ObservedNode(Protocol):
 class StatusCollector:
     """Owns the measurements behind the status, and the requests that wait for fresh ones."""
 
-    def __init__(
-        self,
-        node: ObservedNode,
-        guest_inbox: Path | None,
-        pipeline: "Callable[[], PipelineScheduler | None]",
-    ) -> None:
+    def __init__(self, node: ObservedNode, guest_inbox: Path | None, pipeline: _Pipeline) -> None:
         self._node, self._guest_inbox, self._pipeline = node, guest_inbox, pipeline
         self._name, self._index = node.home.name, node.home.index
         self._ledger, self._clock = node.ledger_store.ledger, node.clock
@@ -113,11 +110,9 @@ class StatusCollector:
         self._neighbours: set[str] = set()
         if last := Snapshot.saved_in(self._index):
             self._neighbours = {peer.name for peer in last.peers if peer.is_neighbour}
-            self._contact_us = {
-                peer.name: last.taken_us - int(peer.silent_s * 1e6)
-                for peer in last.peers
-                if peer.silent_s is not None
-            }
+            for peer in last.peers:
+                if peer.silent_s is not None:
+                    self._contact_us[peer.name] = last.taken_us - int(peer.silent_s * 1e6)
 
     def snapshot(self) -> Snapshot:
         watches, sends = list(map(self._watch, self._node.origin.watches.in_order())), self._sends()

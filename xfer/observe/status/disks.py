@@ -1,7 +1,7 @@
 """Measure the disks that hold the home, the watches and the inboxes, and how fast they fill."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import structs
@@ -66,7 +66,7 @@ class DiskMonitor:
 
 
 class DiskFillRates:
-    """Adds to each reading of a disk how fast that disk is filling."""
+    """Writes into each reading of a disk how fast that disk is filling."""
 
     def __init__(self) -> None:
         self._trends: dict[tuple[str, int], Trend] = {}
@@ -75,18 +75,13 @@ class DiskFillRates:
         # A change of size means that a disk was mounted or unmounted there, so start a new trend.
         keys = [(disk.path, disk.total_bytes) for disk in disks]
         self._trends = {key: self._trends.get(key) or Trend(_FILL_WINDOW_S) for key in keys}
-        return [_follow(d, self._trends[k], now_s) for d, k in zip(disks, keys, strict=True)]
-
-
-def _follow(disk: DiskStatus, trend: Trend, now_s: float) -> DiskStatus:
-    trend.add(now_s, -disk.free_bytes)
-    rate = trend.rate() if trend.span_s() >= _LEAST_FILL_S else 0.0
-    return structs.replace(
-        disk,
-        fill_rate=round(rate, 1),
-        observed_s=round(trend.span_s(), 1),
-        full_in_s=round(disk.free_bytes / rate, 1) if rate > 0 else None,
-    )
+        for disk, key in zip(disks, keys, strict=True):
+            trend = self._trends[key]
+            trend.add(now_s, -disk.free_bytes)
+            rate = trend.rate() if trend.span_s() >= _LEAST_FILL_S else 0.0
+            disk.fill_rate, disk.observed_s = round(rate, 1), round(trend.span_s(), 1)
+            disk.full_in_s = round(disk.free_bytes / rate, 1) if rate > 0 else None
+        return disks
 
 
 def places(home: bytes, config: Config, *more_inboxes: bytes) -> list[Place]:
@@ -100,9 +95,7 @@ def read_disks(directories: list[Place]) -> list[DiskStatus]:
     return _by_file_system(directories, {path: _read(path) for _, path in directories})
 
 
-def _by_file_system(
-    directories: list[Place], readings: Mapping[bytes, _Reading]
-) -> list[DiskStatus]:
+def _by_file_system(directories: list[Place], readings: dict[bytes, _Reading]) -> list[DiskStatus]:
     disks: dict[int | bytes, DiskStatus] = {}
     for kind, path in directories:
         if path in readings:

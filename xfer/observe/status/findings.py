@@ -30,6 +30,8 @@ _ADVICE_ON_FAILURES = {
     "duplicate": "Force it through with `xfer shove FILE`, or remove it",
 }
 
+_Peers = dict[str, PeerStatus]  # By name.
+
 
 def of(snapshot: Snapshot, limits: Limits) -> list[Finding]:
     """The findings, with the breaches first. A stopped node's peers and queues are not judged."""
@@ -129,7 +131,7 @@ def _advice(held: HeldOriginals, watch: WatchStatus, snapshot: Snapshot) -> str:
     }.get(held.reason, "")
 
 
-def _about_sink(sink: str, peers: dict[str, PeerStatus], is_ours: bool) -> tuple[str, str]:
+def _about_sink(sink: str, peers: _Peers, is_ours: bool) -> tuple[str, str]:
     """What holds up delivery to that sink, if this node can tell, and the next step."""
     peer = peers.get(sink)
     if peer is None:
@@ -209,9 +211,7 @@ def _missed_peers(snapshot: Snapshot) -> list[PeerStatus]:
     return [p for p in absent if p.state == "down" or p.name in awaited or p.name in monitored]
 
 
-def _of_absence(
-    peer: PeerStatus, snapshot: Snapshot, peers: dict[str, PeerStatus], limits: Limits
-) -> Finding:
+def _of_absence(peer: PeerStatus, snapshot: Snapshot, peers: _Peers, limits: Limits) -> Finding:
     silent_s = snapshot.uptime_s if peer.silent_s is None else peer.silent_s
     since = "with no contact yet" if peer.silent_s is None else f"silent for {format_age(silent_s)}"
     text = f"{peer.name} is {peer.state}, {since}{f': {peer.trouble}' if peer.trouble else ''}"
@@ -224,18 +224,14 @@ def _is_held_here(queue: QueueStatus, node: str) -> bool:
     return bool(queue.packets or (queue.origin == node and queue.waiting.files))
 
 
-def _of_queue(
-    queue: QueueStatus, node: str, peers: dict[str, PeerStatus], limits: Limits
-) -> Iterator[Finding]:
+def _of_queue(queue: QueueStatus, node: str, peers: _Peers, limits: Limits) -> Iterator[Finding]:
     origin, sink, waiting = queue.origin, queue.sink, queue.waiting
     subject, is_ours = f"{origin} > {sink}", origin == node
     age_s = waiting.age_s if is_ours else queue.packet_age_s
     if _is_past(age_s, limits.waiting):
         why, advice = _about_sink(sink, peers, is_ours)
-        text = (
-            f"{sink} lacks {counted(waiting.files, 'file')} ({format_size(waiting.bytes)}) "
-            f"from {origin}, the oldest for {format_age(age_s)}"
-        )
+        amount = f"{counted(waiting.files, 'file')} ({format_size(waiting.bytes)})"
+        text = f"{sink} lacks {amount} from {origin}, the oldest for {format_age(age_s)}"
         yield Finding("waiting", subject, f"{text}: {why}" if why else text, advice)
     if queue.trouble:
         text = f"{sink} is not getting files from {origin}: {queue.trouble}"
@@ -245,10 +241,8 @@ def _of_queue(
         advice = f"Run `xfer audit {sink} --repair` at {origin}"
         yield Finding("restored", subject, f"{text}: {queue.restored}", advice)
     if (skips := queue.skips) and skips.ago_s < _RECENT_S:
-        text = (
-            f"{origin} has freed {counted(skips.files, 'file')} that {sink} never confirmed, "
-            f"the last {format_age(skips.ago_s)} ago"
-        )
+        files, ago = counted(skips.files, "file"), format_age(skips.ago_s)
+        text = f"{origin} has freed {files} that {sink} never confirmed, the last {ago} ago"
         advice = f"When it is back, run `xfer audit {sink} --repair` at {origin}"
         is_meant = sink in peers and peers[sink].state == "retired"
         yield Finding("skipped", subject, text, advice, is_ours and not is_meant)

@@ -61,12 +61,9 @@ class MonitorReports:
             is_same = node in before and before[node][0] is text
             self._decoded[node] = before[node] if is_same else (text, _decoded(node, text))
         oldest_us = self._clock.utc_us - _FORGOTTEN_AFTER_S * 1_000_000
-        return [
-            report
-            for node, (_, report) in sorted(self._decoded.items())
-            if report and (node in peers or report.taken_us > oldest_us)
-            if node not in self._ledger.decisions.retired
-        ]
+        nodes = sorted(self._decoded.keys() - self._ledger.decisions.retired.keys())
+        reports = filter(None, (self._decoded[node][1] for node in nodes))
+        return [report for report in reports if report.node in peers or report.taken_us > oldest_us]
 
     def _reporters(self, peers: Mapping[str, Peer]) -> set[str]:
         """The nodes whose reports count: configured peers, and those that a relay brought.

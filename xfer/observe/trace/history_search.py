@@ -2,18 +2,17 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from bus.names import id_of, owner
 from xfer.formats import events as ev
 from xfer.fs import paths
 from xfer.observe.log.file_query import FileQuery, Mention
 from xfer.observe.log.search import LoggedEvent, SearchableLog, SearchTerm
-from xfer.observe.trace.causal_order import in_causal_order
-from xfer.observe.trace.file_history import Episode, FileHistory, began, of_kind
+from xfer.observe.trace.file_history import Episode, FileHistory, began, in_causal_order, of_kind
 
-_Key = tuple[str, bytes, bytes]
+_Key = tuple[str, bytes, bytes]  # A file's origin, source and path.
+_Steps = list[LoggedEvent]
 
 MOST_EPISODES = 100  # For each file. A growing file may have millions.
 
@@ -54,9 +53,36 @@ def histories_of(
     return histories
 
 
-def pruned_before(log: SearchableLog) -> str:
-    said = of_kind(ev.Pruned, log.find_own([ev.Pruned]))
-    return max((pruned.before for _, pruned in said), default="")
+def unfinished(
+    query: FileQuery, log: SearchableLog, origin: str, originals: Mapping[bytes, os.stat_result]
+) -> list[bytes]:
+    """The origin's files whose present version some sink lacks. Unsent files come first.
+
+    A trace shows these first if a directory or a glob has more files than its limit.
+    """
+    newest: dict[bytes, ev.File] = {}
+    for step in log.find(query.terms(), query.may_be_in):
+        file = step.event
+        if isinstance(file, ev.File) and step.node == origin and file.source in originals:
+            is_current = _is_current(file, originals[file.source])
+            if is_current and file.shipment >= newest.get(file.source, file).shipment:
+                newest[file.source] = file
+    names = {file.shipment for file in newest.values()}
+    sinks: dict[str, tuple[str, ...]] = {}
+    holders: dict[str, ev.RangesBySink] = {}
+    for step in log.find(list(map(SearchTerm.of_id, names)), _is_plan_or_release, key="shipment"):
+        if isinstance(step.event, ev.Planned):
+            sinks[step.event.shipment] = step.event.to
+        elif isinstance(step.event, ev.Released):
+            holders[step.event.shipment] = step.event.holders
+
+    def is_delivered(file: ev.File) -> bool:
+        held = holders.get(file.shipment, {})
+        planned = sinks.get(file.shipment, ())
+        return bool(held) and all(file.index in held.get(sink, ()) for sink in planned)
+
+    unsent = sorted(originals.keys() - newest.keys())
+    return unsent + sorted(source for source, file in newest.items() if not is_delivered(file))
 
 
 def _gather(
@@ -82,11 +108,9 @@ def _key(step: LoggedEvent) -> _Key | None:
     return (step.node, event.source, event.path) if isinstance(event, Mention) else None
 
 
-def _by_file(
-    steps: Iterable[LoggedEvent], limit: int
-) -> tuple[dict[_Key, list[LoggedEvent]], bool]:
+def _by_file(steps: Iterable[LoggedEvent], limit: int) -> tuple[dict[_Key, _Steps], bool]:
     """The events of up to `limit` files, by file, and whether there are no more files."""
-    found: dict[_Key, list[LoggedEvent]] = {}
+    found: dict[_Key, _Steps] = {}
     for step in steps:
         key = _key(step)
         assert key
@@ -98,21 +122,21 @@ def _by_file(
     return {key: _once(own) for key, own in found.items()}, True
 
 
-def _newest(steps: list[LoggedEvent], most: int = MOST_EPISODES) -> list[LoggedEvent]:
+def _newest(steps: _Steps, most: int = MOST_EPISODES) -> _Steps:
     return sorted(_once(steps), key=began)[-most:]
 
 
-def _once(steps: Iterable[LoggedEvent]) -> list[LoggedEvent]:
+def _once(steps: Iterable[LoggedEvent]) -> _Steps:
     """Drop repeats. An event is in the log of every node that has heard it."""
     return list({(step.time, step.node, repr(step.event)): step for step in steps}.values())
 
 
-def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, list[LoggedEvent]]:
+def _steps_of(mentions: list[ev.Event], log: SearchableLog) -> dict[str, _Steps]:
     """The events of the mentioned shipments, without the lines about their other files."""
     names = {event.shipment for event in mentions if isinstance(event, ev.OfShipment)}
     files = (event for event in mentions if isinstance(event, ev.File))
     own = {f"shipment={file.shipment} index={file.index}".encode() for file in files}
-    found: dict[str, list[LoggedEvent]] = {name: [] for name in names}
+    found: dict[str, _Steps] = {name: [] for name in names}
     terms = list(map(SearchTerm.of_id, names))
     for step in _once(log.find(terms, lambda raw: _is_wanted(raw, own), key="shipment")):
         if isinstance(step.event, ev.OfShipment) and step.event.shipment in found:
@@ -132,9 +156,7 @@ def _is_wanted(raw: bytes, files: set[bytes]) -> bool:
     return words[2:3] not in ([b"file"], [b"listed"], [b"queued"])
 
 
-def _episodes(
-    mentions: list[LoggedEvent], by_shipment: dict[str, list[LoggedEvent]]
-) -> list[Episode]:
+def _episodes(mentions: _Steps, by_shipment: dict[str, _Steps]) -> list[Episode]:
     episodes = []
     told = {s.event.shipment for s in mentions if isinstance(s.event, ev.File)}
     for step in mentions:
@@ -150,7 +172,7 @@ def _episodes(
     return episodes
 
 
-def _episode(steps: list[LoggedEvent], index: int) -> Episode:
+def _episode(steps: _Steps, index: int) -> Episode:
     own = [step for step in steps if getattr(step.event, "index", index) == index]
     return Episode(in_causal_order(own), index)
 
@@ -167,10 +189,10 @@ def _matches(query: FileQuery, history: FileHistory) -> bool:
 
 
 def _add_stalled_sends(
-    query: FileQuery, histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
+    query: FileQuery, histories: list[FileHistory], troubles: _Steps, log: SearchableLog
 ) -> None:
     """Add each send that gave up to the files under its arguments, even those it never reached."""
-    stalls: dict[tuple[str, str], list[LoggedEvent]] = defaultdict(list)
+    stalls: dict[tuple[str, str], _Steps] = defaultdict(list)
     for step, stalled in of_kind(ev.Stalled, troubles):
         stalls[step.node, stalled.job].append(step)
     if not stalls:
@@ -190,29 +212,25 @@ def _add_stalled_sends(
                 history.episodes += [Episode([stall]) for stall in stalls[step.node, offer.job]]
 
 
-def _add_doubts(
-    histories: list[FileHistory], troubles: list[LoggedEvent], log: SearchableLog
-) -> None:
+def _add_doubts(histories: list[FileHistory], troubles: _Steps, log: SearchableLog) -> None:
     """Add each restore of a sink to the files that the sink had confirmed before it."""
     firsts: dict[tuple[str, str, str], LoggedEvent] = {}  # Each stream restates a doubt.
     for step, doubted in of_kind(ev.Doubted, troubles):
         firsts.setdefault((step.node, doubted.sink, doubted.at), step)
     for (origin, sink, at), doubt in firsts.items():
-        struck = [
-            history
-            for history in histories
-            if history.origin == origin
-            and history.of_newest()
-            and sink in {*history.holders(), *history.faults()}
-            and history.of_newest()[0].steps[0].time < doubt.time
-        ]
-        ends = (
-            step
-            for step in log.find([SearchTerm.of_verb(ev.Cleared)] if struck else [])
-            if isinstance(step.event, ev.Cleared)
-            and (step.node, step.event.sink) == (origin, sink)
-            and step.event.at >= at
-        )
-        steps = [doubt, *islice(ends, 1)]
+        shipped = (each for each in histories if each.origin == origin and each.of_newest())
+        confirmed = (each for each in shipped if sink in {*each.holders(), *each.faults()})
+        struck = [each for each in confirmed if each.of_newest()[0].steps[0].time < doubt.time]
+        cleared = of_kind(ev.Cleared, log.find([SearchTerm.of_verb(ev.Cleared)])) if struck else []
+        ends = [s for s, end in cleared if (s.node, end.sink) == (origin, sink) and end.at >= at]
         for history in struck:
-            history.episodes.append(Episode(steps))
+            history.episodes.append(Episode([doubt, *ends[:1]]))
+
+
+def _is_current(file: ev.File, status: os.stat_result) -> bool:
+    """Whether the logged version has the file's present size and mtime."""
+    return f":{status.st_size}:{status.st_mtime_ns}:" in file.status
+
+
+def _is_plan_or_release(raw: bytes) -> bool:
+    return raw.split(b" ", 3)[2:3] in ([b"planned"], [b"released"])

@@ -16,7 +16,7 @@ from xfer.fs import paths
 from xfer.ledger.operator_decisions import OperatorDecisions
 from xfer.observe.log.file_query import FileQuery
 from xfer.observe.log.search import LoggedEvent, SearchableLog
-from xfer.observe.trace.file_history import Episode, FileHistory
+from xfer.observe.trace.file_history import Episode, FileHistory, of_kind
 from xfer.origin.inputs.list_present_files import files_at, is_xfers_own, outermost
 
 
@@ -25,7 +25,7 @@ class NodeContext:
 
     def __init__(self, log: SearchableLog, home: Path | None) -> None:
         """With no home, nothing is known of watches or of what lies on a disk."""
-        self._home = home
+        self.log, self._home = log, home
         self.unreadable: dict[bytes, OSError] = {}  # Directories that `originals` could not list.
         self.decisions: dict[str, OperatorDecisions] = defaultdict(OperatorDecisions)
         self._marks: dict[tuple[str, ev.Mark], LoggedEvent] = {}
@@ -44,6 +44,12 @@ class NodeContext:
             with suppress(OSError, BadConfig):
                 return config_file.load(Path(os.path.realpath(self._home)) / "xfer.toml")
         return Config("")
+
+    @cached_property
+    def pruned_before(self) -> str:
+        """The time before which events may have been pruned, or "" if none have been."""
+        said = of_kind(ev.Pruned, self.log.find_own([ev.Pruned]))
+        return max((pruned.before for _, pruned in said), default="")
 
     def watched(self, history: FileHistory) -> tuple[Watch, os.stat_result] | None:
         """The watch of this node that has the original now, if any, and the original's status."""

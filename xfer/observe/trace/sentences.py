@@ -1,19 +1,20 @@
-"""Put a file's history into plain words."""
+"""Tell a file's story from its history: its events and state in words, and its hops' times."""
 
 import os
 from collections.abc import Iterator
 from itertools import compress, count
 
 from xfer.base.errors import show
-from xfer.base.times import moment
+from xfer.base.times import micros, moment
 from xfer.base.units import counted, format_size
 from xfer.formats import events as ev
 from xfer.formats.shipment_kinds import AtomicSet, kind_of
 from xfer.observe.log.search import LoggedEvent
 from xfer.observe.trace import notice_sentences, stage_sentences
 from xfer.observe.trace.file_history import Episode, FileHistory
-from xfer.observe.trace.hop_times import hops_of
-from xfer.observe.trace.result import Sentence, Story, Wait
+from xfer.observe.trace.result import Hop, Sentence, Story, Wait
+
+_SKEW_TOLERANCE = 0.1  # A hop gets no time if the clocks differ by more than this share of it.
 
 
 def tell(history: FileHistory, waits: list[Wait]) -> Story:
@@ -30,7 +31,7 @@ def tell(history: FileHistory, waits: list[Wait]) -> Story:
             if (step.node, text, shipment) not in said:  # A retry adds nothing.
                 sentences.insert(at, Sentence(step.time, step.node, verb, text, shipment))
     source, path = os.fsdecode(history.source), os.fsdecode(history.path)
-    hops = [hop for episode in history.episodes for hop in hops_of(episode)]
+    hops = [hop for episode in history.episodes for hop in _hops_of(episode)]
     progress = stage_sentences.progress_of(history)
     state = "; ".join([_state(history), *map(stage_sentences.summary, progress)])
     waits = [*waits, *stage_sentences.waits_of(progress)]
@@ -194,3 +195,35 @@ def _state(history: FileHistory) -> str:
     if delivered and any(file.kind == "directory" for _, file in last.said(ev.File)):
         parts[0] = f"the directory itself, apart from any contents, is {parts[0]}"
     return "; ".join(parts)
+
+
+def _hops_of(episode: Episode) -> list[Hop]:
+    """How long the file spent on each hop, where the sites' clocks agree well enough."""
+    plan = episode.first(ev.Planned)
+    if plan is None:
+        return []
+    had: dict[str, LoggedEvent] = {}  # When each node first had the file.
+    spans: dict[tuple[str, str], tuple[LoggedEvent, LoggedEvent]] = {}
+    for step in episode.steps:
+        if isinstance(step.event, ev.Relayed | ev.Received) and step.event.via in had:
+            spans.setdefault((step.event.via, step.node), (had[step.event.via], step))
+        if isinstance(step.event, ev.Planned | ev.Relayed):
+            had.setdefault(step.node, step)
+    # An effect that is dated before its cause shows how far apart the clocks are at the least.
+    answers = [
+        (arrival, release)
+        for release, released in episode.said(ev.Released)
+        for arrival, _ in episode.said(ev.Received)
+        if arrival.node in released.holders and (arrival.node not in released.held_before)
+    ]
+    skew_s = max((-_seconds(*pair) for pair in [*spans.values(), *answers]), default=0.0)
+    hops = []
+    for began, ended in spans.values():
+        seconds = _seconds(began, ended)
+        known = seconds if seconds >= 0 and skew_s <= _SKEW_TOLERANCE * seconds else None
+        hops.append(Hop(plan.shipment, began.node, ended.node, began.time, ended.time, known))
+    return hops
+
+
+def _seconds(began: LoggedEvent, ended: LoggedEvent) -> float:
+    return (micros(ended.time) - micros(began.time)) / 1e6

@@ -3,8 +3,7 @@
 import heapq
 import os
 import time
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 
 from xfer.base.errors import UsageError, XferError, cause, show
@@ -15,11 +14,10 @@ from xfer.fs.paths import lies_in
 from xfer.observe.log.file_query import FileQuery
 from xfer.observe.log.search import LoggedEvent, SearchableLog
 from xfer.observe.trace.file_history import Episode, FileHistory, began
-from xfer.observe.trace.history_search import histories_of, pruned_before
+from xfer.observe.trace.history_search import histories_of, unfinished
 from xfer.observe.trace.node_context import NodeContext, has_contents
 from xfer.observe.trace.result import Story
 from xfer.observe.trace.sentences import tell
-from xfer.observe.trace.undelivered_first import unfinished
 from xfer.observe.trace.wait_reasons import waits_of
 
 LIMIT = 100
@@ -45,27 +43,23 @@ def stories(
     context = NodeContext(log, None if logs else home)
     asked = FileQuery(through_symlink(context.config.watches, text), log)
     histories = histories_of(asked, log, limit)
-    before = cache(lambda: pruned_before(log))
     if not (asked.shipment or asked.digest):
         is_known_here = any(lies_in(history.source, asked.absolute) for history in histories)
         may_be_in_inbox = not histories or (has_contents(asked, histories) and not is_known_here)
         if b"/" in asked.tail and may_be_in_inbox and asked.look_in_inboxes(log):
             histories = histories_of(asked, log, limit)
-        histories = _with_unsent(asked, log, context, histories, limit, before)
+        histories = _with_unsent(asked, context, histories, limit)
         histories = histories or histories_of(asked, log, limit, directories=True)
     if not histories and context.is_left_out(asked):
-        raise XferError(
-            f"no watch takes {show(text)}. See `include`, `exclude` and `skip_unfinished` in "
-            "xfer.toml."
-        )
-    if not histories and before():
-        raise XferError(
-            f"the log does not mention {show(text)}. If it was sent before {before()[:19]}Z, its "
-            "history was pruned; see keep_log. Else try its name alone, or its digest."
-        )
+        advice = "See `include`, `exclude` and `skip_unfinished` in xfer.toml."
+        raise XferError(f"no watch takes {show(text)}. {advice}")
+    if not histories and (before := context.pruned_before):
+        why = f"If it was sent before {before[:19]}Z, its history was pruned; see keep_log."
+        advice = "Else try its name alone, or its digest."
+        raise XferError(f"the log does not mention {show(text)}. {why} {advice}")
     told = []
     for history in histories:
-        history.pruned_before = before() if history.has_gaps() else ""
+        history.pruned_before = context.pruned_before if history.has_gaps() else ""
         context.add_marks(history)
         history.episodes.sort(key=lambda episode: began(episode.steps[0]))
         history.has_changed = not asked.shipment and context.has_changed(history)
@@ -79,18 +73,13 @@ def stories(
 
 
 def _with_unsent(
-    asked: FileQuery,
-    log: SearchableLog,
-    context: NodeContext,
-    logged: list[FileHistory],
-    limit: int,
-    before: Callable[[], str],
+    asked: FileQuery, context: NodeContext, logged: list[FileHistory], limit: int
 ) -> list[FileHistory]:
     """Add the files that the log does not know. Past the limit, drop delivered files first."""
 
     def is_recent(status: os.stat_result) -> bool:
         """An older file may have been shipped in a part of the log that is gone."""
-        return moment(status.st_ctime_ns // 1000) > before()
+        return moment(status.st_ctime_ns // 1000) > context.pruned_before
 
     found = (pair for pair in context.originals(asked, logged) if is_recent(pair[1]))
     newest = heapq.nlargest(_MOST_ORIGINALS, found, key=lambda pair: pair[1].st_ctime_ns)
@@ -98,21 +87,17 @@ def _with_unsent(
     first: list[FileHistory] = []
     if len(logged) >= limit and here:  # The search stopped early, so the log may know more.
         statuses = {history.source: status for history, status in newest}
-        here = {source: here[source] for source in unfinished(asked, log, origin, statuses)[:limit]}
-        first = histories_of(asked, log, limit, here.keys()) if here else []
+        urgent = unfinished(asked, context.log, origin, statuses)[:limit]
+        here = {source: here[source] for source in urgent}
+        first = histories_of(asked, context.log, limit, here.keys()) if here else []
     for history in first + logged:
         if history.origin == origin:
             here.pop(history.source, None)
-    unlisted = [
-        _unlisted(origin, directory, error)
-        for directory, error in context.unreadable.items()
-        if asked.is_glob or asked.names_any([directory])
-    ]
+    unlisted = []
+    for directory, error in context.unreadable.items():
+        if asked.is_glob or asked.names_any([directory]):
+            failed = Failed(b"", directory, f"cannot list it: {cause(error)}")
+            step = LoggedEvent(moment(time.time_ns() // 1000), origin, failed)
+            unlisted.append(FileHistory(origin, directory, b"", [Episode([step])]))
     ranked = [*unlisted, *(here[source] for source in sorted(here)), *first, *logged]
     return list({(each.origin, each.source, each.path): each for each in ranked}.values())[:limit]
-
-
-def _unlisted(origin: str, directory: bytes, error: OSError) -> FileHistory:
-    failed = Failed(b"", directory, f"cannot list it: {cause(error)}")
-    step = LoggedEvent(moment(time.time_ns() // 1000), origin, failed)
-    return FileHistory(origin, directory, b"", [Episode([step])])

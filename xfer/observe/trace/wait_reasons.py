@@ -39,10 +39,7 @@ def waits_of(history: FileHistory, context: NodeContext) -> list[Wait]:
         waits.append(Wait(history.origin, "doubt", text, doubt.sink, step.time))
     for sink in sorted(history.faults().keys() - {wait.sink for wait in waits}):
         waits.append(Wait(history.origin, "repair", f"for `xfer audit {sink} --repair`", sink))
-    if not waits:
-        return []
-    status = watched[1] if watched else newest[-1].status() if newest else None
-    return _as_decided(history, waits, status, context)
+    return _as_decided(history, waits, context) if waits else []
 
 
 def _while_open(history: FileHistory, episode: Episode, holders: list[str]) -> Iterator[Wait]:
@@ -60,11 +57,9 @@ def _while_open(history: FileHistory, episode: Episode, holders: list[str]) -> I
         yield Wait(origin, "release", text, since=episode.steps[-1].time)
     elif said := episode.said(ev.Satisfied):
         step, satisfied = said[-1]
-        text = (
-            f"for the grace to end at {moment(satisfied.grace_ends_us)[:19]}Z. "
-            "The release rule holds, and the sinks that still lack it are then skipped"
-        )
-        yield Wait(origin, "grace", text, since=step.time)
+        ends = moment(satisfied.grace_ends_us)[:19]
+        why = "The release rule holds, and the sinks that still lack it are then skipped"
+        yield Wait(origin, "grace", f"for the grace to end at {ends}Z. {why}", since=step.time)
 
 
 def _on_its_way(origin: str, episode: Episode, plan: ev.Planned, sink: str) -> Iterator[Wait]:
@@ -245,24 +240,21 @@ def _before_shipping(history: FileHistory, watch: Watch, status: os.stat_result)
         text = f"to settle: {where}, and must stay unchanged for {format_duration(settle_s)}"
         yield Wait(origin, "settling", text, since=since)
     else:
-        text = (
-            f"for a shipment to {', '.join(watch.to)}: {where}. It gets one when it has settled, "
-            "no writer has it open, and the files before it have left"
-        )
+        when = "when it has settled, no writer has it open, and the files before it have left"
+        text = f"for a shipment to {', '.join(watch.to)}: {where}. It gets one {when}"
         yield Wait(origin, "watch", text, since=since)
 
 
-def _as_decided(
-    history: FileHistory, waits: list[Wait], status: os.stat_result | None, context: NodeContext
-) -> list[Wait]:
+def _as_decided(history: FileHistory, waits: list[Wait], context: NodeContext) -> list[Wait]:
     """Put operators' decisions before the other waits. Only the deciding node's log has them."""
     origin, first = history.origin, []
     own = context.decisions[origin]
-    is_moving = any(not episode.is_closed() for episode in history.of_newest())
+    watched, newest = context.watched(history), history.of_newest()
+    status = watched[1] if watched else newest[-1].status() if newest else None
+    is_moving = any(not episode.is_closed() for episode in newest)
     if status and not is_moving and own.marks.is_cancelled(history.source, status.st_ctime_ns):
         return [Wait(origin, "cancelled", "for `xfer retry`, since an operator cancelled it")]
     for directory, pause in own.paused_watches.items():
-        watched = context.watched(history)
         if watched[0].dir == directory if watched else paths.lies_in(history.source, directory):
             first.append(_paused(origin, f"the watch {show(directory)}", pause))
     for sink in sorted(own.retired.keys() & {wait.sink or "" for wait in waits}):

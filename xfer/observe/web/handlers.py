@@ -16,6 +16,7 @@ from xfer.observe.status.snapshot import REASONS, Snapshot
 from xfer.observe.web.backlog_chart import STEP_S, BacklogChart
 from xfer.observe.web.http_server import HttpError, Response
 from xfer.observe.web.search_queue import SearchQueue
+from xfer.observe.web.secret_url import new_secret
 
 _KINDS = {
     ".html": "text/html",
@@ -26,19 +27,14 @@ _KINDS = {
 _FRESH_S = 1.0  # However many requests come, the cores take only one snapshot in this time.
 _PATIENCE_S, _POLL_S = 5.0, 0.02
 
+_Schedule = Callable[[Callable[[], None]], None]  # Has another thread make a call.
+
 
 class PageHandlers:
     """Owns the page's secret, and the snapshot that all its readers share."""
 
-    def __init__(
-        self,
-        *,
-        home: Path,
-        secret: str,
-        collector: StatusCollector,
-        on_cores_thread: Callable[[Callable[[], None]], None],
-    ) -> None:
-        self._prefix = f"/{secret}"
+    def __init__(self, home: Path, collector: StatusCollector, on_cores_thread: _Schedule) -> None:
+        self.secret = new_secret()
         self._collector, self._on_cores_thread = collector, on_cores_thread
         self._searches, self._backlog = SearchQueue(home), BacklogChart()
         self._snapshot: asyncio.Task[Snapshot] | None = None
@@ -55,10 +51,8 @@ class PageHandlers:
             for file in Path(__file__).with_name("static").iterdir()
             if file.suffix in _KINDS
         }
-        self._fixed |= {
-            "/": self._fixed["/index.html"],
-            "/api/reasons": Response(json.encode(REASONS)),
-        }
+        self._fixed["/"] = self._fixed["/index.html"]
+        self._fixed["/api/reasons"] = Response(json.encode(REASONS))
 
     async def answer(self, path: str, query: dict[str, str]) -> Response:
         if path != "/metrics":  # The metrics name no file, so they need no secret.
@@ -75,14 +69,14 @@ class PageHandlers:
         return self._answers[path]
 
     def _after_secret(self, path: str) -> str:
-        length = len(self._prefix)
-        if not hmac.compare_digest(path[: length + 1], f"{self._prefix}/"):
+        prefix = f"/{self.secret}/"
+        if not hmac.compare_digest(path[: len(prefix)], prefix):
             text = (
                 "This address has expired, or lacks its secret. The address changes whenever the "
                 "node starts, and `xfer status` prints the new one."
             )
             raise HttpError(HTTPStatus.FORBIDDEN, text)
-        return path[length:]
+        return "/" + path.removeprefix(prefix)
 
     async def keep_history(self) -> None:
         while True:

@@ -48,6 +48,10 @@ class Response(Struct):
     status: HTTPStatus = HTTPStatus.OK
 
 
+_Answer = Callable[[str, dict[str, str]], Awaitable[Response]]
+_Background = Callable[[], Coroutine[None, None, None]]
+
+
 class HttpError(Exception):
     """Raised to answer a request with an error status and a line of text."""
 
@@ -58,12 +62,7 @@ class HttpError(Exception):
 class HttpServer:
     """Owns the listening socket and the thread that serves it. It starts as soon as it is made."""
 
-    def __init__(
-        self,
-        address: Address,
-        answer: Callable[[str, dict[str, str]], Awaitable[Response]],
-        meanwhile: Callable[[], Coroutine[None, None, None]],
-    ) -> None:
+    def __init__(self, address: Address, answer: _Answer, meanwhile: _Background) -> None:
         """`answer` takes a request's path and query. `meanwhile` is a background task.
 
         Both run on the server's thread.
@@ -90,7 +89,7 @@ class HttpServer:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner, self._socket:
             runner.run(asyncio.wait([self._main]))
 
-    async def _accept(self, meanwhile: Callable[[], Coroutine[None, None, None]]) -> None:
+    async def _accept(self, meanwhile: _Background) -> None:
         background = asyncio.create_task(meanwhile())
         visits: list[asyncio.Task[None]] = []
         try:

@@ -48,16 +48,10 @@ class PageService:
         from xfer.observe.web.handlers import PageHandlers
         from xfer.observe.web.http_server import HttpServer
 
-        secret = secret_url.new_secret()
-        site = PageHandlers(
-            home=self._home,
-            secret=secret,
-            collector=self._collector,
-            on_cores_thread=self._on_cores_thread,
-        )
+        site = PageHandlers(self._home, self._collector, self._on_cores_thread)
         server = HttpServer(address, site.answer, site.keep_history)
         try:
-            secret_url.publish_url(self._home, f"http://{server.address}/{secret}/")
+            secret_url.publish_url(self._home, f"http://{server.address}/{site.secret}/")
         except OSError:
             server.stop()
             raise
