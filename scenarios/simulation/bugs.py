@@ -253,8 +253,8 @@ BUGS = {
         seed=25,
     ),
     "open-shipment-not-doubted": Bug(
-        "xfer.origin.ship.shipment:Shipment.doubt",
-        "self.doubted.add(sink)",
+        "xfer.origin.ship.shipment:Shipment.on_sink_restored",
+        "self.restored_sinks.add(sink)",
         "pass",
         "is lost",
         ("restored_sink", "partition"),

@@ -56,7 +56,7 @@ class Origin:
             recovered=self._recovered,
             freer=Freer(file_clocks),
             has_another_route=has_another_route,
-            covered=self._covered,
+            busy_paths=self._busy_paths,
             clock=clock,
             ids=ids,
             emit=emit,
@@ -282,13 +282,13 @@ class Origin:
     def topic_of(self, sinks: tuple[str, ...]) -> Topic:
         return Topic(self._home.name, tuple(sorted({*sinks, *self._config.monitors})))
 
-    def _covered(self, observer: Observer) -> list[bytes]:
+    def _busy_paths(self, observer: Observer) -> list[bytes]:
         """The paths that other sends or watches are shipping, which this one must not delete."""
         sends = [s for s in self.sends if s.progress is not observer and s.is_shipping()]
-        covered = [root.source for send in sends for root in send.roots]
+        busy_paths = [root.source for send in sends for root in send.roots]
         if not any(watcher.orders is observer for watcher in self.watches):
-            covered += [watcher.watch.dir for watcher in self.watches if watcher.orders.open]
-        return covered
+            busy_paths += [watcher.watch.dir for watcher in self.watches if watcher.orders.open]
+        return busy_paths
 
 
 def _is_same_move(job: SendJob, other: SendJob) -> bool:

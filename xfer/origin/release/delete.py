@@ -29,7 +29,7 @@ from xfer.origin.originals import Reading
 from xfer.origin.release import locks_and_permissions, move, writer_evidence
 from xfer.origin.release.inode_lock import InodeLock
 
-IS_COVERED = "another send or a watch is still shipping from there; run again"
+IS_BUSY = "another send or a watch is still shipping from there; run again"
 _LEASED_READ_BYTES = 8 << 20
 _freeing_now: set[bytes] = set()  # Shipments' ids. They tell a scan which private names are in use.
 _HARD_LINKS_REMEMBERED = 50_000
@@ -66,9 +66,11 @@ class FreeRequest(Struct, frozen=True, kw_only=True):
     algorithm: Algorithm
     least_age_s: float  # How old an original's times must be, if its writers cannot be seen.
     move_to: bytes = b""
-    covered: Sequence[bytes] = ()  # The paths that others are still shipping from.
+    busy_paths: Sequence[bytes] = ()  # The paths that others are still shipping from.
     unsound: Container[bytes] = ()  # The sources of which an audit has found a copy unsound.
-    is_lent: bool = False  # The inbox's hard links have moved their ctimes, so compare their bytes.
+    # The node's own inbox has copied them. One with a new ctime is then judged by its bytes, since
+    # a set that release 0.2.0 began was hard-linked instead, and a new link changes the ctime.
+    is_local_copy: bool = False
 
 
 class _Names(Struct, gc=False):
@@ -185,8 +187,8 @@ class _Sweep:
         )
         kept = partial(Kept, self._shipment, index, original.source)
         try:
-            if any(paths.lies_in(original.source, path) for path in self._freeing.covered):
-                raise XferError(IS_COVERED)
+            if any(paths.lies_in(original.source, path) for path in self._freeing.busy_paths):
+                raise XferError(IS_BUSY)
             if original.source in self._freeing.unsound:
                 raise XferError("an audit found a sink's copy of it unsound; run again")
             with InodeLock("original", directory.device, original.status.st_ino):
@@ -212,7 +214,7 @@ class _Sweep:
             freed.kept.append(kept(cause(error)))
 
     def _delete_file(self, directory: _Directory, names: _Names, reading: Reading) -> None:
-        read, is_lent = reading.original.status, self._freeing.is_lent
+        read, is_local_copy = reading.original.status, self._freeing.is_local_copy
         if not _is_same_content(os.lstat(names.public, dir_fd=directory.fd), read):
             raise _Differs
         with durable.opened(names.public, durable.READ, dir_fd=directory.fd) as fd:
@@ -224,7 +226,7 @@ class _Sweep:
                 ctimes = [before.st_ctime_ns]
             # A ctime that we did not cause may come from a sink that has told another node
             # "already here". That node will delete its own copy, so this one must stay.
-            is_untouched = is_lent or (
+            is_untouched = is_local_copy or (
                 read.st_ctime_ns in ctimes and before.st_mode == read.st_mode
             )
             if not (is_untouched and _is_same_content(before, read)):

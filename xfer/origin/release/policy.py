@@ -46,7 +46,9 @@ class Terms(Struct, frozen=True, cache_hash=True):
 
 class _Verdict(Struct, frozen=True, gc=False):
     held_by: Sinks  # The sinks whose receipts count.
-    lacking: Sinks  # The other sinks. Any that `Ship.to` does not name are skipped.
+    # The sinks with no receipt that counts. Once the rule holds and the grace is over, they are
+    # skipped: they are still listed here, but are not in `Ship.to` and are not sent the file.
+    lacking: Sinks
 
 
 class Ship(_Verdict, frozen=True):
@@ -104,7 +106,8 @@ def decide(
     recheck: Sinks = ()
     if is_due and holders.unsound:
         recheck = tuple(sink for sink in held_by if sink in holders.unsound)
-    # A delay that has passed counts only if some copy has been sound throughout.
+    # The delay keeps the original until a sink has had a good copy for that long. If audits found
+    # every holder's copy unsound, none has, so the shipment that rechecks them must not free it.
     may_free = is_due and (not terms.delay_us or recheck != held_by)
 
     if lacking and not (is_safe and is_grace_over):

@@ -33,12 +33,13 @@ class Releaser:
         *,
         recovered: RecoveredShipments,
         freer: Freer,
-        covered: Callable[[Observer], list[bytes]],
+        busy_paths: Callable[[Observer], list[bytes]],
         clock: Clock,
         emit: Emit,
     ) -> None:
+        """`busy_paths` gives what other sends and watches are shipping. Nothing there is freed."""
         self._table, self._recovered, self._freer = table, recovered, freer
-        self._covered, self._clock, self._emit = covered, clock, emit
+        self._busy_paths, self._clock, self._emit = busy_paths, clock, emit
         self._in_grace: dict[Shipment, None] = {}
         self._reviewed_at_s = 0.0
 
@@ -65,9 +66,9 @@ class Releaser:
         is_whole = confirmed and not shipment.leaves_out((sink,))
         if not (is_whole and shipment.order.plan.watch):  # A watch counts no deliveries.
             self._with_originals(shipment, report)
-        self.do_without(shipment, sink)
+        self.stop_waiting_for(shipment, sink)
 
-    def do_without(self, shipment: Shipment, sink: str) -> None:
+    def stop_waiting_for(self, shipment: Shipment, sink: str) -> None:
         """End the sink's part in the shipment, whatever it has confirmed."""
         self._table.end_transfer(shipment, sink)
         self.review(shipment)
@@ -94,9 +95,10 @@ class Releaser:
         else:
             self.close(shipment, f"gave up on {', '.join(shipment.given_up)}")
 
-    def hurry(self, observer: Observer) -> None:
+    def end_grace(self, observer: Observer) -> None:
+        """Have the next `tick` close those of this observer's shipments that are in their grace."""
         for shipment in self._in_grace:
-            shipment.is_hurried |= shipment.order.observer is observer
+            shipment.is_grace_cut_short |= shipment.order.observer is observer
 
     def tick(self) -> None:
         if self._clock.now_s - self._reviewed_at_s >= 1:
@@ -104,7 +106,7 @@ class Releaser:
             for shipment in [s for s in self._in_grace if s.is_grace_over(self._clock.utc_us)]:
                 self._close_when_read(shipment)
 
-    def report_unmade(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
+    def report_packing_failure(self, shipment: Shipment, has_changed: bool, reason: str) -> None:
         """Report that a packet cannot be made, or would differ from the one made before."""
         order = shipment.order
 
@@ -160,16 +162,16 @@ class Releaser:
             algorithm=ALGORITHMS[order.plan.algorithm],
             least_age_s=order.release.least_age_s,
             move_to=released.move_to(),
-            covered=self._covered(order.observer),
+            busy_paths=self._busy_paths(order.observer),
             unsound=order.observer.unsound,
-            is_lent=bool(order.plan.lent),
+            is_local_copy=bool(order.plan.lent),
         )
         restored: list[str] = []  # Sinks that the release relies on, and that were restored since.
 
         def free() -> tuple[dict[int, Reading], FreeResult]:
             # The news of a restore often comes right behind the receipts that it voids. The worker
             # therefore reads the live set, at the last moment before it deletes.
-            restored.extend(sink for sink in released.holders if sink in shipment.doubted)
+            restored.extend(sink for sink in released.holders if sink in shipment.restored_sinks)
             if restored:
                 return {}, FreeResult()
             every = source if isinstance(source, list) else source()
@@ -179,7 +181,7 @@ class Releaser:
         def freed(result: tuple[dict[int, Reading], FreeResult]) -> None:
             readings, done = result
             for sink in restored:
-                shipment.report_doubt(sink)
+                shipment.report_restore(sink)
             outcome.deleted = [readings[index].original for index in done.deleted]
             outcome.changed += [readings[kept.index].original for kept in done.changed]
             outcome.deferred = [readings[d.index].original for d in done.deferred if d.digest]
@@ -208,7 +210,7 @@ class Releaser:
         """Log which sinks have finished, so that a watch can retry them before the rest answer."""
         plan = shipment.order.plan
         done = tuple(sink for sink in plan.to if sink not in shipment.transfers)
-        done += tuple(sink for sink in plan.held_by if sink in shipment.doubted)
+        done += tuple(sink for sink in plan.held_by if sink in shipment.restored_sinks)
         # A sink that the watch has gained since will get nothing from this shipment either.
         done += () if plan.beside or plan.growing else shipment.left_out()
         is_new = shipment.packed is not None and done != shipment.said_done

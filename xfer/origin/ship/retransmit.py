@@ -148,7 +148,7 @@ class Retransmitter:
             return
         others = (each for each in shipment.transfers.values() if each.sink != sink)
         self.withdraw(shipment, [each for each in others if not each.withdrawn])
-        self._releaser.do_without(shipment, sink)
+        self._releaser.stop_waiting_for(shipment, sink)
 
     def _ask(self, shipment: Shipment, transfer: SinkTransfer) -> None:
         self._emit(Post(shipment.order.topic, [transfer.ask(shipment.name, self._clock.utc_us)]))

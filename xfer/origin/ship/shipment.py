@@ -110,15 +110,15 @@ class Shipment:
         self.readings: list[Reading] | Callable[[], list[Reading]] = []
         self.outcome = Outcome()
         self.is_closed = self.is_being_read = self.has_said_satisfied = False
-        # Its grace is cut short: the disk is low, or a scan has already skipped the other sinks.
-        self.is_hurried = bool(order.satisfied_us) and not order.plan.to
+        # True if the disk is low, or a scan has already skipped the other sinks.
+        self.is_grace_cut_short = bool(order.satisfied_us) and not order.plan.to
         self.said_done: tuple[str, ...] = ()  # The sinks in its last `answered` line.
         self.given_up: list[str] = []
         self.retired: tuple[str, ...] = ()
         self.refusals: dict[tuple[str, int], str] = {}
         self.confirmed: dict[str, Ranges] = {}
         self.inboxes: dict[str, str] = {}  # The marker in each receipt that still counts.
-        self.doubted: set[str] = set()  # Sinks that were restored after their receipt.
+        self.restored_sinks: set[str] = set()  # Sinks that were restored after their receipt.
         # The notice and the directories that are never freed. The log does not mark the latter.
         self.staying = notice_of(self.kind)
 
@@ -145,21 +145,21 @@ class Shipment:
 
     def holders(self) -> dict[str, Ranges]:
         held = self.packed.holders(self.confirmed, self.order.plan) if self.packed else {}
-        return {sink: files for sink, files in held.items() if sink not in self.doubted}
+        return {sink: files for sink, files in held.items() if sink not in self.restored_sinks}
 
-    def doubt(self, sink: str) -> None:
+    def on_sink_restored(self, sink: str) -> None:
         """The sink was restored, so what it has confirmed until now must free nothing."""
         order = self.order
         self.inboxes.pop(sink, None)
         is_relied_on = sink in self.confirmed or sink in order.plan.held_by
         # Any watch may delete on these receipts later, once it is resumed or changed.
         if is_relied_on and (order.release.delete or order.plan.watch):
-            self.doubted.add(sink)
+            self.restored_sinks.add(sink)
             self.said_done = ()
             if not self.is_closed:
-                self.report_doubt(sink)
+                self.report_restore(sink)
 
-    def report_doubt(self, sink: str) -> None:
+    def report_restore(self, sink: str) -> None:
         """A watch needs no report, because it sends the files again by itself."""
         if not self.order.plan.watch:
             reason = f"its originals are not deleted, since {sink} was restored; run again"
@@ -172,7 +172,7 @@ class Shipment:
 
     def leaves_out(self, sinks: tuple[str, ...]) -> bool:
         """Whether any of these sinks has not confirmed every file, or was restored since."""
-        if not self.doubted.isdisjoint(sinks):
+        if not self.restored_sinks.isdisjoint(sinks):
             return True
         return any(self._every() - self.confirmed.get(sink, Ranges()) for sink in sinks)
 
@@ -196,7 +196,7 @@ class Shipment:
     def _is_free(self, holders: Holders, now_us: int) -> bool:
         terms, held_us = self.order.release.terms(), self.order.satisfied_us
         verdict = policy.decide(
-            terms, holders, held_us=held_us, now_us=now_us, is_disk_low=self.is_hurried
+            terms, holders, held_us=held_us, now_us=now_us, is_disk_low=self.is_grace_cut_short
         )
         return isinstance(verdict, policy.Free)
 
@@ -219,7 +219,7 @@ class Shipment:
             held = [(files & confirmed, (*sinks, sink)) for files, sinks in groups]
             lacked = [(files - confirmed, sinks) for files, sinks in groups]
             groups = [(files, sinks) for files, sinks in held + lacked if files]
-        return [(files, Holders.of(sinks, restored=self.doubted)) for files, sinks in groups]
+        return [(files, Holders.of(sinks, restored=self.restored_sinks)) for files, sinks in groups]
 
     def _every(self) -> Ranges:
         return Ranges.below(self.packed.files if self.packed else 0)

@@ -52,7 +52,7 @@ class Shipper:
         recovered: RecoveredShipments,
         freer: Freer,
         has_another_route: Callable[[str, set[str]], bool],
-        covered: Callable[[Observer], list[bytes]],
+        busy_paths: Callable[[Observer], list[bytes]],
         clock: Clock,
         ids: Ids,
         emit: Emit,
@@ -63,7 +63,7 @@ class Shipper:
         self._table = table = ShipmentTable(queues, clock)
         self.scheduler = table.scheduler
         self._releaser = Releaser(
-            table, recovered=recovered, freer=freer, covered=covered, clock=clock, emit=emit
+            table, recovered=recovered, freer=freer, busy_paths=busy_paths, clock=clock, emit=emit
         )
         self._retransmitter = Retransmitter(
             table, self._releaser, has_another_route=has_another_route, clock=clock, emit=emit
@@ -92,13 +92,13 @@ class Shipper:
             else:
                 self._retransmitter.restore(shipment, transfer, known)
         for sink in self._ledger.restored_sinks.of(known.topic.origin):
-            shipment.doubt(sink)
+            shipment.on_sink_restored(sink)
         self._releaser.review(shipment)
 
     def on_sink_restored(self, sink: str) -> None:
         """The sink was restored from a backup, so its receipts until now must free nothing."""
         for shipment in list(self._table.by_order.values()):
-            shipment.doubt(sink)
+            shipment.on_sink_restored(sink)
             # The review lets a watch send to that sink again without waiting for the others.
             if shipment.transfers:
                 self._releaser.review(shipment)
@@ -166,9 +166,9 @@ class Shipper:
                 self._table.end_transfer(shipment, sink)
                 self._releaser.review(shipment)
 
-    def hurry(self, observer: Observer) -> None:
+    def end_grace(self, observer: Observer) -> None:
         """The disk runs short, so the grace of this observer's shipments ends now."""
-        self._releaser.hurry(observer)
+        self._releaser.end_grace(observer)
 
     def is_idle(self) -> bool:
         return not self._table.by_order
@@ -292,7 +292,7 @@ class Shipper:
         if shipment.is_closed:
             return
         if isinstance(made, Exception):
-            self._on_unmade(read, made)
+            self._on_packing_failed(read, made)
             return
         if made.contents and shipment.packed is None:
             self._log_contents(shipment, made.contents)
@@ -314,7 +314,7 @@ class Shipper:
         changes = [events.Changed(original.path, original.source) for original in contents.changed]
         self._emit(Post(order.topic, [*contents.failed, *changes, packed], contents.lines))
 
-    def _on_unmade(self, read: PacketRead, error: Exception) -> None:
+    def _on_packing_failed(self, read: PacketRead, error: Exception) -> None:
         shipment, order, transfers = read.shipment, read.shipment.order, read.waiting()
         has_changed, must_stay = isinstance(error, HasChanged), shipment.must_not_be_cancelled()
         if isinstance(error, set_packing.FaultySet):
@@ -327,7 +327,7 @@ class Shipper:
                 order.observer.failed(failure)
         elif not must_stay or (transfers and not has_changed):
             # What is not reported here is left to the watch's next scan.
-            self._releaser.report_unmade(shipment, has_changed, advice(error))
+            self._releaser.report_packing_failure(shipment, has_changed, advice(error))
         if must_stay:
             self._retransmitter.withdraw(shipment, transfers)
         else:

@@ -16,12 +16,12 @@ from xfer.origin.ship.shipment import Client, Observer, Order, Release, Shipment
 def test_a_restored_sink_is_logged_as_owed_only_once_the_files_are_in_the_log():
     said, sinks = [], ("far", "near")
     releaser = Releaser(
-        None, recovered=None, freer=None, covered=None, clock=Clock(), emit=said.append
+        None, recovered=None, freer=None, busy_paths=None, clock=Clock(), emit=said.append
     )
     plan = Planned(shipment(), ("far",), "xxh3", held_by=("near",), watch=b"/out#1")
     order = Order(None, None, Topic("summit", sinks), plan, None, Release(sinks, True), 1)
     sending = Shipment(order, 5, 0)
-    sending.doubt("near")
+    sending.on_sink_restored("near")
     releaser.review(sending)
     assert not said
 
@@ -42,7 +42,7 @@ class Rig:
             table,
             recovered=None,
             freer=SimpleNamespace(free=lambda _, readings: self.freed.extend(readings)),
-            covered=lambda _: [],
+            busy_paths=lambda _: [],
             clock=self.clock,
             emit=self.actions.append,
         )
@@ -86,16 +86,16 @@ def test_within_the_grace_only_a_file_that_every_sink_has_is_freed():
 def test_a_low_disk_ends_the_grace_of_its_own_watch_only():
     rig = Rig()
     rig.confirm("a")
-    rig.releaser.hurry(Observer())
+    rig.releaser.end_grace(Observer())
     assert not rig.released_after(1)
-    rig.releaser.hurry(rig.order.observer)
+    rig.releaser.end_grace(rig.order.observer)
     assert list(rig.released_after(1).delete) == [0, 1]
 
 
 def test_a_restored_sink_meets_no_rule():
     rig = Rig()
     rig.confirm("a")
-    rig.shipment.doubt("a")
+    rig.shipment.on_sink_restored("a")
     assert not rig.released_after(999)
 
 
@@ -107,6 +107,6 @@ def test_freeing_runs_in_the_watchs_lane_and_heeds_a_restore_up_to_its_start(is_
     work = rig.actions[-1]
     assert work.lane == ("free", rig.order.lane)
     if is_restored:
-        rig.shipment.doubt("a")
+        rig.shipment.on_sink_restored("a")
     work.call()
     assert rig.freed == freed

@@ -276,16 +276,22 @@ class NoticeIntake(Intake):
             for ready in review.ready:
                 for action in ready.action.by_shipment():
                     self._ship_set(ready, action)
-        elif self._planner.lends:  # The files keep their first names, and may yet be written to.
+        elif self._planner.copies_locally:
+            # The originals stay during a pause. If release 0.2.0 hard-linked them into the inbox,
+            # a write to one could still change the delivered file.
             events = [event for event in events if not isinstance(event, Completed)]
         if events:
             await self._log(events)
             self._reviews.request([e.source for e in events if isinstance(e, Judged | Completed)])
 
     def _is_set_busy(self, original: Original) -> bool:
-        """A new ctime normally ends a back-off, but not if the inbox's hard links cause it."""
+        """Whether a review must pass over this original.
+
+        A new ctime normally ends a back-off. It does not for a local copy, since in a set that
+        release 0.2.0 began the inbox's hard links change the ctime.
+        """
         is_backing_off = self._orders.retries.is_backing_off(original.source)
-        return (self._planner.lends and is_backing_off) or self._orders.is_busy(original)
+        return (self._planner.copies_locally and is_backing_off) or self._orders.is_busy(original)
 
     def _ship_set(self, ready: ReadySet, action: PlannedAction) -> None:
         judged, sinks = ready.judged, action.send_to
@@ -293,11 +299,11 @@ class NoticeIntake(Intake):
         self._ids.move_past(judged.notice, is_from_own_log=True)
         rank = -judged.claimed_us if self._watch.newest_first else judged.claimed_us
         settings = self._orders.settings(action, judged.algorithm, rank)
-        lent = judged.source if ready.is_lent else b""
-        compare = sinks if action.compare or lent else ()
+        compare = sinks if action.compare or ready.is_local_copy else ()
         groups = [set_packing.PacketGroup(ready.originals)]
         plan, packer = set_packing.make(settings, groups, sinks, compare, notice=True)
-        plan = structs.replace(plan, shoved=judged.shoved, lent=lent)
+        local_notice = judged.source if ready.is_local_copy else b""
+        plan = structs.replace(plan, shoved=judged.shoved, lent=local_notice)
         self._orders.place(plan, packer, ready.originals, action)
 
     # Shared by both

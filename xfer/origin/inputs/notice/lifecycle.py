@@ -37,7 +37,7 @@ class ReadySet(Struct):
     judged: Judged
     originals: list[Original]  # The notice is the last.
     action: PlannedAction
-    is_lent: bool  # The node's own inbox is to take hard links to the files.
+    is_local_copy: bool  # The node's own inbox is to copy or reflink the originals.
 
 
 class Review(Struct):
@@ -119,8 +119,9 @@ class NoticeLifecycle:
             action = self._apply_marks(judged, originals, version, action, review.marked)
             is_urgent = action and (action.priority or 0) > self._watch.priority
             if action and (is_urgent or not is_surplus) and not any(map(review.is_busy, originals)):
-                is_lent = action.is_due and not action.held_by and self._can_lend(originals)
-                review.ready.append(ReadySet(judged, originals, action, is_lent))
+                is_move = action.is_due and not action.held_by
+                is_local_copy = is_move and self._can_copy_locally(originals)
+                review.ready.append(ReadySet(judged, originals, action, is_local_copy))
                 review.room -= 0 if version else len(originals)
         elif not is_open and policy.rule_holds(self._terms, holders):
             # Enough sinks hold the set, and the others can no longer be sent the whole of it.
@@ -175,14 +176,17 @@ class NoticeLifecycle:
         given = [each for each in actions if each and each.priority is not None]
         return max(given, key=lambda each: each.priority or 0, default=action)
 
-    def _can_lend(self, originals: list[Original]) -> bool:
+    def _can_copy_locally(self, originals: list[Original]) -> bool:
         with suppress(OSError):
-            if self._own_inbox and all(map(self._planner.may_lend, originals)):
+            if self._own_inbox and all(map(self._planner.may_copy_locally, originals)):
                 return os.stat(self._own_inbox.dir).st_dev == originals[0].status.st_dev
         return False
 
     def _overwritten(self, judged: Judged) -> list[Faulted]:
-        """Faults for hard-linked files that were written to before their first names were freed."""
+        """Faults for originals that were written to while the inbox had hard links to them.
+
+        Only a set that release 0.2.0 began has such links. Any other local copy is a separate file.
+        """
         faults, reason = [], "it was written to while it was being moved to the inbox"
         inbox = self._own_inbox
         if inbox is None or self._directory.config.name not in self._watch.to:
@@ -191,7 +195,8 @@ class NoticeLifecycle:
             with suppress(FileNotFoundError, NotADirectoryError):
                 now, then = os.lstat(member.source), status_from(member.status)
                 is_shared = now.st_ino == then.st_ino and now.st_nlink > 1
-                if is_shared and not self._planner.lends:  # It may have, before a reload.
+                # A reload may have changed the watch since the links were made.
+                if is_shared and not self._planner.copies_locally:
                     delivered = os.path.join(os.fsencode(inbox.dir), member.path)
                     is_shared = os.path.samestat(now, os.lstat(delivered))
                 if is_shared and not self._status_if_same(member, now, judged):

@@ -143,13 +143,13 @@ class SendBatch(Client):
     def is_over(self) -> bool:
         return self.is_ordered and not (self.open_orders or self.running)
 
-    def do_without(self, sink: str) -> None:
+    def stop_waiting_for(self, sink: str) -> None:
         """The sink is late or given up, so stop waiting for its answer."""
         if sink in self.unanswered:
             self._send.surveyor.withdraw(self._survey, sink)
             self._heard_from(sink)
         elif self._comparison:
-            self._comparison.do_without(sink)
+            self._comparison.stop_waiting_for(sink)
 
     def order(self) -> None:
         """Group the originals by what each sink needs, and order their shipments."""

@@ -51,15 +51,15 @@ class EarlierReceipts:
     ) -> None:
         self._job, self._settings, self._emit = job, settings, emit
         self._ledger_store, self._ledger = ledger_store, ledger_store.ledger
-        self._doubts = dict(self._ledger.restored_sinks.standing)
+        self._restores = dict(self._ledger.restored_sinks.standing)
 
     def may_exist(self) -> bool:
         return self._job.move and self._ledger.has_deferred
 
     def are_receipts_valid(self) -> bool:
         """False if a sink has been found restored from a backup since this send began."""
-        doubts = self._ledger.restored_sinks.standing
-        return doubts == self._doubts and all(doubt.is_logged for doubt in doubts.values())
+        restores = self._ledger.restored_sinks.standing
+        return restores == self._restores and all(each.is_logged for each in restores.values())
 
     def look_up(
         self,

@@ -54,7 +54,7 @@ class DryRunComparison:
             await self._ask(pieces)
         self.is_over = True
 
-    def do_without(self, sink: str) -> None:
+    def stop_waiting_for(self, sink: str) -> None:
         self._wanted.pop(sink, None)
         if sink in self.unanswered:
             self._surveyor.withdraw(self._survey, sink)

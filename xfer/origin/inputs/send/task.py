@@ -329,7 +329,7 @@ class SendTask:
         self.progress.tally.sinks[sink].given_up = True
         self.progress.post([Stalled(self._id, sink, reason)])
         for batch in self._batches:
-            batch.do_without(sink)
+            batch.stop_waiting_for(sink)
         self.shipper.give_up(sink, self.progress)
 
     def _advance_batches(self) -> None:
@@ -338,7 +338,7 @@ class SendTask:
         busy: set[str] = set()
         for batch in list(self._batches):
             for sink in [s for s in batch.unanswered if s in self._late and batch.answers]:
-                batch.do_without(sink)
+                batch.stop_waiting_for(sink)
             is_in_turn = are_ordered or not batch.is_directories
             if is_in_turn and not (batch.is_ordered or batch.is_asking()):
                 batch.order()

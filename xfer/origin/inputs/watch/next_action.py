@@ -28,15 +28,16 @@ class PlannedAction(Struct, frozen=True, gc=False):
     stays: bool = False  # It is not freed, whatever the watch's `after` says.
     is_due: bool = False  # Free it as soon as the rule and the grace allow.
     satisfied_us: int = 0  # When the rule came to hold, if some sink still lacks the file.
-    beside: bool = False  # A retry to some sinks, while the first shipment stays open for others.
+    # A retry to some sinks, while the first shipment stays open for others. Logged as `beside`.
+    is_parallel_retry: bool = False
     algorithm: str = ""  # The digest algorithm of the earlier receipts, if there are any.
     priority: int | None = None  # If the operator has given it one.
     least_age_s: float | None = None  # In place of the watch's `assume_closed_after`.
     is_notice: bool = False  # It is not shipped, but handed to the intake to be judged.
 
     def by_shipment(self) -> list["PlannedAction"]:
-        """A retry beside an open shipment needs a shipment of its own for each sink."""
-        if not self.beside:
+        """A parallel retry needs a shipment of its own for each sink."""
+        if not self.is_parallel_retry:
             return [self]
         return [structs.replace(self, send_to=(sink,)) for sink in self.send_to]
 
@@ -52,8 +53,9 @@ class ActionPlanner:
         self._kept_terms = structs.replace(self.terms, delay_us=None)
         self.directory, self.versions, self._grows = directory, versions, directory.filter.grows
         is_move = watch.to == (config.name,) and self.terms.frees_at_once and not watch.move_to
-        # Whether files go to this node's own inbox as hard links, where they can.
-        self.lends = bool(watch.notice) and is_move and config.name in config.inboxes
+        # Whether this node's own inbox takes its sets as local copies where it can: it then copies
+        # or reflinks the originals, and the packets carry no payload.
+        self.copies_locally = bool(watch.notice) and is_move and config.name in config.inboxes
         self._verified: set[tuple[bytes, int]] = set()  # Sources and ctimes that hashed the same.
 
     def action_for(
@@ -119,9 +121,13 @@ class ActionPlanner:
     def is_cancelled(self, original: Original) -> bool:
         return self.marks.is_cancelled(original.source, original.status.st_ctime_ns)
 
-    def may_lend(self, original: Original) -> bool:
-        """Not a file in an inbox: the ctime that our link sets would hide a sink's touch."""
-        return self.lends and not original.place.inboxes
+    def may_copy_locally(self, original: Original) -> bool:
+        """Whether the node's own inbox may take this original as a local copy.
+
+        The original is then freed whatever its ctime. That is unsafe for a file that lies in an
+        inbox, where a new ctime may mean that a sink has told another node "already here".
+        """
+        return self.copies_locally and not original.place.inboxes
 
     def is_same(self, original: Original, version: Version, frees: bool) -> bool:
         """Whether the version's receipts are good for the file as it is now."""
@@ -129,8 +135,9 @@ class ActionPlanner:
             return True
         # Before a deletion, a touch that we did not cause voids the receipts. A sink may have
         # touched the file as it told another node "already here", and that node will delete its
-        # own copy. While the shipment is open, the deletion itself tells our touches from others'.
-        is_strict = frees and not self.may_lend(original)
+        # own copy. While the shipment is open, its receipts may stand: `delete.py` knows which
+        # ctimes came from its own unlinking of hard links, and keeps a file that has any other.
+        is_strict = frees and not self.may_copy_locally(original)
         if not is_only_touched(original, version) or (is_strict and version.state == "closed"):
             return False
         touched = (original.source, original.status.st_ctime_ns)
@@ -164,8 +171,8 @@ def _action_of(
     if not skips and (is_open or any(owed.get(sink) for sink in to)):
         # In an open shipment, the sinks that `owed` does not list have yet to answer.
         to = tuple(sink for sink in to if not owed.get(sink, is_open))
-        beside = PlannedAction(to, stays=True, beside=True, algorithm=version.algorithm)
-        return beside if to else None
+        retry = PlannedAction(to, stays=True, is_parallel_retry=True, algorithm=version.algorithm)
+        return retry if to else None
     is_satisfied = (skips or verdict.grace_ends_us is not None) and not verdict.recheck
     return PlannedAction(
         send_to=tuple(sorted(to + verdict.recheck)),

@@ -87,7 +87,7 @@ class WatchOrders(Client, Observer):
             growing=action.growing,
             stays=action.stays,
             delay_s=round(watch.delete_after_s or 0),
-            beside=action.beside,
+            beside=action.is_parallel_retry,
         )
         least_age_s = watch.assume_closed_s if action.least_age_s is None else action.least_age_s
         release = self._release(plan, action.is_due, least_age_s)
@@ -126,8 +126,8 @@ class WatchOrders(Client, Observer):
         for order in list(self.open):
             self._shipper.cancel(order, "its watch was changed or removed")
 
-    def hurry(self) -> None:
-        self._shipper.hurry(self)
+    def end_grace(self) -> None:
+        self._shipper.end_grace(self)
 
     def apply_marks(self, marks: PathMarks, marked: Marked) -> None:
         """Cancel or reorder the shipments in `marked`, and marked orders that no scan knows yet."""
@@ -219,8 +219,8 @@ class WatchOrders(Client, Observer):
         if watch.notice or not watch.assume_closed_s:  # A notice says that its files are finished.
             least_age_s = 0.0
         if plan.lent and plan.watch == self._identity:
-            # The inbox has hard links to these files. Their first names must go even during a
-            # pause, or a write to one of them would change the delivered file.
+            # A local copy's originals go even during a pause. If release 0.2.0 began the set, the
+            # inbox has hard links to them, and a write to one would change the delivered file.
             return Release(watch.to, delete=True, least_age_s=least_age_s)
         if not terms.frees or plan.stays or self.is_paused:
             return Release(watch.to)  # Without a rule, no sink is skipped.

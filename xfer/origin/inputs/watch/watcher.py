@@ -275,7 +275,7 @@ class Watcher:
         self.intake.on_scanned(result)
         orders.set_unavailable("")
         if result.is_disk_low:
-            orders.hurry()
+            orders.end_grace()
         if marks := self._scanner.planner.marks:
             orders.apply_marks(marks, result.marked)
         if orders.is_paused:
@@ -289,7 +289,7 @@ class Watcher:
                 self._emit(report_of(problem))
             self._reported[problem.source, problem.reason] = now_s
         for original, action in result.wanted:
-            wait_s = 0 if action.held_by or action.beside else result.settle_s
+            wait_s = 0 if action.held_by or action.is_parallel_retry else result.settle_s
             if action.growing:
                 wait_s = orders.growing.wait_s(original.source)
             elif stamps.get(original.source) == stamp_of(original):

@@ -39,7 +39,7 @@ class Rig:
         shipper = SimpleNamespace(
             ship=self.orders.append,
             cancel=lambda order, _: self.cancelled.append(order),
-            **dict.fromkeys(["hurry", "set_gate", "reconsider"], lambda *_: None),
+            **dict.fromkeys(["end_grace", "set_gate", "reconsider"], lambda *_: None),
         )
         clock, emit = self.clock, self._actions.append
         orders = WatchOrders(shipper, clock, emit)

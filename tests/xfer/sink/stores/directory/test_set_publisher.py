@@ -150,7 +150,7 @@ def test_the_origin_frees_all_but_the_notice_or_nothing(made, refused, deleted):
     opened.transfers, opened.packed = {}, Packed(plan.shipment, "digest", 5, 12)
     receipt = Receipt(plan.shipment, "digest", b"/in", "", refused=Ranges.parse(refused))
     opened.on_receipt("archive", receipt)
-    unused = dict.fromkeys(["table", "recovered", "freer", "covered"])
+    unused = dict.fromkeys(["table", "recovered", "freer", "busy_paths"])
     Releaser(**unused, clock=Clock(), emit=actions.append).close(opened)
     (released,) = actions[0].events
     assert isinstance(released, Released) and str(released.delete) == deleted
