@@ -27,7 +27,7 @@ from scenarios.simulation.world import World
 from xfer.fs import durable
 from xfer.ledger import ledger_store
 from xfer.origin.inputs.watch import scanner, watcher
-from xfer.origin.ship import file_list_budget, pack_scheduler, packing
+from xfer.origin.ship import pack_scheduler, packing, shipment_table
 from xfer.runtime import apply_config
 from xfer.sink import sink
 from xfer.sink.stores.directory import compare, large_file_staging
@@ -131,7 +131,7 @@ def _scaled_down(random: Random) -> list[Patch]:
         (large_file_staging, "_LEAST_PIECE_BYTES", PIECE_BYTES),
         (compare, "PAYLOAD_BYTES", PIECE_BYTES),
         *sometimes(pack_scheduler, "_AHEAD_BYTES", 3 << 20),
-        *sometimes(file_list_budget, "FILES_IN_MEMORY", 2),
+        *sometimes(shipment_table, "FILES_IN_MEMORY", 2),
         *(in_hand := sometimes(scanner, "MOST_IN_MEMORY", 2)),
         *([(watcher, "MOST_IN_MEMORY", 2)] if in_hand else []),
         *sometimes(sink, "_MOST_COLLECTORS_PER_ORIGIN", 3),

@@ -66,7 +66,7 @@ def test_a_bad_choice_is_refused(net, arguments, cause):
 
 def test_a_move_leaves_the_same_directories_once_memory_has_let_them_go(site, tmp_path):
     """As it does in a large send, while one sink lags."""
-    hook = "from xfer.origin.ship import file_list_budget\nfile_list_budget.FILES_IN_MEMORY = 0\n"
+    hook = "from xfer.origin.ship import shipment_table\nshipment_table.FILES_IN_MEMORY = 0\n"
     env = environment_with(tmp_path, hook)
     net = site("two-sinks")
     net.start("base", "archive")

@@ -276,8 +276,8 @@ def test_a_late_sink_makes_no_other_get_a_file_twice(net, tmp_path):
 def test_what_a_lagging_sink_needs_is_read_back_from_the_log(net, tmp_path):
     archive, mirror = net.archive, net.receiver("mirror")
     mirror.kill()
-    little_memory = """from xfer.origin.ship import file_list_budget, originals_from_log
-file_list_budget.FILES_IN_MEMORY //= 20
+    little_memory = """from xfer.origin.ship import originals_from_log, shipment_table
+shipment_table.FILES_IN_MEMORY //= 20
 def readings(*arguments, real=originals_from_log.readings):
     open("read back", "w").close()
     return real(*arguments)

@@ -45,7 +45,7 @@ class Origin:
     ) -> None:
         self._home, self._ledger_store = home, ledger_store
         self._clock, self._ids, self._emit = clock, ids, emit
-        self._recovered = RecoveredShipments(ledger_store, emit)
+        self._recovered = recovered = RecoveredShipments(ledger_store, emit)
         self.surveyor = Surveyor(home.key, queues, clock=clock, ids=ids, emit=emit)
         file_clocks = FileClocks()
         self._new_shipper = partial(
@@ -53,7 +53,7 @@ class Origin:
             key=home.key,
             ledger_store=ledger_store,
             queues=queues,
-            recovered=self._recovered,
+            recovered=recovered,
             freer=Freer(file_clocks),
             has_another_route=has_another_route,
             busy_paths=self._busy_paths,
@@ -61,9 +61,10 @@ class Origin:
             ids=ids,
             emit=emit,
         )
+        self.shipper = shipper = self._new_shipper()
         # The child shipments of split hops have a shipper of their own. Otherwise the packets that
         # wait to be split would use up the read-ahead that their children need.
-        self.shipper, self.child_shipper = self._new_shipper(), self._new_shipper()
+        self.child_shipper = self._new_shipper()
         self._shippers = [self.shipper, self.child_shipper]
         # Each rate-limited send also has its own shipper, so that its slow packets do not use up
         # the others' read-ahead.
@@ -73,15 +74,7 @@ class Origin:
         self._decisions, self._has_new_decision = ledger_store.ledger.decisions, False
         self.sends: list[SendTask] = []
         self.watches = WatchManager(
-            home,
-            ledger_store,
-            self.shipper,
-            self._recovered,
-            file_clocks,
-            self.topic_of,
-            clock,
-            ids,
-            emit,
+            home, ledger_store, shipper, recovered, file_clocks, self.topic_of, clock, ids, emit
         )
 
     def configure(self, config: Config, with_watches: bool) -> None:

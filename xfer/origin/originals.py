@@ -9,10 +9,11 @@ from msgspec import Struct, structs
 
 from xfer.base.errors import XferError, cause, show
 from xfer.formats.events import CHANGED, REFUSED, UNDELETED, Failed
+from xfer.formats.packet.digests import Algorithm
 from xfer.formats.packet.survey_packet import Look
 from xfer.fs import durable, paths, sparse
 from xfer.fs.linux import Attributes
-from xfer.fs.paths import CARRIED_MODE, Kind
+from xfer.fs.paths import CARRIED_MODE, Kind, size_and_mtime
 
 HAS_CHANGED = "it changed while it was being sent"
 
@@ -72,6 +73,20 @@ class Original(Struct, gc=False):
     def may_have_holes(self) -> bool:
         """Estimate `has_holes` without touching the file system."""
         return paths.has_few_blocks(self.status) if self.is_sparse is None else self.is_sparse
+
+    def read_digest(self, algorithm: Algorithm, offset: int, length: int) -> bytes | None:
+        """Hash that part of a file, or a symlink's whole target. None if it cannot be read."""
+        with suppress(OSError):
+            if self.kind == "symlink":
+                return algorithm.of(os.readlink(self.source))
+            with durable.opened(self.source, durable.READ) as fd:
+                return algorithm.of_file(fd, offset, length)
+        return None
+
+    def is_only_touched_since(self, logged_status: str) -> bool:
+        """Whether it has the logged size, mtime and mode. Its ctime and inode may differ."""
+        then, now = paths.status_from(logged_status), self.status
+        return then.st_mode == now.st_mode and size_and_mtime(then) == size_and_mtime(now)
 
     def must_stay(self) -> bool:
         """Whether it is a directory that a move leaves, even if it is empty."""

@@ -208,7 +208,7 @@ class Repairer:
         plan = structs.replace(plan, restores=first.version, source=b"")
 
         def open_gate() -> None:
-            self._shipper.open_gate(order, self._sink)
+            self._shipper.set_gate(order, self._sink, is_closed=False)
 
         order = Order(
             client=waiter,

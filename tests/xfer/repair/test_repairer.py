@@ -34,7 +34,7 @@ class Rig:
         shipper = SimpleNamespace(
             ship=self.orders.append,
             cancel=lambda order, _: self.cancelled.append(order),
-            open_gate=lambda order, _: self.gates.append(order),
+            set_gate=lambda order, _, is_closed: is_closed or self.gates.append(order),
         )
         context = SimpleNamespace(
             origin=SimpleNamespace(shipper=shipper, troubles={}),

@@ -29,8 +29,10 @@ from xfer.transport.links.link import Label
 # The window: how much of the parents may wait for the far end's receipts.
 _WINDOW_BYTES = 48 << 20
 _WINDOW_PACKETS = 64
-_LEAST_UNSENT_BYTES = 9 << 20
-_LEAD_S = 0.5
+_LEAST_UNSENT_BYTES = 9 << 20  # So much may wait unsent, however slow the hop.
+_LEAD_S = 0.5  # Beyond that, only as much waits unsent as the hop carries in this time.
+
+_Emit = Callable[[PacketTaken | Report], None]
 
 
 class _Pieces(Packer):
@@ -61,13 +63,7 @@ class Splitter(Client, Observer):
     """Owns the child shipments that are on their way to one peer."""
 
     def __init__(
-        self,
-        link: int,
-        name: str,
-        peer: str,
-        shipper: Shipper,
-        clock: Clock,
-        emit: Callable[[PacketTaken | Report], None],
+        self, link: int, name: str, peer: str, shipper: Shipper, clock: Clock, emit: _Emit
     ) -> None:
         self.link, self.peer, self.piece_bytes = link, peer, 0
         self._topic, self._shipper, self._emit = Topic(name, (peer,)), shipper, emit

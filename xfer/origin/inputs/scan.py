@@ -172,11 +172,8 @@ class Scanner:
         path = directory.path + b"/" if directory.path else b""
         marker = paths.marker_of(directory.source)
         is_carried = directory.source != above.root.source or not above.root.contents_only
-        place = Place(
-            above.root,
-            above.mode & directory.status.st_mode if is_carried else above.mode,
-            above.inboxes | {marker} if marker else above.inboxes,
-        )
+        mode = above.mode & directory.status.st_mode if is_carried else above.mode
+        place = Place(above.root, mode, above.inboxes | {marker} if marker else above.inboxes)
         directory.place = Place(above.root, above.mode, place.inboxes)
 
         def examine(name: bytes) -> Original | Problem | None:

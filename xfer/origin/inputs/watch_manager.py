@@ -86,21 +86,22 @@ class WatchManager:
         kept = {identity: old.pop(identity) for identity in watches if identity in old}
         untouched = {identity for identity in kept if watches[identity] in unchanged}
         for watcher in old.values():
-            free = (
-                i
-                for i, w in watches.items()
-                if i not in kept
-                and _can_continue(w, watcher.watch.dir, watcher.watch.to)
-                and bool(w.notice) == bool(watcher.watch.notice)
-            )
-            if identity := next(free, None):
-                kept[identity] = watcher
+            was = watcher.watch
+            for identity, watch in watches.items():
+                is_alike = bool(watch.notice) == bool(was.notice)
+                if identity not in kept and is_alike and _can_continue(watch, was.dir, was.to):
+                    kept[identity] = watcher
+                    break
             else:
                 watcher.stop()
+        retired = self._decisions.retired.keys()
         for identity, watch in watches.items():
             watcher = kept.get(identity) or self._new_watcher(watch)
             if identity not in untouched:
-                self._start(identity, watch, config, watcher)
+                left = watch.without(retired)
+                is_paused = self.is_paused(watch) or not left.to
+                scanner = self.scanner(left, config.without(retired), self._directories)
+                watcher.configure(identity, self._topic_of(watch.to), scanner, is_paused)
             self._watchers[identity] = watcher
         recovered, self._recovered.of_watches = self._recovered.of_watches, []
         for known in recovered:
@@ -142,13 +143,6 @@ class WatchManager:
             intake = NoticeIntake(orders, ledger, clock=clock, ids=self._ids, emit=emit)
         return Watcher(orders, intake, ledger=ledger, clock=clock, emit=emit)
 
-    def _start(self, identity: bytes, watch: Watch, config: Config, watcher: "Watcher") -> None:
-        retired = self._decisions.retired.keys()
-        left = watch.without(retired)
-        is_paused = self.is_paused(watch) or not left.to
-        scanner = self.scanner(left, config.without(retired), self._directories)
-        watcher.configure(identity, self._topic_of(watch.to), scanner, is_paused)
-
     def _restore(self, known: OpenShipment) -> None:
         plan, directory = known.plan, known.plan.watch.rpartition(b"#")[0]
         sinks = tuple(sink for sink in plan.to if sink not in self._decisions.retired)
@@ -170,11 +164,8 @@ def _identity(watch: Watch, config: Config) -> bytes:
     """A digest of all that decides which files a watch owns and where they go. Plans store it."""
     related = [w for w in config.watches if w.dir != watch.dir and lies_in(w.dir, watch.dir)]
     related += [w for w in config.watches[: config.watches.index(watch) + 1] if w.dir == watch.dir]
-    terms: tuple[object, ...] = (
-        [(w.dir, w.include, w.exclude, w.growing) for w in related],
-        watch.to,
-    )
-    terms += ("notice",) if watch.notice else ()
+    patterns = [(w.dir, w.include, w.exclude, w.growing) for w in related]
+    terms = (patterns, watch.to, "notice") if watch.notice else (patterns, watch.to)
     return b"%b#%b" % (watch.dir, sha256(repr(terms).encode()).hexdigest()[:8].encode())
 
 

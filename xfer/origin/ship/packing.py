@@ -18,7 +18,7 @@ from bus.signed_streams import Topic
 from xfer.base.errors import XferError
 from xfer.base.worker_lanes import Lane
 from xfer.formats import event_lines
-from xfer.formats.events import Failed, File, Planned
+from xfer.formats.events import Failed, File, Names, Planned
 from xfer.formats.packet import digests, manifest, pieces_digest
 from xfer.formats.packet.digests import Hasher
 from xfer.formats.packet.jar import PAYLOAD_BYTES, Manifest, PacketWriter
@@ -49,9 +49,7 @@ class ShipmentSettings(Struct, frozen=True):
     inboxes: frozenset[str] = frozenset()  # The markers of more inboxes that must not get these.
     lane: Lane = "read"  # Where the originals are scanned and read.
 
-    def plan(
-        self, originals: Sequence[Original], sinks: tuple[str, ...], compare: tuple[str, ...] = ()
-    ) -> Planned:
+    def plan(self, originals: Sequence[Original], sinks: Names, compare: Names = ()) -> Planned:
         """The plan of a shipment of these originals. The shipper gives it its name."""
         mode, inboxes = 0o777, set(self.inboxes)
         for place in {id(original.place): original.place for original in originals}.values():
@@ -71,14 +69,8 @@ class ShipmentSettings(Struct, frozen=True):
         if (packets := packets_of(originals)) == 1:
             return plan
         (file,) = originals
-        return structs.replace(
-            plan,
-            packets=packets,
-            path=file.path,
-            source=file.source,
-            status=status_text(file.status),
-            known_digest=file.known_digest.hex(),
-        )
+        plan = structs.replace(plan, packets=packets, known_digest=file.known_digest.hex())
+        return with_first_file(plan, file)
 
 
 class Contents(Struct):
@@ -114,6 +106,12 @@ class Packer(Protocol):
     def payload_bytes(self, number: int) -> int: ...
 
     def make(self, header: Header, key: SecretKey, number: int, utc_us: int) -> BuiltPacket: ...
+
+
+def with_first_file(plan: Planned, file: Original) -> Planned:
+    """A plan of several packets names its first file, whose `file` line is logged much later."""
+    status = status_text(file.status)
+    return structs.replace(plan, path=file.path, source=file.source, status=status)
 
 
 def in_shipments(originals: Sequence[Original]) -> Iterator[list[Original]]:
@@ -155,7 +153,7 @@ def packets_of(originals: Sequence[Original]) -> int:
 
 def packer(originals: list[Original], growing: bool = False, fills_holes: bool = False) -> Packer:
     if originals[0].size > PAYLOAD_BYTES:
-        return LargeFilePacker(originals[0], growing, fills_holes=fills_holes)
+        return LargeFilePacker(originals[0], growing, digest=None, fills_holes=fills_holes)
     return SmallFilePacker(originals, growing)
 
 
@@ -217,11 +215,7 @@ class LargeFilePacker:
     """Packs one large file in pieces, and makes the last only if the file never changed."""
 
     def __init__(
-        self,
-        original: Original,
-        growing: bool = False,
-        digest: str | None = None,
-        fills_holes: bool = False,
+        self, original: Original, growing: bool, digest: str | None, fills_holes: bool = False
     ) -> None:
         """Unless `fills_holes` is set, a piece that is all hole gets a jar with no payload."""
         self._original, self._growing, self._digest = original, growing, digest

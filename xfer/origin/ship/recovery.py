@@ -13,7 +13,7 @@ from functools import partial
 from bus.signed_streams import Chain, Position, Topic
 from xfer.base.actions import Emit, Post, Report, Work
 from xfer.base.coroutine_runner import Future, Runner
-from xfer.base.errors import XferError, as_expected, cause, show
+from xfer.base.errors import as_expected, cause, show
 from xfer.formats.events import Deleted, Kept, Planned, Released
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.shipment_kinds import AtomicSet
@@ -138,18 +138,15 @@ class RecoveredShipments:
             return [stuck] if shipment.deleting is not None else False
 
     def _is_logged_whole(self, shipment: OpenShipment) -> bool:
-        """Whether the log has all of a set's lines. If a crash cut them short, no seal has left."""
+        """Whether the log has all of a set's lines. If a crash cut them short, no seal has left.
+
+        Missing `listed` lines raise XferError, which `_inspect` also takes for "no".
+        """
         if shipment.packed:
             return bool(shipment.receipts) or (
                 len(originals_from_log.files(self._log, shipment)) == shipment.packed.files
             )
-        try:
-            packer = originals_from_log.listed(self._log, shipment)
-        except LogDamaged:
-            raise
-        except XferError:
-            return False
-        self._unread_sets[shipment.plan.shipment] = packer
+        self._unread_sets[shipment.plan.shipment] = originals_from_log.listed(self._log, shipment)
         return True
 
     def _take_up(self, shipment: OpenShipment, result: _Finding) -> None:

@@ -224,8 +224,7 @@ class Releaser:
         if not shipment.is_rule_met():
             return
         self._in_grace[shipment] = None
-        if not order.satisfied_us:
-            order.satisfied_us = self._clock.utc_us
+        order.satisfied_us = order.satisfied_us or self._clock.utc_us
         if shipment.name and not shipment.has_said_satisfied:
             shipment.has_said_satisfied = True
             ends_us = order.satisfied_us + order.release.grace_us

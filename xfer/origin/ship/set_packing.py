@@ -65,17 +65,14 @@ def make(
     """
     originals = [original for group in groups for original in group.originals]
     check_size(len(originals), sum([len(original.path) for original in originals]))
-    packer, first = SetPacker(groups), originals[0]
+    packer = SetPacker(groups)
     listing = sha256(repr(packer.starts).encode())
     for original in originals:
         original.has_holes()  # The plan's reservation depends on it.
         listing.update(b"%b\0%d:%d:%d:%d\0" % (original.path, *fingerprint(original.status)))
     plan = structs.replace(
-        settings.plan(originals, sinks, compare),
+        packing.with_first_file(settings.plan(originals, sinks, compare), originals[0]),
         packets=packer.starts[-1] + 1,
-        path=first.path,
-        source=first.source,
-        status=status_text(first.status),
         set_files=len(originals),
         set_bytes=space_for(originals),
         needs_bytes=max((space_for(_lacked(groups, sink)) for sink in compare), default=0),
@@ -191,9 +188,8 @@ class SetPacker:
 
     def _seal(self, header: Header, key: SecretKey, number: int) -> BuiltPacket:
         self._check(self._originals, header)
-        header = structs.replace(
-            header, packet=number, first=header.set_files, pieces_digest=self._pieces.hexdigest()
-        )
+        first, digest = header.set_files, self._pieces.hexdigest()
+        header = structs.replace(header, packet=number, first=first, pieces_digest=digest)
         signed, jar = PacketWriter(header, 0, 0, 0).finish(header, key)
         made = BuiltPacket(header, signed, jar, is_hole=True)
         if self._digest is None:
@@ -223,10 +219,7 @@ def space_for(originals: list[Original]) -> int:
 
 
 def _check_whole(contents: Contents) -> None:
-    failures = [
-        *contents.failed,
-        *(original.changed() for original in contents.changed),
-        *(original.failed("its attributes do not fit a manifest") for original in contents.spare),
-    ]
+    failures = contents.failed + [original.changed() for original in contents.changed]
+    failures += [o.failed("its attributes do not fit a manifest") for o in contents.spare]
     if failures:
         raise FaultySet(failures)

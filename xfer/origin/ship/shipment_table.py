@@ -5,7 +5,7 @@ import itertools
 
 from bus.clock import Clock
 from bus.timers import Timers
-from xfer.origin.ship.file_list_budget import MemoryBudget
+from xfer.formats.shipment_kinds import AtomicSet
 from xfer.origin.ship.pack_scheduler import PackScheduler
 from xfer.origin.ship.shipment import Order, Shipment
 from xfer.origin.ship.sink_transfer import SinkTransfer
@@ -14,6 +14,33 @@ from xfer.transport.spool.queues import Queues
 # When a relay restarts, every transfer through it falls due at once. Only this many are served at a
 # tick, or their questions would stand on the bus in front of all new work.
 _MOST_DUE_PER_TICK = 400
+FILES_IN_MEMORY = 20_000
+_FEW_FILES = 2  # A shipment of so few files would save no memory by dropping them.
+
+
+class MemoryBudget:
+    """Counts the files that shipments keep in memory, and picks one to drop its list of them."""
+
+    def __init__(self) -> None:
+        self._shipments: dict[Shipment, None] = {}
+        self._files = 0
+
+    def add(self, shipment: Shipment) -> None:
+        plan = shipment.order.plan
+        # Among atomic sets, only a watch's can be rebuilt from the log.
+        can_be_rebuilt = plan.watch or not isinstance(shipment.kind, AtomicSet)
+        if shipment.order.files > _FEW_FILES and can_be_rebuilt:
+            self._shipments[shipment] = None
+            self._files += shipment.order.files
+
+    def discard(self, shipment: Shipment) -> None:
+        if shipment in self._shipments:
+            del self._shipments[shipment]
+            self._files -= shipment.order.files
+
+    def excess(self) -> Shipment | None:
+        """The oldest shipment, if the budget is exceeded."""
+        return next(iter(self._shipments)) if self._files > FILES_IN_MEMORY else None
 
 
 class ShipmentTable:
@@ -44,7 +71,8 @@ class ShipmentTable:
         """Call after any change to a transfer, so that `pump` and `tick` need not search."""
         if transfer.sink in shipment.transfers:
             self.scheduler.update(shipment, transfer)
-            key, due_s = (shipment.name, transfer.sink), transfer.due_s()
+            key = shipment.name, transfer.sink
+            due_s = min(transfer.ask_at_s, transfer.decide_at_s)
             if due_s < self._timers.due_s(key):
                 self._timers.set(key, due_s)
 

@@ -88,7 +88,8 @@ class Shipper:
                 shipment.on_receipt(sink, known.receipts[sink])
                 self._table.end_transfer(shipment, sink)
             elif sink in self._ledger.decisions.retired:
-                self._retire(shipment, sink)
+                shipment.retired += (sink,)
+                self._table.end_transfer(shipment, sink)
             else:
                 self._retransmitter.restore(shipment, transfer, known)
         for sink in self._ledger.restored_sinks.of(known.topic.origin):
@@ -103,10 +104,8 @@ class Shipper:
             if shipment.transfers:
                 self._releaser.review(shipment)
 
-    def open_gate(self, order: Order, sink: str) -> None:
-        self.set_gate(order, sink, is_closed=False)
-
     def set_gate(self, order: Order, sink: str, is_closed: bool) -> None:
+        """While its gate is closed, no packet of the order is made for that sink."""
         shipment = self._table.by_order.get(order)
         if shipment and sink in shipment.transfers:
             shipment.transfers[sink].is_gated = is_closed
@@ -141,8 +140,8 @@ class Shipper:
     def retire(self, sink: str) -> None:
         """Stop waiting for the sink. That confirms nothing: only receipts free originals."""
         for shipment, _ in self.scheduler.transfers_to(sink):
-            self._retire(shipment, sink)
-            self._releaser.review(shipment)
+            shipment.retired += (sink,)
+            self._releaser.stop_waiting_for(shipment, sink)
 
     def retry(self) -> None:
         """Ask every sink now about what has left for it, without waiting for the back-off."""
@@ -163,8 +162,7 @@ class Shipper:
         for shipment, _ in self.scheduler.transfers_to(sink):
             if shipment.order.observer is observer and sink in shipment.transfers:
                 shipment.given_up.append(sink)
-                self._table.end_transfer(shipment, sink)
-                self._releaser.review(shipment)
+                self._releaser.stop_waiting_for(shipment, sink)
 
     def end_grace(self, observer: Observer) -> None:
         """The disk runs short, so the grace of this observer's shipments ends now."""
@@ -351,7 +349,3 @@ class Shipper:
                 oldest.readings = partial(originals_from_log.readings, self._log, known)
                 oldest.order.packer = originals_from_log.packer(self._log, known)
         self._releaser.review(shipment)
-
-    def _retire(self, shipment: Shipment, sink: str) -> None:
-        shipment.retired += (sink,)
-        self._table.end_transfer(shipment, sink)

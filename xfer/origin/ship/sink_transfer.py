@@ -51,9 +51,6 @@ class SinkTransfer:
     def is_ready(self) -> bool:
         return bool(self.todo) and not (self.is_paused or self.is_gated or self.needs)
 
-    def due_s(self) -> float:
-        return min(self.ask_at_s, self.decide_at_s)
-
     def is_due(self, now_s: float) -> bool:
         """Whether the transfer is about to ask, or to act on answers."""
         return self.ask_at_s <= now_s or self.decide_at_s < math.inf
@@ -125,9 +122,8 @@ class SinkTransfer:
         # An earlier process, with its clock ahead of ours, may have asked what was last decided.
         serial = max(utc_us, self._decided + 1, self._question.serial + 1 if self._question else 0)
         # The question names only what has left, so that later packets are not taken for lost.
-        self._question = Asked(
-            shipment, self.sink, serial, self.gone.copy(), self.withdrawn, needs=self.needs
-        )
+        gone = self.gone.copy()
+        self._question = Asked(shipment, self.sink, serial, gone, self.withdrawn, needs=self.needs)
         self._questions += 1
         self.ask_at_s = math.inf
         return self._question

@@ -87,9 +87,8 @@ class NoticeIntake(Intake):
         """Judge a duplicate notice again, as if its files were new. Raises if that cannot begin."""
         parts = self._selector.names.parts(os.path.relpath(source, self._watch.dir))
         if parts is None or not parts[1].startswith(b"_duplicate"):
-            raise XferError(
-                f"{show(source)} is not a duplicate notice. Name one that ends in _duplicate."
-            )
+            advice = "Name one that ends in _duplicate."
+            raise XferError(f"{show(source)} is not a duplicate notice. {advice}")
         if self._orders.is_paused:
             raise XferError(f"the watch of {show(self._watch.dir)} is paused. Resume it first.")
         if source in self._claims:
@@ -192,9 +191,8 @@ class NoticeIntake(Intake):
     async def _examine(self, claim: Claim, name: str) -> ExaminedNotice | None:
         """Checking may read for long, so it has a lane apart from the directory's other watches."""
         watch, source, now_s = self._watch, self._source_of(claim), self._clock.now_s
-        examine = partial(
-            claim_and_check.examine, watch, claim, name, self._selector.objection, now_s
-        )
+        objection = self._selector.objection
+        examine = partial(claim_and_check.examine, watch, claim, name, objection, now_s)
         try:
             return await self._runner.work(("check", watch.dir), examine)
         finally:  # The worker may have renamed the notice to `_proc`, even if it then failed.

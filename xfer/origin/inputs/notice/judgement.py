@@ -31,11 +31,11 @@ def judge(
     paths = [prefix + check.file.path for check in found.checks]
     top = os.path.join(watch.dir, b"")
     sources = [top + path for path in paths]
-    faults = [
-        Faulted(name, path, source, check.fault.cause, claim.path)
-        for path, source, check in zip(paths, sources, found.checks, strict=True)
-        if check.fault
-    ]
+
+    def fault(path: bytes, why: str) -> Faulted:
+        return Faulted(name, path, top + path, why, claim.path)
+
+    faults = [fault(prefix + c.file.path, c.fault.cause) for c in found.checks if c.fault]
     reason = str(notice.refusal or "") or summary(faults) or _past_limit([*paths, claim.path])
     verdict, received = "bad" if reason else "done", record.received(sources)
     if is_shoved and reason:
@@ -43,11 +43,7 @@ def judge(
     if is_shoved:
         _check_none_is_under_way(record, found, {e.notice for e in received.values()})
     else:
-        faults += [
-            Faulted(name, path, source, "it was received before", claim.path)
-            for path, source in zip(paths, sources, strict=True)
-            if source in received
-        ]
+        faults += [fault(p, "it was received before") for p in paths if top + p in received]
     if faults and not reason:
         verdict, reason = "duplicate", summary(faults)
     answer = None

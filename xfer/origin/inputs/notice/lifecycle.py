@@ -28,6 +28,7 @@ from xfer.origin.inputs.scan import inboxes_above
 from xfer.origin.inputs.watch.next_action import Marked, PlannedAction
 from xfer.origin.originals import Original, Place, ancestors
 from xfer.origin.release import policy
+from xfer.origin.release.policy import Verdict
 from xfer.origin.ship.originals_from_log import NOWHERE
 
 
@@ -133,11 +134,7 @@ class NoticeLifecycle:
             review.events += self._give_up(judged, faults, utc_us, is_held=bool(holders))
 
     def _action_for(
-        self,
-        originals: list[Original],
-        version: Version | None,
-        verdict: policy.Verdict,
-        review: Review,
+        self, originals: list[Original], version: Version | None, verdict: Verdict, review: Review
     ) -> PlannedAction | None:
         """The action for a set that is not complete, which is that for its notice."""
         planner, terms = self._planner, self._planner.terms
@@ -251,11 +248,9 @@ class NoticeLifecycle:
         """The `Place` that a scan would give. None if a part of the path is not a directory."""
         if directory in known:
             return known[directory]
-        top = self._watch.dir
-        levels = [d for d in (directory, *ancestors(directory)) if lies_in(d, top)]
-        root = self._directory.root
+        top, root = self._watch.dir, self._directory.root
         place: Place | None = None
-        for level in reversed(levels):
+        for level in reversed([d for d in (directory, *ancestors(directory)) if lies_in(d, top)]):
             if level not in known:
                 above = Place(root, 0o777, inboxes_above(top)) if level == top else place
                 known[level] = above and _inside(level, above)

@@ -16,11 +16,9 @@ from xfer.fs.paths import fingerprint_ignoring_ctime, status_from
 
 
 def has_writer(source: bytes) -> bool:
-    try:
-        with durable.opened(source, durable.READ) as fd:
-            return bool(filesystems.has_writer(fd))
-    except OSError:
-        return False  # The notice's check reports the cause.
+    with suppress(OSError), durable.opened(source, durable.READ) as fd:
+        return bool(filesystems.has_writer(fd))
+    return False  # The notice's check reports why it cannot be opened.
 
 
 def is_unmarked(judged: Judged) -> bool:

@@ -5,14 +5,9 @@ from functools import partial
 
 from msgspec import structs
 
-from xfer.formats.events import Planned
-from xfer.origin.inputs.send.batch_lifecycle import (
-    CHANGED_IN_A_SET,
-    BatchOwner,
-    SendBatch,
-    SinkNeeds,
-)
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipt
+from xfer.formats.events import Names, Planned
+from xfer.origin.inputs.send.batch_lifecycle import BatchOwner, SendBatch, SinkNeeds
+from xfer.origin.inputs.send.deferred_moves import ReceiptsBySource
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
 from xfer.origin.ship.set_packing import PacketGroup
@@ -39,9 +34,7 @@ class AtomicSend(SendBatch):
         self._name_bytes += sum([len(original.path) for original in originals])
         set_packing.check_size(self._count, self._name_bytes)
 
-    def add(
-        self, originals: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
-    ) -> None:
+    def add(self, originals: list[Original], needs: SinkNeeds, receipts: ReceiptsBySource) -> None:
         self._receipts = self._receipts or {}
         self._receipts |= {o.source: receipts[o.source] for o in originals if o.source in receipts}
         if not needs.is_confirmed:
@@ -86,8 +79,7 @@ class AtomicSend(SendBatch):
 
     def closed(self, order: Order, outcome: Outcome) -> None:
         """Retry no changed file, since it would arrive without the rest of its set."""
-        progress = self._send.progress
-        progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in outcome.changed])
+        self._send.progress.changed_in_a_set(outcome.changed)
         if self._lacking:
             self._say_undelivered(self._lacking)
         super().closed(order, Outcome(outcome.deleted, deferred=outcome.deferred))
@@ -104,7 +96,7 @@ class AtomicSend(SendBatch):
             kept = [structs.replace(directory, stays=True) for directory in self._directories]
             self._directories = kept if is_needed else []
 
-    def _report_dry_run_of_set(self, sinks: tuple[str, ...]) -> None:
+    def _report_dry_run_of_set(self, sinks: Names) -> None:
         """Report what would be done. One name that is taken has a sink refuse the whole set."""
         taken_at = tuple(sorted({sink for needs in self._files for sink in needs.taken_at}))
         parts = [*self._files.items(), (SinkNeeds((), (), sinks, (), 0), self._directories)]
@@ -112,9 +104,7 @@ class AtomicSend(SendBatch):
             as_set = needs._replace(held_by=(), least_age_s=self._least_age_s, taken_at=taken_at)
             self._serve(originals, as_set.sending_none_to(taken_at))
 
-    async def _ship_set(
-        self, groups: list[PacketGroup], sinks: tuple[str, ...], compare: tuple[str, ...]
-    ) -> None:
+    async def _ship_set(self, groups: list[PacketGroup], sinks: Names, compare: Names) -> None:
         make = partial(set_packing.make, self._send.settings, groups, sinks, compare)
         plan, packer = await self._send.read(make)
         self._on_planned(plan)
@@ -130,6 +120,5 @@ class AtomicSend(SendBatch):
 
     def _say_undelivered(self, sinks: Sequence[str]) -> None:
         kept = ", and no original is deleted" if self._job.move else ""
-        self._send.progress.problem(
-            f"the send is atomic, so none of it is delivered to {', '.join(sinks)}{kept}"
-        )
+        text = f"the send is atomic, so none of it is delivered to {', '.join(sinks)}{kept}"
+        self._send.progress.problem(text)

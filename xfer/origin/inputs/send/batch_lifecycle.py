@@ -11,9 +11,9 @@ from msgspec import structs
 from xfer.base.coroutine_runner import Future
 from xfer.base.errors import cause
 from xfer.base.ranges import Ranges
-from xfer.formats.events import Planned, Surveyed, Waiting
+from xfer.formats.events import Names, Planned, Surveyed, Waiting
 from xfer.ledger.log.damaged_ranges import LogDamaged
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipt, EarlierReceipts
+from xfer.origin.inputs.send.deferred_moves import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.dry_run import DryRun, DryRunAction
 from xfer.origin.inputs.send.dry_run_compare import DryRunComparison
 from xfer.origin.inputs.send.progress import SendProgress
@@ -24,26 +24,26 @@ from xfer.origin.ship.packing import Packer, ShipmentSettings
 from xfer.origin.ship.shipment import Client, Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
-CHANGED_IN_A_SET = "it changed after it was read, so it is not deleted; send it again"
 # What a sink needs of one original. _TAKEN, in a dry run, means that it would refuse the name.
 _NOTHING, _COMPARE, _SEND, _TAKEN = range(4)
 
 T = TypeVar("T")
+_Answers = dict[str, Surveyed]  # By sink.
 Steps = Coroutine[Any, None, None]
 
 
 class SinkNeeds(NamedTuple):
     """For some originals: which sinks need nothing, which the digests, and which the bytes."""
 
-    nothing: tuple[str, ...]
-    compare: tuple[str, ...]
-    full: tuple[str, ...]
-    held_by: tuple[str, ...]  # The receipts that these gave to an earlier move are relied on.
+    nothing: Names
+    compare: Names
+    full: Names
+    held_by: Names  # The receipts that these gave to an earlier move are relied on.
     least_age_s: float  # How old they must be to be freed, if their writers cannot be seen.
-    taken_at: tuple[str, ...] = ()  # Only in a dry run: these hold something else by that name.
+    taken_at: Names = ()  # Only in a dry run: these hold something else by that name.
     is_confirmed: bool = False  # Every sink has confirmed them to an earlier move.
 
-    def sending_none_to(self, sinks: tuple[str, ...]) -> "SinkNeeds":
+    def sending_none_to(self, sinks: Names) -> "SinkNeeds":
         compare = tuple(sink for sink in self.compare if sink not in sinks)
         return self._replace(compare=compare, full=tuple(s for s in self.full if s not in sinks))
 
@@ -60,7 +60,7 @@ class BatchOwner(Protocol):
     markers: dict[str, str]  # The marker of each sink's inbox.
     load: Counter[str]  # By sink: the originals that it has yet to answer for.
     sent_to: set[str]  # The sinks to which anything has been shipped.
-    first_answers: dict[str, Surveyed]  # Each may name a directory that the sink lacked.
+    first_answers: _Answers  # Each may name a directory that the sink lacked.
 
     def read(self, call: Callable[[], T]) -> Future[T]:
         """Make the call in the send's read lane."""
@@ -74,17 +74,14 @@ class BatchOwner(Protocol):
     def clear_of_inboxes(self, originals: list[Original]) -> list[bool]:
         """For each original, whether it may be sent. Reports the roots that overlap an inbox."""
 
-    def on_changed(self, batch: "SendBatch", changed: list[Original]) -> None:
-        """Try these again after a delay, unless they have changed too often."""
-
-    def on_deferred(self, batch: "SendBatch", originals: list[Original]) -> None:
-        """These were delivered, but are too fresh to be freed."""
+    def follow_up(self, batch: "SendBatch", outcome: Outcome) -> None:
+        """Retry or report the originals that have changed, or that are too fresh to be freed."""
 
     def add_after(self, batch: "SendBatch", originals: list[Original]) -> None:
         """Take up some of the batch's originals once more, in a new batch."""
 
     def set_aside(
-        self, group: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
+        self, group: list[Original], needs: SinkNeeds, receipts: ReceiptsBySource
     ) -> None:
         """Add the originals to the send's atomic set."""
 
@@ -115,15 +112,13 @@ class SendBatch(Client):
         self._comparison: DryRunComparison | None = None
         self.log_damage = ""  # The damage that keeps the look-up of earlier receipts waiting.
         if self.unanswered:
+            entries = map(Original.survey_entry, originals)
             self._survey: Survey = send.surveyor.ask(
-                send.settings,
-                tuple(self.unanswered),
-                entries=lambda: [o.survey_entry() for o in originals],
-                on_answer=self._on_answer,
+                send.settings, tuple(self.unanswered), entries=entries, on_answer=self._on_answer
             )
         send.load.update(dict.fromkeys(self.unanswered, len(originals)))
         # The receipts that earlier moves got, by source. None while they are looked up.
-        self._receipts: dict[bytes, EarlierReceipt] | None = {}
+        self._receipts: ReceiptsBySource | None = {}
         if sinks and not self.is_directories and send.earlier_receipts.may_exist():
             self._receipts = None
             send.earlier_receipts.look_up(originals, self._on_looked_up, self._on_lookup_failed)
@@ -183,10 +178,7 @@ class SendBatch(Client):
     def closed(self, order: Order, outcome: Outcome) -> None:
         self._send.progress.tally.deleted.add(outcome.deleted)
         del self.open_orders[order]
-        if outcome.changed:
-            self._send.on_changed(self, outcome.changed)
-        if outcome.deferred:
-            self._send.on_deferred(self, outcome.deferred)
+        self._send.follow_up(self, outcome)
         if outcome.spare:
             plan = order.plan
             full = tuple(sink for sink in plan.to if sink not in plan.compare)
@@ -197,9 +189,9 @@ class SendBatch(Client):
     def open_gate(self, sink: str) -> None:
         self.gated.remove(sink)
         for order in self.open_orders:
-            self._send.shipper.open_gate(order, sink)
+            self._send.shipper.set_gate(order, sink, is_closed=False)
 
-    def _on_looked_up(self, receipts: dict[bytes, EarlierReceipt]) -> None:
+    def _on_looked_up(self, receipts: ReceiptsBySource) -> None:
         self._receipts, self.log_damage = receipts, ""
         self._send.review()
 
@@ -312,7 +304,7 @@ class SendBatch(Client):
             originals = self._without_waiting(originals)
         elif self._job.atomic and not (self.is_directories or needs.is_confirmed):
             # Sending these alone would deliver only a part of the set.
-            progress.on_problems([original.failed(CHANGED_IN_A_SET) for original in originals])
+            progress.changed_in_a_set(originals)
             return
         elif not (needs.compare or needs.full):
             return
@@ -374,15 +366,13 @@ class SendBatch(Client):
         send.load.update(dict.fromkeys(plan.to, count))
         send.shipper.ship(order)
 
-    def _release(self, holders: tuple[str, ...], least_age_s: float) -> Release:
+    def _release(self, holders: Names, least_age_s: float) -> Release:
         """`holders` are the sinks that will have confirmed the originals if all goes well."""
         deletes = self._job.move and set(holders) == set(self._job.sinks)
         return Release(self._job.sinks, deletes, least_age_s=least_age_s)
 
 
-def _implied_answers(
-    first: dict[str, Surveyed], sinks: tuple[str, ...], originals: list[Original]
-) -> dict[str, Surveyed]:
+def _implied_answers(first: _Answers, sinks: Names, originals: list[Original]) -> _Answers:
     """Answers that need no survey, if every sink lacked a directory that holds all the originals.
 
     It is all sinks or none. Beside an immediate answer, a late sink could never catch up.

@@ -43,6 +43,10 @@ class EarlierReceipt(Struct):
         return sink in self.inboxes and markers.get(sink) in (None, self.inboxes[sink])
 
 
+ReceiptsBySource = dict[bytes, EarlierReceipt]
+_OnFound = Callable[[ReceiptsBySource], None]
+
+
 class EarlierReceipts:
     """Finds the earlier receipts for the originals of one move."""
 
@@ -62,10 +66,7 @@ class EarlierReceipts:
         return restores == self._restores and all(each.is_logged for each in restores.values())
 
     def look_up(
-        self,
-        originals: Sequence[Original],
-        then: Callable[[dict[bytes, EarlierReceipt]], None],
-        failed: Callable[[Exception], None],
+        self, originals: list[Original], then: _OnFound, failed: Callable[[Exception], None]
     ) -> None:
         """After `failed` gets a LogDamaged, the look-up is made again whenever damage is mended."""
 
@@ -82,15 +83,12 @@ class EarlierReceipts:
 
     def forget_freed(self, roots: Sequence[Root]) -> None:
         """Drop from the index the deferred files under these roots that have gone."""
-        if not self.may_exist():
-            return
-        for root in roots:
-            forget = partial(self._ledger_store.deferrals.forget, root.source, is_gone)
-            self._emit(Work(self._settings.lane, forget, failed=ignore))
+        if self.may_exist():
+            for root in roots:
+                forget = partial(self._ledger_store.deferrals.forget, root.source, is_gone)
+                self._emit(Work(self._settings.lane, forget, failed=ignore))
 
-    def _find(
-        self, originals: Sequence[Original], synced: dict[Chain, Position]
-    ) -> dict[bytes, EarlierReceipt]:
+    def _find(self, originals: list[Original], synced: dict[Chain, Position]) -> ReceiptsBySource:
         """Runs in the send's read lane, because it touches the originals."""
         deferrals = self._ledger_store.deferrals
         deferrals.catch_up(synced)

@@ -3,9 +3,7 @@
 The digests go in surveys, a bounded number of bytes at a time.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 
 from msgspec import structs
@@ -16,7 +14,6 @@ from xfer.formats.events import Surveyed, Waiting
 from xfer.formats.packet.digests import ALGORITHMS
 from xfer.formats.packet.jar import PAYLOAD_BYTES
 from xfer.formats.packet.survey_packet import Look, PieceLook
-from xfer.fs import durable
 from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.sink_survey import Survey, Surveyor
 from xfer.origin.originals import Original
@@ -65,14 +62,8 @@ class DryRunComparison:
         for offset in range(0, max(1, original.size), PAYLOAD_BYTES):
             if all(number in self.differ[sink] for sink in list(self._wanted)):
                 return
-            digest = None
-            with suppress(OSError):
-                if original.kind == "symlink":
-                    digest = algorithm.of(os.readlink(original.source))
-                else:
-                    with durable.opened(original.source, durable.READ) as fd:
-                        length = min(PAYLOAD_BYTES, original.size - offset)
-                        digest = algorithm.of_file(fd, offset, length)
+            length = min(PAYLOAD_BYTES, original.size - offset)
+            digest = original.read_digest(algorithm, offset, length)
             entry = PieceLook(*structs.astuple(original.survey_entry()))
             entry.piece = offset // PAYLOAD_BYTES
             entry.digest = digest or b"?"  # What cannot be read matches nothing.
@@ -81,11 +72,9 @@ class DryRunComparison:
     def _ask(self, pieces: list[_Piece]) -> Future[None]:
         self.unanswered = list(self._wanted)
         self._answered: Future[None] = Future()
+        entries, on_answer = [entry for _, entry in pieces], partial(self._on_answer, pieces)
         self._survey: Survey = self._surveyor.ask(
-            self._settings,
-            tuple(self.unanswered),
-            entries=lambda: [entry for _, entry in pieces],
-            on_answer=partial(self._on_answer, pieces),
+            self._settings, tuple(self.unanswered), entries=entries, on_answer=on_answer
         )
         return self._answered
 

@@ -89,6 +89,10 @@ class SendProgress(Observer):
                 f"a writer may still have it open, which xfer cannot see{why}"
             )
 
+    def changed_in_a_set(self, originals: list[Original]) -> None:
+        reason = "it changed after it was read, so it is not deleted; send it again"
+        self.on_problems([original.failed(reason) for original in originals])
+
     def advise_on_deferred(self) -> None:
         if (unnamed := self.tally.deferred - _MOST_DEFERRED_NAMED) > 0:
             others = counted(unnamed, "more file")
@@ -102,9 +106,7 @@ class SendProgress(Observer):
             "them again."
         )
         if self.job.assume_closed_s == ASSUME_CLOSED_S:
-            text += (
-                " If no writer pauses for long, shorten that, as with --assume-closed-after 10m."
-            )
+            text += " If no writer pauses for long, shorten that, as in --assume-closed-after 10m."
         self.report(Report("note", text))
 
     def problem(self, text: str) -> None:

@@ -4,7 +4,7 @@ The question is a hollow packet and the answer is an event, so a survey travels 
 answer only spares work: it never counts toward a release. Audits ask their questions the same way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec import Struct, structs
@@ -29,6 +29,7 @@ _SURVEY_BACKOFF = Backoff(2.0, 60.0)
 _QUERY_BACKOFF = Backoff(8.0, 60.0)  # A query takes longer, because it has the sink read files.
 
 OnAnswer = Callable[[str, Surveyed | Waiting], None]  # With the sink's name.
+_MakeJar = Callable[[Header], memoryview]
 
 
 class Survey(Struct, eq=False):
@@ -59,25 +60,19 @@ class Surveyor:
         settings: ShipmentSettings,
         sinks: tuple[str, ...],
         *,
-        entries: Callable[[], list[Look]],
+        entries: Iterable[Look],
         on_answer: OnAnswer,
     ) -> Survey:
-        """Survey the files that `entries` lists. A worker calls it."""
-        return self.pose(
-            Planned("", sinks, settings.algorithm, priority=9),
-            settings.topic,
-            make=lambda header: write_survey(header, self._key, entries()),
-            on_answer=on_answer,
-            lane=settings.lane,
-        )
+        """Survey the files that `entries` lists. A worker iterates over it, so it may be lazy."""
+
+        def make(header: Header) -> memoryview:
+            return write_survey(header, self._key, list(entries))
+
+        plan = Planned("", sinks, settings.algorithm, priority=9)
+        return self.pose(plan, settings.topic, make=make, on_answer=on_answer, lane=settings.lane)
 
     def pose(
-        self,
-        plan: Planned,
-        topic: Topic,
-        make: Callable[[Header], memoryview],
-        on_answer: OnAnswer,
-        lane: Lane = "read",
+        self, plan: Planned, topic: Topic, make: _MakeJar, on_answer: OnAnswer, lane: Lane = "read"
     ) -> Survey:
         """Send the packet that `make` returns. A query's plan stays open until it is withdrawn."""
         plan = structs.replace(plan, shipment=f"{topic.origin}/{self._ids.next()}")

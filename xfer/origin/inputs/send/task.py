@@ -22,7 +22,7 @@ from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.send.atomic import AtomicSend
 from xfer.origin.inputs.send.batch_lifecycle import SendBatch, SinkNeeds, Steps
 from xfer.origin.inputs.send.choose_scanner import roots_of, scanner_for
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipt, EarlierReceipts
+from xfer.origin.inputs.send.deferred_moves import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.dry_run import DryRun
 from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.inputs.send.progress import SendProgress
@@ -30,6 +30,7 @@ from xfer.origin.inputs.send.sink_survey import Surveyor
 from xfer.origin.originals import Original, Root, ancestors, roots_containing, stat_again
 from xfer.origin.ship.packing import ShipmentSettings
 from xfer.origin.ship.recovery import RecoveredShipments
+from xfer.origin.ship.shipment import Outcome
 from xfer.origin.ship.shipper import Shipper
 
 _MOST_LOAD = 12_000  # Scanning pauses while every sink has this many originals to answer for.
@@ -187,16 +188,15 @@ class SendTask:
             self.progress.on_problems([Failed(r.path, r.source, paths.IN_OWN_INBOX) for r in roots])
         return clear
 
-    def on_changed(self, batch: SendBatch, changed: list[Original]) -> None:
-        if batch.attempt >= _MOST_RETRIES:
+    def follow_up(self, batch: SendBatch, outcome: Outcome) -> None:
+        if outcome.changed and batch.attempt >= _MOST_RETRIES:
             reason = "it keeps changing; run again when it is complete"
-            self.progress.on_problems([original.failed(reason) for original in changed])
-        else:
+            self.progress.on_problems([original.failed(reason) for original in outcome.changed])
+        elif outcome.changed:
             delay_s = _RETRY_BACKOFF.delay_s(batch.attempt + 1)
-            self.run_for(batch, self._retry(batch, changed, delay_s))
-
-    def on_deferred(self, batch: SendBatch, originals: list[Original]) -> None:
-        self.run_for(batch, self._retry_or_keep(batch, originals))
+            self.run_for(batch, self._retry(batch, outcome.changed, delay_s))
+        if outcome.deferred:
+            self.run_for(batch, self._retry_or_keep(batch, outcome.deferred))
 
     def add_after(self, batch: SendBatch, originals: list[Original]) -> None:
         again = SendBatch(self, originals, batch.attempt + 1)
@@ -204,7 +204,7 @@ class SendTask:
         self.review()
 
     def set_aside(
-        self, group: list[Original], needs: SinkNeeds, receipts: dict[bytes, EarlierReceipt]
+        self, group: list[Original], needs: SinkNeeds, receipts: ReceiptsBySource
     ) -> None:
         if self._atomic:
             self._atomic.add(group, needs, receipts)
@@ -283,7 +283,7 @@ class SendTask:
 
     async def _retry_or_keep(self, batch: SendBatch, deferred: list[Original]) -> None:
         """Leave deferred originals to a later send, unless their wait is nearly over."""
-        looked_up: Future[dict[bytes, EarlierReceipt]] = Future()
+        looked_up: Future[ReceiptsBySource] = Future()
         self.earlier_receipts.look_up(deferred, looked_up.give, lambda _: looked_up.give({}))
         receipts, soon, left_s = await looked_up, [], 0.0
         for original in deferred:

@@ -6,8 +6,7 @@ from contextlib import suppress
 from msgspec import Struct, structs
 
 from xfer.formats.packet.digests import ALGORITHMS
-from xfer.fs import durable
-from xfer.fs.paths import fingerprint, size_and_mtime, status_from, status_text
+from xfer.fs.paths import fingerprint, status_text
 from xfer.ledger.indexes.watched_versions import Version, WatchedVersionsIndex
 from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.watch.directory import WatchedDirectory
@@ -42,6 +41,9 @@ class PlannedAction(Struct, frozen=True, gc=False):
         return [structs.replace(self, send_to=(sink,)) for sink in self.send_to]
 
 
+Wanted = list[tuple[Original, PlannedAction]]  # Originals, each with what is to be done for it.
+
+
 class ActionPlanner:
     """Plans for one watch under one configuration. It reads files, so only workers call it."""
 
@@ -74,7 +76,7 @@ class ActionPlanner:
         stays = growing or is_directory
         terms = self._kept_terms if stays else self.terms
         if version is None or not (is_directory or self.is_same(original, version, terms.frees)):
-            was_touched = version is not None and is_only_touched(original, version)
+            was_touched = version is not None and original.is_only_touched_since(version.status)
             # Positional, since this runs for every new file.
             return PlannedAction(terms.sinks, (), was_touched, growing, stays, terms.frees_at_once)
         if version.state == "open" and not version.owed:
@@ -138,11 +140,13 @@ class ActionPlanner:
         # own copy. While the shipment is open, its receipts may stand: `delete.py` knows which
         # ctimes came from its own unlinking of hard links, and keeps a file that has any other.
         is_strict = frees and not self.may_copy_locally(original)
-        if not is_only_touched(original, version) or (is_strict and version.state == "closed"):
+        is_void = is_strict and version.state == "closed"
+        if is_void or not original.is_only_touched_since(version.status):
             return False
         touched = (original.source, original.status.st_ctime_ns)
         if touched not in self._verified:
-            if _digest(original, version.algorithm) != bytes.fromhex(version.digest):
+            digest = original.read_digest(ALGORITHMS[version.algorithm], 0, original.size)
+            if digest != bytes.fromhex(version.digest):
                 return False
             self._verified.add(touched)
         if not (is_strict and version.state == "open"):
@@ -152,12 +156,6 @@ class ActionPlanner:
 
     def prune(self) -> None:
         self._verified = set()
-
-
-def is_only_touched(original: Original, version: Version) -> bool:
-    """Whether the file has the version's size, mtime and mode. Its ctime and inode may differ."""
-    logged, status = status_from(version.status), original.status
-    return logged.st_mode == status.st_mode and size_and_mtime(logged) == size_and_mtime(status)
 
 
 def _action_of(
@@ -184,15 +182,6 @@ def _action_of(
         satisfied_us=version.held_us if is_satisfied else 0,
         algorithm=version.algorithm if verdict.held_by else "",
     )
-
-
-def _digest(original: Original, algorithm: str) -> bytes | None:
-    with suppress(OSError):
-        if original.kind == "symlink":
-            return ALGORITHMS[algorithm].of(os.readlink(original.source))
-        with durable.opened(original.source, durable.READ) as fd:
-            return ALGORITHMS[algorithm].of_file(fd, 0, original.size)
-    return None
 
 
 def _is_empty(directory: bytes) -> bool:

@@ -20,9 +20,11 @@ from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.watch.retries import Failure
 from xfer.origin.originals import Original
 from xfer.origin.release import policy
+from xfer.origin.release.policy import Verdict
 
 Why = tuple[str, tuple[str, ...]]  # One of the status's `REASONS`, and the sinks that block.
 
+_Versions = Mapping[bytes, Version]  # By source.
 _FINAL = {"kept", "answered", "excluded", "skipped"}
 
 
@@ -63,10 +65,7 @@ class PendingStats:
         )
 
     def count(
-        self,
-        originals: list[Original],
-        versions: Mapping[bytes, Version],
-        deferred: Container[bytes] = (),
+        self, originals: list[Original], versions: _Versions, deferred: Container[bytes] = ()
     ) -> None:
         """Count each original under the reason that the policy and its failures give."""
         now_ns = self.utc_us * 1000
@@ -111,7 +110,7 @@ class PendingStats:
         """Whether every original stays as it is unless somebody acts."""
         return all(reason in _FINAL for reason, _ in self.groups)
 
-    def _verdict(self, terms: policy.Terms, version: Version, is_deferred: bool) -> policy.Verdict:
+    def _verdict(self, terms: policy.Terms, version: Version, is_deferred: bool) -> Verdict:
         """Also counts an open shipment's receipts, which reach the index only when it closes."""
         holders, held_us = version.holders, version.held_us
         if version.state == "open":
@@ -135,11 +134,7 @@ class PendingStats:
         )
 
     def _why(
-        self,
-        original: Original,
-        version: Version | None,
-        verdict: policy.Verdict,
-        failed: Failed | None,
+        self, original: Original, version: Version | None, verdict: Verdict, failed: Failed | None
     ) -> Why:
         reason = verdict.reason if isinstance(verdict, policy.Wait) else ""
         if reason == "kept":

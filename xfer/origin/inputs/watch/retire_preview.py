@@ -12,6 +12,7 @@ from xfer.origin.inputs.watch.scanner import WatchScanner
 from xfer.origin.release import policy
 
 _FILES_AT_A_TIME = 3000
+_Receipts = dict[str, RangesBySink]  # By shipment: the files that each sink has confirmed.
 
 
 class RetirePreview(Struct):
@@ -26,10 +27,7 @@ class RetirePreview(Struct):
 
 
 def foresee(
-    forecast: RetirePreview,
-    scanner: WatchScanner,
-    synced: Positions,
-    receipts: dict[str, RangesBySink],
+    forecast: RetirePreview, scanner: WatchScanner, synced: Positions, receipts: _Receipts
 ) -> Iterator[list[bytes]]:
     """Fills in the forecast, and yields the paths that would be freed, some at a time.
 

@@ -47,9 +47,8 @@ class Retries:
         only looks up single keys, which is safe while the cores' thread changes the dictionaries.
         """
         failure = self.failures.get(original.source)
-        if failure is None or original.status.st_ctime_ns > failure.failed_ns:
-            return False
-        return original.source in self._timers
+        is_unchanged = failure is not None and original.status.st_ctime_ns <= failure.failed_ns
+        return is_unchanged and original.source in self._timers
 
     def take_due(self) -> list[bytes]:
         return self._timers.take_due(self._clock.now_s)

@@ -15,12 +15,7 @@ from xfer.ledger.indexes.index_base import Positions
 from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.scan import Problem
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, Backlogs, Rank, WatchBacklog
-from xfer.origin.inputs.watch.next_action import (
-    ActionPlanner,
-    Marked,
-    PlannedAction,
-    is_only_touched,
-)
+from xfer.origin.inputs.watch.next_action import ActionPlanner, Marked, PlannedAction, Wanted
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
 from xfer.origin.originals import Original
@@ -38,7 +33,7 @@ class ScanResult(Struct):
 
     is_disk_low: bool
     settle_s: float
-    wanted: list[tuple[Original, PlannedAction]] = []
+    wanted: Wanted = []
     problems: list[Problem] = []
     has_more_for: set[Sinks] = set()  # Only another whole scan will find the rest for these.
     inboxes: set[str] = set()  # The markers of the inboxes that the scan walked through.
@@ -157,14 +152,12 @@ class WatchScanner:
             versions = self._versions.of([original.source for original in ours])
             for original in ours:
                 version = versions.get(original.source)
-                is_shipped = version and is_only_touched(original, version)
+                is_shipped = version and original.is_only_touched_since(version.status)
                 grows = self.directory.filter.grows(original.path)
                 if not grows and self.selector.may_free(original.source):
                     yield original, version if is_shipped else None
 
-    def confirm(
-        self, wanted: list[tuple[Original, PlannedAction]]
-    ) -> list[Original | Failed | bool]:
+    def confirm(self, wanted: Wanted) -> list[Original | Failed | bool]:
         """Check settled originals just before they are ordered.
 
         Gives for each the original if it is ready, or a failure, or True if it has changed or has a

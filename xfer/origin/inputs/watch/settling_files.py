@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from bus.timers import Timers
 from xfer.fs.paths import fingerprint
-from xfer.origin.inputs.watch.next_action import PlannedAction
+from xfer.origin.inputs.watch.next_action import PlannedAction, Wanted
 from xfer.origin.originals import Original
 
 _WRITER_POLL_S = 1.0
@@ -50,7 +50,7 @@ class SettlingFiles:
     def blocked(self) -> set[bytes]:
         return {source for source, item in self._items.items() if item.is_blocked}
 
-    def take_due(self, now_s: float, most: int) -> list[tuple[Original, PlannedAction]]:
+    def take_due(self, now_s: float, most: int) -> Wanted:
         """The caller must then call `done` or `block` for each."""
         due = (self._items[source] for source in self._timers.take_due(now_s, most))
         return [(item.original, item.action) for item in due]

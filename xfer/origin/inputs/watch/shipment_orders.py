@@ -4,18 +4,16 @@ import math
 from collections import Counter
 from functools import partial
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from bus.clock import Clock
 from bus.signed_streams import Topic
 from xfer.base.actions import Emit, Post, Report
 from xfer.base.errors import show
-from xfer.base.worker_lanes import Lane
 from xfer.config.model import Watch
 from xfer.formats.events import Failed, Noted, Planned
 from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.scan import report_of
-from xfer.origin.inputs.watch.growing_files import GrowingFiles
 from xfer.origin.inputs.watch.next_action import Marked, PlannedAction
 from xfer.origin.inputs.watch.retries import BACKOFF, Retries
 from xfer.origin.inputs.watch.schedule import ScanSchedule
@@ -26,6 +24,46 @@ from xfer.origin.ship.shipment import Client, Observer, Order, Outcome, Release
 from xfer.origin.ship.shipper import Shipper
 
 _UNAVAILABLE_POLL_S = 1.0
+# Each version of a growing file is sent whole, so a larger file waits longer before its next.
+_PAUSE_S, _BYTES_PER_S = 10.0, 1e6
+
+
+class _GrowingFile(Struct):
+    due_s: float = 0.0
+    orders: dict[str, Order] = {}  # By the sink that has yet to answer.
+
+
+class GrowingFiles:
+    """For each growing file: when its next version may go, and which sinks are getting one."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._files: dict[bytes, _GrowingFile] = {}
+        self._file_of: dict[Order, _GrowingFile] = {}
+
+    def wait_s(self, source: bytes) -> float:
+        return max(0, self._files.get(source, _GrowingFile()).due_s - self._clock.now_s)
+
+    def idle_sinks(self, source: bytes, sinks: tuple[str, ...]) -> tuple[str, ...]:
+        """A sink that is still getting one version is not sent the next."""
+        busy = self._files.get(source, _GrowingFile()).orders
+        return tuple(sink for sink in sinks if sink not in busy)
+
+    def ordered(self, original: Original, order: Order) -> None:
+        file = self._file_of[order] = self._files.setdefault(original.source, _GrowingFile())
+        file.due_s = self._clock.now_s + max(_PAUSE_S, original.size / _BYTES_PER_S)
+        file.orders |= dict.fromkeys(order.plan.to, order)
+
+    def answered(self, order: Order, sink: str) -> None:
+        if (file := self._file_of.get(order)) and file.orders.get(sink) is order:
+            del file.orders[sink]
+
+    def closed(self, order: Order) -> None:
+        self._file_of.pop(order, None)
+
+    def prune(self) -> None:
+        now_s = self._clock.now_s
+        self._files = {s: f for s, f in self._files.items() if f.orders or f.due_s > now_s}
 
 
 class WatchOrders(Client, Observer):
@@ -204,10 +242,9 @@ class WatchOrders(Client, Observer):
         self._emit(Post(self.topic, then=partial(self.schedule.request, paths)))
 
     def _order(self, plan: Planned, packer: Packer, release: Release, files: int) -> Order:
-        lane: Lane = ("read", self.watch.dir)
-        return Order(
-            self, self, self.topic, plan, packer, release, files, lane, is_gated=self.is_paused
-        )
+        order = Order(self, self, self.topic, plan, packer, release, files)
+        order.lane, order.is_gated = ("read", self.watch.dir), self.is_paused
+        return order
 
     def _await_logging(self, order: Order, sources: list[bytes]) -> None:
         self._sources_of[order] = sources

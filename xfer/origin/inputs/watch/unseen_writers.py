@@ -73,13 +73,12 @@ class UnseenWriters:
     def begin_scan(self, synced: Positions, is_whole: bool) -> None:
         if self._ledger.has_deferred:
             self._deferrals.catch_up(synced)
-        if not is_whole:
-            return
-        self._probe = _Probe(self._watch.dir)
-        with suppress(OSError), durable.opened(self._watch.dir, durable.DIRECTORY) as directory:
-            self._probe.why = writer_evidence.why_unseen_in(directory, self._watch.dir)
-            if self._probe.why and self._is_first_scan:
-                self._clocks.now_s(directory)  # A first reading, so that a later jump shows.
+        if is_whole:
+            self._probe = _Probe(self._watch.dir)
+            with suppress(OSError), durable.opened(self._watch.dir, durable.DIRECTORY) as directory:
+                self._probe.why = writer_evidence.why_unseen_in(directory, self._watch.dir)
+                if self._probe.why and self._is_first_scan:
+                    self._clocks.now_s(directory)  # A first reading, so that a later jump shows.
 
     def deferrals_of(self, originals: Sequence[Original]) -> dict[bytes, Deferral]:
         files = [original for original in originals if original.kind == "file"]

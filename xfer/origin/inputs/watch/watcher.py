@@ -24,7 +24,7 @@ from xfer.ledger.fold import Ledger
 from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.scan import BATCH_FILES, BATCH_NAME_BYTES, report_of
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, WatchBacklog, new_backlogs, stamp_of
-from xfer.origin.inputs.watch.next_action import PlannedAction
+from xfer.origin.inputs.watch.next_action import PlannedAction, Wanted
 from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.retries import Retries
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
@@ -151,12 +151,10 @@ class Watcher:
             self._prune_at_s = now_s + _PRUNE_S
             self.orders.retries.prune()
             self.orders.growing.prune()
-            self._reported = {
-                key: at_s for key, at_s in self._reported.items() if at_s > now_s - _PRUNE_S
-            }
-            self._emit(
-                Work(("watch", self.watch.dir), self._scanner.prune, self._on_pruned, ignore)
-            )
+            since_s = now_s - _PRUNE_S
+            self._reported = {key: at_s for key, at_s in self._reported.items() if at_s > since_s}
+            lane: Lane = ("watch", self.watch.dir)
+            self._emit(Work(lane, self._scanner.prune, self._on_pruned, ignore))
 
     def pump(self) -> None:
         if self._is_working or self._is_stopped or self.intake.is_working():
@@ -303,9 +301,7 @@ class Watcher:
     def _on_pruned(self, gone: list[bytes]) -> None:
         self._emit(Post(Topic(self._ledger.node), [Lapsed(path) for path in gone]))
 
-    def _confirm(
-        self, due: list[tuple[Original, PlannedAction]], is_few: bool, singly: int = 0
-    ) -> None:
+    def _confirm(self, due: Wanted, is_few: bool, singly: int = 0) -> None:
         """Check and order settled originals in batches, so that the first batch leaves early.
 
         The first `singly` originals are taken one by one, to find which made their batch fail.
@@ -360,11 +356,8 @@ class Watcher:
             room = max(0, room - orders.unlogged_for[action.send_to])
         for original in originals[room:]:
             self._backlogs[action.send_to].add(self._scanner.rank_of(original, action), original)
-        del originals[room:]
-        batches = packing.in_bounded_shipments(
-            originals, 1 if action.growing else BATCH_FILES, BATCH_NAME_BYTES
-        )
-        for batch in batches:
+        most_files = 1 if action.growing else BATCH_FILES
+        for batch in packing.in_bounded_shipments(originals[:room], most_files, BATCH_NAME_BYTES):
             first, sinks = batch[0], action.send_to
             if action.growing and not (sinks := orders.growing.idle_sinks(first.source, sinks)):
                 continue

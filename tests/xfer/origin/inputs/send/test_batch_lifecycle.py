@@ -34,7 +34,7 @@ class Send:
 
     def ask(self, settings, sinks, entries, on_answer):
         first = structs.replace(header(), purpose="survey")
-        self.packet = Packet(write_survey(first, KEY, entries()))
+        self.packet = Packet(write_survey(first, KEY, list(entries)))
         self.on_answer = on_answer
 
     def check_inbox(self, sink, answer, then):
