@@ -56,7 +56,7 @@ BUGS = {
         "durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)",
         "pass",
         "delivered twice",
-        seed=148,
+        seed=39,
     ),
     "failed-sync-ignored": Bug(
         "xfer.fs.durable:sync",
@@ -64,7 +64,7 @@ BUGS = {
         "with suppress(OSError): os.fsync(fd)",
         "before it is synced|is lost",
         ("failed_write_back",),
-        seed=31,
+        seed=5,
     ),
     "log-not-synced": Bug(
         "xfer.ledger.log.log_files:LogFiles._write",
@@ -72,7 +72,6 @@ BUGS = {
         "pass",
         "delivered twice|no end in sight|the log does not tell",
         ("power_loss",),
-        seed=8,
     ),
     "acknowledgement-as-receipt": Bug(
         "xfer.origin.ship.shipper:Shipper.on_passed",
@@ -89,21 +88,21 @@ BUGS = {
         "is lost",
         ("partition",),
         4,
-        seed=2,
+        seed=64,
     ),
     "no-second-check": Bug(
         "xfer.origin.release.delete:_delete",
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
-        seed=426,
+        seed=969,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.origin.release.delete:_Sweep._delete_file",
         "if not (is_untouched and _is_same_content(before, read)):",
         "read, reading.is_settled = before, True\n            if False:",
         "is lost",
-        seed=88,
+        seed=10,
     ),
     "not-put-back": Bug(
         "xfer.origin.release.delete:put_back",
@@ -120,6 +119,7 @@ BUGS = {
         "content that it never had",
         ("flipped_bit", "flipped_bit", "partition"),
         3,
+        seed=1,
     ),
     "staged-pieces-trusted": Bug(
         "xfer.sink.stores.directory.large_file_staging:LargeFileStaging.recheck",
@@ -135,7 +135,7 @@ BUGS = {
         "may_go = (extends or",
         "may_go = (True or",
         "destroyed",
-        seed=7,
+        seed=14,
     ),
     "late-version-wins": Bug(
         "xfer.sink.stores.directory.name_conflicts:NameConflicts.resolve",
@@ -144,6 +144,7 @@ BUGS = {
         "has displaced",
         ("stall",),
         4,
+        seed=2,
     ),
     "own-receipt-forgotten": Bug(
         "xfer.sink.context:SinkContext.awaited",
@@ -152,7 +153,7 @@ BUGS = {
         "delivered twice",
         ("duplicate", "partition"),
         3,
-        seed=234,
+        seed=31,
     ),
     "nothing-sent-again": Bug(
         "xfer.origin.ship.sink_transfer:SinkTransfer.decide",
@@ -161,7 +162,7 @@ BUGS = {
         "has not reached",
         ("wipe",),
         3,
-        seed=1,
+        seed=23,
     ),
     "queue-not-freed": Bug(
         "xfer.transport.spool.queues:Queues.release",
@@ -170,7 +171,7 @@ BUGS = {
         "still (keeps|holds)",
         ("partition",),
         4,
-        seed=22,
+        seed=28,
     ),
     "set-not-finished": Bug(
         "xfer.sink.stores.directory.commit:_read_intent",
@@ -194,7 +195,7 @@ BUGS = {
         "if is_open and not review.events.append(self._complete(judged, (), utc_us)):",
         "is answered, and safe at",
         atomic=True,
-        seed=7,
+        seed=4,
     ),
     "everybody-hears": Bug(
         "xfer.transport.topic_access:TopicAccess.reaches",
@@ -209,7 +210,7 @@ BUGS = {
         "if False:",
         "in use",
         unseen=True,
-        seed=6,
+        seed=8,
     ),
     "no-lease-means-no-writer": Bug(
         "xfer.origin.release.delete:_Sweep._delete_file",
@@ -217,7 +218,7 @@ BUGS = {
         '""',
         "in use",
         unseen=True,
-        seed=27,
+        seed=9,
     ),
     "times-trusted": Bug(
         "xfer.origin.release.writer_evidence:unchanged_for_s",
@@ -225,7 +226,7 @@ BUGS = {
         "age_s",
         "in use",
         unseen=True,
-        seed=61,
+        seed=52,
     ),
     "clock-jump-believed": Bug(
         "xfer.origin.release.writer_evidence:FileClocks._believed",
@@ -234,7 +235,7 @@ BUGS = {
         "in use",
         ("clock_jump",),
         unseen=True,
-        seed=5,
+        seed=15,
     ),
     "standing-receipts-forgotten": Bug(
         "xfer.origin.inputs.send.deferred_moves:EarlierReceipt.is_held_by",
@@ -242,7 +243,7 @@ BUGS = {
         "return False and sink in",
         "while it waited",
         unseen=True,
-        seed=48,
+        seed=29,
     ),
     "void-receipts-count": Bug(
         "xfer.origin.release.policy:_tally",
@@ -259,7 +260,7 @@ BUGS = {
         "is lost",
         ("restored_sink", "partition"),
         3,
-        seed=52,
+        seed=7,
     ),
     "release-outruns-a-restore": Bug(
         "xfer.origin.ship.releaser:Releaser.on_released",
@@ -276,7 +277,7 @@ BUGS = {
         "if False and after <",
         "has not noticed",
         ("restored_sink",),
-        seed=3,
+        seed=2,
     ),
     "restored-inbox-unnoticed": Bug(
         "xfer.repair.restore_detector:RestoreDetector._compare",
@@ -284,7 +285,7 @@ BUGS = {
         "return False",
         "has not noticed",
         ("restored_sink",),
-        seed=2,
+        seed=4,
     ),
     "reload-in-part": Bug(
         "xfer.runtime.apply_config:NodeRuntime.prepare",
@@ -292,7 +293,7 @@ BUGS = {
         "        self.node.configure(config, peers, watches)\n        has_inboxes = ",
         "to be kept or in use",
         ("reload",),
-        seed=1,
+        seed=2,
     ),
     "log-not-mended": Bug(
         "xfer.ledger.log_mender:LogMender.on_copied",
@@ -300,7 +301,6 @@ BUGS = {
         "pass",
         "has not mended",
         ("damaged_log",),
-        seed=2,
     ),
     "index-skips-damage": Bug(
         "xfer.ledger.log.log_files:LogFiles.after",
@@ -308,6 +308,6 @@ BUGS = {
         "continue",
         "delivered twice",
         ("damaged_log",),
-        seed=414,
+        seed=115,
     ),
 }
