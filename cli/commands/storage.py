@@ -29,7 +29,7 @@ def list_units(series: str | None, as_json: bool) -> None:
     Each line says whether the unit is online, until when, and which sinks have archived it.
     """
 
-    from xfer.catalog.storage.unit_states import inventory
+    from xfer.catalog.storage.unit_listing import inventory
 
     units = inventory(_open_catalog(), series)
     if as_json:

@@ -238,7 +238,7 @@ BUGS = {
         seed=15,
     ),
     "standing-receipts-forgotten": Bug(
-        "xfer.origin.inputs.send.deferred_moves:EarlierReceipt.is_held_by",
+        "xfer.origin.inputs.send.earlier_move_receipts:EarlierReceipt.is_held_by",
         "return sink in",
         "return False and sink in",
         "while it waited",

@@ -19,7 +19,7 @@ from bus.signed_streams import Topic
 from xfer.base.actions import Post, Report
 from xfer.config.model import Peer
 from xfer.formats.events import Disconnected
-from xfer.origin.inputs.packet_splitter import Splitter
+from xfer.origin.inputs.split_hop_sender import Splitter
 from xfer.origin.origin import Origin
 from xfer.transport.router import ADVERT, Router
 from xfer.transport.routes import TOP_PRIORITY, Routes

@@ -40,9 +40,9 @@ from xfer.ledger.log_pruner import LogPruner
 from xfer.origin.origin import Origin
 from xfer.repair.restore_detector import RestoreDetector
 from xfer.runtime.link_wiring import LinkManager
-from xfer.sink.receiver_interface import NoInbox, Receiver, kind_of_packet
+from xfer.sink.shipment_receivers import NoInbox, Receiver, kind_of_packet
 from xfer.transport.links.loopback import Loopback
-from xfer.transport.links.packet_rebuilder import Rebuilder
+from xfer.transport.links.split_hop_receiver import Rebuilder
 from xfer.transport.relay import Relay, priority_of
 from xfer.transport.router import Router
 from xfer.transport.routes import Routes

@@ -21,7 +21,7 @@ from xfer.catalog.database.schema import RECEIPTS
 from xfer.catalog.storage import archive, removal, unit_table
 from xfer.catalog.storage.maintenance import StorageMaintenance
 from xfer.catalog.storage.open_units import OpenUnits
-from xfer.catalog.storage.unit_states import inventory
+from xfer.catalog.storage.unit_listing import inventory
 from xfer.fs import durable, linux, walk_by_path
 from xfer.runtime import catalog_launcher
 

@@ -24,7 +24,7 @@ from xfer.fs import durable
 from xfer.ledger.fold import Ledger, OpenShipment
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.sink.context import SinkContext
-from xfer.sink.receiver_interface import kind_of_packet
+from xfer.sink.shipment_receivers import kind_of_packet
 from xfer.sink.sink import Sink
 from xfer.sink.stores.directory import commit
 

@@ -36,8 +36,8 @@ from xfer.origin.inputs.notice.lifecycle import NoticeLifecycle, ReadySet, Revie
 from xfer.origin.inputs.notice.selector import NoticeSelector
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY
 from xfer.origin.inputs.watch.next_action import PlannedAction
+from xfer.origin.inputs.watch.scan_requests import ScanSchedule
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
-from xfer.origin.inputs.watch.schedule import ScanSchedule
 from xfer.origin.inputs.watch.shipment_orders import WatchOrders
 from xfer.origin.inputs.watch.watcher import Intake
 from xfer.origin.originals import Original

@@ -21,8 +21,8 @@ from xfer.origin.inputs.notice import rename_and_reply
 from xfer.origin.inputs.notice.claim_and_check import Claim
 from xfer.origin.inputs.notice.nested_notices import NestedNotices
 from xfer.origin.inputs.watch.next_action import ActionPlanner, PlannedAction
-from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.scanner import ScanResult, Selector
+from xfer.origin.inputs.watch.waiting_counts import PendingStats
 from xfer.origin.originals import Original
 from xfer.origin.release import policy
 

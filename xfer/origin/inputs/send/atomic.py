@@ -7,7 +7,7 @@ from msgspec import structs
 
 from xfer.formats.events import Names, Planned
 from xfer.origin.inputs.send.batch_lifecycle import BatchOwner, SendBatch, SinkNeeds
-from xfer.origin.inputs.send.deferred_moves import ReceiptsBySource
+from xfer.origin.inputs.send.earlier_move_receipts import ReceiptsBySource
 from xfer.origin.originals import Original
 from xfer.origin.ship import set_packing
 from xfer.origin.ship.set_packing import PacketGroup

@@ -13,9 +13,9 @@ from xfer.base.errors import cause
 from xfer.base.ranges import Ranges
 from xfer.formats.events import Names, Planned, Surveyed, Waiting
 from xfer.ledger.log.damaged_ranges import LogDamaged
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.dry_run import DryRun, DryRunAction
 from xfer.origin.inputs.send.dry_run_compare import DryRunComparison
+from xfer.origin.inputs.send.earlier_move_receipts import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.sink_survey import Survey, Surveyor
 from xfer.origin.originals import Original

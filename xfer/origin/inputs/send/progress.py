@@ -9,7 +9,7 @@ from xfer.base.units import counted, format_age, format_duration
 from xfer.config.model import ASSUME_CLOSED_S
 from xfer.formats.events import Displaced, Event, Skipped
 from xfer.origin.inputs.scan import Problem, report_of
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipt
+from xfer.origin.inputs.send.earlier_move_receipts import EarlierReceipt
 from xfer.origin.inputs.send.job_and_tally import SendJob, SendTally
 from xfer.origin.originals import Original
 from xfer.origin.ship.shipment import Observer

@@ -22,8 +22,8 @@ from xfer.ledger.ledger_store import LedgerStore
 from xfer.origin.inputs.send.atomic import AtomicSend
 from xfer.origin.inputs.send.batch_lifecycle import SendBatch, SinkNeeds, Steps
 from xfer.origin.inputs.send.choose_scanner import roots_of, scanner_for
-from xfer.origin.inputs.send.deferred_moves import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.dry_run import DryRun
+from xfer.origin.inputs.send.earlier_move_receipts import EarlierReceipts, ReceiptsBySource
 from xfer.origin.inputs.send.job_and_tally import SendJob
 from xfer.origin.inputs.send.progress import SendProgress
 from xfer.origin.inputs.send.sink_survey import Surveyor

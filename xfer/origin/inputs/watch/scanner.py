@@ -16,8 +16,8 @@ from xfer.ledger.indexes.watched_versions import Version
 from xfer.origin.inputs.scan import Problem
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, Backlogs, Rank, WatchBacklog
 from xfer.origin.inputs.watch.next_action import ActionPlanner, Marked, PlannedAction, Wanted
-from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.unseen_writers import UnseenWriters
+from xfer.origin.inputs.watch.waiting_counts import PendingStats
 from xfer.origin.originals import Original
 from xfer.origin.release.locks_and_permissions import why_not_freed
 from xfer.origin.release.policy import Sinks

@@ -16,7 +16,7 @@ from xfer.ledger.operator_decisions import PathMarks
 from xfer.origin.inputs.scan import report_of
 from xfer.origin.inputs.watch.next_action import Marked, PlannedAction
 from xfer.origin.inputs.watch.retries import BACKOFF, Retries
-from xfer.origin.inputs.watch.schedule import ScanSchedule
+from xfer.origin.inputs.watch.scan_requests import ScanSchedule
 from xfer.origin.originals import Original
 from xfer.origin.release import policy
 from xfer.origin.ship.packing import Packer, ShipmentSettings

@@ -25,11 +25,11 @@ from xfer.ledger.restored_sinks import RestoredSink
 from xfer.origin.inputs.scan import BATCH_FILES, BATCH_NAME_BYTES, report_of
 from xfer.origin.inputs.watch.backlog import MOST_IN_MEMORY, WatchBacklog, new_backlogs, stamp_of
 from xfer.origin.inputs.watch.next_action import PlannedAction, Wanted
-from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.retries import Retries
 from xfer.origin.inputs.watch.scanner import ScanResult, WatchScanner
 from xfer.origin.inputs.watch.settling_files import SettlingFiles
 from xfer.origin.inputs.watch.shipment_orders import WatchOrders
+from xfer.origin.inputs.watch.waiting_counts import PendingStats
 from xfer.origin.originals import Original
 from xfer.origin.release.writer_evidence import advice_on_unseen
 from xfer.origin.ship import packing

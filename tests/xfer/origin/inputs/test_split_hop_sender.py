@@ -5,7 +5,7 @@ from bus.clock import Clock
 from tests.support import KEY, header
 from xfer.formats.packet.jar import Manifest
 from xfer.formats.packet.manifest import write_header
-from xfer.origin.inputs.packet_splitter import Splitter
+from xfer.origin.inputs.split_hop_sender import Splitter
 from xfer.transport.links.link import Label
 
 

@@ -2,7 +2,7 @@
 
 To the router a `Splitter` is a link. It lies among the origin's inputs because it ships: the queued
 packet is the child's only original. A child inherits its parent's names, so releasing the parent
-releases the child too. `xfer.transport.links.packet_rebuilder` puts the pieces together.
+releases the child too. `xfer.transport.links.split_hop_receiver` puts the pieces together.
 """
 
 import itertools

@@ -12,8 +12,8 @@ from xfer.fs.paths import status_text
 from xfer.ledger.fold import Ledger
 from xfer.ledger.holders import Holders
 from xfer.ledger.indexes.watched_versions import Version
-from xfer.origin.inputs.watch.pending_stats import PendingStats
 from xfer.origin.inputs.watch.retries import Failure
+from xfer.origin.inputs.watch.waiting_counts import PendingStats
 
 EITHER = {"delete_after_s": 0, "rule": release_rules.parse("a or b")}
 

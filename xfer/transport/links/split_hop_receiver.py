@@ -1,6 +1,6 @@
 """Rebuild the packets that cross a split hop in pieces.
 
-Each packet comes as a child shipment from `xfer.origin.inputs.packet_splitter`. It is rebuilt
+Each packet comes as a child shipment from `xfer.origin.inputs.split_hop_sender`. It is rebuilt
 byte for byte, and then arrives as if it had come whole. The child's receipt is given only once
 this node has kept or refused that packet.
 """
