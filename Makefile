@@ -7,7 +7,7 @@ COMPILE := $(BIN)/python -m compileall -q bus cli xfer
 PYTEST := $(BIN)/pytest -q -n 6 --dist worksteal
 # Each part by itself, and the main paths through real nodes. `test-slow` runs every other test.
 QUICK_TESTS := tests/bus tests/xfer tests/fuzz $(wildcard tests/test_*.py) \
-  $(patsubst %,tests/cli/test_%.py,send watches notices bad_input fixtures reference)
+  $(patsubst %,tests/cli/test_%.py,send moving_watches nested_notices fixtures reference)
 
 .PHONY: demo test test-slow journeys conda lint reference installs screenshot bench scale clean
 

@@ -1,7 +1,7 @@
 """Names of nodes and resources, the ids in them, and what releasing a name frees.
 
-A resource is whatever a node holds for a shipment, such as a queued packet. Its name is a path.
-A release frees everything under the name and nothing above it.
+A resource is whatever a node holds for a shipment, such as a queued packet. Its name has the
+form `ORIGIN/ID/...`. Releasing a name frees everything named below it, and nothing above it.
 """
 
 import re

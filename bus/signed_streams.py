@@ -78,6 +78,7 @@ class Batch(Struct, frozen=True):
 
 
 def seal(chain: Chain, start: Position, lines: bytes, time: str, key: keys.SecretKey) -> Batch:
+    """Sign the lines, by ending them with a `sealed` line. This signs every event and receipt."""
     sealed = (
         f"{time} {chain.author} sealed format={FORMAT} topic={chain.topic}"
         f" stream={start.stream} offset={start.offset} key={keys.to_text(key.public)}"

@@ -1,4 +1,4 @@
-"""Shared code for the commands that give a node an order, such as `pause` and `cancel`."""
+"""Shared code for the commands that steer a node, such as `pause` and `cancel`."""
 
 import glob
 import os
@@ -51,7 +51,7 @@ def submit_order(
 
 
 def operator() -> str:
-    """Return the user's name, which the log records with each order."""
+    """Return the user's name, which the log records with each of these commands."""
     return os.environ.get("SUDO_USER") or os.environ.get("USER", "")
 
 

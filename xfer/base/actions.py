@@ -105,7 +105,7 @@ class Arrived(Struct):
 
 
 class Passed(Struct):
-    """A packet has left its queue. The next hop `via` kept it, or with None it was lost."""
+    """A packet has left its queue. `via` is the hop that kept it, or None if it was lost."""
 
     shipment: str
     number: int
@@ -132,7 +132,7 @@ class AuditFinding(Struct):
     """What an audit found of one file. The field names are also the keys of its `--json`."""
 
     path: str  # Quoted as in a message.
-    found: str
+    found: str  # Its state at the sink, such as "missing".
     outcome: str | None  # What came of its repair, or why it was not checked.
 
 

@@ -1,4 +1,4 @@
-"""Refuse a directory name that looks like a URL, or that its writer expected to be expanded."""
+"""Refuse a directory name that looks like a URL, or that the user expected to be expanded."""
 
 import os
 import re

@@ -32,7 +32,7 @@ class Child(Struct, frozen=True):
 
 
 class Query(Struct, frozen=True):
-    """Has a sink read delivered files back, for an audit or for a fetch."""
+    """Asks a sink to read delivered files back, for an audit or for a fetch."""
 
     is_fetch: bool  # The sink is also to send the bytes, in a `Reply`.
 
@@ -50,7 +50,7 @@ _DELIVERY = Delivery()
 
 
 def kind_of(plan: Planned) -> ShipmentKind:
-    """A faulty origin may give a plan the keys of several kinds. The first test here decides."""
+    """`Planned` explains the keys. If a faulty origin sets several kinds', the first here wins."""
     if plan.answers:
         return Reply(plan.answers)
     if plan.asks:

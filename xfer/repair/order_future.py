@@ -1,4 +1,4 @@
-"""Hand an order to a shipper, and learn from a coroutine how it ended."""
+"""Follow an order at a shipper, so that a coroutine can await its end."""
 
 from xfer.base.coroutine_runner import Future
 from xfer.formats.events import Displaced, Failed
@@ -13,7 +13,7 @@ class OrderFuture(Client, Observer):
         self.over: Future[None] = Future()
         self.confirmed: set[bytes] = set()
         self.failures: dict[bytes, Failed] = {}
-        # By path, where the name was taken and the sink kept one of the two files under another.
+        # By path, where the name was taken and the sink gave one of the two files another name.
         self.displacements: dict[bytes, Displaced] = {}
         self.trouble = ""
         self.progress_reports = 0  # While this count stands still, the order is stalled.

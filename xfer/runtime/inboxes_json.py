@@ -1,4 +1,4 @@
-"""Read and write `inboxes.json`, in which one run of a node leaves notes for the next."""
+"""Define and read `inboxes.json`, which holds a node's last address and its inboxes' mounts."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from xfer.config.home import Home, read_json
 class LastRun(Struct):
     """What the file holds."""
 
-    address: str = ""  # The one that senders should dial, for `xfer invite`.
+    address: str = ""  # The address that senders should dial, for `xfer invite`.
     mounts: dict[str, str] = {}  # For each inbox, the mount point that it was on.
 
 

@@ -17,7 +17,7 @@ from xfer.ledger.fold import Fact, OpenShipment
 
 class Receiver(Protocol):
     def on_packet(self, packet: Packet, arrived: Arrived) -> None:
-        """Take a signed packet, and call `arrived.done` once. It may not match any open plan."""
+        """Take a signed packet, and call `arrived.done` once. It might have no open plan."""
 
     def on_fact(self, fact: Fact, shipment: OpenShipment) -> None:
         """Hear an event of a shipment that is of this receiver's kind and addressed to us."""
@@ -26,8 +26,8 @@ class Receiver(Protocol):
 def kind_of_packet(header: Header, shipment: OpenShipment | None) -> type[ShipmentKind]:
     """Which kind's receiver gets a packet. Surveys and sets go where deliveries go.
 
-    The header alone marks a child's packet, because the relay has checked that by its header: a
-    node that was only invited may not send one.
+    A child's packet is recognised by its header alone, as the relay did when it checked that the
+    sender may send one. A node that was only invited may not.
     """
     if header.parent:
         return Child

@@ -1,4 +1,4 @@
-"""The catalog as a process outside a pipeline session opens it.
+"""Open the catalog directly, for a process that is in no pipeline session.
 
 A transaction that writes stores its units exactly as a pipeline session does, whether or not a
 master serves it to modules. So the storage code calls every such transaction a session.

@@ -30,7 +30,8 @@ CREATE TABLE IF NOT EXISTS positions {_COLUMNS};
 -- Only in a twin: up to where each chain may have been pruned.
 CREATE TABLE IF NOT EXISTS pruned {_COLUMNS};
 """
-_STEP_BYTES = 4 << 20  # Of log in one transaction, so that no other user of the index waits long.
+# The most log that one transaction folds, so that no other user of the index waits long.
+_STEP_BYTES = 4 << 20
 _START = Position()
 
 
@@ -77,7 +78,7 @@ class LogIndex(SqliteFile, ABC):
             return
         with self._log.index_lock, closing(self._twin()) as twin:
             twin._read_past(ends, synced)
-        if self.IS_SHARED:  # The lock does not stop a command from reading a stream as it goes.
+        if self.IS_SHARED:  # The lock does not stop a command from reading a stream being deleted.
             with closing(self):
                 self.catch_up(synced)
 

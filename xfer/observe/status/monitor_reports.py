@@ -20,7 +20,7 @@ from xfer.ledger.fold import REPORT_BYTES, Ledger
 from xfer.observe.status.snapshot import REPORT_EVERY_S, Snapshot
 
 _FIRST_S, _CHECK_EVERY_S, _BUSY_EVERY_S = 2.0, 2.0, 300.0
-# This many changes of state in a row are reported at once. More wait for `_BUSY_EVERY_S` each.
+# This many changes of state in a row are reported at once. Then one each `_BUSY_EVERY_S`.
 _BURST = 10
 _FORGOTTEN_AFTER_S = 7 * 86400
 
@@ -68,7 +68,7 @@ class MonitorReports:
     def _reporters(self, peers: Mapping[str, Peer]) -> set[str]:
         """The nodes whose reports count: configured peers, and those that a relay brought.
 
-        A guest is left out, so that it cannot make `status --check` fail.
+        A peer that was only invited is left out, so that it cannot make `status --check` fail.
         """
         nodes = self._ledger.reports.keys()
         unlisted, carriers = nodes - peers.keys(), self._ledger.carriers

@@ -14,10 +14,10 @@ HAS_A_WRITER = "a writer has it open; run again when that is done"
 def lock_out_others(directory: int, name: bytes, fd: int) -> bool:
     """Lock the file, or raise if another process has. Return False if our lock is not exclusive."""
     try:
-        is_free, is_exclusive = durable.lock(fd, fcntl.LOCK_EX), True
+        is_unlocked, is_exclusive = durable.lock(fd, fcntl.LOCK_EX), True
     except durable.NoLock:
-        is_free, is_exclusive = _is_unlocked(directory, name, fd), False
-    if not is_free:
+        is_unlocked, is_exclusive = _is_unlocked(directory, name, fd), False
+    if not is_unlocked:
         raise XferError("another process has it locked; run again when that is done")
     return is_exclusive
 
@@ -31,7 +31,8 @@ def _is_unlocked(directory: int, name: bytes, fd: int) -> bool:
         flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
         with durable.opened(name, flags, dir_fd=directory) as writable:
             return durable.lock(writable, fcntl.LOCK_EX)
-    except OSError:  # There are no locks here, or we may not write and none is exclusive.
+    except OSError:
+        # Locks are unsupported, or we cannot open it for writing and nobody has an exclusive lock.
         return True
 
 

@@ -195,6 +195,7 @@ class Shipment:
 
     def _is_free(self, holders: Holders, now_us: int) -> bool:
         terms, held_us = self.order.release.terms(), self.order.satisfied_us
+        # A grace is cut short by a low disk, or by a scan that has already judged it to be over.
         verdict = policy.decide(
             terms, holders, held_us=held_us, now_us=now_us, is_disk_low=self.is_grace_cut_short
         )

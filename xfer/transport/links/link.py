@@ -9,11 +9,14 @@ loopback         `loopback.Loopback`                               `xfer.runtime
 A new kind is a module in this package. `carried_disk.py` is the example to follow.
 
 1. Its maker takes a number from `LinkManager.own_numbers`. It calls `Router.link_up`, or
-   `Router.live_link_up` for a `LiveLink`, and later `Router.link_down`.
-2. The receiving end emits `Arrived` for each packet.
+   `Router.live_link_up` for a `LiveLink`, and later `Router.link_down`. A link whose packets
+   are carried to the peer later also gives `loaded_us`.
+2. The receiving end emits `Arrived` for each packet. A `LiveLink` also passes on route adverts, as
+   `Router.on_advert` does for a session.
 3. It carries the bus's events too, since the router offers it no packet before that packet's plan
-   has gone. Its maker calls `Broadcast.link_up` and `Broadcast.on_message`, and `Node._route` must
-   be extended to hand it each `Tell`. Only split hops and the loopback carry no events.
+   has gone. Its maker calls `link_up`, `on_message` and `link_down` of the `Broadcast`, and
+   `Node._route` must be extended to hand it each `Tell`. Only split hops and the loopback carry no
+   events.
 
 A link may lose packets. Its `PacketTaken` only frees a place in a queue: the origin keeps its
 originals, and sends again, until it has the sink's receipt.

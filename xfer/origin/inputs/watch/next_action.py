@@ -127,7 +127,7 @@ class ActionPlanner:
         """Whether the node's own inbox may take this original as a local copy.
 
         The original is then freed whatever its ctime. That is unsafe for a file that lies in an
-        inbox, where a new ctime may mean that a sink has told another node "already here".
+        inbox, where a new ctime may mean that a sink has confirmed it to another origin.
         """
         return self.copies_locally and not original.place.inboxes
 
@@ -135,10 +135,10 @@ class ActionPlanner:
         """Whether the version's receipts are good for the file as it is now."""
         if version.status.startswith("%d:%d:%d:%d:" % fingerprint(original.status)):  # noqa: UP031
             return True
-        # Before a deletion, a touch that we did not cause voids the receipts. A sink may have
-        # touched the file as it told another node "already here", and that node will delete its
-        # own copy. While the shipment is open, its receipts may stand: `delete.py` knows which
-        # ctimes came from its own unlinking of hard links, and keeps a file that has any other.
+        # Before a deletion, a touch that we did not cause voids the receipts. The file may also
+        # lie in an inbox, whose sink touches it when it confirms it to another origin, which then
+        # deletes its own. While the shipment is open, its receipts may stand: `delete.py` knows
+        # which ctimes came from its own unlinking of hard links, and keeps a file with any other.
         is_strict = frees and not self.may_copy_locally(original)
         is_void = is_strict and version.state == "closed"
         if is_void or not original.is_only_touched_since(version.status):

@@ -1,4 +1,4 @@
-"""The inbox as one commit sees it."""
+"""An `InboxTree` with one commit's sync barrier and the index of path owners."""
 
 from xfer.fs.durable import SyncBarrier
 from xfer.ledger.indexes.path_owners import PathOwnersIndex
