@@ -33,7 +33,7 @@ HANG = """
 """
 CALLS = {
     "scan": ("inputs.watch.directory", "WatchedDirectory", "check", "arguments[0].watch.dir"),
-    "check": ("inputs.notice", "claims", "examine", "arguments[0].dir"),
+    "check": ("inputs.notice", "claim_and_check", "examine", "arguments[0].dir"),
     "free": ("release.delete", "_Sweep", "_delete_file", "arguments[3].original.source"),
 }
 
