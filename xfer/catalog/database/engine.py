@@ -146,8 +146,13 @@ class Database:
         shown = sql.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
         self.name = shown.render_as_string()
         url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
-        options = _POOL | {"pool_pre_ping": True, "use_native_hstore": False}
-        return sql.create_engine(url, isolation_level="READ COMMITTED", **options)
+        return sql.create_engine(
+            url,
+            isolation_level="READ COMMITTED",
+            pool_pre_ping=True,
+            use_native_hstore=False,
+            **_POOL,
+        )
 
     def _wait_for_writer(self, connection: sql.Connection, statement: str) -> None:
         """Run a statement that needs SQLite's write lock, and wait for as long as that takes."""
