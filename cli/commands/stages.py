@@ -61,7 +61,8 @@ def stages(
     given = [name for name, is_given in modes.items() if is_given]
     ready, check = modes["ready"], modes["check"]
     if len(given) > 1:
-        raise UsageError("use only one of --ready, --check, --retry, --hold, --release and --skip.")
+        choices = "--ready, --check, --retry, --hold, --release and --skip"
+        raise UsageError(f"give only one of {choices}.")
     if given == ["skip"] and not stage:
         raise UsageError("say which stage to skip, with --stage.")
     if "" in files:

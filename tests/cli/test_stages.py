@@ -10,6 +10,7 @@ from pathlib import Path
 
 import xxhash
 
+from scenarios.nodes import Node
 from tests.support import MIB, one_line, wait_until, write
 
 SCRIPT = """#!/bin/sh
@@ -193,3 +194,8 @@ def test_check_names_mistakes_in_stages_and_in_the_settings_of_built_in_ones(net
     }.items():
         write(net.root / "archive.home/xfer.toml", (head + text).encode())
         assert said in one_line(node.run("check"), 2)
+
+
+def test_only_one_mode_may_be_given(tmp_path):
+    result = Node(tmp_path / "home").run("stages", "--ready", "--hold")
+    assert "give only one of --ready, --check" in one_line(result, 2)

@@ -34,7 +34,8 @@ def start(catalog: Catalog, address: Address) -> HttpServer:
 
     async def answer(path: str, query: dict[str, str]) -> Response:
         if not (call := _CALLS.get(path.removeprefix("/cgi-bin/"))):
-            raise HttpError(HTTPStatus.NOT_FOUND, "Ask for show_series or jsoc_info in /cgi-bin/.")
+            advice = "Ask for /cgi-bin/show_series or /cgi-bin/jsoc_info."
+            raise HttpError(HTTPStatus.NOT_FOUND, advice)
         return await asyncio.wrap_future(threads.submit(_reply, call, catalog, query))
 
     return HttpServer(address, answer, lambda: asyncio.sleep(0))

@@ -109,7 +109,8 @@ def _files(series: Series, given: Mapping[str, AnyPath]) -> list[SegmentFile]:
     files: list[SegmentFile] = []
     for segment, path in zip(map(series.segment, given), given.values(), strict=True):
         if segment.link:
-            raise UsageError(f"{segment.name} follows from {segment.link}, and cannot be given")
+            reason = f"{segment.name} comes by the link {segment.link}"
+            raise UsageError(f"{reason}, and cannot be given")
         if any(file.segment == segment.name for file in files):
             raise UsageError(f"{segment.name} is given twice")
         source = Path(os.fsdecode(path))

@@ -64,6 +64,8 @@ def test_each_kind_of_link_binds_when_it_should(catalog, tmp_path):
             catalog.add("obs.raw", {"T": "2022.01.01"}, links=links)
     with pytest.raises(UsageError, match="cannot be given"):
         catalog.add("obs.raw", {"T": "2022.01.01", "L_NOW": 1})
+    with pytest.raises(UsageError, match="dark comes by the link MOVING"):
+        catalog.add("obs.raw", {"T": "2022.01.01"}, {"dark": tmp_path / "dark.bin"})
     with pytest.raises(UsageError, match="inherited"):
         catalog.query("obs.raw[? L_NOW = 1 ?]")
     assert len(recnums(catalog, "obs.raw")) == 4

@@ -74,6 +74,9 @@ def test_the_drms_client_lists_describes_and_queries(catalog, tmp_path, monkeypa
                     ask()
             with pytest.raises(HTTPError, match="405"):
                 urlopen(Request(f"{url}jsoc_info", method="POST"))
+            with pytest.raises(HTTPError, match="404") as refusal:
+                urlopen(f"{url}other")
+            assert b"/cgi-bin/show_series or /cgi-bin/jsoc_info" in refusal.value.read()
         finally:
             server.send_signal(signal.SIGTERM)
         assert (server.wait(), server.stderr.read()) == (0, "")

@@ -450,3 +450,18 @@ def test_archived_units_go_only_on_fresh_receipts_and_come_back_without_a_log(
         assert expire()[0] == []
         days_later(monkeypatch, 0.2)
         assert expire()[0] == [1]
+
+
+@on_sqlite
+def test_a_file_that_grows_while_it_is_copied_is_refused(monkeypatch):
+    define()
+    source, read_at = write("growing"), durable.read_at
+
+    def read_and_grow(*arguments):
+        with open(source, "ab") as file:
+            file.write(b"more")
+        return read_at(*arguments)
+
+    monkeypatch.setattr(durable, "read_at", read_and_grow)
+    with xfer.catalog.open() as catalog, pytest.raises(XferError, match="once it is complete"):
+        catalog.add("a.b", {"N": 1}, segments={"f": source})

@@ -214,6 +214,7 @@ def _copy(source: bytes, unit: Path, name: str, barrier: durable.SyncBarrier) ->
             durable.write_at(fd, part, offset)
         after, copy = os.fstat(original.fd), os.fstat(fd)
         if (after.st_size, after.st_mtime_ns) != (copy.st_size, before.st_mtime_ns):
-            raise XferError(f"{show(source)} changed while it was read. Add it once complete.")
+            advice = "Add it once it is complete."
+            raise XferError(f"{show(source)} changed while it was read. {advice}")
         barrier.add(fd)
     return StoredFile(name, copy.st_size, copy.st_mode, copy.st_mtime_ns, hasher.digest().hex())

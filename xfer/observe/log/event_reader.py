@@ -189,5 +189,6 @@ class _LineFilter:
 
 def _id(text: str) -> bytes:
     if not (name := shipment_in(text)):
-        raise UsageError(f"{text!r} is not a shipment. Write it as ORIGIN/ID, as in the log.")
+        advice = "Write it as ORIGIN/ID, as in the log."
+        raise UsageError(f"{text!r} does not name a shipment. {advice}")
     return name.rpartition("/")[2].encode()

@@ -37,7 +37,8 @@ class FileQuery:
 
     def __init__(self, text: bytes, log: SearchableLog) -> None:
         if not text or b"\0" in text or len(text) > 2 * paths.PATH_LIMIT:
-            raise UsageError("that cannot name a file. Give a path, glob, digest or shipment.")
+            advice = "Give a path, a glob, a digest or a shipment."
+            raise UsageError(f"that cannot name a file. {advice}")
         self.tail = os.path.normpath(text)
         parent, self.name = os.path.split(os.path.abspath(text))
         self.absolute = os.path.join(os.path.realpath(parent), self.name)

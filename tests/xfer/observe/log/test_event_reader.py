@@ -113,3 +113,10 @@ def test_times_are_read_as_people_type_them():
     for text in ("2027", "", "soon", "2027-13-01"):
         with pytest.raises(UsageError, match="is not a time"):
             parse_time(text, START_US)
+
+
+def test_a_filter_that_names_nothing_is_refused(logs):
+    with pytest.raises(UsageError, match="'x' does not name a shipment"):
+        verbs(logs, shipments=("x",))
+    with pytest.raises(UsageError, match="Give a path, a glob, a digest or a shipment"):
+        verbs(logs, paths=(b"",))
