@@ -19,7 +19,7 @@ from scenarios.simulation.kernel import Host, Kernel, Killed, Process
 from scenarios.simulation.volume import Change, Inode, error
 from xfer.base.actions import Arrived, Report, Work, ignore
 from xfer.base.errors import EXPECTED
-from xfer.base.worker_lanes import Lane, kind_of
+from xfer.base.worker_lanes import Lane, lane_kind
 from xfer.config.home import Home
 from xfer.ledger.ledger_store import LedgerStore
 from xfer.runtime.apply_config import NodeRuntime
@@ -183,7 +183,7 @@ class Machine:
     def _work(self, lane: Lane) -> None:
         queue, process = self._lanes[lane], self.process
         place = self._world.random.randrange(
-            min(len(queue), _WRITE_THREADS if kind_of(lane) == "write" else 1)
+            min(len(queue), _WRITE_THREADS if lane_kind(lane) == "write" else 1)
         )
         work = queue[place]
         del queue[place]

@@ -33,5 +33,5 @@ LaneKind = Literal[
 Lane = LaneKind | tuple[LaneKind, Hashable]
 
 
-def kind_of(lane: Lane) -> LaneKind:
+def lane_kind(lane: Lane) -> LaneKind:
     return lane if isinstance(lane, str) else lane[0]

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from xfer.base.actions import OnUnexpected, Work
-from xfer.base.worker_lanes import Lane, LaneKind, kind_of
+from xfer.base.worker_lanes import Lane, LaneKind, lane_kind
 
 _HALF_THE_CORES = (os.cpu_count() or 1) // 2
 # Direct writes wait for the disk, which does best with several at once. Writers also check digests.
@@ -49,7 +49,7 @@ class Workers:
     def submit(self, work: Work[Any]) -> None:
         lane, partition = self._lanes[work.lane], work.partition % _PARTITIONS
         if partition not in lane.queues:
-            kind = kind_of(work.lane)
+            kind = lane_kind(work.lane)
             queue = lane.queues[partition] = SimpleQueue()
             for _ in range(_WRITERS if kind == "write" else 1):
                 # Any work may be cut off at any point, as by kill -9, so exit waits for none.
@@ -61,7 +61,7 @@ class Workers:
         lane.queues[partition].put((work, lane.results[-1]))
 
     def is_busy(self, *kinds: LaneKind) -> bool:
-        return any(lane.results for name, lane in self._lanes.items() if kind_of(name) in kinds)
+        return any(lane.results for name, lane in self._lanes.items() if lane_kind(name) in kinds)
 
     def finish(self) -> None:
         """Wait until all submitted work is done, and end the threads. No result is reported."""
@@ -105,6 +105,6 @@ class Workers:
     def _on_done(self, lane: Lane, result: _Result, then: Callable[[], None]) -> None:
         results = self._lanes[lane].results
         # Writes are reported as they finish, so each takes the first place in the order.
-        (results[0] if kind_of(lane) == "write" else result).append(then)
+        (results[0] if lane_kind(lane) == "write" else result).append(then)
         while results and results[0]:
             results.popleft().pop()()

@@ -15,7 +15,7 @@ from bus.signed_streams import Chain, Position, Topic
 from tests.support import KEY, MIB, TOPIC, Crash, header, pack, packer, shipment, write
 from xfer.base.actions import Arrived, Post, Work
 from xfer.base.ranges import Ranges
-from xfer.base.worker_lanes import kind_of
+from xfer.base.worker_lanes import lane_kind
 from xfer.formats.event_lines import to_line
 from xfer.formats.events import Asked, Holds, Planned, Receipt, Rechecked, Released, Waiting
 from xfer.formats.packet.jar import Packet
@@ -81,7 +81,7 @@ class Rig:
             action = self._actions.popleft()
             if isinstance(action, Work):
                 self.lanes.add(action.lane)
-                if kind_of(action.lane) in self.stopped_kinds:
+                if lane_kind(action.lane) in self.stopped_kinds:
                     self._stuck.append(action)
                 else:
                     action.perform()()

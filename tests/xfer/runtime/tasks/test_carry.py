@@ -10,7 +10,7 @@ from tests.support import KEY, shipment
 from xfer.base.actions import Work
 from xfer.base.errors import XferError
 from xfer.base.ranges import Ranges
-from xfer.base.worker_lanes import kind_of
+from xfer.base.worker_lanes import lane_kind
 from xfer.config.home import Home
 from xfer.config.model import Config, Peer
 from xfer.formats.events import Asked
@@ -46,7 +46,7 @@ def run(node, stalls=lambda work: False):
 
 def test_a_disk_that_hangs_holds_up_the_next_only_until_its_visit_is_abandoned(node, tmp_path):
     hung = DiskVisit(node, tmp_path / "hung", "summit", print)
-    [stuck] = run(node, lambda work: kind_of(work.lane) == "carry")
+    [stuck] = run(node, lambda work: lane_kind(work.lane) == "carry")
     with pytest.raises(XferError, match="another disk"):
         DiskVisit(node, tmp_path / "good", "summit", print)
     hung.abandon()
