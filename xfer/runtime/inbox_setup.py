@@ -13,7 +13,6 @@ from xfer.ledger.indexes.path_owners import PathOwnersIndex
 from xfer.runtime import inboxes_json
 from xfer.runtime.event_loop import EventLoop
 from xfer.runtime.inboxes_json import LastRun
-from xfer.sink.sinks_by_inbox import SinkRegistry
 from xfer.sink.stores.directory.inbox import Inbox, InboxMissing
 
 
@@ -60,13 +59,11 @@ class InboxSetup:
             self._remember(LastRun(last_run.address, mounts))
 
         def path_for(origin: str) -> Path | None:
-            """The inbox to which the origin delivers, if it has one."""
             rule, peer = node.config.inboxes.get(origin), node.routes.peers.get(origin)
             given = rule.dir if rule else self._guest_inbox if peer and peer.is_admitted else None
             return inboxes[given].path if given in inboxes else None
 
-        node.sinks = node.sinks or SinkRegistry(node.ledger_store, owners, node.clock, node.emit)
-        node.sinks.configure(list(inboxes.values()), path_for)
+        node.set_inboxes(list(inboxes.values()), path_for, owners)
 
     def _remember(self, this_run: LastRun) -> None:
         file = inboxes_json.file_in(self._home)

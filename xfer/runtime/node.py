@@ -11,6 +11,7 @@ workers report, calls `tick` a few times a second, and performs the effects that
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,6 +52,7 @@ from xfer.transport.spool.queues import QueuePolicy, Queues
 from xfer.transport.topic_access import TopicAccess
 
 if TYPE_CHECKING:
+    from xfer.ledger.indexes.path_owners import PathOwnersIndex
     from xfer.repair.service import RepairService
     from xfer.sink.sinks_by_inbox import SinkRegistry
     from xfer.sink.stores.directory.inbox import Inbox
@@ -132,7 +134,7 @@ class Node:
         self._relay = Relay(ledger, routes, self.topic_access, queues, self._deliver, clock, emit)
         self._rebuilder = Rebuilder(ledger, emit)
         self.origin = Origin(home, ledger_store, queues, routes.has_another, clock, ids, emit)
-        self.sinks: SinkRegistry | None = None  # `InboxSetup` makes it, with the first inbox.
+        self.sinks: SinkRegistry | None = None  # Made by the first call of `set_inboxes`.
         self.restores = RestoreDetector(
             home.path, ledger, self.inbox_of, self.origin.on_sink_restored, clock, emit
         )
@@ -173,6 +175,18 @@ class Node:
         self.config, self.topic_access.monitors = config, config.monitors
         self.queues.limit_bytes = config.spool_bytes
         self.origin.configure(config, with_watches)
+
+    def set_inboxes(
+        self,
+        inboxes: "list[Inbox]",
+        path_for: Callable[[str], Path | None],
+        owners: "PathOwnersIndex",
+    ) -> None:
+        """`path_for` gives the inbox to which an origin delivers, if it has one."""
+        from xfer.sink.sinks_by_inbox import SinkRegistry  # A one-off send does without.
+
+        self.sinks = self.sinks or SinkRegistry(self.ledger_store, owners, self.clock, self.emit)
+        self.sinks.configure(inboxes, path_for)
 
     def set_watches(self, watches: tuple[Watch, ...]) -> None:
         self.config = structs.replace(self.config, watches=watches)
