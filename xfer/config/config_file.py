@@ -22,8 +22,17 @@ from xfer.config.toml_tables import Table, one_of, quantity, suggestion, text, t
 from xfer.fs.paths import lies_in
 
 # The keys that belong before any table. TOML puts one that is written later into the table above.
-_DISK_KEYS = ("spool", "min_free", "keep_log", "storage")
-_TOP_KEYS = ("name", "listen", "monitors", "web", "catalog", *_DISK_KEYS)
+_TOP_KEYS = (
+    "name",
+    "listen",
+    "spool",
+    "min_free",
+    "monitors",
+    "keep_log",
+    "web",
+    "catalog",
+    "storage",
+)
 
 
 def load(file: Path, own_key: bytes | None = None, source: str = "") -> Config:

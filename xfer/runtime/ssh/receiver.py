@@ -61,8 +61,10 @@ def answer(users_home: Path, on_report: OnReport) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A hang-up also ends stdin, which stops us.
     bound = runtime.bound
     assert bound is not None
-    ready = ReceiverReady(name=home.name, key=home.key.public, link_version=VERSION)
-    ready.address = str(bound) if sshd_host else ""
+    address = str(bound) if sshd_host else ""
+    ready = ReceiverReady(
+        name=home.name, key=home.key.public, address=address, link_version=VERSION
+    )
     _write(msgspec.json.encode(ready) + b"\n")
     tunnel = Tunnel(incoming, _write)
 

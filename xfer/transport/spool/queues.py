@@ -416,8 +416,9 @@ class Queues:
         before_s, freed = self._moved_at_s[packet.sink] - _STALLED_S, 0
         stalled = [q for sink, q in self._evictable.items() if self._moved_at_s[sink] < before_s]
         evicted = []
-        newest_first = (old for queue in stalled for old in reversed(queue))
-        for old in (old for old in newest_first if old.is_waiting or old in self._deferred):
+        for old in (old for queue in stalled for old in reversed(queue)):
+            if not (old.is_waiting or old in self._deferred):
+                continue
             evicted.append(old)
             if (freed := freed + old.size) >= 4 * packet.size:
                 break
