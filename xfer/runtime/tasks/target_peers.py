@@ -14,7 +14,7 @@ from xfer.config.invitations import Invitation
 from xfer.config.model import Config, Peer
 from xfer.runtime.control.requests import TemporarySink
 
-_BEFORE_SECRET = 51  # The characters of an invitation that come before its secret.
+_BEFORE_SECRET = 51  # The characters of an invitation's token that come before its secret.
 
 
 def dials_for(

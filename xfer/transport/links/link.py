@@ -2,7 +2,7 @@
 
 Kind             The `Link`                                        Made by
 network session  `bus.link.session.Session`                        `xfer.runtime.link_wiring`
-split hop        `xfer.origin.inputs.split_hop_sender.Splitter`     `xfer.runtime.link_wiring`
+split hop        `xfer.origin.inputs.split_hop_sender.Splitter`    `xfer.runtime.link_wiring`
 carried disk     `carried_disk.DiskLink`                           `xfer.runtime.tasks.carry`
 loopback         `loopback.Loopback`                               `xfer.runtime.node`
 
