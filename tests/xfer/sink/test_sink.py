@@ -176,18 +176,18 @@ def test_the_pieces_of_a_cancelled_shipment_are_removed(rig, large):
     assert not os.listdir(rig.inbox.staging)
 
 
-def crash_before_the_rename(rig, jar, monkeypatch):
+def crash_at(rig, jar, monkeypatch, module, function):
     def crash(*_):
         raise Crash
 
     rig.hear(plan())
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(durable, "rename_new", crash)
+        patch.setattr(module, function, crash)
         rig.offer(jar)
 
 
 def test_a_restart_finishes_an_intent_before_it_takes_packets(rig, small, monkeypatch):
-    crash_before_the_rename(rig, small, monkeypatch)
+    crash_at(rig, small, monkeypatch, durable, "rename_new")
     (rig.inbox.staging / "leftover").mkdir()
     rig.stopped_kinds = {"commit"}
     rig.restart()
@@ -200,14 +200,7 @@ def test_a_restart_finishes_an_intent_before_it_takes_packets(rig, small, monkey
 
 def test_a_restart_removes_an_intent_before_the_directories_that_it_lists(rig, small, monkeypatch):
     """A set's directory that was only half removed would look like a commit to be finished."""
-
-    def crash(*_):
-        raise Crash
-
-    rig.hear(plan())
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(commit, "tidy", crash)
-        rig.offer(small)
+    crash_at(rig, small, monkeypatch, commit, "tidy")
     assert rig.events(Receipt)
     removed, remove = [], commit.remove_from_staging
     monkeypatch.setattr(
@@ -218,7 +211,7 @@ def test_a_restart_removes_an_intent_before_the_directories_that_it_lists(rig, s
 
 
 def test_an_intent_is_left_alone_until_the_log_is_mended(rig, small, monkeypatch):
-    crash_before_the_rename(rig, small, monkeypatch)
+    crash_at(rig, small, monkeypatch, durable, "rename_new")
     rig.is_log_sound = False
     rig.restart()
     rig.offer(small)
