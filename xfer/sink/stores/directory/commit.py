@@ -15,7 +15,7 @@ between it is finished even if its origin has cancelled it.
 import os
 import stat
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec import Struct, field
 
@@ -72,7 +72,8 @@ class Committed(Struct):
 def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Committed:
     """If this raises, nothing was published, and the staging directories are to be removed."""
     intent = intent_of(batch)
-    with inbox.opened() as opened, CommitTree(inbox, opened, owners) as tree:
+    with inbox.opened() as opened, ExitStack() as closing:
+        tree = closing.enter_context(CommitTree(inbox, opened, owners))
         if written := [(staged, staged.barrier) for staged in batch if staged.barrier]:
             _check_still_staged(opened, batch)
             first = batch[0]
@@ -85,6 +86,7 @@ def commit(inbox: Inbox, owners: PathOwnersIndex, batch: list[Staged]) -> Commit
             durable.sync(opened.staging)
             intended = [_intended(staged) for staged, _ in written]
             durable.write_file(inbox.staging / intent, wire.encode(intended), 0o600)
+        closing.pop_all()  # Only `_publish` may close the tree now, since it catches the errors.
         return _publish(tree, intent, batch, is_recovery=False)
 
 

@@ -110,6 +110,28 @@ def test_a_crash_at_any_step_delivers_each_file_once(tmp_path, monkeypatch, name
     assert crash_at > 8
 
 
+def test_a_commit_that_cannot_restore_modes_is_left_unfinished(inbox, tmp_path, monkeypatch):
+    """If it raised, its intent would be removed, and its visible files would come again."""
+    for name in ("night/a", "night/deep/b"):
+        write(tmp_path / name)
+    (inbox.path / "night/deep").mkdir(parents=True)
+    for name in ("night/deep", "night"):
+        (inbox.path / name).chmod(0o555)
+    files = [original for original in scan(tmp_path / "night") if original.kind == "file"]
+    made = SmallFilePacker(files).make(header(files), KEY, 0, 0)
+    staged = staging.write_small_files(inbox, Packet(made.jar))
+
+    def fail_to_restore(fd, mode, fchmod=os.fchmod):
+        if mode & 0o777 == 0o555:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fchmod(fd, mode)
+
+    monkeypatch.setattr(os, "fchmod", fail_to_restore)
+    committed = commit.commit(inbox, PathOwnersIndex(None), [staged])
+    assert (inbox.path / "night/deep/b").exists()
+    assert committed.unfinished and committed.shipments == [(staged, [])]
+
+
 def test_no_failed_sync_leads_to_a_confirmation(tmp_path, monkeypatch):
     made = pack(write(tmp_path / "a"))
     for fail_at in itertools.count():
