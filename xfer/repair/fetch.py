@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from xfer.base.actions import Post
+from xfer.base.actions import Post, Work
 from xfer.base.coroutine_runner import Future
 from xfer.base.errors import EXPECTED, UsageError, XferError, cause, show
 from xfer.formats.events import Fetched, Planned
@@ -34,6 +34,7 @@ class Fetch(Operation[FetchJob]):
         self.about = "" if job.origin == self.name else job.origin
         self.reads_log = not isinstance(job, FetchKnownJob)
         self._destination: FetchWriter
+        self._write_lane = self._lane  # Until the destination has been looked up.
         self._unconfirmed: list[ShippedFile] = []  # Files of which the sink confirmed no version.
         if refusal := self._refusal(job.into):
             raise UsageError(f"the files {refusal}.")
@@ -41,6 +42,9 @@ class Fetch(Operation[FetchJob]):
     async def run(self) -> None:
         job, tally = self.job, self.tally
         self._destination = await self._write(partial(FetchWriter, job.into, self.context.home))
+        # Two fetches into nested directories can share a draft, so the fetches into one file system
+        # take turns. A hung mount stalls only those.
+        self._write_lane = ("fetch", self._destination.device)
         if isinstance(job, FetchKnownJob):
             await self.runner.synced(self.topic)
             for step in self._steps([_as_logged(file, job.sink) for file in job.files]):
@@ -65,8 +69,11 @@ class Fetch(Operation[FetchJob]):
         return self.job.sink in (*file.shipped.meant_for, *file.shipped.plan.held_by)
 
     def _write(self, call: Callable[[], T]) -> Future[T]:
-        """All fetches share this lane, since two into nested directories can share a draft."""
-        return self.runner.work("fetch", call)
+        return self.runner.work(self._write_lane, call)
+
+    def _on_walk_closed(self, _: object) -> None:
+        """Wait for the writes under way too. A command that exited now would leave their drafts."""
+        self.context.emit(Work(self._write_lane, lambda: None, super()._on_walk_closed))
 
     def _refusal(self, target: bytes) -> str:
         watched = (watch.dir for watch in self.context.config.watches if lies_in(target, watch.dir))

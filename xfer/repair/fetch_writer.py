@@ -41,6 +41,8 @@ class FetchWriter:
     def __init__(self, into: bytes, home: bytes) -> None:
         self._place = Inbox(Path(os.fsdecode(into)), "", Path(os.fsdecode(home)))
         self._directories: list[ShippedFile] = []
+        nearest = next(filter(os.path.exists, (self._place.path, *self._place.path.parents)))
+        self.device = nearest.stat().st_dev  # The fetch writes to no other file system.
 
     def check(self, files: Sequence[ShippedFile]) -> list[str]:
         """For each file, why it is not to be fetched, or "". Directories are made at once."""

@@ -138,16 +138,15 @@ class Operation(Generic[J]):
 
     def abandon(self) -> None:
         """End the operation, whether it has finished or not."""
-
-        def done(_: object) -> None:
-            self.tally.is_done = True
-
         if not self._is_ending:
             self._is_ending = True
             self.runner.stop()
             self.context.asker.forget(self)
             close = self._chunks.close if self._chunks else lambda: None
-            self.context.emit(Work(self._lane, close, done, done))
+            self.context.emit(Work(self._lane, close, self._on_walk_closed, self._on_walk_closed))
+
+    def _on_walk_closed(self, _: object) -> None:
+        self.tally.is_done = True
 
     def tick(self) -> None:
         asker, questions = self.context.asker, self.context.asker.of(self)
