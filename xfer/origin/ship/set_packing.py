@@ -58,7 +58,7 @@ def make(
     compare: tuple[str, ...] = (),
     notice: bool = False,
 ) -> tuple[Planned, "SetPacker"]:
-    """The plan and packer of a set. This may touch the files, so only a worker may call it.
+    """The plan and packer of a set. It may open the files, unless `has_holes` has been called.
 
     With `notice`, the last original appears last in the inbox, and is never freed. A directory
     must follow all that it holds. A watch's set must be a single group.

@@ -122,6 +122,8 @@ class NoticeLifecycle:
             if action and (is_urgent or not is_surplus) and not any(map(review.is_busy, originals)):
                 is_move = action.is_due and not action.held_by
                 is_local_copy = is_move and self._can_copy_locally(originals)
+                for original in originals:
+                    original.has_holes()  # Cached here, since the set is planned outside a worker.
                 review.ready.append(ReadySet(judged, originals, action, is_local_copy))
                 review.room -= 0 if version else len(originals)
         elif not is_open and policy.rule_holds(self._terms, holders):

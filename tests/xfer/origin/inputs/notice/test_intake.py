@@ -10,9 +10,10 @@ from bus.clock import Clock
 from tests.support import TOPIC, scan, write
 from xfer.base.actions import Post, Report, Work
 from xfer.config.model import Config, Watch
-from xfer.formats.events import Judged
+from xfer.formats.events import Announced, Judged
+from xfer.fs import paths, sparse
 from xfer.ledger.fold import Ledger
-from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex
+from xfer.ledger.indexes.notice_deliveries import NoticeDeliveriesIndex, NoticeDelivery
 from xfer.ledger.indexes.watched_versions import WatchedVersionsIndex
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.operator_decisions import PathMarks
@@ -29,6 +30,7 @@ class Rig:
     def __init__(self, root):
         self.out, self.clock, self.actions = root / "out", Clock(), []
         self.events, self.reports, self.lanes = [], [], set()
+        self.lane, self.shipped = "now", []
         write(self.out / "a", b"data")
         notice = write(self.out / "n.md5", f"{md5(b'data').hexdigest()}  a\n".encode())
         watch = Watch(bytes(self.out), TOPIC.sinks, notice=("*.md5",), wait_s=60)
@@ -38,9 +40,9 @@ class Rig:
         planner = ActionPlanner(directory, versions, PathMarks())
         selector = NoticeSelector(planner, NoticeDeliveriesIndex(index, log))
         emit = self.actions.append
-        orders = WatchOrders(None, self.clock, emit)
+        orders = WatchOrders(SimpleNamespace(ship=self.shipped.append), self.clock, emit)
         orders.configure(b"id", TOPIC, watch, is_paused=False)
-        ids = SimpleNamespace(next=lambda: "1")
+        ids = SimpleNamespace(next=lambda: "1", move_past=lambda *_, **__: None)
         self.intake = NoticeIntake(orders, Ledger("summit"), self.clock, ids, emit)
         self.intake.configure(WatchScanner(selector, None))
         self.intake.take_up(scan(notice))
@@ -51,6 +53,7 @@ class Rig:
                 self.intake.step()
             match self.actions.pop(0):
                 case Work() as work:
+                    self.lane = work.lane
                     self.lanes.add(work.lane)
                     work.perform(on_unexpected=lambda _: None)()
                 case Post(events=events, then=then):
@@ -119,3 +122,17 @@ def test_a_bug_in_judging_fails_that_notice_and_leaves_the_intake_idle(rig, monk
     (report,) = rig.reports
     assert "n.md5_proc" in report and "ValueError" in report
     assert not rig.verdicts() and rig.intake.is_idle()
+
+
+def test_only_a_worker_opens_the_files_of_a_set_to_look_for_holes(rig, monkeypatch):
+    """On the cores' thread, a hung mount would stop the whole node."""
+    lanes = set()
+    monkeypatch.setattr(paths, "has_few_blocks", lambda _: True)
+    monkeypatch.setattr(sparse, "is_sparse", lambda *_: bool(lanes.add(rig.lane)))
+    rig.run()
+    *members, judged = (event for event in rig.events if isinstance(event, Announced | Judged))
+    monkeypatch.setattr(NoticeDeliveriesIndex, "open_in", lambda *_: [NoticeDelivery(judged, None)])
+    monkeypatch.setattr(NoticeDeliveriesIndex, "members", lambda *_: members)
+    rig.intake.on_scan_begun(None)
+    rig.run()
+    assert len(rig.shipped) == 1 and lanes == {("watch", bytes(rig.out))}
