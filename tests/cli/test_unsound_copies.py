@@ -1,5 +1,6 @@
 """An original that waits while an audit finds its copy unsound is sent again before it goes."""
 
+import shutil
 from hashlib import md5
 
 import pytest
@@ -69,6 +70,29 @@ def test_a_finding_outlasts_a_later_shipment_to_another_sink(site, terms):
     if "1h" in terms:
         net.edit("summit", terms, _AT_ONCE)
         net.do("reload")
+    _assert_freed_only_when_both_hold_them(net)
+
+
+def test_a_finding_outlasts_a_restore_that_keeps_the_index(site):
+    """The backup has the finding, but lacks a later stream that the index has read."""
+    terms = 'after = { delete = "1h" }'
+    net = _deliver_to_archive(site, terms)
+    net.start("mirror")
+    net.await_logged(" released ")
+    net.stop("mirror")
+    _lose_and_audit(net)
+    net.stop("summit")
+    log = net.root / "summit/log"
+    backup = shutil.copytree(log, net.root / "backup")
+    net.start("summit")
+    for name in "ab":  # The scan that finds the second has the index read the plan of the first.
+        net.put(f"summit/out/{name}")
+        net.await_logged(f" path={name} ")
+    net.stop("summit")
+    shutil.rmtree(log)
+    backup.rename(log)
+    net.edit("summit", terms, _AT_ONCE)
+    net.start("summit")
     _assert_freed_only_when_both_hold_them(net)
 
 

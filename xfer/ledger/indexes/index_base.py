@@ -153,10 +153,15 @@ class LogIndex(SqliteFile, ABC):
         if not self._is_twin and (has_missed or (self.IS_SHARED and self._lost(ends, pruned))):
             self._start_again()
         for chain in self._lost(ends, pruned):
-            self._db.execute("DELETE FROM positions WHERE chain = ?", (_key(chain),))
+            # The index has read what the log held at the node's start. To read that again would
+            # revive the receipts that an audit has voided since.
+            if restored := self._log.synced_at_start.get(chain):
+                self._set_position(chain, min(restored, self._positions()[chain]))
+            else:
+                self._db.execute("DELETE FROM positions WHERE chain = ?", (_key(chain),))
 
     def _lost(self, ends: Positions, pruned: Positions) -> list[Chain]:
-        """The chains in which the log has gone backwards, and which must be read again.
+        """The chains in which the log has gone backwards.
 
         Such a chain lacks the position that the index has reached, and pruning does not explain
         that. The log was restored from a backup, or lost and begun again. To be ahead of `ends` is

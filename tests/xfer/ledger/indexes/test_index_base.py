@@ -76,6 +76,7 @@ class Rig:
             shutil.rmtree(self.root / "log")
             shutil.copytree(self.root / "backup", self.root / "log")
             self.log, self.ends = LogFiles(self.root / "log"), ends
+            self.log.synced_at_start = ends
 
         return restore
 
@@ -123,15 +124,22 @@ def test_a_failure_keeps_rows_and_positions_in_step(rig, monkeypatch):
     assert rig.read() == "abcd"
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(Notes, "abac"), (SharedNotes, "ac")])
-def test_a_log_that_went_backwards_is_read_again_once(rig, kind, expected):
-    """Only an index that may have read unsynced events forgets what the log has lost."""
+@pytest.mark.parametrize(("kind", "expected"), [(Notes, "abc"), (SharedNotes, "ac")])
+@pytest.mark.parametrize("is_read_at_once", [False, True])
+@pytest.mark.parametrize(("lost", "new"), [(1, 2), (2, 3), (3, 2)])
+def test_a_restored_log_has_each_event_folded_once(rig, kind, expected, is_read_at_once, lost, new):
+    """Only an index that may have read unsynced events forgets what the log has lost.
+
+    The new stream sorts before the lost one if the clock was set back too.
+    """
     rig.say("a")
     restore = rig.back_up()
-    rig.say("b")
+    rig.say("b", stream=lost)
     rig.read(kind)
     restore()
-    rig.say("c", stream=2)
+    if is_read_at_once:
+        rig.read(kind)
+    rig.say("c", stream=new)
     assert rig.read(kind) == rig.read(kind) == expected
 
 
