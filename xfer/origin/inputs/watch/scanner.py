@@ -106,13 +106,15 @@ class WatchScanner:
         for batches, found in enumerate(directory.walk(only), 1):
             result.problems += filter(self._is_to_be_reported, found.problems)
             result.inboxes.update(*{o.place.inboxes for o in found.originals})
-            ours = self.selector.select(directory.owned(found.originals), result, pending)
+            owned = directory.owned(found.originals)
+            ours = self.selector.select(owned, result, pending)
             versions = self._versions.of([original.source for original in ours])
             deferrals = unseen.deferrals_of(ours) if unseen else {}
             if pending:
                 pending.count(ours, versions, deferrals)
                 pending.count_as("unfinished", directory.owned(found.unfinished))
-                pending.count_as("excluded", directory.excluded(found.originals + found.unfinished))
+                mixed = found.originals if len(owned) < len(found.originals) else []
+                pending.count_as("excluded", directory.excluded(mixed + found.unfinished))
             for original in filterfalse(is_busy, ours):
                 version, deferral = versions.get(original.source), deferrals.get(original.source)
                 left_s = unseen.wait_left_s(original, deferral) if deferral and unseen else 0.0
