@@ -231,7 +231,8 @@ def test_f48_a_watch_ships_a_file_again_whose_plan_only_its_index_remembers(site
         net.await_logged(f" path={name} ", "summit")
     net.stop("summit")
     DAMAGE["early"](_stream(net.root / "summit", "summit"))
-    (net.root / "summit/index/ledger.7").unlink()
+    (checkpoint,) = net.root.glob("summit/index/ledger.*")
+    checkpoint.unlink()
     net.do("log", "--accept-loss", at="summit")
 
     net.start()

@@ -20,7 +20,7 @@ from xfer.ledger.log.damaged_ranges import Gap
 from xfer.ledger.log.log_files import LogFiles
 from xfer.ledger.log.topic_directories import is_identified
 
-_FILE = "ledger.7"  # A change of format takes a new number, which forces a fresh fold.
+_FILE = "ledger.8"  # A change of format takes a new number, which forces a fresh fold.
 _DIGEST_BYTES = 32
 
 
