@@ -36,13 +36,17 @@ class Network:
     def __init__(self, root: Path, texts: dict[str, str], **options: Any) -> None:
         self.root, self.texts = root, dict(texts)
         self.nodes = {name: Node(root / name, **options) for name in texts}
-        inits = {name: node.start("init", name) for name, node in self.nodes.items()}
-        self.keys = {name: init.communicate()[0].strip() for name, init in inits.items()}
+        self.keys = self.create_homes()
         self._ports: dict[str, int] = {}
         self._proxies: dict[tuple[str, str], Proxy] = {}
         self.processes: dict[str, subprocess.Popen[str]] = {}
         for name, text in texts.items():
             self.configure(name, text)
+
+    def create_homes(self) -> dict[str, str]:
+        """Return each node's public key."""
+        inits = {name: node.start("init", name) for name, node in self.nodes.items()}
+        return {name: init.communicate()[0].strip() for name, init in inits.items()}
 
     def configure(self, name: str, text: str) -> None:
         def port(match: re.Match[str]) -> str:

@@ -7,12 +7,14 @@ from contextlib import ExitStack, suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
+from bus import keys
 from scenarios import disks, network
 from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
 from tests.programs import program
 from tests.samples import NO_SAMPLES
 from tests.support import as_ordinary_user, wait_until, write
+from xfer.config.home import Home
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("xfer", derandomize=True, **_ALWAYS)
@@ -51,7 +53,8 @@ class Network:
     def node(self, name, **options):
         if name not in self._nodes:
             options = {"preexec_fn": as_ordinary_user, "cwd": self.root} | options
-            self._nodes[name] = Node(self.root / f"{name}.home", name, **options)
+            Home(home := self.root / f"{name}.home", name)
+            self._nodes[name] = Node(home, **options)
         return self._nodes[name]
 
     def receiver(self, name, inbox=None, *arguments, **options):
@@ -110,6 +113,11 @@ def net(tmp_path):
 
 
 class Site(network.Network):
+    def create_homes(self):
+        """This saves a process for each node. The journeys run `xfer init` itself."""
+        homes = {name: Home(node.home, name) for name, node in self.nodes.items()}
+        return {name: keys.to_text(home.key.public) for name, home in homes.items()}
+
     def put(self, path, content=b"data"):
         """Make a file elsewhere and rename it into place, as a careful producer does."""
         draft, file = write(self.root / "draft", content), self.root / path

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from bus.keys import SecretKey
 from bus.signed_streams import Topic
-from scenarios.network import wait_until as wait_until
+from scenarios import network
 from xfer.formats.packet.manifest import header_of
 from xfer.origin.inputs.scan import Scanner
 from xfer.origin.originals import find_roots
@@ -31,6 +31,19 @@ def as_ordinary_user():
     if os.geteuid() == 0:
         for capability in _PERMISSION_OVERRIDES:
             assert _prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0) == 0
+
+
+def wait_until(condition, *limits, **named_limits):
+    """A condition may run a command or list a large tree, so it gets only a third of the time."""
+
+    def is_met():
+        started = time.monotonic()
+        if condition():
+            return True
+        time.sleep(2 * (time.monotonic() - started))
+        return False
+
+    network.wait_until(is_met, *limits, **named_limits)
 
 
 def write(path, content=b"data", mode=None):

@@ -480,8 +480,9 @@ def test_a_full_spool_holds_up_no_live_sink(site, spool):
 def test_packets_nest_three_deep_and_a_parents_release_frees_its_children(site):
     site = site("nested-split")
     site.put("summit/out/a", 3 * MIB)
-    site.start("summit", "north", "south")
-    wait_until(lambda: list(site.root.glob("[ns]o*th/queue/city/*.jar")))
+    site.start("summit", "north")  # Only this route nests three deep, so it must get a packet.
+    wait_until(lambda: list(site.root.glob("north/queue/city/*.jar")))
+    site.start("south")
     assert max(len(event.get("inherits", "").split(",")) for event in site.events("planned")) == 3
     jar = next(site.root.glob("[ns]o*th/queue/city/*.jar"))
     (packet,) = json.loads(site.nodes["summit"].run("inspect", "--json", jar).stdout)

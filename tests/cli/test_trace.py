@@ -5,8 +5,7 @@ import shutil
 import pytest
 import xxhash
 
-from scenarios.network import wait_until
-from tests.support import MIB, write
+from tests.support import MIB, wait_until, write
 from xfer.observe.trace.trace import stories
 
 JOURNEY = [

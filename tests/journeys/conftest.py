@@ -12,6 +12,7 @@ from functools import partial
 
 import pytest
 
+from scenarios.network import Network
 from tests.conftest import Site, has_bug
 from tests.journeys import users
 from tests.journeys.terminal import left_on_screen, terminal
@@ -61,6 +62,8 @@ from = ["summit"]
 
 class World(Site):
     """A producer writes in `out`, and the node `summit` sends to `archive`, whose inbox is `in`."""
+
+    create_homes = Network.create_homes  # By the command, and as the nodes' user.
 
     def __init__(self, root, setting, **options):
         self.setting = setting
