@@ -23,6 +23,7 @@ class Bug(Struct, frozen=True):
     nodes: int = 2
     atomic: bool = False
     unseen: bool = False
+    races_late: bool = False
     stride: int = 0  # If set, each fault comes alone, at every nth call in turn.
     seed: int = 0  # Tried first. Any change to the product may move the one that catches it.
 
@@ -95,7 +96,7 @@ BUGS = {
         "        check(with_atime=not is_locked)\n",
         "",
         "is lost|in use",
-        seed=969,
+        races_late=True,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.origin.release.delete:_Sweep._delete_file",

@@ -216,4 +216,4 @@ class Machine:
             if lane not in self._working and not world.kernel.locks_held:
                 self._work(lane)
         if inode and not inode.is_directory and not self.process.is_dead:
-            world.on_call(self, inode)
+            world.on_call(self, inode, is_change)

@@ -79,7 +79,7 @@ def run(setup: Setup) -> Outcome:
                 flow.unseen = "another user" if (setup.seed + number) % 2 else "another machine"
             if variety % 5 == 4:
                 layout.make_own_sink(flow)
-        world = World(kernel, layout, setup.faults)
+        world = World(kernel, layout, setup.faults, bool(bug) and BUGS[setup.bug].races_late)
         try:
             with patched(set_reporting.patches_for(world.oracle)):
                 _play(world, setup)

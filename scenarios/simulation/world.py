@@ -34,7 +34,11 @@ _LONGEST_TICK_S = 6.0  # Well below the silence after which a link is dropped.
 class World:
     """Owns the machines, users, faults and oracle of one run, and picks what happens next."""
 
-    def __init__(self, kernel: Kernel, layout: Layout, faults: tuple[str, ...]) -> None:
+    def __init__(
+        self, kernel: Kernel, layout: Layout, faults: tuple[str, ...], races_late: bool
+    ) -> None:
+        """With `races_late`, users race with a node only as it changes their file."""
+        self._races_late = races_late
         self.kernel, self.layout, self.random = kernel, layout, kernel.random
         self.story: list[str] = []
         self.tally: Counter[str] = Counter()
@@ -149,9 +153,10 @@ class World:
     def on_effect(self, machine: Machine, effect: Transmit | Down) -> None:
         self.wires.on_effect(machine, effect)
 
-    def on_call(self, machine: Machine, inode: Inode) -> None:
+    def on_call(self, machine: Machine, inode: Inode, is_change: bool) -> None:
         """Sometimes have a user touch a file just as the node does, which is the worst moment."""
-        if not self._races or self.random.random() > 0.03:
+        chance = 0.5 * is_change if self._races_late else 0.03
+        if not self._races or self.random.random() > chance:
             return
         if history := self.oracle.originals.get(inode):
             self._races -= 1
