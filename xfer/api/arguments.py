@@ -11,7 +11,7 @@ AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 AnyPaths = AnyPath | Iterable[AnyPath]
 AnyTexts = str | Iterable[str]
 
-_RATE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)(?:b()|([kmgtp])(i?b)?)?([+-]1)?")
+_RATE = r"(\d{1,18}\.?\d*|\.\d+)(?:b()|([kmgtp])(i?b)?)?([+-]1)?"
 
 
 def home_path(given: AnyPath | None) -> Path:
@@ -44,7 +44,7 @@ def rate_of(bwlimit: str | float) -> int:
     """Parse rsync's --bwlimit as bytes a second. A bare number is KiB, `M` binary, `MB` decimal."""
     from xfer.base.errors import UsageError
 
-    match = _RATE.fullmatch(str(bwlimit).strip().lower())
+    match = re.fullmatch(_RATE, str(bwlimit).strip().lower())
     if not match:
         raise UsageError(f"--bwlimit {bwlimit!r} is not a rate. Write it like 500 (KiB/s) or 1.5M.")
     number, in_bytes, prefix, suffix, offset = match.groups()

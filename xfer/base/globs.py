@@ -15,11 +15,12 @@ from functools import lru_cache
 
 Matcher = Callable[[bytes], object]
 
-_RSYNC_TOKEN = re.compile(r"\*+|\\.?|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|.", re.DOTALL)
-_RSYNC_MEMBER = re.compile(r"\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?", re.DOTALL)
+# These are compiled when first used, since most commands have no patterns.
+_RSYNC_TOKEN = r"(?s)\*+|\\.?|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|."
+_RSYNC_MEMBER = r"(?s)\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?"
 BRACKETS = r"\[[!^]?+\]?+(?:\[:\w*:\]|[^\]])*+\]"
-_TOKEN = re.compile(rf"(?<=/)\*\*+/|\*+|{BRACKETS}|.", re.DOTALL)
-_MEMBER = re.compile(r"\[:(\w*):\]|(.)(?:-(.))?", re.DOTALL)
+_TOKEN = rf"(?s)(?<=/)\*\*+/|\*+|{BRACKETS}|."
+_MEMBER = r"(?s)\[:(\w*):\]|(.)(?:-(.))?"
 _CLASSES = {
     "alnum": r"0-9A-Za-z",
     "alpha": r"A-Za-z",
@@ -59,7 +60,7 @@ def matches(path: bytes, pattern: bytes) -> bool:
 def rsync_matcher(pattern: bytes) -> Matcher:
     """Return a test of a whole path, byte by byte. Raises ValueError for a malformed pattern."""
     spans = [[""]]  # The pattern is cut at each `**`, and then at each `*`.
-    for token in _RSYNC_TOKEN.findall(pattern.decode("latin-1")):
+    for token in re.findall(_RSYNC_TOKEN, pattern.decode("latin-1")):
         if token in ("[", "\\"):
             raise ValueError("a [ is not closed" if token == "[" else "it ends in a backslash")
         if token.startswith("**"):
@@ -77,7 +78,7 @@ def rsync_matcher(pattern: bytes) -> Matcher:
 
 def tokens(pattern: str) -> list[str]:
     """Split a pattern into wildcards and single characters. Not for rsync's dialect."""
-    return _TOKEN.findall(pattern)
+    return re.findall(_TOKEN, pattern)
 
 
 def check_brackets(pattern: str) -> None:
@@ -87,7 +88,7 @@ def check_brackets(pattern: str) -> None:
             raise ValueError("a [ is not closed. Write [[] for the character itself")
         if token.startswith("["):
             _brackets(token, _MEMBER)
-            for _, low, high in _MEMBER.findall(token[1 + (token[1] in "!^") : -1]):
+            for _, low, high in re.findall(_MEMBER, token[1 + (token[1] in "!^") : -1]):
                 if high and high < low:
                     raise ValueError(f"the range {low}-{high} runs backwards")
 
@@ -123,9 +124,9 @@ def _joined(spans: list[str], between: str) -> str:
     return spans[0] + "".join(f"(?>{between}*?{span})" for span in spans[1:])
 
 
-def _brackets(token: str, member: re.Pattern[str]) -> str:
+def _brackets(token: str, member: str) -> str:
     is_negated, members = token[1] in "!^", ""
-    for name, low, high in (each.groups() for each in member.finditer(token[1 + is_negated : -1])):
+    for name, low, high in (m.groups() for m in re.finditer(member, token[1 + is_negated : -1])):
         if name is None:
             members += f"{re.escape(low[-1])}-{re.escape(max(low[-1], (high or low)[-1]))}"
         elif name in _CLASSES:

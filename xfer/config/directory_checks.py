@@ -5,7 +5,7 @@ import re
 
 from xfer.base.errors import UsageError
 
-_REMOTE = re.compile(r"[\w.+-]+:[/\\~]|[\w.-]+@[^/]+:|\[[0-9A-Fa-f:]+\]:|\\\\")
+_REMOTE = r"[\w.+-]+:[/\\~]|[\w.-]+@[^/]+:|\[[0-9A-Fa-f:]+\]:|\\\\"
 _UNEXPANDED = {
     r"%[-_^]?[A-Za-z]|%\w+%": "date fields such as %Y are not filled in",
     r"\$[A-Za-z_{(]|`.+`": "variables and commands are not expanded",
@@ -25,7 +25,7 @@ def check_directory(written: str, base: str, takes_from: bool = False) -> None:
     while existing and not os.path.isdir(os.path.join(base, existing)):
         existing = os.path.dirname(existing)
     new, reason = expanded[len(existing) :], ""
-    if not existing and _REMOTE.match(new):
+    if not existing and re.match(_REMOTE, new):
         reason = "it must be a directory of this machine, not a URL or a path on another host"
     elif not existing and new.startswith("~"):
         reason = "no such user is known"

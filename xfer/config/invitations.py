@@ -23,7 +23,7 @@ from xfer.base.errors import UsageError
 # token's base32 has no spare bits.
 _TOKEN = struct.Struct(">32s16sQ")
 # Matches a token that is long enough to reveal some of its secret, even if cut short or mistyped.
-_SECRET = re.compile(r"(?i)(xfer:/+[^/\s]{1,400}/)\w{52,}")
+_SECRET = r"(?i)(xfer:/+[^/\s]{1,400}/)\w{52,}"
 
 
 class Invitation(Struct, frozen=True):
@@ -66,4 +66,4 @@ class Invitation(Struct, frozen=True):
 
 def without_secrets(text: str) -> str:
     """Hide any invitation's token, in case a message quotes one that was typed as a path."""
-    return _SECRET.sub(r"\1...", text)
+    return re.sub(_SECRET, r"\1...", text)

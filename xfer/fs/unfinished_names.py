@@ -43,26 +43,23 @@ _ENDINGS = _CONTROL_ENDINGS | {
 }
 _PARTIAL = b".partial"
 # rclone puts a hash before `.partial`. Its older releases put alternating letters and a digit.
-_is_rclones = re.compile(
-    rb"\.(?:(?!(?:19|20)\d{6})[0-9a-f]{8}|(?:[a-z][aeiou]){3}[a-z]\d)\.partial\Z"
-).search
+_OF_RCLONE = rb"\.(?:(?!(?:19|20)\d{6})[0-9a-f]{8}|(?:[a-z][aeiou]){3}[a-z]\d)\.partial\Z"
 
 _NAMES = _OF_TRANSFERS | _OF_OTHERS
 _PROGRAMS = list(_NAMES)
-_find_name = re.compile(
-    rb"/(?=[.~_])(?:%b)(?:/|\Z)" % b"|".join(b"(%b)" % regex for regex in _NAMES.values())
-).search
+_ANY_NAME = rb"/(?=[.~_])(?:%b)(?:/|\Z)" % b"|".join(b"(%b)" % regex for regex in _NAMES.values())
+_may_match = re.compile(rb"/[.~_]").search  # So that most commands never compile `_ANY_NAME`.
 _ALL_ENDINGS, _ALL_CONTROL_ENDINGS = (*_ENDINGS, _PARTIAL), tuple(_CONTROL_ENDINGS)
 
 
 def by_path(path: bytes) -> str:
     """Return the program that owns the file or a directory on its relative path, or ""."""
-    if found := _find_name(b"/" + path):
+    if _may_match(b"/" + path) and (found := re.search(_ANY_NAME, b"/" + path)):
         return _PROGRAMS[(found.lastindex or 0) - 1]
     if not path.endswith(_ALL_ENDINGS):
         return ""
     if path.endswith(_PARTIAL):
-        return "rclone" if _is_rclones(path) else ""
+        return "rclone" if re.search(_OF_RCLONE, path) else ""
     return next(program for ending, program in _ENDINGS.items() if path.endswith(ending))
 
 

@@ -16,7 +16,7 @@ ADVICE = (
     "from there. If no node has it, run `xfer log --accept-loss`"
 )
 _LOST = ".lost"
-_LOST_LINE = re.compile(r"^(\S+) (\d{1,18}) (\d{1,18})$", re.MULTILINE)
+_LOST_LINE = r"(?m)^(\S+) (\d{1,18}) (\d{1,18})$"
 
 
 class Gap(Struct, frozen=True):
@@ -67,7 +67,7 @@ class AcceptedLosses:
         with suppress(FileNotFoundError):
             self._text = self._file.read_bytes().decode(errors="replace")
         self._spans: dict[str, list[tuple[int, int]]] = {}
-        for file, start, end in _LOST_LINE.findall(self._text):
+        for file, start, end in re.findall(_LOST_LINE, self._text):
             self._spans.setdefault(file, []).append((int(start), int(end)))
 
     def __contains__(self, gap: Gap) -> bool:

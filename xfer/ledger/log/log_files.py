@@ -29,10 +29,8 @@ KEPT = ".kept"
 _LENGTHS = ".lengths"
 _RESERVE_BYTES = 2 << 20
 # A whole seal, even with one byte wrong: its beginning or its end is then still intact.
-_WHOLE_SEAL = re.compile(
-    rb'^\S+ \S+ sealed [^\n]*\n|^[^"\n]* signature=[0-9a-f]{128}.', re.MULTILINE | re.DOTALL
-)
-_UNWRITTEN = re.compile(rb"\A\0|\0\0")  # A power loss leaves zeros where pages were not written.
+_WHOLE_SEAL = rb'(?ms)^\S+ \S+ sealed [^\n]*\n|^[^"\n]* signature=[0-9a-f]{128}.'
+_UNWRITTEN = rb"\A\0|\0\0"  # A power loss leaves zeros where pages were not written.
 
 
 class LogFiles:
@@ -205,7 +203,8 @@ class LogFiles:
             if synced:  # The node may have pruned the stream meanwhile, so look again.
                 lengths = self.recorded(chain) if self._is_writable else self._read_lengths(chain)
                 synced = lengths.of(start.stream).size
-        synced = max(synced, end.offset + _whole_length(rest))
+        if rest:
+            synced = max(synced, end.offset + _whole_length(rest))
         for batch in signed_streams.salvage(rest, end.offset):
             if (batch.chain, batch.start.stream) != (chain, start.stream):
                 continue
@@ -289,8 +288,8 @@ class LogFiles:
 
 def _whole_length(text: bytes) -> int:
     """How much of the text cannot be a torn write, because it is followed by a whole seal."""
-    written = _UNWRITTEN.split(text, maxsplit=1)[0]
-    return max((found.end() for found in _WHOLE_SEAL.finditer(written)), default=0)
+    written = re.split(_UNWRITTEN, text, maxsplit=1)[0]
+    return max((found.end() for found in re.finditer(_WHOLE_SEAL, written)), default=0)
 
 
 def batches_in(file: Path, offset: int = 0) -> Iterator[Batch]:

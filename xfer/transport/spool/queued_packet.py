@@ -8,7 +8,7 @@ from bus.link.rates import Pace
 from bus.names import ID, NODE, owner
 from bus.signed_streams import Topic
 
-_NAME = re.compile(rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?")
+_NAME = rf"({NODE})\.({ID})\.(\d+)(\.hollow)?(?:\.hop(\d+))?"
 
 
 class RouteClass(Struct, frozen=True):
@@ -68,7 +68,7 @@ class NameParts(Struct, frozen=True):
 
 def parse_name(name: str) -> NameParts | None:
     """The reverse of `QueuedPacket.name`."""
-    match = _NAME.fullmatch(name)
+    match = re.fullmatch(_NAME, name)
     if not match:
         return None
     hops = min(int(match[5] or 0), 99)
