@@ -1,6 +1,7 @@
 """Pause, cancel, priority, retry and retire, on real nodes through a relay."""
 
 import json
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -163,7 +164,7 @@ def test_retire_shows_asks_and_frees_only_what_another_sink_holds(site):
 
     net.do("resume", "mirror")
     net.start("mirror")
-    assert "that mirror never confirmed" in net.do("status")
+    assert re.search(r"has released \d+ files? that mirror never confirmed", net.do("status"))
     net.do("audit", "mirror", "--repair")
     assert net.held("mirror/in") == net.held("archive/in")
     assert "never confirmed" not in net.do("status")

@@ -242,7 +242,7 @@ def _of_queue(queue: QueueStatus, node: str, peers: _Peers, limits: Limits) -> I
         yield Finding("restored", subject, f"{text}: {queue.restored}", advice)
     if (skips := queue.skips) and skips.ago_s < _RECENT_S:
         files, ago = counted(skips.files, "file"), format_age(skips.ago_s)
-        text = f"{origin} has freed {files} that {sink} never confirmed, the last {ago} ago"
+        text = f"{origin} has released {files} that {sink} never confirmed, the last {ago} ago"
         advice = f"When it is back, run `xfer audit {sink} --repair` at {origin}"
         is_meant = sink in peers and peers[sink].state == "retired"
         yield Finding("skipped", subject, text, advice, is_ours and not is_meant)
