@@ -18,8 +18,8 @@ TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z"
 UNSAFE = r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\udc80-\udcff"
 
 _WORD = r"[a-z][a-z0-9_]*"
-_VALUE = r'"(?:[^"\\]|\\[\\"nrt]|\\x[0-9a-f]{2})*+"|[^ "\\]+'
-_LINE = re.compile(rf"({TIME}) ({NODE}) ({_WORD})((?: {_WORD}=(?:{_VALUE}))*+)")
+_VALUE = r'"(?>[^"\\]|\\[\\"nrt]|\\x[0-9a-f]{2})*+"|[^ "\\]+'
+_LINE = re.compile(rf"({TIME}) ({NODE}) ({_WORD})((?> {_WORD}=(?:{_VALUE}))*+)")
 _FIELD = re.compile(rf" ({_WORD})=({_VALUE})")
 _SHORT = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 _is_bare = re.compile(rb"[A-Za-z0-9_./:,+@%~-]+").fullmatch

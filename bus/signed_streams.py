@@ -23,7 +23,7 @@ SINK_LIMIT = 1000
 _PURPOSE = b"xfer events"
 _SEAL = re.compile(
     rf"\n(?P<signed>{TIME} (?P<author>{NODE}) sealed format={FORMAT}"
-    rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?:,{NODE})*+)?)"
+    rf" topic=(?P<origin>{NODE}):(?P<sinks>(?:{NODE}(?>,{NODE})*+)?)"
     rf" stream=(?P<stream>{ID}) offset=(?P<offset>\d{{1,15}}) key=(?P<key>[a-z2-7]{{52}}))"
     r" signature=(?P<signature>[0-9a-f]{128})\n".encode()
 )

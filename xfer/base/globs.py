@@ -16,9 +16,9 @@ from functools import lru_cache
 Matcher = Callable[[bytes], object]
 
 # These are compiled when first used, since most commands have no patterns.
-_RSYNC_TOKEN = r"(?s)\*+|\\.?|\[[!^]?+\]?+(?:\[:\w*:\]|\\.|[^\]\\])*+\]|."
+_RSYNC_TOKEN = r"(?s)\*+|\\.?|\[[!^]?+\]?+(?>\[:\w*:\]|\\.|[^\]\\])*+\]|."
 _RSYNC_MEMBER = r"(?s)\[:(\w*):\]|(\\.|.)(?:-(\\.|.))?"
-BRACKETS = r"\[[!^]?+\]?+(?:\[:\w*:\]|[^\]])*+\]"
+BRACKETS = r"\[[!^]?+\]?+(?>\[:\w*:\]|[^\]])*+\]"
 _TOKEN = rf"(?s)(?<=/)\*\*+/|\*+|{BRACKETS}|."
 _MEMBER = r"(?s)\[:(\w*):\]|(.)(?:-(.))?"
 _CLASSES = {

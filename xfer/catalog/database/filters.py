@@ -17,7 +17,7 @@ from xfer.catalog.language.slots import Slots, duration, slots_of
 from xfer.catalog.language.times import TIME
 
 _MAX_RANGES = 200
-_ITEM = re.compile(rf"((?:{QUOTED}|[^',])*+),")
+_ITEM = re.compile(rf"((?>{QUOTED}|[^',])*+),")
 _SECONDS = re.compile(r"\$\(([^)]*)\)")
 _INDEXES = re.compile(r"#(-?\d{1,19})?(?:(-) *#(-?\d{1,19})?|/(\d{1,18}))?(?:@(\d{1,18}))?")
 _TAIL = re.compile(r"(?:-([^@]+)|/([^@]+))(?:@(.+))?")

@@ -10,10 +10,10 @@ from xfer.catalog.language import times, values
 from xfer.catalog.language.model import NAME, SERIES_NAME, Keyword, RecordLink, Series, Value
 
 MAX_LENGTH, _MAX_FILTERS = 30_000, 32
-QUOTED = r"'(?:[^']|'')*+'"
+QUOTED = r"'(?>[^']|'')*+'"
 _FILTER = re.compile(
-    rf"\s*\[\s*(?:([?!])((?:{QUOTED}|(?!\1\s*\])[^'])*+)\1\s*"
-    rf"|(?![?!])(?:(:)|({NAME.pattern})\s*=)?((?:{QUOTED}|[^'\[\]])*+))\]"
+    rf"\s*\[\s*(?:([?!])((?>{QUOTED}|(?!\1\s*\])[^'])*+)\1\s*"
+    rf"|(?![?!])(?:(:)|({NAME.pattern})\s*=)?((?>{QUOTED}|[^'\[\]])*+))\]"
 )
 _PLACEHOLDER = re.compile(rf"{QUOTED}|\$\{{(\w+)\}}")
 

@@ -9,12 +9,12 @@ from xfer.formats.notices.model import BadNotice
 from xfer.formats.notices.plain_lists import line_at
 
 # None of these expressions backtracks, so parsing takes linear time.
-_GAP = rb"\s*+(?:(?>/\*.*?\*/|#[^\r\n]*+)\s*+)*+"
+_GAP = rb"\s*+(?>(?>/\*.*?\*/|#[^\r\n]*+)\s*+)*+"
 _VALUE = (
     rb""""([^"]*+)"|'([^']*+)'"""
-    rb"""|(\([^)]*+\)|\{[^}]*+\}|(?!["'({])(?:[^;\r\n/]++|/(?!\*))*+)"""
+    rb"""|(\([^)]*+\)|\{[^}]*+\}|(?!["'({])(?>[^;\r\n/]++|/(?!\*))*+)"""
 )
-_STATEMENT = re.compile(rb"%b([\w^:.-]++)%b(?:=%b(?>%b)%b)?+;" % (*[_GAP] * 3, _VALUE, _GAP), re.S)
+_STATEMENT = re.compile(rb"%b([\w^:.-]++)%b(?>=%b(?>%b)%b)?+;" % (*[_GAP] * 3, _VALUE, _GAP), re.S)
 starts_with_statement = re.compile(rb"%b\w++%b=" % (_GAP, _GAP), re.S).match
 _SKIP = re.compile(_GAP, re.S)
 _END = re.compile(rb"(?:END%b)?\Z" % _GAP, re.S | re.I)

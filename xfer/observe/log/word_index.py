@@ -29,7 +29,7 @@ def values_of(key: str) -> Callable[[bytes], list[bytes]]:
 
     The pattern only looks ahead at a value, so a file name that looks like a key hides no real key.
     """
-    return re.compile(rb' %s=(?=("(?:[^"\\\n]|\\.)*+"|\S+))' % key.encode()).findall
+    return re.compile(rb' %s=(?=("(?>[^"\\\n]|\\.)*+"|\S+))' % key.encode()).findall
 
 
 def files_under(directory: str) -> Iterator[str]:
