@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,14 @@ def free_port() -> int:
 class Node:
     """Runs `xfer` commands in one home."""
 
-    def __init__(self, home: Path, name: str | None = None, **options: Any) -> None:
-        """`options` go to every process started for this node."""
-        self.home, self._options = home, options
+    def __init__(
+        self, home: Path, name: str | None = None, wrapper: Sequence[str] = (), **options: Any
+    ) -> None:
+        """`options` go to every process started for this node.
+
+        `wrapper` is a command that prepares each process, unless a `preexec_fn` does that.
+        """
+        self.home, self._wrapper, self._options = home, wrapper, options
         if name:
             self.run("init", name).check_returncode()
 
@@ -50,10 +56,9 @@ class Node:
         return [XFER, "--home", self.home, *arguments]
 
     def start(self, *arguments: Argument, **options: Any) -> "subprocess.Popen[str]":
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(
-            self.command(*arguments), text=True, **(pipes | self._options | options)
-        )
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | self._options | options
+        wrapper = () if "preexec_fn" in options else self._wrapper
+        return subprocess.Popen([*wrapper, *self.command(*arguments)], text=True, **options)
 
     def run(self, *arguments: Argument, **options: Any) -> "subprocess.CompletedProcess[str]":
         with self.start(*arguments, **options) as process:

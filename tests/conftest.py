@@ -13,7 +13,7 @@ from scenarios.nodes import Node, Receiver
 from scenarios.proxy import Proxy
 from tests.programs import program
 from tests.samples import NO_SAMPLES
-from tests.support import as_ordinary_user, wait_until, write
+from tests.support import AS_ORDINARY_USER, wait_until, write
 from xfer.config.home import Home
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -52,7 +52,7 @@ class Network:
 
     def node(self, name, **options):
         if name not in self._nodes:
-            options = {"preexec_fn": as_ordinary_user, "cwd": self.root} | options
+            options = {"wrapper": AS_ORDINARY_USER, "cwd": self.root} | options
             Home(home := self.root / f"{name}.home", name)
             self._nodes[name] = Node(home, **options)
         return self._nodes[name]
@@ -173,7 +173,7 @@ def site(tmp_path):
 
         def make(scenario, **more):
             texts = network.configurations(scenario) | more
-            return stack.enter_context(Site(tmp_path, texts, preexec_fn=as_ordinary_user))
+            return stack.enter_context(Site(tmp_path, texts, wrapper=AS_ORDINARY_USER))
 
         yield make
     for errors in tmp_path.glob("*.stderr"):

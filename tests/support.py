@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import shutil
 import time
 from pathlib import Path
 
@@ -21,15 +22,17 @@ KEY = SecretKey(b"k" * 32)
 TOPIC = Topic("summit", ("archive",))
 
 _PR_CAPBSET_DROP = 24
-# CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_LEASE
-_PERMISSION_OVERRIDES = (1, 2, 3, 28)
+_PERMISSION_OVERRIDES = {"dac_override": 1, "dac_read_search": 2, "fowner": 3, "lease": 28}
 _prctl = ctypes.CDLL(None).prctl
+# Does what `as_ordinary_user` does. It is quicker, since a `preexec_fn` copies the whole process.
+_DROPPED = ",".join(f"-{name}" for name in _PERMISSION_OVERRIDES)
+AS_ORDINARY_USER = () if os.geteuid() else (shutil.which("setpriv"), f"--bounding-set={_DROPPED}")
 
 
 def as_ordinary_user():
     """For a child process, so that permissions bind it even when the tests run as root."""
     if os.geteuid() == 0:
-        for capability in _PERMISSION_OVERRIDES:
+        for capability in _PERMISSION_OVERRIDES.values():
             assert _prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0) == 0
 
 

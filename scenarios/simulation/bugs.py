@@ -97,6 +97,7 @@ BUGS = {
         "",
         "is lost|in use",
         races_late=True,
+        seed=30,
     ),
     "no-check-of-ctime-or-bytes": Bug(
         "xfer.origin.release.delete:_Sweep._delete_file",

@@ -213,6 +213,7 @@ def test_f9_more_files_than_the_kernel_has_room_for_events(hop):
     for name in names:
         write(hop.root / "summit/out" / name)
     hop.processes["summit"].send_signal(signal.SIGCONT)
+    wait_until(lambda: not any(files for *_, files in os.walk(hop.root / "summit/out")), 400)
     hop.await_freed()
     assert sorted(shipped(hop)) == sorted(hop.held("archive/in")) == sorted([*names, "marker"])
 

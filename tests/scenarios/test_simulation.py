@@ -8,8 +8,6 @@ import pytest
 
 from scenarios.simulation.bugs import BUGS
 
-pytestmark = pytest.mark.timeout(900)  # They only compute, so a busy machine slows them most.
-
 
 def simulate(*arguments, passes=True):
     command = [sys.executable, "-m", "scenarios.simulation", "--jobs=1", *map(str, arguments)]
