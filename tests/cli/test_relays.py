@@ -178,6 +178,7 @@ def test_f3_only_the_failing_sinks_own_receipt_frees_the_original(site):
     answers = site.proxy("base", 7002)
     answers.hold(DOWN, 100_000)  # So the archive is asked again, and confirms twice.
     site.start()
+    site.await_said("base", "archive: linked")  # Or the first question would overtake the packet.
     (site.root / "mirror/in").chmod(0o555)
     content = site.put("summit/out/a", 100_000)
 
