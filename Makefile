@@ -4,21 +4,26 @@ VENV := .venv
 BIN := $(VENV)/bin
 # pip does this for an ordinary install, but not for an editable one.
 COMPILE := $(BIN)/python -m compileall -q bus cli xfer
-PYTEST := $(BIN)/pytest -q -n 6 --dist worksteal
-# Each part by itself, and the main paths through real nodes. `test-slow` runs every other test.
+PYTEST := $(BIN)/pytest -q --dist worksteal
+# Each part by itself, and the main paths through real nodes.
 QUICK_TESTS := tests/bus tests/xfer tests/fuzz $(wildcard tests/test_*.py) \
   $(patsubst %,tests/cli/test_%.py,send moving_watches nested_notices fixtures reference)
+SIMULATION_TESTS := tests/scenarios/test_simulation.py
 
-.PHONY: demo test test-slow journeys conda lint reference installs screenshot bench scale clean
+.PHONY: demo test test-slow test-simulation journeys conda lint reference installs screenshot bench scale clean
 
 demo: $(VENV)/.xfer
 	@$(BIN)/python -m scenarios.demo $(SCENARIO) $(if $(DIR),"$$DIR")
 
 test: $(VENV)/.dev
-	$(PYTEST) $(QUICK_TESTS)
+	$(PYTEST) -n 6 $(QUICK_TESTS)
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) $(addprefix --ignore=,$(QUICK_TESTS))
+	$(PYTEST) -n 5 $(addprefix --ignore=,$(QUICK_TESTS) $(SIMULATION_TESTS))
+
+# These need no time limit, since the simulation limits its own steps.
+test-simulation: $(VENV)/.dev
+	$(PYTEST) -n 2 --timeout=0 $(SIMULATION_TESTS)
 
 journeys: $(VENV)/.dev
 	JOURNEYS_DISK=$(DISK) $(BIN)/pytest -q -n 3 tests/journeys
